@@ -1,0 +1,82 @@
+"""Find the columns and arrays of a store or a result by the names that users know.
+
+A column whose own name is taken is kept under another, with its own in ``attrs["column"]``.
+"""
+
+from collections.abc import Hashable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.errors import unknown
+
+OWN_NAME = "column"
+
+
+def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:
+    """The variable that holds each column of the user's table, by the column's own name."""
+    return {
+        str(variable.attrs.get(OWN_NAME, name)): name
+        for name, variable in dataset.variables.items()
+        if variable.dims == ("point",) and name not in ("point", "x", "y")
+    }
+
+
+def point_arrays(dataset: xr.Dataset) -> dict[str, Hashable]:
+    """Every variable with a leading ``point`` dimension, by each name that finds it."""
+    stored = {
+        str(name): name
+        for name, variable in dataset.variables.items()
+        if variable.dims[:1] == ("point",)
+    }
+    return stored | table_columns(dataset)
+
+
+def as_series(variable: xr.Variable) -> pd.Series:
+    """A one-dimensional variable's values by position, categories and text included."""
+    values = variable.data
+    if not isinstance(values, pd.api.extensions.ExtensionArray):
+        values = np.asarray(values)
+        values = values.astype(object) if values.dtype.kind == "T" else values
+    return pd.Series(values, copy=False)
+
+
+def column(dataset: xr.Dataset, name: str) -> pd.Series:
+    """One column's values. The user's own ``y`` or ``point`` wins over the store's."""
+    arrays = point_arrays(dataset)
+    names = [known for known, key in arrays.items() if dataset.variables[key].ndim == 1]
+    if str(name) not in names:
+        raise unknown("column", name, names)
+    return as_series(dataset.variables[arrays[str(name)]])
+
+
+def coordinates(dataset: xr.Dataset) -> np.ndarray | None:
+    """The points' (x, y), shaped (point, 2), or None for data that have no locations."""
+    if "x" not in dataset.variables or "y" not in dataset.variables:
+        return None
+    return np.column_stack([dataset.variables[axis].values for axis in "xy"]).astype(float)
+
+
+def channel_features(dataset: xr.Dataset, array: Hashable) -> dict[str, str]:
+    """The feature of each channel of an array, in the array's order.
+
+    The second dimension names the channels. Along ``channel`` their features are in ``feature``,
+    and along ``<name>_channel`` in ``<name>_feature``; otherwise each is a feature of its own.
+    """
+    variable = dataset.variables[array]
+    if variable.ndim == 1:
+        name = str(variable.attrs.get(OWN_NAME, array))
+        return {name: name}
+    dimension = str(variable.dims[1])
+    labels = dataset.variables[dimension].values if dimension in dataset.variables else None
+    if labels is None or labels.dtype.kind in "iuf":
+        # Bare numbers would merge the first channels of unrelated arrays into one feature.
+        numbers = range(variable.shape[1]) if labels is None else labels
+        channels = [f"{array}_{number}" for number in numbers]
+    else:
+        channels = [str(label) for label in labels]
+    features = dataset.variables.get(dimension.removesuffix("channel") + "feature")
+    if features is None or features.dims != (dimension,):
+        return dict(zip(channels, channels, strict=True))
+    return dict(zip(channels, map(str, features.values), strict=True))

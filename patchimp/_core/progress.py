@@ -1,0 +1,20 @@
+"""The progress bar."""
+
+import sys
+from typing import Any
+
+
+def progress_bar(total: int, unit: str, progress: bool | None, description: str = "") -> Any:
+    """A tqdm bar with the time left. By default it shows only in terminals and notebooks."""
+    from tqdm import tqdm
+
+    if progress is None:
+        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(
+        total=total,
+        desc=description,
+        unit=f" {unit}",
+        unit_scale=total >= 10_000,
+        smoothing=0.05,
+        disable=not progress,
+    )

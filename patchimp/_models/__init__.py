@@ -1,0 +1,1 @@
+"""Inputs, models, and the routes that predict with them."""

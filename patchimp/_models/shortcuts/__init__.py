@@ -1,0 +1,1 @@
+"""Routes that reuse the work a swap leaves unchanged."""
