@@ -1,0 +1,89 @@
+"""Between the space a model predicts in and the target's own units."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError, unknown
+
+Function: TypeAlias = Callable[[np.ndarray], Any]
+Transform: TypeAlias = str | tuple[Function, Function] | None
+
+_PAIRS: dict[str, tuple[Function, Function]] = {
+    "log1p": (np.log1p, np.expm1),
+    "log": (np.log, np.exp),
+    "sqrt": (np.sqrt, np.square),
+}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A model's ``transform`` and ``clip``. Arrays have their outputs on the last axis."""
+
+    transform: Transform = None
+    clip: tuple[float | None, float | None] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.transform, str):
+            if self.transform not in (*_PAIRS, "logits"):
+                raise unknown("transform", self.transform, [*_PAIRS, "logits"])
+        elif self.transform is not None and not _is_pair(self.transform, callable):
+            raise PatchimpError(
+                f"`transform` must be a name such as 'log1p' or a (forward, inverse) pair of "
+                f"functions, not {self.transform!r}."
+            )
+        if self.clip is not None:
+            object.__setattr__(self, "clip", _checked_clip(self.clip))
+
+    @property
+    def name(self) -> str | None:
+        """The transform's name; ``"custom"`` for a pair of functions."""
+        named = self.transform is None or isinstance(self.transform, str)
+        return self.transform if named else "custom"  # type: ignore[return-value]
+
+    def forward(self, observed: np.ndarray) -> np.ndarray:
+        """A continuous target in the model's space."""
+        return self._apply(0, observed)
+
+    def inverse(self, predicted: np.ndarray) -> np.ndarray:
+        """The model's output in the target's units, or as probabilities, before clipping."""
+        if self.transform != "logits":
+            return self._apply(1, predicted)
+        from scipy.special import expit
+
+        return expit(predicted)
+
+    def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
+        """The inverse, clipped. ``exclusive`` says that the columns are rival classes."""
+        if exclusive and self.transform == "logits":
+            odds = np.exp(predicted - predicted.max(axis=-1, keepdims=True))
+            values = odds / odds.sum(axis=-1, keepdims=True)
+        else:
+            values = self.inverse(predicted)
+        return values if self.clip is None else np.clip(values, *self.clip)
+
+    def _apply(self, direction: int, values: np.ndarray) -> np.ndarray:
+        if self.transform is None:
+            return values
+        # Callers check for non-finite values, and can name the rows.
+        with np.errstate(all="ignore"):
+            if isinstance(self.transform, str):
+                return _PAIRS[self.transform][direction](values)
+            outputs = values.shape[-1]
+            flat = values.flatten() if outputs == 1 else values.reshape(-1, outputs).copy()
+            return np.asarray(self.transform[direction](flat), float).reshape(values.shape)
+
+
+def _is_pair(value: Any, accepts: Callable[[Any], bool]) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(accepts, value))
+
+
+def _checked_clip(clip: Any) -> tuple[float, float]:
+    if _is_pair(clip, lambda bound: bound is None or isinstance(bound, int | float | np.number)):
+        low = -np.inf if clip[0] is None else float(clip[0])
+        high = np.inf if clip[1] is None else float(clip[1])
+        if low < high:
+            return low, high
+    raise PatchimpError(f"`clip` must be (low, high) with low below high, not {clip!r}.")
