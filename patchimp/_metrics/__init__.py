@@ -1,0 +1,8 @@
+"""Skill from predictions: NumPy kernels, with no labels and no dask."""
+
+from patchimp._metrics.custom import custom_metric
+from patchimp._metrics.metric import Kind, Metric, built_in_metrics, metric_names
+from patchimp._metrics.scale import Scale
+from patchimp._metrics.scorer import Scorer
+
+__all__ = ["Kind", "Metric", "Scale", "Scorer", "built_in_metrics", "custom_metric", "metric_names"]

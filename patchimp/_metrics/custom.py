@@ -1,0 +1,202 @@
+"""A user's own metric: a scikit-learn scorer, or a function of observed and predicted values."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.metric import Kind, Metric, metric_names
+
+_Response = Literal["values", "probability", "probabilities", "labels"]
+
+
+def custom_metric(
+    function: Callable[..., Any], kind: Kind, classes: Sequence[Any], observed: np.ndarray
+) -> Metric:
+    """Wrap a scikit-learn scorer, or a function of (observed, predicted[, sample_weight]).
+
+    A scorer states its direction. A function is tried on good and poor predictions of
+    ``observed`` (values or class numbers), which shows its direction and the input it needs.
+    """
+    is_scorer = hasattr(function, "_score_func")
+    formula = getattr(function, "_score_func", function)
+    name = _name(formula)
+    weight = np.ones(len(observed))
+    trials = _trial_predictions(kind, len(classes), observed)
+    failures = []
+    for response, labels in _conventions(function, kind, classes):
+        kernel = _Kernel(function, name, response, labels, _weight_parameter(formula))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                good, *poor = kernel(observed, trials, weight)
+        except PatchimpError as error:
+            failures.append(error)
+            continue
+        if is_scorer:
+            return Metric(name, kernel, function._sign > 0)  # type: ignore[attr-defined]
+        lead = np.where(np.isclose(good, poor, rtol=1e-9, atol=0), 0, good - np.array(poor))
+        lead = lead[~np.isnan(lead)]
+        if lead.any() and (all(lead >= 0) or all(lead <= 0)):
+            return Metric(name, kernel, bool(lead.max() > 0))
+    if len(failures) == len(list(_conventions(function, kind, classes))):
+        raise failures[0]
+    raise PatchimpError(
+        f"The metric {name!r} does not rate good predictions consistently above or below poor "
+        "ones, so its direction is unknown. Wrap it in "
+        "sklearn.metrics.make_scorer(..., greater_is_better=...)."
+    )
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """Calls the user's metric once for each case."""
+
+    function: Any
+    name: str
+    response: _Response
+    labels: np.ndarray | None  # what each class number is called
+    weight_parameter: str | None
+
+    def __call__(
+        self, observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        options = self._options(weights)
+        truth = observed if self.labels is None else self.labels[observed.astype(int)]
+        try:
+            # Copies, as the function may write to its arguments.
+            return np.array([self._call(truth.copy(), case.copy(), options) for case in predicted])
+        except Exception as error:
+            raise PatchimpError(
+                f"The metric {self.name!r} failed: {type(error).__name__}: {error} It must be a "
+                "scikit-learn scorer for this kind of target, or a function of (observed, "
+                "predicted) that returns one number."
+            ) from error
+
+    def _options(self, weights: np.ndarray) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        parameters = _parameters(self.function)
+        unequal = np.ptp(weights) > 0
+        if self.weight_parameter:
+            parameter = parameters.get(self.weight_parameter)
+            if unequal or (parameter and parameter.default is parameter.empty):
+                options[self.weight_parameter] = weights / weights.mean()
+        elif unequal:
+            raise PatchimpError(
+                f"The metric {self.name!r} takes no weights, so `weights` would be ignored. "
+                "Give it a `sample_weight` argument, or drop `weights`."
+            )
+        # Without the list of classes, scikit-learn fails on rows that lack one of them.
+        listed = parameters.get("labels")
+        if self.response == "probabilities" and listed and listed.default is None:
+            options["labels"] = np.sort(self.labels)  # type: ignore[arg-type]
+        return options
+
+    def _call(self, truth: np.ndarray, predicted: np.ndarray, options: dict[str, Any]) -> float:
+        if self.labels is not None and predicted.ndim == 1:
+            predicted = np.column_stack([1 - predicted, predicted])
+        if hasattr(self.function, "_score_func"):
+            estimator = _stand_in()(self.labels)
+            return float(
+                self.function._sign * self.function(estimator, predicted, truth, **options)
+            )
+        return float(self.function(truth, self._response(predicted), **options))
+
+    def _response(self, predicted: np.ndarray) -> np.ndarray:
+        if self.labels is None:
+            return predicted
+        if self.response == "labels":
+            return self.labels[predicted.argmax(axis=1)]
+        if self.response == "probabilities":
+            return predicted[:, np.argsort(self.labels)]
+        positive = getattr(self.function, "keywords", {}).get("pos_label", np.sort(self.labels)[-1])
+        return predicted[:, self.labels.tolist().index(positive)]
+
+
+def _conventions(
+    function: Any, kind: Kind, classes: Sequence[Any]
+) -> Iterator[tuple[_Response, np.ndarray | None]]:
+    """The inputs that a metric may want, likeliest first."""
+    if kind == "continuous":
+        yield "values", None
+        return
+    own, numbers = np.array(list(classes)), np.arange(len(classes))
+    if not hasattr(function, "_score_func"):
+        names_classes = {"pos_label", "labels"} & set(getattr(function, "keywords", ()))
+        for labels in (own, numbers) if names_classes else (numbers, own):
+            if kind == "binary":
+                yield "probability", labels
+            yield "probabilities", labels
+    yield "labels", own
+    yield "labels", numbers
+
+
+def _trial_predictions(kind: Kind, classes: int, observed: np.ndarray) -> np.ndarray:
+    """Nearly perfect predictions, then poor ones, all within the range of what was observed."""
+    if kind == "continuous":
+        good = 0.999 * observed + 0.001 * observed.mean()
+        shuffled = np.random.default_rng(0).permutation(good)
+        return np.stack([good, (shuffled + good.max()) / 2, (shuffled + good.min()) / 2])
+    # Moving along the sorted rows changes classes but not their shares.
+    order = np.argsort(observed)
+    moved = np.empty_like(observed)
+    moved[order] = np.roll(observed[order], len(observed) // 2)
+    chosen = np.stack([observed, moved])[..., None] == np.arange(classes)
+    probabilities = 0.98 * chosen + 0.02 / classes
+    return probabilities[..., 1] if kind == "binary" else probabilities
+
+
+def _name(function: Any) -> str:
+    function = getattr(function, "func", function)
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "<lambda>":
+        return "custom"
+    return f"custom_{name}" if name in (*metric_names(), "auto") else name
+
+
+def _parameters(function: Any) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # compiled functions may have no signature
+        return {}
+
+
+def _weight_parameter(function: Any) -> str | None:
+    parameters = _parameters(function)
+    return next((n for n in ("sample_weight", "weights", "weight", "w") if n in parameters), None)
+
+
+@cache
+def _stand_in() -> type:
+    """An estimator whose input is its predictions, so that a scorer can pick what it needs."""
+    from sklearn.base import BaseEstimator
+    from sklearn.utils import Tags
+
+    class StandIn(BaseEstimator):
+        def __init__(self, labels: np.ndarray | None) -> None:
+            self.labels = labels
+
+        def __sklearn_tags__(self) -> Tags:
+            tags = super().__sklearn_tags__()
+            tags.estimator_type = "regressor" if self.labels is None else "classifier"
+            return tags
+
+        @property
+        def classes_(self) -> np.ndarray:
+            return np.sort(self.labels)  # type: ignore[arg-type]
+
+        def predict(self, predicted: np.ndarray) -> np.ndarray:
+            return predicted if self.labels is None else self.labels[predicted.argmax(axis=1)]
+
+        def predict_proba(self, predicted: np.ndarray) -> np.ndarray:
+            return predicted[:, np.argsort(self.labels)]  # type: ignore[arg-type]
+
+        def decision_function(self, predicted: np.ndarray) -> np.ndarray:
+            logs = np.log(self.predict_proba(predicted).clip(np.finfo(predicted.dtype).tiny))
+            return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs
+
+    return StandIn

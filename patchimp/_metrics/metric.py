@@ -1,0 +1,48 @@
+"""The metrics for each kind of target."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from patchimp._metrics import kernels
+
+Kind: TypeAlias = Literal["continuous", "binary", "multiclass"]
+
+
+class Metric(NamedTuple):
+    name: str
+    kernel: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # as in `kernels`
+    greater_is_better: bool
+    in_model_space: bool = False  # the transformed target against the unclipped output
+
+    def lost(self, baseline: Any, swapped: Any) -> Any:
+        """The skill lost: a drop in a score, a rise in an error."""
+        return baseline - swapped if self.greater_is_better else swapped - baseline
+
+
+_RMSE = Metric("rmse", kernels.rmse, False)
+_LOG_LOSS = Metric("log_loss", kernels.log_loss, False)
+_BRIER = Metric("brier", kernels.brier, False)
+_BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
+    "continuous": (
+        Metric("ccc", kernels.ccc, True),
+        _RMSE,
+        Metric("mae", kernels.mae, False),
+        Metric("r2", kernels.r2, True),
+        Metric("rmse_transform", kernels.rmse, False, in_model_space=True),
+        Metric("ccc_transform", kernels.ccc, True, in_model_space=True),
+    ),
+    "binary": (Metric("auc", kernels.auc, True), _LOG_LOSS, _BRIER, _RMSE),
+    "multiclass": (_LOG_LOSS, Metric("accuracy", kernels.accuracy, True), _BRIER),
+}
+
+
+def built_in_metrics(kind: Kind) -> tuple[Metric, ...]:
+    """The first ranks the features unless the user picks another."""
+    return _BUILT_IN[kind]
+
+
+def metric_names() -> list[str]:
+    """The built-in metrics of all kinds of target."""
+    return list(dict.fromkeys(metric.name for group in _BUILT_IN.values() for metric in group))
