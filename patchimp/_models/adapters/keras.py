@@ -1,0 +1,182 @@
+"""Keras 3 models, on any backend."""
+
+import inspect
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from patchimp._core.errors import PatchimpError
+from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.tensors import (
+    Declared,
+    conform,
+    declared_layout,
+    digest,
+    fixed_rows,
+    in_batches,
+    map_arrays,
+)
+from patchimp._models.route import Argument
+
+_TRACING = threading.RLock()
+
+
+class KerasAdapter(Adapter):
+    """Calls the model compiled, as `predict_on_batch` would, but stores nothing on it."""
+
+    takes_frames = False
+    thread_safe = True
+
+    def __init__(
+        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
+    ) -> None:
+        if not isinstance(predictor, keras.Layer) or not predictor.built:
+            raise PatchimpError(
+                f"This {type(predictor).__name__} is not a built Keras model. Fit it or load its "
+                "weights first."
+            )
+        super().__init__(predictor, device, predict_kwargs)
+        self.declared = _declared_inputs(predictor)
+        usual = keras.config.image_data_format()
+        self.layout = declared_layout(self.declared or [], usual)
+        self._start()
+
+    def _start(self) -> None:
+        # `predict`'s own options, such as `verbose`, do not bear on what it returns.
+        ignored = inspect.signature(keras.Model.predict).parameters
+        self.options = {k: v for k, v in self.predict_kwargs.items() if k not in ignored}
+        model = self.predictor
+        self._compiled = Compiled(self._forward, model.variables, jit=_may_compile(model))
+
+    def __call__(self, *arguments: Argument) -> Any:
+        arrays = self.conformed(arguments)
+        size = fixed_rows(self.declared or []) or self._compiled.batch_for(len(arrays[0]))
+        return in_batches(self._compiled, arrays, size)
+
+    def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
+        if self.declared is None:
+            return [np.asarray(argument, keras.config.floatx()) for argument in arguments]
+        return conform(arguments, self.declared)
+
+    def _forward(self, *tensors: Any) -> Any:
+        structure = _input_structure(self.predictor)
+        if isinstance(structure, Mapping):
+            inputs: Any = dict(zip(structure, tensors, strict=True))
+        elif isinstance(structure, list | tuple):
+            inputs = keras.tree.pack_sequence_as(structure, list(tensors))
+        else:
+            inputs = tensors[0] if len(tensors) == 1 else list(tensors)
+        return self.predictor(inputs, **{"training": False} | self.options)
+
+    def weights_digest(self) -> str:
+        return digest(keras.ops.convert_to_numpy(weight) for weight in self.predictor.weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.keras")
+            self.predictor.save(path)
+            saved = path.read_bytes(), _custom_objects(self.predictor)
+        return self.__dict__ | {"predictor": saved, "_compiled": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved, custom = state["predictor"]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.keras")
+            path.write_bytes(saved)
+            # The bytes came inside a pickle, so they are trusted already.
+            model = keras.saving.load_model(path, custom, compile=False, safe_mode=False)
+        self.__dict__ = state | {"predictor": model}
+        self._start()
+
+
+class Compiled:
+    """A function of Keras tensors as one of NumPy arrays, which changes no variable."""
+
+    def __init__(self, function: Callable[..., Any], variables: list[Any], jit: bool) -> None:
+        def stateless(values: list[Any], *tensors: Any) -> Any:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                return function(*tensors)
+
+        backend = keras.backend.backend()
+        self.jit = jit and backend in ("jax", "tensorflow")
+        self._variables = variables
+        self._traced: set[tuple[Any, ...]] = set()
+        if self.jit and backend == "jax":
+            import jax
+
+            self._call = jax.jit(stateless)
+        elif self.jit:
+            import tensorflow as tf
+
+            self._call = tf.function(stateless)
+        else:
+            self._call = partial(_eagerly, stateless)
+
+    def batch_for(self, rows: int) -> int:
+        """Every batch size is compiled anew, so there are at most eight to a doubling."""
+        step = 1 << max(rows.bit_length() - 4, 4)
+        return -(-rows // step) * step if self.jit else rows
+
+    def __call__(self, *arrays: np.ndarray) -> Any:
+        shapes = tuple(array.shape for array in arrays)
+        values = [variable.value for variable in self._variables]
+        if shapes in self._traced:
+            output = self._call(values, *arrays)
+        else:
+            with _TRACING:  # the user's Python runs, and may keep state on its layers
+                output = self._call(values, *arrays)
+            self._traced.update([shapes] if self.jit else [])
+        return map_arrays(_to_numpy, output)
+
+
+def _eagerly(function: Callable[..., Any], values: list[Any], *arrays: np.ndarray) -> Any:
+    tensors = [keras.ops.convert_to_tensor(array) for array in arrays]
+    if keras.backend.backend() != "torch":
+        return function(values, *tensors)
+    import torch
+
+    with torch.no_grad():
+        return function(values, *tensors)
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    array = keras.ops.convert_to_numpy(tensor)
+    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array
+
+
+def _may_compile(model: Any) -> bool:
+    if getattr(model, "run_eagerly", False):
+        return False
+    return keras.backend.backend() != "jax" or all(layer.supports_jit for layer in _layers(model))
+
+
+def _layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def _input_structure(model: Any) -> Any:
+    """A functional model's input: a tensor, a list, or a dict in the order it was written."""
+    return getattr(model, "_inputs_struct", None)
+
+
+def _declared_inputs(model: Any) -> list[Declared] | None:
+    structure = _input_structure(model)
+    tensors = structure.values() if isinstance(structure, Mapping) else getattr(model, "inputs", [])
+    return [Declared(each.name, tuple(each.shape), each.dtype) for each in tensors or []] or None
+
+
+def _custom_objects(model: Any) -> dict[str, Any]:
+    """The user's own layers and functions, which a worker may be unable to import."""
+    layers = _layers(model)
+    functions = [
+        getattr(layer, name, None) for layer in layers for name in ("activation", "function")
+    ]
+    found = [*map(type, layers), *filter(inspect.isfunction, functions)]
+    own = [each for each in found if not each.__module__.startswith("keras.")]
+    return {keras.saving.get_registered_name(each): each for each in own}

@@ -1,0 +1,107 @@
+"""What the adapters of networks share: checking inputs, fixed batch sizes and hashing weights."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError
+from patchimp._models.adapters.base import Layout
+
+
+class Declared(NamedTuple):
+    """An input as a network declares it. A size of None is free, and so is a shape of None."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str
+
+
+def conform(arguments: Sequence[Any], inputs: Sequence[Declared]) -> list[np.ndarray]:
+    """The arguments in the dtypes that a network declares, if they have its shapes."""
+    if len(arguments) != len(inputs):
+        wanted = ", ".join(f"{each.name} {each.shape}" for each in inputs)
+        raise PatchimpError(
+            f"The network takes {len(inputs)} inputs ({wanted}) but was given {len(arguments)}. "
+            "List one part for each, in that order, in `Inputs`."
+        )
+    return [_conform(np.asarray(a), each) for a, each in zip(arguments, inputs, strict=True)]
+
+
+def _conform(array: np.ndarray, declared: Declared) -> np.ndarray:
+    name, shape, dtype = declared
+    if shape is not None:
+        array = array[:, 0] if len(shape) == 1 and array.shape[1:] == (1,) else array
+        sizes = zip(shape[1:], array.shape[1:], strict=False)
+        if len(shape) != array.ndim or any(want not in (None, got) for want, got in sizes):
+            raise PatchimpError(
+                f"The network's input {name!r} takes rows shaped {shape[1:]} but was given "
+                f"{array.shape[1:]}. Set the windows, `channels` and `layout` of `Inputs` to match."
+            )
+    if "float" in dtype:
+        return array.astype(np.float32 if dtype == "bfloat16" else dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if not np.array_equal(cast, array):
+        raise PatchimpError(
+            f"The network's input {name!r} takes {dtype}, which cannot hold the values given. "
+            "Leave that part unscaled, and without missing values."
+        )
+    return cast
+
+
+def declared_layout(inputs: Sequence[Declared], usual: Layout) -> Layout:
+    """The layout that the first input's shape tells of: patches are square."""
+    shape = (inputs[0].shape if inputs else None) or ()
+    if len(shape) == 2:
+        return "table"
+    if len(shape) == 4 and shape[1] == shape[2] != shape[3]:
+        return "channels_last"
+    if len(shape) == 4 and shape[1] != shape[2] == shape[3]:
+        return "channels_first"
+    return usual
+
+
+def fixed_rows(inputs: Sequence[Declared]) -> int | None:
+    """The batch size that a network was saved with, if it takes no other."""
+    return next((each.shape[0] for each in inputs if each.shape and each.shape[0]), None)
+
+
+def in_batches(call: Callable[..., Any], arrays: Sequence[np.ndarray], size: int | None) -> Any:
+    """Predict with exactly `size` rows a call, filling the last batch with its last row."""
+    rows = len(arrays[0])
+    if size is None or size == rows:
+        return call(*arrays)
+    batches = (np.arange(start, start + size) for start in range(0, rows, size))
+    outputs = [call(*(a.take(batch, axis=0, mode="clip") for a in arrays)) for batch in batches]
+    return map_arrays(lambda *parts: _joined(parts, size)[:rows], *outputs)
+
+
+def _joined(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
+    if size == 1:  # a network that squeezes its output drops the axis of rows too
+        parts = [part if np.shape(part)[:1] == (1,) else np.asarray(part)[None] for part in parts]
+    if np.shape(parts[0])[:1] != (size,):
+        raise PatchimpError(
+            f"The network returned an array shaped {np.shape(parts[0])} for {size} rows. "
+            "Every output needs one row for each row of the input."
+        )
+    return np.concatenate(parts)
+
+
+def map_arrays(function: Callable[..., Any], *outputs: Any) -> Any:
+    """Apply a function to the arrays in like-shaped lists or dicts of them."""
+    first = outputs[0]
+    if isinstance(first, Mapping):
+        return {key: map_arrays(function, *(each[key] for each in outputs)) for key in first}
+    if isinstance(first, list | tuple):
+        return [map_arrays(function, *heads) for heads in zip(*outputs, strict=True)]
+    return function(*outputs)
+
+
+def digest(arrays: Iterable[np.ndarray]) -> str:
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(str(array.shape).encode())
+        hashed.update(array.tobytes())
+    return hashed.hexdigest()

@@ -1,0 +1,47 @@
+"""Choose PyTorch's device, and keep its arithmetic at full precision."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from patchimp._core.errors import PatchimpError
+
+_TURN = threading.RLock()
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError, TypeError, ImportError) as error:
+        raise PatchimpError(
+            f"PyTorch cannot use device={name!r} ({str(error).splitlines()[0]:.200}). Leave "
+            "`device` out, or install a build of PyTorch for that device."
+        ) from error
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Switch off TF32, whose rounding would be taken for the effect of a swap.
+
+    The switches belong to the process, so threads take turns; they share one GPU in any case.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    backends = torch.backends
+    if hasattr(backends.cudnn, "conv"):
+        owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        switch, off = "fp32_precision", "ieee"
+    else:  # before PyTorch 2.9
+        owners, switch, off = [backends.cuda.matmul, backends.cudnn], "allow_tf32", False  # type: ignore[assignment]
+    with _TURN:
+        before = [getattr(owner, switch) for owner in owners]
+        try:
+            for owner in owners:
+                setattr(owner, switch, off)
+            yield
+        finally:
+            for owner, value in zip(owners, before, strict=True):
+                setattr(owner, switch, value)
