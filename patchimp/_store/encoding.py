@@ -1,0 +1,133 @@
+"""Turn any column name and dtype into plain arrays that zarr holds, and back.
+
+A variable that needed changing says how in its attribute ``patchimp``, a JSON object. Reading it
+runs no code.
+"""
+
+import json
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import as_series
+from patchimp._store.layout import as_variable, free_name
+
+RECIPE = "patchimp"
+Recipe = dict[str, Any]
+Parts = dict[str, np.ndarray]
+
+
+def encode(store: xr.Dataset) -> xr.Dataset:
+    """The store with names that are safe as file names, and NumPy dtypes only."""
+    taken = {str(name).casefold() for name in store.dims}
+    variables: dict[Hashable, xr.Variable] = {}
+    coordinates = []
+    for position, (name, variable) in enumerate(store.variables.items()):
+        key = str(name) if name in store.dims else _file_name(str(name), taken)
+        recipe: Recipe = {"name": str(name), "position": position}
+        values, parts = variable.data, Parts()
+        if variable.ndim == 1:
+            values = _split(as_series(variable), "", recipe, parts)
+        for part, array in parts.items():
+            recipe[part] = _file_name(f"{key}_{part}", taken)
+            dims = (recipe[part] + "_index",) if "categories" in part else variable.dims
+            variables[recipe[part]] = xr.Variable(dims, array)
+        attrs = {**variable.attrs, RECIPE: json.dumps(recipe)}
+        variables[key] = xr.Variable(variable.dims, values, attrs)
+        if name in store.coords:
+            coordinates.append(key)
+    return xr.Dataset(variables, attrs=store.attrs).set_coords(coordinates)
+
+
+def decode(stored: xr.Dataset) -> xr.Dataset:
+    """The store that was encoded. Arrays of two or more dimensions are left unread."""
+    recipes = {
+        key: json.loads(variable.attrs.get(RECIPE, "{}"))
+        for key, variable in stored.variables.items()
+    }
+    parts = {key for recipe in recipes.values() for key in _part_keys(recipe)}
+    data: dict[Hashable, xr.Variable] = {}
+    coords: dict[Hashable, xr.Variable] = {}
+    for key in sorted(recipes, key=lambda key: recipes[key].get("position", len(recipes))):
+        if key not in parts:
+            group = coords if key in stored.coords else data
+            group[recipes[key].get("name", key)] = _restored(stored, key, recipes[key])
+    return xr.Dataset(data, coords, stored.attrs)
+
+
+def _restored(stored: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.Variable:
+    variable = stored.variables[key]
+    attrs = {name: value for name, value in variable.attrs.items() if name != RECIPE}
+    if variable.ndim == 1:
+        return as_variable(_join(variable.values, "", recipe, stored), attrs, variable.dims[0])
+    return xr.Variable(variable.dims, variable.data if variable.ndim else variable.values, attrs)
+
+
+def _part_keys(recipe: Recipe) -> list[str]:
+    return [key for part, key in recipe.items() if part.endswith(("categories", "missing"))]
+
+
+def _file_name(name: str, taken: set[str]) -> str:
+    """A new name that every file system holds, those that ignore letter case included."""
+    plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name).lstrip("_")[:80] or "column"
+    if plain.casefold() in taken:
+        plain += free_name(plain.casefold(), taken)[len(plain) :]
+    taken.add(plain.casefold())
+    return plain
+
+
+def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.ndarray:
+    """A column's plain values. What else it takes to rebuild it goes in the recipe and parts."""
+    dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
+        return values.to_numpy()
+    if isinstance(dtype, pd.CategoricalDtype):
+        recipe["ordered"] = bool(dtype.ordered)
+        parts["categories"] = _split(pd.Series(dtype.categories), "categories_", recipe, parts)
+        return values.cat.codes.to_numpy()
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        recipe[prefix + "timezone"] = str(dtype.tz)
+        return values.dt.tz_convert(None).to_numpy()
+    missing = values.isna().to_numpy()
+    if missing.any():
+        parts[prefix + "missing"] = missing
+    if dtype.kind in "biuf":
+        recipe[prefix + "dtype"] = str(dtype)
+        return values.to_numpy(getattr(dtype, "numpy_dtype", float), na_value=0)
+    cells = values.to_numpy(object)
+    if pd.api.types.infer_dtype(cells) == "string":
+        return np.where(missing, "", cells)
+    recipe[prefix + "json"] = str(dtype)
+    cells = np.where(missing, None, cells)
+    return np.array([json.dumps(cell, default=_as_json) for cell in cells], object)
+
+
+def _join(values: np.ndarray, prefix: str, recipe: Recipe, stored: xr.Dataset) -> Any:
+    if not prefix and "categories" in recipe:
+        labels = _join(stored[recipe["categories"]].values, "categories_", recipe, stored)
+        return pd.Categorical.from_codes(values, pd.Index(labels), recipe["ordered"])
+    if prefix + "timezone" in recipe:
+        return pd.DatetimeIndex(values, tz="UTC").tz_convert(recipe[prefix + "timezone"]).array
+    column: Any = values.astype(object) if values.dtype.kind in "TU" else values
+    if prefix + "dtype" in recipe:
+        column = pd.array(values, dtype=recipe[prefix + "dtype"])
+    if prefix + "json" in recipe:
+        cells = [json.loads(cell, object_hook=_from_json) for cell in values]
+        column = pd.Series(cells, dtype=recipe[prefix + "json"]).values.copy()
+    elif prefix + "missing" in recipe:
+        column[stored[recipe[prefix + "missing"]].values] = np.nan
+    return column
+
+
+def _as_json(cell: Any) -> Any:
+    if isinstance(cell, pd.Interval):
+        return {"__interval__": [cell.left, cell.right, cell.closed]}
+    return cell.item() if isinstance(cell, np.generic) else str(cell)
+
+
+def _from_json(cell: dict[str, Any]) -> Any:
+    return pd.Interval(*cell["__interval__"]) if "__interval__" in cell else cell

@@ -1,0 +1,140 @@
+"""Lay a table of points and their patches out as a store."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import OWN_NAME
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.version import FORMAT, __version__
+
+MAIN_ARRAY = "patches"
+RESERVED = frozenset(
+    {"point", "x", "y", "spatial_ref", "dropped_point", "dropped_reason"}
+    | {MAIN_ARRAY, "channel", "feature", "row", "col"}
+)
+
+
+class PatchNames(NamedTuple):
+    """What an array of patches, its dimensions and its coordinates are called."""
+
+    array: str
+    channel: str
+    feature: str
+    row: str
+    col: str
+
+    @classmethod
+    def of(cls, array: str) -> "PatchNames":
+        prefix = "" if array == MAIN_ARRAY else f"{array}_"
+        return cls(array, *(prefix + field for field in cls._fields[1:]))
+
+    @property
+    def dims(self) -> tuple[str, str, str, str]:
+        return ("point", self.channel, self.row, self.col)
+
+
+def with_patches(
+    store: xr.Dataset,
+    values: Any,
+    channels: Sequence[str],
+    features: Sequence[str],
+    name: str = MAIN_ARRAY,
+    attrs: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """The store with one more array, shaped (point, channel, row, col)."""
+    names = PatchNames.of(name)
+    labels = {names.channel: channels, names.feature: features}
+    return store.assign_coords(
+        {key: (names.channel, np.array(text, object)) for key, text in labels.items()}
+    ).assign({name: xr.Variable(names.dims, values, attrs)})
+
+
+def named_columns(table: pd.DataFrame) -> dict[str, pd.Series]:
+    """The table's columns by their names as text, which must differ."""
+    columns = {str(name): values for name, values in table.items()}
+    if len(columns) < table.shape[1]:
+        raise PatchimpError(
+            f"The table has several columns called {listing(repeated(map(str, table.columns)))}. "
+            "Rename them, so that each name finds one column."
+        )
+    return columns
+
+
+def repeated(names: Any) -> list[str]:
+    """The names that occur more than once."""
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def free_name(name: str, taken: Collection[Hashable]) -> str:
+    """The name with as many trailing underscores as make it new."""
+    name += "_"
+    return free_name(name, taken) if name in taken else name
+
+
+def point_store(
+    columns: Mapping[str, pd.Series],
+    size: int,
+    *,
+    targets: Sequence[str] = (),
+    xy: np.ndarray | None = None,
+    xy_columns: tuple[str | None, str | None] = (None, None),
+    crs: Any = None,
+) -> xr.Dataset:
+    """A store of the table alone: its columns, its locations and what it says of itself."""
+    attrs: dict[str, Any] = {"patchimp_format": FORMAT, "patchimp_version": __version__}
+    if targets:
+        attrs["default_target"] = targets[0] if len(targets) == 1 else list(targets)
+    coords: dict[str, Any] = {"point": np.arange(size)}
+    columns = dict(columns)
+    if xy is not None:
+        for axis, name, values in zip("xy", xy_columns, xy.T, strict=True):
+            coords[axis] = ("point", values)
+            if name is not None:
+                attrs[f"{axis}_column"] = name
+            if name == axis and np.array_equal(columns[axis], values):
+                del columns[axis]
+    if crs is not None:
+        coords["spatial_ref"] = _spatial_ref(crs)
+    return xr.Dataset(_column_variables(columns), coords, attrs)
+
+
+def parse_crs(crs: Any) -> Any:
+    """A ``pyproj.CRS`` from whatever names one."""
+    import pyproj
+
+    try:
+        return pyproj.CRS.from_user_input(crs)
+    except pyproj.exceptions.CRSError as error:
+        raise PatchimpError(
+            f"{crs!r} is not a known CRS. Give a code such as 'EPSG:4326', or WKT."
+        ) from error
+
+
+def _spatial_ref(crs: Any) -> xr.Variable:
+    import rioxarray  # noqa: F401  (it registers the `rio` accessor)
+
+    wkt = parse_crs(crs).to_wkt()
+    return xr.Variable((), 0, {"crs_wkt": wkt, "spatial_ref": wkt})
+
+
+def _column_variables(columns: Mapping[str, pd.Series]) -> dict[str, xr.Variable]:
+    variables = {}
+    for name, series in columns.items():
+        values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+        if name in RESERVED:
+            variables[free_name(name, columns)] = as_variable(values, {OWN_NAME: name})
+        else:
+            variables[name] = as_variable(values)
+    return variables
+
+
+def as_variable(values: Any, attrs: Any = None, dimension: Hashable = "point") -> xr.Variable:
+    """A column's values as a variable. xarray holds text as Python objects."""
+    if isinstance(values.dtype, pd.StringDtype):
+        values = values.to_numpy(object, na_value=np.nan)
+    return xr.Variable((dimension,), values, attrs, fastpath=isinstance(values, np.ndarray))

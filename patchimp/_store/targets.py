@@ -1,0 +1,87 @@
+"""Find the targets and the coordinates among a table's columns, and check their values."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, unknown
+from patchimp._store.layout import free_name, named_columns
+
+Columns = dict[str, pd.Series]
+
+
+def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
+    """The names of the target columns. Targets given as values are added to ``columns``."""
+    if target is None:
+        return []
+    names = _as_names(target, columns, size)
+    if names is None:
+        names = [_add(columns, *column) for column in _as_columns(target, size).items()]
+    for name in names:
+        if name not in columns:
+            raise unknown("target column", name, columns)
+    return names
+
+
+def coordinate_values(columns: Columns, size: int, given: Any, axis: str) -> np.ndarray:
+    """One coordinate of every point, from a column's name or the caller's own values."""
+    if np.ndim(given) == 0:
+        if str(given) not in columns:
+            raise unknown(f"{axis} column", given, columns)
+        values, what = columns[str(given)], f"The {axis} column {given!r}"
+    else:
+        _check_length(given, size, axis, dimensions=(1,))
+        values, what = pd.Series(np.asarray(given)), f"`{axis}`"
+    numbers = pd.to_numeric(values, errors="coerce").to_numpy(float, na_value=np.nan)
+    unread = np.flatnonzero(np.isnan(numbers) & values.notna().to_numpy())
+    if unread.size:
+        raise PatchimpError(
+            f"{what} holds {values.iloc[unread[0]]!r} in row {unread[0]} (counting from 0), which "
+            "is not a number. Write coordinates as plain decimal numbers."
+        )
+    return numbers
+
+
+def _as_names(target: Any, columns: Columns, size: int) -> list[str] | None:
+    if not pd.api.types.is_list_like(target):
+        return [str(target)]
+    if not isinstance(target, list | tuple | pd.Index):
+        return None
+    if len(target) == size:  # One label for each row, unless they are distinct columns.
+        is_names = len(set(map(str, target)) & columns.keys()) == size
+    else:
+        is_names = all(isinstance(name, str) or str(name) in columns for name in target)
+    return [str(name) for name in target] if is_names else None
+
+
+def _as_columns(target: Any, size: int) -> Columns:
+    _check_length(target, size, "target", dimensions=(1, 2))
+    if isinstance(target, pd.DataFrame):
+        return named_columns(target)
+    if np.ndim(target) == 1:
+        name = getattr(target, "name", None)
+        values = target.data if isinstance(target, xr.DataArray) else target
+        return {"target" if name is None else str(name): pd.Series(values)}
+    table = pd.DataFrame(np.asarray(target))
+    if table.shape[1] == 1:
+        return {"target": table[0]}
+    return named_columns(table.add_prefix("target_"))
+
+
+def _add(columns: Columns, name: str, values: pd.Series) -> str:
+    """Add a column without replacing another of its name, and say what it is called."""
+    if name in columns and not columns[name].array.equals(values.array):
+        name = free_name(name, columns)
+    columns[name] = values
+    return name
+
+
+def _check_length(values: Any, size: int, argument: str, dimensions: tuple[int, ...]) -> None:
+    shape = np.shape(values)
+    if len(shape) not in dimensions or shape[0] != size:
+        raise PatchimpError(
+            f"`{argument}` needs a column's name or a value for each of the {size:,} points, "
+            f"but its shape is {shape}."
+        )
