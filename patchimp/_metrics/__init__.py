@@ -1,8 +1,22 @@
 """Skill from predictions: NumPy kernels, with no labels and no dask."""
 
 from patchimp._metrics.custom import custom_metric
+from patchimp._metrics.jackknife import Jackknife
+from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import Kind, Metric, built_in_metrics, metric_names
+from patchimp._metrics.sample import Sample
 from patchimp._metrics.scale import Scale
 from patchimp._metrics.scorer import Scorer
 
-__all__ = ["Kind", "Metric", "Scale", "Scorer", "built_in_metrics", "custom_metric", "metric_names"]
+__all__ = [
+    "Fit",
+    "Jackknife",
+    "Kind",
+    "Metric",
+    "Sample",
+    "Scale",
+    "Scorer",
+    "built_in_metrics",
+    "custom_metric",
+    "metric_names",
+]

@@ -10,7 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from patchimp._core.errors import PatchimpError
+from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import Kind, Metric, metric_names
+from patchimp._metrics.sample import Sample
 
 _Response = Literal["values", "probability", "probabilities", "labels"]
 
@@ -24,25 +26,25 @@ def custom_metric(
     ``observed`` (values or class numbers), which shows its direction and the input it needs.
     """
     is_scorer = hasattr(function, "_score_func")
-    formula = getattr(function, "_score_func", function)
-    name = _name(formula)
-    weight = np.ones(len(observed))
-    trials = _trial_predictions(kind, len(classes), observed)
+    inner = getattr(function, "_score_func", function)
+    name = _name(inner)
+    sample = Sample(observed, np.ones(len(observed)))
+    trials = Fit(sample, _trial_predictions(kind, len(classes), observed))
     failures = []
     for response, labels in _conventions(function, kind, classes):
-        kernel = _Kernel(function, name, response, labels, _weight_parameter(formula))
+        formula = _Formula(function, name, response, labels, _weight_parameter(inner))
         try:
             with warnings.catch_warnings(action="ignore"):
-                good, *poor = kernel(observed, trials, weight)
+                good, *poor = formula(trials)
         except PatchimpError as error:
             failures.append(error)
             continue
         if is_scorer:
-            return Metric(name, kernel, function._sign > 0)  # type: ignore[attr-defined]
+            return Metric(name, formula, function._sign > 0)  # type: ignore[attr-defined]
         lead = np.where(np.isclose(good, poor, rtol=1e-9, atol=0), 0, good - np.array(poor))
         lead = lead[~np.isnan(lead)]
         if lead.any() and (all(lead >= 0) or all(lead <= 0)):
-            return Metric(name, kernel, bool(lead.max() > 0))
+            return Metric(name, formula, bool(lead.max() > 0))
     if len(failures) == len(list(_conventions(function, kind, classes))):
         raise failures[0]
     raise PatchimpError(
@@ -52,8 +54,8 @@ def custom_metric(
     )
 
 
-@dataclass(frozen=True)
-class _Kernel:
+@dataclass(frozen=True, eq=False)
+class _Formula:
     """Calls the user's metric once for each case."""
 
     function: Any
@@ -62,10 +64,9 @@ class _Kernel:
     labels: np.ndarray | None  # what each class number is called
     weight_parameter: str | None
 
-    def __call__(
-        self, observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray
-    ) -> np.ndarray:
-        options = self._options(weights)
+    def __call__(self, fit: Fit) -> np.ndarray:
+        observed, predicted = fit.sample.observed, fit.predicted
+        options = self._options(fit.sample.weights)
         truth = observed if self.labels is None else self.labels[observed.astype(int)]
         try:
             # Copies, as the function may write to its arguments.
@@ -79,19 +80,15 @@ class _Kernel:
 
     def _options(self, weights: np.ndarray) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        parameters = _parameters(self.function)
-        unequal = np.ptp(weights) > 0
         if self.weight_parameter:
-            parameter = parameters.get(self.weight_parameter)
-            if unequal or (parameter and parameter.default is parameter.empty):
-                options[self.weight_parameter] = weights / weights.mean()
-        elif unequal:
+            options[self.weight_parameter] = weights.copy()
+        elif np.ptp(weights) > 0:
             raise PatchimpError(
                 f"The metric {self.name!r} takes no weights, so `weights` would be ignored. "
                 "Give it a `sample_weight` argument, or drop `weights`."
             )
         # Without the list of classes, scikit-learn fails on rows that lack one of them.
-        listed = parameters.get("labels")
+        listed = _parameters(self.function).get("labels")
         if self.response == "probabilities" and listed and listed.default is None:
             options["labels"] = np.sort(self.labels)  # type: ignore[arg-type]
         return options
@@ -177,7 +174,7 @@ def _stand_in() -> type:
     from sklearn.utils import Tags
 
     class StandIn(BaseEstimator):
-        def __init__(self, labels: np.ndarray | None) -> None:
+        def __init__(self, labels: Any) -> None:
             self.labels = labels
 
         def __sklearn_tags__(self) -> Tags:
@@ -187,13 +184,13 @@ def _stand_in() -> type:
 
         @property
         def classes_(self) -> np.ndarray:
-            return np.sort(self.labels)  # type: ignore[arg-type]
+            return np.sort(self.labels)
 
         def predict(self, predicted: np.ndarray) -> np.ndarray:
             return predicted if self.labels is None else self.labels[predicted.argmax(axis=1)]
 
         def predict_proba(self, predicted: np.ndarray) -> np.ndarray:
-            return predicted[:, np.argsort(self.labels)]  # type: ignore[arg-type]
+            return predicted[:, np.argsort(self.labels)]
 
         def decision_function(self, predicted: np.ndarray) -> np.ndarray:
             logs = np.log(self.predict_proba(predicted).clip(np.finfo(predicted.dtype).tiny))

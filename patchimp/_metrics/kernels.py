@@ -1,81 +1,81 @@
-"""The metrics' formulas.
-
-Each takes ``observed`` (point,), ``predicted`` (case, point) and ``weights`` (point,) that sum to
-one, and returns (case,). With more than two classes ``predicted`` is (case, point, class).
-Sums go through ``einsum``, which rounds each case alike wherever it stands; BLAS does not, and
-equal predictions must get equal skill.
-"""
+"""The metrics' formulas, each written once for a whole sample and for its jackknife."""
 
 import numpy as np
 
-_EPSILON = float(np.finfo(np.float64).eps)
+from patchimp._metrics.sample import Sample
 
 
-def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.einsum("...p,p->...", values, weights)
+class Fit:
+    """Predictions (case, point), or (case, point, class) for over two classes, of a sample."""
+
+    def __init__(self, sample: Sample, predicted: np.ndarray) -> None:
+        self.sample = sample
+        self.predicted = predicted
+        self._mse: np.ndarray | None = None
+
+    @property
+    def errors(self) -> np.ndarray:
+        return self.predicted - self.sample.observed
+
+    @property
+    def mse(self) -> np.ndarray:
+        # Not a cached_property, which on Python 3.11 makes threads take turns.
+        if self._mse is None:
+            errors = self.errors
+            self._mse = self.sample.mean(np.square(errors, out=errors))
+        return self._mse
+
+    @property
+    def chance_of_truth(self) -> np.ndarray:
+        """The probability given to each point's own class."""
+        observed = self.sample.observed
+        if self.predicted.ndim == 2:
+            chances = self.predicted - ~self.sample.present
+            return np.abs(chances, out=chances)
+        chances = self.predicted[:, np.arange(len(observed)), observed.astype(np.intp)]
+        return np.ascontiguousarray(chances)
 
 
-def mse(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return _mean(np.square(predicted - observed), weights)
+def rmse(fit: Fit) -> np.ndarray:
+    return np.sqrt(np.maximum(fit.mse, 0))  # a jackknife's subtraction can round below 0
 
 
-def rmse(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.sqrt(mse(observed, predicted, weights))
+def mae(fit: Fit) -> np.ndarray:
+    errors = fit.errors
+    return fit.sample.mean(np.abs(errors, out=errors))
 
 
-def mae(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return _mean(np.abs(predicted - observed), weights)
+def r2(fit: Fit) -> np.ndarray:
+    return 1 - fit.mse / fit.sample.variance
 
 
-def r2(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    variance = mse(observed, _mean(observed, weights), weights)
-    return 1 - mse(observed, predicted, weights) / variance
+def ccc(fit: Fit) -> np.ndarray:
+    sample = fit.sample
+    shifted = fit.predicted - fit.predicted[:, :1]  # constant predictions then give exactly 0
+    offset = sample.mean(shifted) * sample.mean_deviation
+    covariance = sample.mean(np.multiply(shifted, sample.deviations, out=shifted)) - offset
+    # The usual denominator, var + var + bias², equals the squared error plus twice the covariance.
+    return 2 * covariance / (fit.mse + 2 * covariance)
 
 
-def ccc(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    # 2 cov / (var + var + bias²), whose denominator is also the squared error plus 2 cov.
-    deviations = weights * (observed - _mean(observed, weights))
-    twice_covariance = 2 * _mean(predicted - predicted[:, :1], deviations)
-    return twice_covariance / (mse(observed, predicted, weights) + twice_covariance)
+def auc(fit: Fit) -> np.ndarray:
+    return fit.sample.area_under_curve(fit.predicted)
 
 
-def auc(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    present, absent = np.flatnonzero(observed == 1), np.flatnonzero(observed != 1)
-    of_present, of_absent = (weights[rows] / weights[rows].sum() for rows in (present, absent))
-    unweighted = np.ptp(weights) == 0
-    areas = np.empty(len(predicted))
-    for case, scores in enumerate(predicted):
-        high, high_weights = _sorted(scores[present], of_present, unweighted)
-        low, low_weights = _sorted(scores[absent], of_absent, unweighted)
-        share_below = np.concatenate([[0], np.cumsum(low_weights)])
-        left = right = np.searchsorted(low, high)
-        if (low.take(left, mode="clip") == high).any():
-            right = np.searchsorted(low, high, side="right")
-        areas[case] = _mean(share_below[left] + share_below[right], high_weights) / 2
-    return areas
+def log_loss(fit: Fit) -> np.ndarray:
+    # A probability that has rounded to 0 or 1 is only known to within its own precision.
+    epsilon = float(np.finfo(fit.predicted.dtype).eps)
+    chances = fit.chance_of_truth.astype(np.float64, copy=False)
+    chances.clip(epsilon, 1 - epsilon, out=chances)
+    return -fit.sample.mean(np.log(chances, out=chances))
 
 
-def _sorted(scores: np.ndarray, weights: np.ndarray, equal: bool) -> tuple[np.ndarray, np.ndarray]:
-    if equal:
-        return np.sort(scores), weights
-    order = np.argsort(scores)
-    return scores[order], weights[order]
+def brier(fit: Fit) -> np.ndarray:
+    if fit.predicted.ndim == 2:
+        return fit.mse
+    truth = fit.sample.observed[:, None] == np.arange(fit.predicted.shape[-1])
+    return fit.sample.mean(np.square(fit.predicted - truth, dtype=np.float64).sum(axis=-1))
 
 
-def log_loss(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    if predicted.ndim == 2:
-        of_truth = np.abs(predicted - (1 - observed))
-    else:
-        of_truth = predicted[:, np.arange(len(observed)), observed.astype(int)].copy(order="C")
-    return -_mean(np.log(np.clip(of_truth, _EPSILON, 1 - _EPSILON)), weights)
-
-
-def brier(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    if predicted.ndim == 2:
-        return mse(observed, predicted, weights)
-    truth = observed[:, None] == np.arange(predicted.shape[-1])
-    return _mean(np.square(predicted - truth).sum(axis=-1), weights)
-
-
-def accuracy(observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return _mean((predicted.argmax(axis=-1) == observed).astype(float), weights)
+def accuracy(fit: Fit) -> np.ndarray:
+    return fit.sample.mean((fit.predicted.argmax(axis=-1) == fit.sample.observed).astype(float))

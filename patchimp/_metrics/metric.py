@@ -6,15 +6,22 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from patchimp._metrics import kernels
+from patchimp._metrics.sample import Sample
 
 Kind: TypeAlias = Literal["continuous", "binary", "multiclass"]
 
 
 class Metric(NamedTuple):
     name: str
-    kernel: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # as in `kernels`
+    formula: Callable[[kernels.Fit], np.ndarray]
     greater_is_better: bool
     in_model_space: bool = False  # the transformed target against the unclipped output
+
+    def kernel(
+        self, observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """The skill of each case of predictions, (case, point) or (case, point, class)."""
+        return self.formula(kernels.Fit(Sample(observed, weights), np.ascontiguousarray(predicted)))
 
     def lost(self, baseline: Any, swapped: Any) -> Any:
         """The skill lost: a drop in a score, a rise in an error."""

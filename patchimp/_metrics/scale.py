@@ -55,6 +55,11 @@ class Scale:
 
         return expit(predicted)
 
+    def to_float(self, predicted: np.ndarray, of_classes: bool) -> np.ndarray:
+        """Outputs in double precision, but plain probabilities in their own, for the log loss."""
+        is_plain = of_classes and self.transform is None and predicted.dtype == np.float32
+        return predicted if is_plain else predicted.astype(np.float64, copy=False)
+
     def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
         """The inverse, clipped. ``exclusive`` says that the columns are rival classes."""
         if exclusive and self.transform == "logits":

@@ -2,13 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import Kind, Metric
+from patchimp._metrics.sample import Sample
 from patchimp._metrics.scale import Scale
 
-_VALUES_IN_CACHE = 1 << 16
+_VALUES_IN_CACHE = 1 << 15
+
+
+class _Target(NamedTuple):
+    points: slice | np.ndarray  # those that have it
+    in_units: Sample
+    in_model_space: Sample
 
 
 @dataclass(frozen=True)
@@ -22,31 +32,47 @@ class Scorer:
     scale: Scale
 
     def __call__(self, predicted: np.ndarray) -> np.ndarray:
-        """From raw outputs (..., point, output) to skill (metric, ..., target)."""
+        """From raw outputs (..., point, output) to skill (metric, ..., target).
+
+        A target that no row has gets NaN.
+        """
         cases = predicted.reshape(-1, *predicted.shape[-2:])
-        skill = np.empty((len(self.metrics), len(cases), self.observed.shape[1]))
+        skill = np.full((len(self.metrics), len(cases), self.observed.shape[1]), np.nan)
         step = max(1, _VALUES_IN_CACHE // cases[0].size)
         for start in range(0, len(cases), step):
-            raw = cases[start : start + step].astype(np.float64, copy=False)
+            raw = self.scale.to_float(cases[start : start + step], self.kind != "continuous")
             units = self.scale.to_units(raw, exclusive=self.kind == "multiclass")
-            for target in range(self.observed.shape[1]):
-                skill[:, start : start + step, target] = self._score(target, raw, units)
+            for number in self._targets:
+                skill[:, start : start + step, number] = self._score(number, raw, units)
         return skill.reshape(len(self.metrics), *predicted.shape[:-2], -1)
 
-    def _score(self, target: int, raw: np.ndarray, units: np.ndarray) -> list[np.ndarray]:
-        known = ~np.isnan(self.observed[:, target])
-        points = slice(None) if known.all() else known
-        outputs = slice(None) if self.kind == "multiclass" else target
-        weights = self.weights[points] / self.weights[points].sum()
+    @cached_property
+    def _targets(self) -> dict[int, _Target]:
+        observed = self.observed.astype(np.float64, copy=False)
+        transformed = self.scale.forward(observed) if self.kind == "continuous" else observed
+        targets = {}
+        for number, known in enumerate(~np.isnan(observed.T) & (self.weights > 0)):
+            if known.any():
+                weights = self.weights[known].astype(np.float64)
+                targets[number] = _Target(
+                    slice(None) if known.all() else np.flatnonzero(known),
+                    Sample(observed[known, number], weights),
+                    Sample(transformed[known, number], weights),
+                )
+        return targets
 
-        def pair(observed: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return observed[points, target], np.ascontiguousarray(predicted[:, points, outputs])
+    def _score(self, number: int, raw: np.ndarray, units: np.ndarray) -> list[np.ndarray]:
+        target = self._targets[number]
+        outputs = slice(None) if self.kind == "multiclass" else number
 
-        in_units = in_model_space = pair(self.observed, units)
-        if self.kind == "continuous":
-            in_model_space = pair(self.scale.forward(self.observed), raw)
+        def fit(sample: Sample, predicted: np.ndarray) -> Fit:
+            return Fit(sample, np.ascontiguousarray(predicted[:, target.points, outputs]))
+
+        in_units = in_model_space = fit(target.in_units, units)
+        if self.kind == "continuous" and units is not raw:
+            in_model_space = fit(target.in_model_space, raw)
+        # With no transform or clip, the two spaces are one, and so are their metrics.
+        jobs = [(m.formula, in_model_space if m.in_model_space else in_units) for m in self.metrics]
         with np.errstate(all="ignore"):
-            return [
-                metric.kernel(*(in_model_space if metric.in_model_space else in_units), weights)
-                for metric in self.metrics
-            ]
+            skill = {job: job[0](job[1]) for job in dict.fromkeys(jobs)}
+        return [skill[job] for job in jobs]

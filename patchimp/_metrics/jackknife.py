@@ -1,0 +1,68 @@
+"""A sample of (recipient, donor) pairs, with each cluster and then each pair left out in turn."""
+
+from functools import cached_property
+
+import numpy as np
+
+from patchimp._metrics.sample import Sample, tie_numbers, weight_below
+
+
+class Jackknife(Sample):
+    """A metric of this sample has one value for each deletion, on its last axis.
+
+    The first deletes nothing. Then, for each of the ``clusters``, go the pairs whose recipient
+    or donor is in it. Last, each pair goes alone. ``recipient`` and ``donor`` hold cluster numbers.
+    """
+
+    def __init__(
+        self,
+        observed: np.ndarray,
+        weights: np.ndarray,
+        recipient: np.ndarray,
+        donor: np.ndarray,
+        clusters: int,
+    ) -> None:
+        from scipy.sparse import csr_array
+
+        super().__init__(observed, weights)
+        self.crossing = recipient != donor
+        pair = np.concatenate([np.arange(len(observed)), np.flatnonzero(self.crossing)])
+        cluster = np.concatenate([recipient, donor[self.crossing]])
+        self._members = csr_array((np.ones(len(pair)), (cluster, pair)), (clusters, len(observed)))
+        self._weight_left = self._sums_left(weights)
+
+    def mean(self, terms: np.ndarray) -> np.ndarray:
+        """Of one case, shaped (pair,) or (1, pair)."""
+        sums = self._sums_left(self._weighted(terms.ravel()))
+        return np.divide(sums, self._weight_left, out=sums)
+
+    def area_under_curve(self, scores: np.ndarray) -> np.ndarray:
+        order = np.argsort(scores.ravel())
+        ranks = np.empty(len(order), np.intp)
+        ranks[order] = tie_numbers(scores.ravel()[order])
+        absent, present = self.class_weights
+        won = present * weight_below(absent, ranks)
+        lost = absent * (present.sum() - weight_below(present, ranks))
+        # A deletion takes its members' contests with it; those among them were taken twice.
+        wins = self._sums_left(won + lost) - won.sum()
+        wins[1 : 1 + self._members.shape[0]] += self._wins_inside_clusters(ranks)
+        return wins / self._contests_left
+
+    @cached_property
+    def _contests_left(self) -> np.ndarray:
+        absent, present = self.class_weights
+        return self._sums_left(absent) * self._sums_left(present)
+
+    def _sums_left(self, terms: np.ndarray) -> np.ndarray:
+        deleted = np.concatenate([[0], self._members @ terms, terms])
+        return np.subtract(terms.sum(), deleted, out=deleted)
+
+    def _wins_inside_clusters(self, ranks: np.ndarray) -> np.ndarray:
+        pair, starts = self._members.indices, self._members.indptr
+        cluster = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        keys = cluster * len(ranks) + ranks[pair]
+        order = np.argsort(keys)
+        absent, present = self.class_weights.take(pair[order], axis=1)
+        in_earlier_clusters = np.concatenate([[0], np.cumsum(absent)])[starts[cluster]]
+        below = weight_below(absent, tie_numbers(keys[order])) - in_earlier_clusters
+        return np.bincount(cluster, present * below, len(starts) - 1)
