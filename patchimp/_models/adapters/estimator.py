@@ -3,14 +3,16 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._models.adapters.base import Adapter, Layout
-from patchimp._models.route import Argument
+from patchimp._models.adapters.base import Adapter, Layout, Workload
+from patchimp._models.route import Argument, Route
+from patchimp._models.shortcuts.forest import forest_route
 
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 _TRAINING_ROWS = ("_fit_X", "X_train_", "X_fit_")  # neighbours, Gaussian processes, kernel ridge
@@ -26,12 +28,23 @@ class EstimatorAdapter(Adapter):
         self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
     ) -> None:
         super().__init__(predictor, device, predict_kwargs)
-        _check_usable(predictor)
+        self.check_usable()
         self.predictor = _on_one_thread(predictor)
         self.thread_safe = all(map(_runs_no_user_code, _nested(predictor)))
         self.names = self.fitted_names()
         self.width = self.fitted_width()
         self.unread = _dropped_columns(predictor)
+
+    def check_usable(self) -> None:
+        """Refuse a model that is unfitted, or that gives classes without probabilities."""
+        last = _end(self.predictor, -1)
+        if _library(last) in _LIBRARIES and hasattr(last, "fit") and not _is_fitted(last):
+            raise not_fitted(last)
+        if hasattr(self.predictor, "classes_") and not hasattr(self.predictor, "predict_proba"):
+            raise PatchimpError(
+                f"This {type(last).__name__} predicts classes but no probabilities, which the "
+                "metrics need. Fit it inside scikit-learn's CalibratedClassifierCV."
+            )
 
     def fitted_names(self) -> list[str] | None:
         """The names of the columns that it was fitted on, if they had any."""
@@ -65,6 +78,9 @@ class EstimatorAdapter(Adapter):
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         if self.names is None:
             return None
+        if _library(_end(self.predictor, 0)) == "lightgbm":  # which stores "a b" as "a_b"
+            spellings = {name.replace(" ", "_"): name for name in available}
+            return [name if name in available else spellings.get(name, name) for name in self.names]
         absent = self.unread.difference(available)
         return [name for name in self.names if name not in absent]
 
@@ -82,7 +98,15 @@ class EstimatorAdapter(Adapter):
         return pd.DataFrame(rows, columns=self.names)
 
     def weights_digest(self) -> str | None:
-        return digest(array for part in _nested(self.predictor) for array in _weights(part))
+        parts = _nested(self.predictor)
+        return digest(array for part in parts for array in _weights(part))
+
+    def shortcut(self, workload: Workload) -> Route | None:
+        if self.predict_kwargs:
+            return None
+        table = workload.sample.arguments[0]
+        names = self.columns(list(table.columns)) if isinstance(table, pd.DataFrame) else None
+        return forest_route(refitted(self.predictor), names, workload)
 
 
 def select_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
@@ -110,8 +134,14 @@ def check_width(table: Argument, width: int) -> None:
         )
 
 
+def not_fitted(model: Any) -> PatchimpError:
+    return PatchimpError(
+        f"This {type(model).__name__} has not been fitted. Pass what its `fit` returns."
+    )
+
+
 def digest(arrays: Iterable[Any]) -> str | None:
-    """One hash of some numeric arrays; None if there are none."""
+    """One hash of some numeric arrays or bytes; None if there are none."""
     hashed, empty = hashlib.sha256(), True
     for array in arrays:
         hashed.update(np.ascontiguousarray(array).tobytes())
@@ -138,24 +168,15 @@ def _end(estimator: Any, position: int) -> Any:
     return estimator
 
 
-def _check_usable(estimator: Any) -> None:
-    last = _end(estimator, -1)
-    name = type(last).__name__
-    if _library(last) in _LIBRARIES and hasattr(last, "fit"):
-        from sklearn.exceptions import NotFittedError
-        from sklearn.utils.validation import check_is_fitted
+def _is_fitted(estimator: Any) -> bool:
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
 
-        try:
-            check_is_fitted(last)
-        except NotFittedError:
-            raise PatchimpError(
-                f"This {name} has not been fitted. Call its `fit` first; patchimp never refits."
-            ) from None
-    if hasattr(estimator, "classes_") and not hasattr(estimator, "predict_proba"):
-        raise PatchimpError(
-            f"This {name} predicts classes but no probabilities, which the metrics need. Fit it "
-            "inside scikit-learn's CalibratedClassifierCV, which adds `predict_proba`."
-        )
+    try:
+        check_is_fitted(estimator)
+    except NotFittedError:
+        return False
+    return True
 
 
 def _dropped_columns(estimator: Any) -> frozenset[str]:
@@ -172,7 +193,8 @@ def _dropped_columns(estimator: Any) -> frozenset[str]:
 
 
 def _is_estimator(value: Any) -> bool:
-    return hasattr(value, "get_params") and not isinstance(value, type)
+    is_booster = type(value).__name__ == "Booster"
+    return is_booster or (hasattr(value, "get_params") and not isinstance(value, type))
 
 
 def _nested(value: Any) -> Iterator[Any]:
@@ -201,8 +223,9 @@ def _on_one_thread(value: Any) -> Any:
         same = all(item is old for item, old in zip(items, value, strict=True))
         return value if same else type(value)(items)
     if _library(value) == "xgboost" and hasattr(value, "inplace_predict"):
-        value = value.copy()
-        value.set_param(nthread=1)
+        booster = value.copy()
+        booster.set_param({"nthread": 1})
+        return booster
     if not _is_estimator(value):
         return value
     state = getattr(value, "__dict__", {})
@@ -222,9 +245,13 @@ def _weights(estimator: Any) -> Iterator[Any]:
         for array in arrays if isinstance(arrays, list) else [arrays]:
             if np.asarray(array).dtype.kind == "f":
                 yield array
-    # Field by field, as the padding between the fields of a node is arbitrary.
-    if _library(estimator) == "sklearn" and "tree_" in state:
-        yield from (estimator.tree_.feature, estimator.tree_.threshold, estimator.tree_.value)
-    for trees in state.get("_predictors", []) if _library(estimator) == "sklearn" else []:
-        for tree in trees:
+    if _library(estimator) == "xgboost" and hasattr(estimator, "get_dump"):
+        yield "".join(estimator.get_dump()).encode()
+    elif _library(estimator) == "lightgbm" and hasattr(estimator, "model_to_string"):
+        yield estimator.model_to_string().partition("end of trees")[0].encode()
+    elif _library(estimator) == "sklearn":
+        # Field by field, as the padding between the fields of a node is arbitrary.
+        if "tree_" in state:
+            yield from (estimator.tree_.feature, estimator.tree_.threshold, estimator.tree_.value)
+        for tree in chain.from_iterable(state.get("_predictors", [])):
             yield from (tree.nodes[field] for field in ("feature_idx", "num_threshold", "value"))

@@ -1,0 +1,44 @@
+"""XGBoost's boosters. Its scikit-learn wrappers need nothing of their own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xgboost
+
+from patchimp._models.adapters.estimator import EstimatorAdapter
+from patchimp._models.route import Argument
+
+
+class XGBoostAdapter(EstimatorAdapter):
+    def __init__(
+        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
+    ) -> None:
+        self.is_booster = isinstance(predictor, xgboost.Booster)
+        super().__init__(predictor, device, predict_kwargs)
+        booster = self.predictor if self.is_booster else self.predictor.get_booster()
+        learner = json.loads(booster.save_config())["learner"]
+        self.objective = learner["objective"]["name"]
+        self.class_count = int(learner["learner_model_param"]["num_class"])
+        self.thread_safe &= learner["gradient_booster"]["name"] != "gblinear"
+
+    def fitted_names(self) -> list[str] | None:
+        return self.predictor.feature_names if self.is_booster else super().fitted_names()
+
+    def fitted_width(self) -> int | None:
+        return self.predictor.num_features() if self.is_booster else super().fitted_width()
+
+    def predict(self, *arguments: Argument) -> Any:
+        if not self.is_booster:
+            return super().predict(*arguments)
+        matrix = xgboost.DMatrix(*arguments, enable_categorical=True, nthread=1)
+        if self.objective != "multi:softmax":
+            return self.predictor.predict(matrix, **self.predict_kwargs)
+        from scipy.special import softmax
+
+        # This objective's own prediction is the winning class.
+        options = self.predict_kwargs | {"output_margin": True}
+        return softmax(self.predictor.predict(matrix, **options), axis=1)
+
+    def classes(self) -> Sequence[Any] | None:
+        return super().classes() or list(range(self.class_count)) or None

@@ -1,0 +1,97 @@
+"""Feed a block to the kernel, a batch of rows at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from patchimp._models.adapters.base import Workload
+from patchimp._models.route import Argument, Block, Predictions, Tick
+from patchimp._models.shortcuts.forest.trees import Forest, pack
+
+_BATCH_BYTES = 4 << 20
+
+
+def numeric_columns(
+    arguments: Sequence[Argument], names: Sequence[str] | None
+) -> np.ndarray | None:
+    """The positions of the model's columns, if it takes one table and they all hold numbers."""
+    if len(arguments) != 1 or arguments[0].ndim != 2:
+        return None
+    table = pd.DataFrame(arguments[0])
+    columns = np.arange(table.shape[1]) if names is None else table.columns.get_indexer(list(names))
+    return columns if all(dtype.kind in "biuf" for dtype in table.dtypes.iloc[columns]) else None
+
+
+class ForestRoute:
+    name = "forest"
+
+    def __init__(self, forest: Forest, columns: np.ndarray, workload: Workload) -> None:
+        self.trees = pack(forest.trees)
+        self.finish, self.read = forest.finish, workload.read
+        self.precision, self.takes_missing = forest.precision, forest.takes_missing
+        self.outputs = int(self.trees.first_outputs.max()) + self.trees.leaves.shape[1]
+        self.columns = columns
+        self.swaps = len(workload.swaps)
+        # The kernel gives a column to one swap, so it declines any later swap that shares it.
+        self.swap_of = np.full(len(columns), self.swaps)
+        self.declined = np.zeros(self.swaps, bool)
+        for number, swap in enumerate(workload.swaps):
+            touched = np.isin(columns, swap[0].channels)
+            self.declined[number] = (self.swap_of[touched] < number).any()
+            if not self.declined[number]:
+                self.swap_of[touched] = number
+
+    def predict(self, block: Block, tick: Tick) -> Predictions:
+        from patchimp._models.shortcuts.forest.kernel import MAX_DRAWS, MAX_ROWS
+
+        values = self._values(block.arguments[0])
+        sums = np.empty((block.size, self.outputs))
+        swapped = np.empty((self.swaps, block.draws, block.size, self.outputs))
+        row_bytes = 8 * min(block.draws, MAX_DRAWS) * (values.shape[1] + self.swaps * self.outputs)
+        for rows in _slices(block.size, min(MAX_ROWS, max(1, _BATCH_BYTES // row_bytes))):
+            for draws in _slices(block.draws, MAX_DRAWS):
+                donated = values[block.donors[draws, rows]]
+                sums[rows], swapped[:, draws, rows] = self._walk(values[rows], donated)
+                tick(self.swaps * donated.shape[0] * donated.shape[1])
+        predictions = Predictions(self._finished(sums), self._finished(swapped))
+        self._decline(predictions, values[:, ::2], block.donors)
+        return predictions
+
+    def _values(self, table: Argument) -> np.ndarray:
+        """Each feature as the model rounds it, in the two columns that the splits read."""
+        own = pd.DataFrame(table, copy=False).iloc[:, self.columns]
+        with np.errstate(over="ignore"):
+            rounded = own.to_numpy(float, na_value=np.nan).astype(self.precision)
+        values = np.empty((*rounded.shape, 2))
+        values[..., 0], values[..., 1] = rounded, np.where(np.isnan(rounded), -np.inf, rounded)
+        return values.reshape(len(values), -1)
+
+    def _walk(self, own: np.ndarray, donated: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        from patchimp._models.shortcuts.forest.kernel import new_batch, walk_forest
+
+        swap_of = self.swap_of.repeat(2).astype(np.uint16)
+        kept = swap_of == self.swaps
+        donated[..., kept] = own[:, kept]
+        by_row = np.ascontiguousarray(donated.transpose(1, 2, 0))
+        batch = new_batch(own, by_row, swap_of, self.swaps + 1, self.outputs)
+        walk_forest(self.trees, batch)
+        return batch.sums, batch.changes[:, :-1].transpose(1, 3, 0, 2) + batch.sums
+
+    def _finished(self, sums: np.ndarray) -> np.ndarray:
+        flat = sums.reshape(-1, self.outputs)
+        return self.read(self.finish(flat), len(flat)).reshape(*sums.shape[:-1], -1)
+
+    def _decline(self, predictions: Predictions, values: np.ndarray, donors: np.ndarray) -> None:
+        """Leave to the model itself the values that it may refuse."""
+        doubtful = (np.isinf(values) if self.takes_missing else ~np.isfinite(values)).any(axis=1)
+        own = doubtful[: donors.shape[1]]
+        predictions.baseline[own] = np.nan
+        predictions.swapped[:, own | doubtful[donors]] = np.nan
+        predictions.swapped[self.declined] = np.nan
+
+
+def _slices(size: int, most: int) -> list[slice]:
+    """The fewest stretches of at most that length, as equal as can be."""
+    count = -(-size // most)
+    return [slice(size * part // count, size * (part + 1) // count) for part in range(count)]
