@@ -80,3 +80,8 @@ def channel_features(dataset: xr.Dataset, array: Hashable) -> dict[str, str]:
     if features is None or features.dims != (dimension,):
         return dict(zip(channels, channels, strict=True))
     return dict(zip(channels, map(str, features.values), strict=True))
+
+
+def default_targets(store: xr.Dataset) -> list[str]:
+    """The target columns that the store was made with."""
+    return [str(name) for name in np.atleast_1d(store.attrs.get("default_target", []))]
