@@ -6,12 +6,14 @@ import numpy as np
 
 from patchimp._metrics.sample import Sample, tie_numbers, weight_below
 
+_ROUNDING = 1e-10
+
 
 class Jackknife(Sample):
     """A metric of this sample has one value for each deletion, on its last axis.
 
-    The first deletes nothing. Then, for each of the ``clusters``, go the pairs whose recipient
-    or donor is in it. Last, each pair goes alone. ``recipient`` and ``donor`` hold cluster numbers.
+    First, for each of the ``clusters``, go the pairs whose recipient or donor is in it. Then each
+    pair goes alone. ``recipient`` and ``donor`` hold cluster numbers.
     """
 
     def __init__(
@@ -31,6 +33,12 @@ class Jackknife(Sample):
         self._members = csr_array((np.ones(len(pair)), (cluster, pair)), (clusters, len(observed)))
         self._weight_left = self._sums_left(weights)
 
+    def keeps_variation(self) -> bool:
+        """Whether every deletion leaves at least two values or classes of the target."""
+        if self._weight_left.min() <= _ROUNDING * self.total:
+            return False
+        return bool(self.variance.min() > _ROUNDING * np.square(self.deviations).mean())
+
     def mean(self, terms: np.ndarray) -> np.ndarray:
         """Of one case, shaped (pair,) or (1, pair)."""
         sums = self._sums_left(self._weighted(terms.ravel()))
@@ -45,7 +53,7 @@ class Jackknife(Sample):
         lost = absent * (present.sum() - weight_below(present, ranks))
         # A deletion takes its members' contests with it; those among them were taken twice.
         wins = self._sums_left(won + lost) - won.sum()
-        wins[1 : 1 + self._members.shape[0]] += self._wins_inside_clusters(ranks)
+        wins[: self._members.shape[0]] += self._wins_inside_clusters(ranks)
         return wins / self._contests_left
 
     @cached_property
@@ -54,7 +62,7 @@ class Jackknife(Sample):
         return self._sums_left(absent) * self._sums_left(present)
 
     def _sums_left(self, terms: np.ndarray) -> np.ndarray:
-        deleted = np.concatenate([[0], self._members @ terms, terms])
+        deleted = np.concatenate([self._members @ terms, terms])
         return np.subtract(terms.sum(), deleted, out=deleted)
 
     def _wins_inside_clusters(self, ranks: np.ndarray) -> np.ndarray:

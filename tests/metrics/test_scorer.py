@@ -130,7 +130,6 @@ def test_the_jackknife_equals_scoring_what_is_left(seed, kind, weighted):
     weights = rng.uniform(0.1, 1, 40) if weighted else np.ones(40)
     recipient, donor = rng.choice([0, 1, 2, 4, 5, 6], (2, 40))
     kept = [
-        np.ones(40, bool),
         *((recipient != cluster) & (donor != cluster) for cluster in range(8)),
         *~np.eye(40, dtype=bool),
     ]

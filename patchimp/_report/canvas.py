@@ -1,0 +1,109 @@
+"""What the figures share: colours, a canvas, and text that is shown as it was written."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from patchimp._core.errors import PatchimpError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colours stay distinct under each common kind of colour blindness.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+_MARKERS = "osD^vP"
+INK, FAINT, ALERT = "#222222", "#E4E4E4", "#B23A00"
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
+SMALL, NORMAL = 8, 9
+LINE = 0.15  # the height of a line of text, in inches
+_LETTERS_PER_INCH = 16.5
+
+
+def style(number: int) -> dict[str, Any]:
+    """A colour and a marker, so that series differ in grey print too."""
+    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def canvas(ax: Axes | None, width: float, height: float) -> Axes:
+    """The caller's axes, or those of a new figure of this many inches."""
+    from matplotlib.axes import Axes
+
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+    elif not isinstance(ax, Axes):
+        raise PatchimpError(f"`ax` must be one matplotlib Axes, not a {type(ax).__name__}.")
+    ax.tick_params(labelsize=SMALL)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def wrapped(name: str, width: int = 36) -> str:
+    """A name on at most three lines. A longer one keeps its end, where names often differ."""
+    lines = textwrap.wrap(name, width)
+    return "\n".join(lines if len(lines) <= 3 else [*lines[:2], "…" + name[1 - width :]])
+
+
+def paragraphs(texts: Iterable[str], inches: float) -> list[str]:
+    """The lines of a caption of this width."""
+    width = max(30, int(inches * _LETTERS_PER_INCH))
+    return [line for text in texts for line in textwrap.wrap(text, width)]
+
+
+def width_of(ax: Axes) -> float:
+    """In inches."""
+    return ax.bbox.width / ax.figure.dpi
+
+
+def add_caption(ax: Axes, lines: list[str]) -> None:
+    """Write under the x label. The caption belongs to the axes, so it suits a panel too."""
+    ax.annotate(
+        "\n".join(lines),
+        (0, 0),
+        (0, -8),
+        xycoords=("axes fraction", ax.xaxis.label),
+        textcoords="offset points",
+        va="top",
+        fontsize=SMALL - 0.5,
+        linespacing=1.35,
+        color="#444444",
+        **PLAIN,
+    )
+
+
+def legend_shape(names: Iterable[str], inches: float) -> tuple[int, int]:
+    """The rows and columns of a legend that is to fit this width."""
+    lengths = [len(name) + 7 for name in names]
+    columns = max(1, min(len(lengths), int(inches * _LETTERS_PER_INCH / max(lengths, default=1))))
+    return -(-len(lengths) // columns), columns
+
+
+def add_heading(
+    ax: Axes, entries: Mapping[str, Any], alert: str, inches: float, lift: float = 0
+) -> None:
+    """Put the legend above the axes, where it hides nothing, and an alert above that."""
+    from matplotlib.transforms import ScaledTranslation
+
+    rows, columns = legend_shape(entries, inches)
+    if entries:
+        legend = ax.legend(
+            entries.values(),
+            ["-"] * len(entries),  # matplotlib gives a meaning to a leading underscore
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            bbox_transform=ax.transAxes + ScaledTranslation(0, lift, ax.figure.dpi_scale_trans),
+            ncols=columns,
+            frameon=False,
+            fontsize=SMALL,
+            borderaxespad=0.1,
+            handlelength=1.6,
+            columnspacing=1.4,
+        )
+        for text, name in zip(legend.get_texts(), entries, strict=True):
+            text.set(text=name, **PLAIN)
+    if alert:
+        pad = 7 + 72 * lift + 13 * rows
+        ax.set_title(alert, color=ALERT, size=NORMAL, weight="bold", x=0, y=1, ha="left", pad=pad)

@@ -1,0 +1,54 @@
+"""Write a table or a figure to a file."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchimp._core.errors import PatchimpError
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FIGURE_FORMATS = ("png", "pdf", "svg")
+
+
+def write_csv(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write a table as UTF-8. An apostrophe goes before text that a spreadsheet would run."""
+    table = table.reset_index() if any(table.index.names) else table
+    text = table.astype(object).map(_as_text).rename(columns=_as_text)
+    _write(text.to_csv(index=False, lineterminator="\r\n").encode(), Path(path))
+
+
+def save_figure(ax: Any, path: str | os.PathLike[str]) -> None:
+    """Save the figure of some axes, or a figure, for print: as PNG at 300 dpi, PDF or SVG."""
+    from matplotlib import rc_context
+
+    suffix = Path(path).suffix.lower().removeprefix(".")
+    if suffix not in _FIGURE_FORMATS:
+        raise PatchimpError(f"Cannot write a figure to {path}. End its name in .png, .pdf or .svg.")
+    content = io.BytesIO()
+    # Journals ask for TrueType fonts, and text that stays text can be edited.
+    with rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+        ax.figure.savefig(content, format=suffix, dpi=300, bbox_inches="tight")
+    _write(content.getvalue(), Path(path))
+
+
+def _as_text(value: Any) -> Any:
+    runs = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if runs else value
+
+
+def _write(content: bytes, path: Path) -> None:
+    """Replace the file whole or not at all."""
+    path = path.expanduser().resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise PatchimpError(f"Could not write {path}: {error.strerror}.") from error
