@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.location import Location, explained_writes
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _FIGURE_FORMATS = ("png", "pdf", "svg")
@@ -17,7 +18,7 @@ def write_csv(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a table as UTF-8. An apostrophe goes before text that a spreadsheet would run."""
     table = table.reset_index() if any(table.index.names) else table
     text = table.astype(object).map(_as_text).rename(columns=_as_text)
-    _write(text.to_csv(index=False, lineterminator="\r\n").encode(), Path(path))
+    _write(text.to_csv(index=False, lineterminator="\r\n").encode(), path)
 
 
 def save_figure(ax: Any, path: str | os.PathLike[str]) -> None:
@@ -31,7 +32,7 @@ def save_figure(ax: Any, path: str | os.PathLike[str]) -> None:
     # Journals ask for TrueType fonts, and text that stays text can be edited.
     with rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
         ax.figure.savefig(content, format=suffix, dpi=300, bbox_inches="tight")
-    _write(content.getvalue(), Path(path))
+    _write(content.getvalue(), path)
 
 
 def _as_text(value: Any) -> Any:
@@ -39,16 +40,9 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if runs else value
 
 
-def _write(content: bytes, path: Path) -> None:
-    """Replace the file whole or not at all."""
-    path = path.expanduser().resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise PatchimpError(f"Could not write {path}: {error.strerror}.") from error
+def _write(content: bytes, path: str | os.PathLike[str]) -> None:
+    location = Location(path)
+    with explained_writes(location, "Nothing was changed."):
+        if location.is_local:
+            Path(location.path).parent.mkdir(parents=True, exist_ok=True)
+        location.write(content)

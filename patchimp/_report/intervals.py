@@ -50,8 +50,10 @@ def margins(result: xr.Dataset, ci: float, clusters: Within) -> np.ndarray:
     observed = models[0].observed[used]
     present = observed == 1 if metric.name == "auc" else None
     warn_if_few(numbers[used], weights[used] * ~np.isnan(observed), present)
-    variances = [_variance(test_sets, predicted, count) for predicted in by_feature(result)]
-    return stdtrit(count - 1, (1 + ci) / 2) * np.sqrt(variances) / len(models)
+    variances, degrees = np.transpose(
+        [_spread(test_sets, one, count) for one in by_feature(result)]
+    )
+    return stdtrit(degrees, (1 + float(ci)) / 2) * np.sqrt(variances) / len(models)
 
 
 class _Pairs(NamedTuple):
@@ -100,8 +102,10 @@ class _TestSet:
         return total
 
 
-def _variance(test_sets: Sequence[_TestSet], predicted: np.ndarray, count: int) -> float:
-    """Of the sum of the models' importances."""
+def _spread(
+    test_sets: Sequence[_TestSet], predicted: np.ndarray, count: int
+) -> tuple[float, float]:
+    """The variance of the sum of the models' importances, and its degrees of freedom."""
     without_cluster, counted_twice = np.zeros(count), 0.0
     for test_set in test_sets:
         change = test_set.skill(predicted) - test_set.baseline
@@ -109,7 +113,16 @@ def _variance(test_sets: Sequence[_TestSet], predicted: np.ndarray, count: int) 
         # A pair across two clusters leaves with either, so its own noise is counted twice.
         counted_twice += _sum_of_squares(change[count:][test_set.sample.crossing])
     variance = (count - 1) / count * _sum_of_squares(without_cluster)
-    return max(variance - counted_twice, variance / 2)
+    return max(variance - counted_twice, variance / 2), _degrees_of_freedom(without_cluster)
+
+
+def _degrees_of_freedom(values: np.ndarray) -> float:
+    """Satterthwaite's: fewer than usual where a few clusters carry the variance."""
+    count, variance = len(values), values.var()
+    if variance == 0:
+        return count - 1
+    kurtosis = np.square(np.square(values - values.mean()) / variance).mean()
+    return min(count - 1, 2 * count / (kurtosis - (count - 3) / (count - 1)))
 
 
 def _sum_of_squares(values: np.ndarray) -> float:
@@ -127,11 +140,16 @@ def _pairs(
     pairs = _Pairs(rows, donors, model.truth(metric.in_model_space)[rows], weights[rows])
     baseline = model.convert(model.baseline[None, rows], metric.in_model_space)
     found, saved = metric.kernel(pairs.observed, baseline, pairs.weights), result["baseline"].values
-    if donors.min() < 0 or not np.isclose(found[0], saved[index], rtol=1e-3, atol=1e-6):
+    if not np.isclose(found[0], saved[index], rtol=1e-3, atol=1e-6):
         raise PatchimpError(
             f"The saved predictions of {model.name!r} do not give back its scores, so no interval "
             "is possible. Either points were dropped from the result (choose them with `rows` in "
             "the run instead), or its `transform` mixes several outputs."
+        )
+    if donors.min() < 0:
+        raise PatchimpError(
+            "No valid interval is known where `donors` names points that were not scored. "
+            "Take the donors from the scored rows, or leave out `ci`."
         )
     return pairs
 
