@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.adapters.tensors import (
     Declared,
     conform,
@@ -22,7 +22,8 @@ from patchimp._models.adapters.tensors import (
     in_batches,
     map_arrays,
 )
-from patchimp._models.route import Argument
+from patchimp._models.route import Argument, Route
+from patchimp._models.shortcuts.first_layer.route import first_layer_route
 
 _TRACING = threading.RLock()
 
@@ -51,8 +52,8 @@ class KerasAdapter(Adapter):
         # `predict`'s own options, such as `verbose`, do not bear on what it returns.
         ignored = inspect.signature(keras.Model.predict).parameters
         self.options = {k: v for k, v in self.predict_kwargs.items() if k not in ignored}
-        model = self.predictor
-        self._compiled = Compiled(self._forward, model.variables, jit=_may_compile(model))
+        self.jit = _may_compile(self.predictor)
+        self._compiled = Compiled(self.forward, self.predictor.variables, self.jit)
 
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)
@@ -64,7 +65,7 @@ class KerasAdapter(Adapter):
             return [np.asarray(argument, keras.config.floatx()) for argument in arguments]
         return conform(arguments, self.declared)
 
-    def _forward(self, *tensors: Any) -> Any:
+    def forward(self, *tensors: Any) -> Any:
         structure = _input_structure(self.predictor)
         if isinstance(structure, Mapping):
             inputs: Any = dict(zip(structure, tensors, strict=True))
@@ -76,6 +77,11 @@ class KerasAdapter(Adapter):
 
     def weights_digest(self) -> str:
         return digest(keras.ops.convert_to_numpy(weight) for weight in self.predictor.weights)
+
+    def shortcut(self, workload: Workload) -> Route | None:
+        from patchimp._models.shortcuts.first_layer.keras_network import KerasNetwork
+
+        return first_layer_route(KerasNetwork, self, workload)
 
     def __getstate__(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, require
-from patchimp._models.adapters.base import Adapter, Layout
+from patchimp._models.adapters.base import Adapter, Layout, Workload
 from patchimp._models.adapters.tensors import (
     Declared,
     conform,
@@ -18,7 +18,8 @@ from patchimp._models.adapters.tensors import (
     fixed_rows,
     in_batches,
 )
-from patchimp._models.route import Argument
+from patchimp._models.route import Argument, Route
+from patchimp._models.shortcuts.first_layer.route import first_layer_route
 
 onnx = require("onnx", "onnx", "An ONNX model")
 onnxruntime = require("onnxruntime", "onnx", "An ONNX model")
@@ -45,6 +46,7 @@ class OnnxAdapter(Adapter):
         self._given = predictor if isinstance(predictor, onnxruntime.InferenceSession) else None
         self._compared = self._given is None
         self.providers = tuple(self._given.get_providers()) if self._given else CPU
+        self.on_cpu = set(self.providers) <= {*CPU, "AzureExecutionProvider"}
         self.saved = _saved(predictor) if self._given is None else _saved_by(self._given)
         session = self._given or self._session
         self.declared = [_declared(each) for each in session.get_inputs()]
@@ -75,8 +77,10 @@ class OnnxAdapter(Adapter):
         feed = {each.name: array for each, array in zip(self.declared, arrays, strict=True)}
         if not self._compared:
             self._compare(feed)
-        heads = self._run(self._given or self._session, feed)
-        return heads[0] if len(heads) == 1 else dict(zip(self.outputs, heads, strict=True))
+        return self.heads(self._run(self._given or self._session, feed))
+
+    def heads(self, outputs: Sequence[np.ndarray]) -> Any:
+        return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
 
     def _run(self, session: Any, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         heads = session.run(self.outputs, feed, **self.predict_kwargs)
@@ -93,7 +97,7 @@ class OnnxAdapter(Adapter):
             same = False
         if not same:
             self.saved = None
-        elif set(self.providers) <= {*CPU, "AzureExecutionProvider"}:
+        elif self.on_cpu:
             self._given = None
         self._compared = True
 
@@ -102,6 +106,11 @@ class OnnxAdapter(Adapter):
 
     def weights_digest(self) -> str | None:
         return hashlib.sha256(self.saved).hexdigest() if self.saved else None
+
+    def shortcut(self, workload: Workload) -> Route | None:
+        from patchimp._models.shortcuts.first_layer.onnx_network import OnnxNetwork
+
+        return first_layer_route(OnnxNetwork, self, workload)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.saved is None:

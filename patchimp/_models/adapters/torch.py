@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.adapters.tensors import (
     Declared,
     conform,
@@ -26,7 +26,8 @@ from patchimp._models.adapters.tensors import (
     map_arrays,
 )
 from patchimp._models.adapters.torch_device import find_device, full_precision
-from patchimp._models.route import Argument
+from patchimp._models.route import Argument, Route
+from patchimp._models.shortcuts.first_layer.route import first_layer_route
 
 _BORROWING = threading.RLock()
 
@@ -78,7 +79,7 @@ class TorchAdapter(Adapter):
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         """An array on the module's device and in its dtype, shared where it can be."""
-        tensor = torch.from_numpy(np.require(array, requirements="CW"))
+        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         keeps_dtype = self.declared is not None and self.dtype != torch.bfloat16
         return tensor.to(self.device, None if keeps_dtype else self.dtype)
 
@@ -99,6 +100,11 @@ class TorchAdapter(Adapter):
 
     def weights_digest(self) -> str:
         return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
+
+    def shortcut(self, workload: Workload) -> Route | None:
+        from patchimp._models.shortcuts.first_layer.torch_network import TorchNetwork
+
+        return first_layer_route(TorchNetwork, self, workload)
 
     def __getstate__(self) -> dict[str, Any]:
         stream = io.BytesIO()
@@ -138,9 +144,7 @@ def _unguarded(exported: torch.fx.GraphModule) -> torch.nn.Module:
     graph.output(graph.graph_copy(exported.graph, {}))
     for node in graph.nodes:
         node.meta, node.type = {}, None
-        if node.op == "call_module" and node.target == "_guards_fn":
-            graph.erase_node(node)
-        elif node.target is torch.ops.aten._assert_tensor_metadata.default:
+        if str(node.target) in ("_guards_fn", "aten._assert_tensor_metadata.default"):
             graph.erase_node(node)
     return torch.fx.GraphModule(exported, graph)
 

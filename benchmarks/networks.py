@@ -1,0 +1,266 @@
+"""Time networks beside their peers: ``python -m benchmarks.networks [CASE ...] [--scale 0.1]``.
+
+patchimp's time is one whole call. A peer is warmed up, timed on a few features and scaled up to
+all features and draws. `agreement` is the largest difference from the loop's predictions, with
+the same donors, as a share of their standard deviation.
+"""
+
+import argparse
+import os
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from captum.attr import FeaturePermutation
+
+import patchimp as pi
+from benchmarks import architectures as nets
+from benchmarks.timing import CORES, print_header, print_row, timed
+
+DRAWS = 5
+BATCH = 512
+PEER_FEATURES = 4
+
+
+class Job(NamedTuple):
+    patches: np.ndarray
+    windows: tuple[int, ...]
+    layout: str = "channels_first"
+
+    @classmethod
+    def of(cls, points, channels, windows, scale, layout="channels_first"):
+        points = max(round(points * scale), 16)
+        return cls(nets.random_patches(points, channels, max(windows)), windows, layout)
+
+    def arrays(self):
+        order = (0, 1, 2, 3) if self.layout == "channels_first" else (0, 2, 3, 1)
+        return [crop.transpose(order).copy() for crop in nets.crops(self.patches, self.windows)]
+
+    def batches(self, size=BATCH):
+        return [slice(start, start + size) for start in range(0, len(self.patches), size)]
+
+    def scaled_up(self, seconds, passes):
+        return seconds / passes * (DRAWS * self.patches.shape[1] + 1)
+
+    def run(self, predictor, target, device=None, **options):
+        """The seconds of patchimp's whole call, and its result."""
+
+        def call():
+            store = pi.from_arrays(self.patches, target=target)
+            inputs = pi.Inputs(list(self.windows), layout=self.layout)
+            model = pi.Model(predictor, inputs, device=device)
+            return pi.importance(
+                model, store, pi.Permutation(draws=DRAWS), progress=False, **options
+            )
+
+        return timed(call)
+
+
+def plain_loop(net, job, tensors, donors):
+    """`torch.where` on batches, for the first few features."""
+    channels = torch.arange(job.patches.shape[1], device=donors.device)[:, None, None]
+    with torch.no_grad():
+        outputs = [
+            net(*[torch.where(channels == feature, x[donors[rows]], x[rows]) for x in tensors])
+            for feature in range(PEER_FEATURES)
+            for rows in job.batches(_torch_batch(tensors))
+        ]
+    return torch.cat(outputs).reshape(PEER_FEATURES, -1).cpu().numpy()
+
+
+def captum(net, job, tensors, per_eval):
+    """Captum on a few features; the last one holds all the channels that are left."""
+    groups = torch.arange(job.patches.shape[1], device=tensors[0].device).clamp(
+        max=2 * PEER_FEATURES - 1
+    )
+    masks = tuple(groups[None, :, None, None] for _ in tensors)
+    for rows in job.batches(_torch_batch(tensors)):
+        inputs = tuple(x[rows] for x in tensors)
+        found = FeaturePermutation(net).attribute(
+            inputs, feature_mask=masks, perturbations_per_eval=per_eval
+        )
+    return found[0].sum().item()  # waits for a GPU
+
+
+def _torch_batch(tensors):
+    return BATCH if tensors[0].is_cpu else 16 * BATCH
+
+
+def in_place_loop(predict, job, arrays, donors, size):
+    """Swap one channel in place, predict in batches, and put it back."""
+    outputs = []
+    for feature in range(PEER_FEATURES):
+        views = [
+            x[:, feature] if job.layout == "channels_first" else x[..., feature] for x in arrays
+        ]
+        kept = [view.copy() for view in views]
+        for view, own in zip(views, kept, strict=True):
+            view[:] = own[donors]
+        outputs += [predict([x[rows] for x in arrays]) for rows in job.batches(size)]
+        for view, own in zip(views, kept, strict=True):
+            view[:] = own
+    return np.concatenate(outputs).reshape(PEER_FEATURES, -1)
+
+
+def torch_case(name, net, job, must, aim, device=None):
+    torch.set_num_threads(CORES)
+    net = net.to(device)
+    tensors = [torch.from_numpy(array).to(device) for array in job.arrays()]
+    with torch.no_grad():
+        target = torch.cat([net(*[x[rows] for x in tensors]) for rows in job.batches()])
+    seconds, result = job.run(net, target.cpu().numpy().ravel(), device)
+
+    donors = torch.from_numpy(_first_donors(result)).to(device)
+    loop_seconds, expected = timed(partial(plain_loop, net, job, tensors, donors), repeats=2)
+    peers = {"plain loop": job.scaled_up(loop_seconds, PEER_FEATURES)}
+    for per_eval in (1, 2, 2 * PEER_FEATURES):
+        taken, _ = timed(partial(captum, net, job, tensors, per_eval), repeats=2 if device else 1)
+        peers[f"Captum, {per_eval} per call"] = job.scaled_up(taken, 2 * PEER_FEATURES + 1)
+    return _row(name, peers, seconds, result, expected, must, aim)
+
+
+def loop_case(name, predictor, predict, job, must, aim):
+    arrays = job.arrays()
+    seconds, result = job.run(predictor, predict(arrays).ravel())
+    peers = {}
+    for size in (32, 128, BATCH):
+        loop = partial(in_place_loop, predict, job, arrays, _first_donors(result), size)
+        taken, expected = timed(loop, repeats=2)
+        peers[f"loop, batches of {size}"] = job.scaled_up(taken, PEER_FEATURES)
+    return _row(name, peers, seconds, result, expected, must, aim)
+
+
+def _first_donors(result):
+    return result["donor"].isel(model=0, draw=0).values.astype(np.int64)
+
+
+def _row(name, peers, seconds, result, expected, must, aim):
+    found = result["prediction"].isel(model=0, draw=0, feature=slice(PEER_FEATURES)).values
+    peer = min(peers, key=peers.get)
+    return {
+        "case": f"{name}, {result.sizes['point']:,} points",
+        "peer": peer,
+        "peer_seconds": peers[peer],
+        "seconds": seconds,
+        "route": result["route"].item(),
+        "agreement": float(np.abs(found - expected).max() / expected.std()),
+        "must": must,
+        "aim": aim,
+    }
+
+
+def _two_windows(name, points, must, aim, scale, device):
+    design = nets.DESIGNS[name]
+    job = Job.of(points, design.channels, design.windows, scale)
+    must, aim = (1, 3) if device else (must, aim)
+    return torch_case(name, nets.built(nets.TwoWindows, design), job, must, aim, device)
+
+
+def wide(scale=1, device=None):
+    return _two_windows("wide", 512, 4, 5, scale, device)
+
+
+def lean(scale=1, device=None):
+    return _two_windows("lean", 512, 8, 12, scale, device)
+
+
+def mid(scale=1, device=None):
+    return _two_windows("mid", 2_000, 3, 4, scale, device)
+
+
+def few(scale=1, device=None):
+    return _two_windows("few", 10_000, 2, 3, scale, device)
+
+
+def mlp(scale=1, device=None):
+    job = Job.of(2_000, 60, (9,), scale)
+    return torch_case("MLP", nets.built(nets.perceptron, 60, 9), job, 8, 15, device)
+
+
+def lean_keras(scale=1):
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    design = nets.DESIGNS["lean"]
+    model = nets.two_windows_in_keras(design)
+    job = Job.of(512, design.channels, design.windows, scale, "channels_last")
+    return loop_case("lean in Keras", model, model.predict_on_batch, job, 2, 4)
+
+
+def lean_onnx(scale=1):
+    design = nets.DESIGNS["lean"]
+    job = Job.of(512, design.channels, design.windows, scale)
+    with tempfile.TemporaryDirectory() as folder:
+        path = exported(nets.built(nets.TwoWindows, design), job, Path(folder, "lean.onnx"))
+        return loop_case("lean in ONNX", path, onnx_predictor(path, CORES), job, 2, 4)
+
+
+def plain_stack(scale=1, device=None):
+    job = Job.of(1_000, 30, (17,), scale)
+    return torch_case("untuned: pooled stack", nets.built(nets.plain_stack, 30), job, 1, 1, device)
+
+
+def attention(scale=1, device=None):
+    job = Job.of(700, 45, (12,), scale)
+    return torch_case("untuned: transformer", nets.built(nets.Attention, 45), job, 1, 1, device)
+
+
+def dilated(scale=1, device=None):
+    job = Job.of(3_000, 20, (11,), scale)
+    return torch_case("untuned: dilated", nets.built(nets.Dilated, 20), job, 1, 1, device)
+
+
+def exported(net, job, path):
+    names = [f"window{window}" for window in job.windows]
+    example = tuple(torch.from_numpy(array[:2]) for array in job.arrays())
+    with warnings.catch_warnings(action="ignore"):
+        axes = {name: {0: "rows"} for name in names}
+        torch.onnx.export(net, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
+    return path
+
+
+def onnx_predictor(path, threads):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    names = [each.name for each in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+
+
+CASES = [wide, lean, mid, few, mlp, lean_keras, lean_onnx, plain_stack, attention, dilated]
+
+
+def main():
+    cases = {case.__name__: case for case in CASES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
+    parser.add_argument("--device", help="such as cuda, for the PyTorch cases")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(cases):
+        parser.error(f"unknown cases: {', '.join(unknown)}")
+    print_header(
+        "case", "peer", "peer (s)", "patchimp (s)", "ratio", "must", "aim", "route", "agreement"
+    )
+    for name in options.cases or cases:
+        if options.device and cases[name] in (lean_keras, lean_onnx):
+            continue
+        row = cases[name](options.scale, *filter(None, [options.device]))
+        times = row["peer_seconds"], row["seconds"]
+        print_row(
+            row["case"],
+            row["peer"],
+            *(f"{each:.2f}" for each in times),
+            f"{times[0] / times[1]:.1f}x",
+            *(f"{row[key]}x" for key in ("must", "aim")),
+            row["route"],
+            f"{row['agreement']:.0e}",
+        )
+
+
+if __name__ == "__main__":
+    main()
