@@ -78,11 +78,8 @@ class EstimatorAdapter(Adapter):
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         if self.names is None:
             return None
-        if _library(_end(self.predictor, 0)) == "lightgbm":  # which stores "a b" as "a_b"
-            spellings = {name.replace(" ", "_"): name for name in available}
-            return [name if name in available else spellings.get(name, name) for name in self.names]
         absent = self.unread.difference(available)
-        return [name for name in self.names if name not in absent]
+        return [name for name in self._own_spelling(available) if name not in absent]
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.predictor, "classes_", None)
@@ -102,11 +99,22 @@ class EstimatorAdapter(Adapter):
         return digest(array for part in parts for array in _weights(part))
 
     def shortcut(self, workload: Workload) -> Route | None:
-        if self.predict_kwargs:
-            return None
         table = workload.sample.arguments[0]
-        names = self.columns(list(table.columns)) if isinstance(table, pd.DataFrame) else None
-        return forest_route(refitted(self.predictor), names, workload)
+        if self.predict_kwargs or table.ndim != 2:
+            return None
+        columns = np.arange(table.shape[1])
+        if self.names is not None and isinstance(table, pd.DataFrame):
+            own = self._own_spelling(list(table.columns))
+            columns = table.columns.get_indexer(pd.Index(own))
+        return forest_route(refitted(self.predictor), self.aligned, columns, workload)
+
+    def _own_spelling(self, available: Sequence[str]) -> list[str]:
+        """The model's columns as the data spell them: LightGBM stores "a b" as "a_b"."""
+        names = self.names or []
+        if _library(_end(self.predictor, 0)) != "lightgbm":
+            return names
+        spellings = {name.replace(" ", "_"): name for name in available}
+        return [name if name in available else spellings.get(name, name) for name in names]
 
 
 def select_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

@@ -86,9 +86,9 @@ class StatsmodelsAdapter(Adapter):
         if self.named and isinstance(table, pd.DataFrame):
             return select_columns(table, self.names)
         table = pd.DataFrame(table)
-        has_constant = self.constant is not None and table.shape[1] == len(self.names) + 1
-        if has_constant and (table.iloc[:, self.constant] == 1).all():
-            table = table.drop(columns=table.columns[self.constant])
+        if self.constant is not None and table.shape[1] == len(self.names) + 1:
+            ones = table.columns[self.constant]
+            table = table.drop(columns=ones) if (table[ones] == 1).all() else table
         check_width(table, len(self.names))
         return table.set_axis(self.names, axis=1)
 
@@ -128,12 +128,12 @@ class StatsmodelsAdapter(Adapter):
         columns = {}
         for kind in ("offset", "exposure"):
             given, fitted = self.predict_kwargs.get(kind), getattr(self.model, kind, None)
-            if given is None and np.any(fitted):
+            if given is None and fitted is not None and np.any(fitted):
                 values = np.exp(fitted) if kind == "exposure" else fitted  # it keeps the log
                 given = _column_holding(values, self.fitted_on)
                 if given is None:
                     raise _offset_error(kind)
-            if np.ndim(given):
+            if pd.api.types.is_list_like(given):
                 raise _offset_error(kind)
             if isinstance(given, str):
                 columns[kind] = given

@@ -17,7 +17,7 @@ from patchimp._models.shortcuts.forest.trees import PackedTrees
 
 # A row on its way down with one swap made; `draws` has a bit for each draw that came this way.
 WALK = np.dtype([("node", "u4"), ("swap", "u2"), ("row", "u1"), ("draws", "u1")], align=True)
-MAX_ROWS, MAX_DRAWS, MAX_SWAPS = 256, 8, 65_535
+MAX_ROWS, MAX_DRAWS = 256, 8
 
 _step = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 

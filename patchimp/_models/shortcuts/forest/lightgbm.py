@@ -1,12 +1,20 @@
 """Read LightGBM's trees from its text model, which is far quicker to get than its JSON."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit, softmax
 
-from patchimp._models.shortcuts.forest.trees import Forest, Tree
+from patchimp._models.shortcuts.forest.trees import (
+    Forest,
+    Tree,
+    as_numbers,
+    codes_in,
+    with_categories,
+)
 
 _PLAIN = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
 
@@ -29,7 +37,18 @@ def read(model: Any) -> Forest | None:
     outputs = int(header["num_tree_per_iteration"])
     rounds = len(members) // outputs if "average_output" in header else 1
     trees = [_tree(member, number % outputs) for number, member in enumerate(members)]
-    return Forest(trees, lambda sums: inverse(sums / rounds), np.float64)
+    encode = partial(_encode, booster.pandas_categorical)
+    return Forest(trees, lambda sums: inverse(sums / rounds), np.float64, encode=encode)
+
+
+def _encode(categories: list[list[Any]] | None, table: Any) -> np.ndarray:
+    """A category becomes its number among those of training; any other is missing."""
+    if isinstance(table, pd.DataFrame):
+        table = table.copy(deep=False)
+        for name, known in zip(table.select_dtypes("category"), categories or [], strict=True):
+            codes = table[name].cat.set_categories(known).cat.codes
+            table[name] = codes.where(codes >= 0)
+    return as_numbers(table)
 
 
 def _fields(section: str) -> dict[str, str]:
@@ -54,23 +73,31 @@ def _numbers(tree: dict[str, str], field: str, dtype: type) -> np.ndarray:
 
 
 def _is_special(tree: dict[str, str]) -> bool:
-    unusual = _numbers(tree, "decision_type", int) & (_CATEGORICAL | _ZERO_IS_MISSING)
-    return tree.get("is_linear") == "1" or bool(unusual.any())
+    zero_is_missing = _numbers(tree, "decision_type", int) & _ZERO_IS_MISSING
+    return tree.get("is_linear") == "1" or bool(zero_is_missing.any())
 
 
 def _tree(tree: dict[str, str], output: int) -> Tree:
-    """Number the leaves, which LightGBM counts down from -1, after the splits."""
     threshold, leaves = _numbers(tree, "threshold", float), _numbers(tree, "leaf_value", float)
-    left, right = (_numbers(tree, side, int) for side in ("left_child", "right_child"))
-    left, right = (np.where(side < 0, len(threshold) + ~side, side) for side in (left, right))
     kind = _numbers(tree, "decision_type", int)
-    return Tree(
-        left=np.concatenate([left, np.full(len(leaves), -1)]),
-        right=right,
-        feature=_numbers(tree, "split_feature", int),
-        threshold=threshold,
-        # A column that had no NaN in training reads one as zero.
-        missing_left=np.where(kind & _NAN_IS_MISSING, kind & _DEFAULT_LEFT > 0, threshold >= 0),
-        values=np.concatenate([np.zeros(len(threshold)), leaves])[:, None],
-        first_output=output,
-    )
+    # A column that had no NaN in training reads one as zero.
+    missing_left = np.where(kind & _NAN_IS_MISSING, kind & _DEFAULT_LEFT > 0, threshold >= 0)
+    going_left = {}
+    if (on_categories := kind & _CATEGORICAL > 0).any():
+        missing_left[on_categories] = False
+        words, ends = _numbers(tree, "cat_threshold", int), _numbers(tree, "cat_boundaries", int)
+        bitsets = np.split(words, ends[1:])
+        for node in np.flatnonzero(on_categories).tolist():
+            going_left[node] = codes_in(bitsets[int(threshold[node])])
+
+    def then_leaves(splits: np.ndarray) -> np.ndarray:
+        return np.concatenate([splits, np.full(len(leaves), -1)])
+
+    # LightGBM counts its leaves down from -1; here they follow the splits.
+    children = (_numbers(tree, side, int) for side in ("left_child", "right_child"))
+    left, right = (np.where(side < 0, len(threshold) + ~side, side) for side in children)
+    splits = left, right, _numbers(tree, "split_feature", int), threshold, missing_left
+    left, right, feature, threshold, missing_left = map(then_leaves, splits)
+    values = np.concatenate([np.zeros(len(kind)), leaves])[:, None]
+    plain = Tree(left, right, feature, threshold, missing_left, values, output)
+    return with_categories(plain, going_left)

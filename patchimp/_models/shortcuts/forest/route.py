@@ -1,9 +1,10 @@
 """Feed a block to the kernel, a batch of rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from patchimp._models.adapters.base import Workload
 from patchimp._models.route import Argument, Block, Predictions, Tick
@@ -12,32 +13,27 @@ from patchimp._models.shortcuts.forest.trees import Forest, pack
 _BATCH_BYTES = 4 << 20
 
 
-def numeric_columns(
-    arguments: Sequence[Argument], names: Sequence[str] | None
-) -> np.ndarray | None:
-    """The positions of the model's columns, if it takes one table and they all hold numbers."""
-    if len(arguments) != 1 or arguments[0].ndim != 2:
-        return None
-    table = pd.DataFrame(arguments[0])
-    columns = np.arange(table.shape[1]) if names is None else table.columns.get_indexer(list(names))
-    return columns if all(dtype.kind in "biuf" for dtype in table.dtypes.iloc[columns]) else None
-
-
 class ForestRoute:
     name = "forest"
 
-    def __init__(self, forest: Forest, columns: np.ndarray, workload: Workload) -> None:
+    def __init__(
+        self,
+        forest: Forest,
+        steps: Sequence[Callable[[Any], Any]],  # from a block's table to the last model's
+        sources: np.ndarray,  # the block's column behind each of the trees' features
+        workload: Workload,
+    ) -> None:
         self.trees = pack(forest.trees)
+        self.steps = [*steps, forest.encode]
         self.finish, self.read = forest.finish, workload.read
         self.precision, self.takes_missing = forest.precision, forest.takes_missing
         self.outputs = int(self.trees.first_outputs.max()) + self.trees.leaves.shape[1]
-        self.columns = columns
         self.swaps = len(workload.swaps)
-        # The kernel gives a column to one swap, so it declines any later swap that shares it.
-        self.swap_of = np.full(len(columns), self.swaps)
+        # The kernel gives a feature to one swap, so any later swap that shares it is declined.
+        self.swap_of = np.full(len(sources), self.swaps)
         self.declined = np.zeros(self.swaps, bool)
         for number, swap in enumerate(workload.swaps):
-            touched = np.isin(columns, swap[0].channels)
+            touched = (sources[:, None] == swap[0].channels).any(axis=1)
             self.declined[number] = (self.swap_of[touched] < number).any()
             if not self.declined[number]:
                 self.swap_of[touched] = number
@@ -60,9 +56,9 @@ class ForestRoute:
 
     def _values(self, table: Argument) -> np.ndarray:
         """Each feature as the model rounds it, in the two columns that the splits read."""
-        own = pd.DataFrame(table, copy=False).iloc[:, self.columns]
+        features = reduce(lambda given, step: step(given), self.steps, table)
         with np.errstate(over="ignore"):
-            rounded = own.to_numpy(float, na_value=np.nan).astype(self.precision)
+            rounded = np.asarray(features).astype(self.precision)
         values = np.empty((*rounded.shape, 2))
         values[..., 0], values[..., 1] = rounded, np.where(np.isnan(rounded), -np.inf, rounded)
         return values.reshape(len(values), -1)

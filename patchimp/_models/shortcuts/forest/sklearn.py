@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._models.shortcuts.forest.trees import Forest, Tree
+from patchimp._models.shortcuts.forest.trees import Forest, Tree, codes_in, with_categories
 
 
 def read(model: Any) -> Forest | None:
@@ -50,15 +50,14 @@ def _boosted(model: Any) -> Forest | None:
     return Forest(trees, _link(model, start), np.float32, takes_missing=False)
 
 
-def _histogram_boosted(model: Any) -> Forest | None:
-    if model.is_categorical_ is not None:
-        return None
+def _histogram_boosted(model: Any) -> Forest:
     trees = [
-        _histogram_tree(member.nodes, output)
+        _histogram_tree(member, output)
         for stage in model._predictors
         for output, member in enumerate(stage)
     ]
-    return Forest(trees, _link(model, model._baseline_prediction), np.float64)
+    finish = _link(model, model._baseline_prediction)
+    return Forest(trees, finish, np.float64, preparation=model._preprocessor)
 
 
 def _link(model: Any, start: np.ndarray) -> Any:
@@ -79,8 +78,13 @@ def _tree(tree: Any, values: np.ndarray, output: int = 0) -> Tree:
     )
 
 
-def _histogram_tree(nodes: np.ndarray, output: int) -> Tree:
-    return Tree(
+def _histogram_tree(member: Any, output: int) -> Tree:
+    nodes = member.nodes
+    going_left = {
+        int(node): codes_in(member.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
+        for node in np.flatnonzero(nodes["is_categorical"] > nodes["is_leaf"])
+    }
+    tree = Tree(
         left=np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
         right=nodes["right"],
         feature=nodes["feature_idx"],
@@ -89,3 +93,4 @@ def _histogram_tree(nodes: np.ndarray, output: int) -> Tree:
         values=nodes["value"][:, None],
         first_output=output,
     )
+    return with_categories(tree, going_left)

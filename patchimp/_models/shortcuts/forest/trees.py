@@ -1,10 +1,11 @@
 """One description of a tree model, whichever library fitted it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 SPLIT = np.dtype([("threshold", "f8"), ("column", "u4"), ("children", "u4", 2)])
 
@@ -21,6 +22,12 @@ class Tree(NamedTuple):
     first_output: int = 0  # a boosted tree adds to one class
 
 
+def as_numbers(table: Any) -> np.ndarray:
+    if isinstance(table, pd.DataFrame):
+        return table.to_numpy(float, na_value=np.nan)
+    return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
+
+
 @dataclass(frozen=True)
 class Forest:
     """Trees whose leaves are summed."""
@@ -29,6 +36,33 @@ class Forest:
     finish: Callable[[np.ndarray], Any]  # (row, output) sums -> what the model returns
     precision: type[np.floating]  # of the values that it compares
     takes_missing: bool = True
+    encode: Callable[[Any], np.ndarray] = as_numbers  # the model's table -> the trees' features
+    preparation: Any = None  # a scikit-learn transformer that the model runs first
+
+
+def codes_in(bitset: np.ndarray) -> list[int]:
+    """The bits that are set in some 32-bit words."""
+    return np.flatnonzero(bitset[:, None] >> np.arange(32) & 1).tolist()
+
+
+def with_categories(tree: Tree, going_left: Mapping[int, Sequence[int]]) -> Tree:
+    """Turn each split on a set of codes into a chain of thresholds that share its children."""
+    if not going_left:
+        return tree
+    columns = tree.left, tree.right, tree.feature, tree.threshold, tree.missing_left
+    nodes = list(zip(*(column.tolist() for column in columns), strict=True))
+    for node, codes in going_left.items():
+        inside, outside, feature, _, missing_inside = nodes[node]
+        edges = np.setxor1d(codes, np.add(codes, 1)) if codes else np.full(2, np.inf)
+        chain = [node, *range(len(nodes), len(nodes) + len(edges) - 1), outside]
+        nodes += nodes[:1] * (len(edges) - 1)
+        for step, threshold in enumerate(np.nextafter(edges, -np.inf)):
+            is_inside = step % 2  # the stretch of codes below this edge
+            child = inside if is_inside else outside
+            takes_missing = is_inside == missing_inside
+            nodes[chain[step]] = child, chain[step + 1], feature, threshold, takes_missing
+    left, right, feature, threshold, missing_left = map(np.array, zip(*nodes, strict=True))
+    return Tree(left, right, feature, threshold, missing_left, tree.values, tree.first_output)
 
 
 class PackedTrees(NamedTuple):

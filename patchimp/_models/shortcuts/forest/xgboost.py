@@ -1,13 +1,16 @@
 """Read XGBoost's trees from its JSON model."""
 
 import json
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xgboost
 from scipy.special import expit, logit, softmax
 
-from patchimp._models.shortcuts.forest.trees import Forest, Tree
+from patchimp._models.shortcuts.forest.trees import Forest, Tree, as_numbers, with_categories
 
 _WRAPPERS = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier")
 _PLAIN = ("squarederror", "squaredlogerror", "pseudohubererror", "absoluteerror", "quantileerror")
@@ -31,7 +34,10 @@ def read(model: Any) -> Forest | None:
     if objective not in _LINKS or ensemble["name"] != "gbtree":
         return None
     trees, outputs = ensemble["model"]["trees"], ensemble["model"]["tree_info"]
-    if not trees or any(map(_is_special, trees)):
+    if not trees or any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
+        return None
+    categories = list(map(_categories, ensemble["model"].get("cats", {}).get("enc", [])))
+    if not all(str(known).isascii() for known in categories):  # it saves those cut short
         return None
     link, inverse = _LINKS[objective]
     start = link(json.loads(learner["learner_model_param"]["base_score"]))
@@ -39,6 +45,7 @@ def read(model: Any) -> Forest | None:
         [_tree(tree, output) for tree, output in zip(trees, outputs, strict=True)],
         lambda sums: inverse(sums + start).astype(np.float32),
         np.float32,
+        encode=partial(_encode, categories),
     )
 
 
@@ -53,19 +60,48 @@ def _booster(model: Any) -> Any:
     return model.get_booster()[: model.best_iteration + 1]
 
 
-def _is_special(tree: dict[str, Any]) -> bool:
-    """Whether it splits on categories, or has a vector at each leaf."""
-    return any(tree["split_type"]) or int(tree["tree_param"]["size_leaf_vector"]) > 1
+def _categories(saved: dict[str, list[int]]) -> list[Any]:
+    """A column's categories in training: whole numbers, or text as signed bytes."""
+    if "offsets" not in saved:
+        return saved["values"]
+    text = np.array(saved["values"], np.int8).tobytes().decode("latin-1")
+    return [text[start:end] for start, end in pairwise(saved["offsets"])]
+
+
+def _encode(categories: list[list[Any]], table: Any) -> np.ndarray:
+    if hasattr(table, "tocoo"):  # what a sparse matrix leaves out is missing, not zero
+        cells, table = table.tocoo(), np.full(table.shape, np.nan)
+        table[cells.row, cells.col] = cells.data
+    if isinstance(table, pd.DataFrame):
+        table = table.copy(deep=False)
+        for name in table.select_dtypes("category"):
+            known = (
+                categories[table.columns.get_loc(name)]
+                if categories
+                else table[name].cat.categories
+            )
+            codes = table[name].cat.set_categories(known).cat.codes
+            # Infinity leaves a category that it has not seen to XGBoost itself.
+            table[name] = codes.where(codes >= 0, np.where(table[name].isna(), np.nan, np.inf))
+    return as_numbers(table)
 
 
 def _tree(tree: dict[str, Any], output: int) -> Tree:
     conditions = np.array(tree["split_conditions"], np.float32)  # a leaf keeps its value here
-    return Tree(
-        left=np.array(tree["left_children"]),
-        right=np.array(tree["right_children"]),
-        feature=np.array(tree["split_indices"]),
-        threshold=np.nextafter(conditions, np.float32(-np.inf)),  # it goes left only if below
-        missing_left=np.array(tree["default_left"]),
-        values=conditions[:, None],
-        first_output=output,
+    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
+    missing_left = np.array(tree["default_left"])
+    # The categories that a split lists go right, so its sides change places.
+    nodes = tree["categories_nodes"]
+    left[nodes], right[nodes], missing_left[nodes] = (
+        right[nodes],
+        left[nodes],
+        1 - missing_left[nodes],
     )
+    spans = zip(nodes, tree["categories_segments"], tree["categories_sizes"], strict=True)
+    listed = {
+        node: tree["categories"][at : at + size] for node, at, size in spans if left[node] >= 0
+    }
+    threshold = np.nextafter(conditions, np.float32(-np.inf))  # it goes left only if below
+    feature = np.array(tree["split_indices"])
+    plain = Tree(left, right, feature, threshold, missing_left, conditions[:, None], output)
+    return with_categories(plain, listed)
