@@ -1,6 +1,9 @@
-"""Rasters, tables and arrays to the store, and the store to disk and back."""
+"""Rasters, tables and arrays to the store, and the store to disk and back.
 
-from patchimp._store.in_memory import from_arrays, from_table
-from patchimp._store.storage import open_store, save_store
+The names are listed in ``__init__.pyi`` and imported on first use, so that a run on a plain table
+does not wait for GDAL.
+"""
 
-__all__ = ["from_arrays", "from_table", "open_store", "save_store"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -83,6 +83,8 @@ def _file_name(name: str, taken: set[str]) -> str:
 def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.ndarray:
     """A column's plain values. What else it takes to rebuild it goes in the recipe and parts."""
     dtype = values.dtype
+    if dtype.kind == "M":  # xarray reads every time back in nanoseconds.
+        recipe[prefix + "unit"] = getattr(values.array, "unit", "ns")
     if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
         return values.to_numpy()
     if isinstance(dtype, pd.CategoricalDtype):
@@ -110,6 +112,8 @@ def _join(values: np.ndarray, prefix: str, recipe: Recipe, stored: xr.Dataset) -
     if not prefix and "categories" in recipe:
         labels = _join(stored[recipe["categories"]].values, "categories_", recipe, stored)
         return pd.Categorical.from_codes(values, pd.Index(labels), recipe["ordered"])
+    if prefix + "unit" in recipe and values.dtype.kind == "M":
+        values = values.astype(f"datetime64[{recipe[prefix + 'unit']}]")
     if prefix + "timezone" in recipe:
         return pd.DatetimeIndex(values, tz="UTC").tz_convert(recipe[prefix + "timezone"]).array
     column: Any = values.astype(object) if values.dtype.kind in "TU" else values

@@ -9,8 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._store.layout import named_columns, point_store, repeated, with_patches
-from patchimp._store.targets import coordinate_values, resolve_targets
+from patchimp._store.layout import point_store, repeated, with_patches
+from patchimp._store.points import read_points
+from patchimp._store.storage import check_store, open_store
 
 LAYOUTS = {"channels_first": (0, 1, 2, 3), "channels_last": (0, 3, 1, 2)}
 
@@ -46,21 +47,7 @@ def from_table(
     >>> list(store.data_vars), store.attrs["default_target"]
     (['C/N', 'y_'], 'y')
     """
-    if (x is None) != (y is None):
-        raise PatchimpError("Give both `x` and `y`, or neither.")
-    if not isinstance(table, pd.DataFrame):
-        table = pd.read_csv(table)
-    columns, size = named_columns(table), len(table)
-    if size == 0:
-        raise PatchimpError("The table has no rows.")
-    targets = resolve_targets(columns, size, target)
-    xy = None
-    if x is not None:
-        xy = np.column_stack(
-            [coordinate_values(columns, size, x, "x"), coordinate_values(columns, size, y, "y")]
-        )
-    x_name, y_name = (str(v) if v is not None and np.ndim(v) == 0 else None for v in (x, y))
-    return point_store(columns, size, targets=targets, xy=xy, xy_columns=(x_name, y_name), crs=crs)
+    return point_store(read_points(table, target, x, y, crs))
 
 
 def from_arrays(
@@ -141,3 +128,12 @@ def _channel_names(channels: Sequence[str] | None, count: int, layout: str) -> l
     if twice := repeated(names):
         raise PatchimpError(f"`channels` repeats {listing(twice)}. Give each its own name.")
     return names
+
+
+def as_store(data: Any) -> xr.Dataset:
+    """A store, from itself, its path or a DataFrame."""
+    if isinstance(data, pd.DataFrame):
+        return from_table(data)
+    store = open_store(data) if isinstance(data, str | os.PathLike) else data
+    check_store(store, "`store`")
+    return store

@@ -19,6 +19,17 @@ RESERVED = frozenset(
 )
 
 
+class Points(NamedTuple):
+    """A table of points that has been read and checked."""
+
+    columns: dict[str, pd.Series]
+    size: int
+    targets: list[str]
+    xy: np.ndarray | None
+    xy_columns: tuple[str | None, str | None]
+    crs: str | None
+
+
 class PatchNames(NamedTuple):
     """What an array of patches, its dimensions and its coordinates are called."""
 
@@ -76,49 +87,45 @@ def free_name(name: str, taken: Collection[Hashable]) -> str:
     return free_name(name, taken) if name in taken else name
 
 
-def point_store(
-    columns: Mapping[str, pd.Series],
-    size: int,
-    *,
-    targets: Sequence[str] = (),
-    xy: np.ndarray | None = None,
-    xy_columns: tuple[str | None, str | None] = (None, None),
-    crs: Any = None,
-) -> xr.Dataset:
+def point_store(points: Points) -> xr.Dataset:
     """A store of the table alone: its columns, its locations and what it says of itself."""
     attrs: dict[str, Any] = {"patchimp_format": FORMAT, "patchimp_version": __version__}
-    if targets:
-        attrs["default_target"] = targets[0] if len(targets) == 1 else list(targets)
-    coords: dict[str, Any] = {"point": np.arange(size)}
-    columns = dict(columns)
-    if xy is not None:
-        for axis, name, values in zip("xy", xy_columns, xy.T, strict=True):
+    if targets := points.targets:
+        attrs["default_target"] = targets[0] if len(targets) == 1 else targets
+    coords: dict[str, Any] = {"point": np.arange(points.size)}
+    columns = dict(points.columns)
+    if points.xy is not None:
+        for axis, name, values in zip("xy", points.xy_columns, points.xy.T, strict=True):
             coords[axis] = ("point", values)
             if name is not None:
                 attrs[f"{axis}_column"] = name
-            if name == axis and np.array_equal(columns[axis], values):
+            if name == axis and _is_same(columns[axis], values):
                 del columns[axis]
-    if crs is not None:
-        coords["spatial_ref"] = _spatial_ref(crs)
+    if points.crs is not None:
+        coords["spatial_ref"] = _spatial_ref(points.crs)
     return xr.Dataset(_column_variables(columns), coords, attrs)
 
 
-def parse_crs(crs: Any) -> Any:
-    """A ``pyproj.CRS`` from whatever names one."""
+def _is_same(column: pd.Series, values: np.ndarray) -> bool:
+    is_numeric = column.dtype.kind in "iuf"
+    return is_numeric and np.array_equal(column.to_numpy(float, na_value=np.nan), values, True)
+
+
+def as_wkt(crs: Any) -> str:
+    """A CRS as WKT, from whatever names one."""
     import pyproj
 
     try:
-        return pyproj.CRS.from_user_input(crs)
+        return pyproj.CRS.from_user_input(crs).to_wkt()
     except pyproj.exceptions.CRSError as error:
         raise PatchimpError(
             f"{crs!r} is not a known CRS. Give a code such as 'EPSG:4326', or WKT."
         ) from error
 
 
-def _spatial_ref(crs: Any) -> xr.Variable:
+def _spatial_ref(wkt: str) -> xr.Variable:
     import rioxarray  # noqa: F401  (it registers the `rio` accessor)
 
-    wkt = parse_crs(crs).to_wkt()
     return xr.Variable((), 0, {"crs_wkt": wkt, "spatial_ref": wkt})
 
 

@@ -1,30 +1,128 @@
-"""Write a store to zarr and open it again.
+"""Write a store to zarr and open it again."""
 
-A store that patchimp writes holds the subgroup ``_patchimp``. It is written first, which marks
-the folder as patchimp's own, and it says ``finished`` only once everything else is in place.
-"""
-
+import math
 import os
+import uuid
 from typing import Any
 
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.lazy import is_lazy
+from patchimp._core.location import Location
 from patchimp._core.version import FORMAT, check_format
+from patchimp._store.census import remember
+from patchimp._store.drafts import check_finished, draft_store, zarr_store
 from patchimp._store.encoding import decode, encode
+from patchimp._store.tasks import check_workers_see
 
 CHUNK_BYTES = 16 << 20
+LARGEST_SHARD_BYTES = 256 << 20
 
 
-def save_store(store: xr.Dataset, path: Any, *, overwrite: bool = False) -> None:
-    """Write a store to zarr."""
-    if os.path.exists(path) and not overwrite:
-        raise PatchimpError(f"{path} exists. Pass overwrite=True to replace it.")
-    encode(store).to_zarr(path, mode="w-", consolidated=False)
+def save_store(store: xr.Dataset, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write a store to zarr. It cannot be opened until all of it is written.
+
+    Parameters
+    ----------
+    store : Dataset
+        In memory or lazy, even over the store that it replaces.
+    path : path or URL
+        A folder on disk, or an fsspec URL such as ``s3://bucket/soil.zarr``.
+    overwrite : bool
+        Replace a store that patchimp wrote, once the new one is whole. Nothing else is replaced.
+
+    Examples
+    --------
+    >>> import tempfile, pandas as pd, patchimp as pi
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_store(pi.from_table(pd.DataFrame({"C/N": [9.5, 12]})), f"{folder}/soil.zarr")
+    ...     open_store(f"{folder}/soil.zarr")["C/N"].values.tolist()
+    [9.5, 12.0]
+    """
+    check_store(store, "`store`")
+    with draft_store(Location(path), overwrite) as draft:
+        if any(variable.chunks for variable in store.variables.values()):
+            check_workers_see(draft.location)
+        write_dataset(store, draft.location)
 
 
-def open_store(path: Any) -> xr.Dataset:
-    """Open a store."""
-    stored = xr.open_zarr(path, consolidated=False)
-    check_format(stored.attrs.get("patchimp_format", FORMAT), str(path))
-    return decode(stored)
+def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
+    """Open a store: its table in memory, its patches lazily.
+
+    Parameters
+    ----------
+    path : path or URL
+        Zarr of format 2 or 3, with any chunking, on disk or at an fsspec URL.
+
+    Returns
+    -------
+    Dataset
+
+    See Also
+    --------
+    save_store : Has an example.
+    """
+    location = Location(path)
+    notes = check_finished(location)
+    stored = xr.open_zarr(
+        zarr_store(location), consolidated=False, chunks=None, decode_coords="all"
+    )
+    check_format(stored.attrs.get("patchimp_format", FORMAT), str(location))
+    check_store(stored, str(location))
+    lazy = {key: _lazily(v) for key, v in stored.variables.items() if v.ndim > 1}
+    store = decode(stored.assign(lazy).set_coords(list(stored.coords)))
+    for name, census in notes.get("census", {}).items():
+        remember(store, name, census)
+    if "spatial_ref" in store.variables:
+        import rioxarray  # noqa: F401  (it registers the `rio` accessor)
+    return store
+
+
+def check_store(store: Any, what: str) -> None:
+    """Refuse what is not a store."""
+    if not isinstance(store, xr.Dataset):
+        raise PatchimpError(
+            f"{what} must be a store, not {type(store).__name__}. Make one with extract, "
+            "from_arrays or from_table."
+        )
+    if "ranked_by" in store.attrs:
+        raise PatchimpError(f"{what} is a result, not a store. Open a result with open_result.")
+    if "point" not in store.dims:
+        raise PatchimpError(
+            f"{what} is not a store, as it has no `point` dimension. If it holds rasters, make a "
+            "store of them with extract."
+        )
+
+
+def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False) -> None:
+    """Write every variable; with ``skip_lazy``, lazy arrays are left to be filled."""
+    from zarr.codecs import BloscCodec
+
+    encoded = encode(store).assign_attrs(patchimp_format=FORMAT)
+    encoding = {}
+    for key, variable in list(encoded.variables.items()):
+        if variable.ndim > 1 and variable.dtype.kind in "biuf" and variable.size:
+            chunks = chunk_shape(variable.shape, variable.dtype.itemsize)
+            codec = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+            encoding[key] = {"chunks": chunks, "compressors": [codec]}
+            if is_lazy(variable.data):
+                encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
+    options: dict[str, Any] = {"mode": "a", "consolidated": False, "zarr_format": 3}
+    encoded.to_zarr(zarr_store(location), encoding=encoding, compute=not skip_lazy, **options)
+
+
+def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Whole points, as many as make a chunk that is worth a read."""
+    points = CHUNK_BYTES // (math.prod(shape[1:]) * itemsize)
+    return (max(1, min(shape[0], points)), *shape[1:])
+
+
+def _lazily(variable: xr.Variable) -> xr.Variable:
+    """One dask chunk for each file on disk, unless shards are too large for that."""
+    chunks, shards = variable.encoding["chunks"], variable.encoding.get("shards")
+    if shards and math.prod(shards) * variable.dtype.itemsize <= LARGEST_SHARD_BYTES:
+        chunks = shards
+    # A name of its own, since a cluster must not serve chunks of the store that this replaced.
+    name = f"store-{uuid.uuid4().hex}"
+    return variable.chunk(dict(zip(variable.dims, chunks, strict=True)), name=name)

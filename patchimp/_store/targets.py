@@ -9,6 +9,8 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._store.layout import free_name, named_columns
 
+LINE = "line of the file"  # The name of the index of a table that was read from one.
+
 Columns = dict[str, pd.Series]
 
 
@@ -25,6 +27,31 @@ def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
     return names
 
 
+def check_target(name: str, values: pd.Series) -> None:
+    """Refuse measurements that a stray ``<0.5`` or ``n.d.`` has turned into classes."""
+    if values.dtype != object and not isinstance(values.dtype, pd.StringDtype):
+        return
+    counts = values.value_counts()
+    labels = counts.index.astype(str).str.strip()
+    is_number = labels.str.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+    is_limit = labels.str.fullmatch(r"[<>≤≥]=?\s*-?[\d.,]*\d")
+    mostly_numbers = 2 * counts[is_number | is_limit].sum() >= counts.sum()
+    if is_number.all() or not is_number.any() or not mostly_numbers:
+        return
+    row = int(np.flatnonzero(values.isin(counts.index[~is_number]))[0])
+    raise PatchimpError(
+        f"The target {name!r} holds numbers, but {values.iloc[row]!r} in {row_name(values, row)}. "
+        "Replace such entries with a number or leave them empty. If the values are classes, pass "
+        "a DataFrame in which the column's dtype is 'category'."
+    )
+
+
+def row_name(values: pd.Series, row: int) -> str:
+    """A row as the user can find it: by its line too, if it came from a file."""
+    line = f"line {values.index[row]} of the file" if values.index.name == LINE else "from 0"
+    return f"row {row} ({line})"
+
+
 def coordinate_values(columns: Columns, size: int, given: Any, axis: str) -> np.ndarray:
     """One coordinate of every point, from a column's name or the caller's own values."""
     if np.ndim(given) == 0:
@@ -38,7 +65,7 @@ def coordinate_values(columns: Columns, size: int, given: Any, axis: str) -> np.
     unread = np.flatnonzero(np.isnan(numbers) & values.notna().to_numpy())
     if unread.size:
         raise PatchimpError(
-            f"{what} holds {values.iloc[unread[0]]!r} in row {unread[0]} (counting from 0), which "
+            f"{what} holds {values.iloc[unread[0]]!r} in {row_name(values, unread[0])}, which "
             "is not a number. Write coordinates as plain decimal numbers."
         )
     return numbers

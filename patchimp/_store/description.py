@@ -1,0 +1,173 @@
+"""Say what a store holds, and what in it deserves a second look."""
+
+import os
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import channel_features, column, default_targets, table_columns
+from patchimp._core.errors import listing
+from patchimp._store.census import Tally, census
+from patchimp._store.storage import check_store, open_store
+
+_USUAL_NODATA = (-9999, -99999, -999, -32768, -32767, 65535)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Description:
+    """A store's report. It prints as text; ``layers`` and ``dropped`` hold its figures."""
+
+    text: str
+    layers: pd.DataFrame
+    dropped: pd.Series
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def describe(store: xr.Dataset | str | os.PathLike[str]) -> Description:
+    """Report a store's points, its layers' missing cells, and layers that look wrong.
+
+    Parameters
+    ----------
+    store : Dataset or path
+        A store on disk that `extract` wrote answers from saved counts. Any other, or a subset,
+        is read once.
+
+    Returns
+    -------
+    Description
+        It prints as text. Its ``layers`` is a DataFrame with a row for each layer, and its
+        ``dropped`` gives the reason for each dropped point.
+
+    Examples
+    --------
+    >>> import patchimp as pi
+    >>> patches = np.random.default_rng(0).normal(size=(4, 2, 3, 3))
+    >>> patches[:, 0], patches[0, 1, 0, 0] = 7.5, np.nan
+    >>> describe(pi.from_arrays(patches, channels=["flat", "ndvi"]))
+    Points: 4
+    patches: 2 layers, 2 channels, 3 x 3 cells
+      Layers: flat, ndvi
+      Windows with missing cells: 1 in ndvi
+      Constant, so of no use to a model: flat (7.5)
+    """
+    store = open_store(store) if isinstance(store, str | os.PathLike) else store
+    check_store(store, "`store`")
+    dropped = pd.Series([], dtype=object)
+    if "dropped_reason" in store.variables:
+        dropped = store["dropped_reason"].to_series()
+    lines, tables = _point_lines(store, dropped), []
+    for name, variable in store.variables.items():
+        if variable.ndim == 4 and variable.dims[0] == "point" and variable.size:
+            tables.append(_layer_table(store, str(name)))
+            lines += _layer_lines(str(name), variable, tables[-1])
+        elif variable.ndim > 1:
+            lines.append(f"{name}: {' x '.join(f'{n} {dim}' for dim, n in variable.sizes.items())}")
+    wrap = textwrap.TextWrapper(100, subsequent_indent="    ", break_on_hyphens=False)
+    text = "\n".join(map(wrap.fill, lines))
+    return Description(text, pd.concat(tables) if tables else pd.DataFrame(), dropped)
+
+
+def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
+    size = store.sizes["point"]
+    rows = store.attrs.get("table_rows")
+    lines = [f"Points: {size:,}" + (f" kept of the table's {rows:,}" if rows else "")]
+    for reason, points in dropped.groupby(dropped).groups.items():
+        lines.append(f"  Dropped, {reason}: {len(points):,} (point {listing(points, 5)})")
+    if rows and (since := rows - len(dropped) - size) > 0:
+        lines.append(f"  Left out since extraction: {since:,}")
+    if "spatial_ref" in store.variables and (wkt := store["spatial_ref"].attrs.get("crs_wkt")):
+        from patchimp._store.grid import crs_name
+
+        lines.append(f"CRS: {crs_name(wkt)}")
+    columns = table_columns(store)
+    if columns:
+        lines.append(f"Columns: {_joined(list(columns))}")
+    for target in default_targets(store):
+        if target in columns or target in store.variables:
+            lines.append(f"Target: {target}, {_target_values(column(store, target))}")
+    return lines
+
+
+def _target_values(values: pd.Series) -> str:
+    known = values.dropna()
+    if values.dtype.kind in "iuf" and len(known):
+        summary = f"from {known.min():.6g} to {known.max():.6g}"
+    else:
+        counts = known.value_counts()
+        summary = f"{len(counts)} classes: " + _joined(
+            [f"{k} ({n:,})" for k, n in counts.items()], 8
+        )
+    return f"{summary}; {len(values) - len(known):,} missing"
+
+
+def _layer_table(store: xr.Dataset, array: str) -> pd.DataFrame:
+    layers: dict[str, list[tuple[str, Tally]]] = {}
+    features = channel_features(store, array).items()
+    for (channel, feature), tally in zip(features, census(store.variables[array]), strict=True):
+        layers.setdefault(feature, []).append((channel, tally))
+    rows = [{"array": array, **_layer_row(layer, channels)} for layer, channels in layers.items()]
+    return pd.DataFrame(rows, pd.Index(list(layers), name="layer"))
+
+
+def _layer_row(layer: str, channels: list[tuple[str, Tally]]) -> dict[str, Any]:
+    name, first = channels[0]
+    is_categorical = len(channels) > 1 or name != layer
+    is_plain = not is_categorical and first.low is not None
+    return {
+        "channels": len(channels),
+        "categorical": is_categorical,
+        "incomplete_windows": max(tally.incomplete for _, tally in channels),
+        "missing_centres": max(tally.missing_centres for _, tally in channels),
+        "min": first.low if is_plain else np.nan,
+        "max": first.high if is_plain else np.nan,
+        "empty": first.low is None,
+        "constant": first.low is not None and all(t.low == t.high for _, t in channels),
+        # A layer of 0 and 1 is already the channel that it would become.
+        "looks_categorical": is_plain and len(first.codes or ()) > 1 and first.codes != [0, 1],
+        "whole_values": len(first.codes or ()) if is_plain else 0,
+    }
+
+
+def _layer_lines(array: str, variable: xr.Variable, table: pd.DataFrame) -> list[str]:
+    _, channels, height, width = variable.shape
+    heading = f"{array}: {len(table)} layers, {channels} channels, {height} x {width} cells"
+    if "cell_size" in variable.attrs:
+        heading += " of {:.6g} x {:.6g}".format(*variable.attrs["cell_size"])
+    findings: dict[str, list[str]] = {}
+    for layer, row in table.iterrows():
+        for title, text in _findings(str(layer), row).items():
+            findings.setdefault(title, []).append(text)
+    lines = [heading, f"  Layers: {_joined(findings.pop('Layers'))}"]
+    gaps = table[table["incomplete_windows"] > 0].groupby(["incomplete_windows", "missing_centres"])
+    counts = [
+        f"{windows:,}{f' ({centres:,} at the centre)' if centres else ''} in {', '.join(layers)}"
+        for (windows, centres), layers in sorted(gaps.groups.items(), reverse=True)
+    ]
+    lines.append(f"  Windows with missing cells: {'; '.join(counts) or 'none'}")
+    return lines + [f"  {title}: {', '.join(texts)}" for title, texts in findings.items()]
+
+
+def _findings(layer: str, row: pd.Series) -> dict[str, str]:
+    found = {"Layers": f"{layer} ({row['channels']} classes)" if row["categorical"] else layer}
+    if row["empty"]:
+        found["Missing everywhere"] = layer
+    if row["constant"]:
+        value = "" if row["categorical"] else f" ({row['min']:.6g})"
+        found["Constant, so of no use to a model"] = layer + value
+    if row["looks_categorical"]:
+        title = "Few whole values, so perhaps categorical (if so, list in `categorical`)"
+        found[title] = f"{layer} ({row['whole_values']})"
+    for code in {row["min"], row["max"]} & set(_USUAL_NODATA):
+        found["Holds a usual nodata code that its file does not declare"] = f"{layer} ({code:g})"
+    return found
+
+
+def _joined(names: list[str], most: int = 40) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
