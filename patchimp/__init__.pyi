@@ -1,5 +1,6 @@
 from . import datasets as datasets
 from ._api import donors as donors
+from ._api import estimate as estimate
 from ._api import importance as importance
 from ._api import permutation_importance as permutation_importance
 from ._api import propose_groups as propose_groups

@@ -83,5 +83,7 @@ def explained_writes(where: Location, remedy: str) -> Iterator[None]:
         yield
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cause = "the disk is full; free some space" if full else "check the path and its permissions"
+        cause = (
+            "the disk is full; free some space" if full else "check the path and its permissions"
+        )
         raise PatchimpError(f"Cannot write to {where} ({error}): {cause}. {remedy}") from error

@@ -1,0 +1,70 @@
+"""Propose groups of features from the correlation between them."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.columns import default_targets
+from patchimp._core.errors import PatchimpError
+from patchimp._core.rows import Rows, select_rows
+from patchimp._models.data import as_store
+from patchimp._models.inputs import Inputs
+
+_ENOUGH_ROWS = 20_000
+_NAMES_SHOWN = 4
+
+
+def propose_groups(
+    data: Any, *, threshold: float = 0.7, rows: Rows | None = None, target: Any = None
+) -> dict[str, list[str]]:
+    """Groups for ``importance(groups=...)``, of features that are all closely correlated.
+
+    The correlation is Spearman's, between centre cells or between a table's numeric columns, on
+    at most 20,000 rows. Clustering is by complete linkage. Categoricals are left as they are.
+
+    Parameters
+    ----------
+    data
+        A store or its path, a DataFrame or an array.
+    threshold
+        Every pair in a group has at least this absolute correlation.
+    rows
+        The rows to look at; by default all.
+    target
+        Columns of a table to leave out; by default the store's target.
+
+    Examples
+    --------
+    >>> import pandas as pd, patchimp as pi
+    >>> pi.propose_groups(pd.DataFrame({"a": [1, 2, 3, 4], "b": [9, 7, 4, 0], "c": [1, 4, 3, 2]}))
+    {'a + b': ['a', 'b']}
+    """
+    from scipy.cluster.hierarchy import fcluster, linkage
+    from scipy.spatial.distance import squareform
+
+    if not isinstance(threshold, Real) or not 0 < threshold <= 1:
+        raise PatchimpError(f"`threshold` is a correlation above 0 and up to 1, not {threshold!r}.")
+    store = as_store(data)
+    targets = default_targets(store) if target is None else list(np.atleast_1d(target))
+    feed = Inputs([1] if "patches" in store else None, layout="table").feed(store, targets)
+    chosen = np.flatnonzero(select_rows(store, rows))
+    chosen = np.sort(np.random.default_rng(0).permutation(chosen)[:_ENOUGH_ROWS])
+    table = pd.DataFrame(feed.read(store, chosen)[0]).select_dtypes("number")
+    names = [name for name in table.columns if feed.feature_of[name] == name]
+    if len(names) < 2:
+        return {}
+
+    distance = 1 - table[names].rank().corr().abs().fillna(0).clip(upper=1).to_numpy()
+    tree = linkage(squareform(distance, checks=False), "complete")
+    clusters = pd.Series(names).groupby(
+        fcluster(tree, 1 - threshold + 1e-12, "distance"), sort=False
+    )
+    return {_name(list(members)): list(members) for _, members in clusters if len(members) > 1}
+
+
+def _name(members: list[str]) -> str:
+    if len(members) <= _NAMES_SHOWN:
+        return " + ".join(members)
+    return " + ".join([*members[: _NAMES_SHOWN - 1], f"{len(members) - _NAMES_SHOWN + 1} more"])

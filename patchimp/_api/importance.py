@@ -1,0 +1,168 @@
+"""Measure what fitted models rely on."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from inspect import signature
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from patchimp._api.guards import warn_about
+from patchimp._api.plan import make_plan
+from patchimp._api.result import cube_sizes, labelled, settings
+from patchimp._api.selection import DonorDraw
+from patchimp._api.targets import has_target, target_columns
+from patchimp._core.errors import PatchimpError, unknown
+from patchimp._core.rows import Rows, select_rows
+from patchimp._core.strata import Within
+from patchimp._engine import Checkpoint, Outcome, Scheduler, run_in_memory
+from patchimp._models.data import as_store
+from patchimp._swaps import Method, Permutation
+
+_DEFAULT_METHOD = Permutation()
+
+
+def importance(
+    models: Any,
+    data: Any,
+    method: Method = _DEFAULT_METHOD,
+    *,
+    target: Any = None,
+    rows: Rows | None = None,
+    features: str | Iterable[str] | None = None,
+    groups: Mapping[str, str | Iterable[str]] | None = None,
+    weights: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    batch_size: int | None = None,
+    accelerate: bool | Literal["always"] = True,
+    progress: bool | None = None,
+    compute: bool = True,
+) -> xr.Dataset:
+    """The skill that models lose when each point takes a feature from a donor.
+
+    The work runs on dask's current scheduler: the active ``Client``, else local threads.
+
+    Parameters
+    ----------
+    models
+        One :class:`Model` or bare predictor, a list of them, or a mapping by name.
+    data
+        A store or its path, a DataFrame, or a 2-D or 4-D array.
+    method
+        :class:`Permutation` or :class:`Context`.
+    target
+        One or more columns, or their values; by default the store's own.
+    rows
+        The rows to score: a mask, a mapping such as ``{"fold": [1, 2]}``, or integers. By
+        default, all but each model's ``train``.
+    features
+        Names or patterns of the features to measure; by default all that the models receive.
+    groups
+        Features to swap together, such as ``{"vegetation": ["NDVI", "?VI"]}``.
+    weights
+        A column, or a value for each point. They enter the metrics, never the donors.
+    out
+        A zarr folder or URL to write to as the run goes. The same call resumes it.
+    overwrite
+        Start afresh, replacing whatever result or unfinished run is at ``out``.
+    batch_size
+        The most rows that a model gets in one call; by default chosen for it.
+    accelerate
+        True takes a shortcut where one is right and worth its set-up, ``"always"`` wherever one
+        is right, and False calls the model exactly as given.
+    progress
+        Whether to show a bar; by default in terminals and notebooks.
+    compute
+        False returns a lazy result, after trying the models on a few rows.
+
+    Returns
+    -------
+    Dataset
+        ``importance`` by metric, model, feature and draw, with every prediction behind it.
+
+    Examples
+    --------
+    >>> import numpy as np, patchimp as pi
+    >>> patches = np.random.default_rng(0).normal(size=(200, 2, 3, 3))
+    >>> store = pi.from_arrays(patches, channels=["slope", "ndvi"], target=patches[:, 0, 1, 1])
+    >>> result = pi.importance(lambda x: x[:, 0, 1, 1], store, pi.Permutation(draws=3))
+    >>> pi.summary(result)["importance"].round().to_dict()
+    {'slope': 1.0, 'ndvi': 0.0}
+    """
+    if out is not None and not compute:
+        raise PatchimpError("`out` writes as the run goes, so it cannot be lazy. Drop one of them.")
+    checkpoint = None if out is None else Checkpoint(out, overwrite)
+    plan = make_plan(
+        models,
+        data,
+        method,
+        target=target,
+        rows=rows,
+        features=features,
+        groups=groups,
+        weights=weights,
+        batch_size=batch_size,
+        accelerate=accelerate,
+        in_memory=out is None and compute,
+    )
+
+    def label(baseline: Outcome, swapped: Outcome) -> xr.Dataset:
+        if compute:
+            warn_about(plan, baseline, swapped)
+        return labelled(plan, baseline, swapped)
+
+    scheduler = Scheduler.current(progress)
+    if checkpoint is None:
+        return label(*run_in_memory(plan.job, plan.arrays, scheduler, compute))
+    return checkpoint.run(plan.job, plan.arrays, scheduler, settings(plan), cube_sizes(plan), label)
+
+
+def permutation_importance(models: Any, data: Any, **options: Any) -> xr.Dataset:
+    """:func:`importance` with the options of :class:`Permutation` in the same call.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, patchimp as pi
+    >>> table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["a", "b"])
+    >>> table["yield"] = 3 * table["a"]
+    >>> result = pi.permutation_importance(lambda t: 3 * t["a"], table, target="yield", draws=10)
+    >>> list(pi.summary(result).index)
+    ['a', 'b']
+    """
+    of_method = [field.name for field in fields(Permutation)]
+    of_call = list(signature(importance).parameters)[3:]
+    for name in options:
+        if name not in (*of_method, *of_call):
+            raise unknown("option", name, [*of_method, *of_call])
+    method = Permutation(**{name: options.pop(name) for name in of_method if name in options})
+    return importance(models, data, method, **options)
+
+
+def donors(
+    data: Any, *, draws: int = 5, within: Within = None, seed: int = 42, rows: Rows | None = None
+) -> xr.DataArray:
+    """The donors that a run on these rows would draw, as (draw, point) ``point`` labels.
+
+    Rows that lack the store's target are left out, as in a run. A row that is alone is its own
+    donor.
+
+    Examples
+    --------
+    >>> import pandas as pd, patchimp as pi
+    >>> pi.donors(pd.DataFrame({"plot": list("aabb")}), draws=1, within="plot").values
+    array([[1, 0, 3, 2]])
+    """
+    method = Permutation(draws=draws, within=within, seed=seed)
+    store = as_store(data)
+    known = has_target(target_columns(store, None), store.sizes["point"])
+    scored = np.flatnonzero(select_rows(store, rows) & known)
+    if not scored.size:
+        raise PatchimpError("None of these rows has the store's target. Widen `rows`.")
+    draw = DonorDraw(store, method, scored)
+    drawn = draw(scored)
+    labels = draw.labels[drawn.donors[:, np.argsort(drawn.rows)]]
+    coords = {"draw": np.arange(method.draws), "point": draw.labels[scored]}
+    return xr.DataArray(labels, coords, ("draw", "point"), name="donor")

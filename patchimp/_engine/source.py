@@ -1,0 +1,138 @@
+"""Where tasks get the store's rows: from memory, or from the tiles of a shuffle."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.errors import PatchimpError
+from patchimp._core.lazy import is_lazy, lives_on_cluster, read_here
+from patchimp._core.location import Location, explained_writes
+from patchimp._engine.shuffle import Shuffle, Tile
+
+# More than this is not held in memory or sent to each worker, but shuffled through a folder.
+MOST_BYTES_IN_MEMORY = 256 << 20
+
+
+def row_bytes(arrays: Mapping[str, Any]) -> int:
+    return sum(prod(a.shape[1:]) * getattr(a.dtype, "itemsize", 8) for a in arrays.values())
+
+
+def needs_shuffle(arrays: Mapping[str, Any], rows: int, remote: bool) -> list[str]:
+    """The arrays that are lazy, or too large to copy to other processes."""
+    too_large = remote and rows * row_bytes(arrays) > MOST_BYTES_IN_MEMORY
+    return [name for name, a in arrays.items() if a.ndim > 1 and (is_lazy(a) or too_large)]
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A few of the store's values. A worker that cannot see the store would read them as NaN."""
+
+    lazy: Any
+    values: np.ndarray
+
+    def check(self) -> None:
+        try:
+            seen = np.array_equal(self.lazy.compute(scheduler="sync"), self.values, equal_nan=True)
+        except OSError:
+            seen = False
+        if not seen:
+            raise PatchimpError(
+                "It cannot see the store. Put the store on a file system or in object storage "
+                "that every worker can read, at the same path."
+            )
+
+
+class Source:
+    def __init__(
+        self,
+        arrays: Mapping[str, Any],
+        rows: np.ndarray,
+        shuffled: Collection[str],
+        folder: Location | None,
+        remote: bool,
+        witness: int,
+    ) -> None:
+        """Plan for these rows, in this order. Without a folder, tiles stay in dask's memory.
+
+        Workers show that they can see the store by reading the ``witness`` row.
+        """
+        self.folder = folder
+        self.shuffles = {name: Shuffle(arrays[name], rows) for name in shuffled}
+        self.held = {name: array for name, array in arrays.items() if name not in shuffled}
+        self.slots: np.ndarray | None = None
+        self.witnesses: list[Witness] = []
+        if remote:
+            self.held = {name: array[rows] for name, array in self.held.items()}
+            self.slots = np.zeros(rows.max(initial=0) + 1, np.intp)
+            self.slots[rows] = np.arange(len(rows))
+            on_disk = [a for a in arrays.values() if is_lazy(a) and not lives_on_cluster(a)]
+            self.witnesses = [_witness(array, witness) for array in on_disk]
+
+    def check_visible(self) -> None:
+        for witness in self.witnesses:
+            witness.check()
+        if self.folder is not None and not self.folder.child("visible").exists():
+            raise PatchimpError(
+                f"It cannot see {self.folder}. Pass an `out` on a file system or in object "
+                "storage that every worker can write to, at the same path."
+            )
+
+    def open_folder(self) -> None:
+        if self.folder is not None:
+            self.folder.make_folder()
+            self.folder.child("visible").write(b"yes", durable=False)
+
+    def keep(self, name: str, tile: Tile, values: np.ndarray) -> bytes | None:
+        """Sort a tile's rows, and write them to the folder or return them."""
+        content = self.shuffles[name].sorted_bytes(tile, values)
+        if self.folder is None:
+            return bytes(content)
+        if len(content):
+            remedy = "A run needs room there for one uncompressed copy of its scored rows."
+            with explained_writes(self.folder, remedy):
+                self._file(name, tile).write(content, durable=False)
+        return None
+
+    def take(self, tiles: Mapping[tuple[str, Tile], bytes], rows: np.ndarray) -> dict[str, Any]:
+        slots = rows if self.slots is None else self.slots[rows]
+        taken = {name: array[slots] for name, array in self.held.items()}
+        for name, shuffle in self.shuffles.items():
+            taken[name] = shuffle.gather(rows, partial(self._read, tiles, name))
+        return taken
+
+    def _read(self, tiles: Any, name: str, ranges: list[tuple[Tile, int, int]]) -> list[Any]:
+        if self.folder is None:
+            return [memoryview(tiles[name, tile])[start:end] for tile, start, end in ranges]
+        return read_ranges([(self._file(name, tile), start, end) for tile, start, end in ranges])
+
+    def _file(self, name: str, tile: Tile) -> Location:
+        assert self.folder is not None
+        return self.folder.child(f"{list(self.shuffles).index(name)}-{tile[0]}-{tile[1]}")
+
+
+def read_ranges(ranges: list[tuple[Location, int, int]]) -> list[bytes]:
+    """Stretches of files of one file system, which object storage fetches side by side."""
+    files, starts, ends = zip(*ranges, strict=True)
+    paths = [file.path for file in files]
+    contents = files[0].fs.cat_ranges(paths, list(starts), list(ends), on_error="return")
+    for content in contents:
+        if isinstance(content, BaseException):
+            raise content
+    return contents
+
+
+def wanted_order(pools: list[np.ndarray]) -> np.ndarray:
+    """Each row of these lists once, where it first appears."""
+    return pd.unique(np.concatenate([np.empty(0, np.intp), *pools]))
+
+
+def _witness(array: Any, row: int) -> Witness:
+    import dask
+
+    (lazy,) = dask.optimize(array[(row, *(slice(sizes[0]) for sizes in array.chunks[1:]))])
+    return Witness(lazy, *read_here(lazy))

@@ -1,0 +1,58 @@
+"""Accept data in any of the forms that users hold it in."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._store import from_arrays, from_table, open_store
+
+
+def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
+    """A store from a store, its path, a DataFrame, or a 2-D or 4-D array."""
+    if isinstance(data, xr.Dataset):
+        return _checked(data)
+    if isinstance(data, str | os.PathLike):
+        return _checked(open_store(data))
+    if isinstance(data, pd.DataFrame):
+        return from_table(data)
+    if np.ndim(data) == 2:
+        return from_table(pd.DataFrame(np.asarray(data), copy=False).add_prefix("x"))
+    if np.ndim(data) == 4:
+        channels = data.coords.get("channel") if isinstance(data, xr.DataArray) else None
+        names = None if channels is None else list(channels.values)
+        return from_arrays(data, channels=names, layout=layout)
+    raise PatchimpError(
+        "The data must be a store or its path, a DataFrame, or a 2-D or 4-D array, not "
+        f"{type(data).__name__} shaped {np.shape(data)}."
+    )
+
+
+def _checked(store: xr.Dataset) -> xr.Dataset:
+    if not store.sizes.get("point"):
+        raise PatchimpError(
+            "The Dataset has no points along a `point` dimension. Make a store with extract, "
+            "from_arrays or from_table."
+        )
+    if "patches" in store and store.variables["patches"].dims != _PATCH_DIMENSIONS:
+        if set(store.variables["patches"].dims) != set(_PATCH_DIMENSIONS):
+            raise PatchimpError(
+                f"`patches` has the dimensions {store['patches'].dims}, not {_PATCH_DIMENSIONS}. "
+                "Select with lists, as in store.sel(channel=['slope']), to keep them all."
+            )
+        store = store.transpose(*_PATCH_DIMENSIONS, ...)
+    if "point" not in store.variables:
+        return store.assign_coords(point=np.arange(store.sizes["point"]))
+    labels = store.indexes["point"]
+    if labels.dtype.kind not in "iu" or not labels.is_unique or labels.min() < 0:
+        raise PatchimpError(
+            "The store's `point` labels must be distinct whole numbers from 0, as donors are "
+            "named by them. Renumber: store.assign_coords(point=range(store.sizes['point']))."
+        )
+    return store
+
+
+_PATCH_DIMENSIONS = ("point", "channel", "row", "col")

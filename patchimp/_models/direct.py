@@ -1,0 +1,125 @@
+"""The direct route: make each swapped batch, and call the model on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._models.parts import as_index
+from patchimp._models.route import Argument, Block, Cells, Predictions, Swap, Tick
+
+# Stacking swaps saves calls, but the baseline then needs a whole call of its own.
+_FEWEST_CALLS = 8
+
+_Edit = tuple[int, Cells, np.ndarray]  # a slot of the batch, its cells to replace, their donors
+
+
+@dataclass(frozen=True)
+class Direct:
+    call: Callable[[Sequence[Argument]], np.ndarray]  # one batch to (row, output)
+    swaps: Sequence[Swap]
+    batch_rows: int
+    name: str = "direct"
+
+    def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
+        """Predict rows as they are."""
+        block = Block(
+            tuple(arguments), (1,) * len(arguments), np.empty((0, len(arguments[0])), int)
+        )
+        return self.predict(block, lambda _: None).baseline
+
+    def predict(self, block: Block, tick: Tick) -> Predictions:
+        pools = list(map(_pool, block.arguments, block.channel_axes))
+        step = _even_step(block.size, self.batch_rows)
+        parts = [
+            self._predict_rows(pools, slice(start, min(start + step, block.size)), block, tick)
+            for start in range(0, block.size, step)
+        ]
+        return Predictions(
+            *(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True))
+        )
+
+    def _predict_rows(self, pools: list[Any], rows: slice, block: Block, tick: Tick) -> Predictions:
+        size = rows.stop - rows.start
+        cases = [(swap, donors) for swap in self.swaps for donors in block.donors[:, rows]]
+        slots = _even_step(len(cases), min(self.batch_rows // size, len(cases) // _FEWEST_CALLS))
+
+        def run(stacked: Sequence[tuple[Swap, np.ndarray]]) -> np.ndarray:
+            edits: list[list[_Edit]] = [[] for _ in pools]
+            for slot, (swap, donors) in enumerate(stacked):
+                for position, cells in swap.items():
+                    edits[position].append((slot, cells, donors))
+            batch = [pool.batch(rows, slots, own) for pool, own in zip(pools, edits, strict=True)]
+            return self.call(batch).reshape(slots, size, -1)
+
+        baseline = run([])
+        swapped = np.empty((len(cases), *baseline.shape[1:]), baseline.dtype)
+        for start in range(0, len(cases), slots):
+            stacked = cases[start : start + slots]
+            predicted = run(stacked)
+            if slots > 1:
+                # Rounding can depend on a row's place in the batch; no change must stay no change.
+                predicted = np.where(predicted == baseline, baseline[0], predicted)
+            swapped[start : start + slots] = predicted[: len(stacked)]
+            tick(len(stacked) * size)
+        shape = (len(self.swaps), block.draws, *baseline.shape[1:])
+        return Predictions(baseline[0], swapped.reshape(shape))
+
+
+def _even_step(total: int, most: int) -> int:
+    """The step that covers ``total`` in as few near-equal stretches as ``most`` allows."""
+    stretches = -(-total // max(most, 1))
+    return -(-total // stretches) if total else 1
+
+
+def _pool(argument: Argument, channel_axis: int) -> "_Arrays | _Columns":
+    if isinstance(argument, np.ndarray):
+        return _Arrays(argument, channel_axis)
+    first, *others = set(argument.dtypes)
+    if not others and isinstance(first, np.dtype) and first.kind in "biuf":
+        return _Arrays(np.asfortranarray(argument.to_numpy()), 1, argument.columns)
+    return _Columns(argument)
+
+
+class _Arrays:
+    """Makes batches of an array, or of a table whose columns are all alike."""
+
+    def __init__(self, values: np.ndarray, axis: int, columns: pd.Index | None = None) -> None:
+        self.values, self.columns = values, columns
+        self.channels_first = (0, axis, *(a for a in range(1, values.ndim) if a != axis))
+
+    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
+        size = rows.stop - rows.start
+        batch = np.concatenate([self.values[rows]] * slots)
+        target, source = (array.transpose(self.channels_first) for array in (batch, self.values))
+        for slot, (channels, where), donors in edits:
+            index = int(channels[0]) if len(channels) == 1 else as_index(channels)
+            cells = slice(slot * size, (slot + 1) * size), index
+            given = source[donors[:, None] if isinstance(index, np.ndarray) else donors, index]
+            target[cells] = given if where is None else np.where(where, given, target[cells])
+        if self.columns is None:
+            return batch
+        return pd.DataFrame(batch, columns=self.columns, copy=False)
+
+
+class _Columns:
+    """Makes batches of a table column by column, so that each keeps its dtype."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.columns = {name: column.values for name, column in table.items()}
+
+    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
+        own = np.tile(np.arange(rows.start, rows.stop), (slots, 1))
+        taken: dict[int, np.ndarray] = {}
+        for slot, cells, donors in edits:
+            for position in cells.channels.tolist():
+                if position not in taken:
+                    taken[position] = own.copy()
+                taken[position][slot] = donors
+        columns = {
+            name: values.take(taken.get(position, own).ravel())
+            for position, (name, values) in enumerate(self.columns.items())
+        }
+        return pd.DataFrame(columns, copy=False)

@@ -1,0 +1,139 @@
+"""A fitted predictor, with what is needed to feed it and to read its output."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, unknown
+from patchimp._core.rows import Rows
+from patchimp._metrics.scale import Scale, Transform
+from patchimp._models.adapters.base import Adapter
+from patchimp._models.feed import Feed
+from patchimp._models.inputs import Inputs, check_no_target
+from patchimp._models.parts import Catalogue
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A fitted model, ready to be measured. The predictor is never changed or refitted.
+
+    Parameters
+    ----------
+    predictor
+        A function of NumPy arrays, a PyTorch module, a Keras model, an ONNX file or session, or
+        anything with ``predict_proba`` or ``predict``.
+    inputs
+        What it takes from the store. By default, unscaled values in its framework's usual
+        layout; a table model gets the columns that it names.
+    transform
+        The space it predicts in: ``"log1p"``, ``"log"``, ``"sqrt"``, a ``(forward, inverse)``
+        pair of functions, or ``"logits"`` for a classifier.
+    clip
+        ``(low, high)`` bounds on its predictions, in the target's units.
+    classes
+        The labels of its probability columns; by default its own, else the sorted labels. A
+        single column is the last class.
+    train
+        The rows of the data that it was fitted on.
+    rows
+        The rows to score it on; by default all but ``train``.
+    expected
+        Its outputs for the scored rows, saved at training time. Unless they come back to within
+        1e-4, relative, the run stops.
+    device
+        Where a PyTorch module runs, such as ``"cuda"``.
+    predict_kwargs
+        Passed to each call that predicts.
+    """
+
+    predictor: Any
+    inputs: Inputs | None = None
+    _: KW_ONLY
+    transform: Transform = None
+    clip: tuple[float | None, float | None] | None = None
+    classes: Sequence[Any] | None = None
+    train: Rows | None = None
+    rows: Rows | None = None
+    expected: Any = None
+    device: str | None = None
+    predict_kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        Scale(self.transform, self.clip)
+        if not isinstance(self.inputs, Inputs | None):
+            raise PatchimpError(
+                f"`inputs` must be an Inputs, such as Inputs([3, 9]), not {self.inputs!r:.80}."
+            )
+        if not isinstance(self.predict_kwargs, Mapping | None):
+            raise PatchimpError(f"`predict_kwargs` must be a dict, not {self.predict_kwargs!r}.")
+        if self.classes is not None:
+            listed = np.ndim(self.classes) == 1 and len(self.classes) > 0
+            if not listed or not pd.Index(list(self.classes)).is_unique:
+                raise PatchimpError(f"`classes` must list each label once, not {self.classes!r}.")
+
+    def __repr__(self) -> str:
+        given = {"inputs": self.inputs, "transform": self.transform, "clip": self.clip}
+        shown = "".join(f", {name}={value!r}" for name, value in given.items() if value is not None)
+        return f"Model({type(self.predictor).__name__}{shown})"
+
+
+def find_feed(
+    model: Model, adapter: Adapter, store: xr.Dataset, targets: Collection[str], bare_array: bool
+) -> Feed:
+    """The model's inputs in this store. ``bare_array`` says that the data were a 2-D array."""
+    has_patches = "patches" in store
+    if model.inputs is not None:
+        feed = model.inputs.feed(store, targets)
+    elif adapter.layout != "table" and has_patches:
+        feed = Inputs(layout=adapter.layout).feed(store, targets)
+    elif not bare_array and (named := _named_columns(adapter, store, targets)):
+        feed = named
+    else:
+        feed = Inputs([1] if has_patches else None, layout="table").feed(store, targets)
+
+    if feed.layout == "table":
+        as_matrix = not adapter.takes_frames or (bare_array and model.inputs is None)
+        return Feed(feed.parts, "table", as_matrix=as_matrix)
+    if adapter.layout == "table" and len(feed.parts) > 1:
+        raise PatchimpError(
+            f"A {type(model.predictor).__name__} takes one table, but its inputs are "
+            f"{len(feed.parts)} arrays. Make them with Inputs(..., layout='table')."
+        )
+    return feed
+
+
+def _named_columns(adapter: Adapter, store: xr.Dataset, targets: Collection[str]) -> Feed | None:
+    """The table of the columns that the model names, if it names any."""
+    catalogue = Catalogue(store)
+    channels = catalogue.patch_channels
+    columns = [name for name, key in catalogue.variables.items() if store.variables[key].ndim == 1]
+    largest = min(store.variables["patches"].shape[2:]) if channels else 0
+    means = [f"{channel}_mean{size}" for size in range(2, largest + 1) for channel in channels]
+    names = adapter.columns([*channels, *columns, *means])
+    if not names:
+        return None
+
+    def origin(name: str) -> tuple[int | str, str]:
+        if name in channels:
+            return 1, name
+        if name in columns:
+            return name, name
+        if (mean := re.fullmatch(r"(.+)_mean(\d+)", name)) and mean[1] in channels:
+            return int(mean[2]), mean[1]
+        raise PatchimpError(
+            f"The model needs {name!r}, which the data lack. "
+            f"{unknown('column', name, [*channels, *columns])}"
+        )
+
+    parts = [
+        catalogue.part(part, [channel for _, channel in run])
+        for part, run in groupby(map(origin, names), key=lambda found: found[0])
+    ]
+    check_no_target(parts, targets)
+    return Feed(parts, "table")

@@ -1,0 +1,129 @@
+"""Try a model and its shortcut on a few rows before trusting them with the run."""
+
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.errors import PatchimpError
+from patchimp._models.direct import Direct
+from patchimp._models.route import Argument, Block, Route
+
+# Of the predictions' spread. Rounding stays under 1e-4 of it, and real faults are 0.02 or more.
+_TOLERANCE = 1e-3
+_ROWS_FOR_A_SHORTCUT = 4
+
+
+def agree(found: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
+    return bool(np.all(np.abs(found - reference) <= tolerance))
+
+
+def rounding(predictions: np.ndarray, share: float = _TOLERANCE) -> float:
+    """The most by which rounding could move predictions like these."""
+    ulp = float(np.finfo(np.float32).eps * np.abs(predictions).max())
+    return share * float(predictions.std(axis=0).max()) + 16 * ulp
+
+
+def first_call(name: str, direct: Direct, arguments: Sequence[Argument]) -> np.ndarray:
+    """Predict once. A failure here most likely means that the inputs do not fit the model."""
+    try:
+        return direct.plain(arguments)
+    except PatchimpError:
+        raise
+    except Exception as error:
+        given = " and ".join(
+            f"a table of {list(argument.columns)!r:.300}"
+            if isinstance(argument, pd.DataFrame)
+            else f"an array shaped {argument.shape}"
+            for argument in arguments
+        )
+        raise PatchimpError(
+            f"Model {name!r} failed on {given} with {type(error).__name__}: {error}\n"
+            "If that is not what it takes, describe its arguments with Model(predictor, Inputs(...))."
+        ) from error
+
+
+def check_repeatable(
+    name: str, direct: Direct, arguments: Sequence[Argument], reference: np.ndarray
+) -> float:
+    """Refuse a model whose answer for a row is not fixed. Returns its seconds for one row."""
+
+    def timed(rows: np.ndarray) -> tuple[bool, float]:
+        batch = [argument.take(rows, axis=0) for argument in arguments]
+        start = time.perf_counter()
+        found = direct.plain(batch)
+        return agree(found, reference[rows], rounding(reference)), time.perf_counter() - start
+
+    rows = np.arange(len(reference))
+    same, seconds = timed(rows)
+    if not same:
+        raise PatchimpError(
+            f"Model {name!r} is not deterministic: its predictions differ between calls on the "
+            "same rows, and that noise would count as importance. Turn off dropout and sampling, "
+            "or predict a fixed average."
+        )
+    # Other rows in other places; many of them if it is quick, to see past the cost of a call.
+    others = np.tile(rows[: len(rows) // 2][::-1], 16 if seconds < 0.05 else 1)
+    same, more_seconds = timed(others)
+    if not same:
+        raise PatchimpError(
+            f"Model {name!r} depends on the batch: its predictions for a row differ with the rows "
+            "around it. Give batch norm running statistics, and scale inputs by fixed training "
+            "values, not by those of the batch."
+        )
+    return min(seconds / len(rows), more_seconds / len(others))
+
+
+def shares_threads(direct: Direct, arguments: Sequence[Argument], reference: np.ndarray) -> bool:
+    """Whether calls from two threads at once leave each other alone."""
+
+    def undisturbed(shift: int) -> bool:
+        rows = np.roll(np.arange(len(reference)), shift)
+        batch = [argument.take(rows, axis=0) for argument in arguments]
+        return agree(direct.plain(batch), reference[rows], rounding(reference))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # or quick calls would never overlap
+    try:
+        with ThreadPoolExecutor(2) as threads:
+            return all(list(threads.map(undisturbed, range(8))))
+    except Exception:  # it worked alone
+        return False
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def response_to_noise(direct: Direct, arguments: Sequence[Argument]) -> np.ndarray:
+    """Predictions for jittered rows, which reach weights that a few real rows leave idle."""
+    random = np.random.default_rng(0)
+
+    def jittered(values: Any) -> Any:
+        if isinstance(values, pd.DataFrame):
+            return values.apply(jittered)
+        if not pd.api.types.is_float_dtype(values.dtype):
+            return values
+        return (values + random.random(values.shape)).astype(values.dtype)
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return np.nan_to_num(direct.plain(list(map(jittered, arguments))), posinf=0, neginf=0)
+    except (ValueError, LookupError, ArithmeticError):  # it accepts only values that can occur
+        return np.zeros((1, 1))
+
+
+def shortcut_holds(shortcut: Route, direct: Direct, sample: Block, reference: np.ndarray) -> bool:
+    """Whether a shortcut gives direct prediction's answer for every swap that it takes on."""
+    rows = np.unique(np.linspace(0, sample.size - 1, _ROWS_FOR_A_SHORTCUT).astype(int))
+    block = sample.subset(rows)
+    found, wanted = (route.predict(block, lambda _: None) for route in (shortcut, direct))
+    width = reference.shape[1]
+    tolerance = rounding(np.concatenate([reference, wanted.swapped.reshape(-1, width)]))
+    return all(
+        own.shape == true.shape and agree(own[~np.isnan(own)], true[~np.isnan(own)], tolerance)
+        for own, true in zip(found, wanted, strict=True)
+    )
