@@ -78,8 +78,7 @@ class EstimatorAdapter(Adapter):
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         if self.names is None:
             return None
-        absent = self.unread.difference(available)
-        return [name for name in self._own_spelling(available) if name not in absent]
+        return [name for name in self._own_spelling(available) if name not in self.unread]
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.predictor, "classes_", None)

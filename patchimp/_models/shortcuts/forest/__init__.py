@@ -16,7 +16,7 @@ from patchimp._models.shortcuts.forest.steps import kind_of, sources_after_all
 # Seconds of direct prediction below which the shortcut cannot earn back reading the trees, and
 # importing Numba and loading the compiled kernel as well.
 _WORTH_READING = 0.05
-_WORTH_LOADING = 1.5
+_WORTH_LOADING = 1.0
 _MOST_SWAPS = 65_534  # the kernel numbers them in 16 bits
 _MOST_ADDED_FEATURES = 500  # by encoders, whose sparse output the kernel makes dense
 

@@ -10,7 +10,7 @@ from patchimp._models.adapters.base import Workload
 from patchimp._models.route import Argument, Block, Predictions, Tick
 from patchimp._models.shortcuts.forest.trees import Forest, pack
 
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 8 << 20
 
 
 class ForestRoute:
