@@ -75,7 +75,7 @@ class KerasAdapter(Adapter):
             inputs = tensors[0] if len(tensors) == 1 else list(tensors)
         return self.predictor(inputs, **{"training": False} | self.options)
 
-    def weights_digest(self) -> str:
+    def weights_digest(self) -> str | None:
         return digest(keras.ops.convert_to_numpy(weight) for weight in self.predictor.weights)
 
     def shortcut(self, workload: Workload) -> Route | None:

@@ -99,9 +99,9 @@ def map_arrays(function: Callable[..., Any], *outputs: Any) -> Any:
     return function(*outputs)
 
 
-def digest(arrays: Iterable[np.ndarray]) -> str:
+def digest(arrays: Iterable[np.ndarray]) -> str | None:
     hashed = hashlib.sha256()
     for array in arrays:
         hashed.update(str(array.shape).encode())
         hashed.update(array.tobytes())
-    return hashed.hexdigest()
+    return None if hashed.digest() == hashlib.sha256().digest() else hashed.hexdigest()

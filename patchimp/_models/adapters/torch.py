@@ -64,7 +64,7 @@ class TorchAdapter(Adapter):
 
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)
-        with self.module() as module, full_precision(self.device), torch.no_grad():
+        with full_precision(self.device), self.module() as module, torch.no_grad():
 
             def predict(*batch: np.ndarray) -> Any:
                 output = module(*map(self.tensor, batch), **self.predict_kwargs)
@@ -98,7 +98,7 @@ class TorchAdapter(Adapter):
         yield module
         self._idle.append(module)
 
-    def weights_digest(self) -> str:
+    def weights_digest(self) -> str | None:
         return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
 
     def shortcut(self, workload: Workload) -> Route | None:
@@ -141,7 +141,7 @@ def _as_module(predictor: Any) -> tuple[torch.nn.Module, list[Declared] | None]:
 def _unguarded(exported: torch.fx.GraphModule) -> torch.nn.Module:
     """An exported graph without the checks on its inputs, which cannot be pickled."""
     graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(exported.graph, {}))
+    graph.output(exported._out_spec.unflatten(list(graph.graph_copy(exported.graph, {}))))
     for node in graph.nodes:
         node.meta, node.type = {}, None
         if str(node.target) in ("_guards_fn", "aten._assert_tensor_metadata.default"):

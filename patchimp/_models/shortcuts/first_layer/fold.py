@@ -60,5 +60,5 @@ def _summed(point: Linear, layer: Linear) -> Linear | None:
     if -1 in taps:
         return None
     weight = layer.weight.copy()
-    weight[:, :, *taps] += point.weight.reshape(weight.shape[:2])
+    np.moveaxis(weight, (0, 1), (-2, -1))[tuple(taps)] += point.weight.reshape(weight.shape[:2])
     return replace(layer, weight=weight, bias=layer.bias + point.bias)

@@ -71,6 +71,11 @@ class Graph:
     def uses(self) -> Counter[str]:
         return Counter([*self.outputs, *(name for step in self.steps for name in step.inputs)])
 
+    def check_rows_stay_apart(self) -> None:
+        """For a network saved at one batch size: `x.max()` on a batch of one meant that row's."""
+        if any(name not in self.shapes for step in self.steps for name in step.outputs):
+            raise Unsupported("its batch size is fixed")
+
     def transposed(self, name: str, axes: tuple[int, ...], result: str) -> Step:
         """A new step, with the shape of its result put on record."""
         self.shapes[result] = tuple(self.shapes[name][axis - 1] for axis in axes[1:])
@@ -115,7 +120,9 @@ def chain(
     return run
 
 
-def batch_norm(axis: int, mean: Any, variance: Any, gain: Any, offset: Any, eps: float) -> Affine:
+def batch_norm(axis: int, weights: Sequence[Any], eps: float) -> Affine:
+    """From its mean, variance, gain and offset, of which the last two may be None."""
+    mean, variance, gain, offset = weights
     scale = (1 if gain is None else gain) / np.sqrt(np.asarray(variance, float) + eps)
     return Affine(axis, scale, (0 if offset is None else offset) - mean * scale)
 

@@ -22,18 +22,18 @@ from patchimp._models.shortcuts.first_layer.names import names
 
 # By the names of Keras's own layers and operations. The user's subclasses are none of these.
 _ELEMENTWISE = names("""
-    Abs Absolute Add Average Cast Clip Cos Divide Dropout ELU Equal Exp GaussianDropout GaussianNoise
-    Greater Identity Isfinite Isnan LeakyReLU Less Log Log1p Maximum Minimum Multiply NanToNum Negative
-    Normalization Power PReLU ReLU Relu Rescaling Sigmoid Silu Sin SpatialDropout1D SpatialDropout2D
-    Sqrt Square Subtract Tanh TrueDivide Where
+    Abs Absolute Add Average Cast Clip Cos Divide Dropout ELU Equal Exp GaussianDropout
+    GaussianNoise Greater Identity Isfinite Isnan LeakyReLU Less Log Log1p Maximum Minimum
+    Multiply NanToNum Negative Normalization Power PReLU ReLU Relu Rescaling Sigmoid Silu Sin
+    SpatialDropout1D SpatialDropout2D Sqrt Square Subtract Tanh TrueDivide Where
 """)
 _ELEMENTWISE_ACTIVATIONS = names("""
-    celu elu exponential gelu hard_sigmoid hard_silu leaky_relu linear mish relu relu6 selu sigmoid
-    silu softplus softsign tanh
+    celu elu exponential gelu hard_sigmoid hard_silu leaky_relu linear mish relu relu6 selu
+    sigmoid silu softplus softsign tanh
 """)
 _MOVING = names("""
-    Concatenate Cropping1D Cropping2D Cropping3D ExpandDims Flatten Flip GetItem Moveaxis
-    Pad Permute Reshape Split Squeeze Stack Swapaxes Take Transpose ZeroPadding1D ZeroPadding2D
+    Concatenate Cropping1D Cropping2D Cropping3D ExpandDims Flatten Flip GetItem Moveaxis Pad
+    Permute Reshape Split Squeeze Stack Swapaxes Take Transpose ZeroPadding1D ZeroPadding2D
     ZeroPadding3D
 """)
 _POOLING = names("""
@@ -137,7 +137,7 @@ class Translation:
                 operation.gamma,
                 operation.beta,
             )
-            affine = batch_norm(axes[operation.axis], *map(_numpy, weights), operation.epsilon)
+            affine = batch_norm(axes[operation.axis], [*map(_numpy, weights)], operation.epsilon)
             return Native(call, mixes=(), affine=affine)
         if kind in _LAYERS and inputs[0] in self.graph.floats and not operation.quantization_mode:
             return _linear(operation, [shape[axis - 1] for axis in spatial], last)

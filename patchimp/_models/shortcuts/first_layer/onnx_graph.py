@@ -22,8 +22,8 @@ from patchimp._models.shortcuts.first_layer.names import names
 _ELEMENTWISE = names("""
     Abs Add And Atan Cast CastLike Ceil Celu Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
     GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
-    Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus
-    Softsign Sqrt Sub Sum Swish Tan Tanh Where Xor
+    Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin
+    Softplus Softsign Sqrt Sub Sum Swish Tan Tanh Where Xor
 """)
 _RESHAPING = names("Flatten Reshape Squeeze Unsqueeze")
 _MOVING = _RESHAPING | names(
@@ -33,8 +33,9 @@ _POOLING = names("AveragePool GlobalAveragePool GlobalMaxPool InstanceNormalizat
 _REDUCING = names("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
 _OTHERS = names("""
     ArgMax ArgMin Attention BatchNormalization Constant ConstantOfShape Conv ConvTranspose CumSum
-    Dropout Einsum GatherElements GatherND Gemm GroupNormalization GRU LayerNormalization LogSoftmax
-    LpNormalization LSTM MatMul Range Resize RNN ScatterND Shape Size Softmax TopK Trilu
+    Dropout Einsum GatherElements GatherND Gemm GroupNormalization GRU LayerNormalization
+    LogSoftmax LpNormalization LSTM MatMul Range Resize RNN ScatterND Shape Size Softmax TopK
+    Trilu
 """)
 _ALLOWED = _ELEMENTWISE | _MOVING | _POOLING | _REDUCING | _OTHERS
 
@@ -116,7 +117,7 @@ class Translation:
         if kind == "BatchNormalization" and not options.get("training_mode"):
             gain, offset, mean, variance = operands[:4]
             eps = options.get("epsilon", 1e-5)
-            return Native(call, mixes=(), affine=batch_norm(1, mean, variance, gain, offset, eps))
+            return Native(call, mixes=(), affine=batch_norm(1, [mean, variance, gain, offset], eps))
         if inputs[0] not in self.graph.floats or kind not in ("Conv", "Gemm", "MatMul"):
             return None
         return (_convolution if kind == "Conv" else _dense)(call, shape, options, *operands[:2])
@@ -147,6 +148,26 @@ def _dense(
     weight = options.get("alpha", 1) * (weight if options.get("transB") else weight.T)
     bias = 0 if bias is None else options.get("beta", 1) * bias.ravel()
     return Linear(weight, np.zeros(len(weight), np.float32) + bias)
+
+
+def free_batch_size(model: Any, rows: int) -> None:
+    """Let a model that was exported for so many rows take any number, as far as reshapes go."""
+    graph = model.graph
+    del graph.value_info[:]
+    tensors = {each.name: each for each in graph.initializer}
+    for value in graph.input:
+        if value.name not in tensors:
+            value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            tensors[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Reshape" and node.input[1] in tensors:
+            shape = onnx.numpy_helper.to_array(tensors[node.input[1]]).tolist()
+            if shape[:1] == [rows]:
+                node.input[1] = f"{node.output[0]}:free"
+                copying_rows = np.array([0, *shape[1:]], np.int64)
+                graph.initializer.append(onnx.numpy_helper.from_array(copying_rows, node.input[1]))
+                del node.attribute[:]
 
 
 def _from_data(nodes: Sequence[Any], inputs: set[str]) -> set[str]:

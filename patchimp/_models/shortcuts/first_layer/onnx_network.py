@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from patchimp._models.adapters.onnx import OnnxAdapter, open_session
+from patchimp._models.adapters.tensors import fixed_rows
 from patchimp._models.route import Argument, Block
 from patchimp._models.shortcuts.first_layer.fold import fold
 from patchimp._models.shortcuts.first_layer.graph import (
@@ -19,7 +20,7 @@ from patchimp._models.shortcuts.first_layer.graph import (
     Unsupported,
 )
 from patchimp._models.shortcuts.first_layer.network import Network, trial_batches
-from patchimp._models.shortcuts.first_layer.onnx_graph import Node, Translation
+from patchimp._models.shortcuts.first_layer.onnx_graph import Node, Translation, free_batch_size
 
 
 class OnnxNetwork(Network):
@@ -35,8 +36,12 @@ class OnnxNetwork(Network):
         }
         inputs = [each.name for each in adapter.declared]
         feeds = [dict(zip(inputs, self.load(each), strict=True)) for each in trial_batches(sample)]
+        if rows := fixed_rows(adapter.declared):
+            free_batch_size(model, rows)
         translation = Translation(model, adapter.outputs, feeds)
         self.graph, self._dtypes = translation.graph, translation.dtypes
+        if rows:
+            self.graph.check_rows_stay_apart()
         fold(self.graph)
 
     def load(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:

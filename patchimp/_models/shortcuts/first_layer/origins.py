@@ -70,7 +70,7 @@ class Origins:
     def _moved(self, step: Step) -> list[np.ndarray]:
         """Run the step on the origins themselves, and on a row of zeros to cancel constants."""
         origins = {name: self.head[name] for name in step.inputs}
-        rows = {name: np.float32([each, np.zeros_like(each)]) for name, each in origins.items()}
+        rows = {name: np.array([each, 0 * each], np.float32) for name, each in origins.items()}
         results = self._network.run_once(step, rows)
         moved = [np.where(blank == 0, each, CONSTANT) for each, blank in results]
         valid = self._count < 2**24 and not any(

@@ -178,10 +178,9 @@ class Translation:
         if name == "instance_norm":
             return Native(replay, mixes=tuple(axes[2:]))
         if name == "batch_norm":
-            keys = ("running_mean", "running_var", "weight", "bias", "eps")
-            return Native(
-                replay, mixes=(), affine=batch_norm(1, *(to_numpy(arguments[k]) for k in keys))
-            )
+            keys = ("running_mean", "running_var", "weight", "bias")
+            affine = batch_norm(1, [to_numpy(arguments[key]) for key in keys], arguments["eps"])
+            return Native(replay, mixes=(), affine=affine)
         if inputs[0] not in self.graph.floats:
             return None
         return (

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from patchimp._models.adapters.tensors import fixed_rows, map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
@@ -31,8 +32,6 @@ from patchimp._models.shortcuts.first_layer.torch_tuning import (
     overwriting,
 )
 
-Tensor = torch.Tensor
-
 
 class TorchNetwork(Network):
     xp = torch
@@ -54,12 +53,14 @@ class TorchNetwork(Network):
         with self.running():
             translation = Translation(small, large)
         self.graph, self._output = translation.graph, translation.output
+        if fixed_rows(self._adapter.declared or []):
+            self.graph.check_rows_stay_apart()
         fold(self.graph)
         flatten_channels_last(self.graph)
 
     def _record(self, inputs: list[Tensor]) -> Recording:
         adapter = self._adapter
-        with adapter.module() as module, full_precision(adapter.device):
+        with full_precision(adapter.device), adapter.module() as module:
             scripts = (
                 part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)
             )

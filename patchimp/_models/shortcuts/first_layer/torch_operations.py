@@ -9,13 +9,14 @@ from patchimp._models.shortcuts.first_layer.names import names
 # Each output element comes from the same place in the (broadcast) inputs.
 ELEMENTWISE = names("""
     abs acos add addcdiv addcmul asin asinh atan atan2 bitwise_and bitwise_not bitwise_or
-    bitwise_xor ceil celu clamp clamp_max clamp_min clip copy cos cosh deg2rad div divide elu eq erf
-    exp expm1 fill floor floor_divide fmod ge gelu gt hardshrink hardsigmoid hardswish hardtanh hypot
-    isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_sigmoid logical_and logical_not
-    logical_or logit lt masked_fill maximum minimum mish mul multiply nan_to_num ne neg pow prelu
-    rad2deg reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid sign silu sin sinh softplus
-    softshrink sqrt square sub subtract tan tanh threshold to _to_copy true_divide trunc type_as where
-    __and__ __or__ __xor__ empty_like full_like ones_like zeros_like zero
+    bitwise_xor ceil celu clamp clamp_max clamp_min clip copy cos cosh deg2rad div divide elu eq
+    erf exp expm1 fill floor floor_divide fmod ge gelu gt hardshrink hardsigmoid hardswish
+    hardtanh hypot isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_sigmoid
+    logical_and logical_not logical_or logit lt masked_fill maximum minimum mish mul multiply
+    nan_to_num ne neg pow prelu rad2deg reciprocal relu relu6 remainder round rsqrt rsub selu
+    sigmoid sign silu sin sinh softplus softshrink sqrt square sub subtract tan tanh threshold to
+    _to_copy true_divide trunc type_as where __and__ __or__ __xor__ empty_like full_like ones_like
+    zeros_like zero
 """)
 
 RESHAPING = names("""
@@ -26,9 +27,9 @@ RESHAPING = names("""
 CUTTING = names("chunk narrow select slice split split_with_sizes unbind")
 
 MOVING = RESHAPING | CUTTING | names("""
-    cat concat concatenate constant_pad_nd expand flip im2col index index_select movedim pad permute
-    pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat replication_pad1d
-    replication_pad2d roll rot90 stack swapaxes swapdims t transpose unfold
+    cat concat concatenate constant_pad_nd expand flip im2col index index_select movedim pad
+    permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat
+    replication_pad1d replication_pad2d roll rot90 stack swapaxes swapdims t transpose unfold
 """)  # fmt: skip
 
 # Over the axes in their argument `dim`.
@@ -54,10 +55,10 @@ _OTHERS = names("""
     _log_softmax _native_multi_head_attention _softmax _transformer_encoder_layer_fwd _weight_norm
     addmm all any arange argmax argmin baddbmm batch_norm bilinear bmm conv_transpose1d
     conv_transpose2d cosine_similarity cumsum diff dot einsum embedding empty expand_as eye full
-    gather glu group_norm gru gru_cell instance_norm layer_norm linalg_norm linalg_vector_norm linear
-    linspace log_softmax lstm lstm_cell matmul meshgrid mm mv new_empty new_full new_ones new_zeros
-    norm norm_except_dim ones rms_norm rnn_relu rnn_tanh scalar_tensor scaled_dot_product_attention
-    softmax sort std_mean tensordot topk tril triu var_mean zeros
+    gather glu group_norm gru gru_cell instance_norm layer_norm linalg_norm linalg_vector_norm
+    linear linspace log_softmax lstm lstm_cell matmul meshgrid mm mv new_empty new_full new_ones
+    new_zeros norm norm_except_dim ones rms_norm rnn_relu rnn_tanh scalar_tensor
+    scaled_dot_product_attention softmax sort std_mean tensordot topk tril triu var_mean zeros
 """)
 
 ALLOWED = ELEMENTWISE | MOVING | REDUCING | POOLING | CONVOLUTIONS | UNCHANGING | _OTHERS
@@ -65,7 +66,7 @@ ALLOWED = ELEMENTWISE | MOVING | REDUCING | POOLING | CONVOLUTIONS | UNCHANGING 
 # What Python may learn of a value that depends on the data. Anything more, and the recording
 # could hold just one side of a branch.
 HARMLESS_QUESTIONS = names("""
-    __hash__ __len__ __setitem__ device dim dtype get_device grad_fn is_complex is_contiguous is_cpu
-    is_cuda is_floating_point is_leaf is_meta is_nested is_quantized is_sparse layout ndim ndimension
-    nelement numel requires_grad shape size type
+    __hash__ __len__ __setitem__ device dim dtype get_device grad_fn is_complex is_contiguous
+    is_cpu is_cuda is_floating_point is_leaf is_meta is_nested is_quantized is_sparse layout ndim
+    ndimension nelement numel requires_grad shape size type
 """)

@@ -148,6 +148,8 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if isinstance(function, torch._ops.OpOverload):  # the recorder sees these itself
+            return result
         name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
         if name in known.HARMLESS_QUESTIONS or not self._recorder.from_data([args, kwargs]):

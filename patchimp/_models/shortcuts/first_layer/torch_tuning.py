@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,6 +45,7 @@ def _convolution(
 ) -> Function:
     padding = [min(pair) for pair in layer.padding]
     uneven = [side - min(pair) for pair in reversed(layer.padding) for side in pair]
+    options: tuple[Any, ...]
     if packed:
         geometry = (padding, layer.stride, layer.dilation, 1)
         weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, [32, *shape])
@@ -55,7 +57,7 @@ def _convolution(
         if weight.ndim == 4:
             weight = weight.contiguous(memory_format=torch.channels_last)
         convolve = getattr(functional, f"conv{len(layer.kernel)}d")
-        options = (layer.stride, padding, layer.dilation)  # type: ignore[assignment]
+        options = (layer.stride, padding, layer.dilation)
 
     def run(rows: int, tensor: Tensor) -> list[Tensor]:
         tensor = functional.pad(tensor, uneven) if any(uneven) else tensor
@@ -68,7 +70,8 @@ def _convolution(
 
 def flatten_channels_last(graph: Graph) -> None:
     """Reorder a dense layer's weights, so that flattening a convolution's result copies nothing."""
-    uses, convolved = graph.uses(), set()
+    uses = graph.uses()
+    convolved: set[str] = set()
     flattened: dict[str, Step] = {}
     steps: dict[tuple[str, ...], list[Step]] = {}
     for step in graph.steps:
@@ -90,8 +93,8 @@ def flatten_channels_last(graph: Graph) -> None:
                 graph.transposed(image, to_channels_last(4), last),
                 flatten._replace(inputs=(last,)),
             ]
-            weight = operation.weight.reshape(len(operation.weight), graph.shapes[image][0], -1)
-            weight = weight.swapaxes(1, 2).reshape(operation.weight.shape)
+            planes = operation.weight.reshape(len(operation.weight), graph.shapes[image][0], -1)
+            weight = planes.swapaxes(1, 2).reshape(operation.weight.shape)
             steps[step.outputs] = [step._replace(operation=replace(operation, weight=weight))]
     graph.steps = [step for each in steps.values() for step in each]
 
@@ -105,7 +108,7 @@ def overwriting(
     twins: dict[tuple[str, ...], Function] = {}
     for step in steps:
         uses.subtract(step.inputs)
-        replay = getattr(step.operation, "call", None)
+        replay: Any = getattr(step.operation, "call", None)
         name = replay.call.name if isinstance(replay, Replay) else None
         if name in _OVERWRITING:
             target, result = replay.call.arguments["self"], step.outputs[0]
