@@ -148,8 +148,9 @@ def _pairs(
         )
     if donors.min() < 0:
         raise PatchimpError(
-            "No valid interval is known where `donors` names points that were not scored. "
-            "Take the donors from the scored rows, or leave out `ci`."
+            "No valid interval is known where donors are not among the result's points. Either "
+            "points were dropped from it (choose them with `rows` in the run instead), or "
+            "`donors` named points that were not scored."
         )
     return pairs
 

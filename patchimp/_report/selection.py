@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
@@ -31,7 +32,7 @@ def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Data
     if not isinstance(metric, str) or metric not in metrics:
         raise unknown("metric", metric, metrics)
     result = result.isel(metric=metrics.index(metric))
-    if "target" not in result["importance"].coords:
+    if "target" not in result.coords:
         targets = [str(name) for name in json.loads(result.attrs["targets"])]
     else:
         targets = names(result, "target")
@@ -88,11 +89,12 @@ def _checked(result: Any) -> xr.Dataset:
         if dimension not in result.dims:
             along = [name for name in variables if name in result.variables]
             result = result.assign(result[along].expand_dims(dimension))
-    # Together, so that a lazy result runs its models once.
-    return result.assign(result[["importance", "baseline"]].reset_coords(drop=True).compute())
+    if result.variables["importance"].chunks:  # together, so that a lazy run's models run once
+        return result.assign(result[["importance", "baseline"]].reset_coords(drop=True).compute())
+    return result
 
 
 def _with_scored_models(result: xr.Dataset) -> xr.Dataset:
     """Without the models none of whose rows has this target."""
-    scored = result["baseline"].notnull().values
+    scored = ~np.isnan(result.variables["baseline"].values)
     return result.isel(model=scored) if scored.any() and not scored.all() else result

@@ -55,11 +55,10 @@ def summary(
     >>> table = pd.DataFrame(np.random.default_rng(0).random((200, 2)), columns=["clay", "noise"])
     >>> table["carbon"] = 3 * table["clay"]
     >>> result = pi.permutation_importance(lambda t: 3 * t["clay"], table, target="carbon")
-    >>> pi.summary(result, ci=0.95)[["ranking", "importance", "ci_low", "ci_high"]].round(1)
-             ranking  importance  ci_low  ci_high
-    feature
-    clay           1         1.0     0.9      1.1
-    noise          2         0.0     0.0      0.0
+    >>> pi.summary(result, ci=0.95)[["importance", "ci_low", "ci_high"]].round(1).reset_index()
+      feature  importance  ci_low  ci_high
+    0    clay         1.0     0.9      1.1
+    1   noise         0.0     0.0      0.0
     """
     check_interval(ci, clusters)
     narrowed = by_target(result, metric, target)
@@ -98,12 +97,11 @@ def compare(
     ...     "first": pi.permutation_importance(model, table, target="y", seed=1),
     ...     "second": pi.permutation_importance(model, table, target="y", seed=2),
     ... }
-    >>> pi.compare(runs)[["ranking_first", "ranking_second", "rank_agreement_second"]]
-             ranking_first  ranking_second  rank_agreement_second
-    feature
-    a                    1               1                    1.0
-    b                    2               2                    1.0
-    c                    3               3                    1.0
+    >>> pi.compare(runs).reset_index().drop(columns=["first", "second"])
+      feature  ranking_first  ranking_second  rank_agreement_second
+    0       a              1               1                    1.0
+    1       b              2               2                    1.0
+    2       c              3               3                    1.0
     """
     results = named_results(results)
     metric = shared_metric(results, metric)

@@ -1,0 +1,197 @@
+"""How often do 95% intervals cover the importance in the population?
+
+    python -m benchmarks.coverage [--samples 1000] [--cases WORD ...]
+
+Each case fixes a model, draws many test sets, and runs `importance` and `summary` on each. The
+population's importance comes from a million fresh points, each with an independent donor.
+"""
+
+import argparse
+import warnings
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, ndtr, softmax
+
+import patchimp as pi
+from benchmarks.timing import print_header, print_row
+from patchimp._metrics import Scale, Scorer, built_in_metrics
+
+FEATURES = ["strong", "weak", "spurious"]  # the model uses the last, and the truth does not
+REGIONS = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    target: str = "continuous"  # or skewed, binary, rare or multiclass
+    linear: bool = True
+    points: int = 300
+    clusters: int | None = None
+    weighted: bool = False
+    seeds: int = 1
+    folds: int = 1
+    draws: int = 5
+    fill: str = "permute"
+    within: str | None = None
+
+    @property
+    def kind(self):
+        return {"skewed": "continuous", "rare": "binary"}.get(self.target, self.target)
+
+    @property
+    def transform(self):
+        return "log" if self.target == "skewed" else None
+
+    @property
+    def metrics(self):
+        metrics = built_in_metrics(self.kind)
+        return [metric for metric in metrics if self.transform or not metric.in_model_space]
+
+
+def all_cases():
+    cases = {}
+    for name, linear in (("linear", True), ("non-linear", False)):
+        cases[f"independent, {name}"] = Case(linear=linear)
+        cases[f"35 clusters, {name}"] = Case(linear=linear, clusters=35)
+    clustered = Case(clusters=35, linear=False)
+    cases |= {
+        "weights": replace(clustered, weighted=True),
+        "3 seeds": replace(clustered, seeds=3),
+        "5 folds": replace(clustered, folds=5),
+        "mean fill": replace(clustered, fill="mean", draws=1),
+        "within 4 regions": replace(clustered, within="region"),
+        "1 draw": replace(clustered, draws=1),
+        "10 clusters": replace(clustered, clusters=10),
+        "70 independent points": Case(linear=False, points=70),
+    }
+    both = {
+        f"{name}; {target}": replace(case, target=target)
+        for target in ("continuous", "binary")
+        for name, case in cases.items()
+    }
+    return both | {
+        f"{design}; {target}": Case(target, linear=False, clusters=clusters)
+        for target in ("skewed", "rare", "multiclass")
+        for design, clusters in (("independent", None), ("35 clusters", 35))
+    }
+
+
+def signal(case, table, slopes):
+    strong, weak, spurious = (np.asarray(table[name]) for name in FEATURES)
+    if not case.linear:
+        strong, weak = 1.3 * np.sin(1.5 * strong) + 0.4 * strong * np.tanh(weak), np.abs(weak) - 0.8
+    return slopes[0] * strong + slopes[1] * weak + slopes[2] * spurious
+
+
+def response(case, value):
+    """A model's output for a signal: a value, a logarithm or probabilities."""
+    if case.kind == "continuous":
+        return value
+    if case.kind == "binary":
+        return expit(1.5 * value - 3 * (case.target == "rare"))
+    return softmax(1.5 * np.outer(value, [-1, 0, 1]), axis=1)
+
+
+def draw_points(case, rng):
+    """In clusters of uneven size, half of each feature's and the error's variance is shared."""
+    size = case.points
+    cluster = rng.integers(case.clusters, size=size) if case.clusters else np.arange(size)
+    own, shared = rng.normal(size=(2, 4, size))
+    strong, other, spurious, error = (own + shared[:, cluster]) / np.sqrt(2)
+    region = cluster % REGIONS
+    if case.within:
+        strong = 0.8 * strong + 0.5 * (region - 1.5)
+    table = {"strong": strong, "weak": 0.4 * strong + 0.9 * other, "spurious": spurious}
+    truth = signal(case, table, (1, 0.5, 0))
+    if case.kind == "continuous":
+        observed = truth + 0.7 * error
+        observed = np.exp(observed) if case.transform else observed
+    else:
+        chances = response(case, truth).reshape(size, -1)
+        if case.kind == "binary":
+            observed = ndtr(error) < chances[:, 0]
+        else:
+            observed = (ndtr(error)[:, None] > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+    weight = rng.lognormal(0, 0.5, size) * (1 + (strong > 0)) if case.weighted else np.ones(size)
+    extras = {"cluster": cluster, "region": region, "fold": cluster % case.folds, "weight": weight}
+    return pd.DataFrame({**table, "observed": observed, **extras})
+
+
+def predictors(case):
+    """Fixed models with somewhat wrong slopes, which differ between seeds and folds."""
+    count = case.seeds * case.folds
+    slopes = np.random.default_rng(0).normal((0.9, 0.55, 0.2), 0.1 * (count > 1), (count, 3))
+    return [lambda table, own=own: response(case, signal(case, table, own)) for own in slopes]
+
+
+def population_importance(case, size=1_000_000):
+    """Shaped (metric, feature)."""
+    points = draw_points(replace(case, clusters=None, points=size), np.random.default_rng(1))
+    observed, weights = points[["observed"]].to_numpy(float), points["weight"].to_numpy()
+    score = Scorer(case.kind, case.metrics, observed, weights, Scale(case.transform))
+    donors = np.roll(np.arange(size), REGIONS)  # independent points, which take turns by region
+    lost = []
+    for predict in predictors(case):
+        tables = [
+            points.assign(**{name: 0.0 if case.fill == "mean" else points[name].to_numpy()[donors]})
+            for name in FEATURES
+        ]
+        skill = np.hstack([score(predict(table).reshape(size, -1)) for table in [points, *tables]])
+        lost.append([m.lost(row[0], row[1:]) for m, row in zip(case.metrics, skill, strict=True)])
+    return np.mean(lost, axis=0)
+
+
+def run(case, points, seed):
+    inputs = pi.Inputs(FEATURES, layout="table", fill=dict.fromkeys(FEATURES, 0.0))
+    models = [
+        pi.Model(
+            predict,
+            inputs,
+            transform=case.transform,
+            classes=[0, 1, 2] if case.kind == "multiclass" else None,
+            rows={"fold": number % case.folds},
+        )
+        for number, predict in enumerate(predictors(case))
+    ]
+    method = pi.Permutation(draws=case.draws, within=case.within, fill=case.fill, seed=seed)
+    return pi.importance(models, points, method, target="observed", weights="weight")
+
+
+def coverage(case, samples, truth, metrics=None):
+    """The share of intervals that cover the truth, by metric and feature. Refusals are misses."""
+    truth = pd.DataFrame(truth, [metric.name for metric in case.metrics], FEATURES)
+    truth = truth.loc[metrics or truth.index]
+    hits = np.zeros(truth.shape)
+    rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
+    for seed in range(samples):
+        with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
+            result = run(case, draw_points(case, rng), seed)
+            for hit, (metric, true) in zip(hits, truth.iterrows(), strict=True):
+                try:
+                    table = pi.summary(result, metric=metric, ci=0.95, clusters="cluster")
+                except pi.PatchimpError as error:
+                    if "No interval is possible" not in str(error):
+                        raise
+                    continue
+                low, high = table.loc[FEATURES, ["ci_low", "ci_high"]].to_numpy().T
+                hit += (low <= true.to_numpy()) & (true.to_numpy() <= high)
+    return pd.DataFrame(hits / samples, truth.index, FEATURES)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--samples", type=int, default=1000)
+    parser.add_argument("--cases", nargs="+", default=[""], help="words in the cases' names")
+    arguments = parser.parse_args()
+    print_header("case", f"coverage (%) of {', '.join(FEATURES)}")
+    for name, case in all_cases().items():
+        if any(word in name for word in arguments.cases):
+            shares = 100 * coverage(case, arguments.samples, population_importance(case))
+            cells = (f"{m} " + " ".join(map("{:.1f}".format, row)) for m, row in shares.iterrows())
+            print_row(name, "; ".join(cells))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""How long do intervals take on a large, reloaded result?
+
+    python -m benchmarks.intervals [--features 174] [--models 10] [--points 4000]
+
+The time is that of opening the saved result and calling `summary`, with no model or store.
+"""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import patchimp as pi
+from benchmarks.timing import print_header, print_row, timed
+
+DRAWS = 5
+
+
+def save_result(path, binary, features, models, points):
+    rng = np.random.default_rng(0)
+    names = [f"layer_{number}" for number in range(features)]
+    table = pd.DataFrame(rng.normal(size=(points, features)).astype(np.float32), columns=names)
+    slopes = rng.normal(size=features) / np.sqrt(features)
+    observed = table.to_numpy() @ slopes + rng.normal(0, 0.5, points)
+    table = table.assign(observed=observed > 0 if binary else observed)
+    store = pi.from_table(table, target="observed", x=rng.random(points), y=rng.random(points))
+
+    def predict(rows, own):
+        signal = rows.to_numpy() @ own
+        return expit(3 * signal) if binary else signal
+
+    seeds = (slopes * rng.normal(1, 0.1, (models, features))).astype(np.float32)
+    predictors = [partial(predict, own=own) for own in seeds]
+    pi.permutation_importance(predictors, store, draws=DRAWS, out=path)
+
+
+def intervals(path, metric, clusters):
+    return pi.summary(pi.open_result(path), metric=metric, ci=0.95, clusters=clusters)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, default in (("features", 174), ("models", 10), ("points", 4000)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    sizes = vars(parser.parse_args())
+    print_header("features × draws × models × points", "metric", "clusters", "seconds")
+    shape = f"{sizes['features']} × {DRAWS} × {sizes['models']} × {sizes['points']:,}"
+    for binary, metrics in ((False, ["rmse", "ccc"]), (True, ["auc"])):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "result.zarr"
+            save_result(path, binary, **sizes)
+            for metric in metrics:
+                for name, clusters in (("points", None), ("100 blocks", 0.1)):
+                    seconds, table = timed(partial(intervals, path, metric, clusters))
+                    assert (table["ci_low"] < table["ci_high"]).all()
+                    print_row(shape, metric, name, f"{seconds:.1f}")
+
+
+if __name__ == "__main__":
+    main()

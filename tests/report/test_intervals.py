@@ -1,0 +1,187 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import patchimp as pi
+from benchmarks import coverage
+from patchimp._metrics import built_in_metrics
+from patchimp._report import predictions
+from tests.report.conftest import binary, linear, make_table, three_classes
+
+
+def margin(result, feature="slope", ci=0.95, **options):
+    row = pi.summary(result, ci=ci, **options).loc[feature]
+    assert row["importance"] - row["ci_low"] == pytest.approx(row["ci_high"] - row["importance"])
+    return row["ci_high"] - row["importance"]
+
+
+def naive_margin(result, metric, to_units):
+    """The method of docs/intervals.md, scoring afresh after every deletion."""
+    site = result["site"].to_series()
+    pairs = result["donor"].to_series().reset_index().query("donor >= 0")
+    pairs = pairs.assign(own=site[pairs["point"]].values, other=site[pairs["donor"]].values)
+    at = {name: pairs[name].to_xarray() for name in ("model", "draw", "point")}
+    observed, weights = (result[n].sel(point=at["point"]).values for n in ("observed", "weight"))
+    before = result["baseline_prediction"].sel(model=at["model"], point=at["point"]).values
+    predicted = to_units(np.stack([before, result["prediction"].sel(feature="slope", **at).values]))
+    of_model = [(pairs["model"] == name).to_numpy() for name in result["model"].values]
+
+    def importance(dropped):
+        kept = [own & ~np.asarray(dropped) for own in of_model]
+        skills = [metric.kernel(observed[k], predicted[:, k], weights[k]) for k in kept]
+        return np.mean([metric.lost(*skill) for skill in skills])
+
+    theta = np.array([importance((pairs.own == s) | (pairs.other == s)) for s in site.unique()])
+    key = pairs.groupby(["draw", "point"]).ngroup().to_numpy()
+    single = np.array([importance(key == k) for k in np.unique(key[pairs.own != pairs.other])])
+    count = len(theta)
+    variance, twice = (count - 1) * theta.var(), len(single) * single.var()
+    degrees = min(count - 1, 2 / (2 / (count - 1) + stats.kurtosis(theta) / count))
+    return stats.t.ppf(0.975, degrees) * np.sqrt(max(variance - twice, variance / 2))
+
+
+@pytest.mark.parametrize(
+    ("target", "models", "to_units"),
+    [
+        ("carbon", [linear(s, transform="log", clip=(0, 6)) for s in (0.8, 1)], "exp"),
+        ("carbon", [linear(transform="log", clip=(0, 6), rows={"fold": f}) for f in (0, 1)], "exp"),
+        ("present", [binary(0.8), binary(1.1)], None),
+        ("soil", [three_classes()], None),
+    ],
+    ids=["seeds", "folds", "binary", "multiclass"],
+)
+def test_intervals_match_a_naive_jackknife(store, target, models, to_units):
+    result = pi.permutation_importance(models, store, target=target, draws=2, weights="area")
+    convert = (lambda raw: np.exp(raw).clip(0, 6)) if to_units else (lambda raw: raw)
+    for metric in built_in_metrics(result.attrs["target_kind"])[:4]:
+        with np.errstate(all="raise"), pytest.MonkeyPatch.context() as patch:
+            patch.setattr("patchimp._report.clusters._ENOUGH_CLUSTERS", 5)
+            found = margin(result, metric=metric.name, clusters="site")
+        assert found == pytest.approx(naive_margin(result, metric, convert), rel=2e-3)
+
+
+def test_a_mean_fill_and_a_mean_loss_give_the_paired_t_interval():
+    size = 50
+    table = make_table(size).assign(slope=np.linspace(-1, 1, size), ph=lambda t: t.clay + t.slope)
+    result = pi.permutation_importance(linear(), table, target="ph", fill="mean", metric="mae")
+    low, high = stats.ttest_1samp(0.5 * table["slope"].abs(), 0).confidence_interval(0.9)
+    assert margin(result, ci=0.9) == pytest.approx((high - low) / 2, rel=1e-5)
+
+
+def test_an_unused_feature_has_an_interval_of_exactly_zero(result):
+    assert list(pi.summary(result, ci=0.95).loc["noise", ["ci_low", "ci_high"]]) == [0, 0]
+
+
+def test_copies_of_a_model_do_not_narrow_the_interval(store):
+    one, three = (pi.importance([linear()] * copies, store) for copies in (1, 3))
+    assert margin(three) == pytest.approx(margin(one))
+
+
+def test_rows_at_one_location_are_one_cluster_by_default():
+    table = pd.concat([make_table(40)] * 4).assign(place=np.tile(np.arange(40), 4))
+    result = pi.importance(linear(), pi.from_table(table, target="ph", x="east", y="north"))
+    assert margin(result) == pytest.approx(margin(result, clusters="place"))
+    assert margin(result) > 1.5 * margin(result, clusters=np.arange(160))
+
+
+def test_every_form_of_clusters_agrees(store):
+    blocks = (store["x"] // 130) * 100 + store["y"] // 130
+    result = pi.importance(linear(), store.assign(block=blocks), rows={"fold": [1, 2]})
+    scored = blocks.sel(point=result["point"].values)
+    forms = ["block", blocks, blocks[::-1], list(blocks.values), scored, scored.values.astype(str)]
+    assert [margin(result, clusters=form) for form in forms] == pytest.approx(
+        [margin(result, clusters=130)] * len(forms)
+    )
+
+
+@pytest.mark.parametrize("metric", ["rmse", "ccc_transform"])
+def test_a_custom_transform_gives_the_interval_of_the_named_one(store, metric):
+    named, custom = (
+        pi.importance(linear(transform=transform, clip=(0, 6)), store, target="carbon")
+        for transform in ("log", (np.log, np.exp))
+    )
+    assert margin(custom, metric=metric) == pytest.approx(margin(named, metric=metric), rel=1e-3)
+
+
+def test_a_large_cube_is_read_a_few_features_at_a_time(result, monkeypatch):
+    expected, cube, reads = pi.summary(result, ci=0.95), result["prediction"], []
+    monkeypatch.setattr(predictions, "_BYTES_AT_ONCE", cube.nbytes // 3)
+    shapes = [block.base.size for block in predictions.by_feature(result.chunk(feature=1))]
+    assert shapes == [cube.size // 3] * 3
+
+    def counted(block):
+        reads.append(block.size)
+        return block
+
+    lazy = cube.chunk(feature=1).data
+    watched = result.assign(prediction=cube.copy(data=lazy.map_blocks(counted, meta=lazy._meta)))
+    pd.testing.assert_frame_equal(pi.summary(watched, ci=0.95), expected)
+    assert sum(reads) == cube.size
+
+
+@pytest.mark.parametrize(
+    ("clusters", "message"),
+    [
+        (np.arange(120) % 8, "only 8 clusters"),
+        (np.arange(120).clip(max=50), "as good as 3 of equal size"),
+        (np.where(np.arange(120) < 9, np.nan, np.arange(120)), "7 points have no cluster"),
+    ],
+)
+def test_doubtful_clusters_warn(result, clusters, message):
+    with pytest.warns(pi.PatchimpWarning, match=message):
+        assert margin(result, clusters=clusters) > 0
+
+
+def test_a_rare_class_warns_and_one_confined_to_a_cluster_is_refused():
+    table = make_table().assign(rare=lambda t: t["carbon"].rank() > 112)
+    result = pi.importance(binary(), table, target="rare")
+    with pytest.warns(pi.PatchimpWarning, match="presences lie in only 8 clusters"):
+        margin(result)
+    with pytest.raises(pi.PatchimpError, match="only one value or class"):
+        margin(result, clusters=np.where(table["rare"], -1, table.index))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ci": 95}, "between 0 and 1"),
+        ({"ci": True}, "between 0 and 1"),
+        ({"clusters": "site"}, "Add ci=0.95"),
+        ({"ci": 0.95, "clusters": -5}, "positive block size"),
+        ({"ci": 0.95, "clusters": "Site"}, "Did you mean 'site'"),
+        ({"ci": 0.95, "clusters": [1, 2]}, "has 2 labels"),
+        ({"ci": 0.95, "clusters": 5000}, "too few points are left"),
+    ],
+)
+def test_bad_arguments(result, options, message):
+    with pytest.raises(pi.PatchimpError, match=message):
+        pi.summary(result, **options)
+
+
+def test_no_interval_where_none_is_valid(store, result, in_sample):
+    own_metric = pi.permutation_importance(linear(), store, metric=lambda y, p: abs(y - p).max())
+    folds = pi.importance([linear(rows={"fold": fold}) for fold in range(3)], store)
+    for doubtful, clusters, message in [
+        (own_metric, None, "your own metric"),
+        (in_sample, None, "in-sample"),
+        (folds, "fold", "too few points are left"),
+        (result.isel(point=slice(50)), None, "points were dropped"),
+        (result.drop_vars("prediction"), None, "lacks 'prediction'"),
+    ]:
+        with pytest.raises(pi.PatchimpError, match=message):
+            margin(doubtful, clusters=clusters)
+
+
+@pytest.mark.parametrize(
+    ("name", "metrics"),
+    [
+        ("independent, linear; continuous", ["rmse"]),
+        ("35 clusters, non-linear; continuous", ["ccc"]),
+        ("35 clusters, linear; binary", ["auc"]),
+    ],
+)
+def test_intervals_cover_the_population_importance(name, metrics):
+    case = coverage.all_cases()[name]
+    shares = coverage.coverage(case, 150, coverage.population_importance(case, 200_000), metrics)
+    assert 0.90 <= shares.mean(axis=None) <= 0.98
