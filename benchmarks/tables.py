@@ -135,12 +135,20 @@ def extra_trees():
     return race(case, model, 2500, 40, "log_loss", must=1, aim=1)
 
 
+def gradient_boosting():
+    model = ensemble.GradientBoostingClassifier(
+        n_estimators=scaled(150), max_features="sqrt", random_state=0
+    )
+    case = "classic boosting, 150 trees, 2 classes, 60 features, 8,000 points (not tuned on)"
+    return race(case, model, 8000, 60, "auc", must=1, aim=1)
+
+
 def perceptron():
     model = make_pipeline(
         StandardScaler(),
         MLPRegressor(hidden_layer_sizes=(128, 64), early_stopping=True, random_state=0),
     )
-    case = "scaler and perceptron, 30 features, 20,000 points (not tuned on)"
+    case = "scaler and perceptron, 30 features, 20,000 points"
     return race(case, model, 20_000, 30, "rmse", must=1, aim=1)
 
 
@@ -153,6 +161,7 @@ CASES = [
     logistic_large,
     logistic_small,
     extra_trees,
+    gradient_boosting,
     perceptron,
 ]
 

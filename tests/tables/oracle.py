@@ -1,9 +1,25 @@
-"""A naive loop over a result's donors."""
+"""A naive loop over a result's donors, and a way to try a shortcut with no engine."""
 
 import numpy as np
 import pandas as pd
 
+from patchimp._models.adapters import adapt
+from patchimp._models.adapters.base import Workload
+from patchimp._models.route import Block, Cells
+
 NUMBERS = ["slope", "wet ness", "C/N", "noise"]
+
+
+def matrix(raw, rows):
+    heads = raw if isinstance(raw, list) else [raw]
+    return np.hstack([np.reshape(head, (rows, -1)) for head in heads])
+
+
+def route_for(model, table, groups=((0,),), seconds=np.inf, **predict_kwargs):
+    swaps = [{0: Cells(np.array(sorted(group)))} for group in groups]
+    sample = Block((table,), (1,), np.zeros((1, len(table)), int))
+    workload = Workload(sample, swaps, len(table), matrix, None, seconds)
+    return adapt(model, None, predict_kwargs).shortcut(workload)
 
 
 def swapped(table, columns, donors):

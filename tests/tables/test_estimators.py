@@ -177,6 +177,19 @@ def test_the_digest_survives_reloading_and_shows_refitting(model, train):
     assert own == same != other
 
 
+def test_a_gaussian_process_gets_batches_that_its_kernel_fits(train, test, monkeypatch):
+    model = GaussianProcessRegressor(alpha=1).fit(train[NUMBERS], train["carbon"])
+    sizes = []
+
+    def predict(self, table):
+        sizes.append(len(table))
+        return 5 + table["slope"] ** 2 / 2 + table["wet ness"]
+
+    monkeypatch.setattr(GaussianProcessRegressor, "predict", predict)
+    run(model, pd.concat([test] * 100))
+    assert max(sizes) * len(train) <= 2**20
+
+
 def test_a_scorer_ranks_as_the_built_in_metric_does(train, test):
     model = LogisticRegression().fit(train[NUMBERS], train["present"])
     own = pi.summary(run(model, test, "present", metric=get_scorer("roc_auc")))

@@ -19,11 +19,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
 
 import patchimp as pi
-from patchimp._models.adapters import adapt
-from patchimp._models.adapters.base import Workload
-from patchimp._models.route import Block, Cells
+from patchimp._models.route import Block
 from patchimp._models.shortcuts import forest
-from tests.tables.oracle import NUMBERS, assert_matches_loop, swapped
+from tests.tables.oracle import NUMBERS, assert_matches_loop, matrix, route_for, swapped
 
 pytest.importorskip("numba")
 
@@ -54,20 +52,6 @@ MODELS = [
     (lightgbm.LGBMClassifier(**LIGHT, sigmoid=0.7), CLASSES[:2]),
     (lightgbm.LGBMClassifier(**LIGHT, **BAGGED), CLASSES[:2]),
 ]
-
-
-def matrix(raw, rows):
-    return np.hstack(
-        [np.reshape(head, (rows, -1)) for head in raw if isinstance(raw, list)]
-        or [np.reshape(raw, (rows, -1))]
-    )
-
-
-def route_for(model, table, groups=((0,),), seconds=np.inf, **predict_kwargs):
-    swaps = [{0: Cells(np.array(sorted(group)))} for group in groups]
-    sample = Block((table,), (1,), np.zeros((1, len(table)), int))
-    workload = Workload(sample, swaps, len(table), matrix, None, seconds)
-    return adapt(model, None, predict_kwargs).shortcut(workload)
 
 
 def awkward_values(rng, rows, columns, missing):

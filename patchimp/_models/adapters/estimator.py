@@ -13,10 +13,17 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._models.adapters.base import Adapter, Layout, Workload
 from patchimp._models.route import Argument, Route
 from patchimp._models.shortcuts.forest import forest_route
+from patchimp._models.shortcuts.linear import linear_route
+from patchimp._models.shortcuts.preparation import Preparation, kind_of
 
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
-_TRAINING_ROWS = ("_fit_X", "X_train_", "X_fit_")  # neighbours, Gaussian processes, kernel ridge
+_KERNEL_ROWS = ("X_train_", "X_fit_")  # of Gaussian processes and kernel ridge
+_TRAINING_ROWS = (*_KERNEL_ROWS, "_fit_X")  # and of nearest neighbours
 _WEIGHTS = ("coef_", "intercept_", "dual_coef_", "coefs_", "intercepts_", "mean_", "scale_")
+
+# What a model makes of a narrow table (hidden layers, spline bases) is far larger than the table.
+BATCH_ROWS = 32_768
+_INNER_CELLS = 1 << 20  # in a call's kernel matrix or widest hidden layer
 
 
 class EstimatorAdapter(Adapter):
@@ -34,13 +41,17 @@ class EstimatorAdapter(Adapter):
         self.names = self.fitted_names()
         self.width = self.fitted_width()
         self.unread = _dropped_columns(predictor)
+        if self.width:
+            self.batch_bytes = bytes_for(_batch_rows(predictor), self.width)
 
     def check_usable(self) -> None:
         """Refuse a model that is unfitted, or that gives classes without probabilities."""
         last = _end(self.predictor, -1)
         if _library(last) in _LIBRARIES and hasattr(last, "fit") and not _is_fitted(last):
             raise not_fitted(last)
-        if hasattr(self.predictor, "classes_") and not hasattr(self.predictor, "predict_proba"):
+        if len(getattr(self.predictor, "classes_", ())) and not hasattr(
+            self.predictor, "predict_proba"
+        ):
             raise PatchimpError(
                 f"This {type(last).__name__} predicts classes but no probabilities, which the "
                 "metrics need. Fit it inside scikit-learn's CalibratedClassifierCV."
@@ -52,8 +63,9 @@ class EstimatorAdapter(Adapter):
         return None if names is None else [str(name) for name in names]
 
     def fitted_width(self) -> int | None:
-        """How many columns it was fitted on, if it says."""
-        return getattr(self.predictor, "n_features_in_", None)
+        """How many columns it was fitted on; None leaves it to match them itself."""
+        bases = {base.__name__ for base in type(self.predictor).__mro__}
+        return getattr(self.predictor, "n_features_in_", None) if "BaseEstimator" in bases else None
 
     def __call__(self, *arguments: Argument) -> Any:
         if len(arguments) == 1 and arguments[0].ndim == 2:
@@ -82,7 +94,7 @@ class EstimatorAdapter(Adapter):
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.predictor, "classes_", None)
-        if classes is None or np.ndim(classes[0]):  # several outputs, each with its own
+        if classes is None or len(classes) == 0 or np.ndim(classes[0]):  # a list for each output
             return None
         return np.asarray(classes).tolist()
 
@@ -105,7 +117,14 @@ class EstimatorAdapter(Adapter):
         if self.names is not None and isinstance(table, pd.DataFrame):
             own = self._own_spelling(list(table.columns))
             columns = table.columns.get_indexer(pd.Index(own))
-        return forest_route(refitted(self.predictor), self.aligned, columns, workload)
+        model = refitted(self.predictor)
+        *steps, last = (
+            [step for _, step in model.steps] if kind_of(model) == "Pipeline" else [model]
+        )
+        if (prepared := Preparation([self.aligned], columns).then(*steps)) is None:
+            return None
+        last = refitted(last)
+        return linear_route(last, prepared, workload) or forest_route(last, prepared, workload)
 
     def _own_spelling(self, available: Sequence[str]) -> list[str]:
         """The model's columns as the data spell them: LightGBM stores "a b" as "a_b"."""
@@ -139,6 +158,11 @@ def check_width(table: Argument, width: int) -> None:
             "no names to match them by. Pass only its own columns, in its order, or list them "
             'with Inputs([...], layout="table").'
         )
+
+
+def bytes_for(rows: int, width: int) -> int:
+    """The ``batch_bytes`` that hold a call to so many rows."""
+    return min(Adapter.batch_bytes, 4 * rows * max(width, 1))
 
 
 def not_fitted(model: Any) -> PatchimpError:
@@ -184,6 +208,13 @@ def _is_fitted(estimator: Any) -> bool:
     except NotFittedError:
         return False
     return True
+
+
+def _batch_rows(estimator: Any) -> int:
+    last = _end(estimator, -1)
+    widths = [np.shape(getattr(last, name, ()))[0] for name in _KERNEL_ROWS]
+    widths += [len(layer) for layer in getattr(last, "intercepts_", [])]
+    return int(np.clip(_INNER_CELLS // max(*widths, 1), 1, BATCH_ROWS))
 
 
 def _dropped_columns(estimator: Any) -> frozenset[str]:

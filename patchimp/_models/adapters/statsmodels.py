@@ -13,7 +13,14 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters import formula
 from patchimp._models.adapters.base import Adapter, Layout
-from patchimp._models.adapters.estimator import check_width, digest, not_fitted, select_columns
+from patchimp._models.adapters.estimator import (
+    BATCH_ROWS,
+    bytes_for,
+    check_width,
+    digest,
+    not_fitted,
+    select_columns,
+)
 from patchimp._models.route import Argument
 
 
@@ -40,6 +47,7 @@ class StatsmodelsAdapter(Adapter):
         self.smooth = self._smooth_columns()
         self.offsets = self._offset_columns()
         self.names = list(dict.fromkeys([*self.linear, *self.smooth, *self.offsets.values()]))
+        self.batch_bytes = bytes_for(BATCH_ROWS, len(self.names))
 
     def __getstate__(self) -> bytes:
         return formula.dumps(vars(self))

@@ -8,13 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
-from patchimp._models.shortcuts.forest.trees import (
-    Forest,
-    Tree,
-    as_numbers,
-    codes_in,
-    with_categories,
-)
+from patchimp._models.shortcuts.forest.trees import Forest, Tree, codes_in, with_categories
+from patchimp._models.shortcuts.preparation import as_numbers
 
 _PLAIN = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
 

@@ -1,14 +1,11 @@
 """Feed a block to the kernel, a batch of rows at a time."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any
-
 import numpy as np
 
 from patchimp._models.adapters.base import Workload
 from patchimp._models.route import Argument, Block, Predictions, Tick
 from patchimp._models.shortcuts.forest.trees import Forest, pack
+from patchimp._models.shortcuts.preparation import Preparation
 
 _BATCH_BYTES = 8 << 20
 
@@ -16,24 +13,18 @@ _BATCH_BYTES = 8 << 20
 class ForestRoute:
     name = "forest"
 
-    def __init__(
-        self,
-        forest: Forest,
-        steps: Sequence[Callable[[Any], Any]],  # from a block's table to the last model's
-        sources: np.ndarray,  # the block's column behind each of the trees' features
-        workload: Workload,
-    ) -> None:
+    def __init__(self, forest: Forest, preparation: Preparation, workload: Workload) -> None:
         self.trees = pack(forest.trees)
-        self.steps = [*steps, forest.encode]
+        self.preparation, self.encode = preparation, forest.encode
         self.finish, self.read = forest.finish, workload.read
         self.precision, self.takes_missing = forest.precision, forest.takes_missing
         self.outputs = int(self.trees.first_outputs.max()) + self.trees.leaves.shape[1]
         self.swaps = len(workload.swaps)
         # The kernel gives a feature to one swap, so any later swap that shares it is declined.
-        self.swap_of = np.full(len(sources), self.swaps)
+        self.swap_of = np.full(len(preparation.sources), self.swaps)
         self.declined = np.zeros(self.swaps, bool)
         for number, swap in enumerate(workload.swaps):
-            touched = (sources[:, None] == swap[0].channels).any(axis=1)
+            touched = preparation.features_of(swap)
             self.declined[number] = (self.swap_of[touched] < number).any()
             if not self.declined[number]:
                 self.swap_of[touched] = number
@@ -56,9 +47,9 @@ class ForestRoute:
 
     def _values(self, table: Argument) -> np.ndarray:
         """Each feature as the model rounds it, in the two columns that the splits read."""
-        features = reduce(lambda given, step: step(given), self.steps, table)
+        features = self.encode(self.preparation(table))
         with np.errstate(over="ignore"):
-            rounded = np.asarray(features).astype(self.precision)
+            rounded = features.astype(self.precision)
         values = np.empty((*rounded.shape, 2))
         values[..., 0], values[..., 1] = rounded, np.where(np.isnan(rounded), -np.inf, rounded)
         return values.reshape(len(values), -1)

@@ -57,7 +57,7 @@ def _histogram_boosted(model: Any) -> Forest:
         for output, member in enumerate(stage)
     ]
     finish = _link(model, model._baseline_prediction)
-    return Forest(trees, finish, np.float64, preparation=model._preprocessor)
+    return Forest(trees, finish, np.float64, transformer=model._preprocessor)
 
 
 def _link(model: Any, start: np.ndarray) -> Any:

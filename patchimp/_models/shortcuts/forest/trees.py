@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+
+from patchimp._models.shortcuts.preparation import as_numbers
 
 SPLIT = np.dtype([("threshold", "f8"), ("column", "u4"), ("children", "u4", 2)])
 
@@ -22,12 +23,6 @@ class Tree(NamedTuple):
     first_output: int = 0  # a boosted tree adds to one class
 
 
-def as_numbers(table: Any) -> np.ndarray:
-    if isinstance(table, pd.DataFrame):
-        return table.to_numpy(float, na_value=np.nan)
-    return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
-
-
 @dataclass(frozen=True)
 class Forest:
     """Trees whose leaves are summed."""
@@ -37,7 +32,7 @@ class Forest:
     precision: type[np.floating]  # of the values that it compares
     takes_missing: bool = True
     encode: Callable[[Any], np.ndarray] = as_numbers  # the model's table -> the trees' features
-    preparation: Any = None  # a scikit-learn transformer that the model runs first
+    transformer: Any = None  # one of scikit-learn's, which the model runs first
 
 
 def codes_in(bitset: np.ndarray) -> list[int]:

@@ -10,7 +10,8 @@ import pandas as pd
 import xgboost
 from scipy.special import expit, logit, softmax
 
-from patchimp._models.shortcuts.forest.trees import Forest, Tree, as_numbers, with_categories
+from patchimp._models.shortcuts.forest.trees import Forest, Tree, with_categories
+from patchimp._models.shortcuts.preparation import as_numbers
 
 _WRAPPERS = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier")
 _PLAIN = ("squarederror", "squaredlogerror", "pseudohubererror", "absoluteerror", "quantileerror")
