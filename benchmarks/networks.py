@@ -1,7 +1,8 @@
 """Time networks beside their peers: ``python -m benchmarks.networks [CASE ...] [--scale 0.1]``.
 
-patchimp's time is one whole call. A peer is warmed up, timed on a few features and scaled up to
-all features and draws. `agreement` is the largest difference from the loop's predictions, with
+patchimp's time is one whole call, with tracing, compiling and checks but not Python's imports. A
+peer is warmed up, timed on a few features and scaled up to all features and draws.
+`agreement` is the largest difference from the loop's predictions, with
 the same donors, as a share of their standard deviation.
 """
 
@@ -9,7 +10,7 @@ import argparse
 import os
 import tempfile
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +58,15 @@ class Job(NamedTuple):
                 model, store, pi.Permutation(draws=DRAWS), progress=False, **options
             )
 
+        import_everything()
         return timed(call)
+
+
+@cache
+def import_everything():
+    patches = nets.random_patches(16, 2, 1)
+    store = pi.from_arrays(patches, target=patches[:, 0, 0, 0])
+    pi.importance(lambda batch: batch[:, 0, 0, 0], store, progress=False)
 
 
 def plain_loop(net, job, tensors, donors):

@@ -174,7 +174,8 @@ def _private_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Mod
     if any(map(_reaches_outside, module.modules())):
         return None
     try:
-        private = copy.deepcopy(module)
+        with torch.no_grad():  # or a scripted module's copy keeps a graph back to the original
+            private = copy.deepcopy(module)
     except (RuntimeError, TypeError, pickle.PickleError):  # it holds a lock or an autograd graph
         return None
     return private.to(device).eval()

@@ -51,8 +51,11 @@ class FirstLayer:
         return self._largest_terms(values) <= self._limit
 
     def _largest_terms(self, values: dict[str, Array]) -> np.ndarray:
-        xp = self.network.xp
-        largest = xp.amax(abs(self.by_channel(values[self.source])), 2)
+        xp, cells = self.network.xp, self.by_channel(values[self.source])
+        if cells.shape[2] == 1:
+            largest = abs(cells[:, :, 0])
+        else:  # without a copy of every cell
+            largest = xp.maximum(xp.amax(cells, 2), -xp.amin(cells, 2))
         return self.network.to_numpy(xp.amax(largest * self._gain, 1))
 
 
