@@ -4,6 +4,7 @@
 
 Each case fixes a model, draws many test sets, and runs `importance` and `summary` on each. The
 population's importance comes from a million fresh points, each with an independent donor.
+Fold models are fitted afresh to each sample, and their population has 20,000 points.
 """
 
 import argparse
@@ -62,6 +63,7 @@ def all_cases():
         "5 folds": replace(clustered, folds=5),
         "mean fill": replace(clustered, fill="mean", draws=1),
         "within 4 regions": replace(clustered, within="region"),
+        "within the clusters": replace(clustered, within="cluster"),
         "1 draw": replace(clustered, draws=1),
         "10 clusters": replace(clustered, clusters=10),
         "70 independent points": Case(linear=False, points=70),
@@ -94,14 +96,15 @@ def response(case, value):
     return softmax(1.5 * np.outer(value, [-1, 0, 1]), axis=1)
 
 
-def draw_points(case, rng):
+def draw_points(case, rng, cluster=None):
     """In clusters of uneven size, half of each feature's and the error's variance is shared."""
-    size = case.points
-    cluster = rng.integers(case.clusters, size=size) if case.clusters else np.arange(size)
+    size = case.points if cluster is None else len(cluster)
+    if cluster is None:
+        cluster = rng.integers(case.clusters, size=size) if case.clusters else np.arange(size)
     own, shared = rng.normal(size=(2, 4, size))
     strong, other, spurious, error = (own + shared[:, cluster]) / np.sqrt(2)
     region = cluster % REGIONS
-    if case.within:
+    if case.within == "region":
         strong = 0.8 * strong + 0.5 * (region - 1.5)
     table = {"strong": strong, "weak": 0.4 * strong + 0.9 * other, "spurious": spurious}
     truth = signal(case, table, (1, 0.5, 0))
@@ -119,31 +122,54 @@ def draw_points(case, rng):
     return pd.DataFrame({**table, "observed": observed, **extras})
 
 
-def predictors(case):
-    """Fixed models with somewhat wrong slopes, which differ between seeds and folds."""
-    count = case.seeds * case.folds
-    slopes = np.random.default_rng(0).normal((0.9, 0.55, 0.2), 0.1 * (count > 1), (count, 3))
+def fixed_models(case):
+    """Models with somewhat wrong slopes, which differ between seeds."""
+    spread = 0.1 * (case.seeds > 1)
+    slopes = np.random.default_rng(0).normal((0.9, 0.55, 0.2), spread, (case.seeds, 3))
     return [lambda table, own=own: response(case, signal(case, table, own)) for own in slopes]
 
 
-def population_importance(case, size=1_000_000):
-    """Shaped (metric, feature)."""
-    points = draw_points(replace(case, clusters=None, points=size), np.random.default_rng(1))
+def fold_models(case, points):
+    """Small networks, each with its last layer fitted to the other folds of this sample."""
+    first = np.random.default_rng(0).normal(0, 0.7, (4, 30)).astype(np.float32)
+
+    def hidden(table):
+        columns = np.column_stack([np.asarray(table[name], np.float32) for name in FEATURES])
+        return np.tanh(columns @ first[1:] + first[0])
+
+    def fitted(train):
+        units, observed = hidden(train), train["observed"].to_numpy(float)
+        aim = observed if case.kind == "continuous" else 3 * observed - 1.5
+        last = np.linalg.solve(units.T @ units + np.eye(30), units.T @ aim)
+        return lambda table: response(case, hidden(table) @ last)
+
+    return [fitted(points[points["fold"] != fold]) for fold in range(case.folds)]
+
+
+def population(case, size):
+    """A function from models to their importance (metric, feature) on many fresh points."""
+    rows, rng = np.arange(size), np.random.default_rng(1)
+    if case.within == "cluster":
+        points, donors = draw_points(case, rng, cluster=rows // 2), rows ^ 1
+    else:  # independent points, which take turns by region
+        points, donors = draw_points(case, rng, cluster=rows), np.roll(rows, REGIONS)
     observed, weights = points[["observed"]].to_numpy(float), points["weight"].to_numpy()
     score = Scorer(case.kind, case.metrics, observed, weights, Scale(case.transform))
-    donors = np.roll(np.arange(size), REGIONS)  # independent points, which take turns by region
-    lost = []
-    for predict in predictors(case):
-        tables = [
-            points.assign(**{name: 0.0 if case.fill == "mean" else points[name].to_numpy()[donors]})
-            for name in FEATURES
-        ]
-        skill = np.hstack([score(predict(table).reshape(size, -1)) for table in [points, *tables]])
-        lost.append([m.lost(row[0], row[1:]) for m, row in zip(case.metrics, skill, strict=True)])
-    return np.mean(lost, axis=0)
+    tables = [points] + [
+        points.assign(**{name: 0.0 if case.fill == "mean" else points[name].to_numpy()[donors]})
+        for name in FEATURES
+    ]
+
+    def importance(models):
+        predicted = np.array([[predict(table) for table in tables] for predict in models])
+        skill = score(predicted.reshape(len(models), len(tables), size, -1)).mean(axis=(1, 3))
+        lost = [m.lost(row[0], row[1:]) for m, row in zip(case.metrics, skill, strict=True)]
+        return pd.DataFrame(lost, [metric.name for metric in case.metrics], FEATURES)
+
+    return importance
 
 
-def run(case, points, seed):
+def run(case, predictors, points, seed):
     inputs = pi.Inputs(FEATURES, layout="table", fill=dict.fromkeys(FEATURES, 0.0))
     models = [
         pi.Model(
@@ -153,31 +179,39 @@ def run(case, points, seed):
             classes=[0, 1, 2] if case.kind == "multiclass" else None,
             rows={"fold": number % case.folds},
         )
-        for number, predict in enumerate(predictors(case))
+        for number, predict in enumerate(predictors)
     ]
     method = pi.Permutation(draws=case.draws, within=case.within, fill=case.fill, seed=seed)
     return pi.importance(models, points, method, target="observed", weights="weight")
 
 
-def coverage(case, samples, truth, metrics=None):
-    """The share of intervals that cover the truth, by metric and feature. Refusals are misses."""
-    truth = pd.DataFrame(truth, [metric.name for metric in case.metrics], FEATURES)
-    truth = truth.loc[metrics or truth.index]
-    hits = np.zeros(truth.shape)
+def covers(result, metric, truth):
+    """Whether each feature's interval holds the truth. A refusal counts as a miss."""
+    try:
+        table = pi.summary(result, metric=metric, ci=0.95, clusters="cluster").loc[FEATURES]
+    except pi.PatchimpError as error:
+        if "No interval is possible" not in str(error):
+            raise
+        return np.zeros(len(FEATURES), bool)
+    return truth.loc[metric].between(table["ci_low"], table["ci_high"]).to_numpy()
+
+
+def coverage(case, samples, metrics=None, size=1_000_000):
+    """The share of intervals that cover the population's importance, by metric and feature."""
+    metrics = metrics or [metric.name for metric in case.metrics]
+    importance = population(case, size if case.folds == 1 else size // 50)
+    models = fixed_models(case)
+    truth, hits = importance(models), []
     rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
     for seed in range(samples):
+        points = draw_points(case, rng)
+        if case.folds > 1:
+            models = fold_models(case, points)
+            truth = importance(models)
         with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
-            result = run(case, draw_points(case, rng), seed)
-            for hit, (metric, true) in zip(hits, truth.iterrows(), strict=True):
-                try:
-                    table = pi.summary(result, metric=metric, ci=0.95, clusters="cluster")
-                except pi.PatchimpError as error:
-                    if "No interval is possible" not in str(error):
-                        raise
-                    continue
-                low, high = table.loc[FEATURES, ["ci_low", "ci_high"]].to_numpy().T
-                hit += (low <= true.to_numpy()) & (true.to_numpy() <= high)
-    return pd.DataFrame(hits / samples, truth.index, FEATURES)
+            result = run(case, models, points, seed)
+            hits.append([covers(result, metric, truth) for metric in metrics])
+    return pd.DataFrame(np.mean(hits, axis=0), metrics, FEATURES)
 
 
 def main():
@@ -188,7 +222,7 @@ def main():
     print_header("case", f"coverage (%) of {', '.join(FEATURES)}")
     for name, case in all_cases().items():
         if any(word in name for word in arguments.cases):
-            shares = 100 * coverage(case, arguments.samples, population_importance(case))
+            shares = 100 * coverage(case, arguments.samples)
             cells = (f"{m} " + " ".join(map("{:.1f}".format, row)) for m, row in shares.iterrows())
             print_row(name, "; ".join(cells))
 

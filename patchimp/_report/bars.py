@@ -12,7 +12,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report import canvas
 from patchimp._report.canvas import INK, LINE, NORMAL, PLAIN
 from patchimp._report.selection import names
-from patchimp._report.series import Series, axis_label, descriptions, in_sample_alert
+from patchimp._report.series import Series, axis_label, description, in_sample_alert, with_cells
 from patchimp._report.tables import deviation, importance_draws
 
 if TYPE_CHECKING:
@@ -31,18 +31,19 @@ def draw_bars(
     ci: float | None,
     labels: Mapping[str, str],
     ax: Axes | None,
+    per_cell: bool = False,
 ) -> Axes:
     """One row for each feature, with a bar for each series."""
     features, total = _leading_features(series, top)
     ticks = [canvas.wrapped(labels.get(name, _default_label(series, name))) for name in features]
     models = max(one.result.sizes["model"] for one in series)
     name_models = len(series) == 1 and 1 < models <= _MOST_NAMED_MODELS
-    notes = [*descriptions(series), _key(series, ci, len(features), total)]
+    notes = [description(series), _key(series, ci, len(features), total)]
+    notes += ["Features are ranked by the sum of their places' whole costs."] if per_cell else []
     is_new, is_tall = ax is None, len(features) > _ROWS_WITH_ONE_SCALE
     lines = [line for tick in ticks for line in tick.split("\n")]
-    bar = max(0.17 if len(series) == 1 else 0.12, 0.055 * min(models, 6)) + 0.07 * (ci is not None)
-    row = max(bar * len(series), LINE * (1 + max(tick.count("\n") for tick in ticks))) + 0.03
-    ax = canvas.canvas(ax, _WIDTH + 0.4 + 0.075 * max(map(len, lines)), 4)
+    width = canvas.width_of(ax, _WIDTH)
+    ax = canvas.canvas(ax, _WIDTH + 0.5 + 0.07 * max(map(len, lines)), 4)
 
     entries: dict[str, Any] = {}
     slot = _FILLED / len(series)
@@ -50,16 +51,23 @@ def draw_bars(
         centres = np.arange(len(features)) + slot * (number + 0.5) - _FILLED / 2
         entries |= _draw_series(ax, one, number, pd.Series(centres, features), slot, name_models)
     _draw_frame(ax, ticks, is_tall)
-    ax.set_xlabel(axis_label(series[0].result), fontsize=NORMAL, **PLAIN)
+    ax.set_xlabel(axis_label(series[0].result, per_cell), fontsize=NORMAL, **PLAIN)
 
-    width = _WIDTH if is_new else canvas.width_of(ax)
     caption, alert = canvas.paragraphs(notes, width), in_sample_alert([s.result for s in series])
     canvas.add_caption(ax, caption)
     canvas.add_heading(ax, entries, alert, width, lift=0.25 * is_tall)
     if is_new:
         text = len(caption) + canvas.legend_shape(entries, width)[0] + 2 * (bool(alert) + is_tall)
-        ax.figure.set_figheight(max(1, row * len(features)) + LINE * text + 0.7)  # type: ignore[union-attr]
+        rows = len(features) * _row_height(ticks, len(series), models, ci is not None)
+        ax.figure.figure.set_figheight(max(1, rows) + LINE * text + 0.75)
     return ax
+
+
+def _row_height(ticks: list[str], bars: int, models: int, has_interval: bool) -> float:
+    """In inches: enough for the marks, if the page has room, and always for the names."""
+    marks = 0.055 * min(models, 6 if len(ticks) * bars <= _ROWS_WITH_ONE_SCALE else 2)
+    bar = max(0.17 if bars == 1 else 0.12, marks) + 0.07 * has_interval
+    return max(bar * bars, LINE * (1 + max(tick.count("\n") for tick in ticks))) + 0.03
 
 
 def _leading_features(series: Sequence[Series], top: int | None) -> tuple[list[str], int]:
@@ -77,7 +85,7 @@ def _leading_features(series: Sequence[Series], top: int | None) -> tuple[list[s
 def _default_label(series: Sequence[Series], feature: str) -> str:
     table = series[0].table
     cells = table["cells"].get(feature) if len(series) == 1 and "cells" in table else None
-    return feature if cells is None else f"{feature} ({cells:,} cell{'s' * int(cells != 1)})"
+    return feature if cells is None else with_cells(feature, cells)
 
 
 def _draw_series(

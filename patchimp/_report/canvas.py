@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from patchimp._core.errors import PatchimpError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colours stay distinct under each common kind of colour blindness.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -18,7 +20,7 @@ INK, FAINT, ALERT = "#222222", "#E4E4E4", "#B23A00"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
 SMALL, NORMAL = 8, 9
 LINE = 0.15  # the height of a line of text, in inches
-_LETTERS_PER_INCH = 16.5
+_LETTERS_PER_INCH = 17.5
 
 
 def style(number: int) -> dict[str, Any]:
@@ -26,24 +28,32 @@ def style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
+def new_figure(width: float, height: float) -> Figure:
+    """Of this many inches."""
+    from matplotlib import pyplot
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+    layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08)
+    return pyplot.figure(figsize=(width, height), layout=layout)
+
+
 def canvas(ax: Axes | None, width: float, height: float) -> Axes:
     """The caller's axes, or those of a new figure of this many inches."""
-    from matplotlib.axes import Axes
-
     if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.subplots(figsize=(width, height), layout="constrained")[1]
-    elif not isinstance(ax, Axes):
-        raise PatchimpError(f"`ax` must be one matplotlib Axes, not a {type(ax).__name__}.")
+        ax = new_figure(width, height).add_subplot()
     ax.tick_params(labelsize=SMALL)
     ax.set_axisbelow(True)
     return ax
 
 
-def wrapped(name: str, width: int = 36) -> str:
+def wrapped(name: str, width: int = 44) -> str:
     """A name on at most three lines. A longer one keeps its end, where names often differ."""
-    lines = textwrap.wrap(name, width)
+    lines = [""]
+    for word in re.findall(f"[^ _]{{1,{width - 1}}}[ _]?|.", name):
+        if len(lines[-1]) + len(word.rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    lines = [line.rstrip() for line in lines]
     return "\n".join(lines if len(lines) <= 3 else [*lines[:2], "…" + name[1 - width :]])
 
 
@@ -53,9 +63,13 @@ def paragraphs(texts: Iterable[str], inches: float) -> list[str]:
     return [line for text in texts for line in textwrap.wrap(text, width)]
 
 
-def width_of(ax: Axes) -> float:
-    """In inches."""
-    return ax.bbox.width / ax.figure.dpi
+def width_of(ax: Axes | None, default: float) -> float:
+    """The inches across the caller's axes, which are checked here, or across new ones."""
+    from matplotlib.axes import Axes
+
+    if ax is not None and not isinstance(ax, Axes):
+        raise PatchimpError(f"`ax` must be one matplotlib Axes, not a {type(ax).__name__}.")
+    return default if ax is None else ax.bbox.width / ax.figure.dpi
 
 
 def add_caption(ax: Axes, lines: list[str]) -> None:
@@ -76,7 +90,7 @@ def add_caption(ax: Axes, lines: list[str]) -> None:
 
 def legend_shape(names: Iterable[str], inches: float) -> tuple[int, int]:
     """The rows and columns of a legend that is to fit this width."""
-    lengths = [len(name) + 7 for name in names]
+    lengths = [len(name) + 8 for name in names]
     columns = max(1, min(len(lengths), int(inches * _LETTERS_PER_INCH / max(lengths, default=1))))
     return -(-len(lengths) // columns), columns
 

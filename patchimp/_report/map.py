@@ -15,7 +15,7 @@ from patchimp._report import canvas
 from patchimp._report.canvas import LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
 from patchimp._report.selection import by_target, names
-from patchimp._report.series import in_sample_alert, method_of
+from patchimp._report.series import in_sample_alert, method_of, sample_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,9 +67,10 @@ def plot_map(
 
     x_label, y_label, aspect = _axes_of_crs(result, harm["y"].mean())
     shape = np.clip(aspect * np.ptp(harm["y"]) / (np.ptp(harm["x"]) or 1), 0.5, 1.3)
-    width = _SIDE / max(shape, 1) if ax is None else canvas.width_of(canvas.canvas(ax, 0, 0))
+    width = canvas.width_of(ax, _SIDE / max(shape, 1))
     shared = " Rows at one location are averaged." if len(harm) < result["observed"].count() else ""
-    caption = canvas.paragraphs([f"Swapped: {feature}. {method_of(result)}.{shared}"], width)
+    note = f"Swapped: {feature} ({method_of(result)}). {sample_of(result)}.{shared}"
+    caption = canvas.paragraphs([note], width)
     ax = canvas.canvas(ax, width + 1.9, width * shape + 0.8 + LINE * len(caption))
     if result.attrs["target_kind"] == "continuous":
         _draw_points(ax, harm, f"Rise in absolute error of {target}")

@@ -52,16 +52,14 @@ def plot_patches(
     >>> [ax.get_title() for ax in pi.plot_patches(store, 3).axes]
     ['a', 'b']
     """
-    from matplotlib import pyplot
-
     own = _one_point(store, point, array)
     channels = channel_features(own, array)
     shown = _chosen(list(dict.fromkeys(channels.values())), features)
     patches = own[array].values[0]
-    columns = min(len(shown), max(4, int(np.ceil(np.sqrt(len(shown) / 1.5)))))
+    columns = int(np.ceil(np.sqrt(len(shown))))
     rows = -(-len(shown) // columns)
-    size = (max(1.95 * columns, 4.5), 1.6 * rows + 0.6)
-    figure = pyplot.figure(figsize=size, layout="constrained")
+    size = (max(2 * columns, 4.5), 1.65 * rows + 0.6)
+    figure = canvas.new_figure(*size)
     for number, feature in enumerate(shown, 1):
         ax = figure.add_subplot(rows, columns, number)
         layers = {name: patches[n] for n, name in enumerate(channels) if channels[name] == feature}

@@ -12,7 +12,7 @@ from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.strata import Within
 from patchimp._report.bars import draw_bars
 from patchimp._report.intervals import check_interval
-from patchimp._report.rings import draw_rings
+from patchimp._report.rings import draw_rings, split_by_place
 from patchimp._report.series import all_series
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ def plot(
 
     A bar is a feature's importance. On it, each model has a mark, with a whisker of one standard
     deviation over draws. A `Context` result by ring is drawn as the cost of a cell against its
-    distance from the point, for at most six features under ``per_feature``.
+    distance from the point. Under ``per_feature`` each feature has a bar of that cost for
+    each place.
 
     Parameters
     ----------
@@ -74,9 +75,10 @@ def plot(
         )
     labels = {str(name): str(text) for name, text in (labels or {}).items()}
     series = all_series(result_or_mapping, metric, target, ci, clusters)
-    draw = draw_rings if all(_is_by_ring(one.result) for one in series) else draw_bars
-    return draw(series, top, ci, labels, ax)
-
-
-def _is_by_ring(result: xr.Dataset) -> bool:
-    return "ring_from" in result.coords and json.loads(result.attrs["settings"])["by"] == "ring"
+    settings = [json.loads(one.result.attrs["settings"]) for one in series]
+    if all(own.get("per_feature") for own in settings):
+        places = [place for one in series for place in split_by_place(one)]
+        return draw_bars(places, top, ci, labels, ax, per_cell=True)
+    if all(own.get("by") == "ring" and not own["per_feature"] for own in settings):
+        return draw_rings(series, ci, ax)
+    return draw_bars(series, top, ci, labels, ax)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,34 +11,28 @@ import pandas as pd
 from patchimp._report import canvas
 from patchimp._report.canvas import INK, LINE, NORMAL, PLAIN
 from patchimp._report.selection import names
-from patchimp._report.series import Series, axis_label, descriptions, in_sample_alert, joined
+from patchimp._report.series import (
+    Series,
+    axis_label,
+    description,
+    in_sample_alert,
+    joined,
+    with_cells,
+)
 from patchimp._report.tables import importance_draws
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_FEATURES = 6
 _WIDTH = 4.8  # of the axes, in inches
 
 
-def draw_rings(
-    series: Sequence[Series],
-    top: int | None,
-    ci: float | None,
-    labels: Mapping[str, str],
-    ax: Axes | None,
-) -> Axes:
-    """One line for each series, or for each of its leading features."""
-    most = min(top or _MOST_FEATURES, _MOST_FEATURES)
-    lines = {
-        joined(one.name, labels.get(feature, feature)): places
-        for one in series
-        for feature, places in list(_places_by_feature(one).items())[:most]
-    }
-    is_new = ax is None
-    width = _WIDTH if ax is None else canvas.width_of(ax)
-    caption = canvas.paragraphs([*descriptions(series), _key(series, lines, ci, most)], width)
-    ax = canvas.canvas(ax, _WIDTH + 0.9, 3.6 + LINE * len(caption) * is_new)
+def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> Axes:
+    """One line for each series."""
+    lines = {one.name: _places(one) for one in series}
+    width = canvas.width_of(ax, _WIDTH)
+    caption = canvas.paragraphs([description(series), _key(series, ci)], width)
+    ax = canvas.canvas(ax, _WIDTH + 1, 3.6 + LINE * len(caption))
 
     entries = {}
     for number, (name, places) in enumerate(lines.items()):
@@ -50,7 +44,7 @@ def draw_rings(
     ax.set_xticks(range(0, farthest + 1, 1 + farthest // 16))
     ax.set_xlim(-0.5, farthest + 0.5)
     ax.set_xlabel("Distance from the point (cells; 0 is its own cell)", fontsize=NORMAL)
-    ax.set_ylabel(axis_label(series[0].result, "per cell"), fontsize=NORMAL, **PLAIN)
+    ax.set_ylabel(axis_label(series[0].result, per_cell=True), fontsize=NORMAL, **PLAIN)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     canvas.add_caption(ax, caption)
@@ -58,23 +52,39 @@ def draw_rings(
     return ax
 
 
-def _places_by_feature(one: Series) -> dict[str, pd.DataFrame]:
-    """The rows of each swapped feature ("" for all at once), the costliest feature first."""
-    result = one.result
-    places = one.table.loc[names(result, "feature")].assign(
-        swapped=names(result, "swapped"),
-        ring_from=result["ring_from"].values,
-        ring_to=result["ring_to"].values,
-        models=list(importance_draws(result).mean(axis=2).T),
+def split_by_place(one: Series) -> list[Series]:
+    """From rows that cross features with places, a series of costs per cell for each place."""
+    rows = one.table.loc[names(one.result, "feature")]
+    swapped, places = (np.array(names(one.result, name)) for name in ("swapped", "place"))
+    order = rows["importance"].groupby(swapped).sum().sort_values(ascending=False).index
+    series = []
+    for place in dict.fromkeys(places):
+        here = places == place
+        cells = rows["cells"][here].iloc[0]
+        result = one.result.isel(feature=here).assign_coords(feature=swapped[here])
+        table = (
+            rows[here].set_axis(swapped[here]).filter(["importance", "ci_low", "ci_high"]) / cells
+        )
+        series.append(
+            Series(
+                joined(one.name, with_cells(str(place), cells)),
+                result.assign(importance=result["importance"] / cells),
+                table.reindex(order).assign(ranking=range(len(order))).dropna(),
+            )
+        )
+    return series
+
+
+def _places(one: Series) -> pd.DataFrame:
+    """The rows of the table from the centre outwards, with each model's importance."""
+    places = one.table.loc[names(one.result, "feature")].assign(
+        ring_from=one.result["ring_from"].values,
+        ring_to=one.result["ring_to"].values,
+        models=list(importance_draws(one.result).mean(axis=2).T),
     )
-    order = places.groupby("swapped")["importance"].max().sort_values(ascending=False).index
-    return {name: _without_unions(places[places["swapped"] == name]) for name in order}
-
-
-def _without_unions(places: pd.DataFrame) -> pd.DataFrame:
-    """Drop "all but centre" where its rings stand on their own."""
-    is_union = places.index.str.endswith("all but centre") & (len(places) > 2)
-    return places[~is_union].sort_values(["ring_from", "ring_to"])
+    if "ring 1" in places.index:  # the union adds nothing to its rings, drawn one by one
+        places = places.drop(index="all but centre", errors="ignore")
+    return places.sort_values(["ring_from", "ring_to"])
 
 
 def _draw_line(ax: Axes, places: pd.DataFrame, look: dict[str, Any], dodge: float) -> Any:
@@ -93,13 +103,9 @@ def _draw_line(ax: Axes, places: pd.DataFrame, look: dict[str, Any], dodge: floa
     return ax.plot(x, cost, linewidth=1.5, markersize=4.5, zorder=3, **look)[0]
 
 
-def _key(
-    series: Sequence[Series], lines: Mapping[str, pd.DataFrame], ci: float | None, most: int
-) -> str:
+def _key(series: Sequence[Series], ci: float | None) -> str:
     parts = ["Each cost is divided by the number of cells swapped."]
-    if (features := max(len(set(names(one.result, "swapped"))) for one in series)) > most:
-        parts.append(f"The top {most} of {features:,} features.")
-    if any((places["ring_to"] > places["ring_from"]).any() for places in lines.values()):
+    if any((places["ring_to"] > places["ring_from"]).any() for places in map(_places, series)):
         parts.append("Bands: rings swapped together.")
     if any(one.result.sizes["model"] > 1 for one in series):
         parts.append("Thin lines: each model.")

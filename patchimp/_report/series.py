@@ -1,6 +1,6 @@
 """The results and targets that one figure shows, and the words that describe them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,34 +48,47 @@ def joined(*parts: str) -> str:
     return ": ".join(filter(None, parts))
 
 
-def axis_label(result: xr.Dataset, unit: str = "") -> str:
+def with_cells(name: str, cells: int) -> str:
+    return f"{name} ({cells:,} cell{'' if cells == 1 else 's'})"
+
+
+def axis_label(result: xr.Dataset, per_cell: bool = False) -> str:
     """Such as "Drop in concordance (ccc)"."""
     [metric] = names(result, "metric")
     change = "Drop" if result["greater_is_better"] else "Rise"
-    if unit:
-        return f"{change} in {metric} {unit}"
+    if per_cell:
+        return f"{change} in {metric} per cell"
     return f"{change} in " + (f"{_IN_WORDS[metric]} ({metric})" if metric in _IN_WORDS else metric)
 
 
+def description(series: Sequence[Series]) -> str:
+    """The method, the sample and the baseline of each series, saying once what they share."""
+    [metric] = names(series[0].result, "metric")
+
+    def stated(fact: Callable[[xr.Dataset], str]) -> str:
+        facts = [fact(one.result) for one in series]
+        if len(set(facts)) == 1:
+            return facts[0]
+        return "; ".join(f"{own} [{one.name}]" for one, own in zip(series, facts, strict=True))
+
+    method = stated(method_of)
+    return (
+        f"{method[0].upper()}{method[1:]}. {stated(sample_of)}. "
+        f"Baseline {metric} {stated(_baseline)}."
+    )
+
+
 def method_of(result: xr.Dataset) -> str:
-    """Such as "Permutation, 5 draws; 3 models, 72 points"."""
-    method = str(result.attrs["method"]).partition(", ranked by")[0]
+    """Such as "permutation, 5 draws"."""
+    return str(result.attrs["method"]).partition(", ranked by")[0]
+
+
+def sample_of(result: xr.Dataset) -> str:
+    """Such as "3 models, 72 points"."""
     models = f"{result.sizes['model']} models, " if result.sizes["model"] > 1 else ""
     points = result["observed"].count() if "observed" in result else result["n_points"].max()
-    return f"{method[0].upper()}{method[1:]}; {models}{int(points):,} points"
-
-
-def descriptions(series: Sequence[Series]) -> list[str]:
-    """The method and the baseline of each series, saying once what they share."""
-    methods = [method_of(one.result) for one in series]
-    [metric] = names(series[0].result, "metric")
-    if len(set(methods)) > 1:
-        return [
-            joined(one.name, f"{method}. Baseline {metric} {_baseline(one.result)}.")
-            for one, method in zip(series, methods, strict=True)
-        ]
-    baselines = "; ".join(f"{one.name} {_baseline(one.result)}".strip() for one in series)
-    return [f"{methods[0]}. Baseline {metric}{':' * (len(series) > 1)} {baselines}."]
+    in_sample = " (in-sample)" if rows_in_sample(result) else ""
+    return f"{models}{int(points):,} points{in_sample}"
 
 
 def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
@@ -85,9 +98,7 @@ def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
 def _baseline(result: xr.Dataset) -> str:
     values = result["baseline"].values
     mean, low, high = (_rounded(value) for value in (values.mean(), values.min(), values.max()))
-    spread = f" ({low} to {high})" if len(values) > 1 else ""
-    in_sample = f", with {rows:,} training rows" if (rows := rows_in_sample(result)) else ""
-    return mean + spread + in_sample
+    return f"{mean} ({low} to {high})" if low != high else mean
 
 
 def _rounded(value: float) -> str:

@@ -100,7 +100,7 @@ def test_figures_are_saved_with_dollars_as_text(result, tmp_path, suffix, start)
     save_figure(pi.plot({name: result, "b": result}, labels={"clay": name}), path)
     assert path.read_bytes().startswith(start)
     if suffix == "svg":
-        assert path.read_text(encoding="utf-8").count(name) == 3
+        assert path.read_text(encoding="utf-8").count(name) == 2
 
 
 def test_rings_show_the_cost_per_cell(patch_store):
@@ -116,7 +116,13 @@ def test_rings_show_the_cost_per_cell(patch_store):
 
 def test_rings_for_each_feature_and_windows(patch_store):
     each = pi.importance(near_and_far, patch_store, pi.Context(per_feature=True))
-    assert sorted(legend(pi.plot(each, labels={"wet": "Wetness"}))) == ["Wetness", "ndvi"]
+    ax, cost = pi.plot(each, labels={"wet": "Wetness"}), pi.summary(each)["importance"]
+    assert legend(ax) == ["centre (1 cell)", "all but centre (24 cells)"]
+    centre, rest = (
+        dict(zip(ticks(ax), b.datavalues, strict=True)) for b in drawn(ax, BarContainer)
+    )
+    assert centre == {"Wetness": cost["wet: centre"], "ndvi": 0}
+    assert rest == {"Wetness": 0, "ndvi": cost["ndvi: all but centre"] / 24}
     windows = pi.importance(near_and_far, patch_store, pi.Context(by="window"))
     assert ticks(pi.plot(windows)) == ["window 5 (25 cells)"]
 

@@ -183,5 +183,5 @@ def test_no_interval_where_none_is_valid(store, result, in_sample):
 )
 def test_intervals_cover_the_population_importance(name, metrics):
     case = coverage.all_cases()[name]
-    shares = coverage.coverage(case, 150, coverage.population_importance(case, 200_000), metrics)
+    shares = coverage.coverage(case, 150, metrics, size=200_000)
     assert 0.90 <= shares.mean(axis=None) <= 0.98

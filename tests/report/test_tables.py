@@ -50,7 +50,7 @@ def test_a_result_narrowed_to_another_metric_is_ranked_by_it(result):
 
 
 @pytest.mark.parametrize("kind", ["netcdf", "zarr"])
-@pytest.mark.parametrize("chunks", [None, {"point": 50}])
+@pytest.mark.parametrize("chunks", [None, {}])
 def test_reloaded_results_give_the_same_table(two_targets, tmp_path, kind, chunks):
     if kind == "netcdf":
         pytest.importorskip("netCDF4")
