@@ -59,8 +59,9 @@ def test_published_diabetes_importances():
     np.testing.assert_allclose(found[names], peer.importances_mean, atol=1e-10)
 
 
-def test_columns_are_matched_by_name(train, test):
-    model = LinearRegression().fit(train[NUMBERS], train["carbon"])
+@pytest.mark.parametrize("model", [LinearRegression(), make_pipeline("passthrough", Ridge())])
+def test_columns_are_matched_by_name(model, train, test):
+    model.fit(train[NUMBERS], train["carbon"])
     result = run(model, test[test.columns[::-1]])
     assert_matches_loop(result, test, lambda rows: model.predict(rows[NUMBERS]), NUMBERS)
 

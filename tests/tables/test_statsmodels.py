@@ -24,7 +24,10 @@ def run(model, data, target="carbon", **options):
 
 @pytest.fixture(params=["patsy", "formulaic"])
 def engine(request, monkeypatch):
-    monkeypatch.setattr(statsmodels.formula.options, "formula_engine", request.param)
+    if hasattr(statsmodels.formula, "options"):
+        monkeypatch.setattr(statsmodels.formula.options, "formula_engine", request.param)
+    elif request.param == "formulaic":
+        pytest.skip("formulaic needs statsmodels 0.15")
     return request.param
 
 
@@ -35,7 +38,7 @@ def test_the_features_of_a_formula_are_its_columns(engine, train, test):
     fit = smf.ols(f"carbon ~ {terms}", train).fit()
 
     def predict(rows):  # knots and centres are those of the training rows
-        spec = fit.model.data.model_spec
+        spec = getattr(fit.model.data, "model_spec", None)
         return (
             spec.get_model_matrix(rows) @ fit.params if engine == "formulaic" else fit.predict(rows)
         )
@@ -180,6 +183,30 @@ def test_an_exposure_is_found_in_its_column(train, test):
     result = run(named, test.assign(log_area=np.log(test["area"])), "count")
     wanted = fit.predict(test, offset=np.log(test["area"]))
     np.testing.assert_allclose(result["baseline_prediction"].squeeze(), wanted)
+
+
+def test_a_zero_inflated_model_gets_the_predictors_of_its_zeros(train, test):
+    for table in (train, test):
+        table["count"] = np.round(table["carbon"]) * table["present"]
+
+    def constant_and(column, table):
+        return sm.add_constant(table[[column]])
+
+    fit = sm.ZeroInflatedPoisson(
+        train["count"], constant_and("slope", train), constant_and("wet ness", train)
+    ).fit(disp=0, maxiter=100)
+
+    def predict(rows):
+        return fit.predict(constant_and("slope", rows), exog_infl=constant_and("wet ness", rows))
+
+    assert_matches_loop(run(fit, test, "count"), test, predict, ["slope", "wet ness"])
+
+
+def test_results_stripped_of_their_data_are_refused(train, test):
+    fit = smf.glm("present ~ slope", train, family=Binomial()).fit()
+    fit.remove_data()
+    with pytest.raises(pi.PatchimpError, match="keeps no predictors"):
+        run(fit, test, "present")
 
 
 def test_a_row_with_a_missing_value_is_named_not_dropped(engine, train, test):

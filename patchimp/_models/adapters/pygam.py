@@ -1,6 +1,7 @@
 """pyGAM's models, which know their columns only by position."""
 
-from patchimp._models.adapters.estimator import EstimatorAdapter, not_fitted
+from patchimp._models.adapters.estimator import EstimatorAdapter
+from patchimp._models.adapters.tabular import not_fitted
 
 
 class PyGAMAdapter(EstimatorAdapter):

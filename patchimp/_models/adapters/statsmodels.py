@@ -13,7 +13,7 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters import formula
 from patchimp._models.adapters.base import Adapter, Layout
-from patchimp._models.adapters.estimator import (
+from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
     bytes_for,
     check_width,
@@ -39,6 +39,11 @@ class StatsmodelsAdapter(Adapter):
         if not hasattr(predictor, "params") or not hasattr(predictor, "model"):
             raise not_fitted(predictor)
         self.model = predictor.model
+        if self.model.exog is None:
+            raise PatchimpError(
+                f"This {type(self.model).__name__} keeps no predictors, so its columns and classes "
+                "are unknown. Pass results that still hold their data, or a function."
+            )
         self.params = np.asarray(predictor.params)
         self.spec = _formula_spec(self.model)
         self.smoother = getattr(self.model, "smoother", None)
@@ -46,7 +51,9 @@ class StatsmodelsAdapter(Adapter):
         self.linear, self.constant = self._linear_columns()
         self.smooth = self._smooth_columns()
         self.offsets = self._offset_columns()
-        self.names = list(dict.fromkeys([*self.linear, *self.smooth, *self.offsets.values()]))
+        self.inflation = _inflation_columns(self.model)
+        needed = [*self.linear, *self.smooth, *filter(None, self.inflation), *self.offsets.values()]
+        self.names = list(dict.fromkeys(needed))
         self.batch_bytes = bytes_for(BATCH_ROWS, len(self.names))
 
     def __getstate__(self) -> bytes:
@@ -58,8 +65,11 @@ class StatsmodelsAdapter(Adapter):
     def __call__(self, *arguments: Argument) -> Any:
         (given,) = arguments
         table = self._aligned(given)
-        offsets = {kind: table[name].to_numpy(float) for kind, name in self.offsets.items()}
-        return self.model.predict(self.params, self._design(table), **self.predict_kwargs | offsets)
+        by_row = {kind: table[name].to_numpy(float) for kind, name in self.offsets.items()}
+        if self.inflation:
+            columns = [table[name] if name else np.ones(len(table)) for name in self.inflation]
+            by_row["exog_infl"] = np.column_stack(columns).astype(float)
+        return self.model.predict(self.params, self._design(table), **self.predict_kwargs | by_row)
 
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         return self.names if self.named else None
@@ -77,8 +87,6 @@ class StatsmodelsAdapter(Adapter):
         return levels[::-1] if levels and len(levels) == 2 else None
 
     def training_table(self) -> pd.DataFrame | np.ndarray | None:
-        if self.fitted_on.empty:
-            return None
         table = self.fitted_on
         if self.smoother is not None and not set(self.smooth) <= set(table.columns):
             table = table.assign(**dict(zip(self.smooth, self.smoother.x.T, strict=True)))
@@ -153,6 +161,17 @@ def _offset_error(kind: str) -> PatchimpError:
         f"The model needs each row's {kind}. Put it in a column of the data, and name that with "
         f'Model(..., predict_kwargs={{"{kind}": "column"}}), or give one number there for all rows.'
     )
+
+
+def _inflation_columns(model: Any) -> list[str | None]:
+    """The predictors of a zero-inflated model's extra zeros; None stands for the constant."""
+    if not hasattr(model, "exog_infl"):
+        return []
+    values = np.asarray(model.exog_infl).reshape(len(model.exog), -1).T
+    return [
+        None if (column == 1).all() else name.removeprefix("inflate_")
+        for name, column in zip(model.exog_names, values, strict=False)
+    ]
 
 
 def _formula_spec(model: Any) -> Any:

@@ -54,9 +54,13 @@ def as_numbers(table: Any) -> np.ndarray:
     return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
 
 
+def library_of(model: Any) -> str:
+    return type(model).__module__.partition(".")[0]
+
+
 def kind_of(step: Any) -> str:
     """The name of one of scikit-learn's own classes; a subclass may do anything, so has none."""
-    return type(step).__name__ if type(step).__module__.startswith("sklearn.") else ""
+    return type(step).__name__ if library_of(step) == "sklearn" else ""
 
 
 def _sources_after(step: Any, sources: np.ndarray) -> np.ndarray | None:

@@ -8,7 +8,7 @@ from typing import Any
 from patchimp._models.adapters.base import Workload
 from patchimp._models.route import Route
 from patchimp._models.shortcuts.forest.route import ForestRoute
-from patchimp._models.shortcuts.preparation import Preparation
+from patchimp._models.shortcuts.preparation import Preparation, library_of
 
 # Seconds of direct prediction below which the shortcut cannot earn back reading the trees, and
 # importing Numba and loading the compiled kernel as well.
@@ -22,7 +22,7 @@ def forest_route(model: Any, preparation: Preparation, workload: Workload) -> Ro
     least = _WORTH_READING if f"{__name__}.kernel" in sys.modules else _WORTH_LOADING
     if workload.direct_seconds < least or len(workload.swaps) > _MOST_SWAPS:
         return None
-    library = type(model).__module__.partition(".")[0]
+    library = library_of(model)
     if library not in ("sklearn", "xgboost", "lightgbm") or find_spec("numba") is None:
         return None
     forest = import_module(f"{__name__}.{library}").read(model)

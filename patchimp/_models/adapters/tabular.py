@@ -1,0 +1,60 @@
+"""What the adapters of table models share."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._models.adapters.base import Adapter
+from patchimp._models.route import Argument
+
+# What a model makes of a narrow table (hidden layers, spline bases) is far larger than the table.
+BATCH_ROWS = 32_768
+
+
+def select_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """The named columns, in that order."""
+    given = list(table.columns)
+    if given == list(names):
+        return table
+    missing = [name for name in names if name not in table.columns]
+    if missing:
+        raise PatchimpError(
+            f"The model was fitted on {listing(missing)}, which it is not given: it gets "
+            f"{listing(given)}. Add the missing columns to the data or to `Inputs`."
+        )
+    return table[list(names)]
+
+
+def check_width(table: Argument, width: int) -> None:
+    """Refuse a table that cannot be matched to the model's columns by position."""
+    if table.shape[1] != width:
+        given = f" ({listing(table.columns)})" if isinstance(table, pd.DataFrame) else ""
+        raise PatchimpError(
+            f"The model was fitted on {width} columns and is given {table.shape[1]}{given}, with "
+            "no names to match them by. Pass only its own columns, in its order, or list them "
+            'with Inputs([...], layout="table").'
+        )
+
+
+def bytes_for(rows: int, width: int) -> int:
+    """The ``batch_bytes`` that hold a call to so many rows."""
+    return min(Adapter.batch_bytes, 4 * rows * max(width, 1))
+
+
+def not_fitted(model: Any) -> PatchimpError:
+    return PatchimpError(
+        f"This {type(model).__name__} has not been fitted. Pass what its `fit` returns."
+    )
+
+
+def digest(arrays: Iterable[Any]) -> str | None:
+    """One hash of some numeric arrays or bytes; None if there are none."""
+    hashed, empty = hashlib.sha256(), True
+    for array in arrays:
+        hashed.update(np.ascontiguousarray(array).tobytes())
+        empty = False
+    return None if empty else hashed.hexdigest()
