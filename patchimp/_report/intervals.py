@@ -34,8 +34,8 @@ def margins(result: xr.Dataset, ci: float, clusters: Within) -> np.ndarray:
     metric, models = _built_in_metric(result), saved_models(result)
     _check_held_out(result)
     numbers = cluster_numbers(result, clusters)
-    weights = result.variables["weight"].values.astype(float)
-    pairs = [_pairs(result, index, model, metric, weights) for index, model in enumerate(models)]
+    weights = models[0].weights
+    pairs = [_pairs(result, index, model, metric) for index, model in enumerate(models)]
     used = np.zeros(len(numbers), bool)
     for of_model in pairs:
         used[of_model.rows] = used[of_model.donors] = True
@@ -129,30 +129,23 @@ def _sum_of_squares(values: np.ndarray) -> float:
     return values.var() * values.size if values.size else 0.0
 
 
-def _pairs(
-    result: xr.Dataset, index: int, model: SavedModel, metric: Metric, weights: np.ndarray
-) -> _Pairs:
+def _pairs(result: xr.Dataset, index: int, model: SavedModel, metric: Metric) -> _Pairs:
+    weights = model.weights
     rows = model.rows[weights[model.rows] > 0]
     donors = np.broadcast_to(rows, (result.sizes["draw"], len(rows)))  # as under a mean fill
-    if "donor" in result.variables:
-        labels = result.variables["donor"].isel(model=index).values[:, rows]
-        donors = result.indexes["point"].get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
-    pairs = _Pairs(rows, donors, model.truth(metric.in_model_space)[rows], weights[rows])
-    baseline = model.convert(model.baseline[None, rows], metric.in_model_space)
-    found, saved = metric.kernel(pairs.observed, baseline, pairs.weights), result["baseline"].values
-    if not np.isclose(found[0], saved[index], rtol=1e-3, atol=1e-6):
-        raise PatchimpError(
-            f"The saved predictions of {model.name!r} do not give back its scores, so no interval "
-            "is possible. Either points were dropped from the result (choose them with `rows` in "
-            "the run instead), or its `transform` mixes several outputs."
-        )
+    donor = result.variables.get("donor")
+    if donor is not None and "draw" in donor.dims:
+        labels = donor.isel(model=index).transpose("draw", "point").values[:, rows]
+        positions = result.indexes["point"].get_indexer(pd.Index(labels.ravel()))
+        donors = positions.reshape(labels.shape)
+    model.check_baseline(metric)
     if donors.min() < 0:
         raise PatchimpError(
             "No valid interval is known where donors are not among the result's points. Either "
             "points were dropped from it (choose them with `rows` in the run instead), or "
             "`donors` named points that were not scored."
         )
-    return pairs
+    return _Pairs(rows, donors, model.truth(metric.in_model_space)[rows], weights[rows])
 
 
 def _equal_groups(pairs: Sequence[_Pairs]) -> list[list[int]]:

@@ -10,7 +10,7 @@ import xarray as xr
 
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._metrics import Fit, Sample
+from patchimp._metrics import Fit, Sample, built_in_metrics
 from patchimp._report import canvas
 from patchimp._report.canvas import LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
@@ -56,13 +56,14 @@ def plot_map(
     >>> len(pi.plot_map(result, "clay").collections[0].get_offsets())
     99
     """
-    narrowed = by_target(result, None, target)
+    whole, narrowed = result, by_target(result, None, target)
     if len(narrowed) > 1:
         raise PatchimpError(f"A map shows one target. Pass `target` as one of {listing(narrowed)}.")
     [(target, result)] = narrowed.items()
     features, feature = names(result, "feature"), str(feature)
     if feature not in features:
         raise unknown("feature", feature, features)
+    _check_custom_transforms(whole, target)
     harm = _harm_by_location(result.isel(feature=[features.index(feature)]))
 
     x_label, y_label, aspect = _axes_of_crs(result, harm["y"].mean())
@@ -84,6 +85,14 @@ def plot_map(
     canvas.add_caption(ax, caption)
     canvas.add_heading(ax, {}, in_sample_alert([result]), width)
     return ax
+
+
+def _check_custom_transforms(result: xr.Dataset, target: str) -> None:
+    """A result keeps a custom inverse as a table, which holds only if it takes outputs singly."""
+    if "knot" in result.dims:
+        rmse = next(metric for metric in built_in_metrics("continuous") if metric.name == "rmse")
+        for model in saved_models(by_target(result, rmse.name, target)[target]):
+            model.check_baseline(rmse)
 
 
 def _harm_by_location(result: xr.Dataset) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics import Scale
+from patchimp._metrics import Metric, Scale
 
 _BYTES_AT_ONCE = 1 << 28
 
@@ -16,12 +16,19 @@ class SavedModel:
 
     def __init__(self, result: xr.Dataset, number: int) -> None:
         def read(name: str) -> np.ndarray:
-            return result.variables[name].isel(model=number).values
+            return (
+                result.variables[name]
+                .isel(model=number)
+                .transpose("point", ..., missing_dims="ignore")
+                .values
+            )
 
         self.name = str(read("model"))
         self.kind = result.attrs["target_kind"]
         self.baseline = read("baseline_prediction")
         self.observed = result.variables["observed"].values.astype(float)
+        self.weights = result.variables["weight"].values.astype(float)
+        self._skill = read("baseline").item()
         unscored = np.isnan(self.baseline.reshape(len(self.observed), -1)[:, 0])
         self.rows = np.flatnonzero(~unscored & ~np.isnan(self.observed))
         transform, clip = (
@@ -35,6 +42,18 @@ class SavedModel:
             )
         else:
             self.scale = Scale(None if transform == "none" else transform, clip)
+
+    def check_baseline(self, metric: Metric) -> None:
+        """Refuse predictions that do not give back the result's own baseline of this metric."""
+        observed = self.truth(metric.in_model_space)[self.rows]
+        predicted = self.convert(self.baseline[None, self.rows], metric.in_model_space)
+        [skill] = metric.kernel(observed, predicted, self.weights[self.rows])
+        if not np.isclose(skill, self._skill, rtol=1e-3, atol=1e-6):
+            raise PatchimpError(
+                f"The saved predictions of {self.name!r} do not give back its {metric.name}. "
+                "Either points were dropped from the result (choose them with `rows` in the run "
+                "instead), or its `transform` mixes several outputs (apply it inside the model)."
+            )
 
     def truth(self, in_model_space: bool = False) -> np.ndarray:
         """The target at every point of the result."""

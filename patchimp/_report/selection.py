@@ -29,6 +29,8 @@ def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Data
     metrics = names(result, "metric")
     if metric is None:
         metric = result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]
+    elif metric == "auto":
+        metric = "rmse" if result.attrs["target_kind"] == "continuous" else metrics[0]
     if not isinstance(metric, str) or metric not in metrics:
         raise unknown("metric", metric, metrics)
     result = result.isel(metric=metrics.index(metric))
@@ -79,11 +81,14 @@ def _checked(result: Any) -> xr.Dataset:
             f"Expected a result of patchimp.importance, not a {type(result).__name__} without "
             "its `importance`. Open a saved one with patchimp.open_result."
         )
-    if "ranked_by" not in result.attrs or not set(_ALONG) <= set(result.coords):
+    needed = {*_ALONG, "baseline", "greater_is_better", "n_points", "n_in_sample"}
+    if "ranked_by" not in result.attrs or not needed <= set(result.variables):
         raise PatchimpError(
-            "This result has lost attributes or coordinates, as happens in arithmetic or a mean. "
+            "This result has lost attributes or variables, as happens in arithmetic or a mean. "
             "Pass it as patchimp.importance returned it, or narrowed with .sel()."
         )
+    if not result.variables["importance"].size:
+        raise PatchimpError("This result is empty. Widen the selection that narrowed it.")
     check_format(result.attrs.get("patchimp_format"), "This result")
     for dimension, variables in _ALONG.items():
         if dimension not in result.dims:

@@ -104,6 +104,21 @@ def test_a_custom_transform_gives_the_interval_of_the_named_one(store, metric):
     assert margin(custom, metric=metric) == pytest.approx(margin(named, metric=metric), rel=1e-3)
 
 
+def test_a_transform_that_mixes_outputs_is_not_undone_wrongly():
+    table = make_table().assign(rest=lambda t: t["clay"] + t["slope"] + t["noise"] / 9).dropna()
+    store = pi.from_table(table, target=["ph", "rest"], x="east", y="north")
+    swap = (np.fliplr, np.fliplr)
+    model = linear(link=lambda signal: np.column_stack([np.tanh(signal), signal]), transform=swap)
+    result = pi.importance(model, store)
+    assert margin(result, target="ph", metric="rmse_transform") > 0
+    for call in (
+        lambda: margin(result, target="ph"),
+        lambda: pi.plot_map(result, "clay", target="ph"),
+    ):
+        with pytest.raises(pi.PatchimpError, match="mixes several outputs"):
+            call()
+
+
 def test_a_large_cube_is_read_a_few_features_at_a_time(result, monkeypatch):
     expected, cube, reads = pi.summary(result, ci=0.95), result["prediction"], []
     monkeypatch.setattr(predictions, "_BYTES_AT_ONCE", cube.nbytes // 3)

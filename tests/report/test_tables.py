@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 import patchimp as pi
 from patchimp._report import write_csv
-from tests.report.conftest import linear, near_and_far
+from tests.report.conftest import linear, make_table, near_and_far
 
 COLUMNS = ["ranking", "importance", "sd_draws", "sd_models", "n_models_positive", "baseline"]
 
@@ -47,6 +47,22 @@ def test_a_result_narrowed_with_sel(result, pick):
 def test_a_result_narrowed_to_another_metric_is_ranked_by_it(result):
     found = pi.summary(result.sel(metric="mae"))
     pd.testing.assert_frame_equal(found, pi.summary(result, metric="mae"))
+
+
+def test_the_order_of_dimensions_and_points_does_not_matter(result):
+    found = pi.summary(result.transpose("point", ...).sortby("x"), ci=0.9)
+    pd.testing.assert_frame_equal(found, pi.summary(result, ci=0.9))
+
+
+def test_columns_may_share_names_with_parts_of_a_result(store):
+    taken = ["donor", "target", "model", "weight", "cells", "knot_units"]
+    table = make_table().assign(**dict.fromkeys(taken, np.arange(120) % 30))
+    result = pi.permutation_importance(linear(), table, target="ph", fill="mean")
+    expected = pi.summary(
+        pi.permutation_importance(linear(), store, fill="mean"), ci=0.9, clusters="site"
+    )
+    for name in taken:
+        pd.testing.assert_frame_equal(pi.summary(result, ci=0.9, clusters=name), expected)
 
 
 @pytest.mark.parametrize("kind", ["netcdf", "zarr"])
@@ -127,6 +143,7 @@ def test_compare_of_several_targets(result, two_targets):
         (lambda r: pi.summary("result.zarr"), "open_result"),
         (lambda r: pi.summary(r.drop_attrs()), "lost attributes"),
         (lambda r: pi.summary(r.assign_attrs(patchimp_format=2)), "Upgrade"),
+        (lambda r: pi.summary(r.isel(feature=[])), "empty"),
         (lambda r: pi.compare(r), "in a mapping"),
         (lambda r: pi.compare({}), "empty"),
         (lambda r: pi.compare({"a": r, "b": r.sel(metric=["mae"])}), "'b' has no metric 'ccc'"),
