@@ -43,7 +43,8 @@ def count(patches: np.ndarray) -> list[Tally]:
     """The tally of each channel of (point, channel, row, col)."""
     cells = patches.reshape(*patches.shape[:2], -1)
     centres = patches[:, :, patches.shape[2] // 2, patches.shape[3] // 2].astype(float)
-    lows, highs = cells.min(axis=(0, 2)).astype(float), cells.max(axis=(0, 2)).astype(float)
+    # Over points first, which runs along whole rows of memory.
+    lows, highs = (end(end(cells, axis=0), axis=1).astype(float) for end in (np.min, np.max))
     incomplete = np.zeros(len(lows), int)
     for channel in np.flatnonzero(~np.isfinite(lows) | ~np.isfinite(highs)):
         known = np.isfinite(cells[:, channel])

@@ -222,8 +222,14 @@ def _fill_chunks(
             windows = np.frombuffer(piece, np.float32).reshape(len(rows), *shape)
             place_channels(patches[:, placement.channels], rows, windows, placement.codes)
     del pieces, piece, windows
-    zarr.open_array(zarr_store(array), mode="r+")[start : start + len(patches)] = patches
-    return census.count(patches)
+    # Looking for chunks that are all NaN would take as long as compressing them.
+    stored = zarr.open_array(zarr_store(array), mode="r+").with_config({"write_empty_chunks": True})
+    tallies = []
+    for first in range(0, len(patches), stored.chunks[0]):
+        chunk = patches[first : first + stored.chunks[0]]
+        stored[start + first : start + first + len(chunk)] = chunk
+        tallies.append(census.count(chunk))
+    return census.total(tallies)
 
 
 def _scratch_file(scratch: Location, raster: int, slab: int) -> Location:

@@ -12,7 +12,8 @@ import xarray as xr
 from patchimp._core.columns import channel_features, column, default_targets, table_columns
 from patchimp._core.errors import listing
 from patchimp._store.census import Tally, census
-from patchimp._store.storage import check_store, open_store
+from patchimp._store.in_memory import as_store
+from patchimp._store.targets import stray_row
 
 _USUAL_NODATA = (-9999, -99999, -999, -32768, -32767, 65535)
 
@@ -56,8 +57,7 @@ def describe(store: xr.Dataset | str | os.PathLike[str]) -> Description:
       Windows with missing cells: 1 in ndvi
       Constant, so of no use to a model: flat (7.5)
     """
-    store = open_store(store) if isinstance(store, str | os.PathLike) else store
-    check_store(store, "`store`")
+    store = as_store(store)
     dropped = pd.Series([], dtype=object)
     if "dropped_reason" in store.variables:
         dropped = store["dropped_reason"].to_series()
@@ -88,6 +88,14 @@ def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
     columns = table_columns(store)
     if columns:
         lines.append(f"Columns: {_joined(list(columns))}")
+    strays = [
+        f"{name} ({values.iloc[row]!r})"
+        for name in columns
+        if store.variables[columns[name]].dtype == object
+        and (row := stray_row(values := column(store, name))) is not None
+    ]
+    if strays:
+        lines.append(f"  Text, though mostly numbers: {_joined(strays)}")
     for target in default_targets(store):
         if target in columns or target in store.variables:
             lines.append(f"Target: {target}, {_target_values(column(store, target))}")

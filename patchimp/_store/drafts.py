@@ -5,7 +5,9 @@ the folder as patchimp's own, and it says ``finished`` only once everything else
 """
 
 import json
+import re
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.location import Location, explained_writes
 
 _OWN_GROUP = "_patchimp"
+_PART = re.compile(r"zarr\.json|c(\.\d+)*|.*\.partial")
 _LITTER = {".DS_Store", "Thumbs.db"}
 
 
@@ -51,7 +54,7 @@ def draft_store(target: Location, overwrite: bool) -> Iterator[Draft]:
             raise
         if is_replacing:
             _replace(target, draft.location)
-        _write_notes(target, {"finished": True, **draft.notes})
+        _write_notes(target, {"finished": True, "files": _file_counts(target), **draft.notes})
 
 
 def check_writable(target: Location, overwrite: bool) -> bool:
@@ -92,6 +95,11 @@ def check_finished(location: Location) -> dict[str, Any]:
             f"{location} is unfinished: it is still being written, or the writing was "
             "interrupted. Wait for it, or write it again with overwrite=True."
         )
+    if notes and (lacking := Counter(notes.get("files", {})) - _file_counts(location)):
+        raise PatchimpError(  # Zarr itself would read each absent chunk as missing values.
+            f"{location} has lost files of {listing(lacking)}, as after an interrupted copy. "
+            "Copy or write it again."
+        )
     if not is_group:
         raise PatchimpError(
             f"There is no store at {location}. Make one with extract(..., out=...) or save_store."
@@ -104,6 +112,14 @@ def zarr_store(location: Location) -> Any:
     return location.path if location.is_local else location.url
 
 
+def _file_counts(location: Location) -> Counter[str]:
+    """How many files each array has."""
+    location.fs.invalidate_cache()
+    paths = (path.removeprefix(f"{location.path}/") for path in location.fs.find(location.path))
+    arrays = (path.partition("/")[0] for path in paths if _PART.fullmatch(path.rpartition("/")[2]))
+    return Counter(name for name in arrays if name != _OWN_GROUP)
+
+
 def _is_part(entry: Location) -> bool:
     """Whether an entry of a store's folder is an array, or a file that a killed writer left."""
     if entry.path.endswith(".partial"):
@@ -111,15 +127,17 @@ def _is_part(entry: Location) -> bool:
     if not entry.fs.isdir(entry.path):
         return False
     names = entry.sizes().keys() - _LITTER
-    return all(name in ("zarr.json", "c") or name.endswith(".partial") for name in names)
+    return all(_PART.fullmatch(name) for name in names)
 
 
 def _replace(target: Location, finished: Location) -> None:
     _write_notes(target, {"finished": False})
     _empty(target, keep_folder=True, keep_mark=True)
-    for name in finished.sizes().keys() - {_OWN_GROUP}:
-        source, destination = finished.child(name).path, target.child(name).path
-        target.fs.mv(source, destination, recursive=name != "zarr.json")
+    finished.child(_OWN_GROUP).remove()
+    # A disk renames a whole array at once; object storage moves it file by file.
+    list_entries = finished.fs.ls if finished.is_local else finished.fs.find
+    for path in list_entries(finished.path, detail=False):
+        target.fs.mv(path, target.path + path.removeprefix(finished.path))
     finished.remove()
 
 

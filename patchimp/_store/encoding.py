@@ -83,7 +83,7 @@ def _file_name(name: str, taken: set[str]) -> str:
 def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.ndarray:
     """A column's plain values. What else it takes to rebuild it goes in the recipe and parts."""
     dtype = values.dtype
-    if dtype.kind == "M":  # xarray reads every time back in nanoseconds.
+    if dtype.kind == "M":  # xarray chooses its own unit on reading.
         recipe[prefix + "unit"] = getattr(values.array, "unit", "ns")
     if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
         return values.to_numpy()

@@ -199,10 +199,11 @@ def _points_on(stack: Stack, table: Points) -> xr.Dataset:
     dropped = np.flatnonzero(~kept)
     is_located = np.isfinite(table.xy[dropped]).all(axis=1)
     reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
-    counts = ", ".join(f"{n:,} {why}" for why, n in pd.Series(reasons).value_counts().items())
+    off = int(is_located.sum())
+    counts = {"are off the rasters": off, "have no coordinates": len(dropped) - off}
     warn(
-        f"{len(dropped):,} of {table.size:,} points were dropped "
-        f"({counts.replace(' no ', ' with no ')}). The store lists them in `dropped_point`."
+        f"Of {table.size:,} points, {' and '.join(f'{n:,} {why}' for why, n in counts.items() if n)}"
+        f". They are dropped, and listed in `dropped_point`; {kept.sum():,} are kept."
     )
     listed = {"dropped_point": dropped, "dropped_reason": ("dropped_point", reasons)}
     return store.isel(point=kept).assign_coords(listed)

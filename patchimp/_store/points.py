@@ -11,7 +11,7 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._store.layout import Points, as_wkt, named_columns
 from patchimp._store.table_files import read_table
-from patchimp._store.targets import Columns, check_target, coordinate_values, resolve_targets
+from patchimp._store.targets import Columns, checked_target, coordinate_values, resolve_targets
 
 _LONGITUDES = ("longitude", "long", "lon", "lng")
 _AXIS_WORDS = [
@@ -53,7 +53,7 @@ def read_points(
     x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
     _raise_doubts(doubts, [*targets, x_name, y_name])
     for name in targets:
-        check_target(name, columns[name])
+        columns[name] = checked_target(name, columns[name])
     xy = None
     if x is not None:
         xy = np.column_stack([coordinate_values(columns, size, *v) for v in ((x, "x"), (y, "y"))])

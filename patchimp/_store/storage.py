@@ -16,8 +16,9 @@ from patchimp._store.drafts import check_finished, draft_store, zarr_store
 from patchimp._store.encoding import decode, encode
 from patchimp._store.tasks import check_workers_see
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 8 << 20
 LARGEST_SHARD_BYTES = 256 << 20
+_FLAT = {"name": "default", "configuration": {"separator": "."}}  # A file, not 4 folders, a chunk.
 
 
 def save_store(store: xr.Dataset, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -66,7 +67,11 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     location = Location(path)
     notes = check_finished(location)
     stored = xr.open_zarr(
-        zarr_store(location), consolidated=False, chunks=None, decode_coords="all"
+        zarr_store(location),
+        consolidated=False,
+        chunks=None,
+        decode_coords="all",
+        decode_times=xr.coders.CFDatetimeCoder(time_unit="s"),  # Nanoseconds begin in 1678.
     )
     check_format(stored.attrs.get("patchimp_format", FORMAT), str(location))
     check_store(stored, str(location))
@@ -105,10 +110,11 @@ def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False
         if variable.ndim > 1 and variable.dtype.kind in "biuf" and variable.size:
             chunks = chunk_shape(variable.shape, variable.dtype.itemsize)
             codec = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
-            encoding[key] = {"chunks": chunks, "compressors": [codec]}
+            encoding[key] = {"chunks": chunks, "compressors": [codec], "chunk_key_encoding": _FLAT}
             if is_lazy(variable.data):
                 encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
     options: dict[str, Any] = {"mode": "a", "consolidated": False, "zarr_format": 3}
+    options["write_empty_chunks"] = True  # Quicker than looking for them.
     encoded.to_zarr(zarr_store(location), encoding=encoding, compute=not skip_lazy, **options)
 
 

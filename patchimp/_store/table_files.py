@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
@@ -21,6 +22,7 @@ _VECTORS = {".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb"
 # A short table has too few letters to tell one legacy code page from another.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _SAMPLE_ROWS = 100
+_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 
 Row = tuple[int, Sequence[str]]  # A line's number, and its cells.
 
@@ -71,17 +73,22 @@ def _read_parquet(content: bytes) -> pd.DataFrame:
 
 
 def _sheet_rows(content: bytes) -> list[Row]:
-    """The cells of the first sheet that has any, as text."""
+    """The cells of the first sheet that holds a table, as text."""
     calamine = require("python_calamine", "excel", "Reading a spreadsheet")
     book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-    sheets = (book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names)
-    cells = next((sheet for sheet in sheets if sheet), [])
+    opened = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
+    sheets = (sheet.to_python(skip_empty_area=False) for sheet in opened)
+    cells = next((sheet for sheet in sheets if _is_table(sheet)), [])
     return [(line, [_cell_text(cell) for cell in row]) for line, row in enumerate(cells, 1)]
+
+
+def _is_table(sheet: list[list[Any]]) -> bool:
+    return sum(len(row) - row.count("") > 1 for row in sheet[:_SAMPLE_ROWS]) > 1
 
 
 def _cell_text(cell: Any) -> str:
     if not isinstance(cell, float):
-        return str(cell).strip()
+        return unicodedata.normalize("NFC", str(cell).strip())
     # A fourth decimal keeps a true number such as 1.234 from being doubted as a thousand.
     return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(cell).removesuffix(".0"))
 
@@ -89,10 +96,13 @@ def _cell_text(cell: Any) -> str:
 def _decoded(content: bytes, path: str) -> str:
     import charset_normalizer
 
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False
-    ).best()
-    text = str(match or "").lstrip("\ufeff")
+    )
+    # Valid UTF-8 is no accident, however much better the same bytes read in Windows-1252.
+    valid = (match for match in matches if match.encoding == "utf_8" and b"\0" not in content)
+    match = next(valid, matches.best())
+    text = unicodedata.normalize("NFC", str(match or "").lstrip("\ufeff"))
     if content and (match is None or "\0" in text):
         raise PatchimpError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
     if match and match.encoding == "cp1252" and (word := re.search(r"\w*[^\0-\x7f]\w*", text)):
@@ -150,12 +160,20 @@ def _below_header(rows: Iterable[Row], path: str) -> pd.DataFrame:
                 f"{header_line} have {width}. Remove any notes among the rows, and put quotes "
                 "about values that hold the separator."
             )
+    _refuse_totals(body, path)
     # Joined files repeat their column names.
     body = [(line, cells) for line, cells in body if cells != names]
     index = pd.Index([line for line, _ in body], name=LINE)
     table = pd.DataFrame([cells[: len(names)] for _, cells in body], index, dtype=object).fillna("")
     table = table[[column for column in table if names[column] or table[column].any()]]
     return table.set_axis([names[column] or f"column_{column + 1}" for column in table], axis=1)
+
+
+def _refuse_totals(rows: list[Row], path: str) -> None:
+    line, cells = rows[-1]
+    position, label = next(found for found in enumerate(cells) if found[1])
+    if _TOTALS.fullmatch(label) and sum(cells[position] == label for _, cells in rows) == 1:
+        raise PatchimpError(f"Line {line} of {path} is a {label!r} row, not a point. Remove it.")
 
 
 def _header_position(rows: list[Row], path: str) -> int:

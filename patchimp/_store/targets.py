@@ -10,6 +10,7 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._store.layout import free_name, named_columns
 
 LINE = "line of the file"  # The name of the index of a table that was read from one.
+_NUMBER = r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 
 Columns = dict[str, pd.Series]
 
@@ -27,23 +28,33 @@ def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
     return names
 
 
-def check_target(name: str, values: pd.Series) -> None:
+def checked_target(name: str, values: pd.Series) -> pd.Series:
     """Refuse measurements that a stray ``<0.5`` or ``n.d.`` has turned into classes."""
+    values = values.infer_objects() if values.dtype == object else values
+    row = stray_row(values)
+    if row is not None:
+        raise PatchimpError(
+            f"The target {name!r} looks like numbers, but holds the text {values.iloc[row]!r} in "
+            f"{row_name(values, row)}. Make such entries numbers or leave them empty. If the "
+            "values are classes, pass a DataFrame in which the column's dtype is 'category'."
+        )
+    return values
+
+
+def stray_row(values: pd.Series) -> int | None:
+    """In a text column that is mostly numbers, the first row that keeps it from being numeric."""
     if values.dtype != object and not isinstance(values.dtype, pd.StringDtype):
-        return
+        return None
     counts = values.value_counts()
     labels = counts.index.astype(str).str.strip()
-    is_number = labels.str.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
-    is_limit = labels.str.fullmatch(r"[<>≤≥]=?\s*-?[\d.,]*\d")
-    mostly_numbers = 2 * counts[is_number | is_limit].sum() >= counts.sum()
-    if is_number.all() or not is_number.any() or not mostly_numbers:
-        return
-    row = int(np.flatnonzero(values.isin(counts.index[~is_number]))[0])
-    raise PatchimpError(
-        f"The target {name!r} holds numbers, but {values.iloc[row]!r} in {row_name(values, row)}. "
-        "Replace such entries with a number or leave them empty. If the values are classes, pass "
-        "a DataFrame in which the column's dtype is 'category'."
-    )
+    is_number = labels.str.fullmatch(_NUMBER)
+    is_limit = labels.str.fullmatch(rf"[<>≤≥]=? *{_NUMBER}")
+    if not is_number.any() or 2 * counts[is_number | is_limit].sum() < counts.sum():
+        return None
+    # Whole numbers written as text are codes, but no one numbers classes with decimals.
+    is_stray = labels.str.contains("[.,]") if is_number.all() else ~is_number
+    rows = np.flatnonzero(values.isin(counts.index[is_stray]))
+    return int(rows[0]) if rows.size else None
 
 
 def row_name(values: pd.Series, row: int) -> str:

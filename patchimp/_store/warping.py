@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from rasterio.enums import Resampling
 from rasterio.io import MemoryFile
 from rasterio.vrt import WarpedVRT
 
-from patchimp._store.grid import Grid
+from patchimp._store.grid import Grid, reproject
 from patchimp._store.raster import Raster, Read, read_box
 
 # GDAL will not warp without a CRS. Where either is unknown, this stands for both.
@@ -58,14 +59,13 @@ class WarpedRaster:
             (Resampling.nearest, self._is_categorical),
             (Resampling.bilinear, ~self._is_categorical),
         ):
-            if bands.any():
-                warped[bands] = self._warp(cells[bands], under, part, method)
+            for copy in _copies(under, part) if bands.any() else []:
+                warped[bands] = np.fmax(warped[bands], self._warp(cells[bands], copy, part, method))
         return warped
 
     def _box_under(self, part: Grid) -> tuple[range, range]:
         source = self._source.grid
-        lattice = np.meshgrid(np.linspace(0, part.height, 17), np.linspace(0, part.width, 17))
-        rows, cols = source.cells_of(part, *(axis.ravel() for axis in lattice))
+        rows, cols = source.cells_of(part, *_lattice(part))
         known = np.isfinite(rows) & np.isfinite(cols)
         if not known.any():
             return range(0), range(0)
@@ -76,7 +76,7 @@ class WarpedRaster:
             return down, _span(cols, margin, source.width)
         cols = np.unwrap(cols, period=source.period)
         if np.ptp(cols) + 2 * margin >= source.period:
-            return down, range(source.period)
+            return down, range(-margin, source.period + margin)
         return down, range(int(cols.min()) - margin, int(cols.max()) + margin)
 
     def _warp(self, cells: np.ndarray, source: Grid, target: Grid, method: Any) -> np.ndarray:
@@ -102,6 +102,27 @@ class WarpedRaster:
                 ) as warped,
             ):
                 return np.asarray(warped.read())
+
+
+def _lattice(grid: Grid) -> list[np.ndarray]:
+    """Rows and columns spread over a grid, its edges included."""
+    axes = np.linspace(0, grid.height, 17), np.linspace(0, grid.width, 17)
+    return [axis.ravel() for axis in np.meshgrid(*axes)]
+
+
+def _copies(source: Grid, target: Grid) -> list[Grid]:
+    """The source at each turn of the globe where the target's cells will look for it."""
+    if not source.in_degrees:
+        return [source]
+    x, _ = reproject(*target.to_world(*_lattice(target)), target.crs, source.crs)
+    x = x[np.isfinite(x)]
+    west, _, east, _ = source.bounds
+    a, b, c, *rest = source.affine
+    return [
+        replace(source, affine=(a, b, c + turn, *rest))
+        for turn in (-360, 0, 360)
+        if west + turn <= x.max() and east + turn >= x.min()
+    ]
 
 
 def _span(cells: np.ndarray, margin: int, size: int) -> range:

@@ -1,0 +1,137 @@
+"""Stores from tables and arrays, and what is said of them."""
+
+import subprocess
+import sys
+
+import dask
+import dask.array
+import numpy as np
+import pandas as pd
+import pytest
+
+import patchimp as pi
+from patchimp._core.columns import column, coordinates
+from tests.store.rasters import at, field, write
+
+FRAME = pd.DataFrame({"x": [1.0, 2, 3], "y": [4.0, 5, 6], 7: list("aba")}, index=[9, 3, 5])
+
+
+def refuse_to_compute(*args, **kwargs):
+    raise AssertionError("a lazy array was computed")
+
+
+def test_a_bare_table_has_no_coordinates_and_no_index():
+    store = pi.from_table(FRAME)
+    assert coordinates(store) is None
+    assert store["point"].values.tolist() == [0, 1, 2]
+    assert column(store, "x").tolist() == [1, 2, 3]
+    assert column(store, "7").tolist() == ["a", "b", "a"]
+    assert "default_target" not in store.attrs
+    assert np.shares_memory(store["x_"].values, FRAME["x"].values)
+
+
+def test_coordinates_come_from_columns_or_values():
+    store = pi.from_table(FRAME, x="y", y=[7, 8, 9], crs=25832)
+    assert coordinates(store).tolist() == [[4, 7], [5, 8], [6, 9]]
+    assert column(store, "y").tolist() == [4, 5, 6]
+    assert (store.attrs["x_column"], store.rio.crs) == ("y", "EPSG:25832")
+
+
+@pytest.mark.parametrize(
+    ("target", "names", "last"),
+    [
+        (7, "7", ["a", "b", "a"]),
+        (["x", "y"], ["x", "y"], [4, 5, 6]),
+        (["x", "y", "x"], "target", ["x", "y", "x"]),
+        (np.array([3, 2, 1]), "target", [3, 2, 1]),
+        (np.array([[3], [2], [1]]), "target", [3, 2, 1]),
+        (np.eye(3)[:, :2], ["target_0", "target_1"], [0, 1, 0]),
+        (pd.Series([3, 2, 1], [5, 3, 9], name="clay"), "clay", [3, 2, 1]),
+        (FRAME["y"], "y", [4, 5, 6]),
+        (FRAME["y"] * 2, "y_", [8, 10, 12]),
+        (pd.DataFrame({"sand": 1, "silt": [3, 2, 1]}), ["sand", "silt"], [3, 2, 1]),
+    ],
+)
+def test_targets_are_names_or_values(target, names, last):
+    store = pi.from_table(FRAME, target=target)
+    assert store.attrs["default_target"] == names
+    assert column(store, np.atleast_1d(names)[-1]).tolist() == last
+    assert column(store, "y").tolist() == [4, 5, 6]
+
+
+@pytest.mark.parametrize("values", [["1.5", "<0.5", "2"], [1.5, "n.d.", 2], ["1", "1,5", "2"]])
+def test_a_target_of_numbers_and_text_names_its_row(values):
+    with pytest.raises(pi.PatchimpError, match="in row 1"):
+        pi.from_table(pd.DataFrame({"t": values}), target="t")
+
+
+def test_a_table_does_not_import_gdal():
+    code = "import sys, pandas, patchimp; patchimp.from_table(pandas.DataFrame({'a': [1]}))"
+    check = "; assert not {'rasterio', 'pyproj', 'zarr'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code + check], check=True)
+
+
+def test_arrays_are_not_copied(tmp_path):
+    mapped = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "int16", (3, 5, 4, 2))
+    store = pi.from_arrays(mapped, layout="channels_last", channels=["a", "b"], points=FRAME)
+    mapped[2, 4, 3, 1] = 7
+    assert store["patches"].dtype == "int16"
+    assert store["patches"].sel(channel="b")[2, 4, 3] == 7
+    with dask.config.set(scheduler=refuse_to_compute):
+        assert pi.from_arrays(dask.array.ones((3, 2, 5, 5), chunks=2))["patches"].chunks[0] == (
+            2,
+            1,
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"patches": np.zeros((3, 2))}, "four dimensions"),
+        ({"channels": ["a"]}, "1 names.*2 channels"),
+        ({"channels": ["a", "a"]}, "repeats 'a'"),
+        ({"layout": "channel_last"}, "Did you mean 'channels_last'"),
+        ({"points": FRAME[:2]}, "2 rows for 3 patches"),
+        ({"target": [1, 2]}, "each of the 3 points"),
+    ],
+)
+def test_bad_arrays(options, message):
+    with pytest.raises(pi.PatchimpError, match=message):
+        pi.from_arrays(**{"patches": np.zeros((3, 2, 5, 5)), **options})
+
+
+@pytest.fixture
+def described(raster, tmp_path):
+    write(raster.with_name("flat.tif"), np.full((20, 30), 2.5))
+    write(raster.with_name("cover.tif"), field() % 3 + 1)
+    write(raster.with_name("holed.tif"), field() / 7, nodata=507 / np.float32(7))
+    write(raster.with_name("raw.tif"), np.where(field() == 1010, -9999, field() / 7))
+    points = at((5, 7), (5, 9), (10, 10), (-4, 0), (15, 20)).assign(pH=["5", "6", "<4", "7", "8"])
+    with pytest.warns(pi.PatchimpWarning):
+        return pi.extract(raster.parent, points, window=5, out=tmp_path / "store.zarr")
+
+
+def test_an_extracted_store_is_described_without_being_read(described):
+    with dask.config.set(scheduler=refuse_to_compute):
+        report = pi.describe(described)
+    for line in (
+        "Points: 4 kept of the table's 5",
+        "Dropped, off the rasters: 1 (point 3)",
+        "Text, though mostly numbers: pH ('<4')",
+        "Windows with missing cells: 2 (1 at the centre) in holed\n",
+        "model: flat (2.5)\n",
+        "`categorical`): cover (3)\n",
+        "does not declare: raw (-9999)",
+    ):
+        assert line in str(report)
+    pd.testing.assert_frame_equal(report.layers, pi.describe(described.compute()).layers)
+
+
+def test_the_description_follows_subsets_and_edits(described):
+    def incomplete(store):
+        return pi.describe(store).layers.loc["holed", "incomplete_windows"]
+
+    assert incomplete(described.isel(point=[1, 2])) == 1
+    assert incomplete(described.isel(row=slice(1, 4), col=slice(1, 4))) == 1
+    assert incomplete(described.fillna(0)) == 0
+    assert "Left out since extraction: 2" in str(pi.describe(described.isel(point=[1, 2])))
