@@ -18,17 +18,22 @@ _Response = Literal["values", "probability", "probabilities", "labels"]
 
 
 def custom_metric(
-    function: Callable[..., Any], kind: Kind, classes: Sequence[Any], observed: np.ndarray
+    function: Callable[..., Any],
+    kind: Kind,
+    classes: Sequence[Any],
+    observed: np.ndarray,
+    weights: np.ndarray | None = None,
 ) -> Metric:
     """Wrap a scikit-learn scorer, or a function of (observed, predicted[, sample_weight]).
 
     A scorer states its direction. A function is tried on good and poor predictions of
     ``observed`` (values or class numbers), which shows its direction and the input it needs.
+    With their ``weights``, a metric that takes none is refused here, before any prediction.
     """
     is_scorer = hasattr(function, "_score_func")
     inner = getattr(function, "_score_func", function)
     name = _name(inner)
-    sample = Sample(observed, np.ones(len(observed)))
+    sample = Sample(observed, np.ones(len(observed)) if weights is None else weights)
     trials = Fit(sample, _trial_predictions(kind, len(classes), observed))
     failures = []
     for response, labels in _conventions(function, kind, classes):

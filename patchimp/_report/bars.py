@@ -38,8 +38,7 @@ def draw_bars(
     ticks = [canvas.wrapped(labels.get(name, _default_label(series, name))) for name in features]
     models = max(one.result.sizes["model"] for one in series)
     name_models = len(series) == 1 and 1 < models <= _MOST_NAMED_MODELS
-    notes = [description(series), _key(series, ci, len(features), total)]
-    notes += ["Features are ranked by the sum of their places' whole costs."] if per_cell else []
+    note = f"{description(series)} {_key(series, ci, len(features), total, per_cell)}"
     is_new, is_tall = ax is None, len(features) > _ROWS_WITH_ONE_SCALE
     lines = [line for tick in ticks for line in tick.split("\n")]
     width = canvas.width_of(ax, _WIDTH)
@@ -53,7 +52,7 @@ def draw_bars(
     _draw_frame(ax, ticks, is_tall)
     ax.set_xlabel(axis_label(series[0].result, per_cell), fontsize=NORMAL, **PLAIN)
 
-    caption, alert = canvas.paragraphs(notes, width), in_sample_alert([s.result for s in series])
+    caption, alert = canvas.paragraphs([note], width), in_sample_alert([s.result for s in series])
     canvas.add_caption(ax, caption)
     canvas.add_heading(ax, entries, alert, width, lift=0.25 * is_tall)
     if is_new:
@@ -148,8 +147,10 @@ def _draw_frame(ax: Axes, ticks: list[str], is_tall: bool) -> None:
     ax.ticklabel_format(axis="x", scilimits=(-4, 6))
 
 
-def _key(series: Sequence[Series], ci: float | None, shown: int, total: int) -> str:
+def _key(series: Sequence[Series], ci: float | None, shown: int, total: int, per_cell: bool) -> str:
     parts = [f"The top {shown} of {total:,} features."] if shown < total else []
+    if per_cell:
+        parts.append("Ranked by the sum of the places' whole costs.")
     if any(one.result.sizes["model"] > 1 for one in series):
         parts.append("Bars: mean of the models. Marks: each model.")
     if any(one.result.sizes["draw"] > 1 for one in series):

@@ -31,7 +31,7 @@ def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> A
     """One line for each series."""
     lines = {one.name: _places(one) for one in series}
     width = canvas.width_of(ax, _WIDTH)
-    caption = canvas.paragraphs([description(series), _key(series, ci)], width)
+    caption = canvas.paragraphs([f"{description(series)} {_key(series, ci)}"], width)
     ax = canvas.canvas(ax, _WIDTH + 1, 3.6 + LINE * len(caption))
 
     entries = {}

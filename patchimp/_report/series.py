@@ -15,7 +15,7 @@ _IN_WORDS = {
     "rmse": "root mean squared error",
     "mae": "mean absolute error",
     "r2": "variance explained",
-    "rmse_transform": "error on the model's scale",
+    "rmse_transform": "RMSE on the model's scale",
     "ccc_transform": "concordance on the model's scale",
     "auc": "area under the ROC curve",
     "log_loss": "cross-entropy",

@@ -109,6 +109,14 @@ def test_a_negated_scorer_is_reported_as_the_error_it_is():
     assert value == pytest.approx(abs(VALUES - ESTIMATES).mean())
 
 
+def test_unequal_weights_are_refused_before_any_scoring():
+    assert (
+        custom_metric(sk.max_error, "continuous", [], VALUES, np.full(N, 2.0)).name == "max_error"
+    )
+    with pytest.raises(PatchimpError, match="takes no weights"):
+        custom_metric(sk.max_error, "continuous", [], VALUES, WEIGHTS)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
