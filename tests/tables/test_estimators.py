@@ -117,7 +117,7 @@ def test_a_pipeline_fitted_on_the_whole_frame_does_not_ask_for_the_target(train,
 
 def test_classes_come_from_the_model_through_a_search(train, test):
     steps = make_pipeline(StandardScaler(), LogisticRegression())
-    model = GridSearchCV(steps, {"logisticregression__C": [1]}, cv=2)
+    model = GridSearchCV(steps, {"standardscaler__with_std": [True]}, cv=2)
     result = run(model.fit(train[NUMBERS], train["drainage"]), test, "drainage")
     assert result["label"].values.tolist() == ["fair", "good", "poor"]
     assert_matches_loop(result, test, lambda rows: model.predict_proba(rows[NUMBERS]), NUMBERS)

@@ -243,7 +243,7 @@ class RandomForestRegressor(ensemble.RandomForestRegressor):
         make_pipeline(make_column_transformer((Normalizer(), [0, 1])), tree.ExtraTreeRegressor()),
         ensemble.AdaBoostRegressor(n_estimators=2),
         ensemble.GradientBoostingRegressor(n_estimators=2, init=LinearRegression()),
-        xgboost.XGBRegressor(**SMALL, booster="dart"),
+        xgboost.XGBRegressor(**SMALL, booster="dart", rate_drop=0.9),
         xgboost.XGBRegressor(**SMALL, booster="gblinear"),
         xgboost.XGBRegressor(**SMALL, missing=-9999),
         lightgbm.LGBMRegressor(**LIGHT, linear_tree=True),
@@ -254,6 +254,14 @@ class RandomForestRegressor(ensemble.RandomForestRegressor):
 )
 def test_other_models_are_declined(model, train):
     assert route_for(model.fit(train[NUMBERS], train["carbon"]), train[NUMBERS]) is None
+
+
+def test_a_forests_own_categorical_splits_are_declined(train):
+    if "categorical_features" not in ensemble.RandomForestRegressor().get_params():
+        pytest.skip("needs scikit-learn 1.10")
+    table = train[["farm", "slope"]]
+    model = ensemble.RandomForestRegressor(2, categorical_features=[0]).fit(table, train["carbon"])
+    assert route_for(model, table) is None
 
 
 def test_small_jobs_options_and_a_missing_numba_run_direct(train, monkeypatch):

@@ -13,7 +13,7 @@ from patchimp._models.shortcuts.preparation import Preparation, library_of
 # Seconds of direct prediction below which the shortcut cannot earn back reading the trees, and
 # importing Numba and loading the compiled kernel as well.
 _WORTH_READING = 0.05
-_WORTH_LOADING = 1.0
+_WORTH_LOADING = 1.5
 _MOST_SWAPS = 65_534  # the kernel numbers them in 16 bits
 
 

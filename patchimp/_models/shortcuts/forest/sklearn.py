@@ -11,15 +11,15 @@ from patchimp._models.shortcuts.forest.trees import Forest, Tree, codes_in, with
 def read(model: Any) -> Forest | None:
     """The model's trees, unless it is of another kind or uses what the kernel lacks."""
     kind = type(model).__name__.removesuffix("Classifier").removesuffix("Regressor")
+    if kind == "HistGradientBoosting":
+        return _histogram_boosted(model)
+    if getattr(model, "is_categorical_", None) is not None:  # scikit-learn 1.10's own splits
+        return None
     if kind in ("DecisionTree", "ExtraTree"):
         return _averaged(model, [model])
     if kind in ("RandomForest", "ExtraTrees"):
         return _averaged(model, model.estimators_)
-    if kind == "GradientBoosting":
-        return _boosted(model)
-    if kind == "HistGradientBoosting":
-        return _histogram_boosted(model)
-    return None
+    return _boosted(model) if kind == "GradientBoosting" else None
 
 
 def _averaged(model: Any, members: list[Any]) -> Forest:

@@ -32,7 +32,12 @@ def read(model: Any) -> Forest | None:
         return None
     learner = json.loads(booster.save_raw("json"))["learner"]
     objective, ensemble = learner["objective"]["name"], learner["gradient_booster"]
-    if objective not in _LINKS or ensemble["name"] != "gbtree":
+    # Newer releases save `dart` as `gbtree`, with a weight for each tree.
+    if (
+        objective not in _LINKS
+        or ensemble["name"] != "gbtree"
+        or "weight_drop" in ensemble["model"]
+    ):
         return None
     trees, outputs = ensemble["model"]["trees"], ensemble["model"]["tree_info"]
     if not trees or any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
