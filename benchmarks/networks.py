@@ -1,9 +1,10 @@
 """Time networks beside their peers: ``python -m benchmarks.networks [CASE ...] [--scale 0.1]``.
 
 patchimp's time is one whole call, with tracing, compiling and checks but not Python's imports. A
-peer is warmed up, timed on a few features and scaled up to all features and draws.
-`agreement` is the largest difference from the loop's predictions, with
-the same donors, as a share of their standard deviation.
+peer is warmed up, timed on a few features and scaled up to all features and draws. In PyTorch the
+peers take batches of 512; the tuned loop is the plain loop at the best of 32, 128 and 512.
+`agreement` is the largest difference from the loop's predictions, with the same donors, as a share
+of their standard deviation.
 """
 
 import argparse
@@ -69,14 +70,14 @@ def import_everything():
     pi.importance(lambda batch: batch[:, 0, 0, 0], store, progress=False)
 
 
-def plain_loop(net, job, tensors, donors):
+def plain_loop(net, job, tensors, donors, size):
     """`torch.where` on batches, for the first few features."""
     channels = torch.arange(job.patches.shape[1], device=donors.device)[:, None, None]
     with torch.no_grad():
         outputs = [
             net(*[torch.where(channels == feature, x[donors[rows]], x[rows]) for x in tensors])
             for feature in range(PEER_FEATURES)
-            for rows in job.batches(_torch_batch(tensors))
+            for rows in job.batches(size)
         ]
     return torch.cat(outputs).reshape(PEER_FEATURES, -1).cpu().numpy()
 
@@ -124,12 +125,16 @@ def torch_case(name, net, job, must, aim, device=None):
     seconds, result = job.run(net, target.cpu().numpy().ravel(), device)
 
     donors = torch.from_numpy(_first_donors(result)).to(device)
-    loop_seconds, expected = timed(partial(plain_loop, net, job, tensors, donors), repeats=2)
+    loop = partial(plain_loop, net, job, tensors, donors)
+    loop_seconds, expected = timed(partial(loop, _torch_batch(tensors)), repeats=2)
+    tuned_seconds = min(timed(partial(loop, size), repeats=2)[0] for size in (32, 128))
     peers = {"plain loop": job.scaled_up(loop_seconds, PEER_FEATURES)}
     for per_eval in (1, 2, 2 * PEER_FEATURES):
-        taken, _ = timed(partial(captum, net, job, tensors, per_eval), repeats=2 if device else 1)
+        taken, _ = timed(partial(captum, net, job, tensors, per_eval), repeats=2)
         peers[f"Captum, {per_eval} per call"] = job.scaled_up(taken, 2 * PEER_FEATURES + 1)
-    return _row(name, peers, seconds, result, expected, must, aim)
+    row = _row(name, peers, seconds, result, expected, must, aim)
+    tuned_seconds = job.scaled_up(min(tuned_seconds, loop_seconds), PEER_FEATURES)
+    return row | {"tuned_loop_seconds": tuned_seconds}
 
 
 def loop_case(name, predictor, predict, job, must, aim):
@@ -154,6 +159,7 @@ def _row(name, peers, seconds, result, expected, must, aim):
         "case": f"{name}, {result.sizes['point']:,} points",
         "peer": peer,
         "peer_seconds": peers[peer],
+        "tuned_loop_seconds": peers[peer],
         "seconds": seconds,
         "route": result["route"].item(),
         "agreement": float(np.abs(found - expected).max() / expected.std()),
@@ -253,7 +259,16 @@ def main():
     if unknown := set(options.cases) - set(cases):
         parser.error(f"unknown cases: {', '.join(unknown)}")
     print_header(
-        "case", "peer", "peer (s)", "patchimp (s)", "ratio", "must", "aim", "route", "agreement"
+        "case",
+        "peer",
+        "peer (s)",
+        "patchimp (s)",
+        "ratio",
+        "must",
+        "aim",
+        "to tuned loop",
+        "route",
+        "agreement",
     )
     for name in options.cases or cases:
         if options.device and cases[name] in (lean_keras, lean_onnx):
@@ -266,6 +281,7 @@ def main():
             *(f"{each:.2f}" for each in times),
             f"{times[0] / times[1]:.1f}x",
             *(f"{row[key]}x" for key in ("must", "aim")),
+            f"{row['tuned_loop_seconds'] / times[1]:.1f}x",
             row["route"],
             f"{row['agreement']:.0e}",
         )

@@ -98,9 +98,19 @@ def test_ordinary_networks_take_the_shortcut(body):
     assert calls == [len(layer._inbound_nodes) for layer in model._flatten_layers()]
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* with a mask")
 @pytest.mark.parametrize("body", DECLINED)
 def test_traps_are_declined(body):
     assert shortcut(model_of(DECLINED[body]), block_of(X, last=True), SWAPS) is None
+
+
+def test_a_sequential_model_is_not_held_to_its_first_batch_size():
+    model, block = (
+        keras.Sequential([conv(), layers.Flatten(), layers.Dense(1)]),
+        block_of(X, last=True),
+    )
+    model(X[:4])
+    assert_agrees(shortcut(model, block, SWAPS), model.predict_on_batch, block, SWAPS)
 
 
 def test_a_subclassed_model_takes_the_shortcut():
@@ -124,7 +134,7 @@ def test_a_subclassed_model_takes_the_shortcut():
 
 
 def test_dict_inputs_come_in_the_order_written_and_heads_by_name():
-    inputs = {"second": keras.Input((CHANNELS,)), "first": keras.Input((CHANNELS,))}
+    inputs = {name: keras.Input((CHANNELS,), name=name) for name in ("second", "first")}
     hidden = layers.Dense(3, "tanh")(inputs["second"]) - 2 * layers.Dense(3)(inputs["first"])
     model = keras.Model(inputs, {"sand": layers.Dense(1)(hidden), "clay": layers.Dense(1)(hidden)})
     second, first = X[:, 0, 0], X[:, 1, 1]

@@ -215,6 +215,13 @@ def test_rows_that_give_or_take_a_nodata_code_are_declined(code, in_sample):
     assert (np.isnan(swapped[..., 0]) == declined).all()
 
 
+def test_a_nodata_code_in_most_rows_sends_the_whole_model_direct():
+    x = patches()
+    net = designs.build(x)
+    x[1:, 1, 0, 0] = -9999
+    assert shortcut(net, block_of(x), usual_swaps()) is None
+
+
 def test_input_scaling_keeps_its_digits_and_its_padding():
     x = patches() + np.float32(1e5)
     net = ready(nn.Sequential(Net(lambda x: x - 1e5), nn.BatchNorm2d(8), body()), x)

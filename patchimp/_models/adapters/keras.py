@@ -15,6 +15,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.adapters.tensors import (
     Declared,
+    batch_bytes_for,
     conform,
     declared_layout,
     digest,
@@ -44,6 +45,7 @@ class KerasAdapter(Adapter):
             )
         super().__init__(predictor, device, predict_kwargs)
         self.declared = _declared_inputs(predictor)
+        self.batch_bytes = batch_bytes_for(4 * predictor.count_params(), least=4 << 20)
         usual = keras.config.image_data_format()
         self.layout = declared_layout(self.declared or [], usual)
         self._start()
@@ -126,7 +128,7 @@ class Compiled:
 
     def batch_for(self, rows: int) -> int:
         """Every batch size is compiled anew, so there are at most eight to a doubling."""
-        step = 1 << max(rows.bit_length() - 4, 4)
+        step = 1 << max(rows.bit_length() - 4, 0)
         return -(-rows // step) * step if self.jit else rows
 
     def __call__(self, *arrays: np.ndarray) -> Any:
@@ -174,7 +176,12 @@ def _input_structure(model: Any) -> Any:
 def _declared_inputs(model: Any) -> list[Declared] | None:
     structure = _input_structure(model)
     tensors = structure.values() if isinstance(structure, Mapping) else getattr(model, "inputs", [])
-    return [Declared(each.name, tuple(each.shape), each.dtype) for each in tensors or []] or None
+    # A Sequential model with no Input notes the size of its first batch, yet takes any other.
+    free = isinstance(model, keras.Sequential)
+    return [
+        Declared(each.name, (None if free else each.shape[0], *each.shape[1:]), each.dtype)
+        for each in tensors or []
+    ] or None
 
 
 def _custom_objects(model: Any) -> dict[str, Any]:

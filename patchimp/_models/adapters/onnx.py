@@ -13,6 +13,7 @@ from patchimp._core.errors import PatchimpError, require
 from patchimp._models.adapters.base import Adapter, Layout, Workload
 from patchimp._models.adapters.tensors import (
     Declared,
+    batch_bytes_for,
     conform,
     declared_layout,
     fixed_rows,
@@ -37,7 +38,6 @@ class OnnxAdapter(Adapter):
 
     takes_frames = False
     thread_safe = True
-    batch_bytes = 2 << 20
 
     def __init__(
         self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
@@ -48,6 +48,7 @@ class OnnxAdapter(Adapter):
         self.providers = tuple(self._given.get_providers()) if self._given else CPU
         self.on_cpu = set(self.providers) <= {*CPU, "AzureExecutionProvider"}
         self.saved = _saved(predictor) if self._given is None else _saved_by(self._given)
+        self.batch_bytes = batch_bytes_for(len(self.saved or b""))
         session = self._given or self._session
         self.declared = [_declared(each) for each in session.get_inputs()]
         self.outputs = list(self.predict_kwargs.pop("output_names", None) or _scores(session))

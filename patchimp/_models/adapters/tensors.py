@@ -89,6 +89,11 @@ def _joined(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
+def batch_bytes_for(weight_bytes: int, least: int = 2 << 20) -> int:
+    """Batches that fit the cache, unless large weights, read anew in each call, need more rows."""
+    return min(max(weight_bytes // 2, least), 16 << 20)
+
+
 def map_arrays(function: Callable[..., Any], *outputs: Any) -> Any:
     """Apply a function to the arrays in like-shaped lists or dicts of them."""
     first = outputs[0]

@@ -18,6 +18,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.adapters.tensors import (
     Declared,
+    batch_bytes_for,
     conform,
     declared_layout,
     digest,
@@ -40,7 +41,6 @@ class TorchAdapter(Adapter):
 
     takes_frames = False
     thread_safe = True
-    batch_bytes = 2 << 20
 
     def __init__(
         self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
@@ -59,8 +59,8 @@ class TorchAdapter(Adapter):
     def use_device(self, device: str | None) -> None:
         self.device = find_device(device) if device is not None else _home(self.predictor)
         self.on_gpu = self.device.type != "cpu"
-        if self.on_gpu:
-            self.batch_bytes = 128 << 20
+        weights = sum(tensor.nbytes for tensor in _tensors(self.predictor))
+        self.batch_bytes = 32 << 20 if self.on_gpu else batch_bytes_for(weights)
 
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -107,6 +107,9 @@ class Exchange:
             swapped = network.xp.concatenate([flat[: batch.rows]] * (len(donors) // batch.rows))
             swapped[:, self.elements] = network.take(given, donors, 0)
             yield swapped.reshape(-1, *value.shape[1:])
+
+
+Change: TypeAlias = Update | Exchange
 
 
 def _taps(layer: Linear, sizes: tuple[int, ...]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import keras
@@ -45,6 +46,8 @@ _LAYERS = names("Conv1D Conv2D Conv3D Dense")
 
 
 class Translation:
+    """Gives the `graph`, and the model's `output` with a name in the place of each tensor."""
+
     def __init__(self, model: Any, forward: Any, inputs: list[Any]) -> None:
         self.graph = Graph([], [], [], {}, set())
         self._steps: list[Step] = []
@@ -162,12 +165,14 @@ def _opened(node: Any) -> tuple[list[Any], Any] | None:
     layer, args, kwargs = node.operation, node.arguments.args, node.arguments.kwargs
     if type(layer).__call__ is not keras.Layer.__call__ or kwargs.get("training"):
         return None
-    if type(layer).call is keras.Sequential.call and layer._functional is not None:
-        layer = layer._functional
     if _is_stock(layer) and isinstance(layer, keras.Function):
         inputs, output = layer.inputs, layer._outputs_struct
         if not args or isinstance(args[0], dict) != isinstance(layer._inputs_struct, dict):
             return None
+    elif type(layer).call is keras.Sequential.call:
+        # Its own graph has the size of the first batch that it saw, so its layers are called anew.
+        inputs = node.input_tensors
+        output = _symbolically(reduce, lambda x, each: each(x), layer.layers, *args)
     elif isinstance(layer, keras.layers.Lambda) or not _is_stock(layer):
         inputs, output = node.input_tensors, _symbolically(layer.call, *args, **kwargs)
     else:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from patchimp._models.adapters.tensors import batch_bytes_for
 from patchimp._models.route import Argument, Block
-from patchimp._models.shortcuts.first_layer.graph import Array, Function, Graph, Step
+from patchimp._models.shortcuts.first_layer.graph import Array, Function, Graph, Linear, Step
 
 
 class Network:
@@ -18,12 +19,18 @@ class Network:
 
     graph: Graph
     on_gpu = False
-    batch_bytes = 4 << 20  # of the largest value in one call
     seconds_per_piece: float  # of direct prediction, roughly, that earn back compiling one
+    most_pieces: float = 16  # as each holds a copy of the weights
     xp: Any = np
 
     def __init__(self, adapter: Any, sample: Block) -> None:
         raise NotImplementedError
+
+    def batch_bytes(self) -> int:
+        """The size of the largest value in one call."""
+        layers = (step.operation for step in self.graph.steps)
+        weights = sum(layer.weight.nbytes for layer in layers if isinstance(layer, Linear))
+        return batch_bytes_for(weights, least=4 << 20)
 
     def load(self, arguments: tuple[Argument, ...]) -> list[Array]:
         """The graph's inputs."""

@@ -52,6 +52,8 @@ class Node(NamedTuple):
 
 
 class Translation:
+    """Gives the `graph`, and the `dtypes` of its values."""
+
     def __init__(
         self, model: Any, outputs: list[str], feeds: Sequence[dict[str, np.ndarray]]
     ) -> None:

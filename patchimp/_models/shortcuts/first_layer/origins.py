@@ -14,9 +14,12 @@ from patchimp._models.shortcuts.first_layer.graph import Native, Step
 from patchimp._models.shortcuts.first_layer.network import Network
 
 CONSTANT = 0
+_EXACT_IN_FLOAT32 = 2**24
 
 
 class Origins:
+    """Gives `head`: for each value in the head, the origin of each element of a row."""
+
     def __init__(self, network: Network, sample: Block, swaps: Sequence[Swap]) -> None:
         self._network, self._axes = network, sample.channel_axes
         self._inputs = [np.ones(argument.shape[1:], np.intp) for argument in sample.arguments]
@@ -61,22 +64,21 @@ class Origins:
             return self._moved(step)
         if operation.mixes is None or 0 in operation.mixes:
             return []
-        origins = _combined([self.head[name] for name in step.inputs], operation.mixes)
-        if origins is None:
+        try:
+            origins = _combined([self.head[name] for name in step.inputs], operation.mixes)
+            return [_spread(origins, operation.mixes, graph.shapes[name]) for name in step.outputs]
+        except ValueError:  # origins mix, or the shapes are not those of such a step
             return []
-        spread = [_spread(origins, operation.mixes, graph.shapes[name]) for name in step.outputs]
-        return [] if any(each is None for each in spread) else spread  # type: ignore[return-value]
 
     def _moved(self, step: Step) -> list[np.ndarray]:
         """Run the step on the origins themselves, and on a row of zeros to cancel constants."""
         origins = {name: self.head[name] for name in step.inputs}
         rows = {name: np.array([each, 0 * each], np.float32) for name, each in origins.items()}
         results = self._network.run_once(step, rows)
-        moved = [np.where(blank == 0, each, CONSTANT) for each, blank in results]
-        valid = self._count < 2**24 and not any(
-            (blank != 0)[each != blank].any() for each, blank in results
-        )
-        return [each.astype(np.intp) for each in moved] if valid else []
+        rows_mix = any(((each != blank) & (blank != 0)).any() for each, blank in results)
+        if rows_mix or self._count > _EXACT_IN_FLOAT32:
+            return []
+        return [np.where(blank == 0, each, CONSTANT).astype(np.intp) for each, blank in results]
 
 
 def _index(cells: Cells) -> tuple[np.ndarray, ...]:
@@ -85,21 +87,17 @@ def _index(cells: Cells) -> tuple[np.ndarray, ...]:
     return (cells.channels[:, None], *np.nonzero(cells.where))
 
 
-def _combined(inputs: list[np.ndarray], mixes: tuple[int, ...]) -> np.ndarray | None:
-    """The one origin behind each line of elements along the mixed axes, if there is only one."""
-    shapes = [each.shape for each in inputs]
-    if len(set(map(len, shapes))) > 1 or any(
-        len({*sizes} - {1}) > 1 for sizes in zip(*shapes, strict=True)
-    ):
-        return None
+def _combined(inputs: list[np.ndarray], mixes: tuple[int, ...]) -> np.ndarray:
+    """The one origin behind each line of elements along the mixed axes."""
     stacked = np.stack(np.broadcast_arrays(*inputs))
     origins = stacked.max(axis=(0, *mixes), keepdims=True)
-    return origins[0] if ((stacked == origins) | (stacked == CONSTANT)).all() else None
+    aligned = all(each.ndim == stacked.ndim - 1 for each in inputs)
+    if not aligned or ((stacked != origins) & (stacked != CONSTANT)).any():
+        raise ValueError
+    return origins[0]
 
 
-def _spread(
-    origins: np.ndarray, mixes: tuple[int, ...], shape: tuple[int, ...]
-) -> np.ndarray | None:
-    if len(shape) == origins.ndim - len(mixes):
-        origins = origins.squeeze(tuple(axis - 1 for axis in mixes))
-    return np.broadcast_to(origins, shape) if origins.ndim == len(shape) else None
+def _spread(origins: np.ndarray, mixes: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    if len(shape) != origins.ndim:  # a reduction that dropped its axes
+        return origins.squeeze(tuple(axis - 1 for axis in mixes)).reshape(shape)
+    return np.broadcast_to(origins, shape)

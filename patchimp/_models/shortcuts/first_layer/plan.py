@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._models.route import Block, Swap
-from patchimp._models.shortcuts.first_layer.changes import Exchange, FirstLayer, Update
+from patchimp._models.shortcuts.first_layer.changes import Change, Exchange, FirstLayer, Update
 from patchimp._models.shortcuts.first_layer.graph import (
     Array,
     Linear,
@@ -23,15 +23,17 @@ from patchimp._models.shortcuts.first_layer.origins import Origins
 
 # For a swap of more than this share of its channels, running a layer is quicker than updating it.
 _MOST_CHANNELS = 1 / 4
+# A row is declined for any of its donors too, so below this share hardly any would be left.
+_FEWEST_ORDINARY = 3 / 4
 
 
 class Piece:
     """The steps that lead from known values to wanted ones."""
 
     def __init__(self, network: Network, wanted: Iterable[str], known: Collection[str]) -> None:
-        self._wanted = list(dict.fromkeys(wanted))
-        steps, self.inputs = trace_back(network.graph.steps, self._wanted, known)
-        self._made = [name for name in self._wanted if name not in self.inputs]
+        wanted = dict.fromkeys(wanted)
+        steps, self.inputs = trace_back(network.graph.steps, wanted, known)
+        self._made = [name for name in wanted if name not in self.inputs]
         self._run = network.compile(steps, self.inputs, self._made) if steps else lambda *_: []
 
     def __call__(self, values: dict[str, Array]) -> dict[str, Array]:
@@ -43,10 +45,10 @@ class Group(NamedTuple):
     """The swaps that change the same values, and what must run again after them."""
 
     rest: Piece
-    changes: dict[int, list[Update | Exchange]]  # by the swap's position
+    changes: dict[int, list[Change]]  # by the swap's position
 
     @property
-    def example(self) -> list[Update | Exchange]:
+    def example(self) -> list[Change]:
         return next(iter(self.changes.values()))
 
 
@@ -62,26 +64,23 @@ class Plan:
             raise Unsupported("its channels are first mixed by something other than a linear layer")
         self._other_entries = self._find_other_entries()
 
-        grouped: dict[frozenset[str], dict[int, list[Update | Exchange]]] = defaultdict(dict)
-        for position, swap in enumerate(swaps):
-            changes = self._changes(origins.swapped(swap))
-            grouped[frozenset(change.name for change in changes)][position] = changes
-        self.groups = [Group(self._rest(names), changes) for names, changes in grouped.items()]
-
+        self.groups = self._group(self._changes(origins.swapped(swap)) for swap in swaps)
         reused = [name for group in self.groups for name in group.rest.inputs]
         sources = [layer.source for layer in self.layers]
-        self.once = Piece(network, [*reused, *sources, *self._other_entries], graph.inputs)
-        head = Piece(network, sources, graph.inputs)
-        values = head(dict(zip(graph.inputs, network.load(sample.arguments), strict=True)))
-        for layer in self.layers:
-            layer.calibrate(values)
+        self._once = Piece(network, [*reused, *sources, *self._other_entries], graph.inputs)
+        self._calibrate(self.once(network.load(sample.arguments)))
 
-    def row_bytes(self) -> int:
-        """The size of one row of the largest value that a swap changes."""
+    def once(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """All that is computed just once for a row."""
+        return self._once(dict(zip(self.network.graph.inputs, inputs, strict=True)))
+
+    def batch_rows(self) -> int:
+        """How many rows of the largest value that a swap changes make a batch."""
         shapes = self.network.graph.shapes
         names = [name for name in shapes if name not in self._head]
         names += [name for group in self.groups for name in group.rest.inputs]
-        return 4 * max(math.prod(shapes[name]) for name in names)
+        row_bytes = 4 * max(math.prod(shapes[name]) for name in names)
+        return max(self.network.batch_bytes() // row_bytes, 1)
 
     def ordinary(self, values: dict[str, Array]) -> np.ndarray:
         """The rows for which the shortcut rounds no worse than the model itself."""
@@ -92,6 +91,20 @@ class Plan:
         checks = [network.to_numpy(each.all(1)) for each in finite]
         checks += [layer.ordinary(values) for layer in self.layers]
         return np.all([np.ones(rows, bool), *checks], axis=0)
+
+    def _calibrate(self, sample: dict[str, Array]) -> None:
+        for layer in self.layers:
+            layer.calibrate(sample)
+        if self.ordinary(sample).mean() < _FEWEST_ORDINARY:
+            raise Unsupported("many rows have missing, extreme or unscaled values")
+
+    def _group(self, swaps: Iterable[list[Change]]) -> list[Group]:
+        grouped: dict[frozenset[str], dict[int, list[Change]]] = defaultdict(dict)
+        for position, changes in enumerate(swaps):
+            grouped[frozenset(change.name for change in changes)][position] = changes
+        if len(grouped) > self.network.most_pieces:
+            raise Unsupported("its features enter it in too many different places")
+        return [Group(self._rest(names), changes) for names, changes in grouped.items()]
 
     def _find_first_layers(self) -> list[FirstLayer]:
         """Also give each a channels-last copy of its result, through which the rest reads it."""
@@ -123,13 +136,13 @@ class Plan:
         used = [*self.network.graph.outputs, *(name for step in steps for name in step.inputs)]
         return [name for name in dict.fromkeys(used) if name in self._head]
 
-    def _changes(self, swapped: np.ndarray) -> list[Update | Exchange]:
+    def _changes(self, swapped: np.ndarray) -> list[Change]:
         exchanged = dict.fromkeys(self._other_entries)
-        changes: list[Update | Exchange] = []
+        changes: list[Change] = []
         for layer in self.layers:
             cells = layer.by_channel(swapped[self._head[layer.source]][None])[0]
             channels = np.flatnonzero(cells.any(axis=1))
-            if len(channels) > max(len(cells) * _MOST_CHANNELS, 1):
+            if len(channels) > max(len(cells) * _MOST_CHANNELS, 1) or len(channels) == len(cells):
                 exchanged[layer.source] = None
             elif len(channels):
                 changes.append(Update(layer, cells, channels))

@@ -10,7 +10,7 @@ import numpy as np
 
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.route import Block, Predictions, Route, Tick, pool_of
-from patchimp._models.shortcuts.first_layer.changes import Batch, Exchange, Update
+from patchimp._models.shortcuts.first_layer.changes import Batch, Change
 from patchimp._models.shortcuts.first_layer.graph import Array, Unsupported
 from patchimp._models.shortcuts.first_layer.network import Network
 from patchimp._models.shortcuts.first_layer.plan import Group, Plan
@@ -67,7 +67,7 @@ class FirstLayerRoute:
     def _batch_shape(self, plan: Plan, block: Block) -> tuple[int, int]:
         """The rows and the draws in one call."""
         most = self._workload.batch_size or math.inf
-        fitting = max(plan.network.batch_bytes // plan.row_bytes(), 1)
+        fitting = plan.batch_rows()
         rows = math.ceil(block.size / math.ceil(block.size / min(fitting, most)))
         options = [
             n for n in range(1, block.draws + 1) if block.draws % n == 0 and n * rows <= most
@@ -85,8 +85,7 @@ class FirstLayerRoute:
     ) -> Predictions:
         network = plan.network
         pool, donors = pool_of(rows, block.donors[:, rows])
-        inputs = (network.take(argument, network.asarray(pool), 0) for argument in arguments)
-        values = plan.once(dict(zip(network.graph.inputs, inputs, strict=True)))
+        values = plan.once([network.take(each, network.asarray(pool), 0) for each in arguments])
         calls = donors.reshape(-1, draws * len(rows))
         batch = Batch(values, len(rows), list(network.asarray(calls)))
 
@@ -109,13 +108,12 @@ class FirstLayerRoute:
             for name in set(group.rest.inputs) - {each.name for each in group.example}
         }
 
-        def predict(changes: list[Update | Exchange], batch: Batch, tick: Tick) -> np.ndarray:
+        def predict(changes: list[Change], batch: Batch, tick: Tick) -> np.ndarray:
             streams = {change.name: change.apply(batch) for change in changes}
             results = []
             for _ in batch.donors:
-                values = group.rest(
-                    unchanged | {name: next(each) for name, each in streams.items()}
-                )
+                changed = {name: next(stream) for name, stream in streams.items()}
+                values = group.rest(unchanged | changed)
                 outputs = [network.to_numpy(values[name]) for name in network.graph.outputs]
                 results.append(self._workload.read(network.assemble(outputs), size))
                 tick(size)
@@ -129,7 +127,7 @@ class FirstLayerRoute:
 def _gathered(
     groups: Iterator[tuple[np.ndarray, dict[int, np.ndarray]]], swaps: int, draws: int
 ) -> Predictions:
-    """Rounding differs with the piece and the place in a batch, so no change is made exact."""
+    """Rounding varies with the piece and the place in a batch; no change must stay no change."""
     baseline, swapped = None, {}
     for own, predictions in groups:
         baseline = own[0].copy() if baseline is None else baseline

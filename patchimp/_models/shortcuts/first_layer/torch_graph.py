@@ -1,5 +1,6 @@
 """Turn two recordings of a module, at two batch sizes, into one graph for any size."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ from patchimp._models.shortcuts.first_layer.torch_record import Call, Recording,
 
 aten = torch.ops.aten
 
+_DENSE_WEIGHTS = {"linear": "weight", "matmul": "other", "mm": "mat2"}
+
 
 @dataclass(frozen=True)
 class PerRow:
@@ -38,9 +41,9 @@ class Replay:
 
     def __init__(self, call: Call, inputs: Sequence[str]) -> None:
         self.call, self._inputs = call, inputs
-        self._operation = (
-            aten.reshape.default if call.operation is aten.view.default else call.operation
-        )
+        # Tensors may now be laid out otherwise, and a view could fail where a reshape will not.
+        is_view = call.operation is aten.view.default
+        self._operation = aten.reshape.default if is_view else call.operation
         keywords = {each.name for each in call.operation._schema.arguments if each.kwarg_only}
         self._keywords = {key: call.arguments[key] for key in keywords}
         self._positional = [value for key, value in call.arguments.items() if key not in keywords]
@@ -75,12 +78,15 @@ class Reshape:
 
 
 class Translation:
+    """Gives the `graph`, and the module's `output` with a Value in the place of each tensor."""
+
     def __init__(self, small: Recording, large: Recording) -> None:
         self._rows = tuple(len(each.examples[each.inputs[0]]) for each in (small, large))
         self._examples = small.examples
-        if [(c.operation, c.outputs) for c in small.calls] != [
-            (c.operation, c.outputs) for c in large.calls
-        ]:
+        first_calls, second_calls = (
+            [call.operation for call in each.calls] for each in (small, large)
+        )
+        if first_calls != second_calls or small.examples.keys() != large.examples.keys():
             raise Unsupported("its operations differ from batch to batch")
         shapes = {
             name: tuple(example.shape[1:])
@@ -143,15 +149,11 @@ class Translation:
 
     def _check(self, call: Call, source: Any) -> None:
         arguments = call.arguments
-        if any(
-            each.kwarg_only and _varies(arguments[each.name])
-            for each in call.operation._schema.arguments
-        ):
+        options = [each.name for each in call.operation._schema.arguments if each.kwarg_only]
+        if _varies([arguments[name] for name in options]):
             raise Unsupported(f"an option of {call.name} depends on the batch")
         if call.name in known.CUTTING and getattr(source, "name", None) in self.graph.shapes:
-            whole = call.name == "slice" and (
-                arguments["end"] is None or arguments["end"] == 2**63 - 1
-            )
+            whole = call.name == "slice" and arguments["end"] in (None, sys.maxsize)
             if arguments["dim"] % self._examples[source.name].ndim == 0 and not whole:
                 raise Unsupported("it cuts its batch into parts")
 
@@ -163,7 +165,7 @@ class Translation:
         if name in known.ELEMENTWISE:
             adds = name == "add" and arguments.get("alpha") == 1
             return Native(replay, mixes=(), adds=adds)
-        if name in known.RESHAPING and alone:
+        if name in known.RESHAPING and alone and "dtype" not in arguments:
             return Native(Reshape(self.graph.shapes[call.outputs[0]]), moves=True)
         if name in known.MOVING:
             return Native(replay, moves=True)
@@ -183,15 +185,13 @@ class Translation:
             return Native(replay, mixes=(), affine=affine)
         if inputs[0] not in self.graph.floats:
             return None
-        return (
-            _convolution(call, shape, replay) if name in known.CONVOLUTIONS else _dense(call, shape)
-        )
+        if name in known.CONVOLUTIONS:
+            return _convolution(call, shape, replay)
+        return _dense(call, shape) if name in _DENSE_WEIGHTS else None
 
 
 def _dense(call: Call, shape: tuple[int, ...]) -> Linear | None:
-    weight = call.arguments.get(
-        {"linear": "weight", "matmul": "other", "mm": "mat2"}.get(call.name, "")
-    )
+    weight = call.arguments[_DENSE_WEIGHTS[call.name]]
     if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or not shape:
         return None
     weight = weight if call.name == "linear" else weight.T

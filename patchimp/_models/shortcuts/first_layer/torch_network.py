@@ -1,5 +1,6 @@
 """Run the pieces of a PyTorch module, on the CPU or on a GPU."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -36,9 +37,11 @@ from patchimp._models.shortcuts.first_layer.torch_tuning import (
 class TorchNetwork(Network):
     xp = torch
     seconds_per_piece = 0.0
+    most_pieces = math.inf
 
     def __init__(self, adapter: TorchAdapter, sample: Block) -> None:
         self._adapter, self.on_gpu = adapter, adapter.on_gpu
+        self._gpu_batch_bytes = 256 << 20
         self._layers: dict[Linear, Function] = {}
         try:
             self._read(sample)
@@ -46,7 +49,6 @@ class TorchNetwork(Network):
             if not self.on_gpu or fixed_rows(adapter.declared or []):
                 raise
             self._wrap(sample)
-        self.batch_bytes = self._best_batch_bytes()
 
     def _read(self, sample: Block) -> None:
         small, large = (self._record(self.load(batch)) for batch in trial_batches(sample))
@@ -87,16 +89,13 @@ class TorchNetwork(Network):
         given, returned = names[: len(inputs)], names[len(inputs) :]
         whole = Native(lambda rows, *inputs: list(leaves(forward(*inputs))))
         self.graph = Graph([Step(whole, (*given,), (*returned,))], given, returned, shapes, set())
+        # What it holds inside is unknown, so rows are limited as well as bytes.
+        self._gpu_batch_bytes = min(1024 * max(each[0].nbytes for each in inputs), 128 << 20)
         values = map(Value, returned)
         self._output = map_arrays(lambda _: next(values), output)
 
-    def _best_batch_bytes(self) -> int:
-        if self.on_gpu:
-            return 256 << 20 if len(self.graph.steps) > 1 else self._adapter.batch_bytes
-        # Every call reads all the weights, so large ones need many rows to share that cost.
-        layers = (step.operation for step in self.graph.steps)
-        weights = sum(layer.weight.nbytes for layer in layers if isinstance(layer, Linear))
-        return min(max(weights // 2, Network.batch_bytes), 16 << 20)
+    def batch_bytes(self) -> int:
+        return self._gpu_batch_bytes if self.on_gpu else super().batch_bytes()
 
     def load(self, arguments: tuple[Argument, ...]) -> list[Tensor]:
         return [self._adapter.tensor(array) for array in self._adapter.conformed(arguments)]

@@ -1,0 +1,58 @@
+"""Whole runs give the same by the shortcut as directly."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import patchimp as pi
+from tests.networks.designs import Net, head, ready, residual
+from tests.networks.harness import patches, to_onnx, torch_predictor
+
+UNUSED = 5
+
+
+def network(x):
+    def forward(small, large, last, near, far, depth):
+        parts = small(near).flatten(1), large(far).relu().mean((2, 3)), depth
+        return last(torch.cat(parts, 1))
+
+    torch.manual_seed(0)
+    arguments = x[:, :, 2:5, 2:5], x, x[:, :1, 0, 0]
+    net = ready(Net(forward, residual(padding=1), residual(padding=1), head()), *arguments)
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data[:, UNUSED] = 0
+    return net, arguments
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        pi.Permutation(draws=3),
+        pi.Permutation(fill="mean"),
+        pi.Context(draws=2),
+        pi.Context(draws=2, per_feature=True),
+        pi.Context(draws=2, by="window"),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:One row decides")
+@pytest.mark.parametrize("framework", ["torch", "onnx"])
+def test_every_method_agrees_with_direct_prediction(method, framework, tmp_path):
+    x = patches(90)
+    x[60, 1, 3, 3] = -9999
+    net, arguments = network(x)
+    store = pi.from_arrays(x, target=torch_predictor(net)(*arguments).ravel())
+    store["depth"] = "point", arguments[2][:, 0]
+    predictor = to_onnx(net, arguments, tmp_path / "net.onnx") if framework == "onnx" else net
+    model = pi.Model(predictor, pi.Inputs([3, 7, "depth"]), train=np.arange(90) < 20)
+
+    fast, direct = (
+        pi.importance(model, store, method, accelerate=each) for each in ("always", False)
+    )
+
+    assert (fast["route"].item(), direct["route"].item()) == ("first_layer", "direct")
+    np.testing.assert_allclose(fast["prediction"], direct["prediction"], atol=1e-5)
+    if isinstance(method, pi.Permutation):
+        assert (fast["importance"].isel(feature=UNUSED) == 0).all()
