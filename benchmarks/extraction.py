@@ -107,9 +107,7 @@ def many_rasters(folder, count, size, side):
 
     out = folder / "ours.zarr"
     ours, store = timed(lambda: pi.extract(paths, points, window=WINDOW, out=out, progress=False))
-    print(
-        f"\n{count} uncompressed rasters of {side} x {side}, {size} points, window {WINDOW}, to zarr"
-    )
+    print(f"\n{count} uncompressed rasters of {side} x {side}, {size} points, to zarr")
     print_header("reader", "threads", "seconds", "patchimp is faster by")
     print_row("patchimp", CORES, f"{ours:.2f}", "")
     for name, read in peers.items():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-NUMBER_LIKE = re.compile(r"[-+−]?[.,]?\d(?:[\d.,'’ \xa0\u202f]*[\d.])?(?:[eE][-+]?\d+)?")
+NUMBER_LIKE = re.compile(r"[-+−]?[.,]?\d(?:[\d.,'\u2019 \xa0\u202f]*[\d.])?(?:[eE][-+]?\d+)?")
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "<NA>"}
 _TRUTH = {"true": True, "false": False}
 # Leading zeros, more digits than a float holds, or 12E3: no one measures those.
@@ -18,7 +18,7 @@ _IDENTIFIER = re.compile(r"0\d+|\d{16,}|\d+E\d+")
 
 
 def _numbers_with(decimal: str, thousands: str) -> re.Pattern[str]:
-    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands}'’ \xa0\u202f]\d{{3}})+"
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands}'\u2019 \xa0\u202f]\d{{3}})+"
     return re.compile(
         rf"[-+−]?(?:(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?|[-+]?[iI]nf"
     )
@@ -26,7 +26,7 @@ def _numbers_with(decimal: str, thousands: str) -> re.Pattern[str]:
 
 _NUMBERS = {".": _numbers_with(".", ","), ",": _numbers_with(",", ".")}
 _PLAIN = {
-    mark: str.maketrans({mark: ".", "−": "-"} | dict.fromkeys(f"{other}'’ \xa0\u202f"))
+    mark: str.maketrans({mark: ".", "−": "-"} | dict.fromkeys(f"{other}'\u2019 \xa0\u202f"))
     for mark, other in (".,", ",.")
 }
 
@@ -51,7 +51,7 @@ def typed_table(
         mark, unclear = _decimal_mark(column, proven, delimiter)
         typed[position] = _values(column, mark)
         if unclear is not None:
-            line = cells.index[np.argmax(column.codes == column.entries.index(unclear))]
+            line = cells.index[column.codes == column.entries.index(unclear)][0]
             doubts[name] = (
                 f"Column {name!r} holds {unclear!r} on line {line} of {path}, and the file does "
                 "not settle whether that mark is decimal or separates thousands. Save the file "
@@ -75,21 +75,32 @@ def _decimal_mark(
     column: Column, proven: set[str], delimiter: str | None
 ) -> tuple[str | None, str | None]:
     """The column's decimal mark, or else an entry that leaves it in doubt. Text has neither."""
-    if len(column.marks) == 1:
-        return column.marks[0], None
     marked = [entry for entry in column.entries if "," in entry or "." in entry]
-    if not column.marks:
-        is_mixed = all(any(n.fullmatch(e) for n in _NUMBERS.values()) for e in column.entries)
-        if not is_mixed or not marked:
-            return None, None
-        unfit = ([e for e in marked if not n.fullmatch(e)] for n in _NUMBERS.values())
-        return None, min(unfit, key=len)[0]
     if not marked:
-        return ".", None
+        return ("." if column.marks else None), None
+    if not column.marks:
+        return None, _odd_one_out(column.entries, marked)
+    if len(column.marks) == 1:
+        [mark] = column.marks
+        other = "," if mark == "." else "."
+        grouped = [entry for entry in marked if other in entry]
+        # Beside 12.5, 1,234 may be a slip; only such as 1,234.5 shows that thousands are marked.
+        is_slip = bool(grouped) and all(map(_NUMBERS[other].fullmatch, grouped))
+        is_list = mark == delimiter and "." in proven  # "1,2" in a file of decimal points.
+        return (None, (grouped or marked)[0]) if is_slip or is_list else (mark, None)
     # Every mark has just three digits after it. It is decimal if the rest of the file says so.
     seen = {mark for mark in ".," if any(mark in entry for entry in marked)}
     settled = proven or (set() if delimiter == ";" else {"."})
+    settled = {"."} if delimiter == "," and "." in settled else settled
     return (seen.pop(), None) if len(seen) == 1 and seen == settled else (None, marked[0])
+
+
+def _odd_one_out(entries: list[str], marked: list[str]) -> str | None:
+    """If all entries are numbers, but not with one decimal mark, the first of the rarer kind."""
+    if not all(any(number.fullmatch(entry) for number in _NUMBERS.values()) for entry in entries):
+        return None
+    unfit = ([e for e in marked if not number.fullmatch(e)] for number in _NUMBERS.values())
+    return min(unfit, key=len)[0]
 
 
 def _values(column: Column, mark: str | None) -> "np.ndarray | pd.api.extensions.ExtensionArray":

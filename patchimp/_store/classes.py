@@ -72,11 +72,11 @@ def place_channels(
     channel = 0
     for band, band_codes in enumerate(codes):
         cells = windows[:, band]
-        missing = np.isnan(cells)
-        for code in band_codes or [None]:
-            values = cells if code is None else np.where(missing, cells, cells == code)
-            target[rows, channel] = values
-            channel += 1
+        if band_codes is None:
+            target[rows, channel] = cells
+        for place, code in enumerate(band_codes or (), channel):
+            target[rows, place] = np.where(np.isnan(cells), cells, cells == code)
+        channel += len(band_codes) if band_codes else 1
 
 
 def _checked(layer: str, codes: Any) -> list[int]:

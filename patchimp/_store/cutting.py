@@ -123,8 +123,8 @@ class Cutter:
                 self.classes[layer] = sorted(met)
             elif others := sorted(met - set(listed)):
                 warn(
-                    f"Layer {layer!r} also holds the classes {listing(others)}, which `categorical` "
-                    "does not list. Their cells are 0 in all of its channels."
+                    f"Layer {layer!r} also holds the classes {listing(others)}, which "
+                    "`categorical` does not list. Their cells are 0 in all of its channels."
                 )
 
 

@@ -152,13 +152,21 @@ def _layer_lines(array: str, variable: xr.Variable, table: pd.DataFrame) -> list
         for title, text in _findings(str(layer), row).items():
             findings.setdefault(title, []).append(text)
     lines = [heading, f"  Layers: {_joined(findings.pop('Layers'))}"]
-    gaps = table[table["incomplete_windows"] > 0].groupby(["incomplete_windows", "missing_centres"])
-    counts = [
-        f"{windows:,}{f' ({centres:,} at the centre)' if centres else ''} in {', '.join(layers)}"
-        for (windows, centres), layers in sorted(gaps.groups.items(), reverse=True)
-    ]
-    lines.append(f"  Windows with missing cells: {'; '.join(counts) or 'none'}")
+    lines.append(f"  Windows with missing cells: {_gaps(table)}")
     return lines + [f"  {title}: {', '.join(texts)}" for title, texts in findings.items()]
+
+
+def _gaps(table: pd.DataFrame) -> str:
+    """The counts of incomplete windows, worst first. Layers with one mask share an entry."""
+    layers: dict[tuple[int, int], list[str]] = {}
+    for layer, row in table[table["incomplete_windows"] > 0].iterrows():
+        counts = row["incomplete_windows"], row["missing_centres"]
+        layers.setdefault(counts, []).append(str(layer))
+    entries = [
+        f"{windows:,}{f' ({centres:,} at the centre)' if centres else ''} in {_joined(names)}"
+        for (windows, centres), names in sorted(layers.items(), reverse=True)
+    ]
+    return "; ".join(entries) or "none"
 
 
 def _findings(layer: str, row: pd.Series) -> dict[str, str]:

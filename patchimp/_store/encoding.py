@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import as_series
-from patchimp._store.layout import as_variable, free_name
+from patchimp._store.layout import as_variable, column_values, free_name
 
 RECIPE = "patchimp"
 Recipe = dict[str, Any]
@@ -83,7 +83,7 @@ def _file_name(name: str, taken: set[str]) -> str:
 def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.ndarray:
     """A column's plain values. What else it takes to rebuild it goes in the recipe and parts."""
     dtype = values.dtype
-    if dtype.kind == "M":  # xarray chooses its own unit on reading.
+    if dtype.kind in "mM":  # xarray chooses its own unit on reading.
         recipe[prefix + "unit"] = getattr(values.array, "unit", "ns")
     if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
         return values.to_numpy()
@@ -104,16 +104,16 @@ def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.n
     if pd.api.types.infer_dtype(cells) == "string":
         return np.where(missing, "", cells)
     recipe[prefix + "json"] = str(dtype)
-    cells = np.where(missing, None, cells)
-    return np.array([json.dumps(cell, default=_as_json) for cell in cells], object)
+    texts = np.array([json.dumps(cell, default=_as_json) for cell in cells], object)
+    return np.where(missing, "null", texts)
 
 
 def _join(values: np.ndarray, prefix: str, recipe: Recipe, stored: xr.Dataset) -> Any:
     if not prefix and "categories" in recipe:
         labels = _join(stored[recipe["categories"]].values, "categories_", recipe, stored)
         return pd.Categorical.from_codes(values, pd.Index(labels), recipe["ordered"])
-    if prefix + "unit" in recipe and values.dtype.kind == "M":
-        values = values.astype(f"datetime64[{recipe[prefix + 'unit']}]")
+    if prefix + "unit" in recipe and values.dtype.kind in "mM":
+        values = values.astype(f"{values.dtype.kind}8[{recipe[prefix + 'unit']}]")
     if prefix + "timezone" in recipe:
         return pd.DatetimeIndex(values, tz="UTC").tz_convert(recipe[prefix + "timezone"]).array
     column: Any = values.astype(object) if values.dtype.kind in "TU" else values
@@ -121,7 +121,7 @@ def _join(values: np.ndarray, prefix: str, recipe: Recipe, stored: xr.Dataset) -
         column = pd.array(values, dtype=recipe[prefix + "dtype"])
     if prefix + "json" in recipe:
         cells = [json.loads(cell, object_hook=_from_json) for cell in values]
-        column = pd.Series(cells, dtype=recipe[prefix + "json"]).values.copy()
+        column = column_values(pd.Series(cells, dtype=recipe[prefix + "json"]))
     elif prefix + "missing" in recipe:
         column[stored[recipe[prefix + "missing"]].values] = np.nan
     return column

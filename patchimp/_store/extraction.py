@@ -201,9 +201,10 @@ def _points_on(stack: Stack, table: Points) -> xr.Dataset:
     reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
     off = int(is_located.sum())
     counts = {"are off the rasters": off, "have no coordinates": len(dropped) - off}
+    why = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
     warn(
-        f"Of {table.size:,} points, {' and '.join(f'{n:,} {why}' for why, n in counts.items() if n)}"
-        f". They are dropped, and listed in `dropped_point`; {kept.sum():,} are kept."
+        f"Of {table.size:,} points, {why}. They are dropped, and listed in `dropped_point`; "
+        f"{kept.sum():,} are kept."
     )
     listed = {"dropped_point": dropped, "dropped_reason": ("dropped_point", reasons)}
     return store.isel(point=kept).assign_coords(listed)

@@ -135,7 +135,8 @@ def reproject(x: np.ndarray, y: np.ndarray, source: str | None, target: str | No
     if source is None or target is None or source == target:
         return x, y
     transformer = _transformer(source, target)
-    return (x, y) if transformer is None else tuple(map(np.asarray, transformer.transform(x, y)))
+    x, y = (x, y) if transformer is None else transformer.transform(x, y)
+    return np.asarray(x), np.asarray(y)
 
 
 def crs_name(crs: str | None) -> str:

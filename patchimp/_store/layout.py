@@ -132,12 +132,17 @@ def _spatial_ref(wkt: str) -> xr.Variable:
 def _column_variables(columns: Mapping[str, pd.Series]) -> dict[str, xr.Variable]:
     variables = {}
     for name, series in columns.items():
-        values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+        values = column_values(series)
         if name in RESERVED:
             variables[free_name(name, columns)] = as_variable(values, {OWN_NAME: name})
         else:
             variables[name] = as_variable(values)
     return variables
+
+
+def column_values(series: pd.Series) -> Any:
+    """A column's own array, NumPy's or pandas', without a copy."""
+    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
 
 
 def as_variable(values: Any, attrs: Any = None, dimension: Hashable = "point") -> xr.Variable:

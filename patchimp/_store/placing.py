@@ -16,7 +16,9 @@ def place(xy: np.ndarray, crs: str | None, stack: Stack, named_degrees: bool) ->
         raise PatchimpError("No point has both of its coordinates. Check `x` and `y`.")
 
     def inside(points: np.ndarray, source: str | None) -> int:
-        return int(stack.holds(*reproject(*points.T, source, stack.grid.crs)).sum())
+        return int(
+            stack.holds(*reproject(points[:, 0], points[:, 1], source, stack.grid.crs)).sum()
+        )
 
     count = inside(known, crs)
     is_swapped = 2 * count < len(known) and inside(known[:, ::-1], crs) > 10 * count
@@ -25,7 +27,7 @@ def place(xy: np.ndarray, crs: str | None, stack: Stack, named_degrees: bool) ->
     # Degrees taken for metres can land on a map that includes its origin, all in one spot.
     is_spot = lacks_crs and (named_degrees or np.ptp(stack.bounds[::2]) > _CONTINENTAL)
     if count and not is_swapped and not is_spot:
-        return np.column_stack(reproject(*xy.T, crs, stack.grid.crs))
+        return np.column_stack(reproject(xy[:, 0], xy[:, 1], crs, stack.grid.crs))
     if lacks_crs and (is_spot or not is_swapped):
         cause = (
             "The points look like longitude and latitude: give their CRS, as in crs='EPSG:4326', "

@@ -129,7 +129,7 @@ def _as_text(coordinate: xr.DataArray) -> list[str]:
 
 def _per_band(array: xr.DataArray, attribute: str, count: int) -> list[Any] | None:
     """An attribute that rioxarray lists for every band of the file, for the bands still here."""
-    listed = array.attrs.get(attribute)
+    listed: Any = array.attrs.get(attribute)
     if np.ndim(listed) != 1:
         return None
     numbers = np.atleast_1d(array["band"]) if "band" in array.coords else np.arange(count) + 1

@@ -28,19 +28,15 @@ class FileRaster:
         if any("complex" in dtype for dtype in dataset.dtypes):
             raise PatchimpError(f"{path} holds complex numbers. Save their amplitude instead.")
         self.label = path
-        self._masked = [MaskFlags.per_dataset in flags for flags in dataset.mask_flag_enums]
-        # GDAL tags the last of any four bytes as alpha unless told otherwise, so a band that has
-        # a name is data, and then no mask.
-        self._bands = [
-            band
-            for band, colour in enumerate(dataset.colorinterp)
-            if colour != ColorInterp.alpha or dataset.descriptions[band] or dataset.count == 1
+        alphas = [
+            band for band, kind in enumerate(dataset.colorinterp) if kind == ColorInterp.alpha
         ]
-        if len(self._bands) == dataset.count and ColorInterp.alpha in dataset.colorinterp:
-            self._masked = [
-                masked and MaskFlags.alpha not in flags
-                for masked, flags in zip(self._masked, dataset.mask_flag_enums, strict=True)
-            ]
+        masks = [band for band in alphas if _is_mask(dataset, band)]
+        self._bands = [band for band in range(dataset.count) if band not in masks]
+        self._masked = [
+            MaskFlags.per_dataset in flags and (bool(masks) or MaskFlags.alpha not in flags)
+            for flags in dataset.mask_flag_enums
+        ]
         self._dtypes = dataset.dtypes
         self._coding = list(zip(dataset.nodatavals, dataset.scales, dataset.offsets, strict=True))
         self.layers = [(dataset.descriptions[band] or "").strip() for band in self._bands]
@@ -80,6 +76,16 @@ def open_file(path: str) -> dict[str, FileRaster]:
     if not parts:
         raise PatchimpError(f"{path} holds no raster bands.")
     return {part.rsplit(":", 1)[-1].rsplit("/", 1)[-1]: open_file(part)[""] for part in parts}
+
+
+def _is_mask(dataset: Any, band: int) -> bool:
+    """Whether an alpha band is one. GDAL gives that tag to the last of any four bands of bytes."""
+    if dataset.count == 1 or (dataset.descriptions[band] or "alpha").lower() != "alpha":
+        return False
+    top, left = max(dataset.height // 2 - 256, 0), max(dataset.width // 2 - 256, 0)
+    middle = dataset.read(band + 1, window=((top, top + 512), (left, left + 512)))
+    # Resampling leaves a few half-transparent cells along a mask's edge.
+    return bool(np.isin(middle, [0, 255, 65535]).mean() > 0.9)
 
 
 @contextmanager

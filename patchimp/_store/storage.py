@@ -113,9 +113,9 @@ def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False
             encoding[key] = {"chunks": chunks, "compressors": [codec], "chunk_key_encoding": _FLAT}
             if is_lazy(variable.data):
                 encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
-    options: dict[str, Any] = {"mode": "a", "consolidated": False, "zarr_format": 3}
+    options: dict[str, Any] = {"mode": "a", "zarr_format": 3, "compute": not skip_lazy}
     options["write_empty_chunks"] = True  # Quicker than looking for them.
-    encoded.to_zarr(zarr_store(location), encoding=encoding, compute=not skip_lazy, **options)
+    encoded.to_zarr(zarr_store(location), encoding=encoding, consolidated=False, **options)
 
 
 def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

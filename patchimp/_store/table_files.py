@@ -78,7 +78,7 @@ def _sheet_rows(content: bytes) -> list[Row]:
     book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
     opened = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
     sheets = (sheet.to_python(skip_empty_area=False) for sheet in opened)
-    cells = next((sheet for sheet in sheets if _is_table(sheet)), [])
+    cells: list[list[Any]] = next((sheet for sheet in sheets if _is_table(sheet)), [])
     return [(line, [_cell_text(cell) for cell in row]) for line, row in enumerate(cells, 1)]
 
 
@@ -119,7 +119,7 @@ def _text_rows(text: str, path: str) -> tuple[list[Row], str]:
     if delimiter == " ":
         lines = [line.strip() + "\n" for line in lines]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False)
-    rows = [(reader.line_num, list(map(str.strip, cells))) for cells in reader]
+    rows: list[Row] = [(reader.line_num, list(map(str.strip, cells))) for cells in reader]
     for (before, _), (line, cells) in itertools.pairwise([(0, []), *rows]):
         # A note may span lines, but one with a whole row's separators has swallowed that row.
         if line - before > 1 and _holds_row(cells, lines[before].count(delimiter), delimiter):
@@ -165,8 +165,8 @@ def _below_header(rows: Iterable[Row], path: str) -> pd.DataFrame:
     body = [(line, cells) for line, cells in body if cells != names]
     index = pd.Index([line for line, _ in body], name=LINE)
     table = pd.DataFrame([cells[: len(names)] for _, cells in body], index, dtype=object).fillna("")
-    table = table[[column for column in table if names[column] or table[column].any()]]
-    return table.set_axis([names[column] or f"column_{column + 1}" for column in table], axis=1)
+    kept = [position for position, name in enumerate(names) if name or table[position].any()]
+    return table[kept].set_axis([names[at] or f"column_{at + 1}" for at in kept], axis=1)
 
 
 def _refuse_totals(rows: list[Row], path: str) -> None:
@@ -180,23 +180,25 @@ def _header_position(rows: list[Row], path: str) -> int:
     """The first row that names most columns. Titles above it fill fewer cells than the data."""
     sample = [cells for _, cells in rows[:_SAMPLE_ROWS]]
     filled = [sum(map(bool, cells)) for cells in sample]
+    numbers = [sum(bool(NUMBER_LIKE.fullmatch(cell)) for cell in cells) for cells in sample]
     usual = Counter(reversed(filled)).most_common(1)[0][0]
+    data_start = next((position for position, count in enumerate(numbers) if count > 1), 0)
     for position, cells in enumerate(sample[:-1]):
-        is_remark = cells[0].startswith("#") and len(cells) != len(sample[-1])
+        is_sparse = filled[position] < min(usual, max(2, usual * 2 / 3))
         is_short = len(cells) < _last_filled(sample[-1]) - 1
-        if filled[position] < min(usual, max(2, usual * 2 / 3)) or is_remark or is_short:
+        has_fuller_names_below = any(
+            filled[below] > filled[position] and not numbers[below]
+            for below in range(position + 1, data_start)
+        )
+        if is_sparse or is_short or has_fuller_names_below:
             continue
-        if _numbers(cells) < max(1, *map(_numbers, sample[position + 1 :])):
+        if numbers[position] < max(1, *numbers[position + 1 :]):
             return position
         break
     raise PatchimpError(
         f"{path} has no row of column names above its data, or its rows differ in length. Add "
         "such a row, and check the separators."
     )
-
-
-def _numbers(cells: Sequence[str]) -> int:
-    return sum(NUMBER_LIKE.fullmatch(cell) is not None for cell in cells)
 
 
 def _last_filled(cells: Sequence[str]) -> int:

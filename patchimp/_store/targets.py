@@ -110,7 +110,7 @@ def _as_columns(target: Any, size: int) -> Columns:
 
 def _add(columns: Columns, name: str, values: pd.Series) -> str:
     """Add a column without replacing another of its name, and say what it is called."""
-    if name in columns and not columns[name].array.equals(values.array):
+    if name in columns and not columns[name].set_axis(values.index).equals(values):
         name = free_name(name, columns)
     columns[name] = values
     return name

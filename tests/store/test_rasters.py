@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyproj
 import pytest
 import rasterio
 import rasterio.shutil
@@ -85,6 +86,13 @@ def test_a_named_fourth_byte_band_is_data_not_alpha(tmp_path):
     store = cut(write(tmp_path / "a.tif", values, set={"descriptions": names}))
     assert dict(zip(channels(store), centres(store)[0], strict=True)) == dict(
         zip(names, (1, 2, 3, 0), strict=True)
+    )
+
+
+def test_a_fourth_byte_band_of_many_values_is_data_not_alpha(tmp_path):
+    values = np.stack([(field() - 507) % 50] * 4).astype("uint8")
+    assert_array_equal(
+        cut(write(tmp_path / "a.tif", values))["patches"][0], [(EXPECTED - 507) % 50] * 4
     )
 
 
@@ -268,8 +276,6 @@ def test_a_rotated_grid_needs_like_and_then_keeps_a_plane(raster, tmp_path):
     ("crs", "lon"), [("EPSG:32631", 0), ("EPSG:32660", 180), ("EPSG:32620", -62)]
 )
 def test_a_global_layer_is_warped_across_its_seam(tmp_path, west, crs, lon):
-    import pyproj
-
     longitudes = west + np.arange(360) + 0.5
     values = np.tile((longitudes - lon + 180) % 360 - 180, (180, 1))
     path = write(tmp_path / "globe.tif", values, Affine(1, 0, west, 0, -1, 90), "EPSG:4326")

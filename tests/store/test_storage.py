@@ -4,6 +4,7 @@ import errno
 import subprocess
 import sys
 import tracemalloc
+from contextlib import ExitStack
 
 import dask
 import fsspec
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from distributed import Client
 
 import patchimp as pi
 from patchimp._core.columns import column
@@ -87,10 +89,6 @@ def test_any_chunking_and_format_opens_and_saves(store, path, zarr_format, encod
 
 @pytest.mark.parametrize("scheduler", ["sync", "threads", "cluster"])
 def test_extracting_to_disk_equals_extracting_to_memory(land, path, small_tasks, scheduler):
-    from contextlib import ExitStack
-
-    from distributed import Client
-
     options = {"window": 5, "target": "carbon", "categorical": "geology"}
     expected = pi.extract(*land, **options)
     with ExitStack() as stack:

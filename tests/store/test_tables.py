@@ -108,6 +108,8 @@ def test_shapes_that_are_not_points_are_refused(raster):
         "a;t\n1;1.234\n2;2.500\n",
         "a;t\n0,5;1.234\n2,5;2.500\n",
         "a\tt\n0.5\t1,234\n2.5\t17\n",
+        "a;t\n1;1,234\n2;12.5\n",
+        'a,t\n0.5,"1,2"\n2.5,"3,4"\n',
         "a;t\n1;1,5\n2;2.5\n3;3.5\n",
     ],
 )
@@ -125,6 +127,8 @@ def test_numbers_that_can_be_read_two_ways_never_pass_quietly(read, text):
         ("a,t\n1,1.234\n2,2.500\n", [1.234, 2.5]),
         ("a;t\n1;0,234\n2;2,500\n", [0.234, 2.5]),
         ('a,t\n1,"1,234.5"\n2,"2,500"\n', [1234.5, 2500]),
+        ("Survey, spring\nt,x,y\n1,2,3\n4,5,6\n", [1, 4]),
+        ("# By the lab, in May, 2021\nt,x,y,z\n1,2,3,4\n4,5,6,7\n", [1, 4]),
         ("t\n1.5\n2\n", [1.5, 2]),
         ("a,t\n1,12345678901234567890\n2,3\n", ["12345678901234567890", "3"]),
         ("a,t\n1,None\n2,Low\n", ["None", "Low"]),
@@ -164,10 +168,10 @@ def test_true_and_false_are_classes_even_with_gaps(read):
 
 
 @given(
-    st.lists(st.lists(st.floats(-1e7, 1e7) | st.integers(-999, 999), min_size=3, max_size=3), min_size=1, max_size=6),
+    st.lists(st.tuples(*[st.floats(-1e7, 1e7) | st.integers(-999, 999)] * 3), min_size=1),
     st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", ","), ("\t", ".")]),
     st.sampled_from(["%.1f", "%.3f", "%.5f", "%g"]),
-)  # fmt: skip
+)
 def test_numbers_are_read_rightly_or_refused(tmp_path_factory, rows, marks, digits):
     path = tmp_path_factory.mktemp("drawn") / "table.csv"
     table = pd.DataFrame(rows, columns=list("abc"), dtype=float)
