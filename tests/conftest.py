@@ -1,6 +1,8 @@
 import os
+import uuid
 from pathlib import Path
 
+import fsspec
 import pytest
 from hypothesis import settings
 
@@ -19,3 +21,20 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the real data sets are absent; set PATCHIMP_DATA to their folder")
     return folder
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """The URL of a bucket on a real S3-compatible server, on loopback."""
+    pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    options = {"key": "test", "secret": "test", "endpoint_url": endpoint}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    name = uuid.uuid4().hex  # the server keeps its buckets for as long as this process lives
+    fsspec.filesystem("s3").mkdir(name)
+    yield f"s3://{name}"
+    server.stop()

@@ -38,7 +38,8 @@ class Estimate:
         routes = ", ".join(f"{name} ({route})" for name, route in self.routes.items())
         return (
             f"Models:       {routes}\n"
-            f"Grid:         {self.points:,} points, {self.features:,} features, {self.draws} draws\n"
+            f"Grid:         {self.points:,} points, {self.features:,} features, "
+            f"{self.draws} draw(s)\n"
             f"Predictions:  {self.predictions:,}\n"
             f"Size:         {format_bytes(self.input_bytes)} to read, "
             f"{format_bytes(self.result_bytes)} of predictions\n"

@@ -13,7 +13,10 @@ def warn_about(plan: Plan, baseline: Outcome, swapped: Outcome) -> None:
     for number, entry in enumerate(plan.job.entries):
         for target, name in enumerate(plan.targets.names):
             values = baseline.skill[number, 0, 0, :, target]
-            skill = {metric.name: value for metric, value in zip(plan.metrics, values, strict=True)}
+            skill = {
+                metric.name: value
+                for metric, value in zip(plan.targets.metrics, values, strict=True)
+            }
             if (shown := _lack_of_skill(entry, skill)) is not None:
                 warn(
                     f"Model {entry.runner.name!r} shows no skill, or next to none, on {name!r} "
@@ -21,7 +24,7 @@ def warn_about(plan: Plan, baseline: Outcome, swapped: Outcome) -> None:
                     "say little. Check its `transform` and `classes`, and the order and scaling "
                     "of its channels."
                 )
-        if not plan.ranked_by.endswith("_transform"):
+        if not plan.targets.ranked_by.endswith("_transform"):
             _warn_of_outliers(entry, [*baseline.outlier[number], *swapped.outlier[number]])
 
 
@@ -33,8 +36,8 @@ def _lack_of_skill(entry: Entry, skill: dict[str, float]) -> str | None:
         # One wild back-transformed value can sink r2 alone; that has its own warning.
         skilled_in_own_space = entry.runner.scale.name and skill["ccc_transform"] > 0.5
         return "r2" if skill["r2"] < 0.05 and not skilled_in_own_space else None
-    shares = np.bincount(entry.scorer.observed[:, 0].astype(int), entry.scorer.weights)
-    shares /= shares.sum()
+    totals = np.bincount(entry.scorer.observed[:, 0].astype(int), entry.scorer.weights)
+    shares = totals / totals.sum()
     guessing = skill["accuracy"] <= shares.max() + 1e-9 and skill["brier"] >= 0.99 - shares @ shares
     return "accuracy" if guessing else None
 

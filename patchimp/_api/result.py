@@ -16,7 +16,7 @@ from patchimp._core.columns import OWN_NAME, as_series, coordinates, table_colum
 from patchimp._core.lazy import is_lazy
 from patchimp._core.version import FORMAT
 from patchimp._engine import Outcome
-from patchimp._swaps import Context
+from patchimp._swaps import Context, Donors
 
 _KNOTS = 4097
 _DIMENSIONS = ("metric", "model", "feature", "draw", "point", "target", "label", "knot")
@@ -50,13 +50,15 @@ def labelled(plan: Plan, baseline: Outcome, swapped: Outcome) -> xr.Dataset:
         return (*dimensions, *last), values if last else values[..., 0]
 
     skill, base = (np.moveaxis(outcome.skill, 3, 0) for outcome in (swapped, baseline))
-    lost = np.stack([metric.lost(base[n], skill[n]) for n, metric in enumerate(plan.metrics)])
+    lost = np.stack(
+        [metric.lost(base[n], skill[n]) for n, metric in enumerate(plan.targets.metrics)]
+    )
     variables = {
         "importance": variable(("metric", "model", "feature", "draw"), target, lost),
         "baseline": variable(("metric", "model"), target, base[:, :, 0, 0]),
         "baseline_prediction": variable(("model", "point"), output, baseline.prediction[:, 0, 0]),
         "observed": variable(("point",), target, plan.targets.observed[points]),
-        "weight": ("point", plan.weights[points]),
+        "weight": ("point", plan.targets.weights[points]),
         **{name: ("model", values) for name, values in _of_models(plan).items()},
         **_donors(plan),
     }
@@ -78,11 +80,13 @@ def _text(values: Any) -> np.ndarray:
 
 def _of_models(plan: Plan) -> dict[str, np.ndarray]:
     entries = plan.job.entries
+    cohorts = [plan.job.cohorts[entry.cohort] for entry in entries]
+    alone = [Donors(cohort.rows, cohort.donors).n_alone for cohort in cohorts]
     scales = [entry.runner.scale for entry in entries]
     low, high = np.array([scale.clip or (-np.inf, np.inf) for scale in scales], float).T
     return {
-        "n_points": np.array([len(plan.job.cohorts[entry.cohort].rows) for entry in entries]),
-        "n_alone": np.array(plan.n_alone),
+        "n_points": np.array([len(cohort.rows) for cohort in cohorts]),
+        "n_alone": np.array(alone) * (not plan.method.fills_with_mean),
         "n_in_sample": np.array(plan.n_in_sample),
         "route": _text(entry.runner.route for entry in entries),
         "transform": _text(scale.name or "none" for scale in scales),
@@ -126,14 +130,15 @@ def _custom_scales(plan: Plan, baseline: Outcome, swapped: Outcome) -> tuple[Any
 
 def _coordinates(plan: Plan, output: tuple[str, ...]) -> dict[str, Any]:
     job, rows = plan.job, plan.replacements
+    greater = [metric.greater_is_better for metric in plan.targets.metrics]
     coords: dict[str, Any] = {
-        "metric": _text(metric.name for metric in plan.metrics),
+        "metric": _text(metric.name for metric in plan.targets.metrics),
         "model": _text(entry.runner.name for entry in job.entries),
         "feature": _text(row.name for row in rows),
         "draw": np.arange(job.draws),
         "point": job.labels[job.points],
         "store_row": ("point", job.points),
-        "greater_is_better": ("metric", np.int8([m.greater_is_better for m in plan.metrics])),
+        "greater_is_better": ("metric", np.array(greater, np.int8)),
     }
     if "target" in output:
         coords["target"] = _text(plan.targets.names)
@@ -188,8 +193,8 @@ def _savable_values(variable: xr.Variable, points: np.ndarray) -> np.ndarray:
 
 def _attributes(plan: Plan) -> dict[str, Any]:
     return {
-        "method": plan.method.describe(plan.ranked_by),
-        "ranked_by": plan.ranked_by,
+        "method": plan.method.describe(plan.targets.ranked_by),
+        "ranked_by": plan.targets.ranked_by,
         "target_kind": plan.targets.kind,
         "targets": json.dumps(plan.targets.names),
         "classes": json.dumps(plan.targets.classes, default=str),

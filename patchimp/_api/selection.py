@@ -1,4 +1,4 @@
-"""Which rows a model is scored on, who donates to them, and whether it has seen them before."""
+"""Which rows a model is scored on, their weights, and who donates to them."""
 
 from typing import Any
 
@@ -10,11 +10,8 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.rows import Rows, per_point, select_rows
 from patchimp._core.strata import locations, strata
 from patchimp._models import Model
-from patchimp._models.adapters.base import Adapter
-from patchimp._models.feed import Feed
 from patchimp._swaps import Donors, Method, draw_donors, given_donors
 
-UNKNOWN = -1
 MOST_PAIRS = 200_000_000  # of draw and scored point; each takes 8 bytes on every worker
 _MOST_ALONE = 0.2
 
@@ -83,64 +80,3 @@ class DonorDraw:
                 raise PatchimpError(f"All {count.partition(' of the ')[2]}, {cause}. {remedy}")
             warn(f"{count}, {cause}. They keep their values, which shrinks importances. {remedy}")
         return found
-
-
-def count_in_sample(
-    store: xr.Dataset,
-    name: str,
-    model: Model,
-    adapter: Adapter,
-    feed: Feed,
-    rows: np.ndarray,
-    targets: dict[str, pd.Series],
-) -> int:
-    """How many scored rows the model was fitted on, with a warning if any."""
-    if model.train is None:
-        count = _count_in_own_data(store, adapter, feed, rows, targets)
-    else:
-        train = select_rows(store, model.train, "train")
-        count = int(train[rows].sum())
-        site = locations(store)
-        if shared := int((np.isin(site[rows], site[train]) & ~train[rows]).sum()):
-            warn(
-                f"{shared:,} of the {len(rows):,} rows that model {name!r} is scored on share a "
-                "location with a training row, so it has seen their patches. Split by location."
-            )
-    if count > 0:
-        warn(
-            f"Model {name!r} is scored in-sample: {count:,} of its {len(rows):,} rows are training "
-            "rows. That credits a feature for the overfitting it allowed. Score held-out rows."
-        )
-    return count
-
-
-def _count_in_own_data(
-    store: xr.Dataset, adapter: Adapter, feed: Feed, rows: np.ndarray, targets: dict[str, pd.Series]
-) -> int:
-    trained = adapter.training_table() if feed.layout == "table" else None
-    if trained is None:
-        return UNKNOWN
-    scored = pd.DataFrame(feed.read(store, rows)[0], columns=feed.columns)
-    if not isinstance(trained, pd.DataFrame) or (feed.as_matrix and adapter.columns([])):
-        trained = pd.DataFrame(trained)
-        if trained.shape[1] != scored.shape[1]:
-            return UNKNOWN
-        trained = trained.set_axis(scored.columns, axis=1)
-    scored = scored.assign(**{name: values.values[rows] for name, values in targets.items()})
-    shared = [name for name in trained.columns if name in scored.columns]
-    if set(shared) <= set(targets):
-        return UNKNOWN
-    old, new = (_row_hashes(table[shared]) for table in (trained, scored))
-    matches = int(new.isin(old).sum())
-    # Where training rows often equal each other, held-out rows equal them too, by chance.
-    by_chance = old.duplicated(keep=False).mean() * len(new)
-    all_the_same = len(old) == len(new) and np.array_equal(np.sort(old), np.sort(new))
-    return matches if not matches or all_the_same or matches > 2 * by_chance else UNKNOWN
-
-
-def _row_hashes(table: pd.DataFrame) -> pd.Series:
-    def comparable(values: pd.Series) -> pd.Series:
-        is_number = pd.api.types.is_numeric_dtype(values)
-        return values.astype(np.float32 if is_number else str)
-
-    return pd.util.hash_pandas_object(table.apply(comparable), index=False)

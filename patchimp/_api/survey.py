@@ -29,9 +29,10 @@ def samples(store: xr.Dataset, arrays: dict[str, Any], rows: Sequence[np.ndarray
     wanted = np.unique(np.concatenate(firsts))
     values = dict(zip(arrays, read_here(*(a[wanted] for a in arrays.values())), strict=True))
     labels = store.variables["point"].values
+    slots = [np.searchsorted(wanted, own) for own in firsts]
     return [
-        Sample({name: a[np.searchsorted(wanted, own)] for name, a in values.items()}, labels[own])
-        for own in firsts
+        Sample({name: array[at] for name, array in values.items()}, labels[own])
+        for own, at in zip(firsts, slots, strict=True)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,17 @@ class Targets:
     kind: Kind
     classes: list[list[Any]]  # for each target; empty if it is continuous
     observed: np.ndarray  # (point of the store, target): values or class numbers
+    weights: np.ndarray  # (point of the store,)
+    metrics: list[Metric]
+    ranked_by: str
 
     @classmethod
     def of(
         cls,
         columns: Mapping[str, pd.Series],
         scored: np.ndarray,
+        weights: np.ndarray,
+        ranking: Any,
         model_classes: Sequence[Sequence[Any] | None],
         logits: bool,
     ) -> "Targets":
@@ -63,11 +69,11 @@ class Targets:
                 "quantities, several two-class targets, or one of more classes. Run them apart."
             )
         observed = np.column_stack(list(map(_numbers, columns.values(), classes)))
-        return cls(list(columns), kinds.pop(), classes, observed)
+        kind = kinds.pop()
+        metrics = _metrics(ranking, kind, classes[0], observed[:, 0])
+        return cls(list(columns), kind, classes, observed, weights, *metrics)
 
-    def check_scorable(
-        self, model: str, rows: np.ndarray, weights: np.ndarray, scale: Scale
-    ) -> None:
+    def check_scorable(self, model: str, rows: np.ndarray, scale: Scale) -> None:
         """Refuse rows on which some metric has no value."""
         if (self.kind == "continuous") == (scale.name == "logits") and scale.name is not None:
             raise PatchimpError(
@@ -78,7 +84,7 @@ class Targets:
         transformed = scale.forward(observed) if self.kind == "continuous" else observed
         for number, name in enumerate(self.names):
             known = ~np.isnan(observed[:, number])
-            values = observed[known & (weights[rows] > 0), number]
+            values = observed[known & (self.weights[rows] > 0), number]
             if (unfit := known & ~np.isfinite(transformed[:, number])).any():
                 raise PatchimpError(
                     f"Target {name!r} holds {listing(observed[unfit, number], 3)}, which is not "
@@ -88,30 +94,33 @@ class Targets:
             if not values.size or values.min() == values.max():
                 what = "value" if self.kind == "continuous" else "class"
                 raise PatchimpError(
-                    f"The rows that model {model!r} is scored on hold {'one' if values.size else 'no'} "
-                    f"{what} of {name!r}, so skill cannot be measured. Score rows that differ."
+                    f"The rows that model {model!r} is scored on hold at most one {what} "
+                    f"of {name!r}, so skill cannot be measured. Score rows that differ."
                 )
 
-    def metrics(self, ranking: Any) -> tuple[list[Metric], str]:
-        """All the metrics of the run, and the name of the one that ranks."""
-        metrics = list(built_in_metrics(self.kind))
-        names = [metric.name for metric in metrics]
-        if callable(ranking):
-            first = self.observed[:, 0]
-            own = custom_metric(ranking, self.kind, self.classes[0], first[np.isfinite(first)])
-            return [*metrics, own], own.name
-        if ranking in (None, "auto"):
-            return metrics, "rmse" if ranking and self.kind == "continuous" else names[0]
-        if ranking not in names:
-            raise unknown(f"metric for the {self.kind} target {self.names[0]!r}:", ranking, names)
-        return metrics, ranking
-
+    @cached_property
     def plausible(self) -> np.ndarray | None:
         """The observed range of a quantity, widened by half on each side."""
         if self.kind != "continuous":
             return None
         low, high = np.nanmin(self.observed, axis=0), np.nanmax(self.observed, axis=0)
         return np.stack([low - (high - low) / 2, high + (high - low) / 2])
+
+
+def _metrics(
+    ranking: Any, kind: Kind, classes: Sequence[Any], observed: np.ndarray
+) -> tuple[list[Metric], str]:
+    """All the metrics of the run, and the name of the one that ranks."""
+    metrics = list(built_in_metrics(kind))
+    names = [metric.name for metric in metrics]
+    if callable(ranking):
+        own = custom_metric(ranking, kind, classes, observed[np.isfinite(observed)])
+        return [*metrics, own], own.name
+    if ranking in (None, "auto"):
+        return metrics, "rmse" if ranking and kind == "continuous" else names[0]
+    if ranking not in names:
+        raise unknown(f"metric for a {kind} target:", ranking, names)
+    return metrics, ranking
 
 
 def _kind(classes: Sequence[Any]) -> Kind:
@@ -130,7 +139,7 @@ def _classes(
         numbers = values.to_numpy(float, na_value=np.nan)
         if not ((numbers == 0) | (numbers == 1) | np.isnan(numbers)).all():
             return []
-    met = values[scored].dropna().unique().tolist()
+    met = values.iloc[scored].dropna().unique().tolist()
     if all(own is not None and len(own) > 1 for own in model_classes):
         if strangers := [label for label in met if label not in declared]:
             raise PatchimpError(

@@ -19,13 +19,13 @@ class Location:
 
     def __init__(self, where: "str | os.PathLike[str]", fs: Any = None) -> None:
         try:
-            self.fs, self.path = (fs, str(where)) if fs else fsspec.url_to_fs(os.fspath(where))
+            self.fs, path = (fs, str(where)) if fs else fsspec.url_to_fs(os.fspath(where))
         except (ImportError, TypeError, ValueError) as error:
             raise PatchimpError(
                 f"Cannot use {where!r} as a path or URL: {error}. For s3://, install the extra "
                 'patchimp[s3]: `pip install ".[s3]"` in the patchimp folder.'
             ) from error
-        self.path = self.path.rstrip("/") or "/"
+        self.path: str = path.rstrip("/") or "/"
         self.is_local = isinstance(self.fs, LocalFileSystem)
 
     @property

@@ -255,13 +255,10 @@ def _predict(work: Work, tick: Tick, cohort: int, rows: slice) -> None:
 def _score(work: Work, tick: Tick, model: int, features: slice | None) -> Outcome:
     job, attempt = work.job, work.extra
     entry, cases = job.entries[model], job.case_range(features)
-    ranges = [
-        (
-            attempt.file(model, rows),
-            *(_block_bytes(job, model, rows, n) for n in (cases.start, cases.stop)),
-        )
-        for rows in sizing.stretches(attempt.edges[entry.cohort])
-    ]
+    ranges = []
+    for rows in sizing.stretches(attempt.edges[entry.cohort]):
+        size = _block_bytes(job, model, rows, cases=1)
+        ranges.append((attempt.file(model, rows), cases.start * size, cases.stop * size))
     shape = (cases.stop - cases.start, -1, job.outputs)
     dtype = entry.runner.reference.dtype
     blocks = [np.frombuffer(content, dtype).reshape(shape) for content in read_ranges(ranges)]

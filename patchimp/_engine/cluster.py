@@ -5,7 +5,7 @@ restarts gets it too, which scattered data would not; and it stays out of the gr
 """
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -72,15 +72,16 @@ async def _unpack(parcel: Parcel, dask_worker: Any) -> None:
     await asyncio.to_thread(dask_worker.plugins[parcel.plugin].parcel.open)
 
 
-def compute(client: Any, graph: Graph, keys: list[Hashable], monitor: Monitor) -> list[Any]:
+def compute(client: Any, graph: Graph, keys: Sequence[Hashable], monitor: Monitor) -> list[Any]:
     watched = list(dict.fromkeys([*keys, *graph.weights]))
     futures = client.get(graph.tasks, watched, sync=False)
     try:
-        for future in as_completed(futures):
+        for future in as_completed(futures, loop=client.loop):
             if future.status == "error":
                 future.result()
             monitor.advance(future.key)
         return client.gather(futures[: len(keys)])
     finally:
-        with suppress(OSError):
-            client.cancel(futures)
+        # Not `cancel`, which breaks the client's connection on a task with unwatched dependents.
+        for future in futures:
+            future.release()

@@ -14,7 +14,7 @@ from patchimp._engine.shuffle import Shuffle, Tile
 class Graph:
     def __init__(self, parcel: Parcel) -> None:
         self.parcel = parcel
-        self.tasks: dict[Hashable, Any] = {parcel.token: DataNode(parcel.token, parcel)}
+        self.tasks: dict[Any, Any] = {parcel.token: DataNode(parcel.token, parcel)}
         self.weights: dict[Hashable, int] = {}  # each task's share of the progress bar
 
     def add(self, function: Callable[..., Any], *arguments: Any, weight: int = 0) -> TaskRef:

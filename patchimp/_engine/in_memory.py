@@ -87,7 +87,9 @@ def run_in_memory(
 
 
 def _add_tiles(graph: Graph, arrays: Mapping[str, Any], rows: np.ndarray, on: Scheduler) -> TaskRef:
-    local, kept, written = Graph(graph.parcel), [], []
+    local = Graph(graph.parcel)
+    kept: list[TaskRef] = []
+    written: list[TaskRef] = []
     for name, shuffle in graph.parcel.open().source.shuffles.items():
         # An array in this process's memory is written out from here.
         own, results = (graph, kept) if is_lazy(arrays[name]) else (local, written)
@@ -142,8 +144,8 @@ def _lazy(
             ((*cases, len(scorer.metrics), scorer.observed.shape[1]), float),
             ((2, job.outputs), job.dtype),
         ]
-        whole = Delayed(result.key, layers, layer=layer)
+        whole: Any = Delayed(result.key, layers, layer=layer)
         lazy = [dask.array.from_delayed(whole[n], *field) for n, field in enumerate(fields)]
-        return Outcome(*lazy, outlier=None)
+        return Outcome._make([*lazy, None])
 
     return list(map(outcome, scored, slabs * len(job.entries)))

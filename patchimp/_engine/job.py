@@ -14,6 +14,8 @@ from patchimp._metrics import Scorer
 from patchimp._models.route import Tick, pool_of
 from patchimp._models.runner import Runner
 
+_FEWEST_ROWS_FOR_AN_OUTLIER = 20
+
 
 @dataclass(frozen=True)
 class Cohort:
@@ -121,7 +123,7 @@ class Job:
     def _outlier(
         self, entry: Entry, features: slice | None, cube: np.ndarray, extremes: np.ndarray
     ) -> Outlier | None:
-        if entry.plausible is None:
+        if entry.plausible is None or cube.shape[2] < _FEWEST_ROWS_FOR_AN_OUTLIER:
             return None
         low, high = entry.plausible
         to_units = entry.runner.scale.to_units
@@ -146,7 +148,7 @@ class Job:
 
 
 def split_outcomes(outcomes: Sequence[Outcome], models: int) -> tuple[Outcome, Outcome]:
-    """The outcomes of the baseline and of the swaps, from each model's baseline and slabs in turn."""
+    """Those of the baseline and of the swaps, from each model's baseline and slabs in turn."""
     step = len(outcomes) // models
     by_model = [outcomes[start : start + step] for start in range(0, len(outcomes), step)]
     return _joined([own[:1] for own in by_model]), _joined([own[1:] for own in by_model])

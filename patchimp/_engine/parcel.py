@@ -104,7 +104,8 @@ class Parcel:
         if self.plugin is not None:
             from distributed import get_worker
 
-            return get_worker().plugins[self.plugin].parcel.open()
+            delivery: Any = get_worker().plugins[self.plugin]
+            return delivery.parcel.open()
         try:
             work = cloudpickle.loads(self.payload)
             work.check_here()

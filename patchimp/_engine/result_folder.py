@@ -57,6 +57,14 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
     return small
 
 
+def holds_result(path: str | os.PathLike[str]) -> bool:
+    """Whether a result or an unfinished run is there, rather than a store."""
+    where = Location(path)
+    if where.exists() and where.fs.isfile(where.path):
+        return True
+    return where.child(WORK).exists() or "ranked_by" in (root_attributes(where) or ())
+
+
 def root_attributes(where: Location) -> dict[str, Any] | None:
     """The attributes of the zarr group there, if there is one."""
     if where.child("zarr.json").exists():

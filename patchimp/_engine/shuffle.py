@@ -24,7 +24,9 @@ class Shuffle:
         self.shape, self.dtype = array.shape, array.dtype
         self.chunks = _tile_chunks(array)
         self.edges, *others = (np.cumsum([0, *sizes]) for sizes in self.chunks)
-        self.boxes = list(product(*([slice(*ends) for ends in pairwise(own)] for own in others)))
+        self.boxes: list[Any] = list(
+            product(*([slice(*ends) for ends in pairwise(own)] for own in others))
+        )
         stretch = self.stretch_of(rows)
         order = np.argsort(stretch, kind="stable")
         self.rows = rows[order]
@@ -53,7 +55,7 @@ class Shuffle:
         order = np.lexsort((offset, stretch))
         breaks = (np.diff(stretch[order]) != 0) | (np.diff(offset[order]) != 1)
         runs = np.split(order, np.flatnonzero(breaks) + 1)
-        gathered = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        gathered: Any = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for number, box in enumerate(self.boxes):
             shape = [cut.stop - cut.start for cut in box]
             size = prod(shape) * self.dtype.itemsize

@@ -23,14 +23,14 @@ def block_edges(
 ) -> list[list[int]]:
     """Where each cohort's rows are cut into blocks."""
     edges = []
-    for cohort in job.cohorts:
+    for number, cohort in enumerate(job.cohorts):
         runners = [job.entries[model].runner for model in cohort.models]
         size = len(cohort.rows)
         work = size * job.cases * sum(runner.feed.row_bytes for runner in runners)
         row_bytes = max(stored_row_bytes, job.cases * job.outputs * job.dtype.itemsize)
         # Donors that the caller chose can lie anywhere, and each must be read with the block.
         stretch = slice(0, min(size, 256))
-        spread = len(job.pool(len(edges), stretch)[0]) / stretch.stop
+        spread = len(job.pool(number, stretch)[0]) / stretch.stop
         if all(runner.adapter.on_gpu for runner in runners):
             count = np.ceil(size * spread * row_bytes / _GPU_BLOCK_BYTES)
         else:

@@ -8,7 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.lazy import is_lazy, read_here
 from patchimp._store import from_arrays, from_table, open_store
+
+_PATCH_DIMENSIONS = ("point", "channel", "row", "col")
 
 
 def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
@@ -44,6 +47,13 @@ def _checked(store: xr.Dataset) -> xr.Dataset:
                 "Select with lists, as in store.sel(channel=['slope']), to keep them all."
             )
         store = store.transpose(*_PATCH_DIMENSIONS, ...)
+    # Columns are consulted many times, and are small.
+    lazy = {name: v for name, v in store.variables.items() if v.ndim < 2 and is_lazy(v.data)}
+    if lazy:
+        values = read_here(*(variable.data for variable in lazy.values()))
+        store = store.assign(
+            {k: v.copy(data=own) for (k, v), own in zip(lazy.items(), values, strict=True)}
+        )
     if "point" not in store.variables:
         return store.assign_coords(point=np.arange(store.sizes["point"]))
     labels = store.indexes["point"]
@@ -53,6 +63,3 @@ def _checked(store: xr.Dataset) -> xr.Dataset:
             "named by them. Renumber: store.assign_coords(point=range(store.sizes['point']))."
         )
     return store
-
-
-_PATCH_DIMENSIONS = ("point", "channel", "row", "col")

@@ -10,9 +10,6 @@ import pandas as pd
 from patchimp._models.parts import as_index
 from patchimp._models.route import Argument, Block, Cells, Predictions, Swap, Tick
 
-# Stacking swaps saves calls, but the baseline then needs a whole call of its own.
-_FEWEST_CALLS = 8
-
 _Edit = tuple[int, Cells, np.ndarray]  # a slot of the batch, its cells to replace, their donors
 
 
@@ -21,6 +18,8 @@ class Direct:
     call: Callable[[Sequence[Argument]], np.ndarray]  # one batch to (row, output)
     swaps: Sequence[Swap]
     batch_rows: int
+    # Stacking swaps saves calls, but the baseline then needs a whole call of its own.
+    fewest_calls: int = 8
     name: str = "direct"
 
     def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
@@ -44,7 +43,9 @@ class Direct:
     def _predict_rows(self, pools: list[Any], rows: slice, block: Block, tick: Tick) -> Predictions:
         size = rows.stop - rows.start
         cases = [(swap, donors) for swap in self.swaps for donors in block.donors[:, rows]]
-        slots = _even_step(len(cases), min(self.batch_rows // size, len(cases) // _FEWEST_CALLS))
+        slots = _even_step(
+            len(cases), min(self.batch_rows // size, len(cases) // self.fewest_calls)
+        )
 
         def run(stacked: Sequence[tuple[Swap, np.ndarray]]) -> np.ndarray:
             edits: list[list[_Edit]] = [[] for _ in pools]

@@ -19,7 +19,6 @@ from patchimp._models.adapters.base import Layout
 from patchimp._models.data import as_store
 from patchimp._models.feed import Feed
 from patchimp._models.parts import Catalogue, Part, channel_moments, read_parts
-from patchimp._models.route import Argument
 
 _STATISTICS = {"mean": 0.0, "std": 1.0, "fill": np.nan}  # with the value that changes nothing
 
@@ -98,7 +97,7 @@ class Inputs:
         centres = list({part.source: part.centre() for part in parts if part.is_numeric}.values())
         cells = read_parts(store, centres, np.flatnonzero(select_rows(store, rows)))
 
-        mean, std, fill = {}, {}, {}  # type: ignore[var-annotated]
+        mean, std, fill = {}, {}, {}
         for part, values in zip(centres, cells, strict=True):
             for channel, average, spread, is_binary in channel_moments(part, values).itertuples():
                 key = f"{part.source}/{channel}" if channel in fill else channel
@@ -111,7 +110,7 @@ class Inputs:
         fitted._fitted.update(arrays)
         return fitted
 
-    def arrays(self, store: Any, rows: Rows | None = None) -> tuple[Argument, ...]:
+    def arrays(self, store: Any, rows: Rows | None = None) -> tuple[Any, ...]:
         """One array for each part, with rows in the store's order; or one DataFrame."""
         store = as_store(store)
         feed = self.feed(store, default_targets(store))
@@ -127,7 +126,7 @@ class Inputs:
     def load(cls, path: str | os.PathLike[str]) -> "Inputs":
         """Read inputs that :meth:`save` wrote."""
         try:
-            saved = json.loads(Location(path).read())
+            saved = {**json.loads(Location(path).read())}
             check_format(saved.pop("patchimp_format"), str(path))
             fitted = saved.pop("fitted")
             inputs = cls(**saved)
@@ -251,7 +250,7 @@ def _by_channel(name: str, value: Any, parts: Sequence[Part]) -> dict[str, float
         # Statistics of a whole store may serve a subset of it, unless a name looks mistyped.
         if strangers and not set(channels) <= set(value.index):
             raise unknown(f"channel in `{name}`:", strangers[0], channels)
-        return value.to_dict()
+        return dict(zip(value.index, value, strict=True))
     if isinstance(value, float):
         return dict.fromkeys(channels, value)
     of_patches = next((part.channels for part in parts if part.source == "patches"), channels)

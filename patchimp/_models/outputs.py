@@ -64,10 +64,9 @@ class Outputs:
                 f"returned the heads {listing(raw)}, but the targets are {listing(self.targets)}. "
                 "Give heads and targets the same names, or return a list in the targets' order"
             )
-        if isinstance(raw, list | tuple) and all(hasattr(head, "shape") for head in raw):
-            if raw and all(tuple(head.shape[:1]) == (rows,) for head in raw):
-                return list(raw)
-        return [raw]
+        heads = list(raw) if isinstance(raw, list | tuple) else []
+        are_heads = all(tuple(getattr(head, "shape", ()))[:1] == (rows,) for head in heads)
+        return heads if heads and are_heads else [raw]
 
     def _matrix(self, head: Any, rows: int) -> np.ndarray:
         try:

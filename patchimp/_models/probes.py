@@ -44,7 +44,7 @@ def first_call(name: str, direct: Direct, arguments: Sequence[Argument]) -> np.n
         )
         raise PatchimpError(
             f"Model {name!r} failed on {given} with {type(error).__name__}: {error}\n"
-            "If that is not what it takes, describe its arguments with Model(predictor, Inputs(...))."
+            "If it takes other arguments, describe them with Model(predictor, Inputs(...))."
         ) from error
 
 

@@ -84,7 +84,9 @@ class Runner:
         workload = Workload(block, self.direct.swaps, rows, self.outputs, self.batch_size, seconds)
         try:
             shortcut = self.adapter.shortcut(workload)
-            if shortcut and probes.shortcut_holds(shortcut, self.direct, block, self.reference):
+            # Two full calls beat nine small ones, if a call costs more than its rows do.
+            stacked = replace(self.direct, fewest_calls=1 if self.feed.layout == "table" else 8)
+            if shortcut and probes.shortcut_holds(shortcut, stacked, block, self.reference):
                 self.shortcut = shortcut
             elif shortcut:
                 logger.info("Model %r runs direct: its shortcut gave other answers.", self.name)
@@ -113,8 +115,8 @@ class Runner:
         if wrong.any():
             raise PatchimpError(
                 f"Model {self.name!r} does not reproduce `expected` at points "
-                f"{listing(labels[wrong])}: it gives {found[wrong][0]} for "
-                f"{expected[wrong][0]}. Check its weights, the order and scaling of its "
+                f"{listing(labels[wrong])}: it gives {found[wrong][0].squeeze()} for "
+                f"{expected[wrong][0].squeeze()}. Check its weights, the order and scaling of its "
                 "channels, and that `expected` is its raw output in the data's row order."
             )
 
@@ -148,7 +150,7 @@ class Runner:
             if not chosen.size:
                 continue
             rows = np.flatnonzero(declined[chosen].any(axis=0))
-            direct = replace(self.direct, swaps=[self.direct.swaps[index] for index in chosen])
+            direct = replace(self.direct, swaps=[self.direct.swaps[n] for n in chosen.tolist()])
             own, found = direct.predict(block.subset(rows), lambda _: None)
             baseline[rows] = np.where(np.isnan(baseline[rows]), own, baseline[rows])
             cells = np.ix_(chosen, np.arange(block.draws), rows)
@@ -190,7 +192,7 @@ class Runner:
             what, remedy = "probabilities outside 0 to 1", _NOT_PROBABILITIES
         raise PatchimpError(
             f"Model {self.name!r} gives {what} at points {listing(np.sort(labels[wrong[case]]))}"
-            f"{when}, such as {values[0]}. {remedy}"
+            f"{when}, such as {values[0].squeeze()}. {remedy}"
         )
 
 

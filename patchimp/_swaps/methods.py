@@ -32,7 +32,7 @@ class Method:
         self._set("draws", whole_number("draws", self.draws, most=MOST_DRAWS))
         self._set("seed", whole_number("seed", self.seed, least=0))
         check_within(self.within)
-        if np.ndim(self.within):
+        if pd.api.types.is_list_like(self.within):
             self._set("within", _own_copy(self.within))
         if not (self.metric in (None, "auto", *metric_names()) or callable(self.metric)):
             raise unknown("metric", self.metric, [*metric_names(), "auto"])

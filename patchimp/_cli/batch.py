@@ -1,0 +1,109 @@
+"""Turn a job file into a call, and make it on the chosen scheduler."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import patchimp as pi
+from patchimp._cli.job_file import JobFile, ModelSection, read_job
+from patchimp._cli.model_files import load_predictor
+
+_NOT_MEASURED = ("out", "overwrite", "trust")
+
+
+def run_job(
+    path: Path, overwrite: bool, progress: bool | None, **cluster: Any
+) -> tuple[xr.Dataset, str]:
+    job, folder = read_job(path), path.absolute().parent
+    call, out = _call(job, folder), _resolved(job.out, folder)
+    with _scheduler(**cluster):
+        overwrite = overwrite or job.overwrite
+        return pi.importance(**call, out=out, overwrite=overwrite, progress=progress), out
+
+
+def estimate_job(path: Path, workers: int | None, **cluster: Any) -> Any:
+    call = _call(read_job(path), path.absolute().parent)
+    with _scheduler(workers=None, **cluster):
+        estimate = pi.estimate(**call)
+    return replace(estimate, workers=workers or estimate.workers)
+
+
+def _call(job: JobFile, folder: Path) -> dict[str, Any]:
+    call = job.given(*_NOT_MEASURED, "permutation", "context")
+    if job.context is not None:
+        call["method"] = pi.Context(**job.context.given())
+    else:
+        options = job.permutation.given() if job.permutation else {}
+        if "donors" in options:
+            options["donors"] = _array(options["donors"], folder)
+        call["method"] = pi.Permutation(**options)
+    data = _resolved(job.data, folder)
+    is_table = Path(data).is_file()
+    call["data"] = pi.from_table(data, target=job.target) if is_table else pi.open_store(data)
+    call["models"] = {name: _model(own, folder, job.trust) for name, own in job.models.items()}
+    return call
+
+
+def _model(section: ModelSection, folder: Path, trust: bool) -> pi.Model:
+    options = section.given("load", "trust")
+    if isinstance(section.inputs, str):
+        options["inputs"] = pi.Inputs.load(_resolved(section.inputs, folder))
+    elif section.inputs is not None:
+        options["inputs"] = pi.Inputs(**section.inputs.given())
+    if isinstance(section.expected, str):
+        options["expected"] = _array(section.expected, folder)
+    loaded = load_predictor(section.load, folder, section.given().get("trust", trust))
+    return (
+        replace(loaded, **options) if isinstance(loaded, pi.Model) else pi.Model(loaded, **options)
+    )
+
+
+def _resolved(path: str, folder: Path) -> str:
+    return path if "://" in path else str(folder / Path(path).expanduser())
+
+
+def _array(path: str, folder: Path) -> np.ndarray:
+    try:
+        return np.load(_resolved(path, folder), allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise pi.PatchimpError(
+            f"Cannot read {path} ({error}). Save the numbers with numpy.save."
+        ) from error
+
+
+@contextmanager
+def _scheduler(
+    scheduler: str | None, scheduler_file: str | None, workers: int | None
+) -> Iterator[None]:
+    if scheduler is None and scheduler_file is None and workers is None:
+        yield
+        return
+    from distributed import Client, LocalCluster
+
+    with ExitStack() as stack:
+        address = scheduler
+        if workers is not None:
+            # With no limit of its own, a worker is not paused for holding a large model.
+            options = {"memory_limit": None, "dashboard_address": None}
+            address = stack.enter_context(
+                LocalCluster(
+                    threads_per_worker=1,
+                    silence_logs=logging.CRITICAL,
+                    n_workers=workers,
+                    **options,
+                )
+            )
+        try:
+            stack.enter_context(Client(address, scheduler_file=scheduler_file, timeout=15))
+        except (OSError, ValueError) as error:
+            raise pi.PatchimpError(
+                f"Cannot reach the dask scheduler ({error}). Check that it is running, and its "
+                "address."
+            ) from error
+        yield

@@ -1,0 +1,164 @@
+"""The commands and their options."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+import patchimp as pi
+
+_INTERRUPTED = 130
+_ROWS_SHOWN = 30
+
+
+class _Commands(click.Group):
+    """Prints what a user can put right as a message, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        os.environ.setdefault("MPLBACKEND", "Agg")
+        show = warnings.showwarning
+
+        def show_plainly(message: Any, category: type[Warning], *where: Any) -> None:
+            if issubclass(category, pi.PatchimpWarning):
+                click.echo(f"Warning: {message}", err=True)
+            else:
+                show(message, category, *where)
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", pi.PatchimpWarning)
+            warnings.showwarning = show_plainly  # type: ignore[assignment]
+            try:
+                return super().invoke(ctx)
+            except pi.PatchimpError as error:
+                raise click.ClickException(str(error)) from error
+            except KeyboardInterrupt:
+                resumes = " Run it again to resume." * (ctx.invoked_subcommand == "run")
+                click.echo(f"\nStopped.{resumes}", err=True)
+                ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="patchimp", message="patchimp %(version)s")
+def main() -> None:
+    """Which raster covariates does a fitted model rely on?"""
+
+
+_progress = click.option(
+    "--progress/--no-progress", default=None, help="Show a bar; by default in a terminal."
+)
+
+
+@main.command()
+@click.argument("folder", default="patchimp-demo", type=click.Path(file_okay=False, path_type=Path))
+def demo(folder: Path) -> None:
+    """Go from rasters to a ranked figure, on a synthetic landscape written to FOLDER."""
+    from patchimp._cli.demo import run_demo
+
+    _show_result(run_demo(folder), csv=folder / "importance.csv", plot=folder / "importance.png")
+    click.echo("The true drivers are wetness, ndvi and geology, in that order.")
+
+
+@main.command()
+@click.argument("rasters", nargs=-1, required=True)
+@click.argument("points")
+@click.argument("out")
+@click.option("--window", type=int, required=True, help="The side of a patch, in cells.")
+@click.option("--target", multiple=True, help="The column that models predict; may be repeated.")
+@click.option("--x", help="The column of eastings or longitudes, if its name is unusual.")
+@click.option("--y", help="The column of northings or latitudes.")
+@click.option("--crs", help="The points' CRS, such as EPSG:4326; by default the rasters'.")
+@click.option("--categorical", multiple=True, help="Layers of classes: repeat it, or use commas.")
+@click.option("--like", help="A layer or raster whose grid the others are warped onto.")
+@click.option("--overwrite", is_flag=True, help="Replace a store at OUT.")
+@_progress
+def extract(
+    rasters: tuple[str, ...], target: tuple[str, ...], categorical: tuple[str, ...], **options: Any
+) -> None:
+    """Cut a patch of each raster about each point, into the zarr store OUT.
+
+    RASTERS is a folder, a glob or files. POINTS is a table or a vector file.
+    """
+    store = pi.extract(
+        rasters[0] if len(rasters) == 1 else list(rasters),
+        target=(target[0] if len(target) == 1 else list(target)) if target else None,
+        categorical=[name.strip() for names in categorical for name in names.split(",")],
+        **options,
+    )
+    click.echo(pi.describe(store))
+
+
+@main.command()
+@click.argument("job", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask scheduler.")
+@click.option("--scheduler-file", type=click.Path(exists=True), help="Or on the one named here.")
+@click.option("--workers", type=click.IntRange(min=1), help="Or on this many local processes.")
+@click.option("--dry-run", is_flag=True, help="Check the job, and print its size and time.")
+@click.option("--overwrite", is_flag=True, help="Start afresh, replacing the job's `out`.")
+@_progress
+def run(job: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any) -> None:
+    """Run the TOML file JOB, on local threads unless told otherwise. Run it again to resume."""
+    from patchimp._cli.batch import estimate_job, run_job
+
+    if sum(value is not None for value in cluster.values()) > 1:
+        raise click.UsageError("Give one of --scheduler, --scheduler-file and --workers.")
+    if dry_run:
+        click.echo(estimate_job(job, **cluster))
+    else:
+        result, out = run_job(job, overwrite, progress, **cluster)
+        _show_result(result, top=_ROWS_SHOWN)
+        click.echo(f"The result is in {out}")
+
+
+def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) -> Any:
+    try:
+        return value and float(value)
+    except ValueError:
+        return value
+
+
+@main.command()
+@click.argument("path", metavar="STORE_OR_RESULT")
+@click.option("--csv", type=click.Path(dir_okay=False), help="Write the table.")
+@click.option("--plot", type=click.Path(dir_okay=False), help="Write a .png, .pdf or .svg figure.")
+@click.option("--metric", help="Rank by this metric.")
+@click.option("--target", help="Show this target of several.")
+@click.option("--top", type=click.IntRange(min=1), help="Print and draw this many features.")
+@click.option("--ci", type=float, help="Add intervals at this level, such as 0.95.")
+@click.option("--clusters", callback=_block_size_or_column, help="A block size or column for them.")
+@click.option("--point", type=int, help="For a store: the point whose patches --plot draws.")
+def show(path: str, csv: str | None, plot: str | None, point: int | None, **options: Any) -> None:
+    """Describe a store, or rank the features of a result."""
+    from patchimp._engine.result_folder import holds_result
+
+    if holds_result(path):
+        _show_result(pi.open_result(path), csv=csv, plot=plot, **options)
+        return
+    if given := [name for name, value in options.items() if value is not None]:
+        raise click.UsageError(f"--{given[0]} is for a result, and {path} is not one.")
+    store = pi.open_store(path)
+    description = pi.describe(store)
+    click.echo(description)
+    _write(csv, description.layers, plot, lambda: pi.plot_patches(store, point))
+
+
+def _show_result(
+    result: Any, csv: Any = None, plot: Any = None, top: int | None = None, **options: Any
+) -> None:
+    from patchimp._cli.printing import ranking_text
+
+    table = pi.summary(result, **options)
+    click.echo(ranking_text(result, table, options.get("metric"), top))
+    _write(csv, table, plot, lambda: pi.plot(result, top=top or 20, **options))
+
+
+def _write(csv: Any, table: Any, plot: Any, draw: Any) -> None:
+    from patchimp._report import save_figure, write_csv
+
+    if plot is not None:
+        save_figure(draw(), plot)
+        click.echo(f"The figure is in {plot}")
+    if csv is not None:
+        write_csv(table, csv)
+        click.echo(f"The table is in {csv}")

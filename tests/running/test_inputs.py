@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import pytest
+
+import patchimp as pi
+from tests.reference import field
+
+
+def test_fit_scales_by_the_training_centres_and_leaves_0_1_channels():
+    store = field(depth=np.arange(60))
+    patches = store["patches"].values
+    patches[:, 2] = patches[:, 2] > 0.5
+    patches[3, 0, 2, 2] = patches[40, 0, 1, 1] = patches[41, 2, 2, 2] = np.nan
+    centres = patches[:30, :, 2, 2].astype(float)
+    mean, std = np.nanmean(centres, axis=0), np.nanstd(centres, axis=0)
+    expected = np.where(np.isnan(patches), mean[:, None, None], patches)
+    expected[:, :2] = (expected[:, :2] - mean[:2, None, None]) / std[:2, None, None]
+
+    unfitted = pi.Inputs([3, 5, "depth"])
+    small, large, depth = unfitted.fit(store.chunk(point=9), range(30)).arrays(store)
+    assert unfitted.mean is None
+    assert {small.dtype, depth.dtype} == {np.dtype("float32")}
+    np.testing.assert_allclose(large, expected, atol=1e-5)
+    np.testing.assert_array_equal(small, large[..., 1:4, 1:4])
+    np.testing.assert_allclose(depth[:, 0], (np.arange(60) - 14.5) / np.arange(30).std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("stored", [4, 5])
+@pytest.mark.parametrize("window", [1, 2, 3, 4])
+def test_a_crop_keeps_the_point_at_half_its_size(stored, window):
+    store = field(window=stored)
+    (crop,) = pi.Inputs(window).arrays(store)
+    assert crop.shape[2:] == (window, window)
+    own_cell = store["patches"].values[..., stored // 2, stored // 2]
+    np.testing.assert_array_equal(crop[..., window // 2, window // 2], own_cell)
+
+
+def test_nan_stays_without_a_mean_and_becomes_zero_with_one():
+    store = field()
+    store["patches"].values[0, 1] = np.nan
+    assert np.isnan(pi.Inputs().arrays(store)[0][0, 1]).all()
+    assert (pi.Inputs(mean=[1, 2, 3], std=2).arrays(store)[0][0, 1] == 0).all()
+    assert (pi.Inputs(mean={"b": 2}, fill={"b": 5}).arrays(store)[0][0, 1] == 3).all()
+
+
+def test_fitted_inputs_find_their_channels_by_name_after_a_round_trip(tmp_path):
+    store = field().assign(coarse=lambda s: s["patches"].rename(channel="layer") * 10)
+    inputs = pi.Inputs([3, "coarse"], layout="channels_last").fit(store)
+    inputs.save(tmp_path / "inputs.json")
+    loaded = pi.Inputs.load(tmp_path / "inputs.json")
+    assert loaded == inputs
+    reordered = store.isel(channel=[2, 0, 1], layer=[1, 2, 0])
+    for found, expected in zip(loaded.arrays(reordered), inputs.arrays(store), strict=True):
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_allclose(found[:, 2, 2].std(axis=0), 1, rtol=1e-5)
+    with pytest.raises(pi.PatchimpError, match="Unknown channel 'c'"):
+        loaded.arrays(store.isel(channel=[0, 1]))
+
+
+def test_files_that_are_not_inputs_of_this_format(tmp_path):
+    path = tmp_path / "inputs.json"
+    for content, message in [
+        (json.dumps({"patchimp_format": 2}), "Upgrade patchimp"),
+        ("[1]", "Inputs.save"),
+        ("3", "Inputs.save"),
+        ("{", "Inputs.save"),
+    ]:
+        path.write_text(content)
+        with pytest.raises(pi.PatchimpError, match=message):
+            pi.Inputs.load(path)
+
+
+def test_the_table_layout():
+    store = field(use=["crop", "wood"] * 30)
+    (table,) = pi.Inputs([1, 3, "use"], channels=["b", "a"], layout="table").arrays(
+        store, {"use": "wood"}
+    )
+    assert list(table) == ["b", "a", "b_mean3", "a_mean3", "use"]
+    patches = store["patches"].values[1::2]
+    np.testing.assert_array_equal(table["b"], patches[:, 1, 2, 2])
+    np.testing.assert_allclose(
+        table["a_mean3"], patches[:, 0, 1:4, 1:4].mean(axis=(1, 2)), atol=1e-6
+    )
+    assert set(table["use"]) == {"wood"}
