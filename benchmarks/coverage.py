@@ -10,7 +10,7 @@ Fold models are fitted afresh to each sample, and their population has 20,000 po
 import argparse
 import warnings
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -36,6 +36,7 @@ class Case:
     draws: int = 5
     fill: str = "permute"
     within: str | None = None
+    declared: str | None = field(default="cluster", repr=False)  # what `summary` is told
 
     @property
     def kind(self):
@@ -65,6 +66,7 @@ def all_cases():
         "within 4 regions": replace(clustered, within="region"),
         "within the clusters": replace(clustered, within="cluster"),
         "1 draw": replace(clustered, draws=1),
+        "clusters not declared": replace(clustered, declared=None),
         "10 clusters": replace(clustered, clusters=10),
         "70 independent points": Case(linear=False, points=70),
     }
@@ -185,10 +187,10 @@ def run(case, predictors, points, seed):
     return pi.importance(models, points, method, target="observed", weights="weight")
 
 
-def covers(result, metric, truth):
+def covers(case, result, metric, truth):
     """Whether each feature's interval holds the truth. A refusal counts as a miss."""
     try:
-        table = pi.summary(result, metric=metric, ci=0.95, clusters="cluster").loc[FEATURES]
+        table = pi.summary(result, metric=metric, ci=0.95, clusters=case.declared).loc[FEATURES]
     except pi.PatchimpError as error:
         if "No interval is possible" not in str(error):
             raise
@@ -210,7 +212,7 @@ def coverage(case, samples, metrics=None, size=1_000_000):
             truth = importance(models)
         with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
             result = run(case, models, points, seed)
-            hits.append([covers(result, metric, truth) for metric in metrics])
+            hits.append([covers(case, result, metric, truth) for metric in metrics])
     return pd.DataFrame(np.mean(hits, axis=0), metrics, FEATURES)
 
 
