@@ -17,11 +17,14 @@ from torch import nn
 
 import patchimp as pi
 from patchimp._models.adapters import adapt
+from patchimp._models.adapters.base import Workload
+from patchimp._models.adapters.torch_device import full_precision
 from tests.networks.designs import Net, conv, head, ready
 from tests.networks.harness import (
     assert_agrees,
     block_of,
     patches,
+    read,
     shortcut,
     to_onnx,
     torch_predictor,
@@ -130,6 +133,29 @@ def test_a_session_outlives_its_file_being_written_over(tmp_path):
         np.testing.assert_allclose(adapter(X), torch_predictor(network())(X), atol=1e-6)
     with pytest.raises(pi.PatchimpError, match="file is gone or has changed"):
         travelled(adapter)
+
+
+def test_tf32_is_switched_off_and_restored_even_after_an_error():
+    def switches():
+        return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+
+    before = switches()
+    with pytest.raises(KeyError, match="'ieee', 'ieee'"), full_precision(torch.device("cuda")):
+        raise KeyError(switches())
+    assert switches() == before
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    "first", [nn.GroupNorm(2, 8), Net(lambda x: x.mul_(2) if x.max() < 50 else x)]
+)
+def test_the_route_that_swaps_on_a_gpu_gives_the_same_on_the_cpu(first):
+    net, block, swaps = nn.Sequential(first, network()).eval(), block_of(X), usual_swaps(masks=True)
+    adapter = adapt(net, None, {})
+    adapter.on_gpu = True
+    route = adapter.shortcut(Workload(block, swaps, block.size, read, None, np.inf))
+    assert route.name == "device"
+    assert_agrees(route, torch_predictor(net), block, swaps)
 
 
 def model_of(nodes, inputs, outputs):
