@@ -19,7 +19,12 @@ from patchimp._engine import Outcome
 from patchimp._swaps import Context, Donors
 
 _KNOTS = 4097
-_DIMENSIONS = ("metric", "model", "feature", "draw", "point", "target", "label", "knot")
+# Names that only some results use, and that a user's column may not take in any.
+_RESERVED = (
+    *("x", "y", "spatial_ref", "target", "label", "prediction", "donor", "donor_distance"),
+    *("knot", "knot_output", "knot_units", "observed_transform"),
+    *("cells", "place", "swapped", "ring_from", "ring_to"),
+)
 
 
 def cube_sizes(plan: Plan) -> dict[str, int]:
@@ -70,7 +75,7 @@ def labelled(plan: Plan, baseline: Outcome, swapped: Outcome) -> xr.Dataset:
         variables["knot_output"] = variable(("model", "knot"), target, knots)
         variables["knot_units"] = variable(("model", "knot"), target, units)
     coords = _coordinates(plan, output)
-    variables |= _point_columns(plan, {*variables, *coords, *_DIMENSIONS, "prediction", "x", "y"})
+    variables |= _point_columns(plan, {*variables, *coords, *_RESERVED})
     return xr.Dataset(variables, coords, _attributes(plan))
 
 

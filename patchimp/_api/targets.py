@@ -70,7 +70,8 @@ class Targets:
             )
         observed = np.column_stack(list(map(_numbers, columns.values(), classes)))
         kind = kinds.pop()
-        metrics = _metrics(ranking, kind, classes[0], observed[:, 0])
+        known = scored[np.isfinite(observed[scored, 0])]
+        metrics = _metrics(ranking, kind, classes[0], observed[known, 0], weights[known])
         return cls(list(columns), kind, classes, observed, weights, *metrics)
 
     def check_scorable(self, model: str, rows: np.ndarray, scale: Scale) -> None:
@@ -108,13 +109,13 @@ class Targets:
 
 
 def _metrics(
-    ranking: Any, kind: Kind, classes: Sequence[Any], observed: np.ndarray
+    ranking: Any, kind: Kind, classes: Sequence[Any], observed: np.ndarray, weights: np.ndarray
 ) -> tuple[list[Metric], str]:
     """All the metrics of the run, and the name of the one that ranks."""
     metrics = list(built_in_metrics(kind))
     names = [metric.name for metric in metrics]
     if callable(ranking):
-        own = custom_metric(ranking, kind, classes, observed[np.isfinite(observed)])
+        own = custom_metric(ranking, kind, classes, observed, weights)
         return [*metrics, own], own.name
     if ranking in (None, "auto"):
         return metrics, "rmse" if ranking and kind == "continuous" else names[0]

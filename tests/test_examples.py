@@ -1,0 +1,62 @@
+"""Run every example in the README and the docs, and the notebooks."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+RUNNABLE = [page for page in PAGES if re.search("^```(python|console)", page.read_text(), re.M)]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, tmp_path):
+    """A block with a title is a file, `console` holds commands, and the Python shares one scope."""
+    lines = ["import subprocess, pathlib"]
+    for language, title, text in FENCE.findall(page.read_text()):
+        if title:
+            lines.append(f"pathlib.Path({title!r}).write_text({text!r})")
+        elif language == "python":
+            lines.append(text)
+        elif language == "console":
+            commands = re.findall(r"^\$ (.+)", text.replace("\\\n", ""), re.MULTILINE)
+            calls = [[sys.executable, "-m", *shlex.split(command)] for command in commands]
+            lines += [f"subprocess.run({call!r}, check=True)" for call in calls]
+    # With -c, as in a notebook, the workers of a local cluster do not import the script again.
+    command = [sys.executable, "-c", "\n".join(lines)]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = FENCE.sub("", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(path, tmp_path, request, monkeypatch):
+    import nbformat
+    from nbclient import NotebookClient
+
+    if "vindum" in path.name:
+        monkeypatch.setenv("PATCHIMP_VINDUM", str(request.getfixturevalue("real_data") / "vindum"))
+    monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    assert any("image/png" in data for data in shown)
