@@ -9,8 +9,8 @@ import pandas as pd
 from patchimp._core.columns import default_targets
 from patchimp._core.errors import PatchimpError
 from patchimp._core.rows import Rows, select_rows
-from patchimp._models.data import as_store
 from patchimp._models.inputs import Inputs
+from patchimp._store.data import as_store
 
 _ENOUGH_ROWS = 20_000
 _NAMES_SHOWN = 4

@@ -18,7 +18,7 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._core.rows import Rows, select_rows
 from patchimp._core.strata import Within
 from patchimp._engine import Checkpoint, Outcome, Scheduler, run_in_memory
-from patchimp._models.data import as_store
+from patchimp._store.data import as_store
 from patchimp._swaps import Method, Permutation
 
 _DEFAULT_METHOD = Permutation()

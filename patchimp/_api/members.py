@@ -16,11 +16,11 @@ from patchimp._metrics import Scale
 from patchimp._models import Model
 from patchimp._models.adapters import adapt
 from patchimp._models.adapters.base import Adapter
-from patchimp._models.data import as_store
 from patchimp._models.feed import Feed
 from patchimp._models.model import find_feed
 from patchimp._models.outputs import Outputs
 from patchimp._models.runner import Runner
+from patchimp._store.data import as_store
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from patchimp._core.errors import PatchimpError
+
+DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db"})
 
 
 class Location:
@@ -31,6 +33,12 @@ class Location:
     @property
     def url(self) -> str:
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    @property
+    def zarr_store(self) -> str:
+        """The location as zarr takes it, with nothing stale in the file system's cache."""
+        self.fs.invalidate_cache()
+        return self.url
 
     def __str__(self) -> str:
         return self.url
@@ -74,6 +82,17 @@ class Location:
         self.fs.invalidate_cache()
         with suppress(FileNotFoundError):
             self.fs.rm(self.path, recursive=True)
+
+
+def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[bytes]:
+    """Stretches of files of one file system, which object storage fetches side by side."""
+    files, starts, ends = zip(*ranges, strict=True)
+    paths = [file.path for file in files]
+    contents = files[0].fs.cat_ranges(paths, list(starts), list(ends), on_error="return")
+    for content in contents:
+        if isinstance(content, BaseException):
+            raise content
+    return contents
 
 
 @contextmanager

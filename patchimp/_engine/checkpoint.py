@@ -19,7 +19,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy
-from patchimp._core.location import Location, explained_writes
+from patchimp._core.location import Location, explained_writes, read_ranges
 from patchimp._core.version import FORMAT, check_format
 from patchimp._engine import result_folder, sizing
 from patchimp._engine.fingerprint import changes, column_digest, fingerprint
@@ -29,7 +29,7 @@ from patchimp._engine.lock import Lock
 from patchimp._engine.parcel import Parcel, Stopped, Work
 from patchimp._engine.scheduler import Scheduler
 from patchimp._engine.shuffle import Shuffle, Tile
-from patchimp._engine.source import Source, needs_shuffle, read_ranges, row_bytes, wanted_order
+from patchimp._engine.source import Source, needs_shuffle, row_bytes, wanted_order
 from patchimp._models.route import Tick
 
 _RESUME = "Then make the same call again: finished blocks are kept."

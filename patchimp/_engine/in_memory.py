@@ -15,6 +15,7 @@ from dask.utils import format_bytes
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
+from patchimp._core.resources import memory_short_of
 from patchimp._engine import sizing
 from patchimp._engine.graph import Graph
 from patchimp._engine.job import Job, Outcome, split_outcomes
@@ -35,14 +36,10 @@ _LARGE_FOR_A_GRAPH = 4 << 20
 
 
 def check_fits_in_memory(cube_bytes: int) -> None:
-    if cube_bytes < MOST_BYTES_IN_MEMORY:
-        return
-    from distributed.system import MEMORY_LIMIT  # which knows a batch job's limit too
-
-    if _COPIES_AT_PEAK * cube_bytes > MEMORY_LIMIT:
+    if memory := memory_short_of(_COPIES_AT_PEAK * cube_bytes):
         raise PatchimpError(
             f"The predictions would take {format_bytes(cube_bytes)}, and {_COPIES_AT_PEAK} times "
-            f"that while they are put in order, but there is {format_bytes(MEMORY_LIMIT)} of "
+            f"that while they are put in order, but there is {format_bytes(memory)} of "
             "memory. Pass out='importance.zarr' to write them to disk as they come."
         )
 

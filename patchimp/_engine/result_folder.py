@@ -9,13 +9,12 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.location import Location
+from patchimp._core.location import DESKTOP_LITTER, Location
 from patchimp._core.version import check_format
 
 WORK = "_run"  # the folder of an unfinished run
 _FINGERPRINT = "patchimp_fingerprint"
 _ROOT_FILES = (".zattrs", ".zmetadata", ".zgroup", "zarr.json")  # in the order of writing
-_DESKTOP_FILES = (".DS_Store", "Thumbs.db")
 
 
 def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -32,7 +31,7 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
         except (OSError, ValueError) as error:
             raise PatchimpError(f"{where} is not a zarr or netCDF result: {error}") from error
     elif root_attributes(where) is not None:
-        result = xr.open_zarr(_zarr_store(where), consolidated=False, decode_coords="all")
+        result = xr.open_zarr(where.zarr_store, consolidated=False, decode_coords="all")
     elif where.child(WORK).exists():
         raise PatchimpError(
             f"The run in {where} has not finished. Make the same call again to resume it."
@@ -86,7 +85,7 @@ def finished_fingerprint(where: Location) -> dict[str, Any] | None:
 def check_is_ours(where: Location) -> None:
     """Refuse a place that holds anything but a result or an unfinished run."""
     is_file = where.exists() and where.fs.isfile(where.path)
-    names = set() if is_file else set(where.sizes()) - {*_DESKTOP_FILES, ""}
+    names = set() if is_file else set(where.sizes()) - {*DESKTOP_LITTER, ""}
     attributes = None if is_file else root_attributes(where)
     is_run = attributes is None and (not names or names == {WORK} or _has_manifest(where))
     if is_file or not (is_run or "ranked_by" in (attributes or ())):
@@ -101,7 +100,7 @@ def _has_manifest(where: Location) -> bool:
 
 
 def _contents(where: Location) -> set[str]:
-    return set(where.sizes()) - {WORK, *_ROOT_FILES, *_DESKTOP_FILES, ""}
+    return set(where.sizes()) - {WORK, *_ROOT_FILES, *DESKTOP_LITTER, ""}
 
 
 def check_no_strays(where: Location) -> None:
@@ -133,7 +132,7 @@ def create_predictions(where: Location, sizes: dict[str, int], features: int, dt
     import zarr
 
     zarr.create_array(
-        _zarr_store(where.child("prediction")),
+        where.child("prediction").zarr_store,
         shape=tuple(sizes.values()),
         chunks=(1, features, *list(sizes.values())[2:]),
         dtype=dtype,
@@ -146,7 +145,7 @@ def create_predictions(where: Location, sizes: dict[str, int], features: int, dt
 def write_predictions(where: Location, model: int, features: slice, values: np.ndarray) -> None:
     import zarr
 
-    cube = zarr.open_array(_zarr_store(where.child("prediction")), mode="r+", zarr_format=2)
+    cube = zarr.open_array(where.child("prediction").zarr_store, mode="r+", zarr_format=2)
     cube[model, features] = values.reshape(len(values), *cube.shape[2:])
 
 
@@ -168,8 +167,3 @@ def write_rest(where: Location, result: xr.Dataset, fingerprint: dict[str, Any])
     for name in (*arrays, *_ROOT_FILES[:3]):
         where.child(name.rpartition("/")[0]).make_folder()
         where.child(name).write(files[name].to_bytes())
-
-
-def _zarr_store(where: Location) -> Any:
-    where.fs.invalidate_cache()
-    return where.path if where.is_local else where.fs.get_mapper(where.path)

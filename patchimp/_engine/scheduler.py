@@ -8,12 +8,11 @@ from typing import Any
 import dask
 import dask.local
 import dask.threaded
-from dask.base import get_scheduler
 from dask.callbacks import Callback
-from dask.system import CPU_COUNT
 from dask.task_spec import TaskRef
 
 from patchimp._core.progress import progress_bar
+from patchimp._core.resources import current_scheduler, local_workers
 from patchimp._engine.graph import Graph
 from patchimp._engine.parcel import Monitor, Parcel
 
@@ -26,9 +25,7 @@ class Scheduler:
 
     @classmethod
     def current(cls, progress: bool | None) -> "Scheduler":
-        get = get_scheduler() or dask.threaded.get
-        owner = getattr(get, "__self__", None)
-        return cls(get, owner if hasattr(owner, "register_plugin") else None, progress)
+        return cls(*current_scheduler(), progress)
 
     @property
     def remote(self) -> bool:
@@ -46,7 +43,7 @@ class Scheduler:
             return max(1, sum(self.client.nthreads().values()))
         if self.get is dask.local.get_sync:
             return 1
-        return dask.config.get("num_workers", None) or CPU_COUNT
+        return local_workers()
 
     @contextmanager
     def delivered(self, parcel: Parcel) -> Iterator[None]:

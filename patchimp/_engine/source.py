@@ -11,7 +11,7 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, lives_on_cluster, read_here
-from patchimp._core.location import Location, explained_writes
+from patchimp._core.location import Location, explained_writes, read_ranges
 from patchimp._engine.shuffle import Shuffle, Tile
 
 # More than this is not held in memory or sent to each worker, but shuffled through a folder.
@@ -113,17 +113,6 @@ class Source:
     def _file(self, name: str, tile: Tile) -> Location:
         assert self.folder is not None
         return self.folder.child(f"{list(self.shuffles).index(name)}-{tile[0]}-{tile[1]}")
-
-
-def read_ranges(ranges: list[tuple[Location, int, int]]) -> list[bytes]:
-    """Stretches of files of one file system, which object storage fetches side by side."""
-    files, starts, ends = zip(*ranges, strict=True)
-    paths = [file.path for file in files]
-    contents = files[0].fs.cat_ranges(paths, list(starts), list(ends), on_error="return")
-    for content in contents:
-        if isinstance(content, BaseException):
-            raise content
-    return contents
 
 
 def wanted_order(pools: list[np.ndarray]) -> np.ndarray:

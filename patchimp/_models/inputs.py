@@ -16,9 +16,9 @@ from patchimp._core.location import Location, explained_writes
 from patchimp._core.rows import Rows, select_rows
 from patchimp._core.version import FORMAT, check_format
 from patchimp._models.adapters.base import Layout
-from patchimp._models.data import as_store
 from patchimp._models.feed import Feed
 from patchimp._models.parts import Catalogue, Part, channel_moments, read_parts
+from patchimp._store.data import as_store
 
 _STATISTICS = {"mean": 0.0, "std": 1.0, "fill": np.nan}  # with the value that changes nothing
 

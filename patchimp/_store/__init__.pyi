@@ -1,9 +1,6 @@
 from .description import describe as describe
-from .encoding import decode as decode
-from .encoding import encode as encode
 from .extraction import add_patches as add_patches
 from .extraction import extract as extract
-from .in_memory import as_store as as_store
 from .in_memory import from_arrays as from_arrays
 from .in_memory import from_table as from_table
 from .storage import open_store as open_store

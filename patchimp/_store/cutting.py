@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._core.location import Location
+from patchimp._core.location import Location, read_ranges
 from patchimp._store import census
 from patchimp._store.classes import (
     Classes,
@@ -23,7 +23,6 @@ from patchimp._store.classes import (
     codes_met,
     place_channels,
 )
-from patchimp._store.drafts import zarr_store
 from patchimp._store.grid import Grid
 from patchimp._store.raster import Raster
 from patchimp._store.stack import Stack
@@ -211,19 +210,18 @@ def _fill_chunks(
         first = int(place_in_slab[rows[0]])
         shapes = [(len(placement.codes), *point_shape[1:]) for placement in placements]
         sizes = [4 * math.prod(shape) for shape in shapes]
-        pieces = scratch.fs.cat_ranges(
-            [_scratch_file(scratch, number, slab).path for number in range(len(placements))],
-            [first * size for size in sizes],
-            [(first + len(rows)) * size for size in sizes],
+        pieces = read_ranges(
+            [
+                (_scratch_file(scratch, number, slab), first * size, (first + len(rows)) * size)
+                for number, size in enumerate(sizes)
+            ]
         )
         for placement, shape, piece in zip(placements, shapes, pieces, strict=True):
-            if isinstance(piece, Exception):
-                raise piece
             windows = np.frombuffer(piece, np.float32).reshape(len(rows), *shape)
             place_channels(patches[:, placement.channels], rows, windows, placement.codes)
     del pieces, piece, windows
     # Looking for chunks that are all NaN would take as long as compressing them.
-    stored = zarr.open_array(zarr_store(array), mode="r+").with_config({"write_empty_chunks": True})
+    stored = zarr.open_array(array.zarr_store, mode="r+").with_config({"write_empty_chunks": True})
     tallies = []
     for first in range(0, len(patches), stored.chunks[0]):
         chunk = patches[first : first + stored.chunks[0]]

@@ -12,7 +12,7 @@ import xarray as xr
 from patchimp._core.columns import channel_features, column, default_targets, table_columns
 from patchimp._core.errors import listing
 from patchimp._store.census import Tally, census
-from patchimp._store.in_memory import as_store
+from patchimp._store.data import as_store
 from patchimp._store.targets import stray_row
 
 _USUAL_NODATA = (-9999, -99999, -999, -32768, -32767, 65535)

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.location import Location, explained_writes
+from patchimp._core.location import DESKTOP_LITTER, Location, explained_writes
 
 _OWN_GROUP = "_patchimp"
 _PART = re.compile(r"zarr\.json|c(\.\d+)*|.*\.partial")
-_LITTER = {".DS_Store", "Thumbs.db"}
 
 
 @dataclass
@@ -70,7 +69,7 @@ def check_writable(target: Location, overwrite: bool) -> bool:
             )
         if not overwrite:
             raise PatchimpError(f"{target} already holds a store. Replace it with overwrite=True.")
-        others = entries.keys() - _LITTER - {"zarr.json", _OWN_GROUP}
+        others = entries.keys() - DESKTOP_LITTER - {"zarr.json", _OWN_GROUP}
         strays = [name for name in sorted(others) if not _is_part(target.child(name))]
     if strays:
         raise PatchimpError(
@@ -107,11 +106,6 @@ def check_finished(location: Location) -> dict[str, Any]:
     return notes or {}
 
 
-def zarr_store(location: Location) -> Any:
-    """The location as zarr takes it."""
-    return location.path if location.is_local else location.url
-
-
 def _file_counts(location: Location) -> Counter[str]:
     """How many files each array has."""
     location.fs.invalidate_cache()
@@ -126,7 +120,7 @@ def _is_part(entry: Location) -> bool:
         return True
     if not entry.fs.isdir(entry.path):
         return False
-    names = entry.sizes().keys() - _LITTER
+    names = entry.sizes().keys() - DESKTOP_LITTER
     return all(_PART.fullmatch(name) for name in names)
 
 

@@ -14,11 +14,12 @@ from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing, warn, whole_number
 from patchimp._core.location import Location
 from patchimp._core.progress import progress_bar
+from patchimp._core.resources import memory_short_of
 from patchimp._store.census import as_json
 from patchimp._store.classes import Classes, channel_features, declared_classes
 from patchimp._store.cutting import Cutter, cut_into_memory, fill_array
+from patchimp._store.data import as_store
 from patchimp._store.drafts import check_writable, draft_store
-from patchimp._store.in_memory import as_store
 from patchimp._store.layout import (
     MAIN_ARRAY,
     PatchNames,
@@ -35,7 +36,6 @@ from patchimp._store.storage import chunk_shape, open_store, write_dataset
 from patchimp._store.tasks import check_workers_see
 
 LARGEST_WINDOW = 1024
-ALWAYS_FITS_BYTES = 256 << 20
 
 Categorical = str | Iterable[str] | Mapping[str, Iterable[int]]
 
@@ -289,13 +289,9 @@ def _labelled(store: xr.Dataset, cutter: Cutter, values: Any, name: str) -> xr.D
 
 def _check_fits(shape: tuple[int, ...]) -> None:
     nbytes = 4 * math.prod(shape)
-    if nbytes <= ALWAYS_FITS_BYTES:
-        return
-    from distributed.system import MEMORY_LIMIT  # It knows the limits of containers and jobs.
-
-    if nbytes > MEMORY_LIMIT / 2:
+    if memory := memory_short_of(2 * nbytes):
         raise PatchimpError(
             f"Patches shaped {shape} take {nbytes / 1e9:,.1f} GB, more than half of this machine's "
-            f"{MEMORY_LIMIT / 1e9:,.1f} GB of memory. Use extract(..., out='store.zarr') to write "
+            f"{memory / 1e9:,.1f} GB of memory. Use extract(..., out='store.zarr') to write "
             "them to disk, or a smaller window."
         )

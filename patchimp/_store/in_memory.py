@@ -11,7 +11,6 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._store.layout import point_store, repeated, with_patches
 from patchimp._store.points import read_points
-from patchimp._store.storage import check_store, open_store
 
 LAYOUTS = {"channels_first": (0, 1, 2, 3), "channels_last": (0, 3, 1, 2)}
 
@@ -128,12 +127,3 @@ def _channel_names(channels: Sequence[str] | None, count: int, layout: str) -> l
     if twice := repeated(names):
         raise PatchimpError(f"`channels` repeats {listing(twice)}. Give each its own name.")
     return names
-
-
-def as_store(data: Any) -> xr.Dataset:
-    """A store, from itself, its path or a DataFrame."""
-    if isinstance(data, pd.DataFrame):
-        return from_table(data)
-    store = open_store(data) if isinstance(data, str | os.PathLike) else data
-    check_store(store, "`store`")
-    return store

@@ -132,7 +132,7 @@ def _spatial_ref(wkt: str) -> xr.Variable:
 def _column_variables(columns: Mapping[str, pd.Series]) -> dict[str, xr.Variable]:
     variables = {}
     for name, series in columns.items():
-        values = column_values(series)
+        values = column_values(series).copy()  # pandas lends its arrays read-only
         if name in RESERVED:
             variables[free_name(name, columns)] = as_variable(values, {OWN_NAME: name})
         else:

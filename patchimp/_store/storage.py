@@ -12,12 +12,13 @@ from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
 from patchimp._core.version import FORMAT, check_format
 from patchimp._store.census import remember
-from patchimp._store.drafts import check_finished, draft_store, zarr_store
+from patchimp._store.drafts import check_finished, draft_store
 from patchimp._store.encoding import decode, encode
 from patchimp._store.tasks import check_workers_see
 
 CHUNK_BYTES = 8 << 20
 LARGEST_SHARD_BYTES = 256 << 20
+_MANY_CHUNKS = 2000
 _FLAT = {"name": "default", "configuration": {"separator": "."}}  # A file, not 4 folders, a chunk.
 
 
@@ -67,7 +68,7 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     location = Location(path)
     notes = check_finished(location)
     stored = xr.open_zarr(
-        zarr_store(location),
+        location.zarr_store,
         consolidated=False,
         chunks=None,
         decode_coords="all",
@@ -115,7 +116,7 @@ def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False
                 encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
     options: dict[str, Any] = {"mode": "a", "zarr_format": 3, "compute": not skip_lazy}
     options["write_empty_chunks"] = True  # Quicker than looking for them.
-    encoded.to_zarr(zarr_store(location), encoding=encoding, consolidated=False, **options)
+    encoded.to_zarr(location.zarr_store, encoding=encoding, consolidated=False, **options)
 
 
 def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -125,10 +126,13 @@ def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def _lazily(variable: xr.Variable) -> xr.Variable:
-    """One dask chunk for each file on disk, unless shards are too large for that."""
+    """Dask chunks of whole files on disk, unless shards are too large for that."""
     chunks, shards = variable.encoding["chunks"], variable.encoding.get("shards")
     if shards and math.prod(shards) * variable.dtype.itemsize <= LARGEST_SHARD_BYTES:
         chunks = shards
+    if variable.size > _MANY_CHUNKS * math.prod(chunks):  # a task for each would swamp the graph
+        merged = max(1, CHUNK_BYTES // (math.prod(chunks) * variable.dtype.itemsize))
+        chunks = (chunks[0] * merged, *chunks[1:])
     # A name of its own, since a cluster must not serve chunks of the store that this replaced.
     name = f"store-{uuid.uuid4().hex}"
     return variable.chunk(dict(zip(variable.dims, chunks, strict=True)), name=name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.location import Location
+from patchimp._core.resources import current_scheduler, local_workers
 
 Task = Callable[[], Any]
 Receive = Callable[[int, Any], None]
@@ -14,7 +15,7 @@ Receive = Callable[[int, Any], None]
 
 def run_tasks(tasks: Sequence[Task], receive: Receive, name: str) -> None:
     """Call ``receive(position, result)`` in this thread for each task. No result is kept."""
-    get, client = _scheduler()
+    get, client = current_scheduler()
     token = uuid.uuid4().hex  # Files can change between calls, so no result may be reused.
     keys = [(f"{name}-{token}", position) for position in range(len(tasks))]
     if client is not None:
@@ -25,7 +26,7 @@ def run_tasks(tasks: Sequence[Task], receive: Receive, name: str) -> None:
 
 def check_workers_see(location: Location) -> None:
     """Refuse a cluster whose workers would each write to a disk of their own."""
-    _, client = _scheduler()
+    _, client = current_scheduler()
     seen = {} if client is None else client.run(location.exists)
     if blind := [worker for worker, exists in seen.items() if not exists]:
         raise PatchimpError(
@@ -34,22 +35,12 @@ def check_workers_see(location: Location) -> None:
         )
 
 
-def _scheduler() -> tuple[Any, Any]:
-    """Dask's current ``get``, and its client if it has one."""
-    import dask.base
-    import dask.threaded
-
-    get = dask.base.get_scheduler() or dask.threaded.get
-    client = getattr(get, "__self__", None)
-    return get, client if hasattr(client, "submit") else None
-
-
 def _run_on_cluster(client: Any, tasks: dict[Any, Task], receive: Receive) -> None:
     from distributed import as_completed
 
     futures = [client.submit(_boxed, task, key=key) for key, task in tasks.items()]
     try:
-        for future in as_completed(futures):
+        for future in as_completed(futures, loop=client.loop):
             receive(future.key[1], future.result().pop())
             future.release()
     except BaseException:
@@ -58,7 +49,6 @@ def _run_on_cluster(client: Any, tasks: dict[Any, Task], receive: Receive) -> No
 
 
 def _run_locally(get: Any, tasks: dict[Any, Task], receive: Receive) -> None:
-    import dask.system
     import dask.threaded
 
     def finished(key: Any, box: list[Any], *_: Any) -> None:
@@ -67,7 +57,7 @@ def _run_locally(get: Any, tasks: dict[Any, Task], receive: Receive) -> None:
     graph = {key: (_boxed, task) for key, task in tasks.items()}
     options: dict[str, Any] = {"callbacks": [(None, None, None, finished, None)]}
     # Leaving our own pool waits for its threads, so none is still writing after a failure.
-    with ThreadPoolExecutor(dask.config.get("num_workers", None) or dask.system.CPU_COUNT) as pool:
+    with ThreadPoolExecutor(local_workers()) as pool:
         if get is dask.threaded.get and dask.config.get("pool", None) is None:
             options["pool"] = pool
         get(graph, list(graph), **options)

@@ -189,21 +189,6 @@ def test_what_is_not_a_store_is_named(store, path, attrs, message):
         pi.open_store(path)
 
 
-@pytest.fixture
-def bucket(monkeypatch):
-    pytest.importorskip("s3fs")
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    options = {"key": "test", "secret": "test", "endpoint_url": endpoint}
-    monkeypatch.setitem(fsspec.config.conf, "s3", options)
-    fsspec.filesystem("s3").mkdir("soil")
-    yield "s3://soil"
-    server.stop()
-
-
 def test_object_storage(bucket, raster, monkeypatch):
     monkeypatch.setattr(storage, "CHUNK_BYTES", 72)
     points, url = at((5, 7), (0, 0), (9, 9)), f"{bucket}/store.zarr"
@@ -213,7 +198,16 @@ def test_object_storage(bucket, raster, monkeypatch):
     pi.save_store(written.isel(point=[2]), url, overwrite=True)
     xr.testing.assert_identical(pi.open_store(url), expected.isel(point=[2]))
     files = fsspec.filesystem("s3")
-    assert files.ls("soil", refresh=True) == ["soil/store.zarr"]
-    files.pipe("soil/theirs/thesis.tex", b"mine")
+    assert files.ls(bucket, refresh=True) == [url.removeprefix("s3://")]
+    files.pipe(f"{bucket}/theirs/thesis.tex", b"mine")
     with pytest.raises(pi.PatchimpError, match="never replaced"):
         pi.save_store(expected, f"{bucket}/theirs", overwrite=True)
+
+
+def test_a_chunk_for_each_point_does_not_make_a_task_for_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_MANY_CHUNKS", 10)
+    store = pi.from_arrays(np.arange(40, dtype="float32").reshape(40, 1, 1, 1))
+    store.chunk(point=1).to_zarr(tmp_path / "fine.zarr", consolidated=False)
+    opened = pi.open_store(tmp_path / "fine.zarr")
+    assert opened["patches"].data.npartitions == 1
+    xr.testing.assert_equal(opened, store)

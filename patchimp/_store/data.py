@@ -9,9 +9,11 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, read_here
-from patchimp._store import from_arrays, from_table, open_store
+from patchimp._store.in_memory import from_arrays, from_table
+from patchimp._store.layout import MAIN_ARRAY, PatchNames
+from patchimp._store.storage import check_store, open_store
 
-_PATCH_DIMENSIONS = ("point", "channel", "row", "col")
+_PATCH_DIMENSIONS = PatchNames.of(MAIN_ARRAY).dims
 
 
 def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
@@ -35,11 +37,9 @@ def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
 
 
 def _checked(store: xr.Dataset) -> xr.Dataset:
-    if not store.sizes.get("point"):
-        raise PatchimpError(
-            "The Dataset has no points along a `point` dimension. Make a store with extract, "
-            "from_arrays or from_table."
-        )
+    check_store(store, "The Dataset")
+    if not store.sizes["point"]:
+        raise PatchimpError("The store has no points. Check the selection that made it.")
     if "patches" in store and store.variables["patches"].dims != _PATCH_DIMENSIONS:
         if set(store.variables["patches"].dims) != set(_PATCH_DIMENSIONS):
             raise PatchimpError(
