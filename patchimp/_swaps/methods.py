@@ -228,7 +228,7 @@ def _own_copy(values: Any) -> Any:
     """A copy, so that editing the caller's array cannot change a frozen method."""
     if isinstance(values, xr.DataArray | pd.Series):
         return values.copy()
-    return pd.Series(values) if np.ndim(values) == 1 else np.array(values)
+    return pd.Series(values, copy=True) if np.ndim(values) == 1 else np.array(values)
 
 
 def _plain(value: Any) -> Any:

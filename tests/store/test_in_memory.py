@@ -27,7 +27,8 @@ def test_a_bare_table_has_no_coordinates_and_no_index():
     assert column(store, "x").tolist() == [1, 2, 3]
     assert column(store, "7").tolist() == ["a", "b", "a"]
     assert "default_target" not in store.attrs
-    assert np.shares_memory(store["x_"].values, FRAME["x"].values)
+    store["x_"] += 1
+    assert store["x_"].values.tolist() == (FRAME["x"] + 1).tolist()
 
 
 def test_coordinates_come_from_columns_or_values():

@@ -38,7 +38,7 @@ def small_tasks(monkeypatch):
 
 
 def test_any_name_and_dtype_survives(path):
-    times = pd.to_datetime(["2020-01-01", None, "1500-06-01"])
+    times = pd.DatetimeIndex(np.array(["2020-01-01", "NaT", "1500-06-01"], "datetime64[us]"))
     table = pd.DataFrame(
         {
             "C/N": [1.5, np.nan, 2],
@@ -207,7 +207,8 @@ def test_object_storage(bucket, raster, monkeypatch):
 def test_a_chunk_for_each_point_does_not_make_a_task_for_each(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "_MANY_CHUNKS", 10)
     store = pi.from_arrays(np.arange(40, dtype="float32").reshape(40, 1, 1, 1))
-    store.chunk(point=1).to_zarr(tmp_path / "fine.zarr", consolidated=False)
+    encoding = {"patches": {"chunks": (1, 1, 1, 1)}}
+    store.to_zarr(tmp_path / "fine.zarr", consolidated=False, encoding=encoding)
     opened = pi.open_store(tmp_path / "fine.zarr")
     assert opened["patches"].data.npartitions == 1
     xr.testing.assert_equal(opened, store)

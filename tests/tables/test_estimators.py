@@ -12,6 +12,7 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import load_diabetes
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
 from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import DotProduct
 from sklearn.inspection import permutation_importance
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.metrics import get_scorer
@@ -158,7 +159,9 @@ def test_nested_jobs_are_set_to_one_on_a_copy(train):
     assert used.estimators_ is model.best_estimator_[-1].estimators_
 
 
-@pytest.mark.parametrize("model", [KNeighborsRegressor(), GaussianProcessRegressor(alpha=1)])
+@pytest.mark.parametrize(
+    "model", [KNeighborsRegressor(), GaussianProcessRegressor(DotProduct(), alpha=1)]
+)
 def test_models_that_keep_their_rows_reveal_in_sample_scoring(model, train, test):
     model.fit(train[NUMBERS], train["carbon"])
     assert run(model, test)["n_in_sample"].item() == 0
