@@ -10,6 +10,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.location import DESKTOP_LITTER, Location
+from patchimp._core.opened import Mark, chunked
 from patchimp._core.version import check_format
 
 WORK = "_run"  # the folder of an unfinished run
@@ -31,7 +32,7 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
         except (OSError, ValueError) as error:
             raise PatchimpError(f"{where} is not a zarr or netCDF result: {error}") from error
     elif root_attributes(where) is not None:
-        result = xr.open_zarr(where.zarr_store, consolidated=False, decode_coords="all")
+        result = _open_zarr(where)
     elif where.child(WORK).exists():
         raise PatchimpError(
             f"The run in {where} has not finished. Make the same call again to resume it."
@@ -54,6 +55,15 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
         small["prediction"] = result.variables["prediction"]
         small.variables["prediction"].encoding = {}
     return small
+
+
+def _open_zarr(where: Location) -> xr.Dataset:
+    mark = Mark(where, "zarr.json" if where.child("zarr.json").exists() else ".zattrs")
+    result = xr.open_zarr(where.zarr_store, consolidated=False, chunks=None, decode_coords="all")
+    if "prediction" not in result:
+        return result
+    cube = result.variables["prediction"]
+    return result.assign(prediction=chunked(cube, cube.encoding["chunks"], mark))
 
 
 def holds_result(path: str | os.PathLike[str]) -> bool:

@@ -38,7 +38,7 @@ class Witness:
     def check(self) -> None:
         try:
             seen = np.array_equal(self.lazy.compute(scheduler="sync"), self.values, equal_nan=True)
-        except OSError:
+        except (OSError, PatchimpError):
             seen = False
         if not seen:
             raise PatchimpError(

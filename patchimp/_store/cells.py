@@ -91,7 +91,10 @@ def _decimal_mark(
     # Every mark has just three digits after it. It is decimal if the rest of the file says so.
     seen = {mark for mark in ".," if any(mark in entry for entry in marked)}
     settled = proven or (set() if delimiter == ";" else {"."})
-    settled = {"."} if delimiter == "," and "." in settled else settled
+    # Commas prove less: "1,2" may be a list, and 1,250 beside 980 is more likely a thousand.
+    has_hundreds = any(re.fullmatch(r"[-+−]?\d{3}", entry) for entry in column.entries)
+    if delimiter == "," or (seen == {","} and has_hundreds):
+        settled = settled - {","}
     return (seen.pop(), None) if len(seen) == 1 and seen == settled else (None, marked[0])
 
 

@@ -18,6 +18,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.location import DESKTOP_LITTER, Location, explained_writes
 
 _OWN_GROUP = "_patchimp"
+NOTES = f"{_OWN_GROUP}/zarr.json"
 _PART = re.compile(r"zarr\.json|c(\.\d+)*|.*\.partial")
 
 
@@ -53,7 +54,8 @@ def draft_store(target: Location, overwrite: bool) -> Iterator[Draft]:
             raise
         if is_replacing:
             _replace(target, draft.location)
-        _write_notes(target, {"finished": True, "files": _file_counts(target), **draft.notes})
+        whole = {"finished": True, "id": uuid.uuid4().hex, "files": _file_counts(target)}
+        _write_notes(target, whole | draft.notes)
 
 
 def check_writable(target: Location, overwrite: bool) -> bool:
@@ -152,7 +154,7 @@ def _write_notes(location: Location, notes: dict[str, Any]) -> None:
 
 
 def _read_notes(location: Location) -> dict[str, Any] | None:
-    file = location.child(f"{_OWN_GROUP}/zarr.json")
+    file = location.child(NOTES)
     if not file.exists():
         return None
     try:

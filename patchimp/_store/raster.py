@@ -1,8 +1,8 @@
 """What every source of cells offers, and reading beyond its edges."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,19 +27,28 @@ class Raster(Protocol):
     def open(self) -> AbstractContextManager[Read]: ...
 
 
-def to_values(
-    raw: np.ndarray, nodata: Iterable[float | None], scale: float = 1, offset: float = 0
-) -> np.ndarray:
-    """Stored numbers as float32 values: masked first, then scaled. ``raw`` is left as it is."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        scaled = raw if (scale, offset) == (1, 0) else raw.astype(float) * scale + offset
-        values = scaled.astype(np.float32)
-        for code in nodata:
-            if code is not None and not np.isnan(code):
-                values[raw == float(code)] = np.nan
-        if raw.dtype.kind == "f":
-            values[(raw > LARGEST_VALUE) | (raw < -LARGEST_VALUE)] = np.nan
-    return values
+class Coding(NamedTuple):
+    """How a band's stored numbers stand for values."""
+
+    nodata: tuple[float | None, ...] = ()
+    scale: float = 1
+    offset: float = 0
+    valid: tuple[float, float] | None = None
+
+    def values(self, raw: np.ndarray) -> np.ndarray:
+        """As float32: masked first, then scaled. ``raw`` is left as it is."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            is_plain = (self.scale, self.offset) == (1, 0)
+            scaled = raw if is_plain else raw.astype(float) * self.scale + self.offset
+            values = scaled.astype(np.float32)
+            for code in self.nodata:
+                if code is not None and not np.isnan(code):
+                    values[raw == float(code)] = np.nan
+            if raw.dtype.kind == "f":
+                values[(raw > LARGEST_VALUE) | (raw < -LARGEST_VALUE)] = np.nan
+            if self.valid is not None:
+                values[(raw < self.valid[0]) | (raw > self.valid[1])] = np.nan
+        return values
 
 
 def read_box(raster: Raster, read: Read, rows: range, cols: range) -> np.ndarray:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
 import pyproj
@@ -12,8 +11,9 @@ import xarray as xr
 from rioxarray.exceptions import RioXarrayError
 
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._store.coding import band_codings, per_band
 from patchimp._store.grid import GRID_TOLERANCE, Grid
-from patchimp._store.raster import Read, to_values
+from patchimp._store.raster import Read
 
 _AXIS_NAMES = (
     {"y", "lat", "latitude", "northing", "projection_y_coordinate", "grid_latitude"},
@@ -37,7 +37,7 @@ class ArrayRaster:
         self.grid = _grid(array, dims, label)
         array = array.transpose(..., *dims)
         self.layers = _band_labels(array)
-        self._coding = _coding(array, len(self.layers))
+        self._codings = band_codings(array, len(self.layers), label)
         self._variable = array.variable
         stored = array.encoding.get("preferred_chunks", {})
         chunks = {dim: sizes[0] for dim, sizes in array.variable.chunksizes.items()} or stored
@@ -52,7 +52,7 @@ class ArrayRaster:
         raw = self._variable[..., rows, cols].compute(scheduler="synchronous").values
         planes = raw.reshape(-1, *raw.shape[-2:])
         return np.stack(
-            [to_values(plane, *coding) for plane, coding in zip(planes, self._coding, strict=True)]
+            [coding.values(plane) for plane, coding in zip(planes, self._codings, strict=True)]
         )
 
 
@@ -113,7 +113,7 @@ def _band_labels(array: xr.DataArray) -> list[str]:
         "band" not in array.coords or array["band"].dtype.kind in "iu"
     ):
         count = array.sizes.get("band", 1)
-        described = _per_band(array, "long_name", count)
+        described = per_band(array, "long_name", count)
         if described:
             return [str(text or "").strip() for text in described]
         return [""] * count
@@ -125,31 +125,3 @@ def _band_labels(array: xr.DataArray) -> list[str]:
 
 def _as_text(coordinate: xr.DataArray) -> list[str]:
     return [str(label) for label in coordinate.to_index().astype(str)]
-
-
-def _per_band(array: xr.DataArray, attribute: str, count: int) -> list[Any] | None:
-    """An attribute that rioxarray lists for every band of the file, for the bands still here."""
-    listed: Any = array.attrs.get(attribute)
-    if np.ndim(listed) != 1:
-        return None
-    numbers = np.atleast_1d(array["band"]) if "band" in array.coords else np.arange(count) + 1
-    is_from_file = numbers.dtype.kind in "iu" and 1 <= numbers.min() <= numbers.max() <= len(listed)
-    if is_from_file and len(numbers) == count:
-        return [listed[number - 1] for number in numbers]
-    return list(listed) if len(listed) == count else None
-
-
-def _coding(array: xr.DataArray, count: int) -> list[tuple[list[float], float, float]]:
-    """Each band's nodata codes, scale and offset. xarray moves those it has applied elsewhere."""
-    attrs = array.attrs
-    shared = [
-        float(code)
-        for name in ("_FillValue", "missing_value", "nodata")
-        for code in np.atleast_1d(attrs.get(name, []))
-        if code is not None
-    ]
-    own = _per_band(array, "nodatavals", count)
-    codes = [[code] for code in own] if own else [shared] * count
-    scales = _per_band(array, "scales", count) or [attrs.get("scale_factor", 1)] * count
-    offsets = _per_band(array, "offsets", count) or [attrs.get("add_offset", 0)] * count
-    return list(zip(codes, scales, offsets, strict=True))

@@ -13,7 +13,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from patchimp._core.errors import PatchimpError
 from patchimp._store.grid import Grid
-from patchimp._store.raster import Read, to_values
+from patchimp._store.raster import Coding, Read
 
 
 class FileRaster:
@@ -38,7 +38,8 @@ class FileRaster:
             for flags in dataset.mask_flag_enums
         ]
         self._dtypes = dataset.dtypes
-        self._coding = list(zip(dataset.nodatavals, dataset.scales, dataset.offsets, strict=True))
+        codings = zip(dataset.nodatavals, dataset.scales, dataset.offsets, strict=True)
+        self._codings = [Coding((nodata,), scale, offset) for nodata, scale, offset in codings]
         self.layers = [(dataset.descriptions[band] or "").strip() for band in self._bands]
         crs = dataset.crs.to_wkt() if dataset.crs else None
         self.grid = Grid(tuple(dataset.transform)[:6], dataset.height, dataset.width, crs)
@@ -57,8 +58,7 @@ class FileRaster:
             bands = [band for band in self._bands if self._dtypes[band] == dtype]
             raw = dataset.read([band + 1 for band in bands], window=window)
             for band, plane in zip(bands, raw, strict=True):
-                nodata, scale, offset = self._coding[band]
-                planes[band] = to_values(plane, [nodata], scale, offset)
+                planes[band] = self._codings[band].values(plane)
                 if self._masked[band]:
                     planes[band][dataset.read_masks(band + 1, window=window) == 0] = np.nan
         ordered = [planes[band] for band in self._bands]
@@ -83,9 +83,14 @@ def _is_mask(dataset: Any, band: int) -> bool:
     if dataset.count == 1 or (dataset.descriptions[band] or "alpha").lower() != "alpha":
         return False
     top, left = max(dataset.height // 2 - 256, 0), max(dataset.width // 2 - 256, 0)
-    middle = dataset.read(band + 1, window=((top, top + 512), (left, left + 512)))
+    cells = dataset.read(band + 1, window=((top, top + 512), (left, left + 512)))
+    if not cells.any():
+        cells = dataset.read(band + 1, out_shape=(512, 512))
+    opaque = np.isin(cells, [255, 65535])
     # Resampling leaves a few half-transparent cells along a mask's edge.
-    return bool(np.isin(middle, [0, 255, 65535]).mean() > 0.9)
+    return bool(
+        opaque.sum() > 0.5 * np.count_nonzero(cells) and (opaque | (cells == 0)).mean() > 0.9
+    )
 
 
 @contextmanager

@@ -154,7 +154,8 @@ def _remote_paths(url: str) -> tuple[list[str], bool]:
 def _open_path(path: str, is_search: bool) -> Mapping[str, Raster]:
     name = file_name(path)
     suffix = name.suffix.lower()
-    if is_search and (suffix in _NEVER_RASTERS or name.name.startswith(".")):
+    is_other_file = suffix in _NEVER_RASTERS and not (suffix == ".txt" and _is_ascii_grid(path))
+    if is_search and (is_other_file or name.name.startswith(".")):
         return {}
     if _is_zarr(path) or suffix in _NETCDF:
         dataset = _open_with_xarray(path)
@@ -182,6 +183,14 @@ def _open_with_xarray(path: str) -> xr.Dataset:
         )
     except (OSError, ValueError) as error:
         raise PatchimpError(f"{path} could not be read as a raster ({error}).") from error
+
+
+def _is_ascii_grid(path: str) -> bool:
+    """ArcGIS saves these as .txt. GDAL is not asked, as it takes some tables for rasters."""
+    if not Path(path).is_file():
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(64).lstrip().lower().startswith((b"ncols", b"nrows"))
 
 
 def _has_header(path: str) -> bool:

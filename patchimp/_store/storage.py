@@ -2,7 +2,6 @@
 
 import math
 import os
-import uuid
 from typing import Any
 
 import xarray as xr
@@ -10,9 +9,10 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
+from patchimp._core.opened import Mark, chunked
 from patchimp._core.version import FORMAT, check_format
 from patchimp._store.census import remember
-from patchimp._store.drafts import check_finished, draft_store
+from patchimp._store.drafts import NOTES, check_finished, draft_store
 from patchimp._store.encoding import decode, encode
 from patchimp._store.tasks import check_workers_see
 
@@ -67,6 +67,7 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     """
     location = Location(path)
     notes = check_finished(location)
+    mark = Mark(location, NOTES)
     stored = xr.open_zarr(
         location.zarr_store,
         consolidated=False,
@@ -76,7 +77,7 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     )
     check_format(stored.attrs.get("patchimp_format", FORMAT), str(location))
     check_store(stored, str(location))
-    lazy = {key: _lazily(v) for key, v in stored.variables.items() if v.ndim > 1}
+    lazy = {key: _lazily(v, mark) for key, v in stored.variables.items() if v.ndim > 1}
     store = decode(stored.assign(lazy).set_coords(list(stored.coords)))
     for name, census in notes.get("census", {}).items():
         remember(store, name, census)
@@ -125,7 +126,7 @@ def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return (max(1, min(shape[0], points)), *shape[1:])
 
 
-def _lazily(variable: xr.Variable) -> xr.Variable:
+def _lazily(variable: xr.Variable, mark: Mark) -> xr.Variable:
     """Dask chunks of whole files on disk, unless shards are too large for that."""
     chunks, shards = variable.encoding["chunks"], variable.encoding.get("shards")
     if shards and math.prod(shards) * variable.dtype.itemsize <= LARGEST_SHARD_BYTES:
@@ -133,6 +134,4 @@ def _lazily(variable: xr.Variable) -> xr.Variable:
     if variable.size > _MANY_CHUNKS * math.prod(chunks):  # a task for each would swamp the graph
         merged = max(1, CHUNK_BYTES // (math.prod(chunks) * variable.dtype.itemsize))
         chunks = (chunks[0] * merged, *chunks[1:])
-    # A name of its own, since a cluster must not serve chunks of the store that this replaced.
-    name = f"store-{uuid.uuid4().hex}"
-    return variable.chunk(dict(zip(variable.dims, chunks, strict=True)), name=name)
+    return chunked(variable, chunks, mark)

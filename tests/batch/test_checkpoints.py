@@ -185,3 +185,10 @@ def test_a_run_from_and_to_object_storage(bucket):
         pi.open_result(call["out"])
     xr.testing.assert_allclose(pi.importance(driver, **call), pi.importance(driver, field()))
     assert pi.importance(driver, **call, features="a", overwrite=True).sizes["feature"] == 1
+
+
+def test_an_open_result_never_reads_the_predictions_that_replaced_it(tmp_path):
+    old = pi.importance(driver, field(), out=tmp_path / "out.zarr")
+    pi.permutation_importance(driver, field(), seed=1, out=tmp_path / "out.zarr", overwrite=True)
+    with pytest.raises(pi.PatchimpError, match="replaced"):
+        old["prediction"].load()

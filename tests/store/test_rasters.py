@@ -69,6 +69,58 @@ def test_scaling_happens_once_however_rioxarray_opened_the_file(tmp_path, option
         assert_array_equal(reordered["patches"][0], expected[::-1])
 
 
+@pytest.mark.parametrize("tags", [{"nodata": 0}, {"set": {"scales": (0.5,)}}])
+def test_a_computed_layer_never_takes_its_parents_coding(tmp_path, tags):
+    path = write(tmp_path / "a.tif", field().astype("int16"), **tags)
+    with rioxarray.open_rasterio(path) as parent:
+        assert_array_equal(cut(parent == 507)["patches"][0, 0], EXPECTED == 507)
+        with pytest.raises(pi.PatchimpError, match="mask_and_scale=True"):
+            cut(parent - 507)
+        store = cut((parent - 507).drop_attrs(deep=False))
+    assert_array_equal(store["patches"][0, 0], EXPECTED - 507)
+    assert store.rio.crs == UTM
+
+
+def test_a_computed_layer_keeps_a_code_that_no_value_could_be(tmp_path):
+    path = write(tmp_path / "a.tif", np.where(field() == 507, -9999, field()), nodata=-9999)
+    with rioxarray.open_rasterio(path) as parent:
+        patches = cut(parent.astype(float))["patches"]
+    assert_array_equal(patches[0, 0], np.where(EXPECTED == 507, np.nan, EXPECTED))
+
+
+@pytest.mark.filterwarnings("ignore:.*differ across bands")
+def test_a_band_without_its_number_does_not_take_the_first_bands_name_or_scale(tmp_path):
+    tags = {"descriptions": ("red", "nir")}
+    with rioxarray.open_rasterio(write(tmp_path / "a.tif", np.stack([field()] * 2), set=tags)) as a:
+        assert channels(cut(a.sel(band=2, drop=True))) == ["a"]
+    path = write(tmp_path / "b.tif", np.stack([field()] * 2), set={"scales": (1, 2)})
+    with rioxarray.open_rasterio(path) as b, pytest.raises(pi.PatchimpError, match="drop=True"):
+        cut(b.sel(band=2, drop=True))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attrs"),
+    [
+        ("f4", {}),
+        ("i2", {"scale_factor": 0.1, "add_offset": 3.0}),
+        ("i2", {"scale_factor": -0.1, "valid_range": np.int16([405, 607])}),
+        ("u2", {"valid_min": np.uint16(406)}),
+        ("f4", {"valid_max": np.float32(606)}),
+    ],
+)
+def test_netcdf_cells_are_masked_as_its_own_library_masks_them(cube, tmp_path, dtype, attrs):
+    netcdf = pytest.importorskip("netCDF4")
+    cube.drop_vars(["rain", "heat", "time"]).to_netcdf(path := tmp_path / "a.nc")
+    with netcdf.Dataset(path, "a") as file:
+        rain = file.createVariable("rain", dtype, ("y", "x"))
+        rain[4:] = field()[4:]  # the rows above are never written
+        rain.setncatts(attrs)
+    with netcdf.Dataset(path) as file:
+        expected = patch(file["rain"][:].astype(float).filled(np.nan), 5, 7, 4)
+    assert 0 < np.isnan(expected).sum() < expected.size
+    assert_allclose(cut(path)["patches"][0, 0], expected, rtol=1e-6)
+
+
 def test_mask_and_alpha_bands_mask(tmp_path):
     shown = np.where(field() == 507, 0, 255).astype("uint8")
     path = write(tmp_path / "masked.tif")
@@ -89,11 +141,10 @@ def test_a_named_fourth_byte_band_is_data_not_alpha(tmp_path):
     )
 
 
-def test_a_fourth_byte_band_of_many_values_is_data_not_alpha(tmp_path):
-    values = np.stack([(field() - 507) % 50] * 4).astype("uint8")
-    assert_array_equal(
-        cut(write(tmp_path / "a.tif", values))["patches"][0], [(EXPECTED - 507) % 50] * 4
-    )
+@pytest.mark.parametrize("of", [lambda cells: (cells - 507) % 50, lambda cells: cells == 507])
+def test_a_fourth_byte_band_of_other_values_is_data_not_alpha(tmp_path, of):
+    values = np.stack([of(field())] * 4).astype("uint8")
+    assert_array_equal(cut(write(tmp_path / "a.tif", values))["patches"][0], [of(EXPECTED)] * 4)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -108,26 +159,19 @@ def test_a_folder_gives_each_raster_once_in_sorted_order(tmp_path):
     write(tmp_path / "b with space.TIF", tfw="YES")
     write(tmp_path / "Z.tif")
     formats = {"envi.dat": "ENVI", "esri.bil": "EHdr", "text.asc": "AAIGrid", "erdas.img": "HFA"}
-    for name, driver in (formats | {"saga.sdat": "SAGA", "cloud.tif": "COG"}).items():
+    formats |= {"saga.sdat": "SAGA", "cloud.tif": "COG", "ucs.txt": "AAIGrid"}
+    for name, driver in formats.items():
         rasterio.shutil.copy(tmp_path / "Z.tif", tmp_path / name, driver=driver)
     shutil.copy(tmp_path / "Z.tif", tmp_path / "Z.tif.ovr")
     at(*np.ndindex(3, 3)).assign(z=1).to_csv(tmp_path / "points.csv", index=False)
-    for junk in ("._Z.tif", "README", "notes.docx", "Z.qml"):
+    for junk in ("._Z.tif", "README", "notes.txt", "notes.docx", "Z.qml"):
         (tmp_path / junk).write_text("not a raster")
     (tmp_path / "old").mkdir()
     cut(tmp_path / "Z.tif", out=tmp_path / "store.zarr")
     store = cut(tmp_path)
-    assert channels(store) == [
-        "Z",
-        "b with space",
-        "cloud",
-        "envi",
-        "erdas",
-        "esri",
-        "saga",
-        "text",
-    ]
-    assert_array_equal(store["patches"][0], [EXPECTED] * 8)
+    stems = ["Z", "b with space", "cloud", "envi", "erdas", "esri", "saga", "text", "ucs"]
+    assert channels(store) == stems
+    assert_array_equal(store["patches"][0], [EXPECTED] * 9)
     assert channels(cut(str(tmp_path / "e*"))) == ["envi", "erdas", "esri"]
 
 

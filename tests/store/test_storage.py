@@ -37,6 +37,15 @@ def small_tasks(monkeypatch):
     monkeypatch.setattr(storage, "CHUNK_BYTES", 6000)
 
 
+def test_an_open_store_never_pairs_its_table_with_the_patches_that_replaced_it(store, path):
+    pi.save_store(store, path)
+    opened = pi.open_store(path)
+    pi.save_store(opened.isel(point=slice(None, None, -1)), path, overwrite=True)
+    with pytest.raises(pi.PatchimpError, match="replaced"):
+        opened["patches"][0].load()
+    np.testing.assert_array_equal(pi.open_store(path)["patches"], store["patches"][::-1])
+
+
 def test_any_name_and_dtype_survives(path):
     times = pd.DatetimeIndex(np.array(["2020-01-01", "NaT", "1500-06-01"], "datetime64[us]"))
     table = pd.DataFrame(

@@ -109,6 +109,8 @@ def test_shapes_that_are_not_points_are_refused(raster):
         "a;t\n0,5;1.234\n2,5;2.500\n",
         "a\tt\n0.5\t1,234\n2.5\t17\n",
         "a;t\n1;1,234\n2;12.5\n",
+        'a,t\n"1,2","1,250"\n3,"2,500"\n',
+        "a\tt\n1,2\t1,250\n3\t980\n",
         'a,t\n0.5,"1,2"\n2.5,"3,4"\n',
         "a;t\n1;1,5\n2;2.5\n3;3.5\n",
     ],
