@@ -4,7 +4,6 @@ It is made from content. dask's tokens miss edited zarr values and changed globa
 pickle can change on reloading.
 """
 
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,19 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from patchimp._core.arrays import digest
 from patchimp._engine.job import Entry, Job
 from patchimp._models import probes
 
 
-def digest(*arrays: Any) -> str:
-    hashed = hashlib.blake2b(digest_size=16)
-    for array in arrays:
-        hashed.update(b"none" if array is None else np.ascontiguousarray(array).data)
-    return hashed.hexdigest()
-
-
-def column_digest(values: Any, rows: np.ndarray) -> str:
-    return digest(pd.util.hash_pandas_object(pd.Series(values[rows]), index=False).to_numpy())
+def column_digest(values: Any, rows: np.ndarray) -> str | None:
+    return digest([pd.util.hash_pandas_object(pd.Series(values[rows]), index=False)])
 
 
 def fingerprint(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,11 +25,11 @@ def fingerprint(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     parts = {f"the setting `{name}`": value for name, value in settings.items()}
     parts["the list of models"] = [entry.runner.name for entry in job.entries]
     cohorts = [job.cohorts[entry.cohort] for entry in job.entries]
-    parts["the scored rows"] = digest(*(np.sort(job.labels[cohort.rows]) for cohort in cohorts))
-    parts["the order of the rows"] = digest(job.labels[job.points])
-    parts["the donors"] = digest(*(job.labels[own] for c in cohorts for own in (c.rows, c.donors)))
-    parts["the target's values"] = digest(*(entry.scorer.observed for entry in job.entries))
-    parts["the rows' weights"] = digest(*(entry.scorer.weights for entry in job.entries))
+    parts["the scored rows"] = digest(np.sort(job.labels[cohort.rows]) for cohort in cohorts)
+    parts["the order of the rows"] = digest([job.labels[job.points]])
+    parts["the donors"] = digest(job.labels[own] for c in cohorts for own in (c.rows, c.donors))
+    parts["the target's values"] = digest(entry.scorer.observed for entry in job.entries)
+    parts["the rows' weights"] = digest(entry.scorer.weights for entry in job.entries)
     for entry in job.entries:
         parts |= _of_model(entry)
     return json.loads(json.dumps(parts))
@@ -51,8 +44,8 @@ def _of_model(entry: Entry) -> dict[str, Any]:
         f"the weights of {model}": runner.adapter.weights_digest(),
         f"the predictions of {model}": [own.tolist() for own in runner.behaviour()],
         f"the inputs of {model}": [
-            digest(json.dumps([inputs, runner.feed.layout]).encode()),
-            digest(*scaling, *(runner.feed.means or ())),
+            digest([json.dumps([inputs, runner.feed.layout]).encode()]),
+            digest([*scaling, *(runner.feed.means or ())]),
         ],
         f"the transform or clip of {model}": [runner.scale.name, str(runner.scale.clip)],
         f"the classes of {model}": str([runner.outputs.classes, runner.outputs.own_classes]),

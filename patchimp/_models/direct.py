@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from patchimp._core.arrays import even_step, stretches
 from patchimp._models.parts import as_index
 from patchimp._models.route import Argument, Block, Cells, Predictions, Swap, Tick
 
@@ -31,10 +32,9 @@ class Direct:
 
     def predict(self, block: Block, tick: Tick) -> Predictions:
         pools = list(map(_pool, block.arguments, block.channel_axes))
-        step = _even_step(block.size, self.batch_rows)
         parts = [
-            self._predict_rows(pools, slice(start, min(start + step, block.size)), block, tick)
-            for start in range(0, block.size, step)
+            self._predict_rows(pools, rows, block, tick)
+            for rows in stretches(block.size, self.batch_rows)
         ]
         return Predictions(
             *(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True))
@@ -43,9 +43,7 @@ class Direct:
     def _predict_rows(self, pools: list[Any], rows: slice, block: Block, tick: Tick) -> Predictions:
         size = rows.stop - rows.start
         cases = [(swap, donors) for swap in self.swaps for donors in block.donors[:, rows]]
-        slots = _even_step(
-            len(cases), min(self.batch_rows // size, len(cases) // self.fewest_calls)
-        )
+        slots = even_step(len(cases), min(self.batch_rows // size, len(cases) // self.fewest_calls))
 
         def run(stacked: Sequence[tuple[Swap, np.ndarray]]) -> np.ndarray:
             edits: list[list[_Edit]] = [[] for _ in pools]
@@ -67,12 +65,6 @@ class Direct:
             tick(len(stacked) * size)
         shape = (len(self.swaps), block.draws, *baseline.shape[1:])
         return Predictions(baseline[0], swapped.reshape(shape))
-
-
-def _even_step(total: int, most: int) -> int:
-    """The step that covers ``total`` in as few near-equal stretches as ``most`` allows."""
-    stretches = -(-total // max(most, 1))
-    return -(-total // stretches) if total else 1
 
 
 def _pool(argument: Argument, channel_axis: int) -> "_Arrays | _Columns":

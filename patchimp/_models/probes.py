@@ -70,7 +70,8 @@ def check_repeatable(
     # Other rows in other places; many of them if it is quick, to see past the cost of a call.
     others = np.tile(rows[: len(rows) // 2][::-1], 16 if seconds < 0.05 else 1)
     same, more_seconds = timed(others)
-    if not same:
+    # That half may hold the batch's largest and smallest values, but then the other does not.
+    if not (same and timed(rows[len(rows) // 2 :])[0]):
         raise PatchimpError(
             f"Model {name!r} depends on the batch: its predictions for a row differ with the rows "
             "around it. Give batch norm running statistics, and scale inputs by fixed training "

@@ -1,9 +1,11 @@
 """One model, checked and ready to predict blocks by the fastest route that is right."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,6 +59,7 @@ class Runner:
         self.direct = Direct(self._call, [swap for swap in swaps if swap], batch_rows)
         self.shortcut: Route | None = None
         self.turns: AbstractContextManager[Any] = nullcontext()
+        self.settings = _thread_settings()
 
     @property
     def route(self) -> str:
@@ -127,7 +130,8 @@ class Runner:
         if self.shortcut is None:
             baseline, swapped = self.direct.predict(block, tick)
         else:
-            baseline, swapped = self._completed(self.shortcut.predict(block, tick), block)
+            with self.settings():
+                baseline, swapped = self._completed(self.shortcut.predict(block, tick), block)
         cases = np.empty((1 + len(self.names) * block.draws, *baseline.shape), self.reference.dtype)
         cases[:] = baseline
         cases[1:].reshape(len(self.names), block.draws, *baseline.shape)[self.received] = swapped
@@ -162,7 +166,7 @@ class Runner:
         rows = len(arguments[0])
         if self.feed.tabulates_late:
             arguments = [self.feed.tabulated(arguments)]
-        with self.turns:
+        with self.turns, self.settings():
             return self.outputs(self.adapter(*arguments), rows)
 
     def _sample_arguments(self) -> list[Argument]:
@@ -194,6 +198,14 @@ class Runner:
             f"Model {self.name!r} gives {what} at points {listing(np.sort(labels[wrong[case]]))}"
             f"{when}, such as {values[0].squeeze()}. {remedy}"
         )
+
+
+def _thread_settings() -> Callable[[], AbstractContextManager[Any]]:
+    """scikit-learn's `set_config` holds for one thread, yet decides what a pipeline passes on."""
+    sklearn = sys.modules.get("sklearn")
+    if sklearn is None or (output := sklearn.get_config()["transform_output"]) == "default":
+        return nullcontext
+    return partial(sklearn.config_context, transform_output=output)
 
 
 _MISSING_CELLS = (

@@ -72,6 +72,7 @@ REUSABLE = {
     ),
     "dense": lambda x: layers.Dense(5, "tanh")(layers.Flatten()(x)),
     "nested": lambda x: keras.Sequential([layers.Lambda(ops.abs), Block()])(x),
+    "augmented": lambda x: layers.RandomFlip()(conv()(x)),
     "rare gate": lambda x: ops.where(x[:, :1, :1, 4:5] > 5, 0.0, conv()(x)),
 }
 

@@ -56,3 +56,17 @@ def test_every_method_agrees_with_direct_prediction(method, framework, tmp_path)
     np.testing.assert_allclose(fast["prediction"], direct["prediction"], atol=1e-5)
     if isinstance(method, pi.Permutation):
         assert (fast["importance"].isel(feature=UNUSED) == 0).all()
+
+
+def test_a_timm_resnet_with_many_channels_takes_the_shortcut():
+    timm = pytest.importorskip("timm")
+    net = timm.create_model("resnet18", in_chans=24, num_classes=1).eval()
+    x = patches(40, 24, 32)
+    store = pi.from_arrays(x, target=net(torch.tensor(x)).detach().numpy().ravel())
+    found, wanted = (
+        pi.permutation_importance(net, store, draws=1, accelerate=choice)
+        for choice in ("always", False)
+    )
+    assert found["route"].item() == "first_layer"
+    spread = wanted["prediction"].std().item()
+    np.testing.assert_allclose(found["prediction"], wanted["prediction"], atol=1e-3 * spread)

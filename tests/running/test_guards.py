@@ -105,6 +105,8 @@ def test_a_result_beyond_memory_is_refused():
             "not deterministic",
         ),
         (lambda x: driver(x - x.mean(axis=0)), None, "depends on the batch"),
+        (lambda x: driver(x / x.max()), None, "depends on the batch"),
+        (lambda x: driver(x / x.min()), None, "depends on the batch"),
         (
             lambda x: np.where(x[:, 0, 0, 0] == STORE.patches.values[50, 0, 0, 0], np.nan, 1),
             None,

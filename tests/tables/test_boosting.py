@@ -13,7 +13,8 @@ from sklearn.model_selection import GridSearchCV
 
 import patchimp as pi
 from patchimp._models.adapters import adapt
-from tests.tables.oracle import NUMBERS, assert_matches_loop
+from patchimp._models.route import Block
+from tests.tables.oracle import NUMBERS, assert_matches_loop, route_for
 
 QUIET = {"verbose": -1, "n_jobs": 1}
 WRAPPERS = [
@@ -141,3 +142,14 @@ def test_the_users_booster_keeps_its_threads(train):
 def test_an_unfitted_model_is_refused(model, test):
     with pytest.raises(pi.PatchimpError, match="has not been fitted"):
         pi.permutation_importance(model, test, target="present")
+
+
+def test_lightgbm_rounds_the_large_integers_of_an_array():
+    pytest.importorskip("numba")
+    x = 2**26 + np.random.default_rng(0).integers(0, 40, (300, 2))
+    y = x[:, 0] % 40.0
+    model = lightgbm.LGBMRegressor(n_estimators=20, min_child_samples=2, **QUIET)
+    model.fit(x.astype(float), y)
+    block = Block((x,), (1,), np.zeros((1, len(x)), int))
+    found = route_for(model, x).predict(block, lambda _: None).baseline[:, 0]
+    np.testing.assert_allclose(found, model.predict(x))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pygam import LinearGAM, LogisticGAM, l, s
+from sklearn import config_context
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import load_diabetes
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
@@ -231,3 +232,13 @@ def test_predict_kwargs_reach_an_object_that_only_predicts(test):
 
     result = run(pi.Model(Rule(), predict_kwargs={"base": 6}), test[[*NUMBERS, "carbon"]])
     assert_matches_loop(result, test, lambda rows: Rule().predict(rows, base=6), NUMBERS)
+
+
+@pytest.mark.parametrize("accelerate", [False, "always"])
+def test_a_pipeline_that_needs_the_callers_set_config(train, test, accelerate):
+    with config_context(transform_output="pandas"):
+        by_name = make_column_transformer((StandardScaler(), NUMBERS[:2]), remainder="passthrough")
+        model = make_pipeline(StandardScaler(), by_name, LinearRegression())
+        model.fit(train[NUMBERS], train["carbon"])
+        result = pi.permutation_importance(model, test, target="carbon", accelerate=accelerate)
+        assert_matches_loop(result, test, lambda rows: model.predict(rows[NUMBERS]), NUMBERS)

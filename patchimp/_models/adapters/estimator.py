@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters.base import Adapter, Layout, Workload
 from patchimp._models.adapters.composite import end_step, nested, on_one_thread, refitted, steps_of
@@ -14,7 +15,6 @@ from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
     bytes_for,
     check_width,
-    digest,
     not_fitted,
     select_columns,
 )

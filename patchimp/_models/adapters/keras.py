@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.adapters.tensors import (
@@ -18,7 +19,6 @@ from patchimp._models.adapters.tensors import (
     batch_bytes_for,
     conform,
     declared_layout,
-    digest,
     fixed_rows,
     in_batches,
     map_arrays,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters import formula
 from patchimp._models.adapters.base import Adapter, Layout
@@ -17,7 +18,6 @@ from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
     bytes_for,
     check_width,
-    digest,
     not_fitted,
     select_columns,
 )

@@ -1,10 +1,8 @@
 """What the adapters of table models share."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
@@ -49,12 +47,3 @@ def not_fitted(model: Any) -> PatchimpError:
     return PatchimpError(
         f"This {type(model).__name__} has not been fitted. Pass what its `fit` returns."
     )
-
-
-def digest(arrays: Iterable[Any]) -> str | None:
-    """One hash of some numeric arrays or bytes; None if there are none."""
-    hashed, empty = hashlib.sha256(), True
-    for array in arrays:
-        hashed.update(np.ascontiguousarray(array).tobytes())
-        empty = False
-    return None if empty else hashed.hexdigest()

@@ -1,7 +1,6 @@
 """What the adapters of networks share: checking inputs, fixed batch sizes and hashing weights."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,11 +101,3 @@ def map_arrays(function: Callable[..., Any], *outputs: Any) -> Any:
     if isinstance(first, list | tuple):
         return [map_arrays(function, *heads) for heads in zip(*outputs, strict=True)]
     return function(*outputs)
-
-
-def digest(arrays: Iterable[np.ndarray]) -> str | None:
-    hashed = hashlib.sha256()
-    for array in arrays:
-        hashed.update(str(array.shape).encode())
-        hashed.update(array.tobytes())
-    return None if hashed.digest() == hashlib.sha256().digest() else hashed.hexdigest()

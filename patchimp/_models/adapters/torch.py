@@ -14,6 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.adapters.tensors import (
@@ -21,7 +22,6 @@ from patchimp._models.adapters.tensors import (
     batch_bytes_for,
     conform,
     declared_layout,
-    digest,
     fixed_rows,
     in_batches,
     map_arrays,

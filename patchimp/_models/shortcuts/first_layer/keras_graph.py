@@ -101,7 +101,7 @@ class Translation:
             args, kwargs = arguments.fill_in(
                 dict(zip(map(id, node.input_tensors), tensors, strict=True))
             )
-            return keras.tree.flatten(operation(*args, **kwargs))
+            return keras.tree.flatten(operation(*args, **_predicting(operation, kwargs)))
 
         outputs = [self._new(each) for each in node.outputs]
         shaped = self.graph.shapes.keys() >= {*inputs, *outputs}
@@ -174,7 +174,8 @@ def _opened(node: Any) -> tuple[list[Any], Any] | None:
         inputs = node.input_tensors
         output = _symbolically(reduce, lambda x, each: each(x), layer.layers, *args)
     elif isinstance(layer, keras.layers.Lambda) or not _is_stock(layer):
-        inputs, output = node.input_tensors, _symbolically(layer.call, *args, **kwargs)
+        inputs = node.input_tensors
+        output = _symbolically(layer.call, *args, **_predicting(layer, kwargs))
     else:
         return None
     found = [] if output is None else inputs + keras.tree.flatten(output)
@@ -183,6 +184,13 @@ def _opened(node: Any) -> tuple[list[Any], Any] | None:
         (each.shape, each.dtype) for each in wanted
     ]
     return (inputs, output) if alike else None
+
+
+def _predicting(operation: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Called alone, a layer is not told that the model predicts, and augmentation would run."""
+    if getattr(operation, "_call_has_training_arg", False) and kwargs.get("training") is None:
+        return kwargs | {"training": False}
+    return kwargs
 
 
 def _symbolically(function: Any, *args: Any, **kwargs: Any) -> Any:

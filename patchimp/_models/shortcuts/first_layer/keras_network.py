@@ -29,6 +29,8 @@ class KerasNetwork(Network):
     def __init__(self, adapter: KerasAdapter, sample: Block) -> None:
         if fixed_rows(adapter.declared or []):
             raise Unsupported("its batch size is fixed")
+        if adapter.options:
+            raise Unsupported("its layers may read `predict_kwargs`")
         self._adapter = adapter
         arrays = self.load(sample.arguments)
         inputs = [keras.Input(each.shape[1:], dtype=each.dtype.name) for each in arrays]

@@ -2,12 +2,14 @@
 
 import logging
 import math
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from patchimp._core.arrays import even_step
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.route import Block, Predictions, Route, Tick, pool_of
 from patchimp._models.shortcuts.first_layer.changes import Batch, Change
@@ -66,9 +68,9 @@ class FirstLayerRoute:
 
     def _batch_shape(self, plan: Plan, block: Block) -> tuple[int, int]:
         """The rows and the draws in one call."""
-        most = self._workload.batch_size or math.inf
+        most = self._workload.batch_size or sys.maxsize
         fitting = plan.batch_rows()
-        rows = math.ceil(block.size / math.ceil(block.size / min(fitting, most)))
+        rows = even_step(block.size, min(fitting, most))
         options = [
             n for n in range(1, block.draws + 1) if block.draws % n == 0 and n * rows <= most
         ]

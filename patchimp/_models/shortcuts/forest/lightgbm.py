@@ -43,6 +43,8 @@ def _encode(categories: list[list[Any]] | None, table: Any) -> np.ndarray:
         for name, known in zip(table.select_dtypes("category"), categories or [], strict=True):
             codes = table[name].cat.set_categories(known).cat.codes
             table[name] = codes.where(codes >= 0)
+    elif isinstance(table, np.ndarray) and table.dtype not in (np.float32, np.float64):
+        table = table.astype(np.float32)  # as LightGBM does, which rounds large integers
     return as_numbers(table)
 
 
