@@ -1,13 +1,12 @@
-"""Time networks beside their peers: ``python -m benchmarks.networks [CASE ...] [--scale 0.1]``.
+"""Time networks beside their peers: ``python -m benchmarks networks``.
 
 patchimp's time is one whole call, with tracing, compiling and checks but not Python's imports. A
 peer is warmed up, timed on a few features and scaled up to all features and draws. In PyTorch the
-peers take batches of 512; the tuned loop is the plain loop at the best of 32, 128 and 512.
-`agreement` is the largest difference from the loop's predictions, with the same donors, as a share
+peers take batches of 512; the tuned peer is the fastest of them and the loop at 32 and 128.
+The difference is the largest from the loop's predictions, with the same donors, as a share
 of their standard deviation.
 """
 
-import argparse
 import os
 import tempfile
 import warnings
@@ -21,7 +20,7 @@ from captum.attr import FeaturePermutation
 
 import patchimp as pi
 from benchmarks import architectures as nets
-from benchmarks.timing import CORES, print_header, print_row, timed
+from benchmarks.timing import CORES, Race, timed
 
 DRAWS = 5
 BATCH = 512
@@ -116,7 +115,7 @@ def in_place_loop(predict, job, arrays, donors, size):
     return np.concatenate(outputs).reshape(PEER_FEATURES, -1)
 
 
-def torch_case(name, net, job, must, aim, device=None):
+def torch_case(name, net, job, least, device=None):
     torch.set_num_threads(CORES)
     net = net.to(device)
     tensors = [torch.from_numpy(array).to(device) for array in job.arrays()]
@@ -126,18 +125,21 @@ def torch_case(name, net, job, must, aim, device=None):
 
     donors = torch.from_numpy(_first_donors(result)).to(device)
     loop = partial(plain_loop, net, job, tensors, donors)
-    loop_seconds, expected = timed(partial(loop, _torch_batch(tensors)), repeats=2)
+    loop_seconds, _ = timed(partial(loop, _torch_batch(tensors)), repeats=2)
+    # The peers are timed with a GPU's quicker default, TF32, but that rounds too much to compare.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = loop(BATCH)
     tuned_seconds = min(timed(partial(loop, size), repeats=2)[0] for size in (32, 128))
     peers = {"plain loop": job.scaled_up(loop_seconds, PEER_FEATURES)}
     for per_eval in (1, 2, 2 * PEER_FEATURES):
         taken, _ = timed(partial(captum, net, job, tensors, per_eval), repeats=2)
         peers[f"Captum, {per_eval} per call"] = job.scaled_up(taken, 2 * PEER_FEATURES + 1)
-    row = _row(name, peers, seconds, result, expected, must, aim)
-    tuned_seconds = job.scaled_up(min(tuned_seconds, loop_seconds), PEER_FEATURES)
-    return row | {"tuned_loop_seconds": tuned_seconds}
+    row = _row(name, peers, seconds, result, expected, least)
+    tuned_seconds = min(job.scaled_up(tuned_seconds, PEER_FEATURES), row.peer_seconds)
+    return row._replace(tuned_seconds=tuned_seconds)
 
 
-def loop_case(name, predictor, predict, job, must, aim):
+def loop_case(name, predictor, predict, job, least):
     arrays = job.arrays()
     seconds, result = job.run(predictor, predict(arrays).ravel())
     peers = {}
@@ -145,55 +147,47 @@ def loop_case(name, predictor, predict, job, must, aim):
         loop = partial(in_place_loop, predict, job, arrays, _first_donors(result), size)
         taken, expected = timed(loop, repeats=2)
         peers[f"loop, batches of {size}"] = job.scaled_up(taken, PEER_FEATURES)
-    return _row(name, peers, seconds, result, expected, must, aim)
+    return _row(name, peers, seconds, result, expected, least)
 
 
 def _first_donors(result):
     return result["donor"].isel(model=0, draw=0).values.astype(np.int64)
 
 
-def _row(name, peers, seconds, result, expected, must, aim):
+def _row(name, peers, seconds, result, expected, least):
     found = result["prediction"].isel(model=0, draw=0, feature=slice(PEER_FEATURES)).values
     peer = min(peers, key=peers.get)
-    return {
-        "case": f"{name}, {result.sizes['point']:,} points",
-        "peer": peer,
-        "peer_seconds": peers[peer],
-        "tuned_loop_seconds": peers[peer],
-        "seconds": seconds,
-        "route": result["route"].item(),
-        "agreement": float(np.abs(found - expected).max() / expected.std()),
-        "must": must,
-        "aim": aim,
-    }
+    case, route = f"{name}, {result.sizes['point']:,} points", result["route"].item()
+    difference = float(np.abs(found - expected).max() / expected.std())
+    return Race(case, peer, peers[peer], seconds, least, route, difference, tolerance=1e-3)
 
 
-def _two_windows(name, points, must, aim, scale, device):
+def _two_windows(name, points, least, scale, device):
     design = nets.DESIGNS[name]
     job = Job.of(points, design.channels, design.windows, scale)
-    must, aim = (1, 3) if device else (must, aim)
-    return torch_case(name, nets.built(nets.TwoWindows, design), job, must, aim, device)
+    least = 3 if device else least
+    return torch_case(name, nets.built(nets.TwoWindows, design), job, least, device)
 
 
 def wide(scale=1, device=None):
-    return _two_windows("wide", 512, 4, 5, scale, device)
+    return _two_windows("wide", 512, 4, scale, device)
 
 
 def lean(scale=1, device=None):
-    return _two_windows("lean", 512, 8, 12, scale, device)
+    return _two_windows("lean", 512, 8, scale, device)
 
 
 def mid(scale=1, device=None):
-    return _two_windows("mid", 2_000, 3, 4, scale, device)
+    return _two_windows("mid", 2_000, 3, scale, device)
 
 
 def few(scale=1, device=None):
-    return _two_windows("few", 10_000, 2, 3, scale, device)
+    return _two_windows("few", 10_000, 2, scale, device)
 
 
 def mlp(scale=1, device=None):
     job = Job.of(2_000, 60, (9,), scale)
-    return torch_case("MLP", nets.built(nets.perceptron, 60, 9), job, 8, 15, device)
+    return torch_case("MLP", nets.built(nets.perceptron, 60, 9), job, 8, device)
 
 
 def lean_keras(scale=1):
@@ -201,7 +195,7 @@ def lean_keras(scale=1):
     design = nets.DESIGNS["lean"]
     model = nets.two_windows_in_keras(design)
     job = Job.of(512, design.channels, design.windows, scale, "channels_last")
-    return loop_case("lean in Keras", model, model.predict_on_batch, job, 2, 4)
+    return loop_case("lean in Keras", model, model.predict_on_batch, job, 2)
 
 
 def lean_onnx(scale=1):
@@ -209,22 +203,22 @@ def lean_onnx(scale=1):
     job = Job.of(512, design.channels, design.windows, scale)
     with tempfile.TemporaryDirectory() as folder:
         path = exported(nets.built(nets.TwoWindows, design), job, Path(folder, "lean.onnx"))
-        return loop_case("lean in ONNX", path, onnx_predictor(path, CORES), job, 2, 4)
+        return loop_case("lean in ONNX", path, onnx_predictor(path, CORES), job, 2)
 
 
 def plain_stack(scale=1, device=None):
     job = Job.of(1_000, 30, (17,), scale)
-    return torch_case("untuned: pooled stack", nets.built(nets.plain_stack, 30), job, 1, 1, device)
+    return torch_case("untuned: pooled stack", nets.built(nets.plain_stack, 30), job, 1, device)
 
 
 def attention(scale=1, device=None):
     job = Job.of(700, 45, (12,), scale)
-    return torch_case("untuned: transformer", nets.built(nets.Attention, 45), job, 1, 1, device)
+    return torch_case("untuned: transformer", nets.built(nets.Attention, 45), job, 1, device)
 
 
 def dilated(scale=1, device=None):
     job = Job.of(3_000, 20, (11,), scale)
-    return torch_case("untuned: dilated", nets.built(nets.Dilated, 20), job, 1, 1, device)
+    return torch_case("untuned: dilated", nets.built(nets.Dilated, 20), job, 1, device)
 
 
 def exported(net, job, path):
@@ -244,48 +238,3 @@ def onnx_predictor(path, threads):
     session = onnxruntime.InferenceSession(path, options)
     names = [each.name for each in session.get_inputs()]
     return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
-
-
-CASES = [wide, lean, mid, few, mlp, lean_keras, lean_onnx, plain_stack, attention, dilated]
-
-
-def main():
-    cases = {case.__name__: case for case in CASES}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    parser.add_argument("--device", help="such as cuda, for the PyTorch cases")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(cases):
-        parser.error(f"unknown cases: {', '.join(unknown)}")
-    print_header(
-        "case",
-        "peer",
-        "peer (s)",
-        "patchimp (s)",
-        "ratio",
-        "must",
-        "aim",
-        "to tuned loop",
-        "route",
-        "agreement",
-    )
-    for name in options.cases or cases:
-        if options.device and cases[name] in (lean_keras, lean_onnx):
-            continue
-        row = cases[name](options.scale, *filter(None, [options.device]))
-        times = row["peer_seconds"], row["seconds"]
-        print_row(
-            row["case"],
-            row["peer"],
-            *(f"{each:.2f}" for each in times),
-            f"{times[0] / times[1]:.1f}x",
-            *(f"{row[key]}x" for key in ("must", "aim")),
-            f"{row['tuned_loop_seconds'] / times[1]:.1f}x",
-            row["route"],
-            f"{row['agreement']:.0e}",
-        )
-
-
-if __name__ == "__main__":
-    main()

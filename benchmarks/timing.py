@@ -4,9 +4,24 @@ import os
 import platform
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+class Race(NamedTuple):
+    """One whole call of patchimp beside its fastest peer."""
+
+    case: str
+    peer: str
+    peer_seconds: float
+    seconds: float
+    target: float  # the least ratio that the project accepts
+    route: str
+    difference: float
+    tolerance: float
+    tuned_seconds: float | None = None
 
 
 def timed(call, repeats=1):
