@@ -8,6 +8,7 @@ shuffles.
 """
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 from sklearn import ensemble, linear_model
 from sklearn.inspection import permutation_importance
 from sklearn.neural_network import MLPRegressor
@@ -62,6 +63,7 @@ def race(case, model, rows, features, metric, scale, least, jobs=2, repeats=1):
     seconds, result = timed(ours, repeats)
     peer(slice(200), draws=1)  # starting its worker processes is not held against it
     peer_seconds, theirs = timed(peer, repeats)
+    get_reusable_executor(reuse=True).shutdown()  # or this process waits for its idle workers
     same_donors = ours(donors=shuffles(len(values)))["importance"].sel(metric=metric)
     difference = np.abs(same_donors.values[0] - theirs.importances).max()
     case = f"{case}, {features} features, {len(values):,} points"

@@ -1,6 +1,7 @@
 """Match each model of a call with the data: its adapter, its rows and its inputs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import xarray as xr
 from patchimp._api.selection import chosen_rows
 from patchimp._api.targets import Targets, has_target, target_columns
 from patchimp._core.errors import PatchimpError
-from patchimp._core.rows import Rows
+from patchimp._core.rows import Rows, row_positions
 from patchimp._metrics import Scale
 from patchimp._models import Model
 from patchimp._models.adapters import adapt
@@ -30,6 +31,7 @@ class Member:
     adapter: Adapter
     chosen: np.ndarray  # positions in the store
     rows: np.ndarray  # those of them that have a target
+    listed: np.ndarray  # the positions that the user named, in their order
     feed: Feed
 
     @property
@@ -61,9 +63,18 @@ class Member:
                 f"{len(self.rows):,} rows are scored. Give an output for each, in the data's order."
             )
         expected, sample = runner.outputs(given, len(rows)), runner.sample
-        first = expected[np.searchsorted(rows, self.rows[: len(sample.labels)])]
-        runner.check_expected(sample.sources, sample.labels, first, float(expected.std()))
-        return expected[np.searchsorted(rows, ring)]
+
+        def checked(by_row: np.ndarray) -> np.ndarray:
+            first = by_row[np.searchsorted(rows, self.rows[: len(sample.labels)])]
+            runner.check_expected(sample.sources, sample.labels, first, float(by_row.std()))
+            return by_row[np.searchsorted(rows, ring)]
+
+        # Shuffled integers, as from a splitter, may be the order of the outputs too.
+        as_listed = self.listed[np.isin(self.listed, rows)]
+        if len(as_listed) == len(rows) and not np.array_equal(as_listed, rows):
+            with suppress(PatchimpError):
+                return checked(expected[np.argsort(as_listed)])
+        return checked(expected)
 
 
 def load(
@@ -89,7 +100,8 @@ def load(
                 "at least 2. Widen `rows`, or check the target."
             )
         feed = find_feed(model, adapter, store, targets, is_bare_table)
-        members.append(Member(name, model, adapter, chosen, scored, feed))
+        listed = row_positions(store, rows if model.rows is None else model.rows)
+        members.append(Member(name, model, adapter, chosen, scored, listed, feed))
     return store, targets, members
 
 
@@ -111,4 +123,11 @@ def _layout_of(data: Any, models: Sequence[Model], adapters: Sequence[Adapter]) 
     if len(shape) != 4 or shape[1] != shape[2] == shape[3]:
         return "channels_first"
     layouts = {(m.inputs or own).layout for m, own in zip(models, adapters, strict=True)}
-    return "channels_last" if layouts == {"channels_last"} else "channels_first"
+    if layouts == {"channels_last"}:
+        return "channels_last"
+    if shape[1] == shape[2] != shape[3]:
+        raise PatchimpError(
+            f"The array is shaped {shape}, as if its channels were last. If so, give the model "
+            "Inputs(layout='channels_last'); or say which it is with from_arrays(..., layout=...)."
+        )
+    return "channels_first"

@@ -14,7 +14,7 @@ from patchimp._api.selection import DonorDraw, checked_weights
 from patchimp._api.targets import Targets
 from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.rows import Rows
-from patchimp._engine import Cohort, Entry, Job, check_fits_in_memory
+from patchimp._engine import Cohort, Entry, Job, Scheduler, check_fits_in_memory
 from patchimp._engine.threads import one_thread
 from patchimp._metrics import Scorer
 from patchimp._models.parts import stored_values
@@ -141,7 +141,7 @@ def _entry(
     ring, scale = cohorts[cohort].rows, member.scale
     outputs = member.outputs(targets)
     runner = Runner(member.adapter, member.feed, outputs, scale, replacements, batch_size)
-    runner.probe(sample)
+    runner.probe(sample, threads=Scheduler.current(False).workers() > 1)
     observed, weights = targets.observed[ring], targets.weights[ring]
     scorer = Scorer(targets.kind, targets.metrics, observed, weights, scale)
     return Entry(runner, scorer, cohort, member.expected(runner, ring), targets.plausible)

@@ -23,7 +23,7 @@ _KNOTS = 4097
 _RESERVED = (
     *("x", "y", "spatial_ref", "target", "label", "prediction", "donor", "donor_distance"),
     *("knot", "knot_output", "knot_units", "observed_transform"),
-    *("cells", "place", "swapped", "ring_from", "ring_to"),
+    *("cells", "place", "swapped", "ring_from", "ring_to", "zarr.json"),
 )
 
 

@@ -11,6 +11,7 @@ import xarray as xr
 
 from patchimp._core.columns import as_series, default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.rows import check_same_order, table_index
 from patchimp._metrics import Kind, Metric, Scale, built_in_metrics, custom_metric
 from patchimp._store.targets import resolve_targets
 
@@ -20,6 +21,7 @@ MOST_CLASSES = 1000
 def target_columns(store: xr.Dataset, target: Any) -> dict[str, pd.Series]:
     """The values of each target, from names, from values, or from the store's default."""
     target = default_targets(store) if target is None else target
+    check_same_order(table_index(store), target, "target")
     keys = table_columns(store)
     if isinstance(target, str) and target in keys:
         keys = {target: keys[target]}

@@ -1,4 +1,4 @@
-"""Turn each way of naming rows into a mask."""
+"""Turn each way of naming rows into positions in the store."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -9,25 +9,56 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from patchimp._core.columns import as_series, column
-from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.errors import PatchimpError, listing, unknown, warn
 
 Rows: TypeAlias = Mapping[str, Any] | ArrayLike
+# In the encoding of `point`, which subsetting keeps and saving drops: the user's DataFrame's index.
+TABLE_INDEX = "table_index"
 
 
 def select_rows(store: xr.Dataset, rows: Rows | None, argument: str = "rows") -> np.ndarray:
     """A mask over the store's points, from a mask, a column-to-values mapping or integers."""
+    mask = np.zeros(store.sizes["point"], bool)
+    mask[row_positions(store, rows, argument)] = True
+    return mask
+
+
+def row_positions(store: xr.Dataset, rows: Rows | None, argument: str = "rows") -> np.ndarray:
+    """The rows as indexing would give them: integers keep their order and their repeats."""
     size = store.sizes["point"]
     if rows is None:
-        mask = np.ones(size, bool)
+        positions = np.arange(size)
     elif isinstance(rows, Mapping):
-        mask = np.ones(size, bool)
-        for name, wanted in rows.items():
-            mask &= _matching(store, name, wanted, argument)
+        masks = [_matching(store, name, wanted, argument) for name, wanted in rows.items()]
+        positions = np.flatnonzero(np.all([np.ones(size, bool), *masks], axis=0))
+    elif np.asarray(rows).dtype == bool:
+        positions = np.flatnonzero(per_point(store, rows, argument).to_numpy(bool))
+    elif isinstance(rows, pd.Index) and (index := table_index(store)) is not None:
+        positions = _labelled(index, rows, argument)
     else:
-        mask = _mask_of_array(store, rows, argument)
-    if not mask.any():
+        positions = _numbered(store, rows, argument)
+    if not positions.size:
         raise PatchimpError(f"`{argument}` selects none of the {size:,} points. Widen it.")
-    return mask
+    return positions
+
+
+def table_index(store: xr.Dataset) -> pd.Index | None:
+    """Each point's label in the DataFrame that the store was made from, while that is known."""
+    points = store.variables.get("point")
+    index = None if points is None else points.encoding.get(TABLE_INDEX)
+    return None if index is None else index[store.indexes["point"]]
+
+
+def check_same_order(index: pd.Index | None, values: Any, argument: str) -> None:
+    """Values go by position, which is wrong for pandas objects that list the rows otherwise."""
+    if index is None or not isinstance(values, pd.Series | pd.DataFrame):
+        return
+    own = values.index
+    if len(own) == len(index) and not own.equals(index) and own.isin(index).all():
+        raise PatchimpError(
+            f"`{argument}` has the table's index in another order. Match them by label with "
+            ".reindex(table.index), or by position with .to_numpy()."
+        )
 
 
 def per_point(store: xr.Dataset, values: Any, argument: str) -> pd.Series:
@@ -44,6 +75,7 @@ def per_point(store: xr.Dataset, values: Any, argument: str) -> pd.Series:
         if "point" in values.indexes and values.indexes["point"].isin(store["point"].values).all():
             values = values.sel(point=store["point"].values)
         return as_series(values.variable)
+    check_same_order(table_index(store), values, argument)
     return pd.Series(values).reset_index(drop=True)
 
 
@@ -54,6 +86,10 @@ def _matching(store: xr.Dataset, name: str, wanted: Any, argument: str) -> np.nd
     if wanted and not mask.any():
         problem = unknown(f"value of {name!r}:", wanted[0], values.dropna().unique())
         raise PatchimpError(f"`{argument}` matches no row. {problem}")
+    if texts := [value for value in wanted if isinstance(value, str)]:
+        found = set(values[mask].unique())
+        if absent := [text for text in texts if text not in found and values.dtype.kind == "O"]:
+            warn(f"No row has {listing(absent)} in {name!r}. Check the spelling in `{argument}`.")
     return mask
 
 
@@ -61,11 +97,22 @@ def _listed(wanted: Any) -> Any:
     return wanted if pd.api.types.is_list_like(wanted) else [wanted]
 
 
-def _mask_of_array(store: xr.Dataset, rows: Any, argument: str) -> np.ndarray:
-    size = store.sizes["point"]
-    array = np.asarray(rows)
-    if array.dtype == bool:
-        return per_point(store, rows, argument).to_numpy(bool, copy=True)
+def _labelled(index: pd.Index, labels: pd.Index, argument: str) -> np.ndarray:
+    if not index.is_unique:
+        raise PatchimpError(
+            f"`{argument}` is a pandas index, but the table's own repeats labels. Pass a mask."
+        )
+    positions = index.get_indexer(labels)
+    if (positions < 0).any():
+        raise PatchimpError(
+            f"`{argument}` names {listing(labels[positions < 0])}, which are not in the index of "
+            "the data's rows. Leave them out, as with table.index.isin(...)."
+        )
+    return positions
+
+
+def _numbered(store: xr.Dataset, rows: Any, argument: str) -> np.ndarray:
+    size, array = store.sizes["point"], np.asarray(rows)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise PatchimpError(
             f"`{argument}` must be a boolean mask, a mapping such as {{'fold': [1, 2]}} or "
@@ -83,6 +130,4 @@ def _mask_of_array(store: xr.Dataset, rows: Any, argument: str) -> np.ndarray:
         raise PatchimpError(
             f"`{argument}` names rows {listing(outside)}, but the rows run from 0 to {size - 1}."
         )
-    mask = np.zeros(size, bool)
-    mask[array.astype(np.intp)] = True
-    return mask
+    return array.astype(np.intp)

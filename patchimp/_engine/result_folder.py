@@ -47,14 +47,11 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
     check_format(result.attrs.get("patchimp_format"), str(where))
     result.attrs.pop(_FINGERPRINT, None)
     small = result.drop_vars("prediction", errors="ignore").compute(scheduler="threads")
-    for name, variable in small.variables.items():
-        variable.encoding = {}  # so that it can be saved again in any format
-        if variable.dtype.kind == "T":
-            small = small.assign({name: variable.astype(object)})
+    texts = {name: v.astype(object) for name, v in small.variables.items() if v.dtype.kind == "T"}
+    small = small.assign(texts)
     if "prediction" in result:
         small["prediction"] = result.variables["prediction"]
-        small.variables["prediction"].encoding = {}
-    return small
+    return small.drop_encoding()  # so that it can be saved again in any format
 
 
 def _open_zarr(where: Location) -> xr.Dataset:

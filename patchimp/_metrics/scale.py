@@ -1,6 +1,7 @@
 """Between the space a model predicts in and the target's own units."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -29,7 +30,7 @@ class Scale:
         if isinstance(self.transform, str):
             if self.transform not in (*_PAIRS, "logits"):
                 raise unknown("transform", self.transform, [*_PAIRS, "logits"])
-        elif self.transform is not None and not _is_pair(self.transform, callable):
+        elif self.transform is not None and not _is_pair_of_functions(self.transform):
             raise PatchimpError(
                 f"`transform` must be a name such as 'log1p' or a (forward, inverse) pair of "
                 f"functions, not {self.transform!r}."
@@ -81,14 +82,14 @@ class Scale:
             return np.asarray(self.transform[direction](flat), float).reshape(values.shape)
 
 
-def _is_pair(value: Any, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and all(map(accepts, value))
+def _is_pair_of_functions(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value))
 
 
 def _checked_clip(clip: Any) -> tuple[float, float]:
-    if _is_pair(clip, lambda bound: bound is None or isinstance(bound, int | float | np.number)):
-        low = -np.inf if clip[0] is None else float(clip[0])
-        high = np.inf if clip[1] is None else float(clip[1])
-        if low < high:
+    with suppress(TypeError, ValueError):
+        low, high = clip
+        low, high = float(-np.inf if low is None else low), float(np.inf if high is None else high)
+        if low < high and not isinstance(clip, str):
             return low, high
     raise PatchimpError(f"`clip` must be (low, high) with low below high, not {clip!r}.")

@@ -13,7 +13,7 @@ import xarray as xr
 from patchimp._core.columns import default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing, unknown, whole_number
 from patchimp._core.location import Location, explained_writes
-from patchimp._core.rows import Rows, select_rows
+from patchimp._core.rows import Rows, row_positions
 from patchimp._core.version import FORMAT, check_format
 from patchimp._models.adapters.base import Layout
 from patchimp._models.feed import Feed
@@ -95,7 +95,7 @@ class Inputs:
         names = self.parts or default_parts(store, self.channels, default_targets(store))
         parts = self._find_parts(store, default_targets(store))
         centres = list({part.source: part.centre() for part in parts if part.is_numeric}.values())
-        cells = read_parts(store, centres, np.flatnonzero(select_rows(store, rows)))
+        cells = read_parts(store, centres, row_positions(store, rows))
 
         mean, std, fill = {}, {}, {}
         for part, values in zip(centres, cells, strict=True):
@@ -111,10 +111,10 @@ class Inputs:
         return fitted
 
     def arrays(self, store: Any, rows: Rows | None = None) -> tuple[Any, ...]:
-        """One array for each part, with rows in the store's order; or one DataFrame."""
+        """One array for each part, or one DataFrame. Integer ``rows`` keep their order."""
         store = as_store(store)
         feed = self.feed(store, default_targets(store))
-        return feed.read(store, np.flatnonzero(select_rows(store, rows)))
+        return feed.read(store, row_positions(store, rows))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the inputs as JSON."""

@@ -172,6 +172,10 @@ def stored_values(store: xr.Dataset, source: str) -> Any:
 
 def read_parts(store: xr.Dataset, parts: Sequence[Part], rows: np.ndarray) -> tuple[Any, ...]:
     """The unscaled cells of each part, for these positions of the store."""
+    # Each chunk is read once only if rows are taken in the store's order.
+    ordered, places = np.unique(rows, return_inverse=True)
+    if not np.array_equal(ordered, rows):
+        return tuple(values[places] for values in read_parts(store, parts, ordered))
     selected = []
     for part in parts:
         values = stored_values(store, part.source)

@@ -17,6 +17,10 @@ from patchimp._models.route import Argument, Block, Route
 # Of the predictions' spread. Rounding stays under 1e-4 of it, and real faults are 0.02 or more.
 _TOLERANCE = 1e-3
 _ROWS_FOR_A_SHORTCUT = 4
+# Two calls at once can ruin a Keras model's weights, or crash an embedded interpreter.
+_HARMED_BY_THREADS = frozenset(
+    {"keras", "tensorflow", "tflite_runtime", "ai_edge_litert", "rpy2", "juliacall", "matlab"}
+)
 
 
 def agree(found: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
@@ -82,6 +86,8 @@ def check_repeatable(
 
 def shares_threads(direct: Direct, arguments: Sequence[Argument], reference: np.ndarray) -> bool:
     """Whether calls from two threads at once leave each other alone."""
+    if not _HARMED_BY_THREADS.isdisjoint(sys.modules):
+        return False
 
     def undisturbed(shift: int) -> bool:
         rows = np.roll(np.arange(len(reference)), shift)

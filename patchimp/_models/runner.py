@@ -65,7 +65,7 @@ class Runner:
     def route(self) -> str:
         return (self.shortcut or self.direct).name
 
-    def probe(self, sample: Sample) -> None:
+    def probe(self, sample: Sample, threads: bool) -> None:
         """Refuse a model that cannot be measured, and note how it behaves."""
         self.sample = sample
         arguments = self._sample_arguments()
@@ -74,10 +74,10 @@ class Runner:
         self.row_seconds = probes.check_repeatable(
             self.name, self.direct, arguments, self.reference
         )
-        if not self.adapter.thread_safe and not probes.shares_threads(
-            self.direct, arguments, self.reference
+        if not self.adapter.thread_safe and not (
+            threads and probes.shares_threads(self.direct, arguments, self.reference)
         ):
-            self.turns = SerializableLock()
+            self.turns = SerializableLock("patchimp")  # one for all, as two may wrap one model
 
     def look_for_shortcut(self, rows: int, draws: int, insist: bool) -> None:
         if self.feed.tabulates_late or not self.direct.swaps:

@@ -10,7 +10,8 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, read_here
 from patchimp._store.in_memory import from_arrays, from_table
-from patchimp._store.layout import MAIN_ARRAY, PatchNames
+from patchimp._store.layout import MAIN_ARRAY, PatchNames, point_store
+from patchimp._store.points import read_points
 from patchimp._store.storage import check_store, open_store
 
 _PATCH_DIMENSIONS = PatchNames.of(MAIN_ARRAY).dims
@@ -25,7 +26,8 @@ def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
     if isinstance(data, pd.DataFrame):
         return from_table(data)
     if np.ndim(data) == 2:
-        return from_table(pd.DataFrame(np.asarray(data), copy=False).add_prefix("x"))
+        table = pd.DataFrame(np.asarray(data), copy=False).add_prefix("x")
+        return point_store(read_points(table, None, None, None, None, has_index=False))
     if np.ndim(data) == 4:
         channels = data.coords.get("channel") if isinstance(data, xr.DataArray) else None
         names = None if channels is None else list(channels.values)

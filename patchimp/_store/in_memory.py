@@ -28,7 +28,7 @@ def from_table(
     Parameters
     ----------
     table : DataFrame, GeoDataFrame or path
-        One row for each point. The index is ignored: ``point`` counts the rows from 0.
+        One row for each point. Whatever its index, ``point`` counts the rows from 0.
     target : str, list of str or array, optional
         The column or columns that models predict, or their values.
     x, y : str or array, optional
@@ -88,7 +88,7 @@ def from_arrays(
     values = _channels_first(patches, layout)
     names = _channel_names(channels, values.shape[1], layout)
     table = pd.DataFrame(index=range(len(values))) if points is None else points
-    store = from_table(table, target=target, x=x, y=y, crs=crs)
+    store = point_store(read_points(table, target, x, y, crs, has_index=points is not None))
     if store.sizes["point"] != len(values):
         raise PatchimpError(
             f"`points` has {store.sizes['point']:,} rows for {len(values):,} patches. "

@@ -10,6 +10,7 @@ import xarray as xr
 
 from patchimp._core.columns import OWN_NAME
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.rows import TABLE_INDEX
 from patchimp._core.version import FORMAT, __version__
 
 MAIN_ARRAY = "patches"
@@ -28,6 +29,7 @@ class Points(NamedTuple):
     xy: np.ndarray | None
     xy_columns: tuple[str | None, str | None]
     crs: str | None
+    labels: pd.Index | None  # the index of a DataFrame
 
 
 class PatchNames(NamedTuple):
@@ -103,7 +105,10 @@ def point_store(points: Points) -> xr.Dataset:
                 del columns[axis]
     if points.crs is not None:
         coords["spatial_ref"] = _spatial_ref(points.crs)
-    return xr.Dataset(_column_variables(columns), coords, attrs)
+    store = xr.Dataset(_column_variables(columns), coords, attrs)
+    if points.labels is not None:
+        store.variables["point"].encoding[TABLE_INDEX] = points.labels
+    return store
 
 
 def _is_same(column: pd.Series, values: np.ndarray) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._core.rows import check_same_order
 from patchimp._store.layout import Points, as_wkt, named_columns
 from patchimp._store.table_files import read_table
 from patchimp._store.targets import Columns, checked_target, coordinate_values, resolve_targets
@@ -31,12 +32,21 @@ _QUALIFIERS = re.compile(
 
 
 def read_points(
-    table: Any, target: Any, x: Any, y: Any, crs: Any, needs_locations: bool = False
+    table: Any,
+    target: Any,
+    x: Any,
+    y: Any,
+    crs: Any,
+    needs_locations: bool = False,
+    has_index: bool = True,
 ) -> Points:
     """Check a table, or read it from a file. Coordinate columns are guessed only if needed."""
     if (x is None) != (y is None):
         raise PatchimpError("Give both `x` and `y`, or neither.")
     doubts: dict[str, str] = {}
+    index = table.index if has_index and isinstance(table, pd.DataFrame) else None
+    for argument, values in (("target", target), ("x", x), ("y", y)):
+        check_same_order(index, values, argument)
     if isinstance(table, str | os.PathLike):
         table, doubts = read_table(os.fspath(table))
     elif not isinstance(table, pd.DataFrame):
@@ -61,9 +71,8 @@ def read_points(
         xy = _geometry_coordinates(geometry)
     if crs is None and geometry is not None and xy is not None:
         crs = geometry.crs
-    return Points(
-        columns, size, targets, xy, (x_name, y_name), None if crs is None else as_wkt(crs)
-    )
+    wkt = None if crs is None else as_wkt(crs)
+    return Points(columns, size, targets, xy, (x_name, y_name), wkt, index)
 
 
 def find_coordinates(names: Collection[str]) -> tuple[str, str]:

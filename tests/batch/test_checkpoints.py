@@ -192,3 +192,10 @@ def test_an_open_result_never_reads_the_predictions_that_replaced_it(tmp_path):
     pi.permutation_importance(driver, field(), seed=1, out=tmp_path / "out.zarr", overwrite=True)
     with pytest.raises(pi.PatchimpError, match="replaced"):
         old["prediction"].load()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:zarr")
+def test_a_result_on_disk_can_be_saved_again(tmp_path):
+    result = pi.importance(driver, field(**{"zarr.json": 1}), out=tmp_path / "out.zarr")
+    result.to_zarr(tmp_path / "copy.zarr")
+    xr.testing.assert_identical(pi.open_result(tmp_path / "copy.zarr"), result)

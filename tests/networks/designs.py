@@ -44,7 +44,7 @@ ORDER = torch.tensor([3, 0, 7, 1, 2, 6, 5, 4])
 
 # Steps that treat each channel by itself, so that the layer after them can be reused.
 SEPARATE = {
-    "scaling": lambda: Net(lambda x: (x - 3) / GAINS),
+    "scaling": lambda: Net(lambda x: (x - 3) / GAINS.to(x.device)),
     "batch norm": nn.LazyBatchNorm2d,
     "logarithm": lambda: Net(lambda x: torch.log1p(x.abs()) * x.sign()),
     "crop": lambda: Net(lambda x: x[:, :, 1:, :-1]),

@@ -181,3 +181,12 @@ def test_five_channels_of_five_by_five_give_the_same_in_either_layout():
     result = pi.importance({"keras": model, "function": channels_first}, store, accelerate="always")
     assert list(result["route"].values) == ["first_layer", "direct"]
     np.testing.assert_allclose(*result["prediction"].values, atol=1e-5)
+
+
+def test_a_function_around_predict_leaves_the_model_whole():
+    model = model_of(conv())
+    before = model.predict(X, verbose=0)
+    store = pi.from_arrays(X, target=before.ravel(), layout="channels_last")
+    wrapped = pi.Model(lambda x: model.predict(x, verbose=0), pi.Inputs(layout="channels_last"))
+    pi.permutation_importance(wrapped, store, draws=1, features="channel_0")
+    np.testing.assert_array_equal(model.predict(X, verbose=0), before)

@@ -153,6 +153,43 @@ def test_expected_outputs_must_come_back(wrong_row):
         pi.importance(pi.Model(driver, expected=expected), STORE)
 
 
+@pytest.mark.parametrize("order", [np.asarray, np.sort])
+def test_expected_outputs_may_follow_shuffled_rows(order):
+    rows = np.random.default_rng(0).permutation(60)[:50]
+    expected = driver(STORE["patches"].values[order(rows)])
+    assert pi.importance(pi.Model(driver, rows=rows, expected=expected), STORE).n_points == 50
+    with pytest.raises(pi.PatchimpError, match="reproduce `expected`"):
+        pi.importance(pi.Model(driver, rows=rows, expected=expected[::-1]), STORE)
+
+
+def test_a_frames_index_names_rows_by_label_and_is_never_taken_out_of_order():
+    unsorted = pd.DataFrame({"a": np.random.default_rng(0).normal(size=40)}).eval("t = 2 * a")
+    table = unsorted.sort_values("a")
+    model = pi.Model(lambda rows: 2 * rows["a"], train=unsorted.index[:25])
+    result = pi.importance(model, table, target="t")
+    assert sorted(result["observed"].values) == sorted(unsorted["t"][25:])
+    for argument, values in (("target", "t"), ("weights", "t"), ("rows", "t > 0")):
+        with pytest.raises(pi.PatchimpError, match=f"`{argument}` has the table's index"):
+            pi.importance(never, table, **{"target": "t", argument: unsorted.eval(values)})
+
+
+def test_a_misspelt_value_among_others_is_reported():
+    with pytest.warns(pi.PatchimpWarning, match="No row has 'B' in 'zone'"):
+        pi.importance(driver, STORE, rows={"zone": ["a", "B"]})
+
+
+def test_a_bare_array_with_its_channels_last_is_not_read_the_other_way():
+    with pytest.raises(pi.PatchimpError, match="channels were last"):
+        pi.importance(never, np.zeros((60, 5, 5, 3)), target=np.arange(60.0))
+
+
+def test_clip_takes_any_pair_of_numbers():
+    bounds = STORE["soc"].quantile([0.1, 0.9])
+    for clip in (bounds.values, tuple(bounds)):
+        result = pi.importance(pi.Model(driver, clip=clip), STORE)
+        assert [result["clip_low"].item(), result["clip_high"].item()] == bounds.values.tolist()
+
+
 def test_a_channel_that_is_missing_everywhere():
     store = field()
     store["patches"].values[:-1, 2] = np.nan

@@ -83,3 +83,13 @@ def test_the_table_layout():
         table["a_mean3"], patches[:, 0, 1:4, 1:4].mean(axis=(1, 2)), atol=1e-6
     )
     assert set(table["use"]) == {"wood"}
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "table"])
+def test_integer_rows_line_up_with_indexing(layout):
+    store, rows = field(depth=np.arange(60)), [41, 3, 3, 20]
+    inputs = pi.Inputs([1, "depth"], layout=layout)
+    for found, whole in zip(
+        inputs.arrays(store.chunk(point=9), rows), inputs.arrays(store), strict=True
+    ):
+        np.testing.assert_array_equal(found, np.asarray(whole)[rows])

@@ -47,7 +47,7 @@ def test_coordinates_come_from_columns_or_values():
         (np.array([3, 2, 1]), "target", [3, 2, 1]),
         (np.array([[3], [2], [1]]), "target", [3, 2, 1]),
         (np.eye(3)[:, :2], ["target_0", "target_1"], [0, 1, 0]),
-        (pd.Series([3, 2, 1], [5, 3, 9], name="clay"), "clay", [3, 2, 1]),
+        (pd.Series([3, 2, 1], [50, 30, 90], name="clay"), "clay", [3, 2, 1]),
         (FRAME["y"], "y", [4, 5, 6]),
         (FRAME["y"] * 2, "y_", [8, 10, 12]),
         (pd.DataFrame({"sand": 1, "silt": [3, 2, 1]}), ["sand", "silt"], [3, 2, 1]),

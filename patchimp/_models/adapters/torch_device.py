@@ -30,18 +30,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    backends = torch.backends
-    if hasattr(backends.cudnn, "conv"):
-        owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        switch, off = "fp32_precision", "ieee"
-    else:  # before PyTorch 2.9
-        owners, switch, off = [backends.cuda.matmul, backends.cudnn], "allow_tf32", False  # type: ignore[assignment]
+    owners = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
     with _TURN:
-        before = [getattr(owner, switch) for owner in owners]
+        before = [owner.fp32_precision for owner in owners]
         try:
             for owner in owners:
-                setattr(owner, switch, off)
+                owner.fp32_precision = "ieee"
             yield
         finally:
             for owner, value in zip(owners, before, strict=True):
-                setattr(owner, switch, value)
+                owner.fp32_precision = value

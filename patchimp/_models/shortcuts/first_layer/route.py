@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,13 @@ class FirstLayerRoute:
         baselines, swapped = zip(*parts, strict=True)
         return Predictions(np.concatenate(baselines), np.concatenate(swapped, axis=2))
 
+    def _most_rows(self, plan: Plan) -> int:
+        return min(plan.batch_rows(), self._workload.batch_size or sys.maxsize)
+
     def _batch_shape(self, plan: Plan, block: Block) -> tuple[int, int]:
         """The rows and the draws in one call."""
-        most = self._workload.batch_size or sys.maxsize
-        fitting = plan.batch_rows()
-        rows = even_step(block.size, min(fitting, most))
+        most, fitting = self._workload.batch_size or sys.maxsize, plan.batch_rows()
+        rows = even_step(block.size, self._most_rows(plan))
         options = [
             n for n in range(1, block.draws + 1) if block.draws % n == 0 and n * rows <= most
         ]
@@ -91,49 +94,61 @@ class FirstLayerRoute:
         calls = donors.reshape(-1, draws * len(rows))
         batch = Batch(values, len(rows), list(network.asarray(calls)))
 
-        results = (self._predict_group(network, group, batch, tick) for group in plan.groups)
-        predictions = _gathered(results, len(self._workload.swaps), block.draws)
+        results = [self._predict_group(plan, group, batch, tick) for group in plan.groups]
+        predictions = _gathered(plan.groups, results)
         # A whole row is declined, so that its baseline and its swaps come by one route.
         ordinary = plan.ordinary(values)
         declined = ~(ordinary[: len(rows)] & ordinary[donors].all(axis=0))
         predictions.baseline[declined] = predictions.swapped[:, :, declined] = np.nan
         return predictions
 
-    def _predict_group(
-        self, network: Network, group: Group, batch: Batch, tick: Tick
-    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    def _predict_group(self, plan: Plan, group: Group, batch: Batch, tick: Tick) -> Predictions:
         """The predictions with each row as its own donor, and under each of a group's swaps."""
-        size = len(batch.donors[0])
-        draws = size // batch.rows
+        network, size = plan.network, len(batch.donors[0])
+        join, draws = network.xp.concatenate, size // batch.rows
+        count = len(group.changes) * len(batch.donors)
+        slots = even_step(count, self._most_rows(plan) // size)  # small batches share a call
         unchanged = {
-            name: network.xp.concatenate([batch.values[name][: batch.rows]] * draws)
+            name: join([batch.values[name][: batch.rows]] * draws * slots)
             for name in set(group.rest.inputs) - {each.name for each in group.example}
         }
 
-        def predict(changes: list[Change], batch: Batch, tick: Tick) -> np.ndarray:
-            streams = {change.name: change.apply(batch) for change in changes}
-            results = []
-            for _ in batch.donors:
-                changed = {name: next(stream) for name, stream in streams.items()}
-                values = group.rest(unchanged | changed)
-                outputs = [network.to_numpy(values[name]) for name in network.graph.outputs]
-                results.append(self._workload.read(network.assemble(outputs), size))
-                tick(size)
-            return np.stack(results).reshape(len(results), draws, batch.rows, -1)
+        def predict(cases: list[dict[str, Array]]) -> list[Array]:
+            filled = cases + cases[-1:] * (slots - len(cases))
+            changed = {
+                name: join([each[name] for each in filled]) if slots > 1 else value
+                for name, value in cases[0].items()
+            }
+            values = group.rest(unchanged | changed)
+            # A copy, as a view would keep a whole feature map alive.
+            return [join([values[name]]) for name in network.graph.outputs]
 
         themselves = batch._replace(donors=[network.asarray(np.arange(size) % batch.rows)])
-        own = predict(group.example, themselves, lambda _: None)[0]
-        return own, {swap: predict(each, batch, tick) for swap, each in group.changes.items()}
+        calls = [predict(list(_cases(group.example, themselves)))]
+        cases = (case for changes in group.changes.values() for case in _cases(changes, batch))
+        while stacked := list(islice(cases, slots)):
+            calls.append(predict(stacked))
+            tick(size * len(stacked))
+        # Only now is a GPU waited for.
+        outputs = [network.to_numpy(join(each)) for each in zip(*calls, strict=True)]
+        found = self._workload.read(network.assemble(outputs), len(calls) * slots * size)
+        own, swapped = np.split(found.reshape(len(calls), slots * draws, batch.rows, -1), [1])
+        # Rounding varies with the place in a batch; no change must stay no change.
+        swapped = np.where(swapped == own, own[0, 0], swapped).reshape(-1, *own.shape[2:])
+        by_swap = swapped[: count * draws].reshape(len(group.changes), -1, *own.shape[2:])
+        return Predictions(own[0, 0].copy(), by_swap)
 
 
-def _gathered(
-    groups: Iterator[tuple[np.ndarray, dict[int, np.ndarray]]], swaps: int, draws: int
-) -> Predictions:
-    """Rounding varies with the piece and the place in a batch; no change must stay no change."""
-    baseline, swapped = None, {}
-    for own, predictions in groups:
-        baseline = own[0].copy() if baseline is None else baseline
-        for swap, each in predictions.items():
-            swapped[swap] = np.where(each == own, baseline, each).reshape(draws, *baseline.shape)
-    assert baseline is not None
-    return Predictions(baseline, np.stack([swapped[swap] for swap in range(swaps)]))
+def _cases(changes: list[Change], batch: Batch) -> Iterator[dict[str, Array]]:
+    """The values that a swap changes, for each group of draws."""
+    names = [change.name for change in changes]
+    for values in zip(*(change.apply(batch) for change in changes), strict=True):
+        yield dict(zip(names, values, strict=True))
+
+
+def _gathered(groups: list[Group], results: list[Predictions]) -> Predictions:
+    """All swaps in order. Each group's piece rounds in its own way, but they share a baseline."""
+    baseline = results[0].baseline
+    swapped = [np.where(each == own, baseline, each) for own, each in results]
+    order = np.argsort([swap for group in groups for swap in group.changes])
+    return Predictions(baseline, np.concatenate(swapped)[order])
