@@ -10,7 +10,7 @@ of their standard deviation.
 import os
 import tempfile
 import warnings
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from captum.attr import FeaturePermutation
 
 import patchimp as pi
 from benchmarks import architectures as nets
-from benchmarks.timing import CORES, Race, timed
+from benchmarks.timing import CORES, Race, import_everything, timed
 
 DRAWS = 5
 BATCH = 512
@@ -60,13 +60,6 @@ class Job(NamedTuple):
 
         import_everything()
         return timed(call)
-
-
-@cache
-def import_everything():
-    patches = nets.random_patches(16, 2, 1)
-    store = pi.from_arrays(patches, target=patches[:, 0, 0, 0])
-    pi.importance(lambda batch: batch[:, 0, 0, 0], store, progress=False)
 
 
 def plain_loop(net, job, tensors, donors, size):

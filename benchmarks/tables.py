@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import patchimp as pi
-from benchmarks.timing import Race, timed
+from benchmarks.timing import Race, import_everything, timed
 
 DRAWS = 5
 TRAINING_ROWS = 3000
@@ -60,6 +60,7 @@ def race(case, model, rows, features, metric, scale, least, jobs=2, repeats=1):
             model, values[rows], target[rows], scoring=SCORING[metric], **options
         )
 
+    import_everything()
     seconds, result = timed(ours, repeats)
     peer(slice(200), draws=1)  # starting its worker processes is not held against it
     peer_seconds, theirs = timed(peer, repeats)

@@ -3,8 +3,13 @@
 import os
 import platform
 import time
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+
+import patchimp as pi
 
 DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -22,6 +27,14 @@ class Race(NamedTuple):
     difference: float
     tolerance: float
     tuned_seconds: float | None = None
+
+
+@cache
+def import_everything():
+    """patchimp imports on first use what a peer imports before the clock starts."""
+    patches = np.random.default_rng(0).random((16, 2, 1, 1))
+    store = pi.from_arrays(patches, target=patches[:, 0, 0, 0])
+    pi.importance(lambda batch: batch[:, 0, 0, 0], store, progress=False)
 
 
 def timed(call, repeats=1):

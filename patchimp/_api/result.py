@@ -104,11 +104,11 @@ def _donors(plan: Plan) -> dict[str, Any]:
     if plan.method.fills_with_mean:
         return {}
     job, xy = plan.job, coordinates(plan.store)
-    donor = np.full((len(job.entries), job.draws, len(job.points)), -1, np.int64)
+    donor = np.empty((len(job.entries), job.draws, len(job.points)), np.int64)
     distance = np.full(len(job.entries), np.nan)
-    for cohort in job.cohorts:
-        for model in cohort.models:
-            donor[model][:, np.searchsorted(job.points, cohort.rows)] = job.labels[cohort.donors]
+    for number, cohort in enumerate(job.cohorts):
+        ring = job.ring_positions(number)
+        donor[list(cohort.models)] = np.where(ring < 0, -1, job.labels[cohort.donors[:, ring]])
         if xy is not None:
             steps = np.linalg.norm(xy[cohort.donors] - xy[cohort.rows], axis=-1)
             steps = steps[(cohort.donors != cohort.rows) & np.isfinite(steps)]

@@ -99,6 +99,13 @@ class Job:
                 entry.runner.check_expected(sources, labels, entry.expected[rows], spread)
             yield entry.runner.predict(sources, donors, labels, tick)
 
+    def ring_positions(self, cohort: int) -> np.ndarray:
+        """Where each of the result's points stands among a cohort's rows; -1 if it is not there."""
+        rows = self.cohorts[cohort].rows
+        positions = np.full(len(self.labels), -1)
+        positions[rows] = np.arange(len(rows))
+        return positions[self.points]
+
     def case_range(self, features: slice | None) -> slice:
         """The cases of a slab of features, or of the baseline."""
         if features is None:
@@ -108,14 +115,12 @@ class Job:
     def score(self, model: int, features: slice | None, blocks: Sequence[np.ndarray]) -> Outcome:
         """Score a slab, given its cases from every block, and put it in the store's order."""
         entry = self.entries[model]
-        rows = self.cohorts[entry.cohort].rows
         cube = np.concatenate(blocks, axis=1)
         cube = cube.reshape(-1, 1 if features is None else self.draws, *cube.shape[1:])
         skill = np.moveaxis(entry.scorer(cube), 0, 2)
         extremes = np.stack([cube.min(axis=(0, 1, 2)), cube.max(axis=(0, 1, 2))])
 
-        ring_position = np.full(len(self.points), -1)
-        ring_position[np.searchsorted(self.points, rows)] = np.arange(len(rows))
+        ring_position = self.ring_positions(entry.cohort)
         prediction = cube.take(ring_position, axis=2).astype(self.dtype, copy=False)
         prediction[:, :, ring_position < 0] = np.nan
         return Outcome(prediction, skill, extremes, self._outlier(entry, features, cube, extremes))
