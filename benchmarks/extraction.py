@@ -7,7 +7,9 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -105,15 +107,25 @@ def many_rasters(folder, count, size, side):
     }
     threads = {name: best_threads(read, paths, points, folder) for name, read in peers.items()}
 
-    out = folder / "ours.zarr"
-    ours, store = timed(lambda: pi.extract(paths, points, window=WINDOW, out=out, progress=False))
+    def quickest(write):
+        """Of three runs, as the cost of fresh memory for the file cache varies widely."""
+        runs = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory(dir=folder) as out:
+                runs.append(timed(partial(write, out=out))[0])
+                checksum = zlib.crc32(pi.open_store(out)["patches"].values)
+        return min(runs), checksum
+
+    ours, checksum = quickest(partial(pi.extract, paths, points, window=WINDOW, progress=False))
+    patches = pi.extract(paths, points, window=WINDOW, progress=False)
+    writing, _ = quickest(lambda out: pi.save_store(patches, out))
     print(f"\n{count} uncompressed rasters of {side} x {side}, {size} points, to zarr")
     print_header("reader", "threads", "seconds", "patchimp is faster by")
     print_row("patchimp", CORES, f"{ours:.2f}", "")
+    print_row("the write alone", CORES, f"{writing:.2f}", "")
     for name, read in peers.items():
-        out = folder / f"{read.__name__}.zarr"
-        seconds, _ = timed(lambda: run_peer(read, paths, points, out, threads[name]))  # noqa: B023
-        assert pi.open_store(out)["patches"].variable.equals(store["patches"].variable), name
+        seconds, theirs = quickest(partial(run_peer, read, paths, points, threads=threads[name]))
+        assert theirs == checksum, name
         print_row(name, threads[name], f"{seconds:.2f}", f"{seconds / ours:.1f}x")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from distributed import WorkerPlugin, as_completed
 
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._engine.allocator import keep_freed_memory
 from patchimp._engine.graph import Graph
 from patchimp._engine.parcel import Monitor, Parcel, packed
 
@@ -22,6 +23,10 @@ class _Delivery(WorkerPlugin):
 
     def setup(self, worker: Any) -> None:
         self.parcel = packed(self.token, None, self.payload)
+        keep_freed_memory(True)
+
+    def teardown(self, worker: Any) -> None:
+        keep_freed_memory(False)
 
 
 def publish(client: Any, parcel: Parcel) -> None:

@@ -101,7 +101,8 @@ class _Recorder(TorchDispatchMode):
             if memory in self._owned or type(argument) not in (torch.Tensor, torch.nn.Parameter):
                 self.objections.append("it uses a tensor that was made out of sight")
             self._constant_memory.add(memory)
-            return argument
+            # A borrowed module's parameters go back to their own device; their values must stay.
+            return argument.data if isinstance(argument, torch.nn.Parameter) else argument
         name, writes = self._latest[id(argument)]
         if writes != self._writes[memory]:
             self.objections.append("it edits a tensor in place through a view")
