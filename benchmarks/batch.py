@@ -89,8 +89,8 @@ def memory(gigabytes):
 
 
 def workers(_):
-    """The `mid` network on 8,000 points: one run on two workers, or half each on one core."""
-    points = 8000
+    """The `mid` network on 20,000 points: one run on two workers, or half each on one core."""
+    points = 20_000
     one_core = "import dask, os, sys; os.sched_setaffinity(0, [int(sys.argv[1])]);"
     one_core += "dask.config.set(scheduler='synchronous'); from patchimp._cli import main;"
     one_core += "main(sys.argv[2:])"

@@ -49,6 +49,7 @@ def read_points(
         check_same_order(index, values, argument)
     if isinstance(table, str | os.PathLike):
         table, doubts = read_table(os.fspath(table))
+        target, x, y = (_as_spelt(name, table.columns) for name in (target, x, y))
     elif not isinstance(table, pd.DataFrame):
         raise PatchimpError(
             f"The points must be a DataFrame or a file, not {type(table).__name__}."
@@ -105,6 +106,16 @@ def find_coordinates(names: Collection[str]) -> tuple[str, str]:
 
 def is_longitude(name: str | None) -> bool:
     return any(word in (name or "").casefold() for word in _LONGITUDES)
+
+
+def _as_spelt(name: Any, columns: pd.Index) -> Any:
+    """Names as a file spells them, where one column differs from each only in letter case."""
+    if isinstance(name, list) and len(name) <= len(columns):
+        return [_as_spelt(each, columns) for each in name]
+    if not isinstance(name, str) or name in columns:
+        return name
+    alike = [own for own in columns if str(own).casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else name
 
 
 def _qualifiers(name: str, word: str) -> list[tuple[str, str]]:

@@ -69,6 +69,11 @@ def test_unicode_encodings_give_the_same_store(read, encoding):
     xr.testing.assert_identical(read(EUROPEAN, encoding), pi.from_table(TABLE))
 
 
+def test_a_files_columns_are_found_in_any_letter_case(read):
+    store = read(CLEAN, target="PH", x="X", y="Y")
+    xr.testing.assert_identical(store, pi.from_table(TABLE, target="pH", x="x", y="y"))
+
+
 def test_a_windows_encoding_is_read_and_named(read):
     with pytest.warns(pi.PatchimpWarning, match="Windows-1252.*Bjørnø"):
         xr.testing.assert_identical(read(EUROPEAN, "cp1252"), pi.from_table(TABLE))
