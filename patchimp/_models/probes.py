@@ -1,10 +1,8 @@
 """Try a model and its shortcut on a few rows before trusting them with the run."""
 
-import sys
 import time
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,10 +15,6 @@ from patchimp._models.route import Argument, Block, Route
 # Of the predictions' spread. Rounding stays under 1e-4 of it, and real faults are 0.02 or more.
 _TOLERANCE = 1e-3
 _ROWS_FOR_A_SHORTCUT = 4
-# Two calls at once can ruin a Keras model's weights, or crash an embedded interpreter.
-_HARMED_BY_THREADS = frozenset(
-    {"keras", "tensorflow", "tflite_runtime", "ai_edge_litert", "rpy2", "juliacall", "matlab"}
-)
 
 
 def agree(found: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
@@ -82,27 +76,6 @@ def check_repeatable(
             "values, not by those of the batch."
         )
     return min(seconds / len(rows), more_seconds / len(others))
-
-
-def shares_threads(direct: Direct, arguments: Sequence[Argument], reference: np.ndarray) -> bool:
-    """Whether calls from two threads at once leave each other alone."""
-    if not _HARMED_BY_THREADS.isdisjoint(sys.modules):
-        return False
-
-    def undisturbed(shift: int) -> bool:
-        rows = np.roll(np.arange(len(reference)), shift)
-        batch = [argument.take(rows, axis=0) for argument in arguments]
-        return agree(direct.plain(batch), reference[rows], rounding(reference))
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # or quick calls would never overlap
-    try:
-        with ThreadPoolExecutor(2) as threads:
-            return all(list(threads.map(undisturbed, range(8))))
-    except Exception:  # it worked alone
-        return False
-    finally:
-        sys.setswitchinterval(interval)
 
 
 def response_to_noise(direct: Direct, arguments: Sequence[Argument]) -> np.ndarray:

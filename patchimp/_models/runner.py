@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,9 +19,11 @@ from patchimp._models.direct import Direct
 from patchimp._models.feed import Feed
 from patchimp._models.outputs import Outputs
 from patchimp._models.route import Argument, Block, Predictions, Route, Tick
+from patchimp._models.sharing import SpotCheck, shares_threads
 from patchimp._swaps import Replacement
 
 logger = logging.getLogger("patchimp")
+_TURNS = SerializableLock("patchimp")  # one for all models, as two may wrap the same
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Runner:
         self.direct = Direct(self._call, [swap for swap in swaps if swap], batch_rows)
         self.shortcut: Route | None = None
         self.turns: AbstractContextManager[Any] = nullcontext()
+        self.on_trial = False  # it shares threads, but is not known to be safe
         self.settings = _thread_settings()
 
     @property
@@ -74,10 +77,9 @@ class Runner:
         self.row_seconds = probes.check_repeatable(
             self.name, self.direct, arguments, self.reference
         )
-        if not self.adapter.thread_safe and not (
-            threads and probes.shares_threads(self.direct, arguments, self.reference)
-        ):
-            self.turns = SerializableLock("patchimp")  # one for all, as two may wrap one model
+        if not self.adapter.thread_safe:
+            self.on_trial = threads and shares_threads(self.direct, arguments, self.reference)
+            self.turns = self.turns if self.on_trial else _TURNS
 
     def look_for_shortcut(self, rows: int, draws: int, insist: bool) -> None:
         if self.feed.tabulates_late or not self.direct.swaps:
@@ -128,7 +130,7 @@ class Runner:
     ) -> np.ndarray:
         block = self.feed.block(sources, donors)
         if self.shortcut is None:
-            baseline, swapped = self.direct.predict(block, tick)
+            baseline, swapped = self._directly(block, tick)
         else:
             with self.settings():
                 baseline, swapped = self._completed(self.shortcut.predict(block, tick), block)
@@ -141,6 +143,18 @@ class Runner:
             np.copyto(by_draw, cases[0], where=alone[..., None])
         self._check_values(cases, labels, block.draws)
         return cases
+
+    def _directly(self, block: Block, tick: Tick) -> Predictions:
+        # The second try may still meet a call that began before turns were taken.
+        for _ in range(2 if self.on_trial else 0):
+            check = SpotCheck(self.direct, self.reference)
+            with suppress(PatchimpError):  # it may have returned another call's rows
+                predictions = replace(self.direct, call=check).predict(block, tick)
+                if check.passed():
+                    return predictions
+            logger.info("Model %r takes turns: calls at once disturbed each other.", self.name)
+            self.turns = _TURNS
+        return self.direct.predict(block, tick)
 
     def _completed(self, predictions: Predictions, block: Block) -> Predictions:
         """Predict directly whatever the shortcut declined."""

@@ -53,7 +53,7 @@ def test_a_resumed_run_predicts_only_what_is_left_whatever_its_chunks_and_batche
     result = pi.importance(
         model, sparse_field().chunk(point=33, channel=1), out=stopped, batch_size=7
     )
-    assert 0 < left <= model.rows < left + 700 < 320 * 16
+    assert 0 < left <= model.rows < left * 17 / 16 + 700 < 320 * 16
     xr.testing.assert_allclose(result, pi.importance(driver, sparse_field()))
     xr.testing.assert_equal(xr.open_zarr(stopped)["prediction"], result["prediction"])
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import patchimp as pi
 from patchimp._engine import in_memory, shuffle, sizing
+from patchimp._models import runner, sharing
 from tests.reference import ccc, driver, field, naive_predictions, naive_rise_in_rmse, of, rmse
 
 
@@ -254,7 +255,8 @@ def test_a_mean_fill_is_zero_once_scaled():
         return driver(x)
 
     model = pi.Model(predict, pi.Inputs().fit(store))
-    pi.permutation_importance(model, store, fill="mean", features="c")
+    with dask.config.set(scheduler="synchronous"):  # so that no row is checked a second time
+        pi.permutation_importance(model, store, fill="mean", features="c")
     assert sum(seen) == 60
 
 
@@ -297,7 +299,11 @@ def test_a_model_that_edits_its_batch_changes_nothing():
     np.testing.assert_array_equal(store["patches"], before)
 
 
-def test_a_model_that_cannot_share_threads_takes_turns(tmp_path):
+@pytest.mark.parametrize("trial_misses_it", [False, True])
+def test_a_model_that_cannot_share_threads_takes_turns(tmp_path, monkeypatch, trial_misses_it):
+    if trial_misses_it:
+        monkeypatch.setattr(runner, "shares_threads", lambda *_: True)
+    monkeypatch.setattr(sharing, "_HARMED_BY_THREADS", frozenset())  # other tests load Keras
     state = {}
 
     def stateful(x):
@@ -305,7 +311,7 @@ def test_a_model_that_cannot_share_threads_takes_turns(tmp_path):
         time.sleep(1e-4)
         return driver(state["batch"])
 
-    store = field(160)
+    store = field(320)
     with dask.config.set(num_workers=4):
         result = pi.importance(stateful, store, out=tmp_path / "out")
     np.testing.assert_allclose(of(result), of(pi.importance(driver, store)), atol=1e-6)

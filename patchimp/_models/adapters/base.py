@@ -34,7 +34,7 @@ class Adapter:
 
     layout: Layout = "channels_first"  # what it is given when there are no `Inputs`
     takes_frames = True  # if not, a table reaches it as one float array
-    thread_safe = False  # if not, that is tried out, and calls take turns where it fails
+    thread_safe = False  # if not, that is checked, and calls take turns where it fails
     batch_bytes = 8 << 20  # of arguments in one call, unless the user sets `batch_size`
 
     def __init__(
