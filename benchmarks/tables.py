@@ -139,5 +139,5 @@ def perceptron(scale):
         StandardScaler(),
         MLPRegressor(hidden_layer_sizes=(128, 64), early_stopping=True, random_state=0),
     )
-    case = "untuned: scaler and perceptron"
+    case = "scaler and perceptron"
     return race(case, model, 20_000, 30, "rmse", scale, least=1)
