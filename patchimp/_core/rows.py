@@ -46,7 +46,9 @@ def table_index(store: xr.Dataset) -> pd.Index | None:
     """Each point's label in the DataFrame that the store was made from, while that is known."""
     points = store.variables.get("point")
     index = None if points is None else points.encoding.get(TABLE_INDEX)
-    return None if index is None else index[store.indexes["point"]]
+    if index is None or store.indexes["point"].max() >= len(index):  # stores were joined
+        return None
+    return index[store.indexes["point"]]
 
 
 def check_same_order(index: pd.Index | None, values: Any, argument: str) -> None:

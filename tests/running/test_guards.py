@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import patchimp as pi
 from tests.reference import driver, field
@@ -171,6 +172,13 @@ def test_a_frames_index_names_rows_by_label_and_is_never_taken_out_of_order():
     for argument, values in (("target", "t"), ("weights", "t"), ("rows", "t > 0")):
         with pytest.raises(pi.PatchimpError, match=f"`{argument}` has the table's index"):
             pi.importance(never, table, **{"target": "t", argument: unsorted.eval(values)})
+
+
+def test_joined_stores_forget_the_first_ones_index():
+    table = pd.DataFrame({"a": np.arange(20.0)}, index=np.arange(20) * 7).eval("t = a")
+    store = pi.from_table(table, target="t")
+    joined = xr.concat([store, store.assign_coords(point=range(20, 40))], "point")
+    assert pi.importance(lambda rows: rows["a"], joined).sizes["point"] == 40
 
 
 def test_a_misspelt_value_among_others_is_reported():
