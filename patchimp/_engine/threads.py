@@ -2,9 +2,11 @@
 
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -23,6 +25,7 @@ def one_thread() -> Iterator[None]:
         torch_threads = torch.get_num_threads() if torch else 1
         if not _tasks:
             _restore.enter_context(libraries.select(user_api="blas").limit(limits=1))
+            _restore.enter_context(_own_warning_filters())
         if torch and torch_threads > 1:
             _restore.callback(torch.set_num_threads, torch_threads)
             torch.set_num_threads(1)
@@ -35,6 +38,23 @@ def one_thread() -> Iterator[None]:
             _tasks -= 1
             if not _tasks:
                 _restore.close()
+
+
+@contextmanager
+def _own_warning_filters() -> Iterator[None]:
+    """scikit-learn empties and refills the process's filters for each tree of a forest.
+
+    Two threads at that can leave them empty, which it then mistakes for a misuse of its `delayed`.
+    """
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def show_others(message: Any, *where: Any) -> None:
+            if "sklearn.utils.parallel.delayed" not in str(message):
+                show(message, *where)
+
+        warnings.showwarning = show_others  # type: ignore[assignment]
+        yield
 
 
 @lru_cache(maxsize=1)

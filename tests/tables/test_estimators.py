@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+import sys
+import warnings
 
 import cloudpickle
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -242,3 +245,18 @@ def test_a_pipeline_that_needs_the_callers_set_config(train, test, accelerate):
         model.fit(train[NUMBERS], train["carbon"])
         result = pi.permutation_importance(model, test, target="carbon", accelerate=accelerate)
         assert_matches_loop(result, test, lambda rows: model.predict(rows[NUMBERS]), NUMBERS)
+
+
+def test_a_forest_on_threads_leaves_the_callers_warnings_alone(train, test):
+    model = RandomForestClassifier(30).fit(train[NUMBERS], train["present"])
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with warnings.catch_warnings(record=True) as shown, dask.config.set(num_workers=4):
+            filters = list(warnings.filters)
+            rows = pd.concat([test] * 100, ignore_index=True)
+            pi.permutation_importance(model, rows, target="present", accelerate=False)
+            assert warnings.filters == filters
+    finally:
+        sys.setswitchinterval(interval)
+    assert not shown
