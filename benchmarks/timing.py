@@ -1,17 +1,15 @@
-"""What the benchmarks share: whole-call timing, the real data's folder and table printing."""
+"""What the benchmarks share: whole-call timing and table printing."""
 
 import os
 import platform
 import time
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import patchimp as pi
 
-DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared" / "data"))
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 

@@ -31,7 +31,7 @@ class Member:
     adapter: Adapter
     chosen: np.ndarray  # positions in the store
     rows: np.ndarray  # those of them that have a target
-    listed: np.ndarray  # the positions that the user named, in their order
+    listed: np.ndarray  # for `expected`: the positions that the user named, in their order
     feed: Feed
 
     @property
@@ -100,7 +100,8 @@ def load(
                 "at least 2. Widen `rows`, or check the target."
             )
         feed = find_feed(model, adapter, store, targets, is_bare_table)
-        listed = row_positions(store, rows if model.rows is None else model.rows)
+        named_rows = rows if model.rows is None else model.rows
+        listed = scored if model.expected is None else row_positions(store, named_rows)
         members.append(Member(name, model, adapter, chosen, scored, listed, feed))
     return store, targets, members
 

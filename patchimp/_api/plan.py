@@ -74,11 +74,12 @@ def make_plan(
         check_fits_in_memory(cases * len(scored) * members[0].outputs(targets).width * itemsize)
     cohorts = _cohorts(members, draw)
     n_in_sample = [count_in_sample(store, member, columns) for member in members]
+    threads = Scheduler.current(False).workers() > 1
 
     with one_thread():  # as the run will call them
         entries = [
-            _entry(member, cohorts, number, targets, replacements, batch_size, samples[number])
-            for number, member in enumerate(members)
+            _entry(member, cohorts, number, targets, replacements, batch_size, sample, threads)
+            for number, (member, sample) in enumerate(zip(members, samples, strict=True))
         ]
         for entry, member in zip(entries, members, strict=True) if accelerate else ():
             entry.runner.look_for_shortcut(len(member.rows), method.draws, accelerate == "always")
@@ -136,12 +137,13 @@ def _entry(
     replacements: Sequence[Replacement],
     batch_size: int | None,
     sample: Sample,
+    threads: bool,
 ) -> Entry:
     cohort = next(index for index, own in enumerate(cohorts) if number in own.models)
     ring, scale = cohorts[cohort].rows, member.scale
     outputs = member.outputs(targets)
     runner = Runner(member.adapter, member.feed, outputs, scale, replacements, batch_size)
-    runner.probe(sample, threads=Scheduler.current(False).workers() > 1)
+    runner.probe(sample, threads)
     observed, weights = targets.observed[ring], targets.weights[ring]
     scorer = Scorer(targets.kind, targets.metrics, observed, weights, scale)
     return Entry(runner, scorer, cohort, member.expected(runner, ring), targets.plausible)

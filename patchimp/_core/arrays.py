@@ -12,6 +12,7 @@ def digest(arrays: Iterable[Any]) -> str | None:
     hashed = None
     for array in arrays:
         hashed = hashed or hashlib.sha256()
+        hashed.update(str(np.shape(array)).encode())
         hashed.update(b"none" if array is None else np.ascontiguousarray(array).tobytes())
     return hashed.hexdigest() if hashed else None
 
@@ -22,7 +23,7 @@ def even_step(total: int, most: int) -> int:
     return -(-total // count) if total else 1
 
 
-def stretches(total: int, most: int) -> list[slice]:
+def even_slices(total: int, most: int) -> list[slice]:
     """The slices of ``even_step``; only the last may be shorter."""
     step = even_step(total, most)
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]

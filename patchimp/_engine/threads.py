@@ -1,4 +1,4 @@
-"""Hold numerical libraries to one thread while dask runs a task on every core."""
+"""While dask runs a task on every core, hold libraries to one thread and guard shared settings."""
 
 import sys
 import threading

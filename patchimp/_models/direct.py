@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchimp._core.arrays import even_step, stretches
+from patchimp._core.arrays import even_slices, even_step
 from patchimp._models.parts import as_index
 from patchimp._models.route import Argument, Block, Cells, Predictions, Swap, Tick
 
@@ -34,7 +34,7 @@ class Direct:
         pools = list(map(_pool, block.arguments, block.channel_axes))
         parts = [
             self._predict_rows(pools, rows, block, tick)
-            for rows in stretches(block.size, self.batch_rows)
+            for rows in even_slices(block.size, self.batch_rows)
         ]
         return Predictions(
             *(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True))

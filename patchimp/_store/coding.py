@@ -37,11 +37,11 @@ def band_codings(array: xr.DataArray, count: int, label: str) -> list[Coding]:
             )
         return [distinct[0] if len(distinct) else shared] * count
 
-    attrs = array.attrs
+    attrs, valid = array.attrs, _valid_range(array)
     names = ("_FillValue", "missing_value", "nodata")
     shared = [code for name in names for code in np.atleast_1d(attrs.get(name, []))]
     codings = [
-        Coding(tuple(np.atleast_1d(codes)), scale, offset, _valid_range(array))
+        Coding(tuple(np.atleast_1d(codes)), scale, offset, valid)
         for codes, scale, offset in zip(
             each("nodatavals", shared),
             each("scales", attrs.get("scale_factor", 1)),

@@ -104,7 +104,9 @@ def _decoded(content: bytes, path: str) -> str:
     match = next(valid, matches.best())
     text = unicodedata.normalize("NFC", str(match or "").lstrip("\ufeff"))
     if content and (match is None or "\0" in text):
-        raise PatchimpError(f"{path} is compressed, or is not text. Save it as CSV in UTF-8.")
+        raise PatchimpError(
+            f"{path} is not text in a known encoding, or is compressed. Save it as CSV in UTF-8."
+        )
     if match and match.encoding == "cp1252" and (word := re.search(r"\w*[^\0-\x7f]\w*", text)):
         warn(
             f"{path} is not Unicode, and was read as Windows-1252 (Western European). If "

@@ -11,6 +11,7 @@ import xarray as xr
 
 import patchimp as pi
 from patchimp._engine import lock, shuffle, sizing
+from patchimp._models import sharing
 from tests.batch.support import finished_blocks
 from tests.reference import driver, field
 
@@ -43,7 +44,10 @@ def stopped(tmp_path):
     return out
 
 
-def test_a_resumed_run_predicts_only_what_is_left_whatever_its_chunks_and_batches(stopped):
+def test_a_resumed_run_predicts_only_what_is_left_whatever_its_chunks_and_batches(
+    stopped, monkeypatch
+):
+    monkeypatch.setattr(sharing, "_FEWEST_ROWS_FOR_A_CHECK", np.inf)  # no row is predicted twice
     with pytest.raises(pi.PatchimpError, match="has not finished"):
         pi.open_result(stopped)
     with pytest.raises(FileNotFoundError):
@@ -53,7 +57,7 @@ def test_a_resumed_run_predicts_only_what_is_left_whatever_its_chunks_and_batche
     result = pi.importance(
         model, sparse_field().chunk(point=33, channel=1), out=stopped, batch_size=7
     )
-    assert 0 < left <= model.rows < left * 17 / 16 + 700 < 320 * 16
+    assert 0 < left <= model.rows < left + 700 < 320 * 16
     xr.testing.assert_allclose(result, pi.importance(driver, sparse_field()))
     xr.testing.assert_equal(xr.open_zarr(stopped)["prediction"], result["prediction"])
 

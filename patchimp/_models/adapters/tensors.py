@@ -1,4 +1,4 @@
-"""What the adapters of networks share: checking inputs, fixed batch sizes and hashing weights."""
+"""What the adapters of networks share: checking inputs, and fixed batch sizes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from patchimp._core.arrays import stretches
+from patchimp._core.arrays import even_slices
 from patchimp._models.adapters.base import Workload
 from patchimp._models.route import Argument, Block, Predictions, Tick
 from patchimp._models.shortcuts.forest.trees import Forest, pack
@@ -37,8 +37,8 @@ class ForestRoute:
         sums = np.empty((block.size, self.outputs))
         swapped = np.empty((self.swaps, block.draws, block.size, self.outputs))
         row_bytes = 8 * min(block.draws, MAX_DRAWS) * (values.shape[1] + self.swaps * self.outputs)
-        for rows in stretches(block.size, min(MAX_ROWS, max(1, _BATCH_BYTES // row_bytes))):
-            for draws in stretches(block.draws, MAX_DRAWS):
+        for rows in even_slices(block.size, min(MAX_ROWS, max(1, _BATCH_BYTES // row_bytes))):
+            for draws in even_slices(block.draws, MAX_DRAWS):
                 donated = values[block.donors[draws, rows]]
                 sums[rows], swapped[:, draws, rows] = self._walk(values[rows], donated)
                 tick(self.swaps * donated.shape[0] * donated.shape[1])
