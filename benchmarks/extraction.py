@@ -152,7 +152,7 @@ def large_raster(folder, side, size, clusters=40):
 
 def measure(folder):
     """Extract from the large raster in this fresh process, noting each tile that is asked for."""
-    from patchimp._store.raster_files import FileRaster
+    from patchimp._rasters.files import FileRaster
 
     tiles, read = set(), FileRaster._read
 

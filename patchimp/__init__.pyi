@@ -8,6 +8,8 @@ from ._core.errors import PatchimpError as PatchimpError
 from ._core.errors import PatchimpWarning as PatchimpWarning
 from ._core.version import __version__ as __version__
 from ._engine import open_result as open_result
+from ._extraction.extract import add_patches as add_patches
+from ._extraction.extract import extract as extract
 from ._models import Inputs as Inputs
 from ._models import Model as Model
 from ._report import compare as compare
@@ -15,9 +17,7 @@ from ._report import plot as plot
 from ._report import plot_map as plot_map
 from ._report import plot_patches as plot_patches
 from ._report import summary as summary
-from ._store import add_patches as add_patches
 from ._store import describe as describe
-from ._store import extract as extract
 from ._store import from_arrays as from_arrays
 from ._store import from_table as from_table
 from ._store import open_store as open_store

@@ -6,6 +6,8 @@ import fsspec
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.rasters.fixtures"]
+
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("MPLBACKEND", "Agg")
 

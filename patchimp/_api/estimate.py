@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from dask.utils import format_bytes
 
-from patchimp._api.plan import Plan, make_plan
 from patchimp._core.lazy import read_here
 from patchimp._engine import Entry, Scheduler
 from patchimp._engine.source import row_bytes
 from patchimp._engine.threads import one_thread
+from patchimp._planning.plan import Plan, make_plan
 from patchimp._swaps import Method, Permutation
 
 _SECONDS_TO_SPEND = 3.0

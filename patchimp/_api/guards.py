@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchimp._api.plan import Plan
 from patchimp._core.errors import warn
 from patchimp._engine import Entry, Outcome, Outlier
+from patchimp._planning.plan import Plan
 
 
 def warn_about(plan: Plan, baseline: Outcome, swapped: Outcome) -> None:

@@ -10,14 +10,14 @@ import numpy as np
 import xarray as xr
 
 from patchimp._api.guards import warn_about
-from patchimp._api.plan import make_plan
 from patchimp._api.result import cube_sizes, labelled, settings
-from patchimp._api.selection import DonorDraw
-from patchimp._api.targets import has_target, target_columns
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._core.rows import Rows, select_rows
 from patchimp._core.strata import Within
 from patchimp._engine import Checkpoint, Outcome, Scheduler, run_in_memory
+from patchimp._planning.plan import make_plan
+from patchimp._planning.scored_rows import DonorDraw
+from patchimp._planning.targets import has_target, target_columns
 from patchimp._store.data import as_store
 from patchimp._swaps import Method, Permutation
 

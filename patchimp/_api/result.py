@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._api.plan import Plan
 from patchimp._core.columns import OWN_NAME, as_series, coordinates, table_columns
 from patchimp._core.lazy import is_lazy
 from patchimp._core.version import FORMAT
 from patchimp._engine import Outcome
+from patchimp._planning.plan import Plan
 from patchimp._swaps import Context, Donors
 
 _KNOTS = 4097

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import unknown
+from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.names import repeated
 
 OWN_NAME = "column"
 
@@ -21,6 +22,17 @@ def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:
         for name, variable in dataset.variables.items()
         if variable.dims == ("point",) and name not in ("point", "x", "y")
     }
+
+
+def named_columns(table: pd.DataFrame) -> dict[str, pd.Series]:
+    """The table's columns by their names as text, which must differ."""
+    columns = {str(name): values for name, values in table.items()}
+    if len(columns) < table.shape[1]:
+        raise PatchimpError(
+            f"The table has several columns called {listing(repeated(map(str, table.columns)))}. "
+            "Rename them, so that each name finds one column."
+        )
+    return columns
 
 
 def point_arrays(dataset: xr.Dataset) -> dict[str, Hashable]:

@@ -1,4 +1,4 @@
-"""Rasters, tables and arrays to the store, and the store to disk and back.
+"""Tables and arrays to the store, and the store to disk and back.
 
 The names are listed in ``__init__.pyi`` and imported on first use, so that a run on a plain table
 does not wait for GDAL.

@@ -1,6 +1,4 @@
 from .description import describe as describe
-from .extraction import add_patches as add_patches
-from .extraction import extract as extract
 from .in_memory import from_arrays as from_arrays
 from .in_memory import from_table as from_table
 from .storage import open_store as open_store

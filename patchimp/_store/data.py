@@ -9,9 +9,9 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, read_here
+from patchimp._points.points import read_points
 from patchimp._store.in_memory import from_arrays, from_table
 from patchimp._store.layout import MAIN_ARRAY, PatchNames, point_store
-from patchimp._store.points import read_points
 from patchimp._store.storage import check_store, open_store
 
 _PATCH_DIMENSIONS = PatchNames.of(MAIN_ARRAY).dims

@@ -11,9 +11,9 @@ import xarray as xr
 
 from patchimp._core.columns import channel_features, column, default_targets, table_columns
 from patchimp._core.errors import listing
-from patchimp._store.census import Tally, census
+from patchimp._points.targets import stray_row
+from patchimp._store.channel_counts import Tally, census
 from patchimp._store.data import as_store
-from patchimp._store.targets import stray_row
 
 _USUAL_NODATA = (-9999, -99999, -999, -32768, -32767, 65535)
 
@@ -82,7 +82,7 @@ def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
     if rows and (since := rows - len(dropped) - size) > 0:
         lines.append(f"  Left out since extraction: {since:,}")
     if "spatial_ref" in store.variables and (wkt := store["spatial_ref"].attrs.get("crs_wkt")):
-        from patchimp._store.grid import crs_name
+        from patchimp._rasters.grid import crs_name
 
         lines.append(f"CRS: {crs_name(wkt)}")
     columns = table_columns(store)

@@ -14,7 +14,8 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import as_series
-from patchimp._store.layout import as_variable, column_values, free_name
+from patchimp._core.names import free_name
+from patchimp._store.layout import as_variable, column_values
 
 RECIPE = "patchimp"
 Recipe = dict[str, Any]

@@ -9,8 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._store.layout import point_store, repeated, with_patches
-from patchimp._store.points import read_points
+from patchimp._core.names import repeated
+from patchimp._points.points import read_points
+from patchimp._store.layout import point_store, with_patches
 
 LAYOUTS = {"channels_first": (0, 1, 2, 3), "channels_last": (0, 3, 1, 2)}
 

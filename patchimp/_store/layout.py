@@ -1,7 +1,6 @@
 """Lay a table of points and their patches out as a store."""
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,27 +8,16 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import OWN_NAME
-from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.names import free_name
 from patchimp._core.rows import TABLE_INDEX
 from patchimp._core.version import FORMAT, __version__
+from patchimp._points.points import Points
 
 MAIN_ARRAY = "patches"
 RESERVED = frozenset(
     {"point", "x", "y", "spatial_ref", "dropped_point", "dropped_reason"}
     | {MAIN_ARRAY, "channel", "feature", "row", "col"}
 )
-
-
-class Points(NamedTuple):
-    """A table of points that has been read and checked."""
-
-    columns: dict[str, pd.Series]
-    size: int
-    targets: list[str]
-    xy: np.ndarray | None
-    xy_columns: tuple[str | None, str | None]
-    crs: str | None
-    labels: pd.Index | None  # the index of a DataFrame
 
 
 class PatchNames(NamedTuple):
@@ -67,28 +55,6 @@ def with_patches(
     ).assign({name: xr.Variable(names.dims, values, attrs)})
 
 
-def named_columns(table: pd.DataFrame) -> dict[str, pd.Series]:
-    """The table's columns by their names as text, which must differ."""
-    columns = {str(name): values for name, values in table.items()}
-    if len(columns) < table.shape[1]:
-        raise PatchimpError(
-            f"The table has several columns called {listing(repeated(map(str, table.columns)))}. "
-            "Rename them, so that each name finds one column."
-        )
-    return columns
-
-
-def repeated(names: Any) -> list[str]:
-    """The names that occur more than once."""
-    return [name for name, count in Counter(names).items() if count > 1]
-
-
-def free_name(name: str, taken: Collection[Hashable]) -> str:
-    """The name with as many trailing underscores as make it new."""
-    name += "_"
-    return free_name(name, taken) if name in taken else name
-
-
 def point_store(points: Points) -> xr.Dataset:
     """A store of the table alone: its columns, its locations and what it says of itself."""
     attrs: dict[str, Any] = {"patchimp_format": FORMAT, "patchimp_version": __version__}
@@ -114,18 +80,6 @@ def point_store(points: Points) -> xr.Dataset:
 def _is_same(column: pd.Series, values: np.ndarray) -> bool:
     is_numeric = column.dtype.kind in "iuf"
     return is_numeric and np.array_equal(column.to_numpy(float, na_value=np.nan), values, True)
-
-
-def as_wkt(crs: Any) -> str:
-    """A CRS as WKT, from whatever names one."""
-    import pyproj
-
-    try:
-        return pyproj.CRS.from_user_input(crs).to_wkt()
-    except pyproj.exceptions.CRSError as error:
-        raise PatchimpError(
-            f"{crs!r} is not a known CRS. Give a code such as 'EPSG:4326', or WKT."
-        ) from error
 
 
 def _spatial_ref(wkt: str) -> xr.Variable:

@@ -10,11 +10,11 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
 from patchimp._core.opened import Mark, chunked
+from patchimp._core.tasks import check_workers_see
 from patchimp._core.version import FORMAT, check_format
-from patchimp._store.census import remember
+from patchimp._store.channel_counts import remember
 from patchimp._store.drafts import NOTES, check_finished, draft_store
 from patchimp._store.encoding import decode, encode
-from patchimp._store.tasks import check_workers_see
 
 CHUNK_BYTES = 8 << 20
 LARGEST_SHARD_BYTES = 256 << 20

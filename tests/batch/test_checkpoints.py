@@ -10,7 +10,8 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from patchimp._engine import lock, shuffle, sizing
+from patchimp._core import lock
+from patchimp._engine import shuffle, sizing
 from patchimp._models import sharing
 from tests.batch.support import finished_blocks
 from tests.reference import driver, field

@@ -11,7 +11,7 @@ import pytest
 
 import patchimp as pi
 from patchimp._core.columns import column, coordinates
-from tests.store.rasters import at, field, write
+from tests.rasters.synthetic import at, field, write
 
 FRAME = pd.DataFrame({"x": [1.0, 2, 3], "y": [4.0, 5, 6], 7: list("aba")}, index=[9, 3, 5])
 

@@ -16,8 +16,9 @@ from distributed import Client
 
 import patchimp as pi
 from patchimp._core.columns import column
-from patchimp._store import cutting, storage
-from tests.store.rasters import at, field, write
+from patchimp._extraction import cutting
+from patchimp._store import storage
+from tests.rasters.synthetic import at, field, write
 
 
 @pytest.fixture
@@ -169,7 +170,7 @@ def test_a_full_disk_leaves_the_old_store(store, path):
 
 def test_a_killed_extraction_does_not_open_and_can_be_redone(land, path):
     code = (
-        "import os, sys, patchimp as pi; from patchimp._store import cutting;"
+        "import os, sys, patchimp as pi; from patchimp._extraction import cutting;"
         "cutting._fill_chunks = lambda *_: os._exit(9);"
         "pi.extract(*sys.argv[1:3], window=3, out=sys.argv[3])"
     )

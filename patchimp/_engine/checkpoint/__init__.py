@@ -1,0 +1,1 @@
+"""A run that writes as it goes, and resumes."""

@@ -1,0 +1,1 @@
+"""Cut patches from rasters about points, into a store."""

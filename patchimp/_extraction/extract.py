@@ -1,0 +1,291 @@
+"""Make a store from rasters and points."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import coordinates
+from patchimp._core.errors import PatchimpError, listing, warn, whole_number
+from patchimp._core.location import Location
+from patchimp._core.names import repeated
+from patchimp._core.progress import progress_bar
+from patchimp._core.resources import memory_short_of
+from patchimp._core.tasks import check_workers_see
+from patchimp._extraction.classes import Classes, channel_features, declared_classes
+from patchimp._extraction.cutting import Cutter, cut_into_memory, fill_array
+from patchimp._extraction.placing import place
+from patchimp._points.points import Points, is_longitude, read_points
+from patchimp._rasters.sources import file_name, open_rasters
+from patchimp._rasters.stack import Stack, align
+from patchimp._store.channel_counts import as_json
+from patchimp._store.data import as_store
+from patchimp._store.drafts import check_writable, draft_store
+from patchimp._store.layout import MAIN_ARRAY, PatchNames, point_store, with_patches
+from patchimp._store.storage import chunk_shape, open_store, write_dataset
+
+LARGEST_WINDOW = 1024
+
+Categorical = str | Iterable[str] | Mapping[str, Iterable[int]]
+
+
+def extract(
+    rasters: Any,
+    points: pd.DataFrame | str | os.PathLike[str],
+    *,
+    window: int | Sequence[int],
+    target: Any = None,
+    x: Any = None,
+    y: Any = None,
+    crs: Any = None,
+    categorical: Categorical = (),
+    like: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Cut a patch of every raster about every point.
+
+    Parameters
+    ----------
+    rasters : path, list, mapping, DataArray or Dataset
+        A folder or glob (in sorted order), a file or URL, a list of them, or a mapping from a
+        layer's name to its file. A single-band file's layer is called by its stem, and a
+        multi-band file's layers by their descriptions.
+    points : DataFrame, GeoDataFrame or path
+        CSV, TSV, Excel, Parquet, GeoPackage, shapefile or GeoJSON. Points off the rasters are
+        dropped, counted in a warning and listed in ``dropped_point``.
+    window : int or list of int
+        The side of a patch in cells, up to 1,024. Of several, the largest is stored, as the others
+        are crops of it. The point's cell is at index ``window // 2``.
+    target : str or list of str, optional
+        The column or columns that models predict.
+    x, y : str, optional
+        The columns of easting (or longitude) and northing. By default the geometry, or else the
+        one pair of columns with usual names.
+    crs : str or CRS, optional
+        The points' CRS. By default the file's, or else the rasters'.
+    categorical : list of str or mapping, optional
+        Layers of class codes, each of which becomes a 0/1 channel for every class met in the
+        patches; or a mapping from each such layer to its classes.
+    like : str or raster, optional
+        The layer or raster whose grid the others are warped onto: bilinear for continuous layers,
+        nearest for categorical ones. Without it, all grids must agree.
+    out : path or URL, optional
+        Write the store to zarr there, in bounded memory, and return it opened lazily.
+    overwrite : bool
+        Replace a store at ``out``. Nothing that patchimp did not write is ever replaced.
+    progress : bool, optional
+        Show a progress bar; by default, in terminals and notebooks.
+
+    Returns
+    -------
+    Dataset
+        ``patches`` is float32 (point, channel, row, col): north up, NaN where missing.
+
+    Examples
+    --------
+    >>> import tempfile, patchimp as pi
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rasters, points = pi.datasets.landscape(folder, points=50)
+    ...     store = extract(rasters, points, window=5, target="carbon", categorical=["geology"])
+    >>> store["patches"].shape, store["channel"].values[:3].tolist()
+    ((50, 8, 5, 5), ['elevation', 'geology_10', 'geology_20'])
+    """
+    size = _largest(window)
+    location = None if out is None else Location(out)
+    if location is not None:
+        check_writable(location, overwrite)
+    table = read_points(points, target, x, y, crs, needs_locations=True)
+    stack, classes = _open_stack(rasters, categorical, like)
+    store = _points_on(stack, table)
+    if location is None:
+        return _in_memory(store, stack, classes, size, MAIN_ARRAY, progress)
+    _write(store, stack, classes, size, location, overwrite, progress)
+    return open_store(location.url)
+
+
+def add_patches(
+    store: xr.Dataset | str | os.PathLike[str],
+    rasters: Any,
+    *,
+    name: str,
+    window: int | Sequence[int],
+    categorical: Categorical = (),
+    like: Any = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Add patches from a second grid, about the same points.
+
+    Parameters
+    ----------
+    store : Dataset or path
+        A store whose points have locations. It is not changed.
+    rasters, window, categorical, like, progress
+        As in `extract`. The rasters may have another CRS and cell size than the store's.
+    name : str
+        What `Inputs` will call the new array. Its dimensions are ``point``, ``<name>_channel``,
+        ``<name>_row`` and ``<name>_col``.
+
+    Returns
+    -------
+    Dataset
+        The store with the new array in memory. Every point stays; where one is off the new
+        rasters its cells are NaN, and a warning counts them.
+
+    Examples
+    --------
+    >>> import tempfile, patchimp as pi
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rasters, points = pi.datasets.landscape(folder, points=50)
+    ...     store = extract(rasters / "ndvi.tif", points, window=3)
+    ...     store = add_patches(store, rasters / "slope.tif", name="wide", window=9)
+    >>> dict(store["wide"].sizes)
+    {'point': 50, 'wide_channel': 1, 'wide_row': 9, 'wide_col': 9}
+    """
+    size, store = _largest(window), as_store(store)
+    _check_name(store, name)
+    xy = coordinates(store)
+    if xy is None:
+        raise PatchimpError(
+            "The store's points have no locations. Give `x` and `y` to from_table or from_arrays."
+        )
+    stack, classes = _open_stack(rasters, categorical, like)
+    crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
+    xy = place(xy, crs, stack, is_longitude(store.attrs.get("x_column")) and crs is None)
+    _warn_of_gaps(stack, xy)
+    return _in_memory(store, stack, classes, size, name, progress, xy)
+
+
+def _largest(window: Any) -> int:
+    sizes = list(window) if pd.api.types.is_list_like(window) and len(window) else [window]
+    return max(whole_number("window", size, most=LARGEST_WINDOW) for size in sizes)
+
+
+def _check_name(store: xr.Dataset, name: str) -> None:
+    if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
+        raise PatchimpError(f"`name` must be a plain word such as 'coarse', not {name!r}.")
+    if taken := [key for key in PatchNames.of(name) if key in store.variables or key in store.dims]:
+        raise PatchimpError(f"The store already has {listing(taken)}. Choose another `name`.")
+
+
+def _open_stack(rasters: Any, categorical: Categorical, like: Any) -> tuple[Stack, Classes]:
+    opened = open_rasters(rasters)
+    classes = declared_classes(categorical, [name for raster in opened for name in raster.layers])
+    return align(opened, like, classes), classes
+
+
+def _points_on(stack: Stack, table: Points) -> xr.Dataset:
+    """The store of the points that lie on the rasters, with the others listed."""
+    assert table.xy is not None
+    xy = place(table.xy, table.crs, stack, is_longitude(table.xy_columns[0]))
+    store = point_store(table._replace(xy=xy, crs=stack.grid.crs or table.crs))
+    store.attrs["table_rows"] = table.size
+    kept = stack.holds(*xy.T)
+    _warn_of_gaps(stack, xy[kept])
+    if kept.all():
+        return store
+    dropped = np.flatnonzero(~kept)
+    is_located = np.isfinite(table.xy[dropped]).all(axis=1)
+    reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
+    off = int(is_located.sum())
+    counts = {"are off the rasters": off, "have no coordinates": len(dropped) - off}
+    why = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+    warn(
+        f"Of {table.size:,} points, {why}. They are dropped, and listed in `dropped_point`; "
+        f"{kept.sum():,} are kept."
+    )
+    listed = {"dropped_point": dropped, "dropped_reason": ("dropped_point", reasons)}
+    return store.isel(point=kept).assign_coords(listed)
+
+
+def _warn_of_gaps(stack: Stack, xy: np.ndarray) -> None:
+    masks = stack.coverage(*xy.T)
+    short = [r for r, mask in zip(stack.rasters, masks, strict=True) if not mask.all()]
+    if short:
+        off = len(xy) - np.all(list({id(mask): mask for mask in masks}.values()), axis=0).sum()
+        warn(
+            f"{off:,} of {len(xy):,} points are off the layers "
+            f"{listing(layer for raster in short for layer in raster.layers)}. They are kept, with "
+            "NaN for the cells that those layers lack."
+        )
+
+
+def _in_memory(
+    store: xr.Dataset,
+    stack: Stack,
+    classes: Classes,
+    window: int,
+    name: str,
+    progress: bool | None,
+    xy: Any = None,
+) -> xr.Dataset:
+    xy = coordinates(store) if xy is None else xy
+    with progress_bar(len(xy) * len(stack.layers), "windows", progress, "Extracting") as bar:
+        cutter = Cutter(stack, xy, window, classes, bar)
+        patches = cut_into_memory(cutter, _check_fits)
+    return _labelled(store, cutter, patches, name)
+
+
+def _write(
+    store: xr.Dataset,
+    stack: Stack,
+    classes: Classes,
+    window: int,
+    location: Location,
+    overwrite: bool,
+    progress: bool | None,
+) -> None:
+    import dask.array
+
+    xy: Any = coordinates(store)
+    windows = len(xy) * len(stack.layers)
+    with draft_store(location, overwrite) as draft:
+        draft.scratch.make_folder()
+        check_workers_see(draft.location)
+        with progress_bar(windows, "windows", progress, "Extracting") as bar:
+            cutter = Cutter(stack, xy, window, classes, bar)
+            cutter.cut(categorical=True, scratch=draft.scratch)
+            chunks = chunk_shape(cutter.shape, 4)
+            blank = dask.array.empty(cutter.shape, chunks=chunks, dtype=np.float32)
+            write_dataset(
+                _labelled(store, cutter, blank, MAIN_ARRAY), draft.location, skip_lazy=True
+            )
+            cutter.cut(categorical=False, scratch=draft.scratch)
+        with progress_bar(windows, "windows", progress, "Writing") as bar:
+            array = draft.location.child(MAIN_ARRAY)
+            tallies = fill_array(cutter, draft.scratch, array, chunks[0], bar)
+        draft.notes["census"] = {MAIN_ARRAY: as_json(tallies)}
+
+
+def _labelled(store: xr.Dataset, cutter: Cutter, values: Any, name: str) -> xr.Dataset:
+    stack = cutter.stack
+    channels, features = zip(*channel_features(stack.layers, cutter.classes), strict=True)
+    if twice := repeated(channels):
+        raise PatchimpError(
+            f"{listing(twice)} would name both a layer and a class of a categorical layer. "
+            "Rename one of them by passing `rasters` as a mapping."
+        )
+    # Names alone: a store gets shared, and a whole path or URL can hold a secret.
+    sources = {layer: file_name(r.label).name for r in stack.rasters for layer in r.layers}
+    attrs = {
+        "cell_size": [stack.grid.affine[0], -stack.grid.affine[4]],
+        "sources": json.dumps(sources),
+        "warped": json.dumps(stack.warped_layers),
+    }
+    return with_patches(store, values, channels, features, name, attrs)
+
+
+def _check_fits(shape: tuple[int, ...]) -> None:
+    nbytes = 4 * math.prod(shape)
+    if memory := memory_short_of(2 * nbytes):
+        raise PatchimpError(
+            f"Patches shaped {shape} take {nbytes / 1e9:,.1f} GB, more than half of this machine's "
+            f"{memory / 1e9:,.1f} GB of memory. Use extract(..., out='store.zarr') to write "
+            "them to disk, or a smaller window."
+        )

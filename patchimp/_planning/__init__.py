@@ -1,0 +1,1 @@
+"""Check a call, and turn it into a job."""

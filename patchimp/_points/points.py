@@ -1,0 +1,190 @@
+"""Read the user's points: their columns, targets, locations and CRS."""
+
+import os
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.columns import named_columns
+from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._core.rows import check_same_order
+from patchimp._points.table_files import read_table
+from patchimp._points.targets import Columns, checked_target, coordinate_values, resolve_targets
+
+_LONGITUDES = ("longitude", "long", "lon", "lng")
+_AXIS_WORDS = [
+    *((east, north) for east in _LONGITUDES for north in ("latitude", "lat")),
+    ("easting", "northing"),
+    ("east", "north"),
+    ("rechtswert", "hochwert"),
+    ("x", "y"),
+    ("utme", "utmn"),
+    ("coordsx1", "coordsx2"),
+]
+# What may stand about one of those words. Anything at all would take `max` and `may` for a pair.
+_QUALIFIERS = re.compile(
+    r"(utm|coord(inate)?s?|koord|point|pos|proj|geo|gps|map|site|centroid|decimal|deg(rees)?|dec|"
+    r"dd|m|wgs|nad|gda|mga|etrs|epsg|gk|rd|bng|zone|\d+[ns]?)*"
+)
+
+
+class Points(NamedTuple):
+    """A table of points that has been read and checked."""
+
+    columns: dict[str, pd.Series]
+    size: int
+    targets: list[str]
+    xy: np.ndarray | None
+    xy_columns: tuple[str | None, str | None]
+    crs: str | None
+    labels: pd.Index | None  # the index of a DataFrame
+
+
+def read_points(
+    table: Any,
+    target: Any,
+    x: Any,
+    y: Any,
+    crs: Any,
+    needs_locations: bool = False,
+    has_index: bool = True,
+) -> Points:
+    """Check a table, or read it from a file. Coordinate columns are guessed only if needed."""
+    if (x is None) != (y is None):
+        raise PatchimpError("Give both `x` and `y`, or neither.")
+    doubts: dict[str, str] = {}
+    index = table.index if has_index and isinstance(table, pd.DataFrame) else None
+    for argument, values in (("target", target), ("x", x), ("y", y)):
+        check_same_order(index, values, argument)
+    if isinstance(table, str | os.PathLike):
+        table, doubts = read_table(os.fspath(table))
+        target, x, y = (_as_spelt(name, table.columns) for name in (target, x, y))
+    elif not isinstance(table, pd.DataFrame):
+        raise PatchimpError(
+            f"The points must be a DataFrame or a file, not {type(table).__name__}."
+        )
+    columns, size = named_columns(table), len(table)
+    if size == 0:
+        raise PatchimpError("The table has no rows.")
+    geometry = _pop_geometry(table, columns)
+    targets = resolve_targets(columns, size, target)
+    if x is None and geometry is None and needs_locations:
+        x, y = find_coordinates([name for name in columns if name not in targets])
+    x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
+    _raise_doubts(doubts, [*targets, x_name, y_name])
+    for name in targets:
+        columns[name] = checked_target(name, columns[name])
+    xy = None
+    if x is not None:
+        xy = np.column_stack([coordinate_values(columns, size, *v) for v in ((x, "x"), (y, "y"))])
+    elif geometry is not None and (needs_locations or _not_points(geometry).size == 0):
+        xy = _geometry_coordinates(geometry)
+    if crs is None and geometry is not None and xy is not None:
+        crs = geometry.crs
+    wkt = None if crs is None else as_wkt(crs)
+    return Points(columns, size, targets, xy, (x_name, y_name), wkt, index)
+
+
+def find_coordinates(names: Collection[str]) -> tuple[str, str]:
+    """The one pair of columns that is named as coordinates usually are.
+
+    >>> find_coordinates(["id", "LATGDA94", "LONGDA94", "max", "may"])
+    ('LONGDA94', 'LATGDA94')
+    """
+    plain = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
+    pairs = {
+        (x, y): None
+        for east, north in _AXIS_WORDS
+        for x in names
+        for rest in _qualifiers(plain[x], east)
+        for y in names
+        if rest in _qualifiers(plain[y], north)
+    }
+    if len(pairs) == 1:
+        return next(iter(pairs))
+    if pairs:
+        raise PatchimpError(
+            f"Several pairs of columns could be the coordinates: {listing(pairs)}. Choose one "
+            "with `x` and `y`."
+        )
+    raise PatchimpError(
+        f"No pair of columns is named like coordinates among {listing(names, 20)}. Name them with "
+        "`x` (easting or longitude) and `y`."
+    )
+
+
+def is_longitude(name: str | None) -> bool:
+    return any(word in (name or "").casefold() for word in _LONGITUDES)
+
+
+def _as_spelt(name: Any, columns: pd.Index) -> Any:
+    """Names as a file spells them, where one column differs from each only in letter case."""
+    if isinstance(name, list) and len(name) <= len(columns):
+        return [_as_spelt(each, columns) for each in name]
+    if not isinstance(name, str) or name in columns:
+        return name
+    alike = [own for own in columns if str(own).casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else name
+
+
+def _qualifiers(name: str, word: str) -> list[tuple[str, str]]:
+    """What stands before and after the word in the name, wherever it is of the usual kind."""
+    rests = [(name[: found.start()], name[found.end() :]) for found in re.finditer(word, name)]
+    return [rest for rest in rests if all(map(_QUALIFIERS.fullmatch, rest))]
+
+
+def _raise_doubts(doubts: dict[str, str], needed: list[str | None]) -> None:
+    """Numbers that can be read two ways stop the work if it needs them; others stay text."""
+    for name in needed:
+        if name in doubts:
+            raise PatchimpError(doubts[name])
+    for doubt in doubts.values():
+        warn(f"{doubt} The column is kept as text.")
+
+
+def _pop_geometry(table: pd.DataFrame, columns: Columns) -> Any:
+    """The points' geometry. No geometry stays a column, as a store holds plain values."""
+    names = [
+        name for name, values in columns.items() if type(values.dtype).__name__ == "GeometryDtype"
+    ]
+    geometries = {name: columns.pop(name).array for name in names}
+    if not geometries:
+        return None
+    return geometries.get(str(getattr(table, "active_geometry_name", "")), geometries[names[0]])
+
+
+def _not_points(geometry: Any) -> np.ndarray:
+    import shapely
+
+    shapes = np.asarray(geometry)
+    is_point = (shapely.get_dimensions(shapes) == 0) & (shapely.get_num_coordinates(shapes) == 1)
+    return np.flatnonzero(~is_point & (shapely.get_num_coordinates(shapes) > 0))
+
+
+def _geometry_coordinates(geometry: Any) -> np.ndarray:
+    import shapely
+
+    if (others := _not_points(geometry)).size:
+        raise PatchimpError(
+            f"Row {others[0]} (from 0) is a {geometry[others[0]].geom_type}, not one point. "
+            "Convert the geometries first, for instance to their centroids."
+        )
+    located, rows = shapely.get_coordinates(np.asarray(geometry), return_index=True)
+    xy = np.full((len(geometry), 2), np.nan)
+    xy[rows] = located
+    return xy
+
+
+def as_wkt(crs: Any) -> str:
+    """A CRS as WKT, from whatever names one."""
+    import pyproj
+
+    try:
+        return pyproj.CRS.from_user_input(crs).to_wkt()
+    except pyproj.exceptions.CRSError as error:
+        raise PatchimpError(
+            f"{crs!r} is not a known CRS. Give a code such as 'EPSG:4326', or WKT."
+        ) from error

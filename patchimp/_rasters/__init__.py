@@ -1,0 +1,1 @@
+"""Find rasters, put them on one grid, and read their cells."""

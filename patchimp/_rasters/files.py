@@ -1,0 +1,104 @@
+"""Rasters that GDAL reads."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import rasterio
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+
+from patchimp._core.errors import PatchimpError
+from patchimp._rasters.grid import Grid
+from patchimp._rasters.raster import Coding, Read
+
+
+class FileRaster:
+    """The bands of one file. An alpha band is a mask, not a layer."""
+
+    def __init__(self, path: str, dataset: Any) -> None:
+        if dataset.transform.is_identity or dataset.transform.is_degenerate:
+            raise PatchimpError(
+                f"{path} does not say where its cells lie. Georeference it (gdalwarp does so from "
+                "control points), or put its world file beside it."
+            )
+        if any("complex" in dtype for dtype in dataset.dtypes):
+            raise PatchimpError(f"{path} holds complex numbers. Save their amplitude instead.")
+        self.label = path
+        alphas = [
+            band for band, kind in enumerate(dataset.colorinterp) if kind == ColorInterp.alpha
+        ]
+        masks = [band for band in alphas if _is_mask(dataset, band)]
+        self._bands = [band for band in range(dataset.count) if band not in masks]
+        self._masked = [
+            MaskFlags.per_dataset in flags and (bool(masks) or MaskFlags.alpha not in flags)
+            for flags in dataset.mask_flag_enums
+        ]
+        self._dtypes = dataset.dtypes
+        codings = zip(dataset.nodatavals, dataset.scales, dataset.offsets, strict=True)
+        self._codings = [Coding((nodata,), scale, offset) for nodata, scale, offset in codings]
+        self.layers = [(dataset.descriptions[band] or "").strip() for band in self._bands]
+        crs = dataset.crs.to_wkt() if dataset.crs else None
+        self.grid = Grid(tuple(dataset.transform)[:6], dataset.height, dataset.width, crs)
+        self.block = dataset.block_shapes[0]
+        self.cell_bytes = float(sum(np.dtype(dtype).itemsize + 4 for dtype in self._dtypes))
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        with _explained(self.label), rasterio.open(self.label) as dataset:
+            yield partial(self._read, dataset)
+
+    def _read(self, dataset: Any, rows: slice, cols: slice) -> np.ndarray:
+        window = ((rows.start, rows.stop), (cols.start, cols.stop))
+        planes = {}
+        for dtype in {self._dtypes[band] for band in self._bands}:
+            bands = [band for band in self._bands if self._dtypes[band] == dtype]
+            raw = dataset.read([band + 1 for band in bands], window=window)
+            for band, plane in zip(bands, raw, strict=True):
+                planes[band] = self._codings[band].values(plane)
+                if self._masked[band]:
+                    planes[band][dataset.read_masks(band + 1, window=window) == 0] = np.nan
+        ordered = [planes[band] for band in self._bands]
+        return ordered[0][None] if len(ordered) == 1 else np.stack(ordered)
+
+
+def open_file(path: str) -> dict[str, FileRaster]:
+    """A file's rasters by name. Only containers such as HDF hold several; a lone one has none."""
+    with _explained(path), warnings.catch_warnings():
+        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+        with rasterio.open(path) as dataset:
+            if dataset.count:
+                return {"": FileRaster(path, dataset)}
+            parts = dataset.subdatasets
+    if not parts:
+        raise PatchimpError(f"{path} holds no raster bands.")
+    return {part.rsplit(":", 1)[-1].rsplit("/", 1)[-1]: open_file(part)[""] for part in parts}
+
+
+def _is_mask(dataset: Any, band: int) -> bool:
+    """Whether an alpha band is one. GDAL gives that tag to the last of any four bands of bytes."""
+    if dataset.count == 1 or (dataset.descriptions[band] or "alpha").lower() != "alpha":
+        return False
+    top, left = max(dataset.height // 2 - 256, 0), max(dataset.width // 2 - 256, 0)
+    cells = dataset.read(band + 1, window=((top, top + 512), (left, left + 512)))
+    if not cells.any():
+        cells = dataset.read(band + 1, out_shape=(512, 512))
+    opaque = np.isin(cells, [255, 65535])
+    # Resampling leaves a few half-transparent cells along a mask's edge.
+    return bool(
+        opaque.sum() > 0.5 * np.count_nonzero(cells) and (opaque | (cells == 0)).mean() > 0.9
+    )
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except RasterioError as error:
+        raise PatchimpError(
+            f"{path} could not be read as a raster ({error.__cause__ or error}). If it is damaged "
+            "or cut short, fetch it again; if it is no covariate, leave it out."
+        ) from error

@@ -1,0 +1,166 @@
+"""Ranked bars, with each model's mark and its spread over draws."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.errors import PatchimpError
+from patchimp._report.plots import canvas
+from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
+from patchimp._report.plots.series import (
+    Series,
+    axis_label,
+    description,
+    in_sample_alert,
+    with_cells,
+)
+from patchimp._report.selection import names
+from patchimp._report.tables import deviation, importance_draws
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_BARS = 1000
+_MOST_NAMED_MODELS = 6
+_ROWS_WITH_ONE_SCALE = 40  # a taller figure repeats its scale at the top
+_WIDTH = 4.6  # of the axes, in inches
+_FILLED = 0.8  # the share of a feature's row that its bars take
+
+
+def draw_bars(
+    series: Sequence[Series],
+    top: int | None,
+    ci: float | None,
+    labels: Mapping[str, str],
+    ax: Axes | None,
+    per_cell: bool = False,
+) -> Axes:
+    """One row for each feature, with a bar for each series."""
+    features, total = _leading_features(series, top)
+    ticks = [canvas.wrapped(labels.get(name, _default_label(series, name))) for name in features]
+    models = max(one.result.sizes["model"] for one in series)
+    name_models = len(series) == 1 and 1 < models <= _MOST_NAMED_MODELS
+    note = f"{description(series)} {_key(series, ci, len(features), total, per_cell)}"
+    is_new, is_tall = ax is None, len(features) > _ROWS_WITH_ONE_SCALE
+    lines = [line for tick in ticks for line in tick.split("\n")]
+    width = canvas.width_of(ax, _WIDTH)
+    ax = canvas.canvas(ax, _WIDTH + 0.5 + 0.07 * max(map(len, lines)), 4)
+
+    entries: dict[str, Any] = {}
+    slot = _FILLED / len(series)
+    for number, one in enumerate(series):
+        centres = np.arange(len(features)) + slot * (number + 0.5) - _FILLED / 2
+        entries |= _draw_series(ax, one, number, pd.Series(centres, features), slot, name_models)
+    _draw_frame(ax, ticks, is_tall)
+    ax.set_xlabel(axis_label(series[0].result, per_cell), fontsize=NORMAL, **PLAIN)
+
+    caption, alert = canvas.paragraphs([note], width), in_sample_alert([s.result for s in series])
+    canvas.add_caption(ax, caption)
+    canvas.add_heading(ax, entries, alert, width, lift=0.25 * is_tall)
+    if is_new:
+        text = len(caption) + canvas.legend_shape(entries, width)[0] + 2 * (bool(alert) + is_tall)
+        rows = len(features) * _row_height(ticks, len(series), models, ci is not None)
+        ax.figure.figure.set_figheight(max(1, rows) + LINE * text + 0.75)
+    return ax
+
+
+def _row_height(ticks: list[str], bars: int, models: int, has_interval: bool) -> float:
+    """In inches: enough for the marks, if the page has room, and always for the names."""
+    marks = 0.055 * min(models, 6 if len(ticks) * bars <= _ROWS_WITH_ONE_SCALE else 2)
+    bar = max(0.17 if bars == 1 else 0.12, marks) + 0.07 * has_interval
+    return max(bar * bars, LINE * (1 + max(tick.count("\n") for tick in ticks))) + 0.03
+
+
+def _leading_features(series: Sequence[Series], top: int | None) -> tuple[list[str], int]:
+    """Those that rank highest in any series, in the order of the first; and how many there are."""
+    rankings = pd.concat([one.table["ranking"] for one in series], axis=1, sort=False)
+    chosen = rankings.min(axis=1).sort_values(kind="stable").index[:top]
+    if len(chosen) * len(series) > _MOST_BARS:
+        raise PatchimpError(
+            f"A figure holds at most {_MOST_BARS:,} bars, and this one would have "
+            f"{len(chosen) * len(series):,}. Lower `top`."
+        )
+    return list(rankings.index[rankings.index.isin(chosen)]), len(rankings)
+
+
+def _default_label(series: Sequence[Series], feature: str) -> str:
+    table = series[0].table
+    cells = table["cells"].get(feature) if len(series) == 1 and "cells" in table else None
+    return feature if cells is None else with_cells(feature, cells)
+
+
+def _draw_series(
+    ax: Axes, one: Series, number: int, centres: pd.Series, slot: float, name_models: bool
+) -> dict[str, Any]:
+    """Draw into a slot about each feature's centre, and return the legend's entries."""
+    from matplotlib.colors import to_rgb
+
+    centres = centres[centres.index.isin(one.table.index)]
+    table, y = one.table.loc[centres.index], centres.to_numpy()
+    look = canvas.style(number)
+    if "ci_low" in table:
+        margin = table["ci_high"] - table["importance"]
+        thick: dict[str, Any] = {"color": INK, "elinewidth": 1.1, "capsize": 1.8, "capthick": 1.1}
+        ax.errorbar(table["importance"], y + 0.37 * slot, xerr=margin, fmt="none", **thick)
+        y, slot = y - 0.14 * slot, 0.72 * slot
+    tint = "#D5D9DD" if name_models else 0.6 + 0.4 * np.array(to_rgb(look["color"]))
+    bars = ax.barh(y, table["importance"], 0.94 * slot, color=tint)
+
+    columns = pd.Index(names(one.result, "feature")).get_indexer(table.index)
+    draws = importance_draws(one.result)[:, columns]
+    marks = [
+        ax.errorbar(
+            of_model.mean(axis=1),
+            y + 0.9 * slot * ((model + 0.5) / len(draws) - 0.5),
+            xerr=deviation(of_model, axis=1) if of_model.shape[1] > 1 else None,
+            linestyle="none",
+            elinewidth=0.7,
+            markersize=3.2 if len(draws) <= _MOST_NAMED_MODELS else 2,
+            markeredgewidth=0,
+            zorder=3,
+            **(canvas.style(model) if name_models else look),
+        )
+        for model, of_model in enumerate(draws)
+    ]
+    if name_models:
+        return dict(zip(names(one.result, "model"), marks, strict=True))
+    return {one.name: (bars[0], marks[0][0])} if one.name and len(bars) else {}
+
+
+def _draw_frame(ax: Axes, ticks: list[str], is_tall: bool) -> None:
+    ax.axvline(0, color=INK, linewidth=0.8, zorder=2)
+    ax.set_yticks(range(len(ticks)), ticks, **PLAIN)
+    ax.set_ylim(len(ticks) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    ax.tick_params(axis="x", top=is_tall, labeltop=is_tall)
+    ax.grid(axis="x", color=canvas.FAINT, linewidth=0.6)
+    ax.hlines(
+        np.arange(len(ticks) - 1) + 0.5,
+        *(0, 1),
+        transform=ax.get_yaxis_transform(),
+        color="#F0F0F0",
+        linewidth=0.5,
+        zorder=0,
+    )
+    ax.spines[["left", "right"]].set_visible(False)
+    ax.spines["top"].set_visible(is_tall)
+    ax.use_sticky_edges = False  # or marks at zero would be cut in half
+    ax.margins(x=0.03)
+    ax.ticklabel_format(axis="x", scilimits=(-4, 6))
+
+
+def _key(series: Sequence[Series], ci: float | None, shown: int, total: int, per_cell: bool) -> str:
+    parts = [f"The top {shown} of {total:,} features."] if shown < total else []
+    if per_cell:
+        parts.append("Ranked by the sum of the places' whole costs.")
+    if any(one.result.sizes["model"] > 1 for one in series):
+        parts.append("Bars: mean of the models. Marks: each model.")
+    if any(one.result.sizes["draw"] > 1 for one in series):
+        parts.append("Thin whiskers: ±1 SD over draws.")
+    if ci is not None:
+        parts.append(f"Capped lines: {100 * ci:g}% interval for the sampling of the test points.")
+    return " ".join(parts)
