@@ -1,0 +1,45 @@
+"""Recognise a nodata code that a layer or a column holds without declaring it."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# 0 and 255 are usual too, but are as often true values.
+USUAL_CODES = np.array(
+    [
+        *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999, -999999),
+        *(999, 999.9, 9999, 9999.9, 99999, 999999),
+        *(-32768, -32767, 32767, 65535, -(2**31), 2**31 - 1, 2**32 - 1),
+        *(-1e20, 1e20, -1e30, 1e30, -9.96921e36, 9.96921e36),
+    ],
+    np.float32,
+)
+
+
+def is_usual_code(values: ArrayLike) -> np.ndarray:
+    """Which values are usual nodata codes, to the seven digits that float32 keeps."""
+    with np.errstate(over="ignore"):
+        return np.isin(np.asarray(values, np.float32), USUAL_CODES)
+
+
+def stray_codes(values: ArrayLike) -> list[float]:
+    """The usual nodata codes among some values that lie far from all the others.
+
+    A code is far if the gap to the others is wider than half of the code and than their whole
+    range. Their range does not matter for a negative code if none of them is negative. So of the
+    others, only the least and the greatest count.
+
+    >>> stray_codes([3.5, -9999, 12.0, np.nan])
+    [-9999.0]
+    >>> stray_codes([-9999, -9200, -4000, 150])  # depths of the sea
+    []
+    """
+    numbers = np.asarray(values, float).ravel()
+    numbers = numbers[np.isfinite(numbers)]
+    is_code = is_usual_code(numbers)
+    codes, others = np.unique(numbers[is_code]), numbers[~is_code]
+    if not others.size:
+        return [float(code) for code in codes if code <= -999 or code > 9999]
+    low, high = others.min(), others.max()
+    gaps = np.maximum(low - codes, codes - high)
+    is_far = (gaps > abs(codes) / 2) & ((gaps > high - low) | ((codes < 0) & (low >= 0)))
+    return [float(code) for code in codes[is_far]]
