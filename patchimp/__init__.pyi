@@ -1,4 +1,5 @@
 from . import datasets as datasets
+from ._api import blocks as blocks
 from ._api import donors as donors
 from ._api import estimate as estimate
 from ._api import importance as importance

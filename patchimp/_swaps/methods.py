@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
+from patchimp._core.ground import metres
 from patchimp._core.strata import Within, check_within
 from patchimp._metrics import metric_names
 from patchimp._swaps.features import Features
@@ -73,6 +74,8 @@ class Method:
             return ""
         if isinstance(self.within, Real):
             return f" within blocks of {float(self.within):.12g}"
+        if isinstance(self.within, str) and metres(self.within):
+            return f" within blocks of {self.within}"
         return f" within {self.within if isinstance(self.within, str) else 'given labels'}"
 
     def _set(self, name: str, value: Any) -> None:
@@ -88,8 +91,9 @@ class Permutation(Method):
     draws
         How many donors each point meets, one after another.
     within
-        Where donors come from: anywhere (None), square blocks of this size in the units of
-        ``x`` and ``y``, the classes of this column, or one label for each point of the store.
+        Where donors come from: anywhere (None), square blocks of this size (``"10 km"``, or a
+        number in the units of ``x`` and ``y``), the classes of this column, or one label for each
+        point of the store.
     fill
         ``"mean"`` sets the feature to its training mean instead, in a single draw.
     metric
