@@ -46,6 +46,8 @@ def read(model: Any) -> Forest | None:
     if not all(str(known).isascii() for known in categories):  # it saves those cut short
         return None
     link, inverse = _LINKS[objective]
+    if objective == "reg:quantileerror" and _sorts_quantiles(booster, max(outputs) + 1):
+        inverse = partial(np.sort, axis=1)
     start = link(json.loads(learner["learner_model_param"]["base_score"]))
     return Forest(
         [_tree(tree, output) for tree, output in zip(trees, outputs, strict=True)],
@@ -64,6 +66,14 @@ def _booster(model: Any) -> Any:
     if model.booster == "gblinear" or not hasattr(model, "best_iteration"):
         return model.get_booster()
     return model.get_booster()[: model.best_iteration + 1]
+
+
+def _sorts_quantiles(booster: Any, quantiles: int) -> bool:
+    """Newer releases keep quantiles from crossing, which a few rows may not show. Make them."""
+    row = np.full((1, booster.num_features()), np.nan)
+    falling = -1e30 * np.arange(quantiles)[None]
+    found = booster.inplace_predict(row, base_margin=falling, validate_features=False).ravel()
+    return bool(found[0] < found[-1])
 
 
 def _categories(saved: dict[str, list[int]]) -> list[Any]:
