@@ -48,7 +48,8 @@ def importance(
     Parameters
     ----------
     models
-        One :class:`Model` or bare predictor, a list of them, or a mapping by name.
+        One :class:`Model` or bare predictor, a list of them, or a mapping by name. A mapping
+        to lists, such as ``{"cnn": [...], "forest": [...]}``, names families of models.
     data
         A store or its path, a DataFrame, or a 2-D or 4-D array.
     method
@@ -56,8 +57,8 @@ def importance(
     target
         One or more columns, or their values; by default the store's own.
     rows
-        The rows to score: a mask, a mapping such as ``{"fold": [1, 2]}``, or integers. By
-        default, all but each model's ``train``.
+        The rows to score: a mask, a mapping such as ``{"fold": [1, 2]}``, or integers. A
+        model's ``train`` is left out of them.
     features
         Names or patterns of the features to measure; by default all that the models receive.
     groups

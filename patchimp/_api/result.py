@@ -43,6 +43,8 @@ def settings(plan: Plan) -> dict[str, Any]:
     if isinstance(plan.method, Context) and not plan.method.per_feature:
         channels = {"": sorted(set().union(*channels.values()))}
     asked = {"target": plan.targets.names, "features": [row.name for row in plan.replacements]}
+    if plan.families:
+        asked["families"] = list(plan.families)
     return plan.method.settings() | asked | {"channels": channels}
 
 
@@ -145,6 +147,8 @@ def _coordinates(plan: Plan, output: tuple[str, ...]) -> dict[str, Any]:
         "store_row": ("point", job.points),
         "greater_is_better": ("metric", np.array(greater, np.int8)),
     }
+    if plan.families:
+        coords["family"] = ("model", _text(plan.families))
     if "target" in output:
         coords["target"] = _text(plan.targets.names)
     if "label" in output:

@@ -67,6 +67,7 @@ class ModelSection(_Section):
     train: _Rows | None = None
     rows: _Rows | None = None
     expected: str | list[Any] | None = None
+    family: str | None = None
     device: str | None = None
     predict_kwargs: dict[str, Any] | None = None
 

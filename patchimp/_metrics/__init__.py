@@ -3,7 +3,7 @@
 from patchimp._metrics.custom import custom_metric
 from patchimp._metrics.jackknife import Jackknife
 from patchimp._metrics.kernels import Fit
-from patchimp._metrics.metric import Kind, Metric, built_in_metrics, metric_names
+from patchimp._metrics.metric import Kind, Metric, built_in_metrics, default_metric, metric_names
 from patchimp._metrics.sample import Sample
 from patchimp._metrics.scale import Scale
 from patchimp._metrics.scorer import Scorer
@@ -18,5 +18,6 @@ __all__ = [
     "Scorer",
     "built_in_metrics",
     "custom_metric",
+    "default_metric",
     "metric_names",
 ]

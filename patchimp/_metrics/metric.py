@@ -1,12 +1,13 @@
 """The metrics for each kind of target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from patchimp._metrics import kernels
 from patchimp._metrics.sample import Sample
+from patchimp._metrics.scale import Scale
 
 Kind: TypeAlias = Literal["continuous", "binary", "multiclass"]
 
@@ -46,8 +47,19 @@ _BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
 
 
 def built_in_metrics(kind: Kind) -> tuple[Metric, ...]:
-    """The first ranks the features unless the user picks another."""
     return _BUILT_IN[kind]
+
+
+def default_metric(kind: Kind, scales: Sequence[Scale]) -> str:
+    """The metric that ranks the features of these models, unless the user picks another.
+
+    For a quantity it is the error that the models were fitted to make small. A measure of
+    agreement such as the CCC can rise when a feature that the model needs is swapped.
+    """
+    if kind != "continuous":
+        return _BUILT_IN[kind][0].name
+    shared = all(scale.transform == scales[0].transform for scale in scales)
+    return "rmse_transform" if shared and scales[0].transform is not None else "rmse"
 
 
 def metric_names() -> list[str]:

@@ -40,12 +40,14 @@ class Model:
         The labels of its probability columns; by default its own, else the sorted labels. A
         single column is the last class.
     train
-        The rows of the data that it was fitted on.
+        The rows of the data that it was fitted on. They are not scored unless ``rows`` names them.
     rows
         The rows to score it on; by default all but ``train``.
     expected
         Its outputs for the scored rows, saved at training time. Unless they come back to within
         1e-4, relative, the run stops.
+    family
+        A name that it shares with its other seeds or folds. Reports keep families apart.
     device
         Where a PyTorch module runs, such as ``"cuda"``.
     predict_kwargs
@@ -61,6 +63,7 @@ class Model:
     train: Rows | None = None
     rows: Rows | None = None
     expected: Any = None
+    family: str | None = None
     device: str | None = None
     predict_kwargs: Mapping[str, Any] | None = None
 

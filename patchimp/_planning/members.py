@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.names import repeated
 from patchimp._core.rows import Rows, row_positions
 from patchimp._metrics import Scale
 from patchimp._models import Model
@@ -107,15 +108,35 @@ def load(
 
 
 def _named(models: Any) -> dict[str, Model]:
-    if isinstance(models, Mapping):
-        named = {str(name): model for name, model in models.items()}
-    elif isinstance(models, list | tuple):
-        named = {f"model_{number}": model for number, model in enumerate(models)}
-    else:
-        named = {"model": models}
+    if isinstance(models, list | tuple):
+        models = {f"model_{number}": model for number, model in enumerate(models)}
+    elif not isinstance(models, Mapping):
+        models = {"model": models}
+    named: list[tuple[str, Model]] = []
+    for key, entry in models.items():
+        if not isinstance(entry, Mapping | list | tuple):
+            named.append((str(key), _as_model(entry)))
+            continue
+        if not entry:
+            raise PatchimpError(f"The family {key!r} is empty. Give it a model, or leave it out.")
+        for name, own in entry.items() if isinstance(entry, Mapping) else enumerate(entry):
+            named.append((f"{key}_{name}", replace(_as_model(own), family=str(key))))
     if not named:
         raise PatchimpError("`models` is empty. Pass one model, a list, or a mapping by name.")
-    return {name: own if isinstance(own, Model) else Model(own) for name, own in named.items()}
+    if twice := repeated(name for name, _ in named):
+        raise PatchimpError(f"Several models would be called {listing(twice)}. Rename one.")
+    return dict(named)
+
+
+def _as_model(model: Any) -> Model:
+    return model if isinstance(model, Model) else Model(model)
+
+
+def families(members: Sequence[Member]) -> list[str]:
+    """The family of each model, if any has one. A model that has none is its own."""
+    if all(member.model.family is None for member in members):
+        return []
+    return [str(member.model.family or member.name) for member in members]
 
 
 def _layout_of(data: Any, models: Sequence[Model], adapters: Sequence[Adapter]) -> str:

@@ -16,7 +16,7 @@ from patchimp._models.parts import stored_values
 from patchimp._models.runner import Runner, Sample
 from patchimp._planning import survey
 from patchimp._planning.in_sample import count_in_sample
-from patchimp._planning.members import Member, load
+from patchimp._planning.members import Member, families, load
 from patchimp._planning.scored_rows import DonorDraw, checked_weights
 from patchimp._planning.targets import Targets
 from patchimp._swaps import Method, Replacement, arrange_features
@@ -31,6 +31,7 @@ class Plan:
     job: Job
     arrays: Mapping[str, Any]  # the store's variables that the models read
     n_in_sample: Sequence[int]  # for each model
+    families: Sequence[str]  # for each model; empty if none was named
 
 
 def make_plan(
@@ -56,7 +57,7 @@ def make_plan(
         checked_weights(store, weights, scored),
         method.metric,
         model_classes=[member.classes for member in members],
-        logits=any(member.scale.name == "logits" for member in members),
+        scales=[member.scale for member in members],
     )
     for member in members:
         targets.check_scorable(member.name, member.rows, member.scale)
@@ -84,7 +85,7 @@ def make_plan(
         for entry, member in zip(entries, members, strict=True) if accelerate else ():
             entry.runner.look_for_shortcut(len(member.rows), method.draws, accelerate == "always")
     job = Job(entries, cohorts, draw.labels, scored, len(replacements), method.draws)
-    return Plan(store, method, targets, replacements, job, arrays, n_in_sample)
+    return Plan(store, method, targets, replacements, job, arrays, n_in_sample, families(members))
 
 
 def _check_options(method: Any, batch_size: Any, accelerate: Any) -> None:

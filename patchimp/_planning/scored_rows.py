@@ -17,18 +17,23 @@ _MOST_ALONE = 0.2
 
 
 def chosen_rows(store: xr.Dataset, name: str, model: Model, rows: Rows | None) -> np.ndarray:
-    """The rows in both the model's and the call's ``rows``; with neither, all but ``train``."""
-    if model.rows is None and rows is None and model.train is not None:
-        chosen = ~select_rows(store, model.train, "train")
+    """The call's ``rows`` that are among the model's own or, if it has none, not in ``train``."""
+    asked = select_rows(store, rows)
+    if model.rows is None and model.train is not None:
+        chosen = asked & ~select_rows(store, model.train, "train")
         if not chosen.any():
             raise PatchimpError(
-                f"Model {name!r} was trained on every row, so none is left to score. Add held-out "
-                "rows, or name the rows to score with `rows`."
+                f"Model {name!r} was trained on every row{' of `rows`' * (rows is not None)}, so "
+                "none is left to score. Add held-out rows. To score training rows on purpose, "
+                "which credits features for overfitting, name them in Model(rows=...)."
             )
         return chosen
-    chosen = select_rows(store, model.rows) & select_rows(store, rows)
+    chosen = asked & select_rows(store, model.rows)
     if not chosen.any():
-        raise PatchimpError(f"The `rows` of model {name!r} and of the call share no row. Drop one.")
+        raise PatchimpError(
+            f"The `rows` of model {name!r} and of the call share no row. Widen the call's `rows`, "
+            "or leave this model out."
+        )
     return chosen
 
 
@@ -72,7 +77,7 @@ class DonorDraw:
             count = f"{found.n_alone:,} of the {len(rows):,} scored points are alone"
             cause = "with no donor at another location in their block or class"
             remedy = (
-                "Use larger blocks (in the units of the store's x and y) or broader classes."
+                "Use larger blocks or broader classes."
                 if method.within is not None
                 else "Score points from more locations."
             )

@@ -12,7 +12,7 @@ import xarray as xr
 from patchimp._core.columns import as_series, default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.rows import check_same_order, table_index
-from patchimp._metrics import Kind, Metric, Scale, built_in_metrics, custom_metric
+from patchimp._metrics import Kind, Metric, Scale, built_in_metrics, custom_metric, default_metric
 from patchimp._points.targets import resolve_targets
 
 MOST_CLASSES = 1000
@@ -61,8 +61,9 @@ class Targets:
         weights: np.ndarray,
         ranking: Any,
         model_classes: Sequence[Sequence[Any] | None],
-        logits: bool,
+        scales: Sequence[Scale],
     ) -> "Targets":
+        logits = any(scale.name == "logits" for scale in scales)
         classes = [_classes(*column, scored, model_classes, logits) for column in columns.items()]
         kinds = {_kind(own) for own in classes}
         if len(kinds) > 1 or (len(classes) > 1 and "multiclass" in kinds):
@@ -73,6 +74,7 @@ class Targets:
         observed = np.column_stack(list(map(_numbers, columns.values(), classes)))
         kind = kinds.pop()
         known = scored[np.isfinite(observed[scored, 0])]
+        ranking = default_metric(kind, scales) if ranking is None else ranking
         metrics = _metrics(ranking, kind, classes[0], observed[known, 0], weights[known])
         return cls(list(columns), kind, classes, observed, weights, *metrics)
 
@@ -119,8 +121,8 @@ def _metrics(
     if callable(ranking):
         own = custom_metric(ranking, kind, classes, observed, weights)
         return [*metrics, own], own.name
-    if ranking in (None, "auto"):
-        return metrics, "rmse" if ranking and kind == "continuous" else names[0]
+    if ranking == "auto":
+        return metrics, "rmse" if kind == "continuous" else names[0]
     if ranking not in names:
         raise unknown(f"metric for a {kind} target:", ranking, names)
     return metrics, ranking
