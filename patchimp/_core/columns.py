@@ -4,6 +4,7 @@ A column whose own name is taken is kept under another, with its own in ``attrs[
 """
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,20 @@ def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:
         for name, variable in dataset.variables.items()
         if variable.dims == ("point",) and name not in ("point", "x", "y")
     }
+
+
+def as_pandas(values: Any) -> Any:
+    """A table or column of polars, Arrow and the like as pandas' own; anything else as it is."""
+    if isinstance(values, pd.DataFrame | pd.Series | np.ndarray | xr.Dataset | str | list | None):
+        return values
+    import narwhals
+
+    found = narwhals.from_native(values, pass_through=True, allow_series=True)
+    if isinstance(found, narwhals.LazyFrame):
+        found = found.collect()
+    elif found is values and hasattr(values, "__arrow_c_stream__"):  # such as a RecordBatch
+        found = narwhals.from_arrow(values, backend="pyarrow")
+    return found.to_pandas() if isinstance(found, narwhals.DataFrame | narwhals.Series) else values
 
 
 def named_columns(table: pd.DataFrame) -> dict[str, pd.Series]:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from patchimp._core.columns import as_pandas
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.names import repeated
 from patchimp._core.rows import Rows, row_positions
@@ -82,7 +83,7 @@ def load(
     models: Any, data: Any, target: Any, rows: Rows | None
 ) -> tuple[xr.Dataset, dict[str, pd.Series], list[Member]]:
     """The store, its target columns and the models, from any of the forms that a call takes."""
-    named = _named(models)
+    named, data = _named(models), as_pandas(data)
     adapters = [adapt(m.predictor, m.device, m.predict_kwargs or {}) for m in named.values()]
     store = as_store(data, _layout_of(data, list(named.values()), adapters))
     targets = target_columns(store, target)

@@ -13,7 +13,7 @@ from patchimp._core.columns import as_series, default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.rows import check_same_order, table_index
 from patchimp._metrics import Kind, Metric, Scale, built_in_metrics, custom_metric, default_metric
-from patchimp._points.targets import resolve_targets
+from patchimp._points.targets import resolve_targets, stored_target
 
 MOST_CLASSES = 1000
 
@@ -29,7 +29,7 @@ def target_columns(store: xr.Dataset, target: Any) -> dict[str, pd.Series]:
     if isinstance(target, list) and not target:
         return {}
     names = resolve_targets(columns, store.sizes["point"], target)
-    return {name: _typed(columns[name].reset_index(drop=True)) for name in names}
+    return {name: _typed(stored_target(store, name, columns[name])) for name in names}
 
 
 def _typed(values: pd.Series) -> pd.Series:

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from patchimp._core.columns import named_columns
+from patchimp._core.columns import as_pandas, named_columns
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.rows import check_same_order
 from patchimp._points.table_files import read_table
-from patchimp._points.targets import Columns, checked_target, coordinate_values, resolve_targets
+from patchimp._points.targets import (
+    Columns,
+    checked_target,
+    coordinate_values,
+    declared_codes,
+    resolve_targets,
+)
 
 _LONGITUDES = ("longitude", "long", "lon", "lng")
 _AXIS_WORDS = [
@@ -41,6 +47,7 @@ class Points(NamedTuple):
     xy_columns: tuple[str | None, str | None]
     crs: str | None
     labels: pd.Index | None  # the index of a DataFrame
+    declared: list[str]  # the targets whose nodata codes the user gave
 
 
 def read_points(
@@ -51,6 +58,7 @@ def read_points(
     crs: Any,
     needs_locations: bool = False,
     has_index: bool = True,
+    nodata: Any = "auto",
 ) -> Points:
     """Check a table, or read it from a file. Coordinate columns are guessed only if needed."""
     if (x is None) != (y is None):
@@ -59,6 +67,7 @@ def read_points(
     index = table.index if has_index and isinstance(table, pd.DataFrame) else None
     for argument, values in (("target", target), ("x", x), ("y", y)):
         check_same_order(index, values, argument)
+    table = as_pandas(table)
     if isinstance(table, str | os.PathLike):
         table, doubts = read_table(os.fspath(table))
         target, x, y = (_as_spelt(name, table.columns) for name in (target, x, y))
@@ -75,8 +84,9 @@ def read_points(
         x, y = find_coordinates([name for name in columns if name not in targets])
     x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
     _raise_doubts(doubts, [*targets, x_name, y_name])
+    declared = declared_codes(nodata, targets)
     for name in targets:
-        columns[name] = checked_target(name, columns[name])
+        columns[name] = checked_target(name, columns[name], declared.get(name))
     xy = None
     if x is not None:
         xy = np.column_stack([coordinate_values(columns, size, *v) for v in ((x, "x"), (y, "y"))])
@@ -85,7 +95,7 @@ def read_points(
     if crs is None and geometry is not None and xy is not None:
         crs = geometry.crs
     wkt = None if crs is None else as_wkt(crs)
-    return Points(columns, size, targets, xy, (x_name, y_name), wkt, index)
+    return Points(columns, size, targets, xy, (x_name, y_name), wkt, index, list(declared))
 
 
 def find_coordinates(names: Collection[str]) -> tuple[str, str]:

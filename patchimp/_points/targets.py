@@ -1,16 +1,20 @@
 """Find the targets and the coordinates among a table's columns, and check their values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import named_columns
-from patchimp._core.errors import PatchimpError, unknown
+from patchimp._core.columns import as_pandas, named_columns
+from patchimp._core.errors import PatchimpError, listing, unknown, warn
 from patchimp._core.names import free_name
+from patchimp._core.nodata import stray_codes
 
 LINE = "line of the file"  # The name of the index of a table that was read from one.
+# An attribute of a store: the targets whose nodata codes the user gave, so that none is sought.
+DECLARED = "nodata_declared"
 _NUMBER = r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 
 Columns = dict[str, pd.Series]
@@ -20,6 +24,7 @@ def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
     """The names of the target columns. Targets given as values are added to ``columns``."""
     if target is None:
         return []
+    target = as_pandas(target)
     names = _as_names(target, columns, size)
     if names is None:
         names = [_add(columns, *column) for column in _as_columns(target, size).items()]
@@ -29,8 +34,38 @@ def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
     return names
 
 
-def checked_target(name: str, values: pd.Series) -> pd.Series:
-    """Refuse measurements that a stray ``<0.5`` or ``n.d.`` has turned into classes."""
+def declared_codes(nodata: Any, targets: list[str]) -> dict[str, list[float]]:
+    """The nodata codes of each target for which the user's ``nodata`` gives them, or gives none."""
+    is_auto = isinstance(nodata, str) and nodata == "auto"
+    if not is_auto and not targets:
+        raise PatchimpError("`nodata` gives the codes of a target. Name one with `target`.")
+    given = (
+        nodata if isinstance(nodata, Mapping) else {} if is_auto else dict.fromkeys(targets, nodata)
+    )
+    declared = {}
+    for name, codes in given.items():
+        if name not in targets:
+            raise unknown("target in `nodata`:", name, targets)
+        listed = np.ravel([] if codes is None else codes)
+        if listed.dtype.kind not in "iuf":
+            raise PatchimpError(
+                f"`nodata` must be a number, a list of them or None, not {codes!r}."
+            )
+        declared[name] = listed.tolist()
+    return declared
+
+
+def stored_target(store: xr.Dataset, name: str, values: pd.Series) -> pd.Series:
+    """A target as a run scores it, whether or not the store was made with it."""
+    codes: list[float] | None = [] if name in store.attrs.get(DECLARED, ()) else None
+    return checked_target(name, values.reset_index(drop=True), codes)
+
+
+def checked_target(name: str, values: pd.Series, codes: list[float] | None) -> pd.Series:
+    """A target with its nodata codes made missing: these, or else the usual ones that it holds.
+
+    Measurements that a stray ``<0.5`` or ``n.d.`` has turned into classes are refused.
+    """
     values = values.infer_objects() if values.dtype == object else values
     row = stray_row(values)
     if row is not None:
@@ -39,7 +74,21 @@ def checked_target(name: str, values: pd.Series) -> pd.Series:
             f"{row_name(values, row)}. Make such entries numbers or leave them empty. If the "
             "values are classes, pass a DataFrame in which the column's dtype is 'category'."
         )
-    return values
+    if values.dtype.kind not in "iuf":
+        return values
+    numbers = values.to_numpy(float, na_value=np.nan)
+    if codes is None:
+        is_missing = np.isin(numbers, stray := stray_codes(numbers))
+        if stray:
+            warn(
+                f"The target {name!r} holds {listing(float(f'{code:.7g}') for code in stray)} in "
+                f"{is_missing.sum():,} row(s). That is a usual nodata code, far from its other "
+                "values, so those rows have no target. If the values are real, make the store "
+                f"with target={name!r} and nodata={{{name!r}: None}}."
+            )
+    else:
+        is_missing = np.isin(numbers, [*codes, *np.float32(codes)])
+    return values.mask(is_missing) if is_missing.any() else values
 
 
 def stray_row(values: pd.Series) -> int | None:

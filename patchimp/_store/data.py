@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from patchimp._core.columns import as_pandas
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, read_here
 from patchimp._points.points import read_points
@@ -19,6 +20,7 @@ _PATCH_DIMENSIONS = PatchNames.of(MAIN_ARRAY).dims
 
 def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
     """A store from a store, its path, a DataFrame, or a 2-D or 4-D array."""
+    data = as_pandas(data)
     if isinstance(data, xr.Dataset):
         return _checked(data)
     if isinstance(data, str | os.PathLike):

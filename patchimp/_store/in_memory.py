@@ -23,12 +23,13 @@ def from_table(
     x: Any = None,
     y: Any = None,
     crs: Any = None,
+    nodata: Any = "auto",
 ) -> xr.Dataset:
     """Make a store of a plain table, with no patches.
 
     Parameters
     ----------
-    table : DataFrame, GeoDataFrame or path
+    table : DataFrame (pandas, geopandas or polars), Arrow table or path
         One row for each point. Whatever its index, ``point`` counts the rows from 0.
     target : str, list of str or array, optional
         The column or columns that models predict, or their values.
@@ -36,6 +37,9 @@ def from_table(
         The coordinates, as columns or values. Without them only a geometry gives locations.
     crs : str or CRS, optional
         The CRS of the coordinates.
+    nodata : number, list, None or mapping, optional
+        The codes that mean a missing target, for all targets or by name; None keeps every value.
+        By default a usual code such as -9999 is missing if it lies far from the other values.
 
     Returns
     -------
@@ -47,7 +51,7 @@ def from_table(
     >>> list(store.data_vars), store.attrs["default_target"]
     (['C/N', 'y_'], 'y')
     """
-    return point_store(read_points(table, target, x, y, crs))
+    return point_store(read_points(table, target, x, y, crs, nodata=nodata))
 
 
 def from_arrays(
@@ -60,6 +64,7 @@ def from_arrays(
     y: Any = None,
     crs: Any = None,
     layout: str = "channels_first",
+    nodata: Any = "auto",
 ) -> xr.Dataset:
     """Make a store of patches that are already cut, without copying them.
 
@@ -71,7 +76,7 @@ def from_arrays(
         The channels' names; by default ``channel_0``, ``channel_1`` and so on.
     points : DataFrame, optional
         One row for each patch, in the same order.
-    target, x, y, crs : optional
+    target, x, y, crs, nodata : optional
         As in `from_table`: columns of ``points``, or values.
     layout : {"channels_first", "channels_last"}
         Whether ``patches`` is (point, channel, row, col) or (point, row, col, channel).
@@ -89,7 +94,9 @@ def from_arrays(
     values = _channels_first(patches, layout)
     names = _channel_names(channels, values.shape[1], layout)
     table = pd.DataFrame(index=range(len(values))) if points is None else points
-    store = point_store(read_points(table, target, x, y, crs, has_index=points is not None))
+    store = point_store(
+        read_points(table, target, x, y, crs, has_index=points is not None, nodata=nodata)
+    )
     if store.sizes["point"] != len(values):
         raise PatchimpError(
             f"`points` has {store.sizes['point']:,} rows for {len(values):,} patches. "

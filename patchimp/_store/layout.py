@@ -12,6 +12,7 @@ from patchimp._core.names import free_name
 from patchimp._core.rows import TABLE_INDEX
 from patchimp._core.version import FORMAT, __version__
 from patchimp._points.points import Points
+from patchimp._points.targets import DECLARED
 
 MAIN_ARRAY = "patches"
 RESERVED = frozenset(
@@ -60,6 +61,8 @@ def point_store(points: Points) -> xr.Dataset:
     attrs: dict[str, Any] = {"patchimp_format": FORMAT, "patchimp_version": __version__}
     if targets := points.targets:
         attrs["default_target"] = targets[0] if len(targets) == 1 else targets
+    if points.declared:
+        attrs[DECLARED] = points.declared
     coords: dict[str, Any] = {"point": np.arange(points.size)}
     columns = dict(points.columns)
     if points.xy is not None:
