@@ -64,7 +64,7 @@ def two_targets(store):
 @pytest.fixture(scope="session")
 def in_sample(store):
     with pytest.warns(pi.PatchimpWarning):
-        return pi.importance(linear(train={"fold": 0}), store, rows={"fold": [0, 1]})
+        return pi.importance(linear(train={"fold": 0}, rows={"fold": [0, 1]}), store)
 
 
 @pytest.fixture(scope="session")

@@ -108,7 +108,7 @@ def test_rings_show_the_cost_per_cell(patch_store):
     ax, table = pi.plot(result, ci=0.95), pi.summary(result, ci=0.95)
     rings = table.loc[["centre", "ring 1", "ring 2"]]
     [line] = [line for line in ax.lines if line.get_marker() == "o"]
-    assert ax.get_ylabel() == "Drop in ccc per cell"
+    assert ax.get_ylabel() == "Rise in rmse per cell"
     np.testing.assert_allclose(line.get_xydata().T, [[0, 1, 2], rings["importance"] / [1, 8, 16]])
     highest = whiskers(drawn(ax, ErrorbarContainer)[0], axis=1)[:, 1]
     np.testing.assert_allclose(highest, rings["ci_high"] / [1, 8, 16])

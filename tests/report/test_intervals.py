@@ -112,7 +112,7 @@ def test_a_transform_that_mixes_outputs_is_not_undone_wrongly():
     result = pi.importance(model, store)
     assert margin(result, target="ph", metric="rmse_transform") > 0
     for call in (
-        lambda: margin(result, target="ph"),
+        lambda: margin(result, target="ph", metric="rmse"),
         lambda: pi.plot_map(result, "clay", target="ph"),
     ):
         with pytest.raises(pi.PatchimpError, match="mixes several outputs"):
@@ -166,7 +166,7 @@ def test_a_rare_class_warns_and_one_confined_to_a_cluster_is_refused():
         ({"ci": 0.95, "clusters": -5}, "positive block size"),
         ({"ci": 0.95, "clusters": "Site"}, "Did you mean 'site'"),
         ({"ci": 0.95, "clusters": [1, 2]}, "has 2 labels"),
-        ({"ci": 0.95, "clusters": 5000}, "too few points are left"),
+        ({"ci": 0.95, "clusters": 5000}, "one block holds every point"),
     ],
 )
 def test_bad_arguments(result, options, message):

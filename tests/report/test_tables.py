@@ -16,7 +16,7 @@ COLUMNS = ["ranking", "importance", "sd_draws", "sd_models", "n_models_positive"
 @pytest.mark.parametrize("metric", [None, "rmse"])
 def test_summary_matches_the_long_table(result, metric):
     table = pi.summary(result, metric=metric)
-    chosen = result.sel(metric=metric or "ccc")
+    chosen = result.sel(metric=metric or "rmse")
     draws = chosen["importance"].to_series().groupby(["feature", "model"])
     of_models = draws.mean().groupby("feature")
     expected = {
@@ -90,7 +90,9 @@ def test_each_of_several_targets_is_ranked_on_its_own(two_targets):
     assert table.index.names == ["target", "feature"]
     for target in ("ph", "carbon"):
         one = pi.summary(two_targets, target=target)
-        expected = two_targets["importance"].sel(metric="ccc", target=target, feature="clay").mean()
+        expected = (
+            two_targets["importance"].sel(metric="rmse", target=target, feature="clay").mean()
+        )
         assert one.loc["clay", "importance"] == pytest.approx(expected.item())
         pd.testing.assert_frame_equal(table.loc[target], one)
         pd.testing.assert_frame_equal(pi.summary(two_targets.sel(target=target)), one)
@@ -119,7 +121,7 @@ def test_compare_gives_rankings_and_their_agreement(store, result):
     part = pi.importance(linear(), store, features=["slope", "noise"])
     table = pi.compare({"first": result, "other": other, "part": part})
     assert list(table.index) == ["clay", "slope", "noise"]
-    in_first_metric = pi.summary(other, metric="ccc").loc[table.index]
+    in_first_metric = pi.summary(other, metric="rmse").loc[table.index]
     np.testing.assert_array_equal(table["other"], in_first_metric["importance"])
     assert list(table["ranking_other"]) == [2, 1, 3]
     assert table["ranking_part"].tolist() == [pd.NA, 1, 2]
@@ -146,7 +148,7 @@ def test_compare_of_several_targets(result, two_targets):
         (lambda r: pi.summary(r.isel(feature=[])), "empty"),
         (lambda r: pi.compare(r), "in a mapping"),
         (lambda r: pi.compare({}), "empty"),
-        (lambda r: pi.compare({"a": r, "b": r.sel(metric=["mae"])}), "'b' has no metric 'ccc'"),
+        (lambda r: pi.compare({"a": r, "b": r.sel(metric=["mae"])}), "'b' has no metric 'rmse'"),
         (lambda r: pi.compare({"a": r, "ranking_a": r}), "Rename"),
     ],
 )

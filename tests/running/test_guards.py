@@ -221,9 +221,10 @@ def test_one_wild_back_transformed_prediction_warns():
     with pytest.warns(
         pi.PatchimpWarning, match="One row decides.*100 for point 60.*`clip`.*rmse_transform"
     ):
-        pi.importance(wild, table, target="SOM")
-    pi.importance(pi.Model(wild.predictor, transform="log1p", clip=(0, 40)), table, target="SOM")
-    pi.permutation_importance(wild, table, target="SOM", metric="rmse_transform")
+        pi.permutation_importance(wild, table, target="SOM", metric="rmse")
+    clipped = pi.Model(wild.predictor, transform="log1p", clip=(0, 40))
+    pi.permutation_importance(clipped, table, target="SOM", metric="rmse")
+    pi.importance(wild, table, target="SOM")
 
 
 def test_training_rows_are_left_out_or_flagged():
@@ -231,8 +232,13 @@ def test_training_rows_are_left_out_or_flagged():
     held_out = pi.importance(model, STORE)
     assert (held_out["n_points"].item(), held_out["n_in_sample"].item()) == (40, 0)
     assert pi.importance(driver, STORE)["n_in_sample"].item() == -1
+    part = pi.importance(model, STORE, rows={"zone": ["a", "b"]})
+    assert set(part["zone"].values) == {"b"}
+    with pytest.raises(pi.PatchimpError, match="every row of `rows`"):
+        pi.importance(model, STORE, rows={"zone": "a"})
+    named = pi.Model(driver, train={"zone": "a"}, rows={"zone": ["a", "b"]})
     with pytest.warns(pi.PatchimpWarning, match="20 of its 40 rows are training rows"):
-        mixed = pi.importance(model, STORE, rows={"zone": ["a", "b"]})
+        mixed = pi.importance(named, STORE)
     assert mixed["n_in_sample"].item() == 20
 
 

@@ -153,3 +153,14 @@ def test_lightgbm_rounds_the_large_integers_of_an_array():
     block = Block((x,), (1,), np.zeros((1, len(x)), int))
     found = route_for(model, x).predict(block, lambda _: None).baseline[:, 0]
     np.testing.assert_allclose(found, model.predict(x))
+
+
+def test_quantiles_that_cross_come_as_xgboost_gives_them(train, test):
+    pytest.importorskip("numba")
+    model = xgboost.XGBRegressor(
+        objective="reg:quantileerror", quantile_alpha=[0.45, 0.5, 0.55], n_estimators=8, n_jobs=1
+    ).fit(train[NUMBERS], train["carbon"])
+    table = test[NUMBERS]
+    block = Block((table,), (1,), np.zeros((1, len(table)), int))
+    found = route_for(model, table).predict(block, lambda _: None).baseline
+    np.testing.assert_allclose(found, model.predict(table), atol=1e-5)
