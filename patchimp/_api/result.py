@@ -1,8 +1,7 @@
 """Label the outcome of a run as a plain Dataset. docs/results.md describes it."""
 
 import json
-import re
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -13,6 +12,7 @@ import xarray as xr
 
 from patchimp._core.columns import OWN_NAME, as_series, coordinates, table_columns
 from patchimp._core.lazy import is_lazy
+from patchimp._core.names import SafeNames
 from patchimp._core.version import FORMAT
 from patchimp._engine import Outcome
 from patchimp._planning.plan import Plan
@@ -23,7 +23,7 @@ _KNOTS = 4097
 _RESERVED = (
     *("x", "y", "spatial_ref", "target", "label", "prediction", "donor", "donor_distance"),
     *("knot", "knot_output", "knot_units", "observed_transform"),
-    *("cells", "place", "swapped", "ring_from", "ring_to", "zarr.json"),
+    *("cells", "place", "swapped", "ring_from", "ring_to"),
 )
 
 
@@ -77,7 +77,7 @@ def labelled(plan: Plan, baseline: Outcome, swapped: Outcome) -> xr.Dataset:
         variables["knot_output"] = variable(("model", "knot"), target, knots)
         variables["knot_units"] = variable(("model", "knot"), target, units)
     coords = _coordinates(plan, output)
-    variables |= _point_columns(plan, {*variables, *coords, *_RESERVED})
+    variables |= _point_columns(plan, {*variables, *coords})
     return xr.Dataset(variables, coords, _attributes(plan))
 
 
@@ -169,23 +169,13 @@ def _coordinates(plan: Plan, output: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _point_columns(plan: Plan, taken: set[Hashable]) -> dict[str, xr.Variable]:
-    columns = {}
+    columns, names = {}, SafeNames({*taken, "prediction"})
     for name, key in table_columns(plan.store).items():
-        saved = _savable_name(name, taken)
-        taken.add(saved)
+        saved = names.new(f"{name}_" if name in _RESERVED else name)
         values = _savable_values(plan.store.variables[key], plan.job.points)
         attrs = {} if saved == name else {OWN_NAME: name}
         columns[saved] = xr.Variable(("point",), values, attrs, fastpath=True)
     return columns
-
-
-def _savable_name(name: str, taken: Collection[Hashable]) -> str:
-    """A name that zarr, and netCDF down to its oldest format, accept."""
-    saved = re.sub(r"[^ -~]|[/\\]|^\W| $", "_", name[:200]) or "_"
-    saved = f"column{saved}" if saved.startswith("_") else saved
-    while saved in taken:
-        saved += "_"
-    return saved
 
 
 def _savable_values(variable: xr.Variable, points: np.ndarray) -> np.ndarray:

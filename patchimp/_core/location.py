@@ -1,9 +1,14 @@
-"""A file or folder on disk or in object storage."""
+"""A file or folder on disk or in object storage.
+
+fsspec's ``rm``, ``mv`` and ``copy`` take ``[``, ``*`` and ``?`` for patterns, so they are not used.
+"""
 
 import errno
+import json
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +18,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from patchimp._core.errors import PatchimpError
 
-DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db"})
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REQUESTS_AT_ONCE = 10
 
 
 class Location:
@@ -35,10 +41,11 @@ class Location:
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
     @property
-    def zarr_store(self) -> str:
-        """The location as zarr takes it, with nothing stale in the file system's cache."""
-        self.fs.invalidate_cache()
-        return self.url
+    def zarr_store(self) -> Any:
+        """The location as zarr takes it."""
+        from patchimp._core.zarr_files import ZarrFiles
+
+        return ZarrFiles.at(self.url, self.is_local)
 
     def __str__(self) -> str:
         return self.url
@@ -50,10 +57,27 @@ class Location:
         self.fs.invalidate_cache()  # other processes write here too
         return self.fs.exists(self.path)
 
-    def sizes(self) -> dict[str, int]:
-        """The size of each entry of a folder, by name; nothing if there is no such folder."""
-        entries = self.fs.ls(self.path, detail=True) if self.exists() else []
-        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+    def is_file(self) -> bool:
+        return self.exists() and self.fs.isfile(self.path)
+
+    def files(self) -> Iterator[str]:
+        """The relative path of every file below. A link is listed, and not followed."""
+        if not self.is_local:
+            self.fs.invalidate_cache()
+            paths = (path for path in self.fs.find(self.path) if not path.endswith("/"))
+            yield from filter(None, (path[len(self.path) + 1 :] for path in paths))
+            return
+        for parent, folders, names in os.walk(self.path):
+            links = [name for name in folders if Path(parent, name).is_symlink()]
+            inner = Path(parent).relative_to(self.path).parts
+            yield from ("/".join((*inner, name)) for name in (*names, *links))
+
+    def each(self, action: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
+        """Act on many files here, side by side where each means a wait for a server."""
+        if self.is_local:
+            return [action(name) for name in names]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(action, names))
 
     def make_folder(self) -> None:
         if self.is_local:  # object stores have no folders, and s3fs would make a bucket
@@ -61,6 +85,15 @@ class Location:
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         return self.fs.cat_file(self.path, start, end)
+
+    def read_json(self) -> dict[str, Any] | None:
+        """None if there is no such file; empty if it is damaged."""
+        try:
+            return dict(json.loads(self.read()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, TypeError):
+            return {}
 
     def write(self, content: Any, durable: bool = True) -> None:
         """Write bytes so that the file appears whole or not at all."""
@@ -78,10 +111,25 @@ class Location:
         finally:
             partial.unlink(missing_ok=True)
 
+    def move(self, to: "Location") -> None:
+        if self.is_local:
+            Path(to.path).parent.mkdir(parents=True, exist_ok=True)
+            Path(self.path).replace(to.path)
+        else:
+            self.fs.cp_file(self.path, to.path)
+            self.remove()
+
     def remove(self) -> None:
-        self.fs.invalidate_cache()
+        """Delete this one file."""
         with suppress(FileNotFoundError):
-            self.fs.rm(self.path, recursive=True)
+            self.fs.rm_file(self.path)
+
+    def prune(self) -> None:
+        """Delete this folder and those below it, as far as they hold no file."""
+        if self.is_local and not Path(self.path).is_symlink():
+            for folder, _, _ in os.walk(self.path, topdown=False):
+                with suppress(OSError):
+                    Path(folder).rmdir()
 
 
 def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[bytes]:
@@ -101,7 +149,7 @@ def explained_writes(where: Location, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in DISK_FULL
         cause = (
             "the disk is full; free some space" if full else "check the path and its permissions"
         )

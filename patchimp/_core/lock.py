@@ -1,5 +1,6 @@
 """Keep a second live run out of a folder, on any file system, without outliving a dead one."""
 
+import errno
 import json
 import socket
 import threading
@@ -11,10 +12,11 @@ from typing import Any
 import psutil
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.location import Location
+from patchimp._core.location import DISK_FULL, Location
 
 BEAT_SECONDS = 3.0
 _BEATS_MISSED_WHEN_DEAD = 8
+_RACE_LOST = (errno.EEXIST, errno.EBUSY, errno.EINVAL)  # s3fs gives the last two for 409 and 412
 
 
 class Lock:
@@ -33,22 +35,31 @@ class Lock:
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def acquire(self, out: Location) -> None:
-        holder = self._read()
+        holder = self.file.read_json()
         if holder is not None:
             if self._is_alive(holder):
                 raise _in_use(out, holder)
-            if self._read() == holder:  # or another run has just taken over
-                self.file.remove()
+            self._remove_dead(holder, out)
         try:
             self.file.fs.pipe_file(self.file.path, self._content(), mode="create")
-        except FileExistsError:
-            raise _in_use(out, self._read() or {}) from None
-        except OSError:
-            self.file.remove()  # a full disk leaves it empty
-            raise
-        if (holder := self._read() or {}).get("id") != self.owner["id"]:
-            raise _in_use(out, holder)
+        except OSError as error:
+            if self.file.is_local and error.errno in DISK_FULL:
+                self.file.remove()  # it was made, and left empty
+            if self.file.read_json() is None and error.errno not in _RACE_LOST:
+                raise
+        if not self._is_mine():
+            raise _in_use(out, self.file.read_json() or {})
         self._heart.start()
+
+    def _remove_dead(self, holder: dict[str, Any], out: Location) -> None:
+        """Under a second lock, or a slow run could remove what a quick one has just put there."""
+        turn = Lock(Location(f"{self.file.path}.next", self.file.fs))
+        turn.acquire(out)
+        try:
+            if self.file.read_json() == holder:
+                self.file.remove()
+        finally:
+            turn.release()
 
     def release(self) -> None:
         self._released.set()
@@ -67,15 +78,7 @@ class Lock:
         return json.dumps({**self.owner, "beat": time.time()}).encode()
 
     def _is_mine(self) -> bool:
-        return (self._read() or {}).get("id") == self.owner["id"]
-
-    def _read(self) -> dict[str, Any] | None:
-        try:
-            return json.loads(self.file.read())
-        except FileNotFoundError:
-            return None
-        except ValueError:  # caught in the middle of its creation
-            return {}
+        return (self.file.read_json() or {}).get("id") == self.owner["id"]
 
     def _is_alive(self, holder: dict[str, Any]) -> bool:
         if holder.get("host") == self.owner["host"]:
@@ -87,7 +90,7 @@ class Lock:
                 return False
         for _ in range(4 * _BEATS_MISSED_WHEN_DEAD):
             time.sleep(BEAT_SECONDS / 4)
-            if (now := self._read()) != holder:
+            if (now := self.file.read_json()) != holder:
                 return now is not None
         return False
 

@@ -5,7 +5,6 @@ runs no code.
 """
 
 import json
-import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import as_series
-from patchimp._core.names import free_name
+from patchimp._core.names import SafeNames
 from patchimp._store.layout import as_variable, column_values
 
 RECIPE = "patchimp"
@@ -24,17 +23,21 @@ Parts = dict[str, np.ndarray]
 
 def encode(store: xr.Dataset) -> xr.Dataset:
     """The store with names that are safe as file names, and NumPy dtypes only."""
-    taken = {str(name).casefold() for name in store.dims}
+    names = SafeNames(set(store.dims) - set(store.variables))
+    keys = {  # Dimensions choose first. Spaces would split xarray's list of coordinates.
+        name: names.new(str(name).replace(" ", "_"))
+        for name in sorted(store.variables, key=lambda name: name not in store.dims)
+    }
     variables: dict[Hashable, xr.Variable] = {}
     coordinates = []
     for position, (name, variable) in enumerate(store.variables.items()):
-        key = str(name) if name in store.dims else _file_name(str(name), taken)
+        key = keys[name]
         recipe: Recipe = {"name": str(name), "position": position}
         values, parts = variable.data, Parts()
         if variable.ndim == 1:
             values = _split(as_series(variable), "", recipe, parts)
         for part, array in parts.items():
-            recipe[part] = _file_name(f"{key}_{part}", taken)
+            recipe[part] = names.new(f"{key}_{part}")
             dims = (recipe[part] + "_index",) if "categories" in part else variable.dims
             variables[recipe[part]] = xr.Variable(dims, array)
         attrs = {**variable.attrs, RECIPE: json.dumps(recipe)}
@@ -70,15 +73,6 @@ def _restored(stored: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.Variable:
 
 def _part_keys(recipe: Recipe) -> list[str]:
     return [key for part, key in recipe.items() if part.endswith(("categories", "missing"))]
-
-
-def _file_name(name: str, taken: set[str]) -> str:
-    """A new name that every file system holds, those that ignore letter case included."""
-    plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name).lstrip("_")[:80] or "column"
-    if plain.casefold() in taken:
-        plain += free_name(plain.casefold(), taken)[len(plain) :]
-    taken.add(plain.casefold())
-    return plain
 
 
 def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.ndarray:

@@ -7,13 +7,14 @@ from typing import Any
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.folder import Folder
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
-from patchimp._core.opened import Mark, chunked
+from patchimp._core.opened import Opened
 from patchimp._core.tasks import check_workers_see
 from patchimp._core.version import FORMAT, check_format
 from patchimp._store.channel_counts import remember
-from patchimp._store.drafts import NOTES, check_finished, draft_store
+from patchimp._store.drafts import draft_store
 from patchimp._store.encoding import decode, encode
 
 CHUNK_BYTES = 8 << 20
@@ -66,20 +67,22 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     save_store : Has an example.
     """
     location = Location(path)
-    notes = check_finished(location)
-    mark = Mark(location, NOTES)
-    stored = xr.open_zarr(
-        location.zarr_store,
-        consolidated=False,
-        chunks=None,
-        decode_coords="all",
-        decode_times=xr.coders.CFDatetimeCoder(time_unit="s"),  # Nanoseconds begin in 1678.
-    )
-    check_format(stored.attrs.get("patchimp_format", FORMAT), str(location))
-    check_store(stored, str(location))
-    lazy = {key: _lazily(v, mark) for key, v in stored.variables.items() if v.ndim > 1}
-    store = decode(stored.assign(lazy).set_coords(list(stored.coords)))
-    for name, census in notes.get("census", {}).items():
+    opened = Opened(Folder(location, "store"))
+    with opened.reading():
+        # Nanoseconds begin in 1678.
+        stored = opened.dataset(decode_times=xr.coders.CFDatetimeCoder(time_unit="s"))
+        if not stored.variables:
+            raise PatchimpError(
+                f"There is no store at {location}. Make one with extract(..., out=...) or "
+                "save_store."
+            )
+        check_format(stored.attrs.get("patchimp_format", FORMAT), str(location))
+        check_store(stored, str(location))
+        lazy = {
+            k: opened.lazily(v, _task_chunks(v)) for k, v in stored.variables.items() if v.ndim > 1
+        }
+        store = decode(stored.assign(lazy).set_coords(list(stored.coords)))
+    for name, census in opened.record.get("census", {}).items():
         remember(store, name, census)
     if "spatial_ref" in store.variables:
         import rioxarray  # noqa: F401  (it registers the `rio` accessor)
@@ -104,19 +107,21 @@ def check_store(store: Any, what: str) -> None:
 
 def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False) -> None:
     """Write every variable; with ``skip_lazy``, lazy arrays are left to be filled."""
-    from zarr.codecs import BloscCodec
+    from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
     encoded = encode(store).assign_attrs(patchimp_format=FORMAT)
-    encoding = {}
+    Folder(location, "store").claim(map(str, encoded.variables))
+    encoding: dict[Any, dict[str, Any]] = {}
     for key, variable in list(encoded.variables.items()):
+        encoding[key] = {"compressors": [ZstdCodec(), Crc32cCodec()], "chunk_key_encoding": _FLAT}
         if variable.ndim > 1 and variable.dtype.kind in "biuf" and variable.size:
             chunks = chunk_shape(variable.shape, variable.dtype.itemsize)
             codec = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
-            encoding[key] = {"chunks": chunks, "compressors": [codec], "chunk_key_encoding": _FLAT}
+            encoding[key] |= {"chunks": chunks, "compressors": [codec, Crc32cCodec()]}
             if is_lazy(variable.data):
                 encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
     options: dict[str, Any] = {"mode": "a", "zarr_format": 3, "compute": not skip_lazy}
-    options["write_empty_chunks"] = True  # Quicker than looking for them.
+    options["write_empty_chunks"] = True  # So an absent chunk is a lost one.
     encoded.to_zarr(location.zarr_store, encoding=encoding, consolidated=False, **options)
 
 
@@ -126,7 +131,7 @@ def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return (max(1, min(shape[0], points)), *shape[1:])
 
 
-def _lazily(variable: xr.Variable, mark: Mark) -> xr.Variable:
+def _task_chunks(variable: xr.Variable) -> tuple[int, ...]:
     """Dask chunks of whole files on disk, unless shards are too large for that."""
     chunks, shards = variable.encoding["chunks"], variable.encoding.get("shards")
     if shards and math.prod(shards) * variable.dtype.itemsize <= LARGEST_SHARD_BYTES:
@@ -134,4 +139,4 @@ def _lazily(variable: xr.Variable, mark: Mark) -> xr.Variable:
     if variable.size > _MANY_CHUNKS * math.prod(chunks):  # a task for each would swamp the graph
         merged = max(1, CHUNK_BYTES // (math.prod(chunks) * variable.dtype.itemsize))
         chunks = (chunks[0] * merged, *chunks[1:])
-    return chunked(variable, chunks, mark)
+    return chunks

@@ -1,11 +1,9 @@
 """A run that writes as it goes, in bounded memory, and resumes after being killed.
 
 Each block of each model is one file that appears whole or not at all, so it is its own marker and
-a task can run twice. The manifest fixes the blocks' edges at the first attempt. Files lie under
-the manifest's id, which the orphaned tasks of another run do not have.
+a task can run twice. The manifest fixes the blocks' edges at the first attempt.
 """
 
-import json
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -19,47 +17,32 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy
-from patchimp._core.location import Location, explained_writes, read_ranges
-from patchimp._core.lock import Lock
-from patchimp._core.version import FORMAT, check_format
 from patchimp._engine import sizing
-from patchimp._engine.checkpoint import result_folder
 from patchimp._engine.checkpoint.fingerprint import changes, column_digest, fingerprint
+from patchimp._engine.checkpoint.result_folder import ResultFolder, RunFiles, open_result
 from patchimp._engine.graph import Graph
 from patchimp._engine.job import Job, Outcome, split_outcomes
-from patchimp._engine.parcel import Parcel, Stopped, Work
+from patchimp._engine.parcel import Parcel, Work
 from patchimp._engine.scheduler import Scheduler
 from patchimp._engine.shuffle import Shuffle, Tile
 from patchimp._engine.source import Source, needs_shuffle, row_bytes, wanted_order
 from patchimp._models.route import Tick
-
-_RESUME = "Then make the same call again: finished blocks are kept."
 
 
 @dataclass(frozen=True)
 class _Attempt:
     """What the tasks of one attempt share."""
 
-    out: Location
-    id: str
+    files: RunFiles
     edges: list[list[int]]  # of each cohort's blocks
     checksums: Mapping[str, Shuffle]  # the tiling of each array
     row_keys: np.ndarray  # each row's weight in a checksum; 0 if the run does not use it
-
-    @property
-    def blocks(self) -> Location:
-        return self.out.child(f"{result_folder.WORK}/blocks-{self.id}")
-
-    def file(self, model: int, rows: slice) -> Location:
-        return self.blocks.child(f"{model}-{rows.start}")
 
 
 class Checkpoint:
     def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
         """Check the place, before any work."""
-        self.out, self.overwrite = Location(out), overwrite
-        self.work = self.out.child(result_folder.WORK)
-        result_folder.check_is_ours(self.out)
+        self.folder = ResultFolder(out, overwrite)
 
     def run(
         self,
@@ -71,15 +54,9 @@ class Checkpoint:
         label: Callable[[Outcome, Outcome], xr.Dataset],
     ) -> xr.Dataset:
         """Do what is left of the run. ``label`` makes the result from its two outcomes."""
-        lock = Lock(self.work.child("lock"))
-        with explained_writes(self.out, _RESUME):
-            self.work.make_folder()
-            lock.acquire(self.out)
-        try:
+        with self.folder.held():
             self._run(job, arrays, scheduler, fingerprint(job, settings), cube_sizes, label)
-        finally:
-            self._tidy(lock)
-        return result_folder.open_result(self.out.url)
+        return open_result(self.folder.location.url)
 
     def _run(
         self,
@@ -91,12 +68,10 @@ class Checkpoint:
         label: Callable[[Outcome, Outcome], xr.Dataset],
     ) -> None:
         workers = scheduler.workers()
-        finished = None if self.overwrite else result_folder.finished_fingerprint(self.out)
-        manifest = None if self.overwrite else _manifest(self.out)
+        finished, manifest = self.folder.earlier()
         earlier = finished if finished is not None else manifest and manifest["fingerprint"]
         self._check_same(earlier, prints, final=False)
         manifest = manifest or {
-            "patchimp_format": FORMAT,
             "id": uuid.uuid4().hex,
             "edges": sizing.block_edges(job, row_bytes(arrays), workers, checkpoints=True),
         }
@@ -105,20 +80,20 @@ class Checkpoint:
         row_keys = np.zeros(len(job.labels), np.uint64)
         row_keys[used] = pd.util.hash_array(job.labels[used].astype(np.int64)) | np.uint64(1)
         tilings = {name: Shuffle(a, used[:0]) for name, a in arrays.items() if a.ndim > 1}
-        attempt = _Attempt(self.out, manifest["id"], manifest["edges"], tilings, row_keys)
+        attempt = _Attempt(
+            self.folder.run_files(manifest["id"]), manifest["edges"], tilings, row_keys
+        )
         pending = [] if finished is not None else _pending(job, attempt)
         rows = wanted_order([job.pool(cohort, block)[0] for cohort, block in pending])
         source = Source(
             arrays,
             rows,
             needs_shuffle(arrays, len(rows), scheduler.remote),
-            self.work.child(f"rows-{uuid.uuid4().hex}"),
+            self.folder.scratch(),
             scheduler.remote,
             witness=int(used.min()),
         )
-        with explained_writes(self.out, _RESUME):
-            self._remove_work("rows-")
-            source.open_folder()
+        source.open_folder()
 
         parcel = Parcel(Work(job, source, workers > 1, attempt))
         with scheduler.delivered(parcel):
@@ -126,59 +101,30 @@ class Checkpoint:
             self._check_same(earlier, prints, final=True)
             if finished is not None:
                 return
-            with explained_writes(self.out, _RESUME):
-                self._start({**manifest, "fingerprint": prints}, attempt)
+            self.folder.start({**manifest, "fingerprint": prints})
             _predict_blocks(parcel, pending, scheduler)
-            with explained_writes(self.out, _RESUME):
-                features = sizing.slab_features(job, workers)
-                result_folder.create_predictions(self.out, cube_sizes, features, job.dtype)
+            chunks = (1, sizing.slab_features(job, workers), *list(cube_sizes.values())[2:])
+            self.folder.create_array("prediction", cube_sizes, chunks, job.dtype)
             result = label(*_score_slabs(parcel, sizing.slabs(job, workers), scheduler))
-            with explained_writes(self.out, _RESUME):
-                result_folder.write_rest(self.out, result, prints)
+            self.folder.finish(result, prints)
 
     def _check_same(self, earlier: Any, prints: Mapping[str, Any], final: bool) -> None:
         if earlier is None:
             return
-        changed = changes(earlier, prints) if earlier else ["it was saved by other means"]
+        changed = changes(earlier, prints)
         # The store's values, which are read later, may be why a model predicts otherwise.
         if changed and (final or not all(name.startswith("the predictions") for name in changed)):
             if any(name.startswith("the store's") for name in changed):
                 changed = [name for name in changed if not name.startswith("the predictions")]
             raise PatchimpError(
-                f"{self.out} holds a different run. What changed: {'; '.join(changed)}. Pass "
-                "overwrite=True (--overwrite) to replace it, or choose another `out`."
+                f"{self.folder.location} holds a different run. What changed: "
+                f"{'; '.join(changed)}. Pass overwrite=True (--overwrite) to replace it, or "
+                "choose another `out`."
             )
 
-    def _start(self, manifest: dict[str, Any], attempt: _Attempt) -> None:
-        """Only now, with every check passed, does anything earlier go."""
-        result_folder.check_no_strays(self.out)
-        self.work.child("manifest.json").write(json.dumps(manifest).encode())
-        result_folder.clear(self.out)
-        self._remove_work("blocks-", keep=attempt.blocks)
-        attempt.blocks.make_folder()
 
-    def _remove_work(self, prefix: str, keep: Location | None = None) -> None:
-        for name in self.work.sizes():
-            if name.startswith(prefix) and (keep is None or not keep.path.endswith(name)):
-                self.work.child(name).remove()
-
-    def _tidy(self, lock: Lock) -> None:
-        self._remove_work("rows-")
-        is_resumable = result_folder.root_attributes(self.out) is None and _manifest(self.out)
-        if not is_resumable:
-            self._remove_work("")
-        lock.release()
-        if not is_resumable:
-            self.work.remove()
-
-
-def _manifest(out: Location) -> dict[str, Any] | None:
-    file = out.child(f"{result_folder.WORK}/manifest.json")
-    if not file.exists():
-        return None
-    manifest = json.loads(file.read())
-    check_format(manifest["patchimp_format"], str(out))
-    return manifest
+def _block_name(model: int, rows: slice) -> str:
+    return f"{model}-{rows.start}"
 
 
 def _block_bytes(job: Job, model: int, rows: slice, cases: int) -> int:
@@ -188,15 +134,12 @@ def _block_bytes(job: Job, model: int, rows: slice, cases: int) -> int:
 
 def _pending(job: Job, attempt: _Attempt) -> list[tuple[int, slice]]:
     """The blocks that some model has yet to predict."""
-    sizes = attempt.blocks.sizes()
+    whole = attempt.files.whole_blocks()
     return [
         (number, rows)
         for number, cohort in enumerate(job.cohorts)
         for rows in sizing.stretches(attempt.edges[number])
-        if any(
-            sizes.get(f"{model}-{rows.start}") != _block_bytes(job, model, rows, job.cases)
-            for model in cohort.models
-        )
+        if any(_block_name(model, rows) not in whole for model in cohort.models)
     ]
 
 
@@ -239,18 +182,12 @@ def _shuffle(work: Work, tick: Tick, name: str, tile: Tile, values: np.ndarray) 
 
 def _predict(work: Work, tick: Tick, cohort: int, rows: slice) -> None:
     job, attempt = work.job, work.extra
-
-    def is_written(model: int) -> bool:
-        file = attempt.file(model, rows)
-        return file.exists() and file.fs.size(file.path) == _block_bytes(
-            job, model, rows, job.cases
-        )
-
-    models = [model for model in job.cohorts[cohort].models if not is_written(model)]
+    names = {model: _block_name(model, rows) for model in job.cohorts[cohort].models}
+    whole = attempt.files.whole_blocks(names.values())
+    models = [model for model, name in names.items() if name not in whole]
     cubes = job.predict(models, rows, partial(work.source.take, {}), tick)
     for model, cube in zip(models, cubes, strict=False):
-        with explained_writes(attempt.out, _RESUME):
-            attempt.file(model, rows).write(cube.data)
+        attempt.files.write_block(names[model], cube.data)
 
 
 def _score(work: Work, tick: Tick, model: int, features: slice | None) -> Outcome:
@@ -259,15 +196,15 @@ def _score(work: Work, tick: Tick, model: int, features: slice | None) -> Outcom
     ranges = []
     for rows in sizing.stretches(attempt.edges[entry.cohort]):
         size = _block_bytes(job, model, rows, cases=1)
-        ranges.append((attempt.file(model, rows), cases.start * size, cases.stop * size))
+        ranges.append((_block_name(model, rows), cases.start * size, cases.stop * size))
     shape = (cases.stop - cases.start, -1, job.outputs)
     dtype = entry.runner.reference.dtype
-    blocks = [np.frombuffer(content, dtype).reshape(shape) for content in read_ranges(ranges)]
+    blocks = [
+        np.frombuffer(content, dtype).reshape(shape)
+        for content in attempt.files.read_blocks(ranges)
+    ]
     outcome = job.score(model, features, blocks)
     if features is None:
         return outcome
-    if (_manifest(attempt.out) or {}).get("id") != attempt.id:  # an orphan of a killed run
-        raise Stopped
-    with explained_writes(attempt.out, _RESUME):
-        result_folder.write_predictions(attempt.out, model, features, outcome.prediction)
+    attempt.files.write_chunk("prediction", (model, features), outcome.prediction)
     return outcome._replace(prediction=None)

@@ -1,0 +1,19 @@
+"""What the files in the folder of a store or a result are called."""
+
+import re
+
+RECORD = "_patchimp/zarr.json"  # a zarr subgroup, which other readers pass over
+WORK = "_run"  # there only until the writing ends
+MANIFEST = f"{WORK}/manifest.json"
+ROOT_FILES = {"store": ("zarr.json",), "result": (".zgroup", ".zmetadata", ".zattrs")}
+
+CHUNK = re.compile(r"(c|\d+)([./]\d+)*")
+ARRAY_FILE = re.compile(rf"zarr\.json|\.zarray|\.zattrs|{CHUNK.pattern}")
+HALF_WRITTEN = re.compile(r".*\.[0-9a-f]{32}\.partial")
+# What a writer may leave before there is a record, and what it keeps once there is one.
+PASSING = re.compile(rf"{WORK}/(lock(\.next)*(\.\w+\.partial)?|(rows|new)-[0-9a-f]{{12,}}/.+)")
+KEPT = re.compile(
+    rf"{WORK}/(manifest\.json|blocks-[^/]+/.+)|_patchimp/(zarr\.json|\.zgroup|scratch/.+)"
+)
+# File managers leave these wherever they look.
+LITTER = re.compile(r"(?i)(.*/)?(\.DS_Store|Thumbs\.db|desktop\.ini|\.directory|\._[^/]*)")
