@@ -125,8 +125,14 @@ def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) ->
 @click.option("--metric", help="Rank by this metric.")
 @click.option("--target", help="Show this target of several.")
 @click.option("--top", type=click.IntRange(min=1), help="Print and draw this many features.")
+@click.option("--by", help="Rank within each value of this column.")
+@click.option("--combine", type=click.Choice(["mean", "pooled"]), help="How models are combined.")
 @click.option("--ci", type=float, help="Add intervals at this level, such as 0.95.")
-@click.option("--clusters", callback=_block_size_or_column, help="A block size or column for them.")
+@click.option(
+    "--clusters",
+    callback=_block_size_or_column,
+    help="For them: auto, locations, a block size such as '20 km', or a column.",
+)
 @click.option("--point", type=int, help="For a store: the point whose patches --plot draws.")
 def show(path: str, csv: str | None, plot: str | None, point: int | None, **options: Any) -> None:
     """Describe a store, or rank the features of a result."""
@@ -148,8 +154,9 @@ def _show_result(
 ) -> None:
     from patchimp._cli.printing import ranking_text
 
+    options = {name: value for name, value in options.items() if value is not None}
     table = pi.summary(result, **options)
-    click.echo(ranking_text(result, table, options.get("metric"), top))
+    click.echo(ranking_text(result, table, top))
     _write(csv, table, plot, lambda: pi.plot(result, top=top or 20, **options))
 
 

@@ -1,5 +1,6 @@
 """A sample of (recipient, donor) pairs, with each cluster and then each pair left out in turn."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -12,32 +13,40 @@ _ROUNDING = 1e-10
 class Jackknife(Sample):
     """A metric of this sample has one value for each deletion, on its last axis.
 
-    First, for each of the ``clusters``, go the pairs whose recipient or donor is in it. Then each
-    pair goes alone. ``recipient`` and ``donor`` hold cluster numbers.
+    First, for each cluster of each of the ``clusterings``, go the pairs whose recipient or donor
+    is in it. Then each pair goes alone. A clustering is its number of clusters, and the cluster of
+    each pair's recipient and donors, shaped (role, pair).
     """
 
     def __init__(
         self,
         observed: np.ndarray,
         weights: np.ndarray,
-        recipient: np.ndarray,
-        donor: np.ndarray,
-        clusters: int,
+        clusterings: Sequence[tuple[int, np.ndarray]],
     ) -> None:
-        from scipy.sparse import csr_array
+        from scipy.sparse import csr_array, vstack
 
         super().__init__(observed, weights)
-        self.crossing = recipient != donor
-        pair = np.concatenate([np.arange(len(observed)), np.flatnonzero(self.crossing)])
-        cluster = np.concatenate([recipient, donor[self.crossing]])
-        self._members = csr_array((np.ones(len(pair)), (cluster, pair)), (clusters, len(observed)))
+        members = []
+        self.repeats = []  # for each clustering, how many clusters beyond one a pair leaves with
+        for count, roles in clusterings:
+            roles = np.sort(roles, axis=0)
+            distinct = np.diff(roles, axis=0, prepend=-1) > 0
+            places = roles[distinct], np.nonzero(distinct)[1]
+            members.append(csr_array((np.ones(distinct.sum()), places), (count, len(observed))))
+            self.repeats.append(distinct.sum(axis=0) - 1.0)
+        self._members = vstack(members, format="csr")
         self._weight_left = self._sums_left(weights)
 
-    def keeps_variation(self) -> bool:
-        """Whether every deletion leaves at least two values or classes of the target."""
-        if self._weight_left.min() <= _ROUNDING * self.total:
-            return False
-        return bool(self.variance.min() > _ROUNDING * np.square(self.deviations).mean())
+    def keeps_points(self) -> np.ndarray:
+        """Whether each deletion leaves any pair."""
+        return self._weight_left > _ROUNDING * self.total
+
+    def keeps_variation(self) -> np.ndarray:
+        """Whether each deletion leaves at least two values or classes of the target."""
+        with np.errstate(all="ignore"):
+            varies = self.variance > _ROUNDING * np.square(self.deviations).mean()
+        return self.keeps_points() & varies
 
     def mean(self, terms: np.ndarray) -> np.ndarray:
         """Of one case, shaped (pair,) or (1, pair)."""

@@ -1,39 +1,115 @@
 """The clusters of points that an interval takes to be independent of each other."""
 
-from typing import Any
+from collections.abc import Callable
+from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import column
+from patchimp._core.columns import coordinates, point_arrays
 from patchimp._core.errors import PatchimpError, warn
+from patchimp._core.ground import ground_xy
 from patchimp._core.strata import Within, check_within, locations, strata
+from patchimp._report.parts import point_labels
 
 _ENOUGH_CLUSTERS = 20
+_SPATIAL_COUNTS = (20, 10)
+_K_MEANS_STEPS = 10
 
 
-def cluster_numbers(result: xr.Dataset, clusters: Within) -> np.ndarray:
-    """A number for each point of the result. By default a cluster is one location."""
-    check_within(clusters, "clusters")
-    if clusters is None:
-        return locations(result)
-    if isinstance(clusters, str):
-        labels = column(result, clusters)
-        clusters = labels.mask(labels == "")
-    elif np.ndim(clusters) == 1:
-        clusters = _labels_of_scored_points(result, clusters)
-    numbers = strata(result, clusters, "clusters")
-    if unlabelled := np.count_nonzero(numbers < 0):
-        warn(
-            f"{unlabelled:,} points have no cluster, so each of their locations is taken to be "
-            "independent of all others. Label them if they are not."
-        )
-    return np.where(numbers < 0, numbers.max() + 1 + locations(result), numbers)
+class Clustering(NamedTuple):
+    name: str  # for captions
+    numbers: np.ndarray  # for each point, from 0; -1 for those that take no part
+
+    @property
+    def size(self) -> int:
+        return int(self.numbers.max()) + 1
 
 
-def warn_if_few(numbers: np.ndarray, weights: np.ndarray, present: np.ndarray | None) -> None:
-    """Warn where few clusters, or a few large ones, hold the points or either of two classes."""
+class Clusters:
+    """What `clusters` says about the points of a result."""
+
+    def __init__(self, result: xr.Dataset, clusters: Within) -> None:
+        check_within(clusters, "clusters")
+        is_word = isinstance(clusters, str) and clusters not in point_arrays(result)
+        is_auto = clusters is None or (is_word and clusters == "auto")
+        is_located = coordinates(result) is not None
+        self._xy = ground_xy(result) if is_auto and is_located else None
+        self._locations = self._numbers = locations(result)
+        self._noun = "locations" if is_located else "points"
+        self._is_masked = np.isnan(result.variables["weight"].values)
+        if not is_auto and not (is_word and clusters == "locations"):
+            self._numbers, self._noun = _declared(result, clusters, is_word)
+
+    @property
+    def are_single_points(self) -> bool:
+        """If so, even a point that the result does not hold has a known cluster: its own."""
+        return self._noun == "points"
+
+    def finest(self, used: np.ndarray) -> Clustering:
+        """Of the points in a mask, which may go on past the result's own."""
+        numbers, own = self._numbers, used[: len(self._numbers)]
+        if ((numbers < 0) & own & self._is_masked).any():
+            raise PatchimpError(
+                "No valid interval is known, as `where` has masked the clusters of the donors. "
+                "Pass the whole result, and the condition as `by`."
+            )
+        if unlabelled := np.count_nonzero(numbers[own] < 0):
+            warn(
+                f"{unlabelled:,} points have no cluster, so each of their locations is taken to be "
+                "independent of all others. Label them if they are not."
+            )
+        numbers = np.where(numbers < 0, numbers.max() + 1 + self._locations, numbers)
+        numbers = np.append(numbers, numbers.max() + 1 + np.arange(len(used) - len(own)))
+        return _clustering(numbers, used, self._noun)
+
+    def spatial(self, used: np.ndarray, allows: Callable[[np.ndarray], bool]) -> list[Clustering]:
+        """The coarser ones of ``"auto"``, finer first. One that is not allowed is doubled."""
+        if self._xy is None:
+            return []
+        placed = used & np.isfinite(self._xy).all(axis=1)
+        sites, site = np.unique(self._xy[placed] @ [1, 1j], return_inverse=True)
+        found: list[Clustering] = []
+        for wanted in _SPATIAL_COUNTS:
+            count = wanted
+            while count <= len(sites) / 2 and (wanted == _SPATIAL_COUNTS[0] or count == wanted):
+                numbers = count + self._locations
+                numbers[placed] = compact_groups(np.column_stack([sites.real, sites.imag]), count)[
+                    site
+                ]
+                if allows((clustering := _clustering(numbers, used, "spatial clusters")).numbers):
+                    found.append(clustering)
+                    break
+                count *= 2
+        return found
+
+
+def compact_groups(xy: np.ndarray, count: int) -> np.ndarray:
+    """Number distinct locations by group: equal shares by k-d splits, rounded off by k-means."""
+    from scipy.cluster.vq import vq
+
+    def centres_of(points: np.ndarray, count: int) -> list[np.ndarray]:
+        if count == 1:
+            return [points.mean(axis=0)]
+        points = points[np.argsort(points[:, np.ptp(points, axis=0).argmax()], kind="stable")]
+        half = count // 2
+        cut = len(points) * half // count
+        return centres_of(points[:cut], half) + centres_of(points[cut:], count - half)
+
+    xy = xy - xy.mean(axis=0)
+    centres = np.array(centres_of(xy, count))
+    for _ in range(_K_MEANS_STEPS):
+        numbers = vq(xy, centres, check_finite=False)[0]
+        sizes = np.bincount(numbers, minlength=count)[:, None]
+        sums = np.column_stack([np.bincount(numbers, axis, count) for axis in xy.T])
+        np.divide(sums, sizes, out=centres, where=sizes > 0)
+    return numbers
+
+
+def too_few(numbers: np.ndarray, weights: np.ndarray, present: np.ndarray | None) -> str | None:
+    """A warning if few clusters, or a few large ones, hold the points or either of two classes."""
     sets = {"points": weights}
     if present is not None:
         sets |= {"presences": weights * present, "absences": weights * ~present}
@@ -43,23 +119,23 @@ def warn_if_few(numbers: np.ndarray, weights: np.ndarray, present: np.ndarray | 
         if effective < _ENOUGH_CLUSTERS - 0.5:
             count = np.count_nonzero(sizes)
             uneven = f", as good as {effective:.0f} of equal size" if effective < count - 1 else ""
-            warn(
+            return (
                 f"The {name} lie in only {count:,} clusters{uneven}. With fewer than "
                 f"{_ENOUGH_CLUSTERS} clusters the intervals are rough and tend to be too narrow."
             )
-            return
+    return None
 
 
-def _labels_of_scored_points(result: xr.Dataset, labels: Any) -> Any:
-    points, in_store = result["point"].values, int(result.attrs["store_points"])
-    index = labels.indexes.get("point") if isinstance(labels, xr.DataArray) else None
-    if index is not None and np.isin(points, index).all():
-        return labels.sel(point=points)
-    if len(labels) == in_store:
-        return pd.Series(labels).iloc[result["store_row"].values]
-    if len(labels) != len(points):
-        raise PatchimpError(
-            f"`clusters` has {len(labels):,} labels. Give one for each of the store's "
-            f"{in_store:,} points or of the result's {len(points):,}, or a column's name."
-        )
-    return labels
+def _declared(result: xr.Dataset, clusters: Within, is_word: bool) -> tuple[np.ndarray, str]:
+    """Each point's number, -1 where it has none, and what to call these clusters."""
+    if is_word or isinstance(clusters, Real):
+        size = clusters if is_word else f"{clusters:g}"
+        return strata(result, clusters, "clusters"), f"blocks of {size}"
+    noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
+    return pd.factorize(point_labels(result, clusters, "clusters"))[0], noun
+
+
+def _clustering(numbers: np.ndarray, used: np.ndarray, noun: str) -> Clustering:
+    dense = np.full(len(used), -1)
+    dense[used], labels = pd.factorize(numbers[used])
+    return Clustering(f"{len(labels):,} {noun}", dense)

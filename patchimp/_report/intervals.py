@@ -1,4 +1,4 @@
-"""Intervals for the sampling of the test points: a jackknife over recipients and donors.
+"""Intervals for the skill lost: a jackknife over recipients and donors.
 
 docs/intervals.md gives the method and its coverage.
 """
@@ -11,109 +11,266 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.strata import Within
-from patchimp._metrics import Fit, Jackknife, Metric, built_in_metrics
-from patchimp._report.clusters import cluster_numbers, warn_if_few
-from patchimp._report.predictions import SavedModel, by_feature, saved_models
-from patchimp._report.selection import names
+from patchimp._metrics import Fit, Jackknife
+from patchimp._report.clusters import Clustering, Clusters, too_few
+from patchimp._report.parts import Part, is_whole
+from patchimp._report.predictions import Pool, by_feature, metric_to_score, pools, saved_models
+
+# Where spatial clusters widen an interval by more than this, still larger ones are tried.
+_SIGN_OF_DEPENDENCE = 1.5
+
+
+class Margins(NamedTuple):
+    widths: np.ndarray  # half of each feature's interval; NaN where a group can have none
+    clusters: str  # those that were used, in words
 
 
 def check_interval(ci: Any, clusters: Within) -> None:
     """Check `ci`, and that `clusters` is not given in vain."""
-    if ci is None and clusters is not None:
+    if (
+        ci is None
+        and clusters is not None
+        and not (isinstance(clusters, str) and clusters == "auto")
+    ):
         raise PatchimpError("`clusters` only affects the intervals. Add ci=0.95, or leave it out.")
     if ci is not None and (not isinstance(ci, Real) or not 0 < float(ci) < 1):
         raise PatchimpError(f"`ci` must lie between 0 and 1, such as 0.95, not {ci!r}.")
 
 
-def margins(result: xr.Dataset, ci: float, clusters: Within) -> np.ndarray:
-    """Half the width of each feature's interval, in a result of one metric and one target."""
-    from scipy.special import stdtrit
+def margins(
+    part: Part, ci: float, clusters: Within, combine: str, minus: xr.Dataset | None = None
+) -> list[Margins]:
+    """For each of the part's sets of points, from one reading of the predictions.
 
-    metric, models = _built_in_metric(result), saved_models(result)
-    _check_held_out(result)
-    numbers = cluster_numbers(result, clusters)
-    weights = models[0].weights
-    pairs = [_pairs(result, index, model, metric) for index, model in enumerate(models)]
-    used = np.zeros(len(numbers), bool)
-    for of_model in pairs:
-        used[of_model.rows] = used[of_model.donors] = True
-    numbers = numbers.copy()
-    numbers[used], labels = pd.factorize(numbers[used])
-    count = len(labels)
-
-    test_sets = [
-        _TestSet(metric, {index: models[index] for index in group}, pairs[group[0]], numbers, count)
-        for group in _equal_groups(pairs)
+    With ``minus``, a result of the same points and features, they are those of the difference.
+    """
+    results = [part.result] if minus is None else [part.result, minus]
+    sources = [_Source(result) for result in results]
+    known = Clusters(part.result, clusters)
+    points = _with_donors(part.result, sources, known)
+    designs = [
+        _design(_test_sets(sources, mask, combine, points), known, len(points))
+        for mask in part.masks
     ]
-    observed = models[0].observed[used]
-    present = observed == 1 if metric.name == "auc" else None
-    warn_if_few(numbers[used], weights[used] * ~np.isnan(observed), present)
-    variances, degrees = np.transpose(
-        [_spread(test_sets, one, count) for one in by_feature(result)]
-    )
-    return stdtrit(degrees, (1 + float(ci)) / 2) * np.sqrt(variances) / len(models)
+    _explain(part, designs, combine)
+    spreads: list[list[Any]] = [[] for _ in designs]
+    for predicted in zip(*map(by_feature, results), strict=True):
+        for design, found in zip(designs, spreads, strict=True):
+            if design is not None:
+                found.append(design.spread(predicted))
+    blank = Margins(np.full(part.result.sizes["feature"], np.nan), "")
+    return [
+        blank if design is None else _widest(np.array(found), ci, design.clusterings)
+        for design, found in zip(designs, spreads, strict=True)
+    ]
 
 
-class _Pairs(NamedTuple):
-    """A model's scored rows and their donors, as positions among the result's points."""
+class _Source:
+    """A result's models, and the labels of their donors."""
 
-    rows: np.ndarray
-    donors: np.ndarray  # (draw, row)
-    observed: np.ndarray  # (row,), as the metric takes it
-    weights: np.ndarray  # (row,)
+    def __init__(self, result: xr.Dataset) -> None:
+        self.metric, self.models = metric_to_score(result, "An interval"), saved_models(result)
+        self.is_whole = is_whole(result)
+        in_sample = result["model"].values[result["n_in_sample"].values > 0]
+        if in_sample.size:
+            raise PatchimpError(
+                f"No valid interval is known for in-sample scores (of {listing(in_sample)}), as "
+                "training rows are not a fresh sample. Score held-out rows or fold "
+                "models, or leave out `ci`."
+            )
+        for model in self.models:
+            model.check_inverse(self.metric)
+        donor = result.variables.get("donor")
+        if donor is not None and "draw" in donor.dims:
+            self.donors = donor.transpose("model", "draw", "point").values
+        else:  # as under a mean fill
+            shape = [result.sizes[name] for name in ("model", "draw", "point")]
+            self.donors = np.broadcast_to(result["point"].values, shape)
+
+    def roles(self, pool: Pool, points: pd.Index) -> np.ndarray:
+        """The positions of each pair's recipient and then its donors, (role, draw, row)."""
+        layers: list[np.ndarray] = []  # several only if pooled models gave a point other donors
+        for number, places in pool.places.items():
+            labels = self.donors[number][:, pool.rows[places]]
+            own = points.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
+            for layer in layers:
+                if ((layer[:, places] < 0) | (layer[:, places] == own)).all():
+                    break
+            else:
+                layers.append(layer := np.full((len(own), len(pool.rows)), -1))
+            layer[:, places] = own
+        recipients = np.broadcast_to(pool.rows, layers[0].shape)
+        return np.stack([recipients, *(np.where(own < 0, recipients, own) for own in layers)])
 
 
 class _TestSet:
-    """Models that share their pairs, as seeds do. Each fold model is a test set of its own."""
+    """Pools that share their pairs, as seeds do. Each fold model is a test set of its own."""
 
-    def __init__(
-        self,
-        metric: Metric,
-        models: dict[int, SavedModel],
-        pairs: _Pairs,
-        numbers: np.ndarray,
-        count: int,
-    ) -> None:
-        self.metric, self.models, self.rows = metric, models, pairs.rows
-        draws = len(pairs.donors)
-        observed, weights, recipient = (
-            np.tile(values, draws) for values in (pairs.observed, pairs.weights, numbers[self.rows])
-        )
-        self.sample = Jackknife(observed, weights, recipient, numbers[pairs.donors.ravel()], count)
-        if not self.sample.keeps_variation():
-            raise PatchimpError(
-                f"No interval is possible for {listing(model.name for model in models.values())}: "
-                "without one of the clusters, too few points are left, or only one value or class "
-                "of the target. Use smaller `clusters`, or score more points."
+    def __init__(self, pool: Pool, roles: np.ndarray) -> None:
+        self.first, self.roles = pool, roles
+        self.terms: list[tuple[int, Pool, float]] = []  # a source's number, its pool, a factor
+
+    def takes(self, pool: Pool, roles: np.ndarray) -> bool:
+        own = self.roles, self.first.observed, self.first.weights
+        return all(map(np.array_equal, own, (roles, pool.observed, pool.weights)))
+
+    def jackknife(self, clusterings: Sequence[np.ndarray]) -> Jackknife:
+        draws, roles = self.roles.shape[1], self.roles.reshape(len(self.roles), -1)
+        observed, weights = np.tile(self.first.observed, draws), np.tile(self.first.weights, draws)
+        return Jackknife(observed, weights, [(n.max() + 1, n[roles]) for n in clusterings])
+
+    def survives(self, numbers: np.ndarray) -> bool:
+        """Whether it can be scored without any one of these clusters."""
+        sample = self.jackknife([numbers])
+        enough = sample.keeps_variation() if self.first.needs_variation else sample.keeps_points()
+        return bool(enough.all())
+
+
+class _Design:
+    """The deletions behind one interval."""
+
+    def __init__(self, test_sets: list[_TestSet], clusterings: list[Clustering]) -> None:
+        self.test_sets, self.clusterings = test_sets, clusterings
+        self._ends = np.cumsum([one.size for one in clusterings])
+        self._samples = [own.jackknife([one.numbers for one in clusterings]) for own in test_sets]
+        self._baselines = [
+            [
+                _skill(sample, pool, pool.baseline().repeat(own.roles.shape[1], axis=0))
+                for _, pool, _ in own.terms
+            ]
+            for own, sample in zip(test_sets, self._samples, strict=True)
+        ]
+
+    def spread(self, predicted: Sequence[np.ndarray]) -> list[tuple[float, float]]:
+        """A feature's variance and degrees of freedom, under each clustering."""
+        clusters = self._ends[-1]
+        without_cluster, counted_again = np.zeros(clusters), np.zeros(len(self._ends))
+        for own, sample, bases in zip(self.test_sets, self._samples, self._baselines, strict=True):
+            change: Any = sum(
+                factor * (_skill(sample, pool, pool.predicted(predicted[source])) - baseline)
+                for (source, pool, factor), baseline in zip(own.terms, bases, strict=True)
             )
-        self.baseline = self.skill(
-            {n: np.broadcast_to(m.baseline, (draws, *m.baseline.shape)) for n, m in models.items()}
+            without_cluster += change[:clusters]
+            # A pair across two clusters leaves with either, so its own noise is counted twice.
+            counted_again += [_sum_of_squares(change[clusters:], n) for n in sample.repeats]
+        found = []
+        for values, again in zip(
+            np.split(without_cluster, self._ends), counted_again, strict=False
+        ):
+            variance = (len(values) - 1) * values.var()
+            found.append((max(variance - again, variance / 2), _degrees_of_freedom(values)))
+        return found
+
+    def doubt(self) -> str | None:
+        """A warning, if the scored points lie in few of the finest clusters."""
+        scored = [own.first for own in self.test_sets]
+        rows, first = np.unique(np.concatenate([pool.rows for pool in scored]), return_index=True)
+        observed, weights = np.hstack([(pool.observed, pool.weights) for pool in scored])[:, first]
+        present = observed == 1 if scored[0].metric.name == "auc" else None
+        return too_few(self.clusterings[0].numbers[rows], weights, present)
+
+
+def _with_donors(result: xr.Dataset, sources: Sequence[_Source], known: Clusters) -> pd.Index:
+    """The labels of the result's points, and then of any donors that it does not hold."""
+    points = result.indexes["point"]
+    if not points.is_unique:
+        raise PatchimpError(
+            "No valid interval is known for a result that repeats points. Select each once."
         )
+    donors = np.concatenate(
+        [
+            pd.unique(source.donors[number][:, model.rows].ravel())
+            for source in sources
+            for number, model in enumerate(source.models)
+        ]
+    )
+    outside = pd.Index(donors.astype(np.int64)).difference(points)
+    if outside.size and all(source.is_whole for source in sources):
+        raise PatchimpError(
+            "No valid interval is known where `donors` names points that were not scored. Take "
+            "donors from the scored rows, or leave out `ci`."
+        )
+    if outside.size and not known.are_single_points:
+        raise PatchimpError(
+            "An interval needs the donors' clusters too, and their points were dropped from this "
+            "result. Pass the whole result, and choose the points with `by`, as in "
+            "by=result['x'] < 500."
+        )
+    return points.append(outside)
 
-    def skill(self, predicted: Any) -> np.ndarray:
-        """The models' total skill after each deletion, from each one's (draw, point[, label])."""
-        total: Any = 0
-        for number, model in self.models.items():
-            raw = predicted[number].take(self.rows, axis=1)
-            pooled = model.convert(raw.reshape(1, -1, *raw.shape[2:]), self.metric.in_model_space)
-            total += self.metric.formula(Fit(self.sample, pooled))
-        return total
+
+def _test_sets(
+    sources: Sequence[_Source], mask: np.ndarray, combine: str, points: pd.Index
+) -> list[_TestSet]:
+    """Their terms add up to the first source's importance, less any second's. Empty if none can."""
+    test_sets: list[_TestSet] = []
+    for number, source in enumerate(sources):
+        scored = [p for p in pools(source.models, source.metric, mask, combine) if p.can_be_scored]
+        if not scored:
+            return []
+        for pool in scored:
+            roles = source.roles(pool, points)
+            test_set = next((own for own in test_sets if own.takes(pool, roles)), None)
+            if test_set is None:
+                test_sets.append(test_set := _TestSet(pool, roles))
+            test_set.terms.append((number, pool, (-1) ** number / len(scored)))
+    return test_sets
 
 
-def _spread(
-    test_sets: Sequence[_TestSet], predicted: np.ndarray, count: int
-) -> tuple[float, float]:
-    """The variance of the sum of the models' importances, and its degrees of freedom."""
-    without_cluster, counted_twice = np.zeros(count), 0.0
-    for test_set in test_sets:
-        change = test_set.skill(predicted) - test_set.baseline
-        without_cluster += change[:count]
-        # A pair across two clusters leaves with either, so its own noise is counted twice.
-        counted_twice += _sum_of_squares(change[count:][test_set.sample.crossing])
-    variance = (count - 1) / count * _sum_of_squares(without_cluster)
-    return max(variance - counted_twice, variance / 2), _degrees_of_freedom(without_cluster)
+def _design(test_sets: list[_TestSet], known: Clusters, points: int) -> _Design | None:
+    """None where there are too few points."""
+
+    def allows(numbers: np.ndarray) -> bool:
+        return all(own.survives(numbers) for own in test_sets)
+
+    used = np.zeros(points, bool)
+    for own in test_sets:
+        used[own.roles] = True
+    if not test_sets or not allows((finest := known.finest(used)).numbers):
+        return None
+    return _Design(test_sets, [finest, *known.spatial(used, allows)])
+
+
+def _explain(part: Part, designs: Sequence[_Design | None], combine: str) -> None:
+    """Refuse if no interval is possible; else warn, once for all groups, of any lack or doubt."""
+    can_pool = combine == "mean" and part.result.sizes["model"] > 1
+    cause = (
+        "without one of the clusters, too few points are left for a model, or only one value or "
+        "class of the target. Score more points"
+        + (", or pool folds with combine='pooled'" if can_pool else "")
+        + ". Use smaller `clusters` only if those are independent too."
+    )
+    if not any(designs):
+        raise PatchimpError(f"No interval is possible: {cause}")
+    labelled = [(key.get("group"), own) for key, own in zip(part.keys, designs, strict=True)]
+    if lacking := [label for label, design in labelled if design is None]:
+        warn(f"No interval is possible in the groups {listing(lacking)}: {cause}")
+    if doubts := {label: doubt for label, own in labelled if own and (doubt := own.doubt())}:
+        where = f" This holds for the groups {listing(doubts)}." if part.groups else ""
+        warn(next(iter(doubts.values())) + where)
+
+
+def _widest(spreads: np.ndarray, ci: float, clusterings: Sequence[Clustering]) -> Margins:
+    """From (feature, clustering, variance and degrees of freedom), the finest clustering first."""
+    from scipy.special import stdtrit
+
+    widths = stdtrit(spreads[..., 1], (1 + float(ci)) / 2) * np.sqrt(spreads[..., 0])
+    used = [one.name for one in clusterings]
+    if len(clusterings) > 2:
+        is_dependent = widths[:, 1] > _SIGN_OF_DEPENDENCE * widths[:, 0]
+        widths[~is_dependent, 2] = 0
+        used = used if is_dependent.any() else used[:2]
+    *finer, last = used
+    return Margins(
+        widths.max(axis=1), f"the widest of {', '.join(finer)} and {last}" if finer else last
+    )
+
+
+def _skill(sample: Jackknife, pool: Pool, predicted: np.ndarray) -> np.ndarray:
+    """After each deletion, from (draw, row[, label])."""
+    return pool.metric.formula(Fit(sample, predicted.reshape(1, -1, *predicted.shape[2:])))
 
 
 def _degrees_of_freedom(values: np.ndarray) -> float:
@@ -125,56 +282,6 @@ def _degrees_of_freedom(values: np.ndarray) -> float:
     return min(count - 1, 2 * count / (kurtosis - (count - 3) / (count - 1)))
 
 
-def _sum_of_squares(values: np.ndarray) -> float:
-    return values.var() * values.size if values.size else 0.0
-
-
-def _pairs(result: xr.Dataset, index: int, model: SavedModel, metric: Metric) -> _Pairs:
-    weights = model.weights
-    rows = model.rows[weights[model.rows] > 0]
-    donors = np.broadcast_to(rows, (result.sizes["draw"], len(rows)))  # as under a mean fill
-    donor = result.variables.get("donor")
-    if donor is not None and "draw" in donor.dims:
-        labels = donor.isel(model=index).transpose("draw", "point").values[:, rows]
-        positions = result.indexes["point"].get_indexer(pd.Index(labels.ravel()))
-        donors = positions.reshape(labels.shape)
-    model.check_baseline(metric)
-    if donors.min() < 0:
-        raise PatchimpError(
-            "No valid interval is known where donors are not among the result's points. Either "
-            "points were dropped from it (choose them with `rows` in the run instead), or "
-            "`donors` named points that were not scored."
-        )
-    return _Pairs(rows, donors, model.truth(metric.in_model_space)[rows], weights[rows])
-
-
-def _equal_groups(pairs: Sequence[_Pairs]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for index, own in enumerate(pairs):
-        alike = (group for group in groups if all(map(np.array_equal, own, pairs[group[0]])))
-        if group := next(alike, None):
-            group.append(index)
-        else:
-            groups.append([index])
-    return groups
-
-
-def _built_in_metric(result: xr.Dataset) -> Metric:
-    [name] = names(result, "metric")
-    metrics = {metric.name: metric for metric in built_in_metrics(result.attrs["target_kind"])}
-    if name not in metrics:
-        raise PatchimpError(
-            f"No valid interval is known for your own metric {name!r}. Pass `metric` as one of "
-            f"{listing(metrics)}, or leave out `ci`."
-        )
-    return metrics[name]
-
-
-def _check_held_out(result: xr.Dataset) -> None:
-    in_sample = result["model"].values[result["n_in_sample"].values > 0]
-    if in_sample.size:
-        raise PatchimpError(
-            f"No valid interval is known for in-sample scores (of {listing(in_sample)}), as "
-            "training rows are not a fresh sample. Score held-out rows or fold "
-            "models, or leave out `ci`."
-        )
+def _sum_of_squares(values: np.ndarray, counts: np.ndarray) -> float:
+    total = counts.sum()
+    return np.square(values - values @ counts / total) @ counts if total else 0.0

@@ -1,12 +1,14 @@
-"""Read a result's saved predictions back into the target's units."""
+"""Read a result's saved predictions back as the metrics take them, model by model or pooled."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics import Metric, Scale
+from patchimp._metrics import Metric, Scale, built_in_metrics
+from patchimp._report.selection import names
 
 _BYTES_AT_ONCE = 1 << 28
 
@@ -31,28 +33,42 @@ class SavedModel:
         self._skill = read("baseline").item()
         unscored = np.isnan(self.baseline.reshape(len(self.observed), -1)[:, 0])
         self.rows = np.flatnonzero(~unscored & ~np.isnan(self.observed))
-        transform, clip = (
-            str(read("transform")),
-            (read("clip_low").item(), read("clip_high").item()),
-        )
-        if transform == "custom":
+        self._is_whole = np.count_nonzero(~unscored) == read("n_points")
+        self.transform = str(read("transform"))
+        self._may_mix = self.transform == "custom" and len(json.loads(result.attrs["targets"])) > 1
+        clip = read("clip_low").item(), read("clip_high").item()
+        if self.transform == "custom":
             outputs, units, forward = map(read, ("knot_output", "knot_units", "observed_transform"))
+            self._output_range = outputs[0], outputs[-1]
             self.scale = Scale(
                 (lambda _: forward, lambda raw: np.interp(raw, outputs, units)), clip
             )
         else:
-            self.scale = Scale(None if transform == "none" else transform, clip)
+            self.scale = Scale(None if self.transform == "none" else self.transform, clip)
 
-    def check_baseline(self, metric: Metric) -> None:
-        """Refuse predictions that do not give back the result's own baseline of this metric."""
-        observed = self.truth(metric.in_model_space)[self.rows]
-        predicted = self.convert(self.baseline[None, self.rows], metric.in_model_space)
-        [skill] = metric.kernel(observed, predicted, self.weights[self.rows])
-        if not np.isclose(skill, self._skill, rtol=1e-3, atol=1e-6):
+    def gives_baseline(self, metric: Metric) -> bool:
+        """Whether the predictions give back the baseline that the run saved."""
+        rows = self.rows[self.weights[self.rows] > 0]
+        observed = self.truth(metric.in_model_space)[rows]
+        predicted = self.convert(self.baseline[None, rows], metric.in_model_space)
+        with np.errstate(all="ignore"):
+            [skill] = metric.kernel(observed, predicted, self.weights[rows])
+        return bool(np.isclose(skill, self._skill, rtol=1e-3, atol=1e-6, equal_nan=True))
+
+    def check_inverse(self, metric: Metric) -> None:
+        """A result keeps a custom inverse as a table, which holds only if outputs go singly."""
+        if not self._may_mix or metric.in_model_space or not self.rows.size:
+            return
+        if self._is_whole and self.gives_baseline(metric):
+            return
+        forward, observed = self.truth(True)[self.rows], self.observed[self.rows]
+        known = (forward >= self._output_range[0]) & (forward <= self._output_range[1])
+        back = self.scale.inverse(forward[known, None])[:, 0]
+        if self._is_whole or not np.allclose(back, observed[known], 1e-3, 1e-3 * observed.std()):
             raise PatchimpError(
-                f"The saved predictions of {self.name!r} do not give back its {metric.name}. "
-                "Either points were dropped from the result (choose them with `rows` in the run "
-                "instead), or its `transform` mixes several outputs (apply it inside the model)."
+                f"The saved predictions of {self.name!r} cannot be turned back into the target's "
+                "units, as happens when a `transform` mixes several outputs. Apply it inside the "
+                "model, or use metric='rmse_transform'."
             )
 
     def truth(self, in_model_space: bool = False) -> np.ndarray:
@@ -69,13 +85,93 @@ class SavedModel:
         return self.scale.to_units(raw[..., None])[..., 0]
 
 
+class Pool:
+    """Models that are scored as one, by their mean prediction at each point. Often only one."""
+
+    def __init__(
+        self, models: Mapping[int, SavedModel], metric: Metric, points: np.ndarray
+    ) -> None:
+        self.models, self.metric = models, metric
+        first, *others = models.values()
+        scored = {n: m.rows[points[m.rows] & (m.weights[m.rows] > 0)] for n, m in models.items()}
+        self.rows, self._count = np.unique(np.concatenate([*scored.values()]), return_counts=True)
+        # Where each model's own rows stand among the pool's.
+        self.places = {n: np.searchsorted(self.rows, own) for n, own in scored.items() if own.size}
+        self.observed = first.truth(metric.in_model_space)[self.rows]
+        self.weights = first.weights[self.rows]
+        for other in others if metric.in_model_space else ():
+            if not np.allclose(other.truth(True)[self.rows], self.observed, equal_nan=True):
+                raise PatchimpError(
+                    f"{first.name!r} and {other.name!r} predict on different scales, so they "
+                    f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
+                )
+
+    @property
+    def needs_variation(self) -> bool:
+        """Whether the metric is relative to the target's spread, and is undefined without it."""
+        return self.metric.greater_is_better and self.metric.name != "accuracy"
+
+    @property
+    def can_be_scored(self) -> bool:
+        return bool(self.rows.size) and not (self.needs_variation and np.ptp(self.observed) == 0)
+
+    def baseline(self) -> np.ndarray:
+        """The predictions with nothing swapped, (1, row[, label])."""
+        return self.predicted({n: model.baseline[None] for n, model in self.models.items()})
+
+    def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
+        """From each model's (draw, point[, label]) to the pool's (draw, row[, label])."""
+        total: np.ndarray | None = None
+        for number, places in self.places.items():
+            own = raw[number].take(self.rows[places], axis=1)
+            own = self.models[number].convert(own, self.metric.in_model_space)
+            if len(self.places) == 1:
+                return own
+            if total is None:
+                total = np.zeros((len(own), len(self.rows), *own.shape[2:]))
+            total[:, slice(None) if len(places) == len(self.rows) else places] += own
+        assert total is not None
+        return (total / self._count.reshape(-1, *[1] * (total.ndim - 2))).astype(own.dtype)
+
+    def skill(self, predicted: np.ndarray) -> np.ndarray:
+        """In each draw."""
+        return self.metric.kernel(self.observed, predicted, self.weights)
+
+
+def pools(
+    models: Sequence[SavedModel], metric: Metric, points: np.ndarray, combine: str
+) -> list[Pool]:
+    """What is scored at some points, and then averaged: each model, or all of them as one."""
+    numbered = dict(enumerate(models))
+    sets = [numbered] if combine == "pooled" else [{n: one} for n, one in numbered.items()]
+    return [Pool(own, metric, points) for own in sets]
+
+
+def built_in_metric(result: xr.Dataset) -> Metric | None:
+    """The metric of a result that has been narrowed to one; None for the user's own."""
+    [name] = names(result, "metric")
+    return next((m for m in built_in_metrics(result.attrs["target_kind"]) if m.name == name), None)
+
+
+def metric_to_score(result: xr.Dataset, purpose: str) -> Metric:
+    """The result's metric, which must be built in, as a result holds no code."""
+    if (metric := built_in_metric(result)) is None:
+        built_in = (metric.name for metric in built_in_metrics(result.attrs["target_kind"]))
+        raise PatchimpError(
+            f"{purpose} needs the predictions to be scored again, and a result does not hold the "
+            f"code of your own metric {names(result, 'metric')[0]!r}. Pass `metric` as one of "
+            f"{listing(built_in)}."
+        )
+    return metric
+
+
 def saved_models(result: xr.Dataset) -> list[SavedModel]:
     """The result's models, once it is known to hold their predictions."""
     needed = ["prediction", "baseline_prediction", "observed", "weight", "transform"]
     if missing := [name for name in needed if name not in result.variables]:
         raise PatchimpError(
             f"This needs the saved predictions, but the result lacks {listing(missing)}. "
-            "Pass the whole result."
+            "Keep all of its variables."
         )
     return [SavedModel(result, number) for number in range(result.sizes["model"])]
 

@@ -16,16 +16,17 @@ _ALONG = {
     "model": (
         *("importance", "baseline", "prediction", "baseline_prediction", "donor", "n_points"),
         *("n_in_sample", "transform", "clip_low", "clip_high", "observed_transform"),
-        *("knot_output", "knot_units"),
+        *("knot_output", "knot_units", "n_alone", "route", "donor_distance"),
     ),
     "feature": ("importance", "prediction"),
     "draw": ("importance", "prediction", "donor"),
 }
+_BY_POINT = ("prediction", "baseline_prediction", "donor", "observed_transform")
 
 
 def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Dataset]:
     """The result for the target asked for, or for each of its targets, at one metric."""
-    result = _checked(result)
+    result = checked(result)
     metrics = names(result, "metric")
     if metric is None:
         metric = result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]
@@ -54,20 +55,29 @@ def named_results(results: Any) -> dict[str, xr.Dataset]:
             "Name the results in a mapping, such as {'overall': result, 'in blocks': other}; "
             f"got {'an empty one' if type(results) is dict else type(results).__name__}."
         )
-    return {str(name): _checked(result) for name, result in results.items()}
+    return {str(name): checked(result) for name, result in results.items()}
 
 
-def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str:
-    """The metric asked for, else the one that ranks the first result. All must have it."""
-    first = next(iter(by_target(next(iter(results.values())), metric, None).values()))
-    [metric] = names(first, "metric")
-    for name, result in results.items():
-        if metric not in names(result, "metric"):
+def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str | None:
+    """The metric asked for, else one that all the results have, if there is any."""
+    own = [
+        names(next(iter(by_target(result, metric, None).values())), "metric")[0]
+        for result in list(results.values())[: None if metric is None else 1]
+    ]
+    held = {name: names(result, "metric") for name, result in results.items()}
+    if metric is None:
+        scales = {t for r in results.values() if "transform" in r for t in names(r, "transform")}
+        if len(scales) > 1:  # errors on different scales cannot be set side by side
+            own = [name.removesuffix("_transform") for name in own]
+        candidates = [*own, *next(iter(held.values()))]
+        return next((c for c in candidates if all(c in has for has in held.values())), None)
+    for name, metrics in held.items():
+        if own[0] not in metrics:
             raise PatchimpError(
-                f"The result {name!r} has no metric {metric!r}, only "
-                f"{listing(names(result, 'metric'))}. Pass a `metric` that all the results have."
+                f"The result {name!r} has no metric {own[0]!r}, only {listing(metrics)}. Pass a "
+                "`metric` that all the results have, or none."
             )
-    return metric
+    return own[0]
 
 
 def names(result: xr.Dataset, coordinate: str) -> list[str]:
@@ -75,7 +85,8 @@ def names(result: xr.Dataset, coordinate: str) -> list[str]:
     return [str(name) for name in result.variables[coordinate].values.ravel()]
 
 
-def _checked(result: Any) -> xr.Dataset:
+def checked(result: Any) -> xr.Dataset:
+    """The result with its usual dimensions, however it was narrowed."""
     if not isinstance(result, xr.Dataset) or "importance" not in result.data_vars:
         raise PatchimpError(
             f"Expected a result of patchimp.importance, not a {type(result).__name__} without "
@@ -87,9 +98,10 @@ def _checked(result: Any) -> xr.Dataset:
             "This result has lost attributes or variables, as happens in arithmetic or a mean. "
             "Pass it as patchimp.importance returned it, or narrowed with .sel()."
         )
-    if not result.variables["importance"].size:
+    if not result.variables["importance"].size or not result.sizes.get("point", 1):
         raise PatchimpError("This result is empty. Widen the selection that narrowed it.")
     check_format(result.attrs.get("patchimp_format"), "This result")
+    result = _unbroadcast(result)
     for dimension, variables in _ALONG.items():
         if dimension not in result.dims:
             along = [name for name in variables if name in result.variables]
@@ -99,7 +111,30 @@ def _checked(result: Any) -> xr.Dataset:
     return result
 
 
+def _unbroadcast(result: xr.Dataset) -> xr.Dataset:
+    """Undo what `where` does to the variables that have no points. Masked points stay masked."""
+    dimensions = set(result.variables["importance"].dims)
+    of_points = result.variables["weight"].dims if "weight" in result.variables else ("point",)
+    if of_points != ("point",) or not dimensions <= {*_ALONG, "target", "point"}:
+        raise PatchimpError(
+            "This result is down to one point, or was averaged over points, or masked by more than "
+            "its points. Choose several points with .isel(point=...), .where(...) on a column, or "
+            "`by`; and models, features or targets with .sel()."
+        )
+    if "point" not in dimensions:
+        return result
+    kept = (result.variables["n_points"] > 0).isel(model=0, missing_dims="ignore").values
+    if not kept.any():
+        raise PatchimpError("This result is empty. Widen the selection that narrowed it.")
+    spread = [name for name in _ALONG["model"] if name in result and name not in _BY_POINT]
+    return result.assign({n: result.variables[n].isel(point=kept.argmax()) for n in spread})
+
+
 def _with_scored_models(result: xr.Dataset) -> xr.Dataset:
     """Without the models none of whose rows has this target."""
     scored = ~np.isnan(result.variables["baseline"].values)
+    if "observed" in result and "baseline_prediction" in result and not scored.all():
+        # A fold of one point or one class has no score of its own, but it can be pooled.
+        rows = result["baseline_prediction"].notnull() & result["observed"].notnull()
+        scored = rows.any([name for name in rows.dims if name != "model"]).values
     return result.isel(model=scored) if scored.any() and not scored.all() else result

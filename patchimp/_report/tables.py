@@ -1,16 +1,28 @@
-"""The ranked table of a result, and several results in one table."""
+"""The ranked table of a result."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.errors import unknown, warn
 from patchimp._core.strata import Within
+from patchimp._report import skill_lost
 from patchimp._report.intervals import check_interval, margins
-from patchimp._report.selection import by_target, named_results, names, shared_metric
+from patchimp._report.parts import Part, split
+from patchimp._report.selection import names
+
+_WAYS_TO_COMBINE = ("mean", "pooled")
+
+
+class Ranking(NamedTuple):
+    """One block of a summary, and one series of a figure."""
+
+    key: dict[str, Hashable]  # its "target", "family" and "group", of those that the report has
+    result: xr.Dataset  # at one metric, with each model's scores and counts at these points
+    table: pd.DataFrame  # by feature, best first; attrs: metric, combine and, with `ci`, clusters
 
 
 def summary(
@@ -18,8 +30,10 @@ def summary(
     *,
     metric: str | None = None,
     target: str | None = None,
+    by: Any = None,
+    combine: Literal["mean", "pooled"] = "mean",
     ci: float | None = None,
-    clusters: Within = None,
+    clusters: Within = "auto",
 ) -> pd.DataFrame:
     """Rank the features of a result.
 
@@ -32,12 +46,18 @@ def summary(
     target : str, optional
         One of several targets. By default each gets its own ranking, and the table is indexed
         by target and feature.
+    by : str or array, optional
+        Rank within groups of points: a column's name, or a label for each point of the store or
+        of the result, such as ``pd.cut`` gives. The table is indexed by group and feature.
+    combine : {"mean", "pooled"}
+        Average the models' importances, or average their predictions at each point and score
+        those once: an ensemble of seeds, or the pooled cross-validation score of folds.
     ci : float, optional
         The level of an interval for the sampling of the test points, such as 0.95.
-    clusters : float, str or array, optional
-        The points that are not independent of each other: the size of square blocks, a column's
-        name, or one label per point of the store or of the result. By default, those that share
-        a location.
+    clusters : str, float or array
+        The points that are not independent of each other. ``"auto"`` allows for spatial
+        clusters, and ``"locations"`` only for rows that share a location. Otherwise the size of
+        square blocks, such as ``"20 km"``, a column's name, or labels as for `by`.
 
     Returns
     -------
@@ -47,7 +67,9 @@ def summary(
         between models; neither is an uncertainty. ``n_models_positive`` counts the models that
         lost skill, and ``baseline`` is their mean skill with nothing swapped. `ci` adds
         ``ci_low`` and ``ci_high``; `Context` adds ``cells``; and ``n_in_sample`` appears if any
-        model was scored on its training rows, counting them over all models.
+        model was scored on its training rows, counting them over all models. Families of models
+        are ranked apart, under a level ``family``. `by` adds ``n_points``. ``attrs`` has the
+        ``metric``, and with `ci` the ``clusters`` that were used.
 
     Examples
     --------
@@ -57,128 +79,68 @@ def summary(
     >>> result = pi.permutation_importance(lambda t: 3 * t["clay"], table, target="carbon")
     >>> pi.summary(result, ci=0.95)[["importance", "ci_low", "ci_high"]].round(1).reset_index()
       feature  importance  ci_low  ci_high
-    0    clay         1.0     0.9      1.1
+    0    clay         1.2     1.1      1.3
     1   noise         0.0     0.0      0.0
     """
+    found = rankings(split(result, metric, target, by), combine, ci, clusters)
+    return stacked([one.key for one in found], [one.table for one in found])
+
+
+def rankings(
+    parts: Sequence[Part], combine: str = "mean", ci: float | None = None, clusters: Within = "auto"
+) -> list[Ranking]:
+    """One for each part, or for each of its groups of points."""
     check_interval(ci, clusters)
-    narrowed = by_target(result, metric, target)
-    return _stacked({name: ranked(one, ci, clusters) for name, one in narrowed.items()})
+    if not isinstance(combine, str) or combine not in _WAYS_TO_COMBINE:
+        raise unknown("`combine`", combine, _WAYS_TO_COMBINE)
+    return [one for part in parts for one in _skill_lost(part, combine, ci, clusters)]
 
 
-def compare(
-    results: Mapping[str, xr.Dataset], *, metric: str | None = None, target: str | None = None
-) -> pd.DataFrame:
-    """Set the rankings of several results side by side.
-
-    Parameters
-    ----------
-    results : mapping
-        From a name to a result.
-    metric : str, optional
-        By default the one that the first result was ranked by.
-    target : str, optional
-        As in `summary`.
-
-    Returns
-    -------
-    pandas.DataFrame
-        Indexed by feature, in the first result's order. Each result has its importance under its
-        own name, and ``ranking_<name>``; both are missing for a feature that it lacks. Each later
-        result has ``rank_agreement_<name>``: Spearman's correlation with the first, over the
-        features that they share. One scored on training rows has ``n_in_sample_<name>``.
-
-    Examples
-    --------
-    >>> import numpy as np, pandas as pd, patchimp as pi
-    >>> table = pd.DataFrame(np.random.default_rng(0).random((200, 3)), columns=["a", "b", "c"])
-    >>> table["y"] = 3 * table["a"] + table["b"]
-    >>> model = lambda rows: 3 * rows["a"] + rows["b"]
-    >>> runs = {
-    ...     "first": pi.permutation_importance(model, table, target="y", seed=1),
-    ...     "second": pi.permutation_importance(model, table, target="y", seed=2),
-    ... }
-    >>> pi.compare(runs).reset_index().drop(columns=["first", "second"])
-      feature  ranking_first  ranking_second  rank_agreement_second
-    0       a              1               1                    1.0
-    1       b              2               2                    1.0
-    2       c              3               3                    1.0
-    """
-    results = named_results(results)
-    metric = shared_metric(results, metric)
-    narrowed = {name: by_target(result, metric, target) for name, result in results.items()}
-    if all(len(targets) == 1 for targets in narrowed.values()):
-        return _side_by_side({name: ranked(*one.values()) for name, one in narrowed.items()})
-    first, *others = narrowed.values()
-    if any(other.keys() != first.keys() for other in others):
-        raise PatchimpError(
-            "The results have different targets. Choose one that all have with `target`, or "
-            "narrow each with result.sel(target=...)."
+def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One table, with a level of the index for each name in the keys."""
+    if not keys[0]:
+        return tables[0]
+    table = pd.concat(tables, keys=[tuple(key.values()) for key in keys], names=list(keys[0]))
+    if "n_in_sample" in table:
+        table["n_in_sample"] = table["n_in_sample"].fillna(0).astype(int)
+    table.attrs = dict(tables[0].attrs)
+    if "clusters" in table.attrs:
+        table.attrs["clusters"] = "; ".join(
+            dict.fromkeys(filter(None, (one.attrs["clusters"] for one in tables)))
         )
-    return _stacked(
-        {
-            key: _side_by_side({name: ranked(targets[key]) for name, targets in narrowed.items()})
-            for key in first
-        }
-    )
-
-
-def ranked(result: xr.Dataset, ci: Any = None, clusters: Any = None) -> pd.DataFrame:
-    """The summary of a result of one metric and one target."""
-    draws = importance_draws(result)
-    of_models = draws.mean(axis=2)
-    importance = of_models.mean(axis=0)
-    columns = {
-        "importance": importance,
-        "sd_draws": np.sqrt(np.square(deviation(draws, axis=2)).mean(axis=0)),
-        "sd_models": deviation(of_models, axis=0),
-        "n_models_positive": (of_models > 0).sum(axis=0),
-        "baseline": result.variables["baseline"].values.mean(),
-    }
-    if ci is not None:
-        margin = margins(result, ci, clusters)
-        columns |= {"ci_low": importance - margin, "ci_high": importance + margin}
-    if "cells" in result.coords:
-        columns["cells"] = result.variables["cells"].values
-    if in_sample := rows_in_sample(result):
-        columns["n_in_sample"] = in_sample
-    table = pd.DataFrame(columns, pd.Index(names(result, "feature"), name="feature"))
-    table = table.sort_values("importance", ascending=False, kind="stable")
-    table.insert(0, "ranking", np.arange(1, len(table) + 1))
     return table
 
 
-def importance_draws(result: xr.Dataset) -> np.ndarray:
-    """Shaped (model, feature, draw)."""
-    return result.variables["importance"].transpose("model", "feature", "draw").values
+def _skill_lost(part: Part, combine: str, ci: float | None, clusters: Within) -> list[Ranking]:
+    """The rankings of a result that holds changed predictions. Other kinds need their own."""
+    scores = skill_lost.scores(part, combine)
+    skill_lost.warn_if_undefined(part, scores, combine)
+    if part.result.sizes["feature"] > 1 and not any(s.columns["importance"].any() for s in scores):
+        warn(f"Every importance is 0, because {skill_lost.why_all_zero(scores[0].result)}")
+    intervals = None if ci is None else margins(part, ci, clusters, combine)
+    found = []
+    for number, (key, (result, columns)) in enumerate(zip(part.keys, scores, strict=True)):
+        attrs = {"metric": names(result, "metric")[0], "combine": combine}
+        if intervals is not None:
+            importance, (widths, attrs["clusters"]) = columns["importance"], intervals[number]
+            columns |= {"ci_low": importance - widths, "ci_high": importance + widths}
+        if part.groups:
+            columns["n_points"] = np.count_nonzero(~np.isnan(result.variables["observed"].values))
+        if "cells" in result.coords:
+            columns["cells"] = result.variables["cells"].values
+        if in_sample := skill_lost.rows_in_sample(result):
+            columns["n_in_sample"] = in_sample
+        found.append(Ranking(key, result, _ranked(names(result, "feature"), columns, attrs)))
+    return found
 
 
-def deviation(values: np.ndarray, axis: int) -> np.ndarray:
-    """The standard deviation with n - 1; NaN, with no warning, for a single value."""
-    if values.shape[axis] == 1:
-        return np.full_like(values.squeeze(axis), np.nan)
-    return values.std(axis=axis, ddof=1)
-
-
-def rows_in_sample(result: xr.Dataset) -> int:
-    """How many scored rows the models are known to have been fitted on."""
-    return int(result.variables["n_in_sample"].values.clip(0).sum())
-
-
-def _stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(tables, names=["target"]) if len(tables) > 1 else next(iter(tables.values()))
-
-
-def _side_by_side(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    first, *others = tables
-    table = pd.concat({name: one["importance"] for name, one in tables.items()}, axis=1, sort=False)
-    agreement = table.corr(method="spearman")[first]
-    added: dict[str, Any] = {
-        f"ranking_{n}": t["ranking"].astype("Int64") for n, t in tables.items()
-    }
-    added |= {f"rank_agreement_{name}": agreement[name] for name in others}
-    for name, one in tables.items():
-        if "n_in_sample" in one:
-            added[f"n_in_sample_{name}"] = one["n_in_sample"].iloc[0]
-    if taken := added.keys() & tables.keys():
-        raise PatchimpError(f"The table needs the column {listing(taken)}. Rename that result.")
-    return table.join(pd.DataFrame(added, table.index))
+def _ranked(features: list[str], columns: dict[str, Any], attrs: dict[str, Any]) -> pd.DataFrame:
+    """Sorted by ``importance``. Equal ones share the best rank among them."""
+    importance = columns["importance"]
+    ranks = np.searchsorted(np.sort(-importance), -importance) + 1
+    if np.isnan(importance).any():
+        ranks = pd.arrays.IntegerArray(ranks, np.isnan(importance))
+    table = pd.DataFrame({"ranking": ranks, **columns}, pd.Index(features, name="feature"))
+    table = table.take(np.argsort(-importance, kind="stable"))
+    table.attrs.update(attrs)
+    return table

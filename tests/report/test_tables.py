@@ -148,7 +148,7 @@ def test_compare_of_several_targets(result, two_targets):
         (lambda r: pi.summary(r.isel(feature=[])), "empty"),
         (lambda r: pi.compare(r), "in a mapping"),
         (lambda r: pi.compare({}), "empty"),
-        (lambda r: pi.compare({"a": r, "b": r.sel(metric=["mae"])}), "'b' has no metric 'rmse'"),
+        (lambda r: pi.compare({"a": r, "b": r.sel(metric=["mae"])}, metric="r2"), "'b' has no"),
         (lambda r: pi.compare({"a": r, "ranking_a": r}), "Rename"),
     ],
 )

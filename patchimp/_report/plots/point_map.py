@@ -16,6 +16,7 @@ from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.plots.series import in_sample_alert, method_of, sample_of
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
 from patchimp._report.selection import by_target, names
+from patchimp._report.skill_lost import at_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,6 +61,7 @@ def plot_map(
     if len(narrowed) > 1:
         raise PatchimpError(f"A map shows one target. Pass `target` as one of {listing(narrowed)}.")
     [(target, result)] = narrowed.items()
+    result = at_points(result)
     features, feature = names(result, "feature"), str(feature)
     if feature not in features:
         raise unknown("feature", feature, features)
@@ -92,7 +94,7 @@ def _check_custom_transforms(result: xr.Dataset, target: str) -> None:
     if "knot" in result.dims:
         rmse = next(metric for metric in built_in_metrics("continuous") if metric.name == "rmse")
         for model in saved_models(by_target(result, rmse.name, target)[target]):
-            model.check_baseline(rmse)
+            model.check_inverse(rmse)
 
 
 def _harm_by_location(result: xr.Dataset) -> pd.DataFrame:

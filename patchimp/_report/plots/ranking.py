@@ -63,7 +63,7 @@ def plot(
     >>> table["carbon"] = 3 * table["clay"]
     >>> result = pi.permutation_importance(lambda t: 3 * t["clay"], table, target="carbon")
     >>> pi.plot(result, ci=0.95, labels={"clay": "Clay (%)"}).get_xlabel()
-    'Drop in concordance (ccc)'
+    'Rise in root mean squared error (rmse)'
     """
     check_interval(ci, clusters)
     if top is not None:

@@ -19,7 +19,7 @@ from patchimp._report.plots.series import (
     with_cells,
 )
 from patchimp._report.selection import names
-from patchimp._report.tables import importance_draws
+from patchimp._report.skill_lost import importance_draws
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._report.selection import by_target, named_results, names, shared_metric
-from patchimp._report.tables import ranked, rows_in_sample
+from patchimp._core.errors import PatchimpError
+from patchimp._report.parts import split
+from patchimp._report.selection import named_results, names, shared_metric
+from patchimp._report.skill_lost import rows_in_sample
+from patchimp._report.tables import rankings
 
 _IN_WORDS = {
     "ccc": "concordance",
@@ -34,13 +37,19 @@ def all_series(results: Any, metric: Any, target: Any, ci: Any, clusters: Any) -
     if isinstance(results, Mapping) and not isinstance(results, xr.Dataset):
         results = named_results(results)
         metric = shared_metric(results, metric)
+        if metric is None:
+            raise PatchimpError("These results share no metric. Plot each on its own.")
     else:
         results = {"": results}
     series = []
     for name, result in results.items():
-        for target_name, narrowed in by_target(result, metric, target).items():
-            label = joined(name, target_name if "target" in narrowed.coords else "")
-            series.append(Series(label, narrowed, ranked(narrowed, ci, clusters)))
+        for key, narrowed, table in rankings(split(result, metric, target), "mean", ci, clusters):
+            of_target = (
+                {"target": names(narrowed, "target")[0]} if "target" in narrowed.coords else {}
+            )
+            series.append(
+                Series(joined(name, *map(str, (of_target | key).values())), narrowed, table)
+            )
     return series
 
 

@@ -1,0 +1,124 @@
+"""Split a result by target, by family of models and by group of points. Nothing is scored here."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import as_series, column
+from patchimp._core.errors import PatchimpError
+from patchimp._report.selection import by_target, names
+
+_MOST_GROUPS = 1000
+
+
+class Part(NamedTuple):
+    """One metric, one target and one family of a result."""
+
+    key: dict[str, Hashable]  # its "target" and "family", where the report has to name them
+    result: xr.Dataset
+    groups: dict[Hashable, np.ndarray] | None  # under `by`, a mask of the points for each label
+
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """The sets of points to report on."""
+        everywhere = np.ones(self.result.sizes.get("point", 0), bool)
+        return [everywhere] if self.groups is None else list(self.groups.values())
+
+    @property
+    def keys(self) -> list[dict[str, Hashable]]:
+        """What names each of the masks."""
+        if self.groups is None:
+            return [self.key]
+        return [self.key | {"group": label} for label in self.groups]
+
+
+def split(result: Any, metric: str | None, target: Any, by: Any = None) -> list[Part]:
+    """Check a result, and give each of its targets' families."""
+    targets = by_target(result, metric, target)
+    parts = []
+    for name, of_target in targets.items():
+        key: dict[str, Hashable] = {"target": name} if len(targets) > 1 else {}
+        for family, own in _families(of_target):
+            parts.append(Part(key | family, own, None if by is None else _groups(own, by)))
+    return parts
+
+
+def scored_points(result: xr.Dataset) -> np.ndarray:
+    """Whether each model has a prediction at each point, (model, point)."""
+    predicted = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+    return ~np.isnan(predicted.reshape(*predicted.shape[:2], -1)[..., 0])
+
+
+def is_whole(result: xr.Dataset) -> bool:
+    """Whether a result still holds each point that its models were scored on, once."""
+    counts = result.variables["n_points"].values
+    if "point" not in result.dims:
+        return True
+    if not result.get_index("point").is_unique:
+        return False
+    if "baseline_prediction" not in result.variables:
+        return bool(result.sizes["point"] >= counts.max())
+    return np.array_equal(scored_points(result).sum(axis=1), counts)
+
+
+def point_labels(result: xr.Dataset, labels: Any, argument: str) -> pd.Series:
+    """A label for each point of a result, from a column or from labels of the store's points."""
+    if isinstance(labels, str):
+        values = column(result, labels)
+        return values.mask(values == "")
+    if np.ndim(labels) != 1:
+        raise PatchimpError(
+            f"`{argument}` must be a column's name or one label for each point, such as "
+            f"pd.cut(result['depth'], [0, 30, 100]), not {type(labels).__name__}."
+        )
+    points, rows = result["point"].values, result["store_row"].values
+    if isinstance(labels, xr.DataArray):
+        index = labels.indexes.get("point")
+        if index is not None and index.is_unique and np.isin(points, index).all():
+            return as_series(labels.sel(point=points).variable)
+        labels = as_series(labels.variable)
+    values, in_store = pd.Series(labels).reset_index(drop=True), int(result.attrs["store_points"])
+    if len(values) == in_store == len(points) and (np.diff(rows) != 1).any():
+        raise PatchimpError(
+            f"The result's points were reordered, so `{argument}` could follow their order or the "
+            "store's. Add it to the result with .assign(name=('point', labels)), in the result's "
+            "order, and pass that name."
+        )
+    if len(values) == in_store:
+        return values.iloc[rows].reset_index(drop=True)
+    if len(values) != len(points):
+        raise PatchimpError(
+            f"`{argument}` has {len(values):,} labels. Give one for each of the store's "
+            f"{in_store:,} points or of the result's {len(points):,}, or a column's name."
+        )
+    return values
+
+
+def _families(result: xr.Dataset) -> Iterator[tuple[dict[str, Hashable], xr.Dataset]]:
+    if "family" not in result.coords:
+        yield {}, result
+        return
+    families = np.broadcast_to(names(result, "family"), result.sizes["model"])
+    for family in dict.fromkeys(families.tolist()):
+        yield {"family": family}, result.isel(model=families == family)
+
+
+def _groups(result: xr.Dataset, by: Any) -> dict[Hashable, np.ndarray]:
+    """In the order of the labels, or of their categories. A point with no label is in none."""
+    if "observed" not in result.variables or "baseline_prediction" not in result.variables:
+        raise PatchimpError("`by` needs the result's points. Keep all of its variables.")
+    held = scored_points(result).any(axis=0) & ~np.isnan(result.variables["observed"].values)
+    numbers = np.full(len(held), -1)
+    numbers[held], labels = pd.factorize(point_labels(result, by, "by")[held], sort=True)
+    if not len(labels):
+        raise PatchimpError("`by` has no label for any scored point. Check its bins or its column.")
+    if len(labels) > min(_MOST_GROUPS, max(held.sum() / 2, 1)):
+        raise PatchimpError(
+            f"`by` makes {len(labels):,} groups of {held.sum():,} points. There can be at most "
+            f"{_MOST_GROUPS:,}, of two points on average. Put numbers in bins, as in "
+            "by=pd.cut(result['depth'], [0, 30, 100])."
+        )
+    return {label: numbers == number for number, label in enumerate(labels.tolist())}

@@ -1,0 +1,173 @@
+"""Score the points of a result whose importance is the skill lost by changed predictions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._report.parts import Part, is_whole, scored_points
+from patchimp._report.predictions import (
+    Pool,
+    built_in_metric,
+    by_feature,
+    metric_to_score,
+    pools,
+    saved_models,
+)
+from patchimp._report.selection import names
+
+
+class Scores(NamedTuple):
+    """The numbers of one set of points."""
+
+    result: xr.Dataset  # with each model's own scores and counts, and `observed` only there
+    columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
+
+
+def scores(part: Part, combine: str) -> list[Scores]:
+    """For each of the part's sets of points, from one reading of the predictions."""
+    result = part.result
+    is_saved = part.groups is None and _holds_its_scores(result)
+    pooled = combine == "pooled" and result.sizes["model"] > 1
+    if is_saved and not pooled:
+        return [_scores(at_points(result), None)]
+
+    purpose = "`by`" if part.groups else "Pooling" if pooled else "A part of a result"
+    metric, models = metric_to_score(result, purpose), saved_models(result)
+    for model in models:
+        model.check_inverse(metric)
+    alone = [[] if is_saved else pools(models, metric, mask, "mean") for mask in part.masks]
+    together = [pools(models, metric, mask, combine) if pooled else [] for mask in part.masks]
+    if not any(pool.rows.size for own in (*alone, *together) for pool in own):
+        raise PatchimpError("None of these points was scored. Widen the selection.")
+    lost = _skill_lost(result, [pool for own in (*alone, *together) for pool in own])
+
+    found = []
+    for mask, singles, pool in zip(part.masks, alone, together, strict=True):
+        own = result
+        if singles:
+            importance, baseline = zip(*(lost[single] for single in singles), strict=True)
+            own = own.assign(
+                importance=(("model", "feature", "draw"), np.stack(importance)),
+                baseline=("model", np.array(baseline)),
+            )
+        found.append(_scores(at_points(own, mask), lost[pool[0]] if pool else None))
+    return found
+
+
+def warn_if_undefined(part: Part, found: list[Scores], combine: str) -> None:
+    """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
+    [metric] = names(part.result, "metric")
+    cause = f"The target has only one value or class, so {metric!r} is undefined,"
+    labels = [key.get("group") for key in part.keys]
+    blank = [np.isnan(one.columns["baseline"]) for one in found]
+    partly = [np.isnan(one.result.variables["baseline"].values).any() for one in found]
+    if any(blank):
+        where = listing(label for label, own in zip(labels, blank, strict=True) if own)
+        where = f"in the groups {where}" if part.groups else "at the points of each model"
+        remedy = ", or combine='pooled'" if combine == "mean" and len(part.result.model) > 1 else ""
+        warn(f"{cause} {where}. Choose a `metric` that is an error, such as 'rmse'{remedy}.")
+    elif any(partly) and combine == "mean":
+        warn(
+            f"{cause} at the points of some models, which are left out of the mean. "
+            "combine='pooled' uses every point."
+        )
+
+
+def why_all_zero(result: xr.Dataset) -> str:
+    """The cause, for a result in which no feature has any importance."""
+    if "n_alone" in result and (result["n_alone"].values == result["n_points"].values).all():
+        return "no point had a donor. Use larger blocks or classes in `within`."
+    if "prediction" in result and "baseline_prediction" in result:
+        before = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+        points = ~np.isnan(result.variables["observed"].values)
+        if any(
+            (np.abs(own - before[:, None]) > 0)[:, :, points].any() for own in by_feature(result)
+        ):
+            return (
+                f"the predictions changed, but not in a way that {names(result, 'metric')[0]!r} "
+                "can see. Try another `metric`, and check the model's `clip`."
+            )
+    return (
+        "no prediction changed. Either the models do not use these features, or each point's "
+        "donor has the same values, as when `within` is finer than the rasters' cells."
+    )
+
+
+def at_points(result: xr.Dataset, points: np.ndarray | bool = True) -> xr.Dataset:
+    """With the counts of these points, and without the models that scored none of them."""
+    if "baseline_prediction" not in result or "observed" not in result:
+        return result
+    observed = result.variables["observed"].transpose("point", ...)
+    known = ~np.isnan(observed.values).reshape(len(observed), -1).all(axis=1)
+    scored = scored_points(result) & points & known
+    counts = scored.sum(axis=1)
+    changed = {
+        "observed": observed.where(xr.Variable("point", scored.any(axis=0))),
+        "n_points": ("model", counts),
+        # A result does not say which rows were trained on, so for a part this is the most.
+        "n_in_sample": ("model", np.minimum(result.variables["n_in_sample"].values, counts)),
+    }
+    if "donor" in result and "draw" in result["donor"].dims:
+        donors = result.variables["donor"].transpose("draw", "model", "point").values
+        alone = (donors == result.variables["point"].values).all(axis=0) & scored
+        changed["n_alone"] = ("model", alone.sum(axis=1))
+    result = result.assign(changed)
+    return result if counts.all() else result.isel(model=counts > 0)
+
+
+def importance_draws(result: xr.Dataset) -> np.ndarray:
+    """Shaped (model, feature, draw)."""
+    return result.variables["importance"].transpose("model", "feature", "draw").values
+
+
+def deviation(values: np.ndarray, axis: int) -> np.ndarray:
+    """The standard deviation with n - 1; NaN, with no warning, for a single value."""
+    if values.shape[axis] == 1:
+        return np.full_like(values.squeeze(axis), np.nan)
+    return values.std(axis=axis, ddof=1)
+
+
+def rows_in_sample(result: xr.Dataset) -> int:
+    """How many scored rows the models are known to have been fitted on."""
+    return int(result.variables["n_in_sample"].values.clip(0).sum())
+
+
+def _holds_its_scores(result: xr.Dataset) -> bool:
+    """Whether the saved importances are those of the points, targets and weights that it holds."""
+    if not is_whole(result):
+        return False
+    metric = built_in_metric(result)
+    if metric is None or not {"prediction", "baseline_prediction", "weight"} <= set(result):
+        return True
+    # A tabulated inverse need not give back the baseline: see `check_inverse`.
+    return all(m.transform == "custom" or m.gives_baseline(metric) for m in saved_models(result))
+
+
+def _skill_lost(result: xr.Dataset, scored: list[Pool]) -> dict[Pool, tuple[np.ndarray, float]]:
+    """Each pool's importance (feature, draw) and baseline; NaN if it cannot be scored."""
+    shape = result.sizes["feature"], result.sizes["draw"]
+    baseline = {pool: pool.skill(pool.baseline())[0] for pool in scored if pool.can_be_scored}
+    lost = {pool: np.full(shape, np.nan) for pool in scored}
+    for feature, raw in enumerate(by_feature(result)):
+        for pool, skill in baseline.items():
+            lost[pool][feature] = pool.metric.lost(skill, pool.skill(pool.predicted(raw)))
+    return {pool: (lost[pool], baseline.get(pool, np.nan)) for pool in scored}
+
+
+def _scores(result: xr.Dataset, pooled: tuple[np.ndarray, float] | None) -> Scores:
+    draws, baseline = importance_draws(result), result.variables["baseline"].values
+    if (defined := ~np.isnan(baseline)).any():
+        draws, baseline = draws[defined], baseline[defined]
+    of_models = draws.mean(axis=2)
+    if pooled is not None:
+        draws, baseline = pooled[0][None], np.array(pooled[1])
+    columns = {
+        "importance": draws.mean(axis=2).mean(axis=0),
+        "sd_draws": np.sqrt(np.square(deviation(draws, axis=2)).mean(axis=0)),
+        "sd_models": deviation(of_models, axis=0),
+        "n_models_positive": (of_models > 0).sum(axis=0),
+        "baseline": baseline.mean(),
+    }
+    return Scores(result, columns)
