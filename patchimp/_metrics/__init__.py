@@ -3,7 +3,14 @@
 from patchimp._metrics.custom import custom_metric
 from patchimp._metrics.jackknife import Jackknife
 from patchimp._metrics.kernels import Fit
-from patchimp._metrics.metric import Kind, Metric, built_in_metrics, default_metric, metric_names
+from patchimp._metrics.metric import (
+    Kind,
+    Metric,
+    built_in_metrics,
+    default_metric,
+    metric_names,
+    metrics_for,
+)
 from patchimp._metrics.sample import Sample
 from patchimp._metrics.scale import Scale
 from patchimp._metrics.scorer import Scorer
@@ -20,4 +27,5 @@ __all__ = [
     "custom_metric",
     "default_metric",
     "metric_names",
+    "metrics_for",
 ]

@@ -1,7 +1,12 @@
 """The metrics' formulas, each written once for a whole sample and for its jackknife."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.jackknife import Jackknife
+from patchimp._metrics.ranking import Ranking
 from patchimp._metrics.sample import Sample
 
 
@@ -12,6 +17,7 @@ class Fit:
         self.sample = sample
         self.predicted = predicted
         self._mse: np.ndarray | None = None
+        self._ranking: Ranking | None = None
 
     @property
     def errors(self) -> np.ndarray:
@@ -24,6 +30,19 @@ class Fit:
             errors = self.errors
             self._mse = self.sample.mean(np.square(errors, out=errors))
         return self._mse
+
+    def by_rank(self, measure: Callable[[Ranking], np.ndarray]) -> np.ndarray:
+        """A metric of the order of two classes' scores; NaN where the sample lacks a class."""
+        if isinstance(self.sample, Jackknife):
+            raise PatchimpError(
+                f"No valid interval is known for {measure.__name__!r}. Pass metric='auc', or "
+                "leave out `ci`."
+            )
+        if not all(map(len, self.sample.class_members)):
+            return np.full(len(self.predicted), np.nan)
+        if self._ranking is None:
+            self._ranking = Ranking(self.sample, self.predicted)
+        return measure(self._ranking)
 
     @property
     def chance_of_truth(self) -> np.ndarray:
@@ -59,7 +78,21 @@ def ccc(fit: Fit) -> np.ndarray:
 
 
 def auc(fit: Fit) -> np.ndarray:
-    return fit.sample.area_under_curve(fit.predicted)
+    if isinstance(fit.sample, Jackknife):
+        return fit.sample.area_under_curve(fit.predicted)
+    return fit.by_rank(Ranking.auc)
+
+
+def tss(fit: Fit) -> np.ndarray:
+    return fit.by_rank(Ranking.tss)
+
+
+def boyce(fit: Fit) -> np.ndarray:
+    return fit.by_rank(Ranking.boyce)
+
+
+def average_precision(fit: Fit) -> np.ndarray:
+    return fit.by_rank(Ranking.average_precision)
 
 
 def log_loss(fit: Fit) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from patchimp._core.errors import PatchimpError
 from patchimp._metrics import kernels
 from patchimp._metrics.sample import Sample
 from patchimp._metrics.scale import Scale
@@ -32,6 +33,12 @@ class Metric(NamedTuple):
 _RMSE = Metric("rmse", kernels.rmse, False)
 _LOG_LOSS = Metric("log_loss", kernels.log_loss, False)
 _BRIER = Metric("brier", kernels.brier, False)
+_AUC = Metric("auc", kernels.auc, True)
+_OF_SCORES = (
+    Metric("tss", kernels.tss, True),
+    Metric("boyce", kernels.boyce, True),
+    Metric("average_precision", kernels.average_precision, True),
+)
 _BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
     "continuous": (
         Metric("ccc", kernels.ccc, True),
@@ -41,13 +48,25 @@ _BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
         Metric("rmse_transform", kernels.rmse, False, in_model_space=True),
         Metric("ccc_transform", kernels.ccc, True, in_model_space=True),
     ),
-    "binary": (Metric("auc", kernels.auc, True), _LOG_LOSS, _BRIER, _RMSE),
+    "binary": (_AUC, _LOG_LOSS, _BRIER, _RMSE, *_OF_SCORES),
     "multiclass": (_LOG_LOSS, Metric("accuracy", kernels.accuracy, True), _BRIER),
 }
 
 
 def built_in_metrics(kind: Kind) -> tuple[Metric, ...]:
     return _BUILT_IN[kind]
+
+
+def metrics_for(kind: Kind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
+    """The built-in metrics that have a meaning for all these models."""
+    if not any(scale.name == "scores" for scale in scales):
+        return _BUILT_IN[kind]
+    if kind != "binary":
+        raise PatchimpError(
+            "transform='scores' is for a target of two classes. For more classes, return their "
+            "probabilities or logits; for a quantity, drop `transform`."
+        )
+    return _AUC, *_OF_SCORES
 
 
 def default_metric(kind: Kind, scales: Sequence[Scale]) -> str:

@@ -22,14 +22,6 @@ class Sample:
         """The weighted mean over the last axis."""
         return self._weighted(terms).sum(axis=-1) / self.total
 
-    def area_under_curve(self, scores: np.ndarray) -> np.ndarray:
-        """For each row of scores, the chance that a presence outscores an absence."""
-        if self.unweighted and scores.min() >= 0:
-            wins = [self._count_wins(case) for case in scores]
-        else:
-            wins = [self._weigh_wins(case) for case in scores]
-        return np.array(wins) / self.class_weights.sum(axis=1).prod()
-
     @cached_property
     def deviations(self) -> np.ndarray:
         """Centred, so that a large offset costs no precision."""
@@ -48,31 +40,17 @@ class Sample:
         return self.observed == 1
 
     @cached_property
+    def class_members(self) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of the absences and of the presences."""
+        return np.flatnonzero(~self.present), np.flatnonzero(self.present)
+
+    @cached_property
     def class_weights(self) -> np.ndarray:
         """The weights of the absences and of the presences, (2, point), 0 for the other class."""
         return self.weights * np.stack([~self.present, self.present])
 
     def _weighted(self, terms: np.ndarray) -> np.ndarray:
         return terms if self.unweighted else terms * self.weights
-
-    def _count_wins(self, scores: np.ndarray) -> float:
-        # Non-negative floats sort as their bits do. Trading the sign bit for a last bit that
-        # holds the class lets one plain sort, far quicker than an argsort, rank the presences.
-        keys = scores.view(f"u{scores.itemsize}") << 1
-        keys |= self.present
-        keys.sort()
-        ranks = np.flatnonzero((keys & 1).astype(bool))
-        wins = ranks.sum() - len(ranks) * (len(ranks) - 1) // 2
-        # A tie of both classes has its absences first, and was counted as won instead of drawn.
-        ties = np.flatnonzero((keys[1:] ^ keys[:-1]) == 1) + 1
-        absences = ties - np.searchsorted(keys, keys[ties - 1])
-        presences = np.searchsorted(keys, keys[ties], side="right") - ties
-        return wins - (absences * presences).sum() / 2
-
-    def _weigh_wins(self, scores: np.ndarray) -> float:
-        order = np.argsort(scores)
-        absent, present = self.class_weights.take(order, axis=1)
-        return (present * weight_below(absent, tie_numbers(scores[order]))).sum()
 
 
 def tie_numbers(ascending: np.ndarray) -> np.ndarray:

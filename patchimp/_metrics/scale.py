@@ -17,6 +17,7 @@ _PAIRS: dict[str, tuple[Function, Function]] = {
     "log": (np.log, np.exp),
     "sqrt": (np.sqrt, np.square),
 }
+_OF_CLASSES = ("logits", "scores")
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Scale:
 
     def __post_init__(self) -> None:
         if isinstance(self.transform, str):
-            if self.transform not in (*_PAIRS, "logits"):
-                raise unknown("transform", self.transform, [*_PAIRS, "logits"])
+            if self.transform not in (*_PAIRS, *_OF_CLASSES):
+                raise unknown("transform", self.transform, [*_PAIRS, *_OF_CLASSES])
         elif self.transform is not None and not _is_pair_of_functions(self.transform):
             raise PatchimpError(
                 f"`transform` must be a name such as 'log1p' or a (forward, inverse) pair of "
@@ -43,6 +44,11 @@ class Scale:
         """The transform's name; ``"custom"`` for a pair of functions."""
         named = self.transform is None or isinstance(self.transform, str)
         return self.transform if named else "custom"  # type: ignore[return-value]
+
+    @property
+    def of_classes(self) -> bool:
+        """Whether it says that outputs are for classes, and may be any number."""
+        return self.transform in _OF_CLASSES
 
     def forward(self, observed: np.ndarray) -> np.ndarray:
         """A continuous target in the model's space."""
@@ -71,7 +77,7 @@ class Scale:
         return values if self.clip is None else np.clip(values, *self.clip)
 
     def _apply(self, direction: int, values: np.ndarray) -> np.ndarray:
-        if self.transform is None:
+        if self.transform is None or self.transform == "scores":
             return values
         # Callers check for non-finite values, and can name the rows.
         with np.errstate(all="ignore"):

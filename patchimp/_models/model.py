@@ -33,7 +33,8 @@ class Model:
         layout; a table model gets the columns that it names.
     transform
         The space it predicts in: ``"log1p"``, ``"log"``, ``"sqrt"``, a ``(forward, inverse)``
-        pair of functions, or ``"logits"`` for a classifier.
+        pair of functions, or for a classifier ``"logits"``, or ``"scores"`` for suitability on
+        any scale, which keeps only the metrics of rank.
     clip
         ``(low, high)`` bounds on its predictions, in the target's units.
     classes

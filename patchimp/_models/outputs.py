@@ -9,6 +9,7 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics import Kind
+from patchimp._metrics.misreading import are_probabilities
 
 _IMPOSSIBLE_LOGIT = -1e4
 
@@ -26,6 +27,7 @@ class Outputs:
     classes: Sequence[Sequence[Any]]  # the run's, for each target
     own_classes: Sequence[Any] | None  # the labels of the model's columns, if not the run's
     logits: bool
+    scores: bool = False
 
     @property
     def width(self) -> int:
@@ -95,12 +97,12 @@ class Outputs:
         in_order = labels[-1] == classes[1]
         if matrix.shape[1] == 1:
             last = matrix[:, 0]
-            return last if in_order else -last if self.logits else 1 - last
+            return last if in_order else -last if self.logits or self.scores else 1 - last
         first, second = matrix.T if in_order else matrix.T[::-1]
-        if self.logits:
+        if self.scores:
             return second - first
-        self._check_sums(first + second)
-        return second
+        self._check_columns(matrix)
+        return second - first if self.logits else second
 
     def _by_class(self, matrix: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
         labels = list(self.own_classes or classes)
@@ -108,8 +110,7 @@ class Outputs:
             matrix = np.hstack([1 - matrix, matrix])
         if matrix.shape[1] != len(labels):
             raise self._wrong_width(matrix, labels)
-        if not self.logits:
-            self._check_sums(matrix.sum(axis=1))
+        self._check_columns(matrix)
         if labels == list(classes):
             return matrix
         unseen = _IMPOSSIBLE_LOGIT if self.logits else 0  # a fold may have lacked a rare class
@@ -117,12 +118,21 @@ class Outputs:
         arranged[:, [list(classes).index(label) for label in labels]] = matrix
         return arranged
 
-    def _check_sums(self, sums: np.ndarray) -> None:
+    def _check_columns(self, matrix: np.ndarray) -> None:
+        if self.logits:
+            if are_probabilities(matrix):
+                raise self._error(
+                    "has transform='logits', but returned probabilities that sum to 1. Drop "
+                    "`transform`"
+                )
+            return
+        sums = matrix[:, 0] + matrix[:, 1] if matrix.shape[1] == 2 else matrix.sum(axis=1)
         if (wrong := np.abs(sums - 1) > 0.01).any():
             raise self._error(
                 f"returned class probabilities that sum to {sums[wrong][0]:.3g} in "
-                f"{wrong.sum()} of {len(sums)} rows, not to 1. If they are logits, pass "
-                "Model(transform='logits')"
+                f"{wrong.sum()} of {len(sums)} rows, not to 1. If they are votes, percentages or "
+                "each class's own probability, divide them by their sum. Only if a softmax makes "
+                "them its probabilities, pass Model(transform='logits')"
             )
 
     def _wrong_width(self, matrix: np.ndarray, labels: Sequence[Any]) -> PatchimpError:

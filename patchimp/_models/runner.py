@@ -13,6 +13,7 @@ from dask.utils import SerializableLock
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics import Scale
+from patchimp._metrics.misreading import NOT_PROBABILITIES, check_reading
 from patchimp._models import probes
 from patchimp._models.adapters.base import Adapter, Workload
 from patchimp._models.direct import Direct
@@ -52,7 +53,8 @@ class Runner:
         batch_size: int | None,
     ) -> None:
         self.name = outputs.model
-        self.adapter, self.feed, self.outputs, self.scale = adapter, feed, outputs, scale
+        self.adapter, self.feed, self.scale = adapter, feed, scale
+        self.outputs = replace(outputs, scores=scale.name == "scores")
         self.batch_size = batch_size
         self.names = [replacement.name for replacement in replacements]
         swaps = [feed.swap(replacement) for replacement in replacements]
@@ -74,6 +76,8 @@ class Runner:
         arguments = self._sample_arguments()
         self.reference = probes.first_call(self.name, self.direct, arguments)
         self._check_values(self.reference[None], sample.labels, 1)
+        if self.outputs.kind != "continuous":
+            check_reading(self.name, self.scale, self.reference)
         self.row_seconds = probes.check_repeatable(
             self.name, self.direct, arguments, self.reference
         )
@@ -193,7 +197,8 @@ class Runner:
 
         def is_valid(values: np.ndarray) -> np.ndarray:
             units = in_units(values)
-            is_probability = self.outputs.kind == "continuous" or np.abs(units - 0.5) <= 0.500001
+            is_free = self.outputs.kind == "continuous" or self.outputs.scores
+            is_probability = is_free or np.abs(units - 0.5) <= 0.500001
             return (np.isfinite(values) & np.isfinite(units) & is_probability).all(axis=-1)
 
         if is_valid(np.stack([cases.min(axis=(0, 1)), cases.max(axis=(0, 1))])).all():
@@ -207,7 +212,7 @@ class Runner:
         elif self.outputs.kind == "continuous":
             what, remedy = "predictions that are non-finite in the target's units", _OVERFLOW
         else:
-            what, remedy = "probabilities outside 0 to 1", _NOT_PROBABILITIES
+            what, remedy = "probabilities outside 0 to 1", NOT_PROBABILITIES
         raise PatchimpError(
             f"Model {self.name!r} gives {what} at points {listing(np.sort(labels[wrong[case]]))}"
             f"{when}, such as {values[0].squeeze()}. {remedy}"
@@ -226,7 +231,4 @@ _MISSING_CELLS = (
     "The likely cause is missing or extreme cells in its inputs: fill them with "
     "Inputs(...).fit(store, train), or leave those rows out with `rows`."
 )
-_OVERFLOW = "Check that `transform` is the space it predicts in, or bound them with `clip`."
-_NOT_PROBABILITIES = (
-    "If they are logits, pass Model(transform='logits'); for a regression on 0 and 1, clip=(0, 1)."
-)
+_OVERFLOW = "Check that `transform` is the space it predicts in; if it is, bound them with `clip`."

@@ -12,7 +12,7 @@ import xarray as xr
 from patchimp._core.columns import as_series, default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.rows import check_same_order, table_index
-from patchimp._metrics import Kind, Metric, Scale, built_in_metrics, custom_metric, default_metric
+from patchimp._metrics import Kind, Metric, Scale, custom_metric, default_metric, metrics_for
 from patchimp._points.targets import resolve_targets, stored_target
 
 MOST_CLASSES = 1000
@@ -63,7 +63,7 @@ class Targets:
         model_classes: Sequence[Sequence[Any] | None],
         scales: Sequence[Scale],
     ) -> "Targets":
-        logits = any(scale.name == "logits" for scale in scales)
+        logits = any(scale.of_classes for scale in scales)
         classes = [_classes(*column, scored, model_classes, logits) for column in columns.items()]
         kinds = {_kind(own) for own in classes}
         if len(kinds) > 1 or (len(classes) > 1 and "multiclass" in kinds):
@@ -75,15 +75,16 @@ class Targets:
         kind = kinds.pop()
         known = scored[np.isfinite(observed[scored, 0])]
         ranking = default_metric(kind, scales) if ranking is None else ranking
-        metrics = _metrics(ranking, kind, classes[0], observed[known, 0], weights[known])
+        metrics = _metrics(ranking, kind, scales, classes[0], observed[known, 0], weights[known])
         return cls(list(columns), kind, classes, observed, weights, *metrics)
 
     def check_scorable(self, model: str, rows: np.ndarray, scale: Scale) -> None:
         """Refuse rows on which some metric has no value."""
-        if (self.kind == "continuous") == (scale.name == "logits") and scale.name is not None:
+        if (self.kind == "continuous") == scale.of_classes and scale.name is not None:
             raise PatchimpError(
                 f"Model {model!r} has transform={scale.name!r}, but {listing(self.names)} holds "
-                "classes, whose only transform is 'logits'. Drop it."
+                "classes. Make it return their probabilities, and drop `transform`; or pass "
+                "'logits' or 'scores' if that is what it returns."
             )
         observed = self.observed[rows]
         transformed = scale.forward(observed) if self.kind == "continuous" else observed
@@ -113,18 +114,26 @@ class Targets:
 
 
 def _metrics(
-    ranking: Any, kind: Kind, classes: Sequence[Any], observed: np.ndarray, weights: np.ndarray
+    ranking: Any,
+    kind: Kind,
+    scales: Sequence[Scale],
+    classes: Sequence[Any],
+    observed: np.ndarray,
+    weights: np.ndarray,
 ) -> tuple[list[Metric], str]:
     """All the metrics of the run, and the name of the one that ranks."""
-    metrics = list(built_in_metrics(kind))
+    metrics = list(metrics_for(kind, scales))
+    scores = any(scale.name == "scores" for scale in scales)
     names = [metric.name for metric in metrics]
     if callable(ranking):
-        own = custom_metric(ranking, kind, classes, observed, weights)
+        own = custom_metric(ranking, kind, classes, observed, weights, scores)
         return [*metrics, own], own.name
     if ranking == "auto":
         return metrics, "rmse" if kind == "continuous" else names[0]
     if ranking not in names:
-        raise unknown(f"metric for a {kind} target:", ranking, names)
+        raise unknown(
+            "metric for scores:" if scores else f"metric for a {kind} target:", ranking, names
+        )
     return metrics, ranking
 
 

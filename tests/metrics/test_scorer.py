@@ -1,8 +1,11 @@
+from itertools import groupby
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
+from scipy.stats import spearmanr
 from sklearn import metrics as sk
 
 from patchimp import PatchimpError
@@ -36,6 +39,19 @@ def lins_ccc(observed, predicted, weights):
     return 2 * cov / (var_o + var_p + np.average(observed - predicted, weights=weights) ** 2)
 
 
+def boyce_by_loop(observed, scores, weights):
+    """Predicted over expected in moving windows, with repeats dropped, as ecospat defines it."""
+    scaled = (scores.astype(float) - scores.min()) / np.ptp(scores.astype(float))
+    ratios = []
+    for start in np.linspace(0, 0.9, 101):
+        inside = (scaled >= start - 1e-7) & (scaled <= start + 0.1 + 1e-7)
+        if inside.any():
+            predicted = np.average(inside, weights=weights * observed)
+            ratios.append(round(predicted / np.average(inside, weights=weights), 9))
+    ratios = [ratio for ratio, _ in groupby(ratios)]
+    return spearmanr(ratios, range(len(ratios))).statistic if len(ratios) > 1 else 0
+
+
 @given(SEEDS, st.booleans())
 def test_continuous_metrics_match_scikit_learn(seed, weighted):
     rng = np.random.default_rng(seed)
@@ -54,17 +70,21 @@ def test_continuous_metrics_match_scikit_learn(seed, weighted):
     )
 
 
-@given(SEEDS, st.booleans(), st.sampled_from([0, 1, 9]), st.sampled_from(["f4", "f8"]))
+@given(SEEDS, st.booleans(), st.sampled_from([0, 1, 2, 9]), st.sampled_from(["f4", "f8"]))
 def test_binary_metrics_match_scikit_learn_with_ties_and_saturation(seed, weighted, digits, dtype):
     rng = np.random.default_rng(seed)
     observed, chance = example("binary", rng, 50)
     chance, w = chance[:, 0].round(digits).astype(dtype), rng.random(50) if weighted else None
+    false_alarms, hits, _ = sk.roc_curve(observed, chance, sample_weight=w)
     assert skill("binary", observed, chance, w) == pytest.approx(
         {
             "auc": sk.roc_auc_score(observed, chance, sample_weight=w),
             "log_loss": sk.log_loss(observed, chance, sample_weight=w),
             "brier": sk.brier_score_loss(observed, chance, sample_weight=w),
             "rmse": sk.root_mean_squared_error(observed, chance, sample_weight=w),
+            "tss": (hits - false_alarms).max(),
+            "boyce": boyce_by_loop(observed, chance, np.ones(50) if w is None else w),
+            "average_precision": sk.average_precision_score(observed, chance, sample_weight=w),
         },
         rel=1e-5,
     )
@@ -88,6 +108,12 @@ def test_float32_logits_do_not_saturate():
     found = skill("binary", [0, 0, 1, 1], logits, transform="logits")
     assert found["auc"] == 1
     assert found["log_loss"] == pytest.approx(-np.log(expit([-18.0, -20, 22, 24])).mean())
+
+
+def test_constant_scores_have_no_skill():
+    found = skill("binary", [0, 0, 0, 1], np.full(4, 0.3))
+    of_rank = [found[name] for name in ("auc", "tss", "boyce", "average_precision")]
+    assert of_rank == [0.5, 0, 0, 0.25]
 
 
 def test_auc_of_negative_zero_and_of_scores_just_below_it():
@@ -135,6 +161,10 @@ def test_the_jackknife_equals_scoring_what_is_left(seed, kind, weighted):
     ]
     fit = Fit(Jackknife(observed, weights, recipient, donor, 8), predicted)
     for metric in built_in_metrics(kind):
+        if metric.name in ("tss", "boyce", "average_precision"):
+            with pytest.raises(PatchimpError, match=f"No valid interval .* '{metric.name}'"):
+                metric.formula(fit)
+            continue
         naive = [metric.kernel(observed[k], predicted[:, k], weights[k])[0] for k in kept]
         np.testing.assert_allclose(metric.formula(fit), naive, atol=1e-12)
 

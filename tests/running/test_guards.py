@@ -118,7 +118,7 @@ def test_a_result_beyond_memory_is_refused():
         (lambda x: driver(x)[None], None, r"shape \(1, 32\)"),
         (lambda x: x[:, 9], None, r"failed on an array shaped \(32, 3, 5, 5\)"),
         (lambda x: {"p": driver(x), "q": driver(x)}, None, "same names"),
-        (driver, BINARY, "outside 0 to 1 at points .*transform='logits'"),
+        (driver, BINARY, "outside 0 to 1 at points .*'scores'.*'logits'"),
         (lambda x: np.c_[-driver(x), driver(x)], BINARY, "not to 1"),
         (lambda x: np.where(driver(x) > 0, "a", "b"), "zone", "rather than their labels"),
         (pi.Model(never, classes=[1, 2, 3]), "zone", "the model's classes are 1, 2, 3"),
