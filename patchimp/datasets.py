@@ -1,5 +1,6 @@
 """Data to try patchimp on: a synthetic landscape, and a real field in Denmark."""
 
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -100,11 +101,12 @@ def landscape(folder: str | os.PathLike[str], *, points: int = 400, seed: int = 
         Path(folder).expanduser() / "rasters", Path(folder).expanduser() / "points.csv"
     )
     layers = _layers(rng)
-    _check_own(paths, list(layers))
+    table = _sample(layers, count, rng).to_csv(index=False).encode()
+    _check_own(paths, list(layers), table)
     paths.rasters.mkdir(parents=True, exist_ok=True)
     for name, values in layers.items():
-        _write_layer(paths.rasters / f"{name}.tif", values)
-    _sample(layers, count, rng).to_csv(paths.points, index=False)
+        _write_layer(paths.rasters / f"{name}.tif", values, _checksum(table))
+    paths.points.write_bytes(table)
     return paths
 
 
@@ -228,7 +230,7 @@ def _standardised(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / values.std()
 
 
-def _write_layer(path: Path, values: np.ndarray) -> None:
+def _write_layer(path: Path, values: np.ndarray, points_checksum: str) -> None:
     import rasterio
 
     transform = rasterio.Affine(_CELL, 0, _WEST, 0, -_CELL, _NORTH)
@@ -236,15 +238,26 @@ def _write_layer(path: Path, values: np.ndarray) -> None:
         path, "w", "GTiff", _SIDE, _SIDE, 1, _CRS, transform, values.dtype
     ) as raster:
         raster.write(values, 1)
-        raster.update_tags(source=__name__)
+        raster.update_tags(source=__name__, points=points_checksum)
 
 
-def _check_own(paths: Landscape, layers: list[str]) -> None:
-    """Refuse to replace a user's own ``points.csv`` or ``slope.tif``."""
-    marks = {paths.rasters / f"{name}.tif": __name__.encode() for name in layers}
-    marks[paths.points] = b"id,x,y,carbon,present,split,fold"
-    for path, mark in marks.items():
-        if path.exists() and (path.stat().st_size > 1e7 or mark not in path.read_bytes()):
-            raise PatchimpError(
-                f"{path} exists and is not part of the synthetic landscape. Choose another folder."
-            )
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _check_own(paths: Landscape, layers: list[str], table: bytes) -> None:
+    """Refuse to replace a user's own ``slope.tif``, or a ``points.csv`` that they have edited."""
+
+    def start(path: Path) -> bytes:
+        return Location(path).read(0, 10**7)
+
+    rasters = filter(Path.exists, (paths.rasters / f"{name}.tif" for name in layers))
+    contents = {path: start(path) for path in rasters}
+    theirs = [path for path, content in contents.items() if __name__.encode() not in content]
+    points = start(paths.points) if paths.points.exists() else table
+    if points != table and _checksum(points).encode() not in b"".join(contents.values()):
+        theirs.append(paths.points)
+    if theirs:
+        raise PatchimpError(
+            f"{theirs[0]} exists and is not part of the synthetic landscape. Choose another folder."
+        )

@@ -24,6 +24,16 @@ def test_the_landscape_has_the_documented_drivers(land):
     assert complete(pi.extract(*land, window=17)) == 120
 
 
+def test_the_landscape_replaces_its_points_only_if_they_are_unedited(tmp_path):
+    pi.datasets.landscape(tmp_path, points=20)
+    points = pi.datasets.landscape(tmp_path, points=30).points
+    points.write_text(edited := points.read_text() + "31,1,2,3,0,train,1\n")
+    with pytest.raises(pi.PatchimpError, match="another folder"):
+        pi.datasets.landscape(tmp_path)
+    assert points.read_text() == edited
+    assert len(edited.splitlines()) == 32
+
+
 def test_the_landscape_repeats_and_spares_other_files(land, tmp_path):
     for _ in range(2):
         again = pi.datasets.landscape(tmp_path, points=120)

@@ -23,3 +23,42 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  windows:
+    runs-on: windows-latest
+    timeout-minutes: 45
+    env:
+      PYTHONUTF8: "1" # the tests read the docs
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      # These tests send POSIX signals.
+      - run: python bootstrap.py test -k "not ctrl_c and not killing_a_worker"
+
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: brew install libomp # for XGBoost and LightGBM
+      - run: python bootstrap.py test
+
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Pin each dependency to its lowest declared version
+        # The dev extra pins PyTorch itself.
+        run: |
+          grep -oP '"\K[\w-]+(\[[\w,]+\])?>=[\d.]+' pyproject.toml |
+            sed -E '/^(torch|hatchling)>/d; s/(\[.*\])?>=/==/' | tee "$RUNNER_TEMP/lowest.txt"
+      - run: PIP_CONSTRAINT="$RUNNER_TEMP/lowest.txt" python bootstrap.py test

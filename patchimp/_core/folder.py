@@ -173,8 +173,7 @@ class Folder:
         if "files" in record:
             return array in record["files"]
         # With no list of arrays, go by their looks. A user's own zarr is named for what it is.
-        description = "zarr.json" if self.kind == "store" else ".zarray"
-        is_array = self.location.child(f"{array}/{description}").exists()
+        is_array = self.location.child(f"{array}/{layout.ARRAY_DESCRIPTION[self.kind]}").exists()
         return is_array and not array.endswith(".zarr")
 
     def _write_record(self, **record: Any) -> None:

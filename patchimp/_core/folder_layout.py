@@ -6,6 +6,7 @@ RECORD = "_patchimp/zarr.json"  # a zarr subgroup, which other readers pass over
 WORK = "_run"  # there only until the writing ends
 MANIFEST = f"{WORK}/manifest.json"
 ROOT_FILES = {"store": ("zarr.json",), "result": (".zgroup", ".zmetadata", ".zattrs")}
+ARRAY_DESCRIPTION = {"store": "zarr.json", "result": ".zarray"}
 
 CHUNK = re.compile(r"(c|\d+)([./]\d+)*")
 ARRAY_FILE = re.compile(rf"zarr\.json|\.zarray|\.zattrs|{CHUNK.pattern}")

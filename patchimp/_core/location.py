@@ -111,13 +111,13 @@ class Location:
         finally:
             partial.unlink(missing_ok=True)
 
-    def move(self, to: "Location") -> None:
+    def hand_over(self, to: "Location") -> None:
+        """Put this file there: a disk renames it, and object storage copies it."""
         if self.is_local:
             Path(to.path).parent.mkdir(parents=True, exist_ok=True)
             Path(self.path).replace(to.path)
         else:
             self.fs.cp_file(self.path, to.path)
-            self.remove()
 
     def remove(self) -> None:
         """Delete this one file."""

@@ -36,6 +36,7 @@ def draft_store(target: Location, overwrite: bool) -> Iterator[Draft]:
         try:
             new.claim([])
             yield draft
+            new.finish(**draft.notes)
             if is_replacing:
                 folder.check_ours()
         except BaseException:
@@ -44,11 +45,24 @@ def draft_store(target: Location, overwrite: bool) -> Iterator[Draft]:
             raise
         if is_replacing:
             folder.clear()
-            folder.claim(new.record()["files"])
-            files = set(new.location.files()) - {RECORD}
-            target.each(lambda name: new.location.child(name).move(target.child(name)), files)
-            folder.remove_work("new-")
-        folder.finish(**draft.notes)
+            _move_in(new, folder, draft.notes)
+
+
+def _move_in(new: Folder, folder: Folder, notes: dict[str, Any]) -> None:
+    def move() -> None:
+        source, target = new.location, folder.location
+        files = set(source.files()) - {RECORD}
+        target.each(lambda name: source.child(name).hand_over(target.child(name)), files)
+
+    folder.claim(new.record()["files"])
+    try:
+        move()
+    except BaseException:  # half in each place, it would be lost to a Ctrl-C
+        move()
+        folder.finish(**notes)
+        raise
+    folder.finish(**notes)
+    folder.remove_work("new-")
 
 
 def check_writable(target: Location, overwrite: bool) -> bool:
