@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 _UNSAFE = re.compile(r'[^ -~]|[/\\:*?"<>|]|^\W|[ .]$')
@@ -13,12 +13,6 @@ _LONGEST = 100
 def repeated(names: Any) -> list[str]:
     """The names that occur more than once."""
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def free_name(name: str, taken: Collection[Hashable]) -> str:
-    """The name with as many trailing underscores as make it new."""
-    name += "_"
-    return free_name(name, taken) if name in taken else name
 
 
 class SafeNames:
@@ -37,7 +31,11 @@ class SafeNames:
         safe = _UNSAFE.sub("_", name[:_LONGEST]) or "_"
         if safe.startswith("_") or _WINDOWS_DEVICE.match(safe):
             safe = f"column_{safe.removeprefix('_')}"
-        while safe.casefold() in self._taken:
-            safe += "_"
-        self._taken.add(safe.casefold())
-        return safe
+        return self.free(safe)
+
+    def free(self, name: str) -> str:
+        """The name as it is spelled, with as many trailing underscores as make it new."""
+        while name.casefold() in self._taken:
+            name += "_"
+        self._taken.add(name.casefold())
+        return name

@@ -9,7 +9,7 @@ import xarray as xr
 
 from patchimp._core.columns import as_pandas, named_columns
 from patchimp._core.errors import PatchimpError, listing, unknown, warn
-from patchimp._core.names import free_name
+from patchimp._core.names import SafeNames
 from patchimp._core.nodata import stray_codes
 
 LINE = "line of the file"  # The name of the index of a table that was read from one.
@@ -161,7 +161,7 @@ def _as_columns(target: Any, size: int) -> Columns:
 def _add(columns: Columns, name: str, values: pd.Series) -> str:
     """Add a column without replacing another of its name, and say what it is called."""
     if name in columns and not columns[name].set_axis(values.index).equals(values):
-        name = free_name(name, columns)
+        name = SafeNames(columns).free(name)
     columns[name] = values
     return name
 

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import OWN_NAME
-from patchimp._core.names import free_name
+from patchimp._core.names import SafeNames
 from patchimp._core.rows import TABLE_INDEX
 from patchimp._core.version import FORMAT, __version__
 from patchimp._points.points import Points
@@ -96,7 +96,7 @@ def _column_variables(columns: Mapping[str, pd.Series]) -> dict[str, xr.Variable
     for name, series in columns.items():
         values = column_values(series).copy()  # pandas lends its arrays read-only
         if name in RESERVED:
-            variables[free_name(name, columns)] = as_variable(values, {OWN_NAME: name})
+            variables[SafeNames(columns).free(name)] = as_variable(values, {OWN_NAME: name})
         else:
             variables[name] = as_variable(values)
     return variables
