@@ -2,13 +2,15 @@ import itertools
 
 import numpy as np
 import pandas as pd
+import pyproj
 import pytest
 from matplotlib import pyplot
 from matplotlib.container import BarContainer, ErrorbarContainer
+from scipy.special import expit
 
 import patchimp as pi
 from patchimp._report import save_figure
-from tests.report.conftest import binary, linear, make_table, near_and_far
+from tests.report.conftest import FEATURES, binary, linear, make_table, near_and_far
 
 
 def ticks(ax):
@@ -103,26 +105,88 @@ def test_figures_are_saved_with_dollars_as_text(result, tmp_path, suffix, start)
         assert path.read_text(encoding="utf-8").count(name) == 2
 
 
-def test_rings_show_the_cost_per_cell(patch_store):
+def widths(ax):
+    return [dict(zip(ticks(ax), b.datavalues, strict=True)) for b in drawn(ax, BarContainer)]
+
+
+def test_groups_and_pooled_folds_are_drawn_as_the_table_has_them(store):
+    result = pi.importance([linear(1 + fold / 9, rows={"fold": fold}) for fold in range(3)], store)
+    options = {"by": store["x"] < 500, "combine": "pooled", "ci": 0.9}
+    ax, table = pi.plot(result, **options), pi.summary(result, **options)
+    east, west = table.loc[False], table.loc[True]
+    assert widths(ax) == [own["importance"].to_dict() for own in (east, west)]
+    assert legend(ax)[1] == f"True (n = {west['n_points'].iloc[0]})"
+    for words in ("the models pooled", f"{west['baseline'].iloc[0]:.3f} pooled", "20 spatial"):
+        assert words in caption(ax)
+    assert legend(pi.plot(result, by="fold"))[0] == "fold 0 (n = 34)"
+
+
+def test_the_caption_describes_the_points_and_clusters_at_hand(result):
+    part = caption(pi.plot(result.isel(point=slice(40), draw=[0, 1])))
+    assert "2 draws. 2 models, 40 points. Donors come from all points" in part
+    assert "from 30 clusters by site" in caption(pi.plot(result, ci=0.9, clusters="site"))
+
+
+def test_two_families_of_ten_have_a_bar_each_and_a_plain_mark_for_each_model(store):
+    families = {
+        name: [linear(at + n / 50) for n in range(10)] for name, at in [("a", 1), ("b", 0.6)]
+    }
+    result = pi.importance(families, store)
+    ax, table = pi.plot(result), pi.summary(result)["importance"]
+    assert legend(ax) == ["a", "b"]
+    assert widths(ax) == [table[name].to_dict() for name in "ab"]
+    assert [marks.has_xerr for marks in drawn(ax, ErrorbarContainer)] == [False] * 20
+    with pytest.raises(pi.PatchimpError, match="`family` as one of 'a', 'b'"):
+        pi.plot_map(result, "clay")
+    alone = pi.plot_map(pi.importance(families["b"], store), "clay")
+    np.testing.assert_allclose(mapped(pi.plot_map(result, "clay", family="b")), mapped(alone))
+
+
+def test_errors_in_different_units_are_shares_of_their_baselines(two_targets):
+    ax, table = pi.plot(two_targets), pi.summary(two_targets)
+    shares = 100 * table["importance"] / table["baseline"]
+    assert widths(ax) == [pytest.approx(shares[name].to_dict()) for name in ("ph", "carbon")]
+    assert "% of each target's baseline" in ax.get_xlabel()
+    assert "%" not in pi.plot(two_targets, metric="r2").get_xlabel()
+
+
+def test_many_targets_make_one_heat_map():
+    rng, species = np.random.default_rng(0), [f"$species^{number}$" for number in range(12)]
+    slopes = rng.uniform(1, 2, (3, 12)) * [[1], [3], [0]]
+    table = make_table()[FEATURES]
+    present = pd.DataFrame(rng.random((120, 12)) < expit(table.values @ slopes), columns=species)
+    result = pi.importance(lambda t: expit(t.values @ slopes), table.join(present), target=species)
+    ax, ranked = pi.plot(result, ci=0.95), pi.summary(result, ci=0.95)
+    columns = [label.get_text() for label in ax.get_xticklabels()]
+    assert (ticks(ax), columns) == (species, ["slope", "clay", "noise"])
+    cells = ranked.unstack().loc[species]
+    np.testing.assert_array_equal(ax.images[0].get_array(), cells["importance"][columns])
+    dots = ax.collections[0].get_offsets()[:, ::-1]
+    np.testing.assert_array_equal(dots, np.argwhere(cells["ci_low"][columns] > 0))
+
+
+def test_rings_show_their_whole_costs_beside_that_of_the_neighbourhood(patch_store):
     result = pi.importance(near_and_far, patch_store, pi.Context())
     ax, table = pi.plot(result, ci=0.95), pi.summary(result, ci=0.95)
     rings = table.loc[["centre", "ring 1", "ring 2"]]
-    [line] = [line for line in ax.lines if line.get_marker() == "o"]
-    assert ax.get_ylabel() == "Rise in rmse per cell"
-    np.testing.assert_allclose(line.get_xydata().T, [[0, 1, 2], rings["importance"] / [1, 8, 16]])
+    line = next(line for line in ax.lines if line.get_marker() == "o")
+    np.testing.assert_allclose(line.get_xydata().T, [[0, 1, 2], rings["importance"]])
     highest = whiskers(drawn(ax, ErrorbarContainer)[0], axis=1)[:, 1]
-    np.testing.assert_allclose(highest, rings["ci_high"] / [1, 8, 16])
+    np.testing.assert_allclose(highest, rings["ci_high"])
+    assert drawn(ax, BarContainer)[0].datavalues == [table.loc["all but centre", "importance"]]
+    assert "the 24 cells around the centre" in caption(ax)
+    named = pi.importance(near_and_far, patch_store, pi.Context(rings={"far": [1, 2]}))
+    assert "Bands" in caption(pi.plot(named))
+    assert drawn(pi.plot(result.sel(feature=["all but centre"])), BarContainer)
 
 
 def test_rings_for_each_feature_and_windows(patch_store):
     each = pi.importance(near_and_far, patch_store, pi.Context(per_feature=True))
     ax, cost = pi.plot(each, labels={"wet": "Wetness"}), pi.summary(each)["importance"]
     assert legend(ax) == ["centre (1 cell)", "all but centre (24 cells)"]
-    centre, rest = (
-        dict(zip(ticks(ax), b.datavalues, strict=True)) for b in drawn(ax, BarContainer)
-    )
+    centre, rest = widths(ax)
     assert centre == {"Wetness": cost["wet: centre"], "ndvi": 0}
-    assert rest == {"Wetness": 0, "ndvi": cost["ndvi: all but centre"] / 24}
+    assert rest == {"Wetness": 0, "ndvi": cost["ndvi: all but centre"]}
     windows = pi.importance(near_and_far, patch_store, pi.Context(by="window"))
     assert ticks(pi.plot(windows)) == ["window 5 (25 cells)"]
 
@@ -157,6 +221,28 @@ def test_the_map_of_classes_averages_rows_at_one_location():
     assert ax.get_aspect() == pytest.approx(1 / np.cos(np.radians(50)))
 
 
+def test_hexagons_hold_the_weighted_mean_of_the_points_inside_them():
+    table = make_table(1500)
+    lon, lat = (179.5 + table["east"] / 1000 + 180) % 360 - 180, 60 + table["north"] / 2000
+    store = pi.from_table(table.assign(lon=lon, lat=lat), x="lon", y="lat", crs="EPSG:4326")
+    result = pi.importance(linear(), store, target="ph", weights="area")
+    swapped, own = result["prediction"].sel(feature="clay"), result["baseline_prediction"]
+    harm = (abs(swapped - result["observed"]) - abs(own - result["observed"])).mean("draw")[0]
+    ax = pi.plot_map(result, "clay", hexagons="10 km")
+    [hexagons], globe = ax.collections, pyproj.Geod(ellps="WGS84")
+    full = 0
+    for outline, value in zip(hexagons.get_paths(), hexagons.get_array(), strict=True):
+        inside = outline.contains_points(np.column_stack([result["x"] % 360, result["y"]]))
+        if inside.sum() >= 10:
+            full += inside.sum()
+            assert value == pytest.approx(np.average(harm[inside], weights=result["area"][inside]))
+            assert globe.line_length(*outline.vertices.T) == pytest.approx(34_641, rel=0.01)
+    assert full > 1100
+    assert "hexagons 10 km across" in caption(ax)
+    assert "hexagons 6 km across" in caption(pi.plot_map(result, "clay"))
+    assert len(mapped(pi.plot_map(result, "clay", hexagons=None))) == result.sizes["point"]
+
+
 def test_patches_are_drawn_north_up_with_the_points_cell_outlined():
     patches = np.arange(3 * 3 * 16, dtype=np.float32).reshape(3, 3, 4, 4)
     patches[:, 1], patches[:, 2] = np.arange(4) < 1, np.arange(4) >= 1
@@ -181,6 +267,8 @@ def test_refusals_open_no_figure(result, two_targets, store, patch_store, tmp_pa
         (lambda: pi.plot([result, result]), "Expected a result"),
         (lambda: pi.plot_map(result, "Clay"), "Did you mean 'clay'"),
         (lambda: pi.plot_map(two_targets, "clay"), "one of 'ph', 'carbon'"),
+        (lambda: pi.plot_map(result, "clay", hexagons="wide"), "such as '2 km'"),
+        (lambda: pi.plot_map(result, "clay", hexagons="50 km"), "does not suit"),
         (lambda: pi.plot_map(unplaced, "clay"), "needs coordinates"),
         (lambda: pi.plot_patches(patch_store, 80), "no point 80"),
         (lambda: pi.plot_patches(patch_store, 0, features=["NDVI"]), "Did you mean 'ndvi'"),

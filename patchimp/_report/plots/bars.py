@@ -14,12 +14,14 @@ from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
 from patchimp._report.plots.series import (
     Series,
     axis_label,
+    by_series,
     description,
+    in_cells,
     in_sample_alert,
-    with_cells,
+    interval_words,
 )
 from patchimp._report.selection import names
-from patchimp._report.skill_lost import deviation, importance_draws
+from patchimp._report.skill_lost import deviation
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,14 +39,14 @@ def draw_bars(
     ci: float | None,
     labels: Mapping[str, str],
     ax: Axes | None,
-    per_cell: bool = False,
+    by_place: bool = False,
 ) -> Axes:
     """One row for each feature, with a bar for each series."""
     features, total = _leading_features(series, top)
     ticks = [canvas.wrapped(labels.get(name, _default_label(series, name))) for name in features]
     models = max(one.result.sizes["model"] for one in series)
     name_models = len(series) == 1 and 1 < models <= _MOST_NAMED_MODELS
-    note = f"{description(series)} {_key(series, ci, len(features), total, per_cell)}"
+    note = f"{description(series)} {_key(series, ci, len(features), total, by_place)}"
     is_new, is_tall = ax is None, len(features) > _ROWS_WITH_ONE_SCALE
     lines = [line for tick in ticks for line in tick.split("\n")]
     width = canvas.width_of(ax, _WIDTH)
@@ -56,7 +58,7 @@ def draw_bars(
         centres = np.arange(len(features)) + slot * (number + 0.5) - _FILLED / 2
         entries |= _draw_series(ax, one, number, pd.Series(centres, features), slot, name_models)
     _draw_frame(ax, ticks, is_tall)
-    ax.set_xlabel(axis_label(series[0].result, per_cell), fontsize=NORMAL, **PLAIN)
+    ax.set_xlabel(axis_label(series), fontsize=NORMAL, **PLAIN)
 
     caption, alert = canvas.paragraphs([note], width), in_sample_alert([s.result for s in series])
     canvas.add_caption(ax, caption)
@@ -71,14 +73,16 @@ def draw_bars(
 def _row_height(ticks: list[str], bars: int, models: int, has_interval: bool) -> float:
     """In inches: enough for the marks, if the page has room, and always for the names."""
     marks = 0.055 * min(models, 6 if len(ticks) * bars <= _ROWS_WITH_ONE_SCALE else 2)
+    marks = marks if models <= _MOST_NAMED_MODELS else 0.15  # with no whiskers, they may overlap
     bar = max(0.17 if bars == 1 else 0.12, marks) + 0.07 * has_interval
     return max(bar * bars, LINE * (1 + max(tick.count("\n") for tick in ticks))) + 0.03
 
 
 def _leading_features(series: Sequence[Series], top: int | None) -> tuple[list[str], int]:
     """Those that rank highest in any series, in the order of the first; and how many there are."""
-    rankings = pd.concat([one.table["ranking"] for one in series], axis=1, sort=False)
-    chosen = rankings.min(axis=1).sort_values(kind="stable").index[:top]
+    rankings = by_series(series, "ranking").astype(float)
+    # The features that one series ignores share a rank, and must not crowd out another's leaders.
+    chosen = rankings.rank(method="max").min(axis=1).sort_values(kind="stable").index[:top]
     if len(chosen) * len(series) > _MOST_BARS:
         raise PatchimpError(
             f"A figure holds at most {_MOST_BARS:,} bars, and this one would have "
@@ -90,36 +94,34 @@ def _leading_features(series: Sequence[Series], top: int | None) -> tuple[list[s
 def _default_label(series: Sequence[Series], feature: str) -> str:
     table = series[0].table
     cells = table["cells"].get(feature) if len(series) == 1 and "cells" in table else None
-    return feature if cells is None else with_cells(feature, cells)
+    return feature if cells is None else f"{feature} ({in_cells(cells)})"
 
 
 def _draw_series(
     ax: Axes, one: Series, number: int, centres: pd.Series, slot: float, name_models: bool
 ) -> dict[str, Any]:
     """Draw into a slot about each feature's centre, and return the legend's entries."""
-    from matplotlib.colors import to_rgb
-
     centres = centres[centres.index.isin(one.table.index)]
     table, y = one.table.loc[centres.index], centres.to_numpy()
     look = canvas.style(number)
     if "ci_low" in table:
         margin = table["ci_high"] - table["importance"]
-        thick: dict[str, Any] = {"color": INK, "elinewidth": 1.1, "capsize": 1.8, "capthick": 1.1}
+        thick: dict[str, Any] = {"elinewidth": 1.1, "capsize": 1.8, "capthick": 1.1}
+        thick["color"] = INK if slot == _FILLED else look["color"]  # to show whose it is
         ax.errorbar(table["importance"], y + 0.37 * slot, xerr=margin, fmt="none", **thick)
         y, slot = y - 0.14 * slot, 0.72 * slot
-    tint = "#D5D9DD" if name_models else 0.6 + 0.4 * np.array(to_rgb(look["color"]))
+    tint = "#D5D9DD" if name_models else canvas.tint(look["color"])
     bars = ax.barh(y, table["importance"], 0.94 * slot, color=tint)
 
-    columns = pd.Index(names(one.result, "feature")).get_indexer(table.index)
-    draws = importance_draws(one.result)[:, columns]
+    draws = one.draws(table.index)
     marks = [
         ax.errorbar(
             of_model.mean(axis=1),
             y + 0.9 * slot * ((model + 0.5) / len(draws) - 0.5),
-            xerr=deviation(of_model, axis=1) if of_model.shape[1] > 1 else None,
+            xerr=deviation(of_model, axis=1) if _has_whiskers(one) else None,
             linestyle="none",
             elinewidth=0.7,
-            markersize=3.2 if len(draws) <= _MOST_NAMED_MODELS else 2,
+            markersize=3.2 if len(draws) <= _MOST_NAMED_MODELS else 2.6,
             markeredgewidth=0,
             zorder=3,
             **(canvas.style(model) if name_models else look),
@@ -129,6 +131,11 @@ def _draw_series(
     if name_models:
         return dict(zip(names(one.result, "model"), marks, strict=True))
     return {one.name: (bars[0], marks[0][0])} if one.name and len(bars) else {}
+
+
+def _has_whiskers(one: Series) -> bool:
+    """Those of many models would run together, and hide the spread between the models."""
+    return one.result.sizes["draw"] > 1 and one.result.sizes["model"] <= _MOST_NAMED_MODELS
 
 
 def _draw_frame(ax: Axes, ticks: list[str], is_tall: bool) -> None:
@@ -153,14 +160,15 @@ def _draw_frame(ax: Axes, ticks: list[str], is_tall: bool) -> None:
     ax.ticklabel_format(axis="x", scilimits=(-4, 6))
 
 
-def _key(series: Sequence[Series], ci: float | None, shown: int, total: int, per_cell: bool) -> str:
+def _key(series: Sequence[Series], ci: float | None, shown: int, total: int, by_place: bool) -> str:
     parts = [f"The top {shown} of {total:,} features."] if shown < total else []
-    if per_cell:
-        parts.append("Ranked by the sum of the places' whole costs.")
+    if by_place:
+        parts.append("Ranked by the sum of the places' costs.")
     if any(one.result.sizes["model"] > 1 for one in series):
-        parts.append("Bars: mean of the models. Marks: each model.")
-    if any(one.result.sizes["draw"] > 1 for one in series):
+        bars = "the models pooled" if any(one.is_pooled for one in series) else "mean of the models"
+        parts.append(f"Bars: {bars}. Marks: each model.")
+    if any(map(_has_whiskers, series)):
         parts.append("Thin whiskers: ±1 SD over draws.")
     if ci is not None:
-        parts.append(f"Capped lines: {100 * ci:g}% interval for the sampling of the test points.")
+        parts.append(f"Capped lines: {interval_words(series, ci)}.")
     return " ".join(parts)

@@ -28,6 +28,20 @@ def style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
+def tint(colour: str) -> tuple[float, ...]:
+    """A pale form of a colour, on which marks of that colour can be seen."""
+    from matplotlib.colors import to_rgb
+
+    return tuple(0.6 + 0.4 * channel for channel in to_rgb(colour))
+
+
+def signed_colours() -> Any:
+    """Blue below zero, red above, and grey for no value."""
+    from matplotlib import colormaps
+
+    return colormaps["RdBu_r"].with_extremes(bad="#B5B5B5")
+
+
 def new_figure(width: float, height: float) -> Figure:
     """Of this many inches."""
     from matplotlib import pyplot
@@ -57,6 +71,11 @@ def wrapped(name: str, width: int = 44) -> str:
     return "\n".join(lines if len(lines) <= 3 else [*lines[:2], "…" + name[1 - width :]])
 
 
+def shortened(name: str, width: int = 36) -> str:
+    """A name on one line. A longer one keeps both of its ends."""
+    return name if len(name) <= width else f"{name[: width // 2]}…{name[1 - width // 2 :]}"
+
+
 def paragraphs(texts: Iterable[str], inches: float) -> list[str]:
     """The lines of a caption of this width."""
     width = max(30, int(inches * _LETTERS_PER_INCH))
@@ -72,13 +91,13 @@ def width_of(ax: Axes | None, default: float) -> float:
     return default if ax is None else ax.bbox.width / ax.figure.dpi
 
 
-def add_caption(ax: Axes, lines: list[str]) -> None:
+def add_caption(ax: Axes, lines: list[str], under: Any = None) -> None:
     """Write under the x label. The caption belongs to the axes, so it suits a panel too."""
     ax.annotate(
         "\n".join(lines),
         (0, 0),
         (0, -8),
-        xycoords=("axes fraction", ax.xaxis.label),
+        xycoords=("axes fraction", under or ax.xaxis.label),
         textcoords="offset points",
         va="top",
         fontsize=SMALL - 0.5,
@@ -86,6 +105,13 @@ def add_caption(ax: Axes, lines: list[str]) -> None:
         color="#444444",
         **PLAIN,
     )
+
+
+def add_colour_bar(ax: Axes, marks: Any, label: str, **options: Any) -> Any:
+    bar = ax.figure.colorbar(marks, ax=ax, aspect=28, pad=0.03, anchor=(0, 1), **options)
+    bar.set_label(wrapped(label, 45), fontsize=NORMAL, **PLAIN)
+    bar.ax.tick_params(labelsize=SMALL)
+    return bar
 
 
 def legend_shape(names: Iterable[str], inches: float) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
@@ -12,8 +12,9 @@ from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.strata import Within
 from patchimp._report.intervals import check_interval
 from patchimp._report.plots.bars import draw_bars
+from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.rings import draw_rings, split_by_place
-from patchimp._report.plots.series import all_series
+from patchimp._report.plots.series import MOST_SERIES, all_series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,27 +25,31 @@ def plot(
     *,
     metric: str | None = None,
     target: str | None = None,
+    by: Any = None,
+    combine: Literal["mean", "pooled"] = "mean",
     top: int | None = 20,
     ci: float | None = None,
-    clusters: Within = None,
+    clusters: Within = "auto",
     labels: Mapping[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the ranking of a result, or of several side by side.
 
     A bar is a feature's importance. On it, each model has a mark, with a whisker of one standard
-    deviation over draws. A `Context` result by ring is drawn as the cost of a cell against its
-    distance from the point. Under ``per_feature`` each feature has a bar of that cost for
-    each place.
+    deviation over draws. Results, targets, families of models and groups of points each get bars
+    of their own, and more than seven of them make a heat map. A `Context` result by ring is drawn
+    as the cost of each ring, beside that of the whole neighbourhood. Under ``per_feature`` each
+    feature has a bar for each place.
 
     Parameters
     ----------
     result_or_mapping : xarray.Dataset or mapping
         A result, or names and results. The first sets the order and the default metric.
-    metric, ci, clusters
+    metric, by, combine, ci, clusters
         As in `summary`.
     target : str, optional
-        One of several targets. By default they are drawn side by side.
+        One of several targets. By default they are drawn side by side, and errors in their own
+        units as percentages of each one's baseline.
     top : int or None
         How many features to show: those that rank highest in any result. None shows all.
     labels : mapping, optional
@@ -74,11 +79,13 @@ def plot(
             f"{{'twi': 'Wetness index'}}, not be a {type(labels).__name__}."
         )
     labels = {str(name): str(text) for name, text in (labels or {}).items()}
-    series = all_series(result_or_mapping, metric, target, ci, clusters)
+    series = all_series(result_or_mapping, metric, target, by, combine, ci, clusters)
+    if len(series) > MOST_SERIES:
+        return draw_heat_map(series, top, ci, labels, ax)
     settings = [json.loads(one.result.attrs["settings"]) for one in series]
     if all(own.get("per_feature") for own in settings):
         places = [place for one in series for place in split_by_place(one)]
-        return draw_bars(places, top, ci, labels, ax, per_cell=True)
+        return draw_bars(places, top, ci, labels, ax, by_place=True)
     if all(own.get("by") == "ring" and not own["per_feature"] for own in settings):
         return draw_rings(series, ci, ax)
     return draw_bars(series, top, ci, labels, ax)

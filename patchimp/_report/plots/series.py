@@ -1,5 +1,7 @@
-"""The results and targets that one figure shows, and the words that describe them."""
+"""The results, targets, families and groups that one figure shows, and the words for them."""
 
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._report.parts import split
+from patchimp._report.parts import is_whole, split
 from patchimp._report.selection import named_results, names, shared_metric
-from patchimp._report.skill_lost import rows_in_sample
+from patchimp._report.skill_lost import importance_draws, rows_in_sample
 from patchimp._report.tables import rankings
 
 _IN_WORDS = {
@@ -23,17 +25,39 @@ _IN_WORDS = {
     "auc": "area under the ROC curve",
     "log_loss": "cross-entropy",
     "brier": "squared error of the probabilities",
+    "tss": "true skill statistic",
+    "boyce": "Boyce index",
 }
+_IN_UNITS = ("rmse", "mae", "rmse_transform")
+_OF_IMPORTANCE = ["importance", "sd_draws", "ci_low", "ci_high"]
+MOST_SERIES = 7  # as many as there are colours
 
 
 class Series(NamedTuple):
     name: str  # "" for a figure's only series
     result: xr.Dataset  # of one metric and one target
     table: pd.DataFrame
+    is_part: bool  # its points are only some of those that the donors came from
+    is_relative: bool = False  # importances are percentages of the baseline
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.table.attrs["combine"] == "pooled" and self.result.sizes["model"] > 1
+
+    @property
+    def baseline(self) -> float:
+        return self.table["baseline"].iloc[0]
+
+    def draws(self, features: pd.Index) -> np.ndarray:
+        """Each model's importances, (model, feature, draw)."""
+        columns = pd.Index(names(self.result, "feature")).get_indexer(features)
+        return importance_draws(self.result)[:, columns]
 
 
-def all_series(results: Any, metric: Any, target: Any, ci: Any, clusters: Any) -> list[Series]:
-    """One series for each result and each of its targets."""
+def all_series(
+    results: Any, metric: Any, target: Any, by: Any, combine: str, ci: Any, clusters: Any
+) -> list[Series]:
+    """One series for each result, and for each of its targets, families and groups of points."""
     if isinstance(results, Mapping) and not isinstance(results, xr.Dataset):
         results = named_results(results)
         metric = shared_metric(results, metric)
@@ -43,72 +67,144 @@ def all_series(results: Any, metric: Any, target: Any, ci: Any, clusters: Any) -
         results = {"": results}
     series = []
     for name, result in results.items():
-        for key, narrowed, table in rankings(split(result, metric, target), "mean", ci, clusters):
-            of_target = (
-                {"target": names(narrowed, "target")[0]} if "target" in narrowed.coords else {}
-            )
-            series.append(
-                Series(joined(name, *map(str, (of_target | key).values())), narrowed, table)
-            )
-    return series
+        for part in split(result, metric, target, by):
+            is_part = by is not None or not is_whole(part.result)
+            for key, narrowed, table in rankings([part], combine, ci, clusters):
+                words = {level: str(label) for level, label in key.items()}
+                if "target" in narrowed.coords:
+                    words = {"target": target_of(narrowed)} | words
+                if by is not None:
+                    is_bare = isinstance(by, str) and not isinstance(key["group"], str)
+                    count = table["n_points"].iloc[0]
+                    words["group"] = (
+                        f"{by} " if is_bare else ""
+                    ) + f"{key['group']} (n = {count:,})"
+                series.append(Series(joined(name, *words.values()), narrowed, table, is_part))
+    return list(map(_relative, series)) if _differ_in_units(series) else series
+
+
+def target_of(result: xr.Dataset) -> str:
+    if "target" in result.coords:
+        return names(result, "target")[0]
+    return str(json.loads(result.attrs["targets"])[0])
+
+
+def _differ_in_units(series: Sequence[Series]) -> bool:
+    """Errors of clay in percent and of pH cannot share an axis as they are."""
+    first = series[0].result
+    has_units = first.attrs["target_kind"] == "continuous" and metric_of(series) in _IN_UNITS
+    several = len({target_of(one.result) for one in series}) > 1
+    return has_units and several and not any(one.baseline == 0 for one in series)
+
+
+def _relative(one: Series) -> Series:
+    factor = 100 / one.baseline
+    table = one.table.assign(**(one.table.filter(_OF_IMPORTANCE) * factor))
+    result = one.result.assign(importance=one.result["importance"] * factor)
+    return one._replace(result=result, table=table, is_relative=True)
+
+
+def by_series(series: Sequence[Series], column: str) -> pd.DataFrame:
+    """One column of each table, side by side, in the order of the first's features."""
+    return pd.concat([one.table[column] for one in series], axis=1, sort=False, ignore_index=True)
 
 
 def joined(*parts: str) -> str:
     return ": ".join(filter(None, parts))
 
 
-def with_cells(name: str, cells: int) -> str:
-    return f"{name} ({cells:,} cell{'' if cells == 1 else 's'})"
+def in_cells(cells: int) -> str:
+    return f"{cells:,} cell{'' if cells == 1 else 's'}"
 
 
-def axis_label(result: xr.Dataset, per_cell: bool = False) -> str:
+def metric_of(series: Sequence[Series]) -> str:
+    return names(series[0].result, "metric")[0]
+
+
+def axis_label(series: Sequence[Series]) -> str:
     """Such as "Drop in concordance (ccc)"."""
-    [metric] = names(result, "metric")
-    change = "Drop" if result["greater_is_better"] else "Rise"
-    if per_cell:
-        return f"{change} in {metric} per cell"
+    metric = metric_of(series)
+    change = "Drop" if series[0].result["greater_is_better"] else "Rise"
+    if series[0].is_relative:
+        return f"{change} in {metric} (% of each target's baseline)"
     return f"{change} in " + (f"{_IN_WORDS[metric]} ({metric})" if metric in _IN_WORDS else metric)
 
 
 def description(series: Sequence[Series]) -> str:
     """The method, the sample and the baseline of each series, saying once what they share."""
-    [metric] = names(series[0].result, "metric")
-
-    def stated(fact: Callable[[xr.Dataset], str]) -> str:
-        facts = [fact(one.result) for one in series]
-        if len(set(facts)) == 1:
-            return facts[0]
-        return "; ".join(f"{own} [{one.name}]" for one, own in zip(series, facts, strict=True))
-
-    method = stated(method_of)
+    method = _stated(series, lambda one: method_of(one.result))
+    with_family = (one.result for one in series if "family" in one.result.coords)
+    each = " for each family" * (len({names(own, "family")[0] for own in with_family}) > 1)
+    donors = " Donors come from all points of the run." * any(map(_has_other_donors, series))
+    few = len(series) <= MOST_SERIES
+    baselines = _stated(series, _baseline) if few else _span([one.baseline for one in series])
     return (
-        f"{method[0].upper()}{method[1:]}. {stated(sample_of)}. "
-        f"Baseline {metric} {stated(_baseline)}."
+        f"{method[0].upper()}{method[1:]}. {sample_of(*(one.result for one in series))}{each}."
+        f"{donors} Baseline {metric_of(series)} {baselines}."
     )
+
+
+def interval_words(series: Sequence[Series], ci: float) -> str:
+    """What the intervals cover, and the clusters that they took to be independent."""
+    counts: dict[str, list[int]] = {}  # series often differ only in their first count
+    for one in series:
+        if found := re.fullmatch(r"(\D*)([\d,]+)(.*)", one.table.attrs["clusters"], re.DOTALL):
+            counts.setdefault(f"{found[1]}\0{found[3]}", []).append(int(found[2].replace(",", "")))
+    kinds = (words.replace("\0", _span(own, "{:,}".format)) for words, own in counts.items())
+    return f"{100 * ci:g}% interval for the sampling of the test points, from {'; or '.join(kinds)}"
+
+
+def _stated(series: Sequence[Series], fact: Callable[[Series], str]) -> str:
+    facts = list(map(fact, series))
+    if len(distinct := list(dict.fromkeys(facts))) == 1:
+        return facts[0]
+    if len(series) > MOST_SERIES:
+        return "; ".join(distinct[:3]) + "; and others" * (len(distinct) > 3)
+    if max(len(one.name) for one in series) > 16:
+        return "; ".join(facts) + " (in the legend's order)"
+    return "; ".join(f"{own} [{one.name}]" for one, own in zip(series, facts, strict=True))
+
+
+def _has_other_donors(one: Series) -> bool:
+    return one.is_part and "donor" in one.result
 
 
 def method_of(result: xr.Dataset) -> str:
     """Such as "permutation, 5 draws"."""
-    return str(result.attrs["method"]).partition(", ranked by")[0]
+    method = str(result.attrs["method"]).partition(", ranked by")[0]
+    draws = result.sizes["draw"]  # of which it may hold only some
+    return re.sub(r"\d+ draws?$", f"{draws} draw{'s' * (draws > 1)}", method)
 
 
-def sample_of(result: xr.Dataset) -> str:
+def sample_of(*results: xr.Dataset) -> str:
     """Such as "3 models, 72 points"."""
-    models = f"{result.sizes['model']} models, " if result.sizes["model"] > 1 else ""
-    points = result["observed"].count() if "observed" in result else result["n_points"].max()
-    in_sample = " (in-sample)" if rows_in_sample(result) else ""
-    return f"{models}{int(points):,} points{in_sample}"
+    models = [result.sizes["model"] for result in results]
+    points = [
+        int(own["observed"].count() if "observed" in own else own["n_points"].max())
+        for own in results
+    ]
+    of_models = f"{_span(models, '{:,}'.format)} models, " if max(models) > 1 else ""
+    in_sample = " (in-sample)" if any(map(rows_in_sample, results)) else ""
+    return f"{of_models}{_span(points, '{:,}'.format)} points{in_sample}"
 
 
 def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
     return "In-sample: scored on training rows" if any(map(rows_in_sample, results)) else ""
 
 
-def _baseline(result: xr.Dataset) -> str:
-    values = result["baseline"].values
-    mean, low, high = (_rounded(value) for value in (values.mean(), values.min(), values.max()))
-    return f"{mean} ({low} to {high})" if low != high else mean
+def _baseline(one: Series) -> str:
+    if np.isnan(one.baseline):
+        return "undefined"
+    mean, of_models = _rounded(one.baseline), _span(one.result["baseline"].values)
+    if one.is_pooled:
+        return f"{mean} pooled"
+    return mean if of_models == mean else f"{mean} ({of_models})"
 
 
 def _rounded(value: float) -> str:
     return f"{value:,.0f}" if 100 <= np.abs(value) < 1e9 else f"{value:#.3g}"
+
+
+def _span(values: Any, written: Callable[[Any], str] = _rounded) -> str:
+    known = pd.Series(values).dropna()
+    return " to ".join(dict.fromkeys(map(written, (known.min(), known.max()))))
