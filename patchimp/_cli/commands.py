@@ -60,6 +60,19 @@ def demo(folder: Path) -> None:
     click.echo("The true drivers are wetness, ndvi and geology, in that order.")
 
 
+def _nodata_codes(ctx: click.Context, option: Any, values: tuple[str, ...]) -> Any:
+    given: dict[str, list[float] | None] = {}
+    for layer, _, text in (value.rpartition("=") for value in values):
+        try:
+            codes = None if text.lower() == "none" else [float(c) for c in text.split(",") if c]
+        except ValueError as error:
+            raise click.BadParameter(f"{text!r} is neither numbers nor 'none'.") from error
+        given[layer] = None if codes is None else [*(given.get(layer) or ()), *codes]
+    if "" in given and len(given) > 1:
+        raise click.BadParameter("Give codes either for all layers or by name.")
+    return given.get("", given or "auto")
+
+
 @main.command()
 @click.argument("rasters", nargs=-1, required=True)
 @click.argument("points")
@@ -71,6 +84,14 @@ def demo(folder: Path) -> None:
 @click.option("--crs", help="The points' CRS, such as EPSG:4326; by default the rasters'.")
 @click.option("--categorical", multiple=True, help="Layers of classes: repeat it, or use commas.")
 @click.option("--like", help="A layer or raster whose grid the others are warped onto.")
+@click.option(
+    "--nodata",
+    multiple=True,
+    callback=_nodata_codes,
+    metavar="[LAYER=]CODES",
+    help="Codes that mean missing, such as -9999 or soil=0,255; or 'none'. May be repeated.",
+)
+@click.option("--time", help="The column of dates or years that picks each dated layer's step.")
 @click.option("--overwrite", is_flag=True, help="Replace a store at OUT.")
 @_progress
 def extract(

@@ -1,5 +1,7 @@
 """Recognise a nodata code that a layer or a column holds without declaring it."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -43,3 +45,13 @@ def stray_codes(values: ArrayLike) -> list[float]:
     gaps = np.maximum(low - codes, codes - high)
     is_far = (gaps > abs(codes) / 2) & ((gaps > high - low) | ((codes < 0) & (low >= 0)))
     return [float(code) for code in codes[is_far]]
+
+
+def codes_text(codes: Mapping[str, Sequence[float]], most: int = 8) -> str:
+    """Layers and their codes, for a message.
+
+    >>> codes_text({"clay": [-9999.0], "rain": [-99.9, 9999]})
+    'clay (-9999), rain (-99.9, 9999)'
+    """
+    named = [f"{layer} ({', '.join(f'{c:.10g}' for c in own)})" for layer, own in codes.items()]
+    return ", ".join(named[:most]) + f" and {len(named) - most:,} more" * (len(named) > most)

@@ -1,6 +1,6 @@
 """Turn categorical layers into one 0/1 channel for each class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -30,10 +30,15 @@ def declared_classes(categorical: Any, layers: Sequence[str]) -> Classes:
     }
 
 
-def codes_met(layer: str, cells: np.ndarray) -> set[int]:
-    """The class codes among a layer's cells, which must be few and whole."""
+def codes_met(cells: np.ndarray) -> set[float]:
+    """The values among a layer's cells, or enough of them to show that they are too many."""
     codes = pd.unique(cells.ravel())
-    codes = codes[~np.isnan(codes)]
+    return set(codes[~np.isnan(codes)][: 2**16].tolist())
+
+
+def whole_codes(layer: str, met: Collection[float]) -> list[int]:
+    """A layer's values as class codes, in order."""
+    codes = np.array(sorted(met))
     odd = codes[(codes != np.round(codes)) | (abs(codes) > LARGEST_CODE)]
     if odd.size:
         raise PatchimpError(
@@ -41,7 +46,7 @@ def codes_met(layer: str, cells: np.ndarray) -> set[int]:
             f"are whole numbers up to {LARGEST_CODE:,}. Leave it out of `categorical` if it is "
             "continuous, or else renumber its classes."
         )
-    return set(codes.astype(int).tolist())
+    return [int(code) for code in codes]
 
 
 def check_class_count(layer: str, count: int) -> None:

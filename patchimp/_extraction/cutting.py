@@ -1,12 +1,11 @@
-"""Cut a stack's patches in parallel, into memory or into a store on disk.
+"""Cut a stack's patches in parallel, into memory or into scratch files.
 
-Points are cut in slabs of neighbours, so that each block of a raster is read about once. A store
-holds them in the table's order with all their channels together. On the way to disk, the cut
-windows therefore wait in scratch files, from which each chunk takes its own stretch of bytes.
+Points are cut in slabs of neighbours, so that each block of a raster is read about once.
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,20 +13,24 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._core.location import Location, read_ranges
+from patchimp._core.location import Location
+from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
 from patchimp._core.tasks import run_tasks
 from patchimp._extraction.classes import (
-    Classes,
     channel_features,
     check_class_count,
     codes_met,
     place_channels,
+    whole_codes,
 )
+from patchimp._extraction.layers import Layers
+from patchimp._rasters.arrays import ArrayRaster, steps_of
+from patchimp._rasters.dates import latest_steps
 from patchimp._rasters.grid import Grid
+from patchimp._rasters.nodata import Watched, apply_codes
 from patchimp._rasters.raster import Raster
-from patchimp._rasters.stack import Stack
+from patchimp._rasters.warping import source_of, with_source
 from patchimp._rasters.windows import cut_windows
-from patchimp._store import channel_counts
 
 TASK_BYTES = 64 << 20
 _NEIGHBOURHOOD = 1024  # cells
@@ -48,16 +51,20 @@ class Cutter:
     """One extraction's work: the windows of every raster about every point."""
 
     def __init__(
-        self, stack: Stack, xy: np.ndarray, window: int, classes: Classes, bar: Any
+        self, layers: Layers, xy: np.ndarray, when: np.ndarray | None, window: int, bar: Any
     ) -> None:
-        self.stack, self.window, self.classes, self._bar = stack, window, dict(classes), bar
+        self.layers = layers._replace(classes=dict(layers.classes), nodata=dict(layers.nodata))
+        self.stack, self.classes, self.nodata, _ = self.layers
+        stack = self.stack
+        self.window, self._when, self._bar = window, when, bar
         rows, cols = stack.grid.locate(*xy.T)
         order = np.lexsort((cols, rows // _NEIGHBOURHOOD))
         bands = max(len(raster.layers) for raster in stack.rasters)
         count = math.ceil(len(xy) / max(1, TASK_BYTES // (4 * bands * window**2)))
         self.slabs = [np.sort(slab) for slab in np.array_split(order, count)]
         self._cells = [np.array([rows[slab], cols[slab]]) for slab in self.slabs]
-        self._met: dict[str, set[int]] = {layer: set() for layer in classes}
+        self._met: dict[str, set[float]] = defaultdict(set)
+        self._seen: dict[str, set[float]] = defaultdict(set)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -66,26 +73,57 @@ class Cutter:
 
     def cut(self, categorical: bool, keep: Keep | None = None, scratch: Any = None) -> None:
         """Cut the rasters that have a categorical layer, or the others."""
-        jobs = [
-            (number, slab)
+        numbers = [
+            number
             for number, raster in enumerate(self.stack.rasters)
             if categorical == any(layer in self.classes for layer in raster.layers)
-            for slab in range(len(self.slabs))
         ]
-
-        def receive(position: int, result: Any) -> None:
-            (number, slab), (windows, met) = jobs[position], result
-            for layer, codes in met.items():
-                self._met[layer] |= codes
-                if self.classes[layer] is None:
-                    check_class_count(layer, len(self._met[layer]))
-            if keep:
-                keep(number, slab, windows)
-            self._bar.update(len(self.slabs[slab]) * len(self.stack.rasters[number].layers))
-
-        run_tasks([self._task(*job, scratch) for job in jobs], receive, "cut")
+        self._run(numbers, keep, scratch, self._bar.update)
+        # Only now is it known which codes are stray, and warping will have blended them.
+        self._run(self._mask_strays(numbers), keep, scratch, lambda _: None)
         if categorical:
             self._settle_classes()
+
+    def _run(self, numbers: list[int], keep: Keep | None, scratch: Any, advance: Any) -> None:
+        jobs = [(number, slab) for number in numbers for slab in range(len(self.slabs))]
+
+        def receive(position: int, result: Any) -> None:
+            (number, slab), (windows, met, seen) = jobs[position], result
+            for layer, values in seen.items():
+                self._seen[layer] |= values
+            for layer, values in met.items():
+                self._met[layer] |= values
+                so_far = np.array([*self._met[layer]])
+                self._class_codes(layer, so_far[~is_usual_code(so_far)].tolist())
+            if keep:
+                keep(number, slab, windows)
+            advance(len(self.slabs[slab]) * len(self.stack.rasters[number].layers))
+
+        run_tasks([self._task(*job, scratch) for job in jobs], receive, "cut")
+
+    def _mask_strays(self, numbers: list[int]) -> list[int]:
+        """Settle these rasters' nodata codes, and return those that must be cut again."""
+        again, found = [], {}
+        for number in numbers:
+            raster = self.stack.rasters[number]
+            for layer in raster.layers:
+                if layer not in self.nodata:
+                    values = self._seen[layer] - set(self.classes.get(layer) or ())
+                    codes = [float(str(np.float32(code))) for code in stray_codes([*values])]
+                    self.nodata[layer] = codes
+                    found |= {layer: codes} if codes else {}
+            if found.keys() & set(raster.layers):
+                apply_codes(source_of(raster), dict(found))
+                again.append(number)
+        for layer in found:
+            self._met.pop(layer, None)
+        if found:
+            warn(
+                f"A usual nodata code lies far from all other values in {codes_text(found)}. Its "
+                "cells are taken as missing. Give the code in `nodata` to confirm that, or pass "
+                f"nodata={{{next(iter(found))!r}: []}} if it is a true value."
+            )
+        return again
 
     def placements(self) -> list[Placement]:
         placements, start = [], 0
@@ -99,28 +137,39 @@ class Cutter:
 
     def _task(self, number: int, slab: int, scratch: Location | None) -> Callable[[], Any]:
         raster = self.stack.rasters[number]
+        steps, when = steps_of(raster), self._when
         return partial(
             _cut_slab,
             raster,
             self._cells[slab],
             self.stack.offsets[number],
             self.window,
+            steps=None
+            if steps is None or when is None
+            else latest_steps(steps, when[self.slabs[slab]]),
+            searched=[layer for layer in raster.layers if layer not in self.nodata],
             frame=self.stack.grid if self.stack.is_framed else None,
             categorical=[layer for layer in raster.layers if layer in self.classes],
-            file=scratch and _scratch_file(scratch, number, slab),
+            file=scratch and scratch_file(scratch, number, slab),
         )
 
+    def _class_codes(self, layer: str, values: Collection[float]) -> list[int]:
+        codes = whole_codes(layer, values)
+        if self.classes[layer] is None:
+            check_class_count(layer, len(codes))
+        return codes
+
     def _settle_classes(self) -> None:
-        for layer, met in self._met.items():
-            listed = self.classes[layer]
+        for layer, listed in self.classes.items():
+            met = self._class_codes(layer, self._met[layer])
             if listed is None and not met:
                 raise PatchimpError(
                     f"Categorical layer {layer!r} is missing in every window. Leave it out, or "
                     f"give its classes: categorical={{{layer!r}: [1, 2, 3]}}."
                 )
             if listed is None:
-                self.classes[layer] = sorted(met)
-            elif others := sorted(met - set(listed)):
+                self.classes[layer] = met
+            elif others := sorted(set(met) - set(listed)):
                 warn(
                     f"Layer {layer!r} also holds the classes {listing(others)}, which "
                     "`categorical` does not list. Their cells are 0 in all of its channels."
@@ -130,8 +179,8 @@ class Cutter:
 def cut_into_memory(cutter: Cutter, check_size: Callable[[tuple[int, ...]], None]) -> np.ndarray:
     """The patches as one array. Categorical layers come first, as they decide its size."""
     check_size(cutter.shape)
-    waiting: list[tuple[int, int, np.ndarray]] = []
-    cutter.cut(categorical=True, keep=lambda *piece: waiting.append(piece))
+    waiting: dict[tuple[int, int], np.ndarray] = {}
+    cutter.cut(categorical=True, keep=lambda n, slab, cells: waiting.update({(n, slab): cells}))
     check_size(cutter.shape)
     patches, placements = np.empty(cutter.shape, np.float32), cutter.placements()
 
@@ -140,35 +189,10 @@ def cut_into_memory(cutter: Cutter, check_size: Callable[[tuple[int, ...]], None
         place_channels(patches[:, placement.channels], cutter.slabs[slab], windows, placement.codes)
 
     while waiting:
-        place(*waiting.pop())
+        (number, slab), windows = waiting.popitem()
+        place(number, slab, windows)
     cutter.cut(categorical=False, keep=place)
     return patches
-
-
-def fill_array(
-    cutter: Cutter, scratch: Location, array: Location, chunk: int, bar: Any
-) -> list[channel_counts.Tally]:
-    """Fill an empty zarr array from the scratch files. Each chunk has one writer."""
-    size, *point_shape = cutter.shape
-    slab_of, place_in_slab = np.empty((2, size), np.int32)
-    for slab, points in enumerate(cutter.slabs):
-        slab_of[points], place_in_slab[points] = slab, np.arange(len(points))
-    # Larger tasks make fewer reads of the scratch files; a small job needs more to share out.
-    most = TASK_BYTES // (4 * chunk * math.prod(point_shape))
-    step = chunk * max(1, min(most, size // chunk // 16))
-    fill = partial(_fill_chunks, scratch, array, cutter.placements(), tuple(point_shape))
-    tasks = [
-        partial(fill, start, slab_of[start : start + step], place_in_slab[start : start + step])
-        for start in range(0, size, step)
-    ]
-    tallies: list[list[channel_counts.Tally]] = []
-
-    def receive(position: int, counted: list[channel_counts.Tally]) -> None:
-        tallies[:] = [channel_counts.total([*tallies, counted])]
-        bar.update(min(step, size - position * step) * len(cutter.stack.layers))
-
-    run_tasks(tasks, receive, "write")
-    return tallies[0]
 
 
 def _cut_slab(
@@ -176,59 +200,36 @@ def _cut_slab(
     cells: np.ndarray,
     offset: tuple[int, int],
     window: int,
+    steps: np.ndarray | None,
+    searched: list[str],
     frame: Grid | None,
     categorical: list[str],
     file: Location | None,
-) -> tuple[np.ndarray | None, dict[str, set[int]]]:
+) -> tuple[np.ndarray | None, dict[str, set[float]], dict[str, set[float]]]:
     rows, cols = cells
-    windows = cut_windows(raster, rows - offset[0], cols - offset[1], window)
+    seen: dict[str, set[float]] = {layer: set() for layer in searched}
+
+    def cut(raster: Raster, chosen: Any) -> np.ndarray:
+        watched = with_source(raster, partial(Watched, seen=seen)) if seen else raster
+        return cut_windows(watched, rows[chosen] - offset[0], cols[chosen] - offset[1], window)
+
+    if steps is None:
+        windows = cut(raster, slice(None))
+    else:
+        windows = np.full((len(rows), len(raster.layers), window, window), np.nan, np.float32)
+        for step in np.unique(steps[steps >= 0]):
+            one_step = with_source(raster, partial(ArrayRaster.at, step=int(step)))
+            windows[steps == step] = cut(one_step, steps == step)
     if frame is not None:
-        steps = np.arange(window) - window // 2
-        inside = frame.holds((rows[:, None] + steps)[..., None], (cols[:, None] + steps)[:, None])
+        reach = np.arange(window) - window // 2
+        inside = frame.holds((rows[:, None] + reach)[..., None], (cols[:, None] + reach)[:, None])
         np.copyto(windows, np.nan, where=~inside[:, None])
-    met = {layer: codes_met(layer, windows[:, raster.layers.index(layer)]) for layer in categorical}
+    met = {layer: codes_met(windows[:, raster.layers.index(layer)]) for layer in categorical}
     if file is None:
-        return windows, met
+        return windows, met, seen
     file.write(np.ascontiguousarray(windows).data, durable=False)
-    return None, met
+    return None, met, seen
 
 
-def _fill_chunks(
-    scratch: Location,
-    array: Location,
-    placements: list[Placement],
-    point_shape: tuple[int, ...],
-    start: int,
-    slab_of: np.ndarray,
-    place_in_slab: np.ndarray,
-) -> list[channel_counts.Tally]:
-    import zarr
-
-    patches = np.empty((len(slab_of), *point_shape), np.float32)
-    for slab in np.unique(slab_of):
-        rows = np.flatnonzero(slab_of == slab)
-        first = int(place_in_slab[rows[0]])
-        shapes = [(len(placement.codes), *point_shape[1:]) for placement in placements]
-        sizes = [4 * math.prod(shape) for shape in shapes]
-        pieces = read_ranges(
-            [
-                (_scratch_file(scratch, number, slab), first * size, (first + len(rows)) * size)
-                for number, size in enumerate(sizes)
-            ]
-        )
-        for placement, shape, piece in zip(placements, shapes, pieces, strict=True):
-            windows = np.frombuffer(piece, np.float32).reshape(len(rows), *shape)
-            place_channels(patches[:, placement.channels], rows, windows, placement.codes)
-    del pieces, piece, windows
-    # Looking for chunks that are all NaN would take as long as compressing them.
-    stored = zarr.open_array(array.zarr_store, mode="r+").with_config({"write_empty_chunks": True})
-    tallies = []
-    for first in range(0, len(patches), stored.chunks[0]):
-        chunk = patches[first : first + stored.chunks[0]]
-        stored[start + first : start + first + len(chunk)] = chunk
-        tallies.append(channel_counts.count(chunk))
-    return channel_counts.total(tallies)
-
-
-def _scratch_file(scratch: Location, raster: int, slab: int) -> Location:
+def scratch_file(scratch: Location, raster: int, slab: int) -> Location:
     return scratch.child(f"{raster}-{slab}")

@@ -1,37 +1,37 @@
 """Make a store from rasters and points."""
 
-import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import coordinates
-from patchimp._core.errors import PatchimpError, listing, warn, whole_number
+from patchimp._core.errors import PatchimpError, listing, whole_number
 from patchimp._core.location import Location
 from patchimp._core.names import repeated
 from patchimp._core.progress import progress_bar
 from patchimp._core.resources import memory_short_of
 from patchimp._core.tasks import check_workers_see
-from patchimp._extraction.classes import Classes, channel_features, declared_classes
-from patchimp._extraction.cutting import Cutter, cut_into_memory, fill_array
-from patchimp._extraction.placing import place
-from patchimp._points.points import Points, is_longitude, read_points
-from patchimp._rasters.sources import file_name, open_rasters
-from patchimp._rasters.stack import Stack, align
+from patchimp._extraction.classes import channel_features
+from patchimp._extraction.cutting import Cutter, cut_into_memory
+from patchimp._extraction.filling import fill_array
+from patchimp._extraction.layers import Layers, open_layers
+from patchimp._extraction.placing import dates_on, place, points_on, warn_of_gaps
+from patchimp._points.points import is_longitude, read_points
 from patchimp._store.channel_counts import as_json
 from patchimp._store.data import as_store
 from patchimp._store.drafts import check_writable, draft_store
-from patchimp._store.layout import MAIN_ARRAY, PatchNames, point_store, with_patches
+from patchimp._store.layout import MAIN_ARRAY, PatchNames, with_patches
 from patchimp._store.storage import chunk_shape, open_store, write_dataset
 
 LARGEST_WINDOW = 1024
 
 Categorical = str | Iterable[str] | Mapping[str, Iterable[int]]
+Nodata = Literal["auto"] | float | Sequence[float] | Mapping[str, Any] | None
 
 
 def extract(
@@ -45,6 +45,8 @@ def extract(
     crs: Any = None,
     categorical: Categorical = (),
     like: Any = None,
+    nodata: Nodata = "auto",
+    time: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool | None = None,
@@ -76,6 +78,13 @@ def extract(
     like : str or raster, optional
         The layer or raster whose grid the others are warped onto: bilinear for continuous layers,
         nearest for categorical ones. Without it, all grids must agree.
+    nodata : number, list, None or mapping
+        Codes that are missing besides those that the files declare, for all layers or by name. By
+        default a usual code, such as -9999, is missing if it lies far from all other values.
+        ``None`` stops that search; for a named layer it keeps even the declared code as a value.
+    time : str, optional
+        A column of dates or years. Each point takes the latest step of each dated layer at or
+        before its date. Without it, every step is a layer of its own.
     out : path or URL, optional
         Write the store to zarr there, in bounded memory, and return it opened lazily.
     overwrite : bool
@@ -102,11 +111,11 @@ def extract(
     if location is not None:
         check_writable(location, overwrite)
     table = read_points(points, target, x, y, crs, needs_locations=True)
-    stack, classes = _open_stack(rasters, categorical, like)
-    store = _points_on(stack, table)
+    layers = open_layers(rasters, categorical, like, nodata, time)
+    store = points_on(layers.stack, table)
     if location is None:
-        return _in_memory(store, stack, classes, size, MAIN_ARRAY, progress)
-    _write(store, stack, classes, size, location, overwrite, progress)
+        return _in_memory(store, layers, size, MAIN_ARRAY, progress)
+    _write(store, layers, size, location, overwrite, progress)
     return open_store(location.url)
 
 
@@ -118,6 +127,8 @@ def add_patches(
     window: int | Sequence[int],
     categorical: Categorical = (),
     like: Any = None,
+    nodata: Nodata = "auto",
+    time: str | None = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
     """Add patches from a second grid, about the same points.
@@ -126,7 +137,7 @@ def add_patches(
     ----------
     store : Dataset or path
         A store whose points have locations. It is not changed.
-    rasters, window, categorical, like, progress
+    rasters, window, categorical, like, nodata, time, progress
         As in `extract`. The rasters may have another CRS and cell size than the store's.
     name : str
         What `Inputs` will call the new array. Its dimensions are ``point``, ``<name>_channel``,
@@ -155,11 +166,11 @@ def add_patches(
         raise PatchimpError(
             "The store's points have no locations. Give `x` and `y` to from_table or from_arrays."
         )
-    stack, classes = _open_stack(rasters, categorical, like)
+    layers = open_layers(rasters, categorical, like, nodata, time)
     crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
-    xy = place(xy, crs, stack, is_longitude(store.attrs.get("x_column")) and crs is None)
-    _warn_of_gaps(stack, xy)
-    return _in_memory(store, stack, classes, size, name, progress, xy)
+    xy = place(xy, crs, layers.stack, is_longitude(store.attrs.get("x_column")))
+    warn_of_gaps(layers.stack, xy)
+    return _in_memory(store, layers, size, name, progress, xy)
 
 
 def _largest(window: Any) -> int:
@@ -174,68 +185,25 @@ def _check_name(store: xr.Dataset, name: str) -> None:
         raise PatchimpError(f"The store already has {listing(taken)}. Choose another `name`.")
 
 
-def _open_stack(rasters: Any, categorical: Categorical, like: Any) -> tuple[Stack, Classes]:
-    opened = open_rasters(rasters)
-    classes = declared_classes(categorical, [name for raster in opened for name in raster.layers])
-    return align(opened, like, classes), classes
-
-
-def _points_on(stack: Stack, table: Points) -> xr.Dataset:
-    """The store of the points that lie on the rasters, with the others listed."""
-    assert table.xy is not None
-    xy = place(table.xy, table.crs, stack, is_longitude(table.xy_columns[0]))
-    store = point_store(table._replace(xy=xy, crs=stack.grid.crs or table.crs))
-    store.attrs["table_rows"] = table.size
-    kept = stack.holds(*xy.T)
-    _warn_of_gaps(stack, xy[kept])
-    if kept.all():
-        return store
-    dropped = np.flatnonzero(~kept)
-    is_located = np.isfinite(table.xy[dropped]).all(axis=1)
-    reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
-    off = int(is_located.sum())
-    counts = {"are off the rasters": off, "have no coordinates": len(dropped) - off}
-    why = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
-    warn(
-        f"Of {table.size:,} points, {why}. They are dropped, and listed in `dropped_point`; "
-        f"{kept.sum():,} are kept."
-    )
-    listed = {"dropped_point": dropped, "dropped_reason": ("dropped_point", reasons)}
-    return store.isel(point=kept).assign_coords(listed)
-
-
-def _warn_of_gaps(stack: Stack, xy: np.ndarray) -> None:
-    masks = stack.coverage(*xy.T)
-    short = [r for r, mask in zip(stack.rasters, masks, strict=True) if not mask.all()]
-    if short:
-        off = len(xy) - np.all(list({id(mask): mask for mask in masks}.values()), axis=0).sum()
-        warn(
-            f"{off:,} of {len(xy):,} points are off the layers "
-            f"{listing(layer for raster in short for layer in raster.layers)}. They are kept, with "
-            "NaN for the cells that those layers lack."
-        )
-
-
 def _in_memory(
     store: xr.Dataset,
-    stack: Stack,
-    classes: Classes,
+    layers: Layers,
     window: int,
     name: str,
     progress: bool | None,
     xy: Any = None,
 ) -> xr.Dataset:
     xy = coordinates(store) if xy is None else xy
-    with progress_bar(len(xy) * len(stack.layers), "windows", progress, "Extracting") as bar:
-        cutter = Cutter(stack, xy, window, classes, bar)
+    when = dates_on(layers, store)
+    with progress_bar(len(xy) * len(layers.stack.layers), "windows", progress, "Extracting") as bar:
+        cutter = Cutter(layers, xy, when, window, bar)
         patches = cut_into_memory(cutter, _check_fits)
     return _labelled(store, cutter, patches, name)
 
 
 def _write(
     store: xr.Dataset,
-    stack: Stack,
-    classes: Classes,
+    layers: Layers,
     window: int,
     location: Location,
     overwrite: bool,
@@ -244,19 +212,18 @@ def _write(
     import dask.array
 
     xy: Any = coordinates(store)
-    windows = len(xy) * len(stack.layers)
+    when = dates_on(layers, store)
+    windows = len(xy) * len(layers.stack.layers)
     with draft_store(location, overwrite) as draft:
         draft.scratch.make_folder()
         check_workers_see(draft.location)
         with progress_bar(windows, "windows", progress, "Extracting") as bar:
-            cutter = Cutter(stack, xy, window, classes, bar)
+            cutter = Cutter(layers, xy, when, window, bar)
             cutter.cut(categorical=True, scratch=draft.scratch)
-            chunks = chunk_shape(cutter.shape, 4)
-            blank = dask.array.empty(cutter.shape, chunks=chunks, dtype=np.float32)
-            write_dataset(
-                _labelled(store, cutter, blank, MAIN_ARRAY), draft.location, skip_lazy=True
-            )
             cutter.cut(categorical=False, scratch=draft.scratch)
+        chunks = chunk_shape(cutter.shape, 4)
+        blank = dask.array.empty(cutter.shape, chunks=chunks, dtype=np.float32)
+        write_dataset(_labelled(store, cutter, blank, MAIN_ARRAY), draft.location, skip_lazy=True)
         with progress_bar(windows, "windows", progress, "Writing") as bar:
             array = draft.location.child(MAIN_ARRAY)
             tallies = fill_array(cutter, draft.scratch, array, chunks[0], bar)
@@ -264,21 +231,14 @@ def _write(
 
 
 def _labelled(store: xr.Dataset, cutter: Cutter, values: Any, name: str) -> xr.Dataset:
-    stack = cutter.stack
-    channels, features = zip(*channel_features(stack.layers, cutter.classes), strict=True)
+    layers = cutter.layers
+    channels, features = zip(*channel_features(layers.stack.layers, layers.classes), strict=True)
     if twice := repeated(channels):
         raise PatchimpError(
             f"{listing(twice)} would name both a layer and a class of a categorical layer. "
             "Rename one of them by passing `rasters` as a mapping."
         )
-    # Names alone: a store gets shared, and a whole path or URL can hold a secret.
-    sources = {layer: file_name(r.label).name for r in stack.rasters for layer in r.layers}
-    attrs = {
-        "cell_size": [stack.grid.affine[0], -stack.grid.affine[4]],
-        "sources": json.dumps(sources),
-        "warped": json.dumps(stack.warped_layers),
-    }
-    return with_patches(store, values, channels, features, name, attrs)
+    return with_patches(store, values, channels, features, name, layers.record())
 
 
 def _check_fits(shape: tuple[int, ...]) -> None:

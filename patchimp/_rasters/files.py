@@ -1,9 +1,11 @@
 """Rasters that GDAL reads."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,18 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.resources import current_scheduler
+from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
-from patchimp._rasters.raster import Coding, Read
+from patchimp._rasters.raster import Read
+
+_GDAL_OPTIONS = {
+    # GDAL takes a text grid with no decimal point for whole numbers, and its "nan" for 0.
+    "AAIGRID_DATATYPE": "Float64",
+    "GRASSASCIIGRID_DATATYPE": "Float64",
+    "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO",  # a file that it would leave beside the user's
+}
+_HDF4 = b"\x0e\x03\x13\x01"
 
 
 class FileRaster:
@@ -33,13 +45,11 @@ class FileRaster:
         ]
         masks = [band for band in alphas if _is_mask(dataset, band)]
         self._bands = [band for band in range(dataset.count) if band not in masks]
-        self._masked = [
-            MaskFlags.per_dataset in flags and (bool(masks) or MaskFlags.alpha not in flags)
-            for flags in dataset.mask_flag_enums
-        ]
+        self._alphas = masks
+        self._masked = [_has_mask_band(flags) for flags in dataset.mask_flag_enums]
         self._dtypes = dataset.dtypes
-        codings = zip(dataset.nodatavals, dataset.scales, dataset.offsets, strict=True)
-        self._codings = [Coding((nodata,), scale, offset) for nodata, scale, offset in codings]
+        nodata, scales, offsets = dataset.nodatavals, dataset.scales, dataset.offsets
+        self.codings = [Coding((nodata[b],), scales[b], offsets[b]) for b in self._bands]
         self.layers = [(dataset.descriptions[band] or "").strip() for band in self._bands]
         crs = dataset.crs.to_wkt() if dataset.crs else None
         self.grid = Grid(tuple(dataset.transform)[:6], dataset.height, dataset.width, crs)
@@ -53,16 +63,45 @@ class FileRaster:
 
     def _read(self, dataset: Any, rows: slice, cols: slice) -> np.ndarray:
         window = ((rows.start, rows.stop), (cols.start, cols.stop))
-        planes = {}
+        planes, codings = {}, dict(zip(self._bands, self.codings, strict=True))
         for dtype in {self._dtypes[band] for band in self._bands}:
             bands = [band for band in self._bands if self._dtypes[band] == dtype]
             raw = dataset.read([band + 1 for band in bands], window=window)
             for band, plane in zip(bands, raw, strict=True):
-                planes[band] = self._codings[band].values(plane)
+                planes[band] = codings[band].values(plane)
                 if self._masked[band]:
                     planes[band][dataset.read_masks(band + 1, window=window) == 0] = np.nan
         ordered = [planes[band] for band in self._bands]
-        return ordered[0][None] if len(ordered) == 1 else np.stack(ordered)
+        cells = ordered[0][None] if len(ordered) == 1 else np.stack(ordered)
+        for band in self._alphas:
+            cells[:, dataset.read(band + 1, window=window) == 0] = np.nan
+        return cells
+
+
+class OpenRaster(FileRaster):
+    """A dataset that cannot be opened again by its name, such as a WarpedVRT or an overview."""
+
+    def __init__(self, dataset: Any) -> None:
+        if current_scheduler()[1] is not None:
+            raise PatchimpError(
+                f"A cluster's workers cannot open {dataset.name} as it is open here. Save it as a "
+                "file with rasterio.shutil.copy, and pass that."
+            )
+        super().__init__(dataset.name, dataset)
+        self._dataset, self._lock = dataset, threading.Lock()
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        with self._lock, _explained(self.label):
+            yield partial(self._read, self._dataset)
+
+
+def is_plainly_open(dataset: Any) -> bool:
+    """Whether opening a rasterio dataset's name gives the same cells."""
+    if dataset.closed:
+        return True
+    is_reader = type(dataset) is rasterio.DatasetReader
+    return is_reader and not dataset.options and not dataset.name.startswith("/vsimem")
 
 
 def open_file(path: str) -> dict[str, FileRaster]:
@@ -76,6 +115,11 @@ def open_file(path: str) -> dict[str, FileRaster]:
     if not parts:
         raise PatchimpError(f"{path} holds no raster bands.")
     return {part.rsplit(":", 1)[-1].rsplit("/", 1)[-1]: open_file(part)[""] for part in parts}
+
+
+def _has_mask_band(flags: list[MaskFlags]) -> bool:
+    """Whether GDAL's mask says more than the band's own nodata code and the alpha band do."""
+    return flags != [MaskFlags.nodata] and not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags)
 
 
 def _is_mask(dataset: Any, band: int) -> bool:
@@ -96,9 +140,28 @@ def _is_mask(dataset: Any, band: int) -> bool:
 @contextmanager
 def _explained(path: str) -> Iterator[None]:
     try:
-        yield
+        with rasterio.Env(**_GDAL_OPTIONS):
+            yield
     except RasterioError as error:
+        said = str(error.__cause__ or error)
         raise PatchimpError(
-            f"{path} could not be read as a raster ({error.__cause__ or error}). If it is damaged "
-            "or cut short, fetch it again; if it is no covariate, leave it out."
+            f"{path} could not be read as a raster ({said}). {_remedy(path, said)}"
         ) from error
+
+
+def _remedy(path: str, said: str) -> str:
+    file, start = Path(path), b""
+    if file.is_file():
+        with file.open("rb") as opened:
+            start = opened.read(4)
+    if start == _HDF4:
+        return (
+            "It is HDF4, which this build of GDAL does not read. Convert it to GeoTIFF, for "
+            "instance with QGIS, or install rasterio and libgdal-hdf4 from conda-forge."
+        )
+    if "not recognized" in said and file.suffix.lower() not in (".tif", ".tiff"):
+        return (
+            "Either this build of GDAL lacks its format, or a header that belongs beside it is "
+            "absent. If QGIS opens it, save it as GeoTIFF; if it is no covariate, leave it out."
+        )
+    return "If it is damaged or cut short, fetch it again; if it is no covariate, leave it out."

@@ -1,6 +1,7 @@
 """Where a raster's cells lie, and which cell a point falls in."""
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -24,6 +25,14 @@ class Grid:
     height: int
     width: int
     crs: str | None
+
+    @classmethod
+    def from_json(cls, text: str) -> "Grid":
+        fields = json.loads(text)
+        return cls(**fields | {"affine": tuple(fields["affine"])})
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
 
     @property
     def is_rotated(self) -> bool:

@@ -1,110 +1,117 @@
-"""How the numbers that an xarray raster holds stand for values: nodata, valid range and scale."""
+"""Nodata codes that the files do not settle: those the user gives, and those found in the cells."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
-import xarray as xr
+import pandas as pd
 
-from patchimp._core.errors import PatchimpError
-from patchimp._rasters.raster import Coding
+from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.nodata import is_usual_code
+from patchimp._rasters.raster import Raster, Read
 
-# What netCDF leaves in cells that were never written. Bytes have no such code.
-_UNWRITTEN = {
-    "i2": -32767,
-    "u2": 65535,
-    "i4": -2147483647,
-    "u4": 4294967295,
-    "f4": 9.969209968386869e36,
-    "f8": 9.969209968386869e36,
-}
-_BOUNDS = ("valid_range", "valid_min", "valid_max")
-_SMALLEST_SAFE_CODE = 9999  # A smaller one, such as 0 or 255, can come out of a calculation.
+# Each layer's codes beyond its file's own; None where even those are to be kept as values.
+Codes: TypeAlias = dict[str, list[float] | None]
+
+_CONTEXT = 16  # cells
 
 
-def band_codings(array: xr.DataArray, count: int, label: str) -> list[Coding]:
-    """What is still to be applied to each band. xarray moves what it has applied elsewhere."""
-    if array.dtype == bool:
-        return [Coding()] * count
+def given_codes(nodata: Any, rasters: Sequence[Raster]) -> Codes:
+    """Check the ``nodata`` argument. The layers that it leaves out are to be searched."""
+    codings = {n: c for r in rasters for n, c in zip(r.layers, r.codings, strict=True)}
+    if isinstance(nodata, str) and nodata == "auto":
+        return {}
+    if isinstance(nodata, Mapping):
+        for layer in nodata:
+            if layer not in codings:
+                raise unknown("layer in `nodata`", layer, codings)
+        return {layer: None if codes is None else _listed(codes) for layer, codes in nodata.items()}
+    if nodata is None:
+        return {layer: None if coding.is_inherited else [] for layer, coding in codings.items()}
+    codes = _listed(nodata)
+    # A code meant for all layers does not say whether another, inherited one still holds.
+    return {
+        layer: codes
+        for layer, coding in codings.items()
+        if not coding.is_inherited or set(coding.nodata) <= set(codes)
+    }
 
-    def each(listed: str, shared: Any) -> list[Any]:
-        if own := per_band(array, listed, count):
-            return own
-        distinct = np.unique(array.attrs.get(listed, []))
-        if len(distinct) > 1:
+
+def apply_codes(raster: Raster, codes: Codes) -> None:
+    """Make a raster read with these codes from now on."""
+    for band, (layer, coding) in enumerate(zip(raster.layers, raster.codings, strict=True)):
+        if layer in codes:
+            given = codes[layer]
+            if given is None or coding.is_inherited:
+                coding = coding._replace(nodata=(), is_inherited=False)
+            raster.codings[band] = coding.with_codes(given or [])
+        elif coding.is_inherited:
             raise PatchimpError(
-                f"{label} lists {listed} for bands that it no longer numbers. Select bands "
-                "without drop=True, or open the file with mask_and_scale=True."
+                f"Layer {layer!r} carries the nodata code {listing(coding.nodata)}, but is not as "
+                "it was read from a file, so its missing cells may have been mixed into others, "
+                "and true values may equal the code. Mask its source before computing: open it "
+                "with mask_and_scale=True, or use .where(source != code).drop_attrs(deep=False). "
+                f"If it is right as it stands, pass nodata={{{layer!r}: None}} to keep every "
+                f"value, or nodata={{{layer!r}: {coding.nodata[0]:.10g}}} to mask that code."
             )
-        return [distinct[0] if len(distinct) else shared] * count
 
-    attrs, valid = array.attrs, _valid_range(array)
-    names = ("_FillValue", "missing_value", "nodata")
-    shared = [code for name in names for code in np.atleast_1d(attrs.get(name, []))]
-    codings = [
-        Coding(tuple(np.atleast_1d(codes)), scale, offset, valid)
-        for codes, scale, offset in zip(
-            each("nodatavals", shared),
-            each("scales", attrs.get("scale_factor", 1)),
-            each("offsets", attrs.get("add_offset", 0)),
-            strict=True,
-        )
-    ]
-    if _is_computed(array) and any(map(_could_mislead, codings)):
+
+class Watched:
+    """A raster that notes, of each band read, all that `stray_codes` needs to know."""
+
+    def __init__(self, raster: Raster, seen: dict[str, set[float]]) -> None:
+        self.label, self.layers, self.codings = raster.label, raster.layers, raster.codings
+        self.grid, self.block, self.cell_bytes = raster.grid, raster.block, raster.cell_bytes
+        self._raster, self._seen = raster, seen
+        # Between these, a band's values have nothing new to tell.
+        self._lows = np.array([np.inf if layer in seen else -np.inf for layer in self.layers])
+        self._highs = -self._lows
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        with self._raster.open() as read:
+            yield partial(self._read, read)
+
+    def _read(self, read: Read, rows: slice, cols: slice) -> np.ndarray:
+        cells = read(rows, cols)
+        if self._note(cells) and min(cells.shape[1:]) < _CONTEXT:
+            # A true 999 would look far from the others if its neighbours were not among them.
+            self._note(read(_widened(rows, self.grid.height), _widened(cols, self.grid.width)))
+        return cells
+
+    def _note(self, cells: np.ndarray) -> bool:
+        """Keep the extremes, and the codes beyond the other values. True if a code is new."""
+        has_codes = False
+        lows, highs = np.fmin.reduce(cells, (1, 2)), np.fmax.reduce(cells, (1, 2))
+        for band in np.flatnonzero((lows < self._lows) | (highs > self._highs)):
+            stored, seen = self.codings[band].stored, self._seen[self.layers[band]]
+            values = np.array([lows[band], highs[band]])
+            if is_usual_code(stored(values)).any():
+                values = pd.unique(cells[band].ravel())
+                is_code = is_usual_code(stored(values))
+                codes = stored(values[is_code]).tolist()
+                has_codes |= not seen.issuperset(codes)
+                seen.update(codes)
+                values = values[~is_code & ~np.isnan(values)]
+            if values.size:
+                self._lows[band] = min(self._lows[band], values.min())
+                self._highs[band] = max(self._highs[band], values.max())
+                seen.update(stored(np.array([values.min(), values.max()])).tolist())
+        return has_codes
+
+
+def _widened(cells: slice, size: int) -> slice:
+    return slice(max(cells.start - _CONTEXT, 0), min(cells.stop + _CONTEXT, size))
+
+
+def _listed(codes: Any) -> list[float]:
+    listed = list(codes) if pd.api.types.is_list_like(codes) else [codes]
+    if not all(isinstance(code, Real) and not isinstance(code, bool) for code in listed):
         raise PatchimpError(
-            f"{label} was computed from a raster whose nodata code, scale or offset it still "
-            "carries, and they may no longer fit. Open that raster with mask_and_scale=True; or, "
-            "if these are the final values, pass it with .drop_attrs(deep=False)."
+            "`nodata` must be a number, a list of numbers, None, or a mapping from layers to "
+            f"these, not {codes!r}."
         )
-    return codings
-
-
-def per_band(array: xr.DataArray, attribute: str, count: int) -> list[Any] | None:
-    """An attribute that rioxarray lists for every band of the file, for the bands still here."""
-    listed: Any = array.attrs.get(attribute)
-    if np.ndim(listed) != 1:
-        return None
-    numbers = np.atleast_1d(array["band"]) if "band" in array.coords else np.empty(0)
-    is_from_file = numbers.dtype.kind in "iu" and 1 <= numbers.min() <= numbers.max() <= len(listed)
-    if is_from_file and len(numbers) == count:
-        return [listed[number - 1] for number in numbers]
-    return list(listed) if len(listed) == count else None
-
-
-def _is_computed(array: xr.DataArray) -> bool:
-    """Arithmetic keeps the marks that rioxarray leaves, but loses the encoding."""
-    was_read = "AREA_OR_POINT" in array.attrs or "band" in array.coords
-    return was_read and not {"source", "dtype"} & array.encoding.keys()
-
-
-def _could_mislead(coding: Coding) -> bool:
-    small = (code is not None and abs(code) < _SMALLEST_SAFE_CODE for code in coding.nodata)
-    return (coding.scale, coding.offset) != (1, 0) or any(small)
-
-
-def _valid_range(array: xr.DataArray) -> tuple[float, float] | None:
-    """The bounds that netCDF's conventions set, which GDAL applies and xarray does not."""
-    attrs, encoding = array.attrs, array.encoding
-    if "source" not in encoding or "rasterio_dtype" in encoding:
-        return None
-    stored = np.dtype(encoding.get("dtype", array.dtype))
-    scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
-    slack = 0.5 if stored.kind in "iu" else 0  # as unpacking rounds
-
-    def unpacked(low: float, high: float) -> list[float]:
-        return sorted(float(scale) * end + float(offset) for end in (low - slack, high + slack))
-
-    ranges = []
-    unwritten = _UNWRITTEN.get(stored.str[1:])
-    if unwritten and not {"_FillValue", "_Unsigned"} & {*attrs, *encoding}:
-        inside = unwritten - np.sign(unwritten) if slack else unwritten / 2
-        ranges.append(unpacked(inside, np.inf) if inside < 0 else unpacked(-np.inf, inside))
-    declared = {name: np.ravel(attrs[name]) for name in _BOUNDS if name in attrs}
-    for name, ends in declared.items():
-        bounds = {"valid_min": [*ends, np.inf], "valid_max": [-np.inf, *ends]}.get(name, ends)
-        if ends.dtype.kind in "iuf" and len(bounds) == 2 and bounds[0] < bounds[1]:
-            # They should be packed as the cells are, but some centres give them as values.
-            is_packed = not slack or ends.dtype.kind != "f"
-            ranges.append(unpacked(*map(float, bounds)) if is_packed else list(map(float, bounds)))
-    if not ranges:
-        return None
-    return max(low for low, _ in ranges), min(high for _, high in ranges)
+    return [float(code) for code in listed if np.isfinite(float(code))]

@@ -69,18 +69,27 @@ def align(rasters: list[Raster], like: Any, categorical: Collection[str]) -> Sta
     grid = reference.grid.upright()
     if grid.crs is None:
         grid = replace(grid, crs=next((r.grid.crs for r in rasters if r.grid.crs), None))
+    stack = on_grid(rasters, grid, categorical, is_framed=like is not None)
+    if like is None and stack.warped_layers:
+        raster = next(r.source for r in stack.rasters if isinstance(r, WarpedRaster))
+        raise PatchimpError(
+            f"Layer {raster.layers[0]!r} ({raster.grid}) is not on the grid of "
+            f"{reference.layers[0]!r} ({reference.grid}). Name the grid to warp onto, as in "
+            f"like={reference.layers[0]!r}, or keep it on its own grid with add_patches."
+        )
+    return stack
+
+
+def on_grid(
+    rasters: list[Raster], grid: Grid, categorical: Collection[str], is_framed: bool
+) -> Stack:
+    """The rasters on a north-up grid, warped where their cells are not its own."""
     aligned, offsets = [], []
     for raster in rasters:
         offset = None if raster.grid.is_rotated else grid.offset_of(raster.grid.upright())
-        if offset is None and like is None:
-            raise PatchimpError(
-                f"Layer {raster.layers[0]!r} ({raster.grid}) is not on the grid of "
-                f"{reference.layers[0]!r} ({reference.grid}). Name the grid to warp onto, as in "
-                f"like={reference.layers[0]!r}, or keep it on its own grid with add_patches."
-            )
         aligned.append(WarpedRaster(raster, grid, categorical) if offset is None else raster)
         offsets.append(offset or (0, 0))
-    return Stack(grid, aligned, offsets, is_framed=like is not None)
+    return Stack(grid, aligned, offsets, is_framed)
 
 
 def _reference(rasters: list[Raster], like: Any) -> Raster:

@@ -1,7 +1,8 @@
 """A raster seen on another grid."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ class WarpedRaster:
 
     def __init__(self, source: Raster, grid: Grid, categorical: Collection[str]) -> None:
         self.label, self.layers, self.grid = source.label, source.layers, grid
-        self._source = source
+        self.source, self.codings = source, source.codings
         self._is_categorical = np.array([layer in categorical for layer in source.layers])
         self._shrink = _source_cells_per_cell(source.grid, grid)
         side = int(np.clip(256 / self._shrink.max(), 8, 256))
@@ -37,12 +38,12 @@ class WarpedRaster:
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         """Whether the source lies under these cells' centres."""
-        source = self._source.grid
+        source = self.source.grid
         return source.holds(*source.cells_of(self.grid, rows + 0.5, cols + 0.5))
 
     @contextmanager
     def open(self) -> Iterator[Read]:
-        with self._source.open() as read:
+        with self.source.open() as read:
             yield partial(self._read, read)
 
     def _read(self, read: Read, rows: slice, cols: slice) -> np.ndarray:
@@ -53,18 +54,18 @@ class WarpedRaster:
         under_rows, under_cols = self._box_under(part)
         if not under_rows or not under_cols:
             return warped
-        cells = read_box(self._source, read, under_rows, under_cols)
-        under = self._source.grid.part(under_rows.start, under_cols.start, *cells.shape[1:])
+        cells = read_box(self.source, read, under_rows, under_cols)
+        under = self.source.grid.part(under_rows.start, under_cols.start, *cells.shape[1:])
         for method, bands in (
             (Resampling.nearest, self._is_categorical),
             (Resampling.bilinear, ~self._is_categorical),
         ):
-            for copy in _copies(under, part) if bands.any() else []:
-                warped[bands] = np.fmax(warped[bands], self._warp(cells[bands], copy, part, method))
+            for turn in _copies(under, part) if bands.any() else []:
+                warped[bands] = np.fmax(warped[bands], self._warp(cells[bands], turn, part, method))
         return warped
 
     def _box_under(self, part: Grid) -> tuple[range, range]:
-        source = self._source.grid
+        source = self.source.grid
         rows, cols = source.cells_of(part, *_lattice(part))
         known = np.isfinite(rows) & np.isfinite(cols)
         if not known.any():
@@ -102,6 +103,20 @@ class WarpedRaster:
                 ) as warped,
             ):
                 return np.asarray(warped.read())
+
+
+def source_of(raster: Raster) -> Raster:
+    """The raster on its own grid."""
+    return raster.source if isinstance(raster, WarpedRaster) else raster
+
+
+def with_source(raster: Raster, change: Callable[[Any], Raster]) -> Raster:
+    """The raster with a change made to its own cells, before any warping."""
+    if not isinstance(raster, WarpedRaster):
+        return change(raster)
+    changed = copy(raster)
+    changed.source = change(raster.source)
+    return changed
 
 
 def _lattice(grid: Grid) -> list[np.ndarray]:

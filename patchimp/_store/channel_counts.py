@@ -12,6 +12,7 @@ import xarray as xr
 from patchimp._core.lazy import is_lazy
 
 FEW_CODES = 50
+_DIGESTS = 2**52  # which any reader of JSON keeps whole
 _REMEMBERED = "patchimp_census"
 
 
@@ -26,6 +27,12 @@ class Tally:
     high: float | None
     codes: list[float] | None
     """Its values, if they are whole numbers and few."""
+    changes: int = 0
+    """Of such values: how often neighbouring cells differ."""
+    unit_changes: int = 0
+    """How often they differ by 1, as a rounded quantity mostly does."""
+    digest: int = 0
+    """Equal for channels that agree at every point. It is 0 if it can say nothing."""
 
     def __add__(self, other: "Tally") -> "Tally":
         ends = [end for end in (self.low, self.high, other.low, other.high) if end is not None]
@@ -36,11 +43,14 @@ class Tally:
             min(ends, default=None),
             max(ends, default=None),
             sorted(codes) if codes is not None and len(codes) <= FEW_CODES else None,
+            self.changes + other.changes,
+            self.unit_changes + other.unit_changes,
+            (self.digest + other.digest) % _DIGESTS,
         )
 
 
-def count(patches: np.ndarray) -> list[Tally]:
-    """The tally of each channel of (point, channel, row, col)."""
+def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
+    """The tally of each channel of (point, channel, row, col), from the point at ``start`` on."""
     cells = patches.reshape(*patches.shape[:2], -1)
     centres = patches[:, :, patches.shape[2] // 2, patches.shape[3] // 2].astype(float)
     # Over points first, which runs along whole rows of memory.
@@ -55,13 +65,16 @@ def count(patches: np.ndarray) -> list[Tally]:
         )
     missing = ~np.isfinite(centres)
     is_whole = ((centres == np.round(centres)) | missing).all(axis=0)
+    digests = _digests(cells, centres, start)
     return [
         Tally(
             int(incomplete[channel]),
             int(missing[:, channel].sum()),
             None if np.isnan(lows[channel]) else float(lows[channel]),
             None if np.isnan(highs[channel]) else float(highs[channel]),
-            _codes(cells[:, channel]) if is_whole[channel] else None,
+            codes := _codes(cells[:, channel]) if is_whole[channel] else None,
+            *(_changes(patches[:, channel]) if len(codes or ()) > 2 else (0, 0)),
+            int(digests[channel]),
         )
         for channel in range(len(lows))
     ]
@@ -76,14 +89,16 @@ def census(variable: xr.Variable) -> list[Tally]:
     data = variable.data
     step = max(1, (16 << 20) * len(data) // max(data.nbytes, 1))
     if not is_lazy(data):
-        return total(count(data[start : start + step]) for start in range(0, len(data), step))
+        return total(
+            count(data[start : start + step], start) for start in range(0, len(data), step)
+        )
     name, remembered = variable.encoding.get(_REMEMBERED, (None, None))
     if name == data.name:  # Any subsetting or arithmetic gives a dask array another name.
         return [Tally(**tally) for tally in remembered]
     import dask
 
     blocks = data.rechunk((step, -1, -1, -1)).to_delayed().ravel()
-    return total(dask.compute(*map(dask.delayed(count), blocks)))
+    return total(dask.compute(*map(dask.delayed(count), blocks, range(0, len(data), step))))
 
 
 def as_json(tallies: list[Tally]) -> list[dict[str, Any]]:
@@ -95,6 +110,21 @@ def remember(store: xr.Dataset, name: str, tallies: list[dict[str, Any]]) -> Non
     if name in store.variables:
         variable = store.variables[name]
         variable.encoding[_REMEMBERED] = (variable.data.name, tallies)
+
+
+def _changes(patches: np.ndarray) -> tuple[int, int]:
+    _, height, width = patches.shape
+    cross = patches[:, height // 2], patches[:, :, width // 2]
+    steps = abs(np.hstack([np.diff(line.astype(np.float32)) for line in cross]))
+    return int((steps > 0).sum()), int((steps == 1).sum())
+
+
+def _digests(cells: np.ndarray, centres: np.ndarray, start: int) -> np.ndarray:
+    """From three cells of each window, weighted by its position so that any chunks add up."""
+    sample = np.stack([cells[..., 0], centres, cells[..., -1]], axis=1).astype(np.float32)
+    bits = np.where(np.isnan(sample), 0, sample + 0).view(np.uint32).astype(np.uint64)
+    weights = pd.util.hash_array(np.arange(3 * start, 3 * (start + len(cells))) + 1)
+    return np.asarray(weights @ bits.reshape(len(weights), -1)) % _DIGESTS
 
 
 def _codes(cells: np.ndarray) -> list[float] | None:

@@ -1,5 +1,6 @@
 """Say what a store holds, and what in it deserves a second look."""
 
+import json
 import os
 import textwrap
 from dataclasses import dataclass
@@ -9,13 +10,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import channel_features, column, default_targets, table_columns
+from patchimp._core.columns import (
+    channel_features,
+    column,
+    coordinates,
+    default_targets,
+    table_columns,
+)
 from patchimp._core.errors import listing
+from patchimp._core.nodata import codes_text, is_usual_code
 from patchimp._points.targets import stray_row
 from patchimp._store.channel_counts import Tally, census
 from patchimp._store.data import as_store
-
-_USUAL_NODATA = (-9999, -99999, -999, -32768, -32767, 65535)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -66,6 +72,7 @@ def describe(store: xr.Dataset | str | os.PathLike[str]) -> Description:
         if variable.ndim == 4 and variable.dims[0] == "point" and variable.size:
             tables.append(_layer_table(store, str(name)))
             lines += _layer_lines(str(name), variable, tables[-1])
+            lines += _extraction_lines(store, variable)
         elif variable.ndim > 1:
             lines.append(f"{name}: {' x '.join(f'{n} {dim}' for dim, n in variable.sizes.items())}")
     wrap = textwrap.TextWrapper(100, subsequent_indent="    ", break_on_hyphens=False)
@@ -120,6 +127,12 @@ def _layer_table(store: xr.Dataset, array: str) -> pd.DataFrame:
     for (channel, feature), tally in zip(features, census(store.variables[array]), strict=True):
         layers.setdefault(feature, []).append((channel, tally))
     rows = [{"array": array, **_layer_row(layer, channels)} for layer, channels in layers.items()]
+    firsts: dict[tuple[Any, ...], str] = {}
+    for row, (layer, channels) in zip(rows, layers.items(), strict=True):
+        tallies = [tally for _, tally in channels]
+        first = firsts.setdefault(tuple(sorted((t.digest, repr(t)) for t in tallies)), layer)
+        is_telling = any(tally.digest for tally in tallies) and not row["constant"]
+        row["duplicate_of"] = first if first != layer and is_telling else ""
     return pd.DataFrame(rows, pd.Index(list(layers), name="layer"))
 
 
@@ -136,10 +149,50 @@ def _layer_row(layer: str, channels: list[tuple[str, Tally]]) -> dict[str, Any]:
         "max": first.high if is_plain else np.nan,
         "empty": first.low is None,
         "constant": first.low is not None and all(t.low == t.high for _, t in channels),
-        # A layer of 0 and 1 is already the channel that it would become.
-        "looks_categorical": is_plain and len(first.codes or ()) > 1 and first.codes != [0, 1],
+        "looks_categorical": is_plain and _looks_categorical(first),
         "whole_values": len(first.codes or ()) if is_plain else 0,
     }
+
+
+def _looks_categorical(tally: Tally) -> bool:
+    """Whether few whole values are classes, and not a rounded quantity such as a temperature."""
+    codes = tally.codes or []
+    if len(codes) < 2 or codes == [0, 1]:  # That is already the channel that it would become.
+        return False
+    # Classes are numbered from about 1 or with wide gaps, and any two may be neighbours.
+    is_gradual = tally.unit_changes > 0.8 * tally.changes
+    if 0 <= codes[0] <= 2:
+        return not (is_gradual and len(codes) > 5)
+    return not is_gradual and codes[-1] - codes[0] >= 2 * len(codes)
+
+
+def _extraction_lines(store: xr.Dataset, patches: xr.Variable) -> list[str]:
+    """What `extract` decided, and the points that its grid does not tell apart."""
+    xy = coordinates(store)
+    if "extraction" not in patches.attrs or xy is None:
+        return []
+    from patchimp._rasters.grid import Grid, reproject
+
+    decided, lines = json.loads(patches.attrs["extraction"]), []
+    if masked := {layer: codes for layer, codes in decided["nodata"].items() if codes}:
+        lines.append(f"  Taken as missing, besides the files' own codes: {codes_text(masked)}")
+    if decided["dated"]:
+        lines.append(f"  At each point's {decided['time']}: {_joined(decided['dated'])}")
+    grid = Grid.from_json(patches.attrs["grid"])
+    crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
+    rows, cols = grid.locate(*reproject(xy[:, 0], xy[:, 1], crs, grid.crs))
+    cells = pd.DataFrame({"row": rows, "col": cols}, store["point"].values)
+    targets = [
+        column(store, t).notna() for t in default_targets(store) if t in table_columns(store)
+    ]
+    cells = cells[np.any(targets, axis=0)] if targets else cells
+    shared = cells[cells.duplicated(keep=False)].sort_values(["row", "col"], kind="stable")
+    if len(shared):
+        lines.append(
+            f"  Points that share a cell, so keep them in one fold: {len(shared):,} in "
+            f"{len(shared.drop_duplicates()):,} of the cells (point {listing(shared.index, 6)})"
+        )
+    return lines
 
 
 def _layer_lines(array: str, variable: xr.Variable, table: pd.DataFrame) -> list[str]:
@@ -179,8 +232,12 @@ def _findings(layer: str, row: pd.Series) -> dict[str, str]:
     if row["looks_categorical"]:
         title = "Few whole values, so perhaps categorical (if so, list in `categorical`)"
         found[title] = f"{layer} ({row['whole_values']})"
-    for code in {row["min"], row["max"]} & set(_USUAL_NODATA):
-        found["Holds a usual nodata code that its file does not declare"] = f"{layer} ({code:g})"
+    if row["duplicate_of"]:
+        found["The same as another layer at every point"] = f"{layer} (as {row['duplicate_of']})"
+    for code in (row["min"], row["max"]):
+        if is_usual_code(code) and (code <= -999 or code > 9999):
+            title = "Holds a usual nodata code that its file does not declare"
+            found[title] = f"{layer} ({code:.10g})"
     return found
 
 

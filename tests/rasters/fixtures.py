@@ -3,10 +3,12 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
+import xarray as xr
 
 import patchimp as pi
-from tests.rasters.synthetic import write
+from tests.rasters.synthetic import UTM, layer, write
 
 # In a process of its own, as GDAL can hold the interpreter's lock while it waits for an answer.
 SERVER = """
@@ -21,6 +23,16 @@ web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), print=None)
 @pytest.fixture
 def raster(tmp_path):
     return write(tmp_path / "cov" / "field.tif")
+
+
+@pytest.fixture
+def cube():
+    import rioxarray  # noqa: F401
+
+    rain = layer()
+    months = pd.to_datetime(["2020-01-01", "2020-02-01"])
+    heat = xr.concat([rain + 1, rain + 2], pd.Index(months, name="time"))
+    return xr.Dataset({"rain": rain, "heat": heat}).rio.write_crs(UTM).rio.write_transform()
 
 
 @pytest.fixture(scope="session")

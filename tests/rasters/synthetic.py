@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import rasterio
+import xarray as xr
 from rasterio import Affine
 
 WEST, NORTH, CELL, UTM = 500_000.0, 6_200_000.0, 10.0, "EPSG:25832"
@@ -13,6 +14,12 @@ def field(height=20, width=30):
     return np.add.outer(100 * np.arange(height), np.arange(width)).astype("float32")
 
 
+def layer(values=None, **attrs):
+    """A DataArray on the grid that `write` uses."""
+    coords = {"y": NORTH - CELL * (np.arange(20) + 0.5), "x": WEST + CELL * (np.arange(30) + 0.5)}
+    return xr.DataArray(field() if values is None else values, coords, attrs=attrs)
+
+
 def write(path, values=None, transform=NORTH_UP, crs=UTM, driver="GTiff", set=(), **options):
     values = field() if values is None else values
     values = values.reshape(-1, *values.shape[-2:])
@@ -21,9 +28,9 @@ def write(path, values=None, transform=NORTH_UP, crs=UTM, driver="GTiff", set=()
     with rasterio.open(
         path, "w", driver, width, height, count, crs, transform, values.dtype, **options
     ) as raster:
-        raster.write(values)
         for name, value in dict(set).items():
             setattr(raster, name, value)
+        raster.write(values)
     return path
 
 

@@ -3,13 +3,11 @@
 import shutil
 
 import numpy as np
-import pandas as pd
 import pyproj
 import pytest
 import rasterio
 import rasterio.shutil
 import rioxarray
-import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from rasterio import Affine
 from rasterio.enums import Resampling
@@ -200,15 +198,6 @@ def test_layers_are_named_and_ordered_by_the_caller(raster, tmp_path):
     assert channels(cut(named)) == ["z", "may_B4", "may_B8", "june_B4", "june_B8"]
     with pytest.raises(pi.PatchimpError, match=r"Several layers are called 'B4'.*mapping"):
         cut([pair, pair])
-
-
-@pytest.fixture
-def cube():
-    coords = {"y": NORTH - CELL * (np.arange(20) + 0.5), "x": WEST + CELL * (np.arange(30) + 0.5)}
-    rain = xr.DataArray(field(), coords)
-    months = pd.to_datetime(["2020-01-01", "2020-02-01"])
-    heat = xr.concat([rain + 1, rain + 2], pd.Index(months, name="time"))
-    return xr.Dataset({"rain": rain, "heat": heat}).rio.write_crs(UTM).rio.write_transform()
 
 
 @pytest.mark.parametrize("form", ["memory", "lazy", "turned", "sliced", "netcdf", "zarr"])

@@ -109,7 +109,7 @@ def described(raster, tmp_path):
     write(raster.with_name("raw.tif"), np.where(field() == 1010, -9999, field() / 7))
     points = at((5, 7), (5, 9), (10, 10), (-4, 0), (15, 20)).assign(pH=["5", "6", "<4", "7", "8"])
     with pytest.warns(pi.PatchimpWarning):
-        return pi.extract(raster.parent, points, window=5, out=tmp_path / "store.zarr")
+        return pi.extract(raster.parent, points, window=5, nodata=None, out=tmp_path / "store.zarr")
 
 
 def test_an_extracted_store_is_described_without_being_read(described):

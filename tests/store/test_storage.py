@@ -170,8 +170,8 @@ def test_a_full_disk_leaves_the_old_store(store, path):
 
 def test_a_killed_extraction_does_not_open_and_can_be_redone(land, path):
     code = (
-        "import os, sys, patchimp as pi; from patchimp._extraction import cutting;"
-        "cutting._fill_chunks = lambda *_: os._exit(9);"
+        "import os, sys, patchimp as pi; from patchimp._extraction import filling;"
+        "filling._fill_chunks = lambda *_: os._exit(9);"
         "pi.extract(*sys.argv[1:3], window=3, out=sys.argv[3])"
     )
     assert subprocess.run([sys.executable, "-c", code, *land, path], check=False).returncode == 9

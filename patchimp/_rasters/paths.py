@@ -1,0 +1,179 @@
+"""The files that a folder, a pattern, a URL or an archive stands for."""
+
+import glob
+import gzip
+import itertools
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+from patchimp._core.errors import PatchimpError, listing, warn
+
+
+def _suffixes(text: str) -> frozenset[str]:
+    return frozenset(f".{suffix}" for suffix in text.split())
+
+
+NETCDF = _suffixes("nc nc4 cdf netcdf")
+HDF5 = _suffixes("h5 he5 hdf5")
+# In a folder, these must open, those are never layers, and GDAL is asked about the rest.
+_RASTERS = (NETCDF | HDF5) | _suffixes(
+    "tif tiff gtiff vrt img asc sdat sg-grd-z grd rst bil bsq bip flt jp2 hgt hdf kea zarr "
+    "grb grb2 grib grib2 ecw sid"
+)
+_NEVER_RASTERS = _suffixes(
+    "aux ovr msk rrd xml prj hdr sgrd mgrd gri rdc stx clr tfw tifw wld pgw jgw qml lock "
+    "csv tsv txt xyz md pdf json geojson xls xlsx ods parquet shp shx dbf cpg"
+)
+# GDAL opens these formats by another of their two files than users may take for the raster.
+_PARTNERS = {".sgrd": ".sdat", ".gri": ".grd", ".rdc": ".rst"}
+_MEMBER = re.compile(r"/vsi(zip|tar)/\{(.+)\}/(.+)")
+_MOST_ENTRIES = 2000  # looked at in each subfolder
+
+
+def find_paths(text: str) -> tuple[list[str], bool]:
+    """The paths that the text stands for, and whether they are a search's, so not all rasters."""
+    if "://" in text or text.startswith("/vsi") or re.match(r"[A-Za-z0-9_]{2,}:", text):
+        return _remote_paths(text)
+    path = Path(text).expanduser().absolute()  # A worker's own folder may be another.
+    if _is_plain_folder(path):
+        files = sorted(path.iterdir(), key=str)
+        _warn_of_unread(path, files)
+    elif path.exists():
+        files = [path]
+    else:
+        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+        if not files:
+            raise PatchimpError(f"There is no raster, folder or match at {path}.")
+    files = list(dict.fromkeys(map(_data_file, files)))
+    names = {file.name for file in files}
+    paths = [found for file in files for found in _contents(file, names - {file.name})]
+    return paths, files != [path] or any(map(_MEMBER.match, paths))
+
+
+def may_be_raster(path: str) -> bool:
+    """Whether a file that a search found is worth opening."""
+    name = file_name(path)
+    suffix = name.suffix.lower()
+    is_other = suffix in _NEVER_RASTERS and not (suffix == ".txt" and _is_ascii_grid(path))
+    return not is_other and not name.name.startswith(".")
+
+
+def must_be_raster(path: str) -> bool:
+    """Whether it is an error if a file that a search found does not open."""
+    file, suffix = Path(path), file_name(path).suffix.lower()
+    has_header = suffix in _suffixes("dat bin raw envi") | {""} and any(
+        header.exists() for header in (file.with_suffix(".hdr"), Path(f"{path}.hdr"))
+    )
+    return suffix in _RASTERS or has_header
+
+
+def is_zarr(path: str) -> bool:
+    marks = (Path(path, "zarr.json"), Path(path, ".zgroup"))
+    return file_name(path).suffix.lower() == ".zarr" or any(map(os.path.exists, marks))
+
+
+def file_name(path: str) -> PurePosixPath:
+    """A file's name, without a URL's query and as it would be once unpacked."""
+    text = unquote(urlsplit(path).path) if "://" in path else path.replace("\\", "/")
+    name = PurePosixPath(text).name
+    return PurePosixPath(name[:-3] if name.lower().endswith(".gz") else name)
+
+
+def unpacked_bytes(path: str, size: int = -1) -> bytes | None:
+    """The contents of a compressed file or an archive's member, for readers other than GDAL."""
+    with _explained(path):
+        if path.startswith("/vsigzip/"):
+            with gzip.open(path.removeprefix("/vsigzip/")) as file:
+                return file.read(size)
+        if not (member := _MEMBER.match(path)):
+            return None
+        kind, archive, name = member.groups()
+        if kind == "zip":
+            with zipfile.ZipFile(archive) as files, files.open(name) as inner:
+                return inner.read(size)
+        with tarfile.open(archive) as tar:
+            entry = next(entry for entry in tar if entry.name.removeprefix("./") == name)
+            return (stream := tar.extractfile(entry)) and stream.read(size)
+
+
+def _contents(file: Path, beside: set[str]) -> list[str]:
+    """A file, or GDAL's paths into an archive, but for what lies unpacked beside it."""
+    name = file.name.lower()
+    if file.is_dir() or name.startswith(".") or not name.endswith((".zip", ".tar", ".tgz", ".gz")):
+        return [str(file)]
+    with _explained(str(file)):
+        if name.endswith(".zip"):
+            with zipfile.ZipFile(file) as archive:
+                members = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+            paths = [f"/vsizip/{{{file}}}/{member}" for member in sorted(members)]
+        elif name.endswith((".tar", ".tgz", ".tar.gz")):
+            with tarfile.open(file) as tar:
+                members = [entry.name.removeprefix("./") for entry in tar if entry.isfile()]
+            paths = [f"/vsitar/{{{file}}}/{member}" for member in sorted(members)]
+        else:
+            paths = [f"/vsigzip/{file}"]
+    # An ESRI grid is a folder, each of whose files GDAL would open as the whole.
+    grids = [path.removesuffix("/hdr.adf") for path in paths if path.endswith("/hdr.adf")]
+    paths = sorted([*grids, *(path for path in paths if not path.endswith(".adf"))])
+    return [path for path in paths if file_name(path).name not in beside]
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
+        raise PatchimpError(
+            f"{path} could not be unpacked ({error}). If it is cut short, fetch it again; if it "
+            "holds no covariate, leave it out."
+        ) from error
+
+
+def _data_file(file: Path) -> Path:
+    partner = _PARTNERS.get(file.suffix.lower())
+    return file.with_suffix(partner) if partner and file.with_suffix(partner).exists() else file
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not is_zarr(str(path)) and not (path / "hdr.adf").exists()
+
+
+def _warn_of_unread(folder: Path, files: list[Path]) -> None:
+    def holds_rasters(subfolder: Path) -> bool:
+        entries = itertools.islice(subfolder.rglob("[!.]*"), _MOST_ENTRIES)
+        return any(file_name(entry.name).suffix.lower() in _RASTERS | {".adf"} for entry in entries)
+
+    visible = [file for file in files if not file.name.startswith(".")]
+    if nested := [f.name for f in visible if _is_plain_folder(f) and holds_rasters(f)]:
+        warn(
+            f"The rasters in the subfolders {listing(nested)} of {folder} are not read. A pattern "
+            f"chooses: {str(folder / '**' / '*.tif')!r} takes them, and one without ** does not."
+        )
+    if tables := [file.name for file in visible if file.suffix.lower() == ".xyz"]:
+        warn(f"{listing(tables)} in {folder} may be points, and so are read only if named.")
+
+
+def _remote_paths(url: str) -> tuple[list[str], bool]:
+    is_search = "*" in url or url.endswith("/")
+    if "://" not in url or url.startswith("/vsi") or not is_search or is_zarr(url):
+        return [url], False
+    import fsspec
+
+    files, pattern = fsspec.url_to_fs(url + "*" if url.endswith("/") else url)
+    return sorted(files.unstrip_protocol(path) for path in files.glob(pattern)), True
+
+
+def _is_ascii_grid(path: str) -> bool:
+    """ArcGIS saves these as .txt. GDAL is not asked, as it takes some tables for rasters."""
+    start = unpacked_bytes(path, 64) or b""
+    if Path(path).is_file():
+        with Path(path).open("rb") as file:
+            start = file.read(64)
+    return start.lstrip().lower().startswith((b"ncols", b"nrows"))

@@ -1,0 +1,182 @@
+"""Which cells are missing."""
+
+import numpy as np
+import pytest
+import rasterio
+import rioxarray
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from rasterio import Affine
+
+import patchimp as pi
+from patchimp._cli import main
+from patchimp._core.nodata import stray_codes
+from patchimp._extraction import cutting
+from tests.rasters.synthetic import NORTH, WEST, at, centres, channels, field, layer, patch, write
+
+POINT, HOLE = at((5, 7)), field() == 507
+HOLED = patch(np.where(HOLE, np.nan, field()), 5, 7, 3)
+
+
+def holding(code, dtype="float32"):
+    return np.where(HOLE, code, field().astype(float)).astype(dtype)
+
+
+def cut(rasters, **options):
+    return pi.extract(rasters, POINT, window=3, **options)["patches"].values[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "scale"),
+    [(-9999, "f4", 1), (-999.9, "f8", 1), (65535, "u2", 1), (-32768, "i2", 0.01), (1e20, "f4", 1)],
+)
+@pytest.mark.parametrize("is_decoded", [False, True])
+def test_an_undeclared_code_is_missing(tmp_path, code, dtype, scale, is_decoded):
+    source = write(tmp_path / "a.tif", holding(code, dtype), set={"scales": (scale,)})
+    if is_decoded:
+        source = rioxarray.open_rasterio(source, mask_and_scale=True)
+    with pytest.warns(pi.PatchimpWarning, match=r"far from all other values in a \("):
+        assert_allclose(cut(source)[0], HOLED * scale, rtol=1e-6)
+    assert_allclose(cut(source, nodata=code)[0], HOLED * scale, rtol=1e-6)
+    for kept in (None, {"a": None}, {"a": []}):
+        assert_allclose(cut(source, nodata=kept)[0, 1, 1], code * scale, rtol=1e-6)
+
+
+def test_a_code_among_its_neighbours_is_a_value(tmp_path):
+    depths = write(tmp_path / "a.tif", field() - 10506)
+    assert centres(pi.extract(depths, POINT, window=1)) == -9999
+    heights = write(tmp_path / "b.tif", field(20, 100), tiled=True, blockxsize=16, blockysize=16)
+    assert centres(pi.extract(heights, at((9, 99), (0, 0)), window=1)).tolist() == [[999], [0]]
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_a_stray_code_is_neither_blended_nor_a_class(raster, tmp_path, monkeypatch, to_disk):
+    monkeypatch.setattr(cutting, "TASK_BYTES", 200)
+    values = np.stack([holding(-9999), np.where(HOLE, -(2**31), field() % 3)])
+    shifted, points = (
+        Affine(10, 0, WEST + 3, 0, -10, NORTH - 3),
+        at((5, 7), (15, 3), (6, 8), (9, 25)),
+    )
+    path = write(tmp_path / "a.tif", values, shifted, set={"descriptions": ("height", "kind")})
+    options = {"window": 3, "like": raster, "categorical": "kind"}
+    with pytest.warns(pi.PatchimpWarning, match=r"height \(-9999\), kind"):
+        store = pi.extract(path, points, out=tmp_path / "s.zarr" if to_disk else None, **options)
+    values[:, HOLE] = np.nan
+    write(path, values, shifted, set={"descriptions": ("height", "kind")})
+    assert channels(store) == ["height", "kind_0", "kind_1", "kind_2"]
+    assert_array_equal(store["patches"], pi.extract(path, points, **options)["patches"])
+    assert "own codes: height (-9999)" in str(pi.describe(store))
+
+
+def test_a_listed_class_is_not_a_stray_code(tmp_path):
+    path = write(tmp_path / "a.tif", np.where(HOLE, 999, 1).astype("int16"))
+    assert cut(path, categorical={"a": [1, 999]})[:, 1, 1].tolist() == [0, 1]
+
+
+def test_given_codes_join_the_declared_one_unless_a_layer_is_kept_as_it_is(raster, tmp_path):
+    path = write(tmp_path / "a.tif", nodata=507)
+    assert np.isnan(cut([path, raster], nodata={"a": [406, 608]})).sum((1, 2)).tolist() == [3, 0]
+    assert_array_equal(cut(path, nodata=None)[0], HOLED)
+    assert cut(path, nodata={"a": None})[0, 1, 1] == 507
+    both = pi.add_patches(pi.extract(path, POINT, window=1), raster, name="b", window=3, nodata=507)
+    assert_array_equal(both["b"][0, 0], HOLED)
+    for wrong, message in (({"A": 1}, "Did you mean 'a'"), ("-9999", "must be a number")):
+        with pytest.raises(pi.PatchimpError, match=message):
+            cut(path, nodata=wrong)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing"),
+    [
+        ("", 1),
+        ("--nodata 406,408", 3),
+        ("--nodata a=406 --nodata a=408", 3),
+        ("--nodata a=none", 0),
+    ],
+)
+def test_codes_on_the_command_line(tmp_path, arguments, missing):
+    POINT.to_csv(points := tmp_path / "points.csv")
+    paths = write(tmp_path / "a.tif", nodata=507), points, tmp_path / "out.zarr"
+    run = CliRunner().invoke(main, ["extract", *map(str, paths), "--window=3", *arguments.split()])
+    assert run.exit_code == 0, run.output
+    assert pi.open_store(paths[2])["patches"].isnull().sum() == missing
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda a: a.coarsen(x=5, y=5).mean(),
+        lambda a: a.rolling(x=3, min_periods=1).mean(),
+        lambda a: (a - a) / (a + a + 1),
+        lambda a: a.copy(data=a.values / np.float64(1000)),
+        lambda a: a.chunk().astype(float),
+    ],
+)
+def test_a_code_that_may_have_been_mixed_into_values_is_refused(tmp_path, compute):
+    values = np.where(np.arange(30) < 6, -9999, holding(-9999))
+    path = write(tmp_path / "a.tif", values, nodata=-9999)
+    with pytest.raises(pi.PatchimpError, match=r"-9999.*mask_and_scale=True"):
+        cut(compute(rioxarray.open_rasterio(path)))
+    assert not (cut(compute(rioxarray.open_rasterio(path, mask_and_scale=True))) < 0).any()
+
+
+def test_the_user_settles_an_inherited_code():
+    water = layer(HOLE.astype("uint8"), nodata=0).rename("water")
+    for unsettled in ("auto", -9999):
+        with pytest.raises(pi.PatchimpError, match=r"nodata={'water': None}"):
+            cut(water, nodata=unsettled)
+    assert_array_equal(cut(water, nodata={"water": None})[0], np.isnan(HOLED))
+    assert np.isnan(cut(water, nodata={"water": 0})).sum() == 8
+
+
+@given(
+    code=st.sampled_from([-777.7, -9999, 0, 0.1, 1e20, -3.4e38, -1.5e-30]),
+    dtype=st.sampled_from(["float32", "float64"]),
+    error=st.sampled_from([0, 1e-9, 1e-7, -1e-7, 1e-5]),
+)
+def test_whatever_gdal_masks_is_missing(tmp_path_factory, code, dtype, error):
+    values = holding(code * (1 + error), dtype)
+    path = write(tmp_path_factory.mktemp("drawn") / "a.tif", values, nodata=code)
+    with rasterio.open(path) as file:
+        expected = (file.read_masks(1) == 0) | (abs(values) > 3e38)
+    assert_array_equal(np.isnan(cut(path, nodata=None)[0]), expected[4:7, 6:9])
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(1, "float32"), (5, "uint16")])
+def test_an_alpha_band_masks_any_bands(tmp_path, count, dtype):
+    kinds = [
+        rasterio.enums.ColorInterp[name] for name in ["gray", *["undefined"] * (count - 1), "alpha"]
+    ]
+    values = np.stack([*[field()] * count, 255 * ~HOLE]).astype(dtype)
+    path = write(tmp_path / "a.tif", values, set={"colorinterp": kinds})
+    assert_array_equal(cut(path), [HOLED] * count)
+
+
+@pytest.mark.parametrize("code", [np.float64(-777.7), "-777.7"])
+def test_a_missing_value_of_another_type_than_the_cells(tmp_path, code):
+    netcdf = pytest.importorskip("netCDF4")
+    layer(holding(-777.7)).rename("a").to_netcdf(
+        path := tmp_path / "a.nc", encoding={"a": {"_FillValue": None}}
+    )
+    with netcdf.Dataset(path, "a") as file:
+        file["a"].setncattr("missing_value", code)
+    assert_array_equal(cut(path)[0], HOLED)
+
+
+@pytest.mark.parametrize("word", ["nan", "NaN", "-9999"])
+def test_a_text_grid_of_whole_numbers(tmp_path, word):
+    rows = "\n".join(" ".join(f"{cell:.0f}" for cell in row) for row in field())
+    head = f"ncols 30\nnrows 20\nxllcorner {WEST}\nyllcorner {NORTH - 200}\ncellsize 10\n"
+    (tmp_path / "a.asc").write_text(f"{head}NODATA_value -9999\n{rows.replace(' 507', ' ' + word)}")
+    assert_array_equal(cut(tmp_path / "a.asc")[0], HOLED)
+
+
+def test_no_real_layer_holds_a_stray_code_until_it_is_given_one(real_data):
+    for path in real_data.rglob("*.tif"):
+        with rasterio.open(path) as file:
+            for band in file.read(masked=True):
+                values = np.unique(band.compressed())
+                assert stray_codes(values) == [], path
+                assert stray_codes(np.append(values, -9999)) == [-9999], path
