@@ -103,7 +103,8 @@ class Cutter:
 
     def _mask_strays(self, numbers: list[int]) -> list[int]:
         """Settle these rasters' nodata codes, and return those that must be cut again."""
-        again, found = [], {}
+        again = []
+        found: dict[str, list[float]] = {}
         for number in numbers:
             raster = self.stack.rasters[number]
             for layer in raster.layers:

@@ -100,7 +100,7 @@ def unpacked_bytes(path: str, size: int = -1) -> bytes | None:
                 return inner.read(size)
         with tarfile.open(archive) as tar:
             entry = next(entry for entry in tar if entry.name.removeprefix("./") == name)
-            return (stream := tar.extractfile(entry)) and stream.read(size)
+            return stream.read(size) if (stream := tar.extractfile(entry)) else None
 
 
 def _contents(file: Path, beside: set[str]) -> list[str]:
