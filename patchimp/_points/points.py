@@ -11,9 +11,13 @@ import pandas as pd
 from patchimp._core.columns import as_pandas, named_columns
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.rows import check_same_order
-from patchimp._points.table_files import read_table
+from patchimp._points.geometry import (
+    geometry_coordinates,
+    not_points,
+    pop_geometry,
+    written_geometry,
+)
 from patchimp._points.targets import (
-    Columns,
     checked_target,
     coordinate_values,
     declared_codes,
@@ -69,6 +73,8 @@ def read_points(
         check_same_order(index, values, argument)
     table = as_pandas(table)
     if isinstance(table, str | os.PathLike):
+        from patchimp._points.table_files import read_table  # its libraries are slow to import
+
         table, doubts = read_table(os.fspath(table))
         target, x, y = (_as_spelt(name, table.columns) for name in (target, x, y))
     elif not isinstance(table, pd.DataFrame):
@@ -78,10 +84,12 @@ def read_points(
     columns, size = named_columns(table), len(table)
     if size == 0:
         raise PatchimpError("The table has no rows.")
-    geometry = _pop_geometry(table, columns)
+    geometry = pop_geometry(table, columns)
     targets = resolve_targets(columns, size, target)
     if x is None and geometry is None and needs_locations:
-        x, y = find_coordinates([name for name in columns if name not in targets])
+        names = [name for name in columns if name not in targets]
+        geometry = None if _coordinate_pairs(names) else written_geometry(columns)
+        x, y = find_coordinates(names) if geometry is None else (None, None)
     x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
     _raise_doubts(doubts, [*targets, x_name, y_name])
     declared = declared_codes(nodata, targets)
@@ -90,8 +98,8 @@ def read_points(
     xy = None
     if x is not None:
         xy = np.column_stack([coordinate_values(columns, size, *v) for v in ((x, "x"), (y, "y"))])
-    elif geometry is not None and (needs_locations or _not_points(geometry).size == 0):
-        xy = _geometry_coordinates(geometry)
+    elif geometry is not None and (needs_locations or not_points(geometry).size == 0):
+        xy = geometry_coordinates(geometry)
     if crs is None and geometry is not None and xy is not None:
         crs = geometry.crs
     wkt = None if crs is None else as_wkt(crs)
@@ -104,17 +112,9 @@ def find_coordinates(names: Collection[str]) -> tuple[str, str]:
     >>> find_coordinates(["id", "LATGDA94", "LONGDA94", "max", "may"])
     ('LONGDA94', 'LATGDA94')
     """
-    plain = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
-    pairs = {
-        (x, y): None
-        for east, north in _AXIS_WORDS
-        for x in names
-        for rest in _qualifiers(plain[x], east)
-        for y in names
-        if rest in _qualifiers(plain[y], north)
-    }
+    pairs = _coordinate_pairs(names)
     if len(pairs) == 1:
-        return next(iter(pairs))
+        return pairs[0]
     if pairs:
         raise PatchimpError(
             f"Several pairs of columns could be the coordinates: {listing(pairs)}. Choose one "
@@ -124,6 +124,19 @@ def find_coordinates(names: Collection[str]) -> tuple[str, str]:
         f"No pair of columns is named like coordinates among {listing(names, 20)}. Name them with "
         "`x` (easting or longitude) and `y`."
     )
+
+
+def _coordinate_pairs(names: Collection[str]) -> list[tuple[str, str]]:
+    plain = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
+    pairs = {
+        (x, y): None
+        for east, north in _AXIS_WORDS
+        for x in names
+        for rest in _qualifiers(plain[x], east)
+        for y in names
+        if rest in _qualifiers(plain[y], north)
+    }
+    return list(pairs)
 
 
 def is_longitude(name: str | None) -> bool:
@@ -153,39 +166,6 @@ def _raise_doubts(doubts: dict[str, str], needed: list[str | None]) -> None:
             raise PatchimpError(doubts[name])
     for doubt in doubts.values():
         warn(f"{doubt} The column is kept as text.")
-
-
-def _pop_geometry(table: pd.DataFrame, columns: Columns) -> Any:
-    """The points' geometry. No geometry stays a column, as a store holds plain values."""
-    names = [
-        name for name, values in columns.items() if type(values.dtype).__name__ == "GeometryDtype"
-    ]
-    geometries = {name: columns.pop(name).array for name in names}
-    if not geometries:
-        return None
-    return geometries.get(str(getattr(table, "active_geometry_name", "")), geometries[names[0]])
-
-
-def _not_points(geometry: Any) -> np.ndarray:
-    import shapely
-
-    shapes = np.asarray(geometry)
-    is_point = (shapely.get_dimensions(shapes) == 0) & (shapely.get_num_coordinates(shapes) == 1)
-    return np.flatnonzero(~is_point & (shapely.get_num_coordinates(shapes) > 0))
-
-
-def _geometry_coordinates(geometry: Any) -> np.ndarray:
-    import shapely
-
-    if (others := _not_points(geometry)).size:
-        raise PatchimpError(
-            f"Row {others[0]} (from 0) is a {geometry[others[0]].geom_type}, not one point. "
-            "Convert the geometries first, for instance to their centroids."
-        )
-    located, rows = shapely.get_coordinates(np.asarray(geometry), return_index=True)
-    xy = np.full((len(geometry), 2), np.nan)
-    xy[rows] = located
-    return xy
 
 
 def as_wkt(crs: Any) -> str:

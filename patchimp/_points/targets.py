@@ -87,7 +87,7 @@ def checked_target(name: str, values: pd.Series, codes: list[float] | None) -> p
                 f"with target={name!r} and nodata={{{name!r}: None}}."
             )
     else:
-        is_missing = np.isin(numbers, [*codes, *np.float32(codes)])
+        is_missing = np.isin(numbers, [*codes, *np.array(codes, np.float32)])
     return values.mask(is_missing) if is_missing.any() else values
 
 

@@ -64,8 +64,8 @@ def test_dialects_give_the_same_store(read, form):
     xr.testing.assert_identical(read(FORMS[form], target="pH"), pi.from_table(TABLE, target="pH"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-def test_unicode_encodings_give_the_same_store(read, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_encodings_give_the_same_store(read, encoding):
     xr.testing.assert_identical(read(EUROPEAN, encoding), pi.from_table(TABLE))
 
 
@@ -74,9 +74,10 @@ def test_a_files_columns_are_found_in_any_letter_case(read):
     xr.testing.assert_identical(store, pi.from_table(TABLE, target="pH", x="x", y="y"))
 
 
-def test_a_windows_encoding_is_read_and_named(read):
-    with pytest.warns(pi.PatchimpWarning, match="Windows-1252.*Bjørnø"):
-        xr.testing.assert_identical(read(EUROPEAN, "cp1252"), pi.from_table(TABLE))
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["m²", "µg", "São Paulo", "–", "Bjørnø"])
+def test_one_late_accent_is_read(read, word, encoding):
+    assert read("a,t\n" + "1,wet\n" * 50_000 + f"2,{word}\n", encoding)["t"][-1] == word
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "parquet", "geoparquet", "gpkg", "shp", "geojson", ""])
@@ -142,10 +143,20 @@ def test_numbers_that_can_be_read_two_ways_never_pass_quietly(read, text):
         ('a,t\n1,"wet,\nclay"\n2,5" core\n', ["wet,\nclay", '5" core']),
         ("t,pH,400,410\nA,6,0.5,0.25\nB,7,0.75,0.5\n", ["A", "B"]),
         ("t,a,b,c,d,e\nA,,,,,\nB,,,,,\nC,1,2,3,4,5\n", ["A", "B", "C"]),
+        ("t,2019,2020\nA,120,340\nB,3,4\n", ["A", "B"]),
+        ("t,400,410\nA,0.5,0.25\nB,0.75,0.5\n", ["A", "B"]),
+        (",t,u\nA,NA,NA\nB,wet,2\nC,1,2\nD,wet,2\n", [np.nan, "wet", "1", "wet"]),
+        ("t,pH\npoor,5\ngood,5.5\naverage,7\n", ["poor", "good", "average"]),
+        ('a\tt\tb\n1\thill\t5\n2\t"\t6\n3\t"\t7\n4\t"Big\t8\n', ["hill", '"', '"', '"Big']),
+        ('a\tt\n1\t"wet\nclay"\n2\t"5"" core"\n', ["wet\nclay", '5" core']),
+        ('a\tt\n1\t5" core\n2\t"wet"\n', ['5" core', "wet"]),
+        ('a,"pH\n(water)",t\n1,2,3\n', [3]),
+        ('a, t\n1, "wet"\n2,  "dry"\n', ["wet", "dry"]),
+        ("a,t\n1,2\na,t\n3,4,\n", [2, 4]),
     ],
 )
 def test_what_the_file_settles_is_read(read, text, values):
-    assert read(text)["t"].values.tolist() == values
+    np.testing.assert_equal(read(text)["t"].values.tolist(), values)
 
 
 @pytest.mark.parametrize(
@@ -156,10 +167,18 @@ def test_what_the_file_settles_is_read(read, text, values):
         (CLEAN.replace("6.125", "6,125"), "Line 2 .* has 8 fields"),
         (CLEAN.replace(",1500", ""), "Line 3 .* has 6 fields"),
         (CLEAN.replace("Bjørnø", '"Bjørnø'), "quotation mark on line 2"),
+        (CLEAN.replace("Bjørnø", '"').replace("Århus", '"'), "quotation mark on line 2"),
+        ('pH,x\n1,"\n2,"\n', "quotation mark on line 2"),
+        pytest.param('pH,x\n1,2\n3,"4\n' + "5,6\n" * 50_000, "mark on line 3", id="long"),
+        (CLEAN + "Mean,all,500129,6199912,0.81,506,TRUE\nSD,all,1,1,1,1,TRUE\n", "'Mean' row"),
+        ("A,NA,2.5\nB,1.5,3.5\n", "no row of column names"),
+        ("A,2019,2020\nB,2018,2021\n", "no row of column names"),
         (CLEAN.replace(",n,", ",pH,"), "several columns called 'pH'"),
         (CLEAN + "Total,,,,1.6,1519,\n", "'Total' row"),
         (CLEAN.partition("\n")[2], "no row of column names"),
         (CLEAN.partition("\n")[0], "no rows of data"),
+        (CLEAN + "\0" * 50, "not text, or is damaged"),
+        (CLEAN.replace("wet\n", "wet\n,,m,m,,,\n"), "Line 2 .* such as units"),
         ("", "no rows of data"),
     ],
 )
@@ -184,7 +203,7 @@ def test_numbers_are_read_rightly_or_refused(tmp_path_factory, rows, marks, digi
     table = pd.DataFrame(rows, columns=list("abc"), dtype=float)
     table.to_csv(path, sep=marks[0], decimal=marks[1], float_format=digits, index=False)
     try:
-        store = pi.from_table(path, target=list("abc"))
+        store = pi.from_table(path, target=list("abc"), nodata=None)
     except pi.PatchimpError as error:
         assert "does not settle" in str(error)  # noqa: PT017
     else:
