@@ -3,6 +3,7 @@
 A column whose own name is taken is kept under another, with its own in ``attrs["column"]``.
 """
 
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,13 @@ from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.names import repeated
 
 OWN_NAME = "column"
+_AXIS_NAMES = {
+    "point": "point|sample|site|plot|id|chip|patch|batch",
+    "channel": "channel|band|variable|feature|layer|covariate",
+    "time": "time|date|year|month|season|step",
+    "row": "row|y|lat|latitude|northing|height",
+    "col": "col|column|x|lon|longitude|easting|width",
+}
 
 
 def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:
@@ -27,7 +35,8 @@ def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:
 
 def as_pandas(values: Any) -> Any:
     """A table or column of polars, Arrow and the like as pandas' own; anything else as it is."""
-    if isinstance(values, pd.DataFrame | pd.Series | np.ndarray | xr.Dataset | str | list | None):
+    own = pd.DataFrame | pd.Series | np.ndarray | xr.Dataset | xr.DataArray
+    if isinstance(values, own | str | list | None):
         return values
     import narwhals
 
@@ -85,16 +94,31 @@ def coordinates(dataset: xr.Dataset) -> np.ndarray | None:
     return np.column_stack([dataset.variables[axis].values for axis in "xy"]).astype(float)
 
 
+def axis_of(dimension: Hashable) -> str | None:
+    """Which axis of patches a dimension's name suggests.
+
+    >>> axis_of("Bands"), axis_of("cover_row"), axis_of("dim_0")
+    ('channel', 'row', None)
+    """
+    for axis, words in _AXIS_NAMES.items():
+        if re.fullmatch(rf"(.*_)?({words})s?", str(dimension), re.IGNORECASE):
+            return axis
+    return None
+
+
 def channel_features(dataset: xr.Dataset, array: Hashable) -> dict[str, str]:
     """The feature of each channel of an array, in the array's order.
 
     The second dimension names the channels. Along ``channel`` their features are in ``feature``,
     and along ``<name>_channel`` in ``<name>_feature``; otherwise each is a feature of its own.
+    A raster shaped (point, row, col) has no channels, so its rows make one feature.
     """
     variable = dataset.variables[array]
     if variable.ndim == 1:
         name = str(variable.attrs.get(OWN_NAME, array))
         return {name: name}
+    if [axis_of(dimension) for dimension in variable.dims[1:]] in (["row", "col"], ["col", "row"]):
+        return {f"{array}_{number}": str(array) for number in range(variable.shape[1])}
     dimension = str(variable.dims[1])
     labels = dataset.variables[dimension].values if dimension in dataset.variables else None
     if labels is None or labels.dtype.kind in "iuf":

@@ -39,6 +39,14 @@ _QUALIFIERS = re.compile(
     r"(utm|coord(inate)?s?|koord|point|pos|proj|geo|gps|map|site|centroid|decimal|deg(rees)?|dec|"
     r"dd|m|wgs|nad|gda|mga|etrs|epsg|gk|rd|bng|zone|\d+[ns]?)*"
 )
+_OTHER_KINDS: dict[tuple[str, ...], str] = {
+    ("scipy.sparse.",): "Pass its dense form, as from .toarray(). If a pipeline's encoder made it, "
+    "pass the whole pipeline and the original table, so that each variable is one feature.",
+    ("torch.utils.data.", "tensorflow.python.data.", "keras.src.trainers."): "Features are swapped "
+    "between any two points, so stack all the samples into one array, which may be memory-mapped, "
+    "and pass from_arrays(patches, target=...).",
+    ("xgboost.", "lightgbm."): "Pass the DataFrame or the array that it was made from.",
+}
 
 
 class Points(NamedTuple):
@@ -78,6 +86,7 @@ def read_points(
         table, doubts = read_table(os.fspath(table))
         target, x, y = (_as_spelt(name, table.columns) for name in (target, x, y))
     elif not isinstance(table, pd.DataFrame):
+        check_kind(table)
         raise PatchimpError(
             f"The points must be a DataFrame or a file, not {type(table).__name__}."
         )
@@ -104,6 +113,14 @@ def read_points(
         crs = geometry.crs
     wkt = None if crs is None else as_wkt(crs)
     return Points(columns, size, targets, xy, (x_name, y_name), wkt, index, list(declared))
+
+
+def check_kind(data: Any) -> None:
+    """Refuse what holds data but cannot give any row or cell on demand, and say what to pass."""
+    homes = {kind.__module__.rpartition(".")[0] + "." for kind in type(data).__mro__}
+    for packages, remedy in _OTHER_KINDS.items():
+        if any(home.startswith(packages) for home in homes):
+            raise PatchimpError(f"A {type(data).__name__} cannot serve as data. {remedy}")
 
 
 def find_coordinates(names: Collection[str]) -> tuple[str, str]:

@@ -10,12 +10,10 @@ import xarray as xr
 from patchimp._core.columns import as_pandas
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, read_here
-from patchimp._points.points import read_points
-from patchimp._store.in_memory import from_arrays, from_table
+from patchimp._points.points import check_kind, read_points
+from patchimp._store.in_memory import channel_labels, from_arrays, from_table
 from patchimp._store.layout import MAIN_ARRAY, PatchNames, point_store
 from patchimp._store.storage import check_store, open_store
-
-_PATCH_DIMENSIONS = PatchNames.of(MAIN_ARRAY).dims
 
 
 def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
@@ -27,16 +25,19 @@ def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
         return _checked(open_store(data))
     if isinstance(data, pd.DataFrame):
         return from_table(data)
+    check_kind(data)
     if np.ndim(data) == 2:
         table = pd.DataFrame(np.asarray(data), copy=False).add_prefix("x")
         return point_store(read_points(table, None, None, None, None, has_index=False))
     if np.ndim(data) == 4:
-        channels = data.coords.get("channel") if isinstance(data, xr.DataArray) else None
-        names = None if channels is None else list(channels.values)
-        return from_arrays(data, channels=names, layout=layout)
+        if not isinstance(data, xr.DataArray):
+            return from_arrays(data, layout=layout)
+        # Whatever its dimensions are called, a bare array reaches the models as it is laid out.
+        names = channel_labels(data, data.dims[1 if layout == "channels_first" else 3])
+        return from_arrays(data.data, channels=names, layout=layout)
     raise PatchimpError(
         "The data must be a store or its path, a DataFrame, or a 2-D or 4-D array, not "
-        f"{type(data).__name__} shaped {np.shape(data)}."
+        f"{type(data).__name__} shaped {np.shape(data)}. For patches over time, use from_arrays."
     )
 
 
@@ -44,13 +45,14 @@ def _checked(store: xr.Dataset) -> xr.Dataset:
     check_store(store, "The Dataset")
     if not store.sizes["point"]:
         raise PatchimpError("The store has no points. Check the selection that made it.")
-    if "patches" in store and store.variables["patches"].dims != _PATCH_DIMENSIONS:
-        if set(store.variables["patches"].dims) != set(_PATCH_DIMENSIONS):
+    if (patches := store.variables.get(MAIN_ARRAY)) is not None:
+        dims = PatchNames.of(MAIN_ARRAY).dims(patches.ndim)
+        if set(patches.dims) != set(dims):
             raise PatchimpError(
-                f"`patches` has the dimensions {store['patches'].dims}, not {_PATCH_DIMENSIONS}. "
-                "Select with lists, as in store.sel(channel=['slope']), to keep them all."
+                f"`patches` has the dimensions {patches.dims}, not {dims}. Select with lists, as "
+                "in store.sel(channel=['slope']), to keep them all."
             )
-        store = store.transpose(*_PATCH_DIMENSIONS, ...)
+        store = store if patches.dims == dims else store.transpose(*dims, ...)
     # Columns are consulted many times, and are small.
     lazy = {name: v for name, v in store.variables.items() if v.ndim < 2 and is_lazy(v.data)}
     if lazy:

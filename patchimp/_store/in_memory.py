@@ -1,19 +1,23 @@
 """Make a store from a table or from patches that the user already has."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from patchimp._core.columns import as_series, axis_of
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.names import repeated
-from patchimp._points.points import read_points
+from patchimp._points.points import check_kind, read_points
 from patchimp._store.layout import point_store, with_patches
 
-LAYOUTS = {"channels_first": (0, 1, 2, 3), "channels_last": (0, 3, 1, 2)}
+LAYOUTS = {
+    "channels_first": ("point", "channel", "time", "row", "col"),
+    "channels_last": ("point", "time", "row", "col", "channel"),
+}
 
 
 def from_table(
@@ -71,7 +75,8 @@ def from_arrays(
     Parameters
     ----------
     patches : array
-        NumPy, memory-mapped, zarr or dask; unscaled, north up, with NaN where missing.
+        NumPy, memory-mapped, zarr or dask; unscaled, north up, with NaN where missing. A DataArray
+        goes by its dimensions' names, and its coordinates give ``channels`` and ``points``.
     channels : list of str, optional
         The channels' names; by default ``channel_0``, ``channel_1`` and so on.
     points : DataFrame, optional
@@ -79,7 +84,8 @@ def from_arrays(
     target, x, y, crs, nodata : optional
         As in `from_table`: columns of ``points``, or values.
     layout : {"channels_first", "channels_last"}
-        Whether ``patches`` is (point, channel, row, col) or (point, row, col, channel).
+        Whether ``patches`` is (point, channel, row, col) or (point, row, col, channel). A fifth
+        dimension, of time, comes before ``row``.
 
     Returns
     -------
@@ -91,36 +97,75 @@ def from_arrays(
     >>> dict(store["patches"].sizes)
     {'point': 3, 'channel': 2, 'row': 5, 'col': 5}
     """
-    values = _channels_first(patches, layout)
+    values = _as_array(patches)
+    axes = _axes(patches, values.ndim, layout)
+    values = values.transpose(list(axes.values()))
+    features, has_index = None, points is not None
+    if isinstance(patches, xr.DataArray):
+        along_points, along_channels = (patches.dims[axes[axis]] for axis in ("point", "channel"))
+        if channels is None:
+            channels = channel_labels(patches, along_channels)
+            features = _coordinates(patches, along_channels).get("feature")
+        if points is None:
+            points = _coordinates(patches, along_points).drop(columns="point", errors="ignore")
+            if x is None and y is None and {"x", "y"} <= set(points):
+                x, y = "x", "y"
+                if crs is None and "spatial_ref" in patches.coords:
+                    crs = patches["spatial_ref"].attrs.get("crs_wkt")
     names = _channel_names(channels, values.shape[1], layout)
     table = pd.DataFrame(index=range(len(values))) if points is None else points
-    store = point_store(
-        read_points(table, target, x, y, crs, has_index=points is not None, nodata=nodata)
-    )
+    store = point_store(read_points(table, target, x, y, crs, has_index=has_index, nodata=nodata))
     if store.sizes["point"] != len(values):
         raise PatchimpError(
             f"`points` has {store.sizes['point']:,} rows for {len(values):,} patches. "
             "Give one row for each patch, in the same order."
         )
-    return with_patches(store, values, names, names)
+    return with_patches(store, values, names, names if features is None else [*map(str, features)])
 
 
-def _channels_first(patches: Any, layout: str) -> Any:
-    if layout not in LAYOUTS:
-        raise unknown("layout", layout, LAYOUTS)
+def channel_labels(array: xr.DataArray, dimension: Hashable) -> list[str] | None:
+    """The names that a DataArray gives its channels. Numbers become such as ``band_1``."""
+    if dimension not in array.coords:
+        return None
+    labels = array[dimension].values
+    prefix = f"{dimension}_" if labels.dtype.kind in "iuf" else ""
+    return [f"{prefix}{label}" for label in labels]
+
+
+def _coordinates(array: xr.DataArray, dimension: Hashable) -> pd.DataFrame:
+    along = {name: own for name, own in array.coords.variables.items() if own.dims == (dimension,)}
+    columns = {name: as_series(own) for name, own in along.items()}
+    return pd.DataFrame(columns, range(array.sizes[dimension]))
+
+
+def _as_array(patches: Any) -> Any:
     values = patches.data if isinstance(patches, xr.DataArray) else patches
+    check_kind(values)
     if not hasattr(values, "chunks"):
         values = values if np.ma.isMaskedArray(values) else np.asarray(values)
     elif not hasattr(values, "dask"):  # A zarr or HDF5 array, which NumPy would read whole.
         import dask.array
 
         values = dask.array.from_array(values, chunks=values.chunks or "auto", name=False)
-    if values.ndim != 4 or values.dtype.kind not in "biuf" or 0 in values.shape:
+    if values.ndim not in (4, 5) or values.dtype.kind not in "biuf" or 0 in values.shape:
         raise PatchimpError(
-            "`patches` must hold numbers in four dimensions (point, channel, row, col), not "
-            f"{values.dtype} shaped {values.shape}. For a table, use from_table."
+            "`patches` must hold numbers in four dimensions (point, channel, row, col), or five "
+            f"with time before row, not {values.dtype} shaped {values.shape}. For a table, use "
+            "from_table."
         )
-    return values.transpose(LAYOUTS[layout])
+    return values
+
+
+def _axes(patches: Any, ndim: int, layout: str) -> dict[str, int]:
+    """Where each of the store's axes lies: by a DataArray's names, and otherwise by the layout."""
+    if layout not in LAYOUTS:
+        raise unknown("layout", layout, LAYOUTS)
+    wanted = [axis for axis in LAYOUTS[layout] if axis != "time" or ndim == 5]
+    named = [*map(axis_of, patches.dims if isinstance(patches, xr.DataArray) else range(ndim))]
+    named = [axis if axis in wanted and named.count(axis) == 1 else None for axis in named]
+    others = (axis for axis in wanted if axis not in named)
+    axes = [axis or next(others) for axis in named]
+    return {axis: axes.index(axis) for axis in LAYOUTS["channels_first"] if axis in axes}
 
 
 def _channel_names(channels: Sequence[str] | None, count: int, layout: str) -> list[str]:

@@ -35,9 +35,10 @@ class PatchNames(NamedTuple):
         prefix = "" if array == MAIN_ARRAY else f"{array}_"
         return cls(array, *(prefix + field for field in cls._fields[1:]))
 
-    @property
-    def dims(self) -> tuple[str, str, str, str]:
-        return ("point", self.channel, self.row, self.col)
+    def dims(self, ndim: int) -> tuple[str, ...]:
+        # Not "time", which is a usual name for a column of the table.
+        steps = (f"{self.array}_time",) if ndim == 5 else ()
+        return ("point", self.channel, *steps, self.row, self.col)
 
 
 def with_patches(
@@ -48,12 +49,12 @@ def with_patches(
     name: str = MAIN_ARRAY,
     attrs: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
-    """The store with one more array, shaped (point, channel, row, col)."""
+    """The store with one more array, shaped (point, channel, row, col) or with time before row."""
     names = PatchNames.of(name)
     labels = {names.channel: channels, names.feature: features}
     return store.assign_coords(
         {key: (names.channel, np.array(text, object)) for key, text in labels.items()}
-    ).assign({name: xr.Variable(names.dims, values, attrs)})
+    ).assign({name: xr.Variable(names.dims(values.ndim), values, attrs)})
 
 
 def point_store(points: Points) -> xr.Dataset:

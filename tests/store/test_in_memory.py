@@ -1,5 +1,6 @@
 """Stores from tables and arrays, and what is said of them."""
 
+import itertools
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import dask.array
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
+import xarray as xr
 
 import patchimp as pi
 from patchimp._core.columns import column, coordinates
@@ -48,6 +51,7 @@ def test_coordinates_come_from_columns_or_values():
         (np.array([[3], [2], [1]]), "target", [3, 2, 1]),
         (np.eye(3)[:, :2], ["target_0", "target_1"], [0, 1, 0]),
         (pd.Series([3, 2, 1], [50, 30, 90], name="clay"), "clay", [3, 2, 1]),
+        (xr.DataArray([3, 2, 1], {"site": list("abc")}, name="clay"), "clay", [3, 2, 1]),
         (FRAME["y"], "y", [4, 5, 6]),
         (FRAME["y"] * 2, "y_", [8, 10, 12]),
         (pd.DataFrame({"sand": 1, "silt": [3, 2, 1]}), ["sand", "silt"], [3, 2, 1]),
@@ -99,6 +103,86 @@ def test_arrays_are_not_copied(tmp_path):
 def test_bad_arrays(options, message):
     with pytest.raises(pi.PatchimpError, match=message):
         pi.from_arrays(**{"patches": np.zeros((3, 2, 5, 5)), **options})
+
+
+CHIPS = xr.DataArray(
+    np.random.default_rng(0).random((6, 2, 3, 4)),
+    {"band": ["red", "nir"], "site": list("abcdef"), "carbon": ("site", np.arange(6.0))},
+    ("site", "band", "y", "x"),
+)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(CHIPS.dims))[::5])
+def test_a_data_array_goes_by_its_names(order):
+    points = pd.DataFrame({"site": list("abcdef"), "carbon": np.arange(6.0)})
+    plain = pi.from_arrays(CHIPS.values, channels=["red", "nir"], points=points, target="carbon")
+    xr.testing.assert_identical(pi.from_arrays(CHIPS.transpose(*order), target="carbon"), plain)
+
+
+def test_dimensions_of_other_names_follow_the_layout():
+    chips = xr.DataArray(CHIPS.values, {"nm": [400, 500, 600, 700]}, ("n", "a", "b", "nm"))
+    patches = pi.from_arrays(chips, layout="channels_last")["patches"]
+    assert np.array_equal(patches.sel(channel="nm_500"), CHIPS.values[..., 1])
+
+
+def test_a_store_s_patches_keep_their_features_and_locations():
+    store = pi.from_arrays(CHIPS.values, x=np.arange(6), y=np.ones(6), crs=25832)
+    store = store.assign_coords(feature=("channel", np.array(["cover"] * 2, object)))
+    again = pi.from_arrays(store["patches"])
+    xr.testing.assert_equal(again, store)
+    assert again.rio.crs == "EPSG:25832"
+
+
+def test_a_bare_data_array_reaches_the_model_as_it_is():
+    chips = CHIPS.transpose("site", "band", "x", "y")
+    result = pi.importance(lambda b: b[:, 1, 3, 0], chips, target=chips.values[:, 1, 3, 0])
+    assert list(pi.summary(result).index) == ["nir", "red"]
+
+
+def rise_in_rmse(predict, values, channel, donors):
+    swapped = np.repeat(values[None], len(donors), axis=0)
+    swapped[:, :, channel] = values[donors][:, :, channel]
+    return np.mean([np.sqrt(np.mean((predict(own) - predict(values)) ** 2)) for own in swapped])
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_patches_over_time_are_measured_by_channel(tmp_path, layout):
+    def predict(batch):
+        return 3 * batch[:, 1, 2].mean(axis=(1, 2)) + batch[:, 0, 0, 1, 1]
+
+    cubes = np.random.default_rng(0).random((30, 2, 4, 3, 3), "f4")
+    given = cubes if layout == "channels_first" else np.moveaxis(cubes, 1, -1)
+    points = pd.DataFrame({"time": 2020, "carbon": predict(cubes)})
+    store = pi.from_arrays(given, points=points, target="carbon", layout=layout)
+    pi.save_store(store, tmp_path / "cubes.zarr")
+    result = pi.importance(pi.Model(predict, pi.Inputs(["patches"])), tmp_path / "cubes.zarr")
+    expected = [rise_in_rmse(predict, cubes, c, pi.donors(store).values) for c in (0, 1)]
+    found = pi.summary(result, metric="rmse")["importance"].sort_index()
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_a_raster_of_class_codes_is_one_feature():
+    def predict(cover):
+        return cover[:, 0, 2] - cover[:, 2, 1]
+
+    cover = np.random.default_rng(0).integers(0, 9, (30, 3, 3))
+    store = pi.from_table(pd.DataFrame({"carbon": predict(cover)}), target="carbon")
+    store["cover"] = (("point", "row", "col"), cover)
+    found = pi.summary(pi.importance(pi.Model(predict, pi.Inputs(["cover"])), store), metric="rmse")
+    expected = rise_in_rmse(predict, cover, slice(None), pi.donors(store).values)
+    assert found["importance"].to_dict() == {"cover": pytest.approx(expected)}
+
+
+@pytest.mark.parametrize("kind", ["sparse", "dataset", "loader"])
+def test_other_kinds_of_data_are_told_what_to_pass(kind):
+    data, remedy = scipy.sparse.eye_array(4).tocsr(), "toarray"
+    if kind != "sparse":
+        torch = pytest.importorskip("torch")
+        data, remedy = torch.utils.data.TensorDataset(torch.zeros(4, 2, 3, 3)), "stack all"
+        data = torch.utils.data.DataLoader(data) if kind == "loader" else data
+    for call in (pi.from_arrays, pi.from_table, lambda d: pi.importance(sum, d, target=range(4))):
+        with pytest.raises(pi.PatchimpError, match=remedy):
+            call(data)
 
 
 @pytest.fixture
