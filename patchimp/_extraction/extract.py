@@ -82,6 +82,7 @@ def extract(
         Codes that are missing besides those that the files declare, for all layers or by name. By
         default a usual code, such as -9999, is missing if it lies far from all other values.
         ``None`` stops that search; for a named layer it keeps even the declared code as a value.
+        A target's codes are given by its name.
     time : str, optional
         A column of dates or years. Each point takes the latest step of each dated layer at or
         before its date. Without it, every step is a layer of its own.
@@ -110,7 +111,9 @@ def extract(
     location = None if out is None else Location(out)
     if location is not None:
         check_writable(location, overwrite)
-    table = read_points(points, target, x, y, crs, needs_locations=True)
+    table = read_points(points, target, x, y, crs, needs_locations=True, nodata=nodata)
+    if isinstance(nodata, Mapping):
+        nodata = {name: codes for name, codes in nodata.items() if name not in table.declared}
     layers = open_layers(rasters, categorical, like, nodata, time)
     store = points_on(layers.stack, table)
     if location is None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +101,9 @@ def read_points(
         x, y = find_coordinates(names) if geometry is None else (None, None)
     x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
     _raise_doubts(doubts, [*targets, x_name, y_name])
+    if needs_locations:  # In `extract`, all other codes are the rasters'.
+        named = nodata if isinstance(nodata, Mapping) else {}
+        nodata = {name: named[name] for name in targets if name in named} or "auto"
     declared = declared_codes(nodata, targets)
     for name in targets:
         columns[name] = checked_target(name, columns[name], declared.get(name))

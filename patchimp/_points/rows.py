@@ -95,7 +95,7 @@ def _holds_row(cells: Sequence[str], delimiter: str) -> bool:
 def _regular_records(text: str, delimiter: str, quote: str | None, header: Row) -> Records | None:
     """Arrow's quick reading, where each line is one whole record and no padding hides a quote."""
     line, names = header
-    if delimiter == " " or ('"' in text and re.search(f' "(?<=[{delimiter} \n] ")', text)):
+    if '"' in text and re.search(f' "(?<=[{delimiter} \n] ")', text):
         return None
     keys = list(map(str, range(len(names))))
     with suppress(pa.ArrowInvalid):

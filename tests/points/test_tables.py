@@ -35,6 +35,7 @@ FORMS = {
     "tabs": CLEAN.replace(",", "\t"),
     "tabs and decimal commas": EUROPEAN.replace(";", "\t"),
     "aligned with spaces": CLEAN.replace(",", "   "),
+    "single spaces": CLEAN.replace(",", " "),
     "quoted decimal commas": '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"')[:-1],
     "thousands": EUROPEAN.replace(";500", ";500.").replace("6199", "6 199 "),
     "windows line ends": CLEAN.replace("\n", "\r\n"),

@@ -8,6 +8,7 @@ import xarray as xr
 from sklearn.linear_model import Ridge
 
 import patchimp as pi
+from tests.rasters.synthetic import at
 
 PLOTS = pd.DataFrame(np.random.default_rng(0).random((40, 3)), columns=["clay", "slope", "noise"])
 CARBON = 2 * PLOTS["clay"] + PLOTS["slope"]
@@ -55,6 +56,17 @@ def test_a_nodata_code_in_a_target_is_missing_and_said_once(run, tmp_path):
 def test_the_user_s_codes_overrule_the_usual_ones(tmp_path, nodata, kept):
     pi.save_store(pi.from_table(CODED, target="carbon", nodata=nodata), tmp_path / "plots.zarr")
     assert pi.donors(tmp_path / "plots.zarr").sizes["point"] == kept
+
+
+def test_extract_takes_a_target_s_codes_by_its_name(raster):
+    points = at((5, 7), (5, 9), (10, 10)).assign(carbon=[1.5, -9999, 2.5])
+    with pytest.warns(pi.PatchimpWarning, match="target 'carbon' holds -9999"):
+        store = pi.extract(raster, points, window=1, target="carbon", nodata=None)
+    np.testing.assert_array_equal(store["carbon"], [1.5, np.nan, 2.5])
+    nodata = {"carbon": None, raster.stem: 507}
+    store = pi.extract(raster, points, window=1, target="carbon", nodata=nodata)
+    assert store["carbon"].values.tolist() == [1.5, -9999, 2.5]
+    np.testing.assert_array_equal(store["patches"].values.ravel(), [np.nan, 509, 1010])
 
 
 def test_a_code_among_presences_leaves_two_classes():
