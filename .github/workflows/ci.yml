@@ -61,4 +61,11 @@ jobs:
         run: |
           grep -oP '"\K[\w-]+(\[[\w,]+\])?>=[\d.]+' pyproject.toml |
             sed -E '/^(torch|hatchling)>/d; s/(\[.*\])?>=/==/' | tee "$RUNNER_TEMP/lowest.txt"
-      - run: PIP_CONSTRAINT="$RUNNER_TEMP/lowest.txt" python bootstrap.py test
+      - name: Install
+        # pip takes many minutes over these pins, and import-linter needs a later click.
+        run: |
+          pip install uv==0.14.0
+          echo import-linter > "$RUNNER_TEMP/unwanted.txt"
+          uv pip install --system --editable ".[dev]" \
+            --constraints "$RUNNER_TEMP/lowest.txt" --excludes "$RUNNER_TEMP/unwanted.txt"
+      - run: pytest --numprocesses 2 --dist loadgroup

@@ -1,4 +1,7 @@
-"""Whichever file is damaged, the answer is whole or there is a clear error."""
+"""Whichever file is damaged, the answer is whole or there is a clear error.
+
+Set PATCHIMP_DAMAGE_CASES=1000 to try every file with every kind of damage.
+"""
 
 import os
 import random
