@@ -6,7 +6,7 @@ import numpy as np
 
 from patchimp._core.errors import PatchimpError
 from patchimp._metrics.jackknife import Jackknife
-from patchimp._metrics.ranking import Ranking
+from patchimp._metrics.ranking import Ranking, tss_terms
 from patchimp._metrics.sample import Sample
 
 
@@ -35,8 +35,8 @@ class Fit:
         """A metric of the order of two classes' scores; NaN where the sample lacks a class."""
         if isinstance(self.sample, Jackknife):
             raise PatchimpError(
-                f"No valid interval is known for {measure.__name__!r}. Pass metric='auc', or "
-                "leave out `ci`."
+                f"No valid interval is known for {measure.__name__!r}. Pass metric='auc' or "
+                "'tss', or leave out `ci`."
             )
         if not all(map(len, self.sample.class_members)):
             return np.full(len(self.predicted), np.nan)
@@ -84,6 +84,8 @@ def auc(fit: Fit) -> np.ndarray:
 
 
 def tss(fit: Fit) -> np.ndarray:
+    if isinstance(fit.sample, Jackknife):
+        return fit.sample.mean(tss_terms(fit.sample, fit.predicted))
     return fit.by_rank(Ranking.tss)
 
 

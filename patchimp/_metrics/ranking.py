@@ -105,6 +105,25 @@ class Ranking:
             return (present / (present + absent)).round(10)
 
 
+def tss_terms(sample: Sample, scores: np.ndarray) -> np.ndarray:
+    """Each point's term in the TSS at its best threshold, which is their weighted mean.
+
+    The mean of those that a deletion leaves is the TSS of what is left, to first order.
+    """
+    level = np.unique(scores.ravel(), return_inverse=True)[1]
+    absent, present = sample.class_weights
+    shares = (np.bincount(level, own) / own.sum() for own in (absent, present))
+    alarms, hits = (np.cumsum(own[::-1])[::-1] for own in shares)
+    best = (hits - alarms).argmax()
+    called = level >= best
+    change = np.where(
+        sample.present,
+        (called - hits[best]) / present.sum(),
+        (alarms[best] - called) / absent.sum(),
+    )
+    return hits[best] - alarms[best] + change * sample.total
+
+
 def _rank_trend(values: np.ndarray) -> np.ndarray:
     """Spearman's correlation of each row with its own order, without NaN; 0 if it has none."""
     order = np.argsort(values)

@@ -168,7 +168,7 @@ class _Design:
         scored = [own.first for own in self.test_sets]
         rows, first = np.unique(np.concatenate([pool.rows for pool in scored]), return_index=True)
         observed, weights = np.hstack([(pool.observed, pool.weights) for pool in scored])[:, first]
-        present = observed == 1 if scored[0].metric.name == "auc" else None
+        present = observed == 1 if scored[0].metric.name in ("auc", "tss") else None
         return too_few(self.clusterings[0].numbers[rows], weights, present)
 
 

@@ -9,7 +9,8 @@ from scipy.stats import spearmanr
 from sklearn import metrics as sk
 
 from patchimp import PatchimpError
-from patchimp._metrics import Fit, Jackknife, Scale, Scorer, built_in_metrics
+from patchimp._metrics import Fit, Jackknife, Sample, Scale, Scorer, built_in_metrics
+from patchimp._metrics.ranking import tss_terms
 
 KINDS = ["continuous", "binary", "multiclass"]
 SEEDS = st.integers(0, 10_000)
@@ -110,6 +111,17 @@ def test_float32_logits_do_not_saturate():
     assert found["log_loss"] == pytest.approx(-np.log(expit([-18.0, -20, 22, 24])).mean())
 
 
+def test_the_terms_of_the_tss_are_its_derivatives_by_each_weight():
+    rng = np.random.default_rng(0)
+    (observed, chance), weights = example("binary", rng, 40), rng.uniform(0.5, 2, 40)
+    terms = tss_terms(Sample(observed, weights), chance.round(1))
+    own, *nudged = (
+        skill("binary", observed, chance.round(1), changed)["tss"]
+        for changed in (weights, *(weights + 1e-6 * np.eye(40)))
+    )
+    np.testing.assert_allclose(terms, own + weights.sum() * (nudged - own) / 1e-6, atol=1e-5)
+
+
 def test_constant_scores_have_no_skill():
     found = skill("binary", [0, 0, 0, 1], np.full(4, 0.3))
     of_rank = [found[name] for name in ("auc", "tss", "boyce", "average_precision")]
@@ -161,7 +173,9 @@ def test_the_jackknife_equals_scoring_what_is_left(seed, kind, weighted):
     ]
     fit = Fit(Jackknife(observed, weights, recipient, donor, 8), predicted)
     for metric in built_in_metrics(kind):
-        if metric.name in ("tss", "boyce", "average_precision"):
+        if metric.name == "tss":  # only to first order; see below
+            continue
+        if metric.name in ("boyce", "average_precision"):
             with pytest.raises(PatchimpError, match=f"No valid interval .* '{metric.name}'"):
                 metric.formula(fit)
             continue
