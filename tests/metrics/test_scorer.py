@@ -171,7 +171,7 @@ def test_the_jackknife_equals_scoring_what_is_left(seed, kind, weighted):
         *((recipient != cluster) & (donor != cluster) for cluster in range(8)),
         *~np.eye(40, dtype=bool),
     ]
-    fit = Fit(Jackknife(observed, weights, recipient, donor, 8), predicted)
+    fit = Fit(Jackknife(observed, weights, [(8, np.stack([recipient, donor]))]), predicted)
     for metric in built_in_metrics(kind):
         if metric.name == "tss":  # only to first order; see below
             continue
