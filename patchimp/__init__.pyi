@@ -8,11 +8,13 @@ from ._api import propose_groups as propose_groups
 from ._core.errors import PatchimpError as PatchimpError
 from ._core.errors import PatchimpWarning as PatchimpWarning
 from ._core.version import __version__ as __version__
-from ._engine import open_result as open_result
+from ._engine.checkpoint.result_folder import open_result as open_result
 from ._extraction.extract import add_patches as add_patches
 from ._extraction.extract import extract as extract
-from ._models import Inputs as Inputs
-from ._models import Model as Model
+from ._inputs.inputs import Inputs as Inputs
+from ._methods import Context as Context
+from ._methods import Permutation as Permutation
+from ._models.model import Model as Model
 from ._report import compare as compare
 from ._report import plot as plot
 from ._report import plot_map as plot_map
@@ -23,5 +25,3 @@ from ._store import from_arrays as from_arrays
 from ._store import from_table as from_table
 from ._store import open_store as open_store
 from ._store import save_store as save_store
-from ._swaps import Context as Context
-from ._swaps import Permutation as Permutation

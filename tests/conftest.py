@@ -6,7 +6,7 @@ import fsspec
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.rasters.fixtures"]
+pytest_plugins = ["tests.engine.fixtures", "tests.models.fixtures", "tests.rasters.fixtures"]
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("MPLBACKEND", "Agg")

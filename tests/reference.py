@@ -1,9 +1,14 @@
 """A slow, plain account of the method, for the engine to be checked against."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
 import patchimp as pi
+from patchimp._inputs.block import Block
+from patchimp._routes.choice import find_shortcut
+from patchimp._routes.route import Unsupported, Workload
 
 
 def field(points=60, channels=("a", "b", "c"), window=5, seed=0, **columns):
@@ -31,25 +36,58 @@ def rmse(observed, predicted):
     return np.sqrt(np.mean((observed - predicted) ** 2))
 
 
+def naive_loop(predict, data, swaps, donors):
+    """(swap, draw, ...): `predict` of a copy in which rows hold their donors' values."""
+    return np.array([[predict(swapped(data, swap, own)) for own in donors] for swap in swaps])
+
+
+def swapped(data, swap, donors):
+    """Of a table or a store, a swap names features; of a block, it maps arguments to cells."""
+    if isinstance(data, pd.DataFrame):
+        copy = data.copy()
+        for column in swap:
+            copy[column] = data[column].iloc[donors].set_axis(data.index)
+        return copy
+    if isinstance(data, Block):
+        arguments = [argument.copy() for argument in data.arguments]
+        for position, (channels, where) in swap.items():
+            cells = np.moveaxis(arguments[position], data.channel_axes[position], 1)
+            for own in (cells[:, channel] for channel in channels):
+                own[:] = np.where(True if where is None else where, own[donors], own)
+        return arguments
+    store = data.compute().copy(deep=True)
+    for name, array in store.data_vars.items():
+        if array.ndim > 1:
+            features = store.get(array.dims[1].replace("channel", "feature"), store[array.dims[1]])
+            chosen = np.isin(features.values, swap)
+            array.values[:, chosen] = array.values[donors][:, chosen]
+        elif name in swap:
+            store[name] = ("point", array.values[donors])
+    return store
+
+
 def naive_predictions(predict, store, result, model=0):
     """(feature, draw, scored point), swapping in the store itself and calling `predict(store)`."""
     donor = result["donor"].isel(model=model)
     donor = donor.isel(point=(donor[0] >= 0).values)
     own = store.sel(point=donor["point"].values).compute()
-    cube = []
-    for feature in result["feature"].values:
-        for labels in donor.values:
-            given, swapped = store.sel(point=labels).compute(), own.copy(deep=True)
-            for name, array in swapped.data_vars.items():
-                if array.ndim > 1:
-                    dimension = array.dims[1]
-                    features = store.get(dimension.replace("channel", "feature"), store[dimension])
-                    chosen = features.values == feature
-                    array.values[:, chosen] = given[name].values[:, chosen]
-                elif name == feature:
-                    swapped[name] = ("point", given[name].values)
-            cube.append(predict(swapped))
-    return np.reshape(cube, (-1, len(donor), *np.shape(cube)[1:])), own
+    donors = [own.indexes["point"].get_indexer(labels) for labels in donor.values]
+    return naive_loop(predict, own, [[name] for name in result["feature"].values], donors), own
+
+
+class Shortcut:
+    """A model's shortcut with no engine and no probe, or None. It swaps each unit by default."""
+
+    @classmethod
+    def of(cls, adapter, *workload):
+        self, workload = cls(), Workload(*workload)
+        with suppress(Unsupported):
+            self.route, self.swaps = find_shortcut(adapter, workload), workload.each_unit
+            self.name = self.route and self.route.name
+            return self.route and self
+
+    def predict(self, block, tick, swaps=None):
+        return self.route.predict(block, swaps or self.swaps, tick)
 
 
 def naive_rise_in_rmse(predict, store, result, target, model=0):

@@ -1,7 +1,7 @@
 """Size a run, and time a sample of it, before starting."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 from dask.utils import format_bytes
 
 from patchimp._core.lazy import read_here
-from patchimp._engine import Entry, Scheduler
-from patchimp._engine.source import row_bytes
+from patchimp._core.scheduler import Scheduler
+from patchimp._engine.job import Job
 from patchimp._engine.threads import one_thread
-from patchimp._planning.plan import Plan, make_plan
-from patchimp._swaps import Method, Permutation
+from patchimp._inputs.block import Pool, row_bytes
+from patchimp._methods import Method, Permutation
+from patchimp._planning.plan import make_job
 
 _SECONDS_TO_SPEND = 3.0
 
@@ -53,34 +54,40 @@ def estimate(models: Any, data: Any, method: Method | None = None, **options: An
 
     It takes the arguments of :func:`importance` that say what to measure, and makes its checks.
     """
-    plan = make_plan(models, data, method or Permutation(), **options)
-    job = plan.job
-    rows = [len(job.cohorts[entry.cohort].rows) for entry in job.entries]
-    seconds = [_seconds_for_a_row(plan, entry) for entry in job.entries]
-    cube = len(job.entries) * job.cases * len(job.points) * job.outputs
+    job = make_job(models, data, method or Permutation(), **options)
     return Estimate(
-        models=len(job.entries),
+        models=len(job.runners),
         points=len(job.points),
-        features=job.features,
-        draws=job.draws,
-        predictions=sum(rows) * job.cases,
-        input_bytes=len(job.points) * row_bytes(plan.arrays),
-        result_bytes=cube * job.dtype.itemsize,
-        routes={entry.runner.name: entry.runner.route for entry in job.entries},
-        core_seconds=float(np.dot(rows, seconds)),
-        workers=Scheduler.current(False).workers(),
+        features=job.sizes["feature"],
+        draws=job.sizes["draw"],
+        predictions=sum(len(runner.rows) for runner in job.runners) * job.question.predictions,
+        input_bytes=len(job.points) * row_bytes(job.arrays),
+        result_bytes=job.result_bytes,
+        routes={runner.name: runner.route for runner in job.runners},
+        core_seconds=sum(_seconds(job, model) for model in range(len(job.runners))),
+        workers=Scheduler.current().workers(),
     )
 
 
-def _seconds_for_a_row(plan: Plan, entry: Entry) -> float:
-    job, runner = plan.job, entry.runner
-    affordable = _SECONDS_TO_SPEND / len(job.entries) / (runner.row_seconds * job.cases)
-    most = min(1024, (48 << 20) // row_bytes(plan.arrays))
-    rows = np.sort(job.cohorts[entry.cohort].rows)[: max(8, int(min(affordable, most)))]
-    values = read_here(*(array[rows] for array in plan.arrays.values()))
-    sources = dict(zip(plan.arrays, values, strict=True))
-    donors = (np.arange(len(rows)) + np.arange(1, job.draws + 1)[:, None]) % len(rows)
-    with one_thread():
-        start = time.perf_counter()
-        runner.predict(sources, donors, job.labels[rows], lambda _: None)
-        return (time.perf_counter() - start) / len(rows)
+def _seconds(job: Job, model: int) -> float:
+    """From one task, or from as many of the first rows as there is time for."""
+    question, rows = job.question, job.runners[model].rows
+
+    def timed(count: int, cases: int) -> float:
+        wanted = np.concatenate([rows[:count], job.other_rows[model]])
+        values = read_here(*(array[wanted] for array in job.arrays.values()))
+        own, draws = rows[:count], len(job.donors[model].donors)
+        pool = Pool.among(dict(zip(job.arrays, values, strict=True)), own, job.labels[own], draws)
+        with one_thread():
+            start = time.perf_counter()
+            question.predict(model, replace(pool, cases=slice(0, cases)))
+            return time.perf_counter() - start
+
+    if step := question.cases_at_once:
+        return timed(len(rows), step) * question.cases / step
+    most = max(min(1024, (48 << 20) // row_bytes(job.arrays)), 8)
+    count, seconds = 0, 0.0
+    while count < min(most, len(rows)) and seconds < _SECONDS_TO_SPEND / len(job.runners) / 4:
+        count = min(max(4 * count, 16), most, len(rows))
+        seconds = timed(count, question.cases)
+    return seconds * len(rows) / count

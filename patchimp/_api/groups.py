@@ -9,7 +9,7 @@ import pandas as pd
 from patchimp._core.columns import default_targets
 from patchimp._core.errors import PatchimpError
 from patchimp._core.rows import Rows, select_rows
-from patchimp._models.inputs import Inputs
+from patchimp._inputs.inputs import Inputs
 from patchimp._store.data import as_store
 
 _ENOUGH_ROWS = 20_000
@@ -48,11 +48,11 @@ def propose_groups(
         raise PatchimpError(f"`threshold` is a correlation above 0 and up to 1, not {threshold!r}.")
     store = as_store(data)
     targets = default_targets(store) if target is None else list(np.atleast_1d(target))
-    feed = Inputs([1] if "patches" in store else None, layout="table").feed(store, targets)
+    inputs = Inputs([1] if "patches" in store else None, layout="table").bind(store, targets)
     chosen = np.flatnonzero(select_rows(store, rows))
     chosen = np.sort(np.random.default_rng(0).permutation(chosen)[:_ENOUGH_ROWS])
-    table = pd.DataFrame(feed.read(store, chosen)[0]).select_dtypes("number")
-    names = [name for name in table.columns if feed.feature_of[name] == name]
+    table = pd.DataFrame(inputs.read(store, chosen)[0]).select_dtypes("number")
+    names = [name for name in table.columns if inputs.feature_of[name] == name]
     if len(names) < 2:
         return {}
 

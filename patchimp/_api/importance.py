@@ -9,17 +9,18 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from patchimp._api.guards import warn_about
-from patchimp._api.result import cube_sizes, labelled, settings
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._core.rows import Rows, select_rows
+from patchimp._core.scheduler import Scheduler
 from patchimp._core.strata import Within
-from patchimp._engine import Checkpoint, Outcome, Scheduler, run_in_memory
-from patchimp._planning.plan import make_plan
-from patchimp._planning.scored_rows import DonorDraw
-from patchimp._planning.targets import has_target, target_columns
+from patchimp._engine.checkpoint.result_folder import ResultFolder
+from patchimp._engine.checkpoint.run import run_in_folder
+from patchimp._engine.pipeline import run_in_memory
+from patchimp._methods import Method, Permutation
+from patchimp._methods.donors import ring_donors
+from patchimp._models.observed import has_target, target_columns
+from patchimp._planning.plan import make_job
 from patchimp._store.data import as_store
-from patchimp._swaps import Method, Permutation
 
 _DEFAULT_METHOD = Permutation()
 
@@ -95,8 +96,8 @@ def importance(
     """
     if out is not None and not compute:
         raise PatchimpError("`out` writes as the run goes, so it cannot be lazy. Drop one of them.")
-    checkpoint = None if out is None else Checkpoint(out, overwrite)
-    plan = make_plan(
+    folder = None if out is None else ResultFolder(out, overwrite)
+    job = make_job(
         models,
         data,
         method,
@@ -109,16 +110,10 @@ def importance(
         accelerate=accelerate,
         in_memory=out is None and compute,
     )
-
-    def label(baseline: Outcome, swapped: Outcome) -> xr.Dataset:
-        if compute:
-            warn_about(plan, baseline, swapped)
-        return labelled(plan, baseline, swapped)
-
     scheduler = Scheduler.current(progress)
-    if checkpoint is None:
-        return label(*run_in_memory(plan.job, plan.arrays, scheduler, compute))
-    return checkpoint.run(plan.job, plan.arrays, scheduler, settings(plan), cube_sizes(plan), label)
+    return (
+        run_in_folder(job, scheduler, folder) if folder else run_in_memory(job, scheduler, compute)
+    )
 
 
 def permutation_importance(models: Any, data: Any, **options: Any) -> xr.Dataset:
@@ -162,8 +157,8 @@ def donors(
     scored = np.flatnonzero(select_rows(store, rows) & known)
     if not scored.size:
         raise PatchimpError("None of these rows has the store's target. Widen `rows`.")
-    draw = DonorDraw(store, method, scored)
-    drawn = draw(scored)
-    labels = draw.labels[drawn.donors[:, np.argsort(drawn.rows)]]
-    coords = {"draw": np.arange(method.draws), "point": draw.labels[scored]}
-    return xr.DataArray(labels, coords, ("draw", "point"), name="donor")
+    drawn = ring_donors(store, scored, method.draws, method.seed, method.within)
+    labels = store.variables["point"].values
+    coords = {"draw": np.arange(method.draws), "point": labels[scored]}
+    chosen = labels[drawn.donors[:, np.argsort(drawn.rows)]]
+    return xr.DataArray(chosen, coords, ("draw", "point"), name="donor")

@@ -13,6 +13,7 @@ import xarray as xr
 import patchimp as pi
 from patchimp._cli.job_file import JobFile, ModelSection, read_job
 from patchimp._cli.model_files import load_predictor
+from patchimp._methods import METHODS
 
 _NOT_MEASURED = ("out", "overwrite", "trust")
 
@@ -35,19 +36,24 @@ def estimate_job(path: Path, workers: int | None, **cluster: Any) -> Any:
 
 
 def _call(job: JobFile, folder: Path) -> dict[str, Any]:
-    call = job.given(*_NOT_MEASURED, "permutation", "context")
-    if job.context is not None:
-        call["method"] = pi.Context(**job.context.given())
-    else:
-        options = job.permutation.given() if job.permutation else {}
-        if "donors" in options:
-            options["donors"] = _array(options["donors"], folder)
-        call["method"] = pi.Permutation(**options)
+    call = job.given(*_NOT_MEASURED)
+    sections = {name: call.pop(name) for name in METHODS if name in call}
+    if len(sections) > 1:
+        first, second, *_ = sections
+        raise pi.PatchimpError(f"A job has [{first}] or [{second}]. Put each in a job of its own.")
+    for name, section in sections.items():
+        options = {key: _setting(value, folder) for key, value in section.given().items()}
+        call["method"] = METHODS[name](**options)
     data = _resolved(job.data, folder)
     is_table = Path(data).is_file()
     call["data"] = pi.from_table(data, target=job.target) if is_table else pi.open_store(data)
     call["models"] = {name: _model(own, folder, job.trust) for name, own in job.models.items()}
     return call
+
+
+def _setting(value: Any, folder: Path) -> Any:
+    """A method's setting, in which an array is the path of a ``.npy`` file."""
+    return _array(value, folder) if isinstance(value, str) and value.endswith(".npy") else value
 
 
 def _model(section: ModelSection, folder: Path, trust: bool) -> pi.Model:

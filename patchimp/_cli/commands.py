@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ class _Commands(click.Group):
             except KeyboardInterrupt:
                 resumes = " Run it again to resume." * (ctx.invoked_subcommand == "run")
                 click.echo(f"\nStopped.{resumes}", err=True)
+                if any(not own.daemon for own in threading.enumerate()[1:]):
+                    os._exit(_INTERRUPTED)  # Python would wait for a model that hangs
                 ctx.exit(_INTERRUPTED)
 
 

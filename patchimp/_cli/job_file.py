@@ -1,12 +1,14 @@
 """The job file: a TOML form of the Python arguments."""
 
 import tomllib
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from patchimp._core.errors import PatchimpError, unknown
+from patchimp._methods import METHODS
 
 _Rows = dict[str, Any] | list[bool] | list[int]
 _Statistic = float | list[float] | dict[str, float]
@@ -28,24 +30,6 @@ class _Section(BaseModel):
     def given(self, *without: str) -> dict[str, Any]:
         """The keys that the file sets, so that defaults stand only in the Python functions."""
         return {name: getattr(self, name) for name in self.model_fields_set - set(without)}
-
-
-class _Method(_Section):
-    draws: int | None = None
-    within: float | str | None = None
-    metric: str | None = None
-    seed: int | None = None
-
-
-class PermutationSection(_Method):
-    fill: str | None = None
-    donors: str | None = None
-
-
-class ContextSection(_Method):
-    by: str | None = None
-    rings: dict[str, list[int]] | None = None
-    per_feature: bool | None = None
 
 
 class InputsSection(_Section):
@@ -76,8 +60,6 @@ class JobFile(_Section):
     data: str
     out: str
     models: dict[str, ModelSection] = Field(min_length=1)
-    permutation: PermutationSection | None = None
-    context: ContextSection | None = None
     target: str | list[str] | None = None
     rows: _Rows | None = None
     features: str | list[str] | None = None
@@ -88,16 +70,21 @@ class JobFile(_Section):
     overwrite: bool = False
     trust: bool = False
 
-    @model_validator(mode="after")
-    def _one_method(self) -> Self:
-        if self.permutation is not None and self.context is not None:
-            raise ValueError("A job has [permutation] or [context]. Put each in a job of its own.")
-        return self
+
+def _section(method: Any) -> Any:
+    """A method's keys. The method itself checks all but the plainest of their values."""
+    types = {own.name: own.type if own.type in (int, bool) else Any for own in fields(method)}
+    keys: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
+    return create_model("MethodSection", __base__=_Section, **keys) | None, None
+
+
+_SECTIONS: dict[str, Any] = {name: _section(method) for name, method in METHODS.items()}
+_WithMethods = create_model("JobFile", __base__=JobFile, **_SECTIONS)
 
 
 def read_job(path: Path) -> JobFile:
     try:
-        return JobFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return _WithMethods.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise PatchimpError(
             f"{path} is not TOML in UTF-8: {error}. Put text in quotes, and a Windows path in "

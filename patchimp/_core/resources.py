@@ -1,22 +1,4 @@
-"""What there is to work with: dask's current scheduler, its cores, and memory."""
-
-from typing import Any
-
-
-def current_scheduler() -> tuple[Any, Any]:
-    """dask's current ``get``, and its distributed client if it has one."""
-    import dask.base
-    import dask.threaded
-
-    get = dask.base.get_scheduler() or dask.threaded.get
-    owner = getattr(get, "__self__", None)
-    return get, owner if hasattr(owner, "submit") else None
-
-
-def local_workers() -> int:
-    import dask.system
-
-    return dask.config.get("num_workers", None) or dask.system.CPU_COUNT
+"""How much memory there is to work with."""
 
 
 def memory_short_of(nbytes: int) -> int | None:

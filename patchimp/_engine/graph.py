@@ -1,35 +1,47 @@
-"""Build the dask graph. Tasks hold only a few numbers each; the rest is in the parcel."""
+"""Build and run the dask graph. Tasks hold only a few numbers each; the rest is in the shipment."""
 
-from collections.abc import Callable, Hashable, Iterator
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from patchimp._core.lazy import is_lazy
-from patchimp._engine.parcel import Parcel, run_task
+from patchimp._core.progress import progress_bar
+from patchimp._core.scheduler import Scheduler
+from patchimp._engine.shipment import Monitor, Shipment, run_task
 from patchimp._engine.shuffle import Shuffle, Tile
+
+_LARGE_FOR_A_GRAPH = 4 << 20
 
 
 class Graph:
-    def __init__(self, parcel: Parcel) -> None:
-        self.parcel = parcel
-        self.tasks: dict[Any, Any] = {parcel.token: DataNode(parcel.token, parcel)}
+    def __init__(self, shipment: Shipment, scheduler: Scheduler) -> None:
+        self.shipment, self.scheduler = shipment, scheduler
+        self._token = uuid.uuid4().hex
+        self._lists: dict[Any, str] = {}
+        self.tasks: dict[Any, Any] = {shipment.token: DataNode(shipment.token, shipment)}
         self.weights: dict[Hashable, int] = {}  # each task's share of the progress bar
 
     def add(self, function: Callable[..., Any], *arguments: Any, weight: int = 0) -> TaskRef:
         """Add ``function(work, tick, *arguments)``."""
         key = self._key(function.__name__)
-        self.tasks[key] = Task(key, run_task, function, key, TaskRef(self.parcel.token), *arguments)
+        self.tasks[key] = Task(
+            key, run_task, function, key, TaskRef(self.shipment.token), *arguments
+        )
         if weight:
             self.weights[key] = weight
         return TaskRef(key)
 
-    def collect(self, results: list[TaskRef]) -> TaskRef:
+    def collect(self, results: Sequence[TaskRef | None]) -> TaskRef:
         """Many results as one list, so that edges grow with their number and not its square."""
-        key = self._key("collect")
-        self.tasks[key] = Task(key, _as_list, *results)
-        return TaskRef(key)
+        keys = tuple(result and result.key for result in results)
+        if keys not in self._lists:
+            key = self._lists[keys] = self._key("collect")
+            self.tasks[key] = Task(key, _as_list, *results)
+        return TaskRef(self._lists[keys])
 
     def tiles(self, array: Any, shuffle: Shuffle, rows: np.ndarray) -> Iterator[tuple[Tile, Any]]:
         """The tiles of an array that hold these rows, each with its values as a task's argument."""
@@ -42,8 +54,57 @@ class Graph:
         self.tasks.update(grid[0, 0].__dask_graph__())
         return ((tile, TaskRef(grid[tile].key)) for tile in shuffle.tiles(rows))
 
+    @contextmanager
+    def delivered(self) -> Iterator[None]:
+        """Have a cluster's workers hold the shipment, having checked that they can do its work."""
+        if (client := self.scheduler.client) is None:
+            yield
+            return
+        from patchimp._engine import cluster
+
+        try:
+            cluster.publish(client, self.shipment)
+            cluster.check_workers(client, self.shipment)
+            yield
+        finally:
+            cluster.withdraw(client, self.shipment)
+
+    def compute(self, results: list[TaskRef], label: str, unit: str, done: int = 0) -> list[Any]:
+        """The values of some tasks. ``done`` is the work that earlier attempts finished."""
+        values = dict.fromkeys(result.key for result in results)
+        if not values:
+            return []
+
+        def finished(key: Any, fetch: Callable[[], Any]) -> None:
+            monitor.advance(key)
+            if key in values:
+                values[key] = fetch()
+
+        def stop() -> None:
+            monitor.stopped = True
+
+        total = done + sum(self.weights.values())
+        limits = nullcontext() if self.scheduler.remote else self.shipment.open().limits()
+        with progress_bar(total, unit, self.scheduler.progress, label, done) as bar, limits:
+            monitor = self.shipment.monitor = Monitor(bar, self.weights)
+            self.scheduler.run(self.tasks, list(values | self.weights), finished, stop)
+        return list(values.values())
+
+    def delayed(self, results: list[TaskRef]) -> list[Any]:
+        from dask.delayed import Delayed
+        from dask.highlevelgraph import HighLevelGraph
+
+        client = self.scheduler.client
+        if client is not None and len(self.shipment.payload) > _LARGE_FOR_A_GRAPH:
+            from patchimp._engine import cluster
+
+            cluster.publish(client, self.shipment)  # until a run finds that its client has gone
+        layer = f"run-{self.shipment.token}"
+        layers = HighLevelGraph.from_collections(layer, self.tasks)
+        return [Delayed(result.key, layers, layer=layer) for result in results]
+
     def _key(self, name: str) -> str:
-        return f"{name.strip('_')}-{self.parcel.token[-32:]}-{len(self.tasks)}"
+        return f"{name.strip('_')}-{self._token}-{len(self.tasks)}"
 
 
 def _as_list(*results: Any) -> list[Any]:

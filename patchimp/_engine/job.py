@@ -1,173 +1,168 @@
-"""The work of a run, and its two stages: predict blocks of points, then score slabs of features.
+"""A question cut into tasks: spans of rows to predict, and regions of the result to reduce to."""
 
-Both meet in each model's cube of predictions, (case, row, output). Case 0 is the baseline, and
-each feature's draws follow.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import xarray as xr
 
-from patchimp._metrics import Scorer
-from patchimp._models.route import Tick, pool_of
-from patchimp._models.runner import Runner
+from patchimp._core.arrays import digest
+from patchimp._engine import sizing
+from patchimp._inputs.block import Pool, Tick, pool_of
+from patchimp._methods.donors import Donors
+from patchimp._methods.question import Question, Variables
+from patchimp._methods.result import labelled
 
-_FEWEST_ROWS_FOR_AN_OUTLIER = 20
-
-
-@dataclass(frozen=True)
-class Cohort:
-    """The rows that some models are scored on, as positions in the store, in ring order."""
-
-    rows: np.ndarray
-    donors: np.ndarray  # (draw, row)
-    models: Sequence[int]
+Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
+Take: TypeAlias = Callable[[np.ndarray], Mapping[str, Any]]  # the values of some rows of the store
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One model of the run. Its arrays follow its cohort's rows."""
+class Span(NamedTuple):
+    """One task's share of the predicting. Its models share their rows, which are read once."""
 
-    runner: Runner
-    scorer: Scorer
-    cohort: int
-    expected: np.ndarray | None
-    plausible: np.ndarray | None  # (low or high, target): predictions beyond are outliers
+    models: tuple[int, ...]
+    rows: range  # in the order of their donors' ring
+    cases: range
 
 
-class Outlier(NamedTuple):
-    """A wild prediction that makes most of one case's squared error."""
+class Cube(NamedTuple):
+    """What a span gives for one model."""
 
-    share: float
-    point: int
-    value: float
-    feature: str | None
+    values: np.ndarray  # (case, row, output)
+    totals: Mapping[str, Any]
 
 
-class Outcome(NamedTuple):
-    """A slab of one model's features, or with a leading axis for models, all of them."""
-
-    prediction: Any  # (feature, draw, point, output), over the result's points
-    skill: Any  # (feature, draw, metric, target)
-    extremes: Any  # (low or high, output)
-    outlier: Any
-
-
-@dataclass(frozen=True)
 class Job:
-    entries: Sequence[Entry]
-    cohorts: Sequence[Cohort]
-    labels: np.ndarray  # of all the store's points
-    points: np.ndarray  # the positions that any model is scored on, sorted
-    features: int
-    draws: int
+    """All that the pipeline knows of a run. Another kind of job overrides where rows come from."""
+
+    def __init__(self, question: Question, in_memory: bool = False) -> None:
+        study, self.question, self.runners = question.study, question, question.runners
+        self.arrays, self.points = study.arrays, study.points
+        self.labels = study.store.variables["point"].values
+        self.width = self.runners[0].outputs.width
+        self.sizes = {"model": len(self.runners), "feature": len(question.names)}
+        self.sizes |= {"draw": question.draws, "point": len(self.points), **question.sizes()}
+        self.sizes |= dict.fromkeys(question.by_output, self.width)
+        if in_memory:
+            itemsize = 8 if any(runner.inputs.layout == "table" for runner in self.runners) else 4
+            values = len(self.runners) * question.cases * len(self.points) * self.width
+            sizing.check_fits_in_memory(values * itemsize)
+
+        self.other_rows = [question.other_rows(model) for model in range(len(self.runners))]
+        alike: dict[Any, list[int]] = {}
+        for model, runner in enumerate(self.runners):
+            alike.setdefault(digest([runner.rows, self.other_rows[model]]), []).append(model)
+        self.cohorts = list(
+            map(tuple, alike.values())
+        )  # models that share their rows, and so their donors
+        drawn = {own[0]: question.donors(self.runners[own[0]].rows) for own in self.cohorts}
+        shared = {model: drawn[own[0]] for own in self.cohorts for model in own}
+        self.donors: list[Donors] = [shared[model] for model in sorted(shared)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"arrays": None}
+
+    @cached_property
+    def variables(self) -> Variables:
+        return self.question.variables() | {"by_shortcut": (("model",), float)}
 
     @property
-    def cases(self) -> int:
-        return 1 + self.features * self.draws
+    def large(self) -> list[str]:
+        """The variables that a run with ``out`` writes region by region, and never holds whole."""
+        return [n for n, (dims, _) in self.variables.items() if {"feature", "point"} <= {*dims}]
 
     @property
-    def dtype(self) -> np.dtype:
-        return np.result_type(*(entry.runner.reference for entry in self.entries))
-
-    @property
-    def outputs(self) -> int:
-        return self.entries[0].runner.outputs.width
-
-    def predictions_in(self, cohort: int, rows: slice) -> int:
-        return (rows.stop - rows.start) * self.cases * len(self.cohorts[cohort].models)
-
-    def pool(self, cohort: int, rows: slice) -> tuple[np.ndarray, np.ndarray]:
-        """The store's rows that a block needs, and its donors' positions among them."""
-        return pool_of(self.cohorts[cohort].rows[rows], self.cohorts[cohort].donors[:, rows])
-
-    def predict(
-        self,
-        models: Sequence[int],
-        rows: slice,
-        take: Callable[[np.ndarray], Mapping[str, Any]],
-        tick: Tick,
-    ) -> Iterator[np.ndarray]:
-        """Yield the cube of each of these models of one cohort, for a block of its rows."""
-        pool, donors = self.pool(self.entries[models[0]].cohort, rows)
-        sources, labels = take(pool), self.labels[pool[: donors.shape[1]]]
-        for entry in (self.entries[model] for model in models):
-            if entry.expected is not None:
-                spread = float(entry.expected.std())
-                entry.runner.check_expected(sources, labels, entry.expected[rows], spread)
-            yield entry.runner.predict(sources, donors, labels, tick)
-
-    def ring_positions(self, cohort: int) -> np.ndarray:
-        """Where each of the result's points stands among a cohort's rows; -1 if it is not there."""
-        rows = self.cohorts[cohort].rows
-        positions = np.full(len(self.labels), -1)
-        positions[rows] = np.arange(len(rows))
-        return positions[self.points]
-
-    def case_range(self, features: slice | None) -> slice:
-        """The cases of a slab of features, or of the baseline."""
-        if features is None:
-            return slice(0, 1)
-        return slice(1 + features.start * self.draws, 1 + features.stop * self.draws)
-
-    def score(self, model: int, features: slice | None, blocks: Sequence[np.ndarray]) -> Outcome:
-        """Score a slab, given its cases from every block, and put it in the store's order."""
-        entry = self.entries[model]
-        cube = np.concatenate(blocks, axis=1)
-        cube = cube.reshape(-1, 1 if features is None else self.draws, *cube.shape[1:])
-        skill = np.moveaxis(entry.scorer(cube), 0, 2)
-        extremes = np.stack([cube.min(axis=(0, 1, 2)), cube.max(axis=(0, 1, 2))])
-
-        ring_position = self.ring_positions(entry.cohort)
-        prediction = cube.take(ring_position, axis=2).astype(self.dtype, copy=False)
-        prediction[:, :, ring_position < 0] = np.nan
-        return Outcome(prediction, skill, extremes, self._outlier(entry, features, cube, extremes))
-
-    def _outlier(
-        self, entry: Entry, features: slice | None, cube: np.ndarray, extremes: np.ndarray
-    ) -> Outlier | None:
-        if entry.plausible is None or cube.shape[2] < _FEWEST_ROWS_FOR_AN_OUTLIER:
-            return None
-        low, high = entry.plausible
-        to_units = entry.runner.scale.to_units
-        bounds = to_units(extremes.astype(float))
-        if ((bounds >= low) & (bounds <= high)).all():
-            return None
-        units = to_units(cube.astype(float))
-        with np.errstate(all="ignore"):
-            errors = np.nan_to_num(np.square(units - entry.scorer.observed))
-            errors *= entry.scorer.weights[:, None]
-            shares = np.nan_to_num(errors / errors.sum(axis=2, keepdims=True))
-        shares[(units >= low) & (units <= high)] = 0
-        worst = np.unravel_index(shares.argmax(), shares.shape)
-        if shares[worst] <= 0.5:
-            return None
-        return Outlier(
-            float(shares[worst]),
-            int(self.labels[self.cohorts[entry.cohort].rows[worst[2]]]),
-            float(units[worst]),
-            None if features is None else entry.runner.names[features.start + worst[0]],
+    def result_bytes(self) -> int:
+        return sum(
+            prod(self.shape(n, {})) * np.dtype(self.variables[n][1]).itemsize for n in self.large
         )
 
+    def shape(self, name: str, region: Region) -> tuple[int, ...]:
+        dims = self.variables[name][0]
+        return tuple(len(range(self.sizes[dim])[region.get(dim, slice(None))]) for dim in dims)
 
-def split_outcomes(outcomes: Sequence[Outcome], models: int) -> tuple[Outcome, Outcome]:
-    """Those of the baseline and of the swaps, from each model's baseline and slabs in turn."""
-    step = len(outcomes) // models
-    by_model = [outcomes[start : start + step] for start in range(0, len(outcomes), step)]
-    return _joined([own[:1] for own in by_model]), _joined([own[1:] for own in by_model])
+    def spans(self, workers: int, checkpoints: bool) -> list[Span]:
+        question, spans = self.question, []
+        cases = range(question.cases)
+        for models in self.cohorts:
+            rows = range(len(self.donors[models[0]].rows))
+            if step := question.cases_at_once:
+                spans += [
+                    Span((m,), rows, cases[at : at + step]) for m in models for at in cases[::step]
+                ]
+                continue
+            # Donors can lie anywhere, and each must be read with its span.
+            reach = len(self.rows_of(Span(models, rows[:256], cases))) / len(rows[:256])
+            count = sizing.span_count(question, models, reach, workers, checkpoints)
+            edges = np.linspace(0, len(rows), count + 1).astype(int)
+            spans += [Span(models, rows[edges[n] : edges[n + 1]], cases) for n in range(count)]
+        return spans
 
+    def predictions_in(self, span: Span) -> int:
+        of_row = self.question.predictions * len(span.cases) // self.question.cases
+        return len(span.models) * len(span.rows) * of_row
 
-def _joined(slabs: Sequence[Sequence[Outcome]]) -> Outcome:
-    def join(field: str) -> Any:
-        if getattr(slabs[0][0], field) is None:  # it is on disk
-            return None
-        return np.block([[[[[getattr(slab, field)[None]]]] for slab in own] for own in slabs])
+    def rows_of(self, span: Span) -> np.ndarray:
+        """The rows of the store that a span reads."""
+        return self._pool(span)[0]
 
-    return Outcome(
-        join("prediction"),
-        join("skill"),
-        np.stack([np.concatenate([slab.extremes for slab in own]) for own in slabs]),
-        [[slab.outlier for slab in own if slab.outlier] for own in slabs],
-    )
+    def _pool(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
+        ring, own = self.donors[span.models[0]], slice(span.rows.start, span.rows.stop)
+        rows, donors = pool_of(ring.rows[own], ring.donors[:, own])
+        return np.concatenate([rows, self.other_rows[span.models[0]]]), donors
+
+    def pool(self, span: Span, take: Take) -> Pool:
+        rows, donors = self._pool(span)
+        own, cases = rows[: len(span.rows)], slice(span.cases.start, span.cases.stop)
+        return Pool(take(rows), donors, own, self.labels[own], cases)
+
+    def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
+        """The cube of each of a span's models."""
+        shared = self.pool(span, take)
+        for model in span.models:
+            runner, pool = self.runners[model], shared.metered(tick)
+            if 0 in span.cases:
+                runner.check_expected(pool)
+            values = self.question.predict(model, pool)
+            yield Cube(np.ascontiguousarray(values, runner.reference.dtype), pool.totals)
+
+    def chunks(self, workers: int) -> dict[str, int]:
+        """The size of a region, which is also a chunk of each large variable on disk."""
+        features = self.question.features_at_once or sizing.slab_features(self.question, workers)
+        return {"model": 1, "feature": min(features, self.sizes["feature"])}
+
+    def needs(self, region: Region, span: Span) -> int | None:
+        """The model whose cube of this span a region is reduced from, if any."""
+        return region["model"].start if region["model"].start in span.models else None
+
+    def reduce(
+        self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
+    ) -> dict[str, np.ndarray]:
+        """A region of each variable, given a way to read its cubes, joined in the ring's order."""
+        model = region["model"].start
+        rows, order = self.runners[model].rows, np.argsort(self.donors[model].rows)
+
+        def read(cases: slice) -> np.ndarray:
+            return cases_of(cases).take(order, axis=1)
+
+        found = {**self.question.reduce(model, region["feature"], read, totals)}
+        found["by_shortcut"] = np.array(totals["by_shortcut"] / max(totals["asked"], 1))
+        for name, values in found.items():
+            if "point" in (dims := self.variables[name][0]) and len(rows) < len(self.points):
+                shape, axis = self.shape(name, region), dims.index("point")
+                values = values.reshape(*shape[:axis], len(rows), *shape[axis + 1 :])
+                found[name] = np.full(shape, np.nan, values.dtype)
+                found[name][(slice(None),) * axis + (np.searchsorted(self.points, rows),)] = values
+        return found
+
+    def result(self, values: dict[str, Any]) -> xr.Dataset:
+        shares = values.pop("by_shortcut")
+        routes = [
+            "direct" if isinstance(shares, np.ndarray) and shares[model] < 0.5 else runner.route
+            for model, runner in enumerate(self.runners)
+        ]
+        variables = {name: (self.variables[name][0], own) for name, own in values.items()}
+        return labelled(self.question, variables, self.donors, routes)

@@ -5,6 +5,7 @@ blocks will want them, and kept as raw bytes. A block then takes one stretch fro
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise, product
 from math import prod
 from typing import Any, TypeAlias
@@ -71,14 +72,15 @@ class Shuffle:
                 gathered[(run, *box)] = np.frombuffer(content, self.dtype).reshape(-1, *shape)
         return gathered
 
-    def checksum(self, tile: Tile, values: np.ndarray, row_keys: np.ndarray) -> int:
-        """The tile's term of a weighted sum of the array's bits, the same for any chunking."""
-        cell_keys = np.random.PCG64(0).random_raw(self.shape[1:])[self.boxes[tile[1]]] | np.uint64(
-            1
-        )
-        bits = np.ascontiguousarray(values, np.float32).view(np.uint32).reshape(len(values), -1)
-        sums = np.einsum("rc,c->r", bits, cell_keys.ravel())
-        return int((sums * row_keys[self.span(tile)]).sum())
+    def checksum(self, tile: Tile, row_keys: np.ndarray) -> Callable[[np.ndarray], int]:
+        """Gives a tile's term of a weighted sum of the array's bits, the same for any chunking."""
+        return partial(_checksum, self.shape[1:], self.boxes[tile[1]], row_keys[self.span(tile)])
+
+
+def _checksum(shape: tuple[int, ...], box: Any, row_keys: np.ndarray, values: np.ndarray) -> int:
+    cell_keys = np.random.PCG64(0).random_raw(shape)[box] | np.uint64(1)
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32).reshape(len(values), -1)
+    return int((np.einsum("rc,c->r", bits, cell_keys.ravel()) * row_keys).sum())
 
 
 def _tile_chunks(array: Any) -> tuple[tuple[int, ...], ...]:

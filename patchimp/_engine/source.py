@@ -1,9 +1,8 @@
 """Where tasks get the store's rows: from memory, or from the tiles of a shuffle."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,10 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, lives_on_cluster, read_here
 from patchimp._core.location import Location, explained_writes, read_ranges
 from patchimp._engine.shuffle import Shuffle, Tile
+from patchimp._inputs.block import row_bytes
 
 # More than this is not held in memory or sent to each worker, but shuffled through a folder.
 MOST_BYTES_IN_MEMORY = 256 << 20
-
-
-def row_bytes(arrays: Mapping[str, Any]) -> int:
-    return sum(prod(a.shape[1:]) * getattr(a.dtype, "itemsize", 8) for a in arrays.values())
 
 
 def needs_shuffle(arrays: Mapping[str, Any], rows: int, remote: bool) -> list[str]:
@@ -29,7 +25,7 @@ def needs_shuffle(arrays: Mapping[str, Any], rows: int, remote: bool) -> list[st
 
 
 @dataclass(frozen=True)
-class Witness:
+class KnownRow:
     """A few of the store's values. A worker that cannot see the store would read them as NaN."""
 
     lazy: Any
@@ -52,40 +48,36 @@ class Source:
         self,
         arrays: Mapping[str, Any],
         rows: np.ndarray,
-        shuffled: Collection[str],
         folder: Location | None,
         remote: bool,
-        witness: int,
+        used: np.ndarray,
     ) -> None:
         """Plan for these rows, in this order. Without a folder, tiles stay in dask's memory.
 
-        Workers show that they can see the store by reading the ``witness`` row.
+        Workers show that they can see the store by reading the first of the ``used`` rows.
         """
-        self.folder = folder
+        self.folder, shuffled = folder, needs_shuffle(arrays, len(rows), remote)
         self.shuffles = {name: Shuffle(arrays[name], rows) for name in shuffled}
         self.held = {name: array for name, array in arrays.items() if name not in shuffled}
         self.slots: np.ndarray | None = None
-        self.witnesses: list[Witness] = []
+        self.known_rows: list[KnownRow] = []
         if remote:
             self.held = {name: array[rows] for name, array in self.held.items()}
             self.slots = np.zeros(rows.max(initial=0) + 1, np.intp)
             self.slots[rows] = np.arange(len(rows))
             on_disk = [a for a in arrays.values() if is_lazy(a) and not lives_on_cluster(a)]
-            self.witnesses = [_witness(array, witness) for array in on_disk]
+            self.known_rows = [_known_row(array, int(used.min())) for array in on_disk]
+        if folder is not None:
+            folder.child("visible").write(b"yes", durable=False)
 
     def check_visible(self) -> None:
-        for witness in self.witnesses:
-            witness.check()
+        for row in self.known_rows:
+            row.check()
         if self.folder is not None and not self.folder.child("visible").exists():
             raise PatchimpError(
                 f"It cannot see {self.folder}. Pass an `out` on a file system or in object "
                 "storage that every worker can write to, at the same path."
             )
-
-    def open_folder(self) -> None:
-        if self.folder is not None:
-            self.folder.make_folder()
-            self.folder.child("visible").write(b"yes", durable=False)
 
     def keep(self, name: str, tile: Tile, values: np.ndarray) -> bytes | None:
         """Sort a tile's rows, and write them to the folder or return them."""
@@ -120,8 +112,8 @@ def wanted_order(pools: list[np.ndarray]) -> np.ndarray:
     return pd.unique(np.concatenate([np.empty(0, np.intp), *pools]))
 
 
-def _witness(array: Any, row: int) -> Witness:
+def _known_row(array: Any, row: int) -> KnownRow:
     import dask
 
     (lazy,) = dask.optimize(array[(row, *(slice(sizes[0]) for sizes in array.chunks[1:]))])
-    return Witness(lazy, *read_here(lazy))
+    return KnownRow(lazy, *read_here(lazy))

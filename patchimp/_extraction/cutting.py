@@ -15,7 +15,7 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.location import Location
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
-from patchimp._core.tasks import run_tasks
+from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import (
     channel_features,
     check_class_count,

@@ -15,7 +15,7 @@ from patchimp._core.location import Location
 from patchimp._core.names import repeated
 from patchimp._core.progress import progress_bar
 from patchimp._core.resources import memory_short_of
-from patchimp._core.tasks import check_workers_see
+from patchimp._core.scheduler import check_workers_see
 from patchimp._extraction.classes import channel_features
 from patchimp._extraction.cutting import Cutter, cut_into_memory
 from patchimp._extraction.filling import fill_array

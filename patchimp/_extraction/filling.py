@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.location import Location, read_ranges
-from patchimp._core.tasks import run_tasks
+from patchimp._core.scheduler import run_tasks
 from patchimp._extraction import cutting
 from patchimp._extraction.classes import place_channels
 from patchimp._extraction.cutting import Cutter, Placement, scratch_file

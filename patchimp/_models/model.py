@@ -1,4 +1,4 @@
-"""A fitted predictor, with what is needed to feed it and to read its output."""
+"""A fitted predictor, with what is needed to inputs it and to read its output."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -12,11 +12,11 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._core.rows import Rows
+from patchimp._inputs.bound import BoundInputs
+from patchimp._inputs.inputs import Inputs, check_no_target
+from patchimp._inputs.parts import Catalogue
 from patchimp._metrics.scale import Scale, Transform
 from patchimp._models.adapters.base import Adapter
-from patchimp._models.feed import Feed
-from patchimp._models.inputs import Inputs, check_no_target
-from patchimp._models.parts import Catalogue
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,32 +87,34 @@ class Model:
         return f"Model({type(self.predictor).__name__}{shown})"
 
 
-def find_feed(
+def bind_inputs(
     model: Model, adapter: Adapter, store: xr.Dataset, targets: Collection[str], bare_array: bool
-) -> Feed:
+) -> BoundInputs:
     """The model's inputs in this store. ``bare_array`` says that the data were a 2-D array."""
     has_patches = "patches" in store
     if model.inputs is not None:
-        feed = model.inputs.feed(store, targets)
+        inputs = model.inputs.bind(store, targets)
     elif adapter.layout != "table" and has_patches:
-        feed = Inputs(layout=adapter.layout).feed(store, targets)
+        inputs = Inputs(layout=adapter.layout).bind(store, targets)
     elif not bare_array and (named := _named_columns(adapter, store, targets)):
-        feed = named
+        inputs = named
     else:
-        feed = Inputs([1] if has_patches else None, layout="table").feed(store, targets)
+        inputs = Inputs([1] if has_patches else None, layout="table").bind(store, targets)
 
-    if feed.layout == "table":
+    if inputs.layout == "table":
         as_matrix = not adapter.takes_frames or (bare_array and model.inputs is None)
-        return Feed(feed.parts, "table", as_matrix=as_matrix)
-    if adapter.layout == "table" and len(feed.parts) > 1:
+        return BoundInputs(inputs.parts, "table", as_matrix=as_matrix)
+    if adapter.layout == "table" and len(inputs.parts) > 1:
         raise PatchimpError(
             f"A {type(model.predictor).__name__} takes one table, but its inputs are "
-            f"{len(feed.parts)} arrays. Make them with Inputs(..., layout='table')."
+            f"{len(inputs.parts)} arrays. Make them with Inputs(..., layout='table')."
         )
-    return feed
+    return inputs
 
 
-def _named_columns(adapter: Adapter, store: xr.Dataset, targets: Collection[str]) -> Feed | None:
+def _named_columns(
+    adapter: Adapter, store: xr.Dataset, targets: Collection[str]
+) -> BoundInputs | None:
     """The table of the columns that the model names, if it names any."""
     catalogue = Catalogue(store)
     channels = catalogue.patch_channels
@@ -140,4 +142,4 @@ def _named_columns(adapter: Adapter, store: xr.Dataset, targets: Collection[str]
         for part, run in groupby(map(origin, names), key=lambda found: found[0])
     ]
     check_no_target(parts, targets)
-    return Feed(parts, "table")
+    return BoundInputs(parts, "table")

@@ -51,6 +51,13 @@ class Outputs:
             return np.column_stack(list(map(self._second_class, matrix.T[..., None], self.classes)))
         return matrix
 
+    def names_in(self, raw: Any, rows: int) -> list[str]:
+        """A name for each value that a model returns for a row, where no target names them."""
+        if isinstance(raw, Mapping | pd.DataFrame):
+            return [str(name) for name in raw]
+        width = sum(self._matrix(head, rows).shape[1] for head in self._heads(raw, rows))
+        return [f"output {number}" for number in range(width)] if width > 1 else ["prediction"]
+
     def _heads(self, raw: Any, rows: int) -> list[Any]:
         if isinstance(raw, pd.DataFrame) and set(self.targets) <= set(raw.columns):
             return [raw[target] for target in self.targets]

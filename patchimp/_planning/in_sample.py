@@ -9,18 +9,21 @@ import xarray as xr
 from patchimp._core.errors import warn
 from patchimp._core.rows import select_rows
 from patchimp._core.strata import locations
-from patchimp._planning.members import Member
+from patchimp._models.model import Model
+from patchimp._routes.runner import Runner
 
 UNKNOWN = -1
 
 
-def count_in_sample(store: xr.Dataset, member: Member, targets: Mapping[str, pd.Series]) -> int:
+def count_in_sample(
+    store: xr.Dataset, model: Model, runner: Runner, targets: Mapping[str, pd.Series]
+) -> int:
     """How many scored rows the model was fitted on, with a warning if any."""
-    name, rows = member.name, member.rows
-    if member.model.train is None:
-        count = _count_in_own_data(store, member, targets)
+    name, rows = runner.name, runner.rows
+    if model.train is None:
+        count = _count_in_own_data(store, runner, targets)
     else:
-        train, site = select_rows(store, member.model.train, "train"), locations(store)
+        train, site = select_rows(store, model.train, "train"), locations(store)
         count = int(train[rows].sum())
         if shared := int((np.isin(site[rows], site[train]) & ~train[rows]).sum()):
             warn(
@@ -35,12 +38,12 @@ def count_in_sample(store: xr.Dataset, member: Member, targets: Mapping[str, pd.
     return count
 
 
-def _count_in_own_data(store: xr.Dataset, member: Member, targets: Mapping[str, pd.Series]) -> int:
-    feed, rows = member.feed, member.rows
-    trained = member.adapter.training_table() if feed.layout == "table" else None
+def _count_in_own_data(store: xr.Dataset, runner: Runner, targets: Mapping[str, pd.Series]) -> int:
+    inputs, rows = runner.inputs, runner.rows
+    trained = runner.adapter.training_table() if inputs.layout == "table" else None
     if trained is None:
         return UNKNOWN
-    scored = pd.DataFrame(feed.read(store, rows)[0], columns=feed.columns)
+    scored = pd.DataFrame(inputs.read(store, rows)[0], columns=inputs.columns)
     if not isinstance(trained, pd.DataFrame):
         if trained.shape[1] != scored.shape[1]:
             return UNKNOWN

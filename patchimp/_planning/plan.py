@@ -1,43 +1,69 @@
 """Check a call and turn it into a job, predicting no more than a few rows."""
 
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from dask.utils import SerializableLock
 
+from patchimp._core.columns import as_pandas
 from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.rows import Rows
-from patchimp._engine import Cohort, Entry, Job, Scheduler, check_fits_in_memory
+from patchimp._engine.job import Job
 from patchimp._engine.threads import one_thread
-from patchimp._metrics import Scorer
-from patchimp._models.parts import stored_values
-from patchimp._models.runner import Runner, Sample
-from patchimp._planning import survey
+from patchimp._inputs.block import Pool
+from patchimp._inputs.bound import BoundInputs
+from patchimp._inputs.parts import stored_values
+from patchimp._methods.method import Method
+from patchimp._methods.question import Study
+from patchimp._metrics import Scale
+from patchimp._models.adapters import adapt
+from patchimp._models.adapters.base import Adapter
+from patchimp._models.model import Model, bind_inputs
+from patchimp._models.observed import Targets, has_target, target_columns
+from patchimp._models.outputs import Outputs
+from patchimp._planning import first_rows
+from patchimp._planning.features import arrange_features
+from patchimp._planning.given_models import layout_of, named_models, set_expected
 from patchimp._planning.in_sample import count_in_sample
-from patchimp._planning.members import Member, families, load
-from patchimp._planning.scored_rows import DonorDraw, checked_weights
-from patchimp._planning.targets import Targets
-from patchimp._swaps import Method, Replacement, arrange_features
+from patchimp._planning.one_hot import joined_features
+from patchimp._planning.scored_rows import checked_weights, chosen_rows
+from patchimp._routes.probes import explained_failure
+from patchimp._routes.runner import Runner
+from patchimp._store.data import as_store
 
 
-@dataclass(frozen=True)
-class Plan:
-    store: xr.Dataset
-    method: Method
-    targets: Targets
-    replacements: Sequence[Replacement]
-    job: Job
-    arrays: Mapping[str, Any]  # the store's variables that the models read
-    n_in_sample: Sequence[int]  # for each model
-    families: Sequence[str]  # for each model; empty if none was named
-
-
-def make_plan(
+def make_job(
     models: Any,
     data: Any,
     method: Method,
+    *,
+    accelerate: bool | str = True,
+    in_memory: bool = False,
+    **options: Any,
+) -> Job:
+    if not isinstance(method, Method):
+        raise PatchimpError(f"`method` must be one such as Permutation(), not {method!r:.80}.")
+    if accelerate not in (True, False, "always"):
+        raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
+    study = make_study(models, data, method.needs_target, **options)
+    job = Job(method.question(study), in_memory)
+    with one_thread():  # as the run will call the models
+        for model, runner in zip(study.models, study.runners, strict=True):
+            runner.probe()
+            if model.expected is not None:
+                set_expected(study.store, model, runner, options.get("rows"))
+        job.question.prepare(accelerate)
+    return job
+
+
+def make_study(
+    models: Any,
+    data: Any,
+    needs_target: bool,
     *,
     target: Any = None,
     rows: Rows | None = None,
@@ -45,106 +71,87 @@ def make_plan(
     groups: Any = None,
     weights: Any = None,
     batch_size: int | None = None,
-    accelerate: bool | str = True,
-    in_memory: bool = False,
-) -> Plan:
-    _check_options(method, batch_size, accelerate)
-    store, columns, members = load(models, data, target, rows)
-    scored = np.flatnonzero(np.bincount(np.concatenate([member.rows for member in members])))
-    targets = Targets.of(
-        columns,
-        scored,
-        checked_weights(store, weights, scored),
-        method.metric,
-        model_classes=[member.classes for member in members],
-        scales=[member.scale for member in members],
-    )
-    for member in members:
-        targets.check_scorable(member.name, member.rows, member.scale)
-    draw = DonorDraw(store, method, scored)
-
-    sources = dict.fromkeys(part.source for member in members for part in member.feed.parts)
-    arrays = {source: stored_values(store, source) for source in sources}
-    samples = survey.samples(store, arrays, [member.rows for member in members])
-    for member, sample in zip(members, samples, strict=True):
-        survey.check_not_empty(store, member.feed, sample, member.rows)
-    replacements = _replacements(store, members, method, features, groups, samples[0], scored)
-    if in_memory:
-        itemsize = 8 if any(member.feed.layout == "table" for member in members) else 4
-        cases = len(members) * len(replacements) * method.draws
-        check_fits_in_memory(cases * len(scored) * members[0].outputs(targets).width * itemsize)
-    cohorts = _cohorts(members, draw)
-    n_in_sample = [count_in_sample(store, member, columns) for member in members]
-    threads = Scheduler.current(False).workers() > 1
-
-    with one_thread():  # as the run will call them
-        entries = [
-            _entry(member, cohorts, number, targets, replacements, batch_size, sample, threads)
-            for number, (member, sample) in enumerate(zip(members, samples, strict=True))
-        ]
-        for entry, member in zip(entries, members, strict=True) if accelerate else ():
-            entry.runner.look_for_shortcut(len(member.rows), method.draws, accelerate == "always")
-    job = Job(entries, cohorts, draw.labels, scored, len(replacements), method.draws)
-    return Plan(store, method, targets, replacements, job, arrays, n_in_sample, families(members))
-
-
-def _check_options(method: Any, batch_size: Any, accelerate: Any) -> None:
-    if not isinstance(method, Method):
-        raise PatchimpError(
-            f"`method` must be a Permutation(...) or a Context(...), not {method!r:.80}."
-        )
+) -> Study:
     if batch_size is not None:
         whole_number("batch_size", batch_size)
-    if accelerate not in (True, False, "always"):
-        raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
+    named, data = named_models(models), as_pandas(data)
+    adapters = _adapters(named)
+    store = as_store(data, layout_of(data, list(named.values()), list(adapters.values())))
+    columns = target_columns(store, target)
+    if needs_target and not columns:
+        raise PatchimpError("There is no target. Pass target=..., a column's name or the values.")
+
+    known = has_target(columns if needs_target else {}, store.sizes["point"])
+    scored = {n: _enough(n, chosen_rows(store, n, m, rows) & known) for n, m in named.items()}
+    points = np.flatnonzero(np.bincount(np.concatenate(list(scored.values()))))
+    is_bare = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
+    inputs = {n: bind_inputs(m, adapters[n], store, columns, is_bare) for n, m in named.items()}
+    arrays = {p.source: stored_values(store, p.source) for i in inputs.values() for p in i.parts}
+    samples = dict(
+        zip(named, first_rows.samples(store, arrays, list(scored.values())), strict=True)
+    )
+
+    scales = {name: Scale(model.transform, model.clip) for name, model in named.items()}
+    classes = {name: _classes(model, adapters[name]) for name, model in named.items()}
+    first = next(iter(named))
+    observed, labels = columns, list(classes.values())
+    if not columns:
+        outputs = _output_names(first, adapters[first], inputs[first], samples[first])
+        observed, labels = _no_target(outputs, labels, scales[first], store.sizes["point"])
+    weights = checked_weights(store, weights, points)
+    targets = Targets.of(observed, points, weights, labels, list(scales.values()))
+    for name in named:
+        targets.check_scorable(name, scored[name], scales[name], varied=needs_target)
+        first_rows.check_not_empty(store, inputs[name], samples[name], scored[name])
+    feature_of = joined_features(store, list(inputs.values()), samples[first], points)
+    features = arrange_features(feature_of, groups, features)
+
+    runners, n_in_sample = [], []
+    for name, model in named.items():
+        reading = scales[name].name == "logits", scales[name].name == "scores"
+        read = Outputs(name, targets.kind, targets.names, targets.classes, classes[name], *reading)
+        own = adapters[name], inputs[name], read, scales[name], scored[name], samples[name]
+        runners.append(runner := Runner(name, *own, batch_size))
+        n_in_sample.append(count_in_sample(store, model, runner, columns))
+    return Study(store, arrays, targets, features, [*named.values()], runners, points, n_in_sample)
 
 
-def _replacements(
-    store: xr.Dataset,
-    members: Sequence[Member],
-    method: Method,
-    features: Any,
-    groups: Any,
-    sample: Sample,
-    scored: np.ndarray,
-) -> list[Replacement]:
-    """The rows of the result. Each member's feed is made ready for them."""
-    feeds = [member.feed for member in members]
-    feature_of = survey.joined_features(store, feeds, sample, scored)
-    chosen = arrange_features(feature_of, groups, features)
-    replacements = method.replacements(chosen, [own for feed in feeds for own in feed.footprints])
-    swapped = {channel for own in chosen.values() for channel in own}
-    for member in members:
-        if method.fills_with_mean:
-            member.feed = survey.with_means(store, member.name, member.model, member.feed, swapped)
-        if member.feed.layout == "table" and replacements[0].rings is not None:
-            member.feed = replace(member.feed, tabulates_late=True)
-    return replacements
+def _adapters(models: Mapping[str, Model]) -> dict[str, Adapter]:
+    adapters = {n: adapt(m.predictor, m.device, m.predict_kwargs or {}) for n, m in models.items()}
+    turns = SerializableLock(uuid.uuid4().hex)  # one for all, as two models may wrap the same
+    for adapter in adapters.values():
+        if not adapter.thread_safe:
+            adapter.turns = turns
+    return adapters
 
 
-def _cohorts(members: Sequence[Member], draw: DonorDraw) -> list[Cohort]:
-    """Models that are scored on the same rows share their donors, and each block that is read."""
-    by_rows: dict[bytes, list[int]] = {}
-    for number, member in enumerate(members):
-        by_rows.setdefault(member.rows.tobytes(), []).append(number)
-    return [Cohort(*draw(members[numbers[0]].rows), numbers) for numbers in by_rows.values()]
+def _enough(name: str, mask: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(mask)
+    if len(rows) < 2:
+        raise PatchimpError(
+            f"Model {name!r} has {len(rows)} row(s) with a target to be scored on, and needs "
+            "at least 2. Widen `rows`, or check the target."
+        )
+    return rows
 
 
-def _entry(
-    member: Member,
-    cohorts: Sequence[Cohort],
-    number: int,
-    targets: Targets,
-    replacements: Sequence[Replacement],
-    batch_size: int | None,
-    sample: Sample,
-    threads: bool,
-) -> Entry:
-    cohort = next(index for index, own in enumerate(cohorts) if number in own.models)
-    ring, scale = cohorts[cohort].rows, member.scale
-    outputs = member.outputs(targets)
-    runner = Runner(member.adapter, member.feed, outputs, scale, replacements, batch_size)
-    runner.probe(sample, threads)
-    observed, weights = targets.observed[ring], targets.weights[ring]
-    scorer = Scorer(targets.kind, targets.metrics, observed, weights, scale)
-    return Entry(runner, scorer, cohort, member.expected(runner, ring), targets.plausible)
+def _classes(model: Model, adapter: Adapter) -> list[Any] | None:
+    classes = adapter.classes() if model.classes is None else model.classes
+    return None if classes is None else pd.Index(classes).tolist()
+
+
+def _output_names(name: str, adapter: Adapter, inputs: BoundInputs, sample: Pool) -> list[str]:
+    arguments = [argument.copy() for argument in inputs.block(sample).arguments]
+    with explained_failure(name, arguments):
+        raw = adapter(*arguments)
+    return Outputs(name, "continuous", [], [[]], None, False).names_in(raw, len(sample.rows))
+
+
+def _no_target(
+    outputs: list[str], classes: Sequence[Any], scale: Scale, size: int
+) -> tuple[dict[str, pd.Series], list[Any]]:
+    """Empty targets and each model's classes, to stand for what the models return."""
+    if scale.of_classes:
+        classes = [own or list(range(max(len(outputs), 2))) for own in classes]
+    names = ["prediction"] if any(classes) else outputs
+    return {name: pd.Series(np.full(size, np.nan)) for name in names}, list(classes)

@@ -1,4 +1,4 @@
-"""Which rows a model is scored on, their weights, and who donates to them."""
+"""Which rows a model is scored on, and their weights."""
 
 from typing import Any
 
@@ -6,14 +6,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import Rows, per_point, select_rows
-from patchimp._core.strata import locations, strata
-from patchimp._models import Model
-from patchimp._swaps import Donors, Method, draw_donors, given_donors
-
-MOST_PAIRS = 200_000_000  # of draw and scored point; each takes 8 bytes on every worker
-_MOST_ALONE = 0.2
+from patchimp._models.model import Model
 
 
 def chosen_rows(store: xr.Dataset, name: str, model: Model, rows: Rows | None) -> np.ndarray:
@@ -49,39 +44,3 @@ def checked_weights(store: xr.Dataset, weights: Any, scored: np.ndarray) -> np.n
             f"{listing(store['point'].values[unfit])} have {listing(given.iloc[unfit])}."
         )
     return numbers
-
-
-class DonorDraw:
-    """Donors for any set of rows of one store."""
-
-    def __init__(self, store: xr.Dataset, method: Method, scored: np.ndarray) -> None:
-        if method.draws * len(scored) > MOST_PAIRS:
-            raise PatchimpError(
-                f"{method.draws:,} draws of {len(scored):,} points are beyond the limit of "
-                f"{MOST_PAIRS:,} pairs. So many points need only a few draws."
-            )
-        self.method, self.scored = method, scored
-        self.labels = store.variables["point"].values
-        self.strata, self.locations = strata(store, method.within), locations(store)
-
-    def __call__(self, rows: np.ndarray) -> Donors:
-        method = self.method
-        if method.fills_with_mean:
-            return Donors(rows, rows[None])
-        if (given := getattr(method, "donors", None)) is not None:
-            return given_donors(given, rows, self.scored, self.labels)
-        found = draw_donors(
-            rows, self.labels, self.strata, self.locations, method.draws, method.seed
-        )
-        if found.n_alone > _MOST_ALONE * len(rows):
-            count = f"{found.n_alone:,} of the {len(rows):,} scored points are alone"
-            cause = "with no donor at another location in their block or class"
-            remedy = (
-                "Use larger blocks or broader classes."
-                if method.within is not None
-                else "Score points from more locations."
-            )
-            if found.n_alone == len(rows):
-                raise PatchimpError(f"All {count.partition(' of the ')[2]}, {cause}. {remedy}")
-            warn(f"{count}, {cause}. They keep their values, which shrinks importances. {remedy}")
-        return found

@@ -14,7 +14,7 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.resources import current_scheduler
+from patchimp._core.scheduler import Scheduler
 from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
 from patchimp._rasters.raster import Read
@@ -82,7 +82,7 @@ class OpenRaster(FileRaster):
     """A dataset that cannot be opened again by its name, such as a WarpedVRT or an overview."""
 
     def __init__(self, dataset: Any) -> None:
-        if current_scheduler()[1] is not None:
+        if Scheduler.current().client is not None:
             raise PatchimpError(
                 f"A cluster's workers cannot open {dataset.name} as it is open here. Save it as a "
                 "file with rasterio.shutil.copy, and pass that."

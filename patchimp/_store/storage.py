@@ -11,7 +11,7 @@ from patchimp._core.folder import Folder
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
 from patchimp._core.opened import Opened
-from patchimp._core.tasks import check_workers_see
+from patchimp._core.scheduler import check_workers_see
 from patchimp._core.version import FORMAT, check_format
 from patchimp._store.channel_counts import remember
 from patchimp._store.drafts import draft_store

@@ -5,71 +5,132 @@ pickle can change on reloading.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import digest
-from patchimp._engine.job import Entry, Job
-from patchimp._models import probes
+from patchimp._engine.job import Job
+from patchimp._routes import probes
+from patchimp._routes.runner import Runner
+
+# A part's key is its kind, and perhaps a name after a slash. Causes come before their effects,
+# and a refusal names only the earliest step that differs.
+_STEPS = [
+    {"setting": "the setting `{}`", "models": "the list of models", "rows": "the scored rows"},
+    {
+        "order": "the order of the rows",
+        "donors": "the donors",
+        "target": "the target's values",
+        "weights": "the rows' weights",
+        "learnt": "the weights of model {!r}",
+        "inputs": "the inputs of model {!r}",
+        "scale": "the transform or clip of model {!r}",
+        "classes": "the classes of model {!r}",
+        "precision": "the precision of model {!r}",
+    },
+    {"values": "the store's values ({})"},
+    dict.fromkeys(["sample", "sums"], "the predictions of model {!r}"),
+    {"code": "the code of model {!r}"},
+]
+_STEPS_BEFORE_READING = 2
+
+
+def of_call(job: Job) -> dict[str, Any]:
+    """All that is known before the store is read."""
+    targets, rows = job.question.targets, [runner.rows for runner in job.runners]
+    parts = {f"setting/{name}": value for name, value in job.question.settings().items()}
+    parts |= {
+        "scheme": 2,
+        "models": [runner.name for runner in job.runners],
+        "rows": digest(np.sort(job.labels[own]) for own in (*rows, *job.other_rows)),
+        "order": digest([job.labels[job.points]]),
+        "donors": digest(job.labels[own] for ring in job.donors for own in ring),
+        "target": digest(targets.observed[own] for own in (*rows, *job.other_rows)),
+        "weights": digest(targets.weights[own] for own in rows),
+    }
+    for runner in job.runners:
+        parts |= {f"{kind}/{runner.name}": value for kind, value in _of_model(runner).items()}
+    return json.loads(json.dumps(parts))
+
+
+def _of_model(runner: Runner) -> dict[str, Any]:
+    parts = runner.inputs.parts
+    names = json.dumps([[(part.name, part.channels) for part in parts], runner.inputs.layout])
+    return {
+        "learnt": runner.adapter.weights_digest(),
+        "sample": [own.tolist() for own in runner.behaviour()],
+        "code": code_digest(runner.adapter.predictor),
+        "inputs": digest(
+            [names.encode(), *(own for p in parts for own in (p.mean, p.std, p.fill))]
+        ),
+        "scale": [runner.scale.name, str(runner.scale.clip)],
+        "classes": str([runner.outputs.classes, runner.outputs.own_classes]),
+        "precision": str(runner.reference.dtype),
+    }
 
 
 def column_digest(values: Any, rows: np.ndarray) -> str | None:
     return digest([pd.util.hash_pandas_object(pd.Series(values[rows]), index=False)])
 
 
-def fingerprint(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """All but the store's values, by the words that a refusal uses for each part."""
-    parts = {f"the setting `{name}`": value for name, value in settings.items()}
-    parts["the list of models"] = [entry.runner.name for entry in job.entries]
-    cohorts = [job.cohorts[entry.cohort] for entry in job.entries]
-    parts["the scored rows"] = digest(np.sort(job.labels[cohort.rows]) for cohort in cohorts)
-    parts["the order of the rows"] = digest([job.labels[job.points]])
-    parts["the donors"] = digest(job.labels[own] for c in cohorts for own in (c.rows, c.donors))
-    parts["the target's values"] = digest(entry.scorer.observed for entry in job.entries)
-    parts["the rows' weights"] = digest(entry.scorer.weights for entry in job.entries)
-    for entry in job.entries:
-        parts |= _of_model(entry)
-    return json.loads(json.dumps(parts))
+def sums(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A randomly weighted sum and the sum of squares of (row, output), which add over spans."""
+    keys = pd.util.hash_array(labels.astype(np.int64))
+    weights = (1 + keys / 2.0**64) * np.where(keys % 2, 0.5, -0.5)
+    return np.stack([weights @ predictions, np.square(predictions, dtype=float).sum(axis=0)])
 
 
-def _of_model(entry: Entry) -> dict[str, Any]:
-    runner = entry.runner
-    inputs = [(part.name, part.channels) for part in runner.feed.parts]
-    scaling = [own for part in runner.feed.parts for own in (part.mean, part.std, part.fill)]
-    model = f"model {runner.name!r}"
-    return {
-        f"the weights of {model}": runner.adapter.weights_digest(),
-        f"the predictions of {model}": [own.tolist() for own in runner.behaviour()],
-        f"the inputs of {model}": [
-            digest([json.dumps([inputs, runner.feed.layout]).encode()]),
-            digest([*scaling, *(runner.feed.means or ())]),
-        ],
-        f"the transform or clip of {model}": [runner.scale.name, str(runner.scale.clip)],
-        f"the classes of {model}": str([runner.outputs.classes, runner.outputs.own_classes]),
-        f"the precision of {model}": str(runner.reference.dtype),
-    }
+def code_digest(function: Any) -> str:
+    """A hash of what a function does, and those of its own module that it calls."""
+    return digest(text.encode() for text in _code_of(function, set())) or "none"
 
 
-def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The parts that both have and that differ, without those that only follow from others."""
-    changed = [name for name in new if name in old and not _same(name, old[name], new[name])]
-    if "the scored rows" in changed:
-        return [
-            name for name in changed if name.startswith(("the setting", "the scored", "the list"))
-        ]
-    if any(name.startswith("the setting") or name == "the donors" for name in changed):
-        return [name for name in changed if not name.startswith(("the target's", "the rows'"))]
-    return changed
+def _code_of(value: Any, seen: set[int]) -> Iterator[str]:
+    if isinstance(value, CodeType):
+        yield repr((value.co_code, value.co_names))
+        for constant in value.co_consts:
+            is_set = isinstance(constant, frozenset)  # whose order differs between processes
+            plain = sorted(map(repr, constant)) if is_set else [repr(constant)]
+            yield from _code_of(constant, seen) if isinstance(constant, CodeType) else plain
+    elif isinstance(value, FunctionType) and id(value) not in seen:
+        seen.add(id(value))
+        yield from _code_of(value.__code__, seen)
+        reached = [value.__globals__.get(name) for name in value.__code__.co_names]
+        with suppress(ValueError):  # a variable that has no value yet
+            reached += [cell.cell_contents for cell in value.__closure__ or ()]
+        for own in reached:
+            if isinstance(own, FunctionType) and own.__globals__ is value.__globals__:
+                yield from _code_of(own, seen)
+    elif inner := getattr(value, "__func__", None) or getattr(value, "func", None):
+        yield from _code_of(inner, seen)
+    elif not hasattr(value, "get_params") and "__call__" in vars(type(value)):
+        yield from _code_of(type(value).__call__, seen)
 
 
-def _same(name: str, old: Any, new: Any) -> bool:
-    if not name.startswith("the predictions of"):
+def changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], is_finished: bool, complete: bool
+) -> list[str]:
+    """What differs, in words. An unfinished run takes new code, as it then predicts again."""
+    differing = [key for key in {**new, **old} if not _same(key, old.get(key), new.get(key))]
+    for step in _STEPS[: len(_STEPS) - (not is_finished) if complete else _STEPS_BEFORE_READING]:
+        named = [key.partition("/") for key in differing]
+        if words := [step[kind].format(name) for kind, _, name in named if kind in step]:
+            return list(dict.fromkeys(words))
+    return []
+
+
+def _same(key: str, old: Any, new: Any) -> bool:
+    """Predictions need only agree, as another machine or batch size rounds differently."""
+    if old is None or new is None or not key.startswith(("sample/", "sums/")):
         return old == new
-    # Another machine or batch size rounds differently.
     pairs = [(np.array(a), np.array(b)) for a, b in zip(old, new, strict=True)]
-    return all(
-        a.shape == b.shape and probes.agree(a, b, probes.rounding(a, 1e-4)) for a, b in pairs
-    )
+    if any(a.shape != b.shape for a, b in pairs):
+        return False
+    if key.startswith("sums/"):
+        return probes.agree(*pairs[0], 2e-5 * np.sqrt(pairs[1][0]))
+    return all(probes.agree(a, b, probes.rounding(a, 1e-4)) for a, b in pairs)

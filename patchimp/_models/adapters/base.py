@@ -1,28 +1,14 @@
 """What patchimp asks of a model. Each framework overrides only what is special about it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
-from patchimp._models.route import Argument, Block, Route, Swap
-
-Layout: TypeAlias = Literal["channels_first", "channels_last", "table"]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What a shortcut is built for."""
-
-    sample: Block  # a few dozen real rows at most
-    swaps: Sequence[Swap]  # none is empty
-    rows: int  # in the whole run
-    read: Callable[[Any, int], np.ndarray]  # (what the model returns, rows) -> (row, output)
-    batch_size: int | None  # the user's cap on the rows in one call
-    direct_seconds: float  # roughly, on one core; infinite where the user insists on a shortcut
+from patchimp._inputs.block import Argument, Layout
 
 
 class Adapter:
@@ -34,7 +20,7 @@ class Adapter:
 
     layout: Layout = "channels_first"  # what it is given when there are no `Inputs`
     takes_frames = True  # if not, a table reaches it as one float array
-    thread_safe = False  # if not, that is checked, and calls take turns where it fails
+    thread_safe = False  # if not, calls take turns
     batch_bytes = 8 << 20  # of arguments in one call, unless the user sets `batch_size`
 
     def __init__(
@@ -43,6 +29,7 @@ class Adapter:
         self.predictor = predictor
         self.predict_kwargs = dict(predict_kwargs)
         self.on_gpu = False
+        self.turns: AbstractContextManager[Any] = nullcontext()  # a lock, unless it is thread-safe
         self.use_device(device)
 
     def use_device(self, device: str | None) -> None:
@@ -70,8 +57,4 @@ class Adapter:
 
     def weights_digest(self) -> str | None:
         """A hash of what it has learnt, the same in every process and after reloading."""
-        return None
-
-    def shortcut(self, workload: Workload) -> Route | None:
-        """A faster route, if there is one that would earn back its set-up."""
         return None

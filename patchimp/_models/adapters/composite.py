@@ -2,11 +2,19 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from patchimp._models.shortcuts.preparation import kind_of, library_of
+
+def library_of(model: Any) -> str:
+    return type(model).__module__.partition(".")[0]
+
+
+def kind_of(step: Any) -> str:
+    """The name of one of scikit-learn's own classes; a subclass may do anything, so has none."""
+    return type(step).__name__ if library_of(step) == "sklearn" else ""
 
 
 def refitted(estimator: Any) -> Any:
@@ -63,7 +71,25 @@ def on_one_thread(value: Any) -> Any:
     if changes:
         value = copy.copy(value)
         vars(value).update(changes)
+    if is_forest(value):
+        method = "predict_proba" if hasattr(value, "classes_") else "predict"
+        setattr(value, method, partial(_tree_by_tree, value, method))
     return value
+
+
+def is_forest(estimator: Any) -> bool:
+    kind = kind_of(estimator).removesuffix("Classifier").removesuffix("Regressor")
+    return kind in ("RandomForest", "ExtraTrees")
+
+
+def _tree_by_tree(forest: Any, method: str, table: Any) -> Any:
+    """The forest's own mean without scikit-learn's job loop, so that threads can share it."""
+    cells = forest._validate_X_predict(table)
+    votes = (getattr(tree, method)(cells, check_input=False) for tree in forest.estimators_)
+    if method == "predict_proba" and forest.n_outputs_ > 1:
+        sums = reduce(lambda total, own: list(map(np.add, total, own)), votes)
+        return [own / len(forest.estimators_) for own in sums]
+    return sum(votes) / len(forest.estimators_)
 
 
 def _is_estimator(value: Any) -> bool:

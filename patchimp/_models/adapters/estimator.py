@@ -9,8 +9,16 @@ import pandas as pd
 
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Adapter, Layout, Workload
-from patchimp._models.adapters.composite import end_step, nested, on_one_thread, refitted, steps_of
+from patchimp._inputs.block import Argument, Layout
+from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.composite import (
+    end_step,
+    is_forest,
+    library_of,
+    nested,
+    on_one_thread,
+    refitted,
+)
 from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
     bytes_for,
@@ -18,15 +26,12 @@ from patchimp._models.adapters.tabular import (
     not_fitted,
     select_columns,
 )
-from patchimp._models.route import Argument, Route
-from patchimp._models.shortcuts.forest import forest_route
-from patchimp._models.shortcuts.linear import linear_route
-from patchimp._models.shortcuts.preparation import Preparation, library_of
 
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 _KERNEL_ROWS = ("X_train_", "X_fit_")  # of Gaussian processes and kernel ridge
 _TRAINING_ROWS = (*_KERNEL_ROWS, "_fit_X")  # and of nearest neighbours
 _WEIGHTS = ("coef_", "intercept_", "dual_coef_", "coefs_", "intercepts_", "mean_", "scale_")
+_MEMBERS = ("estimators_", "transformers_", "transformer_list")
 _INNER_CELLS = 1 << 20  # in a call's kernel matrix or widest hidden layer
 
 
@@ -42,7 +47,7 @@ class EstimatorAdapter(Adapter):
         self.check_usable()
         self.predictor = on_one_thread(predictor)
         parts = list(nested(predictor))
-        self.thread_safe = all(map(_runs_no_user_code, parts))
+        self.thread_safe = all(map(_shares_threads, parts))
         self.uses_lightgbm = "lightgbm" in map(library_of, parts)
         self.names = self.fitted_names()
         self.width = self.fitted_width()
@@ -98,7 +103,7 @@ class EstimatorAdapter(Adapter):
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         if self.names is None:
             return None
-        return [name for name in self._own_spelling(available) if name not in self.unread]
+        return [name for name in self.own_spelling(available) if name not in self.unread]
 
     def classes(self) -> Sequence[Any] | None:
         classes = getattr(self.predictor, "classes_", None)
@@ -117,21 +122,7 @@ class EstimatorAdapter(Adapter):
         parts = nested(self.predictor)
         return digest(array for part in parts for array in _weights(part))
 
-    def shortcut(self, workload: Workload) -> Route | None:
-        table = workload.sample.arguments[0]
-        if self.predict_kwargs or table.ndim != 2:
-            return None
-        columns = np.arange(table.shape[1])
-        if self.names is not None and isinstance(table, pd.DataFrame):
-            own = self._own_spelling(list(table.columns))
-            columns = table.columns.get_indexer(pd.Index(own))
-        *steps, last = steps_of(refitted(self.predictor))
-        if (prepared := Preparation([self.aligned], columns).then(*steps)) is None:
-            return None
-        last = refitted(last)
-        return linear_route(last, prepared, workload) or forest_route(last, prepared, workload)
-
-    def _own_spelling(self, available: Sequence[str]) -> list[str]:
+    def own_spelling(self, available: Sequence[str]) -> list[str]:
         """The model's columns as the data spell them: LightGBM stores "a b" as "a_b"."""
         names = self.names or []
         if not self.uses_lightgbm:
@@ -171,8 +162,11 @@ def _dropped_columns(estimator: Any) -> frozenset[str]:
     return frozenset(map(str, columns))
 
 
-def _runs_no_user_code(estimator: Any) -> bool:
-    return library_of(estimator) in _LIBRARIES and not hasattr(estimator, "func")
+def _shares_threads(estimator: Any) -> bool:
+    """Not a user's own code, nor scikit-learn's job loop, which resets the warning filters."""
+    has_members = any(hasattr(estimator, name) for name in _MEMBERS)
+    loops = has_members and hasattr(estimator, "n_jobs") and not is_forest(estimator)
+    return library_of(estimator) in _LIBRARIES and not hasattr(estimator, "func") and not loops
 
 
 def _weights(estimator: Any) -> Iterator[Any]:

@@ -13,7 +13,8 @@ import numpy as np
 
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Adapter, Workload
+from patchimp._inputs.block import Argument
+from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tensors import (
     Declared,
     batch_bytes_for,
@@ -23,8 +24,6 @@ from patchimp._models.adapters.tensors import (
     in_batches,
     map_arrays,
 )
-from patchimp._models.route import Argument, Route
-from patchimp._models.shortcuts.first_layer.route import first_layer_route
 
 _TRACING = threading.RLock()
 
@@ -79,11 +78,6 @@ class KerasAdapter(Adapter):
 
     def weights_digest(self) -> str | None:
         return digest(keras.ops.convert_to_numpy(weight) for weight in self.predictor.weights)
-
-    def shortcut(self, workload: Workload) -> Route | None:
-        from patchimp._models.shortcuts.first_layer.keras_network import KerasNetwork
-
-        return first_layer_route(KerasNetwork, self, workload)
 
     def __getstate__(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:

@@ -5,8 +5,8 @@ from typing import Any
 
 import lightgbm
 
+from patchimp._inputs.block import Argument
 from patchimp._models.adapters.estimator import EstimatorAdapter
-from patchimp._models.route import Argument
 
 
 class LightGBMAdapter(EstimatorAdapter):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, require
-from patchimp._models.adapters.base import Adapter, Layout, Workload
+from patchimp._inputs.block import Argument, Layout
+from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tensors import (
     Declared,
     batch_bytes_for,
@@ -19,8 +20,6 @@ from patchimp._models.adapters.tensors import (
     fixed_rows,
     in_batches,
 )
-from patchimp._models.route import Argument, Route
-from patchimp._models.shortcuts.first_layer.route import first_layer_route
 
 onnx = require("onnx", "onnx", "An ONNX model")
 onnxruntime = require("onnxruntime", "onnx", "An ONNX model")
@@ -107,11 +106,6 @@ class OnnxAdapter(Adapter):
 
     def weights_digest(self) -> str | None:
         return hashlib.sha256(self.saved).hexdigest() if self.saved else None
-
-    def shortcut(self, workload: Workload) -> Route | None:
-        from patchimp._models.shortcuts.first_layer.onnx_network import OnnxNetwork
-
-        return first_layer_route(OnnxNetwork, self, workload)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.saved is None:

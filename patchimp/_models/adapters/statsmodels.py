@@ -12,8 +12,9 @@ import pandas as pd
 
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
+from patchimp._inputs.block import Argument, Layout
 from patchimp._models.adapters import formula
-from patchimp._models.adapters.base import Adapter, Layout
+from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
     bytes_for,
@@ -21,7 +22,6 @@ from patchimp._models.adapters.tabular import (
     not_fitted,
     select_columns,
 )
-from patchimp._models.route import Argument
 
 
 class StatsmodelsAdapter(Adapter):

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._inputs.block import Argument
 from patchimp._models.adapters.base import Adapter
-from patchimp._models.route import Argument
 
 # What a model makes of a narrow table (hidden layers, spline bases) is far larger than the table.
 BATCH_ROWS = 32_768

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Layout
+from patchimp._inputs.block import Layout
 
 
 class Declared(NamedTuple):

@@ -16,7 +16,8 @@ import torch
 
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Adapter, Workload
+from patchimp._inputs.block import Argument
+from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tensors import (
     Declared,
     batch_bytes_for,
@@ -27,8 +28,6 @@ from patchimp._models.adapters.tensors import (
     map_arrays,
 )
 from patchimp._models.adapters.torch_device import find_device, full_precision
-from patchimp._models.route import Argument, Route
-from patchimp._models.shortcuts.first_layer.route import first_layer_route
 
 _BORROWING = threading.RLock()
 
@@ -100,11 +99,6 @@ class TorchAdapter(Adapter):
 
     def weights_digest(self) -> str | None:
         return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
-
-    def shortcut(self, workload: Workload) -> Route | None:
-        from patchimp._models.shortcuts.first_layer.torch_network import TorchNetwork
-
-        return first_layer_route(TorchNetwork, self, workload)
 
     def __getstate__(self) -> dict[str, Any]:
         stream = io.BytesIO()

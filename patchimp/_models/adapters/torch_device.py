@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -28,7 +28,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     The switches belong to the process, so threads take turns; they share one GPU in any case.
     """
     if device.type != "cuda":
-        yield
+        with nullcontext() if device.type == "cpu" else _TURN:  # two threads crash an Apple GPU
+            yield
         return
     owners = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
     with _TURN:

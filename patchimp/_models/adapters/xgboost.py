@@ -6,8 +6,8 @@ from typing import Any
 
 import xgboost
 
+from patchimp._inputs.block import Argument
 from patchimp._models.adapters.estimator import EstimatorAdapter
-from patchimp._models.route import Argument
 
 
 class XGBoostAdapter(EstimatorAdapter):

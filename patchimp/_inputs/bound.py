@@ -1,0 +1,144 @@
+"""From rows of a store to a model's arguments, and from named units to cells of those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._inputs.block import Argument, Block, Cells, Layout, Pool, UnitCells
+from patchimp._inputs.parts import Part, read_parts
+from patchimp._inputs.units import Footprint, Unit, ring_numbers
+
+
+@dataclass(frozen=True, eq=False)
+class BoundInputs:
+    """A model's inputs, found in one store."""
+
+    parts: Sequence[Part]
+    layout: Layout
+    as_matrix: bool = False  # the table reaches the model as one array
+    # A ring is no column of the table, so swaps by ring are made before the table is.
+    tabulates_late: bool = False
+
+    def __post_init__(self) -> None:
+        text = [part.name for part in self.parts if not part.is_numeric]
+        if text and (self.layout != "table" or self.as_matrix):
+            raise PatchimpError(
+                f"This model takes arrays of numbers, but {listing(text)} holds text, dates or "
+                "categories. Encode it as numbers, leave it out of the inputs, or use a model "
+                "that takes a DataFrame with Inputs(layout='table')."
+            )
+        if self.layout == "table" and self.columns.has_duplicates:
+            twice = self.columns[self.columns.duplicated()]
+            raise PatchimpError(f"The table would have {listing(twice)} twice. Drop one input.")
+
+    @cached_property
+    def columns(self) -> pd.Index:
+        return pd.Index([name for part in self.parts for name in part.column_names()])
+
+    @property
+    def feature_of(self) -> dict[str, str]:
+        return {c: feature for part in self.parts for c, feature in part.feature_of.items()}
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(4 * len(part.channels) * int(np.prod(part.shape)) for part in self.parts)
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        # A step is another distance on another grid, so only the first grid has rings.
+        grids = [part.source for part in self.parts if len(part.shape) == 2]
+        grid = "patches" if "patches" in grids else next(iter(grids), None)
+        return [
+            Footprint(part.name, part.shape, frozenset(part.channels), part.source == grid)
+            for part in self.parts
+        ]
+
+    def read(self, store: xr.Dataset, rows: np.ndarray) -> tuple[Argument, ...]:
+        """The model's arguments for these positions of the store."""
+        return replace(self, tabulates_late=False)._arguments(read_parts(store, self.parts, rows))
+
+    def block(self, pool: Pool) -> Block:
+        arguments = self._arguments([part.select(pool.values[part.source]) for part in self.parts])
+        last = self.layout == "channels_last"
+        return Block(arguments, tuple(a.ndim - 1 if last else 1 for a in arguments), pool.donors)
+
+    def cells(self, unit: Unit) -> UnitCells:
+        """The cells that a unit covers; none if the model does not receive them."""
+        found: UnitCells = {}
+        for index in sorted({i for c in unit.channels for i in self._parts_of.get(c, ())}):
+            part, where = self.parts[index], None
+            if unit.part not in (None, part.name):
+                continue
+            if unit.rings is not None:
+                if not self.footprints[index].has_rings:
+                    continue
+                where = np.isin(ring_numbers(part.shape), unit.rings)
+                if not where.any():
+                    continue
+            channels = np.flatnonzero([c in unit.channels for c in part.channels])
+            found[index] = Cells(channels, None if where is None or where.all() else where)
+        if self.layout != "table" or self.tabulates_late or not found:
+            return found
+        columns = [self._first_columns[index] + cells.channels for index, cells in found.items()]
+        return {0: Cells(np.concatenate(columns))}
+
+    def tabulated(self, prepared: Sequence[Any]) -> Argument:
+        """One table from the prepared parts."""
+        columns: list[Any] = []
+        for values in prepared:
+            if isinstance(values, pd.DataFrame):
+                columns.append(values.iloc[:, 0].values)
+            else:
+                columns += [values] if values.ndim == 1 else list(_cell_means(values).T)
+        dtypes = {column.dtype for column in columns}
+        if self.as_matrix and not all(isinstance(dtype, np.dtype) for dtype in dtypes):
+            columns = [pd.Series(column).to_numpy(float, na_value=np.nan) for column in columns]
+        if self.as_matrix:
+            return np.column_stack(columns)
+        return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
+
+    def _arguments(self, selected: Sequence[Any]) -> tuple[Argument, ...]:
+        prepared = list(map(self._prepared, self.parts, selected))
+        if self.layout == "channels_last":
+            return tuple(np.ascontiguousarray(np.moveaxis(cells, 1, -1)) for cells in prepared)
+        if self.layout == "channels_first":
+            return tuple(prepared)
+        if self.tabulates_late:
+            return tuple(pd.DataFrame({0: v}) if v.ndim == 1 else v for v in prepared)
+        return (self.tabulated(prepared),)
+
+    def _prepared(self, part: Part, values: Any) -> Any:
+        in_table = self.layout == "table"
+        if in_table and part.is_column and not part.changes(values):
+            return values
+        cells = part.scaled(values, None if in_table else np.float32)
+        return cells[:, 0] if in_table and part.is_column else cells
+
+    @cached_property
+    def _parts_of(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for index, part in enumerate(self.parts):
+            for channel in part.channels:
+                found.setdefault(channel, []).append(index)
+        return found
+
+    @cached_property
+    def _first_columns(self) -> np.ndarray:
+        return np.cumsum([0, *(len(part.channels) for part in self.parts)])
+
+
+def _cell_means(cells: np.ndarray) -> np.ndarray:
+    """(row, channel) means of the known cells; NaN where there are none."""
+    flat = cells.reshape(*cells.shape[:2], -1)
+    if flat.shape[2] == 1:
+        return flat[:, :, 0]
+    known = ~np.isnan(flat)
+    with np.errstate(invalid="ignore"):
+        means = flat.sum(axis=2, dtype=np.float64, where=known) / known.sum(axis=2)
+    return means.astype(cells.dtype)

@@ -1,0 +1,272 @@
+"""How a model's arguments are cut from a store and scaled, for training and scoring alike."""
+
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import default_targets, table_columns
+from patchimp._core.errors import PatchimpError, listing, unknown, whole_number
+from patchimp._core.location import Location, explained_writes
+from patchimp._core.rows import Rows, row_positions
+from patchimp._core.version import FORMAT, check_format
+from patchimp._inputs.block import Layout
+from patchimp._inputs.bound import BoundInputs
+from patchimp._inputs.parts import Catalogue, Part, channel_moments, read_parts
+from patchimp._store.data import as_store
+
+_STATISTICS = {"mean": 0.0, "std": 1.0, "fill": np.nan}  # with the value that changes nothing
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Inputs:
+    """What a model takes from a store.
+
+    Parameters
+    ----------
+    parts
+        The model's arguments in order: a number is a window of ``patches``, a string another
+        array or column. By default the whole stored window or, for a table, every column but
+        the target.
+    channels
+        The channels to take, in order. A categorical's name stands for all of its channels. An
+        array that holds none of them is taken whole.
+    layout
+        ``"channels_first"``, ``"channels_last"`` or ``"table"``. The first two give float32
+        arrays, with a column shaped (point, 1). The table is one DataFrame, in which window 1
+        gives a column per channel and a larger window its mean (``slope_mean9``).
+    mean, std
+        The model gets ``(value - mean) / std``. Each is one number, one for each channel, or a
+        mapping from channel to number.
+    fill
+        Each channel's unscaled training mean, which replaces missing cells. By default ``mean``.
+
+    Examples
+    --------
+    >>> import numpy as np, patchimp as pi
+    >>> store = pi.from_arrays(np.random.default_rng(0).normal(size=(50, 2, 9, 9)))
+    >>> inputs = pi.Inputs([3, 9]).fit(store, range(40))
+    >>> [array.shape for array in inputs.arrays(store, range(40, 50))]
+    [(10, 2, 3, 3), (10, 2, 9, 9)]
+    """
+
+    parts: tuple[int | str, ...] | None
+    channels: tuple[str, ...] | None
+    layout: Layout
+    mean: Any
+    std: Any
+    fill: Any
+    # From `fit`: the channels of each array, which no reordering of a store can then mix up.
+    _fitted: dict[str, list[str]] = field(default_factory=dict)
+
+    def __init__(
+        self,
+        parts: int | str | Sequence[int | str] | None = None,
+        *,
+        channels: Sequence[str] | None = None,
+        layout: Layout = "channels_first",
+        mean: Any = None,
+        std: Any = None,
+        fill: Any = None,
+    ) -> None:
+        if layout not in get_args(Layout):
+            raise unknown("layout", layout, get_args(Layout))
+        self.__dict__.update(
+            parts=_listed("parts", parts, _checked_part),
+            channels=_listed("channels", channels, str),
+            layout=layout,
+            mean=_checked_statistic("mean", mean),
+            std=_checked_statistic("std", std),
+            fill=_checked_statistic("fill", fill),
+            _fitted={},
+        )
+
+    def fit(self, store: Any, rows: Rows | None = None) -> "Inputs":
+        """New inputs with the mean, std and fill of these rows' centre cells.
+
+        Channels that hold only 0 and 1 are left unscaled.
+        """
+        store = as_store(store)
+        names = self.parts or default_parts(store, self.channels, default_targets(store))
+        parts = self._find_parts(store, default_targets(store))
+        centres = list({part.source: part.centre() for part in parts if part.is_numeric}.values())
+        cells = read_parts(store, centres, row_positions(store, rows))
+
+        mean, std, fill = {}, {}, {}
+        for part, values in zip(centres, cells, strict=True):
+            for channel, average, spread, is_binary in channel_moments(part, values).itertuples():
+                key = f"{part.source}/{channel}" if channel in fill else channel
+                mean[key] = 0.0 if is_binary else average
+                std[key] = 1.0 if is_binary or not spread else spread
+                fill[key] = average
+        arrays = {part.source: part.channels for part in parts if not part.is_column}
+        channels = arrays.get("patches", self.channels)
+        fitted = Inputs(names, channels=channels, layout=self.layout, mean=mean, std=std, fill=fill)
+        fitted._fitted.update(arrays)
+        return fitted
+
+    def arrays(self, store: Any, rows: Rows | None = None) -> tuple[Any, ...]:
+        """One array for each part, or one DataFrame. Integer ``rows`` keep their order."""
+        store = as_store(store)
+        return self.bind(store, default_targets(store)).read(store, row_positions(store, rows))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the inputs as JSON."""
+        file = Location(path)
+        with explained_writes(file, "Nothing was written."):
+            file.write(json.dumps(self._as_json(), indent=2, ensure_ascii=False).encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Inputs":
+        """Read inputs that :meth:`save` wrote."""
+        try:
+            saved = {**json.loads(Location(path).read())}
+            check_format(saved.pop("patchimp_format"), str(path))
+            fitted = saved.pop("fitted")
+            inputs = cls(**saved)
+            inputs._fitted.update(fitted)
+        except (OSError, json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
+            raise PatchimpError(
+                f"Cannot read inputs from {path} ({error!r}). Name a file that Inputs.save wrote."
+            ) from error
+        return inputs
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Inputs) and self._as_json() == other._as_json()
+
+    def __hash__(self) -> int:
+        return hash((self.parts, self.channels, self.layout))
+
+    def __repr__(self) -> str:
+        channels = f"[{listing(self.channels, 4)}]" if self.channels else None
+        given = "".join(f", {name}=..." for name in _STATISTICS if getattr(self, name) is not None)
+        parts = self.parts and list(self.parts)
+        return f"Inputs({parts}, channels={channels}, layout={self.layout!r}{given})"
+
+    def bind(self, store: xr.Dataset, targets: Collection[str]) -> BoundInputs:
+        """These inputs as found in one store. Not part of the public interface."""
+        parts = self._find_parts(store, targets)
+        given = {"mean": self.mean, "std": self.std, "fill": self.fill}
+        tables = {name: _by_channel(name, value, parts) for name, value in given.items()}
+        if self.mean is not None:
+            tables["fill"] = tables["mean"] | tables["fill"]
+        return BoundInputs([_with_statistics(part, tables) for part in parts], self.layout)
+
+    def _find_parts(self, store: xr.Dataset, targets: Collection[str]) -> list[Part]:
+        catalogue = Catalogue(store)
+        names = self.parts or default_parts(store, self.channels, targets)
+        whole = [catalogue.part(name) for name in names]
+        check_no_target(whole, targets)
+        held = [{*part.feature_of, *part.feature_of.values()} for part in whole]
+        parts = []
+        for name, part, own in zip(names, whole, held, strict=True):
+            chosen = self._fitted.get(part.source) or [c for c in self.channels or () if c in own]
+            parts.append(catalogue.part(name, chosen) if chosen else part)
+        for channel in self.channels or ():
+            if not any(channel in own for own in held):
+                raise unknown("channel", channel, {c: 0 for part in whole for c in part.channels})
+        return parts
+
+    def _as_json(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            is_labelled = isinstance(value, pd.Series)
+            return value.to_dict() if is_labelled else np.asarray(value).tolist()
+
+        names = ("parts", "channels", "layout", *_STATISTICS)
+        given = {name: getattr(self, name) for name in names}
+        given |= {name: plain(given[name]) for name in _STATISTICS}
+        return {"patchimp_format": FORMAT, **given, "fitted": self._fitted}
+
+
+def default_parts(
+    store: xr.Dataset, channels: Sequence[str] | None, targets: Collection[str]
+) -> Sequence[int | str]:
+    if "patches" in store:
+        rows, cols = store.variables["patches"].shape[2:]
+        return [rows if rows == cols else "patches"]
+    skipped = {*targets, store.attrs.get("x_column"), store.attrs.get("y_column")}
+    columns = channels or [name for name in table_columns(store) if name not in skipped]
+    if not columns:
+        raise PatchimpError("The data hold nothing but the target. Add the model's predictors.")
+    return columns
+
+
+def check_no_target(parts: Sequence[Part], targets: Collection[str]) -> None:
+    for part in parts:
+        if part.is_column and part.name in targets:
+            raise PatchimpError(
+                f"The target {part.name!r} is among the model's inputs. Leave it out of them, or "
+                "name another target."
+            )
+
+
+def _listed(name: str, value: Any, checked: Any) -> tuple[Any, ...] | None:
+    if value is None:
+        return None
+    items = np.asarray(value).tolist() if isinstance(value, xr.DataArray) else value
+    listed = tuple(map(checked, items if pd.api.types.is_list_like(items) else [items]))
+    if not listed:
+        raise PatchimpError(f"`{name}` is empty. List one or more, or leave it out.")
+    return listed
+
+
+def _checked_part(part: Any) -> int | str:
+    return str(part) if isinstance(part, str) else whole_number("A window", part)
+
+
+def _checked_statistic(name: str, value: Any) -> Any:
+    """None, a number, a flat array, or a Series by channel."""
+    if value is None:
+        return None
+    if isinstance(value, xr.DataArray) and value.ndim == 1 and value.dims[0] in value.coords:
+        value = value.to_series()
+    try:
+        if isinstance(value, Mapping | pd.Series):
+            value = pd.Series(dict(value), dtype=float).rename(index=str)
+        else:
+            value = np.array(value, float).ravel() if np.ndim(value) else float(value)
+    except (TypeError, ValueError) as error:
+        raise PatchimpError(f"`{name}` must hold numbers, not {value!r:.80}.") from error
+    if not np.all(np.isfinite(value)) or (name == "std" and np.any(value <= 0)):
+        rule = "finite and above 0; use 1 for a constant channel" if name == "std" else "finite"
+        raise PatchimpError(f"Every value of `{name}` must be {rule}.")
+    return value
+
+
+def _by_channel(name: str, value: Any, parts: Sequence[Part]) -> dict[str, float]:
+    if value is None:
+        return {}
+    numeric = [part for part in parts if part.is_numeric]
+    channels = list(dict.fromkeys(channel for part in numeric for channel in part.channels))
+    if isinstance(value, pd.Series):
+        valid = {*channels, *(f"{part.source}/{c}" for part in numeric for c in part.channels)}
+        strangers = [key for key in value.index if key not in valid]
+        # Statistics of a whole store may serve a subset of it, unless a name looks mistyped.
+        if strangers and not set(channels) <= set(value.index):
+            raise unknown(f"channel in `{name}`:", strangers[0], channels)
+        return dict(zip(value.index, value, strict=True))
+    if isinstance(value, float):
+        return dict.fromkeys(channels, value)
+    of_patches = next((part.channels for part in parts if part.source == "patches"), channels)
+    for candidates in (channels, of_patches):
+        if len(value) == len(candidates):
+            return dict(zip(candidates, value, strict=True))
+    raise PatchimpError(
+        f"`{name}` has {len(value)} values, but the inputs have {len(channels)} channels: "
+        f"{listing(channels)}. Give one for each, or a mapping by name."
+    )
+
+
+def _with_statistics(part: Part, tables: Mapping[str, Mapping[str, float]]) -> Part:
+    found: dict[str, Any] = {}
+    for name, neutral in _STATISTICS.items():
+        table = tables[name]
+        values = [table.get(f"{part.source}/{c}", table.get(c)) for c in part.channels]
+        if any(value is not None for value in values):
+            found[name] = np.array([neutral if value is None else value for value in values])
+    return replace(part, **found) if found else part

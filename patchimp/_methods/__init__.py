@@ -1,0 +1,8 @@
+"""One module for each question. CONTRIBUTING.md shows how to add one."""
+
+from patchimp._methods.context import Context
+from patchimp._methods.method import Method
+from patchimp._methods.permutation import Permutation
+
+# By the name of its section in a job file.
+METHODS: dict[str, type[Method]] = {own.__name__.lower(): own for own in (Permutation, Context)}

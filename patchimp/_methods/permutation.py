@@ -1,0 +1,106 @@
+"""What does the model rely on?"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, unknown
+from patchimp._inputs.block import Pool
+from patchimp._methods.donors import Donors, given_donors
+from patchimp._methods.question import Question, Study
+from patchimp._methods.skill import SkillLost
+from patchimp._methods.swapping import Swapping, own_copy
+from patchimp._methods.training_means import training_means
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Permutation(Swapping):
+    """Each point takes one feature's whole patch from a donor point.
+
+    Parameters
+    ----------
+    draws
+        How many donors each point meets, one after another.
+    within
+        Where donors come from: anywhere (None), square blocks of this size (``"10 km"``, or a
+        number in the units of ``x`` and ``y``), the classes of this column, or one label for each
+        point of the store.
+    fill
+        ``"mean"`` sets the feature to its training mean instead, in a single draw.
+    metric
+        The metric that ranks the features: a name, ``"auto"``, or a scikit-learn scorer or
+        metric function. All built-in metrics are kept whichever it is.
+    seed
+        Donors depend on it and on the scored rows, and on nothing else.
+    donors
+        The caller's own (draw, point) array of ``point`` labels.
+
+    Examples
+    --------
+    >>> print(Permutation(draws=3, within=0.05, metric="ccc"))
+    permutation within blocks of 0.05, 3 draws, ranked by ccc
+    """
+
+    fill: Literal["permute", "mean"] = "permute"
+    donors: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fill not in ("permute", "mean"):
+            raise unknown("fill", self.fill, ["permute", "mean"])
+        if self.fill == "mean":
+            self._set("draws", 1)
+            for name in ("within", "donors"):
+                if getattr(self, name) is not None:
+                    raise PatchimpError(
+                        f"fill='mean' uses no donors, so `{name}` has no meaning. Drop one of them."
+                    )
+        if self.donors is not None:
+            self._take_donors()
+
+    def _take_donors(self) -> None:
+        if self.within is not None:
+            raise PatchimpError("`donors` already says who donates. Drop it, or drop `within`.")
+        array = np.asarray(self.donors)
+        if array.ndim != 2 or array.dtype.kind not in "iu" or not array.size:
+            raise PatchimpError(
+                "`donors` must be a (draw, point) array of integer `point` labels, not "
+                f"{array.dtype} shaped {array.shape}."
+            )
+        donors = own_copy(self.donors)
+        if isinstance(donors, xr.DataArray) and "point" in donors.dims:
+            donors = donors.transpose(..., "point")
+        self._set("donors", donors)
+        self._set("draws", len(donors))
+
+    def question(self, study: Study) -> Question:
+        if self.fill == "mean":
+            return _MeanFill(self, study)
+        return SkillLost(self, study) if self.donors is None else _GivenDonors(self, study)
+
+    def _what(self) -> str:
+        if self.fill == "mean":
+            return "mean fill"
+        given = self.donors is not None
+        return "permutation with given donors" if given else f"permutation{self._where()}"
+
+
+class _GivenDonors(SkillLost):
+    def donors(self, rows: np.ndarray) -> Donors:
+        labels = self.study.store.variables["point"].values
+        return given_donors(self.method.donors, rows, self.study.points, labels)
+
+
+class _MeanFill(SkillLost):
+    def __init__(self, method: Permutation, study: Study) -> None:
+        super().__init__(method, study)
+        self.means = [training_means(study, model) for model in range(len(self.runners))]
+
+    def donors(self, rows: np.ndarray) -> Donors:
+        return Donors.none(rows)
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        means = pool.donated_by(self.means[model], np.zeros((1, len(pool.rows)), np.intp))
+        return self.runners[model].predict(means)

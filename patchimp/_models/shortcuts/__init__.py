@@ -1,1 +1,0 @@
-"""Routes that reuse the work a swap leaves unchanged."""

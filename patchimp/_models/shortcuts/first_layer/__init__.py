@@ -1,8 +1,0 @@
-"""Reuse a network's first layer: a swap changes few channels, and that layer is linear.
-
-``layer(swapped) = layer(own) + layer_on_those_channels(donor - own)``
-
-Each framework reads its model into a `graph`, and runs pieces of it. All else is shared: `fold`
-simplifies the graph, `origins` finds how far swaps commute with it, `changes` holds the formula,
-`plan` cuts the graph up for each swap and `route` takes a block through the pieces.
-"""

@@ -1,0 +1,1 @@
+"""How to predict: by calling the model, or by a shortcut that reuses what a swap leaves alone."""

@@ -1,0 +1,124 @@
+"""The direct route: make each swapped batch, and call the model on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.arrays import even_slices, even_step
+from patchimp._inputs.block import Argument, Block, Cells, Swap, Tick, UnitCells, no_tick
+from patchimp._inputs.parts import as_index
+from patchimp._routes.route import Predictions
+
+_Edit = tuple[int, Cells, np.ndarray]  # a slot of the batch, its cells to replace, their donors
+
+
+@dataclass(frozen=True)
+class Direct:
+    call: Callable[[Sequence[Argument]], np.ndarray]  # one batch to (row, output)
+    units: Sequence[UnitCells]
+    batch_rows: int
+    # Stacking swaps saves calls, but the baseline then needs a whole call of its own.
+    fewest_calls: int = 8
+    name: str = "direct"
+
+    def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
+        """Predict rows as they are."""
+        block = Block(
+            tuple(arguments), (1,) * len(arguments), np.empty((0, len(arguments[0])), int)
+        )
+        return self.predict(block, [], no_tick).baseline
+
+    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        makers = list(map(_batch_maker, block.arguments, block.channel_axes))
+        parts = [
+            self._predict_rows(makers, rows, block, swaps, tick)
+            for rows in even_slices(block.size, self.batch_rows)
+        ]
+        return Predictions(
+            *(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True))
+        )
+
+    def _predict_rows(
+        self, makers: list[Any], rows: slice, block: Block, swaps: Sequence[Swap], tick: Tick
+    ) -> Predictions:
+        size = rows.stop - rows.start
+        cases = [(swap, donors) for swap in swaps for donors in block.donors[:, rows]]
+        slots = even_step(len(cases), min(self.batch_rows // size, len(cases) // self.fewest_calls))
+
+        def run(stacked: Sequence[tuple[Swap, np.ndarray]]) -> np.ndarray:
+            edits: list[list[_Edit]] = [[] for _ in makers]
+            for slot, (swap, donors) in enumerate(stacked):
+                for position, cells in chain.from_iterable(self.units[n].items() for n in swap):
+                    edits[position].append((slot, cells, donors))
+            batch = [
+                maker.batch(rows, slots, own) for maker, own in zip(makers, edits, strict=True)
+            ]
+            return self.call(batch).reshape(slots, size, -1)
+
+        baseline = run([])
+        swapped = np.empty((len(cases), *baseline.shape[1:]), baseline.dtype)
+        for start in range(0, len(cases), slots):
+            stacked = cases[start : start + slots]
+            predicted = run(stacked)
+            if slots > 1:
+                # Rounding can depend on a row's place in the batch; no change must stay no change.
+                predicted = np.where(predicted == baseline, baseline[0], predicted)
+            swapped[start : start + slots] = predicted[: len(stacked)]
+            tick(len(stacked) * size)
+        shape = (len(swaps), block.draws, *baseline.shape[1:])
+        return Predictions(baseline[0], swapped.reshape(shape))
+
+
+def _batch_maker(argument: Argument, channel_axis: int) -> "_Arrays | _Columns":
+    if isinstance(argument, np.ndarray):
+        return _Arrays(argument, channel_axis)
+    first, *others = set(argument.dtypes)
+    if not others and isinstance(first, np.dtype) and first.kind in "biuf":
+        return _Arrays(np.asfortranarray(argument.to_numpy()), 1, argument.columns)
+    return _Columns(argument)
+
+
+class _Arrays:
+    """Makes batches of an array, or of a table whose columns are all alike."""
+
+    def __init__(self, values: np.ndarray, axis: int, columns: pd.Index | None = None) -> None:
+        self.values, self.columns = values, columns
+        self.channels_first = (0, axis, *(a for a in range(1, values.ndim) if a != axis))
+
+    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
+        size = rows.stop - rows.start
+        batch = np.concatenate([self.values[rows]] * slots)
+        target, source = (array.transpose(self.channels_first) for array in (batch, self.values))
+        for slot, (channels, where), donors in edits:
+            index = int(channels[0]) if len(channels) == 1 else as_index(channels)
+            cells = slice(slot * size, (slot + 1) * size), index
+            given = source[donors[:, None] if isinstance(index, np.ndarray) else donors, index]
+            target[cells] = given if where is None else np.where(where, given, target[cells])
+        if self.columns is None:
+            return batch
+        return pd.DataFrame(batch, columns=self.columns, copy=False)
+
+
+class _Columns:
+    """Makes batches of a table column by column, so that each keeps its dtype."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.columns = {name: column.values for name, column in table.items()}
+
+    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
+        own = np.tile(np.arange(rows.start, rows.stop), (slots, 1))
+        taken: dict[int, np.ndarray] = {}
+        for slot, cells, donors in edits:
+            for position in cells.channels.tolist():
+                if position not in taken:
+                    taken[position] = own.copy()
+                taken[position][slot] = donors
+        columns = {
+            name: values.take(taken.get(position, own).ravel())
+            for position, (name, values) in enumerate(self.columns.items())
+        }
+        return pd.DataFrame(columns, copy=False)

@@ -1,0 +1,1 @@
+"""Read a Keras model into a graph, and run pieces of it."""

@@ -1,0 +1,82 @@
+"""Run the pieces of a Keras model, compiled by its backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from patchimp._inputs.block import Argument, Block
+from patchimp._models.adapters.keras import Compiled, KerasAdapter
+from patchimp._models.adapters.tensors import fixed_rows, in_batches, map_arrays
+from patchimp._routes.first_layer.fold import fold
+from patchimp._routes.first_layer.graph import (
+    Function,
+    Linear,
+    Native,
+    Step,
+    Transpose,
+    chain,
+)
+from patchimp._routes.first_layer.keras.graph import Translation
+from patchimp._routes.first_layer.network import Network
+from patchimp._routes.route import Unsupported
+
+
+class KerasNetwork(Network):
+    seconds_per_piece = 1.5
+
+    def __init__(self, adapter: KerasAdapter, sample: Block) -> None:
+        if fixed_rows(adapter.declared or []):
+            raise Unsupported("its batch size is fixed")
+        if adapter.options:
+            raise Unsupported("its layers may read `predict_kwargs`")
+        self._adapter = adapter
+        arrays = self.load(sample.arguments)
+        inputs = [keras.Input(each.shape[1:], dtype=each.dtype.name) for each in arrays]
+        translation = Translation(adapter.predictor, adapter.forward, inputs)
+        self.graph, self._output = translation.graph, translation.output
+        fold(self.graph)
+
+    def load(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
+        return self._adapter.conformed(arguments)
+
+    def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        compiled = self._compiled(steps, inputs, outputs, self._adapter.jit)
+        return lambda *arrays: in_batches(compiled, arrays, compiled.batch_for(len(arrays[0])))
+
+    def run_once(self, step: Step, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        return self._compiled([step], list(inputs), list(step.outputs), False)(*inputs.values())
+
+    def _compiled(
+        self, steps: list[Step], inputs: list[str], outputs: list[str], jit: bool
+    ) -> Compiled:
+        function = chain(steps, [_function(step) for step in steps], inputs, outputs)
+        return Compiled(function, self._adapter.predictor.variables, jit)
+
+    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
+        named = dict(zip(self.graph.outputs, outputs, strict=True))
+        return map_arrays(named.get, self._output)
+
+
+def _function(step: Step) -> Function:
+    operation = step.operation
+    if isinstance(operation, Native):
+        return operation.call
+    if isinstance(operation, Transpose):
+        return lambda rows, tensor: [keras.ops.transpose(tensor, operation.axes)]
+    return _layer(operation)
+
+
+def _layer(layer: Linear) -> Function:
+    ops = keras.ops
+    kernel = np.ascontiguousarray(np.moveaxis(layer.weight, (0, 1), (-1, -2)))
+    if not layer.kernel:
+        return lambda rows, tensor: [ops.add(ops.matmul(tensor, kernel), layer.bias)]
+    if layer.channels_last:
+        data_format, bias = "channels_last", layer.bias
+    else:
+        data_format, bias = "channels_first", layer.bias.reshape(-1, *[1] * len(layer.kernel))
+    padding = "same" if np.any(layer.padding) else "valid"  # Keras has no other
+    options = (layer.stride, padding, data_format, layer.dilation)
+    return lambda rows, tensor: [ops.add(ops.conv(tensor, kernel, *options), bias)]

@@ -1,0 +1,76 @@
+"""What the shortcut asks of a framework."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from patchimp._inputs.block import Argument, Block
+from patchimp._models.adapters.tensors import batch_bytes_for
+from patchimp._routes.first_layer.graph import Array, Function, Graph, Linear, Step
+
+
+class Network:
+    """A model's graph, a way to run pieces of it, and the arrays that those take: NumPy's here.
+
+    Making one raises `Unsupported` unless the graph gives the model's answer for every input.
+    """
+
+    graph: Graph
+    on_gpu = False
+    seconds_per_piece: float  # of direct prediction, roughly, that earn back compiling one
+    most_pieces: float = 16  # as each holds a copy of the weights
+    xp: Any = np
+
+    def __init__(self, adapter: Any, sample: Block) -> None:
+        raise NotImplementedError
+
+    def batch_bytes(self) -> int:
+        """The size of the largest value in one call."""
+        layers = (step.operation for step in self.graph.steps)
+        weights = sum(layer.weight.nbytes for layer in layers if isinstance(layer, Linear))
+        return batch_bytes_for(weights, least=4 << 20)
+
+    def load(self, arguments: tuple[Argument, ...]) -> list[Array]:
+        """The graph's inputs."""
+        raise NotImplementedError
+
+    def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        """A function that leaves its inputs as they are, and that threads can share."""
+        raise NotImplementedError
+
+    def run_once(self, step: Step, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        function = self.compile([step], list(inputs), list(step.outputs))
+        return [self.to_numpy(each) for each in function(*map(self.asarray, inputs.values()))]
+
+    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
+        """The graph's outputs as the model's adapter would return them."""
+        raise NotImplementedError
+
+    def running(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore") if self.xp is np else nullcontext()
+
+    def asarray(self, array: np.ndarray) -> Array:
+        return array
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array
+
+    def take(self, array: Array, positions: Array, axis: int) -> Array:
+        return array.take(positions, axis)
+
+    def add_product(self, base: Array, left: Array, right: Array) -> Array:
+        """``base + left @ right`` for (row, a), (draw, row, b) and (b, a), as (draw * row, a)."""
+        product = left.reshape(-1, len(right)) @ right
+        by_draw = product.reshape(len(left), *base.shape)
+        by_draw += base
+        return product
+
+
+def trial_batches(sample: Block) -> list[tuple[Argument, ...]]:
+    """Two batches of other rows and sizes: whatever depends on either shows as a difference."""
+    return [
+        tuple(np.take(argument, rows, axis=0, mode="wrap") for argument in sample.arguments)
+        for rows in (np.arange(3), np.arange(3, 8))
+    ]

@@ -1,0 +1,150 @@
+"""Take a block through a network's pieces, a cache-sized batch at a time."""
+
+import math
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from patchimp._core.arrays import even_step
+from patchimp._inputs.block import Block, Swap, Tick, pool_of
+from patchimp._models.adapters.base import Adapter
+from patchimp._routes.first_layer.changes import Batch, Change
+from patchimp._routes.first_layer.graph import Array
+from patchimp._routes.first_layer.network import Network
+from patchimp._routes.first_layer.pieces import CutNetwork, Group, Schedule
+from patchimp._routes.route import Predictions, Unsupported, Workload
+
+_READING = threading.Lock()
+
+
+class _CallSize(NamedTuple):
+    rows: int
+    draws: int
+    most: int  # predictions, where several swaps share a call
+
+
+class FirstLayerRoute:
+    def __init__(self, reader: type[Network], adapter: Adapter, workload: Workload) -> None:
+        self._reader, self._adapter, self._workload = reader, adapter, workload
+        self._cut: CutNetwork | None = None
+        self.name = "first_layer" if self._network().layers else "device"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cut": None}
+
+    def _network(self) -> CutNetwork:
+        with _READING:
+            if self._cut is None:
+                network = self._reader(self._adapter, self._workload.sample)
+                self._check_worth(network, pieces=2)
+                with network.running():
+                    self._cut = CutNetwork(network, self._workload)
+                self._check_worth(network, pieces=len(self._cut.by_unit.groups) + 1)
+            return self._cut
+
+    def _check_worth(self, network: Network, pieces: int) -> None:
+        seconds = self._workload.predictions * network.graph.seconds_for_a_row()
+        if pieces * network.seconds_per_piece > seconds:
+            raise Unsupported("the job is too small to earn back the set-up")
+
+    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        cut = self._network()
+        with cut.network.running():
+            schedule = cut.schedule(swaps)
+            size = self._call_size(cut.batch_rows(schedule.groups), block)
+            arguments = cut.network.load(block.arguments)
+            parts = [
+                self._predict_rows(schedule, arguments, block, part, size, tick)
+                for part in np.array_split(np.arange(block.size), math.ceil(block.size / size.rows))
+            ]
+        baselines, swapped = zip(*parts, strict=True)
+        return Predictions(np.concatenate(baselines), np.concatenate(swapped, axis=2))
+
+    def _call_size(self, fitting: int, block: Block) -> _CallSize:
+        most = self._workload.batch_size or sys.maxsize
+        rows = even_step(block.size, min(fitting, most))
+        options = [
+            n for n in range(1, block.draws + 1) if block.draws % n == 0 and n * rows <= most
+        ]
+        draws = min(options, key=lambda draws: abs(math.log(draws * rows / fitting)))
+        return _CallSize(rows, draws, min(fitting, most))
+
+    def _predict_rows(
+        self,
+        schedule: Schedule,
+        arguments: list[Array],
+        block: Block,
+        rows: np.ndarray,
+        size: _CallSize,
+        tick: Tick,
+    ) -> Predictions:
+        cut = self._network()
+        network = cut.network
+        pool, donors = pool_of(rows, block.donors[:, rows])
+        taken = (network.take(each, network.asarray(pool), 0) for each in arguments)
+        values = schedule.once(dict(zip(network.graph.inputs, taken, strict=True)))
+        calls = donors.reshape(-1, size.draws * len(rows))
+        batch = Batch(values, len(rows), list(network.asarray(calls)))
+
+        results = [self._predict_group(own, batch, size.most, tick) for own in schedule.groups]
+        predictions = _gathered(schedule.groups, results)
+        # A whole row is declined, so that its baseline and its swaps come by one route.
+        ordinary = cut.ordinary(values)
+        declined = ~(ordinary[: len(rows)] & ordinary[donors].all(axis=0))
+        predictions.baseline[declined] = predictions.swapped[:, :, declined] = np.nan
+        return predictions
+
+    def _predict_group(self, group: Group, batch: Batch, most: int, tick: Tick) -> Predictions:
+        """The predictions with each row as its own donor, and under each of a group's swaps."""
+        network, size = self._network().network, len(batch.donors[0])
+        join, draws = network.xp.concatenate, size // batch.rows
+        count = len(group.changes) * len(batch.donors)
+        slots = even_step(count, most // size)  # small batches share a call
+        unchanged = {
+            name: join([batch.values[name][: batch.rows]] * draws * slots)
+            for name in set(group.rest.inputs) - {each.name for each in group.example}
+        }
+
+        def predict(cases: list[dict[str, Array]]) -> list[Array]:
+            filled = cases + cases[-1:] * (slots - len(cases))
+            changed = {
+                name: join([each[name] for each in filled]) if slots > 1 else value
+                for name, value in cases[0].items()
+            }
+            values = group.rest(unchanged | changed)
+            # A copy, as a view would keep a whole feature map alive.
+            return [join([values[name]]) for name in network.graph.outputs]
+
+        themselves = batch._replace(donors=[network.asarray(np.arange(size) % batch.rows)])
+        calls = [predict(list(_cases(group.example, themselves)))]
+        cases = (case for changes in group.changes.values() for case in _cases(changes, batch))
+        while stacked := list(islice(cases, slots)):
+            calls.append(predict(stacked))
+            tick(size * len(stacked))
+        # Only now is a GPU waited for.
+        outputs = [network.to_numpy(join(each)) for each in zip(*calls, strict=True)]
+        found = self._workload.read(network.assemble(outputs), len(calls) * slots * size)
+        own, swapped = np.split(found.reshape(len(calls), slots * draws, batch.rows, -1), [1])
+        # Rounding varies with the place in a batch; no change must stay no change.
+        swapped = np.where(swapped == own, own[0, 0], swapped).reshape(-1, *own.shape[2:])
+        by_swap = swapped[: count * draws].reshape(len(group.changes), -1, *own.shape[2:])
+        return Predictions(own[0, 0].copy(), by_swap)
+
+
+def _cases(changes: list[Change], batch: Batch) -> Iterator[dict[str, Array]]:
+    """The values that a swap changes, for each group of draws."""
+    names = [change.name for change in changes]
+    for values in zip(*(change.apply(batch) for change in changes), strict=True):
+        yield dict(zip(names, values, strict=True))
+
+
+def _gathered(groups: list[Group], results: list[Predictions]) -> Predictions:
+    """All swaps in order. Each group's piece rounds in its own way, but they share a baseline."""
+    baseline = results[0].baseline
+    swapped = [np.where(each == own, baseline, each) for own, each in results]
+    order = np.argsort([swap for group in groups for swap in group.changes])
+    return Predictions(baseline, np.concatenate(swapped)[order])

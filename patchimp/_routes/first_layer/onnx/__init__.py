@@ -1,0 +1,1 @@
+"""Read an ONNX model into a graph, and run pieces of it."""

@@ -1,0 +1,1 @@
+"""Read a PyTorch module into a graph, and run pieces of it."""

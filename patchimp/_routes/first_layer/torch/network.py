@@ -1,0 +1,140 @@
+"""Run the pieces of a PyTorch module, on the CPU or on a GPU."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchimp._inputs.block import Argument, Block
+from patchimp._models.adapters.tensors import fixed_rows, map_arrays
+from patchimp._models.adapters.torch import TorchAdapter, to_numpy
+from patchimp._models.adapters.torch_device import full_precision
+from patchimp._routes.first_layer.fold import fold
+from patchimp._routes.first_layer.graph import (
+    Function,
+    Graph,
+    Linear,
+    Native,
+    Step,
+    Transpose,
+    chain,
+)
+from patchimp._routes.first_layer.network import Network, trial_batches
+from patchimp._routes.first_layer.torch.graph import Translation
+from patchimp._routes.first_layer.torch.record import Recording, Value, leaves, record
+from patchimp._routes.first_layer.torch.tuning import (
+    flatten_channels_last,
+    layer_function,
+    overwriting,
+)
+from patchimp._routes.route import Unsupported
+
+
+class TorchNetwork(Network):
+    xp = torch
+    seconds_per_piece = 0.0
+    most_pieces = math.inf
+
+    def __init__(self, adapter: TorchAdapter, sample: Block) -> None:
+        self._adapter, self.on_gpu = adapter, adapter.on_gpu
+        self._gpu_batch_bytes = 256 << 20
+        self._layers: dict[Linear, Function] = {}
+        try:
+            self._read(sample)
+        except Unsupported:
+            if not self.on_gpu or fixed_rows(adapter.declared or []):
+                raise
+            self._wrap(sample)
+
+    def _read(self, sample: Block) -> None:
+        small, large = (self._record(self.load(batch)) for batch in trial_batches(sample))
+        with self.running():
+            translation = Translation(small, large)
+        self.graph, self._output = translation.graph, translation.output
+        if fixed_rows(self._adapter.declared or []):
+            self.graph.check_rows_stay_apart()
+        fold(self.graph)
+        flatten_channels_last(self.graph)
+
+    def _record(self, inputs: list[Tensor]) -> Recording:
+        adapter = self._adapter
+        with full_precision(adapter.device), adapter.module() as module:
+            scripts = (
+                part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)
+            )
+            if any("prim::tolist" in str(getattr(part, "inlined_graph", "")) for part in scripts):
+                raise Unsupported("it reads data in TorchScript (tolist)")
+            return record(lambda *tensors: module(*tensors, **adapter.predict_kwargs), inputs)
+
+    def _wrap(self, sample: Block) -> None:
+        """The whole module as one step: swaps are still made on the device."""
+        adapter = self._adapter
+
+        def forward(*inputs: Tensor) -> Any:
+            with adapter.module() as module:
+                return module(*[each.clone() for each in inputs], **adapter.predict_kwargs)
+
+        inputs = self.load(sample.arguments)
+        with self.running():
+            output = forward(*inputs)
+        tensors = [*inputs, *leaves(output)]
+        if not all(isinstance(each, Tensor) and each.ndim for each in tensors):
+            raise Unsupported("it returns something other than tensors of predictions")
+        shapes = {f"v{at}": tuple(each.shape[1:]) for at, each in enumerate(tensors)}
+        names = list(shapes)
+        given, returned = names[: len(inputs)], names[len(inputs) :]
+        whole = Native(lambda rows, *inputs: list(leaves(forward(*inputs))))
+        self.graph = Graph([Step(whole, (*given,), (*returned,))], given, returned, shapes, set())
+        # What it holds inside is unknown, so rows are limited as well as bytes.
+        self._gpu_batch_bytes = min(1024 * max(each[0].nbytes for each in inputs), 128 << 20)
+        values = map(Value, returned)
+        self._output = map_arrays(lambda _: next(values), output)
+
+    def batch_bytes(self) -> int:
+        return self._gpu_batch_bytes if self.on_gpu else super().batch_bytes()
+
+    def load(self, arguments: tuple[Argument, ...]) -> list[Tensor]:
+        return [self._adapter.tensor(array) for array in self._adapter.conformed(arguments)]
+
+    def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        spare = overwriting(self.graph, steps, outputs)
+        functions = [spare.get(step.outputs) or self._function(step) for step in steps]
+        return chain(steps, functions, inputs, outputs)
+
+    def _function(self, step: Step) -> Function:
+        operation = step.operation
+        if isinstance(operation, Native):
+            return operation.call
+        if isinstance(operation, Transpose):
+            return lambda rows, tensor: [tensor.permute(operation.axes)]
+        if operation not in self._layers:
+            weight, bias = self.asarray(operation.weight), self.asarray(operation.bias)
+            shape = self.graph.shapes[step.inputs[0]]
+            self._layers[operation] = layer_function(operation, weight, bias, shape)
+        return self._layers[operation]
+
+    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
+        named = dict(zip(self.graph.outputs, outputs, strict=True))
+        return map_arrays(lambda value: named[value.name], self._output)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with torch.no_grad(), full_precision(self._adapter.device):
+            yield
+
+    def asarray(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self._adapter.device)
+
+    def to_numpy(self, array: Tensor) -> np.ndarray:
+        return to_numpy(array)
+
+    def take(self, array: Tensor, positions: Tensor, axis: int) -> Tensor:
+        return array.index_select(axis, positions)
+
+    def add_product(self, base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        result = base.repeat(len(left), 1) if len(left) > 1 else base.clone()
+        return result.addmm_(left.reshape(-1, len(right)), right)

@@ -1,0 +1,72 @@
+"""The PyTorch operations that may be replayed, by their names in ATen.
+
+Each is a pure function whose outputs' shapes follow from its inputs' shapes. A network that uses
+any other is predicted directly.
+"""
+
+from patchimp._routes.first_layer.names import names
+
+# Each output element comes from the same place in the (broadcast) inputs.
+ELEMENTWISE = names("""
+    abs acos add addcdiv addcmul asin asinh atan atan2 bitwise_and bitwise_not bitwise_or
+    bitwise_xor ceil celu clamp clamp_max clamp_min clip copy cos cosh deg2rad div divide elu eq
+    erf exp expm1 fill floor floor_divide fmod ge gelu gt hardshrink hardsigmoid hardswish
+    hardtanh hypot isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_sigmoid
+    logical_and logical_not logical_or logit lt masked_fill maximum minimum mish mul multiply
+    nan_to_num ne neg pow prelu rad2deg reciprocal relu relu6 remainder round rsqrt rsub selu
+    sigmoid sign silu sin sinh softplus softshrink sqrt square sub subtract tan tanh threshold to
+    _to_copy true_divide trunc type_as where __and__ __or__ __xor__ empty_like full_like ones_like
+    zeros_like zero
+""")
+
+RESHAPING = names("""
+    _unsafe_view flatten reshape reshape_as squeeze unflatten unsqueeze view view_as
+""")
+
+# Along the axis in their argument `dim`.
+CUTTING = names("chunk narrow select slice split split_with_sizes unbind")
+
+MOVING = RESHAPING | CUTTING | names("""
+    cat concat concatenate constant_pad_nd expand flip im2col index index_select movedim pad
+    permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat
+    replication_pad1d replication_pad2d roll rot90 stack swapaxes swapdims t transpose unfold
+""")  # fmt: skip
+
+# Over the axes in their argument `dim`.
+REDUCING = names("amax amin logsumexp max mean median min nanmean nansum prod std sum var")
+
+# Over the last one, two or three axes, as the digit in the name says.
+POOLING = names("""
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
+    adaptive_max_pool2d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
+    max_pool2d_with_indices upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d
+""")
+
+CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
+
+# These give back their input's values, in evaluation mode.
+UNCHANGING = names("""
+    alias alpha_dropout clone contiguous detach dropout feature_alpha_dropout feature_dropout
+    lift_fresh lift_fresh_copy resolve_conj resolve_neg
+""")
+
+_OTHERS = names("""
+    _log_softmax _native_multi_head_attention _softmax _transformer_encoder_layer_fwd _weight_norm
+    addmm all any arange argmax argmin baddbmm batch_norm bilinear bmm conv_transpose1d
+    conv_transpose2d cosine_similarity cumsum diff dot einsum embedding empty expand_as eye full
+    gather glu group_norm gru gru_cell instance_norm layer_norm linalg_norm linalg_vector_norm
+    linear linspace log_softmax lstm lstm_cell matmul meshgrid mm mv new_empty new_full new_ones
+    new_zeros norm norm_except_dim ones rms_norm rnn_relu rnn_tanh scalar_tensor
+    scaled_dot_product_attention softmax sort std_mean tensordot topk tril triu var_mean zeros
+""")
+
+ALLOWED = ELEMENTWISE | MOVING | REDUCING | POOLING | CONVOLUTIONS | UNCHANGING | _OTHERS
+
+# What Python may learn of a value that depends on the data. Anything more, and the recording
+# could hold just one side of a branch.
+HARMLESS_QUESTIONS = names("""
+    __hash__ __len__ __setitem__ device dim dtype get_device grad_fn is_complex is_contiguous
+    is_cpu is_cuda is_floating_point is_leaf is_meta is_nested is_quantized is_sparse layout ndim
+    ndimension nelement numel requires_grad shape size type
+""")

@@ -1,0 +1,81 @@
+"""The linear shortcut: a swap trades its own terms of the linear predictor for the donor's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from patchimp._inputs.block import Block, Swap, Tick
+from patchimp._models.adapters.composite import kind_of
+from patchimp._routes.preparation import Preparation, as_numbers, features_in
+from patchimp._routes.route import Predictions, Route, Workload
+
+_REGRESSIONS = ("LinearRegression", "Ridge", "Lasso", "ElasticNet", "BayesianRidge")
+_WORTH_PROBING = 30_000  # predictions
+_HEADROOM_BITS = 8  # how far a row's terms may exceed the sample's before it is declined
+
+
+def linear_route(model: Any, preparation: Preparation, workload: Workload) -> Route | None:
+    """The route for one of scikit-learn's linear models."""
+    if workload.predictions < _WORTH_PROBING or (inverse := _inverse_link(model)) is None:
+        return None
+    return LinearRoute(model, inverse, preparation, workload)
+
+
+def _inverse_link(model: Any) -> Callable[[np.ndarray], np.ndarray] | None:
+    kind = kind_of(model).removesuffix("CV")
+    if kind in _REGRESSIONS:
+        return np.asarray
+    if kind in ("PoissonRegressor", "GammaRegressor", "TweedieRegressor"):
+        return model._base_loss.link.inverse
+    if kind != "LogisticRegression":
+        return None
+    from scipy.special import expit, softmax
+
+    return expit if len(model.classes_) == 2 else partial(softmax, axis=1)
+
+
+class LinearRoute:
+    """Terms are rounded to a grid on which sums are exact, so rows with equal values tie."""
+
+    name = "linear"
+
+    def __init__(
+        self,
+        model: Any,
+        inverse_link: Callable[[np.ndarray], np.ndarray],
+        preparation: Preparation,
+        workload: Workload,
+    ) -> None:
+        self.preparation, self.inverse_link, self.read = preparation, inverse_link, workload.read
+        self.weights = np.atleast_2d(model.coef_).T.astype(float)  # (feature, output)
+        self.intercept = model.intercept_
+        self.features = [preparation.features_of(unit) for unit in workload.units]
+        sample = as_numbers(preparation(workload.sample.arguments[0]))
+        usual = np.median(np.abs(sample) @ np.abs(self.weights), axis=0)
+        self.reach = np.ldexp(1.0, np.frexp(usual)[1] + _HEADROOM_BITS)
+
+    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        terms = self._terms(as_numbers(self.preparation(block.arguments[0])))
+        own = terms[:, : block.size].sum(axis=0)
+        baseline = self._finished(own)
+        swapped = np.empty((len(swaps), block.draws, *baseline.shape))
+        for predictions, swap in zip(swapped, swaps, strict=True):
+            part = terms[features_in(self.features, swap)].sum(axis=0)
+            predictions[:] = self._finished(own - part[: block.size] + part.take(block.donors, 0))
+            tick(block.donors.size)
+        return Predictions(baseline, swapped)
+
+    def _terms(self, values: np.ndarray) -> np.ndarray:
+        """(feature, row, output); NaN for a row that is missing a value or is off the grid."""
+        step = self.reach / 2**51
+        with np.errstate(invalid="ignore", over="ignore"):
+            terms = np.multiply(values.T[..., None], (self.weights / step)[:, None], order="C")
+            on_grid = (np.abs(values) @ np.abs(self.weights) < self.reach).all(axis=1)
+        terms[:, ~on_grid] = np.nan
+        return np.rint(terms, out=terms) * step
+
+    def _finished(self, sums: np.ndarray) -> np.ndarray:
+        flat = sums.reshape(-1, sums.shape[-1]) + self.intercept
+        return self.read(self.inverse_link(flat), len(flat)).reshape(*sums.shape[:-1], -1)

@@ -1,0 +1,46 @@
+"""What a route is built for, and what it promises."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from patchimp._inputs.block import Block, Swap, Tick, UnitCells
+
+
+class Unsupported(Exception):
+    """The model does something that a shortcut cannot vouch for."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a shortcut is built for."""
+
+    sample: Block  # a few dozen real rows at most
+    units: Sequence[UnitCells]  # none is empty
+    read: Callable[[Any, int], np.ndarray]  # (what the model returns, rows) -> (row, output)
+    batch_size: int | None  # the user's cap on the rows in one call
+    predictions: float  # in the whole run; infinite where the user insists on a shortcut
+
+    @property
+    def each_unit(self) -> list[Swap]:
+        return [(number,) for number in range(len(self.units))]
+
+
+class Predictions(NamedTuple):
+    baseline: np.ndarray  # (row, output)
+    swapped: np.ndarray  # (swap, draw, row, output)
+
+
+class Route(Protocol):
+    """A way to predict any swaps of the units that it was built for.
+
+    It can be pickled, and several threads may use it at once, each on one core. A swap that
+    changes nothing the model uses gives the baseline to the last bit. A shortcut declines a swap,
+    a row or a single prediction by leaving NaN there, and a whole call by raising `Unsupported`.
+    """
+
+    name: str
+
+    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions: ...

@@ -1,0 +1,92 @@
+"""Run a shortcut with no probe to catch its faults, beside a naive loop over the model."""
+
+import warnings
+
+import numpy as np
+
+from patchimp._inputs.block import Block, Cells
+from patchimp._models.adapters import adapt
+from tests.reference import Shortcut, naive_loop, swapped
+
+CHANNELS, WINDOW, ROWS = 8, 7, 10
+RARE_ROW = 7  # past the rows from which a graph is read
+
+
+def patches(rows=ROWS, channels=CHANNELS, window=WINDOW, seed=0):
+    shape = (rows, channels, window, window)
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def read(output, rows):
+    heads = [output[name] for name in sorted(output)] if isinstance(output, dict) else output
+    heads = heads if isinstance(output, dict | list | tuple) else [output]
+    return np.hstack([np.asarray(head).reshape(rows, -1) for head in heads])
+
+
+def usual_swaps(masks=False, window=WINDOW):
+    """Single channels, a pair, a scattered group and all; with masks, a centre and its ring."""
+    groups = [[0], [1], [2, 3], [4], [5, 7], [1, 4, 6], list(range(CHANNELS))]
+    swaps = [{0: Cells(np.array(group))} for group in groups]
+    centre = np.zeros((window, window), bool)
+    centre[window // 2, window // 2] = True
+    for group in ([0], groups[-1]) if masks else ():
+        swaps += [{0: Cells(np.array(group), where)} for where in (centre, ~centre)]
+    return swaps
+
+
+def block_of(*arguments, last=False, draws=2):
+    size = len(arguments[0])
+    axes = tuple(argument.ndim - 1 if last else 1 for argument in arguments)
+    return Block(arguments, axes, (np.arange(size) + np.arange(1, draws + 1)[:, None]) % size)
+
+
+def shortcut(model, block, swaps, device=None, batch_size=None, sample=slice(3)):
+    rows = np.arange(block.size)[sample]
+    return Shortcut.of(
+        adapt(model, device, {}), block.subset(rows), swaps, read, batch_size, np.inf
+    )
+
+
+def naive(predict, block, swaps):
+    """The baseline, and (swap, draw, row, output)."""
+
+    def call(arguments):
+        return read(predict(*arguments), block.size)
+
+    return call(swapped(block, {}, None)), naive_loop(call, block, swaps, block.donors)
+
+
+def assert_agrees(route, predict, block, swaps, declines=False):
+    """Every prediction that the route takes on is the naive loop's, to float32 rounding."""
+    found = route.predict(block, lambda _: None)
+    for own, true in zip(found, naive(predict, block, swaps), strict=True):
+        taken = ~np.isnan(own)
+        assert taken.any() if declines else taken.all()
+        scale = np.median(np.abs(true[taken]))
+        np.testing.assert_allclose(own[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6)
+    return found
+
+
+def torch_predictor(module):
+    import torch
+    from torch.utils._pytree import tree_map
+
+    def predict(*arrays):
+        with torch.no_grad():
+            return tree_map(torch.Tensor.numpy, module(*map(torch.tensor, arrays)))
+
+    return predict
+
+
+def to_onnx(module, arrays, path, free_batch=True):
+    import torch
+
+    names = [f"x{position}" for position in range(len(arrays))]
+    axes = {name: {0: "rows"} for name in names} if free_batch else None
+    example = tuple(torch.tensor(array[:4]) for array in arrays)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module, example, path, input_names=names, dynamic_axes=axes, dynamo=False,
+            do_constant_folding=False,
+        )  # fmt: skip
+    return path
