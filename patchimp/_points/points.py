@@ -114,6 +114,8 @@ def read_points(
         xy = geometry_coordinates(geometry)
     if crs is None and geometry is not None and xy is not None:
         crs = geometry.crs
+        if x is not None:
+            _check_crs_fits(geometry, xy, x_name)
     wkt = None if crs is None else as_wkt(crs)
     return Points(columns, size, targets, xy, (x_name, y_name), wkt, index, list(declared))
 
@@ -186,6 +188,16 @@ def _raise_doubts(doubts: dict[str, str], needed: list[str | None]) -> None:
             raise PatchimpError(doubts[name])
     for doubt in doubts.values():
         warn(f"{doubt} The column is kept as text.")
+
+
+def _check_crs_fits(geometry: Any, xy: np.ndarray, x_name: str | None) -> None:
+    """Columns of degrees stay as they are when their table's geometry is projected."""
+    is_projected = geometry.crs is not None and geometry.crs.is_projected
+    if is_projected and not (abs(xy) > 360).any() and (abs(geometry.total_bounds) > 360).any():
+        raise PatchimpError(
+            f"{x_name or 'x'!r} looks like longitude, but the table's geometry is projected "
+            f"({geometry.crs.name}). Give the columns' own CRS, as in crs='EPSG:4326'."
+        )
 
 
 def as_wkt(crs: Any) -> str:

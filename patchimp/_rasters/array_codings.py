@@ -53,7 +53,8 @@ def band_codings(array: xr.DataArray, count: int, label: str) -> list[Coding]:
         )
     ]
     if _is_as_read(array):
-        return [coding.with_codes(_missed_by_xarray(array)) for coding in codings]
+        missed = _missed_by_xarray(array)
+        return [coding.with_codes(missed) for coding in codings]
     if any(c.is_scaled for c in codings) and (array.dtype.kind == "f" or _was_gdals(array)):
         raise PatchimpError(
             f"{label} was computed from a raster whose scale or offset it still carries, and they "
@@ -79,7 +80,10 @@ def per_band(array: xr.DataArray, attribute: str, count: int) -> list[Any] | Non
 
 def _numbers(attribute: Any) -> list[float]:
     """An attribute's numbers, which some writers give as text."""
-    return list(pd.to_numeric(pd.Series(np.ravel(attribute)), errors="coerce").dropna())
+    numbers = np.ravel(attribute)
+    if numbers.dtype.kind not in "iuf":
+        numbers = pd.to_numeric(numbers.astype(object), errors="coerce")
+    return list(numbers[~np.isnan(numbers)])
 
 
 def _missed_by_xarray(array: xr.DataArray) -> list[float]:

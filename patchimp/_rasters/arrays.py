@@ -92,7 +92,9 @@ def _as_text(index: pd.Index) -> list[str]:
         return ["_".join(parts) for parts in zip(*levels, strict=True)]
     if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex):
         days = index.strftime("%Y-%m-%d")
-        index = days if days.is_unique else index.strftime("%Y-%m-%d %H:%M:%S")
+        index = days if days.nunique() == index.nunique() else index.strftime("%Y-%m-%d %H:%M:%S")
     elif index.dtype.kind == "f":
         return [str(np.float32(label)) for label in index]
+    elif index.dtype.kind == "m":
+        index = index.astype(str)
     return [label.decode() if isinstance(label, bytes) else str(label) for label in index]

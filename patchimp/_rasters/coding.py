@@ -43,20 +43,25 @@ class Coding(NamedTuple):
         return np.where(is_end, numbers - 2 * np.sign(numbers), numbers)
 
     def values(self, raw: np.ndarray) -> np.ndarray:
-        """As float32: masked first, then scaled. ``raw`` is left as it is."""
+        """As float32: masked first, then scaled. ``raw`` is left as it is, but may be shared."""
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled = raw.astype(float) * self.scale + self.offset if self.is_scaled else raw
-            values = scaled.astype(np.float32)
             # Most boxes have no missing cell, which their extremes show more cheaply than a mask.
             low, high = float(np.fmin.reduce(raw, None)), float(np.fmax.reduce(raw, None))
+            masks = []
             for code in self.nodata:
                 if code is not None:
                     slack = abs(float(code)) * _ROUNDING * (raw.dtype.kind == "f")
                     least, most = float(code) - slack, float(code) + slack
                     if low <= most and high >= least:
-                        values[(raw >= least) & (raw <= most)] = np.nan
+                        masks.append(
+                            raw <= most if low >= least else (raw >= least) & (raw <= most)
+                        )
             least, most = self.valid or (-np.inf, np.inf)
             least, most = max(least, -LARGEST_VALUE), min(most, LARGEST_VALUE)
             if low < least or high > most:
-                values[(raw < least) | (raw > most) | np.isinf(values)] = np.nan
+                masks.append((raw < least) | (raw > most))
+            scaled = raw.astype(float) * self.scale + self.offset if self.is_scaled else raw
+            values = scaled.astype(np.float32, copy=bool(masks))
+        for mask in masks:
+            values[mask] = np.nan
         return values

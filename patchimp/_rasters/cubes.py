@@ -1,18 +1,20 @@
 """The rasters among the variables of netCDF, HDF5, zarr, a Dataset or a DataTree."""
 
-from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, require, warn
+from patchimp._core.errors import PatchimpError, require
 from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.dates import decoded
 from patchimp._rasters.georeference import is_axis_name, spatial_dims, unplaced
-from patchimp._rasters.paths import is_zarr, unpacked_bytes
-from patchimp._rasters.raster import Raster
+from patchimp._rasters.paths import is_packed, is_zarr, open_bytes
+from patchimp._rasters.raster import Raster, open_each
+
+NO_NAMES = ("band_data", "__xarray_dataarray_variable__")  # what libraries call an unnamed array
 
 Groups = Mapping[str, xr.Dataset]
 
@@ -24,7 +26,10 @@ def open_groups(path: str) -> Groups:
     if not is_zarr(path):
         require("netCDF4", "netcdf", f"Reading {path}")
         options = {"engine": "netcdf4"}
-        source = unpacked_bytes(path) or path + "#mode=bytes" * path.startswith("http")
+        source += "#mode=bytes" if path.startswith("http") else ""
+        if is_packed(path):
+            with open_bytes(path) as file:
+                source = file.read()
     elif path.startswith("http"):  # A web server lists nothing, so only a summary can say.
         options["consolidated"] = None
     try:
@@ -45,33 +50,23 @@ def open_groups(path: str) -> Groups:
 
 
 def variables(groups: Groups, label: str, dated: bool) -> dict[str, Raster]:
-    """The rasters by name. One that cannot be read is left out with a warning, if others can."""
+    """The variables that are rasters, or are large enough to be meant as such, by name."""
     datasets = {path: _with_context(path, groups) for path in groups}
-    arrays = {
-        (path, str(key)): _with_dataset_attrs(array, dataset)
-        for path, dataset in datasets.items()
-        for key, array in dataset.data_vars.items()
-        if spatial_dims(array) or sum(size > 4 for size in array.shape) > 1
+    openers = {}
+    for path, dataset in datasets.items():
+        # A dataset's CRS is its grid's. Earth Engine gives each variable its product's besides.
+        shared = {key: dataset.attrs[key] for key in ("crs", "transform") if key in dataset.attrs}
+        for key, array in dataset.data_vars.items():
+            if sum(size > 4 for size in array.shape) > 1 or spatial_dims(array):
+                place = (*PurePosixPath(path).parts[1:], str(key))
+                named = f"{'/'.join(place)!r} of {label}"
+                openers[place] = partial(ArrayRaster, array.assign_attrs(shared), named, dated)
+    if not openers:
+        raise PatchimpError(unplaced(max(datasets.values(), key=lambda d: len(d.dims)), label))
+    rasters = open_each(openers)
+    return {
+        "" if name in NO_NAMES and len(rasters) == 1 else name: r for name, r in rasters.items()
     }
-    uses = Counter(key for _, key in arrays)
-    rasters: dict[str, Raster] = {}
-    faults = []
-    for (path, key), array in arrays.items():
-        name = "_".join([*PurePosixPath(path).parts[1:], key]) if uses[key] > 1 else key
-        is_nameless = key in ("band_data", "__xarray_dataarray_variable__")
-        try:
-            raster = ArrayRaster(array, f"{name!r} of {label}", dated)
-        except PatchimpError as error:
-            faults.append(error)
-        else:
-            is_plain = len(raster.layers) == 1 and raster.steps is None
-            rasters["" if is_nameless and not is_plain else name] = raster
-    if not rasters:
-        largest = max(datasets.values(), key=lambda dataset: len(dataset.dims))
-        raise faults[0] if faults else PatchimpError(unplaced(largest, label))
-    for fault in faults:
-        warn(f"{fault} It is left out.")
-    return rasters
 
 
 def _with_context(path: str, groups: Groups) -> xr.Dataset:
@@ -109,8 +104,3 @@ def _centred(axis: xr.Variable, group: xr.Dataset) -> xr.Variable:
         return axis
     is_on_edges = (bounds.values == axis.values[:, None]).all(axis=0).any()
     return xr.Variable(axis.dims, bounds.values.mean(axis=1), axis.attrs) if is_on_edges else axis
-
-
-def _with_dataset_attrs(array: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
-    """A dataset's CRS is its grid's. Earth Engine gives each variable its product's besides."""
-    return array.assign_attrs({k: v for k, v in dataset.attrs.items() if k in ("crs", "transform")})

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,13 @@ import rasterio
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, warn
+from patchimp._core.names import repeated
 from patchimp._core.scheduler import Scheduler
 from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
-from patchimp._rasters.raster import Read
+from patchimp._rasters.paths import ARCHIVES, file_name, first_bytes, open_bytes
+from patchimp._rasters.raster import Raster, Read, open_each
 
 _GDAL_OPTIONS = {
     # GDAL takes a text grid with no decimal point for whole numbers, and its "nan" for 0.
@@ -25,6 +26,10 @@ _GDAL_OPTIONS = {
     "GRASSASCIIGRID_DATATYPE": "Float64",
     "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO",  # a file that it would leave beside the user's
 }
+_TEXT_GRID_WORDS = (
+    b"ncols nrows xllcorner yllcorner xllcenter yllcenter cellsize dx dy nodata_value "
+    b"byteorder lsbfirst msbfirst nan null inf -inf 1.#qnan"
+)
 _HDF4 = b"\x0e\x03\x13\x01"
 
 
@@ -39,6 +44,8 @@ class FileRaster:
             )
         if any("complex" in dtype for dtype in dataset.dtypes):
             raise PatchimpError(f"{path} holds complex numbers. Save their amplitude instead.")
+        if dataset.driver == "AAIGrid":
+            _check_words(path)
         self.label = path
         alphas = [
             band for band, kind in enumerate(dataset.colorinterp) if kind == ColorInterp.alpha
@@ -104,17 +111,46 @@ def is_plainly_open(dataset: Any) -> bool:
     return is_reader and not dataset.options and not dataset.name.startswith("/vsimem")
 
 
-def open_file(path: str) -> dict[str, FileRaster]:
+def open_file(path: str) -> dict[str, Raster]:
     """A file's rasters by name. Only containers such as HDF hold several; a lone one has none."""
     with _explained(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         with rasterio.open(path) as dataset:
-            if dataset.count:
-                return {"": FileRaster(path, dataset)}
             parts = dataset.subdatasets
+            if dataset.count:
+                if len(parts) > 1:
+                    warn(f"Only the first image of {path} is read. Name others, as {parts[1]!r}.")
+                return {"": FileRaster(path, dataset)}
     if not parts:
         raise PatchimpError(f"{path} holds no raster bands.")
-    return {part.rsplit(":", 1)[-1].rsplit("/", 1)[-1]: open_file(part)[""] for part in parts}
+    places = [tuple(part.rsplit(":", 1)[-1].strip("/").split("/")) for part in parts]
+    if repeated(places):
+        places = [
+            (
+                *place,
+                str(number),
+            )
+            for number, place in enumerate(places, 1)
+        ]
+    return open_each({p: partial(_open_part, part) for p, part in zip(places, parts, strict=True)})
+
+
+def _open_part(part: str) -> Raster:
+    return open_file(part)[""]
+
+
+def _check_words(path: str) -> None:
+    """Refuse a text grid with a word for missing cells, such as NA, that GDAL would read as 0."""
+    numerals = b"0123456789.,+e\x1a\0"
+    known = set(_TEXT_GRID_WORDS.translate(None, numerals).split())
+    with open_bytes(path) as file:
+        while lines := file.readlines(1 << 24):
+            words = set(b" ".join(lines).lower().translate(None, numerals).split())
+            if odd := sorted(word for word in words - known if word.strip(b"-")):
+                raise PatchimpError(
+                    f"{path} has words among its numbers, such as {odd[0].decode('latin-1')!r}, "
+                    "which GDAL would read as 0. Replace them with nan or its NODATA_value."
+                )
 
 
 def _has_mask_band(flags: list[MaskFlags]) -> bool:
@@ -150,16 +186,14 @@ def _explained(path: str) -> Iterator[None]:
 
 
 def _remedy(path: str, said: str) -> str:
-    file, start = Path(path), b""
-    if file.is_file():
-        with file.open("rb") as opened:
-            start = opened.read(4)
-    if start == _HDF4:
+    if first_bytes(path).startswith(_HDF4):
         return (
             "It is HDF4, which this build of GDAL does not read. Convert it to GeoTIFF, for "
             "instance with QGIS, or install rasterio and libgdal-hdf4 from conda-forge."
         )
-    if "not recognized" in said and file.suffix.lower() not in (".tif", ".tiff"):
+    if path.lower().endswith(ARCHIVES) and not path.startswith("/vsigzip/"):
+        return "A compressed file is unpacked only if it is on disk and in no other. Unpack it."
+    if "not recognized" in said and file_name(path).suffix.lower() not in (".tif", ".tiff"):
         return (
             "Either this build of GDAL lacks its format, or a header that belongs beside it is "
             "absent. If QGIS opens it, save it as GeoTIFF; if it is no covariate, leave it out."

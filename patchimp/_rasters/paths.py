@@ -2,15 +2,17 @@
 
 import glob
 import gzip
+import io
 import itertools
 import os
 import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from patchimp._core.errors import PatchimpError, listing, warn
@@ -21,6 +23,7 @@ def _suffixes(text: str) -> frozenset[str]:
 
 
 NETCDF = _suffixes("nc nc4 cdf netcdf")
+ARCHIVES = (".zip", ".tar", ".tgz", ".gz")
 HDF5 = _suffixes("h5 he5 hdf5")
 # In a folder, these must open, those are never layers, and GDAL is asked about the rest.
 _RASTERS = (NETCDF | HDF5) | _suffixes(
@@ -54,6 +57,7 @@ def find_paths(text: str) -> tuple[list[str], bool]:
     files = list(dict.fromkeys(map(_data_file, files)))
     names = {file.name for file in files}
     paths = [found for file in files for found in _contents(file, names - {file.name})]
+    _warn_of_archives(found for found in paths if _MEMBER.match(found))
     return paths, files != [path] or any(map(_MEMBER.match, paths))
 
 
@@ -62,7 +66,8 @@ def may_be_raster(path: str) -> bool:
     name = file_name(path)
     suffix = name.suffix.lower()
     is_other = suffix in _NEVER_RASTERS and not (suffix == ".txt" and _is_ascii_grid(path))
-    return not is_other and not name.name.startswith(".")
+    is_archive = path.lower().endswith(ARCHIVES) and not path.startswith("/vsigzip/")
+    return not is_other and not is_archive and not name.name.startswith(".")
 
 
 def must_be_raster(path: str) -> bool:
@@ -86,27 +91,40 @@ def file_name(path: str) -> PurePosixPath:
     return PurePosixPath(name[:-3] if name.lower().endswith(".gz") else name)
 
 
-def unpacked_bytes(path: str, size: int = -1) -> bytes | None:
-    """The contents of a compressed file or an archive's member, for readers other than GDAL."""
-    with _explained(path):
-        if path.startswith("/vsigzip/"):
-            with gzip.open(path.removeprefix("/vsigzip/")) as file:
-                return file.read(size)
-        if not (member := _MEMBER.match(path)):
-            return None
-        kind, archive, name = member.groups()
+def is_packed(path: str) -> bool:
+    return path.startswith("/vsigzip/") or bool(_MEMBER.match(path))
+
+
+@contextmanager
+def open_bytes(path: str) -> Iterator[Any]:
+    """A file on disk, unpacked if need be, for readers other than GDAL. Any other is empty."""
+    kind, archive, name = member.groups() if (member := _MEMBER.match(path)) else ("", "", "")
+    with _explained(path), ExitStack() as stack:
+        file: Any = io.BytesIO()
         if kind == "zip":
-            with zipfile.ZipFile(archive) as files, files.open(name) as inner:
-                return inner.read(size)
-        with tarfile.open(archive) as tar:
-            entry = next(entry for entry in tar if entry.name.removeprefix("./") == name)
-            return stream.read(size) if (stream := tar.extractfile(entry)) else None
+            file = stack.enter_context(zipfile.ZipFile(archive)).open(name)
+        elif kind == "tar":
+            tar = stack.enter_context(tarfile.open(archive))
+            file = tar.extractfile(next(e for e in tar if e.name.removeprefix("./") == name))
+        elif path.startswith("/vsigzip/"):
+            file = stack.enter_context(gzip.open(path.removeprefix("/vsigzip/")))
+        elif Path(path).is_file():
+            file = stack.enter_context(Path(path).open("rb"))
+        with file:
+            yield file
+
+
+def first_bytes(path: str) -> bytes:
+    """Enough of a file to tell its format; nothing if it cannot be read."""
+    with suppress(PatchimpError, KeyError, StopIteration), open_bytes(path) as file:
+        return bytes(file.read(64))
+    return b""
 
 
 def _contents(file: Path, beside: set[str]) -> list[str]:
     """A file, or GDAL's paths into an archive, but for what lies unpacked beside it."""
     name = file.name.lower()
-    if file.is_dir() or name.startswith(".") or not name.endswith((".zip", ".tar", ".tgz", ".gz")):
+    if file.is_dir() or name.startswith(".") or not name.endswith(ARCHIVES):
         return [str(file)]
     with _explained(str(file)):
         if name.endswith(".zip"):
@@ -119,6 +137,9 @@ def _contents(file: Path, beside: set[str]) -> list[str]:
             paths = [f"/vsitar/{{{file}}}/{member}" for member in sorted(members)]
         else:
             paths = [f"/vsigzip/{file}"]
+    if any(path.endswith(("/zarr.json", "/.zgroup")) for path in paths):
+        warn(f"{file} holds zarr, which is read only as a folder. Unpack it if it is a covariate.")
+        return []
     # An ESRI grid is a folder, each of whose files GDAL would open as the whole.
     grids = [path.removesuffix("/hdr.adf") for path in paths if path.endswith("/hdr.adf")]
     paths = sorted([*grids, *(path for path in paths if not path.endswith(".adf"))])
@@ -160,6 +181,11 @@ def _warn_of_unread(folder: Path, files: list[Path]) -> None:
         warn(f"{listing(tables)} in {folder} may be points, and so are read only if named.")
 
 
+def _warn_of_archives(paths: Iterable[str]) -> None:
+    if packed := [PurePosixPath(path).name for path in paths if path.lower().endswith(ARCHIVES)]:
+        warn(f"{listing(packed)} are remote or within an archive, and are not read. Unpack them.")
+
+
 def _remote_paths(url: str) -> tuple[list[str], bool]:
     is_search = "*" in url or url.endswith("/")
     if "://" not in url or url.startswith("/vsi") or not is_search or is_zarr(url):
@@ -167,13 +193,11 @@ def _remote_paths(url: str) -> tuple[list[str], bool]:
     import fsspec
 
     files, pattern = fsspec.url_to_fs(url + "*" if url.endswith("/") else url)
-    return sorted(files.unstrip_protocol(path) for path in files.glob(pattern)), True
+    paths = sorted(files.unstrip_protocol(path) for path in files.glob(pattern))
+    _warn_of_archives(paths)
+    return paths, True
 
 
 def _is_ascii_grid(path: str) -> bool:
     """ArcGIS saves these as .txt. GDAL is not asked, as it takes some tables for rasters."""
-    start = unpacked_bytes(path, 64) or b""
-    if Path(path).is_file():
-        with Path(path).open("rb") as file:
-            start = file.read(64)
-    return start.lstrip().lower().startswith((b"ncols", b"nrows"))
+    return first_bytes(path).lstrip().lower().startswith((b"ncols", b"nrows"))

@@ -1,11 +1,13 @@
-"""What every source of cells offers, and reading beyond its edges."""
+"""What every source of cells offers, opening several, and reading beyond their edges."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 
+from patchimp._core.errors import PatchimpError, warn
+from patchimp._core.names import repeated
 from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
 
@@ -25,6 +27,26 @@ class Raster(Protocol):
     """The memory that reading one cell of every band takes."""
 
     def open(self) -> AbstractContextManager[Read]: ...
+
+
+def open_each(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[str, Raster]:
+    """The parts of a container, given by their groups and names.
+
+    They go by their names, after their groups' where names recur. One that cannot be read is left
+    out with a warning, if others can.
+    """
+    rasters, faults = {}, []
+    recurring = repeated(path[-1] for path in openers)
+    for path, opener in openers.items():
+        try:
+            rasters["_".join(path) if path[-1] in recurring else path[-1]] = opener()
+        except PatchimpError as error:
+            faults.append(error)
+    if not rasters:
+        raise faults[0]
+    for fault in faults:
+        warn(f"{fault} It is left out.")
+    return rasters
 
 
 def read_box(raster: Raster, read: Read, rows: range, cols: range) -> np.ndarray:

@@ -11,13 +11,14 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.names import repeated
 from patchimp._rasters.arrays import ArrayRaster, steps_of
-from patchimp._rasters.cubes import open_groups, variables
+from patchimp._rasters.cubes import NO_NAMES, open_groups, variables
 from patchimp._rasters.files import OpenRaster, is_plainly_open, open_file
 from patchimp._rasters.paths import (
     HDF5,
     NETCDF,
     file_name,
     find_paths,
+    first_bytes,
     is_zarr,
     may_be_raster,
     must_be_raster,
@@ -25,7 +26,7 @@ from patchimp._rasters.paths import (
 from patchimp._rasters.raster import Raster
 
 # What an array is called when nobody has named it: dask's token, or a library's stand-in.
-_NO_NAME = re.compile(r".*-[0-9a-f]{32}|band_data|__xarray_dataarray_variable__")
+_NO_NAME = re.compile("|".join([r".*-[0-9a-f]{32}", *NO_NAMES]))
 
 
 def open_rasters(rasters: Any, dated: bool = False) -> list[Raster]:
@@ -62,7 +63,10 @@ def _open(item: Any, dated: bool, name: str | None = None) -> list[Raster]:
         return _named({"": raster}, stem, name)
     if isinstance(item, xr.Dataset | xr.DataTree):
         groups = {"/": item} if isinstance(item, xr.Dataset) else item.to_dict()
-        return _named(variables(groups, f"the {type(item).__name__}", dated), None, name)
+        parts = variables(groups, f"the {type(item).__name__}", dated)
+        return _named(
+            parts, _stem(item.encoding.get("source", "band")) if "" in parts else None, name
+        )
     if hasattr(item, "read_masks"):  # An open rasterio dataset.
         if not is_plainly_open(item):
             stem = "band" if "/vsimem" in item.name else _stem(item.name)
@@ -74,18 +78,18 @@ def _open(item: Any, dated: bool, name: str | None = None) -> list[Raster]:
             f"{type(item).__name__}. For patches that are already cut, use from_arrays."
         )
     paths, is_search = find_paths(os.fspath(item))
-    found = {path: parts for path in paths if (parts := _open_path(path, is_search, dated))}
+    found = {path: held for path in paths if (held := _open_path(path, is_search, dated))}
     if not found:
         raise PatchimpError(
             f"No raster was found in {os.fspath(item)}. Subfolders are not searched."
         )
     if len(found) == 1:
-        [(path, parts)] = found.items()
-        return _named(parts, _stem(path), name)
+        [(path, own)] = found.items()
+        return _named(own, _stem(path), name)
     return [
         raster
-        for path, parts in found.items()
-        for raster in _named(parts, _stem(path), name and f"{name}_{_stem(path)}")
+        for path, own in found.items()
+        for raster in _named(own, _stem(path), name and f"{name}_{_stem(path)}")
     ]
 
 
@@ -131,10 +135,11 @@ def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
     if is_search and not may_be_raster(path):
         return {}
     suffix = file_name(path).suffix.lower()
-    if suffix in HDF5:  # GDAL knows the grids of some products, and xarray those with axes.
+    is_hdf5 = suffix in HDF5 or (not is_search and first_bytes(path).startswith(b"\x89HDF"))
+    if is_hdf5 and suffix not in NETCDF:  # GDAL knows some products' grids, and xarray the rest.
         with suppress(PatchimpError):
             return open_file(path)
-    if is_zarr(path) or suffix in NETCDF | HDF5:
+    if is_zarr(path) or suffix in NETCDF or is_hdf5:
         groups = open_groups(path)
         is_own_output = is_search and "point" in groups["/"].dims
         return {} if is_own_output else variables(groups, path, dated)

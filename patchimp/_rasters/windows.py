@@ -36,6 +36,9 @@ def cut_windows(raster: Raster, rows: np.ndarray, cols: np.ndarray, size: int) -
         with raster.open() as read:
             for box in batch:
                 cells = read_box(raster, read, box.rows, box.cols)
+                if cells.shape[1:] == (size, size):
+                    windows[box.windows] = cells
+                    continue
                 views = np.moveaxis(sliding_window_view(cells, (size, size), axis=(1, 2)), 0, 2)
                 chosen = box.windows
                 windows[chosen] = views[tops[chosen] - box.rows[0], lefts[chosen] - box.cols[0]]
@@ -47,6 +50,14 @@ def _boxes(raster: Raster, corners: np.ndarray, chosen: np.ndarray, size: int) -
     if not chosen.size:
         return
     starts = corners[:, chosen]
+    if chosen.size == 1:  # as most are where points are sparse, so this is kept short
+        (top, left), (height, width) = starts[:, 0].tolist(), raster.block
+        blocks = ((top % height + size - 1) // height + 1) * (
+            (left % width + size - 1) // width + 1
+        )
+        nbytes = blocks * height * width * raster.cell_bytes
+        yield Box(range(top, top + size), range(left, left + size), chosen, nbytes)
+        return
     low, high = starts.min(axis=1), starts.max(axis=1) + size
     block = np.array(raster.block)[:, None]
     first, last = starts // block, (starts + size - 1) // block

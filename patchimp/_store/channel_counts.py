@@ -12,6 +12,7 @@ import xarray as xr
 from patchimp._core.lazy import is_lazy
 
 FEW_CODES = 50
+_SAMPLE = 1000  # points, which are enough to show how a layer changes from cell to cell
 _DIGESTS = 2**52  # which any reader of JSON keeps whole
 _REMEMBERED = "patchimp_census"
 
@@ -65,7 +66,7 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
         )
     missing = ~np.isfinite(centres)
     is_whole = ((centres == np.round(centres)) | missing).all(axis=0)
-    digests = _digests(cells, centres, start)
+    digests, sample = _digests(cells, centres, start), patches[: max(_SAMPLE - start, 0)]
     return [
         Tally(
             int(incomplete[channel]),
@@ -73,7 +74,7 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
             None if np.isnan(lows[channel]) else float(lows[channel]),
             None if np.isnan(highs[channel]) else float(highs[channel]),
             codes := _codes(cells[:, channel]) if is_whole[channel] else None,
-            *(_changes(patches[:, channel]) if len(codes or ()) > 2 else (0, 0)),
+            *(_changes(sample[:, channel]) if len(sample) and len(codes or ()) > 2 else (0, 0)),
             int(digests[channel]),
         )
         for channel in range(len(lows))

@@ -187,3 +187,12 @@ def test_degrees_under_a_projected_crs_are_refused(tmp_path):
             cells(world, points, crs="EPSG:32632")
     plot = write(tmp_path / "b.tif", None, Affine(CELL, 0, 0, 0, -CELL, 200), "EPSG:3857")
     assert cells(plot, pd.DataFrame({"x": [95], "y": [125]}), crs="EPSG:3857") == 709
+
+
+def test_columns_of_degrees_do_not_take_the_crs_of_a_projected_geometry():
+    geopandas = pytest.importorskip("geopandas")
+    shapes = geopandas.points_from_xy(LONLAT.lon, LONLAT.lat, crs=4326)
+    sites = geopandas.GeoDataFrame(LONLAT, geometry=shapes).to_crs(32632)
+    with pytest.raises(pi.PatchimpError, match="columns' own CRS"):
+        pi.from_table(sites, x="lon", y="lat")
+    assert cells(globe(), sites) == cells(globe(), sites, x="lon", y="lat", crs=4326) == 709

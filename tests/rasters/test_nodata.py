@@ -165,12 +165,16 @@ def test_a_missing_value_of_another_type_than_the_cells(tmp_path, code):
     assert_array_equal(cut(path)[0], HOLED)
 
 
-@pytest.mark.parametrize("word", ["nan", "NaN", "-9999"])
+@pytest.mark.parametrize("word", ["nan", "NaN", "-9999", "NA", "-nan"])
 def test_a_text_grid_of_whole_numbers(tmp_path, word):
     rows = "\n".join(" ".join(f"{cell:.0f}" for cell in row) for row in field())
     head = f"ncols 30\nnrows 20\nxllcorner {WEST}\nyllcorner {NORTH - 200}\ncellsize 10\n"
     (tmp_path / "a.asc").write_text(f"{head}NODATA_value -9999\n{rows.replace(' 507', ' ' + word)}")
-    assert_array_equal(cut(tmp_path / "a.asc")[0], HOLED)
+    if word in ("NA", "-nan"):
+        with pytest.raises(pi.PatchimpError, match="would read as 0"):
+            cut(tmp_path / "a.asc")
+    else:
+        assert_array_equal(cut(tmp_path / "a.asc")[0], HOLED)
 
 
 def test_no_real_layer_holds_a_stray_code_until_it_is_given_one(real_data):

@@ -24,7 +24,7 @@ def found(rasters, **options):
     return dict(zip(channels(store), centres(store)[0], strict=True))
 
 
-@pytest.mark.parametrize("form", ["tree", "a.nc", "a.h5", "a.zarr"])
+@pytest.mark.parametrize("form", ["tree", "a.nc", "a.h5", "download", "a.zarr"])
 def test_every_group_is_read(cube, tmp_path, form):
     def group(**added):
         return xr.Dataset({name: (("y", "x"), field() + n) for name, n in added.items()})
@@ -141,3 +141,19 @@ def test_an_open_dataset_is_read_as_it_was_opened(raster):
             store = pi.extract(dataset, point, window=3)
             assert_array_equal(store["patches"][0], dataset.read()[:, 4:7, 6:9])
             assert channels(store) == ["band" if dataset is held else "field"]
+
+
+def test_every_image_of_a_file_is_read_or_named(tmp_path):
+    for added, table in enumerate("ab"):
+        more = {"APPEND_SUBDATASET": "YES"} if added else {}
+        write(tmp_path / "tables.gpkg", field() + added, driver="GPKG", RASTER_TABLE=table, **more)
+        write(tmp_path / "pages.tif", field() + added, **more)
+    assert found(tmp_path / "tables.gpkg") == {"a": 507, "b": 508}
+    with pytest.warns(pi.PatchimpWarning, match="first image.*GTIFF_DIR:2"):
+        assert found(tmp_path / "pages.tif") == {"pages": 507}
+    assert found(f"GTIFF_DIR:2:{tmp_path / 'pages.tif'}") == {"pages": 508}
+
+
+def test_a_librarys_stand_in_is_no_name(raster):
+    with xr.open_dataset(raster, engine="rasterio") as dataset:
+        assert found(dataset) == found(dataset["band_data"]) == {"field": 507}
