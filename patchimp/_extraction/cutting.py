@@ -54,7 +54,7 @@ class Cutter:
         self, layers: Layers, xy: np.ndarray, when: np.ndarray | None, window: int, bar: Any
     ) -> None:
         self.layers = layers._replace(classes=dict(layers.classes), nodata=dict(layers.nodata))
-        self.stack, self.classes, self.nodata, _ = self.layers
+        self.stack, self.classes, self.nodata, *_ = self.layers
         stack = self.stack
         self.window, self._when, self._bar = window, when, bar
         rows, cols = stack.grid.locate(*xy.T)

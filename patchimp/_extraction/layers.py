@@ -28,6 +28,8 @@ class Layers(NamedTuple):
     """The layers that it lacks are searched for stray codes as they are cut."""
     time: str | None
     """The column of dates that chooses each point's step."""
+    searched: list[str]
+    """The layers whose codes the user left to that search. It sees only the cells that are read."""
 
     def record(self) -> dict[str, Any]:
         """The attributes of the patches, from which `reopen_layers` makes these again."""
@@ -38,6 +40,7 @@ class Layers(NamedTuple):
         decided = {
             "classes": self.classes,
             "nodata": {layer: self.nodata[layer] for layer in stack.layers},
+            "searched": self.searched,
             "framed": stack.is_framed,
             "time": self.time,
             "dated": dated,
@@ -63,7 +66,8 @@ def open_layers(rasters: Any, categorical: Any, like: Any, nodata: Any, time: st
     codes = given_codes(nodata, opened)
     for raster in opened:
         apply_codes(raster, codes)
-    return Layers(align(opened, like, classes), classes, codes, time)
+    stack = align(opened, like, classes)
+    return Layers(stack, classes, codes, time, [n for n in stack.layers if n not in codes])
 
 
 def reopen_layers(patches: xr.DataArray, rasters: Any, date: Any = None) -> Layers:
@@ -87,14 +91,19 @@ def reopen_layers(patches: xr.DataArray, rasters: Any, date: Any = None) -> Laye
             "Pass those that the store was extracted from, or name them with a mapping."
         )
     needed = list(dict.fromkeys(owners[layer] for layer in wanted))
-    codes = {layer: decided["nodata"].get(layer, []) for r in needed for layer in r.layers}
+    codes: Codes = {}
     for raster in needed:
+        for layer, coding in zip(raster.layers, raster.codings, strict=True):
+            # An inherited code is still refused, unless the user has said what it means.
+            if not (coding.is_inherited and layer in decided["searched"]):
+                codes[layer] = decided["nodata"].get(layer, [])
         apply_codes(raster, codes)
     if date is not None:
         needed = [_at_date(raster, date) for raster in needed]
     classes: Mapping[str, list[int]] = decided["classes"]
     stack = on_grid(needed, Grid.from_json(patches.attrs["grid"]), classes, decided["framed"])
-    return Layers(stack, dict(classes), codes, decided["time"] if date is None else None)
+    time = decided["time"] if date is None else None
+    return Layers(stack, dict(classes), codes, time, decided["searched"])
 
 
 def _at_date(raster: Raster, date: Any) -> Raster:

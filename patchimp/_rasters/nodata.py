@@ -28,7 +28,8 @@ def given_codes(nodata: Any, rasters: Sequence[Raster]) -> Codes:
         for layer in nodata:
             if layer not in codings:
                 raise unknown("layer in `nodata`", layer, codings)
-        return {layer: None if codes is None else _listed(codes) for layer, codes in nodata.items()}
+        listed = {layer: None if c is None else _listed(c) for layer, c in nodata.items()}
+        return {n: (c or None) if codings[n].is_inherited else c for n, c in listed.items()}
     if nodata is None:
         return {layer: None if coding.is_inherited else [] for layer, coding in codings.items()}
     codes = _listed(nodata)

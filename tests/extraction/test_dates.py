@@ -149,3 +149,5 @@ def test_the_record_in_a_store_cuts_the_same_patches_again(raster, tmp_path):
     assert_array_equal(cut_into_memory(cutter, lambda shape: None), patches)
     with pytest.raises(pi.PatchimpError, match="lack the layers 'height', 'cover'"):
         reopen_layers(patches, steps(DAYS))
+    with pytest.raises(pi.PatchimpError, match="carries the nodata code"):
+        reopen_layers(patches, rasters | {"height": layer(nodata=0)})
