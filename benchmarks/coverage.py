@@ -1,55 +1,143 @@
 """How often do 95% intervals cover the importance in the population?
 
-    python -m benchmarks.coverage [--samples 1000] [--cases WORD ...]
+    python -m benchmarks.coverage [--samples N] [--cases WORD ...] [--declared]
 
 Each case fixes a model, draws many test sets, and runs `importance` and `summary` on each. The
 population's importance comes from a million fresh points, each with an independent donor.
 Fold models are fitted afresh to each sample, and their population has 20,000 points.
+
+By default the points have coordinates and the intervals are the default ones. `--declared` tells
+`summary` the true clusters instead, and tries every metric, which takes far longer.
 """
 
 import argparse
 import warnings
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, ndtr, softmax
 
 import patchimp as pi
+from benchmarks.populations import (
+    EDGEROI,
+    FEATURES,
+    Case,
+    Mapped,
+    draw_mapped,
+    draw_points,
+    fixed_models,
+    fold_models,
+    population,
+    run,
+)
 from benchmarks.timing import print_header, print_row
-from patchimp._metrics import Scale, Scorer, built_in_metrics
 
-FEATURES = ["strong", "weak", "spurious"]  # the model uses the last, and the truth does not
-REGIONS = 4
+LEVEL = 0.95
 
 
-@dataclass(frozen=True)
-class Case:
-    target: str = "continuous"  # or skewed, binary, rare or multiclass
-    linear: bool = True
-    points: int = 300
-    clusters: int | None = None
-    weighted: bool = False
-    seeds: int = 1
-    folds: int = 1
-    draws: int = 5
-    fill: str = "permute"
-    within: str | None = None
-    declared: str | None = field(default="cluster", repr=False)  # what `summary` is told
+def mapped_cases():
+    """Each case, and the reports that are made of its samples."""
+    independent = Mapped(linear=False)
+    clustered, smooth = replace(independent, clusters=35), replace(independent, reach=0.1)
+    others = ["by quarter", "by bins", "pooled", "compare"]
+    return {
+        "independent": (independent, ["default", "locations"]),
+        "35 clusters": (clustered, ["default", "locations"]),
+        "range 0.1": (smooth, ["default", "locations"]),
+        "range 0.1, Edgeroi": (replace(smooth, layout="edgeroi"), ["default", "locations"]),
+        "range 0.1, 5 folds of blocks": (
+            replace(smooth, folds=5, fold_blocks=5),
+            ["default", "pooled"],
+        ),
+        "range 0.1, 5 folds of one strip": (replace(smooth, folds=5), ["default", "pooled"]),
+        "range 0.1, two classes": (replace(smooth, target="binary"), ["default"]),
+        "range 0.25": (replace(smooth, reach=0.25), ["default"]),
+        "range 0.6": (replace(smooth, reach=0.6), ["default"]),
+        "independent, 2 seeds": (replace(independent, seeds=2), others),
+        "range 0.1, 2 seeds": (replace(smooth, seeds=2), others),
+    }
 
-    @property
-    def kind(self):
-        return {"skewed": "continuous", "rare": "binary"}.get(self.target, self.target)
 
-    @property
-    def transform(self):
-        return "log" if self.target == "skewed" else None
+def intervals(report, result):
+    """The low and high ends, (group, feature, 2)."""
+    if report == "compare":
+        models = {str(n): result.isel(model=[n]) for n in range(2)}
+        return (
+            pi.compare(models, ci=LEVEL).loc[FEATURES, ["ci_low_1", "ci_high_1"]].to_numpy()[None]
+        )
+    options = {
+        "locations": {"clusters": "locations"},
+        "by quarter": {"by": "quarter"},
+        "by bins": {"by": pd.cut(result["strong"], [-np.inf, 0, np.inf])},
+        "pooled": {"combine": "pooled"},
+    }
+    table = pi.summary(result, ci=LEVEL, **options.get(report, {}))
+    ends = table[["ci_low", "ci_high"]].to_numpy().reshape(-1, len(FEATURES), 2)
+    order = pd.Index(FEATURES).get_indexer(table.index.get_level_values("feature"))
+    return np.take_along_axis(ends, order.reshape(len(ends), -1, 1).argsort(axis=1), axis=1)
 
-    @property
-    def metrics(self):
-        metrics = built_in_metrics(self.kind)
-        return [metric for metric in metrics if self.transform or not metric.in_model_space]
+
+def truth(report, importance, models, metric, folds=None):
+    """What the report estimates, (group, feature). The fields are alike in every quarter."""
+
+    def pool(predicted):
+        if folds is None:
+            return predicted.mean(axis=0)
+        points = np.arange(predicted.shape[2])
+        return predicted[np.resize(folds, len(points)), :, points].T
+
+    if report == "by bins":
+        halves = lambda t: t["strong"] <= 0, lambda t: t["strong"] > 0
+        found = [importance(models, where=half) for half in halves]
+    elif report == "compare":
+        found = [importance(models[1:]) - importance(models[:1])]
+    else:
+        found = [importance(models, pool=pool if report == "pooled" else None)]
+    return np.array([table.loc[metric] for table in found])
+
+
+def mapped_coverage(case, reports, samples, size=1_000_000):
+    """For each report and feature, the share that cover and the mean width. None is a miss."""
+    importance = population(case, size if case.folds == 1 else size // 50)
+    models, metric = fixed_models(case), "auc" if case.kind == "binary" else "rmse"
+    truths = {report: truth(report, importance, models, metric) for report in reports}
+    hits, widths = ({report: [] for report in reports} for _ in range(2))
+    rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
+    for seed in range(samples):
+        points = draw_mapped(case, rng)
+        if case.folds > 1:
+            models, folds = fold_models(case, points), points["fold"].to_numpy()
+            truths = {r: truth(r, importance, models, metric, folds) for r in reports}
+        with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
+            result = run(case, models, points, seed).sel(metric=[metric])
+            for report in reports:
+                low, high = np.moveaxis(intervals(report, result), -1, 0)
+                hits[report].extend((low <= truths[report]) & (truths[report] <= high))
+                widths[report].extend(high - low)
+    return {r: (np.mean(hits[r], axis=0), np.nanmean(widths[r], axis=0)) for r in reports}
+
+
+def print_mapped(words, samples):
+    print_header(
+        "case",
+        "report",
+        f"coverage (%) of {', '.join(FEATURES)}",
+        "mean",
+        "width / that of locations",
+    )
+    for name, (case, reports) in mapped_cases().items():
+        if not any(word in name for word in words):
+            continue
+        if case.layout == "edgeroi" and not EDGEROI.exists():
+            print_row(name, "", "skipped: set PATCHIMP_DATA to the real data's folder", "", "")
+            continue
+        found = mapped_coverage(case, reports, samples)
+        for report, (shares, widths) in found.items():
+            compared = report == "default" and "locations" in found
+            ratio = f"{np.mean(widths / found['locations'][1]):.2f}" if compared else ""
+            each = " ".join(map("{:.1f}".format, 100 * shares))
+            print_row(name, report, each, f"{100 * shares.mean():.1f}", ratio)
 
 
 def all_cases():
@@ -82,111 +170,6 @@ def all_cases():
     }
 
 
-def signal(case, table, slopes):
-    strong, weak, spurious = (np.asarray(table[name]) for name in FEATURES)
-    if not case.linear:
-        strong, weak = 1.3 * np.sin(1.5 * strong) + 0.4 * strong * np.tanh(weak), np.abs(weak) - 0.8
-    return slopes[0] * strong + slopes[1] * weak + slopes[2] * spurious
-
-
-def response(case, value):
-    """A model's output for a signal: a value, a logarithm or probabilities."""
-    if case.kind == "continuous":
-        return value
-    if case.kind == "binary":
-        return expit(1.5 * value - 3 * (case.target == "rare"))
-    return softmax(1.5 * np.outer(value, [-1, 0, 1]), axis=1)
-
-
-def draw_points(case, rng, cluster=None):
-    """In clusters of uneven size, half of each feature's and the error's variance is shared."""
-    size = case.points if cluster is None else len(cluster)
-    if cluster is None:
-        cluster = rng.integers(case.clusters, size=size) if case.clusters else np.arange(size)
-    own, shared = rng.normal(size=(2, 4, size))
-    strong, other, spurious, error = (own + shared[:, cluster]) / np.sqrt(2)
-    region = cluster % REGIONS
-    if case.within == "region":
-        strong = 0.8 * strong + 0.5 * (region - 1.5)
-    table = {"strong": strong, "weak": 0.4 * strong + 0.9 * other, "spurious": spurious}
-    truth = signal(case, table, (1, 0.5, 0))
-    if case.kind == "continuous":
-        observed = truth + 0.7 * error
-        observed = np.exp(observed) if case.transform else observed
-    else:
-        chances = response(case, truth).reshape(size, -1)
-        if case.kind == "binary":
-            observed = ndtr(error) < chances[:, 0]
-        else:
-            observed = (ndtr(error)[:, None] > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
-    weight = rng.lognormal(0, 0.5, size) * (1 + (strong > 0)) if case.weighted else np.ones(size)
-    extras = {"cluster": cluster, "region": region, "fold": cluster % case.folds, "weight": weight}
-    return pd.DataFrame({**table, "observed": observed, **extras})
-
-
-def fixed_models(case):
-    """Models with somewhat wrong slopes, which differ between seeds."""
-    spread = 0.1 * (case.seeds > 1)
-    slopes = np.random.default_rng(0).normal((0.9, 0.55, 0.2), spread, (case.seeds, 3))
-    return [lambda table, own=own: response(case, signal(case, table, own)) for own in slopes]
-
-
-def fold_models(case, points):
-    """Small networks, each with its last layer fitted to the other folds of this sample."""
-    first = np.random.default_rng(0).normal(0, 0.7, (4, 30)).astype(np.float32)
-
-    def hidden(table):
-        columns = np.column_stack([np.asarray(table[name], np.float32) for name in FEATURES])
-        return np.tanh(columns @ first[1:] + first[0])
-
-    def fitted(train):
-        units, observed = hidden(train), train["observed"].to_numpy(float)
-        aim = observed if case.kind == "continuous" else 3 * observed - 1.5
-        last = np.linalg.solve(units.T @ units + np.eye(30), units.T @ aim)
-        return lambda table: response(case, hidden(table) @ last)
-
-    return [fitted(points[points["fold"] != fold]) for fold in range(case.folds)]
-
-
-def population(case, size):
-    """A function from models to their importance (metric, feature) on many fresh points."""
-    rows, rng = np.arange(size), np.random.default_rng(1)
-    if case.within == "cluster":
-        points, donors = draw_points(case, rng, cluster=rows // 2), rows ^ 1
-    else:  # independent points, which take turns by region
-        points, donors = draw_points(case, rng, cluster=rows), np.roll(rows, REGIONS)
-    observed, weights = points[["observed"]].to_numpy(float), points["weight"].to_numpy()
-    score = Scorer(case.kind, case.metrics, observed, weights, Scale(case.transform))
-    tables = [points] + [
-        points.assign(**{name: 0.0 if case.fill == "mean" else points[name].to_numpy()[donors]})
-        for name in FEATURES
-    ]
-
-    def importance(models):
-        predicted = np.array([[predict(table) for table in tables] for predict in models])
-        skill = score(predicted.reshape(len(models), len(tables), size, -1)).mean(axis=(1, 3))
-        lost = [m.lost(row[0], row[1:]) for m, row in zip(case.metrics, skill, strict=True)]
-        return pd.DataFrame(lost, [metric.name for metric in case.metrics], FEATURES)
-
-    return importance
-
-
-def run(case, predictors, points, seed):
-    inputs = pi.Inputs(FEATURES, layout="table", fill=dict.fromkeys(FEATURES, 0.0))
-    models = [
-        pi.Model(
-            predict,
-            inputs,
-            transform=case.transform,
-            classes=[0, 1, 2] if case.kind == "multiclass" else None,
-            rows={"fold": number % case.folds},
-        )
-        for number, predict in enumerate(predictors)
-    ]
-    method = pi.Permutation(draws=case.draws, within=case.within, fill=case.fill, seed=seed)
-    return pi.importance(models, points, method, target="observed", weights="weight")
-
-
 def covers(case, result, metric, truth):
     """Whether each feature's interval holds the truth. A refusal counts as a miss."""
     try:
@@ -216,17 +199,25 @@ def coverage(case, samples, metrics=None, size=1_000_000):
     return pd.DataFrame(np.mean(hits, axis=0), metrics, FEATURES)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=1000)
-    parser.add_argument("--cases", nargs="+", default=[""], help="words in the cases' names")
-    arguments = parser.parse_args()
+def print_declared(words, samples):
     print_header("case", f"coverage (%) of {', '.join(FEATURES)}")
     for name, case in all_cases().items():
-        if any(word in name for word in arguments.cases):
-            shares = 100 * coverage(case, arguments.samples)
+        if any(word in name for word in words):
+            shares = 100 * coverage(case, samples)
             cells = (f"{m} " + " ".join(map("{:.1f}".format, row)) for m, row in shares.iterrows())
             print_row(name, "; ".join(cells))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--samples", type=int, help="400, or 1,000 with --declared")
+    parser.add_argument("--cases", nargs="+", default=[""], help="words in the cases' names")
+    parser.add_argument("--declared", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.declared:
+        print_declared(arguments.cases, arguments.samples or 1000)
+    else:
+        print_mapped(arguments.cases, arguments.samples or 400)
 
 
 if __name__ == "__main__":
