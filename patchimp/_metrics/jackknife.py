@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -56,13 +57,13 @@ class Jackknife(Sample):
     def area_under_curve(self, scores: np.ndarray) -> np.ndarray:
         order = np.argsort(scores.ravel())
         ranks = np.empty(len(order), np.intp)
-        ranks[order] = tie_numbers(scores.ravel()[order])
+        ranks[order] = ties = tie_numbers(scores.ravel()[order])
         absent, present = self.class_weights
         won = present * weight_below(absent, ranks)
         lost = absent * (present.sum() - weight_below(present, ranks))
         # A deletion takes its members' contests with it; those among them were taken twice.
         wins = self._sums_left(won + lost) - won.sum()
-        wins[: self._members.shape[0]] += self._wins_inside_clusters(ranks)
+        wins[: self._members.shape[0]] += self._wins_inside_clusters(order, ties)
         return wins / self._contests_left
 
     @cached_property
@@ -74,12 +75,25 @@ class Jackknife(Sample):
         deleted = np.concatenate([self._members @ terms, terms])
         return np.subtract(terms.sum(), deleted, out=deleted)
 
-    def _wins_inside_clusters(self, ranks: np.ndarray) -> np.ndarray:
-        pair, starts = self._members.indices, self._members.indptr
-        cluster = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-        keys = cluster * len(ranks) + ranks[pair]
-        order = np.argsort(keys)
-        absent, present = self.class_weights.take(pair[order], axis=1)
-        in_earlier_clusters = np.concatenate([[0], np.cumsum(absent)])[starts[cluster]]
-        below = weight_below(absent, tie_numbers(keys[order])) - in_earlier_clusters
-        return np.bincount(cluster, present * below, len(starts) - 1)
+    @cached_property
+    def _clusters_of_pairs(self) -> Any:
+        return self._members.T.astype(bool).tocsr()
+
+    def _wins_inside_clusters(self, order: np.ndarray, ties: np.ndarray) -> np.ndarray:
+        """From the pairs in order of score, and the numbers of their runs of equal scores."""
+        # Transposing is a counting sort: it lists each cluster's pairs, still in order of score.
+        listed = self._clusters_of_pairs[order].tocsc()
+        place, starts = listed.indices.astype(np.intp), listed.indptr
+        # Running weights of each class, of which a cluster's own are a stretch.
+        absent, present = running = np.zeros((2, len(place) + 1))
+        for weights, total in zip(self.class_weights, running, strict=True):
+            np.cumsum(weights[order][place], out=total[1:])
+        ties = ties[place]
+        is_edge = np.ones(len(place) + 1, bool)
+        np.not_equal(ties[1:], ties[:-1], out=is_edge[1:-1])
+        is_edge[starts] = True
+        edges = np.flatnonzero(is_edge)
+        below = absent[edges]
+        of_runs = np.append(np.diff(present[edges]) * (below[:-1] + below[1:]), 0)
+        wins = np.add.reduceat(of_runs, np.searchsorted(edges, starts[:-1])) / 2
+        return np.where(np.diff(starts), wins - absent[starts[:-1]] * np.diff(present[starts]), 0)
