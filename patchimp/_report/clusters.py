@@ -1,6 +1,6 @@
 """The clusters of points that an interval takes to be independent of each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import coordinates, point_arrays
-from patchimp._core.errors import PatchimpError, warn
-from patchimp._core.ground import ground_xy
+from patchimp._core.columns import coordinates, point_arrays, table_columns
+from patchimp._core.errors import PatchimpError, unknown, warn
+from patchimp._core.ground import ground_xy, metres
 from patchimp._core.strata import Within, check_within, locations, strata
 from patchimp._report.parts import point_labels
 
@@ -20,7 +20,7 @@ _K_MEANS_STEPS = 10
 
 
 class Clustering(NamedTuple):
-    name: str  # for captions
+    name: str  # for captions; of spatial clusters, only how many were asked for
     numbers: np.ndarray  # for each point, from 0; -1 for those that take no part
 
     @property
@@ -38,15 +38,15 @@ class Clusters:
         is_located = coordinates(result) is not None
         self._xy = ground_xy(result) if is_auto and is_located else None
         self._locations = self._numbers = locations(result)
-        self._noun = "locations" if is_located else "points"
+        self._name = "locations" if is_located else "points"
         self._is_masked = np.isnan(result.variables["weight"].values)
         if not is_auto and not (is_word and clusters == "locations"):
-            self._numbers, self._noun = _declared(result, clusters, is_word)
+            self._numbers, self._name = _declared(result, clusters, is_word)
 
     @property
     def are_single_points(self) -> bool:
         """If so, even a point that the result does not hold has a known cluster: its own."""
-        return self._noun == "points"
+        return self._name == "points"
 
     def finest(self, used: np.ndarray) -> Clustering:
         """Of the points in a mask, which may go on past the result's own."""
@@ -63,7 +63,7 @@ class Clusters:
             )
         numbers = np.where(numbers < 0, numbers.max() + 1 + self._locations, numbers)
         numbers = np.append(numbers, numbers.max() + 1 + np.arange(len(used) - len(own)))
-        return _clustering(numbers, used, self._noun)
+        return _clustering(numbers, used, self._name)
 
     def spatial(self, used: np.ndarray, allows: Callable[[np.ndarray], bool]) -> list[Clustering]:
         """The coarser ones of ``"auto"``, finer first. One that is not allowed is doubled."""
@@ -71,19 +71,27 @@ class Clusters:
             return []
         placed = used & np.isfinite(self._xy).all(axis=1)
         sites, site = np.unique(self._xy[placed] @ [1, 1j], return_inverse=True)
+        xy = np.column_stack([sites.real, sites.imag])
         found: list[Clustering] = []
-        for wanted in _SPATIAL_COUNTS:
-            count = wanted
-            while count <= len(sites) / 2 and (wanted == _SPATIAL_COUNTS[0] or count == wanted):
+        for count in _SPATIAL_COUNTS:
+            # Doubling stops where it reaches what has been tried.
+            while count <= len(xy) / 2 and (count < _SPATIAL_COUNTS[0] or not found):
                 numbers = count + self._locations
-                numbers[placed] = compact_groups(np.column_stack([sites.real, sites.imag]), count)[
-                    site
-                ]
-                if allows((clustering := _clustering(numbers, used, "spatial clusters")).numbers):
+                numbers[placed] = compact_groups(xy, count)[site]
+                if allows((clustering := _clustering(numbers, used, str(count))).numbers):
                     found.append(clustering)
                     break
                 count *= 2
         return found
+
+
+def in_words(used: Sequence[Sequence[Clustering]]) -> str:
+    """Name the clusterings of several intervals, each of which has the finest first."""
+    counts = sorted({int(one.name) for own in used for one in own[1:]}, reverse=True)
+    if not counts:
+        return used[0][0].name
+    *finer, last = [used[0][0].name, *map(str, counts)]
+    return f"the widest of {', '.join(finer)} and {last} spatial clusters"
 
 
 def compact_groups(xy: np.ndarray, count: int) -> np.ndarray:
@@ -128,14 +136,18 @@ def too_few(numbers: np.ndarray, weights: np.ndarray, present: np.ndarray | None
 
 def _declared(result: xr.Dataset, clusters: Within, is_word: bool) -> tuple[np.ndarray, str]:
     """Each point's number, -1 where it has none, and what to call these clusters."""
+    if is_word and metres(str(clusters)) is None:
+        raise unknown("column", clusters, ["auto", "locations", *table_columns(result)])
     if is_word or isinstance(clusters, Real):
-        size = clusters if is_word else f"{clusters:g}"
-        return strata(result, clusters, "clusters"), f"blocks of {size}"
-    noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
-    return pd.factorize(point_labels(result, clusters, "clusters"))[0], noun
+        numbers = strata(result, clusters, "clusters")
+        noun = f"blocks of {clusters}" if is_word else f"blocks of side {clusters:g}"
+    else:
+        numbers = pd.factorize(point_labels(result, clusters, "clusters"))[0]
+        noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
+    return numbers, f"{numbers.max() + 1:,} {noun}"
 
 
-def _clustering(numbers: np.ndarray, used: np.ndarray, noun: str) -> Clustering:
+def _clustering(numbers: np.ndarray, used: np.ndarray, name: str) -> Clustering:
     dense = np.full(len(used), -1)
-    dense[used], labels = pd.factorize(numbers[used])
-    return Clustering(f"{len(labels):,} {noun}", dense)
+    dense[used] = pd.factorize(numbers[used])[0]
+    return Clustering(name, dense)

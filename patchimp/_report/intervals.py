@@ -14,7 +14,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.strata import Within
 from patchimp._metrics import Fit, Jackknife
-from patchimp._report.clusters import Clustering, Clusters, too_few
+from patchimp._report.clusters import Clustering, Clusters, in_words, too_few
 from patchimp._report.parts import Part, is_whole
 from patchimp._report.predictions import Pool, by_feature, metric_to_score, pools, saved_models
 
@@ -60,11 +60,13 @@ def margins(
         for design, found in zip(designs, spreads, strict=True):
             if design is not None:
                 found.append(design.spread(predicted))
-    blank = Margins(np.full(part.result.sizes["feature"], np.nan), "")
-    return [
-        blank if design is None else _widest(np.array(found), ci, design.clusterings)
-        for design, found in zip(designs, spreads, strict=True)
-    ]
+    widths, used = np.full((len(designs), part.result.sizes["feature"]), np.nan), []
+    for number, design in enumerate(designs):
+        if design is not None:
+            widths[number], tried = _widest(np.array(spreads[number]), ci)
+            used.append(design.clusterings[:tried])
+    words = in_words(used)
+    return [Margins(own, words) for own in widths]
 
 
 class _Source:
@@ -252,20 +254,19 @@ def _explain(part: Part, designs: Sequence[_Design | None], combine: str) -> Non
         warn(next(iter(doubts.values())) + where)
 
 
-def _widest(spreads: np.ndarray, ci: float, clusterings: Sequence[Clustering]) -> Margins:
-    """From (feature, clustering, variance and degrees of freedom), the finest clustering first."""
+def _widest(spreads: np.ndarray, ci: float) -> tuple[np.ndarray, int]:
+    """Each feature's margin, and how many of the clusterings came into it.
+
+    The spreads are (feature, clustering, variance and degrees of freedom), the finest first.
+    """
     from scipy.special import stdtrit
 
     widths = stdtrit(spreads[..., 1], (1 + float(ci)) / 2) * np.sqrt(spreads[..., 0])
-    used = [one.name for one in clusterings]
-    if len(clusterings) > 2:
+    if widths.shape[1] > 2:
         is_dependent = widths[:, 1] > _SIGN_OF_DEPENDENCE * widths[:, 0]
         widths[~is_dependent, 2] = 0
-        used = used if is_dependent.any() else used[:2]
-    *finer, last = used
-    return Margins(
-        widths.max(axis=1), f"the widest of {', '.join(finer)} and {last}" if finer else last
-    )
+        widths = widths if is_dependent.any() else widths[:, :2]
+    return widths.max(axis=1), widths.shape[1]
 
 
 def _skill(sample: Jackknife, pool: Pool, predicted: np.ndarray) -> np.ndarray:

@@ -11,6 +11,9 @@ from patchimp._metrics import Metric, Scale, built_in_metrics
 from patchimp._report.selection import names
 
 _BYTES_AT_ONCE = 1 << 28
+# A result of release 0.1 may have the user's own metric under one of these built-in names.
+_LATER_METRICS = ("tss", "boyce", "average_precision")
+_NEEDED = ("prediction", "baseline_prediction", "observed", "weight", "transform")
 
 
 class SavedModel:
@@ -33,7 +36,7 @@ class SavedModel:
         self._skill = read("baseline").item()
         unscored = np.isnan(self.baseline.reshape(len(self.observed), -1)[:, 0])
         self.rows = np.flatnonzero(~unscored & ~np.isnan(self.observed))
-        self._is_whole = np.count_nonzero(~unscored) == read("n_points")
+        self.is_whole = np.count_nonzero(~unscored) == read("n_points")
         self.transform = str(read("transform"))
         self._may_mix = self.transform == "custom" and len(json.loads(result.attrs["targets"])) > 1
         clip = read("clip_low").item(), read("clip_high").item()
@@ -59,12 +62,12 @@ class SavedModel:
         """A result keeps a custom inverse as a table, which holds only if outputs go singly."""
         if not self._may_mix or metric.in_model_space or not self.rows.size:
             return
-        if self._is_whole and self.gives_baseline(metric):
+        if self.is_whole and self.gives_baseline(metric):
             return
         forward, observed = self.truth(True)[self.rows], self.observed[self.rows]
         known = (forward >= self._output_range[0]) & (forward <= self._output_range[1])
         back = self.scale.inverse(forward[known, None])[:, 0]
-        if self._is_whole or not np.allclose(back, observed[known], 1e-3, 1e-3 * observed.std()):
+        if self.is_whole or not np.allclose(back, observed[known], 1e-3, 1e-3 * observed.std()):
             raise PatchimpError(
                 f"The saved predictions of {self.name!r} cannot be turned back into the target's "
                 "units, as happens when a `transform` mixes several outputs. Apply it inside the "
@@ -99,8 +102,13 @@ class Pool:
         self.places = {n: np.searchsorted(self.rows, own) for n, own in scored.items() if own.size}
         self.observed = first.truth(metric.in_model_space)[self.rows]
         self.weights = first.weights[self.rows]
-        for other in others if metric.in_model_space else ():
-            if not np.allclose(other.truth(True)[self.rows], self.observed, equal_nan=True):
+        for other in others:
+            if (first.transform == "scores") != (other.transform == "scores"):
+                raise PatchimpError(
+                    f"Only one of {first.name!r} and {other.name!r} gives probabilities, so their "
+                    "predictions cannot be averaged. Leave out `combine`."
+                )
+            if not np.allclose(other.truth(metric.in_model_space)[self.rows], self.observed):
                 raise PatchimpError(
                     f"{first.name!r} and {other.name!r} predict on different scales, so they "
                     f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
@@ -150,16 +158,28 @@ def pools(
 def built_in_metric(result: xr.Dataset) -> Metric | None:
     """The metric of a result that has been narrowed to one; None for the user's own."""
     [name] = names(result, "metric")
-    return next((m for m in built_in_metrics(result.attrs["target_kind"]) if m.name == name), None)
+    metric = next(
+        (m for m in built_in_metrics(result.attrs["target_kind"]) if m.name == name), None
+    )
+    if metric and name in _LATER_METRICS and has_predictions(result):
+        models = (model for model in saved_models(result) if model.is_whole)
+        return metric if all(model.gives_baseline(metric) for model in models) else None
+    return metric
+
+
+def has_predictions(result: xr.Dataset) -> bool:
+    """Whether it holds all that is needed to score it again."""
+    return all(name in result.variables for name in _NEEDED)
 
 
 def metric_to_score(result: xr.Dataset, purpose: str) -> Metric:
     """The result's metric, which must be built in, as a result holds no code."""
     if (metric := built_in_metric(result)) is None:
-        built_in = (metric.name for metric in built_in_metrics(result.attrs["target_kind"]))
+        [name] = names(result, "metric")
+        built_in = (m.name for m in built_in_metrics(result.attrs["target_kind"]) if m.name != name)
         raise PatchimpError(
             f"{purpose} needs the predictions to be scored again, and a result does not hold the "
-            f"code of your own metric {names(result, 'metric')[0]!r}. Pass `metric` as one of "
+            f"code of your own metric {name!r}. Pass `metric` as one of "
             f"{listing(built_in)}."
         )
     return metric
@@ -167,8 +187,7 @@ def metric_to_score(result: xr.Dataset, purpose: str) -> Metric:
 
 def saved_models(result: xr.Dataset) -> list[SavedModel]:
     """The result's models, once it is known to hold their predictions."""
-    needed = ["prediction", "baseline_prediction", "observed", "weight", "transform"]
-    if missing := [name for name in needed if name not in result.variables]:
+    if missing := [name for name in _NEEDED if name not in result.variables]:
         raise PatchimpError(
             f"This needs the saved predictions, but the result lacks {listing(missing)}. "
             "Keep all of its variables."

@@ -66,6 +66,8 @@ def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str 
     ]
     held = {name: names(result, "metric") for name, result in results.items()}
     if metric is None:
+        if len({result.attrs["target_kind"] for result in results.values()}) > 1:
+            return None  # the RMSE of a probability is not that of a quantity
         scales = {t for r in results.values() if "transform" in r for t in names(r, "transform")}
         if len(scales) > 1:  # errors on different scales cannot be set side by side
             own = [name.removesuffix("_transform") for name in own]

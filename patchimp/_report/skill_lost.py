@@ -11,6 +11,7 @@ from patchimp._report.predictions import (
     Pool,
     built_in_metric,
     by_feature,
+    has_predictions,
     metric_to_score,
     pools,
     saved_models,
@@ -79,7 +80,7 @@ def why_all_zero(result: xr.Dataset) -> str:
     """The cause, for a result in which no feature has any importance."""
     if "n_alone" in result and (result["n_alone"].values == result["n_points"].values).all():
         return "no point had a donor. Use larger blocks or classes in `within`."
-    if "prediction" in result and "baseline_prediction" in result:
+    if has_predictions(result):
         before = result.variables["baseline_prediction"].transpose("model", "point", ...).values
         points = ~np.isnan(result.variables["observed"].values)
         if any(
@@ -139,7 +140,7 @@ def _holds_its_scores(result: xr.Dataset) -> bool:
     if not is_whole(result):
         return False
     metric = built_in_metric(result)
-    if metric is None or not {"prediction", "baseline_prediction", "weight"} <= set(result):
+    if metric is None or not has_predictions(result):
         return True
     # A tabulated inverse need not give back the baseline: see `check_inverse`.
     return all(m.transform == "custom" or m.gives_baseline(metric) for m in saved_models(result))

@@ -105,9 +105,7 @@ def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame])
         table["n_in_sample"] = table["n_in_sample"].fillna(0).astype(int)
     table.attrs = dict(tables[0].attrs)
     if "clusters" in table.attrs:
-        table.attrs["clusters"] = "; ".join(
-            dict.fromkeys(filter(None, (one.attrs["clusters"] for one in tables)))
-        )
+        table.attrs["clusters"] = "; ".join(dict.fromkeys(one.attrs["clusters"] for one in tables))
     return table
 
 

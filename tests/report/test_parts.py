@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 from sklearn import metrics
 
 import patchimp as pi
+from patchimp._cli import main
 from tests.report.conftest import FEATURES, binary, linear, make_table, three_classes
 
 LOSSES = {
@@ -215,3 +217,22 @@ def test_labels_that_could_follow_either_order_are_refused(store):
     with pytest.raises(pi.PatchimpError, match="reordered"):
         pi.summary(result, by=result["fold"].values)
     assert len(pi.summary(result, by=result["fold"])) == 9
+
+
+def test_an_old_result_s_own_metric_is_not_taken_for_a_built_in_one(store):
+    own = pi.permutation_importance(binary(), store, target="present", metric=metrics.r2_score)
+    old = own.sel(metric=["auc", "r2_score"]).assign_coords(metric=["auc", "tss"])
+    assert list(importances(pi.summary(old, metric="tss"))) == list(importances(pi.summary(own)))
+    with pytest.raises(pi.PatchimpError, match="your own metric 'tss'"):
+        pi.summary(old, metric="tss", by="fold")
+
+
+def test_show_takes_groups_pools_and_ground_distances(result, tmp_path):
+    result.to_zarr(saved := tmp_path / "saved.zarr", consolidated=False)
+    options = {"by": "fold", "combine": "pooled", "ci": 0.9, "clusters": "50 m"}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    shown = CliRunner().invoke(main, ["show", str(saved), *flags, f"--csv={tmp_path}/table.csv"])
+    expected = pi.summary(result, **options)
+    assert f"Intervals: {expected.attrs['clusters']}" in shown.output
+    written = pd.read_csv(tmp_path / "table.csv", index_col=["group", "feature"])
+    pd.testing.assert_frame_equal(written, expected)
