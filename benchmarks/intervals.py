@@ -54,7 +54,7 @@ def main():
             path = Path(folder) / "result.zarr"
             save_result(path, binary, **sizes)
             for metric in metrics:
-                for name, clusters in (("points", None), ("100 blocks", 0.1)):
+                for name, clusters in (("auto", "auto"), ("100 blocks", 0.1)):
                     seconds, table = timed(partial(intervals, path, metric, clusters))
                     assert (table["ci_low"] < table["ci_high"]).all()
                     print_row(shape, metric, name, f"{seconds:.1f}")

@@ -17,6 +17,7 @@ DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared"
 EDGEROI = DATA / "edgeroi" / "sites.csv"
 FEATURES = ["strong", "weak", "spurious"]  # the model uses the last, and the truth does not
 REGIONS = 4
+WITHOUT_INTERVALS = ("tss", "boyce", "average_precision")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Case:
 
     @property
     def metrics(self):
-        metrics = built_in_metrics(self.kind)
+        metrics = [m for m in built_in_metrics(self.kind) if m.name not in WITHOUT_INTERVALS]
         return [metric for metric in metrics if self.transform or not metric.in_model_space]
 
 

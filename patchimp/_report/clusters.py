@@ -140,7 +140,7 @@ def _declared(result: xr.Dataset, clusters: Within, is_word: bool) -> tuple[np.n
         raise unknown("column", clusters, ["auto", "locations", *table_columns(result)])
     if is_word or isinstance(clusters, Real):
         numbers = strata(result, clusters, "clusters")
-        noun = f"blocks of {clusters}" if is_word else f"blocks of side {clusters:g}"
+        noun = f"blocks of {clusters!s}" if is_word else f"blocks of side {clusters:g}"
     else:
         numbers = pd.factorize(point_labels(result, clusters, "clusters"))[0]
         noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"

@@ -12,6 +12,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report.selection import by_target, names
 
 _MOST_GROUPS = 1000
+_MOST_GROUPS_BY_POINTS = 100_000_000  # each group keeps a few numbers for every point
 
 
 class Part(NamedTuple):
@@ -115,10 +116,10 @@ def _groups(result: xr.Dataset, by: Any) -> dict[Hashable, np.ndarray]:
     numbers[held], labels = pd.factorize(point_labels(result, by, "by")[held], sort=True)
     if not len(labels):
         raise PatchimpError("`by` has no label for any scored point. Check its bins or its column.")
-    if len(labels) > min(_MOST_GROUPS, max(held.sum() / 2, 1)):
+    most = max(1, min(_MOST_GROUPS, _MOST_GROUPS_BY_POINTS // len(held), held.sum() // 2))
+    if len(labels) > most:
         raise PatchimpError(
-            f"`by` makes {len(labels):,} groups of {held.sum():,} points. There can be at most "
-            f"{_MOST_GROUPS:,}, of two points on average. Put numbers in bins, as in "
-            "by=pd.cut(result['depth'], [0, 30, 100])."
+            f"`by` makes {len(labels):,} groups of {held.sum():,} points, which allow at most "
+            f"{most:,}. Put numbers in bins, as in by=pd.cut(result['depth'], [0, 30, 100])."
         )
     return {label: numbers == number for number, label in enumerate(labels.tolist())}
