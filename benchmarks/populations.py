@@ -17,7 +17,7 @@ DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared"
 EDGEROI = DATA / "edgeroi" / "sites.csv"
 FEATURES = ["strong", "weak", "spurious"]  # the model uses the last, and the truth does not
 REGIONS = 4
-WITHOUT_INTERVALS = ("tss", "boyce", "average_precision")
+WITHOUT_INTERVALS = ("boyce", "average_precision")
 
 
 @dataclass(frozen=True)

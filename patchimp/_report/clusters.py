@@ -17,6 +17,7 @@ from patchimp._report.parts import point_labels
 _ENOUGH_CLUSTERS = 20
 _SPATIAL_COUNTS = (20, 10)
 _K_MEANS_STEPS = 10
+_SINGLE = "single points"
 
 
 class Clustering(NamedTuple):
@@ -38,7 +39,7 @@ class Clusters:
         is_located = coordinates(result) is not None
         self._xy = ground_xy(result) if is_auto and is_located else None
         self._locations = self._numbers = locations(result)
-        self._name = "locations" if is_located else "points"
+        self._name = "locations" if is_located else _SINGLE
         self._is_masked = np.isnan(result.variables["weight"].values)
         if not is_auto and not (is_word and clusters == "locations"):
             self._numbers, self._name = _declared(result, clusters, is_word)
@@ -46,7 +47,7 @@ class Clusters:
     @property
     def are_single_points(self) -> bool:
         """If so, even a point that the result does not hold has a known cluster: its own."""
-        return self._name == "points"
+        return self._name == _SINGLE
 
     def finest(self, used: np.ndarray) -> Clustering:
         """Of the points in a mask, which may go on past the result's own."""

@@ -49,7 +49,7 @@ def test_the_table_says_which_clusters_were_used(farms, result):
         (of_farms, "locations", "locations"),
         (of_farms, "farm", "35 clusters by farm"),
         (of_farms, "500 m", f"{blocks} blocks of 500 m"),
-        (pi.importance(linear(), farms, target="ph"), "auto", "points"),
+        (pi.importance(linear(), farms, target="ph"), "auto", "single points"),
     ]:
         assert pi.summary(own, ci=0.95, clusters=clusters).attrs["clusters"] == words
 

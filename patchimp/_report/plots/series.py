@@ -146,11 +146,7 @@ def description(series: Sequence[Series]) -> str:
 
 def interval_words(series: Sequence[Series], ci: float) -> str:
     """What the intervals cover, and the clusters that they took to be independent."""
-    counts: dict[str, list[int]] = {}  # series often differ only in their first count
-    for one in series:
-        if found := re.fullmatch(r"(\D*)([\d,]+)(.*)", one.table.attrs["clusters"], re.DOTALL):
-            counts.setdefault(f"{found[1]}\0{found[3]}", []).append(int(found[2].replace(",", "")))
-    kinds = (words.replace("\0", _span(own, "{:,}".format)) for words, own in counts.items())
+    kinds = dict.fromkeys(one.table.attrs["clusters"] for one in series)
     return f"{100 * ci:g}% interval for the sampling of the test points, from {'; or '.join(kinds)}"
 
 
