@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +58,7 @@ def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> A
     ax.set_xticks(list(ticks), list(ticks.values()))
     ax.set_xlim(-0.5, end if has_whole else farthest + 0.5)
     ax.set_xlabel("Distance of the swapped ring from the point (cells)", fontsize=NORMAL)
-    ax.set_ylabel(canvas.wrapped(axis_label(series), 40), fontsize=NORMAL, **PLAIN)
+    ax.set_ylabel(textwrap.fill(axis_label(series), 40), fontsize=NORMAL, **PLAIN)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     canvas.add_caption(ax, caption)
