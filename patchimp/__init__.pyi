@@ -14,6 +14,7 @@ from ._extraction.extract import extract as extract
 from ._inputs.inputs import Inputs as Inputs
 from ._methods import Context as Context
 from ._methods import Permutation as Permutation
+from ._methods import Shapley as Shapley
 from ._models.model import Model as Model
 from ._report import compare as compare
 from ._report import plot as plot

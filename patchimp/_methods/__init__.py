@@ -3,6 +3,9 @@
 from patchimp._methods.context import Context
 from patchimp._methods.method import Method
 from patchimp._methods.permutation import Permutation
+from patchimp._methods.shapley import Shapley
 
 # By the name of its section in a job file.
-METHODS: dict[str, type[Method]] = {own.__name__.lower(): own for own in (Permutation, Context)}
+METHODS: dict[str, type[Method]] = {
+    own.__name__.lower(): own for own in (Permutation, Context, Shapley)
+}

@@ -32,15 +32,19 @@ class Donors(NamedTuple):
         return cls(rows, np.empty((0, len(rows)), np.intp))
 
 
+def check_pairs(draws: int, points: int) -> None:
+    if draws * points > MOST_PAIRS:
+        raise PatchimpError(
+            f"{draws:,} draws of {points:,} points are beyond the limit of "
+            f"{MOST_PAIRS:,} pairs. So many points need only a few draws."
+        )
+
+
 def ring_donors(
     store: xr.Dataset, rows: np.ndarray, draws: int, seed: int, within: Within = None
 ) -> Donors:
     """Donors for these rows from among themselves, with a word if many have none."""
-    if draws * len(rows) > MOST_PAIRS:
-        raise PatchimpError(
-            f"{draws:,} draws of {len(rows):,} points are beyond the limit of "
-            f"{MOST_PAIRS:,} pairs. So many points need only a few draws."
-        )
+    check_pairs(draws, len(rows))
     labels = store.variables["point"].values
     found = _draw(rows, labels, strata(store, within), locations(store), draws, seed)
     if found.n_alone > _MOST_ALONE * len(rows):

@@ -1,7 +1,7 @@
 """What passes between a method and the engine: a study in, and a question back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ class Study:
     runners: Sequence[Runner]  # for each model
     points: np.ndarray  # the positions in the store that any model is scored on, sorted
     n_in_sample: Sequence[int]  # for each model
+    other_features: Features = field(default_factory=dict)  # those that `features=` left out
 
     @property
     def families(self) -> list[str]:

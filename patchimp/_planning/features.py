@@ -12,16 +12,15 @@ def arrange_features(
     feature_of: Mapping[str, str],
     groups: Mapping[str, str | Iterable[str]] | None,
     chosen: str | Iterable[str] | None,
-) -> Features:
-    """Apply the caller's ``groups`` and ``features`` to the channels that the models receive."""
+) -> tuple[Features, Features]:
+    """The chosen features and the others, from the channels that the models receive."""
     features: Features = {}
     for channel, feature in feature_of.items():
         features[feature] = (*features.get(feature, ()), channel)
     if groups is not None:
         features = _grouped(features, groups)
-    if chosen is None:
-        return features
-    return {name: features[name] for name in _matches(chosen, features, "`features`")}
+    names = list(features) if chosen is None else _matches(chosen, features, "`features`")
+    return {name: features.pop(name) for name in names}, features
 
 
 def _grouped(features: Features, groups: Mapping[str, str | Iterable[str]]) -> Features:

@@ -104,7 +104,7 @@ def make_study(
         targets.check_scorable(name, scored[name], scales[name], varied=needs_target)
         first_rows.check_not_empty(store, inputs[name], samples[name], scored[name])
     feature_of = joined_features(store, list(inputs.values()), samples[first], points)
-    features = arrange_features(feature_of, groups, features)
+    features, others = arrange_features(feature_of, groups, features)
 
     runners, n_in_sample = [], []
     for name, model in named.items():
@@ -113,7 +113,8 @@ def make_study(
         own = adapters[name], inputs[name], read, scales[name], scored[name], samples[name]
         runners.append(runner := Runner(name, *own, batch_size))
         n_in_sample.append(count_in_sample(store, model, runner, columns))
-    return Study(store, arrays, targets, features, [*named.values()], runners, points, n_in_sample)
+    given = list(named.values())
+    return Study(store, arrays, targets, features, given, runners, points, n_in_sample, others)
 
 
 def _adapters(models: Mapping[str, Model]) -> dict[str, Adapter]:

@@ -1,6 +1,7 @@
 """The direct route: make each swapped batch, and call the model on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -72,6 +73,37 @@ class Direct:
         shape = (len(swaps), block.draws, *baseline.shape[1:])
         return Predictions(baseline[0], swapped.reshape(shape))
 
+    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        """A `Route`'s walks. Each keeps its place in one batch, which gains a unit at each step."""
+        makers = list(map(_batch_maker, block.arguments, block.channel_axes))
+        ends = np.stack(np.broadcast_arrays(np.arange(block.size), block.donors), axis=1)
+        starts, givers = ends.reshape(-1, block.size), ends[:, ::-1].reshape(-1, block.size)
+        turns = orders.repeat(2, axis=0)
+        walks = None
+        for rows in even_slices(block.size, self.batch_rows):
+            for ways in even_slices(len(starts), self.batch_rows // (rows.stop - rows.start)):
+                steps = self._steps(makers, starts[ways, rows], givers[ways, rows], turns[ways])
+                for step, found in enumerate(steps):
+                    if walks is None:
+                        shape = len(starts), orders.shape[1] + 1, block.size, found.shape[1]
+                        walks = np.empty(shape, found.dtype)
+                    walks[ways, step, rows] = found.reshape(walks[ways, step, rows].shape)
+                    tick(len(found))
+        assert walks is not None
+        return walks.reshape(block.draws, 2, *walks.shape[1:])
+
+    def _steps(
+        self, makers: list[Any], starts: np.ndarray, givers: np.ndarray, orders: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        drafts = [maker.draft(starts) for maker in makers]
+        for units in [[], *orders.T.tolist()]:
+            for slot, unit in enumerate(units):
+                for position, cells in self.units[unit].items():
+                    makers[position].edit(drafts[position], (slot, cells, givers[slot]))
+            # Copies, as a model may change its arguments.
+            pairs = zip(makers, drafts, strict=True)
+            yield self.call([maker.argument(copy(draft)) for maker, draft in pairs])
+
 
 def _batch_maker(argument: Argument, channel_axis: int) -> "_Arrays | _Columns":
     if isinstance(argument, np.ndarray):
@@ -89,18 +121,30 @@ class _Arrays:
         self.values, self.columns = values, columns
         self.channels_first = (0, axis, *(a for a in range(1, values.ndim) if a != axis))
 
-    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
-        size = rows.stop - rows.start
-        batch = np.concatenate([self.values[rows]] * slots)
-        target, source = (array.transpose(self.channels_first) for array in (batch, self.values))
-        for slot, (channels, where), donors in edits:
-            index = int(channels[0]) if len(channels) == 1 else as_index(channels)
-            cells = slice(slot * size, (slot + 1) * size), index
-            given = source[donors[:, None] if isinstance(index, np.ndarray) else donors, index]
-            target[cells] = given if where is None else np.where(where, given, target[cells])
+    def draft(self, rows: np.ndarray) -> np.ndarray:
+        """A batch of some (slot, row) positions, still to be edited."""
         if self.columns is None:
-            return batch
-        return pd.DataFrame(batch, columns=self.columns, copy=False)
+            return self.values.take(rows.ravel(), axis=0)
+        return self.values.T.take(rows.ravel(), axis=1).T  # a table's columns stay contiguous
+
+    def edit(self, draft: np.ndarray, edit: _Edit) -> None:
+        slot, (channels, where), donors = edit
+        target, source = (array.transpose(self.channels_first) for array in (draft, self.values))
+        index = int(channels[0]) if len(channels) == 1 else as_index(channels)
+        cells = slice(slot * len(donors), (slot + 1) * len(donors)), index
+        given = source[donors[:, None] if isinstance(index, np.ndarray) else donors, index]
+        target[cells] = given if where is None else np.where(where, given, target[cells])
+
+    def argument(self, draft: np.ndarray) -> Argument:
+        if self.columns is None:
+            return draft
+        return pd.DataFrame(draft, columns=self.columns, copy=False)
+
+    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
+        draft = np.concatenate([self.values[rows]] * slots)
+        for edit in edits:
+            self.edit(draft, edit)
+        return self.argument(draft)
 
 
 class _Columns:
@@ -109,16 +153,23 @@ class _Columns:
     def __init__(self, table: pd.DataFrame) -> None:
         self.columns = {name: column.values for name, column in table.items()}
 
-    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
-        own = np.tile(np.arange(rows.start, rows.stop), (slots, 1))
-        taken: dict[int, np.ndarray] = {}
-        for slot, cells, donors in edits:
-            for position in cells.channels.tolist():
-                if position not in taken:
-                    taken[position] = own.copy()
-                taken[position][slot] = donors
-        columns = {
-            name: values.take(taken.get(position, own).ravel())
-            for position, (name, values) in enumerate(self.columns.items())
-        }
+    def draft(self, rows: np.ndarray) -> list[np.ndarray]:
+        """The (slot, row) positions that each column is to be taken from."""
+        return [rows] * len(self.columns)
+
+    def edit(self, draft: list[np.ndarray], edit: _Edit) -> None:
+        slot, cells, donors = edit
+        for position in cells.channels.tolist():
+            draft[position] = draft[position].copy()
+            draft[position][slot] = donors
+
+    def argument(self, draft: list[np.ndarray]) -> Argument:
+        pairs = zip(self.columns.items(), draft, strict=True)
+        columns = {name: values.take(rows.ravel()) for (name, values), rows in pairs}
         return pd.DataFrame(columns, copy=False)
+
+    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
+        draft = self.draft(np.tile(np.arange(rows.start, rows.stop), (slots, 1)))
+        for edit in edits:
+            self.edit(draft, edit)
+        return self.argument(draft)

@@ -39,6 +39,15 @@ class Route(Protocol):
     It can be pickled, and several threads may use it at once, each on one core. A swap that
     changes nothing the model uses gives the baseline to the last bit. A shortcut declines a swap,
     a row or a single prediction by leaving NaN there, and a whole call by raising `Unsupported`.
+
+    For Shapley values it may also have these, which decline in the same ways:
+
+    ``walk(block, orders, tick)`` gives (draw, 2, step, row, output) for (draw, unit) orders. Way 0
+    starts at the row, and at step k has the order's first k units from its donor; way 1 starts at
+    the donor, and has them from the row. A unit that the model does not use changes no bit.
+
+    ``shares(block, tick)`` gives (draw, unit, row, output): the mean over all orders of what each
+    unit adds on the way from the donor to the row.
     """
 
     name: str

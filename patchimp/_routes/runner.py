@@ -141,6 +141,48 @@ class Runner:
         self.check_values(cases, pool.labels, swaps)
         return cases
 
+    def walk(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        """A `Route`'s (draw, 2, step, row, output), for (draw, unit) orders of all the units."""
+        numbers = np.array([self._route_number.get(unit, -1) for unit in range(len(self.units))])
+        reaches = numbers[orders] >= 0
+        own = numbers[orders][reaches].reshape(len(orders), -1)
+        block = self.inputs.block(pool)
+        walks = self._by_shortcut("walk", pool, block, own)
+        if walks is None:
+            walks = self.direct.walk(block, own, pool.tick)
+        else:
+            for draw, declined in enumerate(np.isnan(walks).any(axis=(1, 2, 4))):
+                if declined.any():
+                    pairs = block.subset(np.flatnonzero(declined), slice(draw, draw + 1))
+                    walks[draw][:, :, declined] = self.direct.walk(pairs, own[[draw]], no_tick)[0]
+        self.check_values(walks.reshape(-1, *walks.shape[3:]), pool.labels)
+        if reaches.all():
+            return walks
+        steps = np.pad(reaches.cumsum(axis=1), ((0, 0), (1, 0)))
+        return np.stack([walk.take(at, axis=1) for walk, at in zip(walks, steps, strict=True)])
+
+    def exact_shares(self, pool: Pool) -> np.ndarray | None:
+        """A `Route`'s (draw, unit, row, output) shares for all the units, if it has them all."""
+        if not hasattr(self.shortcut, "shares"):
+            return None
+        own = self._by_shortcut("shares", pool, self.inputs.block(pool))
+        if own is None or np.isnan(own).any():
+            return None
+        shares = np.zeros((len(own), len(self.units), *own.shape[2:]), own.dtype)
+        shares[:, list(self._route_number)] = own
+        return shares
+
+    def _by_shortcut(self, what: str, pool: Pool, block: Block, *more: Any) -> np.ndarray | None:
+        """What a route may offer for the block's pairs: an array by draw, ..., row and output."""
+        pool.totals["asked"] += block.donors.size
+        if hasattr(self.shortcut, what):
+            with suppress(Unsupported), self.settings():
+                found = getattr(self.shortcut, what)(block, *more, pool.tick)
+                declined = np.isnan(found[..., 0]).any(axis=tuple(range(1, found.ndim - 2)))
+                pool.totals["by_shortcut"] += int((~declined).sum())
+                return found
+        return None
+
     def received(self, swap: Swap) -> Swap:
         """The units of a swap that reach the model, as its routes number them."""
         return tuple(self._route_number[unit] for unit in swap if unit in self._route_number)

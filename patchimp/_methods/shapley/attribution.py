@@ -1,0 +1,174 @@
+"""The question: the shares of each pair from the tasks, then the points' values and SAGE."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.arrays import even_slices
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._inputs.block import Pool
+from patchimp._inputs.centres import centre_values
+from patchimp._inputs.units import Features, Unit
+from patchimp._methods.donors import Donors
+from patchimp._methods.question import Question, Read, Study, Variables
+from patchimp._methods.shapley.pairs import around_steps, feature_orders, pair_shares, shares_of
+from patchimp._methods.shapley.rings import Rings, fresh_rings
+from patchimp._methods.shapley.sage import sage_terms
+
+_VALUES_IN_CACHE = 1 << 15
+_VALUES_IN_A_READ = 1 << 22
+
+
+class Attribution(Question):
+    """The cases are the baseline, each unit's shares and, for SAGE, those around its steps."""
+
+    def __init__(self, method: Any, study: Study) -> None:
+        # A value depends on all the features, so those that were not chosen walk too, unreported.
+        every = study.features | study.other_features
+        _check_apart(every)
+        super().__init__(method, study, [Unit(name, frozenset(c)) for name, c in every.items()])
+        self.names = list(study.features)
+        number = {name: at for at, name in enumerate(every)}
+        in_turn = np.array([number[name] for name in sorted(every)])
+        self.orders = in_turn[feature_orders(len(every), self.draws, method.seed)]
+        self.labels = study.store.variables["point"].values
+        self.ranked_by = method.metric or "attribution"
+        scores = any(runner.scale.name == "scores" for runner in self.runners)
+        self.has_sage = not scores and not np.isnan(self.targets.observed[study.points]).all()
+        self._check_metric(scores)
+        self._solved: tuple[int, np.ndarray] | None = None
+
+    def _check_metric(self, scores: bool) -> None:
+        asked, kind = self.method.metric, self.targets.kind
+        if asked and scores:
+            raise PatchimpError(
+                "transform='scores' gives no probabilities, so there is no loss for SAGE to share "
+                "out. Leave out `metric`."
+            )
+        if asked not in (None, right := "mse" if kind == "continuous" else "brier"):
+            raise PatchimpError(f"SAGE for a {kind} target is metric={right!r}, not {asked!r}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_solved": None}
+
+    @property
+    def cases(self) -> int:
+        return 1 + len(self.units) * self.draws * (5 if self.has_sage else 1)
+
+    @property
+    def predictions(self) -> int:
+        return self.draws * 2 * (len(self.units) + 1)
+
+    def donors(self, rows: np.ndarray) -> Donors:
+        return fresh_rings(rows, self.labels, self.draws, self.method.seed)
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        runner = self.runners[model]
+        if self.has_sage:
+            around = around_steps(runner.walk(pool, self.orders), self.orders)
+            exact = runner.exact_shares(pool.metered(lambda count: pool.tick(0)))
+            parts = [shares_of(around) if exact is None else exact, around]
+            baseline = around[0, self.orders[0, 0], 0, 0]
+        else:
+            parts = [pair_shares(runner, pool, self.orders, self.method.estimator)]
+            baseline = runner.predict(pool, [])[0]
+        by_unit = [part.swapaxes(0, 1).reshape(-1, *baseline.shape) for part in parts]
+        return np.concatenate([baseline[None], *by_unit])
+
+    def variables(self) -> Variables:
+        of_points = ("model", "feature", "point", *self.by_output), self.dtype
+        of_draws = "model", "feature", "draw", "point"
+        return {
+            "attribution": of_points,
+            "attribution_se": of_points,
+            "mean_prediction": (("model", *self.by_output), float),
+            "baseline_prediction": (("model", "point", *self.by_output), self.dtype),
+            "absolute_attribution": ((*of_draws, *self.by_output), self.dtype),
+        } | ({"sage": ((*of_draws, *self.by_target), self.dtype)} if self.has_sage else {})
+
+    def reduce(
+        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        rings, baseline = Rings.of(self.donors(self.runners[model].rows)), read(slice(0, 1))[0]
+        shares = self._shares(read, features)
+        values, standard = np.empty((2, shares.shape[1], *baseline.shape))
+        absolute = np.empty_like(shares.swapaxes(0, 1))
+        for some in even_slices(len(values), max(4, _VALUES_IN_CACHE // baseline.size)):
+            by_row = np.ascontiguousarray(shares[:, some].swapaxes(1, 2))
+            solved = rings.solve(by_row)
+            errors = rings.errors(by_row, solved)
+            values[some], standard[some] = solved.swapaxes(0, 1), errors.standard.swapaxes(0, 1)
+            absolute[some] = np.moveaxis(errors.absolute, 2, 0)
+        found = {
+            "attribution": values,
+            "attribution_se": standard,
+            "absolute_attribution": absolute,
+            "mean_prediction": baseline.mean(axis=0, dtype=float),
+            "baseline_prediction": baseline,
+        }
+        if self.has_sage:
+            found["sage"] = self._sage(model, features, read, rings, values)
+        return found
+
+    def _shares(self, read: Read, units: slice) -> np.ndarray:
+        cases = read(self.cases_of(units))
+        return cases.reshape(-1, self.draws, *cases.shape[1:]).swapaxes(0, 1)
+
+    def _around(self, model: int, read: Read, units: slice) -> np.ndarray:
+        """Some units' part of `around_steps`, in the space of the loss."""
+        first, each = 1 + len(self.units) * self.draws, 4 * self.draws
+        cases = read(slice(first + units.start * each, first + units.stop * each))
+        if (scale := self.runners[model].scale).name == "logits":
+            cases = scale.to_units(cases, exclusive=self.targets.kind == "multiclass")
+        return cases.reshape(-1, self.draws, 2, 2, *cases.shape[1:]).swapaxes(0, 1)
+
+    def _sage(
+        self, model: int, features: slice, read: Read, rings: Rings, values: np.ndarray
+    ) -> np.ndarray:
+        runner, kind = self.runners[model], self.targets.kind
+        if len(values) < len(self.units) or runner.scale.name == "logits":
+            values = self._all_values(model, read, rings)
+        observed = self.targets.observed[runner.rows]
+        if kind == "continuous":
+            observed = runner.scale.forward(observed)
+        elif kind == "multiclass":
+            truth = observed == np.arange(runner.outputs.width)
+            observed = np.where(np.isnan(observed), np.nan, truth)
+        chosen, around = np.r_[features], self._around(model, read, features)
+        terms = sage_terms(rings, self.orders, values, chosen, around, observed)
+        return terms.sum(axis=-1) if kind == "multiclass" else terms
+
+    def _all_values(self, model: int, read: Read, rings: Rings) -> np.ndarray:
+        """Every unit's values in the space of the loss, which all of a model's slabs need."""
+        if (solved := self._solved) is None or solved[0] != model:
+            runner, parts = self.runners[model], []
+            step = _VALUES_IN_A_READ // (self.draws * len(runner.rows) * runner.outputs.width)
+            for units in even_slices(len(self.units), step):
+                if runner.scale.name == "logits":
+                    shares = shares_of(self._around(model, read, units))
+                else:
+                    shares = self._shares(read, units)
+                parts.append(rings.solve(shares.swapaxes(1, 2)).swapaxes(0, 1))
+            solved = self._solved = model, np.concatenate(parts)
+        return solved[1]
+
+    def label(self, result: xr.Dataset) -> xr.Dataset:
+        study = self.study
+        parts = [part for runner in self.runners for part in runner.inputs.parts]
+        values, classes = centre_values(study.store, parts, study.features, study.points)
+        attributes = {"classes": json.dumps(classes)}
+        return result.assign(feature_value=(("feature", "point"), values, attributes))
+
+
+def _check_apart(features: Features) -> None:
+    counts = Counter(channel for own in features.values() for channel in own)
+    if shared := {channel for channel, count in counts.items() if count > 1}:
+        groups = [name for name, own in features.items() if shared.intersection(own)]
+        raise PatchimpError(
+            f"The groups {listing(groups)} overlap in {listing(sorted(shared))}, and a prediction "
+            "can only be shared out among groups that do not. Put each feature in one group."
+        )

@@ -1,0 +1,64 @@
+"""The user's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from patchimp._core.errors import PatchimpError, unknown
+from patchimp._methods.method import Method
+from patchimp._methods.question import Question, Study
+from patchimp._methods.shapley.attribution import Attribution
+
+_ESTIMATORS = ("swaps",)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Shapley(Method):
+    """Each feature's share of a prediction's distance from the mean prediction.
+
+    Absent features are taken whole from the other scored points. No target is needed; with one,
+    the same predictions give SAGE, each feature's share of the loss that the model explains.
+
+    Parameters
+    ----------
+    draws
+        How many donors each point meets. Four times as many halve the standard errors.
+    estimator
+        ``"swaps"`` exchanges whole patches, one feature after another.
+    metric
+        None ranks the features by their mean absolute attribution. ``"mse"``, or ``"brier"`` for
+        classes, ranks them by SAGE.
+    seed
+        Donors and orders depend on it, on the scored rows and on the features.
+
+    Examples
+    --------
+    >>> import pandas as pd, patchimp as pi
+    >>> table = pd.DataFrame({"slope": [1.0, 2, 6], "ndvi": [0.0, 1, 2]})
+    >>> result = pi.importance(lambda t: 2 * t["slope"], table, Shapley())
+    >>> result["attribution"].sel(feature="slope").round(6).values
+    array([[-4., -2.,  6.]])
+    """
+
+    draws: int = 8
+    estimator: Literal["swaps"] = "swaps"
+    metric: Literal["mse", "brier"] | None = None
+    seed: int = 42
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draws < 2:
+            raise PatchimpError("Shapley needs 2 draws or more, to tell its own error. Draw more.")
+        if self.estimator not in _ESTIMATORS:
+            raise unknown("estimator", self.estimator, _ESTIMATORS)
+        if self.metric not in (None, "mse", "brier"):
+            raise PatchimpError(
+                f"Shapley cannot rank by {self.metric!r:.80}, as only a squared error is shared "
+                "out without bias. Pass metric='mse', or 'brier' for classes, or leave it out."
+            )
+
+    @property
+    def needs_target(self) -> bool:
+        return self.metric is not None
+
+    def question(self, study: Study) -> Question:
+        return Attribution(self, study)
