@@ -1,0 +1,57 @@
+"""How long a sampling estimator takes to come within 15% of its own limit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.timing import timed
+
+GOAL = 0.15
+
+
+class Reached(NamedTuple):
+    seconds: float  # of one whole call
+    effort: float  # such as draws, walks or background rows
+    error: float  # the goal, unless the least effort did better or the greatest fell short
+    values: np.ndarray  # the mean of the last effort's runs, to compare with another tool's
+
+
+def relative_error(found, limit):
+    """The root mean square of the error, over that of the limit."""
+    return float(np.linalg.norm(found - limit) / np.linalg.norm(limit))
+
+
+def error_among(runs):
+    """One run's relative error against the limit, from the scatter of independent runs."""
+    noise = np.var(runs, axis=0, ddof=1, dtype=float).sum()
+    signal = np.square(np.mean(runs, axis=0, dtype=float)).sum() - noise / len(runs)
+    return float(np.sqrt(noise / signal)) if signal > 0 else np.inf
+
+
+def time_to_goal(run, efforts, seeds=2, limit=None):
+    """Call ``run(effort, seed)``, which returns the values, at each effort until one is enough.
+
+    The time at the goal is read from the line through the last two efforts, on logarithmic
+    scales, so neither tool loses by the spacing of its efforts. If none is enough, the last is
+    scaled up as the square of its error. Without a ``limit``, seeds must change all that is random.
+    """
+    tried = []
+    for effort in efforts:
+        seconds, runs = zip(
+            *(timed(lambda e=effort, s=seed: run(e, s)) for seed in range(seeds)), strict=True
+        )
+        if limit is None:
+            error = error_among(runs)
+        else:
+            error = np.sqrt(np.mean([relative_error(own, limit) ** 2 for own in runs]))
+        tried.append((np.median(seconds), effort, error))
+        if error <= GOAL:
+            break
+    seconds, effort, error = tried[-1]
+    if error > GOAL:
+        seconds, effort = np.multiply([seconds, effort], (error / GOAL) ** 2)
+    elif len(tried) > 1 and error > 0:
+        enough, short = np.log(tried[-1]), np.log(tried[-2])
+        share = (np.log(GOAL) - enough[2]) / (short[2] - enough[2])
+        seconds, effort, error = np.exp(enough + share * (short - enough))
+    return Reached(float(seconds), float(effort), float(error), np.mean(runs, axis=0))
