@@ -5,7 +5,8 @@ restarts gets it too, which scattered data would not; and it stays out of the gr
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from distributed import WorkerPlugin
@@ -50,14 +51,21 @@ def _abandoned(dask_scheduler: Any) -> list[str]:
     ]
 
 
-def withdraw(client: Any, shipment: Shipment) -> None:
-    if shipment.plugin is not None and client.status == "running":
-        with suppress(OSError, ValueError, KeyError):  # the next run clears what is left
-            client.unregister_worker_plugin(shipment.plugin)
+@contextmanager
+def delivered(client: Any, shipment: Shipment) -> Iterator[None]:
+    """Have the workers hold the shipment, having checked that they can do its work."""
+    try:
+        publish(client, shipment)
+        _check_workers(client, shipment)
+        yield
+    finally:
+        if shipment.plugin is not None and client.status == "running":
+            with suppress(OSError, ValueError, KeyError):  # the next run clears what is left
+                client.unregister_worker_plugin(shipment.plugin)
 
 
-def check_workers(client: Any, shipment: Shipment) -> None:
-    """Fail at the start if a worker cannot do the work. Later ones check on their first task."""
+def _check_workers(client: Any, shipment: Shipment) -> None:
+    """Workers that join later are checked on their first task."""
     answers = client.run(_unpack, shipment, on_error="return")
     # A worker that dies meanwhile is no fault of the run.
     faults = {

@@ -1,8 +1,8 @@
 """Build and run the dask graph. Tasks hold only a few numbers each; the rest is in the shipment."""
 
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ from dask.task_spec import DataNode, Task, TaskRef
 from patchimp._core.lazy import is_lazy
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.shipment import Monitor, Shipment, run_task
+from patchimp._engine.job import Job
+from patchimp._engine.keeper import Keeper
+from patchimp._engine.shipment import Monitor, Shipment, Work, run_task
 from patchimp._engine.shuffle import Shuffle, Tile
+from patchimp._engine.source import Source
 
 _LARGE_FOR_A_GRAPH = 4 << 20
 
@@ -54,20 +57,19 @@ class Graph:
         self.tasks.update(grid[0, 0].__dask_graph__())
         return ((tile, TaskRef(grid[tile].key)) for tile in shuffle.tiles(rows))
 
-    @contextmanager
-    def delivered(self) -> Iterator[None]:
-        """Have a cluster's workers hold the shipment, having checked that they can do its work."""
-        if (client := self.scheduler.client) is None:
-            yield
-            return
+    @classmethod
+    def of(cls, job: Job, source: Source, keeper: Keeper, spans: Sized, on: Scheduler) -> "Graph":
+        # A lone span, or models that take turns, may use every core within a call.
+        at_once = len(spans) > 1 and any(runner.adapter.thread_safe for runner in job.runners)
+        work = Work(job, source, keeper, at_once or on.remote or on.workers() == 1)
+        return cls(Shipment(work), on)
+
+    def delivered(self) -> AbstractContextManager[None]:
+        if self.scheduler.client is None:
+            return nullcontext()
         from patchimp._engine import cluster
 
-        try:
-            cluster.publish(client, self.shipment)
-            cluster.check_workers(client, self.shipment)
-            yield
-        finally:
-            cluster.withdraw(client, self.shipment)
+        return cluster.delivered(self.scheduler.client, self.shipment)
 
     def compute(self, results: list[TaskRef], label: str, unit: str, done: int = 0) -> list[Any]:
         """The values of some tasks. ``done`` is the work that earlier attempts finished."""
@@ -80,14 +82,13 @@ class Graph:
             if key in values:
                 values[key] = fetch()
 
-        def stop() -> None:
-            monitor.stopped = True
-
         total = done + sum(self.weights.values())
         limits = nullcontext() if self.scheduler.remote else self.shipment.open().limits()
         with progress_bar(total, unit, self.scheduler.progress, label, done) as bar, limits:
             monitor = self.shipment.monitor = Monitor(bar, self.weights)
-            self.scheduler.run(self.tasks, list(values | self.weights), finished, stop)
+            self.scheduler.run(
+                self.tasks, list(values | self.weights), finished, monitor.stopped.set
+            )
         return list(values.values())
 
     def delayed(self, results: list[TaskRef]) -> list[Any]:

@@ -23,7 +23,7 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.graph import Graph
 from patchimp._engine.job import Job, Region, Span
 from patchimp._engine.keeper import Keeper
-from patchimp._engine.shipment import Shipment, Work
+from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Tile
 from patchimp._engine.source import MOST_BYTES_IN_MEMORY, Source, needs_shuffle, wanted_order
 from patchimp._inputs.block import Tick, row_bytes
@@ -42,13 +42,12 @@ def run_in_memory(job: Job, scheduler: Scheduler, compute: bool) -> xr.Dataset:
             )
             folder = Location(cleanup.enter_context(scratch))
         source = Source(job.arrays, rows, folder, scheduler.remote, rows)
-        shipment = Shipment(Work.of(job, source, Keeper(), spans, scheduler.workers()))
-        graph = Graph(shipment, scheduler)
+        graph = Graph.of(job, source, Keeper(), spans, scheduler)
         if compute:
             cleanup.enter_context(graph.delivered())
         result = answer(graph, spans, spans, _add_tiles(graph, rows), compute)
         if not compute:
-            weakref.finalize(scheduler.client or shipment, cleanup.pop_all().close)
+            weakref.finalize(scheduler.client or graph.shipment, cleanup.pop_all().close)
         return result
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import uuid
-from collections.abc import Callable, Hashable, Mapping, Sized
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -24,19 +24,8 @@ class Work:
     keeper: Keeper
     one_core_each: bool
 
-    @classmethod
-    def of(cls, job: Job, source: Source, keeper: Keeper, spans: Sized, workers: int) -> "Work":
-        # A lone span, or models that take turns, may use every core within a call.
-        at_once = len(spans) > 1 and any(runner.adapter.thread_safe for runner in job.runners)
-        return cls(job, source, keeper, one_core_each=at_once or workers == 1)
-
     def limits(self) -> AbstractContextManager[None]:
         return one_thread() if self.one_core_each else nullcontext()
-
-    def check_here(self) -> None:
-        self.source.check_visible()
-        for runner in self.job.runners:
-            runner.check_same_here()
 
 
 class Stopped(Exception):
@@ -49,7 +38,7 @@ class Monitor:
     def __init__(self, bar: Any = None, weights: Mapping[Hashable, int] | None = None) -> None:
         self._bar, self._left = bar, dict(weights or {})
         self._counting = threading.Lock()
-        self.stopped = False
+        self.stopped = threading.Event()
 
     def advance(self, key: Hashable, count: int | None = None) -> None:
         """Count part of a task's work as done; by default all that is left of it."""
@@ -60,7 +49,7 @@ class Monitor:
                 self._bar.update(step)
 
     def tick(self, key: Hashable, count: int) -> None:
-        if self.stopped:
+        if self.stopped.is_set():
             raise Stopped
         self.advance(key, count)
 
@@ -68,10 +57,10 @@ class Monitor:
 class Shipment:
     """In its own process it is never pickled. Elsewhere it is unpacked and checked on first use."""
 
-    def __init__(self, work: Work | None, token: str | None = None) -> None:
+    def __init__(self, work: Work | None, token: str = "", plugin: str | None = None) -> None:
         self.token = token or f"patchimp-{uuid.uuid4().hex}"
         self.monitor = Monitor()
-        self.plugin: str | None = None  # the name under which workers already hold it
+        self.plugin = plugin  # the name under which workers already hold it
         self._work = work
         self._unpacking = threading.Lock()
 
@@ -99,7 +88,9 @@ class Shipment:
             return delivery.shipment.open()
         try:
             work = cloudpickle.loads(self.payload)
-            work.check_here()
+            work.source.check_visible()
+            for runner in work.job.runners:
+                runner.check_same_here()
         except ImportError as error:
             raise PatchimpError(
                 f"A worker cannot do this run. It lacks a module that a model needs ({error}). "
@@ -117,8 +108,7 @@ class Shipment:
 
 
 def packed(token: str, plugin: str | None, payload: bytes | None) -> Shipment:
-    shipment = Shipment(None, token)
-    shipment.plugin = plugin
+    shipment = Shipment(None, token, plugin)
     shipment.__dict__["payload"] = payload
     return shipment
 

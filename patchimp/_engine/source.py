@@ -1,10 +1,11 @@
 """Where tasks get the store's rows: from memory, or from the tiles of a shuffle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import dask
 import numpy as np
 import pandas as pd
 
@@ -24,25 +25,6 @@ def needs_shuffle(arrays: Mapping[str, Any], rows: int, remote: bool) -> list[st
     return [name for name, a in arrays.items() if a.ndim > 1 and (is_lazy(a) or too_large)]
 
 
-@dataclass(frozen=True)
-class KnownRow:
-    """A few of the store's values. A worker that cannot see the store would read them as NaN."""
-
-    lazy: Any
-    values: np.ndarray
-
-    def check(self) -> None:
-        try:
-            seen = np.array_equal(self.lazy.compute(scheduler="sync"), self.values, equal_nan=True)
-        except (OSError, PatchimpError):
-            seen = False
-        if not seen:
-            raise PatchimpError(
-                "It cannot see the store. Put the store on a file system or in object storage "
-                "that every worker can read, at the same path."
-            )
-
-
 class Source:
     def __init__(
         self,
@@ -52,15 +34,12 @@ class Source:
         remote: bool,
         used: np.ndarray,
     ) -> None:
-        """Plan for these rows, in this order. Without a folder, tiles stay in dask's memory.
-
-        Workers show that they can see the store by reading the first of the ``used`` rows.
-        """
+        """Plan for these of the ``used`` rows. Without a folder, tiles stay in dask's memory."""
         self.folder, shuffled = folder, needs_shuffle(arrays, len(rows), remote)
         self.shuffles = {name: Shuffle(arrays[name], rows) for name in shuffled}
         self.held = {name: array for name, array in arrays.items() if name not in shuffled}
         self.slots: np.ndarray | None = None
-        self.known_rows: list[KnownRow] = []
+        self.known_rows: list[tuple[Any, np.ndarray]] = []
         if remote:
             self.held = {name: array[rows] for name, array in self.held.items()}
             self.slots = np.zeros(rows.max(initial=0) + 1, np.intp)
@@ -71,8 +50,15 @@ class Source:
             folder.child("visible").write(b"yes", durable=False)
 
     def check_visible(self) -> None:
-        for row in self.known_rows:
-            row.check()
+        """A worker that cannot see the store might read it as NaN, so it is set a known row."""
+        for lazy, values in self.known_rows:
+            with suppress(OSError, PatchimpError):
+                if np.array_equal(lazy.compute(scheduler="sync"), values, equal_nan=True):
+                    continue
+            raise PatchimpError(
+                "It cannot see the store. Put the store on a file system or in object storage "
+                "that every worker can read, at the same path."
+            )
         if self.folder is not None and not self.folder.child("visible").exists():
             raise PatchimpError(
                 f"It cannot see {self.folder}. Pass an `out` on a file system or in object "
@@ -112,8 +98,6 @@ def wanted_order(pools: list[np.ndarray]) -> np.ndarray:
     return pd.unique(np.concatenate([np.empty(0, np.intp), *pools]))
 
 
-def _known_row(array: Any, row: int) -> KnownRow:
-    import dask
-
+def _known_row(array: Any, row: int) -> tuple[Any, np.ndarray]:
     (lazy,) = dask.optimize(array[(row, *(slice(sizes[0]) for sizes in array.chunks[1:]))])
-    return KnownRow(lazy, *read_here(lazy))
+    return lazy, read_here(lazy)[0]

@@ -12,7 +12,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.block import Argument, Block, Cells, Layout, Pool, UnitCells
 from patchimp._inputs.parts import Part, read_parts
-from patchimp._inputs.units import Footprint, Unit, ring_numbers
+from patchimp._inputs.units import Unit, ring_numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +50,11 @@ class BoundInputs:
         return sum(4 * len(part.channels) * int(np.prod(part.shape)) for part in self.parts)
 
     @cached_property
-    def footprints(self) -> list[Footprint]:
-        # A step is another distance on another grid, so only the first grid has rings.
+    def with_rings(self) -> list[Part]:
+        """A step is another distance on another grid, so only the first grid has rings."""
         grids = [part.source for part in self.parts if len(part.shape) == 2]
         grid = "patches" if "patches" in grids else next(iter(grids), None)
-        return [
-            Footprint(part.name, part.shape, frozenset(part.channels), part.source == grid)
-            for part in self.parts
-        ]
+        return [part for part in self.parts if part.source == grid]
 
     def read(self, store: xr.Dataset, rows: np.ndarray) -> tuple[Argument, ...]:
         """The model's arguments for these positions of the store."""
@@ -76,7 +73,7 @@ class BoundInputs:
             if unit.part not in (None, part.name):
                 continue
             if unit.rings is not None:
-                if not self.footprints[index].has_rings:
+                if part not in self.with_rings:
                     continue
                 where = np.isin(ring_numbers(part.shape), unit.rings)
                 if not where.any():

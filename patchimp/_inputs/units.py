@@ -1,20 +1,11 @@
 """The units that swaps are made of: channels, everywhere or in some rings or one input."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 Features: TypeAlias = dict[str, tuple[str, ...]]  # the channels of each feature
-
-
-class Footprint(NamedTuple):
-    """One input of a model."""
-
-    name: str
-    shape: tuple[int, ...]  # of one channel
-    channels: frozenset[str]
-    has_rings: bool
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
-from patchimp._inputs.units import Footprint, Unit, ring_numbers
+from patchimp._inputs.parts import Part
+from patchimp._inputs.units import Unit, ring_numbers
 from patchimp._methods.question import Question, Study
 from patchimp._methods.result import text
 from patchimp._methods.skill import SkillLost
@@ -86,11 +87,11 @@ class _Place(Unit):
 
 class _Places(SkillLost):
     def __init__(self, method: Context, study: Study) -> None:
-        inputs = [own for runner in study.runners for own in runner.inputs.footprints]
         if method.by == "ring":
-            places = _by_ring(inputs, method.rings, each_ring=not method.per_feature)
+            windows = [part for runner in study.runners for part in runner.inputs.with_rings]
+            places = _by_ring(windows, method.rings, each_ring=not method.per_feature)
         else:
-            places = _by_window(inputs)
+            places = _by_window([part for runner in study.runners for part in runner.inputs.parts])
         features = study.features
         if not method.per_feature:
             features = {"": tuple(channel for own in features.values() for channel in own)}
@@ -126,10 +127,9 @@ class _Places(SkillLost):
 
 
 def _by_ring(
-    inputs: Sequence[Footprint], rings: Mapping[str, Sequence[int]] | None, each_ring: bool
+    windows: Sequence[Part], rings: Mapping[str, Sequence[int]] | None, each_ring: bool
 ) -> list[_Place]:
     """The named rings; by default the centre, perhaps each ring, and all but the centre."""
-    windows = [footprint for footprint in inputs if footprint.has_rings]
     numbers = ring_numbers(max((window.shape for window in windows), key=prod, default=(1, 1)))
     outermost = int(numbers.max())
     if not outermost:
@@ -154,10 +154,10 @@ def _by_ring(
     return places
 
 
-def _by_window(inputs: Sequence[Footprint]) -> list[_Place]:
+def _by_window(parts: Sequence[Part]) -> list[_Place]:
     """Each input whole."""
     places: dict[str, _Place] = {}
-    for name, shape, channels, _ in inputs:
+    for name, shape, channels in ((p.name, p.shape, frozenset(p.channels)) for p in parts):
         channels |= places[name].channels if name in places else frozenset()
         places[name] = _Place(name, channels, part=name, cells=prod(shape), place=name)
     return list(places.values())

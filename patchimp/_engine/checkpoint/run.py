@@ -20,7 +20,7 @@ from patchimp._engine.checkpoint.result_folder import ResultFolder, open_result
 from patchimp._engine.graph import Graph
 from patchimp._engine.job import Job, Span
 from patchimp._engine.pipeline import answer
-from patchimp._engine.shipment import Shipment, Work
+from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Shuffle, Tile
 from patchimp._engine.source import Source, wanted_order
 from patchimp._inputs.block import Tick
@@ -50,8 +50,7 @@ def _run(job: Job, scheduler: Scheduler, folder: ResultFolder) -> None:
     used = wanted_order([job.rows_of(span) for span in spans])
     rows = wanted_order([job.rows_of(span) for span in tried + pending * (not is_finished)])
     source = Source(job.arrays, rows, folder.scratch(), scheduler.remote, used)
-    work = Work.of(job, source, keeper, spans, scheduler.workers())
-    graph = Graph(Shipment(work), scheduler)
+    graph = Graph.of(job, source, keeper, spans, scheduler)
     with graph.delivered():
         prints |= _read_store(graph, used) | _try_every_row(graph, tried)
         _check_same(folder, earlier, prints, is_finished, complete=True)

@@ -30,7 +30,11 @@ class Adapter:
         self.predict_kwargs = dict(predict_kwargs)
         self.on_gpu = False
         self.turns: AbstractContextManager[Any] = nullcontext()  # a lock, unless it is thread-safe
+        self.read_model(predictor)
         self.use_device(device)
+
+    def read_model(self, predictor: Any) -> None:
+        """Refuse a model that cannot be used, and note what it says of itself."""
 
     def use_device(self, device: str | None) -> None:
         if device not in (None, "cpu"):

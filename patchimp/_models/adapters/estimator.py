@@ -1,6 +1,6 @@
 """Anything with ``predict_proba`` or ``predict``: scikit-learn's estimators and their like."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -40,10 +40,7 @@ class EstimatorAdapter(Adapter):
 
     layout: Layout = "table"
 
-    def __init__(
-        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
-    ) -> None:
-        super().__init__(predictor, device, predict_kwargs)
+    def read_model(self, predictor: Any) -> None:
         self.check_usable()
         self.predictor = on_one_thread(predictor)
         parts = list(nested(predictor))

@@ -34,15 +34,12 @@ class KerasAdapter(Adapter):
     takes_frames = False
     thread_safe = True
 
-    def __init__(
-        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
-    ) -> None:
+    def read_model(self, predictor: Any) -> None:
         if not isinstance(predictor, keras.Layer) or not predictor.built:
             raise PatchimpError(
                 f"This {type(predictor).__name__} is not a built Keras model. Fit it or load its "
                 "weights first."
             )
-        super().__init__(predictor, device, predict_kwargs)
         self.declared = _declared_inputs(predictor)
         self.batch_bytes = batch_bytes_for(4 * predictor.count_params(), least=4 << 20)
         usual = keras.config.image_data_format()

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,7 @@ class OnnxAdapter(Adapter):
     takes_frames = False
     thread_safe = True
 
-    def __init__(
-        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
-    ) -> None:
-        super().__init__(predictor, device, predict_kwargs)
+    def read_model(self, predictor: Any) -> None:
         self._given = predictor if isinstance(predictor, onnxruntime.InferenceSession) else None
         self._compared = self._given is None
         self.providers = tuple(self._given.get_providers()) if self._given else CPU

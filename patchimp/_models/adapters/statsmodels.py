@@ -4,7 +4,7 @@ import ast
 import contextlib
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,7 @@ class StatsmodelsAdapter(Adapter):
 
     layout: Layout = "table"
 
-    def __init__(
-        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
-    ) -> None:
-        super().__init__(predictor, device, predict_kwargs)
+    def read_model(self, predictor: Any) -> None:
         if not hasattr(predictor, "params") or not hasattr(predictor, "model"):
             raise not_fitted(predictor)
         self.model = predictor.model

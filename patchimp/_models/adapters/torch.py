@@ -5,7 +5,7 @@ import io
 import itertools
 import pickle
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -41,15 +41,12 @@ class TorchAdapter(Adapter):
     takes_frames = False
     thread_safe = True
 
-    def __init__(
-        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
-    ) -> None:
+    def read_model(self, predictor: Any) -> None:
         module, self.declared = _as_module(predictor)
-        super().__init__(module, device, predict_kwargs)
+        self.predictor = module
         self.layout = declared_layout(self.declared or [], "channels_first")
         floats = (tensor.dtype for tensor in _tensors(module) if tensor.is_floating_point())
         self.dtype = next(floats, torch.float32)
-        self._start()
 
     def _start(self) -> None:
         self._master = _private_copy(self.predictor, self.device)
@@ -60,6 +57,7 @@ class TorchAdapter(Adapter):
         self.on_gpu = self.device.type != "cpu"
         weights = sum(tensor.nbytes for tensor in _tensors(self.predictor))
         self.batch_bytes = 32 << 20 if self.on_gpu else batch_bytes_for(weights)
+        self._start()
 
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)

@@ -1,7 +1,7 @@
 """XGBoost's boosters. Its scikit-learn wrappers need nothing of their own."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import xgboost
@@ -11,11 +11,9 @@ from patchimp._models.adapters.estimator import EstimatorAdapter
 
 
 class XGBoostAdapter(EstimatorAdapter):
-    def __init__(
-        self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
-    ) -> None:
+    def read_model(self, predictor: Any) -> None:
         self.is_booster = isinstance(predictor, xgboost.Booster)
-        super().__init__(predictor, device, predict_kwargs)
+        super().read_model(predictor)
         booster = self.predictor if self.is_booster else self.predictor.get_booster()
         learner = json.loads(booster.save_config())["learner"]
         self.objective = learner["objective"]["name"]

@@ -18,6 +18,7 @@ class Network:
     """
 
     graph: Graph
+    _adapter: Any
     on_gpu = False
     seconds_per_piece: float  # of direct prediction, roughly, that earn back compiling one
     most_pieces: float = 16  # as each holds a copy of the weights
@@ -34,7 +35,7 @@ class Network:
 
     def load(self, arguments: tuple[Argument, ...]) -> list[Array]:
         """The graph's inputs."""
-        raise NotImplementedError
+        return self._adapter.conformed(arguments)
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
         """A function that leaves its inputs as they are, and that threads can share."""

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from patchimp._inputs.block import Argument, Block
+from patchimp._inputs.block import Block
 from patchimp._models.adapters.keras import Compiled, KerasAdapter
 from patchimp._models.adapters.tensors import fixed_rows, in_batches, map_arrays
 from patchimp._routes.first_layer.fold import fold
@@ -37,9 +37,6 @@ class KerasNetwork(Network):
         translation = Translation(adapter.predictor, adapter.forward, inputs)
         self.graph, self._output = translation.graph, translation.output
         fold(self.graph)
-
-    def load(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
-        return self._adapter.conformed(arguments)
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
         compiled = self._compiled(steps, inputs, outputs, self._adapter.jit)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from patchimp._inputs.block import Argument, Block
+from patchimp._inputs.block import Block
 from patchimp._models.adapters.onnx import OnnxAdapter, open_session
 from patchimp._models.adapters.tensors import fixed_rows
 from patchimp._routes.first_layer.fold import fold
@@ -43,9 +43,6 @@ class OnnxNetwork(Network):
         if rows:
             self.graph.check_rows_stay_apart()
         fold(self.graph)
-
-    def load(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
-        return self._adapter.conformed(arguments)
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
         nodes = [node for step in steps for node in _nodes(step)]
