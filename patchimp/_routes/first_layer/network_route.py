@@ -16,6 +16,7 @@ from patchimp._routes.first_layer.changes import Batch, Change
 from patchimp._routes.first_layer.graph import Array
 from patchimp._routes.first_layer.network import Network
 from patchimp._routes.first_layer.pieces import CutNetwork, Group, Schedule
+from patchimp._routes.first_layer.walks import Walker
 from patchimp._routes.route import Predictions, Unsupported, Workload
 
 _READING = threading.Lock()
@@ -31,10 +32,11 @@ class FirstLayerRoute:
     def __init__(self, reader: type[Network], adapter: Adapter, workload: Workload) -> None:
         self._reader, self._adapter, self._workload = reader, adapter, workload
         self._cut: CutNetwork | None = None
+        self._walker: Walker | None = None
         self.name = "first_layer" if self._network().layers else "device"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_cut": None}
+        return self.__dict__ | {"_cut": None, "_walker": None}
 
     def _network(self) -> CutNetwork:
         with _READING:
@@ -55,7 +57,8 @@ class FirstLayerRoute:
         cut = self._network()
         with cut.network.running():
             schedule = cut.schedule(swaps)
-            size = self._call_size(cut.batch_rows(schedule.groups), block)
+            reused = (name for group in schedule.groups for name in group.rest.inputs)
+            size = self._call_size(cut.batch_rows(reused), block)
             arguments = cut.network.load(block.arguments)
             parts = [
                 self._predict_rows(schedule, arguments, block, part, size, tick)
@@ -63,6 +66,17 @@ class FirstLayerRoute:
             ]
         baselines, swapped = zip(*parts, strict=True)
         return Predictions(np.concatenate(baselines), np.concatenate(swapped, axis=2))
+
+    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        """(draw, way, step, row, output), for a (draw, unit) order in which units are swapped.
+
+        Way 0 starts at the row and takes the donor's units; way 1 starts at the donor.
+        """
+        cut = self._network()
+        with cut.network.running():
+            with _READING:
+                self._walker = self._walker or Walker(cut, self._workload)
+            return self._walker.walk(block, orders, tick)
 
     def _call_size(self, fitting: int, block: Block) -> _CallSize:
         most = self._workload.batch_size or sys.maxsize

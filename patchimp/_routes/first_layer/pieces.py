@@ -72,7 +72,7 @@ class CutNetwork:
         self.layers = self._find_first_layers()
         if not self.layers and not network.on_gpu:
             raise Unsupported("its channels are first mixed by something other than a linear layer")
-        self._other_entries = self._find_other_entries()
+        self.other_entries = self._find_other_entries()
         self._pieces: dict[Any, Piece] = {}
         self._changes_of = lru_cache(2 * len(workload.units))(self._changes)
         self._cutting = threading.Lock()
@@ -85,8 +85,23 @@ class CutNetwork:
         with self._cutting:
             groups = self._group(map(self._changes_of, swaps))
             reused = [name for group in groups for name in group.rest.inputs]
-            wanted = {*reused, *(layer.source for layer in self.layers), *self._other_entries}
-            return Schedule(self._piece(sorted(wanted), self.network.graph.inputs), groups)
+            return Schedule(self._once(reused), groups)
+
+    def around(self, changed: frozenset[str]) -> tuple[Piece, Piece]:
+        """What runs once for a row, and what runs again whenever these values change."""
+        with self._cutting:
+            rest = self._rest(changed)
+            return self._once(rest.inputs), rest
+
+    def covered(self) -> dict[str, np.ndarray]:
+        """Whether each unit covers each element, for the values by which the head is left."""
+        units = np.array(self._origins_of)
+        names = [*(layer.source for layer in self.layers), *self.other_entries]
+        return {name: units[:, self._head[name]] for name in names}
+
+    def _once(self, reused: list[str]) -> Piece:
+        wanted = {*reused, *(layer.source for layer in self.layers), *self.other_entries}
+        return self._piece(sorted(wanted), self.network.graph.inputs)
 
     def _piece(self, wanted: list[str], known: Collection[str]) -> Piece:
         key = tuple(wanted), frozenset(known)
@@ -94,11 +109,11 @@ class CutNetwork:
             self._pieces[key] = Piece(self.network, wanted, known)
         return self._pieces[key]
 
-    def batch_rows(self, groups: list[Group]) -> int:
+    def batch_rows(self, reused: Iterable[str]) -> int:
         """How many rows of the largest value that a swap changes make a batch."""
         shapes = self.network.graph.shapes
         names = [name for name in shapes if name not in self._head]
-        names += [name for group in groups for name in group.rest.inputs]
+        names += reused
         row_bytes = 4 * max(math.prod(shapes[name]) for name in names)
         return max(self.network.batch_bytes() // row_bytes, 1)
 
@@ -106,7 +121,7 @@ class CutNetwork:
         """The rows for which the shortcut rounds no worse than the model itself."""
         network, rows = self.network, len(next(iter(values.values())))
         finite = (
-            network.xp.isfinite(values[name]).reshape(rows, -1) for name in self._other_entries
+            network.xp.isfinite(values[name]).reshape(rows, -1) for name in self.other_entries
         )
         checks = [network.to_numpy(each.all(1)) for each in finite]
         checks += [layer.ordinary(values) for layer in self.layers]
@@ -158,7 +173,7 @@ class CutNetwork:
 
     def _changes(self, swap: Swap) -> list[Change]:
         swapped = np.any([self._origins_of[number] for number in swap], axis=0)
-        exchanged = dict.fromkeys(self._other_entries)
+        exchanged = dict.fromkeys(self.other_entries)
         changes: list[Change] = []
         for layer in self.layers:
             cells = layer.by_channel(swapped[self._head[layer.source]][None])[0]

@@ -67,6 +67,42 @@ def assert_agrees(route, predict, block, swaps, declines=False):
     return found
 
 
+def units_of(*groups):
+    return [{0: Cells(np.array(group))} for group in groups]
+
+
+def naive_walks(predict, block, units, orders):
+    """(draw, way, step, row, output), with one whole call of the model for each step."""
+
+    def walk(starts, ends, order):
+        arguments = [argument[starts] for argument in block.arguments]
+        yield read(predict(*arguments), block.size)
+        for unit in order:
+            for position, cells in units[unit].items():
+                pair = arguments[position], block.arguments[position][ends]
+                own, given = (np.moveaxis(each, block.channel_axes[position], 1) for each in pair)
+                own[:, cells.channels] = given[:, cells.channels]
+            yield read(predict(*arguments), block.size)
+
+    rows = np.arange(block.size)
+    return np.array(
+        [
+            [list(walk(rows, donors, order)), list(walk(donors, rows, order))]
+            for donors, order in zip(block.donors, orders, strict=True)
+        ]
+    )
+
+
+def assert_walks_agree(route, predict, block, units, declines=False):
+    orders = np.random.default_rng(0).random((block.draws, len(units))).argsort(axis=1)
+    found = route.walk(block, orders, lambda _: None)
+    true, taken = naive_walks(predict, block, units, orders), ~np.isnan(found)
+    assert taken.any() if declines else taken.all()
+    scale = np.median(np.abs(true[taken]))
+    np.testing.assert_allclose(found[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6)
+    return found
+
+
 def torch_predictor(module):
     import torch
     from torch.utils._pytree import tree_map

@@ -15,6 +15,7 @@ from tests.routes.first_layer.harness import (
     RARE_ROW,
     WINDOW,
     assert_agrees,
+    assert_walks_agree,
     block_of,
     patches,
     shortcut,
@@ -97,6 +98,13 @@ def test_ordinary_networks_take_the_shortcut(body):
     calls = [len(layer._inbound_nodes) for layer in model._flatten_layers()]
     assert_agrees(shortcut(model, block, swaps), model.predict_on_batch, block, swaps)
     assert calls == [len(layer._inbound_nodes) for layer in model._flatten_layers()]
+
+
+@pytest.mark.parametrize("body", ["residual", "dense", "rare gate"])
+def test_ordinary_networks_are_walked(body):
+    model, block = model_of(REUSABLE[body]), block_of(X, last=True)
+    route = shortcut(model, block, SWAPS).route
+    assert_walks_agree(route, model.predict_on_batch, block, SWAPS)
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* with a mask")
