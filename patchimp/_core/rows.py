@@ -59,7 +59,7 @@ def check_same_order(index: pd.Index | None, values: Any, argument: str) -> None
     if len(own) == len(index) and not own.equals(index) and own.isin(index).all():
         raise PatchimpError(
             f"`{argument}` has the table's index in another order. Match them by label with "
-            ".reindex(table.index), or by position with .to_numpy()."
+            ".reindex(table.index)."
         )
 
 

@@ -44,7 +44,8 @@ def whole_codes(layer: str, met: Collection[float]) -> list[int]:
         raise PatchimpError(
             f"Layer {layer!r} is listed as categorical, but holds {odd[0]:.7g}, and class codes "
             f"are whole numbers up to {LARGEST_CODE:,}. Leave it out of `categorical` if it is "
-            "continuous, or else renumber its classes."
+            "continuous. If resampling blended its classes, resample the original by nearest "
+            "neighbour; if its codes are too large, renumber them."
         )
     return [int(code) for code in codes]
 

@@ -5,6 +5,7 @@ import xarray as xr
 
 from patchimp._core.errors import warn
 from patchimp._metrics import Scorer
+from patchimp._routes.runner import Runner
 
 _FEWEST_ROWS_FOR_AN_OUTLIER = 20
 
@@ -60,15 +61,17 @@ def worst_outliers(scorer: Scorer, cube: np.ndarray, observed_range: np.ndarray)
 
 
 def warn_of_outliers(
-    model: str, outliers: np.ndarray, names: list[str], labels: np.ndarray
+    runner: Runner, outliers: np.ndarray, names: list[str], labels: np.ndarray
 ) -> None:
     """Given the worst outlier of the baseline and then of each feature."""
     worst = int(outliers[:, 0].argmax())
     share, row, value = outliers[worst]
     if share > 0.5:
+        robust = "rmse_transform" if runner.scale.name else "mae"
         when = f" once {names[worst - 1]!r} is swapped" if worst else ""
         warn(
-            f"One row decides the ranking of model {model!r}: it predicts {value:.4g} for point "
-            f"{labels[int(row)]}{when}, far outside the target's range, and that is {share:.0%} of "
-            "the squared error. Bound its predictions with `clip`, or rank by 'rmse_transform'."
+            f"One row decides the ranking of model {runner.name!r}: it predicts {value:.4g} for "
+            f"point {labels[int(row)]}{when}, far outside the target's range, and that is "
+            f"{share:.0%} of the squared error. Bound its predictions with `clip`, or rank by "
+            f"{robust!r}."
         )

@@ -13,6 +13,7 @@ from patchimp._methods import misleading
 from patchimp._methods.question import Question, Read, Study, Variables
 from patchimp._methods.result import text
 from patchimp._metrics import Scorer, custom_metric, default_metric, metric_names, metrics_for
+from patchimp._metrics.misreading import doubt_logits
 
 _KNOTS = 4097
 
@@ -108,13 +109,15 @@ class SkillLost(Question):
         return result.drop_vars(["extremes", "outlier", "baseline_outlier"])
 
     def _warn(self, result: xr.Dataset) -> None:
-        labels = self.study.store.variables["point"].values
+        labels, points = self.study.store.variables["point"].values, self.study.points
         own, swapped = (result.variables[name].values for name in ("baseline_outlier", "outlier"))
         for model, runner in enumerate(self.runners):
             baseline = result["baseline"].isel(model=model)
             misleading.warn_if_unskilled(self.scorers[model], baseline, self.targets.names)
+            outputs = result.variables["baseline_prediction"].values[model].reshape(len(points), -1)
+            doubt_logits(runner.name, runner.scale, outputs[np.searchsorted(points, runner.rows)])
             outliers = np.vstack([own[model], swapped[model]])
-            misleading.warn_of_outliers(runner.name, outliers, self.names, labels[runner.rows])
+            misleading.warn_of_outliers(runner, outliers, self.names, labels[runner.rows])
 
     def _custom_scales(self, extremes: Any) -> dict[str, Any]:
         """A pair of functions cannot be saved as data, so what reports need of it is tabulated."""

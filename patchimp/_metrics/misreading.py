@@ -21,9 +21,13 @@ def check_reading(model: str, scale: Scale, outputs: np.ndarray) -> None:
             f"Model {model!r} does not give probabilities: {span}, and `clip` would make most of "
             f"them equal. Drop `clip`. {NOT_PROBABILITIES}"
         )
+
+
+def doubt_logits(model: str, scale: Scale, outputs: np.ndarray) -> None:
+    """Judge a model's outputs for all its rows, as the first few may all be presences."""
     if scale.name != "logits" or len(outputs) < _FEWEST_ROWS:
         return
-    # A few rows may all be presences, so this is no proof.
+    span = f"its outputs run from {outputs.min():.3g} to {outputs.max():.3g}"
     if (outputs.min() >= 0 and outputs.max() > 0) or np.median(np.abs(outputs.max(axis=1))) > 30:
         warn(
             f"Model {model!r} has transform='logits', but {span}, and logits seldom are all "

@@ -37,7 +37,8 @@ def joined_features(
             feature_of |= dict.fromkeys(map(str, members), name)
             warn(
                 f"The 0/1 channels {listing(members)} are never 1 together, so they are joined as "
-                f"the one-hot feature {name!r}."
+                f"the one-hot feature {name!r}. If they are separate layers, give them names that "
+                "begin differently."
             )
     return feature_of
 

@@ -254,7 +254,7 @@ class Runner:
 
 
 _MISSING_CELLS = (
-    "The likely cause is missing or extreme cells in its inputs: fill them with "
-    "Inputs(...).fit(store, train), or leave those rows out with `rows`."
+    "The likely cause is missing or extreme cells in its inputs: fill them as in training, "
+    "with Inputs(fill=...), or leave those rows out with `rows`."
 )
 _OVERFLOW = "Check that `transform` is the space it predicts in; if it is, bound them with `clip`."

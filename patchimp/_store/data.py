@@ -66,6 +66,7 @@ def _checked(store: xr.Dataset) -> xr.Dataset:
     if labels.dtype.kind not in "iu" or not labels.is_unique or labels.min() < 0:
         raise PatchimpError(
             "The store's `point` labels must be distinct whole numbers from 0, as donors are "
-            "named by them. Renumber: store.assign_coords(point=range(store.sizes['point']))."
+            "named by them. Renumber: store.assign_coords(point=range(store.sizes['point'])). "
+            "Any rows or donors that you saved by label must then be made again."
         )
     return store
