@@ -9,7 +9,7 @@ import numpy as np
 from patchimp._inputs.block import Block, Swap, Tick
 from patchimp._models.adapters.composite import kind_of
 from patchimp._routes.preparation import Preparation, as_numbers, features_in
-from patchimp._routes.route import Predictions, Route, Workload
+from patchimp._routes.route import Predictions, Route, Unsupported, Workload
 
 _REGRESSIONS = ("LinearRegression", "Ridge", "Lasso", "ElasticNet", "BayesianRidge")
 _WORTH_PROBING = 30_000  # predictions
@@ -66,6 +66,28 @@ class LinearRoute:
             predictions[:] = self._finished(own - part[: block.size] + part.take(block.donors, 0))
             tick(block.donors.size)
         return Predictions(baseline, swapped)
+
+    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        terms = self._terms_of_units(block)
+        totals = terms.sum(axis=0)
+        sums = np.empty((block.draws, 2, len(terms) + 1, block.size, terms.shape[2]))
+        for (away, back), order, donors in zip(sums, orders, block.donors, strict=True):
+            passed = np.zeros_like(away)
+            np.cumsum((terms.take(donors, 1) - terms[:, : block.size])[order], 0, out=passed[1:])
+            away[:], back[:] = totals[: block.size] + passed, totals[donors] - passed
+            tick(2 * len(passed) * block.size)
+        return self._finished(sums)
+
+    def shares(self, block: Block, tick: Tick) -> np.ndarray:
+        if self.inverse_link is not np.asarray:
+            raise Unsupported("its predictions are not sums of terms")
+        terms = self._finished(self._terms_of_units(block))
+        tick(2 * (len(terms) + 1) * block.donors.size)
+        return terms[:, : block.size] - terms.take(block.donors, 1).swapaxes(0, 1)
+
+    def _terms_of_units(self, block: Block) -> np.ndarray:
+        terms = self._terms(as_numbers(self.preparation(block.arguments[0])))
+        return np.stack([terms[features].sum(axis=0) for features in self.features])
 
     def _terms(self, values: np.ndarray) -> np.ndarray:
         """(feature, row, output); NaN for a row that is missing a value or is off the grid."""

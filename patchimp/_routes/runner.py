@@ -147,11 +147,12 @@ class Runner:
         reaches = numbers[orders] >= 0
         own = numbers[orders][reaches].reshape(len(orders), -1)
         block = self.inputs.block(pool)
-        walks = self._by_shortcut("walk", pool, block, own)
-        if walks is None:
+        pool.totals["asked"] += block.donors.size
+        if (walks := self._offered("walk", block, own, pool.tick)) is None:
             walks = self.direct.walk(block, own, pool.tick)
         else:
             for draw, declined in enumerate(np.isnan(walks).any(axis=(1, 2, 4))):
+                pool.totals["by_shortcut"] += int((~declined).sum())
                 if declined.any():
                     pairs = block.subset(np.flatnonzero(declined), slice(draw, draw + 1))
                     walks[draw][:, :, declined] = self.direct.walk(pairs, own[[draw]], no_tick)[0]
@@ -165,22 +166,19 @@ class Runner:
         """A `Route`'s (draw, unit, row, output) shares for all the units, if it has them all."""
         if not hasattr(self.shortcut, "shares"):
             return None
-        own = self._by_shortcut("shares", pool, self.inputs.block(pool))
+        own = self._offered("shares", self.inputs.block(pool), pool.tick)
         if own is None or np.isnan(own).any():
             return None
+        pool.totals.update(asked=pool.donors.size, by_shortcut=pool.donors.size)
         shares = np.zeros((len(own), len(self.units), *own.shape[2:]), own.dtype)
         shares[:, list(self._route_number)] = own
         return shares
 
-    def _by_shortcut(self, what: str, pool: Pool, block: Block, *more: Any) -> np.ndarray | None:
-        """What a route may offer for the block's pairs: an array by draw, ..., row and output."""
-        pool.totals["asked"] += block.donors.size
+    def _offered(self, what: str, *arguments: Any) -> np.ndarray | None:
+        """The answer to one of the calls that a shortcut may lack or decline."""
         if hasattr(self.shortcut, what):
             with suppress(Unsupported), self.settings():
-                found = getattr(self.shortcut, what)(block, *more, pool.tick)
-                declined = np.isnan(found[..., 0]).any(axis=tuple(range(1, found.ndim - 2)))
-                pool.totals["by_shortcut"] += int((~declined).sum())
-                return found
+                return getattr(self.shortcut, what)(*arguments)
         return None
 
     def received(self, swap: Swap) -> Swap:

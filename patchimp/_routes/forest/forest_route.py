@@ -1,6 +1,7 @@
-"""BoundInputs a block to the kernel, a batch of rows at a time."""
+"""Feed a block to the kernels, a batch of rows at a time."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -8,10 +9,12 @@ from patchimp._core.arrays import even_slices
 from patchimp._inputs.block import Argument, Block, Swap, Tick
 from patchimp._routes.forest.trees import Forest, pack
 from patchimp._routes.preparation import Preparation, features_in
-from patchimp._routes.route import Predictions, Workload
+from patchimp._routes.route import Predictions, Unsupported, Workload
 
 _BATCH_BYTES = 8 << 20
 _MOST_SWAPS = 65_534  # in one walk, as the kernel numbers them in 16 bits
+_PAIRS_IN_CACHE = 256
+_MOST_FORKS = 1 << 20  # of a few pairs in one tree
 
 
 class ForestRoute:
@@ -22,6 +25,7 @@ class ForestRoute:
         self.preparation, self.encode = preparation, forest.encode
         self.finish, self.read = forest.finish, workload.read
         self.precision, self.takes_missing = forest.precision, forest.takes_missing
+        self.has_link = forest.has_link
         self.outputs = int(self.trees.first_outputs.max()) + self.trees.leaves.shape[1]
         self.features = [preparation.features_of(unit) for unit in workload.units]
 
@@ -42,8 +46,55 @@ class ForestRoute:
                     sums[rows], swapped[chosen, draws, rows] = found
                     tick(len(chosen) * donated.shape[0] * donated.shape[1])
         predictions = Predictions(self._finished(sums), self._finished(swapped))
-        self._decline(predictions, values[:, ::2], block.donors)
+        predictions.baseline[self._doubtful(values, np.arange(block.size)[None])[0]] = np.nan
+        predictions.swapped[:, self._doubtful(values, block.donors)] = np.nan
         return predictions
+
+    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        from patchimp._routes.forest import pair_kernels as kernels
+
+        values, steps = self._values(block.arguments[0]), orders.shape[1] + 1
+        room = kernels.new_room(kernels.STRETCH, kernels.PAIRS_AT_ONCE * steps + 1)
+        changes = np.zeros((block.draws, 2, block.size, steps + 1, self.outputs))
+        for draw, step_of in enumerate(np.argsort(orders, axis=1)[:, self._unit_of()] + 1):
+            ends = np.stack([np.arange(block.size), block.donors[draw]])
+            for way, rows in product((0, 1), even_slices(block.size, _PAIRS_IN_CACHE)):
+                pairs = kernels.Pairs(values, ends[way, rows], ends[1 - way, rows])
+                kernels.add_steps(self.trees, pairs, step_of.copy(), room, changes[draw, way, rows])
+                tick(len(pairs.rows) * steps)
+        walks = self._finished(changes[..., :-1, :].cumsum(axis=3).swapaxes(2, 3))
+        return np.where(self._doubtful(values, block.donors)[:, None, None, :, None], np.nan, walks)
+
+    def shares(self, block: Block, tick: Tick) -> np.ndarray:
+        from patchimp._routes.forest import pair_kernels as kernels
+
+        if self.has_link:
+            raise Unsupported("its predictions are not sums of leaves")
+        values, units = self._values(block.arguments[0]), len(self.features)
+        if self._doubtful(values, block.donors).any():
+            raise Unsupported("the model may refuse some values")
+        rows, donors = np.arange(block.size).repeat(block.draws), block.donors.T.flatten()
+        sums = np.zeros((len(rows), units, self.outputs))
+        unit_of, room = self._unit_of(), kernels.new_room(kernels.FORK, 1 << 12, units)
+        for some in even_slices(len(rows), _PAIRS_IN_CACHE):
+            pairs = kernels.Pairs(values, rows[some], donors[some])
+            while not kernels.add_shares(self.trees, pairs, unit_of, room, sums[some]):
+                if len(room.ways) >= _MOST_FORKS:
+                    raise Unsupported("its trees fork too often")
+                sums[some], room = 0, kernels.new_room(kernels.FORK, 4 * len(room.ways), units)
+            tick(len(pairs.rows) * 2 * (units + 1))
+        # Added to any real leaves, the shares are scaled and arranged as predictions are.
+        start = np.zeros(self.outputs)
+        start[: self.trees.leaves.shape[1]] = self.trees.leaves[0] * len(self.trees.roots)
+        shares = self._finished(start + sums) - self._finished(start[None])
+        return shares.reshape(block.size, block.draws, units, -1).transpose(1, 2, 0, 3)
+
+    def _unit_of(self) -> np.ndarray:
+        """Of each column that the splits read."""
+        units = np.zeros(len(self.preparation.sources), np.intp)
+        for unit, features in enumerate(self.features):
+            units[features] = unit
+        return units.repeat(2)
 
     def _rounds(self, swaps: Sequence[Swap]) -> Iterator[tuple[list[int], np.ndarray]]:
         """Swaps that share no feature, as one walk needs, and each column's swap among them."""
@@ -82,9 +133,8 @@ class ForestRoute:
         flat = sums.reshape(-1, self.outputs)
         return self.read(self.finish(flat), len(flat)).reshape(*sums.shape[:-1], -1)
 
-    def _decline(self, predictions: Predictions, values: np.ndarray, donors: np.ndarray) -> None:
-        """Leave to the model itself the values that it may refuse."""
-        doubtful = (np.isinf(values) if self.takes_missing else ~np.isfinite(values)).any(axis=1)
-        own = doubtful[: donors.shape[1]]
-        predictions.baseline[own] = np.nan
-        predictions.swapped[:, own | doubtful[donors]] = np.nan
+    def _doubtful(self, values: np.ndarray, donors: np.ndarray) -> np.ndarray:
+        """The (draw, row) pairs with a value that the model may refuse, and is left to judge."""
+        own = values[:, ::2]
+        rows = (np.isinf(own) if self.takes_missing else ~np.isfinite(own)).any(axis=1)
+        return rows[: donors.shape[1]] | rows[donors]

@@ -33,7 +33,13 @@ def read(model: Any) -> Forest | None:
     rounds = len(members) // outputs if "average_output" in header else 1
     trees = [_tree(member, number % outputs) for number, member in enumerate(members)]
     encode = partial(_encode, booster.pandas_categorical)
-    return Forest(trees, lambda sums: inverse(sums / rounds), np.float64, encode=encode)
+    return Forest(
+        trees,
+        lambda sums: inverse(sums / rounds),
+        np.float64,
+        encode=encode,
+        has_link=inverse is not np.asarray,
+    )
 
 
 def _encode(categories: list[list[Any]] | None, table: Any) -> np.ndarray:

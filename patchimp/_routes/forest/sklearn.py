@@ -28,7 +28,7 @@ def _averaged(model: Any, members: list[Any]) -> Forest:
     classes = np.atleast_1d(getattr(model, "n_classes_", []))
     trees = [_tree(member.tree_, member.tree_.value) for member in members]
     finish = partial(_mean, len(trees), classes)
-    return Forest(trees, finish, np.float32, get_tags(model).input_tags.allow_nan)
+    return Forest(trees, finish, np.float32, get_tags(model).input_tags.allow_nan, has_link=False)
 
 
 def _mean(trees: int, classes: np.ndarray, sums: np.ndarray) -> Any:
@@ -47,7 +47,9 @@ def _boosted(model: Any) -> Forest | None:
         for (_, output), member in np.ndenumerate(model.estimators_)
     ]
     start = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))
-    return Forest(trees, _link(model, start), np.float32, takes_missing=False)
+    return Forest(
+        trees, _link(model, start), np.float32, takes_missing=False, has_link=_has_link(model)
+    )
 
 
 def _histogram_boosted(model: Any) -> Forest:
@@ -57,7 +59,13 @@ def _histogram_boosted(model: Any) -> Forest:
         for output, member in enumerate(stage)
     ]
     finish = _link(model, model._baseline_prediction)
-    return Forest(trees, finish, np.float64, transformer=model._preprocessor)
+    return Forest(
+        trees, finish, np.float64, transformer=model._preprocessor, has_link=_has_link(model)
+    )
+
+
+def _has_link(model: Any) -> bool:
+    return type(model._loss.link).__name__ != "IdentityLink"
 
 
 def _link(model: Any, start: np.ndarray) -> Any:

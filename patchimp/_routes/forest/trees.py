@@ -33,6 +33,7 @@ class Forest:
     takes_missing: bool = True
     encode: Callable[[Any], np.ndarray] = as_numbers  # the model's table -> the trees' features
     transformer: Any = None  # one of scikit-learn's, which the model runs first
+    has_link: bool = True  # `finish` may do more than scale and shift
 
 
 def codes_in(bitset: np.ndarray) -> list[int]:

@@ -54,6 +54,7 @@ def read(model: Any) -> Forest | None:
         lambda sums: inverse(sums + start).astype(np.float32),
         np.float32,
         encode=partial(_encode, categories),
+        has_link=inverse is not np.asarray,
     )
 
 
