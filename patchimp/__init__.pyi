@@ -12,6 +12,7 @@ from ._engine.checkpoint.result_folder import open_result as open_result
 from ._extraction.extract import add_patches as add_patches
 from ._extraction.extract import extract as extract
 from ._inputs.inputs import Inputs as Inputs
+from ._methods import Conditional as Conditional
 from ._methods import Context as Context
 from ._methods import Permutation as Permutation
 from ._methods import Shapley as Shapley

@@ -1,5 +1,6 @@
 """One module for each question. CONTRIBUTING.md shows how to add one."""
 
+from patchimp._methods.conditional import Conditional
 from patchimp._methods.context import Context
 from patchimp._methods.method import Method
 from patchimp._methods.permutation import Permutation
@@ -7,5 +8,5 @@ from patchimp._methods.shapley import Shapley
 
 # By the name of its section in a job file.
 METHODS: dict[str, type[Method]] = {
-    own.__name__.lower(): own for own in (Permutation, Context, Shapley)
+    own.__name__.lower(): own for own in (Permutation, Context, Conditional, Shapley)
 }

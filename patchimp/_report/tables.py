@@ -66,7 +66,8 @@ def summary(
         over draws and then models. ``sd_draws`` is the shuffle noise and ``sd_models`` the spread
         between models; neither is an uncertainty. ``n_models_positive`` counts the models that
         lost skill, and ``baseline`` is their mean skill with nothing swapped. `ci` adds
-        ``ci_low`` and ``ci_high``; `Context` adds ``cells``; and ``n_in_sample`` appears if any
+        ``ci_low`` and ``ci_high``; `Context` adds ``cells``; `Conditional` adds ``explained``,
+        the R² of a feature on the others over all the data; and ``n_in_sample`` appears if any
         model was scored on its training rows, counting them over all models. Families of models
         are ranked apart, under a level ``family``. `by` adds ``n_points``. ``attrs`` has the
         ``metric``, and with `ci` the ``clusters`` that were used.
@@ -126,10 +127,20 @@ def _skill_lost(part: Part, combine: str, ci: float | None, clusters: Within) ->
             columns["n_points"] = np.count_nonzero(~np.isnan(result.variables["observed"].values))
         if "cells" in result.coords:
             columns["cells"] = result.variables["cells"].values
+        columns |= _marked_columns(result)
         if in_sample := skill_lost.rows_in_sample(result):
             columns["n_in_sample"] = in_sample
         found.append(Ranking(key, result, _ranked(names(result, "feature"), columns, attrs)))
     return found
+
+
+def _marked_columns(result: xr.Dataset) -> dict[str, Any]:
+    """The variables that a method marked ``in_summary``, averaged to one value for each feature."""
+    return {
+        str(name): variable.mean([dim for dim in variable.dims if dim != "feature"]).values
+        for name, variable in result.variables.items()
+        if variable.attrs.get("in_summary")
+    }
 
 
 def _ranked(features: list[str], columns: dict[str, Any], attrs: dict[str, Any]) -> pd.DataFrame:

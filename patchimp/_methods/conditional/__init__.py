@@ -1,0 +1,5 @@
+"""What does a layer add, given the others? docs/conditional.md gives the recipe."""
+
+from patchimp._methods.conditional.method import Conditional
+
+__all__ = ["Conditional"]

@@ -1,0 +1,92 @@
+"""Classes have no residual, so they come whole from a point where the same ones were as likely."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._inputs.parts import read_parts, stored_values
+from patchimp._methods.conditional.scores import Channel, Scores
+from patchimp._methods.conditional.survey import Survey
+
+_NEIGHBOURS = 5
+_MOST_CANDIDATES = 20_000
+_CANDIDATE_BYTES = 64 << 20  # of all features' classes, which every worker holds
+_TIE_BREAK = 1e-4
+
+
+class Candidates:
+    """The points that can give their classes."""
+
+    def __init__(self, survey: Survey, scored: np.ndarray, locations: np.ndarray) -> None:
+        channels = {_key(own): own for own in survey.channels if own.is_class}
+        row_bytes = sum(4 * prod(own.grid) for own in channels.values())
+        order = np.argsort(survey.lots)
+        for part in survey.parts:
+            if not part.is_numeric and (part.source, None) in channels:
+                # A model may refuse a label that it has never met.
+                labels = pd.Series(stored_values(survey.store, part.source))
+                order = order[labels.isin(labels[scored]).to_numpy()[survey.rows[order]]]
+        self.chosen = np.sort(order[: min(_MOST_CANDIDATES, _CANDIDATE_BYTES // row_bytes)])
+        rows = survey.rows[self.chosen]
+        self.locations, self.all_locations = locations[rows], locations
+
+        self.cells: dict[tuple[str, int | None], Any] = {}
+        for part in survey.parts:
+            positions = [None] if part.positions is None else part.positions.tolist()
+            keys = [(part.source, position) for position in positions]
+            if (wanted := np.array([key in channels for key in keys])).any():
+                (cells,) = read_parts(survey.store, [part.only(wanted)], rows)
+                own = [cells] if part.is_column else cells.swapaxes(0, 1)
+                self.cells.update(zip([key for key in keys if key in channels], own, strict=True))
+
+
+class Matching:
+    """For one feature's class channels, given the weights that turn scores into residuals."""
+
+    def __init__(
+        self, survey: Survey, candidates: Candidates, numbers: Sequence[int], weights: np.ndarray
+    ) -> None:
+        from scipy.spatial import KDTree
+
+        self.candidates, self.weights = candidates, -weights
+        self.weights[:, :, numbers] = 0
+        self.channels = list(
+            {_key(survey.channels[n]): survey.channels[n] for n in numbers}.values()
+        )
+        chosen = candidates.chosen
+        means, centres = (np.nan_to_num(own[:, chosen]) for own in (survey.means, survey.centres))
+        self.tree = KDTree(self._expected(means, centres, survey.lots[chosen] / 2.0**64))
+        crowd = np.unique(candidates.locations, return_counts=True)[1].max()
+        self.looked_at = min(_NEIGHBOURS + int(crowd), len(chosen))
+
+    def _expected(self, means: np.ndarray, centres: np.ndarray, lots: np.ndarray) -> np.ndarray:
+        """The classes of the patch and of its centre, as a model may read either."""
+        shares = self.weights[0] @ means
+        at_centre = [shares + self.weights[1] @ centres] if self.weights[1].any() else []
+        return np.vstack([shares, *at_centre, _TIE_BREAK * lots]).T
+
+    def donors(self, scores: Scores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
+        """The nearest candidates at other locations as (row, neighbour), or -1 for lack of any."""
+        size = len(rows)
+        expected = self._expected(scores.means[:, :size], scores.centres[:, :size], lots)
+        nearest = self.tree.query(expected, range(1, self.looked_at + 1))[1]
+        own = self.candidates.all_locations[rows]
+        is_here = self.candidates.locations[nearest] == own[:, None]
+        order = np.argsort(is_here, axis=1, kind="stable")[:, :_NEIGHBOURS]
+        return np.take_along_axis(np.where(is_here, -1, nearest), order, axis=1)
+
+    def give(self, new: Mapping[str, Any], donors: np.ndarray) -> None:
+        """Write these candidates' classes into some rows, wherever both are known."""
+        for channel in self.channels:
+            cells, given = channel.cells(new), self.candidates.cells[_key(channel)][donors]
+            taken = ~(pd.isna(cells) | pd.isna(given))
+            taken[donors < 0] = False
+            cells[taken] = given[taken]
+
+
+def _key(channel: Channel) -> tuple[str, int | None]:
+    """Where it is stored, which the classes of one column share."""
+    return channel.source, channel.index[1] if channel.index else None

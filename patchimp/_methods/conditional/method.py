@@ -1,0 +1,111 @@
+"""The method, and its question."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.arrays import digest, even_slices
+from patchimp._inputs.block import Pool, pool_of, row_bytes
+from patchimp._methods.conditional.sampler import Sampler
+from patchimp._methods.conditional.scores import Scores
+from patchimp._methods.conditional.survey import Survey, widest_parts
+from patchimp._methods.method import Method
+from patchimp._methods.question import Question, Study
+from patchimp._methods.skill import SkillLost, check_metric
+
+_BYTES_AT_ONCE = 64 << 20
+_COPIES_IN_SCORES = 6  # scores, deviations and residuals, in double precision
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Conditional(Method):
+    """What a feature adds, given the model's other inputs.
+
+    Each point keeps what the other features say about this one, and takes the rest from its
+    donor. The summary gains ``explained``, the feature's R² on the others.
+
+    Parameters
+    ----------
+    draws, metric, seed
+        As in :class:`Permutation`, and giving the same donors.
+
+    Examples
+    --------
+    >>> print(Conditional(draws=10))
+    conditional permutation, 10 draws
+    """
+
+    draws: int = 5
+    metric: str | Callable[..., Any] | None = None
+    seed: int = 42
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_metric(self.metric)
+
+    def question(self, study: Study) -> Question:
+        return _GivenTheOthers(self, study)
+
+    def _what(self) -> str:
+        return "conditional permutation"
+
+
+class _GivenTheOthers(SkillLost):
+    def prepare(self, accelerate: bool | str) -> None:
+        study, fitted = self.study, {}
+        self.samplers: list[Sampler] = []
+        for runner in self.runners:
+            parts = widest_parts(runner.inputs.parts)
+            cells = repr([(part.source, part.channels, part.shape) for part in parts])
+            if cells not in fitted:
+                survey = Survey(study.store, parts, study.points)
+                fitted[cells] = Sampler(survey, self.units, study.points, self.method.seed)
+            self.samplers.append(fitted[cells])
+        super().prepare(accelerate)
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """A few rows at a time, as each draw is a copy of them."""
+        values = {
+            part.source: pool.values[part.source] for part in self.runners[model].inputs.parts
+        }
+        fitting = max(_BYTES_AT_ONCE // row_bytes(values), 1)
+        found = []
+        for rows in even_slices(len(pool.rows), fitting // (self.draws + _COPIES_IN_SCORES)):
+            taken, donors = pool_of(np.arange(rows.start, rows.stop), pool.donors[:, rows])
+            own = {name: array[taken] for name, array in values.items()}
+            few = replace(
+                pool, values=own, donors=donors, rows=pool.rows[rows], labels=pool.labels[rows]
+            )
+            found.append(self._predict_few(model, few, even_slices(self.draws, fitting)))
+        return np.concatenate(found, axis=1)
+
+    def _predict_few(self, model: int, pool: Pool, sets_of_draws: list[slice]) -> np.ndarray:
+        runner, sampler, size = self.runners[model], self.samplers[model], len(pool.rows)
+        scores, baseline = Scores(sampler.channels, pool.values), None
+        shape = len(self.units), self.draws, size, runner.outputs.width
+        swapped = np.empty(shape, runner.reference.dtype)
+        for units in sampler.rounds:
+            for draws in sets_of_draws:
+                own, alone = np.arange(size), pool.donors[draws] == np.arange(size)
+                # Counted from the first made-up row, so the points' own lie before it.
+                donors = np.where(alone, own - size, np.arange(alone.size).reshape(alone.shape))
+                new = pool.donated_by(sampler.new_rows(pool, scores, units, draws), donors)
+                cases = runner.predict(new, [(unit,) for unit in units])
+                baseline = cases[0] if baseline is None else baseline
+                # Calls can round differently, and no change must stay no change.
+                cases = np.where(cases == cases[0], baseline, cases)
+                swapped[units, draws] = cases[1:].reshape(len(units), -1, *shape[2:])
+        return np.concatenate([cases[:1], swapped.reshape(-1, *shape[2:])])
+
+    def label(self, result: xr.Dataset) -> xr.Dataset:
+        explained = np.stack([sampler.explained for sampler in self.samplers])
+        column = xr.Variable(("model", "feature"), explained, {"in_summary": 1})
+        return super().label(result).assign(explained=column)
+
+    def settings(self) -> dict[str, Any]:
+        """Unscored rows shape the answer too, so a run may resume only while they are the same."""
+        checksum = digest(str(sampler.digest).encode() for sampler in self.samplers)
+        return super().settings() | {"values_of_all_points": str(checksum)[:16]}
