@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +39,8 @@ class Cube(NamedTuple):
 class Job:
     """All that the pipeline knows of a run. Another kind of job overrides where rows come from."""
 
+    processes: Any = None  # that help this one, during a run on local threads
+
     def __init__(self, question: Question, in_memory: bool = False) -> None:
         study, self.question, self.runners = question.study, question, question.runners
         self.arrays, self.points = study.arrays, study.points
@@ -63,7 +66,7 @@ class Job:
         self.donors: list[Donors] = [shared[model] for model in sorted(shared)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"arrays": None}
+        return self.__dict__ | {"arrays": None, "processes": None}
 
     @cached_property
     def variables(self) -> Variables:
@@ -96,9 +99,8 @@ class Job:
                 continue
             # Donors can lie anywhere, and each must be read with its span.
             reach = len(self.rows_of(Span(models, rows[:256], cases))) / len(rows[:256])
-            count = sizing.span_count(question, models, reach, workers, checkpoints)
-            edges = np.linspace(0, len(rows), count + 1).astype(int)
-            spans += [Span(models, rows[edges[n] : edges[n + 1]], cases) for n in range(count)]
+            edges = sizing.span_edges(question, models, reach, workers, checkpoints)
+            spans += [Span(models, range(*ends), cases) for ends in pairwise(edges)]
         return spans
 
     def predictions_in(self, span: Span) -> int:
@@ -126,8 +128,11 @@ class Job:
             runner, pool = self.runners[model], shared.metered(tick)
             if 0 in span.cases:
                 runner.check_expected(pool)
-            values = self.question.predict(model, pool)
-            yield Cube(np.ascontiguousarray(values, runner.reference.dtype), pool.totals)
+            yield (self.processes or self).answer(model, pool)
+
+    def answer(self, model: int, pool: Pool) -> Cube:
+        values = self.question.predict(model, pool)
+        return Cube(np.ascontiguousarray(values, self.runners[model].reference.dtype), pool.totals)
 
     def chunks(self, workers: int) -> dict[str, int]:
         """The size of a region, which is also a chunk of each large variable on disk."""

@@ -23,6 +23,7 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.graph import Graph
 from patchimp._engine.job import Job, Region, Span
 from patchimp._engine.keeper import Keeper
+from patchimp._engine.processes import helped
 from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Tile
 from patchimp._engine.source import MOST_BYTES_IN_MEMORY, Source, needs_shuffle, wanted_order
@@ -87,7 +88,8 @@ def answer(
         reduced.append(graph.add(_reduce, region, needed, cubes))
     if compute:
         done = sum(job.predictions_in(span) for span in spans if span not in predicted)
-        parts = graph.compute(reduced, "Predicting", "predictions", done)
+        with helped(job, graph.scheduler, sum(map(job.predictions_in, pending))):
+            parts = graph.compute(reduced, "Predicting", "predictions", done)
     else:
         parts = list(map(partial(_lazy, job), graph.delayed(reduced), regions))
     return job.result({name: _joined(job, name, regions, parts) for name in parts[0]})

@@ -21,6 +21,7 @@ _WORK_FOR_A_CORE = 1 << 20
 _WORK_IN_A_BLOCK = 8 << 30
 _WORK_WORTH_BALANCING = 256 << 20
 _FEWEST_CHECKPOINTS = 16
+_PREDICTIONS_FOR_A_PROCESS = 100_000
 
 
 def check_fits_in_memory(cube_bytes: int) -> None:
@@ -32,10 +33,10 @@ def check_fits_in_memory(cube_bytes: int) -> None:
         )
 
 
-def span_count(
+def span_edges(
     question: Question, models: Sequence[int], reach: float, workers: int, checkpoints: bool
-) -> int:
-    """Into how many spans some models' rows are cut, if each row brings ``reach`` rows with it."""
+) -> list[int]:
+    """Where some models' rows are cut into spans, if each row brings ``reach`` rows with it."""
     runners = [question.runners[model] for model in models]
     size = len(runners[0].rows)
     work = size * question.predictions * sum(runner.inputs.row_bytes for runner in runners)
@@ -52,7 +53,13 @@ def span_count(
         count = min(count, max(np.ceil(held / _BLOCK_BYTES), size // _FEWEST_ROWS))
     if checkpoints:
         count = max(count, min(_FEWEST_CHECKPOINTS, size // _FEWEST_ROWS))
-    return int(np.clip(count, 1, size))
+    shares = np.linspace(0, 1, int(np.clip(count, 1, size)) + 1)
+    for_processes = min(4 * workers, size * question.predictions // _PREDICTIONS_FOR_A_PROCESS)
+    takes_turns = not all(runner.adapter.thread_safe for runner in runners)
+    if takes_turns and workers > 1 and for_processes > 2 * count:
+        # Processes join late, so spans shrink towards the end, where they even out.
+        shares = 1 - np.linspace(1, 0, for_processes + 1) ** 2
+    return np.unique((shares * size).astype(int)).tolist()
 
 
 def slab_features(question: Question, workers: int) -> int:
