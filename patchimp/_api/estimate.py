@@ -65,8 +65,17 @@ def estimate(models: Any, data: Any, method: Method | None = None, **options: An
         result_bytes=job.result_bytes,
         routes={runner.name: runner.route for runner in job.runners},
         core_seconds=sum(_seconds(job, model) for model in range(len(job.runners))),
-        workers=Scheduler.current().workers(),
+        workers=_workers(job, Scheduler.current()),
     )
+
+
+def _workers(job: Job, scheduler: Scheduler) -> int:
+    """Long tasks that take turns run one to a process."""
+    if job.question.shares_threads or not job.question.cases_at_once:
+        return scheduler.workers()
+    if scheduler.client is not None:
+        return max(1, len(scheduler.client.nthreads()))
+    return scheduler.workers() if scheduler.remote else 1
 
 
 def _seconds(job: Job, model: int) -> float:

@@ -52,7 +52,9 @@ def _call(job: JobFile, folder: Path) -> dict[str, Any]:
 
 
 def _setting(value: Any, folder: Path) -> Any:
-    """A method's setting, in which an array is the path of a ``.npy`` file."""
+    """A method's setting: an array is a ``.npy`` file, and a function is ``script.py:name``."""
+    if isinstance(value, str) and ".py:" in value:
+        return load_predictor(value, folder, trust=False, call=False)
     return _array(value, folder) if isinstance(value, str) and value.endswith(".npy") else value
 
 

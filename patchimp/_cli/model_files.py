@@ -13,7 +13,8 @@ import cloudpickle
 from patchimp._core.errors import PatchimpError, require, unknown
 
 
-def load_predictor(load: str, folder: Path, trust: bool) -> Any:
+def load_predictor(load: str, folder: Path, trust: bool, call: bool = True) -> Any:
+    """Without ``call``, a script's function is itself what is loaded."""
     script, separator, function = load.rpartition(".py:")
     path = folder / Path(f"{script}.py" if separator else load).expanduser()
     if not path.is_file():
@@ -25,7 +26,7 @@ def load_predictor(load: str, folder: Path, trust: bool) -> Any:
             "function that builds the model, as in 'my_net.py:build'."
         )
     try:
-        return loader(path, trust) if loader else _built(path, function, folder)
+        return loader(path, trust) if loader else _built(path, function, folder, call)
     except PatchimpError:
         raise
     except Exception as error:
@@ -36,7 +37,7 @@ def load_predictor(load: str, folder: Path, trust: bool) -> Any:
         ) from error
 
 
-def _built(path: Path, function: str, folder: Path) -> Any:
+def _built(path: Path, function: str, folder: Path, call: bool) -> Any:
     """Call a script's function in the job's folder, where its own paths are likely to start."""
     sys.path.insert(0, str(path.parent))
     before = set(sys.modules)
@@ -50,7 +51,7 @@ def _built(path: Path, function: str, folder: Path) -> Any:
         if not callable(getattr(module, function, None)):
             functions = [key for key, value in vars(module).items() if callable(value)]
             raise unknown(f"function in {path.name}:", function, functions)
-        built = getattr(module, function)()
+        built = getattr(module, function)() if call else getattr(module, function)
     # Workers cannot import the script or its neighbours, so their code travels with the model.
     for loaded in {name, *(set(sys.modules) - before)}:
         top = path.parent / loaded.partition(".")[0]

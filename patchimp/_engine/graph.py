@@ -60,7 +60,7 @@ class Graph:
     @classmethod
     def of(cls, job: Job, source: Source, keeper: Keeper, spans: Sized, on: Scheduler) -> "Graph":
         # A lone span, or models that take turns, may use every core within a call.
-        at_once = len(spans) > 1 and any(runner.adapter.thread_safe for runner in job.runners)
+        at_once = len(spans) > 1 and job.question.shares_threads
         work = Work(job, source, keeper, at_once or on.remote or on.workers() == 1)
         return cls(Shipment(work), on)
 

@@ -45,8 +45,9 @@ class Method:
         return self.describe(None if metric == "auto" else _plain(metric))
 
     def __eq__(self, other: object) -> bool:
-        same_metric = getattr(self, "metric", None) == getattr(other, "metric", None)
-        return isinstance(other, Method) and same_metric and self.settings() == other.settings()
+        if not isinstance(other, Method) or self.settings() != other.settings():
+            return False
+        return all(own == vars(other)[name] for name, own in vars(self).items() if callable(own))
 
     def __hash__(self) -> int:
         return hash(str(self))

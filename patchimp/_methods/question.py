@@ -87,6 +87,11 @@ class Question:
         """How many predictions that takes."""
         return self.cases
 
+    @property
+    def shares_threads(self) -> bool:
+        """Whether the tasks of one process can work at once, or must take turns."""
+        return any(runner.adapter.thread_safe for runner in self.runners)
+
     def cases_of(self, features: slice) -> slice:
         """Where a slab's cases are, if the baseline comes first and each feature's draws follow."""
         return slice(1 + features.start * self.draws, 1 + features.stop * self.draws)
@@ -124,6 +129,10 @@ class Question:
     def label(self, result: xr.Dataset) -> xr.Dataset:
         """Finish the result. It may be lazy, and lack the variables by both feature and point."""
         return result
+
+    def recipes(self) -> dict[str, Any]:
+        """Any other values or code that must be the same for a run to resume, by their words."""
+        return {}
 
     def settings(self) -> dict[str, Any]:
         """What was asked for, as plain values."""

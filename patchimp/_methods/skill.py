@@ -97,7 +97,8 @@ class SkillLost(Question):
     def label(self, result: xr.Dataset) -> xr.Dataset:
         greater = np.array([metric.greater_is_better for metric in self.metrics], np.int8)
         left, baseline = result.variables["importance"], result.variables["baseline"]
-        lost = (left - baseline).where(xr.Variable("metric", greater == 0), -left + baseline)
+        before = result.variables.get("draw_baseline", baseline)
+        lost = (left - before).where(xr.Variable("metric", greater == 0), -left + before)
         result = result.assign(importance=lost).assign_coords(
             metric=text(metric.name for metric in self.metrics),
             greater_is_better=("metric", greater),

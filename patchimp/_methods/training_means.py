@@ -1,8 +1,12 @@
-"""A made-up row of the store, in which each feature is at its training mean."""
+"""A made-up row of the store, in which each feature is at its training mean.
+
+Text and categories have no mean, and take their commonest training value.
+"""
 
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.rows import select_rows
@@ -20,16 +24,23 @@ def training_means(study: Study, model: int) -> dict[str, Any]:
         if not wanted.any():
             continue
         if not part.is_numeric:
-            raise PatchimpError(
-                f"fill='mean' has no value for {part.name!r}, which holds text or categories. "
-                "Leave it out with `features`, or use fill='permute'."
-            )
+            if train is None:
+                raise PatchimpError(
+                    f"{part.name!r} holds text or categories, so it is held at its commonest "
+                    f"training value. Name the training rows of model {runner.name!r} with "
+                    "Model(train=...), or leave it out with `features`."
+                )
+            known = study.arrays[part.source][select_rows(study.store, train, "train")]
+            codes = pd.factorize(known, use_na_sentinel=not pd.isna(known).all())[0]
+            commonest = np.bincount(codes[codes >= 0]).argmax()
+            row[part.source] = known.take([(codes == commonest).argmax()])
+            continue
         means = np.full(len(wanted), np.nan) if part.fill is None else part.fill.copy()
         if (lacking := wanted & np.isnan(means)).any():
             if train is None:
                 raise PatchimpError(
-                    f"fill='mean' needs the training means of model {runner.name!r}. Give it "
-                    "Inputs(...).fit(store, train), Inputs(fill=...) or Model(train=...)."
+                    f"Holding a feature needs the training means of model {runner.name!r}. Give "
+                    "it Inputs(...).fit(store, train), Inputs(fill=...) or Model(train=...)."
                 )
             centre = part.only(lacking).centre()
             rows = np.flatnonzero(select_rows(study.store, train, "train"))

@@ -21,7 +21,7 @@ from patchimp._models.adapters.base import Adapter
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A fitted model, ready to be measured. The predictor is never changed or refitted.
+    """A fitted model, ready to be measured. The predictor is never changed.
 
     Parameters
     ----------

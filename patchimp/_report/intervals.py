@@ -138,10 +138,7 @@ class _Design:
         self._ends = np.cumsum([one.size for one in clusterings])
         self._samples = [own.jackknife([one.numbers for one in clusterings]) for own in test_sets]
         self._baselines = [
-            [
-                _skill(sample, pool, pool.baseline().repeat(own.roles.shape[1], axis=0))
-                for _, pool, _ in own.terms
-            ]
+            [_skill(sample, pool, pool.baseline(own.roles.shape[1])) for _, pool, _ in own.terms]
             for own, sample in zip(test_sets, self._samples, strict=True)
         ]
 

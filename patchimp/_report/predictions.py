@@ -20,17 +20,21 @@ class SavedModel:
     """One model of a result that has been narrowed to one target."""
 
     def __init__(self, result: xr.Dataset, number: int) -> None:
-        def read(name: str) -> np.ndarray:
+        def read(name: str, *first: str) -> np.ndarray:
             return (
                 result.variables[name]
                 .isel(model=number)
-                .transpose("point", ..., missing_dims="ignore")
+                .transpose(*first, "point", ..., missing_dims="ignore")
                 .values
             )
 
         self.name = str(read("model"))
         self.kind = result.attrs["target_kind"]
         self.baseline = read("baseline_prediction")
+        # What each draw is measured against, (draw or 1, point[, label]).
+        self.baselines = self.baseline[None]
+        if "draw_baseline_prediction" in result.variables:
+            self.baselines = read("draw_baseline_prediction", "draw")
         self.observed = result.variables["observed"].values.astype(float)
         self.weights = result.variables["weight"].values.astype(float)
         self._skill = read("baseline").item()
@@ -53,9 +57,9 @@ class SavedModel:
         """Whether the predictions give back the baseline that the run saved."""
         rows = self.rows[self.weights[self.rows] > 0]
         observed = self.truth(metric.in_model_space)[rows]
-        predicted = self.convert(self.baseline[None, rows], metric.in_model_space)
+        predicted = self.convert(self.baselines[:, rows], metric.in_model_space)
         with np.errstate(all="ignore"):
-            [skill] = metric.kernel(observed, predicted, self.weights[rows])
+            skill = metric.kernel(observed, predicted, self.weights[rows]).mean()
         return bool(np.isclose(skill, self._skill, rtol=1e-3, atol=1e-6, equal_nan=True))
 
     def check_inverse(self, metric: Metric) -> None:
@@ -123,9 +127,10 @@ class Pool:
     def can_be_scored(self) -> bool:
         return bool(self.rows.size) and not (self.needs_variation and np.ptp(self.observed) == 0)
 
-    def baseline(self) -> np.ndarray:
-        """The predictions with nothing swapped, (1, row[, label])."""
-        return self.predicted({n: model.baseline[None] for n, model in self.models.items()})
+    def baseline(self, draws: int = 1) -> np.ndarray:
+        """The predictions with nothing swapped, (draw, row[, label]). One serves all ``draws``."""
+        found = self.predicted({n: model.baselines for n, model in self.models.items()})
+        return found.repeat(draws, axis=0) if len(found) == 1 else found
 
     def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
         """From each model's (draw, point[, label]) to the pool's (draw, row[, label])."""

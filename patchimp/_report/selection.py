@@ -17,11 +17,18 @@ _ALONG = {
         *("importance", "baseline", "prediction", "baseline_prediction", "donor", "n_points"),
         *("n_in_sample", "transform", "clip_low", "clip_high", "observed_transform"),
         *("knot_output", "knot_units", "n_alone", "route", "donor_distance"),
+        "draw_baseline_prediction",
     ),
     "feature": ("importance", "prediction"),
-    "draw": ("importance", "prediction", "donor"),
+    "draw": ("importance", "prediction", "donor", "draw_baseline_prediction"),
 }
-_BY_POINT = ("prediction", "baseline_prediction", "donor", "observed_transform")
+_BY_POINT = (
+    "prediction",
+    "baseline_prediction",
+    "donor",
+    "observed_transform",
+    "draw_baseline_prediction",
+)
 
 
 def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Dataset]:

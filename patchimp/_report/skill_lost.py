@@ -149,12 +149,12 @@ def _holds_its_scores(result: xr.Dataset) -> bool:
 def _skill_lost(result: xr.Dataset, scored: list[Pool]) -> dict[Pool, tuple[np.ndarray, float]]:
     """Each pool's importance (feature, draw) and baseline; NaN if it cannot be scored."""
     shape = result.sizes["feature"], result.sizes["draw"]
-    baseline = {pool: pool.skill(pool.baseline())[0] for pool in scored if pool.can_be_scored}
+    baseline = {pool: pool.skill(pool.baseline()) for pool in scored if pool.can_be_scored}
     lost = {pool: np.full(shape, np.nan) for pool in scored}
     for feature, raw in enumerate(by_feature(result)):
         for pool, skill in baseline.items():
             lost[pool][feature] = pool.metric.lost(skill, pool.skill(pool.predicted(raw)))
-    return {pool: (lost[pool], baseline.get(pool, np.nan)) for pool in scored}
+    return {pool: (lost[pool], float(np.mean(baseline.get(pool, np.nan)))) for pool in scored}
 
 
 def _scores(result: xr.Dataset, pooled: tuple[np.ndarray, float] | None) -> Scores:

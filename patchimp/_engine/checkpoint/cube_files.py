@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._engine.checkpoint.fingerprint import code_digest
+from patchimp._engine.checkpoint.code import code_digest
 from patchimp._engine.checkpoint.result_folder import ResultFolder
 from patchimp._engine.job import Cube, Job, Region, Span
 from patchimp._engine.keeper import Keeper

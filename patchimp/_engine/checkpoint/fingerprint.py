@@ -5,15 +5,14 @@ pickle can change on reloading.
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from types import CodeType, FunctionType
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import digest
+from patchimp._engine.checkpoint.code import code_digest, recipe_digest
 from patchimp._engine.job import Job
 from patchimp._routes import probes
 from patchimp._routes.runner import Runner
@@ -33,11 +32,12 @@ _STEPS = [
         "classes": "the classes of model {!r}",
         "precision": "the precision of model {!r}",
     },
+    {"recipe": "{}"},
     {"values": "the store's values ({})"},
     dict.fromkeys(["sample", "sums"], "the predictions of model {!r}"),
     {"code": "the code of model {!r}"},
 ]
-_STEPS_BEFORE_READING = 2
+_STEPS_BEFORE_READING = 3
 
 
 def of_call(job: Job) -> dict[str, Any]:
@@ -53,6 +53,7 @@ def of_call(job: Job) -> dict[str, Any]:
         "target": digest(targets.observed[own] for own in (*rows, *job.other_rows)),
         "weights": digest(targets.weights[own] for own in rows),
     }
+    parts |= {f"recipe/{n}": recipe_digest(own) for n, own in job.question.recipes().items()}
     for runner in job.runners:
         parts |= {f"{kind}/{runner.name}": value for kind, value in _of_model(runner).items()}
     return json.loads(json.dumps(parts))
@@ -83,33 +84,6 @@ def sums(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     keys = pd.util.hash_array(labels.astype(np.int64))
     weights = (1 + keys / 2.0**64) * np.where(keys % 2, 0.5, -0.5)
     return np.stack([weights @ predictions, np.square(predictions, dtype=float).sum(axis=0)])
-
-
-def code_digest(function: Any) -> str:
-    """A hash of what a function does, and those of its own module that it calls."""
-    return digest(text.encode() for text in _code_of(function, set())) or "none"
-
-
-def _code_of(value: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, CodeType):
-        yield repr((value.co_code, value.co_names))
-        for constant in value.co_consts:
-            is_set = isinstance(constant, frozenset)  # whose order differs between processes
-            plain = sorted(map(repr, constant)) if is_set else [repr(constant)]
-            yield from _code_of(constant, seen) if isinstance(constant, CodeType) else plain
-    elif isinstance(value, FunctionType) and id(value) not in seen:
-        seen.add(id(value))
-        yield from _code_of(value.__code__, seen)
-        reached = [value.__globals__.get(name) for name in value.__code__.co_names]
-        with suppress(ValueError):  # a variable that has no value yet
-            reached += [cell.cell_contents for cell in value.__closure__ or ()]
-        for own in reached:
-            if isinstance(own, FunctionType) and own.__globals__ is value.__globals__:
-                yield from _code_of(own, seen)
-    elif inner := getattr(value, "__func__", None) or getattr(value, "func", None):
-        yield from _code_of(inner, seen)
-    elif not hasattr(value, "get_params") and "__call__" in vars(type(value)):
-        yield from _code_of(type(value).__call__, seen)
 
 
 def changes(

@@ -27,7 +27,7 @@ from patchimp._models.adapters.tabular import (
     select_columns,
 )
 
-_LIBRARIES = ("sklearn", "xgboost", "lightgbm")
+LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 _KERNEL_ROWS = ("X_train_", "X_fit_")  # of Gaussian processes and kernel ridge
 _TRAINING_ROWS = (*_KERNEL_ROWS, "_fit_X")  # and of nearest neighbours
 _WEIGHTS = ("coef_", "intercept_", "dual_coef_", "coefs_", "intercepts_", "mean_", "scale_")
@@ -55,7 +55,7 @@ class EstimatorAdapter(Adapter):
     def check_usable(self) -> None:
         """Refuse a model that is unfitted, or that gives classes without probabilities."""
         last = end_step(self.predictor, -1)
-        if library_of(last) in _LIBRARIES and hasattr(last, "fit") and not _is_fitted(last):
+        if library_of(last) in LIBRARIES and hasattr(last, "fit") and not _is_fitted(last):
             raise not_fitted(last)
         has_classes = len(getattr(self.predictor, "classes_", ())) > 0
         if has_classes and not hasattr(self.predictor, "predict_proba"):
@@ -163,7 +163,7 @@ def _shares_threads(estimator: Any) -> bool:
     """Not a user's own code, nor scikit-learn's job loop, which resets the warning filters."""
     has_members = any(hasattr(estimator, name) for name in _MEMBERS)
     loops = has_members and hasattr(estimator, "n_jobs") and not is_forest(estimator)
-    return library_of(estimator) in _LIBRARIES and not hasattr(estimator, "func") and not loops
+    return library_of(estimator) in LIBRARIES and not hasattr(estimator, "func") and not loops
 
 
 def _weights(estimator: Any) -> Iterator[Any]:

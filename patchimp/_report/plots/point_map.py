@@ -80,7 +80,8 @@ def plot_map(
     _check_custom_transforms(result, target_of(part))
     harm = _harm(part.isel(feature=[features.index(feature)]))
     of_family = f"{parts[0].key['family']}: " if "family" in parts[0].key else ""
-    note = f"Swapped: {feature} ({method_of(part)}). {of_family}{sample_of(part)}."
+    how = "Left out" if "draw_baseline" in part else "Swapped"
+    note = f"{how}: {feature} ({method_of(part)}). {of_family}{sample_of(part)}."
     return GroundMap(part, harm, hexagons).draw(_label(part), note, in_sample_alert([part]), ax)
 
 
@@ -109,7 +110,7 @@ def _harm(result: xr.Dataset) -> np.ndarray:
     models, [predicted] = saved_models(result), by_feature(result)
     total, count = np.zeros((2, result.sizes["point"]))
     for model, swapped in zip(models, predicted, strict=True):
-        total[model.rows] += (_miss(model, swapped) - _miss(model, model.baseline[None])).mean(0)
+        total[model.rows] += (_miss(model, swapped) - _miss(model, model.baselines)).mean(0)
         count[model.rows] += 1
     return total / np.where(count > 0, count, np.nan)
 

@@ -1,0 +1,3 @@
+from patchimp._methods.refit.refit import Refit
+
+__all__ = ["Refit"]

@@ -1,0 +1,202 @@
+"""Is a feature needed at all?"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.errors import whole_number
+from patchimp._inputs.block import Pool
+from patchimp._methods.donors import Donors
+from patchimp._methods.method import MOST_DRAWS, Method
+from patchimp._methods.question import Question, Read, Study, Variables
+from patchimp._methods.refit.fitting import Clone, OwnFit
+from patchimp._methods.refit.training import Training
+from patchimp._methods.refit.turns import Turns
+from patchimp._methods.skill import SkillLost, check_metric
+from patchimp._methods.training_means import training_means
+from patchimp._models.adapters import adapt
+from patchimp._routes.runner import Runner
+
+_LARGEST_SEED = 2**31 - 1 - MOST_DRAWS  # some libraries keep theirs in 32 bits
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Refit(Method):
+    """Each model is fitted again without each feature, on its ``train`` rows.
+
+    The feature is held at its training mean, so the model's shape never changes. Its importance is
+    the skill lost against a refit with the same seed and nothing held.
+
+    Parameters
+    ----------
+    fit
+        ``fit(arrays, target, seed)`` returns a fitted predictor, given what ``Inputs.arrays``
+        gives and the target in the model's space. If it has a parameter ``weights``, it gets
+        those of the training rows. By default a scikit-learn estimator is cloned.
+    draws
+        How many seeds to fit with: ``seed``, ``seed + 1`` and so on.
+    metric
+        As in :class:`Permutation`.
+    seed
+        The first seed. It replaces every ``random_state`` of a cloned estimator.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, patchimp as pi
+    >>> from sklearn.linear_model import LinearRegression
+    >>> table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["a", "b"])
+    >>> table["copy of a"] = table["a"]
+    >>> carbon, train = table["a"] + table["b"], table.index < 100
+    >>> model = pi.Model(LinearRegression().fit(table[train], carbon[train]), train=train)
+    >>> result = pi.importance(model, table, pi.Refit(), target=carbon)
+    >>> pi.summary(result)["importance"].round().abs().sort_index().to_dict()
+    {'a': 0.0, 'b': 1.0, 'copy of a': 0.0}
+    """
+
+    fit: Callable[..., Any] | None = field(default=None, kw_only=False)
+    draws: int = 1
+    metric: str | Callable[..., Any] | None = None
+    seed: int = 42
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("seed", self.seed, 0, _LARGEST_SEED)
+        check_metric(self.metric)
+        if self.fit is not None:
+            OwnFit(self.fit)
+
+    def question(self, study: Study) -> Question:
+        return _Refits(self, study)
+
+
+class _Refits(SkillLost):
+    """A case is one fit: each seed with nothing held, and then each feature's seeds."""
+
+    cases_at_once = 1
+
+    def __init__(self, method: Refit, study: Study) -> None:
+        super().__init__(method, study)
+        models = range(len(self.runners))
+        self.fits: list[Clone | OwnFit] = [
+            Clone(runner, model.predictor) if method.fit is None else OwnFit(method.fit)
+            for runner, model in zip(self.runners, study.models, strict=True)
+        ]
+        self.trainings = [Training.of(study, model, self.fits[model]) for model in models]
+        self.held = [training_means(study, model) for model in models]
+        self.turns = [Turns(fit.shares_threads) for fit in self.fits]
+        self.devices = [model.device for model in study.models]
+
+    @property
+    def cases(self) -> int:
+        return (1 + len(self.names)) * self.draws
+
+    @property
+    def shares_threads(self) -> bool:
+        pairs = zip(self.fits, self.runners, strict=True)
+        return any(fit.may_share_threads(runner.adapter) for fit, runner in pairs)
+
+    def cases_of(self, features: slice) -> slice:
+        return slice((1 + features.start) * self.draws, (1 + features.stop) * self.draws)
+
+    def prepare(self, accelerate: bool | str) -> None:
+        super().prepare(False)  # a refit predicts once, which repays no shortcut
+
+    def donors(self, rows: np.ndarray) -> Donors:
+        return Donors.none(rows)
+
+    def other_rows(self, model: int) -> np.ndarray:
+        return self.trainings[model].other_rows
+
+    def recipes(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for runner, fit, training in zip(self.runners, self.fits, self.trainings, strict=True):
+            rows = training.places, training.target, training.weights
+            found[f"the training rows of model {runner.name!r}"] = rows
+            found[fit.describe(runner.name)] = fit.recipe
+        return found
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        cases = range(self.cases)[pool.cases]
+        return np.stack([self._refit(model, pool, *divmod(case, self.draws)) for case in cases])
+
+    def _refit(self, model: int, pool: Pool, feature: int, draw: int) -> np.ndarray:
+        """The predictions of one fit. Features count from 1, as 0 holds none."""
+        runner, seed = self.runners[model], self.method.seed + draw
+        name = f"{runner.name} without {self.names[feature - 1]}" if feature else runner.name
+
+        def fitted() -> tuple[Any, Callable[[], np.ndarray]]:
+            pool.tick(0)  # the run may have been stopped while this waited for its turn
+            values = self._holding(model, pool.values, feature)
+            training = self.trainings[model]
+            arrays = training.arrays(replace(pool, values=values))
+            with runner.settings():
+                predictor = self.fits[model](name, arrays, training, seed)
+            scored = replace(pool, values={n: own[: len(pool.rows)] for n, own in values.items()})
+            return predictor, lambda: _predicted(
+                self._runner(model, name, predictor, feature), scored
+            )
+
+        return self.turns[model].run(fitted, seed)
+
+    def _holding(self, model: int, values: Mapping[str, Any], feature: int) -> dict[str, Any]:
+        """Rows of the store, with one feature's channels at their held values."""
+        channels = self.units[feature - 1].channels if feature else frozenset()
+        held, changed = self.held[model], dict(values)
+        for part in self.runners[model].inputs.parts:
+            own, row = changed[part.source], held[part.source]
+            if not (wanted := np.array([c in channels for c in part.channels])).any():
+                continue
+            if part.positions is None:
+                changed[part.source] = row.take(np.zeros(len(own), np.intp))
+            else:
+                changed[part.source] = own = own.astype(row.dtype)
+                own[:, part.positions[wanted]] = row[:, part.positions[wanted]]
+        return changed
+
+    def _runner(self, model: int, name: str, predictor: Any, feature: int) -> Runner:
+        """The model's runner, with a new predictor that has passed the same checks."""
+        runner = self.runners[model]
+        adapter = adapt(predictor, self.devices[model], runner.adapter.predict_kwargs)
+        inputs, outputs = runner.inputs, replace(runner.outputs, model=name)
+        if inputs.layout == "table" and not adapter.takes_frames:
+            inputs = replace(inputs, as_matrix=True)
+        if len(self.targets.names) == 1 and (codes := adapter.classes()) is not None:
+            labels = pd.Series(self.trainings[model].label_of, dtype=object)
+            if set(codes) <= set(labels.index):
+                outputs = replace(outputs, own_classes=labels[list(codes)].tolist())
+        sample = replace(runner.sample, values=self._holding(model, runner.sample.values, feature))
+        refitted = replace(
+            runner, name=name, adapter=adapter, inputs=inputs, outputs=outputs, sample=sample
+        )
+        refitted.probe()
+        return refitted
+
+    def variables(self) -> Variables:
+        return super().variables() | {
+            "draw_baseline": (("metric", "model", "draw", *self.by_target), float),
+            "draw_baseline_prediction": (("model", "draw", "point", *self.by_output), self.dtype),
+        }
+
+    def reduce(
+        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        found = super().reduce(model, features, read, totals)
+        if features.start == 0:
+            whole = read(slice(self.draws))
+            found["draw_baseline"] = self.scorers[model](whole)
+            found["draw_baseline_prediction"] = whole
+            found["baseline"] = found["draw_baseline"].mean(axis=1)
+            found["baseline_prediction"] = whole.mean(axis=0)
+            low, high = found["extremes"][0]
+            np.minimum(low, whole.min(axis=(0, 1)), out=low)
+            np.maximum(high, whole.max(axis=(0, 1)), out=high)
+        return found
+
+
+def _predicted(runner: Runner, pool: Pool) -> np.ndarray:
+    predicted = runner.plain(pool)
+    runner.check_values(predicted[None], pool.labels)
+    return predicted

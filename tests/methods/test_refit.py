@@ -1,0 +1,391 @@
+import random
+import threading
+from functools import partial
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor, VotingRegressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import ExtraTreeRegressor
+
+import patchimp as pi
+from tests.engine.support import finished_blocks, start, wait_until
+from tests.reference import field, of, rmse
+
+RANDOM = np.random.default_rng(0)
+TABLE = pd.DataFrame(RANDOM.normal(size=(200, 3)), columns=["a", "b", "noise"])
+CARBON = np.exp(0.6 * TABLE["a"] + 0.3 * TABLE["b"] + 0.1 * RANDOM.normal(size=200)).to_numpy()
+TRAIN = np.arange(200) < 120
+
+
+def forest(seed=0):
+    return RandomForestRegressor(5, max_features=2, random_state=seed)
+
+
+def fitted(estimator, table=TABLE, target=CARBON, train=TRAIN, **options):
+    return pi.Model(estimator.fit(table[train], target[train]), train=train, **options)
+
+
+def by_hand(make, table, target, train=TRAIN, scored=~TRAIN, seeds=(42,), method="predict"):
+    """(1 + feature, seed, row, ...), the first with nothing held."""
+    tables = [table] + [table.assign(**{name: table[name].iloc[0]}) for name in table]
+    return np.array(
+        [
+            [getattr(make(s).fit(t.loc[train], target[train]), method)(t[scored]) for s in seeds]
+            for t in tables
+        ]
+    )
+
+
+@pytest.fixture(scope="module")
+def seeds():
+    """Two seeds of a forest on logarithms, and the same by hand."""
+    model = fitted(forest(), target=np.log(CARBON), transform="log")
+    result = pi.importance(model, TABLE, pi.Refit(draws=2, seed=7), target=CARBON)
+    return result, by_hand(forest, TABLE, np.log(CARBON), seeds=(7, 8))
+
+
+def rise(predicted, rows=slice(None)):
+    errors = np.sqrt(np.square(predicted - np.log(CARBON[~TRAIN]))[..., rows].mean(axis=-1))
+    return errors[1:] - errors[0]
+
+
+def test_a_forest_equals_a_loop_by_hand(seeds):
+    result, expected = seeds
+    np.testing.assert_allclose(result["prediction"][0], expected[1:])
+    np.testing.assert_allclose(result["draw_baseline_prediction"][0], expected[0])
+    np.testing.assert_allclose(of(result, "rmse_transform"), rise(expected))
+
+
+def test_reports_use_each_seeds_own_baseline(seeds, tmp_path):
+    result, expected = seeds
+    result.to_netcdf(tmp_path / "refit.nc")
+    result, first = pi.open_result(tmp_path / "refit.nc"), np.arange(80) < 40
+
+    def importance(table):
+        return table["importance"][list(TABLE)]
+
+    part = result.isel(point=first, draw=1)
+    np.testing.assert_allclose(importance(pi.summary(part)), rise(expected, first)[:, 1])
+    grouped = pi.summary(result, by=first).loc[True]
+    np.testing.assert_allclose(importance(grouped), rise(expected, first).mean(axis=1))
+    np.testing.assert_allclose(
+        grouped["sd_draws"][list(TABLE)], rise(expected, first).std(1, ddof=1)
+    )
+    assert pi.summary(result, ci=0.95).loc["a", "ci_low"] > 0
+    pi.plot(result, ci=0.95)
+
+
+def test_a_feature_that_no_fit_reads_is_exactly_zero_in_every_report():
+    def fit(arrays, target, seed):
+        trees = forest(seed).fit(arrays[0][["a", "b"]], target)
+        return lambda table: trees.predict(table[["a", "b"]])
+
+    models = [fitted(forest(), train=np.arange(200) % 2 == n) for n in range(2)]
+    result = pi.importance(models, TABLE, pi.Refit(fit, draws=3), target=CARBON)
+    for options in ({}, {"combine": "pooled"}, {"by": TABLE["b"] > 0}):
+        table = pi.summary(result, ci=0.9, **options).query("feature == 'noise'")
+        np.testing.assert_allclose(table[["importance", "sd_draws", "ci_high"]], 0, atol=1e-12)
+
+
+def test_two_copies_of_a_driver_are_needed_only_together():
+    table = TABLE.assign(copy=TABLE["a"] + 0.01 * TABLE["noise"].to_numpy()[::-1])
+    call = {"models": fitted(Ridge(), table, np.log(CARBON)), "data": table, "method": pi.Refit()}
+    alone = pi.summary(pi.importance(**call, target=np.log(CARBON)))["importance"]
+    both = pi.importance(**call, target=np.log(CARBON), groups={"both": ["a", "copy"]})
+    assert alone[["a", "copy"]].abs().max() < 0.005
+    assert pi.summary(both)["importance"]["both"] > 0.3
+
+
+def test_a_cnn_that_seeds_pytorch_equals_a_loop_by_hand():
+    torch = pytest.importorskip("torch")
+
+    def fit(arrays, target, seed):
+        torch.manual_seed(seed)
+        net = torch.nn.Sequential(
+            torch.nn.Conv2d(3, 4, 5), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(4, 1)
+        )
+        x, y = torch.tensor(arrays[0]), torch.tensor(target, dtype=torch.float32)
+        optimiser = torch.optim.SGD(net.parameters(), 0.05)
+        for _ in range(30):
+            rows = torch.randperm(len(x))[:64]
+            optimiser.zero_grad()
+            (net(x[rows])[:, 0] - y[rows]).square().mean().backward()
+            optimiser.step()
+        return net
+
+    store = field(200)
+    inputs, target = pi.Inputs([5]).fit(store, TRAIN), store["soc"].values
+    model = pi.Model(fit(inputs.arrays(store, TRAIN), target[TRAIN], 0), inputs, train=TRAIN)
+    state = torch.get_rng_state()
+    with dask.config.set(num_workers=4):
+        result = pi.importance(model, store, pi.Refit(fit, draws=2, seed=1))
+    assert torch.equal(state, torch.get_rng_state())
+
+    def error(held, seed):
+        [x] = inputs.arrays(store)
+        x[:, held] = 0
+        net = fit([x[TRAIN]], target[TRAIN], seed)
+        return rmse(target[~TRAIN], net(torch.tensor(x[~TRAIN])).detach().numpy()[:, 0])
+
+    expected = [[error([held], seed) - error([], seed) for seed in (1, 2)] for held in range(3)]
+    np.testing.assert_allclose(of(result), expected, atol=1e-5)
+
+
+SHARED = forest()
+
+
+def seeds_numpy(arrays, target, seed):
+    np.random.seed(seed)  # noqa: NPY002
+    return forest(None).fit(*arrays, target)
+
+
+def seeds_nothing(arrays, target, seed):
+    return forest(None).fit(*arrays, target)
+
+
+def trains_one_object(arrays, target, seed):
+    return SHARED.set_params(random_state=seed).fit(*arrays, target)
+
+
+@pytest.mark.parametrize("fit", [seeds_numpy, seeds_nothing, trains_one_object])
+def test_threads_do_not_change_fits_that_share_state(fit):
+    def make(seed):
+        np.random.seed(seed)  # noqa: NPY002
+        return forest(seed if fit is trains_one_object else None)
+
+    state = random.getstate()
+    with dask.config.set(num_workers=4):
+        result = pi.importance(fitted(forest()), TABLE, pi.Refit(fit, draws=3), target=CARBON)
+    assert random.getstate() == state
+    expected = by_hand(make, TABLE, CARBON, seeds=(42, 43, 44))
+    np.testing.assert_allclose(result["prediction"][0], expected[1:])
+
+
+@pytest.mark.parametrize("cloned", [False, True])
+def test_safe_fits_run_at_once(cloned, monkeypatch):
+    model, calls, meeting = fitted(Ridge()), [], threading.Barrier(2, timeout=30)
+
+    def meet(*arguments, real=Ridge.fit):
+        calls.append(1)
+        if cloned or len(calls) > 2:
+            meeting.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(Ridge, "fit", meet)
+    method = pi.Refit(None if cloned else lambda arrays, y, seed: Ridge().fit(*arrays, y))
+    with dask.config.set(num_workers=2):
+        pi.importance(model, TABLE, method, target=CARBON)
+    assert len(calls) == 4
+
+
+def test_forests_in_threads_do_not_warn(recwarn):
+    model = fitted(RandomForestRegressor(40, max_depth=2))
+    with dask.config.set(num_workers=4):
+        pi.importance(model, TABLE, pi.Refit(draws=2), target=CARBON)
+    assert not recwarn.list
+
+
+def test_every_nested_seed_is_set():
+    def make(seed):
+        members = [(str(n), ExtraTreeRegressor(random_state=seed + 10_000 * n)) for n in range(2)]
+        splits = KFold(2, shuffle=True, random_state=seed)
+        grid = {"votingregressor__weights": [[1, 2], [2, 1]]}
+        return GridSearchCV(make_pipeline(VotingRegressor(members)), grid, cv=splits)
+
+    model = fitted(make(0))
+    result = pi.importance(model, TABLE, pi.Refit(), target=CARBON)
+    np.testing.assert_allclose(result["prediction"][0], by_hand(make, TABLE, CARBON)[1:])
+    assert model.predictor.cv.random_state == 0
+
+
+@pytest.mark.parametrize("dtype", ["str", "category"])
+def test_a_pipeline_with_text_and_a_dropped_column(dtype):
+    soil = pd.Series(np.where(TABLE["b"] > 0, "sand", "clay"), dtype=dtype)
+    table = pd.DataFrame({"id": np.arange(200), "a": TABLE["a"], "soil": soil})
+
+    def make(seed):
+        encoder = make_column_transformer((OneHotEncoder(), [2]), ("passthrough", [1]))
+        return make_pipeline(encoder, Ridge())
+
+    result = pi.importance(fitted(make(0), table), table, pi.Refit(), target=CARBON)
+    np.testing.assert_allclose(result["prediction"][0], by_hand(make, table, CARBON)[2:])
+
+
+def test_training_rows_keep_their_order_and_need_a_target():
+    target, train = (
+        np.where(np.arange(200) % 7, np.log(CARBON), np.nan),
+        np.arange(150) * 7 % 119 + np.arange(150) % 2,
+    )
+    known = train[~np.isnan(target[train])]
+    model = pi.Model(forest().fit(TABLE.loc[known], target[known]), train=train, rows=~TRAIN)
+    result = pi.importance(model, TABLE, pi.Refit(), target=target)
+    expected = by_hand(forest, TABLE, target, known, ~TRAIN & ~np.isnan(target))
+    np.testing.assert_allclose(result["prediction"][0], expected[1:])
+
+
+def test_weights_reach_the_metric_and_a_fit_that_names_them():
+    weights = np.linspace(0, 1, 200)
+
+    def fit(arrays, target, seed, weights):
+        return LinearRegression().fit(*arrays, target, sample_weight=weights)
+
+    result = pi.importance(fitted(Ridge()), TABLE, pi.Refit(fit), target=CARBON, weights=weights)
+    errors = []
+    for table in (TABLE, TABLE.drop(columns="a")):
+        predicted = fit([table[TRAIN]], CARBON[TRAIN], 0, weights[TRAIN]).predict(table[~TRAIN])
+        errors.append(np.average((predicted - CARBON[~TRAIN]) ** 2, weights=weights[~TRAIN]) ** 0.5)
+    assert of(result)[0, 0] == pytest.approx(errors[1] - errors[0])
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_a_fold_that_lacks_a_class(encoded):
+    soil = np.array(["clay", "loam", "sand"])[np.digitize(TABLE["a"], [-0.3, 0.5])]
+    soil[190:194] = "bog"
+    codes, classes = pd.factorize(soil[TRAIN])
+    learnt = np.append(codes, [0] * 80) if encoded else soil
+    make = partial(RandomForestClassifier, 5)
+    other = fitted(LogisticRegression(), target=soil, train=~TRAIN)
+    model = fitted(make(), target=learnt, classes=list(classes) if encoded else None)
+    result = pi.importance([model, other], TABLE, pi.Refit(), target=soil)
+    expected = by_hand(lambda s: make(random_state=s), TABLE, learnt, method="predict_proba")
+    found = result["prediction"].isel(model=0, point=~TRAIN)
+    np.testing.assert_allclose(
+        found.sel(label=classes if encoded else sorted(classes)), expected[1:]
+    )
+    assert not found.sel(label="bog").any()
+
+
+def test_several_targets_with_gaps():
+    both = pd.DataFrame({"carbon": CARBON, "clay": TABLE["b"].where(TABLE.index % 5 > 0)})
+    complete = TRAIN & both["clay"].notna().to_numpy()
+    model = pi.Model(Ridge().fit(TABLE[complete], both[complete]), train=TRAIN)
+    result = pi.importance(model, TABLE.join(both), pi.Refit(), target=list(both))
+    expected = by_hand(lambda seed: Ridge(), TABLE, both.to_numpy(), complete)
+    np.testing.assert_allclose(result["prediction"][0], expected[1:])
+
+
+@pytest.mark.parametrize(
+    ("model", "fit", "message"),
+    [
+        (pi.Model(Ridge().fit(TABLE, CARBON)), None, "Name them with Model"),
+        (pi.Model(lambda t: t["a"], train=TRAIN), None, "cannot be cloned"),
+        (fitted(FrozenEstimator(Ridge().fit(TABLE, CARBON))), None, "frozen"),
+        (fitted(Ridge()), lambda arrays, target: None, "must be a function fit"),
+        (fitted(Ridge()), lambda arrays, target, seed: None, "returned None"),
+        (fitted(Ridge()), lambda arrays, target, seed: 1 / 0, "with ZeroDivisionError"),
+        (fitted(Ridge()), lambda *_: lambda t: t["a"] * np.nan, "non-finite"),
+    ],
+)
+def test_refusals(model, fit, message):
+    with pytest.raises(pi.PatchimpError, match=message):
+        pi.importance(model, TABLE, pi.Refit(fit), target=CARBON)
+
+
+def test_an_estimate_fits_once():
+    calls = []
+
+    def fit(arrays, target, seed):
+        calls.append(seed)
+        return Ridge().fit(*arrays, target)
+
+    estimate = pi.estimate(fitted(Ridge()), TABLE, pi.Refit(fit, draws=2), target=CARBON)
+    assert (len(calls), estimate.predictions) == (1, 8 * 80)
+
+
+RECIPE = """
+from functools import partial
+from sklearn.linear_model import Ridge
+ALPHA, CONFIG = 1, {"tol": 2}
+class Maker:
+    solver = 3
+    def make(self):
+        return Ridge(ALPHA + 4)
+def outer(closed):
+    def inner(arrays, target, seed, bound, default=5):
+        log.append((CONFIG, closed))
+        return [Maker().make() for _ in "a"][0].fit(*arrays, target)
+    return inner
+fit = partial(outer(6), bound=7)
+"""
+
+
+def test_out_never_serves_a_changed_fit(tmp_path):
+    log = []
+
+    def run(code):
+        exec(code, scope := {"log": log, "__name__": "__main__"})
+        method = pi.Refit(scope["fit"])
+        return pi.importance(fitted(Ridge()), TABLE, method, target=CARBON, out=tmp_path / "out")
+
+    xr.testing.assert_equal(run(RECIPE), run("# A comment\n" + RECIPE))
+    for number in "1234567":
+        with pytest.raises(pi.PatchimpError, match="the function `fit`, or a value"):
+            run(RECIPE.replace(number, "9"))
+    assert len(log) == 4
+
+
+def test_out_never_serves_changed_parameters_or_training_rows(tmp_path):
+    call = {"data": TABLE, "method": pi.Refit(), "target": CARBON, "out": tmp_path / "out"}
+    trees = forest().fit(TABLE[:120], CARBON[:120])
+    pi.importance(pi.Model(trees, train=range(120)), **call)
+    with pytest.raises(pi.PatchimpError, match="the training rows of model"):
+        pi.importance(pi.Model(trees, train=range(119, -1, -1)), **call)
+    with pytest.raises(pi.PatchimpError, match="the parameters of model"):
+        pi.importance(pi.Model(trees.set_params(max_depth=2), train=range(120)), **call)
+
+
+SCRIPT = """
+import pathlib, time
+import numpy as np
+
+HERE = pathlib.Path(__file__).parent
+
+def fit(arrays, target, seed):
+    while not (HERE / "hurry").exists() and len(list(HERE.glob("fit-*"))) > 2:
+        time.sleep(0.01)
+    (HERE / f"fit-{time.monotonic_ns()}").touch()
+    weights = np.linalg.lstsq(arrays[0].mean(axis=(2, 3)), target)[0]
+    return lambda x: x.mean(axis=(2, 3)) @ weights
+
+def build():
+    return lambda x: x[:, 0].mean(axis=(1, 2))
+"""
+
+
+def test_a_killed_job_repeats_no_finished_fit(tmp_path, monkeypatch):
+    pi.save_store(field(200, half=TRAIN.astype(int)), tmp_path / "store.zarr")
+    (tmp_path / "line.py").write_text(SCRIPT)
+    (job := tmp_path / "job.toml").write_text(
+        'data = "store.zarr"\nout = "out.zarr"\n[refit]\nfit = "line.py:fit"\ndraws = 2\n'
+        '[models.line]\nload = "line.py:build"\ntrain = { half = 1 }\n'
+    )
+    with start("run", job) as run:
+        wait_until(lambda: len(finished_blocks(tmp_path / "out.zarr")) >= 3 or run.poll())
+        run.kill()
+    finished, begun = len(finished_blocks(tmp_path / "out.zarr")), len([*tmp_path.glob("fit-*")])
+    (tmp_path / "hurry").touch()
+    shown, errors = start("run", job).communicate()
+    assert "Refit, 2 draws" in shown, errors
+    assert len([*tmp_path.glob("fit-*")]) - begun == 8 - finished < 6
+    assert pi.summary(pi.open_result(tmp_path / "out.zarr")).index[0] == "a"
+
+
+@pytest.mark.xdist_group("cluster")
+def test_a_cluster_and_a_lazy_run_give_the_same(cluster, tmp_path):
+    pi.save_store(store := field(200), tmp_path / "store.zarr")
+    inputs = pi.Inputs([1, 5], layout="table").fit(store, TRAIN)
+    trees = clone(SHARED).fit(*inputs.arrays(store, TRAIN), store["soc"][TRAIN])
+    call = pi.Model(trees, inputs, train=TRAIN), tmp_path / "store.zarr", pi.Refit(draws=2)
+    expected = pi.importance(*call, compute=False).compute()
+    with dask.config.set(scheduler=cluster), cluster.as_current():
+        xr.testing.assert_allclose(pi.importance(*call, out=tmp_path / "out"), expected)
