@@ -33,12 +33,13 @@ class _Section(BaseModel):
 
 
 class InputsSection(_Section):
-    parts: list[int | str] | None = None
+    parts: list[int | str] | dict[str, int | str] | None = None
     channels: list[str] | None = None
     layout: str | None = None
     mean: _Statistic | None = None
     std: _Statistic | None = None
     fill: _Statistic | None = None
+    feature_dims: dict[str, str] | None = None
 
 
 class ModelSection(_Section):

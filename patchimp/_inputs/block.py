@@ -81,7 +81,7 @@ class Block:
     """
 
     arguments: tuple[Argument, ...]
-    channel_axes: tuple[int, ...]  # for each argument: 1, or its last axis
+    channel_axes: tuple[int, ...]  # for each argument; rows stand in if a raster has no channels
     donors: np.ndarray  # (draw, row) positions in the arguments; mostly row + a small step
 
     @property

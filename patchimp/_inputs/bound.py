@@ -24,9 +24,10 @@ class BoundInputs:
     as_matrix: bool = False  # the table reaches the model as one array
     # A ring is no column of the table, so swaps by ring are made before the table is.
     tabulates_late: bool = False
+    names: Sequence[str] | None = None  # of the parts, for a model that takes them by name
 
     def __post_init__(self) -> None:
-        text = [part.name for part in self.parts if not part.is_numeric]
+        text = [part.name for part in self.parts if part.is_column and not part.is_numeric]
         if text and (self.layout != "table" or self.as_matrix):
             raise PatchimpError(
                 f"This model takes arrays of numbers, but {listing(text)} holds text, dates or "
@@ -52,7 +53,7 @@ class BoundInputs:
     @cached_property
     def with_rings(self) -> list[Part]:
         """A step is another distance on another grid, so only the first grid has rings."""
-        grids = [part.source for part in self.parts if len(part.shape) == 2]
+        grids = [part.source for part in self.parts if len(part.shape) >= 2]
         grid = "patches" if "patches" in grids else next(iter(grids), None)
         return [part for part in self.parts if part.source == grid]
 
@@ -60,10 +61,14 @@ class BoundInputs:
         """The model's arguments for these positions of the store."""
         return replace(self, tabulates_late=False)._arguments(read_parts(store, self.parts, rows))
 
+    def as_given(self, arguments: Sequence[Argument]) -> Any:
+        """Arguments as users get them: a tuple, or a dict if the parts have names."""
+        return dict(zip(self.names, arguments, strict=True)) if self.names else tuple(arguments)
+
     def block(self, pool: Pool) -> Block:
         arguments = self._arguments([part.select(pool.values[part.source]) for part in self.parts])
-        last = self.layout == "channels_last"
-        return Block(arguments, tuple(a.ndim - 1 if last else 1 for a in arguments), pool.donors)
+        axes = [self._channel_axis(part) or 1 for part in self.parts[: len(arguments)]]
+        return Block(arguments, tuple(axes), pool.donors)
 
     def cells(self, unit: Unit) -> UnitCells:
         """The cells that a unit covers; none if the model does not receive them."""
@@ -79,6 +84,8 @@ class BoundInputs:
                 if not where.any():
                     continue
             channels = np.flatnonzero([c in unit.channels for c in part.channels])
+            if self._channel_axis(part) is None:
+                channels = np.arange(part.shape[0])
             found[index] = Cells(channels, None if where is None or where.all() else where)
         if self.layout != "table" or self.tabulates_late or not found:
             return found
@@ -102,15 +109,25 @@ class BoundInputs:
 
     def _arguments(self, selected: Sequence[Any]) -> tuple[Argument, ...]:
         prepared = list(map(self._prepared, self.parts, selected))
-        if self.layout == "channels_last":
-            return tuple(np.ascontiguousarray(np.moveaxis(cells, 1, -1)) for cells in prepared)
-        if self.layout == "channels_first":
-            return tuple(prepared)
+        if self.layout != "table":
+            return tuple(
+                cells[:, 0] if axis is None else np.ascontiguousarray(np.moveaxis(cells, 1, axis))
+                for cells, axis in zip(prepared, map(self._channel_axis, self.parts), strict=True)
+            )
         if self.tabulates_late:
             return tuple(pd.DataFrame({0: v}) if v.ndim == 1 else v for v in prepared)
         return (self.tabulated(prepared),)
 
+    def _channel_axis(self, part: Part) -> int | None:
+        """In its argument. The layout moves only the channels that are stored second."""
+        if self.layout == "table":
+            return 1
+        is_moved = self.layout == "channels_last" and part.axis == 1
+        return 1 + len(part.shape) if is_moved else part.axis
+
     def _prepared(self, part: Part, values: Any) -> Any:
+        if part.holds_codes:
+            return np.array(values, np.int64, order="C")
         in_table = self.layout == "table"
         if in_table and part.is_column and not part.changes(values):
             return values

@@ -26,6 +26,8 @@ def centre_values(
         if part.is_numeric:
             cells = replace(part, mean=None, std=None, fill=None).scaled(cells, None)
             cells = cells.reshape(*cells.shape[:2], -1).mean(axis=2).T
+        elif part.holds_codes:
+            cells = cells.ravel()
         channels = (
             dict(zip(part.channels, cells if part.is_numeric else [cells], strict=True)) | channels
         )

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 import numpy as np
@@ -15,12 +15,14 @@ from patchimp._core.errors import PatchimpError, listing, unknown, whole_number
 from patchimp._core.location import Location, explained_writes
 from patchimp._core.rows import Rows, row_positions
 from patchimp._core.version import FORMAT, check_format
+from patchimp._inputs.axes import features_second, stored_dims
 from patchimp._inputs.block import Layout
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.parts import Catalogue, Part, channel_moments, read_parts
+from patchimp._inputs.statistics import STATISTICS, checked_statistic, with_statistics
 from patchimp._store.data import as_store
 
-_STATISTICS = {"mean": 0.0, "std": 1.0, "fill": np.nan}  # with the value that changes nothing
+_FORMAT_WITH_NAMES = 2  # of a file with named parts or `feature_dims`
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -32,7 +34,8 @@ class Inputs:
     parts
         The model's arguments in order: a number is a window of ``patches``, a string another
         array or column. By default the whole stored window or, for a table, every column but
-        the target.
+        the target. A mapping, such as ``{"image": 9, "depth": "depth"}``, is for a model that
+        takes a dict or keywords.
     channels
         The channels to take, in order. A categorical's name stands for all of its channels. An
         array that holds none of them is taken whole.
@@ -45,6 +48,10 @@ class Inputs:
         mapping from channel to number.
     fill
         Each channel's unscaled training mean, which replaces missing cells. By default ``mean``.
+    feature_dims
+        The dimension that holds an array's features, such as ``{"weather": "measure"}``. By default
+        it is the second, unless names such as (point, year, variable) tell otherwise. An array
+        whose features are not second reaches the model as it is stored, whatever the layout.
 
     Examples
     --------
@@ -61,37 +68,52 @@ class Inputs:
     mean: Any
     std: Any
     fill: Any
+    names: tuple[str, ...] | None
+    feature_dims: dict[str, str]
     # From `fit`: the channels of each array, which no reordering of a store can then mix up.
     _fitted: dict[str, list[str]] = field(default_factory=dict)
 
     def __init__(
         self,
-        parts: int | str | Sequence[int | str] | None = None,
+        parts: int | str | Sequence[int | str] | Mapping[str, int | str] | None = None,
         *,
         channels: Sequence[str] | None = None,
         layout: Layout = "channels_first",
         mean: Any = None,
         std: Any = None,
         fill: Any = None,
+        feature_dims: Mapping[str, str] | None = None,
     ) -> None:
         if layout not in get_args(Layout):
             raise unknown("layout", layout, get_args(Layout))
+        names = None
+        if isinstance(parts, Mapping):
+            if layout == "table":
+                raise PatchimpError("A table is one argument, so list its parts without names.")
+            names, parts = tuple(map(str, parts)), list(parts.values())
+        if not isinstance(feature_dims, Mapping | None):
+            raise PatchimpError(
+                "`feature_dims` must map arrays to dimensions, such as {'weather': 'measure'}, "
+                f"not {feature_dims!r:.80}."
+            )
         self.__dict__.update(
+            names=names,
+            feature_dims={str(array): str(own) for array, own in (feature_dims or {}).items()},
             parts=_listed("parts", parts, _checked_part),
             channels=_listed("channels", channels, str),
             layout=layout,
-            mean=_checked_statistic("mean", mean),
-            std=_checked_statistic("std", std),
-            fill=_checked_statistic("fill", fill),
+            mean=checked_statistic("mean", mean),
+            std=checked_statistic("std", std),
+            fill=checked_statistic("fill", fill),
             _fitted={},
         )
 
     def fit(self, store: Any, rows: Rows | None = None) -> "Inputs":
         """New inputs with the mean, std and fill of these rows' centre cells.
 
-        Channels that hold only 0 and 1 are left unscaled.
+        Channels that hold only 0 and 1 are left unscaled, and so is a raster of class codes.
         """
-        store = as_store(store)
+        store = self.arranged(as_store(store))
         names = self.parts or default_parts(store, self.channels, default_targets(store))
         parts = self._find_parts(store, default_targets(store))
         centres = list({part.source: part.centre() for part in parts if part.is_numeric}.values())
@@ -104,16 +126,29 @@ class Inputs:
                 mean[key] = 0.0 if is_binary else average
                 std[key] = 1.0 if is_binary or not spread else spread
                 fill[key] = average
-        arrays = {part.source: part.channels for part in parts if not part.is_column}
+        arrays = {part.source: part.channels for part in parts if not part.is_column and part.axis}
         channels = arrays.get("patches", self.channels)
-        fitted = Inputs(names, channels=channels, layout=self.layout, mean=mean, std=std, fill=fill)
+        moved = [part.source for part in parts if part.axis not in (1, None)]
+        fitted = Inputs(
+            self._named(names),
+            channels=channels,
+            layout=self.layout,
+            mean=mean,
+            std=std,
+            fill=fill,
+            feature_dims={array: str(store.variables[array].dims[1]) for array in moved},
+        )
         fitted._fitted.update(arrays)
         return fitted
 
-    def arrays(self, store: Any, rows: Rows | None = None) -> tuple[Any, ...]:
-        """One array for each part, or one DataFrame. Integer ``rows`` keep their order."""
-        store = as_store(store)
-        return self.bind(store, default_targets(store)).read(store, row_positions(store, rows))
+    def arrays(self, store: Any, rows: Rows | None = None) -> Any:
+        """A tuple of one array for each part, or of one DataFrame; for named parts, a dict.
+
+        Integer ``rows`` keep their order.
+        """
+        store = self.arranged(as_store(store))
+        bound = self.bind(store, default_targets(store))
+        return bound.as_given(bound.read(store, row_positions(store, rows)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the inputs as JSON."""
@@ -126,7 +161,7 @@ class Inputs:
         """Read inputs that :meth:`save` wrote."""
         try:
             saved = {**json.loads(Location(path).read())}
-            check_format(saved.pop("patchimp_format"), str(path))
+            check_format(saved.pop("patchimp_format"), str(path), _FORMAT_WITH_NAMES)
             fitted = saved.pop("fitted")
             inputs = cls(**saved)
             inputs._fitted.update(fitted)
@@ -144,18 +179,32 @@ class Inputs:
 
     def __repr__(self) -> str:
         channels = f"[{listing(self.channels, 4)}]" if self.channels else None
-        given = "".join(f", {name}=..." for name in _STATISTICS if getattr(self, name) is not None)
-        parts = self.parts and list(self.parts)
+        given = "".join(f", {name}=..." for name in STATISTICS if getattr(self, name) is not None)
+        given += f", feature_dims={self.feature_dims}" if self.feature_dims else ""
+        parts = self.parts and self._named(self.parts)
         return f"Inputs({parts}, channels={channels}, layout={self.layout!r}{given})"
 
+    def arranged(self, store: xr.Dataset) -> xr.Dataset:
+        """The store with each array's features second. Not part of the public interface."""
+        variables = store.variables
+        arrays = [str(p) for p in self.parts or () if p in variables and variables[p].ndim > 1]
+        arrays = [array for array in arrays if array != "patches"]
+        for array in self.feature_dims.keys() - arrays:
+            raise unknown("array in `feature_dims`:", array, arrays)
+        for array in arrays:
+            second = stored_dims(variables[array])[1] if array in self._fitted else None
+            store = features_second(store, array, self.feature_dims.get(array, second))
+        return store
+
     def bind(self, store: xr.Dataset, targets: Collection[str]) -> BoundInputs:
-        """These inputs as found in one store. Not part of the public interface."""
-        parts = self._find_parts(store, targets)
-        given = {"mean": self.mean, "std": self.std, "fill": self.fill}
-        tables = {name: _by_channel(name, value, parts) for name, value in given.items()}
-        if self.mean is not None:
-            tables["fill"] = tables["mean"] | tables["fill"]
-        return BoundInputs([_with_statistics(part, tables) for part in parts], self.layout)
+        """These inputs as found in an arranged store. Not part of the public interface."""
+        parts = with_statistics(self._find_parts(store, targets), self.mean, self.std, self.fill)
+        if self.layout == "table":  # codes have no mean
+            parts = [part.centre() if part.holds_codes else part for part in parts]
+        return BoundInputs(parts, self.layout, names=self.names)
+
+    def _named(self, parts: Sequence[int | str]) -> Any:
+        return dict(zip(self.names, parts, strict=True)) if self.names else list(parts)
 
     def _find_parts(self, store: xr.Dataset, targets: Collection[str]) -> list[Part]:
         catalogue = Catalogue(store)
@@ -177,17 +226,24 @@ class Inputs:
             is_labelled = isinstance(value, pd.Series)
             return value.to_dict() if is_labelled else np.asarray(value).tolist()
 
-        names = ("parts", "channels", "layout", *_STATISTICS)
+        names = ("parts", "channels", "layout", *STATISTICS)
         given = {name: getattr(self, name) for name in names}
-        given |= {name: plain(given[name]) for name in _STATISTICS}
-        return {"patchimp_format": FORMAT, **given, "fitted": self._fitted}
+        given |= {name: plain(given[name]) for name in STATISTICS}
+        is_plain = not self.names and not self.feature_dims  # and so opens in earlier releases
+        if not is_plain:
+            given |= {"parts": self._named(self.parts or ()), "feature_dims": self.feature_dims}
+        return {
+            "patchimp_format": FORMAT if is_plain else _FORMAT_WITH_NAMES,
+            **given,
+            "fitted": self._fitted,
+        }
 
 
 def default_parts(
     store: xr.Dataset, channels: Sequence[str] | None, targets: Collection[str]
 ) -> Sequence[int | str]:
     if "patches" in store:
-        rows, cols = store.variables["patches"].shape[2:]
+        rows, cols = store.variables["patches"].shape[-2:]
         return [rows if rows == cols else "patches"]
     skipped = {*targets, store.attrs.get("x_column"), store.attrs.get("y_column")}
     columns = channels or [name for name in table_columns(store) if name not in skipped]
@@ -217,56 +273,3 @@ def _listed(name: str, value: Any, checked: Any) -> tuple[Any, ...] | None:
 
 def _checked_part(part: Any) -> int | str:
     return str(part) if isinstance(part, str) else whole_number("A window", part)
-
-
-def _checked_statistic(name: str, value: Any) -> Any:
-    """None, a number, a flat array, or a Series by channel."""
-    if value is None:
-        return None
-    if isinstance(value, xr.DataArray) and value.ndim == 1 and value.dims[0] in value.coords:
-        value = value.to_series()
-    try:
-        if isinstance(value, Mapping | pd.Series):
-            value = pd.Series(dict(value), dtype=float).rename(index=str)
-        else:
-            value = np.array(value, float).ravel() if np.ndim(value) else float(value)
-    except (TypeError, ValueError) as error:
-        raise PatchimpError(f"`{name}` must hold numbers, not {value!r:.80}.") from error
-    if not np.all(np.isfinite(value)) or (name == "std" and np.any(value <= 0)):
-        rule = "finite and above 0; use 1 for a constant channel" if name == "std" else "finite"
-        raise PatchimpError(f"Every value of `{name}` must be {rule}.")
-    return value
-
-
-def _by_channel(name: str, value: Any, parts: Sequence[Part]) -> dict[str, float]:
-    if value is None:
-        return {}
-    numeric = [part for part in parts if part.is_numeric]
-    channels = list(dict.fromkeys(channel for part in numeric for channel in part.channels))
-    if isinstance(value, pd.Series):
-        valid = {*channels, *(f"{part.source}/{c}" for part in numeric for c in part.channels)}
-        strangers = [key for key in value.index if key not in valid]
-        # Statistics of a whole store may serve a subset of it, unless a name looks mistyped.
-        if strangers and not set(channels) <= set(value.index):
-            raise unknown(f"channel in `{name}`:", strangers[0], channels)
-        return dict(zip(value.index, value, strict=True))
-    if isinstance(value, float):
-        return dict.fromkeys(channels, value)
-    of_patches = next((part.channels for part in parts if part.source == "patches"), channels)
-    for candidates in (channels, of_patches):
-        if len(value) == len(candidates):
-            return dict(zip(candidates, value, strict=True))
-    raise PatchimpError(
-        f"`{name}` has {len(value)} values, but the inputs have {len(channels)} channels: "
-        f"{listing(channels)}. Give one for each, or a mapping by name."
-    )
-
-
-def _with_statistics(part: Part, tables: Mapping[str, Mapping[str, float]]) -> Part:
-    found: dict[str, Any] = {}
-    for name, neutral in _STATISTICS.items():
-        table = tables[name]
-        values = [table.get(f"{part.source}/{c}", table.get(c)) for c in part.channels]
-        if any(value is not None for value in values):
-            found[name] = np.array([neutral if value is None else value for value in values])
-    return replace(part, **found) if found else part

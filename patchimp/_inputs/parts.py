@@ -11,8 +11,9 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import as_series, channel_features, point_arrays
-from patchimp._core.errors import PatchimpError, listing, unknown, whole_number
+from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.lazy import read_here
+from patchimp._inputs.axes import stored_axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,8 @@ class Part:
     feature_of: dict[str, str]  # the channels that it takes, in order
     positions: np.ndarray | None = None  # of those channels in the source; None for a column
     crop: tuple[slice, ...] = ()
-    is_numeric: bool = True
+    is_numeric: bool = True  # if not, it is a column of text or categories, or holds class codes
+    axis: int | None = 1  # of the features in the user's array; None for a raster that is one
     mean: np.ndarray | None = None  # these three have a value for each channel, or are absent
     std: np.ndarray | None = None
     fill: np.ndarray | None = None
@@ -36,16 +38,21 @@ class Part:
         return self.positions is None
 
     @property
+    def holds_codes(self) -> bool:
+        """Whether it is a raster of class codes, which are never scaled."""
+        return not self.is_numeric and not self.is_column
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Of one channel."""
         return tuple(cut.stop - cut.start for cut in self.crop)
 
     def centre(self) -> "Part":
-        """The point's own cell of a patch. A series has no centre, and stays whole."""
-        if len(self.crop) != 2:
+        """The point's own cell of a patch, at all times. A series stays whole."""
+        if len(self.crop) < 2:
             return self
-        middles = [cut.start + size // 2 for cut, size in zip(self.crop, self.shape, strict=True)]
-        return replace(self, crop=tuple(slice(middle, middle + 1) for middle in middles))
+        middles = [(cut.start + cut.stop) // 2 for cut in self.crop[-2:]]
+        return replace(self, crop=(*self.crop[:-2], *(slice(at, at + 1) for at in middles)))
 
     def only(self, keep: np.ndarray) -> "Part":
         """With just some of its channels, given as a mask."""
@@ -87,10 +94,10 @@ class Part:
 
     def column_names(self) -> list[str]:
         """Its columns in the table layout."""
-        if np.prod(self.shape) == 1:
+        if np.prod(self.shape[-2:]) == 1:
             return self.channels
         if self.source == "patches":
-            return [f"{channel}_mean{self.shape[0]}" for channel in self.channels]
+            return [f"{channel}_mean{self.shape[-2]}" for channel in self.channels]
         return [f"{self.name}_{channel}_mean" for channel in self.channels]
 
 
@@ -134,21 +141,24 @@ class Catalogue:
             raise PatchimpError(f"{source!r} has two channels of one name. Rename one of them.")
 
         stored = variable.shape[2:]
-        shape = stored if isinstance(part, str) else (whole_number("A window", part),) * 2
+        shape = stored if isinstance(part, str) else (*stored[:-2], part, part)
         if any(size > most for size, most in zip(shape, stored, strict=True)):
             raise PatchimpError(
                 f"The inputs ask for a window of {part}, but the store's window is "
-                f"{min(stored)}. Use a smaller one, or extract again with window={part}."
+                f"{min(stored[-2:])}. Use a smaller one, or extract again with window={part}."
             )
         starts = [most // 2 - size // 2 for size, most in zip(shape, stored, strict=True)]
         position = {channel: index for index, channel in enumerate(feature_of)}
         chosen = _expanded(channels, feature_of) if channels else list(feature_of)
+        axis = stored_axis(variable)
         return Part(
-            name=f"window {shape[0]}" if source == "patches" else str(part),
+            name=f"window {shape[-2]}" if source == "patches" else str(part),
             source=source,
             feature_of={channel: feature_of[channel] for channel in chosen},
             positions=np.array([position[channel] for channel in chosen]),
             crop=tuple(slice(at, at + size) for at, size in zip(starts, shape, strict=True)),
+            is_numeric=axis is not None or variable.dtype.kind not in "iu",
+            axis=axis,
         )
 
 

@@ -26,5 +26,5 @@ def ring_numbers(shape: tuple[int, ...]) -> np.ndarray:
            [2, 1, 0, 1],
            [2, 1, 1, 1]])
     """
-    rows, cols = (np.abs(np.arange(size) - size // 2) for size in shape)
+    rows, cols = (np.abs(np.arange(size) - size // 2) for size in shape[-2:])
     return np.maximum.outer(rows, cols)

@@ -159,5 +159,5 @@ def _by_window(parts: Sequence[Part]) -> list[_Place]:
     places: dict[str, _Place] = {}
     for name, shape, channels in ((p.name, p.shape, frozenset(p.channels)) for p in parts):
         channels |= places[name].channels if name in places else frozenset()
-        places[name] = _Place(name, channels, part=name, cells=prod(shape), place=name)
+        places[name] = _Place(name, channels, part=name, cells=prod(shape[-2:]), place=name)
     return list(places.values())

@@ -1,4 +1,4 @@
-"""A fitted predictor, with what is needed to inputs it and to read its output."""
+"""A fitted predictor, with what is needed to feed it and to read its output."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -104,11 +104,13 @@ def bind_inputs(
     if inputs.layout == "table":
         as_matrix = not adapter.takes_frames or (bare_array and model.inputs is None)
         return BoundInputs(inputs.parts, "table", as_matrix=as_matrix)
-    if adapter.layout == "table" and len(inputs.parts) > 1:
+    if adapter.layout == "table" and adapter.takes_frames and (inputs.names or inputs.parts[1:]):
         raise PatchimpError(
             f"A {type(model.predictor).__name__} takes one table, but its inputs are "
             f"{len(inputs.parts)} arrays. Make them with Inputs(..., layout='table')."
         )
+    if inputs.names:
+        adapter.name_inputs(inputs.names)
     return inputs
 
 
@@ -119,7 +121,7 @@ def _named_columns(
     catalogue = Catalogue(store)
     channels = catalogue.patch_channels
     columns = [name for name, key in catalogue.variables.items() if store.variables[key].ndim == 1]
-    largest = min(store.variables["patches"].shape[2:]) if channels else 0
+    largest = min(store.variables["patches"].shape[-2:]) if channels else 0
     means = [f"{channel}_mean{size}" for size in range(2, largest + 1) for channel in channels]
     names = adapter.columns([*channels, *columns, *means])
     if not names:

@@ -77,6 +77,8 @@ def make_study(
     named, data = named_models(models), as_pandas(data)
     adapters = _adapters(named)
     store = as_store(data, layout_of(data, list(named.values()), list(adapters.values())))
+    for model in named.values():
+        store = model.inputs.arranged(store) if model.inputs else store
     columns = target_columns(store, target)
     if needs_target and not columns:
         raise PatchimpError("There is no target. Pass target=..., a column's name or the values.")

@@ -61,7 +61,7 @@ def test_fitted_inputs_find_their_channels_by_name_after_a_round_trip(tmp_path):
 def test_files_that_are_not_inputs_of_this_format(tmp_path):
     path = tmp_path / "inputs.json"
     for content, message in [
-        (json.dumps({"patchimp_format": 2}), "Upgrade patchimp"),
+        (json.dumps({"patchimp_format": 3}), "Upgrade patchimp"),
         ("[1]", "Inputs.save"),
         ("3", "Inputs.save"),
         ("{", "Inputs.save"),

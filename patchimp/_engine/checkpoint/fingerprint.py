@@ -61,7 +61,8 @@ def of_call(job: Job) -> dict[str, Any]:
 
 def _of_model(runner: Runner) -> dict[str, Any]:
     parts = runner.inputs.parts
-    names = json.dumps([[(part.name, part.channels) for part in parts], runner.inputs.layout])
+    taken = [(part.name, part.channels) for part in parts]
+    names = json.dumps([taken, runner.inputs.layout, runner.inputs.names])
     return {
         "learnt": runner.adapter.weights_digest(),
         "sample": [own.tolist() for own in runner.behaviour()],

@@ -1,7 +1,8 @@
 """What patchimp asks of a model. Each framework overrides only what is special about it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ class Adapter:
     takes_frames = True  # if not, a table reaches it as one float array
     thread_safe = False  # if not, calls take turns
     batch_bytes = 8 << 20  # of arguments in one call, unless the user sets `batch_size`
+    input_names: Sequence[str] | None = None  # of its arguments, if it takes them by name
+    takes_keywords = False  # if not, arguments that have names reach it as one dict
 
     def __init__(
         self, predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]
@@ -45,7 +48,23 @@ class Adapter:
 
     def __call__(self, *arguments: Argument) -> Any:
         """Predict one batch, which it may edit. Returns an array, or a list or dict of them."""
-        return self.predictor(*arguments, **self.predict_kwargs)
+        return self.apply(self.predictor, arguments)
+
+    def name_inputs(self, names: Sequence[str]) -> None:
+        """Its arguments will come in this order, and go to the model under these names."""
+        self.input_names = names
+        with suppress(ValueError, TypeError):  # compiled code may have no signature
+            function = getattr(self.predictor, "forward", self.predictor)
+            self.takes_keywords = set(names) <= set(inspect.signature(function).parameters)
+
+    def apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Call the model, or a copy of it, with the arguments in the form that it takes."""
+        if self.input_names is None:
+            return function(*arguments, **self.predict_kwargs)
+        named = dict(zip(self.input_names, arguments, strict=True))
+        if self.takes_keywords:
+            return function(**named, **self.predict_kwargs)
+        return function(named, **self.predict_kwargs)
 
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         """The columns that the model names, in its order, whether they are available or not."""

@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,9 @@ from patchimp._models.adapters.tensors import (
     conform,
     declared_layout,
     fixed_rows,
+    holds_codes,
     in_batches,
+    in_order_of,
     map_arrays,
 )
 
@@ -58,15 +60,25 @@ class KerasAdapter(Adapter):
         size = fixed_rows(self.declared or []) or self._compiled.batch_for(len(arrays[0]))
         return in_batches(self._compiled, arrays, size)
 
+    def name_inputs(self, names: Sequence[str]) -> None:
+        self.input_names = names
+        self.declared = self.declared and in_order_of(names, self.declared)
+
     def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
         if self.declared is None:
-            return [np.asarray(argument, keras.config.floatx()) for argument in arguments]
+            arrays, floats = list(map(np.asarray, arguments)), keras.config.floatx()
+            return [a if holds_codes(a) else a.astype(floats, copy=False) for a in arrays]
         return conform(arguments, self.declared)
 
     def forward(self, *tensors: Any) -> Any:
         structure = _input_structure(self.predictor)
-        if isinstance(structure, Mapping):
-            inputs: Any = dict(zip(structure, tensors, strict=True))
+        named = dict(zip(self.input_names or (), tensors, strict=False))
+        if named and self.declared:
+            tensors = tuple(named[each.name] for each in _declared_inputs(self.predictor) or ())
+        if named and not self.declared:
+            inputs: Any = named
+        elif isinstance(structure, Mapping):
+            inputs = dict(zip(structure, tensors, strict=True))
         elif isinstance(structure, list | tuple):
             inputs = keras.tree.pack_sequence_as(structure, list(tensors))
         else:
@@ -166,12 +178,12 @@ def _input_structure(model: Any) -> Any:
 
 def _declared_inputs(model: Any) -> list[Declared] | None:
     structure = _input_structure(model)
-    tensors = structure.values() if isinstance(structure, Mapping) else getattr(model, "inputs", [])
+    listed = ((each.name, each) for each in getattr(model, "inputs", None) or [])
     # A Sequential model with no Input notes the size of its first batch, yet takes any other.
     free = isinstance(model, keras.Sequential)
     return [
-        Declared(each.name, (None if free else each.shape[0], *each.shape[1:]), each.dtype)
-        for each in tensors or []
+        Declared(name, (None if free else each.shape[0], *each.shape[1:]), each.dtype)
+        for name, each in (structure.items() if isinstance(structure, Mapping) else listed)
     ] or None
 
 

@@ -19,6 +19,7 @@ from patchimp._models.adapters.tensors import (
     declared_layout,
     fixed_rows,
     in_batches,
+    in_order_of,
 )
 
 onnx = require("onnx", "onnx", "An ONNX model")
@@ -66,6 +67,9 @@ class OnnxAdapter(Adapter):
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)
         return in_batches(self._predict, arrays, fixed_rows(self.declared))
+
+    def name_inputs(self, names: Sequence[str]) -> None:
+        self.declared = in_order_of(names, self.declared)
 
     def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
         return conform(arguments, self.declared)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.block import Layout
 
 
@@ -15,6 +15,17 @@ class Declared(NamedTuple):
     name: str
     shape: tuple[int | None, ...] | None
     dtype: str
+
+
+def in_order_of(names: Sequence[str], inputs: Sequence[Declared]) -> list[Declared]:
+    """A network's inputs in the order of the parts that are named after them."""
+    by_name = {each.name: each for each in inputs}
+    if by_name.keys() != set(names):
+        raise PatchimpError(
+            f"The network's inputs are called {listing(by_name)}, but the parts of `Inputs` are "
+            f"called {listing(names)}. Give the parts the network's names."
+        )
+    return [by_name[name] for name in names]
 
 
 def conform(arguments: Sequence[Any], inputs: Sequence[Declared]) -> list[np.ndarray]:
@@ -50,14 +61,19 @@ def _conform(array: np.ndarray, declared: Declared) -> np.ndarray:
     return cast
 
 
+def holds_codes(array: np.ndarray) -> bool:
+    """Whether an argument is a raster of class codes, as no other but a table has integers."""
+    return array.dtype.kind == "i" and array.ndim > 2
+
+
 def declared_layout(inputs: Sequence[Declared], usual: Layout) -> Layout:
     """The layout that the first input's shape tells of: patches are square."""
     shape = (inputs[0].shape if inputs else None) or ()
     if len(shape) == 2:
         return "table"
-    if len(shape) == 4 and shape[1] == shape[2] != shape[3]:
+    if len(shape) > 3 and shape[-3] == shape[-2] != shape[-1]:
         return "channels_last"
-    if len(shape) == 4 and shape[1] != shape[2] == shape[3]:
+    if len(shape) > 3 and shape[-3] != shape[-2] == shape[-1]:
         return "channels_first"
     return usual
 

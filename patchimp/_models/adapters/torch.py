@@ -5,7 +5,7 @@ import io
 import itertools
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -24,7 +24,9 @@ from patchimp._models.adapters.tensors import (
     conform,
     declared_layout,
     fixed_rows,
+    holds_codes,
     in_batches,
+    in_order_of,
     map_arrays,
 )
 from patchimp._models.adapters.torch_device import find_device, full_precision
@@ -64,10 +66,23 @@ class TorchAdapter(Adapter):
         with full_precision(self.device), self.module() as module, torch.no_grad():
 
             def predict(*batch: np.ndarray) -> Any:
-                output = module(*map(self.tensor, batch), **self.predict_kwargs)
-                return map_arrays(to_numpy, output)
+                return map_arrays(to_numpy, self.apply(module, list(map(self.tensor, batch))))
 
             return in_batches(predict, arrays, fixed_rows(self.declared or []))
+
+    def name_inputs(self, names: Sequence[str]) -> None:
+        if self.declared is None:
+            return super().name_inputs(names)
+        self._order = [each.name for each in self.declared]
+        self.input_names, self.declared = names, in_order_of(names, self.declared)
+        return None
+
+    def apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        if self.input_names is None or self.declared is None:
+            return super().apply(function, arguments)
+        # An exported graph takes the values of its dict one by one.
+        named = dict(zip(self.input_names, arguments, strict=True))
+        return function(*(named[name] for name in self._order), **self.predict_kwargs)
 
     def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
         if self.declared is None:
@@ -78,7 +93,7 @@ class TorchAdapter(Adapter):
         """An array on the module's device and in its dtype, shared where it can be."""
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         keeps_dtype = self.declared is not None and self.dtype != torch.bfloat16
-        return tensor.to(self.device, None if keeps_dtype else self.dtype)
+        return tensor.to(self.device, None if keeps_dtype or holds_codes(array) else self.dtype)
 
     @contextmanager
     def module(self) -> Iterator[torch.nn.Module]:
@@ -142,7 +157,11 @@ def _unguarded(exported: torch.fx.GraphModule) -> torch.nn.Module:
 
 
 def _exported_inputs(module: torch.fx.GraphModule) -> list[Declared]:
-    examples = {node.name: node.meta["val"] for node in module.graph.find_nodes(op="placeholder")}
+    nodes = module.graph.find_nodes(op="placeholder")
+    paths, _ = torch.utils._pytree.tree_flatten_with_path(module._in_spec.unflatten(nodes))
+    keys = [getattr(path[-1], "key", node.name) for path, node in paths]
+    names = keys if len(set(keys)) == len(keys) else [node.name for node in nodes]
+    examples = {name: node.meta["val"] for name, node in zip(names, nodes, strict=True)}
     return [
         Declared(
             name,

@@ -6,6 +6,7 @@ swapping the input would. So the head runs once for a row, and not once for each
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,12 +39,12 @@ class Origins:
         """Whether a unit covers each origin."""
         replaced = np.zeros(self._count, bool)
         for position, cells in unit.items():
-            replaced[self._by_channel(position)[_index(cells)]] = True
+            origins = self._by_channel(position)
+            replaced[origins[_index(cells, origins)]] = True
         return replaced
 
     def _by_channel(self, position: int) -> np.ndarray:
-        axis = self._axes[position]
-        return np.moveaxis(self._inputs[position], 0 if axis == 1 else -1, 0)
+        return np.moveaxis(self._inputs[position], self._axes[position] - 1, 0)
 
     def _separate(self, unit: UnitCells) -> None:
         """Give new origins to the elements that a unit covers."""
@@ -51,7 +52,8 @@ class Origins:
         renamed = self._count + np.cumsum(split) - 1
         self._count += int(split.sum())
         for position, cells in unit.items():
-            origins, index = self._by_channel(position), _index(cells)
+            origins = self._by_channel(position)
+            index = _index(cells, origins)
             origins[index] = renamed[origins[index]]
 
     def _follow(self, step: Step) -> list[np.ndarray]:
@@ -81,10 +83,12 @@ class Origins:
         return [np.where(blank == 0, each, CONSTANT).astype(np.intp) for each, blank in results]
 
 
-def _index(cells: Cells) -> tuple[np.ndarray, ...]:
+def _index(cells: Cells, origins: np.ndarray) -> tuple[Any, ...]:
     if cells.where is None:
         return (cells.channels,)
-    return (cells.channels[:, None], *np.nonzero(cells.where))
+    if origins.ndim == 2:  # a raster with no axis of channels
+        return np.nonzero(cells.where)
+    return (cells.channels[:, None], ..., *np.nonzero(cells.where))
 
 
 def _combined(inputs: list[np.ndarray], mixes: tuple[int, ...]) -> np.ndarray:

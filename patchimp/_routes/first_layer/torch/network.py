@@ -68,7 +68,7 @@ class TorchNetwork(Network):
             )
             if any("prim::tolist" in str(getattr(part, "inlined_graph", "")) for part in scripts):
                 raise Unsupported("it reads data in TorchScript (tolist)")
-            return record(lambda *tensors: module(*tensors, **adapter.predict_kwargs), inputs)
+            return record(lambda *tensors: adapter.apply(module, tensors), inputs)
 
     def _wrap(self, sample: Block) -> None:
         """The whole module as one step: swaps are still made on the device."""
@@ -76,7 +76,7 @@ class TorchNetwork(Network):
 
         def forward(*inputs: Tensor) -> Any:
             with adapter.module() as module:
-                return module(*[each.clone() for each in inputs], **adapter.predict_kwargs)
+                return adapter.apply(module, [each.clone() for each in inputs])
 
         inputs = self.load(sample.arguments)
         with self.running():
