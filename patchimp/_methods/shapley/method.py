@@ -7,8 +7,9 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question, Study
 from patchimp._methods.shapley.attribution import Attribution
+from patchimp._methods.shapley.gradients import ExpectedGradients
 
-_ESTIMATORS = ("swaps",)
+_ESTIMATORS = {"swaps": Attribution, "gradients": ExpectedGradients}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,7 +24,9 @@ class Shapley(Method):
     draws
         How many donors each point meets. Four times as many halve the standard errors.
     estimator
-        ``"swaps"`` exchanges whole patches, one feature after another.
+        ``"swaps"`` exchanges whole patches, one feature after another. ``"gradients"`` is much
+        quicker for a PyTorch or Keras network, and also gives each cell's share. Its values are
+        expected gradients, which are near Shapley values but not equal, and it has no SAGE.
     metric
         None ranks the features by their mean absolute attribution. ``"mse"``, or ``"brier"`` for
         classes, ranks them by SAGE.
@@ -40,7 +43,7 @@ class Shapley(Method):
     """
 
     draws: int = 8
-    estimator: Literal["swaps"] = "swaps"
+    estimator: Literal["swaps", "gradients"] = "swaps"
     metric: Literal["mse", "brier"] | None = None
     seed: int = 42
 
@@ -48,12 +51,17 @@ class Shapley(Method):
         super().__post_init__()
         if self.draws < 2:
             raise PatchimpError("Shapley needs 2 draws or more, to tell its own error. Draw more.")
-        if self.estimator not in _ESTIMATORS:
-            raise unknown("estimator", self.estimator, _ESTIMATORS)
+        if self.estimator not in list(_ESTIMATORS):
+            raise unknown("estimator", self.estimator, list(_ESTIMATORS))
         if self.metric not in (None, "mse", "brier"):
             raise PatchimpError(
                 f"Shapley cannot rank by {self.metric!r:.80}, as only a squared error is shared "
                 "out without bias. Pass metric='mse', or 'brier' for classes, or leave it out."
+            )
+        if self.metric and self.estimator == "gradients":
+            raise PatchimpError(
+                "SAGE needs the predictions of swaps, and estimator='gradients' makes none. Leave "
+                "out `metric`, or use estimator='swaps'."
             )
 
     @property
@@ -61,4 +69,4 @@ class Shapley(Method):
         return self.metric is not None
 
     def question(self, study: Study) -> Question:
-        return Attribution(self, study)
+        return _ESTIMATORS[self.estimator](self, study)

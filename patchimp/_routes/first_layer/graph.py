@@ -51,6 +51,7 @@ class Native:
     moves: bool = False  # each element of the output is one of the inputs', or a constant
     adds: bool = False  # it is the sum of its two inputs
     affine: Affine | None = None
+    linear: bool = False  # it keeps a straight path straight, as the three above do too
 
 
 class Step(NamedTuple):

@@ -41,6 +41,10 @@ class Network:
         """A function that leaves its inputs as they are, and that threads can share."""
         raise NotImplementedError
 
+    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        """Like `compile`, but a function of the framework's own tensors that has gradients."""
+        raise NotImplementedError
+
     def run_once(self, step: Step, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         function = self.compile([step], list(inputs), list(step.outputs))
         return [self.to_numpy(each) for each in function(*map(self.asarray, inputs.values()))]

@@ -32,6 +32,7 @@ _ELEMENTWISE_ACTIVATIONS = names("""
     celu elu exponential gelu hard_sigmoid hard_silu leaky_relu linear mish relu relu6 selu
     sigmoid silu softplus softsign tanh
 """)
+_SCALING = names("Dropout Identity Normalization Rescaling SpatialDropout2D Subtract")
 _MOVING = names("""
     Concatenate Cropping1D Cropping2D Cropping3D ExpandDims Flatten Flip GetItem Moveaxis Pad
     Permute Reshape Split Squeeze Stack Swapaxes Take Transpose ZeroPadding1D ZeroPadding2D
@@ -122,7 +123,7 @@ class Translation:
         last = getattr(operation, "data_format", "channels_last") == "channels_last"
         spatial = tuple(axes[1:-1] if last else axes[2:])
         if kind in _ELEMENTWISE or (kind == "Activation" and _is_elementwise(operation.activation)):
-            return Native(call, mixes=(), adds=kind == "Add")
+            return Native(call, mixes=(), adds=kind == "Add", linear=kind in _SCALING)
         if kind in _MOVING:
             return Native(call, moves=True)
         if kind in _POOLING or (

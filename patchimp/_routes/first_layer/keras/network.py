@@ -42,13 +42,16 @@ class KerasNetwork(Network):
         compiled = self._compiled(steps, inputs, outputs, self._adapter.jit)
         return lambda *arrays: in_batches(compiled, arrays, compiled.batch_for(len(arrays[0])))
 
+    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        return chain(steps, [_function(step) for step in steps], inputs, outputs)
+
     def run_once(self, step: Step, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         return self._compiled([step], list(inputs), list(step.outputs), False)(*inputs.values())
 
     def _compiled(
         self, steps: list[Step], inputs: list[str], outputs: list[str], jit: bool
     ) -> Compiled:
-        function = chain(steps, [_function(step) for step in steps], inputs, outputs)
+        function = self.differentiable(steps, inputs, outputs)
         return Compiled(function, self._adapter.predictor.variables, jit)
 
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:

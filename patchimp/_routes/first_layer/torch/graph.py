@@ -164,7 +164,7 @@ class Translation:
         name, arguments, replay = call.name, call.arguments, Replay(call, inputs)
         if name in known.ELEMENTWISE:
             adds = name == "add" and arguments.get("alpha") == 1
-            return Native(replay, mixes=(), adds=adds)
+            return Native(replay, mixes=(), adds=adds, linear=_scales(call))
         if name in known.RESHAPING and alone and "dtype" not in arguments:
             return Native(Reshape(self.graph.shapes[call.outputs[0]]), moves=True)
         if name in known.MOVING:
@@ -188,6 +188,14 @@ class Translation:
         if name in known.CONVOLUTIONS:
             return _convolution(call, shape, replay)
         return _dense(call, shape) if name in _DENSE_WEIGHTS else None
+
+
+def _scales(call: Call) -> bool:
+    """Whether an elementwise call is a difference, or a product or quotient with a constant."""
+    varying = [key for key, value in call.arguments.items() if isinstance(value, Value)]
+    if call.name == "div":
+        return varying == ["self"] and not call.arguments.get("rounding_mode")
+    return call.name in ("sub", "rsub", "neg") or (call.name == "mul" and len(varying) == 1)
 
 
 def _dense(call: Call, shape: tuple[int, ...]) -> Linear | None:

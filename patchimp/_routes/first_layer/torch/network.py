@@ -24,6 +24,7 @@ from patchimp._routes.first_layer.graph import (
     chain,
 )
 from patchimp._routes.first_layer.network import Network, trial_batches
+from patchimp._routes.first_layer.torch.backward import differentiable_layer
 from patchimp._routes.first_layer.torch.graph import Translation
 from patchimp._routes.first_layer.torch.record import Recording, Value, leaves, record
 from patchimp._routes.first_layer.torch.tuning import (
@@ -116,6 +117,15 @@ class TorchNetwork(Network):
             shape = self.graph.shapes[step.inputs[0]]
             self._layers[operation] = layer_function(operation, weight, bias, shape)
         return self._layers[operation]
+
+    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        functions = [
+            differentiable_layer(own, self.asarray)
+            if isinstance(own := step.operation, Linear)
+            else self._function(step)
+            for step in steps
+        ]
+        return chain(steps, functions, inputs, outputs)
 
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
         named = dict(zip(self.graph.outputs, outputs, strict=True))

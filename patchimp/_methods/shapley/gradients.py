@@ -1,0 +1,88 @@
+"""The same question, with each pair's shares taken from a network's gradients."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import listing, warn
+from patchimp._inputs.block import Pool
+from patchimp._methods.question import Read, Study, Variables
+from patchimp._methods.shapley.attribution import Attribution
+from patchimp._methods.shapley.rings import Rings
+from patchimp._routes.gradients.gradient_route import GradientRoute
+from patchimp._routes.gradients.path import PLACES
+from patchimp._routes.gradients.sums import windows_of
+
+_WIDE_GAP = 0.2  # of the predictions' spread; about 0.04 is usual
+
+
+class ExpectedGradients(Attribution):
+    """The cases are the baseline, each unit's shares, and the sum of those for each draw."""
+
+    def __init__(self, method: Any, study: Study) -> None:
+        super().__init__(method, study)
+        self.has_sage = False
+        shapes = [shape for runner in self.runners for shape in windows_of(runner.inputs).values()]
+        self.window: tuple[int, ...] = tuple(map(max, zip(*shapes, strict=True)))
+
+    def prepare(self, accelerate: bool | str) -> None:
+        self.routes = []
+        for runner in self.runners:
+            runner.prepare(self.units, predictions=0)
+            runner.shortcut = route = GradientRoute(runner, self.method.seed, bool(accelerate))
+            self.routes.append(route)
+
+    @property
+    def cases(self) -> int:
+        return super().cases + self.draws
+
+    @property
+    def predictions(self) -> int:
+        return self.draws * PLACES
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        runner = self.runners[model]
+        block = runner.inputs.block(pool)
+        baseline = runner.direct.plain([each[: block.size] for each in block.arguments])
+        runner.check_values(baseline[None], pool.labels)
+        weights = self.targets.weights[pool.rows]
+        shares, cells = self.routes[model].explain(block, pool.tick, self.window, weights)
+        pool.totals.update({"cells": cells, "asked": block.size, "by_shortcut": block.size})
+        by_unit = shares.swapaxes(0, 1).reshape(-1, *baseline.shape)
+        return np.concatenate([baseline[None], by_unit, shares.sum(axis=1)])
+
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(("row", "col"), self.window, strict=False))
+
+    def variables(self) -> Variables:
+        own: Variables = {"attribution_gap": (("model", "point", *self.by_output), self.dtype)}
+        if cells := self.sizes():
+            own["cell_attribution"] = (("model", "feature", *cells, *self.by_output), self.dtype)
+        return super().variables() | own
+
+    def reduce(
+        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        found, rows = super().reduce(model, features, read, totals), self.runners[model].rows
+        sums = Rings.of(self.donors(rows)).solve(read(slice(self.cases - self.draws, self.cases)))
+        found["attribution_gap"] = found["baseline_prediction"] - found["mean_prediction"] - sums
+        if self.window:
+            cells = totals["cells"][features] / self.targets.weights[rows].sum()
+            cells[~self.routes[model].sums.has_cells[features]] = np.nan
+            found["cell_attribution"] = cells
+        return found
+
+    def label(self, result: xr.Dataset) -> xr.Dataset:
+        if isinstance((gap := result["attribution_gap"]).data, np.ndarray):
+            spread = result["baseline_prediction"].var("point")
+            wide = (gap**2).mean("point") > _WIDE_GAP**2 * spread.where(spread > 0)
+            if models := list(result["model"].values[wide.any(self.by_output).values]):
+                warn(
+                    f"The gradients of model {listing(models)} miss its predictions by more than "
+                    f"{_WIDE_GAP:.0%} of their spread (see `attribution_gap`), perhaps because it "
+                    "jumps or bends sharply. Draw more, or use estimator='swaps'."
+                )
+        steps = {name: np.arange(size) - size // 2 for name, size in self.sizes().items()}
+        return super().label(result).assign_coords(steps)

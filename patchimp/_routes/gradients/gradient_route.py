@@ -1,0 +1,167 @@
+"""Each unit's share of the difference between a row's prediction and its donor's."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from patchimp._core.arrays import even_slices, even_step
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._inputs.block import Block, Swap, Tick, no_tick
+from patchimp._models.adapters.tensors import fixed_rows
+from patchimp._routes.gradients.path import PLACES, Path, jittered_places
+from patchimp._routes.gradients.reading import reading_weights
+from patchimp._routes.gradients.sums import Sums
+from patchimp._routes.probes import agree, rounding
+from patchimp._routes.route import Predictions, Unsupported
+from patchimp._routes.runner import Runner
+
+logger = logging.getLogger("patchimp")
+
+# By name, so that no other framework is imported.
+_FRAMEWORKS = {"TorchAdapter": "Torch", "KerasAdapter": "Keras"}
+_MOST_GRADIENT_BYTES = 64 << 20  # in one batch
+_BUILDING = threading.Lock()
+
+
+class Shares(NamedTuple):
+    # Over all units they add up to the row's prediction minus the donor's, but for a small gap.
+    by_unit: np.ndarray  # (draw, unit, row, output)
+    # The size of each cell's share once the draws are averaged, as a weighted sum over the rows.
+    by_cell: np.ndarray  # (unit, *window, output)
+
+
+class GradientRoute:
+    """Gives `shares` that are near those of swaps but not equal, so it is never chosen unasked."""
+
+    def __init__(self, runner: Runner, seed: int, accelerate: bool) -> None:
+        self._runner, self._seed, self.name = runner, seed, "direct"
+        self._adapter: Any = runner.adapter
+        self._sample = runner.inputs.block(runner.sample)
+        self._cells = [runner.inputs.cells(unit) for unit in runner.units]
+        self.sums = Sums(runner.inputs, self._cells, self._sample)
+        try:
+            plain = self._check()
+        except Unsupported as reason:
+            raise PatchimpError(
+                f"estimator='gradients' cannot explain model {runner.name!r}, as {reason}. Use "
+                "estimator='swaps', which works with every model."
+            ) from reason
+        if accelerate:
+            self._try_to_cut(plain)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_path": None}
+
+    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        raise Unsupported("it makes no swaps")
+
+    def shares(self, block: Block, tick: Tick) -> np.ndarray:
+        return self.explain(block, tick).by_unit[:, list(map(bool, self._cells))]
+
+    def explain(
+        self, block: Block, tick: Tick, window: tuple[int, ...] = (), weights: Any = None
+    ) -> Shares:
+        """For all the runner's units; by cell only if there is a window, and the rows' weights."""
+        with _BUILDING:
+            self._path: Path = self._path or self._new_path(cut=self.name != "direct")
+        # All rows share a draw's places, so that it does not matter how they are cut into blocks.
+        places = jittered_places(block.draws, self._seed)
+        width, pairs = self._runner.outputs.width, self._batch_pairs()
+        by_unit = np.empty((block.draws, len(self._cells), block.size, width), np.float32)
+        by_cell = np.zeros((len(self._cells), *window, width))
+        draws = even_step(block.draws, pairs)
+        for rows in even_slices(block.size, pairs // draws):
+            cells = np.zeros((width, rows.stop - rows.start, *by_cell.shape[:-1]), np.float32)
+            for some in even_slices(block.draws, draws):
+                for output, terms in enumerate(self._terms(block, rows, some, places)):
+                    by_unit[some, :, rows, output] = self.sums.by_unit(terms)
+                    if window:
+                        self.sums.add_by_cell(terms, cells[output])
+                tick(PLACES * block.donors[some, rows].size)
+            if window:
+                by_cell += np.einsum("r,oruyx->uyxo", weights[rows] / block.draws, np.abs(cells))
+        if not np.isfinite(by_unit).all():
+            raise PatchimpError(
+                f"Model {self._runner.name!r} has no finite gradient between some points. The "
+                "likely cause is missing cells in its inputs: fill them with "
+                "Inputs(...).fit(store, train), or use estimator='swaps'."
+            )
+        return Shares(by_unit, by_cell)
+
+    def _batch_pairs(self) -> int:
+        runner = self._runner
+        most = _MOST_GRADIENT_BYTES // (runner.inputs.row_bytes * runner.outputs.width)
+        return max(min((runner.batch_size or self._path.batch_rows) // PLACES, most), 1)
+
+    def _terms(
+        self, block: Block, rows: slice, draws: slice, places: np.ndarray
+    ) -> Iterator[list[np.ndarray]]:
+        """For each output, each argument's (draw, row, channel, cell) shares."""
+        size, conformed = rows.stop - rows.start, self._adapter.conformed
+        filled = rows.start + np.minimum(np.arange(self._path.batch_for(size)), size - 1)
+        donors = block.donors[draws, filled]
+        own = [np.asarray(each).take(filled, 0) for each in block.arguments]
+        given = [np.asarray(each).take(donors.ravel(), 0) for each in block.arguments]
+        found = self._path(conformed(own), conformed(given), places[draws].T.astype(np.float32))
+        changes = [a - b.reshape(-1, *a.shape) for a, b in zip(own, given, strict=True)]
+        for gradients in found:
+            terms = (
+                np.moveaxis(change * gradient.reshape(change.shape), axis + 1, 2)[:, :size]
+                for change, gradient, axis in zip(
+                    changes, gradients, block.channel_axes, strict=True
+                )
+            )
+            yield [term.reshape(*term.shape[:3], -1) for term in terms]
+
+    def _new_path(self, cut: bool) -> Path:
+        name = _FRAMEWORKS[type(self._adapter).__name__]
+        module = import_module(f"patchimp._routes.gradients.{name.lower()}")
+        return getattr(module, f"{name}Path")(self._adapter, self._sample, self._weights, cut)
+
+    def _trial(self) -> np.ndarray:
+        block = replace(self._sample, donors=self._sample.donors[:1, :8])
+        return self.explain(block, no_tick).by_unit
+
+    def _check(self) -> np.ndarray:
+        """Refuse a model whose gradients cannot explain it. Returns the shares of a few rows."""
+        runner, sample = self._runner, self._sample
+        if type(self._adapter).__name__ not in _FRAMEWORKS:
+            raise Unsupported("it is neither a PyTorch module nor a Keras model")
+        declared = self._adapter.declared or []
+        if fixed_rows(declared):
+            raise Unsupported("its batch size is fixed")
+        if whole := [each.name for each in declared if "float" not in each.dtype]:
+            raise Unsupported(f"its input {listing(whole)} takes whole numbers")
+        raw = self._adapter(*[argument.copy() for argument in sample.arguments])
+        self._weights = reading_weights(runner.outputs, raw)
+        self._path = self._new_path(cut=False)
+        try:
+            shares = self._trial()
+        except PatchimpError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+            raise Unsupported(f"it cannot be differentiated ({error!s:.200})") from error
+        # Such as class codes on their way to an embedding: they would be called unused.
+        if flat := [unit for unit in range(len(self._cells)) if not shares[:, unit].any()]:
+            direct = replace(runner.direct, units=self._cells)
+            baseline, swapped = direct.predict(sample, [(unit,) for unit in flat], no_tick)
+            used = np.abs(swapped - baseline).max(axis=(1, 2, 3)) > rounding(baseline)
+            if stepped := [runner.units[unit].name for unit in np.compress(used, flat)]:
+                raise Unsupported(f"it uses {listing(stepped)} in a way that has no gradient")
+        return shares
+
+    def _try_to_cut(self, plain: np.ndarray) -> None:
+        whole = self._path
+        try:
+            self._path = self._new_path(cut=True)
+            if not agree(self._trial(), plain, 0.01 * np.abs(plain).max()):
+                raise Unsupported("its shortcut gave other gradients than the model")
+            self.name = "first_layer"
+        except Exception as reason:  # such as a fused step that only runs forwards
+            logger.info("Model %r is differentiated whole, as %s.", self._runner.name, reason)
+            self._path = whole

@@ -1,0 +1,53 @@
+"""Gradients of a PyTorch module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchimp._models.adapters.torch import TorchAdapter, to_numpy
+from patchimp._models.adapters.torch_device import full_precision
+from patchimp._routes.first_layer.graph import Function
+from patchimp._routes.first_layer.torch.network import TorchNetwork
+from patchimp._routes.gradients.path import Path, Pullback
+
+
+class TorchPath(Path):
+    xp = torch
+    network_type = TorchNetwork
+    adapter: TorchAdapter
+
+    def __call__(
+        self, own: Sequence[np.ndarray], donors: Sequence[np.ndarray], places: np.ndarray
+    ) -> list[list[np.ndarray]]:
+        # A borrowed module must stay on its device until the gradients are back.
+        with full_precision(self.adapter.device), self.adapter.module(), torch.no_grad():
+            ends = ([*map(self.tensor, arrays)] for arrays in (own, donors))
+            gradients = self.mean_gradients(*ends, self.tensor(places))  # type: ignore[call-arg]
+            return [[*map(to_numpy, each)] for each in gradients]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        with self.adapter.module() as module:  # which may edit its inputs
+            return module(*[each.clone() for each in inputs], **self.adapter.predict_kwargs)
+
+    @staticmethod
+    def differentiated(
+        function: Function, inputs: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Pullback]:
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        with torch.enable_grad():
+            results = function(*inputs)
+        live = [at for at, each in enumerate(results) if each.requires_grad]
+
+        def pull_back(seeds: Sequence[Tensor]) -> Sequence[Tensor]:
+            wanted, given = ([tensors[at] for at in live] for tensors in (results, seeds))
+            return torch.autograd.grad(
+                wanted, inputs, given, retain_graph=True, materialize_grads=True
+            )
+
+        return results, pull_back
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return self.adapter.tensor(array)
