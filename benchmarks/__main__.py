@@ -17,7 +17,8 @@ from benchmarks.timing import print_header, print_row
 CASES = {
     "networks": "wide lean mid few mlp lean_keras lean_onnx plain_stack attention dilated",
     "tables": "forest_wide forest_long xgboost lightgbm histogram_boosting logistic_large "
-    "logistic_small extra_trees gradient_boosting perceptron",
+    "logistic_small extra_trees gradient_boosting perceptron transformed_target bagged voting "
+    "catboost quantile_forest formula",
 }
 MODULE_OF = {case: module for module, cases in CASES.items() for case in cases.split()}
 

@@ -8,8 +8,10 @@ shuffles.
 """
 
 import numpy as np
+import pandas as pd
 from joblib.externals.loky import get_reusable_executor
 from sklearn import ensemble, linear_model
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.inspection import permutation_importance
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
@@ -141,3 +143,68 @@ def perceptron(scale):
     )
     case = "scaler and perceptron"
     return race(case, model, 20_000, 30, "rmse", scale, least=1)
+
+
+def wrapped(name, model, scale, least=6):
+    return race(name, model, 3000, 60, "rmse", scale, least)
+
+
+def small_forest():
+    return ensemble.RandomForestRegressor(100, max_features=1 / 3, random_state=0)
+
+
+def transformed_target(scale):
+    model = TransformedTargetRegressor(small_forest(), func=np.arcsinh, inverse_func=np.sinh)
+    return wrapped("a forest with a transformed target, 100 trees", model, scale)
+
+
+def bagged(scale):
+    model = ensemble.BaggingRegressor(n_estimators=60, max_features=0.5, random_state=0)
+    return wrapped("bagging, 60 trees", model, scale)
+
+
+def voting(scale):
+    members = [("forest", small_forest()), ("boosting", ensemble.HistGradientBoostingRegressor())]
+    return wrapped("voting, 200 trees", ensemble.VotingRegressor(members), scale)
+
+
+def catboost(scale):
+    from catboost import CatBoostRegressor
+
+    model = CatBoostRegressor(1000, verbose=0, allow_writing_files=False)
+    return race("CatBoost, 1,000 trees", model, 10_000, 60, "rmse", scale, least=2)
+
+
+def quantile_forest(scale):
+    from quantile_forest import RandomForestQuantileRegressor
+
+    model = RandomForestQuantileRegressor(100, max_features=1 / 3, random_state=0)
+    return wrapped("quantile forest, 100 trees", model, scale, least=2)
+
+
+def formula(scale):
+    """It has no shortcut and holds the GIL, so its peer is a loop in one process."""
+    import statsmodels.formula.api as smf
+
+    names = [f"v{number}" for number in range(17)]
+    values, target = sample(round(120_000 * scale), len(names), "rmse", seed=1)
+    table = pd.DataFrame(values, columns=names)
+    terms = " + ".join(f"bs({name}, df=5, lower_bound=-9, upper_bound=9)" for name in names)
+    trained = table[:TRAINING_ROWS] + 1e-3  # so that they are not the scored rows
+    model = smf.glm(f"t ~ {terms}", trained.assign(t=target[:TRAINING_ROWS])).fit()
+
+    def rmse(rows):
+        return np.sqrt(np.mean(np.square(model.predict(rows) - target)))
+
+    def loop(donors):
+        baseline = rmse(table)
+        swapped = (table.assign(**{n: table[n].to_numpy()[own]}) for n in names for own in donors)
+        return [rmse(rows) - baseline for rows in swapped]
+
+    import_everything()
+    seconds, result = timed(lambda: pi.importance(model, table, target=target))
+    peer_seconds, theirs = timed(lambda: loop(result["donor"].values[0]))
+    difference = np.abs(result["importance"].sel(metric="rmse").values.ravel() - theirs).max()
+    case = f"a GLM with splines in a formula, 17 features, {len(table):,} points"
+    route = result["route"].item()
+    return Race(case, "a loop", peer_seconds, seconds, 1.4, route, difference, tolerance=1e-5)

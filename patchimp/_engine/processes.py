@@ -107,7 +107,7 @@ class _Processes:
             return self._give_up(error)
         while not wait([future], _SECONDS_BETWEEN_LOOKS).done:
             pool.tick(0)
-        return self._give_up(error) if (error := future.exception()) else future.result()
+        return self._give_up(fault) if (fault := future.exception()) else future.result()
 
     def _give_up(self, reason: BaseException) -> Any:
         logger.info("The models stay in this process: %r", reason)

@@ -1,19 +1,24 @@
 """Find the shortcut for an adapter. Counts alone decide, so a call always takes the same route."""
 
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchimp._models.adapters.base import Adapter
-from patchimp._models.adapters.composite import refitted, steps_of
+from patchimp._models.adapters.composite import end_step, kind_of, library_of, refitted, steps_of
 from patchimp._models.adapters.estimator import EstimatorAdapter
+from patchimp._routes.ensemble import EnsembleRoute
 from patchimp._routes.first_layer.network_route import FirstLayerRoute
 from patchimp._routes.forest import forest_route
 from patchimp._routes.linear import linear_route
 from patchimp._routes.preparation import Preparation
 from patchimp._routes.route import Route, Workload
 
+_WORTH_READING_ALL = 50_000  # predictions, for an ensemble's members
 # By name, so that no other framework is imported.
 _NETWORKS = {"TorchAdapter": "Torch", "KerasAdapter": "Keras", "OnnxAdapter": "Onnx"}
 
@@ -29,14 +34,44 @@ def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
 
 
 def _table_route(adapter: EstimatorAdapter, workload: Workload) -> Route | None:
-    table = workload.sample.arguments[0]
-    if adapter.predict_kwargs or table.ndim != 2:
+    table, options = workload.sample.arguments[0], adapter.predict_kwargs
+    has_quantiles = library_of(end_step(adapter.predictor, -1)) == "quantile_forest"
+    if options.keys() - ({"quantiles"} if has_quantiles else set()) or table.ndim != 2:
         return None
     columns = np.arange(table.shape[1])
     if adapter.names is not None and isinstance(table, pd.DataFrame):
         columns = table.columns.get_indexer(pd.Index(adapter.own_spelling(list(table.columns))))
-    *steps, last = steps_of(refitted(adapter.predictor))
-    if (prepared := Preparation([adapter.aligned], columns, adapter.turns).then(*steps)) is None:
+    preparation = Preparation([adapter.aligned], columns, adapter.turns)
+    return _estimator_route(adapter.predictor, preparation, workload, **options)
+
+
+def _estimator_route(
+    estimator: Any, preparation: Preparation, workload: Workload, **options: Any
+) -> Route | None:
+    *steps, last = steps_of(refitted(estimator))
+    if (prepared := preparation.then(*steps)) is None:
         return None
     last = refitted(last)
-    return linear_route(last, prepared, workload) or forest_route(last, prepared, workload)
+    if kind_of(last) == "TransformedTargetRegressor":
+        inner = _estimator_route(last.regressor_, prepared, replace(workload, read=_as_columns))
+        return inner and EnsembleRoute(
+            [inner], None, partial(_back, last.transformer_, workload.read)
+        )
+    if kind_of(last) in ("VotingRegressor", "VotingClassifier"):
+        if workload.predictions < _WORTH_READING_ALL:
+            return None
+        insisting = replace(workload, predictions=np.inf)
+        members = [_estimator_route(own, prepared, insisting) for own in last.estimators_]
+        routes = [route for route in members if route]
+        return EnsembleRoute(routes, last._weights_not_none) if all(members) else None
+    return linear_route(last, prepared, workload) or forest_route(
+        last, prepared, workload, **options
+    )
+
+
+def _as_columns(raw: Any, rows: int) -> np.ndarray:
+    return np.reshape(raw, (rows, -1))
+
+
+def _back(transformer: Any, read: Any, predictions: np.ndarray) -> np.ndarray:
+    return read(transformer.inverse_transform(predictions), len(predictions))

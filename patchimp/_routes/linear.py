@@ -6,18 +6,27 @@ from typing import Any
 
 import numpy as np
 
+from patchimp._core.arrays import even_slices
 from patchimp._inputs.block import Block, Swap, Tick
 from patchimp._models.adapters.composite import kind_of
 from patchimp._routes.preparation import Preparation, as_numbers, features_in
 from patchimp._routes.route import Predictions, Route, Unsupported, Workload
 
-_REGRESSIONS = ("LinearRegression", "Ridge", "Lasso", "ElasticNet", "BayesianRidge")
+_REGRESSIONS = (
+    "LinearRegression",
+    "Ridge",
+    "Lasso",
+    "ElasticNet",
+    "BayesianRidge",
+    "PLSRegression",
+)
 _WORTH_PROBING = 30_000  # predictions
+_TERMS_AT_ONCE = 1 << 20
 _HEADROOM_BITS = 8  # how far a row's terms may exceed the sample's before it is declined
 
 
 def linear_route(model: Any, preparation: Preparation, workload: Workload) -> Route | None:
-    """The route for one of scikit-learn's linear models."""
+    """The route for one of scikit-learn's linear models, or the first layer of its perceptron."""
     if workload.predictions < _WORTH_PROBING or (inverse := _inverse_link(model)) is None:
         return None
     return LinearRoute(model, inverse, preparation, workload)
@@ -29,11 +38,31 @@ def _inverse_link(model: Any) -> Callable[[np.ndarray], np.ndarray] | None:
         return np.asarray
     if kind in ("PoissonRegressor", "GammaRegressor", "TweedieRegressor"):
         return model._base_loss.link.inverse
+    if kind in ("MLPRegressor", "MLPClassifier"):
+        return partial(_later_layers, model)
     if kind != "LogisticRegression":
         return None
     from scipy.special import expit, softmax
 
     return expit if len(model.classes_) == 2 else partial(softmax, axis=1)
+
+
+def _later_layers(model: Any, values: np.ndarray) -> np.ndarray:
+    from sklearn.neural_network._base import ACTIVATIONS
+
+    for weights, bias in zip(model.coefs_[1:], model.intercepts_[1:], strict=True):
+        ACTIVATIONS[model.activation](values)
+        values = values @ weights + bias
+    ACTIVATIONS[model.out_activation_](values)
+    return values
+
+
+def _first_layer(model: Any) -> tuple[np.ndarray, Any]:
+    """The (feature, output) weights and the intercept."""
+    if hasattr(model, "coefs_"):
+        return model.coefs_[0].astype(float), model.intercepts_[0]
+    weights = np.atleast_2d(model.coef_).T.astype(float)
+    return weights, model.intercept_ - (model._x_mean @ weights if hasattr(model, "_x_mean") else 0)
 
 
 class LinearRoute:
@@ -49,15 +78,29 @@ class LinearRoute:
         workload: Workload,
     ) -> None:
         self.preparation, self.inverse_link, self.read = preparation, inverse_link, workload.read
-        self.weights = np.atleast_2d(model.coef_).T.astype(float)  # (feature, output)
-        self.intercept = model.intercept_
+        self.weights, self.intercept = _first_layer(model)
+        self.has_layers = hasattr(model, "coefs_")
         self.features = [preparation.features_of(unit) for unit in workload.units]
         sample = as_numbers(preparation(workload.sample.arguments[0]))
         usual = np.median(np.abs(sample) @ np.abs(self.weights), axis=0)
-        self.reach = np.ldexp(1.0, np.frexp(usual)[1] + _HEADROOM_BITS)
+        self.reach = np.ldexp(
+            1.0, np.frexp(usual.max() if self.has_layers else usual)[1] + _HEADROOM_BITS
+        )
 
     def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        terms = self._terms(as_numbers(self.preparation(block.arguments[0])))
+        values = as_numbers(self.preparation(block.arguments[0]))
+        step = max(_TERMS_AT_ONCE // self.weights.size, 64) if self.has_layers else block.size
+        prepared = Block((values,), (1,), block.donors)
+        if step >= block.size:
+            return self._predict_rows(prepared, swaps, tick)
+        parts = (
+            prepared.subset(np.arange(block.size)[rows]) for rows in even_slices(block.size, step)
+        )
+        found = zip(*(self._predict_rows(part, swaps, tick) for part in parts), strict=True)
+        return Predictions(*(np.concatenate(arrays, axis=-2) for arrays in found))
+
+    def _predict_rows(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        terms = self._terms(np.asarray(block.arguments[0]))
         own = terms[:, : block.size].sum(axis=0)
         baseline = self._finished(own)
         swapped = np.empty((len(swaps), block.draws, *baseline.shape))
@@ -65,9 +108,14 @@ class LinearRoute:
             part = terms[features_in(self.features, swap)].sum(axis=0)
             predictions[:] = self._finished(own - part[: block.size] + part.take(block.donors, 0))
             tick(block.donors.size)
+        if self.has_layers:  # their products round by a row's place, and no change must stay none
+            unchanged = self._finished(np.stack([own] * block.draws))
+            swapped = np.where(swapped == unchanged, baseline, swapped)
         return Predictions(baseline, swapped)
 
     def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        if self.has_layers:
+            raise Unsupported("a hidden layer for each step would take too much memory")
         terms = self._terms_of_units(block)
         totals = terms.sum(axis=0)
         sums = np.empty((block.draws, 2, len(terms) + 1, block.size, terms.shape[2]))

@@ -50,6 +50,7 @@ class Route(Protocol):
     unit adds on the way from the donor to the row.
     """
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions: ...

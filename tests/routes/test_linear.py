@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from sklearn import linear_model
 from sklearn.compose import make_column_transformer
+from sklearn.cross_decomposition import PLSRegression
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
 
@@ -21,11 +23,17 @@ from tests.models.tables import NUMBERS, assert_matches_loop, route_for
         (linear_model.GammaRegressor(alpha=0), "carbon"),
         (linear_model.LogisticRegression(), "present"),
         (linear_model.LogisticRegression(), "drainage"),
+        (PLSRegression(3), "carbon"),
+        (MLPRegressor(hidden_layer_sizes=(9, 5), solver="lbfgs", max_iter=20), "carbon"),
+        (MLPClassifier(9, "tanh", solver="lbfgs", max_iter=20), "present"),
+        (MLPClassifier(9, solver="lbfgs", max_iter=20), "drainage"),
     ],
     ids=lambda value: type(value).__name__,
 )
-@pytest.mark.filterwarnings("ignore:.*no skill")
-def test_pipelines_match_a_naive_loop(last, target, train, test):
+@pytest.mark.filterwarnings("ignore:.*no skill", "ignore:lbfgs")
+def test_pipelines_match_a_naive_loop(last, target, train, test, monkeypatch):
+    monkeypatch.setattr("patchimp._routes.linear._TERMS_AT_ONCE", 1)
+    monkeypatch.setattr("patchimp._engine.sizing._WORK_FOR_A_CORE", 1 << 30)
     names = ["geology", *NUMBERS]
     encode = make_column_transformer((OneHotEncoder(), ["geology"]), remainder=StandardScaler())
     model = make_pipeline(encode, last).fit(train[names], train[target])

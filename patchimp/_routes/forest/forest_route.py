@@ -25,16 +25,20 @@ class ForestRoute:
         self.preparation, self.encode = preparation, forest.encode
         self.finish, self.read = forest.finish, workload.read
         self.precision, self.takes_missing = forest.precision, forest.takes_missing
-        self.has_link = forest.has_link
+        self.has_link, self.is_sum = forest.has_link, forest.is_sum
         self.outputs = int(self.trees.first_outputs.max()) + self.trees.leaves.shape[1]
+        self.any_sums = np.zeros(self.outputs)  # that `finish` and `read` accept
+        self.any_sums[: self.trees.leaves.shape[1]] = self.trees.leaves[0] * len(self.trees.roots)
         self.features = [preparation.features_of(unit) for unit in workload.units]
 
     def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         from patchimp._routes.forest.kernel import MAX_DRAWS, MAX_ROWS
 
         values = self._values(block.arguments[0])
-        sums = np.empty((block.size, self.outputs))
-        swapped = np.empty((len(swaps), block.draws, block.size, self.outputs))
+        width = self._finished(self.any_sums[None]).shape[1]
+        predictions = Predictions(
+            np.empty((block.size, width)), np.empty((len(swaps), block.draws, block.size, width))
+        )
         for chosen, swap_of in self._rounds(swaps):
             row_bytes = (
                 8 * min(block.draws, MAX_DRAWS) * (len(swap_of) + len(chosen) * self.outputs)
@@ -43,9 +47,9 @@ class ForestRoute:
                 for draws in even_slices(block.draws, MAX_DRAWS):
                     donated = values[block.donors[draws, rows]]
                     found = self._walk(values[rows], donated, swap_of, len(chosen))
-                    sums[rows], swapped[chosen, draws, rows] = found
+                    predictions.baseline[rows] = self._finished(found[0])
+                    predictions.swapped[chosen, draws, rows] = self._finished(found[1])
                     tick(len(chosen) * donated.shape[0] * donated.shape[1])
-        predictions = Predictions(self._finished(sums), self._finished(swapped))
         predictions.baseline[self._doubtful(values, np.arange(block.size)[None])[0]] = np.nan
         predictions.swapped[:, self._doubtful(values, block.donors)] = np.nan
         return predictions
@@ -53,6 +57,8 @@ class ForestRoute:
     def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
         from patchimp._routes.forest import pair_kernels as kernels
 
+        if not self.is_sum:
+            raise Unsupported("each tree's value at each step would take too much memory")
         values, steps = self._values(block.arguments[0]), orders.shape[1] + 1
         room = kernels.new_room(kernels.STRETCH, kernels.PAIRS_AT_ONCE * steps + 1)
         changes = np.zeros((block.draws, 2, block.size, steps + 1, self.outputs))
@@ -84,9 +90,7 @@ class ForestRoute:
                 sums[some], room = 0, kernels.new_room(kernels.FORK, 4 * len(room.ways), units)
             tick(len(pairs.rows) * 2 * (units + 1))
         # Added to any real leaves, the shares are scaled and arranged as predictions are.
-        start = np.zeros(self.outputs)
-        start[: self.trees.leaves.shape[1]] = self.trees.leaves[0] * len(self.trees.roots)
-        shares = self._finished(start + sums) - self._finished(start[None])
+        shares = self._finished(self.any_sums + sums) - self._finished(self.any_sums[None])
         return shares.reshape(block.size, block.draws, units, -1).transpose(1, 2, 0, 3)
 
     def _unit_of(self) -> np.ndarray:

@@ -1,10 +1,12 @@
 """Read scikit-learn's trees, forests and gradient boosting."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from patchimp._models.adapters.composite import kind_of
 from patchimp._routes.forest.trees import Forest, Tree, codes_in, with_categories
 
 
@@ -19,6 +21,8 @@ def read(model: Any) -> Forest | None:
         return _averaged(model, [model])
     if kind in ("RandomForest", "ExtraTrees"):
         return _averaged(model, model.estimators_)
+    if kind == "Bagging":
+        return _bagged(model)
     return _boosted(model) if kind == "GradientBoosting" else None
 
 
@@ -26,9 +30,24 @@ def _averaged(model: Any, members: list[Any]) -> Forest:
     from sklearn.utils import get_tags
 
     classes = np.atleast_1d(getattr(model, "n_classes_", []))
-    trees = [_tree(member.tree_, member.tree_.value) for member in members]
+    trees = [read_tree(member.tree_, member.tree_.value) for member in members]
     finish = partial(_mean, len(trees), classes)
     return Forest(trees, finish, np.float32, get_tags(model).input_tags.allow_nan, has_link=False)
+
+
+def _bagged(model: Any) -> Forest | None:
+    """Single trees, each on its own columns. They are fitted with weights, so know every class."""
+    members = model.estimators_
+    if not kind_of(members[0]).startswith(("DecisionTree", "ExtraTreeC", "ExtraTreeR")):
+        return None
+    if read(members[0]) is None:
+        return None
+    forest = _averaged(members[0], members)
+    trees = [
+        tree._replace(feature=columns[tree.feature.clip(0)])
+        for tree, columns in zip(forest.trees, model.estimators_features_, strict=True)
+    ]
+    return replace(forest, trees=trees)
 
 
 def _mean(trees: int, classes: np.ndarray, sums: np.ndarray) -> Any:
@@ -43,7 +62,7 @@ def _boosted(model: Any) -> Forest | None:
     if model.init not in (None, "zero"):  # another model, which may read the columns
         return None
     trees = [
-        _tree(member.tree_, model.learning_rate * member.tree_.value, output)
+        read_tree(member.tree_, model.learning_rate * member.tree_.value, output)
         for (_, output), member in np.ndenumerate(model.estimators_)
     ]
     start = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))
@@ -74,7 +93,7 @@ def _link(model: Any, start: np.ndarray) -> Any:
     return lambda sums: inverse(sums + start)
 
 
-def _tree(tree: Any, values: np.ndarray, output: int = 0) -> Tree:
+def read_tree(tree: Any, values: np.ndarray, output: int = 0) -> Tree:
     return Tree(
         left=tree.children_left,
         right=tree.children_right,

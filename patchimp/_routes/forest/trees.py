@@ -34,6 +34,7 @@ class Forest:
     encode: Callable[[Any], np.ndarray] = as_numbers  # the model's table -> the trees' features
     transformer: Any = None  # one of scikit-learn's, which the model runs first
     has_link: bool = True  # `finish` may do more than scale and shift
+    is_sum: bool = True  # if not, each tree is an output of its own
 
 
 def codes_in(bitset: np.ndarray) -> list[int]:
