@@ -11,7 +11,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from patchimp._core.lazy import is_lazy
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.job import Job
+from patchimp._engine.base_job import BaseJob
 from patchimp._engine.keeper import Keeper
 from patchimp._engine.shipment import Monitor, Shipment, Work, run_task
 from patchimp._engine.shuffle import Shuffle, Tile
@@ -58,7 +58,9 @@ class Graph:
         return ((tile, TaskRef(grid[tile].key)) for tile in shuffle.tiles(rows))
 
     @classmethod
-    def of(cls, job: Job, source: Source, keeper: Keeper, spans: Sized, on: Scheduler) -> "Graph":
+    def of(
+        cls, job: BaseJob, source: Source, keeper: Keeper, spans: Sized, on: Scheduler
+    ) -> "Graph":
         # A lone span, or models that take turns, may use every core within a call.
         at_once = len(spans) > 1 and job.question.shares_threads
         work = Work(job, source, keeper, at_once or on.remote or on.workers() == 1)

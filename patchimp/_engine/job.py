@@ -1,45 +1,26 @@
 """A question cut into tasks: spans of rows to predict, and regions of the result to reduce to."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import digest
 from patchimp._engine import sizing
+from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
+from patchimp._engine.checkpoint.code import recipe_digest
 from patchimp._inputs.block import Pool, Tick, pool_of
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Variables
 from patchimp._methods.result import labelled
 
-Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
-Take: TypeAlias = Callable[[np.ndarray], Mapping[str, Any]]  # the values of some rows of the store
 
-
-class Span(NamedTuple):
-    """One task's share of the predicting. Its models share their rows, which are read once."""
-
-    models: tuple[int, ...]
-    rows: range  # in the order of their donors' ring
-    cases: range
-
-
-class Cube(NamedTuple):
-    """What a span gives for one model."""
-
-    values: np.ndarray  # (case, row, output)
-    totals: Mapping[str, Any]
-
-
-class Job:
-    """All that the pipeline knows of a run. Another kind of job overrides where rows come from."""
-
-    processes: Any = None  # that help this one, during a run on local threads
+class Job(BaseJob):
+    """A question put to the rows of a store."""
 
     def __init__(self, question: Question, in_memory: bool = False) -> None:
         study, self.question, self.runners = question.study, question, question.runners
@@ -65,27 +46,25 @@ class Job:
         shared = {model: drawn[own[0]] for own in self.cohorts for model in own}
         self.donors: list[Donors] = [shared[model] for model in sorted(shared)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"arrays": None, "processes": None}
-
     @cached_property
     def variables(self) -> Variables:
         return self.question.variables() | {"by_shortcut": (("model",), float)}
 
     @property
     def large(self) -> list[str]:
-        """The variables that a run with ``out`` writes region by region, and never holds whole."""
         return [n for n, (dims, _) in self.variables.items() if {"feature", "point"} <= {*dims}]
 
-    @property
-    def result_bytes(self) -> int:
-        return sum(
-            prod(self.shape(n, {})) * np.dtype(self.variables[n][1]).itemsize for n in self.large
-        )
-
-    def shape(self, name: str, region: Region) -> tuple[int, ...]:
-        dims = self.variables[name][0]
-        return tuple(len(range(self.sizes[dim])[region.get(dim, slice(None))]) for dim in dims)
+    def identity(self) -> dict[str, Any]:
+        targets, rows = self.question.targets, [runner.rows for runner in self.runners]
+        parts = {f"setting/{name}": value for name, value in self.question.settings().items()}
+        parts |= {f"recipe/{n}": recipe_digest(own) for n, own in self.question.recipes().items()}
+        return parts | {
+            "rows": digest(np.sort(self.labels[own]) for own in (*rows, *self.other_rows)),
+            "order": digest([self.labels[self.points]]),
+            "donors": digest(self.labels[own] for ring in self.donors for own in ring),
+            "target": digest(targets.observed[own] for own in (*rows, *self.other_rows)),
+            "weights": digest(targets.weights[own] for own in rows),
+        }
 
     def spans(self, workers: int, checkpoints: bool) -> list[Span]:
         question, spans = self.question, []
@@ -108,7 +87,6 @@ class Job:
         return len(span.models) * len(span.rows) * of_row
 
     def rows_of(self, span: Span) -> np.ndarray:
-        """The rows of the store that a span reads."""
         return self._pool(span)[0]
 
     def _pool(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
@@ -122,7 +100,6 @@ class Job:
         return Pool(take(rows), donors, own, self.labels[own], cases)
 
     def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
-        """The cube of each of a span's models."""
         shared = self.pool(span, take)
         for model in span.models:
             runner, pool = self.runners[model], shared.metered(tick)
@@ -132,21 +109,19 @@ class Job:
 
     def answer(self, model: int, pool: Pool) -> Cube:
         values = self.question.predict(model, pool)
-        return Cube(np.ascontiguousarray(values, self.runners[model].reference.dtype), pool.totals)
+        return Cube(np.ascontiguousarray(values, self.cube_dtype(model)), pool.totals)
 
     def chunks(self, workers: int) -> dict[str, int]:
-        """The size of a region, which is also a chunk of each large variable on disk."""
         features = self.question.features_at_once or sizing.slab_features(self.question, workers)
         return {"model": 1, "feature": min(features, self.sizes["feature"])}
 
-    def needs(self, region: Region, span: Span) -> int | None:
-        """The model whose cube of this span a region is reduced from, if any."""
-        return region["model"].start if region["model"].start in span.models else None
+    def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
+        model = region["model"].start
+        return model, [span for span in spans if model in span.models]
 
     def reduce(
         self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
     ) -> dict[str, np.ndarray]:
-        """A region of each variable, given a way to read its cubes, joined in the ring's order."""
         model = region["model"].start
         rows, order = self.runners[model].rows, np.argsort(self.donors[model].rows)
 

@@ -20,8 +20,8 @@ from dask.task_spec import TaskRef
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
 from patchimp._core.scheduler import Scheduler
+from patchimp._engine.base_job import BaseJob, Region, Span
 from patchimp._engine.graph import Graph
-from patchimp._engine.job import Job, Region, Span
 from patchimp._engine.keeper import Keeper
 from patchimp._engine.processes import helped
 from patchimp._engine.shipment import Work
@@ -30,7 +30,7 @@ from patchimp._engine.source import MOST_BYTES_IN_MEMORY, Source, needs_shuffle,
 from patchimp._inputs.block import Tick, row_bytes
 
 
-def run_in_memory(job: Job, scheduler: Scheduler, compute: bool) -> xr.Dataset:
+def run_in_memory(job: BaseJob, scheduler: Scheduler, compute: bool) -> xr.Dataset:
     spans = job.spans(scheduler.workers(), checkpoints=False)
     rows = wanted_order([job.rows_of(span) for span in spans])
     shuffled = needs_shuffle(job.arrays, len(rows), scheduler.remote)
@@ -83,13 +83,13 @@ def answer(
     regions = [dict(zip(chunks, cut, strict=True)) for cut in product(*cuts)]
     reduced = []
     for region in regions:
-        needed = [span for span in spans if job.needs(region, span) is not None]
+        model, needed = job.needs(region, spans)
         cubes = graph.collect([predicted.get(span) for span in needed])
-        reduced.append(graph.add(_reduce, region, needed, cubes))
+        reduced.append(graph.add(_reduce, region, model, needed, cubes))
     if compute:
         done = sum(job.predictions_in(span) for span in spans if span not in predicted)
         with helped(job, graph.scheduler, sum(map(job.predictions_in, pending))):
-            parts = graph.compute(reduced, "Predicting", "predictions", done)
+            parts = graph.compute(reduced, "Predicting", job.unit, done)
     else:
         parts = list(map(partial(_lazy, job), graph.delayed(reduced), regions))
     return job.result({name: _joined(job, name, regions, parts) for name in parts[0]})
@@ -107,10 +107,10 @@ def _predict(work: Work, tick: Tick, span: Span, tiles: Any) -> dict[int, Any]:
     return {m: work.keeper.keep(m, span, cube) for m, cube in zip(models, cubes, strict=False)}
 
 
-def _reduce(work: Work, tick: Tick, region: Region, spans: list[Span], kept: Any) -> Any:
+def _reduce(
+    work: Work, tick: Tick, region: Region, model: int, spans: list[Span], kept: Any
+) -> Any:
     job, keeper = work.job, work.keeper
-    model = job.needs(region, spans[0])
-    assert model is not None
     kept = {span: own and own.get(model) for span, own in zip(spans, kept, strict=True)}
     first = min(span.rows.start for span in spans)
 
@@ -122,7 +122,7 @@ def _reduce(work: Work, tick: Tick, region: Region, spans: list[Span], kept: Any
         }
         shared = {span: own for span, own in shared.items() if own}
         shape = len(cases), max(span.rows.stop for span in spans) - first, job.width
-        cube = np.empty(shape, job.runners[model].reference.dtype)
+        cube = np.empty(shape, job.cube_dtype(model))
         for (span, own), values in zip(
             shared.items(), keeper.read(model, shared, kept), strict=True
         ):
@@ -144,13 +144,13 @@ def _reduce(work: Work, tick: Tick, region: Region, spans: list[Span], kept: Any
     return keeper.put(job, region, parts)
 
 
-def _given_by(job: Job, region: Region) -> list[str]:
+def _given_by(job: BaseJob, region: Region) -> list[str]:
     """A variable comes from the first region along any dimension that it lacks."""
     later = {dim for dim, cut in region.items() if cut.start}
     return [name for name, (dims, _) in job.variables.items() if later.issubset(dims)]
 
 
-def _lazy(job: Job, parts: Any, region: Region) -> dict[str, Any]:
+def _lazy(job: BaseJob, parts: Any, region: Region) -> dict[str, Any]:
     import dask.array
 
     return {
@@ -159,7 +159,7 @@ def _lazy(job: Job, parts: Any, region: Region) -> dict[str, Any]:
     }
 
 
-def _joined(job: Job, name: str, regions: Sequence[Region], parts: Sequence[Mapping]) -> Any:
+def _joined(job: BaseJob, name: str, regions: Sequence[Region], parts: Sequence[Mapping]) -> Any:
     given = [(region, own[name]) for region, own in zip(regions, parts, strict=True) if name in own]
     dims = job.variables[name][0]
     grid = np.empty([len({str(region.get(dim)) for region, _ in given}) for dim in dims], object)

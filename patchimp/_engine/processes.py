@@ -20,7 +20,7 @@ import cloudpickle
 import dask
 
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.job import Cube, Job
+from patchimp._engine.base_job import BaseJob, Cube
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.block import Pool, no_tick
 
@@ -33,7 +33,7 @@ _received: list[bytes] = []  # in a helping process
 
 
 @contextmanager
-def helped(job: Job, scheduler: Scheduler, predictions: int) -> Iterator[None]:
+def helped(job: BaseJob, scheduler: Scheduler, predictions: int) -> Iterator[None]:
     """Let processes help with these predictions, unless the user has chosen a scheduler."""
     if scheduler.remote or scheduler.workers() == 1 or dask.config.get("scheduler", None):
         yield
@@ -43,7 +43,7 @@ def helped(job: Job, scheduler: Scheduler, predictions: int) -> Iterator[None]:
 
 
 class _Processes:
-    def __init__(self, job: Job, workers: int, predictions: int) -> None:
+    def __init__(self, job: BaseJob, workers: int, predictions: int) -> None:
         self.job, self.workers, self.predictions = job, workers, predictions
         self._here, self._starting = threading.Lock(), threading.Lock()
         self._executor: Any = None
@@ -51,7 +51,7 @@ class _Processes:
         self._done, self._began = 0, 0.0
 
     def answer(self, model: int, pool: Pool) -> Cube:
-        """`Job.answer`, here if this process is free and else in another."""
+        """`BaseJob.answer`, here if this process is free and else in another."""
         self._began = self._began or time.monotonic()
 
         def tick(count: int) -> None:
@@ -123,7 +123,7 @@ def _may_hold_a_gpu() -> bool:
     )
 
 
-def _start(job: Job, count: int) -> Any:
+def _start(job: BaseJob, count: int) -> Any:
     import loky
 
     payload = cloudpickle.dumps(job)
@@ -138,7 +138,7 @@ def _receive(payload: bytes) -> None:
 
 
 @cache
-def _job() -> Job:
+def _job() -> BaseJob:
     """Unpacked by the first task, so that a failure reaches the caller and is not printed."""
     job = cloudpickle.loads(_received.pop())
     for runner in job.runners:

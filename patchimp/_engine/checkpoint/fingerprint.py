@@ -12,48 +12,45 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import digest
-from patchimp._engine.checkpoint.code import code_digest, recipe_digest
-from patchimp._engine.job import Job
+from patchimp._engine.base_job import BaseJob
+from patchimp._engine.checkpoint.code import code_digest
 from patchimp._routes import probes
 from patchimp._routes.runner import Runner
 
 # A part's key is its kind, and perhaps a name after a slash. Causes come before their effects,
 # and a refusal names only the earliest step that differs.
 _STEPS = [
-    {"setting": "the setting `{}`", "models": "the list of models", "rows": "the scored rows"},
+    {
+        "setting": "the setting `{}`",
+        "models": "the list of models",
+        "rows": "the scored rows",
+        "background": "the background points",
+        "area": "the cells that are mapped",
+    },
     {
         "order": "the order of the rows",
         "donors": "the donors",
         "target": "the target's values",
         "weights": "the rows' weights",
         "learnt": "the weights of model {!r}",
+        "source": "the code of model {!r}",
         "inputs": "the inputs of model {!r}",
         "scale": "the transform or clip of model {!r}",
         "classes": "the classes of model {!r}",
         "precision": "the precision of model {!r}",
     },
     {"recipe": "{}"},
-    {"values": "the store's values ({})"},
+    {"values": "the store's values ({})", "layer": "the values of the layer {!r}"},
     dict.fromkeys(["sample", "sums"], "the predictions of model {!r}"),
+    {"spanning": "the donors"},
     {"code": "the code of model {!r}"},
 ]
 _STEPS_BEFORE_READING = 3
 
 
-def of_call(job: Job) -> dict[str, Any]:
+def of_call(job: BaseJob) -> dict[str, Any]:
     """All that is known before the store is read."""
-    targets, rows = job.question.targets, [runner.rows for runner in job.runners]
-    parts = {f"setting/{name}": value for name, value in job.question.settings().items()}
-    parts |= {
-        "scheme": 2,
-        "models": [runner.name for runner in job.runners],
-        "rows": digest(np.sort(job.labels[own]) for own in (*rows, *job.other_rows)),
-        "order": digest([job.labels[job.points]]),
-        "donors": digest(job.labels[own] for ring in job.donors for own in ring),
-        "target": digest(targets.observed[own] for own in (*rows, *job.other_rows)),
-        "weights": digest(targets.weights[own] for own in rows),
-    }
-    parts |= {f"recipe/{n}": recipe_digest(own) for n, own in job.question.recipes().items()}
+    parts = job.identity() | {"scheme": 2, "models": [runner.name for runner in job.runners]}
     for runner in job.runners:
         parts |= {f"{kind}/{runner.name}": value for kind, value in _of_model(runner).items()}
     return json.loads(json.dumps(parts))
@@ -76,7 +73,7 @@ def _of_model(runner: Runner) -> dict[str, Any]:
     }
 
 
-def column_digest(values: Any, rows: np.ndarray) -> str | None:
+def column_digest(values: Any, rows: Any) -> str | None:
     return digest([pd.util.hash_pandas_object(pd.Series(values[rows]), index=False)])
 
 
