@@ -5,6 +5,7 @@ from ._api.groups import propose_groups as propose_groups
 from ._api.importance import donors as donors
 from ._api.importance import importance as importance
 from ._api.importance import permutation_importance as permutation_importance
+from ._api.maps import map_attribution as map_attribution
 from ._core.errors import PatchimpError as PatchimpError
 from ._core.errors import PatchimpWarning as PatchimpWarning
 from ._core.version import __version__ as __version__

@@ -69,7 +69,7 @@ def channel_features(layers: Sequence[str], classes: Classes) -> list[tuple[str,
 
 
 def place_channels(
-    target: np.ndarray, rows: np.ndarray, windows: np.ndarray, codes: Sequence[list[int] | None]
+    target: np.ndarray, rows: Any, windows: np.ndarray, codes: Sequence[list[int] | None]
 ) -> None:
     """Write (point, band, row, col) into some rows of ``target``, a channel for each class."""
     if not any(codes):

@@ -40,7 +40,7 @@ def labelled(
         **{name: ("model", own) for name, own in _of_models(study, donors, routes).items()},
         **_donors(study, donors),
     }
-    result = question.label(xr.Dataset(variables, _coordinates(question), _attributes(question)))
+    result = question.label(xr.Dataset(variables, _coordinates(question), run_attributes(question)))
     large = question.variables().keys() - variables.keys()  # which are on disk
     taken = {*result.variables, *result.dims, *large}
     return result.assign(_point_columns(study, taken))
@@ -83,22 +83,28 @@ def _donors(study: Study, of_models: Sequence[Donors]) -> dict[str, Any]:
     return variables if xy is None else variables | {"donor_distance": ("model", distance)}
 
 
+def shared_coordinates(question: Question) -> dict[str, Any]:
+    """The features and the outputs, which a map has too."""
+    coords: dict[str, Any] = {"feature": text(question.names)}
+    if question.by_target:
+        coords["target"] = text(question.targets.names)
+    if "label" in question.by_output:
+        labels = question.targets.classes[0]
+        coords["label"] = text(labels) if isinstance(labels[0], str) else np.array(labels)
+    return coords
+
+
 def _coordinates(question: Question) -> dict[str, Any]:
     study, points = question.study, question.study.points
     coords: dict[str, Any] = {
         "model": text(runner.name for runner in study.runners),
-        "feature": text(question.names),
+        **shared_coordinates(question),
         "draw": np.arange(question.draws),
         "point": study.store.variables["point"].values[points],
         "store_row": ("point", points),
     }
     if study.families:
         coords["family"] = ("model", text(study.families))
-    if question.by_target:
-        coords["target"] = text(study.targets.names)
-    if "label" in question.by_output:
-        labels = study.targets.classes[0]
-        coords["label"] = text(labels) if isinstance(labels[0], str) else np.array(labels)
     if (xy := coordinates(study.store)) is not None:
         coords |= {"x": ("point", xy[points, 0]), "y": ("point", xy[points, 1])}
     if (crs := study.store.variables.get("spatial_ref")) is not None:
@@ -128,7 +134,7 @@ def _savable_values(variable: xr.Variable, points: np.ndarray) -> np.ndarray:
     return values.astype(object).where(values.notna(), "").astype(str).to_numpy(object)
 
 
-def _attributes(question: Question) -> dict[str, Any]:
+def run_attributes(question: Question) -> dict[str, Any]:
     return {
         "method": question.method.describe(question.ranked_by),
         "ranked_by": question.ranked_by,

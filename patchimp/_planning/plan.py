@@ -28,7 +28,7 @@ from patchimp._models.outputs import Outputs
 from patchimp._planning import first_rows
 from patchimp._planning.features import arrange_features
 from patchimp._planning.given_models import layout_of, named_models, set_expected
-from patchimp._planning.in_sample import count_in_sample
+from patchimp._planning.in_sample import UNKNOWN, count_in_sample
 from patchimp._planning.one_hot import joined_features
 from patchimp._planning.scored_rows import checked_weights, chosen_rows
 from patchimp._routes.probes import explained_failure
@@ -71,7 +71,9 @@ def make_study(
     groups: Any = None,
     weights: Any = None,
     batch_size: int | None = None,
+    scores: bool = True,
 ) -> Study:
+    """Without ``scores``, the rows are only a background, and may be training rows."""
     if batch_size is not None:
         whole_number("batch_size", batch_size)
     named, data = named_models(models), as_pandas(data)
@@ -114,7 +116,7 @@ def make_study(
         read = Outputs(name, targets.kind, targets.names, targets.classes, classes[name], *reading)
         own = adapters[name], inputs[name], read, scales[name], scored[name], samples[name]
         runners.append(runner := Runner(name, *own, batch_size))
-        n_in_sample.append(count_in_sample(store, model, runner, columns))
+        n_in_sample.append(count_in_sample(store, model, runner, columns) if scores else UNKNOWN)
     given = list(named.values())
     return Study(store, arrays, targets, features, given, runners, points, n_in_sample, others)
 

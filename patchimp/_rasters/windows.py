@@ -45,6 +45,16 @@ def cut_windows(raster: Raster, rows: np.ndarray, cols: np.ndarray, size: int) -
     return windows[..., :: -1 if grid.is_south_up else 1, :: -1 if grid.is_mirrored else 1]
 
 
+def cut_box(raster: Raster, rows: range, cols: range) -> np.ndarray:
+    """One north-up (band, row, col) box of cells counted from the north-west."""
+    grid = raster.grid
+    rows = range(grid.height - rows.stop, grid.height - rows.start) if grid.is_south_up else rows
+    cols = range(grid.width - cols.stop, grid.width - cols.start) if grid.is_mirrored else cols
+    with raster.open() as read:
+        cells = read_box(raster, read, rows, cols)
+    return cells[:, :: -1 if grid.is_south_up else 1, :: -1 if grid.is_mirrored else 1]
+
+
 def _boxes(raster: Raster, corners: np.ndarray, chosen: np.ndarray, size: int) -> Iterator[Box]:
     """Halve the windows until each group's bounding box is small and has no idle block."""
     if not chosen.size:

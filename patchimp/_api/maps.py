@@ -1,0 +1,127 @@
+"""Map what drives the prediction in every cell."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import xarray as xr
+from dask.utils import format_bytes
+
+from patchimp._core.errors import PatchimpError
+from patchimp._core.resources import memory_short_of
+from patchimp._core.rows import Rows
+from patchimp._core.scheduler import Scheduler
+from patchimp._engine.checkpoint.result_folder import ResultFolder
+from patchimp._engine.checkpoint.run import run_in_folder
+from patchimp._engine.pipeline import run_in_memory
+from patchimp._maps.plan import plan_map
+from patchimp._methods import Shapley
+
+_DEFAULT_METHOD = Shapley()
+
+
+def map_attribution(
+    models: Any,
+    store: Any,
+    rasters: Any,
+    method: Shapley = _DEFAULT_METHOD,
+    *,
+    rows: Rows | None = None,
+    groups: Mapping[str, str | Iterable[str]] | None = None,
+    features: str | Iterable[str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    time: Any = None,
+    bounds: Sequence[float] | None = None,
+    step: int = 1,
+    target: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    batch_size: int | None = None,
+    accelerate: bool = True,
+    progress: bool | None = None,
+    compute: bool = True,
+) -> xr.Dataset:
+    """The prediction in every cell of the rasters, and each feature's Shapley value there.
+
+    The work runs on dask's current scheduler: the active ``Client``, else local threads.
+
+    Parameters
+    ----------
+    models
+        As in :func:`importance`. Several are averaged, and must share their ``transform``.
+    store
+        The store that the models read, or its path. Its points are the background.
+    rasters
+        What :func:`extract` took, and :func:`add_patches` too. Layers are matched by name.
+    method
+        Its ``draws`` is the number of donors that every cell meets.
+    rows
+        The background points; by default all of the store's, or a sample of 4,096.
+    groups, features, target, batch_size, accelerate
+        As in :func:`importance`. The target only names the outputs.
+    constants
+        A value for each column that the models take and no raster has, as ``{"depth": 0.15}``.
+    time
+        The date or year to map, if the store was extracted by date.
+    bounds
+        West, south, east and north in the rasters' CRS; by default their whole extent.
+    step
+        Map every n-th row and column. Each cell still gets its patch at full resolution.
+    out
+        A zarr folder or URL to write to, in bounded memory. The same call resumes it.
+    overwrite
+        Start afresh, replacing whatever map or unfinished run is at ``out``.
+    progress
+        Whether to show a bar; by default in terminals and notebooks.
+    compute
+        False returns a lazy map, after explaining the background and checking the rasters.
+
+    Returns
+    -------
+    Dataset
+        ``prediction`` (y, x) in the target's units, ``attribution`` (feature, y, x) in the
+        model's space, and ``dominant`` (y, x), the number of the feature with the largest
+        absolute value. Classes add ``label``, and several targets ``target``. A cell is NaN if
+        its centre is missing in every layer, or if a model cannot predict it.
+
+    Examples
+    --------
+    >>> import tempfile, patchimp as pi
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rasters, points = pi.datasets.landscape(folder, points=50)
+    ...     store = pi.extract(rasters / "slope.tif", points, window=1)
+    ...     maps = map_attribution(lambda x: 2 * x[:, 0, 0, 0], store, rasters, step=10)
+    >>> maps["attribution"].dims
+    ('feature', 'y', 'x')
+    """
+    if out is not None and not compute:
+        raise PatchimpError("`out` writes as the run goes, so it cannot be lazy. Drop one of them.")
+    folder = None if out is None else ResultFolder(out, overwrite)
+    job = plan_map(
+        models,
+        store,
+        rasters,
+        method,
+        rows=rows,
+        groups=groups,
+        features=features,
+        constants=constants,
+        time=time,
+        bounds=bounds,
+        step=step,
+        target=target,
+        batch_size=batch_size,
+        accelerate=accelerate,
+    )
+    if out is None and compute and (memory := memory_short_of(3 * job.result_bytes)):
+        raise PatchimpError(
+            f"The map would take {format_bytes(job.result_bytes)}, and more while its tiles are "
+            f"joined, but there is {format_bytes(memory)} of memory. Pass out='maps.zarr' to write "
+            "it to disk as it comes, or a larger `step`."
+        )
+    scheduler = Scheduler.current(progress)
+    job.explainer.settle(job.covariates.covers, scheduler.here().workers())
+    job.checksums = job.covariates.survey(job.area, folder is not None, progress)
+    if folder is None:
+        return run_in_memory(job, scheduler, compute)
+    return run_in_folder(job, scheduler, folder)

@@ -1,0 +1,1 @@
+"""From points to the whole map: what drives the prediction in every cell."""

@@ -1,0 +1,207 @@
+"""What the models read, at the background points and at any cells of the map."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.columns import OWN_NAME
+from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._inputs.parts import Part, read_parts
+from patchimp._maps.area import Area
+from patchimp._maps.matching import dated_layers, matched_columns, matched_patches
+from patchimp._maps.patches import Patches
+from patchimp._maps.survey import survey
+from patchimp._rasters.grid import reproject
+from patchimp._rasters.sources import open_rasters
+from patchimp._routes.runner import Runner
+from patchimp._store.layout import MAIN_ARRAY
+
+Values = dict[str, Any]  # of each array and column, as in a `Pool`
+
+
+def covering_parts(runners: Sequence[Runner]) -> dict[str, Part]:
+    """For each array or column, the least part that holds all that the models take from it."""
+    covers: dict[str, Part] = {}
+    for part in (part for runner in runners for part in runner.inputs.parts):
+        cover = covers.setdefault(part.source, part)
+        if part.positions is not None and cover.positions is not None:
+            places = dict(zip(cover.channels, cover.positions, strict=True))
+            places |= dict(zip(part.channels, part.positions, strict=True))
+            channels = sorted(places, key=places.__getitem__)
+            feature_of = cover.feature_of | part.feature_of
+            covers[part.source] = Part(
+                part.source,
+                part.source,
+                {channel: feature_of[channel] for channel in channels},
+                np.array([places[channel] for channel in channels]),
+                max(cover, part, key=lambda own: own.shape).crop,
+            )
+    return dict(sorted(covers.items(), key=lambda item: item[0] != MAIN_ARRAY))
+
+
+def narrow(runner: Runner, covers: Mapping[str, Part]) -> None:
+    """Have a runner take its inputs from just those parts, so that no idle cell is ever cut."""
+
+    def within(part: Part, cover: Part) -> Part:
+        if part.is_column:
+            return part
+        cuts = zip(part.crop, cover.crop, strict=True)
+        return replace(
+            part,
+            positions=np.array(list(map(cover.channels.index, part.channels))),
+            crop=tuple(slice(own.start - of.start, own.stop - of.start) for own, of in cuts),
+        )
+
+    parts = [within(part, covers[part.source]) for part in runner.inputs.parts]
+    sample = {name: covers[name].select(own) for name, own in runner.sample.values.items()}
+    runner.inputs = replace(runner.inputs, parts=parts)
+    runner.sample = replace(runner.sample, values=sample)
+
+
+class Covariates:
+    """Each array or column comes from the rasters, from a cell's location, or from a constant."""
+
+    def __init__(
+        self,
+        store: xr.Dataset,
+        covers: Mapping[str, Part],
+        rows: np.ndarray,
+        rasters: Any,
+        constants: Any,
+        time: Any,
+    ) -> None:
+        columns = {part.channels[0]: name for name, part in covers.items() if part.is_column}
+        self.patches = {
+            name: matched_patches(store, part, rasters, time)
+            for name, part in covers.items()
+            if not part.is_column
+        }
+        self.covers = covers
+        self.is_dated = any(dated_layers(store, part) for part in covers.values())
+        self.background = dict(
+            zip(covers, read_parts(store, [*covers.values()], rows), strict=True)
+        )
+        self.constants = _checked_constants(constants, columns, self.background)
+        left = {name: key for name, key in columns.items() if key not in self.constants}
+        self.axes = {key: at for key in left.values() if (at := _axis(store, key)) is not None}
+        self.crs = store.coords.get("spatial_ref", xr.DataArray()).attrs.get("crs_wkt")
+        self.layers = {name: key for name, key in left.items() if key not in self.axes}
+        self.table: Patches | None = None
+        if self.layers:
+            _check_layers(self.layers, self.background, rasters)
+            values = {name: self.background[key] for name, key in self.layers.items()}
+            self.table = matched_columns(store, values, rasters, rows)
+        if not self.cut:
+            raise PatchimpError(
+                "The models read no layer of the rasters, so nothing can be mapped."
+            )
+        self.dtypes = {name: own.dtype for name, own in self.background.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"background": None}
+
+    @property
+    def cut(self) -> list[Patches]:
+        """All that is read from rasters. The first has the map's grid."""
+        return [*self.patches.values(), *filter(None, [self.table])]
+
+    def survey(self, area: Area, to_resume: bool, progress: bool | None) -> dict[str, str]:
+        """Search the layers for stray nodata codes, and return their checksums."""
+        known = [self.background[name] for name in self.patches]
+        if self.layers:
+            columns = [np.asarray(self.background[key], np.float32) for key in self.layers.values()]
+            known.append(np.column_stack(columns))
+        sums: dict[str, str] = {}
+        for patches, values in zip(self.cut, known, strict=True):
+            if to_resume or patches.layers.searched:
+                found = survey(patches, area, values, progress)
+                sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
+        return sums
+
+    def batches(self, tile: Area, size: int) -> Iterator[tuple[int, np.ndarray, Values]]:
+        """How many of a tile's cells each batch covers, which have any value, and their values."""
+        cutters = [patches.cutter(*patches.cells(tile)) for patches in self.cut]
+        rows, cols = tile.cells()
+        for cells in np.array_split(np.arange(tile.size), -(-tile.size // size)):
+            count, cut = len(cells), [cutter(cells) for cutter in cutters]
+            centres = [own[:, :, own.shape[2] // 2, own.shape[3] // 2] for own in cut]
+            if (is_empty := np.all([np.isnan(own).all(axis=1) for own in centres], axis=0)).any():
+                cells, cut = cells[~is_empty], [own[~is_empty] for own in cut]
+            values: Values = dict(zip(self.patches, cut, strict=False))
+            for position, key in enumerate(self.layers.values()):
+                values[key] = _as_column(cut[-1][:, position, 0, 0], self.dtypes[key])
+            if self.axes:
+                xy = tile.grid.to_world(rows[cells] + 0.5, cols[cells] + 0.5)
+                xy = reproject(*xy, tile.grid.crs, self.crs)
+                values |= {key: xy[axis] for key, axis in self.axes.items()}
+            values |= {key: own.repeat(len(cells)) for key, own in self.constants.items()}
+            yield count, cells, values
+
+
+def _axis(store: xr.Dataset, key: str) -> int | None:
+    """Whether a column holds the points' eastings (0) or northings (1)."""
+    for axis, name in enumerate("xy"):
+        is_named = store[key].attrs.get(OWN_NAME, key) in (name, store.attrs.get(f"{name}_column"))
+        if is_named and name in store.variables and np.array_equal(store[key], store[name]):
+            return axis
+    return None
+
+
+def _checked_constants(constants: Any, columns: Mapping[str, str], background: Values) -> Values:
+    """Each as a column of one value."""
+    if not isinstance(constants := {} if constants is None else constants, Mapping):
+        raise PatchimpError(
+            f"`constants` must map columns to values, as {{'depth': 0.15}}, not {constants!r:.80}."
+        )
+    checked = {}
+    for name, value in constants.items():
+        if name not in columns:
+            raise unknown("column of the models in `constants`", name, columns)
+        met = pd.Series(background[columns[name]])
+        if pd.api.types.is_numeric_dtype(met):
+            if not isinstance(value, Real | np.bool_) or not np.isfinite(float(value)):
+                raise PatchimpError(f"The constant {name!r} must be a number, not {value!r:.80}.")
+            checked[columns[name]] = _as_column(np.array([value], float), met.dtype)
+            continue
+        if isinstance(met.dtype, pd.CategoricalDtype) and value not in list(met.cat.categories):
+            raise unknown(f"class of {name!r}", value, met.cat.categories)
+        try:
+            checked[columns[name]] = pd.Series([value], dtype=met.dtype).values
+        except (TypeError, ValueError) as error:
+            raise PatchimpError(
+                f"The constant {name!r} must be like {met.iloc[0]!r}, not {value!r:.80}."
+            ) from error
+    return checked
+
+
+def _check_layers(columns: Mapping[str, str], background: Values, rasters: Any) -> None:
+    def holds_numbers(values: Any) -> bool:
+        return pd.api.types.is_numeric_dtype(getattr(values, "categories", values))
+
+    layers = {layer for raster in open_rasters(rasters, dated=True) for layer in raster.layers}
+    usable = [
+        name for name in columns if name in layers and holds_numbers(background[columns[name]])
+    ]
+    if lacking := [name for name in columns if name not in usable]:
+        example = pd.Series(background[columns[lacking[0]]]).iloc[:1].tolist()[0]
+        raise PatchimpError(
+            f"The models take the columns {listing(lacking)}, which no raster gives. Give each one "
+            f"value for the whole map, as in constants={{{lacking[0]!r}: {example!r}}}; or, for "
+            "numbers, add a raster of that name."
+        )
+
+
+def _as_column(numbers: np.ndarray, dtype: Any) -> Any:
+    """Numbers in a column's own type, if that can hold them."""
+    if isinstance(dtype, pd.CategoricalDtype):
+        return pd.Categorical.from_codes(
+            dtype.categories.get_indexer(pd.Index(numbers)), dtype=dtype
+        )
+    with np.errstate(invalid="ignore"):
+        cast = numbers.astype(getattr(dtype, "numpy_dtype", dtype))
+    return cast if cast.dtype.kind == "f" or np.array_equal(cast, numbers) else numbers

@@ -1,0 +1,152 @@
+"""The prediction and the Shapley values of any rows, from the same few donors.
+
+A row's value is the mean over the donors of Δ(row, donor) + φ(donor). Shares change sign when a
+pair changes places, so the donors' mean φ is minus the background's mean share against them. That
+is one number for each feature, found once from every background point.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.arrays import even_slices
+from patchimp._engine.threads import one_thread
+from patchimp._inputs.block import Pool, row_bytes
+from patchimp._inputs.parts import Part
+from patchimp._maps import donors
+from patchimp._maps.covariates import Values
+from patchimp._methods.shapley.attribution import Attribution
+from patchimp._methods.shapley.pairs import pair_shares
+from patchimp._routes.runner import Runner
+
+BATCH_BYTES = 16 << 20  # of a batch's patches, and again of its walks
+_CANDIDATES = 1024
+_PILOT_ROWS, _PILOT_DRAWS = 64, 2
+
+
+class Explainer:
+    def __init__(self, question: Attribution, background: Values, labels: np.ndarray) -> None:
+        self.runners, self.orders = question.runners, question.orders
+        self.units, self.method = question.units, question.method
+        self.exclusive = question.targets.kind == "multiclass"
+        self.width = self.runners[0].outputs.width
+        walks = 8 * question.predictions * self.width
+        self.batch_rows = max(BATCH_BYTES // max(row_bytes(background), walks), 1)
+        self.background, self.labels = background, labels
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"background": None}
+
+    def settle(self, covers: Mapping[str, Part], workers: int) -> None:
+        """Choose the donors, and find their mean values and the mean prediction."""
+        size, seed, draws = len(self.labels), self.method.seed, len(self.orders)
+        batches = even_slices(size, min(self.batch_rows, 256))
+        pools = [rows_alone(_taken(self.background, own), self.labels[own]) for own in batches]
+        with one_thread():
+            self.baselines = [np.vstack([own.plain(p) for p in pools]) for own in self.runners]
+        for runner, baseline in zip(self.runners, self.baselines, strict=True):
+            runner.check_values(baseline[None], self.labels)
+        self.mean_prediction = np.mean(self.baselines, axis=(0, 1), dtype=float)
+
+        # By label, so that the store's order does not matter.
+        rows = np.random.default_rng([seed, 5]).permutation(np.argsort(self.labels))[:_CANDIDATES]
+        traits = donors.traits(_taken(self.background, rows), covers, self.units)
+        apart = donors.distances(traits, self._rough_importance(rows))
+        chosen = rows[donors.spanning(apart, draws, seed)]
+        self.donors, self.donor_labels = _taken(self.background, chosen), self.labels[chosen]
+        self.orders = self.orders[: len(chosen)]
+
+        def total(pool: Pool) -> np.ndarray:
+            with one_thread():
+                return self._shares(pool).sum(axis=1, keepdims=True, dtype=float)
+
+        with one_thread(), ThreadPoolExecutor(workers) as threads:
+            self.offsets = -sum(threads.map(total, pools)) / size
+
+    def _rough_importance(self, rows: np.ndarray) -> np.ndarray:
+        spreads = np.zeros(len(self.units))
+        for own in even_slices(min(len(rows), _PILOT_ROWS), self.batch_rows):
+            some, values = rows[own], _taken(self.background, rows[own])
+            pool = Pool.among(values, some, self.labels[some], _PILOT_DRAWS)
+            for runner in self.runners:
+                with one_thread():
+                    shares = self._pair_shares(runner, pool)
+                spreads += np.square(shares, dtype=float).sum(axis=(0, 2, 3))
+        # Rounded, so that another machine's rounding does not choose other donors.
+        return np.round(np.sqrt(spreads / (spreads.max() or 1)), 2) + 0.01
+
+    def explain(self, pool: Pool) -> np.ndarray:
+        """(case, row, output): the prediction in the target's units, and then each unit's value.
+
+        Both are means over the models, and NaN for a row that any of them cannot predict.
+        """
+        each = [
+            runner.scale.to_units(_plain(runner, pool).astype(float), self.exclusive)
+            for runner in self.runners
+        ]
+        prediction = np.mean(each, axis=0)
+        known = np.isfinite(prediction).all(axis=1)
+        cases = np.full((1 + len(self.units), *prediction.shape), np.nan, np.float32)
+        if known.all():
+            cases[0], cases[1:] = prediction, self._shares(pool) + self.offsets
+        elif known.any():
+            shares = self._shares(_part(pool, np.flatnonzero(known)))
+            cases[0, known], cases[1:, known] = prediction[known], shares + self.offsets
+        return cases
+
+    def _shares(self, pool: Pool) -> np.ndarray:
+        draws = np.arange(len(self.orders)).repeat(len(pool.rows)).reshape(len(self.orders), -1)
+        pool = pool.donated_by(self.donors, draws)
+        each = [self._pair_shares(own, pool).mean(axis=0, dtype=float) for own in self.runners]
+        return np.mean(each, axis=0)
+
+    def _pair_shares(self, runner: Runner, pool: Pool) -> np.ndarray:
+        return pair_shares(runner, pool, self.orders[: len(pool.donors)], self.method.estimator)
+
+
+def rows_alone(values: Values, labels: np.ndarray) -> Pool:
+    """A pool that has no donors yet."""
+    return Pool(values, np.empty((0, len(labels)), np.intp), labels, labels)
+
+
+def _plain(runner: Runner, pool: Pool) -> np.ndarray:
+    """The model's outputs, and NaN for the rows whose missing values it refuses."""
+
+    def finite(outputs: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(outputs), outputs, np.nan)  # or `clip` would hide infinity
+
+    try:
+        return finite(runner.plain(pool))
+    except ValueError:
+        parts = runner.inputs.parts
+        gaps = np.hstack([_gaps(part.select(pool.values[part.source])) for part in parts])
+        if not gaps.any():
+            raise
+    found = np.full((len(gaps), runner.outputs.width), np.nan)
+    patterns, pattern_of = np.unique(np.packbits(gaps, axis=1), axis=0, return_inverse=True)
+    for number, pattern in enumerate(patterns):
+        rows = np.flatnonzero(pattern_of.ravel() == number)
+        try:
+            found[rows] = finite(runner.plain(_part(pool, rows)))
+        except ValueError:
+            if not pattern.any():
+                raise
+    return found
+
+
+def _gaps(values: Any) -> np.ndarray:
+    """Whether each (row, channel) lacks any cell, and whether it lacks all."""
+    missing = np.asarray(pd.isna(values))
+    missing = missing.reshape(len(missing), missing.shape[1] if missing.ndim > 1 else 1, -1)
+    return np.hstack([missing.any(axis=2), missing.all(axis=2)])
+
+
+def _taken(values: Mapping[str, Any], rows: Any) -> Values:
+    return {name: own[rows] for name, own in values.items()}
+
+
+def _part(pool: Pool, rows: np.ndarray) -> Pool:
+    return rows_alone(_taken(pool.values, rows), pool.labels[rows]).metered(pool.tick)

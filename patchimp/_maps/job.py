@@ -1,0 +1,155 @@
+"""A map as a job of the engine: each tile is one span to predict, and one region of the result."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.arrays import digest
+from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
+from patchimp._engine.checkpoint import fingerprint
+from patchimp._inputs.block import Pool, Tick
+from patchimp._maps.area import Area
+from patchimp._maps.covariates import Covariates
+from patchimp._maps.explainer import Explainer, rows_alone
+from patchimp._maps.patches import BOX_BYTES
+from patchimp._methods.question import Variables
+from patchimp._methods.result import run_attributes, shared_coordinates
+from patchimp._methods.shapley.attribution import Attribution
+
+_TILE_BYTES = 16 << 20  # of a tile's results
+_WORK_IN_A_TILE = 32 << 30  # bytes of input that pass through the models, a stand-in for time
+_FEWEST_TILES, _MOST_TILES = 16, 20_000
+_SMALLEST_TILE = 256  # cells
+
+
+class MapJob(BaseJob):
+    """The models' mean counts as model 0. Its cases are the prediction and then each feature."""
+
+    unit = "cells"
+
+    def __init__(
+        self, question: Attribution, covariates: Covariates, explainer: Explainer, area: Area
+    ) -> None:
+        self.question, self.covariates, self.explainer = question, covariates, explainer
+        self.runners, self.width, self.area = question.runners, explainer.width, area
+        self.sizes = {"feature": len(question.names), "y": len(area.rows), "x": len(area.cols)}
+        self.sizes |= dict.fromkeys(question.by_output, self.width)
+        self.checksums: dict[str, str] = {}  # of each layer, once they have been surveyed
+        rasters = covariates.cut[0].layers.stack.rasters
+        in_strips = any(own.grid.width == own.block[1] > 16 * own.block[0] for own in rasters)
+        self.tile = area.tile_shape(self._tile_cells(), in_strips)
+
+    def _tile_cells(self) -> int:
+        """Never from the number of workers, as a run may resume with others."""
+        area, question = self.area, self.question
+        work = question.predictions * sum(runner.inputs.row_bytes for runner in self.runners)
+        for_time = min(_WORK_IN_A_TILE // work, area.size // _FEWEST_TILES)
+        for_reading = BOX_BYTES // (2 * self.covariates.cut[0].cell_bytes * area.rows.step**2)
+        cells = max(min(for_time, for_reading), area.size // _MOST_TILES, _SMALLEST_TILE)
+        return max(min(cells, _TILE_BYTES // (4 * (1 + len(question.names)) * self.width)), 1)
+
+    @property
+    def variables(self) -> Variables:
+        of_cells = (*self.question.by_output, "y", "x"), np.float32
+        of_features = (*self.question.by_output, "feature", "y", "x"), np.float32
+        return {"prediction": of_cells, "attribution": of_features, "dominant": of_cells}
+
+    def cube_dtype(self, model: int) -> np.dtype:
+        return np.dtype(np.float32)
+
+    def chunks(self, workers: int) -> dict[str, int]:
+        return dict(zip("yx", self.tile, strict=True))
+
+    def spans(self, workers: int, checkpoints: bool) -> list[Span]:
+        corners = (range(0, self.sizes[dim], size) for dim, size in self.chunks(workers).items())
+        return [self._span(top, left) for top, left in product(*corners)]
+
+    def _span(self, top: int, left: int) -> Span:
+        """Its rows start at the number of the tile's first cell in the map."""
+        first = top * self.sizes["x"] + left
+        cases = range(1 + self.sizes["feature"])
+        return Span((0,), range(first, first + self.tile_at(first).size), cases)
+
+    def tile_at(self, first: int) -> Area:
+        top, left = divmod(first, self.sizes["x"])
+        return self.area.part(slice(top, top + self.tile[0]), slice(left, left + self.tile[1]))
+
+    def predictions_in(self, span: Span) -> int:
+        return len(span.rows)
+
+    def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
+        cube = np.full((len(span.cases), len(span.rows), self.width), np.nan, np.float32)
+        tile = self.tile_at(span.rows.start)
+        for count, cells, values in self.covariates.batches(tile, self.explainer.batch_rows):
+            if len(cells):
+                down, across = np.divmod(cells, len(tile.cols))
+                pool = rows_alone(values, span.rows.start + down * self.sizes["x"] + across)
+                # Whether processes may help is judged by the one model that is named.
+                helper = self.processes if len(self.runners) == 1 else None
+                cube[:, cells] = (helper or self).answer(0, pool.metered(tick)).values
+            tick(count - len(cells))
+        yield Cube(cube, {})
+
+    def answer(self, model: int, pool: Pool) -> Cube:
+        cases = self.explainer.explain(pool.metered(lambda _: pool.tick(0)))
+        pool.tick(len(pool.rows))
+        return Cube(cases[: 1 + self.sizes["feature"]], {})
+
+    def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
+        return 0, [self._span(region["y"].start, region["x"].start)]
+
+    def reduce(
+        self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
+    ) -> dict[str, np.ndarray]:
+        cube = np.moveaxis(cases_of(slice(None)), 2, 0)
+        prediction, attribution = cube[:, 0], cube[:, 1:]
+        dominant = np.where(np.isnan(prediction), np.nan, np.abs(attribution).argmax(axis=1))
+        return {"prediction": prediction, "attribution": attribution, "dominant": dominant}
+
+    def _settings(self) -> dict[str, Any]:
+        constants = {name: str(own[0]) for name, own in self.covariates.constants.items()}
+        return self.question.settings() | {"constants": constants}
+
+    def identity(self) -> dict[str, Any]:
+        explainer, area = self.explainer, self.area
+        parts = {f"setting/{name}": value for name, value in self._settings().items()}
+        parts |= {f"layer/{name}": checksum for name, checksum in self.checksums.items()}
+        for runner, baseline in zip(self.runners, explainer.baselines, strict=True):
+            parts[f"sums/{runner.name}"] = fingerprint.sums(baseline, explainer.labels).tolist()
+            # Any model's code has a part in every tile, so none can be predicted again alone.
+            parts[f"source/{runner.name}"] = fingerprint.code_digest(runner.adapter.predictor)
+        for name, values in explainer.background.items():
+            own = digest([values]) if values.ndim > 1 else fingerprint.column_digest(values, ...)
+            parts[f"values/{name}"] = own
+        return parts | {
+            "setting/step": area.rows.step,
+            "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
+            "background": digest([explainer.labels]),
+            "spanning": [explainer.donor_labels.tolist(), self.tile],
+        }
+
+    def result(self, values: dict[str, Any]) -> xr.Dataset:
+        import rioxarray  # noqa: F401  (it registers the `rio` accessor)
+        from rasterio import Affine
+
+        question, explainer = self.question, self.explainer
+        mean = explainer.mean_prediction
+        coords = shared_coordinates(question) | self.area.coordinates()
+        coords["mean_prediction"] = (question.by_output, mean if question.by_output else mean[0])
+        attrs = run_attributes(question) | {
+            "settings": json.dumps(self._settings()),
+            "model_space": self.runners[0].scale.name or "none",
+            "routes": json.dumps({runner.name: runner.route for runner in self.runners}),
+            "background_points": len(explainer.labels),
+            "donors": json.dumps(explainer.donor_labels.tolist()),
+        }
+        maps = xr.Dataset(coords=coords).rio.write_transform(Affine(*self.area.affine))
+        if (crs := self.area.grid.crs) is not None:
+            maps = maps.rio.write_crs(crs).rio.write_coordinate_system()
+        variables = {name: (self.variables[name][0], own) for name, own in values.items()}
+        return xr.Dataset(variables, maps.coords, attrs)

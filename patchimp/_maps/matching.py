@@ -1,0 +1,120 @@
+"""Find what a store holds among the rasters, by name."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.columns import channel_features, coordinates
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._extraction.layers import Layers, reopen_layers
+from patchimp._inputs.parts import Part, read_parts
+from patchimp._maps.patches import Patches
+from patchimp._rasters.grid import reproject
+from patchimp._rasters.sources import open_rasters
+from patchimp._rasters.stack import align
+
+_POINTS_COMPARED = 64
+
+
+def matched_patches(store: xr.Dataset, part: Part, rasters: Any, time: Any) -> Patches:
+    """The way to cut a part of the store from the rasters, as it was cut for the store."""
+    if len(part.shape) != 2 or part.shape[0] != part.shape[1]:
+        raise PatchimpError(
+            f"A model takes {part.source!r}, which is not an array of square patches, so it "
+            "cannot be cut from rasters. Map a model of patches and columns."
+        )
+    array, layers = store[part.source], list(dict.fromkeys(part.feature_of.values()))
+    if isinstance(rasters, Mapping) and part.source in rasters and set(rasters) <= set(store):
+        rasters = rasters[part.source]
+    is_recorded = "extraction" in array.attrs
+    record = array.attrs if is_recorded else _guessed_record(store, part, rasters)
+    if (dated := dated_layers(store, part)) and time is None:
+        raise PatchimpError(
+            f"{listing(dated)} changes with time, and a map shows one date. Choose it, as in "
+            "time='2020-06-01' or time=2020."
+        )
+    patches = Patches(_reopened(record, layers, rasters, time), part.channels, part.shape[0])
+    if not is_recorded:
+        _check_same(store, part, patches)
+    return patches
+
+
+def dated_layers(store: xr.Dataset, part: Part) -> list[str]:
+    decided = json.loads(store[part.source].attrs.get("extraction", "{}"))
+    return [layer for layer in decided.get("dated", ()) if layer in part.feature_of.values()]
+
+
+def matched_columns(store: xr.Dataset, values: Mapping[str, Any], rasters: Any, at: Any) -> Patches:
+    """The way to read columns of the table, given for the rows ``at``, from layers so named."""
+    record = _record(rasters, list(values), {}, set())
+    patches = Patches(_reopened(record, list(values), rasters, None), list(values), 1)
+    if coordinates(store) is None:
+        return patches
+    read = _at_points(store, patches, at[:_POINTS_COMPARED])[:, :, 0, 0]
+    for (name, column), cells in zip(values.items(), read.T, strict=True):
+        column = np.asarray(column, float)
+        gaps = np.abs(column[: len(cells)] - cells)
+        # Loosely, as the table's values may have been rounded or interpolated.
+        if np.mean(gaps > np.nanstd(column) / 2 + 1e-4 * np.abs(cells)) > 0.5:
+            raise PatchimpError(
+                f"At the store's points, the layer {name!r} does not hold the values of the "
+                "column of that name. Pass the raster that the column was taken from, in the "
+                "same units, or give the column one value in `constants`."
+            )
+    return patches
+
+
+def _reopened(record: Mapping[str, Any], layers: list[str], rasters: Any, time: Any) -> Layers:
+    attrs = {**record, "sources": json.dumps(dict.fromkeys(layers))}
+    return reopen_layers(xr.DataArray(0, attrs=attrs), rasters, time)
+
+
+def _guessed_record(store: xr.Dataset, part: Part, rasters: Any) -> dict[str, Any]:
+    """For patches that do not say how they were cut. Their channels' names tell the classes."""
+    if coordinates(store) is None:
+        raise _unrecorded(part, "its points have no locations at which to compare them")
+    classes: dict[str, list[int]] = {}
+    for channel, layer in channel_features(store, part.source).items():
+        if (code := channel.removeprefix(f"{layer}_")) != channel and code.lstrip("-").isdigit():
+            classes.setdefault(layer, []).append(int(code))
+        elif channel != layer and channel in part.feature_of:
+            raise _unrecorded(part, f"its channel {channel!r} is no layer or class of one")
+    attrs = store[part.source].attrs
+    warped = set(json.loads(attrs.get("warped", "[]")))
+    layers = list(json.loads(attrs.get("sources", "{}")) or part.feature_of.values())
+    if warped.issuperset(layers):
+        raise _unrecorded(part, "the grid that its layers were warped onto is not known")
+    return _record(rasters, layers, classes, warped)
+
+
+def _record(rasters: Any, layers: list[str], classes: Any, warped: set[str]) -> dict[str, Any]:
+    opened = open_rasters(rasters)
+    own = [raster for raster in opened if (set(raster.layers) - warped).intersection(layers)]
+    stack = align(own or opened[:1], None, classes)  # a layer that is absent is named later
+    codes: dict[str, Any] = {layer: [] for layer in stack.layers}
+    return Layers(stack, classes, codes, None, layers).record()
+
+
+def _check_same(store: xr.Dataset, part: Part, patches: Patches) -> None:
+    rows = np.unique(np.linspace(0, store.sizes["point"] - 1, _POINTS_COMPARED).astype(int))
+    [stored] = read_parts(store, [part], rows)
+    same = np.isclose(_at_points(store, patches, rows), stored, 1e-4, 0, equal_nan=True)
+    if differing := np.array(part.channels)[~same.all(axis=(0, 2, 3))].tolist():
+        raise _unrecorded(part, f"at its points these rasters give other {listing(differing)}")
+
+
+def _at_points(store: xr.Dataset, patches: Patches, rows: np.ndarray) -> np.ndarray:
+    xy: Any = coordinates(store)
+    crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
+    grid = patches.layers.stack.grid
+    return patches.cut(*grid.locate(*reproject(xy[rows, 0], xy[rows, 1], crs, grid.crs)))
+
+
+def _unrecorded(part: Part, why: str) -> PatchimpError:
+    return PatchimpError(
+        f"The store's {part.source!r} does not record how it was cut from rasters, and {why}. "
+        "Make a new store from these rasters with `extract`, and check the model on it."
+    )

@@ -1,0 +1,105 @@
+"""Check a call for a map and turn it into a job, before any tile is read."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.utils import format_bytes
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.rows import Rows, select_rows
+from patchimp._engine.threads import one_thread
+from patchimp._maps.area import Area
+from patchimp._maps.covariates import Covariates, covering_parts, narrow
+from patchimp._maps.explainer import Explainer
+from patchimp._maps.job import MapJob
+from patchimp._methods import Shapley
+from patchimp._methods.question import Study
+from patchimp._methods.shapley.attribution import Attribution
+from patchimp._planning.given_models import named_models
+from patchimp._planning.plan import make_study
+from patchimp._store.data import as_store
+
+BACKGROUND_POINTS = 4096  # by default; their mean is then within about 2% of a standard deviation
+_BACKGROUND_BYTES = 256 << 20
+_MOST_BACKGROUND_BYTES = 2 << 30
+
+
+def plan_map(
+    models: Any,
+    store: Any,
+    rasters: Any,
+    method: Any,
+    *,
+    rows: Rows | None = None,
+    constants: Any = None,
+    time: Any = None,
+    bounds: Any = None,
+    step: int = 1,
+    accelerate: bool = True,
+    **options: Any,
+) -> MapJob:
+    if not isinstance(method, Shapley):
+        raise PatchimpError(
+            f"A map shows Shapley values, so `method` must be Shapley(), not {method!r:.80}. To "
+            "draw another method's result at its points, use plot_map(result)."
+        )
+    if method.metric is not None:
+        raise PatchimpError("A map has no observations to score. Leave out Shapley's `metric`.")
+    store = as_store(store)
+    # Every model is explained against one background, whatever rows it is scored on elsewhere.
+    named = {
+        name: replace(model, train=None, rows=None, expected=None)
+        for name, model in named_models(models).items()
+    }
+    background = _sample(store, method.seed) if rows is None else select_rows(store, rows)
+    study = make_study(named, store, False, rows=background, scores=False, **options)
+    _check_one_space(study)
+    covers = covering_parts(study.runners)
+    for runner in study.runners:
+        narrow(runner, covers)
+    _check_fits(study)
+    covariates = Covariates(store, covers, study.points, rasters, constants, time)
+    if time is not None and not covariates.is_dated:
+        raise PatchimpError(
+            f"time={time!r} was given, but the models read no layer that was extracted by date. "
+            "Leave it out, or make the store with extract(time=...)."
+        )
+    area = Area.of(covariates.cut[0].layers.stack, bounds, step)
+
+    question = Attribution(method, study)
+    with one_thread():
+        for runner in study.runners:
+            runner.probe()
+        # Whatever its size, so that a small part of a map equals the same cells of the whole.
+        question.prepare(accelerate and "always")
+    explainer = Explainer(question, covariates.background, question.labels[study.points])
+    return MapJob(question, covariates, explainer, area)
+
+
+def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
+    labels = store.variables["point"].values
+    arrays = [own for own in store.data_vars.values() if own.dims[:1] == ("point",)]
+    fitting = _BACKGROUND_BYTES * len(labels) // (sum(own.nbytes for own in arrays) or 1)
+    count = int(np.clip(fitting, BACKGROUND_POINTS // 16, BACKGROUND_POINTS))
+    return np.isin(labels, np.random.default_rng([seed, 6]).permutation(np.sort(labels))[:count])
+
+
+def _check_one_space(study: Study) -> None:
+    spaces = {runner.scale.name or "none" for runner in study.runners}
+    if len(spaces) > 1:
+        raise PatchimpError(
+            f"The models have the transforms {listing(sorted(spaces))}, so their attributions are "
+            "in different units and cannot be averaged. Map them apart."
+        )
+
+
+def _check_fits(study: Study) -> None:
+    size = len(study.points) * max(runner.inputs.row_bytes for runner in study.runners)
+    if size > _MOST_BACKGROUND_BYTES:
+        raise PatchimpError(
+            f"The {len(study.points):,} background points would take {format_bytes(size)}, and the "
+            f"limit is {format_bytes(_MOST_BACKGROUND_BYTES)}. A few thousand are enough: narrow "
+            "`rows`, or leave it out for a sample of the store."
+        )

@@ -1,0 +1,114 @@
+"""One pass over the rasters under a map, before any cell is predicted.
+
+It finds the nodata codes that the store's points never met, and sums up the values, so that a run
+does not resume on other rasters. It looks at every cell, so tiles and `step` cannot change either.
+"""
+
+import zlib
+from collections import defaultdict
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from patchimp._core.errors import warn
+from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
+from patchimp._core.progress import progress_bar
+from patchimp._core.scheduler import run_tasks
+from patchimp._maps.area import Area
+from patchimp._maps.patches import Patches
+from patchimp._rasters.nodata import Watched, apply_codes
+from patchimp._rasters.raster import Raster
+from patchimp._rasters.warping import source_of, with_source
+from patchimp._rasters.windows import BOX_BYTES, cut_box
+
+_FAR_OFF = 2**39  # where `Grid.locate` puts a point that has no place on a grid
+
+
+def survey(
+    patches: Patches, area: Area, known: np.ndarray, progress: bool | None
+) -> dict[str, str]:
+    """Mask stray codes from now on, and return a checksum of each layer.
+
+    ``known`` are patches of the store, whose values the models have taken as true.
+    """
+    stack, searched = patches.layers.stack, patches.layers.searched
+    rows, cols = _reach(patches, area)
+    tasks = [
+        partial(_look, raster, *box, [layer for layer in raster.layers if layer in searched])
+        for raster, offset in zip(stack.rasters, stack.offsets, strict=True)
+        for box in _boxes(raster, rows - offset[0], cols - offset[1])
+    ]
+    sums, seen = dict.fromkeys(stack.layers, 0), defaultdict[str, set[float]](set)
+
+    def receive(position: int, found: Any) -> None:
+        for layer, (checksum, values) in found.items():
+            sums[layer] += checksum
+            seen[layer] |= values
+        bar.update()
+
+    with progress_bar(len(tasks), "tiles", progress, "Reading") as bar:
+        run_tasks(tasks, receive, "survey")
+    _mask_strays(patches, seen, known)
+    return {layer: f"{total:x}" for layer, total in sums.items()}
+
+
+def _reach(patches: Patches, area: Area) -> list[np.ndarray]:
+    """The first and last row and column of the patches' grid that the map reads."""
+    steps = (max(len(own) // 64, 1) for own in area.axes)
+    down, across = ([slice(0, 1), slice(-1, None), slice(None, None, step)] for step in steps)
+    lines = [area.part(own, slice(None)) for own in down[:2]]
+    lines += [area.part(slice(None), own) for own in across[:2]]
+    cells = np.hstack([patches.cells(own) for own in [*lines, area.part(down[2], across[2])]])
+    cells = cells[:, (abs(cells) < _FAR_OFF).all(axis=0)]
+    halo = np.array([-(patches.window // 2), (patches.window - 1) // 2])
+    return [np.array([own.min(), own.max()] if own.size else [0, 0]) + halo for own in cells]
+
+
+def _boxes(raster: Raster, rows: np.ndarray, cols: np.ndarray) -> list[tuple[range, range]]:
+    grid, most = raster.grid, int(BOX_BYTES / 4 // raster.cell_bytes)
+    down = range(max(rows[0], 0), min(rows[1] + 1, grid.height))
+    across = range(cols[0], cols[1] + 1)
+    if not grid.period:
+        across = range(max(across.start, 0), min(across.stop, grid.width))
+    width = max(min(len(across), most // raster.block[0]), 1)
+    height = max(most // width, 1)
+    return list(
+        product(
+            (down[at : at + height] for at in range(0, len(down), height)),
+            (across[at : at + width] for at in range(0, len(across), width)),
+        )
+    )
+
+
+def _look(raster: Raster, rows: range, cols: range, searched: list[str]) -> dict[str, Any]:
+    seen: dict[str, set[float]] = {layer: set() for layer in searched}
+    cells = cut_box(with_source(raster, partial(Watched, seen=seen)), rows, cols)
+    place = zlib.crc32(f"{rows} {cols}".encode())
+    return {
+        layer: (zlib.crc32(np.ascontiguousarray(plane).data, place), seen.get(layer, set()))
+        for layer, plane in zip(raster.layers, cells, strict=True)
+    }
+
+
+def _mask_strays(patches: Patches, seen: dict[str, set[float]], known: np.ndarray) -> None:
+    found: dict[str, list[float]] = {}
+    classes = patches.layers.classes
+    for raster in patches.layers.stack.rasters:
+        for layer, coding in zip(raster.layers, raster.codings, strict=True):
+            true = np.array(classes.get(layer) or [], np.float32)
+            if layer in patches.channels:
+                true = coding.stored(known[:, patches.channels.index(layer)])
+                true = true[~np.isnan(true)]
+            if true.size:
+                strays = stray_codes([*seen[layer], true.min(), true.max()])
+                codes = np.setdiff1d(np.array(strays, np.float32), true[is_usual_code(true)])
+                found |= {layer: [float(str(code)) for code in codes]} if codes.size else {}
+        apply_codes(source_of(raster), dict(found))
+    if found:
+        warn(
+            f"A usual nodata code lies far from all other values in {codes_text(found)}, where the "
+            "store has no points. Its cells are taken as missing. Give the code in the `nodata` of "
+            f"extract to confirm that, or nodata={{{next(iter(found))!r}: []}} if it is true."
+        )

@@ -1,0 +1,149 @@
+"""A map's numbers, against closed forms, the model itself and `Shapley` at the points."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import rioxarray
+import xarray as xr
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LinearRegression
+
+import patchimp as pi
+from patchimp._maps import explainer, job
+from tests.maps.support import CONTINUOUS, at_points, corner, entangled
+
+TABLE = pi.Inputs([1], channels=CONTINUOUS, layout="table")
+
+
+def table_of(store):
+    return TABLE.arrays(store)[0]
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_a_linear_model_gives_its_slope_times_the_distance_from_the_mean(land, store, accelerate):
+    table = table_of(store).astype(float)
+    model = LinearRegression().fit(table, store["carbon"])
+    maps = pi.map_attribution(model, store, land.rasters, step=3, accelerate=accelerate)
+    for name, slope in zip(CONTINUOUS, model.coef_, strict=True):
+        layer = rioxarray.open_rasterio(land.rasters / f"{name}.tif")[0, ::3, ::3]
+        np.testing.assert_allclose(maps["x"], layer["x"])
+        np.testing.assert_allclose(maps["y"], layer["y"])
+        expected = slope * (layer.values - table[name].mean())
+        np.testing.assert_allclose(maps["attribution"].sel(feature=name), expected, atol=2e-5)
+    assert maps.rio.crs == layer.rio.crs
+    assert maps.rio.transform().almost_equals(layer.rio.transform(recalc=True))
+    np.testing.assert_array_equal(maps["dominant"], abs(maps["attribution"]).argmax("feature"))
+
+
+def test_at_the_points_it_agrees_with_the_model_and_with_shapley(land, store):
+    found = at_points(pi.map_attribution(entangled, store, land.rasters), store)
+    np.testing.assert_allclose(found["prediction"], entangled(store["patches"].values), 1e-6)
+    points = pi.importance(entangled, store, pi.Shapley()).isel(model=0)
+    gaps = abs(found["attribution"].values - points["attribution"].values)
+    used = points["attribution_se"].values > 1e-5
+    assert np.mean(gaps[used] < 3 * points["attribution_se"].values[used]) > 0.9
+    assert gaps[~used].max() < 1e-4
+    np.testing.assert_allclose(found["mean_prediction"], points["mean_prediction"], 1e-6)
+
+
+def test_with_every_point_as_a_donor_a_forest_gets_its_exact_shapley_values(land, store):
+    table = table_of(store)[["ndvi", "slope", "wetness"]]
+    forest = RandomForestRegressor(5, max_depth=5, random_state=0).fit(table, store["carbon"])
+    maps = pi.map_attribution(
+        forest, store, land.rasters, pi.Shapley(draws=12), rows=range(12), bounds=corner(store, 1)
+    )
+    cell = {
+        name: rioxarray.open_rasterio(land.rasters / f"{name}.tif").sel(x=maps.x, y=maps.y).item()
+        for name in table
+    }
+
+    def worth(present):
+        return forest.predict(table[:12].assign(**{name: cell[name] for name in present})).mean()
+
+    for name in table:
+        before = [order[: order.index(name)] for order in itertools.permutations(table)]
+        exact = sum(worth([*own, name]) - worth(own) for own in before) / math.factorial(3)
+        assert maps["attribution"].sel(feature=name).item() == pytest.approx(exact, abs=1e-5)
+
+
+def test_models_are_averaged_and_values_add_up_in_their_space(land, store):
+    def ndvi(x):
+        return x[:, 4, 2, 2]
+
+    models = [pi.Model(own, transform="log") for own in (lambda x: entangled(x) / 20, ndvi)]
+    one, other, both = (
+        pi.map_attribution(own, store, land.rasters, bounds=corner(store))
+        for own in (*models, models)
+    )
+    np.testing.assert_allclose(both["prediction"], (one + other)["prediction"] / 2, 1e-5)
+    in_their_space = (np.log(one["prediction"]) + np.log(other["prediction"])) / 2
+    total = both["attribution"].sum("feature") + both["mean_prediction"]
+    np.testing.assert_allclose(total, in_their_space, atol=1e-5)
+    with pytest.raises(pi.PatchimpError, match="'log', 'none'.*Map them apart"):
+        pi.map_attribution([models[0], ndvi], store, land.rasters)
+
+
+def test_tiles_batches_bounds_and_steps_change_nothing(land, store, monkeypatch):
+    def mapped(**options):
+        return pi.map_attribution(entangled, store, land.rasters, pi.Shapley(draws=2), **options)
+
+    whole = mapped(bounds=corner(store, 40))
+    xr.testing.assert_equal(mapped(bounds=corner(store, 40), compute=False).compute(), whole)
+    monkeypatch.setattr(job, "_TILE_BYTES", 4 * 7 * 45)
+    monkeypatch.setattr(explainer, "BATCH_BYTES", 800 * 17)
+    for part in (mapped(bounds=corner(store, 22)), mapped(bounds=corner(store, 40), step=3)):
+        assert part.sizes["x"] > 10
+        xr.testing.assert_allclose(part, whole.sel(x=part["x"], y=part["y"]), atol=1e-6)
+
+
+def test_groups_and_a_choice_of_features(land, store):
+    options = {"groups": {"wet": ["wetness", "slope"]}, "bounds": corner(store, 10)}
+    whole = pi.map_attribution(entangled, store, land.rasters, **options)
+    some = pi.map_attribution(entangled, store, land.rasters, features=["ndvi", "wet"], **options)
+    assert list(some["feature"].values) == ["ndvi", "wet"]
+    xr.testing.assert_allclose(some["attribution"], whole["attribution"].sel(feature=some.feature))
+    assert not whole["attribution"].sel(feature="noise").any()
+
+
+def test_classes_get_their_dimension(land, store):
+    kind = np.array(["clay", "peat", "sand"])[np.digitize(store["carbon"], [2.5, 4])]
+    store = store.assign(kind=("point", kind))
+    forest = RandomForestClassifier(4, max_depth=4, random_state=0).fit(table_of(store), kind)
+    maps = pi.map_attribution(forest, store, land.rasters, pi.Shapley(draws=2), target="kind")
+    assert maps["attribution"].dims == ("label", "feature", "y", "x")
+    assert list(maps["label"].values) == ["clay", "peat", "sand"]
+    expected = forest.predict_proba(table_of(store))
+    np.testing.assert_allclose(at_points(maps, store)["prediction"].T, expected, atol=1e-6)
+    total = maps["attribution"].sum("feature") + maps["mean_prediction"]
+    np.testing.assert_allclose(total, maps["prediction"], atol=1e-5)
+    np.testing.assert_array_equal(maps["dominant"], abs(maps["attribution"]).argmax("feature"))
+
+
+def test_several_outputs_get_their_dimension(land, store):
+    store = store.assign(twice=2 * store["carbon"])
+    maps = pi.map_attribution(
+        lambda x: entangled(x)[:, None] * [1, 2],
+        store,
+        land.rasters,
+        target=["carbon", "twice"],
+        bounds=corner(store, 9),
+    )["attribution"]
+    np.testing.assert_allclose(2 * maps.sel(target="carbon"), maps.sel(target="twice"), atol=1e-5)
+
+
+def test_a_network_takes_its_shortcut_and_gives_what_it_gives_directly(land, store):
+    import torch
+
+    from tests.small_cnn import TwoWindows
+
+    torch.manual_seed(0)
+    model = pi.Model(TwoWindows(8).eval(), pi.Inputs([3, 5]).fit(store))
+    fast, direct = (
+        pi.map_attribution(model, store, land.rasters, pi.Shapley(draws=2), step=9, accelerate=own)
+        for own in (True, False)
+    )
+    assert "first_layer" in fast.attrs["routes"]
+    assert fast["prediction"].notnull().all()
+    xr.testing.assert_allclose(fast["attribution"], direct["attribution"], atol=1e-6)
