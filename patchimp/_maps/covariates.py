@@ -40,6 +40,7 @@ def covering_parts(runners: Sequence[Runner]) -> dict[str, Part]:
                 {channel: feature_of[channel] for channel in channels},
                 np.array([places[channel] for channel in channels]),
                 max(cover, part, key=lambda own: own.shape).crop,
+                axis=part.axis,
             )
     return dict(sorted(covers.items(), key=lambda item: item[0] != MAIN_ARRAY))
 

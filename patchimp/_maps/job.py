@@ -12,6 +12,7 @@ import xarray as xr
 from patchimp._core.arrays import digest
 from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
 from patchimp._engine.checkpoint import fingerprint
+from patchimp._engine.checkpoint.code import code_digest
 from patchimp._inputs.block import Pool, Tick
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
@@ -122,7 +123,7 @@ class MapJob(BaseJob):
         for runner, baseline in zip(self.runners, explainer.baselines, strict=True):
             parts[f"sums/{runner.name}"] = fingerprint.sums(baseline, explainer.labels).tolist()
             # Any model's code has a part in every tile, so none can be predicted again alone.
-            parts[f"source/{runner.name}"] = fingerprint.code_digest(runner.adapter.predictor)
+            parts[f"source/{runner.name}"] = code_digest(runner.adapter.predictor)
         for name, values in explainer.background.items():
             own = digest([values]) if values.ndim > 1 else fingerprint.column_digest(values, ...)
             parts[f"values/{name}"] = own

@@ -21,7 +21,7 @@ _POINTS_COMPARED = 64
 
 def matched_patches(store: xr.Dataset, part: Part, rasters: Any, time: Any) -> Patches:
     """The way to cut a part of the store from the rasters, as it was cut for the store."""
-    if len(part.shape) != 2 or part.shape[0] != part.shape[1]:
+    if part.axis != 1 or len(part.shape) != 2 or part.shape[0] != part.shape[1]:
         raise PatchimpError(
             f"A model takes {part.source!r}, which is not an array of square patches, so it "
             "cannot be cut from rasters. Map a model of patches and columns."

@@ -1,7 +1,7 @@
 """Check a call for a map and turn it into a job, before any tile is read."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
@@ -68,7 +68,7 @@ def plan_map(
         )
     area = Area.of(covariates.cut[0].layers.stack, bounds, step)
 
-    question = Attribution(method, study)
+    question = cast(Attribution, method.question(study))
     with one_thread():
         for runner in study.runners:
             runner.probe()

@@ -81,7 +81,7 @@ def test_models_are_averaged_and_values_add_up_in_their_space(land, store):
     in_their_space = (np.log(one["prediction"]) + np.log(other["prediction"])) / 2
     total = both["attribution"].sum("feature") + both["mean_prediction"]
     np.testing.assert_allclose(total, in_their_space, atol=1e-5)
-    with pytest.raises(pi.PatchimpError, match="'log', 'none'.*Map them apart"):
+    with pytest.raises(pi.PatchimpError, match=r"'log', 'none'.*Map them apart"):
         pi.map_attribution([models[0], ndvi], store, land.rasters)
 
 
