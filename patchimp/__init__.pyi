@@ -15,6 +15,7 @@ from ._extraction.extract import extract as extract
 from ._inputs.inputs import Inputs as Inputs
 from ._methods import Conditional as Conditional
 from ._methods import Context as Context
+from ._methods import Effects as Effects
 from ._methods import Permutation as Permutation
 from ._methods import Refit as Refit
 from ._methods import Shapley as Shapley

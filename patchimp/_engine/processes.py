@@ -35,7 +35,8 @@ _received: list[bytes] = []  # in a helping process
 @contextmanager
 def helped(job: BaseJob, scheduler: Scheduler, predictions: int) -> Iterator[None]:
     """Let processes help with these predictions, unless the user has chosen a scheduler."""
-    if scheduler.remote or scheduler.workers() == 1 or dask.config.get("scheduler", None):
+    is_chosen = scheduler.remote or dask.config.get("scheduler", None)
+    if is_chosen or scheduler.workers() == 1 or not job.question.may_leave:
         yield
         return
     with closing(_Processes(job, scheduler.workers(), predictions)) as job.processes:

@@ -42,8 +42,11 @@ def centre_values(
             codes, labels = pd.factorize(pd.Series(found[0]), sort=True)
             own[:], classes[name] = np.where(codes < 0, np.nan, codes), list(map(str, labels))
         elif are_numbers and _is_one_hot(flags := np.nan_to_num(found)):
-            own[:] = np.where(flags.any(axis=0), flags.argmax(axis=0), np.nan)
-            classes[name] = [channel.removeprefix(f"{name}_") for channel in members]
+            # A set may lack its reference class, in which every channel is 0.
+            others = np.where(np.isnan(found).any(axis=0), np.nan, len(members))
+            own[:] = np.where(flags.any(axis=0), flags.argmax(axis=0), others)
+            labels = [channel.removeprefix(f"{name}_") for channel in members]
+            classes[name] = labels + ["other"] * bool((own == len(members)).any())
     return values, classes
 
 

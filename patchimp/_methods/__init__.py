@@ -2,6 +2,7 @@
 
 from patchimp._methods.conditional import Conditional
 from patchimp._methods.context import Context
+from patchimp._methods.effects import Effects
 from patchimp._methods.method import Method
 from patchimp._methods.permutation import Permutation
 from patchimp._methods.refit import Refit
@@ -9,5 +10,6 @@ from patchimp._methods.shapley import Shapley
 
 # By the name of its section in a job file.
 METHODS: dict[str, type[Method]] = {
-    own.__name__.lower(): own for own in (Permutation, Context, Conditional, Refit, Shapley)
+    own.__name__.lower(): own
+    for own in (Permutation, Context, Conditional, Refit, Shapley, Effects)
 }

@@ -87,6 +87,8 @@ class _Refits(SkillLost):
         self.trainings = [Training.of(study, model, self.fits[model]) for model in models]
         self.held = [training_means(study, model) for model in models]
         self.turns = [Turns(fit.shares_threads) for fit in self.fits]
+        # Unknown code may keep its best weights in a file that each process would overwrite.
+        self.may_leave = all(fit.shares_threads for fit in self.fits)
         self.devices = [model.device for model in study.models]
 
     @property
@@ -139,7 +141,9 @@ class _Refits(SkillLost):
                 self._runner(model, name, predictor, feature), scored
             )
 
-        return self.turns[model].run(fitted, seed)
+        predicted = self.turns[model].run(fitted, seed)
+        pool.tick(len(predicted))
+        return predicted
 
     def _holding(self, model: int, values: Mapping[str, Any], feature: int) -> dict[str, Any]:
         """Rows of the store, with one feature's channels at their held values."""

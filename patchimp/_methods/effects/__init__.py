@@ -1,0 +1,3 @@
+from patchimp._methods.effects.method import Effects
+
+__all__ = ["Effects"]
