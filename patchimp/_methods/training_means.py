@@ -30,10 +30,12 @@ def training_means(study: Study, model: int) -> dict[str, Any]:
                     f"training value. Name the training rows of model {runner.name!r} with "
                     "Model(train=...), or leave it out with `features`."
                 )
-            known = study.arrays[part.source][select_rows(study.store, train, "train")]
+            rows = np.flatnonzero(select_rows(study.store, train, "train"))
+            [known] = read_parts(study.store, [part.centre()], rows)
+            known = known.ravel()
             codes = pd.factorize(known, use_na_sentinel=not pd.isna(known).all())[0]
             commonest = np.bincount(codes[codes >= 0]).argmax()
-            row[part.source] = known.take([(codes == commonest).argmax()])
+            row[part.source][:] = known[(codes == commonest).argmax()]
             continue
         means = np.full(len(wanted), np.nan) if part.fill is None else part.fill.copy()
         if (lacking := wanted & np.isnan(means)).any():

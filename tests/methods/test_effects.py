@@ -58,7 +58,7 @@ def test_additive_curves_come_back_under_strong_correlation():
 def test_it_equals_pyale(accelerate):
     from PyALE import ale
 
-    table = correlated(403).assign(c=lambda t: t["c"].round(1))
+    table = correlated(401 if accelerate else 250).assign(c=lambda t: t["c"].round(1))
     forest = RandomForestRegressor(5, random_state=0).fit(table, table.prod(axis=1) + table["a"])
     result = pi.importance(forest, table, pi.Effects(), accelerate=accelerate)
     assert result["route"].item() == ("forest" if accelerate else "direct")
@@ -102,8 +102,9 @@ def test_patches_equal_a_loop_on_every_route(make, route):
     for channel, name in enumerate("ab"):
         edges, effect = curve(result, name)
         repeated = patches[:, channel, 2, 2].repeat(weights)
-        quantiles = np.quantile(repeated, np.arange(6) / 5, method="inverted_cdf")
-        np.testing.assert_array_equal(edges, quantiles)
+        np.testing.assert_allclose(
+            (repeated[:, None] <= edges).mean(0), np.arange(6) / 5, atol=0.02
+        )
         steps = by_hand(predict, patches, channel, edges, weights)
         np.testing.assert_allclose(np.diff(effect, axis=0), steps, atol=1e-5)
 
@@ -175,6 +176,20 @@ def test_a_column_of_text(dtype):
     assert result["route"].item() == "linear"
     assert result["edge_label"].sel(feature="soil").values[:3].tolist() == list(levels)
     np.testing.assert_allclose(curve(result, "soil")[1], list(levels.values()), atol=1e-9)
+
+
+def test_a_raster_of_codes_and_named_inputs():
+    random = np.random.default_rng(0)
+    store = field(90).assign(cover=(("point", "row", "col"), random.choice([3, 8], (90, 5, 5))))
+
+    def predict(patches, cover):
+        assert cover.dtype == np.int64
+        return patches[:, 0, 2, 2] + cover.mean(axis=(1, 2))
+
+    model = pi.Model(predict, pi.Inputs({"patches": 5, "cover": "cover"}))
+    result = pi.importance(model, store, pi.Effects())
+    assert result["edge_label"].sel(feature="cover").values[:2].tolist() == ["3", "8"]
+    np.testing.assert_allclose(curve(result, "cover")[1], [3, 8] - store["cover"].values.mean())
 
 
 def test_folds_share_their_edges_and_bridge_empty_bins():

@@ -19,7 +19,7 @@ from sklearn.tree import ExtraTreeRegressor
 
 import patchimp as pi
 from tests.engine.support import finished_blocks, start, wait_until
-from tests.reference import field, of, rmse
+from tests.reference import driver, field, of, rmse
 
 RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame(RANDOM.normal(size=(200, 3)), columns=["a", "b", "noise"])
@@ -263,6 +263,22 @@ def test_a_fold_that_lacks_a_class(encoded):
         found.sel(label=classes if encoded else sorted(classes)), expected[1:]
     )
     assert not found.sel(label="bog").any()
+
+
+def test_named_inputs_and_a_raster_of_codes():
+    cover = np.where(np.arange(200) % 3, 8, 3)[:, None, None].repeat(5, 1).repeat(5, 2)
+    store, seen = field(200).assign(cover=(("point", "row", "col"), cover)), []
+
+    def predict(patches, cover):
+        return driver(patches)
+
+    def fit(arrays, target, seed):
+        seen.append(np.unique(arrays["cover"]).tolist())
+        return predict
+
+    model = pi.Model(predict, pi.Inputs({"patches": 5, "cover": "cover"}), train=TRAIN)
+    pi.importance(model, store, pi.Refit(fit), features="cover")
+    assert sorted(seen) == [[3, 8], [8]]
 
 
 def test_several_targets_with_gaps():

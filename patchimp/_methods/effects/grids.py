@@ -59,12 +59,12 @@ class Grids:
             )
         channels = study.features[name]
         if len(channels) > 1:
-            in_classes = dict(zip(channels, np.eye(len(labels)), strict=False))
+            in_classes: dict[str, Any] = dict(zip(channels, np.eye(len(labels)), strict=False))
+        elif (array := study.arrays[next(iter(self._places[channels[0]]))]).ndim > 1:
+            in_classes = {channels[0]: np.array(labels, np.int64)}  # a raster of codes
         else:
             examples = study.points[np.unique(codes, return_index=True)[1][: len(labels)]]
-            in_classes = {
-                channels[0]: study.arrays[next(iter(self._places[channels[0]]))][examples]
-            }
+            in_classes = {channels[0]: array[examples]}
         return Grid(channels, np.arange(float(len(labels))), labels, in_classes)
 
     def at_edges(
@@ -118,8 +118,8 @@ def _numbers(channels: tuple[str, ...], values: np.ndarray, weights: np.ndarray,
     if len(edges) > bins + 1:
         # Each edge is a value that occurs, so whole numbers stay whole, and ties merge bins.
         below = np.bincount(number, weights[known]).cumsum()
-        wanted = np.linspace(0, below[-1] * (1 - 1e-12), bins + 1)
-        edges = edges[np.unique(np.searchsorted(below, wanted))]
+        wanted = (below[-1] - weights[known].min()) * np.linspace(0, 1, bins + 1)[:-1]
+        edges = np.union1d(edges[np.searchsorted(below, wanted)], edges[-1])
     return Grid(channels, edges)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
@@ -43,7 +43,7 @@ class OwnFit:
         """Judged by the given model. Otherwise a lone fit is left all the cores."""
         return isinstance(adapter, EstimatorAdapter) and not needs_turns(adapter.predictor)
 
-    def __call__(self, name: str, arrays: Sequence[Argument], training: Training, seed: int) -> Any:
+    def __call__(self, name: str, arrays: Any, training: Training, seed: int) -> Any:
         options = {} if training.weights is None else {"weights": training.weights.copy()}
         try:
             predictor = self.recipe(arrays, training.target.copy(), seed, **options)
@@ -87,7 +87,7 @@ class Clone:
     def may_share_threads(self, adapter: Adapter) -> bool:
         return self.shares_threads
 
-    def __call__(self, name: str, arrays: Sequence[Argument], training: Training, seed: int) -> Any:
+    def __call__(self, name: str, arrays: Any, training: Training, seed: int) -> Any:
         from sklearn.base import clone
 
         estimator, seen = clone(self.recipe), Counter[type]()

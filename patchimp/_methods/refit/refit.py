@@ -165,6 +165,8 @@ class _Refits(SkillLost):
         runner = self.runners[model]
         adapter = adapt(predictor, self.devices[model], runner.adapter.predict_kwargs)
         inputs, outputs = runner.inputs, replace(runner.outputs, model=name)
+        if inputs.names:
+            adapter.name_inputs(inputs.names)
         if inputs.layout == "table" and not adapter.takes_frames:
             inputs = replace(inputs, as_matrix=True)
         if len(self.targets.names) == 1 and (codes := adapter.classes()) is not None:

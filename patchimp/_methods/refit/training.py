@@ -8,7 +8,7 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import row_positions
-from patchimp._inputs.block import Argument, Pool
+from patchimp._inputs.block import Pool
 from patchimp._inputs.bound import BoundInputs
 from patchimp._methods.question import Study
 from patchimp._routes.runner import Runner
@@ -70,10 +70,10 @@ class Training:
         target = target if len(targets.names) > 1 else target[:, 0]
         return cls(others, places, target, weights, label_of, inputs)
 
-    def arrays(self, pool: Pool) -> tuple[Argument, ...]:
+    def arrays(self, pool: Pool) -> Any:
         """As `Inputs.arrays` gives them."""
         values = {name: own[self.places] for name, own in pool.values.items()}
-        return self.inputs.block(replace(pool, values=values)).arguments
+        return self.inputs.as_given(self.inputs.block(replace(pool, values=values)).arguments)
 
 
 def _labels(runner: Runner, classes: list[Any]) -> dict[Any, Any]:
