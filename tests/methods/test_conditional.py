@@ -12,6 +12,7 @@ from scipy.stats import norm, rankdata
 from sklearn.ensemble import RandomForestRegressor
 
 import patchimp as pi
+from benchmarks.conditional_nulls import Simulated, called_important
 from patchimp._methods.conditional import method, survey
 from patchimp._planning.plan import make_job
 from tests.engine.support import finished_blocks
@@ -107,6 +108,30 @@ def test_the_answer_for_a_feature_depends_only_on_its_own_model():
     assert pi.summary(both.sel(model="narrow", feature="b"))["explained"].item() == pytest.approx(
         alone["explained"].item()
     )
+
+
+def test_cells_that_the_model_does_not_read_play_no_part():
+    patches, _ = layers(200, window=7)
+    target = centres(patches)[:, [0, 2]].sum(axis=1)
+
+    def model(small, large):
+        return small[:, 0, 0, 1] + large[:, 1, 3, 2]
+
+    inputs = pi.Inputs([2, 4], channels=["c", "a"])
+    found = pi.importance(pi.Model(model, inputs), store_of(patches, target), pi.Conditional())
+    cut = pi.from_arrays(patches[:, [2, 0], 1:5, 1:5], channels=["c", "a"], target=target)
+    expected = pi.importance(pi.Model(model, inputs), cut, pi.Conditional())
+    xr.testing.assert_allclose(found["prediction"], expected["prediction"])
+    own = patches[:, 2, 2, 3] + patches[:, 0, 4, 3]
+    np.testing.assert_allclose(found["baseline_prediction"][0], own, atol=1e-6)
+
+
+@pytest.mark.parametrize("case", [Simulated(clusters=35), Simulated(proxy="classes")])
+def test_a_proxy_is_seldom_called_important_and_its_driver_mostly_is(case):
+    driver, proxy = called_important(case, pi.Conditional, samples=30)
+    assert driver > 0.8
+    assert proxy <= 0.1  # three of 30 are within chance of 2.5%
+    assert called_important(case, pi.Permutation, samples=6)[1] > 0.8
 
 
 def test_rows_that_are_not_scored_help_the_fit_and_lone_rows_stay():
@@ -239,7 +264,7 @@ def test_near_copies_are_named_and_their_group_is_measured():
         return centres(x)[:, 0] + np.log(centres(x)[:, 3])
 
     store = store_of(patches, model(patches))
-    with pytest.warns(pi.PatchimpWarning, match=r"near-copies: 'a', 'd'\..*\['a', 'd'\]"):
+    with pytest.warns(pi.PatchimpWarning, match=r"near-copies.*: 'a', 'd'\..*\['a', 'd'\]"):
         apart = pi.importance(model, store, pi.Conditional())
     assert rise_in_mse(apart).max() < 1e-3
     together = pi.importance(model, store, pi.Conditional(), groups={"both": ["a", "d"]})
@@ -315,7 +340,7 @@ def test_it_resumes_unless_an_unscored_point_has_changed(tmp_path):
         run(store, out=out)
     stop_at, edited = None, store.copy(deep=True)
     edited["patches"][150, 0] += 1
-    with pytest.raises(pi.PatchimpError, match="values_of_all_points"):
+    with pytest.raises(pi.PatchimpError, match="values of the store's points"):
         run(edited, out=out)
     xr.testing.assert_allclose(run(store, out=out), run(store))
 

@@ -24,7 +24,7 @@ def check_enough_points(survey: Survey, locations: np.ndarray, sets: Sequence[li
     is_known = np.isfinite(survey.means[rarest])
     where = "" if is_known.all() else f" where {survey.channels[rarest].name!r} is known"
     # Rows at one location share their patches, but not their columns.
-    of_arrays = sum(bool(survey.channels[number].index) for number in varying)
+    of_arrays = sum(survey.channels[number].number is not None for number in varying)
     counts = [
         (len(varying), int(is_known.sum()), "points"),
         (of_arrays, len(np.unique(locations[survey.rows[is_known]])), "locations"),
@@ -64,9 +64,9 @@ def name_near_copies(
         more = f"; and {len(listed) - len(shown)} more sets" * (len(listed) > len(shown))
         proposed = {f"{group[0]} and its like": group for group in shown}
         warn(
-            f"Some features are near-copies: {'; '.join(map(listing, shown))}{more}. Each adds "
-            "next to nothing given the others, however much they matter together. To measure "
-            f"that, pass groups={proposed}."
+            "Some features are near-copies, or follow from each other: "
+            f"{'; '.join(map(listing, shown))}{more}. Given the others each adds little, however "
+            f"much they matter together. To measure that, pass groups={proposed}."
         )
 
 

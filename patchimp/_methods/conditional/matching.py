@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._inputs.parts import read_parts, stored_values
-from patchimp._methods.conditional.scores import Channel, Scores
+from patchimp._methods.conditional.scores import Scores
 from patchimp._methods.conditional.survey import Survey
 
 _NEIGHBOURS = 5
@@ -21,7 +21,7 @@ class Candidates:
     """The points that can give their classes."""
 
     def __init__(self, survey: Survey, scored: np.ndarray, locations: np.ndarray) -> None:
-        channels = {_key(own): own for own in survey.channels if own.is_class}
+        channels = {(own.source, own.number): own for own in survey.channels if own.is_class}
         row_bytes = sum(4 * prod(own.grid) for own in channels.values())
         order = np.argsort(survey.lots)
         for part in survey.parts:
@@ -35,8 +35,8 @@ class Candidates:
 
         self.cells: dict[tuple[str, int | None], Any] = {}
         for part in survey.parts:
-            positions = [None] if part.positions is None else part.positions.tolist()
-            keys = [(part.source, position) for position in positions]
+            numbers = [None] if part.is_column else range(len(part.channels))
+            keys = [(part.source, number) for number in numbers]
             if (wanted := np.array([key in channels for key in keys])).any():
                 (cells,) = read_parts(survey.store, [part.only(wanted)], rows)
                 own = [cells] if part.is_column else cells.swapaxes(0, 1)
@@ -53,9 +53,8 @@ class Matching:
 
         self.candidates, self.weights = candidates, -weights
         self.weights[:, :, numbers] = 0
-        self.channels = list(
-            {_key(survey.channels[n]): survey.channels[n] for n in numbers}.values()
-        )
+        own = [survey.channels[number] for number in numbers]
+        self.channels = {(channel.source, channel.number): channel for channel in own}
         chosen = candidates.chosen
         means, centres = (np.nan_to_num(own[:, chosen]) for own in (survey.means, survey.centres))
         self.tree = KDTree(self._expected(means, centres, survey.lots[chosen] / 2.0**64))
@@ -80,13 +79,8 @@ class Matching:
 
     def give(self, new: Mapping[str, Any], donors: np.ndarray) -> None:
         """Write these candidates' classes into some rows, wherever both are known."""
-        for channel in self.channels:
-            cells, given = channel.cells(new), self.candidates.cells[_key(channel)][donors]
+        for key, channel in self.channels.items():
+            cells, given = channel.cells(new), self.candidates.cells[key][donors]
             taken = ~(pd.isna(cells) | pd.isna(given))
             taken[donors < 0] = False
             cells[taken] = given[taken]
-
-
-def _key(channel: Channel) -> tuple[str, int | None]:
-    """Where it is stored, which the classes of one column share."""
-    return channel.source, channel.index[1] if channel.index else None

@@ -1,20 +1,23 @@
 """The method, and its question."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.arrays import digest, even_slices
+from patchimp._core.arrays import even_slices
 from patchimp._inputs.block import Pool, pool_of, row_bytes
+from patchimp._inputs.parts import Part
 from patchimp._methods.conditional.sampler import Sampler
 from patchimp._methods.conditional.scores import Scores
-from patchimp._methods.conditional.survey import Survey, widest_parts
+from patchimp._methods.conditional.survey import Survey
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question, Study
 from patchimp._methods.skill import SkillLost, check_metric
+from patchimp._routes.runner import Runner
 
 _BYTES_AT_ONCE = 64 << 20
 _COPIES_IN_SCORES = 6  # scores, deviations and residuals, in double precision
@@ -55,22 +58,21 @@ class Conditional(Method):
 
 class _GivenTheOthers(SkillLost):
     def prepare(self, accelerate: bool | str) -> None:
+        super().prepare(accelerate)
         study, fitted = self.study, {}
+        self.parts = [_widest(runner.inputs.parts) for runner in self.runners]
+        self.narrowed = list(map(_narrowed, self.runners, self.parts))
         self.samplers: list[Sampler] = []
-        for runner in self.runners:
-            parts = widest_parts(runner.inputs.parts)
-            cells = repr([(part.source, part.channels, part.shape) for part in parts])
+        for parts in self.parts:
+            cells = repr([(part.source, part.channels, part.shape) for part in parts.values()])
             if cells not in fitted:
-                survey = Survey(study.store, parts, study.points)
+                survey = Survey(study.store, list(parts.values()), study.points)
                 fitted[cells] = Sampler(survey, self.units, study.points, self.method.seed)
             self.samplers.append(fitted[cells])
-        super().prepare(accelerate)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
-        """A few rows at a time, as each draw is a copy of them."""
-        values = {
-            part.source: pool.values[part.source] for part in self.runners[model].inputs.parts
-        }
+        """Only the cells that the model reads, a few rows at a time, as each draw is a copy."""
+        values = {name: part.select(pool.values[name]) for name, part in self.parts[model].items()}
         fitting = max(_BYTES_AT_ONCE // row_bytes(values), 1)
         found = []
         for rows in even_slices(len(pool.rows), fitting // (self.draws + _COPIES_IN_SCORES)):
@@ -83,7 +85,7 @@ class _GivenTheOthers(SkillLost):
         return np.concatenate(found, axis=1)
 
     def _predict_few(self, model: int, pool: Pool, sets_of_draws: list[slice]) -> np.ndarray:
-        runner, sampler, size = self.runners[model], self.samplers[model], len(pool.rows)
+        runner, sampler, size = self.narrowed[model], self.samplers[model], len(pool.rows)
         scores, baseline = Scores(sampler.channels, pool.values), None
         shape = len(self.units), self.draws, size, runner.outputs.width
         swapped = np.empty(shape, runner.reference.dtype)
@@ -105,7 +107,27 @@ class _GivenTheOthers(SkillLost):
         column = xr.Variable(("model", "feature"), explained, {"in_summary": 1})
         return super().label(result).assign(explained=column)
 
-    def settings(self) -> dict[str, Any]:
-        """Unscored rows shape the answer too, so a run may resume only while they are the same."""
-        checksum = digest(str(sampler.digest).encode() for sampler in self.samplers)
-        return super().settings() | {"values_of_all_points": str(checksum)[:16]}
+    def recipes(self) -> dict[str, Any]:
+        return {"the values of the store's points": [own.digest for own in self.samplers]}
+
+
+def _widest(parts: Sequence[Part]) -> dict[str, Part]:
+    """The largest window of each array, which holds the smaller ones."""
+    widest: dict[str, Part] = {}
+    for part in parts:
+        widest[part.source] = max(widest.get(part.source, part), part, key=lambda own: own.shape)
+    return widest
+
+
+def _narrowed(runner: Runner, widest: Mapping[str, Part]) -> Runner:
+    """The same runner for pools that hold those windows alone, and not the store's whole rows."""
+
+    def inside(part: Part) -> Part:
+        cuts = zip(part.crop, widest[part.source].crop, strict=True)
+        crop = tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in cuts)
+        return replace(part, crop=crop, positions=np.arange(len(part.channels)))
+
+    narrowed = copy(runner)
+    parts = [part if part.is_column else inside(part) for part in runner.inputs.parts]
+    narrowed.inputs = replace(runner.inputs, parts=parts)
+    return narrowed

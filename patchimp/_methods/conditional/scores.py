@@ -23,15 +23,9 @@ class Channel:
 
         self.name, self.source, self.label = part.channels[number], part.source, label
         self.grid = part.shape if prod(part.shape) > 1 else ()
-        self.index: tuple[Any, ...] = ()
-        if part.positions is not None:
-            self.index = (slice(None), int(part.positions[number]), *part.crop)
-
+        self.number = None if part.is_column else number
         numbers = self._numbers(sample).ravel()
-        known = (
-            np.flatnonzero(~np.isnan(numbers)) if np.isfinite(numbers).any() else np.zeros(1, int)
-        )
-        order = known[np.argsort(numbers[known])]
+        order = numbers.argsort()[: max(np.count_nonzero(~np.isnan(numbers)), 1)]
         ordered, ranks = numbers[order], (_shares_below() * len(order)).astype(int)
         self.quantiles = sample.ravel()[order[ranks]]  # in its own dtype
         self.knots = np.unique(ordered[ranks])
@@ -49,13 +43,18 @@ class Channel:
         return [cls(part, 0, values, label) for label in counts.nlargest(_MOST_CLASSES).index]
 
     def cells(self, values: Mapping[str, Any]) -> Any:
-        """A view of it in some rows of the store."""
-        return values[self.source][self.index] if self.index else values[self.source]
+        """A view of it in some rows of the parts."""
+        return values[self.source] if self.number is None else values[self.source][:, self.number]
 
     def scores(self, cells: Any) -> np.ndarray:
         """(row, cell), and NaN where a cell is missing."""
         numbers = self._numbers(cells)
-        return np.interp(numbers, self.knots, self.knot_scores) if self.varies else numbers * 0
+        if not self.varies:
+            return numbers * 0
+        flat = numbers.ravel()
+        order = flat.argsort()  # a sort costs a third of a search for each cell
+        flat[order] = np.interp(flat[order], self.knots, self.knot_scores)
+        return flat.reshape(numbers.shape)
 
     @property
     def varies(self) -> bool:

@@ -17,15 +17,6 @@ _MOST_CELLS = 1 << 22  # for quantiles and deviations, though each point gives a
 _READ_BYTES = 64 << 20
 
 
-def widest_parts(parts: Sequence[Part]) -> list[Part]:
-    """The largest window of each array, which holds the smaller ones."""
-    widest: dict[str, Part] = {}
-    for part in parts:
-        if part.source not in widest or prod(part.shape) > prod(widest[part.source].shape):
-            widest[part.source] = part
-    return list(widest.values())
-
-
 class Survey:
     """The scores of all the store's points or, of very many, a sample with the scored ones first.
 
