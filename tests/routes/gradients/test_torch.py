@@ -8,7 +8,6 @@ from sklearn.linear_model import LinearRegression
 from torch import nn
 
 import patchimp as pi
-from patchimp._engine import sizing
 from tests.routes.first_layer import designs
 from tests.routes.first_layer.designs import Net
 from tests.routes.first_layer.harness import patches
@@ -109,14 +108,11 @@ def test_a_wide_gap_is_warned_of():
         explain(net)
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 9}, {"accelerate": False}, {"spans": 5}])
+@pytest.mark.parametrize("options", [{"batch_size": 9}, {"accelerate": False}, {"out": "a.zarr"}])
 def test_nothing_depends_on_how_the_work_is_cut(options, monkeypatch, tmp_path):
-    net = designs.build(X, later="wide")
-    whole = explain(net)
-    if options.get("spans"):
-        monkeypatch.setattr(sizing, "span_count", lambda *_: 5)
-        options = {"out": tmp_path / "result.zarr"}
-    found = explain(net, **options)
+    monkeypatch.chdir(tmp_path)
+    net, store = designs.build(X, later="wide"), pi.from_arrays(patches(rows=40))
+    whole, found = explain(net, store), explain(net, store, **options)
     for name in ("attribution", "cell_attribution"):
         assert_close(found[name], whole[name].values)
 
