@@ -21,6 +21,7 @@ _RESERVED = (
     *("x", "y", "spatial_ref", "target", "label", "prediction", "donor", "donor_distance"),
     *("knot", "knot_output", "knot_units", "observed_transform"),
     *("draw_baseline", "draw_baseline_prediction"),
+    *("metric", "importance", "baseline"),
     *("cells", "place", "swapped", "ring_from", "ring_to"),
 )
 

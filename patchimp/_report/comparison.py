@@ -10,7 +10,9 @@ import xarray as xr
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
-from patchimp._report.intervals import check_interval, margins
+from patchimp._report.intervals import check_interval
+from patchimp._report.kinds import kind_of
+from patchimp._report.layouts import holds_attribution
 from patchimp._report.parts import Part, split
 from patchimp._report.selection import named_results, names, shared_metric
 from patchimp._report.tables import rankings, stacked
@@ -70,7 +72,7 @@ def compare(
     of_families = isinstance(results, xr.Dataset) and "family" in results.coords
     named = named_results({"": results} if of_families else results)
     metric = shared_metric(named, metric)
-    if metric is None and ci is not None:
+    if ci is not None and (metric is None or len(set(map(kind_of, named.values()))) > 1):
         raise PatchimpError(
             "These results share no metric, so their difference has no meaning. Leave out `ci`, "
             "and compare their ranks."
@@ -129,9 +131,10 @@ def _add_margins(
     shared = base.indexes["feature"].intersection(own.indexes["feature"], sort=False)
     if shared.empty:
         raise PatchimpError(f"{name!r} shares no feature with the first result. Leave out `ci`.")
-    own = _at_same_points(own, base, name).sel(feature=shared)
     aligned = first._replace(result=base.sel(feature=shared))
-    for key, found in zip(first.keys, margins(aligned, ci, clusters, combine, own), strict=True):
+    own = _at_same_points(own.sel(feature=shared), aligned.result, name)
+    margins = kind_of(own).margins(aligned, ci, clusters, combine, own)
+    for key, found in zip(first.keys, margins, strict=True):
         if (table := tables.get(key.get("group"))) is not None:
             table["margin"] = pd.Series(found.widths, shared)
             table.attrs["clusters"] = found.clusters
@@ -144,7 +147,8 @@ def _at_same_points(result: xr.Dataset, first: xr.Dataset, name: str) -> xr.Data
         result = result if points.equals(wanted) else result.sel(point=wanted)
         marks: list[Any] = [coordinates(result), coordinates(first)]
         if marks[0] is None or marks[1] is None:
-            marks = [result["observed"].values, first["observed"].values]
+            mark = "feature_value" if holds_attribution(first) else "observed"
+            marks = [result[mark].values, first[mark].values]
         if np.array_equal(marks[0], marks[1], equal_nan=True):
             return result
     raise PatchimpError(

@@ -39,6 +39,17 @@ def check_interval(ci: Any, clusters: Within) -> None:
         raise PatchimpError(f"`ci` must lie between 0 and 1, such as 0.95, not {ci!r}.")
 
 
+def check_held_out(result: xr.Dataset) -> None:
+    """Refuse an interval for scores on training rows."""
+    in_sample = result["model"].values[result["n_in_sample"].values > 0]
+    if in_sample.size:
+        raise PatchimpError(
+            f"No valid interval is known for in-sample scores (of {listing(in_sample)}), as "
+            "training rows are not a fresh sample. Score held-out rows or fold "
+            "models, or leave out `ci`."
+        )
+
+
 def margins(
     part: Part, ci: float, clusters: Within, combine: str, minus: xr.Dataset | None = None
 ) -> list[Margins]:
@@ -54,7 +65,7 @@ def margins(
         _design(_test_sets(sources, mask, combine, points), known, len(points))
         for mask in part.masks
     ]
-    _explain(part, designs, combine)
+    explain(part, designs, combine)
     spreads: list[list[Any]] = [[] for _ in designs]
     for predicted in zip(*map(by_feature, results), strict=True):
         for design, found in zip(designs, spreads, strict=True):
@@ -63,7 +74,7 @@ def margins(
     widths, used = np.full((len(designs), part.result.sizes["feature"]), np.nan), []
     for number, design in enumerate(designs):
         if design is not None:
-            widths[number], tried = _widest(np.array(spreads[number]), ci)
+            widths[number], tried = widest(np.array(spreads[number]), ci)
             used.append(design.clusterings[:tried])
     words = in_words(used)
     return [Margins(own, words) for own in widths]
@@ -75,13 +86,7 @@ class _Source:
     def __init__(self, result: xr.Dataset) -> None:
         self.metric, self.models = metric_to_score(result, "An interval"), saved_models(result)
         self.is_whole = is_whole(result)
-        in_sample = result["model"].values[result["n_in_sample"].values > 0]
-        if in_sample.size:
-            raise PatchimpError(
-                f"No valid interval is known for in-sample scores (of {listing(in_sample)}), as "
-                "training rows are not a fresh sample. Score held-out rows or fold "
-                "models, or leave out `ci`."
-            )
+        check_held_out(result)
         for model in self.models:
             model.check_inverse(self.metric)
         donor = result.variables.get("donor")
@@ -159,7 +164,7 @@ class _Design:
             np.split(without_cluster, self._ends), counted_again, strict=False
         ):
             variance = (len(values) - 1) * values.var()
-            found.append((max(variance - again, variance / 2), _degrees_of_freedom(values)))
+            found.append((max(variance - again, variance / 2), degrees_of_freedom(values)))
         return found
 
     def doubt(self) -> str | None:
@@ -232,7 +237,7 @@ def _design(test_sets: list[_TestSet], known: Clusters, points: int) -> _Design 
     return _Design(test_sets, [finest, *known.spatial(used, allows)])
 
 
-def _explain(part: Part, designs: Sequence[_Design | None], combine: str) -> None:
+def explain(part: Part, designs: Sequence[Any], combine: str) -> None:
     """Refuse if no interval is possible; else warn, once for all groups, of any lack or doubt."""
     can_pool = combine == "mean" and part.result.sizes["model"] > 1
     cause = (
@@ -251,7 +256,7 @@ def _explain(part: Part, designs: Sequence[_Design | None], combine: str) -> Non
         warn(next(iter(doubts.values())) + where)
 
 
-def _widest(spreads: np.ndarray, ci: float) -> tuple[np.ndarray, int]:
+def widest(spreads: np.ndarray, ci: float) -> tuple[np.ndarray, int]:
     """Each feature's margin, and how many of the clusterings came into it.
 
     The spreads are (feature, clustering, variance and degrees of freedom), the finest first.
@@ -271,7 +276,7 @@ def _skill(sample: Jackknife, pool: Pool, predicted: np.ndarray) -> np.ndarray:
     return pool.metric.formula(Fit(sample, predicted.reshape(1, -1, *predicted.shape[2:])))
 
 
-def _degrees_of_freedom(values: np.ndarray) -> float:
+def degrees_of_freedom(values: np.ndarray) -> float:
     """Satterthwaite's: fewer than usual where a few clusters carry the variance."""
     count, variance = len(values), values.var()
     if variance == 0:

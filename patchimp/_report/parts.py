@@ -9,6 +9,7 @@ import xarray as xr
 
 from patchimp._core.columns import as_series, column
 from patchimp._core.errors import PatchimpError
+from patchimp._report.layouts import holds_attribution
 from patchimp._report.selection import by_target, names
 
 _MOST_GROUPS = 1000
@@ -36,6 +37,13 @@ class Part(NamedTuple):
         return [self.key | {"group": label} for label in self.groups]
 
 
+class Scores(NamedTuple):
+    """The numbers of one set of points."""
+
+    result: xr.Dataset  # with each model's own scores and counts, and its `marker` only there
+    columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
+
+
 def split(result: Any, metric: str | None, target: Any, by: Any = None) -> list[Part]:
     """Check a result, and give each of its targets' families."""
     targets = by_target(result, metric, target)
@@ -51,6 +59,46 @@ def scored_points(result: xr.Dataset) -> np.ndarray:
     """Whether each model has a prediction at each point, (model, point)."""
     predicted = result.variables["baseline_prediction"].transpose("model", "point", ...).values
     return ~np.isnan(predicted.reshape(*predicted.shape[:2], -1)[..., 0])
+
+
+def marker(result: xr.Dataset) -> str:
+    """The variable that is NaN at the points that do not count. Attributions need no target."""
+    needs_none = holds_attribution(result) and "attribution" in names(result, "metric")
+    return "weight" if needs_none else "observed"
+
+
+def at_points(result: xr.Dataset, points: np.ndarray | bool = True) -> xr.Dataset:
+    """With the counts of these points, and without the models that scored none of them."""
+    if "baseline_prediction" not in result or "observed" not in result:
+        return result
+    marks = result.variables[marker(result)].transpose("point", ...)
+    known = ~np.isnan(marks.values).reshape(len(marks), -1).all(axis=1)
+    scored = scored_points(result) & points & known
+    counts = scored.sum(axis=1)
+    changed = {
+        marker(result): marks.where(xr.Variable("point", scored.any(axis=0))),
+        "n_points": ("model", counts),
+        # A result does not say which rows were trained on, so for a part this is the most.
+        "n_in_sample": ("model", np.minimum(result.variables["n_in_sample"].values, counts)),
+    }
+    if "donor" in result and "draw" in result["donor"].dims:
+        donors = result.variables["donor"].transpose("draw", "model", "point").values
+        alone = (donors == result.variables["point"].values).all(axis=0) & scored
+        changed["n_alone"] = ("model", alone.sum(axis=1))
+    result = result.assign(changed)
+    return result if counts.all() else result.isel(model=counts > 0)
+
+
+def rows_in_sample(result: xr.Dataset) -> int:
+    """How many scored rows the models are known to have been fitted on."""
+    return int(result.variables["n_in_sample"].values.clip(0).sum())
+
+
+def deviation(values: np.ndarray, axis: int) -> np.ndarray:
+    """The standard deviation with n - 1; NaN, with no warning, for a single value."""
+    if values.shape[axis] == 1:
+        return np.full_like(values.squeeze(axis), np.nan)
+    return values.std(axis=axis, ddof=1)
 
 
 def is_whole(result: xr.Dataset) -> bool:
@@ -111,7 +159,7 @@ def _groups(result: xr.Dataset, by: Any) -> dict[Hashable, np.ndarray]:
     """In the order of the labels, or of their categories. A point with no label is in none."""
     if "observed" not in result.variables or "baseline_prediction" not in result.variables:
         raise PatchimpError("`by` needs the result's points. Keep all of its variables.")
-    held = scored_points(result).any(axis=0) & ~np.isnan(result.variables["observed"].values)
+    held = scored_points(result).any(axis=0) & ~np.isnan(result.variables[marker(result)].values)
     numbers = np.full(len(held), -1)
     numbers[held], labels = pd.factorize(point_labels(result, by, "by")[held], sort=True)
     if not len(labels):

@@ -200,11 +200,11 @@ def saved_models(result: xr.Dataset) -> list[SavedModel]:
     return [SavedModel(result, number) for number in range(result.sizes["model"])]
 
 
-def by_feature(result: xr.Dataset) -> Iterator[np.ndarray]:
-    """Each feature's predictions, (model, draw, point[, label]), reading a few at a time."""
-    cube = result.variables["prediction"]
-    features = cube.sizes["feature"]
+def by_feature(result: xr.Dataset, variable: str = "prediction") -> Iterator[np.ndarray]:
+    """Each feature's values, (model, draw, point[, label]), reading a few at a time."""
+    cube = result.variables[variable]
+    features, order = cube.sizes["feature"], ("feature", "model", "draw", "point")
     step = max(1, _BYTES_AT_ONCE * features // cube.nbytes)
     for start in range(0, features, step):
         block = cube.isel(feature=slice(start, start + step)).compute()
-        yield from block.transpose("feature", "model", "draw", "point", ...).values
+        yield from block.transpose(*order, ..., missing_dims="ignore").values

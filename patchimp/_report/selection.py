@@ -8,37 +8,20 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._core.version import check_format
-
-# `result.sel(model="cnn")` drops a dimension, which these variables need back.
-_ALONG = {
-    "metric": ("importance", "baseline"),
-    "model": (
-        *("importance", "baseline", "prediction", "baseline_prediction", "donor", "n_points"),
-        *("n_in_sample", "transform", "clip_low", "clip_high", "observed_transform"),
-        *("knot_output", "knot_units", "n_alone", "route", "donor_distance"),
-        "draw_baseline_prediction",
-    ),
-    "feature": ("importance", "prediction"),
-    "draw": ("importance", "prediction", "donor", "draw_baseline_prediction"),
-}
-_BY_POINT = (
-    "prediction",
-    "baseline_prediction",
-    "donor",
-    "observed_transform",
-    "draw_baseline_prediction",
-)
+from patchimp._report.layouts import checked, holds_attribution
 
 
 def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Dataset]:
     """The result for the target asked for, or for each of its targets, at one metric."""
     result = checked(result)
+    if holds_attribution(result) and "label" in result.coords and target is not None:
+        result, target = _of_class(result, str(target)), None
     metrics = names(result, "metric")
     if metric is None:
         metric = result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]
     elif metric == "auto":
-        metric = "rmse" if result.attrs["target_kind"] == "continuous" else metrics[0]
+        has_rmse = result.attrs["target_kind"] == "continuous" and not holds_attribution(result)
+        metric = "rmse" if has_rmse else metrics[0]
     if not isinstance(metric, str) or metric not in metrics:
         raise unknown("metric", metric, metrics)
     result = result.isel(metric=metrics.index(metric))
@@ -75,8 +58,12 @@ def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str 
     if metric is None:
         if len({result.attrs["target_kind"] for result in results.values()}) > 1:
             return None  # the RMSE of a probability is not that of a quantity
+        if len(set(map(holds_attribution, results.values()))) > 1:
+            return None  # the share of a loss is not the skill lost, even under one name
         scales = {t for r in results.values() if "transform" in r for t in names(r, "transform")}
         if len(scales) > 1:  # errors on different scales cannot be set side by side
+            if holds_attribution(next(iter(results.values()))):
+                return None
             own = [name.removesuffix("_transform") for name in own]
         candidates = [*own, *next(iter(held.values()))]
         return next((c for c in candidates if all(c in has for has in held.values())), None)
@@ -94,53 +81,19 @@ def names(result: xr.Dataset, coordinate: str) -> list[str]:
     return [str(name) for name in result.variables[coordinate].values.ravel()]
 
 
-def checked(result: Any) -> xr.Dataset:
-    """The result with its usual dimensions, however it was narrowed."""
-    if not isinstance(result, xr.Dataset) or "importance" not in result.data_vars:
-        raise PatchimpError(
-            f"Expected a result of patchimp.importance, not a {type(result).__name__} without "
-            "its `importance`. Open a saved one with patchimp.open_result."
-        )
-    needed = {*_ALONG, "baseline", "greater_is_better", "n_points", "n_in_sample"}
-    if "ranked_by" not in result.attrs or not needed <= set(result.variables):
-        raise PatchimpError(
-            "This result has lost attributes or variables, as happens in arithmetic or a mean. "
-            "Pass it as patchimp.importance returned it, or narrowed with .sel()."
-        )
-    if not result.variables["importance"].size or not result.sizes.get("point", 1):
-        raise PatchimpError("This result is empty. Widen the selection that narrowed it.")
-    check_format(result.attrs.get("patchimp_format"), "This result")
-    result = _unbroadcast(result)
-    for dimension, variables in _ALONG.items():
-        if dimension not in result.dims:
-            along = [name for name in variables if name in result.variables]
-            result = result.assign(result[along].expand_dims(dimension))
-    if result.variables["importance"].chunks:  # together, so that a lazy run's models run once
-        return result.assign(result[["importance", "baseline"]].reset_coords(drop=True).compute())
-    return result
-
-
-def _unbroadcast(result: xr.Dataset) -> xr.Dataset:
-    """Undo what `where` does to the variables that have no points. Masked points stay masked."""
-    dimensions = set(result.variables["importance"].dims)
-    of_points = result.variables["weight"].dims if "weight" in result.variables else ("point",)
-    if of_points != ("point",) or not dimensions <= {*_ALONG, "target", "point"}:
-        raise PatchimpError(
-            "This result is down to one point, or was averaged over points, or masked by more than "
-            "its points. Choose several points with .isel(point=...), .where(...) on a column, or "
-            "`by`; and models, features or targets with .sel()."
-        )
-    if "point" not in dimensions:
+def _of_class(result: xr.Dataset, name: str) -> xr.Dataset:
+    """Shapley values are given for each class, so `target` may name one."""
+    if name in json.loads(result.attrs["targets"]):
         return result
-    kept = (result.variables["n_points"] > 0).isel(model=0, missing_dims="ignore").values
-    if not kept.any():
-        raise PatchimpError("This result is empty. Widen the selection that narrowed it.")
-    spread = [name for name in _ALONG["model"] if name in result and name not in _BY_POINT]
-    return result.assign({n: result.variables[n].isel(point=kept.argmax()) for n in spread})
+    if name not in (labels := names(result, "label")):
+        raise unknown("class", name, labels)
+    return checked(result.isel(label=labels.index(name), missing_dims="ignore"))
 
 
 def _with_scored_models(result: xr.Dataset) -> xr.Dataset:
     """Without the models none of whose rows has this target."""
+    if "baseline" not in result.variables:
+        return result
     scored = ~np.isnan(result.variables["baseline"].values)
     if "observed" in result and "baseline_prediction" in result and not scored.all():
         # A fold of one point or one class has no score of its own, but it can be pooled.

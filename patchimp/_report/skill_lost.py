@@ -1,12 +1,10 @@
 """Score the points of a result whose importance is the skill lost by changed predictions."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._report.parts import Part, is_whole, scored_points
+from patchimp._report.parts import Part, Scores, at_points, deviation, is_whole
 from patchimp._report.predictions import (
     Pool,
     built_in_metric,
@@ -19,15 +17,16 @@ from patchimp._report.predictions import (
 from patchimp._report.selection import names
 
 
-class Scores(NamedTuple):
-    """The numbers of one set of points."""
-
-    result: xr.Dataset  # with each model's own scores and counts, and `observed` only there
-    columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
-
-
 def scores(part: Part, combine: str) -> list[Scores]:
     """For each of the part's sets of points, from one reading of the predictions."""
+    found = _of_each_set(part, combine)
+    _warn_if_undefined(part, found, combine)
+    if part.result.sizes["feature"] > 1 and not any(s.columns["importance"].any() for s in found):
+        warn(f"Every importance is 0, because {_why_all_zero(found[0].result)}")
+    return found
+
+
+def _of_each_set(part: Part, combine: str) -> list[Scores]:
     result = part.result
     is_saved = part.groups is None and _holds_its_scores(result)
     pooled = combine == "pooled" and result.sizes["model"] > 1
@@ -57,7 +56,7 @@ def scores(part: Part, combine: str) -> list[Scores]:
     return found
 
 
-def warn_if_undefined(part: Part, found: list[Scores], combine: str) -> None:
+def _warn_if_undefined(part: Part, found: list[Scores], combine: str) -> None:
     """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
     [metric] = names(part.result, "metric")
     cause = f"The target has only one value or class, so {metric!r} is undefined,"
@@ -76,7 +75,7 @@ def warn_if_undefined(part: Part, found: list[Scores], combine: str) -> None:
         )
 
 
-def why_all_zero(result: xr.Dataset) -> str:
+def _why_all_zero(result: xr.Dataset) -> str:
     """The cause, for a result in which no feature has any importance."""
     if "n_alone" in result and (result["n_alone"].values == result["n_points"].values).all():
         return "no point had a donor. Use larger blocks or classes in `within`."
@@ -96,43 +95,9 @@ def why_all_zero(result: xr.Dataset) -> str:
     )
 
 
-def at_points(result: xr.Dataset, points: np.ndarray | bool = True) -> xr.Dataset:
-    """With the counts of these points, and without the models that scored none of them."""
-    if "baseline_prediction" not in result or "observed" not in result:
-        return result
-    observed = result.variables["observed"].transpose("point", ...)
-    known = ~np.isnan(observed.values).reshape(len(observed), -1).all(axis=1)
-    scored = scored_points(result) & points & known
-    counts = scored.sum(axis=1)
-    changed = {
-        "observed": observed.where(xr.Variable("point", scored.any(axis=0))),
-        "n_points": ("model", counts),
-        # A result does not say which rows were trained on, so for a part this is the most.
-        "n_in_sample": ("model", np.minimum(result.variables["n_in_sample"].values, counts)),
-    }
-    if "donor" in result and "draw" in result["donor"].dims:
-        donors = result.variables["donor"].transpose("draw", "model", "point").values
-        alone = (donors == result.variables["point"].values).all(axis=0) & scored
-        changed["n_alone"] = ("model", alone.sum(axis=1))
-    result = result.assign(changed)
-    return result if counts.all() else result.isel(model=counts > 0)
-
-
 def importance_draws(result: xr.Dataset) -> np.ndarray:
     """Shaped (model, feature, draw)."""
     return result.variables["importance"].transpose("model", "feature", "draw").values
-
-
-def deviation(values: np.ndarray, axis: int) -> np.ndarray:
-    """The standard deviation with n - 1; NaN, with no warning, for a single value."""
-    if values.shape[axis] == 1:
-        return np.full_like(values.squeeze(axis), np.nan)
-    return values.std(axis=axis, ddof=1)
-
-
-def rows_in_sample(result: xr.Dataset) -> int:
-    """How many scored rows the models are known to have been fitted on."""
-    return int(result.variables["n_in_sample"].values.clip(0).sum())
 
 
 def _holds_its_scores(result: xr.Dataset) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import unknown, warn
+from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
-from patchimp._report import skill_lost
-from patchimp._report.intervals import check_interval, margins
-from patchimp._report.parts import Part, split
+from patchimp._report.intervals import check_interval
+from patchimp._report.kinds import kind_of
+from patchimp._report.parts import Part, marker, rows_in_sample, split
 from patchimp._report.selection import names
 
 _WAYS_TO_COMBINE = ("mean", "pooled")
@@ -45,7 +45,8 @@ def summary(
         By default the one that the run was ranked by.
     target : str, optional
         One of several targets. By default each gets its own ranking, and the table is indexed
-        by target and feature.
+        by target and feature. For Shapley values it may name one of more than two classes, which
+        are otherwise summed.
     by : str or array, optional
         Rank within groups of points: a column's name, or a label for each point of the store or
         of the result, such as ``pd.cut`` gives. The table is indexed by group and feature.
@@ -72,6 +73,10 @@ def summary(
         are ranked apart, under a level ``family``. `by` adds ``n_points``. ``attrs`` has the
         ``metric``, and with `ci` the ``clusters`` that were used.
 
+        For `Shapley`, ``importance`` is the mean absolute attribution (``metric="attribution"``)
+        or SAGE (``"mse"`` or ``"brier"``). It comes with ``sd_models`` and with ``se_draws``, the
+        standard error that more draws would remove.
+
     Examples
     --------
     >>> import numpy as np, pandas as pd, patchimp as pi
@@ -94,7 +99,7 @@ def rankings(
     check_interval(ci, clusters)
     if not isinstance(combine, str) or combine not in _WAYS_TO_COMBINE:
         raise unknown("`combine`", combine, _WAYS_TO_COMBINE)
-    return [one for part in parts for one in _skill_lost(part, combine, ci, clusters)]
+    return [one for part in parts for one in _of_part(part, combine, ci, clusters)]
 
 
 def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -110,13 +115,10 @@ def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame])
     return table
 
 
-def _skill_lost(part: Part, combine: str, ci: float | None, clusters: Within) -> list[Ranking]:
-    """The rankings of a result that holds changed predictions. Other kinds need their own."""
-    scores = skill_lost.scores(part, combine)
-    skill_lost.warn_if_undefined(part, scores, combine)
-    if part.result.sizes["feature"] > 1 and not any(s.columns["importance"].any() for s in scores):
-        warn(f"Every importance is 0, because {skill_lost.why_all_zero(scores[0].result)}")
-    intervals = None if ci is None else margins(part, ci, clusters, combine)
+def _of_part(part: Part, combine: str, ci: float | None, clusters: Within) -> list[Ranking]:
+    kind = kind_of(part.result)
+    scores = kind.scores(part, combine)
+    intervals = None if ci is None else kind.margins(part, ci, clusters, combine)
     found = []
     for number, (key, (result, columns)) in enumerate(zip(part.keys, scores, strict=True)):
         attrs = {"metric": names(result, "metric")[0], "combine": combine}
@@ -124,11 +126,11 @@ def _skill_lost(part: Part, combine: str, ci: float | None, clusters: Within) ->
             importance, (widths, attrs["clusters"]) = columns["importance"], intervals[number]
             columns |= {"ci_low": importance - widths, "ci_high": importance + widths}
         if part.groups:
-            columns["n_points"] = np.count_nonzero(~np.isnan(result.variables["observed"].values))
+            columns["n_points"] = int(result.variables[marker(result)].count())
         if "cells" in result.coords:
             columns["cells"] = result.variables["cells"].values
         columns |= _marked_columns(result)
-        if in_sample := skill_lost.rows_in_sample(result):
+        if in_sample := rows_in_sample(result):
             columns["n_in_sample"] = in_sample
         found.append(Ranking(key, result, _ranked(names(result, "feature"), columns, attrs)))
     return found

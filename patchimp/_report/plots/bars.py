@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
+from patchimp._report.parts import deviation
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
 from patchimp._report.plots.series import (
@@ -21,7 +22,6 @@ from patchimp._report.plots.series import (
     interval_words,
 )
 from patchimp._report.selection import names
-from patchimp._report.skill_lost import deviation
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -114,11 +114,12 @@ def _draw_series(
     bars = ax.barh(y, table["importance"], 0.94 * slot, color=tint)
 
     draws = one.draws(table.index)
+    root = np.sqrt(draws.shape[2]) if "se_draws" in table else 1
     marks = [
         ax.errorbar(
             of_model.mean(axis=1),
             y + 0.9 * slot * ((model + 0.5) / len(draws) - 0.5),
-            xerr=deviation(of_model, axis=1) if _has_whiskers(one) else None,
+            xerr=deviation(of_model, axis=1) / root if _has_whiskers(one) else None,
             linestyle="none",
             elinewidth=0.7,
             markersize=3.2 if len(draws) <= _MOST_NAMED_MODELS else 2.6,
@@ -168,7 +169,8 @@ def _key(series: Sequence[Series], ci: float | None, shown: int, total: int, by_
         bars = "the models pooled" if any(one.is_pooled for one in series) else "mean of the models"
         parts.append(f"Bars: {bars}. Marks: each model.")
     if any(map(_has_whiskers, series)):
-        parts.append("Thin whiskers: ±1 SD over draws.")
+        spread = "standard error from the" if "se_draws" in series[0].table else "SD over"
+        parts.append(f"Thin whiskers: ±1 {spread} draws.")
     if ci is not None:
         parts.append(f"Capped lines: {interval_words(series, ci)}.")
     return " ".join(parts)

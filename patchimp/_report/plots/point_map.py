@@ -9,12 +9,11 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._metrics import Fit, Sample, built_in_metrics
-from patchimp._report.parts import split
+from patchimp._report.parts import at_points, split
 from patchimp._report.plots.ground_map import GroundMap
 from patchimp._report.plots.series import in_sample_alert, method_of, sample_of, target_of
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
 from patchimp._report.selection import by_target, names
-from patchimp._report.skill_lost import at_points
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,9 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._report.parts import is_whole, split
+from patchimp._report.layouts import holds_attribution
+from patchimp._report.parts import is_whole, marker, rows_in_sample, split
 from patchimp._report.selection import named_results, names, shared_metric
-from patchimp._report.skill_lost import importance_draws, rows_in_sample
+from patchimp._report.skill_lost import importance_draws
 from patchimp._report.tables import rankings
 
 _IN_WORDS = {
@@ -29,7 +30,7 @@ _IN_WORDS = {
     "boyce": "Boyce index",
 }
 _IN_UNITS = ("rmse", "mae", "rmse_transform")
-_OF_IMPORTANCE = ["importance", "sd_draws", "ci_low", "ci_high"]
+_OF_IMPORTANCE = ["importance", "sd_draws", "se_draws", "ci_low", "ci_high"]
 MOST_SERIES = 7  # as many as there are colours
 
 
@@ -46,7 +47,13 @@ class Series(NamedTuple):
 
     @property
     def baseline(self) -> float:
-        return self.table["baseline"].iloc[0]
+        """The skill with nothing swapped, or what Shapley values add up to."""
+        table = self.table
+        return (
+            table["importance"].sum()
+            if holds_attribution(self.result)
+            else table["baseline"].iloc[0]
+        )
 
     def draws(self, features: pd.Index) -> np.ndarray:
         """Each model's importances, (model, feature, draw)."""
@@ -94,6 +101,9 @@ def _differ_in_units(series: Sequence[Series]) -> bool:
     first = series[0].result
     has_units = first.attrs["target_kind"] == "continuous" and metric_of(series) in _IN_UNITS
     several = len({target_of(one.result) for one in series}) > 1
+    if holds_attribution(first):
+        several |= len({names(one.result, "transform")[0] for one in series}) > 1
+        return several and all(one.baseline > 0 for one in series)
     return has_units and several and not any(one.baseline == 0 for one in series)
 
 
@@ -124,10 +134,41 @@ def metric_of(series: Sequence[Series]) -> str:
 def axis_label(series: Sequence[Series]) -> str:
     """Such as "Drop in concordance (ccc)"."""
     metric = metric_of(series)
+    if holds_attribution(series[0].result):
+        return _attribution_label(series)
     change = "Drop" if series[0].result["greater_is_better"] else "Rise"
     if series[0].is_relative:
         return f"{change} in {metric} (% of each target's baseline)"
     return f"{change} in " + (f"{_IN_WORDS[metric]} ({metric})" if metric in _IN_WORDS else metric)
+
+
+def _attribution_label(series: Sequence[Series]) -> str:
+    metric = metric_of(series)
+    if metric != "attribution":
+        label = f"{'Squared error' if metric == 'mse' else 'Brier score'} explained (SAGE)"
+    elif len(outputs := {output_of(one.result) for one in series}) == 1:
+        label = f"Mean absolute attribution to {outputs.pop()}"
+    else:
+        label = "Mean absolute attribution"
+    return label + ", % of each total" * series[0].is_relative
+
+
+def output_of(result: xr.Dataset) -> str:
+    """What attributions are shares of, such as "predicted log1p(carbon)"."""
+    target, transform = target_of(result), names(result, "transform")[0]
+    if result.attrs["target_kind"] == "continuous":
+        if transform == "none":
+            return "the prediction" if target == "prediction" else f"predicted {target}"
+        on_scale = f"{target} (transformed)" if transform == "custom" else f"{transform}({target})"
+        return f"predicted {on_scale}"
+    measure = {"logits": "logit", "scores": "score"}.get(transform, "probability")
+    if "label" not in result.coords:
+        at = json.loads(result.attrs["targets"]).index(target)
+        return f"the {measure} of {target} = {json.loads(result.attrs['classes'])[at][-1]}"
+    first, *others = names(result, "label")
+    if others:
+        return f"the {measure}, summed over {1 + len(others)} classes"
+    return f"the {measure} of {target} = {first}"
 
 
 def description(series: Sequence[Series]) -> str:
@@ -136,12 +177,12 @@ def description(series: Sequence[Series]) -> str:
     with_family = (one.result for one in series if "family" in one.result.coords)
     each = " for each family" * (len({names(own, "family")[0] for own in with_family}) > 1)
     donors = " Donors come from all points of the run." * any(map(_has_other_donors, series))
+    text = f"{method[0].upper()}{method[1:]}. {sample_of(*(one.result for one in series))}{each}."
+    if holds_attribution(series[0].result):
+        return text + donors
     few = len(series) <= MOST_SERIES
     baselines = _stated(series, _baseline) if few else _span([one.baseline for one in series])
-    return (
-        f"{method[0].upper()}{method[1:]}. {sample_of(*(one.result for one in series))}{each}."
-        f"{donors} Baseline {metric_of(series)} {baselines}."
-    )
+    return f"{text}{donors} Baseline {metric_of(series)} {baselines}."
 
 
 def interval_words(series: Sequence[Series], ci: float) -> str:
@@ -176,7 +217,7 @@ def sample_of(*results: xr.Dataset) -> str:
     """Such as "3 models, 72 points"."""
     models = [result.sizes["model"] for result in results]
     points = [
-        int(own["observed"].count() if "observed" in own else own["n_points"].max())
+        int(own[marker(own)].count() if "observed" in own else own["n_points"].max())
         for own in results
     ]
     of_models = f"{_span(models, '{:,}'.format)} models, " if max(models) > 1 else ""
@@ -185,7 +226,9 @@ def sample_of(*results: xr.Dataset) -> str:
 
 
 def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
-    return "In-sample: scored on training rows" if any(map(rows_in_sample, results)) else ""
+    """Of skill only: what pushes a prediction is the same wherever the model was fitted."""
+    scored = any(rows_in_sample(own) and marker(own) == "observed" for own in results)
+    return "In-sample: scored on training rows" if scored else ""
 
 
 def _baseline(one: Series) -> str:

@@ -1,0 +1,184 @@
+"""Intervals for a ranking of Shapley values: a linearised jackknife over clusters of points.
+
+A point counts twice: by its own term, and as part of the background that all values are measured
+from. docs/shapley.md gives the coverage.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._core.strata import Within
+from patchimp._metrics import Scale
+from patchimp._report.attribution import Terms
+from patchimp._report.clusters import Clusters, in_words, too_few
+from patchimp._report.intervals import Margins, check_held_out, degrees_of_freedom, explain, widest
+from patchimp._report.parts import Part, is_whole
+from patchimp._report.selection import names
+
+
+def margins(
+    part: Part, ci: float, clusters: Within, combine: str, minus: xr.Dataset | None = None
+) -> list[Margins]:
+    """For each of the part's sets of points; with ``minus``, those of the difference from it."""
+    sources = [_Source(one, combine) for one in (part.result, minus) if one is not None]
+    known = Clusters(part.result, clusters)
+    designs = [
+        own if (own := _Design(sources, mask, known)).is_possible else None for mask in part.masks
+    ]
+    explain(part, designs, combine)
+    spreads: list[list[Any]] = [[] for _ in designs]
+    for feature in zip(*(source.terms for source in sources), strict=True):
+        read = [source.read(*own) for source, own in zip(sources, feature, strict=True)]
+        for design, found in zip(designs, spreads, strict=True):
+            if design is not None:
+                found.append(design.spread(read))
+    widths, used = np.full((len(designs), part.result.sizes["feature"]), np.nan), []
+    for number, design in enumerate(designs):
+        if design is not None:
+            widths[number], tried = widest(np.array(spreads[number]), ci)
+            used.append(design.clusterings[:tried])
+    return [Margins(own, in_words(used)) for own in widths]
+
+
+class _Source:
+    """One result's terms, and how a move of the background changes them."""
+
+    def __init__(self, result: xr.Dataset, combine: str) -> None:
+        if not is_whole(result):
+            raise PatchimpError(
+                "An interval needs all the points that the values were measured from, each once. "
+                "Pass the whole result, and choose the points with `by`, as in "
+                "by=result['x'] < 500."
+            )
+        self.terms = Terms(result, combine)
+        self.backgrounds = [np.flatnonzero(own) for own in self.terms.scored]
+        if self.terms.is_sage:
+            check_held_out(result)
+            raw = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+            self.centred, self.slopes = zip(
+                *(
+                    _in_space_of_loss(own.reshape(len(own), -1), transform)
+                    for own, transform in zip(raw, names(result, "transform"), strict=True)
+                ),
+                strict=True,
+            )
+
+    def read(self, terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A feature's (model, draw, point) terms, its values, and the signs of those reported."""
+        signs = np.sign(values)
+        if self.terms.is_pooled:
+            terms = self.terms.pooled(terms, values)
+            signs[:] = np.sign(self.terms.mean_of_models(values))
+        return terms.sum(axis=-1), values, signs
+
+    def as_background(
+        self,
+        model: int,
+        rows: np.ndarray,
+        shares: np.ndarray,
+        values: np.ndarray,
+        signs: np.ndarray,
+    ) -> np.ndarray:
+        """What each point of a model's background adds to the weighted sum of some rows' terms.
+
+        It lowers every value by its own, over the number of points: exactly so if the features'
+        effects add up. SAGE's term is then the value times (2 target - prediction - mean
+        prediction), in which the prediction stands in for the target.
+        """
+        background = self.backgrounds[model]
+        if not self.terms.is_sage:
+            added = values[model, background] @ (shares @ signs[model, rows])
+        else:
+            own, centred = values[model] * self.slopes[model], self.centred[model]
+            added = own[background] @ (shares @ centred[rows])
+            added += centred[background] @ (shares @ own[rows])
+        return -added / len(background)
+
+
+class _Design:
+    """The deletions behind one interval."""
+
+    def __init__(self, sources: Sequence[_Source], mask: np.ndarray, known: Clusters) -> None:
+        self.sources = sources
+        self.sets = [source.terms.sets(mask, source.terms.is_pooled) for source in sources]
+        used = np.any([source.terms.scored.any(axis=0) for source in sources], axis=0)
+        finest = known.finest(used)
+        self.is_possible = all(self.sets) and self._allows(finest.numbers)
+        self.clusterings = [finest, *known.spatial(used, self._allows)] if self.is_possible else []
+
+    def _allows(self, numbers: np.ndarray) -> bool:
+        return all(np.ptp(numbers[rows]) > 0 for own in self.sets for _, rows, _ in own)
+
+    def doubt(self) -> str | None:
+        """A warning, if the points lie in few of the finest clusters."""
+        rows = np.unique(np.concatenate([rows for _, rows, _ in self.sets[0]]))
+        weights = self.sources[0].terms.weights.max(axis=0)
+        return too_few(self.clusterings[0].numbers[rows], weights[rows], None)
+
+    def spread(self, read: Sequence[tuple[np.ndarray, ...]]) -> list[tuple[float, float]]:
+        """A feature's variance and degrees of freedom, under each clustering."""
+        influences, shared = [], []  # each of the first is (rows, their shares, what they add)
+        for sign, source, sets, (terms, values, signs) in zip(
+            (1, -1), self.sources, self.sets, read, strict=False
+        ):
+            factor, by_draw = sign / len(sets), np.zeros(terms.shape[1:])
+            for number, rows, shares in sets:
+                own = terms[number].take(rows, axis=1)
+                by_draw[:, rows] += factor * shares * own
+                mean = own.mean(axis=0)
+                influences.append((rows, shares, factor * shares * (mean - mean @ shares)))
+                for model, its_rows, its_shares in _members(source.terms, number, rows, shares):
+                    added = source.as_background(model, its_rows, its_shares, values, signs)
+                    even = np.full(len(added), 1 / len(added))
+                    influences.append((source.backgrounds[model], even, factor * added))
+            shared.append(_shared_noise(by_draw))
+        found = []
+        for one in self.clusterings:
+            without: Any = sum(
+                np.bincount(one.numbers[rows], added, one.size)
+                / (1 - np.bincount(one.numbers[rows], shares, one.size))
+                for rows, shares, added in influences
+            )
+            parts = [((one.size - 1) * without.var(), degrees_of_freedom(without)), *shared]
+            found.append(_sum_of(parts))
+        return found
+
+
+def _members(
+    terms: Terms, number: int, rows: np.ndarray, shares: np.ndarray
+) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """The models behind a set of terms, each with its rows and its part of their shares."""
+    if not terms.is_pooled:
+        return [(number, rows, shares)]
+    scored = terms.scored[:, rows]
+    shares = shares / scored.sum(axis=0)
+    return [(model, rows[own], shares[own]) for model, own in enumerate(scored) if own.any()]
+
+
+def _shared_noise(terms: np.ndarray) -> tuple[float, float]:
+    """All points share a draw's order of the features, so no cluster shows the noise of that."""
+    if (draws := len(terms)) == 1:
+        return 0, 1
+    excess = terms.sum(axis=1).var(ddof=1) - terms.var(axis=0, ddof=1).sum()
+    return max(excess, 0) / draws, draws - 1
+
+
+def _sum_of(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """Of independent variances, with Satterthwaite's degrees of freedom."""
+    variances, freedom = np.transpose(parts)
+    total = variances.sum()
+    return total, 1 / (np.square(variances / total) / freedom).sum() if total else freedom[0]
+
+
+def _in_space_of_loss(raw: np.ndarray, transform: str) -> tuple[np.ndarray, Any]:
+    """Centred (point, class) predictions, and their mean slope on the model's own."""
+    centred = raw - np.nanmean(raw, axis=0)
+    if transform != "logits":
+        return centred, 1.0
+    chances = Scale("logits").to_units(raw, exclusive=raw.shape[1] > 1)
+    chances = chances - np.nanmean(chances, axis=0)
+    return chances, np.nansum(chances * centred) / (np.nansum(centred**2) or 1)
