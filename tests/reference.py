@@ -57,12 +57,13 @@ def swapped(data, swap, donors):
         return arguments
     store = data.compute().copy(deep=True)
     for name, array in store.data_vars.items():
-        if array.ndim > 1:
-            features = store.get(array.dims[1].replace("channel", "feature"), store[array.dims[1]])
-            chosen = np.isin(features.values, swap)
-            array.values[:, chosen] = array.values[donors][:, chosen]
+        if array.dims[1:] not in [(), ("row", "col")]:
+            along = "variable" if "variable" in array.dims else array.dims[1]
+            chosen = np.isin(store.get(along.replace("channel", "feature"), store[along]), swap)
+            cells = array.transpose("point", along, ...).values
+            cells[:, chosen] = cells[donors][:, chosen]
         elif name in swap:
-            store[name] = ("point", array.values[donors])
+            store[name] = (array.dims, array.values[donors])
     return store
 
 

@@ -46,6 +46,7 @@ class ModelSection(_Section):
     load: str
     trust: bool = False
     inputs: InputsSection | str | None = None
+    output: int | str | list[int | str] | None = None
     transform: str | None = None
     clip: list[float] | None = None
     classes: list[Any] | None = None

@@ -17,6 +17,7 @@ from patchimp._inputs.inputs import Inputs, check_no_target
 from patchimp._inputs.parts import Catalogue
 from patchimp._metrics.scale import Scale, Transform
 from patchimp._models.adapters.base import Adapter
+from patchimp._models.picking import Output, checked_output
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,9 @@ class Model:
     inputs
         What it takes from the store. By default, unscaled values in its framework's usual
         layout; a table model gets the columns that it names.
+    output
+        What to score, of all that it returns: the position of a column or a head, a head's name,
+        a list of those, ``"centre"`` of a predicted map, or a function of the raw output.
     transform
         The space it predicts in: ``"log1p"``, ``"log"``, ``"sqrt"``, a ``(forward, inverse)``
         pair of functions, or for a classifier ``"logits"``, or ``"scores"`` for suitability on
@@ -45,8 +49,8 @@ class Model:
     rows
         The rows to score it on; by default all but ``train``.
     expected
-        Its outputs for the scored rows, saved at training time. Unless they come back to within
-        1e-4, relative, the run stops.
+        Its outputs for the scored rows, saved at training time, whole or as ``output`` picks them.
+        Unless they come back to within 1e-4, relative, the run stops.
     family
         A name that it shares with its other seeds or folds. Reports keep families apart.
     device
@@ -58,6 +62,7 @@ class Model:
     predictor: Any
     inputs: Inputs | None = None
     _: KW_ONLY
+    output: Output | None = None
     transform: Transform = None
     clip: tuple[float | None, float | None] | None = None
     classes: Sequence[Any] | None = None
@@ -70,6 +75,8 @@ class Model:
 
     def __post_init__(self) -> None:
         Scale(self.transform, self.clip)
+        if self.output is not None:
+            object.__setattr__(self, "output", checked_output(self.output))
         if not isinstance(self.inputs, Inputs | None):
             raise PatchimpError(
                 f"`inputs` must be an Inputs, such as Inputs([3, 9]), not {self.inputs!r:.80}."

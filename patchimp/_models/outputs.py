@@ -1,6 +1,6 @@
 """Read whatever a model returns as one (row, output) array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics import Kind
 from patchimp._metrics.misreading import are_probabilities
+from patchimp._models.picking import Picker, as_array, is_list_of_heads
 
 _IMPOSSIBLE_LOGIT = -1e4
 
@@ -28,13 +29,19 @@ class Outputs:
     own_classes: Sequence[Any] | None  # the labels of the model's columns, if not the run's
     logits: bool
     scores: bool = False
+    picker: Picker | None = None
 
     @property
     def width(self) -> int:
         return len(self.classes[0] if self.kind == "multiclass" else self.targets)
 
+    @property
+    def function(self) -> Callable[[Any], Any] | None:
+        """The user's own function of the raw output, which need not be linear."""
+        return self.picker.output if self.picker and callable(self.picker.output) else None
+
     def __call__(self, raw: Any, rows: int) -> np.ndarray:
-        heads = [self._matrix(head, rows) for head in self._heads(raw, rows)]
+        heads = [self._matrix(head, rows) for head in self._heads(self._picked(raw, rows), rows)]
         if self.kind == "binary" and len(heads) == len(self.targets):
             return np.column_stack(list(map(self._second_class, heads, self.classes)))
         matrix = heads[0] if len(heads) == 1 else np.hstack(heads)
@@ -44,8 +51,9 @@ class Outputs:
         if matrix.shape[1] != len(self.targets):
             raise self._error(
                 f"returned {matrix.shape[1]} values a row for the {len(self.targets)} target(s) "
-                f"{listing(self.targets)}. Name a target for each output or, if they are class "
-                "probabilities, pass Model(classes=...)"
+                f"{listing(self.targets)}. Name a target for each output, or pick those to score "
+                "with Model(output=...); or, if they are class probabilities, "
+                "pass Model(classes=...)"
             )
         if self.kind == "binary":
             return np.column_stack(list(map(self._second_class, matrix.T[..., None], self.classes)))
@@ -53,10 +61,14 @@ class Outputs:
 
     def names_in(self, raw: Any, rows: int) -> list[str]:
         """A name for each value that a model returns for a row, where no target names them."""
+        raw = self._picked(raw, rows)
         if isinstance(raw, Mapping | pd.DataFrame):
             return [str(name) for name in raw]
         width = sum(self._matrix(head, rows).shape[1] for head in self._heads(raw, rows))
         return [f"output {number}" for number in range(width)] if width > 1 else ["prediction"]
+
+    def _picked(self, raw: Any, rows: int) -> Any:
+        return raw if self.picker is None else self.picker(raw, rows)
 
     def _heads(self, raw: Any, rows: int) -> list[Any]:
         if isinstance(raw, pd.DataFrame) and set(self.targets) <= set(raw.columns):
@@ -67,32 +79,37 @@ class Outputs:
                 if names and all(str(name).casefold() in by_name for name in names):
                     wanted = names if names is self.targets else self.own_classes or names
                     return [by_name[str(name).casefold()] for name in wanted]
+            if self.picker and isinstance(self.picker.output, tuple):
+                return list(raw.values())
             if len(raw) == 1:
                 return self._heads(next(iter(raw.values())), rows)
             raise self._error(
                 f"returned the heads {listing(raw)}, but the targets are {listing(self.targets)}. "
-                "Give heads and targets the same names, or return a list in the targets' order"
+                "Give heads and targets the same names, or list the head for each target in "
+                "Model(output=...)"
             )
-        heads = list(raw) if isinstance(raw, list | tuple) else []
-        are_heads = all(tuple(getattr(head, "shape", ()))[:1] == (rows,) for head in heads)
-        return heads if heads and are_heads else [raw]
+        return list(raw) if is_list_of_heads(raw, rows) else [raw]
 
     def _matrix(self, head: Any, rows: int) -> np.ndarray:
         try:
-            values = np.asarray(head.detach().cpu() if hasattr(head, "detach") else head)
+            values = as_array(head)
         except ValueError as error:
-            raise self._error("returned parts of unequal shapes. Return one array") from error
+            raise self._error(
+                "returned parts of unequal shapes. Pick one with Model(output=...)"
+            ) from error
         if values.dtype.kind not in "biuf":
             raise self._error(
                 f"returned {values.dtype} values such as {listing(values.flat[:1])}. It must "
-                "return numbers: for classes, their probabilities rather than their labels"
+                "return numbers: for classes, their probabilities rather than their labels. A "
+                "function in Model(output=...) can make them"
             )
         if rows == 1 and values.ndim < 2:  # squeeze() takes the rows' axis too
             values = values.reshape(1, -1)
         if values.shape[:1] != (rows,) or sum(size > 1 for size in values.shape[1:]) > 1:
             raise self._error(
                 f"returned shape {values.shape} for {rows} rows; expected ({rows},) or ({rows}, "
-                "outputs). Reduce any other axis, such as a map's cells or posterior draws"
+                "outputs). For a map, pass Model(output='centre'). Reduce any other axis, such as "
+                "posterior draws, with a function as `output`"
             )
         # A copy, as some models write each answer into the same buffer.
         return values.reshape(rows, -1).astype(np.promote_types(values.dtype, np.float32))
@@ -146,7 +163,8 @@ class Outputs:
         return self._error(
             f"returned {matrix.shape[1]} values a row, but the target has the {len(labels)} "
             f"classes {listing(labels)}. Return a probability for each, and name them with "
-            "Model(classes=...); or, if the target is a quantity, convert it to numbers"
+            "Model(classes=...); or pick some with Model(output=...); or, if the target is a "
+            "quantity, convert it to numbers"
         )
 
     def _error(self, problem: str) -> PatchimpError:

@@ -1,20 +1,13 @@
 """The models of a call, in any of the forms that it takes them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import xarray as xr
-
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.names import repeated
-from patchimp._core.rows import Rows, row_positions
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.model import Model
-from patchimp._planning.scored_rows import chosen_rows
-from patchimp._routes.runner import Runner
 
 
 def named_models(models: Any) -> dict[str, Model]:
@@ -56,26 +49,3 @@ def layout_of(data: Any, models: Sequence[Model], adapters: Sequence[Adapter]) -
             "Inputs(layout='channels_last'); or say which it is with from_arrays(..., layout=...)."
         )
     return "channels_first"
-
-
-def set_expected(store: xr.Dataset, model: Model, runner: Runner, asked: Rows | None) -> None:
-    """Line up the outputs that a model must give with its rows, and check the first few at once."""
-    given, chosen = model.expected, np.flatnonzero(chosen_rows(store, runner.name, model, asked))
-    listed = row_positions(store, asked if model.rows is None else model.rows)
-    heads = list(given.values()) if isinstance(given, Mapping) else given
-    lengths = [np.shape(heads)[:1], np.shape(heads)[1:2] * isinstance(heads, list | tuple)]
-    rows = next((own for own in (runner.rows, chosen) if (len(own),) in lengths), None)
-    if rows is None:
-        raise PatchimpError(
-            f"`expected` of model {runner.name!r} is shaped {np.shape(heads)}, but "
-            f"{len(runner.rows):,} rows are scored. Give an output for each, in the data's order."
-        )
-    expected, scored = runner.outputs(given, len(rows)), np.searchsorted(rows, runner.rows)
-    # Shuffled integers, as from a splitter, may be the order of the outputs too.
-    as_listed = listed[np.isin(listed, rows)]
-    if len(as_listed) == len(rows) and not np.array_equal(as_listed, rows):
-        runner.expected = expected[np.argsort(as_listed)][scored]
-        with suppress(PatchimpError):
-            return runner.check_expected(runner.sample)
-    runner.expected = expected[scored]
-    return runner.check_expected(runner.sample)

@@ -25,9 +25,11 @@ from patchimp._models.adapters.base import Adapter
 from patchimp._models.model import Model, bind_inputs
 from patchimp._models.observed import Targets, has_target, target_columns
 from patchimp._models.outputs import Outputs
+from patchimp._models.picking import Picker
 from patchimp._planning import first_rows
+from patchimp._planning.expected import set_expected
 from patchimp._planning.features import arrange_features
-from patchimp._planning.given_models import layout_of, named_models, set_expected
+from patchimp._planning.given_models import layout_of, named_models
 from patchimp._planning.in_sample import UNKNOWN, count_in_sample
 from patchimp._planning.one_hot import joined_features
 from patchimp._planning.scored_rows import checked_weights, chosen_rows
@@ -96,11 +98,14 @@ def make_study(
     )
 
     scales = {name: Scale(model.transform, model.clip) for name, model in named.items()}
-    classes = {name: _classes(model, adapters[name]) for name, model in named.items()}
+    pickers = {n: _picker(n, m, adapters[n], inputs[n], bool(columns)) for n, m in named.items()}
+    classes = {n: _classes(m, adapters[n], pickers[n]) for n, m in named.items()}
     first = next(iter(named))
     observed, labels = columns, list(classes.values())
     if not columns:
-        outputs = _output_names(first, adapters[first], inputs[first], samples[first])
+        outputs = _output_names(
+            first, adapters[first], inputs[first], samples[first], pickers[first]
+        )
         observed, labels = _no_target(outputs, labels, scales[first], store.sizes["point"])
     weights = checked_weights(store, weights, points)
     targets = Targets.of(observed, points, weights, labels, list(scales.values()))
@@ -112,7 +117,7 @@ def make_study(
 
     runners, n_in_sample = [], []
     for name, model in named.items():
-        reading = scales[name].name == "logits", scales[name].name == "scores"
+        reading = scales[name].name == "logits", scales[name].name == "scores", pickers[name]
         read = Outputs(name, targets.kind, targets.names, targets.classes, classes[name], *reading)
         own = adapters[name], inputs[name], read, scales[name], scored[name], samples[name]
         runners.append(runner := Runner(name, *own, batch_size))
@@ -140,16 +145,30 @@ def _enough(name: str, mask: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _classes(model: Model, adapter: Adapter) -> list[Any] | None:
-    classes = adapter.classes() if model.classes is None else model.classes
+def _picker(
+    name: str, model: Model, adapter: Adapter, inputs: BoundInputs, has_target: bool
+) -> Picker | None:
+    if model.output is None:
+        return None
+    picker = Picker(name, model.output, adapter.classes(), inputs.layout == "channels_last")
+    # Either class scores as both do, and alone the first would be taken for the last.
+    is_needless = has_target and model.classes is None and picker.picks_one_of_two_classes()
+    return None if is_needless else picker
+
+
+def _classes(model: Model, adapter: Adapter, picker: Picker | None) -> list[Any] | None:
+    classes = adapter.classes() if model.classes is None and picker is None else model.classes
     return None if classes is None else pd.Index(classes).tolist()
 
 
-def _output_names(name: str, adapter: Adapter, inputs: BoundInputs, sample: Pool) -> list[str]:
+def _output_names(
+    name: str, adapter: Adapter, inputs: BoundInputs, sample: Pool, picker: Picker | None
+) -> list[str]:
     arguments = [argument.copy() for argument in inputs.block(sample).arguments]
     with explained_failure(name, arguments):
         raw = adapter(*arguments)
-    return Outputs(name, "continuous", [], [[]], None, False).names_in(raw, len(sample.rows))
+    outputs = Outputs(name, "continuous", [], [[]], None, False, picker=picker)
+    return outputs.names_in(raw, len(sample.rows))
 
 
 def _no_target(

@@ -58,7 +58,7 @@ def _estimator_route(
             [inner], None, partial(_back, last.transformer_, workload.read)
         )
     if kind_of(last) in ("VotingRegressor", "VotingClassifier"):
-        if workload.predictions < _WORTH_READING_ALL:
+        if workload.predictions < _WORTH_READING_ALL or not workload.keeps_sums:
             return None
         insisting = replace(workload, predictions=np.inf)
         members = [_estimator_route(own, prepared, insisting) for own in last.estimators_]

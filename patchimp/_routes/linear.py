@@ -79,6 +79,7 @@ class LinearRoute:
     ) -> None:
         self.preparation, self.inverse_link, self.read = preparation, inverse_link, workload.read
         self.weights, self.intercept = _first_layer(model)
+        self.is_additive = inverse_link is np.asarray and workload.keeps_sums
         self.has_layers = hasattr(model, "coefs_")
         self.features = [preparation.features_of(unit) for unit in workload.units]
         sample = as_numbers(preparation(workload.sample.arguments[0]))
@@ -127,7 +128,7 @@ class LinearRoute:
         return self._finished(sums)
 
     def shares(self, block: Block, tick: Tick) -> np.ndarray:
-        if self.inverse_link is not np.asarray:
+        if not self.is_additive:
             raise Unsupported("its predictions are not sums of terms")
         terms = self._finished(self._terms_of_units(block))
         tick(2 * (len(terms) + 1) * block.donors.size)
@@ -148,4 +149,6 @@ class LinearRoute:
 
     def _finished(self, sums: np.ndarray) -> np.ndarray:
         flat = sums.reshape(-1, sums.shape[-1]) + self.intercept
-        return self.read(self.inverse_link(flat), len(flat)).reshape(*sums.shape[:-1], -1)
+        found = self.read(self.inverse_link(flat), len(flat))
+        found[np.isnan(flat[:, 0])] = np.nan  # a function as `output` may not pass it on
+        return found.reshape(*sums.shape[:-1], -1)

@@ -22,6 +22,7 @@ class Workload:
     read: Callable[[Any, int], np.ndarray]  # (what the model returns, rows) -> (row, output)
     batch_size: int | None  # the user's cap on the rows in one call
     predictions: float  # in the whole run; infinite where the user insists on a shortcut
+    keeps_sums: bool = True  # whether `read` of a sum is the sum of `read`, but for a constant
 
     @property
     def each_unit(self) -> list[Swap]:

@@ -78,6 +78,7 @@ class Runner:
     def _checked_shortcut(self, predictions: float) -> Route | None:
         sample = self.inputs.block(self.sample)
         workload = Workload(sample, self.direct.units, self.outputs, self.batch_size, predictions)
+        workload = replace(workload, keeps_sums=self.outputs.function is None)
         # Two full calls beat nine small ones, if a call costs more than its rows do.
         direct = replace(self.direct, fewest_calls=1 if self.inputs.layout == "table" else 8)
         try:

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import digest
+from patchimp._routes.runner import Runner
 
 # Of partial functions, methods, properties, decorators and SciPy's distributions.
 _WRAPPED = ("func", "args", "keywords", "kwds", "__func__", "__self__", "fget", "__wrapped__")
@@ -24,9 +25,10 @@ _READS = re.compile(r"LOAD_\w*(GLOBALS?|DEREF|NAME)")
 _RECORDING = ("append", "add", "extend", "update")
 
 
-def code_digest(function: Any) -> str:
-    """A hash of what a function does, and those of its own module that it calls."""
-    return digest(text.encode() for text in _code_of(function, set())) or "none"
+def code_digest(runner: Runner) -> str:
+    """A hash of what a model's functions do, and those of their own modules that they call."""
+    functions = runner.adapter.predictor, runner.outputs.function
+    return digest(text.encode() for own in functions for text in _code_of(own, set())) or "none"
 
 
 def _code_of(value: Any, seen: set[int]) -> Iterator[str]:

@@ -21,7 +21,7 @@ class CubeFiles(Keeper):
         self.folder, self.files, self.width = folder, folder.run_files(run), job.width
         self.dtypes = list(map(job.cube_dtype, range(len(job.runners))))
         # A function that was edited predicts its cubes again, however like the old one it seems.
-        self.codes = [code_digest(runner.adapter.predictor)[:8] for runner in job.runners]
+        self.codes = [code_digest(runner)[:8] for runner in job.runners]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"folder": None}

@@ -35,6 +35,7 @@ _STEPS = [
         "learnt": "the weights of model {!r}",
         "source": "the code of model {!r}",
         "inputs": "the inputs of model {!r}",
+        "output": "the `output` of model {!r}",
         "scale": "the transform or clip of model {!r}",
         "classes": "the classes of model {!r}",
         "precision": "the precision of model {!r}",
@@ -60,10 +61,12 @@ def _of_model(runner: Runner) -> dict[str, Any]:
     parts = runner.inputs.parts
     taken = [(part.name, part.channels) for part in parts]
     names = json.dumps([taken, runner.inputs.layout, runner.inputs.names])
+    output = runner.outputs.picker and runner.outputs.picker.output
     return {
+        "output": "a function" if callable(output) else output,
         "learnt": runner.adapter.weights_digest(),
         "sample": [own.tolist() for own in runner.behaviour()],
-        "code": code_digest(runner.adapter.predictor),
+        "code": code_digest(runner),
         "inputs": digest(
             [names.encode(), *(own for p in parts for own in (p.mean, p.std, p.fill))]
         ),

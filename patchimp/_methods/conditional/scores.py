@@ -35,10 +35,10 @@ class Channel:
 
     @classmethod
     def of_column(cls, part: Part, values: Any) -> list["Channel"]:
-        """Text and categories give one for each of their commoner classes."""
-        if values.dtype.kind in "biufmM" or pd.isna(values).all():
+        """Text, categories and class codes give one for each of their commoner classes."""
+        if (part.is_column and values.dtype.kind in "biufmM") or pd.isna(values).all():
             return [cls(part, 0, values)]
-        counts = pd.Series(values, dtype=object).value_counts()
+        counts = pd.Series(values.ravel(), dtype=object).value_counts()
         counts = counts.sort_index(key=lambda labels: labels.astype(str))
         return [cls(part, 0, values, label) for label in counts.nlargest(_MOST_CLASSES).index]
 
@@ -68,7 +68,11 @@ class Channel:
 
     def _numbers(self, cells: Any) -> np.ndarray:
         if self.label is not None:
-            numbers = (pd.Series(cells) == self.label).to_numpy(float, na_value=0, copy=True)
+            numbers = (
+                (pd.Series(cells.ravel()) == self.label)
+                .to_numpy(float, na_value=0, copy=True)
+                .reshape(cells.shape)
+            )
         elif cells.dtype.kind in "biuf" and isinstance(cells, np.ndarray):
             numbers = cells.astype(float)
         else:

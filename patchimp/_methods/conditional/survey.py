@@ -57,6 +57,9 @@ class Survey:
             sample = np.concatenate([self._sampled(*block) for block in self._blocks(part)])
             samples = list(sample.swapaxes(0, 1))
             channels = [Channel(part, number, own) for number, own in enumerate(samples)]
+            if part.holds_codes:
+                channels = Channel.of_column(part, samples[0])
+                samples *= len(channels)
         self.channels += channels
 
         def summed_up(scores: np.ndarray) -> np.ndarray:
@@ -64,7 +67,7 @@ class Survey:
 
         if size > self._cells_of_each:
             by_block = [
-                [summed_up(own.scores(cells[:, number])) for number, own in enumerate(channels)]
+                [summed_up(own.scores(cells[:, part.channels.index(own.name)])) for own in channels]
                 for _, cells in self._blocks(part)
             ]
         for number, (channel, sample) in enumerate(zip(channels, samples, strict=True)):

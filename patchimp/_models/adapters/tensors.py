@@ -115,5 +115,6 @@ def map_arrays(function: Callable[..., Any], *outputs: Any) -> Any:
     if isinstance(first, Mapping):
         return {key: map_arrays(function, *(each[key] for each in outputs)) for key in first}
     if isinstance(first, list | tuple):
-        return [map_arrays(function, *heads) for heads in zip(*outputs, strict=True)]
+        mapped = [map_arrays(function, *heads) for heads in zip(*outputs, strict=True)]
+        return getattr(first, "_make", list)(mapped)  # a named tuple keeps its names
     return function(*outputs)

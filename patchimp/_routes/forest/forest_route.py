@@ -25,7 +25,7 @@ class ForestRoute:
         self.preparation, self.encode = preparation, forest.encode
         self.finish, self.read = forest.finish, workload.read
         self.precision, self.takes_missing = forest.precision, forest.takes_missing
-        self.has_link, self.is_sum = forest.has_link, forest.is_sum
+        self.has_link, self.is_sum = forest.has_link or not workload.keeps_sums, forest.is_sum
         self.outputs = int(self.trees.first_outputs.max()) + self.trees.leaves.shape[1]
         self.any_sums = np.zeros(self.outputs)  # that `finish` and `read` accept
         self.any_sums[: self.trees.leaves.shape[1]] = self.trees.leaves[0] * len(self.trees.roots)

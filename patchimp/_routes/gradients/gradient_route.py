@@ -135,7 +135,8 @@ class GradientRoute:
         declared = self._adapter.declared or []
         if fixed_rows(declared):
             raise Unsupported("its batch size is fixed")
-        if whole := [each.name for each in declared if "float" not in each.dtype]:
+        whole = [part.name for part in runner.inputs.parts if part.holds_codes]
+        if whole := whole or [each.name for each in declared if "float" not in each.dtype]:
             raise Unsupported(f"its input {listing(whole)} takes whole numbers")
         raw = self._adapter(*[argument.copy() for argument in sample.arguments])
         self._weights = reading_weights(runner.outputs, raw)

@@ -11,7 +11,7 @@ from patchimp._inputs.bound import BoundInputs
 def windows_of(inputs: BoundInputs) -> dict[int, tuple[int, ...]]:
     """The shapes of the arguments that are centred on the point, by their position."""
     parts = inputs.parts if inputs.layout != "table" else []
-    return {at: part.shape for at, part in enumerate(parts) if part in inputs.with_rings}
+    return {at: part.shape[-2:] for at, part in enumerate(parts) if part in inputs.with_rings}
 
 
 class Sums:
@@ -36,4 +36,8 @@ class Sums:
         for at, shape in self._windows.items():
             top, left = (a // 2 - b // 2 for a, b in zip(totals.shape[2:], shape, strict=True))
             cells = totals[..., top : top + shape[0], left : left + shape[1]]
-            cells += (self._members[at] @ terms[at].sum(axis=0)).reshape(cells.shape)
+            members, own = self._members[at], terms[at].sum(axis=0)
+            if own.shape[2] < shape[0] * shape[1]:  # a raster's rows stand in for its channels
+                members, own = members[:, :1], own.reshape(len(own), 1, -1)
+            at_all_times = own.reshape(*own.shape[:2], -1, shape[0] * shape[1]).sum(axis=2)
+            cells += (members @ at_all_times).reshape(cells.shape)

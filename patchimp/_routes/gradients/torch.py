@@ -30,7 +30,7 @@ class TorchPath(Path):
 
     def forward(self, *inputs: Tensor) -> Any:
         with self.adapter.module() as module:  # which may edit its inputs
-            return module(*[each.clone() for each in inputs], **self.adapter.predict_kwargs)
+            return self.adapter.apply(module, [each.clone() for each in inputs])
 
     @staticmethod
     def differentiated(

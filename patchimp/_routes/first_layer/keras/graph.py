@@ -176,6 +176,8 @@ def _opened(node: Any) -> tuple[list[Any], Any] | None:
         output = _symbolically(reduce, lambda x, each: each(x), layer.layers, *args)
     elif isinstance(layer, keras.layers.Lambda) or not _is_stock(layer):
         inputs = node.input_tensors
+        if not layer._call_has_training_arg:
+            kwargs = {name: value for name, value in kwargs.items() if name != "training"}
         output = _symbolically(layer.call, *args, **_predicting(layer, kwargs))
     else:
         return None
