@@ -92,7 +92,7 @@ class Picker:
         wanted = self.output if isinstance(self.output, tuple) else (self.output,)
         if len(heads) > 1 or any(isinstance(own, str) for own in wanted):
             return heads
-        return self._heads(*heads.values(), rows)
+        return self._heads(next(iter(heads.values())), rows)
 
     def _columns(self, values: np.ndarray, rows: int) -> dict[str, Any]:
         if rows == 1 and values.ndim < 2:  # squeeze() takes the rows' axis too

@@ -125,7 +125,7 @@ def test_table_models_keep_their_shortcuts(train, test):
     for kind, route in [(RandomForestRegressor(5), "forest"), (LinearRegression(), "linear")]:
         both = kind.fit(table, train[["C/N", "carbon"]])
         model = pi.Model(both, output=1)
-        assert_naive(model, store, lambda s, f=of(both): f(s)[:, 1], route, target="carbon")
+        assert_naive(model, store, lambda s, own=both: of(own)(s)[:, 1], route, target="carbon")
 
     species = RandomForestClassifier(5).fit(table, np.c_[train["C/N"] > 14, train["present"]])
     second = of(species, "predict_proba")
@@ -164,6 +164,21 @@ def test_a_curved_function_is_not_shared_out_as_a_sum(kind, train, test):
     )
     assert quick["route"].item() == ("direct" if kind == "voting" else kind)
     np.testing.assert_allclose(quick["attribution"], direct["attribution"], atol=1e-5)
+
+
+def test_a_refit_has_its_output_picked_too(train):
+    def fit(arrays, target, seed):
+        return LinearRegression().fit(arrays[0], np.c_[-target, target])
+
+    rows, options = train.index < 200, {"target": train["carbon"]}
+    fitted = fit([train[COLUMNS]], train["carbon"], 0)
+    model = pi.Model(fitted, output=1, train=rows)
+    plain = pi.Model(LinearRegression().fit(train[COLUMNS], train["carbon"]), train=rows)
+    found = pi.importance(model, train[COLUMNS], pi.Refit(fit), **options)
+    wanted = pi.importance(plain, train[COLUMNS], pi.Refit(), **options)
+    np.testing.assert_allclose(found["prediction"], wanted["prediction"])
+    with pytest.raises(pi.PatchimpError, match=r"has `output`.*Pass Refit\(fit\)"):
+        pi.importance(model, train[COLUMNS], pi.Refit(), **options)
 
 
 def three(x):

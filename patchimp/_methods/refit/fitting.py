@@ -62,6 +62,11 @@ class Clone:
         refusal = f"Model {runner.name!r} is a {kind}, which cannot be cloned to be fitted again."
         if not isinstance(adapter, EstimatorAdapter) or not hasattr(predictor, "fit"):
             raise PatchimpError(f"{refusal} {_PASS_FIT}")
+        if runner.outputs.picker:
+            raise PatchimpError(
+                f"Model {runner.name!r} has `output`, so it may have been fitted on more than the "
+                f"target. {_PASS_FIT} Its `output` is picked as the model's is."
+            )
         try:
             from sklearn.base import clone
 

@@ -169,7 +169,8 @@ class _Refits(SkillLost):
             adapter.name_inputs(inputs.names)
         if inputs.layout == "table" and not adapter.takes_frames:
             inputs = replace(inputs, as_matrix=True)
-        if len(self.targets.names) == 1 and (codes := adapter.classes()) is not None:
+        codes = None if outputs.picker else adapter.classes()
+        if len(self.targets.names) == 1 and codes is not None:
             labels = pd.Series(self.trainings[model].label_of, dtype=object)
             if set(codes) <= set(labels.index):
                 outputs = replace(outputs, own_classes=labels[list(codes)].tolist())
