@@ -1,8 +1,9 @@
 """The two ways in which a swap enters the rest of a network."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,15 @@ _LARGEST_TERM = 200
 
 
 class Batch(NamedTuple):
-    """Some rows, which come first in the values, and their donors in a few groups of draws."""
+    """Some rows, which come first in the values, and their donors.
+
+    A call of the network takes a group of draws of these rows, for each of a few swaps.
+    """
 
     values: dict[str, Array]
     rows: int
-    donors: list[Array]  # each (draw * row,)
+    size: int  # draws * rows, in a group
+    donors: list[Array]  # each (group * draw * row,), for a few groups
 
 
 class FirstLayer:
@@ -29,6 +34,8 @@ class FirstLayer:
         self.network, self.layer, self.source, self.result = network, layer, source, result
         shape = network.graph.shapes[source]
         self.taps = network.asarray(_taps(layer, shape[:-1] if layer.channels_last else shape[1:]))
+        self.cells = math.prod(shape) // layer.weight.shape[1]
+        self.taps_per_channel = len(self.taps)
         self._gain = network.asarray(
             np.abs(layer.weight).max(axis=(0, *range(2, layer.weight.ndim)))
         )
@@ -59,57 +66,88 @@ class FirstLayer:
         return self.network.to_numpy(xp.amax(largest * self._gain, 1))
 
 
+@dataclass(frozen=True, eq=False)
+class Change:
+    """What one swap changes: some elements of a value, or some channels of a first layer."""
+
+    name: str
+    positions: np.ndarray  # of the elements or the channels
+    first: FirstLayer | None = None
+    cells: np.ndarray | None = None  # (channel, cell), for those channels
+
+    def row_bytes(self) -> int:
+        """Of what a first layer's kernel sees of it."""
+        return 4 * len(self.positions) * self.first.taps_per_channel if self.first else 0
+
+
 class Update:
-    """Adds to a first layer's result what the swapped channels change in it."""
+    """Adds to a first layer's result what some swaps change in it, `slots` of them to a call."""
 
-    def __init__(self, first: FirstLayer, swapped: np.ndarray, channels: np.ndarray) -> None:
-        asarray = first.network.asarray
-        self.first, self.name, self.channels = first, first.result, asarray(channels)
-        cells = swapped[channels]
-        self.cells = None if cells.all() else asarray(cells)
-        weight = first.layer.weight[:, channels]
-        self.weight = asarray(np.ascontiguousarray(np.moveaxis(weight, (0, 1), (-1, -2))))
+    def __init__(self, first: FirstLayer, changes: Sequence[Change], slots: int) -> None:
+        self.first, self.name, self.slots = first, first.result, slots
+        # Swaps with fewer channels than the others are filled up with ones that change nothing.
+        width = max(len(each.positions) for each in changes)
+        channels = np.array([np.resize(each.positions, width) for each in changes])
+        cells = np.zeros((*channels.shape, first.cells), bool)
+        for own, each in zip(cells, changes, strict=True):
+            own[: len(each.positions)] = each.cells
+        asarray, weight = first.network.asarray, first.layer.weight
+        self._channels, self._width = asarray(channels.ravel()), width
+        self._cells = None if cells.all() else asarray(cells.reshape(-1, first.cells))
+        weight = weight.reshape(*weight.shape[:2], -1)[:, channels].transpose(1, 3, 2, 0)
+        weight = np.ascontiguousarray(weight).reshape(
+            -1, slots, width * weight.shape[1], weight.shape[3]
+        )
+        self._weights = list(asarray(weight))
 
-    def apply(self, batch: Batch) -> Iterator[Array]:
-        network, own = self.first.network, batch.values[self.name][: batch.rows]
-        filters = own.shape[-1]
-        weight, base = self.weight.reshape(-1, filters), own.reshape(-1, filters)
+    def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
+        """For each stack of swaps and each group of draws, what takes the place of `own`."""
+        network, shape = self.first.network, own.shape
+        base = own.reshape(self.slots, -1, shape[-1])[0]
         windows = self._windows(batch.values[self.first.source])
+        unswapped = windows[:, None, : batch.rows]
         for donors in batch.donors:
-            change = network.take(windows, donors, 0).reshape(-1, batch.rows, windows.shape[1])
-            change -= windows[: batch.rows]
-            change = change.reshape(len(change), len(base), len(weight))
-            yield network.add_product(base, change, weight).reshape(-1, *own.shape[1:])
+            groups = len(donors) // batch.size
+            change = network.take(windows, donors, 1)
+            change = change.reshape(len(windows), -1, *unswapped.shape[2:])
+            change -= unswapped
+            change = change.reshape(len(self._weights), self.slots, groups, len(base), -1)
+            for stack, weight in enumerate(self._weights):
+                for group in range(groups):
+                    yield network.add_product(base, change[stack, :, group], weight).reshape(shape)
 
     def _windows(self, source: Array) -> Array:
-        """What the kernel sees of the swapped cells, as (row, position * tap * channel)."""
-        first, xp = self.first, self.first.network.xp
-        cells = first.by_channel(source)[:, self.channels]
-        cells = (cells if self.cells is None else cells * self.cells).swapaxes(1, 2)
+        """What the kernel sees of the swapped cells, as (swap, row, position * tap * channel)."""
+        first, network, xp = self.first, self.first.network, self.first.network.xp
+        cells = first.by_channel(source)[:, self._channels]
+        cells = cells if self._cells is None else cells * self._cells
+        cells = cells.reshape(len(source), -1, self._width, first.cells)
+        cells = xp.moveaxis(cells, (1, 2), (0, 3))
         if first.layer.kernel:
-            padded = xp.concatenate([xp.zeros_like(cells[:, :1]), cells], 1)
-            cells = first.network.take(padded, first.taps, 1)
-        return cells.reshape(len(source), -1)
+            padded = xp.concatenate([xp.zeros_like(cells[:, :, :1]), cells], 2)
+            cells = network.take(padded, first.taps, 2)
+        return cells.reshape(*cells.shape[:2], -1)
 
 
 class Exchange:
-    """Takes the swapped elements of a value in the head from the donor."""
+    """Takes the swapped elements of a value in the head from the donor, likewise."""
 
-    def __init__(self, network: Network, name: str, swapped: np.ndarray) -> None:
-        self.network, self.name = network, name
-        self.elements = network.asarray(np.flatnonzero(swapped))
+    def __init__(self, network: Network, changes: Sequence[Change], slots: int) -> None:
+        self.network, self.name = network, changes[0].name
+        elements = [network.asarray(each.positions) for each in changes]
+        self._stacks = [elements[at : at + slots] for at in range(0, len(changes), slots)]
 
-    def apply(self, batch: Batch) -> Iterator[Array]:
+    def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
         network, value = self.network, batch.values[self.name]
         flat = value.reshape(len(value), -1)
-        given = network.take(flat, self.elements, 1)
-        for donors in batch.donors:
-            swapped = network.xp.concatenate([flat[: batch.rows]] * (len(donors) // batch.rows))
-            swapped[:, self.elements] = network.take(given, donors, 0)
-            yield swapped.reshape(-1, *value.shape[1:])
-
-
-Change: TypeAlias = Update | Exchange
+        groups = [each for some in batch.donors for each in some.reshape(-1, batch.size)]
+        for stack in self._stacks:
+            given = [network.take(flat, elements, 1) for elements in stack]
+            for donors in groups:
+                swapped = network.xp.concatenate([own.reshape(len(stack), batch.size, -1)])
+                for slot, elements in enumerate(stack):
+                    swapped[slot][:, elements] = network.take(given[slot], donors, 0)
+                yield swapped.reshape(own.shape)
 
 
 def _taps(layer: Linear, sizes: tuple[int, ...]) -> np.ndarray:

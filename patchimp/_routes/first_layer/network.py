@@ -49,6 +49,10 @@ class Network:
         function = self.compile([step], list(inputs), list(step.outputs))
         return [self.to_numpy(each) for each in function(*map(self.asarray, inputs.values()))]
 
+    def detached(self, values: dict[str, Array]) -> list[Array]:
+        """The graph's outputs among some values, such that they keep no feature map alive."""
+        return [values[name] for name in self.graph.outputs]
+
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
         """The graph's outputs as the model's adapter would return them."""
         raise NotImplementedError
@@ -66,10 +70,9 @@ class Network:
         return array.take(positions, axis)
 
     def add_product(self, base: Array, left: Array, right: Array) -> Array:
-        """``base + left @ right`` for (row, a), (draw, row, b) and (b, a), as (draw * row, a)."""
-        product = left.reshape(-1, len(right)) @ right
-        by_draw = product.reshape(len(left), *base.shape)
-        by_draw += base
+        """``base + left @ right`` for (row, a), (swap, row, b) and (swap, b, a)."""
+        product = left @ right
+        product += base
         return product
 
 

@@ -4,7 +4,6 @@ import math
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,9 +100,7 @@ class FirstLayerRoute:
         pool, donors = pool_of(rows, block.donors[:, rows])
         taken = (network.take(each, network.asarray(pool), 0) for each in arguments)
         values = schedule.once(dict(zip(network.graph.inputs, taken, strict=True)))
-        calls = donors.reshape(-1, size.draws * len(rows))
-        batch = Batch(values, len(rows), list(network.asarray(calls)))
-
+        batch = Batch(values, len(rows), size.draws * len(rows), [network.asarray(donors.ravel())])
         results = [self._predict_group(own, batch, size.most, tick) for own in schedule.groups]
         predictions = _gathered(schedule.groups, results)
         # A whole row is declined, so that its baseline and its swaps come by one route.
@@ -114,46 +111,52 @@ class FirstLayerRoute:
 
     def _predict_group(self, group: Group, batch: Batch, most: int, tick: Tick) -> Predictions:
         """The predictions with each row as its own donor, and under each of a group's swaps."""
-        network, size = self._network().network, len(batch.donors[0])
-        join, draws = network.xp.concatenate, size // batch.rows
-        count = len(group.changes) * len(batch.donors)
-        slots = even_step(count, most // size)  # small batches share a call
-        unchanged = {
+        cut, swaps = self._network(), list(group.changes.values())
+        network, draws = cut.network, batch.size // batch.rows
+        slots = even_step(len(swaps), most // batch.size)  # small batches share a call
+        changed, join = [change.name for change in swaps[0]], network.xp.concatenate
+        own = {
             name: join([batch.values[name][: batch.rows]] * draws * slots)
-            for name in set(group.rest.inputs) - {each.name for each in group.example}
+            for name in group.rest.inputs
         }
+        own |= {name: own[name].reshape(-1).reshape(own[name].shape) for name in changed}
 
-        def predict(cases: list[dict[str, Array]]) -> list[Array]:
-            filled = cases + cases[-1:] * (slots - len(cases))
-            changed = {
-                name: join([each[name] for each in filled]) if slots > 1 else value
-                for name, value in cases[0].items()
-            }
-            values = group.rest(unchanged | changed)
-            # A copy, as a view would keep a whole feature map alive.
-            return [join([values[name]]) for name in network.graph.outputs]
-
-        themselves = batch._replace(donors=[network.asarray(np.arange(size) % batch.rows)])
-        calls = [predict(list(_cases(group.example, themselves)))]
-        cases = (case for changes in group.changes.values() for case in _cases(changes, batch))
-        while stacked := list(islice(cases, slots)):
-            calls.append(predict(stacked))
-            tick(size * len(stacked))
+        calls = [network.detached(group.rest(own))]
+        groups = len(batch.donors[0]) // batch.size
+        filled = swaps + swaps[-1:] * (-len(swaps) % slots)
+        for call, values in enumerate(_cases(cut, filled, batch, slots, own)):
+            calls.append(network.detached(group.rest(own | values)))
+            tick(batch.size * min(slots, len(swaps) - call // groups * slots))
         # Only now is a GPU waited for.
         outputs = [network.to_numpy(join(each)) for each in zip(*calls, strict=True)]
-        found = self._workload.read(network.assemble(outputs), len(calls) * slots * size)
-        own, swapped = np.split(found.reshape(len(calls), slots * draws, batch.rows, -1), [1])
+        found = self._workload.read(network.assemble(outputs), len(calls) * slots * batch.size)
+        found = found.reshape(len(calls), slots, draws, batch.rows, -1)
+        baseline, swapped = found[0, 0, 0].copy(), found[1:]
         # Rounding varies with the place in a batch; no change must stay no change.
-        swapped = np.where(swapped == own, own[0, 0], swapped).reshape(-1, *own.shape[2:])
-        by_swap = swapped[: count * draws].reshape(len(group.changes), -1, *own.shape[2:])
-        return Predictions(own[0, 0].copy(), by_swap)
+        swapped = np.where(swapped == found[0], baseline, swapped)
+        by_stack = swapped.reshape(-1, groups, *found.shape[1:])
+        by_swap = by_stack.swapaxes(1, 2).reshape(len(filled), -1, *baseline.shape)
+        return Predictions(baseline, by_swap[: len(swaps)])
 
 
-def _cases(changes: list[Change], batch: Batch) -> Iterator[dict[str, Array]]:
-    """The values that a swap changes, for each group of draws."""
-    names = [change.name for change in changes]
-    for values in zip(*(change.apply(batch) for change in changes), strict=True):
-        yield dict(zip(names, values, strict=True))
+def _cases(
+    cut: CutNetwork, swaps: list[list[Change]], batch: Batch, slots: int, own: dict[str, Array]
+) -> Iterator[dict[str, Array]]:
+    """The values that change, for each stack of swaps and each group of draws.
+
+    What the first layers see of the swaps is worked out for as many calls at once as fits.
+    """
+    (donors,) = batch.donors
+    row_bytes = max(sum(map(Change.row_bytes, changes)) for changes in swaps)
+    calls = max(cut.network.batch_bytes() // max(row_bytes * slots * batch.size, 1), 1)
+    step = even_step(len(donors) // batch.size, calls) * batch.size
+    batch = batch._replace(donors=[donors[at : at + step] for at in range(0, len(donors), step)])
+    together = slots * max(calls * batch.size // len(donors), 1)
+    for at in range(0, len(swaps), together):
+        makers = [cut.stacked(each, slots) for each in zip(*swaps[at : at + together], strict=True)]
+        names = [maker.name for maker in makers]
+        for values in zip(*(each.apply(batch, own[each.name]) for each in makers), strict=True):
+            yield dict(zip(names, values, strict=True))
 
 
 def _gathered(groups: list[Group], results: list[Predictions]) -> Predictions:

@@ -49,10 +49,6 @@ class Group(NamedTuple):
     rest: Piece
     changes: dict[int, list[Change]]  # by the swap's position
 
-    @property
-    def example(self) -> list[Change]:
-        return next(iter(self.changes.values()))
-
 
 class Schedule(NamedTuple):
     """How some swaps are predicted."""
@@ -75,6 +71,7 @@ class CutNetwork:
         self.other_entries = self._find_other_entries()
         self._pieces: dict[Any, Piece] = {}
         self._changes_of = lru_cache(2 * len(workload.units))(self._changes)
+        self.stacked = lru_cache(2 * len(workload.units))(self._stacked)
         self._cutting = threading.Lock()
 
         self.by_unit = self.schedule(workload.each_unit)
@@ -135,7 +132,9 @@ class CutNetwork:
 
     def _group(self, swaps: Iterable[list[Change]]) -> list[Group]:
         grouped: dict[frozenset[str], dict[int, list[Change]]] = defaultdict(dict)
-        for position, changes in enumerate(swaps):
+        # Neighbours share their work, which goes by the largest of them.
+        by_size = sorted(enumerate(swaps), key=lambda swap: sum(len(c.positions) for c in swap[1]))
+        for position, changes in by_size:
             grouped[frozenset(change.name for change in changes)][position] = changes
         if len(grouped) > self.network.most_pieces:
             raise Unsupported("its features enter it in too many different places")
@@ -181,9 +180,16 @@ class CutNetwork:
             if len(channels) > max(len(cells) * _MOST_CHANNELS, 1) or len(channels) == len(cells):
                 exchanged[layer.source] = None
             elif len(channels):
-                changes.append(Update(layer, cells, channels))
+                changes.append(Change(layer.result, channels, layer, cells[channels]))
         masks = ((name, swapped[self._head[name]]) for name in exchanged)
-        return changes + [Exchange(self.network, name, mask) for name, mask in masks if mask.any()]
+        changes += [Change(name, np.flatnonzero(mask)) for name, mask in masks if mask.any()]
+        return sorted(changes, key=lambda change: change.name)
+
+    def _stacked(self, changes: tuple[Change, ...], slots: int) -> Update | Exchange:
+        """What makes some swaps' changes to one value."""
+        if first := changes[0].first:
+            return Update(first, changes, slots)
+        return Exchange(self.network, changes, slots)
 
     def _rest(self, changed: frozenset[str]) -> Piece:
         graph, affected = self.network.graph, set(changed)

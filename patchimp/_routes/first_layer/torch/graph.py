@@ -39,11 +39,12 @@ class PerRow:
 class Replay:
     """A recorded call as a function of the rows in a batch and of its inputs."""
 
-    def __init__(self, call: Call, inputs: Sequence[str]) -> None:
-        self.call, self._inputs = call, inputs
-        # Tensors may now be laid out otherwise, and a view could fail where a reshape will not.
-        is_view = call.operation is aten.view.default
-        self._operation = aten.reshape.default if is_view else call.operation
+    def __init__(self, call: Call) -> None:
+        if call.operation is aten.view.default:
+            # Tensors may now be laid out otherwise, and a view could fail where a reshape will not.
+            renamed = dict(zip(("self", "shape"), call.arguments.values(), strict=True))
+            call = Call(aten.reshape.default, renamed, call.outputs)
+        self.call, self.inputs = call, _inputs(call)
         keywords = {each.name for each in call.operation._schema.arguments if each.kwarg_only}
         self._keywords = {key: call.arguments[key] for key in keywords}
         self._positional = [value for key, value in call.arguments.items() if key not in keywords]
@@ -52,7 +53,7 @@ class Replay:
     def __call__(self, rows: int, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         def filled(value: Any) -> Any:
             if isinstance(value, Value):
-                return inputs[self._inputs.index(value.name)]
+                return inputs[self.inputs.index(value.name)]
             if isinstance(value, list):
                 return [filled(item) for item in value]
             return value.times * rows if isinstance(value, PerRow) else value
@@ -60,13 +61,8 @@ class Replay:
         arguments = self._positional.copy()
         for at in self._open:
             arguments[at] = filled(arguments[at])
-        result = self._operation(*arguments, **self._keywords)
+        result = self.call.operation(*arguments, **self._keywords)
         return [result] if isinstance(result, torch.Tensor) else result
-
-    def in_place(self) -> "Replay":
-        """The same, written over its first input."""
-        twin = getattr(getattr(aten, f"{self.call.name}_"), self.call.operation._overloadname)
-        return Replay(self.call._replace(operation=twin), self._inputs)
 
 
 class Reshape:
@@ -126,11 +122,10 @@ class Translation:
         raise ValueError
 
     def _add(self, call: Call) -> None:
-        values = (each.name for each in leaves(call.arguments) if isinstance(each, Value))
-        inputs = tuple(dict.fromkeys(values))
+        inputs = _inputs(call)
         source = next(iter(call.arguments.values()))
         if not _varies(call.arguments):
-            self._resolved.update(zip(call.outputs, Replay(call, ())(0), strict=True))
+            self._resolved.update(zip(call.outputs, Replay(call)(0), strict=True))
         elif call.name in known.UNCHANGING or self._converts_nothing(call, source):
             self._resolved[call.outputs[0]] = source
         else:
@@ -138,7 +133,10 @@ class Translation:
             alone = isinstance(source, Value) and inputs == (source.name,)
             shaped = self.graph.shapes.keys() >= {*inputs, *call.outputs}
             operation = self._described(call, inputs, alone) if shaped else None
-            operation = operation or Native(Replay(call, inputs))
+            if call.name == "linear" and alone and not shaped and inputs[0] in self.graph.floats:
+                # Attention puts its rows second, which makes no odds to a dense layer.
+                operation = _dense(call, self._examples[inputs[0]].shape[1:])
+            operation = operation or Native(Replay(call))
             self.graph.steps.append(Step(operation, inputs, call.outputs))
 
     def _converts_nothing(self, call: Call, source: Any) -> bool:
@@ -161,7 +159,7 @@ class Translation:
         self, call: Call, inputs: tuple[str, ...], alone: bool
     ) -> Linear | Native | None:
         """What is known of a call whose inputs and outputs all have an axis of rows."""
-        name, arguments, replay = call.name, call.arguments, Replay(call, inputs)
+        name, arguments, replay = call.name, call.arguments, Replay(call)
         if name in known.ELEMENTWISE:
             adds = name == "add" and arguments.get("alpha") == 1
             return Native(replay, mixes=(), adds=adds, linear=_scales(call))
@@ -229,6 +227,11 @@ def _convolution(call: Call, shape: tuple[int, ...], replay: Function) -> Linear
 def _bias(call: Call, size: int) -> np.ndarray:
     bias = call.arguments.get("bias")
     return np.zeros(size, np.float32) + (0 if bias is None else to_numpy(bias))
+
+
+def _inputs(call: Call) -> tuple[str, ...]:
+    values = (each.name for each in leaves(call.arguments) if isinstance(each, Value))
+    return tuple(dict.fromkeys(values))
 
 
 def _varies(nested: Any) -> bool:

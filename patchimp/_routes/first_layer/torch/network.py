@@ -25,13 +25,10 @@ from patchimp._routes.first_layer.graph import (
 )
 from patchimp._routes.first_layer.network import Network, trial_batches
 from patchimp._routes.first_layer.torch.backward import differentiable_layer
-from patchimp._routes.first_layer.torch.graph import Translation
+from patchimp._routes.first_layer.torch.graph import Replay, Translation
 from patchimp._routes.first_layer.torch.record import Recording, Value, leaves, record
-from patchimp._routes.first_layer.torch.tuning import (
-    flatten_channels_last,
-    layer_function,
-    overwriting,
-)
+from patchimp._routes.first_layer.torch.script import scripted
+from patchimp._routes.first_layer.torch.tuning import Layer, calls_for, flatten_channels_last
 from patchimp._routes.route import Unsupported
 
 
@@ -43,7 +40,8 @@ class TorchNetwork(Network):
     def __init__(self, adapter: TorchAdapter, sample: Block) -> None:
         self._adapter, self.on_gpu = adapter, adapter.on_gpu
         self._gpu_batch_bytes = 256 << 20
-        self._layers: dict[Linear, Function] = {}
+        self._layers: dict[Linear, Layer] = {}
+        self._whole: Function | None = None
         try:
             self._read(sample)
         except Unsupported:
@@ -88,8 +86,9 @@ class TorchNetwork(Network):
         shapes = {f"v{at}": tuple(each.shape[1:]) for at, each in enumerate(tensors)}
         names = list(shapes)
         given, returned = names[: len(inputs)], names[len(inputs) :]
-        whole = Native(lambda rows, *inputs: list(leaves(forward(*inputs))))
-        self.graph = Graph([Step(whole, (*given,), (*returned,))], given, returned, shapes, set())
+        self._whole = lambda rows, *inputs: list(leaves(forward(*inputs)))
+        step = Step(Native(self._whole), (*given,), (*returned,))
+        self.graph = Graph([step], given, returned, shapes, set())
         # What it holds inside is unknown, so rows are limited as well as bytes.
         self._gpu_batch_bytes = min(1024 * max(each[0].nbytes for each in inputs), 128 << 20)
         values = map(Value, returned)
@@ -102,30 +101,36 @@ class TorchNetwork(Network):
         return [self._adapter.tensor(array) for array in self._adapter.conformed(arguments)]
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        spare = overwriting(self.graph, steps, outputs)
-        functions = [spare.get(step.outputs) or self._function(step) for step in steps]
-        return chain(steps, functions, inputs, outputs)
+        if self._whole:
+            return chain(steps, [self._whole], inputs, outputs)
+        calls = list(calls_for(self.graph, steps, outputs, self._layer))
+        if function := scripted(calls, inputs, outputs):
+            return function
+        replays = list(map(Replay, calls))
+        steps = [Step(Native(each), each.inputs, each.call.outputs) for each in replays]
+        return chain(steps, replays, inputs, outputs)
 
-    def _function(self, step: Step) -> Function:
+    def _layer(self, step: Step) -> Layer:
+        layer: Any = step.operation
+        if layer not in self._layers:
+            weight, bias = self.asarray(layer.weight), self.asarray(layer.bias)
+            shape = self.graph.shapes.get(step.inputs[0], ())
+            self._layers[layer] = Layer(layer, weight, bias, shape)
+        return self._layers[layer]
+
+    def detached(self, values: dict[str, Tensor]) -> list[Tensor]:
+        return [values[name].clone() for name in self.graph.outputs]
+
+    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
+        return chain(steps, list(map(self._with_gradients, steps)), inputs, outputs)
+
+    def _with_gradients(self, step: Step) -> Function:
         operation = step.operation
         if isinstance(operation, Native):
             return operation.call
         if isinstance(operation, Transpose):
             return lambda rows, tensor: [tensor.permute(operation.axes)]
-        if operation not in self._layers:
-            weight, bias = self.asarray(operation.weight), self.asarray(operation.bias)
-            shape = self.graph.shapes[step.inputs[0]]
-            self._layers[operation] = layer_function(operation, weight, bias, shape)
-        return self._layers[operation]
-
-    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        functions = [
-            differentiable_layer(own, self.asarray)
-            if isinstance(own := step.operation, Linear)
-            else self._function(step)
-            for step in steps
-        ]
-        return chain(steps, functions, inputs, outputs)
+        return differentiable_layer(operation, self.asarray)
 
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
         named = dict(zip(self.graph.outputs, outputs, strict=True))
@@ -133,7 +138,9 @@ class TorchNetwork(Network):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.no_grad(), full_precision(self._adapter.device):
+        # The interpreter's optimiser would change a piece's rounding after its first calls.
+        unoptimised = torch.jit.optimized_execution(False)
+        with torch.no_grad(), unoptimised, full_precision(self._adapter.device):
             yield
 
     def asarray(self, array: np.ndarray) -> Tensor:
@@ -146,5 +153,4 @@ class TorchNetwork(Network):
         return array.index_select(axis, positions)
 
     def add_product(self, base: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        result = base.repeat(len(left), 1) if len(left) > 1 else base.clone()
-        return result.addmm_(left.reshape(-1, len(right)), right)
+        return torch.baddbmm(base, left, right)
