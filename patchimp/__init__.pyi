@@ -22,9 +22,11 @@ from ._methods import Shapley as Shapley
 from ._models.model import Model as Model
 from ._report import compare as compare
 from ._report import plot as plot
+from ._report import plot_dependence as plot_dependence
 from ._report import plot_map as plot_map
 from ._report import plot_patches as plot_patches
 from ._report import summary as summary
+from ._report import to_explanation as to_explanation
 from ._store.description import describe as describe
 from ._store.in_memory import from_arrays as from_arrays
 from ._store.in_memory import from_table as from_table

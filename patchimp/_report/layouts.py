@@ -61,8 +61,15 @@ def holds_attribution(result: xr.Dataset) -> bool:
     return _LAYOUTS.get(method_name(result)) is _ATTRIBUTION
 
 
+def holds_maps(value: Any) -> bool:
+    """Whether it is, or was cut from, a Dataset of `map_attribution`."""
+    return isinstance(value, xr.Dataset) and "dominant" in value and "point" not in value.coords
+
+
 def checked(result: Any) -> xr.Dataset:
     """The result with its usual dimensions, however it was narrowed."""
+    if holds_maps(result):
+        raise PatchimpError("This is a map, not a result of importance. Draw it with plot_map.")
     is_dataset = isinstance(result, xr.Dataset)
     layout = _LAYOUTS.get(method_name(result) if is_dataset else "", _SKILL_LOST)
     main = layout.needed[0]

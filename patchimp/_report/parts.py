@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import as_series, column
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.layouts import holds_attribution
 from patchimp._report.selection import by_target, names
 
@@ -53,6 +53,22 @@ def split(result: Any, metric: str | None, target: Any, by: Any = None) -> list[
         for family, own in _families(of_target):
             parts.append(Part(key | family, own, None if by is None else _groups(own, by)))
     return parts
+
+
+def only_part(result: Any, metric: str | None, target: Any, family: Any, purpose: str) -> Part:
+    """The one target and family that something can show."""
+    parts = split(result, metric, target)
+    if family is not None:
+        families = list(dict.fromkeys(p.key["family"] for p in parts if "family" in p.key))
+        if family not in families:
+            raise unknown("family", family, families)
+        parts = [part for part in parts if part.key["family"] == family]
+    for level in ("target", "family"):
+        if len(choices := dict.fromkeys(part.key.get(level) for part in parts)) > 1:
+            raise PatchimpError(
+                f"{purpose} shows one {level}. Pass `{level}` as one of {listing(choices)}."
+            )
+    return parts[0]
 
 
 def scored_points(result: xr.Dataset) -> np.ndarray:

@@ -125,6 +125,8 @@ def _of_part(part: Part, combine: str, ci: float | None, clusters: Within) -> li
         if intervals is not None:
             importance, (widths, attrs["clusters"]) = columns["importance"], intervals[number]
             columns |= {"ci_low": importance - widths, "ci_high": importance + widths}
+            if marker(result) != "observed":  # a mean size cannot be below 0
+                columns["ci_low"] = np.maximum(columns["ci_low"], np.minimum(importance, 0))
         if part.groups:
             columns["n_points"] = int(result.variables[marker(result)].count())
         if "cells" in result.coords:

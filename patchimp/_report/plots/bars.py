@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_BARS = 1000
 _MOST_NAMED_MODELS = 6
-_ROWS_WITH_ONE_SCALE = 40  # a taller figure repeats its scale at the top
+ROWS_WITH_ONE_SCALE = 40  # a taller figure repeats its scale at the top
 _WIDTH = 4.6  # of the axes, in inches
 _FILLED = 0.8  # the share of a feature's row that its bars take
 
@@ -42,12 +42,12 @@ def draw_bars(
     by_place: bool = False,
 ) -> Axes:
     """One row for each feature, with a bar for each series."""
-    features, total = _leading_features(series, top)
+    features, total = leading_features(series, top)
     ticks = [canvas.wrapped(labels.get(name, _default_label(series, name))) for name in features]
     models = max(one.result.sizes["model"] for one in series)
     name_models = len(series) == 1 and 1 < models <= _MOST_NAMED_MODELS
     note = f"{description(series)} {_key(series, ci, len(features), total, by_place)}"
-    is_new, is_tall = ax is None, len(features) > _ROWS_WITH_ONE_SCALE
+    is_new, is_tall = ax is None, len(features) > ROWS_WITH_ONE_SCALE
     lines = [line for tick in ticks for line in tick.split("\n")]
     width = canvas.width_of(ax, _WIDTH)
     ax = canvas.canvas(ax, _WIDTH + 0.5 + 0.07 * max(map(len, lines)), 4)
@@ -57,7 +57,7 @@ def draw_bars(
     for number, one in enumerate(series):
         centres = np.arange(len(features)) + slot * (number + 0.5) - _FILLED / 2
         entries |= _draw_series(ax, one, number, pd.Series(centres, features), slot, name_models)
-    _draw_frame(ax, ticks, is_tall)
+    draw_rows(ax, ticks, is_tall)
     ax.set_xlabel(axis_label(series), fontsize=NORMAL, **PLAIN)
 
     caption, alert = canvas.paragraphs([note], width), in_sample_alert([s.result for s in series])
@@ -72,13 +72,13 @@ def draw_bars(
 
 def _row_height(ticks: list[str], bars: int, models: int, has_interval: bool) -> float:
     """In inches: enough for the marks, if the page has room, and always for the names."""
-    marks = 0.055 * min(models, 6 if len(ticks) * bars <= _ROWS_WITH_ONE_SCALE else 2)
+    marks = 0.055 * min(models, 6 if len(ticks) * bars <= ROWS_WITH_ONE_SCALE else 2)
     marks = marks if models <= _MOST_NAMED_MODELS else 0.15  # with no whiskers, they may overlap
     bar = max(0.17 if bars == 1 else 0.12, marks) + 0.07 * has_interval
     return max(bar * bars, LINE * (1 + max(tick.count("\n") for tick in ticks))) + 0.03
 
 
-def _leading_features(series: Sequence[Series], top: int | None) -> tuple[list[str], int]:
+def leading_features(series: Sequence[Series], top: int | None) -> tuple[list[str], int]:
     """Those that rank highest in any series, in the order of the first; and how many there are."""
     rankings = by_series(series, "ranking").astype(float)
     # The features that one series ignores share a rank, and must not crowd out another's leaders.
@@ -105,7 +105,7 @@ def _draw_series(
     table, y = one.table.loc[centres.index], centres.to_numpy()
     look = canvas.style(number)
     if "ci_low" in table:
-        margin = table["ci_high"] - table["importance"]
+        margin = table[["ci_low", "ci_high"]].sub(table["importance"], axis=0).abs().T
         thick: dict[str, Any] = {"elinewidth": 1.1, "capsize": 1.8, "capthick": 1.1}
         thick["color"] = INK if slot == _FILLED else look["color"]  # to show whose it is
         ax.errorbar(table["importance"], y + 0.37 * slot, xerr=margin, fmt="none", **thick)
@@ -139,7 +139,8 @@ def _has_whiskers(one: Series) -> bool:
     return one.result.sizes["draw"] > 1 and one.result.sizes["model"] <= _MOST_NAMED_MODELS
 
 
-def _draw_frame(ax: Axes, ticks: list[str], is_tall: bool) -> None:
+def draw_rows(ax: Axes, ticks: list[str], is_tall: bool) -> None:
+    """Name a row for each feature, and draw the scale that they share."""
     ax.axvline(0, color=INK, linewidth=0.8, zorder=2)
     ax.set_yticks(range(len(ticks)), ticks, **PLAIN)
     ax.set_ylim(len(ticks) - 0.5, -0.5)

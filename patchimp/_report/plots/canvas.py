@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from patchimp._core.errors import PatchimpError
 
@@ -16,11 +18,12 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours stay distinct under each common kind of colour blindness.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 _MARKERS = "osD^vP"
-INK, FAINT, ALERT = "#222222", "#E4E4E4", "#B23A00"
+INK, FAINT, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#B23A00", "#A9A9A9"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
 SMALL, NORMAL = 8, 9
 LINE = 0.15  # the height of a line of text, in inches
 _LETTERS_PER_INCH = 17.5
+_CAPTION = {"fontsize": SMALL - 0.5, "linespacing": 1.35, "color": "#444444", **PLAIN}
 
 
 def style(number: int) -> dict[str, Any]:
@@ -39,7 +42,34 @@ def signed_colours() -> Any:
     """Blue below zero, red above, and grey for no value."""
     from matplotlib import colormaps
 
-    return colormaps["RdBu_r"].with_extremes(bad="#B5B5B5")
+    return colormaps["RdBu_r"].with_extremes(bad=NO_VALUE)
+
+
+def value_colours() -> Any:
+    """Blue for low and red for high, as readers of shap expect, and lighter towards the red."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    colours = LinearSegmentedColormap.from_list("value", ["#1450C8", "#A349B0", "#FF5040"])
+    return colours.with_extremes(bad=NO_VALUE)
+
+
+def bulk(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
+    """The range for a colour scale, which a few extremes would otherwise take up."""
+    known = values[np.isfinite(values)]
+    for share in (tail, 0) if known.size else ():
+        low, high = np.quantile(known, [share, 1 - share])
+        if low < high:
+            return low, high
+    return (known[0] - 1, known[0] + 1) if known.size else (0, 1)
+
+
+def checked_labels(labels: Any) -> dict[str, str]:
+    if labels is not None and not isinstance(labels, Mapping):
+        raise PatchimpError(
+            "`labels` must map features' names to the text to show, such as "
+            f"{{'twi': 'Wetness index'}}, not be a {type(labels).__name__}."
+        )
+    return {str(name): str(text) for name, text in (labels or {}).items()}
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -100,18 +130,58 @@ def add_caption(ax: Axes, lines: list[str], under: Any = None) -> None:
         xycoords=("axes fraction", under or ax.xaxis.label),
         textcoords="offset points",
         va="top",
-        fontsize=SMALL - 0.5,
-        linespacing=1.35,
-        color="#444444",
-        **PLAIN,
+        **_CAPTION,
     )
 
 
-def add_colour_bar(ax: Axes, marks: Any, label: str, **options: Any) -> Any:
-    bar = ax.figure.colorbar(marks, ax=ax, aspect=28, pad=0.03, anchor=(0, 1), **options)
+def add_figure_caption(figure: Figure, lines: list[str]) -> None:
+    """Write under all the panels of a figure."""
+    figure.supxlabel("\n".join(lines), multialignment="left", **_CAPTION)
+
+
+def add_colour_bar(ax: Any, marks: Any, label: str, **options: Any) -> Any:
+    """Beside one axes, or a list of them."""
+    place = {} if "cax" in options else {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)}
+    bar = marks.axes.figure.colorbar(marks, **place, **options)
     bar.set_label(wrapped(label, 45), fontsize=NORMAL, **PLAIN)
     bar.ax.tick_params(labelsize=SMALL)
     return bar
+
+
+def add_signed_bar(ax: Any, marks: Sequence[Any], label: str, **options: Any) -> None:
+    """Colour all the marks on one scale about zero, which leaves out the extremes of each."""
+    values = [np.ma.compressed(own.get_array()) for own in marks]
+    low, high = min(own.min() for own in values), max(own.max() for own in values)
+    limit = max(np.quantile(np.abs(own), 0.95) for own in values) or max(-low, high) or 1
+    for own in marks:
+        own.set(cmap=signed_colours().with_extremes(bad="none"), clim=(-limit, limit))
+    add_colour_bar(
+        ax, marks[0], label, extend=beyond(np.array([low, high]), -limit, limit), **options
+    )
+
+
+def beyond(values: np.ndarray, low: float, high: float) -> str:
+    """Which ends of a colour bar need an arrow."""
+    return ("neither", "min", "max", "both")[int((values < low).any()) + 2 * (values > high).any()]
+
+
+def add_side_legend(ax: Axes, entries: Mapping[str, Any], title: str, widen: bool) -> None:
+    """To the right of the axes. A new figure, which has a colour bar's room there, can widen."""
+    if widen:
+        figure = ax.figure.figure
+        figure.set_figwidth(
+            figure.get_figwidth() + max(map(len, [title, *entries])) / _LETTERS_PER_INCH - 0.6
+        )
+    place = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "alignment": "left"}
+    _add_legend(ax, entries, title=title, title_fontsize=NORMAL, handlelength=1, **place)
+
+
+def _add_legend(ax: Axes, entries: Mapping[str, Any], **options: Any) -> None:
+    # matplotlib gives a meaning to a leading underscore, so the names come afterwards.
+    look: dict[str, Any] = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1}
+    legend = ax.legend(entries.values(), ["-"] * len(entries), **look, **options)
+    for text, name in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=name, **PLAIN)
 
 
 def legend_shape(names: Iterable[str], inches: float) -> tuple[int, int]:
@@ -129,21 +199,16 @@ def add_heading(
 
     rows, columns = legend_shape(entries, inches)
     if entries:
-        legend = ax.legend(
-            entries.values(),
-            ["-"] * len(entries),  # matplotlib gives a meaning to a leading underscore
+        _add_legend(
+            ax,
+            entries,
             loc="lower left",
             bbox_to_anchor=(0, 1),
             bbox_transform=ax.transAxes + ScaledTranslation(0, lift, ax.figure.dpi_scale_trans),
             ncols=columns,
-            frameon=False,
-            fontsize=SMALL,
-            borderaxespad=0.1,
             handlelength=1.6,
             columnspacing=1.4,
         )
-        for text, name in zip(legend.get_texts(), entries, strict=True):
-            text.set(text=name, **PLAIN)
     if alert:
         pad = 7 + 72 * lift + 13 * rows
         ax.set_title(alert, color=ALERT, size=NORMAL, weight="bold", x=0, y=1, ha="left", pad=pad)

@@ -1,7 +1,8 @@
-"""Signed values at places, as dots or averaged over hexagons, on axes that keep shapes true."""
+"""Values at places, as dots or averaged over hexagons, on axes that keep shapes true."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.ground import crs_of, ground_xy, metres, unit_name
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LINE, NORMAL
+from patchimp._report.plots.colours import dominant_colours
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,8 +27,40 @@ _MOST_ACROSS = 40
 _ROW_STEP = np.sqrt(3) / 2  # between rows of hexagons of width 1
 
 
+class Frame:
+    """The axes of a map of these places, whose CRS is the dataset's."""
+
+    def __init__(self, dataset: xr.Dataset, x: np.ndarray, y: np.ndarray) -> None:
+        crs = crs_of(dataset)
+        self.unit, self._in_degrees = unit_name(dataset), crs is not None and crs.is_geographic
+        self._east = x.max()
+        middle = np.radians(y.min() + y.max()) / 2
+        self.aspect = 1 / max(np.cos(middle), 0.1) if self._in_degrees else 1.0
+        self.shape = float(np.clip(np.ptp(y) * self.aspect / (np.ptp(x) or 1), 0.5, 1.3))
+
+    def size(self, ax: Axes | None) -> tuple[float, float]:
+        """The inches across and up the caller's axes, or new ones."""
+        width = canvas.width_of(ax, _SIDE / max(self.shape, 1))
+        return width, width * self.shape
+
+    def draw(self, ax: Axes, ticks: int = 5) -> None:
+        ax.ticklabel_format(style="plain", useOffset=False)
+        ax.locator_params(nbins=ticks)
+        x, y = "x", "y"
+        if self._in_degrees:
+            x, y = "Longitude (°)", "Latitude (°)"
+            if self._east > 180:
+                ax.xaxis.set_major_formatter(_longitude)
+        elif self.unit is not None:
+            x, y = (
+                f"{name} ({self.unit.replace('metre', 'm')})" for name in ("Easting", "Northing")
+            )
+        ax.set_xlabel(x, fontsize=NORMAL)
+        ax.set_ylabel(y, fontsize=NORMAL)
+
+
 class GroundMap:
-    """A value for each point of a result; those with none, or with no weight, are left out."""
+    """The (point, layer) values of a result; points with none, or with no weight, are left out."""
 
     def __init__(self, result: xr.Dataset, values: np.ndarray, hexagons: Any) -> None:
         xy, weights = coordinates(result), result.variables["weight"].values
@@ -35,17 +69,17 @@ class GroundMap:
                 "A map needs coordinates, and the result has none. Name them with "
                 "from_table(table, x=..., y=...) or from_arrays(..., x=..., y=...), and run again."
             )
-        kept = np.isfinite(xy).all(axis=1) & np.isfinite(values) & (weights > 0)
+        kept = np.isfinite(xy).all(axis=1) & np.isfinite(values[:, 0]) & (weights > 0)
         if not kept.any():
             raise PatchimpError("No scored point has coordinates. Widen the selection.")
         crs, (x, y) = crs_of(result), xy[kept].T
-        self._unit, self._in_degrees = unit_name(result), crs is not None and crs.is_geographic
-        if self._in_degrees and np.ptp(x % 360) < np.ptp(x) - 180:  # across the date line
+        is_geographic = crs is not None and crs.is_geographic
+        if is_geographic and np.ptp(x % 360) < np.ptp(x) - 180:  # across the date line
             x = x % 360
-        middle = np.radians(y.min() + y.max()) / 2
-        self._aspect = 1 / max(np.cos(middle), 0.1) if self._in_degrees else 1.0
+        self._frame = Frame(result, x, y)
+        self._aspect, self._layers = self._frame.aspect, list(range(values.shape[1]))
         self._plane = np.column_stack([x, y * self._aspect])
-        rows = pd.DataFrame({"x": x, "y": y, "total": values[kept] * weights[kept]})
+        rows = pd.DataFrame(values[kept] * weights[kept, None]).assign(x=x, y=y)
         self._sites = rows.assign(weight=weights[kept]).groupby(["x", "y"], as_index=False).sum()
         self._scale = None if crs is None else _scale(ground_xy(result)[kept], self._plane)  # type: ignore[index]
         self._width = self._hexagon_width(hexagons)
@@ -63,22 +97,37 @@ class GroundMap:
         )
 
     def draw(self, label: str, note: str, alert: str, ax: Axes | None) -> Axes:
-        across, up = np.ptp(self._plane, axis=0)
-        shape = np.clip(up / (across or 1), 0.5, 1.3)
-        width = canvas.width_of(ax, _SIDE / max(shape, 1))
+        """The one layer, on a scale about zero."""
+        ax, marks, means = self._draw(note, alert, ax)
+        marks.set_array(means[:, 0])
+        canvas.add_signed_bar(ax, [marks], label)
+        return ax
+
+    def draw_largest(self, names: Sequence[str], title: str, note: str, ax: Axes | None) -> Axes:
+        """Which of the layers is largest at each place."""
+        is_new, (ax, marks, means) = ax is None, self._draw(note, "", ax)
+        inks, entries = dominant_colours(means.argmax(axis=1), names)
+        marks.set_facecolor(inks)
+        canvas.add_side_legend(ax, entries, title, widen=is_new)
+        return ax
+
+    def _draw(self, note: str, alert: str, ax: Axes | None) -> tuple[Axes, Any, np.ndarray]:
+        """Returns the axes, marks that have no colour yet, and their (mark, layer) means."""
+        width, height = self._frame.size(ax)
         caption = canvas.paragraphs([note + self.key()], width)
-        ax = canvas.canvas(ax, width + 1.9, width * shape + 0.8 + LINE * len(caption))
-        marks = self._draw_dots(ax) if self._width is None else self._draw_hexagons(ax, self._width)
-        values = marks.get_array()
-        # A few extreme places would otherwise bleach all the rest.
-        limit = float(np.quantile(np.abs(values.data), 0.95) or np.abs(values).max() or 1)
-        marks.set(cmap=canvas.signed_colours(), clim=(-limit, limit))
-        beyond = (values.min() < -limit) + 2 * (values.max() > limit)
-        canvas.add_colour_bar(ax, marks, label, extend=("neither", "min", "max", "both")[beyond])
-        self._draw_frame(ax)
+        ax = canvas.canvas(ax, width + 1.9, height + 0.8 + LINE * len(caption))
+        places = self._sites if self._width is None else self._in_hexagons(self._width)
+        means = places[self._layers].to_numpy() / places[["weight"]].to_numpy()
+        order = np.abs(means).max(axis=1).argsort(kind="stable")  # the largest lie on top
+        places = places.iloc[order]
+        marks = (
+            _dots(ax, places) if self._width is None else self._hexagons(ax, places, self._width)
+        )
+        ax.set_aspect(self._aspect, adjustable="datalim")
+        self._frame.draw(ax)
         canvas.add_caption(ax, caption)
         canvas.add_heading(ax, {}, alert, width)
-        return ax
+        return ax, marks, means[order]
 
     def _hexagon_width(self, asked: Any) -> float | None:
         """In the units of x; None for dots."""
@@ -103,7 +152,7 @@ class GroundMap:
         if not span / 1000 < width <= span:
             raise PatchimpError(
                 f"hexagons={asked!r} does not suit points that span {span:,.6g} (the unit of x "
-                f"is {self._unit or 'unknown'}). Give another width, or 'auto'."
+                f"is {self._frame.unit or 'unknown'}). Give another width, or 'auto'."
             )
         return float(width)
 
@@ -129,49 +178,30 @@ class GroundMap:
         x, y = (np.where((to_one <= to_other)[:, None], one, other) * period).T
         return self._sites.assign(x=x, y=y, count=1).groupby(["x", "y"], as_index=False).sum()
 
-    def _draw_hexagons(self, ax: Axes, width: float) -> Any:
+    def _hexagons(self, ax: Axes, cells: pd.DataFrame, width: float) -> Any:
         from matplotlib.collections import PolyCollection
 
-        cells, turns = self._in_hexagons(width), np.arange(6) * np.pi / 3
+        turns = np.arange(6) * np.pi / 3
         corners = (
             np.column_stack([np.sin(turns), np.cos(turns) / self._aspect]) * width / np.sqrt(3)
         )
         sizes = np.sqrt(np.minimum(cells["count"].to_numpy() / _ENOUGH_IN_A_HEXAGON, 1))
         outlines = cells[["x", "y"]].to_numpy()[:, None] + sizes[:, None, None] * corners
-        values = (cells["total"] / cells["weight"]).to_numpy()
-        marks = PolyCollection(outlines, array=values, edgecolors="#999999", linewidths=0.3)
+        marks = PolyCollection(outlines, edgecolors="#999999", linewidths=0.3)
         ax.add_collection(marks)
         ax.autoscale_view()
         return marks
 
-    def _draw_dots(self, ax: Axes) -> Any:
-        sites = self._sites.assign(value=self._sites["total"] / self._sites["weight"])
-        sites = sites.sort_values("value", key=np.abs)  # the largest lie on top
-        return ax.scatter(
-            sites["x"],
-            sites["y"],
-            c=sites["value"],
-            s=np.clip(9000 / len(sites), 2, 42),
-            edgecolors="#555555",
-            linewidths=0.35 if len(sites) <= 1000 else 0.15 if len(sites) <= 5000 else 0,
-            rasterized=len(sites) > 5000,
-        )
 
-    def _draw_frame(self, ax: Axes) -> None:
-        ax.set_aspect(self._aspect, adjustable="datalim")
-        ax.ticklabel_format(style="plain", useOffset=False)
-        ax.locator_params(nbins=5)
-        x, y = "x", "y"
-        if self._in_degrees:
-            x, y = "Longitude (°)", "Latitude (°)"
-            if self._sites["x"].max() > 180:
-                ax.xaxis.set_major_formatter(_longitude)
-        elif self._unit is not None:
-            x, y = (
-                f"{name} ({self._unit.replace('metre', 'm')})" for name in ("Easting", "Northing")
-            )
-        ax.set_xlabel(x, fontsize=NORMAL)
-        ax.set_ylabel(y, fontsize=NORMAL)
+def _dots(ax: Axes, sites: pd.DataFrame) -> Any:
+    return ax.scatter(
+        sites["x"],
+        sites["y"],
+        s=np.clip(9000 / len(sites), 2, 42),
+        edgecolors="#555555",
+        linewidths=0.35 if len(sites) <= 1000 else 0.15 if len(sites) <= 5000 else 0,
+        rasterized=len(sites) > 5000,
+    )
 
 
 def _longitude(east: float, _: float) -> str:

@@ -1,52 +1,79 @@
-"""Where the swap of a feature hurts."""
+"""Where the swap of a feature hurts, and where it pushes the prediction up or down."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._metrics import Fit, Sample, built_in_metrics
-from patchimp._report.parts import at_points, split
+from patchimp._report.layouts import checked, holds_attribution, holds_maps
+from patchimp._report.parts import at_points, only_part
+from patchimp._report.plots import canvas
 from patchimp._report.plots.ground_map import GroundMap
-from patchimp._report.plots.series import in_sample_alert, method_of, sample_of, target_of
+from patchimp._report.plots.raster_map import draw_maps
+from patchimp._report.plots.series import (
+    in_sample_alert,
+    method_of,
+    one_output,
+    sample_of,
+    source_of,
+    target_of,
+)
+from patchimp._report.point_values import PointValues
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
 from patchimp._report.selection import by_target, names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_DOTS = 5000
+
 
 def plot_map(
     result: xr.Dataset,
-    feature: str,
+    feature: str | None = None,
     *,
     target: str | None = None,
     family: str | None = None,
     hexagons: str | float | None = "auto",
+    top: int | None = 20,
+    labels: Mapping[str, str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Map where swapping a feature hurts the predictions.
+    """Map where swapping a feature hurts, or where it pushes the prediction up or down.
 
     The harm at a point is the rise in its absolute error, in the target's units, or the drop in the
     probability given to its own class: the mean over draws and the models that scored it. Single
     points are noisy, so where there are enough the map shows their mean in hexagons.
 
+    Of a `Shapley` result it shows the feature's attribution at each point or, with no feature,
+    which one's is largest. Of `map_attribution` it shows the same for each cell; with no feature,
+    the prediction, the dominant feature, and a panel for each feature on one scale.
+
     Parameters
     ----------
     result : xarray.Dataset
-        From `importance` or `open_result`, on data with coordinates.
-    feature : str
-        A row of the summary.
+        From `importance`, on data with coordinates, from `map_attribution`, or from `open_result`.
+    feature : str, optional
+        A row of the summary. Of a raster, also ``"dominant"`` or ``"prediction"``.
     target, family : str, optional
-        Needed if the result has several.
+        Needed if the result has several. For Shapley values of more than two classes, `target`
+        names one.
     hexagons : str, float or None
         Their width: a distance such as ``"2 km"``, or a number in the units of ``x``. ``"auto"``
-        gives most of them ten locations, if there are 150 in all. None draws each location.
+        gives most of them ten locations, if there are 150 in all, or for Shapley values over
+        5,000 points. None draws each location.
+    top : int or None
+        How many features of a raster get a panel. None shows all.
+    labels : mapping, optional
+        The text to show for a feature, by its name.
     ax : matplotlib.axes.Axes, optional
-        Where to draw. By default a new figure.
+        Where to draw. By default a new figure. Of a raster with no feature, it gets the dominant
+        one alone.
 
     Returns
     -------
@@ -61,27 +88,52 @@ def plot_map(
     >>> len(pi.plot_map(result, "clay").collections[0].get_offsets())
     99
     """
-    parts = split(result, None, target)
-    if family is not None:
-        families = list(dict.fromkeys(p.key["family"] for p in parts if "family" in p.key))
-        if family not in families:
-            raise unknown("family", family, families)
-        parts = [part for part in parts if part.key["family"] == family]
-    for level in ("target", "family"):
-        if len(choices := dict.fromkeys(part.key.get(level) for part in parts)) > 1:
+    labels = canvas.checked_labels(labels)
+    if top is not None:
+        whole_number("top", top)
+    if holds_maps(result):
+        if family is not None or not (hexagons is None or hexagons == "auto"):
             raise PatchimpError(
-                f"A map shows one {level}. Pass `{level}` as one of {listing(choices)}."
+                "`family` and `hexagons` are for points. Leave them out of a raster."
             )
-    part = at_points(parts[0].result)
+        return draw_maps(result, feature, target, top, labels, ax)
+    if holds_attribution(result := checked(result)):
+        points = PointValues.of(result, target, family, "A map")
+        return _draw_attribution(points, feature, hexagons, labels, ax)
+    part = at_points(only_part(result, None, target, family, "A map").result)
+    if feature is None:
+        raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
     features, feature = names(part, "feature"), str(feature)
     if feature not in features:
         raise unknown("feature", feature, features)
     _check_custom_transforms(result, target_of(part))
     harm = _harm(part.isel(feature=[features.index(feature)]))
-    of_family = f"{parts[0].key['family']}: " if "family" in parts[0].key else ""
+    of_family = f"{names(part, 'family')[0]}: " if "family" in part.coords else ""
     how = "Left out" if "draw_baseline" in part else "Swapped"
-    note = f"{how}: {feature} ({method_of(part)}). {of_family}{sample_of(part)}."
-    return GroundMap(part, harm, hexagons).draw(_label(part), note, in_sample_alert([part]), ax)
+    note = (
+        f"{how}: {labels.get(feature, feature)} ({method_of(part)}). {of_family}{sample_of(part)}."
+    )
+    return GroundMap(part, harm[:, None], hexagons).draw(
+        _label(part), note, in_sample_alert([part]), ax
+    )
+
+
+def _draw_attribution(
+    points: PointValues, feature: Any, hexagons: Any, labels: Mapping[str, str], ax: Axes | None
+) -> Axes:
+    output, note = one_output(points.result), source_of(points.result)
+    located = points.result.isel(point=points.kept)
+    if isinstance(hexagons, str) and hexagons == "auto" and located.sizes["point"] <= _MOST_DOTS:
+        hexagons = None  # unlike a point's harm, its attribution is steady
+    shown = [labels.get(name, name) for name in points.features]
+    if feature is None:
+        note = f"The feature with the largest absolute attribution to {output}. {note}"
+        ground = GroundMap(located, np.abs(points.mean()), hexagons)
+        return ground.draw_largest(shown, "Largest attribution", note, ax)
+    ground = GroundMap(located, points.mean(feature=[number := points.number(feature)]), hexagons)
+    ax = ground.draw(f"Attribution to {output}", note, "", ax)
+    ax.set_title(canvas.wrapped(shown[number], 60), fontsize=canvas.NORMAL, **canvas.PLAIN)
+    return ax
 
 
 def _label(result: xr.Dataset) -> str:

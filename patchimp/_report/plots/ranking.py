@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, whole_number
+from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._core.strata import Within
 from patchimp._report.intervals import check_interval
+from patchimp._report.layouts import holds_attribution
+from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import draw_bars
+from patchimp._report.plots.beeswarm import by_class, draw_beeswarm
 from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.rings import draw_rings, split_by_place
 from patchimp._report.plots.series import MOST_SERIES, all_series
@@ -19,10 +22,14 @@ from patchimp._report.plots.series import MOST_SERIES, all_series
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_KINDS = ("bar", "beeswarm")
+_MOST_PANELS_UNASKED = 4
+
 
 def plot(
     result_or_mapping: xr.Dataset | Mapping[str, xr.Dataset],
     *,
+    kind: Literal["bar", "beeswarm"] | None = None,
     metric: str | None = None,
     target: str | None = None,
     by: Any = None,
@@ -41,10 +48,16 @@ def plot(
     as the cost of each ring, beside that of the whole neighbourhood. Under ``per_feature`` each
     feature has a bar for each place.
 
+    Shapley values are drawn as a beeswarm: a dot for each point's attribution, coloured by the
+    feature's value there, with a panel for each result, target, class, family or group.
+
     Parameters
     ----------
     result_or_mapping : xarray.Dataset or mapping
         A result, or names and results. The first sets the order and the default metric.
+    kind : {"bar", "beeswarm"}, optional
+        For Shapley values. By default a beeswarm, unless `ci` is given or it would take more than
+        four panels (one, with `ax`).
     metric, by, combine, ci, clusters
         As in `summary`.
     target : str, optional
@@ -73,13 +86,18 @@ def plot(
     check_interval(ci, clusters)
     if top is not None:
         whole_number("top", top)
-    if labels is not None and not isinstance(labels, Mapping):
-        raise PatchimpError(
-            "`labels` must map features' names to the text to show, such as "
-            f"{{'twi': 'Wetness index'}}, not be a {type(labels).__name__}."
-        )
-    labels = {str(name): str(text) for name, text in (labels or {}).items()}
+    labels = canvas.checked_labels(labels)
+    if kind not in (None, *_KINDS):
+        raise unknown("`kind`", kind, _KINDS)
+    if kind == "beeswarm" and ci is not None:
+        raise PatchimpError("A beeswarm shows no interval. Leave out `ci`, or pass kind='bar'.")
     series = all_series(result_or_mapping, metric, target, by, combine, ci, clusters)
+    if holds_attribution(series[0].result):
+        fits = len(by_class(series)) <= (_MOST_PANELS_UNASKED if ax is None else 1)
+        if kind == "beeswarm" or (kind is None and ci is None and fits):
+            return draw_beeswarm(series, top, labels, ax)
+    elif kind == "beeswarm":
+        raise PatchimpError("A beeswarm needs a result of Shapley. Leave out `kind`.")
     if len(series) > MOST_SERIES:
         return draw_heat_map(series, top, ci, labels, ax)
     settings = [json.loads(one.result.attrs["settings"]) for one in series]

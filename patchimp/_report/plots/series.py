@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, listing
 from patchimp._report.layouts import holds_attribution
 from patchimp._report.parts import is_whole, marker, rows_in_sample, split
 from patchimp._report.selection import named_results, names, shared_metric
@@ -153,9 +153,14 @@ def _attribution_label(series: Sequence[Series]) -> str:
     return label + ", % of each total" * series[0].is_relative
 
 
-def output_of(result: xr.Dataset) -> str:
-    """What attributions are shares of, such as "predicted log1p(carbon)"."""
-    target, transform = target_of(result), names(result, "transform")[0]
+def output_of(result: xr.Dataset, in_units: bool = False) -> str:
+    """What the attributions of a result or a map are shares of, such as "predicted log(clay)"."""
+    if "targets" not in result.attrs:
+        return "the prediction"
+    target, transform = target_of(result), result.attrs.get("model_space")
+    transform = transform or names(result, "transform")[0]
+    if in_units and transform != "scores":
+        transform = "none"
     if result.attrs["target_kind"] == "continuous":
         if transform == "none":
             return "the prediction" if target == "prediction" else f"predicted {target}"
@@ -168,7 +173,23 @@ def output_of(result: xr.Dataset) -> str:
     first, *others = names(result, "label")
     if others:
         return f"the {measure}, summed over {1 + len(others)} classes"
-    return f"the {measure} of {target} = {first}"
+    return f"the {measure} of {f'{target} = ' * first[:1].isdigit()}{first}"
+
+
+def one_output(result: xr.Dataset) -> str:
+    """For a figure that has no room for several classes."""
+    if result.sizes.get("label", 1) > 1:
+        raise PatchimpError(
+            "Each class has attributions of its own. Pass `target` as one of "
+            f"{listing(names(result, 'label'))}."
+        )
+    return output_of(result)
+
+
+def source_of(result: xr.Dataset) -> str:
+    """Such as "Shapley, 8 draws. cnn: 3 models, 72 points."."""
+    family = names(result, "family")[0] if "family" in result.coords else ""
+    return f"{method_of(result).capitalize()}. {joined(family, sample_of(result))}."
 
 
 def description(series: Sequence[Series]) -> str:

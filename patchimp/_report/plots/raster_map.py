@@ -1,0 +1,190 @@
+"""Draw the rasters of `map_attribution`: the prediction, the dominant feature and each share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._report.plots import canvas
+from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.colours import dominant_colours
+from patchimp._report.plots.ground_map import Frame
+from patchimp._report.plots.series import output_of
+from patchimp._report.selection import names
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_OWN_LAYERS = ("dominant", "prediction")
+_CELLS_ACROSS = 1200  # what 300 dpi can show of one map
+_MOST_CELLS_READ = 20_000_000
+_MOST_PANELS = 200
+_PAGE = 8.0  # inches
+
+
+def draw_maps(
+    maps: xr.Dataset,
+    feature: Any,
+    target: Any,
+    top: int | None,
+    labels: Mapping[str, str],
+    ax: Axes | None,
+) -> Axes:
+    """One layer, or a page of all. Returns the first axes."""
+    maps = _of_one_output(maps, target)
+    features = names(maps, "feature")
+    if feature is None and ax is None:
+        return _draw_page(_Cells(maps, features, labels), top)
+    feature = "dominant" if feature is None else str(feature)
+    if feature not in (*features, *_OWN_LAYERS):
+        raise unknown("feature", feature, [*features, *_OWN_LAYERS])
+    needed = [feature] if feature in features else features if feature == "dominant" else []
+    cells = _Cells(maps, needed, labels)
+    width, height = cells.frame.size(ax)
+    caption = canvas.paragraphs([cells.note()], width)
+    is_new, ax = ax is None, canvas.canvas(ax, width + 1.9, height + 0.8 + LINE * len(caption))
+    if feature in features:
+        canvas.add_signed_bar(ax, [cells.draw(ax, cells.attribution[0])], cells.label)
+        ax.set_title(canvas.wrapped(labels.get(feature, feature), 60), fontsize=NORMAL, **PLAIN)
+    elif feature == "dominant":
+        cells.draw_dominant(ax, widen=is_new)
+    else:
+        cells.draw_prediction(ax)
+    cells.frame.draw(ax)
+    canvas.add_caption(ax, caption)
+    return ax
+
+
+class _Cells:
+    """Every n-th row and column of some features, read in one pass."""
+
+    def __init__(self, maps: xr.Dataset, features: list[str], labels: Mapping[str, str]) -> None:
+        rows, cols = maps.sizes["y"], maps.sizes["x"]
+        for_memory = np.sqrt(rows * cols * len(features) / _MOST_CELLS_READ)
+        self.step = int(np.ceil(max(rows / _CELLS_ACROSS, cols / _CELLS_ACROSS, for_memory)))
+        numbers = [names(maps, "feature").index(name) for name in features]
+        thinned = maps[["prediction", "attribution"]].isel(feature=np.array(numbers, int))
+        every = {
+            axis: slice(min(self.step, maps.sizes[axis]) // 2, None, self.step) for axis in "yx"
+        }
+        self.maps = thinned.isel(every).transpose("feature", "y", "x").compute()
+        self.prediction, self.attribution = (
+            self.maps["prediction"].values,
+            self.maps["attribution"].values,
+        )
+        if np.isnan(self.prediction).all():
+            raise PatchimpError("No cell of this map has a value. Widen the selection.")
+        self.names = [labels.get(name, name) for name in features]
+        x, y = maps["x"].values, maps["y"].values
+        cell = next(abs(own[1] - own[0]) for own in (x, y, [0, 1]) if len(own) > 1)
+        self.extent = (*_edges(x, cell), *_edges(y, cell))
+        self.frame = Frame(maps, np.array(self.extent[:2]), np.array(self.extent[2:]))
+        self.label = f"Attribution to {output_of(self.maps)}"
+
+    def note(self) -> str:
+        method = str(self.maps.attrs.get("method", "Shapley values")).partition(", ranked by")[0]
+        thinned = f" One row and column in {self.step} is shown." * (self.step > 1)
+        return f"{method[0].upper()}{method[1:]}.{thinned}"
+
+    def draw(self, ax: Axes, values: np.ndarray, **look: Any) -> Any:
+        image = ax.imshow(
+            values, origin="lower", extent=self.extent, interpolation="nearest", **look
+        )
+        ax.set(xlim=sorted(self.extent[:2]), ylim=sorted(self.extent[2:]), aspect=self.frame.aspect)
+        ax.set_facecolor(canvas.FAINT)  # or a cell with no value would look like a zero
+        return image
+
+    def draw_prediction(self, ax: Axes) -> None:
+        low, high = canvas.bulk(self.prediction, 0.01)
+        image = self.draw(ax, self.prediction, cmap="viridis", vmin=low, vmax=high)
+        label = output_of(self.maps, in_units=True).removeprefix("the ")
+        canvas.add_colour_bar(
+            ax,
+            image,
+            label[0].upper() + label[1:],
+            cax=ax.inset_axes((1.03, 0, 0.04, 1)),
+            extend=canvas.beyond(self.prediction, low, high),
+        )
+
+    def draw_dominant(self, ax: Axes, widen: bool = False) -> None:
+        """From the values, as the numbers in ``dominant`` go stale if features are selected."""
+        sizes = np.abs(self.attribution)
+        codes = np.where(np.isnan(sizes[0]), -1, sizes.argmax(axis=0))
+        inks, entries = dominant_colours(codes[codes >= 0], self.names)
+        image = np.zeros((*codes.shape, 4), np.float32)
+        image[codes >= 0] = inks
+        self.draw(ax, image)
+        canvas.add_side_legend(ax, entries, "Largest attribution", widen)
+
+
+def _draw_page(cells: _Cells, top: int | None) -> Axes:
+    sizes = np.nanmean(np.abs(cells.attribution), axis=(1, 2))
+    shown = np.argsort(-sizes, kind="stable")[:top]
+    if len(shown) > _MOST_PANELS:
+        raise PatchimpError(
+            f"A figure holds {_MOST_PANELS} panels, not {len(shown):,}. Lower `top`."
+        )
+    shape = cells.frame.shape
+    columns = min(len(shown), max(3, int(np.ceil(np.sqrt(len(shown) * shape * 1.1)))))
+    rows, width = -(-len(shown) // columns), max(_PAGE, 1.1 * columns)
+    side = min((width - 1.1) / columns - 0.1, 2.6)
+    titles = [canvas.wrapped(cells.names[number], int(side * 15)) for number in shown]
+    heading = LINE * (1.6 + max(title.count("\n") for title in titles))
+    heights = [max(2.35 * shape + 0.75, 2.2), max(rows * (side * shape + heading), 1.5) + 0.15]
+    some = (
+        f"The top {len(shown)} of {len(sizes):,} features"
+        if len(shown) < len(sizes)
+        else "Features"
+    )
+    note = f"{cells.note()} {some} in order of mean absolute attribution."
+    caption = canvas.paragraphs([note], width)
+
+    figure = canvas.new_figure(width, sum(heights) + LINE * len(caption) + 0.15)
+    upper, lower = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
+    left, right = (canvas.canvas(ax, 0, 0) for ax in upper.subplots(1, 2))
+    cells.draw_prediction(left)
+    cells.draw_dominant(right)
+    for ax in (left, right):
+        cells.frame.draw(ax, ticks=3)
+    right.set(ylabel="", yticklabels=[])
+    panels = [lower.add_subplot(rows, columns, place + 1) for place in range(len(shown))]
+    images = [cells.draw(ax, cells.attribution[n]) for ax, n in zip(panels, shown, strict=True)]
+    for ax, title in zip(panels, titles, strict=True):
+        ax.set(xticks=[], yticks=[])
+        ax.set_title(title, fontsize=SMALL, pad=3, **PLAIN)
+        ax.spines[:].set(linewidth=0.4, color="#888888")
+    canvas.add_signed_bar(panels, images, cells.label, shrink=min(1, 3 / heights[1]))
+    canvas.add_figure_caption(figure, caption)
+    return left
+
+
+def _of_one_output(maps: xr.Dataset, target: Any) -> xr.Dataset:
+    if not {"prediction", "attribution", "feature"} <= set(maps.variables) or not (
+        maps.sizes.get("y") and maps.sizes.get("x") and maps["feature"].size
+    ):
+        raise PatchimpError(
+            "This map has lost its rows, columns, features or variables. Pass it as "
+            "map_attribution returned it, or cut to a box with .sel(x=slice(...), y=slice(...))."
+        )
+    if "feature" not in maps.dims:
+        maps = maps.assign(attribution=maps["attribution"].expand_dims("feature"))
+    level = next((name for name in ("target", "label") if name in maps.coords), None)
+    choices = json.loads(maps.attrs.get("targets", "[]")) if level is None else names(maps, level)
+    kind = "class" if level == "label" else "target"
+    if target is None and len(choices) > 1:
+        raise PatchimpError(f"A map shows one {kind}. Pass `target` as one of {listing(choices)}.")
+    if target is not None and str(target) not in choices:
+        raise unknown(kind, target, choices)
+    number = 0 if target is None else choices.index(str(target))
+    return maps.isel({level: number}) if level in maps.dims else maps
+
+
+def _edges(centres: np.ndarray, cell: float) -> tuple[float, float]:
+    """Before the first cell and after the last."""
+    half = (centres[-1] - centres[0]) / (len(centres) - 1) / 2 if len(centres) > 1 else cell / 2
+    return centres[0] - half, centres[-1] + half
