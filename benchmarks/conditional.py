@@ -10,9 +10,12 @@ the difference is the largest between the rises in squared error, as a share of 
 
 import argparse
 import sys
+import warnings
 from functools import partial
+from itertools import product
 
 import numpy as np
+from joblib import Parallel, delayed
 from joblib.externals.loky import get_reusable_executor
 from sklearn.linear_model import LinearRegression, RidgeCV
 
@@ -66,7 +69,7 @@ def correlated(rows, seed):
     return values, values[:, :10] @ np.linspace(2, 0.2, 10) + noise
 
 
-def beside_cfi(name, model, scale):
+def beside_cfi(name, model, scale, jobs, repeats):
     """Whether the answers agree."""
     from hidimstat import CFI
 
@@ -85,9 +88,10 @@ def beside_cfi(name, model, scale):
         return cfi.fit_importance(values, target)
 
     seconds, result = timed(ours, repeats=3)
+    Parallel(CORES)(map(delayed(repr), [CFI] * 2 * CORES))  # its workers start off the clock
     peers = {
-        f"CFI, {regression.__name__}, n_jobs={jobs}": timed(partial(peer, regression, jobs), 2)
-        for regression, jobs in [(RidgeCV, CORES), (LinearRegression, CORES), (RidgeCV, 1)]
+        f"CFI, {regression.__name__}, n_jobs={n}": timed(partial(peer, regression, n), repeats)
+        for regression, n in product([RidgeCV, LinearRegression], jobs)
     }
     get_reusable_executor(reuse=True).shutdown()
     quickest = min(peers, key=lambda label: peers[label][0])
@@ -105,11 +109,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--scale", type=float, default=1, help="times the number of points")
     scale = parser.parse_args().scale
+    warnings.simplefilter("ignore", pi.PatchimpWarning)  # lean has few points for its channels
     times = "peer (s)", "Conditional (s)", "ratio", "target"
     print_header("case", "peer", *times, "route", "difference")
     forest_wide(scale)
-    models = {"linear model": LinearRegression(), "random forest": tables.random_forest()}
-    agreeing = [beside_cfi(name, model, scale) for name, model in models.items()]
+    agreeing = [
+        beside_cfi("linear model", LinearRegression(), scale, jobs=[1, CORES], repeats=3),
+        beside_cfi("random forest", tables.random_forest(), scale, jobs=[CORES], repeats=1),
+    ]
     lean(scale)
     if not all(agreeing):
         sys.exit("The answers differ from hidimstat's.")

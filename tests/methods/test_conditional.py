@@ -347,6 +347,7 @@ def test_it_resumes_unless_an_unscored_point_has_changed(tmp_path):
 
 def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
     monkeypatch.setattr(survey, "_MOST_CELLS", 1 << 15)
+    monkeypatch.setattr(survey, "_MOST_MEANS", 4 * 6000)
     monkeypatch.setattr(survey, "_READ_BYTES", 1 << 20)
 
     def chunk(block_id):

@@ -12,7 +12,7 @@ from patchimp._inputs.parts import Part
 
 _REACH = 5.5  # the score of the largest of 26 million cells
 _STEPS = 2048  # of the table of quantiles, on each side of the median
-_MOST_CLASSES = 50
+MOST_CLASSES = 50
 
 
 class Channel:
@@ -40,7 +40,7 @@ class Channel:
             return [cls(part, 0, values)]
         counts = pd.Series(values.ravel(), dtype=object).value_counts()
         counts = counts.sort_index(key=lambda labels: labels.astype(str))
-        return [cls(part, 0, values, label) for label in counts.nlargest(_MOST_CLASSES).index]
+        return [cls(part, 0, values, label) for label in counts.nlargest(MOST_CLASSES).index]
 
     def cells(self, values: Mapping[str, Any]) -> Any:
         """A view of it in some rows of the parts."""

@@ -10,9 +10,16 @@ import xarray as xr
 
 from patchimp._core.arrays import digest, even_slices
 from patchimp._inputs.parts import Part, read_parts
-from patchimp._methods.conditional.scores import Channel, by_grid, centre_of, patch_means
+from patchimp._methods.conditional.scores import (
+    MOST_CLASSES,
+    Channel,
+    by_grid,
+    centre_of,
+    patch_means,
+)
 
 _MOST_MEANS = 1 << 24  # points times channels
+_FEWEST_FOR_A_CHANNEL = 20  # points in a sample, which then shrinks importances by 5% at most
 _MOST_CELLS = 1 << 22  # for quantiles and deviations, though each point gives at least one
 _READ_BYTES = 64 << 20
 
@@ -26,11 +33,12 @@ class Survey:
 
     def __init__(self, store: xr.Dataset, parts: Sequence[Part], scored: np.ndarray) -> None:
         self.store, self.parts = store, parts
-        width = sum(len(part.channels) for part in parts)
+        width = sum(len(part.channels) if part.is_numeric else MOST_CLASSES for part in parts)
         # Chance is tied to the labels, so that the store's order does not matter.
         lots = pd.util.hash_array(store.variables["point"].values.astype(np.int64))
         is_other = ~np.isin(np.arange(len(lots)), scored)
-        self.rows = np.sort(np.lexsort([lots, is_other])[: _MOST_MEANS // width])
+        most = max(_MOST_MEANS // width, _FEWEST_FOR_A_CHANNEL * width)
+        self.rows = np.sort(np.lexsort([lots, is_other])[:most])
         self.lots = lots[self.rows]
         self._cells_of_each = max(_MOST_CELLS // (len(self.rows) * width), 1)
 
