@@ -15,7 +15,14 @@ from patchimp._inputs.centres import centre_values
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Read, Study, Variables
-from patchimp._methods.shapley.pairs import around_steps, feature_orders, pair_shares, shares_of
+from patchimp._methods.shapley.pairs import (
+    MOST_ENUMERATED,
+    around_steps,
+    feature_orders,
+    orders_walked,
+    pair_shares,
+    shares_of,
+)
 from patchimp._methods.shapley.rings import Rings, fresh_rings
 from patchimp._methods.shapley.sage import sage_terms
 
@@ -35,6 +42,7 @@ class Attribution(Question):
         number = {name: at for at, name in enumerate(every)}
         in_turn = np.array([number[name] for name in sorted(every)])
         self.orders = in_turn[feature_orders(len(every), self.draws, method.seed)]
+        self.turns = len(orders_walked(self.orders))
         self.labels = study.store.variables["point"].values
         self.ranked_by = method.metric or "attribution"
         scores = any(runner.scale.name == "scores" for runner in self.runners)
@@ -57,11 +65,12 @@ class Attribution(Question):
 
     @property
     def cases(self) -> int:
-        return 1 + len(self.units) * self.draws * (5 if self.has_sage else 1)
+        return 1 + len(self.units) * self.draws * (1 + 4 * self.turns * self.has_sage)
 
     @property
     def predictions(self) -> int:
-        return self.draws * 2 * (len(self.units) + 1)
+        units = len(self.units)
+        return self.draws * (2 * (units + 1) if units > MOST_ENUMERATED else 2**units - 1)
 
     def donors(self, rows: np.ndarray) -> Donors:
         return fresh_rings(rows, self.labels, self.draws, self.method.seed)
@@ -69,12 +78,12 @@ class Attribution(Question):
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         runner = self.runners[model]
         if self.has_sage:
-            around = around_steps(runner.walk(pool, self.orders), self.orders)
+            around = around_steps(runner, pool, self.orders)
             exact = runner.exact_shares(pool.metered(lambda count: pool.tick(0)))
             parts = [shares_of(around) if exact is None else exact, around]
-            baseline = around[0, self.orders[0, 0], 0, 0]
+            baseline = around[0, orders_walked(self.orders)[0, 0, 0], 0, 0, 0]
         else:
-            parts = [pair_shares(runner, pool, self.orders, self.method.estimator)]
+            parts = [pair_shares(runner, pool, self.orders)]
             baseline = runner.predict(pool, [])[0]
         by_unit = [part.swapaxes(0, 1).reshape(-1, *baseline.shape) for part in parts]
         return np.concatenate([baseline[None], *by_unit])
@@ -120,11 +129,16 @@ class Attribution(Question):
 
     def _around(self, model: int, read: Read, units: slice) -> np.ndarray:
         """Some units' part of `around_steps`, in the space of the loss."""
-        first, each = 1 + len(self.units) * self.draws, 4 * self.draws
+        first, each = 1 + len(self.units) * self.draws, 4 * self.draws * self.turns
         cases = read(slice(first + units.start * each, first + units.stop * each))
-        if (scale := self.runners[model].scale).name == "logits":
-            cases = scale.to_units(cases, exclusive=self.targets.kind == "multiclass")
-        return cases.reshape(-1, self.draws, 2, 2, *cases.shape[1:]).swapaxes(0, 1)
+        cases = self._for_loss(model, cases)
+        return cases.reshape(-1, self.draws, self.turns, 2, 2, *cases.shape[1:]).swapaxes(0, 1)
+
+    def _for_loss(self, model: int, predicted: np.ndarray) -> np.ndarray:
+        """The Brier score needs probabilities; any other output stays as it is."""
+        if (scale := self.runners[model].scale).name != "logits":
+            return predicted
+        return scale.to_units(predicted, exclusive=self.targets.kind == "multiclass")
 
     def _sage(
         self, model: int, features: slice, read: Read, rings: Rings, values: np.ndarray
@@ -138,8 +152,9 @@ class Attribution(Question):
         elif kind == "multiclass":
             truth = observed == np.arange(runner.outputs.width)
             observed = np.where(np.isnan(observed), np.nan, truth)
-        chosen, around = np.r_[features], self._around(model, read, features)
-        terms = sage_terms(rings, self.orders, values, chosen, around, observed)
+        orders, around = orders_walked(self.orders), self._around(model, read, features)
+        predicted = self._for_loss(model, read(slice(0, 1))[0])
+        terms = sage_terms(rings, orders, values, features, around, observed, predicted)
         return terms.sum(axis=-1) if kind == "multiclass" else terms
 
     def _all_values(self, model: int, read: Read, rings: Rings) -> np.ndarray:

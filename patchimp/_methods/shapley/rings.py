@@ -35,8 +35,9 @@ class Rings:
         """``donors`` are (draw, row) positions among the rows, each draw one whole ring."""
         from scipy.sparse import csr_array
 
-        self.donors, self.takers = donors, np.argsort(donors, axis=1)
+        self.donors, self.takers = donors, np.empty_like(donors)
         self.draws, size = donors.shape
+        np.put_along_axis(self.takers, donors, np.arange(size), axis=1)
         self.degree = 2 * self.draws
         joined = np.vstack([np.arange(size), self.donors, self.takers]).T
         weights = np.tile([self.degree] + [-1.0] * self.degree, size)
@@ -47,7 +48,9 @@ class Rings:
     def of(cls, donors: Donors) -> "Rings":
         """For the rows in the store's order."""
         order = np.argsort(donors.rows)
-        return cls(np.searchsorted(donors.rows[order], donors.donors[:, order]))
+        place = np.empty(donors.rows.max() + 1, np.intp)
+        place[donors.rows[order]] = np.arange(len(order))
+        return cls(place[donors.donors[:, order]])
 
     def solve(self, shares: np.ndarray) -> np.ndarray:
         """The values, with mean zero, whose differences come nearest to the pairs' shares."""

@@ -2,43 +2,68 @@
 
 import numpy as np
 
+from patchimp._core.arrays import even_slices
 from patchimp._methods.shapley.rings import Rings
+
+_VALUES_IN_CACHE = 1 << 13
 
 
 def sage_terms(
     rings: Rings,
     orders: np.ndarray,
     values: np.ndarray,
-    features: np.ndarray,
+    features: slice,
     around: np.ndarray,
     observed: np.ndarray,
+    predicted: np.ndarray,
 ) -> np.ndarray:
     """The (feature, draw, row, output) fall in each row's loss as each of some features joins.
 
-    ``values`` are all features' Shapley values as (feature, row, output), and ``around`` is the
-    chosen features' part of `around_steps`. A coalition's prediction is a mean over donors. A row
-    meets two for each coalition, so the product of the two errors is an unbiased squared error.
+    ``values`` are all features' Shapley values as (feature, row, output), ``orders`` are
+    `orders_walked`, and ``around`` is the chosen features' part of `around_steps`.
     """
-    terms = np.empty((len(features), rings.draws, *observed.shape), around.dtype)
-    total = values.sum(axis=0)
-    for draw, order in enumerate(orders):
-        donors, takers = rings.donors[draw], rings.takers[draw]
-        slots = {feature: slot for slot, feature in enumerate(features.tolist())}
-        passed = np.zeros_like(total)  # the values of the features so far
-        for feature in order.tolist():
-            before, passed = passed, passed + values[feature]
-            if (slot := slots.get(feature)) is None:
-                continue
-            # What a donor's features add on average is known, and is only noise here.
-            first = np.stack([before, passed])
-            last = total - first
-            away, back = around[draw, slot]
-            lacking_last = (observed - back + last.take(donors, 1)) * (
-                observed - (away - last).take(takers, 1)
-            )
-            lacking_first = (observed - away + first.take(donors, 1)) * (
-                observed - (back - first).take(takers, 1)
-            )
-            losses = lacking_last - lacking_first
-            terms[slot, draw] = (losses[0] - losses[1]) / 2
+    chosen, total = values[features], values.sum(axis=0)
+    terms = np.zeros((len(chosen), rings.draws, *observed.shape), around.dtype)
+    for turn, draw in np.ndindex(orders.shape[:2]):
+        before = _sums_before(values, orders[turn, draw], features)
+        for some in even_slices(len(chosen), _VALUES_IN_CACHE // observed.size):
+            first = np.stack([before[some], before[some] + chosen[some]], axis=1)
+            away, back = around[draw, some, turn].swapaxes(0, 1)
+            # A row lacks the order's first features as it walks away, and its last on the way back.
+            ring = rings.donors[draw], rings.takers[draw], observed, predicted
+            losses = _loss(back, away, total - first, *ring) - _loss(away, back, first, *ring)
+            terms[some, draw] += (losses[:, 0] - losses[:, 1]) / (2 * len(orders))
     return terms
+
+
+def _sums_before(values: np.ndarray, order: np.ndarray, features: slice) -> np.ndarray:
+    """For each chosen feature, the sum of the values of those that precede it."""
+    before, passed = np.empty_like(values[features]), np.zeros_like(values[0])
+    for feature in order.tolist():
+        if features.start <= feature < features.stop:
+            before[feature - features.start] = passed
+        passed += values[feature]
+    return before
+
+
+def _loss(
+    kept: np.ndarray,
+    lent: np.ndarray,
+    lacking: np.ndarray,
+    donors: np.ndarray,
+    takers: np.ndarray,
+    observed: np.ndarray,
+    predicted: np.ndarray,
+) -> np.ndarray:
+    """An unbiased squared error of a coalition's mean prediction over all donors.
+
+    One donor would add its own noise to the loss. But a row meets two: the coalition is ``kept``
+    beside its donor's other features, and ``lent`` to the row that takes from it. What the
+    ``lacking`` features of either add on average is known, and is removed.
+    """
+    size = len(donors)
+    one = kept - lacking.take(donors, axis=-2)
+    other = (lent - lacking).take(takers, axis=-2)
+    # The row itself is one of the donors in the mean, and the two are distinct among the others.
+    mean = (one + other) * ((size - 1) / (2 * size)) + (predicted - lacking) / size
+    return (observed - mean) ** 2 - (one - other) ** 2 * ((size - 1) * (size - 3) / (2 * size) ** 2)
