@@ -140,3 +140,10 @@ def test_killing_a_worker_mid_run(cluster, job):
     assert "The result is in" in run.communicate()[0]
     assert_undisturbed(job)
     assert rows_predicted(job) < PREDICTIONS + 2 * 320 + PROBES
+
+
+def test_shapley_values_and_sage_are_the_same(cluster, tmp_path):
+    call = driver, field(96, channels=list("abcde")), pi.Shapley(draws=3)
+    with dask.config.set(scheduler=cluster), cluster.as_current():
+        found = pi.importance(*call, out=tmp_path / "out")
+    xr.testing.assert_allclose(found, pi.importance(*call), atol=1e-6)
