@@ -60,9 +60,11 @@ def test_values_and_sage_converge_to_enumeration(route):
     result = explained(model, x, draws=600, target=y)
     assert result["route"].item() == route.split()[0]
     assert_within_error(result, values)
-    assert relative_error(result["sage"].mean(["draw", "point"]).values, sage.mean(axis=1)) < 0.015
-    size = result["absolute_attribution"].mean(["draw", "point"]).values
-    assert relative_error(size, np.abs(values).mean(axis=1)) < 0.005
+    for name, terms in (("sage", sage), ("absolute_attribution", np.abs(values))):
+        by_draw = result[name].mean("point").values
+        misses = np.abs(by_draw.mean(axis=1) - terms.mean(axis=1))
+        assert (misses <= 3.5 * by_draw.std(axis=1) / 600**0.5 + 1e-9).all()
+        assert misses.max() < 0.04 * terms.mean(axis=1).max()
 
     for own in (result, explained(model, x, draws=2, target=y)):
         np.testing.assert_allclose(own["mean_prediction"], predict(x).mean())

@@ -1,0 +1,179 @@
+"""Time Shapley values of table models to a relative error of 15%, beside shap and sage-importance.
+
+    python -m benchmarks.shapley [forest] [function] [sage] [untuned] [--scale 0.5]
+
+Each tool is measured against its own limit, in whole calls without imports. The peers get every
+core through worker processes that are already running, and the smallest background that reaches
+the goal. The floor is the error that shap's default background of 100 rows would still leave.
+The difference is between the two tools' means over their runs, each of which has its own error.
+"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+
+import numpy as np
+from joblib import Parallel, delayed
+from sklearn.neural_network import MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import patchimp as pi
+from benchmarks.convergence import GOAL, Reached, relative_error, time_to_goal
+from benchmarks.tables import TRAINING_ROWS, random_forest, sample
+from benchmarks.timing import CORES, print_header, print_row, timed
+
+DRAWS = (2, 3, 4, 6, 8, 16, 32)
+BACKGROUNDS = (8, 16, 32, 64, 128)
+SEEDS = 4  # one background serves all points, so its error varies much from run to run
+# Its default is 512. The same rows serve every run, so their error is not held against it.
+SAGE_BACKGROUND = 16
+
+
+def trained(model, features, points):
+    model.fit(*sample(TRAINING_ROWS, features, "rmse", seed=0))
+    if getattr(model, "n_jobs", None):
+        model.set_params(n_jobs=1)  # the peer's own workers fill the cores
+    return model, *sample(points, features, "rmse", seed=1)
+
+
+def perceptron(points):
+    network = MLPRegressor(hidden_layer_sizes=(128, 64), early_stopping=True, random_state=0)
+    model, values, target = trained(make_pipeline(StandardScaler(), network), 20, points)
+    return model.predict, values, target
+
+
+def some(values, size, seed):
+    return values[np.random.default_rng([seed, size]).permutation(len(values))[:size]]
+
+
+def ours(model, values):
+    def run(draws, seed):
+        result = pi.importance(model, values, pi.Shapley(draws=draws, seed=seed), progress=False)
+        return result["attribution"].values[0].T
+
+    run(2, 0)
+    return time_to_goal(run, DRAWS, SEEDS)
+
+
+def on_every_core(explain, values):
+    parts = np.array_split(values, CORES)
+    return np.concatenate(Parallel(CORES)(delayed(explain)(part) for part in parts))
+
+
+def by_trees(model, background, seed, values):
+    import shap
+
+    masker = None if background is None else shap.maskers.Independent(background, len(background))
+    return shap.TreeExplainer(model, masker).shap_values(values, check_additivity=False)
+
+
+def by_permutations(predict, background, seed, values):
+    import shap
+
+    masker = shap.maskers.Independent(background, len(background))
+    explainer = shap.PermutationExplainer(predict, masker, seed=seed)
+    return explainer(values, max_evals=2 * values.shape[1] + 1, silent=True).values
+
+
+def with_background(explain, model, values):
+    """The peer at its smallest background that is enough, and the floor of its default."""
+
+    def run(size, seed, rows=values):
+        return on_every_core(partial(explain, model, some(values, size, seed), seed), rows)
+
+    for _ in range(3):  # until each worker has imported and compiled
+        run(2, 0, values[: 4 * CORES])
+    reached = time_to_goal(run, BACKGROUNDS, SEEDS)
+    floor = reached.error * np.sqrt(reached.effort / 100)
+    return reached, f"{reached.effort:.0f} background rows; floor {floor:.0%} at most"
+
+
+def tree_race(model, values):
+    theirs, effort = with_background(by_trees, model, values)
+    # The other mode is exact for its own limit. Its time is a line through two parts.
+    explain, few = partial(by_trees, model, None, 0), len(values) // 25
+    start, part = (
+        timed(lambda n=n: on_every_core(explain, values[:n]), 2)[0] for n in (CORES, few)
+    )
+    seconds = start + (part - start) * (len(values) - CORES) / (few - CORES)
+    if seconds < theirs.seconds:
+        exact = Reached(seconds, 1, 0, on_every_core(explain, values))
+        return "TreeExplainer, by paths", exact, "exact; scaled up", ours(model, values)
+    effort += f"; by paths {seconds:.3g} s, scaled up"
+    return "TreeExplainer, interventional", theirs, effort, ours(model, values)
+
+
+def forest(scale):
+    model, values, _ = trained(random_forest(), 170, round(1000 * scale))
+    return f"random forest, 200 trees, 170 features, {len(values):,} points", *tree_race(
+        model, values
+    )
+
+
+def function(scale):
+    predict, values, _ = perceptron(round(1000 * scale))
+    case = f"a perceptron as a function, 20 features, {len(values):,} points"
+    theirs = with_background(by_permutations, predict, values)
+    return case, "PermutationExplainer", *theirs, ours(predict, values)
+
+
+def sage(scale):
+    """A global value needs few points, so here both tools take a sample of them."""
+    import sage
+
+    predict, values, target = perceptron(round(5000 * scale))
+
+    def run(size, seed):
+        rows, method = some(np.arange(len(values)), size, seed), pi.Shapley(draws=2, seed=seed)
+        result = pi.importance(predict, values[rows], method, target=target[rows], progress=False)
+        return result["sage"].values[0].mean(axis=(1, 2))
+
+    def peer(jobs, size, seed):
+        imputer = sage.MarginalImputer(predict, values[:SAGE_BACKGROUND])
+        with redirect_stdout(None):
+            estimator = sage.PermutationEstimator(imputer, "mse", n_jobs=jobs, random_state=seed)
+        options = {"n_permutations": size, "batch_size": min(size // jobs, 512), "bar": False}
+        return estimator(values, target, detect_convergence=False, **options).values
+
+    sizes, seeds = [2**power for power in range(7, 12)], 2 * SEEDS
+    run(64, 0), peer(CORES, 64, 0)
+    theirs = min(time_to_goal(partial(peer, jobs), sizes, seeds) for jobs in {1, CORES})
+    effort = f"{theirs.effort:.0f} walks, {SAGE_BACKGROUND} background rows"
+    own = time_to_goal(run, sizes, seeds)
+    return "SAGE of the same function", "sage-importance", theirs, effort, own
+
+
+def untuned(scale):
+    from xgboost import XGBRegressor
+
+    boosted = XGBRegressor(n_estimators=300, max_depth=8, learning_rate=0.05, n_jobs=CORES)
+    model, values, _ = trained(boosted, 60, round(1000 * scale))
+    case = f"untuned: XGBoost, 300 trees, 60 features, {len(values):,} points"
+    return case, *tree_race(model, values)
+
+
+def main():
+    cases = {case.__name__: case for case in (forest, function, sage, untuned)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
+    options = parser.parse_args()
+    times = "peer (s)", "patchimp (s)", "ratio", "target"
+    print_header("case", "peer", *times, "peer's effort", "draws or points", "error", "difference")
+    for name in options.cases or cases:
+        case, peer, theirs, effort, own = cases[name](options.scale)
+        difference = relative_error(own.values, theirs.values)
+        seconds = f"{theirs.seconds:.3g}", f"{own.seconds:.3g}"
+        ratios = f"{theirs.seconds / own.seconds:.1f}x", "" if name == "untuned" else "3x"
+        errors = f"{own.error:.0%}", f"{difference:.0%}"
+        print_row(case, peer, *seconds, *ratios, effort, f"{own.effort:.1f}", *errors)
+        if difference > 1.5 * GOAL:
+            sys.exit(f"The answers differ from the peer's in: {name}")
+
+
+if __name__ == "__main__":
+    from benchmarks import shapley as importable  # the workers find its functions by this name
+
+    importable.main()
