@@ -104,7 +104,7 @@ class Explainer:
         return np.mean(each, axis=0)
 
     def _pair_shares(self, runner: Runner, pool: Pool) -> np.ndarray:
-        return pair_shares(runner, pool, self.orders[: len(pool.donors)], self.method.estimator)
+        return pair_shares(runner, pool, self.orders[: len(pool.donors)])
 
 
 def rows_alone(values: Values, labels: np.ndarray) -> Pool:
