@@ -39,13 +39,11 @@ class TorchPath(Path):
         inputs = [each.detach().requires_grad_() for each in inputs]
         with torch.enable_grad():
             results = function(*inputs)
-        live = [at for at, each in enumerate(results) if each.requires_grad]
 
         def pull_back(seeds: Sequence[Tensor]) -> Sequence[Tensor]:
-            wanted, given = ([tensors[at] for at in live] for tensors in (results, seeds))
-            return torch.autograd.grad(
-                wanted, inputs, given, retain_graph=True, materialize_grads=True
-            )
+            with torch.enable_grad():  # one number, as `grad_outputs` takes a second to import
+                total: Any = sum((a * b).sum() for a, b in zip(results, seeds, strict=True))
+            return torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
 
         return results, pull_back
 

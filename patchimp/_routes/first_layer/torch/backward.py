@@ -1,5 +1,6 @@
-"""Linear layers that have gradients, which those with packed weights do not."""
+"""Steps as functions that have gradients, which those with packed weights do not."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -7,11 +8,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchimp._routes.first_layer.graph import Function, Linear
+from patchimp._routes.first_layer.graph import Function, Graph, Linear, Step, Transpose
+from patchimp._routes.first_layer.torch.graph import Replay
 
 
-def differentiable_layer(layer: Linear, tensor_of: Callable[[np.ndarray], Tensor]) -> Function:
-    weight, bias = tensor_of(layer.weight), tensor_of(layer.bias)
+def with_gradients(graph: Graph, step: Step, tensor_of: Callable[[np.ndarray], Tensor]) -> Function:
+    operation = step.operation
+    if isinstance(operation, Linear):
+        return _layer(operation, tensor_of(operation.weight), tensor_of(operation.bias))
+    if isinstance(operation, Transpose):
+        return lambda rows, tensor: [tensor.permute(operation.axes)]
+    name = isinstance(operation.call, Replay) and operation.call.call.name
+    if name in ("mean", "adaptive_avg_pool2d") and operation.mixes == (2, 3):
+        before, after = (graph.shapes[each[0]] for each in (step.inputs, step.outputs))
+        if len(before) == 3 and math.prod(after) == before[0]:
+            # A mean's gradient is a new array that is not channels-last, and slows all before it.
+            cells = math.prod(before[1:])
+            return lambda rows, tensor: [tensor.sum((2, 3)).reshape(rows, *after) / cells]
+    return operation.call
+
+
+def _layer(layer: Linear, weight: Tensor, bias: Tensor) -> Function:
     if not layer.kernel:
         return lambda rows, tensor: [functional.linear(tensor, weight, bias)]
     if weight.ndim == 4:

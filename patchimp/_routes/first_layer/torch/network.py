@@ -20,11 +20,10 @@ from patchimp._routes.first_layer.graph import (
     Linear,
     Native,
     Step,
-    Transpose,
     chain,
 )
 from patchimp._routes.first_layer.network import Network, trial_batches
-from patchimp._routes.first_layer.torch.backward import differentiable_layer
+from patchimp._routes.first_layer.torch.backward import with_gradients
 from patchimp._routes.first_layer.torch.graph import Replay, Translation
 from patchimp._routes.first_layer.torch.record import Recording, Value, leaves, record
 from patchimp._routes.first_layer.torch.script import scripted
@@ -122,15 +121,8 @@ class TorchNetwork(Network):
         return [values[name].clone() for name in self.graph.outputs]
 
     def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        return chain(steps, list(map(self._with_gradients, steps)), inputs, outputs)
-
-    def _with_gradients(self, step: Step) -> Function:
-        operation = step.operation
-        if isinstance(operation, Native):
-            return operation.call
-        if isinstance(operation, Transpose):
-            return lambda rows, tensor: [tensor.permute(operation.axes)]
-        return differentiable_layer(operation, self.asarray)
+        functions = [with_gradients(self.graph, step, self.asarray) for step in steps]
+        return chain(steps, functions, inputs, outputs)
 
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
         named = dict(zip(self.graph.outputs, outputs, strict=True))
