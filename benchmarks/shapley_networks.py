@@ -4,8 +4,8 @@
 
 patchimp's time is one whole call on all the points. A peer has every core, all the points as its
 background, and the quickest of a few batch sizes. It explains some of the points, and its time
-is scaled up to all, without its set-up. The difference between the two tools' values is given in units of what their
-sampling errors alone would make it, so it is about 1 where they have the same limit.
+is scaled up to all, without its set-up. The difference between the two tools' values is in units
+of what their sampling errors alone would make it, so it is about 1 if they have the same limit.
 """
 
 import argparse

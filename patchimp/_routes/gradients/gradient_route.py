@@ -88,8 +88,8 @@ class GradientRoute:
         if not np.isfinite(by_unit).all():
             raise PatchimpError(
                 f"Model {self._runner.name!r} has no finite gradient between some points. The "
-                "likely cause is missing cells in its inputs: fill them with "
-                "Inputs(...).fit(store, train), or use estimator='swaps'."
+                "likely cause is missing cells in its inputs: fill them as in training, with "
+                "Inputs(fill=...), or use estimator='swaps'."
             )
         return Shares(by_unit, by_cell)
 

@@ -24,8 +24,8 @@ class TorchPath(Path):
     ) -> list[list[np.ndarray]]:
         # A borrowed module must stay on its device until the gradients are back.
         with full_precision(self.adapter.device), self.adapter.module(), torch.no_grad():
-            ends = ([*map(self.tensor, arrays)] for arrays in (own, donors))
-            gradients = self.mean_gradients(*ends, self.tensor(places))  # type: ignore[call-arg]
+            ends, starts = ([*map(self.tensor, arrays)] for arrays in (own, donors))
+            gradients = self.mean_gradients(ends, starts, self.tensor(places))
             return [[*map(to_numpy, each)] for each in gradients]
 
     def forward(self, *inputs: Tensor) -> Any:

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import patchimp as pi
 from patchimp._inputs.block import Block, Cells, no_tick
 from patchimp._routes.route import Unsupported
+from tests.methods.shapley.enumeration import enumerated
 from tests.routes.first_layer import designs
 from tests.routes.first_layer.harness import (
     RARE_ROW,
@@ -117,3 +119,22 @@ def test_units_that_overlap_are_declined():
     block = block_of(x, draws=1)
     with pytest.raises(Unsupported, match="overlap"):
         shortcut(designs.build(x), block, units).route.walk(block, np.arange(9)[None], no_tick)
+
+
+@pytest.mark.parametrize("framework", ["torch", "onnx"])
+def test_shapley_values_and_sage_converge_to_enumeration(framework, tmp_path):
+    x = patches(rows=12, channels=8, window=1)[..., 0, 0].copy()
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1)).requires_grad_(False)
+    net[0].weight[:, -1] = 0
+    predict, y = torch_predictor(net), x[:, 0].astype(float)
+    values, sage = (own[..., 0] for own in enumerated(predict, x, y))
+    model = to_onnx(net, [x], tmp_path / "net.onnx") if framework == "onnx" else net
+    result = pi.importance(model, x, pi.Shapley(draws=600), target=y, accelerate="always")
+    assert result["route"].item() == "first_layer"
+    found = result["attribution"].values[0]
+    assert np.linalg.norm(found - values) < 0.02 * np.linalg.norm(values)
+    found_sage = result["sage"].mean(["model", "draw", "point"]).values
+    assert np.linalg.norm(found_sage - sage.mean(1)) < 0.02 * np.linalg.norm(sage.mean(1))
+    np.testing.assert_allclose(found.sum(axis=0), (predict(x) - predict(x).mean())[:, 0], atol=1e-6)
+    assert not found[-1].any()

@@ -1,5 +1,9 @@
 """Expected gradients of PyTorch modules, against autograd, closed forms and Captum."""
 
+import pickle
+
+import cloudpickle
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +12,7 @@ from sklearn.linear_model import LinearRegression
 from torch import nn
 
 import patchimp as pi
+from tests.inputs.test_shapes import mixed, over_time
 from tests.routes.first_layer import designs
 from tests.routes.first_layer.designs import Net
 from tests.routes.first_layer.harness import patches
@@ -205,3 +210,42 @@ def test_a_missing_cell_that_the_module_fills_itself_is_refused():
     x[-1, 0, 0, 0] = np.nan
     with pytest.raises(pi.PatchimpError, match="no finite gradient"):
         explain(Net(lambda x: x.nan_to_num().mean((1, 2, 3))), pi.from_arrays(x))
+
+
+def test_named_parts_of_every_shape():
+    def forward(parts):
+        cube, height, weather = parts["cube"], parts["height"], parts["weather"]
+        return (cube[:, 1:3, 0, 2, 1].sum(1) * weather[:, 4, 0] + height[:, 0, 0]).tanh()
+
+    store = over_time().assign(weather=mixed()["weather"] / 600, height=mixed()["cover"] / 7)
+    inputs = pi.Inputs(
+        {"cube": 3, "height": "height", "weather": "weather"}, layout="channels_last"
+    )
+    result = explain(pi.Model(Net(forward), inputs), store)
+    arrays = inputs.arrays(store)
+    terms = naive_terms(
+        lambda *given: forward(dict(zip(arrays, given, strict=True))), arrays.values(), result
+    )
+    channels = terms[0][..., 1, :], terms[1], terms[2][..., 0, :]
+    found = result.isel(model=0).sel(feature=["nir", "height", "rain"])
+    assert_close(found["attribution"], [solved(own[:, :, None], result) for own in channels])
+    assert_close(found["cell_attribution"][0], np.abs(channels[0].sum(2).mean(0)).mean(0))
+
+
+def test_class_codes_are_refused():
+    net = Net(lambda table, codes: table(codes[:, 2, 2]), nn.Embedding(7, 1))
+    with pytest.raises(pi.PatchimpError, match="'cover' takes whole numbers"):
+        explain(pi.Model(net, pi.Inputs(["cover"])), mixed())
+
+
+def test_folds_travel_to_a_worker_and_are_reported(tmp_path):
+    net, store = designs.build(X), STORE.assign(fold=("point", np.arange(len(X)) % 2))
+    folds = [pi.Model(net, train={"fold": 1 - fold}) for fold in (0, 1)]
+    with dask.config.set(scheduler="synchronous"):
+        lazy = explain(folds, store, compute=False)
+        (result,) = dask.compute(pickle.loads(cloudpickle.dumps(lazy)))
+    result.to_netcdf(tmp_path / "result.nc")
+    result, alone = pi.open_result(tmp_path / "result.nc"), explain(net, store, rows={"fold": 1})
+    assert_close(result["attribution"][1, :, 1::2], alone["attribution"].values)
+    assert_close(result["cell_attribution"][1], alone["cell_attribution"].values)
+    assert len(pi.summary(result)) == X.shape[1]
