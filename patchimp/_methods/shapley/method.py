@@ -70,3 +70,6 @@ class Shapley(Method):
 
     def question(self, study: Study) -> Question:
         return _ESTIMATORS[self.estimator](self, study)
+
+    def _what(self) -> str:
+        return "expected gradients" if self.estimator == "gradients" else "shapley"

@@ -40,7 +40,7 @@ class _RunningSum:
         self.first, asarray = first, first.network.asarray
         cells = first.by_channel(covered)  # (unit, channel, cell)
         touched = cells.any(axis=2)
-        self.counts = touched.sum(axis=1)
+        self.counts = np.maximum(touched.sum(axis=1), 1)
         # Each unit's channels come first in its line. Those that fill it up are masked.
         self.channels = np.argsort(~touched, axis=1, kind="stable")[:, : self.counts.max()]
         self.masks = np.take_along_axis(cells, self.channels[..., None], axis=1)
@@ -54,14 +54,15 @@ class _RunningSum:
         yield state
         outward, back = state.reshape(2, draws, -1, state.shape[-1])
         difference = self._difference(pairs)
-        for units in pairs.orders.T:
-            if count := self.counts[units].max():
-                term = self._term(
-                    difference, self.channels[units, :count], self.masks[units, :count]
-                )
+        # What the kernel sees is cut out for many steps at once, as threads queue at each call.
+        seen = 4 * len(state) // 2 * len(first.taps) * self.counts.max()
+        for steps in even_slices(pairs.orders.shape[1], network.batch_bytes() // seen):
+            units = pairs.orders.T[steps]
+            for windows, weight in zip(*self._factors(difference, units), strict=True):
+                term = windows @ weight
                 outward += term
                 back -= term
-            yield state
+                yield state
 
     def _difference(self, pairs: _Pairs) -> Array:
         """Donor minus own, as (draw, channel, row, cell)."""
@@ -72,19 +73,19 @@ class _RunningSum:
         cells = self.first.by_channel(difference.reshape(-1, *source.shape[1:]))
         return cells.reshape(*own.shape, *cells.shape[1:]).swapaxes(1, 2)
 
-    def _term(self, difference: Array, channels: np.ndarray, masks: np.ndarray) -> Array:
-        """What some (draw, channel) add to the result, as (draw, row * position, filter)."""
-        network, (draws, count) = self.first.network, channels.shape
-        xp, chosen = network.xp, network.asarray(channels)
-        cells = difference[network.asarray(np.arange(draws)[:, None]), chosen]
-        if not masks.all():
-            cells *= network.asarray(masks[:, :, None])
-        cells = xp.moveaxis(cells, 1, 3).reshape(-1, cells.shape[3], count)
+    def _factors(self, difference: Array, units: np.ndarray) -> tuple[Array, Array]:
+        """For each (step, draw) unit, the (row * position, tap) and (tap, filter) of its term."""
+        network, count = self.first.network, self.counts[units].max()
+        xp, chosen = network.xp, network.asarray(self.channels[units, :count])
+        cells = difference[network.asarray(np.arange(len(difference))[:, None]), chosen]
+        if not (masks := self.masks[units, :count]).all():
+            cells *= network.asarray(masks[..., None, :])
+        cells = xp.moveaxis(cells, 2, 4).reshape(-1, cells.shape[4], count)
         if self.first.layer.kernel:
             padded = xp.concatenate([xp.zeros_like(cells[:, :1]), cells], 1)
             cells = network.take(padded, self.first.taps, 1)
-        weight = self.weight[chosen].swapaxes(1, 2).reshape(draws, -1, self.weight.shape[2])
-        return cells.reshape(draws, -1, weight.shape[1]) @ weight
+        weight = self.weight[chosen].swapaxes(2, 3).reshape(*units.shape, -1, self.weight.shape[2])
+        return cells.reshape(*units.shape, -1, weight.shape[2]), weight
 
 
 class _Exchanges:
@@ -164,7 +165,7 @@ class Walker:
         calls = []
         for state in zip(*(each.steps(pairs) for each in self._moving.values()), strict=True):
             made = self._rest(fixed | dict(zip(self._moving, state, strict=True)))
-            # A copy, as a view would keep a feature map alive, or change with the next step.
+            # A copy, as an output may be a view of a value that the next step edits.
             calls.append([join([made[name]]) for name in network.graph.outputs])
             tick(ends.size)
         outputs = [network.to_numpy(join(each)) for each in zip(*calls, strict=True)]

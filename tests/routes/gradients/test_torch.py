@@ -249,3 +249,12 @@ def test_folds_travel_to_a_worker_and_are_reported(tmp_path):
     assert_close(result["attribution"][1, :, 1::2], alone["attribution"].values)
     assert_close(result["cell_attribution"][1], alone["cell_attribution"].values)
     assert len(pi.summary(result)) == X.shape[1]
+
+
+def test_a_picked_output_is_followed_unless_the_pick_is_curved():
+    net = designs.ready(nn.Sequential(designs.conv(), nn.Tanh(), nn.Conv2d(4, 1, 3)), X)
+    result = explain(pi.Model(net, output="centre"))
+    assert_is_the_integral(result, lambda x: net(x)[:, 0, 1, 1])
+    assert result.attrs["method"].startswith("expected gradients")
+    with pytest.raises(pi.PatchimpError, match="a curved function"):
+        explain(pi.Model(net, output=lambda raw: raw.max(axis=(1, 2, 3))))
