@@ -1,0 +1,226 @@
+"""What the figures of Shapley values and of maps draw, read back from their axes."""
+
+import dask.array
+import numpy as np
+import pandas as pd
+import pytest
+import rioxarray  # noqa: F401  (it registers the `rio` accessor)
+import xarray as xr
+from matplotlib import pyplot
+from matplotlib.colors import to_hex
+
+import patchimp as pi
+from patchimp._report import feature_colours, save_figure
+from tests.report.conftest import three_classes
+from tests.report.test_attribution import shapley
+from tests.report.test_figures import caption, legend, ticks
+
+ODD = r"$\oops$ _cost"
+PUSH = {"loess": 3.0, "sand": 0.0, "till": -1.0}
+
+
+def make_points(size):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(size, 5)), columns=[ODD, "b1", "b2", "east", "north"])
+    return table.assign(rock=rng.choice(list(PUSH), size))
+
+
+def explained(table):
+    def predict(rows, slope):
+        push = rows["rock"].map(PUSH).to_numpy(float)
+        return slope * np.nan_to_num(rows[ODD]) + push + 0.2 * (rows["b1"] + rows["b2"])
+
+    inputs = pi.Inputs([ODD, "rock", "b1", "b2"], layout="table")
+    models = [pi.Model(lambda rows, b=b: predict(rows, b), inputs) for b in (2, 4)]
+    store = pi.from_table(table, x="east", y="north")
+    return pi.importance(models, store, pi.Shapley(draws=2), groups={"bands": ["b1", "b2"]})
+
+
+TABLE = make_points(90)
+VALUES = pd.DataFrame(
+    {
+        ODD: 3 * TABLE[ODD],
+        "rock": TABLE["rock"].map(PUSH),
+        "bands": 0.2 * (TABLE["b1"] + TABLE["b2"]),
+    }
+).pipe(lambda own: own - own.mean())
+
+
+@pytest.fixture(scope="module")
+def shares():
+    return explained(TABLE)
+
+
+def dots(ax):
+    return np.asarray(ax.collections[0].get_offsets())
+
+
+def test_a_beeswarm_has_each_point_in_each_row(shares, tmp_path):
+    ax = pi.plot(shares, labels={"rock": "Parent rock"})
+    assert ticks(ax) == [ODD, "Parent rock", "bands"]
+    (x, y), shade = dots(ax).T.reshape(2, 3, -1), ax.collections[0].get_array().reshape(3, -1)
+    np.testing.assert_allclose(np.sort(x), np.sort(VALUES.T), atol=1e-5)
+    assert np.abs(y - np.arange(3)[:, None]).max() <= 0.4 + 1e-9
+    assert (np.diff(shade[0][x[0].argsort()]) >= 0).all()
+    assert np.ptp(shade[0]) == 1
+    assert shade.mask[1:].all()
+    assert "Grey: a group, a class" in caption(ax)
+    save_figure(ax, tmp_path / "figure.svg")
+    assert ODD in (tmp_path / "figure.svg").read_text()
+
+
+def test_a_beeswarm_of_many_points_keeps_their_distribution():
+    table = make_points(9000)
+    ax = pi.plot(explained(table), top=1)
+    values, shares = 3 * (table[ODD] - table[ODD].mean()), np.linspace(0, 1, 11)
+    np.testing.assert_allclose(
+        np.quantile(dots(ax)[:, 0], shares), values.quantile(shares), atol=0.01
+    )
+    assert "shows 4,000 points" in caption(ax)
+
+
+def test_bars_show_the_table(shares):
+    ax, table = pi.plot(shares, kind="bar"), pi.summary(shares)
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], table["importance"])
+    assert ax.get_xlabel() == "Mean absolute attribution to the prediction"
+    assert "95% interval" in caption(pi.plot(shares, ci=0.95))
+
+
+def test_each_class_has_a_panel():
+    result = shapley(three_classes(), target="soil")
+    panels = pi.plot(result).figure.axes[:3]
+    assert [ax.get_title() for ax in panels] == ["bog", "loam", "sand"]
+    expected = np.sort(result["attribution"].sel(label="sand", feature="clay").values[0])
+    np.testing.assert_allclose(np.sort(dots(panels[2])[:120, 0]), expected)
+    ax = pi.plot_dependence(result, "clay", target="sand")
+    np.testing.assert_allclose(np.sort(dots(ax)[:, 1]), expected)
+    assert ax.get_ylabel() == "Attribution to the probability of sand"
+    assert pi.to_explanation(result).shape == (120, 3, 3)
+    assert "summed over 3 classes" in pi.plot(result, ax=pyplot.subplots()[1]).get_xlabel()
+    with pytest.raises(pi.PatchimpError, match="Pass `target` as one of 'bog'"):
+        pi.plot_map(result, "clay")
+
+
+def test_dependence_on_numbers_and_on_classes(shares):
+    ax = pi.plot_dependence(shares, ODD, colour="rock")
+    x, y = dots(ax).T
+    np.testing.assert_allclose(y, 3 * (x - TABLE[ODD].mean()), atol=1e-5)
+    rocks = TABLE["rock"].to_numpy()[np.abs(x[:, None] - TABLE[ODD].to_numpy()).argmin(axis=1)]
+    key = dict(zip(legend(ax), ax.get_legend().legend_handles, strict=True))
+    np.testing.assert_allclose(
+        ax.collections[0].get_facecolors(), [key[r].get_facecolor() for r in rocks]
+    )
+    ax.figure.canvas.draw()
+
+    ax = pi.plot_dependence(shares, "rock", colour=ODD)
+    x, y = dots(ax).T
+    named = np.array([label.get_text() for label in ax.get_xticklabels()])[x.round().astype(int)]
+    np.testing.assert_allclose(
+        y, pd.Series(named).map(PUSH) - TABLE["rock"].map(PUSH).mean(), atol=1e-5
+    )
+    ax.figure.canvas.draw()
+
+
+def test_points_with_no_value_are_still_shown():
+    ax = pi.plot_dependence(
+        explained(TABLE.assign(**{ODD: TABLE[ODD].where(TABLE.index > 6)})), ODD
+    )
+    assert (len(dots(ax)), len(ax.lines[0].get_ydata())) == (83, 7)
+    assert "the 7 points with no value" in caption(ax)
+
+
+def test_maps_of_points(shares):
+    def rows(ax):
+        return np.abs(dots(ax)[:, :1] - TABLE["east"].to_numpy()).argmin(axis=1)
+
+    ax = pi.plot_map(shares, ODD)
+    np.testing.assert_allclose(ax.collections[0].get_array(), VALUES[ODD][rows(ax)], atol=1e-5)
+    ax = pi.plot_map(shares)
+    colours = dict(zip(shares["feature"].values, feature_colours(3), strict=True))
+    largest = VALUES.abs().idxmax(axis=1)
+    found = [to_hex(own).upper() for own in ax.collections[0].get_facecolors()]
+    assert found == largest[rows(ax)].map(colours).tolist()
+    assert legend(ax)[0] == f"{ODD} ({(largest == ODD).mean():.0%})"
+    ax.figure.canvas.draw()
+
+
+def test_an_explanation_adds_up_to_the_mean_of_the_models(shares):
+    explanation = pi.to_explanation(shares)
+    totals = explanation.values.sum(axis=1) + explanation.base_values
+    np.testing.assert_allclose(totals, shares["baseline_prediction"].mean("model"), atol=1e-5)
+    np.testing.assert_allclose(explanation[:, ODD].data, TABLE[ODD], atol=1e-6)
+    assert explanation[:, "rock"].display_data.tolist() == TABLE["rock"].tolist()
+
+
+def test_what_cannot_be_drawn_is_refused(shares, result):
+    for call, words in [
+        (lambda: pi.plot_dependence(shares, "bands"), "no single value"),
+        (lambda: pi.plot_dependence(shares, "rok"), "Did you mean 'rock'"),
+        (lambda: pi.plot_dependence(shares, "rock", colour="z"), "Unknown feature or column"),
+        (lambda: pi.plot_dependence(result, "clay"), "needs Shapley values"),
+        (lambda: pi.plot(result, kind="beeswarm"), "needs a result of Shapley"),
+        (lambda: pi.plot(shares, kind="beeswarm", ci=0.9), "no interval"),
+        (lambda: pi.plot(shares, kind="bars"), "Did you mean 'bar'"),
+        (lambda: pi.plot_map(result), "Name the `feature`"),
+        (lambda: pi.plot_map(make_maps(), "c"), "Unknown feature 'c'"),
+        (lambda: pi.plot_map(make_maps().isel(x=0)), "lost its rows"),
+        (lambda: pi.summary(make_maps()), "plot_map"),
+    ]:
+        with pytest.raises(pi.PatchimpError, match=words):
+            call()
+
+
+def make_maps(values=None):
+    """In degrees about 60° north. The first feature grows to the east, the second to the north."""
+    if values is None:
+        values = np.stack(np.meshgrid(np.arange(8) - 2.0, 0.5 * np.arange(6)[::-1] + 0.1))
+        values[:, 0, 0] = np.nan
+    _, rows, cols = values.shape
+    coords = {"y": 61 - (np.arange(rows) + 0.5) * 2 / rows, "x": (np.arange(cols) + 0.5) * 4 / cols}
+    layers = {"prediction": values[0], "dominant": values[0]}
+    maps = xr.Dataset({name: (("y", "x"), own) for name, own in layers.items()}, coords)
+    maps["attribution"] = ("feature", "y", "x"), values
+    return maps.assign_coords(feature=[ODD, "north"]).rio.write_crs(4326)
+
+
+def colour_at(ax, x, y):
+    ax.figure.canvas.draw()
+    pixels = np.asarray(ax.figure.canvas.buffer_rgba())
+    across, up = ax.transData.transform((x, y)).astype(int)
+    return to_hex(pixels[len(pixels) - 1 - up, across] / 255).upper()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_dominant_feature_lies_where_it_should(order):
+    ax = pi.plot_map(make_maps().isel(y=slice(None, None, order)), "dominant")
+    east, north = feature_colours(2)
+    assert [colour_at(ax, *at) for at in ((0.75, 59.1), (0.75, 60.9), (3.75, 60.9))] == [
+        east,
+        north,
+        east,
+    ]
+    assert colour_at(ax, 0.25, 60.9) == to_hex(ax.get_facecolor()).upper()
+    assert (ax.get_xlim(), ax.get_ylim()) == (pytest.approx((0, 4)), pytest.approx((59, 61)))
+    assert ax.get_aspect() == pytest.approx(2)
+
+
+def test_the_panels_of_a_map_share_one_scale():
+    maps = make_maps()
+    figure = pi.plot_map(maps).figure.figure
+    panels = {ax.get_title(): ax.images[0] for ax in figure.axes if ax.get_title()}
+    assert list(panels) == [ODD, "north"]
+    for name, image in panels.items():
+        np.testing.assert_array_equal(
+            image.get_array().filled(np.nan), maps["attribution"].sel(feature=name)
+        )
+        assert image.get_clim() == (-5, 5)
+    figure.canvas.draw()
+
+
+def test_a_large_lazy_map_is_thinned_and_read_once():
+    read = []
+    values = dask.array.ones((2, 3000, 2000), chunks=(2, 1000, 1000), dtype="f4")
+    values = values.map_blocks(lambda block: read.append(block.size) or block, meta=values._meta)
+    ax = pi.plot_map(make_maps(values), "north")
+    assert (ax.images[0].get_array().shape, len(read)) == ((1000, 667), 6)
+    assert "One row and column in 3" in caption(ax)
