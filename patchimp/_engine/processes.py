@@ -5,6 +5,7 @@ pace shows that they will earn back their imports. They need no ``__main__`` gua
 """
 
 import logging
+import os
 import signal
 import sys
 import threading
@@ -18,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 import dask
+import psutil
 
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.base_job import BaseJob, Cube
@@ -130,12 +132,20 @@ def _start(job: BaseJob, count: int) -> Any:
     payload = cloudpickle.dumps(job)
     if len(payload) * count > _MOST_BYTES:
         raise MemoryError("copies of the models would take too much")
-    return loky.ProcessPoolExecutor(count, initializer=_receive, initargs=(payload,))
+    return loky.ProcessPoolExecutor(count, initializer=_receive, initargs=(payload, os.getpid()))
 
 
-def _receive(payload: bytes) -> None:
+def _receive(payload: bytes, caller: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, who ends us
     _received.append(payload)
+    threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+
+
+def _end_with(caller: int) -> None:
+    """A caller that is killed cannot end us. Until it is reaped, only our parent shows that."""
+    while psutil.pid_exists(caller) and (os.name == "nt" or os.getppid() == caller):
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)
 
 
 @cache

@@ -23,6 +23,9 @@ def model(x):
     with open(log, "a") as file:
         print(os.getpid(), lock is None, file=file)
     time.sleep(0.02)
+    if kind == "killed" and os.getpid() != here:
+        psutil.Process(here).kill()
+        time.sleep(600)
     return driver(x) + (kind == "differs elsewhere" and os.getpid() != here)
 
 store = field(1000)
@@ -35,13 +38,22 @@ print(len(helpers))
 """
 
 
+def run_script(kind, folder):
+    script = folder / "script.py"
+    script.write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{SCRIPT}")
+    command = [sys.executable, "-u", script, kind, folder / "calls"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_no_process_outlives_a_caller_that_is_killed(tmp_path):
+    """Its pipes would stay open."""
+    assert run_script("killed", tmp_path).stdout == "the script runs\n"
+
+
 @pytest.mark.parametrize(
     ("kind", "helpers"),
     [("plain", 1), ("cannot be sent", 0), ("differs elsewhere", 1), ("threads", 0)],
 )
 def test_the_result_is_the_same_wherever_the_model_runs(kind, helpers, tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{SCRIPT}")
-    command = [sys.executable, script, kind, tmp_path / "calls"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = run_script(kind, tmp_path)
     assert (run.stdout, run.stderr) == (f"the script runs\n{helpers}\n", "")
