@@ -1,14 +1,19 @@
 """Size a run, and time a sample of it, before starting."""
 
+from __future__ import annotations
+
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from dask.utils import format_bytes
 
+from patchimp._core.errors import checks_options
 from patchimp._core.lazy import read_here
+from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.job import Job
 from patchimp._engine.threads import one_thread
@@ -21,6 +26,8 @@ _SECONDS_TO_SPEND = 3.0
 
 @dataclass(frozen=True)
 class Estimate:
+    """What :func:`estimate` found. It displays as a few lines, and its fields hold the numbers."""
+
     models: int
     points: int
     features: int
@@ -32,7 +39,7 @@ class Estimate:
     core_seconds: float  # of prediction, without reading the store or scoring
     workers: int
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         def duration(seconds: float) -> str:
             return f"{seconds:.2g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
@@ -49,12 +56,48 @@ class Estimate:
         )
 
 
-def estimate(models: Any, data: Any, method: Method | None = None, **options: Any) -> Estimate:
-    """The sizes of a run, and its time from a few seconds of predicting. Print it to read it.
+@checks_options
+def estimate(
+    models: Any,
+    data: Any,
+    method: Method | None = None,
+    *,
+    target: Any = None,
+    rows: Rows | None = None,
+    features: str | Iterable[str] | None = None,
+    groups: Mapping[str, str | Iterable[str]] | None = None,
+    weights: Any = None,
+    batch_size: int | None = None,
+    accelerate: bool | Literal["always"] = True,
+) -> Estimate:
+    """The sizes of a run, and its time from a few seconds of predicting.
 
-    It takes the arguments of :func:`importance` that say what to measure, and makes its checks.
+    It makes the checks of :func:`importance` too, so a call that passes here can start.
+
+    Parameters
+    ----------
+    models, data, method, target, rows, features, groups, weights, batch_size, accelerate
+        As in :func:`importance`.
+
+    Examples
+    --------
+    >>> import numpy as np, patchimp as pi
+    >>> table = np.random.default_rng(0).normal(size=(200, 3))
+    >>> pi.estimate(lambda x: x[:, 0], table, target=table[:, 0]).predictions
+    3200
     """
-    job = make_job(models, data, method or Permutation(), **options)
+    job = make_job(
+        models,
+        data,
+        method or Permutation(),
+        target=target,
+        rows=rows,
+        features=features,
+        groups=groups,
+        weights=weights,
+        batch_size=batch_size,
+        accelerate=accelerate,
+    )
     return Estimate(
         models=len(job.runners),
         points=len(job.points),

@@ -1,5 +1,7 @@
 """Propose groups of features from the correlation between them."""
 
+from __future__ import annotations
+
 from numbers import Real
 from typing import Any
 

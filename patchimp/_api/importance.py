@@ -1,15 +1,15 @@
 """Measure what fitted models rely on."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
-from inspect import signature
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, unknown
+from patchimp._core.errors import PatchimpError, checks_options
 from patchimp._core.rows import Rows, select_rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.strata import Within
@@ -54,7 +54,8 @@ def importance(
     data
         A store or its path, a DataFrame, or a 2-D or 4-D array.
     method
-        :class:`Permutation` or :class:`Context`.
+        The question to ask: :class:`Permutation`, :class:`Context`, :class:`Conditional`,
+        :class:`Refit`, :class:`Shapley` or :class:`Effects`.
     target
         One or more columns, or their values; by default the store's own.
     rows
@@ -116,8 +117,44 @@ def importance(
     )
 
 
-def permutation_importance(models: Any, data: Any, **options: Any) -> xr.Dataset:
+@checks_options
+def permutation_importance(
+    models: Any,
+    data: Any,
+    *,
+    draws: int = 5,
+    within: Within = None,
+    fill: Literal["permute", "mean"] = "permute",
+    metric: str | Callable[..., Any] | None = None,
+    seed: int = 42,
+    donors: Any = None,
+    target: Any = None,
+    rows: Rows | None = None,
+    features: str | Iterable[str] | None = None,
+    groups: Mapping[str, str | Iterable[str]] | None = None,
+    weights: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    batch_size: int | None = None,
+    accelerate: bool | Literal["always"] = True,
+    progress: bool | None = None,
+    compute: bool = True,
+) -> xr.Dataset:
     """:func:`importance` with the options of :class:`Permutation` in the same call.
+
+    Parameters
+    ----------
+    models
+        One :class:`Model` or bare predictor, a list of them, or a mapping by name.
+    data
+        A store or its path, a DataFrame, or a 2-D or 4-D array.
+    draws, within, fill, metric, seed, donors
+        How many donors each point meets, where they come from, and what ranks the features: see
+        :class:`Permutation`.
+    target, rows, features, groups, weights
+        What to measure: see :func:`importance`.
+    out, overwrite, batch_size, accelerate, progress, compute
+        How to run: see :func:`importance`.
 
     Examples
     --------
@@ -128,13 +165,25 @@ def permutation_importance(models: Any, data: Any, **options: Any) -> xr.Dataset
     >>> list(pi.summary(result).index)
     ['a', 'b']
     """
-    of_method = [field.name for field in fields(Permutation)]
-    of_call = list(signature(importance).parameters)[3:]
-    for name in options:
-        if name not in (*of_method, *of_call):
-            raise unknown("option", name, [*of_method, *of_call])
-    method = Permutation(**{name: options.pop(name) for name in of_method if name in options})
-    return importance(models, data, method, **options)
+    method = Permutation(
+        draws=draws, within=within, fill=fill, metric=metric, seed=seed, donors=donors
+    )
+    return importance(
+        models,
+        data,
+        method,
+        target=target,
+        rows=rows,
+        features=features,
+        groups=groups,
+        weights=weights,
+        out=out,
+        overwrite=overwrite,
+        batch_size=batch_size,
+        accelerate=accelerate,
+        progress=progress,
+        compute=compute,
+    )
 
 
 def donors(

@@ -1,5 +1,7 @@
 """Map what drives the prediction in every cell."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

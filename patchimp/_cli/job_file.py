@@ -3,7 +3,7 @@
 import tomllib
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
@@ -54,6 +54,7 @@ class ModelSection(_Section):
     rows: _Rows | None = None
     expected: str | list[Any] | None = None
     family: str | None = None
+    ensemble_weight: float | None = None
     device: str | None = None
     predict_kwargs: dict[str, Any] | None = None
 
@@ -75,7 +76,8 @@ class JobFile(_Section):
 
 def _section(method: Any) -> Any:
     """A method's keys. The method itself checks all but the plainest of their values."""
-    types = {own.name: own.type if own.type in (int, bool) else Any for own in fields(method)}
+    hints = {own.name: get_type_hints(method)[own.name] for own in fields(method)}
+    types = {name: hint if hint in (int, bool) else Any for name, hint in hints.items()}
     keys: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
     return create_model("MethodSection", __base__=_Section, **keys) | None, None
 

@@ -1,13 +1,17 @@
 """Errors and warnings, and the wording they share."""
 
 import difflib
+import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class PatchimpError(ValueError):
@@ -53,6 +57,20 @@ def unknown(kind: str, name: object, valid: Iterable[Any]) -> PatchimpError:
     hint = f" Did you mean {listing([folded[close[0]]])}?" if close else ""
     options = f"Choose from {listing(choices, 20)}." if choices else "There are none."
     return PatchimpError(f"Unknown {kind} {listing([name])}.{hint} {options}")
+
+
+def checks_options(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Have a function name the nearest of its options when it is given an unknown one."""
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*arguments: _P.args, **options: _P.kwargs) -> _R:
+        for name in options:
+            if name not in names:
+                raise unknown("option", name, names[2:])
+        return function(*arguments, **options)
+
+    return checked
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int | None = None) -> int:

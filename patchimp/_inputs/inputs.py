@@ -1,5 +1,7 @@
 """How a model's arguments are cut from a store and scaled, for training and scoring alike."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -108,7 +110,7 @@ class Inputs:
             _fitted={},
         )
 
-    def fit(self, store: Any, rows: Rows | None = None) -> "Inputs":
+    def fit(self, store: Any, rows: Rows | None = None) -> Inputs:
         """New inputs with the mean, std and fill of these rows' centre cells.
 
         Channels that hold only 0 and 1 are left unscaled, and so is a raster of class codes.
@@ -157,7 +159,7 @@ class Inputs:
             file.write(json.dumps(self._as_json(), indent=2, ensure_ascii=False).encode())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Inputs":
+    def load(cls, path: str | os.PathLike[str]) -> Inputs:
         """Read inputs that :meth:`save` wrote."""
         try:
             saved = {**json.loads(Location(path).read())}

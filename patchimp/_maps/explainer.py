@@ -31,6 +31,7 @@ class Explainer:
     def __init__(self, question: Attribution, background: Values, labels: np.ndarray) -> None:
         self.runners, self.orders = question.runners, question.orders
         self.units, self.method = question.units, question.method
+        self.weights = question.study.ensemble_weights
         self.exclusive = question.targets.kind == "multiclass"
         self.width = self.runners[0].outputs.width
         walks = 8 * question.predictions * self.width
@@ -49,7 +50,7 @@ class Explainer:
             self.baselines = [np.vstack([own.plain(p) for p in pools]) for own in self.runners]
         for runner, baseline in zip(self.runners, self.baselines, strict=True):
             runner.check_values(baseline[None], self.labels)
-        self.mean_prediction = np.mean(self.baselines, axis=(0, 1), dtype=float)
+        self.mean_prediction = np.average(np.mean(self.baselines, 1, float), 0, self.weights)
 
         # By label, so that the store's order does not matter.
         rows = np.random.default_rng([seed, 5]).permutation(np.argsort(self.labels))[:_CANDIDATES]
@@ -87,7 +88,7 @@ class Explainer:
             runner.scale.to_units(_plain(runner, pool).astype(float), self.exclusive)
             for runner in self.runners
         ]
-        prediction = np.mean(each, axis=0)
+        prediction = np.average(each, 0, self.weights)
         known = np.isfinite(prediction).all(axis=1)
         cases = np.full((1 + len(self.units), *prediction.shape), np.nan, np.float32)
         if known.all():
@@ -101,7 +102,7 @@ class Explainer:
         draws = np.arange(len(self.orders)).repeat(len(pool.rows)).reshape(len(self.orders), -1)
         pool = pool.donated_by(self.donors, draws)
         each = [self._pair_shares(own, pool).mean(axis=0, dtype=float) for own in self.runners]
-        return np.mean(each, axis=0)
+        return np.average(each, 0, self.weights)
 
     def _pair_shares(self, runner: Runner, pool: Pool) -> np.ndarray:
         return pair_shares(runner, pool, self.orders[: len(pool.donors)])

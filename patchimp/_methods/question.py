@@ -40,6 +40,12 @@ class Study:
         own = [str(model.family or runner.name) for model, runner in pairs]
         return own if any(model.family is not None for model in self.models) else []
 
+    @property
+    def ensemble_weights(self) -> list[float] | None:
+        """The weight of each model, if any has one."""
+        weights = [float(model.ensemble_weight) for model in self.models]
+        return None if set(weights) == {1} else weights
+
 
 class Question:
     """A method put to one study. The defaults swap each feature with each donor.
@@ -138,6 +144,12 @@ class Question:
     def settings(self) -> dict[str, Any]:
         """What was asked for, as plain values."""
         channels = {unit.name: sorted(unit.channels) for unit in self.units}
-        asked = {"target": self.targets.names, "features": self.names, "channels": channels}
+        asked: dict[str, Any] = {
+            "target": self.targets.names,
+            "features": self.names,
+            "channels": channels,
+        }
         families = {"families": self.study.families} if self.study.families else {}
+        if weights := self.study.ensemble_weights:
+            asked["ensemble_weight"] = weights
         return self.method.settings() | asked | families

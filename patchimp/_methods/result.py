@@ -106,6 +106,8 @@ def _coordinates(question: Question) -> dict[str, Any]:
     }
     if study.families:
         coords["family"] = ("model", text(study.families))
+    if study.ensemble_weights:
+        coords["ensemble_weight"] = ("model", study.ensemble_weights)
     if (xy := coordinates(study.store)) is not None:
         coords |= {"x": ("point", xy[points, 0]), "y": ("point", xy[points, 1])}
     if (crs := study.store.variables.get("spatial_ref")) is not None:

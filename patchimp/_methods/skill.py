@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import unknown
+from patchimp._core.errors import unknown, warn
 from patchimp._core.lazy import is_lazy
 from patchimp._inputs.units import Unit
 from patchimp._methods import misleading
@@ -28,11 +28,16 @@ class SkillLost(Question):
         super().__init__(method, study, units)
         kind, observed, weights = self.targets.kind, self.targets.observed, self.targets.weights
         self._choose_metrics(method.metric)
-        self.scorers = [
-            Scorer(kind, self.metrics, observed[runner.rows], weights[runner.rows], runner.scale)
-            for runner in self.runners
-        ]
-        self.observed_range = np.stack([np.nanmin(observed, axis=0), np.nanmax(observed, axis=0)])
+        self.scorers = []
+        for runner in self.runners:
+            if not (varies := self.targets.varies(runner.rows)).all():
+                cause = self.targets.why_unscored(runner.name, runner.rows)
+                warn(f"{cause} there, and the importances are NaN. The other targets are scored.")
+            scored = np.where(varies, observed[runner.rows], np.nan)
+            self.scorers.append(
+                Scorer(kind, self.metrics, scored, weights[runner.rows], runner.scale)
+            )
+        self.observed_range = np.stack([np.fmin.reduce(observed), np.fmax.reduce(observed)])
 
     def _choose_metrics(self, ranking: Any) -> None:
         targets, kind, points = self.targets, self.targets.kind, self.study.points
@@ -41,10 +46,11 @@ class SkillLost(Question):
         self.metrics = list(metrics_for(kind, scales))
         names = [metric.name for metric in self.metrics]
         if callable(ranking):
-            known = points[np.isfinite(targets.observed[points, 0])]
-            observed, weights = targets.observed[known, 0], targets.weights[known]
+            tried = targets.varies(points).argmax()
+            known = points[np.isfinite(targets.observed[points, tried])]
+            observed, weights = targets.observed[known, tried], targets.weights[known]
             self.metrics.append(
-                custom_metric(ranking, kind, targets.classes[0], observed, weights, scores)
+                custom_metric(ranking, kind, targets.classes[tried], observed, weights, scores)
             )
             ranking = self.metrics[-1].name
         elif ranking is None:

@@ -1,5 +1,7 @@
 """The settings of the methods that swap with donors from a block or class, and score the loss."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real

@@ -1,9 +1,13 @@
 """A fitted predictor, with what is needed to feed it and to read its output."""
 
+from __future__ import annotations
+
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from itertools import groupby
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -53,6 +57,9 @@ class Model:
         Unless they come back to within 1e-4, relative, the run stops.
     family
         A name that it shares with its other seeds or folds. Reports keep families apart.
+    ensemble_weight
+        Its weight among the models whose predictions are averaged: by ``combine="pooled"``, and
+        in a map. Only the ratios matter.
     device
         Where a PyTorch module runs, such as ``"cuda"``.
     predict_kwargs
@@ -70,6 +77,7 @@ class Model:
     rows: Rows | None = None
     expected: Any = None
     family: str | None = None
+    ensemble_weight: float = 1
     device: str | None = None
     predict_kwargs: Mapping[str, Any] | None = None
 
@@ -81,6 +89,11 @@ class Model:
             raise PatchimpError(
                 f"`inputs` must be an Inputs, such as Inputs([3, 9]), not {self.inputs!r:.80}."
             )
+        if not isinstance(self.ensemble_weight, Real) or not 0 < self.ensemble_weight < np.inf:
+            raise PatchimpError(
+                f"`ensemble_weight` must be a number above 0, not {self.ensemble_weight!r:.80}. "
+                "Leave out a model that has no weight."
+            )
         if not isinstance(self.predict_kwargs, Mapping | None):
             raise PatchimpError(f"`predict_kwargs` must be a dict, not {self.predict_kwargs!r}.")
         if self.classes is not None:
@@ -89,9 +102,34 @@ class Model:
                 raise PatchimpError(f"`classes` must list each label once, not {self.classes!r}.")
 
     def __repr__(self) -> str:
-        given = {"inputs": self.inputs, "transform": self.transform, "clip": self.clip}
-        shown = "".join(f", {name}={value!r}" for name, value in given.items() if value is not None)
-        return f"Model({type(self.predictor).__name__}{shown})"
+        shown = [_named(self.predictor)]
+        for own in fields(self)[1:]:
+            if (value := getattr(self, own.name)) is not own.default:
+                shown.append(f"{own.name}={_briefly(value)}")
+        line = f"Model({', '.join(shown)})"
+        return line if len(line) <= 100 else "Model(\n    " + ",\n    ".join(shown) + ",\n)"
+
+
+def _named(predictor: Any) -> str:
+    if isinstance(predictor, str | os.PathLike):
+        return repr(os.fspath(predictor))
+    return getattr(predictor, "__name__", type(predictor).__name__)
+
+
+def _briefly(value: Any) -> str:
+    """A setting on one line: arrays by their size, and functions by their names."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_briefly(own)}" for key, own in value.items()) + "}"
+    if callable(value):
+        return _named(value)
+    if isinstance(value, list | tuple) and len(value) <= 8:
+        return f"[{', '.join(map(_briefly, value))}]"
+    if not pd.api.types.is_list_like(value) or isinstance(value, range):
+        return repr(value)
+    is_mask = getattr(value, "dtype", None) == np.dtype(bool)
+    return (
+        f"<{int(value.sum()):,} of {len(value):,} rows>" if is_mask else f"<{len(value):,} values>"
+    )
 
 
 def bind_inputs(

@@ -61,6 +61,7 @@ class Targets:
     ) -> "Targets":
         logits = any(scale.of_classes for scale in scales)
         classes = [_classes(*column, scored, model_classes, logits) for column in columns.items()]
+        classes = _completed(classes, [values.nunique() < 2 for values in columns.values()])
         kinds = {_kind(own) for own in classes}
         if len(kinds) > 1 or (len(classes) > 1 and "multiclass" in kinds):
             raise PatchimpError(
@@ -69,6 +70,12 @@ class Targets:
             )
         observed = np.column_stack(list(map(_numbers, columns.values(), classes)))
         return cls(list(columns), kinds.pop(), classes, observed, weights)
+
+    def varies(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each target has several values in these rows, as skill needs."""
+        observed = self.observed[rows[self.weights[rows] > 0]]
+        low, high = (end.reduce(observed, initial=np.nan) for end in (np.fmin, np.fmax))
+        return low < high
 
     def check_scorable(self, model: str, rows: np.ndarray, scale: Scale, varied: bool) -> None:
         """Refuse rows on which some metric has no value. Only skill needs a ``varied`` target."""
@@ -82,19 +89,36 @@ class Targets:
         transformed = scale.forward(observed) if self.kind == "continuous" else observed
         for number, name in enumerate(self.names):
             known = ~np.isnan(observed[:, number])
-            values = observed[known & (self.weights[rows] > 0), number]
             if (unfit := known & ~np.isfinite(transformed[:, number])).any():
                 raise PatchimpError(
                     f"Target {name!r} holds {listing(observed[unfit, number], 3)}, which is not "
                     f"finite under model {model!r} (transform={scale.name!r}). Correct those "
                     "values, leave their rows out, or use another transform."
                 )
-            if varied and (not values.size or values.min() == values.max()):
-                what = "value" if self.kind == "continuous" else "class"
-                raise PatchimpError(
-                    f"The rows that model {model!r} is scored on hold at most one {what} "
-                    f"of {name!r}, so skill cannot be measured. Score rows that differ."
-                )
+        if varied and not self.varies(rows).any():
+            raise PatchimpError(f"{self.why_unscored(model, rows)}. Score rows that differ.")
+
+    def why_unscored(self, model: str, rows: np.ndarray) -> str:
+        what = "value" if self.kind == "continuous" else "class"
+        constant = np.compress(~self.varies(rows), self.names)
+        return (
+            f"The rows that model {model!r} is scored on hold at most one {what} of "
+            f"{listing(constant)}, so skill cannot be measured"
+        )
+
+
+def _completed(classes: list[list[Any]], are_constant: Sequence[bool]) -> list[list[Any]]:
+    """A constant target, such as a species that was never found, is of the others' kind."""
+    usual = [own for own, constant in zip(classes, are_constant, strict=True) if not constant]
+
+    def completed(own: list[Any]) -> list[Any]:
+        if usual and not any(usual) and set(own) <= {0, 1}:
+            return []
+        pairs = (pair for pair in [*usual, [0, 1]] if len(pair) == 2 and set(own) <= set(pair))
+        return next(pairs, own) if own or any(usual) else own
+
+    pairs = zip(classes, are_constant, strict=True)
+    return [completed(own) if constant and len(own) < 2 else own for own, constant in pairs]
 
 
 def _kind(classes: Sequence[Any]) -> Kind:

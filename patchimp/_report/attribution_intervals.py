@@ -154,9 +154,8 @@ def _members(
     """The models behind a set of terms, each with its rows and its part of their shares."""
     if not terms.is_pooled:
         return [(number, rows, shares)]
-    scored = terms.scored[:, rows]
-    shares = shares / scored.sum(axis=0)
-    return [(model, rows[own], shares[own]) for model, own in enumerate(scored) if own.any()]
+    scored, shares = terms.scored[:, rows], shares * terms.votes[:, rows]
+    return [(n, rows[own], shares[n, own]) for n, own in enumerate(scored) if own.any()]
 
 
 def _shared_noise(terms: np.ndarray) -> tuple[float, float]:

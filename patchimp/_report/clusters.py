@@ -90,7 +90,7 @@ def in_words(used: Sequence[Sequence[Clustering]]) -> str:
     """Name the clusterings of several intervals, each of which has the finest first."""
     counts = sorted({int(one.name) for own in used for one in own[1:]}, reverse=True)
     if not counts:
-        return used[0][0].name
+        return used[0][0].name if used else ""
     *finer, last = [used[0][0].name, *map(str, counts)]
     return f"the widest of {', '.join(finer)} and {last} spatial clusters"
 

@@ -1,5 +1,7 @@
 """Several results in one table, and intervals for their differences."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Mapping
 from typing import Any, Literal
 

@@ -246,6 +246,8 @@ def explain(part: Part, designs: Sequence[Any], combine: str) -> None:
         + (", or pool folds with combine='pooled'" if can_pool else "")
         + ". Use smaller `clusters` only if those are independent too."
     )
+    if not any(designs) and "target" in part.keys[0]:  # one rare species must not end a table
+        return warn(f"No interval is possible for {part.keys[0]['target']!r}: {cause}")
     if not any(designs):
         raise PatchimpError(f"No interval is possible: {cause}")
     labelled = [(key.get("group"), own) for key, own in zip(part.keys, designs, strict=True)]
@@ -254,6 +256,7 @@ def explain(part: Part, designs: Sequence[Any], combine: str) -> None:
     if doubts := {label: doubt for label, own in labelled if own and (doubt := own.doubt())}:
         where = f" This holds for the groups {listing(doubts)}." if part.groups else ""
         warn(next(iter(doubts.values())) + where)
+    return None
 
 
 def widest(spreads: np.ndarray, ci: float) -> tuple[np.ndarray, int]:

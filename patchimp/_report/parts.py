@@ -102,7 +102,7 @@ def at_points(result: xr.Dataset, points: np.ndarray | bool = True) -> xr.Datase
         alone = (donors == result.variables["point"].values).all(axis=0) & scored
         changed["n_alone"] = ("model", alone.sum(axis=1))
     result = result.assign(changed)
-    return result if counts.all() else result.isel(model=counts > 0)
+    return result if counts.all() or not counts.any() else result.isel(model=counts > 0)
 
 
 def rows_in_sample(result: xr.Dataset) -> int:
@@ -175,7 +175,9 @@ def _groups(result: xr.Dataset, by: Any) -> dict[Hashable, np.ndarray]:
     """In the order of the labels, or of their categories. A point with no label is in none."""
     if "observed" not in result.variables or "baseline_prediction" not in result.variables:
         raise PatchimpError("`by` needs the result's points. Keep all of its variables.")
-    held = scored_points(result).any(axis=0) & ~np.isnan(result.variables[marker(result)].values)
+    missing = np.isnan(result.variables[marker(result)].values)
+    # One of several targets may be missing everywhere, and then has its groups all the same.
+    held = scored_points(result).any(axis=0) & (~missing | missing.all())
     numbers = np.full(len(held), -1)
     numbers[held], labels = pd.factorize(point_labels(result, by, "by")[held], sort=True)
     if not len(labels):

@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics import Metric, Scale, built_in_metrics
-from patchimp._report.selection import names
+from patchimp._report.selection import ensemble_weights, names
 
 _BYTES_AT_ONCE = 1 << 28
 # A result of release 0.1 may have the user's own metric under one of these built-in names.
@@ -37,6 +37,7 @@ class SavedModel:
             self.baselines = read("draw_baseline_prediction", "draw")
         self.observed = result.variables["observed"].values.astype(float)
         self.weights = result.variables["weight"].values.astype(float)
+        self.ensemble_weight = float(ensemble_weights(result)[number])
         self._skill = read("baseline").item()
         unscored = np.isnan(self.baseline.reshape(len(self.observed), -1)[:, 0])
         self.rows = np.flatnonzero(~unscored & ~np.isnan(self.observed))
@@ -55,6 +56,8 @@ class SavedModel:
 
     def gives_baseline(self, metric: Metric) -> bool:
         """Whether the predictions give back the baseline that the run saved."""
+        if np.isnan(self._skill) and len(np.unique(self.observed[self.rows])) < 2:
+            return True  # the run does not score a target that has one value
         rows = self.rows[self.weights[self.rows] > 0]
         observed = self.truth(metric.in_model_space)[rows]
         predicted = self.convert(self.baselines[:, rows], metric.in_model_space)
@@ -101,9 +104,12 @@ class Pool:
         self.models, self.metric = models, metric
         first, *others = models.values()
         scored = {n: m.rows[points[m.rows] & (m.weights[m.rows] > 0)] for n, m in models.items()}
-        self.rows, self._count = np.unique(np.concatenate([*scored.values()]), return_counts=True)
+        self.rows = np.unique(np.concatenate([*scored.values()]))
         # Where each model's own rows stand among the pool's.
         self.places = {n: np.searchsorted(self.rows, own) for n, own in scored.items() if own.size}
+        self._total = np.zeros(len(self.rows))  # of the weights of the models that scored each
+        for number, places in self.places.items():
+            self._total[places] += models[number].ensemble_weight
         self.observed = first.truth(metric.in_model_space)[self.rows]
         self.weights = first.weights[self.rows]
         for other in others:
@@ -142,9 +148,10 @@ class Pool:
                 return own
             if total is None:
                 total = np.zeros((len(own), len(self.rows), *own.shape[2:]))
-            total[:, slice(None) if len(places) == len(self.rows) else places] += own
+            weighted = np.multiply(own, self.models[number].ensemble_weight, dtype=float)
+            total[:, slice(None) if len(places) == len(self.rows) else places] += weighted
         assert total is not None
-        return (total / self._count.reshape(-1, *[1] * (total.ndim - 2))).astype(own.dtype)
+        return (total / self._total.reshape(-1, *[1] * (total.ndim - 2))).astype(own.dtype)
 
     def skill(self, predicted: np.ndarray) -> np.ndarray:
         """In each draw."""

@@ -39,7 +39,8 @@ def _of_each_set(part: Part, combine: str) -> list[Scores]:
         model.check_inverse(metric)
     alone = [[] if is_saved else pools(models, metric, mask, "mean") for mask in part.masks]
     together = [pools(models, metric, mask, combine) if pooled else [] for mask in part.masks]
-    if not any(pool.rows.size for own in (*alone, *together) for pool in own):
+    is_blank = np.isnan(result.variables["baseline"].values).all()  # a target that nobody recorded
+    if not is_blank and not any(pool.rows.size for own in (*alone, *together) for pool in own):
         raise PatchimpError("None of these points was scored. Widen the selection.")
     lost = _skill_lost(result, [pool for own in (*alone, *together) for pool in own])
 
@@ -59,11 +60,14 @@ def _of_each_set(part: Part, combine: str) -> list[Scores]:
 def _warn_if_undefined(part: Part, found: list[Scores], combine: str) -> None:
     """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
     [metric] = names(part.result, "metric")
-    cause = f"The target has only one value or class, so {metric!r} is undefined,"
+    target = f"Target {part.keys[0]['target']!r}" if "target" in part.keys[0] else "The target"
+    cause = f"{target} has only one value or class, so {metric!r} is undefined,"
     labels = [key.get("group") for key in part.keys]
     blank = [np.isnan(one.columns["baseline"]) for one in found]
     partly = [np.isnan(one.result.variables["baseline"].values).any() for one in found]
-    if any(blank):
+    if np.isnan(part.result.variables["baseline"].values).all() and all(blank):
+        warn(f"{target} has only one value or class at the scored points, so it has no ranking.")
+    elif any(blank):
         where = listing(label for label, own in zip(labels, blank, strict=True) if own)
         where = f"in the groups {where}" if part.groups else "at the points of each model"
         remedy = ", or combine='pooled'" if combine == "mean" and len(part.result.model) > 1 else ""

@@ -1,5 +1,7 @@
 """The ranked table of a result."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -111,7 +113,8 @@ def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame])
         table["n_in_sample"] = table["n_in_sample"].fillna(0).astype(int)
     table.attrs = dict(tables[0].attrs)
     if "clusters" in table.attrs:
-        table.attrs["clusters"] = "; ".join(dict.fromkeys(one.attrs["clusters"] for one in tables))
+        used = (one.attrs["clusters"] for one in tables)
+        table.attrs["clusters"] = "; ".join(dict.fromkeys(filter(None, used)))
     return table
 
 

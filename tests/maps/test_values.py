@@ -147,3 +147,13 @@ def test_a_network_takes_its_shortcut_and_gives_what_it_gives_directly(land, sto
     assert "first_layer" in fast.attrs["routes"]
     assert fast["prediction"].notnull().all()
     xr.testing.assert_allclose(fast["attribution"], direct["attribution"], atol=1e-6)
+
+
+def test_a_map_of_a_weighted_ensemble(land, store):
+    inputs = pi.Inputs([1], channels=["slope", "ndvi"])
+    slope, ndvi = (lambda x, at=at: x[:, at, 0, 0] for at in (0, 1))
+    members = [pi.Model(slope, inputs), pi.Model(ndvi, inputs, ensemble_weight=3)]
+    whole = pi.Model(lambda x: (slope(x) + 3 * ndvi(x)) / 4, inputs)
+    found, wanted = (pi.map_attribution(m, store, land.rasters, step=20) for m in (members, whole))
+    for name in ("prediction", "attribution", "mean_prediction"):
+        np.testing.assert_allclose(found[name], wanted[name], atol=1e-5)

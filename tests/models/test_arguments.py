@@ -11,8 +11,10 @@ from torch import nn
 
 import patchimp as pi
 from patchimp._models.adapters import adapt
+from tests.cli.test_command_line import patchimp
 from tests.inputs.test_shapes import mixed, over_time
 from tests.models.support import assert_naive, torch_numpy
+from tests.reference import naive_predictions
 from tests.routes.first_layer.designs import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shows no skill")
@@ -228,3 +230,24 @@ def test_conditional_takes_codes_for_classes_whatever_their_numbers():
     first, second = measured(np.arange(7)), measured(np.array([3, 6, 0, 2, 5, 1, 4]))
     np.testing.assert_allclose(first, second)
     assert (first[0] != first[1]).any()
+
+
+def test_a_job_file_on_workers_takes_named_parts_and_an_output(tmp_path):
+    pi.save_store(STORE.rename(variable="kind"), tmp_path / "store.zarr")
+    (tmp_path / "own.py").write_text(
+        "def build():\n"
+        "    return lambda given: {'sd': given['codes'][:, 0], 'mean': given['series'][:, 0, 1]}"
+    )
+    (tmp_path / "job.toml").write_text("""
+        data = "store.zarr"
+        out = "out"
+        [models.own]
+        load = "own.py:build"
+        output = "mean"
+        inputs.parts = { series = "weather", codes = "cover" }
+        inputs.feature_dims = { weather = "kind" }
+    """)
+    patchimp("run", tmp_path / "job.toml", "--workers", 1)
+    result = pi.open_result(tmp_path / "out")
+    wanted, _ = naive_predictions(lambda store: store["weather"].values[:, 0, 1], STORE, result)
+    np.testing.assert_allclose(result["prediction"][0], wanted, atol=1e-6)

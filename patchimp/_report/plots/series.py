@@ -208,7 +208,7 @@ def description(series: Sequence[Series]) -> str:
 
 def interval_words(series: Sequence[Series], ci: float) -> str:
     """What the intervals cover, and the clusters that they took to be independent."""
-    kinds = dict.fromkeys(one.table.attrs["clusters"] for one in series)
+    kinds = dict.fromkeys(filter(None, (one.table.attrs["clusters"] for one in series)))
     return f"{100 * ci:g}% interval for the sampling of the test points, from {'; or '.join(kinds)}"
 
 
