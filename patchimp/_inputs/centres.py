@@ -45,8 +45,8 @@ def centre_values(
             # A set may lack its reference class, in which every channel is 0.
             others = np.where(np.isnan(found).any(axis=0), np.nan, len(members))
             own[:] = np.where(flags.any(axis=0), flags.argmax(axis=0), others)
-            labels = [channel.removeprefix(f"{name}_") for channel in members]
-            classes[name] = labels + ["other"] * bool((own == len(members)).any())
+            classes[name] = [channel.removeprefix(f"{name}_") for channel in members]
+            classes[name] += ["other"] * bool((own == len(members)).any())
     return values, classes
 
 

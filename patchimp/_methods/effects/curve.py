@@ -82,7 +82,8 @@ class Curve:
     @cached_property
     def freedom(self) -> int:
         """The points that are left once each bin has its mean."""
-        return max(len(self.rows) - (1 if self.are_classes else np.count_nonzero(self._totals)), 1)
+        means = 1 if self.are_classes else int(np.count_nonzero(self._totals))
+        return max(len(self.rows) - means, 1)
 
     def _without(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each cluster and bin that meet, and how far that cluster moves that bin's mean."""
