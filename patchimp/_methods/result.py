@@ -20,6 +20,7 @@ from patchimp._methods.question import Question, Study
 _RESERVED = (
     *("x", "y", "spatial_ref", "target", "label", "prediction", "donor", "donor_distance"),
     *("knot", "knot_output", "knot_units", "observed_transform"),
+    "class_effect",
     *("draw_baseline", "draw_baseline_prediction"),
     *("metric", "importance", "baseline"),
     *("cells", "place", "swapped", "ring_from", "ring_to"),

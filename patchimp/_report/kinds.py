@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import xarray as xr
 
-from patchimp._report import attribution, attribution_intervals, intervals, skill_lost
+from patchimp._report import attribution, attribution_intervals, effects, intervals, skill_lost
 from patchimp._report.layouts import method_name
 from patchimp._report.parts import Part, Scores
 
@@ -18,7 +18,10 @@ class Kind(NamedTuple):
 
 
 _SKILL_LOST = Kind(skill_lost.scores, intervals.margins)
-_KINDS = {"shapley": Kind(attribution.scores, attribution_intervals.margins)}
+_KINDS = {
+    "shapley": Kind(attribution.scores, attribution_intervals.margins),
+    "effects": Kind(effects.scores, effects.margins),
+}
 
 
 def kind_of(result: xr.Dataset) -> Kind:

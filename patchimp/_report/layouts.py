@@ -48,7 +48,13 @@ _ATTRIBUTION = _Layout(
     },
     (*_SHARES, "baseline_prediction", "donor"),
 )
-_LAYOUTS = {"shapley": _ATTRIBUTION}
+_GRIDS = ("edge_value", "edge_label", "first_level")
+_EFFECTS = _Layout(
+    ("local_effect", "feature_value", *_GRIDS, "baseline_prediction", "weight"),
+    {"model": (), "feature": ("local_effect", "feature_value", *_GRIDS)},
+    ("local_effect", "class_effect", "baseline_prediction"),
+)
+_LAYOUTS = {"shapley": _ATTRIBUTION, "effects": _EFFECTS}
 
 
 def method_name(result: xr.Dataset) -> str:
@@ -64,6 +70,15 @@ def holds_attribution(result: xr.Dataset) -> bool:
 def holds_maps(value: Any) -> bool:
     """Whether it is, or was cut from, a Dataset of `map_attribution`."""
     return isinstance(value, xr.Dataset) and "dominant" in value and "point" not in value.coords
+
+
+def holds_effects(result: xr.Dataset) -> bool:
+    return _LAYOUTS.get(method_name(result)) is _EFFECTS
+
+
+def in_model_space(result: xr.Dataset) -> bool:
+    """Whether it is about the predictions themselves, and not about their skill."""
+    return method_name(result) in _LAYOUTS
 
 
 def checked(result: Any) -> xr.Dataset:
@@ -89,6 +104,8 @@ def checked(result: Any) -> xr.Dataset:
     check_format(result.attrs.get("patchimp_format"), "This result")
     if layout is _ATTRIBUTION:
         return _with_metrics(_scales_apart(_in_shape(_loaded(result), layout)))
+    if layout is _EFFECTS:
+        return _scales_apart(_in_shape(_loaded(result), layout)).assign_coords(metric=["effect"])
     result = _in_shape(result, layout)
     if result.variables[main].chunks:  # together, so that a lazy run's models run once
         return result.assign(result[list(layout.needed)].reset_coords(drop=True).compute())
@@ -128,6 +145,7 @@ def _unbroadcast(result: xr.Dataset, layout: _Layout) -> xr.Dataset:
     if not kept.any():
         raise PatchimpError("This result is empty. Widen the selection that narrowed it.")
     spread = [name for name in (*layout.along["model"], *_OF_MODELS) if name in result]
+    spread += _GRIDS * (layout is _EFFECTS)
     return result.assign({n: result.variables[n].isel(point=kept.argmax()) for n in spread})
 
 
@@ -135,7 +153,7 @@ def _loaded(result: xr.Dataset) -> xr.Dataset:
     """In one pass, so that a lazy run's models run once. Very many terms stay on disk."""
     lazy = [name for name, variable in result.data_vars.items() if variable.chunks]
     if sum(result[name].nbytes for name in lazy) > _BYTES_TO_LOAD:
-        lazy = [name for name in lazy if "draw" not in result[name].dims]
+        lazy = [name for name in lazy if "draw" not in result[name].dims and name != "local_effect"]
     return result.assign(result[lazy].reset_coords(drop=True).compute()) if lazy else result
 
 

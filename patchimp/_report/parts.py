@@ -9,7 +9,7 @@ import xarray as xr
 
 from patchimp._core.columns import as_series, column
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._report.layouts import holds_attribution
+from patchimp._report.layouts import in_model_space
 from patchimp._report.selection import by_target, names
 
 _MOST_GROUPS = 1000
@@ -78,8 +78,8 @@ def scored_points(result: xr.Dataset) -> np.ndarray:
 
 
 def marker(result: xr.Dataset) -> str:
-    """The variable that is NaN at the points that do not count. Attributions need no target."""
-    needs_none = holds_attribution(result) and "attribution" in names(result, "metric")
+    """The variable that is NaN at the points that do not count. Some methods need no target."""
+    needs_none = in_model_space(result) and {"attribution", "effect"} & {*names(result, "metric")}
     return "weight" if needs_none else "observed"
 
 

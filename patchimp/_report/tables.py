@@ -77,7 +77,8 @@ def summary(
 
         For `Shapley`, ``importance`` is the mean absolute attribution (``metric="attribution"``)
         or SAGE (``"mse"`` or ``"brier"``). It comes with ``sd_models`` and with ``se_draws``, the
-        standard error that more draws would remove.
+        standard error that more draws would remove. For `Effects` it is the standard deviation of
+        the curve over the points.
 
     Examples
     --------

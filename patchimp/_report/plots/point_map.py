@@ -10,7 +10,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._metrics import Fit, Sample, built_in_metrics
-from patchimp._report.layouts import checked, holds_attribution, holds_maps
+from patchimp._report.layouts import checked, holds_attribution, holds_effects, holds_maps
 from patchimp._report.parts import at_points, only_part
 from patchimp._report.plots import canvas
 from patchimp._report.plots.ground_map import GroundMap
@@ -100,6 +100,8 @@ def plot_map(
     if holds_attribution(result := checked(result)):
         points = PointValues.of(result, target, family, "A map")
         return _draw_attribution(points, feature, hexagons, labels, ax)
+    if holds_effects(result):
+        raise PatchimpError("Effects are curves, which `plot` draws. For a map, run Shapley.")
     part = at_points(only_part(result, None, target, family, "A map").result)
     if feature is None:
         raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")

@@ -11,10 +11,11 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._core.strata import Within
 from patchimp._report.intervals import check_interval
-from patchimp._report.layouts import holds_attribution
+from patchimp._report.layouts import holds_attribution, holds_effects
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import draw_bars
 from patchimp._report.plots.beeswarm import by_class, draw_beeswarm
+from patchimp._report.plots.curves import draw_curves
 from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.rings import draw_rings, split_by_place
 from patchimp._report.plots.series import MOST_SERIES, all_series
@@ -22,14 +23,14 @@ from patchimp._report.plots.series import MOST_SERIES, all_series
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_KINDS = ("bar", "beeswarm")
+_KINDS = ("bar", "beeswarm", "curves")
 _MOST_PANELS_UNASKED = 4
 
 
 def plot(
     result_or_mapping: xr.Dataset | Mapping[str, xr.Dataset],
     *,
-    kind: Literal["bar", "beeswarm"] | None = None,
+    kind: Literal["bar", "beeswarm", "curves"] | None = None,
     metric: str | None = None,
     target: str | None = None,
     by: Any = None,
@@ -51,13 +52,16 @@ def plot(
     Shapley values are drawn as a beeswarm: a dot for each point's attribution, coloured by the
     feature's value there, with a panel for each result, target, class, family or group.
 
+    Effects are drawn as a panel for each feature, with a rug and a band at the level `ci` (by
+    default 0.95). The models of a family are pooled into one curve.
+
     Parameters
     ----------
     result_or_mapping : xarray.Dataset or mapping
         A result, or names and results. The first sets the order and the default metric.
-    kind : {"bar", "beeswarm"}, optional
+    kind : {"bar", "beeswarm", "curves"}, optional
         For Shapley values. By default a beeswarm, unless `ci` is given or it would take more than
-        four panels (one, with `ax`).
+        four panels (one, with `ax`). For effects, by default their curves.
     metric, by, combine, ci, clusters
         As in `summary`.
     target : str, optional
@@ -83,7 +87,11 @@ def plot(
     >>> pi.plot(result, ci=0.95, labels={"clay": "Clay (%)"}).get_xlabel()
     'Rise in root mean squared error (rmse)'
     """
-    check_interval(ci, clusters)
+    given: Any = result_or_mapping
+    is_named = isinstance(given, Mapping) and not isinstance(given, xr.Dataset)
+    first = next(iter(given.values()), None) if is_named else given
+    are_curves = kind in (None, "curves") and isinstance(first, xr.Dataset) and holds_effects(first)
+    check_interval(0.95 if are_curves and ci is None else ci, clusters)
     if top is not None:
         whole_number("top", top)
     labels = canvas.checked_labels(labels)
@@ -91,6 +99,11 @@ def plot(
         raise unknown("`kind`", kind, _KINDS)
     if kind == "beeswarm" and ci is not None:
         raise PatchimpError("A beeswarm shows no interval. Leave out `ci`, or pass kind='bar'.")
+    if are_curves:
+        series = all_series(given, metric, target, by, combine, None, "auto")
+        return draw_curves(series, top, ci or 0.95, clusters, labels, ax)
+    if kind == "curves":
+        raise PatchimpError("Curves need a result of Effects. Leave out `kind`.")
     series = all_series(result_or_mapping, metric, target, by, combine, ci, clusters)
     if holds_attribution(series[0].result):
         fits = len(by_class(series)) <= (_MOST_PANELS_UNASKED if ax is None else 1)

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._report.layouts import holds_attribution
+from patchimp._report.layouts import in_model_space
 from patchimp._report.parts import is_whole, marker, rows_in_sample, split
 from patchimp._report.selection import named_results, names, shared_metric
 from patchimp._report.skill_lost import importance_draws
@@ -50,9 +50,7 @@ class Series(NamedTuple):
         """The skill with nothing swapped, or what Shapley values add up to."""
         table = self.table
         return (
-            table["importance"].sum()
-            if holds_attribution(self.result)
-            else table["baseline"].iloc[0]
+            table["importance"].sum() if in_model_space(self.result) else table["baseline"].iloc[0]
         )
 
     def draws(self, features: pd.Index) -> np.ndarray:
@@ -101,7 +99,7 @@ def _differ_in_units(series: Sequence[Series]) -> bool:
     first = series[0].result
     has_units = first.attrs["target_kind"] == "continuous" and metric_of(series) in _IN_UNITS
     several = len({target_of(one.result) for one in series}) > 1
-    if holds_attribution(first):
+    if in_model_space(first):
         several |= len({names(one.result, "transform")[0] for one in series}) > 1
         return several and all(one.baseline > 0 for one in series)
     return has_units and several and not any(one.baseline == 0 for one in series)
@@ -134,7 +132,7 @@ def metric_of(series: Sequence[Series]) -> str:
 def axis_label(series: Sequence[Series]) -> str:
     """Such as "Drop in concordance (ccc)"."""
     metric = metric_of(series)
-    if holds_attribution(series[0].result):
+    if in_model_space(series[0].result):
         return _attribution_label(series)
     change = "Drop" if series[0].result["greater_is_better"] else "Rise"
     if series[0].is_relative:
@@ -144,7 +142,10 @@ def axis_label(series: Sequence[Series]) -> str:
 
 def _attribution_label(series: Sequence[Series]) -> str:
     metric = metric_of(series)
-    if metric != "attribution":
+    if metric == "effect":
+        outputs = {output_of(one.result) for one in series}
+        label = "SD of the effect" + (f" on {outputs.pop()}" if len(outputs) == 1 else "")
+    elif metric != "attribution":
         label = f"{'Squared error' if metric == 'mse' else 'Brier score'} explained (SAGE)"
     elif len(outputs := {output_of(one.result) for one in series}) == 1:
         label = f"Mean absolute attribution to {outputs.pop()}"
@@ -199,7 +200,7 @@ def description(series: Sequence[Series]) -> str:
     each = " for each family" * (len({names(own, "family")[0] for own in with_family}) > 1)
     donors = " Donors come from all points of the run." * any(map(_has_other_donors, series))
     text = f"{method[0].upper()}{method[1:]}. {sample_of(*(one.result for one in series))}{each}."
-    if holds_attribution(series[0].result):
+    if in_model_space(series[0].result):
         return text + donors
     few = len(series) <= MOST_SERIES
     baselines = _stated(series, _baseline) if few else _span([one.baseline for one in series])
