@@ -1,8 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
+from matplotlib import pyplot
 
 import patchimp as pi
+from patchimp._cli import main
+from patchimp._report.effects import Design, each_feature
 
 
 def sample(points=240, seed=0):
@@ -89,3 +93,70 @@ def test_classes_add_their_variances_and_targets_stay_apart():
     table = pi.summary(run(sample(), classes))
     assert table.loc[("output 1", "a"), "importance"] == pytest.approx(spread)
     assert table.loc[("output 2", "a"), "importance"] == 0
+
+
+@pytest.mark.parametrize("plots", [300, 30])
+def test_bands_cover_the_true_curve(plots):
+    """The figures that docs/effects.md quotes. The slope's noise is shared within a plot."""
+    random, samples, size = np.random.default_rng(0), 100, 300
+    plot = np.arange(samples * size) // (size // plots)
+    table = pd.DataFrame(random.uniform(0, 1000, (plot.max() + 1, 2))[plot], columns=["e", "n"])
+    table += random.normal(size=table.shape)
+    table = table.assign(
+        a=random.normal(size=len(plot)), b=random.normal(size=plot.max() + 1)[plot]
+    )
+    models = [lambda t: t["a"] * (1 + t["b"]), lambda t: t["a"]]
+    whole = pi.importance(models, pi.from_table(table, x="e", y="n"), pi.Effects(), features="a")
+    covered = []
+    for start in range(0, len(table), size):
+        part = whole.isel(point=slice(start, start + size))
+        [own] = each_feature(part)
+        noisy, truth = own.curves()
+        margins, _ = Design.pooled(part, "auto").band(noisy, 0.95)
+        covered.append(np.abs(noisy.effect - truth.effect) <= margins)
+    print(f"{plots} plots: {np.mean(covered):.1%}")
+    assert 0.92 < np.mean(covered) < 0.995
+
+
+def test_the_figure_has_each_curve_with_its_band_and_rug(result):
+    panels = pi.plot(result, labels={"a": "Slope ($)"}).figure.axes
+    assert [ax.get_xlabel() for ax in panels] == ["Slope ($)", "soil", "b"]
+    own = result.sel(feature="a").isel(model=0)
+    np.testing.assert_allclose(panels[0].lines[0].get_data(), (own["edge_value"], own["effect"]))
+    band, rug = panels[0].collections
+    heights = band.get_paths()[0].vertices
+    assert np.ptp(heights[heights[:, 0] == heights[:, 0].min(), 1]) > 3.9 * own["effect_se"][0]
+    assert len(rug.get_segments()) == 240
+    assert [tick.get_text() for tick in panels[1].get_xticklabels()] == ["clay", "sand"]
+
+
+def test_figures_of_groups_targets_and_several_results(result):
+    def legend(ax):
+        ax.figure.canvas.draw()
+        return [text.get_text() for text in ax.figure.legends[0].get_texts()]
+
+    assert len(legend(pi.plot(result, by="side", clusters="locations"))) == 2
+    assert legend(pi.plot({"_one": result, "two": result.sel(feature="a")})) == ["_one", "two"]
+    assert "SDs" in pi.plot(run(sample(), classes)).figure.get_supylabel()
+    assert pi.plot(result, kind="bar", ci=0.9).get_xlabel().startswith("SD of the effect")
+    ax = pyplot.figure().add_subplot()
+    with pytest.raises(pi.PatchimpError, match="one feature's curve"):
+        pi.plot(result, ax=ax)
+    assert pi.plot(result, top=1, ax=ax) is ax
+    with pytest.raises(pi.PatchimpError, match="Effects are curves"):
+        pi.plot_map(result, "a")
+    pyplot.close("all")
+
+
+def test_a_job_is_run_and_shown(tmp_path):
+    sample().to_csv(tmp_path / "points.csv", index=False)
+    (tmp_path / "slope.py").write_text("def build():\n    return lambda table: table['a']\n")
+    (tmp_path / "job.toml").write_text(
+        'data = "points.csv"\nout = "out.zarr"\n[effects]\nbins = 4\n'
+        '[models.line]\nload = "slope.py:build"\n'
+    )
+    shown = CliRunner().invoke(main, ["run", str(tmp_path / "job.toml")]).output
+    assert "Accumulated local effects, 4 bins" in shown
+    figure = tmp_path / "effects.png"
+    CliRunner().invoke(main, ["show", str(tmp_path / "out.zarr"), "--ci=0.9", f"--plot={figure}"])
+    assert figure.exists()

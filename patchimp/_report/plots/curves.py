@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +86,10 @@ def draw_curves(
         effect = "Effect (SDs of each prediction)"
     else:
         effect = f"Effect on {output_of(series[0].result)}"
-    handles = {n: h for panel in panels.values() for n, h in panel.handles.items()}
+        effect = re.sub(r", summed over \d+ classes", " of each class", effect)
+    # A line says more in a legend than a dot does.
+    lines_last = sorted(panels.values(), key=lambda panel: not panel.places)
+    handles = {n: h for panel in lines_last for n, h in panel.handles.items()}
     entries = {legend[number]: handles[number] for number in sorted(handles) if legend[number]}
     if ax is not None:
         ax.set_ylabel(canvas.wrapped(effect), fontsize=NORMAL, **PLAIN)
@@ -95,7 +99,9 @@ def draw_curves(
     figure: Any = first.figure
     width = figure.get_figwidth() - 0.6
     caption = canvas.paragraphs([" ".join(notes)], width)
-    figure.supylabel(canvas.wrapped(effect, 30 + 10 * len(features)), fontsize=NORMAL, **PLAIN)
+    figure.supylabel(
+        canvas.wrapped(effect, int(13 * figure.get_figheight()) + 8), fontsize=NORMAL, **PLAIN
+    )
     canvas.add_figure_caption(figure, caption)
     rows, columns = canvas.legend_shape(entries, width)
     if entries:
