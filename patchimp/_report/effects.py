@@ -51,8 +51,8 @@ def each_feature(result: xr.Dataset) -> Iterator[LocalEffects]:
         if first >= 0:
             classes = held["class_effect"].isel(level=slice(int(first), int(first) + len(edges)))
             local = classes.transpose("model", "level", "point", ...).values
-        labels = [str(label) for label in labels[: len(edges) * (first >= 0)]]
-        yield LocalEffects(edges, labels, values, local.reshape(*local.shape[:3], -1), weights)
+        words = [str(label) for label in labels[: len(edges) * (first >= 0)]]
+        yield LocalEffects(edges, words, values, local.reshape(*local.shape[:3], -1), weights)
 
 
 def _weights(result: xr.Dataset) -> np.ndarray:
@@ -92,7 +92,7 @@ class Design:
     def __init__(self, known: Clusters, weights: np.ndarray) -> None:
         """``weights`` has a row for each set of points that must outlast any one cluster."""
         self.weights = weights[weights.any(axis=1)]
-        finest = known.finest(used := self.weights.any(axis=0))
+        finest = known.finest(used := self.weights.sum(axis=0) > 0)
         self.is_possible = bool(used.any()) and self._allows(finest.numbers)
         self.clusterings: list[Clustering] = [finest]
         self.clusterings += known.spatial(used, self._allows) if self.is_possible else []

@@ -159,14 +159,14 @@ class _Panel:
         are_dots = bool(classes) or len(x) == 1
         for number, (y, margin) in enumerate(zip(curve.effect.T, margins.T, strict=True), start):
             y, margin, colour = y / scale, margin / scale, self.colours[number]
-            look = canvas.style(number) | {"color": colour, "markersize": 3.5}
+            look: dict[str, Any] = canvas.style(number) | {"color": colour, "markersize": 3.5}
             if are_dots:
                 dodge = 0.6 * ((number + 0.5) / count - 0.5) * bool(classes)
                 dots = ax.errorbar(x + dodge, y, margin, ls="none", elinewidth=1, **look)
                 self.handles[number] = dots[0]
             else:
                 ax.fill_between(x, y - margin, y + margin, color=colour, alpha=0.2, linewidth=0)
-                line = {"linewidth": 1.5, "markevery": [len(x) // 2] * (count > 1)}
+                line: dict[str, Any] = {"linewidth": 1.5, "markevery": [len(x) // 2] * (count > 1)}
                 [self.handles[number]] = ax.plot(x, y, ls=_LINE_STYLES[number % 4], **line, **look)
         for member in members:
             thin: dict[str, Any] = {"ls": "none", "marker": "_"} if are_dots else {"lw": 0.5}
