@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._inputs.block import Pool, Tick
-from patchimp._methods.question import Variables
+from patchimp._methods.question import Question, Variables
 from patchimp._routes.runner import Runner
 
 Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
@@ -35,6 +35,7 @@ class Cube(NamedTuple):
 class BaseJob(ABC):
     """All that the pipeline knows of a run. By default a job reads its own rows, and no store."""
 
+    question: Question
     runners: Sequence[Runner]
     width: int  # a model's outputs
     sizes: dict[str, int]  # of the result's dimensions

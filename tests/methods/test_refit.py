@@ -265,6 +265,26 @@ def test_a_fold_that_lacks_a_class(encoded):
     assert not found.sel(label="bog").any()
 
 
+@pytest.mark.parametrize("library", ["sklearn", "xgboost"])
+def test_a_target_of_true_and_false(library):
+    """XGBoost calls these classes 0 and 1."""
+    from xgboost import XGBClassifier
+
+    def make(seed):
+        kind = XGBClassifier if library == "xgboost" else RandomForestClassifier
+        return kind(n_estimators=5, random_state=seed, n_jobs=1)
+
+    result = pi.importance(fitted(make(0), target=CARBON > 1), TABLE, pi.Refit(), target=CARBON > 1)
+    expected = by_hand(make, TABLE, CARBON > 1, method="predict_proba")
+    np.testing.assert_allclose(result["prediction"][0], expected[1:, ..., 1], atol=1e-6)
+
+
+def test_a_model_whose_clone_would_be_another_model_is_refused():
+    gam = pytest.importorskip("pygam").LinearGAM()
+    with pytest.raises(pi.PatchimpError, match="cannot be cloned"):
+        pi.importance(fitted(gam), TABLE, pi.Refit(), target=CARBON)
+
+
 def test_named_inputs_and_a_raster_of_codes():
     cover = np.where(np.arange(200) % 3, 8, 3)[:, None, None].repeat(5, 1).repeat(5, 2)
     store, seen = field(200).assign(cover=(("point", "row", "col"), cover)), []

@@ -74,6 +74,9 @@ class Clone:
         except (ImportError, TypeError, RuntimeError) as error:
             raise PatchimpError(f"{refusal} {_PASS_FIT}") from error
         parts = list(_parts(self.recipe))
+        # Without scikit-learn's contract a clone can lose settings, as pyGAM's loses its terms.
+        if not all(map(_keeps_contract, parts)):
+            raise PatchimpError(f"{refusal} {_PASS_FIT}")
         if any(kind_of(own) == "FrozenEstimator" or _is_prefit(own) for own in parts):
             raise PatchimpError(
                 f"Model {runner.name!r} holds a frozen or prefit estimator, which a clone would "
@@ -129,6 +132,11 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from _parts(value.get_params(deep=False))
     elif hasattr(value, "get_n_splits") and getattr(value, "shuffle", True):
         yield value
+
+
+def _keeps_contract(part: Any) -> bool:
+    marks = "__sklearn_tags__", "_get_tags", "_estimator_type"
+    return not hasattr(part, "fit") or any(hasattr(part, mark) for mark in marks)
 
 
 def _is_prefit(estimator: Any) -> bool:

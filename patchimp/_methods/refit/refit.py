@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from patchimp._core.errors import whole_number
 from patchimp._inputs.block import Pool
@@ -171,9 +170,9 @@ class _Refits(SkillLost):
             inputs = replace(inputs, as_matrix=True)
         codes = None if outputs.picker else adapter.classes()
         if len(self.targets.names) == 1 and codes is not None:
-            labels = pd.Series(self.trainings[model].label_of, dtype=object)
-            if set(codes) <= set(labels.index):
-                outputs = replace(outputs, own_classes=labels[list(codes)].tolist())
+            labels = self.trainings[model].label_of
+            if set(codes) <= set(labels):
+                outputs = replace(outputs, own_classes=[labels[code] for code in codes])
         sample = replace(runner.sample, values=self._holding(model, runner.sample.values, feature))
         refitted = replace(
             runner, name=name, adapter=adapter, inputs=inputs, outputs=outputs, sample=sample

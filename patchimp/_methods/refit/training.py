@@ -40,8 +40,9 @@ class Training:
         target, label_of = targets.observed[rows], {}
         if targets.kind != "continuous" and len(targets.names) == 1:
             label_of = _labels(runner, targets.classes[0])
-            places = pd.Index([*label_of.values()]).get_indexer(pd.Index(targets.classes[0]))
-            target = pd.Series(places).mask(places < 0).reindex(target[:, 0]).to_numpy()[:, None]
+            column = {label: number for number, label in enumerate(label_of.values())}
+            columns = pd.Series([column.get(label, np.nan) for label in targets.classes[0]])
+            target = columns.reindex(target[:, 0]).to_numpy(float)[:, None]
         known = ~np.isnan(target)
         kept = known.any(axis=1) if needs.takes_gaps else known.all(axis=1)
         rows, target, known = rows[kept], target[kept], known[kept]
