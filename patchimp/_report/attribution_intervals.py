@@ -56,6 +56,13 @@ class _Source:
             )
         self.terms = Terms(result, combine)
         self.backgrounds = [np.flatnonzero(own) for own in self.terms.scored]
+        # Of each model, (2, draw, point): where in its background a point's donor and taker are.
+        donors = result.variables["donor"].transpose("model", "draw", "point").values
+        self._partners = np.zeros((len(donors), 2, *donors.shape[1:]), np.intp)
+        for own, labels, rows in zip(self._partners, donors, self.backgrounds, strict=True):
+            places = result.get_index("point")[rows].get_indexer(labels[:, rows].ravel())
+            own[0][:, rows] = places.reshape(-1, len(rows))
+            own[1][:, rows] = own[0][:, rows].argsort(axis=1)
         if self.terms.is_sage:
             check_held_out(result)
             raw = result.variables["baseline_prediction"].transpose("model", "point", ...).values
@@ -74,6 +81,14 @@ class _Source:
             terms = self.terms.pooled(terms, values)
             signs[:] = np.sign(self.terms.mean_of_models(values))
         return terms.sum(axis=-1), values, signs
+
+    def as_partner(self, model: int, rows: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        """What each point adds besides, through interactions, as seen in the draws where it met
+        these rows. ``deviations`` are their weighted (draw, row) terms less the rows' means."""
+        size = len(self.backgrounds[model])
+        donors, takers = (own.take(rows, axis=1).ravel() for own in self._partners[model])
+        flat = deviations.ravel() / len(deviations)
+        return np.bincount(donors, flat, size) + np.bincount(takers, flat, size)
 
     def as_background(
         self,
@@ -121,21 +136,30 @@ class _Design:
 
     def spread(self, read: Sequence[tuple[np.ndarray, ...]]) -> list[tuple[float, float]]:
         """A feature's variance and degrees of freedom, under each clustering."""
-        influences, shared = [], []  # each of the first is (rows, their shares, what they add)
+        influences = []  # each is some rows, their shares, and what they add
+        shared, own_noise = [], 0.0
         for sign, source, sets, (terms, values, signs) in zip(
             (1, -1), self.sources, self.sets, read, strict=False
         ):
-            factor, by_draw = sign / len(sets), np.zeros(terms.shape[1:])
+            factor, deviations = sign / len(sets), np.zeros(terms.shape[1:])
             for number, rows, shares in sets:
-                own = terms[number].take(rows, axis=1)
-                by_draw[:, rows] += factor * shares * own
-                mean = own.mean(axis=0)
+                mean = terms[number].take(rows, axis=1).mean(axis=0)
                 influences.append((rows, shares, factor * shares * (mean - mean @ shares)))
-                for model, its_rows, its_shares in _members(source.terms, number, rows, shares):
-                    added = source.as_background(model, its_rows, its_shares, values, signs)
+                for model, theirs, parts in _members(source.terms, number, rows, shares):
+                    own = terms[number].take(theirs, axis=1)
+                    own = parts * (own - own.mean(axis=0))
+                    deviations[:, theirs] += factor * own
+                    added = source.as_background(model, theirs, parts, values, signs)
+                    added = added + source.as_partner(model, theirs, own)
                     even = np.full(len(added), 1 / len(added))
                     influences.append((source.backgrounds[model], even, factor * added))
-            shared.append(_shared_noise(by_draw))
+            # All points share a draw's order of the features, so no cluster shows that noise.
+            freedom = max(len(deviations) - 1, 1)
+            of_points, of_all = (
+                np.square(own).sum() / len(own) / freedom for own in (deviations, deviations.sum(1))
+            )
+            shared.append((max(of_all - of_points, 0), freedom))
+            own_noise += of_points
         found = []
         for one in self.clusterings:
             without: Any = sum(
@@ -143,8 +167,10 @@ class _Design:
                 / (1 - np.bincount(one.numbers[rows], shares, one.size))
                 for rows, shares, added in influences
             )
-            parts = [((one.size - 1) * without.var(), degrees_of_freedom(without)), *shared]
-            found.append(_sum_of(parts))
+            variance = (one.size - 1) * without.var()
+            # The noise of a point's draws came in again with its donors, and with its takers.
+            variance = max(variance - 2 * own_noise, variance / 2)
+            found.append(_sum_of([(variance, degrees_of_freedom(without)), *shared]))
         return found
 
 
@@ -156,14 +182,6 @@ def _members(
         return [(number, rows, shares)]
     scored, shares = terms.scored[:, rows], shares * terms.votes[:, rows]
     return [(n, rows[own], shares[n, own]) for n, own in enumerate(scored) if own.any()]
-
-
-def _shared_noise(terms: np.ndarray) -> tuple[float, float]:
-    """All points share a draw's order of the features, so no cluster shows the noise of that."""
-    if (draws := len(terms)) == 1:
-        return 0, 1
-    excess = terms.sum(axis=1).var(ddof=1) - terms.var(axis=0, ddof=1).sum()
-    return max(excess, 0) / draws, draws - 1
 
 
 def _sum_of(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:

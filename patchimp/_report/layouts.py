@@ -40,7 +40,15 @@ _SKILL_LOST = _Layout(
     ),
 )
 _ATTRIBUTION = _Layout(
-    ("attribution", "absolute_attribution", "baseline_prediction", "mean_prediction", "weight"),
+    (
+        "attribution",
+        "absolute_attribution",
+        "baseline_prediction",
+        "mean_prediction",
+        "weight",
+        "donor",
+        "feature_value",
+    ),
     {
         "model": ("mean_prediction",),
         "feature": (*_SHARES, "feature_value"),

@@ -140,6 +140,21 @@ def test_an_interval_is_that_of_running_again_without_each_cluster(metric):
     assert found["ci_high"] - found["importance"] == pytest.approx(expected, rel=0.1)
 
 
+def test_an_interval_allows_for_a_background_that_acts_through_an_interaction():
+    table = make_table(400)
+
+    def size(rows):
+        clay, slope = rows["clay"], rows["slope"]
+        twice = clay * slope - clay * slope.mean() + clay.mean() * slope - (clay * slope).mean()
+        return twice[clay > 0].abs().mean() / 2
+
+    without = [size(table.drop(row)) for row in table.index]
+    result = shapley(product(), table, method=pi.Shapley(draws=32))
+    found = pi.summary(result, by=table["clay"] > 0, ci=0.95, clusters="locations").loc[True, :]
+    margin = (found["ci_high"] - found["importance"])["slope"]
+    assert margin == pytest.approx(2 * np.sqrt(399 * np.var(without)), rel=0.05)
+
+
 def test_compare_gives_differences_or_only_ranks(weighted):
     pair = {name: weighted.sel(model=name) for name in "ab"}
     table, alone = pi.compare(pair, ci=0.95), pi.summary(pair["a"], ci=0.95)
