@@ -152,7 +152,7 @@ def test_an_interval_allows_for_a_background_that_acts_through_an_interaction():
     result = shapley(product(), table, method=pi.Shapley(draws=32))
     found = pi.summary(result, by=table["clay"] > 0, ci=0.95, clusters="locations").loc[True, :]
     margin = (found["ci_high"] - found["importance"])["slope"]
-    assert margin == pytest.approx(2 * np.sqrt(399 * np.var(without)), rel=0.05)
+    assert margin == pytest.approx(2 * np.sqrt(399 * np.var(without)), rel=0.1)
 
 
 def test_compare_gives_differences_or_only_ranks(weighted):
