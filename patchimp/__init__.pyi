@@ -13,6 +13,7 @@ from ._engine.checkpoint.result_folder import open_result as open_result
 from ._extraction.extract import add_patches as add_patches
 from ._extraction.extract import extract as extract
 from ._inputs.inputs import Inputs as Inputs
+from ._maps.geotiff import to_geotiff as to_geotiff
 from ._methods import Conditional as Conditional
 from ._methods import Context as Context
 from ._methods import Effects as Effects

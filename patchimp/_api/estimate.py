@@ -18,7 +18,8 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.job import Job
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.block import Pool, row_bytes
-from patchimp._methods import Method, Permutation
+from patchimp._maps.plan import plan_map
+from patchimp._methods import Method, Permutation, Shapley
 from patchimp._planning.plan import make_job
 
 _SECONDS_TO_SPEND = 3.0
@@ -38,6 +39,7 @@ class Estimate:
     routes: dict[str, str]
     core_seconds: float  # of prediction, without reading the store or scoring
     workers: int
+    unit: str = "points"  # or a map's cells
 
     def __repr__(self) -> str:
         def duration(seconds: float) -> str:
@@ -46,7 +48,7 @@ class Estimate:
         routes = ", ".join(f"{name} ({route})" for name, route in self.routes.items())
         return (
             f"Models:       {routes}\n"
-            f"Grid:         {self.points:,} points, {self.features:,} features, "
+            f"Grid:         {self.points:,} {self.unit}, {self.features:,} features, "
             f"{self.draws} draw(s)\n"
             f"Predictions:  {self.predictions:,}\n"
             f"Size:         {format_bytes(self.input_bytes)} to read, "
@@ -119,6 +121,34 @@ def _workers(job: Job, scheduler: Scheduler) -> int:
     if scheduler.client is not None:
         return max(1, len(scheduler.client.nthreads()))
     return scheduler.workers() if scheduler.remote else 1
+
+
+def estimate_map(
+    models: Any, store: Any, rasters: Any, method: Any = None, **options: Any
+) -> Estimate:
+    """The same for `map_attribution`, with background points standing in for cells."""
+    job = plan_map(models, store, rasters, method or Shapley(), **options)
+    explainer, cells = job.explainer, job.area.size
+    count, seconds = 0, 0.0
+    while count < explainer.batch_rows and seconds < _SECONDS_TO_SPEND / 4:
+        count = min(max(4 * count, 16), explainer.batch_rows)
+        with one_thread():
+            start = time.perf_counter()
+            explainer.explain(explainer.trial(count))
+            seconds = time.perf_counter() - start
+    return Estimate(
+        models=len(job.runners),
+        points=cells,
+        features=job.sizes["feature"],
+        draws=job.question.draws,
+        predictions=len(job.runners) * cells * job.question.predictions,
+        input_bytes=cells * sum(4 * len(own.layers.stack.layers) for own in job.covariates.cut),
+        result_bytes=job.result_bytes,
+        routes={runner.name: runner.route for runner in job.runners},
+        core_seconds=seconds * (cells + len(explainer.labels)) / count,
+        workers=Scheduler.current().workers(),
+        unit="cells",
+    )
 
 
 def _seconds(job: Job, model: int) -> float:

@@ -84,7 +84,8 @@ def map_attribution(
         ``prediction`` (y, x) in the target's units, ``attribution`` (feature, y, x) in the
         model's space, and ``dominant`` (y, x), the number of the feature with the largest
         absolute value. Classes add ``label``, and several targets ``target``. A cell is NaN if
-        its centre is missing in every layer, or if a model cannot predict it.
+        its centre is missing in every layer, or if a model cannot predict it. Gradients add
+        ``attribution_gap``, by which their sum misses the prediction.
 
     Examples
     --------

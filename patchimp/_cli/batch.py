@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 import patchimp as pi
-from patchimp._cli.job_file import JobFile, ModelSection, read_job
+from patchimp._cli.job_file import CommonKeys, JobFile, ModelSection, read_job
 from patchimp._cli.model_files import load_predictor
 from patchimp._methods import METHODS
 
@@ -21,21 +21,21 @@ _NOT_MEASURED = ("out", "overwrite", "trust")
 def run_job(
     path: Path, overwrite: bool, progress: bool | None, **cluster: Any
 ) -> tuple[xr.Dataset, str]:
-    job, folder = read_job(path), path.absolute().parent
-    call, out = _call(job, folder), _resolved(job.out, folder)
-    with _scheduler(**cluster):
+    job, folder = read_job(path, JobFile), path.absolute().parent
+    call, out = call_of(job, folder), resolved(job.out, folder)
+    with scheduler_of(**cluster):
         overwrite = overwrite or job.overwrite
         return pi.importance(**call, out=out, overwrite=overwrite, progress=progress), out
 
 
 def estimate_job(path: Path, workers: int | None, **cluster: Any) -> Any:
-    call = _call(read_job(path), path.absolute().parent)
-    with _scheduler(workers=None, **cluster):
+    call = call_of(read_job(path, JobFile), path.absolute().parent)
+    with scheduler_of(workers=None, **cluster):
         estimate = pi.estimate(**call)
     return replace(estimate, workers=workers or estimate.workers)
 
 
-def _call(job: JobFile, folder: Path) -> dict[str, Any]:
+def call_of(job: CommonKeys, folder: Path) -> dict[str, Any]:
     call = job.given(*_NOT_MEASURED)
     sections = {name: call.pop(name) for name in METHODS if name in call}
     if len(sections) > 1:
@@ -44,7 +44,7 @@ def _call(job: JobFile, folder: Path) -> dict[str, Any]:
     for name, section in sections.items():
         options = {key: _setting(value, folder) for key, value in section.given().items()}
         call["method"] = METHODS[name](**options)
-    data = _resolved(job.data, folder)
+    data = resolved(job.data, folder)
     is_table = Path(data).is_file()
     call["data"] = pi.from_table(data, target=job.target) if is_table else pi.open_store(data)
     call["models"] = {name: _model(own, folder, job.trust) for name, own in job.models.items()}
@@ -61,7 +61,7 @@ def _setting(value: Any, folder: Path) -> Any:
 def _model(section: ModelSection, folder: Path, trust: bool) -> pi.Model:
     options = section.given("load", "trust")
     if isinstance(section.inputs, str):
-        options["inputs"] = pi.Inputs.load(_resolved(section.inputs, folder))
+        options["inputs"] = pi.Inputs.load(resolved(section.inputs, folder))
     elif section.inputs is not None:
         options["inputs"] = pi.Inputs(**section.inputs.given())
     if isinstance(section.expected, str):
@@ -72,13 +72,13 @@ def _model(section: ModelSection, folder: Path, trust: bool) -> pi.Model:
     )
 
 
-def _resolved(path: str, folder: Path) -> str:
+def resolved(path: str, folder: Path) -> str:
     return path if "://" in path else str(folder / Path(path).expanduser())
 
 
 def _array(path: str, folder: Path) -> np.ndarray:
     try:
-        return np.load(_resolved(path, folder), allow_pickle=False)
+        return np.load(resolved(path, folder), allow_pickle=False)
     except (OSError, ValueError) as error:
         raise pi.PatchimpError(
             f"Cannot read {path} ({error}). Save the numbers with numpy.save."
@@ -86,7 +86,7 @@ def _array(path: str, folder: Path) -> np.ndarray:
 
 
 @contextmanager
-def _scheduler(
+def scheduler_of(
     scheduler: str | None, scheduler_file: str | None, workers: int | None
 ) -> Iterator[None]:
     if scheduler is None and scheduler_file is None and workers is None:

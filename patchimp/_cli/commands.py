@@ -35,7 +35,7 @@ class _Commands(click.Group):
             except pi.PatchimpError as error:
                 raise click.ClickException(str(error)) from error
             except KeyboardInterrupt:
-                resumes = " Run it again to resume." * (ctx.invoked_subcommand == "run")
+                resumes = " Run it again to resume." * (ctx.invoked_subcommand in ("run", "map"))
                 click.echo(f"\nStopped.{resumes}", err=True)
                 if any(not own.daemon for own in threading.enumerate()[1:]):
                     os._exit(_INTERRUPTED)  # Python would wait for a model that hangs
@@ -113,26 +113,55 @@ def extract(
     click.echo(pi.describe(store))
 
 
+def _takes_a_job(command: Any) -> Any:
+    option, file = click.option, click.Path(exists=True, dir_okay=False, path_type=Path)
+    for add in reversed(
+        [
+            click.argument("job", type=file),
+            option("--scheduler", metavar="ADDRESS", help="Run on this dask scheduler."),
+            option("--scheduler-file", type=click.Path(True), help="Or on the one named here."),
+            option("--workers", type=click.IntRange(1), help="Or on this many local processes."),
+            option("--dry-run", is_flag=True, help="Check the job, and print its size and time."),
+            option("--overwrite", is_flag=True, help="Start afresh, replacing the job's output."),
+            _progress,
+        ]
+    ):
+        command = add(command)
+    return command
+
+
+def _check_one_cluster(cluster: dict[str, Any]) -> None:
+    if sum(value is not None for value in cluster.values()) > 1:
+        raise click.UsageError("Give one of --scheduler, --scheduler-file and --workers.")
+
+
 @main.command()
-@click.argument("job", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask scheduler.")
-@click.option("--scheduler-file", type=click.Path(exists=True), help="Or on the one named here.")
-@click.option("--workers", type=click.IntRange(min=1), help="Or on this many local processes.")
-@click.option("--dry-run", is_flag=True, help="Check the job, and print its size and time.")
-@click.option("--overwrite", is_flag=True, help="Start afresh, replacing the job's `out`.")
-@_progress
+@_takes_a_job
 def run(job: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any) -> None:
     """Run the TOML file JOB, on local threads unless told otherwise. Run it again to resume."""
     from patchimp._cli.batch import estimate_job, run_job
 
-    if sum(value is not None for value in cluster.values()) > 1:
-        raise click.UsageError("Give one of --scheduler, --scheduler-file and --workers.")
+    _check_one_cluster(cluster)
     if dry_run:
         click.echo(estimate_job(job, **cluster))
     else:
         result, out = run_job(job, overwrite, progress, **cluster)
         _show_result(result, top=_ROWS_SHOWN)
         click.echo(f"The result is in {out}")
+
+
+@main.command("map")
+@_takes_a_job
+def map_(job: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any) -> None:
+    """Map the prediction and what drives it, to zarr and GeoTIFFs. Run it again to resume."""
+    from patchimp._cli.mapping import estimate_map_job, map_job
+
+    _check_one_cluster(cluster)
+    if dry_run:
+        click.echo(estimate_map_job(job, overwrite, **cluster))
+    else:
+        places = map_job(job, overwrite, progress, **cluster)
+        click.echo("\n  ".join(["The map is in", *map(str, places)]))
 
 
 def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) -> Any:
@@ -163,7 +192,10 @@ def show(path: str, csv: str | None, plot: str | None, point: int | None, **opti
     from patchimp._engine.checkpoint.result_folder import holds_result
 
     if holds_result(path):
-        _show_result(pi.open_result(path), csv=csv, plot=plot, **options)
+        if "dominant" in (result := pi.open_result(path)) and "point" not in result.dims:
+            _show_map(result, csv, plot, options)
+        else:
+            _show_result(result, csv=csv, plot=plot, **options)
         return
     if given := [name for name, value in options.items() if value is not None]:
         raise click.UsageError(f"--{given[0]} is for a result, and {path} is not one.")
@@ -182,6 +214,17 @@ def _show_result(
     table = pi.summary(result, **options)
     click.echo(ranking_text(result, table, top))
     _write(csv, table, plot, lambda: pi.plot(result, top=top or 20, **options))
+
+
+def _show_map(maps: Any, csv: Any, plot: Any, options: dict[str, Any]) -> None:
+    from patchimp._cli.printing import map_table
+
+    if given := [name for name, value in options.items() if value is not None]:
+        raise click.UsageError(f"--{given[0]} is for a result at points, and this is a map.")
+    table = map_table(maps)
+    click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
+    click.echo(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
+    _write(csv, table, plot, lambda: pi.plot_map(maps))
 
 
 def _write(csv: Any, table: Any, plot: Any, draw: Any) -> None:

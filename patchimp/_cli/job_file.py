@@ -3,7 +3,7 @@
 import tomllib
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
@@ -59,7 +59,7 @@ class ModelSection(_Section):
     predict_kwargs: dict[str, Any] | None = None
 
 
-class JobFile(_Section):
+class CommonKeys(_Section):
     data: str
     out: str
     models: dict[str, ModelSection] = Field(min_length=1)
@@ -67,11 +67,23 @@ class JobFile(_Section):
     rows: _Rows | None = None
     features: str | list[str] | None = None
     groups: dict[str, str | list[str]] | None = None
-    weights: str | None = None
     batch_size: int | None = None
     accelerate: bool | Literal["always"] | None = None
     overwrite: bool = False
     trust: bool = False
+
+
+class JobFile(CommonKeys):
+    weights: str | None = None
+
+
+class MapFile(CommonKeys):
+    rasters: str | list[str] | dict[str, str | list[str]]
+    geotiffs: str | None = None
+    constants: dict[str, Any] | None = None
+    time: Any = None
+    bounds: list[float] | None = None
+    step: int | None = None
 
 
 def _section(method: Any) -> Any:
@@ -83,12 +95,13 @@ def _section(method: Any) -> Any:
 
 
 _SECTIONS: dict[str, Any] = {name: _section(method) for name, method in METHODS.items()}
-_WithMethods = create_model("JobFile", __base__=JobFile, **_SECTIONS)
+_Kind = TypeVar("_Kind", bound=CommonKeys)
 
 
-def read_job(path: Path) -> JobFile:
+def read_job(path: Path, kind: type[_Kind]) -> _Kind:
+    with_methods = create_model(kind.__name__, __base__=kind, **_SECTIONS)
     try:
-        return _WithMethods.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return with_methods.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise PatchimpError(
             f"{path} is not TOML in UTF-8: {error}. Put text in quotes, and a Windows path in "

@@ -29,3 +29,16 @@ def ranking_text(result: xr.Dataset, table: pd.DataFrame, top: int | None) -> st
     if len(shown) < len(table):
         lines.append(f"and {len(table) - len(shown):,} more, which `patchimp show` lists")
     return "\n".join([*lines, ""])
+
+
+def map_table(maps: xr.Dataset) -> pd.DataFrame:
+    """Each feature's mean absolute attribution, and the share of the cells that it dominates."""
+    numbers = xr.DataArray(range(maps.sizes["feature"]), dims="feature")
+    cells, dominant = ("y", "x"), maps["dominant"]
+    columns = {
+        "mean_absolute": abs(maps["attribution"]).mean(cells),
+        "dominant_share": (dominant == numbers).sum(cells) / dominant.count(cells),
+    }
+    table = xr.Dataset(columns).to_dataframe()[list(columns)]
+    outputs = table.index.names[:-1]
+    return table.sort_values([*outputs, "mean_absolute"], ascending=[*map(bool, outputs), False])

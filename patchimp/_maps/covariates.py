@@ -10,14 +10,13 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import OWN_NAME
-from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.errors import PatchimpError, unknown
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.area import Area
 from patchimp._maps.matching import dated_layers, matched_columns, matched_patches
 from patchimp._maps.patches import Patches
 from patchimp._maps.survey import survey
 from patchimp._rasters.grid import reproject
-from patchimp._rasters.sources import open_rasters
 from patchimp._routes.runner import Runner
 from patchimp._store.layout import MAIN_ARRAY
 
@@ -92,11 +91,8 @@ class Covariates:
         self.axes = {key: at for key in left.values() if (at := _axis(store, key)) is not None}
         self.crs = store.coords.get("spatial_ref", xr.DataArray()).attrs.get("crs_wkt")
         self.layers = {name: key for name, key in left.items() if key not in self.axes}
-        self.table: Patches | None = None
-        if self.layers:
-            _check_layers(self.layers, self.background, rasters)
-            values = {name: self.background[key] for name, key in self.layers.items()}
-            self.table = matched_columns(store, values, rasters, rows)
+        values = {name: self.background[key] for name, key in self.layers.items()}
+        self.tables = matched_columns(store, values, rasters, rows) if values else []
         if not self.cut:
             raise PatchimpError(
                 "The models read no layer of the rasters, so nothing can be mapped."
@@ -109,14 +105,14 @@ class Covariates:
     @property
     def cut(self) -> list[Patches]:
         """All that is read from rasters. The first has the map's grid."""
-        return [*self.patches.values(), *filter(None, [self.table])]
+        return [*self.patches.values(), *self.tables]
 
     def survey(self, area: Area, to_resume: bool, progress: bool | None) -> dict[str, str]:
         """Search the layers for stray nodata codes, and return their checksums."""
         known = [self.background[name] for name in self.patches]
-        if self.layers:
-            columns = [np.asarray(self.background[key], np.float32) for key in self.layers.values()]
-            known.append(np.column_stack(columns))
+        for table in self.tables:
+            columns = [self.background[self.layers[name]] for name in table.channels]
+            known.append(np.column_stack([np.asarray(own, np.float32) for own in columns]))
         sums: dict[str, str] = {}
         for patches, values in zip(self.cut, known, strict=True):
             if to_resume or patches.layers.searched:
@@ -134,8 +130,9 @@ class Covariates:
             if (is_empty := np.all([np.isnan(own).all(axis=1) for own in centres], axis=0)).any():
                 cells, cut = cells[~is_empty], [own[~is_empty] for own in cut]
             values: Values = dict(zip(self.patches, cut, strict=False))
-            for position, key in enumerate(self.layers.values()):
-                values[key] = _as_column(cut[-1][:, position, 0, 0], self.dtypes[key])
+            for table, own in zip(self.tables, cut[len(self.patches) :], strict=True):
+                for name, column in zip(table.channels, own[:, :, 0, 0].T, strict=True):
+                    values[self.layers[name]] = _as_column(column, self.dtypes[self.layers[name]])
             if self.axes:
                 xy = tile.grid.to_world(rows[cells] + 0.5, cols[cells] + 0.5)
                 xy = reproject(*xy, tile.grid.crs, self.crs)
@@ -178,23 +175,6 @@ def _checked_constants(constants: Any, columns: Mapping[str, str], background: V
                 f"The constant {name!r} must be like {met.iloc[0]!r}, not {value!r:.80}."
             ) from error
     return checked
-
-
-def _check_layers(columns: Mapping[str, str], background: Values, rasters: Any) -> None:
-    def holds_numbers(values: Any) -> bool:
-        return pd.api.types.is_numeric_dtype(getattr(values, "categories", values))
-
-    layers = {layer for raster in open_rasters(rasters, dated=True) for layer in raster.layers}
-    usable = [
-        name for name in columns if name in layers and holds_numbers(background[columns[name]])
-    ]
-    if lacking := [name for name in columns if name not in usable]:
-        example = pd.Series(background[columns[lacking[0]]]).iloc[:1].tolist()[0]
-        raise PatchimpError(
-            f"The models take the columns {listing(lacking)}, which no raster gives. Give each one "
-            f"value for the whole map, as in constants={{{lacking[0]!r}: {example!r}}}; or, for "
-            "numbers, add a raster of that name."
-        )
 
 
 def _as_column(numbers: np.ndarray, dtype: Any) -> Any:

@@ -23,6 +23,7 @@ from patchimp._methods.shapley.pairs import pair_shares
 from patchimp._routes.runner import Runner
 
 BATCH_BYTES = 16 << 20  # of a batch's patches, and again of its walks
+FIRST_UNIT = 2  # among a row's cases
 _CANDIDATES = 1024
 _PILOT_ROWS, _PILOT_DRAWS = 64, 2
 
@@ -37,9 +38,17 @@ class Explainer:
         walks = 8 * question.predictions * self.width
         self.batch_rows = max(BATCH_BYTES // max(row_bytes(background), walks), 1)
         self.background, self.labels = background, labels
+        # Any donors serve for a trial, until `settle` has been called.
+        self.donors = self.trial(question.draws).values
+        self.offsets, self.mean_prediction = np.zeros(1), np.zeros(self.width)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"background": None}
+
+    def trial(self, count: int) -> Pool:
+        """So many of the background's rows."""
+        rows = np.arange(count) % len(self.labels)
+        return rows_alone(_taken(self.background, rows), self.labels[rows])
 
     def settle(self, covers: Mapping[str, Part], workers: int) -> None:
         """Choose the donors, and find their mean values and the mean prediction."""
@@ -80,22 +89,22 @@ class Explainer:
         return np.round(np.sqrt(spreads / (spreads.max() or 1)), 2) + 0.01
 
     def explain(self, pool: Pool) -> np.ndarray:
-        """(case, row, output): the prediction in the target's units, and then each unit's value.
+        """(case, row, output): the prediction in the target's units, the gap, and each unit's value.
 
-        Both are means over the models, and NaN for a row that any of them cannot predict.
+        The gap is what the values leave of the prediction, which is nothing unless they come from
+        gradients. All are means over the models, and NaN for a row that any cannot predict.
         """
-        each = [
-            runner.scale.to_units(_plain(runner, pool).astype(float), self.exclusive)
-            for runner in self.runners
-        ]
-        prediction = np.average(each, 0, self.weights)
-        known = np.isfinite(prediction).all(axis=1)
-        cases = np.full((1 + len(self.units), *prediction.shape), np.nan, np.float32)
-        if known.all():
-            cases[0], cases[1:] = prediction, self._shares(pool) + self.offsets
-        elif known.any():
-            shares = self._shares(_part(pool, np.flatnonzero(known)))
-            cases[0, known], cases[1:, known] = prediction[known], shares + self.offsets
+        outputs = [_plain(runner, pool).astype(float) for runner in self.runners]
+        pairs = zip(self.runners, outputs, strict=True)
+        in_units = [runner.scale.to_units(own, self.exclusive) for runner, own in pairs]
+        prediction, output = (np.average(own, 0, self.weights) for own in (in_units, outputs))
+        known = np.flatnonzero(np.isfinite(prediction).all(axis=1))
+        cases = np.full((FIRST_UNIT + len(self.units), *prediction.shape), np.nan, np.float32)
+        if known.size:
+            rows = slice(None) if known.size == len(prediction) else known
+            values = self._shares(_part(pool, rows)) + self.offsets
+            gap = output[rows] - self.mean_prediction - values.sum(axis=0)
+            cases[0, rows], cases[1, rows], cases[FIRST_UNIT:, rows] = prediction[rows], gap, values
         return cases
 
     def _shares(self, pool: Pool) -> np.ndarray:
@@ -149,5 +158,5 @@ def _taken(values: Mapping[str, Any], rows: Any) -> Values:
     return {name: own[rows] for name, own in values.items()}
 
 
-def _part(pool: Pool, rows: np.ndarray) -> Pool:
+def _part(pool: Pool, rows: Any) -> Pool:
     return rows_alone(_taken(pool.values, rows), pool.labels[rows]).metered(pool.tick)

@@ -16,7 +16,7 @@ from patchimp._engine.checkpoint.code import code_digest
 from patchimp._inputs.block import Pool, Tick
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
-from patchimp._maps.explainer import Explainer, rows_alone
+from patchimp._maps.explainer import FIRST_UNIT, Explainer, rows_alone
 from patchimp._maps.patches import BOX_BYTES
 from patchimp._methods.question import Variables
 from patchimp._methods.result import run_attributes, shared_coordinates
@@ -29,7 +29,7 @@ _SMALLEST_TILE = 256  # cells
 
 
 class MapJob(BaseJob):
-    """The models' mean counts as model 0. Its cases are the prediction and then each feature."""
+    """The models' mean counts as model 0. Its cases are those of `Explainer.explain`."""
 
     unit = "cells"
 
@@ -58,7 +58,9 @@ class MapJob(BaseJob):
     def variables(self) -> Variables:
         of_cells = (*self.question.by_output, "y", "x"), np.float32
         of_features = (*self.question.by_output, "feature", "y", "x"), np.float32
-        return {"prediction": of_cells, "attribution": of_features, "dominant": of_cells}
+        always = {"prediction": of_cells, "attribution": of_features, "dominant": of_cells}
+        has_gap = "attribution_gap" in self.question.variables()
+        return always | ({"attribution_gap": of_cells} if has_gap else {})
 
     def cube_dtype(self, model: int) -> np.dtype:
         return np.dtype(np.float32)
@@ -73,7 +75,7 @@ class MapJob(BaseJob):
     def _span(self, top: int, left: int) -> Span:
         """Its rows start at the number of the tile's first cell in the map."""
         first = top * self.sizes["x"] + left
-        cases = range(1 + self.sizes["feature"])
+        cases = range(FIRST_UNIT + self.sizes["feature"])
         return Span((0,), range(first, first + self.tile_at(first).size), cases)
 
     def tile_at(self, first: int) -> Area:
@@ -99,7 +101,7 @@ class MapJob(BaseJob):
     def answer(self, model: int, pool: Pool) -> Cube:
         cases = self.explainer.explain(pool.metered(lambda _: pool.tick(0)))
         pool.tick(len(pool.rows))
-        return Cube(cases[: 1 + self.sizes["feature"]], {})
+        return Cube(cases[: FIRST_UNIT + self.sizes["feature"]], {})
 
     def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
         return 0, [self._span(region["y"].start, region["x"].start)]
@@ -108,9 +110,10 @@ class MapJob(BaseJob):
         self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
     ) -> dict[str, np.ndarray]:
         cube = np.moveaxis(cases_of(slice(None)), 2, 0)
-        prediction, attribution = cube[:, 0], cube[:, 1:]
+        prediction, attribution = cube[:, 0], cube[:, FIRST_UNIT:]
         dominant = np.where(np.isnan(prediction), np.nan, np.abs(attribution).argmax(axis=1))
-        return {"prediction": prediction, "attribution": attribution, "dominant": dominant}
+        found = {"prediction": prediction, "attribution": attribution, "dominant": dominant}
+        return found | {"attribution_gap": cube[:, 1]}
 
     def _settings(self) -> dict[str, Any]:
         constants = {name: str(own[0]) for name, own in self.covariates.constants.items()}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import channel_features, coordinates
@@ -12,9 +13,10 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._extraction.layers import Layers, reopen_layers
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.patches import Patches
-from patchimp._rasters.grid import reproject
+from patchimp._rasters.grid import Grid, reproject
 from patchimp._rasters.sources import open_rasters
 from patchimp._rasters.stack import align
+from patchimp._store.layout import MAIN_ARRAY
 
 _POINTS_COMPARED = 64
 
@@ -27,8 +29,7 @@ def matched_patches(store: xr.Dataset, part: Part, rasters: Any, time: Any) -> P
             "cannot be cut from rasters. Map a model of patches and columns."
         )
     array, layers = store[part.source], list(dict.fromkeys(part.feature_of.values()))
-    if isinstance(rasters, Mapping) and part.source in rasters and set(rasters) <= set(store):
-        rasters = rasters[part.source]
+    rasters = rasters_of(store, part.source, rasters)
     is_recorded = "extraction" in array.attrs
     record = array.attrs if is_recorded else _guessed_record(store, part, rasters)
     if (dated := dated_layers(store, part)) and time is None:
@@ -42,17 +43,52 @@ def matched_patches(store: xr.Dataset, part: Part, rasters: Any, time: Any) -> P
     return patches
 
 
+def rasters_of(store: xr.Dataset, array: str, rasters: Any) -> Any:
+    """Layers of one name on two grids are told apart by a mapping from each array to its own."""
+    arrays = {name for name, variable in store.variables.items() if variable.ndim > 1}
+    is_by_array = isinstance(rasters, Mapping) and array in rasters and set(rasters) <= arrays
+    return rasters[array] if is_by_array else rasters
+
+
 def dated_layers(store: xr.Dataset, part: Part) -> list[str]:
     decided = json.loads(store[part.source].attrs.get("extraction", "{}"))
     return [layer for layer in decided.get("dated", ()) if layer in part.feature_of.values()]
 
 
-def matched_columns(store: xr.Dataset, values: Mapping[str, Any], rasters: Any, at: Any) -> Patches:
-    """The way to read columns of the table, given for the rows ``at``, from layers so named."""
-    record = _record(rasters, list(values), {}, set())
-    patches = Patches(_reopened(record, list(values), rasters, None), list(values), 1)
-    if coordinates(store) is None:
-        return patches
+def matched_columns(
+    store: xr.Dataset, values: Mapping[str, Any], rasters: Any, rows: np.ndarray
+) -> list[Patches]:
+    """The way to read columns, given for some rows, from layers of their names. Finest first."""
+    rasters = rasters_of(store, MAIN_ARRAY, rasters)
+    grid_of = {layer: raster.grid for raster in open_rasters(rasters) for layer in raster.layers}
+    usable = [name for name, own in values.items() if name in grid_of and _holds_numbers(own)]
+    if lacking := [name for name in values if name not in usable]:
+        example = pd.Series(values[lacking[0]]).iloc[:1].tolist()[0]
+        raise PatchimpError(
+            f"The models take the columns {listing(lacking)}, which no raster gives. Give each one "
+            f"value for the whole map, as in constants={{{lacking[0]!r}: {example!r}}}; or, for "
+            "numbers, add a raster of that name."
+        )
+    found = []
+    for grid in sorted(dict.fromkeys(map(grid_of.__getitem__, values)), key=_cell_area):
+        names = [name for name in values if grid_of[name] == grid]
+        layers = _reopened(_record(rasters, names, {}, set()), names, rasters, None)
+        found.append(Patches(layers, names, 1))
+        if coordinates(store) is not None:
+            _check_alike(store, {name: values[name] for name in names}, found[-1], rows)
+    return found
+
+
+def _holds_numbers(values: Any) -> bool:
+    return pd.api.types.is_numeric_dtype(getattr(values, "categories", values))
+
+
+def _cell_area(grid: Grid) -> float:
+    metres = 111_000 if grid.in_degrees else 1
+    return abs(grid.affine[0] * grid.affine[4]) * metres**2
+
+
+def _check_alike(store: xr.Dataset, values: Mapping[str, Any], patches: Patches, at: Any) -> None:
     read = _at_points(store, patches, at[:_POINTS_COMPARED])[:, :, 0, 0]
     for (name, column), cells in zip(values.items(), read.T, strict=True):
         column = np.asarray(column, float)
@@ -64,7 +100,6 @@ def matched_columns(store: xr.Dataset, values: Mapping[str, Any], rasters: Any, 
                 "column of that name. Pass the raster that the column was taken from, in the "
                 "same units, or give the column one value in `constants`."
             )
-    return patches
 
 
 def _reopened(record: Mapping[str, Any], layers: list[str], rasters: Any, time: Any) -> Layers:

@@ -141,7 +141,8 @@ def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
             return open_file(path)
     if is_zarr(path) or suffix in NETCDF or is_hdf5:
         groups = open_groups(path)
-        is_own_output = is_search and "point" in groups["/"].dims
+        root = groups["/"]
+        is_own_output = is_search and ("point" in root.dims or "patchimp_format" in root.attrs)
         return {} if is_own_output else variables(groups, path, dated)
     try:
         return open_file(path)

@@ -157,3 +157,19 @@ def test_a_map_of_a_weighted_ensemble(land, store):
     found, wanted = (pi.map_attribution(m, store, land.rasters, step=20) for m in (members, whole))
     for name in ("prediction", "attribution", "mean_prediction"):
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-5)
+
+
+def test_gradients_agree_with_those_at_the_points_and_report_their_gap(land, store):
+    import torch
+
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(
+        torch.nn.Conv2d(8, 4, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(4, 1)
+    )
+    model = pi.Model(net.eval(), pi.Inputs([3]).fit(store))
+    method = pi.Shapley(estimator="gradients", draws=16)
+    found = at_points(pi.map_attribution(model, store, land.rasters, method), store)
+    expected = pi.importance(model, store, method)["attribution"].values[0]
+    assert np.linalg.norm(found["attribution"] - expected) < 0.1 * np.linalg.norm(expected)
+    total = found["attribution"].sum("feature") + found["attribution_gap"]
+    np.testing.assert_allclose(total + found["mean_prediction"], found["prediction"], atol=1e-5)

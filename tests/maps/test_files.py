@@ -1,0 +1,162 @@
+"""Maps on disk: zarr that resumes, GeoTIFFs, and the command that writes both."""
+
+import shutil
+
+import dask
+import numpy as np
+import pytest
+import rasterio
+import rasterio.shutil
+import rioxarray
+import xarray as xr
+from click.testing import CliRunner
+
+import patchimp as pi
+from patchimp._cli import main
+from patchimp._report import feature_colours
+from tests.engine.support import finished_blocks, start, wait_until
+from tests.maps.support import entangled
+
+QUICK = pi.Shapley(draws=2)
+MODEL = """
+import os, time
+import numpy as np
+
+def build(folder=os.getcwd()):
+    def predict(x):
+        if os.path.exists(folder + "/dawdle") and os.path.exists(folder + "/maps.zarr/prediction"):
+            time.sleep(0.03)
+        return x[:, 4, 2, 2] * x[:, 7].mean(axis=(1, 2))
+    return predict
+"""
+
+
+@pytest.fixture
+def map_job(tmp_path, land, store):
+    shutil.copytree(land.rasters, tmp_path / "rasters")
+    pi.save_store(store, tmp_path / "store.zarr")
+    (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "job.toml").write_text(
+        'data = "store.zarr"\nrasters = "rasters"\nout = "maps.zarr"\nstep = 3\n'
+        '[shapley]\ndraws = 2\n[models.model]\nload = "model.py:build"\n'
+    )
+    return tmp_path / "job.toml"
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_a_killed_map_resumes_to_the_undisturbed_one(map_job, land, store):
+    folder = map_job.parent
+    (folder / "dawdle").touch()
+    process = start("map", map_job)
+    wait_until(lambda: len(finished_blocks(folder / "maps.zarr")) >= 3 or process.poll())
+    process.kill()
+    process.communicate()
+    (folder / "dawdle").unlink()
+    with pytest.raises(pi.PatchimpError, match="finish"):
+        pi.open_result(folder / "maps.zarr")
+    assert not (folder / "maps_geotiffs").exists()
+
+    resumed = command("map", map_job, "--progress")
+    assert resumed.exit_code == 0, resumed.output
+    assert "Predicting:   0%" not in resumed.output
+    assert "Predicting: 100%" in resumed.output
+    expected = pi.map_attribution(
+        lambda x: x[:, 4, 2, 2] * x[:, 7].mean(axis=(1, 2)), store, land.rasters, QUICK, step=3
+    )
+    xr.testing.assert_identical(pi.open_result(folder / "maps.zarr").compute(), expected)
+    assert command("map", map_job).exit_code == 0
+    shown = command("show", folder / "maps.zarr").output.splitlines()
+    assert {shown[3].split()[0], shown[4].split()[0]} == {"ndvi", "wetness"}
+
+
+def test_the_command_checks_first_and_leaves_the_users_files(map_job):
+    folder = map_job.parent
+    before = set(folder.iterdir())
+    assert "4,489 cells, 6 features, 2 draw(s)" in command("map", map_job, "--dry-run").output
+    assert set(folder.iterdir()) - {folder / "__pycache__"} == before
+    (folder / "maps_geotiffs").mkdir()
+    (mine := folder / "maps_geotiffs" / "dominant.tif").write_text("mine")
+    assert "already holds 'dominant.tif'" in command("map", map_job).output
+    assert not (folder / "maps.zarr").exists()
+    assert command("map", map_job, "--overwrite").exit_code == 0
+    mine.write_text("edited")
+    assert "already holds 'dominant.tif'" in command("map", map_job).output
+    assert mine.read_text() == "edited"
+    assert len(list(mine.parent.iterdir())) == 4
+
+
+def test_a_run_does_not_resume_once_anything_has_changed(tmp_path, land, store):
+    rasters = shutil.copytree(land.rasters, tmp_path / "rasters")
+    call = {"models": entangled, "store": store, "rasters": rasters, "method": QUICK, "step": 10}
+    call["out"] = rasters / "maps.zarr"  # where it is not taken for a layer
+    first = pi.map_attribution(**call).compute()
+    xr.testing.assert_identical(pi.map_attribution(**call).compute(), first)
+    edited = store.copy(deep=True)
+    edited["patches"][100, 5, 0, 0] += 1
+    for change, message in [
+        ({"models": lambda x: entangled(x) + 1}, "code of model 'model'"),
+        ({"rows": range(50)}, "the background points"),
+        ({"store": edited}, r"the store's values \(patches\)"),
+        ({"step": 11}, "the setting `step`"),
+        ({"method": pi.Shapley(draws=3)}, "the setting `draws`"),
+    ]:
+        with pytest.raises(pi.PatchimpError, match=f"What changed: .*{message}"):
+            pi.map_attribution(**call | change)
+    with rasterio.open(rasters / "noise.tif", "r+") as file:
+        file.write(np.zeros((1, 1, 1), "float32"), window=((190, 191), (0, 1)))
+    with pytest.raises(pi.PatchimpError, match=r"changed: the values of the layer 'noise'\."):
+        pi.map_attribution(**call)
+    xr.testing.assert_identical(pi.open_result(call["out"]).compute(), first)
+
+
+def test_a_cluster_gives_the_same_map(tmp_path, land, store, cluster):
+    expected = pi.map_attribution(entangled, store, land.rasters, QUICK, step=5)
+    with dask.config.set(scheduler=cluster):
+        for options in ({}, {"out": tmp_path / "maps.zarr"}, {"compute": False}):
+            maps = pi.map_attribution(entangled, store, land.rasters, QUICK, step=5, **options)
+            xr.testing.assert_identical(maps.compute(), expected)
+
+
+def test_geotiffs_have_their_place_names_and_colours(tmp_path, land, store):
+    groups = {"<wet> & più": ["wetness"]}
+    maps = pi.map_attribution(entangled, store, land.rasters, QUICK, step=4, groups=groups)
+    names = list(maps["feature"].values)
+    for path in pi.to_geotiff(maps, tmp_path):
+        read = rioxarray.open_rasterio(path, masked=True).squeeze()
+        np.testing.assert_array_equal(read, maps[path.stem])
+        np.testing.assert_allclose([read["x"], read["y"]], [maps["x"], maps["y"]], 1e-12)
+        with rasterio.open(path) as file:
+            assert file.crs == maps.rio.crs
+            assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+            assert list(file.descriptions) == (names if file.count > 1 else [path.stem])
+    with rasterio.open(tmp_path / "dominant.tif") as file:
+        colours = [f"#{bytes(file.colormap(1)[n][:3]).hex().upper()}" for n in range(6)]
+    assert colours == feature_colours(6)
+    rasterio.shutil.copy(tmp_path / "dominant.tif", tmp_path / "seen.vrt", "VRT")
+    assert "<Category>&lt;wet&gt; &amp; più<" in (tmp_path / "seen.vrt").read_text("utf-8")
+    with pytest.raises(pi.PatchimpError, match=r"already holds 'prediction\.tif'"):
+        pi.to_geotiff(maps, tmp_path)
+    maps["attribution"].rio.to_raster(tmp_path / "plain.tif")
+    assert rioxarray.open_rasterio(tmp_path / "plain.tif").rio.bounds() == maps.rio.bounds()
+
+
+def test_each_class_has_its_files_and_a_failure_leaves_none(tmp_path, land, store):
+    def shares(x):
+        odds = np.exp(x[:, [4, 5, 7], 2, 2] / 9)
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    model = pi.Model(shares, classes=["../up", "A", "a"])
+    store = store.assign(kind=("point", np.resize(model.classes, 120)))
+    maps = pi.map_attribution(model, store, land.rasters, QUICK, step=20, target="kind").chunk()
+    broken = maps.assign(
+        dominant=maps["dominant"].map_blocks(lambda _: 1 / 0, template=maps["dominant"])
+    )
+    with pytest.raises(ZeroDivisionError):
+        pi.to_geotiff(broken, tmp_path)
+    assert not list(tmp_path.iterdir())
+    paths = pi.to_geotiff(maps, tmp_path)
+    assert len({path.name.lower() for path in paths if path.parent == tmp_path}) == 7
+    np.testing.assert_array_equal(rioxarray.open_rasterio(paths[3]), maps["attribution"][2])
