@@ -31,10 +31,13 @@ class Area:
         if bounds is not None:
             west, south, east, north = _checked(bounds)
             width, _, left, _, height, top = grid.affine
-            middle = left + width * (cols.start + cols.stop) / 2
-            left -= 360 * round((middle - (west + east) / 2) / 360) * grid.in_degrees
+            wraps = len(cols) == grid.period
+            if grid.in_degrees and not wraps:
+                middle = left + width * (cols.start + cols.stop) / 2
+                left -= 360 * round((middle - (west + east) / 2) / 360)
             rows = _between(rows, (north - top) / height, (south - top) / height)
-            cols = _between(cols, (west - left) / width, (east - left) / width)
+            within = range(-2 * len(cols), 2 * len(cols)) if wraps else cols
+            cols = _between(within, (west - left) / width, (east - left) / width)[: len(cols)]
         if not rows or not cols:
             whole = ", ".join(f"{edge:.9g}" for edge in stack.bounds)
             raise PatchimpError(

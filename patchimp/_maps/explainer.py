@@ -83,13 +83,13 @@ class Explainer:
             pool = Pool.among(values, some, self.labels[some], _PILOT_DRAWS)
             for runner in self.runners:
                 with one_thread():
-                    shares = self._pair_shares(runner, pool)
+                    shares = pair_shares(runner, pool, self.orders[:_PILOT_DRAWS])
                 spreads += np.square(shares, dtype=float).sum(axis=(0, 2, 3))
         # Rounded, so that another machine's rounding does not choose other donors.
         return np.round(np.sqrt(spreads / (spreads.max() or 1)), 2) + 0.01
 
     def explain(self, pool: Pool) -> np.ndarray:
-        """(case, row, output): the prediction in the target's units, the gap, and each unit's value.
+        """(case, row, output): the prediction in the target's units, the gap, and the values.
 
         The gap is what the values leave of the prediction, which is nothing unless they come from
         gradients. All are means over the models, and NaN for a row that any cannot predict.
@@ -110,11 +110,8 @@ class Explainer:
     def _shares(self, pool: Pool) -> np.ndarray:
         draws = np.arange(len(self.orders)).repeat(len(pool.rows)).reshape(len(self.orders), -1)
         pool = pool.donated_by(self.donors, draws)
-        each = [self._pair_shares(own, pool).mean(axis=0, dtype=float) for own in self.runners]
+        each = [pair_shares(own, pool, self.orders).mean(0, float) for own in self.runners]
         return np.average(each, 0, self.weights)
-
-    def _pair_shares(self, runner: Runner, pool: Pool) -> np.ndarray:
-        return pair_shares(runner, pool, self.orders[: len(pool.donors)])
 
 
 def rows_alone(values: Values, labels: np.ndarray) -> Pool:

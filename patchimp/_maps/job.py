@@ -126,7 +126,7 @@ class MapJob(BaseJob):
         for runner, baseline in zip(self.runners, explainer.baselines, strict=True):
             parts[f"sums/{runner.name}"] = fingerprint.sums(baseline, explainer.labels).tolist()
             # Any model's code has a part in every tile, so none can be predicted again alone.
-            parts[f"source/{runner.name}"] = code_digest(runner.adapter.predictor)
+            parts[f"source/{runner.name}"] = code_digest(runner)
         for name, values in explainer.background.items():
             own = digest([values]) if values.ndim > 1 else fingerprint.column_digest(values, ...)
             parts[f"values/{name}"] = own

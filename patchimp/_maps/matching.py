@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from patchimp._extraction.layers import Layers, reopen_layers
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.patches import Patches
 from patchimp._rasters.grid import Grid, reproject
+from patchimp._rasters.raster import Raster
 from patchimp._rasters.sources import open_rasters
 from patchimp._rasters.stack import align
 from patchimp._store.layout import MAIN_ARRAY
@@ -60,7 +62,8 @@ def matched_columns(
 ) -> list[Patches]:
     """The way to read columns, given for some rows, from layers of their names. Finest first."""
     rasters = rasters_of(store, MAIN_ARRAY, rasters)
-    grid_of = {layer: raster.grid for raster in open_rasters(rasters) for layer in raster.layers}
+    owners = {layer: raster for raster in open_rasters(rasters) for layer in raster.layers}
+    grid_of = {layer: raster.grid for layer, raster in owners.items()}
     usable = [name for name, own in values.items() if name in grid_of and _holds_numbers(own)]
     if lacking := [name for name in values if name not in usable]:
         example = pd.Series(values[lacking[0]]).iloc[:1].tolist()[0]
@@ -72,7 +75,7 @@ def matched_columns(
     found = []
     for grid in sorted(dict.fromkeys(map(grid_of.__getitem__, values)), key=_cell_area):
         names = [name for name in values if grid_of[name] == grid]
-        layers = _reopened(_record(rasters, names, {}, set()), names, rasters, None)
+        layers = _reopened(_record([owners[names[0]]], {}, False, names), names, rasters, None)
         found.append(Patches(layers, names, 1))
         if coordinates(store) is not None:
             _check_alike(store, {name: values[name] for name in names}, found[-1], rows)
@@ -120,17 +123,18 @@ def _guessed_record(store: xr.Dataset, part: Part, rasters: Any) -> dict[str, An
     attrs = store[part.source].attrs
     warped = set(json.loads(attrs.get("warped", "[]")))
     layers = list(json.loads(attrs.get("sources", "{}")) or part.feature_of.values())
-    if warped.issuperset(layers):
-        raise _unrecorded(part, "the grid that its layers were warped onto is not known")
-    return _record(rasters, layers, classes, warped)
-
-
-def _record(rasters: Any, layers: list[str], classes: Any, warped: set[str]) -> dict[str, Any]:
+    # Any layer that was not warped may have given the grid, and with it the edges of all.
     opened = open_rasters(rasters)
     own = [raster for raster in opened if (set(raster.layers) - warped).intersection(layers)]
-    stack = align(own or opened[:1], None, classes)  # a layer that is absent is named later
-    codes: dict[str, Any] = {layer: [] for layer in stack.layers}
-    return Layers(stack, classes, codes, None, layers).record()
+    if warped.issuperset(layers) or (warped and len({r.grid.upright() for r in own}) > 1):
+        raise _unrecorded(part, "the grid that its layers were warped onto is not known")
+    return _record(own or opened[:1], classes, bool(warped), layers)  # an absent one is named later
+
+
+def _record(own: list[Raster], classes: Any, is_framed: bool, layers: list[str]) -> dict[str, Any]:
+    """For some layers on the grid of these rasters, with no nodata codes but their files' own."""
+    stack = replace(align(own, None, classes), is_framed=is_framed)
+    return Layers(stack, classes, {layer: [] for layer in stack.layers}, None, layers).record()
 
 
 def _check_same(store: xr.Dataset, part: Part, patches: Patches) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.folder_layout import RECORD
+from patchimp._core.location import Location
 from patchimp._core.names import repeated
 from patchimp._rasters.arrays import ArrayRaster, steps_of
 from patchimp._rasters.cubes import NO_NAMES, open_groups, variables
@@ -140,6 +142,8 @@ def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
         with suppress(PatchimpError):
             return open_file(path)
     if is_zarr(path) or suffix in NETCDF or is_hdf5:
+        if is_search and is_zarr(path) and Location(path).child(RECORD).exists():
+            return {}
         groups = open_groups(path)
         root = groups["/"]
         is_own_output = is_search and ("point" in root.dims or "patchimp_format" in root.attrs)

@@ -27,7 +27,7 @@ def cut_windows(raster: Raster, rows: np.ndarray, cols: np.ndarray, size: int) -
     tops = grid.height - size - tops if grid.is_south_up else tops
     lefts = grid.width - size - lefts if grid.is_mirrored else lefts
     if grid.period:
-        lefts = (lefts + size) % grid.period - size
+        lefts = (lefts + size - 1) % grid.period - size + 1
     touches = (tops > -size) & (tops < grid.height) & (lefts > -size) & (lefts < grid.width)
     windows = np.empty((len(rows), len(raster.layers), size, size), np.float32)
     windows[~touches] = np.nan

@@ -37,13 +37,13 @@ def any_tiles(request, monkeypatch):
 @pytest.fixture
 def awkward(tmp_path):
     """Holes, classes, a south-up layer that juts out, and a coarser layer that is offset."""
-    holed = noise(0)
+    holed, elsewhere, tmp_path = noise(0), tmp_path / "c.tif", tmp_path / "aligned"
     holed[2:5, 10:13], holed[17, 3] = -1, 77
     write(tmp_path / "a.tif", holed, nodata=-1)
     write(tmp_path / "kind.tif", (4 * noise(1)).astype("uint8"), nodata=0)
     write(tmp_path / "b.tif", noise(2, 23, 26), Affine(CELL, 0, WEST + 60, 0, CELL, NORTH - 210))
     coarse = Affine(33, 0, WEST - 14, 0, -33, NORTH + 9)
-    return tmp_path, write(tmp_path / "more" / "c.tif", noise(3, 7, 9), coarse)
+    return tmp_path, write(elsewhere, noise(3, 7, 9), coarse)
 
 
 @pytest.mark.filterwarnings("ignore:.*off the layers")
@@ -89,6 +89,7 @@ def test_a_world_map_wraps_round(tmp_path, any_tiles):
     maps = pi.map_attribution(checksum, store, raster, QUICK)
     expected = checksum(pi.extract(raster, centres(maps), window=3)["patches"].values)
     np.testing.assert_allclose(maps["prediction"].values.ravel(), expected, 1e-6)
+    assert maps["prediction"][1:-1].min() > 0  # so no patch lacks a cell
     across = pi.map_attribution(checksum, store, raster, QUICK, bounds=(-40, -90, 40, 90))
     assert list(across["x"]) == [-30, -10, 10, 30]
     np.testing.assert_array_equal(across["prediction"], maps["prediction"][:, [16, 17, 0, 1]])
@@ -177,14 +178,22 @@ def test_a_model_of_a_table_reads_its_columns_from_layers_of_their_names(tmp_pat
 
 
 def test_a_store_of_the_first_release_is_matched_at_its_points(awkward):
-    store = pi.extract(list(awkward), POINTS[1:], window=3, categorical="kind", like="a")
-    old = store.copy(deep=True)
-    del old["patches"].attrs["extraction"], old["patches"].attrs["grid"]
-    expected = pi.map_attribution(checksum, store, list(awkward), QUICK)
-    xr.testing.assert_equal(pi.map_attribution(checksum, old, list(awkward), QUICK), expected)
+    def stores(rasters):
+        store = pi.extract(rasters, POINTS[1:], window=3, categorical="kind", like="a")
+        old = store.copy(deep=True)
+        del old["patches"].attrs["extraction"], old["patches"].attrs["grid"]
+        return store, old
+
+    rasters = [awkward[1], awkward[0] / "a.tif", awkward[0] / "kind.tif"]
+    store, old = stores(rasters)
+    xr.testing.assert_equal(
+        *(pi.map_attribution(checksum, s, rasters, QUICK) for s in (store, old))
+    )
+    with pytest.raises(pi.PatchimpError, match="warped onto is not known"):
+        pi.map_attribution(checksum, stores(list(awkward))[1], list(awkward))
     write(awkward[0] / "a.tif", noise(9))
     with pytest.raises(pi.PatchimpError, match="these rasters give other 'a'"):
-        pi.map_attribution(checksum, old, list(awkward))
+        pi.map_attribution(checksum, old, rasters)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Maps on disk: zarr that resumes, GeoTIFFs, and the command that writes both."""
 
+import os
 import shutil
 
 import dask
@@ -50,7 +51,7 @@ def command(*arguments):
 def test_a_killed_map_resumes_to_the_undisturbed_one(map_job, land, store):
     folder = map_job.parent
     (folder / "dawdle").touch()
-    process = start("map", map_job)
+    process = start("map", map_job, env=os.environ | {"DASK_SCHEDULER": "threads"})
     wait_until(lambda: len(finished_blocks(folder / "maps.zarr")) >= 3 or process.poll())
     process.kill()
     process.communicate()
