@@ -4,7 +4,7 @@ A point counts twice: by its own term, and as part of the background that all va
 from. docs/shapley.md gives the coverage.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
 from patchimp._metrics import Scale
 from patchimp._report.attribution import Terms
-from patchimp._report.clusters import Clusters, in_words, too_few
-from patchimp._report.intervals import Margins, check_held_out, degrees_of_freedom, explain, widest
+from patchimp._report.clusters import Clusters, too_few
+from patchimp._report.margins import Margins, check_held_out, degrees_of_freedom, margins_of
 from patchimp._report.parts import Part, is_whole
 from patchimp._report.selection import names
 
@@ -29,19 +29,7 @@ def margins(
     designs = [
         own if (own := _Design(sources, mask, known)).is_possible else None for mask in part.masks
     ]
-    explain(part, designs, combine)
-    spreads: list[list[Any]] = [[] for _ in designs]
-    for feature in zip(*(source.terms for source in sources), strict=True):
-        read = [source.read(*own) for source, own in zip(sources, feature, strict=True)]
-        for design, found in zip(designs, spreads, strict=True):
-            if design is not None:
-                found.append(design.spread(read))
-    widths, used = np.full((len(designs), part.result.sizes["feature"]), np.nan), []
-    for number, design in enumerate(designs):
-        if design is not None:
-            widths[number], tried = widest(np.array(spreads[number]), ci)
-            used.append(design.clusterings[:tried])
-    return [Margins(own, in_words(used)) for own in widths]
+    return margins_of(part, designs, zip(*sources, strict=True), ci, combine)
 
 
 class _Source:
@@ -74,13 +62,14 @@ class _Source:
                 strict=True,
             )
 
-    def read(self, terms: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-        """A feature's (model, draw, point) terms, its values, and the signs of those reported."""
-        signs = np.sign(values)
-        if self.terms.is_pooled:
-            terms = self.terms.pooled(terms, values)
-            signs[:] = np.sign(self.terms.mean_of_models(values))
-        return terms.sum(axis=-1), values, signs
+    def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """Each feature's (model, draw, point) terms, its values, and their signs as reported."""
+        for terms, values in self.terms:
+            signs = np.sign(values)
+            if self.terms.is_pooled:
+                terms = self.terms.pooled(terms, values)
+                signs[:] = np.sign(self.terms.mean_of_models(values))
+            yield terms.sum(axis=-1), values, signs
 
     def as_partner(self, model: int, rows: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         """What each point adds besides, through interactions, as seen in the draws where it met

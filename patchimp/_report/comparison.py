@@ -12,9 +12,9 @@ import xarray as xr
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
-from patchimp._report.intervals import check_interval
 from patchimp._report.kinds import kind_of
 from patchimp._report.layouts import in_model_space
+from patchimp._report.margins import check_interval
 from patchimp._report.parts import Part, split
 from patchimp._report.selection import named_results, names, shared_metric
 from patchimp._report.tables import rankings, stacked

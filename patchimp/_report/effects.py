@@ -10,8 +10,8 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.strata import Within
 from patchimp._methods.effects.curve import Curve
-from patchimp._report.clusters import Clustering, Clusters, in_words, too_few
-from patchimp._report.intervals import Margins, degrees_of_freedom, explain, widest
+from patchimp._report.clusters import Clustering, Clusters, too_few
+from patchimp._report.margins import Margins, degrees_of_freedom, margins_of, widest
 from patchimp._report.parts import Part, Scores, at_points, deviation, scored_points
 from patchimp._report.predictions import by_feature
 
@@ -89,8 +89,12 @@ def scores(part: Part, combine: str) -> list[Scores]:
 class Design:
     """The clusters behind the intervals at some points."""
 
-    def __init__(self, known: Clusters, weights: np.ndarray) -> None:
-        """``weights`` has a row for each set of points that must outlast any one cluster."""
+    def __init__(self, known: Clusters, weights: np.ndarray, **choice: Any) -> None:
+        """``weights`` has a row for each set of points that must outlast any one cluster.
+
+        ``choice`` picks a feature's `curves`.
+        """
+        self._choice = choice
         self.weights = weights[weights.any(axis=1)]
         finest = known.finest(used := self.weights.sum(axis=0) > 0)
         self.is_possible = bool(used.any()) and self._allows(finest.numbers)
@@ -117,9 +121,9 @@ class Design:
         widths = np.where(np.isnan(variances[..., 0]), np.nan, widths.reshape(curve.effect.shape))
         return widths, self.clusterings[:tried]
 
-    def spread(self, curves: Sequence[Sequence[Curve]]) -> list[tuple[float, float]]:
+    def spread(self, feature: Sequence[Any]) -> list[tuple[float, float]]:
         """Of the first curves' mean spread, less any second's: variance and degrees of freedom."""
-        found = []
+        curves, found = [own.curves(**self._choice) for own in feature], []
         for one in self.clusterings:
             moves: Any = sum(
                 sign * curve.moves_of_spread(one.numbers, one.size) / len(own)
@@ -143,18 +147,8 @@ def margins(
     weights = [own.max(axis=0, keepdims=True) if pooled else own for own in map(_weights, results)]
     designs: list[Design | None] = []
     for mask in part.masks:
-        design = Design(known, np.vstack(weights) * mask)
+        design = Design(known, np.vstack(weights) * mask, mask=mask, pooled=pooled)
         has_points = all((own * mask).any() for own in weights)
         designs.append(design if design.is_possible and has_points else None)
-    explain(part, designs, combine)
-    possible = {number: own for number, own in enumerate(designs) if own is not None}
-    spreads: dict[int, list[Any]] = {number: [] for number in possible}
-    for feature in zip(*map(each_feature, results), strict=True):
-        for number, design in possible.items():
-            curves = [own.curves(part.masks[number], pooled) for own in feature]
-            spreads[number].append(design.spread(curves))
-    widths, used = np.full((len(designs), part.result.sizes["feature"]), np.nan), []
-    for number, design in possible.items():
-        widths[number], tried = widest(np.array(spreads[number]), ci)
-        used.append(design.clusterings[:tried])
-    return [Margins(own, in_words(used)) for own in widths]
+    features = zip(*map(each_feature, results), strict=True)
+    return margins_of(part, designs, features, ci, combine)

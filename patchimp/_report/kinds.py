@@ -7,6 +7,7 @@ import xarray as xr
 
 from patchimp._report import attribution, attribution_intervals, effects, intervals, skill_lost
 from patchimp._report.layouts import method_name
+from patchimp._report.margins import Margins
 from patchimp._report.parts import Part, Scores
 
 
@@ -14,7 +15,7 @@ class Kind(NamedTuple):
     """Each gives one entry for each of a part's sets of points."""
 
     scores: Callable[[Part, str], list[Scores]]
-    margins: Callable[..., list[intervals.Margins]]  # called as `intervals.margins` is
+    margins: Callable[..., list[Margins]]  # called as `intervals.margins` is
 
 
 _SKILL_LOST = Kind(skill_lost.scores, intervals.margins)

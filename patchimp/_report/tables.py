@@ -11,8 +11,8 @@ import xarray as xr
 
 from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
-from patchimp._report.intervals import check_interval
 from patchimp._report.kinds import kind_of
+from patchimp._report.margins import check_interval
 from patchimp._report.parts import Part, marker, rows_in_sample, split
 from patchimp._report.selection import names
 

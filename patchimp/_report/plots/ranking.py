@@ -10,8 +10,8 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._core.strata import Within
-from patchimp._report.intervals import check_interval
 from patchimp._report.layouts import holds_attribution, holds_effects
+from patchimp._report.margins import check_interval
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import draw_bars
 from patchimp._report.plots.beeswarm import by_class, draw_beeswarm
