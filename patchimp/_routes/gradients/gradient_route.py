@@ -147,14 +147,23 @@ class GradientRoute:
             raise
         except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
             raise Unsupported(f"it cannot be differentiated ({error!s:.200})") from error
-        # Such as class codes on their way to an embedding: they would be called unused.
-        if flat := [unit for unit in range(len(self._cells)) if not shares[:, unit].any()]:
-            direct = replace(runner.direct, units=self._cells)
-            baseline, swapped = direct.predict(sample, [(unit,) for unit in flat], no_tick)
-            used = np.abs(swapped - baseline).max(axis=(1, 2, 3)) > rounding(baseline)
-            if stepped := [runner.units[unit].name for unit in np.compress(used, flat)]:
-                raise Unsupported(f"it uses {listing(stepped)} in a way that has no gradient")
+        flat = np.flatnonzero(~shares.any(axis=(0, 2, 3))).tolist()
+        if stepped := [runner.units[unit].name for unit in flat if self._only_steps(unit)]:
+            raise Unsupported(f"it uses {listing(stepped)} in a way that has no gradient")
         return shares
+
+    def _only_steps(self, unit: int) -> bool:
+        """Whether swapping a unit changes predictions with no gradient on the way, as codes do."""
+        sample, reference = self._sample, self._runner.reference
+        swapped = [np.array(each) for each in sample.arguments]
+        for position, cells in self._cells[unit].items():
+            own = np.moveaxis(swapped[position], sample.channel_axes[position], 1)
+            own[:, cells.channels] = own[sample.donors[0]][:, cells.channels]
+        if agree(self._runner.direct.plain(swapped), reference, rounding(reference)):
+            return False
+        pairs = tuple(map(np.concatenate, zip(sample.arguments, swapped, strict=True)))
+        block = Block(pairs, sample.channel_axes, sample.size + np.arange(sample.size)[None])
+        return not self.explain(block, no_tick).by_unit.any()
 
     def _try_to_cut(self, plain: np.ndarray) -> None:
         whole = self._path

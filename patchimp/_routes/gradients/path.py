@@ -56,8 +56,9 @@ class Path:
         outputs = network.differentiable(rest, bends, graph.outputs)
         self._rest = lambda *values: network.assemble(outputs(*values))
         names = [*bends, *(name for step in rest for name in step.outputs)]
-        largest = max(int(np.prod(graph.shapes.get(name, 1))) for name in names)
-        self.batch_rows = network.batch_bytes() // (4 * largest)
+        sizes = [4 * int(np.prod(graph.shapes.get(name, 1))) for name in names]
+        # All of them are kept for the way back, so a deep network takes fewer rows.
+        self.batch_rows = network.batch_bytes() // max(*sizes, sum(sizes) // 4)
 
     def __call__(
         self, own: Sequence[np.ndarray], donors: Sequence[np.ndarray], places: np.ndarray

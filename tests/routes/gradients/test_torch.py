@@ -258,3 +258,11 @@ def test_a_picked_output_is_followed_unless_the_pick_is_curved():
     assert result.attrs["method"].startswith("expected gradients")
     with pytest.raises(pi.PatchimpError, match="a curved function"):
         explain(pi.Model(net, output=lambda raw: raw.max(axis=(1, 2, 3))))
+
+
+def test_a_layer_that_is_alike_in_the_first_rows_is_not_taken_for_a_step():
+    x = patches(rows=24)
+    x[:, 1] = 0
+    x[10, 1] = 1
+    result = explain(Net(lambda x: x[:, :2, 0, 0].sum(1)), pi.from_arrays(x))
+    assert_close(result["attribution"][0, 1], x[:, 1, 0, 0] - 1 / 24)
