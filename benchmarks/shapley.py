@@ -5,13 +5,14 @@
 Each tool is measured against its own limit, in whole calls without imports. The peers get every
 core through worker processes that are already running, and the smallest background that reaches
 the goal. The floor is the error that shap's default background of 100 rows would still leave.
-The difference is between the two tools' means over their runs, each of which has its own error.
+The difference is between the two tools' answers, each of which has its own error.
 """
 
 import argparse
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from io import StringIO
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -25,8 +26,8 @@ from benchmarks.tables import TRAINING_ROWS, random_forest, sample
 from benchmarks.timing import CORES, print_header, print_row, timed
 
 DRAWS = (2, 3, 4, 6, 8, 16, 32)
-BACKGROUNDS = (8, 16, 32, 64, 128)
-SEEDS = 4  # one background serves all points, so its error varies much from run to run
+BACKGROUNDS = (16, 32, 64, 128)
+SEEDS, TRIAL_SEEDS, TRIAL_POINTS = 3, 10, 20
 # Its default is 512. The same rows serve every run, so their error is not held against it.
 SAGE_BACKGROUND = 16
 
@@ -59,14 +60,17 @@ def ours(model, values):
 
 def on_every_core(explain, values):
     parts = np.array_split(values, CORES)
-    return np.concatenate(Parallel(CORES)(delayed(explain)(part) for part in parts))
+    return np.concatenate(
+        Parallel(CORES, max_nbytes=None)(delayed(explain)(part) for part in parts)
+    )
 
 
 def by_trees(model, background, seed, values):
     import shap
 
     masker = None if background is None else shap.maskers.Independent(background, len(background))
-    return shap.TreeExplainer(model, masker).shap_values(values, check_additivity=False)
+    with redirect_stderr(StringIO()):  # its progress bar
+        return shap.TreeExplainer(model, masker).shap_values(values, check_additivity=False)
 
 
 def by_permutations(predict, background, seed, values):
@@ -78,30 +82,38 @@ def by_permutations(predict, background, seed, values):
 
 
 def with_background(explain, model, values):
-    """The peer at its smallest background that is enough, and the floor of its default."""
+    """The peer at its smallest background that is enough, and the floor of its default.
 
-    def run(size, seed, rows=values):
-        return on_every_core(partial(explain, model, some(values, size, seed), seed), rows)
+    One background serves all points, so its error varies much from run to run. It is measured
+    with many seeds on a few points, and then a whole call is timed.
+    """
 
+    def run(size, seed):
+        return explain(model, some(values, size, seed), seed, values[:TRIAL_POINTS])
+
+    _, size, error, _ = time_to_goal(run, BACKGROUNDS, TRIAL_SEEDS)
+    whole = partial(explain, model, some(values, round(size), 0), 0)
     for _ in range(3):  # until each worker has imported and compiled
-        run(2, 0, values[: 4 * CORES])
-    reached = time_to_goal(run, BACKGROUNDS, SEEDS)
-    floor = reached.error * np.sqrt(reached.effort / 100)
-    return reached, f"{reached.effort:.0f} background rows; floor {floor:.0%} at most"
+        on_every_core(whole, values[:CORES])
+    seconds, found = timed(lambda: on_every_core(whole, values))
+    effort = f"{round(size)} background rows; floor about {error * np.sqrt(size / 100):.0%}"
+    return Reached(seconds, size, error, found), effort
 
 
 def tree_race(model, values):
     theirs, effort = with_background(by_trees, model, values)
-    # The other mode is exact for its own limit. Its time is a line through two parts.
-    explain, few = partial(by_trees, model, None, 0), len(values) // 25
+    # The other mode is exact for its own limit. A part of the points shows whether it could win.
+    explain, few = partial(by_trees, model, None, 0), max(len(values) // 25, 4 * CORES)
     start, part = (
         timed(lambda n=n: on_every_core(explain, values[:n]), 2)[0] for n in (CORES, few)
     )
     seconds = start + (part - start) * (len(values) - CORES) / (few - CORES)
-    if seconds < theirs.seconds:
-        exact = Reached(seconds, 1, 0, on_every_core(explain, values))
-        return "TreeExplainer, by paths", exact, "exact; scaled up", ours(model, values)
-    effort += f"; by paths {seconds:.3g} s, scaled up"
+    if seconds < 2 * theirs.seconds:
+        seconds, found = timed(lambda: on_every_core(explain, values))
+        if seconds < theirs.seconds:
+            exact = Reached(seconds, 1, 0, found)
+            return "TreeExplainer, by paths", exact, "exact", ours(model, values)
+    effort += f"; by paths about {seconds:.2g} s"
     return "TreeExplainer, interventional", theirs, effort, ours(model, values)
 
 
@@ -137,7 +149,7 @@ def sage(scale):
         options = {"n_permutations": size, "batch_size": min(size // jobs, 512), "bar": False}
         return estimator(values, target, detect_convergence=False, **options).values
 
-    sizes, seeds = [2**power for power in range(7, 12)], 2 * SEEDS
+    sizes, seeds = [2**power for power in range(7, 12)], TRIAL_SEEDS
     run(64, 0), peer(CORES, 64, 0)
     theirs = min(time_to_goal(partial(peer, jobs), sizes, seeds) for jobs in {1, CORES})
     effort = f"{theirs.effort:.0f} walks, {SAGE_BACKGROUND} background rows"
@@ -169,7 +181,7 @@ def main():
         ratios = f"{theirs.seconds / own.seconds:.1f}x", "" if name == "untuned" else "3x"
         errors = f"{own.error:.0%}", f"{difference:.0%}"
         print_row(case, peer, *seconds, *ratios, effort, f"{own.effort:.1f}", *errors)
-        if difference > 1.5 * GOAL:
+        if difference > 2 * GOAL:
             sys.exit(f"The answers differ from the peer's in: {name}")
 
 

@@ -28,9 +28,8 @@ def centre_values(
             cells = cells.reshape(*cells.shape[:2], -1).mean(axis=2).T
         elif part.holds_codes:
             cells = cells.ravel()
-        channels = (
-            dict(zip(part.channels, cells if part.is_numeric else [cells], strict=True)) | channels
-        )
+        for channel, own in zip(part.channels, cells if part.is_numeric else [cells], strict=True):
+            channels.setdefault(channel, own)
 
     values, classes = np.full((len(features), len(rows)), np.nan), {}
     for own, (name, members) in zip(values, features.items(), strict=True):
@@ -39,8 +38,8 @@ def centre_values(
         if len(found) == 1 and are_numbers:
             own[:] = found[0]
         elif len(found) == 1:
-            codes, labels = pd.factorize(pd.Series(found[0]), sort=True)
-            own[:], classes[name] = np.where(codes < 0, np.nan, codes), list(map(str, labels))
+            codes, levels = pd.factorize(pd.Series(found[0]), sort=True)
+            own[:], classes[name] = np.where(codes < 0, np.nan, codes), list(map(str, levels))
         elif are_numbers and _is_one_hot(flags := np.nan_to_num(found)):
             # A set may lack its reference class, in which every channel is 0.
             others = np.where(np.isnan(found).any(axis=0), np.nan, len(members))

@@ -96,7 +96,8 @@ class Direct:
         self, makers: list[Any], starts: np.ndarray, givers: np.ndarray, orders: np.ndarray
     ) -> Iterator[np.ndarray]:
         drafts = [maker.draft(starts) for maker in makers]
-        for units in [[], *orders.T.tolist()]:
+        steps: list[list[int]] = [[], *orders.T.tolist()]
+        for units in steps:
             for slot, unit in enumerate(units):
                 for position, cells in self.units[unit].items():
                     makers[position].edit(drafts[position], (slot, cells, givers[slot]))
