@@ -5,7 +5,7 @@
 Each tool is measured against its own limit, in whole calls without imports. The peers get every
 core through worker processes that are already running, and the smallest background that reaches
 the goal. The floor is the error that shap's default background of 100 rows would still leave.
-The difference is between the two tools' answers, each of which has its own error.
+The difference is between the two tools' means over their runs, each of which has its own error.
 """
 
 import argparse
@@ -91,11 +91,11 @@ def with_background(explain, model, values):
     def run(size, seed):
         return explain(model, some(values, size, seed), seed, values[:TRIAL_POINTS])
 
-    _, size, error, _ = time_to_goal(run, BACKGROUNDS, TRIAL_SEEDS)
+    _, size, error, found = time_to_goal(run, BACKGROUNDS, TRIAL_SEEDS)
     whole = partial(explain, model, some(values, round(size), 0), 0)
     for _ in range(3):  # until each worker has imported and compiled
         on_every_core(whole, values[:CORES])
-    seconds, found = timed(lambda: on_every_core(whole, values))
+    seconds, _ = timed(lambda: on_every_core(whole, values))
     effort = f"{round(size)} background rows; floor about {error * np.sqrt(size / 100):.0%}"
     return Reached(seconds, size, error, found), effort
 
@@ -176,12 +176,12 @@ def main():
     print_header("case", "peer", *times, "peer's effort", "draws or points", "error", "difference")
     for name in options.cases or cases:
         case, peer, theirs, effort, own = cases[name](options.scale)
-        difference = relative_error(own.values, theirs.values)
+        difference = relative_error(own.values[: len(theirs.values)], theirs.values)
         seconds = f"{theirs.seconds:.3g}", f"{own.seconds:.3g}"
         ratios = f"{theirs.seconds / own.seconds:.1f}x", "" if name == "untuned" else "3x"
         errors = f"{own.error:.0%}", f"{difference:.0%}"
         print_row(case, peer, *seconds, *ratios, effort, f"{own.effort:.1f}", *errors)
-        if difference > 2 * GOAL:
+        if difference > 1.5 * GOAL:
             sys.exit(f"The answers differ from the peer's in: {name}")
 
 
