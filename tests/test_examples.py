@@ -2,36 +2,20 @@
 
 import os
 import re
-import shlex
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+from docs.draw import FENCE, PAGES, ROOT, run
+
 RUNNABLE = [page for page in PAGES if re.search("^```(python|console)", page.read_text(), re.M)]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path):
-    """A block with a title is a file, `console` holds commands, and the Python shares one scope."""
-    lines = ["import subprocess, pathlib"]
-    for language, title, text in FENCE.findall(page.read_text()):
-        if title:
-            lines.append(f"pathlib.Path({title!r}).write_text({text!r})")
-        elif language == "python":
-            lines.append(text)
-        elif language == "console":
-            commands = re.findall(r"^\$ (.+)", text.replace("\\\n", ""), re.MULTILINE)
-            calls = [[sys.executable, "-m", *shlex.split(command)] for command in commands]
-            lines += [f"subprocess.run({call!r}, check=True)" for call in calls]
-    # With -c, as in a notebook, the workers of a local cluster do not import the script again.
-    command = [sys.executable, "-c", "\n".join(lines)]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    done = run(page, tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
