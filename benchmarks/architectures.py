@@ -142,6 +142,20 @@ class Attention(nn.Module):
         return self.head(self.encoder(tokens).mean(1))
 
 
+def attention_in_keras(channels):
+    import keras
+    from keras import layers
+
+    keras.utils.set_random_seed(0)
+    patches = keras.Input((12, 12, channels))
+    x = layers.Reshape((16, 64))(layers.Conv2D(64, 3, strides=3)(patches))
+    x = x + np.random.default_rng(0).normal(0, 0.1, (16, 64)).astype(np.float32)
+    for _ in range(2):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 16)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(128, "relu")(x)))
+    return keras.Model(patches, layers.Dense(1)(layers.GlobalAveragePooling1D()(x)))
+
+
 class Dilated(nn.Module):
     """Parallel dilated convolutions with group norm, and a skip from the centre of 11x11 cells."""
 
