@@ -41,7 +41,7 @@ def main():
     if unknown := set(names) - set(MODULE_OF):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
 
-    times = "peer (s)", "patchimp (s)", "ratio", "target", "to a tuned peer"
+    times = "peer (s)", "patchimp (s)", "ratio", "target"
     print_header("case", "peer", *times, "route", "difference")
     disagreeing = []
     for name in names:
@@ -49,9 +49,8 @@ def main():
             race = process.submit(run, name, options.scale, options.device).result()
         if race is None:
             continue
-        tuned = race.tuned_seconds and f"{race.tuned_seconds / race.seconds:.1f}x"
         seconds = f"{race.peer_seconds:.3g}", f"{race.seconds:.3g}"
-        ratios = f"{race.peer_seconds / race.seconds:.1f}x", f"{race.target}x", tuned or ""
+        ratios = f"{race.peer_seconds / race.seconds:.1f}x", f"{race.target}x"
         print_row(race.case, race.peer, *seconds, *ratios, race.route, f"{race.difference:.0e}")
         disagreeing += [] if race.difference <= race.tolerance else [name]
     if disagreeing:

@@ -107,7 +107,7 @@ def perceptron(channels, window):
     )
 
 
-# The three below played no part in tuning.
+# `plain_stack` and `Dilated` played no part in tuning.
 
 
 def plain_stack(channels):

@@ -24,7 +24,7 @@ from pathlib import Path
 from unittest import mock
 
 MOST = 2_500
-# Blocks are then as small as those of a larger job on many cores.
+# A quarter of the timed CNNs, whose blocks are then as small as they would be on many cores.
 POINTS = {"lean": 128, "mid": 500, "few": 2_500, "transformer": 700}
 FRAMEWORKS = "torch", "keras", "onnx"
 LIBRARIES = {"numpy", "pandas", "torch", "keras", "jax", "jaxlib", "tensorflow", "onnxruntime"}

@@ -1,8 +1,8 @@
 """Time networks beside their peers: ``python -m benchmarks networks``.
 
 patchimp's time is one whole call, with tracing, compiling and checks but not Python's imports. A
-peer is warmed up, timed on a few features and scaled up to all features and draws. In PyTorch the
-peers take batches of 512; the tuned peer is the fastest of them and the loop at 32 and 128.
+peer is tuned: it has every core and the batch size that suits it best. It is warmed up, timed on a
+few features and scaled up to all features and draws.
 The difference is the largest from the loop's predictions, with the same donors, as a share
 of their standard deviation.
 """
@@ -25,6 +25,8 @@ from benchmarks.timing import CORES, Race, import_everything, timed
 DRAWS = 5
 BATCH = 512
 PEER_FEATURES = 4
+SIZES = (16, 32, 64, 128, 256, 512, 2048)
+GPU_SIZES = (512, 2048, 8192)
 
 
 class Job(NamedTuple):
@@ -62,25 +64,23 @@ class Job(NamedTuple):
         return timed(call)
 
 
-def plain_loop(net, job, tensors, donors, size):
+def plain_loop(net, job, tensors, donors, size, features=PEER_FEATURES):
     """`torch.where` on batches, for the first few features."""
     channels = torch.arange(job.patches.shape[1], device=donors.device)[:, None, None]
     with torch.no_grad():
         outputs = [
             net(*[torch.where(channels == feature, x[donors[rows]], x[rows]) for x in tensors])
-            for feature in range(PEER_FEATURES)
+            for feature in range(features)
             for rows in job.batches(size)
         ]
-    return torch.cat(outputs).reshape(PEER_FEATURES, -1).cpu().numpy()
+    return torch.cat(outputs).reshape(features, -1).cpu().numpy()
 
 
-def captum(net, job, tensors, per_eval):
+def captum(net, job, tensors, size, per_eval):
     """Captum on a few features; the last one holds all the channels that are left."""
-    groups = torch.arange(job.patches.shape[1], device=tensors[0].device).clamp(
-        max=2 * PEER_FEATURES - 1
-    )
-    masks = tuple(groups[None, :, None, None] for _ in tensors)
-    for rows in job.batches(_torch_batch(tensors)):
+    groups = torch.arange(job.patches.shape[1], device=tensors[0].device)
+    masks = tuple(groups.clamp(max=PEER_FEATURES - 1)[None, :, None, None] for _ in tensors)
+    for rows in job.batches(size // per_eval):
         inputs = tuple(x[rows] for x in tensors)
         found = FeaturePermutation(net).attribute(
             inputs, feature_mask=masks, perturbations_per_eval=per_eval
@@ -88,14 +88,10 @@ def captum(net, job, tensors, per_eval):
     return found[0].sum().item()  # waits for a GPU
 
 
-def _torch_batch(tensors):
-    return BATCH if tensors[0].is_cpu else 16 * BATCH
-
-
-def in_place_loop(predict, job, arrays, donors, size):
+def in_place_loop(predict, job, arrays, donors, size, features=PEER_FEATURES):
     """Swap one channel in place, predict in batches, and put it back."""
     outputs = []
-    for feature in range(PEER_FEATURES):
+    for feature in range(features):
         views = [
             x[:, feature] if job.layout == "channels_first" else x[..., feature] for x in arrays
         ]
@@ -105,7 +101,15 @@ def in_place_loop(predict, job, arrays, donors, size):
         outputs += [predict([x[rows] for x in arrays]) for rows in job.batches(size)]
         for view, own in zip(views, kept, strict=True):
             view[:] = own
-    return np.concatenate(outputs).reshape(PEER_FEATURES, -1)
+    return np.concatenate(outputs).reshape(features, -1)
+
+
+def tuned(loop, job, sizes):
+    """A loop's best batch size, its seconds at that size by name, and its predictions."""
+    sizes = {min(size, len(job.patches)) for size in sizes}
+    size = min(sizes, key=lambda size: timed(partial(loop, size, 1), repeats=3)[0])
+    seconds, expected = timed(partial(loop, size), repeats=2)
+    return size, {f"loop, batches of {size}": job.scaled_up(seconds, PEER_FEATURES)}, expected
 
 
 def torch_case(name, net, job, least, device=None):
@@ -118,28 +122,20 @@ def torch_case(name, net, job, least, device=None):
 
     donors = torch.from_numpy(_first_donors(result)).to(device)
     loop = partial(plain_loop, net, job, tensors, donors)
-    loop_seconds, _ = timed(partial(loop, _torch_batch(tensors)), repeats=2)
-    # The peers are timed with a GPU's quicker default, TF32, but that rounds too much to compare.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = loop(BATCH)
-    tuned_seconds = min(timed(partial(loop, size), repeats=2)[0] for size in (32, 128))
-    peers = {"plain loop": job.scaled_up(loop_seconds, PEER_FEATURES)}
-    for per_eval in (1, 2, 2 * PEER_FEATURES):
-        taken, _ = timed(partial(captum, net, job, tensors, per_eval), repeats=2)
-        peers[f"Captum, {per_eval} per call"] = job.scaled_up(taken, 2 * PEER_FEATURES + 1)
-    row = _row(name, peers, seconds, result, expected, least)
-    tuned_seconds = min(job.scaled_up(tuned_seconds, PEER_FEATURES), row.peer_seconds)
-    return row._replace(tuned_seconds=tuned_seconds)
+    size, peers, expected = tuned(loop, job, GPU_SIZES if device else SIZES)
+    for per_eval in (1, 2):
+        taken, _ = timed(partial(captum, net, job, tensors, size, per_eval), repeats=2)
+        peer = f"Captum, batches of {size}, {per_eval} per call"
+        peers[peer] = job.scaled_up(taken, PEER_FEATURES + 1)
+    race = _row(name, peers, seconds, result, expected, least)
+    return race._replace(tolerance=1e-2) if device else race  # TF32 rounds more
 
 
 def loop_case(name, predictor, predict, job, least):
     arrays = job.arrays()
     seconds, result = job.run(predictor, predict(arrays).ravel())
-    peers = {}
-    for size in (32, 128, BATCH):
-        loop = partial(in_place_loop, predict, job, arrays, _first_donors(result), size)
-        taken, expected = timed(loop, repeats=2)
-        peers[f"loop, batches of {size}"] = job.scaled_up(taken, PEER_FEATURES)
+    loop = partial(in_place_loop, predict, job, arrays, _first_donors(result))
+    _, peers, expected = tuned(loop, job, SIZES)
     return _row(name, peers, seconds, result, expected, least)
 
 
@@ -158,24 +154,23 @@ def _row(name, peers, seconds, result, expected, least):
 def _two_windows(name, points, least, scale, device):
     design = nets.DESIGNS[name]
     job = Job.of(points, design.channels, design.windows, scale)
-    least = 3 if device else least
     return torch_case(name, nets.built(nets.TwoWindows, design), job, least, device)
 
 
 def wide(scale=1, device=None):
-    return _two_windows("wide", 512, 4, scale, device)
+    return _two_windows("wide", 512, 2 if device else 3, scale, device)
 
 
 def lean(scale=1, device=None):
-    return _two_windows("lean", 512, 8, scale, device)
+    return _two_windows("lean", 512, 3 if device else 5.1, scale, device)
 
 
 def mid(scale=1, device=None):
-    return _two_windows("mid", 2_000, 3, scale, device)
+    return _two_windows("mid", 2_000, 2.8, scale, device)
 
 
 def few(scale=1, device=None):
-    return _two_windows("few", 10_000, 2, scale, device)
+    return _two_windows("few", 10_000, 2.3, scale, device)
 
 
 def mlp(scale=1, device=None):
@@ -201,17 +196,17 @@ def lean_onnx(scale=1):
 
 def plain_stack(scale=1, device=None):
     job = Job.of(1_000, 30, (17,), scale)
-    return torch_case("untuned: pooled stack", nets.built(nets.plain_stack, 30), job, 1, device)
+    return torch_case("held out: pooled stack", nets.built(nets.plain_stack, 30), job, 1, device)
 
 
 def attention(scale=1, device=None):
     job = Job.of(700, 45, (12,), scale)
-    return torch_case("untuned: transformer", nets.built(nets.Attention, 45), job, 1, device)
+    return torch_case("transformer", nets.built(nets.Attention, 45), job, 1.6, device)
 
 
 def dilated(scale=1, device=None):
     job = Job.of(3_000, 20, (11,), scale)
-    return torch_case("untuned: dilated", nets.built(nets.Dilated, 20), job, 1, device)
+    return torch_case("held out: dilated", nets.built(nets.Dilated, 20), job, 1, device)
 
 
 def exported(net, job, path):

@@ -24,7 +24,6 @@ class Race(NamedTuple):
     route: str
     difference: float
     tolerance: float
-    tuned_seconds: float | None = None
 
 
 @cache

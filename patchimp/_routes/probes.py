@@ -15,11 +15,18 @@ from patchimp._routes.route import Route, Workload
 
 # Of the predictions' spread. Rounding stays under 1e-4 of it, and real faults are 0.02 or more.
 _TOLERANCE = 1e-3
+# TF32, which PyTorch uses for convolutions on a GPU by default, was seen to reach 2.6e-3.
+_COARSE_TOLERANCE = 1e-2
 _ROWS_FOR_A_SHORTCUT = 4
 
 
 def agree(found: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
     return bool(np.all(np.abs(found - reference) <= tolerance))
+
+
+def share_for(coarse: bool, usual: float = _TOLERANCE) -> float:
+    """The share of the spread that a check puts down to rounding."""
+    return _COARSE_TOLERANCE if coarse else usual
 
 
 def rounding(predictions: np.ndarray, share: float = _TOLERANCE) -> float:
@@ -49,13 +56,13 @@ def explained_failure(name: str, arguments: Sequence[Argument]) -> Iterator[None
 
 
 def check_repeatable(
-    name: str, direct: Direct, arguments: Sequence[Argument], reference: np.ndarray
+    name: str, direct: Direct, arguments: Sequence[Argument], reference: np.ndarray, share: float
 ) -> None:
     """Refuse a model whose answer for a row is not fixed."""
 
     def same_for(rows: np.ndarray) -> bool:
         found = direct.plain([argument.take(rows, axis=0) for argument in arguments])
-        return agree(found, reference[rows], rounding(reference))
+        return agree(found, reference[rows], rounding(reference, share))
 
     rows = np.arange(len(reference))
     if not same_for(rows):
@@ -92,7 +99,7 @@ def response_to_noise(direct: Direct, arguments: Sequence[Argument]) -> np.ndarr
 
 
 def shortcut_holds(
-    shortcut: Route, direct: Direct, workload: Workload, reference: np.ndarray
+    shortcut: Route, direct: Direct, workload: Workload, reference: np.ndarray, share: float
 ) -> bool:
     """Whether a shortcut gives direct prediction's answer for every unit that it takes on."""
     sample, swaps = workload.sample, workload.each_unit
@@ -100,7 +107,7 @@ def shortcut_holds(
     block = sample.subset(rows)
     found, wanted = (route.predict(block, swaps, no_tick) for route in (shortcut, direct))
     width = reference.shape[1]
-    tolerance = rounding(np.concatenate([reference, wanted.swapped.reshape(-1, width)]))
+    tolerance = rounding(np.concatenate([reference, wanted.swapped.reshape(-1, width)]), share)
     return all(
         own.shape == true.shape and agree(own[~np.isnan(own)], true[~np.isnan(own)], tolerance)
         for own, true in zip(found, wanted, strict=True)

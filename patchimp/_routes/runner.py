@@ -58,7 +58,11 @@ class Runner:
         self.check_values(self.reference[None], self.sample.labels)
         if self.outputs.kind != "continuous":
             check_reading(self.name, self.scale, self.reference)
-        probes.check_repeatable(self.name, self.direct, arguments, self.reference)
+        probes.check_repeatable(self.name, self.direct, arguments, self.reference, self._rounding)
+
+    @property
+    def _rounding(self) -> float:
+        return probes.share_for(self.adapter.rounds_coarsely)
 
     @property
     def route(self) -> str:
@@ -83,7 +87,9 @@ class Runner:
         direct = replace(self.direct, fewest_calls=1 if self.inputs.layout == "table" else 8)
         try:
             shortcut = find_shortcut(self.adapter, workload)
-            if shortcut and not probes.shortcut_holds(shortcut, direct, workload, self.reference):
+            if shortcut and not probes.shortcut_holds(
+                shortcut, direct, workload, self.reference, self._rounding
+            ):
                 raise Unsupported("its shortcut gave other answers than the model")
             return shortcut
         except Unsupported as reason:
@@ -103,7 +109,7 @@ class Runner:
     def check_same_here(self) -> None:
         """On a worker: that the model runs there, and gives what it gave the client."""
         found = self.direct.plain(self._sample_arguments())
-        if not probes.agree(found, self.reference, probes.rounding(self.reference)):
+        if not probes.agree(found, self.reference, probes.rounding(self.reference, self._rounding)):
             raise PatchimpError(
                 f"Model {self.name!r} predicts other values here than on the client. Install the "
                 "same versions of its libraries and its own code on both."
@@ -118,13 +124,15 @@ class Runner:
             return
         found, expected = self.plain(pool), self.expected[np.searchsorted(self.rows, pool.rows)]
         labels, spread = pool.labels, self.expected.std()
-        wrong = ~np.isclose(found, expected, rtol=1e-4, atol=1e-4 * spread).all(axis=1)
+        share = probes.share_for(self.adapter.rounds_coarsely, 1e-4)
+        wrong = ~np.isclose(found, expected, rtol=1e-4, atol=share * spread).all(axis=1)
         if wrong.any():
             raise PatchimpError(
                 f"Model {self.name!r} does not reproduce `expected` at points "
                 f"{listing(labels[wrong])}: it gives {found[wrong][0].squeeze()} for "
                 f"{expected[wrong][0].squeeze()}. Check its weights, the order and scaling of its "
-                "channels, and that `expected` is its raw output in the data's row order."
+                "channels, and that `expected` is its raw output in the data's row order, made "
+                "on the same kind of device."
             )
 
     def predict(self, pool: Pool, swaps: Sequence[Swap] | None = None) -> np.ndarray:

@@ -17,7 +17,6 @@ from torch import nn
 
 import patchimp as pi
 from patchimp._models.adapters import adapt
-from patchimp._models.adapters.torch_device import full_precision
 from tests.reference import Shortcut
 from tests.routes.first_layer.designs import Net, conv, head, ready
 from tests.routes.first_layer.harness import (
@@ -133,17 +132,6 @@ def test_a_session_outlives_its_file_being_written_over(tmp_path):
         np.testing.assert_allclose(adapter(X), torch_predictor(network())(X), atol=1e-6)
     with pytest.raises(pi.PatchimpError, match="file is gone or has changed"):
         travelled(adapter)
-
-
-def test_tf32_is_switched_off_and_restored_even_after_an_error():
-    def switches():
-        return torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
-
-    before = switches()
-    with pytest.raises(KeyError, match="'ieee', 'ieee'"), full_precision(torch.device("cuda")):
-        raise KeyError(switches())
-    assert switches() == before
-    assert torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(

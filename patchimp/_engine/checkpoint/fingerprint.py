@@ -73,7 +73,7 @@ def _of_model(runner: Runner) -> dict[str, Any]:
         "scale": [runner.scale.name, str(runner.scale.clip)],
         "classes": str([runner.outputs.classes, runner.outputs.own_classes]),
         "precision": str(runner.reference.dtype),
-    }
+    } | ({"coarse": True} if runner.adapter.rounds_coarsely else {})
 
 
 def column_digest(values: Any, rows: Any) -> str | None:
@@ -91,7 +91,9 @@ def changes(
     old: Mapping[str, Any], new: Mapping[str, Any], is_finished: bool, complete: bool
 ) -> list[str]:
     """What differs, in words. An unfinished run takes new code, as it then predicts again."""
-    differing = [key for key in {**new, **old} if not _same(key, old.get(key), new.get(key))]
+    both = {**new, **old}
+    coarse = {key.replace("coarse/", "sample/", 1) for key in both if key.startswith("coarse/")}
+    differing = [key for key in both if not _same(key, old.get(key), new.get(key), key in coarse)]
     for step in _STEPS[: len(_STEPS) - (not is_finished) if complete else _STEPS_BEFORE_READING]:
         named = [key.partition("/") for key in differing]
         if words := [step[kind].format(name) for kind, _, name in named if kind in step]:
@@ -99,7 +101,7 @@ def changes(
     return []
 
 
-def _same(key: str, old: Any, new: Any) -> bool:
+def _same(key: str, old: Any, new: Any, coarse: bool) -> bool:
     """Predictions need only agree, as another machine or batch size rounds differently."""
     if old is None or new is None or not key.startswith(("sample/", "sums/")):
         return old == new
@@ -108,4 +110,5 @@ def _same(key: str, old: Any, new: Any) -> bool:
         return False
     if key.startswith("sums/"):
         return probes.agree(*pairs[0], 2e-5 * np.sqrt(pairs[1][0]))
-    return all(probes.agree(a, b, probes.rounding(a, 1e-4)) for a, b in pairs)
+    share = probes.share_for(coarse, 1e-4)
+    return all(probes.agree(a, b, probes.rounding(a, share)) for a, b in pairs)

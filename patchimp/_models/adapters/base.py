@@ -21,6 +21,7 @@ class Adapter:
 
     layout: Layout = "channels_first"  # what it is given when there are no `Inputs`
     takes_frames = True  # if not, a table reaches it as one float array
+    rounds_coarsely = False  # as a GPU does, which may multiply in TF32
     thread_safe = False  # if not, calls take turns
     batch_bytes = 8 << 20  # of arguments in one call, unless the user sets `batch_size`
     input_names: Sequence[str] | None = None  # of its arguments, if it takes them by name

@@ -117,6 +117,7 @@ class Compiled:
         backend = keras.backend.backend()
         self.jit = jit and backend in ("jax", "tensorflow")
         self._variables = variables
+        self._frozen: list[Any] = []
         self._traced: set[tuple[Any, ...]] = set()
         if self.jit and backend == "jax":
             import jax
@@ -134,9 +135,16 @@ class Compiled:
         step = 1 << max(rows.bit_length() - 4, 0)
         return -(-rows // step) * step if self.jit else rows
 
+    def freeze(self) -> None:
+        """Keep the variables' present values, and so save asking for them in each call."""
+        self._frozen = self._values()
+
+    def _values(self) -> list[Any]:
+        return [variable.value for variable in self._variables]
+
     def __call__(self, *arrays: np.ndarray) -> Any:
         shapes = tuple(array.shape for array in arrays)
-        values = [variable.value for variable in self._variables]
+        values = self._frozen or self._values()
         if shapes in self._traced:
             output = self._call(values, *arrays)
         else:

@@ -44,6 +44,7 @@ class OnnxAdapter(Adapter):
         self._compared = self._given is None
         self.providers = tuple(self._given.get_providers()) if self._given else CPU
         self.on_cpu = set(self.providers) <= {*CPU, "AzureExecutionProvider"}
+        self.rounds_coarsely = not self.on_cpu
         self.saved = _saved(predictor) if self._given is None else _saved_by(self._given)
         self.batch_bytes = batch_bytes_for(len(self.saved or b""))
         session = self._given or self._session

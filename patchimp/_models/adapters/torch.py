@@ -6,7 +6,7 @@ import itertools
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -29,7 +29,7 @@ from patchimp._models.adapters.tensors import (
     in_order_of,
     map_arrays,
 )
-from patchimp._models.adapters.torch_device import find_device, full_precision
+from patchimp._models.adapters.torch_device import find_device, turn_on
 
 _BORROWING = threading.RLock()
 
@@ -51,19 +51,24 @@ class TorchAdapter(Adapter):
         self.dtype = next(floats, torch.float32)
 
     def _start(self) -> None:
-        self._master = _private_copy(self.predictor, self.device)
+        self._devices = self.device, _home(self.predictor)
+        with self.turn():
+            self._master = _private_copy(self.predictor, self.device)
         self._idle: list[torch.nn.Module] = []
+
+    def turn(self) -> AbstractContextManager[Any]:
+        return turn_on(*self._devices)
 
     def use_device(self, device: str | None) -> None:
         self.device = find_device(device) if device is not None else _home(self.predictor)
-        self.on_gpu = self.device.type != "cpu"
+        self.on_gpu = self.rounds_coarsely = self.device.type != "cpu"
         weights = sum(tensor.nbytes for tensor in _tensors(self.predictor))
         self.batch_bytes = 32 << 20 if self.on_gpu else batch_bytes_for(weights)
         self._start()
 
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)
-        with full_precision(self.device), self.module() as module, torch.no_grad():
+        with self.turn(), self.module() as module, torch.no_grad():
 
             def predict(*batch: np.ndarray) -> Any:
                 return map_arrays(to_numpy, self.apply(module, list(map(self.tensor, batch))))
@@ -111,15 +116,18 @@ class TorchAdapter(Adapter):
         self._idle.append(module)
 
     def weights_digest(self) -> str | None:
-        return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
+        with self.turn():
+            return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
 
     def __getstate__(self) -> dict[str, Any]:
         stream = io.BytesIO()
-        _ModulePickler(stream).dump(self.predictor)
+        with self.turn():
+            _ModulePickler(stream).dump(self.predictor)
         return self.__dict__ | {"predictor": stream.getvalue(), "_master": None, "_idle": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"predictor": pickle.loads(state["predictor"])}
+        with turn_on(*state["_devices"]):
+            self.__dict__ = state | {"predictor": pickle.loads(state["predictor"])}
         self._start()
 
 

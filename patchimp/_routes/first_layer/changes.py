@@ -87,10 +87,12 @@ class Update:
         self.first, self.name, self.slots = first, first.result, slots
         # Swaps with fewer channels than the others are filled up with ones that change nothing.
         width = max(len(each.positions) for each in changes)
-        channels = np.array([np.resize(each.positions, width) for each in changes])
-        cells = np.zeros((*channels.shape, first.cells), bool)
-        for own, each in zip(cells, changes, strict=True):
-            own[: len(each.positions)] = each.cells
+        counts = np.array([len(each.positions) for each in changes])
+        used = np.arange(width) < counts[:, None]
+        channels, cells = np.zeros(used.shape, int), np.zeros((*used.shape, first.cells), bool)
+        channels[used] = np.concatenate([each.positions for each in changes])
+        channels = np.where(used, channels, channels[:, :1])
+        cells[used] = np.concatenate([each.cells for each in changes])
         asarray, weight = first.network.asarray, first.layer.weight
         self._channels, self._width = asarray(channels.ravel()), width
         self._cells = None if cells.all() else asarray(cells.reshape(-1, first.cells))
@@ -102,14 +104,14 @@ class Update:
 
     def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
         """For each stack of swaps and each group of draws, what takes the place of `own`."""
-        network, shape = self.first.network, own.shape
+        network, shape = self.first.network, tuple(own.shape)
         base = own.reshape(self.slots, -1, shape[-1])[0]
         windows = self._windows(batch.values[self.first.source])
         unswapped = windows[:, None, : batch.rows]
         for donors in batch.donors:
             groups = len(donors) // batch.size
-            change = network.take(windows, donors, 1)
-            change = change.reshape(len(windows), -1, *unswapped.shape[2:])
+            draws = len(donors) // batch.rows
+            change = network.take(windows, donors, 1).reshape(len(windows), draws, batch.rows, -1)
             change -= unswapped
             change = change.reshape(len(self._weights), self.slots, groups, len(base), -1)
             for stack, weight in enumerate(self._weights):
@@ -126,7 +128,7 @@ class Update:
         if first.layer.kernel:
             padded = xp.concatenate([xp.zeros_like(cells[:, :, :1]), cells], 2)
             cells = network.take(padded, first.taps, 2)
-        return cells.reshape(*cells.shape[:2], -1)
+        return cells.reshape(len(cells), len(source), -1)
 
 
 class Exchange:

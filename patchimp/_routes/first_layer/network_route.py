@@ -18,7 +18,7 @@ from patchimp._routes.first_layer.pieces import CutNetwork, Group, Schedule
 from patchimp._routes.first_layer.walks import Walker
 from patchimp._routes.route import Predictions, Unsupported, Workload
 
-_READING = threading.Lock()
+_READING = threading.Lock()  # never asked for during a turn on a GPU, which could deadlock
 
 
 class _CallSize(NamedTuple):
@@ -60,7 +60,7 @@ class FirstLayerRoute:
             size = self._call_size(cut.batch_rows(reused), block)
             arguments = cut.network.load(block.arguments)
             parts = [
-                self._predict_rows(schedule, arguments, block, part, size, tick)
+                self._predict_rows(cut, schedule, arguments, block, part, size, tick)
                 for part in np.array_split(np.arange(block.size), math.ceil(block.size / size.rows))
             ]
         baselines, swapped = zip(*parts, strict=True)
@@ -72,9 +72,9 @@ class FirstLayerRoute:
         Way 0 starts at the row and takes the donor's units; way 1 starts at the donor.
         """
         cut = self._network()
+        with _READING, cut.network.running():
+            self._walker = self._walker or Walker(cut, self._workload)
         with cut.network.running():
-            with _READING:
-                self._walker = self._walker or Walker(cut, self._workload)
             return self._walker.walk(block, orders, tick)
 
     def _call_size(self, fitting: int, block: Block) -> _CallSize:
@@ -88,6 +88,7 @@ class FirstLayerRoute:
 
     def _predict_rows(
         self,
+        cut: CutNetwork,
         schedule: Schedule,
         arguments: list[Array],
         block: Block,
@@ -95,13 +96,12 @@ class FirstLayerRoute:
         size: _CallSize,
         tick: Tick,
     ) -> Predictions:
-        cut = self._network()
         network = cut.network
         pool, donors = pool_of(rows, block.donors[:, rows])
         taken = (network.take(each, network.asarray(pool), 0) for each in arguments)
         values = schedule.once(dict(zip(network.graph.inputs, taken, strict=True)))
         batch = Batch(values, len(rows), size.draws * len(rows), [network.asarray(donors.ravel())])
-        results = [self._predict_group(own, batch, size.most, tick) for own in schedule.groups]
+        results = [self._predict_group(cut, own, batch, size.most, tick) for own in schedule.groups]
         predictions = _gathered(schedule.groups, results)
         # A whole row is declined, so that its baseline and its swaps come by one route.
         ordinary = cut.ordinary(values)
@@ -109,9 +109,11 @@ class FirstLayerRoute:
         predictions.baseline[declined] = predictions.swapped[:, :, declined] = np.nan
         return predictions
 
-    def _predict_group(self, group: Group, batch: Batch, most: int, tick: Tick) -> Predictions:
+    def _predict_group(
+        self, cut: CutNetwork, group: Group, batch: Batch, most: int, tick: Tick
+    ) -> Predictions:
         """The predictions with each row as its own donor, and under each of a group's swaps."""
-        cut, swaps = self._network(), list(group.changes.values())
+        swaps = list(group.changes.values())
         network, draws = cut.network, batch.size // batch.rows
         slots = even_step(len(swaps), most // batch.size)  # small batches share a call
         changed, join = [change.name for change in swaps[0]], network.xp.concatenate
@@ -119,6 +121,7 @@ class FirstLayerRoute:
             name: join([batch.values[name][: batch.rows]] * draws * slots)
             for name in group.rest.inputs
         }
+        # Laid out as the changed values will be, as the layout bears on rounding.
         own |= {name: own[name].reshape(-1).reshape(own[name].shape) for name in changed}
 
         calls = [network.detached(group.rest(own))]
@@ -148,7 +151,7 @@ def _cases(
     """
     (donors,) = batch.donors
     row_bytes = max(sum(map(Change.row_bytes, changes)) for changes in swaps)
-    calls = max(cut.network.batch_bytes() // max(row_bytes * slots * batch.size, 1), 1)
+    calls = max(2 * cut.network.batch_bytes() // max(row_bytes * slots * batch.size, 1), 1)
     step = even_step(len(donors) // batch.size, calls) * batch.size
     batch = batch._replace(donors=[donors[at : at + step] for at in range(0, len(donors), step)])
     together = slots * max(calls * batch.size // len(donors), 1)

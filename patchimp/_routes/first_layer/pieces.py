@@ -27,6 +27,7 @@ from patchimp._routes.route import Unsupported, Workload
 _MOST_CHANNELS = 1 / 4
 # A row is declined for any of its donors too, so below this share hardly any would be left.
 _FEWEST_ORDINARY = 3 / 4
+_MOST_BYTES = 16 << 20  # larger values are mapped and zeroed anew in each call
 
 
 class Piece:
@@ -111,8 +112,11 @@ class CutNetwork:
         shapes = self.network.graph.shapes
         names = [name for name in shapes if name not in self._head]
         names += reused
-        row_bytes = 4 * max(math.prod(shapes[name]) for name in names)
-        return max(self.network.batch_bytes() // row_bytes, 1)
+        sizes = [4 * math.prod(shapes[name]) for name in names]
+        allowed = self.network.batch_bytes()
+        # A shallow network is soon through a batch, and threads need long calls.
+        longer = min(min(2 * allowed, _MOST_BYTES) // max(sizes), 12 * allowed // sum(sizes))
+        return max(allowed // max(sizes), 1 if self.network.on_gpu else longer, 1)
 
     def ordinary(self, values: dict[str, Array]) -> np.ndarray:
         """The rows for which the shortcut rounds no worse than the model itself."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
-from patchimp._models.adapters.torch_device import full_precision
 from patchimp._routes.first_layer.graph import Function
 from patchimp._routes.first_layer.torch.network import TorchNetwork
 from patchimp._routes.gradients.path import Path, Pullback
@@ -23,7 +22,7 @@ class TorchPath(Path):
         self, own: Sequence[np.ndarray], donors: Sequence[np.ndarray], places: np.ndarray
     ) -> list[list[np.ndarray]]:
         # A borrowed module must stay on its device until the gradients are back.
-        with full_precision(self.adapter.device), self.adapter.module(), torch.no_grad():
+        with self.adapter.turn(), self.adapter.module(), torch.no_grad():
             ends, starts = ([*map(self.tensor, arrays)] for arrays in (own, donors))
             gradients = self.mean_gradients(ends, starts, self.tensor(places))
             return [[*map(to_numpy, each)] for each in gradients]

@@ -40,6 +40,7 @@ class KerasNetwork(Network):
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
         compiled = self._compiled(steps, inputs, outputs, self._adapter.jit)
+        compiled.freeze()
         return lambda *arrays: in_batches(compiled, arrays, compiled.batch_for(len(arrays[0])))
 
     def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:

@@ -12,7 +12,6 @@ from torch import Tensor
 from patchimp._inputs.block import Argument, Block
 from patchimp._models.adapters.tensors import fixed_rows, map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
-from patchimp._models.adapters.torch_device import full_precision
 from patchimp._routes.first_layer.fold import fold
 from patchimp._routes.first_layer.graph import (
     Function,
@@ -41,12 +40,13 @@ class TorchNetwork(Network):
         self._gpu_batch_bytes = 256 << 20
         self._layers: dict[Linear, Layer] = {}
         self._whole: Function | None = None
-        try:
-            self._read(sample)
-        except Unsupported:
-            if not self.on_gpu or fixed_rows(adapter.declared or []):
-                raise
-            self._wrap(sample)
+        with adapter.turn():
+            try:
+                self._read(sample)
+            except Unsupported:
+                if not self.on_gpu or fixed_rows(adapter.declared or []):
+                    raise
+                self._wrap(sample)
 
     def _read(self, sample: Block) -> None:
         small, large = (self._record(self.load(batch)) for batch in trial_batches(sample))
@@ -60,7 +60,7 @@ class TorchNetwork(Network):
 
     def _record(self, inputs: list[Tensor]) -> Recording:
         adapter = self._adapter
-        with full_precision(adapter.device), adapter.module() as module:
+        with adapter.module() as module:
             scripts = (
                 part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)
             )
@@ -121,7 +121,8 @@ class TorchNetwork(Network):
         return [values[name].clone() for name in self.graph.outputs]
 
     def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        functions = [with_gradients(self.graph, step, self.asarray) for step in steps]
+        with self._adapter.turn():
+            functions = [with_gradients(self.graph, step, self.asarray) for step in steps]
         return chain(steps, functions, inputs, outputs)
 
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
@@ -132,7 +133,7 @@ class TorchNetwork(Network):
     def running(self) -> Iterator[None]:
         # The interpreter's optimiser would change a piece's rounding after its first calls.
         unoptimised = torch.jit.optimized_execution(False)
-        with torch.no_grad(), unoptimised, full_precision(self._adapter.device):
+        with torch.no_grad(), unoptimised, self._adapter.turn():
             yield
 
     def asarray(self, array: np.ndarray) -> Tensor:
