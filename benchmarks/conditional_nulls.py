@@ -129,6 +129,7 @@ def cases(folder):
         "a fifth of the proxy missing": Simulated(missing="proxy"),
         "four classes, read at the centre": Simulated(proxy="classes"),
         "four classes, read as shares": Simulated(proxy="classes", read=whole),
+        "four classes, 35 clusters": Simulated(proxy="classes", clusters=35),
         "170 channels": Simulated(channels=170),
         "a U-shaped tie": Simulated(proxy="U-shaped"),
         "a fifth of the driver missing": Simulated(missing="driver"),

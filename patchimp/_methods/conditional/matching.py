@@ -11,7 +11,7 @@ from patchimp._inputs.parts import read_parts, stored_values
 from patchimp._methods.conditional.scores import Scores
 from patchimp._methods.conditional.survey import Survey
 
-_NEIGHBOURS = 5
+_NEIGHBOURS = 3  # more would be less alike, and credit a proxy more often
 _MOST_CANDIDATES = 20_000
 _CANDIDATE_BYTES = 64 << 20  # of all features' classes, which every worker holds
 _TIE_BREAK = 1e-4
@@ -57,21 +57,28 @@ class Matching:
         self.channels = {(channel.source, channel.number): channel for channel in own}
         chosen = candidates.chosen
         means, centres = (np.nan_to_num(own[:, chosen]) for own in (survey.means, survey.centres))
-        self.tree = KDTree(self._expected(means, centres, survey.lots[chosen] / 2.0**64))
+        expected = self._expected(means, centres)
+        # Of many classes, most directions vary only by chance, and would crowd out the real ones.
+        variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(expected.T, bias=True)))
+        self.axes = directions * np.sqrt(variances.clip(0) / max(variances.max(), _TIE_BREAK))
+        self.tree = KDTree(self._places(expected, survey.lots[chosen] / 2.0**64))
         crowd = np.unique(candidates.locations, return_counts=True)[1].max()
         self.looked_at = min(_NEIGHBOURS + int(crowd), len(chosen))
 
-    def _expected(self, means: np.ndarray, centres: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    def _expected(self, means: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """The classes of the patch and of its centre, as a model may read either."""
         shares = self.weights[0] @ means
         at_centre = [shares + self.weights[1] @ centres] if self.weights[1].any() else []
-        return np.vstack([shares, *at_centre, _TIE_BREAK * lots]).T
+        return np.vstack([shares, *at_centre]).T
+
+    def _places(self, expected: np.ndarray, lots: np.ndarray) -> np.ndarray:
+        return np.column_stack([expected @ self.axes, _TIE_BREAK * lots])
 
     def donors(self, scores: Scores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
         """The nearest candidates at other locations as (row, neighbour), or -1 for lack of any."""
         size = len(rows)
-        expected = self._expected(scores.means[:, :size], scores.centres[:, :size], lots)
-        nearest = self.tree.query(expected, range(1, self.looked_at + 1))[1]
+        expected = self._expected(scores.means[:, :size], scores.centres[:, :size])
+        nearest = self.tree.query(self._places(expected, lots), range(1, self.looked_at + 1))[1]
         own = self.candidates.all_locations[rows]
         is_here = self.candidates.locations[nearest] == own[:, None]
         order = np.argsort(is_here, axis=1, kind="stable")[:, :_NEIGHBOURS]
