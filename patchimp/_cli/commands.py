@@ -56,10 +56,14 @@ _progress = click.option(
 @main.command()
 @click.argument("folder", default="patchimp-demo", type=click.Path(file_okay=False, path_type=Path))
 def demo(folder: Path) -> None:
-    """Go from rasters to a ranked figure, on a synthetic landscape written to FOLDER."""
+    """Draw a ranking, a beeswarm and a map of a synthetic landscape written to FOLDER."""
     from patchimp._cli.demo import run_demo
+    from patchimp._cli.printing import ranking_text
 
-    _show_result(run_demo(folder), csv=folder / "importance.csv", plot=folder / "importance.png")
+    result, figure = run_demo(folder)
+    table = pi.summary(result)
+    click.echo(ranking_text(result, table, None))
+    _write(folder / "importance.csv", table, folder / "importance.png", lambda: figure)
     click.echo("The true drivers are wetness, ndvi and geology, in that order.")
 
 

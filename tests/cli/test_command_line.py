@@ -38,6 +38,16 @@ def test_the_demo_finds_the_known_drivers_and_can_be_run_twice(tmp_path):
     assert (tmp_path / "importance.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_demo_draws_a_beeswarm_and_a_map_beside_the_ranking(tmp_path):
+    from patchimp._cli.demo import run_demo
+
+    ranking, beeswarm, map_ = run_demo(tmp_path)[1].axes[:3]
+    assert len(ranking.patches) == 6
+    assert sum(len(dots.get_offsets()) for dots in beeswarm.collections) >= 6 * 120
+    assert map_.images[0].get_array().shape[:2] == (100, 100)
+    assert map_.get_legend().get_texts()[0].get_text().startswith("wetness")
+
+
 def test_extract_run_and_show(tmp_path):
     import skops.io
     from sklearn.ensemble import RandomForestRegressor
