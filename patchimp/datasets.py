@@ -52,7 +52,7 @@ shapefiles/ValidationPoint.shx 724b6e89f484ea18f36975f90b62c4d0472debe341cf7c395
 
 
 class Landscape(NamedTuple):
-    """Where a data set's folder of rasters and its table of points are."""
+    """Where a data set's folder of rasters and its table of points are: ``rasters, points``."""
 
     rasters: Path
     points: Path
@@ -67,7 +67,7 @@ def landscape(folder: str | os.PathLike[str], *, points: int = 400, seed: int = 
     ("train" or "test", 70 to 30) and ``fold`` (0 to 4). Windows up to 17 cells are complete.
 
     With W the mean wetness of the 5 x 5 cells about a point and N the ndvi of its own cell, both
-    standardised, and G -0.2, 0 or 0.2 by geology::
+    standardised, and G -0.2, 0 or 0.2 by geology:
 
         log(carbon) = 1.2 + 0.45 W + 0.25 N + G + error        (the error's sd is 0.1)
         logit P(present) = 5 (0.45 W + 0.25 N + G)
@@ -90,9 +90,9 @@ def landscape(folder: str | os.PathLike[str], *, points: int = 400, seed: int = 
 
     Examples
     --------
-    >>> import tempfile
+    >>> import tempfile, pandas as pd, patchimp as pi
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     pd.read_csv(landscape(folder, points=50).points).shape
+    ...     pd.read_csv(pi.datasets.landscape(folder, points=50).points).shape
     (50, 7)
     """
     count = whole_number("points", points, most=(_SIDE - 2 * _MARGIN) ** 2)

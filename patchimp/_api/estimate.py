@@ -27,7 +27,7 @@ _SECONDS_TO_SPEND = 3.0
 
 @dataclass(frozen=True)
 class Estimate:
-    """What :func:`estimate` found. It displays as a few lines, and its fields hold the numbers."""
+    """What `estimate` found. It displays as a few lines, and its fields hold the numbers."""
 
     models: int
     points: int
@@ -72,14 +72,20 @@ def estimate(
     batch_size: int | None = None,
     accelerate: bool | Literal["always"] = True,
 ) -> Estimate:
-    """The sizes of a run, and its time from a few seconds of predicting.
+    """Estimate the size and the time of a run, from a few seconds of predicting.
 
-    It makes the checks of :func:`importance` too, so a call that passes here can start.
+    It makes the checks of `importance` too, so a call that passes here can start.
 
     Parameters
     ----------
     models, data, method, target, rows, features, groups, weights, batch_size, accelerate
-        As in :func:`importance`.
+        As in `importance`.
+
+    Returns
+    -------
+    Estimate
+        It prints as a few lines. Its fields hold the numbers, among them ``predictions``,
+        ``input_bytes``, ``result_bytes``, ``core_seconds`` and each model's route in ``routes``.
 
     Examples
     --------

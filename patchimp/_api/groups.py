@@ -21,7 +21,7 @@ _NAMES_SHOWN = 4
 def propose_groups(
     data: Any, *, threshold: float = 0.7, rows: Rows | None = None, target: Any = None
 ) -> dict[str, list[str]]:
-    """Groups for ``importance(groups=...)``, of features that are all closely correlated.
+    """Propose groups of closely correlated features, to pass as ``groups`` to `importance`.
 
     The correlation is Spearman's, between centre cells or between a table's numeric columns, on
     at most 20,000 rows. Clustering is by complete linkage. Categoricals are left as they are.

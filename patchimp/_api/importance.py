@@ -42,20 +42,25 @@ def importance(
     progress: bool | None = None,
     compute: bool = True,
 ) -> xr.Dataset:
-    """The skill that models lose when each point takes a feature from a donor.
+    """Measure how much each feature matters to fitted models.
+
+    By default each point takes one feature's whole patch from a donor point, and the skill that
+    the model loses is that feature's importance. Other methods ask other questions.
 
     The work runs on dask's current scheduler: the active ``Client``, else local threads.
 
     Parameters
     ----------
     models
-        One :class:`Model` or bare predictor, a list of them, or a mapping by name. A mapping
-        to lists, such as ``{"cnn": [...], "forest": [...]}``, names families of models.
+        One `Model` or bare predictor (named ``model``), a list of them (``model_0`` and so on), or
+        a mapping by name. A mapping to lists or to mappings, such as
+        ``{"cnn": [...], "forest": [...]}``, names families of models.
     data
-        A store or its path, a DataFrame, or a 2-D or 4-D array.
+        A store or its path, a DataFrame, a 2-D array (whose features are ``x0`` and so on), or a
+        4-D array in the models' layout (``channel_0`` and so on).
     method
-        The question to ask: :class:`Permutation`, :class:`Context`, :class:`Conditional`,
-        :class:`Refit`, :class:`Shapley` or :class:`Effects`.
+        The question to ask: `Permutation` (the default), `Context`, `Conditional`, `Refit`,
+        `Shapley` or `Effects`.
     target
         One or more columns, or their values; by default the store's own.
     rows
@@ -79,12 +84,13 @@ def importance(
     progress
         Whether to show a bar; by default in terminals and notebooks.
     compute
-        False returns a lazy result, after trying the models on a few rows.
+        False returns a lazy result, after trying the models on a few rows. It excludes ``out``.
 
     Returns
     -------
     Dataset
-        ``importance`` by metric, model, feature and draw, with every prediction behind it.
+        The result, for `summary`, `compare` and `plot`. By default it holds ``importance`` by
+        metric, model, feature and draw, with every prediction behind it.
 
     Examples
     --------
@@ -140,21 +146,21 @@ def permutation_importance(
     progress: bool | None = None,
     compute: bool = True,
 ) -> xr.Dataset:
-    """:func:`importance` with the options of :class:`Permutation` in the same call.
+    """Run `importance` with the options of `Permutation` in the same call.
 
     Parameters
     ----------
     models
-        One :class:`Model` or bare predictor, a list of them, or a mapping by name.
+        One `Model` or bare predictor, a list of them, or a mapping by name.
     data
         A store or its path, a DataFrame, or a 2-D or 4-D array.
     draws, within, fill, metric, seed, donors
-        How many donors each point meets, where they come from, and what ranks the features: see
-        :class:`Permutation`.
+        How many donors each point meets, where they come from, and what ranks the features, as in
+        `Permutation`.
     target, rows, features, groups, weights
-        What to measure: see :func:`importance`.
+        What to measure, as in `importance`.
     out, overwrite, batch_size, accelerate, progress, compute
-        How to run: see :func:`importance`.
+        How to run, as in `importance`.
 
     Examples
     --------
@@ -193,6 +199,13 @@ def donors(
 
     Rows that lack the store's target are left out, as in a run. A row that is alone is its own
     donor.
+
+    Parameters
+    ----------
+    data, rows
+        As in `importance`.
+    draws, within, seed
+        As in `Permutation`.
 
     Examples
     --------

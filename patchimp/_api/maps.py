@@ -43,24 +43,24 @@ def map_attribution(
     progress: bool | None = None,
     compute: bool = True,
 ) -> xr.Dataset:
-    """The prediction in every cell of the rasters, and each feature's Shapley value there.
+    """Map the prediction in every cell of the rasters, and each feature's Shapley value there.
 
     The work runs on dask's current scheduler: the active ``Client``, else local threads.
 
     Parameters
     ----------
     models
-        As in :func:`importance`. Several are averaged, and must share their ``transform``.
+        As in `importance`. Several are averaged, and must share their ``transform``.
     store
         The store that the models read, or its path. Its points are the background.
     rasters
-        What :func:`extract` took, and :func:`add_patches` too. Layers are matched by name.
+        What `extract` took, and `add_patches` too. Layers are matched by name.
     method
-        Its ``draws`` is the number of donors that every cell meets.
+        A `Shapley`, whose ``draws`` is the number of donors that every cell meets.
     rows
         The background points; by default all of the store's, or a sample of 4,096.
     groups, features, target, batch_size, accelerate
-        As in :func:`importance`. The target only names the outputs.
+        As in `importance`. The target only names the outputs.
     constants
         A value for each column that the models take and no raster has, as ``{"depth": 0.15}``.
     time
@@ -93,7 +93,7 @@ def map_attribution(
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     rasters, points = pi.datasets.landscape(folder, points=50)
     ...     store = pi.extract(rasters / "slope.tif", points, window=1)
-    ...     maps = map_attribution(lambda x: 2 * x[:, 0, 0, 0], store, rasters, step=10)
+    ...     maps = pi.map_attribution(lambda x: 2 * x[:, 0, 0, 0], store, rasters, step=10)
     >>> maps["attribution"].dims
     ('feature', 'y', 'x')
     """

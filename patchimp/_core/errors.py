@@ -15,13 +15,13 @@ _R = TypeVar("_R")
 
 
 class PatchimpError(ValueError):
-    """A fault in the arguments, the data or the model that the caller can put right."""
+    """A fault in the arguments, the data or the model, with a message on how to put it right."""
 
     __module__ = "patchimp"
 
 
 class PatchimpWarning(UserWarning):
-    """Something that changes how the result should be read."""
+    """A warning of something that changes how the result should be read."""
 
     __module__ = "patchimp"
 

@@ -51,7 +51,7 @@ def extract(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> xr.Dataset:
-    """Cut a patch of every raster about every point.
+    """Cut a patch of every raster around every point, and keep them in a store.
 
     Parameters
     ----------
@@ -96,14 +96,14 @@ def extract(
     Returns
     -------
     Dataset
-        ``patches`` is float32 (point, channel, row, col): north up, NaN where missing.
+        The store. Its ``patches`` is float32 (point, channel, row, col): north up, NaN where missing.
 
     Examples
     --------
     >>> import tempfile, patchimp as pi
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     rasters, points = pi.datasets.landscape(folder, points=50)
-    ...     store = extract(rasters, points, window=5, target="carbon", categorical=["geology"])
+    ...     store = pi.extract(rasters, points, window=5, categorical=["geology"])
     >>> store["patches"].shape, store["channel"].values[:3].tolist()
     ((50, 8, 5, 5), ['elevation', 'geology_10', 'geology_20'])
     """
@@ -134,7 +134,7 @@ def add_patches(
     time: str | None = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
-    """Add patches from a second grid, about the same points.
+    """Add patches from a second grid, around the same points.
 
     Parameters
     ----------
@@ -157,8 +157,8 @@ def add_patches(
     >>> import tempfile, patchimp as pi
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     rasters, points = pi.datasets.landscape(folder, points=50)
-    ...     store = extract(rasters / "ndvi.tif", points, window=3)
-    ...     store = add_patches(store, rasters / "slope.tif", name="wide", window=9)
+    ...     store = pi.extract(rasters / "ndvi.tif", points, window=3)
+    ...     store = pi.add_patches(store, rasters / "slope.tif", name="wide", window=9)
     >>> dict(store["wide"].sizes)
     {'point': 50, 'wide_channel': 1, 'wide_row': 9, 'wide_col': 9}
     """

@@ -29,27 +29,31 @@ _FORMAT_WITH_NAMES = 2  # of a file with named parts or `feature_dims`
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Inputs:
-    """What a model takes from a store.
+    """What a model takes from a store, and how it is scaled.
+
+    Use the same object to train the model and to measure it, so that both see the same values.
 
     Parameters
     ----------
     parts
         The model's arguments in order: a number is a window of ``patches``, a string another
         array or column. By default the whole stored window or, for a table, every column but
-        the target. A mapping, such as ``{"image": 9, "depth": "depth"}``, is for a model that
-        takes a dict or keywords.
+        the target and the coordinates. A mapping, such as ``{"image": 9, "depth": "depth"}``, is
+        for a model that takes a dict or keywords.
     channels
         The channels to take, in order. A categorical's name stands for all of its channels. An
         array that holds none of them is taken whole.
     layout
         ``"channels_first"``, ``"channels_last"`` or ``"table"``. The first two give float32
         arrays, with a column shaped (point, 1). The table is one DataFrame, in which window 1
-        gives a column per channel and a larger window its mean (``slope_mean9``).
+        gives a column per channel and a larger window the mean of its known cells
+        (``slope_mean9``). A column there keeps its dtype unless it is scaled.
     mean, std
         The model gets ``(value - mean) / std``. Each is one number, one for each channel, or a
         mapping from channel to number.
     fill
         Each channel's unscaled training mean, which replaces missing cells. By default ``mean``.
+        With neither, missing cells stay NaN.
     feature_dims
         The dimension that holds an array's features, such as ``{"weather": "measure"}``. By default
         it is the second, unless names such as (point, year, variable) tell otherwise. An array
@@ -111,9 +115,11 @@ class Inputs:
         )
 
     def fit(self, store: Any, rows: Rows | None = None) -> Inputs:
-        """New inputs with the mean, std and fill of these rows' centre cells.
+        """Make new inputs whose ``mean``, ``std`` and ``fill`` come from the training rows.
 
-        Channels that hold only 0 and 1 are left unscaled, and so is a raster of class codes.
+        The statistics are those of the rows' centre cells, or of every step of a series, and
+        ``std`` has n in its denominator. Channels that hold only 0 and 1 are left unscaled, and so
+        is a raster of class codes. The new inputs also remember their channels' names.
         """
         store = self.arranged(as_store(store))
         names = self.parts or default_parts(store, self.channels, default_targets(store))
@@ -144,23 +150,25 @@ class Inputs:
         return fitted
 
     def arrays(self, store: Any, rows: Rows | None = None) -> Any:
-        """A tuple of one array for each part, or of one DataFrame; for named parts, a dict.
+        """The model's arguments for these rows, to train it on.
 
-        Integer ``rows`` keep their order.
+        They come as a tuple with one array for each part, or with one DataFrame for a table. Named
+        parts come as a dict. Integer ``rows`` keep their order and their repeats, so that
+        ``store[target][rows]`` lines up with them.
         """
         store = self.arranged(as_store(store))
         bound = self.bind(store, default_targets(store))
         return bound.as_given(bound.read(store, row_positions(store, rows)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the inputs as JSON."""
+        """Write the inputs to a JSON file, to keep beside the model."""
         file = Location(path)
         with explained_writes(file, "Nothing was written."):
             file.write(json.dumps(self._as_json(), indent=2, ensure_ascii=False).encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Inputs:
-        """Read inputs that :meth:`save` wrote."""
+        """Read inputs that `save` wrote."""
         try:
             saved = {**json.loads(Location(path).read())}
             check_format(saved.pop("patchimp_format"), str(path), _FORMAT_WITH_NAMES)

@@ -40,7 +40,7 @@ def to_geotiff(
     Parameters
     ----------
     maps
-        From :func:`map_attribution` or :func:`open_result`.
+        From `map_attribution` or `open_result`.
     folder
         A folder on disk, which is made if need be.
     overwrite
@@ -58,7 +58,7 @@ def to_geotiff(
     ...     rasters, points = pi.datasets.landscape(folder, points=50)
     ...     store = pi.extract(rasters / "slope.tif", points, window=1)
     ...     maps = pi.map_attribution(lambda x: x[:, 0, 0, 0], store, rasters, step=10)
-    ...     [path.name for path in to_geotiff(maps, f"{folder}/maps")]
+    ...     [path.name for path in pi.to_geotiff(maps, f"{folder}/maps")]
     ['prediction.tif', 'attribution.tif', 'dominant.tif']
     """
     layers = dict(_layers(maps))

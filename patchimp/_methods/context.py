@@ -20,7 +20,9 @@ from patchimp._methods.swapping import Swapping
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Context(Swapping):
-    """Each point takes a place in the patch from its donor, to show how far the model looks.
+    """How far from the point does the model look?
+
+    Each point takes a part of its patch, such as one ring of cells, from its donor.
 
     Parameters
     ----------
@@ -32,11 +34,12 @@ class Context(Swapping):
     per_feature
         Cross each feature with the centre and the rest, or with ``rings`` or the windows.
     draws, within, metric, seed
-        As in :class:`Permutation`, and giving the same donors.
+        As in `Permutation`, and giving the same donors.
 
     Examples
     --------
-    >>> print(Context(per_feature=True, within="region"))
+    >>> import patchimp as pi
+    >>> print(pi.Context(per_feature=True, within="region"))
     context by feature and ring within region, 5 draws
     """
 

@@ -17,7 +17,10 @@ from patchimp._methods.training_means import training_means
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Permutation(Swapping):
-    """Each point takes one feature's whole patch from a donor point.
+    """What does the model rely on?
+
+    Each point takes one feature's whole patch from a donor point, and the model predicts again.
+    The skill that it loses is the feature's importance.
 
     Parameters
     ----------
@@ -28,18 +31,23 @@ class Permutation(Swapping):
         number in the units of ``x`` and ``y``), the classes of this column, or one label for each
         point of the store.
     fill
-        ``"mean"`` sets the feature to its training mean instead, in a single draw.
+        ``"mean"`` sets the feature to its training mean instead, in a single draw. It excludes
+        ``within`` and ``donors``.
     metric
-        The metric that ranks the features: a name, ``"auto"``, or a scikit-learn scorer or
-        metric function. All built-in metrics are kept whichever it is.
+        The metric that ranks the features: a name, or a scikit-learn scorer or metric function.
+        All built-in metrics are kept whichever it is. The default is ``auc`` for two classes and
+        ``log_loss`` for more. For numbers it is ``rmse_transform`` if all models share a
+        transform, and otherwise ``rmse``, which ``"auto"`` always takes for numbers.
     seed
         Donors depend on it and on the scored rows, and on nothing else.
     donors
-        The caller's own (draw, point) array of ``point`` labels.
+        Your own (draw, point) array of ``point`` labels, with a column for each scored row or for
+        each row of the data; or a DataArray with a ``point`` coordinate.
 
     Examples
     --------
-    >>> print(Permutation(draws=3, within=0.05, metric="ccc"))
+    >>> import patchimp as pi
+    >>> print(pi.Permutation(draws=3, within=0.05, metric="ccc"))
     permutation within blocks of 0.05, 3 draws, ranked by ccc
     """
 

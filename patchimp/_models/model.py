@@ -35,7 +35,8 @@ class Model:
         anything with ``predict_proba`` or ``predict``.
     inputs
         What it takes from the store. By default, unscaled values in its framework's usual
-        layout; a table model gets the columns that it names.
+        layout; a table model gets the columns that it names. A function gets the patches with
+        channels first, or a DataFrame if the data is a table, or an array if it is a 2-D array.
     output
         What to score, of all that it returns: the position of a column or a head, a head's name,
         a list of those, ``"centre"`` of a predicted map, or a function of the raw output.
@@ -54,7 +55,8 @@ class Model:
         The rows to score it on; by default all but ``train``.
     expected
         Its outputs for the scored rows, saved at training time, whole or as ``output`` picks them.
-        Unless they come back to within 1e-4, relative, the run stops.
+        They are in the data's order, or in that of integer ``rows``. Unless they come back to
+        within 1e-4, relative, the run stops.
     family
         A name that it shares with its other seeds or folds. Reports keep families apart.
     ensemble_weight
@@ -64,6 +66,17 @@ class Model:
         Where a PyTorch module runs, such as ``"cuda"``.
     predict_kwargs
         Passed to each call that predicts.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd, patchimp as pi
+    >>> from sklearn.linear_model import LinearRegression
+    >>> table = pd.DataFrame(np.random.default_rng(0).random((200, 2)), columns=["clay", "noise"])
+    >>> carbon, train = np.exp(table["clay"]), table.index < 150
+    >>> fitted = LinearRegression().fit(table[train], np.log(carbon[train]))
+    >>> model = pi.Model(fitted, transform="log", train=train)
+    >>> pi.importance(model, table, target=carbon).sizes["point"]
+    50
     """
 
     predictor: Any

@@ -53,10 +53,10 @@ def describe(store: xr.Dataset | str | os.PathLike[str]) -> Description:
 
     Examples
     --------
-    >>> import patchimp as pi
+    >>> import numpy as np, patchimp as pi
     >>> patches = np.random.default_rng(0).normal(size=(4, 2, 3, 3))
     >>> patches[:, 0], patches[0, 1, 0, 0] = 7.5, np.nan
-    >>> describe(pi.from_arrays(patches, channels=["flat", "ndvi"]))
+    >>> pi.describe(pi.from_arrays(patches, channels=["flat", "ndvi"]))
     Points: 4
     patches: 2 layers, 2 channels, 3 x 3 cells
       Layers: flat, ndvi

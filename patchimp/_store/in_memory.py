@@ -48,12 +48,14 @@ def from_table(
     Returns
     -------
     Dataset
+        The store.
 
     Examples
     --------
-    >>> store = from_table(pd.DataFrame({"C/N": [9.5, 12.0], "y": [True, False]}), target="y")
+    >>> import pandas as pd, patchimp as pi
+    >>> store = pi.from_table(pd.DataFrame({"clay": [9, 31], "carbon": [1, 2.5]}), target="carbon")
     >>> list(store.data_vars), store.attrs["default_target"]
-    (['C/N', 'y_'], 'y')
+    (['clay', 'carbon'], 'carbon')
     """
     return point_store(read_points(table, target, x, y, crs, nodata=nodata))
 
@@ -81,7 +83,7 @@ def from_arrays(
         The channels' names; by default ``channel_0``, ``channel_1`` and so on.
     points : DataFrame, optional
         One row for each patch, in the same order.
-    target, x, y, crs, nodata : optional
+    target, x, y, crs, nodata
         As in `from_table`: columns of ``points``, or values.
     layout : {"channels_first", "channels_last"}
         Whether ``patches`` is (point, channel, row, col) or (point, row, col, channel). A fifth
@@ -90,10 +92,12 @@ def from_arrays(
     Returns
     -------
     Dataset
+        The store.
 
     Examples
     --------
-    >>> store = from_arrays(np.zeros((3, 2, 5, 5)), channels=["slope", "ndvi"], target=[1, 4, 2])
+    >>> import numpy as np, patchimp as pi
+    >>> store = pi.from_arrays(np.zeros((3, 2, 5, 5)), channels=["slope", "ndvi"], target=[1, 4, 2])
     >>> dict(store["patches"].sizes)
     {'point': 3, 'channel': 2, 'row': 5, 'col': 5}
     """

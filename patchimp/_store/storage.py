@@ -39,8 +39,8 @@ def save_store(store: xr.Dataset, path: str | os.PathLike[str], *, overwrite: bo
     --------
     >>> import tempfile, pandas as pd, patchimp as pi
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_store(pi.from_table(pd.DataFrame({"C/N": [9.5, 12]})), f"{folder}/soil.zarr")
-    ...     open_store(f"{folder}/soil.zarr")["C/N"].values.tolist()
+    ...     pi.save_store(pi.from_table(pd.DataFrame({"C/N": [9.5, 12]})), f"{folder}/soil.zarr")
+    ...     pi.open_store(f"{folder}/soil.zarr")["C/N"].values.tolist()
     [9.5, 12.0]
     """
     check_store(store, "`store`")
@@ -61,10 +61,7 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     Returns
     -------
     Dataset
-
-    See Also
-    --------
-    save_store : Has an example.
+        The store, as `extract` or `save_store` wrote it.
     """
     location = Location(path)
     opened = Opened(Folder(location, "store"))

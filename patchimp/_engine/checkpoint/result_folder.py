@@ -211,6 +211,11 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
     """Open a result from ``out=``, ``to_zarr`` or ``to_netcdf``. Its large arrays stay on disk.
 
     A run that has not finished is refused, and so is a result that is damaged.
+
+    Parameters
+    ----------
+    path
+        A path or URL. It may also hold the map of `map_attribution`.
     """
     where = Location(path)
     if not where.exists():

@@ -25,7 +25,7 @@ _COPIES_IN_SCORES = 6  # scores, deviations and residuals, in double precision
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Conditional(Method):
-    """What a feature adds, given the model's other inputs.
+    """What does a feature add, given the model's other inputs?
 
     Each point keeps what the other features say about this one, and takes the rest from its
     donor. The summary gains ``explained``, the feature's R² on the others.
@@ -33,11 +33,12 @@ class Conditional(Method):
     Parameters
     ----------
     draws, metric, seed
-        As in :class:`Permutation`, and giving the same donors.
+        As in `Permutation`, and giving the same donors.
 
     Examples
     --------
-    >>> print(Conditional(draws=10))
+    >>> import patchimp as pi
+    >>> print(pi.Conditional(draws=10))
     conditional permutation, 10 draws
     """
 

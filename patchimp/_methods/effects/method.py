@@ -19,11 +19,11 @@ from patchimp._methods.question import Question, Read, Study, Variables
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Effects(Method):
-    """Accumulated local effects: how the prediction changes along each feature's range.
+    """Which way does each feature act, and over what range?
 
-    Each point's whole patch is shifted until its centre is at either edge of its bin, so the model
-    sees only values near those that occur. A categorical layer becomes each of its classes in
-    turn. No target is needed.
+    The curves are accumulated local effects. Each point's whole patch is shifted until its centre
+    is at either edge of its bin, so the model sees only values near those that occur. A
+    categorical layer becomes each of its classes in turn. No target is needed.
 
     Parameters
     ----------

@@ -24,10 +24,11 @@ _LARGEST_SEED = 2**31 - 1 - MOST_DRAWS  # some libraries keep theirs in 32 bits
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Refit(Method):
-    """Each model is fitted again without each feature, on its ``train`` rows.
+    """Could you do without a feature?
 
-    The feature is held at its training mean, so the model's shape never changes. Its importance is
-    the skill lost against a refit with the same seed and nothing held.
+    Each model is fitted again on its ``train`` rows, with the feature held at its training mean so
+    that the model's shape never changes. The importance is the skill lost against a refit with the
+    same seed and nothing held.
 
     Parameters
     ----------
@@ -38,7 +39,7 @@ class Refit(Method):
     draws
         How many seeds to fit with: ``seed``, ``seed + 1`` and so on.
     metric
-        As in :class:`Permutation`.
+        As in `Permutation`.
     seed
         The first seed. It replaces every ``random_state`` of a cloned estimator.
 

@@ -14,8 +14,9 @@ _ESTIMATORS = {"swaps": Attribution, "gradients": ExpectedGradients}
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shapley(Method):
-    """Each feature's share of a prediction's distance from the mean prediction.
+    """What pushes each prediction up or down?
 
+    A Shapley value is a feature's share of the distance from the mean prediction to the point's.
     Absent features are taken whole from the other scored points. No target is needed; with one,
     the same predictions give SAGE, each feature's share of the loss that the model explains.
 
@@ -37,7 +38,7 @@ class Shapley(Method):
     --------
     >>> import pandas as pd, patchimp as pi
     >>> table = pd.DataFrame({"slope": [1.0, 2, 6], "ndvi": [0.0, 1, 2]})
-    >>> result = pi.importance(lambda t: 2 * t["slope"], table, Shapley())
+    >>> result = pi.importance(lambda t: 2 * t["slope"], table, pi.Shapley())
     >>> result["attribution"].sel(feature="slope").round(6).values
     array([[-4., -2.,  6.]])
     """
