@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import patchimp as pi
 from docs.draw import FENCE, PAGES, ROOT, run
 
 RUNNABLE = [page for page in PAGES if re.search("^```(python|console)", page.read_text(), re.M)]
@@ -27,6 +28,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: patchimp\.(.+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    public = {*pi.__all__, *(f"datasets.{name}" for name in pi.datasets.__all__)}
+    assert sorted(listed) == sorted(public - {"datasets", "__version__"})
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

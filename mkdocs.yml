@@ -1,0 +1,104 @@
+site_name: patchimp
+site_description: Which raster covariates does a fitted model rely on?
+use_directory_urls: false # so that site/index.html opens without a server
+
+nav:
+  - Start:
+      - index.md
+      - tutorial.md
+      - gallery.md
+  - How to:
+      - guide.md
+      - Bring your data:
+          - stores.md
+          - rasters.md
+          - points.md
+      - Bring your model:
+          - tables.md
+          - networks.md
+          - models.md
+      - Ask other questions:
+          - Conditional: conditional.md
+          - Refit: refit.md
+          - Shapley values: shapley.md
+          - Effects: effects.md
+          - maps.md
+          - reports.md
+      - Run large jobs:
+          - command-line.md
+          - clusters.md
+          - files.md
+  - Explanations:
+      - which-question.md
+      - reading.md
+      - intervals.md
+      - coming-from.md
+  - Reference:
+      - api.md
+      - metrics.md
+      - limits.md
+      - CHANGELOG.md
+  - For maintainers:
+      - architecture.md
+      - CONTRIBUTING.md
+      - results.md
+      - performance.md
+
+exclude_docs: |
+  *.py
+  *.jinja
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  palette:
+    primary: teal
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+    - toc.follow
+extra_css: [theme/site.css]
+hooks: [docs/theme/hooks.py]
+
+markdown_extensions:
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } } # as on GitHub
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+plugins:
+  - search
+  - mkdocstrings:
+      custom_templates: docs/theme
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options: { warn_missing_types: false }
+            docstring_section_style: list
+            extensions: [dataclasses, "docs/theme/hooks.py:Docstrings"]
+            filters: ["!^_", "!^(arranged|bind|needs_target|question)$"]
+            heading_level: 3
+            line_length: 90
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
