@@ -96,14 +96,14 @@ def extract(
     Returns
     -------
     Dataset
-        The store. Its ``patches`` is float32 (point, channel, row, col): north up, NaN where missing.
+        The store. ``patches`` is float32 (point, channel, row, col): north up, NaN where missing.
 
     Examples
     --------
     >>> import tempfile, patchimp as pi
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     rasters, points = pi.datasets.landscape(folder, points=50)
-    ...     store = pi.extract(rasters, points, window=5, categorical=["geology"])
+    ...     store = pi.extract(rasters, points, window=5, target="carbon", categorical="geology")
     >>> store["patches"].shape, store["channel"].values[:3].tolist()
     ((50, 8, 5, 5), ['elevation', 'geology_10', 'geology_20'])
     """
