@@ -126,11 +126,12 @@ class _Design:
     def spread(self, read: Sequence[tuple[np.ndarray, ...]]) -> list[tuple[float, float]]:
         """A feature's variance and degrees of freedom, under each clustering."""
         influences = []  # each is some rows, their shares, and what they add
-        shared, own_noise = [], 0.0
+        by_draws: dict[int, np.ndarray] = {}  # results may share their draws, and so their noise
         for sign, source, sets, (terms, values, signs) in zip(
             (1, -1), self.sources, self.sets, read, strict=False
         ):
-            factor, deviations = sign / len(sets), np.zeros(terms.shape[1:])
+            factor = sign / len(sets)
+            deviations = by_draws.setdefault(terms.shape[1], np.zeros(terms.shape[1:]))
             for number, rows, shares in sets:
                 mean = terms[number].take(rows, axis=1).mean(axis=0)
                 influences.append((rows, shares, factor * shares * (mean - mean @ shares)))
@@ -142,6 +143,8 @@ class _Design:
                     added = added + source.as_partner(model, theirs, own)
                     even = np.full(len(added), 1 / len(added))
                     influences.append((source.backgrounds[model], even, factor * added))
+        shared, own_noise = [], 0.0
+        for deviations in by_draws.values():
             # All points share a draw's order of the features, so no cluster shows that noise.
             freedom = max(len(deviations) - 1, 1)
             of_points, of_all = (

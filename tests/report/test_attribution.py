@@ -180,6 +180,13 @@ def test_compare_gives_differences_or_only_ranks(weighted):
         pi.compare(others, ci=0.95)
 
 
+def test_the_noise_of_shared_draws_cancels_in_a_difference():
+    result = shapley({"once": product(1), "twice": product(2)}, method=pi.Shapley(draws=2))
+    pair = {name: result.sel(model=name) for name in ("once", "twice")}
+    table, alone = pi.compare(pair, ci=0.95), pi.summary(pair["once"], ci=0.95)
+    assert table.loc["clay", "ci_high_twice"] == pytest.approx(alone.loc["clay", "ci_high"], 1e-5)
+
+
 def test_a_lazy_run_predicts_once_and_a_saved_one_is_shown(tmp_path):
     calls = []
     model = pi.Model(
