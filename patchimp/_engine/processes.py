@@ -31,7 +31,10 @@ _SECONDS_WORTH_STARTING = 5.0  # of work left, on one core
 _SECONDS_BETWEEN_LOOKS = 0.1
 _THREADS_THAT_SHARE_THE_GIL = 4  # beyond which even NumPy-bound estimators stop gaining
 _MOST_BYTES = 1 << 30  # of the models, in all processes together
-_received: list[bytes] = []  # in a helping process
+_SHARING = ("subprocess.Popen", "os.system", "os.posix_spawn", "socket.connect", "sqlite3.connect")
+# In a helping process:
+_received: list[bytes] = []
+_predicting: set[threading.Thread] = set()
 
 
 @contextmanager
@@ -136,8 +139,10 @@ def _start(job: BaseJob, count: int) -> Any:
 
 
 def _receive(payload: bytes, caller: int) -> None:
+    sys.dont_write_bytecode = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, who ends us
     _received.append(payload)
+    sys.addaudithook(_refuse_to_share)
     threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
 
 
@@ -148,16 +153,34 @@ def _end_with(caller: int) -> None:
     os._exit(1)
 
 
+def _refuse_to_share(event: str, arguments: tuple[Any, ...]) -> None:
+    """Copies of a model that go through one file, program or server could get each other's rows."""
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if (writes or event in _SHARING) and threading.current_thread() in _predicting:
+        raise PermissionError(f"a model reaches outside its process ({event})")
+
+
+@contextmanager
+def _kept_inside() -> Iterator[None]:
+    with one_thread():
+        _predicting.add(threading.current_thread())
+        try:
+            yield
+        finally:
+            _predicting.clear()
+
+
 @cache
 def _job() -> BaseJob:
     """Unpacked by the first task, so that a failure reaches the caller and is not printed."""
     job = cloudpickle.loads(_received.pop())
-    for runner in job.runners:
-        runner.check_same_here()
+    with _kept_inside():
+        for runner in job.runners:
+            runner.check_same_here()
     return job
 
 
 def _answer(model: int, pool: Pool) -> Cube:
     job = _job()
-    with one_thread():
+    with _kept_inside():
         return job.answer(model, pool)
