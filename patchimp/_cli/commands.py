@@ -223,12 +223,13 @@ def _show_result(
 def _show_map(maps: Any, csv: Any, plot: Any, options: dict[str, Any]) -> None:
     from patchimp._cli.printing import map_table
 
+    target, top = options.pop("target"), options.pop("top") or 20
     if given := [name for name, value in options.items() if value is not None]:
         raise click.UsageError(f"--{given[0]} is for a result at points, and this is a map.")
     table = map_table(maps)
     click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
     click.echo(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
-    _write(csv, table, plot, lambda: pi.plot_map(maps))
+    _write(csv, table, plot, lambda: pi.plot_map(maps, target=target, top=top))
 
 
 def _write(csv: Any, table: Any, plot: Any, draw: Any) -> None:

@@ -204,9 +204,9 @@ def test_the_dominant_feature_lies_where_it_should(order):
     assert ax.get_aspect() == pytest.approx(2)
 
 
-def test_the_panels_of_a_map_share_one_scale():
+def test_the_panels_of_a_map_share_one_scale(tmp_path):
     maps = make_maps()
-    figure = pi.plot_map(maps).figure.figure
+    figure = pi.plot_map(maps).figure
     panels = {ax.get_title(): ax.images[0] for ax in figure.axes if ax.get_title()}
     assert list(panels) == [ODD, "north"]
     for name, image in panels.items():
@@ -214,7 +214,7 @@ def test_the_panels_of_a_map_share_one_scale():
             image.get_array().filled(np.nan), maps["attribution"].sel(feature=name)
         )
         assert image.get_clim() == (-5, 5)
-    figure.canvas.draw()
+    figure.savefig(tmp_path / "maps.png")
 
 
 def test_a_large_lazy_map_is_thinned_and_read_once():

@@ -145,14 +145,15 @@ def _draw_page(cells: _Cells, top: int | None) -> Axes:
     caption = canvas.paragraphs([note], width)
 
     figure = canvas.new_figure(width, sum(heights) + LINE * len(caption) + 0.15)
-    upper, lower = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
-    left, right = (canvas.canvas(ax, 0, 0) for ax in upper.subplots(1, 2))
+    page = figure.add_gridspec(2, height_ratios=heights)
+    upper, lower = page[0].subgridspec(1, 2), page[1].subgridspec(rows, columns)
+    left, right = (canvas.canvas(figure.add_subplot(upper[place]), 0, 0) for place in (0, 1))
     cells.draw_prediction(left)
     cells.draw_dominant(right)
     for ax in (left, right):
         cells.frame.draw(ax, ticks=3)
     right.set(ylabel="", yticklabels=[])
-    panels = [lower.add_subplot(rows, columns, place + 1) for place in range(len(shown))]
+    panels = [figure.add_subplot(lower[place]) for place in range(len(shown))]
     images = [cells.draw(ax, cells.attribution[n]) for ax, n in zip(panels, shown, strict=True)]
     for ax, title in zip(panels, titles, strict=True):
         ax.set(xticks=[], yticks=[])
