@@ -4,8 +4,8 @@ use_directory_urls: false # so that site/index.html opens without a server
 
 nav:
   - Start:
-      - index.md
-      - tutorial.md
+      - Overview: index.md
+      - Tutorial: tutorial.md
       - gallery.md
   - How to:
       - guide.md
@@ -41,6 +41,7 @@ nav:
   - For maintainers:
       - architecture.md
       - CONTRIBUTING.md
+      - formats.md
       - results.md
       - performance.md
 

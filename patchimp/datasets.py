@@ -66,8 +66,8 @@ def landscape(folder: str | os.PathLike[str], *, points: int = 400, seed: int = 
     ``points.csv`` has the columns ``id``, ``x``, ``y``, ``carbon``, ``present``, ``split``
     ("train" or "test", 70 to 30) and ``fold`` (0 to 4). Windows up to 17 cells are complete.
 
-    With W the mean wetness of the 5 x 5 cells about a point and N the ndvi of its own cell, both
-    standardised, and G -0.2, 0 or 0.2 by geology:
+    Let W be the mean wetness of the 5 x 5 cells around a point and N the ndvi of its own cell, both
+    standardised. G is -0.2, 0 or 0.2, by its geology. Then:
 
         log(carbon) = 1.2 + 0.45 W + 0.25 N + G + error        (the error's sd is 0.1)
         logit P(present) = 5 (0.45 W + 0.25 N + G)

@@ -37,3 +37,5 @@ class Docstrings(griffe.Extension):
                     part.docstring.value = re.sub(r"(?<!`)`(\w+)`", link, part.docstring.value)
                 for parameter in getattr(part, "parameters", ()):
                     parameter.annotation = None
+                    if str(parameter.default).startswith("_"):  # a constant of the module
+                        parameter.default = part.module[str(parameter.default)].value

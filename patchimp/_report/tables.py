@@ -65,15 +65,20 @@ def summary(
     Returns
     -------
     pandas.DataFrame
-        Indexed by feature, the most relied on first. ``importance`` is the skill lost, averaged
-        over draws and then models. ``sd_draws`` is the shuffle noise and ``sd_models`` the spread
-        between models; neither is an uncertainty. ``n_models_positive`` counts the models that
-        lost skill, and ``baseline`` is their mean skill with nothing swapped. `ci` adds
-        ``ci_low`` and ``ci_high``; `Context` adds ``cells``; `Conditional` adds ``explained``,
-        the R² of a feature on the others over all the data; and ``n_in_sample`` appears if any
-        model was scored on its training rows, counting them over all models. Families of models
-        are ranked apart, under a level ``family``. `by` adds ``n_points``. ``attrs`` has the
-        ``metric``, and with `ci` the ``clusters`` that were used.
+        A row for each feature, the most relied on first. Families of models are ranked apart, under
+        a level ``family``. ``attrs`` has the ``metric``, and with `ci` the ``clusters`` that were
+        used. The columns are:
+
+        - ``importance``: the skill lost, averaged over draws and then models.
+        - ``sd_draws`` and ``sd_models``: the shuffle noise, and the spread between models. Neither
+          is an uncertainty.
+        - ``n_models_positive``: how many models lost skill.
+        - ``baseline``: the models' mean skill with nothing swapped.
+        - ``ci_low`` and ``ci_high``, with `ci`; and ``n_points``, with `by`.
+        - ``cells``, for `Context`: how many cells were swapped.
+        - ``explained``, for `Conditional`: a feature's R² on the others, over all the data.
+        - ``n_in_sample``, if any model was scored on its training rows: their count over all
+          models.
 
         For `Shapley`, ``importance`` is the mean absolute attribution (``metric="attribution"``)
         or SAGE (``"mse"`` or ``"brier"``). It comes with ``sd_models`` and with ``se_draws``, the

@@ -59,6 +59,7 @@ def plot_dependence(
     Returns
     -------
     matplotlib.axes.Axes
+        The axes. Save the figure with ``ax.figure.savefig``.
 
     Examples
     --------

@@ -44,6 +44,7 @@ def plot_patches(
     Returns
     -------
     matplotlib.figure.Figure
+        A new figure, with a panel for each feature.
 
     Examples
     --------

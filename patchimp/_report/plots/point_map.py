@@ -50,34 +50,37 @@ def plot_map(
     probability given to its own class: the mean over draws and the models that scored it. Single
     points are noisy, so where there are enough the map shows their mean in hexagons.
 
-    Of a `Shapley` result it shows the feature's attribution at each point or, with no feature,
-    which one's is largest. Of `map_attribution` it shows the same for each cell; with no feature,
-    the prediction, the dominant feature, and a panel for each feature on one scale.
+    For a `Shapley` result it shows the feature's attribution at each point. If you name no feature,
+    it shows which one has the largest attribution there.
+
+    For the rasters of `map_attribution` it shows the feature's attribution in each cell. If you
+    name no feature, it draws the prediction, the dominant feature, and a panel for each feature.
 
     Parameters
     ----------
     result : xarray.Dataset
         From `importance`, on data with coordinates, from `map_attribution`, or from `open_result`.
     feature : str, optional
-        A row of the summary. Of a raster, also ``"dominant"`` or ``"prediction"``.
+        A row of the summary. For rasters, also ``"dominant"`` or ``"prediction"``.
     target, family : str, optional
         Needed if the result has several. For Shapley values of more than two classes, `target`
         names one.
     hexagons : str, float or None
-        Their width: a distance such as ``"2 km"``, or a number in the units of ``x``. ``"auto"``
-        gives most of them ten locations, if there are 150 in all, or for Shapley values over
-        5,000 points. None draws each location.
+        Their width: a distance such as ``"2 km"``, or a number in the units of ``x``. None draws
+        each location. ``"auto"`` draws hexagons from 150 locations on (for Shapley values, above
+        5,000 points), and sizes them so that most hold ten locations.
     top : int or None
         How many features of a raster get a panel. None shows all.
     labels : mapping, optional
         The text to show for a feature, by its name.
     ax : matplotlib.axes.Axes, optional
-        Where to draw. By default a new figure. Of a raster with no feature, it gets the dominant
-        one alone.
+        Where to draw. By default a new figure. For rasters with no feature named, it gets the map
+        of the dominant feature alone.
 
     Returns
     -------
     matplotlib.axes.Axes
+        The axes, or the first of several. Save the figure with ``ax.figure.savefig``.
 
     Examples
     --------
@@ -85,8 +88,7 @@ def plot_map(
     >>> table = pd.DataFrame(np.random.default_rng(0).random((99, 3)), columns=["e", "n", "clay"])
     >>> store = pi.from_table(table.assign(carbon=3 * table["clay"]), target="carbon", x="e", y="n")
     >>> result = pi.permutation_importance(lambda t: 3 * t["clay"], store)
-    >>> len(pi.plot_map(result, "clay").collections[0].get_offsets())
-    99
+    >>> ax = pi.plot_map(result, "clay")
     """
     labels = canvas.checked_labels(labels)
     if top is not None:

@@ -77,6 +77,7 @@ def plot(
     Returns
     -------
     matplotlib.axes.Axes
+        The axes, or the first of several. Save the figure with ``ax.figure.savefig``.
 
     Examples
     --------
