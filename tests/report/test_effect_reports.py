@@ -160,3 +160,16 @@ def test_a_job_is_run_and_shown(tmp_path):
     figure = tmp_path / "effects.png"
     CliRunner().invoke(main, ["show", str(tmp_path / "out.zarr"), "--ci=0.9", f"--plot={figure}"])
     assert figure.exists()
+
+
+def test_the_hidden_end_of_a_long_tail_does_not_set_the_scale():
+    table = sample()
+    table.loc[0, "a"] = 1000
+    result = pi.importance(lambda t: t["a"] + t["b"], table[["a", "b"]], pi.Effects())
+    ax = pi.plot(result)
+    x, y = ax.lines[0].get_data()
+    shown = np.interp([x[0], ax.get_xlim()[1]], x, y)
+    low, high = ax.get_ylim()
+    assert ax.get_xlim()[1] < 3
+    assert low < shown[0] < shown[1] < high < 10
+    pyplot.close(ax.figure)

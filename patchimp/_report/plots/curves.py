@@ -141,6 +141,7 @@ class _Panel:
         self.handles: dict[int, Any] = {}
         self.places: dict[str, int] = {}  # of its classes, which results may order differently
         self.curves: list[Curve] = []
+        self.lines: list[tuple[np.ndarray, np.ndarray]] = []  # and the edges of their bands
         self.is_cut = False
 
     def add(
@@ -166,11 +167,13 @@ class _Panel:
                 self.handles[number] = dots[0]
             else:
                 ax.fill_between(x, y - margin, y + margin, color=colour, alpha=0.2, linewidth=0)
+                self.lines += [(x, y), (x, y - margin), (x, y + margin)]
                 line: dict[str, Any] = {"linewidth": 1.5, "markevery": [len(x) // 2] * (count > 1)}
                 [self.handles[number]] = ax.plot(x, y, ls=_LINE_STYLES[number % 4], **line, **look)
         for member in members:
             thin: dict[str, Any] = {"ls": "none", "marker": "_"} if are_dots else {"lw": 0.5}
             ax.plot(x, member.effect[:, 0] / scale, color=INK, alpha=0.5, zorder=1.5, **thin)
+            self.lines.append((x, member.effect[:, 0] / scale))
         self._add_rug(curve, x if classes else None, self.colours[start])
         self.curves.append(curve)
 
@@ -225,3 +228,12 @@ class _Panel:
                 arrow: dict[str, Any] = {"marker": "<>"[side], "ms": 4, "clip_on": False}
                 self.ax.plot(side, 0, color=INK, transform=self.ax.transAxes, **arrow)
         self.ax.set_xlim(*limits)
+        if self.is_cut:
+            self._scale_to_what_shows(*limits)
+
+    def _scale_to_what_shows(self, left: float, right: float) -> None:
+        """The hidden end of a curve would flatten every panel, as they share their scale."""
+        shown = [np.interp(x.clip(left, right), x, y) for x, y in self.lines]
+        heights = np.nan_to_num(np.concatenate([[0], *shown]))
+        self.ax.dataLim.intervaly = heights.min(), heights.max()
+        self.ax.autoscale_view(scalex=False)
