@@ -41,6 +41,8 @@ nav:
   - For maintainers:
       - architecture.md
       - CONTRIBUTING.md
+      - methods.md
+      - shortcuts.md
       - formats.md
       - results.md
       - performance.md

@@ -1,6 +1,6 @@
 """Intervals for the skill lost: a jackknife over recipients and donors.
 
-docs/intervals.md gives the method and its coverage.
+docs/methods.md gives the method and its coverage.
 """
 
 from collections.abc import Sequence

@@ -17,7 +17,7 @@ def margin(result, feature="slope", ci=0.95, **options):
 
 
 def naive_margin(result, metric, to_units):
-    """The method of docs/intervals.md, scoring afresh after every deletion."""
+    """The method of docs/methods.md, scoring afresh after every deletion."""
     site = result["site"].to_series()
     pairs = result["donor"].to_series().reset_index().query("donor >= 0")
     pairs = pairs.assign(own=site[pairs["point"]].values, other=site[pairs["donor"]].values)
