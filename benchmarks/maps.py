@@ -31,7 +31,7 @@ from benchmarks.timing import CORES, import_everything, print_header, print_row,
 
 LAYERS, POINTS, PERIOD, CELL = 20, 2_000, 500, 10
 DRAWS = (2, 3, 4, 6, 8, 16)
-PEER_CELLS = 256
+PEER_CELLS = 96
 MEASURED = """
 import json, sys, time
 import rasterio
@@ -42,16 +42,17 @@ folder, side = sys.argv[1], int(sys.argv[2])  # in metres
 store = pi.open_store(f"{folder}/store.zarr")
 table = pi.Inputs([1], layout="table").arrays(store)[0]
 model, start = LinearRegression().fit(table, store["carbon"]), time.perf_counter()
+cpu = time.process_time()
 maps = pi.map_attribution(
     model, store, f"{folder}/rasters", bounds=(0, -side, side, 0), out=f"{folder}/{side}.zarr"
 )
-seconds = time.perf_counter() - start
+seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
 [peak] = [line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")]
 with rasterio.open(f"{folder}/rasters/layer_00.tif") as file:
     [[last]] = file.sample([(side - 0.5, 0.5 - side)])
 expected = model.coef_[0] * (last - table["layer_00"].mean())
 assert abs(maps["attribution"][0, -1, -1].values - expected) < 1e-4
-print(json.dumps({"peak": int(peak) * 1024, "seconds": seconds}))
+print(json.dumps({"peak": int(peak) * 1024, "seconds": seconds, "cpu": cpu}))
 """
 
 
@@ -86,10 +87,10 @@ def landscape(folder, side, window):
 def memory(folder, scale):
     side = round(4_000 * scale)
     pi.save_store(landscape(folder, side, 1), folder / "store.zarr")
-    print_header("cells", "time (s)", "µs a cell", "peak memory (GB)", "target")
+    print_header("cells", "time (s)", "CPU time a cell (µs)", "peak memory (GB)", "target")
     for part in (side // 4, side):
         used = json.loads(command("-c", MEASURED, folder, CELL * part).splitlines()[-1])
-        times = f"{used['seconds']:.1f}", f"{1e6 * used['seconds'] / part**2:.2f}"
+        times = f"{used['seconds']:.1f}", f"{1e6 * used['cpu'] / part**2:.2f}"
         print_row(f"{part:,} x {part:,}", *times, f"{used['peak'] / 1e9:.2f}", "1.5")
 
 
