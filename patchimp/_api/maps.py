@@ -123,7 +123,7 @@ def map_attribution(
             "it to disk as it comes, or a larger `step`."
         )
     scheduler = Scheduler.current(progress)
-    job.explainer.settle(job.covariates.covers, scheduler.here().workers())
+    job.explainer.settle(job.covariates.covers, scheduler)
     job.checksums = job.covariates.survey(job.area, folder is not None, progress)
     if folder is None:
         return run_in_memory(job, scheduler, compute)

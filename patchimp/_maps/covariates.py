@@ -81,7 +81,7 @@ class Covariates:
             for name, part in covers.items()
             if not part.is_column
         }
-        self.covers = covers
+        self.covers, self.time = covers, time
         self.is_dated = any(dated_layers(store, part) for part in covers.values())
         self.background = dict(
             zip(covers, read_parts(store, [*covers.values()], rows), strict=True)

@@ -13,12 +13,15 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import even_slices
+from patchimp._core.progress import progress_bar
+from patchimp._core.scheduler import Scheduler
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.block import Pool, row_bytes
 from patchimp._inputs.parts import Part
 from patchimp._maps import donors
 from patchimp._maps.covariates import Values
 from patchimp._methods.shapley.attribution import Attribution
+from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._methods.shapley.pairs import pair_shares
 from patchimp._routes.runner import Runner
 
@@ -50,7 +53,7 @@ class Explainer:
         rows = np.arange(count) % len(self.labels)
         return rows_alone(_taken(self.background, rows), self.labels[rows])
 
-    def settle(self, covers: Mapping[str, Part], workers: int) -> None:
+    def settle(self, covers: Mapping[str, Part], scheduler: Scheduler) -> None:
         """Choose the donors, and find their mean values and the mean prediction."""
         size, seed, draws = len(self.labels), self.method.seed, len(self.orders)
         batches = even_slices(size, min(self.batch_rows, 256))
@@ -69,12 +72,25 @@ class Explainer:
         self.donors, self.donor_labels = _taken(self.background, chosen), self.labels[chosen]
         self.orders = self.orders[: len(chosen)]
 
-        def total(pool: Pool) -> np.ndarray:
+        def shares(pool: Pool) -> np.ndarray:
             with one_thread():
-                return self._shares(pool).sum(axis=1, keepdims=True, dtype=float)
+                return self._shares_by_model(pool)
 
-        with one_thread(), ThreadPoolExecutor(workers) as threads:
-            self.offsets = -sum(threads.map(total, pools)) / size
+        of_units, of_rows = np.zeros(1), []
+        with (
+            one_thread(),
+            ThreadPoolExecutor(scheduler.here().workers()) as threads,
+            progress_bar(size, "points", scheduler.progress, "Background") as bar,
+        ):
+            for found in threads.map(shares, pools):
+                of_units = of_units + found.sum(axis=2, keepdims=True)
+                of_rows.append(found.sum(axis=1))
+                bar.update(found.shape[2])
+        self.offsets = -np.average(of_units, 0, self.weights) / size
+        if self.method.estimator == "gradients":
+            gaps = self.baselines - np.hstack(of_rows)
+            gaps -= gaps.mean(axis=1, keepdims=True)
+            warn_of_gaps([own.name for own in self.runners], gaps, np.array(self.baselines))
 
     def _rough_importance(self, rows: np.ndarray) -> np.ndarray:
         spreads = np.zeros(len(self.units))
@@ -102,16 +118,17 @@ class Explainer:
         cases = np.full((FIRST_UNIT + len(self.units), *prediction.shape), np.nan, np.float32)
         if known.size:
             rows = slice(None) if known.size == len(prediction) else known
-            values = self._shares(_part(pool, rows)) + self.offsets
+            shares = self._shares_by_model(_part(pool, rows))
+            values = np.average(shares, 0, self.weights) + self.offsets
             gap = output[rows] - self.mean_prediction - values.sum(axis=0)
             cases[0, rows], cases[1, rows], cases[FIRST_UNIT:, rows] = prediction[rows], gap, values
         return cases
 
-    def _shares(self, pool: Pool) -> np.ndarray:
+    def _shares_by_model(self, pool: Pool) -> np.ndarray:
+        """(model, unit, row, output) means over the donors."""
         draws = np.arange(len(self.orders)).repeat(len(pool.rows)).reshape(len(self.orders), -1)
         pool = pool.donated_by(self.donors, draws)
-        each = [pair_shares(own, pool, self.orders).mean(0, float) for own in self.runners]
-        return np.average(each, 0, self.weights)
+        return np.array([pair_shares(r, pool, self.orders).mean(0, float) for r in self.runners])
 
 
 def rows_alone(values: Values, labels: np.ndarray) -> Pool:

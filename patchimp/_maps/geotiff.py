@@ -114,8 +114,10 @@ def _layers(maps: Any) -> Iterator[tuple[str, xr.DataArray]]:
         )
     names = SafeNames(())
     for name in (*LAYERS, "attribution_gap"):
-        if (layer := maps.get(name)) is None:
+        if name not in maps:
             continue
+        # From the values, as the numbers in `dominant` go stale if features are selected.
+        layer = maps["attribution" if name == "dominant" else name].rename(name)
         outputs = [dim for dim in ("label", "target") if dim in layer.dims]
         if name not in ("attribution", "dominant") or not outputs:
             yield f"{name}.tif", layer
@@ -133,19 +135,26 @@ def _write(layer: xr.DataArray, maps: xr.Dataset, path: Path) -> None:
     dtype = np.min_scalar_type(len(features)) if is_dominant else np.dtype(np.float32)
     nodata = np.iinfo(dtype).max if is_dominant else np.nan
     profile = {"crs": maps.rio.crs, "transform": maps.rio.transform(recalc=True), "nodata": nodata}
-    profile |= dict(zip(("count", "height", "width"), bands.shape, strict=True), dtype=dtype)
+    titles = ["dominant"] if is_dominant else [str(own) for own in bands[bands.dims[0]].values]
+    profile |= {
+        "count": len(titles),
+        "height": bands.shape[1],
+        "width": bands.shape[2],
+        "dtype": dtype,
+    }
     profile |= {"tiled": True, "interleave": "band", "sparse_ok": True, "bigtiff": "if_safer"}
     try:
         with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
             with rasterio.open(plain, "w", "GTiff", **profile) as file:
-                file.descriptions = [str(name) for name in bands[bands.dims[0]].values]
+                file.descriptions = titles
                 if is_dominant:
                     colours = map(bytes.fromhex, (c[1:] for c in feature_colours(len(features))))
                     file.write_colormap(1, dict(enumerate(map(tuple, colours))))
                     file.update_tags(1, **{f"class_{n}": own for n, own in enumerate(features)})
                 for rows, cols in _windows(bands):
                     [cells] = read_here(bands.data[:, slice(*rows), slice(*cols)])
-                    cells = np.nan_to_num(cells, nan=nodata) if is_dominant else cells
+                    if is_dominant:
+                        cells = np.where(np.isnan(cells[:1]), nodata, np.abs(cells).argmax(axis=0))
                     file.write(cells.astype(dtype, copy=False), window=(rows, cols))
             options = {"blocksize": _BLOCK, "compress": "deflate", "bigtiff": "if_safer"}
             options |= {"resampling": "mode"} if is_dominant else {"resampling": "average"}

@@ -117,7 +117,8 @@ class MapJob(BaseJob):
 
     def _settings(self) -> dict[str, Any]:
         constants = {name: str(own[0]) for name, own in self.covariates.constants.items()}
-        return self.question.settings() | {"constants": constants}
+        time = self.covariates.time
+        return self.question.settings() | {"constants": constants, "time": time and str(time)}
 
     def identity(self) -> dict[str, Any]:
         explainer, area = self.explainer, self.area

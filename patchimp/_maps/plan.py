@@ -47,6 +47,8 @@ def plan_map(
         )
     if method.metric is not None:
         raise PatchimpError("A map has no observations to score. Leave out Shapley's `metric`.")
+    if accelerate not in (True, False, "always"):
+        raise PatchimpError(f"`accelerate` must be True or False, not {accelerate!r}.")
     store = as_store(store)
     # Every model is explained against one background, whatever rows it is scored on elsewhere.
     named = {

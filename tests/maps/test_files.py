@@ -140,6 +140,10 @@ def test_geotiffs_have_their_place_names_and_colours(tmp_path, land, store):
     assert "<Category>&lt;wet&gt; &amp; più<" in (tmp_path / "seen.vrt").read_text("utf-8")
     with pytest.raises(pi.PatchimpError, match=r"already holds 'prediction\.tif'"):
         pi.to_geotiff(maps, tmp_path)
+    some = maps.sel(feature=["ndvi", "geology"])
+    dominant = rioxarray.open_rasterio(pi.to_geotiff(some, tmp_path, overwrite=True)[2])[0]
+    ndvi, geology = abs(some["attribution"].values)
+    np.testing.assert_array_equal(dominant, np.where(np.isnan(ndvi), 255, geology > ndvi))
     maps["attribution"].rio.to_raster(tmp_path / "plain.tif")
     assert rioxarray.open_rasterio(tmp_path / "plain.tif").rio.bounds() == maps.rio.bounds()
 
@@ -152,9 +156,8 @@ def test_each_class_has_its_files_and_a_failure_leaves_none(tmp_path, land, stor
     model = pi.Model(shares, classes=["../up", "A", "a"])
     store = store.assign(kind=("point", np.resize(model.classes, 120)))
     maps = pi.map_attribution(model, store, land.rasters, QUICK, step=20, target="kind").chunk()
-    broken = maps.assign(
-        dominant=maps["dominant"].map_blocks(lambda _: 1 / 0, template=maps["dominant"])
-    )
+    values = maps["attribution"]
+    broken = maps.assign(attribution=values.map_blocks(lambda _: 1 / 0, template=values))
     with pytest.raises(ZeroDivisionError):
         pi.to_geotiff(broken, tmp_path)
     assert not list(tmp_path.iterdir())

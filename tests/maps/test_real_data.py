@@ -19,7 +19,7 @@ def forest(store):
     )
 
 
-def cnn(store, epochs=3):
+def cnn(store, epochs=2):
     from tests.small_cnn import TwoWindows, trained
 
     inputs, sand = pi.Inputs([3, 5]).fit(store), np.log(store["SNDMHT_A"].values, dtype="float32")
@@ -46,7 +46,7 @@ def mapped(data, train, folder, **options):
 @pytest.mark.filterwarnings("ignore:Of 3,670 points")
 @pytest.mark.parametrize("train", [forest, cnn])
 def test_ebergoetzen(real_data, tmp_path, train):
-    maps = mapped(real_data / "ebergoetzen", train, tmp_path, step=10, rows=range(0, 2700, 9))
+    maps = mapped(real_data / "ebergoetzen", train, tmp_path, step=10, method=pi.Shapley(draws=2))
     plt.close()
     read = rioxarray.open_rasterio(tmp_path / "attribution.tif")
     assert (read.shape, read.rio.crs, list(read.long_name)) == ((7, 40, 40), "EPSG:31467", LAYERS)

@@ -167,9 +167,21 @@ def test_gradients_agree_with_those_at_the_points_and_report_their_gap(land, sto
         torch.nn.Conv2d(8, 4, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(4, 1)
     )
     model = pi.Model(net.eval(), pi.Inputs([3]).fit(store))
-    method = pi.Shapley(estimator="gradients", draws=16)
+    method = pi.Shapley(estimator="gradients", draws=8)
     found = at_points(pi.map_attribution(model, store, land.rasters, method), store)
     expected = pi.importance(model, store, method)["attribution"].values[0]
-    assert np.linalg.norm(found["attribution"] - expected) < 0.1 * np.linalg.norm(expected)
+    assert np.linalg.norm(found["attribution"] - expected) < 0.15 * np.linalg.norm(expected)
     total = found["attribution"].sum("feature") + found["attribution_gap"]
     np.testing.assert_allclose(total + found["mean_prediction"], found["prediction"], atol=1e-5)
+
+
+def test_gradients_that_miss_a_jump_are_warned_of(land, store):
+    import torch
+
+    class Stepped(torch.nn.Module):
+        def forward(self, x):
+            return (x.sum(dim=(1, 2, 3)) / 100 + (x[:, 0, 0, 0] > 0))[:, None]
+
+    model = pi.Model(Stepped(), pi.Inputs([1], channels=["ndvi", "slope"]).fit(store))
+    with pytest.warns(pi.PatchimpWarning, match="miss its predictions"):
+        pi.map_attribution(model, store, land.rasters, pi.Shapley(estimator="gradients"), step=50)

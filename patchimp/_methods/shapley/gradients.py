@@ -76,13 +76,19 @@ class ExpectedGradients(Attribution):
 
     def label(self, result: xr.Dataset) -> xr.Dataset:
         if isinstance((gap := result["attribution_gap"]).data, np.ndarray):
-            spread = result["baseline_prediction"].var("point")
-            wide = (gap**2).mean("point") > _WIDE_GAP**2 * spread.where(spread > 0)
-            if models := list(result["model"].values[wide.any(self.by_output).values]):
-                warn(
-                    f"The gradients of model {listing(models)} miss its predictions by more than "
-                    f"{_WIDE_GAP:.0%} of their spread (see `attribution_gap`), perhaps because it "
-                    "jumps or bends sharply. Draw more, or use estimator='swaps'."
-                )
+            predicted = result["baseline_prediction"]
+            warn_of_gaps(result["model"].values, gap.values, predicted.values)
         steps = {name: np.arange(size) - size // 2 for name, size in self.sizes().items()}
         return super().label(result).assign_coords(steps)
+
+
+def warn_of_gaps(names: Any, gaps: np.ndarray, predictions: np.ndarray) -> None:
+    """Both arrays are (model, row, ...), with NaN where a model has no such row."""
+    spread = np.nanvar(predictions, axis=1)
+    wide = (np.nanmean(gaps**2, axis=1) > _WIDE_GAP**2 * spread) & (spread > 0)
+    if models := list(np.compress(wide.reshape(len(wide), -1).any(axis=1), names)):
+        warn(
+            f"The gradients of model {listing(models)} miss its predictions by more than "
+            f"{_WIDE_GAP:.0%} of their spread (see `attribution_gap`), perhaps because it "
+            "jumps or bends sharply. Draw more, or use estimator='swaps'."
+        )
