@@ -7,6 +7,7 @@ in a new process. In the races patchimp's time is one whole call. The peer reads
 the patches and explains a sample of the cells on every core, and is scaled up to all of them
 without its set-up. Each tool's error is against its own limit. The difference between the two is
 in units of what those errors alone would make it, so it is about 1 if they have the same limit.
+TreeExplainer's mode by paths has another limit, and is timed because it needs no background.
 """
 
 import argparse
@@ -137,7 +138,7 @@ def race(case, least, model, store, folder, estimator, peers):
         )
         ratios = f"{peer_seconds / seconds:.1f}x", f"{least}x", f"{difference:.2f}"
         print_row(f"{case}, {size:,} cells", name, *times, *ratios)
-        if difference > 1.5 and theirs.error > 0:
+        if difference > 1.5 and "by paths" not in name:
             sys.exit("The values differ from the peer's by more than sampling explains.")
 
 

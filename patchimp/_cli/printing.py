@@ -40,5 +40,5 @@ def map_table(maps: xr.Dataset) -> pd.DataFrame:
         "dominant_share": (dominant == numbers).sum(cells) / dominant.count(cells),
     }
     table = xr.Dataset(columns).to_dataframe()[list(columns)]
-    outputs = table.index.names[:-1]
+    outputs = list(map(str, table.index.names[:-1]))
     return table.sort_values([*outputs, "mean_absolute"], ascending=[*map(bool, outputs), False])

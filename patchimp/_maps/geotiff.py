@@ -132,7 +132,7 @@ def _write(layer: xr.DataArray, maps: xr.Dataset, path: Path) -> None:
     is_dominant, plain = layer.name == "dominant", path.with_suffix(".plain")
     bands = layer if layer.ndim == 3 else layer.expand_dims(band=[layer.name])
     bands = bands.transpose(..., "y", "x")
-    dtype = np.min_scalar_type(len(features)) if is_dominant else np.dtype(np.float32)
+    dtype: Any = np.min_scalar_type(len(features)) if is_dominant else np.dtype(np.float32)
     nodata = np.iinfo(dtype).max if is_dominant else np.nan
     profile = {"crs": maps.rio.crs, "transform": maps.rio.transform(recalc=True), "nodata": nodata}
     titles = ["dominant"] if is_dominant else [str(own) for own in bands[bands.dims[0]].values]

@@ -52,7 +52,9 @@ class MapJob(BaseJob):
         for_time = min(_WORK_IN_A_TILE // work, area.size // _FEWEST_TILES)
         for_reading = BOX_BYTES // (2 * self.covariates.cut[0].cell_bytes * area.rows.step**2)
         cells = max(min(for_time, for_reading), area.size // _MOST_TILES, _SMALLEST_TILE)
-        return max(min(cells, _TILE_BYTES // (4 * (1 + len(question.names)) * self.width)), 1)
+        return max(
+            min(cells, _TILE_BYTES // (4 * (FIRST_UNIT + len(question.names)) * self.width)), 1
+        )
 
     @property
     def variables(self) -> Variables:
