@@ -51,7 +51,7 @@ def find_paths(text: str) -> tuple[list[str], bool]:
     elif path.exists():
         files = [path]
     else:
-        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+        files = _matches(path)
         if not files:
             raise PatchimpError(f"There is no raster, folder or match at {path}.")
     files = list(dict.fromkeys(map(_data_file, files)))
@@ -119,6 +119,13 @@ def first_bytes(path: str) -> bytes:
     with suppress(PatchimpError, KeyError, StopIteration), open_bytes(path) as file:
         return bytes(file.read(64))
     return b""
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """What a pattern finds. A folder that exists, such as "Soil [2020]", is taken as spelt."""
+    folder = next((parent for parent in pattern.parents if parent.is_dir()), Path(pattern.anchor))
+    found = glob.glob(str(pattern.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    return [folder / match for match in sorted(found)]
 
 
 def _contents(file: Path, beside: set[str]) -> list[str]:

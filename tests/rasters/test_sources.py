@@ -157,3 +157,12 @@ def test_every_image_of_a_file_is_read_or_named(tmp_path):
 def test_a_librarys_stand_in_is_no_name(raster):
     with xr.open_dataset(raster, engine="rasterio") as dataset:
         assert found(dataset) == found(dataset["band_data"]) == {"field": 507}
+
+
+def test_a_pattern_leaves_the_name_of_its_folder_as_it_is(tmp_path, monkeypatch):
+    write(tmp_path / "soil [2020]" / "clay.tif")
+    write(tmp_path / "soil 2" / "clay.tif", field() + 1)
+    assert found(tmp_path / "soil [2020]" / "*.tif") == {"clay": 507}
+    assert found(tmp_path / "soil [0-9]" / "*.tif") == {"clay": 508}
+    monkeypatch.chdir(tmp_path / "soil [2020]")
+    assert found("*.tif") == {"clay": 507}
