@@ -9,7 +9,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -55,8 +55,8 @@ def find_paths(text: str) -> tuple[list[str], bool]:
         if not files:
             raise PatchimpError(f"There is no raster, folder or match at {path}.")
     files = list(dict.fromkeys(map(_data_file, files)))
-    names = {file.name for file in files}
-    paths = [found for file in files for found in _contents(file, names - {file.name})]
+    by_name = {file.name: file for file in files}
+    paths = [found for file in files for found in _contents(file, by_name)]
     _warn_of_archives(found for found in paths if _MEMBER.match(found))
     return paths, files != [path] or any(map(_MEMBER.match, paths))
 
@@ -128,29 +128,43 @@ def _matches(pattern: Path) -> list[Path]:
     return [folder / match for match in sorted(found)]
 
 
-def _contents(file: Path, beside: set[str]) -> list[str]:
+def _contents(file: Path, beside: Mapping[str, Path]) -> list[str]:
     """A file, or GDAL's paths into an archive, but for what lies unpacked beside it."""
-    name = file.name.lower()
-    if file.is_dir() or name.startswith(".") or not name.endswith(ARCHIVES):
+    if file.is_dir() or file.name.startswith(".") or not file.name.lower().endswith(ARCHIVES):
         return [str(file)]
-    with _explained(str(file)):
-        if name.endswith(".zip"):
-            with zipfile.ZipFile(file) as archive:
-                members = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
-            paths = [f"/vsizip/{{{file}}}/{member}" for member in sorted(members)]
-        elif name.endswith((".tar", ".tgz", ".tar.gz")):
-            with tarfile.open(file) as tar:
-                members = [entry.name.removeprefix("./") for entry in tar if entry.isfile()]
-            paths = [f"/vsitar/{{{file}}}/{member}" for member in sorted(members)]
-        else:
-            paths = [f"/vsigzip/{file}"]
-    if any(path.endswith(("/zarr.json", "/.zgroup")) for path in paths):
+    sizes = _members(file)
+    if any(path.endswith(("/zarr.json", "/.zgroup")) for path in sizes):
         warn(f"{file} holds zarr, which is read only as a folder. Unpack it if it is a covariate.")
         return []
     # An ESRI grid is a folder, each of whose files GDAL would open as the whole.
-    grids = [path.removesuffix("/hdr.adf") for path in paths if path.endswith("/hdr.adf")]
-    paths = sorted([*grids, *(path for path in paths if not path.endswith(".adf"))])
-    return [path for path in paths if file_name(path).name not in beside]
+    grids = [path.removesuffix("/hdr.adf") for path in sizes if path.endswith("/hdr.adf")]
+    paths = sorted([*grids, *(path for path in sizes if not path.endswith(".adf"))])
+    namesakes = {p: beside[name] for p in paths if (name := file_name(p).name) in beside}
+    if differing := [
+        namesake.name
+        for path, namesake in namesakes.items()
+        if may_be_raster(path) and sizes.get(path) not in (None, namesake.stat().st_size)
+    ]:
+        warn(
+            f"{file} holds other versions of {listing(differing)} than those beside it, and only "
+            "those beside it are read. If they are covariates too, unpack them under other names."
+        )
+    return [path for path in paths if path not in namesakes]
+
+
+def _members(archive: Path) -> Mapping[str, int | None]:
+    """GDAL's path to each file in an archive, and its size unpacked if the archive lists that."""
+    name = archive.name.lower()
+    with _explained(str(archive)):
+        if name.endswith(".zip"):
+            with zipfile.ZipFile(archive) as zipped:
+                sizes = {e.filename: e.file_size for e in zipped.infolist() if not e.is_dir()}
+            return {f"/vsizip/{{{archive}}}/{member}": size for member, size in sizes.items()}
+        if name.endswith((".tar", ".tgz", ".tar.gz")):
+            with tarfile.open(archive) as tar:
+                sizes = {e.name.removeprefix("./"): e.size for e in tar if e.isfile()}
+            return {f"/vsitar/{{{archive}}}/{member}": size for member, size in sizes.items()}
+    return {f"/vsigzip/{archive}": None}
 
 
 @contextmanager

@@ -166,3 +166,11 @@ def test_a_pattern_leaves_the_name_of_its_folder_as_it_is(tmp_path, monkeypatch)
     assert found(tmp_path / "soil [0-9]" / "*.tif") == {"clay": 508}
     monkeypatch.chdir(tmp_path / "soil [2020]")
     assert found("*.tif") == {"clay": 507}
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_another_raster_of_the_same_name_in_an_archive_is_named(raster, tmp_path, kind):
+    write(tmp_path / "2019" / raster.name, field() + 1, compress="deflate")
+    shutil.make_archive(raster.parent / "2019", kind, tmp_path, "2019")
+    with pytest.warns(pi.PatchimpWarning, match=r"other versions of 'field\.tif'"):
+        assert found(raster.parent) == {"field": 507}
