@@ -15,6 +15,7 @@ from patchimp._rasters.paths import is_packed, is_zarr, open_bytes
 from patchimp._rasters.raster import Raster, open_each
 
 NO_NAMES = ("band_data", "__xarray_dataarray_variable__")  # what libraries call an unnamed array
+_CODING = ("_FillValue", "nodatavals", "scale_factor", "scales", "add_offset", "offsets")
 
 Groups = Mapping[str, xr.Dataset]
 
@@ -60,13 +61,21 @@ def variables(groups: Groups, label: str, dated: bool) -> dict[str, Raster]:
             if sum(size > 4 for size in array.shape) > 1 or spatial_dims(array):
                 place = (*PurePosixPath(path).parts[1:], str(key))
                 named = f"{'/'.join(place)!r} of {label}"
-                openers[place] = partial(ArrayRaster, array.assign_attrs(shared), named, dated)
+                array = _with_coding(array, dataset).assign_attrs(shared)
+                openers[place] = partial(ArrayRaster, array, named, dated)
     if not openers:
         raise PatchimpError(unplaced(max(datasets.values(), key=lambda d: len(d.dims)), label))
     rasters = open_each(openers)
     return {
         "" if name in NO_NAMES and len(rasters) == 1 else name: r for name, r in rasters.items()
     }
+
+
+def _with_coding(array: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
+    """A band with its file's nodata code and scale, which ``to_dataset("band")`` moves up."""
+    if array.attrs or "rasterio_dtype" not in array.encoding:
+        return array
+    return array.assign_attrs({key: dataset.attrs[key] for key in _CODING if key in dataset.attrs})
 
 
 def _with_context(path: str, groups: Groups) -> xr.Dataset:

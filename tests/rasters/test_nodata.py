@@ -184,3 +184,11 @@ def test_no_real_layer_holds_a_stray_code_until_it_is_given_one(real_data):
                 values = np.unique(band.compressed())
                 assert stray_codes(values) == [], path
                 assert stray_codes(np.append(values, -9999)) == [-9999], path
+
+
+@pytest.mark.parametrize("options", [{}, {"masked": True}, {"mask_and_scale": True}])
+def test_bands_made_into_variables_keep_their_files_code_and_scale(tmp_path, options):
+    values = np.stack([holding(0, "u2")] * 2)
+    path = write(tmp_path / "a.tif", values, nodata=0, set={"scales": (0.5, 0.5)})
+    bands = rioxarray.open_rasterio(path, **options).to_dataset("band").rename({1: "a", 2: "b"})
+    assert_array_equal(cut(bands), [HOLED / 2] * 2)
