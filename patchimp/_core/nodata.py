@@ -27,8 +27,8 @@ def stray_codes(values: ArrayLike) -> list[float]:
     """The usual nodata codes among some values that lie far from all the others.
 
     A code is far if the gap to the others is wider than half of the code and than their whole
-    range. Their range does not matter for a negative code if none of them is negative. So of the
-    others, only the least and the greatest count.
+    range. Their range does not matter for a negative code if they go hardly below 0, as heights do
+    at a coast. So of the others, only the least and the greatest count.
 
     >>> stray_codes([3.5, -9999, 12.0, np.nan])
     [-9999.0]
@@ -43,7 +43,7 @@ def stray_codes(values: ArrayLike) -> list[float]:
         return [float(code) for code in codes if code <= -999 or code > 9999]
     low, high = others.min(), others.max()
     gaps = np.maximum(low - codes, codes - high)
-    is_far = (gaps > abs(codes) / 2) & ((gaps > high - low) | ((codes < 0) & (low >= 0)))
+    is_far = (gaps > abs(codes) / 2) & ((gaps > high - low) | ((codes < 0) & (low > codes / 20)))
     return [float(code) for code in codes[is_far]]
 
 

@@ -192,3 +192,18 @@ def test_bands_made_into_variables_keep_their_files_code_and_scale(tmp_path, opt
     path = write(tmp_path / "a.tif", values, nodata=0, set={"scales": (0.5, 0.5)})
     bands = rioxarray.open_rasterio(path, **options).to_dataset("band").rename({1: "a", 2: "b"})
     assert_array_equal(cut(bands), [HOLED / 2] * 2)
+
+
+@pytest.mark.parametrize(
+    ("values", "stray"),
+    [
+        ([-9999, -300, 32_000], [-9999]),  # heights at a coast, in centimetres
+        ([-99, -3, 800], [-99]),
+        ([-9999, -6000, 32_000], []),
+        ([-99, -40, 300], []),
+        ([0, 640, 999], []),
+        ([0, 7, 255], []),
+    ],
+)
+def test_which_codes_are_far(values, stray):
+    assert stray_codes(values) == stray
