@@ -152,8 +152,10 @@ def _header(rows: Iterable[Row], path: str) -> Row:
             continue
         if not _names_columns(cells, sample[position + 1 :], *numbers[position:]):
             break
-        line, units = top[position + 1]
-        if not numbers[position + 1] and len(_words_above(units, numbers[position + 2 :])) > 1:
+        line, first = top[position + 1]
+        if not numbers[position + 1] and _gives_units(
+            first, sample[position + 2 :], numbers[position + 2 :]
+        ):
             raise PatchimpError(
                 f"Line {line} of {path} has text, such as units, where the rows below have "
                 "numbers. Remove it, or leave those cells empty."
@@ -179,6 +181,19 @@ def _names_columns(
         has_only(label, cells) and not any(has_only(label, row) for row in below)
         for label in (r"(19|20)\d\d", r"[1-9]\d{2,3}")
     )
+
+
+def _gives_units(
+    cells: Sequence[str], below: list[Sequence[str]], numbers_below: Sequence[set[int]]
+) -> bool:
+    """Whether a row has words above numbers. ``<0.5``, or an ``n.d.`` that recurs, is a result."""
+    units = [
+        at
+        for at in _words_above(cells, numbers_below)
+        if cells[at][:1] not in ("<", ">", "≤", "≥")
+        and not any(cells[at] in row[at : at + 1] and row != cells for row in below)
+    ]
+    return len(units) > 1
 
 
 def _words_above(cells: Sequence[str], numbers_below: Sequence[set[int]]) -> set[int]:

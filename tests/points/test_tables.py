@@ -246,3 +246,9 @@ def test_a_target_may_have_any_name(raster, tmp_path, name):
     assert column(store, name).tolist() == [3, 1, 2]
     assert column(store, f"{name}_").tolist() == [9, 9, 9]
     assert store["y"].values.tolist() == TABLE.y.tolist()
+
+
+@pytest.mark.parametrize(("first", "last"), [("<0.5,<0.1", "6,3"), ("n.d.,n.d.", "n.d.,3")])
+def test_a_first_sample_below_detection_is_no_row_of_units(read, first, last):
+    store = read(f"id,As,Cd\nA,{first}\nB,5.5,2\nC,{last}\n")
+    assert store["id"].values.tolist() == ["A", "B", "C"]
