@@ -79,7 +79,7 @@ def typed_table(
         raise PatchimpError(f"{path} has no rows of data under a row of column names.")
     kept = [at for at, name in enumerate(names) if name or is_filled[at].any()]
     names, lines = [names[at] or f"column_{at + 1}" for at in kept], lines[is_record]
-    columns = [Column(cells[at].filter(is_record)) for at in kept]
+    columns = [_column(cells[at].filter(is_record)) for at in kept]
 
     proven = {column.marks[0] for column in columns if column.seen and len(column.marks) == 1}
     typed, doubts = {}, {}
@@ -98,6 +98,15 @@ def typed_table(
     _refuse_summaries(table, path)
     table.columns = pd.Index(names)
     return table, doubts
+
+
+def _column(text: pa.ChunkedArray) -> Column:
+    """Numbers in other digits, such as full-width or Arabic ones, are numbers too."""
+    column = Column(text)
+    digits = set() if column.letters.isascii() else set(re.findall(r"[^\D0-9]", column.letters))
+    for digit in digits:
+        text = pc.replace_substring(text, digit, str(int(digit)))
+    return plain if digits and (plain := Column(text)).marks else column
 
 
 def _decimal_mark(column: Column, proven: set[str], delimiter: str | None) -> tuple[Any, Any]:

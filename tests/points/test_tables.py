@@ -252,3 +252,9 @@ def test_a_target_may_have_any_name(raster, tmp_path, name):
 def test_a_first_sample_below_detection_is_no_row_of_units(read, first, last):
     store = read(f"id,As,Cd\nA,{first}\nB,5.5,2\nC,{last}\n")
     assert store["id"].values.tolist() == ["A", "B", "C"]
+
+
+def test_other_digits_are_numbers_but_stay_as_they_are_in_text(read):
+    store = read("site,pH,n\n畑\uff11,\uff15.\uff15,\u0663\n畑\uff12,6.5,4\n", target="pH")
+    assert store["site"].values.tolist() == ["畑\uff11", "畑\uff12"]
+    assert (store["pH"].values.tolist(), store["n"].values.tolist()) == ([5.5, 6.5], [3, 4])
