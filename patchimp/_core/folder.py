@@ -15,11 +15,12 @@ from typing import Any, Literal
 
 from patchimp._core import folder_layout as layout
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.folder_layout import MANIFEST, RECORD, ROOT_FILES, WORK
+from patchimp._core.folder_layout import MANIFEST, RECORD, RECORD_GROUP, ROOT_FILES, WORK
 from patchimp._core.location import Location, explained_writes
 from patchimp._core.lock import Lock
 
 FINGERPRINT = "patchimp_fingerprint"  # an attribute that only a run's own result has
+LARGE = "patchimp_large"  # one that names its large arrays; it came in with the record
 # A result without a record has no file for a chunk of only NaN or zeros. These have some other.
 _NEVER_BLANK = {
     *("importance", "baseline", "baseline_prediction", "observed", "weight", "donor", "route"),
@@ -56,6 +57,8 @@ class Folder:
             is_run and not self.location.child(".zgroup").exists()
         ):
             return {"kind": "result", "finished": False} if is_run else {}
+        if LARGE in attributes and not any(self.location.child(RECORD_GROUP).files()):
+            return {}  # a copy that xarray made, which keeps the attributes
         if not copies:
             return {"kind": "result", "finished": True}
         files = Counter(name.partition("/")[0] for name in copies)
@@ -141,7 +144,7 @@ class Folder:
         """Remove the arrays, and then the record."""
         self.clear()
         self._remove([RECORD])
-        self.location.child(RECORD.partition("/")[0]).prune()
+        self.location.child(RECORD_GROUP).prune()
 
     def finish(self, **notes: Any) -> None:
         files = _counts(name for name, is_ours in self._files(self.record()) if is_ours)
@@ -177,7 +180,7 @@ class Folder:
         return is_array and not array.endswith(".zarr")
 
     def _write_record(self, **record: Any) -> None:
-        self.location.child(RECORD.partition("/")[0]).make_folder()
+        self.location.child(RECORD_GROUP).make_folder()
         group = {"zarr_format": 3, "node_type": "group", "attributes": {"kind": self.kind} | record}
         self.location.child(RECORD).write(json.dumps(group, allow_nan=False).encode())
 
@@ -195,7 +198,9 @@ def _is_kept(name: str) -> bool:
 
 def _counts(files: Iterable[str]) -> Counter[str]:
     """How many files each array has. A file of the root counts for itself."""
-    parts = (name.partition("/") for name in files if not name.startswith(("_patchimp/", WORK)))
+    parts = (
+        name.partition("/") for name in files if not name.startswith((f"{RECORD_GROUP}/", WORK))
+    )
     roots = {name for names in ROOT_FILES.values() for name in names}
     return Counter(
         top for top, _, rest in parts if top in roots or layout.ARRAY_FILE.fullmatch(rest)

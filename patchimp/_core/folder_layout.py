@@ -2,7 +2,8 @@
 
 import re
 
-RECORD = "_patchimp/zarr.json"  # a zarr subgroup, which other readers pass over
+RECORD_GROUP = "_patchimp"  # a zarr subgroup, which other readers pass over
+RECORD = f"{RECORD_GROUP}/zarr.json"
 WORK = "_run"  # there only until the writing ends
 MANIFEST = f"{WORK}/manifest.json"
 ROOT_FILES = {"store": ("zarr.json",), "result": (".zgroup", ".zmetadata", ".zattrs")}

@@ -237,3 +237,11 @@ def test_names_differ_on_every_disk_and_none_is_lost(tmp_path):
         assert len(set(files)) == len(files)
         assert not {"aux", "end.", "desktop.ini", "_run"} & set(files)
         assert not set(':?"') & set("".join(files))
+
+
+def test_a_copy_of_a_result_that_xarray_made_is_the_users(tmp_path):
+    write_result(tmp_path / "ours")
+    copy = xr.open_zarr(tmp_path / "ours").assign(mine=("note", [1.5, 2.5])).drop_encoding()
+    copy.to_zarr(tmp_path / "copy", zarr_format=2)
+    assert_refused(write_result, tmp_path / "copy", "never replaced")
+    assert pi.open_result(tmp_path / "copy")["mine"].values.tolist() == [1.5, 2.5]

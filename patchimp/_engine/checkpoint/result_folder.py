@@ -12,15 +12,14 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.folder import FINGERPRINT, Folder, damaged
+from patchimp._core.folder import FINGERPRINT, LARGE, Folder, damaged
 from patchimp._core.folder_layout import MANIFEST, ROOT_FILES, WORK
 from patchimp._core.location import Location, explained_writes, read_ranges
 from patchimp._core.opened import Opened
 from patchimp._core.version import FORMAT, check_format
 
 _RESUME = "Then make the same call again: finished blocks are kept."
-_LARGE = "patchimp_large"  # the attribute that names the arrays which stay on disk
-_LARGE_BYTES = 64 << 20  # for a copy, which lacks that attribute
+_LARGE_BYTES = 64 << 20  # for a copy, which does not name its large arrays
 _CHECKSUM_BYTES = 4
 
 
@@ -124,7 +123,7 @@ class ResultFolder:
 
         files: dict[str, Any] = {}
         store = zarr.storage.MemoryStore(files)
-        marks = {FINGERPRINT: json.dumps(fingerprint), _LARGE: json.dumps(self._large)}
+        marks = {FINGERPRINT: json.dumps(fingerprint), LARGE: json.dumps(self._large)}
         encoding = {name: {"compressors": [_compressor()]} for name in rest.variables}
         rest.assign_attrs(marks).to_zarr(
             store, encoding=encoding, zarr_format=2, consolidated=False, write_empty_chunks=True
@@ -237,8 +236,8 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
 
 
 def _large_arrays(result: xr.Dataset) -> list[Any]:
-    if _LARGE in result.attrs:
-        return [name for name in json.loads(result.attrs[_LARGE]) if name in result]
+    if LARGE in result.attrs:
+        return [name for name in json.loads(result.attrs[LARGE]) if name in result]
     arrays = result.data_vars.items()
     return [n for n, v in arrays if n == "prediction" or (v.ndim > 1 and v.nbytes > _LARGE_BYTES)]
 
@@ -250,7 +249,7 @@ def _loaded(result: xr.Dataset, where: Location, large: list[Any]) -> xr.Dataset
         raise PatchimpError(f"{where} is not a patchimp result. {hint}")
     check_format(result.attrs.get("patchimp_format"), str(where))
     small = result.drop_vars(large).compute(scheduler="threads")
-    small.attrs = {k: value for k, value in result.attrs.items() if k not in (FINGERPRINT, _LARGE)}
+    small.attrs = {k: value for k, value in result.attrs.items() if k not in (FINGERPRINT, LARGE)}
     texts = {name: v.astype(object) for name, v in small.variables.items() if v.dtype.kind == "T"}
     whole = small.assign(texts | {name: result.variables[name] for name in large})
     return whole.drop_encoding()  # so that it can be saved again in any format
