@@ -111,6 +111,14 @@ class Location:
         finally:
             partial.unlink(missing_ok=True)
 
+    def create(self, content: bytes) -> None:
+        """Write a file that is not there yet. Of several who try at once, one succeeds."""
+        if self.is_local:  # fsspec would look first and then write, and so would a rival
+            with Path(self.path).open("xb") as file:
+                file.write(content)
+        else:
+            self.fs.pipe_file(self.path, content, mode="create")
+
     def hand_over(self, to: "Location") -> None:
         """Put this file there: a disk renames it, and object storage copies it."""
         if self.is_local:

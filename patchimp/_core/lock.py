@@ -36,12 +36,12 @@ class Lock:
 
     def acquire(self, out: Location) -> None:
         holder = self.file.read_json()
-        if holder is not None:
-            if self._is_alive(holder):
-                raise _in_use(out, holder)
+        if holder is not None and self._has_died(holder):
             self._remove_dead(holder, out)
+        if holder is not None and (holder := self.file.read_json()) is not None:
+            raise _in_use(out, holder)
         try:
-            self.file.fs.pipe_file(self.file.path, self._content(), mode="create")
+            self.file.create(self._content())
         except OSError as error:
             if self.file.is_local and error.errno in DISK_FULL:
                 self.file.remove()  # it was made, and left empty
@@ -80,19 +80,20 @@ class Lock:
     def _is_mine(self) -> bool:
         return (self.file.read_json() or {}).get("id") == self.owner["id"]
 
-    def _is_alive(self, holder: dict[str, Any]) -> bool:
+    def _has_died(self, holder: dict[str, Any]) -> bool:
+        """Whether the holder has gone and left its lock behind."""
         if holder.get("host") == self.owner["host"]:
             try:
                 process = psutil.Process(holder["pid"])
                 is_same = abs(process.create_time() - holder["started"]) < 2
-                return is_same and process.status() != psutil.STATUS_ZOMBIE
+                return not is_same or process.status() == psutil.STATUS_ZOMBIE
             except psutil.NoSuchProcess:
-                return False
+                return True
         for _ in range(4 * _BEATS_MISSED_WHEN_DEAD):
             time.sleep(BEAT_SECONDS / 4)
-            if (now := self.file.read_json()) != holder:
-                return now is not None
-        return False
+            if self.file.read_json() != holder:
+                return False
+        return True
 
 
 def _in_use(out: Location, holder: dict[str, Any]) -> PatchimpError:

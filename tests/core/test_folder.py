@@ -146,6 +146,22 @@ def test_the_loser_of_a_race_leaves_the_winners_lock(monkeypatch, answer):
     file.remove()
 
 
+def test_a_lock_made_after_the_last_look_is_not_written_over(tmp_path, monkeypatch):
+    file, read_json = Location(tmp_path / "lock"), Location.read_json
+
+    def beaten(location):
+        found = read_json(location)
+        if found is None:
+            put(tmp_path / "lock", '{"host": "node-7", "id": "winner"}')
+        return found
+
+    monkeypatch.setattr(Location, "read_json", beaten)
+    monkeypatch.setattr(file.fs, "exists", lambda path: False)
+    with pytest.raises(pi.PatchimpError, match=r"in use.*node-7"):
+        Lock(file).acquire(file)
+    assert file.read_json()["id"] == "winner"
+
+
 def test_one_of_many_takes_over_from_a_dead_run(tmp_path):
     file, together = Location(tmp_path / "lock"), threading.Barrier(6)
 
