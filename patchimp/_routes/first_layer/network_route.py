@@ -151,7 +151,7 @@ def _cases(
     """
     (donors,) = batch.donors
     row_bytes = max(sum(map(Change.row_bytes, changes)) for changes in swaps)
-    calls = max(2 * cut.network.batch_bytes() // max(row_bytes * slots * batch.size, 1), 1)
+    calls = max(3 * cut.network.batch_bytes() // max(row_bytes * slots * batch.size, 1), 1)
     step = even_step(len(donors) // batch.size, calls) * batch.size
     batch = batch._replace(donors=[donors[at : at + step] for at in range(0, len(donors), step)])
     together = slots * max(calls * batch.size // len(donors), 1)

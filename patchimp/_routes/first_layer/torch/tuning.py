@@ -78,7 +78,7 @@ def calls_for(
         for step in steps
         if (call := _recorded(step)) and call.name in _FUSED and uses[step.inputs[0]] == 1
     }
-    in_place, fused = _overwriting(graph, steps, uses), set()
+    in_place, fused = _overwriting(graph, steps, uses), set[str]()
     for step in steps:
         operation, result = step.operation, step.outputs[0]
         if isinstance(operation, Linear):
