@@ -1,7 +1,6 @@
 """What the pipeline asks of a job: spans to predict, and regions of the result to reduce to."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._inputs.block import Pool, Tick
-from patchimp._methods.question import Question, Variables
+from patchimp._methods.question import Question, Read, Total, Variables
 from patchimp._routes.runner import Runner
 
 Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
@@ -105,9 +104,7 @@ class BaseJob(ABC):
         """The model whose cubes a region is reduced from, and the spans that give them."""
 
     @abstractmethod
-    def reduce(
-        self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
-    ) -> dict[str, np.ndarray]:
+    def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
         """A region of each variable, given a way to read its cubes, joined along their rows."""
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """A question cut into tasks: spans of rows to predict, and regions of the result to reduce to."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -15,7 +14,7 @@ from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
 from patchimp._engine.checkpoint.code import recipe_digest
 from patchimp._inputs.block import Pool, Tick, pool_of
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Variables
+from patchimp._methods.question import Question, Read, Total, Variables
 from patchimp._methods.result import labelled
 
 
@@ -119,17 +118,16 @@ class Job(BaseJob):
         model = region["model"].start
         return model, [span for span in spans if model in span.models]
 
-    def reduce(
-        self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
-    ) -> dict[str, np.ndarray]:
+    def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
         model = region["model"].start
         rows, order = self.runners[model].rows, np.argsort(self.donors[model].rows)
 
         def read(cases: slice) -> np.ndarray:
             return cases_of(cases).take(order, axis=1)
 
-        found = {**self.question.reduce(model, region["feature"], read, totals)}
-        found["by_shortcut"] = np.array(totals["by_shortcut"] / max(totals["asked"], 1))
+        found = {**self.question.reduce(model, region["feature"], read, total)}
+        if region["feature"].start == 0:
+            found["by_shortcut"] = np.array(total("by_shortcut") / max(total("asked"), 1))
         for name, values in found.items():
             if "point" in (dims := self.variables[name][0]) and len(rows) < len(self.points):
                 shape, axis = self.shape(name, region), dims.index("point")

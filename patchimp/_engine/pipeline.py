@@ -5,10 +5,9 @@ The ends can be exchanged. A `Source` gives the rows, and a `Keeper` holds what 
 
 import tempfile
 import weakref
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -130,11 +129,8 @@ def _reduce(
             cube[at, span.rows.start - first : span.rows.stop - first] = values
         return cube
 
-    totals: Counter[str] = Counter()
-    if not region.get("feature", slice(0, 0)).start:
-        for own in keeper.totals(model, kept):
-            totals.update(own)
-    found = job.reduce(region, cases_of, totals)
+    totals = cache(partial(keeper.totals, model, kept))  # few regions ask, and they may be in files
+    found = job.reduce(region, cases_of, lambda name: sum(own.get(name, 0) for own in totals()))
     parts = {
         name: np.reshape(found[name], job.shape(name, region)).astype(
             job.variables[name][1], copy=False

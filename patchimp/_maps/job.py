@@ -1,8 +1,7 @@
 """A map as a job of the engine: each tile is one span to predict, and one region of the result."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -18,7 +17,7 @@ from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
 from patchimp._maps.explainer import FIRST_UNIT, Explainer, rows_alone
 from patchimp._maps.patches import BOX_BYTES
-from patchimp._methods.question import Variables
+from patchimp._methods.question import Read, Total, Variables
 from patchimp._methods.result import run_attributes, shared_coordinates
 from patchimp._methods.shapley.attribution import Attribution
 
@@ -108,9 +107,7 @@ class MapJob(BaseJob):
     def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
         return 0, [self._span(region["y"].start, region["x"].start)]
 
-    def reduce(
-        self, region: Region, cases_of: Callable[[slice], np.ndarray], totals: Counter[str]
-    ) -> dict[str, np.ndarray]:
+    def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
         cube = np.moveaxis(cases_of(slice(None)), 2, 0)
         prediction, attribution = cube[:, 0], cube[:, FIRST_UNIT:]
         dominant = np.where(np.isnan(prediction), np.nan, np.abs(attribution).argmax(axis=1))

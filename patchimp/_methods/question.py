@@ -16,6 +16,7 @@ from patchimp._routes.runner import Runner
 
 # Gives some cases of one model as (case, row, output), for all of its scored rows in order.
 Read: TypeAlias = Callable[[slice], np.ndarray]
+Total: TypeAlias = Callable[[str], Any]  # gives one of `Pool.totals`, over all of a model's rows
 Variables: TypeAlias = dict[str, tuple[tuple[str, ...], Any]]  # dimensions and dtype, by name
 
 
@@ -125,7 +126,7 @@ class Question:
         raise NotImplementedError
 
     def reduce(
-        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+        self, model: int, features: slice, read: Read, total: Total
     ) -> Mapping[str, np.ndarray]:
         """Each variable's values for one model and slab, with ``point`` over the model's rows.
 

@@ -1,6 +1,6 @@
 """The answer that several methods share: each draw's predictions, and the skill that they lose."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from patchimp._core.errors import unknown, warn
 from patchimp._core.lazy import is_lazy
 from patchimp._inputs.units import Unit
 from patchimp._methods import misleading
-from patchimp._methods.question import Question, Read, Study, Variables
+from patchimp._methods.question import Question, Read, Study, Total, Variables
 from patchimp._methods.result import text
 from patchimp._metrics import Scorer, custom_metric, default_metric, metric_names, metrics_for
 from patchimp._metrics.misreading import doubt_logits
@@ -78,7 +78,7 @@ class SkillLost(Question):
         }
 
     def reduce(
-        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+        self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
         scorer, baseline = self.scorers[model], read(slice(0, 1))
         cube = read(self.cases_of(features)).reshape(-1, self.draws, *baseline.shape[1:])

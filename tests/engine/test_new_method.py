@@ -49,7 +49,7 @@ class Interactions(Question):
             "strength": (("model", "feature"), float),
         }
 
-    def reduce(self, model, features, read, totals):
+    def reduce(self, model, features, read, total):
         joint = read(self.cases_of(features))
         by_pair = joint.reshape(features.stop - features.start, -1)
         return {"interaction": joint, "strength": np.sqrt(np.square(by_pair).mean(axis=1))}

@@ -1,6 +1,5 @@
 """Which way does a feature push the prediction, and over what range?"""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from patchimp._methods.donors import Donors
 from patchimp._methods.effects.curve import Curve
 from patchimp._methods.effects.grids import MOST_EDGES, Grids
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Read, Study, Variables
+from patchimp._methods.question import Question, Read, Study, Total, Variables
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -124,7 +123,7 @@ class _LocalEffects(Question):
         } | (of_classes if self.class_counts.any() else {})
 
     def reduce(
-        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+        self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
         rows, steps = self.runners[model].rows, read(self.cases_of(features))
         places, weights = self._places(rows), self.targets.weights[rows]

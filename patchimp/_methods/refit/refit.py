@@ -10,7 +10,7 @@ from patchimp._core.errors import whole_number
 from patchimp._inputs.block import Pool
 from patchimp._methods.donors import Donors
 from patchimp._methods.method import MOST_DRAWS, Method
-from patchimp._methods.question import Question, Read, Study, Variables
+from patchimp._methods.question import Question, Read, Study, Total, Variables
 from patchimp._methods.refit.fitting import Clone, OwnFit
 from patchimp._methods.refit.training import Training
 from patchimp._methods.refit.turns import Turns
@@ -188,9 +188,9 @@ class _Refits(SkillLost):
         }
 
     def reduce(
-        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+        self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
-        found = super().reduce(model, features, read, totals)
+        found = super().reduce(model, features, read, total)
         if features.start == 0:
             whole = read(slice(self.draws))
             found["draw_baseline"] = self.scorers[model](whole)

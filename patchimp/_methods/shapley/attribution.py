@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from patchimp._inputs.block import Pool
 from patchimp._inputs.centres import centre_values
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Read, Study, Variables
+from patchimp._methods.question import Question, Read, Study, Total, Variables
 from patchimp._methods.shapley.pairs import (
     MOST_ENUMERATED,
     around_steps,
@@ -100,7 +99,7 @@ class Attribution(Question):
         } | ({"sage": ((*of_draws, *self.by_target), self.dtype)} if self.has_sage else {})
 
     def reduce(
-        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+        self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
         rings, baseline = Rings.of(self.donors(self.runners[model].rows)), read(slice(0, 1))[0]
         shares = self._shares(read, features)

@@ -1,6 +1,5 @@
 """The same question, with each pair's shares taken from a network's gradients."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import xarray as xr
 
 from patchimp._core.errors import listing, warn
 from patchimp._inputs.block import Pool
-from patchimp._methods.question import Read, Study, Variables
+from patchimp._methods.question import Read, Study, Total, Variables
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.rings import Rings
 from patchimp._routes.gradients.gradient_route import GradientRoute
@@ -63,13 +62,13 @@ class ExpectedGradients(Attribution):
         return super().variables() | own
 
     def reduce(
-        self, model: int, features: slice, read: Read, totals: Mapping[str, Any]
+        self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
-        found, rows = super().reduce(model, features, read, totals), self.runners[model].rows
+        found, rows = super().reduce(model, features, read, total), self.runners[model].rows
         sums = Rings.of(self.donors(rows)).solve(read(slice(self.cases - self.draws, self.cases)))
         found["attribution_gap"] = found["baseline_prediction"] - found["mean_prediction"] - sums
         if self.window:
-            cells = totals["cells"][features] / self.targets.weights[rows].sum()
+            cells = total("cells")[features] / self.targets.weights[rows].sum()
             cells[~self.routes[model].sums.has_cells[features]] = np.nan
             found["cell_attribution"] = cells
         return found
