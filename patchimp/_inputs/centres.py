@@ -1,7 +1,6 @@
 """One number for each feature at each point: its centre cell, its column or its class."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ def centre_values(
     read = read_parts(store, list(centres.values()), rows)
     for part, cells in zip(centres.values(), read, strict=True):
         if part.is_numeric:
-            cells = replace(part, mean=None, std=None, fill=None).scaled(cells, None)
+            cells = part.unscaled().scaled(cells, None)
             cells = cells.reshape(*cells.shape[:2], -1).mean(axis=2).T
         elif part.holds_codes:
             cells = cells.ravel()

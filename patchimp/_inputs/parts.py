@@ -61,6 +61,9 @@ class Part:
         feature_of = dict(compress(self.feature_of.items(), keep))
         return replace(self, feature_of=feature_of, positions=self.positions[keep])
 
+    def unscaled(self) -> "Part":
+        return replace(self, mean=None, std=None, fill=None)
+
     def select(self, values: Any) -> Any:
         """Its cells of the source's rows, lazily if those are lazy."""
         if self.positions is None:
@@ -205,7 +208,7 @@ def read_parts(store: xr.Dataset, parts: Sequence[Part], rows: np.ndarray) -> tu
 
 def channel_moments(part: Part, values: Any) -> pd.DataFrame:
     """The ``mean`` and ``std`` of each channel's known cells, and whether it ``is_binary``."""
-    cells = replace(part, mean=None, std=None, fill=None).scaled(values, None)
+    cells = part.unscaled().scaled(values, None)
     rows = []
     for index, channel in enumerate(part.channels):
         known = cells[:, index][np.isfinite(cells[:, index])].astype(np.float64)

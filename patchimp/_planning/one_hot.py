@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +56,7 @@ def _binary_in_sample(
         own = [part for part in parts if part.source == source]
         values, seen = stored_values(store, source), sample.values[source]
         if own[0].is_column:
-            bare = replace(own[0], mean=None, std=None, fill=None)
+            bare = own[0].unscaled()
             if _is_binary(bare.scaled(seen, None)).all():
                 columns[bare.channels[0]] = bare.scaled(values[rows], np.float32)
             continue

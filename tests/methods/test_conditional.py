@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 from scipy.stats import norm, rankdata
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
 from benchmarks.conditional_nulls import Simulated, called_important
@@ -365,3 +366,17 @@ def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < patches.nbytes / 3
+
+
+@pytest.mark.parametrize("columns", [["a", "b_mean3"], ["c", "depth", "a", "b"]], ids=str)
+def test_a_table_may_take_other_channels_from_each_window(columns):
+    patches, _ = layers(200, channels=3, rho=0)
+    table = pd.DataFrame(centres(patches), columns=NAMES[:3])
+    table = table.assign(b_mean3=patches[:, 1].mean(axis=(1, 2)), depth=np.arange(200) / 60)
+    target = table[columns].sum(axis=1).to_numpy()
+    model = LinearRegression().fit(table[columns], target)
+    store = store_of(patches, target, points=table[["depth"]])
+    result = pi.importance(model, store, pi.Conditional())
+    np.testing.assert_allclose(result["baseline_prediction"][0], target, atol=1e-5)
+    # The layers are independent, so each costs what it costs under plain permutation.
+    np.testing.assert_allclose(rise_in_mse(result), 2 * table[columns].var(), rtol=0.2)

@@ -1,6 +1,6 @@
 """The method, and its question."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,14 +10,13 @@ import xarray as xr
 
 from patchimp._core.arrays import even_slices
 from patchimp._inputs.block import Pool, pool_of, row_bytes
-from patchimp._inputs.parts import Part
+from patchimp._inputs.covers import covering_parts, narrowed
 from patchimp._methods.conditional.sampler import Sampler
 from patchimp._methods.conditional.scores import Scores
 from patchimp._methods.conditional.survey import Survey
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question, Study
 from patchimp._methods.skill import SkillLost, check_metric
-from patchimp._routes.runner import Runner
 
 _BYTES_AT_ONCE = 64 << 20
 _COPIES_IN_SCORES = 6  # scores, deviations and residuals, in double precision
@@ -61,8 +60,10 @@ class _GivenTheOthers(SkillLost):
     def prepare(self, accelerate: bool | str) -> None:
         super().prepare(accelerate)
         study, fitted = self.study, {}
-        self.parts = [_widest(runner.inputs.parts) for runner in self.runners]
-        self.narrowed = list(map(_narrowed, self.runners, self.parts))
+        self.parts = [covering_parts(runner.inputs.parts) for runner in self.runners]
+        self.narrowed = list(map(copy, self.runners))
+        for runner, covers in zip(self.narrowed, self.parts, strict=True):
+            runner.inputs = narrowed(runner.inputs, covers)
         self.samplers: list[Sampler] = []
         for parts in self.parts:
             cells = repr([(part.source, part.channels, part.shape) for part in parts.values()])
@@ -110,25 +111,3 @@ class _GivenTheOthers(SkillLost):
 
     def recipes(self) -> dict[str, Any]:
         return {"the values of the store's points": [own.digest for own in self.samplers]}
-
-
-def _widest(parts: Sequence[Part]) -> dict[str, Part]:
-    """The largest window of each array, which holds the smaller ones."""
-    widest: dict[str, Part] = {}
-    for part in parts:
-        widest[part.source] = max(widest.get(part.source, part), part, key=lambda own: own.shape)
-    return widest
-
-
-def _narrowed(runner: Runner, widest: Mapping[str, Part]) -> Runner:
-    """The same runner for pools that hold those windows alone, and not the store's whole rows."""
-
-    def inside(part: Part) -> Part:
-        cuts = zip(part.crop, widest[part.source].crop, strict=True)
-        crop = tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in cuts)
-        return replace(part, crop=crop, positions=np.arange(len(part.channels)))
-
-    narrowed = copy(runner)
-    parts = [part if part.is_column else inside(part) for part in runner.inputs.parts]
-    narrowed.inputs = replace(runner.inputs, parts=parts)
-    return narrowed
