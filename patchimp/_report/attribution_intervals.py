@@ -1,7 +1,7 @@
 """Intervals for a ranking of Shapley values: a linearised jackknife over clusters of points.
 
 A point counts twice: by its own term, and as part of the background that all values are measured
-from. docs/shapley.md gives the coverage.
+from. docs/methods.md gives the coverage.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What does a layer add, given the others? docs/conditional.md gives the recipe."""
+"""What does a layer add, given the others? docs/methods.md gives the recipe."""
 
 from patchimp._methods.conditional.method import Conditional
 
