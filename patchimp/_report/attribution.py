@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, warn
-from patchimp._report.parts import Part, Scores, at_points, deviation, marker, scored_points
+from patchimp._report.parts import Part, Scores, at_points, deviation, marker, scored_points, votes
 from patchimp._report.predictions import by_feature
-from patchimp._report.selection import ensemble_weights, names
+from patchimp._report.selection import names
 
 
 class Terms:
@@ -17,9 +17,7 @@ class Terms:
 
     def __init__(self, result: xr.Dataset, combine: str = "mean") -> None:
         self.result, self.is_sage = result, names(result, "metric") != ["attribution"]
-        self.scored = scored_points(result)
-        self.votes = self.scored * ensemble_weights(result)[:, None]  # each model's, at each point
-        self.votes /= np.where(self.scored.any(axis=0), self.votes.sum(axis=0), 1)
+        self.scored, self.votes = scored_points(result), votes(result)
         counts = self.scored & ~np.isnan(result.variables[marker(result)].values)
         self.weights = np.where(counts, result.variables["weight"].values, 0.0)  # (model, point)
         self.is_pooled = combine == "pooled" and len(counts) > 1

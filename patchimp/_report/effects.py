@@ -12,7 +12,7 @@ from patchimp._core.strata import Within
 from patchimp._methods.effects.curve import Curve
 from patchimp._report.clusters import Clustering, Clusters, too_few
 from patchimp._report.margins import Margins, degrees_of_freedom, margins_of, widest
-from patchimp._report.parts import Part, Scores, at_points, deviation, scored_points
+from patchimp._report.parts import Part, Scores, at_points, deviation, scored_points, votes
 from patchimp._report.predictions import by_feature
 
 
@@ -25,12 +25,13 @@ class LocalEffects:
     values: np.ndarray  # (point,)
     local: np.ndarray  # (model, term, point, output)
     weights: np.ndarray  # (model, point); 0 where a model scored none
+    votes: np.ndarray  # (model, point)
 
     def curves(self, mask: np.ndarray | bool = True, pooled: bool = False) -> list[Curve]:
         """Of each model with points in a mask, or of their mean at each point."""
         local, weights = self.local, self.weights * mask
         if pooled and len(local) > 1:
-            local = np.nansum(local, axis=0) / np.maximum((weights > 0).sum(axis=0), 1)[:, None]
+            local = np.einsum("mtpo,mp->tpo", np.nan_to_num(local), self.votes)
             local, weights = local[None], weights.max(axis=0, keepdims=True)
         return [
             Curve(self.edges, bool(self.labels), self.values, own, terms)
@@ -41,7 +42,7 @@ class LocalEffects:
 
 def each_feature(result: xr.Dataset) -> Iterator[LocalEffects]:
     """Of a result that has been narrowed to one target."""
-    held, weights = result.variables, _weights(result)
+    held, weights, shares = result.variables, _weights(result), votes(result)
     for number, steps in enumerate(by_feature(result, "local_effect")):
         edges, labels, values, first = (
             held[name].isel(feature=number).values
@@ -52,7 +53,8 @@ def each_feature(result: xr.Dataset) -> Iterator[LocalEffects]:
             classes = held["class_effect"].isel(level=slice(int(first), int(first) + len(edges)))
             local = classes.transpose("model", "level", "point", ...).values
         words = [str(label) for label in labels[: len(edges) * (first >= 0)]]
-        yield LocalEffects(edges, words, values, local.reshape(*local.shape[:3], -1), weights)
+        local = local.reshape(*local.shape[:3], -1)
+        yield LocalEffects(edges, words, values, local, weights, shares)
 
 
 def _weights(result: xr.Dataset) -> np.ndarray:

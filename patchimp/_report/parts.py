@@ -10,7 +10,7 @@ import xarray as xr
 from patchimp._core.columns import as_series, column
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.layouts import in_model_space
-from patchimp._report.selection import by_target, names
+from patchimp._report.selection import by_target, ensemble_weights, names
 
 _MOST_GROUPS = 1000
 _MOST_GROUPS_BY_POINTS = 100_000_000  # each group keeps a few numbers for every point
@@ -75,6 +75,12 @@ def scored_points(result: xr.Dataset) -> np.ndarray:
     """Whether each model has a prediction at each point, (model, point)."""
     predicted = result.variables["baseline_prediction"].transpose("model", "point", ...).values
     return ~np.isnan(predicted.reshape(*predicted.shape[:2], -1)[..., 0])
+
+
+def votes(result: xr.Dataset) -> np.ndarray:
+    """Each model's share in the mean at each point, (model, point); 0 where it scored none."""
+    weights = scored_points(result) * ensemble_weights(result)[:, None]
+    return weights / np.where(weights.any(axis=0), weights.sum(axis=0), 1)
 
 
 def marker(result: xr.Dataset) -> str:

@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, require, unknown
 from patchimp._report.layouts import checked, holds_attribution
-from patchimp._report.parts import at_points, marker, only_part, scored_points
+from patchimp._report.parts import at_points, marker, only_part, votes
 from patchimp._report.selection import names
 
 
@@ -24,7 +24,7 @@ class PointValues:
         self.kept &= result.variables["weight"].values > 0
         if not self.kept.any():
             raise PatchimpError("None of these points was scored. Widen the selection.")
-        self._scored = scored_points(result)[:, self.kept]
+        self._votes = xr.Variable(("model", "point"), votes(result)[:, self.kept])
 
     @classmethod
     def of(cls, result: Any, target: Any, family: Any, purpose: str) -> "PointValues":
@@ -47,8 +47,7 @@ class PointValues:
         own = self.result.variables[variable].isel(feature=feature, missing_dims="ignore")
         if "point" in own.dims:
             own = own.isel(point=self.kept)
-        scored = xr.Variable(("model", "point"), self._scored)
-        mean = (own.fillna(0) * scored).sum("model", skipna=False) / scored.sum("model")
+        mean = (own.fillna(0) * self._votes).sum("model", skipna=False)
         return mean.transpose("point", "feature", ..., missing_dims="ignore").values
 
     def feature_values(self, feature: Any = slice(None)) -> np.ndarray:

@@ -236,3 +236,18 @@ def test_show_takes_groups_pools_and_ground_distances(result, tmp_path):
     assert f"Intervals: {expected.attrs['clusters']}" in shown.output
     written = pd.read_csv(tmp_path / "table.csv", index_col=["group", "feature"])
     pd.testing.assert_frame_equal(written, expected)
+
+
+@pytest.mark.parametrize("method", [pi.Permutation(draws=2), pi.Shapley(), pi.Effects(bins=5)])
+def test_weighted_members_report_as_the_model_that_they_make(store, method):
+    members = pi.importance([linear(0.4), linear(1.2, ensemble_weight=3)], store, method)
+    whole = pi.importance(linear(1), store, method)
+    assert importances(pi.summary(members, combine="pooled")) == pytest.approx(
+        importances(pi.summary(whole)), rel=1e-4
+    )
+    if isinstance(method, pi.Shapley):
+        found, expected = (
+            pi.plot_dependence(own, "clay").collections[0].get_offsets().data
+            for own in (members, whole)
+        )
+        assert found == pytest.approx(expected, abs=1e-4)
