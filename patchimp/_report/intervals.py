@@ -157,8 +157,8 @@ def _with_donors(result: xr.Dataset, sources: Sequence[_Source], known: Clusters
     if outside.size and not known.are_single_points:
         raise PatchimpError(
             "An interval needs the donors' clusters too, and their points were dropped from this "
-            "result. Pass the whole result, and choose the points with `by`, as in "
-            "by=result['x'] < 500."
+            "result. Mask them instead, as in result.where(result['x'] < 500), or pass the whole "
+            "result and that condition as `by`."
         )
     return points.append(outside)
 

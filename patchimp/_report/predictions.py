@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 
 import numpy as np
 import xarray as xr
@@ -11,6 +12,8 @@ from patchimp._metrics import Metric, Scale, built_in_metrics
 from patchimp._report.selection import ensemble_weights, names
 
 _BYTES_AT_ONCE = 1 << 28
+_UNLIKE_SCORES = 5  # the ratio of two models' spreads at which one drowns the other
+_ENOUGH_FOR_A_SPREAD = 10
 # A result of release 0.1 may have the user's own metric under one of these built-in names.
 _LATER_METRICS = ("tss", "boyce", "average_precision")
 _NEEDED = ("prediction", "baseline_prediction", "observed", "weight", "transform")
@@ -123,6 +126,9 @@ class Pool:
                     f"{first.name!r} and {other.name!r} predict on different scales, so they "
                     f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
                 )
+        if first.transform == "scores":
+            for pair in combinations(models.values(), 2):
+                _check_like_scores(*pair)
 
     @property
     def needs_variation(self) -> bool:
@@ -156,6 +162,21 @@ class Pool:
     def skill(self, predicted: np.ndarray) -> np.ndarray:
         """In each draw."""
         return self.metric.kernel(self.observed, predicted, self.weights)
+
+
+def _check_like_scores(first: SavedModel, other: SavedModel) -> None:
+    """Scores may be on any scale, and the mean of 0 to 1 and 0 to 1000 is the second's alone."""
+    shared = np.intersect1d(first.rows, other.rows, assume_unique=True)
+    if len(shared) < _ENOUGH_FOR_A_SPREAD:
+        return
+    spreads = np.array([model.convert(model.baseline[shared]).std() for model in (first, other)])
+    weighted = spreads * [first.ensemble_weight, other.ensemble_weight]
+    if all(own.max() > _UNLIKE_SCORES * own.min() > 0 for own in (spreads, weighted)):
+        raise PatchimpError(
+            f"The scores of {first.name!r} and {other.name!r} are on different scales, with "
+            f"standard deviations of {spreads[0]:.3g} and {spreads[1]:.3g}, so their mean would "
+            "follow only one. Leave out `combine`, or put the models' outputs on one scale."
+        )
 
 
 def pools(

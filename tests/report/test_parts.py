@@ -251,3 +251,21 @@ def test_weighted_members_report_as_the_model_that_they_make(store, method):
             for own in (members, whole)
         )
         assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_scores_are_pooled_only_on_one_scale(store):
+    def pooled(factor, weight=1):
+        wide = linear(0.2, lambda s: factor * s, transform="scores", ensemble_weight=weight)
+        result = pi.importance([linear(transform="scores"), wide], store, target="present")
+        return importances(pi.summary(result, combine="pooled"))
+
+    with pytest.raises(pi.PatchimpError, match="different scales, with standard deviations"):
+        pooled(1000)
+    assert pooled(1000, weight=0.001) == pytest.approx(pooled(1))
+
+
+def test_a_masked_part_has_the_interval_of_its_group(result):
+    west = result["x"] < 450
+    expected = pi.summary(result, by=west, ci=0.95).xs(True, level="group")
+    found = pi.summary(result.where(west), ci=0.95)
+    pd.testing.assert_frame_equal(found, expected.drop(columns="n_points"))
