@@ -115,7 +115,7 @@ class Covariates:
             known.append(np.column_stack([np.asarray(own, np.float32) for own in columns]))
         sums: dict[str, str] = {}
         for patches, values in zip(self.cut, known, strict=True):
-            if to_resume or patches.layers.searched:
+            if to_resume or patches.layers.searched or patches.layers.classes:
                 found = survey(patches, area, values, progress)
                 sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
         return sums

@@ -1,7 +1,7 @@
 """One pass over the rasters under a map, before any cell is predicted.
 
-It finds the nodata codes that the store's points never met, and sums up the values, so that a run
-does not resume on other rasters. It looks at every cell, so tiles and `step` cannot change either.
+It finds the nodata codes and classes that the store's points never met, and sums up the values, so
+that a run does not resume on other rasters. It sees every cell, whatever the tiles and `step`.
 """
 
 import zlib
@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._core.errors import warn
+from patchimp._core.errors import listing, warn
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import run_tasks
+from patchimp._extraction.classes import codes_met, whole_codes
 from patchimp._maps.area import Area
 from patchimp._maps.patches import Patches
 from patchimp._rasters.nodata import Watched, apply_codes
@@ -33,24 +34,36 @@ def survey(
 
     ``known`` are patches of the store, whose values the models have taken as true.
     """
-    stack, searched = patches.layers.stack, patches.layers.searched
+    stack, searched, classes = patches.layers.stack, patches.layers.searched, patches.layers.classes
     rows, cols = _reach(patches, area)
     tasks = [
-        partial(_look, raster, *box, [layer for layer in raster.layers if layer in searched])
+        partial(_look, raster, *box, searched, list(classes))
         for raster, offset in zip(stack.rasters, stack.offsets, strict=True)
         for box in _boxes(raster, rows - offset[0], cols - offset[1])
     ]
     sums, seen = dict.fromkeys(stack.layers, 0), defaultdict[str, set[float]](set)
 
+    met = defaultdict[str, set[float]](set)
+
     def receive(position: int, found: Any) -> None:
-        for layer, (checksum, values) in found.items():
+        for layer, (checksum, values, codes) in found.items():
             sums[layer] += checksum
             seen[layer] |= values
+            met[layer] |= codes
         bar.update()
 
     with progress_bar(len(tasks), "tiles", progress, "Reading") as bar:
         run_tasks(tasks, receive, "survey")
-    _mask_strays(patches, seen, known)
+    strays = _mask_strays(patches, seen, known)
+    for layer, listed in classes.items():
+        expected = np.array([*(listed or ()), *strays.get(layer, ())], np.float32).tolist()
+        others = whole_codes(layer, met[layer].difference(expected))
+        if others and any(f"{layer}_{code}" in patches.channels for code in listed or ()):
+            warn(
+                f"Layer {layer!r} also holds the classes {listing(others)}, which "
+                "the store lacks. Their cells are 0 in all of its channels, so the models have "
+                "learnt little about them."
+            )
     return {layer: f"{total:x}" for layer, total in sums.items()}
 
 
@@ -82,17 +95,26 @@ def _boxes(raster: Raster, rows: np.ndarray, cols: np.ndarray) -> list[tuple[ran
     )
 
 
-def _look(raster: Raster, rows: range, cols: range, searched: list[str]) -> dict[str, Any]:
-    seen: dict[str, set[float]] = {layer: set() for layer in searched}
+def _look(
+    raster: Raster, rows: range, cols: range, searched: list[str], categorical: list[str]
+) -> dict[str, Any]:
+    """Each layer's checksum, the values that the search for codes needs, and its classes."""
+    seen: dict[str, set[float]] = {layer: set() for layer in raster.layers if layer in searched}
     cells = cut_box(with_source(raster, partial(Watched, seen=seen)), rows, cols)
     place = zlib.crc32(f"{rows} {cols}".encode())
     return {
-        layer: (zlib.crc32(np.ascontiguousarray(plane).data, place), seen.get(layer, set()))
+        layer: (
+            zlib.crc32(np.ascontiguousarray(plane).data, place),
+            seen.get(layer, set()),
+            codes_met(plane) if layer in categorical else set(),
+        )
         for layer, plane in zip(raster.layers, cells, strict=True)
     }
 
 
-def _mask_strays(patches: Patches, seen: dict[str, set[float]], known: np.ndarray) -> None:
+def _mask_strays(
+    patches: Patches, seen: dict[str, set[float]], known: np.ndarray
+) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {}
     classes = patches.layers.classes
     for raster in patches.layers.stack.rasters:
@@ -112,3 +134,4 @@ def _mask_strays(patches: Patches, seen: dict[str, set[float]], known: np.ndarra
             "store has no points. Its cells are taken as missing. Give the code in the `nodata` of "
             f"extract to confirm that, or nodata={{{next(iter(found))!r}: []}} if it is true."
         )
+    return found

@@ -54,7 +54,8 @@ def test_edges_holes_classes_and_warping(awkward, any_tiles, warped):
     options |= {"like": "a"} if warped else {}
     with pytest.warns(pi.PatchimpWarning, match="also holds the classes"):
         store = pi.extract(rasters, POINTS, **options)
-    maps = pi.map_attribution(checksum, store, rasters, QUICK)
+    with pytest.warns(pi.PatchimpWarning, match="classes 2, which the store lacks"):
+        maps = pi.map_attribution(checksum, store, rasters, QUICK)
     assert maps["prediction"].shape == ((20, 30) if warped else (23, 32))
     with pytest.warns(pi.PatchimpWarning):
         every = pi.extract(rasters, centres(maps), **options)
