@@ -110,7 +110,7 @@ class CutNetwork:
     def batch_rows(self, reused: Iterable[str]) -> int:
         """How many rows of the largest value that a swap changes make a batch."""
         shapes = self.network.graph.shapes
-        names = [name for name in shapes if name not in self._head]
+        names = [name for step in self._after_head() for name in step.outputs if name in shapes]
         names += reused
         sizes = [4 * math.prod(shapes[name]) for name in names]
         allowed = self.network.batch_bytes()
