@@ -193,7 +193,7 @@ def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) ->
 @click.option("--point", type=int, help="For a store: the point whose patches --plot draws.")
 def show(path: str, csv: str | None, plot: str | None, point: int | None, **options: Any) -> None:
     """Describe a store, or rank the features of a result."""
-    from patchimp._engine.checkpoint.result_folder import holds_result
+    from patchimp._engine.checkpoint.opening import holds_result
 
     if holds_result(path):
         if "dominant" in (result := pi.open_result(path)) and "point" not in result.dims:

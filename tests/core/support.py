@@ -5,7 +5,7 @@ import dask
 import pytest
 
 import patchimp as pi
-from patchimp._engine.checkpoint.result_folder import RunFiles
+from patchimp._engine.checkpoint.run_files import RunFiles
 from tests.reference import driver, field
 
 

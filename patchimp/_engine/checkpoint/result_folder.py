@@ -1,26 +1,19 @@
-"""A result on disk, and the files of the run that is making it."""
+"""The folder that a run writes its result to, from the first check to the last file."""
 
 import json
 import os
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError
 from patchimp._core.folder import FINGERPRINT, LARGE, Folder, damaged
-from patchimp._core.folder_layout import MANIFEST, ROOT_FILES, WORK
-from patchimp._core.location import Location, explained_writes, read_ranges
-from patchimp._core.opened import Opened
+from patchimp._core.folder_layout import MANIFEST, ROOT_FILES
+from patchimp._core.location import Location, explained_writes
 from patchimp._core.version import FORMAT, check_format
-
-_RESUME = "Then make the same call again: finished blocks are kept."
-_LARGE_BYTES = 64 << 20  # for a copy, which does not name its large arrays
-_CHECKSUM_BYTES = 4
+from patchimp._engine.checkpoint.run_files import RESUME, RunFiles
 
 
 class Earlier(NamedTuple):
@@ -43,7 +36,7 @@ class ResultFolder:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other runs out, and afterwards remove what no later call could use."""
-        with self._folder.held(_RESUME):
+        with self._folder.held(RESUME):
             try:
                 yield
             finally:
@@ -71,12 +64,12 @@ class ResultFolder:
     def scratch(self) -> Location:
         """A fresh folder, which lasts while this one is held."""
         scratch = self._folder.scratch()
-        with explained_writes(self.location, _RESUME):
+        with explained_writes(self.location, RESUME):
             scratch.make_folder()
             scratch.child("held").write(b"", durable=False)  # or it would be tidied away as empty
         return scratch
 
-    def run_files(self, run: str) -> "RunFiles":
+    def run_files(self, run: str) -> RunFiles:
         """For the run whose manifest has this ``id``. It can be written to after ``start``."""
         return RunFiles(self.location, run)
 
@@ -84,7 +77,7 @@ class ResultFolder:
         """Only now, with every check passed, does all go but the blocks of ``manifest["id"]``."""
         self._folder.check_ours()
         content = json.dumps({**manifest, "patchimp_format": FORMAT}).encode()
-        with explained_writes(self.location, _RESUME):
+        with explained_writes(self.location, RESUME):
             self._folder.clear()
             self.location.child(MANIFEST).write(content)
             self._folder.remove_work("blocks-", keep=f"blocks-{manifest['id']}/")
@@ -101,7 +94,7 @@ class ResultFolder:
         """Make a large array of the result. Tasks must write every one of its chunks."""
         import zarr
 
-        with explained_writes(self.location, _RESUME):
+        with explained_writes(self.location, RESUME):
             self._folder.claim([name])
             zarr.create_array(
                 self.location.child(name).zarr_store,
@@ -139,7 +132,7 @@ class ResultFolder:
             self.location.child(name.rpartition("/")[0]).make_folder()
             self.location.child(name).write(files[name].to_bytes())
 
-        with explained_writes(self.location, _RESUME):
+        with explained_writes(self.location, RESUME):
             self._folder.claim(map(str, rest.variables))
             self.location.each(write, [*small, "_patchimp/.zgroup"])
             for name in reversed(ROOT_FILES["result"]):
@@ -147,120 +140,7 @@ class ResultFolder:
             self._folder.finish()
 
 
-@dataclass(frozen=True)
-class RunFiles:
-    """What tasks read and write. Blocks lie under the run's id, which no other run's tasks have."""
-
-    location: Location
-    run: str
-
-    @property
-    def blocks(self) -> Location:
-        return self.location.child(f"{WORK}/blocks-{self.run}")
-
-    def write_block(self, name: str, content: Any) -> None:
-        """Write bytes, or a C-ordered array, and a checksum after them."""
-        with explained_writes(self.location, _RESUME):
-            self.blocks.child(name).write(b"".join((content, _checksum(name, content))))
-
-    def whole_blocks(self, names: Iterable[str] | None = None) -> set[str]:
-        """Those of these blocks, or of all, that are there and match their checksums."""
-        names = list(self.blocks.files() if names is None else names)
-        verdicts = self.blocks.each(self._is_whole, names)
-        return {name for name, is_whole in zip(names, verdicts, strict=True) if is_whole}
-
-    def read_blocks(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        """The bytes of each (name, start, end)."""
-        with suppress(FileNotFoundError):
-            contents = read_ranges([(self.blocks.child(name), *ends) for name, *ends in ranges])  # type: ignore[misc]
-            if list(map(len, contents)) == [end - start for _, start, end in ranges]:
-                return contents
-        raise PatchimpError(f"{self.location} lost files during the run. Make the same call again.")
-
-    def write_chunk(self, name: str, region: tuple[int | slice, ...], values: np.ndarray) -> None:
-        """Fill whole chunks of a large array. The values are reshaped to the region."""
-        import zarr
-
-        if (self.location.child(MANIFEST).read_json() or {}).get("id") != self.run:
-            raise PatchimpError(f"Another run has taken over {self.location}.")
-        with explained_writes(self.location, _RESUME):
-            array = zarr.open_array(self.location.child(name).zarr_store, mode="r+", zarr_format=2)
-            shape = np.broadcast_to(0, array.shape)[region].shape
-            array.with_config({"write_empty_chunks": True})[region] = values.reshape(shape)
-
-    def _is_whole(self, name: str) -> bool:
-        try:
-            content = memoryview(self.blocks.child(name).read())
-        except FileNotFoundError:
-            return False
-        return content[-_CHECKSUM_BYTES:] == _checksum(name, content[:-_CHECKSUM_BYTES])
-
-
-def _checksum(name: str, content: Any) -> bytes:
-    return zlib.crc32(content, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES)
-
-
 def _compressor() -> Any:
     from numcodecs import Zstd
 
     return Zstd(checksum=True)
-
-
-def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
-    """Open a result from ``out=``, ``to_zarr`` or ``to_netcdf``. Its large arrays stay on disk.
-
-    A run that has not finished is refused, and so is a result that is damaged.
-
-    Parameters
-    ----------
-    path
-        A path or URL. It may also hold the map of `map_attribution`.
-    """
-    where = Location(path)
-    if not where.exists():
-        raise PatchimpError(f"There is no result at {where}. Check the path.")
-    if where.is_file():
-        try:
-            result = xr.open_dataset(where.url, chunks={}, decode_coords="all")
-            return _loaded(result, where, _large_arrays(result))
-        except PatchimpError:
-            raise
-        except (OSError, RuntimeError, ValueError) as error:
-            raise PatchimpError(f"{where} is not a zarr or netCDF result: {error}") from error
-    opened = Opened(Folder(where, "result"))
-    with opened.reading():
-        result = opened.dataset()
-        large = {name: result.variables[name] for name in _large_arrays(result)}
-        lazy = {name: opened.lazily(v, v.encoding["chunks"]) for name, v in large.items()}
-        return _loaded(result.assign(lazy), where, list(large))
-
-
-def _large_arrays(result: xr.Dataset) -> list[Any]:
-    if LARGE in result.attrs:
-        return [name for name in json.loads(result.attrs[LARGE]) if name in result]
-    arrays = result.data_vars.items()
-    return [n for n, v in arrays if n == "prediction" or (v.ndim > 1 and v.nbytes > _LARGE_BYTES)]
-
-
-def _loaded(result: xr.Dataset, where: Location, large: list[Any]) -> xr.Dataset:
-    if "ranked_by" not in result.attrs and FINGERPRINT not in result.attrs:
-        is_store = "patchimp_format" in result.attrs
-        hint = "Open it with open_store." if is_store else "Check the path."
-        raise PatchimpError(f"{where} is not a patchimp result. {hint}")
-    check_format(result.attrs.get("patchimp_format"), str(where))
-    small = result.drop_vars(large).compute(scheduler="threads")
-    small.attrs = {k: value for k, value in result.attrs.items() if k not in (FINGERPRINT, LARGE)}
-    texts = {name: v.astype(object) for name, v in small.variables.items() if v.dtype.kind == "T"}
-    whole = small.assign(texts | {name: result.variables[name] for name in large})
-    return whole.drop_encoding()  # so that it can be saved again in any format
-
-
-def holds_result(path: str | os.PathLike[str]) -> bool:
-    """Whether a result or an unfinished run is there, rather than a store."""
-    where = Location(path)
-    if where.is_file():
-        return True
-    if record := Folder(where, "result").record():
-        return record["kind"] == "result"
-    root = where.child("zarr.json").read_json() or {}
-    return "ranked_by" in (root.get("attributes") or where.child(".zattrs").read_json() or ())

@@ -17,7 +17,8 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.base_job import BaseJob, Span
 from patchimp._engine.checkpoint import fingerprint
 from patchimp._engine.checkpoint.cube_files import CubeFiles
-from patchimp._engine.checkpoint.result_folder import ResultFolder, open_result
+from patchimp._engine.checkpoint.opening import open_result
+from patchimp._engine.checkpoint.result_folder import ResultFolder
 from patchimp._engine.graph import Graph
 from patchimp._engine.pipeline import answer
 from patchimp._engine.shipment import Work
