@@ -8,10 +8,11 @@ from typing import Any
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, require
+from patchimp._rasters.archives import is_packed, open_bytes
 from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.dates import decoded
 from patchimp._rasters.georeference import is_axis_name, spatial_dims, unplaced
-from patchimp._rasters.paths import is_packed, is_zarr, open_bytes
+from patchimp._rasters.paths import is_zarr
 from patchimp._rasters.raster import Raster, open_each
 
 NO_NAMES = ("band_data", "__xarray_dataarray_variable__")  # what libraries call an unnamed array

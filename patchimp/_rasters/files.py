@@ -15,9 +15,10 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.names import repeated
 from patchimp._core.scheduler import Scheduler
+from patchimp._rasters.archives import first_bytes, is_archive, open_bytes
 from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
-from patchimp._rasters.paths import ARCHIVES, file_name, first_bytes, open_bytes
+from patchimp._rasters.paths import file_name
 from patchimp._rasters.raster import Raster, Read, open_each
 
 _GDAL_OPTIONS = {
@@ -125,13 +126,7 @@ def open_file(path: str) -> dict[str, Raster]:
         raise PatchimpError(f"{path} holds no raster bands.")
     places = [tuple(part.rsplit(":", 1)[-1].strip("/").split("/")) for part in parts]
     if repeated(places):
-        places = [
-            (
-                *place,
-                str(number),
-            )
-            for number, place in enumerate(places, 1)
-        ]
+        places = [(*place, str(number)) for number, place in enumerate(places, 1)]
     return open_each({p: partial(_open_part, part) for p, part in zip(places, parts, strict=True)})
 
 
@@ -191,7 +186,7 @@ def _remedy(path: str, said: str) -> str:
             "It is HDF4, which this build of GDAL does not read. Convert it to GeoTIFF, for "
             "instance with QGIS, or install rasterio and libgdal-hdf4 from conda-forge."
         )
-    if path.lower().endswith(ARCHIVES) and not path.startswith("/vsigzip/"):
+    if is_archive(path):
         return "A compressed file is unpacked only if it is on disk and in no other. Unpack it."
     if "not recognized" in said and file_name(path).suffix.lower() not in (".tif", ".tiff"):
         return (

@@ -1,21 +1,20 @@
 """The files that a folder, a pattern, a URL or an archive stands for."""
 
 import glob
-import gzip
-import io
 import itertools
 import os
 import re
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._rasters.archives import (
+    first_bytes,
+    is_archive,
+    is_member,
+    members,
+)
 
 
 def _suffixes(text: str) -> frozenset[str]:
@@ -23,7 +22,6 @@ def _suffixes(text: str) -> frozenset[str]:
 
 
 NETCDF = _suffixes("nc nc4 cdf netcdf")
-ARCHIVES = (".zip", ".tar", ".tgz", ".gz")
 HDF5 = _suffixes("h5 he5 hdf5")
 # In a folder, these must open, those are never layers, and GDAL is asked about the rest.
 _RASTERS = (NETCDF | HDF5) | _suffixes(
@@ -36,7 +34,6 @@ _NEVER_RASTERS = _suffixes(
 )
 # GDAL opens these formats by another of their two files than users may take for the raster.
 _PARTNERS = {".sgrd": ".sdat", ".gri": ".grd", ".rdc": ".rst"}
-_MEMBER = re.compile(r"/vsi(zip|tar)/\{(.+)\}/(.+)")
 _MOST_ENTRIES = 2000  # looked at in each subfolder
 
 
@@ -57,8 +54,8 @@ def find_paths(text: str) -> tuple[list[str], bool]:
     files = list(dict.fromkeys(map(_data_file, files)))
     by_name = {file.name: file for file in files}
     paths = [found for file in files for found in _contents(file, by_name)]
-    _warn_of_archives(found for found in paths if _MEMBER.match(found))
-    return paths, files != [path] or any(map(_MEMBER.match, paths))
+    _warn_of_archives(filter(is_member, paths))
+    return paths, files != [path] or any(map(is_member, paths))
 
 
 def may_be_raster(path: str) -> bool:
@@ -66,8 +63,7 @@ def may_be_raster(path: str) -> bool:
     name = file_name(path)
     suffix = name.suffix.lower()
     is_other = suffix in _NEVER_RASTERS and not (suffix == ".txt" and _is_ascii_grid(path))
-    is_archive = path.lower().endswith(ARCHIVES) and not path.startswith("/vsigzip/")
-    return not is_other and not is_archive and not name.name.startswith(".")
+    return not is_other and not is_archive(path) and not name.name.startswith(".")
 
 
 def must_be_raster(path: str) -> bool:
@@ -91,36 +87,6 @@ def file_name(path: str) -> PurePosixPath:
     return PurePosixPath(name[:-3] if name.lower().endswith(".gz") else name)
 
 
-def is_packed(path: str) -> bool:
-    return path.startswith("/vsigzip/") or bool(_MEMBER.match(path))
-
-
-@contextmanager
-def open_bytes(path: str) -> Iterator[Any]:
-    """A file on disk, unpacked if need be, for readers other than GDAL. Any other is empty."""
-    kind, archive, name = member.groups() if (member := _MEMBER.match(path)) else ("", "", "")
-    with _explained(path), ExitStack() as stack:
-        file: Any = io.BytesIO()
-        if kind == "zip":
-            file = stack.enter_context(zipfile.ZipFile(archive)).open(name)
-        elif kind == "tar":
-            tar = stack.enter_context(tarfile.open(archive))
-            file = tar.extractfile(next(e for e in tar if e.name.removeprefix("./") == name))
-        elif path.startswith("/vsigzip/"):
-            file = stack.enter_context(gzip.open(path.removeprefix("/vsigzip/")))
-        elif Path(path).is_file():
-            file = stack.enter_context(Path(path).open("rb"))
-        with file:
-            yield file
-
-
-def first_bytes(path: str) -> bytes:
-    """Enough of a file to tell its format; nothing if it cannot be read."""
-    with suppress(PatchimpError, KeyError, StopIteration), open_bytes(path) as file:
-        return bytes(file.read(64))
-    return b""
-
-
 def _matches(pattern: Path) -> list[Path]:
     """What a pattern finds. A folder that exists, such as "Soil [2020]", is taken as spelt."""
     folder = next((parent for parent in pattern.parents if parent.is_dir()), Path(pattern.anchor))
@@ -130,9 +96,9 @@ def _matches(pattern: Path) -> list[Path]:
 
 def _contents(file: Path, beside: Mapping[str, Path]) -> list[str]:
     """A file, or GDAL's paths into an archive, but for what lies unpacked beside it."""
-    if file.is_dir() or file.name.startswith(".") or not file.name.lower().endswith(ARCHIVES):
+    if file.is_dir() or file.name.startswith(".") or not is_archive(file.name):
         return [str(file)]
-    sizes = _members(file)
+    sizes = members(file)
     if any(path.endswith(("/zarr.json", "/.zgroup")) for path in sizes):
         warn(f"{file} holds zarr, which is read only as a folder. Unpack it if it is a covariate.")
         return []
@@ -150,32 +116,6 @@ def _contents(file: Path, beside: Mapping[str, Path]) -> list[str]:
             "those beside it are read. If they are covariates too, unpack them under other names."
         )
     return [path for path in paths if path not in namesakes]
-
-
-def _members(archive: Path) -> Mapping[str, int | None]:
-    """GDAL's path to each file in an archive, and its size unpacked if the archive lists that."""
-    name = archive.name.lower()
-    with _explained(str(archive)):
-        if name.endswith(".zip"):
-            with zipfile.ZipFile(archive) as zipped:
-                sizes = {e.filename: e.file_size for e in zipped.infolist() if not e.is_dir()}
-            return {f"/vsizip/{{{archive}}}/{member}": size for member, size in sizes.items()}
-        if name.endswith((".tar", ".tgz", ".tar.gz")):
-            with tarfile.open(archive) as tar:
-                sizes = {e.name.removeprefix("./"): e.size for e in tar if e.isfile()}
-            return {f"/vsitar/{{{archive}}}/{member}": size for member, size in sizes.items()}
-    return {f"/vsigzip/{archive}": None}
-
-
-@contextmanager
-def _explained(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
-        raise PatchimpError(
-            f"{path} could not be unpacked ({error}). If it is cut short, fetch it again; if it "
-            "holds no covariate, leave it out."
-        ) from error
 
 
 def _data_file(file: Path) -> Path:
@@ -203,7 +143,7 @@ def _warn_of_unread(folder: Path, files: list[Path]) -> None:
 
 
 def _warn_of_archives(paths: Iterable[str]) -> None:
-    if packed := [PurePosixPath(path).name for path in paths if path.lower().endswith(ARCHIVES)]:
+    if packed := [PurePosixPath(path).name for path in paths if is_archive(path)]:
         warn(f"{listing(packed)} are remote or within an archive, and are not read. Unpack them.")
 
 

@@ -12,6 +12,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.folder_layout import RECORD
 from patchimp._core.location import Location
 from patchimp._core.names import repeated
+from patchimp._rasters.archives import first_bytes
 from patchimp._rasters.arrays import ArrayRaster, steps_of
 from patchimp._rasters.cubes import NO_NAMES, open_groups, variables
 from patchimp._rasters.files import OpenRaster, is_plainly_open, open_file
@@ -20,7 +21,6 @@ from patchimp._rasters.paths import (
     NETCDF,
     file_name,
     find_paths,
-    first_bytes,
     is_zarr,
     may_be_raster,
     must_be_raster,
