@@ -21,7 +21,8 @@ from patchimp._extraction.cutting import Cutter, cut_into_memory
 from patchimp._extraction.filling import fill_array
 from patchimp._extraction.layers import Layers, open_layers
 from patchimp._extraction.placing import dates_on, place, points_on, warn_of_gaps
-from patchimp._points.points import is_longitude, read_points
+from patchimp._points.coordinate_names import is_longitude
+from patchimp._points.points import read_points
 from patchimp._store.channel_counts import as_json
 from patchimp._store.data import as_store
 from patchimp._store.drafts import check_writable, draft_store

@@ -7,7 +7,8 @@ import xarray as xr
 from patchimp._core.columns import column
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._extraction.layers import Layers
-from patchimp._points.points import Points, is_longitude
+from patchimp._points.coordinate_names import is_longitude
+from patchimp._points.points import Points
 from patchimp._rasters.arrays import steps_of
 from patchimp._rasters.dates import NO_DATE, moments
 from patchimp._rasters.grid import crs_name, in_degrees, reproject

@@ -1,16 +1,16 @@
 """Read the user's points: their columns, targets, locations and CRS."""
 
 import os
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.columns import as_pandas, named_columns
-from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.rows import check_same_order
+from patchimp._points.coordinate_names import coordinate_pairs, find_coordinates
 from patchimp._points.geometry import (
     geometry_coordinates,
     not_points,
@@ -24,21 +24,6 @@ from patchimp._points.targets import (
     resolve_targets,
 )
 
-_LONGITUDES = ("longitude", "long", "lon", "lng")
-_AXIS_WORDS = [
-    *((east, north) for east in _LONGITUDES for north in ("latitude", "lat")),
-    ("easting", "northing"),
-    ("east", "north"),
-    ("rechtswert", "hochwert"),
-    ("x", "y"),
-    ("utme", "utmn"),
-    ("coordsx1", "coordsx2"),
-]
-# What may stand about one of those words. Anything at all would take `max` and `may` for a pair.
-_QUALIFIERS = re.compile(
-    r"(utm|coord(inate)?s?|koord|point|pos|proj|geo|gps|map|site|centroid|decimal|deg(rees)?|dec|"
-    r"dd|m|wgs|nad|gda|mga|etrs|epsg|gk|rd|bng|zone|\d+[ns]?)*"
-)
 _OTHER_KINDS: dict[tuple[str, ...], str] = {
     ("scipy.sparse.",): "Pass its dense form, as from .toarray(). If a pipeline's encoder made it, "
     "pass the whole pipeline and the original table, so that each variable is one feature.",
@@ -97,7 +82,7 @@ def read_points(
     targets = resolve_targets(columns, size, target)
     if x is None and geometry is None and needs_locations:
         names = [name for name in columns if name not in targets]
-        geometry = None if _coordinate_pairs(names) else written_geometry(columns)
+        geometry = None if coordinate_pairs(names) else written_geometry(columns)
         x, y = find_coordinates(names) if geometry is None else (None, None)
     x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
     _raise_doubts(doubts, [*targets, x_name, y_name])
@@ -128,43 +113,6 @@ def check_kind(data: Any) -> None:
             raise PatchimpError(f"A {type(data).__name__} cannot serve as data. {remedy}")
 
 
-def find_coordinates(names: Collection[str]) -> tuple[str, str]:
-    """The one pair of columns that is named as coordinates usually are.
-
-    >>> find_coordinates(["id", "LATGDA94", "LONGDA94", "max", "may"])
-    ('LONGDA94', 'LATGDA94')
-    """
-    pairs = _coordinate_pairs(names)
-    if len(pairs) == 1:
-        return pairs[0]
-    if pairs:
-        raise PatchimpError(
-            f"Several pairs of columns could be the coordinates: {listing(pairs)}. Choose one "
-            "with `x` and `y`."
-        )
-    raise PatchimpError(
-        f"No pair of columns is named like coordinates among {listing(names, 20)}. Name them with "
-        "`x` (easting or longitude) and `y`."
-    )
-
-
-def _coordinate_pairs(names: Collection[str]) -> list[tuple[str, str]]:
-    plain = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
-    pairs = {
-        (x, y): None
-        for east, north in _AXIS_WORDS
-        for x in names
-        for rest in _qualifiers(plain[x], east)
-        for y in names
-        if rest in _qualifiers(plain[y], north)
-    }
-    return list(pairs)
-
-
-def is_longitude(name: str | None) -> bool:
-    return any(word in (name or "").casefold() for word in _LONGITUDES)
-
-
 def _as_spelt(name: Any, columns: pd.Index) -> Any:
     """Names as a file spells them, where one column differs from each only in letter case."""
     if isinstance(name, list) and len(name) <= len(columns):
@@ -173,12 +121,6 @@ def _as_spelt(name: Any, columns: pd.Index) -> Any:
         return name
     alike = [own for own in columns if str(own).casefold() == name.casefold()]
     return alike[0] if len(alike) == 1 else name
-
-
-def _qualifiers(name: str, word: str) -> list[tuple[str, str]]:
-    """What stands before and after the word in the name, wherever it is of the usual kind."""
-    rests = [(name[: found.start()], name[found.end() :]) for found in re.finditer(word, name)]
-    return [rest for rest in rests if all(map(_QUALIFIERS.fullmatch, rest))]
 
 
 def _raise_doubts(doubts: dict[str, str], needed: list[str | None]) -> None:

@@ -15,7 +15,7 @@ from fsspec.utils import infer_compression
 from patchimp._core.errors import PatchimpError, listing, require, warn
 from patchimp._core.location import Location
 from patchimp._points.column_types import Table
-from patchimp._points.rows import SAMPLE_ROWS, sheet_table, text_table
+from patchimp._points.records import SAMPLE_ROWS, sheet_table, text_table
 
 _SPREADSHEETS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _PARQUET = {".parquet", ".pq", ".geoparquet"}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import patchimp as pi
 from patchimp._core.columns import column
-from patchimp._points.points import find_coordinates
+from patchimp._points.coordinate_names import find_coordinates
 from tests.rasters.synthetic import UTM, centres
 
 CLEAN = """id,site,x,y,pH,n,wet

@@ -24,9 +24,7 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _UNCLOSED = re.compile(r'"(?<=[\t\n]")([^"\t\n]|"")*+[\t\n]')  # within one tab-separated cell
 
 Row = tuple[int, Sequence[str]]  # A line's number, and its cells.
-Records = tuple[
-    list[pa.ChunkedArray], np.ndarray
-]  # The text of each column, and each record's line.
+Records = tuple[list[pa.ChunkedArray], np.ndarray]  # Each column's text, and each record's line.
 
 
 def sheet_table(rows: list[Row], path: str) -> Table:
