@@ -94,6 +94,12 @@ def coordinates(dataset: xr.Dataset) -> np.ndarray | None:
     return np.column_stack([dataset.variables[axis].values for axis in "xy"]).astype(float)
 
 
+def crs_wkt(dataset: xr.Dataset | xr.DataArray) -> str | None:
+    """The CRS of the points as WKT, or None."""
+    variables = dataset.variables if isinstance(dataset, xr.Dataset) else dataset.coords.variables
+    return variables["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in variables else None
+
+
 def axis_of(dimension: Hashable) -> str | None:
     """Which axis of patches a dimension's name suggests.
 

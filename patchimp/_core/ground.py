@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchimp._core.columns import coordinates
+from patchimp._core.columns import coordinates, crs_wkt
 
 _EARTH_RADIUS = 6_371_008.8
 _METRES_IN = {"m": 1.0, "km": 1000.0, "ft": 0.3048, "mi": 1609.344}
@@ -31,8 +31,7 @@ def metres(distance: str) -> float | None:
 
 def crs_of(dataset: xr.Dataset) -> Any:
     """The ``pyproj.CRS`` of a store or a result, or None."""
-    reference = dataset.variables.get("spatial_ref")
-    wkt = None if reference is None else reference.attrs.get("crs_wkt")
+    wkt = crs_wkt(dataset)
     return _parsed(wkt) if wkt else None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import coordinates
+from patchimp._core.columns import coordinates, crs_wkt
 from patchimp._core.errors import PatchimpError, listing, whole_number
 from patchimp._core.location import Location
 from patchimp._core.names import repeated
@@ -171,8 +171,7 @@ def add_patches(
             "The store's points have no locations. Give `x` and `y` to from_table or from_arrays."
         )
     layers = open_layers(rasters, categorical, like, nodata, time)
-    crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
-    xy = place(xy, crs, layers.stack, is_longitude(store.attrs.get("x_column")))
+    xy = place(xy, crs_wkt(store), layers.stack, is_longitude(store.attrs.get("x_column")))
     warn_of_gaps(layers.stack, xy)
     return _in_memory(store, layers, size, name, progress, xy)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import OWN_NAME
+from patchimp._core.columns import OWN_NAME, crs_wkt
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.area import Area
@@ -89,7 +89,7 @@ class Covariates:
         self.constants = _checked_constants(constants, columns, self.background)
         left = {name: key for name, key in columns.items() if key not in self.constants}
         self.axes = {key: at for key in left.values() if (at := _axis(store, key)) is not None}
-        self.crs = store.coords.get("spatial_ref", xr.DataArray()).attrs.get("crs_wkt")
+        self.crs = crs_wkt(store)
         self.layers = {name: key for name, key in left.items() if key not in self.axes}
         values = {name: self.background[key] for name, key in self.layers.items()}
         self.tables = matched_columns(store, values, rasters, rows) if values else []

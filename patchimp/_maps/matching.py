@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import channel_features, coordinates
+from patchimp._core.columns import channel_features, coordinates, crs_wkt
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._extraction.layers import Layers, reopen_layers
 from patchimp._inputs.parts import Part, read_parts
@@ -147,7 +147,7 @@ def _check_same(store: xr.Dataset, part: Part, patches: Patches) -> None:
 
 def _at_points(store: xr.Dataset, patches: Patches, rows: np.ndarray) -> np.ndarray:
     xy: Any = coordinates(store)
-    crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
+    crs = crs_wkt(store)
     grid = patches.layers.stack.grid
     return patches.cut(*grid.locate(*reproject(xy[rows, 0], xy[rows, 1], crs, grid.crs)))
 

@@ -14,6 +14,7 @@ from patchimp._core.columns import (
     channel_features,
     column,
     coordinates,
+    crs_wkt,
     default_targets,
     table_columns,
 )
@@ -88,7 +89,7 @@ def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
         lines.append(f"  Dropped, {reason}: {len(points):,} (point {listing(points, 5)})")
     if rows and (since := rows - len(dropped) - size) > 0:
         lines.append(f"  Left out since extraction: {since:,}")
-    if "spatial_ref" in store.variables and (wkt := store["spatial_ref"].attrs.get("crs_wkt")):
+    if wkt := crs_wkt(store):
         from patchimp._rasters.grid import crs_name
 
         lines.append(f"CRS: {crs_name(wkt)}")
@@ -179,8 +180,7 @@ def _extraction_lines(store: xr.Dataset, patches: xr.Variable) -> list[str]:
     if decided["dated"]:
         lines.append(f"  At each point's {decided['time']}: {_joined(decided['dated'])}")
     grid = Grid.from_json(patches.attrs["grid"])
-    crs = store["spatial_ref"].attrs.get("crs_wkt") if "spatial_ref" in store.variables else None
-    rows, cols = grid.locate(*reproject(xy[:, 0], xy[:, 1], crs, grid.crs))
+    rows, cols = grid.locate(*reproject(xy[:, 0], xy[:, 1], crs_wkt(store), grid.crs))
     cells = pd.DataFrame({"row": rows, "col": cols}, store["point"].values)
     targets = [
         column(store, t).notna() for t in default_targets(store) if t in table_columns(store)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import as_series, axis_of
+from patchimp._core.columns import as_series, axis_of, crs_wkt
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.names import repeated
 from patchimp._points.points import check_kind, read_points
@@ -114,8 +114,7 @@ def from_arrays(
             points = _coordinates(patches, along_points).drop(columns="point", errors="ignore")
             if x is None and y is None and {"x", "y"} <= set(points):
                 x, y = "x", "y"
-                if crs is None and "spatial_ref" in patches.coords:
-                    crs = patches["spatial_ref"].attrs.get("crs_wkt")
+                crs = crs_wkt(patches) if crs is None else crs
     names = _channel_names(channels, values.shape[1], layout)
     table = pd.DataFrame(index=range(len(values))) if points is None else points
     store = point_store(read_points(table, target, x, y, crs, has_index=has_index, nodata=nodata))
