@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -41,8 +41,13 @@ def listing(items: Iterable[Any], most: int = 8) -> str:
     "'a', 'b' and 1 more"
     """
     values = [item.item() if hasattr(item, "item") else item for item in items]
-    shown = ", ".join(map(repr, values[:most]))
-    return f"{shown} and {len(values) - most:,} more" if len(values) > most else shown
+    return joined(values, most, repr)
+
+
+def joined(items: Sequence[Any], most: int = 40, spell: Callable[[Any], str] = str) -> str:
+    """The first items, and how many more there are."""
+    shown = ", ".join(map(spell, items[:most]))
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def unknown(kind: str, name: object, valid: Iterable[Any]) -> PatchimpError:

@@ -1,9 +1,14 @@
-"""Recognise a nodata code that a layer or a column holds without declaring it."""
+"""Nodata codes of a layer or a column: those that the user gives, and those held undeclared."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
+
+from patchimp._core.errors import PatchimpError, joined
 
 # 0 and 255 are usual too, but are as often true values.
 USUAL_CODES = np.array(
@@ -15,6 +20,17 @@ USUAL_CODES = np.array(
     ],
     np.float32,
 )
+
+
+def listed_codes(codes: Any) -> list[float]:
+    """Check the codes that the user gave for a layer or a target."""
+    listed = list(codes) if pd.api.types.is_list_like(codes) else [codes]
+    if not all(isinstance(code, Real) and not isinstance(code, bool) for code in listed):
+        raise PatchimpError(
+            "`nodata` must be a number, a list of numbers, None, or a mapping from names to "
+            f"these, not {codes!r}."
+        )
+    return [float(code) for code in listed if np.isfinite(float(code))]
 
 
 def is_usual_code(values: ArrayLike) -> np.ndarray:
@@ -47,11 +63,11 @@ def stray_codes(values: ArrayLike) -> list[float]:
     return [float(code) for code in codes[is_far]]
 
 
-def codes_text(codes: Mapping[str, Sequence[float]], most: int = 8) -> str:
+def codes_text(codes: Mapping[str, Sequence[float]]) -> str:
     """Layers and their codes, for a message.
 
     >>> codes_text({"clay": [-9999.0], "rain": [-99.9, 9999]})
     'clay (-9999), rain (-99.9, 9999)'
     """
     named = [f"{layer} ({', '.join(f'{c:.10g}' for c in own)})" for layer, own in codes.items()]
-    return ", ".join(named[:most]) + f" and {len(named) - most:,} more" * (len(named) > most)
+    return joined(named, 8)

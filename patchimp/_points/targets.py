@@ -10,7 +10,7 @@ import xarray as xr
 from patchimp._core.columns import as_pandas, named_columns
 from patchimp._core.errors import PatchimpError, listing, unknown, warn
 from patchimp._core.names import SafeNames
-from patchimp._core.nodata import stray_codes
+from patchimp._core.nodata import listed_codes, stray_codes
 
 LINE = "line of the file"  # The name of the index of a table that was read from one.
 # An attribute of a store: the targets whose nodata codes the user gave, so that none is sought.
@@ -36,23 +36,15 @@ def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
 
 def declared_codes(nodata: Any, targets: list[str]) -> dict[str, list[float]]:
     """The nodata codes of each target for which the user's ``nodata`` gives them, or gives none."""
-    is_auto = isinstance(nodata, str) and nodata == "auto"
-    if not is_auto and not targets:
+    if isinstance(nodata, str) and nodata == "auto":
+        return {}
+    if not targets:
         raise PatchimpError("`nodata` gives the codes of a target. Name one with `target`.")
-    given = (
-        nodata if isinstance(nodata, Mapping) else {} if is_auto else dict.fromkeys(targets, nodata)
-    )
-    declared = {}
-    for name, codes in given.items():
+    given = nodata if isinstance(nodata, Mapping) else dict.fromkeys(targets, nodata)
+    for name in given:
         if name not in targets:
             raise unknown("target in `nodata`:", name, targets)
-        listed = np.ravel([] if codes is None else codes)
-        if listed.dtype.kind not in "iuf":
-            raise PatchimpError(
-                f"`nodata` must be a number, a list of them or None, not {codes!r}."
-            )
-        declared[name] = listed.tolist()
-    return declared
+    return {name: [] if codes is None else listed_codes(codes) for name, codes in given.items()}
 
 
 def stored_target(store: xr.Dataset, name: str, values: pd.Series) -> pd.Series:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._core.nodata import is_usual_code
+from patchimp._core.nodata import is_usual_code, listed_codes
 from patchimp._rasters.raster import Raster, Read
 
 # Each layer's codes beyond its file's own; None where even those are to be kept as values.
@@ -28,11 +27,11 @@ def given_codes(nodata: Any, rasters: Sequence[Raster]) -> Codes:
         for layer in nodata:
             if layer not in codings:
                 raise unknown("layer in `nodata`", layer, codings)
-        listed = {layer: None if c is None else _listed(c) for layer, c in nodata.items()}
+        listed = {layer: None if c is None else listed_codes(c) for layer, c in nodata.items()}
         return {n: (c or None) if codings[n].is_inherited else c for n, c in listed.items()}
     if nodata is None:
         return {layer: None if coding.is_inherited else [] for layer, coding in codings.items()}
-    codes = _listed(nodata)
+    codes = listed_codes(nodata)
     # A code meant for all layers does not say whether another, inherited one still holds.
     return {
         layer: codes
@@ -106,13 +105,3 @@ class Watched:
 
 def _widened(cells: slice, size: int) -> slice:
     return slice(max(cells.start - _CONTEXT, 0), min(cells.stop + _CONTEXT, size))
-
-
-def _listed(codes: Any) -> list[float]:
-    listed = list(codes) if pd.api.types.is_list_like(codes) else [codes]
-    if not all(isinstance(code, Real) and not isinstance(code, bool) for code in listed):
-        raise PatchimpError(
-            "`nodata` must be a number, a list of numbers, None, or a mapping from layers to "
-            f"these, not {codes!r}."
-        )
-    return [float(code) for code in listed if np.isfinite(float(code))]

@@ -18,8 +18,8 @@ from patchimp._core.columns import (
     default_targets,
     table_columns,
 )
-from patchimp._core.errors import listing
-from patchimp._core.nodata import codes_text, is_usual_code
+from patchimp._core.errors import joined, listing
+from patchimp._core.nodata import codes_text, stray_codes
 from patchimp._points.targets import stray_row
 from patchimp._store.channel_counts import Tally, census
 from patchimp._store.data import as_store
@@ -95,7 +95,7 @@ def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
         lines.append(f"CRS: {crs_name(wkt)}")
     columns = table_columns(store)
     if columns:
-        lines.append(f"Columns: {_joined(list(columns))}")
+        lines.append(f"Columns: {joined(list(columns))}")
     strays = [
         f"{name} ({values.iloc[row]!r})"
         for name in columns
@@ -103,7 +103,7 @@ def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
         and (row := stray_row(values := column(store, name))) is not None
     ]
     if strays:
-        lines.append(f"  Text, though mostly numbers: {_joined(strays)}")
+        lines.append(f"  Text, though mostly numbers: {joined(strays)}")
     for target in default_targets(store):
         if target in columns or target in store.variables:
             lines.append(f"Target: {target}, {_target_values(column(store, target))}")
@@ -116,7 +116,7 @@ def _target_values(values: pd.Series) -> str:
         summary = f"from {known.min():.6g} to {known.max():.6g}"
     else:
         counts = known.value_counts()
-        summary = f"{len(counts)} classes: " + _joined(
+        summary = f"{len(counts)} classes: " + joined(
             [f"{k} ({n:,})" for k, n in counts.items()], 8
         )
     return f"{summary}; {len(values) - len(known):,} missing"
@@ -178,7 +178,7 @@ def _extraction_lines(store: xr.Dataset, patches: xr.Variable) -> list[str]:
     if masked := {layer: codes for layer, codes in decided["nodata"].items() if codes}:
         lines.append(f"  Taken as missing, besides the files' own codes: {codes_text(masked)}")
     if decided["dated"]:
-        lines.append(f"  At each point's {decided['time']}: {_joined(decided['dated'])}")
+        lines.append(f"  At each point's {decided['time']}: {joined(decided['dated'])}")
     grid = Grid.from_json(patches.attrs["grid"])
     rows, cols = grid.locate(*reproject(xy[:, 0], xy[:, 1], crs_wkt(store), grid.crs))
     cells = pd.DataFrame({"row": rows, "col": cols}, store["point"].values)
@@ -204,7 +204,7 @@ def _layer_lines(array: str, variable: xr.Variable, table: pd.DataFrame) -> list
     for layer, row in table.iterrows():
         for title, text in _findings(str(layer), row).items():
             findings.setdefault(title, []).append(text)
-    lines = [heading, f"  Layers: {_joined(findings.pop('Layers'))}"]
+    lines = [heading, f"  Layers: {joined(findings.pop('Layers'))}"]
     lines.append(f"  Windows with missing cells: {_gaps(table)}")
     return lines + [f"  {title}: {', '.join(texts)}" for title, texts in findings.items()]
 
@@ -216,7 +216,7 @@ def _gaps(table: pd.DataFrame) -> str:
         counts = row["incomplete_windows"], row["missing_centres"]
         layers.setdefault(counts, []).append(str(layer))
     entries = [
-        f"{windows:,}{f' ({centres:,} at the centre)' if centres else ''} in {_joined(names)}"
+        f"{windows:,}{f' ({centres:,} at the centre)' if centres else ''} in {joined(names)}"
         for (windows, centres), names in sorted(layers.items(), reverse=True)
     ]
     return "; ".join(entries) or "none"
@@ -235,12 +235,7 @@ def _findings(layer: str, row: pd.Series) -> dict[str, str]:
     if row["duplicate_of"]:
         found["The same as another layer at every point"] = f"{layer} (as {row['duplicate_of']})"
     for code in (row["min"], row["max"]):
-        if is_usual_code(code) and (code <= -999 or code > 9999):
+        if stray_codes([code]):
             title = "Holds a usual nodata code that its file does not declare"
             found[title] = f"{layer} ({code:.10g})"
     return found
-
-
-def _joined(names: list[str], most: int = 40) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
