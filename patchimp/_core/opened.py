@@ -17,7 +17,7 @@ from patchimp._core.folder import Folder, damaged
 from patchimp._core.folder_layout import RECORD, ROOT_FILES
 
 
-class Opened:
+class OpenedFolder:
     """A whole store or result, as it was when it was opened."""
 
     def __init__(self, folder: Folder) -> None:
@@ -82,7 +82,7 @@ class Opened:
 
 
 class _Checked:
-    def __init__(self, variable: xr.Variable, opened: Opened) -> None:
+    def __init__(self, variable: xr.Variable, opened: OpenedFolder) -> None:
         self.variable, self.opened = variable, opened
         self.shape, self.dtype, self.ndim = variable.shape, variable.dtype, variable.ndim
 

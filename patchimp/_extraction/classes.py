@@ -59,7 +59,7 @@ def check_class_count(layer: str, count: int) -> None:
         )
 
 
-def channel_features(layers: Sequence[str], classes: Classes) -> list[tuple[str, str]]:
+def layer_channels(layers: Sequence[str], classes: Classes) -> list[tuple[str, str]]:
     """Each channel's name and feature. Until its classes are known, a layer counts as one."""
     return [
         (channel, layer)

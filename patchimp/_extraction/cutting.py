@@ -17,9 +17,9 @@ from patchimp._core.location import Location
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import (
-    channel_features,
     check_class_count,
     codes_met,
+    layer_channels,
     place_channels,
     whole_codes,
 )
@@ -27,7 +27,7 @@ from patchimp._extraction.layers import Layers
 from patchimp._rasters.arrays import ArrayRaster, steps_of
 from patchimp._rasters.dates import latest_steps
 from patchimp._rasters.grid import Grid
-from patchimp._rasters.nodata import Watched, apply_codes
+from patchimp._rasters.nodata import WatchedRaster, apply_codes
 from patchimp._rasters.raster import Raster
 from patchimp._rasters.warping import source_of, with_source
 from patchimp._rasters.windows import cut_windows
@@ -40,7 +40,7 @@ Keep = Callable[[int, int, Any], None]
 
 
 @dataclass(frozen=True)
-class Placement:
+class ChannelSpan:
     """Where one raster's channels go in the store, and the classes of each of its layers."""
 
     channels: slice
@@ -54,8 +54,8 @@ class Cutter:
         self, layers: Layers, xy: np.ndarray, when: np.ndarray | None, window: int, bar: Any
     ) -> None:
         self.layers = layers._replace(classes=dict(layers.classes), nodata=dict(layers.nodata))
-        self.stack, self.classes, self.nodata, *_ = self.layers
-        stack = self.stack
+        self.stack = stack = layers.stack
+        self.classes, self.nodata = self.layers.classes, self.layers.nodata
         self.window, self._when, self._bar = window, when, bar
         rows, cols = stack.grid.locate(*xy.T)
         order = np.lexsort((cols, rows // _NEIGHBOURHOOD))
@@ -68,7 +68,7 @@ class Cutter:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        channels = channel_features(self.stack.layers, self.classes)
+        channels = layer_channels(self.stack.layers, self.classes)
         return sum(map(len, self.slabs)), len(channels), self.window, self.window
 
     def cut(self, categorical: bool, keep: Keep | None = None, scratch: Any = None) -> None:
@@ -126,15 +126,15 @@ class Cutter:
             )
         return again
 
-    def placements(self) -> list[Placement]:
-        placements, start = [], 0
+    def spans(self) -> list[ChannelSpan]:
+        spans, start = [], 0
         for raster in self.stack.rasters:
-            stop = start + len(channel_features(raster.layers, self.classes))
-            placements.append(
-                Placement(slice(start, stop), [self.classes.get(n) for n in raster.layers])
+            stop = start + len(layer_channels(raster.layers, self.classes))
+            spans.append(
+                ChannelSpan(slice(start, stop), [self.classes.get(n) for n in raster.layers])
             )
             start = stop
-        return placements
+        return spans
 
     def _task(self, number: int, slab: int, scratch: Location | None) -> Callable[[], Any]:
         raster = self.stack.rasters[number]
@@ -183,11 +183,11 @@ def cut_into_memory(cutter: Cutter, check_size: Callable[[tuple[int, ...]], None
     waiting: dict[tuple[int, int], np.ndarray] = {}
     cutter.cut(categorical=True, keep=lambda n, slab, cells: waiting.update({(n, slab): cells}))
     check_size(cutter.shape)
-    patches, placements = np.empty(cutter.shape, np.float32), cutter.placements()
+    patches, spans = np.empty(cutter.shape, np.float32), cutter.spans()
 
     def place(number: int, slab: int, windows: np.ndarray) -> None:
-        placement = placements[number]
-        place_channels(patches[:, placement.channels], cutter.slabs[slab], windows, placement.codes)
+        span = spans[number]
+        place_channels(patches[:, span.channels], cutter.slabs[slab], windows, span.codes)
 
     while waiting:
         (number, slab), windows = waiting.popitem()
@@ -211,7 +211,7 @@ def _cut_slab(
     seen: dict[str, set[float]] = {layer: set() for layer in searched}
 
     def cut(raster: Raster, chosen: Any) -> np.ndarray:
-        watched = with_source(raster, partial(Watched, seen=seen)) if seen else raster
+        watched = with_source(raster, partial(WatchedRaster, seen=seen)) if seen else raster
         return cut_windows(watched, rows[chosen] - offset[0], cols[chosen] - offset[1], window)
 
     if steps is None:

@@ -16,7 +16,7 @@ from patchimp._core.names import repeated
 from patchimp._core.progress import progress_bar
 from patchimp._core.resources import memory_short_of
 from patchimp._core.scheduler import check_workers_see
-from patchimp._extraction.classes import channel_features
+from patchimp._extraction.classes import layer_channels
 from patchimp._extraction.cutting import Cutter, cut_into_memory
 from patchimp._extraction.filling import fill_array
 from patchimp._extraction.layers import Layers, open_layers
@@ -235,7 +235,7 @@ def _write(
 
 def _labelled(store: xr.Dataset, cutter: Cutter, values: Any, name: str) -> xr.Dataset:
     layers = cutter.layers
-    channels, features = zip(*channel_features(layers.stack.layers, layers.classes), strict=True)
+    channels, features = zip(*layer_channels(layers.stack.layers, layers.classes), strict=True)
     if twice := repeated(channels):
         raise PatchimpError(
             f"{listing(twice)} would name both a layer and a class of a categorical layer. "

@@ -14,7 +14,7 @@ from patchimp._core.location import Location, read_ranges
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction import cutting
 from patchimp._extraction.classes import place_channels
-from patchimp._extraction.cutting import Cutter, Placement, scratch_file
+from patchimp._extraction.cutting import ChannelSpan, Cutter, scratch_file
 from patchimp._store import channel_counts
 
 
@@ -29,7 +29,7 @@ def fill_array(
     # Larger tasks make fewer reads of the scratch files; a small job needs more to share out.
     most = cutting.TASK_BYTES // (4 * chunk * math.prod(point_shape))
     step = chunk * max(1, min(most, size // chunk // 16))
-    fill = partial(_fill_chunks, scratch, array, cutter.placements(), tuple(point_shape))
+    fill = partial(_fill_chunks, scratch, array, cutter.spans(), tuple(point_shape))
     tasks = [
         partial(fill, start, slab_of[start : start + step], place_in_slab[start : start + step])
         for start in range(0, size, step)
@@ -47,7 +47,7 @@ def fill_array(
 def _fill_chunks(
     scratch: Location,
     array: Location,
-    placements: list[Placement],
+    spans: list[ChannelSpan],
     point_shape: tuple[int, ...],
     start: int,
     slab_of: np.ndarray,
@@ -59,7 +59,7 @@ def _fill_chunks(
     for slab in np.unique(slab_of):
         rows = np.flatnonzero(slab_of == slab)
         first = int(place_in_slab[rows[0]])
-        shapes = [(len(placement.codes), *point_shape[1:]) for placement in placements]
+        shapes = [(len(span.codes), *point_shape[1:]) for span in spans]
         sizes = [4 * math.prod(shape) for shape in shapes]
         pieces = read_ranges(
             [
@@ -67,9 +67,9 @@ def _fill_chunks(
                 for number, size in enumerate(sizes)
             ]
         )
-        for placement, shape, piece in zip(placements, shapes, pieces, strict=True):
+        for span, shape, piece in zip(spans, shapes, pieces, strict=True):
             windows = np.frombuffer(piece, np.float32).reshape(len(rows), *shape)
-            place_channels(patches[:, placement.channels], rows, windows, placement.codes)
+            place_channels(patches[:, span.channels], rows, windows, span.codes)
     del pieces, piece, windows
     # Looking for chunks that are all NaN would take as long as compressing them.
     stored = zarr.open_array(array.zarr_store, mode="r+").with_config({"write_empty_chunks": True})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from patchimp._extraction.classes import channel_features, place_channels
+from patchimp._extraction.classes import layer_channels, place_channels
 from patchimp._extraction.layers import Layers
 from patchimp._maps.area import Area
 from patchimp._rasters.grid import Pair, reproject
@@ -66,7 +66,7 @@ class Patches:
     ) -> np.ndarray:
         """From each raster's windows, and the rows and columns that each window spans."""
         stack, classes = self.layers.stack, self.layers.classes
-        names = [channel for channel, _ in channel_features(stack.layers, classes)]
+        names = [channel for channel, _ in layer_channels(stack.layers, classes)]
         cells = np.empty((len(rows), len(names), rows.shape[1], cols.shape[1]), np.float32)
         codes = [classes.get(layer) for layer in stack.layers]
         place_channels(cells, slice(None), np.concatenate(windows, axis=1), codes)

@@ -19,7 +19,7 @@ from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import codes_met, whole_codes
 from patchimp._maps.area import Area
 from patchimp._maps.patches import Patches
-from patchimp._rasters.nodata import Watched, apply_codes
+from patchimp._rasters.nodata import WatchedRaster, apply_codes
 from patchimp._rasters.raster import Raster
 from patchimp._rasters.warping import source_of, with_source
 from patchimp._rasters.windows import BOX_BYTES, cut_box
@@ -100,7 +100,7 @@ def _look(
 ) -> dict[str, Any]:
     """Each layer's checksum, the values that the search for codes needs, and its classes."""
     seen: dict[str, set[float]] = {layer: set() for layer in raster.layers if layer in searched}
-    cells = cut_box(with_source(raster, partial(Watched, seen=seen)), rows, cols)
+    cells = cut_box(with_source(raster, partial(WatchedRaster, seen=seen)), rows, cols)
     place = zlib.crc32(f"{rows} {cols}".encode())
     return {
         layer: (

@@ -14,7 +14,7 @@ from patchimp._core.lazy import is_lazy
 FEW_CODES = 50
 _SAMPLE = 1000  # points, which are enough to show how a layer changes from cell to cell
 _DIGESTS = 2**52  # which any reader of JSON keeps whole
-_REMEMBERED = "patchimp_census"
+_REMEMBERED = "patchimp_tallies"
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def total(parts: Iterable[list[Tally]]) -> list[Tally]:
     return [reduce(Tally.__add__, tallies) for tallies in zip(*parts, strict=True)]
 
 
-def census(variable: xr.Variable) -> list[Tally]:
+def tallies_of(variable: xr.Variable) -> list[Tally]:
     """An array's tallies: those taken at extraction if it is unchanged, else counted now."""
     data = variable.data
     step = max(1, (16 << 20) * len(data) // max(data.nbytes, 1))

@@ -21,7 +21,7 @@ from patchimp._core.columns import (
 from patchimp._core.errors import joined, listing
 from patchimp._core.nodata import codes_text, stray_codes
 from patchimp._points.targets import stray_row
-from patchimp._store.channel_counts import Tally, census
+from patchimp._store.channel_counts import Tally, tallies_of
 from patchimp._store.data import as_store
 
 
@@ -125,7 +125,7 @@ def _target_values(values: pd.Series) -> str:
 def _layer_table(store: xr.Dataset, array: str) -> pd.DataFrame:
     layers: dict[str, list[tuple[str, Tally]]] = {}
     features = channel_features(store, array).items()
-    for (channel, feature), tally in zip(features, census(store.variables[array]), strict=True):
+    for (channel, feature), tally in zip(features, tallies_of(store.variables[array]), strict=True):
         layers.setdefault(feature, []).append((channel, tally))
     rows = [{"array": array, **_layer_row(layer, channels)} for layer, channels in layers.items()]
     firsts: dict[tuple[Any, ...], str] = {}

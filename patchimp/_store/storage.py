@@ -10,7 +10,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.folder import Folder
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
-from patchimp._core.opened import Opened
+from patchimp._core.opened import OpenedFolder
 from patchimp._core.scheduler import check_workers_see
 from patchimp._core.version import FORMAT, check_format
 from patchimp._store.channel_counts import remember
@@ -64,7 +64,7 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
         The store, as `extract` or `save_store` wrote it.
     """
     location = Location(path)
-    opened = Opened(Folder(location, "store"))
+    opened = OpenedFolder(Folder(location, "store"))
     with opened.reading():
         # Nanoseconds begin in 1678.
         stored = opened.dataset(decode_times=xr.coders.CFDatetimeCoder(time_unit="s"))
@@ -79,8 +79,8 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
             k: opened.lazily(v, _task_chunks(v)) for k, v in stored.variables.items() if v.ndim > 1
         }
         store = decode(stored.assign(lazy).set_coords(list(stored.coords)))
-    for name, census in opened.record.get("census", {}).items():
-        remember(store, name, census)
+    for name, tallies in opened.record.get("census", {}).items():
+        remember(store, name, tallies)
     if "spatial_ref" in store.variables:
         import rioxarray  # noqa: F401  (it registers the `rio` accessor)
     return store

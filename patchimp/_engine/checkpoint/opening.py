@@ -9,7 +9,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._core.folder import FINGERPRINT, LARGE, Folder
 from patchimp._core.location import Location
-from patchimp._core.opened import Opened
+from patchimp._core.opened import OpenedFolder
 from patchimp._core.version import check_format
 
 _LARGE_BYTES = 64 << 20  # for a copy, which does not name its large arrays
@@ -36,7 +36,7 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
             raise
         except (OSError, RuntimeError, ValueError) as error:
             raise PatchimpError(f"{where} is not a zarr or netCDF result: {error}") from error
-    opened = Opened(Folder(where, "result"))
+    opened = OpenedFolder(Folder(where, "result"))
     with opened.reading():
         result = opened.dataset()
         large = {name: result.variables[name] for name in _large_arrays(result)}
