@@ -30,7 +30,7 @@ def listed_codes(codes: Any) -> list[float]:
             "`nodata` must be a number, a list of numbers, None, or a mapping from names to "
             f"these, not {codes!r}."
         )
-    return [float(code) for code in listed if np.isfinite(float(code))]
+    return [float(code) for code in listed]
 
 
 def is_usual_code(values: ArrayLike) -> np.ndarray:

@@ -27,11 +27,11 @@ def given_codes(nodata: Any, rasters: Sequence[Raster]) -> Codes:
         for layer in nodata:
             if layer not in codings:
                 raise unknown("layer in `nodata`", layer, codings)
-        listed = {layer: None if c is None else listed_codes(c) for layer, c in nodata.items()}
+        listed = {layer: None if c is None else _finite_codes(c) for layer, c in nodata.items()}
         return {n: (c or None) if codings[n].is_inherited else c for n, c in listed.items()}
     if nodata is None:
         return {layer: None if coding.is_inherited else [] for layer, coding in codings.items()}
-    codes = listed_codes(nodata)
+    codes = _finite_codes(nodata)
     # A code meant for all layers does not say whether another, inherited one still holds.
     return {
         layer: codes
@@ -105,3 +105,8 @@ class WatchedRaster:
 
 def _widened(cells: slice, size: int) -> slice:
     return slice(max(cells.start - _CONTEXT, 0), min(cells.stop + _CONTEXT, size))
+
+
+def _finite_codes(codes: Any) -> list[float]:
+    """A cell of NaN or infinity is missing anyway."""
+    return [code for code in listed_codes(codes) if np.isfinite(code)]

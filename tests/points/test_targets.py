@@ -112,3 +112,8 @@ def test_polars_columns_serve_as_targets_weights_and_rows():
         "slope",
         "carbon",
     ]
+
+
+def test_infinity_may_be_given_as_a_code():
+    store = pi.from_table(pd.DataFrame({"log": [0.5, -np.inf]}), target="log", nodata=-np.inf)
+    np.testing.assert_array_equal(store["log"], [0.5, np.nan])
