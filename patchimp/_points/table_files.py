@@ -21,7 +21,9 @@ _SPREADSHEETS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _PARQUET = {".parquet", ".pq", ".geoparquet"}
 _VECTORS = {".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb", ".sqlite"}
 _TABLES = _SPREADSHEETS | _PARQUET | _VECTORS | {".csv", ".tsv", ".tab", ".txt", ".dat"}
-_PACKAGING = re.compile(r"(.*/)?(\._|read_?me|licen[cs]e|citation|metadata)[^/]*", re.IGNORECASE)
+_PACKAGING = re.compile(r"(.*/)?(\._|read_?me|licen[cs]e|citation)[^/]*", re.IGNORECASE)
+# It may describe another table, but in ecology it is often the table of samples itself.
+_METADATA = re.compile(r"(.*/)?metadata[^/]*", re.IGNORECASE)
 
 
 def read_table(path: str) -> Table:
@@ -66,7 +68,8 @@ def _read_archive(content: bytes, kind: str, path: str) -> Table:
     tables = [n for n in suffixes if suffixes[n] in _TABLES and not _PACKAGING.fullmatch(n)]
     vectors = [name for name in tables if suffixes[name] in _VECTORS - {".json"}]
     remedy = "Unpack it, and pass the file that you mean."
-    name = _the_one(vectors or tables, tables or list(suffixes), "file", path, remedy)
+    plain = [name for name in tables if not _METADATA.fullmatch(name)]
+    name = _the_one(vectors or plain or tables, tables or list(suffixes), "file", path, remedy)
     if vectors and kind == "zip":  # GDAL needs a shapefile's companions too.
         return _read_vector(f"{path}!{name}", path)
     return _read_content(archive.cat_file(name), PurePosixPath(name), path)

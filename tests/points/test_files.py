@@ -72,6 +72,14 @@ def test_an_archive_holds_one_table_besides_its_packaging():
         pi.from_table(zipped({"dem.tif": ""}))
 
 
+def test_a_table_called_metadata_is_read_or_named():
+    xr.testing.assert_identical(
+        pi.from_table(zipped({"metadata.csv": CLEAN})), pi.from_table(TABLE)
+    )
+    with pytest.warns(pi.PatchimpWarning, match=r"'counts.csv' is read, and not 'metadata.csv'"):
+        pi.from_table(zipped({"metadata.csv": CLEAN, "counts.csv": CLEAN}))
+
+
 @pytest.mark.parametrize("name", ["a.shp", "in a folder/a.shp", "a.gpkg", "a.geojson", "a.gdb"])
 def test_a_zipped_vector_file(raster, tmp_path, sites, name):
     (tmp_path / "packed" / name).parent.mkdir(parents=True)
