@@ -4,7 +4,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._report.layouts import checked
-from patchimp._report.parts import at_points
+from patchimp._report.points import at_points
 
 
 def ranking_text(result: xr.Dataset, table: pd.DataFrame, top: int | None) -> str:

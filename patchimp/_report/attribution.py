@@ -7,7 +7,14 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, warn
-from patchimp._report.parts import Part, Scores, at_points, deviation, marker, scored_points, votes
+from patchimp._report.parts import Importances, Part, deviation
+from patchimp._report.points import (
+    at_points,
+    counted_points,
+    none_scored,
+    scored_points,
+    votes,
+)
 from patchimp._report.predictions import by_feature
 from patchimp._report.selection import names
 
@@ -18,7 +25,7 @@ class Terms:
     def __init__(self, result: xr.Dataset, combine: str = "mean") -> None:
         self.result, self.is_sage = result, names(result, "metric") != ["attribution"]
         self.scored, self.votes = scored_points(result), votes(result)
-        counts = self.scored & ~np.isnan(result.variables[marker(result)].values)
+        counts = self.scored & counted_points(result)
         self.weights = np.where(counts, result.variables["weight"].values, 0.0)  # (model, point)
         self.is_pooled = combine == "pooled" and len(counts) > 1
         self.is_ensemble = self.is_pooled and counts.sum(axis=0).max() > 1
@@ -61,13 +68,13 @@ class Terms:
         return np.einsum("m...pc,mp->...pc", np.nan_to_num(values), self.votes)
 
 
-def scores(part: Part, combine: str) -> list[Scores]:
+def importances(part: Part, combine: str) -> list[Importances]:
     """For each of the part's sets of points, from one reading of the terms."""
     result, terms = part.result, Terms(part.result, combine)
     alone = [terms.sets(mask, pooled=False) for mask in part.masks]
     together = [terms.sets(mask, pooled=True) if terms.is_pooled else [] for mask in part.masks]
     if not any(alone):
-        raise PatchimpError("None of these points was scored. Widen the selection.")
+        raise none_scored()
     shape = len(alone), *(result.sizes[name] for name in ("model", "feature", "draw"))
     of_models, of_pool = np.full(shape, np.nan), np.full((shape[0], 1, *shape[2:]), np.nan)
     for feature, (own, values) in enumerate(terms):
@@ -77,7 +84,7 @@ def scores(part: Part, combine: str) -> list[Scores]:
     if shape[2] > 1 and not np.nan_to_num(of_models).any():
         warn("Every importance is 0, because the predictions do not change with these features.")
     return [
-        _scores(result, mask, own, pool if terms.is_pooled else None)
+        _summarised(result, mask, own, pool if terms.is_pooled else None)
         for mask, own, pool in zip(part.masks, of_models, of_pool, strict=True)
     ]
 
@@ -90,9 +97,9 @@ def _fill(means: np.ndarray, terms: np.ndarray, sets: list[Any]) -> None:
             own[model] = terms[model].take(rows, axis=1) @ shares
 
 
-def _scores(
+def _summarised(
     result: xr.Dataset, mask: np.ndarray, draws: np.ndarray, pooled: np.ndarray | None
-) -> Scores:
+) -> Importances:
     """``draws`` are (model, feature, draw), and NaN for a model with no weight here."""
     result = result.assign(importance=(("model", "feature", "draw"), draws))
     if (defined := ~np.isnan(draws[:, 0, 0])).any():
@@ -104,4 +111,4 @@ def _scores(
         "se_draws": deviation(mean, axis=1) / np.sqrt(mean.shape[1]),
         "sd_models": deviation(draws.mean(axis=2), axis=0),
     }
-    return Scores(at_points(result, mask), columns)
+    return Importances(at_points(result, mask), columns)

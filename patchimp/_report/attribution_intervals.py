@@ -16,7 +16,8 @@ from patchimp._metrics import Scale
 from patchimp._report.attribution import Terms
 from patchimp._report.clusters import Clusters, too_few
 from patchimp._report.margins import Margins, check_held_out, degrees_of_freedom, margins_of
-from patchimp._report.parts import Part, is_whole
+from patchimp._report.parts import Part
+from patchimp._report.points import is_whole
 from patchimp._report.selection import names
 
 

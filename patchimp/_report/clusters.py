@@ -12,7 +12,7 @@ from patchimp._core.columns import coordinates, point_arrays, table_columns
 from patchimp._core.errors import PatchimpError, unknown, warn
 from patchimp._core.ground import ground_xy, metres
 from patchimp._core.strata import Within, check_within, locations, strata
-from patchimp._report.parts import point_labels
+from patchimp._report.points import point_labels
 
 _ENOUGH_CLUSTERS = 20
 _SPATIAL_COUNTS = (20, 10)

@@ -13,7 +13,7 @@ from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
 from patchimp._report.kinds import kind_of
-from patchimp._report.layouts import in_model_space
+from patchimp._report.layouts import explains_predictions
 from patchimp._report.margins import check_interval
 from patchimp._report.parts import Part, split
 from patchimp._report.selection import named_results, names, shared_metric
@@ -149,7 +149,7 @@ def _at_same_points(result: xr.Dataset, first: xr.Dataset, name: str) -> xr.Data
         result = result if points.equals(wanted) else result.sel(point=wanted)
         marks: list[Any] = [coordinates(result), coordinates(first)]
         if marks[0] is None or marks[1] is None:
-            mark = "feature_value" if in_model_space(first) else "observed"
+            mark = "feature_value" if explains_predictions(first) else "observed"
             marks = [result[mark].values, first[mark].values]
         if np.array_equal(marks[0], marks[1], equal_nan=True):
             return result

@@ -5,23 +5,30 @@ from typing import NamedTuple
 
 import xarray as xr
 
-from patchimp._report import attribution, attribution_intervals, effects, intervals, skill_lost
+from patchimp._report import (
+    attribution,
+    attribution_intervals,
+    effects,
+    effects_intervals,
+    skill_lost,
+    skill_lost_intervals,
+)
 from patchimp._report.layouts import method_name
 from patchimp._report.margins import Margins
-from patchimp._report.parts import Part, Scores
+from patchimp._report.parts import Importances, Part
 
 
 class Kind(NamedTuple):
     """Each gives one entry for each of a part's sets of points."""
 
-    scores: Callable[[Part, str], list[Scores]]
-    margins: Callable[..., list[Margins]]  # called as `intervals.margins` is
+    importances: Callable[[Part, str], list[Importances]]
+    margins: Callable[..., list[Margins]]  # called as `skill_lost_intervals.margins` is
 
 
-_SKILL_LOST = Kind(skill_lost.scores, intervals.margins)
+_SKILL_LOST = Kind(skill_lost.importances, skill_lost_intervals.margins)
 _KINDS = {
-    "shapley": Kind(attribution.scores, attribution_intervals.margins),
-    "effects": Kind(effects.scores, effects.margins),
+    "shapley": Kind(attribution.importances, attribution_intervals.margins),
+    "effects": Kind(effects.importances, effects_intervals.margins),
 }
 
 

@@ -84,7 +84,7 @@ def holds_effects(result: xr.Dataset) -> bool:
     return _LAYOUTS.get(method_name(result)) is _EFFECTS
 
 
-def in_model_space(result: xr.Dataset) -> bool:
+def explains_predictions(result: xr.Dataset) -> bool:
     """Whether it is about the predictions themselves, and not about their skill."""
     return method_name(result) in _LAYOUTS
 

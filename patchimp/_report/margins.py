@@ -33,6 +33,14 @@ def check_interval(ci: Any, clusters: Within) -> None:
         raise PatchimpError(f"`ci` must lie between 0 and 1, such as 0.95, not {ci!r}.")
 
 
+def check_each_once(result: xr.Dataset) -> None:
+    """Refuse an interval for a resampled result."""
+    if not result.get_index("point").is_unique:
+        raise PatchimpError(
+            "No valid interval is known for a result that repeats points. Select each once."
+        )
+
+
 def check_held_out(result: xr.Dataset) -> None:
     """Refuse an interval for scores on training rows."""
     in_sample = result["model"].values[result["n_in_sample"].values > 0]

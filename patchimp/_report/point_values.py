@@ -8,7 +8,8 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, require, unknown
 from patchimp._report.layouts import checked, holds_attribution
-from patchimp._report.parts import at_points, marker, only_part, votes
+from patchimp._report.parts import only_part
+from patchimp._report.points import at_points, counted_points, none_scored, votes
 from patchimp._report.selection import names
 
 
@@ -20,10 +21,9 @@ class PointValues:
         self.classes: dict[str, list[str]] = json.loads(
             result.variables["feature_value"].attrs.get("classes", "{}")
         )
-        self.kept = result.variables[marker(result)].notnull().values
-        self.kept &= result.variables["weight"].values > 0
+        self.kept = counted_points(result) & (result.variables["weight"].values > 0)
         if not self.kept.any():
-            raise PatchimpError("None of these points was scored. Widen the selection.")
+            raise none_scored()
         self._votes = xr.Variable(("model", "point"), votes(result)[:, self.kept])
 
     @classmethod

@@ -8,19 +8,19 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._report.layouts import checked, in_model_space
+from patchimp._report.layouts import checked, explains_predictions
 
 
 def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Dataset]:
     """The result for the target asked for, or for each of its targets, at one metric."""
     result = checked(result)
-    if in_model_space(result) and "label" in result.coords and target is not None:
+    if explains_predictions(result) and "label" in result.coords and target is not None:
         result, target = _of_class(result, str(target)), None
     metrics = names(result, "metric")
     if metric is None:
         metric = result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]
     elif metric == "auto":
-        has_rmse = result.attrs["target_kind"] == "continuous" and not in_model_space(result)
+        has_rmse = result.attrs["target_kind"] == "continuous" and not explains_predictions(result)
         metric = "rmse" if has_rmse else metrics[0]
     if not isinstance(metric, str) or metric not in metrics:
         raise unknown("metric", metric, metrics)
@@ -58,11 +58,11 @@ def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str 
     if metric is None:
         if len({result.attrs["target_kind"] for result in results.values()}) > 1:
             return None  # the RMSE of a probability is not that of a quantity
-        if len(set(map(in_model_space, results.values()))) > 1:
+        if len(set(map(explains_predictions, results.values()))) > 1:
             return None  # the share of a loss is not the skill lost, even under one name
         scales = {t for r in results.values() if "transform" in r for t in names(r, "transform")}
         if len(scales) > 1:  # errors on different scales cannot be set side by side
-            if in_model_space(next(iter(results.values()))):
+            if explains_predictions(next(iter(results.values()))):
                 return None
             own = [name.removesuffix("_transform") for name in own]
         candidates = [*own, *next(iter(held.values()))]

@@ -3,21 +3,23 @@
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._report.parts import Part, Scores, at_points, deviation, is_whole
+from patchimp._core.errors import listing, warn
+from patchimp._report.ensembles import Ensemble, ensembles
+from patchimp._report.parts import Importances, Part, deviation
+from patchimp._report.points import at_points, is_whole, none_scored
 from patchimp._report.predictions import (
-    Pool,
     built_in_metric,
     by_feature,
     has_predictions,
     metric_to_score,
-    pools,
     saved_models,
 )
 from patchimp._report.selection import names
 
+_Lost = tuple[np.ndarray, float]  # an ensemble's (feature, draw) importance, and its baseline
 
-def scores(part: Part, combine: str) -> list[Scores]:
+
+def importances(part: Part, combine: str) -> list[Importances]:
     """For each of the part's sets of points, from one reading of the predictions."""
     found = _of_each_set(part, combine)
     _warn_if_undefined(part, found, combine)
@@ -26,26 +28,27 @@ def scores(part: Part, combine: str) -> list[Scores]:
     return found
 
 
-def _of_each_set(part: Part, combine: str) -> list[Scores]:
+def _of_each_set(part: Part, combine: str) -> list[Importances]:
     result = part.result
     is_saved = part.groups is None and _holds_its_scores(result)
     pooled = combine == "pooled" and result.sizes["model"] > 1
     if is_saved and not pooled:
-        return [_scores(at_points(result), None)]
+        return [_summarised(at_points(result), None)]
 
     purpose = "`by`" if part.groups else "Pooling" if pooled else "A part of a result"
     metric, models = metric_to_score(result, purpose), saved_models(result)
     for model in models:
         model.check_inverse(metric)
-    alone = [[] if is_saved else pools(models, metric, mask, "mean") for mask in part.masks]
-    together = [pools(models, metric, mask, combine) if pooled else [] for mask in part.masks]
+    alone = [[] if is_saved else ensembles(models, metric, mask, "mean") for mask in part.masks]
+    together = [ensembles(models, metric, mask, combine) if pooled else [] for mask in part.masks]
+    every = [one for own in (*alone, *together) for one in own]
     is_blank = np.isnan(result.variables["baseline"].values).all()  # a target that nobody recorded
-    if not is_blank and not any(pool.rows.size for own in (*alone, *together) for pool in own):
-        raise PatchimpError("None of these points was scored. Widen the selection.")
-    lost = _skill_lost(result, [pool for own in (*alone, *together) for pool in own])
+    if not is_blank and not any(one.rows.size for one in every):
+        raise none_scored()
+    lost = _skill_lost(result, every)
 
     found = []
-    for mask, singles, pool in zip(part.masks, alone, together, strict=True):
+    for mask, singles, joint in zip(part.masks, alone, together, strict=True):
         own = result
         if singles:
             importance, baseline = zip(*(lost[single] for single in singles), strict=True)
@@ -53,11 +56,11 @@ def _of_each_set(part: Part, combine: str) -> list[Scores]:
                 importance=(("model", "feature", "draw"), np.stack(importance)),
                 baseline=("model", np.array(baseline)),
             )
-        found.append(_scores(at_points(own, mask), lost[pool[0]] if pool else None))
+        found.append(_summarised(at_points(own, mask), lost[joint[0]] if joint else None))
     return found
 
 
-def _warn_if_undefined(part: Part, found: list[Scores], combine: str) -> None:
+def _warn_if_undefined(part: Part, found: list[Importances], combine: str) -> None:
     """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
     [metric] = names(part.result, "metric")
     target = f"Target {part.keys[0]['target']!r}" if "target" in part.keys[0] else "The target"
@@ -115,18 +118,18 @@ def _holds_its_scores(result: xr.Dataset) -> bool:
     return all(m.transform == "custom" or m.gives_baseline(metric) for m in saved_models(result))
 
 
-def _skill_lost(result: xr.Dataset, scored: list[Pool]) -> dict[Pool, tuple[np.ndarray, float]]:
-    """Each pool's importance (feature, draw) and baseline; NaN if it cannot be scored."""
+def _skill_lost(result: xr.Dataset, scored: list[Ensemble]) -> dict[Ensemble, _Lost]:
+    """NaN for those that cannot be scored."""
     shape = result.sizes["feature"], result.sizes["draw"]
-    baseline = {pool: pool.skill(pool.baseline()) for pool in scored if pool.can_be_scored}
-    lost = {pool: np.full(shape, np.nan) for pool in scored}
+    baseline = {one: one.skill(one.baseline()) for one in scored if one.can_be_scored}
+    lost = {one: np.full(shape, np.nan) for one in scored}
     for feature, raw in enumerate(by_feature(result)):
-        for pool, skill in baseline.items():
-            lost[pool][feature] = pool.metric.lost(skill, pool.skill(pool.predicted(raw)))
-    return {pool: (lost[pool], float(np.mean(baseline.get(pool, np.nan)))) for pool in scored}
+        for one, skill in baseline.items():
+            lost[one][feature] = one.metric.lost(skill, one.skill(one.predicted(raw)))
+    return {one: (lost[one], float(np.mean(baseline.get(one, np.nan)))) for one in scored}
 
 
-def _scores(result: xr.Dataset, pooled: tuple[np.ndarray, float] | None) -> Scores:
+def _summarised(result: xr.Dataset, pooled: _Lost | None) -> Importances:
     draws, baseline = importance_draws(result), result.variables["baseline"].values
     if (defined := ~np.isnan(baseline)).any():
         draws, baseline = draws[defined], baseline[defined]
@@ -140,4 +143,4 @@ def _scores(result: xr.Dataset, pooled: tuple[np.ndarray, float] | None) -> Scor
         "n_models_positive": (of_models > 0).sum(axis=0),
         "baseline": baseline.mean(),
     }
-    return Scores(result, columns)
+    return Importances(result, columns)

@@ -13,7 +13,8 @@ from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
 from patchimp._report.kinds import kind_of
 from patchimp._report.margins import check_interval
-from patchimp._report.parts import Part, marker, rows_in_sample, split
+from patchimp._report.parts import Part, split
+from patchimp._report.points import counted_points, rows_in_sample, uses_target
 from patchimp._report.selection import names
 
 _WAYS_TO_COMBINE = ("mean", "pooled")
@@ -126,18 +127,18 @@ def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame])
 
 def _of_part(part: Part, combine: str, ci: float | None, clusters: Within) -> list[Ranking]:
     kind = kind_of(part.result)
-    scores = kind.scores(part, combine)
+    measured = kind.importances(part, combine)
     intervals = None if ci is None else kind.margins(part, ci, clusters, combine)
     found = []
-    for number, (key, (result, columns)) in enumerate(zip(part.keys, scores, strict=True)):
+    for number, (key, (result, columns)) in enumerate(zip(part.keys, measured, strict=True)):
         attrs = {"metric": names(result, "metric")[0], "combine": combine}
         if intervals is not None:
             importance, (widths, attrs["clusters"]) = columns["importance"], intervals[number]
             columns |= {"ci_low": importance - widths, "ci_high": importance + widths}
-            if marker(result) != "observed":  # a mean size cannot be below 0
+            if not uses_target(result):  # a mean size cannot be below 0
                 columns["ci_low"] = np.maximum(columns["ci_low"], np.minimum(importance, 0))
         if part.groups:
-            columns["n_points"] = int(result.variables[marker(result)].count())
+            columns["n_points"] = int(counted_points(result).sum())
         if "cells" in result.coords:
             columns["cells"] = result.variables["cells"].values
         columns |= _marked_columns(result)

@@ -6,7 +6,8 @@ from matplotlib import pyplot
 
 import patchimp as pi
 from patchimp._cli import main
-from patchimp._report.effects import Design, each_feature
+from patchimp._report.effects import each_feature
+from patchimp._report.effects_intervals import CurveDesign
 
 
 def sample(points=240, seed=0):
@@ -112,7 +113,7 @@ def test_bands_cover_the_true_curve(plots):
         part = whole.isel(point=slice(start, start + size))
         [own] = each_feature(part)
         noisy, truth = own.curves()
-        margins, _ = Design.pooled(part, "auto").band(noisy, 0.95)
+        margins, _ = CurveDesign.pooled(part, "auto").band(noisy, 0.95)
         covered.append(np.abs(noisy.effect - truth.effect) <= margins)
     print(f"{plots} plots: {np.mean(covered):.1%}")
     assert 0.92 < np.mean(covered) < 0.995

@@ -12,15 +12,14 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report.parts import deviation
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
-from patchimp._report.plots.series import (
-    Series,
+from patchimp._report.plots.captions import (
     axis_label,
-    by_series,
     description,
     in_cells,
     in_sample_alert,
     interval_words,
 )
+from patchimp._report.plots.series import Series, by_series
 from patchimp._report.selection import names
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows, leading_features
 from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
-from patchimp._report.plots.series import Series, description, joined, metric_of, output_of
+from patchimp._report.plots.captions import description, output_of
+from patchimp._report.plots.series import Series, joined, metric_of
 from patchimp._report.point_values import PointValues
 from patchimp._report.selection import names
 

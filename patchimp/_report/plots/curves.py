@@ -12,12 +12,14 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
 from patchimp._methods.effects.curve import Curve
 from patchimp._report.clusters import in_words
-from patchimp._report.effects import Design, each_feature
+from patchimp._report.effects import each_feature
+from patchimp._report.effects_intervals import CurveDesign
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import leading_features
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.captions import description, output_of
 from patchimp._report.plots.colours import feature_colours
-from patchimp._report.plots.series import Series, description, joined, output_of, target_of
+from patchimp._report.plots.series import Series, joined, target_of
 from patchimp._report.selection import names
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ def draw_curves(
     used, start = [], 0
     for one in series:
         shown = [n for n, name in enumerate(names(one.result, "feature")) if name in panels]
-        result, design = one.result.isel(feature=shown), Design.pooled(one.result, clusters)
+        result, design = one.result.isel(feature=shown), CurveDesign.pooled(one.result, clusters)
         scale = float(np.nanstd(result["baseline_prediction"].values) or 1) if is_scaled else 1
         for name, own in zip(names(result, "feature"), each_feature(result), strict=True):
             for curve in own.curves(pooled=True):

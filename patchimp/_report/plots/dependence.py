@@ -14,8 +14,8 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._report.plots import canvas
 from patchimp._report.plots.beeswarm import swarm
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
+from patchimp._report.plots.captions import one_output, source_of
 from patchimp._report.plots.colours import class_colours, commonest, feature_colours
-from patchimp._report.plots.series import one_output, source_of
 from patchimp._report.point_values import PointValues
 
 if TYPE_CHECKING:

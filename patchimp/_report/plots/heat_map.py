@@ -11,14 +11,8 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LINE, PLAIN
-from patchimp._report.plots.series import (
-    Series,
-    axis_label,
-    by_series,
-    description,
-    in_sample_alert,
-    interval_words,
-)
+from patchimp._report.plots.captions import axis_label, description, in_sample_alert, interval_words
+from patchimp._report.plots.series import Series, by_series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,19 +11,20 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._metrics import Fit, Sample, built_in_metrics
 from patchimp._report.layouts import checked, holds_attribution, holds_effects, holds_maps
-from patchimp._report.parts import at_points, only_part
+from patchimp._report.parts import only_part
 from patchimp._report.plots import canvas
-from patchimp._report.plots.ground_map import GroundMap
-from patchimp._report.plots.raster_map import draw_maps
-from patchimp._report.plots.series import (
+from patchimp._report.plots.captions import (
     in_sample_alert,
     method_of,
     one_output,
     sample_of,
     source_of,
-    target_of,
 )
+from patchimp._report.plots.ground_map import GroundMap
+from patchimp._report.plots.raster_map import draw_maps
+from patchimp._report.plots.series import target_of
 from patchimp._report.point_values import PointValues
+from patchimp._report.points import at_points
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
 from patchimp._report.selection import by_target, names
 

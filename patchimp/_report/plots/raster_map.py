@@ -12,9 +12,9 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.captions import output_of
 from patchimp._report.plots.colours import dominant_colours
 from patchimp._report.plots.ground_map import Frame
-from patchimp._report.plots.series import output_of
 from patchimp._report.selection import names
 
 if TYPE_CHECKING:

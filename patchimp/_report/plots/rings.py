@@ -11,15 +11,14 @@ import pandas as pd
 
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
-from patchimp._report.plots.series import (
-    Series,
+from patchimp._report.plots.captions import (
     axis_label,
     description,
     in_cells,
     in_sample_alert,
     interval_words,
-    joined,
 )
+from patchimp._report.plots.series import Series, joined
 from patchimp._report.selection import names
 
 if TYPE_CHECKING:

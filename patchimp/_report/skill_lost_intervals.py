@@ -14,9 +14,17 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
 from patchimp._metrics import Fit, Jackknife
 from patchimp._report.clusters import Clustering, Clusters, too_few
-from patchimp._report.margins import Margins, check_held_out, degrees_of_freedom, margins_of
-from patchimp._report.parts import Part, is_whole
-from patchimp._report.predictions import Pool, by_feature, metric_to_score, pools, saved_models
+from patchimp._report.ensembles import Ensemble, ensembles
+from patchimp._report.margins import (
+    Margins,
+    check_each_once,
+    check_held_out,
+    degrees_of_freedom,
+    margins_of,
+)
+from patchimp._report.parts import Part
+from patchimp._report.points import is_whole
+from patchimp._report.predictions import by_feature, metric_to_score, saved_models
 
 
 def margins(
@@ -54,32 +62,34 @@ class _Source:
             shape = [result.sizes[name] for name in ("model", "draw", "point")]
             self.donors = np.broadcast_to(result["point"].values, shape)
 
-    def roles(self, pool: Pool, points: pd.Index) -> np.ndarray:
+    def roles(self, ensemble: Ensemble, points: pd.Index) -> np.ndarray:
         """The positions of each pair's recipient and then its donors, (role, draw, row)."""
         layers: list[np.ndarray] = []  # several only if pooled models gave a point other donors
-        for number, places in pool.places.items():
-            labels = self.donors[number][:, pool.rows[places]]
+        for number, places in ensemble.places.items():
+            labels = self.donors[number][:, ensemble.rows[places]]
             own = points.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
             for layer in layers:
                 if ((layer[:, places] < 0) | (layer[:, places] == own)).all():
                     break
             else:
-                layers.append(layer := np.full((len(own), len(pool.rows)), -1))
+                layers.append(layer := np.full((len(own), len(ensemble.rows)), -1))
             layer[:, places] = own
-        recipients = np.broadcast_to(pool.rows, layers[0].shape)
+        recipients = np.broadcast_to(ensemble.rows, layers[0].shape)
         return np.stack([recipients, *(np.where(own < 0, recipients, own) for own in layers)])
 
 
 class _TestSet:
-    """Pools that share their pairs, as seeds do. Each fold model is a test set of its own."""
+    """Ensembles that share their pairs, as seeds do. Each fold model is a test set of its own."""
 
-    def __init__(self, pool: Pool, roles: np.ndarray) -> None:
-        self.first, self.roles = pool, roles
-        self.terms: list[tuple[int, Pool, float]] = []  # a source's number, its pool, a factor
+    def __init__(self, ensemble: Ensemble, roles: np.ndarray) -> None:
+        self.first, self.roles = ensemble, roles
+        self.terms: list[
+            tuple[int, Ensemble, float]
+        ] = []  # a source's number, its ensemble, a factor
 
-    def takes(self, pool: Pool, roles: np.ndarray) -> bool:
+    def takes(self, ensemble: Ensemble, roles: np.ndarray) -> bool:
         own = self.roles, self.first.observed, self.first.weights
-        return all(map(np.array_equal, own, (roles, pool.observed, pool.weights)))
+        return all(map(np.array_equal, own, (roles, ensemble.observed, ensemble.weights)))
 
     def jackknife(self, clusterings: Sequence[np.ndarray]) -> Jackknife:
         draws, roles = self.roles.shape[1], self.roles.reshape(len(self.roles), -1)
@@ -101,7 +111,10 @@ class _Design:
         self._ends = np.cumsum([one.size for one in clusterings])
         self._samples = [own.jackknife([one.numbers for one in clusterings]) for own in test_sets]
         self._baselines = [
-            [_skill(sample, pool, pool.baseline(own.roles.shape[1])) for _, pool, _ in own.terms]
+            [
+                _skill(sample, ensemble, ensemble.baseline(own.roles.shape[1]))
+                for _, ensemble, _ in own.terms
+            ]
             for own, sample in zip(test_sets, self._samples, strict=True)
         ]
 
@@ -111,8 +124,9 @@ class _Design:
         without_cluster, counted_again = np.zeros(clusters), np.zeros(len(self._ends))
         for own, sample, bases in zip(self.test_sets, self._samples, self._baselines, strict=True):
             change: Any = sum(
-                factor * (_skill(sample, pool, pool.predicted(predicted[source])) - baseline)
-                for (source, pool, factor), baseline in zip(own.terms, bases, strict=True)
+                factor
+                * (_skill(sample, ensemble, ensemble.predicted(predicted[source])) - baseline)
+                for (source, ensemble, factor), baseline in zip(own.terms, bases, strict=True)
             )
             without_cluster += change[:clusters]
             # A pair across two clusters leaves with either, so its own noise is counted twice.
@@ -128,19 +142,20 @@ class _Design:
     def doubt(self) -> str | None:
         """A warning, if the scored points lie in few of the finest clusters."""
         scored = [own.first for own in self.test_sets]
-        rows, first = np.unique(np.concatenate([pool.rows for pool in scored]), return_index=True)
-        observed, weights = np.hstack([(pool.observed, pool.weights) for pool in scored])[:, first]
+        rows, first = np.unique(
+            np.concatenate([ensemble.rows for ensemble in scored]), return_index=True
+        )
+        observed, weights = np.hstack(
+            [(ensemble.observed, ensemble.weights) for ensemble in scored]
+        )[:, first]
         present = observed == 1 if scored[0].metric.name in ("auc", "tss") else None
         return too_few(self.clusterings[0].numbers[rows], weights, present)
 
 
 def _with_donors(result: xr.Dataset, sources: Sequence[_Source], known: Clusters) -> pd.Index:
     """The labels of the result's points, and then of any donors that it does not hold."""
+    check_each_once(result)
     points = result.indexes["point"]
-    if not points.is_unique:
-        raise PatchimpError(
-            "No valid interval is known for a result that repeats points. Select each once."
-        )
     donors = np.concatenate(
         [
             pd.unique(source.donors[number][:, model.rows].ravel())
@@ -169,15 +184,17 @@ def _test_sets(
     """Their terms add up to the first source's importance, less any second's. Empty if none can."""
     test_sets: list[_TestSet] = []
     for number, source in enumerate(sources):
-        scored = [p for p in pools(source.models, source.metric, mask, combine) if p.can_be_scored]
+        scored = [
+            p for p in ensembles(source.models, source.metric, mask, combine) if p.can_be_scored
+        ]
         if not scored:
             return []
-        for pool in scored:
-            roles = source.roles(pool, points)
-            test_set = next((own for own in test_sets if own.takes(pool, roles)), None)
+        for ensemble in scored:
+            roles = source.roles(ensemble, points)
+            test_set = next((own for own in test_sets if own.takes(ensemble, roles)), None)
             if test_set is None:
-                test_sets.append(test_set := _TestSet(pool, roles))
-            test_set.terms.append((number, pool, (-1) ** number / len(scored)))
+                test_sets.append(test_set := _TestSet(ensemble, roles))
+            test_set.terms.append((number, ensemble, (-1) ** number / len(scored)))
     return test_sets
 
 
@@ -195,9 +212,9 @@ def _design(test_sets: list[_TestSet], known: Clusters, points: int) -> _Design 
     return _Design(test_sets, [finest, *known.spatial(used, allows)])
 
 
-def _skill(sample: Jackknife, pool: Pool, predicted: np.ndarray) -> np.ndarray:
+def _skill(sample: Jackknife, ensemble: Ensemble, predicted: np.ndarray) -> np.ndarray:
     """After each deletion, from (draw, row[, label])."""
-    return pool.metric.formula(Fit(sample, predicted.reshape(1, -1, *predicted.shape[2:])))
+    return ensemble.metric.formula(Fit(sample, predicted.reshape(1, -1, *predicted.shape[2:])))
 
 
 def _sum_of_squares(values: np.ndarray, counts: np.ndarray) -> float:
