@@ -19,6 +19,7 @@ from patchimp._report.plots.captions import (
     in_sample_alert,
     interval_words,
 )
+from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, by_series
 from patchimp._report.selection import names
 
@@ -49,7 +50,7 @@ def draw_bars(
     is_new, is_tall = ax is None, len(features) > ROWS_WITH_ONE_SCALE
     lines = [line for tick in ticks for line in tick.split("\n")]
     width = canvas.width_of(ax, _WIDTH)
-    ax = canvas.canvas(ax, _WIDTH + 0.5 + 0.07 * max(map(len, lines)), 4)
+    ax = canvas.axes(ax, _WIDTH + 0.5 + 0.07 * max(map(len, lines)), 4)
 
     entries: dict[str, Any] = {}
     slot = _FILLED / len(series)
@@ -102,15 +103,15 @@ def _draw_series(
     """Draw into a slot about each feature's centre, and return the legend's entries."""
     centres = centres[centres.index.isin(one.table.index)]
     table, y = one.table.loc[centres.index], centres.to_numpy()
-    look = canvas.style(number)
+    look = style(number)
     if "ci_low" in table:
         margin = table[["ci_low", "ci_high"]].sub(table["importance"], axis=0).abs().T
         thick: dict[str, Any] = {"elinewidth": 1.1, "capsize": 1.8, "capthick": 1.1}
         thick["color"] = INK if slot == _FILLED else look["color"]  # to show whose it is
         ax.errorbar(table["importance"], y + 0.37 * slot, xerr=margin, fmt="none", **thick)
         y, slot = y - 0.14 * slot, 0.72 * slot
-    tint = "#D5D9DD" if name_models else canvas.tint(look["color"])
-    bars = ax.barh(y, table["importance"], 0.94 * slot, color=tint)
+    fill = "#D5D9DD" if name_models else tint(look["color"])
+    bars = ax.barh(y, table["importance"], 0.94 * slot, color=fill)
 
     draws = one.draws(table.index)
     root = np.sqrt(draws.shape[2]) if "se_draws" in table else 1
@@ -124,7 +125,7 @@ def _draw_series(
             markersize=3.2 if len(draws) <= _MOST_NAMED_MODELS else 2.6,
             markeredgewidth=0,
             zorder=3,
-            **(canvas.style(model) if name_models else look),
+            **(style(model) if name_models else look),
         )
         for model, of_model in enumerate(draws)
     ]

@@ -12,6 +12,7 @@ from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows, leading_features
 from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.plots.captions import description, output_of
+from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
 from patchimp._report.plots.series import Series, joined, metric_of
 from patchimp._report.point_values import PointValues
 from patchimp._report.selection import names
@@ -69,7 +70,7 @@ def draw_beeswarm(
         axes, row = [ax], ax.bbox.height / ax.figure.dpi / len(ticks)
     has_grey = False
     for own, one, values, output in zip(axes, panels, points, outputs, strict=True):
-        marks = _draw_panel(canvas.canvas(own, 0, 0), values, features, dots, width, row)
+        marks = _draw_panel(canvas.axes(own, 0, 0), values, features, dots, width, row)
         has_grey |= bool(np.ma.is_masked(marks.get_array()))
         draw_rows(own, ticks, len(ticks) > ROWS_WITH_ONE_SCALE)
         own.tick_params(labelleft=own is axes[0])
@@ -82,7 +83,7 @@ def draw_beeswarm(
         own.set_title(canvas.wrapped(one.name, int(width * 15) + 5), fontsize=NORMAL, **PLAIN)
     if any(np.ma.count(own.collections[0].get_array()) for own in axes):
         shrink = min(1, 2.6 / (row * len(ticks)))
-        bar = canvas.add_colour_bar(axes[-1], marks, "Feature value", shrink=shrink)
+        bar = add_colour_bar(axes[-1], marks, "Feature value", shrink=shrink)
         bar.set_ticks([0, 1], labels=["Low", "High"])
         bar.ax.tick_params(length=0)
         bar.ax.yaxis.labelpad = -2 * SMALL
@@ -134,7 +135,7 @@ def _draw_panel(
         y.ravel(),
         c=shade.ravel(),
         s=np.clip(200 / np.sqrt(count), 4, 13),
-        cmap=canvas.value_colours(),
+        cmap=value_colours(),
         vmin=0,
         vmax=1,
         linewidths=0,
@@ -146,7 +147,7 @@ def _draw_panel(
 
 def _shades(values: np.ndarray) -> np.ndarray:
     """From 0 to 1 over the bulk of the values."""
-    low, high = canvas.bulk(values)
+    low, high = bulk(values)
     return np.clip((values - low) / (high - low), 0, 1)
 
 

@@ -1,13 +1,11 @@
-"""What the figures share: colours, a canvas, and text that is shown as it was written."""
+"""What the figures share: axes, captions, legends, and text that is shown as it was written."""
 
 from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from patchimp._core.errors import PatchimpError
 
@@ -15,52 +13,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# Okabe and Ito's colours stay distinct under each common kind of colour blindness.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-_MARKERS = "osD^vP"
 INK, FAINT, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#B23A00", "#A9A9A9"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
 SMALL, NORMAL = 8, 9
 LINE = 0.15  # the height of a line of text, in inches
+LETTER = 0.065  # the width of one in a tick's label
 _LETTERS_PER_INCH = 17.5
 _CAPTION = {"fontsize": SMALL - 0.5, "linespacing": 1.35, "color": "#444444", **PLAIN}
-
-
-def style(number: int) -> dict[str, Any]:
-    """A colour and a marker, so that series differ in grey print too."""
-    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
-
-
-def tint(colour: str) -> tuple[float, ...]:
-    """A pale form of a colour, on which marks of that colour can be seen."""
-    from matplotlib.colors import to_rgb
-
-    return tuple(0.6 + 0.4 * channel for channel in to_rgb(colour))
-
-
-def signed_colours() -> Any:
-    """Blue below zero, red above, and grey for no value."""
-    from matplotlib import colormaps
-
-    return colormaps["RdBu_r"].with_extremes(bad=NO_VALUE)
-
-
-def value_colours() -> Any:
-    """Blue for low and red for high, as readers of shap expect, and lighter towards the red."""
-    from matplotlib.colors import LinearSegmentedColormap
-
-    colours = LinearSegmentedColormap.from_list("value", ["#1450C8", "#A349B0", "#FF5040"])
-    return colours.with_extremes(bad=NO_VALUE)
-
-
-def bulk(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
-    """The range for a colour scale, which a few extremes would otherwise take up."""
-    known = values[np.isfinite(values)]
-    for share in (tail, 0) if known.size else ():
-        low, high = np.quantile(known, [share, 1 - share])
-        if low < high:
-            return low, high
-    return (known[0] - 1, known[0] + 1) if known.size else (0, 1)
 
 
 def checked_labels(labels: Any) -> dict[str, str]:
@@ -81,7 +40,7 @@ def new_figure(width: float, height: float) -> Figure:
     return pyplot.figure(figsize=(width, height), layout=layout)
 
 
-def canvas(ax: Axes | None, width: float, height: float) -> Axes:
+def axes(ax: Axes | None, width: float, height: float) -> Axes:
     """The caller's axes, or those of a new figure of this many inches."""
     if ax is None:
         ax = new_figure(width, height).add_subplot()
@@ -139,32 +98,6 @@ def add_figure_caption(figure: Figure, lines: list[str]) -> None:
     figure.supxlabel("\n".join(lines), multialignment="left", **_CAPTION)
 
 
-def add_colour_bar(ax: Any, marks: Any, label: str, **options: Any) -> Any:
-    """Beside one axes, or a list of them."""
-    place = {} if "cax" in options else {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)}
-    bar = marks.axes.figure.colorbar(marks, **place, **options)
-    bar.set_label(wrapped(label, 45), fontsize=NORMAL, **PLAIN)
-    bar.ax.tick_params(labelsize=SMALL)
-    return bar
-
-
-def add_signed_bar(ax: Any, marks: Sequence[Any], label: str, **options: Any) -> None:
-    """Colour all the marks on one scale about zero, which leaves out the extremes of each."""
-    values = [np.ma.compressed(own.get_array()) for own in marks]
-    low, high = min(own.min() for own in values), max(own.max() for own in values)
-    limit = max(np.quantile(np.abs(own), 0.95) for own in values) or max(-low, high) or 1
-    for own in marks:
-        own.set(cmap=signed_colours().with_extremes(bad="none"), clim=(-limit, limit))
-    add_colour_bar(
-        ax, marks[0], label, extend=beyond(np.array([low, high]), -limit, limit), **options
-    )
-
-
-def beyond(values: np.ndarray, low: float, high: float) -> str:
-    """Which ends of a colour bar need an arrow."""
-    return ("neither", "min", "max", "both")[int((values < low).any()) + 2 * (values > high).any()]
-
-
 def add_side_legend(ax: Axes, entries: Mapping[str, Any], title: str, widen: bool) -> None:
     """To the right of the axes. A new figure, which has a colour bar's room there, can widen."""
     if widen:
@@ -173,13 +106,14 @@ def add_side_legend(ax: Axes, entries: Mapping[str, Any], title: str, widen: boo
             figure.get_figwidth() + max(map(len, [title, *entries])) / _LETTERS_PER_INCH - 0.6
         )
     place = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "alignment": "left"}
-    _add_legend(ax, entries, title=title, title_fontsize=NORMAL, handlelength=1, **place)
+    add_legend(ax, entries, title=title, title_fontsize=NORMAL, handlelength=1, **place)
 
 
-def _add_legend(ax: Axes, entries: Mapping[str, Any], **options: Any) -> None:
+def add_legend(owner: Any, entries: Mapping[str, Any], **options: Any) -> None:
+    """Of axes or of a figure, from each name's mark."""
     # matplotlib gives a meaning to a leading underscore, so the names come afterwards.
-    look: dict[str, Any] = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1}
-    legend = ax.legend(entries.values(), ["-"] * len(entries), **look, **options)
+    look: dict[str, Any] = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1} | options
+    legend = owner.legend(entries.values(), ["-"] * len(entries), **look)
     for text, name in zip(legend.get_texts(), entries, strict=True):
         text.set(text=name, **PLAIN)
 
@@ -199,7 +133,7 @@ def add_heading(
 
     rows, columns = legend_shape(entries, inches)
     if entries:
-        _add_legend(
+        add_legend(
             ax,
             entries,
             loc="lower left",

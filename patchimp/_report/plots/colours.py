@@ -1,17 +1,16 @@
-"""Colours that tell many features or classes apart."""
+"""Colours for series, features and classes, and colour scales with their bars."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from patchimp._report.plots.canvas import NO_VALUE, shortened
+from patchimp._report.plots.canvas import NO_VALUE, NORMAL, PLAIN, SMALL, shortened, wrapped
 
 # Okabe and Ito's, then some of Paul Tol's: the first stay distinct under colour blindness.
-_FIRST = (
-    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"),
-    *("#332288", "#882255", "#999933"),
-)
+_SERIES = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+_FIRST = (*_SERIES[:-1], "#F0E442", "#332288", "#882255", "#999933")
+_MARKERS = "osD^vP"
 _DISTINCT, _MOST_IN_A_LEGEND = 24, 10
 _LEVELS = np.arange(20, 246, 15)
 _EYE = np.array([3, 4, 2])  # how much a difference in red, green and blue shows
@@ -76,3 +75,66 @@ def class_colours(
             name += " "
         entries[name] = Patch(color=colour)
     return table[codes], entries
+
+
+def style(number: int) -> dict[str, Any]:
+    """A colour and a marker, so that series differ in grey print too."""
+    return {"color": _SERIES[number % len(_SERIES)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def tint(colour: str) -> tuple[float, ...]:
+    """A pale form of a colour, on which marks of that colour can be seen."""
+    from matplotlib.colors import to_rgb
+
+    return tuple(0.6 + 0.4 * channel for channel in to_rgb(colour))
+
+
+def signed_colours() -> Any:
+    """Blue below zero, red above, and grey for no value."""
+    from matplotlib import colormaps
+
+    return colormaps["RdBu_r"].with_extremes(bad=NO_VALUE)
+
+
+def value_colours() -> Any:
+    """Blue for low and red for high, as readers of shap expect, and lighter towards the red."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    colours = LinearSegmentedColormap.from_list("value", ["#1450C8", "#A349B0", "#FF5040"])
+    return colours.with_extremes(bad=NO_VALUE)
+
+
+def bulk(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
+    """The range for a colour scale, which a few extremes would otherwise take up."""
+    known = values[np.isfinite(values)]
+    for share in (tail, 0) if known.size else ():
+        low, high = np.quantile(known, [share, 1 - share])
+        if low < high:
+            return low, high
+    return (known[0] - 1, known[0] + 1) if known.size else (0, 1)
+
+
+def beyond(values: np.ndarray, low: float, high: float) -> str:
+    """Which ends of a colour bar need an arrow."""
+    return ("neither", "min", "max", "both")[int((values < low).any()) + 2 * (values > high).any()]
+
+
+def add_colour_bar(ax: Any, marks: Any, label: str, **options: Any) -> Any:
+    """Beside one axes, or a list of them."""
+    place = {} if "cax" in options else {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)}
+    bar = marks.axes.figure.colorbar(marks, **place, **options)
+    bar.set_label(wrapped(label, 45), fontsize=NORMAL, **PLAIN)
+    bar.ax.tick_params(labelsize=SMALL)
+    return bar
+
+
+def add_signed_bar(ax: Any, marks: Sequence[Any], label: str, **options: Any) -> None:
+    """Colour all the marks on one scale about zero, which leaves out the extremes of each."""
+    values = [np.ma.compressed(own.get_array()) for own in marks]
+    low, high = min(own.min() for own in values), max(own.max() for own in values)
+    limit = max(np.quantile(np.abs(own), 0.95) for own in values) or max(-low, high) or 1
+    for own in marks:
+        own.set(cmap=signed_colours().with_extremes(bad="none"), clim=(-limit, limit))
+    add_colour_bar(
+        ax, marks[0], label, extend=beyond(np.array([low, high]), -limit, limit), **options
+    )

@@ -18,7 +18,7 @@ from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import leading_features
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.plots.captions import description, output_of
-from patchimp._report.plots.colours import feature_colours
+from patchimp._report.plots.colours import feature_colours, style
 from patchimp._report.plots.series import Series, joined, target_of
 from patchimp._report.selection import names
 
@@ -73,17 +73,6 @@ def draw_curves(
     for name, panel in panels.items():
         panel.finish(labels.get(name, name))
 
-    notes = [description(series)]
-    if len(features) < total:
-        notes.append(f"The top {len(features)} of {total:,} features.")
-    if any(one.result.sizes["model"] > 1 for one in series):
-        notes.append(f"Curves: the models pooled.{' Thin lines: each model.' * (len(legend) == 1)}")
-    notes.append(
-        f"Bands: {100 * ci:g}% interval for the sampling of the points, from {in_words(used)}. "
-        "Rugs: the points' values."
-    )
-    if any(panel.is_cut for panel in panels.values()):
-        notes.append("An arrow marks an outer bin that runs on beyond its panel.")
     if is_scaled:
         effect = "Effect (SDs of each prediction)"
     else:
@@ -93,26 +82,42 @@ def draw_curves(
     lines_last = sorted(panels.values(), key=lambda panel: not panel.places)
     handles = {n: h for panel in lines_last for n, h in panel.handles.items()}
     entries = {legend[number]: handles[number] for number in sorted(handles) if legend[number]}
-    if ax is not None:
+    notes = _notes(series, len(features), total, has_members=len(legend) == 1)
+    notes.append(
+        f"Bands: {100 * ci:g}% interval for the sampling of the points, from {in_words(used)}. "
+        "Rugs: the points' values."
+    )
+    if any(panel.is_cut for panel in panels.values()):
+        notes.append("An arrow marks an outer bin that runs on beyond its panel.")
+    if ax is None:
+        _label_figure(first.figure, effect, " ".join(notes), entries)
+    else:
         ax.set_ylabel(canvas.wrapped(effect), fontsize=NORMAL, **PLAIN)
         canvas.add_caption(ax, canvas.paragraphs([" ".join(notes)], width))
         canvas.add_heading(ax, entries, "", width)
-        return ax
-    figure: Any = first.figure
-    width = figure.get_figwidth() - 0.6
-    caption = canvas.paragraphs([" ".join(notes)], width)
-    figure.supylabel(
-        canvas.wrapped(effect, int(13 * figure.get_figheight()) + 8), fontsize=NORMAL, **PLAIN
-    )
-    canvas.add_figure_caption(figure, caption)
+    return first
+
+
+def _notes(series: Sequence[Series], shown: int, total: int, has_members: bool) -> list[str]:
+    notes = [description(series)]
+    if shown < total:
+        notes.append(f"The top {shown} of {total:,} features.")
+    if any(one.result.sizes["model"] > 1 for one in series):
+        notes.append(f"Curves: the models pooled.{' Thin lines: each model.' * has_members}")
+    return notes
+
+
+def _label_figure(figure: Any, effect: str, note: str, entries: Mapping[str, Any]) -> None:
+    """Add the label, caption and legend that all panels share, and the height that they need."""
+    width, height = figure.get_figwidth() - 0.6, figure.get_figheight()
+    figure.supylabel(canvas.wrapped(effect, int(13 * height) + 8), fontsize=NORMAL, **PLAIN)
+    canvas.add_figure_caption(figure, caption := canvas.paragraphs([note], width))
     rows, columns = canvas.legend_shape(entries, width)
     if entries:
-        look = {"loc": "outside upper center", "frameon": False, "fontsize": SMALL}
-        key = figure.legend(entries.values(), ["-"] * len(entries), ncols=columns, **look)
-        for text, name in zip(key.get_texts(), entries, strict=True):
-            text.set(text=name, **PLAIN)
-    figure.set_figheight(figure.get_figheight() + LINE * (len(caption) + rows + 1))
-    return first
+        canvas.add_legend(
+            figure, entries, loc="outside upper center", ncols=columns, borderaxespad=0.5
+        )
+    figure.set_figheight(height + LINE * (len(caption) + rows + 1))
 
 
 def _classes(one: Series) -> list[str]:
@@ -139,7 +144,7 @@ def _panels(count: int, ax: Axes | None) -> list[Axes]:
 
 class _Panel:
     def __init__(self, ax: Axes, colours: Sequence[str]) -> None:
-        self.ax, self.colours = canvas.canvas(ax, *_PANEL), colours
+        self.ax, self.colours = canvas.axes(ax, *_PANEL), colours
         self.handles: dict[int, Any] = {}
         self.places: dict[str, int] = {}  # of its classes, which results may order differently
         self.curves: list[Curve] = []
@@ -162,7 +167,7 @@ class _Panel:
         are_dots = bool(classes) or len(x) == 1
         for number, (y, margin) in enumerate(zip(curve.effect.T, margins.T, strict=True), start):
             y, margin, colour = y / scale, margin / scale, self.colours[number]
-            look: dict[str, Any] = canvas.style(number) | {"color": colour, "markersize": 3.5}
+            look: dict[str, Any] = style(number) | {"color": colour, "markersize": 3.5}
             if are_dots:
                 dodge = 0.6 * ((number + 0.5) / count - 0.5) * bool(classes)
                 dots = ax.errorbar(x + dodge, y, margin, ls="none", elinewidth=1, **look)

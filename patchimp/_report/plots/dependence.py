@@ -13,16 +13,24 @@ from patchimp._core.columns import column, point_arrays
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._report.plots import canvas
 from patchimp._report.plots.beeswarm import swarm
-from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
+from patchimp._report.plots.canvas import INK, LETTER, LINE, NORMAL, PLAIN
 from patchimp._report.plots.captions import one_output, source_of
-from patchimp._report.plots.colours import class_colours, commonest, feature_colours
+from patchimp._report.plots.colours import (
+    add_colour_bar,
+    beyond,
+    bulk,
+    class_colours,
+    commonest,
+    feature_colours,
+    style,
+    value_colours,
+)
 from patchimp._report.point_values import PointValues
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _WIDTH, _HEIGHT = 4.4, 3.0  # of the axes, in inches
-_LETTER = 0.065
 _MOST_CLASSES = 40
 
 
@@ -81,7 +89,7 @@ def plot_dependence(
         most = " at most" * (points.result.sizes["model"] > 1)
         notes.append(f"The median standard error of a dot is{most} {error:.2g}.")
 
-    is_new, ax = ax is None, canvas.canvas(ax, width + 0.8 + 0.8 * (shades is not None), 4)
+    is_new, ax = ax is None, canvas.axes(ax, width + 0.8 + 0.8 * (shades is not None), 4)
     below = 0.0
     if isinstance(values.dtype, pd.CategoricalDtype):
         x, below, note = _place_classes(ax, values, attribution, points, width)
@@ -144,7 +152,7 @@ def _place_classes(
         x[own] = place + swarm(attribution[own], bin_width, 0.04 * len(shown) / width)
         mean = np.average(attribution[own], weights=weights[own])
         ax.plot([place - 0.3, place + 0.3], [mean, mean], color=INK, linewidth=1.2, zorder=4)
-    room = int(0.9 * width / len(shown) / _LETTER)
+    room = int(0.9 * width / len(shown) / LETTER)
     ticks = [canvas.wrapped(names[code], max(room, 2)) for code in shown]
     turned: dict[str, Any] = {}
     longest = LINE * max(tick.count("\n") for tick in ticks)
@@ -152,7 +160,7 @@ def _place_classes(
         len(word) >= room for code in shown for word in names[code].split()
     ):
         ticks = [canvas.shortened(names[code], 28) for code in shown]
-        longest = 0.8 * _LETTER * max(map(len, ticks))
+        longest = 0.8 * LETTER * max(map(len, ticks))
         angle = 45 if len(ticks) <= 20 else 90
         turned = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}
     ax.set_xticks(range(len(ticks)), ticks, **turned, **PLAIN)
@@ -176,14 +184,14 @@ def _draw_dots(
     x, y = x[order], y[order]
     if shades is None:
         opacity = np.clip(40 / np.sqrt(len(x)), 0.15, 0.85)
-        ax.scatter(x, y, color=canvas.style(0)["color"], alpha=opacity, **look)
+        ax.scatter(x, y, color=style(0)["color"], alpha=opacity, **look)
         return {}
     if not isinstance(shades.dtype, pd.CategoricalDtype):
         values = shades.to_numpy()[order]
-        low, high = canvas.bulk(values)
-        look |= {"cmap": canvas.value_colours(), "vmin": low, "vmax": high, "plotnonfinite": True}
-        canvas.add_colour_bar(
-            ax, ax.scatter(x, y, c=values, **look), name, extend=canvas.beyond(values, low, high)
+        low, high = bulk(values)
+        look |= {"cmap": value_colours(), "vmin": low, "vmax": high, "plotnonfinite": True}
+        add_colour_bar(
+            ax, ax.scatter(x, y, c=values, **look), name, extend=beyond(values, low, high)
         )
         return {}
     codes = shades.cat.codes.to_numpy()[order]

@@ -15,7 +15,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.ground import crs_of, ground_xy, metres, unit_name
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LINE, NORMAL
-from patchimp._report.plots.colours import dominant_colours
+from patchimp._report.plots.colours import add_signed_bar, dominant_colours
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,7 +100,7 @@ class GroundMap:
         """The one layer, on a scale about zero."""
         ax, marks, means = self._draw(note, alert, ax)
         marks.set_array(means[:, 0])
-        canvas.add_signed_bar(ax, [marks], label)
+        add_signed_bar(ax, [marks], label)
         return ax
 
     def draw_largest(self, names: Sequence[str], title: str, note: str, ax: Axes | None) -> Axes:
@@ -115,7 +115,7 @@ class GroundMap:
         """Returns the axes, marks that have no colour yet, and their (mark, layer) means."""
         width, height = self._frame.size(ax)
         caption = canvas.paragraphs([note + self.key()], width)
-        ax = canvas.canvas(ax, width + 1.9, height + 0.8 + LINE * len(caption))
+        ax = canvas.axes(ax, width + 1.9, height + 0.8 + LINE * len(caption))
         places = self._sites if self._width is None else self._in_hexagons(self._width)
         means = places[self._layers].to_numpy() / places[["weight"]].to_numpy()
         order = np.abs(means).max(axis=1).argsort(kind="stable")  # the largest lie on top

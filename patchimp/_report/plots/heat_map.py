@@ -10,15 +10,15 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LINE, PLAIN
+from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN
 from patchimp._report.plots.captions import axis_label, description, in_sample_alert, interval_words
+from patchimp._report.plots.colours import add_colour_bar, signed_colours
 from patchimp._report.plots.series import Series, by_series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_ALONG_A_SIDE = 1000
-_LETTER = 0.065  # in inches
 
 
 def draw_heat_map(
@@ -42,14 +42,14 @@ def draw_heat_map(
     note = f"{description(series)} {_key(series, ci, importance[features], importance.shape[1])}"
     caption = canvas.paragraphs([note], width)
     height = max(2, 0.14 * len(rows))
-    left, above = (_LETTER * max(map(len, names)) for names in (rows, columns))
-    ax = canvas.canvas(ax, width + left + 1.2, height + above + LINE * len(caption) + 0.4)
+    left, above = (LETTER * max(map(len, names)) for names in (rows, columns))
+    ax = canvas.axes(ax, width + left + 1.2, height + above + LINE * len(caption) + 0.4)
 
     values = importance[features].to_numpy(float)
     limit = np.nanmax(np.abs(values), initial=0) or 1
-    colours = canvas.signed_colours()
+    colours = signed_colours()
     image = ax.imshow(values, colours, vmin=-limit, vmax=limit, aspect="auto", interpolation="none")
-    bar = canvas.add_colour_bar(ax, image, axis_label(series), shrink=min(1, 3 / height))
+    bar = add_colour_bar(ax, image, axis_label(series), shrink=min(1, 3 / height))
     bar.ax.set_ylim(np.nanmin(values, initial=0), np.nanmax(values, initial=0) or limit)
     if ci is not None:
         row, column = np.nonzero(by_series(series, "ci_low").T[features].to_numpy() > 0)

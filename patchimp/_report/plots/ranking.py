@@ -105,7 +105,7 @@ def plot(
         return draw_curves(series, top, ci or 0.95, clusters, labels, ax)
     if kind == "curves":
         raise PatchimpError("Curves need a result of Effects. Leave out `kind`.")
-    series = all_series(result_or_mapping, metric, target, by, combine, ci, clusters)
+    series = all_series(given, metric, target, by, combine, ci, clusters)
     if holds_attribution(series[0].result):
         fits = len(by_class(series)) <= (_MOST_PANELS_UNASKED if ax is None else 1)
         if kind == "beeswarm" or (kind is None and ci is None and fits):

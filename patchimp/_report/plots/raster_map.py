@@ -13,7 +13,13 @@ from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.plots.captions import output_of
-from patchimp._report.plots.colours import dominant_colours
+from patchimp._report.plots.colours import (
+    add_colour_bar,
+    add_signed_bar,
+    beyond,
+    bulk,
+    dominant_colours,
+)
 from patchimp._report.plots.ground_map import Frame
 from patchimp._report.selection import names
 
@@ -47,9 +53,9 @@ def draw_maps(
     cells = _Cells(maps, needed, labels)
     width, height = cells.frame.size(ax)
     caption = canvas.paragraphs([cells.note()], width)
-    is_new, ax = ax is None, canvas.canvas(ax, width + 1.9, height + 0.8 + LINE * len(caption))
+    is_new, ax = ax is None, canvas.axes(ax, width + 1.9, height + 0.8 + LINE * len(caption))
     if feature in features:
-        canvas.add_signed_bar(ax, [cells.draw(ax, cells.attribution[0])], cells.label)
+        add_signed_bar(ax, [cells.draw(ax, cells.attribution[0])], cells.label)
         ax.set_title(canvas.wrapped(labels.get(feature, feature), 60), fontsize=NORMAL, **PLAIN)
     elif feature == "dominant":
         cells.draw_dominant(ax, widen=is_new)
@@ -100,15 +106,15 @@ class _Cells:
         return image
 
     def draw_prediction(self, ax: Axes) -> None:
-        low, high = canvas.bulk(self.prediction, 0.01)
+        low, high = bulk(self.prediction, 0.01)
         image = self.draw(ax, self.prediction, cmap="viridis", vmin=low, vmax=high)
         label = output_of(self.maps, in_units=True).removeprefix("the ")
-        canvas.add_colour_bar(
+        add_colour_bar(
             ax,
             image,
             label[0].upper() + label[1:],
             cax=ax.inset_axes((1.03, 0, 0.04, 1)),
-            extend=canvas.beyond(self.prediction, low, high),
+            extend=beyond(self.prediction, low, high),
         )
 
     def draw_dominant(self, ax: Axes, widen: bool = False) -> None:
@@ -147,7 +153,7 @@ def _draw_page(cells: _Cells, top: int | None) -> Axes:
     figure = canvas.new_figure(width, sum(heights) + LINE * len(caption) + 0.15)
     page = figure.add_gridspec(2, height_ratios=heights)
     upper, lower = page[0].subgridspec(1, 2), page[1].subgridspec(rows, columns)
-    left, right = (canvas.canvas(figure.add_subplot(upper[place]), 0, 0) for place in (0, 1))
+    left, right = (canvas.axes(figure.add_subplot(upper[place]), 0, 0) for place in (0, 1))
     cells.draw_prediction(left)
     cells.draw_dominant(right)
     for ax in (left, right):
@@ -159,7 +165,7 @@ def _draw_page(cells: _Cells, top: int | None) -> Axes:
         ax.set(xticks=[], yticks=[])
         ax.set_title(title, fontsize=SMALL, pad=3, **PLAIN)
         ax.spines[:].set(linewidth=0.4, color="#888888")
-    canvas.add_signed_bar(panels, images, cells.label, shrink=min(1, 3 / heights[1]))
+    add_signed_bar(panels, images, cells.label, shrink=min(1, 3 / heights[1]))
     canvas.add_figure_caption(figure, caption)
     return left
 

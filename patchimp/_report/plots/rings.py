@@ -18,6 +18,7 @@ from patchimp._report.plots.captions import (
     in_sample_alert,
     interval_words,
 )
+from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, joined
 from patchimp._report.selection import names
 
@@ -33,7 +34,7 @@ def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> A
     tables = list(map(_places, series))
     width = canvas.width_of(ax, _WIDTH)
     caption = canvas.paragraphs([f"{description(series)} {_key(series, tables, ci)}"], width)
-    ax = canvas.canvas(ax, _WIDTH + 1, 3.6 + LINE * len(caption))
+    ax = canvas.axes(ax, _WIDTH + 1, 3.6 + LINE * len(caption))
     ax.use_sticky_edges = False  # or marks at zero would be cut in half
 
     farthest = max(places["ring_to"].max() for places in tables)
@@ -41,7 +42,7 @@ def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> A
     middle, end = farthest + 0.5 + 0.6 * room, farthest + 0.5 + 1.2 * room
     entries = {}
     for number, (one, places) in enumerate(zip(series, tables, strict=True)):
-        look, side = canvas.style(number), (number - (len(series) - 1) / 2) / len(series)
+        look, side = style(number), (number - (len(series) - 1) / 2) / len(series)
         rings, whole = places[~places["is_whole"]], places[places["is_whole"]]
         entries[one.name] = _draw_line(ax, one, rings, look, min(0.4, 0.06 * len(series)) * side)
         slot = 0.8 * room / max(len(series), 1.5)
@@ -114,7 +115,7 @@ def _draw_bar(
     if whole.empty:
         return
     cost, models = whole["importance"], one.draws(whole.index).mean(axis=2).ravel()
-    ax.bar(x, cost, 0.92 * width, color=canvas.tint(look["color"]))
+    ax.bar(x, cost, 0.92 * width, color=tint(look["color"]))
     if len(models) > 1:
         across = x + 0.7 * width * np.linspace(-0.5, 0.5, len(models))
         ax.plot(across, models, ".", color=look["color"], markersize=4.5, markeredgewidth=0)
