@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import patchimp as pi
+from tests.reference import naive_predictions
 from tests.routes.first_layer.designs import Net, head, ready, residual
 from tests.routes.first_layer.harness import patches, to_onnx, torch_predictor
 
@@ -58,15 +59,23 @@ def test_every_method_agrees_with_direct_prediction(method, framework, tmp_path)
         assert (fast["importance"].isel(feature=UNUSED) == 0).all()
 
 
-def test_a_timm_resnet_with_many_channels_takes_the_shortcut():
-    timm = pytest.importorskip("timm")
+@pytest.fixture
+def timm():
+    try:
+        return pytest.importorskip("timm")
+    except RuntimeError:
+        # Beside a CPU build of PyTorch, torchvision's compiled operators do not load, and its
+        # import then trips on these two. timm's classifiers use none of them.
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+        return pytest.importorskip("timm")
+
+
+def test_a_timm_resnet_with_many_channels_takes_the_shortcut(timm):
     net = timm.create_model("resnet18", in_chans=24, num_classes=1).eval()
-    x = patches(40, 24, 32)
-    store = pi.from_arrays(x, target=net(torch.tensor(x)).detach().numpy().ravel())
-    found, wanted = (
-        pi.permutation_importance(net, store, draws=1, accelerate=choice)
-        for choice in ("always", False)
-    )
+    x, predict = patches(12, 24, 16), torch_predictor(net)
+    store = pi.from_arrays(x, target=predict(x).ravel())
+    found = pi.permutation_importance(net, store, draws=1, accelerate="always")
     assert found["route"].item() == "first_layer"
-    spread = wanted["prediction"].std().item()
-    np.testing.assert_allclose(found["prediction"], wanted["prediction"], atol=1e-3 * spread)
+    wanted, _ = naive_predictions(lambda own: predict(own["patches"].values)[:, 0], store, found)
+    np.testing.assert_allclose(found["prediction"][0], wanted, atol=1e-3 * wanted.std())
