@@ -1,7 +1,6 @@
 """What the models read, at the background points and at any cells of the map."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -17,50 +16,8 @@ from patchimp._maps.matching import dated_layers, matched_columns, matched_patch
 from patchimp._maps.patches import Patches
 from patchimp._maps.survey import survey
 from patchimp._rasters.grid import reproject
-from patchimp._routes.runner import Runner
-from patchimp._store.layout import MAIN_ARRAY
 
 Values = dict[str, Any]  # of each array and column, as in a `Pool`
-
-
-def covering_parts(runners: Sequence[Runner]) -> dict[str, Part]:
-    """For each array or column, the least part that holds all that the models take from it."""
-    covers: dict[str, Part] = {}
-    for part in (part for runner in runners for part in runner.inputs.parts):
-        cover = covers.setdefault(part.source, part)
-        if part.positions is not None and cover.positions is not None:
-            places = dict(zip(cover.channels, cover.positions, strict=True))
-            places |= dict(zip(part.channels, part.positions, strict=True))
-            channels = sorted(places, key=places.__getitem__)
-            feature_of = cover.feature_of | part.feature_of
-            covers[part.source] = Part(
-                part.source,
-                part.source,
-                {channel: feature_of[channel] for channel in channels},
-                np.array([places[channel] for channel in channels]),
-                max(cover, part, key=lambda own: own.shape).crop,
-                axis=part.axis,
-            )
-    return dict(sorted(covers.items(), key=lambda item: item[0] != MAIN_ARRAY))
-
-
-def narrow(runner: Runner, covers: Mapping[str, Part]) -> None:
-    """Have a runner take its inputs from just those parts, so that no idle cell is ever cut."""
-
-    def within(part: Part, cover: Part) -> Part:
-        if part.is_column:
-            return part
-        cuts = zip(part.crop, cover.crop, strict=True)
-        return replace(
-            part,
-            positions=np.array(list(map(cover.channels.index, part.channels))),
-            crop=tuple(slice(own.start - of.start, own.stop - of.start) for own, of in cuts),
-        )
-
-    parts = [within(part, covers[part.source]) for part in runner.inputs.parts]
-    sample = {name: covers[name].select(own) for name, own in runner.sample.values.items()}
-    runner.inputs = replace(runner.inputs, parts=parts)
-    runner.sample = replace(runner.sample, values=sample)
 
 
 class Covariates:

@@ -10,8 +10,10 @@ from dask.utils import format_bytes
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import Rows, select_rows
 from patchimp._engine.threads import one_thread
+from patchimp._inputs.covers import covering_parts, narrowed
+from patchimp._inputs.parts import Part
 from patchimp._maps.area import Area
-from patchimp._maps.covariates import Covariates, covering_parts, narrow
+from patchimp._maps.covariates import Covariates
 from patchimp._maps.explainer import Explainer
 from patchimp._maps.job import MapJob
 from patchimp._methods import Shapley
@@ -20,6 +22,7 @@ from patchimp._methods.shapley.attribution import Attribution
 from patchimp._planning.given_models import named_models
 from patchimp._planning.plan import make_study
 from patchimp._store.data import as_store
+from patchimp._store.layout import MAIN_ARRAY
 
 BACKGROUND_POINTS = 4096  # by default; their mean is then within about 2% of a standard deviation
 _BACKGROUND_BYTES = 256 << 20
@@ -58,9 +61,7 @@ def plan_map(
     background = _sample(store, method.seed) if rows is None else select_rows(store, rows)
     study = make_study(named, store, False, rows=background, scores=False, **options)
     _check_one_space(study)
-    covers = covering_parts(study.runners)
-    for runner in study.runners:
-        narrow(runner, covers)
+    covers = _narrow(study)
     _check_fits(study)
     covariates = Covariates(store, covers, study.points, rasters, constants, time)
     if time is not None and not covariates.is_dated:
@@ -86,6 +87,16 @@ def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
     fitting = _BACKGROUND_BYTES * len(labels) // (sum(own.nbytes for own in arrays) or 1)
     count = int(np.clip(fitting, BACKGROUND_POINTS // 16, BACKGROUND_POINTS))
     return np.isin(labels, np.random.default_rng([seed, 6]).permutation(np.sort(labels))[:count])
+
+
+def _narrow(study: Study) -> dict[str, Part]:
+    """Have the runners read from the parts that cover them, so that no idle cell is ever cut."""
+    covers = covering_parts(part for runner in study.runners for part in runner.inputs.parts)
+    for runner in study.runners:
+        sample = {name: covers[name].select(own) for name, own in runner.sample.values.items()}
+        runner.inputs = narrowed(runner.inputs, covers)
+        runner.sample = replace(runner.sample, values=sample)
+    return dict(sorted(covers.items(), key=lambda item: item[0] != MAIN_ARRAY))
 
 
 def _check_one_space(study: Study) -> None:
