@@ -1,7 +1,7 @@
 """Check a call and turn it into a job, predicting no more than a few rows."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,26 +14,21 @@ from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.rows import Rows
 from patchimp._engine.job import Job
 from patchimp._engine.threads import one_thread
-from patchimp._inputs.block import Pool
-from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.parts import stored_values
 from patchimp._methods.method import Method
 from patchimp._methods.question import Study
-from patchimp._metrics import Scale
 from patchimp._models.adapters import adapt
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.model import Model, bind_inputs
 from patchimp._models.observed import Targets, has_target, target_columns
-from patchimp._models.outputs import Outputs
-from patchimp._models.picking import Picker
 from patchimp._planning import first_rows
 from patchimp._planning.expected import set_expected
 from patchimp._planning.features import arrange_features
 from patchimp._planning.given_models import layout_of, named_models
 from patchimp._planning.in_sample import UNKNOWN, count_in_sample
 from patchimp._planning.one_hot import joined_features
-from patchimp._planning.scored_rows import checked_weights, chosen_rows
-from patchimp._routes.probes import explained_failure
+from patchimp._planning.reading import Reading, stand_in_targets
+from patchimp._planning.scored_rows import checked_weights, scored_rows
 from patchimp._routes.runner import Runner
 from patchimp._store.data import as_store
 
@@ -88,40 +83,40 @@ def make_study(
         raise PatchimpError("There is no target. Pass target=..., a column's name or the values.")
 
     known = has_target(columns if needs_target else {}, store.sizes["point"])
-    scored = {n: _enough(n, chosen_rows(store, n, m, rows) & known) for n, m in named.items()}
-    points = np.flatnonzero(np.bincount(np.concatenate(list(scored.values()))))
+    scored = [scored_rows(store, name, model, rows, known) for name, model in named.items()]
+    points = np.flatnonzero(np.bincount(np.concatenate(scored)))
+
     is_bare = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
-    inputs = {n: bind_inputs(m, adapters[n], store, columns, is_bare) for n, m in named.items()}
-    arrays = {p.source: stored_values(store, p.source) for i in inputs.values() for p in i.parts}
-    samples = dict(
-        zip(named, first_rows.samples(store, arrays, list(scored.values())), strict=True)
-    )
+    inputs = [bind_inputs(m, adapters[n], store, columns, is_bare) for n, m in named.items()]
+    arrays = {p.source: stored_values(store, p.source) for own in inputs for p in own.parts}
+    samples = first_rows.samples(store, arrays, scored)
 
-    scales = {name: Scale(model.transform, model.clip) for name, model in named.items()}
-    pickers = {n: _picker(n, m, adapters[n], inputs[n], bool(columns)) for n, m in named.items()}
-    classes = {n: _classes(m, adapters[n], pickers[n]) for n, m in named.items()}
-    first = next(iter(named))
-    observed, labels = columns, list(classes.values())
+    readings = [
+        Reading(name, model, adapters[name], bound, bool(columns))
+        for (name, model), bound in zip(named.items(), inputs, strict=True)
+    ]
+    observed, classes = columns, [reading.classes for reading in readings]
     if not columns:
-        outputs = _output_names(
-            first, adapters[first], inputs[first], samples[first], pickers[first]
-        )
-        observed, labels = _no_target(outputs, labels, scales[first], store.sizes["point"])
+        observed, classes = stand_in_targets(readings, samples[0], store.sizes["point"])
     weights = checked_weights(store, weights, points)
-    targets = Targets.of(observed, points, weights, labels, list(scales.values()))
-    for name in named:
-        targets.check_scorable(name, scored[name], scales[name], varied=needs_target)
-        first_rows.check_not_empty(store, inputs[name], samples[name], scored[name])
-    feature_of = joined_features(store, list(inputs.values()), samples[first], points)
-    features, others = arrange_features(feature_of, groups, features)
+    targets = Targets.of(observed, points, weights, classes, [own.scale for own in readings])
 
-    runners, n_in_sample = [], []
-    for name, model in named.items():
-        reading = scales[name].name == "logits", scales[name].name == "scores", pickers[name]
-        read = Outputs(name, targets.kind, targets.names, targets.classes, classes[name], *reading)
-        own = adapters[name], inputs[name], read, scales[name], scored[name], samples[name]
-        runners.append(runner := Runner(name, *own, batch_size))
-        n_in_sample.append(count_in_sample(store, model, runner, columns) if scores else UNKNOWN)
+    runners = []
+    for reading, own_rows, sample in zip(readings, scored, samples, strict=True):
+        name, bound, scale = reading.name, reading.inputs, reading.scale
+        targets.check_scorable(name, own_rows, scale, varied=needs_target)
+        first_rows.check_not_empty(store, bound, sample, own_rows)
+        outputs = reading.outputs(targets)
+        runners.append(
+            Runner(name, adapters[name], bound, outputs, scale, own_rows, sample, batch_size)
+        )
+
+    feature_of = joined_features(store, inputs, samples[0], points)
+    features, others = arrange_features(feature_of, groups, features)
+    n_in_sample = [
+        count_in_sample(store, named[runner.name], runner, columns) if scores else UNKNOWN
+        for runner in runners
+    ]
     given = list(named.values())
     return Study(store, arrays, targets, features, given, runners, points, n_in_sample, others)
 
@@ -133,49 +128,3 @@ def _adapters(models: Mapping[str, Model]) -> dict[str, Adapter]:
         if not adapter.thread_safe:
             adapter.turns = turns
     return adapters
-
-
-def _enough(name: str, mask: np.ndarray) -> np.ndarray:
-    rows = np.flatnonzero(mask)
-    if len(rows) < 2:
-        raise PatchimpError(
-            f"Model {name!r} has {len(rows)} row(s) with a target to be scored on, and needs "
-            "at least 2. Widen `rows`, or check the target."
-        )
-    return rows
-
-
-def _picker(
-    name: str, model: Model, adapter: Adapter, inputs: BoundInputs, has_target: bool
-) -> Picker | None:
-    if model.output is None:
-        return None
-    picker = Picker(name, model.output, adapter.classes(), inputs.layout == "channels_last")
-    # Either class scores as both do, and alone the first would be taken for the last.
-    is_needless = has_target and model.classes is None and picker.picks_one_of_two_classes()
-    return None if is_needless else picker
-
-
-def _classes(model: Model, adapter: Adapter, picker: Picker | None) -> list[Any] | None:
-    classes = adapter.classes() if model.classes is None and picker is None else model.classes
-    return None if classes is None else pd.Index(classes).tolist()
-
-
-def _output_names(
-    name: str, adapter: Adapter, inputs: BoundInputs, sample: Pool, picker: Picker | None
-) -> list[str]:
-    arguments = [argument.copy() for argument in inputs.block(sample).arguments]
-    with explained_failure(name, arguments):
-        raw = adapter(*arguments)
-    outputs = Outputs(name, "continuous", [], [[]], None, False, picker=picker)
-    return outputs.names_in(raw, len(sample.rows))
-
-
-def _no_target(
-    outputs: list[str], classes: Sequence[Any], scale: Scale, size: int
-) -> tuple[dict[str, pd.Series], list[Any]]:
-    """Empty targets and each model's classes, to stand for what the models return."""
-    if scale.of_classes:
-        classes = [own or list(range(max(len(outputs), 2))) for own in classes]
-    names = ["prediction"] if any(classes) else outputs
-    return {name: pd.Series(np.full(size, np.nan)) for name in names}, list(classes)

@@ -32,6 +32,19 @@ def chosen_rows(store: xr.Dataset, name: str, model: Model, rows: Rows | None) -
     return chosen
 
 
+def scored_rows(
+    store: xr.Dataset, name: str, model: Model, rows: Rows | None, has_target: np.ndarray
+) -> np.ndarray:
+    """The positions of the chosen rows that have a target."""
+    scored = np.flatnonzero(chosen_rows(store, name, model, rows) & has_target)
+    if len(scored) < 2:
+        raise PatchimpError(
+            f"Model {name!r} has {len(scored)} row(s) with a target to be scored on, and needs "
+            "at least 2. Widen `rows`, or check the target."
+        )
+    return scored
+
+
 def checked_weights(store: xr.Dataset, weights: Any, scored: np.ndarray) -> np.ndarray:
     if weights is None:
         return np.ones(store.sizes["point"])
