@@ -11,7 +11,7 @@ import xarray as xr
 from patchimp._core.arrays import digest
 from patchimp._engine import sizing
 from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
-from patchimp._engine.checkpoint.code import recipe_digest
+from patchimp._engine.checkpoint.recipe import recipe_digest
 from patchimp._inputs.block import Pool, Tick, pool_of
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Read, Total, Variables

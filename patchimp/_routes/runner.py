@@ -15,13 +15,14 @@ from patchimp._inputs.block import Argument, Block, Pool, Swap, no_tick
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.units import Unit
 from patchimp._metrics import Scale
-from patchimp._metrics.misreading import NOT_PROBABILITIES, check_reading
+from patchimp._metrics.misreading import check_reading
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.outputs import Outputs
 from patchimp._routes import probes
 from patchimp._routes.choice import find_shortcut
 from patchimp._routes.direct import Direct
 from patchimp._routes.route import Predictions, Route, Unsupported, Workload
+from patchimp._routes.validity import check_valid
 
 logger = logging.getLogger("patchimp")
 
@@ -230,38 +231,8 @@ class Runner:
     def check_values(self, cases: np.ndarray, labels: Any, swaps: Sequence[Swap] = ()) -> None:
         """Refuse (case, row, output) predictions that no metric could take."""
 
-        def in_units(values: np.ndarray) -> np.ndarray:
-            return self.scale.to_units(values.astype(np.float64))
+        def swapped_in(case: int) -> list[str]:
+            swap = swaps[(case - 1) * len(swaps) // (len(cases) - 1)] if case and swaps else ()
+            return [self.units[number].name for number in swap]
 
-        def is_valid(values: np.ndarray) -> np.ndarray:
-            units = in_units(values)
-            is_free = self.outputs.kind == "continuous" or self.outputs.scores
-            is_probability = is_free or np.abs(units - 0.5) <= 0.500001
-            return (np.isfinite(values) & np.isfinite(units) & is_probability).all(axis=-1)
-
-        if is_valid(np.stack([cases.min(axis=(0, 1)), cases.max(axis=(0, 1))])).all():
-            return
-        wrong = ~is_valid(cases)
-        case = int(wrong.any(axis=1).argmax())
-        when = ""
-        if case and swaps:
-            swap = swaps[(case - 1) * len(swaps) // (len(cases) - 1)]
-            when = f" once {listing(self.units[number].name for number in swap)} is swapped"
-        values = cases[case, wrong[case]]
-        if not np.isfinite(values).all():
-            what, remedy = "non-finite predictions (NaN or infinity)", _MISSING_CELLS
-        elif self.outputs.kind == "continuous":
-            what, remedy = "predictions that are non-finite in the target's units", _OVERFLOW
-        else:
-            what, remedy = "probabilities outside 0 to 1", NOT_PROBABILITIES
-        raise PatchimpError(
-            f"Model {self.name!r} gives {what} at points {listing(np.sort(labels[wrong[case]]))}"
-            f"{when}, such as {values[0].squeeze()}. {remedy}"
-        )
-
-
-_MISSING_CELLS = (
-    "The likely cause is missing or extreme cells in its inputs: fill them as in training, "
-    "with Inputs(fill=...), or leave those rows out with `rows`."
-)
-_OVERFLOW = "Check that `transform` is the space it predicts in; if it is, bound them with `clip`."
+        check_valid(self.outputs, self.scale, cases, labels, swapped_in)
