@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal
@@ -135,13 +135,11 @@ def estimate_map(
     """The same for `map_attribution`, with background points standing in for cells."""
     job = plan_map(models, store, rasters, method or Shapley(), **options)
     explainer, cells = job.explainer, job.area.size
-    count, seconds = 0, 0.0
-    while count < explainer.batch_rows and seconds < _SECONDS_TO_SPEND / 4:
-        count = min(max(4 * count, 16), explainer.batch_rows)
-        with one_thread():
-            start = time.perf_counter()
-            explainer.explain(explainer.trial(count))
-            seconds = time.perf_counter() - start
+    count, seconds = _growing_trial(
+        lambda count: _timed(explainer.explain, explainer.trial(count)),
+        explainer.batch_rows,
+        _SECONDS_TO_SPEND,
+    )
     return Estimate(
         models=len(job.runners),
         points=cells,
@@ -166,16 +164,32 @@ def _seconds(job: Job, model: int) -> float:
         values = read_here(*(array[wanted] for array in job.arrays.values()))
         own, draws = rows[:count], len(job.donors[model].donors)
         pool = Pool.among(dict(zip(job.arrays, values, strict=True)), own, job.labels[own], draws)
-        with one_thread():
-            start = time.perf_counter()
-            question.predict(model, replace(pool, cases=slice(0, cases)))
-            return time.perf_counter() - start
+        return _timed(question.predict, model, replace(pool, cases=slice(0, cases)))
 
     if step := question.cases_at_once:
         return timed(len(rows), step) * question.cases / step
     most = max(min(1024, (48 << 20) // row_bytes(job.arrays)), 8)
-    count, seconds = 0, 0.0
-    while count < min(most, len(rows)) and seconds < _SECONDS_TO_SPEND / len(job.runners) / 4:
-        count = min(max(4 * count, 16), most, len(rows))
-        seconds = timed(count, question.cases)
+    count, seconds = _growing_trial(
+        lambda count: timed(count, question.cases),
+        min(most, len(rows)),
+        _SECONDS_TO_SPEND / len(job.runners),
+    )
     return seconds * len(rows) / count
+
+
+def _growing_trial(
+    seconds_for: Callable[[int], float], most: int, budget: float
+) -> tuple[int, float]:
+    """The rows and seconds of the last of ever larger trials that fit the budget."""
+    count, seconds = 0, 0.0
+    while count < most and seconds < budget / 4:
+        count = min(max(4 * count, 16), most)
+        seconds = seconds_for(count)
+    return count, seconds
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> float:
+    with one_thread():
+        start = time.perf_counter()
+        function(*arguments)
+        return time.perf_counter() - start

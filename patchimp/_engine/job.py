@@ -111,7 +111,7 @@ class Job(BaseJob):
         return Cube(np.ascontiguousarray(values, self.cube_dtype(model)), pool.totals)
 
     def chunks(self, workers: int) -> dict[str, int]:
-        features = self.question.features_at_once or sizing.slab_features(self.question, workers)
+        features = sizing.slab_features(self.question, workers)
         return {"model": 1, "feature": min(features, self.sizes["feature"])}
 
     def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
