@@ -1,1 +1,1 @@
-"""Run a job on dask: blocks of predictions first, and then their reduction to a result."""
+"""Run a job on dask: spans of predictions first, and then their reduction to a result."""

@@ -20,7 +20,7 @@ from patchimp._engine.source import Source
 _LARGE_FOR_A_GRAPH = 4 << 20
 
 
-class Graph:
+class TaskGraph:
     def __init__(self, shipment: Shipment, scheduler: Scheduler) -> None:
         self.shipment, self.scheduler = shipment, scheduler
         self._token = uuid.uuid4().hex
@@ -50,7 +50,7 @@ class Graph:
         """The tiles of an array that hold these rows, each with its values as a task's argument."""
         if not is_lazy(array):
             return (
-                (tile, DataNode(None, array[shuffle.span(tile)])) for tile in shuffle.tiles(rows)
+                (tile, DataNode(None, array[shuffle.rows_of(tile)])) for tile in shuffle.tiles(rows)
             )
         grid = array.rechunk(shuffle.chunks, method="tasks").to_delayed()
         grid = grid.reshape(len(grid), -1)
@@ -60,7 +60,7 @@ class Graph:
     @classmethod
     def of(
         cls, job: BaseJob, source: Source, keeper: Keeper, spans: Sized, on: Scheduler
-    ) -> "Graph":
+    ) -> "TaskGraph":
         # A lone span, or models that take turns, may use every core within a call.
         at_once = len(spans) > 1 and job.question.shares_threads
         work = Work(job, source, keeper, at_once or on.remote or on.workers() == 1)

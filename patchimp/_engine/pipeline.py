@@ -20,7 +20,7 @@ from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.base_job import BaseJob, Region, Span
-from patchimp._engine.graph import Graph
+from patchimp._engine.graph import TaskGraph
 from patchimp._engine.keeper import Keeper
 from patchimp._engine.processes import helped
 from patchimp._engine.shipment import Work
@@ -42,7 +42,7 @@ def run_in_memory(job: BaseJob, scheduler: Scheduler, compute: bool) -> xr.Datas
             )
             folder = Location(cleanup.enter_context(scratch))
         source = Source(job.arrays, rows, folder, scheduler.remote, rows)
-        graph = Graph.of(job, source, Keeper(), spans, scheduler)
+        graph = TaskGraph.of(job, source, Keeper(), spans, scheduler)
         if compute:
             cleanup.enter_context(graph.delivered())
         result = answer(graph, spans, spans, _add_tiles(graph, rows), compute)
@@ -51,8 +51,8 @@ def run_in_memory(job: BaseJob, scheduler: Scheduler, compute: bool) -> xr.Datas
         return result
 
 
-def _add_tiles(graph: Graph, rows: np.ndarray) -> TaskRef:
-    work, local = graph.shipment.open(), Graph(graph.shipment, graph.scheduler.here())
+def _add_tiles(graph: TaskGraph, rows: np.ndarray) -> TaskRef:
+    work, local = graph.shipment.open(), TaskGraph(graph.shipment, graph.scheduler.here())
     kept: list[TaskRef] = []
     written: list[TaskRef] = []
     for name, shuffle in work.source.shuffles.items():
@@ -66,7 +66,11 @@ def _add_tiles(graph: Graph, rows: np.ndarray) -> TaskRef:
 
 
 def answer(
-    graph: Graph, spans: Sequence[Span], pending: Sequence[Span], tiles: Any, compute: bool = True
+    graph: TaskGraph,
+    spans: Sequence[Span],
+    pending: Sequence[Span],
+    tiles: Any,
+    compute: bool = True,
 ) -> xr.Dataset:
     """Predict the pending spans and reduce all. What the keeper writes is not in the result."""
     work = graph.shipment.open()

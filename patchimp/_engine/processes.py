@@ -41,7 +41,7 @@ _predicting: set[threading.Thread] = set()
 def helped(job: BaseJob, scheduler: Scheduler, predictions: int) -> Iterator[None]:
     """Let processes help with these predictions, unless the user has chosen a scheduler."""
     is_chosen = scheduler.remote or dask.config.get("scheduler", None)
-    if is_chosen or scheduler.workers() == 1 or not job.question.may_leave:
+    if is_chosen or scheduler.workers() == 1 or not job.question.allows_helpers:
         yield
         return
     with closing(_Processes(job, scheduler.workers(), predictions)) as job.processes:
@@ -65,7 +65,7 @@ class _Processes:
             pool.tick(count)
 
         counted = replace(pool, tick=tick)
-        while self._may_leave(model) and not self._failed:
+        while self._gains_from_helpers(model) and not self._failed:
             started = self._started()
             if self._here.acquire(timeout=0 if started else _SECONDS_BETWEEN_LOOKS):
                 try:
@@ -85,7 +85,7 @@ class _Processes:
             if self._executor is not None:
                 self._executor.shutdown(kill_workers=True)
 
-    def _may_leave(self, model: int) -> bool:
+    def _gains_from_helpers(self, model: int) -> bool:
         adapter = (runner := self.job.runners[model]).adapter
         if runner.shortcut is not None or not adapter.takes_frames:  # those free the GIL
             return False

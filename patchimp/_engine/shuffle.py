@@ -1,7 +1,7 @@
 """Bring the rows of a large array into ring order, reading it once in bounded memory.
 
 The array is cut into tiles of whole chunks. Each tile's rows are sorted into the order in which
-blocks will want them, and kept as raw bytes. A block then takes one stretch from each tile.
+spans will want them, and kept as raw bytes. A span then takes one stretch from each tile.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ class Shuffle:
     def stretch_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, rows, side="right") - 1
 
-    def span(self, tile: Tile) -> slice:
+    def rows_of(self, tile: Tile) -> slice:
         return slice(self.edges[tile[0]], self.edges[tile[0] + 1])
 
     def tiles(self, rows: np.ndarray) -> Iterator[Tile]:
@@ -74,7 +74,7 @@ class Shuffle:
 
     def checksum(self, tile: Tile, row_keys: np.ndarray) -> Callable[[np.ndarray], int]:
         """Gives a tile's term of a weighted sum of the array's bits, the same for any chunking."""
-        return partial(_checksum, self.shape[1:], self.boxes[tile[1]], row_keys[self.span(tile)])
+        return partial(_checksum, self.shape[1:], self.boxes[tile[1]], row_keys[self.rows_of(tile)])
 
 
 def _checksum(shape: tuple[int, ...], box: Any, row_keys: np.ndarray, values: np.ndarray) -> int:

@@ -58,7 +58,7 @@ class Question:
 
     ranked_by: str  # what a summary shows unless told otherwise
     cases_at_once: int | None = None  # set it to have tasks share out the cases, and not the rows
-    may_leave = True  # whether other processes may take tasks, unasked
+    allows_helpers = True  # whether other processes may take tasks, unasked
 
     def __init__(self, method: Any, study: Study, units: Sequence[Unit] | None = None) -> None:
         self.method, self.study = method, study

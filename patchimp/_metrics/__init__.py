@@ -11,7 +11,7 @@ from patchimp._metrics.metric import (
     metric_names,
     metrics_for,
 )
-from patchimp._metrics.sample import Sample
+from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 from patchimp._metrics.scorer import Scorer
 
@@ -20,7 +20,7 @@ __all__ = [
     "Jackknife",
     "Kind",
     "Metric",
-    "Sample",
+    "Observations",
     "Scale",
     "Scorer",
     "built_in_metrics",

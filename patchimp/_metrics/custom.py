@@ -13,7 +13,7 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import Kind, Metric, metric_names
-from patchimp._metrics.sample import Sample
+from patchimp._metrics.observations import Observations
 
 _Response = Literal["values", "probability", "probabilities", "labels"]
 
@@ -36,7 +36,7 @@ def custom_metric(
     is_scorer = hasattr(function, "_score_func")
     inner = getattr(function, "_score_func", function)
     name = _name(inner)
-    sample = Sample(observed, np.ones(len(observed)) if weights is None else weights)
+    sample = Observations(observed, np.ones(len(observed)) if weights is None else weights)
     trials = Fit(sample, _trial_predictions(kind, len(classes), observed))
     failures = []
     for response, labels in _conventions(function, kind, classes):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._metrics.sample import Sample, tie_numbers, weight_below
+from patchimp._metrics.observations import Observations, tie_numbers, weight_below
 
 _ROUNDING = 1e-10
 
 
-class Jackknife(Sample):
+class Jackknife(Observations):
     """A metric of this sample has one value for each deletion, on its last axis.
 
     First, for each cluster of each of the ``clusterings``, go the pairs whose recipient or donor

@@ -6,14 +6,14 @@ import numpy as np
 
 from patchimp._core.errors import PatchimpError
 from patchimp._metrics.jackknife import Jackknife
+from patchimp._metrics.observations import Observations
 from patchimp._metrics.ranking import Ranking, tss_terms
-from patchimp._metrics.sample import Sample
 
 
 class Fit:
     """Predictions (case, point), or (case, point, class) for over two classes, of a sample."""
 
-    def __init__(self, sample: Sample, predicted: np.ndarray) -> None:
+    def __init__(self, sample: Observations, predicted: np.ndarray) -> None:
         self.sample = sample
         self.predicted = predicted
         self._mse: np.ndarray | None = None

@@ -7,7 +7,7 @@ import numpy as np
 
 from patchimp._core.errors import PatchimpError
 from patchimp._metrics import kernels
-from patchimp._metrics.sample import Sample
+from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 
 Kind: TypeAlias = Literal["continuous", "binary", "multiclass"]
@@ -23,7 +23,9 @@ class Metric(NamedTuple):
         self, observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
         """The skill of each case of predictions, (case, point) or (case, point, class)."""
-        return self.formula(kernels.Fit(Sample(observed, weights), np.ascontiguousarray(predicted)))
+        return self.formula(
+            kernels.Fit(Observations(observed, weights), np.ascontiguousarray(predicted))
+        )
 
     def lost(self, baseline: Any, swapped: Any) -> Any:
         """The skill lost: a drop in a score, a rise in an error."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from patchimp._metrics.sample import Sample
+from patchimp._metrics.observations import Observations
 
 _BOYCE_WIDTH = 0.1  # of the scores' range, as in Hirzel et al. (2006)
 _BOYCE_STARTS = np.linspace(0, 1 - _BOYCE_WIDTH, 101)
@@ -11,7 +11,7 @@ _BOYCE_STARTS = np.linspace(0, 1 - _BOYCE_WIDTH, 101)
 class _Class:
     """The scores of one class, (case, member), in rising order."""
 
-    def __init__(self, sample: Sample, scores: np.ndarray, members: np.ndarray) -> None:
+    def __init__(self, sample: Observations, scores: np.ndarray, members: np.ndarray) -> None:
         self.scores = scores.take(members, axis=1)
         self.weights: np.ndarray | None = None
         if sample.unweighted:
@@ -39,7 +39,7 @@ class _Class:
 class Ranking:
     """Scores (case, point) of a sample. The score of each presence is a threshold."""
 
-    def __init__(self, sample: Sample, scores: np.ndarray) -> None:
+    def __init__(self, sample: Observations, scores: np.ndarray) -> None:
         self.absent, self.present = (_Class(sample, scores, own) for own in sample.class_members)
         thresholds = self.present.scores
         self._absences_below = self._count_absences_below()
@@ -105,7 +105,7 @@ class Ranking:
             return (present / (present + absent)).round(10)
 
 
-def tss_terms(sample: Sample, scores: np.ndarray) -> np.ndarray:
+def tss_terms(sample: Observations, scores: np.ndarray) -> np.ndarray:
     """Each point's term in the TSS at its best threshold, which is their weighted mean.
 
     The mean of those that a deletion leaves is the TSS of what is left, to first order.

@@ -9,7 +9,7 @@ import numpy as np
 
 from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import Kind, Metric
-from patchimp._metrics.sample import Sample
+from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 
 _VALUES_IN_CACHE = 1 << 15
@@ -17,8 +17,8 @@ _VALUES_IN_CACHE = 1 << 15
 
 class _Target(NamedTuple):
     points: slice | np.ndarray  # those that have it
-    in_units: Sample
-    in_model_space: Sample
+    in_units: Observations
+    in_model_space: Observations
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Scorer:
                 weights = self.weights[known].astype(np.float64)
                 targets[number] = _Target(
                     slice(None) if known.all() else np.flatnonzero(known),
-                    Sample(observed[known, number], weights),
-                    Sample(transformed[known, number], weights),
+                    Observations(observed[known, number], weights),
+                    Observations(transformed[known, number], weights),
                 )
         return targets
 
@@ -65,7 +65,7 @@ class Scorer:
         target = self._targets[number]
         outputs = slice(None) if self.kind == "multiclass" else number
 
-        def fit(sample: Sample, predicted: np.ndarray) -> Fit:
+        def fit(sample: Observations, predicted: np.ndarray) -> Fit:
             return Fit(sample, np.ascontiguousarray(predicted[:, target.points, outputs]))
 
         in_units = in_model_space = fit(target.in_units, units)

@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 from sklearn import metrics as sk
 
 from patchimp import PatchimpError
-from patchimp._metrics import Fit, Jackknife, Sample, Scale, Scorer, built_in_metrics
+from patchimp._metrics import Fit, Jackknife, Observations, Scale, Scorer, built_in_metrics
 from patchimp._metrics.ranking import tss_terms
 
 KINDS = ["continuous", "binary", "multiclass"]
@@ -114,7 +114,7 @@ def test_float32_logits_do_not_saturate():
 def test_the_terms_of_the_tss_are_its_derivatives_by_each_weight():
     rng = np.random.default_rng(0)
     (observed, chance), weights = example("binary", rng, 40), rng.uniform(0.5, 2, 40)
-    terms = tss_terms(Sample(observed, weights), chance.round(1))
+    terms = tss_terms(Observations(observed, weights), chance.round(1))
     own, *nudged = (
         skill("binary", observed, chance.round(1), changed)["tss"]
         for changed in (weights, *(weights + 1e-6 * np.eye(40)))

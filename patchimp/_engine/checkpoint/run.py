@@ -19,7 +19,7 @@ from patchimp._engine.checkpoint import fingerprint
 from patchimp._engine.checkpoint.cube_files import CubeFiles
 from patchimp._engine.checkpoint.opening import open_result
 from patchimp._engine.checkpoint.result_folder import ResultFolder
-from patchimp._engine.graph import Graph
+from patchimp._engine.graph import TaskGraph
 from patchimp._engine.pipeline import answer
 from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Shuffle, Tile
@@ -51,7 +51,7 @@ def _run(job: BaseJob, scheduler: Scheduler, folder: ResultFolder) -> None:
     used = wanted_order([job.rows_of(span) for span in spans])
     rows = wanted_order([job.rows_of(span) for span in tried + pending * (not is_finished)])
     source = Source(job.arrays, rows, folder.scratch(), scheduler.remote, used)
-    graph = Graph.of(job, source, keeper, spans, scheduler)
+    graph = TaskGraph.of(job, source, keeper, spans, scheduler)
     with graph.delivered():
         prints |= _read_store(graph, used) | _try_every_row(graph, tried)
         _check_same(folder, earlier, prints, is_finished, complete=True)
@@ -83,7 +83,7 @@ def _check_same(
         )
 
 
-def _read_store(main: Graph, used: np.ndarray) -> dict[str, Any]:
+def _read_store(main: TaskGraph, used: np.ndarray) -> dict[str, Any]:
     """The one pass over the store: sum up its values, and sort the rows still wanted."""
     job, prints = main.shipment.open().job, {}
     keys = np.zeros(len(job.labels), np.uint64)  # each row's weight in a checksum
@@ -92,7 +92,9 @@ def _read_store(main: Graph, used: np.ndarray) -> dict[str, Any]:
         if array.ndim == 1:
             prints[f"values/{name}"] = fingerprint.column_digest(array, np.sort(used))
             continue
-        graph = Graph(main.shipment, main.scheduler if is_lazy(array) else main.scheduler.here())
+        graph = TaskGraph(
+            main.shipment, main.scheduler if is_lazy(array) else main.scheduler.here()
+        )
         tiling = Shuffle(array, used[:0])
         sums = [
             graph.add(_sort, name, tile, values, tiling.checksum(tile, keys), weight=1)
@@ -115,9 +117,9 @@ def _opaque(job: BaseJob, span: Span) -> list[int]:
     return [model for model in span.models if not job.runners[model].adapter.thread_safe]
 
 
-def _try_every_row(main: Graph, spans: list[Span]) -> dict[str, Any]:
+def _try_every_row(main: TaskGraph, spans: list[Span]) -> dict[str, Any]:
     """Sum up what opaque models predict, as a change may show in only one row."""
-    graph, sums = Graph(main.shipment, main.scheduler), dict[str, Any]()
+    graph, sums = TaskGraph(main.shipment, main.scheduler), dict[str, Any]()
     tasks = [graph.add(_try, span, weight=len(span.rows)) for span in spans]
     for found in graph.compute(tasks, "Checking", "points"):
         sums |= {key: sums.get(key, 0) + own for key, own in found.items()}

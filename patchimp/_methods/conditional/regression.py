@@ -11,7 +11,7 @@ _JITTER = 1e-6  # lets copies be inverted; any real shrinkage would leave a driv
 _CONSTANT = 1e-12  # a variance of scores that is only rounding
 
 
-class Fit(NamedTuple):
+class Regression(NamedTuple):
     """Of one set of channels. The first axis has the patch means, and then the deviations."""
 
     weights: np.ndarray  # (2, own channel, channel) that turn scores into residuals
@@ -24,10 +24,10 @@ class Fit(NamedTuple):
         return float(np.clip(1 - self.unexplained.sum() / total, 0, 1)) if total else np.nan
 
 
-def regress(survey: Survey, sets: Sequence[list[int]]) -> tuple[list[Fit], np.ndarray]:
+def regress(survey: Survey, sets: Sequence[list[int]]) -> tuple[list[Regression], np.ndarray]:
     """Each set's fit, and the covariance of the channels' cells."""
     width = len(survey.channels)
-    fits = [Fit(np.zeros((2, len(own), width)), *np.zeros((2, 2, len(own)))) for own in sets]
+    fits = [Regression(np.zeros((2, len(own), width)), *np.zeros((2, 2, len(own)))) for own in sets]
     total = np.zeros((width, width))
     for level, (members, scores) in [
         (0, (list(range(width)), survey.means)),

@@ -88,7 +88,7 @@ class _Refits(SkillLost):
         self.held = [training_means(study, model) for model in models]
         self.turns = [Turns(fit.shares_threads) for fit in self.fits]
         # Unknown code may keep its best weights in a file that each process would overwrite.
-        self.may_leave = all(fit.shares_threads for fit in self.fits)
+        self.allows_helpers = all(fit.shares_threads for fit in self.fits)
         self.devices = [model.device for model in study.models]
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
-from patchimp._metrics import Fit, Sample, built_in_metrics
+from patchimp._metrics import Fit, Observations, built_in_metrics
 from patchimp._report.layouts import checked, holds_attribution, holds_effects, holds_maps
 from patchimp._report.parts import only_part
 from patchimp._report.plots import canvas
@@ -173,7 +173,7 @@ def _harm(result: xr.Dataset) -> np.ndarray:
 
 def _miss(model: SavedModel, raw: np.ndarray) -> np.ndarray:
     observed = model.observed[model.rows]
-    fit = Fit(Sample(observed, np.ones(len(observed))), model.convert(raw[:, model.rows]))
+    fit = Fit(Observations(observed, np.ones(len(observed))), model.convert(raw[:, model.rows]))
     if model.kind == "binary":
         return fit.errors * (1 - 2 * observed)
     return np.abs(fit.errors) if model.kind == "continuous" else 1 - fit.chance_of_truth

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 
-class Sample:
+class Observations:
     """Values or class numbers, and weights, each shaped (point,)."""
 
     def __init__(self, observed: np.ndarray, weights: np.ndarray) -> None:
