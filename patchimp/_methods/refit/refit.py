@@ -15,7 +15,7 @@ from patchimp._methods.refit.fitting import Clone, OwnFit
 from patchimp._methods.refit.training import Training
 from patchimp._methods.refit.turns import Turns
 from patchimp._methods.skill import SkillLost, check_metric
-from patchimp._methods.training_means import training_means
+from patchimp._methods.training_means import holding, training_means
 from patchimp._models.adapters import adapt
 from patchimp._routes.runner import Runner
 
@@ -148,17 +148,7 @@ class _Refits(SkillLost):
     def _holding(self, model: int, values: Mapping[str, Any], feature: int) -> dict[str, Any]:
         """Rows of the store, with one feature's channels at their held values."""
         channels = self.units[feature - 1].channels if feature else frozenset()
-        held, changed = self.held[model], dict(values)
-        for part in self.runners[model].inputs.parts:
-            own, row = changed[part.source], held[part.source]
-            if not (wanted := np.array([c in channels for c in part.channels])).any():
-                continue
-            if part.positions is None:
-                changed[part.source] = row.take(np.zeros(len(own), np.intp))
-            else:
-                changed[part.source] = own = own.astype(row.dtype)
-                own[:, part.positions[wanted]] = row[:, part.positions[wanted]]
-        return changed
+        return holding(values, self.runners[model].inputs, channels, self.held[model])
 
     def _runner(self, model: int, name: str, predictor: Any, feature: int) -> Runner:
         """The model's runner, with a new predictor that has passed the same checks."""
