@@ -83,8 +83,8 @@ class BaseJob(ABC):
         """The rows of the store that a span reads."""
         return np.empty(0, np.intp)
 
-    def pool(self, span: Span, take: Take) -> Pool:
-        """Those rows, for a job that has `arrays`."""
+    def scored_pool(self, span: Span, take: Take) -> Pool:
+        """The rows that it predicts, without their donors, for a job that has `arrays`."""
         raise NotImplementedError
 
     @abstractmethod

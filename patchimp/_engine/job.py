@@ -38,9 +38,8 @@ class Job(BaseJob):
         alike: dict[Any, list[int]] = {}
         for model, runner in enumerate(self.runners):
             alike.setdefault(digest([runner.rows, self.other_rows[model]]), []).append(model)
-        self.cohorts = list(
-            map(tuple, alike.values())
-        )  # models that share their rows, and so their donors
+        # Models that share their rows, and so their donors.
+        self.cohorts = list(map(tuple, alike.values()))
         drawn = {own[0]: question.donors(self.runners[own[0]].rows) for own in self.cohorts}
         shared = {model: drawn[own[0]] for own in self.cohorts for model in own}
         self.donors: list[Donors] = [shared[model] for model in sorted(shared)]
@@ -93,13 +92,14 @@ class Job(BaseJob):
         rows, donors = pool_of(ring.rows[own], ring.donors[:, own])
         return np.concatenate([rows, self.other_rows[span.models[0]]]), donors
 
-    def pool(self, span: Span, take: Take) -> Pool:
-        rows, donors = self._pool(span)
-        own, cases = rows[: len(span.rows)], slice(span.cases.start, span.cases.stop)
-        return Pool(take(rows), donors, own, self.labels[own], cases)
+    def scored_pool(self, span: Span, take: Take) -> Pool:
+        rows = self.donors[span.models[0]].rows[span.rows.start : span.rows.stop]
+        return Pool(take(rows), Donors.none(rows).donors, rows, self.labels[rows])
 
     def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
-        shared = self.pool(span, take)
+        rows, donors = self._pool(span)
+        own, cases = rows[: len(span.rows)], slice(span.cases.start, span.cases.stop)
+        shared = Pool(take(rows), donors, own, self.labels[own], cases)
         for model in span.models:
             runner, pool = self.runners[model], shared.metered(tick)
             if 0 in span.cases:

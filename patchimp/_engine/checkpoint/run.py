@@ -127,6 +127,6 @@ def _try_every_row(main: TaskGraph, spans: list[Span]) -> dict[str, Any]:
 
 
 def _try(work: Work, tick: Tick, span: Span) -> dict[str, np.ndarray]:
-    pool = work.job.pool(span, partial(work.source.take, {}))
+    pool = work.job.scored_pool(span, partial(work.source.take, {}))
     runners = [work.job.runners[model] for model in _opaque(work.job, span)]
     return {f"sums/{own.name}": fingerprint.sums(own.plain(pool), pool.labels) for own in runners}
