@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -86,7 +89,17 @@ class Source:
     def _read(self, tiles: Any, name: str, ranges: list[tuple[Tile, int, int]]) -> list[Any]:
         if self.folder is None:
             return [memoryview(tiles[name, tile])[start:end] for tile, start, end in ranges]
-        return read_ranges([(self._file(name, tile), start, end) for tile, start, end in ranges])
+        if not self.folder.is_local:
+            return read_ranges(
+                [(self._file(name, tile), start, end) for tile, start, end in ranges]
+            )
+        contents = []  # scattered donors are a range each, too many to open a file for
+        for tile, own in groupby(ranges, itemgetter(0)):
+            with Path(self._file(name, tile).path).open("rb", buffering=0) as file:
+                for _, start, end in own:
+                    file.seek(start)
+                    contents.append(file.read(end - start))
+        return contents
 
     def _file(self, name: str, tile: Tile) -> Location:
         assert self.folder is not None
