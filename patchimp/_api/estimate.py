@@ -15,7 +15,7 @@ from patchimp._core.errors import checks_options
 from patchimp._core.lazy import read_here
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.job import Job
+from patchimp._engine.point_job import PointJob
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.block import Pool, row_bytes
 from patchimp._maps.plan import plan_map
@@ -120,7 +120,7 @@ def estimate(
     )
 
 
-def _workers(job: Job, scheduler: Scheduler) -> int:
+def _workers(job: PointJob, scheduler: Scheduler) -> int:
     """Long tasks that take turns run one to a process."""
     if job.question.shares_threads or not job.question.cases_at_once:
         return scheduler.workers()
@@ -155,7 +155,7 @@ def estimate_map(
     )
 
 
-def _seconds(job: Job, model: int) -> float:
+def _seconds(job: PointJob, model: int) -> float:
     """From one task, or from as many of the first rows as there is time for."""
     question, rows = job.question, job.runners[model].rows
 

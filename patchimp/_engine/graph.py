@@ -11,7 +11,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from patchimp._core.lazy import is_lazy
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.base_job import BaseJob
+from patchimp._engine.job import Job
 from patchimp._engine.keeper import Keeper
 from patchimp._engine.shipment import Monitor, Shipment, Work, run_task
 from patchimp._engine.shuffle import Shuffle, Tile
@@ -59,7 +59,7 @@ class TaskGraph:
 
     @classmethod
     def of(
-        cls, job: BaseJob, source: Source, keeper: Keeper, spans: Sized, on: Scheduler
+        cls, job: Job, source: Source, keeper: Keeper, spans: Sized, on: Scheduler
     ) -> "TaskGraph":
         # A lone span, or models that take turns, may use every core within a call.
         at_once = len(spans) > 1 and job.question.shares_threads

@@ -1,146 +1,112 @@
-"""A question cut into tasks: spans of rows to predict, and regions of the result to reduce to."""
+"""What the pipeline asks of a job: spans to predict, and regions of the result to reduce to."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.arrays import digest
-from patchimp._engine import sizing
-from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
-from patchimp._engine.checkpoint.recipe import recipe_digest
-from patchimp._inputs.block import Pool, Tick, pool_of
-from patchimp._methods.donors import Donors
+from patchimp._inputs.block import Pool, Tick
 from patchimp._methods.question import Question, Read, Total, Variables
-from patchimp._methods.result import labelled
+from patchimp._routes.runner import Runner
+
+Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
+Take: TypeAlias = Callable[[np.ndarray], Mapping[str, Any]]  # the values of some rows of the store
 
 
-class Job(BaseJob):
-    """A question put to the rows of a store."""
+class Span(NamedTuple):
+    """One task's share of the predicting. Its models share their rows, which are read once."""
 
-    def __init__(self, question: Question, in_memory: bool = False) -> None:
-        study, self.question, self.runners = question.study, question, question.runners
-        self.arrays, self.points = study.arrays, study.points
-        self.labels = study.store.variables["point"].values
-        self.width = self.runners[0].outputs.width
-        self.sizes = {"model": len(self.runners), "feature": len(question.names)}
-        self.sizes |= {"draw": question.draws, "point": len(self.points), **question.sizes()}
-        self.sizes |= dict.fromkeys(question.by_output, self.width)
-        if in_memory:
-            itemsize = 8 if any(runner.inputs.layout == "table" for runner in self.runners) else 4
-            values = len(self.runners) * question.cases * len(self.points) * self.width
-            sizing.check_fits_in_memory(values * itemsize)
+    models: tuple[int, ...]
+    rows: range  # in the job's own order, such as that of their donors' ring
+    cases: range
 
-        self.other_rows = [question.other_rows(model) for model in range(len(self.runners))]
-        alike: dict[Any, list[int]] = {}
-        for model, runner in enumerate(self.runners):
-            alike.setdefault(digest([runner.rows, self.other_rows[model]]), []).append(model)
-        # Models that share their rows, and so their donors.
-        self.cohorts = list(map(tuple, alike.values()))
-        drawn = {own[0]: question.donors(self.runners[own[0]].rows) for own in self.cohorts}
-        shared = {model: drawn[own[0]] for own in self.cohorts for model in own}
-        self.donors: list[Donors] = [shared[model] for model in sorted(shared)]
 
-    @cached_property
+class Cube(NamedTuple):
+    """What a span gives for one model."""
+
+    values: np.ndarray  # (case, row, output)
+    totals: Mapping[str, Any]
+
+
+class Job(ABC):
+    """All that the pipeline knows of a run. By default a job reads its own rows, and no store."""
+
+    question: Question
+    runners: Sequence[Runner]
+    width: int  # a model's outputs
+    sizes: dict[str, int]  # of the result's dimensions
+    arrays: Mapping[str, Any] = {}  # of the store, whose rows the pipeline brings to each span
+    labels = np.empty(0, np.int64)  # of those rows
+    unit = "predictions"  # what `predictions_in` counts
+    processes: Any = None  # that help this one, during a run on local threads
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"arrays": None, "processes": None}
+
+    @property
+    @abstractmethod
     def variables(self) -> Variables:
-        return self.question.variables() | {"by_shortcut": (("model",), float)}
+        """What `reduce` returns."""
 
     @property
     def large(self) -> list[str]:
-        return [n for n, (dims, _) in self.variables.items() if {"feature", "point"} <= {*dims}]
+        """The variables that a run with ``out`` writes region by region, and never holds whole."""
+        return list(self.variables)
 
+    @property
+    def result_bytes(self) -> int:
+        return sum(
+            prod(self.shape(n, {})) * np.dtype(self.variables[n][1]).itemsize for n in self.large
+        )
+
+    def shape(self, name: str, region: Region) -> tuple[int, ...]:
+        dims = self.variables[name][0]
+        return tuple(len(range(self.sizes[dim])[region.get(dim, slice(None))]) for dim in dims)
+
+    def cube_dtype(self, model: int) -> np.dtype:
+        return self.runners[model].reference.dtype
+
+    @abstractmethod
     def identity(self) -> dict[str, Any]:
-        targets, rows = self.question.targets, [runner.rows for runner in self.runners]
-        parts = {f"setting/{name}": value for name, value in self.question.settings().items()}
-        parts |= {f"recipe/{n}": recipe_digest(own) for n, own in self.question.recipes().items()}
-        return parts | {
-            "rows": digest(np.sort(self.labels[own]) for own in (*rows, *self.other_rows)),
-            "order": digest([self.labels[self.points]]),
-            "donors": digest(self.labels[own] for ring in self.donors for own in ring),
-            "target": digest(targets.observed[own] for own in (*rows, *self.other_rows)),
-            "weights": digest(targets.weights[own] for own in rows),
-        }
+        """The parts of the run's fingerprint, besides the models and the store's values."""
 
-    def spans(self, workers: int, checkpoints: bool) -> list[Span]:
-        question, spans = self.question, []
-        cases = range(question.cases)
-        for models in self.cohorts:
-            rows = range(len(self.donors[models[0]].rows))
-            if step := question.cases_at_once:
-                spans += [
-                    Span((m,), rows, cases[at : at + step]) for m in models for at in cases[::step]
-                ]
-                continue
-            # Donors can lie anywhere, and each must be read with its span.
-            reach = len(self.rows_of(Span(models, rows[:256], cases))) / len(rows[:256])
-            edges = sizing.span_edges(question, models, reach, workers, checkpoints)
-            spans += [Span(models, range(*ends), cases) for ends in pairwise(edges)]
-        return spans
+    @abstractmethod
+    def spans(self, workers: int, checkpoints: bool) -> list[Span]: ...
 
-    def predictions_in(self, span: Span) -> int:
-        of_row = self.question.predictions * len(span.cases) // self.question.cases
-        return len(span.models) * len(span.rows) * of_row
+    @abstractmethod
+    def predictions_in(self, span: Span) -> int: ...
 
     def rows_of(self, span: Span) -> np.ndarray:
-        return self._pool(span)[0]
-
-    def _pool(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
-        ring, own = self.donors[span.models[0]], slice(span.rows.start, span.rows.stop)
-        rows, donors = pool_of(ring.rows[own], ring.donors[:, own])
-        return np.concatenate([rows, self.other_rows[span.models[0]]]), donors
+        """The rows of the store that a span reads."""
+        return np.empty(0, np.intp)
 
     def scored_pool(self, span: Span, take: Take) -> Pool:
-        rows = self.donors[span.models[0]].rows[span.rows.start : span.rows.stop]
-        return Pool(take(rows), Donors.none(rows).donors, rows, self.labels[rows])
+        """The rows that it predicts, without their donors, for a job that has `arrays`."""
+        raise NotImplementedError
 
+    @abstractmethod
     def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
-        rows, donors = self._pool(span)
-        own, cases = rows[: len(span.rows)], slice(span.cases.start, span.cases.stop)
-        shared = Pool(take(rows), donors, own, self.labels[own], cases)
-        for model in span.models:
-            runner, pool = self.runners[model], shared.metered(tick)
-            if 0 in span.cases:
-                runner.check_expected(pool)
-            yield (self.processes or self).answer(model, pool)
+        """The cube of each of a span's models."""
 
+    @abstractmethod
     def answer(self, model: int, pool: Pool) -> Cube:
-        values = self.question.predict(model, pool)
-        return Cube(np.ascontiguousarray(values, self.cube_dtype(model)), pool.totals)
+        """The part of `predict` that calls a model, which a helping process may do."""
 
+    @abstractmethod
     def chunks(self, workers: int) -> dict[str, int]:
-        features = sizing.slab_features(self.question, workers)
-        return {"model": 1, "feature": min(features, self.sizes["feature"])}
+        """The size of a region, which is also a chunk of each large variable on disk."""
 
+    @abstractmethod
     def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
-        model = region["model"].start
-        return model, [span for span in spans if model in span.models]
+        """The model whose cubes a region is reduced from, and the spans that give them."""
 
+    @abstractmethod
     def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
-        model = region["model"].start
-        rows, order = self.runners[model].rows, np.argsort(self.donors[model].rows)
+        """A region of each variable, given a way to read its cubes, joined along their rows."""
 
-        def read(cases: slice) -> np.ndarray:
-            return cases_of(cases).take(order, axis=1)
-
-        found = {**self.question.reduce(model, region["feature"], read, total)}
-        if region["feature"].start == 0:
-            found["by_shortcut"] = np.array(total("by_shortcut") / max(total("asked"), 1))
-        for name, values in found.items():
-            if "point" in (dims := self.variables[name][0]) and len(rows) < len(self.points):
-                shape, axis = self.shape(name, region), dims.index("point")
-                values = values.reshape(*shape[:axis], len(rows), *shape[axis + 1 :])
-                found[name] = np.full(shape, np.nan, values.dtype)
-                found[name][(slice(None),) * axis + (np.searchsorted(self.points, rows),)] = values
-        return found
-
+    @abstractmethod
     def result(self, values: dict[str, Any]) -> xr.Dataset:
-        shares = values.pop("by_shortcut")
-        routes = [
-            "direct" if isinstance(shares, np.ndarray) and shares[model] < 0.5 else runner.route
-            for model, runner in enumerate(self.runners)
-        ]
-        variables = {name: (self.variables[name][0], own) for name, own in values.items()}
-        return labelled(self.question, variables, self.donors, routes)
+        """Label the variables. They may be lazy, and those that are on disk are absent."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._engine.base_job import BaseJob, Cube, Region, Span
+from patchimp._engine.job import Cube, Job, Region, Span
 
 
 class Keeper:
-    def make_room(self, job: BaseJob, chunks: Mapping[str, int]) -> None:
+    def make_room(self, job: Job, chunks: Mapping[str, int]) -> None:
         """Before any task runs."""
 
     def lacking(self, span: Span) -> tuple[int, ...]:
@@ -30,8 +30,6 @@ class Keeper:
     def totals(self, model: int, kept: Mapping[Span, Any]) -> list[Mapping[str, Any]]:
         return [cube.totals for cube in kept.values()]
 
-    def put(
-        self, job: BaseJob, region: Region, parts: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
+    def put(self, job: Job, region: Region, parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Returns those parts of variables that are to be joined in memory."""
         return parts

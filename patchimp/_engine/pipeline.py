@@ -19,8 +19,8 @@ from dask.task_spec import TaskRef
 from patchimp._core.lazy import is_lazy
 from patchimp._core.location import Location
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.base_job import BaseJob, Region, Span
 from patchimp._engine.graph import TaskGraph
+from patchimp._engine.job import Job, Region, Span
 from patchimp._engine.keeper import Keeper
 from patchimp._engine.processes import helped
 from patchimp._engine.shipment import Work
@@ -29,7 +29,7 @@ from patchimp._engine.source import MOST_BYTES_IN_MEMORY, Source, needs_shuffle,
 from patchimp._inputs.block import Tick, row_bytes
 
 
-def run_in_memory(job: BaseJob, scheduler: Scheduler, compute: bool) -> xr.Dataset:
+def run_in_memory(job: Job, scheduler: Scheduler, compute: bool) -> xr.Dataset:
     spans = job.spans(scheduler.workers(), checkpoints=False)
     rows = wanted_order([job.rows_of(span) for span in spans])
     shuffled = needs_shuffle(job.arrays, len(rows), scheduler.remote)
@@ -144,13 +144,13 @@ def _reduce(
     return keeper.put(job, region, parts)
 
 
-def _given_by(job: BaseJob, region: Region) -> list[str]:
+def _given_by(job: Job, region: Region) -> list[str]:
     """A variable comes from the first region along any dimension that it lacks."""
     later = {dim for dim, cut in region.items() if cut.start}
     return [name for name, (dims, _) in job.variables.items() if later.issubset(dims)]
 
 
-def _lazy(job: BaseJob, parts: Any, region: Region) -> dict[str, Any]:
+def _lazy(job: Job, parts: Any, region: Region) -> dict[str, Any]:
     import dask.array
 
     return {
@@ -159,7 +159,7 @@ def _lazy(job: BaseJob, parts: Any, region: Region) -> dict[str, Any]:
     }
 
 
-def _joined(job: BaseJob, name: str, regions: Sequence[Region], parts: Sequence[Mapping]) -> Any:
+def _joined(job: Job, name: str, regions: Sequence[Region], parts: Sequence[Mapping]) -> Any:
     given = [(region, own[name]) for region, own in zip(regions, parts, strict=True) if name in own]
     dims = job.variables[name][0]
     grid = np.empty([len({str(region.get(dim)) for region, _ in given}) for dim in dims], object)

@@ -22,7 +22,7 @@ import dask
 import psutil
 
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.base_job import BaseJob, Cube
+from patchimp._engine.job import Cube, Job
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.block import Pool, no_tick
 
@@ -38,7 +38,7 @@ _predicting: set[threading.Thread] = set()
 
 
 @contextmanager
-def helped(job: BaseJob, scheduler: Scheduler, predictions: int) -> Iterator[None]:
+def helped(job: Job, scheduler: Scheduler, predictions: int) -> Iterator[None]:
     """Let processes help with these predictions, unless the user has chosen a scheduler."""
     is_chosen = scheduler.remote or dask.config.get("scheduler", None)
     if is_chosen or scheduler.workers() == 1 or not job.question.allows_helpers:
@@ -49,7 +49,7 @@ def helped(job: BaseJob, scheduler: Scheduler, predictions: int) -> Iterator[Non
 
 
 class _Processes:
-    def __init__(self, job: BaseJob, workers: int, predictions: int) -> None:
+    def __init__(self, job: Job, workers: int, predictions: int) -> None:
         self.job, self.workers, self.predictions = job, workers, predictions
         self._here, self._starting = threading.Lock(), threading.Lock()
         self._executor: Any = None
@@ -57,7 +57,7 @@ class _Processes:
         self._done, self._began = 0, 0.0
 
     def answer(self, model: int, pool: Pool) -> Cube:
-        """`BaseJob.answer`, here if this process is free and else in another."""
+        """`Job.answer`, here if this process is free and else in another."""
         self._began = self._began or time.monotonic()
 
         def tick(count: int) -> None:
@@ -129,7 +129,7 @@ def _may_hold_a_gpu() -> bool:
     )
 
 
-def _start(job: BaseJob, count: int) -> Any:
+def _start(job: Job, count: int) -> Any:
     import loky
 
     payload = cloudpickle.dumps(job)
@@ -171,7 +171,7 @@ def _kept_inside() -> Iterator[None]:
 
 
 @cache
-def _job() -> BaseJob:
+def _job() -> Job:
     """Unpacked by the first task, so that a failure reaches the caller and is not printed."""
     job = cloudpickle.loads(_received.pop())
     with _kept_inside():

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from patchimp._core.errors import PatchimpError
-from patchimp._engine.base_job import BaseJob
+from patchimp._engine.job import Job
 from patchimp._engine.keeper import Keeper
 from patchimp._engine.source import Source
 from patchimp._engine.threads import one_thread
@@ -19,7 +19,7 @@ from patchimp._engine.threads import one_thread
 
 @dataclass(frozen=True)
 class Work:
-    job: BaseJob
+    job: Job
     source: Source
     keeper: Keeper
     one_core_each: bool

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import digest
-from patchimp._engine.base_job import BaseJob, Cube, Region, Span, Take
 from patchimp._engine.checkpoint import fingerprint
 from patchimp._engine.checkpoint.code import code_digest
+from patchimp._engine.job import Cube, Job, Region, Span, Take
 from patchimp._inputs.block import Pool, Tick
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
@@ -27,7 +27,7 @@ _FEWEST_TILES, _MOST_TILES = 16, 20_000
 _SMALLEST_TILE = 256  # cells
 
 
-class MapJob(BaseJob):
+class MapJob(Job):
     """The models' mean counts as model 0. Its cases are those of `Explainer.explain`."""
 
     unit = "cells"

@@ -12,7 +12,7 @@ from dask.utils import SerializableLock
 from patchimp._core.columns import as_pandas
 from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.rows import Rows
-from patchimp._engine.job import Job
+from patchimp._engine.point_job import PointJob
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.parts import stored_values
 from patchimp._methods.method import Method
@@ -41,13 +41,13 @@ def make_job(
     accelerate: bool | str = True,
     in_memory: bool = False,
     **options: Any,
-) -> Job:
+) -> PointJob:
     if not isinstance(method, Method):
         raise PatchimpError(f"`method` must be one such as Permutation(), not {method!r:.80}.")
     if accelerate not in (True, False, "always"):
         raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
     study = make_study(models, data, method.needs_target, **options)
-    job = Job(method.question(study), in_memory)
+    job = PointJob(method.question(study), in_memory)
     with one_thread():  # as the run will call the models
         for model, runner in zip(study.models, study.runners, strict=True):
             runner.probe()

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._engine.base_job import BaseJob, Cube, Region, Span
 from patchimp._engine.checkpoint.code import code_digest
 from patchimp._engine.checkpoint.result_folder import ResultFolder
+from patchimp._engine.job import Cube, Job, Region, Span
 from patchimp._engine.keeper import Keeper
 
 
 class CubeFiles(Keeper):
-    def __init__(self, folder: ResultFolder, run: str, job: BaseJob) -> None:
+    def __init__(self, folder: ResultFolder, run: str, job: Job) -> None:
         self.folder, self.files, self.width = folder, folder.run_files(run), job.width
         self.dtypes = list(map(job.cube_dtype, range(len(job.runners))))
         # A function that was edited predicts its cubes again, however like the old one it seems.
@@ -29,7 +29,7 @@ class CubeFiles(Keeper):
     def name(self, model: int, span: Span) -> str:
         return f"{model}-{span.rows.start}-{span.cases.start}-{self.codes[model]}"
 
-    def make_room(self, job: BaseJob, chunks: Mapping[str, int]) -> None:
+    def make_room(self, job: Job, chunks: Mapping[str, int]) -> None:
         for name in job.large:
             dims, dtype = job.variables[name]
             sizes = {dim: job.sizes[dim] for dim in dims}
@@ -66,9 +66,7 @@ class CubeFiles(Keeper):
         ]
         return [dict(np.load(io.BytesIO(content))) for content in self.files.read_blocks(ranges)]
 
-    def put(
-        self, job: BaseJob, region: Region, parts: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
+    def put(self, job: Job, region: Region, parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name in parts.keys() & job.large:
             place = tuple(region.get(dim, slice(None)) for dim in job.variables[name][0])
             self.files.write_chunk(name, place, parts.pop(name))

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import digest
-from patchimp._engine.base_job import BaseJob
 from patchimp._engine.checkpoint.code import code_digest
+from patchimp._engine.job import Job
 from patchimp._routes import probes
 from patchimp._routes.runner import Runner
 
@@ -49,7 +49,7 @@ _STEPS = [
 _STEPS_BEFORE_READING = 3
 
 
-def of_call(job: BaseJob) -> dict[str, Any]:
+def of_call(job: Job) -> dict[str, Any]:
     """All that is known before the store is read."""
     parts = job.identity() | {"scheme": 2, "models": [runner.name for runner in job.runners]}
     for runner in job.runners:

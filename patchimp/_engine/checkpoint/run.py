@@ -14,12 +14,12 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.base_job import BaseJob, Span
 from patchimp._engine.checkpoint import fingerprint
 from patchimp._engine.checkpoint.cube_files import CubeFiles
 from patchimp._engine.checkpoint.opening import open_result
 from patchimp._engine.checkpoint.result_folder import ResultFolder
 from patchimp._engine.graph import TaskGraph
+from patchimp._engine.job import Job, Span
 from patchimp._engine.pipeline import answer
 from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Shuffle, Tile
@@ -27,14 +27,14 @@ from patchimp._engine.source import Source, wanted_order
 from patchimp._inputs.block import Tick
 
 
-def run_in_folder(job: BaseJob, scheduler: Scheduler, folder: ResultFolder) -> xr.Dataset:
+def run_in_folder(job: Job, scheduler: Scheduler, folder: ResultFolder) -> xr.Dataset:
     """Do what is left of a run."""
     with folder.held():
         _run(job, scheduler, folder)
     return open_result(folder.location.url)
 
 
-def _run(job: BaseJob, scheduler: Scheduler, folder: ResultFolder) -> None:
+def _run(job: Job, scheduler: Scheduler, folder: ResultFolder) -> None:
     finished, manifest = folder.earlier()
     earlier = manifest["fingerprint"] if manifest else finished
     prints, is_finished = fingerprint.of_call(job), finished is not None
@@ -112,7 +112,7 @@ def _sort(work: Work, tick: Tick, name: str, tile: Tile, values: np.ndarray, che
     return checksum(values)
 
 
-def _opaque(job: BaseJob, span: Span) -> list[int]:
+def _opaque(job: Job, span: Span) -> list[int]:
     """The models that run the user's own code, which no hash of weights speaks for."""
     return [model for model in span.models if not job.runners[model].adapter.thread_safe]
 
