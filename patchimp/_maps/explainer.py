@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import even_slices
+from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.threads import one_thread
@@ -23,6 +24,7 @@ from patchimp._maps.covariates import Values
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._methods.shapley.pairs import pair_shares
+from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
 from patchimp._routes.runner import Runner
 
 BATCH_BYTES = 16 << 20  # of a batch's patches, and again of its walks
@@ -62,6 +64,7 @@ class Explainer:
             self.baselines = [np.vstack([own.plain(p) for p in pools]) for own in self.runners]
         for runner, baseline in zip(self.runners, self.baselines, strict=True):
             runner.check_values(baseline[None], self.labels)
+        self._check_one_scale()
         self.mean_prediction = np.average(np.mean(self.baselines, 1, float), 0, self.weights)
 
         # By label, so that the store's order does not matter.
@@ -91,6 +94,15 @@ class Explainer:
             gaps = self.baselines - np.hstack(of_rows)
             gaps -= gaps.mean(axis=1, keepdims=True)
             warn_of_gaps([own.name for own in self.runners], gaps, np.array(self.baselines))
+
+    def _check_one_scale(self) -> None:
+        is_free = self.runners[0].scale.name in ANY_SCALE
+        if is_free and on_unlike_scales(np.array(self.baselines), self.weights or 1):
+            raise PatchimpError(
+                f"The outputs of {listing(own.name for own in self.runners)} are on different "
+                "scales, so their mean would follow only the widest. Map them apart, or put their "
+                "outputs on one scale."
+            )
 
     def _rough_importance(self, rows: np.ndarray) -> np.ndarray:
         spreads = np.zeros(len(self.units))

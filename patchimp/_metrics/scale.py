@@ -18,6 +18,9 @@ _PAIRS: dict[str, tuple[Function, Function]] = {
     "sqrt": (np.sqrt, np.square),
 }
 _OF_CLASSES = ("logits", "scores")
+ANY_SCALE = ("scores", "custom")  # models can share these names, and not their units
+_UNLIKE = 5  # the ratio of two models' spreads at which one drowns the other
+_ENOUGH_FOR_A_SPREAD = 10
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,23 @@ class Scale:
             outputs = values.shape[-1]
             flat = values.flatten() if outputs == 1 else values.reshape(-1, outputs).copy()
             return np.asarray(self.transform[direction](flat), float).reshape(values.shape)
+
+
+def on_unlike_scales(outputs: np.ndarray, weights: Any) -> bool:
+    """Whether the mean of some (model, point, ...) outputs would follow only the widest.
+
+    They are compared where all have a value. ``weights`` may bring them to one scale.
+
+    >>> outputs = np.outer([1, 1000], np.arange(20))
+    >>> on_unlike_scales(outputs, [1, 1]), on_unlike_scales(outputs, [1, 0.001])
+    (True, False)
+    """
+    outputs = outputs.reshape(*outputs.shape[:2], -1)
+    outputs = outputs[:, np.isfinite(outputs).all(axis=(0, 2))]
+    if outputs.shape[1] < _ENOUGH_FOR_A_SPREAD:
+        return False
+    spreads = outputs.std(axis=1, dtype=float).sum(axis=1)
+    return all(own.max() > _UNLIKE * own.min() > 0 for own in (spreads, spreads * weights))
 
 
 def _is_pair_of_functions(value: Any) -> bool:

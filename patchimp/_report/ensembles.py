@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics import Metric
+from patchimp._metrics.scale import on_unlike_scales
 from patchimp._report.predictions import SavedModel
-
-_UNLIKE_SCORES = 5  # the ratio of two models' spreads at which one drowns the other
-_ENOUGH_FOR_A_SPREAD = 10
 
 
 class Ensemble:
@@ -89,20 +87,11 @@ def _check_one_scale(models: Sequence[SavedModel], metric: Metric, rows: np.ndar
                 f"{first.name!r} and {other.name!r} predict on different scales, so they "
                 f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
             )
-        if first.transform == "scores":
-            _check_like_scores(first, other)
-
-
-def _check_like_scores(first: SavedModel, other: SavedModel) -> None:
-    """Scores may be on any scale, and the mean of 0 to 1 and 0 to 1000 is the second's alone."""
-    shared = np.intersect1d(first.rows, other.rows, assume_unique=True)
-    if len(shared) < _ENOUGH_FOR_A_SPREAD:
-        return
-    spreads = np.array([model.convert(model.baseline[shared]).std() for model in (first, other)])
-    weighted = spreads * [first.ensemble_weight, other.ensemble_weight]
-    if all(own.max() > _UNLIKE_SCORES * own.min() > 0 for own in (spreads, weighted)):
-        raise PatchimpError(
-            f"The scores of {first.name!r} and {other.name!r} are on different scales, with "
-            f"standard deviations of {spreads[0]:.3g} and {spreads[1]:.3g}, so their mean would "
-            "follow only one. Leave out `combine`, or put the models' outputs on one scale."
-        )
+    if first.transform == "scores" and others:
+        scores = np.array([model.convert(model.baseline) for model in models])
+        if on_unlike_scales(scores, [model.ensemble_weight for model in models]):
+            raise PatchimpError(
+                f"The scores of {listing(model.name for model in models)} are on different scales, "
+                "so their mean would follow only the widest. Leave out `combine`, or put the "
+                "models' outputs on one scale."
+            )

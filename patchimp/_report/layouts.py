@@ -8,6 +8,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.version import check_format
+from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
 
 _BYTES_TO_LOAD = 1 << 30
 _OF_MODELS = (
@@ -87,6 +88,11 @@ def holds_effects(result: xr.Dataset) -> bool:
 def explains_predictions(result: xr.Dataset) -> bool:
     """Whether it is about the predictions themselves, and not about their skill."""
     return method_name(result) in _LAYOUTS
+
+
+def ensemble_weights(result: xr.Dataset) -> np.ndarray:
+    """Each model's weight in a pool."""
+    return np.broadcast_to(result.coords.get("ensemble_weight", 1.0), result.sizes["model"])
 
 
 def checked(result: Any) -> xr.Dataset:
@@ -170,9 +176,15 @@ def _scales_apart(result: xr.Dataset) -> xr.Dataset:
     scales = result.variables["transform"].values.tolist()
     families = np.broadcast_to(result.coords.get("family", ""), len(scales)).tolist()
     pairs = list(zip(families, scales, strict=True))
-    if len(set(pairs)) == len(set(families)):
-        return result
     words = [(family, "no transform" if scale == "none" else scale) for family, scale in pairs]
+    for pair in {pair for pair in pairs if pair[1] in ANY_SCALE}:
+        numbers = [number for number, own in enumerate(pairs) if own == pair]
+        outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+        if on_unlike_scales(outputs[numbers], ensemble_weights(result)[numbers]):
+            for number in numbers:
+                words[number] = pair[0], str(result.variables["model"].values[number])
+    if len(set(words)) == len(set(families)):
+        return result
     return result.assign_coords(family=("model", [", ".join(filter(None, w)) for w in words]))
 
 

@@ -8,8 +8,8 @@ import xarray as xr
 
 from patchimp._core.columns import as_series, column
 from patchimp._core.errors import PatchimpError
-from patchimp._report.layouts import explains_predictions
-from patchimp._report.selection import ensemble_weights, names
+from patchimp._report.layouts import ensemble_weights, explains_predictions
+from patchimp._report.selection import names
 
 
 def scored_points(result: xr.Dataset) -> np.ndarray:

@@ -8,7 +8,8 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics import Metric, Scale, built_in_metrics
-from patchimp._report.selection import ensemble_weights, names
+from patchimp._report.layouts import ensemble_weights
+from patchimp._report.selection import names
 
 _BYTES_AT_ONCE = 1 << 28
 # A result of release 0.1 may have the user's own metric under one of these built-in names.

@@ -76,11 +76,6 @@ def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str 
     return own[0]
 
 
-def ensemble_weights(result: xr.Dataset) -> np.ndarray:
-    """Each model's weight in a pool."""
-    return np.broadcast_to(result.coords.get("ensemble_weight", 1.0), result.sizes["model"])
-
-
 def names(result: xr.Dataset, coordinate: str) -> list[str]:
     """A coordinate's labels as plain text, however they were stored."""
     return [str(name) for name in result.variables[coordinate].values.ravel()]

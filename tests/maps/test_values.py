@@ -83,6 +83,11 @@ def test_models_are_averaged_and_values_add_up_in_their_space(land, store):
     np.testing.assert_allclose(total, in_their_space, atol=1e-5)
     with pytest.raises(pi.PatchimpError, match=r"'log', 'none'.*Map them apart"):
         pi.map_attribution([models[0], ndvi], store, land.rasters)
+    percent = pi.Model(lambda x: 100 * ndvi(x), transform=(lambda y: 100 * y, lambda z: z / 100))
+    with pytest.raises(pi.PatchimpError, match="different scales"):
+        pi.map_attribution(
+            [pi.Model(ndvi, transform=(np.log, np.exp)), percent], store, land.rasters
+        )
 
 
 def test_tiles_batches_bounds_and_steps_change_nothing(land, store, monkeypatch):

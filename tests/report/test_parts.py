@@ -259,9 +259,21 @@ def test_scores_are_pooled_only_on_one_scale(store):
         result = pi.importance([linear(transform="scores"), wide], store, target="present")
         return importances(pi.summary(result, combine="pooled"))
 
-    with pytest.raises(pi.PatchimpError, match="different scales, with standard deviations"):
+    with pytest.raises(pi.PatchimpError, match="different scales, so their mean"):
         pooled(1000)
     assert pooled(1000, weight=0.001) == pytest.approx(pooled(1))
+
+
+@pytest.mark.parametrize("method", [pi.Shapley(), pi.Effects(bins=5)])
+def test_shares_of_scores_on_different_scales_are_ranked_apart(store, method):
+    def table(factor):
+        wide = linear(link=lambda signal: factor * signal, transform="scores")
+        models = {"narrow": linear(transform="scores"), "wide": wide}
+        return pi.summary(pi.importance(models, store, method, target="present"))
+
+    apart = table(1000)
+    assert importances(apart.loc["narrow"]) == pytest.approx(importances(table(1)))
+    assert importances(apart.loc["wide"]) == pytest.approx(1000 * importances(table(1)), rel=1e-4)
 
 
 def test_a_masked_part_has_the_interval_of_its_group(result):
