@@ -18,13 +18,13 @@ _LARGEST_TERM = 200
 class Batch(NamedTuple):
     """Some rows, which come first in the values, and their donors.
 
-    A call of the network takes a group of draws of these rows, for each of a few swaps.
+    A call of the network takes a round of draws of these rows, for each of a few swaps.
     """
 
     values: dict[str, Array]
     rows: int
-    size: int  # draws * rows, in a group
-    donors: list[Array]  # each (group * draw * row,), for a few groups
+    size: int  # draws * rows, in a round
+    donors: list[Array]  # each (round * draw * row,), for a few rounds
 
 
 class FirstLayer:
@@ -47,6 +47,14 @@ class FirstLayer:
         if self.layer.channels_last:
             return array.reshape(len(array), -1, channels).swapaxes(1, 2)
         return array.reshape(len(array), channels, -1)
+
+    def at_taps(self, cells: Array, axis: int) -> Array:
+        """An axis of cells as what each tap of the kernel reads at each position."""
+        if not self.layer.kernel:
+            return cells
+        xp = self.network.xp
+        padding = xp.zeros_like(cells[(*[slice(None)] * axis, slice(1))])
+        return self.network.take(xp.concatenate([padding, cells], axis), self.taps, axis)
 
     def calibrate(self, sample: dict[str, Array]) -> None:
         terms = self._largest_terms(sample)
@@ -103,32 +111,29 @@ class Update:
         self._weights = list(asarray(weight))
 
     def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
-        """For each stack of swaps and each group of draws, what takes the place of `own`."""
+        """For each stack of swaps and each round of draws, what takes the place of `own`."""
         network, shape = self.first.network, tuple(own.shape)
         base = own.reshape(self.slots, -1, shape[-1])[0]
         windows = self._windows(batch.values[self.first.source])
         unswapped = windows[:, None, : batch.rows]
         for donors in batch.donors:
-            groups = len(donors) // batch.size
+            rounds = len(donors) // batch.size
             draws = len(donors) // batch.rows
             change = network.take(windows, donors, 1).reshape(len(windows), draws, batch.rows, -1)
             change -= unswapped
-            change = change.reshape(len(self._weights), self.slots, groups, len(base), -1)
+            change = change.reshape(len(self._weights), self.slots, rounds, len(base), -1)
             for stack, weight in enumerate(self._weights):
-                for group in range(groups):
-                    yield network.add_product(base, change[stack, :, group], weight).reshape(shape)
+                for number in range(rounds):
+                    yield network.add_product(base, change[stack, :, number], weight).reshape(shape)
 
     def _windows(self, source: Array) -> Array:
         """What the kernel sees of the swapped cells, as (swap, row, position * tap * channel)."""
-        first, network, xp = self.first, self.first.network, self.first.network.xp
+        first, xp = self.first, self.first.network.xp
         cells = first.by_channel(source)[:, self._channels]
         cells = cells if self._cells is None else cells * self._cells
         cells = cells.reshape(len(source), -1, self._width, first.cells)
         cells = xp.moveaxis(cells, (1, 2), (0, 3))
-        if first.layer.kernel:
-            padded = xp.concatenate([xp.zeros_like(cells[:, :, :1]), cells], 2)
-            cells = network.take(padded, first.taps, 2)
-        return cells.reshape(len(cells), len(source), -1)
+        return first.at_taps(cells, axis=2).reshape(len(cells), len(source), -1)
 
 
 class Exchange:
@@ -142,10 +147,10 @@ class Exchange:
     def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
         network, value = self.network, batch.values[self.name]
         flat = value.reshape(len(value), -1)
-        groups = [each for some in batch.donors for each in some.reshape(-1, batch.size)]
+        rounds = [each for some in batch.donors for each in some.reshape(-1, batch.size)]
         for stack in self._stacks:
             given = [network.take(flat, elements, 1) for elements in stack]
-            for donors in groups:
+            for donors in rounds:
                 swapped = network.xp.concatenate([own.reshape(len(stack), batch.size, -1)])
                 for slot, elements in enumerate(stack):
                     swapped[slot][:, elements] = network.take(given[slot], donors, 0)

@@ -125,11 +125,11 @@ class FirstLayerRoute:
         own |= {name: own[name].reshape(-1).reshape(own[name].shape) for name in changed}
 
         calls = [network.detached(group.rest(own))]
-        groups = len(batch.donors[0]) // batch.size
+        rounds = len(batch.donors[0]) // batch.size
         filled = swaps + swaps[-1:] * (-len(swaps) % slots)
         for call, values in enumerate(_cases(cut, filled, batch, slots, own)):
             calls.append(network.detached(group.rest(own | values)))
-            tick(batch.size * min(slots, len(swaps) - call // groups * slots))
+            tick(batch.size * min(slots, len(swaps) - call // rounds * slots))
         # Only now is a GPU waited for.
         outputs = [network.to_numpy(join(each)) for each in zip(*calls, strict=True)]
         found = self._workload.read(network.assemble(outputs), len(calls) * slots * batch.size)
@@ -137,7 +137,7 @@ class FirstLayerRoute:
         baseline, swapped = found[0, 0, 0].copy(), found[1:]
         # Rounding varies with the place in a batch; no change must stay no change.
         swapped = np.where(swapped == found[0], baseline, swapped)
-        by_stack = swapped.reshape(-1, groups, *found.shape[1:])
+        by_stack = swapped.reshape(-1, rounds, *found.shape[1:])
         by_swap = by_stack.swapaxes(1, 2).reshape(len(filled), -1, *baseline.shape)
         return Predictions(baseline, by_swap[: len(swaps)])
 
@@ -145,7 +145,7 @@ class FirstLayerRoute:
 def _cases(
     cut: CutNetwork, swaps: list[list[Change]], batch: Batch, slots: int, own: dict[str, Array]
 ) -> Iterator[dict[str, Array]]:
-    """The values that change, for each stack of swaps and each group of draws.
+    """The values that change, for each stack of swaps and each round of draws.
 
     What the first layers see of the swaps is worked out for as many calls at once as fits.
     """

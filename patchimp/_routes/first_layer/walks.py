@@ -81,9 +81,7 @@ class _RunningSum:
         if not (masks := self.masks[units, :count]).all():
             cells *= network.asarray(masks[..., None, :])
         cells = xp.moveaxis(cells, 2, 4).reshape(-1, cells.shape[4], count)
-        if self.first.layer.kernel:
-            padded = xp.concatenate([xp.zeros_like(cells[:, :1]), cells], 1)
-            cells = network.take(padded, self.first.taps, 1)
+        cells = self.first.at_taps(cells, axis=1)
         weight = self.weight[chosen].swapaxes(2, 3).reshape(*units.shape, -1, self.weight.shape[2])
         return cells.reshape(*units.shape, -1, weight.shape[2]), weight
 

@@ -18,32 +18,32 @@ from patchimp._routes.first_layer.graph import (
     same_padding,
     trace_back,
 )
-from patchimp._routes.first_layer.names import names
+from patchimp._routes.first_layer.name_sets import name_set
 from patchimp._routes.route import Unsupported
 
 # By the names of Keras's own layers and operations. The user's subclasses are none of these.
-_ELEMENTWISE = names("""
+_ELEMENTWISE = name_set("""
     Abs Absolute Add Average Cast Clip Cos Divide Dropout ELU Equal Exp GaussianDropout
     GaussianNoise Greater Identity Isfinite Isnan LeakyReLU Less Log Log1p Maximum Minimum
     Multiply NanToNum Negative Normalization Power PReLU ReLU Relu Rescaling Sigmoid Silu Sin
     SpatialDropout1D SpatialDropout2D Sqrt Square Subtract Tanh TrueDivide Where
 """)
-_ELEMENTWISE_ACTIVATIONS = names("""
+_ELEMENTWISE_ACTIVATIONS = name_set("""
     celu elu exponential gelu hard_sigmoid hard_silu leaky_relu linear mish relu relu6 selu
     sigmoid silu softplus softsign tanh
 """)
-_SCALING = names("Dropout Identity Normalization Rescaling SpatialDropout2D Subtract")
-_MOVING = names("""
+_SCALING = name_set("Dropout Identity Normalization Rescaling SpatialDropout2D Subtract")
+_MOVING = name_set("""
     Concatenate Cropping1D Cropping2D Cropping3D ExpandDims Flatten Flip GetItem Moveaxis Pad
     Permute Reshape Split Squeeze Stack Swapaxes Take Transpose ZeroPadding1D ZeroPadding2D
     ZeroPadding3D
 """)
-_POOLING = names("""
+_POOLING = name_set("""
     AveragePooling1D AveragePooling2D GlobalAveragePooling1D GlobalAveragePooling2D
     GlobalMaxPooling1D GlobalMaxPooling2D MaxPooling1D MaxPooling2D
 """)
-_REDUCING = names("Amax Amin Max Mean Min Std Sum Var")
-_LAYERS = names("Conv1D Conv2D Conv3D Dense")
+_REDUCING = name_set("Amax Amin Max Mean Min Std Sum Var")
+_LAYERS = name_set("Conv1D Conv2D Conv3D Dense")
 
 
 class Translation:

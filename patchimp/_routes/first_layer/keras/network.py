@@ -10,14 +10,7 @@ from patchimp._inputs.block import Block
 from patchimp._models.adapters.keras import Compiled, KerasAdapter
 from patchimp._models.adapters.tensors import fixed_rows, in_batches, map_arrays
 from patchimp._routes.first_layer.fold import fold
-from patchimp._routes.first_layer.graph import (
-    Function,
-    Linear,
-    Native,
-    Step,
-    Transpose,
-    chain,
-)
+from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose, chain
 from patchimp._routes.first_layer.keras.graph import Translation
 from patchimp._routes.first_layer.network import Network
 from patchimp._routes.route import Unsupported

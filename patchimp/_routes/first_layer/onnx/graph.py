@@ -16,22 +16,22 @@ from patchimp._routes.first_layer.graph import (
     same_padding,
     trace_back,
 )
-from patchimp._routes.first_layer.names import names
+from patchimp._routes.first_layer.name_sets import name_set
 from patchimp._routes.route import Unsupported
 
-_ELEMENTWISE = names("""
+_ELEMENTWISE = name_set("""
     Abs Add And Atan Cast CastLike Ceil Celu Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
     GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
     Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin
     Softplus Softsign Sqrt Sub Sum Swish Tan Tanh Where Xor
 """)
-_RESHAPING = names("Flatten Reshape Squeeze Unsqueeze")
-_MOVING = _RESHAPING | names(
+_RESHAPING = name_set("Flatten Reshape Squeeze Unsqueeze")
+_MOVING = _RESHAPING | name_set(
     "Concat DepthToSpace Expand Gather Pad Slice SpaceToDepth Split Tile Transpose"
 )
-_POOLING = names("AveragePool GlobalAveragePool GlobalMaxPool InstanceNormalization MaxPool")
-_REDUCING = names("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
-_OTHERS = names("""
+_POOLING = name_set("AveragePool GlobalAveragePool GlobalMaxPool InstanceNormalization MaxPool")
+_REDUCING = name_set("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
+_OTHERS = name_set("""
     ArgMax ArgMin Attention BatchNormalization Constant ConstantOfShape Conv ConvTranspose CumSum
     Dropout Einsum GatherElements GatherND Gemm GroupNormalization GRU LayerNormalization
     LogSoftmax LpNormalization LSTM MatMul Range Resize RNN ScatterND Shape Size Softmax TopK
@@ -41,7 +41,7 @@ _ALLOWED = _ELEMENTWISE | _MOVING | _POOLING | _REDUCING | _OTHERS
 
 # The inputs of these, from this one on, set the output's shape, and must not depend on the data.
 _SIZES_FROM = dict.fromkeys(
-    _RESHAPING | _REDUCING | names("Dropout Expand Pad Resize Slice Split Tile TopK"), 1
+    _RESHAPING | _REDUCING | name_set("Dropout Expand Pad Resize Slice Split Tile TopK"), 1
 )
 _SIZES_FROM |= {"ConstantOfShape": 0, "Range": 0}
 

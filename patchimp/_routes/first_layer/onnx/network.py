@@ -11,13 +11,7 @@ from patchimp._inputs.block import Block
 from patchimp._models.adapters.onnx import OnnxAdapter, open_session
 from patchimp._models.adapters.tensors import fixed_rows
 from patchimp._routes.first_layer.fold import fold
-from patchimp._routes.first_layer.graph import (
-    Function,
-    Linear,
-    Native,
-    Step,
-    Transpose,
-)
+from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose
 from patchimp._routes.first_layer.network import Network, trial_batches
 from patchimp._routes.first_layer.onnx.graph import Node, Translation, free_batch_size
 from patchimp._routes.route import Unsupported

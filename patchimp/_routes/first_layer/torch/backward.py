@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from patchimp._routes.first_layer.graph import Function, Graph, Linear, Step, Transpose
 from patchimp._routes.first_layer.torch.graph import Replay
+from patchimp._routes.first_layer.torch.tuning import split_padding
 
 
 def with_gradients(graph: Graph, step: Step, tensor_of: Callable[[np.ndarray], Tensor]) -> Function:
@@ -34,8 +35,7 @@ def _layer(layer: Linear, weight: Tensor, bias: Tensor) -> Function:
     if weight.ndim == 4:
         weight = weight.contiguous(memory_format=torch.channels_last)
     convolve = getattr(functional, f"conv{len(layer.kernel)}d")
-    padding = [min(pair) for pair in layer.padding]
-    uneven = [side - min(pair) for pair in reversed(layer.padding) for side in pair]
+    padding, uneven = split_padding(layer)
 
     def run(rows: int, tensor: Tensor) -> list[Tensor]:
         tensor = functional.pad(tensor, uneven) if any(uneven) else tensor

@@ -13,20 +13,13 @@ from patchimp._inputs.block import Argument, Block
 from patchimp._models.adapters.tensors import fixed_rows, map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
 from patchimp._routes.first_layer.fold import fold
-from patchimp._routes.first_layer.graph import (
-    Function,
-    Graph,
-    Linear,
-    Native,
-    Step,
-    chain,
-)
+from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Step, chain
 from patchimp._routes.first_layer.network import Network, trial_batches
 from patchimp._routes.first_layer.torch.backward import with_gradients
 from patchimp._routes.first_layer.torch.graph import Replay, Translation
 from patchimp._routes.first_layer.torch.record import Recording, Value, leaves, record
 from patchimp._routes.first_layer.torch.script import scripted
-from patchimp._routes.first_layer.torch.tuning import Layer, calls_for, flatten_channels_last
+from patchimp._routes.first_layer.torch.tuning import DeviceLayer, calls_for, flatten_channels_last
 from patchimp._routes.route import Unsupported
 
 
@@ -38,7 +31,7 @@ class TorchNetwork(Network):
     def __init__(self, adapter: TorchAdapter, sample: Block) -> None:
         self._adapter, self.on_gpu = adapter, adapter.on_gpu
         self._gpu_batch_bytes = 256 << 20
-        self._layers: dict[Linear, Layer] = {}
+        self._layers: dict[Linear, DeviceLayer] = {}
         self._whole: Function | None = None
         with adapter.turn():
             try:
@@ -109,12 +102,12 @@ class TorchNetwork(Network):
         steps = [Step(Native(each), each.inputs, each.call.outputs) for each in replays]
         return chain(steps, replays, inputs, outputs)
 
-    def _layer(self, step: Step) -> Layer:
+    def _layer(self, step: Step) -> DeviceLayer:
         layer: Any = step.operation
         if layer not in self._layers:
             weight, bias = self.asarray(layer.weight), self.asarray(layer.bias)
             shape = self.graph.shapes.get(step.inputs[0], ())
-            self._layers[layer] = Layer(layer, weight, bias, shape)
+            self._layers[layer] = DeviceLayer(layer, weight, bias, shape)
         return self._layers[layer]
 
     def detached(self, values: dict[str, Tensor]) -> list[Tensor]:

@@ -4,10 +4,10 @@ Each is a pure function whose outputs' shapes follow from its inputs' shapes. A 
 any other is predicted directly.
 """
 
-from patchimp._routes.first_layer.names import names
+from patchimp._routes.first_layer.name_sets import name_set
 
 # Each output element comes from the same place in the (broadcast) inputs.
-ELEMENTWISE = names("""
+ELEMENTWISE = name_set("""
     abs acos add addcdiv addcmul asin asinh atan atan2 bitwise_and bitwise_not bitwise_or
     bitwise_xor ceil celu clamp clamp_max clamp_min clip copy cos cosh deg2rad div divide elu eq
     erf exp expm1 fill floor floor_divide fmod ge gelu gt hardshrink hardsigmoid hardswish
@@ -19,39 +19,39 @@ ELEMENTWISE = names("""
     zeros_like zero
 """)
 
-RESHAPING = names("""
+RESHAPING = name_set("""
     _unsafe_view flatten reshape reshape_as squeeze unflatten unsqueeze view view_as
 """)
 
 # Along the axis in their argument `dim`.
-CUTTING = names("chunk narrow select slice split split_with_sizes unbind")
+CUTTING = name_set("chunk narrow select slice split split_with_sizes unbind")
 
-MOVING = RESHAPING | CUTTING | names("""
+MOVING = RESHAPING | CUTTING | name_set("""
     cat concat concatenate constant_pad_nd expand flip im2col index index_select movedim pad
     permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat
     replication_pad1d replication_pad2d roll rot90 stack swapaxes swapdims t transpose unfold
 """)  # fmt: skip
 
 # Over the axes in their argument `dim`.
-REDUCING = names("amax amin logsumexp max mean median min nanmean nansum prod std sum var")
+REDUCING = name_set("amax amin logsumexp max mean median min nanmean nansum prod std sum var")
 
 # Over the last one, two or three axes, as the digit in the name says.
-POOLING = names("""
+POOLING = name_set("""
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
     max_pool2d_with_indices upsample_bicubic2d upsample_bilinear2d upsample_linear1d
     upsample_nearest1d upsample_nearest2d
 """)
 
-CONVOLUTIONS = names("conv1d conv2d conv3d convolution _convolution")
+CONVOLUTIONS = name_set("conv1d conv2d conv3d convolution _convolution")
 
 # These give back their input's values, in evaluation mode.
-UNCHANGING = names("""
+UNCHANGING = name_set("""
     alias alpha_dropout clone contiguous detach dropout feature_alpha_dropout feature_dropout
     lift_fresh lift_fresh_copy resolve_conj resolve_neg
 """)
 
-_OTHERS = names("""
+_OTHERS = name_set("""
     _log_softmax _native_multi_head_attention _softmax _transformer_encoder_layer_fwd _weight_norm
     addmm all any arange argmax argmin baddbmm batch_norm bilinear bmm conv_transpose1d
     conv_transpose2d cosine_similarity cumsum diff dot einsum embedding empty expand_as eye full
@@ -65,7 +65,7 @@ ALLOWED = ELEMENTWISE | MOVING | REDUCING | POOLING | CONVOLUTIONS | UNCHANGING 
 
 # What Python may learn of a value that depends on the data. Anything more, and the recording
 # could hold just one side of a branch.
-HARMLESS_QUESTIONS = names("""
+HARMLESS_QUESTIONS = name_set("""
     __hash__ __len__ __setitem__ device dim dtype get_device grad_fn is_complex is_contiguous
     is_cpu is_cuda is_floating_point is_leaf is_meta is_nested is_quantized is_sparse layout ndim
     ndimension nelement numel requires_grad shape size type

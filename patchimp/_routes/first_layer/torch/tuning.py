@@ -28,15 +28,14 @@ _OVERWRITING = ("add", "leaky_relu", "mul", "relu", "sigmoid", "silu", "tanh")
 _FUSED = {"silu": "swish", "gelu": "gelu"}
 
 
-class Layer:
+class DeviceLayer:
     """A linear layer, with its weights laid out for the device."""
 
     def __init__(self, layer: Linear, weight: Tensor, bias: Tensor, shape: tuple[int, ...]) -> None:
         onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
         fits = weight.is_cpu and weight.numel() >= _PACKED_FROM and weight.ndim in (2, 4)
         self.packed, self._rank = onednn and fits, len(layer.kernel)
-        self._uneven = [side - min(pair) for pair in reversed(layer.padding) for side in pair]
-        padding, mkldnn = [min(pair) for pair in layer.padding], torch.ops.mkldnn
+        (padding, self._uneven), mkldnn = split_padding(layer), torch.ops.mkldnn
         geometry: tuple[Any, ...] = ()
         if self.packed and layer.kernel:
             geometry = padding, layer.stride, layer.dilation, 1
@@ -68,8 +67,14 @@ class Layer:
         yield _call(self._operation, source, result, *self._arguments, *fused)
 
 
+def split_padding(layer: Linear) -> tuple[list[int], list[int]]:
+    """What a convolution can add itself, and the uneven rest as `pad` takes it, last axis first."""
+    uneven = [side - min(pair) for pair in reversed(layer.padding) for side in pair]
+    return [min(pair) for pair in layer.padding], uneven
+
+
 def calls_for(
-    graph: Graph, steps: list[Step], outputs: list[str], layer_of: Callable[[Step], Layer]
+    graph: Graph, steps: list[Step], outputs: list[str], layer_of: Callable[[Step], DeviceLayer]
 ) -> Iterator[Call]:
     """The quickest calls that do what some steps do."""
     uses = Counter([*outputs, *(name for step in steps for name in step.inputs)])

@@ -1,5 +1,5 @@
 """Long lists of operations read best as plain words."""
 
 
-def names(text: str) -> frozenset[str]:
+def name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
