@@ -146,7 +146,8 @@ def estimate_map(
         features=job.sizes["feature"],
         draws=job.question.draws,
         predictions=len(job.runners) * cells * job.question.predictions,
-        input_bytes=cells * sum(4 * len(own.layers.stack.layers) for own in job.covariates.cut),
+        input_bytes=cells
+        * sum(4 * len(own.layers.stack.layers) for own in job.covariates.from_rasters),
         result_bytes=job.result_bytes,
         routes={runner.name: runner.route for runner in job.runners},
         core_seconds=seconds * (cells + len(explainer.labels)) / count,

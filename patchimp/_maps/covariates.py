@@ -45,12 +45,14 @@ class Covariates:
         )
         self.constants = _checked_constants(constants, columns, self.background)
         left = {name: key for name, key in columns.items() if key not in self.constants}
-        self.axes = {key: at for key in left.values() if (at := _axis(store, key)) is not None}
+        self.axis_of_key = {
+            key: at for key in left.values() if (at := _axis(store, key)) is not None
+        }
         self.crs = crs_wkt(store)
-        self.layers = {name: key for name, key in left.items() if key not in self.axes}
-        values = {name: self.background[key] for name, key in self.layers.items()}
+        self.key_of_layer = {name: key for name, key in left.items() if key not in self.axis_of_key}
+        values = {name: self.background[key] for name, key in self.key_of_layer.items()}
         self.tables = matched_columns(store, values, rasters, rows) if values else []
-        if not self.cut:
+        if not self.from_rasters:
             raise PatchimpError(
                 "The models read no layer of the rasters, so nothing can be mapped."
             )
@@ -60,7 +62,7 @@ class Covariates:
         return self.__dict__ | {"background": None}
 
     @property
-    def cut(self) -> list[Patches]:
+    def from_rasters(self) -> list[Patches]:
         """All that is read from rasters. The first has the map's grid."""
         return [*self.patches.values(), *self.tables]
 
@@ -68,10 +70,10 @@ class Covariates:
         """Search the layers for stray nodata codes, and return their checksums."""
         known = [self.background[name] for name in self.patches]
         for table in self.tables:
-            columns = [self.background[self.layers[name]] for name in table.channels]
+            columns = [self.background[self.key_of_layer[name]] for name in table.channels]
             known.append(np.column_stack([np.asarray(own, np.float32) for own in columns]))
         sums: dict[str, str] = {}
-        for patches, values in zip(self.cut, known, strict=True):
+        for patches, values in zip(self.from_rasters, known, strict=True):
             if to_resume or patches.layers.searched or patches.layers.classes:
                 found = survey(patches, area, values, progress)
                 sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
@@ -79,7 +81,7 @@ class Covariates:
 
     def batches(self, tile: Area, size: int) -> Iterator[tuple[int, np.ndarray, Values]]:
         """How many of a tile's cells each batch covers, which have any value, and their values."""
-        cutters = [patches.cutter(*patches.cells(tile)) for patches in self.cut]
+        cutters = [patches.cutter(*patches.cells(tile)) for patches in self.from_rasters]
         rows, cols = tile.cells()
         for cells in np.array_split(np.arange(tile.size), -(-tile.size // size)):
             count, cut = len(cells), [cutter(cells) for cutter in cutters]
@@ -89,11 +91,13 @@ class Covariates:
             values: Values = dict(zip(self.patches, cut, strict=False))
             for table, own in zip(self.tables, cut[len(self.patches) :], strict=True):
                 for name, column in zip(table.channels, own[:, :, 0, 0].T, strict=True):
-                    values[self.layers[name]] = _as_column(column, self.dtypes[self.layers[name]])
-            if self.axes:
+                    values[self.key_of_layer[name]] = _as_column(
+                        column, self.dtypes[self.key_of_layer[name]]
+                    )
+            if self.axis_of_key:
                 xy = tile.grid.to_world(rows[cells] + 0.5, cols[cells] + 0.5)
                 xy = reproject(*xy, tile.grid.crs, self.crs)
-                values |= {key: xy[axis] for key, axis in self.axes.items()}
+                values |= {key: xy[axis] for key, axis in self.axis_of_key.items()}
             values |= {key: own.repeat(len(cells)) for key, own in self.constants.items()}
             yield count, cells, values
 

@@ -56,9 +56,8 @@ class Explainer:
         return rows_alone(_taken(self.background, rows), self.labels[rows])
 
     def settle(self, covers: Mapping[str, Part], scheduler: Scheduler) -> None:
-        """Choose the donors, and find their mean values and the mean prediction."""
-        size, seed, draws = len(self.labels), self.method.seed, len(self.orders)
-        batches = even_slices(size, min(self.batch_rows, 256))
+        """Find the mean prediction, choose the donors, and find their mean values."""
+        batches = even_slices(len(self.labels), min(self.batch_rows, 256))
         pools = [rows_alone(_taken(self.background, own), self.labels[own]) for own in batches]
         with one_thread():
             self.baselines = [np.vstack([own.plain(p) for p in pools]) for own in self.runners]
@@ -66,7 +65,11 @@ class Explainer:
             runner.check_values(baseline[None], self.labels)
         self._check_one_scale()
         self.mean_prediction = np.average(np.mean(self.baselines, 1, float), 0, self.weights)
+        self._choose_donors(covers)
+        self._find_offsets(pools, scheduler)
 
+    def _choose_donors(self, covers: Mapping[str, Part]) -> None:
+        seed, draws = self.method.seed, len(self.orders)
         # By label, so that the store's order does not matter.
         rows = np.random.default_rng([seed, 5]).permutation(np.argsort(self.labels))[:_CANDIDATES]
         traits = donors.traits(_taken(self.background, rows), covers, self.units)
@@ -74,6 +77,9 @@ class Explainer:
         chosen = rows[donors.spanning(apart, draws, seed)]
         self.donors, self.donor_labels = _taken(self.background, chosen), self.labels[chosen]
         self.orders = self.orders[: len(chosen)]
+
+    def _find_offsets(self, pools: list[Pool], scheduler: Scheduler) -> None:
+        """The donors' mean values, from the shares of all the background against them."""
 
         def shares(pool: Pool) -> np.ndarray:
             with one_thread():
@@ -83,13 +89,13 @@ class Explainer:
         with (
             one_thread(),
             ThreadPoolExecutor(scheduler.here().workers()) as threads,
-            progress_bar(size, "points", scheduler.progress, "Background") as bar,
+            progress_bar(len(self.labels), "points", scheduler.progress, "Background") as bar,
         ):
             for found in threads.map(shares, pools):
                 of_units = of_units + found.sum(axis=2, keepdims=True)
                 of_rows.append(found.sum(axis=1))
                 bar.update(found.shape[2])
-        self.offsets = -np.average(of_units, 0, self.weights) / size
+        self.offsets = -np.average(of_units, 0, self.weights) / len(self.labels)
         if self.method.estimator == "gradients":
             gaps = self.baselines - np.hstack(of_rows)
             gaps -= gaps.mean(axis=1, keepdims=True)
@@ -122,7 +128,7 @@ class Explainer:
         The gap is what the values leave of the prediction, which is nothing unless they come from
         gradients. All are means over the models, and NaN for a row that any cannot predict.
         """
-        outputs = [_plain(runner, pool).astype(float) for runner in self.runners]
+        outputs = [_outputs_or_nan(runner, pool).astype(float) for runner in self.runners]
         pairs = zip(self.runners, outputs, strict=True)
         in_units = [runner.scale.to_units(own, self.exclusive) for runner, own in pairs]
         prediction, output = (np.average(own, 0, self.weights) for own in (in_units, outputs))
@@ -130,7 +136,7 @@ class Explainer:
         cases = np.full((FIRST_UNIT + len(self.units), *prediction.shape), np.nan, np.float32)
         if known.size:
             rows = slice(None) if known.size == len(prediction) else known
-            shares = self._shares_by_model(_part(pool, rows))
+            shares = self._shares_by_model(_some_rows(pool, rows))
             values = np.average(shares, 0, self.weights) + self.offsets
             gap = output[rows] - self.mean_prediction - values.sum(axis=0)
             cases[0, rows], cases[1, rows], cases[FIRST_UNIT:, rows] = prediction[rows], gap, values
@@ -148,7 +154,7 @@ def rows_alone(values: Values, labels: np.ndarray) -> Pool:
     return Pool(values, np.empty((0, len(labels)), np.intp), labels, labels)
 
 
-def _plain(runner: Runner, pool: Pool) -> np.ndarray:
+def _outputs_or_nan(runner: Runner, pool: Pool) -> np.ndarray:
     """The model's outputs, and NaN for the rows whose missing values it refuses."""
 
     def finite(outputs: np.ndarray) -> np.ndarray:
@@ -158,22 +164,22 @@ def _plain(runner: Runner, pool: Pool) -> np.ndarray:
         return finite(runner.plain(pool))
     except ValueError:
         parts = runner.inputs.parts
-        gaps = np.hstack([_gaps(part.select(pool.values[part.source])) for part in parts])
-        if not gaps.any():
+        missing = np.hstack([_missing(part.select(pool.values[part.source])) for part in parts])
+        if not missing.any():
             raise
-    found = np.full((len(gaps), runner.outputs.width), np.nan)
-    patterns, pattern_of = np.unique(np.packbits(gaps, axis=1), axis=0, return_inverse=True)
+    found = np.full((len(missing), runner.outputs.width), np.nan)
+    patterns, pattern_of = np.unique(np.packbits(missing, axis=1), axis=0, return_inverse=True)
     for number, pattern in enumerate(patterns):
         rows = np.flatnonzero(pattern_of.ravel() == number)
         try:
-            found[rows] = finite(runner.plain(_part(pool, rows)))
+            found[rows] = finite(runner.plain(_some_rows(pool, rows)))
         except ValueError:
             if not pattern.any():
                 raise
     return found
 
 
-def _gaps(values: Any) -> np.ndarray:
+def _missing(values: Any) -> np.ndarray:
     """Whether each (row, channel) lacks any cell, and whether it lacks all."""
     missing = np.asarray(pd.isna(values))
     missing = missing.reshape(len(missing), missing.shape[1] if missing.ndim > 1 else 1, -1)
@@ -184,5 +190,5 @@ def _taken(values: Mapping[str, Any], rows: Any) -> Values:
     return {name: own[rows] for name, own in values.items()}
 
 
-def _part(pool: Pool, rows: Any) -> Pool:
+def _some_rows(pool: Pool, rows: Any) -> Pool:
     return rows_alone(_taken(pool.values, rows), pool.labels[rows]).metered(pool.tick)

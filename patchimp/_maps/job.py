@@ -16,7 +16,7 @@ from patchimp._inputs.block import Pool, Tick
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
 from patchimp._maps.explainer import FIRST_UNIT, Explainer, rows_alone
-from patchimp._maps.patches import BOX_BYTES
+from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._methods.question import Read, Total, Variables
 from patchimp._methods.result import run_attributes, shared_coordinates
 from patchimp._methods.shapley.attribution import Attribution
@@ -40,7 +40,7 @@ class MapJob(Job):
         self.sizes = {"feature": len(question.names), "y": len(area.rows), "x": len(area.cols)}
         self.sizes |= dict.fromkeys(question.by_output, self.width)
         self.checksums: dict[str, str] = {}  # of each layer, once they have been surveyed
-        rasters = covariates.cut[0].layers.stack.rasters
+        rasters = covariates.from_rasters[0].layers.stack.rasters
         in_strips = any(own.grid.width == own.block[1] > 16 * own.block[0] for own in rasters)
         self.tile = area.tile_shape(self._tile_cells(), in_strips)
 
@@ -49,7 +49,9 @@ class MapJob(Job):
         area, question = self.area, self.question
         work = question.predictions * sum(runner.inputs.row_bytes for runner in self.runners)
         for_time = min(_WORK_IN_A_TILE // work, area.size // _FEWEST_TILES)
-        for_reading = BOX_BYTES // (2 * self.covariates.cut[0].cell_bytes * area.rows.step**2)
+        for_reading = ONE_READ_BYTES // (
+            2 * self.covariates.from_rasters[0].cell_bytes * area.rows.step**2
+        )
         cells = max(min(for_time, for_reading), area.size // _MOST_TILES, _SMALLEST_TILE)
         return max(
             min(cells, _TILE_BYTES // (4 * (FIRST_UNIT + len(question.names)) * self.width)), 1

@@ -12,7 +12,7 @@ from patchimp._maps.area import Area
 from patchimp._rasters.grid import Pair, reproject
 from patchimp._rasters.windows import cut_box, cut_windows
 
-BOX_BYTES = 64 << 20
+ONE_READ_BYTES = 64 << 20  # of the box about a tile's cells
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Patches:
         top, left, half = rows.min(), cols.min(), self.window // 2
         down = range(top - half, rows.max() - half + self.window)
         across = range(left - half, cols.max() - half + self.window)
-        if len(down) * len(across) * self.cell_bytes > BOX_BYTES:
+        if len(down) * len(across) * self.cell_bytes > ONE_READ_BYTES:
             return lambda chosen: self.cut(rows[chosen], cols[chosen])
         stack = self.layers.stack
         boxes = [

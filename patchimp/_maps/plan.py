@@ -69,7 +69,7 @@ def plan_map(
             f"time={time!r} was given, but the models read no layer that was extracted by date. "
             "Leave it out, or make the store with extract(time=...)."
         )
-    area = Area.of(covariates.cut[0].layers.stack, bounds, step)
+    area = Area.of(covariates.from_rasters[0].layers.stack, bounds, step)
 
     question = cast(Attribution, method.question(study))
     with one_thread():

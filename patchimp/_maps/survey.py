@@ -41,9 +41,9 @@ def survey(
         for raster, offset in zip(stack.rasters, stack.offsets, strict=True)
         for box in _boxes(raster, rows - offset[0], cols - offset[1])
     ]
-    sums, seen = dict.fromkeys(stack.layers, 0), defaultdict[str, set[float]](set)
-
-    met = defaultdict[str, set[float]](set)
+    sums = dict.fromkeys(stack.layers, 0)
+    seen: dict[str, set[float]] = defaultdict(set)  # the values that may be nodata codes
+    met: dict[str, set[float]] = defaultdict(set)  # the classes
 
     def receive(position: int, found: Any) -> None:
         for layer, (checksum, values, codes) in found.items():
@@ -54,26 +54,17 @@ def survey(
 
     with progress_bar(len(tasks), "tiles", progress, "Reading") as bar:
         run_tasks(tasks, receive, "survey")
-    strays = _mask_strays(patches, seen, known)
-    for layer, listed in classes.items():
-        expected = np.array([*(listed or ()), *strays.get(layer, ())], np.float32).tolist()
-        others = whole_codes(layer, met[layer].difference(expected))
-        if others and any(f"{layer}_{code}" in patches.channels for code in listed or ()):
-            warn(
-                f"Layer {layer!r} also holds the classes {listing(others)}, which "
-                "the store lacks. Their cells are 0 in all of its channels, so the models have "
-                "learnt little about them."
-            )
+    _warn_of_new_classes(patches, met, strays=_mask_strays(patches, seen, known))
     return {layer: f"{total:x}" for layer, total in sums.items()}
 
 
 def _reach(patches: Patches, area: Area) -> list[np.ndarray]:
     """The first and last row and column of the patches' grid that the map reads."""
-    steps = (max(len(own) // 64, 1) for own in area.axes)
-    down, across = ([slice(0, 1), slice(-1, None), slice(None, None, step)] for step in steps)
-    lines = [area.part(own, slice(None)) for own in down[:2]]
-    lines += [area.part(slice(None), own) for own in across[:2]]
-    cells = np.hstack([patches.cells(own) for own in [*lines, area.part(down[2], across[2])]])
+    whole, ends = slice(None), (slice(0, 1), slice(-1, None))
+    borders = [area.part(*own) for end in ends for own in ((end, whole), (whole, end))]
+    # On another grid the extremes may lie inside, as about a pole.
+    inside = area.part(*(slice(None, None, max(len(own) // 64, 1)) for own in area.axes))
+    cells = np.hstack([patches.cells(own) for own in (*borders, inside)])
     cells = cells[:, (abs(cells) < _FAR_OFF).all(axis=0)]
     halo = np.array([-(patches.window // 2), (patches.window - 1) // 2])
     return [np.array([own.min(), own.max()] if own.size else [0, 0]) + halo for own in cells]
@@ -135,3 +126,17 @@ def _mask_strays(
             f"extract to confirm that, or nodata={{{next(iter(found))!r}: []}} if it is true."
         )
     return found
+
+
+def _warn_of_new_classes(
+    patches: Patches, met: dict[str, set[float]], strays: dict[str, list[float]]
+) -> None:
+    for layer, listed in patches.layers.classes.items():
+        expected = np.array([*(listed or ()), *strays.get(layer, ())], np.float32).tolist()
+        others = whole_codes(layer, met[layer].difference(expected))
+        if others and any(f"{layer}_{code}" in patches.channels for code in listed or ()):
+            warn(
+                f"Layer {layer!r} also holds the classes {listing(others)}, which "
+                "the store lacks. Their cells are 0 in all of its channels, so the models have "
+                "learnt little about them."
+            )

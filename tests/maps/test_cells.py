@@ -31,7 +31,7 @@ def any_tiles(request, monkeypatch):
     if request.param == "small tiles":
         monkeypatch.setattr(job, "_TILE_BYTES", 1200)
     elif request.param == "cell by cell":
-        monkeypatch.setattr(patches, "BOX_BYTES", 0)
+        monkeypatch.setattr(patches, "ONE_READ_BYTES", 0)
 
 
 @pytest.fixture
