@@ -17,14 +17,14 @@ MOST_EDGES = 1000
 
 
 @dataclass(frozen=True)
-class Grid:
+class ValueGrid:
     channels: tuple[str, ...]
     edges: np.ndarray  # in the layer's units, or the numbers of its classes
     labels: Sequence[str] = ()  # of its classes, if it has any
     in_classes: Mapping[str, Any] = field(default_factory=dict)  # each channel's value in each
 
 
-class Grids:
+class ValueGrids:
     """From the points of all models, so that the curves of folds line up."""
 
     def __init__(self, study: Study, bins: int) -> None:
@@ -51,7 +51,7 @@ class Grids:
             for (name, channels), values in zip(study.features.items(), self.values, strict=True)
         ]
 
-    def _classes(self, study: Study, name: str, codes: np.ndarray, labels: list[str]) -> Grid:
+    def _classes(self, study: Study, name: str, codes: np.ndarray, labels: list[str]) -> ValueGrid:
         if len(labels) > MOST_EDGES:
             raise PatchimpError(
                 f"{name!r} has {len(labels):,} classes, and the limit is {MOST_EDGES:,}. If it is "
@@ -65,7 +65,7 @@ class Grids:
         else:
             examples = study.points[np.unique(codes, return_index=True)[1][: len(labels)]]
             in_classes = {channels[0]: array[examples]}
-        return Grid(channels, np.arange(float(len(labels))), labels, in_classes)
+        return ValueGrid(channels, np.arange(float(len(labels))), labels, in_classes)
 
     def at_edges(
         self, rows: Mapping[str, Any], points: np.ndarray, features: Sequence[int]
@@ -110,17 +110,19 @@ class Grids:
         return made
 
 
-def _numbers(channels: tuple[str, ...], values: np.ndarray, weights: np.ndarray, bins: int) -> Grid:
+def _numbers(
+    channels: tuple[str, ...], values: np.ndarray, weights: np.ndarray, bins: int
+) -> ValueGrid:
     known = ~np.isnan(values) & (weights > 0)
     edges, number = np.unique(values[known], return_inverse=True)
     if np.array_equal(edges, [0, 1]):  # a mask, whose cells a shift would take to -1 or 2
-        return Grid(channels, edges, ["0", "1"], {channels[0]: edges})
+        return ValueGrid(channels, edges, ["0", "1"], {channels[0]: edges})
     if len(edges) > bins + 1:
         # Each edge is a value that occurs, so whole numbers stay whole, and ties merge bins.
         below = np.bincount(number, weights[known]).cumsum()
         wanted = (below[-1] - weights[known].min()) * np.linspace(0, 1, bins + 1)[:-1]
         edges = np.union1d(edges[np.searchsorted(below, wanted)], edges[-1])
-    return Grid(channels, edges)
+    return ValueGrid(channels, edges)
 
 
 def _repeated(values: Any, rows: np.ndarray) -> Any:

@@ -11,7 +11,7 @@ from patchimp._core.strata import locations
 from patchimp._inputs.block import Pool
 from patchimp._methods.donors import Donors
 from patchimp._methods.effects.curve import Curve
-from patchimp._methods.effects.grids import MOST_EDGES, Grids
+from patchimp._methods.effects.grids import MOST_EDGES, ValueGrids
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question, Read, Study, Total, Variables
 
@@ -61,7 +61,7 @@ class _LocalEffects(Question):
 
     def __init__(self, method: Effects, study: Study) -> None:
         super().__init__(method, study)
-        self.grids, self.points = Grids(study, method.bins), study.points
+        self.grids, self.points = ValueGrids(study, method.bins), study.points
         self.sites = locations(study.store)[study.points]
         grids = self.grids.of
         self.stepped = [n for n, own in enumerate(grids) if len(own.edges) > 1 and not own.labels]
