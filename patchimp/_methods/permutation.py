@@ -111,4 +111,14 @@ class _MeanFill(SkillLost):
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         means = pool.donated_by(self.means[model], np.zeros((1, len(pool.rows)), np.intp))
-        return self.runners[model].predict(means)
+        try:
+            return self.runners[model].predict(means)
+        except PatchimpError:
+            raise
+        except (ValueError, LookupError) as error:  # it has already predicted real rows
+            raise PatchimpError(
+                f"Model {self.runners[model].name!r} failed once a feature was set to its mean, "
+                f"with {type(error).__name__}: {error}\nIf a column holds class codes, give it "
+                "the dtype 'category', which is held at its commonest class; or leave it out "
+                "with `features`; or drop fill='mean'."
+            ) from error
