@@ -85,6 +85,11 @@ class Targets:
                 "classes. Make it return their probabilities, and drop `transform`; or pass "
                 "'logits' or 'scores' if that is what it returns."
             )
+        if not self.weights[rows].any():
+            raise PatchimpError(
+                f"`weights` is 0 in every row that model {model!r} is scored on. Give some of "
+                "them a weight, or leave this model out."
+            )
         observed = self.observed[rows]
         transformed = scale.forward(observed) if self.kind == "continuous" else observed
         for number, name in enumerate(self.names):

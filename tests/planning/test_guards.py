@@ -4,6 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import patchimp as pi
 from tests.reference import driver, field
@@ -257,3 +260,20 @@ def test_a_method_is_a_frozen_value():
     assert len({pi.Context(), pi.Context(), pi.Permutation()}) == 2
     with pytest.raises(AttributeError):
         method.draws = 3
+
+
+@pytest.mark.parametrize("method", [pi.Permutation(), pi.Shapley(), pi.Effects()], ids=str)
+def test_rows_without_any_weight_are_refused_before_the_run(method):
+    with pytest.raises(pi.PatchimpError, match="`weights` is 0 in every row"):
+        pi.importance(never, STORE, method, weights=np.zeros(60))
+
+
+def test_class_codes_have_no_mean_and_the_remedy_works():
+    table, train = pd.DataFrame({"soil": [0, 0, 1, 5] * 10}), np.arange(40) < 20
+    target = table["soil"].to_numpy(float)
+    fitted = make_pipeline(OneHotEncoder(), LinearRegression()).fit(table[train], target[train])
+    model, method = pi.Model(fitted, train=train), pi.Permutation(fill="mean")
+    with pytest.raises(pi.PatchimpError, match=r"(?s)set to its mean.*'category'"):
+        pi.importance(model, table, method, target=target)
+    result = pi.importance(model, table.astype("category"), method, target=target)
+    np.testing.assert_allclose(result["prediction"], 0, atol=1e-5)
