@@ -78,13 +78,11 @@ class FirstLayerRoute:
             return self._walker.walk(block, orders, tick)
 
     def _call_size(self, fitting: int, block: Block) -> _CallSize:
-        most = self._workload.batch_size or sys.maxsize
-        rows = even_step(block.size, min(fitting, most))
-        options = [
-            n for n in range(1, block.draws + 1) if block.draws % n == 0 and n * rows <= most
-        ]
-        draws = min(options, key=lambda draws: abs(math.log(draws * rows / fitting)))
-        return _CallSize(rows, draws, min(fitting, most))
+        most = min(fitting, self._workload.batch_size or sys.maxsize)
+        rows = even_step(block.size, most)
+        # Never more than fits, as the allocator gives larger batches fresh pages in every call.
+        draws = max(n for n in range(1, min(most // rows, block.draws) + 1) if block.draws % n == 0)
+        return _CallSize(rows, draws, most)
 
     def _predict_rows(
         self,

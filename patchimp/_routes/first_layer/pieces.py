@@ -115,7 +115,7 @@ class CutNetwork:
         sizes = [4 * math.prod(shapes[name]) for name in names]
         allowed = self.network.batch_bytes()
         # A shallow network is soon through a batch, and threads need long calls.
-        longer = min(min(2 * allowed, _MOST_BYTES) // max(sizes), 16 * allowed // sum(sizes))
+        longer = min(min(7 * allowed // 4, _MOST_BYTES) // max(sizes), 16 * allowed // sum(sizes))
         return max(allowed // max(sizes), 1 if self.network.on_gpu else longer, 1)
 
     def ordinary(self, values: dict[str, Array]) -> np.ndarray:
