@@ -9,6 +9,7 @@ shuffles.
 
 import numpy as np
 import pandas as pd
+from joblib import parallel_config
 from joblib.externals.loky import get_reusable_executor
 from sklearn import ensemble, linear_model
 from sklearn.compose import TransformedTargetRegressor
@@ -179,7 +180,8 @@ def quantile_forest(scale):
     from quantile_forest import RandomForestQuantileRegressor
 
     model = RandomForestQuantileRegressor(100, max_features=1 / 3, random_state=0)
-    return wrapped("quantile forest, 100 trees", model, scale, least=2)
+    with parallel_config(max_nbytes=None):  # its trees cannot be loaded read-only
+        return wrapped("quantile forest, 100 trees", model, scale, least=2)
 
 
 def formula(scale):
