@@ -189,7 +189,7 @@ def formula(scale):
     import statsmodels.formula.api as smf
 
     names = [f"v{number}" for number in range(17)]
-    values, target = sample(round(120_000 * scale), len(names), "rmse", seed=1)
+    values, target = sample(round(60_000 * scale), len(names), "rmse", seed=1)
     table = pd.DataFrame(values, columns=names)
     terms = " + ".join(f"bs({name}, df=5, lower_bound=-9, upper_bound=9)" for name in names)
     trained = table[:TRAINING_ROWS] + 1e-3  # so that they are not the scored rows

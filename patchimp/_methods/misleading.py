@@ -1,7 +1,6 @@
 """Warn about a loss of skill that is right as arithmetic and still likely to mislead."""
 
 import numpy as np
-import xarray as xr
 
 from patchimp._core.errors import warn
 from patchimp._metrics import Scorer
@@ -10,16 +9,17 @@ from patchimp._routes.runner import Runner
 _FEWEST_ROWS_FOR_AN_OUTLIER = 20
 
 
-def warn_if_unskilled(scorer: Scorer, baseline: xr.DataArray, targets: list[str]) -> None:
-    """Given one model's skill with nothing swapped."""
-    for name, values in zip(targets, baseline.values.reshape(len(baseline), -1).T, strict=True):
-        skill = dict(zip(baseline["metric"].values, values, strict=True))
+def warn_if_unskilled(model: str, scorer: Scorer, baseline: np.ndarray, targets: list[str]) -> None:
+    """Given one model's (metric, target) skill with nothing swapped."""
+    for name, values in zip(targets, baseline.reshape(len(baseline), -1).T, strict=True):
+        skill = dict(zip((metric.name for metric in scorer.metrics), values, strict=True))
         if (shown := _lack_of_skill(scorer, skill)) is not None:
             warn(
-                f"Model {baseline['model'].item()!r} shows no skill, or next to none, on {name!r} "
+                f"Model {model!r} shows no skill, or next to none, on {name!r} "
                 f"before any swap (baseline {shown} {skill[shown]:.3g}), so its importances "
                 "say little. Check its `transform` and `classes`, and the order and scaling "
-                "of its channels."
+                "of its channels. If it is one of several folds whose rows hardly vary, judge them "
+                "together with summary(result, combine='pooled')."
             )
 
 

@@ -105,22 +105,24 @@ class SkillLost(Question):
         left, baseline = result.variables["importance"], result.variables["baseline"]
         before = result.variables.get("draw_baseline", baseline)
         lost = (left - before).where(xr.Variable("metric", greater == 0), -left + before)
-        result = result.assign(importance=lost).assign_coords(
-            metric=text(metric.name for metric in self.metrics),
-            greater_is_better=("metric", greater),
-        )
+        added: dict[str, Any] = {"importance": lost}
         if not is_lazy(baseline.data):
             self._warn(result)
         if any(runner.scale.name == "custom" for runner in self.runners):
-            result = result.assign(self._custom_scales(result.variables["extremes"].data))
-        return result.drop_vars(["extremes", "outlier", "baseline_outlier"])
+            added |= self._custom_scales(result.variables["extremes"].data)
+        added["metric"] = ("metric", text(metric.name for metric in self.metrics))
+        result = result.drop_vars(["extremes", "outlier", "baseline_outlier"])
+        result.update(added | {"greater_is_better": ("metric", greater)})
+        return result.set_coords("greater_is_better")
 
     def _warn(self, result: xr.Dataset) -> None:
         labels, points = self.study.store.variables["point"].values, self.study.points
         own, swapped = (result.variables[name].values for name in ("baseline_outlier", "outlier"))
         for model, runner in enumerate(self.runners):
-            baseline = result["baseline"].isel(model=model)
-            misleading.warn_if_unskilled(self.scorers[model], baseline, self.targets.names)
+            baseline = result.variables["baseline"].values[:, model]
+            misleading.warn_if_unskilled(
+                runner.name, self.scorers[model], baseline, self.targets.names
+            )
             outputs = result.variables["baseline_prediction"].values[model].reshape(len(points), -1)
             doubt_logits(runner.name, runner.scale, outputs[np.searchsorted(points, runner.rows)])
             outliers = np.vstack([own[model], swapped[model]])

@@ -175,7 +175,7 @@ def _with_donors(result: xr.Dataset, sources: Sequence[_Source], known: Clusters
             "result. Mask them instead, as in result.where(result['x'] < 500), or pass the whole "
             "result and that condition as `by`."
         )
-    return points.append(outside)
+    return points.append(outside) if outside.size else points
 
 
 def _test_sets(

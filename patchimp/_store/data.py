@@ -50,7 +50,7 @@ def _checked(store: xr.Dataset) -> xr.Dataset:
         if set(patches.dims) != set(dims):
             raise PatchimpError(
                 f"`patches` has the dimensions {patches.dims}, not {dims}. Select with lists, as "
-                "in store.sel(channel=['slope']), to keep them all."
+                "in store.sel(channel=['slope']), to keep them all, or rename them."
             )
         store = store if patches.dims == dims else store.transpose(*dims, ...)
     # Columns are consulted many times, and are small.
