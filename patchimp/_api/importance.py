@@ -9,13 +9,11 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from patchimp._api.destination import Destination
 from patchimp._core.errors import PatchimpError, checks_options
 from patchimp._core.rows import Rows, select_rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.strata import Within
-from patchimp._engine.checkpoint.result_folder import ResultFolder
-from patchimp._engine.checkpoint.run import run_in_folder
-from patchimp._engine.pipeline import run_in_memory
 from patchimp._methods import Method, Permutation
 from patchimp._methods.donors import ring_donors
 from patchimp._models.observed import has_target, target_columns
@@ -101,9 +99,7 @@ def importance(
     >>> pi.summary(result)["importance"].round().to_dict()
     {'slope': 1.0, 'ndvi': 0.0}
     """
-    if out is not None and not compute:
-        raise PatchimpError("`out` writes as the run goes, so it cannot be lazy. Drop one of them.")
-    folder = None if out is None else ResultFolder(out, overwrite)
+    destination = Destination(out, overwrite, compute)
     job = make_job(
         models,
         data,
@@ -117,10 +113,7 @@ def importance(
         accelerate=accelerate,
         in_memory=out is None and compute,
     )
-    scheduler = Scheduler.current(progress)
-    return (
-        run_in_folder(job, scheduler, folder) if folder else run_in_memory(job, scheduler, compute)
-    )
+    return destination.run(job, Scheduler.current(progress))
 
 
 @checks_options

@@ -9,13 +9,11 @@ from typing import Any
 import xarray as xr
 from dask.utils import format_bytes
 
+from patchimp._api.destination import Destination
 from patchimp._core.errors import PatchimpError
 from patchimp._core.resources import memory_short_of
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.checkpoint.result_folder import ResultFolder
-from patchimp._engine.checkpoint.run import run_in_folder
-from patchimp._engine.pipeline import run_in_memory
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Shapley
 
@@ -97,9 +95,7 @@ def map_attribution(
     >>> maps["attribution"].dims
     ('feature', 'y', 'x')
     """
-    if out is not None and not compute:
-        raise PatchimpError("`out` writes as the run goes, so it cannot be lazy. Drop one of them.")
-    folder = None if out is None else ResultFolder(out, overwrite)
+    destination = Destination(out, overwrite, compute)
     job = plan_map(
         models,
         store,
@@ -124,7 +120,5 @@ def map_attribution(
         )
     scheduler = Scheduler.current(progress)
     job.explainer.settle(job.covariates.covers, scheduler)
-    job.checksums = job.covariates.survey(job.area, folder is not None, progress)
-    if folder is None:
-        return run_in_memory(job, scheduler, compute)
-    return run_in_folder(job, scheduler, folder)
+    job.checksums = job.covariates.survey(job.area, out is not None, progress)
+    return destination.run(job, scheduler)
