@@ -14,6 +14,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.resources import memory_short_of
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
+from patchimp._maps.job import warn_of_unpredicted
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Shapley
 
@@ -82,8 +83,9 @@ def map_attribution(
         ``prediction`` (y, x) in the target's units, ``attribution`` (feature, y, x) in the
         model's space, and ``dominant`` (y, x), the number of the feature with the largest
         absolute value. Classes add ``label``, and several targets ``target``. A cell is NaN if
-        its centre is missing in every layer, or if a model cannot predict it. Gradients add
-        ``attribution_gap``, by which their sum misses the prediction.
+        its centre is missing in every layer, or if a model cannot predict it. ``unpredicted``
+        (y, x) marks those that are NaN although they lack no input, and a warning counts them.
+        Gradients add ``attribution_gap``, by which their sum misses the prediction.
 
     Examples
     --------
@@ -121,4 +123,7 @@ def map_attribution(
     scheduler = Scheduler.current(progress)
     job.explainer.settle(job.covariates.covers, scheduler)
     job.checksums = job.covariates.survey(job.area, out is not None, progress)
-    return destination.run(job, scheduler)
+    maps = destination.run(job, scheduler)
+    if compute:
+        warn_of_unpredicted(maps)
+    return maps

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,13 @@ from patchimp._maps.survey import survey
 from patchimp._rasters.grid import reproject
 
 Values = dict[str, Any]  # of each array and column, as in a `Pool`
+
+
+class CellBatch(NamedTuple):
+    covered: int  # how many of a tile's cells, with those that have no value
+    cells: np.ndarray  # the numbers in the tile of those that have any
+    values: Values
+    is_whole: np.ndarray  # whether the rasters give all of each one's patches
 
 
 class Covariates:
@@ -79,8 +86,7 @@ class Covariates:
                 sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
         return sums
 
-    def batches(self, tile: Area, size: int) -> Iterator[tuple[int, np.ndarray, Values]]:
-        """How many of a tile's cells each batch covers, which have any value, and their values."""
+    def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         cutters = [patches.cutter(*patches.cells(tile)) for patches in self.from_rasters]
         rows, cols = tile.cells()
         for cells in np.array_split(np.arange(tile.size), -(-tile.size // size)):
@@ -99,7 +105,8 @@ class Covariates:
                 xy = reproject(*xy, tile.grid.crs, self.crs)
                 values |= {key: xy[axis] for key, axis in self.axis_of_key.items()}
             values |= {key: own.repeat(len(cells)) for key, own in self.constants.items()}
-            yield count, cells, values
+            lacks = np.any([np.isnan(own).any(axis=(1, 2, 3)) for own in cut], axis=0)
+            yield CellBatch(count, cells, values, ~lacks)
 
 
 def _axis(store: xr.Dataset, key: str) -> int | None:

@@ -9,6 +9,8 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import digest
+from patchimp._core.errors import warn
+from patchimp._core.lazy import read_here
 from patchimp._engine.checkpoint import fingerprint
 from patchimp._engine.checkpoint.code import code_digest
 from patchimp._engine.job import Cube, Job, Region, Span, Take
@@ -28,7 +30,10 @@ _SMALLEST_TILE = 256  # cells
 
 
 class MapJob(Job):
-    """The models' mean counts as model 0. Its cases are those of `Explainer.explain`."""
+    """The models' mean counts as model 0.
+
+    Its cases are those of `Explainer.explain`, and last whether a cell's patches are whole.
+    """
 
     unit = "cells"
 
@@ -61,9 +66,13 @@ class MapJob(Job):
     def variables(self) -> Variables:
         of_cells = (*self.question.by_output, "y", "x"), np.float32
         of_features = (*self.question.by_output, "feature", "y", "x"), np.float32
-        always = {"prediction": of_cells, "attribution": of_features, "dominant": of_cells}
         has_gap = "attribution_gap" in self.question.variables()
-        return always | ({"attribution_gap": of_cells} if has_gap else {})
+        return {
+            "prediction": of_cells,
+            "attribution": of_features,
+            "dominant": of_cells,
+            "unpredicted": (("y", "x"), bool),
+        } | ({"attribution_gap": of_cells} if has_gap else {})
 
     def cube_dtype(self, model: int) -> np.dtype:
         return np.dtype(np.float32)
@@ -78,7 +87,7 @@ class MapJob(Job):
     def _span(self, top: int, left: int) -> Span:
         """Its rows start at the number of the tile's first cell in the map."""
         first = top * self.sizes["x"] + left
-        cases = range(FIRST_UNIT + self.sizes["feature"])
+        cases = range(FIRST_UNIT + self.sizes["feature"] + 1)
         return Span((0,), range(first, first + self.tile_at(first).size), cases)
 
     def tile_at(self, first: int) -> Area:
@@ -91,14 +100,16 @@ class MapJob(Job):
     def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
         cube = np.full((len(span.cases), len(span.rows), self.width), np.nan, np.float32)
         tile = self.tile_at(span.rows.start)
-        for count, cells, values in self.covariates.batches(tile, self.explainer.batch_rows):
+        batches = self.covariates.batches(tile, self.explainer.batch_rows)
+        for covered, cells, values, is_whole in batches:
             if len(cells):
                 down, across = np.divmod(cells, len(tile.cols))
                 pool = rows_alone(values, span.rows.start + down * self.sizes["x"] + across)
                 # Whether processes may help is judged by the one model that is named.
                 helper = self.processes if len(self.runners) == 1 else None
-                cube[:, cells] = (helper or self).answer(0, pool.metered(tick)).values
-            tick(count - len(cells))
+                cube[:-1, cells] = (helper or self).answer(0, pool.metered(tick)).values
+                cube[-1, cells] = is_whole[:, None]
+            tick(covered - len(cells))
         yield Cube(cube, {})
 
     def answer(self, model: int, pool: Pool) -> Cube:
@@ -111,10 +122,11 @@ class MapJob(Job):
 
     def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
         cube = np.moveaxis(cases_of(slice(None)), 2, 0)
-        prediction, attribution = cube[:, 0], cube[:, FIRST_UNIT:]
+        prediction, attribution = cube[:, 0], cube[:, FIRST_UNIT:-1]
         dominant = np.where(np.isnan(prediction), np.nan, np.abs(attribution).argmax(axis=1))
         found = {"prediction": prediction, "attribution": attribution, "dominant": dominant}
-        return found | {"attribution_gap": cube[:, 1]}
+        unpredicted = np.isnan(prediction[0]) & (cube[0, -1] == 1)
+        return found | {"attribution_gap": cube[:, 1], "unpredicted": unpredicted}
 
     def _settings(self) -> dict[str, Any]:
         constants = {name: str(own[0]) for name, own in self.covariates.constants.items()}
@@ -159,3 +171,15 @@ class MapJob(Job):
             maps = maps.rio.write_crs(crs).rio.write_coordinate_system()
         variables = {name: (self.variables[name][0], own) for name, own in values.items()}
         return xr.Dataset(variables, maps.coords, attrs)
+
+
+def warn_of_unpredicted(maps: xr.Dataset) -> None:
+    """A blank cell passes for a hole in the rasters, so say when it is none."""
+    flags = maps["unpredicted"].data
+    if count := int(read_here(flags.sum())[0]):
+        warn(
+            f"{count:,} of the map's {flags.size:,} cells are blank although the rasters give all "
+            "their inputs, as a model has no finite prediction there. The variable `unpredicted` "
+            "marks them. Look for values that the store's points lack, such as a new class or a "
+            "negative number under a logarithm."
+        )

@@ -124,6 +124,26 @@ def test_cells_that_a_model_refuses_are_missing(tmp_path, any_tiles):
     np.testing.assert_allclose(maps["prediction"], np.nan_to_num(a) - 2 * np.nan_to_num(b), 0, 1e-5)
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_cell_that_lacks_nothing_is_not_left_blank_in_silence(tmp_path, any_tiles, on_disk):
+    a, b = 1 + noise(0), noise(1)
+    a[17:, :4], a[1, 28], b[19, 2:6] = -1, 0, np.nan
+    a[0, :3] = b[0, :3] = np.nan
+    rasters = [write(tmp_path / "a.tif", a), write(tmp_path / "b.tif", b)]
+
+    def logarithm(x):
+        with np.errstate(all="ignore"):
+            return np.log(x[:, 0, 0, 0]) + x[:, 1, 0, 0]
+
+    call = logarithm, pi.extract(rasters, POINTS, window=1), rasters, QUICK
+    for _ in range(1 + on_disk):  # a finished map says so again
+        with pytest.warns(pi.PatchimpWarning, match="11 of the map's 600 cells are blank"):
+            maps = pi.map_attribution(*call, out=tmp_path / "maps.zarr" if on_disk else None)
+    np.testing.assert_array_equal(maps["unpredicted"], (a <= 0) & ~np.isnan(b), strict=True)
+    np.testing.assert_array_equal(maps["prediction"].isnull(), ~(a > 0) | np.isnan(b))
+    assert pi.map_attribution(*call, compute=False)["unpredicted"].equals(maps["unpredicted"])
+
+
 def test_a_map_takes_one_date(cube):
     store = pi.extract(
         cube,
