@@ -14,7 +14,7 @@ from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.area import Area
 from patchimp._maps.matching import dated_layers, matched_columns, matched_patches
 from patchimp._maps.patches import Patches
-from patchimp._maps.survey import survey
+from patchimp._maps.survey import Categories, survey
 from patchimp._rasters.grid import reproject
 
 Values = dict[str, Any]  # of each array and column, as in a `Pool`
@@ -82,9 +82,14 @@ class Covariates:
         sums: dict[str, str] = {}
         for patches, values in zip(self.from_rasters, known, strict=True):
             if to_resume or patches.layers.searched or patches.layers.classes:
-                found = survey(patches, area, values, progress)
+                found = survey(patches, area, values, self._categories(patches), progress)
                 sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
         return sums
+
+    def _categories(self, patches: Patches) -> Categories:
+        layers = patches.channels if patches in self.tables else []
+        dtypes = {layer: self.dtypes[self.key_of_layer[layer]] for layer in layers}
+        return {n: list(own.categories) for n, own in dtypes.items() if own.name == "category"}
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         cutters = [patches.cutter(*patches.cells(tile)) for patches in self.from_rasters]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._core.errors import listing, warn
+from patchimp._core.errors import joined, warn
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import run_tasks
@@ -24,11 +24,13 @@ from patchimp._rasters.raster import Raster
 from patchimp._rasters.warping import source_of, with_source
 from patchimp._rasters.windows import BOX_BYTES, cut_box
 
+Categories = dict[str, list[float]]  # of each layer that is read as a categorical column
+
 _FAR_OFF = 2**39  # where `Grid.locate` puts a point that has no place on a grid
 
 
 def survey(
-    patches: Patches, area: Area, known: np.ndarray, progress: bool | None
+    patches: Patches, area: Area, known: np.ndarray, categories: Categories, progress: bool | None
 ) -> dict[str, str]:
     """Mask stray codes from now on, and return a checksum of each layer.
 
@@ -37,7 +39,7 @@ def survey(
     stack, searched, classes = patches.layers.stack, patches.layers.searched, patches.layers.classes
     rows, cols = _reach(patches, area)
     tasks = [
-        partial(_look, raster, *box, searched, list(classes))
+        partial(_look, raster, *box, searched, [*classes, *categories])
         for raster, offset in zip(stack.rasters, stack.offsets, strict=True)
         for box in _boxes(raster, rows - offset[0], cols - offset[1])
     ]
@@ -54,7 +56,7 @@ def survey(
 
     with progress_bar(len(tasks), "tiles", progress, "Reading") as bar:
         run_tasks(tasks, receive, "survey")
-    _warn_of_new_classes(patches, met, strays=_mask_strays(patches, seen, known))
+    _warn_of_new_classes(patches, categories, met, strays=_mask_strays(patches, seen, known))
     return {layer: f"{total:x}" for layer, total in sums.items()}
 
 
@@ -129,14 +131,21 @@ def _mask_strays(
 
 
 def _warn_of_new_classes(
-    patches: Patches, met: dict[str, set[float]], strays: dict[str, list[float]]
+    patches: Patches,
+    categories: Categories,
+    met: dict[str, set[float]],
+    strays: dict[str, list[float]],
 ) -> None:
-    for layer, listed in patches.layers.classes.items():
+    for layer, listed in {**patches.layers.classes, **categories}.items():
         expected = np.array([*(listed or ()), *strays.get(layer, ())], np.float32).tolist()
-        others = whole_codes(layer, met[layer].difference(expected))
-        if others and any(f"{layer}_{code}" in patches.channels for code in listed or ()):
+        new = met[layer].difference(expected)
+        if layer in categories:
+            others, value = [f"{code:.9g}" for code in sorted(new)], "missing in its column"
+        else:
+            others, value = list(map(str, whole_codes(layer, new))), "0 in all of its channels"
+        as_channels = any(f"{layer}_{code}" in patches.channels for code in listed or ())
+        if others and (as_channels or layer in categories):
             warn(
-                f"Layer {layer!r} also holds the classes {listing(others)}, which "
-                "the store lacks. Their cells are 0 in all of its channels, so the models have "
-                "learnt little about them."
+                f"Layer {layer!r} also holds the classes {joined(others, 8)}, which the store "
+                f"lacks. Their cells are {value}, so the models have learnt little about them."
             )

@@ -198,6 +198,20 @@ def test_a_model_of_a_table_reads_its_columns_from_layers_of_their_names(tmp_pat
         pi.map_attribution(model, in_other_units, tmp_path)
 
 
+def test_a_class_that_a_column_lacks_is_named(tmp_path):
+    soil = (np.arange(600).reshape(20, 30) % 2 + 1).astype("uint8")
+    soil[18], soil[19] = 7, 0
+    raster = write(tmp_path / "soil.tif", soil, nodata=0)
+    table = POINTS.assign(soil=pd.Categorical([2, 1, 2, 1, 1]))
+    call = lambda t: t["soil"].astype(float), pi.from_table(table, x="x", y="y"), raster, QUICK
+    with pytest.warns(pi.PatchimpWarning) as caught:
+        maps = pi.map_attribution(*call)
+    assert "'soil' also holds the classes 7, which the store lacks" in str(caught[0].message)
+    assert "30 of the map's 600 cells are blank" in str(caught[1].message)
+    np.testing.assert_array_equal(maps["prediction"][:18], soil[:18])
+    pi.map_attribution(*call, bounds=(WEST, NORTH - 18 * CELL, WEST + 30 * CELL, NORTH))
+
+
 def test_a_store_of_the_first_release_is_matched_at_its_points(awkward):
     def stores(rasters):
         store = pi.extract(rasters, POINTS[1:], window=3, categorical="kind", like="a")
