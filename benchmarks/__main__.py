@@ -18,7 +18,7 @@ CASES = {
     "networks": "wide lean mid few mlp lean_keras lean_onnx plain_stack attention dilated",
     "tables": "forest_wide forest_long xgboost lightgbm histogram_boosting logistic_large "
     "logistic_small extra_trees gradient_boosting perceptron transformed_target bagged voting "
-    "catboost quantile_forest formula",
+    "catboost quantile_forest support_vectors components formula",
     "effects": "effects_wide effects_long effects_lean",
 }
 MODULE_OF = {case: module for module, cases in CASES.items() for case in cases.split()}

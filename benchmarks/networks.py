@@ -20,7 +20,7 @@ from captum.attr import FeaturePermutation
 
 import patchimp as pi
 from benchmarks import architectures as nets
-from benchmarks.timing import CORES, Race, import_everything, timed
+from benchmarks.timing import CORES, MANY_CORES, Race, import_everything, timed
 
 DRAWS = 5
 BATCH = 512
@@ -162,15 +162,15 @@ def wide(scale=1, device=None):
 
 
 def lean(scale=1, device=None):
-    return _two_windows("lean", 512, 3 if device else 5.1, scale, device)
+    return _two_windows("lean", 512, 3 if device else 4 if MANY_CORES else 5.1, scale, device)
 
 
 def mid(scale=1, device=None):
-    return _two_windows("mid", 2_000, 2.8, scale, device)
+    return _two_windows("mid", 2_000, 3 if MANY_CORES else 2.8, scale, device)
 
 
 def few(scale=1, device=None):
-    return _two_windows("few", 10_000, 2.3, scale, device)
+    return _two_windows("few", 10_000, 2 if MANY_CORES else 2.3, scale, device)
 
 
 def mlp(scale=1, device=None):

@@ -13,13 +13,15 @@ from joblib import parallel_config
 from joblib.externals.loky import get_reusable_executor
 from sklearn import ensemble, linear_model
 from sklearn.compose import TransformedTargetRegressor
+from sklearn.decomposition import PCA
 from sklearn.inspection import permutation_importance
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVR
 
 import patchimp as pi
-from benchmarks.timing import Race, import_everything, timed
+from benchmarks.timing import CORES, MANY_CORES, Race, import_everything, timed
 
 DRAWS = 5
 TRAINING_ROWS = 3000
@@ -46,11 +48,11 @@ def shuffles(rows):
     return np.array(donors[1:])
 
 
-def race(case, model, rows, features, metric, scale, least, jobs=2, repeats=1):
+def race(case, model, rows, features, metric, scale, least, jobs=CORES, repeats=1):
     values, target = sample(max(round(rows * scale), 200), features, metric, seed=1)
     model.fit(*sample(TRAINING_ROWS, features, metric, seed=0))
     if getattr(model, "n_jobs", None):
-        model.set_params(n_jobs=1)  # the peer's own two jobs fill both cores
+        model.set_params(n_jobs=1)  # the peer's own jobs fill every core
 
     def ours(**options):
         return pi.permutation_importance(
@@ -146,6 +148,15 @@ def perceptron(scale):
     return race(case, model, 20_000, 30, "rmse", scale, least=1)
 
 
+def support_vectors(scale):
+    return race("support vectors", SVR(), 1000, 32, "rmse", scale, least=1)
+
+
+def components(scale):
+    model = make_pipeline(PCA(), small_forest())
+    return race("principal components and a forest", model, 5000, 32, "rmse", scale, least=1)
+
+
 def wrapped(name, model, scale, least=6):
     return race(name, model, 3000, 60, "rmse", scale, least)
 
@@ -208,5 +219,5 @@ def formula(scale):
     peer_seconds, theirs = timed(lambda: loop(result["donor"].values[0]))
     difference = np.abs(result["importance"].sel(metric="rmse").values.ravel() - theirs).max()
     case = f"a GLM with splines in a formula, 17 features, {len(table):,} points"
-    route = result["route"].item()
-    return Race(case, "a loop", peer_seconds, seconds, 1.4, route, difference, tolerance=1e-5)
+    route, least = result["route"].item(), 4 if MANY_CORES else 1.4
+    return Race(case, "a loop", peer_seconds, seconds, least, route, difference, tolerance=1e-5)

@@ -11,6 +11,7 @@ import numpy as np
 import patchimp as pi
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+MANY_CORES = CORES >= 16  # where some targets differ
 
 
 class Race(NamedTuple):
