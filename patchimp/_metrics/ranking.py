@@ -11,18 +11,12 @@ _BOYCE_STARTS = np.linspace(0, 1 - _BOYCE_WIDTH, 101)
 class _Class:
     """The scores of one class, (case, member), in rising order."""
 
-    def __init__(self, sample: Observations, scores: np.ndarray, members: np.ndarray) -> None:
-        self.scores = scores.take(members, axis=1)
-        self.weights: np.ndarray | None = None
-        if sample.unweighted:
-            self.scores.sort()
-        else:
-            order = np.argsort(self.scores)
-            self.scores = np.take_along_axis(self.scores, order, 1)
-            self.weights = sample.weights[members][order]
-            self._running = np.zeros((len(scores), len(members) + 1))
-            np.cumsum(self.weights, axis=1, out=self._running[:, 1:])
-        self.total = self.weight_of_first(np.full((len(scores), 1), len(members)))
+    def __init__(self, scores: np.ndarray, weights: np.ndarray | None) -> None:
+        self.scores, self.weights = scores, weights
+        if weights is not None:
+            self._running = np.zeros((len(scores), scores.shape[1] + 1))
+            np.cumsum(weights, axis=1, out=self._running[:, 1:])
+        self.total = self.weight_of_first(np.full((len(scores), 1), scores.shape[1]))
 
     def count_below(self, limits: np.ndarray, side: str = "left") -> np.ndarray:
         pairs = zip(self.scores, limits, strict=True)
@@ -40,9 +34,8 @@ class Ranking:
     """Scores (case, point) of a sample. The score of each presence is a threshold."""
 
     def __init__(self, sample: Observations, scores: np.ndarray) -> None:
-        self.absent, self.present = (_Class(sample, scores, own) for own in sample.class_members)
+        self.absent, self.present, self._absences_below = _sorted_classes(sample, scores)
         thresholds = self.present.scores
-        self._absences_below = self._count_absences_below()
         self._rejected = self.absent.weight_of_first(self._absences_below)
         presences_below = np.broadcast_to(np.arange(thresholds.shape[1]), thresholds.shape)
         if (tied := thresholds[:, 1:] == thresholds[:, :-1]).any():
@@ -76,19 +69,6 @@ class Ranking:
         shares[:, 1:][shares[:, 1:] == before] = np.nan
         return _rank_trend(shares)
 
-    def _count_absences_below(self) -> np.ndarray:
-        present, absent = self.present.scores, self.absent.scores
-        if min(present[:, 0].min(), absent[:, 0].min()) < 0:
-            return self.absent.count_below(present)
-        # Non-negative floats sort as their bits do. Trading the sign bit for a last bit that
-        # holds the class lets one plain sort, quicker than a search, place the presences.
-        keys = np.concatenate([present, absent], axis=1).view(f"u{present.itemsize}")
-        keys <<= 1
-        keys[:, present.shape[1] :] |= 1
-        keys.sort()
-        places = np.flatnonzero(keys & 1 == 0).reshape(present.shape)
-        return places - np.arange(present.shape[1]) - keys.shape[1] * np.arange(len(keys))[:, None]
-
     def _shares_of_presences(self) -> np.ndarray:
         """In each window. They rank as the ratios of predicted to expected do."""
         classes = self.absent, self.present
@@ -103,6 +83,32 @@ class Ranking:
         absent, present = (own[:, windows:] - own[:, :windows] for own in below)
         with np.errstate(invalid="ignore"):
             return (present / (present + absent)).round(10)
+
+
+def _sorted_classes(sample: Observations, scores: np.ndarray) -> tuple[_Class, _Class, np.ndarray]:
+    """The absences, the presences, and how many absences score below each presence."""
+    if not sample.unweighted or scores.min() < 0:
+        absent, present = (_sorted(sample, scores, own) for own in sample.class_members)
+        return absent, present, absent.count_below(present.scores)
+    # Non-negative floats sort as their bits do. Trading the sign bit for a last bit that holds
+    # the class lets one plain sort order both classes and place the presences.
+    keys = scores.view(f"u{scores.itemsize}") << 1
+    keys |= ~sample.present
+    keys.sort()
+    is_absent = (keys.astype(np.uint8) & 1).view(bool)
+    keys >>= 1
+    places = [np.flatnonzero(own).reshape(len(keys), -1) for own in (is_absent, ~is_absent)]
+    absent, present = (_Class(keys.view(scores.dtype).take(own), None) for own in places)
+    starts = keys.shape[1] * np.arange(len(keys))[:, None]
+    return absent, present, places[1] - starts - np.arange(places[1].shape[1])
+
+
+def _sorted(sample: Observations, scores: np.ndarray, members: np.ndarray) -> _Class:
+    scores = scores.take(members, axis=1)
+    if sample.unweighted:
+        return _Class(np.sort(scores), None)
+    order = np.argsort(scores)
+    return _Class(np.take_along_axis(scores, order, 1), sample.weights[members][order])
 
 
 def tss_terms(sample: Observations, scores: np.ndarray) -> np.ndarray:

@@ -42,9 +42,15 @@ def _inverse_link(model: Any) -> Callable[[np.ndarray], np.ndarray] | None:
         return partial(_later_layers, model)
     if kind != "LogisticRegression":
         return None
-    from scipy.special import expit, softmax
+    from scipy.special import softmax
 
-    return expit if len(model.classes_) == 2 else partial(softmax, axis=1)
+    return _logistic if len(model.classes_) == 2 else partial(softmax, axis=1)
+
+
+def _logistic(values: np.ndarray) -> np.ndarray:
+    """Unlike SciPy's, NumPy's exponential works on several values at once."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-values))
 
 
 def _later_layers(model: Any, values: np.ndarray) -> np.ndarray:

@@ -143,7 +143,7 @@ class Runner:
         block = self.inputs.block(pool)
         baseline, swapped = self._predictions(block, list(received.values()), pool)
         cases = np.empty((1 + len(swaps) * block.draws, *baseline.shape), self.reference.dtype)
-        cases[:] = baseline
+        cases[: 1 if len(received) == len(swaps) else None] = baseline
         by_draw = cases[1:].reshape(len(swaps), block.draws, *baseline.shape)
         by_draw[list(received)] = swapped
         if (alone := block.donors == np.arange(block.size)).any():
