@@ -62,6 +62,9 @@ class Job(ABC):
             prod(self.shape(n, {})) * np.dtype(self.variables[n][1]).itemsize for n in self.large
         )
 
+    def place(self, name: str, region: Region) -> tuple[slice, ...]:
+        return tuple(region.get(dim, slice(None)) for dim in self.variables[name][0])
+
     def shape(self, name: str, region: Region) -> tuple[int, ...]:
         dims = self.variables[name][0]
         return tuple(len(range(self.sizes[dim])[region.get(dim, slice(None))]) for dim in dims)

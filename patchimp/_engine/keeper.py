@@ -9,8 +9,14 @@ from patchimp._engine.job import Cube, Job, Region, Span
 
 
 class Keeper:
+    whole: Mapping[str, np.ndarray] = {}  # the large variables, which tasks fill in place
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # so tasks in another process hand their regions back instead
+
     def make_room(self, job: Job, chunks: Mapping[str, int]) -> None:
         """Before any task runs."""
+        self.whole = {n: np.empty(job.shape(n, {}), job.variables[n][1]) for n in job.large}
 
     def lacking(self, span: Span) -> tuple[int, ...]:
         """The models that have yet to predict a span."""
@@ -31,5 +37,8 @@ class Keeper:
         return [cube.totals for cube in kept.values()]
 
     def put(self, job: Job, region: Region, parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Returns those parts of variables that are to be joined in memory."""
+        """Returns those parts of variables that are still to be joined."""
+        for name, whole in self.whole.items():
+            if name in parts:
+                whole[job.place(name, region)] = parts.pop(name)
         return parts

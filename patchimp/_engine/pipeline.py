@@ -72,10 +72,9 @@ def answer(
     tiles: Any,
     compute: bool = True,
 ) -> xr.Dataset:
-    """Predict the pending spans and reduce all. What the keeper writes is not in the result."""
+    """Predict the pending spans and reduce all. What is written to disk is not in the result."""
     work = graph.shipment.open()
     job, chunks = work.job, work.job.chunks(graph.scheduler.workers())
-    work.keeper.make_room(job, chunks)
     predicted = {
         span: graph.add(_predict, span, tiles, weight=job.predictions_in(span)) for span in pending
     }
@@ -90,12 +89,14 @@ def answer(
         cubes = graph.collect([predicted.get(span) for span in needed])
         reduced.append(graph.add(_reduce, region, model, needed, cubes))
     if compute:
+        work.keeper.make_room(job, chunks)
         done = sum(job.predictions_in(span) for span in spans if span not in predicted)
         with helped(job, graph.scheduler, sum(map(job.predictions_in, pending))):
             parts = graph.compute(reduced, "Predicting", job.unit, done)
     else:
         parts = list(map(partial(_lazy, job), graph.delayed(reduced), regions))
-    return job.result({name: _joined(job, name, regions, parts) for name in parts[0]})
+    values = {**work.keeper.whole, **{n: _joined(job, n, regions, parts) for n in parts[0]}}
+    return job.result({name: values[name] for name in job.variables if name in values})
 
 
 def _sort(work: Work, tick: Tick, name: str, tile: Tile, values: np.ndarray) -> Any:

@@ -68,8 +68,7 @@ class CubeFiles(Keeper):
 
     def put(self, job: Job, region: Region, parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name in parts.keys() & job.large:
-            place = tuple(region.get(dim, slice(None)) for dim in job.variables[name][0])
-            self.files.write_chunk(name, place, parts.pop(name))
+            self.files.write_chunk(name, job.place(name, region), parts.pop(name))
         return parts
 
     def _offset(self, model: int, span: Span, case: int) -> int:
