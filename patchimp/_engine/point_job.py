@@ -142,5 +142,5 @@ class PointJob(Job):
             "direct" if isinstance(shares, np.ndarray) and shares[model] < 0.5 else runner.route
             for model, runner in enumerate(self.runners)
         ]
-        variables = {name: (self.variables[name][0], own) for name, own in values.items()}
-        return labelled(self.question, variables, self.donors, routes)
+        reduced = {name: xr.Variable(self.variables[name][0], own) for name, own in values.items()}
+        return labelled(self.question, reduced, self.donors, routes)

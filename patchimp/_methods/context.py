@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._inputs.parts import Part
@@ -117,7 +116,7 @@ class _Places(SkillLost):
         channels = {"": sorted(set().union(*(place.channels for place in self.places)))}
         return super().settings() | ({} if self.method.per_feature else {"channels": channels})
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
+    def coordinates(self) -> dict[str, Any]:
         coords: dict[str, Any] = {
             "cells": [place.cells for place in self.places],
             "place": text(place.place for place in self.places),
@@ -126,7 +125,7 @@ class _Places(SkillLost):
         if self.method.by == "ring":
             coords["ring_from"] = [min(place.rings or ()) for place in self.places]
             coords["ring_to"] = [max(place.rings or ()) for place in self.places]
-        return super().label(result).assign_coords({n: ("feature", v) for n, v in coords.items()})
+        return super().coordinates() | {name: ("feature", own) for name, own in coords.items()}
 
 
 def _by_ring(

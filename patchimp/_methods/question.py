@@ -18,6 +18,7 @@ from patchimp._routes.runner import Runner
 Read: TypeAlias = Callable[[slice], np.ndarray]
 Total: TypeAlias = Callable[[str], Any]  # gives one of `Pool.totals`, over all of a model's rows
 Variables: TypeAlias = dict[str, tuple[tuple[str, ...], Any]]  # dimensions and dtype, by name
+Reduced: TypeAlias = dict[str, xr.Variable]  # their values for all models and features
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Question:
     """A method put to one study. The defaults swap each feature with each donor.
 
     The engine has it `predict` some cases for each pool of rows, then `reduce` all the rows' cases
-    to variables, a model and a slab of features at a time, and last `label` the result. The first
-    two run on workers, which get all of it but the `study`.
+    to variables, a model and a slab of features at a time, and last `finish` them. The first two
+    run on workers, which get all of it but the `study`.
     """
 
     ranked_by: str  # what a summary shows unless told otherwise
@@ -133,9 +134,13 @@ class Question:
         """
         raise NotImplementedError
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
-        """Finish the result. It may be lazy, and lack the variables by both feature and point."""
-        return result
+    def finish(self, reduced: Reduced) -> Reduced:
+        """The result's variables. They may be lazy, and lack those by both feature and point."""
+        return reduced
+
+    def coordinates(self) -> dict[str, Any]:
+        """Any besides those that every result has."""
+        return {}
 
     def recipes(self) -> dict[str, Any]:
         """Any other values or code that must be the same for a run to resume, by their words."""

@@ -1,7 +1,7 @@
 """Label the outcome of a run as a plain Dataset. docs/results.md describes it."""
 
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -14,7 +14,7 @@ from patchimp._core.columns import OWN_NAME, as_series, coordinates, table_colum
 from patchimp._core.names import SafeNames
 from patchimp._core.version import FORMAT
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Study
+from patchimp._methods.question import Question, Reduced, Study
 
 # Names that only some results use, and that a user's column may not take in any.
 _RESERVED = (
@@ -28,12 +28,14 @@ _RESERVED = (
 
 
 def labelled(
-    question: Question, variables: dict[str, Any], donors: Sequence[Donors], routes: Sequence[str]
+    question: Question, reduced: Reduced, donors: Sequence[Donors], routes: Sequence[str]
 ) -> xr.Dataset:
     """The question's variables, with all that any result says of its models and points."""
     study, targets = question.study, question.targets
     observed = targets.observed[study.points]
-    variables = variables | {
+    finished = question.finish(reduced)
+    variables = {
+        **finished,
         "observed": (
             ("point", *question.by_target),
             observed if question.by_target else observed[:, 0],
@@ -42,10 +44,11 @@ def labelled(
         **{name: ("model", own) for name, own in _of_models(study, donors, routes).items()},
         **_donors(study, donors),
     }
-    result = question.label(xr.Dataset(variables, _coordinates(question), run_attributes(question)))
-    large = question.variables().keys() - variables.keys()  # which are on disk
-    taken = {*result.variables, *result.dims, *large}
-    return result.assign(_point_columns(study, taken))
+    coords = _coordinates(question) | question.coordinates()
+    on_disk = question.variables().keys() - reduced.keys()
+    dims = (str(dim) for own in finished.values() for dim in own.dims)
+    columns = _point_columns(study, {*variables, *coords, *on_disk, *dims})
+    return xr.Dataset(variables | columns, coords, run_attributes(question))
 
 
 def text(values: Any) -> np.ndarray:
@@ -116,7 +119,7 @@ def _coordinates(question: Question) -> dict[str, Any]:
     return coords
 
 
-def _point_columns(study: Study, taken: set[Hashable]) -> dict[str, xr.Variable]:
+def _point_columns(study: Study, taken: set[str]) -> dict[str, xr.Variable]:
     columns, names = {}, SafeNames(taken)
     for name, key in table_columns(study.store).items():
         saved = names.new(f"{name}_" if name in _RESERVED else name)

@@ -10,12 +10,13 @@ from patchimp._core.errors import unknown, warn
 from patchimp._core.lazy import is_lazy
 from patchimp._inputs.units import Unit
 from patchimp._methods import misleading
-from patchimp._methods.question import Question, Read, Study, Total, Variables
+from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
 from patchimp._methods.result import text
 from patchimp._metrics import Scorer, custom_metric, default_metric, metric_names, metrics_for
 from patchimp._metrics.misreading import doubt_logits
 
 _KNOTS = 4097
+_PASSING = ("extremes", "outlier", "baseline_outlier")  # reduced for `finish`, and not kept
 
 
 def check_metric(metric: Any) -> None:
@@ -85,7 +86,7 @@ class SkillLost(Question):
         low = np.minimum(cube.min(axis=(1, 2)), baseline.min(axis=1))
         high = np.maximum(cube.max(axis=(1, 2)), baseline.max(axis=1))
         found = {
-            "importance": scorer(cube),  # the skill that is left, until `label`
+            "importance": scorer(cube),  # the skill that is left, until `finish`
             "prediction": cube,
             "extremes": np.stack([low, high], axis=1),
             "outlier": self._outliers(scorer, cube),
@@ -100,35 +101,35 @@ class SkillLost(Question):
             return np.zeros((len(cube), 3))
         return misleading.worst_outliers(scorer, cube, self.observed_range)
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
-        greater = np.array([metric.greater_is_better for metric in self.metrics], np.int8)
-        left, baseline = result.variables["importance"], result.variables["baseline"]
-        before = result.variables.get("draw_baseline", baseline)
-        lost = (left - before).where(xr.Variable("metric", greater == 0), -left + before)
-        added: dict[str, Any] = {"importance": lost}
-        if not is_lazy(baseline.data):
-            self._warn(result)
+    def finish(self, reduced: Reduced) -> Reduced:
+        if not is_lazy(reduced["baseline"].data):
+            self._warn({name: own.values for name, own in reduced.items()})
+        left, before = reduced["importance"], reduced.get("draw_baseline", reduced["baseline"])
+        signs = [-1 if metric.greater_is_better else 1 for metric in self.metrics]
+        lost = (left - before) * xr.Variable("metric", signs) + 0.0  # or a 0 would print as -0
+        finished = reduced | {"importance": lost}
         if any(runner.scale.name == "custom" for runner in self.runners):
-            added |= self._custom_scales(result.variables["extremes"].data)
-        added["metric"] = ("metric", text(metric.name for metric in self.metrics))
-        result = result.drop_vars(["extremes", "outlier", "baseline_outlier"])
-        result.update(added | {"greater_is_better": ("metric", greater)})
-        return result.set_coords("greater_is_better")
+            finished |= self._custom_scales(reduced["extremes"].data)
+        return {name: own for name, own in finished.items() if name not in _PASSING}
 
-    def _warn(self, result: xr.Dataset) -> None:
+    def coordinates(self) -> dict[str, Any]:
+        greater = np.array([metric.greater_is_better for metric in self.metrics], np.int8)
+        names = text(metric.name for metric in self.metrics)
+        return {"metric": names, "greater_is_better": ("metric", greater)}
+
+    def _warn(self, values: dict[str, np.ndarray]) -> None:
         labels, points = self.study.store.variables["point"].values, self.study.points
-        own, swapped = (result.variables[name].values for name in ("baseline_outlier", "outlier"))
         for model, runner in enumerate(self.runners):
-            baseline = result.variables["baseline"].values[:, model]
+            baseline = values["baseline"][:, model]
             misleading.warn_if_unskilled(
                 runner.name, self.scorers[model], baseline, self.targets.names
             )
-            outputs = result.variables["baseline_prediction"].values[model].reshape(len(points), -1)
+            outputs = values["baseline_prediction"][model].reshape(len(points), -1)
             doubt_logits(runner.name, runner.scale, outputs[np.searchsorted(points, runner.rows)])
-            outliers = np.vstack([own[model], swapped[model]])
+            outliers = np.vstack([values["baseline_outlier"][model], values["outlier"][model]])
             misleading.warn_of_outliers(runner, outliers, self.names, labels[runner.rows])
 
-    def _custom_scales(self, extremes: Any) -> dict[str, Any]:
+    def _custom_scales(self, extremes: Any) -> Reduced:
         """A pair of functions cannot be saved as data, so what reports need of it is tabulated."""
         scales = [runner.scale for runner in self.runners]
         extremes = extremes.reshape(len(scales), 2 * len(self.names), -1)
@@ -146,7 +147,8 @@ class SkillLost(Question):
             "knot_output": ("knot", knots),
             "knot_units": ("knot", np.stack(units)),
         }
+        last = slice(None) if self.by_target else 0
         return {
-            name: (("model", along, *self.by_target), values if self.by_target else values[..., 0])
-            for name, (along, values) in tables.items()
+            name: xr.Variable(("model", dim, *self.by_target), own[..., last])
+            for name, (dim, own) in tables.items()
         }

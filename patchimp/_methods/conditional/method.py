@@ -15,7 +15,7 @@ from patchimp._methods.conditional.sampler import Sampler
 from patchimp._methods.conditional.scores import Scores
 from patchimp._methods.conditional.survey import Survey
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Study
+from patchimp._methods.question import Question, Reduced, Study
 from patchimp._methods.skill import SkillLost, check_metric
 
 _BYTES_AT_ONCE = 64 << 20
@@ -104,10 +104,10 @@ class _GivenTheOthers(SkillLost):
                 swapped[units, draws] = cases[1:].reshape(len(units), -1, *shape[2:])
         return np.concatenate([cases[:1], swapped.reshape(-1, *shape[2:])])
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
+    def finish(self, reduced: Reduced) -> Reduced:
         explained = np.stack([sampler.explained for sampler in self.samplers])
         column = xr.Variable(("model", "feature"), explained, {"in_summary": 1})
-        return super().label(result).assign(explained=column)
+        return super().finish(reduced) | {"explained": column}
 
     def recipes(self) -> dict[str, Any]:
         return {"the values of the store's points": [own.digest for own in self.samplers]}

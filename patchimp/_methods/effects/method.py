@@ -13,7 +13,7 @@ from patchimp._methods.donors import Donors
 from patchimp._methods.effects.curve import Curve
 from patchimp._methods.effects.grids import MOST_EDGES, ValueGrids
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Read, Study, Total, Variables
+from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -142,15 +142,20 @@ class _LocalEffects(Question):
                 found["class_effect"] = read(slice(1 + len(self.names), None))
         return found
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
+    def finish(self, reduced: Reduced) -> Reduced:
         shape = len(self.names), self.sizes()["edge"]
         edges, labels = np.full(shape, np.nan), np.full(shape, "", object)
         for number, grid in enumerate(self.grids.of):
             edges[number, : len(grid.edges)] = grid.edges
             labels[number, : len(grid.labels)] = grid.labels
-        return result.assign(
-            edge_value=(("feature", "edge"), edges),
-            edge_label=(("feature", "edge"), labels),
-            feature_value=(("feature", "point"), self.grids.values),
-            first_level=("feature", np.where(self.class_counts, self.first_level, -1)),
-        ).assign_coords(edge=np.arange(shape[1]))
+        return reduced | {
+            "edge_value": xr.Variable(("feature", "edge"), edges),
+            "edge_label": xr.Variable(("feature", "edge"), labels),
+            "feature_value": xr.Variable(("feature", "point"), self.grids.values),
+            "first_level": xr.Variable(
+                "feature", np.where(self.class_counts, self.first_level, -1)
+            ),
+        }
+
+    def coordinates(self) -> dict[str, Any]:
+        return {"edge": np.arange(self.sizes()["edge"])}

@@ -13,7 +13,7 @@ from patchimp._inputs.block import Pool
 from patchimp._inputs.centres import centre_values
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Read, Study, Total, Variables
+from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
 from patchimp._methods.shapley.pairs import (
     MOST_ENUMERATED,
     around_steps,
@@ -170,12 +170,12 @@ class Attribution(Question):
             solved = self._solved = model, np.concatenate(parts)
         return solved[1]
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
+    def finish(self, reduced: Reduced) -> Reduced:
         study = self.study
         parts = [part for runner in self.runners for part in runner.inputs.parts]
         values, classes = centre_values(study.store, parts, study.features, study.points)
         attributes = {"classes": json.dumps(classes)}
-        return result.assign(feature_value=(("feature", "point"), values, attributes))
+        return reduced | {"feature_value": xr.Variable(("feature", "point"), values, attributes)}
 
 
 def _check_apart(features: Features) -> None:

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from patchimp._core.errors import listing, warn
 from patchimp._inputs.block import Pool
-from patchimp._methods.question import Read, Study, Total, Variables
+from patchimp._methods.question import Read, Reduced, Study, Total, Variables
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.rings import Rings
 from patchimp._routes.gradients.gradient_route import GradientRoute
@@ -73,12 +72,14 @@ class ExpectedGradients(Attribution):
             found["cell_attribution"] = cells
         return found
 
-    def label(self, result: xr.Dataset) -> xr.Dataset:
-        if isinstance((gap := result["attribution_gap"]).data, np.ndarray):
-            predicted = result["baseline_prediction"]
-            warn_of_gaps(result["model"].values, gap.values, predicted.values)
-        steps = {name: np.arange(size) - size // 2 for name, size in self.sizes().items()}
-        return super().label(result).assign_coords(steps)
+    def finish(self, reduced: Reduced) -> Reduced:
+        if isinstance(gaps := reduced["attribution_gap"].data, np.ndarray):
+            names = [runner.name for runner in self.runners]
+            warn_of_gaps(names, gaps, reduced["baseline_prediction"].values)
+        return super().finish(reduced)
+
+    def coordinates(self) -> dict[str, Any]:
+        return {name: np.arange(size) - size // 2 for name, size in self.sizes().items()}
 
 
 def warn_of_gaps(names: Any, gaps: np.ndarray, predictions: np.ndarray) -> None:
