@@ -15,6 +15,8 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.location import Location
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
+from patchimp._core.progress import progress_bar
+from patchimp._core.resources import memory_short_of
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import (
     check_class_count,
@@ -48,18 +50,15 @@ class ChannelSpan:
 
 
 class Cutter:
-    """One extraction's work: the windows of every raster about every point."""
+    """Cuts every raster about every point, and settles the layers' classes and nodata codes."""
 
-    def __init__(
-        self, layers: Layers, xy: np.ndarray, when: np.ndarray | None, window: int, bar: Any
-    ) -> None:
-        self.layers = layers._replace(classes=dict(layers.classes), nodata=dict(layers.nodata))
-        self.stack = stack = layers.stack
-        self.classes, self.nodata = self.layers.classes, self.layers.nodata
-        self.window, self._when, self._bar = window, when, bar
-        rows, cols = stack.grid.locate(*xy.T)
+    def __init__(self, layers: Layers, xy: Any, when: np.ndarray | None, window: int) -> None:
+        self.layers, self.window, self._when = layers, window, when
+        self.stack, self.classes, self.nodata = layers.stack, layers.classes, layers.nodata
+        self.window_count = len(xy) * len(self.stack.layers)
+        rows, cols = self.stack.grid.locate(*xy.T)
         order = np.lexsort((cols, rows // _NEIGHBOURHOOD))
-        bands = max(len(raster.layers) for raster in stack.rasters)
+        bands = max(len(raster.layers) for raster in self.stack.rasters)
         count = math.ceil(len(xy) / max(1, TASK_BYTES // (4 * bands * window**2)))
         self.slabs = [np.sort(slab) for slab in np.array_split(order, count)]
         self._cells = [np.array([rows[slab], cols[slab]]) for slab in self.slabs]
@@ -71,14 +70,16 @@ class Cutter:
         channels = layer_channels(self.stack.layers, self.classes)
         return sum(map(len, self.slabs)), len(channels), self.window, self.window
 
-    def cut(self, categorical: bool, keep: Keep | None = None, scratch: Any = None) -> None:
+    def cut(
+        self, bar: Any, categorical: bool, keep: Keep | None = None, scratch: Any = None
+    ) -> None:
         """Cut the rasters that have a categorical layer, or the others."""
         numbers = [
             number
             for number, raster in enumerate(self.stack.rasters)
             if categorical == any(layer in self.classes for layer in raster.layers)
         ]
-        self._run(numbers, keep, scratch, self._bar.update)
+        self._run(numbers, keep, scratch, bar.update)
         # Only now is it known which codes are stray, and warping will have blended them.
         self._run(self._mask_strays(numbers), keep, scratch, lambda _: None)
         if categorical:
@@ -177,23 +178,37 @@ class Cutter:
                 )
 
 
-def cut_into_memory(cutter: Cutter, check_size: Callable[[tuple[int, ...]], None]) -> np.ndarray:
+def cut_into_memory(cutter: Cutter, progress: bool | None) -> np.ndarray:
     """The patches as one array. Categorical layers come first, as they decide its size."""
-    check_size(cutter.shape)
     waiting: dict[tuple[int, int], np.ndarray] = {}
-    cutter.cut(categorical=True, keep=lambda n, slab, cells: waiting.update({(n, slab): cells}))
-    check_size(cutter.shape)
-    patches, spans = np.empty(cutter.shape, np.float32), cutter.spans()
+
+    def wait(number: int, slab: int, windows: np.ndarray) -> None:
+        waiting[number, slab] = windows
 
     def place(number: int, slab: int, windows: np.ndarray) -> None:
         span = spans[number]
         place_channels(patches[:, span.channels], cutter.slabs[slab], windows, span.codes)
 
-    while waiting:
-        (number, slab), windows = waiting.popitem()
-        place(number, slab, windows)
-    cutter.cut(categorical=False, keep=place)
+    _check_fits(cutter.shape)
+    with progress_bar(cutter.window_count, "windows", progress, "Extracting") as bar:
+        cutter.cut(bar, categorical=True, keep=wait)
+        _check_fits(cutter.shape)
+        patches, spans = np.empty(cutter.shape, np.float32), cutter.spans()
+        while waiting:
+            (number, slab), windows = waiting.popitem()
+            place(number, slab, windows)
+        cutter.cut(bar, categorical=False, keep=place)
     return patches
+
+
+def _check_fits(shape: tuple[int, ...]) -> None:
+    nbytes = 4 * math.prod(shape)
+    if memory := memory_short_of(2 * nbytes):
+        raise PatchimpError(
+            f"Patches shaped {shape} take {nbytes / 1e9:,.1f} GB, more than half of this machine's "
+            f"{memory / 1e9:,.1f} GB of memory. Use extract(..., out='store.zarr') to write "
+            "them to disk, or a smaller window."
+        )
 
 
 def _cut_slab(

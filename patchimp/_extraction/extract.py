@@ -1,6 +1,5 @@
 """Make a store from rasters and points."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -14,7 +13,6 @@ from patchimp._core.errors import PatchimpError, listing, whole_number
 from patchimp._core.location import Location
 from patchimp._core.names import repeated
 from patchimp._core.progress import progress_bar
-from patchimp._core.resources import memory_short_of
 from patchimp._core.scheduler import check_workers_see
 from patchimp._extraction.classes import layer_channels
 from patchimp._extraction.cutting import Cutter, cut_into_memory
@@ -117,9 +115,10 @@ def extract(
         nodata = {name: codes for name, codes in nodata.items() if name not in table.declared}
     layers = open_layers(rasters, categorical, like, nodata, time)
     store = points_on(layers.stack, table)
+    cutter = Cutter(layers, coordinates(store), dates_on(layers, store), size)
     if location is None:
-        return _in_memory(store, layers, size, MAIN_ARRAY, progress)
-    _write(store, layers, size, location, overwrite, progress)
+        return _labelled(store, layers, cut_into_memory(cutter, progress), MAIN_ARRAY)
+    _write(store, cutter, location, overwrite, progress)
     return open_store(location.url)
 
 
@@ -173,7 +172,8 @@ def add_patches(
     layers = open_layers(rasters, categorical, like, nodata, time)
     xy = place(xy, crs_wkt(store), layers.stack, is_longitude(store.attrs.get("x_column")))
     warn_of_gaps(layers.stack, xy)
-    return _in_memory(store, layers, size, name, progress, xy)
+    cutter = Cutter(layers, xy, dates_on(layers, store), size)
+    return _labelled(store, layers, cut_into_memory(cutter, progress), name)
 
 
 def _largest(window: Any) -> int:
@@ -188,53 +188,28 @@ def _check_name(store: xr.Dataset, name: str) -> None:
         raise PatchimpError(f"The store already has {listing(taken)}. Choose another `name`.")
 
 
-def _in_memory(
-    store: xr.Dataset,
-    layers: Layers,
-    window: int,
-    name: str,
-    progress: bool | None,
-    xy: Any = None,
-) -> xr.Dataset:
-    xy = coordinates(store) if xy is None else xy
-    when = dates_on(layers, store)
-    with progress_bar(len(xy) * len(layers.stack.layers), "windows", progress, "Extracting") as bar:
-        cutter = Cutter(layers, xy, when, window, bar)
-        patches = cut_into_memory(cutter, _check_fits)
-    return _labelled(store, cutter, patches, name)
-
-
 def _write(
-    store: xr.Dataset,
-    layers: Layers,
-    window: int,
-    location: Location,
-    overwrite: bool,
-    progress: bool | None,
+    store: xr.Dataset, cutter: Cutter, location: Location, overwrite: bool, progress: bool | None
 ) -> None:
     import dask.array
 
-    xy: Any = coordinates(store)
-    when = dates_on(layers, store)
-    windows = len(xy) * len(layers.stack.layers)
     with draft_store(location, overwrite) as draft:
         draft.scratch.make_folder()
         check_workers_see(draft.location)
-        with progress_bar(windows, "windows", progress, "Extracting") as bar:
-            cutter = Cutter(layers, xy, when, window, bar)
-            cutter.cut(categorical=True, scratch=draft.scratch)
-            cutter.cut(categorical=False, scratch=draft.scratch)
+        with progress_bar(cutter.window_count, "windows", progress, "Extracting") as bar:
+            cutter.cut(bar, categorical=True, scratch=draft.scratch)
+            cutter.cut(bar, categorical=False, scratch=draft.scratch)
         chunks = chunk_shape(cutter.shape, 4)
         blank = dask.array.empty(cutter.shape, chunks=chunks, dtype=np.float32)
-        write_dataset(_labelled(store, cutter, blank, MAIN_ARRAY), draft.location, skip_lazy=True)
-        with progress_bar(windows, "windows", progress, "Writing") as bar:
+        store = _labelled(store, cutter.layers, blank, MAIN_ARRAY)
+        write_dataset(store, draft.location, skip_lazy=True)
+        with progress_bar(cutter.window_count, "windows", progress, "Writing") as bar:
             array = draft.location.child(MAIN_ARRAY)
             tallies = fill_array(cutter, draft.scratch, array, chunks[0], bar)
         draft.notes["census"] = {MAIN_ARRAY: as_json(tallies)}
 
 
-def _labelled(store: xr.Dataset, cutter: Cutter, values: Any, name: str) -> xr.Dataset:
-    layers = cutter.layers
+def _labelled(store: xr.Dataset, layers: Layers, values: Any, name: str) -> xr.Dataset:
     channels, features = zip(*layer_channels(layers.stack.layers, layers.classes), strict=True)
     if twice := repeated(channels):
         raise PatchimpError(
@@ -242,13 +217,3 @@ def _labelled(store: xr.Dataset, cutter: Cutter, values: Any, name: str) -> xr.D
             "Rename one of them by passing `rasters` as a mapping."
         )
     return with_patches(store, values, channels, features, name, layers.record())
-
-
-def _check_fits(shape: tuple[int, ...]) -> None:
-    nbytes = 4 * math.prod(shape)
-    if memory := memory_short_of(2 * nbytes):
-        raise PatchimpError(
-            f"Patches shaped {shape} take {nbytes / 1e9:,.1f} GB, more than half of this machine's "
-            f"{memory / 1e9:,.1f} GB of memory. Use extract(..., out='store.zarr') to write "
-            "them to disk, or a smaller window."
-        )

@@ -7,7 +7,6 @@ import xarray as xr
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 from rasterio import Affine
-from tqdm import tqdm
 
 import patchimp as pi
 from patchimp._cli import main
@@ -145,8 +144,8 @@ def test_the_record_in_a_store_cuts_the_same_patches_again(raster, tmp_path):
         store = pi.extract(rasters, points, window=3, **options)
     patches = store["patches"]
     layers = reopen_layers(patches, dict(reversed(rasters.items()), extra=raster), date=2003)
-    cutter = Cutter(layers, points[["x", "y"]].values, None, 3, tqdm(disable=True))
-    assert_array_equal(cut_into_memory(cutter, lambda shape: None), patches)
+    cutter = Cutter(layers, points[["x", "y"]].values, None, 3)
+    assert_array_equal(cut_into_memory(cutter, progress=False), patches)
     with pytest.raises(pi.PatchimpError, match="lack the layers 'height', 'cover'"):
         reopen_layers(patches, steps(DAYS))
     with pytest.raises(pi.PatchimpError, match="carries the nodata code"):
