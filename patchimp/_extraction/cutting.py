@@ -26,12 +26,12 @@ from patchimp._extraction.classes import (
     whole_codes,
 )
 from patchimp._extraction.layers import Layers
-from patchimp._rasters.arrays import ArrayRaster, steps_of
+from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.dates import latest_steps
 from patchimp._rasters.grid import Grid
 from patchimp._rasters.nodata import WatchedRaster, apply_codes
 from patchimp._rasters.raster import Raster
-from patchimp._rasters.warping import source_of, with_source
+from patchimp._rasters.warping import with_source
 from patchimp._rasters.windows import cut_windows
 
 TASK_BYTES = 64 << 20
@@ -115,7 +115,7 @@ class Cutter:
                     self.nodata[layer] = codes
                     found |= {layer: codes} if codes else {}
             if found.keys() & set(raster.layers):
-                apply_codes(source_of(raster), dict(found))
+                apply_codes(raster, dict(found))
                 again.append(number)
         for layer in found:
             self._met.pop(layer, None)
@@ -139,16 +139,16 @@ class Cutter:
 
     def _task(self, number: int, slab: int, scratch: Location | None) -> Callable[[], Any]:
         raster = self.stack.rasters[number]
-        steps, when = steps_of(raster), self._when
+        steps = None
+        if raster.steps is not None and self._when is not None:
+            steps = latest_steps(raster.steps, self._when[self.slabs[slab]])
         return partial(
             _cut_slab,
             raster,
             self._cells[slab],
             self.stack.offsets[number],
             self.window,
-            steps=None
-            if steps is None or when is None
-            else latest_steps(steps, when[self.slabs[slab]]),
+            steps,
             searched=[layer for layer in raster.layers if layer not in self.nodata],
             frame=self.stack.grid if self.stack.is_framed else None,
             categorical=[layer for layer in raster.layers if layer in self.classes],

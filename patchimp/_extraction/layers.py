@@ -9,7 +9,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._extraction.classes import Classes, declared_classes
-from patchimp._rasters.arrays import ArrayRaster, steps_of
+from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.dates import latest_steps, moments
 from patchimp._rasters.grid import Grid
 from patchimp._rasters.nodata import Codes, apply_codes, given_codes
@@ -36,7 +36,7 @@ class Layers(NamedTuple):
         stack = self.stack
         # Names alone: a store gets shared, and a whole path or URL can hold a secret.
         sources = {layer: file_name(r.label).name for r in stack.rasters for layer in r.layers}
-        dated = [layer for r in stack.rasters if steps_of(r) is not None for layer in r.layers]
+        dated = [layer for r in stack.rasters if r.steps is not None for layer in r.layers]
         decided = {
             "classes": self.classes,
             "nodata": {layer: self.nodata[layer] for layer in stack.layers},
@@ -57,7 +57,7 @@ class Layers(NamedTuple):
 def open_layers(rasters: Any, categorical: Any, like: Any, nodata: Any, time: str | None) -> Layers:
     """Check the arguments of `extract` that concern the rasters."""
     opened = open_rasters(rasters, dated=time is not None)
-    if time is not None and all(steps_of(raster) is None for raster in opened):
+    if time is not None and all(raster.steps is None for raster in opened):
         raise PatchimpError(
             f"time={time!r} was given, but no raster has a dimension of dates or years. Pass "
             "netCDF, zarr or an xarray cube; xarray.concat joins single dates into one."

@@ -1,5 +1,7 @@
 """Bring points onto the rasters in space and time, and say why when they miss."""
 
+from functools import reduce
+
 import numpy as np
 import pyproj
 import xarray as xr
@@ -9,7 +11,6 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._extraction.layers import Layers
 from patchimp._points.coordinate_names import is_longitude
 from patchimp._points.points import Points
-from patchimp._rasters.arrays import steps_of
 from patchimp._rasters.dates import NO_DATE, moments
 from patchimp._rasters.grid import crs_name, in_degrees, reproject
 from patchimp._rasters.stack import Stack
@@ -93,7 +94,7 @@ def warn_of_gaps(stack: Stack, xy: np.ndarray) -> None:
     masks = stack.coverage(*xy.T)
     short = [r for r, mask in zip(stack.rasters, masks, strict=True) if not mask.all()]
     if short:
-        off = len(xy) - np.all(list({id(mask): mask for mask in masks}.values()), axis=0).sum()
+        off = len(xy) - reduce(np.logical_and, masks).sum()
         warn(
             f"{off:,} of {len(xy):,} points are off the layers "
             f"{listing(layer for raster in short for layer in raster.layers)}. They are kept, with "
@@ -107,9 +108,9 @@ def dates_on(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
         return None
     when = moments(column(store, layers.time), f"Column {layers.time!r}")
     firsts = {
-        layer: steps.min()
+        layer: raster.steps.min()
         for raster in layers.stack.rasters
-        if (steps := steps_of(raster)) is not None
+        if raster.steps is not None
         for layer in raster.layers
     }
     if when.max() < min(firsts.values()):

@@ -21,7 +21,7 @@ from patchimp._maps.area import Area
 from patchimp._maps.patches import Patches
 from patchimp._rasters.nodata import WatchedRaster, apply_codes
 from patchimp._rasters.raster import Raster
-from patchimp._rasters.warping import source_of, with_source
+from patchimp._rasters.warping import with_source
 from patchimp._rasters.windows import BOX_BYTES, cut_box
 
 Categories = dict[str, list[float]]  # of each layer that is read as a categorical column
@@ -120,7 +120,7 @@ def _mask_strays(
                 strays = stray_codes([*seen[layer], true.min(), true.max()])
                 codes = np.setdiff1d(np.array(strays, np.float32), true[is_usual_code(true)])
                 found |= {layer: [float(str(code)) for code in codes]} if codes.size else {}
-        apply_codes(source_of(raster), dict(found))
+        apply_codes(raster, dict(found))
     if found:
         warn(
             f"A usual nodata code lies far from all other values in {codes_text(found)}, where the "

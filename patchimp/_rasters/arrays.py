@@ -13,10 +13,9 @@ from patchimp._rasters.array_codings import band_codings, per_band
 from patchimp._rasters.dates import step_moments, time_dim
 from patchimp._rasters.georeference import locate
 from patchimp._rasters.raster import Raster, Read
-from patchimp._rasters.warping import source_of
 
 
-class ArrayRaster:
+class ArrayRaster(Raster):
     """One DataArray. Each combination of its other dimensions is a band.
 
     If it is ``dated`` and has a dimension of time, that gives `steps` and no bands, and it is read
@@ -30,7 +29,6 @@ class ArrayRaster:
             raise PatchimpError(f"{label} has no cells: its sizes are {dict(array.sizes)}.")
         self.label = label
         array, self.grid = locate(array, label)
-        self.steps: np.ndarray | None = None
         one_step = array
         if dated and (dim := time_dim(array)) is not None:
             self.steps = step_moments(array, dim, label)
@@ -60,12 +58,6 @@ class ArrayRaster:
         return np.stack(
             [coding.values(plane) for plane, coding in zip(planes, self.codings, strict=True)]
         )
-
-
-def steps_of(raster: Raster) -> np.ndarray | None:
-    """The moments of a raster's steps, if it was opened as dated and has any."""
-    source = source_of(raster)
-    return source.steps if isinstance(source, ArrayRaster) else None
 
 
 def _band_labels(array: xr.DataArray) -> list[str]:

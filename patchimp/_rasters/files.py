@@ -34,7 +34,7 @@ _TEXT_GRID_WORDS = (
 _HDF4 = b"\x0e\x03\x13\x01"
 
 
-class FileRaster:
+class FileRaster(Raster):
     """The bands of one file. An alpha band is a mask, not a layer."""
 
     def __init__(self, path: str, dataset: Any) -> None:
@@ -51,9 +51,8 @@ class FileRaster:
         alphas = [
             band for band, kind in enumerate(dataset.colorinterp) if kind == ColorInterp.alpha
         ]
-        masks = [band for band in alphas if _is_mask(dataset, band)]
-        self._bands = [band for band in range(dataset.count) if band not in masks]
-        self._alphas = masks
+        self._alphas = [band for band in alphas if _is_mask(dataset, band)]
+        self._bands = [band for band in range(dataset.count) if band not in self._alphas]
         self._masked = [_has_mask_band(flags) for flags in dataset.mask_flag_enums]
         self._dtypes = dataset.dtypes
         nodata, scales, offsets = dataset.nodatavals, dataset.scales, dataset.offsets

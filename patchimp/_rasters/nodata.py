@@ -59,7 +59,7 @@ def apply_codes(raster: Raster, codes: Codes) -> None:
             )
 
 
-class WatchedRaster:
+class WatchedRaster(Raster):
     """A raster that notes, of each band read, all that `stray_codes` needs to know."""
 
     def __init__(self, raster: Raster, seen: dict[str, set[float]]) -> None:

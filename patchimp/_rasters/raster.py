@@ -25,6 +25,8 @@ class Raster(Protocol):
     block: tuple[int, int]
     cell_bytes: float
     """The memory that reading one cell of every band takes."""
+    steps: np.ndarray | None = None
+    """The moment of each step in time, if it was opened as dated and has any."""
 
     def open(self) -> AbstractContextManager[Read]: ...
 

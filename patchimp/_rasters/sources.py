@@ -13,7 +13,7 @@ from patchimp._core.folder_layout import RECORD
 from patchimp._core.location import Location
 from patchimp._core.names import repeated
 from patchimp._rasters.archives import first_bytes
-from patchimp._rasters.arrays import ArrayRaster, steps_of
+from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.cubes import NO_NAMES, open_groups, variables
 from patchimp._rasters.files import OpenRaster, is_plainly_open, open_file
 from patchimp._rasters.paths import (
@@ -36,15 +36,14 @@ def open_rasters(rasters: Any, dated: bool = False) -> list[Raster]:
 
     With ``dated``, the steps in time of a cube are one layer's, not a layer each.
     """
-    if isinstance(rasters, str | os.PathLike | xr.DataArray | xr.Dataset | xr.DataTree):
+    is_one = isinstance(rasters, str | os.PathLike | xr.DataArray | xr.Dataset | xr.DataTree)
+    if is_one or not hasattr(rasters, "__iter__"):
         opened = _open(rasters, dated)
     elif isinstance(rasters, Mapping):
         opened = [one for name, item in rasters.items() for one in _open(item, dated, str(name))]
-    elif hasattr(rasters, "__iter__"):
+    else:
         items = sorted(rasters, key=str) if isinstance(rasters, set | frozenset) else rasters
         opened = [one for item in items for one in _open(item, dated)]
-    else:
-        opened = _open(rasters, dated)
     if not opened:
         raise PatchimpError("`rasters` is empty. Give a folder, files or an xarray object.")
     if twice := repeated(layer for raster in opened for layer in raster.layers):
@@ -101,7 +100,7 @@ def _named(parts: Mapping[str, Raster], stem: str | None, name: str | None) -> l
     if len(rasters) == 1 and len(rasters[0].layers) == 1:
         [(variable, raster)] = parts.items()
         is_anonymous = stem == "band"
-        if variable and steps_of(raster) is not None:  # as its steps would be called
+        if variable and raster.steps is not None:  # as its steps would be called
             stem = variable
         raster.layers = [name or (is_anonymous and raster.layers[0]) or stem or variable or "band"]
         return rasters

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -43,19 +44,17 @@ class Stack:
         """For each raster, whether each point lies on it."""
         rows, cols = self.grid.locate(x, y)
         framed = self.grid.holds(rows, cols) | (not self.is_framed)
-        masks: dict[Any, np.ndarray] = {}
-        keys: list[Any] = []
-        for raster, (top, left) in zip(self.rasters, self.offsets, strict=True):
-            is_warped = isinstance(raster, WarpedRaster)
-            keys.append(raster if is_warped else (raster.grid, top, left))
-            if keys[-1] not in masks:
-                extent = raster if isinstance(raster, WarpedRaster) else raster.grid
-                masks[keys[-1]] = framed & extent.holds(rows - top, cols - left)
-        return [masks[key] for key in keys]
+
+        @cache  # as most rasters have the same extent
+        def within(extent: Grid | WarpedRaster, top: int, left: int) -> np.ndarray:
+            return framed & extent.holds(rows - top, cols - left)
+
+        extents = (r if isinstance(r, WarpedRaster) else r.grid for r in self.rasters)
+        return [within(own, *offset) for own, offset in zip(extents, self.offsets, strict=True)]
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Whether each point lies on any raster."""
-        return np.any(list({id(mask): mask for mask in self.coverage(x, y)}.values()), axis=0)
+        return reduce(np.logical_or, self.coverage(x, y))
 
 
 def align(rasters: list[Raster], like: Any, categorical: Collection[str]) -> Stack:

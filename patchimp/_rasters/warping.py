@@ -20,7 +20,7 @@ from patchimp._rasters.raster import Raster, Read, read_box
 _ANY_CRS = "EPSG:3857"
 
 
-class WarpedRaster:
+class WarpedRaster(Raster):
     """Warps only the boxes that are read: nearest for categorical layers, else bilinear.
 
     A cell's value does not depend on the box it is read in, because the transformation is exact
@@ -29,7 +29,8 @@ class WarpedRaster:
 
     def __init__(self, source: Raster, grid: Grid, categorical: Collection[str]) -> None:
         self.label, self.layers, self.grid = source.label, source.layers, grid
-        self.source, self.codings = source, source.codings
+        self.source, self.steps = source, source.steps
+        self.codings = source.codings  # the same list, so that codes added here apply there
         self._is_categorical = np.array([layer in categorical for layer in source.layers])
         self._shrink = _source_cells_per_cell(source.grid, grid)
         side = int(np.clip(256 / self._shrink.max(), 8, 256))
@@ -103,11 +104,6 @@ class WarpedRaster:
                 ) as warped,
             ):
                 return np.asarray(warped.read())
-
-
-def source_of(raster: Raster) -> Raster:
-    """The raster on its own grid."""
-    return raster.source if isinstance(raster, WarpedRaster) else raster
 
 
 def with_source(raster: Raster, change: Callable[[Any], Raster]) -> Raster:
