@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
-import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._extraction.classes import Classes, declared_classes
@@ -70,19 +69,15 @@ def open_layers(rasters: Any, categorical: Any, like: Any, nodata: Any, time: st
     return Layers(stack, classes, codes, time, [n for n in stack.layers if n not in codes])
 
 
-def reopen_layers(patches: xr.DataArray, rasters: Any, date: Any = None) -> Layers:
-    """The layers that some patches were cut from, found by name and to be read the same way.
+def reopen_layers(
+    record: Mapping[str, Any], wanted: list[str], rasters: Any, date: Any = None
+) -> Layers:
+    """Some layers of a `Layers.record`, found by name and to be read the same way.
 
     With a ``date``, dated layers are fixed at their step of that date. Rasters that hold none of
     the layers are left out, but others keep all their bands, so choose channels by name.
     """
-    if "extraction" not in patches.attrs:
-        raise PatchimpError(
-            f"{patches.name!r} does not record how it was cut from rasters. Make the store with "
-            "`extract` of patchimp 0.2 or later."
-        )
-    decided = json.loads(patches.attrs["extraction"])
-    wanted = list(json.loads(patches.attrs["sources"]))
+    decided = json.loads(record["extraction"])
     opened = open_rasters(rasters, dated=decided["time"] is not None)
     owners = {layer: raster for raster in opened for layer in raster.layers}
     if absent := [layer for layer in wanted if layer not in owners]:
@@ -100,10 +95,10 @@ def reopen_layers(patches: xr.DataArray, rasters: Any, date: Any = None) -> Laye
         apply_codes(raster, codes)
     if date is not None:
         needed = [_at_date(raster, date) for raster in needed]
-    classes: Mapping[str, list[int]] = decided["classes"]
-    stack = on_grid(needed, Grid.from_json(patches.attrs["grid"]), classes, decided["framed"])
+    classes = decided["classes"]
+    stack = on_grid(needed, Grid.from_json(record["grid"]), classes, decided["framed"])
     time = decided["time"] if date is None else None
-    return Layers(stack, dict(classes), codes, time, decided["searched"])
+    return Layers(stack, classes, codes, time, decided["searched"])
 
 
 def _at_date(raster: Raster, date: Any) -> Raster:

@@ -39,7 +39,7 @@ def matched_patches(store: xr.Dataset, part: Part, rasters: Any, time: Any) -> P
             f"{listing(dated)} changes with time, and a map shows one date. Choose it, as in "
             "time='2020-06-01' or time=2020."
         )
-    patches = Patches(_reopened(record, layers, rasters, time), part.channels, part.shape[0])
+    patches = Patches(reopen_layers(record, layers, rasters, time), part.channels, part.shape[0])
     if not is_recorded:
         _check_same(store, part, patches)
     return patches
@@ -75,7 +75,7 @@ def matched_columns(
     found = []
     for grid in sorted(dict.fromkeys(map(grid_of.__getitem__, values)), key=_cell_area):
         names = [name for name in values if grid_of[name] == grid]
-        layers = _reopened(_record([owners[names[0]]], {}, False, names), names, rasters, None)
+        layers = reopen_layers(_record([owners[names[0]]], {}, False, names), names, rasters)
         found.append(Patches(layers, names, 1))
         if coordinates(store) is not None:
             _check_alike(store, {name: values[name] for name in names}, found[-1], rows)
@@ -103,11 +103,6 @@ def _check_alike(store: xr.Dataset, values: Mapping[str, Any], patches: Patches,
                 "column of that name. Pass the raster that the column was taken from, in the "
                 "same units, or give the column one value in `constants`."
             )
-
-
-def _reopened(record: Mapping[str, Any], layers: list[str], rasters: Any, time: Any) -> Layers:
-    attrs = {**record, "sources": json.dumps(dict.fromkeys(layers))}
-    return reopen_layers(xr.DataArray(0, attrs=attrs), rasters, time)
 
 
 def _guessed_record(store: xr.Dataset, part: Part, rasters: Any) -> dict[str, Any]:

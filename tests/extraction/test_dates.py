@@ -1,5 +1,7 @@
 """Each point takes the layers of its own date, and a store's patches can be cut again."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -143,10 +145,11 @@ def test_the_record_in_a_store_cuts_the_same_patches_again(raster, tmp_path):
     with pytest.warns(pi.PatchimpWarning, match="-9999"):
         store = pi.extract(rasters, points, window=3, **options)
     patches = store["patches"]
-    layers = reopen_layers(patches, dict(reversed(rasters.items()), extra=raster), date=2003)
+    reopen = partial(reopen_layers, patches.attrs, list(rasters))
+    layers = reopen(dict(reversed(rasters.items()), extra=raster), date=2003)
     cutter = Cutter(layers, points[["x", "y"]].values, None, 3)
     assert_array_equal(cut_into_memory(cutter, progress=False), patches)
     with pytest.raises(pi.PatchimpError, match="lack the layers 'height', 'cover'"):
-        reopen_layers(patches, steps(DAYS))
+        reopen(steps(DAYS))
     with pytest.raises(pi.PatchimpError, match="carries the nodata code"):
-        reopen_layers(patches, rasters | {"height": layer(nodata=0)})
+        reopen(rasters | {"height": layer(nodata=0)})
