@@ -150,11 +150,11 @@ class Folder:
         files = _counts(name for name, is_ours in self._files(self.record()) if is_ours)
         self._write_record(finished=True, id=uuid.uuid4().hex, files=files, **notes)
 
-    def remove_work(self, prefix: str | tuple[str, ...], keep: str = "lock") -> None:
+    def remove_work(self, prefix: str, keep: str = "lock") -> None:
         work = self.location.child(WORK)
         names = (name for name in work.files() if name.startswith(prefix))
         paths = (f"{WORK}/{name}" for name in names if not name.startswith(keep))
-        self._remove([path for path in paths if layout.PASSING.fullmatch(path) or _is_kept(path)])
+        self._remove([p for p in paths if layout.PASSING.fullmatch(p) or layout.KEPT.fullmatch(p)])
         work.prune()
 
     def _remove(self, names: Iterable[str]) -> None:
@@ -169,7 +169,7 @@ class Folder:
 
     def _accounts_for(self, record: Record, name: str) -> bool:
         array, _, rest = name.partition("/")
-        if name in ROOT_FILES[self.kind] or _is_kept(name):
+        if name in ROOT_FILES[self.kind] or layout.KEPT.fullmatch(name):
             return True
         if not layout.ARRAY_FILE.fullmatch(rest):
             return False
@@ -190,10 +190,6 @@ def damaged(location: Location, how: str) -> PatchimpError:
         f"{location} is damaged, as by an interrupted copy: {how}. Copy it again, or make it "
         "again with overwrite=True."
     )
-
-
-def _is_kept(name: str) -> bool:
-    return bool(layout.KEPT.fullmatch(name) or layout.HALF_WRITTEN.fullmatch(name))
 
 
 def _counts(files: Iterable[str]) -> Counter[str]:
