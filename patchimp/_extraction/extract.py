@@ -18,7 +18,7 @@ from patchimp._extraction.classes import layer_channels
 from patchimp._extraction.cutting import Cutter, cut_into_memory
 from patchimp._extraction.filling import fill_array
 from patchimp._extraction.layers import Layers, open_layers
-from patchimp._extraction.placing import dates_on, place, points_on, warn_of_gaps
+from patchimp._extraction.placing import dates_on, place, points_on, warn_of_points_off
 from patchimp._points.coordinate_names import is_longitude
 from patchimp._points.points import read_points
 from patchimp._store.channel_counts import as_json
@@ -171,7 +171,7 @@ def add_patches(
         )
     layers = open_layers(rasters, categorical, like, nodata, time)
     xy = place(xy, crs_wkt(store), layers.stack, is_longitude(store.attrs.get("x_column")))
-    warn_of_gaps(layers.stack, xy)
+    warn_of_points_off(layers.stack, xy)
     cutter = Cutter(layers, xy, dates_on(layers, store), size)
     return _labelled(store, layers, cut_into_memory(cutter, progress), name)
 

@@ -73,7 +73,7 @@ def points_on(stack: Stack, table: Points) -> xr.Dataset:
     store = point_store(table._replace(xy=xy, crs=stack.grid.crs or table.crs))
     store.attrs["table_rows"] = table.size
     kept = stack.holds(*xy.T)
-    warn_of_gaps(stack, xy[kept])
+    warn_of_points_off(stack, xy[kept])
     if kept.all():
         return store
     dropped = np.flatnonzero(~kept)
@@ -90,7 +90,7 @@ def points_on(stack: Stack, table: Points) -> xr.Dataset:
     return store.isel(point=kept).assign_coords(listed)
 
 
-def warn_of_gaps(stack: Stack, xy: np.ndarray) -> None:
+def warn_of_points_off(stack: Stack, xy: np.ndarray) -> None:
     masks = stack.coverage(*xy.T)
     short = [r for r, mask in zip(stack.rasters, masks, strict=True) if not mask.all()]
     if short:

@@ -11,8 +11,8 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._rasters.array_codings import band_codings, per_band
 from patchimp._rasters.dates import step_moments, time_dim
-from patchimp._rasters.georeference import locate
-from patchimp._rasters.raster import Raster, Read
+from patchimp._rasters.georeference import with_grid
+from patchimp._rasters.raster import Raster, ReadCells
 
 
 class ArrayRaster(Raster):
@@ -28,7 +28,7 @@ class ArrayRaster(Raster):
         if not array.size:
             raise PatchimpError(f"{label} has no cells: its sizes are {dict(array.sizes)}.")
         self.label = label
-        array, self.grid = locate(array, label)
+        array, self.grid = with_grid(array, label)
         one_step = array
         if dated and (dim := time_dim(array)) is not None:
             self.steps = step_moments(array, dim, label)
@@ -48,7 +48,7 @@ class ArrayRaster(Raster):
         one.steps, one._variable = None, self._variable[step]
         return one
 
-    def open(self) -> AbstractContextManager[Read]:
+    def open(self) -> AbstractContextManager[ReadCells]:
         return nullcontext(self._read)
 
     def _read(self, rows: slice, cols: slice) -> np.ndarray:

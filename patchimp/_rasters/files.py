@@ -19,7 +19,7 @@ from patchimp._rasters.archives import first_bytes, is_archive, open_bytes
 from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
 from patchimp._rasters.paths import file_name
-from patchimp._rasters.raster import Raster, Read, open_each
+from patchimp._rasters.raster import Raster, ReadCells, open_each
 
 _GDAL_OPTIONS = {
     # GDAL takes a text grid with no decimal point for whole numbers, and its "nan" for 0.
@@ -64,7 +64,7 @@ class FileRaster(Raster):
         self.cell_bytes = float(sum(np.dtype(dtype).itemsize + 4 for dtype in self._dtypes))
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadCells]:
         with _explained(self.label), rasterio.open(self.label) as dataset:
             yield partial(self._read, dataset)
 
@@ -98,7 +98,7 @@ class OpenRaster(FileRaster):
         self._dataset, self._lock = dataset, threading.Lock()
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadCells]:
         with self._lock, _explained(self.label):
             yield partial(self._read, self._dataset)
 

@@ -36,7 +36,7 @@ def spatial_dims(array: xr.DataArray) -> Dims | None:
     return None if None in found or found[0] == found[1] else (found[0], found[1])
 
 
-def locate(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
+def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
     """The array with y and x last and its columns in order, and their grid."""
     dims = spatial_dims(array)
     if dims is None or _is_curved(array, dims):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._core.nodata import is_usual_code, listed_codes
-from patchimp._rasters.raster import Raster, Read
+from patchimp._rasters.raster import Raster, ReadCells
 
 # Each layer's codes beyond its file's own; None where even those are to be kept as values.
 Codes: TypeAlias = dict[str, list[float] | None]
@@ -71,11 +71,11 @@ class WatchedRaster(Raster):
         self._highs = -self._lows
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadCells]:
         with self._raster.open() as read:
             yield partial(self._read, read)
 
-    def _read(self, read: Read, rows: slice, cols: slice) -> np.ndarray:
+    def _read(self, read: ReadCells, rows: slice, cols: slice) -> np.ndarray:
         cells = read(rows, cols)
         if self._note(cells) and min(cells.shape[1:]) < _CONTEXT:
             # A true 999 would look far from the others if its neighbours were not among them.

@@ -12,7 +12,7 @@ from patchimp._rasters.coding import Coding
 from patchimp._rasters.grid import Grid
 
 # Rows and columns inside the grid, as stored, to float32 (band, row, col) with NaN where missing.
-Read = Callable[[slice, slice], np.ndarray]
+ReadCells = Callable[[slice, slice], np.ndarray]
 
 
 class Raster(Protocol):
@@ -28,7 +28,7 @@ class Raster(Protocol):
     steps: np.ndarray | None = None
     """The moment of each step in time, if it was opened as dated and has any."""
 
-    def open(self) -> AbstractContextManager[Read]: ...
+    def open(self) -> AbstractContextManager[ReadCells]: ...
 
 
 def open_each(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[str, Raster]:
@@ -51,7 +51,7 @@ def open_each(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[s
     return rasters
 
 
-def read_box(raster: Raster, read: Read, rows: range, cols: range) -> np.ndarray:
+def read_box(raster: Raster, read: ReadCells, rows: range, cols: range) -> np.ndarray:
     """Any box of cells: NaN beyond the edges, and wrapped where the grid goes round the globe."""
     grid = raster.grid
     top, bottom = max(rows.start, 0), min(rows.stop, grid.height)

@@ -14,7 +14,7 @@ from rasterio.io import MemoryFile
 from rasterio.vrt import WarpedVRT
 
 from patchimp._rasters.grid import Grid, reproject
-from patchimp._rasters.raster import Raster, Read, read_box
+from patchimp._rasters.raster import Raster, ReadCells, read_box
 
 # GDAL will not warp without a CRS. Where either is unknown, this stands for both.
 _ANY_CRS = "EPSG:3857"
@@ -43,11 +43,11 @@ class WarpedRaster(Raster):
         return source.holds(*source.cells_of(self.grid, rows + 0.5, cols + 0.5))
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadCells]:
         with self.source.open() as read:
             yield partial(self._read, read)
 
-    def _read(self, read: Read, rows: slice, cols: slice) -> np.ndarray:
+    def _read(self, read: ReadCells, rows: slice, cols: slice) -> np.ndarray:
         part = self.grid.part(
             rows.start, cols.start, rows.stop - rows.start, cols.stop - cols.start
         )

@@ -15,7 +15,7 @@ from patchimp._core.scheduler import check_workers_see
 from patchimp._core.version import FORMAT, check_format
 from patchimp._store.channel_counts import remember
 from patchimp._store.drafts import draft_store
-from patchimp._store.encoding import decode, encode
+from patchimp._store.plain_arrays import decode, encode
 
 CHUNK_BYTES = 8 << 20
 LARGEST_SHARD_BYTES = 256 << 20

@@ -18,7 +18,7 @@ from patchimp._store.layout import as_variable, column_values
 
 RECIPE = "patchimp"
 Recipe = dict[str, Any]
-Parts = dict[str, np.ndarray]
+ExtraArrays = dict[str, np.ndarray]  # categories and masks of missing values, by their role
 
 
 def encode(store: xr.Dataset) -> xr.Dataset:
@@ -33,13 +33,13 @@ def encode(store: xr.Dataset) -> xr.Dataset:
     for position, (name, variable) in enumerate(store.variables.items()):
         key = keys[name]
         recipe: Recipe = {"name": str(name), "position": position}
-        values, parts = variable.data, Parts()
+        values, extras = variable.data, ExtraArrays()
         if variable.ndim == 1:
-            values = _split(as_series(variable), "", recipe, parts)
-        for part, array in parts.items():
-            recipe[part] = names.new(f"{key}_{part}")
-            dims = (recipe[part] + "_index",) if "categories" in part else variable.dims
-            variables[recipe[part]] = xr.Variable(dims, array)
+            values = _split(as_series(variable), "", recipe, extras)
+        for role, array in extras.items():
+            recipe[role] = names.new(f"{key}_{role}")
+            dims = (recipe[role] + "_index",) if "categories" in role else variable.dims
+            variables[recipe[role]] = xr.Variable(dims, array)
         attrs = {**variable.attrs, RECIPE: json.dumps(recipe)}
         variables[key] = xr.Variable(variable.dims, values, attrs)
         if name in store.coords:
@@ -53,11 +53,11 @@ def decode(stored: xr.Dataset) -> xr.Dataset:
         key: json.loads(variable.attrs.get(RECIPE, "{}"))
         for key, variable in stored.variables.items()
     }
-    parts = {key for recipe in recipes.values() for key in _part_keys(recipe)}
+    extras = {key for recipe in recipes.values() for key in _extra_keys(recipe)}
     data: dict[Hashable, xr.Variable] = {}
     coords: dict[Hashable, xr.Variable] = {}
     for key in sorted(recipes, key=lambda key: recipes[key].get("position", len(recipes))):
-        if key not in parts:
+        if key not in extras:
             group = coords if key in stored.coords else data
             group[recipes[key].get("name", key)] = _restored(stored, key, recipes[key])
     return xr.Dataset(data, coords, stored.attrs)
@@ -71,12 +71,12 @@ def _restored(stored: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.Variable:
     return xr.Variable(variable.dims, variable.data if variable.ndim else variable.values, attrs)
 
 
-def _part_keys(recipe: Recipe) -> list[str]:
-    return [key for part, key in recipe.items() if part.endswith(("categories", "missing"))]
+def _extra_keys(recipe: Recipe) -> list[str]:
+    return [key for role, key in recipe.items() if role.endswith(("categories", "missing"))]
 
 
-def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.ndarray:
-    """A column's plain values. What else it takes to rebuild it goes in the recipe and parts."""
+def _split(values: pd.Series, prefix: str, recipe: Recipe, extras: ExtraArrays) -> np.ndarray:
+    """A column's plain values. What else it takes to rebuild it goes in the recipe or extras."""
     dtype = values.dtype
     if dtype.kind in "mM":  # xarray chooses its own unit on reading.
         recipe[prefix + "unit"] = getattr(values.array, "unit", "ns")
@@ -84,14 +84,14 @@ def _split(values: pd.Series, prefix: str, recipe: Recipe, parts: Parts) -> np.n
         return values.to_numpy()
     if isinstance(dtype, pd.CategoricalDtype):
         recipe["ordered"] = bool(dtype.ordered)
-        parts["categories"] = _split(pd.Series(dtype.categories), "categories_", recipe, parts)
+        extras["categories"] = _split(pd.Series(dtype.categories), "categories_", recipe, extras)
         return values.cat.codes.to_numpy()
     if isinstance(dtype, pd.DatetimeTZDtype):
         recipe[prefix + "timezone"] = str(dtype.tz)
         return values.dt.tz_convert(None).to_numpy()
     missing = values.isna().to_numpy()
     if missing.any():
-        parts[prefix + "missing"] = missing
+        extras[prefix + "missing"] = missing
     if dtype.kind in "biuf":
         recipe[prefix + "dtype"] = str(dtype)
         return values.to_numpy(getattr(dtype, "numpy_dtype", float), na_value=0)
