@@ -77,7 +77,7 @@ def _extra_keys(recipe: Recipe) -> list[str]:
 
 def _split(values: pd.Series, prefix: str, recipe: Recipe, extras: ExtraArrays) -> np.ndarray:
     """A column's plain values. What else it takes to rebuild it goes in the recipe or extras."""
-    dtype = values.dtype
+    dtype: Any = values.dtype
     if dtype.kind in "mM":  # xarray chooses its own unit on reading.
         recipe[prefix + "unit"] = getattr(values.array, "unit", "ns")
     if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
@@ -87,14 +87,17 @@ def _split(values: pd.Series, prefix: str, recipe: Recipe, extras: ExtraArrays) 
         extras["categories"] = _split(pd.Series(dtype.categories), "categories_", recipe, extras)
         return values.cat.codes.to_numpy()
     if isinstance(dtype, pd.DatetimeTZDtype):
-        recipe[prefix + "timezone"] = str(dtype.tz)
+        import pyarrow
+
+        # Arrow gives every library's zones a name that pandas reads again, and `str` does not.
+        recipe[prefix + "timezone"] = pyarrow.array(values[:0]).type.tz
         return values.dt.tz_convert(None).to_numpy()
     missing = values.isna().to_numpy()
     if missing.any():
         extras[prefix + "missing"] = missing
     if dtype.kind in "biuf":
         recipe[prefix + "dtype"] = str(dtype)
-        return values.to_numpy(getattr(dtype, "numpy_dtype", float), na_value=0)
+        return values.to_numpy(getattr(dtype, "numpy_dtype", float), na_value=dtype.type(0))
     cells = values.to_numpy(object)
     if pd.api.types.infer_dtype(cells) == "string":
         return np.where(missing, "", cells)
@@ -116,17 +119,37 @@ def _join(values: np.ndarray, prefix: str, recipe: Recipe, stored: xr.Dataset) -
         column = pd.array(values, dtype=recipe[prefix + "dtype"])
     if prefix + "json" in recipe:
         cells = [json.loads(cell, object_hook=_from_json) for cell in values]
-        column = column_values(pd.Series(cells, dtype=recipe[prefix + "json"]))
+        column = column_values(pd.Series(cells, dtype=_dtype_named(recipe[prefix + "json"])))
     elif prefix + "missing" in recipe:
         column[stored[recipe[prefix + "missing"]].values] = np.nan
     return column
 
 
+def _dtype_named(name: str) -> Any:
+    """Pandas cannot read the names of Arrow's lists and decimals, whose cells stay objects."""
+    try:
+        return pd.api.types.pandas_dtype(name)
+    except (TypeError, NotImplementedError):
+        return object
+
+
 def _as_json(cell: Any) -> Any:
     if isinstance(cell, pd.Interval):
         return {"__interval__": [cell.left, cell.right, cell.closed]}
-    return cell.item() if isinstance(cell, np.generic) else str(cell)
+    return cell.tolist() if isinstance(cell, np.generic | np.ndarray) else str(cell)
 
 
 def _from_json(cell: dict[str, Any]) -> Any:
-    return pd.Interval(*cell["__interval__"]) if "__interval__" in cell else cell
+    if "__interval__" not in cell:
+        return cell
+    left, right, closed = cell["__interval__"]
+    return pd.Interval(_interval_end(left), _interval_end(right), closed)
+
+
+def _interval_end(saved: Any) -> Any:
+    if not isinstance(saved, str):
+        return saved
+    if "days" in saved:
+        return pd.Timedelta(saved)
+    date = pd.Timestamp(saved)
+    return date.tz_convert("UTC") if date.tz else date  # as summer time may part the two ends

@@ -5,11 +5,13 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import ExitStack
+from decimal import Decimal
 
 import dask
 import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 from distributed import Client
@@ -222,3 +224,32 @@ def test_a_chunk_for_each_point_does_not_make_a_task_for_each(tmp_path, monkeypa
     opened = pi.open_store(tmp_path / "fine.zarr")
     assert opened["patches"].data.npartitions == 1
     xr.testing.assert_equal(opened, store)
+
+
+DAYS = pd.to_datetime(["2020-01-01", None, "2021-07-04"])
+SPECTRA = [list(range(2000)), None, [1]]
+
+
+def arrow(values):
+    return pd.arrays.ArrowExtensionArray(pa.array(values))
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (arrow([True, None, False]), [True, False]),
+        (arrow([Decimal("1.5"), None, Decimal("2.5")]), ["1.5", "2.5"]),
+        (arrow(SPECTRA), SPECTRA[::2]),
+        (pa.array(SPECTRA).to_pandas(), SPECTRA[::2]),
+        (DAYS.tz_localize("dateutil/Europe/Paris"), None),
+        (pd.cut(DAYS, 2), None),
+        (pd.cut(DAYS.tz_localize("Europe/Paris"), 2), None),
+        (pd.cut(DAYS - DAYS[0], 2), None),
+    ],
+)
+def test_a_store_with_a_rare_kind_of_column_opens_again(path, values, expected):
+    table = pd.DataFrame({"rare": values})
+    pi.save_store(pi.from_table(table), path)
+    found = column(pi.open_store(path), "rare")
+    assert found.isna().tolist() == [False, True, False]
+    assert found.dropna().tolist() == (expected or table["rare"].dropna().tolist())
