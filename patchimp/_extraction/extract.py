@@ -114,6 +114,11 @@ def extract(
     if isinstance(nodata, Mapping):
         nodata = {name: codes for name, codes in nodata.items() if name not in table.declared}
     layers = open_layers(rasters, categorical, like, nodata, time)
+    if shared := [name for name in table.declared if name in layers.stack.layers]:
+        raise PatchimpError(
+            f"`nodata` names {listing(shared)}, which is both a target and a layer. Rename the "
+            "column, or the layer by passing `rasters` as a mapping."
+        )
     store = points_on(layers.stack, table)
     cutter = Cutter(layers, coordinates(store), dates_on(layers, store), size)
     if location is None:

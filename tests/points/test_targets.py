@@ -117,3 +117,12 @@ def test_polars_columns_serve_as_targets_weights_and_rows():
 def test_infinity_may_be_given_as_a_code():
     store = pi.from_table(pd.DataFrame({"log": [0.5, -np.inf]}), target="log", nodata=-np.inf)
     np.testing.assert_array_equal(store["log"], [0.5, np.nan])
+
+
+def test_codes_for_a_name_that_a_target_and_a_layer_share_are_refused(raster):
+    points = at((5, 7), (5, 9)).assign(clay=[12.0, 507.0])
+    with pytest.raises(pi.PatchimpError, match="'clay', which is both a target and a layer"):
+        pi.extract({"clay": raster}, points, window=1, target="clay", nodata={"clay": 507})
+    store = pi.extract({"clay": raster}, points, window=1, target="clay", nodata=507)
+    assert store["clay"].values.tolist() == [12, 507]
+    np.testing.assert_array_equal(store["patches"].values.ravel(), [np.nan, 509])
