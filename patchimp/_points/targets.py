@@ -59,6 +59,8 @@ def checked_target(name: str, values: pd.Series, codes: list[float] | None) -> p
     Measurements that a stray ``<0.5`` or ``n.d.`` has turned into classes are refused.
     """
     values = values.infer_objects() if values.dtype == object else values
+    if pd.api.types.infer_dtype(values) == "decimal":  # as databases and Parquet files hold them
+        values = values.astype(float)
     row = stray_row(values)
     if row is not None:
         raise PatchimpError(

@@ -1,5 +1,7 @@
 """Targets with nodata codes, and tables of other libraries than pandas."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -126,3 +128,10 @@ def test_codes_for_a_name_that_a_target_and_a_layer_share_are_refused(raster):
     store = pi.extract({"clay": raster}, points, window=1, target="clay", nodata=507)
     assert store["clay"].values.tolist() == [12, 507]
     np.testing.assert_array_equal(store["patches"].values.ravel(), [np.nan, 509])
+
+
+def test_a_database_s_decimals_are_a_target_of_numbers():
+    table = pa.table({"carbon": [Decimal("1.5"), None, Decimal("2.0")]})
+    for given in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
+        store = pi.from_table(given, target="carbon")
+        np.testing.assert_array_equal(store["carbon"], [1.5, np.nan, 2])
