@@ -90,7 +90,7 @@ def stray_row(values: pd.Series) -> int | None:
     if values.dtype != object and not isinstance(values.dtype, pd.StringDtype):
         return None
     counts = values.value_counts()
-    labels = counts.index.astype(str).str.strip()
+    labels = pd.Index([str(label).strip() for label in counts.index], dtype=str)
     is_number = labels.str.fullmatch(_NUMBER)
     is_limit = labels.str.fullmatch(rf"[<>≤≥]=? *{_NUMBER}")
     if not is_number.any() or 2 * counts[is_number | is_limit].sum() < counts.sum():

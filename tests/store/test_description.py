@@ -57,3 +57,8 @@ def test_points_with_a_target_that_share_a_cell_are_counted():
     store = pi.extract(layer(), points, window=3, target="clay")
     assert "2 in 1 of the cells (point 0, 2)" in str(pi.describe(store))
     assert "share a cell" not in str(pi.describe(store.isel(point=[0, 1, 4])))
+
+
+def test_a_column_of_bytes_is_described():
+    table = pd.DataFrame({"wkb": [b"\x01\xff", b"\x01\xfe", None], "clay": ["1", "2", "<1"]})
+    assert "mostly numbers: clay ('<1')" in str(pi.describe(pi.from_table(table)))
