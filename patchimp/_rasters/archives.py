@@ -37,10 +37,11 @@ def open_bytes(path: str) -> Iterator[Any]:
     with _explained(path), ExitStack() as stack:
         file: Any = io.BytesIO()
         if kind == "zip":
-            file = stack.enter_context(zipfile.ZipFile(archive)).open(name)
+            zipped = stack.enter_context(zipfile.ZipFile(archive))
+            file = zipped.open(next(e for e in zipped.namelist() if _gdal_name(e) == name))
         elif kind == "tar":
             tar = stack.enter_context(tarfile.open(archive))
-            file = tar.extractfile(next(e for e in tar if e.name.removeprefix("./") == name))
+            file = tar.extractfile(next(e for e in tar if _gdal_name(e.name) == name))
         elif path.startswith("/vsigzip/"):
             file = stack.enter_context(gzip.open(path.removeprefix("/vsigzip/")))
         elif Path(path).is_file():
@@ -51,7 +52,7 @@ def open_bytes(path: str) -> Iterator[Any]:
 
 def first_bytes(path: str) -> bytes:
     """Enough of a file to tell its format; nothing if it cannot be read."""
-    with suppress(PatchimpError, KeyError, StopIteration), open_bytes(path) as file:
+    with suppress(PatchimpError, StopIteration), open_bytes(path) as file:
         return bytes(file.read(64))
     return b""
 
@@ -62,13 +63,20 @@ def members(archive: Path) -> Mapping[str, int | None]:
     with _explained(str(archive)):
         if name.endswith(".zip"):
             with zipfile.ZipFile(archive) as zipped:
-                sizes = {e.filename: e.file_size for e in zipped.infolist() if not e.is_dir()}
+                sizes = {
+                    _gdal_name(e.filename): e.file_size for e in zipped.infolist() if not e.is_dir()
+                }
             return {f"/vsizip/{{{archive}}}/{member}": size for member, size in sizes.items()}
         if name.endswith((".tar", ".tgz", ".tar.gz")):
             with tarfile.open(archive) as tar:
-                sizes = {e.name.removeprefix("./"): e.size for e in tar if e.isfile()}
+                sizes = {_gdal_name(e.name): e.size for e in tar if e.isfile()}
             return {f"/vsitar/{{{archive}}}/{member}": size for member, size in sizes.items()}
     return {f"/vsigzip/{archive}": None}
+
+
+def _gdal_name(member: str) -> str:
+    """GDAL's spelling of a path in an archive. Windows PowerShell writes backslashes."""
+    return member.replace("\\", "/").removeprefix("./")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -174,3 +175,12 @@ def test_another_raster_of_the_same_name_in_an_archive_is_named(raster, tmp_path
     shutil.make_archive(raster.parent / "2019", kind, tmp_path, "2019")
     with pytest.warns(pi.PatchimpWarning, match=r"other versions of 'field\.tif'"):
         assert found(raster.parent) == {"field": 507}
+
+
+def test_a_zip_whose_paths_have_backslashes(raster, tmp_path):
+    rasterio.shutil.copy(raster, tmp_path / "text.txt", driver="AAIGrid")
+    with zipfile.ZipFile(tmp_path / "windows.zip", "w") as archive:
+        archive.writestr("cov\\", "")
+        archive.write(raster, "cov\\field.tif")
+        archive.write(tmp_path / "text.txt", "cov\\text.txt")
+    assert found(tmp_path / "windows.zip") == {"field": 507, "text": 507}
