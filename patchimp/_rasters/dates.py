@@ -62,7 +62,7 @@ def moments(values: pd.Series, label: str) -> np.ndarray:
     for value in distinct:
         try:
             found.append(_moment(_as_date(value)))
-        except (ValueError, AttributeError, OverflowError) as error:
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise PatchimpError(
                 f"{label} must hold years, or dates that begin with the year, as 2020-06-30 does, "
                 f"but it holds {listing([value])}. Convert it with "

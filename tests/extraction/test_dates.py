@@ -112,6 +112,7 @@ def test_points_with_no_step_are_missing_there_and_counted(raster):
     [
         (steps(DAYS), ["03/04/2005"], "begin with the year.*'03/04/2005'"),
         (steps(DAYS), [38000], "begin with the year"),
+        (steps(DAYS), [pd.Timedelta(days=3)], "begin with the year"),
         (steps(DAYS), [1990], "No point has a date"),
         (steps(DAYS[[0, 0]]), [2005], "share one"),
         (steps(DAYS).drop_vars("time"), [2005], "no known dates"),
