@@ -1,7 +1,7 @@
 """From rows of a store to a model's arguments, and from named units to cells of those."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -59,7 +59,7 @@ class BoundInputs:
 
     def read(self, store: xr.Dataset, rows: np.ndarray) -> tuple[Argument, ...]:
         """The model's arguments for these positions of the store."""
-        return replace(self, tabulates_late=False)._arguments(read_parts(store, self.parts, rows))
+        return self._arguments(read_parts(store, self.parts, rows))
 
     def as_given(self, arguments: Sequence[Argument]) -> Any:
         """Arguments as users get them: a tuple, or a dict if the parts have names."""
@@ -100,12 +100,11 @@ class BoundInputs:
                 columns.append(values.iloc[:, 0].values)
             else:
                 columns += [values] if values.ndim == 1 else list(_cell_means(values).T)
-        dtypes = {column.dtype for column in columns}
-        if self.as_matrix and not all(isinstance(dtype, np.dtype) for dtype in dtypes):
+        if not self.as_matrix:
+            return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
+        if not all(isinstance(column.dtype, np.dtype) for column in columns):
             columns = [pd.Series(column).to_numpy(float, na_value=np.nan) for column in columns]
-        if self.as_matrix:
-            return np.column_stack(columns)
-        return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
+        return np.column_stack(columns)
 
     def _arguments(self, selected: Sequence[Any]) -> tuple[Argument, ...]:
         prepared = list(map(self._prepared, self.parts, selected))

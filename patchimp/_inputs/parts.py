@@ -68,7 +68,7 @@ class Part:
         """Its cells of the source's rows, lazily if those are lazy."""
         if self.positions is None:
             return values
-        return values[(slice(None), slice(None), *self.crop)][:, as_index(self.positions)]
+        return values[:, :, *self.crop][:, as_index(self.positions)]
 
     def scaled(self, values: Any, dtype: Any) -> np.ndarray:
         """Selected cells as a new (row, channel, ...) array, filled and scaled."""
@@ -119,24 +119,19 @@ class Catalogue:
         self.variables = point_arrays(store)
         self.patch_channels = channel_features(store, "patches") if "patches" in store else {}
 
-    def source(self, part: int | str) -> str:
-        if not isinstance(part, str):
-            if not self.patch_channels:
-                raise PatchimpError(
-                    f"The inputs ask for a window of {part}, but the data have no patches. Name "
-                    "columns instead, or make a store with extract or from_arrays."
-                )
-            return "patches"
-        if part not in self.variables:
-            raise unknown("input", part, [name for name in self.variables if name != "point"])
-        return str(self.variables[part])
-
     def part(self, part: int | str, channels: Sequence[str] | None = None) -> Part:
         """A window of the patches, or another array or column, with these channels or all."""
-        source = self.source(part)
+        if isinstance(part, str) and part not in self.variables:
+            raise unknown("input", part, [name for name in self.variables if name != "point"])
+        if not isinstance(part, str) and not self.patch_channels:
+            raise PatchimpError(
+                f"The inputs ask for a window of {part}, but the data have no patches. Name "
+                "columns instead, or make a store with extract or from_arrays."
+            )
+        source = str(self.variables[part]) if isinstance(part, str) else "patches"
         variable = self.store.variables[source]
-        feature_of = self.patch_channels if source == "patches" else None
-        feature_of = feature_of or channel_features(self.store, source)
+        is_main = source == "patches"
+        feature_of = self.patch_channels if is_main else channel_features(self.store, source)
         if variable.ndim == 1:
             is_numeric = pd.api.types.is_numeric_dtype(variable.dtype)
             return Part(str(part), source, feature_of, is_numeric=is_numeric)
@@ -155,7 +150,7 @@ class Catalogue:
         chosen = _expanded(channels, feature_of) if channels else list(feature_of)
         axis = stored_axis(variable)
         return Part(
-            name=f"window {shape[-2]}" if source == "patches" else str(part),
+            name=f"window {shape[-2]}" if is_main else str(part),
             source=source,
             feature_of={channel: feature_of[channel] for channel in chosen},
             positions=np.array([position[channel] for channel in chosen]),
@@ -184,11 +179,9 @@ def _expanded(names: Sequence[str], feature_of: dict[str, str]) -> list[str]:
 def stored_values(store: xr.Dataset, source: str) -> Any:
     """A column as an array of its own dtype, in memory; an array as it is held, perhaps lazy."""
     variable = store.variables[source]
-    if variable.ndim > 1:
-        return variable.data
     values = variable.data
     is_plain = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
-    return values if is_plain else as_series(variable).values
+    return values if is_plain or variable.ndim > 1 else as_series(variable).values
 
 
 def read_parts(store: xr.Dataset, parts: Sequence[Part], rows: np.ndarray) -> tuple[Any, ...]:
@@ -200,9 +193,10 @@ def read_parts(store: xr.Dataset, parts: Sequence[Part], rows: np.ndarray) -> tu
     selected = []
     for part in parts:
         values = stored_values(store, part.source)
-        cropped = values if part.is_column else values[(slice(None), slice(None), *part.crop)]
-        uncropped = replace(part, crop=())
-        selected.append(uncropped.select(cropped[rows]))
+        if part.positions is None:
+            selected.append(values[rows])
+        else:  # the channels last, as picking them may copy every row
+            selected.append(values[:, :, *part.crop][rows][:, as_index(part.positions)])
     return read_here(*selected)
 
 

@@ -93,3 +93,14 @@ def test_integer_rows_line_up_with_indexing(layout):
         inputs.arrays(store.chunk(point=9), rows), inputs.arrays(store), strict=True
     ):
         np.testing.assert_array_equal(found, np.asarray(whole)[rows])
+
+
+def test_a_part_that_the_data_lack_is_refused():
+    store = field(depth=np.arange(60))
+    for inputs, data, message in [
+        (pi.Inputs(["depht"]), store, "Unknown input 'depht'. Did you mean 'depth'"),
+        (pi.Inputs([3]), store.drop_dims("channel"), "window of 3, but the data have no patches"),
+        (pi.Inputs([3]), store.assign_coords(channel=list("aab")), "two channels of one name"),
+    ]:
+        with pytest.raises(pi.PatchimpError, match=message):
+            inputs.arrays(data)
