@@ -14,7 +14,7 @@ from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.area import Area
 from patchimp._maps.matching import dated_layers, matched_columns, matched_patches
 from patchimp._maps.patches import Patches
-from patchimp._maps.survey import Categories, survey
+from patchimp._maps.survey import survey
 from patchimp._rasters.grid import reproject
 
 Values = dict[str, Any]  # of each array and column, as in a `Pool`
@@ -75,21 +75,18 @@ class Covariates:
 
     def survey(self, area: Area, to_resume: bool, progress: bool | None) -> dict[str, str]:
         """Search the layers for stray nodata codes, and return their checksums."""
-        known = [self.background[name] for name in self.patches]
+        known = [
+            dict(zip(patches.channels, self.background[name].swapaxes(0, 1), strict=True))
+            for name, patches in self.patches.items()
+        ]
         for table in self.tables:
-            columns = [self.background[self.key_of_layer[name]] for name in table.channels]
-            known.append(np.column_stack([np.asarray(own, np.float32) for own in columns]))
+            known.append({own: self.background[self.key_of_layer[own]] for own in table.channels})
         sums: dict[str, str] = {}
         for patches, values in zip(self.from_rasters, known, strict=True):
             if to_resume or patches.layers.searched or patches.layers.classes:
-                found = survey(patches, area, values, self._categories(patches), progress)
+                found = survey(patches, area, values, progress)
                 sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
         return sums
-
-    def _categories(self, patches: Patches) -> Categories:
-        layers = patches.channels if patches in self.tables else []
-        dtypes = {layer: self.dtypes[self.key_of_layer[layer]] for layer in layers}
-        return {n: list(own.categories) for n, own in dtypes.items() if own.name == "category"}
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         cutters = [patches.cutter(*patches.cells(tile)) for patches in self.from_rasters]
@@ -102,9 +99,8 @@ class Covariates:
             values: Values = dict(zip(self.patches, cut, strict=False))
             for table, own in zip(self.tables, cut[len(self.patches) :], strict=True):
                 for name, column in zip(table.channels, own[:, :, 0, 0].T, strict=True):
-                    values[self.key_of_layer[name]] = _as_column(
-                        column, self.dtypes[self.key_of_layer[name]]
-                    )
+                    key = self.key_of_layer[name]
+                    values[key] = _as_column(column, self.dtypes[key])
             if self.axis_of_key:
                 xy = tile.grid.to_world(rows[cells] + 0.5, cols[cells] + 0.5)
                 xy = reproject(*xy, tile.grid.crs, self.crs)
@@ -153,9 +149,8 @@ def _checked_constants(constants: Any, columns: Mapping[str, str], background: V
 def _as_column(numbers: np.ndarray, dtype: Any) -> Any:
     """Numbers in a column's own type, if that can hold them."""
     if isinstance(dtype, pd.CategoricalDtype):
-        return pd.Categorical.from_codes(
-            dtype.categories.get_indexer(pd.Index(numbers)), dtype=dtype
-        )
+        codes = dtype.categories.get_indexer(pd.Index(numbers))
+        return pd.Categorical.from_codes(codes, dtype=dtype)
     with np.errstate(invalid="ignore"):
         cast = numbers.astype(getattr(dtype, "numpy_dtype", dtype))
     return cast if cast.dtype.kind == "f" or np.array_equal(cast, numbers) else numbers

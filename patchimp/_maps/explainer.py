@@ -42,9 +42,9 @@ class Explainer:
         self.width = self.runners[0].outputs.width
         walks = 8 * question.predictions * self.width
         self.batch_rows = max(BATCH_BYTES // max(row_bytes(background), walks), 1)
-        self.background, self.labels = background, labels
+        self.background, self.labels = rows_alone(background, labels), labels
         # Any donors serve for a trial, until `settle` has been called.
-        self.donors = self.trial(question.draws).values
+        self.donors = self.trial(question.draws)
         self.offsets, self.mean_prediction = np.zeros(1), np.zeros(self.width)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,13 +52,12 @@ class Explainer:
 
     def trial(self, count: int) -> Pool:
         """So many of the background's rows."""
-        rows = np.arange(count) % len(self.labels)
-        return rows_alone(_taken(self.background, rows), self.labels[rows])
+        return _some_rows(self.background, np.arange(count) % len(self.labels))
 
     def settle(self, covers: Mapping[str, Part], scheduler: Scheduler) -> None:
         """Find the mean prediction, choose the donors, and find their mean values."""
         batches = even_slices(len(self.labels), min(self.batch_rows, 256))
-        pools = [rows_alone(_taken(self.background, own), self.labels[own]) for own in batches]
+        pools = [_some_rows(self.background, own) for own in batches]
         with one_thread():
             self.baselines = [np.vstack([own.plain(p) for p in pools]) for own in self.runners]
         for runner, baseline in zip(self.runners, self.baselines, strict=True):
@@ -72,11 +71,11 @@ class Explainer:
         seed, draws = self.method.seed, len(self.orders)
         # By label, so that the store's order does not matter.
         rows = np.random.default_rng([seed, 5]).permutation(np.argsort(self.labels))[:_CANDIDATES]
-        traits = donors.traits(_taken(self.background, rows), covers, self.units)
-        apart = donors.distances(traits, self._rough_importance(rows))
-        chosen = rows[donors.spanning(apart, draws, seed)]
-        self.donors, self.donor_labels = _taken(self.background, chosen), self.labels[chosen]
-        self.orders = self.orders[: len(chosen)]
+        candidates = _some_rows(self.background, rows)
+        traits = donors.traits(candidates.values, covers, self.units)
+        apart = donors.distances(traits, self._rough_importance(candidates))
+        self.donors = _some_rows(candidates, donors.spanning(apart, draws, seed))
+        self.orders = self.orders[: len(self.donors.rows)]
 
     def _find_offsets(self, pools: list[Pool], scheduler: Scheduler) -> None:
         """The donors' mean values, from the shares of all the background against them."""
@@ -110,11 +109,11 @@ class Explainer:
                 "outputs on one scale."
             )
 
-    def _rough_importance(self, rows: np.ndarray) -> np.ndarray:
+    def _rough_importance(self, candidates: Pool) -> np.ndarray:
         spreads = np.zeros(len(self.units))
-        for own in even_slices(min(len(rows), _PILOT_ROWS), self.batch_rows):
-            some, values = rows[own], _taken(self.background, rows[own])
-            pool = Pool.among(values, some, self.labels[some], _PILOT_DRAWS)
+        for own in even_slices(min(len(candidates.rows), _PILOT_ROWS), self.batch_rows):
+            some = _some_rows(candidates, own)
+            pool = Pool.among(some.values, some.rows, some.labels, _PILOT_DRAWS)
             for runner in self.runners:
                 with one_thread():
                     shares = pair_shares(runner, pool, self.orders[:_PILOT_DRAWS])
@@ -129,6 +128,7 @@ class Explainer:
         gradients. All are means over the models, and NaN for a row that any cannot predict.
         """
         outputs = [_outputs_or_nan(runner, pool).astype(float) for runner in self.runners]
+        outputs = [np.where(np.isinf(own), np.nan, own) for own in outputs]  # or `clip` hides it
         pairs = zip(self.runners, outputs, strict=True)
         in_units = [runner.scale.to_units(own, self.exclusive) for runner, own in pairs]
         prediction, output = (np.average(own, 0, self.weights) for own in (in_units, outputs))
@@ -145,7 +145,7 @@ class Explainer:
     def _shares_by_model(self, pool: Pool) -> np.ndarray:
         """(model, unit, row, output) means over the donors."""
         draws = np.arange(len(self.orders)).repeat(len(pool.rows)).reshape(len(self.orders), -1)
-        pool = pool.donated_by(self.donors, draws)
+        pool = pool.donated_by(self.donors.values, draws)
         return np.array([pair_shares(r, pool, self.orders).mean(0, float) for r in self.runners])
 
 
@@ -156,12 +156,8 @@ def rows_alone(values: Values, labels: np.ndarray) -> Pool:
 
 def _outputs_or_nan(runner: Runner, pool: Pool) -> np.ndarray:
     """The model's outputs, and NaN for the rows whose missing values it refuses."""
-
-    def finite(outputs: np.ndarray) -> np.ndarray:
-        return np.where(np.isfinite(outputs), outputs, np.nan)  # or `clip` would hide infinity
-
     try:
-        return finite(runner.plain(pool))
+        return runner.plain(pool)
     except ValueError:
         parts = runner.inputs.parts
         missing = np.hstack([_missing(part.select(pool.values[part.source])) for part in parts])
@@ -172,7 +168,7 @@ def _outputs_or_nan(runner: Runner, pool: Pool) -> np.ndarray:
     for number, pattern in enumerate(patterns):
         rows = np.flatnonzero(pattern_of.ravel() == number)
         try:
-            found[rows] = finite(runner.plain(_some_rows(pool, rows)))
+            found[rows] = runner.plain(_some_rows(pool, rows))
         except ValueError:
             if not pattern.any():
                 raise
@@ -186,9 +182,6 @@ def _missing(values: Any) -> np.ndarray:
     return np.hstack([missing.any(axis=2), missing.all(axis=2)])
 
 
-def _taken(values: Mapping[str, Any], rows: Any) -> Values:
-    return {name: own[rows] for name, own in values.items()}
-
-
 def _some_rows(pool: Pool, rows: Any) -> Pool:
-    return rows_alone(_taken(pool.values, rows), pool.labels[rows]).metered(pool.tick)
+    values = {name: own[rows] for name, own in pool.values.items()}
+    return rows_alone(values, pool.labels[rows]).metered(pool.tick)

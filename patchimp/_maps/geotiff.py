@@ -4,7 +4,6 @@ import filecmp
 import os
 import tempfile
 from collections.abc import Iterator
-from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -14,7 +13,9 @@ import rasterio
 import rasterio.shutil
 import rioxarray  # noqa: F401  (it registers the `rio` accessor)
 import xarray as xr
+from dask.array.core import normalize_chunks, slices_from_chunks
 from rasterio._err import CPLE_BaseError
+from rasterio.windows import Window
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.lazy import read_here
@@ -136,26 +137,23 @@ def _write(layer: xr.DataArray, maps: xr.Dataset, path: Path) -> None:
     nodata = np.iinfo(dtype).max if is_dominant else np.nan
     profile = {"crs": maps.rio.crs, "transform": maps.rio.transform(recalc=True), "nodata": nodata}
     titles = ["dominant"] if is_dominant else [str(own) for own in bands[bands.dims[0]].values]
-    profile |= {
-        "count": len(titles),
-        "height": bands.shape[1],
-        "width": bands.shape[2],
-        "dtype": dtype,
-    }
+    profile |= {"count": len(titles), "height": bands.shape[1], "width": bands.shape[2]}
     profile |= {"tiled": True, "interleave": "band", "sparse_ok": True, "bigtiff": "if_safer"}
+    chunks = normalize_chunks(bands.chunks or _BLOCK, bands.shape)
     try:
         with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
-            with rasterio.open(plain, "w", "GTiff", **profile) as file:
+            with rasterio.open(plain, "w", "GTiff", dtype=dtype, **profile) as file:
                 file.descriptions = titles
                 if is_dominant:
                     colours = map(bytes.fromhex, (c[1:] for c in feature_colours(len(features))))
                     file.write_colormap(1, dict(enumerate(map(tuple, colours))))
                     file.update_tags(1, **{f"class_{n}": own for n, own in enumerate(features)})
-                for rows, cols in _windows(bands):
-                    [cells] = read_here(bands.data[:, slice(*rows), slice(*cols)])
+                for rows, cols in slices_from_chunks(chunks[1:]):
+                    [cells] = read_here(bands.data[:, rows, cols])
                     if is_dominant:
                         cells = np.where(np.isnan(cells[:1]), nodata, np.abs(cells).argmax(axis=0))
-                    file.write(cells.astype(dtype, copy=False), window=(rows, cols))
+                    window = Window.from_slices(rows, cols)
+                    file.write(cells.astype(dtype, copy=False), window=window)
             options = {"blocksize": _BLOCK, "compress": "deflate", "bigtiff": "if_safer"}
             options |= {"resampling": "mode"} if is_dominant else {"resampling": "average"}
             options |= {} if is_dominant else {"predictor": "yes"}
@@ -165,12 +163,6 @@ def _write(layer: xr.DataArray, maps: xr.Dataset, path: Path) -> None:
     plain.unlink()
     if is_dominant:
         _write_names(features, Path(f"{path}.aux.xml"))
-
-
-def _windows(bands: xr.DataArray) -> Iterator[Any]:
-    chunks = bands.chunks or [[_BLOCK] * -(-size // _BLOCK) for size in bands.shape]
-    edges = [np.cumsum([0, *own]).clip(max=n) for own, n in zip(chunks, bands.shape, strict=True)]
-    return product(*(pairwise(own.tolist()) for own in edges[1:]))
 
 
 def _write_names(names: list[str], path: Path) -> None:

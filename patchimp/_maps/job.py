@@ -54,13 +54,11 @@ class MapJob(Job):
         area, question = self.area, self.question
         work = question.predictions * sum(runner.inputs.row_bytes for runner in self.runners)
         for_time = min(_WORK_IN_A_TILE // work, area.size // _FEWEST_TILES)
-        for_reading = ONE_READ_BYTES // (
-            2 * self.covariates.from_rasters[0].cell_bytes * area.rows.step**2
-        )
+        cell_bytes = self.covariates.from_rasters[0].cell_bytes
+        for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
         cells = max(min(for_time, for_reading), area.size // _MOST_TILES, _SMALLEST_TILE)
-        return max(
-            min(cells, _TILE_BYTES // (4 * (FIRST_UNIT + len(question.names)) * self.width)), 1
-        )
+        for_results = _TILE_BYTES // (4 * (FIRST_UNIT + len(question.names)) * self.width)
+        return max(min(cells, for_results), 1)
 
     @property
     def variables(self) -> Variables:
@@ -141,14 +139,14 @@ class MapJob(Job):
             parts[f"sums/{runner.name}"] = fingerprint.sums(baseline, explainer.labels).tolist()
             # Any model's code has a part in every tile, so none can be predicted again alone.
             parts[f"source/{runner.name}"] = code_digest(runner)
-        for name, values in explainer.background.items():
+        for name, values in explainer.background.values.items():
             own = digest([values]) if values.ndim > 1 else fingerprint.column_digest(values, ...)
             parts[f"values/{name}"] = own
         return parts | {
             "setting/step": area.rows.step,
             "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
             "background": digest([explainer.labels]),
-            "spanning": [explainer.donor_labels.tolist(), self.tile],
+            "spanning": [explainer.donors.labels.tolist(), self.tile],
         }
 
     def result(self, values: dict[str, Any]) -> xr.Dataset:
@@ -164,7 +162,7 @@ class MapJob(Job):
             "model_space": self.runners[0].scale.name or "none",
             "routes": json.dumps({runner.name: runner.route for runner in self.runners}),
             "background_points": len(explainer.labels),
-            "donors": json.dumps(explainer.donor_labels.tolist()),
+            "donors": json.dumps(explainer.donors.labels.tolist()),
         }
         maps = xr.Dataset(coords=coords).rio.write_transform(Affine(*self.area.affine))
         if (crs := self.area.grid.crs) is not None:

@@ -15,7 +15,7 @@ from patchimp._rasters.windows import cut_box, cut_windows
 ONE_READ_BYTES = 64 << 20  # of the box about a tile's cells
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Patches:
     layers: Layers
     channels: list[str]  # those that a model receives

@@ -24,19 +24,18 @@ from patchimp._rasters.raster import Raster
 from patchimp._rasters.warping import with_source
 from patchimp._rasters.windows import BOX_BYTES, cut_box
 
-Categories = dict[str, list[float]]  # of each layer that is read as a categorical column
-
 _FAR_OFF = 2**39  # where `Grid.locate` puts a point that has no place on a grid
 
 
 def survey(
-    patches: Patches, area: Area, known: np.ndarray, categories: Categories, progress: bool | None
+    patches: Patches, area: Area, known: dict[str, Any], progress: bool | None
 ) -> dict[str, str]:
     """Mask stray codes from now on, and return a checksum of each layer.
 
-    ``known`` are patches of the store, whose values the models have taken as true.
+    ``known`` has each channel's values in the store, which the models have taken as true.
     """
     stack, searched, classes = patches.layers.stack, patches.layers.searched, patches.layers.classes
+    categories = {n: [*own.categories] for n, own in known.items() if hasattr(own, "categories")}
     rows, cols = _reach(patches, area)
     tasks = [
         partial(_look, raster, *box, searched, [*classes, *categories])
@@ -80,12 +79,8 @@ def _boxes(raster: Raster, rows: np.ndarray, cols: np.ndarray) -> list[tuple[ran
         across = range(max(across.start, 0), min(across.stop, grid.width))
     width = max(min(len(across), most // raster.block[0]), 1)
     height = max(most // width, 1)
-    return list(
-        product(
-            (down[at : at + height] for at in range(0, len(down), height)),
-            (across[at : at + width] for at in range(0, len(across), width)),
-        )
-    )
+    strips = [down[at : at + height] for at in range(0, len(down), height)]
+    return list(product(strips, (across[at : at + width] for at in range(0, len(across), width))))
 
 
 def _look(
@@ -106,15 +101,15 @@ def _look(
 
 
 def _mask_strays(
-    patches: Patches, seen: dict[str, set[float]], known: np.ndarray
+    patches: Patches, seen: dict[str, set[float]], known: dict[str, Any]
 ) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {}
     classes = patches.layers.classes
     for raster in patches.layers.stack.rasters:
         for layer, coding in zip(raster.layers, raster.codings, strict=True):
             true = np.array(classes.get(layer) or [], np.float32)
-            if layer in patches.channels:
-                true = coding.stored(known[:, patches.channels.index(layer)])
+            if layer in known:
+                true = coding.stored(np.asarray(known[layer], np.float32))
                 true = true[~np.isnan(true)]
             if true.size:
                 strays = stray_codes([*seen[layer], true.min(), true.max()])
@@ -132,7 +127,7 @@ def _mask_strays(
 
 def _warn_of_new_classes(
     patches: Patches,
-    categories: Categories,
+    categories: dict[str, list[float]],  # of the layers that are read as categorical columns
     met: dict[str, set[float]],
     strays: dict[str, list[float]],
 ) -> None:
