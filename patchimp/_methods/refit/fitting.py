@@ -10,9 +10,7 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.block import Argument
 from patchimp._methods.method import MOST_DRAWS
-from patchimp._methods.refit.training import Training
 from patchimp._methods.refit.turns import needs_turns
-from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.composite import end_step, kind_of, library_of, nested
 from patchimp._models.adapters.estimator import LIBRARIES, EstimatorAdapter
 from patchimp._routes.runner import Runner
@@ -20,33 +18,35 @@ from patchimp._routes.runner import Runner
 _PASS_FIT = "Pass Refit(fit), where fit(arrays, target, seed) returns a fitted predictor."
 
 
+def takes_weights(fit: Any) -> bool:
+    """Whether the user's function has that parameter. One that cannot be called is refused."""
+    try:
+        signature = inspect.signature(fit)
+        has_weights = "weights" in signature.parameters
+        signature.bind(0, 0, 0, **{"weights": 0} if has_weights else {})
+    except (TypeError, ValueError) as error:
+        raise PatchimpError(
+            "`fit` must be a function fit(arrays, target, seed) that returns a fitted "
+            f"predictor, not {fit!r:.80}. In a job file, write fit = 'script.py:function'."
+        ) from error
+    return has_weights
+
+
 class OwnFit:
+    description = "the function `fit`, or a value that it reads"
     shares_threads = False  # until its first fits show that it can
     takes_gaps = True  # in some of several targets
 
-    def __init__(self, fit: Callable[..., Any]) -> None:
-        self.recipe = fit
+    def __init__(self, runner: Runner, fit: Callable[..., Any]) -> None:
+        self.recipe, self.takes_weights = fit, takes_weights(fit)
+        # Judged by the given model. Otherwise a lone fit is left all the cores.
+        is_estimator = isinstance(runner.adapter, EstimatorAdapter)
+        self.may_share_threads = is_estimator and not needs_turns(runner.adapter.predictor)
+
+    def __call__(self, name: str, arrays: Any, target: Any, weights: Any, seed: int) -> Any:
+        options = {} if weights is None else {"weights": weights.copy()}
         try:
-            signature = inspect.signature(fit)
-            self.takes_weights = "weights" in signature.parameters
-            signature.bind(0, 0, 0, **{"weights": 0} if self.takes_weights else {})
-        except (TypeError, ValueError) as error:
-            raise PatchimpError(
-                "`fit` must be a function fit(arrays, target, seed) that returns a fitted "
-                f"predictor, not {fit!r:.80}. In a job file, write fit = 'script.py:function'."
-            ) from error
-
-    def describe(self, model: str) -> str:
-        return "the function `fit`, or a value that it reads"
-
-    def may_share_threads(self, adapter: Adapter) -> bool:
-        """Judged by the given model. Otherwise a lone fit is left all the cores."""
-        return isinstance(adapter, EstimatorAdapter) and not needs_turns(adapter.predictor)
-
-    def __call__(self, name: str, arrays: Any, training: Training, seed: int) -> Any:
-        options = {} if training.weights is None else {"weights": training.weights.copy()}
-        try:
-            predictor = self.recipe(arrays, training.target.copy(), seed, **options)
+            predictor = self.recipe(arrays, target.copy(), seed, **options)
         except Exception as error:
             raise _failure("`fit`", name, error, "Correct the function.") from error
         if predictor is None:
@@ -58,6 +58,7 @@ class Clone:
     takes_gaps = takes_weights = False
 
     def __init__(self, runner: Runner, predictor: Any) -> None:
+        self.description = f"the parameters of model {runner.name!r}"
         adapter, kind = runner.adapter, type(predictor).__name__
         refusal = f"Model {runner.name!r} is a {kind}, which cannot be cloned to be fitted again."
         if not isinstance(adapter, EstimatorAdapter) or not hasattr(predictor, "fit"):
@@ -84,18 +85,13 @@ class Clone:
             )
         are_known = all(library_of(own) in LIBRARIES for own in parts)
         self.shares_threads = are_known and not any(map(needs_turns, parts))
+        self.may_share_threads = self.shares_threads
         for own in parts if self.shares_threads else ():
             # To scikit-learn None is one core, and to the boosting libraries all of them.
             if hasattr(own, "n_jobs") and (own.n_jobs or library_of(own) != "sklearn"):
                 own.n_jobs = 1
 
-    def describe(self, model: str) -> str:
-        return f"the parameters of model {model!r}"
-
-    def may_share_threads(self, adapter: Adapter) -> bool:
-        return self.shares_threads
-
-    def __call__(self, name: str, arrays: Any, training: Training, seed: int) -> Any:
+    def __call__(self, name: str, arrays: Any, target: Any, weights: Any, seed: int) -> Any:
         from sklearn.base import clone
 
         estimator, seen = clone(self.recipe), Counter[type]()
@@ -105,7 +101,7 @@ class Clone:
                 own.random_state = seed + MOST_DRAWS * seen[type(own)]
                 seen[type(own)] += 1
         try:
-            estimator.fit(self._as_first_fitted(arrays[0]), training.target)
+            estimator.fit(self._as_first_fitted(arrays[0]), target)
         except Exception as error:
             raise _failure("A clone", name, error, _PASS_FIT) from error
         return estimator

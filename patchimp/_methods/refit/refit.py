@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,12 @@ from patchimp._inputs.block import Pool
 from patchimp._methods.donors import Donors
 from patchimp._methods.method import MOST_DRAWS, Method
 from patchimp._methods.question import Question, Read, Study, Total, Variables
-from patchimp._methods.refit.fitting import Clone, OwnFit
+from patchimp._methods.refit.fitting import Clone, OwnFit, takes_weights
 from patchimp._methods.refit.training import Training
 from patchimp._methods.refit.turns import Turns
 from patchimp._methods.skill import SkillLost, check_metric
 from patchimp._methods.training_means import holding, training_means
 from patchimp._models.adapters import adapt
-from patchimp._routes.runner import Runner
 
 _LARGEST_SEED = 2**31 - 1 - MOST_DRAWS  # some libraries keep theirs in 32 bits
 
@@ -66,7 +66,7 @@ class Refit(Method):
         whole_number("seed", self.seed, 0, _LARGEST_SEED)
         check_metric(self.metric)
         if self.fit is not None:
-            OwnFit(self.fit)
+            takes_weights(self.fit)
 
     def question(self, study: Study) -> Question:
         return _Refits(self, study)
@@ -81,7 +81,7 @@ class _Refits(SkillLost):
         super().__init__(method, study)
         models = range(len(self.runners))
         self.fits: list[Clone | OwnFit] = [
-            Clone(runner, model.predictor) if method.fit is None else OwnFit(method.fit)
+            Clone(runner, model.predictor) if method.fit is None else OwnFit(runner, method.fit)
             for runner, model in zip(self.runners, study.models, strict=True)
         ]
         self.trainings = [Training.of(study, model, self.fits[model]) for model in models]
@@ -97,8 +97,7 @@ class _Refits(SkillLost):
 
     @property
     def shares_threads(self) -> bool:
-        pairs = zip(self.fits, self.runners, strict=True)
-        return any(fit.may_share_threads(runner.adapter) for fit, runner in pairs)
+        return any(fit.may_share_threads for fit in self.fits)
 
     def cases_of(self, features: slice) -> slice:
         return slice((1 + features.start) * self.draws, (1 + features.stop) * self.draws)
@@ -117,7 +116,7 @@ class _Refits(SkillLost):
         for runner, fit, training in zip(self.runners, self.fits, self.trainings, strict=True):
             rows = training.places, training.target, training.weights
             found[f"the training rows of model {runner.name!r}"] = rows
-            found[fit.describe(runner.name)] = fit.recipe
+            found[fit.description] = fit.recipe
         return found
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
@@ -135,11 +134,9 @@ class _Refits(SkillLost):
             training = self.trainings[model]
             arrays = training.arrays(replace(pool, values=values))
             with runner.settings():
-                predictor = self.fits[model](name, arrays, training, seed)
+                predictor = self.fits[model](name, arrays, training.target, training.weights, seed)
             scored = replace(pool, values={n: own[: len(pool.rows)] for n, own in values.items()})
-            return predictor, lambda: _predicted(
-                self._runner(model, name, predictor, feature), scored
-            )
+            return predictor, partial(self._predicted, model, name, predictor, feature, scored)
 
         predicted = self.turns[model].run(fitted, seed)
         pool.tick(len(predicted))
@@ -150,8 +147,10 @@ class _Refits(SkillLost):
         channels = self.units[feature - 1].channels if feature else frozenset()
         return holding(values, self.runners[model].inputs, channels, self.held[model])
 
-    def _runner(self, model: int, name: str, predictor: Any, feature: int) -> Runner:
-        """The model's runner, with a new predictor that has passed the same checks."""
+    def _predicted(
+        self, model: int, name: str, predictor: Any, feature: int, pool: Pool
+    ) -> np.ndarray:
+        """By the model's runner with a new predictor, which must pass the same checks."""
         runner = self.runners[model]
         adapter = adapt(predictor, self.devices[model], runner.adapter.predict_kwargs)
         inputs, outputs = runner.inputs, replace(runner.outputs, model=name)
@@ -169,7 +168,9 @@ class _Refits(SkillLost):
             runner, name=name, adapter=adapter, inputs=inputs, outputs=outputs, sample=sample
         )
         refitted.probe()
-        return refitted
+        predicted = refitted.plain(pool)
+        refitted.check_values(predicted[None], pool.labels)
+        return predicted
 
     def variables(self) -> Variables:
         return super().variables() | {
@@ -191,9 +192,3 @@ class _Refits(SkillLost):
             np.minimum(low, whole.min(axis=(0, 1)), out=low)
             np.maximum(high, whole.max(axis=(0, 1)), out=high)
         return found
-
-
-def _predicted(runner: Runner, pool: Pool) -> np.ndarray:
-    predicted = runner.plain(pool)
-    runner.check_values(predicted[None], pool.labels)
-    return predicted

@@ -1,7 +1,7 @@
 """What a model is fitted on: its training rows, and their target in its own space."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,8 @@ from patchimp._core.rows import row_positions
 from patchimp._inputs.block import Pool
 from patchimp._inputs.bound import BoundInputs
 from patchimp._methods.question import Study
+from patchimp._methods.refit.fitting import Clone, OwnFit
 from patchimp._routes.runner import Runner
-
-
-class Needs(Protocol):
-    takes_gaps: bool
-    takes_weights: bool
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Training:
     inputs: BoundInputs
 
     @classmethod
-    def of(cls, study: Study, model: int, needs: Needs) -> "Training":
+    def of(cls, study: Study, model: int, fit: Clone | OwnFit) -> "Training":
         runner, given, targets = study.runners[model], study.models[model], study.targets
         if given.train is None:
             raise PatchimpError(
@@ -44,7 +40,7 @@ class Training:
             columns = pd.Series([column.get(label, np.nan) for label in targets.classes[0]])
             target = columns.reindex(target[:, 0]).to_numpy(float)[:, None]
         known = ~np.isnan(target)
-        kept = known.any(axis=1) if needs.takes_gaps else known.all(axis=1)
+        kept = known.any(axis=1) if fit.takes_gaps else known.all(axis=1)
         rows, target, known = rows[kept], target[kept], known[kept]
         if len(rows) < 2:
             raise PatchimpError(
@@ -60,7 +56,7 @@ class Training:
             target = np.array([*label_of])[target.astype(np.intp)]
         elif known.all():
             target = target.astype(np.int64)
-        weights = targets.weights[rows] if needs.takes_weights else None
+        weights = targets.weights[rows] if fit.takes_weights else None
         if weights is not None:
             unfit = ~(np.isfinite(weights) & (weights >= 0))
             _check(labels[unfit], runner, "`weights` that are missing or negative")
