@@ -108,9 +108,9 @@ class Attribution(Question):
         for some in even_slices(len(values), max(4, _VALUES_IN_CACHE // baseline.size)):
             by_row = np.ascontiguousarray(shares[:, some].swapaxes(1, 2))
             solved = rings.solve(by_row)
-            errors = rings.errors(by_row, solved)
-            values[some], standard[some] = solved.swapaxes(0, 1), errors.standard.swapaxes(0, 1)
-            absolute[some] = np.moveaxis(errors.absolute, 2, 0)
+            errors, pseudo_values = rings.errors(by_row, solved)
+            values[some], standard[some] = solved.swapaxes(0, 1), errors.swapaxes(0, 1)
+            absolute[some] = np.moveaxis(pseudo_values, 2, 0)
         found = {
             "attribution": values,
             "attribution_se": standard,

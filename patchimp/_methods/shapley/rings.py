@@ -1,7 +1,5 @@
 """From the shares of pairs to the values of points, by least squares on the rings' graph."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from patchimp._methods.donors import Donors, check_pairs
@@ -21,11 +19,6 @@ def fresh_rings(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) -> 
     for own, ring in zip(donors, rings, strict=True):
         own[ring] = rows[np.roll(ring, -1)]
     return Donors(rows[rings[0]], donors[:, rings[0]])
-
-
-class Errors(NamedTuple):
-    standard: np.ndarray  # of each value
-    absolute: np.ndarray  # the jackknife's pseudo-values of its size, with the draws first
 
 
 class Rings:
@@ -76,8 +69,8 @@ class Rings:
             direction += residual
         return values
 
-    def errors(self, shares: np.ndarray, values: np.ndarray) -> Errors:
-        """What the residuals of each point's pairs say about its value."""
+    def errors(self, shares: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each value's standard error, and a jackknife's (draw, ...) pseudo-values of its size."""
         squares, absolute = np.zeros_like(values), np.empty(shares.shape, shares.dtype)
         whole = self.draws * np.abs(values)
         # Leaving a draw out moves a value by this much of its two residuals, as the graph is
@@ -89,7 +82,7 @@ class Rings:
             squares += taken**2 + given**2
             without = values - leverage * (taken - given)
             absolute[draw] = whole - (self.draws - 1) * np.abs(without)
-        return Errors(np.sqrt(squares) / (self.degree - 2), absolute)
+        return np.sqrt(squares) / (self.degree - 2), absolute
 
 
 def _dots(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -55,8 +55,8 @@ class EstimatorAdapter(Adapter):
     def check_usable(self) -> None:
         """Refuse a model that is unfitted, or that gives classes without probabilities."""
         last = end_step(self.predictor, -1)
-        if library_of(last) in LIBRARIES and hasattr(last, "fit") and not _is_fitted(last):
-            raise not_fitted(last)
+        if library_of(last) in LIBRARIES and hasattr(last, "fit"):
+            _check_fitted(last)
         has_classes = len(getattr(self.predictor, "classes_", ())) > 0
         if has_classes and not hasattr(self.predictor, "predict_proba"):
             raise PatchimpError(
@@ -128,15 +128,14 @@ class EstimatorAdapter(Adapter):
         return [name if name in available else spellings.get(name, name) for name in names]
 
 
-def _is_fitted(estimator: Any) -> bool:
+def _check_fitted(estimator: Any) -> None:
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
     try:
         check_is_fitted(estimator)
     except NotFittedError:
-        return False
-    return True
+        raise not_fitted(estimator) from None
 
 
 def _batch_rows(estimator: Any) -> int:
