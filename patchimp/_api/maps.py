@@ -122,7 +122,7 @@ def map_attribution(
         )
     scheduler = Scheduler.current(progress)
     job.explainer.settle(job.covariates.covers, scheduler)
-    job.checksums = job.covariates.survey(job.area, out is not None, progress)
+    job.checksums = job.covariates.scan(job.area, out is not None, progress)
     maps = destination.run(job, scheduler)
     if compute:
         warn_of_unpredicted(maps)

@@ -14,7 +14,7 @@ from patchimp._inputs.parts import Part, read_parts
 from patchimp._maps.area import Area
 from patchimp._maps.matching import dated_layers, matched_columns, matched_patches
 from patchimp._maps.patches import Patches
-from patchimp._maps.survey import survey
+from patchimp._maps.scan import scan
 from patchimp._rasters.grid import reproject
 
 Values = dict[str, Any]  # of each array and column, as in a `Pool`
@@ -73,7 +73,7 @@ class Covariates:
         """All that is read from rasters. The first has the map's grid."""
         return [*self.patches.values(), *self.tables]
 
-    def survey(self, area: Area, to_resume: bool, progress: bool | None) -> dict[str, str]:
+    def scan(self, area: Area, to_resume: bool, progress: bool | None) -> dict[str, str]:
         """Search the layers for stray nodata codes, and return their checksums."""
         known = [
             dict(zip(patches.channels, self.background[name].swapaxes(0, 1), strict=True))
@@ -84,7 +84,7 @@ class Covariates:
         sums: dict[str, str] = {}
         for patches, values in zip(self.from_rasters, known, strict=True):
             if to_resume or patches.layers.searched or patches.layers.classes:
-                found = survey(patches, area, values, progress)
+                found = scan(patches, area, values, progress)
                 sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
         return sums
 

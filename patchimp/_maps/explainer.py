@@ -19,8 +19,8 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.block import Pool, row_bytes
 from patchimp._inputs.parts import Part
-from patchimp._maps import donors
 from patchimp._maps.covariates import Values
+from patchimp._maps.spanning import distances, spanning, traits
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._methods.shapley.pairs import pair_shares
@@ -72,9 +72,9 @@ class Explainer:
         # By label, so that the store's order does not matter.
         rows = np.random.default_rng([seed, 5]).permutation(np.argsort(self.labels))[:_CANDIDATES]
         candidates = _some_rows(self.background, rows)
-        traits = donors.traits(candidates.values, covers, self.units)
-        apart = donors.distances(traits, self._rough_importance(candidates))
-        self.donors = _some_rows(candidates, donors.spanning(apart, draws, seed))
+        of_units = traits(candidates.values, covers, self.units)
+        apart = distances(of_units, self._rough_importance(candidates))
+        self.donors = _some_rows(candidates, spanning(apart, draws, seed))
         self.orders = self.orders[: len(self.donors.rows)]
 
     def _find_offsets(self, pools: list[Pool], scheduler: Scheduler) -> None:

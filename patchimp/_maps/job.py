@@ -44,7 +44,7 @@ class MapJob(Job):
         self.runners, self.width, self.area = question.runners, explainer.width, area
         self.sizes = {"feature": len(question.names), "y": len(area.rows), "x": len(area.cols)}
         self.sizes |= dict.fromkeys(question.by_output, self.width)
-        self.checksums: dict[str, str] = {}  # of each layer, once they have been surveyed
+        self.checksums: dict[str, str] = {}  # of each layer, once they have been scanned
         rasters = covariates.from_rasters[0].layers.stack.rasters
         in_strips = any(own.grid.width == own.block[1] > 16 * own.block[0] for own in rasters)
         self.tile = area.tile_shape(self._tile_cells(), in_strips)

@@ -14,7 +14,7 @@ from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
 from benchmarks.conditional_nulls import Simulated, called_important
-from patchimp._methods.conditional import method, survey
+from patchimp._methods.conditional import method, store_scores
 from patchimp._planning.plan import make_job
 from tests.engine.support import finished_blocks
 from tests.reference import of
@@ -347,9 +347,9 @@ def test_it_resumes_unless_an_unscored_point_has_changed(tmp_path):
 
 
 def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(survey, "_MOST_CELLS", 1 << 15)
-    monkeypatch.setattr(survey, "_MOST_MEANS", 4 * 6000)
-    monkeypatch.setattr(survey, "_READ_BYTES", 1 << 20)
+    monkeypatch.setattr(store_scores, "_MOST_CELLS", 1 << 15)
+    monkeypatch.setattr(store_scores, "_MOST_MEANS", 4 * 6000)
+    monkeypatch.setattr(store_scores, "_READ_BYTES", 1 << 20)
 
     def chunk(block_id):
         return layers(100, window=15, seed=block_id[0])[0].astype("float32")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._methods.conditional.survey import Survey
+from patchimp._methods.conditional.store_scores import StoreScores
 
 _MOST_CHANNELS_A_POINT = 0.2
 _NEAR_COPY = 0.96  # as R², so a correlation of 0.98
@@ -13,21 +13,23 @@ _MOST_PARTNERS = 3
 _GROUPS_SHOWN = 5
 
 
-def check_enough_points(survey: Survey, locations: np.ndarray, sets: Sequence[list[int]]) -> None:
+def check_enough_points(
+    stored: StoreScores, locations: np.ndarray, sets: Sequence[list[int]]
+) -> None:
     """With p other channels and n points, chance explains p/n of any feature."""
-    varying = [number for number, own in enumerate(survey.channels) if own.varies]
+    varying = [number for number, own in enumerate(stored.channels) if own.varies]
     asked = sorted(set(varying).intersection(number for own in sets for number in own))
     if len(varying) < 2 or not asked:
         return
-    known = np.isfinite(survey.means).sum(axis=1)
+    known = np.isfinite(stored.means).sum(axis=1)
     rarest = min(asked, key=lambda number: known[number])
-    is_known = np.isfinite(survey.means[rarest])
-    where = "" if is_known.all() else f" where {survey.channels[rarest].name!r} is known"
+    is_known = np.isfinite(stored.means[rarest])
+    where = "" if is_known.all() else f" where {stored.channels[rarest].name!r} is known"
     # Rows at one location share their patches, but not their columns.
-    of_arrays = sum(survey.channels[number].number is not None for number in varying)
+    of_arrays = sum(stored.channels[number].number is not None for number in varying)
     counts = [
         (len(varying), int(is_known.sum()), "points"),
-        (of_arrays, len(np.unique(locations[survey.rows[is_known]])), "locations"),
+        (of_arrays, len(np.unique(locations[stored.rows[is_known]])), "locations"),
     ]
     channels, points, unit = max(counts, key=lambda own: own[0] / own[1])
     facts = f"{channels:,} channels (a class counts as one) and {points:,} {unit}{where}"
@@ -45,10 +47,10 @@ def check_enough_points(survey: Survey, locations: np.ndarray, sets: Sequence[li
 
 
 def name_near_copies(
-    survey: Survey, covariance: np.ndarray, sets: Sequence[list[int]], explained: np.ndarray
+    stored: StoreScores, covariance: np.ndarray, sets: Sequence[list[int]], explained: np.ndarray
 ) -> None:
-    feature_of = {c: feature for part in survey.parts for c, feature in part.feature_of.items()}
-    names = [feature_of[channel.name] for channel in survey.channels]
+    feature_of = {c: feature for part in stored.parts for c, feature in part.feature_of.items()}
+    names = [feature_of[channel.name] for channel in stored.channels]
     groups: list[set[str]] = []
     for own, share in zip(sets, explained, strict=True):
         if share >= _NEAR_COPY and (partners := _partners(covariance, own)):

@@ -11,9 +11,9 @@ import xarray as xr
 from patchimp._core.arrays import even_slices
 from patchimp._inputs.block import Pool, pool_of, row_bytes
 from patchimp._inputs.covers import covering_parts, narrowed
+from patchimp._methods.conditional.normal_scores import PoolScores
 from patchimp._methods.conditional.sampler import Sampler
-from patchimp._methods.conditional.scores import Scores
-from patchimp._methods.conditional.survey import Survey
+from patchimp._methods.conditional.store_scores import StoreScores
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question, Reduced, Study
 from patchimp._methods.skill import SkillLost, check_metric
@@ -68,8 +68,8 @@ class _GivenTheOthers(SkillLost):
         for parts in self.parts:
             cells = repr([(part.source, part.channels, part.shape) for part in parts.values()])
             if cells not in fitted:
-                survey = Survey(study.store, list(parts.values()), study.points)
-                fitted[cells] = Sampler(survey, self.units, study.points, self.method.seed)
+                stored = StoreScores(study.store, list(parts.values()), study.points)
+                fitted[cells] = Sampler(stored, self.units, study.points, self.method.seed)
             self.samplers.append(fitted[cells])
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
@@ -88,7 +88,7 @@ class _GivenTheOthers(SkillLost):
 
     def _predict_few(self, model: int, pool: Pool, sets_of_draws: list[slice]) -> np.ndarray:
         runner, sampler, size = self.narrowed[model], self.samplers[model], len(pool.rows)
-        scores, baseline = Scores(sampler.channels, pool.values), None
+        scores, baseline = PoolScores(sampler.channels, pool.values), None
         shape = len(self.units), self.draws, size, runner.outputs.width
         swapped = np.empty(shape, runner.reference.dtype)
         for units in sampler.rounds:

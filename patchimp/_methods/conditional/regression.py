@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._methods.conditional.survey import Survey
+from patchimp._methods.conditional.store_scores import StoreScores
 
 _JITTER = 1e-6  # lets copies be inverted; any real shrinkage would leave a driver in its proxy
 _CONSTANT = 1e-12  # a variance of scores that is only rounding
@@ -24,14 +24,14 @@ class Regression(NamedTuple):
         return float(np.clip(1 - self.unexplained.sum() / total, 0, 1)) if total else np.nan
 
 
-def regress(survey: Survey, sets: Sequence[list[int]]) -> tuple[list[Regression], np.ndarray]:
+def regress(stored: StoreScores, sets: Sequence[list[int]]) -> tuple[list[Regression], np.ndarray]:
     """Each set's fit, and the covariance of the channels' cells."""
-    width = len(survey.channels)
+    width = len(stored.channels)
     fits = [Regression(np.zeros((2, len(own), width)), *np.zeros((2, 2, len(own)))) for own in sets]
     total = np.zeros((width, width))
     for level, (members, scores) in [
-        (0, (list(range(width)), survey.means)),
-        *((1, grid) for grid in survey.deviations),
+        (0, (list(range(width)), stored.means)),
+        *((1, grid) for grid in stored.deviations),
     ]:
         place = {channel: number for number, channel in enumerate(members)}
         moments = _Moments(scores)

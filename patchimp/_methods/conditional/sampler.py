@@ -10,49 +10,50 @@ from patchimp._core.strata import locations
 from patchimp._inputs.block import Pool
 from patchimp._inputs.units import Unit
 from patchimp._methods.conditional import cautions
-from patchimp._methods.conditional.matching import Candidates, Matching
+from patchimp._methods.conditional.class_donors import Candidates, ClassDonors
+from patchimp._methods.conditional.normal_scores import PoolScores
 from patchimp._methods.conditional.regression import regress
-from patchimp._methods.conditional.scores import Scores
-from patchimp._methods.conditional.survey import Survey
+from patchimp._methods.conditional.store_scores import StoreScores
 
 
 class _Feature(NamedTuple):
     numbers: list[int]  # its channels that have a residual
     weights: np.ndarray  # that give those, with its own classes among the others
     classes: list[int]
-    matching: Matching | None
+    class_donors: ClassDonors | None
 
 
 class Sampler:
     """For the models that read the same cells of a store."""
 
     def __init__(
-        self, survey: Survey, units: Sequence[Unit], scored: np.ndarray, seed: int
+        self, stored: StoreScores, units: Sequence[Unit], scored: np.ndarray, seed: int
     ) -> None:
-        self.channels, self.digest, self.seed = survey.channels, survey.digest, seed
+        self.channels, self.digest, self.seed = stored.channels, stored.digest, seed
         sets = [[n for n, c in enumerate(self.channels) if c.name in u.channels] for u in units]
         numbers = [[n for n in own if not self.channels[n].is_class] for own in sets]
-        places = locations(survey.store)
-        cautions.check_enough_points(survey, places, sets)
+        places = locations(stored.store)
+        cautions.check_enough_points(stored, places, sets)
         # A group with classes and numbers draws its classes first, and its numbers given those.
         distinct = list(dict.fromkeys(map(tuple, sets + numbers)))
-        found, covariance = regress(survey, [list(own) for own in distinct])
+        found, covariance = regress(stored, [list(own) for own in distinct])
         fits = dict(zip(distinct, found, strict=True))
         self.explained = np.array([fits[tuple(own)].explained for own in sets])
-        cautions.name_near_copies(survey, covariance, sets, self.explained)
+        cautions.name_near_copies(stored, covariance, sets, self.explained)
 
-        candidates = Candidates(survey, scored, places) if sets != numbers else None
+        candidates = Candidates(stored, scored, places) if sets != numbers else None
         self.features = []
         for own, numeric in zip(sets, numbers, strict=True):
-            classes, matching = [n for n in own if n not in numeric], None
+            classes, class_donors = [n for n in own if n not in numeric], None
             if classes and candidates:
                 weights = fits[tuple(own)].weights[:, np.isin(own, classes)]
-                matching = Matching(survey, candidates, classes, weights)
-            self.features.append(_Feature(numeric, fits[tuple(numeric)].weights, classes, matching))
+                class_donors = ClassDonors(stored, candidates, classes, weights)
+            of_numbers = fits[tuple(numeric)].weights
+            self.features.append(_Feature(numeric, of_numbers, classes, class_donors))
         self.rounds = _disjoint(sets)
 
     def new_rows(
-        self, pool: Pool, scores: Scores, units: list[int], draws: slice
+        self, pool: Pool, scores: PoolScores, units: list[int], draws: slice
     ) -> dict[str, Any]:
         """A row for each draw and point, in which each of these disjoint units is drawn anew."""
         size, donors = len(pool.rows), pool.donors[draws]
@@ -72,24 +73,29 @@ class Sampler:
         return new
 
     def _draw_classes(
-        self, feature: _Feature, pool: Pool, scores: Scores, draws: slice, new: Mapping[str, Any]
+        self,
+        feature: _Feature,
+        pool: Pool,
+        scores: PoolScores,
+        draws: slice,
+        new: Mapping[str, Any],
     ) -> Sequence[np.ndarray | None]:
         """Write a feature's new classes, and give what they do to the residuals of its numbers."""
-        if feature.matching is None:
+        if feature.class_donors is None:
             return [None] * len(feature.numbers)
         salt = np.random.default_rng(self.seed).integers(2**63)
         lots = pd.util.hash_array(pool.labels.astype(np.int64) ^ salt)
-        nearest = feature.matching.donors(scores, pool.rows, lots / 2.0**64)
+        nearest = feature.class_donors.donors(scores, pool.rows, lots / 2.0**64)
         turns = np.arange(len(pool.donors))[draws, None] + (lots % np.uint64(2**31)).astype(int)
         donors = nearest[np.arange(len(nearest)), turns % nearest.shape[1]].ravel()
         channels = [self.channels[number] for number in feature.classes]
 
         def terms() -> list[np.ndarray]:
             weights = feature.weights[:, :, feature.classes]
-            return Scores(channels, new).weighted(weights) if feature.numbers else []
+            return PoolScores(channels, new).weighted(weights) if feature.numbers else []
 
         before = terms()
-        feature.matching.give(new, donors)
+        feature.class_donors.give(new, donors)
         return [after - own for after, own in zip(terms(), before, strict=True)]
 
     def _write(self, number: int, new: Mapping[str, Any], scores: np.ndarray) -> None:

@@ -14,6 +14,7 @@ from patchimp._inputs.centres import centre_values
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
+from patchimp._methods.shapley.donor_graph import DonorGraph, fresh_rings
 from patchimp._methods.shapley.pairs import (
     MOST_ENUMERATED,
     around_steps,
@@ -22,7 +23,6 @@ from patchimp._methods.shapley.pairs import (
     pair_shares,
     shares_of,
 )
-from patchimp._methods.shapley.rings import Rings, fresh_rings
 from patchimp._methods.shapley.sage import sage_terms
 
 _VALUES_IN_CACHE = 1 << 15
@@ -101,14 +101,14 @@ class Attribution(Question):
     def reduce(
         self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
-        rings, baseline = Rings.of(self.donors(self.runners[model].rows)), read(slice(0, 1))[0]
+        graph, baseline = DonorGraph.of(self.donors(self.runners[model].rows)), read(slice(0, 1))[0]
         shares = self._shares(read, features)
         values, standard = np.empty((2, shares.shape[1], *baseline.shape))
         absolute = np.empty_like(shares.swapaxes(0, 1))
         for some in even_slices(len(values), max(4, _VALUES_IN_CACHE // baseline.size)):
             by_row = np.ascontiguousarray(shares[:, some].swapaxes(1, 2))
-            solved = rings.solve(by_row)
-            errors, pseudo_values = rings.errors(by_row, solved)
+            solved = graph.solve(by_row)
+            errors, pseudo_values = graph.errors(by_row, solved)
             values[some], standard[some] = solved.swapaxes(0, 1), errors.swapaxes(0, 1)
             absolute[some] = np.moveaxis(pseudo_values, 2, 0)
         found = {
@@ -119,7 +119,7 @@ class Attribution(Question):
             "baseline_prediction": baseline,
         }
         if self.has_sage:
-            found["sage"] = self._sage(model, features, read, rings, values)
+            found["sage"] = self._sage(model, features, read, graph, values)
         return found
 
     def _shares(self, read: Read, units: slice) -> np.ndarray:
@@ -140,11 +140,11 @@ class Attribution(Question):
         return scale.to_units(predicted, exclusive=self.targets.kind == "multiclass")
 
     def _sage(
-        self, model: int, features: slice, read: Read, rings: Rings, values: np.ndarray
+        self, model: int, features: slice, read: Read, graph: DonorGraph, values: np.ndarray
     ) -> np.ndarray:
         runner, kind = self.runners[model], self.targets.kind
         if len(values) < len(self.units) or runner.scale.name == "logits":
-            values = self._all_values(model, read, rings)
+            values = self._all_values(model, read, graph)
         observed = self.targets.observed[runner.rows]
         if kind == "continuous":
             observed = runner.scale.forward(observed)
@@ -153,10 +153,10 @@ class Attribution(Question):
             observed = np.where(np.isnan(observed), np.nan, truth)
         orders, around = orders_walked(self.orders), self._around(model, read, features)
         predicted = self._for_loss(model, read(slice(0, 1))[0])
-        terms = sage_terms(rings, orders, values, features, around, observed, predicted)
+        terms = sage_terms(graph, orders, values, features, around, observed, predicted)
         return terms.sum(axis=-1) if kind == "multiclass" else terms
 
-    def _all_values(self, model: int, read: Read, rings: Rings) -> np.ndarray:
+    def _all_values(self, model: int, read: Read, graph: DonorGraph) -> np.ndarray:
         """Every unit's values in the space of the loss, which all of a model's slabs need."""
         if (solved := self._solved) is None or solved[0] != model:
             runner, parts = self.runners[model], []
@@ -166,7 +166,7 @@ class Attribution(Question):
                     shares = shares_of(self._around(model, read, units))
                 else:
                     shares = self._shares(read, units)
-                parts.append(rings.solve(shares.swapaxes(1, 2)).swapaxes(0, 1))
+                parts.append(graph.solve(shares.swapaxes(1, 2)).swapaxes(0, 1))
             solved = self._solved = model, np.concatenate(parts)
         return solved[1]
 

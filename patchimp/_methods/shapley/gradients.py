@@ -8,7 +8,7 @@ from patchimp._core.errors import listing, warn
 from patchimp._inputs.block import Pool
 from patchimp._methods.question import Read, Reduced, Study, Total, Variables
 from patchimp._methods.shapley.attribution import Attribution
-from patchimp._methods.shapley.rings import Rings
+from patchimp._methods.shapley.donor_graph import DonorGraph
 from patchimp._routes.gradients.gradient_route import GradientRoute
 from patchimp._routes.gradients.path import PLACES
 from patchimp._routes.gradients.sums import windows_of
@@ -64,7 +64,7 @@ class ExpectedGradients(Attribution):
         self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
         found, rows = super().reduce(model, features, read, total), self.runners[model].rows
-        sums = Rings.of(self.donors(rows)).solve(read(slice(self.cases - self.draws, self.cases)))
+        sums = DonorGraph.of(self.donors(rows)).solve(read(slice(self.cases - self.draws, None)))
         found["attribution_gap"] = found["baseline_prediction"] - found["mean_prediction"] - sums
         if self.window:
             cells = total("cells")[features] / self.targets.weights[rows].sum()

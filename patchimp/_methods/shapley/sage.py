@@ -3,13 +3,13 @@
 import numpy as np
 
 from patchimp._core.arrays import even_slices
-from patchimp._methods.shapley.rings import Rings
+from patchimp._methods.shapley.donor_graph import DonorGraph
 
 _VALUES_IN_CACHE = 1 << 13
 
 
 def sage_terms(
-    rings: Rings,
+    graph: DonorGraph,
     orders: np.ndarray,
     values: np.ndarray,
     features: slice,
@@ -23,14 +23,14 @@ def sage_terms(
     `orders_walked`, and ``around`` is the chosen features' part of `around_steps`.
     """
     chosen, total = values[features], values.sum(axis=0)
-    terms = np.zeros((len(chosen), rings.draws, *observed.shape), around.dtype)
+    terms = np.zeros((len(chosen), graph.draws, *observed.shape), around.dtype)
     for turn, draw in np.ndindex(orders.shape[:2]):
         before = _sums_before(values, orders[turn, draw], features)
         for some in even_slices(len(chosen), _VALUES_IN_CACHE // observed.size):
             first = np.stack([before[some], before[some] + chosen[some]], axis=1)
             away, back = around[draw, some, turn].swapaxes(0, 1)
             # A row lacks the order's first features as it walks away, and its last on the way back.
-            ring = rings.donors[draw], rings.takers[draw], observed, predicted
+            ring = graph.donors[draw], graph.takers[draw], observed, predicted
             losses = _loss(back, away, total - first, *ring) - _loss(away, back, first, *ring)
             terms[some, draw] += (losses[:, 0] - losses[:, 1]) / (2 * len(orders))
     return terms

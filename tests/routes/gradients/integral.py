@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from patchimp._methods.shapley.rings import Rings
+from patchimp._methods.shapley.donor_graph import DonorGraph
 from patchimp._routes.gradients.path import jittered_places
 
 
@@ -30,7 +30,7 @@ def naive_terms(function, arrays, result):
 def solved(terms, result):
     """(channel, row, output) values from one array's terms."""
     shares = terms.reshape(*terms.shape[:3], -1, terms.shape[-1]).sum(axis=3)
-    return Rings(result["donor"].isel(model=0).values).solve(shares).swapaxes(0, 1)
+    return DonorGraph(result["donor"].isel(model=0).values).solve(shares).swapaxes(0, 1)
 
 
 def assert_close(found, true):

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from patchimp._inputs.parts import read_parts, stored_values
-from patchimp._methods.conditional.scores import Scores
-from patchimp._methods.conditional.survey import Survey
+from patchimp._methods.conditional.normal_scores import PoolScores
+from patchimp._methods.conditional.store_scores import StoreScores
 
 _NEIGHBOURS = 3  # more would be less alike, and credit a proxy more often
 _MOST_CANDIDATES = 20_000
@@ -20,48 +20,52 @@ _TIE_BREAK = 1e-4
 class Candidates:
     """The points that can give their classes."""
 
-    def __init__(self, survey: Survey, scored: np.ndarray, locations: np.ndarray) -> None:
-        channels = {(own.source, own.number): own for own in survey.channels if own.is_class}
+    def __init__(self, stored: StoreScores, scored: np.ndarray, locations: np.ndarray) -> None:
+        channels = {(own.source, own.number): own for own in stored.channels if own.is_class}
         row_bytes = sum(4 * prod(own.grid) for own in channels.values())
-        order = np.argsort(survey.lots)
-        for part in survey.parts:
+        order = np.argsort(stored.lots)
+        for part in stored.parts:
             if not part.is_numeric and (part.source, None) in channels:
                 # A model may refuse a label that it has never met.
-                labels = pd.Series(stored_values(survey.store, part.source))
-                order = order[labels.isin(labels[scored]).to_numpy()[survey.rows[order]]]
+                labels = pd.Series(stored_values(stored.store, part.source))
+                order = order[labels.isin(labels[scored]).to_numpy()[stored.rows[order]]]
         self.chosen = np.sort(order[: min(_MOST_CANDIDATES, _CANDIDATE_BYTES // row_bytes)])
-        rows = survey.rows[self.chosen]
+        rows = stored.rows[self.chosen]
         self.locations, self.all_locations = locations[rows], locations
 
         self.cells: dict[tuple[str, int | None], Any] = {}
-        for part in survey.parts:
+        for part in stored.parts:
             numbers = [None] if part.is_column else range(len(part.channels))
             keys = [(part.source, number) for number in numbers]
             if (wanted := np.array([key in channels for key in keys])).any():
-                (cells,) = read_parts(survey.store, [part.only(wanted)], rows)
+                (cells,) = read_parts(stored.store, [part.only(wanted)], rows)
                 own = [cells] if part.is_column else cells.swapaxes(0, 1)
                 self.cells.update(zip([key for key in keys if key in channels], own, strict=True))
 
 
-class Matching:
+class ClassDonors:
     """For one feature's class channels, given the weights that turn scores into residuals."""
 
     def __init__(
-        self, survey: Survey, candidates: Candidates, numbers: Sequence[int], weights: np.ndarray
+        self,
+        stored: StoreScores,
+        candidates: Candidates,
+        numbers: Sequence[int],
+        weights: np.ndarray,
     ) -> None:
         from scipy.spatial import KDTree
 
         self.candidates, self.weights = candidates, -weights
         self.weights[:, :, numbers] = 0
-        own = [survey.channels[number] for number in numbers]
+        own = [stored.channels[number] for number in numbers]
         self.channels = {(channel.source, channel.number): channel for channel in own}
         chosen = candidates.chosen
-        means, centres = (np.nan_to_num(own[:, chosen]) for own in (survey.means, survey.centres))
+        means, centres = (np.nan_to_num(own[:, chosen]) for own in (stored.means, stored.centres))
         expected = self._expected(means, centres)
         # Of many classes, most directions vary only by chance, and would crowd out the real ones.
         variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(expected.T, bias=True)))
         self.axes = directions * np.sqrt(variances.clip(0) / max(variances.max(), _TIE_BREAK))
-        self.tree = KDTree(self._places(expected, survey.lots[chosen] / 2.0**64))
+        self.tree = KDTree(self._places(expected, stored.lots[chosen] / 2.0**64))
         crowd = np.unique(candidates.locations, return_counts=True)[1].max()
         self.looked_at = min(_NEIGHBOURS + int(crowd), len(chosen))
 
@@ -74,7 +78,7 @@ class Matching:
     def _places(self, expected: np.ndarray, lots: np.ndarray) -> np.ndarray:
         return np.column_stack([expected @ self.axes, _TIE_BREAK * lots])
 
-    def donors(self, scores: Scores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    def donors(self, scores: PoolScores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
         """The nearest candidates at other locations as (row, neighbour), or -1 for lack of any."""
         size = len(rows)
         expected = self._expected(scores.means[:, :size], scores.centres[:, :size])

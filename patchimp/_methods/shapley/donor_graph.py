@@ -21,7 +21,7 @@ def fresh_rings(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) -> 
     return Donors(rows[rings[0]], donors[:, rings[0]])
 
 
-class Rings:
+class DonorGraph:
     """Who donates to whom. Shares are (draw, row, ...) and values (row, ...)."""
 
     def __init__(self, donors: np.ndarray) -> None:
@@ -38,7 +38,7 @@ class Rings:
         self.laplacian = csr_array((weights, joined.ravel(), starts), (size, size))
 
     @classmethod
-    def of(cls, donors: Donors) -> "Rings":
+    def of(cls, donors: Donors) -> "DonorGraph":
         """For the rows in the store's order."""
         order = np.argsort(donors.rows)
         place = np.empty(donors.rows.max() + 1, np.intp)

@@ -10,7 +10,7 @@ import xarray as xr
 
 from patchimp._core.arrays import digest, even_slices
 from patchimp._inputs.parts import Part, read_parts
-from patchimp._methods.conditional.scores import (
+from patchimp._methods.conditional.normal_scores import (
     MOST_CLASSES,
     Channel,
     by_grid,
@@ -24,7 +24,7 @@ _MOST_CELLS = 1 << 22  # for quantiles and deviations, though each point gives a
 _READ_BYTES = 64 << 20
 
 
-class Survey:
+class StoreScores:
     """The scores of all the store's points or, of very many, a sample with the scored ones first.
 
     ``means`` and ``centres`` (the point's own cell, less the mean) are (channel, row), and

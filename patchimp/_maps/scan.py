@@ -27,7 +27,7 @@ from patchimp._rasters.windows import BOX_BYTES, cut_box
 _FAR_OFF = 2**39  # where `Grid.locate` puts a point that has no place on a grid
 
 
-def survey(
+def scan(
     patches: Patches, area: Area, known: dict[str, Any], progress: bool | None
 ) -> dict[str, str]:
     """Mask stray codes from now on, and return a checksum of each layer.
@@ -54,7 +54,7 @@ def survey(
         bar.update()
 
     with progress_bar(len(tasks), "tiles", progress, "Reading") as bar:
-        run_tasks(tasks, receive, "survey")
+        run_tasks(tasks, receive, "scan")
     _warn_of_new_classes(patches, categories, met, strays=_mask_strays(patches, seen, known))
     return {layer: f"{total:x}" for layer, total in sums.items()}
 

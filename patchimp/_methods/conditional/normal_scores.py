@@ -113,7 +113,7 @@ def by_grid(channels: Sequence[Channel]) -> dict[tuple[int, ...], list[int]]:
     return grids
 
 
-class Scores:
+class PoolScores:
     """Some rows' scores, as patch means and deviations from those. What is missing counts as 0."""
 
     def __init__(self, channels: Sequence[Channel], values: Mapping[str, Any]) -> None:
