@@ -140,7 +140,7 @@ def by_feature(result: xr.Dataset, variable: str = "prediction") -> Iterator[np.
     """Each feature's values, (model, draw, point[, label]), reading a few at a time."""
     cube = result.variables[variable]
     features, order = cube.sizes["feature"], ("feature", "model", "draw", "point")
-    step = max(1, _BYTES_AT_ONCE * features // cube.nbytes)
+    step = max(1, _BYTES_AT_ONCE * features // max(cube.nbytes, 1))
     for start in range(0, features, step):
         block = cube.isel(feature=slice(start, start + step)).compute()
         yield from block.transpose(*order, ..., missing_dims="ignore").values

@@ -149,6 +149,12 @@ def test_figures_of_groups_targets_and_several_results(result):
     pyplot.close("all")
 
 
+def test_a_result_may_have_none_of_the_features_that_are_shown(result):
+    figure = pi.plot({"one": result.sel(feature="a"), "two": result.sel(feature="b")}, top=1).figure
+    assert [ax.get_xlabel() for ax in figure.axes] == ["a"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["one"]
+
+
 def test_a_job_is_run_and_shown(tmp_path):
     sample().to_csv(tmp_path / "points.csv", index=False)
     (tmp_path / "slope.py").write_text("def build():\n    return lambda table: table['a']\n")
