@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 
 import patchimp as pi
 from patchimp._report import feature_colours, save_figure
-from tests.report.conftest import three_classes
+from tests.report.conftest import binary, three_classes
 from tests.report.test_attribution import shapley
 from tests.report.test_figures import caption, legend, ticks
 
@@ -224,3 +224,11 @@ def test_a_large_lazy_map_is_thinned_and_read_once():
     ax = pi.plot_map(make_maps(values), "north")
     assert (ax.images[0].get_array().shape, len(read)) == ((1000, 667), 6)
     assert "One row and column in 3" in caption(ax)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sage_and_the_skill_lost_do_not_share_a_figure(store, order):
+    methods = [pi.Permutation(), pi.Shapley(draws=2)][::order]
+    results = {str(own): pi.importance(binary(), store, own, target="present") for own in methods}
+    with pytest.raises(pi.PatchimpError, match="Plot each on its own"):
+        pi.plot(results, metric="brier")

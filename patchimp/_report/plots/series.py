@@ -55,7 +55,8 @@ def all_series(
     if isinstance(results, Mapping) and not isinstance(results, xr.Dataset):
         results = named_results(results)
         metric = shared_metric(results, metric)
-        if metric is None:
+        # SAGE and the skill lost may share a metric's name, but not an axis.
+        if metric is None or len(set(map(explains_predictions, results.values()))) > 1:
             raise PatchimpError("These results share no metric. Plot each on its own.")
     else:
         results = {"": results}
