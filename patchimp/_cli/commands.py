@@ -233,7 +233,7 @@ def _show_map(maps: Any, csv: Any, plot: Any, options: dict[str, Any]) -> None:
 
 
 def _write(csv: Any, table: Any, plot: Any, draw: Any) -> None:
-    from patchimp._report import save_figure, write_csv
+    from patchimp._report.files import save_figure, write_csv
 
     if plot is not None:
         save_figure(draw(), plot)

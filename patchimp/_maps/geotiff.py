@@ -21,7 +21,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.lazy import read_here
 from patchimp._core.location import Location, explained_writes
 from patchimp._core.names import SafeNames
-from patchimp._report import feature_colours
+from patchimp._report.palette import feature_colours
 
 LAYERS = ("prediction", "attribution", "dominant")
 _BLOCK = 256

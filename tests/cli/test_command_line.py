@@ -29,6 +29,14 @@ def test_help_and_import_load_nothing_heavy():
     assert "demo" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+def test_tables_and_maps_do_not_load_matplotlib():
+    code = (
+        "import sys, patchimp._cli.printing; from patchimp import compare, summary, to_geotiff;"
+        "assert 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_demo_finds_the_known_drivers_and_can_be_run_twice(tmp_path):
     for _ in range(2):
         assert "wetness" in patchimp("demo", tmp_path)

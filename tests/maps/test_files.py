@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import patchimp as pi
 from patchimp._cli import main
-from patchimp._report import feature_colours
+from patchimp._report.palette import feature_colours
 from tests.engine.support import finished_blocks, start, wait_until
 from tests.maps.support import entangled
 

@@ -10,7 +10,8 @@ from matplotlib import pyplot
 from matplotlib.colors import to_hex
 
 import patchimp as pi
-from patchimp._report import feature_colours, save_figure
+from patchimp._report.files import save_figure
+from patchimp._report.palette import feature_colours
 from tests.report.conftest import binary, three_classes
 from tests.report.test_attribution import shapley
 from tests.report.test_figures import caption, legend, ticks

@@ -9,7 +9,7 @@ from matplotlib.container import BarContainer, ErrorbarContainer
 from scipy.special import expit
 
 import patchimp as pi
-from patchimp._report import save_figure
+from patchimp._report.files import save_figure
 from tests.report.conftest import FEATURES, binary, linear, make_table, near_and_far
 
 

@@ -7,7 +7,7 @@ import xarray as xr
 from scipy.stats import spearmanr
 
 import patchimp as pi
-from patchimp._report import write_csv
+from patchimp._report.files import write_csv
 from tests.report.conftest import linear, make_table, near_and_far
 
 COLUMNS = ["ranking", "importance", "sd_draws", "sd_models", "n_models_positive", "baseline"]

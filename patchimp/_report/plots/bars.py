@@ -1,12 +1,11 @@
 """Ranked bars, with each model's mark and its spread over draws."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.parts import deviation
@@ -22,9 +21,6 @@ from patchimp._report.plots.captions import (
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, by_series
 from patchimp._report.selection import names
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_BARS = 1000
 _MOST_NAMED_MODELS = 6

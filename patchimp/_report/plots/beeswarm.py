@@ -1,11 +1,10 @@
 """A row for each feature, with a dot for each point's attribution, coloured by its value."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
@@ -16,9 +15,6 @@ from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
 from patchimp._report.plots.series import Series, joined, metric_of
 from patchimp._report.point_values import PointValues
 from patchimp._report.selection import names
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_PANELS = 12
 _MOST_DOTS_IN_A_ROW, _MOST_DOTS = 4000, 150_000

@@ -1,17 +1,17 @@
 """What the figures share: axes, captions, legends, and text that is shown as it was written."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.transforms import ScaledTranslation
 
 from patchimp._core.errors import PatchimpError
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 INK, FAINT, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#B23A00", "#A9A9A9"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
@@ -33,9 +33,6 @@ def checked_labels(labels: Any) -> dict[str, str]:
 
 def new_figure(width: float, height: float) -> Figure:
     """Of this many inches."""
-    from matplotlib import pyplot
-    from matplotlib.layout_engine import ConstrainedLayoutEngine
-
     layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08)
     return pyplot.figure(figsize=(width, height), layout=layout)
 
@@ -73,8 +70,6 @@ def paragraphs(texts: Iterable[str], inches: float) -> list[str]:
 
 def width_of(ax: Axes | None, default: float) -> float:
     """The inches across the caller's axes, which are checked here, or across new ones."""
-    from matplotlib.axes import Axes
-
     if ax is not None and not isinstance(ax, Axes):
         raise PatchimpError(f"`ax` must be one matplotlib Axes, not a {type(ax).__name__}.")
     return default if ax is None else ax.bbox.width / ax.figure.dpi
@@ -129,8 +124,6 @@ def add_heading(
     ax: Axes, entries: Mapping[str, Any], alert: str, inches: float, lift: float = 0
 ) -> None:
     """Put the legend above the axes, where it hides nothing, and an alert above that."""
-    from matplotlib.transforms import ScaledTranslation
-
     rows, columns = legend_shape(entries, inches)
     if entries:
         add_legend(

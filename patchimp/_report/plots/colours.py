@@ -4,35 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import LinearSegmentedColormap, to_rgb, to_rgba_array
+from matplotlib.patches import Patch
 
+from patchimp._report.palette import SERIES_COLOURS, feature_colours
 from patchimp._report.plots.canvas import NO_VALUE, NORMAL, PLAIN, SMALL, shortened, wrapped
 
-# Okabe and Ito's, then some of Paul Tol's: the first stay distinct under colour blindness.
-_SERIES = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-_FIRST = (*_SERIES[:-1], "#F0E442", "#332288", "#882255", "#999933")
 _MARKERS = "osD^vP"
 _DISTINCT, _MOST_IN_A_LEGEND = 24, 10
-_LEVELS = np.arange(20, 246, 15)
-_EYE = np.array([3, 4, 2])  # how much a difference in red, green and blue shows
-
-
-def feature_colours(count: int) -> list[str]:
-    """A colour for each feature, by its number, as ``"#RRGGBB"``. A longer list starts the same.
-
-    None is grey, which is kept for what has no value.
-
-    >>> feature_colours(2), len(set(feature_colours(255)))
-    (['#0072B2', '#E69F00'], 255)
-    """
-    free = np.stack(np.meshgrid(*[_LEVELS] * 3), axis=-1).reshape(-1, 3)
-    free = free[np.abs(np.ptp(free, axis=1) - 120) <= 60]  # neither grey nor garish
-    colours: list[str] = []
-    nearest = np.full(len(free), np.inf)
-    for number in range(min(count, len(free))):
-        furthest = f"#{bytes(free[nearest.argmax()].tolist()).hex().upper()}"
-        colours.append(_FIRST[number] if number < len(_FIRST) else furthest)
-        nearest = np.minimum(nearest, np.square(free - [*bytes.fromhex(colours[-1][1:])]) @ _EYE)
-    return [colours[number % len(colours)] for number in range(count)]
 
 
 def commonest(codes: np.ndarray, most: int) -> list[int]:
@@ -62,9 +42,6 @@ def class_colours(
     codes: np.ndarray, colours: Mapping[int, str], names: Sequence[str]
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """Each code's RGBA, and a legend's entries. Those with no colour of their own are grey."""
-    from matplotlib.colors import to_rgba_array
-    from matplotlib.patches import Patch
-
     table = to_rgba_array([colours.get(code, NO_VALUE) for code in range(len(names) + 1)])
     keys = [(shortened(names[code]), colour) for code, colour in colours.items()]
     if (rest := codes[~np.isin(codes, list(colours))]).size:
@@ -79,27 +56,22 @@ def class_colours(
 
 def style(number: int) -> dict[str, Any]:
     """A colour and a marker, so that series differ in grey print too."""
-    return {"color": _SERIES[number % len(_SERIES)], "marker": _MARKERS[number % len(_MARKERS)]}
+    colour = SERIES_COLOURS[number % len(SERIES_COLOURS)]
+    return {"color": colour, "marker": _MARKERS[number % len(_MARKERS)]}
 
 
 def tint(colour: str) -> tuple[float, ...]:
     """A pale form of a colour, on which marks of that colour can be seen."""
-    from matplotlib.colors import to_rgb
-
     return tuple(0.6 + 0.4 * channel for channel in to_rgb(colour))
 
 
 def signed_colours() -> Any:
     """Blue below zero, red above, and grey for no value."""
-    from matplotlib import colormaps
-
     return colormaps["RdBu_r"].with_extremes(bad=NO_VALUE)
 
 
 def value_colours() -> Any:
     """Blue for low and red for high, as readers of shap expect, and lighter towards the red."""
-    from matplotlib.colors import LinearSegmentedColormap
-
     colours = LinearSegmentedColormap.from_list("value", ["#1450C8", "#A349B0", "#FF5040"])
     return colours.with_extremes(bad=NO_VALUE)
 

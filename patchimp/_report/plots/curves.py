@@ -1,12 +1,11 @@
 """A panel for each feature's effect, with a band and a rug."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
@@ -14,16 +13,14 @@ from patchimp._methods.effects.curve import Curve
 from patchimp._report.clusters import in_words
 from patchimp._report.effects import each_feature
 from patchimp._report.effects_intervals import CurveDesign
+from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import leading_features
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN, SMALL
 from patchimp._report.plots.captions import description, output_of
-from patchimp._report.plots.colours import feature_colours, style
+from patchimp._report.plots.colours import style
 from patchimp._report.plots.series import Series, joined, target_of
 from patchimp._report.selection import names
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_PANELS = 200
 _MOST_CURVES = 12  # in a panel

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib.axes import Axes
 
 from patchimp._core.columns import column, point_arrays
 from patchimp._core.errors import PatchimpError, unknown
+from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
 from patchimp._report.plots.beeswarm import swarm
 from patchimp._report.plots.canvas import INK, LETTER, LINE, NORMAL, PLAIN
@@ -21,14 +23,10 @@ from patchimp._report.plots.colours import (
     bulk,
     class_colours,
     commonest,
-    feature_colours,
     style,
     value_colours,
 )
 from patchimp._report.point_values import PointValues
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _WIDTH, _HEIGHT = 4.4, 3.0  # of the axes, in inches
 _MOST_CLASSES = 40

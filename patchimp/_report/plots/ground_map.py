@@ -1,14 +1,13 @@
 """Values at places, as dots or averaged over hexagons, on axes that keep shapes true."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib.axes import Axes
 
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError
@@ -16,9 +15,6 @@ from patchimp._core.ground import crs_of, ground_xy, metres, unit_name
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LINE, NORMAL
 from patchimp._report.plots.colours import add_signed_bar, dominant_colours
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _SIDE = 4.4  # the map's longer side, in inches
 _FEWEST_TO_AVERAGE = 150  # locations

@@ -1,12 +1,10 @@
 """Many rankings at once, such as those of fifty species: a row for each, a column per feature."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
@@ -14,9 +12,6 @@ from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN
 from patchimp._report.plots.captions import axis_label, description, in_sample_alert, interval_words
 from patchimp._report.plots.colours import add_colour_bar, signed_colours
 from patchimp._report.plots.series import Series, by_series
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_ALONG_A_SIDE = 1000
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from patchimp._core.columns import channel_features, coordinates
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import NORMAL, PLAIN, SMALL
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _PANELS_BY_DEFAULT, _MOST_PANELS = 24, 200
 
@@ -112,9 +112,6 @@ def _heading(own: xr.Dataset, shown: int, total: int) -> list[str]:
 
 
 def _draw_patch(ax: Axes, feature: str, layers: dict[str, np.ndarray]) -> None:
-    from matplotlib import colormaps
-    from matplotlib.patches import Rectangle
-
     stack = np.stack(list(layers.values())).astype(float)
     values, classes, limits = stack[0], [], {}
     colours = colormaps["viridis"].with_extremes(bad="#D0D0D0")

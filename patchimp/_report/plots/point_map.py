@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._metrics import Fit, Observations, built_in_metrics
@@ -27,9 +28,6 @@ from patchimp._report.point_values import PointValues
 from patchimp._report.points import at_points
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
 from patchimp._report.selection import by_target, names
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_DOTS = 5000
 

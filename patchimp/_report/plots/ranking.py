@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import xarray as xr
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._core.strata import Within
@@ -19,9 +20,6 @@ from patchimp._report.plots.curves import draw_curves
 from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.rings import draw_rings, split_by_place
 from patchimp._report.plots.series import MOST_SERIES, all_series
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _KINDS = ("bar", "beeswarm", "curves")
 _MOST_PANELS_UNASKED = 4

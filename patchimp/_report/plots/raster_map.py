@@ -1,13 +1,12 @@
 """Draw the rasters of `map_attribution`: the prediction, the dominant feature and each share."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.plots import canvas
@@ -22,9 +21,6 @@ from patchimp._report.plots.colours import (
 )
 from patchimp._report.plots.ground_map import Frame
 from patchimp._report.selection import names
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _OWN_LAYERS = ("dominant", "prediction")
 _CELLS_ACROSS = 1200  # what 300 dpi can show of one map

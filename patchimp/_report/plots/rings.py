@@ -1,13 +1,12 @@
 """How far a model looks: the cost of swapping each ring, and of the whole neighbourhood."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
@@ -21,9 +20,6 @@ from patchimp._report.plots.captions import (
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, joined
 from patchimp._report.selection import names
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _WIDTH = 4.8  # of the axes, in inches
 _NEIGHBOURHOOD = "all but centre"
