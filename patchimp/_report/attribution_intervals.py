@@ -15,22 +15,19 @@ from patchimp._core.strata import Within
 from patchimp._metrics import Scale
 from patchimp._report.attribution import Terms
 from patchimp._report.clusters import Clusters, too_few
-from patchimp._report.margins import Margins, check_held_out, degrees_of_freedom, margins_of
-from patchimp._report.parts import Part
+from patchimp._report.margins import Deletions, check_held_out, degrees_of_freedom
 from patchimp._report.points import is_whole
 from patchimp._report.selection import names
 
 
-def margins(
-    part: Part, ci: float, clusters: Within, combine: str, minus: xr.Dataset | None = None
-) -> list[Margins]:
-    """For each of the part's sets of points; with ``minus``, those of the difference from it."""
-    sources = [_Source(one, combine) for one in (part.result, minus) if one is not None]
-    known = Clusters(part.result, clusters)
-    designs = [
-        own if (own := _Design(sources, mask, known)).is_possible else None for mask in part.masks
-    ]
-    return margins_of(part, designs, zip(*sources, strict=True), ci, combine)
+def designs(
+    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+) -> Deletions:
+    """For each set of points, with each feature's terms."""
+    sources = [_Source(result, combine) for result in results]
+    known = Clusters(results[0], clusters)
+    found = [_Design(sources, mask, known) for mask in masks]
+    return [own if own.is_possible else None for own in found], zip(*sources, strict=True)
 
 
 class _Source:

@@ -14,7 +14,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
 from patchimp._report.kinds import kind_of
 from patchimp._report.layouts import explains_predictions
-from patchimp._report.margins import check_interval
+from patchimp._report.margins import check_interval, margins_of
 from patchimp._report.parts import Part, split
 from patchimp._report.selection import named_results, names, shared_metric
 from patchimp._report.tables import rankings, stacked
@@ -84,7 +84,7 @@ def compare(
         first = next(iter(parts.values()))
         blocks: dict[Hashable, dict[str, pd.DataFrame]] = {}
         for name, part in parts.items():
-            found = {one.key.get("group"): one.table for one in rankings([part], combine)}
+            found = {one.key.get("group"): one.table for one in rankings(part, combine)}
             if ci is not None and part is not first:
                 _add_margins(found, name, part, first, ci, clusters, combine)
             for group, table in found.items():
@@ -133,13 +133,13 @@ def _add_margins(
     shared = base.indexes["feature"].intersection(own.indexes["feature"], sort=False)
     if shared.empty:
         raise PatchimpError(f"{name!r} shares no feature with the first result. Leave out `ci`.")
-    aligned = first._replace(result=base.sel(feature=shared))
-    own = _at_same_points(own.sel(feature=shared), aligned.result, name)
-    margins = kind_of(own).margins(aligned, ci, clusters, combine, own)
-    for key, found in zip(first.keys, margins, strict=True):
+    first = first._replace(result=base.sel(feature=shared))
+    own = _at_same_points(own.sel(feature=shared), first.result, name)
+    deletions = kind_of(own).designs([first.result, own], first.masks, clusters, combine)
+    widths, words = margins_of(first, deletions, ci, combine)
+    for key, margins in zip(first.keys, widths, strict=True):
         if (table := tables.get(key.get("group"))) is not None:
-            table["margin"] = pd.Series(found.widths, shared)
-            table.attrs["clusters"] = found.clusters
+            table["margin"], table.attrs["clusters"] = pd.Series(margins, shared), words
 
 
 def _at_same_points(result: xr.Dataset, first: xr.Dataset, name: str) -> xr.Dataset:

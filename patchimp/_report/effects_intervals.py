@@ -10,34 +10,29 @@ from patchimp._core.strata import Within
 from patchimp._methods.effects.curve import Curve
 from patchimp._report.clusters import Clustering, Clusters, too_few
 from patchimp._report.effects import each_feature, point_weights
-from patchimp._report.margins import (
-    Margins,
-    check_each_once,
-    degrees_of_freedom,
-    margins_of,
-    widest,
-)
-from patchimp._report.parts import Part
+from patchimp._report.margins import Deletions, check_each_once, degrees_of_freedom, widest
 
 
 class CurveDesign:
     """The clusters behind the intervals at some points."""
 
-    def __init__(self, known: Clusters, weights: np.ndarray, **choice: Any) -> None:
-        """``weights`` has a row for each set of points that must outlast any one cluster.
-
-        ``choice`` picks a feature's `curves`.
-        """
-        self._choice = choice
-        self.weights = weights[weights.any(axis=1)]
+    def __init__(
+        self, known: Clusters, weights: Sequence[np.ndarray], mask: np.ndarray | bool, pooled: bool
+    ) -> None:
+        """``weights`` are each result's (model, point)."""
+        self._mask, self._pooled = mask, pooled
+        weights = [own * mask for own in weights]
+        # A row for each set of points that must outlast any one cluster.
+        rows = np.vstack([own.max(axis=0) if pooled else own for own in weights])
+        self.weights = rows[rows.any(axis=1)]
         finest = known.finest(used := self.weights.sum(axis=0) > 0)
-        self.is_possible = bool(used.any()) and self._allows(finest.numbers)
+        self.is_possible = all(own.any() for own in weights) and self._allows(finest.numbers)
         self.clusterings: list[Clustering] = [finest]
         self.clusterings += known.spatial(used, self._allows) if self.is_possible else []
 
     @classmethod
     def pooled(cls, result: xr.Dataset, clusters: Within) -> "CurveDesign":
-        return cls(Clusters(result, clusters), point_weights(result).max(axis=0, keepdims=True))
+        return cls(Clusters(result, clusters), [point_weights(result)], mask=True, pooled=True)
 
     def _allows(self, numbers: np.ndarray) -> bool:
         return all(np.ptp(numbers[own > 0]) > 0 for own in self.weights)
@@ -57,7 +52,7 @@ class CurveDesign:
 
     def spread(self, feature: Sequence[Any]) -> list[tuple[float, float]]:
         """Of the first curves' mean spread, less any second's: variance and degrees of freedom."""
-        curves, found = [own.curves(**self._choice) for own in feature], []
+        curves, found = [own.curves(self._mask, self._pooled) for own in feature], []
         for one in self.clusterings:
             moves: Any = sum(
                 sign * curve.moves_of_spread(one.numbers, one.size) / len(own)
@@ -68,20 +63,12 @@ class CurveDesign:
         return found
 
 
-def margins(
-    part: Part, ci: float, clusters: Within, combine: str, minus: xr.Dataset | None = None
-) -> list[Margins]:
-    """For each of the part's sets of points; with ``minus``, those of the difference from it."""
-    results = [one for one in (part.result, minus) if one is not None]
-    check_each_once(part.result)
-    pooled, known = combine == "pooled", Clusters(part.result, clusters)
-    weights = [
-        own.max(axis=0, keepdims=True) if pooled else own for own in map(point_weights, results)
-    ]
-    designs: list[CurveDesign | None] = []
-    for mask in part.masks:
-        design = CurveDesign(known, np.vstack(weights) * mask, mask=mask, pooled=pooled)
-        has_points = all((own * mask).any() for own in weights)
-        designs.append(design if design.is_possible and has_points else None)
+def designs(
+    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+) -> Deletions:
+    """For each set of points, with each feature's local effects."""
+    check_each_once(results[0])
+    known, weights = Clusters(results[0], clusters), list(map(point_weights, results))
+    found = [CurveDesign(known, weights, mask, combine == "pooled") for mask in masks]
     features = zip(*map(each_feature, results), strict=True)
-    return margins_of(part, designs, features, ci, combine)
+    return [own if own.is_possible else None for own in found], features

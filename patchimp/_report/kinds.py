@@ -1,10 +1,12 @@
 """What reports on each kind of result. `layouts.py` says what each kind holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import xarray as xr
 
+from patchimp._core.strata import Within
 from patchimp._report import (
     attribution,
     attribution_intervals,
@@ -14,7 +16,7 @@ from patchimp._report import (
     skill_lost_intervals,
 )
 from patchimp._report.layouts import method_name
-from patchimp._report.margins import Margins
+from patchimp._report.margins import Deletions
 from patchimp._report.parts import Importances, Part
 
 
@@ -22,13 +24,14 @@ class Kind(NamedTuple):
     """Each gives one entry for each of a part's sets of points."""
 
     importances: Callable[[Part, str], list[Importances]]
-    margins: Callable[..., list[Margins]]  # called as `skill_lost_intervals.margins` is
+    # Of one result, or of the first less a second that has the same points and features.
+    designs: Callable[[Sequence[xr.Dataset], Sequence[np.ndarray], Within, str], Deletions]
 
 
-_SKILL_LOST = Kind(skill_lost.importances, skill_lost_intervals.margins)
+_SKILL_LOST = Kind(skill_lost.importances, skill_lost_intervals.designs)
 _KINDS = {
-    "shapley": Kind(attribution.importances, attribution_intervals.margins),
-    "effects": Kind(effects.importances, effects_intervals.margins),
+    "shapley": Kind(attribution.importances, attribution_intervals.designs),
+    "effects": Kind(effects.importances, effects_intervals.designs),
 }
 
 

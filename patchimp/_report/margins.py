@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xarray as xr
@@ -16,18 +16,10 @@ from patchimp._report.parts import Part
 _SIGN_OF_DEPENDENCE = 1.5
 
 
-class Margins(NamedTuple):
-    widths: np.ndarray  # half of each feature's interval; NaN where a group can have none
-    clusters: str  # those that were used, in words
-
-
 def check_interval(ci: Any, clusters: Within) -> None:
     """Check `ci`, and that `clusters` is not given in vain."""
-    if (
-        ci is None
-        and clusters is not None
-        and not (isinstance(clusters, str) and clusters == "auto")
-    ):
+    is_default = clusters is None or (isinstance(clusters, str) and clusters == "auto")
+    if ci is None and not is_default:
         raise PatchimpError("`clusters` only affects the intervals. Add ci=0.95, or leave it out.")
     if ci is not None and (not isinstance(ci, Real) or not 0 < float(ci) < 1):
         raise PatchimpError(f"`ci` must lie between 0 and 1, such as 0.95, not {ci!r}.")
@@ -64,10 +56,13 @@ class Design(Protocol):
         """A warning, if the points lie in few of the finest clusters."""
 
 
-def margins_of(
-    part: Part, designs: Sequence[Design | None], features: Iterable[Any], ci: float, combine: str
-) -> list[Margins]:
-    """For each set of points, reading each feature once. A set with too few has no design."""
+# A design for each set of points, or None for one with too few; and what they read of each feature.
+Deletions = tuple[Sequence[Design | None], Iterable[Any]]
+
+
+def margins_of(part: Part, deletions: Deletions, ci: float, combine: str) -> tuple[np.ndarray, str]:
+    """Half of each (set, feature) interval, or NaN; and the clusters that were used, in words."""
+    designs, features = deletions
     _explain(part, designs, combine)
     spreads: list[list[Any]] = [[] for _ in designs]
     for feature in features:
@@ -79,8 +74,7 @@ def margins_of(
         if design is not None:
             widths[number], tried = widest(np.array(spreads[number]), ci)
             used.append(design.clusterings[:tried])
-    words = in_words(used)
-    return [Margins(own, words) for own in widths]
+    return widths, in_words(used)
 
 
 def _explain(part: Part, designs: Sequence[Design | None], combine: str) -> None:

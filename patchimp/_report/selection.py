@@ -16,15 +16,7 @@ def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Data
     result = checked(result)
     if explains_predictions(result) and "label" in result.coords and target is not None:
         result, target = _of_class(result, str(target)), None
-    metrics = names(result, "metric")
-    if metric is None:
-        metric = result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]
-    elif metric == "auto":
-        has_rmse = result.attrs["target_kind"] == "continuous" and not explains_predictions(result)
-        metric = "rmse" if has_rmse else metrics[0]
-    if not isinstance(metric, str) or metric not in metrics:
-        raise unknown("metric", metric, metrics)
-    result = result.isel(metric=metrics.index(metric))
+    result = result.isel(metric=names(result, "metric").index(_chosen_metric(result, metric)))
     if "target" not in result.coords:
         targets = [str(name) for name in json.loads(result.attrs["targets"])]
     else:
@@ -50,35 +42,46 @@ def named_results(results: Any) -> dict[str, xr.Dataset]:
 
 def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str | None:
     """The metric asked for, else one that all the results have, if there is any."""
-    own = [
-        names(next(iter(by_target(result, metric, None).values())), "metric")[0]
-        for result in list(results.values())[: None if metric is None else 1]
-    ]
     held = {name: names(result, "metric") for name, result in results.items()}
-    if metric is None:
-        if len({result.attrs["target_kind"] for result in results.values()}) > 1:
-            return None  # the RMSE of a probability is not that of a quantity
-        if len(set(map(explains_predictions, results.values()))) > 1:
-            return None  # the share of a loss is not the skill lost, even under one name
-        scales = {t for r in results.values() if "transform" in r for t in names(r, "transform")}
-        if len(scales) > 1:  # errors on different scales cannot be set side by side
-            if explains_predictions(next(iter(results.values()))):
-                return None
-            own = [name.removesuffix("_transform") for name in own]
-        candidates = [*own, *next(iter(held.values()))]
-        return next((c for c in candidates if all(c in has for has in held.values())), None)
-    for name, metrics in held.items():
-        if own[0] not in metrics:
-            raise PatchimpError(
-                f"The result {name!r} has no metric {own[0]!r}, only {listing(metrics)}. Pass a "
-                "`metric` that all the results have, or none."
-            )
-    return own[0]
+    first = next(iter(results.values()))
+    if metric is not None:
+        metric = _chosen_metric(first, metric)
+        for name, metrics in held.items():
+            if metric not in metrics:
+                raise PatchimpError(
+                    f"The result {name!r} has no metric {metric!r}, only {listing(metrics)}. Pass "
+                    "a `metric` that all the results have, or none."
+                )
+        return metric
+    if len({result.attrs["target_kind"] for result in results.values()}) > 1:
+        return None  # the RMSE of a probability is not that of a quantity
+    if len(set(map(explains_predictions, results.values()))) > 1:
+        return None  # the share of a loss is not the skill lost, even under one name
+    own = [_chosen_metric(result, None) for result in results.values()]
+    scales = {t for r in results.values() if "transform" in r for t in names(r, "transform")}
+    if len(scales) > 1:  # errors on different scales cannot be set side by side
+        if explains_predictions(first):
+            return None
+        own = [name.removesuffix("_transform") for name in own]
+    candidates = [*own, *names(first, "metric")]
+    return next((c for c in candidates if all(c in has for has in held.values())), None)
 
 
 def names(result: xr.Dataset, coordinate: str) -> list[str]:
     """A coordinate's labels as plain text, however they were stored."""
     return [str(name) for name in result.variables[coordinate].values.ravel()]
+
+
+def _chosen_metric(result: xr.Dataset, metric: str | None) -> str:
+    metrics = names(result, "metric")
+    if metric is None:
+        metric = result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]
+    elif metric == "auto":
+        has_rmse = result.attrs["target_kind"] == "continuous" and not explains_predictions(result)
+        metric = "rmse" if has_rmse else metrics[0]
+    if not isinstance(metric, str) or metric not in metrics:
+        raise unknown("metric", metric, metrics)
+    return metric
 
 
 def _of_class(result: xr.Dataset, name: str) -> xr.Dataset:

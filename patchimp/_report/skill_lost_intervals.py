@@ -15,35 +15,20 @@ from patchimp._core.strata import Within
 from patchimp._metrics import Fit, Jackknife
 from patchimp._report.clusters import Clustering, Clusters, too_few
 from patchimp._report.ensembles import Ensemble, ensembles
-from patchimp._report.margins import (
-    Margins,
-    check_each_once,
-    check_held_out,
-    degrees_of_freedom,
-    margins_of,
-)
-from patchimp._report.parts import Part
+from patchimp._report.margins import Deletions, check_each_once, check_held_out, degrees_of_freedom
 from patchimp._report.points import is_whole
 from patchimp._report.predictions import by_feature, metric_to_score, saved_models
 
 
-def margins(
-    part: Part, ci: float, clusters: Within, combine: str, minus: xr.Dataset | None = None
-) -> list[Margins]:
-    """For each of the part's sets of points, from one reading of the predictions.
-
-    With ``minus``, a result of the same points and features, they are those of the difference.
-    """
-    results = [part.result] if minus is None else [part.result, minus]
+def designs(
+    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+) -> Deletions:
+    """For each set of points, with each feature's predictions."""
     sources = [_Source(result) for result in results]
-    known = Clusters(part.result, clusters)
-    points = _with_donors(part.result, sources, known)
-    designs = [
-        _design(_test_sets(sources, mask, combine, points), known, len(points))
-        for mask in part.masks
-    ]
-    features = zip(*map(by_feature, results), strict=True)
-    return margins_of(part, designs, features, ci, combine)
+    known = Clusters(results[0], clusters)
+    points = _with_donors(results[0], sources, known)
+    found = [_design(_test_sets(sources, m, combine, points), known, len(points)) for m in masks]
+    return found, zip(*map(by_feature, results), strict=True)
 
 
 class _Source:
@@ -83,9 +68,8 @@ class _TestSet:
 
     def __init__(self, ensemble: Ensemble, roles: np.ndarray) -> None:
         self.first, self.roles = ensemble, roles
-        self.terms: list[
-            tuple[int, Ensemble, float]
-        ] = []  # a source's number, its ensemble, a factor
+        # Each is a source's number, its ensemble and a factor.
+        self.terms: list[tuple[int, Ensemble, float]] = []
 
     def takes(self, ensemble: Ensemble, roles: np.ndarray) -> bool:
         own = self.roles, self.first.observed, self.first.weights

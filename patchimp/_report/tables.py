@@ -12,7 +12,7 @@ import xarray as xr
 from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
 from patchimp._report.kinds import kind_of
-from patchimp._report.margins import check_interval
+from patchimp._report.margins import check_interval, margins_of
 from patchimp._report.parts import Part, split
 from patchimp._report.points import counted_points, rows_in_sample, uses_target
 from patchimp._report.selection import names
@@ -97,18 +97,40 @@ def summary(
     0    clay         1.2     1.1      1.3
     1   noise         0.0     0.0      0.0
     """
-    found = rankings(split(result, metric, target, by), combine, ci, clusters)
+    check_interval(ci, clusters)
+    parts = split(result, metric, target, by)
+    found = [one for part in parts for one in rankings(part, combine, ci, clusters)]
     return stacked([one.key for one in found], [one.table for one in found])
 
 
 def rankings(
-    parts: Sequence[Part], combine: str = "mean", ci: float | None = None, clusters: Within = "auto"
+    part: Part, combine: str, ci: float | None = None, clusters: Within = "auto"
 ) -> list[Ranking]:
-    """One for each part, or for each of its groups of points."""
-    check_interval(ci, clusters)
+    """One for the part, or for each of its groups of points."""
     if not isinstance(combine, str) or combine not in _WAYS_TO_COMBINE:
         raise unknown("`combine`", combine, _WAYS_TO_COMBINE)
-    return [one for part in parts for one in _of_part(part, combine, ci, clusters)]
+    kind = kind_of(part.result)
+    measured = kind.importances(part, combine)
+    attrs = {"metric": names(part.result, "metric")[0], "combine": combine}
+    if ci is not None:
+        deletions = kind.designs([part.result], part.masks, clusters, combine)
+        widths, attrs["clusters"] = margins_of(part, deletions, ci, combine)
+    found = []
+    for number, (key, (result, columns)) in enumerate(zip(part.keys, measured, strict=True)):
+        if ci is not None:
+            importance, margin = columns["importance"], widths[number]
+            columns |= {"ci_low": importance - margin, "ci_high": importance + margin}
+            if not uses_target(result):  # a mean size cannot be below 0
+                columns["ci_low"] = np.maximum(columns["ci_low"], np.minimum(importance, 0))
+        if part.groups:
+            columns["n_points"] = int(counted_points(result).sum())
+        if "cells" in result.coords:
+            columns["cells"] = result.variables["cells"].values
+        columns |= _marked_columns(result)
+        if in_sample := rows_in_sample(result):
+            columns["n_in_sample"] = in_sample
+        found.append(Ranking(key, result, _ranked(names(result, "feature"), columns, attrs)))
+    return found
 
 
 def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
@@ -123,29 +145,6 @@ def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame])
         used = (one.attrs["clusters"] for one in tables)
         table.attrs["clusters"] = "; ".join(dict.fromkeys(filter(None, used)))
     return table
-
-
-def _of_part(part: Part, combine: str, ci: float | None, clusters: Within) -> list[Ranking]:
-    kind = kind_of(part.result)
-    measured = kind.importances(part, combine)
-    intervals = None if ci is None else kind.margins(part, ci, clusters, combine)
-    found = []
-    for number, (key, (result, columns)) in enumerate(zip(part.keys, measured, strict=True)):
-        attrs = {"metric": names(result, "metric")[0], "combine": combine}
-        if intervals is not None:
-            importance, (widths, attrs["clusters"]) = columns["importance"], intervals[number]
-            columns |= {"ci_low": importance - widths, "ci_high": importance + widths}
-            if not uses_target(result):  # a mean size cannot be below 0
-                columns["ci_low"] = np.maximum(columns["ci_low"], np.minimum(importance, 0))
-        if part.groups:
-            columns["n_points"] = int(counted_points(result).sum())
-        if "cells" in result.coords:
-            columns["cells"] = result.variables["cells"].values
-        columns |= _marked_columns(result)
-        if in_sample := rows_in_sample(result):
-            columns["n_in_sample"] = in_sample
-        found.append(Ranking(key, result, _ranked(names(result, "feature"), columns, attrs)))
-    return found
 
 
 def _marked_columns(result: xr.Dataset) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def all_series(
     for name, result in results.items():
         for part in split(result, metric, target, by):
             is_part = by is not None or not is_whole(part.result)
-            for key, narrowed, table in rankings([part], combine, ci, clusters):
+            for key, narrowed, table in rankings(part, combine, ci, clusters):
                 words = {level: str(label) for level, label in key.items()}
                 if "target" in narrowed.coords:
                     words = {"target": target_of(narrowed)} | words
