@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from patchimp._core.errors import PatchimpError
 from patchimp._report.parts import deviation
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
+from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN
 from patchimp._report.plots.captions import (
     axis_label,
     description,
@@ -54,7 +54,7 @@ def draw_bars(
         centres = np.arange(len(features)) + slot * (number + 0.5) - _FILLED / 2
         entries |= _draw_series(ax, one, number, pd.Series(centres, features), slot, name_models)
     draw_rows(ax, ticks, is_tall)
-    ax.set_xlabel(axis_label(series), fontsize=NORMAL, **PLAIN)
+    ax.set_xlabel(axis_label(series), **LABEL)
 
     caption, alert = canvas.paragraphs([note], width), in_sample_alert([s.result for s in series])
     canvas.add_caption(ax, caption)

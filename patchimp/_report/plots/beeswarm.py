@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows, leading_features
-from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.canvas import LABEL, LINE, SMALL
 from patchimp._report.plots.captions import description, output_of
 from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
 from patchimp._report.plots.series import Series, joined, metric_of
@@ -30,9 +30,8 @@ def by_class(series: Sequence[Series]) -> list[Series]:
             panels.append(one)
             continue
         for number, label in enumerate(names(one.result, "label")):
-            panels.append(
-                one._replace(name=joined(one.name, label), result=one.result.isel(label=number))
-            )
+            of_class = one.result.isel(label=number)
+            panels.append(one._replace(name=joined(one.name, label), result=of_class))
     return panels
 
 
@@ -64,19 +63,15 @@ def draw_beeswarm(
         axes = list(figure.subplots(1, len(panels), sharex=same_units, squeeze=False)[0])
     else:
         axes, row = [ax], ax.bbox.height / ax.figure.dpi / len(ticks)
-    has_grey = False
+    has_grey, letters = False, int(width * 15) + 5
     for own, one, values, output in zip(axes, panels, points, outputs, strict=True):
-        marks = _draw_panel(canvas.axes(own, 0, 0), values, features, dots, width, row)
+        marks = _draw_panel(canvas.styled(own), values, features, dots, width, row)
         has_grey |= bool(np.ma.is_masked(marks.get_array()))
         draw_rows(own, ticks, len(ticks) > ROWS_WITH_ONE_SCALE)
         own.tick_params(labelleft=own is axes[0])
         own.locator_params(axis="x", nbins=int(width * 1.2) + 3)
-        own.set_xlabel(
-            canvas.wrapped(f"Attribution to {output}", int(width * 15) + 5),
-            fontsize=NORMAL,
-            **PLAIN,
-        )
-        own.set_title(canvas.wrapped(one.name, int(width * 15) + 5), fontsize=NORMAL, **PLAIN)
+        own.set_xlabel(canvas.wrapped(f"Attribution to {output}", letters), **LABEL)
+        own.set_title(canvas.wrapped(one.name, letters), **LABEL)
     if any(np.ma.count(own.collections[0].get_array()) for own in axes):
         shrink = min(1, 2.6 / (row * len(ticks)))
         bar = add_colour_bar(axes[-1], marks, "Feature value", shrink=shrink)

@@ -16,6 +16,7 @@ from patchimp._core.errors import PatchimpError
 INK, FAINT, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#B23A00", "#A9A9A9"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
 SMALL, NORMAL = 8, 9
+LABEL = {"fontsize": NORMAL, **PLAIN}
 LINE = 0.15  # the height of a line of text, in inches
 LETTER = 0.065  # the width of one in a tick's label
 _LETTERS_PER_INCH = 17.5
@@ -39,8 +40,10 @@ def new_figure(width: float, height: float) -> Figure:
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
     """The caller's axes, or those of a new figure of this many inches."""
-    if ax is None:
-        ax = new_figure(width, height).add_subplot()
+    return styled(new_figure(width, height).add_subplot() if ax is None else ax)
+
+
+def styled(ax: Axes) -> Axes:
     ax.tick_params(labelsize=SMALL)
     ax.set_axisbelow(True)
     return ax
@@ -93,13 +96,12 @@ def add_figure_caption(figure: Figure, lines: list[str]) -> None:
     figure.supxlabel("\n".join(lines), multialignment="left", **_CAPTION)
 
 
-def add_side_legend(ax: Axes, entries: Mapping[str, Any], title: str, widen: bool) -> None:
-    """To the right of the axes. A new figure, which has a colour bar's room there, can widen."""
+def add_dominant_legend(ax: Axes, entries: Mapping[str, Any], widen: bool) -> None:
+    """To the right of a map. A new figure, which has a colour bar's room there, can widen."""
+    title, figure = "Largest attribution", ax.figure.figure
     if widen:
-        figure = ax.figure.figure
-        figure.set_figwidth(
-            figure.get_figwidth() + max(map(len, [title, *entries])) / _LETTERS_PER_INCH - 0.6
-        )
+        inches = max(map(len, [title, *entries])) / _LETTERS_PER_INCH
+        figure.set_figwidth(figure.get_figwidth() + inches - 0.6)
     place = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "alignment": "left"}
     add_legend(ax, entries, title=title, title_fontsize=NORMAL, handlelength=1, **place)
 

@@ -46,16 +46,14 @@ def axis_label(series: Sequence[Series]) -> str:
 
 
 def _attribution_label(series: Sequence[Series]) -> str:
-    metric = metric_of(series)
+    metric, outputs = metric_of(series), {output_of(one.result) for one in series}
+    output = outputs.pop() if len(outputs) == 1 else ""
     if metric == "effect":
-        outputs = {output_of(one.result) for one in series}
-        label = "SD of the effect" + (f" on {outputs.pop()}" if len(outputs) == 1 else "")
-    elif metric != "attribution":
-        label = f"{'Squared error' if metric == 'mse' else 'Brier score'} explained (SAGE)"
-    elif len(outputs := {output_of(one.result) for one in series}) == 1:
-        label = f"Mean absolute attribution to {outputs.pop()}"
+        label = "SD of the effect" + f" on {output}" * bool(output)
+    elif metric == "attribution":
+        label = "Mean absolute attribution" + f" to {output}" * bool(output)
     else:
-        label = "Mean absolute attribution"
+        label = f"{'Squared error' if metric == 'mse' else 'Brier score'} explained (SAGE)"
     return label + ", % of each total" * series[0].is_relative
 
 
@@ -103,7 +101,8 @@ def description(series: Sequence[Series]) -> str:
     method = _stated(series, lambda one: method_of(one.result))
     with_family = (one.result for one in series if "family" in one.result.coords)
     each = " for each family" * (len({names(own, "family")[0] for own in with_family}) > 1)
-    donors = " Donors come from all points of the run." * any(map(_has_other_donors, series))
+    has_other_donors = any(one.has_other_donors for one in series)
+    donors = " Donors come from all points of the run." * has_other_donors
     text = f"{method[0].upper()}{method[1:]}. {sample_of(*(one.result for one in series))}{each}."
     if explains_predictions(series[0].result):
         return text + donors
@@ -127,10 +126,6 @@ def _stated(series: Sequence[Series], fact: Callable[[Series], str]) -> str:
     if max(len(one.name) for one in series) > 16:
         return "; ".join(facts) + " (in the legend's order)"
     return "; ".join(f"{own} [{one.name}]" for one, own in zip(series, facts, strict=True))
-
-
-def _has_other_donors(one: Series) -> bool:
-    return one.is_part and "donor" in one.result
 
 
 def method_of(result: xr.Dataset) -> str:

@@ -9,7 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, to_rgb, to_rgba_array
 from matplotlib.patches import Patch
 
 from patchimp._report.palette import SERIES_COLOURS, feature_colours
-from patchimp._report.plots.canvas import NO_VALUE, NORMAL, PLAIN, SMALL, shortened, wrapped
+from patchimp._report.plots.canvas import LABEL, NO_VALUE, SMALL, shortened, wrapped
 
 _MARKERS = "osD^vP"
 _DISTINCT, _MOST_IN_A_LEGEND = 24, 10
@@ -95,7 +95,7 @@ def add_colour_bar(ax: Any, marks: Any, label: str, **options: Any) -> Any:
     """Beside one axes, or a list of them."""
     place = {} if "cax" in options else {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)}
     bar = marks.axes.figure.colorbar(marks, **place, **options)
-    bar.set_label(wrapped(label, 45), fontsize=NORMAL, **PLAIN)
+    bar.set_label(wrapped(label, 45), **LABEL)
     bar.ax.tick_params(labelsize=SMALL)
     return bar
 

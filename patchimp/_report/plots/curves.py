@@ -16,10 +16,10 @@ from patchimp._report.effects_intervals import CurveDesign
 from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import leading_features
-from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN, SMALL
 from patchimp._report.plots.captions import description, output_of
 from patchimp._report.plots.colours import style
-from patchimp._report.plots.series import Series, joined, target_of
+from patchimp._report.plots.series import Series, differ_in_output, joined
 from patchimp._report.selection import names
 
 _MOST_PANELS = 200
@@ -50,9 +50,7 @@ def draw_curves(
     width = canvas.width_of(ax, 0)
     axes = dict(zip(features, _panels(len(features), ax), strict=True))
     first, colours = axes[features[0]], feature_colours(len(legend))
-    is_scaled = (
-        len({(target_of(one.result), *names(one.result, "transform")[:1]) for one in series}) > 1
-    )
+    is_scaled = differ_in_output(series)
 
     panels = {name: _Panel(own, colours) for name, own in axes.items()}
     used, start = [], 0
@@ -89,7 +87,7 @@ def draw_curves(
     if ax is None:
         _label_figure(first.figure, effect, " ".join(notes), entries)
     else:
-        ax.set_ylabel(canvas.wrapped(effect), fontsize=NORMAL, **PLAIN)
+        ax.set_ylabel(canvas.wrapped(effect), **LABEL)
         canvas.add_caption(ax, canvas.paragraphs([" ".join(notes)], width))
         canvas.add_heading(ax, entries, "", width)
     return first
@@ -107,7 +105,7 @@ def _notes(series: Sequence[Series], shown: int, total: int, has_members: bool) 
 def _label_figure(figure: Any, effect: str, note: str, entries: Mapping[str, Any]) -> None:
     """Add the label, caption and legend that all panels share, and the height that they need."""
     width, height = figure.get_figwidth() - 0.6, figure.get_figheight()
-    figure.supylabel(canvas.wrapped(effect, int(13 * height) + 8), fontsize=NORMAL, **PLAIN)
+    figure.supylabel(canvas.wrapped(effect, int(13 * height) + 8), **LABEL)
     canvas.add_figure_caption(figure, caption := canvas.paragraphs([note], width))
     rows, columns = canvas.legend_shape(entries, width)
     if entries:
@@ -141,7 +139,7 @@ def _panels(count: int, ax: Axes | None) -> list[Axes]:
 
 class _Panel:
     def __init__(self, ax: Axes, colours: Sequence[str]) -> None:
-        self.ax, self.colours = canvas.axes(ax, *_PANEL), colours
+        self.ax, self.colours = canvas.styled(ax), colours
         self.handles: dict[int, Any] = {}
         self.places: dict[str, int] = {}  # of its classes, which results may order differently
         self.curves: list[Curve] = []
@@ -202,7 +200,7 @@ class _Panel:
         ax.axhline(0, color="#999999", linewidth=0.6, zorder=1)
         ax.grid(axis="y", color=canvas.FAINT, linewidth=0.5)
         ax.spines[["top", "right"]].set_visible(False)
-        ax.set_xlabel(canvas.wrapped(name, 28), fontsize=NORMAL, **PLAIN)
+        ax.set_xlabel(canvas.wrapped(name, 28), **LABEL)
         ax.margins(y=0.1)
         if not self.places:
             ax.locator_params(axis="x", nbins=4)

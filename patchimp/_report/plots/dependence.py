@@ -15,7 +15,7 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
 from patchimp._report.plots.beeswarm import swarm
-from patchimp._report.plots.canvas import INK, LETTER, LINE, NORMAL, PLAIN
+from patchimp._report.plots.canvas import INK, LABEL, LETTER, LINE, PLAIN
 from patchimp._report.plots.captions import one_output, source_of
 from patchimp._report.plots.colours import (
     add_colour_bar,
@@ -104,8 +104,8 @@ def plot_dependence(
     ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.set_xlabel(canvas.wrapped(labels.get(feature, feature), 70), fontsize=NORMAL, **PLAIN)
-    ax.set_ylabel(canvas.wrapped(f"Attribution to {output}"), fontsize=NORMAL, **PLAIN)
+    ax.set_xlabel(canvas.wrapped(labels.get(feature, feature), 70), **LABEL)
+    ax.set_ylabel(canvas.wrapped(f"Attribution to {output}"), **LABEL)
     if entries:
         notes.append(f"Colours: {labels.get(str(colour), colour)}.")
     caption = canvas.paragraphs([" ".join(notes)], width)

@@ -34,12 +34,17 @@ class Frame:
         self.aspect = 1 / max(np.cos(middle), 0.1) if self._in_degrees else 1.0
         self.shape = float(np.clip(np.ptp(y) * self.aspect / (np.ptp(x) or 1), 0.5, 1.3))
 
-    def size(self, ax: Axes | None) -> tuple[float, float]:
-        """The inches across and up the caller's axes, or new ones."""
+    def axes(self, ax: Axes | None, note: str, alert: str = "") -> Axes:
+        """The caller's axes, or those of a new figure, labelled and with a caption."""
         width = canvas.width_of(ax, _SIDE / max(self.shape, 1))
-        return width, width * self.shape
+        caption = canvas.paragraphs([note], width)
+        ax = canvas.axes(ax, width + 1.9, width * self.shape + 0.8 + LINE * len(caption))
+        self.label(ax)
+        canvas.add_caption(ax, caption)
+        canvas.add_heading(ax, {}, alert, width)
+        return ax
 
-    def draw(self, ax: Axes, ticks: int = 5) -> None:
+    def label(self, ax: Axes, ticks: int = 5) -> None:
         ax.ticklabel_format(style="plain", useOffset=False)
         ax.locator_params(nbins=ticks)
         x, y = "x", "y"
@@ -48,9 +53,8 @@ class Frame:
             if self._east > 180:
                 ax.xaxis.set_major_formatter(_longitude)
         elif self.unit is not None:
-            x, y = (
-                f"{name} ({self.unit.replace('metre', 'm')})" for name in ("Easting", "Northing")
-            )
+            unit = self.unit.replace("metre", "m")
+            x, y = f"Easting ({unit})", f"Northing ({unit})"
         ax.set_xlabel(x, fontsize=NORMAL)
         ax.set_ylabel(y, fontsize=NORMAL)
 
@@ -80,7 +84,7 @@ class GroundMap:
         self._scale = None if crs is None else _scale(ground_xy(result)[kept], self._plane)  # type: ignore[index]
         self._width = self._hexagon_width(hexagons)
 
-    def key(self) -> str:
+    def _key(self) -> str:
         """What is averaged, for the caption."""
         if self._width is None:
             return " Rows at one location are averaged." * (len(self._sites) < len(self._plane))
@@ -94,36 +98,31 @@ class GroundMap:
 
     def draw(self, label: str, note: str, alert: str, ax: Axes | None) -> Axes:
         """The one layer, on a scale about zero."""
-        ax, marks, means = self._draw(note, alert, ax)
+        ax = self._frame.axes(ax, note + self._key(), alert)
+        marks, means = self._marks(ax)
         marks.set_array(means[:, 0])
         add_signed_bar(ax, [marks], label)
         return ax
 
-    def draw_largest(self, names: Sequence[str], title: str, note: str, ax: Axes | None) -> Axes:
+    def draw_largest(self, names: Sequence[str], note: str, ax: Axes | None) -> Axes:
         """Which of the layers is largest at each place."""
-        is_new, (ax, marks, means) = ax is None, self._draw(note, "", ax)
+        is_new, ax = ax is None, self._frame.axes(ax, note + self._key())
+        marks, means = self._marks(ax)
         inks, entries = dominant_colours(means.argmax(axis=1), names)
         marks.set_facecolor(inks)
-        canvas.add_side_legend(ax, entries, title, widen=is_new)
+        canvas.add_dominant_legend(ax, entries, widen=is_new)
         return ax
 
-    def _draw(self, note: str, alert: str, ax: Axes | None) -> tuple[Axes, Any, np.ndarray]:
-        """Returns the axes, marks that have no colour yet, and their (mark, layer) means."""
-        width, height = self._frame.size(ax)
-        caption = canvas.paragraphs([note + self.key()], width)
-        ax = canvas.axes(ax, width + 1.9, height + 0.8 + LINE * len(caption))
-        places = self._sites if self._width is None else self._in_hexagons(self._width)
+    def _marks(self, ax: Axes) -> tuple[Any, np.ndarray]:
+        """Dots or hexagons that have no colour yet, and their (mark, layer) means."""
+        width = self._width
+        places = self._sites if width is None else self._in_hexagons(width)
         means = places[self._layers].to_numpy() / places[["weight"]].to_numpy()
         order = np.abs(means).max(axis=1).argsort(kind="stable")  # the largest lie on top
         places = places.iloc[order]
-        marks = (
-            _dots(ax, places) if self._width is None else self._hexagons(ax, places, self._width)
-        )
+        marks = _dots(ax, places) if width is None else self._hexagons(ax, places, width)
         ax.set_aspect(self._aspect, adjustable="datalim")
-        self._frame.draw(ax)
-        canvas.add_caption(ax, caption)
-        canvas.add_heading(ax, {}, alert, width)
-        return ax, marks, means[order]
+        return marks, means[order]
 
     def _hexagon_width(self, asked: Any) -> float | None:
         """In the units of x; None for dots."""
@@ -178,9 +177,8 @@ class GroundMap:
         from matplotlib.collections import PolyCollection
 
         turns = np.arange(6) * np.pi / 3
-        corners = (
-            np.column_stack([np.sin(turns), np.cos(turns) / self._aspect]) * width / np.sqrt(3)
-        )
+        corners = np.column_stack([np.sin(turns), np.cos(turns) / self._aspect])
+        corners = corners * width / np.sqrt(3)
         sizes = np.sqrt(np.minimum(cells["count"].to_numpy() / _ENOUGH_IN_A_HEXAGON, 1))
         outlines = cells[["x", "y"]].to_numpy()[:, None] + sizes[:, None, None] * corners
         marks = PolyCollection(outlines, edgecolors="#999999", linewidths=0.3)

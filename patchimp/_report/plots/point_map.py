@@ -23,7 +23,7 @@ from patchimp._report.plots.captions import (
 )
 from patchimp._report.plots.ground_map import GroundMap
 from patchimp._report.plots.raster_map import draw_maps
-from patchimp._report.plots.series import target_of
+from patchimp._report.plots.series import joined, target_of
 from patchimp._report.point_values import PointValues
 from patchimp._report.points import at_points
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
@@ -111,14 +111,11 @@ def plot_map(
         raise unknown("feature", feature, features)
     _check_custom_transforms(result, target_of(part))
     harm = _harm(part.isel(feature=[features.index(feature)]))
-    of_family = f"{names(part, 'family')[0]}: " if "family" in part.coords else ""
-    how = "Left out" if "draw_baseline" in part else "Swapped"
-    note = (
-        f"{how}: {labels.get(feature, feature)} ({method_of(part)}). {of_family}{sample_of(part)}."
-    )
-    return GroundMap(part, harm[:, None], hexagons).draw(
-        _label(part), note, in_sample_alert([part]), ax
-    )
+    own_family = names(part, "family")[0] if "family" in part.coords else ""
+    how, name = "Left out" if "draw_baseline" in part else "Swapped", labels.get(feature, feature)
+    note = f"{how}: {name} ({method_of(part)}). {joined(own_family, sample_of(part))}."
+    ground = GroundMap(part, harm[:, None], hexagons)
+    return ground.draw(_label(part), note, in_sample_alert([part]), ax)
 
 
 def _draw_attribution(
@@ -132,10 +129,10 @@ def _draw_attribution(
     if feature is None:
         note = f"The feature with the largest absolute attribution to {output}. {note}"
         ground = GroundMap(located, np.abs(points.mean()), hexagons)
-        return ground.draw_largest(shown, "Largest attribution", note, ax)
+        return ground.draw_largest(shown, note, ax)
     ground = GroundMap(located, points.mean(feature=[number := points.number(feature)]), hexagons)
     ax = ground.draw(f"Attribution to {output}", note, "", ax)
-    ax.set_title(canvas.wrapped(shown[number], 60), fontsize=canvas.NORMAL, **canvas.PLAIN)
+    ax.set_title(canvas.wrapped(shown[number], 60), **canvas.LABEL)
     return ax
 
 

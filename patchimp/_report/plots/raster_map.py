@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import LINE, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.canvas import LABEL, LINE, PLAIN, SMALL
 from patchimp._report.plots.captions import output_of
 from patchimp._report.plots.colours import (
     add_colour_bar,
@@ -47,18 +47,14 @@ def draw_maps(
         raise unknown("feature", feature, [*features, *_OWN_LAYERS])
     needed = [feature] if feature in features else features if feature == "dominant" else []
     cells = _Cells(maps, needed, labels)
-    width, height = cells.frame.size(ax)
-    caption = canvas.paragraphs([cells.note()], width)
-    is_new, ax = ax is None, canvas.axes(ax, width + 1.9, height + 0.8 + LINE * len(caption))
+    is_new, ax = ax is None, cells.frame.axes(ax, cells.note())
     if feature in features:
         add_signed_bar(ax, [cells.draw(ax, cells.attribution[0])], cells.label)
-        ax.set_title(canvas.wrapped(labels.get(feature, feature), 60), fontsize=NORMAL, **PLAIN)
+        ax.set_title(canvas.wrapped(labels.get(feature, feature), 60), **LABEL)
     elif feature == "dominant":
         cells.draw_dominant(ax, widen=is_new)
     else:
         cells.draw_prediction(ax)
-    cells.frame.draw(ax)
-    canvas.add_caption(ax, caption)
     return ax
 
 
@@ -75,10 +71,8 @@ class _Cells:
             axis: slice(min(self.step, maps.sizes[axis]) // 2, None, self.step) for axis in "yx"
         }
         self.maps = thinned.isel(every).transpose("feature", "y", "x").compute()
-        self.prediction, self.attribution = (
-            self.maps["prediction"].values,
-            self.maps["attribution"].values,
-        )
+        self.prediction = self.maps["prediction"].values
+        self.attribution = self.maps["attribution"].values
         if np.isnan(self.prediction).all():
             raise PatchimpError("No cell of this map has a value. Widen the selection.")
         self.names = [labels.get(name, name) for name in features]
@@ -121,7 +115,7 @@ class _Cells:
         image = np.zeros((*codes.shape, 4), np.float32)
         image[codes >= 0] = inks
         self.draw(ax, image)
-        canvas.add_side_legend(ax, entries, "Largest attribution", widen)
+        canvas.add_dominant_legend(ax, entries, widen)
 
 
 def _draw_page(cells: _Cells, top: int | None) -> Axes:
@@ -138,22 +132,19 @@ def _draw_page(cells: _Cells, top: int | None) -> Axes:
     titles = [canvas.wrapped(cells.names[number], int(side * 15)) for number in shown]
     heading = LINE * (1.6 + max(title.count("\n") for title in titles))
     heights = [max(2.35 * shape + 0.75, 2.2), max(rows * (side * shape + heading), 1.5) + 0.15]
-    some = (
-        f"The top {len(shown)} of {len(sizes):,} features"
-        if len(shown) < len(sizes)
-        else "Features"
-    )
+    total = len(sizes)
+    some = f"The top {len(shown)} of {total:,} features" if len(shown) < total else "Features"
     note = f"{cells.note()} {some} in order of mean absolute attribution."
     caption = canvas.paragraphs([note], width)
 
     figure = canvas.new_figure(width, sum(heights) + LINE * len(caption) + 0.15)
     page = figure.add_gridspec(2, height_ratios=heights)
     upper, lower = page[0].subgridspec(1, 2), page[1].subgridspec(rows, columns)
-    left, right = (canvas.axes(figure.add_subplot(upper[place]), 0, 0) for place in (0, 1))
+    left, right = (canvas.styled(figure.add_subplot(upper[place])) for place in (0, 1))
     cells.draw_prediction(left)
     cells.draw_dominant(right)
     for ax in (left, right):
-        cells.frame.draw(ax, ticks=3)
+        cells.frame.label(ax, ticks=3)
     right.set(ylabel="", yticklabels=[])
     panels = [figure.add_subplot(lower[place]) for place in range(len(shown))]
     images = [cells.draw(ax, cells.attribution[n]) for ax, n in zip(panels, shown, strict=True)]

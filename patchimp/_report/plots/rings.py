@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LINE, NORMAL, PLAIN
+from patchimp._report.plots.canvas import INK, LABEL, LINE, NORMAL
 from patchimp._report.plots.captions import (
     axis_label,
     description,
@@ -54,7 +54,7 @@ def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> A
     ax.set_xticks(list(ticks), list(ticks.values()))
     ax.set_xlim(-0.5, end if has_whole else farthest + 0.5)
     ax.set_xlabel("Distance of the swapped ring from the point (cells)", fontsize=NORMAL)
-    ax.set_ylabel(textwrap.fill(axis_label(series), 40), fontsize=NORMAL, **PLAIN)
+    ax.set_ylabel(textwrap.fill(axis_label(series), 40), **LABEL)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     canvas.add_caption(ax, caption)

@@ -25,7 +25,7 @@ class Series(NamedTuple):
     name: str  # "" for a figure's only series
     result: xr.Dataset  # of one metric and one target
     table: pd.DataFrame
-    is_part: bool  # its points are only some of those that the donors came from
+    has_other_donors: bool  # its points are only some of those that the donors came from
     is_relative: bool = False  # importances are percentages of the baseline
 
     @property
@@ -35,12 +35,9 @@ class Series(NamedTuple):
     @property
     def baseline(self) -> float:
         """The skill with nothing swapped, or what Shapley values add up to."""
-        table = self.table
-        return (
-            table["importance"].sum()
-            if explains_predictions(self.result)
-            else table["baseline"].iloc[0]
-        )
+        if explains_predictions(self.result):
+            return self.table["importance"].sum()
+        return self.table["baseline"].iloc[0]
 
     def draws(self, features: pd.Index) -> np.ndarray:
         """Each model's importances, (model, feature, draw)."""
@@ -63,18 +60,16 @@ def all_series(
     series = []
     for name, result in results.items():
         for part in split(result, metric, target, by):
-            is_part = by is not None or not is_whole(part.result)
+            others = "donor" in part.result and (by is not None or not is_whole(part.result))
             for key, narrowed, table in rankings(part, combine, ci, clusters):
                 words = {level: str(label) for level, label in key.items()}
                 if "target" in narrowed.coords:
                     words = {"target": target_of(narrowed)} | words
                 if by is not None:
                     is_bare = isinstance(by, str) and not isinstance(key["group"], str)
-                    count = table["n_points"].iloc[0]
-                    words["group"] = (
-                        f"{by} " if is_bare else ""
-                    ) + f"{key['group']} (n = {count:,})"
-                series.append(Series(joined(name, *words.values()), narrowed, table, is_part))
+                    group = f"{by} {key['group']}" if is_bare else key["group"]
+                    words["group"] = f"{group} (n = {table['n_points'].iloc[0]:,})"
+                series.append(Series(joined(name, *words.values()), narrowed, table, others))
     return list(map(_relative, series)) if _differ_in_units(series) else series
 
 
@@ -84,14 +79,18 @@ def target_of(result: xr.Dataset) -> str:
     return str(json.loads(result.attrs["targets"])[0])
 
 
+def differ_in_output(series: Sequence[Series]) -> bool:
+    """Whether they explain the predictions of several targets, or on several scales."""
+    return len({(target_of(one.result), names(one.result, "transform")[0]) for one in series}) > 1
+
+
 def _differ_in_units(series: Sequence[Series]) -> bool:
     """Errors of clay in percent and of pH cannot share an axis as they are."""
     first = series[0].result
+    if explains_predictions(first):
+        return differ_in_output(series) and all(one.baseline > 0 for one in series)
     has_units = first.attrs["target_kind"] == "continuous" and metric_of(series) in _IN_UNITS
     several = len({target_of(one.result) for one in series}) > 1
-    if explains_predictions(first):
-        several |= len({names(one.result, "transform")[0] for one in series}) > 1
-        return several and all(one.baseline > 0 for one in series)
     return has_units and several and not any(one.baseline == 0 for one in series)
 
 
