@@ -11,7 +11,6 @@ import click
 import patchimp as pi
 
 _INTERRUPTED = 130
-_ROWS_SHOWN = 30
 
 
 class _Commands(click.Group):
@@ -58,12 +57,12 @@ _progress = click.option(
 def demo(folder: Path) -> None:
     """Draw a ranking, a beeswarm and a map of a synthetic landscape written to FOLDER."""
     from patchimp._cli.demo import run_demo
-    from patchimp._cli.printing import ranking_text
+    from patchimp._cli.showing import ranking_text, write_files
 
     result, figure = run_demo(folder)
     table = pi.summary(result)
     click.echo(ranking_text(result, table, None))
-    _write(folder / "importance.csv", table, folder / "importance.png", lambda: figure)
+    write_files(folder / "importance.csv", table, folder / "importance.png", lambda: figure)
     click.echo("The true drivers are wetness, ndvi and geology, in that order.")
 
 
@@ -134,38 +133,29 @@ def _takes_a_job(command: Any) -> Any:
     return command
 
 
-def _check_one_cluster(cluster: dict[str, Any]) -> None:
-    if sum(value is not None for value in cluster.values()) > 1:
+def _check_one_cluster(options: dict[str, Any]) -> None:
+    if sum(options[name] is not None for name in ("scheduler", "scheduler_file", "workers")) > 1:
         raise click.UsageError("Give one of --scheduler, --scheduler-file and --workers.")
 
 
 @main.command()
 @_takes_a_job
-def run(job: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any) -> None:
+def run(job: Path, **options: Any) -> None:
     """Run the TOML file JOB, on local threads unless told otherwise. Run it again to resume."""
-    from patchimp._cli.batch import estimate_job, run_job
+    from patchimp._cli.running import run_job
 
-    _check_one_cluster(cluster)
-    if dry_run:
-        click.echo(estimate_job(job, **cluster))
-    else:
-        result, out = run_job(job, overwrite, progress, **cluster)
-        _show_result(result, top=_ROWS_SHOWN)
-        click.echo(f"The result is in {out}")
+    _check_one_cluster(options)
+    run_job(job, **options)
 
 
 @main.command("map")
 @_takes_a_job
-def map_(job: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any) -> None:
+def map_(job: Path, **options: Any) -> None:
     """Map the prediction and what drives it, to zarr and GeoTIFFs. Run it again to resume."""
-    from patchimp._cli.mapping import estimate_map_job, map_job
+    from patchimp._cli.mapping import map_job
 
-    _check_one_cluster(cluster)
-    if dry_run:
-        click.echo(estimate_map_job(job, overwrite, **cluster))
-    else:
-        places = map_job(job, overwrite, progress, **cluster)
-        click.echo("\n  ".join(["The map is in", *map(str, places)]))
+    _check_one_cluster(options)
+    map_job(job, **options)
 
 
 def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) -> Any:
@@ -193,51 +183,7 @@ def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) ->
 @click.option("--point", type=int, help="For a store: the point whose patches --plot draws.")
 def show(path: str, csv: str | None, plot: str | None, point: int | None, **options: Any) -> None:
     """Describe a store, or rank the features of a result."""
-    from patchimp._engine.checkpoint.opening import holds_result
+    from patchimp._cli.showing import show_path
 
-    if holds_result(path):
-        if "dominant" in (result := pi.open_result(path)) and "point" not in result.dims:
-            _show_map(result, csv, plot, options)
-        else:
-            _show_result(result, csv=csv, plot=plot, **options)
-        return
-    if given := [name for name, value in options.items() if value is not None]:
-        raise click.UsageError(f"--{given[0]} is for a result, and {path} is not one.")
-    store = pi.open_store(path)
-    description = pi.describe(store)
-    click.echo(description)
-    _write(csv, description.layers, plot, lambda: pi.plot_patches(store, point))
-
-
-def _show_result(
-    result: Any, csv: Any = None, plot: Any = None, top: int | None = None, **options: Any
-) -> None:
-    from patchimp._cli.printing import ranking_text
-
-    options = {name: value for name, value in options.items() if value is not None}
-    table = pi.summary(result, **options)
-    click.echo(ranking_text(result, table, top))
-    _write(csv, table, plot, lambda: pi.plot(result, top=top or 20, **options))
-
-
-def _show_map(maps: Any, csv: Any, plot: Any, options: dict[str, Any]) -> None:
-    from patchimp._cli.printing import map_table
-
-    target, top = options.pop("target"), options.pop("top") or 20
-    if given := [name for name, value in options.items() if value is not None]:
-        raise click.UsageError(f"--{given[0]} is for a result at points, and this is a map.")
-    table = map_table(maps)
-    click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
-    click.echo(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
-    _write(csv, table, plot, lambda: pi.plot_map(maps, target=target, top=top))
-
-
-def _write(csv: Any, table: Any, plot: Any, draw: Any) -> None:
-    from patchimp._report.files import save_figure, write_csv
-
-    if plot is not None:
-        save_figure(draw(), plot)
-        click.echo(f"The figure is in {plot}")
-    if csv is not None:
-        write_csv(table, csv)
-        click.echo(f"The table is in {csv}")
+    given = {name: value for name, value in options.items() if value is not None}
+    show_path(path, csv, plot, point, **given)

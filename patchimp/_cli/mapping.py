@@ -1,36 +1,31 @@
 """Turn a job file into a map, and write it as GeoTIFFs."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import click
+
 import patchimp as pi
 from patchimp._api.estimate import estimate_map
-from patchimp._cli.batch import call_of, resolved, scheduler_of
 from patchimp._cli.job_file import MapFile, read_job
+from patchimp._cli.running import call_of, resolved, scheduler_of, show_estimate
 from patchimp._core.folder import Folder
 from patchimp._core.location import Location
 from patchimp._maps.geotiff import LAYERS, check_free, on_disk, write_geotiffs
 
 
-def map_job(path: Path, overwrite: bool, progress: bool | None, **cluster: Any) -> list[Any]:
-    """Returns the places that were written."""
+def map_job(path: Path, dry_run: bool, overwrite: bool, progress: Any, **cluster: Any) -> None:
     job, folder = read_job(path, MapFile), path.absolute().parent
     overwrite, out = overwrite or job.overwrite, resolved(job.out, folder)
     geotiffs = _geotiff_folder(job, folder, overwrite)
     call = _call(job, folder)
+    if dry_run:
+        show_estimate(estimate_map, call, **cluster)
+        return
     with scheduler_of(**cluster):
         maps = pi.map_attribution(**call, out=out, overwrite=overwrite, progress=progress)
-    return [out, *write_geotiffs(maps, geotiffs, overwrite)]
-
-
-def estimate_map_job(path: Path, overwrite: bool, workers: int | None, **cluster: Any) -> Any:
-    job, folder = read_job(path, MapFile), path.absolute().parent
-    _geotiff_folder(job, folder, overwrite or job.overwrite)
-    call = _call(job, folder)
-    with scheduler_of(workers=None, **cluster):
-        estimate = estimate_map(**call)
-    return replace(estimate, workers=workers or estimate.workers)
+    files = write_geotiffs(maps, geotiffs, overwrite)
+    click.echo("\n  ".join(["The map is in", out, *map(str, files)]))
 
 
 def _call(job: MapFile, folder: Path) -> dict[str, Any]:

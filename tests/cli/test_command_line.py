@@ -31,7 +31,7 @@ def test_help_and_import_load_nothing_heavy():
 
 def test_tables_and_maps_do_not_load_matplotlib():
     code = (
-        "import sys, patchimp._cli.printing; from patchimp import compare, summary, to_geotiff;"
+        "import sys, patchimp._cli.showing; from patchimp import compare, summary, to_geotiff;"
         "assert 'matplotlib' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,38 +1,43 @@
 """Turn a job file into a call, and make it on the chosen scheduler."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
-import xarray as xr
 
 import patchimp as pi
 from patchimp._cli.job_file import CommonKeys, JobFile, ModelSection, read_job
 from patchimp._cli.model_files import load_predictor
+from patchimp._cli.showing import show_result
 from patchimp._methods import METHODS
 
 _NOT_MEASURED = ("out", "overwrite", "trust")
+_ROWS_SHOWN = 30
 
 
-def run_job(
-    path: Path, overwrite: bool, progress: bool | None, **cluster: Any
-) -> tuple[xr.Dataset, str]:
+def run_job(path: Path, dry_run: bool, overwrite: bool, progress: Any, **cluster: Any) -> None:
     job, folder = read_job(path, JobFile), path.absolute().parent
     call, out = call_of(job, folder), resolved(job.out, folder)
+    if dry_run:
+        show_estimate(pi.estimate, call, **cluster)
+        return
     with scheduler_of(**cluster):
         overwrite = overwrite or job.overwrite
-        return pi.importance(**call, out=out, overwrite=overwrite, progress=progress), out
+        result = pi.importance(**call, out=out, overwrite=overwrite, progress=progress)
+    show_result(result, top=_ROWS_SHOWN)
+    click.echo(f"The result is in {out}")
 
 
-def estimate_job(path: Path, workers: int | None, **cluster: Any) -> Any:
-    call = call_of(read_job(path, JobFile), path.absolute().parent)
+def show_estimate(estimate: Callable[..., Any], call: Any, workers: Any, **cluster: Any) -> None:
+    """Local workers are counted, but not started."""
     with scheduler_of(workers=None, **cluster):
-        estimate = pi.estimate(**call)
-    return replace(estimate, workers=workers or estimate.workers)
+        found = estimate(**call)
+    click.echo(replace(found, workers=workers or found.workers))
 
 
 def call_of(job: CommonKeys, folder: Path) -> dict[str, Any]:
@@ -99,14 +104,10 @@ def scheduler_of(
         if workers is not None:
             # With no limit of its own, a worker is not paused for holding a large model.
             options = {"memory_limit": None, "dashboard_address": None}
-            address = stack.enter_context(
-                LocalCluster(
-                    threads_per_worker=1,
-                    silence_logs=logging.CRITICAL,
-                    n_workers=workers,
-                    **options,
-                )
+            local = LocalCluster(
+                n_workers=workers, threads_per_worker=1, silence_logs=logging.CRITICAL, **options
             )
+            address = stack.enter_context(local)
         try:
             stack.enter_context(Client(address, scheduler_file=scheduler_file, timeout=15))
         except (OSError, ValueError) as error:
