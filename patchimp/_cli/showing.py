@@ -12,6 +12,7 @@ from patchimp._engine.checkpoint.opening import holds_result
 from patchimp._report.files import save_figure, write_csv
 from patchimp._report.layouts import checked, holds_maps
 from patchimp._report.points import at_points
+from patchimp._report.selection import map_of_target
 
 
 def show_path(path: str, csv: Any, plot: Any, point: int | None, **options: Any) -> None:
@@ -42,9 +43,9 @@ def _show_map(
     if others:
         option = next(iter(others))
         raise click.UsageError(f"--{option} is for a result at points, and this is a map.")
-    table = _map_table(maps)
+    table = _map_table(maps if target is None else map_of_target(maps, target))
     click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
-    click.echo(table.reset_index().to_string(index=False, float_format="{:.4g}".format))
+    click.echo(_table_text(table, top))
     write_files(csv, table, plot, lambda: pi.plot_map(maps, target=target, top=top or 20))
 
 
@@ -58,7 +59,6 @@ def write_files(csv: Any, table: pd.DataFrame, plot: Any, draw: Callable[[], Any
 
 
 def ranking_text(result: xr.Dataset, table: pd.DataFrame, top: int | None) -> str:
-    """``top`` counts the rows of each target, family and group."""
     method = result.attrs["method"].partition(", ranked by")[0]
     pooled = " of the pooled predictions" * (table.attrs["combine"] == "pooled")
     lines = [f"{method[0].upper()}{method[1:]}, ranked by {table.attrs['metric']}{pooled}"]
@@ -73,12 +73,16 @@ def ranking_text(result: xr.Dataset, table: pd.DataFrame, top: int | None) -> st
         lines.append(f"  {name}: {', '.join(facts)}")
     if "clusters" in table.attrs:
         lines.append(f"Intervals: {table.attrs['clusters']}")
+    return "\n".join([*lines, "", _table_text(table, top), ""])
+
+
+def _table_text(table: pd.DataFrame, top: int | None) -> str:
+    """``top`` counts the rows of each target, family and group."""
     blocks = table.groupby(table.index.names[:-1]) if table.index.nlevels > 1 else table
     shown = blocks.head(top or len(table)).dropna(axis=1, how="all")
-    lines += ["", shown.reset_index().to_string(index=False, float_format="{:.4g}".format)]
-    if len(shown) < len(table):
-        lines.append(f"and {len(table) - len(shown):,} more, which `patchimp show` lists")
-    return "\n".join([*lines, ""])
+    text = shown.reset_index().to_string(index=False, float_format="{:.4g}".format)
+    more = len(table) - len(shown)
+    return f"{text}\nand {more:,} more, which `patchimp show` lists" if more else text
 
 
 def _map_table(maps: xr.Dataset) -> pd.DataFrame:

@@ -30,6 +30,28 @@ def by_target(result: Any, metric: str | None, target: Any) -> dict[str, xr.Data
     }
 
 
+def map_of_target(maps: xr.Dataset, target: Any) -> xr.Dataset:
+    """Check a Dataset of `map_attribution`, and narrow it to one target or class."""
+    if not {"prediction", "attribution", "feature"} <= set(maps.variables) or not (
+        maps.sizes.get("y") and maps.sizes.get("x") and maps["feature"].size
+    ):
+        raise PatchimpError(
+            "This map has lost its rows, columns, features or variables. Pass it as "
+            "map_attribution returned it, or cut to a box with .sel(x=slice(...), y=slice(...))."
+        )
+    if "feature" not in maps.dims:
+        maps = maps.assign(attribution=maps["attribution"].expand_dims("feature"))
+    level = next((name for name in ("target", "label") if name in maps.coords), None)
+    choices = json.loads(maps.attrs.get("targets", "[]")) if level is None else names(maps, level)
+    kind = "class" if level == "label" else "target"
+    if target is None and len(choices) > 1:
+        raise PatchimpError(f"A map shows one {kind}. Pass `target` as one of {listing(choices)}.")
+    if target is not None and str(target) not in choices:
+        raise unknown(kind, target, choices)
+    number = 0 if target is None else choices.index(str(target))
+    return maps.isel({level: number}) if level in maps.dims else maps
+
+
 def named_results(results: Any) -> dict[str, xr.Dataset]:
     """Check a mapping from names to results."""
     if isinstance(results, xr.Dataset) or not isinstance(results, Mapping) or not results:

@@ -73,6 +73,20 @@ def test_a_killed_map_resumes_to_the_undisturbed_one(map_job, land, store):
     assert {shown[3].split()[0], shown[4].split()[0]} == {"ndvi", "wetness"}
 
 
+def test_show_keeps_to_the_target_and_the_top_of_a_map(tmp_path, land, store):
+    def model(x):
+        return x[:, [4, 7], 2, 2]
+
+    store, out = store.assign(other=store["carbon"]), tmp_path / "maps.zarr"
+    pi.map_attribution(
+        model, store, land.rasters, QUICK, step=9, target=["carbon", "other"], out=out
+    )
+    shown = command("show", out, "--target", "other", "--top", 1).output.splitlines()
+    assert [line.split()[0] for line in shown[2:4]] == ["feature", "wetness"]
+    assert shown[4:] == ["and 5 more, which `patchimp show` lists"]
+    assert "Unknown target 'clay'" in command("show", out, "--target", "clay").output
+
+
 def test_the_command_checks_first_and_leaves_the_users_files(map_job):
     folder = map_job.parent
     before = set(folder.iterdir())

@@ -1,6 +1,5 @@
 """Draw the rasters of `map_attribution`: the prediction, the dominant feature and each share."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.errors import PatchimpError, unknown
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LABEL, LINE, PLAIN, SMALL
 from patchimp._report.plots.captions import output_of
@@ -20,7 +19,7 @@ from patchimp._report.plots.colours import (
     dominant_colours,
 )
 from patchimp._report.plots.ground_map import Frame
-from patchimp._report.selection import names
+from patchimp._report.selection import map_of_target, names
 
 _OWN_LAYERS = ("dominant", "prediction")
 _CELLS_ACROSS = 1200  # what 300 dpi can show of one map
@@ -38,7 +37,7 @@ def draw_maps(
     ax: Axes | None,
 ) -> Axes:
     """One layer, or a page of all. Returns the first axes."""
-    maps = _of_one_output(maps, target)
+    maps = map_of_target(maps, target)
     features = names(maps, "feature")
     if feature is None and ax is None:
         return _draw_page(_Cells(maps, features, labels), top)
@@ -155,27 +154,6 @@ def _draw_page(cells: _Cells, top: int | None) -> Axes:
     add_signed_bar(panels, images, cells.label, shrink=min(1, 3 / heights[1]))
     canvas.add_figure_caption(figure, caption)
     return left
-
-
-def _of_one_output(maps: xr.Dataset, target: Any) -> xr.Dataset:
-    if not {"prediction", "attribution", "feature"} <= set(maps.variables) or not (
-        maps.sizes.get("y") and maps.sizes.get("x") and maps["feature"].size
-    ):
-        raise PatchimpError(
-            "This map has lost its rows, columns, features or variables. Pass it as "
-            "map_attribution returned it, or cut to a box with .sel(x=slice(...), y=slice(...))."
-        )
-    if "feature" not in maps.dims:
-        maps = maps.assign(attribution=maps["attribution"].expand_dims("feature"))
-    level = next((name for name in ("target", "label") if name in maps.coords), None)
-    choices = json.loads(maps.attrs.get("targets", "[]")) if level is None else names(maps, level)
-    kind = "class" if level == "label" else "target"
-    if target is None and len(choices) > 1:
-        raise PatchimpError(f"A map shows one {kind}. Pass `target` as one of {listing(choices)}.")
-    if target is not None and str(target) not in choices:
-        raise unknown(kind, target, choices)
-    number = 0 if target is None else choices.index(str(target))
-    return maps.isel({level: number}) if level in maps.dims else maps
 
 
 def _edges(centres: np.ndarray, cell: float) -> tuple[float, float]:
