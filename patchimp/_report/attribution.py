@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, warn
-from patchimp._report.parts import Importances, Part, deviation
+from patchimp._report.facets import Facet, Importances, deviation
 from patchimp._report.points import (
     at_points,
     counted_points,
@@ -68,11 +68,11 @@ class Terms:
         return np.einsum("m...pc,mp->...pc", np.nan_to_num(values), self.votes)
 
 
-def importances(part: Part, combine: str) -> list[Importances]:
-    """For each of the part's sets of points, from one reading of the terms."""
-    result, terms = part.result, Terms(part.result, combine)
-    alone = [terms.sets(mask, pooled=False) for mask in part.masks]
-    together = [terms.sets(mask, pooled=True) if terms.is_pooled else [] for mask in part.masks]
+def importances(facet: Facet, combine: str) -> list[Importances]:
+    """For each of the facet's sets of points, from one reading of the terms."""
+    result, terms = facet.result, Terms(facet.result, combine)
+    alone = [terms.sets(mask, pooled=False) for mask in facet.masks]
+    together = [terms.sets(mask, pooled=True) if terms.is_pooled else [] for mask in facet.masks]
     if not any(alone):
         raise none_scored()
     shape = len(alone), *(result.sizes[name] for name in ("model", "feature", "draw"))
@@ -85,7 +85,7 @@ def importances(part: Part, combine: str) -> list[Importances]:
         warn("Every importance is 0, because the predictions do not change with these features.")
     return [
         _summarised(result, mask, own, pool if terms.is_pooled else None)
-        for mask, own, pool in zip(part.masks, of_models, of_pool, strict=True)
+        for mask, own, pool in zip(facet.masks, of_models, of_pool, strict=True)
     ]
 
 

@@ -12,10 +12,10 @@ import xarray as xr
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
-from patchimp._report.kinds import kind_of
+from patchimp._report.facets import Facet, facets_of
 from patchimp._report.layouts import explains_predictions
 from patchimp._report.margins import check_interval, margins_of
-from patchimp._report.parts import Part, split
+from patchimp._report.reporters import reporter_of
 from patchimp._report.selection import named_results, names, shared_metric
 from patchimp._report.tables import rankings, stacked
 
@@ -74,32 +74,33 @@ def compare(
     of_families = isinstance(results, xr.Dataset) and "family" in results.coords
     named = named_results({"": results} if of_families else results)
     metric = shared_metric(named, metric)
-    if ci is not None and (metric is None or len(set(map(kind_of, named.values()))) > 1):
+    if ci is not None and (metric is None or len(set(map(reporter_of, named.values()))) > 1):
         raise PatchimpError(
             "These results share no metric, so their difference has no meaning. Leave out `ci`, "
             "and compare their ranks."
         )
+    of_each = {name: facets_of(one, metric, target, by) for name, one in named.items()}
     keys, tables = [], []
-    for parts in _matched({name: split(one, metric, target, by) for name, one in named.items()}):
-        first = next(iter(parts.values()))
+    for facets in _matched(of_each):
+        first = next(iter(facets.values()))
         blocks: dict[Hashable, dict[str, pd.DataFrame]] = {}
-        for name, part in parts.items():
-            found = {one.key.get("group"): one.table for one in rankings(part, combine)}
-            if ci is not None and part is not first:
-                _add_margins(found, name, part, first, ci, clusters, combine)
+        for name, facet in facets.items():
+            found = {one.key.get("group"): one.table for one in rankings(facet, combine)}
+            if ci is not None and facet is not first:
+                _add_margins(found, name, facet, first, ci, clusters, combine)
             for group, table in found.items():
                 blocks.setdefault(group, {})[name] = table
         for group, block in blocks.items():
             keys.append(first.key | ({} if by is None else {"group": group}))
-            tables.append(_side_by_side(block, list(parts), ci is not None))
+            tables.append(_side_by_side(block, list(facets), ci is not None))
     return stacked(keys, tables)
 
 
-def _matched(results: dict[str, list[Part]]) -> list[dict[str, Part]]:
-    """The parts to set side by side. Families are columns, unless all results have the same."""
+def _matched(results: dict[str, list[Facet]]) -> list[dict[str, Facet]]:
+    """The facets to set side by side. Families are columns, unless all results have the same."""
 
     def labels(level: str) -> set[frozenset[Hashable]]:
-        return {frozenset(part.key.get(level) for part in parts) for parts in results.values()}
+        return {frozenset(facet.key.get(level) for facet in facets) for facets in results.values()}
 
     if len(labels("target")) > 1:
         raise PatchimpError(
@@ -107,35 +108,35 @@ def _matched(results: dict[str, list[Part]]) -> list[dict[str, Part]]:
             "narrow each with result.sel(target=...)."
         )
     as_columns = len(results) == 1 or len(labels("family")) > 1
-    matched: dict[tuple[Hashable, ...], dict[str, Part]] = {}
-    for name, parts in results.items():
-        for part in parts:
-            key = dict(part.key)
+    matched: dict[tuple[Hashable, ...], dict[str, Facet]] = {}
+    for name, facets in results.items():
+        for facet in facets:
+            key = dict(facet.key)
             family = key.pop("family", "") if as_columns else ""
             column = ": ".join(filter(None, (name, str(family))))
-            matched.setdefault(tuple(key.values()), {})[column] = part._replace(key=key)
+            matched.setdefault(tuple(key.values()), {})[column] = facet._replace(key=key)
     return list(matched.values())
 
 
 def _add_margins(
     tables: dict[Hashable, pd.DataFrame],
     name: str,
-    part: Part,
-    first: Part,
+    facet: Facet,
+    first: Facet,
     ci: float,
     clusters: Within,
     combine: str,
 ) -> None:
     """Give each group's table the ``margin`` of its difference from the first result."""
     own, base = (
-        one.result.assign_coords(feature=names(one.result, "feature")) for one in (part, first)
+        one.result.assign_coords(feature=names(one.result, "feature")) for one in (facet, first)
     )
     shared = base.indexes["feature"].intersection(own.indexes["feature"], sort=False)
     if shared.empty:
         raise PatchimpError(f"{name!r} shares no feature with the first result. Leave out `ci`.")
     first = first._replace(result=base.sel(feature=shared))
     own = _at_same_points(own.sel(feature=shared), first.result, name)
-    deletions = kind_of(own).designs([first.result, own], first.masks, clusters, combine)
+    deletions = reporter_of(own).designs([first.result, own], first.masks, clusters, combine)
     widths, words = margins_of(first, deletions, ci, combine)
     for key, margins in zip(first.keys, widths, strict=True):
         if (table := tables.get(key.get("group"))) is not None:

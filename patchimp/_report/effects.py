@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchimp._core.errors import warn
 from patchimp._methods.effects.curve import Curve
-from patchimp._report.parts import Importances, Part, deviation
+from patchimp._report.facets import Facet, Importances, deviation
 from patchimp._report.points import at_points, none_scored, scored_points, votes
 from patchimp._report.predictions import by_feature
 
@@ -59,15 +59,15 @@ def point_weights(result: xr.Dataset) -> np.ndarray:
     return np.where(scored_points(result), np.nan_to_num(result.variables["weight"].values), 0)
 
 
-def importances(part: Part, combine: str) -> list[Importances]:
-    """For each of the part's sets of points, from one reading of the local effects."""
-    result, weights = part.result, point_weights(part.result)
-    if not any((weights * mask).any() for mask in part.masks):
+def importances(facet: Facet, combine: str) -> list[Importances]:
+    """For each of the facet's sets of points, from one reading of the local effects."""
+    result, weights = facet.result, point_weights(facet.result)
+    if not any((weights * mask).any() for mask in facet.masks):
         raise none_scored()
-    of_models = np.full((len(part.masks), len(weights), result.sizes["feature"]), np.nan)
+    of_models = np.full((len(facet.masks), len(weights), result.sizes["feature"]), np.nan)
     importance = of_models[:, 0].copy()
     for feature, own in enumerate(each_feature(result)):
-        for number, mask in enumerate(part.masks):
+        for number, mask in enumerate(facet.masks):
             if spreads := [curve.spread for curve in own.curves(mask)]:
                 of_models[number, (weights * mask).any(axis=1), feature] = spreads
                 pooled = combine == "pooled" and own.curves(mask, pooled=True)
@@ -75,7 +75,7 @@ def importances(part: Part, combine: str) -> list[Importances]:
     if result.sizes["feature"] > 1 and not np.nan_to_num(importance).any():
         warn("Every importance is 0, because the predictions do not change with these features.")
     found = []
-    for mask, models, mean in zip(part.masks, of_models, importance, strict=True):
+    for mask, models, mean in zip(facet.masks, of_models, importance, strict=True):
         narrowed = result.assign(importance=(("model", "feature", "draw"), models[..., None]))
         defined = models[~np.isnan(models[:, 0])]
         columns = {

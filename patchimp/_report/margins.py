@@ -10,7 +10,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.strata import Within
 from patchimp._report.clusters import Clustering, in_words
-from patchimp._report.parts import Part
+from patchimp._report.facets import Facet
 
 # Where spatial clusters widen an interval by more than this, still larger ones are tried.
 _SIGN_OF_DEPENDENCE = 1.5
@@ -60,16 +60,18 @@ class Design(Protocol):
 Deletions = tuple[Sequence[Design | None], Iterable[Any]]
 
 
-def margins_of(part: Part, deletions: Deletions, ci: float, combine: str) -> tuple[np.ndarray, str]:
+def margins_of(
+    facet: Facet, deletions: Deletions, ci: float, combine: str
+) -> tuple[np.ndarray, str]:
     """Half of each (set, feature) interval, or NaN; and the clusters that were used, in words."""
     designs, features = deletions
-    _explain(part, designs, combine)
+    _explain(facet, designs, combine)
     spreads: list[list[Any]] = [[] for _ in designs]
     for feature in features:
         for design, found in zip(designs, spreads, strict=True):
             if design is not None:
                 found.append(design.spread(feature))
-    widths, used = np.full((len(designs), part.result.sizes["feature"]), np.nan), []
+    widths, used = np.full((len(designs), facet.result.sizes["feature"]), np.nan), []
     for number, design in enumerate(designs):
         if design is not None:
             widths[number], tried = widest(np.array(spreads[number]), ci)
@@ -77,24 +79,24 @@ def margins_of(part: Part, deletions: Deletions, ci: float, combine: str) -> tup
     return widths, in_words(used)
 
 
-def _explain(part: Part, designs: Sequence[Design | None], combine: str) -> None:
+def _explain(facet: Facet, designs: Sequence[Design | None], combine: str) -> None:
     """Refuse if no interval is possible; else warn, once for all groups, of any lack or doubt."""
-    can_pool = combine == "mean" and part.result.sizes["model"] > 1
+    can_pool = combine == "mean" and facet.result.sizes["model"] > 1
     cause = (
         "without one of the clusters, too few points are left for a model, or only one value or "
         "class of the target. Score more points"
         + (", or pool folds with combine='pooled'" if can_pool else "")
         + ". Use smaller `clusters` only if those are independent too."
     )
-    if not any(designs) and "target" in part.keys[0]:  # one rare species must not end a table
-        return warn(f"No interval is possible for {part.keys[0]['target']!r}: {cause}")
+    if not any(designs) and "target" in facet.keys[0]:  # one rare species must not end a table
+        return warn(f"No interval is possible for {facet.keys[0]['target']!r}: {cause}")
     if not any(designs):
         raise PatchimpError(f"No interval is possible: {cause}")
-    labelled = [(key.get("group"), own) for key, own in zip(part.keys, designs, strict=True)]
+    labelled = [(key.get("group"), own) for key, own in zip(facet.keys, designs, strict=True)]
     if lacking := [label for label, design in labelled if design is None]:
         warn(f"No interval is possible in the groups {listing(lacking)}: {cause}")
     if doubts := {label: doubt for label, own in labelled if own and (doubt := own.doubt())}:
-        where = f" This holds for the groups {listing(doubts)}." if part.groups else ""
+        where = f" This holds for the groups {listing(doubts)}." if facet.groups else ""
         warn(next(iter(doubts.values())) + where)
     return None
 

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, require, unknown
+from patchimp._report.facets import only_facet
 from patchimp._report.layouts import checked, holds_attribution
-from patchimp._report.parts import only_part
 from patchimp._report.points import at_points, counted_points, none_scored, votes
 from patchimp._report.selection import names
 
@@ -34,7 +34,7 @@ class PointValues:
                 f"{purpose} needs Shapley values, and this is a result of another method. Run "
                 "importance(models, data, Shapley())."
             )
-        result = only_part(result, "attribution", target, family, purpose).result
+        result = only_facet(result, "attribution", target, family, purpose).result
         return cls(at_points(result.squeeze("label") if result.sizes.get("label") == 1 else result))
 
     def number(self, feature: Any) -> int:

@@ -5,7 +5,7 @@ import xarray as xr
 
 from patchimp._core.errors import listing, warn
 from patchimp._report.ensembles import Ensemble, ensembles
-from patchimp._report.parts import Importances, Part, deviation
+from patchimp._report.facets import Facet, Importances, deviation
 from patchimp._report.points import at_points, is_whole, none_scored
 from patchimp._report.predictions import (
     built_in_metric,
@@ -19,28 +19,28 @@ from patchimp._report.selection import names
 _Lost = tuple[np.ndarray, float]  # an ensemble's (feature, draw) importance, and its baseline
 
 
-def importances(part: Part, combine: str) -> list[Importances]:
-    """For each of the part's sets of points, from one reading of the predictions."""
-    found = _of_each_set(part, combine)
-    _warn_if_undefined(part, found, combine)
-    if part.result.sizes["feature"] > 1 and not any(s.columns["importance"].any() for s in found):
+def importances(facet: Facet, combine: str) -> list[Importances]:
+    """For each of the facet's sets of points, from one reading of the predictions."""
+    found = _of_each_set(facet, combine)
+    _warn_if_undefined(facet, found, combine)
+    if facet.result.sizes["feature"] > 1 and not any(s.columns["importance"].any() for s in found):
         warn(f"Every importance is 0, because {_why_all_zero(found[0].result)}")
     return found
 
 
-def _of_each_set(part: Part, combine: str) -> list[Importances]:
-    result = part.result
-    is_saved = part.groups is None and _holds_its_scores(result)
+def _of_each_set(facet: Facet, combine: str) -> list[Importances]:
+    result = facet.result
+    is_saved = facet.groups is None and _holds_its_scores(result)
     pooled = combine == "pooled" and result.sizes["model"] > 1
     if is_saved and not pooled:
         return [_summarised(at_points(result), None)]
 
-    purpose = "`by`" if part.groups else "Pooling" if pooled else "A part of a result"
+    purpose = "`by`" if facet.groups else "Pooling" if pooled else "A part of a result"
     metric, models = metric_to_score(result, purpose), saved_models(result)
     for model in models:
         model.check_inverse(metric)
-    alone = [[] if is_saved else ensembles(models, metric, mask, "mean") for mask in part.masks]
-    together = [ensembles(models, metric, mask, combine) if pooled else [] for mask in part.masks]
+    alone = [[] if is_saved else ensembles(models, metric, mask, "mean") for mask in facet.masks]
+    together = [ensembles(models, metric, mask, combine) if pooled else [] for mask in facet.masks]
     every = [one for own in (*alone, *together) for one in own]
     is_blank = np.isnan(result.variables["baseline"].values).all()  # a target that nobody recorded
     if not is_blank and not any(one.rows.size for one in every):
@@ -48,7 +48,7 @@ def _of_each_set(part: Part, combine: str) -> list[Importances]:
     lost = _skill_lost(result, every)
 
     found = []
-    for mask, singles, joint in zip(part.masks, alone, together, strict=True):
+    for mask, singles, joint in zip(facet.masks, alone, together, strict=True):
         own = result
         if singles:
             importance, baseline = zip(*(lost[single] for single in singles), strict=True)
@@ -60,20 +60,21 @@ def _of_each_set(part: Part, combine: str) -> list[Importances]:
     return found
 
 
-def _warn_if_undefined(part: Part, found: list[Importances], combine: str) -> None:
+def _warn_if_undefined(facet: Facet, found: list[Importances], combine: str) -> None:
     """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
-    [metric] = names(part.result, "metric")
-    target = f"Target {part.keys[0]['target']!r}" if "target" in part.keys[0] else "The target"
+    [metric] = names(facet.result, "metric")
+    target = f"Target {facet.keys[0]['target']!r}" if "target" in facet.keys[0] else "The target"
     cause = f"{target} has only one value or class, so {metric!r} is undefined,"
-    labels = [key.get("group") for key in part.keys]
+    labels = [key.get("group") for key in facet.keys]
     blank = [np.isnan(one.columns["baseline"]) for one in found]
     partly = [np.isnan(one.result.variables["baseline"].values).any() for one in found]
-    if np.isnan(part.result.variables["baseline"].values).all() and all(blank):
+    if np.isnan(facet.result.variables["baseline"].values).all() and all(blank):
         warn(f"{target} has only one value or class at the scored points, so it has no ranking.")
     elif any(blank):
         where = listing(label for label, own in zip(labels, blank, strict=True) if own)
-        where = f"in the groups {where}" if part.groups else "at the points of each model"
-        remedy = ", or combine='pooled'" if combine == "mean" and len(part.result.model) > 1 else ""
+        where = f"in the groups {where}" if facet.groups else "at the points of each model"
+        can_pool = combine == "mean" and facet.result.sizes["model"] > 1
+        remedy = ", or combine='pooled'" if can_pool else ""
         warn(f"{cause} {where}. Choose a `metric` that is an error, such as 'rmse'{remedy}.")
     elif any(partly) and combine == "mean":
         warn(

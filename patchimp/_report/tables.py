@@ -11,16 +11,16 @@ import xarray as xr
 
 from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
-from patchimp._report.kinds import kind_of
+from patchimp._report.facets import Facet, facets_of
 from patchimp._report.margins import check_interval, margins_of
-from patchimp._report.parts import Part, split
 from patchimp._report.points import counted_points, rows_in_sample, uses_target
+from patchimp._report.reporters import reporter_of
 from patchimp._report.selection import names
 
 _WAYS_TO_COMBINE = ("mean", "pooled")
 
 
-class Ranking(NamedTuple):
+class RankedTable(NamedTuple):
     """One block of a summary, and one series of a figure."""
 
     key: dict[str, Hashable]  # its "target", "family" and "group", of those that the report has
@@ -98,38 +98,38 @@ def summary(
     1   noise         0.0     0.0      0.0
     """
     check_interval(ci, clusters)
-    parts = split(result, metric, target, by)
-    found = [one for part in parts for one in rankings(part, combine, ci, clusters)]
+    facets = facets_of(result, metric, target, by)
+    found = [one for facet in facets for one in rankings(facet, combine, ci, clusters)]
     return stacked([one.key for one in found], [one.table for one in found])
 
 
 def rankings(
-    part: Part, combine: str, ci: float | None = None, clusters: Within = "auto"
-) -> list[Ranking]:
-    """One for the part, or for each of its groups of points."""
+    facet: Facet, combine: str, ci: float | None = None, clusters: Within = "auto"
+) -> list[RankedTable]:
+    """One for the facet, or for each of its groups of points."""
     if not isinstance(combine, str) or combine not in _WAYS_TO_COMBINE:
         raise unknown("`combine`", combine, _WAYS_TO_COMBINE)
-    kind = kind_of(part.result)
-    measured = kind.importances(part, combine)
-    attrs = {"metric": names(part.result, "metric")[0], "combine": combine}
+    reporter = reporter_of(facet.result)
+    measured = reporter.importances(facet, combine)
+    attrs = {"metric": names(facet.result, "metric")[0], "combine": combine}
     if ci is not None:
-        deletions = kind.designs([part.result], part.masks, clusters, combine)
-        widths, attrs["clusters"] = margins_of(part, deletions, ci, combine)
+        deletions = reporter.designs([facet.result], facet.masks, clusters, combine)
+        widths, attrs["clusters"] = margins_of(facet, deletions, ci, combine)
     found = []
-    for number, (key, (result, columns)) in enumerate(zip(part.keys, measured, strict=True)):
+    for number, (key, (result, columns)) in enumerate(zip(facet.keys, measured, strict=True)):
         if ci is not None:
             importance, margin = columns["importance"], widths[number]
             columns |= {"ci_low": importance - margin, "ci_high": importance + margin}
             if not uses_target(result):  # a mean size cannot be below 0
                 columns["ci_low"] = np.maximum(columns["ci_low"], np.minimum(importance, 0))
-        if part.groups:
+        if facet.groups:
             columns["n_points"] = int(counted_points(result).sum())
         if "cells" in result.coords:
             columns["cells"] = result.variables["cells"].values
         columns |= _marked_columns(result)
         if in_sample := rows_in_sample(result):
             columns["n_in_sample"] = in_sample
-        found.append(Ranking(key, result, _ranked(names(result, "feature"), columns, attrs)))
+        found.append(RankedTable(key, result, _ranked(names(result, "feature"), columns, attrs)))
     return found
 
 

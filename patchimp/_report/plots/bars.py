@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
-from patchimp._report.parts import deviation
+from patchimp._report.facets import deviation
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN
 from patchimp._report.plots.captions import (

@@ -12,7 +12,7 @@ from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows, leading_
 from patchimp._report.plots.canvas import LABEL, LINE, SMALL
 from patchimp._report.plots.captions import description, output_of
 from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
-from patchimp._report.plots.series import Series, joined, metric_of
+from patchimp._report.plots.series import Series, metric_of, qualified
 from patchimp._report.point_values import PointValues
 from patchimp._report.selection import names
 
@@ -31,7 +31,7 @@ def by_class(series: Sequence[Series]) -> list[Series]:
             continue
         for number, label in enumerate(names(one.result, "label")):
             of_class = one.result.isel(label=number)
-            panels.append(one._replace(name=joined(one.name, label), result=of_class))
+            panels.append(one._replace(name=qualified(one.name, label), result=of_class))
     return panels
 
 

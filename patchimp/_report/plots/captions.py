@@ -11,7 +11,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._report.layouts import explains_predictions
-from patchimp._report.plots.series import MOST_SERIES, Series, joined, metric_of, target_of
+from patchimp._report.plots.series import MOST_SERIES, Series, metric_of, qualified, target_of
 from patchimp._report.points import counted_points, rows_in_sample, uses_target
 from patchimp._report.selection import names
 
@@ -93,7 +93,7 @@ def one_output(result: xr.Dataset) -> str:
 def source_of(result: xr.Dataset) -> str:
     """Such as "Shapley, 8 draws. cnn: 3 models, 72 points."."""
     family = names(result, "family")[0] if "family" in result.coords else ""
-    return f"{method_of(result).capitalize()}. {joined(family, sample_of(result))}."
+    return f"{method_of(result).capitalize()}. {qualified(family, sample_of(result))}."
 
 
 def description(series: Sequence[Series]) -> str:

@@ -19,7 +19,7 @@ from patchimp._report.plots.bars import leading_features
 from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN, SMALL
 from patchimp._report.plots.captions import description, output_of
 from patchimp._report.plots.colours import style
-from patchimp._report.plots.series import Series, differ_in_output, joined
+from patchimp._report.plots.series import Series, differ_in_output, qualified
 from patchimp._report.selection import names
 
 _MOST_PANELS = 200
@@ -40,7 +40,7 @@ def draw_curves(
     ax: Axes | None,
 ) -> Axes:
     """The panels share their scale of effects. Returns the first."""
-    legend = [joined(one.name, label) for one in series for label in _classes(one)]
+    legend = [qualified(one.name, label) for one in series for label in _classes(one)]
     if len(legend) > _MOST_CURVES:
         raise PatchimpError(
             f"A panel holds at most {_MOST_CURVES} curves, not {listing(legend, 3)}. "

@@ -23,7 +23,7 @@ _MOST_ACROSS = 40
 _ROW_STEP = np.sqrt(3) / 2  # between rows of hexagons of width 1
 
 
-class Frame:
+class MapFrame:
     """The axes of a map of these places, whose CRS is the dataset's."""
 
     def __init__(self, dataset: xr.Dataset, x: np.ndarray, y: np.ndarray) -> None:
@@ -76,7 +76,7 @@ class GroundMap:
         is_geographic = crs is not None and crs.is_geographic
         if is_geographic and np.ptp(x % 360) < np.ptp(x) - 180:  # across the date line
             x = x % 360
-        self._frame = Frame(result, x, y)
+        self._frame = MapFrame(result, x, y)
         self._aspect, self._layers = self._frame.aspect, list(range(values.shape[1]))
         self._plane = np.column_stack([x, y * self._aspect])
         rows = pd.DataFrame(values[kept] * weights[kept, None]).assign(x=x, y=y)

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._metrics import Fit, Observations, built_in_metrics
+from patchimp._report.facets import only_facet
 from patchimp._report.layouts import checked, holds_attribution, holds_effects, holds_maps
-from patchimp._report.parts import only_part
 from patchimp._report.plots import canvas
 from patchimp._report.plots.captions import (
     in_sample_alert,
@@ -23,7 +23,7 @@ from patchimp._report.plots.captions import (
 )
 from patchimp._report.plots.ground_map import GroundMap
 from patchimp._report.plots.raster_map import draw_maps
-from patchimp._report.plots.series import joined, target_of
+from patchimp._report.plots.series import qualified, target_of
 from patchimp._report.point_values import PointValues
 from patchimp._report.points import at_points
 from patchimp._report.predictions import SavedModel, by_feature, saved_models
@@ -103,7 +103,7 @@ def plot_map(
         return _draw_attribution(points, feature, hexagons, labels, ax)
     if holds_effects(result):
         raise PatchimpError("Effects are curves, which `plot` draws. For a map, run Shapley.")
-    part = at_points(only_part(result, None, target, family, "A map").result)
+    part = at_points(only_facet(result, None, target, family, "A map").result)
     if feature is None:
         raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
     features, feature = names(part, "feature"), str(feature)
@@ -113,7 +113,7 @@ def plot_map(
     harm = _harm(part.isel(feature=[features.index(feature)]))
     own_family = names(part, "family")[0] if "family" in part.coords else ""
     how, name = "Left out" if "draw_baseline" in part else "Swapped", labels.get(feature, feature)
-    note = f"{how}: {name} ({method_of(part)}). {joined(own_family, sample_of(part))}."
+    note = f"{how}: {name} ({method_of(part)}). {qualified(own_family, sample_of(part))}."
     ground = GroundMap(part, harm[:, None], hexagons)
     return ground.draw(_label(part), note, in_sample_alert([part]), ax)
 

@@ -18,7 +18,7 @@ from patchimp._report.plots.colours import (
     bulk,
     dominant_colours,
 )
-from patchimp._report.plots.ground_map import Frame
+from patchimp._report.plots.ground_map import MapFrame
 from patchimp._report.selection import map_of_target, names
 
 _OWN_LAYERS = ("dominant", "prediction")
@@ -78,7 +78,7 @@ class _Cells:
         x, y = maps["x"].values, maps["y"].values
         cell = next(abs(own[1] - own[0]) for own in (x, y, [0, 1]) if len(own) > 1)
         self.extent = (*_edges(x, cell), *_edges(y, cell))
-        self.frame = Frame(maps, np.array(self.extent[:2]), np.array(self.extent[2:]))
+        self.frame = MapFrame(maps, np.array(self.extent[:2]), np.array(self.extent[2:]))
         self.label = f"Attribution to {output_of(self.maps)}"
 
     def note(self) -> str:

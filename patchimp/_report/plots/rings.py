@@ -18,7 +18,7 @@ from patchimp._report.plots.captions import (
     interval_words,
 )
 from patchimp._report.plots.colours import style, tint
-from patchimp._report.plots.series import Series, joined
+from patchimp._report.plots.series import Series, qualified
 from patchimp._report.selection import names
 
 _WIDTH = 4.8  # of the axes, in inches
@@ -73,7 +73,7 @@ def split_by_place(one: Series) -> list[Series]:
         table = rows[here].set_axis(swapped[here]).reindex(order).assign(ranking=range(len(order)))
         series.append(
             one._replace(
-                name=joined(one.name, f"{place} ({in_cells(rows['cells'][here].iloc[0])})"),
+                name=qualified(one.name, f"{place} ({in_cells(rows['cells'][here].iloc[0])})"),
                 result=one.result.isel(feature=here).assign_coords(feature=swapped[here]),
                 table=table[order.isin(swapped[here])].drop(columns="cells"),
             )

@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
+from patchimp._report.facets import facets_of
 from patchimp._report.layouts import explains_predictions
-from patchimp._report.parts import split
 from patchimp._report.points import is_whole
 from patchimp._report.selection import named_results, names, shared_metric
 from patchimp._report.skill_lost import importance_draws
@@ -59,9 +59,9 @@ def all_series(
         results = {"": results}
     series = []
     for name, result in results.items():
-        for part in split(result, metric, target, by):
-            others = "donor" in part.result and (by is not None or not is_whole(part.result))
-            for key, narrowed, table in rankings(part, combine, ci, clusters):
+        for facet in facets_of(result, metric, target, by):
+            others = "donor" in facet.result and (by is not None or not is_whole(facet.result))
+            for key, narrowed, table in rankings(facet, combine, ci, clusters):
                 words = {level: str(label) for level, label in key.items()}
                 if "target" in narrowed.coords:
                     words = {"target": target_of(narrowed)} | words
@@ -69,7 +69,7 @@ def all_series(
                     is_bare = isinstance(by, str) and not isinstance(key["group"], str)
                     group = f"{by} {key['group']}" if is_bare else key["group"]
                     words["group"] = f"{group} (n = {table['n_points'].iloc[0]:,})"
-                series.append(Series(joined(name, *words.values()), narrowed, table, others))
+                series.append(Series(qualified(name, *words.values()), narrowed, table, others))
     return list(map(_relative, series)) if _differ_in_units(series) else series
 
 
@@ -106,7 +106,8 @@ def by_series(series: Sequence[Series], column: str) -> pd.DataFrame:
     return pd.concat([one.table[column] for one in series], axis=1, sort=False, ignore_index=True)
 
 
-def joined(*parts: str) -> str:
+def qualified(*parts: str) -> str:
+    """Such as "cnn: clay"."""
     return ": ".join(filter(None, parts))
 
 

@@ -15,26 +15,26 @@ from patchimp._report import (
     skill_lost,
     skill_lost_intervals,
 )
+from patchimp._report.facets import Facet, Importances
 from patchimp._report.layouts import method_name
 from patchimp._report.margins import Deletions
-from patchimp._report.parts import Importances, Part
 
 
-class Kind(NamedTuple):
-    """Each gives one entry for each of a part's sets of points."""
+class Reporter(NamedTuple):
+    """Each gives one entry for each of a facet's sets of points."""
 
-    importances: Callable[[Part, str], list[Importances]]
+    importances: Callable[[Facet, str], list[Importances]]
     # Of one result, or of the first less a second that has the same points and features.
     designs: Callable[[Sequence[xr.Dataset], Sequence[np.ndarray], Within, str], Deletions]
 
 
-_SKILL_LOST = Kind(skill_lost.importances, skill_lost_intervals.designs)
-_KINDS = {
-    "shapley": Kind(attribution.importances, attribution_intervals.designs),
-    "effects": Kind(effects.importances, effects_intervals.designs),
+_SKILL_LOST = Reporter(skill_lost.importances, skill_lost_intervals.designs)
+_BY_METHOD = {
+    "shapley": Reporter(attribution.importances, attribution_intervals.designs),
+    "effects": Reporter(effects.importances, effects_intervals.designs),
 }
 
 
-def kind_of(result: xr.Dataset) -> Kind:
+def reporter_of(result: xr.Dataset) -> Reporter:
     """Most methods save changed predictions, and report the skill lost."""
-    return _KINDS.get(method_name(result), _SKILL_LOST)
+    return _BY_METHOD.get(method_name(result), _SKILL_LOST)

@@ -15,7 +15,7 @@ _MOST_GROUPS = 1000
 _MOST_GROUPS_BY_POINTS = 100_000_000  # each group keeps a few numbers for every point
 
 
-class Part(NamedTuple):
+class Facet(NamedTuple):
     """One metric, one target and one family of a result."""
 
     key: dict[str, Hashable]  # its "target" and "family", where the report has to name them
@@ -43,31 +43,31 @@ class Importances(NamedTuple):
     columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
 
 
-def split(result: Any, metric: str | None, target: Any, by: Any = None) -> list[Part]:
+def facets_of(result: Any, metric: str | None, target: Any, by: Any = None) -> list[Facet]:
     """Check a result, and give each of its targets' families."""
     targets = by_target(result, metric, target)
-    parts = []
+    facets = []
     for name, of_target in targets.items():
         key: dict[str, Hashable] = {"target": name} if len(targets) > 1 else {}
         for family, own in _families(of_target):
-            parts.append(Part(key | family, own, None if by is None else _groups(own, by)))
-    return parts
+            facets.append(Facet(key | family, own, None if by is None else _groups(own, by)))
+    return facets
 
 
-def only_part(result: Any, metric: str | None, target: Any, family: Any, purpose: str) -> Part:
+def only_facet(result: Any, metric: str | None, target: Any, family: Any, purpose: str) -> Facet:
     """The one target and family that something can show."""
-    parts = split(result, metric, target)
+    facets = facets_of(result, metric, target)
     if family is not None:
-        families = list(dict.fromkeys(p.key["family"] for p in parts if "family" in p.key))
+        families = list(dict.fromkeys(f.key["family"] for f in facets if "family" in f.key))
         if family not in families:
             raise unknown("family", family, families)
-        parts = [part for part in parts if part.key["family"] == family]
+        facets = [facet for facet in facets if facet.key["family"] == family]
     for level in ("target", "family"):
-        if len(choices := dict.fromkeys(part.key.get(level) for part in parts)) > 1:
+        if len(choices := dict.fromkeys(facet.key.get(level) for facet in facets)) > 1:
             raise PatchimpError(
                 f"{purpose} shows one {level}. Pass `{level}` as one of {listing(choices)}."
             )
-    return parts[0]
+    return facets[0]
 
 
 def deviation(values: np.ndarray, axis: int) -> np.ndarray:
