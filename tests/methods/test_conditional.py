@@ -200,6 +200,21 @@ def test_columns_keep_their_types_and_take_only_values_that_occur():
     assert (lost > 0.1).all()
 
 
+def test_columns_of_arrow_with_gaps_give_what_plain_ones_give():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(200, 2)).cumsum(axis=1), columns=["a", "b"])
+    table.loc[::7, "b"] = np.nan
+
+    def model(rows):
+        return (rows["a"] + rows["b"].fillna(0)).to_numpy(float)
+
+    plain, arrow = (
+        pi.importance(model, own, pi.Conditional(), target=model(table))["prediction"]
+        for own in (table, table.astype("double[pyarrow]"))
+    )
+    np.testing.assert_array_equal(arrow, plain)
+
+
 @pytest.mark.parametrize("window", [1, 3])
 def test_missing_cells_stay_missing_and_leave_no_driver_in_a_proxy(window):
     patches, _ = layers(2000, channels=2, window=window, rho=0.9)

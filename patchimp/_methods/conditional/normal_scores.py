@@ -68,17 +68,14 @@ class Channel:
 
     def _numbers(self, cells: Any) -> np.ndarray:
         if self.label is not None:
-            numbers = (
-                (pd.Series(cells.ravel()) == self.label)
-                .to_numpy(float, na_value=0, copy=True)
-                .reshape(cells.shape)
-            )
+            is_class = pd.Series(cells.ravel()) == self.label
+            numbers = is_class.to_numpy(float, na_value=0).reshape(cells.shape)
         elif cells.dtype.kind in "biuf" and isinstance(cells, np.ndarray):
             numbers = cells.astype(float)
         else:
-            numbers = pd.to_numeric(pd.Series(cells)).to_numpy(float, na_value=0, copy=True)
+            numbers = pd.to_numeric(pd.Series(cells)).to_numpy(float, na_value=0)
         if cells.dtype.kind != "f" or not isinstance(cells, np.ndarray):
-            numbers[np.asarray(pd.isna(cells))] = np.nan
+            numbers = np.where(pd.isna(cells), np.nan, numbers)  # a copy, as Arrow's are read-only
         numbers[np.isinf(numbers)] = np.nan
         return numbers.reshape(len(cells), -1)
 
