@@ -84,12 +84,7 @@ class ResultFolder:
             self.run_files(manifest["id"]).blocks.make_folder()
 
     def create_array(
-        self,
-        name: str,
-        sizes: Mapping[str, int],
-        chunks: Sequence[int],
-        dtype: Any,
-        attrs: Mapping[str, Any] | None = None,
+        self, name: str, sizes: Mapping[str, int], chunks: Sequence[int], dtype: Any
     ) -> None:
         """Make a large array of the result. Tasks must write every one of its chunks."""
         import zarr
@@ -105,7 +100,7 @@ class ResultFolder:
                 # xarray would turn whole numbers with a fill value into floats.
                 fill_value=np.nan if np.dtype(dtype).kind == "f" else None,
                 zarr_format=2,  # which other tools read too, and xarray opens without a warning
-                attributes={**(attrs or {}), "_ARRAY_DIMENSIONS": list(sizes)},
+                attributes={"_ARRAY_DIMENSIONS": list(sizes)},
             )
         self._large.append(name)
 

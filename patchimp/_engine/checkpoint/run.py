@@ -97,7 +97,7 @@ def _read_store(main: TaskGraph, used: np.ndarray) -> dict[str, Any]:
         )
         tiling = Shuffle(array, used[:0])
         sums = [
-            graph.add(_sort, name, tile, values, tiling.checksum(tile, keys), weight=1)
+            graph.add(_read, name, tile, values, tiling.checksum(tile, keys), weight=1)
             for tile, values in graph.tiles(array, tiling, used)
         ]
         prints[f"values/{name}"] = (
@@ -106,7 +106,7 @@ def _read_store(main: TaskGraph, used: np.ndarray) -> dict[str, Any]:
     return prints
 
 
-def _sort(work: Work, tick: Tick, name: str, tile: Tile, values: np.ndarray, checksum: Any) -> int:
+def _read(work: Work, tick: Tick, name: str, tile: Tile, values: np.ndarray, checksum: Any) -> int:
     if name in work.source.shuffles:
         work.source.keep(name, tile, values)
     return checksum(values)

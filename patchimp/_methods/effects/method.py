@@ -148,13 +148,12 @@ class _LocalEffects(Question):
         for number, grid in enumerate(self.grids.of):
             edges[number, : len(grid.edges)] = grid.edges
             labels[number, : len(grid.labels)] = grid.labels
+        first_level = np.where(self.class_counts, self.first_level, -1)
         return reduced | {
             "edge_value": xr.Variable(("feature", "edge"), edges),
             "edge_label": xr.Variable(("feature", "edge"), labels),
             "feature_value": xr.Variable(("feature", "point"), self.grids.values),
-            "first_level": xr.Variable(
-                "feature", np.where(self.class_counts, self.first_level, -1)
-            ),
+            "first_level": xr.Variable("feature", first_level),
         }
 
     def coordinates(self) -> dict[str, Any]:
