@@ -11,6 +11,7 @@ import pandas as pd
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.composite import end_step, kind_of, library_of, refitted, steps_of
 from patchimp._models.adapters.estimator import EstimatorAdapter
+from patchimp._models.adapters.tensors import NetworkAdapter
 from patchimp._routes.ensemble import EnsembleRoute
 from patchimp._routes.first_layer.network_route import FirstLayerRoute
 from patchimp._routes.forest import forest_route
@@ -19,17 +20,15 @@ from patchimp._routes.preparation import Preparation
 from patchimp._routes.route import Route, Workload
 
 _WORTH_READING_ALL = 50_000  # predictions, for an ensemble's members
-# By name, so that no other framework is imported.
-_NETWORKS = {"TorchAdapter": "Torch", "KerasAdapter": "Keras", "OnnxAdapter": "Onnx"}
 
 
 def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
     """A route that would earn back its set-up. `Unsupported` says why a network has none."""
     if isinstance(adapter, EstimatorAdapter):
         return _table_route(adapter, workload)
-    if framework := _NETWORKS.get(type(adapter).__name__):
-        module = import_module(f"patchimp._routes.first_layer.{framework.lower()}.network")
-        return FirstLayerRoute(getattr(module, f"{framework}Network"), adapter, workload)
+    if isinstance(adapter, NetworkAdapter):
+        module = import_module(f"patchimp._routes.first_layer.{adapter.framework.lower()}.network")
+        return FirstLayerRoute(getattr(module, f"{adapter.framework}Network"), adapter, workload)
     return None
 
 

@@ -14,27 +14,22 @@ import numpy as np
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.block import Argument
-from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tensors import (
     Declared,
+    NetworkAdapter,
     batch_bytes_for,
-    conform,
-    declared_layout,
-    fixed_rows,
     holds_codes,
     in_batches,
-    in_order_of,
     map_arrays,
 )
 
 _TRACING = threading.RLock()
 
 
-class KerasAdapter(Adapter):
+class KerasAdapter(NetworkAdapter):
     """Calls the model compiled, as `predict_on_batch` would, but stores nothing on it."""
 
-    takes_frames = False
-    thread_safe = True
+    framework = "Keras"
 
     def read_model(self, predictor: Any) -> None:
         if not isinstance(predictor, keras.Layer) or not predictor.built:
@@ -42,10 +37,8 @@ class KerasAdapter(Adapter):
                 f"This {type(predictor).__name__} is not a built Keras model. Fit it or load its "
                 "weights first."
             )
-        self.declared = _declared_inputs(predictor)
+        self.declare(_declared_inputs(predictor), keras.config.image_data_format())
         self.batch_bytes = batch_bytes_for(4 * predictor.count_params(), least=4 << 20)
-        usual = keras.config.image_data_format()
-        self.layout = declared_layout(self.declared or [], usual)
         self._start()
 
     def _start(self) -> None:
@@ -57,24 +50,20 @@ class KerasAdapter(Adapter):
 
     def __call__(self, *arguments: Argument) -> Any:
         arrays = self.conformed(arguments)
-        size = fixed_rows(self.declared or []) or self._compiled.batch_for(len(arrays[0]))
+        size = self.fixed_rows or self._compiled.batch_for(len(arrays[0]))
         return in_batches(self._compiled, arrays, size)
 
-    def name_inputs(self, names: Sequence[str]) -> None:
-        self.input_names = names
-        self.declared = self.declared and in_order_of(names, self.declared)
-
-    def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
-        if self.declared is None:
-            arrays, floats = list(map(np.asarray, arguments)), keras.config.floatx()
-            return [a if holds_codes(a) else a.astype(floats, copy=False) for a in arrays]
-        return conform(arguments, self.declared)
+    def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
+        arrays, floats = super().conformed(arguments), keras.config.floatx()
+        if self.declared:
+            return arrays
+        return [a if holds_codes(a) else a.astype(floats, copy=False) for a in arrays]
 
     def forward(self, *tensors: Any) -> Any:
         structure = _input_structure(self.predictor)
         named = dict(zip(self.input_names or (), tensors, strict=False))
         if named and self.declared:
-            tensors = tuple(named[each.name] for each in _declared_inputs(self.predictor) or ())
+            tensors = tuple(named[name] for name in self.own_order)
         if named and not self.declared:
             inputs: Any = named
         elif isinstance(structure, Mapping):
@@ -184,7 +173,7 @@ def _input_structure(model: Any) -> Any:
     return getattr(model, "_inputs_struct", None)
 
 
-def _declared_inputs(model: Any) -> list[Declared] | None:
+def _declared_inputs(model: Any) -> list[Declared]:
     structure = _input_structure(model)
     listed = ((each.name, each) for each in getattr(model, "inputs", None) or [])
     # A Sequential model with no Input notes the size of its first batch, yet takes any other.
@@ -192,7 +181,7 @@ def _declared_inputs(model: Any) -> list[Declared] | None:
     return [
         Declared(name, (None if free else each.shape[0], *each.shape[1:]), each.dtype)
         for name, each in (structure.items() if isinstance(structure, Mapping) else listed)
-    ] or None
+    ]
 
 
 def _custom_objects(model: Any) -> dict[str, Any]:

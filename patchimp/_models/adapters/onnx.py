@@ -11,16 +11,7 @@ import numpy as np
 
 from patchimp._core.errors import PatchimpError, require
 from patchimp._inputs.block import Argument, Layout
-from patchimp._models.adapters.base import Adapter
-from patchimp._models.adapters.tensors import (
-    Declared,
-    batch_bytes_for,
-    conform,
-    declared_layout,
-    fixed_rows,
-    in_batches,
-    in_order_of,
-)
+from patchimp._models.adapters.tensors import Declared, NetworkAdapter, batch_bytes_for, in_batches
 
 onnx = require("onnx", "onnx", "An ONNX model")
 onnxruntime = require("onnxruntime", "onnx", "An ONNX model")
@@ -29,15 +20,14 @@ CPU = ("CPUExecutionProvider",)
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 
 
-class OnnxAdapter(Adapter):
+class OnnxAdapter(NetworkAdapter):
     """Runs the model in a session of its own, which takes one core a call.
 
     A user's session is kept if it runs elsewhere than on the CPU, or if its file no longer
     holds its model.
     """
 
-    takes_frames = False
-    thread_safe = True
+    framework = "Onnx"
 
     def read_model(self, predictor: Any) -> None:
         self._given = predictor if isinstance(predictor, onnxruntime.InferenceSession) else None
@@ -48,11 +38,10 @@ class OnnxAdapter(Adapter):
         self.saved = _saved(predictor) if self._given is None else _saved_by(self._given)
         self.batch_bytes = batch_bytes_for(len(self.saved or b""))
         session = self._given or self._session
-        self.declared = [_declared(each) for each in session.get_inputs()]
         self.outputs = list(self.predict_kwargs.pop("output_names", None) or _scores(session))
         graph = self.model().graph
         self.labels = _class_labels(graph)
-        self.layout = declared_layout(self.declared, _layout_of(graph))
+        self.declare([_declared(each) for each in session.get_inputs()], _layout_of(graph))
 
     @cached_property
     def _session(self) -> Any:
@@ -66,14 +55,7 @@ class OnnxAdapter(Adapter):
         return onnx.load_from_string(self.saved or b"")
 
     def __call__(self, *arguments: Argument) -> Any:
-        arrays = self.conformed(arguments)
-        return in_batches(self._predict, arrays, fixed_rows(self.declared))
-
-    def name_inputs(self, names: Sequence[str]) -> None:
-        self.declared = in_order_of(names, self.declared)
-
-    def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
-        return conform(arguments, self.declared)
+        return in_batches(self._predict, self.conformed(arguments), self.fixed_rows)
 
     def _predict(self, *arrays: np.ndarray) -> Any:
         feed = {each.name: array for each, array in zip(self.declared, arrays, strict=True)}
@@ -81,7 +63,7 @@ class OnnxAdapter(Adapter):
             self._compare(feed)
         return self.heads(self._run(self._given or self._session, feed))
 
-    def heads(self, outputs: Sequence[np.ndarray]) -> Any:
+    def heads(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
 
     def _run(self, session: Any, feed: dict[str, np.ndarray]) -> list[np.ndarray]:

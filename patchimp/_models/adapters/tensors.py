@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.block import Layout
+from patchimp._inputs.block import Argument, Layout
+from patchimp._models.adapters.base import Adapter
 
 
 class Declared(NamedTuple):
@@ -17,26 +18,51 @@ class Declared(NamedTuple):
     dtype: str
 
 
-def in_order_of(names: Sequence[str], inputs: Sequence[Declared]) -> list[Declared]:
-    """A network's inputs in the order of the parts that are named after them."""
-    by_name = {each.name: each for each in inputs}
-    if by_name.keys() != set(names):
-        raise PatchimpError(
-            f"The network's inputs are called {listing(by_name)}, but the parts of `Inputs` are "
-            f"called {listing(names)}. Give the parts the network's names."
-        )
-    return [by_name[name] for name in names]
+class NetworkAdapter(Adapter):
+    """A network takes arrays alone, and may declare them."""
 
+    framework: str  # as the classes of its routes are named, which are imported only when needed
+    declared: Sequence[Declared] = ()
+    takes_frames = False
+    thread_safe = True
 
-def conform(arguments: Sequence[Any], inputs: Sequence[Declared]) -> list[np.ndarray]:
-    """The arguments in the dtypes that a network declares, if they have its shapes."""
-    if len(arguments) != len(inputs):
-        wanted = ", ".join(f"{each.name} {each.shape}" for each in inputs)
-        raise PatchimpError(
-            f"The network takes {len(inputs)} inputs ({wanted}) but was given {len(arguments)}. "
-            "List one part for each, in that order, in `Inputs`."
-        )
-    return [_conform(np.asarray(a), each) for a, each in zip(arguments, inputs, strict=True)]
+    @property
+    def fixed_rows(self) -> int | None:
+        """The batch size that it was saved with, if it takes no other."""
+        return next((own.shape[0] for own in self.declared if own.shape and own.shape[0]), None)
+
+    def declare(self, inputs: Sequence[Declared], usual: Layout) -> None:
+        """The first input's shape may tell of the layout, as patches are square."""
+        self.declared, self.layout = inputs, usual
+        self.own_order = [each.name for each in inputs]  # `declared` follows the named parts
+        shape = (inputs[0].shape if inputs else None) or ()
+        if len(shape) == 2:
+            self.layout = "table"
+        elif len(shape) > 3 and shape[-3] == shape[-2] != shape[-1]:
+            self.layout = "channels_last"
+        elif len(shape) > 3 and shape[-3] != shape[-2] == shape[-1]:
+            self.layout = "channels_first"
+
+    def name_inputs(self, names: Sequence[str]) -> None:
+        super().name_inputs(names)
+        by_name = {each.name: each for each in self.declared}
+        if by_name and by_name.keys() != set(names):
+            raise PatchimpError(
+                f"The network's inputs are called {listing(by_name)}, but the parts of `Inputs` "
+                f"are called {listing(names)}. Give the parts the network's names."
+            )
+        self.declared = [by_name[name] for name in names if by_name]
+
+    def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
+        """The arguments in the dtypes that it declares, if they have its shapes."""
+        arrays, inputs = list(map(np.asarray, arguments)), self.declared
+        if inputs and len(arrays) != len(inputs):
+            wanted = ", ".join(f"{each.name} {each.shape}" for each in inputs)
+            raise PatchimpError(
+                f"The network takes {len(inputs)} inputs ({wanted}) but was given {len(arrays)}. "
+                "List one part for each, in that order, in `Inputs`."
+            )
+        return list(map(_conform, arrays, inputs)) if inputs else arrays
 
 
 def _conform(array: np.ndarray, declared: Declared) -> np.ndarray:
@@ -64,23 +90,6 @@ def _conform(array: np.ndarray, declared: Declared) -> np.ndarray:
 def holds_codes(array: np.ndarray) -> bool:
     """Whether an argument is a raster of class codes, as no other but a table has integers."""
     return array.dtype.kind == "i" and array.ndim > 2
-
-
-def declared_layout(inputs: Sequence[Declared], usual: Layout) -> Layout:
-    """The layout that the first input's shape tells of: patches are square."""
-    shape = (inputs[0].shape if inputs else None) or ()
-    if len(shape) == 2:
-        return "table"
-    if len(shape) > 3 and shape[-3] == shape[-2] != shape[-1]:
-        return "channels_last"
-    if len(shape) > 3 and shape[-3] != shape[-2] == shape[-1]:
-        return "channels_first"
-    return usual
-
-
-def fixed_rows(inputs: Sequence[Declared]) -> int | None:
-    """The batch size that a network was saved with, if it takes no other."""
-    return next((each.shape[0] for each in inputs if each.shape and each.shape[0]), None)
 
 
 def in_batches(call: Callable[..., Any], arrays: Sequence[np.ndarray], size: int | None) -> Any:

@@ -17,16 +17,12 @@ import torch
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.block import Argument
-from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tensors import (
     Declared,
+    NetworkAdapter,
     batch_bytes_for,
-    conform,
-    declared_layout,
-    fixed_rows,
     holds_codes,
     in_batches,
-    in_order_of,
     map_arrays,
 )
 from patchimp._models.adapters.torch_device import find_device, turn_on
@@ -34,20 +30,18 @@ from patchimp._models.adapters.torch_device import find_device, turn_on
 _BORROWING = threading.RLock()
 
 
-class TorchAdapter(Adapter):
+class TorchAdapter(NetworkAdapter):
     """Predicts in evaluation mode, each thread on its own copy of the module.
 
     A module that cannot be copied faithfully is borrowed instead, by one thread at a time.
     """
 
-    takes_frames = False
-    thread_safe = True
+    framework = "Torch"
 
     def read_model(self, predictor: Any) -> None:
-        module, self.declared = _as_module(predictor)
-        self.predictor = module
-        self.layout = declared_layout(self.declared or [], "channels_first")
-        floats = (tensor.dtype for tensor in _tensors(module) if tensor.is_floating_point())
+        self.predictor, declared = _as_module(predictor)
+        self.declare(declared, "channels_first")
+        floats = (each.dtype for each in _tensors(self.predictor) if each.is_floating_point())
         self.dtype = next(floats, torch.float32)
 
     def _start(self) -> None:
@@ -73,31 +67,19 @@ class TorchAdapter(Adapter):
             def predict(*batch: np.ndarray) -> Any:
                 return map_arrays(to_numpy, self.apply(module, list(map(self.tensor, batch))))
 
-            return in_batches(predict, arrays, fixed_rows(self.declared or []))
-
-    def name_inputs(self, names: Sequence[str]) -> None:
-        if self.declared is None:
-            return super().name_inputs(names)
-        self._order = [each.name for each in self.declared]
-        self.input_names, self.declared = names, in_order_of(names, self.declared)
-        return None
+            return in_batches(predict, arrays, self.fixed_rows)
 
     def apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        if self.input_names is None or self.declared is None:
+        if not (self.input_names and self.declared):
             return super().apply(function, arguments)
         # An exported graph takes the values of its dict one by one.
         named = dict(zip(self.input_names, arguments, strict=True))
-        return function(*(named[name] for name in self._order), **self.predict_kwargs)
-
-    def conformed(self, arguments: tuple[Argument, ...]) -> list[np.ndarray]:
-        if self.declared is None:
-            return [np.asarray(argument) for argument in arguments]
-        return conform(arguments, self.declared)
+        return function(*(named[name] for name in self.own_order), **self.predict_kwargs)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         """An array on the module's device and in its dtype, shared where it can be."""
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        keeps_dtype = self.declared is not None and self.dtype != torch.bfloat16
+        keeps_dtype = self.declared and self.dtype != torch.bfloat16
         return tensor.to(self.device, None if keeps_dtype or holds_codes(array) else self.dtype)
 
     @contextmanager
@@ -138,7 +120,7 @@ def to_numpy(value: Any) -> Any:
     return value.to_dense().numpy(force=True)
 
 
-def _as_module(predictor: Any) -> tuple[torch.nn.Module, list[Declared] | None]:
+def _as_module(predictor: Any) -> tuple[torch.nn.Module, list[Declared]]:
     """The module inside a predictor, and its inputs if it was exported."""
     if isinstance(predictor, torch.export.ExportedProgram):
         predictor = predictor.module()
@@ -150,7 +132,7 @@ def _as_module(predictor: Any) -> tuple[torch.nn.Module, list[Declared] | None]:
     if isinstance(predictor, torch.fx.GraphModule) and hasattr(predictor, "range_constraints"):
         return _unguarded(predictor), _exported_inputs(predictor)
     # A compiled module would compile again for every copy and batch size.
-    return getattr(predictor, "_orig_mod", predictor), None
+    return getattr(predictor, "_orig_mod", predictor), []
 
 
 def _unguarded(exported: torch.fx.GraphModule) -> torch.nn.Module:

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from patchimp._routes.route import Unsupported
-
 Array: TypeAlias = Any  # NumPy's or PyTorch's
 Function: TypeAlias = Callable[..., Sequence[Array]]
 
@@ -80,11 +78,6 @@ class Graph:
             if isinstance(step.operation, Linear)
         )
         return sum(sizes.values()) / 1e9 + products / 2e10
-
-    def check_rows_stay_apart(self) -> None:
-        """For a network saved at one batch size: `x.max()` on a batch of one meant that row's."""
-        if any(name not in self.shapes for step in self.steps for name in step.outputs):
-            raise Unsupported("its batch size is fixed")
 
     def transposed(self, name: str, axes: tuple[int, ...], result: str) -> Step:
         """A new step, with the shape of its result put on record."""

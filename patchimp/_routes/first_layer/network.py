@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from patchimp._inputs.block import Argument, Block
-from patchimp._models.adapters.tensors import batch_bytes_for
+from patchimp._models.adapters.tensors import batch_bytes_for, map_arrays
+from patchimp._routes.first_layer.fold import fold
 from patchimp._routes.first_layer.graph import Array, Function, Graph, Linear, Step
+from patchimp._routes.route import Unsupported
 
 
 class Network:
@@ -26,6 +28,15 @@ class Network:
 
     def __init__(self, adapter: Any, sample: Block) -> None:
         raise NotImplementedError
+
+    def _adopt(self, graph: Graph, output: Any) -> None:
+        """``output`` is what the model returns, with a name in the place of each array."""
+        # On a batch of one, `x.max()` meant that row's.
+        made = {name for step in graph.steps for name in step.outputs}
+        if self._adapter.fixed_rows and made - graph.shapes.keys():
+            raise Unsupported("its batch size is fixed")
+        fold(graph)
+        self.graph, self._output = graph, output
 
     def batch_bytes(self) -> int:
         """The size of the largest value in one call."""
@@ -55,7 +66,7 @@ class Network:
 
     def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
         """The graph's outputs as the model's adapter would return them."""
-        raise NotImplementedError
+        return map_arrays(dict(zip(self.graph.outputs, outputs, strict=True)).get, self._output)
 
     def running(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore") if self.xp is np else nullcontext()

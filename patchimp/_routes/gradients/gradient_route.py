@@ -12,7 +12,6 @@ import numpy as np
 from patchimp._core.arrays import even_slices, even_step
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.block import Block, Swap, Tick, no_tick
-from patchimp._models.adapters.tensors import fixed_rows
 from patchimp._routes.gradients.path import PLACES, Path, jittered_places
 from patchimp._routes.gradients.reading import reading_weights
 from patchimp._routes.gradients.sums import Sums
@@ -22,8 +21,6 @@ from patchimp._routes.runner import Runner
 
 logger = logging.getLogger("patchimp")
 
-# By name, so that no other framework is imported.
-_FRAMEWORKS = {"TorchAdapter": "Torch", "KerasAdapter": "Keras"}
 _MOST_GRADIENT_BYTES = 64 << 20  # in one batch
 _BUILDING = threading.Lock()
 
@@ -119,7 +116,7 @@ class GradientRoute:
             yield [term.reshape(*term.shape[:3], -1) for term in terms]
 
     def _new_path(self, cut: bool) -> Path:
-        name = _FRAMEWORKS[type(self._adapter).__name__]
+        name = self._adapter.framework
         module = import_module(f"patchimp._routes.gradients.{name.lower()}")
         return getattr(module, f"{name}Path")(self._adapter, self._sample, self._weights, cut)
 
@@ -130,13 +127,13 @@ class GradientRoute:
     def _check(self) -> np.ndarray:
         """Refuse a model whose gradients cannot explain it. Returns the shares of a few rows."""
         runner, sample = self._runner, self._sample
-        if type(self._adapter).__name__ not in _FRAMEWORKS:
+        if getattr(self._adapter, "framework", None) not in ("Torch", "Keras"):
             raise Unsupported("it is neither a PyTorch module nor a Keras model")
-        declared = self._adapter.declared or []
-        if fixed_rows(declared):
+        if self._adapter.fixed_rows:
             raise Unsupported("its batch size is fixed")
         whole = [part.name for part in runner.inputs.parts if part.holds_codes]
-        if whole := whole or [each.name for each in declared if "float" not in each.dtype]:
+        whole = whole or [own.name for own in self._adapter.declared if "float" not in own.dtype]
+        if whole:
             raise Unsupported(f"its input {listing(whole)} takes whole numbers")
         raw = self._adapter(*[argument.copy() for argument in sample.arguments])
         self._weights = reading_weights(runner.outputs, raw)

@@ -1,15 +1,11 @@
 """Run the pieces of a Keras model, compiled by its backend."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import keras
 import numpy as np
 
 from patchimp._inputs.block import Block
 from patchimp._models.adapters.keras import Compiled, KerasAdapter
-from patchimp._models.adapters.tensors import fixed_rows, in_batches, map_arrays
-from patchimp._routes.first_layer.fold import fold
+from patchimp._models.adapters.tensors import in_batches
 from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose, chain
 from patchimp._routes.first_layer.keras.graph import Translation
 from patchimp._routes.first_layer.network import Network
@@ -20,7 +16,7 @@ class KerasNetwork(Network):
     seconds_per_piece = 1.5
 
     def __init__(self, adapter: KerasAdapter, sample: Block) -> None:
-        if fixed_rows(adapter.declared or []):
+        if adapter.fixed_rows:
             raise Unsupported("its batch size is fixed")
         if adapter.options:
             raise Unsupported("its layers may read `predict_kwargs`")
@@ -28,8 +24,7 @@ class KerasNetwork(Network):
         arrays = self.load(sample.arguments)
         inputs = [keras.Input(each.shape[1:], dtype=each.dtype.name) for each in arrays]
         translation = Translation(adapter.predictor, adapter.forward, inputs)
-        self.graph, self._output = translation.graph, translation.output
-        fold(self.graph)
+        self._adopt(translation.graph, translation.output)
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
         compiled = self._compiled(steps, inputs, outputs, self._adapter.jit)
@@ -47,10 +42,6 @@ class KerasNetwork(Network):
     ) -> Compiled:
         function = self.differentiable(steps, inputs, outputs)
         return Compiled(function, self._adapter.predictor.variables, jit)
-
-    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
-        named = dict(zip(self.graph.outputs, outputs, strict=True))
-        return map_arrays(named.get, self._output)
 
 
 def _function(step: Step) -> Function:

@@ -1,6 +1,5 @@
 """Run the pieces of an ONNX model, each as a model of its own."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,6 @@ from onnx import helper
 
 from patchimp._inputs.block import Block
 from patchimp._models.adapters.onnx import OnnxAdapter, open_session
-from patchimp._models.adapters.tensors import fixed_rows
-from patchimp._routes.first_layer.fold import fold
 from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose
 from patchimp._routes.first_layer.network import Network, trial_batches
 from patchimp._routes.first_layer.onnx.graph import Node, Translation, free_batch_size
@@ -30,13 +27,11 @@ class OnnxNetwork(Network):
         }
         inputs = [each.name for each in adapter.declared]
         feeds = [dict(zip(inputs, self.load(each), strict=True)) for each in trial_batches(sample)]
-        if rows := fixed_rows(adapter.declared):
+        if rows := adapter.fixed_rows:
             free_batch_size(model, rows)
         translation = Translation(model, adapter.outputs, feeds)
-        self.graph, self._dtypes = translation.graph, translation.dtypes
-        if rows:
-            self.graph.check_rows_stay_apart()
-        fold(self.graph)
+        self._dtypes = translation.dtypes
+        self._adopt(translation.graph, adapter.heads(adapter.outputs))
 
     def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
         nodes = [node for step in steps for node in _nodes(step)]
@@ -54,9 +49,6 @@ class OnnxNetwork(Network):
     def _declaration(self, name: str) -> Any:
         dtype = helper.np_dtype_to_tensor_dtype(self._dtypes.get(name, np.dtype(np.float32)))
         return helper.make_tensor_value_info(name, dtype, ["rows", *self.graph.shapes[name]])
-
-    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
-        return self._adapter.heads(outputs)
 
 
 def _nodes(step: Step) -> list[Node]:

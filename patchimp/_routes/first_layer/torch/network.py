@@ -1,7 +1,7 @@
 """Run the pieces of a PyTorch module, on the CPU or on a GPU."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from patchimp._inputs.block import Argument, Block
-from patchimp._models.adapters.tensors import fixed_rows, map_arrays
+from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
-from patchimp._routes.first_layer.fold import fold
 from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Step, chain
 from patchimp._routes.first_layer.network import Network, trial_batches
 from patchimp._routes.first_layer.torch.backward import with_gradients
 from patchimp._routes.first_layer.torch.graph import Replay, Translation
-from patchimp._routes.first_layer.torch.record import Recording, Value, leaves, record
+from patchimp._routes.first_layer.torch.record import Recording, leaves, record
 from patchimp._routes.first_layer.torch.script import scripted
 from patchimp._routes.first_layer.torch.tuning import DeviceLayer, calls_for, flatten_channels_last
 from patchimp._routes.route import Unsupported
@@ -37,7 +36,7 @@ class TorchNetwork(Network):
             try:
                 self._read(sample)
             except Unsupported:
-                if not self.on_gpu or fixed_rows(adapter.declared or []):
+                if not self.on_gpu or adapter.fixed_rows:
                     raise
                 self._wrap(sample)
 
@@ -45,10 +44,7 @@ class TorchNetwork(Network):
         small, large = (self._record(self.load(batch)) for batch in trial_batches(sample))
         with self.running():
             translation = Translation(small, large)
-        self.graph, self._output = translation.graph, translation.output
-        if fixed_rows(self._adapter.declared or []):
-            self.graph.check_rows_stay_apart()
-        fold(self.graph)
+        self._adopt(translation.graph, map_arrays(lambda value: value.name, translation.output))
         flatten_channels_last(self.graph)
 
     def _record(self, inputs: list[Tensor]) -> Recording:
@@ -80,11 +76,11 @@ class TorchNetwork(Network):
         given, returned = names[: len(inputs)], names[len(inputs) :]
         self._whole = lambda rows, *inputs: list(leaves(forward(*inputs)))
         step = Step(Native(self._whole), (*given,), (*returned,))
-        self.graph = Graph([step], given, returned, shapes, set())
+        in_turn = iter(returned)
+        graph = Graph([step], given, returned, shapes, set())
+        self._adopt(graph, map_arrays(lambda _: next(in_turn), output))
         # What it holds inside is unknown, so rows are limited as well as bytes.
         self._gpu_batch_bytes = min(1024 * max(each[0].nbytes for each in inputs), 128 << 20)
-        values = map(Value, returned)
-        self._output = map_arrays(lambda _: next(values), output)
 
     def batch_bytes(self) -> int:
         return self._gpu_batch_bytes if self.on_gpu else super().batch_bytes()
@@ -117,10 +113,6 @@ class TorchNetwork(Network):
         with self._adapter.turn():
             functions = [with_gradients(self.graph, step, self.asarray) for step in steps]
         return chain(steps, functions, inputs, outputs)
-
-    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
-        named = dict(zip(self.graph.outputs, outputs, strict=True))
-        return map_arrays(lambda value: named[value.name], self._output)
 
     @contextmanager
     def running(self) -> Iterator[None]:
