@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics import Kind
+from patchimp._metrics import Kind, Scale
 from patchimp._metrics.misreading import are_probabilities
 from patchimp._models.picking import Picker, as_array, is_list_of_heads
 
@@ -23,13 +23,17 @@ class Outputs:
     """
 
     model: str
-    kind: Kind
-    targets: Sequence[str]
-    classes: Sequence[Sequence[Any]]  # the run's, for each target
+    scale: Scale
+    picker: Picker | None
     own_classes: Sequence[Any] | None  # the labels of the model's columns, if not the run's
-    logits: bool
-    scores: bool = False
-    picker: Picker | None = None
+    # The run's own, which depend on what all its models say of themselves.
+    kind: Kind = "continuous"
+    targets: Sequence[str] = ()
+    classes: Sequence[Sequence[Any]] = ((),)  # for each target
+
+    @property
+    def logits(self) -> bool:
+        return self.scale.name == "logits"
 
     @property
     def width(self) -> int:
@@ -121,9 +125,9 @@ class Outputs:
         in_order = labels[-1] == classes[1]
         if matrix.shape[1] == 1:
             last = matrix[:, 0]
-            return last if in_order else -last if self.logits or self.scores else 1 - last
+            return last if in_order else -last if self.scale.of_classes else 1 - last
         first, second = matrix.T if in_order else matrix.T[::-1]
-        if self.scores:
+        if self.scale.name == "scores":
             return second - first
         self._check_columns(matrix)
         return second - first if self.logits else second

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from patchimp._planning.features import arrange_features
 from patchimp._planning.given_models import layout_of, named_models
 from patchimp._planning.in_sample import UNKNOWN, count_in_sample
 from patchimp._planning.one_hot import joined_features
-from patchimp._planning.reading import Reading, stand_in_targets
+from patchimp._planning.reading import own_outputs, stand_in_targets
 from patchimp._planning.scored_rows import checked_weights, scored_rows
 from patchimp._routes.runner import Runner
 from patchimp._store.data import as_store
@@ -91,24 +92,20 @@ def make_study(
     arrays = {p.source: stored_values(store, p.source) for own in inputs for p in own.parts}
     samples = first_rows.samples(store, arrays, scored)
 
-    readings = [
-        Reading(name, model, adapters[name], bound, bool(columns))
-        for (name, model), bound in zip(named.items(), inputs, strict=True)
-    ]
-    observed, classes = columns, [reading.classes for reading in readings]
-    if not columns:
-        observed, classes = stand_in_targets(readings, samples[0], store.sizes["point"])
-    weights = checked_weights(store, weights, points)
-    targets = Targets.of(observed, points, weights, classes, [own.scale for own in readings])
-
     runners = []
-    for reading, own_rows, sample in zip(readings, scored, samples, strict=True):
-        name, bound, scale = reading.name, reading.inputs, reading.scale
-        targets.check_scorable(name, own_rows, scale, varied=needs_target)
-        first_rows.check_not_empty(store, bound, sample, own_rows)
-        outputs = reading.outputs(targets)
-        runners.append(
-            Runner(name, adapters[name], bound, outputs, scale, own_rows, sample, batch_size)
+    for name, bound, own_rows, sample in zip(named, inputs, scored, samples, strict=True):
+        outputs = own_outputs(name, named[name], adapters[name], bound, bool(columns))
+        runners.append(Runner(name, adapters[name], bound, outputs, own_rows, sample, batch_size))
+    observed, classes = columns, [runner.outputs.own_classes for runner in runners]
+    if not columns:
+        observed, classes = stand_in_targets(runners, store.sizes["point"])
+    weights = checked_weights(store, weights, points)
+    targets = Targets.of(observed, points, weights, classes, [own.scale for own in runners])
+    for runner in runners:
+        targets.check_scorable(runner.name, runner.rows, runner.scale, varied=needs_target)
+        first_rows.check_not_empty(store, runner.inputs, runner.sample, runner.rows)
+        runner.outputs = replace(
+            runner.outputs, kind=targets.kind, targets=targets.names, classes=targets.classes
         )
 
     feature_of = joined_features(store, inputs, samples[0], points)

@@ -41,7 +41,6 @@ class Runner:
     adapter: Adapter
     inputs: BoundInputs
     outputs: Outputs
-    scale: Scale
     rows: np.ndarray  # the positions in the store that it is scored on, sorted
     sample: Pool  # the first few of them
     batch_size: int | None
@@ -60,6 +59,10 @@ class Runner:
         if self.outputs.kind != "continuous":
             check_reading(self.name, self.scale, self.reference)
         probes.check_repeatable(self.name, self.direct, arguments, self.reference, self._rounding)
+
+    @property
+    def scale(self) -> Scale:
+        return self.outputs.scale
 
     @property
     def _rounding(self) -> float:
@@ -82,8 +85,8 @@ class Runner:
 
     def _checked_shortcut(self, predictions: float) -> Route | None:
         sample = self.inputs.block(self.sample)
-        workload = Workload(sample, self.direct.units, self.outputs, self.batch_size, predictions)
-        workload = replace(workload, keeps_sums=self.outputs.function is None)
+        units, keeps_sums = self.direct.units, self.outputs.function is None
+        workload = Workload(sample, units, self.outputs, self.batch_size, predictions, keeps_sums)
         # Two full calls beat nine small ones, if a call costs more than its rows do.
         direct = replace(self.direct, fewest_calls=1 if self.inputs.layout == "table" else 8)
         try:
@@ -235,4 +238,4 @@ class Runner:
             swap = swaps[(case - 1) * len(swaps) // (len(cases) - 1)] if case and swaps else ()
             return [self.units[number].name for number in swap]
 
-        check_valid(self.outputs, self.scale, cases, labels, swapped_in)
+        check_valid(self.outputs, cases, labels, swapped_in)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics import Scale
 from patchimp._metrics.misreading import NOT_PROBABILITIES
 from patchimp._models.outputs import Outputs
 
@@ -18,17 +17,13 @@ _OVERFLOW = "Check that `transform` is the space it predicts in; if it is, bound
 
 
 def check_valid(
-    outputs: Outputs,
-    scale: Scale,
-    cases: np.ndarray,
-    labels: Any,
-    swapped_in: Callable[[int], list[str]],
+    outputs: Outputs, cases: np.ndarray, labels: Any, swapped_in: Callable[[int], list[str]]
 ) -> None:
     """Given (case, row, output), the rows' labels, and the names of what each case swaps."""
 
     def is_valid(values: np.ndarray) -> np.ndarray:
-        units = scale.to_units(values.astype(np.float64))
-        is_free = outputs.kind == "continuous" or outputs.scores
+        units = outputs.scale.to_units(values.astype(np.float64))
+        is_free = outputs.kind == "continuous" or outputs.scale.name == "scores"
         is_probability = is_free or np.abs(units - 0.5) <= 0.500001
         return (np.isfinite(values) & np.isfinite(units) & is_probability).all(axis=-1)
 
