@@ -28,19 +28,15 @@ class Direct:
 
     def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
         """Predict rows as they are."""
-        block = Block(
-            tuple(arguments), (1,) * len(arguments), np.empty((0, len(arguments[0])), int)
-        )
+        no_donors = np.empty((0, len(arguments[0])), int)
+        block = Block(tuple(arguments), (1,) * len(arguments), no_donors)
         return self.predict(block, [], no_tick).baseline
 
     def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         makers = list(map(_batch_maker, block.arguments, block.channel_axes))
-        parts = [
+        return Predictions.joined(
             self._predict_rows(makers, rows, block, swaps, tick)
             for rows in even_slices(block.size, self.batch_rows)
-        ]
-        return Predictions(
-            *(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True))
         )
 
     def _predict_rows(

@@ -100,11 +100,8 @@ class LinearRoute:
         prepared = Block((values,), (1,), block.donors)
         if step >= block.size:
             return self._predict_rows(prepared, swaps, tick)
-        parts = (
-            prepared.subset(np.arange(block.size)[rows]) for rows in even_slices(block.size, step)
-        )
-        found = zip(*(self._predict_rows(part, swaps, tick) for part in parts), strict=True)
-        return Predictions(*(np.concatenate(arrays, axis=-2) for arrays in found))
+        parts = (prepared.subset(np.r_[rows]) for rows in even_slices(block.size, step))
+        return Predictions.joined(self._predict_rows(part, swaps, tick) for part in parts)
 
     def _predict_rows(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         terms = self._terms(np.asarray(block.arguments[0]))

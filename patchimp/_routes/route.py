@@ -1,6 +1,6 @@
 """What a route is built for, and what it promises."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +32,11 @@ class Workload:
 class Predictions(NamedTuple):
     baseline: np.ndarray  # (row, output)
     swapped: np.ndarray  # (swap, draw, row, output)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Predictions"]) -> "Predictions":
+        """From those of successive rows."""
+        return cls(*(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True)))
 
 
 class Route(Protocol):

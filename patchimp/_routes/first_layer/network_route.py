@@ -59,12 +59,10 @@ class FirstLayerRoute:
             reused = (name for group in schedule.groups for name in group.rest.inputs)
             size = self._call_size(cut.batch_rows(reused), block)
             arguments = cut.network.load(block.arguments)
-            parts = [
+            return Predictions.joined(
                 self._predict_rows(cut, schedule, arguments, block, part, size, tick)
                 for part in np.array_split(np.arange(block.size), math.ceil(block.size / size.rows))
-            ]
-        baselines, swapped = zip(*parts, strict=True)
-        return Predictions(np.concatenate(baselines), np.concatenate(swapped, axis=2))
+            )
 
     def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
         """(draw, way, step, row, output), for a (draw, unit) order in which units are swapped.
