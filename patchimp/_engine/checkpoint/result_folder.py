@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,13 +14,6 @@ from patchimp._core.folder_layout import MANIFEST, ROOT_FILES
 from patchimp._core.location import Location, explained_writes
 from patchimp._core.version import FORMAT, check_format
 from patchimp._engine.checkpoint.run_files import RESUME, RunFiles
-
-
-class Earlier(NamedTuple):
-    """What an earlier call left: at most one of these."""
-
-    fingerprint: dict[str, Any] | None = None  # of a finished result
-    manifest: dict[str, Any] | None = None  # of an unfinished run
 
 
 class ResultFolder:
@@ -44,22 +37,25 @@ class ResultFolder:
                     if self._folder.record().get("finished"):
                         self._folder.remove_work("")
 
-    def earlier(self) -> Earlier:
-        """Nothing with ``overwrite``, or for a run whose manifest is damaged: it starts afresh."""
+    def earlier(self) -> dict[str, Any]:
+        """The manifest of an unfinished run, or a result's fingerprint with ``finished``.
+
+        It is empty with ``overwrite``, or if the manifest is damaged: the run starts afresh.
+        """
         record = self._folder.check_ours(to_change=self.overwrite)
         if self.overwrite or not record:
-            return Earlier()
+            return {}
         if record.get("finished") is False:
-            manifest = self.location.child(MANIFEST).read_json()
+            manifest = self.location.child(MANIFEST).read_json() or {}
             if manifest:
                 check_format(manifest.get("patchimp_format"), str(self.location))
-            return Earlier(manifest=manifest or None)
+            return manifest
         self._folder.check_whole()
         attributes = self.location.child(".zattrs").read_json() or {}
         if FINGERPRINT not in attributes:
             raise damaged(self.location, "its attributes cannot be read")
         check_format(attributes.get("patchimp_format"), str(self.location))
-        return Earlier(fingerprint=json.loads(attributes[FINGERPRINT]))
+        return {"finished": True, "fingerprint": json.loads(attributes[FINGERPRINT])}
 
     def scratch(self) -> Location:
         """A fresh folder, which lasts while this one is held."""

@@ -35,11 +35,10 @@ def run_in_folder(job: Job, scheduler: Scheduler, folder: ResultFolder) -> xr.Da
 
 
 def _run(job: Job, scheduler: Scheduler, folder: ResultFolder) -> None:
-    finished, manifest = folder.earlier()
-    earlier = manifest["fingerprint"] if manifest else finished
-    prints, is_finished = fingerprint.of_call(job), finished is not None
-    _check_same(folder, earlier, prints, is_finished, complete=False)
-    manifest = manifest or _new_manifest(job.spans(scheduler.workers(), checkpoints=True))
+    earlier, prints = folder.earlier(), fingerprint.of_call(job)
+    _check_same(folder, earlier, prints, complete=False)
+    is_finished = "finished" in earlier
+    manifest = earlier if "spans" in earlier else _new_manifest(job, scheduler)
     spans = [
         Span(tuple(own), range(*rows), range(*cases)) for own, rows, cases in manifest["spans"]
     ]
@@ -54,22 +53,22 @@ def _run(job: Job, scheduler: Scheduler, folder: ResultFolder) -> None:
     graph = TaskGraph.of(job, source, keeper, spans, scheduler)
     with graph.delivered():
         prints |= _read_store(graph, used) | _try_every_row(graph, tried)
-        _check_same(folder, earlier, prints, is_finished, complete=True)
+        _check_same(folder, earlier, prints, complete=True)
         if not is_finished:
             folder.start({**manifest, "fingerprint": prints})
             folder.finish(answer(graph, spans, pending, ()), prints)
 
 
-def _new_manifest(spans: list[Span]) -> dict[str, Any]:
+def _new_manifest(job: Job, scheduler: Scheduler) -> dict[str, Any]:
+    spans = job.spans(scheduler.workers(), checkpoints=True)
     ends = [[own, *([cut.start, cut.stop] for cut in cuts)] for own, *cuts in spans]
     return {"id": uuid.uuid4().hex, "spans": ends}
 
 
-def _check_same(
-    folder: ResultFolder, old: Any, new: Any, is_finished: bool, complete: bool
-) -> None:
-    if old is None:
+def _check_same(folder: ResultFolder, earlier: dict[str, Any], new: Any, complete: bool) -> None:
+    if not earlier:
         return
+    old, is_finished = earlier["fingerprint"], "finished" in earlier
     remedy = "Pass overwrite=True (--overwrite) to replace it, or choose another `out`."
     if old.get("scheme") != new["scheme"]:
         what = "a result, which open_result opens," if is_finished else "an unfinished run"
