@@ -11,7 +11,9 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit, ndtr, softmax
 
 import patchimp as pi
-from patchimp._metrics import Scale, Scorer, built_in_metrics
+from patchimp._metrics.metric import built_in_metrics
+from patchimp._metrics.scale import Scale
+from patchimp._metrics.scorer import Scorer
 
 DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared" / "data"))
 EDGEROI = DATA / "edgeroi" / "sites.csv"

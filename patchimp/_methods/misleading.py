@@ -3,7 +3,7 @@
 import numpy as np
 
 from patchimp._core.errors import warn
-from patchimp._metrics import Scorer
+from patchimp._metrics.scorer import Scorer
 from patchimp._routes.runner import Runner
 
 _FEWEST_ROWS_FOR_AN_OUTLIER = 20

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._metrics.observations import Observations, tie_numbers, weight_below
+from patchimp._metrics.observations import Observations
 
 _ROUNDING = 1e-10
 
@@ -56,11 +56,11 @@ class Jackknife(Observations):
 
     def area_under_curve(self, scores: np.ndarray) -> np.ndarray:
         order = np.argsort(scores.ravel())
-        ranks = np.empty(len(order), np.intp)
-        ranks[order] = ties = tie_numbers(scores.ravel()[order])
+        ascending, ranks = scores.ravel()[order], np.empty(len(order), np.intp)
+        ranks[order] = ties = np.cumsum(np.diff(ascending, prepend=ascending[0]) != 0)
         absent, present = self.class_weights
-        won = present * weight_below(absent, ranks)
-        lost = absent * (present.sum() - weight_below(present, ranks))
+        won = present * _weight_below(absent, ranks)
+        lost = absent * (present.sum() - _weight_below(present, ranks))
         # A deletion takes its members' contests with it; those among them were taken twice.
         wins = self._sums_left(won + lost) - won.sum()
         wins[: self._members.shape[0]] += self._wins_inside_clusters(order, ties)
@@ -97,3 +97,9 @@ class Jackknife(Observations):
         of_runs = np.append(np.diff(present[edges]) * (below[:-1] + below[1:]), 0)
         wins = np.add.reduceat(of_runs, np.searchsorted(edges, starts[:-1])) / 2
         return np.where(np.diff(starts), wins - absent[starts[:-1]] * np.diff(present[starts]), 0)
+
+
+def _weight_below(weights: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """For each item, the weight of those in earlier runs and half of that in its own."""
+    of_run = np.bincount(ties, weights)
+    return (np.cumsum(of_run) - of_run / 2)[ties]

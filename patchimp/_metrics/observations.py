@@ -51,14 +51,3 @@ class Observations:
 
     def _weighted(self, terms: np.ndarray) -> np.ndarray:
         return terms if self.unweighted else terms * self.weights
-
-
-def tie_numbers(ascending: np.ndarray) -> np.ndarray:
-    """Number the runs of equal values from 0."""
-    return np.concatenate([[0], np.cumsum(ascending[1:] != ascending[:-1])])
-
-
-def weight_below(weights: np.ndarray, ties: np.ndarray) -> np.ndarray:
-    """For each item, the weight of those in earlier runs and half of that in its own."""
-    of_run = np.bincount(ties, weights)
-    return (np.cumsum(of_run) - of_run / 2)[ties]

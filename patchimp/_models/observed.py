@@ -11,7 +11,8 @@ import xarray as xr
 from patchimp._core.columns import as_series, default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import check_same_order, table_index
-from patchimp._metrics import Kind, Scale
+from patchimp._metrics.metric import Kind
+from patchimp._metrics.scale import Scale
 from patchimp._points.targets import resolve_targets, stored_target
 
 MOST_CLASSES = 1000

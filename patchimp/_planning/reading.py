@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._inputs.bound import BoundInputs
-from patchimp._metrics import Scale
+from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.model import Model
 from patchimp._models.outputs import Outputs

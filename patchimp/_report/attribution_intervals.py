@@ -12,7 +12,7 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
-from patchimp._metrics import Scale
+from patchimp._metrics.scale import Scale
 from patchimp._report.attribution import Terms
 from patchimp._report.clusters import Clusters, too_few
 from patchimp._report.margins import Deletions, check_held_out, degrees_of_freedom

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics import Metric
+from patchimp._metrics.metric import Metric
 from patchimp._metrics.scale import on_unlike_scales
 from patchimp._report.predictions import SavedModel
 

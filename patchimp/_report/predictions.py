@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics import Metric, Scale, built_in_metrics
+from patchimp._metrics.metric import Metric, built_in_metrics
+from patchimp._metrics.scale import Scale
 from patchimp._report.layouts import ensemble_weights
 from patchimp._report.selection import names
 

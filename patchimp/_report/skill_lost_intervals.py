@@ -12,7 +12,8 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
-from patchimp._metrics import Fit, Jackknife
+from patchimp._metrics.jackknife import Jackknife
+from patchimp._metrics.kernels import Fit
 from patchimp._report.clusters import Clustering, Clusters, too_few
 from patchimp._report.ensembles import Ensemble, ensembles
 from patchimp._report.margins import Deletions, check_each_once, check_held_out, degrees_of_freedom

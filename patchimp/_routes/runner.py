@@ -14,8 +14,8 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._inputs.block import Argument, Block, Pool, Swap, no_tick
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.units import Unit
-from patchimp._metrics import Scale
 from patchimp._metrics.misreading import check_reading
+from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.outputs import Outputs
 from patchimp._routes import probes

@@ -7,7 +7,9 @@ from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression
 
 from patchimp import PatchimpError
-from patchimp._metrics import Scale, Scorer, custom_metric
+from patchimp._metrics.custom import custom_metric
+from patchimp._metrics.scale import Scale
+from patchimp._metrics.scorer import Scorer
 
 N = 60
 RNG = np.random.default_rng(0)

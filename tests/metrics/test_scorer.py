@@ -9,8 +9,13 @@ from scipy.stats import spearmanr
 from sklearn import metrics as sk
 
 from patchimp import PatchimpError
-from patchimp._metrics import Fit, Jackknife, Observations, Scale, Scorer, built_in_metrics
+from patchimp._metrics.jackknife import Jackknife
+from patchimp._metrics.kernels import Fit
+from patchimp._metrics.metric import built_in_metrics
+from patchimp._metrics.observations import Observations
 from patchimp._metrics.ranking import tss_terms
+from patchimp._metrics.scale import Scale
+from patchimp._metrics.scorer import Scorer
 
 KINDS = ["continuous", "binary", "multiclass"]
 SEEDS = st.integers(0, 10_000)

@@ -5,7 +5,7 @@ from scipy import stats
 
 import patchimp as pi
 from benchmarks import coverage
-from patchimp._metrics import built_in_metrics
+from patchimp._metrics.metric import built_in_metrics
 from patchimp._report import predictions
 from tests.report.conftest import binary, linear, make_table, three_classes
 

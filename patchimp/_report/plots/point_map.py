@@ -10,7 +10,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
-from patchimp._metrics import Fit, Observations, built_in_metrics
+from patchimp._metrics.kernels import Fit
+from patchimp._metrics.metric import built_in_metrics
+from patchimp._metrics.observations import Observations
 from patchimp._report.facets import only_facet
 from patchimp._report.layouts import checked, holds_attribution, holds_effects, holds_maps
 from patchimp._report.plots import canvas
