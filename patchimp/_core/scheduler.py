@@ -63,19 +63,21 @@ class Scheduler:
         on_finish = (None, None, None, lambda key, value, *_: finished(key, lambda: value), None)
         options: dict[str, Any] = {"callbacks": [on_finish, *Callback.active]}
         # Threads of our own can be waited for, and take their settings with them when they end.
-        pool, patience = ThreadPoolExecutor(self.workers()), None
+        pool, is_interrupted = ThreadPoolExecutor(self.workers()), False
         if self.get is dask.threaded.get and dask.config.get("pool", None) is None:
             options["pool"] = pool
         try:
             self.get(tasks, list(keys), **options)
         except KeyboardInterrupt:
-            patience = _SECONDS_FOR_A_TASK_TO_STOP
+            is_interrupted = True
             raise
         finally:
             stop()
-            waiting = threading.Thread(target=pool.shutdown, daemon=True)
-            waiting.start()
-            waiting.join(patience)
+            if is_interrupted:
+                (waiting := threading.Thread(target=pool.shutdown, daemon=True)).start()
+                waiting.join(_SECONDS_FOR_A_TASK_TO_STOP)
+            else:
+                pool.shutdown()
         return None
 
     def _run_on_cluster(self, tasks: Mapping[Any, Any], keys: Sequence[Any], finished: Any) -> None:

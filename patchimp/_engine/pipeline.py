@@ -31,7 +31,8 @@ from patchimp._inputs.block import Tick, row_bytes
 
 def run_in_memory(job: Job, scheduler: Scheduler, compute: bool) -> xr.Dataset:
     spans = job.spans(scheduler.workers(), checkpoints=False)
-    rows = wanted_order([job.rows_of(span) for span in spans])
+    is_at_hand = not scheduler.remote and not any(map(is_lazy, job.arrays.values()))
+    rows = wanted_order([] if is_at_hand else [job.rows_of(span) for span in spans])
     shuffled = needs_shuffle(job.arrays, len(rows), scheduler.remote)
     with ExitStack() as cleanup:
         folder = None

@@ -79,8 +79,9 @@ def _draw(
     ringed = rows[~alone]
     if not ringed.size:
         return Donors(rows, np.tile(rows, (draws, 1)))
+    if alone.any():
+        stratum, site = _renumbered(strata[ringed], locations[ringed])
 
-    stratum, site = _renumbered(strata[ringed], locations[ringed])
     size, crowd = np.bincount(stratum), _largest_site(stratum, site)
     # A location's rows are adjacent, so steps from `crowd` to `size - crowd` never land on it.
     steps_in_ring = size // crowd - 1
@@ -142,7 +143,8 @@ def _ring(
     if members is not None:
         rows = rows[members[rows]]
     key = stratum[rows] * len(site_rank) + site_rank[site[rows]]
-    return rows[np.argsort(key, kind="stable")]
+    # Keys tie only within a site, and a stable sort takes several times as long.
+    return rows[np.argsort(key, stable=len(site_rank) < len(site))]
 
 
 def given_donors(given: Any, rows: np.ndarray, scored: np.ndarray, labels: np.ndarray) -> Donors:

@@ -83,18 +83,21 @@ class SkillLost(Question):
     def reduce(
         self, model: int, features: slice, read: Read, total: Total
     ) -> dict[str, np.ndarray]:
-        scorer, baseline = self.scorers[model], read(slice(0, 1))
-        cube = read(self.cases_of(features)).reshape(-1, self.draws, *baseline.shape[1:])
+        scorer, wanted = self.scorers[model], self.cases_of(features)
+        before = 0 if features.start else wanted.start  # the baseline is scored with the first slab
+        cases = read(slice(wanted.start - before, wanted.stop))
+        skill, baseline = scorer(cases), cases[:1] if before else read(slice(0, 1))
+        cube = cases[before:].reshape(-1, self.draws, *cases.shape[1:])
         low = np.minimum(cube.min(axis=(1, 2)), baseline.min(axis=1))
         high = np.maximum(cube.max(axis=(1, 2)), baseline.max(axis=1))
         found = {
-            "importance": scorer(cube),  # the skill that is left, until `finish`
+            "importance": skill[:, before:],  # the skill that is left, until `finish`
             "prediction": cube,
             "extremes": np.stack([low, high], axis=1),
             "outlier": self._outliers(scorer, cube),
         }
-        if features.start == 0:
-            found["baseline"], found["baseline_prediction"] = scorer(baseline), baseline[0]
+        if before:
+            found["baseline"], found["baseline_prediction"] = skill[:, :1], baseline[0]
             found["baseline_outlier"] = self._outliers(scorer, baseline[None])
         return found
 

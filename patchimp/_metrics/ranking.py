@@ -54,7 +54,8 @@ class Ranking:
         return self.present.mean(self._rejected + not_above) / (2 * absent.total[:, 0])
 
     def tss(self) -> np.ndarray:
-        return (self._rejected / self.absent.total - self._missed / self.present.total).max(axis=1)
+        absent, present = self.absent.total, self.present.total
+        return (self._rejected * present - self._missed * absent).max(1) / (absent * present)[:, 0]
 
     def average_precision(self) -> np.ndarray:
         found = self.present.total - self._missed
