@@ -23,7 +23,7 @@ _step = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 
 class Batch(NamedTuple):
-    """Some rows, and room to walk them."""
+    """Some rows, and room to walk them. A new name would break the caches that Numba has made."""
 
     own: np.ndarray  # (row, column)
     donated: np.ndarray  # (row, column, draw); the row's own value in a column of no swap
