@@ -1,6 +1,6 @@
 """Turn categorical layers into one 0/1 channel for each class."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -18,6 +18,11 @@ Classes: TypeAlias = dict[str, list[int] | None]
 
 def declared_classes(categorical: Any, layers: Sequence[str]) -> Classes:
     """Check the ``categorical`` argument."""
+    if not isinstance(categorical, Iterable | None):
+        raise PatchimpError(
+            f"`categorical` must name the layers that hold classes, not be {categorical!r}. "
+            f"Choose from {listing(layers)}."
+        )
     if not isinstance(categorical, Mapping):
         names = [categorical] if isinstance(categorical, str) else categorical
         categorical = dict.fromkeys(() if names is None else names)

@@ -355,6 +355,7 @@ def test_add_patches_keeps_every_point_on_a_second_grid(raster, tmp_path):
         ({"window": 5000}, "1,024"),
         ({"categorical": ["feild"]}, "Did you mean 'field'"),
         ({"categorical": {"field": ["a"]}}, "whole numbers"),
+        ({"categorical": True}, "must name the layers.*Choose from 'field'"),
         ({"like": "feild"}, "Did you mean 'field'"),
         ({"target": "X"}, "Did you mean 'x'"),
         ({"x": "x"}, "both `x` and `y`"),
