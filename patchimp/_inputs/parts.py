@@ -133,7 +133,7 @@ class Catalogue:
         is_main = source == "patches"
         feature_of = self.patch_channels if is_main else channel_features(self.store, source)
         if variable.ndim == 1:
-            is_numeric = pd.api.types.is_numeric_dtype(variable.dtype)
+            is_numeric = pd.api.types.is_numeric_dtype(variable.dtype) or variable.dtype.kind == "b"
             return Part(str(part), source, feature_of, is_numeric=is_numeric)
         if len(feature_of) != variable.shape[1]:
             raise PatchimpError(f"{source!r} has two channels of one name. Rename one of them.")

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import patchimp as pi
@@ -104,3 +105,10 @@ def test_a_part_that_the_data_lack_is_refused():
     ]:
         with pytest.raises(pi.PatchimpError, match=message):
             inputs.arrays(data)
+
+
+def test_a_column_of_arrow_booleans_is_zeros_and_ones():
+    table = pd.DataFrame({"tilled": pd.array([True, False, None], dtype="bool[pyarrow]")})
+    store = pi.from_table(table)
+    (tilled,) = pi.Inputs(["tilled"]).arrays(store)
+    np.testing.assert_array_equal(tilled[:, 0], [1, 0, np.nan])
