@@ -395,3 +395,19 @@ def test_a_table_may_take_other_channels_from_each_window(columns):
     np.testing.assert_allclose(result["baseline_prediction"][0], target, atol=1e-5)
     # The layers are independent, so each costs what it costs under plain permutation.
     np.testing.assert_allclose(rise_in_mse(result), 2 * table[columns].var(), rtol=0.2)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_column_cut_into_intervals_gives_what_its_labels_as_text_give():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(200, 2)).cumsum(axis=1), columns=["a", "b"])
+    table["b"] = pd.cut(table["b"], [-np.inf, -1, 1, np.inf])
+
+    def model(rows):
+        return (rows["a"] + rows["b"].cat.codes).to_numpy(float)
+
+    cut, text = (
+        pi.importance(model, own, pi.Conditional(), target=model(table))["prediction"]
+        for own in (table, table.assign(b=table["b"].cat.rename_categories(str)))
+    )
+    np.testing.assert_array_equal(cut, text)

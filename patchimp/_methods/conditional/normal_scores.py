@@ -38,9 +38,9 @@ class Channel:
         """Text, categories and class codes give one for each of their commoner classes."""
         if (part.is_column and values.dtype.kind in "biufmM") or pd.isna(values).all():
             return [cls(part, 0, values)]
-        counts = pd.Series(values.ravel(), dtype=object).value_counts()
-        counts = counts.sort_index(key=lambda labels: labels.astype(str))
-        return [cls(part, 0, values, label) for label in counts.nlargest(MOST_CLASSES).index]
+        codes, labels = pd.factorize(np.asarray(values.ravel(), object))
+        order = np.lexsort((np.array([*map(str, labels)]), -np.bincount(codes[codes >= 0])))
+        return [cls(part, 0, values, label) for label in labels[order[:MOST_CLASSES]]]
 
     def cells(self, values: Mapping[str, Any]) -> Any:
         """A view of it in some rows of the parts."""
