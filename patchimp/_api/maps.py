@@ -7,13 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import xarray as xr
-from dask.utils import format_bytes
 
 from patchimp._api.destination import Destination
-from patchimp._core.errors import PatchimpError
-from patchimp._core.resources import memory_short_of
+from patchimp._core.resources import check_fits
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
+from patchimp._engine.job import COPIES_AT_PEAK
 from patchimp._maps.job import warn_of_unpredicted
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Shapley
@@ -114,12 +113,9 @@ def map_attribution(
         batch_size=batch_size,
         accelerate=accelerate,
     )
-    if out is None and compute and (memory := memory_short_of(3 * job.result_bytes)):
-        raise PatchimpError(
-            f"The map would take {format_bytes(job.result_bytes)}, and more while its tiles are "
-            f"joined, but there is {format_bytes(memory)} of memory. Pass out='maps.zarr' to write "
-            "it to disk as it comes, or a larger `step`."
-        )
+    if out is None and compute:
+        remedy = "Pass out='maps.zarr' to write it to disk as it comes, or a larger `step`."
+        check_fits("The map", job.result_bytes, COPIES_AT_PEAK, remedy)
     scheduler = Scheduler.current(progress)
     job.explainer.settle(job.covariates.covers, scheduler)
     job.checksums = job.covariates.scan(job.area, out is not None, progress)

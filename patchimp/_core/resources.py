@@ -1,10 +1,16 @@
-"""How much memory there is to work with."""
+"""Refuse at once what would not fit in memory."""
+
+from patchimp._core.errors import PatchimpError
 
 
-def memory_short_of(nbytes: int) -> int | None:
-    """The memory of this machine, container or batch job, if it is less than ``nbytes``."""
-    if nbytes <= 512 << 20:  # not worth importing distributed for
-        return None
+def check_fits(what: str, nbytes: int, copies: int, remedy: str) -> None:
+    """Compare with the memory of this machine, container or batch job."""
+    if copies * nbytes <= 512 << 20:  # not worth importing distributed for
+        return
     from distributed.system import MEMORY_LIMIT
 
-    return MEMORY_LIMIT if nbytes > MEMORY_LIMIT else None
+    if copies * nbytes > MEMORY_LIMIT:
+        raise PatchimpError(
+            f"{what} would take {nbytes / 1e9:,.1f} GB, and up to {copies} times that on the way, "
+            f"but there is {MEMORY_LIMIT / 1e9:,.1f} GB of memory. {remedy}"
+        )

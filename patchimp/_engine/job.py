@@ -15,6 +15,8 @@ from patchimp._routes.runner import Runner
 Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
 Take: TypeAlias = Callable[[np.ndarray], Mapping[str, Any]]  # the values of some rows of the store
 
+COPIES_AT_PEAK = 3  # of a result in memory: its cubes, a cluster's regions, and their join
+
 
 class Span(NamedTuple):
     """One task's share of the predicting. Its models share their rows, which are read once."""

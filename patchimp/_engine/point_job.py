@@ -9,9 +9,10 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import digest
+from patchimp._core.resources import check_fits
 from patchimp._engine import sizing
 from patchimp._engine.checkpoint.recipe import recipe_digest
-from patchimp._engine.job import Cube, Job, Region, Span, Take
+from patchimp._engine.job import COPIES_AT_PEAK, Cube, Job, Region, Span, Take
 from patchimp._inputs.block import Pool, Tick, pool_of
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Read, Total, Variables
@@ -32,7 +33,8 @@ class PointJob(Job):
         if in_memory:
             itemsize = 8 if any(runner.inputs.layout == "table" for runner in self.runners) else 4
             values = len(self.runners) * question.cases * len(self.points) * self.width
-            sizing.check_fits_in_memory(values * itemsize)
+            remedy = "Pass out='importance.zarr' to write them to disk as they come."
+            check_fits("The predictions", values * itemsize, COPIES_AT_PEAK, remedy)
 
         self.other_rows = [question.other_rows(model) for model in range(len(self.runners))]
         alike: dict[Any, list[int]] = {}
@@ -94,7 +96,7 @@ class PointJob(Job):
 
     def scored_pool(self, span: Span, take: Take) -> Pool:
         rows = self.donors[span.models[0]].rows[span.rows.start : span.rows.stop]
-        return Pool(take(rows), Donors.none(rows).donors, rows, self.labels[rows])
+        return Pool.alone(take(rows), rows, self.labels[rows])
 
     def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
         rows, donors = self._pool(span)

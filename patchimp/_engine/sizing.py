@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from dask.utils import format_bytes
 
-from patchimp._core.errors import PatchimpError
-from patchimp._core.resources import memory_short_of
 from patchimp._inputs.block import row_bytes
 from patchimp._methods.question import Question
 
@@ -14,7 +11,6 @@ _BLOCK_BYTES = 48 << 20  # of a block's inputs, and again of its predictions
 _GPU_BLOCK_BYTES = 256 << 20
 _SLAB_BYTES = 16 << 20
 _FEWEST_ROWS = 8
-_COPIES_AT_PEAK = 3  # cubes, regions and the joined result
 
 # Work is counted in bytes of input that pass through a model, a rough stand-in for time.
 _WORK_FOR_A_CORE = 1 << 20
@@ -22,15 +18,6 @@ _WORK_IN_A_BLOCK = 8 << 30
 _WORK_WORTH_BALANCING = 256 << 20
 _FEWEST_CHECKPOINTS = 16
 _PREDICTIONS_FOR_A_PROCESS = 100_000
-
-
-def check_fits_in_memory(cube_bytes: int) -> None:
-    if memory := memory_short_of(_COPIES_AT_PEAK * cube_bytes):
-        raise PatchimpError(
-            f"The predictions would take {format_bytes(cube_bytes)}, and {_COPIES_AT_PEAK} times "
-            f"that while they are put in order, but there is {format_bytes(memory)} of "
-            "memory. Pass out='importance.zarr' to write them to disk as they come."
-        )
 
 
 def span_edges(

@@ -16,7 +16,7 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.location import Location
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
 from patchimp._core.progress import progress_bar
-from patchimp._core.resources import memory_short_of
+from patchimp._core.resources import check_fits
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import (
     check_class_count,
@@ -202,13 +202,8 @@ def cut_into_memory(cutter: Cutter, progress: bool | None) -> np.ndarray:
 
 
 def _check_fits(shape: tuple[int, ...]) -> None:
-    nbytes = 4 * math.prod(shape)
-    if memory := memory_short_of(2 * nbytes):
-        raise PatchimpError(
-            f"Patches shaped {shape} take {nbytes / 1e9:,.1f} GB, more than half of this machine's "
-            f"{memory / 1e9:,.1f} GB of memory. Use extract(..., out='store.zarr') to write "
-            "them to disk, or a smaller window."
-        )
+    remedy = "Use extract(..., out='store.zarr') to write them to disk, or a smaller window."
+    check_fits(f"Patches shaped {shape}", 4 * math.prod(shape), 2, remedy)
 
 
 def _cut_slab(

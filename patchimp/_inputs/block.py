@@ -50,6 +50,11 @@ class Pool:
         steps = len(rows) // 2 + np.arange(draws)[:, None]
         return cls(values, (np.arange(len(rows)) + steps) % len(rows), rows, labels)
 
+    @classmethod
+    def alone(cls, values: Mapping[str, Any], rows: Any, labels: Any) -> "Pool":
+        """A pool that has no donors."""
+        return cls(values, np.empty((0, len(rows)), np.intp), rows, labels)
+
     def metered(self, tick: Tick) -> "Pool":
         """The same rows for one model, with its own count of the work."""
         return replace(self, tick=tick, totals=Counter())

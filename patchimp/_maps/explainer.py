@@ -42,7 +42,7 @@ class Explainer:
         self.width = self.runners[0].outputs.width
         walks = 8 * question.predictions * self.width
         self.batch_rows = max(BATCH_BYTES // max(row_bytes(background), walks), 1)
-        self.background, self.labels = rows_alone(background, labels), labels
+        self.background, self.labels = Pool.alone(background, labels, labels), labels
         # Any donors serve for a trial, until `settle` has been called.
         self.donors = self.trial(question.draws)
         self.offsets, self.mean_prediction = np.zeros(1), np.zeros(self.width)
@@ -149,11 +149,6 @@ class Explainer:
         return np.array([pair_shares(r, pool, self.orders).mean(0, float) for r in self.runners])
 
 
-def rows_alone(values: Values, labels: np.ndarray) -> Pool:
-    """A pool that has no donors yet."""
-    return Pool(values, np.empty((0, len(labels)), np.intp), labels, labels)
-
-
 def _outputs_or_nan(runner: Runner, pool: Pool) -> np.ndarray:
     """The model's outputs, and NaN for the rows whose missing values it refuses."""
     try:
@@ -184,4 +179,4 @@ def _missing(values: Any) -> np.ndarray:
 
 def _some_rows(pool: Pool, rows: Any) -> Pool:
     values = {name: own[rows] for name, own in pool.values.items()}
-    return rows_alone(values, pool.labels[rows]).metered(pool.tick)
+    return Pool.alone(values, pool.rows[rows], pool.labels[rows]).metered(pool.tick)

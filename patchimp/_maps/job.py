@@ -17,7 +17,7 @@ from patchimp._engine.job import Cube, Job, Region, Span, Take
 from patchimp._inputs.block import Pool, Tick
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
-from patchimp._maps.explainer import FIRST_UNIT, Explainer, rows_alone
+from patchimp._maps.explainer import FIRST_UNIT, Explainer
 from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._methods.question import Read, Total, Variables
 from patchimp._methods.result import run_attributes, shared_coordinates
@@ -102,7 +102,8 @@ class MapJob(Job):
         for covered, cells, values, is_whole in batches:
             if len(cells):
                 down, across = np.divmod(cells, len(tile.cols))
-                pool = rows_alone(values, span.rows.start + down * self.sizes["x"] + across)
+                numbers = span.rows.start + down * self.sizes["x"] + across
+                pool = Pool.alone(values, numbers, numbers)
                 # Whether processes may help is judged by the one model that is named.
                 helper = self.processes if len(self.runners) == 1 else None
                 cube[:-1, cells] = (helper or self).answer(0, pool.metered(tick)).values

@@ -9,7 +9,6 @@ from dask.utils import format_bytes
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import Rows, select_rows
-from patchimp._engine.threads import one_thread
 from patchimp._inputs.covers import covering_parts, narrowed
 from patchimp._inputs.parts import Part
 from patchimp._maps.area import Area
@@ -20,7 +19,7 @@ from patchimp._methods import Shapley
 from patchimp._methods.question import Study
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._planning.given_models import named_models
-from patchimp._planning.plan import make_study
+from patchimp._planning.plan import make_study, try_models
 from patchimp._store.data import as_store
 from patchimp._store.layout import MAIN_ARRAY
 
@@ -50,8 +49,6 @@ def plan_map(
         )
     if method.metric is not None:
         raise PatchimpError("A map has no observations to score. Leave out Shapley's `metric`.")
-    if accelerate not in (True, False, "always"):
-        raise PatchimpError(f"`accelerate` must be True or False, not {accelerate!r}.")
     store = as_store(store)
     # Every model is explained against one background, whatever rows it is scored on elsewhere.
     named = {
@@ -72,11 +69,8 @@ def plan_map(
     area = Area.of(covariates.from_rasters[0].layers.stack, bounds, step)
 
     question = cast(Attribution, method.question(study))
-    with one_thread():
-        for runner in study.runners:
-            runner.probe()
-        # Whatever its size, so that a small part of a map equals the same cells of the whole.
-        question.prepare(accelerate and "always")
+    # Whatever its size, so that a small part of a map equals the same cells of the whole.
+    try_models(question, "always" if accelerate in (True, "always") else accelerate)
     explainer = Explainer(question, covariates.background, question.labels[study.points])
     return MapJob(question, covariates, explainer, area)
 

@@ -17,7 +17,7 @@ from patchimp._engine.point_job import PointJob
 from patchimp._engine.threads import one_thread
 from patchimp._inputs.parts import stored_values
 from patchimp._methods.method import Method
-from patchimp._methods.question import Study
+from patchimp._methods.question import Question, Study
 from patchimp._models.adapters import adapt
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.model import Model, bind_inputs
@@ -45,17 +45,22 @@ def make_job(
 ) -> PointJob:
     if not isinstance(method, Method):
         raise PatchimpError(f"`method` must be one such as Permutation(), not {method!r:.80}.")
-    if accelerate not in (True, False, "always"):
-        raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
     study = make_study(models, data, method.needs_target, **options)
     job = PointJob(method.question(study), in_memory)
+    try_models(job.question, accelerate, options.get("rows"))
+    return job
+
+
+def try_models(question: Question, accelerate: bool | str, rows: Rows | None = None) -> None:
+    """Once all else has been checked: call each model on a few rows, and choose its route."""
+    if accelerate not in (True, False, "always"):
+        raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
     with one_thread():  # as the run will call the models
-        for model, runner in zip(study.models, study.runners, strict=True):
+        for model, runner in zip(question.study.models, question.runners, strict=True):
             runner.probe()
             if model.expected is not None:
-                set_expected(study.store, model, runner, options.get("rows"))
-        job.question.prepare(accelerate)
-    return job
+                set_expected(question.study.store, model, runner, rows)
+        question.prepare(accelerate)
 
 
 def make_study(

@@ -190,3 +190,13 @@ def test_gradients_that_miss_a_jump_are_warned_of(land, store):
     model = pi.Model(Stepped(), pi.Inputs([1], channels=["ndvi", "slope"]).fit(store))
     with pytest.warns(pi.PatchimpWarning, match="miss its predictions"):
         pi.map_attribution(model, store, land.rasters, pi.Shapley(estimator="gradients"), step=50)
+
+
+def test_a_map_beyond_memory_is_refused(land, store, monkeypatch):
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 5e8)
+
+    def many_outputs(x):
+        return x[:, :1, 2, 2].repeat(200, axis=1)
+
+    with pytest.raises(pi.PatchimpError, match=r"map would take 0\.3 GB.*0\.5 GB.*out="):
+        pi.map_attribution(many_outputs, store, land.rasters, target=[])

@@ -50,6 +50,7 @@ def never(*_):
         ({"rows": [3]}, "at least 2"),
         ({"weights": -np.ones(60)}, "not negative"),
         ({"batch_size": 0}, "batch_size must be"),
+        ({"accelerate": "yes"}, "must be True, False or"),
         ({"donors": [[0, 1]]}, "2 columns"),
         ({"drwas": 3}, "Did you mean 'draws'"),
         ({"out": "x.zarr", "compute": False}, "cannot be lazy"),
