@@ -43,6 +43,7 @@ class Job(ABC):
     arrays: Mapping[str, Any] = {}  # of the store, whose rows the pipeline brings to each span
     labels = np.empty(0, np.int64)  # of those rows
     unit = "predictions"  # what `predictions_in` counts
+    scheme = 2  # of its fingerprint and cubes; a run of another scheme is never resumed
     processes: Any = None  # that help this one, during a run on local threads
 
     def __getstate__(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class MapJob(Job):
     Its cases are those of `Explainer.explain`, and last whether a cell's patches are whole.
     """
 
-    unit = "cells"
+    unit, scheme = "cells", 3
 
     def __init__(
         self, question: Attribution, covariates: Covariates, explainer: Explainer, area: Area

@@ -200,3 +200,15 @@ def test_a_map_beyond_memory_is_refused(land, store, monkeypatch):
 
     with pytest.raises(pi.PatchimpError, match=r"map would take 0\.3 GB.*0\.5 GB.*out="):
         pi.map_attribution(many_outputs, store, land.rasters, target=[])
+
+
+def test_a_map_kept_in_another_scheme_is_refused_and_still_opens(land, store, tmp_path):
+    def run():
+        return pi.map_attribution(entangled, store, land.rasters, step=20, out=tmp_path / "map")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("patchimp._maps.job.MapJob.scheme", 2)
+        before = run()["attribution"].values
+    with pytest.raises(pi.PatchimpError, match="from another release"):
+        run()
+    np.testing.assert_array_equal(pi.open_result(tmp_path / "map")["attribution"], before)

@@ -51,7 +51,7 @@ _STEPS_BEFORE_READING = 3
 
 def of_call(job: Job) -> dict[str, Any]:
     """All that is known before the store is read."""
-    parts = job.identity() | {"scheme": 2, "models": [runner.name for runner in job.runners]}
+    parts = {"scheme": job.scheme, "models": [own.name for own in job.runners]} | job.identity()
     for runner in job.runners:
         parts |= {f"{kind}/{runner.name}": value for kind, value in _of_model(runner).items()}
     return json.loads(json.dumps(parts))
