@@ -19,7 +19,7 @@ from patchimp._methods import Shapley
 from patchimp._methods.question import Study
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._planning.given_models import named_models
-from patchimp._planning.plan import make_study, try_models
+from patchimp._planning.plan import check_accelerate, make_study, try_models
 from patchimp._store.data import as_store
 from patchimp._store.layout import MAIN_ARRAY
 
@@ -49,6 +49,7 @@ def plan_map(
         )
     if method.metric is not None:
         raise PatchimpError("A map has no observations to score. Leave out Shapley's `metric`.")
+    check_accelerate(accelerate)
     store = as_store(store)
     # Every model is explained against one background, whatever rows it is scored on elsewhere.
     named = {
@@ -70,7 +71,7 @@ def plan_map(
 
     question = cast(Attribution, method.question(study))
     # Whatever its size, so that a small part of a map equals the same cells of the whole.
-    try_models(question, "always" if accelerate in (True, "always") else accelerate)
+    try_models(question, accelerate and "always")
     explainer = Explainer(question, covariates.background, question.labels[study.points])
     return MapJob(question, covariates, explainer, area)
 

@@ -45,16 +45,20 @@ def make_job(
 ) -> PointJob:
     if not isinstance(method, Method):
         raise PatchimpError(f"`method` must be one such as Permutation(), not {method!r:.80}.")
+    check_accelerate(accelerate)
     study = make_study(models, data, method.needs_target, **options)
     job = PointJob(method.question(study), in_memory)
     try_models(job.question, accelerate, options.get("rows"))
     return job
 
 
-def try_models(question: Question, accelerate: bool | str, rows: Rows | None = None) -> None:
-    """Once all else has been checked: call each model on a few rows, and choose its route."""
+def check_accelerate(accelerate: Any) -> None:
     if accelerate not in (True, False, "always"):
         raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
+
+
+def try_models(question: Question, accelerate: bool | str, rows: Rows | None = None) -> None:
+    """Once all else has been checked: call each model on a few rows, and choose its route."""
     with one_thread():  # as the run will call the models
         for model, runner in zip(question.study.models, question.runners, strict=True):
             runner.probe()
