@@ -69,8 +69,8 @@ class Job(ABC):
         return tuple(region.get(dim, slice(None)) for dim in self.variables[name][0])
 
     def shape(self, name: str, region: Region) -> tuple[int, ...]:
-        dims = self.variables[name][0]
-        return tuple(len(range(self.sizes[dim])[region.get(dim, slice(None))]) for dim in dims)
+        cuts = zip(self.variables[name][0], self.place(name, region), strict=True)
+        return tuple(len(range(self.sizes[dim])[cut]) for dim, cut in cuts)
 
     def cube_dtype(self, model: int) -> np.dtype:
         return self.runners[model].reference.dtype

@@ -146,6 +146,7 @@ class Runner:
         block = self.inputs.block(pool)
         baseline, swapped = self._predictions(block, list(received.values()), pool)
         cases = np.empty((1 + len(swaps) * block.draws, *baseline.shape), self.reference.dtype)
+        # A swap that does not reach the model gives the baseline.
         cases[: 1 if len(received) == len(swaps) else None] = baseline
         by_draw = cases[1:].reshape(len(swaps), block.draws, *baseline.shape)
         by_draw[list(received)] = swapped
