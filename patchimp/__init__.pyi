@@ -8,10 +8,10 @@ from ._api.importance import permutation_importance as permutation_importance
 from ._api.maps import map_attribution as map_attribution
 from ._core.errors import PatchimpError as PatchimpError
 from ._core.errors import PatchimpWarning as PatchimpWarning
-from ._core.version import __version__ as __version__
 from ._engine.checkpoint.opening import open_result as open_result
 from ._extraction.extract import add_patches as add_patches
 from ._extraction.extract import extract as extract
+from ._folders.version import __version__ as __version__
 from ._inputs.inputs import Inputs as Inputs
 from ._maps.geotiff import to_geotiff as to_geotiff
 from ._methods import Conditional as Conditional

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, require, whole_number
-from patchimp._core.location import Location
+from patchimp._folders.location import Location
 
 __all__ = ["Landscape", "landscape", "vindum"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import patchimp as pi
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from patchimp._routes.choice import find_shortcut
 from patchimp._routes.route import Unsupported, Workload
 
@@ -42,13 +42,13 @@ def naive_loop(predict, data, swaps, donors):
 
 
 def swapped(data, swap, donors):
-    """Of a table or a store, a swap names features; of a block, it maps arguments to cells."""
+    """Of a table or a store, a swap names features; of a feed, it maps arguments to cells."""
     if isinstance(data, pd.DataFrame):
         copy = data.copy()
         for column in swap:
             copy[column] = data[column].iloc[donors].set_axis(data.index)
         return copy
-    if isinstance(data, Block):
+    if isinstance(data, Feed):
         arguments = [argument.copy() for argument in data.arguments]
         for position, (channels, where) in swap.items():
             cells = np.moveaxis(arguments[position], data.channel_axes[position], 1)
@@ -87,8 +87,8 @@ class Shortcut:
             self.name = self.route and self.route.name
             return self.route and self
 
-    def predict(self, block, tick, swaps=None):
-        return self.route.predict(block, swaps or self.swaps, tick)
+    def predict(self, feed, tick, swaps=None):
+        return self.route.predict(feed, swaps or self.swaps, tick)
 
 
 def naive_rise_in_rmse(predict, store, result, target, model=0):

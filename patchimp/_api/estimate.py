@@ -17,7 +17,7 @@ from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.point_job import PointJob
 from patchimp._engine.threads import one_thread
-from patchimp._inputs.block import Pool, row_bytes
+from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Method, Permutation, Shapley
 from patchimp._planning.plan import make_job

@@ -15,7 +15,7 @@ from patchimp._core.rows import Rows, select_rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.strata import Within
 from patchimp._methods import Method, Permutation
-from patchimp._methods.donors import ring_donors
+from patchimp._methods.donors import draw_donors
 from patchimp._models.observed import has_target, target_columns
 from patchimp._planning.plan import make_job
 from patchimp._store.data import as_store
@@ -212,7 +212,7 @@ def donors(
     scored = np.flatnonzero(select_rows(store, rows) & known)
     if not scored.size:
         raise PatchimpError("None of these rows has the store's target. Widen `rows`.")
-    drawn = ring_donors(store, scored, method.draws, method.seed, method.within)
+    drawn = draw_donors(store, scored, method.draws, method.seed, method.within)
     labels = store.variables["point"].values
     coords = {"draw": np.arange(method.draws), "point": labels[scored]}
     chosen = labels[drawn.donors[:, np.argsort(drawn.rows)]]

@@ -9,8 +9,8 @@ import patchimp as pi
 from patchimp._api.estimate import estimate_map
 from patchimp._cli.job_file import MapFile, read_job
 from patchimp._cli.running import call_of, resolved, scheduler_of, show_estimate
-from patchimp._core.folder import Folder
-from patchimp._core.location import Location
+from patchimp._folders.folder import Folder
+from patchimp._folders.location import Location
 from patchimp._maps.geotiff import LAYERS, check_free, on_disk, write_geotiffs
 
 

@@ -14,9 +14,6 @@ import dask.system
 import dask.threaded
 from dask.callbacks import Callback
 
-from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.location import Location
-
 _SECONDS_FOR_A_TASK_TO_STOP = 3.0  # after Ctrl-C, as a model may hang
 
 
@@ -111,14 +108,3 @@ def run_tasks(
 def _boxed(task: Callable[[], Any]) -> list[Any]:
     """The result in a list that can be emptied, as the scheduler holds on to what it is given."""
     return [task()]
-
-
-def check_workers_see(location: Location) -> None:
-    """Refuse a cluster whose workers would each write to a disk of their own."""
-    client = Scheduler.current().client
-    seen = {} if client is None else client.run(location.exists)
-    if blind := [worker for worker, exists in seen.items() if not exists]:
-        raise PatchimpError(
-            f"The workers {listing(blind)} cannot see {location}. Write to a shared file system "
-            "or to object storage."
-        )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import xarray as xr
 
-from patchimp._inputs.block import Pool, Tick
+from patchimp._inputs.pool import Pool, Tick
 from patchimp._methods.question import Question, Read, Total, Variables
 from patchimp._routes.runner import Runner
 

@@ -17,7 +17,6 @@ import xarray as xr
 from dask.task_spec import TaskRef
 
 from patchimp._core.lazy import is_lazy
-from patchimp._core.location import Location
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.graph import TaskGraph
 from patchimp._engine.job import Job, Region, Span
@@ -26,7 +25,8 @@ from patchimp._engine.processes import helped
 from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Tile
 from patchimp._engine.source import MOST_BYTES_IN_MEMORY, Source, needs_shuffle, wanted_order
-from patchimp._inputs.block import Tick, row_bytes
+from patchimp._folders.location import Location
+from patchimp._inputs.pool import Tick, row_bytes
 
 
 def run_in_memory(job: Job, scheduler: Scheduler, compute: bool) -> xr.Dataset:

@@ -13,7 +13,7 @@ from patchimp._core.resources import check_fits
 from patchimp._engine import sizing
 from patchimp._engine.checkpoint.recipe import recipe_digest
 from patchimp._engine.job import COPIES_AT_PEAK, Cube, Job, Region, Span, Take
-from patchimp._inputs.block import Pool, Tick, pool_of
+from patchimp._inputs.pool import Pool, Tick, pool_of
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Read, Total, Variables
 from patchimp._methods.result import labelled

@@ -24,7 +24,7 @@ import psutil
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.job import Cube, Job
 from patchimp._engine.threads import one_thread
-from patchimp._inputs.block import Pool, no_tick
+from patchimp._inputs.pool import Pool, no_tick
 
 logger = logging.getLogger("patchimp")
 _SECONDS_WORTH_STARTING = 5.0  # of work left, on one core

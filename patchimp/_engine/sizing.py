@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchimp._inputs.block import row_bytes
+from patchimp._inputs.pool import row_bytes
 from patchimp._methods.question import Question
 
 _BLOCK_BYTES = 48 << 20  # of a block's inputs, and again of its predictions

@@ -14,9 +14,9 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, lives_on_cluster, read_here
-from patchimp._core.location import Location, explained_writes, read_ranges
 from patchimp._engine.shuffle import Shuffle, Tile
-from patchimp._inputs.block import row_bytes
+from patchimp._folders.location import Location, explained_writes, read_ranges
+from patchimp._inputs.pool import row_bytes
 
 # More than this is not held in memory or sent to each worker, but shuffled through a folder.
 MOST_BYTES_IN_MEMORY = 256 << 20

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._core.location import Location
 from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
 from patchimp._core.progress import progress_bar
 from patchimp._core.resources import check_fits
@@ -26,6 +25,7 @@ from patchimp._extraction.classes import (
     whole_codes,
 )
 from patchimp._extraction.layers import Layers
+from patchimp._folders.location import Location
 from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.dates import latest_steps
 from patchimp._rasters.grid import Grid

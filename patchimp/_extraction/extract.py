@@ -10,15 +10,14 @@ import xarray as xr
 
 from patchimp._core.columns import coordinates, crs_wkt
 from patchimp._core.errors import PatchimpError, listing, whole_number
-from patchimp._core.location import Location
 from patchimp._core.names import repeated
 from patchimp._core.progress import progress_bar
-from patchimp._core.scheduler import check_workers_see
 from patchimp._extraction.classes import layer_channels
 from patchimp._extraction.cutting import Cutter, cut_into_memory
 from patchimp._extraction.filling import fill_array
 from patchimp._extraction.layers import Layers, open_layers
 from patchimp._extraction.placing import dates_on, place, points_on, warn_of_points_off
+from patchimp._folders.location import Location, check_workers_see
 from patchimp._points.coordinate_names import is_longitude
 from patchimp._points.points import read_points
 from patchimp._store.channel_counts import as_json

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._core.location import Location, read_ranges
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction import cutting
 from patchimp._extraction.classes import place_channels
 from patchimp._extraction.cutting import ChannelSpan, Cutter, scratch_file
+from patchimp._folders.location import Location, read_ranges
 from patchimp._store import channel_counts
 
 

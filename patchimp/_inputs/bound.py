@@ -10,8 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.block import Argument, Block, Cells, Layout, Pool, UnitCells
 from patchimp._inputs.parts import Part, read_parts
+from patchimp._inputs.pool import Argument, Cells, Feed, Layout, Pool, UnitCells
 from patchimp._inputs.units import Unit, ring_numbers
 
 
@@ -65,10 +65,10 @@ class BoundInputs:
         """Arguments as users get them: a tuple, or a dict if the parts have names."""
         return dict(zip(self.names, arguments, strict=True)) if self.names else tuple(arguments)
 
-    def block(self, pool: Pool) -> Block:
+    def feed(self, pool: Pool) -> Feed:
         arguments = self._arguments([part.select(pool.values[part.source]) for part in self.parts])
         axes = [self._channel_axis(part) or 1 for part in self.parts[: len(arguments)]]
-        return Block(arguments, tuple(axes), pool.donors)
+        return Feed(arguments, tuple(axes), pool.donors)
 
     def cells(self, unit: Unit) -> UnitCells:
         """The cells that a unit covers; none if the model does not receive them."""

@@ -14,13 +14,13 @@ import xarray as xr
 
 from patchimp._core.columns import default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing, unknown, whole_number
-from patchimp._core.location import Location, explained_writes
 from patchimp._core.rows import Rows, row_positions
-from patchimp._core.version import FORMAT, check_format
+from patchimp._folders.location import Location, explained_writes
+from patchimp._folders.version import FORMAT, check_format
 from patchimp._inputs.axes import features_second, stored_dims
-from patchimp._inputs.block import Layout
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.parts import Catalogue, Part, channel_moments, read_parts
+from patchimp._inputs.pool import Layout
 from patchimp._inputs.statistics import STATISTICS, checked_statistic, with_statistics
 from patchimp._store.data import as_store
 

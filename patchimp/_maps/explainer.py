@@ -17,8 +17,8 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.threads import one_thread
-from patchimp._inputs.block import Pool, row_bytes
 from patchimp._inputs.parts import Part
+from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.covariates import Values
 from patchimp._maps.spanning import distances, spanning, traits
 from patchimp._methods.shapley.attribution import Attribution

@@ -19,8 +19,8 @@ from rasterio.windows import Window
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.lazy import read_here
-from patchimp._core.location import Location, explained_writes
 from patchimp._core.names import SafeNames
+from patchimp._folders.location import Location, explained_writes
 from patchimp._report.palette import feature_colours
 
 LAYERS = ("prediction", "attribution", "dominant")

@@ -14,7 +14,7 @@ from patchimp._core.lazy import read_here
 from patchimp._engine.checkpoint import fingerprint
 from patchimp._engine.checkpoint.code import code_digest
 from patchimp._engine.job import Cube, Job, Region, Span, Take
-from patchimp._inputs.block import Pool, Tick
+from patchimp._inputs.pool import Pool, Tick
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
 from patchimp._maps.explainer import FIRST_UNIT, Explainer

@@ -40,7 +40,7 @@ def check_pairs(draws: int, points: int) -> None:
         )
 
 
-def ring_donors(
+def draw_donors(
     store: xr.Dataset, rows: np.ndarray, draws: int, seed: int, within: Within = None
 ) -> Donors:
     """Donors for these rows from among themselves, with a word if many have none."""

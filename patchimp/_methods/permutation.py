@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, unknown
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._methods.donors import Donors, given_donors
 from patchimp._methods.question import Question, Study
 from patchimp._methods.skill import SkillLost

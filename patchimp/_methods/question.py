@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import xarray as xr
 
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
-from patchimp._methods.donors import Donors, ring_donors
+from patchimp._methods.donors import Donors, draw_donors
 from patchimp._models.model import Model
 from patchimp._models.observed import Targets
 from patchimp._routes.runner import Runner
@@ -107,7 +107,7 @@ class Question:
     def donors(self, rows: np.ndarray) -> Donors:
         """Who donates to these rows of the store. Models with the same rows share them."""
         within = getattr(self.method, "within", None)
-        return ring_donors(self.study.store, rows, self.draws, self.method.seed, within)
+        return draw_donors(self.study.store, rows, self.draws, self.method.seed, within)
 
     def other_rows(self, model: int) -> np.ndarray:
         """Further rows of the store that `predict` needs. They come last in each pool."""

@@ -12,7 +12,7 @@ import xarray as xr
 
 from patchimp._core.columns import OWN_NAME, as_series, coordinates, table_columns
 from patchimp._core.names import SafeNames
-from patchimp._core.version import FORMAT
+from patchimp._folders.version import FORMAT
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Reduced, Study
 

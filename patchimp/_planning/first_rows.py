@@ -9,9 +9,9 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.lazy import read_here
-from patchimp._inputs.block import Pool
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.parts import stored_values
+from patchimp._inputs.pool import Pool
 
 _SAMPLE_ROWS = 32
 

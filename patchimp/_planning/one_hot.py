@@ -10,9 +10,9 @@ import xarray as xr
 
 from patchimp._core.errors import listing, warn
 from patchimp._core.lazy import read_here
-from patchimp._inputs.block import Pool
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.parts import Part, stored_values
+from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features
 
 

@@ -36,7 +36,7 @@ def stand_in_targets(
 ) -> tuple[dict[str, pd.Series], list[Any]]:
     """For a call with no target: empty ones for what the first model returns, and all classes."""
     first, classes = runners[0], [runner.outputs.own_classes for runner in runners]
-    arguments = [argument.copy() for argument in first.inputs.block(first.sample).arguments]
+    arguments = [argument.copy() for argument in first.inputs.feed(first.sample).arguments]
     with explained_failure(first.name, arguments):
         raw = first.adapter(*arguments)
     outputs = first.outputs.names_in(raw, len(first.sample.rows))

@@ -13,7 +13,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from patchimp._core.errors import PatchimpError, listing, require, warn
-from patchimp._core.location import Location
+from patchimp._folders.location import Location
 from patchimp._points.column_types import Table
 from patchimp._points.records import SAMPLE_ROWS, sheet_table, text_table
 

@@ -9,9 +9,9 @@ from typing import Any
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.folder_layout import RECORD
-from patchimp._core.location import Location
 from patchimp._core.names import repeated
+from patchimp._folders.folder_layout import RECORD
+from patchimp._folders.location import Location
 from patchimp._rasters.archives import first_bytes
 from patchimp._rasters.arrays import ArrayRaster
 from patchimp._rasters.cubes import NO_NAMES, open_groups, variables

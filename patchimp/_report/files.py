@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.location import Location, explained_writes
+from patchimp._folders.location import Location, explained_writes
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _FIGURE_FORMATS = ("png", "pdf", "svg")

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.version import check_format
+from patchimp._folders.version import check_format
 from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
 
 _BYTES_TO_LOAD = 1 << 30

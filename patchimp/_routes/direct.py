@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import even_slices, even_step
-from patchimp._inputs.block import Argument, Block, Cells, Swap, Tick, UnitCells, no_tick
 from patchimp._inputs.parts import as_index
+from patchimp._inputs.pool import Argument, Cells, Feed, Swap, Tick, UnitCells, no_tick
 from patchimp._routes.route import Predictions
 
 _Edit = tuple[int, Cells, np.ndarray]  # a slot of the batch, its cells to replace, their donors
@@ -29,21 +29,21 @@ class Direct:
     def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
         """Predict rows as they are."""
         no_donors = np.empty((0, len(arguments[0])), int)
-        block = Block(tuple(arguments), (1,) * len(arguments), no_donors)
-        return self.predict(block, [], no_tick).baseline
+        feed = Feed(tuple(arguments), (1,) * len(arguments), no_donors)
+        return self.predict(feed, [], no_tick).baseline
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        makers = list(map(_batch_maker, block.arguments, block.channel_axes))
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        makers = list(map(_batch_maker, feed.arguments, feed.channel_axes))
         return Predictions.joined(
-            self._predict_rows(makers, rows, block, swaps, tick)
-            for rows in even_slices(block.size, self.batch_rows)
+            self._predict_rows(makers, rows, feed, swaps, tick)
+            for rows in even_slices(feed.size, self.batch_rows)
         )
 
     def _predict_rows(
-        self, makers: list[Any], rows: slice, block: Block, swaps: Sequence[Swap], tick: Tick
+        self, makers: list[Any], rows: slice, feed: Feed, swaps: Sequence[Swap], tick: Tick
     ) -> Predictions:
         size = rows.stop - rows.start
-        cases = [(swap, donors) for swap in swaps for donors in block.donors[:, rows]]
+        cases = [(swap, donors) for swap in swaps for donors in feed.donors[:, rows]]
         slots = even_step(len(cases), min(self.batch_rows // size, len(cases) // self.fewest_calls))
 
         def run(stacked: Sequence[tuple[Swap, np.ndarray]]) -> np.ndarray:
@@ -66,27 +66,27 @@ class Direct:
                 predicted = np.where(predicted == baseline, baseline[0], predicted)
             swapped[start : start + slots] = predicted[: len(stacked)]
             tick(len(stacked) * size)
-        shape = (len(swaps), block.draws, *baseline.shape[1:])
+        shape = (len(swaps), feed.draws, *baseline.shape[1:])
         return Predictions(baseline[0], swapped.reshape(shape))
 
-    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         """A `Route`'s walks. Each keeps its place in one batch, which gains a unit at each step."""
-        makers = list(map(_batch_maker, block.arguments, block.channel_axes))
-        ends = np.stack(np.broadcast_arrays(np.arange(block.size), block.donors), axis=1)
-        starts, givers = ends.reshape(-1, block.size), ends[:, ::-1].reshape(-1, block.size)
+        makers = list(map(_batch_maker, feed.arguments, feed.channel_axes))
+        ends = np.stack(np.broadcast_arrays(np.arange(feed.size), feed.donors), axis=1)
+        starts, givers = ends.reshape(-1, feed.size), ends[:, ::-1].reshape(-1, feed.size)
         turns = orders.repeat(2, axis=0)
         walks = None
-        for rows in even_slices(block.size, self.batch_rows):
+        for rows in even_slices(feed.size, self.batch_rows):
             for ways in even_slices(len(starts), self.batch_rows // (rows.stop - rows.start)):
                 steps = self._steps(makers, starts[ways, rows], givers[ways, rows], turns[ways])
                 for step, found in enumerate(steps):
                     if walks is None:
-                        shape = len(starts), orders.shape[1] + 1, block.size, found.shape[1]
+                        shape = len(starts), orders.shape[1] + 1, feed.size, found.shape[1]
                         walks = np.empty(shape, found.dtype)
                     walks[ways, step, rows] = found.reshape(walks[ways, step, rows].shape)
                     tick(len(found))
         assert walks is not None
-        return walks.reshape(block.draws, 2, *walks.shape[1:])
+        return walks.reshape(feed.draws, 2, *walks.shape[1:])
 
     def _steps(
         self, makers: list[Any], starts: np.ndarray, givers: np.ndarray, orders: np.ndarray

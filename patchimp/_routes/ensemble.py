@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._inputs.block import Block, Swap, Tick
+from patchimp._inputs.pool import Feed, Swap, Tick
 from patchimp._routes.route import Predictions, Route
 
 
@@ -20,13 +20,13 @@ class EnsembleRoute:
     def name(self) -> str:
         return min(member.name for member in self.members)
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        found = [member.predict(block, swaps, self._share(tick)) for member in self.members]
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        found = [member.predict(feed, swaps, self._share(tick)) for member in self.members]
         return Predictions(*map(self._combined, zip(*found, strict=True)))
 
-    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         members: Any = self.members
-        return self._combined([own.walk(block, orders, self._share(tick)) for own in members])
+        return self._combined([own.walk(feed, orders, self._share(tick)) for own in members])
 
     def _share(self, tick: Tick) -> Tick:
         return lambda count: tick(count // len(self.members))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.arrays import even_slices
-from patchimp._inputs.block import Block, Swap, Tick
+from patchimp._inputs.pool import Feed, Swap, Tick
 from patchimp._models.adapters.composite import kind_of
 from patchimp._routes.preparation import Preparation, as_numbers, features_in
 from patchimp._routes.route import Predictions, Route, Unsupported, Workload
@@ -94,51 +94,51 @@ class LinearRoute:
             1.0, np.frexp(usual.max() if self.has_layers else usual)[1] + _HEADROOM_BITS
         )
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        values = as_numbers(self.preparation(block.arguments[0]))
-        step = max(_TERMS_AT_ONCE // self.weights.size, 64) if self.has_layers else block.size
-        prepared = Block((values,), (1,), block.donors)
-        if step >= block.size:
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        values = as_numbers(self.preparation(feed.arguments[0]))
+        step = max(_TERMS_AT_ONCE // self.weights.size, 64) if self.has_layers else feed.size
+        prepared = Feed((values,), (1,), feed.donors)
+        if step >= feed.size:
             return self._predict_rows(prepared, swaps, tick)
-        parts = (prepared.subset(np.r_[rows]) for rows in even_slices(block.size, step))
+        parts = (prepared.subset(np.r_[rows]) for rows in even_slices(feed.size, step))
         return Predictions.joined(self._predict_rows(part, swaps, tick) for part in parts)
 
-    def _predict_rows(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        terms = self._terms(np.asarray(block.arguments[0]))
-        own = terms[:, : block.size].sum(axis=0)
+    def _predict_rows(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        terms = self._terms(np.asarray(feed.arguments[0]))
+        own = terms[:, : feed.size].sum(axis=0)
         baseline = self._finished(own)
-        swapped = np.empty((len(swaps), block.draws, *baseline.shape))
+        swapped = np.empty((len(swaps), feed.draws, *baseline.shape))
         for predictions, swap in zip(swapped, swaps, strict=True):
             part = terms[features_in(self.features, swap)].sum(axis=0)
-            predictions[:] = self._finished(own - part[: block.size] + part.take(block.donors, 0))
-            tick(block.donors.size)
+            predictions[:] = self._finished(own - part[: feed.size] + part.take(feed.donors, 0))
+            tick(feed.donors.size)
         if self.has_layers:  # their products round by a row's place, and no change must stay none
-            unchanged = self._finished(np.stack([own] * block.draws))
+            unchanged = self._finished(np.stack([own] * feed.draws))
             swapped = np.where(swapped == unchanged, baseline, swapped)
         return Predictions(baseline, swapped)
 
-    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         if self.has_layers:
             raise Unsupported("a hidden layer for each step would take too much memory")
-        terms = self._terms_of_units(block)
+        terms = self._terms_of_units(feed)
         totals = terms.sum(axis=0)
-        sums = np.empty((block.draws, 2, len(terms) + 1, block.size, terms.shape[2]))
-        for (away, back), order, donors in zip(sums, orders, block.donors, strict=True):
+        sums = np.empty((feed.draws, 2, len(terms) + 1, feed.size, terms.shape[2]))
+        for (away, back), order, donors in zip(sums, orders, feed.donors, strict=True):
             passed = np.zeros_like(away)
-            np.cumsum((terms.take(donors, 1) - terms[:, : block.size])[order], 0, out=passed[1:])
-            away[:], back[:] = totals[: block.size] + passed, totals[donors] - passed
-            tick(2 * len(passed) * block.size)
+            np.cumsum((terms.take(donors, 1) - terms[:, : feed.size])[order], 0, out=passed[1:])
+            away[:], back[:] = totals[: feed.size] + passed, totals[donors] - passed
+            tick(2 * len(passed) * feed.size)
         return self._finished(sums)
 
-    def shares(self, block: Block, tick: Tick) -> np.ndarray:
+    def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
         if not self.is_additive:
             raise Unsupported("its predictions are not sums of terms")
-        terms = self._finished(self._terms_of_units(block))
-        tick(2 * (len(terms) + 1) * block.donors.size)
-        return terms[:, : block.size] - terms.take(block.donors, 1).swapaxes(0, 1)
+        terms = self._finished(self._terms_of_units(feed))
+        tick(2 * (len(terms) + 1) * feed.donors.size)
+        return terms[:, : feed.size] - terms.take(feed.donors, 1).swapaxes(0, 1)
 
-    def _terms_of_units(self, block: Block) -> np.ndarray:
-        terms = self._terms(as_numbers(self.preparation(block.arguments[0])))
+    def _terms_of_units(self, feed: Feed) -> np.ndarray:
+        terms = self._terms(as_numbers(self.preparation(feed.arguments[0])))
         return np.stack([terms[features].sum(axis=0) for features in self.features])
 
     def _terms(self, values: np.ndarray) -> np.ndarray:

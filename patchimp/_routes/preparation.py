@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchimp._inputs.block import Argument, Swap, UnitCells
+from patchimp._inputs.pool import Argument, Swap, UnitCells
 from patchimp._models.adapters.composite import kind_of
 
 _MOST_ADDED_FEATURES = 500  # by an encoder, whose sparse output the shortcuts make dense
@@ -31,7 +31,7 @@ _SELECTORS = ("RFE", "RFECV", "SelectFromModel", "SelectKBest", "VarianceThresho
 @dataclass(frozen=True)
 class Preparation:
     steps: Sequence[Callable[[Any], Any]]
-    sources: np.ndarray  # the block's column behind each feature that comes out
+    sources: np.ndarray  # the feed's column behind each feature that comes out
     turns: AbstractContextManager[Any]
 
     def __call__(self, table: Argument) -> Any:

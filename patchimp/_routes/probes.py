@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
-from patchimp._inputs.block import Argument, no_tick
+from patchimp._inputs.pool import Argument, no_tick
 from patchimp._routes.direct import Direct
 from patchimp._routes.route import Route, Workload
 
@@ -104,8 +104,8 @@ def shortcut_holds(
     """Whether a shortcut gives direct prediction's answer for every unit that it takes on."""
     sample, swaps = workload.sample, workload.each_unit
     rows = np.unique(np.linspace(0, sample.size - 1, _ROWS_FOR_A_SHORTCUT).astype(int))
-    block = sample.subset(rows)
-    found, wanted = (route.predict(block, swaps, no_tick) for route in (shortcut, direct))
+    feed = sample.subset(rows)
+    found, wanted = (route.predict(feed, swaps, no_tick) for route in (shortcut, direct))
     width = reference.shape[1]
     tolerance = rounding(np.concatenate([reference, wanted.swapped.reshape(-1, width)]), share)
     return all(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from patchimp._inputs.block import Block, Swap, Tick, UnitCells
+from patchimp._inputs.pool import Feed, Swap, Tick, UnitCells
 
 
 class Unsupported(Exception):
@@ -17,7 +17,7 @@ class Unsupported(Exception):
 class Workload:
     """What a shortcut is built for."""
 
-    sample: Block  # a few dozen real rows at most
+    sample: Feed  # a few dozen real rows at most
     units: Sequence[UnitCells]  # none is empty
     read: Callable[[Any, int], np.ndarray]  # (what the model returns, rows) -> (row, output)
     batch_size: int | None  # the user's cap on the rows in one call
@@ -48,15 +48,15 @@ class Route(Protocol):
 
     For Shapley values it may also have these, which decline in the same ways:
 
-    ``walk(block, orders, tick)`` gives (draw, 2, step, row, output) for (draw, unit) orders. Way 0
+    ``walk(feed, orders, tick)`` gives (draw, 2, step, row, output) for (draw, unit) orders. Way 0
     starts at the row, and at step k has the order's first k units from its donor; way 1 starts at
     the donor, and has them from the row. A unit that the model does not use changes no bit.
 
-    ``shares(block, tick)`` gives (draw, unit, row, output): the mean over all orders of what each
+    ``shares(feed, tick)`` gives (draw, unit, row, output): the mean over all orders of what each
     unit adds on the way from the donor to the row.
     """
 
     @property
     def name(self) -> str: ...
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions: ...
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions: ...

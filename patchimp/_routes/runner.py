@@ -1,4 +1,4 @@
-"""One model, checked and ready to predict blocks by the fastest route that is right."""
+"""One model, checked and ready to predict feeds by the fastest route that is right."""
 
 import logging
 import sys
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._inputs.block import Argument, Block, Pool, Swap, no_tick
 from patchimp._inputs.bound import BoundInputs
+from patchimp._inputs.pool import Argument, Feed, Pool, Swap, no_tick
 from patchimp._inputs.units import Unit
 from patchimp._metrics.misreading import check_reading
 from patchimp._metrics.scale import Scale
@@ -84,7 +84,7 @@ class Runner:
             self.shortcut = self._checked_shortcut(predictions)
 
     def _checked_shortcut(self, predictions: float) -> Route | None:
-        sample = self.inputs.block(self.sample)
+        sample = self.inputs.feed(self.sample)
         units, keeps_sums = self.direct.units, self.outputs.function is None
         workload = Workload(sample, units, self.outputs, self.batch_size, predictions, keeps_sums)
         # Two full calls beat nine small ones, if a call costs more than its rows do.
@@ -121,7 +121,7 @@ class Runner:
 
     def plain(self, pool: Pool) -> np.ndarray:
         """The model's own (row, output) for a pool's rows as they are."""
-        return self.direct.predict(self.inputs.block(pool), [], no_tick).baseline
+        return self.direct.predict(self.inputs.feed(pool), [], no_tick).baseline
 
     def check_expected(self, pool: Pool) -> None:
         if self.expected is None:
@@ -143,14 +143,14 @@ class Runner:
         """(case, row, output): the baseline, then each swap's draws. By default, of each unit."""
         swaps = [(number,) for number in range(len(self.units))] if swaps is None else swaps
         received = {at: own for at, swap in enumerate(swaps) if (own := self.received(swap))}
-        block = self.inputs.block(pool)
-        baseline, swapped = self._predictions(block, list(received.values()), pool)
-        cases = np.empty((1 + len(swaps) * block.draws, *baseline.shape), self.reference.dtype)
+        feed = self.inputs.feed(pool)
+        baseline, swapped = self._predictions(feed, list(received.values()), pool)
+        cases = np.empty((1 + len(swaps) * feed.draws, *baseline.shape), self.reference.dtype)
         # A swap that does not reach the model gives the baseline.
         cases[: 1 if len(received) == len(swaps) else None] = baseline
-        by_draw = cases[1:].reshape(len(swaps), block.draws, *baseline.shape)
+        by_draw = cases[1:].reshape(len(swaps), feed.draws, *baseline.shape)
         by_draw[list(received)] = swapped
-        if (alone := block.donors == np.arange(block.size)).any():
+        if (alone := feed.donors == np.arange(feed.size)).any():
             np.copyto(by_draw, cases[0], where=alone[..., None])
         self.check_values(cases, pool.labels, swaps)
         return cases
@@ -160,15 +160,15 @@ class Runner:
         numbers = np.array([self._route_number.get(unit, -1) for unit in range(len(self.units))])
         reaches = numbers[orders] >= 0
         own = numbers[orders][reaches].reshape(len(orders), -1)
-        block = self.inputs.block(pool)
-        pool.totals["asked"] += block.donors.size
-        if (walks := self._offered("walk", block, own, pool.tick)) is None:
-            walks = self.direct.walk(block, own, pool.tick)
+        feed = self.inputs.feed(pool)
+        pool.totals["asked"] += feed.donors.size
+        if (walks := self._offered("walk", feed, own, pool.tick)) is None:
+            walks = self.direct.walk(feed, own, pool.tick)
         else:
             for draw, declined in enumerate(np.isnan(walks).any(axis=(1, 2, 4))):
                 pool.totals["by_shortcut"] += int((~declined).sum())
                 if declined.any():
-                    pairs = block.subset(np.flatnonzero(declined), slice(draw, draw + 1))
+                    pairs = feed.subset(np.flatnonzero(declined), slice(draw, draw + 1))
                     walks[draw][:, :, declined] = self.direct.walk(pairs, own[[draw]], no_tick)[0]
         self.check_values(walks.reshape(-1, *walks.shape[3:]), pool.labels)
         if reaches.all():
@@ -180,7 +180,7 @@ class Runner:
         """A `Route`'s (draw, unit, row, output) shares for all the units, if it has them all."""
         if not hasattr(self.shortcut, "shares"):
             return None
-        own = self._offered("shares", self.inputs.block(pool), pool.tick)
+        own = self._offered("shares", self.inputs.feed(pool), pool.tick)
         if own is None or np.isnan(own).any():
             return None
         pool.totals.update(asked=pool.donors.size, by_shortcut=pool.donors.size)
@@ -199,26 +199,26 @@ class Runner:
         """The units of a swap that reach the model, as its routes number them."""
         return tuple(self._route_number[unit] for unit in swap if unit in self._route_number)
 
-    def _predictions(self, block: Block, swaps: list[Swap], pool: Pool) -> Predictions:
-        pool.totals["asked"] += len(swaps) * block.donors.size
+    def _predictions(self, feed: Feed, swaps: list[Swap], pool: Pool) -> Predictions:
+        pool.totals["asked"] += len(swaps) * feed.donors.size
         if self.shortcut is not None and swaps:
             with suppress(Unsupported), self.settings():
-                found = self.shortcut.predict(block, swaps, pool.tick)
+                found = self.shortcut.predict(feed, swaps, pool.tick)
                 pool.totals["by_shortcut"] += int((~np.isnan(found.swapped[..., 0])).sum())
-                return self._completed(found, block, swaps)
-        return self.direct.predict(block, swaps, pool.tick)
+                return self._completed(found, feed, swaps)
+        return self.direct.predict(feed, swaps, pool.tick)
 
-    def _completed(self, predictions: Predictions, block: Block, swaps: list[Swap]) -> Predictions:
+    def _completed(self, predictions: Predictions, feed: Feed, swaps: list[Swap]) -> Predictions:
         """Predict directly whatever the shortcut declined."""
         baseline, swapped = predictions
         declined = np.isnan(swapped).any(axis=(1, 3)) | np.isnan(baseline).any(axis=1)
         if not declined.any():
             return predictions
         chosen, rows = np.flatnonzero(declined.any(axis=1)), np.flatnonzero(declined.any(axis=0))
-        own, found = self.direct.predict(block.subset(rows), [swaps[n] for n in chosen], no_tick)
+        own, found = self.direct.predict(feed.subset(rows), [swaps[n] for n in chosen], no_tick)
         baseline[rows] = np.where(np.isnan(baseline[rows]), own, baseline[rows])
         # The routes round differently, and no change must stay no change.
-        cells = np.ix_(chosen, np.arange(block.draws), rows)
+        cells = np.ix_(chosen, np.arange(feed.draws), rows)
         swapped[cells] = np.where(found == own, baseline[rows], found)
         return predictions
 
@@ -230,7 +230,7 @@ class Runner:
             return self.outputs(self.adapter(*arguments), rows)
 
     def _sample_arguments(self) -> Sequence[Argument]:
-        return self.inputs.block(self.sample).arguments
+        return self.inputs.feed(self.sample).arguments
 
     def check_values(self, cases: np.ndarray, labels: Any, swaps: Sequence[Swap] = ()) -> None:
         """Refuse (case, row, output) predictions that no metric could take."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.folder import Folder
-from patchimp._core.folder_layout import RECORD
-from patchimp._core.location import Location, explained_writes
+from patchimp._folders.folder import Folder
+from patchimp._folders.folder_layout import RECORD
+from patchimp._folders.location import Location, explained_writes
 
 _AGAIN = "Then write the store again."
 

@@ -10,7 +10,7 @@ import xarray as xr
 from patchimp._core.columns import OWN_NAME
 from patchimp._core.names import SafeNames
 from patchimp._core.rows import TABLE_INDEX
-from patchimp._core.version import FORMAT, __version__
+from patchimp._folders.version import FORMAT, __version__
 from patchimp._points.points import Points
 from patchimp._points.targets import DECLARED
 

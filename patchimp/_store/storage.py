@@ -7,12 +7,11 @@ from typing import Any
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.folder import Folder
 from patchimp._core.lazy import is_lazy
-from patchimp._core.location import Location
-from patchimp._core.opened import OpenedFolder
-from patchimp._core.scheduler import check_workers_see
-from patchimp._core.version import FORMAT, check_format
+from patchimp._folders.folder import Folder
+from patchimp._folders.location import Location, check_workers_see
+from patchimp._folders.opened import OpenedFolder
+from patchimp._folders.version import FORMAT, check_format
 from patchimp._store.channel_counts import remember
 from patchimp._store.drafts import draft_store
 from patchimp._store.plain_arrays import decode, encode

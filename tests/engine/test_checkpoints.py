@@ -12,8 +12,8 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from patchimp._core import lock
 from patchimp._engine import shuffle, sizing
+from patchimp._folders import lock
 from tests.engine.support import finished_blocks
 from tests.reference import driver, field
 

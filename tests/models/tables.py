@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from patchimp._inputs.block import Block, Cells
+from patchimp._inputs.pool import Cells, Feed
 from patchimp._models.adapters import adapt
 from tests.reference import Shortcut, naive_loop
 
@@ -17,7 +17,7 @@ def matrix(raw, rows):
 
 def route_for(model, table, groups=((0,),), predictions=np.inf, **predict_kwargs):
     swaps = [{0: Cells(np.array(sorted(group)))} for group in groups]
-    sample = Block((table,), (1,), np.zeros((1, len(table)), int))
+    sample = Feed((table,), (1,), np.zeros((1, len(table)), int))
     return Shortcut.of(adapt(model, None, predict_kwargs), sample, swaps, matrix, None, predictions)
 
 

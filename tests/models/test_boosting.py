@@ -12,7 +12,7 @@ from scipy.special import softmax
 from sklearn.model_selection import GridSearchCV
 
 import patchimp as pi
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from patchimp._models.adapters import adapt
 from tests.models.tables import NUMBERS, assert_matches_loop, route_for
 
@@ -150,7 +150,7 @@ def test_lightgbm_rounds_the_large_integers_of_an_array():
     y = x[:, 0] % 40.0
     model = lightgbm.LGBMRegressor(n_estimators=20, min_child_samples=2, **QUIET)
     model.fit(x.astype(float), y)
-    block = Block((x,), (1,), np.zeros((1, len(x)), int))
+    block = Feed((x,), (1,), np.zeros((1, len(x)), int))
     found = route_for(model, x).predict(block, lambda _: None).baseline[:, 0]
     np.testing.assert_allclose(found, model.predict(x))
 
@@ -161,6 +161,6 @@ def test_quantiles_that_cross_come_as_xgboost_gives_them(train, test):
         objective="reg:quantileerror", quantile_alpha=[0.45, 0.5, 0.55], n_estimators=8, n_jobs=1
     ).fit(train[NUMBERS], train["carbon"])
     table = test[NUMBERS]
-    block = Block((table,), (1,), np.zeros((1, len(table)), int))
+    block = Feed((table,), (1,), np.zeros((1, len(table)), int))
     found = route_for(model, table).predict(block, lambda _: None).baseline
     np.testing.assert_allclose(found, model.predict(table), atol=1e-5)

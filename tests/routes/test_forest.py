@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
 
 import patchimp as pi
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from patchimp._routes import forest
 from tests.models.tables import NUMBERS, assert_matches_loop, matrix, route_for
 from tests.reference import swapped
@@ -91,7 +91,7 @@ def test_generated_forests_match_their_own_predictions(model, kinds, data, seed,
     groups = [np.flatnonzero(group_of == group) for group in np.unique(group_of)[-3:]]
 
     ticks = []
-    found = route_for(model, pool, groups).predict(Block((pool,), (1,), donors), ticks.append)
+    found = route_for(model, pool, groups).predict(Feed((pool,), (1,), donors), ticks.append)
 
     def predict(values):
         raw = matrix(getattr(model, "predict_proba", model.predict)(values), len(values))
@@ -113,7 +113,7 @@ def assert_swaps_each_column(model, pool, rng):
     """Every column of a frame on the shortcut, against the model's own predictions."""
     donors = rng.integers(0, len(pool), (2, len(pool)))
     route = route_for(model, pool, [(column,) for column in range(pool.shape[1])])
-    found = route.predict(Block((pool,), (1,), donors), lambda _: None)
+    found = route.predict(Feed((pool,), (1,), donors), lambda _: None)
     for column, own in zip(pool.columns, found.swapped, strict=True):
         wanted = model.predict(pd.concat([swapped(pool, [column], draw) for draw in donors]))
         np.testing.assert_allclose(own.ravel(), wanted, atol=1e-5)
@@ -212,9 +212,9 @@ def test_whole_run_on_reordered_columns(model, train, test):
 def test_swaps_may_share_columns_and_join_units(train):
     values = train[NUMBERS].to_numpy()
     model = tree.DecisionTreeRegressor().fit(values, train["carbon"])
-    block = Block((values,), (1,), np.arange(1, 21)[None])
+    feed = Feed((values,), (1,), np.arange(1, 21)[None])
     route = route_for(model, values, [(0, 1), (1, 2), (3,)])
-    found = route.predict(block, lambda _: None, [(0,), (1,), (0, 2), (0, 1, 2)])
+    found = route.predict(feed, lambda _: None, [(0,), (1,), (0, 2), (0, 1, 2)])
     masks = [[1, 1, 0, 0], [0, 1, 1, 0], [1, 1, 0, 1], [1, 1, 1, 1]]
     wanted = [model.predict(np.where(mask, values[1:21], values[:20])) for mask in masks]
     np.testing.assert_allclose(found.swapped.squeeze(), wanted)
@@ -225,8 +225,8 @@ def test_values_that_the_model_refuses_are_left_to_it(value, train):
     values = train[NUMBERS].to_numpy(copy=True)
     model = ensemble.GradientBoostingRegressor(n_estimators=2).fit(values, train["carbon"])
     values[3, 0] = value
-    block = Block((values,), (1,), np.arange(1, 7)[None])
-    found = route_for(model, values).predict(block, lambda _: None)
+    feed = Feed((values,), (1,), np.arange(1, 7)[None])
+    found = route_for(model, values).predict(feed, lambda _: None)
     assert np.flatnonzero(np.isnan(found.baseline)).tolist() == [3]
     assert np.flatnonzero(np.isnan(found.swapped)).tolist() == [2, 3]
 
@@ -280,6 +280,6 @@ def test_a_tree_that_is_one_leaf():
     values = pd.DataFrame({"a": np.arange(9.0)})
     for model in (tree.DecisionTreeRegressor(), lightgbm.LGBMRegressor(**LIGHT)):
         route = route_for(model.fit(values, np.full(9, 2.5)), values)
-        found = route.predict(Block((values,), (1,), np.arange(9)[None, ::-1]), lambda _: None)
+        found = route.predict(Feed((values,), (1,), np.arange(9)[None, ::-1]), lambda _: None)
         assert (found.baseline == 2.5).all()
         assert (found.swapped == 2.5).all()

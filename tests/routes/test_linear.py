@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
 
 import patchimp as pi
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from tests.models.tables import NUMBERS, assert_matches_loop, route_for
 
 
@@ -68,7 +68,7 @@ def test_extreme_rows_and_their_recipients_are_declined(value, train):
     model = linear_model.Ridge().fit(values, train["carbon"])
     route = route_for(model, values)
     values[3, 0] = value
-    found = route.predict(Block((values,), (1,), np.arange(1, 7)[None]), lambda _: None)
+    found = route.predict(Feed((values,), (1,), np.arange(1, 7)[None]), lambda _: None)
     assert np.flatnonzero(np.isnan(found.baseline)).tolist() == [3]
     assert np.flatnonzero(np.isnan(found.swapped)).tolist() == [2, 3]
 

@@ -7,10 +7,10 @@ from typing import Any
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.folder import FINGERPRINT, LARGE, Folder
-from patchimp._core.location import Location
-from patchimp._core.opened import OpenedFolder
-from patchimp._core.version import check_format
+from patchimp._folders.folder import FINGERPRINT, LARGE, Folder
+from patchimp._folders.location import Location
+from patchimp._folders.opened import OpenedFolder
+from patchimp._folders.version import check_format
 
 _LARGE_BYTES = 64 << 20  # for a copy, which does not name its large arrays
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchimp._core.folder import FINGERPRINT, LARGE, Folder, damaged
-from patchimp._core.folder_layout import MANIFEST, ROOT_FILES
-from patchimp._core.location import Location, explained_writes
-from patchimp._core.version import FORMAT, check_format
 from patchimp._engine.checkpoint.run_files import RESUME, RunFiles
+from patchimp._folders.folder import FINGERPRINT, LARGE, Folder, damaged
+from patchimp._folders.folder_layout import MANIFEST, ROOT_FILES
+from patchimp._folders.location import Location, explained_writes
+from patchimp._folders.version import FORMAT, check_format
 
 
 class ResultFolder:

@@ -24,7 +24,7 @@ from patchimp._engine.pipeline import answer
 from patchimp._engine.shipment import Work
 from patchimp._engine.shuffle import Shuffle, Tile
 from patchimp._engine.source import Source, wanted_order
-from patchimp._inputs.block import Tick
+from patchimp._inputs.pool import Tick
 
 
 def run_in_folder(job: Job, scheduler: Scheduler, folder: ResultFolder) -> xr.Dataset:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.folder_layout import MANIFEST, WORK
-from patchimp._core.location import Location, explained_writes, read_ranges
+from patchimp._folders.folder_layout import MANIFEST, WORK
+from patchimp._folders.location import Location, explained_writes, read_ranges
 
 RESUME = "Then make the same call again: finished blocks are kept."
 _CHECKSUM_BYTES = 4

@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import even_slices
-from patchimp._inputs.block import Pool, pool_of, row_bytes
 from patchimp._inputs.covers import covering_parts, narrowed
+from patchimp._inputs.pool import Pool, pool_of, row_bytes
 from patchimp._methods.conditional.normal_scores import PoolScores
 from patchimp._methods.conditional.sampler import Sampler
 from patchimp._methods.conditional.store_scores import StoreScores

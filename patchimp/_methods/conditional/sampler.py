@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.strata import locations
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Unit
 from patchimp._methods.conditional import cautions
 from patchimp._methods.conditional.class_donors import Candidates, ClassDonors

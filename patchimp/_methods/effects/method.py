@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchimp._core.errors import whole_number
 from patchimp._core.strata import locations
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._methods.donors import Donors
 from patchimp._methods.effects.curve import Curve
 from patchimp._methods.effects.grids import MOST_EDGES, ValueGrids

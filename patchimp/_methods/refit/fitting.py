@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
-from patchimp._inputs.block import Argument
+from patchimp._inputs.pool import Argument
 from patchimp._methods.method import MOST_DRAWS
 from patchimp._methods.refit.turns import needs_turns
 from patchimp._models.adapters.composite import end_step, kind_of, library_of, nested

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import whole_number
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._methods.donors import Donors
 from patchimp._methods.method import MOST_DRAWS, Method
 from patchimp._methods.question import Question, Read, Study, Total, Variables

@@ -8,8 +8,8 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import row_positions
-from patchimp._inputs.block import Pool
 from patchimp._inputs.bound import BoundInputs
+from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Study
 from patchimp._methods.refit.fitting import Clone, OwnFit
 from patchimp._routes.runner import Runner
@@ -70,7 +70,7 @@ class Training:
     def arrays(self, pool: Pool) -> Any:
         """As `Inputs.arrays` gives them."""
         values = {name: own[self.places] for name, own in pool.values.items()}
-        return self.inputs.as_given(self.inputs.block(replace(pool, values=values)).arguments)
+        return self.inputs.as_given(self.inputs.feed(replace(pool, values=values)).arguments)
 
 
 def _labels(runner: Runner, classes: list[Any]) -> dict[Any, Any]:

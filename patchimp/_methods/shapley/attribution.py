@@ -9,12 +9,12 @@ import xarray as xr
 
 from patchimp._core.arrays import even_slices
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.block import Pool
 from patchimp._inputs.centres import centre_values
+from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
-from patchimp._methods.shapley.donor_graph import DonorGraph, fresh_rings
+from patchimp._methods.shapley.donor_graph import DonorGraph, fresh_cycles
 from patchimp._methods.shapley.pairs import (
     MOST_ENUMERATED,
     around_steps,
@@ -72,7 +72,7 @@ class Attribution(Question):
         return self.draws * (2 * (units + 1) if units > MOST_ENUMERATED else 2**units - 1)
 
     def donors(self, rows: np.ndarray) -> Donors:
-        return fresh_rings(rows, self.labels, self.draws, self.method.seed)
+        return fresh_cycles(rows, self.labels, self.draws, self.method.seed)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         runner = self.runners[model]

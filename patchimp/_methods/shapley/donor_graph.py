@@ -7,7 +7,7 @@ from patchimp._methods.donors import Donors, check_pairs
 _TOLERANCE = 1e-11  # of the residual's norm, against the first
 
 
-def fresh_rings(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) -> Donors:
+def fresh_cycles(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) -> Donors:
     """A new random ring for each draw, as steps along one ring would join the points badly.
 
     Rows at one location may meet, because they belong to the mean prediction like any other.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import listing, warn
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Read, Reduced, Study, Total, Variables
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.donor_graph import DonorGraph
@@ -42,12 +42,12 @@ class ExpectedGradients(Attribution):
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         runner = self.runners[model]
-        block = runner.inputs.block(pool)
-        baseline = runner.direct.plain([each[: block.size] for each in block.arguments])
+        feed = runner.inputs.feed(pool)
+        baseline = runner.direct.plain([each[: feed.size] for each in feed.arguments])
         runner.check_values(baseline[None], pool.labels)
         weights = self.targets.weights[pool.rows]
-        shares, cells = self.routes[model].explain(block, pool.tick, self.window, weights)
-        pool.totals.update({"cells": cells, "asked": block.size, "by_shortcut": block.size})
+        shares, cells = self.routes[model].explain(feed, pool.tick, self.window, weights)
+        pool.totals.update({"cells": cells, "asked": feed.size, "by_shortcut": feed.size})
         by_unit = shares.swapaxes(0, 1).reshape(-1, *baseline.shape)
         return np.concatenate([baseline[None], by_unit, shares.sum(axis=1)])
 

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import numpy as np
 
-from patchimp._inputs.block import Pool
+from patchimp._inputs.pool import Pool
 from patchimp._routes.probes import agree, rounding
 from patchimp._routes.runner import Runner
 

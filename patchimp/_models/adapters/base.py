@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError
-from patchimp._inputs.block import Argument, Layout
+from patchimp._inputs.pool import Argument, Layout
 
 
 class Adapter:

@@ -5,7 +5,7 @@ from typing import Any
 
 import lightgbm
 
-from patchimp._inputs.block import Argument
+from patchimp._inputs.pool import Argument
 from patchimp._models.adapters.estimator import EstimatorAdapter
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, require
-from patchimp._inputs.block import Argument, Layout
+from patchimp._inputs.pool import Argument, Layout
 from patchimp._models.adapters.tensors import Declared, NetworkAdapter, batch_bytes_for, in_batches
 
 onnx = require("onnx", "onnx", "An ONNX model")

@@ -12,7 +12,7 @@ import pandas as pd
 
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
-from patchimp._inputs.block import Argument, Layout
+from patchimp._inputs.pool import Argument, Layout
 from patchimp._models.adapters import formula
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.tabular import (

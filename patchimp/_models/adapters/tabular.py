@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.block import Argument
+from patchimp._inputs.pool import Argument
 from patchimp._models.adapters.base import Adapter
 
 # What a model makes of a narrow table (hidden layers, spline bases) is far larger than the table.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.block import Argument, Layout
+from patchimp._inputs.pool import Argument, Layout
 from patchimp._models.adapters.base import Adapter
 
 

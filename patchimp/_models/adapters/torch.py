@@ -16,7 +16,7 @@ import torch
 
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
-from patchimp._inputs.block import Argument
+from patchimp._inputs.pool import Argument
 from patchimp._models.adapters.tensors import (
     Declared,
     NetworkAdapter,

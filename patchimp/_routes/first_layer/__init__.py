@@ -4,6 +4,6 @@
 
 Each framework reads its model into a `graph`, and runs pieces of it. All else is shared: `fold`
 simplifies the graph, `origins` finds how far swaps commute with it, `changes` holds the formula,
-`pieces` cuts the graph up for each swap and `network_route` takes a block through them.
+`pieces` cuts the graph up for each swap and `network_route` takes a feed through them.
 `walks` makes one swap after another.
 """

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._inputs.block import Argument, Block
+from patchimp._inputs.pool import Argument, Feed
 from patchimp._models.adapters.tensors import batch_bytes_for, map_arrays
 from patchimp._routes.first_layer.fold import fold
 from patchimp._routes.first_layer.graph import Array, Function, Graph, Linear, Step
@@ -26,7 +26,7 @@ class Network:
     most_pieces: float = 16  # as each holds a copy of the weights
     xp: Any = np
 
-    def __init__(self, adapter: Any, sample: Block) -> None:
+    def __init__(self, adapter: Any, sample: Feed) -> None:
         raise NotImplementedError
 
     def _adopt(self, graph: Graph, output: Any) -> None:
@@ -87,7 +87,7 @@ class Network:
         return product
 
 
-def trial_batches(sample: Block) -> list[tuple[Argument, ...]]:
+def trial_batches(sample: Feed) -> list[tuple[Argument, ...]]:
     """Two batches of other rows and sizes: whatever depends on either shows as a difference."""
     return [
         tuple(np.take(argument, rows, axis=0, mode="wrap") for argument in sample.arguments)

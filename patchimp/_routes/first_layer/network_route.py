@@ -1,4 +1,4 @@
-"""Take a block through a network's pieces, a cache-sized batch at a time."""
+"""Take a feed through a network's pieces, a cache-sized batch at a time."""
 
 import math
 import sys
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from patchimp._core.arrays import even_step
-from patchimp._inputs.block import Block, Swap, Tick, pool_of
+from patchimp._inputs.pool import Feed, Swap, Tick, pool_of
 from patchimp._models.adapters.base import Adapter
 from patchimp._routes.first_layer.changes import Batch, Change
 from patchimp._routes.first_layer.graph import Array
@@ -52,19 +52,19 @@ class FirstLayerRoute:
         if pieces * network.seconds_per_piece > seconds:
             raise Unsupported("the job is too small to earn back the set-up")
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         cut = self._network()
         with cut.network.running():
             schedule = cut.schedule(swaps)
             reused = (name for group in schedule.groups for name in group.rest.inputs)
-            size = self._call_size(cut.batch_rows(reused), block)
-            arguments = cut.network.load(block.arguments)
+            size = self._call_size(cut.batch_rows(reused), feed)
+            arguments = cut.network.load(feed.arguments)
             return Predictions.joined(
-                self._predict_rows(cut, schedule, arguments, block, part, size, tick)
-                for part in np.array_split(np.arange(block.size), math.ceil(block.size / size.rows))
+                self._predict_rows(cut, schedule, arguments, feed, part, size, tick)
+                for part in np.array_split(np.arange(feed.size), math.ceil(feed.size / size.rows))
             )
 
-    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         """(draw, way, step, row, output), for a (draw, unit) order in which units are swapped.
 
         Way 0 starts at the row and takes the donor's units; way 1 starts at the donor.
@@ -73,13 +73,13 @@ class FirstLayerRoute:
         with _READING, cut.network.running():
             self._walker = self._walker or Walker(cut, self._workload)
         with cut.network.running():
-            return self._walker.walk(block, orders, tick)
+            return self._walker.walk(feed, orders, tick)
 
-    def _call_size(self, fitting: int, block: Block) -> _CallSize:
+    def _call_size(self, fitting: int, feed: Feed) -> _CallSize:
         most = min(fitting, self._workload.batch_size or sys.maxsize)
-        rows = even_step(block.size, most)
+        rows = even_step(feed.size, most)
         # Never more than fits, as the allocator gives larger batches fresh pages in every call.
-        draws = max(n for n in range(1, min(most // rows, block.draws) + 1) if block.draws % n == 0)
+        draws = max(n for n in range(1, min(most // rows, feed.draws) + 1) if feed.draws % n == 0)
         return _CallSize(rows, draws, most)
 
     def _predict_rows(
@@ -87,13 +87,13 @@ class FirstLayerRoute:
         cut: CutNetwork,
         schedule: Schedule,
         arguments: list[Array],
-        block: Block,
+        feed: Feed,
         rows: np.ndarray,
         size: _CallSize,
         tick: Tick,
     ) -> Predictions:
         network = cut.network
-        pool, donors = pool_of(rows, block.donors[:, rows])
+        pool, donors = pool_of(rows, feed.donors[:, rows])
         taken = (network.take(each, network.asarray(pool), 0) for each in arguments)
         values = schedule.once(dict(zip(network.graph.inputs, taken, strict=True)))
         batch = Batch(values, len(rows), size.draws * len(rows), [network.asarray(donors.ravel())])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from patchimp._inputs.block import Block, Cells, UnitCells
+from patchimp._inputs.pool import Cells, Feed, UnitCells
 from patchimp._routes.first_layer.graph import Native, Step
 from patchimp._routes.first_layer.network import Network
 
@@ -21,7 +21,7 @@ _EXACT_IN_FLOAT32 = 2**24
 class Origins:
     """Gives `head`: for each value in the head, the origin of each element of a row."""
 
-    def __init__(self, network: Network, sample: Block, units: Sequence[UnitCells]) -> None:
+    def __init__(self, network: Network, sample: Feed, units: Sequence[UnitCells]) -> None:
         self._network, self._axes = network, sample.channel_axes
         self._inputs = [np.ones(argument.shape[1:], np.intp) for argument in sample.arguments]
         self._count = 2

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchimp._inputs.block import Swap
+from patchimp._inputs.pool import Swap
 from patchimp._routes.first_layer.changes import Change, Exchange, FirstLayer, Update
 from patchimp._routes.first_layer.graph import (
     Array,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._core.arrays import even_slices, even_step
-from patchimp._inputs.block import Block, Tick, pool_of
+from patchimp._inputs.pool import Feed, Tick, pool_of
 from patchimp._routes.first_layer.changes import FirstLayer
 from patchimp._routes.first_layer.graph import Array
 from patchimp._routes.first_layer.network import Network
@@ -117,19 +117,19 @@ class Walker:
             self._moving[layer.result] = _RunningSum(layer, covered[layer.source])
         self._once, self._rest = cut.around(frozenset(self._moving))
 
-    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        arguments = self._network.load(block.arguments)
-        rows, draws = self._batch_shape(block, arguments)
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        arguments = self._network.load(feed.arguments)
+        rows, draws = self._batch_shape(feed, arguments)
         parts = []
-        for part in np.array_split(np.arange(block.size), math.ceil(block.size / rows)):
+        for part in np.array_split(np.arange(feed.size), math.ceil(feed.size / rows)):
             walked = [
-                self._walk(arguments, part, block.donors[some, part], orders[some], tick)
-                for some in even_slices(block.draws, draws)
+                self._walk(arguments, part, feed.donors[some, part], orders[some], tick)
+                for some in even_slices(feed.draws, draws)
             ]
             parts.append(np.concatenate(walked))
         return np.concatenate(parts, axis=3)
 
-    def _batch_shape(self, block: Block, arguments: list[Array]) -> tuple[int, int]:
+    def _batch_shape(self, feed: Feed, arguments: list[Array]) -> tuple[int, int]:
         """The rows and draws of a batch. More draws share more of what is done once for a row."""
         fitting = min(
             self._cut.batch_rows(self._rest.inputs) // 2,
@@ -139,8 +139,8 @@ class Walker:
         if most < 1:
             raise Unsupported("a batch cannot hold both ways of a walk")
         pairs = int(min(max(fitting, 1), most))
-        draws = max(n for n in range(1, min(block.draws, pairs) + 1) if block.draws % n == 0)
-        return even_step(block.size, pairs // draws), draws
+        draws = max(n for n in range(1, min(feed.draws, pairs) + 1) if feed.draws % n == 0)
+        return even_step(feed.size, pairs // draws), draws
 
     def _walk(
         self,

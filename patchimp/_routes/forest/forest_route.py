@@ -1,4 +1,4 @@
-"""Feed a block to the kernels, a batch of rows at a time."""
+"""Pass a feed to the kernels, a batch of rows at a time."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from patchimp._core.arrays import even_slices
-from patchimp._inputs.block import Argument, Block, Swap, Tick
+from patchimp._inputs.pool import Argument, Feed, Swap, Tick
 from patchimp._routes.forest.trees import Forest, pack
 from patchimp._routes.preparation import Preparation, features_in
 from patchimp._routes.route import Predictions, Unsupported, Workload
@@ -31,55 +31,53 @@ class ForestRoute:
         self.any_sums[: self.trees.leaves.shape[1]] = self.trees.leaves[0] * len(self.trees.roots)
         self.features = [preparation.features_of(unit) for unit in workload.units]
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         from patchimp._routes.forest.kernel import MAX_DRAWS, MAX_ROWS
 
-        values = self._values(block.arguments[0])
+        values = self._values(feed.arguments[0])
         width = self._finished(self.any_sums[None]).shape[1]
         predictions = Predictions(
-            np.empty((block.size, width)), np.empty((len(swaps), block.draws, block.size, width))
+            np.empty((feed.size, width)), np.empty((len(swaps), feed.draws, feed.size, width))
         )
         for chosen, swap_of in self._rounds(swaps):
-            row_bytes = (
-                8 * min(block.draws, MAX_DRAWS) * (len(swap_of) + len(chosen) * self.outputs)
-            )
-            for rows in even_slices(block.size, min(MAX_ROWS, max(1, _BATCH_BYTES // row_bytes))):
-                for draws in even_slices(block.draws, MAX_DRAWS):
-                    donated = values[block.donors[draws, rows]]
+            row_bytes = 8 * min(feed.draws, MAX_DRAWS) * (len(swap_of) + len(chosen) * self.outputs)
+            for rows in even_slices(feed.size, min(MAX_ROWS, max(1, _BATCH_BYTES // row_bytes))):
+                for draws in even_slices(feed.draws, MAX_DRAWS):
+                    donated = values[feed.donors[draws, rows]]
                     found = self._walk(values[rows], donated, swap_of, len(chosen))
                     predictions.baseline[rows] = self._finished(found[0])
                     predictions.swapped[chosen, draws, rows] = self._finished(found[1])
                     tick(len(chosen) * donated.shape[0] * donated.shape[1])
-        predictions.baseline[self._doubtful(values, np.arange(block.size)[None])[0]] = np.nan
-        predictions.swapped[:, self._doubtful(values, block.donors)] = np.nan
+        predictions.baseline[self._doubtful(values, np.arange(feed.size)[None])[0]] = np.nan
+        predictions.swapped[:, self._doubtful(values, feed.donors)] = np.nan
         return predictions
 
-    def walk(self, block: Block, orders: np.ndarray, tick: Tick) -> np.ndarray:
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         from patchimp._routes.forest import pair_kernels as kernels
 
         if not self.is_sum:
             raise Unsupported("each tree's value at each step would take too much memory")
-        values, steps = self._values(block.arguments[0]), orders.shape[1] + 1
+        values, steps = self._values(feed.arguments[0]), orders.shape[1] + 1
         room = kernels.new_room(kernels.STRETCH, kernels.PAIRS_AT_ONCE * steps + 1)
-        changes = np.zeros((block.draws, 2, block.size, steps + 1, self.outputs))
+        changes = np.zeros((feed.draws, 2, feed.size, steps + 1, self.outputs))
         for draw, step_of in enumerate(np.argsort(orders, axis=1)[:, self._unit_of()] + 1):
-            ends = np.stack([np.arange(block.size), block.donors[draw]])
-            for way, rows in product((0, 1), even_slices(block.size, _PAIRS_IN_CACHE)):
+            ends = np.stack([np.arange(feed.size), feed.donors[draw]])
+            for way, rows in product((0, 1), even_slices(feed.size, _PAIRS_IN_CACHE)):
                 pairs = kernels.Pairs(values, ends[way, rows], ends[1 - way, rows])
                 kernels.add_steps(self.trees, pairs, step_of.copy(), room, changes[draw, way, rows])
                 tick(len(pairs.rows) * steps)
         walks = self._finished(changes[..., :-1, :].cumsum(axis=3).swapaxes(2, 3))
-        return np.where(self._doubtful(values, block.donors)[:, None, None, :, None], np.nan, walks)
+        return np.where(self._doubtful(values, feed.donors)[:, None, None, :, None], np.nan, walks)
 
-    def shares(self, block: Block, tick: Tick) -> np.ndarray:
+    def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
         from patchimp._routes.forest import pair_kernels as kernels
 
         if self.has_link:
             raise Unsupported("its predictions are not sums of leaves")
-        values, units = self._values(block.arguments[0]), len(self.features)
-        if self._doubtful(values, block.donors).any():
+        values, units = self._values(feed.arguments[0]), len(self.features)
+        if self._doubtful(values, feed.donors).any():
             raise Unsupported("the model may refuse some values")
-        rows, donors = np.arange(block.size).repeat(block.draws), block.donors.T.flatten()
+        rows, donors = np.arange(feed.size).repeat(feed.draws), feed.donors.T.flatten()
         sums = np.zeros((len(rows), units, self.outputs))
         unit_of, room = self._unit_of(), kernels.new_room(kernels.FORK, 1 << 12, units)
         for some in even_slices(len(rows), _PAIRS_IN_CACHE):
@@ -91,7 +89,7 @@ class ForestRoute:
             tick(len(pairs.rows) * 2 * (units + 1))
         # Added to any real leaves, the shares are scaled and arranged as predictions are.
         shares = self._finished(self.any_sums + sums) - self._finished(self.any_sums[None])
-        return shares.reshape(block.size, block.draws, units, -1).transpose(1, 2, 0, 3)
+        return shares.reshape(feed.size, feed.draws, units, -1).transpose(1, 2, 0, 3)
 
     def _unit_of(self) -> np.ndarray:
         """Of each column that the splits read."""

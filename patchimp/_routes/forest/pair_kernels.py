@@ -26,7 +26,7 @@ _step = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_m
 
 
 class Pairs(NamedTuple):
-    values: np.ndarray  # (row of the block, column)
+    values: np.ndarray  # (row of the feed, column)
     rows: np.ndarray  # (pair,) positions in the values
     donors: np.ndarray
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from patchimp._core.arrays import even_slices, even_step
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.block import Block, Swap, Tick, no_tick
+from patchimp._inputs.pool import Feed, Swap, Tick, no_tick
 from patchimp._routes.gradients.path import PLACES, Path, jittered_places
 from patchimp._routes.gradients.reading import reading_weights
 from patchimp._routes.gradients.sums import Sums
@@ -38,7 +38,7 @@ class GradientRoute:
     def __init__(self, runner: Runner, seed: int, accelerate: bool) -> None:
         self._runner, self._seed, self.name = runner, seed, "direct"
         self._adapter: Any = runner.adapter
-        self._sample = runner.inputs.block(runner.sample)
+        self._sample = runner.inputs.feed(runner.sample)
         self._cells = [runner.inputs.cells(unit) for unit in runner.units]
         self.sums = Sums(runner.inputs, self._cells, self._sample)
         try:
@@ -54,34 +54,34 @@ class GradientRoute:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_path": None}
 
-    def predict(self, block: Block, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         raise Unsupported("it makes no swaps")
 
-    def shares(self, block: Block, tick: Tick) -> np.ndarray:
-        return self.explain(block, tick).by_unit[:, list(map(bool, self._cells))]
+    def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
+        return self.explain(feed, tick).by_unit[:, list(map(bool, self._cells))]
 
     def explain(
-        self, block: Block, tick: Tick, window: tuple[int, ...] = (), weights: Any = None
+        self, feed: Feed, tick: Tick, window: tuple[int, ...] = (), weights: Any = None
     ) -> Shares:
         """For all the runner's units; by cell only if there is a window, and the rows' weights."""
         with _BUILDING:
             self._path: Path = self._path or self._new_path(cut=self.name != "direct")
-        # All rows share a draw's places, so that it does not matter how they are cut into blocks.
-        places = jittered_places(block.draws, self._seed)
+        # All rows share a draw's places, so that it does not matter how they are cut into feeds.
+        places = jittered_places(feed.draws, self._seed)
         width, pairs = self._runner.outputs.width, self._batch_pairs()
-        by_unit = np.empty((block.draws, len(self._cells), block.size, width), np.float32)
+        by_unit = np.empty((feed.draws, len(self._cells), feed.size, width), np.float32)
         by_cell = np.zeros((len(self._cells), *window, width))
-        draws = even_step(block.draws, pairs)
-        for rows in even_slices(block.size, pairs // draws):
+        draws = even_step(feed.draws, pairs)
+        for rows in even_slices(feed.size, pairs // draws):
             cells = np.zeros((width, rows.stop - rows.start, *by_cell.shape[:-1]), np.float32)
-            for some in even_slices(block.draws, draws):
-                for output, terms in enumerate(self._terms(block, rows, some, places)):
+            for some in even_slices(feed.draws, draws):
+                for output, terms in enumerate(self._terms(feed, rows, some, places)):
                     by_unit[some, :, rows, output] = self.sums.by_unit(terms)
                     if window:
                         self.sums.add_by_cell(terms, cells[output])
-                tick(PLACES * block.donors[some, rows].size)
+                tick(PLACES * feed.donors[some, rows].size)
             if window:
-                by_cell += np.einsum("r,oruyx->uyxo", weights[rows] / block.draws, np.abs(cells))
+                by_cell += np.einsum("r,oruyx->uyxo", weights[rows] / feed.draws, np.abs(cells))
         if not np.isfinite(by_unit).all():
             raise PatchimpError(
                 f"Model {self._runner.name!r} has no finite gradient between some points. The "
@@ -96,21 +96,21 @@ class GradientRoute:
         return max(min((runner.batch_size or self._path.batch_rows) // PLACES, most), 1)
 
     def _terms(
-        self, block: Block, rows: slice, draws: slice, places: np.ndarray
+        self, feed: Feed, rows: slice, draws: slice, places: np.ndarray
     ) -> Iterator[list[np.ndarray]]:
         """For each output, each argument's (draw, row, channel, cell) shares."""
         size, conformed = rows.stop - rows.start, self._adapter.conformed
         filled = rows.start + np.minimum(np.arange(self._path.batch_for(size)), size - 1)
-        donors = block.donors[draws, filled]
-        own = [np.asarray(each).take(filled, 0) for each in block.arguments]
-        given = [np.asarray(each).take(donors.ravel(), 0) for each in block.arguments]
+        donors = feed.donors[draws, filled]
+        own = [np.asarray(each).take(filled, 0) for each in feed.arguments]
+        given = [np.asarray(each).take(donors.ravel(), 0) for each in feed.arguments]
         found = self._path(conformed(own), conformed(given), places[draws].T.astype(np.float32))
         changes = [a - b.reshape(-1, *a.shape) for a, b in zip(own, given, strict=True)]
         for gradients in found:
             terms = (
                 np.moveaxis(change * gradient.reshape(change.shape), axis + 1, 2)[:, :size]
                 for change, gradient, axis in zip(
-                    changes, gradients, block.channel_axes, strict=True
+                    changes, gradients, feed.channel_axes, strict=True
                 )
             )
             yield [term.reshape(*term.shape[:3], -1) for term in terms]
@@ -121,8 +121,8 @@ class GradientRoute:
         return getattr(module, f"{name}Path")(self._adapter, self._sample, self._weights, cut)
 
     def _trial(self) -> np.ndarray:
-        block = replace(self._sample, donors=self._sample.donors[:1, :8])
-        return self.explain(block, no_tick).by_unit
+        feed = replace(self._sample, donors=self._sample.donors[:1, :8])
+        return self.explain(feed, no_tick).by_unit
 
     def _check(self) -> np.ndarray:
         """Refuse a model whose gradients cannot explain it. Returns the shares of a few rows."""
@@ -159,8 +159,8 @@ class GradientRoute:
         if agree(self._runner.direct.plain(swapped), reference, rounding(reference)):
             return False
         pairs = tuple(map(np.concatenate, zip(sample.arguments, swapped, strict=True)))
-        block = Block(pairs, sample.channel_axes, sample.size + np.arange(sample.size)[None])
-        return not self.explain(block, no_tick).by_unit.any()
+        feed = Feed(pairs, sample.channel_axes, sample.size + np.arange(sample.size)[None])
+        return not self.explain(feed, no_tick).by_unit.any()
 
     def _try_to_cut(self, plain: np.ndarray) -> None:
         whole = self._path

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from patchimp._routes.first_layer.graph import Array, Function, Graph, Native, Step
 from patchimp._routes.first_layer.network import Network
 from patchimp._routes.gradients.reading import heads
@@ -38,7 +38,7 @@ class Path:
     xp: Any  # the framework's array functions
     network_type: type[Network]
 
-    def __init__(self, adapter: Any, sample: Block, weights: list[np.ndarray], cut: bool) -> None:
+    def __init__(self, adapter: Any, sample: Feed, weights: list[np.ndarray], cut: bool) -> None:
         self.adapter, self._weights = adapter, weights
         self._straight: Function = lambda *inputs: inputs
         self._rest: Callable[..., Any] = self.forward

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchimp._inputs.block import Block, UnitCells
 from patchimp._inputs.bound import BoundInputs
+from patchimp._inputs.pool import Feed, UnitCells
 
 
 def windows_of(inputs: BoundInputs) -> dict[int, tuple[int, ...]]:
@@ -15,7 +15,7 @@ def windows_of(inputs: BoundInputs) -> dict[int, tuple[int, ...]]:
 
 
 class Sums:
-    def __init__(self, inputs: BoundInputs, units: Sequence[UnitCells], sample: Block) -> None:
+    def __init__(self, inputs: BoundInputs, units: Sequence[UnitCells], sample: Feed) -> None:
         self._windows = windows_of(inputs)
         self.has_cells = np.array([bool(unit.keys() & self._windows.keys()) for unit in units])
         self._members = [  # (unit, channel) for each argument

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from patchimp._inputs.block import Block, Cells
+from patchimp._inputs.pool import Cells, Feed
 from patchimp._models.adapters import adapt
 from tests.reference import Shortcut, naive_loop, swapped
 
@@ -37,29 +37,27 @@ def usual_swaps(masks=False, window=WINDOW):
 def block_of(*arguments, last=False, draws=2):
     size = len(arguments[0])
     axes = tuple(argument.ndim - 1 if last else 1 for argument in arguments)
-    return Block(arguments, axes, (np.arange(size) + np.arange(1, draws + 1)[:, None]) % size)
+    return Feed(arguments, axes, (np.arange(size) + np.arange(1, draws + 1)[:, None]) % size)
 
 
-def shortcut(model, block, swaps, device=None, batch_size=None, sample=slice(3)):
-    rows = np.arange(block.size)[sample]
-    return Shortcut.of(
-        adapt(model, device, {}), block.subset(rows), swaps, read, batch_size, np.inf
-    )
+def shortcut(model, feed, swaps, device=None, batch_size=None, sample=slice(3)):
+    rows = np.arange(feed.size)[sample]
+    return Shortcut.of(adapt(model, device, {}), feed.subset(rows), swaps, read, batch_size, np.inf)
 
 
-def naive(predict, block, swaps):
+def naive(predict, feed, swaps):
     """The baseline, and (swap, draw, row, output)."""
 
     def call(arguments):
-        return read(predict(*arguments), block.size)
+        return read(predict(*arguments), feed.size)
 
-    return call(swapped(block, {}, None)), naive_loop(call, block, swaps, block.donors)
+    return call(swapped(feed, {}, None)), naive_loop(call, feed, swaps, feed.donors)
 
 
-def assert_agrees(route, predict, block, swaps, declines=False):
+def assert_agrees(route, predict, feed, swaps, declines=False):
     """Every prediction that the route takes on is the naive loop's, to float32 rounding."""
-    found = route.predict(block, lambda _: None)
-    for own, true in zip(found, naive(predict, block, swaps), strict=True):
+    found = route.predict(feed, lambda _: None)
+    for own, true in zip(found, naive(predict, feed, swaps), strict=True):
         taken = ~np.isnan(own)
         assert taken.any() if declines else taken.all()
         scale = np.median(np.abs(true[taken]))
@@ -71,32 +69,32 @@ def units_of(*groups):
     return [{0: Cells(np.array(group))} for group in groups]
 
 
-def naive_walks(predict, block, units, orders):
+def naive_walks(predict, feed, units, orders):
     """(draw, way, step, row, output), with one whole call of the model for each step."""
 
     def walk(starts, ends, order):
-        arguments = [argument[starts] for argument in block.arguments]
-        yield read(predict(*arguments), block.size)
+        arguments = [argument[starts] for argument in feed.arguments]
+        yield read(predict(*arguments), feed.size)
         for unit in order:
             for position, cells in units[unit].items():
-                pair = arguments[position], block.arguments[position][ends]
-                own, given = (np.moveaxis(each, block.channel_axes[position], 1) for each in pair)
+                pair = arguments[position], feed.arguments[position][ends]
+                own, given = (np.moveaxis(each, feed.channel_axes[position], 1) for each in pair)
                 own[:, cells.channels] = given[:, cells.channels]
-            yield read(predict(*arguments), block.size)
+            yield read(predict(*arguments), feed.size)
 
-    rows = np.arange(block.size)
+    rows = np.arange(feed.size)
     return np.array(
         [
             [list(walk(rows, donors, order)), list(walk(donors, rows, order))]
-            for donors, order in zip(block.donors, orders, strict=True)
+            for donors, order in zip(feed.donors, orders, strict=True)
         ]
     )
 
 
-def assert_walks_agree(route, predict, block, units, declines=False):
-    orders = np.random.default_rng(0).random((block.draws, len(units))).argsort(axis=1)
-    found = route.walk(block, orders, lambda _: None)
-    true, taken = naive_walks(predict, block, units, orders), ~np.isnan(found)
+def assert_walks_agree(route, predict, feed, units, declines=False):
+    orders = np.random.default_rng(0).random((feed.draws, len(units))).argsort(axis=1)
+    found = route.walk(feed, orders, lambda _: None)
+    true, taken = naive_walks(predict, feed, units, orders), ~np.isnan(found)
     assert taken.any() if declines else taken.all()
     scale = np.median(np.abs(true[taken]))
     np.testing.assert_allclose(found[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6)

@@ -33,11 +33,11 @@ def check(design, framework, folder, masks=False, batch_size=None, device=None):
         x[RARE_ROW, 4, 0, 0] = 51
     net = designs.build(x, **design)
     model = to_onnx(net, [x], folder / "net.onnx") if framework == "onnx" else net
-    block, swaps = block_of(x), usual_swaps(masks)
-    route = shortcut(model, block, swaps, device, batch_size)
+    feed, swaps = block_of(x), usual_swaps(masks)
+    route = shortcut(model, feed, swaps, device, batch_size)
     if route is not None:
         assert_agrees(
-            route, torch_predictor(net), block, swaps, declines=design.get("bypass") == "rare gate"
+            route, torch_predictor(net), feed, swaps, declines=design.get("bypass") == "rare gate"
         )
     return route and route.name
 

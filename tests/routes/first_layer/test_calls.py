@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.calls import Counter, Counting
-from patchimp._inputs.block import Cells, no_tick
+from patchimp._inputs.pool import Cells, no_tick
 from patchimp._routes.first_layer.network import Network
 from patchimp._routes.first_layer.torch import network as torch_network
 from tests.routes.first_layer import designs
@@ -44,8 +44,8 @@ def test_every_piece_of_an_ordinary_network_is_one_call(scripts):
 def test_a_call_that_the_interpreter_lacks_is_made_from_python(scripts):
     x = patches()
     net = ready(nn.Sequential(conv(), Net(lambda x: x * torch.eq(x > 0, True)), head()), x)
-    block, swaps = block_of(x), usual_swaps()
-    assert_agrees(shortcut(net, block, swaps), torch_predictor(net), block, swaps)
+    feed, swaps = block_of(x), usual_swaps()
+    assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
     assert None in scripts
 
 
@@ -57,12 +57,12 @@ def test_fused_activations_give_the_same_and_keep_nan(activation):
     torch.manual_seed(0)
     for weight in net.parameters():
         nn.init.normal_(weight, std=0.07)
-    block, swaps = block_of(x), usual_swaps()
+    feed, swaps = block_of(x), usual_swaps()
     wanted = torch_predictor(net)(x)
     assert 0 < np.isnan(wanted).sum() < len(x)
-    route = shortcut(net, block, swaps)
+    route = shortcut(net, feed, swaps)
     with Seen() as operations:
-        found = route.predict(block, no_tick).baseline
+        found = route.predict(feed, no_tick).baseline
     np.testing.assert_allclose(found, wanted, atol=2e-6)
     assert not {"silu", "silu_", "gelu"} & operations or not torch.backends.mkldnn.is_available()
 
@@ -90,11 +90,11 @@ def test_any_stack_of_swaps_and_draws_agrees(framework, draws, batch_bytes, monk
     net = ready(designs.Net(forward, wide, head()), x)
     model = to_onnx(net, [x], tmp_path / "net.onnx") if framework == "onnx" else net
     swaps = [{0: Cells(np.array(own))} for own in ([9], [2, 3, 4], [0], [5], [1, 6], [7, 8], [1])]
-    block, ticks = block_of(x, draws=draws), []
-    route = shortcut(model, block, swaps)
-    baseline, swapped = assert_agrees(route, torch_predictor(net), block, swaps)
+    feed, ticks = block_of(x, draws=draws), []
+    route = shortcut(model, feed, swaps)
+    baseline, swapped = assert_agrees(route, torch_predictor(net), feed, swaps)
     assert (swapped[0] == baseline).all()
-    route.predict(block, ticks.append)
+    route.predict(feed, ticks.append)
     assert sum(ticks) == len(swaps) * draws * len(x)
 
 

@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 import patchimp as pi
-from patchimp._inputs.block import Cells
+from patchimp._inputs.pool import Cells
 from patchimp._models.adapters import adapt
 from tests.routes.first_layer.harness import (
     CHANNELS,
@@ -47,7 +47,7 @@ def residual(x, **options):
     return layers.ReLU()(layers.Add()([main, conv(1, strides=options.get("strides", 1))(x)]))
 
 
-class Block(layers.Layer):
+class Feed(layers.Layer):
     def __init__(self, **options):
         super().__init__(**options)
         self.conv = conv()
@@ -72,7 +72,7 @@ REUSABLE = {
         layers.Cropping2D(1)(layers.Normalization(mean=2, variance=3)(x) * 2)
     ),
     "dense": lambda x: layers.Dense(5, "tanh")(layers.Flatten()(x)),
-    "nested": lambda x: keras.Sequential([layers.Lambda(ops.abs), Block()])(x),
+    "nested": lambda x: keras.Sequential([layers.Lambda(ops.abs), Feed()])(x),
     "augmented": lambda x: layers.RandomFlip()(conv()(x)),
     "rare gate": lambda x: ops.where(x[:, :1, :1, 4:5] > 5, 0.0, conv()(x)),
 }
@@ -93,18 +93,18 @@ DECLINED = {
 def test_ordinary_networks_take_the_shortcut(body):
     x = X.copy()
     x[RARE_ROW, 0, 0, 4] = 6
-    model, block = model_of(REUSABLE[body]), block_of(x, last=True)
+    model, feed = model_of(REUSABLE[body]), block_of(x, last=True)
     swaps = usual_swaps(masks=True) if body == "residual" else SWAPS
     calls = [len(layer._inbound_nodes) for layer in model._flatten_layers()]
-    assert_agrees(shortcut(model, block, swaps), model.predict_on_batch, block, swaps)
+    assert_agrees(shortcut(model, feed, swaps), model.predict_on_batch, feed, swaps)
     assert calls == [len(layer._inbound_nodes) for layer in model._flatten_layers()]
 
 
 @pytest.mark.parametrize("body", ["residual", "dense", "rare gate"])
 def test_ordinary_networks_are_walked(body):
-    model, block = model_of(REUSABLE[body]), block_of(X, last=True)
-    route = shortcut(model, block, SWAPS).route
-    assert_walks_agree(route, model.predict_on_batch, block, SWAPS)
+    model, feed = model_of(REUSABLE[body]), block_of(X, last=True)
+    route = shortcut(model, feed, SWAPS).route
+    assert_walks_agree(route, model.predict_on_batch, feed, SWAPS)
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* with a mask")
@@ -114,31 +114,31 @@ def test_traps_are_declined(body):
 
 
 def test_a_sequential_model_is_not_held_to_its_first_batch_size():
-    model, block = (
+    model, feed = (
         keras.Sequential([conv(), layers.Flatten(), layers.Dense(1)]),
         block_of(X, last=True),
     )
     model(X[:4])
-    assert_agrees(shortcut(model, block, SWAPS), model.predict_on_batch, block, SWAPS)
+    assert_agrees(shortcut(model, feed, SWAPS), model.predict_on_batch, feed, SWAPS)
 
 
 def test_a_subclassed_model_takes_the_shortcut():
     class Subclassed(keras.Model):
         def __init__(self):
             super().__init__()
-            self.block, self.drop, self.last = Block(), layers.Dropout(0.5), layers.Dense(2)
+            self.feed, self.drop, self.last = Feed(), layers.Dropout(0.5), layers.Dense(2)
 
         def call(self, inputs, training=False):
             patch, depth = inputs
             return (
-                self.last(self.drop(ops.mean(self.block(patch), (1, 2)), training=training)) * depth
+                self.last(self.drop(ops.mean(self.feed(patch), (1, 2)), training=training)) * depth
             )
 
-    model, block = Subclassed(), block_of(X, X[:, 0, 0, :1], last=True)
-    model(list(block.arguments))
+    model, feed = Subclassed(), block_of(X, X[:, 0, 0, :1], last=True)
+    model(list(feed.arguments))
     swaps = [*SWAPS, {1: Cells(np.array([0]))}]
     assert_agrees(
-        shortcut(model, block, swaps), lambda *x: model.predict_on_batch(list(x)), block, swaps
+        shortcut(model, feed, swaps), lambda *x: model.predict_on_batch(list(x)), feed, swaps
     )
 
 
@@ -151,12 +151,12 @@ def test_dict_inputs_come_in_the_order_written_and_heads_by_name():
     adapter = adapt(model, None, {"verbose": 0})
     for name, head in adapter(second, first).items():
         np.testing.assert_allclose(head, expected[name], atol=1e-6)
-    block = block_of(second, first, last=True)
-    assert_agrees(shortcut(model, block, SWAPS), adapter, block, SWAPS)
+    feed = block_of(second, first, last=True)
+    assert_agrees(shortcut(model, feed, SWAPS), adapter, feed, SWAPS)
 
 
 def test_a_model_with_its_own_layers_travels_and_serves_threads():
-    model = model_of(lambda x: Block()(x))
+    model = model_of(lambda x: Feed()(x))
     adapter = adapt(model, None, {})
     arrived = pickle.loads(cloudpickle.dumps(adapter))
     assert arrived.weights_digest() == adapter.weights_digest()

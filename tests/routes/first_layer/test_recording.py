@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from patchimp._inputs.block import Block, Cells
+from patchimp._inputs.pool import Cells, Feed
 from patchimp._models.adapters import adapt
 from patchimp._routes.choice import find_shortcut
 from patchimp._routes.route import Unsupported, Workload
@@ -165,10 +165,10 @@ def with_named_heads():
 )
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_less_usual_modules_take_the_shortcut(make, batch_size):
-    block, swaps = block_of(patches()), usual_swaps()
-    net = ready(make(), *block.arguments)
-    route = shortcut(net, block, swaps, batch_size=batch_size)
-    assert_agrees(route, torch_predictor(net), block, swaps)
+    feed, swaps = block_of(patches()), usual_swaps()
+    net = ready(make(), *feed.arguments)
+    route = shortcut(net, feed, swaps, batch_size=batch_size)
+    assert_agrees(route, torch_predictor(net), feed, swaps)
 
 
 def frozen(net, _):
@@ -184,10 +184,10 @@ def exported(net, example):
     [lambda net, _: torch.jit.script(net), torch.jit.trace, frozen, exported, torch.export.export],
 )
 def test_saved_modules_take_the_shortcut_and_travel(save):
-    block, swaps = block_of(patches()), usual_swaps()
-    net = ready(body(), *block.arguments)
-    route = shortcut(save(net, (torch.tensor(patches(4)),)), block, swaps)
-    assert_agrees(pickle.loads(cloudpickle.dumps(route)), torch_predictor(net), block, swaps)
+    feed, swaps = block_of(patches()), usual_swaps()
+    net = ready(body(), *feed.arguments)
+    route = shortcut(save(net, (torch.tensor(patches(4)),)), feed, swaps)
+    assert_agrees(pickle.loads(cloudpickle.dumps(route)), torch_predictor(net), feed, swaps)
 
 
 def test_one_feature_enters_two_windows_and_a_table_beside_a_series():
@@ -198,10 +198,10 @@ def test_one_feature_enters_two_windows_and_a_table_beside_a_series():
     x, rng = patches(), np.random.default_rng(1)
     arguments = x[:, :, 2:5, 2:5], x, rng.random((10, 4, 12), np.float32), x[:, :5, 3, 3]
     layers = conv(), conv(), nn.Conv1d(4, 3, 3), nn.Linear(5, 3), head()
-    net, block = ready(Net(forward, *layers), *arguments), block_of(*arguments)
+    net, feed = ready(Net(forward, *layers), *arguments), block_of(*arguments)
     one = Cells(np.array([1]))
     swaps = [{0: one, 1: one, 3: one}, {2: one}, {3: Cells(np.array([0, 4]))}, {1: one}]
-    assert_agrees(shortcut(net, block, swaps), torch_predictor(net), block, swaps)
+    assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
 
 
 @pytest.mark.parametrize("code", [-9999, -3e38, np.inf, np.nan])
@@ -210,10 +210,10 @@ def test_rows_that_give_or_take_a_nodata_code_are_declined(code, in_sample):
     x = patches()
     net = designs.build(x, first="residual")
     x[RARE_ROW, 1, 3, 3] = code
-    block, swaps = block_of(x), usual_swaps()
-    route = shortcut(net, block, swaps, sample=slice(None if in_sample else 3))
-    baseline, swapped = assert_agrees(route, torch_predictor(net), block, swaps, declines=True)
-    declined = np.isin(np.arange(block.size), [RARE_ROW - 2, RARE_ROW - 1, RARE_ROW])
+    feed, swaps = block_of(x), usual_swaps()
+    route = shortcut(net, feed, swaps, sample=slice(None if in_sample else 3))
+    baseline, swapped = assert_agrees(route, torch_predictor(net), feed, swaps, declines=True)
+    declined = np.isin(np.arange(feed.size), [RARE_ROW - 2, RARE_ROW - 1, RARE_ROW])
     assert (np.isnan(baseline[:, 0]) == declined).all()
     assert (np.isnan(swapped[..., 0]) == declined).all()
 
@@ -228,8 +228,8 @@ def test_a_nodata_code_in_most_rows_sends_the_whole_model_direct():
 def test_input_scaling_keeps_its_digits_and_its_padding():
     x = patches() + np.float32(1e5)
     net = ready(nn.Sequential(Net(lambda x: x - 1e5), nn.BatchNorm2d(8), body()), x)
-    block, swaps = block_of(x), usual_swaps()
-    assert_agrees(shortcut(net, block, swaps), torch_predictor(net), block, swaps)
+    feed, swaps = block_of(x), usual_swaps()
+    assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
 
 
 @pytest.mark.parametrize("batch_size", [None, 3, 25])
@@ -240,9 +240,9 @@ def test_a_swap_that_changes_nothing_gives_the_baseline_to_the_last_bit(rows, ba
     main, _, skip = net.layers[0][0].layers
     main.weight.data[:, 4:] = skip.weight.data[:, 4:] = 0
     swaps = [{0: Cells(np.array(group))} for group in ([0], [4], [5, 6], [4, 5, 6, 7])]
-    block = block_of(x, draws=5)
-    route = shortcut(net, block, swaps, batch_size=batch_size)
-    baseline, swapped = route.predict(block, lambda _: None)
+    feed = block_of(x, draws=5)
+    route = shortcut(net, feed, swaps, batch_size=batch_size)
+    baseline, swapped = route.predict(feed, lambda _: None)
     assert (swapped[1:] == baseline).all()
     assert (swapped[0] != baseline).any()
 
@@ -251,8 +251,8 @@ def test_one_row_can_donate_to_all_and_nothing_is_edited():
     x = patches()
     x.flags.writeable = False
     net, swaps = designs.build(x, before=["in place"]), usual_swaps()
-    block, ticks = Block((x,), (1,), np.full((1, 9), 9)), []
-    found = shortcut(net, block, swaps).predict(block, ticks.append)
+    feed, ticks = Feed((x,), (1,), np.full((1, 9), 9)), []
+    found = shortcut(net, feed, swaps).predict(feed, ticks.append)
     filled = x[:9].copy()
     filled[:, 0] = x[9, 0]
     np.testing.assert_allclose(found.swapped[0, 0], torch_predictor(net)(filled), atol=1e-6)

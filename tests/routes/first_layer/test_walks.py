@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import patchimp as pi
-from patchimp._inputs.block import Block, Cells, no_tick
+from patchimp._inputs.pool import Cells, Feed, no_tick
 from patchimp._routes.route import Unsupported
 from tests.methods.shapley.enumeration import enumerated
 from tests.routes.first_layer import designs
@@ -40,9 +40,9 @@ def check(design, framework, folder, units, batch_size=None):
     x[RARE_ROW, 4, 0, 0] = 51 if gated else 0
     net = designs.build(x, **design)
     model = to_onnx(net, [x], folder / "net.onnx") if framework == "onnx" else net
-    block = block_of(x, draws=3)
-    if found := shortcut(model, block, units, batch_size=batch_size):
-        assert_walks_agree(found.route, torch_predictor(net), block, units, declines=gated)
+    feed = block_of(x, draws=3)
+    if found := shortcut(model, feed, units, batch_size=batch_size):
+        assert_walks_agree(found.route, torch_predictor(net), feed, units, declines=gated)
     return found
 
 
@@ -76,8 +76,8 @@ def test_two_windows_and_columns_behind_a_gate():
     net = designs.ready(designs.Net(forward, *layers), *arguments)
     units = [unit | {1: unit[0]} for unit in SINGLES] + [{2: unit[0]} for unit in SINGLES[:3]]
     units[0] |= units.pop()  # a group of a layer and a column
-    block = block_of(*arguments, draws=4)
-    assert_walks_agree(shortcut(net, block, units).route, torch_predictor(net), block, units)
+    feed = block_of(*arguments, draws=4)
+    assert_walks_agree(shortcut(net, feed, units).route, torch_predictor(net), feed, units)
 
 
 @pytest.mark.parametrize("framework", ["torch", "onnx"])
@@ -90,8 +90,8 @@ def test_an_unused_unit_takes_a_step_of_exactly_zero(framework, tmp_path):
         first.weight[1:, 5] = 0  # it reaches one, which nothing reads
         net.layers[0][1][1].weight[:, 0] = 0
     model = to_onnx(net, [x], tmp_path / "net.onnx") if framework == "onnx" else net
-    block, orders = block_of(x, draws=8), (np.arange(8) + np.arange(8)[:, None]) % 8
-    walked = shortcut(model, block, SINGLES).route.walk(block, orders, no_tick)
+    feed, orders = block_of(x, draws=8), (np.arange(8) + np.arange(8)[:, None]) % 8
+    walked = shortcut(model, feed, SINGLES).route.walk(feed, orders, no_tick)
     moved = np.diff(walked, axis=2).any(axis=(1, 3, 4))
     np.testing.assert_array_equal(moved, ~np.isin(orders, [2, 5]))
 
@@ -100,25 +100,25 @@ def test_only_the_pairs_with_a_missing_cell_are_declined():
     x = patches()
     net = designs.build(x)
     x[RARE_ROW, 3, 1, 1] = np.nan
-    block = block_of(x)
-    route = shortcut(net, block, SINGLES).route
-    walked = assert_walks_agree(route, torch_predictor(net), block, SINGLES, declines=True)
-    touched = (block.donors == RARE_ROW) | (np.arange(block.size) == RARE_ROW)
+    feed = block_of(x)
+    route = shortcut(net, feed, SINGLES).route
+    walked = assert_walks_agree(route, torch_predictor(net), feed, SINGLES, declines=True)
+    touched = (feed.donors == RARE_ROW) | (np.arange(feed.size) == RARE_ROW)
     np.testing.assert_array_equal(np.isnan(walked).any(axis=(1, 2, 4)), touched)
 
 
 def test_donors_may_lie_beyond_the_rows_and_be_shared():
     x = patches()
-    net, block = designs.build(x), Block((x,), (1,), np.repeat([[8], [9], [0]], 6, axis=1))
-    route = shortcut(net, block, SINGLES).route
-    assert_walks_agree(route, torch_predictor(net), block, SINGLES)
+    net, feed = designs.build(x), Feed((x,), (1,), np.repeat([[8], [9], [0]], 6, axis=1))
+    route = shortcut(net, feed, SINGLES).route
+    assert_walks_agree(route, torch_predictor(net), feed, SINGLES)
 
 
 def test_units_that_overlap_are_declined():
     x, units = patches(), [*SINGLES, {0: Cells(np.array([0, 1]))}]
-    block = block_of(x, draws=1)
+    feed = block_of(x, draws=1)
     with pytest.raises(Unsupported, match="overlap"):
-        shortcut(designs.build(x), block, units).route.walk(block, np.arange(9)[None], no_tick)
+        shortcut(designs.build(x), feed, units).route.walk(feed, np.arange(9)[None], no_tick)
 
 
 @pytest.mark.parametrize("framework", ["torch", "onnx"])

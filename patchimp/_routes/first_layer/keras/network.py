@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from patchimp._models.adapters.keras import Compiled, KerasAdapter
 from patchimp._models.adapters.tensors import in_batches
 from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose, chain
@@ -15,7 +15,7 @@ from patchimp._routes.route import Unsupported
 class KerasNetwork(Network):
     seconds_per_piece = 1.5
 
-    def __init__(self, adapter: KerasAdapter, sample: Block) -> None:
+    def __init__(self, adapter: KerasAdapter, sample: Feed) -> None:
         if adapter.fixed_rows:
             raise Unsupported("its batch size is fixed")
         if adapter.options:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from patchimp._inputs.block import Block
+from patchimp._inputs.pool import Feed
 from patchimp._models.adapters.onnx import OnnxAdapter, open_session
 from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose
 from patchimp._routes.first_layer.network import Network, trial_batches
@@ -17,7 +17,7 @@ from patchimp._routes.route import Unsupported
 class OnnxNetwork(Network):
     seconds_per_piece = 0.1
 
-    def __init__(self, adapter: OnnxAdapter, sample: Block) -> None:
+    def __init__(self, adapter: OnnxAdapter, sample: Feed) -> None:
         if adapter.saved is None or not adapter.on_cpu or adapter.predict_kwargs:
             raise Unsupported("it runs in the user's own session")
         self._adapter, model = adapter, adapter.model()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchimp._inputs.block import Argument, Block
+from patchimp._inputs.pool import Argument, Feed
 from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
 from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Step, chain
@@ -27,7 +27,7 @@ class TorchNetwork(Network):
     seconds_per_piece = 0.0
     most_pieces = math.inf
 
-    def __init__(self, adapter: TorchAdapter, sample: Block) -> None:
+    def __init__(self, adapter: TorchAdapter, sample: Feed) -> None:
         self._adapter, self.on_gpu = adapter, adapter.on_gpu
         self._gpu_batch_bytes = 256 << 20
         self._layers: dict[Linear, DeviceLayer] = {}
@@ -40,7 +40,7 @@ class TorchNetwork(Network):
                     raise
                 self._wrap(sample)
 
-    def _read(self, sample: Block) -> None:
+    def _read(self, sample: Feed) -> None:
         small, large = (self._record(self.load(batch)) for batch in trial_batches(sample))
         with self.running():
             translation = Translation(small, large)
@@ -57,7 +57,7 @@ class TorchNetwork(Network):
                 raise Unsupported("it reads data in TorchScript (tolist)")
             return record(lambda *tensors: adapter.apply(module, tensors), inputs)
 
-    def _wrap(self, sample: Block) -> None:
+    def _wrap(self, sample: Feed) -> None:
         """The whole module as one step: swaps are still made on the device."""
         adapter = self._adapter
 

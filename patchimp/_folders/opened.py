@@ -13,8 +13,8 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.folder import Folder, damaged
-from patchimp._core.folder_layout import RECORD, ROOT_FILES
+from patchimp._folders.folder import Folder, damaged
+from patchimp._folders.folder_layout import RECORD, ROOT_FILES
 
 
 class OpenedFolder:

@@ -1,4 +1,4 @@
-"""Rows on their way to a model: a pool of the store's values, then a block of its arguments."""
+"""Rows on their way to a model: a pool of the store's values, then a feed of its arguments."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -78,7 +78,7 @@ def _joined(own: Any, more: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Block:
+class Feed:
     """Rows to predict, followed by the other rows that donate to them.
 
     The arguments are exactly what the model takes, scaled and in its layout, and must not be
@@ -98,11 +98,11 @@ class Block:
         """How many rows, from the first, are to be predicted."""
         return self.donors.shape[1]
 
-    def subset(self, rows: np.ndarray, draws: slice = slice(None)) -> "Block":
-        """The block of these rows and their donors."""
+    def subset(self, rows: np.ndarray, draws: slice = slice(None)) -> "Feed":
+        """The feed of these rows and their donors."""
         pool, donors = pool_of(rows, self.donors[draws, rows])
         arguments = tuple(argument.take(pool, axis=0) for argument in self.arguments)
-        return Block(arguments, self.channel_axes, donors)
+        return Feed(arguments, self.channel_axes, donors)
 
 
 def pool_of(rows: np.ndarray, donors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

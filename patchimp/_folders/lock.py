@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from patchimp._core.errors import PatchimpError
-from patchimp._core.location import DISK_FULL, Location
+from patchimp._folders.location import DISK_FULL, Location
 
 BEAT_SECONDS = 3.0
 _BEATS_MISSED_WHEN_DEAD = 8

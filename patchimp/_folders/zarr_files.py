@@ -6,7 +6,7 @@ from typing import Any, Self
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
-from patchimp._core.folder_layout import ARRAY_DESCRIPTION, CHUNK, LITTER, WORK
+from patchimp._folders.folder_layout import ARRAY_DESCRIPTION, CHUNK, LITTER, WORK
 
 
 class ZarrFiles(WrapperStore[Store]):

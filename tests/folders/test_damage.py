@@ -12,7 +12,13 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from tests.core.support import contents, first_format, write_result, write_store, write_unfinished
+from tests.folders.support import (
+    contents,
+    first_format,
+    write_result,
+    write_store,
+    write_unfinished,
+)
 from tests.reference import driver, field
 
 DAMAGE = {

@@ -16,7 +16,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.scheduler import Scheduler
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REQUESTS_AT_ONCE = 10
@@ -43,7 +44,7 @@ class Location:
     @property
     def zarr_store(self) -> Any:
         """The location as zarr takes it."""
-        from patchimp._core.zarr_files import ZarrFiles
+        from patchimp._folders.zarr_files import ZarrFiles
 
         return ZarrFiles.at(self.url, self.is_local)
 
@@ -162,3 +163,14 @@ def explained_writes(where: Location, remedy: str) -> Iterator[None]:
             "the disk is full; free some space" if full else "check the path and its permissions"
         )
         raise PatchimpError(f"Cannot write to {where} ({error}): {cause}. {remedy}") from error
+
+
+def check_workers_see(location: Location) -> None:
+    """Refuse a cluster whose workers would each write to a disk of their own."""
+    client = Scheduler.current().client
+    seen = {} if client is None else client.run(location.exists)
+    if blind := [worker for worker, exists in seen.items() if not exists]:
+        raise PatchimpError(
+            f"The workers {listing(blind)} cannot see {location}. Write to a shared file system "
+            "or to object storage."
+        )

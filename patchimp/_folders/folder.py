@@ -13,11 +13,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from patchimp._core import folder_layout as layout
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._core.folder_layout import MANIFEST, RECORD, RECORD_GROUP, ROOT_FILES, WORK
-from patchimp._core.location import Location, explained_writes
-from patchimp._core.lock import Lock
+from patchimp._folders import folder_layout as layout
+from patchimp._folders.folder_layout import MANIFEST, RECORD, RECORD_GROUP, ROOT_FILES, WORK
+from patchimp._folders.location import Location, explained_writes
+from patchimp._folders.lock import Lock
 
 FINGERPRINT = "patchimp_fingerprint"  # an attribute that only a run's own result has
 LARGE = "patchimp_large"  # one that names its large arrays; it came in with the record

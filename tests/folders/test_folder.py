@@ -14,11 +14,17 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from patchimp._core.folder import Folder
-from patchimp._core.location import Location
-from patchimp._core.lock import Lock
 from patchimp._engine.checkpoint.result_folder import ResultFolder
-from tests.core.support import contents, first_format, write_result, write_store, write_unfinished
+from patchimp._folders.folder import Folder
+from patchimp._folders.location import Location
+from patchimp._folders.lock import Lock
+from tests.folders.support import (
+    contents,
+    first_format,
+    write_result,
+    write_store,
+    write_unfinished,
+)
 from tests.reference import driver, field
 
 both_kinds = pytest.mark.parametrize(

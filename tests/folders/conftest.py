@@ -1,6 +1,6 @@
 import pytest
 
-from patchimp._core import lock
+from patchimp._folders import lock
 from patchimp._store import storage
 
 

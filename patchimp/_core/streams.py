@@ -1,0 +1,22 @@
+"""The independent streams of random numbers that one `seed` gives."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    """What each stream is drawn for. Changing a number would change published results."""
+
+    ROWS_LEFT_ALONE = 0
+    DONOR_CYCLES = 1
+    SHAPLEY_CYCLES = 2
+    FEATURE_ORDERS = 3
+    MAP_DONORS = 4
+    GRADIENT_PATHS = 5
+    MAP_BACKGROUND = 6
+
+
+def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:
+    """Return the generator of a stream, or of one numbered part of it, such as a draw."""
+    return np.random.default_rng([seed, stream, *part])
