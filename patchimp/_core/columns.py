@@ -5,7 +5,7 @@ A column whose own name is taken is kept under another, with its own in ``attrs[
 
 import re
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,12 @@ _AXIS_NAMES = {
     "row": "row|y|lat|latitude|northing|height",
     "col": "col|column|x|lon|longitude|easting|width",
 }
+
+
+class ArrowTable(Protocol):
+    """A table of Arrow, polars or any other library that can hand its columns to Arrow."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
 def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:

@@ -1,13 +1,14 @@
 """Read the user's points: their columns, targets, locations and CRS."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from patchimp._core.columns import as_pandas, named_columns
+from patchimp._core.columns import ArrowTable, as_pandas, named_columns
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.rows import check_same_order
 from patchimp._points.coordinate_names import coordinate_pairs, find_coordinates
@@ -23,6 +24,25 @@ from patchimp._points.targets import (
     declared_codes,
     resolve_targets,
 )
+
+
+class CrsObject(Protocol):
+    """A CRS of pyproj, rasterio or a like library."""
+
+    def to_wkt(self) -> str: ...
+
+
+# A table with one row for each point, or the path or URL of its file.
+PointTable: TypeAlias = pd.DataFrame | ArrowTable | str | os.PathLike[str]
+# The names of the columns that models predict, or their values.
+Target: TypeAlias = str | Sequence[str] | ArrayLike | ArrowTable
+# The name of the column of x or of y, or its values.
+Coordinate: TypeAlias = str | ArrayLike
+# A code such as "EPSG:4326" or 4326, WKT, or a library's own object.
+Crs: TypeAlias = str | int | CrsObject
+# The codes that mean a missing value: "auto", the same codes for all, or codes by name.
+NodataCodes: TypeAlias = float | Sequence[float] | None
+Nodata: TypeAlias = str | NodataCodes | Mapping[str, NodataCodes]
 
 _OTHER_KINDS: dict[tuple[str, ...], str] = {
     ("scipy.sparse.",): "Pass its dense form, as from .toarray(). If a pipeline's encoder made it, "

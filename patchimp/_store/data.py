@@ -1,19 +1,23 @@
 """Accept data in any of the forms that users hold it in."""
 
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from patchimp._core.columns import as_pandas
+from patchimp._core.columns import ArrowTable, as_pandas
 from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import is_lazy, read_here
 from patchimp._points.points import check_kind, read_points
 from patchimp._store.in_memory import channel_labels, from_arrays, from_table
 from patchimp._store.layout import MAIN_ARRAY, PatchNames, point_store
 from patchimp._store.storage import check_store, open_store
+
+# A store, the path or URL of one, a table, or an array of rows (2-D) or of patches (4-D).
+Data: TypeAlias = xr.Dataset | str | os.PathLike[str] | pd.DataFrame | ArrowTable | ArrayLike
 
 
 def as_store(data: Any, layout: str = "channels_first") -> xr.Dataset:
