@@ -12,9 +12,9 @@ from patchimp._inputs.units import Unit
 from patchimp._methods import misleading
 from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
 from patchimp._methods.result import text
+from patchimp._metrics.class_outputs import doubt_logits
 from patchimp._metrics.custom import custom_metric
 from patchimp._metrics.metric import default_metric, metric_names, metrics_for
-from patchimp._metrics.misreading import doubt_logits
 from patchimp._metrics.scorer import Scorer
 
 _KNOTS = 4097

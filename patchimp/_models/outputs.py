@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._metrics.class_outputs import are_probabilities
 from patchimp._metrics.metric import Kind
-from patchimp._metrics.misreading import are_probabilities
 from patchimp._metrics.scale import Scale
 from patchimp._models.picking import Picker, as_array, is_list_of_heads
 

@@ -14,7 +14,7 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.pool import Argument, Feed, Pool, Swap, no_tick
 from patchimp._inputs.units import Unit
-from patchimp._metrics.misreading import check_reading
+from patchimp._metrics.class_outputs import check_reading
 from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.outputs import Outputs

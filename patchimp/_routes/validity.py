@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics.misreading import NOT_PROBABILITIES
+from patchimp._metrics.class_outputs import NOT_PROBABILITIES
 from patchimp._models.outputs import Outputs
 
 _MISSING_CELLS = (
