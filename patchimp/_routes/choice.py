@@ -1,9 +1,9 @@
 """Find the shortcut for an adapter. Counts alone decide, so a call always takes the same route."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,18 +12,22 @@ from patchimp._models.adapters.base import Adapter
 from patchimp._models.adapters.composite import end_step, kind_of, library_of, refitted, steps_of
 from patchimp._models.adapters.estimator import EstimatorAdapter
 from patchimp._models.adapters.tensors import NetworkAdapter
-from patchimp._routes.ensemble import EnsembleRoute
+from patchimp._routes.ensemble import EnsembleRoute, TableRoute
 from patchimp._routes.first_layer.network_route import FirstLayerRoute
 from patchimp._routes.forest import forest_route
 from patchimp._routes.linear import linear_route
-from patchimp._routes.preparation import Preparation
+from patchimp._routes.preparation import Estimator, Preparation
 from patchimp._routes.route import Route, Workload
 
-_WORTH_READING_ALL = 50_000  # predictions, for an ensemble's members
+# A run with fewer predictions cannot earn back reading every member of a voting ensemble.
+_FEWEST_PREDICTIONS_FOR_VOTING = 50_000
 
 
 def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
-    """A route that would earn back its set-up. `Unsupported` says why a network has none."""
+    """Return a shortcut that would earn back its set-up, or None if there is none.
+
+    For a network that has none, `Unsupported` is raised with the reason.
+    """
     if isinstance(adapter, EstimatorAdapter):
         return _table_route(adapter, workload)
     if isinstance(adapter, NetworkAdapter):
@@ -32,45 +36,95 @@ def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
     return None
 
 
-def _table_route(adapter: EstimatorAdapter, workload: Workload) -> Route | None:
-    table, options = workload.sample.arguments[0], adapter.predict_kwargs
-    has_quantiles = library_of(end_step(adapter.predictor, -1)) == "quantile_forest"
-    if options.keys() - ({"quantiles"} if has_quantiles else set()) or table.ndim != 2:
+def _table_route(adapter: EstimatorAdapter, workload: Workload) -> TableRoute | None:
+    """Return the shortcut for an estimator that is given a table, or None if it has none."""
+    table = workload.sample.arguments[0]
+    if table.ndim != 2 or not _knows_predict_kwargs(adapter):
         return None
-    columns = np.arange(table.shape[1])
     if adapter.names is not None and isinstance(table, pd.DataFrame):
-        columns = table.columns.get_indexer(pd.Index(adapter.own_spelling(list(table.columns))))
-    preparation = Preparation([adapter.aligned], columns, adapter.turns)
-    return _estimator_route(adapter.predictor, preparation, workload, **options)
+        fitted_names = adapter.own_spelling(list(table.columns))
+        feed_columns = table.columns.get_indexer(pd.Index(fitted_names))
+    else:
+        feed_columns = np.arange(table.shape[1])
+    preparation = Preparation([adapter.aligned], feed_columns, adapter.turns)
+    return _estimator_route(adapter.predictor, preparation, workload, **adapter.predict_kwargs)
+
+
+def _knows_predict_kwargs(adapter: EstimatorAdapter) -> bool:
+    """Return whether a shortcut can honour every keyword that the user passes to `predict`."""
+    final_step = end_step(adapter.predictor, -1)
+    known_keywords = {"quantiles"} if library_of(final_step) == "quantile_forest" else set()
+    return adapter.predict_kwargs.keys() <= known_keywords
 
 
 def _estimator_route(
-    estimator: Any, preparation: Preparation, workload: Workload, **options: Any
-) -> Route | None:
-    *steps, last = steps_of(refitted(estimator))
-    if (prepared := preparation.then(*steps)) is None:
+    estimator: Estimator, preparation: Preparation, workload: Workload, **predict_kwargs: object
+) -> TableRoute | None:
+    """Return the shortcut for the model at the end of any pipelines and searches, or None.
+
+    ``preparation`` is what the table has been through before it reaches this estimator.
+    """
+    *transformers, final_step = steps_of(refitted(estimator))
+    whole_preparation = preparation.then(*transformers)
+    if whole_preparation is None:
         return None
-    last = refitted(last)
-    if kind_of(last) == "TransformedTargetRegressor":
-        inner = _estimator_route(last.regressor_, prepared, replace(workload, read=_as_columns))
-        return inner and EnsembleRoute(
-            [inner], None, partial(_back, last.transformer_, workload.read)
-        )
-    if kind_of(last) in ("VotingRegressor", "VotingClassifier"):
-        if workload.predictions < _WORTH_READING_ALL or not workload.keeps_sums:
+    model = refitted(final_step)
+    if kind_of(model) == "TransformedTargetRegressor":
+        return _transformed_target_route(model, whole_preparation, workload)
+    if kind_of(model) in ("VotingRegressor", "VotingClassifier"):
+        return _voting_route(model, whole_preparation, workload)
+    linear = linear_route(model, whole_preparation, workload)
+    if linear is not None:
+        return linear
+    return forest_route(model, whole_preparation, workload, **predict_kwargs)
+
+
+def _transformed_target_route(
+    model: Estimator, preparation: Preparation, workload: Workload
+) -> EnsembleRoute | None:
+    """Return the inner regressor's shortcut, followed by the inverse of the target's transform."""
+    # The user's reading of the outputs applies only once the transform is undone.
+    inner_workload = replace(workload, read=_as_columns)
+    inner_route = _estimator_route(model.regressor_, preparation, inner_workload)
+    if inner_route is None:
+        return None
+    finish = partial(_back_transformed, model.transformer_, workload.read)
+    return EnsembleRoute([inner_route], weights=None, finish=finish)
+
+
+def _voting_route(
+    model: Estimator, preparation: Preparation, workload: Workload
+) -> EnsembleRoute | None:
+    """Return the weighted mean of the members' shortcuts, or None unless they all have one."""
+    if workload.predictions < _FEWEST_PREDICTIONS_FOR_VOTING or not workload.keeps_sums:
+        return None
+    # A member too small to repay a shortcut of its own must not deny one to the others.
+    insisting = replace(workload, predictions=np.inf)
+    member_routes = []
+    for member in model.estimators_:
+        route = _estimator_route(member, preparation, insisting)
+        if route is None:
             return None
-        insisting = replace(workload, predictions=np.inf)
-        members = [_estimator_route(own, prepared, insisting) for own in last.estimators_]
-        routes = [route for route in members if route]
-        return EnsembleRoute(routes, last._weights_not_none) if all(members) else None
-    return linear_route(last, prepared, workload) or forest_route(
-        last, prepared, workload, **options
-    )
+        member_routes.append(route)
+    return EnsembleRoute(member_routes, _voting_weights(model))
 
 
-def _as_columns(raw: Any, rows: int) -> np.ndarray:
-    return np.reshape(raw, (rows, -1))
+def _voting_weights(model: Estimator) -> list[float] | None:
+    """Return the weight of each member that was not dropped, or None if they weigh the same."""
+    if model.weights is None:
+        return None
+    members = [member for _name, member in model.estimators]
+    weighted_members = zip(model.weights, members, strict=True)
+    return [weight for weight, member in weighted_members if member != "drop"]
 
 
-def _back(transformer: Any, read: Any, predictions: np.ndarray) -> np.ndarray:
+def _as_columns(predictions: np.ndarray, n_rows: int) -> np.ndarray:
+    """Return a regressor's predictions as (row, output)."""
+    return np.reshape(predictions, (n_rows, -1))
+
+
+def _back_transformed(
+    transformer: Estimator, read: Callable[[object, int], np.ndarray], predictions: np.ndarray
+) -> np.ndarray:
+    """Undo a target's transform on (row, output) predictions, and read the outputs from them."""
     return read(transformer.inverse_transform(predictions), len(predictions))

@@ -1,10 +1,13 @@
-"""The direct route: make each swapped batch, and call the model on it."""
+"""The direct route: make each swapped batch, and call the model on it.
+
+To save calls, a batch may hold the same rows several times over, each time with another swap or
+draw. Each such repeat is a *slot* of the batch. A *draft* is a batch that is still being edited.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,159 +17,242 @@ from patchimp._inputs.parts import as_index
 from patchimp._inputs.pool import Argument, Cells, Feed, Swap, Tick, UnitCells, no_tick
 from patchimp._routes.route import Predictions
 
-_Edit = tuple[int, Cells, np.ndarray]  # a slot of the batch, its cells to replace, their donors
+_Draft = TypeVar("_Draft")
+
+
+class _SwapCase(NamedTuple):
+    """One draw of one swap, which fills one slot."""
+
+    swap: Swap
+    donors: np.ndarray  # (row,) positions in the feed
+
+
+class _Drafter(Protocol[_Draft]):
+    """Makes batches of one of the model's arguments."""
+
+    def repeat(self, rows: slice, n_slots: int) -> _Draft:
+        """Start a draft that has the same rows of the feed in every slot."""
+
+    def gather(self, rows: np.ndarray) -> _Draft:
+        """Start a draft of the rows at some (slot, row) positions in the feed."""
+
+    def swap(self, draft: _Draft, slot: int, cells: Cells, donors: np.ndarray) -> None:
+        """Give each row in one slot these cells of its donor, which is a position in the feed."""
+
+    def finish(self, draft: _Draft) -> Argument:
+        """Return the draft in the form that the model takes. The two may share memory."""
 
 
 @dataclass(frozen=True)
 class Direct:
-    call: Callable[[Sequence[Argument]], np.ndarray]  # one batch to (row, output)
+    """The route that every model has. It declines nothing."""
+
+    call: Callable[[Sequence[Argument]], np.ndarray]  # predicts one batch, as (row, output)
     units: Sequence[UnitCells]
-    batch_rows: int
-    # Stacking swaps saves calls, but the baseline then needs a whole call of its own.
+    batch_rows: int  # the most rows in one call
+    # The baseline takes a whole call however many slots there are. Spreading the swaps over at
+    # least this many calls keeps that a small share of the work.
     fewest_calls: int = 8
     name: str = "direct"
 
     def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
-        """Predict rows as they are."""
+        """Return the (row, output) predictions for rows as they are."""
         no_donors = np.empty((0, len(arguments[0])), int)
-        feed = Feed(tuple(arguments), (1,) * len(arguments), no_donors)
+        channel_axes = (1,) * len(arguments)  # any will do, as nothing is swapped
+        feed = Feed(tuple(arguments), channel_axes, no_donors)
         return self.predict(feed, [], no_tick).baseline
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        makers = list(map(_batch_maker, feed.arguments, feed.channel_axes))
+        """Return the predictions for the feed's rows as they are, and for each swap and draw."""
+        drafters = _drafters_for(feed)
         return Predictions.joined(
-            self._predict_rows(makers, rows, feed, swaps, tick)
+            self._predict_rows(drafters, rows, feed, swaps, tick)
             for rows in even_slices(feed.size, self.batch_rows)
         )
 
     def _predict_rows(
-        self, makers: list[Any], rows: slice, feed: Feed, swaps: Sequence[Swap], tick: Tick
+        self,
+        drafters: Sequence[_Drafter],
+        rows: slice,
+        feed: Feed,
+        swaps: Sequence[Swap],
+        tick: Tick,
     ) -> Predictions:
-        size = rows.stop - rows.start
-        cases = [(swap, donors) for swap in swaps for donors in feed.donors[:, rows]]
-        slots = even_step(len(cases), min(self.batch_rows // size, len(cases) // self.fewest_calls))
+        """Predict the baseline and every swap for a stretch of rows that fits in one batch."""
+        n_rows = rows.stop - rows.start
+        cases: list[_SwapCase] = []
+        for swap in swaps:
+            cases += [_SwapCase(swap, donors) for donors in feed.donors[:, rows]]
+        most_slots = min(self.batch_rows // n_rows, len(cases) // self.fewest_calls)
+        n_slots = even_step(len(cases), most_slots)
 
-        def run(stacked: Sequence[tuple[Swap, np.ndarray]]) -> np.ndarray:
-            edits: list[list[_Edit]] = [[] for _ in makers]
-            for slot, (swap, donors) in enumerate(stacked):
-                for position, cells in chain.from_iterable(self.units[n].items() for n in swap):
-                    edits[position].append((slot, cells, donors))
-            batch = [
-                maker.batch(rows, slots, own) for maker, own in zip(makers, edits, strict=True)
-            ]
-            return self.call(batch).reshape(slots, size, -1)
+        # Rounding can depend on a row's place in the batch, so each slot has its own baseline.
+        slot_baselines = self._predict_slots(drafters, rows, n_slots, cases=[])
+        baseline = slot_baselines[0]
+        swapped = np.empty((len(cases), *baseline.shape), baseline.dtype)
+        for start in range(0, len(cases), n_slots):
+            batch_cases = cases[start : start + n_slots]
+            predicted = self._predict_slots(drafters, rows, n_slots, batch_cases)
+            if n_slots > 1:
+                predicted = np.where(predicted == slot_baselines, baseline, predicted)
+            swapped[start : start + n_slots] = predicted[: len(batch_cases)]
+            tick(len(batch_cases) * n_rows)
+        return Predictions(baseline, swapped.reshape(len(swaps), feed.draws, *baseline.shape))
 
-        baseline = run([])
-        swapped = np.empty((len(cases), *baseline.shape[1:]), baseline.dtype)
-        for start in range(0, len(cases), slots):
-            stacked = cases[start : start + slots]
-            predicted = run(stacked)
-            if slots > 1:
-                # Rounding can depend on a row's place in the batch; no change must stay no change.
-                predicted = np.where(predicted == baseline, baseline[0], predicted)
-            swapped[start : start + slots] = predicted[: len(stacked)]
-            tick(len(stacked) * size)
-        shape = (len(swaps), feed.draws, *baseline.shape[1:])
-        return Predictions(baseline[0], swapped.reshape(shape))
+    def _predict_slots(
+        self, drafters: Sequence[_Drafter], rows: slice, n_slots: int, cases: Sequence[_SwapCase]
+    ) -> np.ndarray:
+        """Return the (slot, row, output) predictions of one call, with a case in each slot.
+
+        Any slots that are left over hold the rows as they are.
+        """
+        drafts = [drafter.repeat(rows, n_slots) for drafter in drafters]
+        for slot, case in enumerate(cases):
+            for unit in case.swap:
+                for argument, cells in self.units[unit].items():
+                    drafters[argument].swap(drafts[argument], slot, cells, case.donors)
+        batch = [drafter.finish(draft) for drafter, draft in zip(drafters, drafts, strict=True)]
+        return self.call(batch).reshape(n_slots, rows.stop - rows.start, -1)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        """A `Route`'s walks. Each keeps its place in one batch, which gains a unit at each step."""
-        makers = list(map(_batch_maker, feed.arguments, feed.channel_axes))
-        ends = np.stack(np.broadcast_arrays(np.arange(feed.size), feed.donors), axis=1)
-        starts, givers = ends.reshape(-1, feed.size), ends[:, ::-1].reshape(-1, feed.size)
-        turns = orders.repeat(2, axis=0)
-        walks = None
+        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
+        drafters = _drafters_for(feed)
+        # Each draw has two ways: from the row to its donor, and from the donor to the row.
+        own_rows = np.broadcast_to(np.arange(feed.size), feed.donors.shape)
+        starts = np.stack([own_rows, feed.donors], axis=1).reshape(-1, feed.size)
+        ends = np.stack([feed.donors, own_rows], axis=1).reshape(-1, feed.size)
+        way_orders = orders.repeat(2, axis=0)
+        n_ways, n_steps = len(starts), orders.shape[1] + 1
+
+        walks = None  # made once the first prediction shows the outputs' number and dtype
         for rows in even_slices(feed.size, self.batch_rows):
-            for ways in even_slices(len(starts), self.batch_rows // (rows.stop - rows.start)):
-                steps = self._steps(makers, starts[ways, rows], givers[ways, rows], turns[ways])
-                for step, found in enumerate(steps):
+            n_rows = rows.stop - rows.start
+            for ways in even_slices(n_ways, self.batch_rows // n_rows):
+                steps = self._steps(
+                    drafters, starts[ways, rows], ends[ways, rows], way_orders[ways]
+                )
+                for step, predicted in enumerate(steps):
+                    n_outputs = predicted.shape[1]
                     if walks is None:
-                        shape = len(starts), orders.shape[1] + 1, feed.size, found.shape[1]
-                        walks = np.empty(shape, found.dtype)
-                    walks[ways, step, rows] = found.reshape(walks[ways, step, rows].shape)
-                    tick(len(found))
+                        walks = np.empty((n_ways, n_steps, feed.size, n_outputs), predicted.dtype)
+                    walks[ways, step, rows] = predicted.reshape(-1, n_rows, n_outputs)
+                    tick(len(predicted))
         assert walks is not None
         return walks.reshape(feed.draws, 2, *walks.shape[1:])
 
     def _steps(
-        self, makers: list[Any], starts: np.ndarray, givers: np.ndarray, orders: np.ndarray
+        self, drafters: Sequence[_Drafter], starts: np.ndarray, ends: np.ndarray, orders: np.ndarray
     ) -> Iterator[np.ndarray]:
-        drafts = [maker.draft(starts) for maker in makers]
-        steps: list[list[int]] = [[], *orders.T.tolist()]
-        for units in steps:
-            for slot, unit in enumerate(units):
-                for position, cells in self.units[unit].items():
-                    makers[position].edit(drafts[position], (slot, cells, givers[slot]))
-            # Copies, as a model may change its arguments.
-            pairs = zip(makers, drafts, strict=True)
-            yield self.call([maker.argument(copy(draft)) for maker, draft in pairs])
+        """Yield the (slot * row, output) predictions at each step of some walks.
+
+        ``starts`` and ``ends`` are (slot, row) positions in the feed, and ``orders`` is
+        (slot, unit). At each step, a slot takes the next unit in its order from its ends. A walk
+        keeps its place in one batch throughout, so that it is always rounded alike.
+        """
+        drafts = [drafter.gather(starts) for drafter in drafters]
+
+        def predict_drafts() -> np.ndarray:
+            # The model is given copies, as it may change its arguments.
+            pairs = zip(drafters, drafts, strict=True)
+            return self.call([drafter.finish(copy(draft)) for drafter, draft in pairs])
+
+        yield predict_drafts()
+        for unit_by_slot in orders.T.tolist():
+            for slot, unit in enumerate(unit_by_slot):
+                for argument, cells in self.units[unit].items():
+                    drafters[argument].swap(drafts[argument], slot, cells, ends[slot])
+            yield predict_drafts()
 
 
-def _batch_maker(argument: Argument, channel_axis: int) -> "_Arrays | _Columns":
-    if isinstance(argument, np.ndarray):
-        return _Arrays(argument, channel_axis)
-    first, *others = set(argument.dtypes)
-    if not others and isinstance(first, np.dtype) and first.kind in "biuf":
-        return _Arrays(np.asfortranarray(argument.to_numpy()), 1, argument.columns)
-    return _Columns(argument)
+def _drafters_for(feed: Feed) -> list[_Drafter]:
+    """Return a maker of batches for each of the model's arguments."""
+    drafters: list[_Drafter] = []
+    for argument, channel_axis in zip(feed.arguments, feed.channel_axes, strict=True):
+        if isinstance(argument, np.ndarray):
+            drafters.append(_ArrayDrafter(argument, channel_axis))
+        elif _has_one_numeric_dtype(argument):
+            by_column = np.asfortranarray(argument.to_numpy())
+            drafters.append(_ArrayDrafter(by_column, channel_axis=1, names=argument.columns))
+        else:
+            drafters.append(_MixedTableDrafter(argument))
+    return drafters
 
 
-class _Arrays:
-    """Makes batches of an array, or of a table whose columns are all alike."""
+def _has_one_numeric_dtype(table: pd.DataFrame) -> bool:
+    """Return whether one NumPy array of numbers or booleans can hold a table unchanged."""
+    dtype, *other_dtypes = set(table.dtypes)
+    return not other_dtypes and isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
-    def __init__(self, values: np.ndarray, axis: int, columns: pd.Index | None = None) -> None:
-        self.values, self.columns = values, columns
-        self.channels_first = (0, axis, *(a for a in range(1, values.ndim) if a != axis))
 
-    def draft(self, rows: np.ndarray) -> np.ndarray:
-        """A batch of some (slot, row) positions, still to be edited."""
-        if self.columns is None:
-            return self.values.take(rows.ravel(), axis=0)
-        return self.values.T.take(rows.ravel(), axis=1).T  # a table's columns stay contiguous
+class _ArrayDrafter:
+    """A `_Drafter` for an array, or for a table of one dtype. A draft holds the batch's values."""
 
-    def edit(self, draft: np.ndarray, edit: _Edit) -> None:
-        slot, (channels, where), donors = edit
-        target, source = (array.transpose(self.channels_first) for array in (draft, self.values))
-        index = int(channels[0]) if len(channels) == 1 else as_index(channels)
-        cells = slice(slot * len(donors), (slot + 1) * len(donors)), index
-        given = source[donors[:, None] if isinstance(index, np.ndarray) else donors, index]
-        target[cells] = given if where is None else np.where(where, given, target[cells])
+    def __init__(self, array: np.ndarray, channel_axis: int, names: pd.Index | None = None) -> None:
+        self.array = array
+        self.names = names  # of the columns, if the model takes a DataFrame
+        other_axes = [axis for axis in range(1, array.ndim) if axis != channel_axis]
+        self.channels_first = (0, channel_axis, *other_axes)
 
-    def argument(self, draft: np.ndarray) -> Argument:
-        if self.columns is None:
+    def repeat(self, rows: slice, n_slots: int) -> np.ndarray:
+        """Start a draft that has the same rows of the feed in every slot."""
+        return np.concatenate([self.array[rows]] * n_slots)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        """Start a draft of the rows at some (slot, row) positions in the feed."""
+        if self.names is None:
+            return self.array.take(rows.ravel(), axis=0)
+        return self.array.T.take(rows.ravel(), axis=1).T  # a table's columns stay contiguous
+
+    def swap(self, draft: np.ndarray, slot: int, cells: Cells, donors: np.ndarray) -> None:
+        """Give each row in one slot these cells of its donor, which is a position in the feed."""
+        feed_view = self.array.transpose(self.channels_first)
+        draft_view = draft.transpose(self.channels_first)
+        slot_view = draft_view[slot * len(donors) : (slot + 1) * len(donors)]
+        # A number or a slice indexes faster than an array does.
+        channels = int(cells.channels[0]) if len(cells.channels) == 1 else as_index(cells.channels)
+        if isinstance(channels, np.ndarray):
+            donated = feed_view[donors[:, None], channels]
+        else:
+            donated = feed_view[donors, channels]
+        if cells.where is None:
+            slot_view[:, channels] = donated
+        else:
+            slot_view[:, channels] = np.where(cells.where, donated, slot_view[:, channels])
+
+    def finish(self, draft: np.ndarray) -> Argument:
+        """Return the draft in the form that the model takes, without a copy."""
+        if self.names is None:
             return draft
-        return pd.DataFrame(draft, columns=self.columns, copy=False)
-
-    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
-        draft = np.concatenate([self.values[rows]] * slots)
-        for edit in edits:
-            self.edit(draft, edit)
-        return self.argument(draft)
+        return pd.DataFrame(draft, columns=self.names, copy=False)
 
 
-class _Columns:
-    """Makes batches of a table column by column, so that each keeps its dtype."""
+class _MixedTableDrafter:
+    """A `_Drafter` for a table whose columns must each keep their dtype.
+
+    A draft holds no values. For each column, it has the (slot, row) positions in the feed from
+    which that column will be taken.
+    """
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.columns = {name: column.values for name, column in table.items()}
 
-    def draft(self, rows: np.ndarray) -> list[np.ndarray]:
-        """The (slot, row) positions that each column is to be taken from."""
+    def repeat(self, rows: slice, n_slots: int) -> list[np.ndarray]:
+        """Start a draft that has the same rows of the feed in every slot."""
+        return self.gather(np.tile(np.arange(rows.start, rows.stop), (n_slots, 1)))
+
+    def gather(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Start a draft in which every column comes from these (slot, row) positions."""
         return [rows] * len(self.columns)
 
-    def edit(self, draft: list[np.ndarray], edit: _Edit) -> None:
-        slot, cells, donors = edit
-        for position in cells.channels.tolist():
-            draft[position] = draft[position].copy()
-            draft[position][slot] = donors
+    def swap(self, draft: list[np.ndarray], slot: int, cells: Cells, donors: np.ndarray) -> None:
+        """Note that in one slot, the columns of these cells come from the donors' positions."""
+        for column in cells.channels.tolist():
+            draft[column] = draft[column].copy()  # it may be shared with other columns
+            draft[column][slot] = donors
 
-    def argument(self, draft: list[np.ndarray]) -> Argument:
-        pairs = zip(self.columns.items(), draft, strict=True)
-        columns = {name: values.take(rows.ravel()) for (name, values), rows in pairs}
-        return pd.DataFrame(columns, copy=False)
-
-    def batch(self, rows: slice, slots: int, edits: Sequence[_Edit]) -> Argument:
-        draft = self.draft(np.tile(np.arange(rows.start, rows.stop), (slots, 1)))
-        for edit in edits:
-            self.edit(draft, edit)
-        return self.argument(draft)
+    def finish(self, draft: list[np.ndarray]) -> Argument:
+        """Return a table in which each column is taken from the positions noted in the draft."""
+        batch_columns = {}
+        for (name, column), rows in zip(self.columns.items(), draft, strict=True):
+            batch_columns[name] = column.take(rows.ravel())
+        return pd.DataFrame(batch_columns, copy=False)

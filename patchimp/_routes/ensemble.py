@@ -2,41 +2,62 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from patchimp._inputs.pool import Feed, Swap, Tick
-from patchimp._routes.route import Predictions, Route
+from patchimp._routes.forest.route import ForestRoute
+from patchimp._routes.linear import LinearRoute
+from patchimp._routes.route import Predictions
 
 
 @dataclass(frozen=True)
 class EnsembleRoute:
-    members: Sequence[Route]
-    weights: Sequence[float] | None
-    finish: Callable[[np.ndarray], np.ndarray] | None = None  # of the mean, as (row, output)
+    """Averages the predictions of its members' routes. It declines what any member declines."""
+
+    members: Sequence["TableRoute"]
+    weights: Sequence[float] | None  # of the members; None if they weigh the same
+    finish: Callable[[np.ndarray], np.ndarray] | None = None  # applied to the (row, output) mean
 
     @property
     def name(self) -> str:
+        """Return "forest" if any member takes that route, and otherwise "linear"."""
         return min(member.name for member in self.members)
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        found = [member.predict(feed, swaps, self._share(tick)) for member in self.members]
-        return Predictions(*map(self._combined, zip(*found, strict=True)))
+        """Return the mean of the members' baselines, and of their predictions for each swap."""
+        member_tick = self._tick_for_one_member(tick)
+        by_member = [member.predict(feed, swaps, member_tick) for member in self.members]
+        baseline = self._combine([predictions.baseline for predictions in by_member])
+        swapped = self._combine([predictions.swapped for predictions in by_member])
+        return Predictions(baseline, swapped)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        members: Any = self.members
-        return self._combined([own.walk(feed, orders, self._share(tick)) for own in members])
+        """Return the mean of the members' (draw, way, step, row, output) walks."""
+        member_tick = self._tick_for_one_member(tick)
+        return self._combine([member.walk(feed, orders, member_tick) for member in self.members])
 
-    def _share(self, tick: Tick) -> Tick:
-        return lambda count: tick(count // len(self.members))
+    def _tick_for_one_member(self, tick: Tick) -> Tick:
+        """Return a progress callback under which the members together count a prediction once."""
+        return lambda n_predictions: tick(n_predictions // len(self.members))
 
-    def _combined(self, predictions: Sequence[np.ndarray]) -> np.ndarray:
-        mean = np.average(predictions, axis=0, weights=self.weights)
+    def _combine(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
+        """Average each member's (..., output) predictions, and finish those that are not NaN."""
+        mean = np.average(by_member, axis=0, weights=self.weights)
         if self.finish is None:
             return mean
-        taken = ~np.isnan(mean).any(axis=-1)
-        values = self.finish(mean[taken] if taken.any() else np.ones((1, mean.shape[-1])))
-        finished = np.full((*taken.shape, values.shape[1]), np.nan)
-        finished[taken] = values
-        return finished
+        # A transformer may refuse NaN, so it does not see the declined predictions.
+        is_predicted = ~np.isnan(mean).any(axis=-1)
+        if is_predicted.any():
+            finished = self.finish(mean[is_predicted])
+        else:
+            # A made-up row shows how many outputs there are.
+            finished = self.finish(np.ones((1, mean.shape[-1])))
+        n_outputs = finished.shape[1]
+        predictions = np.full((*is_predicted.shape, n_outputs), np.nan)
+        predictions[is_predicted] = finished
+        return predictions
+
+
+TableRoute: TypeAlias = LinearRoute | ForestRoute | EnsembleRoute

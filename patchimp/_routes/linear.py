@@ -1,18 +1,19 @@
-"""The linear shortcut: a swap trades its own terms of the linear predictor for the donor's."""
+"""The linear shortcut: a swap trades the row's terms of the linear predictor for the donor's.
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+A *term* is the value in one prepared column times that column's coefficient.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from patchimp._core.arrays import even_slices
 from patchimp._inputs.pool import Feed, Swap, Tick
 from patchimp._models.adapters.composite import kind_of
-from patchimp._routes.preparation import Preparation, as_numbers, features_in
-from patchimp._routes.route import Predictions, Route, Unsupported, Workload
+from patchimp._routes.links import Link, identity, softmax
+from patchimp._routes.preparation import Estimator, Preparation, as_numbers, swapped_columns
+from patchimp._routes.route import Predictions, Unsupported, Workload
 
-_REGRESSIONS = (
+_PLAIN_REGRESSIONS = (
     "LinearRegression",
     "Ridge",
     "Lasso",
@@ -20,138 +21,157 @@ _REGRESSIONS = (
     "BayesianRidge",
     "PLSRegression",
 )
-_WORTH_PROBING = 30_000  # predictions
-_TERMS_AT_ONCE = 1 << 20
-_HEADROOM_BITS = 8  # how far a row's terms may exceed the sample's before it is declined
+_FEWEST_PREDICTIONS = 30_000  # a smaller run cannot earn back checking the shortcut
+_HEADROOM_BITS = 8  # a row is declined if its terms exceed a typical row's by so many doublings
+_GRID_BITS = 51  # of a float64's 53, which leaves room to add and subtract sums exactly
 
 
-def linear_route(model: Any, preparation: Preparation, workload: Workload) -> Route | None:
-    """The route for one of scikit-learn's linear models, or the first layer of its perceptron."""
-    if workload.predictions < _WORTH_PROBING or (inverse := _inverse_link(model)) is None:
+def linear_route(
+    model: Estimator, preparation: Preparation, workload: Workload
+) -> "LinearRoute | None":
+    """Return the route for one of scikit-learn's linear models, if the run is large enough."""
+    if workload.predictions < _FEWEST_PREDICTIONS:
         return None
-    return LinearRoute(model, inverse, preparation, workload)
+    inverse_link = _inverse_link(model)
+    if inverse_link is None:
+        return None
+    return LinearRoute(model, inverse_link, preparation, workload)
 
 
-def _inverse_link(model: Any) -> Callable[[np.ndarray], np.ndarray] | None:
+def _inverse_link(model: Estimator) -> Link | None:
+    """Return the function from a model's linear predictor to its predictions, if it has one."""
     kind = kind_of(model).removesuffix("CV")
-    if kind in _REGRESSIONS:
-        return np.asarray
-    if kind in ("PoissonRegressor", "GammaRegressor", "TweedieRegressor"):
-        return model._base_loss.link.inverse
-    if kind in ("MLPRegressor", "MLPClassifier"):
-        return partial(_later_layers, model)
-    if kind != "LogisticRegression":
-        return None
-    from scipy.special import softmax
+    if kind in _PLAIN_REGRESSIONS:
+        return identity
+    if kind in ("PoissonRegressor", "GammaRegressor"):
+        return np.exp
+    if kind == "TweedieRegressor":
+        has_log_link = model.power > 0 if model.link == "auto" else model.link == "log"
+        return np.exp if has_log_link else identity
+    if kind == "LogisticRegression":
+        return _logistic if len(model.classes_) == 2 else softmax
+    return None
 
-    return _logistic if len(model.classes_) == 2 else partial(softmax, axis=1)
 
-
-def _logistic(values: np.ndarray) -> np.ndarray:
-    """Unlike SciPy's, NumPy's exponential works on several values at once."""
+def _logistic(log_odds: np.ndarray) -> np.ndarray:
+    """Return probabilities. This is quicker than SciPy's `expit`, which is not vectorised."""
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-values))
+        return 1 / (1 + np.exp(-log_odds))
 
 
-def _later_layers(model: Any, values: np.ndarray) -> np.ndarray:
-    from sklearn.neural_network._base import ACTIVATIONS
-
-    for weights, bias in zip(model.coefs_[1:], model.intercepts_[1:], strict=True):
-        ACTIVATIONS[model.activation](values)
-        values = values @ weights + bias
-    ACTIVATIONS[model.out_activation_](values)
-    return values
-
-
-def _first_layer(model: Any) -> tuple[np.ndarray, Any]:
-    """The (feature, output) weights and the intercept."""
-    if hasattr(model, "coefs_"):
-        return model.coefs_[0].astype(float), model.intercepts_[0]
-    weights = np.atleast_2d(model.coef_).T.astype(float)
-    return weights, model.intercept_ - (model._x_mean @ weights if hasattr(model, "_x_mean") else 0)
+def _intercept(model: Estimator, coefficients: np.ndarray) -> np.ndarray:
+    """Return the linear predictor of a row of zeros, given the (column, output) coefficients."""
+    if kind_of(model) != "PLSRegression":
+        return model.intercept_
+    # Partial least squares centres the columns first. Scores of zero stand for their means.
+    (column_means,) = model.inverse_transform(np.zeros((1, model.n_components)))
+    return model.intercept_ - column_means @ coefficients
 
 
 class LinearRoute:
-    """Terms are rounded to a grid on which sums are exact, so rows with equal values tie."""
+    """Predicts swaps from sums of terms.
+
+    Terms are rounded to a grid on which sums are exact, so that rows with equal values tie,
+    whatever they were swapped from. A row whose terms are too large for the grid is declined.
+    """
 
     name = "linear"
 
     def __init__(
-        self,
-        model: Any,
-        inverse_link: Callable[[np.ndarray], np.ndarray],
-        preparation: Preparation,
-        workload: Workload,
+        self, model: Estimator, inverse_link: Link, preparation: Preparation, workload: Workload
     ) -> None:
-        self.preparation, self.inverse_link, self.read = preparation, inverse_link, workload.read
-        self.weights, self.intercept = _first_layer(model)
-        self.is_additive = inverse_link is np.asarray and workload.keeps_sums
-        self.has_layers = hasattr(model, "coefs_")
-        self.features = [preparation.features_of(unit) for unit in workload.units]
-        sample = as_numbers(preparation(workload.sample.arguments[0]))
-        usual = np.median(np.abs(sample) @ np.abs(self.weights), axis=0)
-        self.reach = np.ldexp(
-            1.0, np.frexp(usual.max() if self.has_layers else usual)[1] + _HEADROOM_BITS
-        )
+        self.preparation = preparation
+        self.inverse_link = inverse_link
+        self.read_outputs = workload.read
+        self.is_additive = inverse_link is identity and workload.keeps_sums
+        self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
+        self.coefficients = np.atleast_2d(model.coef_).T.astype(float)  # (column, output)
+        self.intercept = _intercept(model, self.coefficients)
+
+        sample = self._prepared(workload.sample)
+        typical_magnitude = np.median(self._magnitudes(sample), axis=0)
+        _, typical_exponent = np.frexp(typical_magnitude)
+        self.grid_limit = np.ldexp(1.0, typical_exponent + _HEADROOM_BITS)  # (output,)
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        values = as_numbers(self.preparation(feed.arguments[0]))
-        step = max(_TERMS_AT_ONCE // self.weights.size, 64) if self.has_layers else feed.size
-        prepared = Feed((values,), (1,), feed.donors)
-        if step >= feed.size:
-            return self._predict_rows(prepared, swaps, tick)
-        parts = (prepared.subset(np.r_[rows]) for rows in even_slices(feed.size, step))
-        return Predictions.joined(self._predict_rows(part, swaps, tick) for part in parts)
-
-    def _predict_rows(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        terms = self._terms(np.asarray(feed.arguments[0]))
-        own = terms[:, : feed.size].sum(axis=0)
-        baseline = self._finished(own)
+        """Return the predictions for the feed's rows as they are, and for each swap and draw."""
+        terms = self._column_terms(feed)
+        own_sums = terms[:, : feed.size].sum(axis=0)
+        baseline = self._predictions_from(own_sums)
         swapped = np.empty((len(swaps), feed.draws, *baseline.shape))
-        for predictions, swap in zip(swapped, swaps, strict=True):
-            part = terms[features_in(self.features, swap)].sum(axis=0)
-            predictions[:] = self._finished(own - part[: feed.size] + part.take(feed.donors, 0))
+        for position, swap in enumerate(swaps):
+            columns = swapped_columns(self.columns_by_unit, swap)
+            swap_terms = terms[columns].sum(axis=0)  # (row of the pool, output)
+            kept_sums = own_sums - swap_terms[: feed.size]
+            donated_sums = swap_terms.take(feed.donors, axis=0)
+            swapped[position] = self._predictions_from(kept_sums + donated_sums)
             tick(feed.donors.size)
-        if self.has_layers:  # their products round by a row's place, and no change must stay none
-            unchanged = self._finished(np.stack([own] * feed.draws))
-            swapped = np.where(swapped == unchanged, baseline, swapped)
         return Predictions(baseline, swapped)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        if self.has_layers:
-            raise Unsupported("a hidden layer for each step would take too much memory")
-        terms = self._terms_of_units(feed)
-        totals = terms.sum(axis=0)
-        sums = np.empty((feed.draws, 2, len(terms) + 1, feed.size, terms.shape[2]))
-        for (away, back), order, donors in zip(sums, orders, feed.donors, strict=True):
-            passed = np.zeros_like(away)
-            np.cumsum((terms.take(donors, 1) - terms[:, : feed.size])[order], 0, out=passed[1:])
-            away[:], back[:] = totals[: feed.size] + passed, totals[donors] - passed
-            tick(2 * len(passed) * feed.size)
-        return self._finished(sums)
+        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
+        terms = self._unit_terms(feed)
+        n_units, _, n_outputs = terms.shape
+        n_steps = n_units + 1
+        totals = terms.sum(axis=0)  # (row of the pool, output)
+        sums = np.empty((feed.draws, 2, n_steps, feed.size, n_outputs))
+        for draw, (order, donors) in enumerate(zip(orders, feed.donors, strict=True)):
+            donor_minus_own = terms.take(donors, axis=1) - terms[:, : feed.size]
+            change_so_far = np.zeros((n_steps, feed.size, n_outputs))
+            np.cumsum(donor_minus_own[order], axis=0, out=change_so_far[1:])
+            from_row, from_donor = sums[draw]
+            from_row[:] = totals[: feed.size] + change_so_far
+            from_donor[:] = totals[donors] - change_so_far
+            tick(2 * n_steps * feed.size)
+        return self._predictions_from(sums)
 
     def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
+        """Return the (draw, unit, row, output) Shapley values of each row against its donor.
+
+        In a sum, a unit adds the same in every order: the row's terms less the donor's.
+        """
         if not self.is_additive:
             raise Unsupported("its predictions are not sums of terms")
-        terms = self._finished(self._terms_of_units(feed))
-        tick(2 * (len(terms) + 1) * feed.donors.size)
-        return terms[:, : feed.size] - terms.take(feed.donors, 1).swapaxes(0, 1)
+        # The intercept is in both of the predictions that are subtracted, so it cancels.
+        unit_predictions = self._predictions_from(self._unit_terms(feed))
+        n_steps = len(unit_predictions) + 1
+        tick(2 * n_steps * feed.donors.size)  # as many as the walks that this stands in for
+        of_rows = unit_predictions[:, : feed.size]
+        of_donors = unit_predictions.take(feed.donors, axis=1).swapaxes(0, 1)
+        return of_rows - of_donors
 
-    def _terms_of_units(self, feed: Feed) -> np.ndarray:
-        terms = self._terms(as_numbers(self.preparation(feed.arguments[0])))
-        return np.stack([terms[features].sum(axis=0) for features in self.features])
+    def _prepared(self, feed: Feed) -> np.ndarray:
+        """Return the (row of the pool, column) numbers that the coefficients multiply."""
+        return as_numbers(self.preparation(feed.arguments[0]))
 
-    def _terms(self, values: np.ndarray) -> np.ndarray:
-        """(feature, row, output); NaN for a row that is missing a value or is off the grid."""
-        step = self.reach / 2**51
+    def _magnitudes(self, table: np.ndarray) -> np.ndarray:
+        """Return the (row, output) sum of the terms' sizes, which no partial sum can exceed."""
+        return np.abs(table) @ np.abs(self.coefficients)
+
+    def _column_terms(self, feed: Feed) -> np.ndarray:
+        """Return the (column, row of the pool, output) terms, rounded to the grid.
+
+        They are all NaN for a row that lacks a value, or is too large for the grid.
+        """
+        table = self._prepared(feed)
+        grid_step = self.grid_limit / 2**_GRID_BITS
         with np.errstate(invalid="ignore", over="ignore"):
-            terms = np.multiply(values.T[..., None], (self.weights / step)[:, None], order="C")
-            on_grid = (np.abs(values) @ np.abs(self.weights) < self.reach).all(axis=1)
-        terms[:, ~on_grid] = np.nan
-        return np.rint(terms, out=terms) * step
+            steps_per_value = self.coefficients / grid_step
+            terms_in_steps = np.multiply(table.T[:, :, None], steps_per_value[:, None], order="C")
+            fits_grid = (self._magnitudes(table) < self.grid_limit).all(axis=1)
+        terms_in_steps[:, ~fits_grid] = np.nan
+        return np.rint(terms_in_steps, out=terms_in_steps) * grid_step
 
-    def _finished(self, sums: np.ndarray) -> np.ndarray:
-        flat = sums.reshape(-1, sums.shape[-1]) + self.intercept
-        found = self.read(self.inverse_link(flat), len(flat))
-        found[np.isnan(flat[:, 0])] = np.nan  # a function as `output` may not pass it on
-        return found.reshape(*sums.shape[:-1], -1)
+    def _unit_terms(self, feed: Feed) -> np.ndarray:
+        """Return the (unit, row of the pool, output) sums of the terms of each unit's columns."""
+        terms = self._column_terms(feed)
+        return np.stack([terms[columns].sum(axis=0) for columns in self.columns_by_unit])
+
+    def _predictions_from(self, sums: np.ndarray) -> np.ndarray:
+        """Turn (..., output) sums of terms into predictions, which are NaN where the sums are."""
+        linear_predictor = sums.reshape(-1, sums.shape[-1]) + self.intercept
+        predictions = self.read_outputs(self.inverse_link(linear_predictor), len(linear_predictor))
+        # The user's `output` function may not pass a NaN on.
+        is_declined = np.isnan(linear_predictor[:, 0])
+        predictions[is_declined] = np.nan
+        return predictions.reshape(*sums.shape[:-1], -1)

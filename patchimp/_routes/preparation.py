@@ -1,13 +1,15 @@
 """What a table goes through before the model proper, such as a pipeline's scalers and encoders.
 
-A step that treats each column on its own commutes with a swap, so a shortcut runs it once.
+If every step treats each column on its own, it makes no difference whether a swap is made before
+the steps or after them. A shortcut then runs them once, and swaps the prepared columns. For that
+it must know each prepared column's *origin*: the position of the feed's column that it comes from.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,10 @@ import pandas as pd
 from patchimp._inputs.pool import Argument, Swap, UnitCells
 from patchimp._models.adapters.composite import kind_of
 
-_MOST_ADDED_FEATURES = 500  # by an encoder, whose sparse output the shortcuts make dense
+Estimator: TypeAlias = Any  # a fitted model or transformer of scikit-learn or a library like it
+Table: TypeAlias = Any  # what such a step takes or gives: an array, a DataFrame or a sparse matrix
+
+_MOST_ADDED_COLUMNS = 500  # by an encoder, whose sparse output the shortcuts make dense
 _ONE_TO_ONE = (
     "MaxAbsScaler",
     "MinMaxScaler",
@@ -30,82 +35,155 @@ _SELECTORS = ("RFE", "RFECV", "SelectFromModel", "SelectKBest", "VarianceThresho
 
 @dataclass(frozen=True)
 class Preparation:
-    steps: Sequence[Callable[[Any], Any]]
-    sources: np.ndarray  # the feed's column behind each feature that comes out
-    turns: AbstractContextManager[Any]
+    """Steps that each treat every column on its own, and where their columns come from."""
 
-    def __call__(self, table: Argument) -> Any:
+    steps: Sequence[Callable[[Table], Table]]
+    origins: np.ndarray  # for each prepared column, the position of its column in the feed
+    # The adapter's lock. A ColumnTransformer resets the process's warning filters as it runs,
+    # which two threads cannot safely do at once.
+    turns: AbstractContextManager[object]
+
+    def __call__(self, table: Argument) -> Table:
+        """Return the feed's table as the model proper receives it."""
         with self.turns:
             for step in self.steps:
                 table = step(table)
         return table
 
-    def then(self, *transformers: Any) -> "Preparation | None":
-        """With some of scikit-learn's transformers added, unless one may mix columns."""
-        sources = _sources_after_all(transformers, self.sources)
-        if sources is None or len(sources) > len(self.sources) + _MOST_ADDED_FEATURES:
+    def then(self, *transformers: Estimator) -> "Preparation | None":
+        """Return this preparation followed by some of scikit-learn's transformers.
+
+        Return None if one of them may mix columns, or if they add too many.
+        """
+        origins = _origins_after_all(transformers, self.origins)
+        if origins is None or len(origins) > len(self.origins) + _MOST_ADDED_COLUMNS:
             return None
-        added = [step.transform for step in transformers if step not in (None, "passthrough")]
-        return Preparation([*self.steps, *added], sources, self.turns)
+        added_steps = [step.transform for step in transformers if not _is_placeholder(step)]
+        return Preparation([*self.steps, *added_steps], origins, self.turns)
 
-    def features_of(self, unit: UnitCells) -> np.ndarray:
-        """The positions of the features that a unit covers."""
-        return np.flatnonzero((self.sources[:, None] == unit[0].channels).any(axis=1))
-
-
-def features_in(of_units: Sequence[np.ndarray], swap: Swap) -> np.ndarray:
-    """The features that a swap replaces, given those of each unit."""
-    return reduce(np.union1d, [of_units[number] for number in swap])
+    def columns_of(self, unit: UnitCells) -> np.ndarray:
+        """Return the positions of the prepared columns that come from a unit."""
+        cells_in_table = unit[0]  # the table is the model's only argument
+        return np.flatnonzero(np.isin(self.origins, cells_in_table.channels))
 
 
-def as_numbers(table: Any) -> np.ndarray:
+def swapped_columns(columns_by_unit: Sequence[np.ndarray], swap: Swap) -> np.ndarray:
+    """Return the sorted positions of the prepared columns that a swap replaces."""
+    return reduce(np.union1d, [columns_by_unit[unit] for unit in swap])
+
+
+def as_numbers(table: Table) -> np.ndarray:
+    """Return a table as a dense (row, column) array of floats, with NaN for what is missing."""
     if isinstance(table, pd.DataFrame):
         return table.to_numpy(float, na_value=np.nan)
-    return np.asarray(table.toarray() if hasattr(table, "toarray") else table, float)
+    if hasattr(table, "toarray"):
+        table = table.toarray()
+    return np.asarray(table, float)
 
 
-def _sources_after(step: Any, sources: np.ndarray) -> np.ndarray | None:
-    """The source of each output, given each input's; None for a step that may mix them."""
-    kind = kind_of(step)
-    if step in (None, "passthrough") or kind in _ONE_TO_ONE:
-        return sources
-    if kind == "FunctionTransformer":
-        return sources if _is_cell_by_cell(step.func) else None
-    if kind in _SELECTORS:
-        return sources[step.get_support()]
-    if kind == "OneHotEncoder":
-        return np.repeat(sources, step._n_features_outs)
-    if kind == "SimpleImputer":
-        flagged = step.indicator_.features_ if step.add_indicator else []
-        drops_none = len(step.get_feature_names_out()) == len(sources) + len(flagged)
-        return np.concatenate([sources, sources[flagged]]) if drops_none else None
-    if kind == "Pipeline":
-        return _sources_after_all([part for _, part in step.steps], sources)
-    return _side_by_side(step, sources) if kind == "ColumnTransformer" else None
+def _is_placeholder(step: Estimator) -> bool:
+    return step in (None, "passthrough")
 
 
-def _sources_after_all(steps: Sequence[Any], sources: np.ndarray) -> np.ndarray | None:
+def _origins_after_all(steps: Sequence[Estimator], origins: np.ndarray) -> np.ndarray | None:
+    """Follow the columns' origins through steps in turn. Return None if one may mix columns."""
     for step in steps:
-        if (found := _sources_after(step, sources)) is None:
+        next_origins = _origins_after(step, origins)
+        if next_origins is None:
             return None
-        sources = found
-    return sources
+        origins = next_origins
+    return origins
 
 
-def _is_cell_by_cell(function: Any) -> bool:
+def _origins_after(step: Estimator, origins: np.ndarray) -> np.ndarray | None:
+    """Return the origin of each column that a step gives, from that of each column it takes.
+
+    Return None for a step that may mix columns.
+    """
+    kind = kind_of(step)
+    if _is_placeholder(step) or kind in _ONE_TO_ONE:
+        return origins
+    if kind == "FunctionTransformer":
+        return origins if _is_cell_by_cell(step.func) else None
+    if kind in _SELECTORS:
+        return origins[step.get_support()]
+    if kind == "OneHotEncoder":
+        return np.repeat(origins, _one_hot_widths(step))
+    if kind == "SimpleImputer":
+        return _origins_after_imputer(step, origins)
+    if kind == "Pipeline":
+        return _origins_after_all([inner_step for _name, inner_step in step.steps], origins)
+    if kind == "ColumnTransformer":
+        return _origins_after_column_transformer(step, origins)
+    return None
+
+
+def _is_cell_by_cell(function: Callable[..., object] | None) -> bool:
+    """Return whether a FunctionTransformer's function is known to treat each cell on its own."""
     from sklearn.utils import check_array
 
+    if function is None:  # the identity
+        return True
     if isinstance(function, np.ufunc):
-        return function.signature is None
-    return function is None or getattr(function, "func", None) is check_array  # in a `partial`
+        return function.signature is None  # one with a signature, such as matmul, takes whole axes
+    # Histogram boosting passes its numeric columns through a `partial` of `check_array`.
+    return getattr(function, "func", None) is check_array
 
 
-def _side_by_side(transformer: Any, sources: np.ndarray) -> np.ndarray | None:
-    parts = []
-    for name, step, _ in transformer.transformers_:
-        inputs = transformer._transformer_to_input_indices[name]
-        if step != "drop" and len(inputs):
-            if (found := _sources_after(step, sources[inputs])) is None:
-                return None
-            parts.append(found)
-    return np.concatenate(parts)
+def _one_hot_widths(encoder: Estimator) -> list[int]:
+    """Return how many columns a OneHotEncoder makes of each column that it takes."""
+    widths = [len(categories) for categories in encoder.categories_]
+    for column, infrequent in enumerate(getattr(encoder, "infrequent_categories_", [])):
+        if infrequent is not None:
+            widths[column] -= len(infrequent) - 1  # they share one column
+    if encoder.drop_idx_ is not None:
+        for column, dropped_category in enumerate(encoder.drop_idx_):
+            if dropped_category is not None:
+                widths[column] -= 1
+    return widths
+
+
+def _origins_after_imputer(imputer: Estimator, origins: np.ndarray) -> np.ndarray | None:
+    """Return the origins of the imputed columns, and then of the flags for missing values.
+
+    Return None if the imputer drops a column, as it does with one that was empty in training.
+    """
+    flagged_columns = imputer.indicator_.features_ if imputer.add_indicator else []
+    if len(imputer.get_feature_names_out()) != len(origins) + len(flagged_columns):
+        return None
+    return np.concatenate([origins, origins[flagged_columns]])
+
+
+def _origins_after_column_transformer(
+    transformer: Estimator, origins: np.ndarray
+) -> np.ndarray | None:
+    """Return the origins of each branch's columns in turn, or None if one may mix columns."""
+    origins_by_branch = []
+    unselected = np.arange(transformer.n_features_in_)
+    for name, step, selection in transformer.transformers_:
+        # The remainder comes last. Some releases of scikit-learn warn if its selection is read.
+        columns = unselected if name == "remainder" else _selected_columns(transformer, selection)
+        unselected = np.setdiff1d(unselected, columns)
+        if step == "drop" or len(columns) == 0:
+            continue
+        branch_origins = _origins_after(step, origins[columns])
+        if branch_origins is None:
+            return None
+        origins_by_branch.append(branch_origins)
+    return np.concatenate(origins_by_branch)
+
+
+def _selected_columns(transformer: Estimator, selection: Any) -> np.ndarray:
+    """Return the positions of the columns that one branch of a ColumnTransformer takes.
+
+    The user's ``selection`` is a name or a position, a list or slice of either, or a mask.
+    """
+    names = getattr(transformer, "feature_names_in_", None)
+    positions = pd.Series(np.arange(transformer.n_features_in_), index=names)
+    if isinstance(selection, slice):
+        keys = [selection.start, selection.stop]
+    else:
+        keys = selection = np.atleast_1d(selection).tolist()
+    is_by_name = any(isinstance(key, str) for key in keys)
+    selected = positions.loc[selection] if is_by_name else positions.iloc[selection]
+    return selected.to_numpy()

@@ -1,33 +1,58 @@
-"""The forest shortcut: walk only the paths that a swap changes."""
+"""The forest shortcut: walk only the paths that a swap changes.
 
-from importlib import import_module
+A reader turns a library's model into a `Forest`, and `ForestRoute` passes that to kernels that
+Numba compiles. Importing a reader does not import its library, and Numba is imported only when a
+kernel is first needed.
+"""
+
+from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
 
 from patchimp._models.adapters.composite import library_of
-from patchimp._routes.forest.forest_route import ForestRoute
-from patchimp._routes.preparation import Preparation
-from patchimp._routes.route import Route, Workload
+from patchimp._routes.forest.catboost import read_catboost
+from patchimp._routes.forest.lightgbm import read_lightgbm
+from patchimp._routes.forest.quantile_forest import read_quantile_forest
+from patchimp._routes.forest.route import ForestRoute
+from patchimp._routes.forest.sklearn import read_sklearn
+from patchimp._routes.forest.trees import Forest
+from patchimp._routes.forest.xgboost import read_xgboost
+from patchimp._routes.preparation import Estimator, Preparation
+from patchimp._routes.route import Workload
 
-# Below these the shortcut cannot earn back reading the trees, and then loading the compiled kernel.
+_READERS: dict[str, Callable[..., Forest | None]] = {
+    "catboost": read_catboost,
+    "lightgbm": read_lightgbm,
+    "quantile_forest": read_quantile_forest,
+    "sklearn": read_sklearn,
+    "xgboost": read_xgboost,
+}
+
+# A run with fewer predictions cannot earn back reading the trees.
 _FEWEST_PREDICTIONS = 10_000
-_FEWEST_STEPS = 1e8  # of direct prediction, from a split to the next
-_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost", "quantile_forest")
+# A run in which direct prediction would pass fewer splits cannot earn back loading the kernel.
+_FEWEST_SPLITS_PASSED = 1e8
 
 
 def forest_route(
-    model: Any, preparation: Preparation, workload: Workload, **options: Any
-) -> Route | None:
-    """The route for a tree model. Only a quantile forest takes an option, its ``quantiles``."""
-    library = library_of(model)
-    is_known = library in _LIBRARIES and find_spec("numba")
-    if workload.predictions < _FEWEST_PREDICTIONS or not is_known:
+    model: Estimator, preparation: Preparation, workload: Workload, **predict_kwargs: object
+) -> ForestRoute | None:
+    """Return the route for a tree model that can be read, if the run is large enough.
+
+    Only a quantile forest may have ``predict_kwargs``, and only its ``quantiles``.
+    """
+    read_forest = _READERS.get(library_of(model))
+    if read_forest is None or workload.predictions < _FEWEST_PREDICTIONS:
         return None
-    forest = import_module(f"{__name__}.{library}").read(model, **options)
+    if find_spec("numba") is None:
+        return None
+    forest = read_forest(model, **predict_kwargs)
     if forest is None:
         return None
-    depths = sum(len(tree.left).bit_length() for tree in forest.trees)
-    if workload.predictions * depths < _FEWEST_STEPS:
+    # A balanced tree is about as deep as the base-2 logarithm of its number of nodes.
+    splits_per_prediction = sum(len(tree.left).bit_length() for tree in forest.trees)
+    if workload.predictions * splits_per_prediction < _FEWEST_SPLITS_PASSED:
         return None
-    prepared = preparation.then(forest.transformer)
-    return ForestRoute(forest, prepared, workload) if prepared else None
+    whole_preparation = preparation.then(forest.transformer)
+    if whole_preparation is None:
+        return None
+    return ForestRoute(forest, whole_preparation, workload)

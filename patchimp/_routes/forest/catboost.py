@@ -2,51 +2,80 @@
 
 import json
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, softmax
 
-from patchimp._routes.forest.trees import Forest, Tree
+from patchimp._routes.forest.trees import NO_CHILD, Forest, Tree
+from patchimp._routes.links import Link, expit, identity, softmax
+from patchimp._routes.preparation import Estimator
 
-_INVERSE_LINKS: dict[str, Any] = {
-    **dict.fromkeys(["RMSE", "MultiRMSE", "MAE", "Quantile", "Huber", "MAPE"], np.asarray),
-    **dict.fromkeys(["Poisson", "Tweedie"], np.exp),
-    **dict.fromkeys(["Logloss", "CrossEntropy"], expit),
-    "MultiClass": partial(softmax, axis=1),
+_INVERSE_LINKS: dict[str, Link] = {
+    "RMSE": identity,
+    "MultiRMSE": identity,
+    "MAE": identity,
+    "Quantile": identity,
+    "Huber": identity,
+    "MAPE": identity,
+    "Poisson": np.exp,
+    "Tweedie": np.exp,
+    "Logloss": expit,
+    "CrossEntropy": expit,
+    "MultiClass": softmax,
 }
 _MOST_NODES = 4_000_000  # once the trees are written out in full
 
 
-def read(model: Any) -> Forest | None:
-    """The model's trees, unless it is of another kind or uses what the kernel lacks."""
+def read_catboost(model: Estimator) -> Forest | None:
+    """Return the model's trees, or None if it is of another kind or uses what the kernels lack."""
     if type(model).__name__ not in ("CatBoostRegressor", "CatBoostClassifier"):
         return None
-    inverse = _INVERSE_LINKS.get(model.get_all_params().get("loss_function", "").partition(":")[0])
-    if inverse is None or model.get_cat_feature_indices() or model.get_text_feature_indices():
+    loss_with_settings = model.get_all_params().get("loss_function", "")  # as "Huber:delta=1"
+    inverse_link = _INVERSE_LINKS.get(loss_with_settings.partition(":")[0])
+    if inverse_link is None or model.get_cat_feature_indices() or model.get_text_feature_indices():
         return None
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_model(f"{folder}/model", format="json")
-        saved = json.loads(Path(folder, "model").read_bytes())
-    members, columns = saved.get("oblivious_trees", []), saved["features_info"]["float_features"]
-    nodes = sum(2 * len(tree["leaf_weights"]) for tree in members)
-    if len(columns) != model.n_features_in_ or not 0 < nodes <= _MOST_NODES:
+    saved_model = _as_json(model)
+    saved_trees = saved_model.get("oblivious_trees", [])
+    columns = saved_model["features_info"]["float_features"]
+    n_nodes = sum(2 * len(saved_tree["leaf_weights"]) for saved_tree in saved_trees)
+    if len(columns) != model.n_features_in_ or not 0 < n_nodes <= _MOST_NODES:
         return None
     missing_left = np.array([column["nan_value_treatment"] != "AsTrue" for column in columns])
-    scale, bias = saved["scale_and_bias"]
-    trees = [_tree(tree, missing_left) for tree in members]
-    has_link = inverse is not np.asarray
-    return Forest(trees, lambda sums: inverse(scale * sums + bias), np.float32, has_link=has_link)
+    scale, bias = saved_model["scale_and_bias"]
+    return Forest(
+        trees=[_read_tree(saved_tree, missing_left) for saved_tree in saved_trees],
+        finish=lambda sums: inverse_link(scale * sums + bias),
+        precision=np.float32,
+        has_link=inverse_link is not identity,
+    )
 
 
-def _tree(tree: dict[str, Any], missing_left: np.ndarray) -> Tree:
-    splits = (tree["splits"] or [])[::-1]  # the last gives the highest bit of a leaf's number
-    leaves = np.reshape(tree["leaf_values"], (2 ** len(splits), -1))
-    nodes, widths = np.arange(2 * len(leaves) - 1), 2 ** np.arange(len(splits) + 1)
-    feature = np.repeat([*(split["float_feature_index"] for split in splits), 0], widths)
-    border = np.repeat(np.array([*(split["border"] for split in splits), 0], np.float32), widths)
-    left = np.where(nodes < len(leaves) - 1, 2 * nodes + 1, -1)
-    values = np.concatenate([leaves[1:], leaves])
-    return Tree(left, left + 1, feature, border, missing_left[feature], values)
+def _as_json(model: Estimator) -> dict[str, Any]:
+    """Return the model's parsed JSON form, which CatBoost will write only to a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.json")
+        model.save_model(str(path), format="json")
+        return json.loads(path.read_bytes())
+
+
+def _read_tree(saved_tree: dict[str, Any], missing_left: np.ndarray) -> Tree:
+    """Write out a symmetric tree in full, level by level.
+
+    ``missing_left`` says for each of the model's columns whether a missing value goes left.
+    """
+    # The last split gives the highest bit of a leaf's number, so it is the root's.
+    splits = (saved_tree["splits"] or [])[::-1]
+    leaves = np.reshape(saved_tree["leaf_values"], (2 ** len(splits), -1))
+    n_splits = len(leaves) - 1
+    nodes = np.arange(n_splits + len(leaves))
+    left = np.where(nodes < n_splits, 2 * nodes + 1, NO_CHILD)
+
+    # The zeros fill the level of the leaves, which test nothing.
+    level_columns = [split["float_feature_index"] for split in splits] + [0]
+    level_thresholds = [split["border"] for split in splits] + [0]
+    level_widths = 2 ** np.arange(len(splits) + 1)
+    column = np.repeat(level_columns, level_widths)
+    threshold = np.repeat(np.array(level_thresholds, np.float32), level_widths)
+    leaf_values = np.concatenate([np.zeros((n_splits, leaves.shape[1])), leaves])
+    return Tree(left, left + 1, column, threshold, missing_left[column], leaf_values)

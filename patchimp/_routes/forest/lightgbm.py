@@ -1,106 +1,154 @@
 """Read LightGBM's trees from its text model, which is far quicker to get than its JSON."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, softmax
 
-from patchimp._routes.forest.trees import Forest, Tree, codes_in, with_categories
-from patchimp._routes.preparation import as_numbers
+from patchimp._routes.forest.trees import NO_CHILD, Forest, Tree, codes_in, with_categories
+from patchimp._routes.links import Link, expit, identity, softmax
+from patchimp._routes.preparation import Estimator, Table, as_numbers
 
-_PLAIN = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
+_Fields: TypeAlias = dict[str, str]  # the "name=text" lines of the header, or of one tree
+
+_PLAIN_OBJECTIVES = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
 
 # The bits of a split's `decision_type`.
-_CATEGORICAL, _DEFAULT_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
+_CATEGORICAL = 1
+_DEFAULT_LEFT = 2
+_ZERO_IS_MISSING = 4
+_NAN_IS_MISSING = 8
 
 
-def read(model: Any) -> Forest | None:
-    """The model's trees, unless it is of another kind or uses what the kernel lacks."""
+def read_lightgbm(model: Estimator) -> Forest | None:
+    """Return the model's trees, or None if it is of another kind or uses what the kernels lack."""
     if type(model).__name__ not in ("Booster", "LGBMRegressor", "LGBMClassifier"):
         return None
-    booster = getattr(model, "booster_", model)
+    booster: Estimator = getattr(model, "booster_", model)
     if booster.params.get("pred_early_stop"):
         return None
-    text = booster.model_to_string().partition("\nend of trees")[0]  # up to the best round
-    header, *members = map(_fields, text.split("\nTree="))
-    inverse = _inverse_link(*header.get("objective", "custom").split())
-    if inverse is None or not members or any(map(_is_special, members)):
+    # Like `predict`, the text stops at the best round.
+    text, _, _ = booster.model_to_string().partition("\nend of trees")
+    sections = text.split("\nTree=")
+    header, *saved_trees = [_split_pairs(section.splitlines(), "=") for section in sections]
+    inverse_link = _inverse_link(header.get("objective", "custom"))
+    if inverse_link is None or not saved_trees or not all(map(_is_readable, saved_trees)):
         return None
-    outputs = int(header["num_tree_per_iteration"])
-    rounds = len(members) // outputs if "average_output" in header else 1
-    trees = [_tree(member, number % outputs) for number, member in enumerate(members)]
-    encode = partial(_encode, booster.pandas_categorical)
+    n_outputs = int(header["num_tree_per_iteration"])
+    is_averaged = "average_output" in header  # as a random forest is
+    divisor = len(saved_trees) // n_outputs if is_averaged else 1
+    trees = [
+        _read_tree(saved_tree, output=number % n_outputs)
+        for number, saved_tree in enumerate(saved_trees)
+    ]
     return Forest(
-        trees,
-        lambda sums: inverse(sums / rounds),
-        np.float64,
-        encode=encode,
-        has_link=inverse is not np.asarray,
+        trees=trees,
+        finish=lambda sums: inverse_link(sums / divisor),
+        precision=np.float64,
+        encode=partial(_encode, booster.pandas_categorical or []),
+        has_link=inverse_link is not identity,
     )
 
 
-def _encode(categories: list[list[Any]] | None, table: Any) -> np.ndarray:
-    """A category becomes its number among those of training; any other is missing."""
+def _encode(training_categories: list[list[object]], table: Table) -> np.ndarray:
+    """Return a table as the (row, column) numbers that LightGBM compares.
+
+    ``training_categories`` has a list for each categorical column. A category becomes its position
+    in that list, or NaN if it is not there.
+    """
     if isinstance(table, pd.DataFrame):
         table = table.copy(deep=False)
-        for name, known in zip(table.select_dtypes("category"), categories or [], strict=True):
-            codes = table[name].cat.set_categories(known).cat.codes
+        categorical_names = table.select_dtypes("category").columns
+        for name, categories in zip(categorical_names, training_categories, strict=True):
+            codes = table[name].cat.set_categories(categories).cat.codes
             table[name] = codes.where(codes >= 0)
     elif isinstance(table, np.ndarray) and table.dtype not in (np.float32, np.float64):
         table = table.astype(np.float32)  # as LightGBM does, which rounds large integers
     return as_numbers(table)
 
 
-def _fields(section: str) -> dict[str, str]:
-    return dict(line.partition("=")[::2] for line in section.splitlines())
+def _split_pairs(entries: list[str], separator: str) -> dict[str, str]:
+    """Map what comes before the separator in each entry to what comes after it, if anything."""
+    pairs = {}
+    for entry in entries:
+        name, _, text = entry.partition(separator)
+        pairs[name] = text
+    return pairs
 
 
-def _inverse_link(objective: str, *options: str) -> Callable[[np.ndarray], np.ndarray] | None:
-    settings = dict(option.partition(":")[::2] for option in options)
+def _inverse_link(saved_objective: str) -> Link | None:
+    """Return the inverse link of an objective such as "binary sigmoid:1", if it is known."""
+    objective, *options = saved_objective.split()
+    settings = _split_pairs(options, ":")
     if "sqrt" in settings:
         return None
-    if objective in _PLAIN:
-        return np.asarray
+    if objective in _PLAIN_OBJECTIVES:
+        return identity
     if objective in ("poisson", "gamma", "tweedie"):
         return np.exp
     if objective in ("binary", "cross_entropy", "multiclassova"):
-        return lambda sums: expit(float(settings.get("sigmoid", 1)) * sums)
-    return (lambda sums: softmax(sums, axis=1)) if objective == "multiclass" else None
+        steepness = float(settings.get("sigmoid", 1))
+        return lambda sums: expit(steepness * sums)
+    if objective == "multiclass":
+        return softmax
+    return None
 
 
-def _numbers(tree: dict[str, str], field: str, dtype: type) -> np.ndarray:
-    return np.array(tree[field].split(), dtype)
+def _numbers(saved_tree: _Fields, field: str, dtype: type) -> np.ndarray:
+    """Parse one of a tree's fields, which is a list of numbers with spaces between them."""
+    return np.array(saved_tree[field].split(), dtype)
 
 
-def _is_special(tree: dict[str, str]) -> bool:
-    zero_is_missing = _numbers(tree, "decision_type", int) & _ZERO_IS_MISSING
-    return tree.get("is_linear") == "1" or bool(zero_is_missing.any())
+def _is_readable(saved_tree: _Fields) -> bool:
+    """Return whether a tree has constant leaves, and takes no zero for a missing value."""
+    zero_is_missing = _numbers(saved_tree, "decision_type", int) & _ZERO_IS_MISSING
+    return saved_tree.get("is_linear") != "1" and not zero_is_missing.any()
 
 
-def _tree(tree: dict[str, str], output: int) -> Tree:
-    threshold, leaves = _numbers(tree, "threshold", float), _numbers(tree, "leaf_value", float)
-    kind = _numbers(tree, "decision_type", int)
+def _read_tree(saved_tree: _Fields, output: int) -> Tree:
+    """Return a tree that adds to one output, with its splits numbered first and then its leaves."""
+    threshold = _numbers(saved_tree, "threshold", float)
+    leaves = _numbers(saved_tree, "leaf_value", float)
+    n_splits = len(threshold)
+
+    decision_type = _numbers(saved_tree, "decision_type", int)
+    is_categorical = (decision_type & _CATEGORICAL) > 0
+    default_left = (decision_type & _DEFAULT_LEFT) > 0
     # A column that had no NaN in training reads one as zero.
-    missing_left = np.where(kind & _NAN_IS_MISSING, kind & _DEFAULT_LEFT > 0, threshold >= 0)
-    going_left = {}
-    if (on_categories := kind & _CATEGORICAL > 0).any():
-        missing_left[on_categories] = False
-        words, ends = _numbers(tree, "cat_threshold", int), _numbers(tree, "cat_boundaries", int)
-        bitsets = np.split(words, ends[1:])
-        for node in np.flatnonzero(on_categories).tolist():
-            going_left[node] = codes_in(bitsets[int(threshold[node])])
+    missing_left = np.where(decision_type & _NAN_IS_MISSING, default_left, threshold >= 0)
+    missing_left[is_categorical] = False
 
-    def then_leaves(splits: np.ndarray) -> np.ndarray:
-        return np.concatenate([splits, np.full(len(leaves), -1)])
+    def children(field: str) -> np.ndarray:
+        # LightGBM numbers its leaves -1, -2 and so on.
+        numbers = _numbers(saved_tree, field, int)
+        return np.where(numbers < 0, n_splits - 1 - numbers, numbers)
 
-    # LightGBM counts its leaves down from -1; here they follow the splits.
-    children = (_numbers(tree, side, int) for side in ("left_child", "right_child"))
-    left, right = (np.where(side < 0, len(threshold) + ~side, side) for side in children)
-    splits = left, right, _numbers(tree, "split_feature", int), threshold, missing_left
-    left, right, feature, threshold, missing_left = map(then_leaves, splits)
-    values = np.concatenate([np.zeros(len(kind)), leaves])[:, None]
-    plain = Tree(left, right, feature, threshold, missing_left, values, output)
-    return with_categories(plain, going_left)
+    def by_node(by_split: np.ndarray) -> np.ndarray:
+        return np.concatenate([by_split, np.full(len(leaves), NO_CHILD)])
+
+    tree = Tree(
+        left=by_node(children("left_child")),
+        right=by_node(children("right_child")),
+        column=by_node(_numbers(saved_tree, "split_feature", int)),
+        threshold=by_node(threshold),
+        missing_left=by_node(missing_left),
+        leaf_values=np.concatenate([np.zeros(n_splits), leaves])[:, None],
+        first_output=output,
+    )
+    if not is_categorical.any():
+        return tree
+    return with_categories(tree, _left_codes(saved_tree, np.flatnonzero(is_categorical), threshold))
+
+
+def _left_codes(
+    saved_tree: _Fields, categorical_nodes: np.ndarray, threshold: np.ndarray
+) -> dict[int, list[int]]:
+    """Return the category codes that go left at each of a tree's splits on categories.
+
+    In place of a threshold, such a split has the number of the bitset that holds its codes.
+    """
+    words = _numbers(saved_tree, "cat_threshold", int)
+    boundaries = _numbers(saved_tree, "cat_boundaries", int)
+    bitsets = np.split(words, boundaries[1:])
+    return {node: codes_in(bitsets[int(threshold[node])]) for node in categorical_nodes.tolist()}

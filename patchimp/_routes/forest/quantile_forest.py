@@ -1,32 +1,46 @@
 """Read a quantile forest that keeps one training value in each leaf, as it does by default."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from patchimp._routes.forest.sklearn import read_tree
 from patchimp._routes.forest.trees import Forest
+from patchimp._routes.preparation import Estimator
 
 
-def read(model: Any, quantiles: Any = None) -> Forest | None:
-    """The model's trees, each as an output of its own, unless it uses what the kernel lacks."""
-    quantiles = np.atleast_1d(model.default_quantiles if quantiles is None else quantiles)
-    is_plain = model.max_samples_leaf == model.n_outputs_ == 1 and model.monotonic_cst is None
-    if not is_plain or quantiles.dtype.kind not in "if":
+def read_quantile_forest(model: Estimator, quantiles: ArrayLike | None = None) -> Forest | None:
+    """Return the model's trees, each as an output of its own, or None if they cannot be read."""
+    levels = np.atleast_1d(model.default_quantiles if quantiles is None else quantiles)
+    if levels.dtype.kind not in "if":  # such as the word "mean"
+        return None
+    if model.max_samples_leaf != 1 or model.n_outputs_ != 1 or model.monotonic_cst is not None:
         return None
     (observed,) = np.asarray(model.forest_.y_train)
-    kept = np.asarray(model.forest_.y_train_leaves)[:, :, 0, 0] - 1
-    trees = [
-        read_tree(member.tree_, observed[kept[number, : member.tree_.node_count]], number)
-        for number, member in enumerate(model.estimators_)
-    ]
-    finish = partial(_quantiles, quantiles * (len(trees) - 1))
-    return Forest(trees, finish, np.float32, takes_missing=False, is_sum=False)
+    # Its axes are (tree, node, target, kept value), and it counts the training rows from 1.
+    row_numbers = np.asarray(model.forest_.y_train_leaves)
+    kept_rows = row_numbers[..., 0, 0] - 1
+    trees = []
+    for number, member in enumerate(model.estimators_):
+        leaf_values = observed[kept_rows[number, : member.tree_.node_count]]
+        trees.append(read_tree(member, leaf_values, first_output=number))
+    return Forest(
+        trees=trees,
+        finish=partial(_quantiles, levels),
+        precision=np.float32,
+        takes_missing=False,
+        has_output_per_tree=True,
+    )
 
 
-def _quantiles(places: np.ndarray, votes: np.ndarray) -> np.ndarray:
-    """As `numpy.quantile`, whose partitions take several times as long as a sort."""
-    ordered = np.sort(votes, axis=1)
-    below, above = (ordered[:, end(places).astype(int)] for end in (np.floor, np.ceil))
-    return below + places % 1 * (above - below)
+def _quantiles(levels: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """Return the (row, level) quantiles of (row, tree) votes, interpolated linearly.
+
+    `numpy.quantile` gives the same, but its partitions take several times as long as a sort.
+    """
+    sorted_votes = np.sort(votes, axis=1)
+    ranks = levels * (votes.shape[1] - 1)
+    below = sorted_votes[:, np.floor(ranks).astype(int)]
+    above = sorted_votes[:, np.ceil(ranks).astype(int)]
+    return below + (ranks % 1) * (above - below)

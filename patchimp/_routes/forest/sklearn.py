@@ -1,123 +1,197 @@
 """Read scikit-learn's trees, forests and gradient boosting."""
 
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from patchimp._models.adapters.composite import kind_of
-from patchimp._routes.forest.trees import Forest, Tree, codes_in, with_categories
+from patchimp._routes.forest.trees import NO_CHILD, Forest, Tree, codes_in, with_categories
+from patchimp._routes.links import Link, expit, identity, softmax
+from patchimp._routes.preparation import Estimator
+
+_SINGLE_TREES = ("DecisionTree", "ExtraTree")
+_PLAIN_LOSSES = ("squared_error", "absolute_error", "huber", "quantile")
 
 
-def read(model: Any) -> Forest | None:
-    """The model's trees, unless it is of another kind or uses what the kernel lacks."""
-    kind = type(model).__name__.removesuffix("Classifier").removesuffix("Regressor")
-    if kind == "HistGradientBoosting":
-        return _histogram_boosted(model)
-    if getattr(model, "is_categorical_", None) is not None:  # scikit-learn 1.10's own splits
+def read_sklearn(model: Estimator) -> Forest | None:
+    """Return the model's trees, or None if it is of another kind or uses what the kernels lack."""
+    algorithm = _algorithm_of(model)
+    if algorithm == "HistGradientBoosting":
+        return _read_histogram_boosting(model)
+    if _splits_on_categories(model):
         return None
-    if kind in ("DecisionTree", "ExtraTree"):
-        return _averaged(model, [model])
-    if kind in ("RandomForest", "ExtraTrees"):
-        return _averaged(model, model.estimators_)
-    if kind == "Bagging":
-        return _bagged(model)
-    return _boosted(model) if kind == "GradientBoosting" else None
+    if algorithm in _SINGLE_TREES:
+        return _read_averaged(model, members=[model])
+    if algorithm in ("RandomForest", "ExtraTrees"):
+        return _read_averaged(model, members=model.estimators_)
+    if algorithm == "Bagging":
+        return _read_bagging(model)
+    if algorithm == "GradientBoosting":
+        return _read_boosting(model)
+    return None
 
 
-def _averaged(model: Any, members: list[Any]) -> Forest:
+def read_tree(member: Estimator, leaf_values: np.ndarray, first_output: int = 0) -> Tree:
+    """Return the splits of a fitted decision tree, with (node, ...) values for its leaves."""
+    structure = member.tree_
+    return Tree(
+        left=structure.children_left,
+        right=structure.children_right,
+        column=structure.feature,
+        threshold=structure.threshold,
+        missing_left=structure.missing_go_to_left,
+        leaf_values=leaf_values.reshape(structure.node_count, -1),
+        first_output=first_output,
+    )
+
+
+def _algorithm_of(model: Estimator) -> str:
+    """Return the name that scikit-learn's classifier and regressor of one kind have in common."""
+    return kind_of(model).removesuffix("Classifier").removesuffix("Regressor")
+
+
+def _splits_on_categories(model: Estimator) -> bool:
+    """Return whether a tree or forest has `categorical_features`, as scikit-learn 1.10 allows."""
+    return getattr(model, "is_categorical_", None) is not None
+
+
+def _read_averaged(model: Estimator, members: Sequence[Estimator]) -> Forest:
+    """Return the forest of a model that predicts the mean of some decision trees."""
     from sklearn.utils import get_tags
 
-    classes = np.atleast_1d(getattr(model, "n_classes_", []))
-    trees = [read_tree(member.tree_, member.tree_.value) for member in members]
-    finish = partial(_mean, len(trees), classes)
-    return Forest(trees, finish, np.float32, get_tags(model).input_tags.allow_nan, has_link=False)
+    classes_by_target = np.atleast_1d(getattr(model, "n_classes_", []))
+    return Forest(
+        trees=[read_tree(member, member.tree_.value) for member in members],
+        finish=partial(_mean_of_trees, len(members), classes_by_target),
+        precision=np.float32,
+        takes_missing=get_tags(model).input_tags.allow_nan,
+        has_link=False,
+    )
 
 
-def _bagged(model: Any) -> Forest | None:
-    """Single trees, each on its own columns. They are fitted with weights, so know every class."""
-    members = model.estimators_
-    if not kind_of(members[0]).startswith(("DecisionTree", "ExtraTreeC", "ExtraTreeR")):
+def _mean_of_trees(
+    n_trees: int, classes_by_target: np.ndarray, sums: np.ndarray
+) -> np.ndarray | list[np.ndarray]:
+    """Turn (row, output) sums of leaves into their mean, in the form that scikit-learn gives it.
+
+    ``classes_by_target`` counts each target's classes, and is empty for a regressor. A classifier
+    of several targets gives a list with the (row, class) probabilities of each.
+    """
+    means = sums / n_trees
+    n_targets = len(classes_by_target)
+    if n_targets < 2:
+        return means
+    # Every target is padded to the largest number of classes.
+    padded = means.reshape(len(means), n_targets, -1)
+    return [padded[:, target, :n_classes] for target, n_classes in enumerate(classes_by_target)]
+
+
+def _read_bagging(model: Estimator) -> Forest | None:
+    """Return the forest of bagged decision trees, or None if something else was bagged.
+
+    The trees are fitted with weights and not on resampled rows, so each knows every class.
+    """
+    first_member = model.estimators_[0]
+    if _algorithm_of(first_member) not in _SINGLE_TREES or _splits_on_categories(first_member):
         return None
-    if read(members[0]) is None:
-        return None
-    forest = _averaged(members[0], members)
-    trees = [
-        tree._replace(feature=columns[tree.feature.clip(0)])
-        for tree, columns in zip(forest.trees, model.estimators_features_, strict=True)
-    ]
+    forest = _read_averaged(first_member, model.estimators_)
+    trees = []
+    for tree, bagged_columns in zip(forest.trees, model.estimators_features_, strict=True):
+        # A tree numbers only the columns in its bag, and has a negative number at a leaf.
+        trees.append(tree._replace(column=bagged_columns[tree.column.clip(min=0)]))
     return replace(forest, trees=trees)
 
 
-def _mean(trees: int, classes: np.ndarray, sums: np.ndarray) -> Any:
-    means = sums / trees
-    if len(classes) < 2:
-        return means
-    by_output = means.reshape(len(means), len(classes), -1)
-    return [by_output[:, output, :count] for output, count in enumerate(classes)]
-
-
-def _boosted(model: Any) -> Forest | None:
-    if model.init not in (None, "zero"):  # another model, which may read the columns
+def _read_boosting(model: Estimator) -> Forest | None:
+    """Return the forest of classic gradient boosting, if it starts from a constant."""
+    inverse_link = _inverse_link(model)
+    if inverse_link is None or model.init not in (None, "zero"):
         return None
     trees = [
-        read_tree(member.tree_, model.learning_rate * member.tree_.value, output)
-        for (_, output), member in np.ndenumerate(model.estimators_)
+        read_tree(member, model.learning_rate * member.tree_.value, output)
+        for (_stage, output), member in np.ndenumerate(model.estimators_)
     ]
-    start = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))
+    start = _starting_score(model)
     return Forest(
-        trees, _link(model, start), np.float32, takes_missing=False, has_link=_has_link(model)
+        trees=trees,
+        finish=lambda sums: inverse_link(sums + start),
+        precision=np.float32,
+        takes_missing=False,
+        has_link=inverse_link is not identity,
     )
 
 
-def _histogram_boosted(model: Any) -> Forest:
-    trees = [
-        _histogram_tree(member, output)
-        for stage in model._predictors
-        for output, member in enumerate(stage)
-    ]
-    finish = _link(model, model._baseline_prediction)
+def _starting_score(model: Estimator) -> np.ndarray:
+    """Return the (1, output) constant to which classic gradient boosting adds its trees."""
+    without_trees = copy(model).set_params(learning_rate=0.0)
+    score = getattr(without_trees, "decision_function", without_trees.predict)
+    any_row = np.zeros((1, model.n_features_in_))
+    if hasattr(model, "feature_names_in_"):
+        return score(pd.DataFrame(any_row, columns=model.feature_names_in_)).reshape(1, -1)
+    return score(any_row).reshape(1, -1)
+
+
+def _read_histogram_boosting(model: Estimator) -> Forest | None:
+    """Return the forest of histogram boosting, if its loss is known.
+
+    scikit-learn offers no public way to these trees, so this reads three private attributes. If a
+    release changes them, the runner warns that the shortcut broke, and predicts directly.
+    """
+    inverse_link = _inverse_link(model)
+    if inverse_link is None:
+        return None
+    trees = []
+    for stage in model._predictors:
+        trees += [_read_histogram_tree(member, output) for output, member in enumerate(stage)]
+    start = model._baseline_prediction
     return Forest(
-        trees, finish, np.float64, transformer=model._preprocessor, has_link=_has_link(model)
+        trees=trees,
+        finish=lambda sums: inverse_link(sums + start),
+        precision=np.float64,
+        transformer=model._preprocessor,
+        has_link=inverse_link is not identity,
     )
 
 
-def _has_link(model: Any) -> bool:
-    return type(model._loss.link).__name__ != "IdentityLink"
-
-
-def _link(model: Any, start: np.ndarray) -> Any:
-    loss = model._loss
-    inverse = loss.predict_proba if hasattr(model, "classes_") else loss.link.inverse
-    return lambda sums: inverse(sums + start)
-
-
-def read_tree(tree: Any, values: np.ndarray, output: int = 0) -> Tree:
-    return Tree(
-        left=tree.children_left,
-        right=tree.children_right,
-        feature=tree.feature,
-        threshold=tree.threshold,
-        missing_left=tree.missing_go_to_left,
-        values=values.reshape(tree.node_count, -1),
-        first_output=output,
-    )
-
-
-def _histogram_tree(member: Any, output: int) -> Tree:
+def _read_histogram_tree(member: Estimator, output: int) -> Tree:
+    """Return one tree of histogram boosting, which adds to one output."""
     nodes = member.nodes
-    going_left = {
-        int(node): codes_in(member.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
-        for node in np.flatnonzero(nodes["is_categorical"] > nodes["is_leaf"])
-    }
+    is_leaf = nodes["is_leaf"].astype(bool)
     tree = Tree(
-        left=np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
+        left=np.where(is_leaf, NO_CHILD, nodes["left"].astype(int)),
         right=nodes["right"],
-        feature=nodes["feature_idx"],
+        column=nodes["feature_idx"],
         threshold=nodes["num_threshold"],
         missing_left=nodes["missing_go_to_left"],
-        values=nodes["value"][:, None],
+        leaf_values=nodes["value"][:, None],
         first_output=output,
     )
-    return with_categories(tree, going_left)
+    splits_on_categories = nodes["is_categorical"].astype(bool) & ~is_leaf
+    left_codes = {}
+    for node in np.flatnonzero(splits_on_categories).tolist():
+        bitset = member.raw_left_cat_bitsets[nodes["bitset_idx"][node]]
+        left_codes[node] = codes_in(bitset)
+    return with_categories(tree, left_codes)
+
+
+def _inverse_link(model: Estimator) -> Link | None:
+    """Return the function from a booster's scores to its predictions, if its loss is known."""
+    if model.loss in _PLAIN_LOSSES:
+        return identity
+    if model.loss in ("poisson", "gamma"):
+        return np.exp
+    if model.loss == "log_loss":
+        return _two_probabilities if len(model.classes_) == 2 else softmax
+    if model.loss == "exponential":
+        return lambda half_log_odds: _two_probabilities(2 * half_log_odds)
+    return None
+
+
+def _two_probabilities(log_odds: np.ndarray) -> np.ndarray:
+    """Turn the (row, 1) log odds of the second class into the (row, 2) probabilities of both."""
+    of_second = expit(log_odds)
+    return np.hstack([1 - of_second, of_second])

@@ -1,108 +1,159 @@
-"""One description of a tree model, whichever library fitted it."""
+"""One description of a tree model, whichever library fitted it, and its packed form for kernels.
+
+Each column of the model's table reaches the kernels twice, as two *lanes*. A missing value is NaN
+in the even lane, and so goes right at any split. It is minus infinity in the odd lane, and so goes
+left. A split reads the lane that sends missing values its way, and needs no test for them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._routes.preparation import as_numbers
+from patchimp._routes.preparation import Estimator, Table, as_numbers
 
-SPLIT = np.dtype([("threshold", "f8"), ("column", "u4"), ("children", "u4", 2)])
+LANES_PER_COLUMN = 2
+NO_CHILD = -1
+# The children are the numbers of the left node and the right node.
+SPLIT = np.dtype([("threshold", "f8"), ("lane", "u4"), ("children", "u4", 2)])
+
+_GRID_BITS = 51  # of a float64's 53, which leaves room to add and subtract sums exactly
 
 
 class Tree(NamedTuple):
     """Arrays by node, the root first. A value at or below the threshold goes left."""
 
-    left: np.ndarray  # negative at a leaf
+    left: np.ndarray  # the left child; negative at a leaf
     right: np.ndarray
-    feature: np.ndarray
+    column: np.ndarray  # that the split tests
     threshold: np.ndarray
-    missing_left: np.ndarray
-    values: np.ndarray  # (node, output), read only at the leaves
-    first_output: int = 0  # a boosted tree adds to one class
+    missing_left: np.ndarray  # whether a missing value goes left
+    leaf_values: np.ndarray  # (node, output), read only at the leaves
+    first_output: int = 0  # where its outputs start among the forest's, such as its class
 
 
 @dataclass(frozen=True)
 class Forest:
-    """Trees whose leaves are summed."""
+    """Trees whose leaves are summed, and what the model does before and after them."""
 
     trees: Sequence[Tree]
-    finish: Callable[[np.ndarray], Any]  # (row, output) sums -> what the model returns
-    precision: type[np.floating]  # of the values that it compares
+    finish: Callable[[np.ndarray], object]  # turns (row, output) sums into what the model returns
+    precision: type[np.floating]  # to which the model rounds a value before comparing it
     takes_missing: bool = True
-    encode: Callable[[Any], np.ndarray] = as_numbers  # the model's table -> the trees' features
-    transformer: Any = None  # one of scikit-learn's, which the model runs first
-    has_link: bool = True  # `finish` may do more than scale and shift
-    is_sum: bool = True  # if not, each tree is an output of its own
+    transformer: Estimator = None  # one of scikit-learn's, which the model runs first
+    encode: Callable[[Table], np.ndarray] = as_numbers  # turns its table into numbers
+    has_link: bool = True  # whether `finish` may do more than scale and shift
+    has_output_per_tree: bool = False  # if so, the trees are not added to one another
 
 
 def codes_in(bitset: np.ndarray) -> list[int]:
-    """The bits that are set in some 32-bit words."""
-    return np.flatnonzero(bitset[:, None] >> np.arange(32) & 1).tolist()
+    """Return the category codes in a bitset: the positions of the set bits in its 32-bit words."""
+    bits = (bitset[:, None] >> np.arange(32)) & 1
+    return np.flatnonzero(bits).tolist()
 
 
-def with_categories(tree: Tree, going_left: Mapping[int, Sequence[int]]) -> Tree:
-    """Turn each split on a set of codes into a chain of thresholds that share its children."""
-    if not going_left:
+class _TreeNode(NamedTuple):
+    """One node's entries in the arrays of a `Tree`."""
+
+    left: int
+    right: int
+    column: int
+    threshold: float
+    missing_left: bool
+
+
+def with_categories(tree: Tree, left_codes: Mapping[int, Sequence[int]]) -> Tree:
+    """Return the tree with each split on categories rewritten as a chain of thresholds.
+
+    ``left_codes`` has, for each such node, the category codes that go left. Each link of a chain
+    sends the next run of codes to one of the split's two children, and all higher codes onwards.
+    """
+    if not left_codes:
         return tree
-    columns = tree.left, tree.right, tree.feature, tree.threshold, tree.missing_left
-    nodes = list(zip(*(column.tolist() for column in columns), strict=True))
-    for node, codes in going_left.items():
-        inside, outside, feature, _, missing_inside = nodes[node]
-        edges = np.setxor1d(codes, np.add(codes, 1)) if codes else np.full(2, np.inf)
-        chain = [node, *range(len(nodes), len(nodes) + len(edges) - 1), outside]
-        nodes += nodes[:1] * (len(edges) - 1)
-        for step, threshold in enumerate(np.nextafter(edges, -np.inf)):
-            is_inside = step % 2  # the stretch of codes below this edge
-            child = inside if is_inside else outside
-            takes_missing = is_inside == missing_inside
-            nodes[chain[step]] = child, chain[step + 1], feature, threshold, takes_missing
-    left, right, feature, threshold, missing_left = map(np.array, zip(*nodes, strict=True))
-    return Tree(left, right, feature, threshold, missing_left, tree.values, tree.first_output)
+    arrays = tree.left, tree.right, tree.column, tree.threshold, tree.missing_left
+    lists = [array.tolist() for array in arrays]
+    nodes = [_TreeNode(*entries) for entries in zip(*lists, strict=True)]
+    for position, codes in left_codes.items():
+        first_link, *further_links = _chain(nodes[position], codes, first_free=len(nodes))
+        nodes[position] = first_link
+        nodes += further_links
+    left, right, column, threshold, missing_left = map(np.array, zip(*nodes, strict=True))
+    return Tree(left, right, column, threshold, missing_left, tree.leaf_values, tree.first_output)
+
+
+def _chain(split: _TreeNode, left_codes: Sequence[int], first_free: int) -> list[_TreeNode]:
+    """Return the splits on thresholds that together send these codes left, and all others right.
+
+    The first is to take the split's place, and the others the positions from ``first_free`` on.
+    """
+    # The edges are the codes at which a run of left codes starts, or has just ended.
+    edges = np.setxor1d(left_codes, np.add(left_codes, 1)) if left_codes else np.full(2, np.inf)
+    links = []
+    for step, threshold in enumerate(np.nextafter(edges, -np.inf)):
+        run_goes_left = step % 2 == 1  # of the run of codes just below this edge
+        child = split.left if run_goes_left else split.right
+        is_last = step == len(edges) - 1
+        onwards = split.right if is_last else first_free + step
+        takes_missing = run_goes_left == split.missing_left
+        links.append(_TreeNode(child, onwards, split.column, threshold, takes_missing))
+    return links
 
 
 class PackedTrees(NamedTuple):
-    """All the trees in flat arrays. Nodes are numbered splits first, then leaves.
+    """All the trees in flat arrays. Nodes are numbered splits first, then leaves."""
 
-    Each feature has two columns. A missing value is NaN in the even one, and so goes right, and
-    minus infinity in the odd one, and so goes left.
-    """
-
-    splits: np.ndarray
-    leaves: np.ndarray  # (leaf, output)
-    roots: np.ndarray
-    first_outputs: np.ndarray
+    splits: np.ndarray  # of SPLIT
+    leaves: np.ndarray  # (leaf, output of one tree)
+    roots: np.ndarray  # (tree,) node numbers
+    first_outputs: np.ndarray  # (tree,) where its outputs start among the forest's
 
 
 def pack(trees: Sequence[Tree]) -> PackedTrees:
-    inner = [np.flatnonzero(tree.left >= 0) for tree in trees]
-    splits = np.empty(sum(map(len, inner)), SPLIT)
-    leaves, roots = [], []
-    next_split, next_leaf = 0, len(splits)
-    for tree, nodes in zip(trees, inner, strict=True):
-        ends = np.flatnonzero(tree.left < 0)
-        number = np.empty(len(tree.left), np.uint32)
-        number[nodes] = np.arange(next_split, next_split + len(nodes))
-        number[ends] = np.arange(next_leaf, next_leaf + len(ends))
-        own = splits[next_split : next_split + len(nodes)]
-        own["threshold"] = tree.threshold[nodes]
-        own["column"] = 2 * tree.feature[nodes] + tree.missing_left[nodes]
-        own["children"][:, 0] = number[tree.left[nodes]]
-        own["children"][:, 1] = number[tree.right[nodes]]
-        leaves.append(tree.values.take(ends, axis=0))
-        roots.append(number[0])
-        next_split, next_leaf = next_split + len(nodes), next_leaf + len(ends)
+    """Number the nodes of all the trees together, and gather them in flat arrays."""
+    n_splits = sum(int(np.count_nonzero(tree.left >= 0)) for tree in trees)
+    splits = np.empty(n_splits, SPLIT)
+    leaves_by_tree, roots = [], []
+    next_split, next_leaf = 0, n_splits
+    for tree in trees:
+        split_nodes = np.flatnonzero(tree.left >= 0)
+        leaf_nodes = np.flatnonzero(tree.left < 0)
+        packed_number = np.empty(len(tree.left), np.uint32)
+        packed_number[split_nodes] = np.arange(next_split, next_split + len(split_nodes))
+        packed_number[leaf_nodes] = np.arange(next_leaf, next_leaf + len(leaf_nodes))
+
+        tree_splits = splits[next_split : next_split + len(split_nodes)]
+        even_lanes = LANES_PER_COLUMN * tree.column[split_nodes]
+        tree_splits["lane"] = even_lanes + tree.missing_left[split_nodes]
+        tree_splits["threshold"] = tree.threshold[split_nodes]
+        tree_splits["children"][:, 0] = packed_number[tree.left[split_nodes]]
+        tree_splits["children"][:, 1] = packed_number[tree.right[split_nodes]]
+        leaves_by_tree.append(tree.leaf_values.take(leaf_nodes, axis=0))
+        roots.append(packed_number[0])
+        next_split += len(split_nodes)
+        next_leaf += len(leaf_nodes)
     first_outputs = np.array([tree.first_output for tree in trees], np.uint32)
-    return PackedTrees(splits, _exactly_summable(leaves), np.array(roots), first_outputs)
+    return PackedTrees(splits, _exactly_summable(leaves_by_tree), np.array(roots), first_outputs)
 
 
-def _exactly_summable(leaves: Sequence[np.ndarray]) -> np.ndarray:
-    """Round the leaves to the finest grid on which no sum over the trees is rounded.
+def _exactly_summable(leaves_by_tree: Sequence[np.ndarray]) -> np.ndarray:
+    """Join the trees' (leaf, output) values, on the finest grid on which their sums are exact.
 
     Rows that reach the same leaves then tie, whatever they were swapped from. Otherwise rounding
     would rank them by their unswapped prediction, and bias the AUC.
     """
-    reach = sum(np.abs(values, dtype=float).max(axis=0) for values in leaves)
-    step = np.ldexp(1.0, np.frexp(reach)[1] - 51)
-    return np.ascontiguousarray(np.rint(np.concatenate(leaves) / step) * step)
+    largest_sum = sum(np.abs(leaves, dtype=float).max(axis=0) for leaves in leaves_by_tree)
+    _, exponent = np.frexp(largest_sum)
+    grid_step = np.ldexp(1.0, exponent - _GRID_BITS)
+    leaves_in_steps = np.rint(np.concatenate(leaves_by_tree) / grid_step)
+    return np.ascontiguousarray(leaves_in_steps * grid_step)
+
+
+def as_lanes(table: np.ndarray, precision: type[np.floating]) -> np.ndarray:
+    """Return a (row, column) table as (row, lane), with each value rounded as the model does."""
+    with np.errstate(over="ignore"):
+        rounded = table.astype(precision)
+    lanes = np.empty((*rounded.shape, LANES_PER_COLUMN))
+    lanes[..., 0] = rounded
+    lanes[..., 1] = np.where(np.isnan(rounded), -np.inf, rounded)
+    return lanes.reshape(len(lanes), -1)

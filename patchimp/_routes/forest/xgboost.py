@@ -3,64 +3,79 @@
 import json
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import xgboost
-from scipy.special import expit, logit, softmax
 
 from patchimp._routes.forest.trees import Forest, Tree, with_categories
-from patchimp._routes.preparation import as_numbers
+from patchimp._routes.links import Link, expit, identity, logit, softmax
+from patchimp._routes.preparation import Estimator, Table, as_numbers
 
 _WRAPPERS = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier")
-_PLAIN = ("squarederror", "squaredlogerror", "pseudohubererror", "absoluteerror", "quantileerror")
 
-# By objective: the link, which `base_score` has yet to go through, and its inverse.
-_LINKS: dict[str, tuple[Any, Any]] = {
-    **{f"reg:{loss}": (np.asarray, np.asarray) for loss in _PLAIN},
-    **dict.fromkeys(["reg:logistic", "binary:logistic"], (logit, expit)),
-    **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], (np.log, np.exp)),
-    **dict.fromkeys(["multi:softprob", "multi:softmax"], (np.asarray, lambda x: softmax(x, 1))),
+
+class _Objective(NamedTuple):
+    link: Link  # turns the saved `base_score` into the score that the trees are added to
+    inverse_link: Link  # turns scores into predictions
+
+
+_OBJECTIVES = {
+    "reg:squarederror": _Objective(identity, identity),
+    "reg:squaredlogerror": _Objective(identity, identity),
+    "reg:pseudohubererror": _Objective(identity, identity),
+    "reg:absoluteerror": _Objective(identity, identity),
+    "reg:quantileerror": _Objective(identity, identity),
+    "reg:logistic": _Objective(logit, expit),
+    "binary:logistic": _Objective(logit, expit),
+    "count:poisson": _Objective(np.log, np.exp),
+    "reg:gamma": _Objective(np.log, np.exp),
+    "reg:tweedie": _Objective(np.log, np.exp),
+    "multi:softprob": _Objective(identity, softmax),
+    "multi:softmax": _Objective(identity, softmax),
 }
 
 
-def read(model: Any) -> Forest | None:
-    """The model's trees, unless it is of another kind or uses what the kernel lacks."""
-    booster = _booster(model)
+def read_xgboost(model: Estimator) -> Forest | None:
+    """Return the model's trees, or None if it is of another kind or uses what the kernels lack."""
+    booster = _booster_of(model)
     if booster is None:
         return None
     learner = json.loads(booster.save_raw("json"))["learner"]
-    objective, ensemble = learner["objective"]["name"], learner["gradient_booster"]
-    # Newer releases save `dart` as `gbtree`, with a weight for each tree.
-    if (
-        objective not in _LINKS
-        or ensemble["name"] != "gbtree"
-        or "weight_drop" in ensemble["model"]
-    ):
+    objective = learner["objective"]["name"]
+    if objective not in _OBJECTIVES or not _is_plain_sum(learner["gradient_booster"]):
         return None
-    trees, outputs = ensemble["model"]["trees"], ensemble["model"]["tree_info"]
-    if not trees or any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
+    saved_model = learner["gradient_booster"]["model"]
+    saved_encodings = saved_model.get("cats", {}).get("enc", [])
+    training_categories = [_categories(encoding) for encoding in saved_encodings]
+    if not str(training_categories).isascii():  # XGBoost saves other names cut short
         return None
-    categories = list(map(_categories, ensemble["model"].get("cats", {}).get("enc", [])))
-    if not all(str(known).isascii() for known in categories):  # it saves those cut short
-        return None
-    link, inverse = _LINKS[objective]
-    if objective == "reg:quantileerror" and _sorts_quantiles(booster, max(outputs) + 1):
-        inverse = partial(np.sort, axis=1)
-    start = link(json.loads(learner["learner_model_param"]["base_score"]))
+
+    output_of_tree = saved_model["tree_info"]
+    link, inverse_link = _OBJECTIVES[objective]
+    if objective == "reg:quantileerror" and _sorts_quantiles(booster, max(output_of_tree) + 1):
+        inverse_link = partial(np.sort, axis=1)
+    base_score = json.loads(learner["learner_model_param"]["base_score"])
+    start = link(np.asarray(base_score))
+    trees = [
+        _read_tree(saved_tree, output)
+        for saved_tree, output in zip(saved_model["trees"], output_of_tree, strict=True)
+    ]
     return Forest(
-        [_tree(tree, output) for tree, output in zip(trees, outputs, strict=True)],
-        lambda sums: inverse(sums + start).astype(np.float32),
-        np.float32,
-        encode=partial(_encode, categories),
-        has_link=inverse is not np.asarray,
+        trees=trees,
+        finish=lambda sums: inverse_link(sums + start).astype(np.float32),
+        precision=np.float32,
+        encode=partial(_encode, training_categories),
+        has_link=inverse_link is not identity,
     )
 
 
-def _booster(model: Any) -> Any:
-    """The rounds that it predicts with: a wrapper stops at the best, and a booster does not."""
-    if type(model) is xgboost.Booster:
+def _booster_of(model: Estimator) -> Estimator | None:
+    """Return a booster of just the rounds that the model predicts with, if it can be read.
+
+    After early stopping, a scikit-learn wrapper stops at the best round, and a booster does not.
+    """
+    if type(model).__name__ == "Booster":
         return model
     if type(model).__name__ not in _WRAPPERS or not np.isnan(model.missing):
         return None
@@ -69,56 +84,95 @@ def _booster(model: Any) -> Any:
     return model.get_booster()[: model.best_iteration + 1]
 
 
-def _sorts_quantiles(booster: Any, quantiles: int) -> bool:
-    """Newer releases keep quantiles from crossing, which a few rows may not show. Make them."""
-    row = np.full((1, booster.num_features()), np.nan)
-    falling = -1e30 * np.arange(quantiles)[None]
-    found = booster.inplace_predict(row, base_margin=falling, validate_features=False).ravel()
-    return bool(found[0] < found[-1])
+def _is_plain_sum(saved_booster: dict[str, Any]) -> bool:
+    """Return whether a booster is an unweighted sum of trees with one number in each leaf."""
+    if saved_booster["name"] != "gbtree":
+        return False
+    # Newer releases save `dart` as `gbtree`, with a weight for each tree.
+    if "weight_drop" in saved_booster["model"]:
+        return False
+    saved_trees = saved_booster["model"]["trees"]
+    leaf_sizes = [int(saved_tree["tree_param"]["size_leaf_vector"]) for saved_tree in saved_trees]
+    return len(saved_trees) > 0 and max(leaf_sizes) <= 1
 
 
-def _categories(saved: dict[str, list[int]]) -> list[Any]:
-    """A column's categories in training: whole numbers, or text as signed bytes."""
-    if "offsets" not in saved:
-        return saved["values"]
-    text = np.array(saved["values"], np.int8).tobytes().decode("latin-1")
-    return [text[start:end] for start, end in pairwise(saved["offsets"])]
+def _sorts_quantiles(booster: Estimator, n_quantiles: int) -> bool:
+    """Return whether XGBoost sorts quantiles to keep them from crossing, as newer releases do.
+
+    A few real rows may not show it, so this makes them cross by starting from falling scores.
+    """
+    empty_row = np.full((1, booster.num_features()), np.nan)
+    falling_scores = -1e30 * np.arange(n_quantiles)[None]
+    quantiles = booster.inplace_predict(
+        empty_row, base_margin=falling_scores, validate_features=False
+    ).ravel()
+    return bool(quantiles[0] < quantiles[-1])
 
 
-def _encode(categories: list[list[Any]], table: Any) -> np.ndarray:
-    if hasattr(table, "tocoo"):  # what a sparse matrix leaves out is missing, not zero
-        cells, table = table.tocoo(), np.full(table.shape, np.nan)
-        table[cells.row, cells.col] = cells.data
+def _categories(encoding: dict[str, list[int]]) -> list[int] | list[str]:
+    """Return one column's categories in training, from their saved form.
+
+    Whole numbers are saved as they are. Names are joined as signed bytes, with their offsets.
+    """
+    if "offsets" not in encoding:
+        return encoding["values"]
+    joined_names = np.array(encoding["values"], np.int8).tobytes().decode("latin-1")
+    return [joined_names[start:end] for start, end in pairwise(encoding["offsets"])]
+
+
+def _encode(training_categories: list[list[int] | list[str]], table: Table) -> np.ndarray:
+    """Return a table as the (row, column) numbers that XGBoost compares.
+
+    ``training_categories`` has a list for every column, unless the model saved none.
+    """
+    if hasattr(table, "tocoo"):
+        # To XGBoost, what a sparse matrix leaves out is missing, not zero.
+        stored = table.tocoo()
+        dense = np.full(table.shape, np.nan)
+        dense[stored.row, stored.col] = stored.data
+        return dense
     if isinstance(table, pd.DataFrame):
         table = table.copy(deep=False)
-        for name in table.select_dtypes("category"):
-            known = (
-                categories[table.columns.get_loc(name)]
-                if categories
-                else table[name].cat.categories
-            )
-            codes = table[name].cat.set_categories(known).cat.codes
-            # Infinity leaves a category that it has not seen to XGBoost itself.
-            table[name] = codes.where(codes >= 0, np.where(table[name].isna(), np.nan, np.inf))
+        for name in table.select_dtypes("category").columns:
+            column = table[name]
+            if training_categories:
+                categories = training_categories[table.columns.get_loc(name)]
+            else:
+                categories = column.cat.categories
+            codes = column.cat.set_categories(categories).cat.codes
+            # The route declines an infinity, which leaves an unseen category to XGBoost itself.
+            without_code = np.where(column.isna(), np.nan, np.inf)
+            table[name] = codes.where(codes >= 0, without_code)
     return as_numbers(table)
 
 
-def _tree(tree: dict[str, Any], output: int) -> Tree:
-    conditions = np.array(tree["split_conditions"], np.float32)  # a leaf keeps its value here
-    left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
-    missing_left = np.array(tree["default_left"])
-    # The categories that a split lists go right, so its sides change places.
-    nodes = tree["categories_nodes"]
-    left[nodes], right[nodes], missing_left[nodes] = (
-        right[nodes],
-        left[nodes],
-        1 - missing_left[nodes],
+def _read_tree(saved_tree: dict[str, Any], output: int) -> Tree:
+    """Return one tree of the JSON model, which adds to one output."""
+    # A split keeps its threshold in this field, and a leaf its value.
+    conditions = np.array(saved_tree["split_conditions"], np.float32)
+    left = np.array(saved_tree["left_children"])
+    right = np.array(saved_tree["right_children"])
+    missing_left = np.array(saved_tree["default_left"])
+
+    # XGBoost sends the categories that a split lists to the right, so its sides change places.
+    categorical_nodes = saved_tree["categories_nodes"]
+    starts, sizes = saved_tree["categories_segments"], saved_tree["categories_sizes"]
+    left_codes = {}
+    for node, start, size in zip(categorical_nodes, starts, sizes, strict=True):
+        is_split = left[node] >= 0  # pruning may have made it a leaf
+        if is_split:
+            left[node], right[node] = right[node], left[node]
+            missing_left[node] = not missing_left[node]
+            left_codes[node] = saved_tree["categories"][start : start + size]
+
+    tree = Tree(
+        left=left,
+        right=right,
+        column=np.array(saved_tree["split_indices"]),
+        # In XGBoost a value goes left only if it is strictly below the condition.
+        threshold=np.nextafter(conditions, np.float32(-np.inf)),
+        missing_left=missing_left,
+        leaf_values=conditions[:, None],
+        first_output=output,
     )
-    spans = zip(nodes, tree["categories_segments"], tree["categories_sizes"], strict=True)
-    listed = {
-        node: tree["categories"][at : at + size] for node, at, size in spans if left[node] >= 0
-    }
-    threshold = np.nextafter(conditions, np.float32(-np.inf))  # it goes left only if below
-    feature = np.array(tree["split_indices"])
-    plain = Tree(left, right, feature, threshold, missing_left, conditions[:, None], output)
-    return with_categories(plain, listed)
+    return with_categories(tree, left_codes)

@@ -1,0 +1,187 @@
+"""Pass a feed to the kernels, a batch of rows at a time.
+
+The kernels are imported by the methods that use them, as Numba is optional and slow to load.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from patchimp._core.arrays import even_slices
+from patchimp._core.budgets import BATCH_BYTES
+from patchimp._inputs.pool import Feed, Swap, Tick
+from patchimp._routes.forest.trees import LANES_PER_COLUMN, Forest, as_lanes, pack
+from patchimp._routes.preparation import Preparation, swapped_columns
+from patchimp._routes.route import Predictions, Unsupported, Workload
+
+_MOST_SWAPS = 65_534  # in one round, as the kernel numbers them in 16 bits
+_PAIRS_IN_CACHE = 256  # of a row and its donor, whose values the processor's cache can hold
+# Room for the paths of a few pairs through one tree starts small, and grows as it is outrun.
+_FIRST_PATHS = 1 << 12
+_MOST_PATHS = 1 << 20
+_GROWTH = 4
+
+
+class _SwapRound(NamedTuple):
+    """Swaps that share no column, so that one pass through the trees can make them all."""
+
+    swaps: list[int]  # their positions among all the swaps
+    swap_of_lane: np.ndarray  # a position in `swaps`; its length for a lane that none replaces
+
+
+class ForestRoute:
+    """Predicts swaps from the sums of leaves. It declines values that the model may refuse."""
+
+    name = "forest"
+
+    def __init__(self, forest: Forest, preparation: Preparation, workload: Workload) -> None:
+        # The forest is not kept, so that its trees travel to workers only in their packed form.
+        self.trees = pack(forest.trees)
+        self.encode = forest.encode
+        self.precision = forest.precision
+        self.takes_missing = forest.takes_missing
+        self.finish = forest.finish
+        self.has_output_per_tree = forest.has_output_per_tree
+        self.is_additive = not forest.has_link and workload.keeps_sums
+        self.preparation = preparation
+        self.read_outputs = workload.read
+        self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
+
+        outputs_per_tree = self.trees.leaves.shape[1]
+        self.n_sums = int(self.trees.first_outputs.max()) + outputs_per_tree  # for each row
+        # One row of sums that `finish` and `read_outputs` accept, such as a class's full vote.
+        self.valid_sums = np.zeros((1, self.n_sums))
+        self.valid_sums[0, :outputs_per_tree] = self.trees.leaves[0] * len(self.trees.roots)
+
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        """Return the predictions for the feed's rows as they are, and for each swap and draw."""
+        from patchimp._routes.forest.swap_kernel import MAX_DRAWS, MAX_ROWS, sum_leaves
+
+        lanes = self._lanes(feed)
+        n_outputs = self._predictions_from(self.valid_sums).shape[1]
+        baseline = np.empty((feed.size, n_outputs))
+        swapped = np.empty((len(swaps), feed.draws, feed.size, n_outputs))
+        for round_swaps, swap_of_lane in self._rounds(swaps):
+            n_swaps = len(round_swaps)
+            floats_per_draw = len(swap_of_lane) + n_swaps * self.n_sums
+            row_bytes = lanes.itemsize * floats_per_draw * min(feed.draws, MAX_DRAWS)
+            batch_rows = min(MAX_ROWS, BATCH_BYTES // row_bytes)
+            for rows in even_slices(feed.size, batch_rows):
+                for draws in even_slices(feed.draws, MAX_DRAWS):
+                    donors = feed.donors[draws, rows]
+                    own_sums, swapped_sums = sum_leaves(
+                        self.trees, lanes[rows], lanes[donors], swap_of_lane, n_swaps, self.n_sums
+                    )
+                    baseline[rows] = self._predictions_from(own_sums)
+                    swapped[round_swaps, draws, rows] = self._predictions_from(swapped_sums)
+                    tick(n_swaps * donors.size)
+        baseline[self._doubtful_rows(lanes[: feed.size])] = np.nan
+        swapped[:, self._doubtful_pairs(lanes, feed)] = np.nan
+        return Predictions(baseline, swapped)
+
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
+        from patchimp._routes.forest.shapley_kernels import PairBatch, add_steps, room_for_steps
+
+        if self.has_output_per_tree:
+            raise Unsupported("each tree's value at each step would take too much memory")
+        lanes = self._lanes(feed)
+        n_steps = orders.shape[1] + 1
+        room = room_for_steps(n_steps)
+        unit_of_lane = self._unit_of_lane()
+        own_rows = np.arange(feed.size)
+        # What each step adds to the sums of the step before. The kernel needs one spare step.
+        changes = np.zeros((feed.draws, 2, feed.size, n_steps + 1, self.n_sums))
+        for draw, (order, donors) in enumerate(zip(orders, feed.donors, strict=True)):
+            step_of_unit = np.argsort(order) + 1  # step 0 is the start, where nothing is swapped
+            step_of_lane = step_of_unit[unit_of_lane]
+            for way, (starts, ends) in enumerate([(own_rows, donors), (donors, own_rows)]):
+                for rows in even_slices(feed.size, _PAIRS_IN_CACHE):
+                    pairs = PairBatch.of(lanes, starts[rows], ends[rows])
+                    add_steps(self.trees, pairs, step_of_lane, room, changes[draw, way, rows])
+                    tick(len(pairs.rows) * n_steps)
+        sums = changes[..., :n_steps, :].cumsum(axis=3)  # (draw, way, row, step, sum)
+        walks = self._predictions_from(sums.swapaxes(2, 3))
+        # New axes stand for the way, the step and the output.
+        is_doubtful = np.expand_dims(self._doubtful_pairs(lanes, feed), axis=(1, 2, 4))
+        return np.where(is_doubtful, np.nan, walks)
+
+    def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
+        """Return the exact (draw, unit, row, output) Shapley values of rows against donors."""
+        from patchimp._routes.forest.shapley_kernels import PairBatch, add_shares, room_for_shares
+
+        if not self.is_additive:
+            raise Unsupported("its predictions are not sums of leaves")
+        lanes = self._lanes(feed)
+        if self._doubtful_pairs(lanes, feed).any():
+            raise Unsupported("the model may refuse some values")
+        n_units = len(self.columns_by_unit)
+        unit_of_lane = self._unit_of_lane()
+        # A row's pairs are adjacent, as they take much the same paths.
+        rows = np.arange(feed.size).repeat(feed.draws)
+        donors = feed.donors.T.flatten()
+        shares_of_sums = np.zeros((len(rows), n_units, self.n_sums))
+        room = room_for_shares(_FIRST_PATHS, n_units)
+        for batch in even_slices(len(rows), _PAIRS_IN_CACHE):
+            pairs = PairBatch.of(lanes, rows[batch], donors[batch])
+            while not add_shares(self.trees, pairs, unit_of_lane, room, shares_of_sums[batch]):
+                if len(room.paths) >= _MOST_PATHS:
+                    raise Unsupported("its trees fork too often")
+                shares_of_sums[batch] = 0
+                room = room_for_shares(_GROWTH * len(room.paths), n_units)
+            tick(len(pairs.rows) * 2 * (n_units + 1))  # as many as the walks that this replaces
+        # Adding a share to valid sums shows what it is worth in the model's outputs.
+        with_shares = self._predictions_from(self.valid_sums + shares_of_sums)
+        shares = with_shares - self._predictions_from(self.valid_sums)
+        by_row = shares.reshape(feed.size, feed.draws, n_units, -1)
+        return np.moveaxis(by_row, 0, 2)
+
+    def _unit_of_lane(self) -> np.ndarray:
+        """Return the number of the unit that each lane belongs to."""
+        unit_of_column = np.zeros(len(self.preparation.origins), np.intp)
+        for unit, columns in enumerate(self.columns_by_unit):
+            unit_of_column[columns] = unit
+        return unit_of_column.repeat(LANES_PER_COLUMN)
+
+    def _rounds(self, swaps: Sequence[Swap]) -> Iterator[_SwapRound]:
+        """Share out the swaps among rounds, so that no two in a round replace the same column."""
+        unclaimed = _MOST_SWAPS  # marks a column that no swap of the round replaces
+        columns_by_swap = [swapped_columns(self.columns_by_unit, swap) for swap in swaps]
+        waiting = list(range(len(swaps)))
+        while waiting:
+            chosen: list[int] = []
+            put_off = []
+            swap_of_column = np.full(len(self.preparation.origins), unclaimed, np.uint16)
+            for position in waiting:
+                columns = columns_by_swap[position]
+                if len(chosen) < _MOST_SWAPS and (swap_of_column[columns] == unclaimed).all():
+                    swap_of_column[columns] = len(chosen)
+                    chosen.append(position)
+                else:
+                    put_off.append(position)
+            swap_of_column[swap_of_column == unclaimed] = len(chosen)
+            yield _SwapRound(chosen, swap_of_column.repeat(LANES_PER_COLUMN))
+            waiting = put_off
+
+    def _lanes(self, feed: Feed) -> np.ndarray:
+        """Return the (row of the pool, lane) values that the splits read."""
+        prepared = self.preparation(feed.arguments[0])
+        return as_lanes(self.encode(prepared), self.precision)
+
+    def _predictions_from(self, sums: np.ndarray) -> np.ndarray:
+        """Turn (..., sum) sums of leaves into (..., output) predictions."""
+        flat_sums = sums.reshape(-1, self.n_sums)
+        predictions = self.read_outputs(self.finish(flat_sums), len(flat_sums))
+        return predictions.reshape(*sums.shape[:-1], -1)
+
+    def _doubtful_rows(self, lanes: np.ndarray) -> np.ndarray:
+        """Return whether each row has a value that the model may refuse, so must judge itself."""
+        table = lanes[:, ::LANES_PER_COLUMN]  # the lanes in which a missing value is NaN
+        may_be_refused = np.isinf(table) if self.takes_missing else ~np.isfinite(table)
+        return may_be_refused.any(axis=1)
+
+    def _doubtful_pairs(self, lanes: np.ndarray, feed: Feed) -> np.ndarray:
+        """Return a (draw, row) mask of where a row or its donor has such a doubtful value."""
+        is_doubtful = self._doubtful_rows(lanes)
+        return is_doubtful[: feed.size] | is_doubtful[feed.donors]
