@@ -1,5 +1,7 @@
 """Trees inside other estimators, and those of CatBoost and quantile forests, keep the shortcut."""
 
+import pickle
+
 import numpy as np
 import pytest
 from sklearn import ensemble
@@ -89,6 +91,13 @@ def test_their_shapley_values_are_those_of_the_direct_route(name, train, test):
         for accelerate in ("always", False)
     )
     np.testing.assert_allclose(fast["attribution"], direct["attribution"], atol=1e-7)
+
+
+def test_a_reloaded_catboost_model_keeps_the_shortcut(train, test):
+    model = pickle.loads(pickle.dumps(boosted("Regressor").fit(train[NUMBERS], train["carbon"])))
+    result = pi.importance(model, test, target="carbon", accelerate="always")
+    assert result["route"].item() == "forest"
+    assert_matches_loop(result, test, lambda rows: model.predict(rows[NUMBERS]), NUMBERS)
 
 
 def test_a_quantile_of_your_choice(train, test):

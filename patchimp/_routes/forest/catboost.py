@@ -39,7 +39,8 @@ def read_catboost(model: Estimator) -> Forest | None:
     saved_trees = saved_model.get("oblivious_trees", [])
     columns = saved_model["features_info"]["float_features"]
     n_nodes = sum(2 * len(saved_tree["leaf_weights"]) for saved_tree in saved_trees)
-    if len(columns) != model.n_features_in_ or not 0 < n_nodes <= _MOST_NODES:
+    # `n_features_in_` would not do here, as it is 0 for a model that was loaded from a file.
+    if len(columns) != len(model.feature_names_) or not 0 < n_nodes <= _MOST_NODES:
         return None
     missing_left = np.array([column["nan_value_treatment"] != "AsTrue" for column in columns])
     scale, bias = saved_model["scale_and_bias"]
