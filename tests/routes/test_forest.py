@@ -56,13 +56,14 @@ MODELS = [
 
 
 def awkward_values(rng, rows, columns, missing):
-    """Values on the thresholds, and a hair to either side that only float64 can tell apart."""
+    """Draw values on the thresholds, and so near them that only float64 can tell them apart."""
     values = rng.integers(-6, 7, (rows, columns)) / rng.choice([1, 2, 10], columns)
     values *= 1 + rng.choice([0, 0, 1e-9, -1e-9, 1e-7, -1e-7], values.shape)
     return np.where(rng.random(values.shape) < missing, np.nan, values)
 
 
 def target_of(kind, values, rng):
+    """Draw a target of one kind that depends on every column, and on what is missing."""
     signal = np.nan_to_num(values, nan=9) @ rng.normal(size=values.shape[1])
     rank = np.argsort(np.argsort(signal + rng.normal(size=len(values)))) / len(values)
     return {
@@ -91,35 +92,38 @@ def test_generated_forests_match_their_own_predictions(model, kinds, data, seed,
     groups = [np.flatnonzero(group_of == group) for group in np.unique(group_of)[-3:]]
 
     ticks = []
-    found = route_for(model, pool, groups).predict(Feed((pool,), (1,), donors), ticks.append)
+    predictions = route_for(model, pool, groups).predict(Feed((pool,), (1,), donors), ticks.append)
 
     def predict(values):
         raw = matrix(getattr(model, "predict_proba", model.predict)(values), len(values))
-        return raw[:, -found.baseline.shape[1] :]  # of two classes, a booster gives the second
+        return raw[
+            :, -predictions.baseline.shape[1] :
+        ]  # of two classes, a booster gives the second
 
     baseline = predict(pool[:rows])
     rounding = 1e-5 if "xgboost" in type(model).__module__ else 1e-12
     scale = np.abs(predict(fitted_on)).max(axis=0)
-    np.testing.assert_allclose(found.baseline / scale, baseline / scale, atol=rounding)
-    for group, own in zip(groups, found.swapped, strict=True):
+    np.testing.assert_allclose(predictions.baseline / scale, baseline / scale, atol=rounding)
+    for group, predicted in zip(groups, predictions.swapped, strict=True):
         values = np.tile(pool[:rows], (draws, 1))
         values[:, group] = pool[donors.ravel()][:, group]
-        wanted = predict(values).reshape(own.shape)
-        np.testing.assert_allclose(own / scale, wanted / scale, atol=rounding)
+        expected = predict(values).reshape(predicted.shape)
+        np.testing.assert_allclose(predicted / scale, expected / scale, atol=rounding)
     assert sum(ticks) == len(groups) * draws * rows
 
 
 def assert_swaps_each_column(model, pool, rng):
-    """Every column of a frame on the shortcut, against the model's own predictions."""
+    """Swap each column of a frame on the shortcut, and compare with the model's predictions."""
     donors = rng.integers(0, len(pool), (2, len(pool)))
     route = route_for(model, pool, [(column,) for column in range(pool.shape[1])])
-    found = route.predict(Feed((pool,), (1,), donors), lambda _: None)
-    for column, own in zip(pool.columns, found.swapped, strict=True):
-        wanted = model.predict(pd.concat([swapped(pool, [column], draw) for draw in donors]))
-        np.testing.assert_allclose(own.ravel(), wanted, atol=1e-5)
+    predictions = route.predict(Feed((pool,), (1,), donors), lambda _: None)
+    for column, predicted in zip(pool.columns, predictions.swapped, strict=True):
+        expected = model.predict(pd.concat([swapped(pool, [column], draw) for draw in donors]))
+        np.testing.assert_allclose(predicted.ravel(), expected, atol=1e-5)
 
 
 def classed_table(rng, rows, classes, missing):
+    """Draw two numeric and two categorical columns, with a share of their values missing."""
     table = pd.DataFrame({"depth": rng.normal(size=rows), "clay": rng.normal(size=rows)})
     table.insert(1, "code", pd.Categorical(10 * rng.integers(0, classes, rows)))
     table["soil"] = pd.Categorical(rng.choice(list("abcde"), rows), rng.permutation(list("abcde")))
@@ -214,10 +218,10 @@ def test_swaps_may_share_columns_and_join_units(train):
     model = tree.DecisionTreeRegressor().fit(values, train["carbon"])
     feed = Feed((values,), (1,), np.arange(1, 21)[None])
     route = route_for(model, values, [(0, 1), (1, 2), (3,)])
-    found = route.predict(feed, lambda _: None, [(0,), (1,), (0, 2), (0, 1, 2)])
+    predictions = route.predict(feed, lambda _: None, [(0,), (1,), (0, 2), (0, 1, 2)])
     masks = [[1, 1, 0, 0], [0, 1, 1, 0], [1, 1, 0, 1], [1, 1, 1, 1]]
-    wanted = [model.predict(np.where(mask, values[1:21], values[:20])) for mask in masks]
-    np.testing.assert_allclose(found.swapped.squeeze(), wanted)
+    expected = [model.predict(np.where(mask, values[1:21], values[:20])) for mask in masks]
+    np.testing.assert_allclose(predictions.swapped.squeeze(), expected)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e39])
@@ -226,9 +230,9 @@ def test_values_that_the_model_refuses_are_left_to_it(value, train):
     model = ensemble.GradientBoostingRegressor(n_estimators=2).fit(values, train["carbon"])
     values[3, 0] = value
     feed = Feed((values,), (1,), np.arange(1, 7)[None])
-    found = route_for(model, values).predict(feed, lambda _: None)
-    assert np.flatnonzero(np.isnan(found.baseline)).tolist() == [3]
-    assert np.flatnonzero(np.isnan(found.swapped)).tolist() == [2, 3]
+    predictions = route_for(model, values).predict(feed, lambda _: None)
+    assert np.flatnonzero(np.isnan(predictions.baseline)).tolist() == [3]
+    assert np.flatnonzero(np.isnan(predictions.swapped)).tolist() == [2, 3]
 
 
 class RandomForestRegressor(ensemble.RandomForestRegressor):
@@ -280,6 +284,6 @@ def test_a_tree_that_is_one_leaf():
     values = pd.DataFrame({"a": np.arange(9.0)})
     for model in (tree.DecisionTreeRegressor(), lightgbm.LGBMRegressor(**LIGHT)):
         route = route_for(model.fit(values, np.full(9, 2.5)), values)
-        found = route.predict(Feed((values,), (1,), np.arange(9)[None, ::-1]), lambda _: None)
-        assert (found.baseline == 2.5).all()
-        assert (found.swapped == 2.5).all()
+        predictions = route.predict(Feed((values,), (1,), np.arange(9)[None, ::-1]), lambda _: None)
+        assert (predictions.baseline == 2.5).all()
+        assert (predictions.swapped == 2.5).all()

@@ -120,9 +120,9 @@ def test_extreme_rows_and_their_recipients_are_declined(value, train):
     model = linear_model.Ridge().fit(values, train["carbon"])
     route = route_for(model, values)
     values[3, 0] = value
-    found = route.predict(Feed((values,), (1,), np.arange(1, 7)[None]), lambda _: None)
-    assert np.flatnonzero(np.isnan(found.baseline)).tolist() == [3]
-    assert np.flatnonzero(np.isnan(found.swapped)).tolist() == [2, 3]
+    predictions = route.predict(Feed((values,), (1,), np.arange(1, 7)[None]), lambda _: None)
+    assert np.flatnonzero(np.isnan(predictions.baseline)).tolist() == [3]
+    assert np.flatnonzero(np.isnan(predictions.swapped)).tolist() == [2, 3]
 
 
 class Ridge(linear_model.Ridge):

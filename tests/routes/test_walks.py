@@ -55,24 +55,27 @@ def runner_and_pool(model, table, **options):
     return job.runners[0], pool.among(pool.values, pool.rows, pool.labels, 3), job.question.orders
 
 
-def mixed(predict, table, own, other, taken):
-    """Rows ``own``, with the groups numbered in ``taken`` from rows ``other``."""
-    rows = table.iloc[own].reset_index(drop=True)
-    for column in (column for number in taken for column in list(GROUPS.values())[number]):
-        rows[column] = table[column].values[other]
+def predict_mixture(predict, table, starts, ends, swapped_groups):
+    """Predict the rows at ``starts``, with some numbered groups taken from the rows at ``ends``."""
+    rows = table.iloc[starts].reset_index(drop=True)
+    columns_by_group = list(GROUPS.values())
+    for group in swapped_groups:
+        for column in columns_by_group[group]:
+            rows[column] = table[column].values[ends]
     return predict(rows)
 
 
 def looped_walks(predict, table, pool, orders):
-    return np.array(
-        [
-            [
-                [mixed(predict, table, *ends, order[:step]) for step in range(len(order) + 1)]
-                for ends in ((pool.rows, donors), (donors, pool.rows))
-            ]
-            for order, donors in zip(orders, pool.rows[pool.donors], strict=True)
-        ]
-    )
+    """Return the (draw, way, step, row, output) walks, with one call of the model for each step."""
+
+    def walk(starts, ends, order):
+        steps = range(len(order) + 1)
+        return [predict_mixture(predict, table, starts, ends, order[:step]) for step in steps]
+
+    walks = []
+    for order, donors in zip(orders, pool.rows[pool.donors], strict=True):
+        walks.append([walk(pool.rows, donors, order), walk(donors, pool.rows, order)])
+    return np.array(walks)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -82,8 +85,8 @@ def test_shortcuts_equal_a_loop(name):
     model.fit(train, pd.qcut(target, classes, labels=False) if classes else target)
 
     def predict(rows):
-        found = getattr(model, "predict_proba", model.predict)(rows)
-        return found.reshape(len(rows), -1)[:, int(classes == 2) :]
+        predicted = getattr(model, "predict_proba", model.predict)(rows)
+        return predicted.reshape(len(rows), -1)[:, int(classes == 2) :]
 
     table = table_of(40, 1)[0]
     runner, pool, orders = runner_and_pool(model, table, accelerate="always")
@@ -92,22 +95,26 @@ def test_shortcuts_equal_a_loop(name):
     assert pool.totals["by_shortcut"] == pool.donors.size
     assert (runner.exact_shares(pool) is not None) == is_sum
     if is_sum:
-        taken = [[j for j in range(4) if coalition >> j & 1] for coalition in range(16)]
-        worth = [mixed(predict, table, pool.rows[pool.donors[2]], pool.rows, own) for own in taken]
-        found = pair_shares(runner, pool, orders)[2]
-        np.testing.assert_allclose(found, shapley_values(np.array(worth)), atol=1e-5)
+        donors = pool.rows[pool.donors[2]]
+        worth = []
+        for coalition in range(2 ** len(GROUPS)):
+            members = [group for group in range(len(GROUPS)) if (coalition >> group) & 1]
+            worth.append(predict_mixture(predict, table, donors, pool.rows, members))
+        shares = pair_shares(runner, pool, orders)[2]
+        np.testing.assert_allclose(shares, shapley_values(np.array(worth)), atol=1e-5)
 
 
 @pytest.mark.parametrize("batch_size", [None, 7, 100])
 @pytest.mark.parametrize("columns", [["a", "b", "c", "d", "rock"], ["a", "b", "d"]])
 def test_direct_walks_equal_a_loop(batch_size, columns):
     def predict(rows):
-        found = rows["a"] * rows["d"] + rows["b"] + (rows.get("rock", "") == "q")
+        predicted = rows["a"] * rows["d"] + rows["b"] + (rows.get("rock", "") == "q")
         rows["a"] = 0.0  # a model may change its arguments
-        return found.to_numpy()[:, None]
+        return predicted.to_numpy()[:, None]
 
     table = table_of(12, 1)[0]
-    models = [pi.Model(predict, pi.Inputs(own, layout="table")) for own in (columns, list(table))]
+    inputs = [pi.Inputs(names, layout="table") for names in (columns, list(table))]
+    models = [pi.Model(predict, model_inputs) for model_inputs in inputs]
     runner, pool, orders = runner_and_pool(models, table, batch_size=batch_size)
     looped = looped_walks(lambda rows: predict(rows[columns].copy()), table, pool, orders)
     np.testing.assert_allclose(runner.walk(pool, orders), looped, atol=1e-12)
