@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+_Parameters = ParamSpec("_Parameters")
+_Returned = TypeVar("_Returned")
 
 
 class PatchimpError(ValueError):
@@ -27,64 +27,71 @@ class PatchimpWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn, pointing at the caller's own line however deep in the package we are."""
-    frame, level = inspect.currentframe(), 1
+    """Warn, pointing at the user's line however deep in the package the call is made."""
+    frame = inspect.currentframe()
+    stack_level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("patchimp."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, PatchimpWarning, stacklevel=level)
+        frame = frame.f_back
+        stack_level += 1
+    warnings.warn(message, PatchimpWarning, stacklevel=stack_level)
 
 
-def listing(items: Iterable[Any], most: int = 8) -> str:
-    """Quote the first few items for a message.
+def listing(entries: Iterable[object], most: int = 8) -> str:
+    """Quote the first few entries for a message, and say how many more there are.
 
     >>> listing(["a", "b", "c"], most=2)
     "'a', 'b' and 1 more"
     """
-    values = [item.item() if hasattr(item, "item") else item for item in items]
-    return joined(values, most, repr)
+    # A NumPy scalar would be spelled as np.int64(3).
+    plain_entries = [entry.item() if hasattr(entry, "item") else entry for entry in entries]
+    return joined(plain_entries, most, spell=repr)
 
 
-def joined(items: Sequence[Any], most: int = 40, spell: Callable[[Any], str] = str) -> str:
-    """The first items, and how many more there are."""
-    shown = ", ".join(map(spell, items[:most]))
-    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+def joined(entries: Sequence[object], most: int = 40, spell: Callable[[object], str] = str) -> str:
+    """Join the first entries with commas, and say how many more there are."""
+    shown = ", ".join(spell(entry) for entry in entries[:most])
+    if len(entries) > most:
+        return f"{shown} and {len(entries) - most:,} more"
+    return shown
 
 
-def unknown(kind: str, name: object, valid: Iterable[Any]) -> PatchimpError:
-    """The error for a name that is not among the valid ones, with the nearest of them.
+def unknown(kind: str, name: object, valid: Iterable[object]) -> PatchimpError:
+    """Return the error for a name that is not among the valid ones, with the nearest of them.
 
     >>> print(unknown("metric", "RSME", ["rmse", "mae"]))
     Unknown metric 'RSME'. Did you mean 'rmse'? Choose from 'rmse', 'mae'.
     """
     choices = list(valid)
-    folded = {str(choice).casefold(): choice for choice in choices}
-    close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
-    hint = f" Did you mean {listing([folded[close[0]]])}?" if close else ""
-    options = f"Choose from {listing(choices, 20)}." if choices else "There are none."
-    return PatchimpError(f"Unknown {kind} {listing([name])}.{hint} {options}")
+    by_lower_case = {str(choice).casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).casefold(), by_lower_case, n=1)
+    hint = f" Did you mean {listing([by_lower_case[nearest[0]]])}?" if nearest else ""
+    remedy = f"Choose from {listing(choices, most=20)}." if choices else "There are none."
+    return PatchimpError(f"Unknown {kind} {listing([name])}.{hint} {remedy}")
 
 
-def checks_options(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Have a function name the nearest of its options when it is given an unknown one."""
+def checks_options(function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
+    """Have a function of models and data name its nearest option when given an unknown one."""
     names = list(inspect.signature(function).parameters)
+    option_names = names[2:]  # those after the models and the data
 
     @functools.wraps(function)
-    def checked(*arguments: _P.args, **options: _P.kwargs) -> _R:
+    def checked(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Returned:
         for name in options:
             if name not in names:
-                raise unknown("option", name, names[2:])
+                raise unknown("option", name, option_names)
         return function(*arguments, **options)
 
     return checked
 
 
-def whole_number(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
-    """Check an argument that counts something."""
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_whole or value < least or (most is not None and value > most):
-        span = f"of {least} or more" if most is None else f"from {least} to {most:,}"
-        raise PatchimpError(f"{name} must be a whole number {span}, not {value!r}.")
-    return int(value)
+def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """Return the argument called ``name`` as an int, if it is a whole number within the bounds."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    bounds = f"of {least} or more" if most is None else f"from {least} to {most:,}"
+    raise PatchimpError(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,24 +1,30 @@
 """Read lazy arrays from the calling process."""
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias
+
+# A NumPy or a dask array. They share no type that is known without importing dask.
+AnyArray: TypeAlias = Any
 
 
-def is_lazy(array: Any) -> bool:
+def is_lazy(array: object) -> bool:
+    """Tell whether this is a dask array, without importing dask."""
     return hasattr(array, "__dask_graph__")
 
 
-def lives_on_cluster(array: Any) -> bool:
-    """Whether an array was persisted, so that only the cluster can give its values."""
+def lives_on_cluster(array: object) -> bool:
+    """Tell whether an array was persisted, so that only the cluster can give its values."""
     distributed = sys.modules.get("distributed")
-    return distributed is not None and is_lazy(array) and bool(distributed.futures_of(array))
+    if distributed is None or not is_lazy(array):
+        return False
+    return bool(distributed.futures_of(array))
 
 
-def read_here(*arrays: Any) -> tuple[Any, ...]:
-    """Compute arrays in one pass on local threads, whatever dask's current scheduler."""
-    if not any(map(is_lazy, arrays)):
+def read_here(*arrays: AnyArray) -> tuple[AnyArray, ...]:
+    """Compute arrays in one pass, on local threads unless only a cluster has their values."""
+    if not any(is_lazy(array) for array in arrays):
         return arrays
     import dask
 
-    scheduler = None if any(map(lives_on_cluster, arrays)) else "threads"
-    return dask.compute(*arrays, scheduler=scheduler, traverse=False)
+    needs_cluster = any(lives_on_cluster(array) for array in arrays)
+    return dask.compute(*arrays, scheduler=None if needs_cluster else "threads", traverse=False)

@@ -3,20 +3,23 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import TypeVar
 
-_UNSAFE = re.compile(r'[^ -~]|[/\\:*?"<>|]|^\W|[ .]$')
+_UNSAFE_CHARACTER = re.compile(r'[^ -~]|[/\\:*?"<>|]|^\W|[ .]$')
 _WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)")
-_LONGEST = 100
+_FILES_OF_OTHERS = frozenset({"zarr.json", "thumbs.db", "desktop.ini"})
+_LONGEST_NAME = 100
+
+_Name = TypeVar("_Name", bound=Hashable)
 
 
-def repeated(names: Any) -> list[str]:
-    """The names that occur more than once."""
+def repeated(names: Iterable[_Name]) -> list[_Name]:
+    """Return the names that occur more than once."""
     return [name for name, count in Counter(names).items() if count > 1]
 
 
 class SafeNames:
-    """Gives out names that zarr, netCDF and the disks of Linux, macOS and Windows all keep apart.
+    """A register of names that zarr, netCDF and the disks of every system keep apart.
 
     >>> names = SafeNames(taken=["x"])
     >>> [names.new(name) for name in ("X", "C/N", "c:n", "pH (water)", "aux", "_id")]
@@ -24,17 +27,17 @@ class SafeNames:
     """
 
     def __init__(self, taken: Iterable[Hashable] = ()) -> None:
-        self._taken = {"zarr.json", "thumbs.db", "desktop.ini"}
-        self._taken |= {str(name).casefold() for name in taken}
+        self._taken = {str(name).casefold() for name in taken} | _FILES_OF_OTHERS
 
     def new(self, name: str) -> str:
-        safe = _UNSAFE.sub("_", name[:_LONGEST]) or "_"
-        if safe.startswith("_") or _WINDOWS_DEVICE.match(safe):
-            safe = f"column_{safe.removeprefix('_')}"
-        return self.free(safe)
+        """Take and return an unused name like this one that is safe as the name of a file."""
+        safe_name = _UNSAFE_CHARACTER.sub("_", name[:_LONGEST_NAME]) or "_"
+        if safe_name.startswith("_") or _WINDOWS_DEVICE.match(safe_name):
+            safe_name = f"column_{safe_name.removeprefix('_')}"
+        return self.free(safe_name)
 
     def free(self, name: str) -> str:
-        """The name as it is spelled, with as many trailing underscores as make it new."""
+        """Take and return the name, with as many trailing underscores as make it unused."""
         while name.casefold() in self._taken:
             name += "_"
         self._taken.add(name.casefold())

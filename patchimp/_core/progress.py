@@ -1,17 +1,25 @@
 """The progress bar."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def progress_bar(
     total: int, unit: str, progress: bool | None, description: str = "", done: int = 0
-) -> Any:
-    """A tqdm bar with the time left. By default it shows only in terminals and notebooks."""
+) -> "tqdm":
+    """Return a bar that counts from ``done`` to ``total`` of ``unit`` and shows the time left.
+
+    ``progress`` says whether it is shown. With None, it is shown only in terminals and notebooks.
+    """
     from tqdm import tqdm
 
     if progress is None:
-        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        in_notebook = "ipykernel" in sys.modules
+        in_terminal = sys.stderr is not None and sys.stderr.isatty()
+        progress = in_notebook or in_terminal
     return tqdm(
         total=total,
         initial=done,

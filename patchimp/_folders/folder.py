@@ -1,114 +1,159 @@
-"""Whether the folder of a store or a result is ours, locked, finished and whole.
+"""Tell whether the folder of a store or a result is ours, locked, finished and whole.
 
 Its record names each array before that is written, so what a killed writer leaves is known as ours.
 Last of all the record says ``finished``, and how many files each array has. Files are deleted one
-by one, and only those that the record accounts for.
+by one, and only those that the record accounts for. Every path here is relative to the folder.
 """
 
 import json
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, TypedDict, cast
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._folders import folder_layout as layout
-from patchimp._folders.folder_layout import MANIFEST, RECORD, RECORD_GROUP, ROOT_FILES, WORK
+from patchimp._folders.folder_layout import (
+    ARRAY_DESCRIPTION,
+    ARRAY_FILE,
+    BOOKKEEPING_FILE,
+    LITTER,
+    LOCK_OR_SCRATCH_FILE,
+    MANIFEST,
+    RECORD,
+    RECORD_GROUP,
+    ROOT_FILES,
+    WORK,
+)
 from patchimp._folders.location import Location, explained_writes
 from patchimp._folders.lock import Lock
 
-FINGERPRINT = "patchimp_fingerprint"  # an attribute that only a run's own result has
-LARGE = "patchimp_large"  # one that names its large arrays; it came in with the record
-# A result without a record has no file for a chunk of only NaN or zeros. These have some other.
+FINGERPRINT = "patchimp_fingerprint"  # an attribute that only a result written by a run has
+LARGE = "patchimp_large"  # the attribute that names the large arrays of a result with a record
+# A result of patchimp 0.1 has no file for a chunk of only NaN or zeros. These arrays always hold
+# some other value, so they have at least one chunk.
 _NEVER_BLANK = {
     *("importance", "baseline", "baseline_prediction", "observed", "weight", "donor", "route"),
     *("metric", "model", "feature", "point", "store_row", "n_points", "transform"),
     *("clip_low", "clip_high", "prediction"),
 }
-_UNFINISHED = {
+_UNFINISHED_MESSAGE = {
     "store": "{} is unfinished: it is still being written, or the writing was interrupted. Wait "
     "for it, or write it again with overwrite=True.",
     "result": "The run in {} has not finished. Make the same call again to resume it.",
 }
 
-Record = dict[str, Any]
+FolderKind: TypeAlias = Literal["store", "result"]
+
+
+class FolderRecord(TypedDict, total=False):
+    """What patchimp noted of a folder as it wrote it. Any other folder has an empty record."""
+
+    kind: FolderKind
+    finished: bool  # absent if the record is damaged
+    id: str  # new with each writing
+    files: Mapping[str, int]  # how many files each array has; a file of the root counts for itself
+    sparse: Collection[str]  # the arrays that may rightly lack a chunk
+    census: dict[str, list[dict[str, Any]]]  # for each array of patches, its channels' tallies
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A place that holds, or is to hold, a store or a result."""
+
     location: Location
-    kind: Literal["store", "result"]
+    kind: FolderKind
 
-    def record(self) -> Record:
-        """Empty if patchimp has written no store, result or run here."""
-        saved = self.location.child(RECORD).read_json()
-        if saved and saved.get("attributes"):
-            return {"kind": "store", **saved["attributes"]}
-        return self._record_of_result() or ({} if saved is None else {"kind": "store"})
+    def record(self) -> FolderRecord:
+        """Read the record. It is empty if patchimp has written no store, result or run here."""
+        group = self.location.child(RECORD).read_json()
+        if group and group.get("attributes"):
+            return cast(FolderRecord, {"kind": "store", **group["attributes"]})
+        if inferred := self._inferred_record_of_result():
+            return inferred
+        if group is None:
+            return {}
+        return {"kind": "store"}  # the file is there, but damaged
 
-    def _record_of_result(self) -> Record:
-        """What a result's other files tell, as its record may be damaged, or it may have none."""
-        copies = (self.location.child(".zmetadata").read_json() or {}).get("metadata", {})
-        attributes = copies.get(".zattrs") or self.location.child(".zattrs").read_json() or {}
-        is_run = "patchimp_format" in (self.location.child(MANIFEST).read_json() or {})
-        if FINGERPRINT not in attributes or (
-            is_run and not self.location.child(".zgroup").exists()
-        ):
-            return {"kind": "result", "finished": False} if is_run else {}
+    def _inferred_record_of_result(self) -> FolderRecord:
+        """Infer a record from a result's other files, where it is damaged or was never written."""
+        consolidated = self._json(".zmetadata").get("metadata", {})
+        attributes = consolidated.get(".zattrs") or self._json(".zattrs")
+        has_fingerprint = FINGERPRINT in attributes
+        has_manifest = "patchimp_format" in self._json(MANIFEST)
+        if has_manifest and not (has_fingerprint and self.location.child(".zgroup").exists()):
+            return {"kind": "result", "finished": False}
+        if not has_fingerprint:
+            return {}
         if LARGE in attributes and not any(self.location.child(RECORD_GROUP).files()):
             return {}  # a copy that xarray made, which keeps the attributes
-        if not copies:
+        if not consolidated:
             return {"kind": "result", "finished": True}
-        files = Counter(name.partition("/")[0] for name in copies)
-        files.update(_NEVER_BLANK & files.keys())
-        sparse = files.keys() - {"prediction"}
-        return {"kind": "result", "finished": True, "files": files, "sparse": sparse}
+        least_files = Counter(_top_name(path) for path in consolidated)
+        least_files.update(_NEVER_BLANK & least_files.keys())
+        sparse_arrays = least_files.keys() - {"prediction"}
+        return {"kind": "result", "finished": True, "files": least_files, "sparse": sparse_arrays}
 
-    def check_whole(self) -> Record:
-        """The record of a folder that may be opened; empty for zarr that others wrote."""
-        if not (record := self.record()):
+    def check_whole(self) -> FolderRecord:
+        """Refuse a folder that is unfinished, damaged or of the other kind, and return its record.
+
+        The record is empty for zarr that another program wrote.
+        """
+        record = self.record()
+        if not record:
             return record
-        if (kind := record["kind"]) != self.kind:
+        kind = record["kind"]
+        if kind != self.kind:
             raise PatchimpError(
                 f"{self.location} is a {kind}, not a {self.kind}. Open it with open_{kind}."
             )
         if "finished" not in record:
             raise damaged(self.location, "its list of files cannot be read")
         if not record["finished"]:
-            raise PatchimpError(_UNFINISHED[kind].format(self.location))
-        files = set(self.location.files())
-        lacking = Counter[str](record.get("files", {})) - _counts(files)
-        if lost := sorted(lacking.keys() - files):  # an array may be a link to its folder
-            raise damaged(self.location, f"it has lost files of {listing(lost)}")
+            raise PatchimpError(_UNFINISHED_MESSAGE[kind].format(self.location))
+        paths = set(self.location.files())
+        files_lacking = Counter(record.get("files", {})) - _count_files(paths)
+        # An array that is a link to its folder is listed as one path, with no files in it.
+        if incomplete_arrays := sorted(files_lacking.keys() - paths):
+            raise damaged(self.location, f"it has lost files of {listing(incomplete_arrays)}")
         return record
 
-    def check_ours(self, to_change: bool = True) -> Record:
-        """Refuse a place that holds something else or, if it is to change, anything besides."""
+    def check_ours(self, to_change: bool = True) -> FolderRecord:
+        """Refuse a place that holds anything but a folder of our kind, and return its record.
+
+        The user's files are tolerated only beside a finished folder that is not ``to_change``.
+        """
         with explained_writes(self.location, "Nothing was written."):
-            is_file = self.location.is_file()
-            record = {} if is_file else self.record()
-            strays = (name for name, is_ours in self._files(record) if not is_ours)
-            if is_file or (record["kind"] != self.kind if record else any(strays)):
+            if self.location.is_file():
+                raise self._not_ours()
+            record = self.record()
+            if not record:
+                if any(self._paths_of_others(record)):
+                    raise self._not_ours()
+                return record
+            if record["kind"] != self.kind:
+                raise self._not_ours()
+            if record.get("finished") and not to_change:
+                return record
+            if other_paths := sorted(self._paths_of_others(record)):
                 raise PatchimpError(
-                    f"{self.location} exists and is not a {self.kind} that patchimp wrote, so it "
-                    "is never replaced, whatever `overwrite` says. Choose another `out` or path."
-                )
-            if (to_change or not record.get("finished")) and (found := sorted(strays)):
-                raise PatchimpError(
-                    f"{self.location} also holds {listing(found, 4)}, which patchimp did not "
+                    f"{self.location} also holds {listing(other_paths, 4)}, which patchimp did not "
                     "write. Move that elsewhere first, or choose another `out` or path."
                 )
-        return record
+            return record
 
     @contextmanager
     def held(self, remedy: str) -> Iterator[None]:
-        """Keep other writers out. No scratch folder outlives this, nor an empty folder."""
-        work, was_there = self.location.child(WORK), self.location.exists()
-        lock = Lock(work.child("lock"))
+        """Keep other writers out, and afterwards remove scratch files and a folder left empty.
+
+        ``remedy`` ends the message if the folder cannot be written to.
+        """
+        work_folder = self.location.child(WORK)
+        existed_before = self.location.exists()
+        lock = Lock(work_folder.child("lock"))
         with explained_writes(self.location, remedy):
-            work.make_folder()
+            work_folder.make_folder()
             lock.acquire(self.location)
         try:
             with explained_writes(self.location, remedy):
@@ -118,25 +163,27 @@ class Folder:
             with suppress(OSError):  # it must not hide why the writing failed
                 self.remove_work("rows-")
             lock.release()
-            (work if was_there else self.location).prune()
+            if existed_before:
+                work_folder.prune()
+            else:
+                self.location.prune()
 
     def scratch(self, purpose: Literal["rows", "new"] = "rows") -> Location:
-        """A fresh place among the work files."""
+        """Return an unused place among the work files, for passing rows or for a new store."""
         return self.location.child(f"{WORK}/{purpose}-{uuid.uuid4().hex[:12]}")
 
     def claim(self, arrays: Iterable[str]) -> None:
-        """Record that these arrays are about to be written."""
-        names = [*self.record().get("files", ()), *arrays]
-        self._write_record(finished=False, files=dict.fromkeys(names, 0))
+        """Record that the arrays of these names are about to be written."""
+        claimed = [*self.record().get("files", ()), *arrays]
+        self._write_record(finished=False, files=dict.fromkeys(claimed, 0))
 
     def clear(self) -> None:
         """Make the folder unfinished, and remove its arrays. Work files stay."""
-        files = [name for name, is_ours in self._files(self.record()) if is_ours]
-        files = [name for name in files if not name.startswith((f"{WORK}/", RECORD))]
-        arrays = {name.partition("/")[0] for name in files if "/" in name}
+        paths = [path for path in self._our_paths() if not path.startswith((f"{WORK}/", RECORD))]
+        arrays = {_top_name(path) for path in paths if "/" in path}
         self._write_record(finished=False, files=dict.fromkeys(arrays, 0))
         self._remove(ROOT_FILES[self.kind])  # first, so that other programs open no part of it
-        self._remove(files)
+        self._remove(paths)
         for array in arrays:
             self.location.child(array).prune()
 
@@ -146,58 +193,95 @@ class Folder:
         self._remove([RECORD])
         self.location.child(RECORD_GROUP).prune()
 
-    def finish(self, **notes: Any) -> None:
-        files = _counts(name for name, is_ours in self._files(self.record()) if is_ours)
-        self._write_record(finished=True, id=uuid.uuid4().hex, files=files, **notes)
+    def finish(self, **notes: object) -> None:
+        """Record that the folder is whole, with the count of its files and any further notes."""
+        file_counts = _count_files(self._our_paths())
+        self._write_record(finished=True, id=uuid.uuid4().hex, files=file_counts, **notes)
 
     def remove_work(self, prefix: str, keep: str = "lock") -> None:
-        work = self.location.child(WORK)
-        names = (name for name in work.files() if name.startswith(prefix))
-        paths = (f"{WORK}/{name}" for name in names if not name.startswith(keep))
-        self._remove([p for p in paths if layout.PASSING.fullmatch(p) or layout.KEPT.fullmatch(p)])
-        work.prune()
+        """Remove our work files whose names begin with ``prefix`` and not with ``keep``."""
+        work_folder = self.location.child(WORK)
+        paths = []
+        for name in work_folder.files():
+            path = f"{WORK}/{name}"
+            is_ours = LOCK_OR_SCRATCH_FILE.fullmatch(path) or BOOKKEEPING_FILE.fullmatch(path)
+            if is_ours and name.startswith(prefix) and not name.startswith(keep):
+                paths.append(path)
+        self._remove(paths)
+        work_folder.prune()
 
-    def _remove(self, names: Iterable[str]) -> None:
-        self.location.each(lambda name: self.location.child(name).remove(), names)
+    def _remove(self, paths: Iterable[str]) -> None:
+        self.location.each(lambda path: self.location.child(path).remove(), paths)
 
-    def _files(self, record: Record) -> Iterator[tuple[str, bool]]:
-        """Each file, and whether patchimp wrote it."""
-        for name in self.location.files():
-            if not layout.LITTER.fullmatch(name):
-                is_passing = bool(layout.PASSING.fullmatch(name))
-                yield name, is_passing or (bool(record) and self._accounts_for(record, name))
+    def _our_paths(self) -> list[str]:
+        """List the files that patchimp wrote."""
+        record = self.record()
+        return [path for path in self._paths() if self._is_ours(path, record)]
 
-    def _accounts_for(self, record: Record, name: str) -> bool:
-        array, _, rest = name.partition("/")
-        if name in ROOT_FILES[self.kind] or layout.KEPT.fullmatch(name):
+    def _paths_of_others(self, record: FolderRecord) -> Iterator[str]:
+        """Yield the files that patchimp did not write, one by one, as there may be very many."""
+        return (path for path in self._paths() if not self._is_ours(path, record))
+
+    def _paths(self) -> Iterator[str]:
+        """Yield every file but those that file managers leave behind."""
+        return (path for path in self.location.files() if not LITTER.fullmatch(path))
+
+    def _is_ours(self, path: str, record: FolderRecord) -> bool:
+        """Tell whether patchimp wrote the file, going by its name and the folder's record."""
+        if LOCK_OR_SCRATCH_FILE.fullmatch(path):
             return True
-        if not layout.ARRAY_FILE.fullmatch(rest):
+        if not record:
+            return False
+        if path in ROOT_FILES[self.kind] or BOOKKEEPING_FILE.fullmatch(path):
+            return True
+        array, _, name_in_array = path.partition("/")
+        if not ARRAY_FILE.fullmatch(name_in_array):
             return False
         if "files" in record:
             return array in record["files"]
-        # With no list of arrays, go by their looks. A user's own zarr is named for what it is.
-        is_array = self.location.child(f"{array}/{layout.ARRAY_DESCRIPTION[self.kind]}").exists()
+        # With no list of arrays, go by their looks. Users end the names of their zarr in ".zarr".
+        is_array = self.location.child(f"{array}/{ARRAY_DESCRIPTION[self.kind]}").exists()
         return is_array and not array.endswith(".zarr")
 
-    def _write_record(self, **record: Any) -> None:
+    def _not_ours(self) -> PatchimpError:
+        return PatchimpError(
+            f"{self.location} exists and is not a {self.kind} that patchimp wrote, so it "
+            "is never replaced, whatever `overwrite` says. Choose another `out` or path."
+        )
+
+    def _json(self, path: str) -> dict[str, Any]:
+        """Read a JSON file of the folder. It comes back empty if it is absent or damaged."""
+        return self.location.child(path).read_json() or {}
+
+    def _write_record(self, **entries: object) -> None:
+        """Replace the record, which is saved as the attributes of a zarr subgroup."""
+        attributes = {"kind": self.kind, **entries}
+        group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
         self.location.child(RECORD_GROUP).make_folder()
-        group = {"zarr_format": 3, "node_type": "group", "attributes": {"kind": self.kind} | record}
         self.location.child(RECORD).write(json.dumps(group, allow_nan=False).encode())
 
 
 def damaged(location: Location, how: str) -> PatchimpError:
+    """Return the error for a damaged store or result. ``how`` is a clause on what is wrong."""
     return PatchimpError(
         f"{location} is damaged, as by an interrupted copy: {how}. Copy it again, or make it "
         "again with overwrite=True."
     )
 
 
-def _counts(files: Iterable[str]) -> Counter[str]:
-    """How many files each array has. A file of the root counts for itself."""
-    parts = (
-        name.partition("/") for name in files if not name.startswith((f"{RECORD_GROUP}/", WORK))
-    )
-    roots = {name for names in ROOT_FILES.values() for name in names}
-    return Counter(
-        top for top, _, rest in parts if top in roots or layout.ARRAY_FILE.fullmatch(rest)
-    )
+def _top_name(path: str) -> str:
+    """Return the first part of a path, which for a file of an array is the array's name."""
+    return path.partition("/")[0]
+
+
+def _count_files(paths: Iterable[str]) -> Counter[str]:
+    """Count the files of each array among these paths. A file of the root counts for itself."""
+    root_files = {*ROOT_FILES["store"], *ROOT_FILES["result"]}
+    file_counts = Counter[str]()
+    for path in paths:
+        if path.startswith((f"{RECORD_GROUP}/", WORK)):
+            continue
+        top_name, _, name_in_array = path.partition("/")
+        if top_name in root_files or ARRAY_FILE.fullmatch(name_in_array):
+            file_counts[top_name] += 1
+    return file_counts

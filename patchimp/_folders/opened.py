@@ -21,56 +21,68 @@ class OpenedFolder:
     """A whole store or result, as it was when it was opened."""
 
     def __init__(self, folder: Folder) -> None:
-        self.location, self._root_files = folder.location, ROOT_FILES[folder.kind]
-        # The first of these that is there differs with each writing of the folder.
-        marks = (self.location.child(name) for name in (RECORD, "zarr.json", ".zattrs"))
-        with self._explained():
-            self._mark = next((mark for mark in marks if mark.exists()), None)
-            self._content = self._read_mark()
+        self.location = folder.location
+        self._root_files = ROOT_FILES[folder.kind]
+        # The first of these that is there differs with each writing, so it shows a replacement.
+        candidates = (self.location.child(path) for path in (RECORD, "zarr.json", ".zattrs"))
+        with self._explained_errors():
+            self._watched_file = next((file for file in candidates if file.exists()), None)
+            self._content_when_opened = self._read_watched_file()
             self.record = folder.check_whole()
 
     def dataset(self, **decoding: Any) -> xr.Dataset:
-        """Its variables, unread. Load them within ``reading``, or through ``lazily``."""
-        if self._mark is None and not self.location.child(".zgroup").exists():
+        """Return the folder's variables unread, with xarray's options for ``decoding`` them.
+
+        Load them within `reading`, or through `lazily`. There are none if the folder is no zarr.
+        """
+        if self._watched_file is None and not self.location.child(".zgroup").exists():
             return xr.Dataset()
-        files = self.location.zarr_store.for_reading(self.record)
-        found = xr.open_zarr(
-            files, consolidated=False, chunks=None, decode_coords="all", **decoding
+        zarr_files = self.location.zarr_store.for_reading(self.record)
+        dataset = xr.open_zarr(
+            zarr_files, consolidated=False, chunks=None, decode_coords="all", **decoding
         )
-        if lost := set(self.record.get("files", ())) - {*found.variables, *self._root_files}:
-            raise damaged(self.location, f"it has lost files of {listing(sorted(lost))}")
-        return found
+        recorded_arrays = set(self.record.get("files", ())) - set(self._root_files)
+        if lost_arrays := sorted(recorded_arrays - set(dataset.variables)):
+            raise damaged(self.location, f"it has lost files of {listing(lost_arrays)}")
+        return dataset
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Explain a read that fails, and refuse any read of a folder that has been replaced."""
         try:
-            with self._explained():
+            with self._explained_errors():
                 yield
         finally:
-            if self._read_mark() != self._content:
+            if self._read_watched_file() != self._content_when_opened:
                 raise PatchimpError(
                     f"{self.location} has been replaced, moved or deleted since it was opened. "
                     "Open it again."
                 )
 
     def lazily(self, variable: xr.Variable, chunks: tuple[int, ...]) -> xr.Variable:
-        """One of its variables as a dask array, each read of which is checked."""
+        """Return one of the folder's variables over a dask array, each read of which is checked."""
         import dask.array
 
-        # A name of its own, since a cluster must not serve chunks of the array that this replaced.
+        # The name is new, since a cluster must not serve chunks of the array that this replaced.
         name = f"stored-{uuid.uuid4().hex}"
-        meta = np.empty((0,) * variable.ndim, variable.dtype)
-        lazy = dask.array.from_array(_Checked(variable, self), chunks, name, fancy=False, meta=meta)
-        return variable.copy(deep=False, data=lazy)
+        empty_example = np.empty((0,) * variable.ndim, variable.dtype)
+        lazy_array = dask.array.from_array(
+            _CheckedArray(variable, self), chunks, name, fancy=False, meta=empty_example
+        )
+        return variable.copy(deep=False, data=lazy_array)
 
-    def _read_mark(self) -> bytes | None:
+    def _read_watched_file(self) -> bytes | None:
+        """Return the content of the file that shows a replacement, or None if there is none."""
+        if self._watched_file is None:
+            return None
         try:
-            return self._mark.read() if self._mark else None
+            return self._watched_file.read()
         except FileNotFoundError:
             return None
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained_errors(self) -> Iterator[None]:
+        """Turn a failed read into an error that says the folder is unreadable or damaged."""
         try:
             yield
         except (PatchimpError, MemoryError):
@@ -81,11 +93,16 @@ class OpenedFolder:
             raise damaged(self.location, f"a file cannot be read ({error})") from error
 
 
-class _Checked:
-    def __init__(self, variable: xr.Variable, opened: OpenedFolder) -> None:
-        self.variable, self.opened = variable, opened
-        self.shape, self.dtype, self.ndim = variable.shape, variable.dtype, variable.ndim
+class _CheckedArray:
+    """A saved variable as dask takes an array, which is read under its folder's checks."""
 
-    def __getitem__(self, cells: Any) -> np.ndarray:
-        with self.opened.reading():
-            return self.variable[cells].values
+    def __init__(self, variable: xr.Variable, folder: OpenedFolder) -> None:
+        self.variable = variable
+        self.folder = folder
+        self.shape = variable.shape
+        self.dtype = variable.dtype
+        self.ndim = variable.ndim
+
+    def __getitem__(self, slices: tuple[slice | int, ...]) -> np.ndarray:
+        with self.folder.reading():
+            return self.variable[slices].values

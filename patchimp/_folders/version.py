@@ -8,10 +8,10 @@ __version__ = version("patchimp")
 FORMAT = 1
 
 
-def check_format(found: object, what: str, newest: int = FORMAT) -> None:
-    """Refuse a store, result or ``Inputs`` file that a later release wrote."""
-    if found not in range(1, newest + 1):
+def check_format(saved_format: object, what: str, newest: int = FORMAT) -> None:
+    """Refuse a store, result or ``Inputs`` file, named by ``what``, of a later format."""
+    if saved_format not in range(1, newest + 1):
         raise PatchimpError(
-            f"{what} has format {found}, and patchimp {__version__} reads up to format {newest}. "
-            "Upgrade patchimp to open it."
+            f"{what} has format {saved_format}, and patchimp {__version__} reads up to format "
+            f"{newest}. Upgrade patchimp to open it."
         )
