@@ -9,9 +9,9 @@ import xarray as xr
 
 import patchimp as pi
 from patchimp._engine.checkpoint.opening import holds_result
+from patchimp._report.contents import method_words
 from patchimp._report.files import save_figure, write_csv
-from patchimp._report.layouts import checked, holds_maps
-from patchimp._report.points import at_points
+from patchimp._report.kinds import checked, holds_maps, kind_of
 from patchimp._report.selection import map_of_target
 
 
@@ -59,10 +59,12 @@ def write_files(csv: Any, table: pd.DataFrame, plot: Any, draw: Callable[[], Any
 
 
 def ranking_text(result: xr.Dataset, table: pd.DataFrame, top: int | None) -> str:
-    method = result.attrs["method"].partition(", ranked by")[0]
+    method = method_words(result)
     pooled = " of the pooled predictions" * (table.attrs["combine"] == "pooled")
     lines = [f"{method[0].upper()}{method[1:]}, ranked by {table.attrs['metric']}{pooled}"]
-    counts = at_points(checked(result))[["n_points", "n_alone", "n_in_sample", "route"]]
+    counts = kind_of(result).at_points(checked(result))[
+        ["n_points", "n_alone", "n_in_sample", "route"]
+    ]
     for name in counts["model"].values:
         model = counts.sel(model=name)
         facts = [f"{int(model.n_points):,} points", f"{model.route.item()} route"]

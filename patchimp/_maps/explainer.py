@@ -25,6 +25,7 @@ from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._methods.shapley.pairs import pair_shares
 from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
+from patchimp._report.ensembles import mean_of_models
 from patchimp._routes.runner import Runner
 
 BATCH_BYTES = 16 << 20  # of a batch's patches, and again of its walks
@@ -131,13 +132,13 @@ class Explainer:
         outputs = [np.where(np.isinf(own), np.nan, own) for own in outputs]  # or `clip` hides it
         pairs = zip(self.runners, outputs, strict=True)
         in_units = [runner.scale.to_units(own, self.exclusive) for runner, own in pairs]
-        prediction, output = (np.average(own, 0, self.weights) for own in (in_units, outputs))
+        prediction, output = (mean_of_models(own, self.weights) for own in (in_units, outputs))
         known = np.flatnonzero(np.isfinite(prediction).all(axis=1))
         cases = np.full((FIRST_UNIT + len(self.units), *prediction.shape), np.nan, np.float32)
         if known.size:
             rows = slice(None) if known.size == len(prediction) else known
             shares = self._shares_by_model(_some_rows(pool, rows))
-            values = np.average(shares, 0, self.weights) + self.offsets
+            values = mean_of_models(shares, self.weights) + self.offsets
             gap = output[rows] - self.mean_prediction - values.sum(axis=0)
             cases[0, rows], cases[1, rows], cases[FIRST_UNIT:, rows] = prediction[rows], gap, values
         return cases

@@ -21,6 +21,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.lazy import read_here
 from patchimp._core.names import SafeNames
 from patchimp._folders.location import Location, explained_writes
+from patchimp._report.dominant import dominant_feature
 from patchimp._report.palette import feature_colours
 
 LAYERS = ("prediction", "attribution", "dominant")
@@ -151,7 +152,7 @@ def _write(layer: xr.DataArray, maps: xr.Dataset, path: Path) -> None:
                 for rows, cols in slices_from_chunks(chunks[1:]):
                     [cells] = read_here(bands.data[:, rows, cols])
                     if is_dominant:
-                        cells = np.where(np.isnan(cells[:1]), nodata, np.abs(cells).argmax(axis=0))
+                        cells = np.nan_to_num(dominant_feature(cells, axis=0), nan=nodata)[None]
                     window = Window.from_slices(rows, cols)
                     file.write(cells.astype(dtype, copy=False), window=window)
             options = {"blocksize": _BLOCK, "compress": "deflate", "bigtiff": "if_safer"}

@@ -22,6 +22,7 @@ from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._methods.question import Read, Total, Variables
 from patchimp._methods.result import run_attributes, shared_coordinates
 from patchimp._methods.shapley.attribution import Attribution
+from patchimp._report.dominant import dominant_feature
 
 _TILE_BYTES = 16 << 20  # of a tile's results
 _WORK_IN_A_TILE = 32 << 30  # bytes of input that pass through the models, a stand-in for time
@@ -122,7 +123,7 @@ class MapJob(Job):
     def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
         cube = np.moveaxis(cases_of(slice(None)), 2, 0)
         prediction, attribution = cube[:, 0], cube[:, FIRST_UNIT:-1]
-        dominant = np.where(np.isnan(prediction), np.nan, np.abs(attribution).argmax(axis=1))
+        dominant = dominant_feature(attribution, axis=1)
         found = {"prediction": prediction, "attribution": attribution, "dominant": dominant}
         unpredicted = np.isnan(prediction[0]) & (cube[0, -1] == 1)
         return found | {"attribution_gap": cube[:, 1], "unpredicted": unpredicted}

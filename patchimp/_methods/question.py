@@ -58,6 +58,7 @@ class Question:
     """
 
     ranked_by: str  # what a summary shows unless told otherwise
+    result_kind = "plain"  # the name of the kind in `_report` that ranks and draws its result
     cases_at_once: int | None = None  # set it to have tasks share out the cases, and not the rows
     allows_helpers = True  # whether other processes may take tasks, unasked
 

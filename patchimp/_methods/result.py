@@ -48,7 +48,8 @@ def labelled(
     on_disk = question.variables().keys() - reduced.keys()
     dims = (str(dim) for own in finished.values() for dim in own.dims)
     columns = _point_columns(study, {*variables, *coords, *on_disk, *dims})
-    return xr.Dataset(variables | columns, coords, run_attributes(question))
+    attrs = run_attributes(question) | {"kind": question.result_kind}
+    return xr.Dataset(variables | columns, coords, attrs)
 
 
 def text(values: Any) -> np.ndarray:

@@ -27,6 +27,8 @@ def check_metric(metric: Any) -> None:
 
 
 class SkillLost(Question):
+    result_kind = "skill lost"
+
     def __init__(self, method: Any, study: Study, units: Sequence[Unit] | None = None) -> None:
         super().__init__(method, study, units)
         kind, observed, weights = self.targets.kind, self.targets.observed, self.targets.weights

@@ -15,140 +15,172 @@ from patchimp._core.strata import Within, check_within, locations, strata
 from patchimp._report.points import point_labels
 
 _ENOUGH_CLUSTERS = 20
-_SPATIAL_COUNTS = (20, 10)
+_FINE_COUNT, _COARSE_COUNT = 20, 10  # of the spatial clusters that "auto" tries
 _K_MEANS_STEPS = 10
-_SINGLE = "single points"
+_SINGLE_POINTS = "single points"
 
 
 class Clustering(NamedTuple):
+    """One way to divide the points into clusters."""
+
     name: str  # for captions; of spatial clusters, only how many were asked for
-    numbers: np.ndarray  # for each point, from 0; -1 for those that take no part
+    numbers: np.ndarray  # each point's cluster, from 0; -1 for those that take no part
 
     @property
     def size(self) -> int:
+        """The number of clusters."""
         return int(self.numbers.max()) + 1
 
 
 class Clusters:
-    """What `clusters` says about the points of a result."""
+    """What a user's `clusters` says about the points of a result."""
 
     def __init__(self, result: xr.Dataset, clusters: Within) -> None:
+        if clusters is None:
+            raise PatchimpError("`clusters` cannot be None. Leave it out, or pass 'locations'.")
         check_within(clusters, "clusters")
         is_word = isinstance(clusters, str) and clusters not in point_arrays(result)
-        is_auto = clusters is None or (is_word and clusters == "auto")
+        word = str(clusters) if is_word else None  # a keyword or a distance, and not a column
         is_located = coordinates(result) is not None
-        self._xy = ground_xy(result) if is_auto and is_located else None
-        self._locations = self._numbers = locations(result)
-        self._name = "locations" if is_located else _SINGLE
+        self._xy = ground_xy(result) if word == "auto" and is_located else None
+        self._location_of_point = locations(result)
         self._is_masked = np.isnan(result.variables["weight"].values)
-        if not is_auto and not (is_word and clusters == "locations"):
-            self._numbers, self._name = _declared(result, clusters, is_word)
+        if word in ("auto", "locations"):
+            name = "locations" if is_located else _SINGLE_POINTS
+            self._declared = Clustering(name, self._location_of_point)
+        elif word is not None or isinstance(clusters, Real):
+            self._declared = _blocks(result, clusters)
+        else:
+            numbers = pd.factorize(point_labels(result, clusters, "clusters"))[0]
+            noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
+            self._declared = Clustering(f"{numbers.max() + 1:,} {noun}", numbers)
 
     @property
     def are_single_points(self) -> bool:
-        """If so, even a point that the result does not hold has a known cluster: its own."""
-        return self._name == _SINGLE
+        """Whether each point is its own cluster, as even one that the result lacks then is."""
+        return self._declared.name == _SINGLE_POINTS
 
     def finest(self, used: np.ndarray) -> Clustering:
-        """Of the points in a mask, which may go on past the result's own."""
-        numbers, own = self._numbers, used[: len(self._numbers)]
-        if ((numbers < 0) & own & self._is_masked).any():
+        """Return the declared clusters of the points in a mask.
+
+        The mask may go on past the result's points, to donors that are clusters of their own.
+        """
+        name, numbers = self._declared
+        lacks_cluster = (numbers < 0) & used[: len(numbers)]
+        if (lacks_cluster & self._is_masked).any():
             raise PatchimpError(
                 "No valid interval is known, as `where` has masked the clusters of the donors. "
                 "Pass the whole result, and the condition as `by`."
             )
-        if unlabelled := np.count_nonzero(numbers[own] < 0):
+        if lacks_cluster.any():
             warn(
-                f"{unlabelled:,} points have no cluster, so each of their locations is taken to be "
-                "independent of all others. Label them if they are not."
+                f"{lacks_cluster.sum():,} points have no cluster, so each of their locations is "
+                "taken to be independent of all others. Label them if they are not."
             )
-        numbers = np.where(numbers < 0, numbers.max() + 1 + self._locations, numbers)
-        numbers = np.append(numbers, numbers.max() + 1 + np.arange(len(used) - len(own)))
-        return _clustering(numbers, used, self._name)
+        numbers = np.where(numbers < 0, numbers.max() + 1 + self._location_of_point, numbers)
+        of_other_donors = numbers.max() + 1 + np.arange(len(used) - len(numbers))
+        return _renumbered(name, np.append(numbers, of_other_donors), used)
 
     def spatial(self, used: np.ndarray, allows: Callable[[np.ndarray], bool]) -> list[Clustering]:
-        """The coarser ones of ``"auto"``, finer first. One that is not allowed is doubled."""
+        """Return the spatial clusterings of ``"auto"`` for the points in a mask, finer first.
+
+        ``allows`` takes each point's cluster. While it refuses the finer count, that is doubled.
+        """
         if self._xy is None:
             return []
-        placed = used & np.isfinite(self._xy).all(axis=1)
-        sites, site = np.unique(self._xy[placed] @ [1, 1j], return_inverse=True)
-        xy = np.column_stack([sites.real, sites.imag])
-        found: list[Clustering] = []
-        for count in _SPATIAL_COUNTS:
-            # Doubling stops where it reaches what has been tried.
-            while count <= len(xy) / 2 and (count < _SPATIAL_COUNTS[0] or not found):
-                numbers = count + self._locations
-                numbers[placed] = compact_groups(xy, count)[site]
-                if allows((clustering := _clustering(numbers, used, str(count))).numbers):
-                    found.append(clustering)
-                    break
+        is_placed = used & np.isfinite(self._xy).all(axis=1)
+        as_complex = self._xy[is_placed] @ [1, 1j]  # which sort much faster than rows
+        sites, site_of_point = np.unique(as_complex, return_inverse=True)
+        site_xy = np.column_stack([sites.real, sites.imag])
+
+        def first_allowed(count: int, most: float) -> list[Clustering]:
+            while count <= min(most, len(sites) / 2):
+                numbers = count + self._location_of_point  # a point with no place stands apart
+                numbers[is_placed] = compact_groups(site_xy, count)[site_of_point]
+                clustering = _renumbered(str(count), numbers, used)
+                if allows(clustering.numbers):
+                    return [clustering]
                 count *= 2
-        return found
+            return []
+
+        return first_allowed(_FINE_COUNT, np.inf) + first_allowed(_COARSE_COUNT, _COARSE_COUNT)
 
 
 def in_words(used: Sequence[Sequence[Clustering]]) -> str:
-    """Name the clusterings of several intervals, each of which has the finest first."""
-    counts = sorted({int(one.name) for own in used for one in own[1:]}, reverse=True)
+    """Name the clusterings of several intervals, each of which lists its finest first."""
+    if not used:
+        return ""
+    finest_name = used[0][0].name
+    counts: set[int] = set()
+    for _, *spatial in used:
+        counts.update(int(clustering.name) for clustering in spatial)
     if not counts:
-        return used[0][0].name if used else ""
-    *finer, last = [used[0][0].name, *map(str, counts)]
-    return f"the widest of {', '.join(finer)} and {last} spatial clusters"
+        return finest_name
+    *finer, coarsest = [finest_name, *map(str, sorted(counts, reverse=True))]
+    return f"the widest of {', '.join(finer)} and {coarsest} spatial clusters"
 
 
 def compact_groups(xy: np.ndarray, count: int) -> np.ndarray:
-    """Number distinct locations by group: equal shares by k-d splits, rounded off by k-means."""
+    """Divide distinct (location, 2) places into compact groups, and return the group of each.
+
+    Splits into equal shares give the first centres, and a few steps of k-means round them off.
+    """
     from scipy.cluster.vq import vq
 
-    def centres_of(points: np.ndarray, count: int) -> list[np.ndarray]:
-        if count == 1:
-            return [points.mean(axis=0)]
-        points = points[np.argsort(points[:, np.ptp(points, axis=0).argmax()], kind="stable")]
-        half = count // 2
-        cut = len(points) * half // count
-        return centres_of(points[:cut], half) + centres_of(points[cut:], count - half)
-
     xy = xy - xy.mean(axis=0)
-    centres = np.array(centres_of(xy, count))
+    centres = np.array(_centres_of_equal_shares(xy, count))
     for _ in range(_K_MEANS_STEPS):
-        numbers = vq(xy, centres, check_finite=False)[0]
-        sizes = np.bincount(numbers, minlength=count)[:, None]
-        sums = np.column_stack([np.bincount(numbers, axis, count) for axis in xy.T])
+        groups, _ = vq(xy, centres, check_finite=False)
+        sizes = np.bincount(groups, minlength=count)[:, None]
+        sums = np.column_stack([np.bincount(groups, along_axis, count) for along_axis in xy.T])
         np.divide(sums, sizes, out=centres, where=sizes > 0)
-    return numbers
+    return groups
 
 
-def too_few(numbers: np.ndarray, weights: np.ndarray, present: np.ndarray | None) -> str | None:
-    """A warning if few clusters, or a few large ones, hold the points or either of two classes."""
-    sets = {"points": weights}
-    if present is not None:
-        sets |= {"presences": weights * present, "absences": weights * ~present}
-    for name, counted in sets.items():
-        sizes = np.bincount(numbers, counted)
-        effective = sizes.sum() ** 2 / np.square(sizes).sum()  # Kish's
+def _centres_of_equal_shares(xy: np.ndarray, count: int) -> list[np.ndarray]:
+    """Split places across their longer side until there are ``count`` parts; return the means."""
+    if count == 1:
+        return [xy.mean(axis=0)]
+    longer_axis = np.ptp(xy, axis=0).argmax()
+    in_order = xy[np.argsort(xy[:, longer_axis], kind="stable")]
+    count_before = count // 2
+    cut = len(xy) * count_before // count
+    before = _centres_of_equal_shares(in_order[:cut], count_before)
+    return before + _centres_of_equal_shares(in_order[cut:], count - count_before)
+
+
+def too_few(
+    cluster_of_point: np.ndarray, weights: np.ndarray, is_present: np.ndarray | None
+) -> str | None:
+    """Return a warning if few clusters, or a few large ones, hold the points or either class."""
+    weights_by_noun = {"points": weights}
+    if is_present is not None:
+        weights_by_noun["presences"] = np.where(is_present, weights, 0)
+        weights_by_noun["absences"] = np.where(is_present, 0, weights)
+    for noun, counted_weights in weights_by_noun.items():
+        sizes = np.bincount(cluster_of_point, counted_weights)
+        effective = sizes.sum() ** 2 / np.square(sizes).sum()  # Kish's count of equal clusters
         if effective < _ENOUGH_CLUSTERS - 0.5:
             count = np.count_nonzero(sizes)
             uneven = f", as good as {effective:.0f} of equal size" if effective < count - 1 else ""
             return (
-                f"The {name} lie in only {count:,} clusters{uneven}. With fewer than "
+                f"The {noun} lie in only {count:,} clusters{uneven}. With fewer than "
                 f"{_ENOUGH_CLUSTERS} clusters the intervals are rough and tend to be too narrow."
             )
     return None
 
 
-def _declared(result: xr.Dataset, clusters: Within, is_word: bool) -> tuple[np.ndarray, str]:
-    """Each point's number, -1 where it has none, and what to call these clusters."""
-    if is_word and metres(str(clusters)) is None:
-        raise unknown("column", clusters, ["auto", "locations", *table_columns(result)])
-    if is_word or isinstance(clusters, Real):
-        numbers = strata(result, clusters, "clusters")
-        noun = f"blocks of {clusters!s}" if is_word else f"blocks of side {clusters:g}"
-    else:
-        numbers = pd.factorize(point_labels(result, clusters, "clusters"))[0]
-        noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
-    return numbers, f"{numbers.max() + 1:,} {noun}"
+def _blocks(result: xr.Dataset, size: Within) -> Clustering:
+    """Return square blocks, whose size is a number or a distance such as "10 km"."""
+    if isinstance(size, str) and metres(size) is None:
+        raise unknown("column", size, ["auto", "locations", *table_columns(result)])
+    numbers = strata(result, size, "clusters")
+    side = size if isinstance(size, str) else f"side {size:g}"
+    return Clustering(f"{numbers.max() + 1:,} blocks of {side}", numbers)
 
 
-def _clustering(numbers: np.ndarray, used: np.ndarray, name: str) -> Clustering:
+def _renumbered(name: str, numbers: np.ndarray, used: np.ndarray) -> Clustering:
+    """Number from 0, with no gaps, the clusters of the points in a mask."""
     dense = np.full(len(used), -1)
     dense[used] = pd.factorize(numbers[used])[0]
     return Clustering(name, dense)

@@ -12,12 +12,15 @@ import xarray as xr
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
-from patchimp._report.facets import Facet, facets_of
-from patchimp._report.layouts import explains_predictions
-from patchimp._report.margins import check_interval, margins_of
-from patchimp._report.reporters import reporter_of
-from patchimp._report.selection import named_results, names, shared_metric
-from patchimp._report.tables import rankings, stacked
+from patchimp._report.contents import names
+from patchimp._report.facets import facets_of
+from patchimp._report.kinds.kind import Facet
+from patchimp._report.margins import SCOPE, check_interval, uncertainties
+from patchimp._report.points import PointLabels
+from patchimp._report.selection import are_of_one_kind, named_results, shared_metric
+from patchimp._report.tables import clusters_of, rankings, stacked
+
+_TableOfGroup = dict[Hashable, pd.DataFrame]  # without `by`, the one key is None
 
 
 def compare(
@@ -25,7 +28,7 @@ def compare(
     *,
     metric: str | None = None,
     target: str | None = None,
-    by: Any = None,
+    by: PointLabels | None = None,
     combine: Literal["mean", "pooled"] = "mean",
     ci: float | None = None,
     clusters: Within = "auto",
@@ -71,55 +74,62 @@ def compare(
     2       c              3               3                    1.0
     """
     check_interval(ci, clusters)
-    of_families = isinstance(results, xr.Dataset) and "family" in results.coords
-    named = named_results({"": results} if of_families else results)
+    is_one_with_families = isinstance(results, xr.Dataset) and "family" in results.coords
+    named = named_results({"": results} if is_one_with_families else results)
     metric = shared_metric(named, metric)
-    if ci is not None and (metric is None or len(set(map(reporter_of, named.values()))) > 1):
+    if ci is not None and (metric is None or not are_of_one_kind(named)):
         raise PatchimpError(
             "These results share no metric, so their difference has no meaning. Leave out `ci`, "
             "and compare their ranks."
         )
-    of_each = {name: facets_of(one, metric, target, by) for name, one in named.items()}
-    keys, tables = [], []
-    for facets in _matched(of_each):
+    facets_of_result = {name: facets_of(named[name], metric, target, by) for name in named}
+    keys, joined_tables = [], []
+    for facets in _matched(facets_of_result):
         first = next(iter(facets.values()))
-        blocks: dict[Hashable, dict[str, pd.DataFrame]] = {}
+        by_group_and_name: dict[Hashable, dict[str, pd.DataFrame]] = {}
         for name, facet in facets.items():
-            found = {one.key.get("group"): one.table for one in rankings(facet, combine)}
+            tables = {part.key.get("group"): part.table for part in rankings(facet, combine)}
             if ci is not None and facet is not first:
-                _add_margins(found, name, facet, first, ci, clusters, combine)
-            for group, table in found.items():
-                blocks.setdefault(group, {})[name] = table
-        for group, block in blocks.items():
-            keys.append(first.key | ({} if by is None else {"group": group}))
-            tables.append(_side_by_side(block, list(facets), ci is not None))
-    return stacked(keys, tables)
+                _add_margins(tables, name, facet, first, ci, clusters, combine)
+            for group, table in tables.items():
+                by_group_and_name.setdefault(group, {})[name] = table
+        for group, by_name in by_group_and_name.items():
+            keys.append(first.key if by is None else first.key | {"group": group})
+            joined_tables.append(_side_by_side(by_name, list(facets), has_ci=ci is not None))
+    return stacked(keys, joined_tables)
 
 
-def _matched(results: dict[str, list[Facet]]) -> list[dict[str, Facet]]:
-    """The facets to set side by side. Families are columns, unless all results have the same."""
+def _matched(facets_of_result: dict[str, list[Facet]]) -> list[dict[str, Facet]]:
+    """Return the sets of facets to put side by side, each by the name of its column.
 
-    def labels(level: str) -> set[frozenset[Hashable]]:
-        return {frozenset(facet.key.get(level) for facet in facets) for facets in results.values()}
+    Families get columns of their own, unless all the results have the same families.
+    """
 
-    if len(labels("target")) > 1:
+    def results_differ_in(level: str) -> bool:
+        labels_of_results = set()
+        for facets in facets_of_result.values():
+            labels_of_results.add(frozenset(facet.key.get(level) for facet in facets))
+        return len(labels_of_results) > 1
+
+    if results_differ_in("target"):
         raise PatchimpError(
             "The results have different targets. Choose one that all have with `target`, or "
             "narrow each with result.sel(target=...)."
         )
-    as_columns = len(results) == 1 or len(labels("family")) > 1
-    matched: dict[tuple[Hashable, ...], dict[str, Facet]] = {}
-    for name, facets in results.items():
+    families_are_columns = len(facets_of_result) == 1 or results_differ_in("family")
+    by_key: dict[tuple[Hashable, ...], dict[str, Facet]] = {}
+    for name, facets in facets_of_result.items():
         for facet in facets:
-            key = dict(facet.key)
-            family = key.pop("family", "") if as_columns else ""
-            column = ": ".join(filter(None, (name, str(family))))
-            matched.setdefault(tuple(key.values()), {})[column] = facet._replace(key=key)
-    return list(matched.values())
+            key, column = dict(facet.key), name
+            if families_are_columns and "family" in key:
+                family = str(key.pop("family"))
+                column = f"{name}: {family}" if name else family
+            by_key.setdefault(tuple(key.values()), {})[column] = facet._replace(key=key)
+    return list(by_key.values())
 
 
 def _add_margins(
-    tables: dict[Hashable, pd.DataFrame],
+    tables: _TableOfGroup,
     name: str,
     facet: Facet,
     first: Facet,
@@ -127,62 +137,69 @@ def _add_margins(
     clusters: Within,
     combine: str,
 ) -> None:
-    """Give each group's table the ``margin`` of its difference from the first result."""
-    own, base = (
-        one.result.assign_coords(feature=names(one.result, "feature")) for one in (facet, first)
-    )
-    shared = base.indexes["feature"].intersection(own.indexes["feature"], sort=False)
+    """Give each of a facet's tables the ``margin`` of its difference from the first result."""
+    later_result = facet.result.assign_coords(feature=names(facet.result, "feature"))
+    first_result = first.result.assign_coords(feature=names(first.result, "feature"))
+    shared = first_result.indexes["feature"].intersection(later_result.indexes["feature"], False)
     if shared.empty:
         raise PatchimpError(f"{name!r} shares no feature with the first result. Leave out `ci`.")
-    first = first._replace(result=base.sel(feature=shared))
-    own = _at_same_points(own.sel(feature=shared), first.result, name)
-    deletions = reporter_of(own).designs([first.result, own], first.masks, clusters, combine)
-    widths, words = margins_of(first, deletions, ci, combine)
-    for key, margins in zip(first.keys, widths, strict=True):
-        if (table := tables.get(key.get("group"))) is not None:
-            table["margin"], table.attrs["clusters"] = pd.Series(margins, shared), words
+    first = first._replace(result=first_result.sel(feature=shared))
+    later_result = _at_same_points(later_result.sel(feature=shared), first, name)
+    deletions = first.kind.deletions([first.result, later_result], first.masks, clusters, combine)
+    uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
+    for key, uncertainty in zip(first.keys, uncertainty_of_set, strict=True):
+        table = tables.get(key.get("group"))
+        if table is not None:
+            table["margin"] = pd.Series(uncertainty.margins, shared)
+            table.attrs["clusters"] = clusters_used
 
 
-def _at_same_points(result: xr.Dataset, first: xr.Dataset, name: str) -> xr.Dataset:
-    """In the first's order. Labels alone would match the rows of unrelated tables."""
-    points, wanted = result.get_index("point"), first.get_index("point")
+def _at_same_points(result: xr.Dataset, first: Facet, name: str) -> xr.Dataset:
+    """Put a result's points in the order of the first's, or refuse one that has other points."""
+    points, wanted = result.get_index("point"), first.result.get_index("point")
     if points.is_unique and len(points) == len(wanted) and wanted.isin(points).all():
-        result = result if points.equals(wanted) else result.sel(point=wanted)
-        marks: list[Any] = [coordinates(result), coordinates(first)]
-        if marks[0] is None or marks[1] is None:
-            mark = "feature_value" if explains_predictions(first) else "observed"
-            marks = [result[mark].values, first[mark].values]
-        if np.array_equal(marks[0], marks[1], equal_nan=True):
-            return result
+        reordered = result if points.equals(wanted) else result.sel(point=wanted)
+        # Labels alone would match the rows of unrelated tables.
+        marks, first_marks = coordinates(reordered), coordinates(first.result)
+        if marks is None or first_marks is None:
+            variable = first.kind.point_marks
+            marks, first_marks = reordered[variable].values, first.result[variable].values
+        if np.array_equal(marks, first_marks, equal_nan=True):
+            return reordered
     raise PatchimpError(
         f"An interval for a difference needs results on the same points, and those of {name!r} "
         "are not the first's. Run both on the same store and `rows`, or leave out `ci`."
     )
 
 
-def _side_by_side(tables: dict[str, pd.DataFrame], order: list[str], has_ci: bool) -> pd.DataFrame:
-    """A result that lacks this group of points has missing values."""
-    first, *others = order
-    present, empty = tables, next(iter(tables.values())).iloc[:0]
+def _side_by_side(present: dict[str, pd.DataFrame], order: list[str], has_ci: bool) -> pd.DataFrame:
+    """Join the tables of one group. A name in ``order`` that has none gets missing values."""
+    first, *later = order
+    empty = next(iter(present.values())).iloc[:0]
     tables = {name: present.get(name, empty) for name in order}
-    table = pd.concat({name: one["importance"] for name, one in tables.items()}, axis=1, sort=False)
-    agreement = table.corr(method="spearman")[first]
-    added: dict[str, Any] = {
-        f"ranking_{n}": t["ranking"].astype("Int64") for n, t in tables.items()
-    }
-    added |= {f"rank_agreement_{name}": agreement[name] for name in others}
-    for name in others if has_ci else ():
-        difference, margin = table[name] - table[first], tables[name].get("margin", np.nan)
-        added[f"difference_{name}"] = difference
-        added |= {f"ci_low_{name}": difference - margin, f"ci_high_{name}": difference + margin}
-    for name, one in present.items():
-        if "n_in_sample" in one:
-            added[f"n_in_sample_{name}"] = one["n_in_sample"].iloc[0]
+    importance = pd.concat({name: tables[name]["importance"] for name in order}, axis=1, sort=False)
+    agreement = importance.corr(method="spearman")[first]
+
+    added: dict[str, Any] = {}
+    for name in order:
+        added[f"ranking_{name}"] = tables[name]["ranking"].astype("Int64")
+    for name in later:
+        added[f"rank_agreement_{name}"] = agreement[name]
+    if has_ci:
+        for name in later:
+            difference = importance[name] - importance[first]
+            margin = tables[name].get("margin", np.nan)
+            added[f"difference_{name}"] = difference
+            added[f"ci_low_{name}"] = difference - margin
+            added[f"ci_high_{name}"] = difference + margin
+    for name, table in present.items():
+        if "n_in_sample" in table:
+            added[f"n_in_sample_{name}"] = table["n_in_sample"].iloc[0]
     if taken := added.keys() & tables.keys():
         raise PatchimpError(f"The table needs the column {listing(taken)}. Rename that result.")
-    table = table.join(pd.DataFrame(added, table.index))
-    table.attrs = {"metric": {name: one.attrs["metric"] for name, one in present.items()}}
+
+    joined = importance.join(pd.DataFrame(added, importance.index))
+    joined.attrs = {"metric": {name: table.attrs["metric"] for name, table in present.items()}}
     if has_ci:
-        used = (one.attrs.get("clusters") for one in present.values())
-        table.attrs["clusters"] = "; ".join(dict.fromkeys(filter(None, used)))
-    return table
+        joined.attrs |= {"clusters": "; ".join(clusters_of(present.values())), "interval": SCOPE}
+    return joined

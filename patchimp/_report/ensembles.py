@@ -1,97 +1,196 @@
-"""Score saved models at some points: each on its own, or several by their mean prediction."""
+"""Put a family's models together so that each scored point counts once.
 
-from collections.abc import Mapping, Sequence
+Every importance is a weighted mean over *ensembles*. An ensemble is some models that are measured
+as one, by their mean at each point. By default the folds of one cross-validation are an ensemble,
+with one model at each point, and each seed on a shared test set is an ensemble of its own.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import xarray as xr
 
-from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics.metric import Metric
-from patchimp._metrics.scale import on_unlike_scales
-from patchimp._report.predictions import SavedModel
+from patchimp._report.contents import ensemble_weights, names
+from patchimp._report.points import scored_points
 
 
+class Member(NamedTuple):
+    """One model of an ensemble."""
+
+    model: int  # its number in the result
+    rows: np.ndarray  # the positions, among the result's points, of those that it scored
+    places: np.ndarray  # the positions of the same points among the ensemble's rows
+    ensemble_weight: float
+
+
+@dataclass(frozen=True, eq=False)
 class Ensemble:
-    """Models that are scored as one, by their mean prediction at each point. Often only one."""
+    """Models that are measured as one, at some points."""
 
-    def __init__(
-        self, models: Mapping[int, SavedModel], metric: Metric, points: np.ndarray
-    ) -> None:
-        self.models, self.metric = models, metric
-        first = next(iter(models.values()))
-        scored = {n: m.rows[points[m.rows] & (m.weights[m.rows] > 0)] for n, m in models.items()}
-        self.rows = np.unique(np.concatenate([*scored.values()]))
-        # Where each model's own rows stand among the ensemble's.
-        self.places = {n: np.searchsorted(self.rows, own) for n, own in scored.items() if own.size}
-        self._total = np.zeros(len(self.rows))  # of the weights of the models that scored each
-        for number, places in self.places.items():
-            self._total[places] += models[number].ensemble_weight
-        self.observed = first.truth(metric.in_model_space)[self.rows]
-        self.weights = first.weights[self.rows]
-        _check_one_scale(list(models.values()), metric, self.rows)
+    members: list[Member]  # each scored at least one of the rows
+    rows: np.ndarray  # the positions, among the result's points, of those that any member scored
+    weights: np.ndarray  # of each row
+    share: float  # its part in the mean over ensembles; the shares add up to 1
 
     @property
-    def needs_variation(self) -> bool:
-        """Whether the metric is relative to the target's spread, and is undefined without it."""
-        return self.metric.greater_is_better and self.metric.name != "accuracy"
+    def has_overlap(self) -> bool:
+        """Whether any row was scored by several members, which is not so for folds."""
+        return sum(len(member.rows) for member in self.members) > len(self.rows)
 
     @property
-    def can_be_scored(self) -> bool:
-        return bool(self.rows.size) and not (self.needs_variation and np.ptp(self.observed) == 0)
+    def row_shares(self) -> np.ndarray:
+        """The rows' weights, scaled to add up to 1."""
+        return self.weights / self.weights.sum()
 
-    def baseline(self, draws: int = 1) -> np.ndarray:
-        """The predictions with nothing swapped, (draw, row[, label]). One serves all ``draws``."""
-        found = self.predicted({n: model.baselines for n, model in self.models.items()})
-        return found.repeat(draws, axis=0) if len(found) == 1 else found
+    def votes(self, member: Member) -> np.ndarray:
+        """Return a member's part in the mean at each of its own rows."""
+        return member.ensemble_weight / self._weight_of_members[member.places]
 
-    def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
-        """From each model's (draw, point[, label]) to the ensemble's (draw, row[, label])."""
-        total: np.ndarray | None = None
-        for number, places in self.places.items():
-            own = raw[number].take(self.rows[places], axis=1)
-            own = self.models[number].convert(own, self.metric.in_model_space)
-            if len(self.places) == 1:
-                return own
-            if total is None:
-                total = np.zeros((len(own), len(self.rows), *own.shape[2:]))
-            weighted = np.multiply(own, self.models[number].ensemble_weight, dtype=float)
-            total[:, slice(None) if len(places) == len(self.rows) else places] += weighted
-        assert total is not None
-        return (total / self._total.reshape(-1, *[1] * (total.ndim - 2))).astype(own.dtype)
+    def mean(self, values: np.ndarray, axis: int) -> np.ndarray:
+        """Average (model, ...) values at the rows. ``axis`` is that of one model's points."""
+        at_rows = (values[member.model].take(member.rows, axis=axis) for member in self.members)
+        return self.mean_of_members(at_rows, axis)
 
-    def skill(self, predicted: np.ndarray) -> np.ndarray:
-        """In each draw."""
-        return self.metric.kernel(self.observed, predicted, self.weights)
+    def mean_of_members(self, values: Iterable[np.ndarray], axis: int) -> np.ndarray:
+        """Average each member's values, which have that member's own rows along ``axis``."""
+        if len(self.members) == 1:
+            return next(iter(values))
+        weights = [member.ensemble_weight for member in self.members]
+        return mean_of_models(values, weights, [member.places for member in self.members], axis)
 
-
-def ensembles(
-    models: Sequence[SavedModel], metric: Metric, points: np.ndarray, combine: str
-) -> list[Ensemble]:
-    """What is scored at some points, and then averaged: each model, or all of them as one."""
-    numbered = dict(enumerate(models))
-    sets = [numbered] if combine == "pooled" else [{n: one} for n, one in numbered.items()]
-    return [Ensemble(own, metric, points) for own in sets]
+    @cached_property
+    def _weight_of_members(self) -> np.ndarray:
+        """At each row, the total weight of the members that scored it."""
+        total = np.zeros(len(self.rows))
+        for member in self.members:
+            total[member.places] += member.ensemble_weight
+        return total
 
 
-def _check_one_scale(models: Sequence[SavedModel], metric: Metric, rows: np.ndarray) -> None:
-    """Refuse predictions whose mean would have no meaning."""
-    first, *others = models
-    observed = first.truth(metric.in_model_space)[rows]
-    for other in others:
-        if (first.transform == "scores") != (other.transform == "scores"):
-            raise PatchimpError(
-                f"Only one of {first.name!r} and {other.name!r} gives probabilities, so their "
-                "predictions cannot be averaged. Leave out `combine`."
+class ScoredPoints:
+    """Which models of one family scored which of the points that count."""
+
+    def __init__(self, result: xr.Dataset, counted: np.ndarray | bool = True) -> None:
+        """Points count if they have a weight above 0, and are in the mask ``counted``."""
+        scored = scored_points(result)
+        self.weights = result.variables["weight"].values.astype(float)
+        self.scored = scored & counted & (self.weights > 0)  # (model, point)
+        self._ensemble_weights = ensemble_weights(result)
+        self._fold_sets = fold_sets(scored, names(result, "transform"))
+
+    def ensembles(self, mask: np.ndarray | bool = True, combine: str = "mean") -> list[Ensemble]:
+        """Return those whose weighted mean is the importance at the points in a mask."""
+        every_model = list(range(len(self.scored)))
+        return self._counting_once([every_model] if combine == "pooled" else self._fold_sets, mask)
+
+    def pooled(self, mask: np.ndarray | bool = True) -> Ensemble | None:
+        """Return all the models as one ensemble, or None if they scored no point in the mask."""
+        return next(iter(self.ensembles(mask, "pooled")), None)
+
+    def single_models(self, mask: np.ndarray | bool = True) -> dict[int, Ensemble]:
+        """Return each model that has points in a mask, alone and with their full weights.
+
+        The keys are the models' numbers. A model's share is its part of all the points' weight.
+        """
+        alone = self._counting_once([[model] for model in range(len(self.scored))], mask)
+        return {
+            single.members[0].model: Ensemble(
+                single.members, single.rows, self.weights[single.rows], single.share
             )
-        if not np.allclose(other.truth(metric.in_model_space)[rows], observed):
-            raise PatchimpError(
-                f"{first.name!r} and {other.name!r} predict on different scales, so they "
-                f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
-            )
-    if first.transform == "scores" and others:
-        scores = np.array([model.convert(model.baseline) for model in models])
-        if on_unlike_scales(scores, [model.ensemble_weight for model in models]):
-            raise PatchimpError(
-                f"The scores of {listing(model.name for model in models)} are on different scales, "
-                "so their mean would follow only the widest. Leave out `combine`, or put the "
-                "models' outputs on one scale."
-            )
+            for single in alone
+        }
+
+    def _counting_once(
+        self, model_sets: Sequence[Sequence[int]], mask: np.ndarray | bool
+    ) -> list[Ensemble]:
+        """Make an ensemble of each set. Those that have a point in common split its weight."""
+        scored = self.scored & mask
+        covered = np.array([scored[list(models)].any(axis=0) for models in model_sets])
+        times_covered = covered.sum(axis=0)
+        total_weight = self.weights[times_covered > 0].sum()
+        ensembles = []
+        for models, is_covered in zip(model_sets, covered, strict=True):
+            rows = np.flatnonzero(is_covered)
+            if not rows.size:
+                continue
+            members = [self._member(model, scored[model], rows) for model in models]
+            members = [member for member in members if member.rows.size]
+            split_weights = self.weights[rows] / times_covered[rows]
+            # Weights are relative, so an even split is no reason to round them.
+            is_even = np.ptp(times_covered[rows]) == 0
+            weights = self.weights[rows] if is_even else split_weights
+            ensembles.append(Ensemble(members, rows, weights, split_weights.sum() / total_weight))
+        return ensembles
+
+    def _member(self, model: int, is_scored: np.ndarray, ensemble_rows: np.ndarray) -> Member:
+        places = np.flatnonzero(is_scored[ensemble_rows])
+        return Member(model, ensemble_rows[places], places, float(self._ensemble_weights[model]))
+
+
+def fold_sets(scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
+    """Sort models into sets that score no point twice, given which (model, point) were scored.
+
+    Each model joins the first set that has its transform and none of its points. Below, two folds
+    were each fitted twice.
+
+    >>> fold_sets(np.array([[1, 0], [1, 0], [0, 1], [0, 1]], bool), ["none"] * 4)
+    [[0, 2], [1, 3]]
+    """
+    model_sets: list[list[int]] = []
+    covered: list[np.ndarray] = []  # the points that each set has so far
+    for model, points in enumerate(scored):
+        for models, taken in zip(model_sets, covered, strict=True):
+            if transforms[models[0]] == transforms[model] and not (taken & points).any():
+                models.append(model)
+                taken |= points
+                break
+        else:
+            model_sets.append([model])
+            covered.append(points.copy())
+    return model_sets
+
+
+def mean_of_models(
+    values: Iterable[np.ndarray],
+    weights: Sequence[float] | None,
+    places: Sequence[np.ndarray] | None = None,
+    axis: int = 0,
+) -> np.ndarray:
+    """Return the weighted mean of one array for each model, in the arrays' own dtype.
+
+    If the models have values at different points, ``places`` gives the sorted positions, along
+    ``axis`` of the mean, of each model's. A point then gets the mean of the models that have it.
+
+    >>> mean_of_models([np.array([1.0, 2.0]), np.array([6.0])], [1, 3], [[0, 1], [1]]).tolist()
+    [1.0, 5.0]
+    """
+    total = weight_sum = np.empty(0)
+    for model, of_model in enumerate(values):
+        weight = 1.0 if weights is None else weights[model]
+        points_last = np.moveaxis(of_model, axis, -1)
+        if model == 0:
+            n_points = of_model.shape[axis] if places is None else max(p[-1] for p in places) + 1
+            total = np.zeros((*points_last.shape[:-1], n_points))
+            weight_sum = np.zeros(n_points)
+        has_every_point = places is None or len(places[model]) == len(weight_sum)
+        where = slice(None) if places is None or has_every_point else places[model]
+        total[..., where] += np.multiply(points_last, weight, dtype=float)
+        weight_sum[where] += weight
+    return np.moveaxis(total / weight_sum, -1, axis).astype(of_model.dtype, order="C")
+
+
+def mean_by_share(values: np.ndarray, shares: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Average the numbers of several ensembles, which are along the first axis."""
+    if np.ptp(shares) == 0:
+        return values.mean(axis=0)
+    return np.average(values, axis=0, weights=shares)
+
+
+def deviation(values: np.ndarray, axis: int) -> np.ndarray:
+    """Return the standard deviation with n - 1; NaN, with no warning, for a single value."""
+    if values.shape[axis] == 1:
+        return np.full_like(values.squeeze(axis), np.nan)
+    return values.std(axis=axis, ddof=1)

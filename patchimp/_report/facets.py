@@ -1,106 +1,93 @@
 """Split a result by target, by family of models and by group of points. Nothing is scored here."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing, unknown
-from patchimp._report.points import counted_points, point_labels, scored_points
-from patchimp._report.selection import by_target, names
+from patchimp._report.contents import names
+from patchimp._report.kinds import kind_of
+from patchimp._report.kinds.kind import Facet, Key, Kind
+from patchimp._report.points import PointLabels, point_labels, scored_points
+from patchimp._report.selection import by_target
 
 _MOST_GROUPS = 1000
-_MOST_GROUPS_BY_POINTS = 100_000_000  # each group keeps a few numbers for every point
+_MOST_GROUPS_TIMES_POINTS = 100_000_000  # each group keeps a few numbers for every point
 
 
-class Facet(NamedTuple):
-    """One metric, one target and one family of a result."""
-
-    key: dict[str, Hashable]  # its "target" and "family", where the report has to name them
-    result: xr.Dataset
-    groups: dict[Hashable, np.ndarray] | None  # under `by`, a mask of the points for each label
-
-    @property
-    def masks(self) -> list[np.ndarray]:
-        """The sets of points to report on."""
-        everywhere = np.ones(self.result.sizes.get("point", 0), bool)
-        return [everywhere] if self.groups is None else list(self.groups.values())
-
-    @property
-    def keys(self) -> list[dict[str, Hashable]]:
-        """What names each of the masks."""
-        if self.groups is None:
-            return [self.key]
-        return [self.key | {"group": label} for label in self.groups]
-
-
-class Importances(NamedTuple):
-    """The numbers of one set of points."""
-
-    result: xr.Dataset  # with each model's own scores and counts, as `at_points` leaves it
-    columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
-
-
-def facets_of(result: Any, metric: str | None, target: Any, by: Any = None) -> list[Facet]:
-    """Check a result, and give each of its targets' families."""
+def facets_of(
+    result: xr.Dataset, metric: str | None, target: object, by: PointLabels | None = None
+) -> list[Facet]:
+    """Check a result, and return a facet for each family of each of its targets."""
+    kind = kind_of(result)
     targets = by_target(result, metric, target)
     facets = []
     for name, of_target in targets.items():
-        key: dict[str, Hashable] = {"target": name} if len(targets) > 1 else {}
-        for family, own in _families(of_target):
-            facets.append(Facet(key | family, own, None if by is None else _groups(own, by)))
+        target_key: Key = {"target": name} if len(targets) > 1 else {}
+        for family_key, of_family in _families(of_target):
+            groups = None if by is None else _groups(kind, of_family, by)
+            facets.append(Facet(target_key | family_key, kind, of_family, groups))
     return facets
 
 
-def only_facet(result: Any, metric: str | None, target: Any, family: Any, purpose: str) -> Facet:
-    """The one target and family that something can show."""
+def only_facet(
+    result: xr.Dataset, metric: str | None, target: object, family: str | None, purpose: str
+) -> Facet:
+    """Return the one target and family that something can show. ``purpose`` begins the error."""
     facets = facets_of(result, metric, target)
     if family is not None:
-        families = list(dict.fromkeys(f.key["family"] for f in facets if "family" in f.key))
+        families = [label for label in _labels(facets, "family") if label is not None]
         if family not in families:
             raise unknown("family", family, families)
         facets = [facet for facet in facets if facet.key["family"] == family]
     for level in ("target", "family"):
-        if len(choices := dict.fromkeys(facet.key.get(level) for facet in facets)) > 1:
+        choices = _labels(facets, level)
+        if len(choices) > 1:
             raise PatchimpError(
                 f"{purpose} shows one {level}. Pass `{level}` as one of {listing(choices)}."
             )
     return facets[0]
 
 
-def deviation(values: np.ndarray, axis: int) -> np.ndarray:
-    """The standard deviation with n - 1; NaN, with no warning, for a single value."""
-    if values.shape[axis] == 1:
-        return np.full_like(values.squeeze(axis), np.nan)
-    return values.std(axis=axis, ddof=1)
+def _labels(facets: list[Facet], level: str) -> list[Hashable]:
+    """Return the facets' distinct targets or families, in order; None for one that has none."""
+    return list(dict.fromkeys(facet.key.get(level) for facet in facets))
 
 
-def _families(result: xr.Dataset) -> Iterator[tuple[dict[str, Hashable], xr.Dataset]]:
+def _families(result: xr.Dataset) -> Iterator[tuple[Key, xr.Dataset]]:
+    """Yield each family's key and models. Models that name no family are all of one."""
     if "family" not in result.coords:
         yield {}, result
         return
-    families = np.broadcast_to(names(result, "family"), result.sizes["model"])
-    for family in dict.fromkeys(families.tolist()):
-        yield {"family": family}, result.isel(model=families == family)
+    family_of_model = np.broadcast_to(names(result, "family"), result.sizes["model"])
+    for family in dict.fromkeys(family_of_model.tolist()):
+        yield {"family": family}, result.isel(model=family_of_model == family)
 
 
-def _groups(result: xr.Dataset, by: Any) -> dict[Hashable, np.ndarray]:
-    """In the order of the labels, or of their categories. A point with no label is in none."""
+def _groups(kind: Kind, result: xr.Dataset, by: PointLabels) -> dict[Hashable, np.ndarray]:
+    """Return a mask of the points for each label, in the labels' order or their categories'."""
     if "observed" not in result.variables or "baseline_prediction" not in result.variables:
-        raise PatchimpError("`by` needs the result's points. Keep all of its variables.")
-    counted = counted_points(result)
-    # One of several targets may be missing everywhere, and then has its groups all the same.
-    held = scored_points(result).any(axis=0) & (counted | ~counted.any())
-    numbers = np.full(len(held), -1)
-    numbers[held], labels = pd.factorize(point_labels(result, by, "by")[held], sort=True)
+        raise PatchimpError(
+            "`by` needs the predictions at the result's points, which it does not hold. Keep all "
+            "of its variables, or run the method on each group's `rows`."
+        )
+    is_used = np.asarray(scored_points(result).any(axis=0))
+    counted = kind.counted_points(result)
+    if counted.any():  # one of several targets may be missing everywhere, and still has its groups
+        is_used &= counted
+    group_of_point = np.full(len(is_used), -1)
+    group_of_point[is_used], labels = pd.factorize(
+        point_labels(result, by, "by")[is_used], sort=True
+    )
     if not len(labels):
         raise PatchimpError("`by` has no label for any scored point. Check its bins or its column.")
-    most = max(1, min(_MOST_GROUPS, _MOST_GROUPS_BY_POINTS // len(held), held.sum() // 2))
-    if len(labels) > most:
+    n_used = is_used.sum()
+    most_groups = max(1, min(_MOST_GROUPS, _MOST_GROUPS_TIMES_POINTS // len(is_used), n_used // 2))
+    if len(labels) > most_groups:
         raise PatchimpError(
-            f"`by` makes {len(labels):,} groups of {held.sum():,} points, which allow at most "
-            f"{most:,}. Put numbers in bins, as in by=pd.cut(result['depth'], [0, 30, 100])."
+            f"`by` makes {len(labels):,} groups of {n_used:,} points, which allow at most "
+            f"{most_groups:,}. Put numbers in bins, as in by=pd.cut(result['depth'], [0, 30, 100])."
         )
-    return {label: numbers == number for number, label in enumerate(labels.tolist())}
+    return {label: group_of_point == number for number, label in enumerate(labels.tolist())}

@@ -1,59 +1,75 @@
 """The Shapley values of each point, as figures and shap take them."""
 
 import json
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, require, unknown
+from patchimp._report.contents import names
+from patchimp._report.ensembles import ScoredPoints
 from patchimp._report.facets import only_facet
-from patchimp._report.layouts import checked, holds_attribution
-from patchimp._report.points import at_points, counted_points, none_scored, votes
-from patchimp._report.selection import names
+from patchimp._report.kinds import kind_of
+from patchimp._report.points import none_scored
+
+Features: TypeAlias = int | list[int] | slice  # by number; a single one drops the feature axis
 
 
 class PointValues:
-    """Of a result narrowed by `at_points`. A point has the mean of the models that scored it."""
+    """The values at the points that count. A point has the mean of the models that scored it."""
 
     def __init__(self, result: xr.Dataset) -> None:
+        """The result has been narrowed to one metric, one target and one family."""
         self.result, self.features = result, names(result, "feature")
+        # For each feature that has classes, their names.
         self.classes: dict[str, list[str]] = json.loads(
             result.variables["feature_value"].attrs.get("classes", "{}")
         )
-        self.kept = counted_points(result) & (result.variables["weight"].values > 0)
-        if not self.kept.any():
+        pooled = ScoredPoints(result, kind_of(result).counted_points(result)).pooled()
+        if pooled is None:
             raise none_scored()
-        self._votes = xr.Variable(("model", "point"), votes(result)[:, self.kept])
+        self._pooled = pooled
+        self.kept = np.zeros(result.sizes["point"], bool)  # a mask of the result's points
+        self.kept[pooled.rows] = True
 
     @classmethod
-    def of(cls, result: Any, target: Any, family: Any, purpose: str) -> "PointValues":
-        """From a user's result, which must come down to one target and one family."""
-        if not holds_attribution(result := checked(result)):
+    def of(
+        cls, result: xr.Dataset, target: str | None, family: str | None, purpose: str
+    ) -> "PointValues":
+        """Take them from a user's result, which must come down to one target and one family.
+
+        ``purpose`` begins the errors.
+        """
+        kind = kind_of(result)
+        if "attribution" not in names(kind.checked(result), "metric"):
             raise PatchimpError(
                 f"{purpose} needs Shapley values, and this is a result of another method. Run "
                 "importance(models, data, Shapley())."
             )
-        result = only_facet(result, "attribution", target, family, purpose).result
-        return cls(at_points(result.squeeze("label") if result.sizes.get("label") == 1 else result))
+        narrowed = only_facet(result, "attribution", target, family, purpose).result
+        if narrowed.sizes.get("label") == 1:
+            narrowed = narrowed.squeeze("label")
+        return cls(kind.at_points(narrowed))
 
-    def number(self, feature: Any) -> int:
+    def number(self, feature: object) -> int:
+        """Return a feature's position in the result, or refuse an unknown name."""
         if str(feature) not in self.features:
             raise unknown("feature", str(feature), self.features)
         return self.features.index(str(feature))
 
-    def mean(self, variable: str = "attribution", feature: Any = slice(None)) -> np.ndarray:
-        """Shaped (point[, feature][, label])."""
-        own = self.result.variables[variable].isel(feature=feature, missing_dims="ignore")
-        if "point" in own.dims:
-            own = own.isel(point=self.kept)
-        mean = (own.fillna(0) * self._votes).sum("model", skipna=False)
-        return mean.transpose("point", "feature", ..., missing_dims="ignore").values
+    def mean(self, variable: str = "attribution", feature: Features = slice(None)) -> np.ndarray:
+        """Return the models' mean of a variable, as (point[, feature][, label])."""
+        of_models = self.result.variables[variable].isel(feature=feature, missing_dims="ignore")
+        if "point" not in of_models.dims:
+            of_models = of_models.set_dims({"point": len(self.kept), **of_models.sizes})
+        of_models = of_models.transpose("model", "point", "feature", ..., missing_dims="ignore")
+        return np.nan_to_num(self._pooled.mean(of_models.values, axis=0)).astype(float)
 
-    def feature_values(self, feature: Any = slice(None)) -> np.ndarray:
-        """Shaped (point[, feature]); class numbers for those in `classes`."""
-        own = self.result.variables["feature_value"].isel(feature=feature, point=self.kept)
-        return own.transpose("point", ...).values
+    def feature_values(self, feature: Features = slice(None)) -> np.ndarray:
+        """Return (point[, feature]) values; those of a feature in `classes` are class numbers."""
+        chosen = self.result.variables["feature_value"].isel(feature=feature, point=self.kept)
+        return chosen.transpose("point", ...).values
 
 
 def to_explanation(
@@ -79,11 +95,13 @@ def to_explanation(
     points = PointValues.of(result, target, family, "An explanation")
     shap = require("shap", "shap", "to_explanation")
     data, shown = points.feature_values(), None
-    if categorical := [name for name in points.features if name in points.classes]:
+    categorical = [name for name in points.features if name in points.classes]
+    if categorical:
         shown = data.astype(object)
         for name in categorical:
-            codes = np.nan_to_num(data[:, points.number(name)], nan=-1).astype(int)
-            shown[:, points.number(name)] = np.array([*points.classes[name], "missing"])[codes]
+            column = points.number(name)
+            class_numbers = np.nan_to_num(data[:, column], nan=-1).astype(int)
+            shown[:, column] = np.array([*points.classes[name], "missing"])[class_numbers]
     return shap.Explanation(
         points.mean(),
         points.mean("mean_prediction"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,21 +11,23 @@ import xarray as xr
 
 from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
-from patchimp._report.facets import Facet, facets_of
-from patchimp._report.margins import check_interval, margins_of
-from patchimp._report.points import counted_points, rows_in_sample, uses_target
-from patchimp._report.reporters import reporter_of
-from patchimp._report.selection import names
+from patchimp._report.contents import names
+from patchimp._report.facets import facets_of
+from patchimp._report.kinds.kind import Facet, Key
+from patchimp._report.margins import SCOPE, Uncertainty, check_interval, uncertainties
+from patchimp._report.points import PointLabels, rows_in_sample
 
 _WAYS_TO_COMBINE = ("mean", "pooled")
 
+Columns = dict[str, Any]  # each is one value for all features, or an array with one for each
+
 
 class RankedTable(NamedTuple):
-    """One block of a summary, and one series of a figure."""
+    """One part of a summary, and one series of a figure."""
 
-    key: dict[str, Hashable]  # its "target", "family" and "group", of those that the report has
+    key: Key
     result: xr.Dataset  # at one metric, with each model's scores and counts at these points
-    table: pd.DataFrame  # by feature, best first; attrs: metric, combine and, with `ci`, clusters
+    table: pd.DataFrame  # by feature, best first, with the attributes that `summary` describes
 
 
 def summary(
@@ -33,7 +35,7 @@ def summary(
     *,
     metric: str | None = None,
     target: str | None = None,
-    by: Any = None,
+    by: PointLabels | None = None,
     combine: Literal["mean", "pooled"] = "mean",
     ci: float | None = None,
     clusters: Within = "auto",
@@ -54,10 +56,12 @@ def summary(
         Rank within groups of points: a column's name, or a label for each point of the store or
         of the result, such as ``pd.cut`` gives. The table is indexed by group and feature.
     combine : {"mean", "pooled"}
-        Average the models' importances, or average their predictions at each point and score
-        those once: an ensemble of seeds, or the pooled cross-validation score of folds.
+        What to do where several models scored a point, as seeds do: average their importances, or
+        average their predictions and score those. Either way folds are scored together, so that
+        each point counts once.
     ci : float, optional
-        The level of an interval for the sampling of the test points, such as 0.95.
+        The level of an interval, such as 0.95. It is about the sampled area: the importance that
+        these models would show at all its points.
     clusters : str, float or array
         The points that are not independent of each other. ``"auto"`` allows for spatial
         clusters, and ``"locations"`` only for rows that share a location. Otherwise the size of
@@ -68,14 +72,16 @@ def summary(
     pandas.DataFrame
         A row for each feature, the most relied on first. Families of models are ranked apart, under
         a level ``family``. ``attrs`` has the ``metric``, and with `ci` the ``clusters`` that were
-        used. The columns are:
+        used and what the ``interval`` is about. The columns are:
 
-        - ``importance``: the skill lost, averaged over draws and then models.
+        - ``importance``: the skill lost, averaged over draws and then over any seeds.
         - ``sd_draws`` and ``sd_models``: the shuffle noise, and the spread between models. Neither
           is an uncertainty.
         - ``n_models_positive``: how many models lost skill.
-        - ``baseline``: the models' mean skill with nothing swapped.
-        - ``ci_low`` and ``ci_high``, with `ci`; and ``n_points``, with `by`.
+        - ``baseline``: the skill with nothing swapped.
+        - ``ci_low``, ``ci_high`` and ``q_value``, with `ci`. Of the features whose q-value is under
+          0.05, about 5% at most are expected to have no importance.
+        - ``n_points``, with `by`.
         - ``cells``, for `Context`: how many cells were swapped.
         - ``explained``, for `Conditional`: a feature's R² on the others, over all the data.
         - ``n_in_sample``, if any model was scored on its training rows: their count over all
@@ -98,71 +104,86 @@ def summary(
     1   noise         0.0     0.0      0.0
     """
     check_interval(ci, clusters)
-    facets = facets_of(result, metric, target, by)
-    found = [one for facet in facets for one in rankings(facet, combine, ci, clusters)]
-    return stacked([one.key for one in found], [one.table for one in found])
+    ranked: list[RankedTable] = []
+    for facet in facets_of(result, metric, target, by):
+        ranked += rankings(facet, combine, ci, clusters)
+    return stacked([part.key for part in ranked], [part.table for part in ranked])
 
 
 def rankings(
     facet: Facet, combine: str, ci: float | None = None, clusters: Within = "auto"
 ) -> list[RankedTable]:
-    """One for the facet, or for each of its groups of points."""
+    """Return one table for the facet, or one for each of its groups of points."""
     if not isinstance(combine, str) or combine not in _WAYS_TO_COMBINE:
         raise unknown("`combine`", combine, _WAYS_TO_COMBINE)
-    reporter = reporter_of(facet.result)
-    measured = reporter.importances(facet, combine)
+    measured = facet.kind.importances(facet, combine)
     attrs = {"metric": names(facet.result, "metric")[0], "combine": combine}
     if ci is not None:
-        deletions = reporter.designs([facet.result], facet.masks, clusters, combine)
-        widths, attrs["clusters"] = margins_of(facet, deletions, ci, combine)
-    found = []
-    for number, (key, (result, columns)) in enumerate(zip(facet.keys, measured, strict=True)):
-        if ci is not None:
-            importance, margin = columns["importance"], widths[number]
-            columns |= {"ci_low": importance - margin, "ci_high": importance + margin}
-            if not uses_target(result):  # a mean size cannot be below 0
-                columns["ci_low"] = np.maximum(columns["ci_low"], np.minimum(importance, 0))
-        if facet.groups:
-            columns["n_points"] = int(counted_points(result).sum())
-        if "cells" in result.coords:
-            columns["cells"] = result.variables["cells"].values
-        columns |= _marked_columns(result)
-        if in_sample := rows_in_sample(result):
-            columns["n_in_sample"] = in_sample
-        found.append(RankedTable(key, result, _ranked(names(result, "feature"), columns, attrs)))
-    return found
+        deletions = facet.kind.deletions([facet.result], facet.masks, clusters, combine)
+        uncertainty_of_set, clusters_used = uncertainties(facet, deletions, ci)
+        attrs |= {"clusters": clusters_used, "interval": SCOPE}
+        for (_, columns), uncertainty in zip(measured, uncertainty_of_set, strict=True):
+            columns |= _interval_columns(facet, columns["importance"], uncertainty)
+    ranked = []
+    for key, (result, columns) in zip(facet.keys, measured, strict=True):
+        table = _ranked(names(result, "feature"), columns | _other_columns(facet, result))
+        table.attrs.update(attrs)
+        ranked.append(RankedTable(key, result, table))
+    return ranked
 
 
-def stacked(keys: Sequence[dict[str, Hashable]], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """One table, with a level of the index for each name in the keys."""
+def stacked(keys: Sequence[Key], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Join tables into one, with a level of the index for each name in their keys."""
     if not keys[0]:
         return tables[0]
-    table = pd.concat(tables, keys=[tuple(key.values()) for key in keys], names=list(keys[0]))
-    if "n_in_sample" in table:
-        table["n_in_sample"] = table["n_in_sample"].fillna(0).astype(int)
-    table.attrs = dict(tables[0].attrs)
-    if "clusters" in table.attrs:
-        used = (one.attrs["clusters"] for one in tables)
-        table.attrs["clusters"] = "; ".join(dict.fromkeys(filter(None, used)))
-    return table
+    joined = pd.concat(tables, keys=[tuple(key.values()) for key in keys], names=list(keys[0]))
+    if "n_in_sample" in joined:
+        joined["n_in_sample"] = joined["n_in_sample"].fillna(0).astype(int)
+    joined.attrs = dict(tables[0].attrs)
+    if "clusters" in joined.attrs:
+        joined.attrs["clusters"] = "; ".join(clusters_of(tables))
+    return joined
 
 
-def _marked_columns(result: xr.Dataset) -> dict[str, Any]:
-    """The variables that a method marked ``in_summary``, averaged to one value for each feature."""
+def clusters_of(tables: Iterable[pd.DataFrame]) -> list[str]:
+    """Return the distinct descriptions of the clusters behind some tables' intervals."""
+    descriptions = (table.attrs.get("clusters") for table in tables)
+    return list(dict.fromkeys(words for words in descriptions if words))
+
+
+def _interval_columns(facet: Facet, importance: np.ndarray, uncertainty: Uncertainty) -> Columns:
+    margins = uncertainty.margins
+    low = importance - margins
+    if not facet.kind.can_be_negative(facet.result):
+        low = np.maximum(low, np.minimum(importance, 0))  # noise can put an estimate just below 0
     return {
-        str(name): variable.mean([dim for dim in variable.dims if dim != "feature"]).values
-        for name, variable in result.variables.items()
-        if variable.attrs.get("in_summary")
+        "ci_low": low,
+        "ci_high": importance + margins,
+        "q_value": uncertainty.q_values(importance),
     }
 
 
-def _ranked(features: list[str], columns: dict[str, Any], attrs: dict[str, Any]) -> pd.DataFrame:
-    """Sorted by ``importance``. Equal ones share the best rank among them."""
+def _other_columns(facet: Facet, result: xr.Dataset) -> Columns:
+    """Return the counts, and the variables that a method marked ``in_summary``, by feature."""
+    columns: Columns = {}
+    if facet.groups:
+        columns["n_points"] = int(facet.kind.counted_points(result).sum())
+    if "cells" in result.coords:
+        columns["cells"] = result.variables["cells"].values
+    for name, variable in result.variables.items():
+        if variable.attrs.get("in_summary"):
+            other_dimensions = [dim for dim in variable.dims if dim != "feature"]
+            columns[str(name)] = variable.mean(other_dimensions).values
+    if n_in_sample := rows_in_sample(result):
+        columns["n_in_sample"] = n_in_sample
+    return columns
+
+
+def _ranked(features: list[str], columns: Columns) -> pd.DataFrame:
+    """Sort the features by ``importance``. Equal ones share the best rank among them."""
     importance = columns["importance"]
     ranks = np.searchsorted(np.sort(-importance), -importance) + 1
     if np.isnan(importance).any():
         ranks = pd.arrays.IntegerArray(ranks, np.isnan(importance))
     table = pd.DataFrame({"ranking": ranks, **columns}, pd.Index(features, name="feature"))
-    table = table.take(np.argsort(-importance, kind="stable"))
-    table.attrs.update(attrs)
-    return table
+    return table.take(np.argsort(-importance, kind="stable"))

@@ -109,6 +109,33 @@ def test_it_runs_on_a_cluster(cluster, tmp_path):
     xr.testing.assert_allclose(found, expected)
 
 
+def test_it_is_ranked_compared_and_drawn(tmp_path):
+    models = {"product": product, "twice": lambda x: 2 * product(x)}
+    result = pi.importance(models, STORE, Pairs(), out=tmp_path / "out")
+    table = pi.summary(result)
+    assert table.index[0] == "a with b"
+    expected = result["strength"].mean("model").to_series()
+    np.testing.assert_allclose(table["importance"], expected[table.index])
+
+    both = pi.compare({name: result.sel(model=name) for name in models})
+    assert both.loc["a with b", "twice"] == pytest.approx(2 * both.loc["a with b", "product"])
+
+    ax = pi.plot(result, top=3)
+    assert ax.get_xlabel() == "Strength"
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], table["importance"][:3])
+    assert any("Pairs, 2 draws. 2 models, 160 points." in text.get_text() for text in ax.texts)
+
+
+@pytest.mark.parametrize(
+    ("points", "options"),
+    [(160, {"ci": 0.95}), (160, {"by": np.arange(160) % 2}), (160, {"combine": "pooled"}), (9, {})],
+)
+def test_what_needs_its_value_at_each_point_is_refused(points, options):
+    result = pi.importance([product, product], STORE, Pairs()).isel(point=slice(points))
+    with pytest.raises(pi.PatchimpError, match=r"Leave out|`rows`"):
+        pi.summary(result, **options)
+
+
 def test_it_resumes(tmp_path):
     out, rows = tmp_path / "out", []
 

@@ -61,15 +61,17 @@ def test_it_is_nan_and_the_rest_are_as_without_it(species):
         plt.close("all")
 
 
-def test_a_fold_without_it_is_left_out_of_the_mean_but_pooled():
+def test_a_fold_without_it_is_scored_with_the_others_or_left_out_of_a_metric_of_ones_own():
     species = PRESENT.assign(rare=PRESENT["rare"] & (X.index < 60))
     inputs = pi.Inputs(list(X), layout="table")
     folds = [pi.Model(suitability, inputs, rows=range(at, at + 60)) for at in (0, 60)]
     with pytest.warns(pi.PatchimpWarning, match="'model_1' is scored on hold at most one class"):
-        result = pi.importance(folds, X.join(species), target=NAMES)
+        result = pi.permutation_importance(
+            folds, X.join(species), target=NAMES, metric=roc_auc_score
+        )
     with pytest.warns(pi.PatchimpWarning, match="left out of the mean"):
-        mean = pi.summary(result, target="rare")
-    pooled = pi.summary(result, target="rare", combine="pooled")
+        mean = pi.summary(result, target="rare", metric="roc_auc_score")
+    pooled = pi.summary(result, target="rare", metric="auc")
     truth, predicted = species["rare"], suitability(X)[:, 0]
     assert mean["baseline"].iloc[0] == pytest.approx(roc_auc_score(truth[:60], predicted[:60]))
     assert pooled["baseline"].iloc[0] == pytest.approx(roc_auc_score(truth, predicted))

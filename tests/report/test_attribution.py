@@ -97,9 +97,9 @@ def test_pooling_gives_the_ensemble_or_all_the_folds():
     first = np.arange(len(TABLE)) < 30
     folds = shapley([linear(rows=first), linear(rows=~first)])
     sizes = (TABLE[FEATURES] - TABLE[FEATURES].groupby(first).transform("mean")).abs() * SLOPES
-    for combine, expected in (("pooled", sizes), ("mean", sizes.groupby(first).mean())):
+    for combine in ("pooled", "mean"):
         found = column(pi.summary(folds, combine=combine))
-        np.testing.assert_allclose(found, expected.mean(), atol=1e-7)
+        np.testing.assert_allclose(found, sizes.mean(), atol=1e-7)
 
 
 def test_classes_are_summed_unless_one_is_named():

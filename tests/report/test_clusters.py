@@ -71,11 +71,12 @@ def test_compact_groups_find_separate_patches_of_equal_count():
     assert len(set(groups[:, 0])) == 8
 
 
-def test_clusters_that_would_swallow_a_fold_are_doubled_and_too_many_are_skipped():
+@pytest.mark.filterwarnings("ignore:The points lie in only")
+def test_clusters_that_would_swallow_a_model_s_points_are_doubled_and_too_many_are_skipped():
     table = make_table(400).dropna()
     xy = table[["east", "north"]].to_numpy()
     inside = compact_groups(xy, 20) == 7
-    folds = pi.importance([linear(rows=inside), linear(rows=~inside)], located(table))
+    folds = pi.importance([linear(rows=inside), linear()], located(table))
     assert "40" in pi.summary(folds, ci=0.95).attrs["clusters"]
     assert "20" not in pi.summary(folds, ci=0.95).attrs["clusters"]
     few = pi.importance(linear(), located(table[:30]))

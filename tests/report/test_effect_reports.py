@@ -6,8 +6,9 @@ from matplotlib import pyplot
 
 import patchimp as pi
 from patchimp._cli import main
-from patchimp._report.effects import each_feature
-from patchimp._report.effects_intervals import CurveDesign
+from patchimp._report.ensembles import ScoredPoints
+from patchimp._report.kinds.effects.intervals import CurveDesign
+from patchimp._report.kinds.effects.table import each_feature
 
 
 def sample(points=240, seed=0):
@@ -112,7 +113,7 @@ def test_bands_cover_the_true_curve(plots):
     for start in range(0, len(table), size):
         part = whole.isel(point=slice(start, start + size))
         [own] = each_feature(part)
-        noisy, truth = own.curves()
+        noisy, truth = map(own.curve, ScoredPoints(part).single_models().values())
         margins, _ = CurveDesign.pooled(part, "auto").band(noisy, 0.95)
         covered.append(np.abs(noisy.effect - truth.effect) <= margins)
     print(f"{plots} plots: {np.mean(covered):.1%}")
@@ -144,7 +145,7 @@ def test_figures_of_groups_targets_and_several_results(result):
     with pytest.raises(pi.PatchimpError, match="one feature's curve"):
         pi.plot(result, ax=ax)
     assert pi.plot(result, top=1, ax=ax) is ax
-    with pytest.raises(pi.PatchimpError, match="Effects are curves"):
+    with pytest.raises(pi.PatchimpError, match="draws its 'curves'"):
         pi.plot_map(result, "a")
     pyplot.close("all")
 

@@ -6,7 +6,7 @@ from scipy import stats
 import patchimp as pi
 from benchmarks import coverage
 from patchimp._metrics.metric import built_in_metrics
-from patchimp._report import predictions
+from patchimp._report import contents
 from tests.report.conftest import binary, linear, make_table, three_classes
 
 
@@ -25,7 +25,9 @@ def naive_margin(result, metric, to_units):
     observed, weights = (result[n].sel(point=at["point"]).values for n in ("observed", "weight"))
     before = result["baseline_prediction"].sel(model=at["model"], point=at["point"]).values
     predicted = to_units(np.stack([before, result["prediction"].sel(feature="slope", **at).values]))
-    of_model = [(pairs["model"] == name).to_numpy() for name in result["model"].values]
+    # Seeds are scored apart, and folds together.
+    seed = pairs.groupby(["draw", "point"]).cumcount().to_numpy()
+    of_model = [seed == number for number in np.unique(seed)]
 
     def importance(dropped):
         kept = [own & ~np.asarray(dropped) for own in of_model]
@@ -121,8 +123,8 @@ def test_a_transform_that_mixes_outputs_is_not_undone_wrongly():
 
 def test_a_large_cube_is_read_a_few_features_at_a_time(result, monkeypatch):
     expected, cube, reads = pi.summary(result, ci=0.95), result["prediction"], []
-    monkeypatch.setattr(predictions, "_BYTES_AT_ONCE", cube.nbytes // 3)
-    shapes = [block.base.size for block in predictions.by_feature(result.chunk(feature=1))]
+    monkeypatch.setattr(contents, "PROCESS_BYTES", cube.nbytes // 3)
+    shapes = [block.base.size for block in contents.by_feature(result.chunk(feature=1))]
     assert shapes == [cube.size // 3] * 3
 
     def counted(block):
@@ -162,6 +164,7 @@ def test_a_rare_class_warns_and_one_confined_to_a_cluster_is_refused():
     [
         ({"ci": 95}, "between 0 and 1"),
         ({"ci": True}, "between 0 and 1"),
+        ({"ci": 0.95, "clusters": None}, "Leave it out"),
         ({"clusters": "site"}, "Add ci=0.95"),
         ({"ci": 0.95, "clusters": -5}, "positive block size"),
         ({"ci": 0.95, "clusters": "Site"}, "Did you mean 'site'"),
@@ -176,13 +179,13 @@ def test_bad_arguments(result, options, message):
 
 def test_no_interval_where_none_is_valid(store, result, in_sample):
     own_metric = pi.permutation_importance(linear(), store, metric=lambda y, p: abs(y - p).max())
-    folds = pi.importance([linear(rows={"fold": fold}) for fold in range(3)], store)
+    one_fold = pi.importance(linear(rows={"fold": 0}), store)
     for doubtful, clusters, message in [
-        (own_metric, None, "your own metric"),
-        (in_sample, None, "in-sample"),
-        (folds, "fold", "too few points are left"),
-        (result.isel(point=slice(50)), None, "points were dropped"),
-        (result.drop_vars("prediction"), None, "lacks 'prediction'"),
+        (own_metric, "auto", "your own metric"),
+        (in_sample, "auto", "in-sample"),
+        (one_fold, "fold", "too few points are left"),
+        (result.isel(point=slice(50)), "auto", "points were dropped"),
+        (result.drop_vars("prediction"), "auto", "lacks 'prediction'"),
     ]:
         with pytest.raises(pi.PatchimpError, match=message):
             margin(doubtful, clusters=clusters)

@@ -35,19 +35,27 @@ def by_hand(result, metric, points, combine):
     before, after = result["baseline_prediction"], result["prediction"]
     if metric == "rmse" and result["transform"][0] != "none":
         before, after = (np.exp(own.astype(float)).clip(0, 6) for own in (before, after))
+    times_scored = before.notnull().sum("model").values.reshape(before.sizes["point"], -1)[:, 0]
+    weights = result["weight"].values / times_scored.clip(1)  # each point counts once
     if combine == "pooled":
+        weights = result["weight"].values
+    if combine == "pooled" or times_scored.max() == 1:
         before, after = (own.mean("model").expand_dims("model") for own in (before, after))
 
+    def scored(predicted):
+        return ~np.isnan(predicted.reshape(len(predicted), -1)[:, 0])
+
     def loss(predicted):
-        scored = ~np.isnan(predicted.reshape(len(predicted), -1)[:, 0])
-        observed, weights = (result[name].values[scored] for name in ("observed", "weight"))
-        return LOSSES[metric](observed, predicted[scored], sample_weight=weights)
+        rows = scored(predicted)
+        observed = result["observed"].values[rows]
+        return LOSSES[metric](observed, predicted[rows], sample_weight=weights[rows])
 
     lost = [
-        [[loss(draw) - loss(base) for draw in draws] for draws in features]
+        [np.mean([loss(draw) - loss(base) for draw in draws]) for draws in features]
         for base, features in zip(before.values, after.values, strict=True)
     ]
-    return pytest.approx(np.mean(lost, axis=(0, 2)), rel=1e-4, abs=1e-6)
+    shares = [weights[scored(base)].sum() for base in before.values]
+    return pytest.approx(np.average(lost, axis=0, weights=shares), rel=1e-4, abs=1e-6)
 
 
 def importances(table):

@@ -58,6 +58,7 @@ class _LocalEffects(Question):
     """The cases are the baseline, each feature's step across a bin, and each class's change."""
 
     ranked_by = "effect"
+    result_kind = "effects"
 
     def __init__(self, method: Effects, study: Study) -> None:
         super().__init__(method, study)

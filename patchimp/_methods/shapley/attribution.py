@@ -32,6 +32,8 @@ _VALUES_IN_A_READ = 1 << 22
 class Attribution(Question):
     """The cases are the baseline, each unit's shares and, for SAGE, those around its steps."""
 
+    result_kind = "attribution"
+
     def __init__(self, method: Any, study: Study) -> None:
         # A value depends on all the features, so those that were not chosen walk too, unreported.
         every = study.features | study.other_features

@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
-from patchimp._report.facets import deviation
+from patchimp._report.contents import names
+from patchimp._report.ensembles import deviation
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN
 from patchimp._report.plots.captions import (
@@ -17,10 +18,10 @@ from patchimp._report.plots.captions import (
     in_cells,
     in_sample_alert,
     interval_words,
+    models_words,
 )
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, by_series
-from patchimp._report.selection import names
 
 _MOST_BARS = 1000
 _MOST_NAMED_MODELS = 6
@@ -163,8 +164,7 @@ def _key(series: Sequence[Series], ci: float | None, shown: int, total: int, by_
     if by_place:
         parts.append("Ranked by the sum of the places' costs.")
     if any(one.result.sizes["model"] > 1 for one in series):
-        bars = "the models pooled" if any(one.is_pooled for one in series) else "mean of the models"
-        parts.append(f"Bars: {bars}. Marks: each model.")
+        parts.append(f"Bars: {models_words(series)}. Marks: each model.")
     if any(map(_has_whiskers, series)):
         spread = "standard error from the" if "se_draws" in series[0].table else "SD over"
         parts.append(f"Thin whiskers: ±1 {spread} draws.")

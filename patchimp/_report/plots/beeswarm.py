@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
+from patchimp._report.contents import names, output_of
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows, leading_features
 from patchimp._report.plots.canvas import LABEL, LINE, SMALL
-from patchimp._report.plots.captions import description, output_of
+from patchimp._report.plots.captions import description
 from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
 from patchimp._report.plots.series import Series, metric_of, qualified
 from patchimp._report.point_values import PointValues
-from patchimp._report.selection import names
 
 _MOST_PANELS = 12
 _MOST_DOTS_IN_A_ROW, _MOST_DOTS = 4000, 150_000

@@ -1,87 +1,37 @@
 """The words of a figure: what its axes measure, and the method and sample behind it."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._report.layouts import explains_predictions
-from patchimp._report.plots.series import MOST_SERIES, Series, metric_of, qualified, target_of
-from patchimp._report.points import counted_points, rows_in_sample, uses_target
-from patchimp._report.selection import names
+from patchimp._report.contents import method_words, names, output_of
+from patchimp._report.kinds import kind_of
+from patchimp._report.margins import SCOPE
+from patchimp._report.plots.series import MOST_SERIES, Series, metric_of, qualified
+from patchimp._report.points import donor_labels, rows_in_sample, scored_points
+from patchimp._report.tables import clusters_of
 
-_IN_WORDS = {
-    "ccc": "concordance",
-    "rmse": "root mean squared error",
-    "mae": "mean absolute error",
-    "r2": "variance explained",
-    "rmse_transform": "RMSE on the model's scale",
-    "ccc_transform": "concordance on the model's scale",
-    "auc": "area under the ROC curve",
-    "log_loss": "cross-entropy",
-    "brier": "squared error of the probabilities",
-    "tss": "true skill statistic",
-    "boyce": "Boyce index",
-}
+_MOST_FACTS = 3  # to list, where there are too many series to give each its own
+_LONGEST_NAME_REPEATED = 16  # in letters; the legend has the names in full
 
 
 def in_cells(cells: int) -> str:
-    return f"{cells:,} cell{'' if cells == 1 else 's'}"
+    """Write a count such as "1 cell" or "1,200 cells"."""
+    return "1 cell" if cells == 1 else f"{cells:,} cells"
 
 
 def axis_label(series: Sequence[Series]) -> str:
-    """Such as "Drop in concordance (ccc)"."""
-    metric = metric_of(series)
-    if explains_predictions(series[0].result):
-        return _attribution_label(series)
-    change = "Drop" if series[0].result["greater_is_better"] else "Rise"
-    if series[0].is_relative:
-        return f"{change} in {metric} (% of each target's baseline)"
-    return f"{change} in " + (f"{_IN_WORDS[metric]} ({metric})" if metric in _IN_WORDS else metric)
-
-
-def _attribution_label(series: Sequence[Series]) -> str:
-    metric, outputs = metric_of(series), {output_of(one.result) for one in series}
-    output = outputs.pop() if len(outputs) == 1 else ""
-    if metric == "effect":
-        label = "SD of the effect" + f" on {output}" * bool(output)
-    elif metric == "attribution":
-        label = "Mean absolute attribution" + f" to {output}" * bool(output)
-    else:
-        label = f"{'Squared error' if metric == 'mse' else 'Brier score'} explained (SAGE)"
-    return label + ", % of each total" * series[0].is_relative
-
-
-def output_of(result: xr.Dataset, in_units: bool = False) -> str:
-    """What the attributions of a result or a map are shares of, such as "predicted log(clay)"."""
-    if "targets" not in result.attrs:
-        return "the prediction"
-    target, transform = target_of(result), result.attrs.get("model_space")
-    transform = transform or names(result, "transform")[0]
-    if in_units and transform != "scores":
-        transform = "none"
-    if result.attrs["target_kind"] == "continuous":
-        if transform == "none":
-            return "the prediction" if target == "prediction" else f"predicted {target}"
-        on_scale = f"{target} (transformed)" if transform == "custom" else f"{transform}({target})"
-        return f"predicted {on_scale}"
-    measure = {"logits": "logit", "scores": "score"}.get(transform, "probability")
-    if "label" not in result.coords:
-        at = json.loads(result.attrs["targets"]).index(target)
-        return f"the {measure} of {target} = {json.loads(result.attrs['classes'])[at][-1]}"
-    first, *others = names(result, "label")
-    if others:
-        return f"the {measure}, summed over {1 + len(others)} classes"
-    return f"the {measure} of {f'{target} = ' * first[:1].isdigit()}{first}"
+    """Say what the importances measure, such as "Drop in concordance (ccc)"."""
+    return series[0].kind.axis_label([one.result for one in series], series[0].is_relative)
 
 
 def one_output(result: xr.Dataset) -> str:
-    """For a figure that has no room for several classes."""
+    """Name a result's output, or refuse several classes, for a figure that has room for one."""
     if result.sizes.get("label", 1) > 1:
         raise PatchimpError(
             "Each class has attributions of its own. Pass `target` as one of "
@@ -91,81 +41,153 @@ def one_output(result: xr.Dataset) -> str:
 
 
 def source_of(result: xr.Dataset) -> str:
-    """Such as "Shapley, 8 draws. cnn: 3 models, 72 points."."""
+    """Name one family's method and sample, such as "Shapley, 8 draws. cnn: 72 points."."""
     family = names(result, "family")[0] if "family" in result.coords else ""
     return f"{method_of(result).capitalize()}. {qualified(family, sample_of(result))}."
 
 
 def description(series: Sequence[Series]) -> str:
-    """The method, the sample and the baseline of each series, saying once what they share."""
+    """Give the method, sample, donors and baseline of the series, saying once what they share."""
+    results = [one.result for one in series]
     method = _stated(series, lambda one: method_of(one.result))
-    with_family = (one.result for one in series if "family" in one.result.coords)
-    each = " for each family" * (len({names(own, "family")[0] for own in with_family}) > 1)
-    has_other_donors = any(one.has_other_donors for one in series)
-    donors = " Donors come from all points of the run." * has_other_donors
-    text = f"{method[0].upper()}{method[1:]}. {sample_of(*(one.result for one in series))}{each}."
-    if explains_predictions(series[0].result):
-        return text + donors
-    few = len(series) <= MOST_SERIES
-    baselines = _stated(series, _baseline) if few else _span([one.baseline for one in series])
-    return f"{text}{donors} Baseline {metric_of(series)} {baselines}."
+    sample = sample_of(*results)
+    families = {names(result, "family")[0] for result in results if "family" in result.coords}
+    if len(families) > 1:
+        sample += " for each family"
+    sentences = [f"{method[0].upper()}{method[1:]}.", f"{sample}.", *_donor_sentences(series)]
+    if "baseline" in series[0].table:
+        if len(series) <= MOST_SERIES:
+            baselines = _stated(series, _baseline)
+        else:
+            baselines = _span([one.baseline for one in series])
+        sentences.append(f"Baseline {metric_of(series)} {baselines}.")
+    return " ".join(sentences)
+
+
+def models_words(series: Sequence[Series]) -> str:
+    """Say how the models of the series were put together."""
+    if any(one.is_pooled for one in series):
+        return "the models pooled"
+    if any(_has_folds(one.result) for one in series):
+        return "all folds, with each point counted once"
+    return "mean of the models"
 
 
 def interval_words(series: Sequence[Series], ci: float) -> str:
-    """What the intervals cover, and the clusters that they took to be independent."""
-    kinds = dict.fromkeys(filter(None, (one.table.attrs["clusters"] for one in series)))
-    return f"{100 * ci:g}% interval for the sampling of the test points, from {'; or '.join(kinds)}"
-
-
-def _stated(series: Sequence[Series], fact: Callable[[Series], str]) -> str:
-    facts = list(map(fact, series))
-    if len(distinct := list(dict.fromkeys(facts))) == 1:
-        return facts[0]
-    if len(series) > MOST_SERIES:
-        return "; ".join(distinct[:3]) + "; and others" * (len(distinct) > 3)
-    if max(len(one.name) for one in series) > 16:
-        return "; ".join(facts) + " (in the legend's order)"
-    return "; ".join(f"{own} [{one.name}]" for one, own in zip(series, facts, strict=True))
+    """Say what the intervals are about, and which clusters they took to be independent."""
+    clusters = "; or ".join(clusters_of(one.table for one in series))
+    return f"{100 * ci:g}% interval for {SCOPE}, from {clusters}"
 
 
 def method_of(result: xr.Dataset) -> str:
-    """Such as "permutation, 5 draws"."""
-    method = str(result.attrs["method"]).partition(", ranked by")[0]
-    draws = result.sizes["draw"]  # of which it may hold only some
-    return re.sub(r"\d+ draws?$", f"{draws} draw{'s' * (draws > 1)}", method)
+    """Name the method with the draws that the result still has, such as "permutation, 5 draws"."""
+    if "draw" not in result.coords:
+        return method_words(result)
+    draws = result.sizes["draw"]
+    return re.sub(
+        r"\d+ draws?$", "1 draw" if draws == 1 else f"{draws} draws", method_words(result)
+    )
 
 
 def sample_of(*results: xr.Dataset) -> str:
-    """Such as "3 models, 72 points"."""
-    models = [result.sizes["model"] for result in results]
-    points = [
-        int(counted_points(own).sum() if "observed" in own else own["n_points"].max())
-        for own in results
-    ]
-    of_models = f"{_span(models, '{:,}'.format)} models, " if max(models) > 1 else ""
-    in_sample = " (in-sample)" if any(map(rows_in_sample, results)) else ""
-    return f"{of_models}{_span(points, '{:,}'.format)} points{in_sample}"
+    """Count the models and points of some results, such as "3 models, 60 to 72 points"."""
+    n_models = [result.sizes["model"] for result in results]
+    words = f"{_span([_count_points(result) for result in results], '{:,}'.format)} points"
+    if max(n_models) > 1:
+        words = f"{_span(n_models, '{:,}'.format)} models, {words}"
+    if any(rows_in_sample(result) for result in results):
+        words += " (in-sample)"
+    return words
 
 
 def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
-    """Of skill only: what pushes a prediction is the same wherever the model was fitted."""
-    scored = any(rows_in_sample(own) and uses_target(own) for own in results)
-    return "In-sample: scored on training rows" if scored else ""
+    """Return a heading if skill was scored on training rows, and else "".
+
+    What pushes a prediction is the same wherever the model was fitted, so that needs none.
+    """
+    for result in results:
+        if rows_in_sample(result) and kind_of(result).uses_target(result):
+            return "In-sample: scored on training rows"
+    return ""
+
+
+def _count_points(result: xr.Dataset) -> int:
+    if "observed" not in result:
+        return int(result["n_points"].max())
+    return int(kind_of(result).counted_points(result).sum())
+
+
+def _has_folds(result: xr.Dataset) -> bool:
+    """Return whether a result's models scored different points."""
+    if "baseline_prediction" not in result:
+        return False
+    scored = scored_points(result)
+    return bool((scored != scored[0]).any())
+
+
+def _donor_sentences(series: Sequence[Series]) -> list[str]:
+    """Say where the donors came from, going by the donors that the results hold."""
+    crosses_folds: set[bool] = set()  # for each series that has folds
+    has_other_donors = False
+    for one in series:
+        labels, points = donor_labels(one.result), one.result.get_index("point")
+        if labels is None or "baseline_prediction" not in one.result or not points.is_unique:
+            continue
+        scored = scored_points(one.result)
+        is_scored = np.asarray(scored.any(axis=0))
+        is_shown = is_scored & one.kind.counted_points(one.result)
+        leaves_fold = False
+        for of_model, in_fold in zip(labels, scored, strict=True):
+            donors = points.get_indexer(pd.unique(of_model[:, in_fold & is_shown].ravel()))
+            held = donors[donors >= 0]  # the others were dropped from the result, or never scored
+            leaves_fold |= bool((is_scored[held] & ~in_fold[held]).any())
+            has_other_donors |= len(held) < len(donors) or not is_shown[held].all()
+        if _has_folds(one.result):
+            crosses_folds.add(leaves_fold)
+    sentences = []
+    if crosses_folds == {True}:
+        sentences.append("Donors come from any fold.")
+    elif crosses_folds == {False}:
+        sentences.append("Donors come from each point's own fold.")
+    elif crosses_folds:
+        sentences.append("Donors cross folds in only some of the series.")
+    if has_other_donors:
+        sentences.append("Some donors are points that are not counted here.")
+    return sentences
+
+
+def _stated(series: Sequence[Series], fact_of: Callable[[Series], str]) -> str:
+    """State a fact once if all the series share it, and else for each of them."""
+    facts = [fact_of(one) for one in series]
+    distinct = list(dict.fromkeys(facts))
+    if len(distinct) == 1:
+        return facts[0]
+    if len(series) > MOST_SERIES:
+        listed = "; ".join(distinct[:_MOST_FACTS])
+        return f"{listed}; and others" if len(distinct) > _MOST_FACTS else listed
+    if max(len(one.name) for one in series) > _LONGEST_NAME_REPEATED:
+        return "; ".join(facts) + " (in the legend's order)"
+    return "; ".join(f"{fact} [{one.name}]" for one, fact in zip(series, facts, strict=True))
 
 
 def _baseline(one: Series) -> str:
+    """Write a series' skill with nothing changed, and the range of its single models'."""
     if np.isnan(one.baseline):
         return "undefined"
-    mean, of_models = _rounded(one.baseline), _span(one.result["baseline"].values)
+    overall = _rounded(one.baseline)
     if one.is_pooled:
-        return f"{mean} pooled"
-    return mean if of_models == mean else f"{mean} ({of_models})"
+        return f"{overall} pooled"
+    of_models = _span(one.result["baseline"].values)
+    return overall if of_models in (overall, "nan") else f"{overall} ({of_models})"
 
 
-def _rounded(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= np.abs(value) < 1e9 else f"{value:#.3g}"
+def _rounded(number: float) -> str:
+    """Write a number to three significant digits, or a large one in full."""
+    return f"{number:,.0f}" if 100 <= np.abs(number) < 1e9 else f"{number:#.3g}"
 
 
-def _span(values: Any, written: Callable[[Any], str] = _rounded) -> str:
-    known = pd.Series(values).dropna()
-    return " to ".join(dict.fromkeys(map(written, (known.min(), known.max()))))
+def _span(numbers: ArrayLike, write: Callable[..., str] = _rounded) -> str:
+    """Write the range of some numbers, such as "3 to 5", or one number if its ends read alike."""
+    known = pd.Series(np.asarray(numbers)).dropna()
+    low, high = write(known.min()), write(known.max())
+    return low if low == high else f"{low} to {high}"

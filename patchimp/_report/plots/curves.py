@@ -11,16 +11,18 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
 from patchimp._methods.effects.curve import Curve
 from patchimp._report.clusters import in_words
-from patchimp._report.effects import each_feature
-from patchimp._report.effects_intervals import CurveDesign
+from patchimp._report.contents import names, output_of
+from patchimp._report.ensembles import ScoredPoints
+from patchimp._report.kinds.effects.intervals import CurveDesign
+from patchimp._report.kinds.effects.table import each_feature
+from patchimp._report.margins import SCOPE
 from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import leading_features
 from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN, SMALL
-from patchimp._report.plots.captions import description, output_of
+from patchimp._report.plots.captions import description
 from patchimp._report.plots.colours import style
-from patchimp._report.plots.series import Series, differ_in_output, qualified
-from patchimp._report.selection import names
+from patchimp._report.plots.series import Series, differ_in_units, qualified
 
 _MOST_PANELS = 200
 _MOST_CURVES = 12  # in a panel
@@ -50,18 +52,19 @@ def draw_curves(
     width = canvas.width_of(ax, 0)
     axes = dict(zip(features, _panels(len(features), ax), strict=True))
     first, colours = axes[features[0]], feature_colours(len(legend))
-    is_scaled = differ_in_output(series)
+    is_scaled = differ_in_units(series)
 
     panels = {name: _Panel(own, colours) for name, own in axes.items()}
     used, start = [], 0
     for one in series:
         shown = [n for n, name in enumerate(names(one.result, "feature")) if name in panels]
         result, design = one.result.isel(feature=shown), CurveDesign.pooled(one.result, clusters)
+        singles = ScoredPoints(result).single_models().values()
         scale = float(np.nanstd(result["baseline_prediction"].values) or 1) if is_scaled else 1
         for name, own in zip(names(result, "feature"), each_feature(result), strict=True):
-            for curve in own.curves(pooled=True):
+            for curve in map(own.curve, design.ensembles[0]):
                 margins, clusterings = design.band(curve, ci)
-                members = own.curves() if len(legend) == 1 < len(own.local) else []
+                members = list(map(own.curve, singles)) if len(legend) == 1 < len(own.local) else []
                 panels[name].add(curve, own.labels, margins, members, scale, start)
                 used.append(clusterings)
         start += len(_classes(one))
@@ -79,7 +82,7 @@ def draw_curves(
     entries = {legend[number]: handles[number] for number in sorted(handles) if legend[number]}
     notes = _notes(series, len(features), total, has_members=len(legend) == 1)
     notes.append(
-        f"Bands: {100 * ci:g}% interval for the sampling of the points, from {in_words(used)}. "
+        f"Bands: {100 * ci:g}% interval for {SCOPE}, from {in_words(used)}. "
         "Rugs: the points' values."
     )
     if any(panel.is_cut for panel in panels.values()):

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError
 from patchimp._core.ground import crs_of, ground_xy, metres, unit_name
+from patchimp._report.dominant import dominant_feature
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LINE, NORMAL
 from patchimp._report.plots.colours import add_signed_bar, dominant_colours
@@ -108,7 +109,7 @@ class GroundMap:
         """Which of the layers is largest at each place."""
         is_new, ax = ax is None, self._frame.axes(ax, note + self._key())
         marks, means = self._marks(ax)
-        inks, entries = dominant_colours(means.argmax(axis=1), names)
+        inks, entries = dominant_colours(dominant_feature(means, axis=1).astype(int), names)
         marks.set_facecolor(inks)
         canvas.add_dominant_legend(ax, entries, widen=is_new)
         return ax

@@ -9,7 +9,13 @@ from matplotlib.axes import Axes
 from patchimp._core.errors import PatchimpError
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN
-from patchimp._report.plots.captions import axis_label, description, in_sample_alert, interval_words
+from patchimp._report.plots.captions import (
+    axis_label,
+    description,
+    in_sample_alert,
+    interval_words,
+    models_words,
+)
 from patchimp._report.plots.colours import add_colour_bar, signed_colours
 from patchimp._report.plots.series import Series, by_series
 
@@ -75,8 +81,7 @@ def _key(series: Sequence[Series], ci: float | None, shown: pd.DataFrame, total:
             f"The top {shown.shape[1]} of {total:,} features, by their mean over the rows."
         )
     if any(one.result.sizes["model"] > 1 for one in series):
-        is_pooled = any(one.is_pooled for one in series)
-        parts.append(f"Colours: {'the models pooled' if is_pooled else 'mean of the models'}.")
+        parts.append(f"Colours: {models_words(series)}.")
     if shown.isna().any(axis=None):
         parts.append("Grey: no value.")
     if ci is not None:

@@ -13,8 +13,10 @@ from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import built_in_metrics
 from patchimp._metrics.observations import Observations
+from patchimp._report.contents import by_feature, names, target_of
 from patchimp._report.facets import only_facet
-from patchimp._report.layouts import checked, holds_attribution, holds_effects, holds_maps
+from patchimp._report.kinds import holds_maps, kind_of
+from patchimp._report.kinds.skill_lost.saved_models import SavedModel, saved_models
 from patchimp._report.plots import canvas
 from patchimp._report.plots.captions import (
     in_sample_alert,
@@ -25,11 +27,9 @@ from patchimp._report.plots.captions import (
 )
 from patchimp._report.plots.ground_map import GroundMap
 from patchimp._report.plots.raster_map import draw_maps
-from patchimp._report.plots.series import qualified, target_of
+from patchimp._report.plots.series import qualified
 from patchimp._report.point_values import PointValues
-from patchimp._report.points import at_points
-from patchimp._report.predictions import SavedModel, by_feature, saved_models
-from patchimp._report.selection import by_target, names
+from patchimp._report.selection import by_target
 
 _MOST_DOTS = 5000
 
@@ -100,12 +100,17 @@ def plot_map(
                 "`family` and `hexagons` are for points. Leave them out of a raster."
             )
         return draw_maps(result, feature, target, top, labels, ax)
-    if holds_attribution(result := checked(result)):
+    kind = kind_of(result)
+    result = kind.checked(result)
+    if kind.point_map == "attribution":
         points = PointValues.of(result, target, family, "A map")
         return _draw_attribution(points, feature, hexagons, labels, ax)
-    if holds_effects(result):
-        raise PatchimpError("Effects are curves, which `plot` draws. For a map, run Shapley.")
-    part = at_points(only_facet(result, None, target, family, "A map").result)
+    if kind.point_map is None:
+        raise PatchimpError(
+            f"This result has no value at each point to map. `plot` draws its {kind.figures[0]!r} "
+            "figure. For a map, run Shapley."
+        )
+    part = kind.at_points(only_facet(result, None, target, family, "A map").result)
     if feature is None:
         raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
     features, feature = names(part, "feature"), str(feature)
@@ -171,6 +176,6 @@ def _harm(result: xr.Dataset) -> np.ndarray:
 def _miss(model: SavedModel, raw: np.ndarray) -> np.ndarray:
     observed = model.observed[model.rows]
     fit = Fit(Observations(observed, np.ones(len(observed))), model.convert(raw[:, model.rows]))
-    if model.kind == "binary":
+    if model.target_kind == "binary":
         return fit.errors * (1 - 2 * observed)
-    return np.abs(fit.errors) if model.kind == "continuous" else 1 - fit.chance_of_truth
+    return np.abs(fit.errors) if model.target_kind == "continuous" else 1 - fit.chance_of_truth

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import xarray as xr
@@ -11,7 +10,7 @@ from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._core.strata import Within
-from patchimp._report.layouts import holds_attribution, holds_effects
+from patchimp._report.kinds import kind_of
 from patchimp._report.margins import check_interval
 from patchimp._report.plots import canvas
 from patchimp._report.plots.bars import draw_bars
@@ -19,9 +18,14 @@ from patchimp._report.plots.beeswarm import by_class, draw_beeswarm
 from patchimp._report.plots.curves import draw_curves
 from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.rings import draw_rings, split_by_place
-from patchimp._report.plots.series import MOST_SERIES, all_series
+from patchimp._report.plots.series import MOST_SERIES, Series, all_series
+from patchimp._report.selection import named_results
 
-_KINDS = ("bar", "beeswarm", "curves")
+_FIGURES = ("bar", "beeswarm", "curves")
+_WHAT_A_FIGURE_NEEDS = {
+    "beeswarm": "A beeswarm needs a result of Shapley.",
+    "curves": "Curves need a result of Effects.",
+}
 _MOST_PANELS_UNASKED = 4
 
 
@@ -86,36 +90,47 @@ def plot(
     >>> pi.plot(result, ci=0.95, labels={"clay": "Clay (%)"}).get_xlabel()
     'Rise in root mean squared error (rmse)'
     """
-    given: Any = result_or_mapping
-    is_named = isinstance(given, Mapping) and not isinstance(given, xr.Dataset)
-    first = next(iter(given.values()), None) if is_named else given
-    are_curves = kind in (None, "curves") and isinstance(first, xr.Dataset) and holds_effects(first)
-    check_interval(0.95 if are_curves and ci is None else ci, clusters)
+    first: object = result_or_mapping
+    if isinstance(first, Mapping) and not isinstance(first, xr.Dataset):
+        first = next(iter(first.values())) if first else named_results(first)
+    figures = kind_of(first).figures
+    if kind not in (None, *_FIGURES):
+        raise unknown("`kind`", kind, _FIGURES)
+    figure = kind or figures[0]
+    check_interval(0.95 if figure == "curves" and ci is None else ci, clusters)
     if top is not None:
         whole_number("top", top)
     labels = canvas.checked_labels(labels)
-    if kind not in (None, *_KINDS):
-        raise unknown("`kind`", kind, _KINDS)
     if kind == "beeswarm" and ci is not None:
         raise PatchimpError("A beeswarm shows no interval. Leave out `ci`, or pass kind='bar'.")
-    if are_curves:
-        series = all_series(given, metric, target, by, combine, None, "auto")
+    if figure not in figures:
+        raise PatchimpError(f"{_WHAT_A_FIGURE_NEEDS[figure]} Leave out `kind`.")
+
+    if figure == "curves":
+        series = all_series(result_or_mapping, metric, target, by, combine, None, "auto")
         return draw_curves(series, top, ci or 0.95, clusters, labels, ax)
-    if kind == "curves":
-        raise PatchimpError("Curves need a result of Effects. Leave out `kind`.")
-    series = all_series(given, metric, target, by, combine, ci, clusters)
-    if holds_attribution(series[0].result):
-        fits = len(by_class(series)) <= (_MOST_PANELS_UNASKED if ax is None else 1)
-        if kind == "beeswarm" or (kind is None and ci is None and fits):
+    series = all_series(result_or_mapping, metric, target, by, combine, ci, clusters)
+    if figure == "beeswarm" and ci is None:
+        most_panels = _MOST_PANELS_UNASKED if ax is None else 1
+        if kind == "beeswarm" or len(by_class(series)) <= most_panels:
             return draw_beeswarm(series, top, labels, ax)
-    elif kind == "beeswarm":
-        raise PatchimpError("A beeswarm needs a result of Shapley. Leave out `kind`.")
+    return _draw_ranking(series, top, ci, labels, ax)
+
+
+def _draw_ranking(
+    series: Sequence[Series],
+    top: int | None,
+    ci: float | None,
+    labels: Mapping[str, str],
+    ax: Axes | None,
+) -> Axes:
+    """Draw the figure "bar", in the form that all the series take."""
     if len(series) > MOST_SERIES:
         return draw_heat_map(series, top, ci, labels, ax)
-    settings = [json.loads(one.result.attrs["settings"]) for one in series]
-    if all(own.get("per_feature") for own in settings):
+    forms = {one.kind.ranking_figure(one.result) for one in series}
+    if forms == {"places"}:
         places = [place for one in series for place in split_by_place(one)]
         return draw_bars(places, top, ci, labels, ax, by_place=True)
-    if all(own.get("by") == "ring" and not own["per_feature"] for own in settings):
+    if forms == {"rings"}:
         return draw_rings(series, ci, ax)
     return draw_bars(series, top, ci, labels, ax)

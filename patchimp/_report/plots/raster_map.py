@@ -8,9 +8,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError, unknown
+from patchimp._report.contents import method_words, names, output_of
+from patchimp._report.dominant import dominant_feature
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LABEL, LINE, PLAIN, SMALL
-from patchimp._report.plots.captions import output_of
 from patchimp._report.plots.colours import (
     add_colour_bar,
     add_signed_bar,
@@ -19,7 +20,7 @@ from patchimp._report.plots.colours import (
     dominant_colours,
 )
 from patchimp._report.plots.ground_map import MapFrame
-from patchimp._report.selection import map_of_target, names
+from patchimp._report.selection import map_of_target
 
 _OWN_LAYERS = ("dominant", "prediction")
 _CELLS_ACROSS = 1200  # what 300 dpi can show of one map
@@ -82,7 +83,7 @@ class _Cells:
         self.label = f"Attribution to {output_of(self.maps)}"
 
     def note(self) -> str:
-        method = str(self.maps.attrs.get("method", "Shapley values")).partition(", ranked by")[0]
+        method = method_words(self.maps) if "method" in self.maps.attrs else "Shapley values"
         thinned = f" One row and column in {self.step} is shown." * (self.step > 1)
         return f"{method[0].upper()}{method[1:]}.{thinned}"
 
@@ -108,8 +109,7 @@ class _Cells:
 
     def draw_dominant(self, ax: Axes, widen: bool = False) -> None:
         """From the values, as the numbers in ``dominant`` go stale if features are selected."""
-        sizes = np.abs(self.attribution)
-        codes = np.where(np.isnan(sizes[0]), -1, sizes.argmax(axis=0))
+        codes = np.nan_to_num(dominant_feature(self.attribution, axis=0), nan=-1).astype(int)
         inks, entries = dominant_colours(codes[codes >= 0], self.names)
         image = np.zeros((*codes.shape, 4), np.float32)
         image[codes >= 0] = inks

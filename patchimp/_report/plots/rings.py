@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from patchimp._report.contents import names
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import INK, LABEL, LINE, NORMAL
 from patchimp._report.plots.captions import (
@@ -16,10 +17,10 @@ from patchimp._report.plots.captions import (
     in_cells,
     in_sample_alert,
     interval_words,
+    models_words,
 )
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, qualified
-from patchimp._report.selection import names
 
 _WIDTH = 4.8  # of the axes, in inches
 _NEIGHBOURHOOD = "all but centre"
@@ -128,7 +129,7 @@ def _key(series: Sequence[Series], tables: Sequence[pd.DataFrame], ci: float | N
     if (rings["ring_to"] > rings["ring_from"]).any():
         parts.append("Bands: rings swapped together.")
     if any(one.result.sizes["model"] > 1 for one in series):
-        bold = "the models pooled" if any(one.is_pooled for one in series) else "their mean"
+        bold = models_words(series)
         parts.append(f"Thin lines{' and dots' * bool(len(whole))}: each model; bold: {bold}.")
     if ci is not None:
         parts.append(f"Whiskers: {interval_words(series, ci)}.")

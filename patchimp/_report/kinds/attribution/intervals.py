@@ -4,7 +4,7 @@ A point counts twice: by its own term, and as part of the background that all va
 from. docs/methods.md gives the coverage.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,35 +13,47 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
 from patchimp._metrics.scale import Scale
-from patchimp._report.attribution import Terms
-from patchimp._report.clusters import Clusters, too_few
-from patchimp._report.margins import Deletions, check_held_out, degrees_of_freedom
-from patchimp._report.points import is_whole
-from patchimp._report.selection import names
+from patchimp._report.clusters import Clusters
+from patchimp._report.contents import names
+from patchimp._report.jackknife import (
+    Deletions,
+    Design,
+    Spread,
+    check_held_out,
+    jackknife_spread,
+    sum_of_spreads,
+)
+from patchimp._report.kinds.attribution.table import Terms, terms_of
+from patchimp._report.kinds.kind import Kind
+from patchimp._report.points import is_whole, scored_points
 
 
-def designs(
-    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+def deletions(
+    kind: Kind,
+    results: Sequence[xr.Dataset],
+    masks: Sequence[np.ndarray],
+    clusters: Within,
+    combine: str,
 ) -> Deletions:
-    """For each set of points, with each feature's terms."""
-    sources = [_Source(result, combine) for result in results]
+    """Return a design for each set of points, and each feature's terms."""
+    sources = [_Source(kind, result, combine) for result in results]
     known = Clusters(results[0], clusters)
-    found = [_Design(sources, mask, known) for mask in masks]
-    return [own if own.is_possible else None for own in found], zip(*sources, strict=True)
+    designs = [_AttributionDesign(sources, mask, known, combine) for mask in masks]
+    return Deletions(designs, zip(*(source.terms for source in sources), strict=True))
 
 
 class _Source:
     """One result's terms, and how a move of the background changes them."""
 
-    def __init__(self, result: xr.Dataset, combine: str) -> None:
+    def __init__(self, kind: Kind, result: xr.Dataset, combine: str) -> None:
         if not is_whole(result):
             raise PatchimpError(
                 "An interval needs all the points that the values were measured from, each once. "
                 "Pass the whole result, and choose the points with `by`, as in "
                 "by=result['x'] < 500."
             )
-        self.terms = Terms(result, combine)
-        self.backgrounds = [np.flatnonzero(own) for own in self.terms.scored]
+        self.terms = Terms(kind, result, combine)
+        self.backgrounds = [np.flatnonzero(own) for own in scored_points(result)]
         # Of each model, (2, draw, point): where in its background a point's donor and taker are.
         donors = result.variables["donor"].transpose("model", "draw", "point").values
         self._partners = np.zeros((len(donors), 2, *donors.shape[1:]), np.intp)
@@ -59,15 +71,6 @@ class _Source:
                 ),
                 strict=True,
             )
-
-    def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
-        """Each feature's (model, draw, point) terms, its values, and their signs as reported."""
-        for terms, values in self.terms:
-            signs = np.sign(values)
-            if self.terms.is_pooled:
-                terms = self.terms.pooled(terms, values)
-                signs[:] = np.sign(self.terms.mean_of_models(values))
-            yield terms.sum(axis=-1), values, signs
 
     def as_partner(self, model: int, rows: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         """What each point adds besides, through interactions, as seen in the draws where it met
@@ -93,7 +96,7 @@ class _Source:
         """
         background = self.backgrounds[model]
         if not self.terms.is_sage:
-            added = values[model, background] @ (shares @ signs[model, rows])
+            added = values[model, background] @ (shares @ signs)
         else:
             own, centred = values[model] * self.slopes[model], self.centred[model]
             added = own[background] @ (shares @ centred[rows])
@@ -101,43 +104,37 @@ class _Source:
         return -added / len(background)
 
 
-class _Design:
-    """The deletions behind one interval."""
+class _AttributionDesign(Design[tuple[np.ndarray, np.ndarray]]):
+    """It reads a feature's terms and values from each result, as `Terms` yields them."""
 
-    def __init__(self, sources: Sequence[_Source], mask: np.ndarray, known: Clusters) -> None:
+    def __init__(
+        self, sources: Sequence[_Source], mask: np.ndarray, clusters: Clusters, combine: str
+    ) -> None:
         self.sources = sources
-        self.sets = [source.terms.sets(mask, source.terms.is_pooled) for source in sources]
-        used = np.any([source.terms.scored.any(axis=0) for source in sources], axis=0)
-        finest = known.finest(used)
-        self.is_possible = all(self.sets) and self._allows(finest.numbers)
-        self.clusterings = [finest, *known.spatial(used, self._allows)] if self.is_possible else []
+        used = np.zeros(len(mask), bool)
+        for source in sources:
+            used[np.concatenate(source.backgrounds)] = True
+        ensembles = [source.terms.points.ensembles(mask, combine) for source in sources]
+        super().__init__(ensembles, clusters, used)
 
-    def _allows(self, numbers: np.ndarray) -> bool:
-        return all(np.ptp(numbers[rows]) > 0 for own in self.sets for _, rows, _ in own)
-
-    def doubt(self) -> str | None:
-        """A warning, if the points lie in few of the finest clusters."""
-        rows = np.unique(np.concatenate([rows for _, rows, _ in self.sets[0]]))
-        weights = self.sources[0].terms.weights.max(axis=0)
-        return too_few(self.clusterings[0].numbers[rows], weights[rows], None)
-
-    def spread(self, read: Sequence[tuple[np.ndarray, ...]]) -> list[tuple[float, float]]:
-        """A feature's variance and degrees of freedom, under each clustering."""
+    def spread(self, feature: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Spread]:
         influences = []  # each is some rows, their shares, and what they add
         by_draws: dict[int, np.ndarray] = {}  # results may share their draws, and so their noise
-        for sign, source, sets, (terms, values, signs) in zip(
-            (1, -1), self.sources, self.sets, read, strict=False
+        for sign, source, ensembles, (terms, values) in zip(
+            (1, -1), self.sources, self.ensembles, feature, strict=False
         ):
-            factor = sign / len(sets)
-            deviations = by_draws.setdefault(terms.shape[1], np.zeros(terms.shape[1:]))
-            for number, rows, shares in sets:
-                mean = terms[number].take(rows, axis=1).mean(axis=0)
-                influences.append((rows, shares, factor * shares * (mean - mean @ shares)))
-                for model, theirs, parts in _members(source.terms, number, rows, shares):
-                    own = terms[number].take(theirs, axis=1)
-                    own = parts * (own - own.mean(axis=0))
+            deviations = by_draws.setdefault(terms.shape[1], np.zeros(terms.shape[1:3]))
+            for ensemble in ensembles:
+                factor, shares = sign * ensemble.share, ensemble.row_shares
+                of_rows = terms_of(ensemble, terms, values)
+                signs, mean = np.sign(ensemble.mean(values, axis=0)), of_rows.mean(axis=0)
+                influences.append((ensemble.rows, shares, factor * shares * (mean - mean @ shares)))
+                for member in ensemble.members:
+                    model, theirs, places, _ = member
+                    parts = shares[places] * ensemble.votes(member)
+                    own = parts * (of_rows - mean).take(places, axis=1)
                     deviations[:, theirs] += factor * own
-                    added = source.as_background(model, theirs, parts, values, signs)
+                    added = source.as_background(model, theirs, parts, values, signs[places])
                     added = added + source.as_partner(model, theirs, own)
                     even = np.full(len(added), 1 / len(added))
                     influences.append((source.backgrounds[model], even, factor * added))
@@ -148,7 +145,7 @@ class _Design:
             of_points, of_all = (
                 np.square(own).sum() / len(own) / freedom for own in (deviations, deviations.sum(1))
             )
-            shared.append((max(of_all - of_points, 0), freedom))
+            shared.append(Spread(max(of_all - of_points, 0), freedom))
             own_noise += of_points
         found = []
         for one in self.clusterings:
@@ -157,28 +154,11 @@ class _Design:
                 / (1 - np.bincount(one.numbers[rows], shares, one.size))
                 for rows, shares, added in influences
             )
-            variance = (one.size - 1) * without.var()
+            variance, of_clusters = jackknife_spread(without)
             # The noise of a point's draws came in again with its donors, and with its takers.
             variance = max(variance - 2 * own_noise, variance / 2)
-            found.append(_sum_of([(variance, degrees_of_freedom(without)), *shared]))
+            found.append(sum_of_spreads([Spread(variance, of_clusters), *shared]))
         return found
-
-
-def _members(
-    terms: Terms, number: int, rows: np.ndarray, shares: np.ndarray
-) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """The models behind a set of terms, each with its rows and its part of their shares."""
-    if not terms.is_pooled:
-        return [(number, rows, shares)]
-    scored, shares = terms.scored[:, rows], shares * terms.votes[:, rows]
-    return [(n, rows[own], shares[n, own]) for n, own in enumerate(scored) if own.any()]
-
-
-def _sum_of(parts: Sequence[tuple[float, float]]) -> tuple[float, float]:
-    """Of independent variances, with Satterthwaite's degrees of freedom."""
-    variances, freedom = np.transpose(parts)
-    total = variances.sum()
-    return total, 1 / (np.square(variances / total) / freedom).sum() if total else freedom[0]
 
 
 def _in_space_of_loss(raw: np.ndarray, transform: str) -> tuple[np.ndarray, Any]:

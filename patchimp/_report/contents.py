@@ -1,0 +1,85 @@
+"""Read what any result holds: its labels, its settings, and its large variables."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.budgets import PROCESS_BYTES
+
+
+def names(result: xr.Dataset, coordinate: str) -> list[str]:
+    """Return a coordinate's labels as plain text, however they were stored."""
+    return [str(name) for name in result.variables[coordinate].values.ravel()]
+
+
+def settings_of(result: xr.Dataset) -> dict[str, Any]:
+    """Return the method's arguments, as the run saved them."""
+    return json.loads(result.attrs.get("settings", "{}"))
+
+
+def method_words(result: xr.Dataset) -> str:
+    """Return the method without its default metric, such as "permutation, 5 draws"."""
+    return str(result.attrs["method"]).removesuffix(f", ranked by {result.attrs['ranked_by']}")
+
+
+def target_of(result: xr.Dataset) -> str:
+    """Return the name of the target, for a result that has been narrowed to one."""
+    if "target" in result.coords:
+        return names(result, "target")[0]
+    return str(json.loads(result.attrs["targets"])[0])
+
+
+def ensemble_weights(result: xr.Dataset) -> np.ndarray:
+    """Return the weight that each model has in a mean of the models' predictions."""
+    return np.broadcast_to(result.coords.get("ensemble_weight", 1.0), result.sizes["model"])
+
+
+def by_feature(result: xr.Dataset, variable: str = "prediction") -> Iterator[np.ndarray]:
+    """Yield a variable's (model[, draw], point[, label]) values for each feature in turn.
+
+    Only a few features are read at a time, as the whole variable may not fit in memory.
+    """
+    stored = result.variables[variable]
+    n_features = stored.sizes["feature"]
+    features_at_once = max(1, PROCESS_BYTES * n_features // max(stored.nbytes, 1))
+    for start in range(0, n_features, features_at_once):
+        slab = stored.isel(feature=slice(start, start + features_at_once)).compute()
+        slab = slab.transpose("feature", "model", "draw", "point", ..., missing_dims="ignore")
+        yield from slab.values
+
+
+def output_of(result: xr.Dataset, in_units: bool = False) -> str:
+    """Name the output that a result or a map explains, such as "predicted log(clay)".
+
+    ``in_units`` names it after the model's transform has been undone.
+    """
+    if "targets" not in result.attrs:
+        return "the prediction"
+    target = target_of(result)
+    transform = result.attrs.get("model_space") or names(result, "transform")[0]
+    if in_units and transform != "scores":
+        transform = "none"
+    if result.attrs["target_kind"] != "continuous":
+        return _output_of_classifier(result, target, transform)
+    if transform == "none":
+        return "the prediction" if target == "prediction" else f"predicted {target}"
+    if transform == "custom":
+        return f"predicted {target} (transformed)"
+    return f"predicted {transform}({target})"
+
+
+def _output_of_classifier(result: xr.Dataset, target: str, transform: str) -> str:
+    measure = {"logits": "logit", "scores": "score"}.get(transform, "probability")
+    if "label" not in result.coords:
+        target_number = json.loads(result.attrs["targets"]).index(target)
+        positive_class = json.loads(result.attrs["classes"])[target_number][-1]
+        return f"the {measure} of {target} = {positive_class}"
+    classes = names(result, "label")
+    if len(classes) > 1:
+        return f"the {measure}, summed over {len(classes)} classes"
+    if classes[0][:1].isdigit():  # a bare code would not say what it is a class of
+        return f"the {measure} of {target} = {classes[0]}"
+    return f"the {measure} of {classes[0]}"

@@ -1,0 +1,147 @@
+"""What every kind of interval shares: a jackknife over clusters, under several clusterings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._report.clusters import Clustering, Clusters, too_few
+from patchimp._report.ensembles import Ensemble
+
+# Where spatial clusters widen an interval by more than this, still larger ones are tried.
+_SIGN_OF_DEPENDENCE = 1.5
+
+OfFeature = TypeVar("OfFeature")  # what a kind reads from one result for one feature
+
+
+class Spread(NamedTuple):
+    """The variance of an estimate, and the degrees of freedom with which it is known."""
+
+    variance: float
+    freedom: float
+
+
+class Design(ABC, Generic[OfFeature]):
+    """The deletions behind the intervals at one set of points.
+
+    The estimate is one result's importance, or the first result's less a second's. A subclass says
+    how it spreads under each clustering. It calls this constructor last, as that asks `allows`.
+    """
+
+    def __init__(
+        self, ensembles: Sequence[Sequence[Ensemble]], clusters: Clusters, used: np.ndarray
+    ) -> None:
+        """``ensembles`` are each result's; ``used`` marks the points that the estimate needs."""
+        self.ensembles = ensembles
+        self.clusterings: list[Clustering] = [clusters.finest(used)]  # finer ones first
+        self.is_possible = all(ensembles) and self.allows(self.clusterings[0].numbers)
+        if self.is_possible:
+            self.clusterings += clusters.spatial(used, self.allows)
+
+    @abstractmethod
+    def spread(self, feature: Sequence[OfFeature]) -> list[Spread]:
+        """Return one feature's spread under each clustering, from what each result holds of it."""
+
+    def allows(self, cluster_of_point: np.ndarray) -> bool:
+        """Return whether every ensemble can still be measured without any one cluster."""
+        for of_result in self.ensembles:
+            if any(np.ptp(cluster_of_point[ensemble.rows]) == 0 for ensemble in of_result):
+                return False
+        return True
+
+    def presences(self) -> np.ndarray | None:
+        """Return a mask of the points of one class, if both classes need enough clusters."""
+        return None
+
+    def doubt(self) -> str | None:
+        """Return a warning if the measured points lie in few of the finest clusters."""
+        cluster_of_point = self.clusterings[0].numbers
+        weights = np.zeros(len(cluster_of_point))
+        for ensemble in self.ensembles[0]:
+            weights[ensemble.rows] += ensemble.share * ensemble.row_shares
+        rows = np.flatnonzero(weights)
+        presences = self.presences()
+        is_present = None if presences is None else presences[rows]
+        return too_few(cluster_of_point[rows], weights[rows], is_present)
+
+
+class Deletions(NamedTuple):
+    """All that the intervals of one facet need, so that the features are read only once."""
+
+    designs: Sequence[Design[Any]]  # for each set of points
+    features: Iterable[Sequence[Any]]  # for each feature, the argument of `Design.spread`
+
+
+def widest(spreads: np.ndarray, ci: float) -> tuple[np.ndarray, int]:
+    """Return each estimate's margin, and how many of the clusterings came into any of them.
+
+    The spreads are (estimate, clustering, variance and degrees of freedom), finer ones first.
+    """
+    widths = _widths(spreads, ci)
+    is_tried = clusterings_tried(spreads, ci)
+    return np.where(is_tried, widths, 0).max(axis=1), int(is_tried.any(axis=0).sum())
+
+
+def clusterings_tried(spreads: np.ndarray, ci: float) -> np.ndarray:
+    """Return whether each (estimate, clustering) counts. The spreads are as for `widest`.
+
+    The third and coarsest is noisy, so it counts only where the second showed dependence.
+    """
+    widths = _widths(spreads, ci)
+    is_tried = np.ones(widths.shape, bool)
+    if widths.shape[1] > 2:
+        is_tried[:, 2] = widths[:, 1] > _SIGN_OF_DEPENDENCE * widths[:, 0]
+    return is_tried
+
+
+def _widths(spreads: np.ndarray, ci: float) -> np.ndarray:
+    """Return half of Student's interval for each variance and its degrees of freedom."""
+    from scipy.special import stdtrit
+
+    variance, freedom = np.moveaxis(spreads, -1, 0)
+    return stdtrit(freedom, (1 + float(ci)) / 2) * np.sqrt(variance)
+
+
+def jackknife_spread(without_cluster: np.ndarray) -> Spread:
+    """Return the spread of an estimate, from its value without each cluster in turn.
+
+    The degrees of freedom are Satterthwaite's: fewer than usual where a few clusters carry the
+    variance.
+    """
+    count, variance = len(without_cluster), without_cluster.var()
+    if variance == 0:
+        return Spread(0.0, count - 1)
+    kurtosis = np.square(np.square(without_cluster - without_cluster.mean()) / variance).mean()
+    freedom = 2 * count / (kurtosis - (count - 3) / (count - 1))
+    return Spread((count - 1) * variance, min(count - 1, freedom))
+
+
+def sum_of_spreads(parts: Sequence[Spread]) -> Spread:
+    """Add independent variances, with Satterthwaite's degrees of freedom."""
+    variances, freedom = np.transpose(parts)
+    total = variances.sum()
+    if not total:
+        return Spread(total, freedom[0])
+    return Spread(total, 1 / (np.square(variances / total) / freedom).sum())
+
+
+def check_each_once(result: xr.Dataset) -> None:
+    """Refuse an interval for a resampled result."""
+    if not result.get_index("point").is_unique:
+        raise PatchimpError(
+            "No valid interval is known for a result that repeats points. Select each once."
+        )
+
+
+def check_held_out(result: xr.Dataset) -> None:
+    """Refuse an interval for scores on training rows."""
+    in_sample = result["model"].values[result["n_in_sample"].values > 0]
+    if in_sample.size:
+        raise PatchimpError(
+            f"No valid interval is known for in-sample scores (of {listing(in_sample)}), as "
+            "training rows are not a fresh sample. Score held-out rows or fold "
+            "models, or leave out `ci`."
+        )

@@ -1,0 +1,43 @@
+"""The kinds of result. To add one, subclass `Kind` and list it here."""
+
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._report.contents import settings_of
+from patchimp._report.kinds.attribution.kind import AttributionKind
+from patchimp._report.kinds.effects.kind import EffectsKind
+from patchimp._report.kinds.kind import Kind
+from patchimp._report.kinds.plain import PlainKind
+from patchimp._report.kinds.skill_lost.kind import SkillLostKind
+from patchimp._report.layout import not_a_result
+
+_KINDS = {
+    kind.name: kind for kind in (SkillLostKind(), AttributionKind(), EffectsKind(), PlainKind())
+}
+# Releases 0.1 and 0.2 saved no kind. All their other methods gave the skill lost.
+_KINDS_OF_EARLY_METHODS = {"shapley": AttributionKind.name, "effects": EffectsKind.name}
+
+
+def kind_of(result: object) -> Kind:
+    """Return the kind of a result, or refuse something that is none."""
+    if holds_maps(result):
+        raise PatchimpError("This is a map, not a result of importance. Draw it with plot_map.")
+    if not isinstance(result, xr.Dataset):
+        raise not_a_result(result)
+    method = settings_of(result).get("method", "")
+    name = result.attrs.get("kind") or _KINDS_OF_EARLY_METHODS.get(method, SkillLostKind.name)
+    if name not in _KINDS:
+        raise PatchimpError(
+            f"This result is of the kind {name!r}, which a later release made. Upgrade patchimp."
+        )
+    return _KINDS[name]
+
+
+def checked(result: xr.Dataset) -> xr.Dataset:
+    """Return a result with its usual dimensions, however it was narrowed, or refuse it."""
+    return kind_of(result).checked(result)
+
+
+def holds_maps(value: object) -> bool:
+    """Return whether it is, or was cut from, a Dataset of `map_attribution`."""
+    return isinstance(value, xr.Dataset) and "dominant" in value and "point" not in value.coords

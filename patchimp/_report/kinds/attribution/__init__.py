@@ -1,0 +1,1 @@
+"""Results that share out each prediction among the features."""

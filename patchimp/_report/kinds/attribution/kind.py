@@ -1,0 +1,79 @@
+"""The kind of result that shares out each prediction, and ranks by mean size or by SAGE."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.strata import Within
+from patchimp._report.contents import names
+from patchimp._report.jackknife import Deletions
+from patchimp._report.kinds.attribution import intervals, table
+from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_of_size
+from patchimp._report.kinds.kind import Facet, Importances
+from patchimp._report.layout import Layout
+
+_NEEDED = (
+    "attribution",
+    "absolute_attribution",
+    "baseline_prediction",
+    "mean_prediction",
+    "weight",
+    "donor",
+    "feature_value",
+)
+_SAGE_IN_WORDS = {"mse": "Squared error", "brier": "Brier score"}
+
+
+class AttributionKind(ExplanationKind):
+    name = "attribution"
+    figures = ("beeswarm", "bar")
+    point_map = "attribution"
+
+    def checked(self, result: xr.Dataset) -> xr.Dataset:
+        has_sage = _has_sage(result)
+        terms = ("absolute_attribution", "sage") if has_sage else ("absolute_attribution",)
+        shares = ("attribution", "attribution_se", *terms)
+        along = {
+            "model": ("mean_prediction",),
+            "feature": (*shares, "feature_value"),
+            "draw": (*terms, "donor"),
+        }
+        layout = Layout(_NEEDED, along, (*shares, "baseline_prediction", "donor"))
+        result = self.in_shape(result, layout, largest=along["draw"])
+
+        metrics = ["attribution"]
+        # SAGE shares out the loss over all classes, so some of them alone have none.
+        n_classes = len(json.loads(result.attrs["classes"])[0] or ())
+        if has_sage and ("label" not in result.coords or result["label"].size == n_classes):
+            metrics.append("mse" if result.attrs["target_kind"] == "continuous" else "brier")
+        return result.assign_coords(metric=metrics)
+
+    def uses_target(self, result: xr.Dataset) -> bool:
+        return names(result, "metric")[0] in _SAGE_IN_WORDS
+
+    def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        return table.importances(facet, combine)
+
+    def deletions(
+        self,
+        results: Sequence[xr.Dataset],
+        masks: Sequence[np.ndarray],
+        clusters: Within,
+        combine: str,
+    ) -> Deletions:
+        return intervals.deletions(self, results, masks, clusters, combine)
+
+    def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        [metric] = names(results[0], "metric")
+        if metric in _SAGE_IN_WORDS:
+            return as_percentage(f"{_SAGE_IN_WORDS[metric]} explained (SAGE)", is_relative)
+        return as_percentage(label_of_size("Mean absolute attribution", "to", results), is_relative)
+
+
+def _has_sage(result: xr.Dataset) -> bool:
+    """Return whether it holds SAGE. A run with no target has none, but may have such a column."""
+    if "sage" not in result.variables or "absolute_attribution" not in result.variables:
+        return False
+    return set(result["absolute_attribution"].dims) - {"label"} == set(result["sage"].dims)

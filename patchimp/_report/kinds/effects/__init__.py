@@ -1,0 +1,1 @@
+"""Results that hold a curve for each feature."""

@@ -1,0 +1,70 @@
+"""Bands for the curves of `Effects`, and intervals for their ranking: a jackknife over clusters."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.strata import Within
+from patchimp._methods.effects.curve import Curve
+from patchimp._report.clusters import Clustering, Clusters
+from patchimp._report.ensembles import ScoredPoints
+from patchimp._report.jackknife import (
+    Deletions,
+    Design,
+    Spread,
+    check_each_once,
+    jackknife_spread,
+    widest,
+)
+from patchimp._report.kinds.effects.table import LocalEffects, each_feature
+
+
+class CurveDesign(Design[LocalEffects]):
+    """The clusters behind the intervals at some points."""
+
+    def __init__(
+        self,
+        scored: Sequence[ScoredPoints],
+        mask: np.ndarray | bool,
+        clusters: Clusters,
+        combine: str,
+    ) -> None:
+        used = np.any([of_result.scored.any(axis=0) for of_result in scored], axis=0) & mask
+        ensembles = [of_result.ensembles(mask, combine) for of_result in scored]
+        super().__init__(ensembles, clusters, used)
+
+    @classmethod
+    def pooled(cls, result: xr.Dataset, clusters: Within) -> "CurveDesign":
+        return cls([ScoredPoints(result)], True, Clusters(result, clusters), "pooled")
+
+    def band(self, curve: Curve, ci: float) -> tuple[np.ndarray, Sequence[Clustering]]:
+        """A curve's (edge, output) margins, and the clusterings that came into them."""
+        variances = np.stack([curve.variance(one.numbers) for one in self.clusterings], axis=-1)
+        freedom = [max(min(one.size - 1, curve.freedom), 1) for one in self.clusterings]
+        spreads = np.stack(np.broadcast_arrays(variances, freedom), axis=-1)
+        widths, tried = widest(np.nan_to_num(spreads).reshape(-1, len(freedom), 2), ci)
+        widths = np.where(np.isnan(variances[..., 0]), np.nan, widths.reshape(curve.effect.shape))
+        return widths, self.clusterings[:tried]
+
+    def spread(self, feature: Sequence[LocalEffects]) -> list[Spread]:
+        terms = []  # each is a curve, and the factor with which its spread enters the estimate
+        for sign, effects, ensembles in zip((1, -1), feature, self.ensembles, strict=False):
+            terms += [(effects.curve(ensemble), sign * ensemble.share) for ensemble in ensembles]
+        spreads = []
+        for clustering in self.clusterings:
+            moves = np.zeros(clustering.size)
+            for curve, factor in terms:
+                moves += factor * curve.moves_of_spread(clustering.numbers, clustering.size)
+            spreads.append(jackknife_spread(moves))
+        return spreads
+
+
+def deletions(
+    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+) -> Deletions:
+    """Return a design for each set of points, and each feature's local effects."""
+    check_each_once(results[0])
+    known, scored = Clusters(results[0], clusters), [ScoredPoints(result) for result in results]
+    designs = [CurveDesign(scored, mask, known, combine) for mask in masks]
+    return Deletions(designs, zip(*map(each_feature, results), strict=True))

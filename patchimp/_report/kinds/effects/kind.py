@@ -1,0 +1,45 @@
+"""The kind of result that holds local effects, and ranks by the spread of their curves."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.strata import Within
+from patchimp._report.jackknife import Deletions
+from patchimp._report.kinds.effects import intervals, table
+from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_of_size
+from patchimp._report.kinds.kind import Facet, Importances
+from patchimp._report.layout import Layout
+
+_GRIDS = ("edge_value", "edge_label", "first_level")
+_LAYOUT = Layout(
+    needed=("local_effect", "feature_value", *_GRIDS, "baseline_prediction", "weight"),
+    along={"model": (), "feature": ("local_effect", "feature_value", *_GRIDS)},
+    by_model_and_point=("local_effect", "class_effect", "baseline_prediction"),
+    without_points=_GRIDS,
+)
+
+
+class EffectsKind(ExplanationKind):
+    name = "effects"
+    figures = ("curves", "bar")
+
+    def checked(self, result: xr.Dataset) -> xr.Dataset:
+        result = self.in_shape(result, _LAYOUT, largest=["local_effect"])
+        return result.assign_coords(metric=["effect"])
+
+    def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        return table.importances(facet, combine)
+
+    def deletions(
+        self,
+        results: Sequence[xr.Dataset],
+        masks: Sequence[np.ndarray],
+        clusters: Within,
+        combine: str,
+    ) -> Deletions:
+        return intervals.deletions(results, masks, clusters, combine)
+
+    def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        return as_percentage(label_of_size("SD of the effect", "on", results), is_relative)

@@ -1,0 +1,76 @@
+"""What the kinds share that describe the predictions themselves, and not their skill."""
+
+import json
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import unknown
+from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
+from patchimp._report.contents import ensemble_weights, names, output_of, target_of
+from patchimp._report.kinds.kind import Kind
+from patchimp._report.layout import Layout, loaded
+
+_MOST_BYTES_LOADED = 1 << 30
+
+
+class ExplanationKind(Kind):
+    """Its numbers are in the units of the models' outputs, and are given for each class."""
+
+    point_marks = "feature_value"
+
+    def in_shape(self, result: xr.Dataset, layout: Layout, largest: Sequence[str]) -> xr.Dataset:
+        """Check, load and restore a result. If it is very large, ``largest`` stay on disk."""
+        layout.check(result)
+        lazy = [str(name) for name, variable in result.data_vars.items() if variable.chunks]
+        if sum(result[name].nbytes for name in lazy) > _MOST_BYTES_LOADED:
+            lazy = [name for name in lazy if name not in largest]
+        return _with_scales_apart(layout.restored(loaded(result, lazy)))
+
+    def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
+        if "label" not in result.coords or name in json.loads(result.attrs["targets"]):
+            return None
+        classes = names(result, "label")
+        if name not in classes:
+            raise unknown("class", name, classes)
+        return self.checked(result.isel(label=classes.index(name), missing_dims="ignore"))
+
+    def metric_across_transforms(self, metric: str) -> None:
+        return None
+
+    def unit(self, result: xr.Dataset) -> Hashable:
+        return target_of(result), names(result, "transform")[0]
+
+
+def label_of_size(size: str, joiner: str, results: Sequence[xr.Dataset]) -> str:
+    """Join words for a size to the output that it is of, if all the results have the same."""
+    outputs = {output_of(result) for result in results}
+    return f"{size} {joiner} {outputs.pop()}" if len(outputs) == 1 else size
+
+
+def as_percentage(label: str, is_relative: bool) -> str:
+    """Add to an axis label that its numbers are percentages, if they are."""
+    return f"{label}, % of each total" if is_relative else label
+
+
+def _with_scales_apart(result: xr.Dataset) -> xr.Dataset:
+    """Split each family by scale: shares of a logarithm and of the target itself have no mean."""
+    transforms = names(result, "transform")
+    families = np.broadcast_to(result.coords.get("family", ""), len(transforms)).tolist()
+    scales = ["no transform" if transform == "none" else transform for transform in transforms]
+    for family, transform in set(zip(families, transforms, strict=True)):
+        if transform not in ANY_SCALE:
+            continue
+        models = np.flatnonzero(
+            (np.array(families) == family) & (np.array(transforms) == transform)
+        )
+        outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+        if on_unlike_scales(outputs[models], ensemble_weights(result)[models]):
+            for model in models:
+                scales[model] = names(result, "model")[model]
+    split_families = list(zip(families, scales, strict=True))
+    if len(set(split_families)) == len(set(families)):
+        return result
+    labels = [f"{family}, {scale}" if family else scale for family, scale in split_families]
+    return result.assign_coords(family=("model", labels))

@@ -1,0 +1,161 @@
+"""What a kind of result must say about itself, and the facets that it is asked to measure."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.strata import Within
+from patchimp._report.ensembles import ScoredPoints
+from patchimp._report.jackknife import Deletions
+from patchimp._report.points import donor_labels, scored_points
+
+Key = dict[str, Hashable]  # the "target", "family" and "group", of those that a report has to name
+
+
+class Facet(NamedTuple):
+    """One metric, one target and one family of a result."""
+
+    key: Key
+    kind: Kind
+    result: xr.Dataset
+    groups: dict[Hashable, np.ndarray] | None  # under `by`, a mask of the points for each label
+
+    @property
+    def masks(self) -> list[np.ndarray]:
+        """The sets of points to report on."""
+        if self.groups is None:
+            return [np.ones(self.result.sizes.get("point", 0), bool)]
+        return list(self.groups.values())
+
+    @property
+    def keys(self) -> list[Key]:
+        """What names each of the masks."""
+        if self.groups is None:
+            return [self.key]
+        return [self.key | {"group": label} for label in self.groups]
+
+
+class Importances(NamedTuple):
+    """The numbers of one set of points."""
+
+    # With each model's own (model, feature, draw) `importance`, as `Kind.at_points` leaves it.
+    result: xr.Dataset
+    columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
+
+
+class Kind(ABC):
+    """One kind of result: its layout, its table, its interval and its figures.
+
+    A kind holds no data. Apart from `checked`, its methods take a result that it has checked.
+    """
+
+    name: str  # as a result's attribute ``kind`` has it
+    figures: tuple[str, ...] = ("bar",)  # those that `plot` can draw, the preferred one first
+    point_map: str | None = None  # what `plot_map` shows at each point: "harm" or "attribution"
+    point_marks = "observed"  # a variable that tells the points of unrelated tables apart
+
+    # The layout.
+
+    @abstractmethod
+    def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return the result with its usual dimensions and a ``metric``, or refuse it."""
+
+    def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
+        """Return the part for one class, or None if `target` cannot name a class here."""
+        return None
+
+    def of_target(self, result: xr.Dataset, number: int) -> xr.Dataset:
+        """Return the part for one of the targets."""
+        return result.isel(target=number, missing_dims="ignore")
+
+    def metric_across_transforms(self, metric: str) -> str | None:
+        """Return the metric to use instead for models with different transforms, if any."""
+        return metric
+
+    # The points.
+
+    def uses_target(self, result: xr.Dataset) -> bool:
+        """Return whether the metric is one of skill, so that only points with a target count."""
+        return False
+
+    def counted_points(self, result: xr.Dataset) -> np.ndarray:
+        """Return a mask of the points that were not masked, and have the target if it is used."""
+        marks = result.variables[self._missing_if_uncounted(result)].transpose("point", ...).values
+        return ~np.isnan(marks).reshape(len(marks), -1).all(axis=1)
+
+    def scored_points(self, result: xr.Dataset) -> ScoredPoints:
+        """Return which models scored which of the points that count."""
+        return ScoredPoints(result, self.counted_points(result))
+
+    def at_points(self, result: xr.Dataset, mask: np.ndarray | bool = True) -> xr.Dataset:
+        """Count only the points in a mask, and drop the models that scored none of them."""
+        if "baseline_prediction" not in result or "observed" not in result:
+            return result
+        scored = scored_points(result) & mask & self.counted_points(result)
+        n_points = scored.sum(axis=1)
+        marker = self._missing_if_uncounted(result)
+        changed = {
+            marker: result.variables[marker].where(xr.Variable("point", scored.any(axis=0))),
+            "n_points": ("model", n_points),
+            # A result does not say which rows were trained on, so for a part this is the most.
+            "n_in_sample": ("model", np.minimum(result.variables["n_in_sample"].values, n_points)),
+        }
+        donors = donor_labels(result)
+        if donors is not None:
+            is_own_donor = (donors == result.variables["point"].values).all(axis=1)
+            changed["n_alone"] = ("model", (is_own_donor & scored).sum(axis=1))
+        result = result.assign(changed)
+        if n_points.all() or not n_points.any():
+            return result
+        return result.isel(model=n_points > 0)
+
+    def _missing_if_uncounted(self, result: xr.Dataset) -> str:
+        """Name the variable that is NaN at the points that do not count."""
+        return "observed" if self.uses_target(result) else "weight"
+
+    # The table and its intervals.
+
+    @abstractmethod
+    def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        """Return the numbers of each of the facet's sets of points."""
+
+    @abstractmethod
+    def deletions(
+        self,
+        results: Sequence[xr.Dataset],
+        masks: Sequence[np.ndarray],
+        clusters: Within,
+        combine: str,
+    ) -> Deletions:
+        """Return the jackknife of one result's importances, or of its lead over a second's.
+
+        A second result has the same points and features as the first.
+        """
+
+    def can_be_negative(self, result: xr.Dataset) -> bool:
+        """Return whether an importance can be below 0, as a skill can and a mean size cannot."""
+        return self.uses_target(result)
+
+    # The figures.
+
+    def ranking_figure(self, result: xr.Dataset) -> str:
+        """Name the form that the figure "bar" takes: "bar", "places" or "rings"."""
+        return "bar"
+
+    @abstractmethod
+    def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        """Say what the importances of some results measure; as percentages, if ``is_relative``."""
+
+    def unit(self, result: xr.Dataset) -> Hashable:
+        """Return a value that is equal for results whose importances can share an axis."""
+        return None
+
+    def whole(self, table: pd.DataFrame) -> float:
+        """Return what importances are percentages of, where their units differ."""
+        return table["importance"].sum()

@@ -1,0 +1,1 @@
+"""Results whose importance is the skill that changed predictions lose."""

@@ -1,0 +1,109 @@
+"""The kind of result that saves changed predictions, and ranks by the skill that they lose."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.strata import Within
+from patchimp._report.contents import names, settings_of, target_of
+from patchimp._report.jackknife import Deletions
+from patchimp._report.kinds.kind import Facet, Importances, Kind
+from patchimp._report.kinds.skill_lost import intervals, table
+from patchimp._report.layout import Layout, loaded
+
+_LAYOUT = Layout(
+    needed=("importance", "baseline", "greater_is_better"),
+    along={
+        "metric": ("importance", "baseline"),
+        "model": ("importance", "baseline", "knot_output", "knot_units"),
+        "feature": ("importance", "prediction"),
+        "draw": ("importance", "prediction", "donor", "draw_baseline_prediction"),
+    },
+    by_model_and_point=(
+        "prediction",
+        "baseline_prediction",
+        "donor",
+        "observed_transform",
+        "draw_baseline_prediction",
+    ),
+)
+_METRICS_WITH_UNITS = ("rmse", "mae", "rmse_transform")
+_METRICS_IN_WORDS = {
+    "ccc": "concordance",
+    "rmse": "root mean squared error",
+    "mae": "mean absolute error",
+    "r2": "variance explained",
+    "rmse_transform": "RMSE on the model's scale",
+    "ccc_transform": "concordance on the model's scale",
+    "auc": "area under the ROC curve",
+    "log_loss": "cross-entropy",
+    "brier": "squared error of the probabilities",
+    "tss": "true skill statistic",
+    "boyce": "Boyce index",
+}
+
+
+class SkillLostKind(Kind):
+    name = "skill lost"
+    point_map = "harm"
+
+    def checked(self, result: xr.Dataset) -> xr.Dataset:
+        _LAYOUT.check(result)
+        result = _LAYOUT.restored(result)
+        is_lazy = bool(result.variables["importance"].chunks)
+        return loaded(result, list(_LAYOUT.needed)) if is_lazy else result
+
+    def of_target(self, result: xr.Dataset, number: int) -> xr.Dataset:
+        """Return the part for one target, without the models none of whose rows has it."""
+        result = super().of_target(result, number)
+        has_target = ~np.isnan(result.variables["baseline"].values)
+        if "observed" in result and "baseline_prediction" in result and not has_target.all():
+            # A fold of one point or one class has no score of its own, but its points count.
+            scored = result["baseline_prediction"].notnull() & result["observed"].notnull()
+            has_target = scored.any([name for name in scored.dims if name != "model"]).values
+        if has_target.all() or not has_target.any():
+            return result
+        return result.isel(model=has_target)
+
+    def metric_across_transforms(self, metric: str) -> str:
+        return metric.removesuffix("_transform")
+
+    def uses_target(self, result: xr.Dataset) -> bool:
+        return True
+
+    def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        return table.importances(facet, combine)
+
+    def deletions(
+        self,
+        results: Sequence[xr.Dataset],
+        masks: Sequence[np.ndarray],
+        clusters: Within,
+        combine: str,
+    ) -> Deletions:
+        return intervals.deletions(self, results, masks, clusters, combine)
+
+    def ranking_figure(self, result: xr.Dataset) -> str:
+        settings = settings_of(result)
+        if settings.get("per_feature"):
+            return "places"
+        return "rings" if settings.get("by") == "ring" else "bar"
+
+    def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        [metric] = names(results[0], "metric")
+        change = "Drop" if results[0]["greater_is_better"] else "Rise"
+        if is_relative:
+            return f"{change} in {metric} (% of each target's baseline)"
+        if metric in _METRICS_IN_WORDS:
+            return f"{change} in {_METRICS_IN_WORDS[metric]} ({metric})"
+        return f"{change} in {metric}"
+
+    def unit(self, result: xr.Dataset) -> Hashable:
+        [metric] = names(result, "metric")
+        has_units = result.attrs["target_kind"] == "continuous" and metric in _METRICS_WITH_UNITS
+        return target_of(result) if has_units else None
+
+    def whole(self, table: pd.DataFrame) -> float:
+        return table["baseline"].iloc[0]

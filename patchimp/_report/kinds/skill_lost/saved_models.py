@@ -1,0 +1,145 @@
+"""Read a result's saved predictions back as the metrics take them."""
+
+import json
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._metrics.metric import Metric, built_in_metrics
+from patchimp._metrics.scale import Scale
+from patchimp._report.contents import ensemble_weights, names
+
+# A result of release 0.1 may have the user's own metric under one of these built-in names.
+_LATER_METRICS = ("tss", "boyce", "average_precision")
+_NEEDED = ("prediction", "baseline_prediction", "observed", "weight", "transform")
+_TOLERANCE = 1e-3  # relative; predictions may have been saved in single precision
+
+
+class SavedModel:
+    """One model of a result that has been narrowed to one metric and one target."""
+
+    def __init__(self, result: xr.Dataset, number: int) -> None:
+        def read(name: str) -> np.ndarray:
+            of_model = result.variables[name].isel(model=number)
+            return of_model.transpose("draw", "point", ..., missing_dims="ignore").values
+
+        self.name = str(read("model"))
+        self.target_kind = result.attrs["target_kind"]
+        self.ensemble_weight = float(ensemble_weights(result)[number])
+        self.observed = result.variables["observed"].values.astype(float)  # (point,)
+        self.weights = result.variables["weight"].values.astype(float)  # (point,)
+        self.baseline = read("baseline_prediction")  # (point[, label])
+        # What each draw is measured against, (draw or 1, point[, label]).
+        self.baselines = self.baseline[None]
+        if "draw_baseline_prediction" in result.variables:
+            self.baselines = read("draw_baseline_prediction")
+        self._saved_skill = read("baseline").item()
+
+        is_scored = ~np.isnan(self.baseline.reshape(len(self.observed), -1)[:, 0])
+        self.rows = np.flatnonzero(is_scored & ~np.isnan(self.observed))
+        self.is_whole = np.count_nonzero(is_scored) == read("n_points")
+
+        self.transform = str(read("transform"))
+        n_targets = len(json.loads(result.attrs["targets"]))
+        self._may_mix_outputs = self.transform == "custom" and n_targets > 1
+        clip = read("clip_low").item(), read("clip_high").item()
+        if self.transform == "custom":
+            # A result holds no code, so it has the transformed target and a table of the inverse.
+            transformed = read("observed_transform")
+            knot_outputs, knot_units = read("knot_output"), read("knot_units")
+            self._output_range = knot_outputs[0], knot_outputs[-1]
+            functions = lambda _: transformed, lambda raw: np.interp(raw, knot_outputs, knot_units)
+            self.scale = Scale(functions, clip)
+        else:
+            self.scale = Scale(None if self.transform == "none" else self.transform, clip)
+
+    def gives_baseline(self, metric: Metric) -> bool:
+        """Return whether the predictions give back the baseline skill that the run saved."""
+        if np.isnan(self._saved_skill) and len(np.unique(self.observed[self.rows])) < 2:
+            return True  # the run does not score a target that has one value
+        rows = self.rows[self.weights[self.rows] > 0]
+        observed = self.truth(metric.in_model_space)[rows]
+        predicted = self.convert(self.baselines[:, rows], metric.in_model_space)
+        with np.errstate(all="ignore"):
+            skill = metric.kernel(observed, predicted, self.weights[rows]).mean()
+        return bool(np.isclose(skill, self._saved_skill, _TOLERANCE, atol=1e-6, equal_nan=True))
+
+    def can_invert(self, metric: Metric) -> bool:
+        """Return whether the saved predictions can be put in the units that a metric needs.
+
+        The table of a custom inverse holds only if that takes the model's outputs one by one.
+        """
+        if not self._may_mix_outputs or metric.in_model_space or not self.rows.size:
+            return True
+        if self.is_whole:
+            return self.gives_baseline(metric)
+        transformed, observed = self.truth(in_model_space=True)[self.rows], self.observed[self.rows]
+        lowest, highest = self._output_range
+        in_table = (transformed >= lowest) & (transformed <= highest)
+        turned_back = self.scale.inverse(transformed[in_table, None])[:, 0]
+        return np.allclose(turned_back, observed[in_table], _TOLERANCE, _TOLERANCE * observed.std())
+
+    def check_inverse(self, metric: Metric) -> None:
+        """Refuse a metric for which the model fails `can_invert`."""
+        if not self.can_invert(metric):
+            raise PatchimpError(
+                f"The saved predictions of {self.name!r} cannot be turned back into the target's "
+                "units, as happens when a `transform` mixes several outputs. Apply it inside the "
+                "model, or use metric='rmse_transform'."
+            )
+
+    def truth(self, in_model_space: bool = False) -> np.ndarray:
+        """Return the target at every point of the result, transformed if ``in_model_space``."""
+        return self.scale.forward(self.observed[:, None])[:, 0] if in_model_space else self.observed
+
+    def convert(self, raw: np.ndarray, in_model_space: bool = False) -> np.ndarray:
+        """Turn saved (..., point[, label]) outputs into the target's units or probabilities."""
+        outputs = self.scale.to_float(raw, self.target_kind != "continuous")
+        if in_model_space:
+            return outputs
+        if self.target_kind == "multiclass":
+            return self.scale.to_units(outputs, exclusive=True)
+        return self.scale.to_units(outputs[..., None])[..., 0]
+
+
+def built_in_metric(result: xr.Dataset) -> Metric | None:
+    """Return the metric of a result that has been narrowed to one; None for the user's own."""
+    [name] = names(result, "metric")
+    built_in = {metric.name: metric for metric in built_in_metrics(result.attrs["target_kind"])}
+    metric = built_in.get(name)
+    if metric is not None and name in _LATER_METRICS and has_predictions(result):
+        whole_models = (model for model in saved_models(result) if model.is_whole)
+        if not all(model.gives_baseline(metric) for model in whole_models):
+            return None
+    return metric
+
+
+def has_predictions(result: xr.Dataset) -> bool:
+    """Return whether a result holds all that is needed to score it again."""
+    return all(name in result.variables for name in _NEEDED)
+
+
+def metric_to_score(result: xr.Dataset, purpose: str) -> Metric:
+    """Return the result's metric, or refuse the user's own. ``purpose`` begins the error."""
+    metric = built_in_metric(result)
+    if metric is None:
+        [name] = names(result, "metric")
+        built_in = built_in_metrics(result.attrs["target_kind"])
+        choices = listing(other.name for other in built_in if other.name != name)
+        raise PatchimpError(
+            f"{purpose} needs the predictions to be scored again, and a result does not hold the "
+            f"code of your own metric {name!r}. Pass `metric` as one of {choices}."
+        )
+    return metric
+
+
+def saved_models(result: xr.Dataset) -> list[SavedModel]:
+    """Return the result's models, or refuse a result that has lost their predictions."""
+    missing = [name for name in _NEEDED if name not in result.variables]
+    if missing:
+        raise PatchimpError(
+            f"This needs the saved predictions, but the result lacks {listing(missing)}. "
+            "Keep all of its variables."
+        )
+    return [SavedModel(result, number) for number in range(result.sizes["model"])]

@@ -1,0 +1,83 @@
+"""Score an ensemble of saved models: before any swap, and with each feature changed."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._metrics.metric import Metric
+from patchimp._metrics.scale import on_unlike_scales
+from patchimp._report.ensembles import Ensemble
+from patchimp._report.kinds.skill_lost.saved_models import SavedModel
+
+
+class EnsembleScorer:
+    """The target at an ensemble's rows, and the ensemble's predictions as a metric takes them."""
+
+    def __init__(self, ensemble: Ensemble, models: Sequence[SavedModel], metric: Metric) -> None:
+        """``models`` are all those of the result, by their numbers."""
+        self.ensemble, self.metric = ensemble, metric
+        self._models = {member.model: models[member.model] for member in ensemble.members}
+        # On the models' scale, each fold's rows keep that fold's own transform of the target.
+        self.observed = np.empty(len(ensemble.rows))
+        for member in ensemble.members:
+            truth = models[member.model].truth(metric.in_model_space)
+            self.observed[member.places] = truth[member.rows]
+
+    @property
+    def needs_variation(self) -> bool:
+        """Whether the metric is relative to the target's spread, and is undefined without it."""
+        return self.metric.greater_is_better and self.metric.name != "accuracy"
+
+    @property
+    def can_be_scored(self) -> bool:
+        return not (self.needs_variation and np.ptp(self.observed) == 0)
+
+    def baseline(self, draws: int = 1) -> np.ndarray:
+        """Return the (draw, row[, label]) predictions with nothing changed.
+
+        Unless each draw has a baseline of its own, the one baseline is repeated ``draws`` times.
+        """
+        raw = {number: model.baselines for number, model in self._models.items()}
+        predicted = self.predicted(raw)
+        return predicted.repeat(draws, axis=0) if len(predicted) == 1 else predicted
+
+    def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
+        """Turn each model's saved (draw, point[, label]) into the (draw, row[, label]) mean."""
+        of_members = (
+            self._models[member.model].convert(
+                raw[member.model].take(member.rows, axis=1), self.metric.in_model_space
+            )
+            for member in self.ensemble.members
+        )
+        return self.ensemble.mean_of_members(of_members, axis=1)
+
+    def skill(self, predicted: np.ndarray) -> np.ndarray:
+        """Return the metric of (draw, row[, label]) predictions, for each draw."""
+        return self.metric.kernel(self.observed, predicted, self.ensemble.weights)
+
+
+def check_one_scale(models: Sequence[SavedModel], metric: Metric) -> None:
+    """Refuse to pool models whose mean prediction would have no meaning."""
+    first, *others = models
+    rows = np.unique(np.concatenate([model.rows for model in models]))
+    observed = first.truth(metric.in_model_space)[rows]
+    for other in others:
+        if (first.transform == "scores") != (other.transform == "scores"):
+            raise PatchimpError(
+                f"Only one of {first.name!r} and {other.name!r} gives probabilities, so their "
+                "predictions cannot be averaged. Leave out `combine`."
+            )
+        if not np.allclose(other.truth(metric.in_model_space)[rows], observed):
+            raise PatchimpError(
+                f"{first.name!r} and {other.name!r} predict on different scales, so they "
+                f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
+            )
+    if first.transform == "scores" and others:
+        scores = np.array([model.convert(model.baseline) for model in models])
+        if on_unlike_scales(scores, [model.ensemble_weight for model in models]):
+            raise PatchimpError(
+                f"The scores of {listing(model.name for model in models)} are on different scales, "
+                "so their mean would follow only the widest. Leave out `combine`, or put the "
+                "models' outputs on one scale."
+            )

@@ -1,0 +1,243 @@
+"""Rank features by the skill lost: from the saved scores, or by scoring the predictions again."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import listing, warn
+from patchimp._report.contents import by_feature, names
+from patchimp._report.ensembles import Ensemble, deviation, mean_by_share
+from patchimp._report.kinds.kind import Facet, Importances
+from patchimp._report.kinds.skill_lost.saved_models import (
+    built_in_metric,
+    has_predictions,
+    metric_to_score,
+    saved_models,
+)
+from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, check_one_scale
+from patchimp._report.points import is_whole, none_scored
+
+
+class Scores(NamedTuple):
+    """The scores of several models or ensembles. They are NaN for one that cannot be scored."""
+
+    lost: np.ndarray  # (model or ensemble, feature, draw)
+    baseline: np.ndarray  # the skill of each with nothing changed
+    shares: np.ndarray  # the part of the points that each stands for
+
+    @property
+    def is_defined(self) -> np.ndarray:
+        return ~np.isnan(self.baseline)
+
+    def defined(self) -> "Scores":
+        """Return the scores of those that have any; or all, if none has."""
+        keep = self.is_defined
+        if not keep.any():
+            return self
+        return Scores(self.lost[keep], self.baseline[keep], self.shares[keep])
+
+
+class ScoresOfSet(NamedTuple):
+    """The scores at one set of points."""
+
+    of_models: Scores  # each model alone, for the spread between them
+    of_ensembles: Scores  # whose mean is the importance
+
+
+def importances(facet: Facet, combine: str) -> list[Importances]:
+    """Return the numbers of each set of points, from at most one reading of the predictions."""
+    scores = _scores_of_sets(facet, combine)
+    _warn_if_undefined(facet, [of_set.of_ensembles for of_set in scores])
+    by_set = []
+    for mask, of_set in zip(facet.masks, scores, strict=True):
+        result = facet.result.assign(
+            importance=(("model", "feature", "draw"), of_set.of_models.lost),
+            baseline=("model", of_set.of_models.baseline),
+        )
+        by_set.append(Importances(facet.kind.at_points(result, mask), _columns(of_set)))
+    is_all_zero = not any(measured.columns["importance"].any() for measured in by_set)
+    if is_all_zero and facet.result.sizes["feature"] > 1:
+        warn(f"Every importance is 0, because {_why_all_zero(by_set[0].result)}")
+    return by_set
+
+
+def _scores_of_sets(facet: Facet, combine: str) -> list[ScoresOfSet]:
+    """Score each of the facet's sets of points, using the run's own scores where they serve."""
+    result = facet.result
+    is_pooled = combine == "pooled" and result.sizes["model"] > 1
+    saved = _saved_scores(facet) if facet.groups is None and _holds_its_scores(result) else None
+    if saved is not None and not is_pooled and not _can_join_folds(facet):
+        return [ScoresOfSet(saved, saved)]
+
+    purpose = "`by`" if facet.groups else "Pooling" if is_pooled else "A part of a result"
+    metric, models = metric_to_score(result, purpose), saved_models(result)
+    for model in models:
+        model.check_inverse(metric)
+    if is_pooled:
+        check_one_scale(models, metric)
+    points = facet.kind.scored_points(result)
+    singles = [points.single_models(mask) for mask in facet.masks]
+    ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
+    is_unrecorded = np.isnan(result.variables["baseline"].values).all()  # of several targets
+    if not any(singles) and not is_unrecorded:
+        raise none_scored()
+
+    to_score: list[Ensemble] = []
+    for number, of_set in enumerate(singles):
+        if saved is None:
+            to_score += of_set.values()
+        if _are_single_models(ensembles[number], of_set) and saved is None:
+            ensembles[number] = list(of_set.values())
+        else:
+            to_score += ensembles[number]
+    scored = _score(result, [EnsembleScorer(ensemble, models, metric) for ensemble in to_score])
+
+    scores = []
+    for singles_of_set, ensembles_of_set in zip(singles, ensembles, strict=True):
+        in_order = [singles_of_set.get(model) for model in range(len(models))]
+        of_models = saved or _gathered(result, in_order, scored)
+        scores.append(ScoresOfSet(of_models, _gathered(result, ensembles_of_set or [None], scored)))
+    return scores
+
+
+def _are_single_models(ensembles: Sequence[Ensemble], singles: dict[int, Ensemble]) -> bool:
+    """Return whether each ensemble is one model with its points' full weights, as seeds are."""
+    if len(ensembles) != len(singles):
+        return False
+    pairs = zip(ensembles, singles.values(), strict=True)
+    return all(
+        np.array_equal(ensemble.weights, single.weights) and ensemble.share == single.share
+        for ensemble, single in pairs
+    )
+
+
+def _can_join_folds(facet: Facet) -> bool:
+    """Return whether the models scored different points, and can be scored again over them all.
+
+    If they cannot, their saved scores are averaged, each by its part of the points.
+    """
+    result = facet.result
+    if result.sizes["model"] == 1 or not has_predictions(result):
+        return False
+    scored = facet.kind.scored_points(result).scored
+    if (scored == scored[0]).all():
+        return False
+    metric = built_in_metric(result)
+    return metric is not None and all(model.can_invert(metric) for model in saved_models(result))
+
+
+def _holds_its_scores(result: xr.Dataset) -> bool:
+    """Return whether the saved scores are those of the points, targets and weights it holds."""
+    if not is_whole(result):
+        return False
+    metric = built_in_metric(result)
+    if metric is None or not has_predictions(result):
+        return True
+    # A tabulated inverse need not give back the baseline: see `SavedModel.can_invert`.
+    models = (model for model in saved_models(result) if model.transform != "custom")
+    return all(model.gives_baseline(metric) for model in models)
+
+
+def _saved_scores(facet: Facet) -> Scores:
+    """Return each model's scores as the run saved them."""
+    result = facet.result
+    shares = result.variables["n_points"].values.astype(float)
+    if len(shares) > 1 and {"baseline_prediction", "observed", "weight"} <= set(result.variables):
+        for model, single in facet.kind.scored_points(result).single_models().items():
+            shares[model] = single.share
+    lost = result.variables["importance"].transpose("model", "feature", "draw").values
+    return Scores(lost, result.variables["baseline"].values, shares)
+
+
+_LostAndBaseline = dict[Ensemble, tuple[np.ndarray, float]]  # the skill lost is (feature, draw)
+
+
+def _score(result: xr.Dataset, scorers: Sequence[EnsembleScorer]) -> _LostAndBaseline:
+    """Score the saved predictions of all the ensembles that can be scored."""
+    scorers = [scorer for scorer in scorers if scorer.can_be_scored]
+    baselines = [scorer.skill(scorer.baseline()) for scorer in scorers]  # by draw, or one for all
+    lost = np.empty((len(scorers), result.sizes["feature"], result.sizes["draw"]))
+    for feature, raw in enumerate(by_feature(result)):
+        for number, scorer in enumerate(scorers):
+            skill_left = scorer.skill(scorer.predicted(raw))
+            lost[number, feature] = scorer.metric.lost(baselines[number], skill_left)
+    return {
+        scorer.ensemble: (lost[number], float(baselines[number].mean()))
+        for number, scorer in enumerate(scorers)
+    }
+
+
+def _gathered(
+    result: xr.Dataset, ensembles: Sequence[Ensemble | None], scored: _LostAndBaseline
+) -> Scores:
+    """Stack the scores of some ensembles. None stands for a model that has no points here."""
+    lost = np.full((len(ensembles), result.sizes["feature"], result.sizes["draw"]), np.nan)
+    baseline, shares = np.full(len(ensembles), np.nan), np.zeros(len(ensembles))
+    for number, ensemble in enumerate(ensembles):
+        if ensemble is not None and ensemble in scored:
+            lost[number], baseline[number] = scored[ensemble]
+            shares[number] = ensemble.share
+    return Scores(lost, baseline, shares)
+
+
+def _columns(scores: ScoresOfSet) -> dict[str, np.ndarray]:
+    """Return the table's columns, by feature."""
+    of_models = scores.of_models.defined().lost.mean(axis=2)
+    lost, baseline, shares = scores.of_ensembles.defined()
+    return {
+        "importance": mean_by_share(lost.mean(axis=2), shares),
+        "sd_draws": np.sqrt(mean_by_share(np.square(deviation(lost, axis=2)), shares)),
+        "sd_models": deviation(of_models, axis=0),
+        "n_models_positive": (of_models > 0).sum(axis=0),
+        "baseline": mean_by_share(baseline, shares),
+    }
+
+
+def _warn_if_undefined(facet: Facet, scores: Sequence[Scores]) -> None:
+    """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
+    [metric] = names(facet.result, "metric")
+    target = f"Target {facet.key['target']!r}" if "target" in facet.key else "The target"
+    cause = f"{target} has only one value or class, so {metric!r} is undefined,"
+    remedy = "Choose a `metric` that is an error, such as 'rmse'."
+    blank_groups = [
+        key.get("group")
+        for key, of_set in zip(facet.keys, scores, strict=True)
+        if not of_set.is_defined.any()
+    ]
+    was_never_scored = np.isnan(facet.result.variables["baseline"].values).all()
+    if was_never_scored and len(blank_groups) == len(scores):
+        warn(f"{target} has only one value or class at the scored points, so it has no ranking.")
+    elif blank_groups and facet.groups:
+        warn(f"{cause} in the groups {listing(blank_groups)}. {remedy}")
+    elif blank_groups:
+        warn(f"{cause} at these points. {remedy}")
+    elif not all(of_set.is_defined.all() for of_set in scores):
+        warn(f"{cause} at the points of some models, which are left out of the mean. {remedy}")
+
+
+def _why_all_zero(result: xr.Dataset) -> str:
+    """Give the cause, for a result in which no feature has any importance."""
+    if "n_alone" in result and (result["n_alone"].values == result["n_points"].values).all():
+        return "no point had a donor. Use larger blocks or classes in `within`."
+    if has_predictions(result) and _any_prediction_changed(result):
+        return (
+            f"the predictions changed, but not in a way that {names(result, 'metric')[0]!r} "
+            "can see. Try another `metric`, and check the model's `clip`."
+        )
+    return (
+        "no prediction changed. Either the models do not use these features, or each point's "
+        "donor has the same values, as when `within` is finer than the rasters' cells."
+    )
+
+
+def _any_prediction_changed(result: xr.Dataset) -> bool:
+    """Return whether any swap moved any prediction, at the points that have a target."""
+    before = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+    has_target = ~np.isnan(result.variables["observed"].values)
+    for after in by_feature(result):
+        has_changed = np.abs(after - before[:, None]) > 0  # (model, draw, point[, label])
+        if has_changed[:, :, has_target].any():
+            return True
+    return False
