@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,16 @@ from patchimp._folders.location import Location
 
 __all__ = ["Landscape", "landscape", "vindum"]
 
-_SIDE, _CELL, _WEST, _NORTH, _CRS = 200, 10.0, 500_000.0, 6_202_000.0, "EPSG:32632"
-_MARGIN = 8
+# The grid of the synthetic landscape.
+_SIDE = 200  # cells
+_CELL_SIZE = 10.0  # metres
+_WEST = 500_000.0
+_NORTH = 6_202_000.0
+_CRS = "EPSG:32632"
+_MARGIN = 8  # cells at each edge that hold no point
+_INNER_SIDE = _SIDE - 2 * _MARGIN
+# No file of the landscape is larger, so no more is read to tell whether a file is one of them.
+_LARGEST_FILE_SIZE = 10**7
 _GEOLOGY_EFFECT = {10: -0.2, 20: 0.0, 30: 0.2}
 
 _VINDUM_URL = (
@@ -95,18 +103,17 @@ def landscape(folder: str | os.PathLike[str], *, points: int = 400, seed: int = 
     ...     pd.read_csv(pi.datasets.landscape(folder, points=50).points).shape
     (50, 7)
     """
-    count = whole_number("points", points, most=(_SIDE - 2 * _MARGIN) ** 2)
+    point_count = whole_number("points", points, most=_INNER_SIDE**2)
     rng = np.random.default_rng(whole_number("seed", seed, least=0))
-    paths = Landscape(
-        Path(folder).expanduser() / "rasters", Path(folder).expanduser() / "points.csv"
-    )
-    layers = _layers(rng)
-    table = _sample(layers, count, rng).to_csv(index=False).encode()
-    _check_own(paths, list(layers), table)
+    root = Path(folder).expanduser()
+    paths = Landscape(root / "rasters", root / "points.csv")
+    layers = _draw_layers(rng)
+    points_csv = _draw_points(layers, point_count, rng).to_csv(index=False).encode()
+    _check_replaceable(paths, list(layers), points_csv)
     paths.rasters.mkdir(parents=True, exist_ok=True)
-    for name, values in layers.items():
-        _write_layer(paths.rasters / f"{name}.tif", values, _checksum(table))
-    paths.points.write_bytes(table)
+    for name, cells in layers.items():
+        _write_layer(paths.rasters / f"{name}.tif", cells, _checksum(points_csv))
+    paths.points.write_bytes(points_csv)
     return paths
 
 
@@ -137,107 +144,137 @@ def vindum(folder: str | os.PathLike[str] | None = None) -> Landscape:
     """
     import pooch
 
-    pyogrio = require("pyogrio", "vector", "Reading the Vindum points")
+    require("pyogrio", "vector", "Reading the Vindum points")
     require("geopandas", "vector", "Reading the Vindum points")
     root = Path(folder or pooch.os_cache("patchimp") / "vindum").expanduser()
-    source = os.environ.get("PATCHIMP_VINDUM") or _VINDUM_URL
-    for name, checksum in map(str.split, _VINDUM_SHA256.strip().splitlines()):
-        _fetch(f"{source.rstrip('/')}/{name}", checksum, root / name, is_cache=folder is None)
+    repository = (os.environ.get("PATCHIMP_VINDUM") or _VINDUM_URL).rstrip("/")
+    for line in _VINDUM_SHA256.strip().splitlines():
+        name, checksum = line.split()
+        _fetch(f"{repository}/{name}", checksum, root / name, is_cache=folder is None)
     paths = Landscape(root / "cov", root / "Vindum_SOM.csv")
     if not paths.points.exists():
-        table = pd.concat(
-            _vindum_table(pyogrio.read_dataframe(root / "shapefiles" / f"{name}Point.shp"), split)
-            for name, split in (("Train", "Training"), ("Validation", "Validation"))
-        )
-        Location(paths.points).write(table.sort_values("ID").to_csv(index=False).encode())
+        training = _vindum_table(root / "shapefiles" / "TrainPoint.shp", "Training")
+        validation = _vindum_table(root / "shapefiles" / "ValidationPoint.shp", "Validation")
+        table = pd.concat([training, validation]).sort_values("ID")
+        Location(paths.points).write(table.to_csv(index=False).encode())
     return paths
 
 
-def _fetch(source: str, checksum: str, path: Path, is_cache: bool) -> None:
+def _fetch(origin: str, checksum: str, path: Path, is_cache: bool) -> None:
+    """Download or copy a file from the URL or path ``origin`` to ``path``, unless it is there.
+
+    A file there with another checksum is replaced in the cache, and refused in a user's folder.
+    """
     import pooch
 
     if path.exists() and not is_cache and pooch.file_hash(str(path)) != checksum:
         raise PatchimpError(
             f"{path} is not the published file. Delete it or choose another folder."
         )
-
-    def copy(original: str, destination: str, _: Any) -> None:
-        shutil.copyfile(Path(original).expanduser(), destination)
-
+    downloader = None if "://" in origin else _copy_file
     try:
-        downloader = None if "://" in source else copy
-        pooch.retrieve(source, checksum, path.name, path.parent, downloader=downloader)
+        pooch.retrieve(origin, checksum, path.name, path.parent, downloader=downloader)
     except (OSError, ValueError) as error:
         raise PatchimpError(
-            f"Could not fetch {source} ({error}). Try again, or set PATCHIMP_VINDUM to a copy of "
+            f"Could not fetch {origin} ({error}). Try again, or set PATCHIMP_VINDUM to a copy of "
             "the folder data-raw of github.com/anbm-dk/obliquer."
         ) from error
 
 
-def _vindum_table(shapes: Any, split: str) -> pd.DataFrame:
-    x, y = shapes.geometry.x.round(4), shapes.geometry.y.round(4)
-    measured = {"SOM": shapes["humus"], "logSOM": shapes["ln_humus"]}
-    return pd.DataFrame(
-        {"ID": shapes["ID"].astype(int), "UTMX": x, "UTMY": y, **measured, "dataset": split}
-    )
+def _copy_file(origin: str, destination: str, _pooch: object) -> None:
+    """Copy a local file. The arguments are those with which pooch calls a downloader."""
+    shutil.copyfile(Path(origin).expanduser(), destination)
 
 
-def _layers(rng: np.random.Generator) -> dict[str, np.ndarray]:
-    from scipy.ndimage import gaussian_filter
+def _vindum_table(shapefile: Path, split: str) -> pd.DataFrame:
+    """Read one of the authors' shapefiles as rows of the table of points, marked with its split."""
+    import pyogrio
 
-    def field(smoothness: float) -> np.ndarray:
-        return _standardised(gaussian_filter(rng.normal(size=(_SIDE, _SIDE)), smoothness))
-
-    elevation = 120 + 15 * field(10)
-    continuous = {
-        "elevation": elevation,
-        "slope": np.degrees(np.arctan(np.hypot(*np.gradient(elevation, _CELL)))),
-        "wetness": 8 + 1.5 * field(4) + field(0.8),
-        "ndvi": 0.55 + 0.1 * field(2.5),
-        "noise": field(2),
-    }
-    rock = field(8)
-    classes = np.digitize(rock, np.quantile(rock, [1 / 3, 2 / 3]))
-    geology = np.array(list(_GEOLOGY_EFFECT), np.uint8)[classes]
-    return {name: v.astype(np.float32) for name, v in continuous.items()} | {"geology": geology}
-
-
-def _sample(layers: dict[str, np.ndarray], count: int, rng: np.random.Generator) -> pd.DataFrame:
-    from scipy.ndimage import uniform_filter
-
-    inner = _SIDE - 2 * _MARGIN
-    rows, cols = np.add(np.divmod(rng.choice(inner**2, count, replace=False), inner), _MARGIN)
-    signal = (
-        0.45 * _standardised(uniform_filter(layers["wetness"], 5))[rows, cols]
-        + 0.25 * _standardised(layers["ndvi"])[rows, cols]
-        + np.array([_GEOLOGY_EFFECT[code] for code in layers["geology"][rows, cols]])
-    )
-    order = np.arange(count)
+    samples = pyogrio.read_dataframe(shapefile)
     return pd.DataFrame(
         {
-            "id": [f"P{number:04d}" for number in order],
-            "x": (_WEST + _CELL * (cols + rng.uniform(0.1, 0.9, count))).round(1),
-            "y": (_NORTH - _CELL * (rows + rng.uniform(0.1, 0.9, count))).round(1),
-            "carbon": np.exp(1.2 + signal + rng.normal(0, 0.1, count)).round(3),
-            "present": rng.logistic(size=count) < 5 * signal,
-            "split": np.where(rng.permutation(order) < 0.7 * count, "train", "test"),
-            "fold": rng.permutation(order) % 5,
+            "ID": samples["ID"].astype(int),
+            "UTMX": samples.geometry.x.round(4),
+            "UTMY": samples.geometry.y.round(4),
+            "SOM": samples["humus"],
+            "logSOM": samples["ln_humus"],
+            "dataset": split,
         }
     )
 
 
-def _standardised(values: np.ndarray) -> np.ndarray:
-    return (values - values.mean()) / values.std()
+def _draw_layers(rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Draw the layers of the synthetic landscape, each shaped (row, col), by their names."""
+    from scipy.ndimage import gaussian_filter
+
+    def smooth_field(blur_in_cells: float) -> np.ndarray:
+        white_noise = rng.normal(size=(_SIDE, _SIDE))
+        return _standardised(gaussian_filter(white_noise, blur_in_cells))
+
+    elevation = 120 + 15 * smooth_field(10)
+    steepness = np.hypot(*np.gradient(elevation, _CELL_SIZE))
+    quantities = {
+        "elevation": elevation,
+        "slope": np.degrees(np.arctan(steepness)),
+        "wetness": 8 + 1.5 * smooth_field(4) + smooth_field(0.8),
+        "ndvi": 0.55 + 0.1 * smooth_field(2.5),
+        "noise": smooth_field(2),
+    }
+    layers = {name: cells.astype(np.float32) for name, cells in quantities.items()}
+    # The three classes of geology are the thirds of one more field.
+    rock = smooth_field(8)
+    third_of_cell = np.digitize(rock, np.quantile(rock, [1 / 3, 2 / 3]))
+    geology_codes = np.array(list(_GEOLOGY_EFFECT), np.uint8)
+    return layers | {"geology": geology_codes[third_of_cell]}
 
 
-def _write_layer(path: Path, values: np.ndarray, points_checksum: str) -> None:
+def _draw_points(
+    layers: dict[str, np.ndarray], point_count: int, rng: np.random.Generator
+) -> pd.DataFrame:
+    """Draw points in distinct cells of the layers, and their targets as `landscape` describes."""
+    from scipy.ndimage import uniform_filter
+
+    inner_cells = rng.choice(_INNER_SIDE**2, point_count, replace=False)
+    rows = _MARGIN + inner_cells // _INNER_SIDE
+    cols = _MARGIN + inner_cells % _INNER_SIDE
+    wetness_nearby = _standardised(uniform_filter(layers["wetness"], 5))[rows, cols]
+    ndvi = _standardised(layers["ndvi"])[rows, cols]
+    geology_effect = np.array([_GEOLOGY_EFFECT[code] for code in layers["geology"][rows, cols]])
+    signal = 0.45 * wetness_nearby + 0.25 * ndvi + geology_effect
+    point_numbers = np.arange(point_count)
+    return pd.DataFrame(
+        {
+            "id": [f"P{number:04d}" for number in point_numbers],
+            "x": (_WEST + _CELL_SIZE * (cols + rng.uniform(0.1, 0.9, point_count))).round(1),
+            "y": (_NORTH - _CELL_SIZE * (rows + rng.uniform(0.1, 0.9, point_count))).round(1),
+            "carbon": np.exp(1.2 + signal + rng.normal(0, 0.1, point_count)).round(3),
+            "present": rng.logistic(size=point_count) < 5 * signal,
+            "split": np.where(rng.permutation(point_numbers) < 0.7 * point_count, "train", "test"),
+            "fold": rng.permutation(point_numbers) % 5,
+        }
+    )
+
+
+def _standardised(cells: np.ndarray) -> np.ndarray:
+    return (cells - cells.mean()) / cells.std()
+
+
+def _write_layer(path: Path, cells: np.ndarray, points_checksum: str) -> None:
+    """Write a layer as a GeoTIFF, with tags by which it and its table are later known as ours."""
     import rasterio
 
-    transform = rasterio.Affine(_CELL, 0, _WEST, 0, -_CELL, _NORTH)
     with rasterio.open(
-        path, "w", "GTiff", _SIDE, _SIDE, 1, _CRS, transform, values.dtype
+        path,
+        "w",
+        driver="GTiff",
+        width=_SIDE,
+        height=_SIDE,
+        count=1,
+        crs=_CRS,
+        transform=rasterio.Affine(_CELL_SIZE, 0, _WEST, 0, -_CELL_SIZE, _NORTH),
+        dtype=cells.dtype,
     ) as raster:
-        raster.write(values, 1)
+        raster.write(cells, 1)
         raster.update_tags(source=__name__, points=points_checksum)
 
 
@@ -245,19 +282,28 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _check_own(paths: Landscape, layers: list[str], table: bytes) -> None:
-    """Refuse to replace a user's own ``slope.tif``, or a ``points.csv`` that they have edited."""
+def _check_replaceable(paths: Landscape, layer_names: list[str], new_csv: bytes) -> None:
+    """Refuse to replace a ``slope.tif`` of the user's, or a ``points.csv`` that they have edited.
 
-    def start(path: Path) -> bytes:
-        return Location(path).read(0, 10**7)
+    Our rasters are tagged with this module's name, and with the checksum of their table of points.
+    """
+    old_rasters = []
+    for name in layer_names:
+        path = paths.rasters / f"{name}.tif"
+        if path.exists():
+            content = Location(path).read(0, _LARGEST_FILE_SIZE)
+            if __name__.encode() not in content:
+                raise _not_of_landscape(path)
+            old_rasters.append(content)
+    if paths.points.exists():
+        old_csv = Location(paths.points).read(0, _LARGEST_FILE_SIZE)
+        old_checksum = _checksum(old_csv).encode()
+        is_unedited = any(old_checksum in content for content in old_rasters)
+        if old_csv != new_csv and not is_unedited:
+            raise _not_of_landscape(paths.points)
 
-    rasters = filter(Path.exists, (paths.rasters / f"{name}.tif" for name in layers))
-    contents = {path: start(path) for path in rasters}
-    theirs = [path for path, content in contents.items() if __name__.encode() not in content]
-    points = start(paths.points) if paths.points.exists() else table
-    if points != table and _checksum(points).encode() not in b"".join(contents.values()):
-        theirs.append(paths.points)
-    if theirs:
-        raise PatchimpError(
-            f"{theirs[0]} exists and is not part of the synthetic landscape. Choose another folder."
-        )
+
+def _not_of_landscape(path: Path) -> PatchimpError:
+    return PatchimpError(
+        f"{path} exists and is not part of the synthetic landscape. Choose another folder."
+    )

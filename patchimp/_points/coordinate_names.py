@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Collection
+from itertools import product
 
 from patchimp._core.errors import PatchimpError, listing
 
 _LONGITUDES = ("longitude", "long", "lon", "lng")
+_LATITUDES = ("latitude", "lat")
+# The words for x and for y that go together.
 _AXIS_WORDS = [
-    *((east, north) for east in _LONGITUDES for north in ("latitude", "lat")),
+    *product(_LONGITUDES, _LATITUDES),
     ("easting", "northing"),
     ("east", "north"),
     ("rechtswert", "hochwert"),
@@ -23,7 +26,7 @@ _QUALIFIERS = re.compile(
 
 
 def find_coordinates(names: Collection[str]) -> tuple[str, str]:
-    """The one pair of columns that is named as coordinates usually are.
+    """Return the x and y of the one pair of columns that is named as coordinates usually are.
 
     >>> find_coordinates(["id", "LATGDA94", "LONGDA94", "max", "may"])
     ('LONGDA94', 'LATGDA94')
@@ -43,23 +46,35 @@ def find_coordinates(names: Collection[str]) -> tuple[str, str]:
 
 
 def coordinate_pairs(names: Collection[str]) -> list[tuple[str, str]]:
-    plain = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
-    pairs = {
-        (x, y): None
-        for east, north in _AXIS_WORDS
-        for x in names
-        for rest in _qualifiers(plain[x], east)
-        for y in names
-        if rest in _qualifiers(plain[y], north)
-    }
-    return list(pairs)
+    """List the (x, y) pairs of names that differ only in the axis, as UTMX and UTMY do."""
+    bare_names = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
+    pairs = []
+    for x_word, y_word in _AXIS_WORDS:
+        x_candidates = _names_with_word(bare_names, x_word)
+        y_candidates = _names_with_word(bare_names, y_word)
+        for (x_name, x_qualifiers), (y_name, y_qualifiers) in product(x_candidates, y_candidates):
+            if x_qualifiers == y_qualifiers and (x_name, y_name) not in pairs:
+                pairs.append((x_name, y_name))
+    return pairs
 
 
 def is_longitude(name: str | None) -> bool:
-    return any(word in (name or "").casefold() for word in _LONGITUDES)
+    """Tell whether a column's name holds a word for longitude."""
+    return name is not None and any(word in name.casefold() for word in _LONGITUDES)
 
 
-def _qualifiers(name: str, word: str) -> list[tuple[str, str]]:
-    """What stands before and after the word in the name, wherever it is of the usual kind."""
-    rests = [(name[: found.start()], name[found.end() :]) for found in re.finditer(word, name)]
-    return [rest for rest in rests if all(map(_QUALIFIERS.fullmatch, rest))]
+def _names_with_word(bare_names: dict[str, str], word: str) -> list[tuple[str, tuple[str, str]]]:
+    """List the names that are the word with usual qualifiers, each with those before and after.
+
+    ``bare_names`` maps each name to its letters and digits in lower case.
+
+    >>> _names_with_word({"UTM_X (m)": "utmxm", "max": "max"}, "x")
+    [('UTM_X (m)', ('utm', 'm'))]
+    """
+    candidates = []
+    for name, bare_name in bare_names.items():
+        for match in re.finditer(word, bare_name):
+            before, after = bare_name[: match.start()], bare_name[match.end() :]
+            if _QUALIFIERS.fullmatch(before) and _QUALIFIERS.fullmatch(after):
+                candidates.append((name, (before, after)))
+    return candidates

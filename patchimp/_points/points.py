@@ -13,12 +13,14 @@ from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.rows import check_same_order
 from patchimp._points.coordinate_names import coordinate_pairs, find_coordinates
 from patchimp._points.geometry import (
+    GeometryArray,
     geometry_coordinates,
     not_points,
     pop_geometry,
     written_geometry,
 )
 from patchimp._points.targets import (
+    Columns,
     checked_target,
     coordinate_values,
     declared_codes,
@@ -44,7 +46,8 @@ Crs: TypeAlias = str | int | CrsObject
 NodataCodes: TypeAlias = float | Sequence[float] | None
 Nodata: TypeAlias = str | NodataCodes | Mapping[str, NodataCodes]
 
-_OTHER_KINDS: dict[tuple[str, ...], str] = {
+# What to pass in place of the containers of these packages, which cannot give any row on demand.
+_REMEDY_BY_PACKAGES: dict[tuple[str, ...], str] = {
     ("scipy.sparse.",): "Pass its dense form, as from .toarray(). If a pipeline's encoder made it, "
     "pass the whole pipeline and the original table, so that each variable is one feature.",
     ("torch.utils.data.", "tensorflow.python.data.", "keras.src.trainers."): "Features are swapped "
@@ -52,118 +55,182 @@ _OTHER_KINDS: dict[tuple[str, ...], str] = {
     "and pass from_arrays(patches, target=...).",
     ("xgboost.", "lightgbm."): "Pass the DataFrame or the array that it was made from.",
 }
+_MOST_DEGREES = 360
 
 
 class Points(NamedTuple):
     """A table of points that has been read and checked."""
 
-    columns: dict[str, pd.Series]
-    size: int
-    targets: list[str]
-    xy: np.ndarray | None
-    xy_columns: tuple[str | None, str | None]
-    crs: str | None
-    labels: pd.Index | None  # the index of a DataFrame
+    columns: Columns
+    size: int  # how many points there are
+    targets: list[str]  # the names of the target columns
+    xy: np.ndarray | None  # shaped (point, 2)
+    xy_columns: tuple[str | None, str | None]  # the columns that x and y came from, if they did
+    crs: str | None  # as WKT
+    labels: pd.Index | None  # the index of the user's DataFrame
     declared: list[str]  # the targets whose nodata codes the user gave
 
 
 def read_points(
-    table: Any,
-    target: Any,
-    x: Any,
-    y: Any,
-    crs: Any,
+    table: PointTable,
+    target: Target | None,
+    x: Coordinate | None,
+    y: Coordinate | None,
+    crs: Crs | None,
     needs_locations: bool = False,
     has_index: bool = True,
-    nodata: Any = "auto",
+    nodata: Nodata = "auto",
 ) -> Points:
-    """Check a table, or read it from a file. Coordinate columns are guessed only if needed."""
+    """Read and check a table of points, with the arguments of `from_table`.
+
+    `extract` sets ``needs_locations``. The coordinates are then looked for if the user names none,
+    and ``nodata`` applies only to the targets that it names, as the rest is for the rasters.
+    ``has_index`` says whether a DataFrame's index is one that the user knows their rows by.
+    """
     if (x is None) != (y is None):
         raise PatchimpError("Give both `x` and `y`, or neither.")
-    doubts: dict[str, str] = {}
-    index = table.index if has_index and isinstance(table, pd.DataFrame) else None
-    for argument, values in (("target", target), ("x", x), ("y", y)):
-        check_same_order(index, values, argument)
-    table = as_pandas(table)
-    if isinstance(table, str | os.PathLike):
-        from patchimp._points.table_files import read_table  # its libraries are slow to import
+    labels = table.index if has_index and isinstance(table, pd.DataFrame) else None
+    check_same_order(labels, target, "target")
+    check_same_order(labels, x, "x")
+    check_same_order(labels, y, "y")
 
-        table, doubts = read_table(os.fspath(table))
-        target, x, y = (_as_spelt(name, table.columns) for name in (target, x, y))
-    elif not isinstance(table, pd.DataFrame):
-        check_kind(table)
-        raise PatchimpError(
-            f"The points must be a DataFrame or a file, not {type(table).__name__}."
-        )
-    columns, size = named_columns(table), len(table)
-    if size == 0:
+    frame, doubts = _as_frame(table)
+    if isinstance(table, str | os.PathLike):
+        target, x, y = (_as_spelt_in_file(name, frame.columns) for name in (target, x, y))
+    columns = named_columns(frame)
+    point_count = len(frame)
+    if point_count == 0:
         raise PatchimpError("The table has no rows.")
-    geometry = pop_geometry(table, columns)
-    targets = resolve_targets(columns, size, target)
-    if x is None and geometry is None and needs_locations:
-        names = [name for name in columns if name not in targets]
-        geometry = None if coordinate_pairs(names) else written_geometry(columns)
-        x, y = find_coordinates(names) if geometry is None else (None, None)
-    x_name, y_name = (None if given is None or np.ndim(given) else str(given) for given in (x, y))
-    _raise_doubts(doubts, [*targets, x_name, y_name])
-    if needs_locations:  # In `extract`, all other codes are the rasters'.
-        named = nodata if isinstance(nodata, Mapping) else {}
-        nodata = {name: named[name] for name in targets if name in named} or "auto"
-    declared = declared_codes(nodata, targets)
+    geometry = pop_geometry(frame, columns)
+    targets = resolve_targets(columns, point_count, target)
+    if needs_locations and x is None and geometry is None:
+        x, y, geometry = _find_locations(columns, targets)
+    x_column, y_column = _column_name(x), _column_name(y)
+    _report_doubts(doubts, needed_columns=[*targets, x_column, y_column])
+
+    target_nodata = _nodata_of_targets(nodata, targets) if needs_locations else nodata
+    codes_by_target = declared_codes(target_nodata, targets)
     for name in targets:
-        columns[name] = checked_target(name, columns[name], declared.get(name))
+        columns[name] = checked_target(name, columns[name], codes_by_target.get(name))
+
     xy = None
-    if x is not None:
-        xy = np.column_stack([coordinate_values(columns, size, *v) for v in ((x, "x"), (y, "y"))])
+    if x is not None and y is not None:
+        x_values = coordinate_values(columns, point_count, x, "x")
+        y_values = coordinate_values(columns, point_count, y, "y")
+        xy = np.column_stack([x_values, y_values])
+        if crs is None and geometry is not None:
+            _check_crs_fits(geometry, xy, x_column)
     elif geometry is not None and (needs_locations or not_points(geometry).size == 0):
         xy = geometry_coordinates(geometry)
     if crs is None and geometry is not None and xy is not None:
         crs = geometry.crs
-        if x is not None:
-            _check_crs_fits(geometry, xy, x_name)
-    wkt = None if crs is None else as_wkt(crs)
-    return Points(columns, size, targets, xy, (x_name, y_name), wkt, index, list(declared))
+    return Points(
+        columns=columns,
+        size=point_count,
+        targets=targets,
+        xy=xy,
+        xy_columns=(x_column, y_column),
+        crs=None if crs is None else as_wkt(crs),
+        labels=labels,
+        declared=list(codes_by_target),
+    )
 
 
-def check_kind(data: Any) -> None:
+def check_kind(data: object) -> None:
     """Refuse what holds data but cannot give any row or cell on demand, and say what to pass."""
-    homes = {kind.__module__.rpartition(".")[0] + "." for kind in type(data).__mro__}
-    for packages, remedy in _OTHER_KINDS.items():
-        if any(home.startswith(packages) for home in homes):
-            raise PatchimpError(f"A {type(data).__name__} cannot serve as data. {remedy}")
+    for base_class in type(data).__mro__:
+        package, _, _ = base_class.__module__.rpartition(".")
+        for refused_packages, remedy in _REMEDY_BY_PACKAGES.items():
+            if f"{package}.".startswith(refused_packages):
+                raise PatchimpError(f"A {type(data).__name__} cannot serve as data. {remedy}")
 
 
-def _as_spelt(name: Any, columns: pd.Index) -> Any:
-    """Names as a file spells them, where one column differs from each only in letter case."""
-    if isinstance(name, list) and len(name) <= len(columns):
-        return [_as_spelt(each, columns) for each in name]
-    if not isinstance(name, str) or name in columns:
-        return name
-    alike = [own for own in columns if str(own).casefold() == name.casefold()]
-    return alike[0] if len(alike) == 1 else name
+def _as_frame(table: PointTable) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Return the table as a DataFrame, and a message for each column of a file that is in doubt."""
+    if isinstance(table, str | os.PathLike):
+        from patchimp._points.table_files import read_table  # its libraries are slow to import
+
+        return read_table(os.fspath(table))
+    frame = as_pandas(table)
+    if not isinstance(frame, pd.DataFrame):
+        check_kind(frame)
+        raise PatchimpError(
+            f"The points must be a DataFrame or a file, not {type(frame).__name__}."
+        )
+    return frame, {}
 
 
-def _raise_doubts(doubts: dict[str, str], needed: list[str | None]) -> None:
-    """Numbers that can be read two ways stop the work if it needs them; others stay text."""
-    for name in needed:
+def _as_spelt_in_file(argument: Any, column_names: pd.Index) -> Any:
+    """Respell a column's name, or each of a list, if just one column differs only in letter case.
+
+    Any other argument, such as the user's values, is returned as it is.
+    """
+    if isinstance(argument, list) and len(argument) <= len(column_names):
+        return [_as_spelt_in_file(name, column_names) for name in argument]
+    if not isinstance(argument, str) or argument in column_names:
+        return argument
+    alike_names = [name for name in column_names if str(name).casefold() == argument.casefold()]
+    return alike_names[0] if len(alike_names) == 1 else argument
+
+
+def _find_locations(
+    columns: Columns, targets: list[str]
+) -> tuple[str | None, str | None, GeometryArray | None]:
+    """Return (x, y, geometry): two columns with usual names, or else a geometry written as text."""
+    candidates = [name for name in columns if name not in targets]
+    if not coordinate_pairs(candidates):
+        geometry = written_geometry(columns)
+        if geometry is not None:
+            return None, None, geometry
+    x_column, y_column = find_coordinates(candidates)
+    return x_column, y_column, None
+
+
+def _column_name(coordinate: Coordinate | None) -> str | None:
+    """Return the column that the argument ``x`` or ``y`` names, or None if it holds values."""
+    if coordinate is None or np.ndim(coordinate) > 0:
+        return None
+    return str(coordinate)
+
+
+def _nodata_of_targets(nodata: Nodata, targets: list[str]) -> Nodata:
+    """Pick from the ``nodata`` of `extract` the entries that name targets, and not layers."""
+    if not isinstance(nodata, Mapping):
+        return "auto"
+    codes_by_target = {name: nodata[name] for name in targets if name in nodata}
+    return codes_by_target if codes_by_target else "auto"
+
+
+def _report_doubts(doubts: dict[str, str], needed_columns: list[str | None]) -> None:
+    """Refuse a needed column whose numbers can be read in two ways, and warn of any other.
+
+    ``doubts`` holds a message for each such column, by its name.
+    """
+    for name in needed_columns:
         if name in doubts:
             raise PatchimpError(doubts[name])
-    for doubt in doubts.values():
-        warn(f"{doubt} The column is kept as text.")
+    for message in doubts.values():
+        warn(f"{message} The column is kept as text.")
 
 
-def _check_crs_fits(geometry: Any, xy: np.ndarray, x_name: str | None) -> None:
-    """Columns of degrees stay as they are when their table's geometry is projected."""
-    is_projected = geometry.crs is not None and geometry.crs.is_projected
-    if is_projected and not (abs(xy) > 360).any() and (abs(geometry.total_bounds) > 360).any():
+def _check_crs_fits(geometry: GeometryArray, xy: np.ndarray, x_column: str | None) -> None:
+    """Refuse to take coordinates that look like degrees to be in the geometry's projected CRS.
+
+    Columns of degrees stay as they are when their table's geometry is projected.
+    """
+    if geometry.crs is None or not geometry.crs.is_projected:
+        return
+    may_be_degrees = not (abs(xy) > _MOST_DEGREES).any()
+    geometry_lies_beyond = (abs(geometry.total_bounds) > _MOST_DEGREES).any()
+    if may_be_degrees and geometry_lies_beyond:
         raise PatchimpError(
-            f"{x_name or 'x'!r} looks like longitude, but the table's geometry is projected "
+            f"{x_column or 'x'!r} looks like longitude, but the table's geometry is projected "
             f"({geometry.crs.name}). Give the columns' own CRS, as in crs='EPSG:4326'."
         )
 
 
-def as_wkt(crs: Any) -> str:
-    """A CRS as WKT, from whatever names one."""
+def as_wkt(crs: Crs) -> str:
+    """Return a CRS as WKT, from whatever names one."""
     import pyproj
 
     try:

@@ -1,13 +1,13 @@
-"""Find the column names and the records in delimited text or a sheet."""
+"""Split delimited text or a sheet into its column names and its records."""
 
 import csv
 import io
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import chardet
 import clevercsv
@@ -16,189 +16,162 @@ import pyarrow as pa
 import pyarrow.csv
 
 from patchimp._core.errors import PatchimpError
-from patchimp._points.column_types import MISSING, Table, is_number, typed_table
+from patchimp._points.column_types import FileTable, typed_table
+from patchimp._points.header import SAMPLE_ROWS, TextRow, find_header
 
-SAMPLE_ROWS = 100
 # A short table has too few letters to tell one legacy code page from another.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_UNCLOSED = re.compile(r'"(?<=[\t\n]")([^"\t\n]|"")*+[\t\n]')  # within one tab-separated cell
-
-Row = tuple[int, Sequence[str]]  # A line's number, and its cells.
-Records = tuple[list[pa.ChunkedArray], np.ndarray]  # Each column's text, and each record's line.
-
-
-def sheet_table(rows: list[Row], path: str) -> Table:
-    header = _header(rows, path)
-    return typed_table(header[1], *_checked_records(rows, header, path), path, delimiter=None)
+# A quotation mark that opens a tab-separated cell, and is not closed within it.
+_UNCLOSED_QUOTE = re.compile(r'"(?<=[\t\n]")([^"\t\n]|"")*+[\t\n]')
+# Finding the delimiter is slow for each line. It is shown the first few, which may be titles, and
+# some from further down.
+_FIRST_LINES = 5
+_LATER_LINES = 20
 
 
-def text_table(content: bytes, path: str) -> Table:
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    text = io.TextIOWrapper(io.BytesIO(content), found["encoding"]).read()
+class _Records(NamedTuple):
+    """The rows under the header, still as text."""
+
+    cells_by_column: list[pa.ChunkedArray]
+    line_numbers: np.ndarray  # of each record
+
+
+def sheet_table(rows: list[TextRow], path: str) -> FileTable:
+    """Read the table among the rows of a sheet. ``path`` names its file in messages."""
+    header = find_header(rows, path)
+    records = _checked_records(rows, header, path)
+    return typed_table(
+        header.cells, records.cells_by_column, records.line_numbers, path, delimiter=None
+    )
+
+
+def text_table(content: bytes, path: str) -> FileTable:
+    """Read the table in the bytes of delimited text. ``path`` names its file in messages."""
+    text = _decoded(content, path)
+    delimiter = _find_delimiter(text)
+    quote = None if delimiter == "\t" and _quotes_are_plain_text(text) else '"'
+    header = find_header(_split_rows(text, delimiter, quote, path), path)
+    records = _records_by_arrow(text, delimiter, quote, header)
+    if records is None:
+        records = _checked_records(_split_rows(text, delimiter, quote, path), header, path)
+    return typed_table(header.cells, records.cells_by_column, records.line_numbers, path, delimiter)
+
+
+def _decoded(content: bytes, path: str) -> str:
+    """Return a file's text, with plain line ends and each accented letter as one character."""
+    detected = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    text = io.TextIOWrapper(io.BytesIO(content), detected["encoding"]).read()
     if "\0" in text:
         raise PatchimpError(f"{path} is not text, or is damaged. Save it as CSV in UTF-8.")
-    text = unicodedata.normalize("NFC", text)
-    delimiter = _delimiter(text)
-    quote = None if delimiter == "\t" and _quotes_nothing(text) else '"'
-    header = _header(_rows(text, delimiter, quote, path), path)
-    records = _regular_records(text, delimiter, quote, header)
-    records = records or _checked_records(_rows(text, delimiter, quote, path), header, path)
-    return typed_table(header[1], *records, path, delimiter)
+    return unicodedata.normalize("NFC", text)
 
 
 def _lines(text: str) -> Iterator[str]:
-    return (line[0] for line in re.finditer(r".*\n|.+", text))
+    """Yield the lines with their ends, without splitting the whole text first."""
+    return (match.group() for match in re.finditer(r".*\n|.+", text))
 
 
-def _delimiter(text: str) -> str:
-    top = list(islice(filter(str.strip, _lines(text)), SAMPLE_ROWS))
-    sample = "".join(top[:5] + top[5:][-20:])  # Each line is slow, and the first may be titles.
-    for delimiters in (",;\t|", " "):
-        dialect = clevercsv.Detector().detect(sample, delimiters=list(delimiters))
+def _find_delimiter(text: str) -> str:
+    """Return what parts the fields: a space only if nothing else does, and by default a comma."""
+    filled_lines = (line for line in _lines(text) if line.strip())
+    top_lines = list(islice(filled_lines, SAMPLE_ROWS))
+    first_lines, other_lines = top_lines[:_FIRST_LINES], top_lines[_FIRST_LINES:]
+    sample = "".join(first_lines + other_lines[-_LATER_LINES:])
+    for candidates in ([",", ";", "\t", "|"], [" "]):
+        dialect = clevercsv.Detector().detect(sample, delimiters=candidates)
         if dialect and dialect.delimiter:
             return str(dialect.delimiter)
     return ","
 
 
-def _quotes_nothing(text: str) -> bool:
-    """Whether a tab file's quotation marks are inches and dittos, as in GBIF's downloads."""
-    if not _UNCLOSED.search(text) or '"' in next(_lines(text)):
+def _quotes_are_plain_text(text: str) -> bool:
+    """Tell whether a tab file's quotation marks are inches and dittos, as in GBIF's downloads.
+
+    They are if one is left open, the first line has none, and all lines have as many tabs.
+    """
+    if not _UNCLOSED_QUOTE.search(text) or '"' in next(_lines(text)):
         return False
-    return len({line.count("\t") for line in text.split("\n") if line}) == 1
+    tab_counts = {line.count("\t") for line in text.split("\n") if line}
+    return len(tab_counts) == 1
 
 
-def _rows(text: str, delimiter: str, quote: str | None, path: str) -> Iterator[Row]:
-    lines = (line.strip(" \n") + "\n" for line in _lines(text))
-    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
-    done = 0
+def _split_rows(text: str, delimiter: str, quote: str | None, path: str) -> Iterator[TextRow]:
+    """Yield each row with its cells trimmed, and refuse a quotation mark that is never closed."""
+    trimmed_lines = (line.strip(" \n") + "\n" for line in _lines(text))
+    reader = csv.reader(trimmed_lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
+    last_good_line = 0
     with suppress(csv.Error):  # A cell that never ends outgrows the reader's limit.
         for cells in reader:
-            if reader.line_num > done + 1 and _holds_row(cells, delimiter):
+            takes_several_lines = reader.line_num > last_good_line + 1
+            if takes_several_lines and _has_swallowed_a_row(cells, delimiter):
                 break
-            done = reader.line_num
-            yield done, list(map(str.strip, cells))
-    if done < reader.line_num:
+            last_good_line = reader.line_num
+            yield TextRow(last_good_line, [cell.strip() for cell in cells])
+    if last_good_line < reader.line_num:
         raise PatchimpError(
-            f"A quotation mark on line {done + 1} of {path} is never closed, and swallows the rows "
-            "after it. Close it or remove it."
+            f"A quotation mark on line {last_good_line + 1} of {path} is never closed, and "
+            "swallows the rows after it. Close it or remove it."
         )
 
 
-def _holds_row(cells: Sequence[str], delimiter: str) -> bool:
-    """A note may span lines, but not so that two of them have a whole row's separators."""
-    first, *others = (line.count(delimiter) for line in delimiter.join(cells).split("\n"))
-    return min(first, max(others)) >= max(len(cells) - 1, 1)
+def _has_swallowed_a_row(cells: Sequence[str], delimiter: str) -> bool:
+    """Tell whether a row that takes several lines is really several rows, joined by a stray quote.
+
+    A note may run over lines, but not so that two of them have a whole row's delimiters.
+    """
+    first_line, *later_lines = delimiter.join(cells).split("\n")
+    delimiters_in_a_row = max(len(cells) - 1, 1)
+    if first_line.count(delimiter) < delimiters_in_a_row:
+        return False
+    return any(line.count(delimiter) >= delimiters_in_a_row for line in later_lines)
 
 
-def _regular_records(text: str, delimiter: str, quote: str | None, header: Row) -> Records | None:
-    """Arrow's quick reading, where each line is one whole record and no padding hides a quote."""
-    line, names = header
-    if '"' in text and re.search(f' "(?<=[{delimiter} \n] ")', text):
+def _records_by_arrow(
+    text: str, delimiter: str, quote: str | None, header: TextRow
+) -> _Records | None:
+    """Read the records quickly with Arrow, or return None unless each line is one whole record."""
+    # Arrow does not see a quotation mark that opens a cell after padding.
+    quote_after_padding = f' "(?<=[{delimiter} \n] ")'
+    if '"' in text and re.search(quote_after_padding, text):
         return None
-    keys = list(map(str, range(len(names))))
-    with suppress(pa.ArrowInvalid):
+    column_keys = [str(position) for position in range(len(header.cells))]
+    try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(text.encode()),
-            pyarrow.csv.ReadOptions(skip_rows=line, column_names=keys, use_threads=False),
+            pyarrow.csv.ReadOptions(
+                skip_rows=header.line, column_names=column_keys, use_threads=False
+            ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, quote_char=quote or False, ignore_empty_lines=False
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(column_keys, pa.string())),
         )
-        if line + len(table) == text.count("\n") + (not text.endswith("\n")):
-            return table.columns, line + 1 + np.arange(len(table))
-    return None
+    except pa.ArrowInvalid:
+        return None
+    line_count = text.count("\n")
+    if not text.endswith("\n"):
+        line_count += 1
+    if header.line + len(table) != line_count:
+        return None
+    return _Records(table.columns, np.arange(header.line + 1, line_count + 1))
 
 
-def _checked_records(rows: Iterable[Row], header: Row, path: str) -> Records:
-    """The rows under the header, which may differ from it only by empty cells at their ends."""
-    header_line, names = header
-    width, records, lines = _last_filled(names), [], []
+def _checked_records(rows: Iterable[TextRow], header: TextRow, path: str) -> _Records:
+    """Return the rows under the header, which may differ from it only by empty cells at the end."""
+    column_count = len(header.cells)
+    named_width = header.width()
+    records, line_numbers = [], []
     for line, cells in rows:
-        if line <= header_line or not any(cells):
+        if line <= header.line or not any(cells):
             continue
-        if len(cells) < width or any(cells[len(names) :]):
+        if len(cells) < named_width or any(cells[column_count:]):
             raise PatchimpError(
                 f"Line {line} of {path} has {len(cells)} fields, but the column names on line "
-                f"{header_line} have {width}. Remove any notes among the rows, and put quotes "
-                "about values that hold the separator."
+                f"{header.line} have {named_width}. Remove any notes among the rows, and put "
+                "quotes about values that hold the separator."
             )
-        records.append((*cells[: len(names)], *[""] * (len(names) - len(cells))))
-        lines.append(line)
-    return [pa.chunked_array([cells]) for cells in zip(*records, strict=True)], np.array(lines)
-
-
-def _header(rows: Iterable[Row], path: str) -> Row:
-    """The first row that names most columns. Titles above it fill fewer cells than the data."""
-    top = list(islice((row for row in rows if any(row[1])), SAMPLE_ROWS))
-    if len(top) < 2:
-        raise PatchimpError(f"{path} has no rows of data under a row of column names.")
-    sample = [cells for _, cells in top]
-    filled = [sum(map(bool, cells)) for cells in sample]
-    numbers = [{at for at, cell in enumerate(cells) if is_number(cell)} for cells in sample]
-    usual = Counter(reversed(filled)).most_common(1)[0][0]
-    data_start = next((position for position, own in enumerate(numbers) if len(own) > 1), 0)
-    for position, cells in enumerate(sample[:-1]):
-        is_sparse = filled[position] < min(usual, max(2, usual * 2 / 3))
-        is_short = len(cells) < _last_filled(sample[-1]) - 1
-        has_fuller_names_below = any(
-            sum(cell not in MISSING for cell in sample[below]) > filled[position]
-            and not numbers[below]
-            for below in range(position + 1, data_start)
-        )
-        if is_sparse or is_short or has_fuller_names_below:
-            continue
-        if not _names_columns(cells, sample[position + 1 :], *numbers[position:]):
-            break
-        line, first = top[position + 1]
-        if not numbers[position + 1] and _gives_units(
-            first, sample[position + 2 :], numbers[position + 2 :]
-        ):
-            raise PatchimpError(
-                f"Line {line} of {path} has text, such as units, where the rows below have "
-                "numbers. Remove it, or leave those cells empty."
-            )
-        return top[position]
-    raise PatchimpError(
-        f"{path} has no row of column names above its data, or its rows differ in length. Add "
-        "such a row, and check the separators."
-    )
-
-
-def _names_columns(
-    cells: Sequence[str], below: list[Sequence[str]], numbers: set[int], *numbers_below: set[int]
-) -> bool:
-    """Whether a row differs from those below, by words above numbers, years or wavelengths."""
-    if not numbers or _words_above(cells, numbers_below) - numbers:
-        return True
-
-    def has_only(label: str, row: Sequence[str]) -> bool:
-        return all(at < len(row) and re.fullmatch(label, row[at]) for at in numbers)
-
-    return len(numbers) > 1 and any(
-        has_only(label, cells) and not any(has_only(label, row) for row in below)
-        for label in (r"(19|20)\d\d", r"[1-9]\d{2,3}")
-    )
-
-
-def _gives_units(
-    cells: Sequence[str], below: list[Sequence[str]], numbers_below: Sequence[set[int]]
-) -> bool:
-    """Whether a row has words above numbers. ``<0.5``, or an ``n.d.`` that recurs, is a result."""
-    units = [
-        at
-        for at in _words_above(cells, numbers_below)
-        if cells[at][:1] not in ("<", ">", "≤", "≥")
-        and not any(cells[at] in row[at : at + 1] and row != cells for row in below)
-    ]
-    return len(units) > 1
-
-
-def _words_above(cells: Sequence[str], numbers_below: Sequence[set[int]]) -> set[int]:
-    return {
-        at for at in set().union(*numbers_below) if cells[at : at + 1] and cells[at] not in MISSING
-    }
-
-
-def _last_filled(cells: Sequence[str]) -> int:
-    return max(position for position, cell in enumerate(cells, 1) if cell)
+        padding = [""] * (column_count - len(cells))
+        records.append((*cells[:column_count], *padding))
+        line_numbers.append(line)
+    cells_by_column = [pa.chunked_array([column]) for column in zip(*records, strict=True)]
+    return _Records(cells_by_column, np.array(line_numbers))

@@ -1,10 +1,13 @@
-"""Read a table of points from a file: delimited text, a spreadsheet, Parquet or a vector file."""
+"""Read a table of points from a file: delimited text, a spreadsheet, Parquet or a vector file.
+
+Throughout, ``path`` is the user's file, which may be an archive around the one being read.
+"""
 
 import io
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 import fsspec
 import pandas as pd
@@ -14,23 +17,27 @@ from fsspec.utils import infer_compression
 
 from patchimp._core.errors import PatchimpError, listing, require, warn
 from patchimp._folders.location import Location
-from patchimp._points.column_types import Table
-from patchimp._points.records import SAMPLE_ROWS, sheet_table, text_table
+from patchimp._points.column_types import FileTable
+from patchimp._points.header import SAMPLE_ROWS, TextRow
+from patchimp._points.records import sheet_table, text_table
 
 _SPREADSHEETS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _PARQUET = {".parquet", ".pq", ".geoparquet"}
 _VECTORS = {".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb", ".sqlite"}
 _TABLES = _SPREADSHEETS | _PARQUET | _VECTORS | {".csv", ".tsv", ".tab", ".txt", ".dat"}
+# Files that come with a table in an archive.
 _PACKAGING = re.compile(r"(.*/)?(\._|read_?me|licen[cs]e|citation)[^/]*", re.IGNORECASE)
 # It may describe another table, but in ecology it is often the table of samples itself.
 _METADATA = re.compile(r"(.*/)?metadata[^/]*", re.IGNORECASE)
 
 
-def read_table(path: str) -> Table:
-    """The table, and for each column whose numbers can be read two ways, a message saying so."""
+def read_table(path: str) -> FileTable:
+    """Read the table in the file at a path or URL, in the format that its name ends in."""
     location = Location(path)
-    name = PurePosixPath(path.partition("?")[0] if "://" in path else path)
-    name = name.with_suffix(".tar.gz") if name.suffix == ".tgz" else name
+    without_query = path.partition("?")[0] if "://" in path else path
+    name = PurePosixPath(without_query)
+    if name.suffix == ".tgz":
+        name = name.with_suffix(".tar.gz")
     if location.is_local and not location.exists():
         raise PatchimpError(f"There is no file of points at {location}.")
     try:
@@ -46,87 +53,127 @@ def read_table(path: str) -> Table:
         ) from error
 
 
-def _read_content(content: bytes, name: PurePosixPath, path: str) -> Table:
+def _read_content(content: bytes, name: PurePosixPath, path: str) -> FileTable:
+    """Read the table in the bytes of a file called ``name``, which is or lies within ``path``."""
     suffix = name.suffix.lower()
     if suffix in (".zip", ".tar"):
-        return _read_archive(content, suffix[1:], path)
+        return _read_archive(content, suffix.removeprefix("."), path)
     if compression := infer_compression(name.name):
-        unpacked = compr[compression](io.BytesIO(content), mode="rb").read()
+        open_compressed = compr[compression]
+        unpacked = open_compressed(io.BytesIO(content), mode="rb").read()
         return _read_content(unpacked, name.with_suffix(""), path)
     if suffix in _VECTORS:
         return _read_vector(content, path)
     if suffix in _PARQUET:
         return _read_parquet(content)
-    return _read_workbook(content, path) if suffix in _SPREADSHEETS else text_table(content, path)
+    if suffix in _SPREADSHEETS:
+        return _read_workbook(content, path)
+    return text_table(content, path)
 
 
-def _read_archive(content: bytes, kind: str, path: str) -> Table:
-    archive = fsspec.filesystem(kind, fo=io.BytesIO(content))
-    # A geodatabase is a folder.
-    files = {re.sub(r"(?<=\.gdb)/.*", "", name) for name in archive.find("")}
-    suffixes = {name: PurePosixPath(name).suffix.lower() for name in sorted(files)}
-    tables = [n for n in suffixes if suffixes[n] in _TABLES and not _PACKAGING.fullmatch(n)]
-    vectors = [name for name in tables if suffixes[name] in _VECTORS - {".json"}]
-    remedy = "Unpack it, and pass the file that you mean."
-    plain = [name for name in tables if not _METADATA.fullmatch(name)]
-    name = _the_one(vectors or plain or tables, tables or list(suffixes), "file", path, remedy)
-    if vectors and kind == "zip":  # GDAL needs a shapefile's companions too.
-        return _read_vector(f"{path}!{name}", path)
-    return _read_content(archive.cat_file(name), PurePosixPath(name), path)
+def _read_archive(content: bytes, archive_format: str, path: str) -> FileTable:
+    """Read the one table in a "zip" or "tar" archive. A vector file goes before any other."""
+    archive = fsspec.filesystem(archive_format, fo=io.BytesIO(content))
+    # A geodatabase is a folder, whose files count as one.
+    names = sorted({re.sub(r"(?<=\.gdb)/.*", "", name) for name in archive.find("")})
+    tables = [name for name in names if _suffix(name) in _TABLES and not _PACKAGING.fullmatch(name)]
+    vectors = [name for name in tables if _suffix(name) in _VECTORS - {".json"}]
+    not_metadata = [name for name in tables if not _METADATA.fullmatch(name)]
+    chosen = _choose_part(
+        likely_names=vectors or not_metadata or tables,
+        all_names=tables or names,
+        kind="file",
+        path=path,
+        remedy="Unpack it, and pass the file that you mean.",
+    )
+    if vectors and archive_format == "zip":  # GDAL needs a shapefile's companions too.
+        return _read_vector(f"{path}!{chosen}", path)
+    return _read_content(archive.cat_file(chosen), PurePosixPath(chosen), path)
 
 
-def _the_one(likely: list[str], names: list[str], kind: str, path: str, remedy: str) -> str:
-    """The only likely table among a file's parts. The user hears of all the others."""
-    if len(likely) != 1:
-        found = f"several {kind}s that" if likely else f"no {kind} that"
+def _suffix(name: str) -> str:
+    return PurePosixPath(name).suffix.lower()
+
+
+def _choose_part(
+    likely_names: list[str], all_names: list[str], kind: str, path: str, remedy: str
+) -> str:
+    """Return the one part of a file that is likely to hold the points, and warn of the others.
+
+    The parts are of one ``kind``: files, layers or sheets. None or several likely are an error.
+    """
+    if len(likely_names) != 1:
+        how_many = f"several {kind}s" if likely_names else f"no {kind}"
         raise PatchimpError(
-            f"{path} has {found} could hold the points: {listing(likely or names)}. {remedy}"
+            f"{path} has {how_many} that could hold the points: "
+            f"{listing(likely_names or all_names)}. {remedy}"
         )
-    if others := [name for name in names if name != likely[0]]:
-        warn(f"Of {path}, the {kind} {likely[0]!r} is read, and not {listing(others)}. {remedy}")
-    return likely[0]
+    [chosen] = likely_names
+    if left_out := [name for name in all_names if name != chosen]:
+        warn(f"Of {path}, the {kind} {chosen!r} is read, and not {listing(left_out)}. {remedy}")
+    return chosen
 
 
-def _read_vector(source: str | bytes, path: str) -> Table:
+def _read_vector(url_or_content: str | bytes, path: str) -> FileTable:
+    """Read the one layer of points in a vector file, or else its only layer."""
     require("geopandas", "vector", f"Reading {path}")
     pyogrio = require("pyogrio", "vector", f"Reading {path}")
-    layers = dict(pyogrio.list_layers(source))
-    names = [name for name in layers if name != "layer_styles"]  # QGIS's own
-    of_points = [name for name in names if "Point" in str(layers[name])]
+    geometry_types = dict(pyogrio.list_layers(url_or_content))
+    names = [name for name in geometry_types if name != "layer_styles"]  # which QGIS adds
+    names_with_points = [name for name in names if "Point" in str(geometry_types[name])]
     remedy = "To choose, pass geopandas.read_file(path, layer=...)."
-    layer = _the_one(of_points or names, names, "layer", path, remedy)
-    return pyogrio.read_dataframe(source, layer=list(layers).index(layer)), {}
+    chosen = _choose_part(names_with_points or names, names, "layer", path, remedy)
+    layer_number = list(geometry_types).index(chosen)
+    return FileTable(pyogrio.read_dataframe(url_or_content, layer=layer_number), doubts={})
 
 
-def _read_parquet(content: bytes) -> Table:
-    has_geometry = b"geo" in (pyarrow.parquet.read_schema(io.BytesIO(content)).metadata or {})
-    library = require("geopandas", "vector", "Reading GeoParquet") if has_geometry else pd
-    table = library.read_parquet(io.BytesIO(content))
+def _read_parquet(content: bytes) -> FileTable:
+    """Read the bytes of a Parquet or GeoParquet file."""
+    metadata = pyarrow.parquet.read_schema(io.BytesIO(content)).metadata or {}
+    if b"geo" in metadata:
+        geopandas = require("geopandas", "vector", "Reading GeoParquet")
+        table = geopandas.read_parquet(io.BytesIO(content))
+    else:
+        table = pd.read_parquet(io.BytesIO(content))
     # A named index is a column of the file, such as the samples' identifiers.
-    names = [name for name in table.index.names if name is not None and name not in table]
-    return table.reset_index(names) if names else table, {}
+    index_names = [name for name in table.index.names if name is not None and name not in table]
+    if index_names:
+        table = table.reset_index(index_names)
+    return FileTable(table, doubts={})
 
 
-def _read_workbook(content: bytes, path: str) -> Table:
-    """The first sheet that holds a table. Hidden ones come last."""
+def _read_workbook(content: bytes, path: str) -> FileTable:
+    """Read the first sheet of a workbook that holds a table. Hidden sheets come last."""
     calamine = require("python_calamine", "excel", "Reading a spreadsheet")
     book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-    shown = calamine.SheetVisibleEnum.Visible
-    ordered = [own.name for own in sorted(book.sheets_metadata, key=lambda s: s.visible != shown)]
-    sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in ordered}
-    names = [name for name in sheets if _is_table(sheets[name].to_python(nrows=SAMPLE_ROWS))]
+    visible = calamine.SheetVisibleEnum.Visible
+    visible_first = sorted(book.sheets_metadata, key=lambda metadata: metadata.visible != visible)
+    names = [metadata.name for metadata in visible_first]
+    sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
+    names_with_tables = [
+        name for name in names if _holds_table(sheets[name].to_python(nrows=SAMPLE_ROWS))
+    ]
     remedy = "To choose, pass pandas.read_excel(path, sheet_name=...)."
-    sheet = sheets[_the_one(names[:1] or ordered, names or ordered, "sheet", path, remedy)]
-    rows = enumerate(sheet.to_python(skip_empty_area=False), 1)
-    return sheet_table([(line, [_cell_text(cell) for cell in row]) for line, row in rows], path)
+    if names_with_tables:
+        chosen = _choose_part(names_with_tables[:1], names_with_tables, "sheet", path, remedy)
+    else:
+        chosen = _choose_part(names, names, "sheet", path, remedy)
+    rows = []
+    for line, cells in enumerate(sheets[chosen].to_python(skip_empty_area=False), start=1):
+        rows.append(TextRow(line, [_cell_text(cell) for cell in cells]))
+    return sheet_table(rows, path)
 
 
-def _is_table(sheet: list[list[Any]]) -> bool:
-    return sum(len(row) - row.count("") > 1 for row in sheet) > 1
+def _holds_table(sheet_rows: Sequence[Sequence[object]]) -> bool:
+    """Tell whether at least two of a sheet's rows fill at least two cells."""
+    filled_counts = [len(cells) - cells.count("") for cells in sheet_rows]
+    return sum(count >= 2 for count in filled_counts) >= 2
 
 
-def _cell_text(cell: Any) -> str:
+def _cell_text(cell: object) -> str:
+    """Write a sheet's cell as text, so that sheets and text files are read by the same rules."""
     if not isinstance(cell, float):
         return unicodedata.normalize("NFC", str(cell).strip())
+    number_text = repr(cell).removesuffix(".0")
     # A fourth decimal keeps a true number such as 1.234 from being doubted as a thousand.
-    return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(cell).removesuffix(".0"))
+    return re.sub(r"(\.\d{3})$", r"\g<1>0", number_text)

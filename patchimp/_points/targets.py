@@ -1,11 +1,12 @@
 """Find the targets and the coordinates among a table's columns, and check their values."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from patchimp._core.columns import as_pandas, named_columns
 from patchimp._core.errors import PatchimpError, listing, unknown, warn
@@ -17,153 +18,186 @@ LINE = "line of the file"  # The name of the index of a table that was read from
 DECLARED = "nodata_declared"
 _NUMBER = r"[-+]?\d*[.,]?\d+(?:[eE][-+]?\d+)?"
 
-Columns = dict[str, pd.Series]
+Columns: TypeAlias = dict[str, pd.Series]  # a table's columns, by their names
 
 
-def resolve_targets(columns: Columns, size: int, target: Any) -> list[str]:
-    """The names of the target columns. Targets given as values are added to ``columns``."""
+def resolve_targets(columns: Columns, point_count: int, target: object) -> list[str]:
+    """Return the names of the columns that the user's ``target`` means.
+
+    A target that is given as values is added to ``columns`` first.
+    """
     if target is None:
         return []
     target = as_pandas(target)
-    names = _as_names(target, columns, size)
+    names = _target_as_names(target, columns, point_count)
     if names is None:
-        names = [_add(columns, *column) for column in _as_columns(target, size).items()]
+        new_columns = _target_as_columns(target, point_count)
+        return [_add_column(columns, name, column) for name, column in new_columns.items()]
     for name in names:
         if name not in columns:
             raise unknown("target column", name, columns)
     return names
 
 
-def declared_codes(nodata: Any, targets: list[str]) -> dict[str, list[float]]:
-    """The nodata codes of each target for which the user's ``nodata`` gives them, or gives none."""
+def declared_codes(nodata: object, targets: list[str]) -> dict[str, list[float]]:
+    """Map each target that the user's ``nodata`` decides for to its codes, which may be none."""
     if isinstance(nodata, str) and nodata == "auto":
         return {}
     if not targets:
         raise PatchimpError("`nodata` gives the codes of a target. Name one with `target`.")
-    given = nodata if isinstance(nodata, Mapping) else dict.fromkeys(targets, nodata)
-    for name in given:
+    codes_by_name = nodata if isinstance(nodata, Mapping) else dict.fromkeys(targets, nodata)
+    for name in codes_by_name:
         if name not in targets:
             raise unknown("target in `nodata`:", name, targets)
-    return {name: [] if codes is None else listed_codes(codes) for name, codes in given.items()}
+    return {
+        name: [] if codes is None else listed_codes(codes) for name, codes in codes_by_name.items()
+    }
 
 
-def stored_target(store: xr.Dataset, name: str, values: pd.Series) -> pd.Series:
-    """A target as a run scores it, whether or not the store was made with it."""
-    codes: list[float] | None = [] if name in store.attrs.get(DECLARED, ()) else None
-    return checked_target(name, values.reset_index(drop=True), codes)
+def stored_target(store: xr.Dataset, name: str, target: pd.Series) -> pd.Series:
+    """Return a target's values as a run scores them, whether or not the store was made with it."""
+    by_position = target.reset_index(drop=True)
+    if name in store.attrs.get(DECLARED, ()):  # The user's codes are already missing.
+        return checked_target(name, by_position, codes=[])
+    return checked_target(name, by_position, codes=None)
 
 
-def checked_target(name: str, values: pd.Series, codes: list[float] | None) -> pd.Series:
-    """A target with its nodata codes made missing: these, or else the usual ones that it holds.
+def checked_target(name: str, target: pd.Series, codes: list[float] | None) -> pd.Series:
+    """Return a target with these nodata codes made missing or, given None, the usual ones.
 
     Measurements that a stray ``<0.5`` or ``n.d.`` has turned into classes are refused.
     """
-    values = values.infer_objects() if values.dtype == object else values
-    if pd.api.types.infer_dtype(values) == "decimal":  # as databases and Parquet files hold them
-        values = values.astype(float)
-    row = stray_row(values)
+    if target.dtype == object:
+        target = target.infer_objects()
+    if pd.api.types.infer_dtype(target) == "decimal":  # as databases and Parquet files hold them
+        target = target.astype(float)
+    row = stray_row(target)
     if row is not None:
         raise PatchimpError(
-            f"The target {name!r} looks like numbers, but holds the text {values.iloc[row]!r} in "
-            f"{row_name(values, row)}. Make such entries numbers or leave them empty. If the "
+            f"The target {name!r} looks like numbers, but holds the text {target.iloc[row]!r} in "
+            f"{row_name(target, row)}. Make such entries numbers or leave them empty. If the "
             "values are classes, pass a DataFrame in which the column's dtype is 'category'."
         )
-    if values.dtype.kind not in "iuf":
-        return values
-    numbers = values.to_numpy(float, na_value=np.nan)
+    if target.dtype.kind not in "iuf":
+        return target
+    numbers = target.to_numpy(float, na_value=np.nan)
     if codes is None:
-        is_missing = np.isin(numbers, stray := stray_codes(numbers))
-        if stray:
-            warn(
-                f"The target {name!r} holds {listing(float(f'{code:.7g}') for code in stray)} in "
-                f"{is_missing.sum():,} row(s). That is a usual nodata code, far from its other "
-                "values, so those rows have no target. If the values are real, make the store "
-                f"with target={name!r} and nodata={{{name!r}: None}}."
-            )
+        is_code = _find_usual_codes(name, numbers)
     else:
-        is_missing = np.isin(numbers, [*codes, *np.array(codes, np.float32)])
-    return values.mask(is_missing) if is_missing.any() else values
+        rounded_codes = np.array(codes, np.float32)  # as a column of float32 holds them
+        is_code = np.isin(numbers, [*codes, *rounded_codes])
+    return target.mask(is_code) if is_code.any() else target
 
 
-def stray_row(values: pd.Series) -> int | None:
-    """In a text column that is mostly numbers, the first row that keeps it from being numeric."""
-    if values.dtype != object and not isinstance(values.dtype, pd.StringDtype):
+def stray_row(column: pd.Series) -> int | None:
+    """In a text column that is mostly numbers, find the first row that keeps it from being numeric.
+
+    Limits such as ``<0.5`` count towards "mostly". Any other column gives None.
+    """
+    if column.dtype != object and not isinstance(column.dtype, pd.StringDtype):
         return None
-    counts = values.value_counts()
-    labels = pd.Index([str(label).strip() for label in counts.index], dtype=str)
-    is_number = labels.str.fullmatch(_NUMBER)
-    is_limit = labels.str.fullmatch(rf"[<>≤≥]=? *{_NUMBER}")
-    if not is_number.any() or 2 * counts[is_number | is_limit].sum() < counts.sum():
+    row_counts = column.value_counts()  # for each distinct entry
+    entries = pd.Index([str(entry).strip() for entry in row_counts.index], dtype=str)
+    is_number = entries.str.fullmatch(_NUMBER)
+    is_limit = entries.str.fullmatch(rf"[<>≤≥]=? *{_NUMBER}")
+    is_mostly_measured = 2 * row_counts[is_number | is_limit].sum() >= row_counts.sum()
+    if not is_number.any() or not is_mostly_measured:
         return None
     # Whole numbers written as text are codes, but no one numbers classes with decimals.
-    is_stray = labels.str.contains("[.,]") if is_number.all() else ~is_number
-    rows = np.flatnonzero(values.isin(counts.index[is_stray]))
-    return int(rows[0]) if rows.size else None
+    is_stray = entries.str.contains("[.,]") if is_number.all() else ~is_number
+    stray_rows = np.flatnonzero(column.isin(row_counts.index[is_stray]))
+    return int(stray_rows[0]) if stray_rows.size else None
 
 
-def row_name(values: pd.Series, row: int) -> str:
-    """A row as the user can find it: by its line too, if it came from a file."""
-    line = f"line {values.index[row]} of the file" if values.index.name == LINE else "from 0"
-    return f"row {row} ({line})"
+def row_name(column: pd.Series, row: int) -> str:
+    """Name a column's row so that the user can find it: by its line too, if it came from a file."""
+    if column.index.name == LINE:
+        return f"row {row} (line {column.index[row]} of the file)"
+    return f"row {row} (from 0)"
 
 
-def coordinate_values(columns: Columns, size: int, given: Any, axis: str) -> np.ndarray:
-    """One coordinate of every point, from a column's name or the caller's own values."""
-    if np.ndim(given) == 0:
-        if str(given) not in columns:
-            raise unknown(f"{axis} column", given, columns)
-        values, what = columns[str(given)], f"The {axis} column {given!r}"
+def coordinate_values(
+    columns: Columns, point_count: int, name_or_values: str | ArrayLike, axis: str
+) -> np.ndarray:
+    """Return every point's coordinate on the ``axis`` "x" or "y", from that argument's value."""
+    if np.ndim(name_or_values) == 0:
+        if str(name_or_values) not in columns:
+            raise unknown(f"{axis} column", name_or_values, columns)
+        column = columns[str(name_or_values)]
+        subject = f"The {axis} column {name_or_values!r}"
     else:
-        _check_length(given, size, axis, dimensions=(1,))
-        values, what = pd.Series(np.asarray(given)), f"`{axis}`"
-    numbers = pd.to_numeric(values, errors="coerce").to_numpy(float, na_value=np.nan)
-    unread = np.flatnonzero(np.isnan(numbers) & values.notna().to_numpy())
-    if unread.size:
+        _check_shape(name_or_values, point_count, axis, allowed_ndims=(1,))
+        column = pd.Series(np.asarray(name_or_values))
+        subject = f"`{axis}`"
+    numbers = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+    unread_rows = np.flatnonzero(np.isnan(numbers) & column.notna().to_numpy())
+    if unread_rows.size:
+        row = unread_rows[0]
         raise PatchimpError(
-            f"{what} holds {values.iloc[unread[0]]!r} in {row_name(values, unread[0])}, which "
+            f"{subject} holds {column.iloc[row]!r} in {row_name(column, row)}, which "
             "is not a number. Write coordinates as plain decimal numbers."
         )
     return numbers
 
 
-def _as_names(target: Any, columns: Columns, size: int) -> list[str] | None:
+def _find_usual_codes(name: str, numbers: np.ndarray) -> np.ndarray:
+    """Mark the usual nodata codes that lie far from a target's other numbers, and warn of them."""
+    codes = stray_codes(numbers)
+    is_code = np.isin(numbers, codes)
+    if codes:
+        as_written = [float(f"{code:.7g}") for code in codes]  # without the noise of float32
+        warn(
+            f"The target {name!r} holds {listing(as_written)} in {is_code.sum():,} row(s). That is "
+            "a usual nodata code, far from its other values, so those rows have no target. If the "
+            f"values are real, make the store with target={name!r} and nodata={{{name!r}: None}}."
+        )
+    return is_code
+
+
+def _target_as_names(target: object, columns: Columns, point_count: int) -> list[str] | None:
+    """Return the names of columns that the user's ``target`` gives, or None if it gives values."""
     if not pd.api.types.is_list_like(target):
         return [str(target)]
     if not isinstance(target, list | tuple | pd.Index):
         return None
-    if len(target) == size:  # One label for each row, unless they are distinct columns.
-        is_names = len(set(map(str, target)) & columns.keys()) == size
+    names = [str(entry) for entry in target]
+    if len(names) == point_count:  # That is a label for each row, unless all are distinct columns.
+        are_names = len(set(names) & columns.keys()) == point_count
     else:
-        is_names = all(isinstance(name, str) or str(name) in columns for name in target)
-    return [str(name) for name in target] if is_names else None
+        are_names = all(isinstance(entry, str) or str(entry) in columns for entry in target)
+    return names if are_names else None
 
 
-def _as_columns(target: Any, size: int) -> Columns:
-    _check_length(target, size, "target", dimensions=(1, 2))
+def _target_as_columns(target: Any, point_count: int) -> Columns:
+    """Turn the user's target values, shaped (point,) or (point, target), into named columns."""
+    _check_shape(target, point_count, "target", allowed_ndims=(1, 2))
     if isinstance(target, pd.DataFrame):
         return named_columns(target)
     if np.ndim(target) == 1:
         name = getattr(target, "name", None)
-        values = target.data if isinstance(target, xr.DataArray) else target
-        return {"target" if name is None else str(name): pd.Series(values)}
+        column = pd.Series(target.data if isinstance(target, xr.DataArray) else target)
+        return {"target" if name is None else str(name): column}
     table = pd.DataFrame(np.asarray(target))
     if table.shape[1] == 1:
         return {"target": table[0]}
     return named_columns(table.add_prefix("target_"))
 
 
-def _add(columns: Columns, name: str, values: pd.Series) -> str:
-    """Add a column without replacing another of its name, and say what it is called."""
-    if name in columns and not columns[name].set_axis(values.index).equals(values):
-        name = SafeNames(columns).free(name)
-    columns[name] = values
+def _add_column(columns: Columns, name: str, column: pd.Series) -> str:
+    """Add a column without replacing a different one of its name, and return what it is called."""
+    if name in columns and not columns[name].set_axis(column.index).equals(column):
+        name = SafeNames(taken=columns).free(name)
+    columns[name] = column
     return name
 
 
-def _check_length(values: Any, size: int, argument: str, dimensions: tuple[int, ...]) -> None:
+def _check_shape(
+    values: ArrayLike, point_count: int, argument: str, allowed_ndims: tuple[int, ...]
+) -> None:
+    """Refuse the values of the user's ``argument`` unless they have one row for each point."""
     shape = np.shape(values)
-    if len(shape) not in dimensions or shape[0] != size:
+    if len(shape) not in allowed_ndims or shape[0] != point_count:
         raise PatchimpError(
-            f"`{argument}` needs a column's name or a value for each of the {size:,} points, "
-            f"but its shape is {shape}."
+            f"`{argument}` needs a column's name or a value for each of the {point_count:,} "
+            f"points, but its shape is {shape}."
         )

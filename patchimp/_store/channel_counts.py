@@ -1,5 +1,6 @@
 """Count what each channel of some patches holds, a chunk at a time."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import reduce
@@ -9,130 +10,188 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.lazy import is_lazy
 
 FEW_CODES = 50
-_SAMPLE = 1000  # points, which are enough to show how a layer changes from cell to cell
-_DIGESTS = 2**52  # which any reader of JSON keeps whole
-_REMEMBERED = "patchimp_tallies"
+_POINTS_FOR_CHANGES = 1000  # enough to show how a layer changes from cell to cell
+_CELLS_FOR_FIRST_LOOK = 2000
+_DIGEST_MODULUS = 2**52  # any reader of JSON keeps smaller numbers whole
+_SAVED_TALLIES = "patchimp_tallies"  # a key of a variable's encoding
 
 
 @dataclass(frozen=True)
 class Tally:
-    """One channel's counts. Those of two sets of points add up."""
+    """One channel's counts. Those of two sets of points add up.
+
+    Stores on disk keep these fields by name.
+    """
 
     incomplete: int
-    """Windows with a missing cell."""
+    """How many windows have a missing cell."""
     missing_centres: int
+    """How many windows miss the point's cell."""
     low: float | None
+    """The least value, or None if all are missing."""
     high: float | None
+    """The greatest value, or None if all are missing."""
     codes: list[float] | None
-    """Its values, if they are whole numbers and few."""
+    """The distinct values, if they are whole numbers and few."""
     changes: int = 0
-    """Of such values: how often neighbouring cells differ."""
+    """How often neighbouring cells differ. It is counted only where there are codes."""
     unit_changes: int = 0
-    """How often they differ by 1, as a rounded quantity mostly does."""
+    """How often they differ by 1, as those of a rounded quantity mostly do."""
     digest: int = 0
-    """Equal for channels that agree at every point. It is 0 if it can say nothing."""
+    """A number that is equal for channels that agree at every point, or 0 if it can say nothing."""
 
     def __add__(self, other: "Tally") -> "Tally":
         ends = [end for end in (self.low, self.high, other.low, other.high) if end is not None]
-        codes = None if self.codes is None or other.codes is None else {*self.codes, *other.codes}
+        codes = None
+        if self.codes is not None and other.codes is not None:
+            all_codes = {*self.codes, *other.codes}
+            if len(all_codes) <= FEW_CODES:
+                codes = sorted(all_codes)
         return Tally(
-            self.incomplete + other.incomplete,
-            self.missing_centres + other.missing_centres,
-            min(ends, default=None),
-            max(ends, default=None),
-            sorted(codes) if codes is not None and len(codes) <= FEW_CODES else None,
-            self.changes + other.changes,
-            self.unit_changes + other.unit_changes,
-            (self.digest + other.digest) % _DIGESTS,
+            incomplete=self.incomplete + other.incomplete,
+            missing_centres=self.missing_centres + other.missing_centres,
+            low=min(ends, default=None),
+            high=max(ends, default=None),
+            codes=codes,
+            changes=self.changes + other.changes,
+            unit_changes=self.unit_changes + other.unit_changes,
+            digest=(self.digest + other.digest) % _DIGEST_MODULUS,
         )
 
 
 def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
-    """The tally of each channel of (point, channel, row, col), from the point at ``start`` on."""
-    cells = patches.reshape(*patches.shape[:2], -1)
-    centres = patches[:, :, patches.shape[2] // 2, patches.shape[3] // 2].astype(float)
-    # Over points first, which runs along whole rows of memory.
-    lows, highs = (end(end(cells, axis=0), axis=1).astype(float) for end in (np.min, np.max))
-    incomplete = np.zeros(len(lows), int)
-    for channel in np.flatnonzero(~np.isfinite(lows) | ~np.isfinite(highs)):
-        known = np.isfinite(cells[:, channel])
-        incomplete[channel] = (~known.all(axis=1)).sum()
-        values = cells[:, channel][known]
-        lows[channel], highs[channel] = (
-            (values.min(), values.max()) if values.size else (np.nan,) * 2
+    """Return the tally of each channel of patches shaped (point, channel, row, col).
+
+    ``start`` is the position in the store of the first of these points.
+    """
+    point_count, channel_count, height, width = patches.shape
+    cells = patches.reshape(point_count, channel_count, -1)
+    centres = patches[:, :, height // 2, width // 2].astype(float)
+    lows, highs, incomplete_windows = _ranges_and_gaps(cells)
+    is_centre_missing = ~np.isfinite(centres)
+    has_whole_centres = ((centres == np.round(centres)) | is_centre_missing).all(axis=0)
+    digests = _digests(cells, centres, start)
+    early_patches = patches[: max(_POINTS_FOR_CHANGES - start, 0)]
+
+    tallies = []
+    for channel in range(channel_count):
+        codes = _few_whole_values(cells[:, channel]) if has_whole_centres[channel] else None
+        changes, unit_changes = 0, 0
+        if len(early_patches) and codes is not None and len(codes) > 2:
+            changes, unit_changes = _count_changes(early_patches[:, channel])
+        is_empty = np.isnan(lows[channel])
+        tally = Tally(
+            incomplete=int(incomplete_windows[channel]),
+            missing_centres=int(is_centre_missing[:, channel].sum()),
+            low=None if is_empty else float(lows[channel]),
+            high=None if is_empty else float(highs[channel]),
+            codes=codes,
+            changes=changes,
+            unit_changes=unit_changes,
+            digest=int(digests[channel]),
         )
-    missing = ~np.isfinite(centres)
-    is_whole = ((centres == np.round(centres)) | missing).all(axis=0)
-    digests, sample = _digests(cells, centres, start), patches[: max(_SAMPLE - start, 0)]
-    return [
-        Tally(
-            int(incomplete[channel]),
-            int(missing[:, channel].sum()),
-            None if np.isnan(lows[channel]) else float(lows[channel]),
-            None if np.isnan(highs[channel]) else float(highs[channel]),
-            codes := _codes(cells[:, channel]) if is_whole[channel] else None,
-            *(_changes(sample[:, channel]) if len(sample) and len(codes or ()) > 2 else (0, 0)),
-            int(digests[channel]),
-        )
-        for channel in range(len(lows))
-    ]
+        tallies.append(tally)
+    return tallies
 
 
-def total(parts: Iterable[list[Tally]]) -> list[Tally]:
-    return [reduce(Tally.__add__, tallies) for tallies in zip(*parts, strict=True)]
+def total(chunk_tallies: Iterable[list[Tally]]) -> list[Tally]:
+    """Add up the tallies of several chunks of points, channel by channel."""
+    by_channel = zip(*chunk_tallies, strict=True)
+    return [reduce(operator.add, channel_tallies) for channel_tallies in by_channel]
 
 
 def tallies_of(variable: xr.Variable) -> list[Tally]:
-    """An array's tallies: those taken at extraction if it is unchanged, else counted now."""
-    data = variable.data
-    step = max(1, (16 << 20) * len(data) // max(data.nbytes, 1))
-    if not is_lazy(data):
-        return total(
-            count(data[start : start + step], start) for start in range(0, len(data), step)
-        )
-    name, remembered = variable.encoding.get(_REMEMBERED, (None, None))
-    if name == data.name:  # Any subsetting or arithmetic gives a dask array another name.
-        return [Tally(**tally) for tally in remembered]
+    """Return the tally of each channel of a store's patches, shaped (point, channel, row, col).
+
+    They are those saved at extraction if the array is unchanged, and are otherwise counted.
+    """
+    patches = variable.data
+    chunk_size = max(1, BATCH_BYTES * len(patches) // max(patches.nbytes, 1))
+    starts = range(0, len(patches), chunk_size)
+    if not is_lazy(patches):
+        return total(count(patches[start : start + chunk_size], start) for start in starts)
+    name_when_opened, saved_tallies = variable.encoding.get(_SAVED_TALLIES, (None, None))
+    if patches.name == name_when_opened:  # Subsetting or arithmetic renames a dask array.
+        return [Tally(**fields) for fields in saved_tallies]
     import dask
 
-    blocks = data.rechunk((step, -1, -1, -1)).to_delayed().ravel()
-    return total(dask.compute(*map(dask.delayed(count), blocks, range(0, len(data), step))))
+    chunks = patches.rechunk((chunk_size, -1, -1, -1)).to_delayed().ravel()
+    tasks = [dask.delayed(count)(chunk, start) for chunk, start in zip(chunks, starts, strict=True)]
+    return total(dask.compute(*tasks))
 
 
 def as_json(tallies: list[Tally]) -> list[dict[str, Any]]:
+    """Return the tallies in the form in which a store's record keeps them."""
     return [asdict(tally) for tally in tallies]
 
 
-def remember(store: xr.Dataset, name: str, tallies: list[dict[str, Any]]) -> None:
-    """Attach saved tallies to an array that has just been opened."""
+def remember(store: xr.Dataset, name: str, saved_tallies: list[dict[str, Any]]) -> None:
+    """Attach the tallies from a store's record to its array ``name``, which was just opened."""
     if name in store.variables:
         variable = store.variables[name]
-        variable.encoding[_REMEMBERED] = (variable.data.name, tallies)
+        variable.encoding[_SAVED_TALLIES] = (variable.data.name, saved_tallies)
 
 
-def _changes(patches: np.ndarray) -> tuple[int, int]:
-    _, height, width = patches.shape
-    cross = patches[:, height // 2], patches[:, :, width // 2]
-    steps = abs(np.hstack([np.diff(line.astype(np.float32)) for line in cross]))
+def _ranges_and_gaps(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each channel's least and greatest value, and how many of its windows miss a cell.
+
+    ``cells`` is shaped (point, channel, cell). A channel with no value at all gets NaN for both.
+    """
+    # Points are reduced first, because that runs along whole rows of memory.
+    lows = cells.min(axis=0).min(axis=1).astype(float)
+    highs = cells.max(axis=0).max(axis=1).astype(float)
+    incomplete_windows = np.zeros(len(lows), int)
+    channels_with_gaps = np.flatnonzero(~np.isfinite(lows) | ~np.isfinite(highs))
+    for channel in channels_with_gaps:
+        is_known = np.isfinite(cells[:, channel])
+        incomplete_windows[channel] = (~is_known.all(axis=1)).sum()
+        known_values = cells[:, channel][is_known]
+        lows[channel] = known_values.min() if known_values.size else np.nan
+        highs[channel] = known_values.max() if known_values.size else np.nan
+    return lows, highs, incomplete_windows
+
+
+def _count_changes(windows: np.ndarray) -> tuple[int, int]:
+    """Count how often neighbouring cells differ, and how often they differ by just 1.
+
+    ``windows`` is one channel, shaped (point, row, col). Only its middle row and column are read.
+    """
+    _, height, width = windows.shape
+    middle_row = windows[:, height // 2, :].astype(np.float32)
+    middle_column = windows[:, :, width // 2].astype(np.float32)
+    steps = abs(np.hstack([np.diff(middle_row), np.diff(middle_column)]))
     return int((steps > 0).sum()), int((steps == 1).sum())
 
 
 def _digests(cells: np.ndarray, centres: np.ndarray, start: int) -> np.ndarray:
-    """From three cells of each window, weighted by its position so that any chunks add up."""
-    sample = np.stack([cells[..., 0], centres, cells[..., -1]], axis=1).astype(np.float32)
-    bits = np.where(np.isnan(sample), 0, sample + 0).view(np.uint32).astype(np.uint64)
-    weights = pd.util.hash_array(np.arange(3 * start, 3 * (start + len(cells))) + 1)
-    return np.asarray(weights @ bits.reshape(len(weights), -1)) % _DIGESTS
+    """Hash each channel by the first, the middle and the last cell of every window.
+
+    ``cells`` is shaped (point, channel, cell) and ``centres`` (point, channel). A value's weight
+    depends on its position in the store, where these points begin at ``start``. So the hashes of
+    chunks add up to that of the whole, however it was cut.
+    """
+    sampled = np.stack([cells[..., 0], centres, cells[..., -1]], axis=1).astype(np.float32)
+    point_count, cells_per_point, channel_count = sampled.shape
+    # Equal values must have equal bits: adding 0 turns -0 into 0, and NaN has many patterns.
+    normalised = np.where(np.isnan(sampled), 0, sampled + 0)
+    bits = normalised.view(np.uint32).astype(np.uint64).reshape(-1, channel_count)
+    positions = np.arange(cells_per_point * start, cells_per_point * (start + point_count))
+    weights = pd.util.hash_array(positions + 1)  # 0 would hash to 0
+    return np.asarray(weights @ bits) % _DIGEST_MODULUS
 
 
-def _codes(cells: np.ndarray) -> list[float] | None:
-    values = cells.ravel()
-    if len(pd.unique(values[:2000])) > FEW_CODES + 1:  # Most layers can be ruled out early.
+def _few_whole_values(channel_cells: np.ndarray) -> list[float] | None:
+    """Return a channel's distinct values in order if they are whole and few, and otherwise None."""
+    flat_cells = channel_cells.ravel()
+    # Most layers can be ruled out early. One more value is allowed for NaN.
+    if len(pd.unique(flat_cells[:_CELLS_FOR_FIRST_LOOK])) > FEW_CODES + 1:
         return None
-    codes = pd.unique(values).astype(float)
-    codes = codes[np.isfinite(codes)]
-    is_few = len(codes) <= FEW_CODES and (codes == np.round(codes)).all()
-    return sorted(codes.tolist()) if is_few else None
+    distinct = pd.unique(flat_cells).astype(float)
+    codes = distinct[np.isfinite(distinct)]
+    if len(codes) > FEW_CODES or (codes != np.round(codes)).any():
+        return None
+    return sorted(codes.tolist())

@@ -4,14 +4,12 @@ import json
 import os
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import (
-    channel_features,
     column,
     coordinates,
     crs_wkt,
@@ -19,10 +17,12 @@ from patchimp._core.columns import (
     table_columns,
 )
 from patchimp._core.errors import joined, listing
-from patchimp._core.nodata import codes_text, stray_codes
+from patchimp._core.nodata import codes_text
 from patchimp._points.targets import stray_row
-from patchimp._store.channel_counts import Tally, tallies_of
 from patchimp._store.data import as_store
+from patchimp._store.layer_findings import layer_lines, layer_table
+
+_LINE_WIDTH = 100
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,177 +65,118 @@ def describe(store: xr.Dataset | str | os.PathLike[str]) -> Description:
       Constant, so of no use to a model: flat (7.5)
     """
     store = as_store(store)
-    dropped = pd.Series([], dtype=object)
     if "dropped_reason" in store.variables:
         dropped = store["dropped_reason"].to_series()
-    lines, tables = _point_lines(store, dropped), []
+    else:
+        dropped = pd.Series([], dtype=object)
+    lines = _point_lines(store, dropped) + _column_lines(store)
+    layer_tables = []
     for name, variable in store.variables.items():
         if variable.ndim == 4 and variable.dims[0] == "point" and variable.size:
-            tables.append(_layer_table(store, str(name)))
-            lines += _layer_lines(str(name), variable, tables[-1])
+            table = layer_table(store, str(name))
+            layer_tables.append(table)
+            lines += layer_lines(str(name), variable, table)
             lines += _extraction_lines(store, variable)
         elif variable.ndim > 1:
-            lines.append(f"{name}: {' x '.join(f'{n} {dim}' for dim, n in variable.sizes.items())}")
-    wrap = textwrap.TextWrapper(100, subsequent_indent="    ", break_on_hyphens=False)
-    text = "\n".join(map(wrap.fill, lines))
-    return Description(text, pd.concat(tables) if tables else pd.DataFrame(), dropped)
+            shape = " x ".join(f"{size} {dimension}" for dimension, size in variable.sizes.items())
+            lines.append(f"{name}: {shape}")
+    wrapper = textwrap.TextWrapper(_LINE_WIDTH, subsequent_indent="    ", break_on_hyphens=False)
+    text = "\n".join(wrapper.fill(line) for line in lines)
+    layers = pd.concat(layer_tables) if layer_tables else pd.DataFrame()
+    return Description(text, layers, dropped)
 
 
 def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
-    size = store.sizes["point"]
-    rows = store.attrs.get("table_rows")
-    lines = [f"Points: {size:,}" + (f" kept of the table's {rows:,}" if rows else "")]
-    for reason, points in dropped.groupby(dropped).groups.items():
-        lines.append(f"  Dropped, {reason}: {len(points):,} (point {listing(points, 5)})")
-    if rows and (since := rows - len(dropped) - size) > 0:
-        lines.append(f"  Left out since extraction: {since:,}")
+    """Say how many points are kept, why the others are not, and what CRS they are in.
+
+    ``dropped`` gives the reason for each point that extraction left out, by the point's label.
+    """
+    point_count = store.sizes["point"]
+    table_row_count = store.attrs.get("table_rows")
+    heading = f"Points: {point_count:,}"
+    if table_row_count:
+        heading += f" kept of the table's {table_row_count:,}"
+    lines = [heading]
+    for reason, labels in dropped.groupby(dropped).groups.items():
+        lines.append(f"  Dropped, {reason}: {len(labels):,} (point {listing(labels, most=5)})")
+    if table_row_count:
+        left_out_count = table_row_count - len(dropped) - point_count
+        if left_out_count > 0:
+            lines.append(f"  Left out since extraction: {left_out_count:,}")
     if wkt := crs_wkt(store):
         from patchimp._rasters.grid import crs_name
 
         lines.append(f"CRS: {crs_name(wkt)}")
-    columns = table_columns(store)
-    if columns:
-        lines.append(f"Columns: {joined(list(columns))}")
-    strays = [
-        f"{name} ({values.iloc[row]!r})"
-        for name in columns
-        if store.variables[columns[name]].dtype == object
-        and (row := stray_row(values := column(store, name))) is not None
-    ]
-    if strays:
-        lines.append(f"  Text, though mostly numbers: {joined(strays)}")
-    for target in default_targets(store):
-        if target in columns or target in store.variables:
-            lines.append(f"Target: {target}, {_target_values(column(store, target))}")
     return lines
 
 
-def _target_values(values: pd.Series) -> str:
-    known = values.dropna()
-    if values.dtype.kind in "iuf" and len(known):
+def _column_lines(store: xr.Dataset) -> list[str]:
+    """Name the columns, point out stray text among numbers, and sum up each target."""
+    column_keys = table_columns(store)
+    lines = [f"Columns: {joined(list(column_keys))}"] if column_keys else []
+    columns_with_stray_text = []
+    for name, key in column_keys.items():
+        if store.variables[key].dtype == object:
+            texts = column(store, name)
+            row = stray_row(texts)
+            if row is not None:
+                columns_with_stray_text.append(f"{name} ({texts.iloc[row]!r})")
+    if columns_with_stray_text:
+        lines.append(f"  Text, though mostly numbers: {joined(columns_with_stray_text)}")
+    for target in default_targets(store):
+        if target in column_keys or target in store.variables:
+            lines.append(f"Target: {target}, {_target_summary(column(store, target))}")
+    return lines
+
+
+def _target_summary(target: pd.Series) -> str:
+    """Give a target's range or the sizes of its classes, and how many values are missing."""
+    known = target.dropna()
+    if target.dtype.kind in "iuf" and len(known):
         summary = f"from {known.min():.6g} to {known.max():.6g}"
     else:
-        counts = known.value_counts()
-        summary = f"{len(counts)} classes: " + joined(
-            [f"{k} ({n:,})" for k, n in counts.items()], 8
-        )
-    return f"{summary}; {len(values) - len(known):,} missing"
-
-
-def _layer_table(store: xr.Dataset, array: str) -> pd.DataFrame:
-    layers: dict[str, list[tuple[str, Tally]]] = {}
-    features = channel_features(store, array).items()
-    for (channel, feature), tally in zip(features, tallies_of(store.variables[array]), strict=True):
-        layers.setdefault(feature, []).append((channel, tally))
-    rows = [{"array": array, **_layer_row(layer, channels)} for layer, channels in layers.items()]
-    firsts: dict[tuple[Any, ...], str] = {}
-    for row, (layer, channels) in zip(rows, layers.items(), strict=True):
-        tallies = [tally for _, tally in channels]
-        first = firsts.setdefault(tuple(sorted((t.digest, repr(t)) for t in tallies)), layer)
-        is_telling = any(tally.digest for tally in tallies) and not row["constant"]
-        row["duplicate_of"] = first if first != layer and is_telling else ""
-    return pd.DataFrame(rows, pd.Index(list(layers), name="layer"))
-
-
-def _layer_row(layer: str, channels: list[tuple[str, Tally]]) -> dict[str, Any]:
-    name, first = channels[0]
-    is_categorical = len(channels) > 1 or name != layer
-    is_plain = not is_categorical and first.low is not None
-    return {
-        "channels": len(channels),
-        "categorical": is_categorical,
-        "incomplete_windows": max(tally.incomplete for _, tally in channels),
-        "missing_centres": max(tally.missing_centres for _, tally in channels),
-        "min": first.low if is_plain else np.nan,
-        "max": first.high if is_plain else np.nan,
-        "empty": first.low is None,
-        "constant": first.low is not None and all(t.low == t.high for _, t in channels),
-        "looks_categorical": is_plain and _looks_categorical(first),
-        "whole_values": len(first.codes or ()) if is_plain else 0,
-    }
-
-
-def _looks_categorical(tally: Tally) -> bool:
-    """Whether few whole values are classes, and not a rounded quantity such as a temperature."""
-    codes = tally.codes or []
-    if len(codes) < 2 or codes == [0, 1]:  # That is already the channel that it would become.
-        return False
-    # Classes are numbered from about 1 or with wide gaps, and any two may be neighbours.
-    is_gradual = tally.unit_changes > 0.8 * tally.changes
-    if 0 <= codes[0] <= 2:
-        return not (is_gradual and len(codes) > 5)
-    return not is_gradual and codes[-1] - codes[0] >= 2 * len(codes)
+        classes = [f"{label} ({count:,})" for label, count in known.value_counts().items()]
+        summary = f"{len(classes)} classes: {joined(classes, most=8)}"
+    return f"{summary}; {len(target) - len(known):,} missing"
 
 
 def _extraction_lines(store: xr.Dataset, patches: xr.Variable) -> list[str]:
-    """What `extract` decided, and the points that its grid does not tell apart."""
+    """Say what `extract` decided for these patches, and which points share a cell of their grid."""
     xy = coordinates(store)
     if "extraction" not in patches.attrs or xy is None:
         return []
-    from patchimp._rasters.grid import Grid, reproject
-
-    decided, lines = json.loads(patches.attrs["extraction"]), []
-    if masked := {layer: codes for layer, codes in decided["nodata"].items() if codes}:
-        lines.append(f"  Taken as missing, besides the files' own codes: {codes_text(masked)}")
-    if decided["dated"]:
-        lines.append(f"  At each point's {decided['time']}: {joined(decided['dated'])}")
-    grid = Grid.from_json(patches.attrs["grid"])
-    rows, cols = grid.locate(*reproject(xy[:, 0], xy[:, 1], crs_wkt(store), grid.crs))
-    cells = pd.DataFrame({"row": rows, "col": cols}, store["point"].values)
-    targets = [
-        column(store, t).notna() for t in default_targets(store) if t in table_columns(store)
-    ]
-    cells = cells[np.any(targets, axis=0)] if targets else cells
-    shared = cells[cells.duplicated(keep=False)].sort_values(["row", "col"], kind="stable")
-    if len(shared):
+    decisions = json.loads(patches.attrs["extraction"])
+    lines = []
+    if masked_codes := {layer: codes for layer, codes in decisions["nodata"].items() if codes}:
         lines.append(
-            f"  Points that share a cell, so keep them in one fold: {len(shared):,} in "
-            f"{len(shared.drop_duplicates()):,} of the cells (point {listing(shared.index, 6)})"
+            f"  Taken as missing, besides the files' own codes: {codes_text(masked_codes)}"
+        )
+    if decisions["dated"]:
+        lines.append(f"  At each point's {decisions['time']}: {joined(decisions['dated'])}")
+    sharing = _points_sharing_cells(store, xy, patches.attrs["grid"])
+    if len(sharing):
+        cell_count = len(sharing.drop_duplicates())
+        lines.append(
+            f"  Points that share a cell, so keep them in one fold: {len(sharing):,} in "
+            f"{cell_count:,} of the cells (point {listing(sharing.index, most=6)})"
         )
     return lines
 
 
-def _layer_lines(array: str, variable: xr.Variable, table: pd.DataFrame) -> list[str]:
-    _, channels, height, width = variable.shape
-    heading = f"{array}: {len(table)} layers, {channels} channels, {height} x {width} cells"
-    if "cell_size" in variable.attrs:
-        heading += " of {:.6g} x {:.6g}".format(*variable.attrs["cell_size"])
-    findings: dict[str, list[str]] = {}
-    for layer, row in table.iterrows():
-        for title, text in _findings(str(layer), row).items():
-            findings.setdefault(title, []).append(text)
-    lines = [heading, f"  Layers: {joined(findings.pop('Layers'))}"]
-    lines.append(f"  Windows with missing cells: {_gaps(table)}")
-    return lines + [f"  {title}: {', '.join(texts)}" for title, texts in findings.items()]
+def _points_sharing_cells(store: xr.Dataset, xy: np.ndarray, grid_json: str) -> pd.DataFrame:
+    """Return the ``row`` and ``col`` on the grid of each point that shares its cell with another.
 
+    The table is indexed by the points' labels, and sorted by cell. ``xy`` is shaped (point, 2), in
+    the store's CRS. If the store has targets, a point without any is left out, as no fold has it.
+    """
+    from patchimp._rasters.grid import Grid, reproject
 
-def _gaps(table: pd.DataFrame) -> str:
-    """The counts of incomplete windows, worst first. Layers with one mask share an entry."""
-    layers: dict[tuple[int, int], list[str]] = {}
-    for layer, row in table[table["incomplete_windows"] > 0].iterrows():
-        counts = row["incomplete_windows"], row["missing_centres"]
-        layers.setdefault(counts, []).append(str(layer))
-    entries = [
-        f"{windows:,}{f' ({centres:,} at the centre)' if centres else ''} in {joined(names)}"
-        for (windows, centres), names in sorted(layers.items(), reverse=True)
-    ]
-    return "; ".join(entries) or "none"
-
-
-def _findings(layer: str, row: pd.Series) -> dict[str, str]:
-    found = {"Layers": f"{layer} ({row['channels']} classes)" if row["categorical"] else layer}
-    if row["empty"]:
-        found["Missing everywhere"] = layer
-    if row["constant"]:
-        value = "" if row["categorical"] else f" ({row['min']:.6g})"
-        found["Constant, so of no use to a model"] = layer + value
-    if row["looks_categorical"]:
-        title = "Few whole values, so perhaps categorical (if so, list in `categorical`)"
-        found[title] = f"{layer} ({row['whole_values']})"
-    if row["duplicate_of"]:
-        found["The same as another layer at every point"] = f"{layer} (as {row['duplicate_of']})"
-    for code in (row["min"], row["max"]):
-        if stray_codes([code]):
-            title = "Holds a usual nodata code that its file does not declare"
-            found[title] = f"{layer} ({code:.10g})"
-    return found
+    grid = Grid.from_json(grid_json)
+    x, y = reproject(xy[:, 0], xy[:, 1], crs_wkt(store), grid.crs)
+    rows, cols = grid.locate(x, y)
+    cells = pd.DataFrame({"row": rows, "col": cols}, index=store["point"].values)
+    targets = [name for name in default_targets(store) if name in table_columns(store)]
+    if targets:
+        has_target = np.any([column(store, name).notna() for name in targets], axis=0)
+        cells = cells[has_target]
+    return cells[cells.duplicated(keep=False)].sort_values(["row", "col"], kind="stable")

@@ -1,73 +1,80 @@
 """Write a store so that a failure leaves its place as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from patchimp._core.errors import PatchimpError
 from patchimp._folders.folder import Folder
 from patchimp._folders.folder_layout import RECORD
 from patchimp._folders.location import Location, explained_writes
 
-_AGAIN = "Then write the store again."
+_REMEDY = "Then write the store again."
 
 
-@dataclass
+@dataclass(frozen=True)
 class Draft:
-    """A store being written, and the notes to keep with it once it is whole."""
+    """Where a store is being written, and the notes to keep in its record once it is whole."""
 
     location: Location
     scratch: Location  # for files that the finished store does not keep
-    notes: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, object] = field(default_factory=dict)
 
 
 @contextmanager
-def draft_store(target: Location, overwrite: bool) -> Iterator[Draft]:
-    """Somewhere to write a store."""
-    folder = Folder(target, "store")
-    check_writable(target, overwrite)
-    with folder.held(_AGAIN), explained_writes(target, _AGAIN):
-        is_replacing = check_writable(target, overwrite)  # another writer may have just ended
+def draft_store(destination: Location, overwrite: bool) -> Iterator[Draft]:
+    """Give a place to write a store in, which becomes the store at ``destination`` on success.
+
+    A new store may be read from the one that it replaces, so that stays until the new is whole.
+    """
+    folder = Folder(destination, "store")
+    check_writable(destination, overwrite)
+    with folder.held(_REMEDY), explained_writes(destination, _REMEDY):
+        is_replacing = check_writable(destination, overwrite)  # another writer may have just ended
         folder.remove_work("new-")
-        # The new store may be read from the old, which therefore stays until the new is whole.
-        new = Folder(folder.scratch("new"), "store") if is_replacing else folder
-        draft = Draft(new.location, folder.scratch())
+        draft_folder = Folder(folder.scratch("new"), "store") if is_replacing else folder
+        draft = Draft(draft_folder.location, folder.scratch())
         try:
-            new.claim([])
+            draft_folder.claim([])
             yield draft
-            new.finish(**draft.notes)
+            draft_folder.finish(**draft.notes)
             if is_replacing:
-                folder.check_ours()
+                folder.check_ours()  # the user may have put files there meanwhile
         except BaseException:
-            with suppress(OSError):
-                folder.remove_work("new-") if is_replacing else folder.abandon()
+            with suppress(OSError):  # it must not hide why the writing failed
+                if is_replacing:
+                    folder.remove_work("new-")
+                else:
+                    folder.abandon()
             raise
         if is_replacing:
-            folder.clear()
-            _move_in(new, folder, draft.notes)
+            _replace_store(folder, draft_folder, draft.notes)
 
 
-def _move_in(new: Folder, folder: Folder, notes: dict[str, Any]) -> None:
-    def move() -> None:
-        source, target = new.location, folder.location
-        files = set(source.files()) - {RECORD}
-        target.each(lambda name: source.child(name).hand_over(target.child(name)), files)
+def check_writable(destination: Location, overwrite: bool) -> bool:
+    """Tell whether there is a store to replace, and refuse anything else that is in the way."""
+    has_store = bool(Folder(destination, "store").check_ours(to_change=overwrite))
+    if has_store and not overwrite:
+        raise PatchimpError(f"{destination} already holds a store. Replace it with overwrite=True.")
+    return has_store
 
-    folder.claim(new.record()["files"])
+
+def _replace_store(folder: Folder, draft_folder: Folder, notes: Mapping[str, object]) -> None:
+    """Empty ``folder``, move the finished draft into it, and put the notes in its new record."""
+    folder.clear()
+    folder.claim(draft_folder.record()["files"])
     try:
-        move()
-    except BaseException:  # half in each place, it would be lost to a Ctrl-C
-        move()
+        _move_files(draft_folder.location, folder.location)
+    except BaseException:
+        # A store with half its files in each place would be lost, so even a Ctrl-C has to wait.
+        _move_files(draft_folder.location, folder.location)
         folder.finish(**notes)
         raise
     folder.finish(**notes)
     folder.remove_work("new-")
 
 
-def check_writable(target: Location, overwrite: bool) -> bool:
-    """Whether there is a store to replace. Anything else in the way is an error."""
-    is_there = bool(Folder(target, "store").check_ours(to_change=overwrite))
-    if is_there and not overwrite:
-        raise PatchimpError(f"{target} already holds a store. Replace it with overwrite=True.")
-    return is_there
+def _move_files(origin: Location, destination: Location) -> None:
+    """Move every file of a store but its record from one folder to another."""
+    paths = set(origin.files()) - {RECORD}
+    destination.each(lambda path: origin.child(path).hand_over(destination.child(path)), paths)

@@ -1,19 +1,28 @@
 """Make a store from a table or from patches that the user already has."""
 
-import os
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from patchimp._core.columns import as_series, axis_of, crs_wkt
 from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.lazy import AnyArray
 from patchimp._core.names import repeated
-from patchimp._points.points import check_kind, read_points
+from patchimp._points.points import (
+    Coordinate,
+    Crs,
+    Nodata,
+    PointTable,
+    Target,
+    check_kind,
+    read_points,
+)
 from patchimp._store.layout import point_store, with_patches
 
+# The order of the axes in each layout. Patches of four dimensions have no time.
 LAYOUTS = {
     "channels_first": ("point", "channel", "time", "row", "col"),
     "channels_last": ("point", "time", "row", "col", "channel"),
@@ -21,13 +30,13 @@ LAYOUTS = {
 
 
 def from_table(
-    table: pd.DataFrame | str | os.PathLike[str],
+    table: PointTable,
     *,
-    target: Any = None,
-    x: Any = None,
-    y: Any = None,
-    crs: Any = None,
-    nodata: Any = "auto",
+    target: Target | None = None,
+    x: Coordinate | None = None,
+    y: Coordinate | None = None,
+    crs: Crs | None = None,
+    nodata: Nodata = "auto",
 ) -> xr.Dataset:
     """Make a store of a plain table, with no patches.
 
@@ -61,16 +70,16 @@ def from_table(
 
 
 def from_arrays(
-    patches: Any,
+    patches: ArrayLike,
     *,
     channels: Sequence[str] | None = None,
-    points: pd.DataFrame | None = None,
-    target: Any = None,
-    x: Any = None,
-    y: Any = None,
-    crs: Any = None,
+    points: PointTable | None = None,
+    target: Target | None = None,
+    x: Coordinate | None = None,
+    y: Coordinate | None = None,
+    crs: Crs | None = None,
     layout: str = "channels_first",
-    nodata: Any = "auto",
+    nodata: Nodata = "auto",
 ) -> xr.Dataset:
     """Make a store of patches that are already cut, without copying them.
 
@@ -101,33 +110,45 @@ def from_arrays(
     >>> dict(store["patches"].sizes)
     {'point': 3, 'channel': 2, 'row': 5, 'col': 5}
     """
-    values = _as_array(patches)
-    axes = _axes(patches, values.ndim, layout)
-    values = values.transpose(list(axes.values()))
-    features, has_index = None, points is not None
+    array = _as_array(patches)
+    axis_positions = _axis_positions(patches, array.ndim, layout)
+    array = array.transpose(list(axis_positions.values()))
+    point_count, channel_count = array.shape[:2]
+    has_index = points is not None  # only a table of the user's has labels that they know
+
+    features = None
     if isinstance(patches, xr.DataArray):
-        along_points, along_channels = (patches.dims[axes[axis]] for axis in ("point", "channel"))
         if channels is None:
-            channels = channel_labels(patches, along_channels)
-            features = _coordinates(patches, along_channels).get("feature")
+            channel_dimension = patches.dims[axis_positions["channel"]]
+            channels = channel_labels(patches, channel_dimension)
+            features = _coordinates_along(patches, channel_dimension).get("feature")
         if points is None:
-            points = _coordinates(patches, along_points).drop(columns="point", errors="ignore")
-            if x is None and y is None and {"x", "y"} <= set(points):
+            point_dimension = patches.dims[axis_positions["point"]]
+            points = _coordinates_along(patches, point_dimension)
+            points = points.drop(columns="point", errors="ignore")
+            if x is None and y is None and {"x", "y"} <= set(points.columns):
                 x, y = "x", "y"
-                crs = crs_wkt(patches) if crs is None else crs
-    names = _channel_names(channels, values.shape[1], layout)
-    table = pd.DataFrame(index=range(len(values))) if points is None else points
-    store = point_store(read_points(table, target, x, y, crs, has_index=has_index, nodata=nodata))
-    if store.sizes["point"] != len(values):
+                if crs is None:
+                    crs = crs_wkt(patches)
+    if points is None:
+        points = pd.DataFrame(index=range(point_count))
+    channel_names = _checked_channel_names(channels, channel_count, layout)
+    feature_names = channel_names if features is None else [str(name) for name in features]
+
+    store = point_store(read_points(points, target, x, y, crs, has_index=has_index, nodata=nodata))
+    if store.sizes["point"] != point_count:
         raise PatchimpError(
-            f"`points` has {store.sizes['point']:,} rows for {len(values):,} patches. "
+            f"`points` has {store.sizes['point']:,} rows for {point_count:,} patches. "
             "Give one row for each patch, in the same order."
         )
-    return with_patches(store, values, names, names if features is None else [*map(str, features)])
+    return with_patches(store, array, channel_names, feature_names)
 
 
 def channel_labels(array: xr.DataArray, dimension: Hashable) -> list[str] | None:
-    """The names that a DataArray gives its channels. Numbers become such as ``band_1``."""
+    """Return the names that a DataArray gives its channels along ``dimension``, if it gives any.
+
+    Numbers are put after the dimension's name, as in ``band_1``.
+    """
     if dimension not in array.coords:
         return None
     labels = array[dimension].values
@@ -135,51 +156,70 @@ def channel_labels(array: xr.DataArray, dimension: Hashable) -> list[str] | None
     return [f"{prefix}{label}" for label in labels]
 
 
-def _coordinates(array: xr.DataArray, dimension: Hashable) -> pd.DataFrame:
-    along = {name: own for name, own in array.coords.variables.items() if own.dims == (dimension,)}
-    columns = {name: as_series(own) for name, own in along.items()}
-    return pd.DataFrame(columns, range(array.sizes[dimension]))
+def _coordinates_along(array: xr.DataArray, dimension: Hashable) -> pd.DataFrame:
+    """Return the coordinates that lie along just this dimension, as the columns of a table."""
+    columns = {
+        name: as_series(coordinate)
+        for name, coordinate in array.coords.variables.items()
+        if coordinate.dims == (dimension,)
+    }
+    return pd.DataFrame(columns, index=range(array.sizes[dimension]))
 
 
-def _as_array(patches: Any) -> Any:
-    values = patches.data if isinstance(patches, xr.DataArray) else patches
-    check_kind(values)
-    if not hasattr(values, "chunks"):
-        values = values if np.ma.isMaskedArray(values) else np.asarray(values)
-    elif not hasattr(values, "dask"):  # A zarr or HDF5 array, which NumPy would read whole.
+def _as_array(patches: ArrayLike) -> AnyArray:
+    """Return the user's patches as a NumPy or dask array of numbers, without reading them."""
+    array: AnyArray = patches.data if isinstance(patches, xr.DataArray) else patches
+    check_kind(array)
+    is_chunked = hasattr(array, "chunks")
+    if is_chunked and not hasattr(array, "dask"):  # zarr or HDF5, which NumPy would read whole
         import dask.array
 
-        values = dask.array.from_array(values, chunks=values.chunks or "auto", name=False)
-    if values.ndim not in (4, 5) or values.dtype.kind not in "biuf" or 0 in values.shape:
+        array = dask.array.from_array(array, chunks=array.chunks or "auto", name=False)
+    elif not is_chunked and not np.ma.isMaskedArray(array):
+        array = np.asarray(array)
+    if array.ndim not in (4, 5) or array.dtype.kind not in "biuf" or 0 in array.shape:
         raise PatchimpError(
             "`patches` must hold numbers in four dimensions (point, channel, row, col), or five "
-            f"with time before row, not {values.dtype} shaped {values.shape}. For a table, use "
+            f"with time before row, not {array.dtype} shaped {array.shape}. For a table, use "
             "from_table."
         )
-    return values
+    return array
 
 
-def _axes(patches: Any, ndim: int, layout: str) -> dict[str, int]:
-    """Where each of the store's axes lies: by a DataArray's names, and otherwise by the layout."""
+def _axis_positions(patches: ArrayLike, ndim: int, layout: str) -> dict[str, int]:
+    """Map each axis of a store's patches, in the store's order, to where it lies in the user's.
+
+    A dimension of a DataArray is the axis that its name suggests, unless another suggests the same.
+    All other dimensions take the axes that are left, in the order of the layout.
+    """
     if layout not in LAYOUTS:
         raise unknown("layout", layout, LAYOUTS)
-    wanted = [axis for axis in LAYOUTS[layout] if axis != "time" or ndim == 5]
-    named = [*map(axis_of, patches.dims if isinstance(patches, xr.DataArray) else range(ndim))]
-    named = [axis if axis in wanted and named.count(axis) == 1 else None for axis in named]
-    others = (axis for axis in wanted if axis not in named)
-    axes = [axis or next(others) for axis in named]
-    return {axis: axes.index(axis) for axis in LAYOUTS["channels_first"] if axis in axes}
+    layout_axes = [axis for axis in LAYOUTS[layout] if axis != "time" or ndim == 5]
+    dimensions = patches.dims if isinstance(patches, xr.DataArray) else ()
+    suggested_axes = [axis_of(dimension) for dimension in dimensions]
+    positions = {
+        axis: suggested_axes.index(axis) for axis in layout_axes if suggested_axes.count(axis) == 1
+    }
+    axes_left = [axis for axis in layout_axes if axis not in positions]
+    positions_left = [position for position in range(ndim) if position not in positions.values()]
+    positions.update(zip(axes_left, positions_left, strict=True))
+    return {axis: positions[axis] for axis in LAYOUTS["channels_first"] if axis in positions}
 
 
-def _channel_names(channels: Sequence[str] | None, count: int, layout: str) -> list[str]:
+def _checked_channel_names(
+    channels: Sequence[str] | None, channel_count: int, layout: str
+) -> list[str]:
+    """Return a distinct name for each channel: the user's, or by default numbered ones."""
     if channels is None:
-        return [f"channel_{number}" for number in range(count)]
+        return [f"channel_{number}" for number in range(channel_count)]
     names = [channels] if isinstance(channels, str) else [str(name) for name in channels]
-    if len(names) != count:
+    if len(names) != channel_count:
         raise PatchimpError(
             f"`channels` has {len(names)} names, but with layout={layout!r} the patches have "
-            f"{count} channels. Check the names and `layout`."
+            f"{channel_count} channels. Check the names and `layout`."
         )
-    if twice := repeated(names):
-        raise PatchimpError(f"`channels` repeats {listing(twice)}. Give each its own name.")
+    if repeated_names := repeated(names):
+        raise PatchimpError(
+            f"`channels` repeats {listing(repeated_names)}. Give each its own name."
+        )
     return names

@@ -1,13 +1,14 @@
 """Lay a table of points and their patches out as a store."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import OWN_NAME
+from patchimp._core.lazy import AnyArray
 from patchimp._core.names import SafeNames
 from patchimp._core.rows import TABLE_INDEX
 from patchimp._folders.version import FORMAT, __version__
@@ -15,10 +16,13 @@ from patchimp._points.points import Points
 from patchimp._points.targets import DECLARED
 
 MAIN_ARRAY = "patches"
+# The names that a store needs for itself. A column that has one is kept under another.
 RESERVED = frozenset(
     {"point", "x", "y", "spatial_ref", "dropped_point", "dropped_reason"}
     | {MAIN_ARRAY, "channel", "feature", "row", "col"}
 )
+
+ColumnArray: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
 
 
 class PatchNames(NamedTuple):
@@ -32,84 +36,107 @@ class PatchNames(NamedTuple):
 
     @classmethod
     def of(cls, array: str) -> "PatchNames":
+        """Return the names that go with an array. All but the main one's begin with its name."""
         prefix = "" if array == MAIN_ARRAY else f"{array}_"
-        return cls(array, *(prefix + field for field in cls._fields[1:]))
+        return cls(array, f"{prefix}channel", f"{prefix}feature", f"{prefix}row", f"{prefix}col")
 
     def dims(self, ndim: int) -> tuple[str, ...]:
-        # Not "time", which is a usual name for a column of the table.
-        steps = (f"{self.array}_time",) if ndim == 5 else ()
-        return ("point", self.channel, *steps, self.row, self.col)
+        """Return the array's dimensions in order. With five of them, one is time."""
+        if ndim == 5:
+            # Plain "time" is a usual name for a column of the table.
+            return ("point", self.channel, f"{self.array}_time", self.row, self.col)
+        return ("point", self.channel, self.row, self.col)
 
 
 def with_patches(
     store: xr.Dataset,
-    values: Any,
+    patches: AnyArray,
     channels: Sequence[str],
     features: Sequence[str],
     name: str = MAIN_ARRAY,
     attrs: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
-    """The store with one more array, shaped (point, channel, row, col) or with time before row."""
+    """Return the store with one more array of patches, and the name and feature of each channel.
+
+    ``patches`` is shaped (point, channel, row, col), or has time before row.
+    """
     names = PatchNames.of(name)
-    labels = {names.channel: channels, names.feature: features}
-    return store.assign_coords(
-        {key: (names.channel, np.array(text, object)) for key, text in labels.items()}
-    ).assign({name: xr.Variable(names.dims(values.ndim), values, attrs)})
+    channel_coordinates = {
+        names.channel: (names.channel, np.array(channels, object)),
+        names.feature: (names.channel, np.array(features, object)),
+    }
+    variable = xr.Variable(names.dims(patches.ndim), patches, attrs)
+    return store.assign_coords(channel_coordinates).assign({name: variable})
 
 
 def point_store(points: Points) -> xr.Dataset:
-    """A store of the table alone: its columns, its locations and what it says of itself."""
-    attrs: dict[str, Any] = {"patchimp_format": FORMAT, "patchimp_version": __version__}
-    if targets := points.targets:
-        attrs["default_target"] = targets[0] if len(targets) == 1 else targets
-    if points.declared:
-        attrs[DECLARED] = points.declared
-    coords: dict[str, Any] = {"point": np.arange(points.size)}
+    """Make a store of a table of points alone, with no patches."""
+    coords = {"point": xr.Variable("point", np.arange(points.size))}
     columns = dict(points.columns)
     if points.xy is not None:
-        for axis, name, values in zip("xy", points.xy_columns, points.xy.T, strict=True):
-            coords[axis] = ("point", values)
-            if name is not None:
-                attrs[f"{axis}_column"] = name
-            if name == axis and _is_same(columns[axis], values):
-                del columns[axis]
+        for axis, column_name, coordinate in zip("xy", points.xy_columns, points.xy.T, strict=True):
+            coords[axis] = xr.Variable("point", coordinate)
+            if column_name == axis and _holds_same_numbers(columns[axis], coordinate):
+                del columns[axis]  # the coordinate stands in for the column of its name
     if points.crs is not None:
         coords["spatial_ref"] = _spatial_ref(points.crs)
-    store = xr.Dataset(_column_variables(columns), coords, attrs)
+    store = xr.Dataset(_column_variables(columns), coords, _store_attributes(points))
     if points.labels is not None:
         store.variables["point"].encoding[TABLE_INDEX] = points.labels
     return store
 
 
-def _is_same(column: pd.Series, values: np.ndarray) -> bool:
-    is_numeric = column.dtype.kind in "iuf"
-    return is_numeric and np.array_equal(column.to_numpy(float, na_value=np.nan), values, True)
+def column_values(series: pd.Series) -> ColumnArray:
+    """Return the array behind a column, whether NumPy's or pandas', without a copy."""
+    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+
+
+def as_variable(
+    array: ColumnArray, attrs: Mapping[Any, Any] | None = None, dimension: Hashable = "point"
+) -> xr.Variable:
+    """Wrap a column's array in a variable, with text as Python objects, as xarray holds it."""
+    if not isinstance(array, np.ndarray) and isinstance(array.dtype, pd.StringDtype):
+        array = array.to_numpy(object, na_value=np.nan)
+    # Off its fast path, xarray would guess a new dtype for an array of objects.
+    return xr.Variable((dimension,), array, attrs, fastpath=isinstance(array, np.ndarray))
+
+
+def _store_attributes(points: Points) -> dict[str, object]:
+    """Return what a store says of itself: its format, and what its columns were named as."""
+    attrs: dict[str, object] = {"patchimp_format": FORMAT, "patchimp_version": __version__}
+    if len(points.targets) == 1:
+        attrs["default_target"] = points.targets[0]
+    elif points.targets:
+        attrs["default_target"] = points.targets
+    if points.declared:
+        attrs[DECLARED] = points.declared
+    for axis, column_name in zip("xy", points.xy_columns, strict=True):
+        if column_name is not None:
+            attrs[f"{axis}_column"] = column_name
+    return attrs
+
+
+def _holds_same_numbers(column: pd.Series, numbers: np.ndarray) -> bool:
+    if column.dtype.kind not in "iuf":
+        return False
+    return np.array_equal(column.to_numpy(float, na_value=np.nan), numbers, equal_nan=True)
 
 
 def _spatial_ref(wkt: str) -> xr.Variable:
+    """Return the scalar variable in which rioxarray and GDAL look for a CRS."""
     import rioxarray  # noqa: F401  (it registers the `rio` accessor)
 
     return xr.Variable((), 0, {"crs_wkt": wkt, "spatial_ref": wkt})
 
 
 def _column_variables(columns: Mapping[str, pd.Series]) -> dict[str, xr.Variable]:
+    """Make a variable of each column, under another name if the store needs the column's."""
     variables = {}
     for name, series in columns.items():
-        values = column_values(series).copy()  # pandas lends its arrays read-only
+        array = column_values(series).copy()  # pandas lends its arrays read-only
         if name in RESERVED:
-            variables[SafeNames(columns).free(name)] = as_variable(values, {OWN_NAME: name})
+            free_name = SafeNames(taken=columns).free(name)
+            variables[free_name] = as_variable(array, {OWN_NAME: name})
         else:
-            variables[name] = as_variable(values)
+            variables[name] = as_variable(array)
     return variables
-
-
-def column_values(series: pd.Series) -> Any:
-    """A column's own array, NumPy's or pandas', without a copy."""
-    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
-
-
-def as_variable(values: Any, attrs: Any = None, dimension: Hashable = "point") -> xr.Variable:
-    """A column's values as a variable. xarray holds text as Python objects."""
-    if isinstance(values.dtype, pd.StringDtype):
-        values = values.to_numpy(object, na_value=np.nan)
-    return xr.Variable((dimension,), values, attrs, fastpath=isinstance(values, np.ndarray))

@@ -1,12 +1,20 @@
 """Turn any column name and dtype into plain arrays that zarr holds, and back.
 
-A variable that needed changing says how in its attribute ``patchimp``, a JSON object. Reading it
-runs no code.
+Each saved variable has a recipe, a JSON object in its attribute ``patchimp``, that says how to put
+it back. Reading it runs no code. A recipe holds the variable's ``name`` and its ``position`` in the
+store, and whichever of these it needs:
+
+- ``unit`` and ``timezone``, of dates and durations;
+- ``dtype``, of numbers or booleans that pandas holds with a mask;
+- ``json``, the dtype of cells that were saved as JSON text;
+- ``missing``, the key of an extra array that marks the missing values;
+- ``categories``, the key of an extra array of categories, and ``ordered``. The categories are a
+  column too, and the entries of their recipe begin with ``categories_``.
 """
 
 import json
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,142 +22,201 @@ import xarray as xr
 
 from patchimp._core.columns import as_series
 from patchimp._core.names import SafeNames
-from patchimp._store.layout import as_variable, column_values
+from patchimp._store.layout import ColumnArray, as_variable, column_values
 
 RECIPE = "patchimp"
-Recipe = dict[str, Any]
-ExtraArrays = dict[str, np.ndarray]  # categories and masks of missing values, by their role
+_OF_CATEGORIES = "categories_"
+
+Recipe: TypeAlias = dict[str, Any]
+_Entry = TypeVar("_Entry")
+
+
+class _PlainColumn(NamedTuple):
+    """A column as arrays that zarr holds, and what it takes to put it back."""
+
+    array: np.ndarray
+    recipe: Recipe
+    extra_arrays: dict[str, np.ndarray]  # by their role, such as "categories" or "missing"
 
 
 def encode(store: xr.Dataset) -> xr.Dataset:
-    """The store with names that are safe as file names, and NumPy dtypes only."""
-    names = SafeNames(set(store.dims) - set(store.variables))
-    keys = {  # Dimensions choose first. Spaces would split xarray's list of coordinates.
-        name: names.new(str(name).replace(" ", "_"))
-        for name in sorted(store.variables, key=lambda name: name not in store.dims)
-    }
-    variables: dict[Hashable, xr.Variable] = {}
-    coordinates = []
+    """Return the store with NumPy's dtypes only, under keys that are safe as names of files."""
+    safe_names = SafeNames(taken=set(store.dims) - set(store.variables))
+    dimensions_first = sorted(store.variables, key=lambda name: name not in store.dims)
+    # Spaces would split xarray's list of coordinates.
+    keys = {name: safe_names.new(str(name).replace(" ", "_")) for name in dimensions_first}
+    encoded: dict[Hashable, xr.Variable] = {}
     for position, (name, variable) in enumerate(store.variables.items()):
-        key = keys[name]
-        recipe: Recipe = {"name": str(name), "position": position}
-        values, extras = variable.data, ExtraArrays()
         if variable.ndim == 1:
-            values = _split(as_series(variable), "", recipe, extras)
-        for role, array in extras.items():
-            recipe[role] = names.new(f"{key}_{role}")
-            dims = (recipe[role] + "_index",) if "categories" in role else variable.dims
-            variables[recipe[role]] = xr.Variable(dims, array)
+            plain = _to_plain(as_series(variable))
+        else:
+            plain = _PlainColumn(variable.data, {}, {})
+        recipe = {"name": str(name), "position": position, **plain.recipe}
+        for role, extra_array in plain.extra_arrays.items():
+            extra_key = safe_names.new(f"{keys[name]}_{role}")
+            extra_dims = (f"{extra_key}_index",) if "categories" in role else variable.dims
+            encoded[extra_key] = xr.Variable(extra_dims, extra_array)
+            recipe[role] = extra_key
         attrs = {**variable.attrs, RECIPE: json.dumps(recipe)}
-        variables[key] = xr.Variable(variable.dims, values, attrs)
-        if name in store.coords:
-            coordinates.append(key)
-    return xr.Dataset(variables, attrs=store.attrs).set_coords(coordinates)
+        encoded[keys[name]] = xr.Variable(variable.dims, plain.array, attrs)
+    coordinate_keys = [keys[name] for name in store.variables if name in store.coords]
+    return xr.Dataset(encoded, attrs=store.attrs).set_coords(coordinate_keys)
 
 
-def decode(stored: xr.Dataset) -> xr.Dataset:
-    """The store that was encoded. Arrays of two or more dimensions are left unread."""
+def decode(saved: xr.Dataset) -> xr.Dataset:
+    """Return the store that `encode` was given. Arrays of two or more dimensions stay unread."""
     recipes = {
         key: json.loads(variable.attrs.get(RECIPE, "{}"))
-        for key, variable in stored.variables.items()
+        for key, variable in saved.variables.items()
     }
-    extras = {key for recipe in recipes.values() for key in _extra_keys(recipe)}
-    data: dict[Hashable, xr.Variable] = {}
-    coords: dict[Hashable, xr.Variable] = {}
-    for key in sorted(recipes, key=lambda key: recipes[key].get("position", len(recipes))):
-        if key not in extras:
-            group = coords if key in stored.coords else data
-            group[recipes[key].get("name", key)] = _restored(stored, key, recipes[key])
-    return xr.Dataset(data, coords, stored.attrs)
+    extra_keys = set()
+    for recipe in recipes.values():
+        extra_keys |= _keys_of_extra_arrays(recipe)
+    last_position = len(recipes)  # for variables that another program wrote
+    keys_in_order = sorted(recipes, key=lambda key: recipes[key].get("position", last_position))
+
+    data_variables: dict[Hashable, xr.Variable] = {}
+    coordinates: dict[Hashable, xr.Variable] = {}
+    for key in keys_in_order:
+        if key in extra_keys:
+            continue
+        name = recipes[key].get("name", key)
+        variable = _restored_variable(saved, key, recipes[key])
+        if key in saved.coords:
+            coordinates[name] = variable
+        else:
+            data_variables[name] = variable
+    return xr.Dataset(data_variables, coordinates, saved.attrs)
 
 
-def _restored(stored: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.Variable:
-    variable = stored.variables[key]
+def _restored_variable(saved: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.Variable:
+    """Put one saved variable back as its recipe says. Only scalars and columns are read."""
+    variable = saved.variables[key]
     attrs = {name: value for name, value in variable.attrs.items() if name != RECIPE}
+    if variable.ndim == 0:
+        return xr.Variable((), variable.values, attrs)
     if variable.ndim == 1:
-        return as_variable(_join(variable.values, "", recipe, stored), attrs, variable.dims[0])
-    return xr.Variable(variable.dims, variable.data if variable.ndim else variable.values, attrs)
+        return as_variable(_from_plain(variable.values, recipe, saved), attrs, variable.dims[0])
+    return xr.Variable(variable.dims, variable.data, attrs)
 
 
-def _extra_keys(recipe: Recipe) -> list[str]:
-    return [key for role, key in recipe.items() if role.endswith(("categories", "missing"))]
+def _keys_of_extra_arrays(recipe: Recipe) -> set[str]:
+    """Return the keys of the saved categories and masks of missing values that a recipe names."""
+    return {key for role, key in recipe.items() if role.endswith(("categories", "missing"))}
 
 
-def _split(values: pd.Series, prefix: str, recipe: Recipe, extras: ExtraArrays) -> np.ndarray:
-    """A column's plain values. What else it takes to rebuild it goes in the recipe or extras."""
-    dtype: Any = values.dtype
-    if dtype.kind in "mM":  # xarray chooses its own unit on reading.
-        recipe[prefix + "unit"] = getattr(values.array, "unit", "ns")
-    if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
-        return values.to_numpy()
+def _to_plain(column: pd.Series) -> _PlainColumn:
+    """Split a column of any dtype into plain arrays, and the recipe that `_from_plain` follows."""
+    dtype: Any = column.dtype  # pandas' dtypes share few attributes
     if isinstance(dtype, pd.CategoricalDtype):
-        recipe["ordered"] = bool(dtype.ordered)
-        extras["categories"] = _split(pd.Series(dtype.categories), "categories_", recipe, extras)
-        return values.cat.codes.to_numpy()
+        return _categorical_to_plain(column)
+    recipe: Recipe = {}
+    if dtype.kind in "mM":  # On reading, xarray would choose a unit of time for itself.
+        recipe["unit"] = getattr(column.array, "unit", "ns")
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
+        return _PlainColumn(column.to_numpy(), recipe, {})
     if isinstance(dtype, pd.DatetimeTZDtype):
         import pyarrow
 
         # Arrow gives every library's zones a name that pandas reads again, and `str` does not.
-        recipe[prefix + "timezone"] = pyarrow.array(values[:0]).type.tz
-        return values.dt.tz_convert(None).to_numpy()
-    missing = values.isna().to_numpy()
-    if missing.any():
-        extras[prefix + "missing"] = missing
+        recipe["timezone"] = pyarrow.array(column[:0]).type.tz
+        return _PlainColumn(column.dt.tz_convert(None).to_numpy(), recipe, {})
+
+    is_missing = column.isna().to_numpy()
+    extra_arrays = {"missing": is_missing} if is_missing.any() else {}
     if dtype.kind in "biuf":
-        recipe[prefix + "dtype"] = str(dtype)
-        return values.to_numpy(getattr(dtype, "numpy_dtype", float), na_value=dtype.type(0))
-    cells = values.to_numpy(object)
+        recipe["dtype"] = str(dtype)
+        numbers = column.to_numpy(getattr(dtype, "numpy_dtype", float), na_value=dtype.type(0))
+        return _PlainColumn(numbers, recipe, extra_arrays)
+    cells = column.to_numpy(object)
     if pd.api.types.infer_dtype(cells) == "string":
-        return np.where(missing, "", cells)
-    recipe[prefix + "json"] = str(dtype)
-    texts = np.array([json.dumps(cell, default=_as_json) for cell in cells], object)
-    return np.where(missing, "null", texts)
+        return _PlainColumn(np.where(is_missing, "", cells), recipe, extra_arrays)
+    recipe["json"] = str(dtype)
+    texts = np.array([json.dumps(cell, default=_cell_to_json) for cell in cells], object)
+    return _PlainColumn(np.where(is_missing, "null", texts), recipe, extra_arrays)
 
 
-def _join(values: np.ndarray, prefix: str, recipe: Recipe, stored: xr.Dataset) -> Any:
-    if not prefix and "categories" in recipe:
-        labels = _join(stored[recipe["categories"]].values, "categories_", recipe, stored)
-        return pd.Categorical.from_codes(values, pd.Index(labels), recipe["ordered"])
-    if prefix + "unit" in recipe and values.dtype.kind in "mM":
-        values = values.astype(f"{values.dtype.kind}8[{recipe[prefix + 'unit']}]")
-    if prefix + "timezone" in recipe:
-        return pd.DatetimeIndex(values, tz="UTC").tz_convert(recipe[prefix + "timezone"]).array
-    column: Any = values.astype(object) if values.dtype.kind in "TU" else values
-    if prefix + "dtype" in recipe:
-        column = pd.array(values, dtype=recipe[prefix + "dtype"])
-    if prefix + "json" in recipe:
-        cells = [json.loads(cell, object_hook=_from_json) for cell in values]
-        column = column_values(pd.Series(cells, dtype=_dtype_named(recipe[prefix + "json"])))
-    elif prefix + "missing" in recipe:
-        column[stored[recipe[prefix + "missing"]].values] = np.nan
+def _categorical_to_plain(column: pd.Series) -> _PlainColumn:
+    """Split a categorical column into its codes and its categories, which are made plain too."""
+    categories = _to_plain(pd.Series(column.cat.categories))
+    recipe = {"ordered": bool(column.cat.ordered), **_marked_as_of_categories(categories.recipe)}
+    extra_arrays = _marked_as_of_categories(categories.extra_arrays)
+    extra_arrays["categories"] = categories.array
+    return _PlainColumn(column.cat.codes.to_numpy(), recipe, extra_arrays)
+
+
+def _marked_as_of_categories(entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    """Prefix the names of entries that describe a column's categories, and not the column."""
+    return {_OF_CATEGORIES + name: entry for name, entry in entries.items()}
+
+
+def _from_plain(array: np.ndarray, recipe: Recipe, saved: xr.Dataset) -> ColumnArray:
+    """Rebuild a column from its plain array. ``saved`` holds any extra arrays of the recipe."""
+    if "categories" in recipe:
+        return _categorical_from_plain(array, recipe, saved)
+    if "unit" in recipe and array.dtype.kind in "mM":
+        array = array.astype(f"{array.dtype.kind}8[{recipe['unit']}]")
+    if "timezone" in recipe:
+        return pd.DatetimeIndex(array, tz="UTC").tz_convert(recipe["timezone"]).array
+    if "json" in recipe:
+        cells = [json.loads(text, object_hook=_cell_from_json) for text in array]
+        return column_values(pd.Series(cells, dtype=_dtype_named(recipe["json"])))
+    column: ColumnArray
+    if "dtype" in recipe:
+        column = pd.array(array, dtype=recipe["dtype"])
+    else:
+        column = array.astype(object) if array.dtype.kind in "TU" else array
+    if "missing" in recipe:
+        is_missing = saved[recipe["missing"]].values
+        column[is_missing] = np.nan
     return column
 
 
+def _categorical_from_plain(codes: np.ndarray, recipe: Recipe, saved: xr.Dataset) -> pd.Categorical:
+    """Rebuild a categorical column from its codes, and from its categories in ``saved``."""
+    recipe_of_categories = {
+        name.removeprefix(_OF_CATEGORIES): entry
+        for name, entry in recipe.items()
+        if name.startswith(_OF_CATEGORIES)
+    }
+    categories = _from_plain(saved[recipe["categories"]].values, recipe_of_categories, saved)
+    return pd.Categorical.from_codes(codes, pd.Index(categories), recipe["ordered"])
+
+
 def _dtype_named(name: str) -> Any:
-    """Pandas cannot read the names of Arrow's lists and decimals, whose cells stay objects."""
+    """Return the dtype of this name, or ``object`` if pandas cannot read the name.
+
+    That is so for Arrow's lists and decimals.
+    """
     try:
         return pd.api.types.pandas_dtype(name)
     except (TypeError, NotImplementedError):
         return object
 
 
-def _as_json(cell: Any) -> Any:
+def _cell_to_json(cell: object) -> object:
+    """Return what to save in place of a value that JSON has no form for."""
     if isinstance(cell, pd.Interval):
         return {"__interval__": [cell.left, cell.right, cell.closed]}
-    return cell.tolist() if isinstance(cell, np.generic | np.ndarray) else str(cell)
+    if isinstance(cell, np.generic | np.ndarray):
+        return cell.tolist()
+    return str(cell)
 
 
-def _from_json(cell: dict[str, Any]) -> Any:
-    if "__interval__" not in cell:
-        return cell
-    left, right, closed = cell["__interval__"]
+def _cell_from_json(saved_cell: dict[str, Any]) -> object:
+    """Turn a JSON object back into the interval that it stands for, if it does."""
+    if "__interval__" not in saved_cell:
+        return saved_cell
+    left, right, closed = saved_cell["__interval__"]
     return pd.Interval(_interval_end(left), _interval_end(right), closed)
 
 
-def _interval_end(saved: Any) -> Any:
-    if not isinstance(saved, str):
-        return saved
-    if "days" in saved:
-        return pd.Timedelta(saved)
-    date = pd.Timestamp(saved)
-    return date.tz_convert("UTC") if date.tz else date  # as summer time may part the two ends
+def _interval_end(saved_end: float | str) -> Any:
+    """Read one end of a saved interval: a number, or a duration or a date that was made text."""
+    if not isinstance(saved_end, str):
+        return saved_end
+    if "days" in saved_end:
+        return pd.Timedelta(saved_end)
+    date = pd.Timestamp(saved_end)
+    # Both ends must be in one zone, but summer time may have given them different offsets.
+    return date.tz_convert("UTC") if date.tz else date

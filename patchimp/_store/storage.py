@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any
+from collections.abc import Hashable
 
 import xarray as xr
 
@@ -16,10 +16,11 @@ from patchimp._store.channel_counts import remember
 from patchimp._store.drafts import draft_store
 from patchimp._store.plain_arrays import decode, encode
 
-CHUNK_BYTES = 8 << 20
-LARGEST_SHARD_BYTES = 256 << 20
-_MANY_CHUNKS = 2000
-_FLAT = {"name": "default", "configuration": {"separator": "."}}  # A file, not 4 folders, a chunk.
+CHUNK_BYTES = 8 << 20  # of a chunk of patches on disk, before it is compressed
+LARGEST_SHARD_BYTES = 256 << 20  # a larger shard is read chunk by chunk
+_MANY_CHUNKS = 2000  # a task for each of more would swamp dask's graph
+# A chunk is then one file, and not a file inside four folders.
+_FLAT_CHUNK_NAMES = {"name": "default", "configuration": {"separator": "."}}
 
 
 def save_store(store: xr.Dataset, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -63,30 +64,32 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
         The store, as `extract` or `save_store` wrote it.
     """
     location = Location(path)
-    opened = OpenedFolder(Folder(location, "store"))
-    with opened.reading():
-        # Nanoseconds begin in 1678.
-        stored = opened.dataset(decode_times=xr.coders.CFDatetimeCoder(time_unit="s"))
-        if not stored.variables:
+    folder = OpenedFolder(Folder(location, "store"))
+    with folder.reading():
+        # Dates are read in seconds, as nanoseconds reach back only to 1678.
+        saved = folder.dataset(decode_times=xr.coders.CFDatetimeCoder(time_unit="s"))
+        if not saved.variables:
             raise PatchimpError(
                 f"There is no store at {location}. Make one with extract(..., out=...) or "
                 "save_store."
             )
-        check_format(stored.attrs.get("patchimp_format", FORMAT), str(location))
-        check_store(stored, str(location))
-        lazy = {
-            k: opened.lazily(v, _task_chunks(v)) for k, v in stored.variables.items() if v.ndim > 1
+        check_format(saved.attrs.get("patchimp_format", FORMAT), str(location))
+        check_store(saved, str(location))
+        lazy_arrays = {
+            key: folder.lazily(variable, _task_chunks(variable))
+            for key, variable in saved.variables.items()
+            if variable.ndim > 1
         }
-        store = decode(stored.assign(lazy).set_coords(list(stored.coords)))
-    for name, tallies in opened.record.get("census", {}).items():
-        remember(store, name, tallies)
+        store = decode(saved.assign(lazy_arrays).set_coords(list(saved.coords)))
+    for name, saved_tallies in folder.record.get("census", {}).items():
+        remember(store, name, saved_tallies)
     if "spatial_ref" in store.variables:
         import rioxarray  # noqa: F401  (it registers the `rio` accessor)
     return store
 
 
-def check_store(store: Any, what: str) -> None:
-    """Refuse what is not a store."""
+def check_store(store: object, what: str) -> None:
+    """Refuse anything that is not a store. ``what`` names it in the message."""
     if not isinstance(store, xr.Dataset):
         raise PatchimpError(
             f"{what} must be a store, not {type(store).__name__}. Make one with extract, "
@@ -102,37 +105,53 @@ def check_store(store: Any, what: str) -> None:
 
 
 def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False) -> None:
-    """Write every variable; with ``skip_lazy``, lazy arrays are left to be filled."""
+    """Write a store's variables as zarr. With ``skip_lazy``, lazy arrays are left to be filled."""
     from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
     encoded = encode(store).assign_attrs(patchimp_format=FORMAT)
-    Folder(location, "store").claim(map(str, encoded.variables))
-    encoding: dict[Any, dict[str, Any]] = {}
+    Folder(location, "store").claim(str(key) for key in encoded.variables)
+    encodings: dict[Hashable, dict[str, object]] = {}
     for key, variable in list(encoded.variables.items()):
-        encoding[key] = {"compressors": [ZstdCodec(), Crc32cCodec()], "chunk_key_encoding": _FLAT}
-        if variable.ndim > 1 and variable.dtype.kind in "biuf" and variable.size:
-            chunks = chunk_shape(variable.shape, variable.dtype.itemsize)
-            codec = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
-            encoding[key] |= {"chunks": chunks, "compressors": [codec, Crc32cCodec()]}
-            if is_lazy(variable.data):
-                encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
-    options: dict[str, Any] = {"mode": "a", "zarr_format": 3, "compute": not skip_lazy}
-    options["write_empty_chunks"] = True  # So an absent chunk is a lost one.
-    encoded.to_zarr(location.zarr_store, encoding=encoding, consolidated=False, **options)
+        encodings[key] = {"chunk_key_encoding": _FLAT_CHUNK_NAMES}
+        is_like_patches = variable.ndim > 1 and variable.dtype.kind in "biuf" and variable.size > 0
+        if not is_like_patches:
+            encodings[key]["compressors"] = [ZstdCodec(), Crc32cCodec()]
+            continue
+        quick_codec = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+        chunks = chunk_shape(variable.shape, variable.dtype.itemsize)
+        encodings[key] |= {"compressors": [quick_codec, Crc32cCodec()], "chunks": chunks}
+        if is_lazy(variable.data):  # One task must write each file.
+            encoded[key] = variable.chunk(dict(zip(variable.dims, chunks, strict=True)))
+    encoded.to_zarr(  # type: ignore[call-overload]
+        location.zarr_store,
+        mode="a",
+        zarr_format=3,
+        encoding=encodings,
+        consolidated=False,
+        compute=not skip_lazy,
+        write_empty_chunks=True,  # so that an absent chunk is a lost one
+    )
 
 
 def chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Whole points, as many as make a chunk that is worth a read."""
-    points = CHUNK_BYTES // (math.prod(shape[1:]) * itemsize)
-    return (max(1, min(shape[0], points)), *shape[1:])
+    """Return the shape of an array's chunks on disk: whole points, enough to be worth a read."""
+    point_count, *point_shape = shape
+    points_that_fit = CHUNK_BYTES // (math.prod(point_shape) * itemsize)
+    return (max(1, min(point_count, points_that_fit)), *point_shape)
 
 
 def _task_chunks(variable: xr.Variable) -> tuple[int, ...]:
-    """Dask chunks of whole files on disk, unless shards are too large for that."""
-    chunks, shards = variable.encoding["chunks"], variable.encoding.get("shards")
-    if shards and math.prod(shards) * variable.dtype.itemsize <= LARGEST_SHARD_BYTES:
+    """Return the shape of what one dask task reads of a saved array, whose first axis is points.
+
+    That is one file, but only a part of a very large shard, and several files if they are many.
+    """
+    itemsize = variable.dtype.itemsize
+    chunks = variable.encoding["chunks"]
+    shards = variable.encoding.get("shards")
+    if shards and math.prod(shards) * itemsize <= LARGEST_SHARD_BYTES:
         chunks = shards
-    if variable.size > _MANY_CHUNKS * math.prod(chunks):  # a task for each would swamp the graph
-        merged = max(1, CHUNK_BYTES // (math.prod(chunks) * variable.dtype.itemsize))
-        chunks = (chunks[0] * merged, *chunks[1:])
-    return chunks
+    if variable.size <= _MANY_CHUNKS * math.prod(chunks):
+        return chunks
+    chunks_per_task = max(1, CHUNK_BYTES // (math.prod(chunks) * itemsize))
+    points_per_chunk, *other_sizes = chunks
+    return (points_per_chunk * chunks_per_task, *other_sizes)
