@@ -19,15 +19,16 @@ def test_the_landscape_has_the_documented_drivers(land):
     table["wetness"] = store["patches"].sel(channel="wetness").mean(["row", "col"]).values
     slopes = np.linalg.lstsq(table.astype(float), np.log(store["carbon"].values))[0]
     effects = dict(zip(table, slopes * table.std(), strict=True))
-    found = [effects[name] for name in ("wetness", "ndvi", "noise", "elevation", "slope")]
-    assert_allclose(found, [0.45, 0.25, 0, 0, 0], atol=0.06)
+    fitted = [effects[name] for name in ("wetness", "ndvi", "noise", "elevation", "slope")]
+    assert_allclose(fitted, [0.45, 0.25, 0, 0, 0], atol=0.06)
     assert complete(pi.extract(*land, window=17)) == 120
 
 
 def test_the_landscape_replaces_its_points_only_if_they_are_unedited(tmp_path):
     pi.datasets.landscape(tmp_path, points=20)
     points = pi.datasets.landscape(tmp_path, points=30).points
-    points.write_text(edited := points.read_text() + "31,1,2,3,0,train,1\n")
+    edited = points.read_text() + "31,1,2,3,0,train,1\n"
+    points.write_text(edited)
     with pytest.raises(pi.PatchimpError, match="another folder"):
         pi.datasets.landscape(tmp_path)
     assert points.read_text() == edited

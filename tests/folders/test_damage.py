@@ -6,6 +6,7 @@ Set PATCHIMP_DAMAGE_CASES=1000 to try every file with every kind of damage.
 import os
 import random
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -21,46 +22,59 @@ from tests.folders.support import (
 )
 from tests.reference import driver, field
 
+# Each gives what is left of a file's content, from a place drawn in it. None is no file at all.
 DAMAGE = {
-    "lost": lambda content, at: None,
-    "emptied": lambda content, at: b"",
-    "cut": lambda content, at: content[:at],
-    "zeroed": lambda content, at: bytes(len(content)),
-    "end zeroed": lambda content, at: content[:at].ljust(len(content), b"\0"),
+    "lost": lambda content, place: None,
+    "emptied": lambda content, place: b"",
+    "cut": lambda content, place: content[:place],
+    "zeroed": lambda content, place: bytes(len(content)),
+    "end zeroed": lambda content, place: content[:place].ljust(len(content), b"\0"),
 }
 SEED = int(os.environ.get("PATCHIMP_DAMAGE_SEED", 0))
 CASES = int(os.environ.get("PATCHIMP_DAMAGE_CASES", 25))
 
 
-def damaged_copies(folder, cases, kinds=tuple(DAMAGE), keep=lambda name, how: True):
-    """Copies with one damaged file each. Every kind of file is drawn before any comes again."""
-    draw, by_kind = random.Random(SEED), {}
+def kind_of_file(name):
+    """Return a key that files share if the same code would find their damage."""
+    file_name = name.rpartition("/")[2]
+    is_chunk = file_name[0] in "c0123456789"
+    is_in_subfolder = "/" in name
+    is_bookkeeping = name.startswith("_")
+    may_be_lazy = name.startswith("p")  # patches and predictions
+    return is_in_subfolder, is_bookkeeping, "chunk" if is_chunk else file_name, may_be_lazy
+
+
+def damaged_copies(folder, count, damages=tuple(DAMAGE), keep=lambda name, how: True):
+    """Yield copies with one damaged file each. Every kind of file comes before any comes again."""
+    rng = random.Random(SEED)
+    cases_by_kind = defaultdict(list)
     for file in contents(folder):
         name = file.relative_to(folder).as_posix()
-        is_chunk = file.name[0] in "c0123456789"
-        kind = ("/" in name, name.startswith("_"), is_chunk or file.name, name.startswith("p"))
-        by_kind.setdefault(kind, []).extend((name, how) for how in kinds if keep(name, how))
-    rounds = [
-        (n, case) for own in by_kind.values() for n, case in enumerate(draw.sample(own, len(own)))
-    ]
-    for number, (_, (name, how)) in enumerate(sorted(rounds)[:cases]):
+        cases_by_kind[kind_of_file(name)] += [(name, how) for how in damages if keep(name, how)]
+    cases_with_turns = []
+    for cases in cases_by_kind.values():
+        cases_with_turns += enumerate(rng.sample(cases, len(cases)))
+    for number, (_, (name, how)) in enumerate(sorted(cases_with_turns)[:count]):
         copy = shutil.copytree(folder, folder.with_name(f"{number} {how} {name.replace('/', ' ')}"))
         content = (copy / name).read_bytes()
-        content = DAMAGE[how](content, draw.randrange(len(content)))
-        (copy / name).unlink() if content is None else (copy / name).write_bytes(content)
+        what_is_left = DAMAGE[how](content, rng.randrange(len(content)))
+        if what_is_left is None:
+            (copy / name).unlink()
+        else:
+            (copy / name).write_bytes(what_is_left)
         yield copy
 
 
 def refusals(read, copies, expected):
-    """The copies that give a clear error. The others must give the whole answer."""
+    """Return the copies that give a clear error. The others must give the whole answer."""
     refused = []
     for copy in copies:
         try:
-            found = read(copy).load()
+            opened = read(copy).load()
         except pi.PatchimpError as error:
             refused.append((copy, str(error)))
         else:
-            xr.testing.assert_identical(found, expected)
+            xr.testing.assert_identical(opened, expected)
     assert [message for _, message in refused if "is damaged" not in message] == []
     return [copy for copy, _ in refused]
 

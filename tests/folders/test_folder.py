@@ -156,10 +156,10 @@ def test_a_lock_made_after_the_last_look_is_not_written_over(tmp_path, monkeypat
     file, read_json = Location(tmp_path / "lock"), Location.read_json
 
     def beaten(location):
-        found = read_json(location)
-        if found is None:
+        holder = read_json(location)
+        if holder is None:
             put(tmp_path / "lock", '{"host": "node-7", "id": "winner"}')
-        return found
+        return holder
 
     monkeypatch.setattr(Location, "read_json", beaten)
     monkeypatch.setattr(file.fs, "exists", lambda path: False)
@@ -174,9 +174,10 @@ def test_one_of_many_takes_over_from_a_dead_run(tmp_path):
     def contend(lock):
         together.wait()
         try:
-            return lock.acquire(file) or lock
+            lock.acquire(file)
         except pi.PatchimpError:
             return None
+        return lock
 
     for _ in range(10):
         dead = {"host": socket.gethostname(), "pid": 1, "started": 0}

@@ -123,7 +123,9 @@ def test_points_written_as_text(raster, sites, form):
         "with height": sites.force_3d(4).to_wkt(),
         "ewkt": "SRID=4326;" + degrees.to_wkt(),
         "geojson": shapely.to_geojson(degrees.values),
-        "geojson with crs": [crs + own[1:] for own in shapely.to_geojson(sites.geometry.values)],
+        "geojson with crs": [
+            crs + point[1:] for point in shapely.to_geojson(sites.geometry.values)
+        ],
     }
     pd.DataFrame({"n": [1, 2, 3, 4], ".geo": [None, *text[form]]}).to_csv("a.csv", index=False)
     with pytest.warns(pi.PatchimpWarning, match="1 have no coordinates"):

@@ -106,11 +106,11 @@ def test_other_libraries_tables_go_by_their_column_names(kind):
 
 
 def test_polars_columns_serve_as_targets_weights_and_rows():
-    own = pytest.importorskip("polars").from_pandas(PLOTS.assign(carbon=CARBON))
-    given = {"target": own["carbon"], "weights": own["noise"], "rows": own["clay"] > 0.2}
-    in_pandas = {name: values.to_pandas() for name, values in given.items()}
-    xr.testing.assert_equal(ranked(PLOTS, **given), ranked(PLOTS, **in_pandas))
-    assert pi.from_table(PLOTS, target=own[["slope", "carbon"]]).default_target == [
+    frame = pytest.importorskip("polars").from_pandas(PLOTS.assign(carbon=CARBON))
+    in_polars = {"target": frame["carbon"], "weights": frame["noise"], "rows": frame["clay"] > 0.2}
+    in_pandas = {name: values.to_pandas() for name, values in in_polars.items()}
+    xr.testing.assert_equal(ranked(PLOTS, **in_polars), ranked(PLOTS, **in_pandas))
+    assert pi.from_table(PLOTS, target=frame[["slope", "carbon"]]).default_target == [
         "slope",
         "carbon",
     ]
@@ -132,6 +132,6 @@ def test_codes_for_a_name_that_a_target_and_a_layer_share_are_refused(raster):
 
 def test_a_database_s_decimals_are_a_target_of_numbers():
     table = pa.table({"carbon": [Decimal("1.5"), None, Decimal("2.0")]})
-    for given in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
-        store = pi.from_table(given, target="carbon")
+    for plots in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
+        store = pi.from_table(plots, target="carbon")
         np.testing.assert_array_equal(store["carbon"], [1.5, np.nan, 2])

@@ -62,3 +62,9 @@ def test_points_with_a_target_that_share_a_cell_are_counted():
 def test_a_column_of_bytes_is_described():
     table = pd.DataFrame({"wkb": [b"\x01\xff", b"\x01\xfe", None], "clay": ["1", "2", "<1"]})
     assert "mostly numbers: clay ('<1')" in str(pi.describe(pi.from_table(table)))
+
+
+def test_undeclared_codes_at_both_ends_of_a_layer_are_named():
+    patches = np.array([-9999, 1.5, 2.5, 65535]).reshape(4, 1, 1, 1)
+    report = pi.describe(pi.from_arrays(patches, channels=["raw"]))
+    assert "does not declare: raw (-9999, 65535)" in str(report)

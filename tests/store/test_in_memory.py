@@ -142,7 +142,8 @@ def test_a_bare_data_array_reaches_the_model_as_it_is():
 def rise_in_rmse(predict, values, channel, donors):
     swapped = np.repeat(values[None], len(donors), axis=0)
     swapped[:, :, channel] = values[donors][:, :, channel]
-    return np.mean([np.sqrt(np.mean((predict(own) - predict(values)) ** 2)) for own in swapped])
+    errors = np.array([predict(draw) - predict(values) for draw in swapped])
+    return np.sqrt((errors**2).mean(axis=1)).mean()
 
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
@@ -150,15 +151,15 @@ def test_patches_over_time_are_measured_by_channel(tmp_path, layout):
     def predict(batch):
         return 3 * batch[:, 1, 2].mean(axis=(1, 2)) + batch[:, 0, 0, 1, 1]
 
-    cubes = np.random.default_rng(0).random((30, 2, 4, 3, 3), "f4")
-    given = cubes if layout == "channels_first" else np.moveaxis(cubes, 1, -1)
-    points = pd.DataFrame({"time": 2020, "carbon": predict(cubes)})
-    store = pi.from_arrays(given, points=points, target="carbon", layout=layout)
-    pi.save_store(store, tmp_path / "cubes.zarr")
-    result = pi.importance(pi.Model(predict, pi.Inputs(["patches"])), tmp_path / "cubes.zarr")
-    expected = [rise_in_rmse(predict, cubes, c, pi.donors(store).values) for c in (0, 1)]
-    found = pi.summary(result, metric="rmse")["importance"].sort_index()
-    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    series = np.random.default_rng(0).random((30, 2, 4, 3, 3), "f4")
+    laid_out = series if layout == "channels_first" else np.moveaxis(series, 1, -1)
+    points = pd.DataFrame({"time": 2020, "carbon": predict(series)})
+    store = pi.from_arrays(laid_out, points=points, target="carbon", layout=layout)
+    pi.save_store(store, tmp_path / "series.zarr")
+    result = pi.importance(pi.Model(predict, pi.Inputs(["patches"])), tmp_path / "series.zarr")
+    expected = [rise_in_rmse(predict, series, c, pi.donors(store).values) for c in (0, 1)]
+    importances = pi.summary(result, metric="rmse")["importance"].sort_index()
+    np.testing.assert_allclose(importances, expected, rtol=1e-4)
 
 
 def test_a_raster_of_class_codes_is_one_feature():
@@ -168,9 +169,9 @@ def test_a_raster_of_class_codes_is_one_feature():
     cover = np.random.default_rng(0).integers(0, 9, (30, 3, 3))
     store = pi.from_table(pd.DataFrame({"carbon": predict(cover)}), target="carbon")
     store["cover"] = (("point", "row", "col"), cover)
-    found = pi.summary(pi.importance(pi.Model(predict, pi.Inputs(["cover"])), store), metric="rmse")
+    table = pi.summary(pi.importance(pi.Model(predict, pi.Inputs(["cover"])), store), metric="rmse")
     expected = rise_in_rmse(predict, cover, slice(None), pi.donors(store).values)
-    assert found["importance"].to_dict() == {"cover": pytest.approx(expected)}
+    assert table["importance"].to_dict() == {"cover": pytest.approx(expected)}
 
 
 @pytest.mark.parametrize("kind", ["sparse", "dataset", "loader"])

@@ -146,15 +146,15 @@ def test_overwrite_never_deletes_what_patchimp_did_not_write(store, path, raster
         store.to_zarr(path, consolidated=False)
     elif "inside" in kind:
         pi.save_store(store, path)
-    own = {"file": path, "zarr": path / "zarr.json", "deep inside": path / "patches" / "notes"}
-    own = own.get(kind, path / "thesis.tex")
-    own.parent.mkdir(exist_ok=True)
-    own.touch()
+    places = {"file": path, "zarr": path / "zarr.json", "deep inside": path / "patches" / "notes"}
+    users_file = places.get(kind, path / "thesis.tex")
+    users_file.parent.mkdir(exist_ok=True)
+    users_file.touch()
     with pytest.raises(pi.PatchimpError, match=r"patchimp (wrote|did not write)"):
         pi.save_store(store, path, overwrite=True)
     with pytest.raises(pi.PatchimpError, match=r"patchimp (wrote|did not write)"):
         pi.extract(raster, at((5, 7)), window=1, out=path, overwrite=True)
-    assert own.exists()
+    assert users_file.exists()
 
 
 def test_a_full_disk_leaves_the_old_store(store, path):
@@ -250,6 +250,6 @@ def arrow(values):
 def test_a_store_with_a_rare_kind_of_column_opens_again(path, values, expected):
     table = pd.DataFrame({"rare": values})
     pi.save_store(pi.from_table(table), path)
-    found = column(pi.open_store(path), "rare")
-    assert found.isna().tolist() == [False, True, False]
-    assert found.dropna().tolist() == (expected or table["rare"].dropna().tolist())
+    reopened = column(pi.open_store(path), "rare")
+    assert reopened.isna().tolist() == [False, True, False]
+    assert reopened.dropna().tolist() == (expected or table["rare"].dropna().tolist())
