@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from patchimp._models.adapters.composite import end_step, kind_of, library_of, r
 from patchimp._models.adapters.estimator import EstimatorAdapter
 from patchimp._models.adapters.tensors import NetworkAdapter
 from patchimp._routes.ensemble import EnsembleRoute, TableRoute
-from patchimp._routes.first_layer.network_route import FirstLayerRoute
+from patchimp._routes.first_layer.network_route import first_layer_route
 from patchimp._routes.forest import forest_route
 from patchimp._routes.linear import linear_route
 from patchimp._routes.preparation import Estimator, Preparation
@@ -31,8 +30,7 @@ def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
     if isinstance(adapter, EstimatorAdapter):
         return _table_route(adapter, workload)
     if isinstance(adapter, NetworkAdapter):
-        module = import_module(f"patchimp._routes.first_layer.{adapter.framework.lower()}.network")
-        return FirstLayerRoute(getattr(module, f"{adapter.framework}Network"), adapter, workload)
+        return first_layer_route(adapter, workload)
     return None
 
 

@@ -1,4 +1,8 @@
-"""The two ways in which a swap enters the rest of a network."""
+"""The two ways in which a swap enters the rest of a network: an update, or an exchange.
+
+Small batches share a call. A call then holds a *stack* of swaps, each in a *slot* of its own, and
+for each of them the same *round* of draws of the same rows: its rows are (slot, draw, row).
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,163 +11,179 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._routes.first_layer.graph import Array, Linear
+from patchimp._routes.first_layer.graph import FLOAT_BYTES, Array, Linear, Shape
 from patchimp._routes.first_layer.network import Network
 
-# Taking a term back out of a float32 sum leaves about 1e-7 of it behind. A term may be this many
-# times the usual largest one, and this many times 1, the scale on which activations bend.
-_LARGEST_TERM = 200
 
+class PooledValues(NamedTuple):
+    """All that is computed once for a row, for some rows followed by their donors."""
 
-class Batch(NamedTuple):
-    """Some rows, which come first in the values, and their donors.
-
-    A call of the network takes a round of draws of these rows, for each of a few swaps.
-    """
-
-    values: dict[str, Array]
-    rows: int
-    size: int  # draws * rows, in a round
-    donors: list[Array]  # each (round * draw * row,), for a few rounds
+    values: dict[str, Array]  # each (pooled row, ...)
+    rows: int  # how many, from the first, are predicted
+    round_size: int  # the draws in a round, times the rows
+    # Positions among the pooled rows. Each array is (round * draw * row,), for a few rounds.
+    donors: list[Array]
 
 
 class FirstLayer:
-    """A linear layer whose input is in the head, and whose result is kept channels-last."""
+    """A linear layer whose input is in the head, and whose result is kept channels-last.
 
-    def __init__(self, network: Network, layer: Linear, source: str, result: str) -> None:
-        self.network, self.layer, self.source, self.result = network, layer, source, result
-        shape = network.graph.shapes[source]
-        self.taps = network.asarray(_taps(layer, shape[:-1] if layer.channels_last else shape[1:]))
-        self.cells = math.prod(shape) // layer.weight.shape[1]
-        self.taps_per_channel = len(self.taps)
-        self._gain = network.asarray(
-            np.abs(layer.weight).max(axis=(0, *range(2, layer.weight.ndim)))
-        )
-        self._limit = math.inf
+    A *tap* is a cell of its kernel, and a *position* is a cell of its result.
+    """
+
+    def __init__(self, network: Network, layer: Linear, input_name: str, result_name: str) -> None:
+        self.network, self.layer = network, layer
+        self.input_name, self.result_name = input_name, result_name
+        row_shape = network.graph.shapes[input_name]
+        sizes = row_shape[:-1] if layer.channels_last else row_shape[1:]
+        self.cell_count = math.prod(sizes)  # in one channel of its input
+        self._cells_read = network.asarray(_cells_read(layer, sizes))
+        self.reads_per_channel = len(self._cells_read)  # positions times taps
+        largest_weights = np.abs(layer.weight_by_tap).max(axis=(0, 2))
+        self._largest_weights = network.asarray(largest_weights)  # (channel,)
 
     def by_channel(self, array: Array) -> Array:
-        """Rows of the layer's input as (row, channel, cell)."""
-        channels = self.layer.weight.shape[1]
+        """Return rows of the layer's input as (row, channel, cell)."""
         if self.layer.channels_last:
-            return array.reshape(len(array), -1, channels).swapaxes(1, 2)
-        return array.reshape(len(array), channels, -1)
+            return array.reshape(len(array), -1, self.layer.channels).swapaxes(1, 2)
+        return array.reshape(len(array), self.layer.channels, -1)
 
     def at_taps(self, cells: Array, axis: int) -> Array:
-        """An axis of cells as what each tap of the kernel reads at each position."""
+        """Turn an axis of cells into one of (position * tap): what the kernel reads there."""
         if not self.layer.kernel:
             return cells
         xp = self.network.xp
-        padding = xp.zeros_like(cells[(*[slice(None)] * axis, slice(1))])
-        return self.network.take(xp.concatenate([padding, cells], axis), self.taps, axis)
+        first_cell = (slice(None),) * axis + (slice(1),)
+        padded = xp.concatenate([xp.zeros_like(cells[first_cell]), cells], axis)
+        return self.network.take(padded, self._cells_read, axis)
 
-    def calibrate(self, sample: dict[str, Array]) -> None:
-        terms = self._largest_terms(sample)
-        terms = terms[np.isfinite(terms) & (terms > 0)]
-        self._limit = _LARGEST_TERM * min(np.median(terms) if terms.size else 1, 1)
-
-    def ordinary(self, values: dict[str, Array]) -> np.ndarray:
-        """The rows with no missing or extreme value, such as a nodata code."""
-        return self._largest_terms(values) <= self._limit
-
-    def _largest_terms(self, values: dict[str, Array]) -> np.ndarray:
-        xp, cells = self.network.xp, self.by_channel(values[self.source])
-        if cells.shape[2] == 1:
-            largest = abs(cells[:, :, 0])
+    def largest_terms(self, values: dict[str, Array]) -> np.ndarray:
+        """Return, for each row, a bound on the size of any one term of the layer's sums."""
+        xp = self.network.xp
+        cells = self.by_channel(values[self.input_name])
+        if self.cell_count == 1:
+            largest_inputs = abs(cells[:, :, 0])
         else:  # without a copy of every cell
-            largest = xp.maximum(xp.amax(cells, 2), -xp.amin(cells, 2))
-        return self.network.to_numpy(xp.amax(largest * self._gain, 1))
+            largest_inputs = xp.maximum(xp.amax(cells, 2), -xp.amin(cells, 2))
+        return self.network.to_numpy(xp.amax(largest_inputs * self._largest_weights, 1))
+
+
+def _cells_read(layer: Linear, sizes: Shape) -> np.ndarray:
+    """Return the cell that is read at each (position * tap), counting from 1; padding is 0."""
+    numbers = np.arange(1, math.prod(sizes) + 1).reshape(sizes)
+    if not layer.kernel:
+        return numbers.ravel()
+    reach = [(taps - 1) * gap + 1 for taps, gap in zip(layer.kernel, layer.dilation, strict=True)]
+    padded = np.pad(numbers, layer.padding)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(reach))
+    positions = [slice(None, None, step) for step in layer.stride]
+    taps = [slice(None, None, gap) for gap in layer.dilation]
+    return windows[(*positions, *taps)].flatten()
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """What one swap changes: some elements of a value, or some channels of a first layer."""
+    """What one swap changes in one value: its elements, or those channels of a first layer."""
 
-    name: str
-    positions: np.ndarray  # of the elements or the channels
-    first: FirstLayer | None = None
-    cells: np.ndarray | None = None  # (channel, cell), for those channels
+    name: str  # of the value; for a first layer, of its result
+    indices: np.ndarray  # of the elements in a flattened row, or of the layer's input channels
+    first_layer: FirstLayer | None = None
+    cells: np.ndarray | None = None  # (channel, cell): which cells of those channels are swapped
 
     def row_bytes(self) -> int:
-        """Of what a first layer's kernel sees of it."""
-        return 4 * len(self.positions) * self.first.taps_per_channel if self.first else 0
+        """Return the size of what a first layer's kernel reads of the change, for one row."""
+        if self.first_layer is None:
+            return 0
+        return FLOAT_BYTES * len(self.indices) * self.first_layer.reads_per_channel
 
 
 class Update:
-    """Adds to a first layer's result what some swaps change in it, `slots` of them to a call."""
+    """Adds to a first layer's result what some swaps change in it, `slots` swaps to a stack."""
 
-    def __init__(self, first: FirstLayer, changes: Sequence[Change], slots: int) -> None:
-        self.first, self.name, self.slots = first, first.result, slots
-        # Swaps with fewer channels than the others are filled up with ones that change nothing.
-        width = max(len(each.positions) for each in changes)
-        counts = np.array([len(each.positions) for each in changes])
-        used = np.arange(width) < counts[:, None]
-        channels, cells = np.zeros(used.shape, int), np.zeros((*used.shape, first.cells), bool)
-        channels[used] = np.concatenate([each.positions for each in changes])
-        channels = np.where(used, channels, channels[:, :1])
-        cells[used] = np.concatenate([each.cells for each in changes])
-        asarray, weight = first.network.asarray, first.layer.weight
-        self._channels, self._width = asarray(channels.ravel()), width
-        self._cells = None if cells.all() else asarray(cells.reshape(-1, first.cells))
-        weight = weight.reshape(*weight.shape[:2], -1)[:, channels].transpose(1, 3, 2, 0)
-        weight = np.ascontiguousarray(weight).reshape(
-            -1, slots, width * weight.shape[1], weight.shape[3]
-        )
-        self._weights = list(asarray(weight))
+    def __init__(self, first_layer: FirstLayer, changes: Sequence[Change], slots: int) -> None:
+        self.name = first_layer.result_name
+        self._first_layer, self._slots = first_layer, slots
+        network, layer = first_layer.network, first_layer.layer
 
-    def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
-        """For each stack of swaps and each round of draws, what takes the place of `own`."""
-        network, shape = self.first.network, tuple(own.shape)
-        base = own.reshape(self.slots, -1, shape[-1])[0]
-        windows = self._windows(batch.values[self.first.source])
-        unswapped = windows[:, None, : batch.rows]
-        for donors in batch.donors:
-            rounds = len(donors) // batch.size
-            draws = len(donors) // batch.rows
-            change = network.take(windows, donors, 1).reshape(len(windows), draws, batch.rows, -1)
-            change -= unswapped
-            change = change.reshape(len(self._weights), self.slots, rounds, len(base), -1)
-            for stack, weight in enumerate(self._weights):
-                for number in range(rounds):
-                    yield network.add_product(base, change[stack, :, number], weight).reshape(shape)
+        # Swaps with fewer channels than the others are filled up with ones that change no cell.
+        self._width = max(len(change.indices) for change in changes)
+        channels = np.empty((len(changes), self._width), int)
+        is_swapped = np.zeros((len(changes), self._width, first_layer.cell_count), bool)
+        for swap, change in enumerate(changes):
+            count = len(change.indices)
+            channels[swap, :count] = change.indices
+            channels[swap, count:] = change.indices[0]
+            is_swapped[swap, :count] = change.cells
+        self._channels = network.asarray(channels.ravel())  # (swap * channel,)
+        self._is_swapped = None  # (swap * channel, cell), or None if every cell is
+        if not is_swapped.all():
+            self._is_swapped = network.asarray(is_swapped.reshape(-1, first_layer.cell_count))
 
-    def _windows(self, source: Array) -> Array:
-        """What the kernel sees of the swapped cells, as (swap, row, position * tap * channel)."""
-        first, xp = self.first, self.first.network.xp
-        cells = first.by_channel(source)[:, self._channels]
-        cells = cells if self._cells is None else cells * self._cells
-        cells = cells.reshape(len(source), -1, self._width, first.cells)
-        cells = xp.moveaxis(cells, (1, 2), (0, 3))
-        return first.at_taps(cells, axis=2).reshape(len(cells), len(source), -1)
+        # From (filter, swap, channel, tap) to (swap, tap, channel, filter).
+        weights = np.ascontiguousarray(layer.weight_by_tap[:, channels].transpose(1, 3, 2, 0))
+        by_stack = weights.reshape(len(changes) // slots, slots, -1, layer.filters)
+        self._stack_weights = list(network.asarray(by_stack))  # each (slot, tap * channel, filter)
+
+    def apply(self, pooled: PooledValues, own: Array) -> Iterator[Array]:
+        """Yield the layer's result for each stack and then each round.
+
+        `own` is that result for the (slot * draw * row) rows of a call, with nothing swapped.
+        """
+        network, stacks = self._first_layer.network, len(self._stack_weights)
+        call_shape, filters = tuple(own.shape), own.shape[-1]
+        own_sums = own.reshape(self._slots, -1, filters)[0]  # (draw * row * position, filter)
+        windows = self._windows(pooled.values[self._first_layer.input_name])
+        own_windows = windows[:, None, : pooled.rows]
+        for donors in pooled.donors:
+            rounds = len(donors) // pooled.round_size
+            draws = len(donors) // pooled.rows
+            differences = network.take(windows, donors, axis=1)
+            differences = differences.reshape(len(windows), draws, pooled.rows, -1)
+            differences -= own_windows
+            differences = differences.reshape(stacks, self._slots, rounds, len(own_sums), -1)
+            for stack, weights in enumerate(self._stack_weights):
+                for round_number in range(rounds):
+                    difference = differences[stack, :, round_number]
+                    yield network.add_product(own_sums, difference, weights).reshape(call_shape)
+
+    def _windows(self, layer_input: Array) -> Array:
+        """Return the swapped cells as the kernel reads them.
+
+        The axes are (swap, row, position * tap * channel).
+        """
+        first_layer, rows = self._first_layer, len(layer_input)
+        cells = first_layer.by_channel(layer_input)[:, self._channels]
+        if self._is_swapped is not None:
+            cells = cells * self._is_swapped
+        cells = cells.reshape(rows, -1, self._width, first_layer.cell_count)
+        # From (row, swap, channel, cell) to (swap, row, cell, channel).
+        cells = first_layer.network.xp.moveaxis(cells, (1, 2), (0, 3))
+        return first_layer.at_taps(cells, axis=2).reshape(len(cells), rows, -1)
 
 
 class Exchange:
-    """Takes the swapped elements of a value in the head from the donor, likewise."""
+    """Takes the swapped elements of a value in the head from the donor, `slots` to a stack."""
 
     def __init__(self, network: Network, changes: Sequence[Change], slots: int) -> None:
-        self.network, self.name = network, changes[0].name
-        elements = [network.asarray(each.positions) for each in changes]
-        self._stacks = [elements[at : at + slots] for at in range(0, len(changes), slots)]
+        self.name = changes[0].name
+        self._network = network
+        elements = [network.asarray(change.indices) for change in changes]
+        self._stacks = [elements[start : start + slots] for start in range(0, len(changes), slots)]
 
-    def apply(self, batch: Batch, own: Array) -> Iterator[Array]:
-        network, value = self.network, batch.values[self.name]
-        flat = value.reshape(len(value), -1)
-        rounds = [each for some in batch.donors for each in some.reshape(-1, batch.size)]
+    def apply(self, pooled: PooledValues, own: Array) -> Iterator[Array]:
+        """Yield the value for each stack and then each round.
+
+        `own` is that value for the (slot * draw * row) rows of a call, with nothing swapped.
+        """
+        network, value = self._network, pooled.values[self.name]
+        flat_rows = value.reshape(len(value), -1)
+        donors_by_round = []
+        for donors in pooled.donors:
+            donors_by_round.extend(donors.reshape(-1, pooled.round_size))
         for stack in self._stacks:
-            given = [network.take(flat, elements, 1) for elements in stack]
-            for donors in rounds:
-                swapped = network.xp.concatenate([own.reshape(len(stack), batch.size, -1)])
+            offered = [network.take(flat_rows, elements, axis=1) for elements in stack]
+            for donors in donors_by_round:
+                swapped = network.copy(own.reshape(len(stack), pooled.round_size, -1))
                 for slot, elements in enumerate(stack):
-                    swapped[slot][:, elements] = network.take(given[slot], donors, 0)
+                    swapped[slot][:, elements] = network.take(offered[slot], donors, axis=0)
                 yield swapped.reshape(own.shape)
-
-
-def _taps(layer: Linear, sizes: tuple[int, ...]) -> np.ndarray:
-    """The cell that each tap reads at each position, counting from 1; padding is 0."""
-    cells = np.arange(1, math.prod(sizes) + 1).reshape(sizes)
-    if not layer.kernel:
-        return cells.ravel()
-    spans = [(size - 1) * gap + 1 for size, gap in zip(layer.kernel, layer.dilation, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(cells, layer.padding), tuple(spans))
-    return windows[
-        tuple(slice(None, None, step) for step in layer.stride + layer.dilation)
-    ].flatten()

@@ -11,54 +11,65 @@ import numpy as np
 from patchimp._routes.first_layer.graph import Affine, Graph, Linear, Native, Step
 
 
-def fold(graph: Graph) -> None:
+def folded(graph: Graph) -> Graph:
+    """Return the graph with batch norms, and sums of parallel layers, merged into those layers."""
     uses = graph.uses()
-    steps: dict[tuple[str, ...], Step] = {}
+    steps: dict[tuple[str, ...], Step] = {}  # by their outputs
     for step in graph.steps:
-        sources = [steps.get((name,)) if uses[name] == 1 else None for name in step.inputs]
-        layers = [each for each in sources if each and isinstance(each.operation, Linear)]
-        merged = _merged(graph, step, layers) if layers and layers == sources else None
-        if merged:
-            for layer in layers:
-                del steps[layer.outputs]
-            step = Step(merged, layers[0].inputs, step.outputs)
-        steps[step.outputs] = step
-    graph.steps = list(steps.values())
+        # A step can only be replaced if nothing else reads its result.
+        feeding_steps = [
+            steps[(name,)] for name in step.inputs if (name,) in steps and uses[name] == 1
+        ]
+        merged_layer = _merged(graph, step, feeding_steps)
+        if merged_layer is None:
+            steps[step.outputs] = step
+            continue
+        for feeding_step in feeding_steps:
+            del steps[feeding_step.outputs]
+        steps[step.outputs] = Step(merged_layer, feeding_steps[0].inputs, step.outputs)
+    return replace(graph, steps=list(steps.values()))
 
 
-def _merged(graph: Graph, step: Step, sources: list[Step]) -> Linear | None:
+def _merged(graph: Graph, step: Step, feeding_steps: list[Step]) -> Linear | None:
+    """Return one layer that does the work of a step and of the layers that feed it, if one can."""
     operation = step.operation
-    shapes = {graph.shapes.get(name) for name in step.inputs + step.outputs}
-    shape = shapes.pop()
-    if not isinstance(operation, Native) or shapes or shape is None:
+    feeding_operations = [feeding_step.operation for feeding_step in feeding_steps]
+    layers = [layer for layer in feeding_operations if isinstance(layer, Linear)]
+    if not isinstance(operation, Native) or not layers or len(layers) != len(step.inputs):
         return None
-    layers = [each.operation for each in sources if isinstance(each.operation, Linear)]
+    shape = graph.shapes.get(step.outputs[0])
+    if shape is None or any(graph.shapes.get(name) != shape for name in step.inputs + step.outputs):
+        return None
     channel_axis = len(shape) if layers[0].channels_last else 1
     if operation.affine and operation.affine.axis == channel_axis:
         return _scaled(layers[0], operation.affine)
-    if operation.adds and len(sources) == 2 and sources[0].inputs == sources[1].inputs:
-        return _summed(*sorted(layers, key=lambda layer: layer.weight.size))
+    if operation.adds and len(layers) == 2 and feeding_steps[0].inputs == feeding_steps[1].inputs:
+        smaller, larger = sorted(layers, key=lambda layer: layer.weight.size)
+        return _summed(smaller, larger)
     return None
 
 
 def _scaled(layer: Linear, affine: Affine) -> Linear:
-    scale = affine.scale.astype(np.float32).reshape(-1, *[1] * (layer.weight.ndim - 1))
+    """Return a layer followed by a scale and a shift for each of its filters."""
+    one_for_each_filter = (-1, *[1] * (layer.weight.ndim - 1))
+    scale = affine.scale.astype(np.float32).reshape(one_for_each_filter)
     bias = layer.bias * affine.scale + affine.shift
     return replace(layer, weight=layer.weight * scale, bias=bias.astype(np.float32))
 
 
-def _summed(point: Linear, layer: Linear) -> Linear | None:
-    """A 1x1 layer added to the tap of a larger one that reads the same cell."""
-    alike = (point.channels_last, point.stride) == (layer.channels_last, layer.stride)
-    if not alike or any(size != 1 for size in point.kernel) or np.any(point.padding):
+def _summed(pointwise: Linear, layer: Linear) -> Linear | None:
+    """Add a 1x1 layer to the tap of a larger one that reads the same cell; None if none does."""
+    are_alike = (pointwise.channels_last, pointwise.stride) == (layer.channels_last, layer.stride)
+    is_pointwise = all(size == 1 for size in pointwise.kernel) and not np.any(pointwise.padding)
+    if not are_alike or not is_pointwise:
         return None
-    axes = zip(layer.padding, layer.dilation, layer.kernel, strict=True)
-    taps = [
-        before // gap if before in range(0, size * gap, gap) else -1
-        for (before, _), gap, size in axes
-    ]
-    if -1 in taps:
-        return None
+    tap = []  # its position on each axis of the kernel
+    for (before, _), gap, size in zip(layer.padding, layer.dilation, layer.kernel, strict=True):
+        position, remainder = divmod(before, gap)
+        if remainder or position >= size:
+            return None
+        tap.append(position)
     weight = layer.weight.copy()
-    np.moveaxis(weight, (0, 1), (-2, -1))[tuple(taps)] += point.weight.reshape(weight.shape[:2])
-    return replace(layer, weight=weight, bias=layer.bias + point.bias)
+    by_tap = np.moveaxis(weight, (0, 1), (-2, -1))  # a view, as (*kernel, filter, channel)
+    by_tap[tuple(tap)] += pointwise.weight.reshape(layer.filters, layer.channels)
+    return replace(layer, weight=weight, bias=layer.bias + pointwise.bias)

@@ -1,35 +1,72 @@
-"""A network as a list of steps, in terms that every framework can supply."""
+"""A network as a list of steps, in terms that every framework can supply.
+
+A *value* is an array that passes between steps, and is known by its name.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = Any  # NumPy's or PyTorch's
+Array: TypeAlias = Any  # NumPy's, or a framework's tensor
+Nest: TypeAlias = Any  # one thing, or dicts, lists and tuples of them, as a model may return
+Shape: TypeAlias = tuple[int, ...]
+Padding: TypeAlias = tuple[tuple[int, int], ...]  # the cells before and after, on each axis
+
+# ``function(*inputs)`` gives a graph's outputs.
 Function: TypeAlias = Callable[..., Sequence[Array]]
+# ``function(rows, *inputs)`` gives one step's outputs, for a batch of so many rows.
+StepFunction: TypeAlias = Callable[..., Sequence[Array]]
+
+FLOAT_BYTES = 4  # of a float32
+
+# The nominal pace of one core.
+_ELEMENTS_A_SECOND = 1e9
+_PRODUCTS_A_SECOND = 2e10
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
     """A float32 convolution with zero padding and one group; with no kernel, a dense layer."""
 
-    weight: np.ndarray  # (out, in, *kernel)
-    bias: np.ndarray
+    weight: np.ndarray  # (filter, channel, *kernel)
+    bias: np.ndarray  # (filter,)
     channels_last: bool = True
     stride: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()
-    padding: tuple[tuple[int, int], ...] = ()  # before and after, on each axis
+    padding: Padding = ()
 
     @property
-    def kernel(self) -> tuple[int, ...]:
+    def filters(self) -> int:
+        """The number of channels that it gives."""
+        return self.weight.shape[0]
+
+    @property
+    def channels(self) -> int:
+        """The number of channels that it takes."""
+        return self.weight.shape[1]
+
+    @property
+    def kernel(self) -> Shape:
         return self.weight.shape[2:]
+
+    @property
+    def weight_by_tap(self) -> np.ndarray:
+        """The weight as (filter, channel, tap), where a tap is one cell of the kernel."""
+        return self.weight.reshape(self.filters, self.channels, -1)
 
 
 class Transpose(NamedTuple):
+    """Puts a value's axes in another order. The rows stay first."""
+
     axes: tuple[int, ...]
+
+    def shape_after(self, row_shape: Shape) -> Shape:
+        """Return the shape of one row of the result."""
+        return tuple(row_shape[axis - 1] for axis in self.axes[1:])
 
 
 class Affine(NamedTuple):
@@ -53,97 +90,154 @@ class Native:
 
 
 class Step(NamedTuple):
+    """An operation, with the names of the values that it takes and gives."""
+
     operation: Linear | Transpose | Native
     inputs: tuple[str, ...]  # constants are part of the operation
     outputs: tuple[str, ...]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Graph:
-    steps: list[Step]  # in the order that they run
-    inputs: list[str]
-    outputs: list[str]
-    shapes: dict[str, tuple[int, ...]]  # of one row, for the values whose first axis is the rows
-    floats: set[str]  # the float32 values
+    """A network, or a piece of one."""
+
+    steps: Sequence[Step]  # in the order that they run
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    shapes: Mapping[str, Shape]  # of one row, for the values whose first axis is the rows
+    floats: frozenset[str]  # the float32 values
 
     def uses(self) -> Counter[str]:
-        return Counter([*self.outputs, *(name for step in self.steps for name in step.inputs)])
+        """Count how often each value is read, by a step or as an output."""
+        uses = Counter(self.outputs)
+        for step in self.steps:
+            uses.update(step.inputs)
+        return uses
+
+    def have_rows(self, names: Iterable[str]) -> bool:
+        """Return whether the first axis of each of these values is the rows."""
+        return all(name in self.shapes for name in names)
+
+    def row_bytes(self, name: str) -> int:
+        """Return the size of one row of a value, as float32."""
+        return FLOAT_BYTES * math.prod(self.shapes[name])
 
     def seconds_for_a_row(self) -> float:
-        """A nominal time on one core, from the values that it holds and its multiplications."""
-        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
-        products = sum(
-            step.operation.weight[0].size * sizes.get(step.outputs[0], 0)
-            for step in self.steps
-            if isinstance(step.operation, Linear)
-        )
-        return sum(sizes.values()) / 1e9 + products / 2e10
+        """Return a nominal time on one core, from the elements and products of a row."""
+        elements = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        products = 0
+        for step in self.steps:
+            if isinstance(step.operation, Linear):
+                products_per_element = step.operation.weight[0].size
+                products += products_per_element * elements.get(step.outputs[0], 0)
+        return sum(elements.values()) / _ELEMENTS_A_SECOND + products / _PRODUCTS_A_SECOND
 
-    def transposed(self, name: str, axes: tuple[int, ...], result: str) -> Step:
-        """A new step, with the shape of its result put on record."""
-        self.shapes[result] = tuple(self.shapes[name][axis - 1] for axis in axes[1:])
-        return Step(Transpose(axes), (name,), (result,))
+    def piece(
+        self, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]
+    ) -> "Graph":
+        """Return the graph of some of its steps."""
+        return replace(self, steps=steps, inputs=inputs, outputs=outputs)
 
 
 def trace_back(
     steps: Sequence[Step], outputs: Iterable[str], known: Collection[str]
 ) -> tuple[list[Step], list[str]]:
-    """The steps that give the outputs from known values, and the known values they start from."""
-    wanted, needed = dict.fromkeys(outputs), []
+    """Return the steps that give the outputs from known values, and the values they start from."""
+    wanted = dict.fromkeys(outputs)  # a set that keeps its order
+    needed_steps = []
     for step in reversed(steps):
         if any(name in wanted and name not in known for name in step.outputs):
-            needed.append(step)
+            needed_steps.append(step)
             wanted.update(dict.fromkeys(step.inputs))
-    made = {name for step in needed for name in step.outputs}
-    return needed[::-1], [name for name in wanted if name not in made]
+    needed_steps.reverse()
+    computed = set(outputs_of(needed_steps))
+    return needed_steps, [name for name in wanted if name not in computed]
 
 
-def chain(
-    steps: Sequence[Step],
-    functions: Sequence[Function],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-) -> Function:
-    """Run one function a step, as ``function(rows, *inputs)``, and drop each value once used."""
-    last_use = {name: at for at, step in enumerate(steps) for name in step.inputs}
-    spent = [
-        {name for name in step.inputs if last_use[name] == at and name not in outputs}
-        for at, step in enumerate(steps)
-    ]
+def inputs_of(steps: Iterable[Step]) -> list[str]:
+    """Return the names of the values that some steps read, in order and with repeats."""
+    return [name for step in steps for name in step.inputs]
 
-    def run(*arrays: Array) -> list[Array]:
-        values, rows = dict(zip(inputs, arrays, strict=True)), arrays[0].shape[0]
-        for step, function, names in zip(steps, functions, spent, strict=True):
+
+def outputs_of(steps: Iterable[Step]) -> list[str]:
+    """Return the names of the values that some steps give, in order."""
+    return [name for step in steps for name in step.outputs]
+
+
+def chain(graph: Graph, functions: Sequence[StepFunction]) -> Function:
+    """Join one function for each step into one for the graph, which drops each value once used."""
+    last_reader: dict[str, int] = {}
+    for number, step in enumerate(graph.steps):
+        last_reader.update(dict.fromkeys(step.inputs, number))
+    spent_by_step: list[list[str]] = [[] for _ in graph.steps]
+    for name, number in last_reader.items():
+        if name not in graph.outputs:
+            spent_by_step[number].append(name)
+
+    def run(*inputs: Array) -> list[Array]:
+        rows = inputs[0].shape[0]
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        for step, function, spent in zip(graph.steps, functions, spent_by_step, strict=True):
             results = function(rows, *[values[name] for name in step.inputs])
             values.update(zip(step.outputs, results, strict=True))
-            for name in names:
+            for name in spent:
                 del values[name]
-        return [values[name] for name in outputs]
+        return [values[name] for name in graph.outputs]
 
     return run
 
 
-def batch_norm(axis: int, weights: Sequence[Any], eps: float) -> Affine:
-    """From its mean, variance, gain and offset, of which the last two may be None."""
-    mean, variance, gain, offset = weights
-    scale = (1 if gain is None else gain) / np.sqrt(np.asarray(variance, float) + eps)
-    return Affine(axis, scale, (0 if offset is None else offset) - mean * scale)
+def row_shapes(
+    small: Mapping[str, Shape], large: Mapping[str, Shape], rows: tuple[int, int]
+) -> dict[str, Shape]:
+    """Return the shape of one row, for each value whose first axis is the rows.
+
+    `small` and `large` hold the whole shape of each value in two batches of these many rows.
+    """
+    shapes = {}
+    for name, whole_shape in small.items():
+        row_shape = whole_shape[1:]
+        if whole_shape == (rows[0], *row_shape) and large[name] == (rows[1], *row_shape):
+            shapes[name] = row_shape
+    return shapes
+
+
+def batch_norm(
+    axis: int,
+    mean: np.ndarray,
+    variance: np.ndarray,
+    gain: np.ndarray | None,
+    offset: np.ndarray | None,
+    epsilon: float,
+) -> Affine:
+    """Return a batch norm in evaluation mode as a scale and a shift."""
+    spread = np.sqrt(np.asarray(variance, float) + epsilon)
+    scale = (1 if gain is None else gain) / spread
+    shift = (0 if offset is None else offset) - mean * scale
+    return Affine(axis, scale, shift)
 
 
 def same_padding(
     sizes: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> tuple[tuple[int, int], ...]:
-    """The padding that gives one output a stride, with any odd cell at the end."""
-    totals = (
-        max((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0)
-        for size, taps, step, gap in zip(sizes, kernel, stride, dilation, strict=True)
-    )
-    return tuple((total // 2, total - total // 2) for total in totals)
+) -> Padding:
+    """Return the padding that gives one output for each stride, with any odd cell at the end."""
+    padding = []
+    for size, taps, step, gap in zip(sizes, kernel, stride, dilation, strict=True):
+        last_start = (size - 1) // step * step
+        kernel_reach = (taps - 1) * gap + 1
+        total = max(last_start + kernel_reach - size, 0)
+        padding.append((total // 2, total - total // 2))
+    return tuple(padding)
 
 
-def to_channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
+def to_channels_last(rank: int) -> Transpose:
+    return Transpose((0, *range(2, rank), 1))
 
 
-def to_channels_first(rank: int) -> tuple[int, ...]:
-    return (0, rank - 1, *range(1, rank - 1))
+def to_channels_first(rank: int) -> Transpose:
+    return Transpose((0, rank - 1, *range(1, rank - 1)))
+
+
+def name_set(text: str) -> frozenset[str]:
+    """Return the words of a text, as long lists of operations read best without quotes."""
+    return frozenset(text.split())

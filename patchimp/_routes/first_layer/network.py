@@ -1,75 +1,92 @@
 """What the shortcut asks of a framework."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager
+from types import ModuleType
 
 import numpy as np
 
 from patchimp._inputs.pool import Argument, Feed
-from patchimp._models.adapters.tensors import batch_bytes_for, map_arrays
-from patchimp._routes.first_layer.fold import fold
-from patchimp._routes.first_layer.graph import Array, Function, Graph, Linear, Step
+from patchimp._models.adapters.tensors import NetworkAdapter, batch_bytes_for, map_arrays
+from patchimp._routes.first_layer.fold import folded
+from patchimp._routes.first_layer.graph import (
+    Array,
+    Function,
+    Graph,
+    Linear,
+    Nest,
+    Step,
+    outputs_of,
+)
 from patchimp._routes.route import Unsupported
 
+_LEAST_BATCH_BYTES = 4 << 20
 
-class Network:
+
+class Network(ABC):
     """A model's graph, a way to run pieces of it, and the arrays that those take: NumPy's here.
 
-    Making one raises `Unsupported` unless the graph gives the model's answer for every input.
+    A subclass reads an adapter's model, and raises `Unsupported` unless the graph gives the
+    model's answer for every input.
     """
 
-    graph: Graph
-    _adapter: Any
+    xp: ModuleType = np  # the functions for its arrays
     on_gpu = False
     seconds_per_piece: float  # of direct prediction, roughly, that earn back compiling one
     most_pieces: float = 16  # as each holds a copy of the weights
-    xp: Any = np
 
-    def __init__(self, adapter: Any, sample: Feed) -> None:
-        raise NotImplementedError
-
-    def _adopt(self, graph: Graph, output: Any) -> None:
-        """``output`` is what the model returns, with a name in the place of each array."""
-        # On a batch of one, `x.max()` meant that row's.
-        made = {name for step in graph.steps for name in step.outputs}
-        if self._adapter.fixed_rows and made - graph.shapes.keys():
-            raise Unsupported("its batch size is fixed")
-        fold(graph)
-        self.graph, self._output = graph, output
+    def __init__(self, adapter: NetworkAdapter, graph: Graph, output_names: Nest) -> None:
+        """`output_names` is what the model returns, with a name in the place of each array."""
+        self.adapter = adapter
+        self.graph = graph
+        self._output_names = output_names
 
     def batch_bytes(self) -> int:
-        """The size of the largest value in one call."""
-        layers = (step.operation for step in self.graph.steps)
-        weights = sum(layer.weight.nbytes for layer in layers if isinstance(layer, Linear))
-        return batch_bytes_for(weights, least=4 << 20)
+        """Return the size that the largest value in one call should have."""
+        operations = (step.operation for step in self.graph.steps)
+        weight_bytes = sum(layer.weight.nbytes for layer in operations if isinstance(layer, Linear))
+        return batch_bytes_for(weight_bytes, least=_LEAST_BATCH_BYTES)
 
-    def load(self, arguments: tuple[Argument, ...]) -> list[Array]:
-        """The graph's inputs."""
-        return self._adapter.conformed(arguments)
+    def load(self, arguments: Sequence[Argument]) -> list[Array]:
+        """Return a model's arguments as the graph's inputs."""
+        return self.adapter.conformed(arguments)
 
-    def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        """A function that leaves its inputs as they are, and that threads can share."""
-        raise NotImplementedError
+    @abstractmethod
+    def compile(self, piece: Graph) -> Function:
+        """Return a function that runs a piece, leaves its inputs as they are, and suits threads."""
 
-    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        """Like `compile`, but a function of the framework's own tensors that has gradients."""
-        raise NotImplementedError
+    def run_once(self, step: Step, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return the outputs of a step that will not be run again."""
+        function = self.compile(self.graph.piece([step], step.inputs, step.outputs))
+        outputs = function(*[self.asarray(array) for array in inputs])
+        return [self.to_numpy(output) for output in outputs]
 
-    def run_once(self, step: Step, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        function = self.compile([step], list(inputs), list(step.outputs))
-        return [self.to_numpy(each) for each in function(*map(self.asarray, inputs.values()))]
-
-    def detached(self, values: dict[str, Array]) -> list[Array]:
-        """The graph's outputs among some values, such that they keep no feature map alive."""
+    def outputs_among(self, values: dict[str, Array]) -> list[Array]:
+        """Return the graph's outputs among some values, such that they keep no larger one alive."""
         return [values[name] for name in self.graph.outputs]
 
-    def assemble(self, outputs: Sequence[np.ndarray]) -> Any:
-        """The graph's outputs as the model's adapter would return them."""
-        return map_arrays(dict(zip(self.graph.outputs, outputs, strict=True)).get, self._output)
+    def assemble(self, outputs: Sequence[Array]) -> Nest:
+        """Arrange the graph's outputs as the model's adapter would return them."""
+        by_name = dict(zip(self.graph.outputs, outputs, strict=True))
+        return map_arrays(by_name.get, self._output_names)
 
-    def running(self) -> AbstractContextManager[Any]:
-        return np.errstate(all="ignore") if self.xp is np else nullcontext()
+    def join_calls(self, calls: Sequence[Sequence[Array]]) -> Nest:
+        """Join the outputs of successive calls by rows, and arrange them as the model does."""
+        by_output = zip(*calls, strict=True)
+        return self.assemble([self.to_numpy(self.xp.concatenate(parts)) for parts in by_output])
+
+    def inputs_at(self, inputs: Sequence[Array], rows: np.ndarray) -> dict[str, Array]:
+        """Return some rows of each of the graph's inputs, by name."""
+        positions = self.asarray(rows)
+        return {
+            name: self.take(array, positions, axis=0)
+            for name, array in zip(self.graph.inputs, inputs, strict=True)
+        }
+
+    def running(self) -> AbstractContextManager[object]:
+        """Return the context for all work on its arrays."""
+        return np.errstate(all="ignore")
 
     def asarray(self, array: np.ndarray) -> Array:
         return array
@@ -77,19 +94,33 @@ class Network:
     def to_numpy(self, array: Array) -> np.ndarray:
         return array
 
+    def copy(self, array: Array) -> Array:
+        return self.xp.concatenate([array])  # which NumPy and PyTorch spell alike
+
     def take(self, array: Array, positions: Array, axis: int) -> Array:
         return array.take(positions, axis)
 
     def add_product(self, base: Array, left: Array, right: Array) -> Array:
-        """``base + left @ right`` for (row, a), (swap, row, b) and (swap, b, a)."""
+        """Return ``base + left @ right``, for (row, a), (swap, row, b) and (swap, b, a) arrays."""
         product = left @ right
         product += base
         return product
 
 
-def trial_batches(sample: Feed) -> list[tuple[Argument, ...]]:
-    """Two batches of other rows and sizes: whatever depends on either shows as a difference."""
-    return [
-        tuple(np.take(argument, rows, axis=0, mode="wrap") for argument in sample.arguments)
-        for rows in (np.arange(3), np.arange(3, 8))
-    ]
+def simplified(graph: Graph, adapter: NetworkAdapter) -> Graph:
+    """Return a freshly read graph folded, if it holds for batches of any size."""
+    # A value with no axis of rows may be about one row: on a batch of one, `x.max()` is that row's.
+    if adapter.fixed_rows and not graph.have_rows(outputs_of(graph.steps)):
+        raise Unsupported("its batch size is fixed")
+    return folded(graph)
+
+
+def trial_batches(sample: Feed) -> list[list[np.ndarray]]:
+    """Return the arguments for a small and a large batch, which have other rows.
+
+    Whatever depends on the size of a batch, or on its data, then shows as a difference.
+    """
+    batches = []
+    for rows in (np.arange(3), np.arange(3, 8)):
+        batches.append([np.take(array, rows, axis=0, mode="wrap") for array in sample.arguments])
+    return batches

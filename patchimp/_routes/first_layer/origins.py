@@ -1,89 +1,84 @@
 """Find the head of a network: the steps that commute with every swap.
 
-Input elements that all swaps treat alike share an origin. While each element of a value comes
-from one origin, as after scaling, cropping or pooling, swapping that value's elements gives what
-swapping the input would. So the head runs once for a row, and not once for each swap.
+Input elements that all swaps treat alike share an origin, which is a number. While each element of
+a value comes from one origin, as after scaling, cropping or pooling, swapping that value's elements
+gives what swapping the input would. So the head runs once for a row, and not once for each swap.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
 from patchimp._inputs.pool import Cells, Feed, UnitCells
-from patchimp._routes.first_layer.graph import Native, Step
+from patchimp._routes.first_layer.graph import Native, Shape, Step
 from patchimp._routes.first_layer.network import Network
 
-CONSTANT = 0
+_CONSTANT = 0  # the origin of an element that comes from no input, such as padding
+_UNSWAPPED = 1  # the origin of an input element that no unit covers
 _EXACT_IN_FLOAT32 = 2**24
 
 
-class Origins:
-    """Gives `head`: for each value in the head, the origin of each element of a row."""
+class Head(NamedTuple):
+    """The values that commute with every swap, and where their elements come from."""
 
-    def __init__(self, network: Network, sample: Feed, units: Sequence[UnitCells]) -> None:
-        self._network, self._axes = network, sample.channel_axes
-        self._inputs = [np.ones(argument.shape[1:], np.intp) for argument in sample.arguments]
-        self._count = 2
+    origins: dict[str, np.ndarray]  # for each of those values, the origin of each element of a row
+    covers: np.ndarray  # (unit, origin): whether the unit covers the origin
+
+
+def find_head(network: Network, sample: Feed, units: Sequence[UnitCells]) -> Head:
+    """Give origins to a network's inputs, and follow them as far as they stay apart."""
+    input_origins = _InputOrigins(sample, units)
+    graph = network.graph
+    origins = {
+        name: of_argument.reshape(graph.shapes[name])
+        for name, of_argument in zip(graph.inputs, input_origins.by_argument, strict=True)
+    }
+    for step in graph.steps:
+        if step.inputs and all(name in origins for name in step.inputs):
+            inputs = [origins[name] for name in step.inputs]
+            origins |= _follow(network, step, inputs, input_origins.count)
+    return Head(origins, np.array([input_origins.covered_by(unit) for unit in units]))
+
+
+class _InputOrigins:
+    """The origin of each element of a row of each argument. No unit covers only part of one."""
+
+    def __init__(self, sample: Feed, units: Sequence[UnitCells]) -> None:
+        self._channel_axes = sample.channel_axes
+        self.by_argument = [
+            np.full(argument.shape[1:], _UNSWAPPED, np.intp) for argument in sample.arguments
+        ]
+        self.count = _UNSWAPPED + 1  # of the origins that have been given out
         for unit in units:
             self._separate(unit)
-        graph = network.graph
-        self.head = {
-            name: origins.reshape(graph.shapes[name])
-            for name, origins in zip(graph.inputs, self._inputs, strict=True)
-        }
-        for step in graph.steps:
-            self.head.update(zip(step.outputs, self._follow(step), strict=False))
 
-    def swapped(self, unit: UnitCells) -> np.ndarray:
-        """Whether a unit covers each origin."""
-        replaced = np.zeros(self._count, bool)
+    def covered_by(self, unit: UnitCells) -> np.ndarray:
+        """Return, for each origin, whether a unit covers any of its elements."""
+        covered = np.zeros(self.count, bool)
         for position, cells in unit.items():
-            origins = self._by_channel(position)
-            replaced[origins[_index(cells, origins)]] = True
-        return replaced
-
-    def _by_channel(self, position: int) -> np.ndarray:
-        return np.moveaxis(self._inputs[position], self._axes[position] - 1, 0)
+            origins = self._channels_first(position)
+            covered[origins[_index_of(cells, origins)]] = True
+        return covered
 
     def _separate(self, unit: UnitCells) -> None:
-        """Give new origins to the elements that a unit covers."""
-        split = self.swapped(unit)
-        renamed = self._count + np.cumsum(split) - 1
-        self._count += int(split.sum())
+        """Give new origins to the elements that a unit covers, one for each that they had."""
+        covered = self.covered_by(unit)
+        new_origin_of = self.count + np.cumsum(covered) - 1
+        self.count += int(covered.sum())
         for position, cells in unit.items():
-            origins = self._by_channel(position)
-            index = _index(cells, origins)
-            origins[index] = renamed[origins[index]]
+            origins = self._channels_first(position)
+            index = _index_of(cells, origins)
+            origins[index] = new_origin_of[origins[index]]
 
-    def _follow(self, step: Step) -> list[np.ndarray]:
-        """The origins of a step's outputs; none if it is not in the head."""
-        operation, graph = step.operation, self._network.graph
-        fed = step.inputs and all(name in self.head for name in step.inputs)
-        if not fed or not isinstance(operation, Native) or {*step.outputs} - graph.shapes.keys():
-            return []
-        if operation.moves and graph.floats.issuperset(step.inputs + step.outputs):
-            return self._moved(step)
-        if operation.mixes is None or 0 in operation.mixes:
-            return []
-        try:
-            origins = _combined([self.head[name] for name in step.inputs], operation.mixes)
-            return [_spread(origins, operation.mixes, graph.shapes[name]) for name in step.outputs]
-        except ValueError:  # origins mix, or the shapes are not those of such a step
-            return []
-
-    def _moved(self, step: Step) -> list[np.ndarray]:
-        """Run the step on the origins themselves, and on a row of zeros to cancel constants."""
-        origins = {name: self.head[name] for name in step.inputs}
-        rows = {name: np.array([each, 0 * each], np.float32) for name, each in origins.items()}
-        results = self._network.run_once(step, rows)
-        rows_mix = any(((each != blank) & (blank != 0)).any() for each, blank in results)
-        if rows_mix or self._count > _EXACT_IN_FLOAT32:
-            return []
-        return [np.where(blank == 0, each, CONSTANT).astype(np.intp) for each, blank in results]
+    def _channels_first(self, position: int) -> np.ndarray:
+        """Return a (channel, ...) view of the origins of the argument at this position."""
+        return np.moveaxis(self.by_argument[position], self._channel_axes[position] - 1, 0)
 
 
-def _index(cells: Cells, origins: np.ndarray) -> tuple[Any, ...]:
+def _index_of(cells: Cells, origins: np.ndarray) -> tuple[np.ndarray | EllipsisType, ...]:
+    """Return the index that picks a unit's cells from one row's (channel, ...) origins."""
     if cells.where is None:
         return (cells.channels,)
     if origins.ndim == 2:  # a raster with no axis of channels
@@ -91,17 +86,57 @@ def _index(cells: Cells, origins: np.ndarray) -> tuple[Any, ...]:
     return (cells.channels[:, None], ..., *np.nonzero(cells.where))
 
 
-def _combined(inputs: list[np.ndarray], mixes: tuple[int, ...]) -> np.ndarray:
-    """The one origin behind each line of elements along the mixed axes."""
+def _follow(
+    network: Network, step: Step, inputs: list[np.ndarray], origin_count: int
+) -> dict[str, np.ndarray]:
+    """Return the origins of a step's outputs, from those of its inputs; none if it mixes them."""
+    operation, graph = step.operation, network.graph
+    if not isinstance(operation, Native) or not graph.have_rows(step.outputs):
+        return {}
+    if operation.moves and graph.floats.issuperset(step.inputs + step.outputs):
+        return _moved(network, step, inputs) if origin_count <= _EXACT_IN_FLOAT32 else {}
+    mixes = operation.mixes
+    if mixes is None or 0 in mixes:
+        return {}
+    try:
+        by_line = _origin_of_each_line(inputs, mixes)
+        return {name: _spread(by_line, mixes, graph.shapes[name]) for name in step.outputs}
+    except ValueError:  # origins mix, or the shapes are not those of such a step
+        return {}
+
+
+def _moved(network: Network, step: Step, inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the origins after a step that only moves elements, by running it on the origins.
+
+    The batch has a second row, of zeros. Where that does not come out 0, the step put a constant.
+    """
+    batch = [np.array([origins, np.zeros_like(origins)], np.float32) for origins in inputs]
+    moved = {}
+    for name, output in zip(step.outputs, network.run_once(step, batch), strict=True):
+        from_origins, from_zeros = output
+        is_constant = from_zeros != 0
+        if (is_constant & (from_origins != from_zeros)).any():  # it moved them between rows
+            return {}
+        moved[name] = np.where(is_constant, _CONSTANT, from_origins).astype(np.intp)
+    return moved
+
+
+def _origin_of_each_line(inputs: list[np.ndarray], mixes: tuple[int, ...]) -> np.ndarray:
+    """Return the one origin behind each line of elements along the mixed axes, which get size 1.
+
+    The axes are counted as in a batch, where the rows are axis 0.
+    """
+    if len({origins.ndim for origins in inputs}) > 1:
+        raise ValueError("The inputs' axes do not line up.")
     stacked = np.stack(np.broadcast_arrays(*inputs))
-    origins = stacked.max(axis=(0, *mixes), keepdims=True)
-    aligned = all(each.ndim == stacked.ndim - 1 for each in inputs)
-    if not aligned or ((stacked != origins) & (stacked != CONSTANT)).any():
-        raise ValueError
-    return origins[0]
+    by_line = stacked.max(axis=(0, *mixes), keepdims=True)
+    if ((stacked != by_line) & (stacked != _CONSTANT)).any():
+        raise ValueError("A line has several origins.")
+    return by_line[0]
 
 
-def _spread(origins: np.ndarray, mixes: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
-    if len(shape) != origins.ndim:  # a reduction that dropped its axes
-        return origins.squeeze(tuple(axis - 1 for axis in mixes)).reshape(shape)
-    return np.broadcast_to(origins, shape)
+def _spread(by_line: np.ndarray, mixes: tuple[int, ...], row_shape: Shape) -> np.ndarray:
+    """Give each line's origin to all the elements that a step makes of that line."""
+    if len(row_shape) != by_line.ndim:  # a reduction that dropped its axes
+        return by_line.squeeze(tuple(axis - 1 for axis in mixes)).reshape(row_shape)
+    return np.broadcast_to(by_line, row_shape)

@@ -1,203 +1,261 @@
 """Cut a network into what runs once for a row, and what runs again for each swap."""
 
-import math
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._inputs.pool import Swap
 from patchimp._routes.first_layer.changes import Change, Exchange, FirstLayer, Update
 from patchimp._routes.first_layer.graph import (
     Array,
+    Graph,
     Linear,
     Step,
+    inputs_of,
+    outputs_of,
     to_channels_first,
     to_channels_last,
     trace_back,
 )
 from patchimp._routes.first_layer.network import Network
-from patchimp._routes.first_layer.origins import Origins
+from patchimp._routes.first_layer.origins import Head, find_head
 from patchimp._routes.route import Unsupported, Workload
 
 # For a swap of more than this share of its channels, running a layer is quicker than updating it.
 _MOST_CHANNELS = 1 / 4
+
+# Taking a term back out of a float32 sum leaves about 1e-7 of it behind. A term may be this many
+# times the usual largest one, and this many times 1, the scale on which activations bend.
+_LARGEST_TERM = 200
+
 # A row is declined for any of its donors too, so below this share hardly any would be left.
 _FEWEST_ORDINARY = 3 / 4
-_MOST_BYTES = 16 << 20  # larger values are mapped and zeroed anew in each call
+
+# A shallow network is soon through a batch, and threads need long calls. So its largest value may
+# take the first of these multiples of a batch's bytes, while all its values stay within the second.
+_LONG_CALL_LARGEST = 7 / 4
+_LONG_CALL_TOTAL = 16
 
 
 class Piece:
-    """The steps that lead from known values to wanted ones."""
+    """The steps that lead from known values to wanted ones, compiled."""
 
-    def __init__(self, network: Network, wanted: Iterable[str], known: Collection[str]) -> None:
-        wanted = dict.fromkeys(wanted)
-        steps, self.inputs = trace_back(network.graph.steps, wanted, known)
-        self._made = [name for name in wanted if name not in self.inputs]
-        self._run = network.compile(steps, self.inputs, self._made) if steps else lambda *_: []
+    def __init__(
+        self, network: Network, graph: Graph, wanted: Sequence[str], known: Collection[str]
+    ) -> None:
+        steps, self.inputs = trace_back(graph.steps, wanted, known)
+        self._outputs = [name for name in dict.fromkeys(wanted) if name not in self.inputs]
+        self._function = None
+        if steps:
+            self._function = network.compile(graph.piece(steps, self.inputs, self._outputs))
 
     def __call__(self, values: dict[str, Array]) -> dict[str, Array]:
-        made = self._run(*[values[name] for name in self.inputs])
-        return values | dict(zip(self._made, made, strict=True))
+        """Return these values together with the wanted ones."""
+        if self._function is None:
+            return dict(values)
+        outputs = self._function(*[values[name] for name in self.inputs])
+        return values | dict(zip(self._outputs, outputs, strict=True))
 
 
-class Group(NamedTuple):
+class SwapGroup(NamedTuple):
     """The swaps that change the same values, and what must run again after them."""
 
     rest: Piece
-    changes: dict[int, list[Change]]  # by the swap's position
+    changes: dict[int, list[Change]]  # one for each of those values, by the swap's position
 
 
 class Schedule(NamedTuple):
     """How some swaps are predicted."""
 
     once: Piece  # all that is computed just once for a row
-    groups: list[Group]
+    groups: list[SwapGroup]
 
 
 class CutNetwork:
-    def __init__(self, network: Network, workload: Workload) -> None:
-        self.network, graph = network, network.graph
-        if not graph.shapes.keys() >= {*graph.inputs, *graph.outputs}:
-            raise Unsupported("an output has no axis of rows")
-        origins = Origins(network, workload.sample, workload.units)
-        self._head = origins.head
-        self._origins_of = [origins.swapped(unit) for unit in workload.units]
-        self.layers = self._find_first_layers()
-        if not self.layers and not network.on_gpu:
-            raise Unsupported("its channels are first mixed by something other than a linear layer")
-        self.other_entries = self._find_other_entries()
-        self._pieces: dict[Any, Piece] = {}
-        self._changes_of = lru_cache(2 * len(workload.units))(self._changes)
-        self.stacked = lru_cache(2 * len(workload.units))(self._stacked)
-        self._cutting = threading.Lock()
+    """A network that knows where a workload's swaps enter it, and compiles the pieces they need.
 
-        self.by_unit = self.schedule(workload.each_unit)
-        sample = network.load(workload.sample.arguments)
-        self._calibrate(self.by_unit.once(dict(zip(graph.inputs, sample, strict=True))))
+    Swaps enter the rest by the `first_layers`, and by the `other_entries`: the head's values that
+    reach it in any other way, such as a skip, a gate or a norm.
+    """
+
+    def __init__(self, network: Network, workload: Workload) -> None:
+        self.network = network
+        if not network.graph.have_rows([*network.graph.inputs, *network.graph.outputs]):
+            raise Unsupported("an output has no axis of rows")
+        self._head = find_head(network, workload.sample, workload.units)
+        self._graph, self.first_layers = _with_first_layers(network, self._head)
+        if not self.first_layers and not network.on_gpu:
+            raise Unsupported("its channels are first mixed by something other than a linear layer")
+        self._steps_after_head = [
+            step for step in self._graph.steps if step.outputs[0] not in self._head.origins
+        ]
+        self.other_entries = self._find_other_entries()
+        self._entries = [*(layer.input_name for layer in self.first_layers), *self.other_entries]
+
+        self._cutting = threading.Lock()
+        self._pieces: dict[tuple[tuple[str, ...], frozenset[str]], Piece] = {}
+        remembered = lru_cache(maxsize=2 * len(workload.units))
+        self._changes_of = remembered(self._find_changes)
+        self.swapper_for = remembered(self._new_swapper)
+
+        self.unit_schedule = self.schedule(workload.each_unit)
+        sample_inputs = network.load(workload.sample.arguments)
+        sample = self.unit_schedule.once(dict(zip(self._graph.inputs, sample_inputs, strict=True)))
+        self._term_limits = [_term_limit(layer, sample) for layer in self.first_layers]
+        if self.ordinary_rows(sample).mean() < _FEWEST_ORDINARY:
+            raise Unsupported("many rows have missing, extreme or unscaled values")
+
+    def _find_other_entries(self) -> list[str]:
+        steps = [step for step in self._steps_after_head if not isinstance(step.operation, Linear)]
+        read_after_head = dict.fromkeys([*self._graph.outputs, *inputs_of(steps)])
+        return [name for name in read_after_head if name in self._head.origins]
 
     def schedule(self, swaps: Sequence[Swap]) -> Schedule:
+        """Return the pieces that predict these swaps."""
         with self._cutting:
-            groups = self._group(map(self._changes_of, swaps))
+            groups = self._grouped([self._changes_of(swap) for swap in swaps])
             reused = [name for group in groups for name in group.rest.inputs]
             return Schedule(self._once(reused), groups)
 
-    def around(self, changed: frozenset[str]) -> tuple[Piece, Piece]:
-        """What runs once for a row, and what runs again whenever these values change."""
+    def cut_at(self, changed: frozenset[str]) -> tuple[Piece, Piece]:
+        """Return what runs once for a row, and what runs again whenever these values change."""
         with self._cutting:
             rest = self._rest(changed)
             return self._once(rest.inputs), rest
 
-    def covered(self) -> dict[str, np.ndarray]:
-        """Whether each unit covers each element, for the values by which the head is left."""
-        units = np.array(self._origins_of)
-        names = [*(layer.source for layer in self.layers), *self.other_entries]
-        return {name: units[:, self._head[name]] for name in names}
-
-    def _once(self, reused: list[str]) -> Piece:
-        wanted = {*reused, *(layer.source for layer in self.layers), *self.other_entries}
-        return self._piece(sorted(wanted), self.network.graph.inputs)
-
-    def _piece(self, wanted: list[str], known: Collection[str]) -> Piece:
-        key = tuple(wanted), frozenset(known)
-        if key not in self._pieces:
-            self._pieces[key] = Piece(self.network, wanted, known)
-        return self._pieces[key]
+    def covered_elements(self) -> dict[str, np.ndarray]:
+        """Return a (unit, *row shape) mask of the units' elements for each way out of the head."""
+        return {name: self._head.covers[:, self._head.origins[name]] for name in self._entries}
 
     def batch_rows(self, reused: Iterable[str]) -> int:
-        """How many rows of the largest value that a swap changes make a batch."""
-        shapes = self.network.graph.shapes
-        names = [name for step in self._after_head() for name in step.outputs if name in shapes]
-        names += reused
-        sizes = [4 * math.prod(shapes[name]) for name in names]
-        allowed = self.network.batch_bytes()
-        # A shallow network is soon through a batch, and threads need long calls.
-        longer = min(min(7 * allowed // 4, _MOST_BYTES) // max(sizes), 16 * allowed // sum(sizes))
-        return max(allowed // max(sizes), 1 if self.network.on_gpu else longer, 1)
+        """Return how many rows make a batch, for a rest that starts from the `reused` values."""
+        graph = self._graph
+        names = [name for name in outputs_of(self._steps_after_head) if name in graph.shapes]
+        row_bytes = [graph.row_bytes(name) for name in (*names, *reused)]
+        batch_bytes = self.network.batch_bytes()
+        rows = max(batch_bytes // max(row_bytes), 1)
+        if self.network.on_gpu:
+            return rows
+        by_largest = min(int(_LONG_CALL_LARGEST * batch_bytes), BATCH_BYTES) // max(row_bytes)
+        by_total = _LONG_CALL_TOTAL * batch_bytes // sum(row_bytes)
+        return max(rows, min(by_largest, by_total))
 
-    def ordinary(self, values: dict[str, Array]) -> np.ndarray:
-        """The rows for which the shortcut rounds no worse than the model itself."""
-        network, rows = self.network, len(next(iter(values.values())))
-        finite = (
-            network.xp.isfinite(values[name]).reshape(rows, -1) for name in self.other_entries
-        )
-        checks = [network.to_numpy(each.all(1)) for each in finite]
-        checks += [layer.ordinary(values) for layer in self.layers]
-        return np.all([np.ones(rows, bool), *checks], axis=0)
+    def ordinary_rows(self, values: dict[str, Array]) -> np.ndarray:
+        """Return whether each row is free of missing and extreme values, such as nodata codes.
 
-    def _calibrate(self, sample: dict[str, Array]) -> None:
-        for layer in self.layers:
-            layer.calibrate(sample)
-        if self.ordinary(sample).mean() < _FEWEST_ORDINARY:
-            raise Unsupported("many rows have missing, extreme or unscaled values")
+        For those rows the shortcut rounds no worse than the model itself.
+        """
+        network = self.network
+        rows = len(next(iter(values.values())))
+        is_ordinary = np.ones(rows, bool)
+        for name in self.other_entries:
+            is_finite = network.xp.isfinite(values[name]).reshape(rows, -1)
+            is_ordinary &= network.to_numpy(is_finite.all(1))
+        for layer, limit in zip(self.first_layers, self._term_limits, strict=True):
+            is_ordinary &= layer.largest_terms(values) <= limit
+        return is_ordinary
 
-    def _group(self, swaps: Iterable[list[Change]]) -> list[Group]:
-        grouped: dict[frozenset[str], dict[int, list[Change]]] = defaultdict(dict)
-        # Neighbours share their work, which goes by the largest of them.
-        by_size = sorted(enumerate(swaps), key=lambda swap: sum(len(c.positions) for c in swap[1]))
-        for position, changes in by_size:
-            grouped[frozenset(change.name for change in changes)][position] = changes
-        if len(grouped) > self.network.most_pieces:
-            raise Unsupported("its features enter it in too many different places")
-        return [Group(self._rest(names), changes) for names, changes in grouped.items()]
-
-    def _find_first_layers(self) -> list[FirstLayer]:
-        """Also give each a channels-last copy of its result, through which the rest reads it."""
-        graph, layers, steps = self.network.graph, [], []
-        for step in graph.steps:
-            if not isinstance(layer := step.operation, Linear) or step.inputs[0] not in self._head:
-                steps.append(step)
-                continue
-            result = step.outputs[0]
-            if layer.channels_last:
-                steps.append(step)
-            else:
-                first, last, rank = f"{result}:first", f"{result}:last", layer.weight.ndim
-                graph.shapes[first] = graph.shapes[result]
-                steps.append(Step(layer, step.inputs, (first,)))
-                steps.append(graph.transposed(first, to_channels_last(rank), last))
-                steps.append(graph.transposed(last, to_channels_first(rank), result))
-                result = last
-            layers.append(FirstLayer(self.network, layer, step.inputs[0], result))
-        graph.steps = steps
-        return layers
-
-    def _after_head(self) -> Iterator[Step]:
-        return (step for step in self.network.graph.steps if step.outputs[0] not in self._head)
-
-    def _find_other_entries(self) -> list[str]:
-        """The head's values that reach the rest by any other way: a skip, a gate, a norm."""
-        steps = (step for step in self._after_head() if not isinstance(step.operation, Linear))
-        used = [*self.network.graph.outputs, *(name for step in steps for name in step.inputs)]
-        return [name for name in dict.fromkeys(used) if name in self._head]
-
-    def _changes(self, swap: Swap) -> list[Change]:
-        swapped = np.any([self._origins_of[number] for number in swap], axis=0)
-        exchanged = dict.fromkeys(self.other_entries)
-        changes: list[Change] = []
-        for layer in self.layers:
-            cells = layer.by_channel(swapped[self._head[layer.source]][None])[0]
-            channels = np.flatnonzero(cells.any(axis=1))
-            if len(channels) > max(len(cells) * _MOST_CHANNELS, 1) or len(channels) == len(cells):
-                exchanged[layer.source] = None
+    def _find_changes(self, swap: Swap) -> list[Change]:
+        """Return what a swap changes in each value by which it enters the rest, sorted by name."""
+        origins = self._head.origins
+        is_swapped = np.logical_or.reduce(self._head.covers[list(swap)])  # for each origin
+        exchanged = set(self.other_entries)
+        changes = []
+        for layer in self.first_layers:
+            swapped_elements = is_swapped[origins[layer.input_name]]
+            (swapped_cells,) = layer.by_channel(swapped_elements[None])  # (channel, cell)
+            channels = np.flatnonzero(swapped_cells.any(axis=1))
+            if not _is_quicker_to_update(len(channels), layer.layer.channels):
+                exchanged.add(layer.input_name)
             elif len(channels):
-                changes.append(Change(layer.result, channels, layer, cells[channels]))
-        masks = ((name, swapped[self._head[name]]) for name in exchanged)
-        changes += [Change(name, np.flatnonzero(mask)) for name, mask in masks if mask.any()]
+                changes.append(Change(layer.result_name, channels, layer, swapped_cells[channels]))
+        for name in exchanged:
+            elements = np.flatnonzero(is_swapped[origins[name]])
+            if len(elements):
+                changes.append(Change(name, elements))
         return sorted(changes, key=lambda change: change.name)
 
-    def _stacked(self, changes: tuple[Change, ...], slots: int) -> Update | Exchange:
-        """What makes some swaps' changes to one value."""
-        if first := changes[0].first:
-            return Update(first, changes, slots)
-        return Exchange(self.network, changes, slots)
+    def _new_swapper(self, changes: tuple[Change, ...], slots: int) -> Update | Exchange:
+        """Return what makes several swaps' changes to one value, `slots` swaps to a call."""
+        first_layer = changes[0].first_layer
+        if first_layer is None:
+            return Exchange(self.network, changes, slots)
+        return Update(first_layer, changes, slots)
+
+    def _grouped(self, changes_by_swap: Sequence[list[Change]]) -> list[SwapGroup]:
+        """Group swaps by the values that they change, with the smallest swaps first."""
+        # Neighbours share their work, which goes by the largest of them.
+        sizes = [sum(len(change.indices) for change in changes) for changes in changes_by_swap]
+        groups: dict[frozenset[str], dict[int, list[Change]]] = defaultdict(dict)
+        for swap in sorted(range(len(sizes)), key=lambda swap: sizes[swap]):
+            changed = frozenset(change.name for change in changes_by_swap[swap])
+            groups[changed][swap] = changes_by_swap[swap]
+        if len(groups) > self.network.most_pieces:
+            raise Unsupported("its features enter it in too many different places")
+        return [SwapGroup(self._rest(changed), changes) for changed, changes in groups.items()]
+
+    def _once(self, reused: Sequence[str]) -> Piece:
+        """Return the piece from the inputs to the `reused` values and the ways out of the head."""
+        return self._piece(sorted({*reused, *self._entries}), known=self._graph.inputs)
 
     def _rest(self, changed: frozenset[str]) -> Piece:
-        graph, affected = self.network.graph, set(changed)
-        for step in self._after_head():
+        """Return the piece to the outputs from the `changed` values and any unaffected ones."""
+        affected = set(changed)
+        for step in self._steps_after_head:
             if affected.intersection(step.inputs):
                 affected.update(step.outputs)
-        return self._piece(graph.outputs, (graph.shapes.keys() - affected) | changed)
+        unaffected = self._graph.shapes.keys() - affected
+        return self._piece(self._graph.outputs, known=unaffected | changed)
+
+    def _piece(self, wanted: Sequence[str], known: Collection[str]) -> Piece:
+        key = tuple(wanted), frozenset(known)
+        if key not in self._pieces:
+            self._pieces[key] = Piece(self.network, self._graph, wanted, known)
+        return self._pieces[key]
+
+
+def _with_first_layers(network: Network, head: Head) -> tuple[Graph, list[FirstLayer]]:
+    """Find the first layers, and return a graph in which each one's result is also channels-last.
+
+    The rest reads the result through that copy, which is the one that swaps update.
+    """
+    shapes = dict(network.graph.shapes)
+    steps, first_layers = [], []
+    for step in network.graph.steps:
+        layer = step.operation
+        if not isinstance(layer, Linear) or step.inputs[0] not in head.origins:
+            steps.append(step)
+            continue
+        (input_name,), (result_name,) = step.inputs, step.outputs
+        if layer.channels_last:
+            steps.append(step)
+            first_layers.append(FirstLayer(network, layer, input_name, result_name))
+            continue
+        channels_first, channels_last = f"{result_name}:first", f"{result_name}:last"
+        there, back = to_channels_last(layer.weight.ndim), to_channels_first(layer.weight.ndim)
+        shapes[channels_first] = shapes[result_name]
+        shapes[channels_last] = there.shape_after(shapes[result_name])
+        steps.append(Step(layer, (input_name,), (channels_first,)))
+        steps.append(Step(there, (channels_first,), (channels_last,)))
+        steps.append(Step(back, (channels_last,), (result_name,)))
+        first_layers.append(FirstLayer(network, layer, input_name, channels_last))
+    return replace(network.graph, steps=steps, shapes=shapes), first_layers
+
+
+def _is_quicker_to_update(swapped_channels: int, channels: int) -> bool:
+    """Return whether updating a layer for some of its channels beats running it anew."""
+    return swapped_channels < channels and swapped_channels <= max(channels * _MOST_CHANNELS, 1)
+
+
+def _term_limit(layer: FirstLayer, sample: dict[str, Array]) -> float:
+    """Return the largest term that an ordinary row may have, judged by a sample's values."""
+    terms = layer.largest_terms(sample)
+    terms = terms[np.isfinite(terms) & (terms > 0)]
+    usual_term = np.median(terms) if terms.size else 1
+    return _LARGEST_TERM * min(usual_term, 1)

@@ -15,159 +15,201 @@ import numpy as np
 from patchimp._core.arrays import even_slices, even_step
 from patchimp._inputs.pool import Feed, Tick, pool_of
 from patchimp._routes.first_layer.changes import FirstLayer
-from patchimp._routes.first_layer.graph import Array
+from patchimp._routes.first_layer.graph import FLOAT_BYTES, Array
 from patchimp._routes.first_layer.network import Network
 from patchimp._routes.first_layer.pieces import CutNetwork
 from patchimp._routes.route import Unsupported, Workload
 
+_WAYS = 2  # outward from the row, and back from its donor
 _MOST_INPUT_BYTES = 64 << 20  # of the pairs in one batch
 
 
-class _Pairs(NamedTuple):
-    values: dict[str, Array]  # of some rows and their donors
-    ends: Array  # (way, draw, row): where among the values each walk starts
-    orders: np.ndarray  # (draw, step)
+class _WalkBatch(NamedTuple):
+    """The walks that are taken together: both ways, for some draws of some rows."""
 
-    def starts(self, network: Network, name: str) -> Array:
-        """A copy of a value, as (way * draw * row, ...)."""
-        return network.take(self.values[name], self.ends.reshape(-1), 0)
+    values: dict[str, Array]  # all that is computed once for a row, for the rows and their donors
+    starts: Array  # (way, draw, row): the position among the values at which each walk starts
+    orders: np.ndarray  # (draw, step): the unit that each step swaps
+
+    def at_start(self, network: Network, name: str) -> Array:
+        """Return a copy of a value before the first step, as (way * draw * row, ...)."""
+        return network.take(self.values[name], self.starts.reshape(-1), axis=0)
 
 
 class _RunningSum:
-    """A first layer's result at each step."""
+    """Follows a first layer's result from step to step."""
 
-    def __init__(self, first: FirstLayer, covered: np.ndarray) -> None:
-        self.first, asarray = first, first.network.asarray
-        cells = first.by_channel(covered)  # (unit, channel, cell)
-        touched = cells.any(axis=2)
-        self.counts = np.maximum(touched.sum(axis=1), 1)
-        # Each unit's channels come first in its line. Those that fill it up are masked.
-        self.channels = np.argsort(~touched, axis=1, kind="stable")[:, : self.counts.max()]
-        self.masks = np.take_along_axis(cells, self.channels[..., None], axis=1)
-        weight = first.layer.weight
-        self.weight = asarray(weight.reshape(*weight.shape[:2], -1).transpose(1, 2, 0).copy())
+    def __init__(self, first_layer: FirstLayer, covered: np.ndarray) -> None:
+        """`covered` is a (unit, *row shape) mask of each unit's elements of the layer's input."""
+        self._first_layer, self._network = first_layer, first_layer.network
+        covered_cells = first_layer.by_channel(covered)  # (unit, channel, cell)
+        is_touched = covered_cells.any(axis=2)
+        self._channel_counts = np.maximum(is_touched.sum(axis=1), 1)  # (unit,)
+        # Each unit's channels come first in its line. Those that fill it up cover no cell.
+        touched_first = np.argsort(~is_touched, axis=1, kind="stable")
+        self._channels = touched_first[:, : self._channel_counts.max()]  # (unit, channel)
+        self._covered_cells = np.take_along_axis(covered_cells, self._channels[..., None], axis=1)
+        weight = first_layer.layer.weight_by_tap.transpose(1, 2, 0)
+        self._weight = self._network.asarray(weight.copy())  # (channel, tap, filter)
 
-    def steps(self, pairs: _Pairs) -> Iterator[Array]:
-        """The same array each time, edited in place."""
-        first, network = self.first, self.first.network
-        state, draws = pairs.starts(network, first.result), len(pairs.orders)
-        yield state
-        outward, back = state.reshape(2, draws, -1, state.shape[-1])
-        difference = self._difference(pairs)
-        # What the kernel sees is cut out for many steps at once, as threads queue at each call.
-        seen = 4 * len(state) // 2 * len(first.taps) * self.counts.max()
-        for steps in even_slices(pairs.orders.shape[1], network.batch_bytes() // seen):
-            units = pairs.orders.T[steps]
-            for windows, weight in zip(*self._factors(difference, units), strict=True):
-                term = windows @ weight
+    def steps(self, batch: _WalkBatch) -> Iterator[Array]:
+        """Yield the result at the start and after each step: one array, edited in place."""
+        first_layer, network = self._first_layer, self._network
+        sums = batch.at_start(network, first_layer.result_name)
+        yield sums
+        draws, step_count = batch.orders.shape
+        outward, back = sums.reshape(_WAYS, draws, -1, first_layer.layer.filters)
+        difference = self._donor_minus_own(batch)
+        # What the kernel reads is cut out for many steps at once, as threads queue at each call.
+        pairs = len(sums) // _WAYS
+        step_bytes = FLOAT_BYTES * pairs * first_layer.reads_per_channel * self._channels.shape[1]
+        for steps in even_slices(step_count, network.batch_bytes() // step_bytes):
+            windows, weights = self._windows_and_weights(difference, units=batch.orders.T[steps])
+            for step_windows, step_weights in zip(windows, weights, strict=True):
+                term = step_windows @ step_weights
                 outward += term
                 back -= term
-                yield state
+                yield sums
 
-    def _difference(self, pairs: _Pairs) -> Array:
-        """Donor minus own, as (draw, channel, row, cell)."""
-        network, (own, donors) = self.first.network, pairs.ends
-        source = pairs.values[self.first.source]
-        difference = network.take(source, donors.reshape(-1), 0).reshape(len(own), own.shape[1], -1)
-        difference -= network.take(source, own[0], 0).reshape(own.shape[1], -1)
-        cells = self.first.by_channel(difference.reshape(-1, *source.shape[1:]))
-        return cells.reshape(*own.shape, *cells.shape[1:]).swapaxes(1, 2)
+    def _donor_minus_own(self, batch: _WalkBatch) -> Array:
+        """Return the difference of the layer's inputs, as (draw, channel, row, cell)."""
+        network, layer_input = self._network, batch.values[self._first_layer.input_name]
+        own_rows, donors = batch.starts
+        draws, rows = donors.shape
+        difference = network.take(layer_input, donors.reshape(-1), axis=0).reshape(draws, rows, -1)
+        difference -= network.take(layer_input, own_rows[0], axis=0).reshape(rows, -1)
+        cells = self._first_layer.by_channel(difference.reshape(-1, *layer_input.shape[1:]))
+        return cells.reshape(draws, rows, *cells.shape[1:]).swapaxes(1, 2)
 
-    def _factors(self, difference: Array, units: np.ndarray) -> tuple[Array, Array]:
-        """For each (step, draw) unit, the (row * position, tap) and (tap, filter) of its term."""
-        network, count = self.first.network, self.counts[units].max()
-        xp, chosen = network.xp, network.asarray(self.channels[units, :count])
-        cells = difference[network.asarray(np.arange(len(difference))[:, None]), chosen]
-        if not (masks := self.masks[units, :count]).all():
-            cells *= network.asarray(masks[..., None, :])
-        cells = xp.moveaxis(cells, 2, 4).reshape(-1, cells.shape[4], count)
-        cells = self.first.at_taps(cells, axis=1)
-        weight = self.weight[chosen].swapaxes(2, 3).reshape(*units.shape, -1, self.weight.shape[2])
-        return cells.reshape(*units.shape, -1, weight.shape[2]), weight
+    def _windows_and_weights(self, difference: Array, units: np.ndarray) -> tuple[Array, Array]:
+        """Return the two factors of the term that each of some (step, draw) units adds.
+
+        `difference` is (draw, channel, row, cell). The windows are (step, draw, row * position,
+        tap * channel), and the weights (step, draw, tap * channel, filter).
+        """
+        network, first_layer = self._network, self._first_layer
+        steps, draws = units.shape
+        width = self._channel_counts[units].max()
+        channels = network.asarray(self._channels[units, :width])  # (step, draw, channel)
+        each_draw = network.asarray(np.arange(draws)[:, None])
+        cells = difference[each_draw, channels]  # (step, draw, channel, row, cell)
+        is_covered = self._covered_cells[units, :width]  # (step, draw, channel, cell)
+        if not is_covered.all():
+            cells *= network.asarray(is_covered[..., None, :])
+        channels_last = network.xp.moveaxis(cells, 2, -1).reshape(-1, first_layer.cell_count, width)
+        windows = first_layer.at_taps(channels_last, axis=1)
+
+        weights = self._weight[channels].swapaxes(2, 3)  # (step, draw, tap, channel, filter)
+        weights = weights.reshape(steps, draws, -1, first_layer.layer.filters)
+        return windows.reshape(steps, draws, -1, weights.shape[2]), weights
 
 
-class _Exchanges:
-    """A value at each step, if it is in the head and reaches the rest by another way."""
+class _RunningExchange:
+    """Follows from step to step a value in the head that reaches the rest by another way."""
 
     def __init__(self, network: Network, name: str, covered: np.ndarray) -> None:
-        self.network, self.name, self.covered = network, name, covered.reshape(len(covered), 1, -1)
+        """`covered` is a (unit, *row shape) mask of each unit's elements of the value."""
+        self._network, self._name = network, name
+        self._covered = covered.reshape(len(covered), 1, -1)  # (unit, any row, element)
 
-    def steps(self, pairs: _Pairs) -> Iterator[Array]:
-        network = self.network
-        start = pairs.starts(network, self.name)
+    def steps(self, batch: _WalkBatch) -> Iterator[Array]:
+        """Yield the value at the start and after each step, as (way * draw * row, ...)."""
+        network = self._network
+        start = batch.at_start(network, self._name)
         yield start
-        state = start.reshape(*pairs.ends.shape, -1)
-        end = network.xp.stack([state[1], state[0]])
-        for units in pairs.orders.T:
-            if (swapped := self.covered[units]).any():
-                state = network.xp.where(network.asarray(swapped), end, state)
-            yield state.reshape(start.shape)
+        elements = start.reshape(*batch.starts.shape, -1)  # (way, draw, row, element)
+        own, of_donors = elements
+        at_end = network.xp.stack([of_donors, own])
+        for units in batch.orders.T:
+            is_swapped = self._covered[units]
+            if is_swapped.any():
+                elements = network.xp.where(network.asarray(is_swapped), at_end, elements)
+            yield elements.reshape(start.shape)
 
 
 class Walker:
+    """Takes the walks of a feed through a cut network."""
+
     def __init__(self, cut: CutNetwork, workload: Workload) -> None:
-        self._cut, self._workload, self._network = cut, workload, cut.network
-        covered = cut.covered()
-        if any((each.sum(axis=0) > 1).any() for each in covered.values()):
+        self._cut, self._network, self._workload = cut, cut.network, workload
+        covered = cut.covered_elements()
+        if any((by_unit.sum(axis=0) > 1).any() for by_unit in covered.values()):
             raise Unsupported("its features overlap")
-        self._moving: dict[str, _RunningSum | _Exchanges] = {
-            name: _Exchanges(cut.network, name, covered[name]) for name in cut.other_entries
-        }
-        for layer in cut.layers:
-            self._moving[layer.result] = _RunningSum(layer, covered[layer.source])
-        self._once, self._rest = cut.around(frozenset(self._moving))
+        # What follows each value that a step changes, by that value's name.
+        self._followers: dict[str, _RunningSum | _RunningExchange] = {}
+        for name in cut.other_entries:
+            self._followers[name] = _RunningExchange(cut.network, name, covered[name])
+        for layer in cut.first_layers:
+            self._followers[layer.result_name] = _RunningSum(layer, covered[layer.input_name])
+        self._once, self._rest = cut.cut_at(frozenset(self._followers))
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        arguments = self._network.load(feed.arguments)
-        rows, draws = self._batch_shape(feed, arguments)
-        parts = []
-        for part in np.array_split(np.arange(feed.size), math.ceil(feed.size / rows)):
-            walked = [
-                self._walk(arguments, part, feed.donors[some, part], orders[some], tick)
-                for some in even_slices(feed.draws, draws)
+        """Return (draw, way, step, row, output), for a (draw, unit) order of swapping the units."""
+        inputs = self._network.load(feed.arguments)
+        batch_rows, batch_draws = self._batch_shape(feed, inputs)
+        by_rows = []
+        for rows in np.array_split(np.arange(feed.size), math.ceil(feed.size / batch_rows)):
+            by_draws = [
+                self._walk_batch(inputs, rows, feed.donors[draws, rows], orders[draws], tick)
+                for draws in even_slices(feed.draws, batch_draws)
             ]
-            parts.append(np.concatenate(walked))
-        return np.concatenate(parts, axis=3)
+            by_rows.append(np.concatenate(by_draws))
+        return np.concatenate(by_rows, axis=3)
 
-    def _batch_shape(self, feed: Feed, arguments: list[Array]) -> tuple[int, int]:
-        """The rows and draws of a batch. More draws share more of what is done once for a row."""
-        fitting = min(
-            self._cut.batch_rows(self._rest.inputs) // 2,
-            _MOST_INPUT_BYTES // sum(each[:1].nbytes for each in arguments),
+    def _batch_shape(self, feed: Feed, inputs: list[Array]) -> tuple[int, int]:
+        """Return the rows and draws of a batch. Draws come first, as they share a row's head."""
+        row_bytes = sum(array[:1].nbytes for array in inputs)
+        pairs = min(
+            self._cut.batch_rows(self._rest.inputs) // _WAYS, _MOST_INPUT_BYTES // row_bytes
         )
-        most = (self._workload.batch_size or math.inf) / 2
-        if most < 1:
+        pairs = max(pairs, 1)
+        if self._workload.batch_size:
+            pairs = min(pairs, self._workload.batch_size // _WAYS)
+        if pairs == 0:
             raise Unsupported("a batch cannot hold both ways of a walk")
-        pairs = int(min(max(fitting, 1), most))
-        draws = max(n for n in range(1, min(feed.draws, pairs) + 1) if feed.draws % n == 0)
+        draws = largest_divisor(feed.draws, most=pairs)
         return even_step(feed.size, pairs // draws), draws
 
-    def _walk(
+    def _walk_batch(
         self,
-        arguments: list[Array],
+        inputs: list[Array],
         rows: np.ndarray,
         donors: np.ndarray,
         orders: np.ndarray,
         tick: Tick,
     ) -> np.ndarray:
-        network, join = self._network, self._network.xp.concatenate
-        pool, donors = pool_of(rows, donors)
-        ends = np.stack(np.broadcast_arrays(np.arange(len(rows)), donors))
-        # Filled up to one size, as some frameworks compile each size anew.
-        pool = network.asarray(pool.take(np.arange(len(rows) + donors.size), mode="clip"))
-        taken = (network.take(each, pool, 0) for each in arguments)
-        values = self._once(dict(zip(network.graph.inputs, taken, strict=True)))
-        pairs = _Pairs(values, network.asarray(ends), orders)
+        """Return (draw, way, step, row, output) for rows, and (draw, row) donors, of `inputs`.
 
-        fixed = {n: pairs.starts(network, n) for n in self._rest.inputs if n not in self._moving}
+        A pair is NaN throughout if the row or its donor has a missing or extreme value.
+        """
+        network = self._network
+        pool, donors_in_pool = pool_of(rows, donors)
+        starts = np.stack(np.broadcast_arrays(np.arange(len(rows)), donors_in_pool))
+        # Filled up to one size, as some frameworks compile each size anew.
+        filled_pool = pool.take(np.arange(len(rows) + donors.size), mode="clip")
+        values = self._once(network.inputs_at(inputs, filled_pool))
+        batch = _WalkBatch(values, network.asarray(starts), orders)
+
+        unchanging = {
+            name: batch.at_start(network, name)
+            for name in self._rest.inputs
+            if name not in self._followers
+        }
+        steps_by_value = [follower.steps(batch) for follower in self._followers.values()]
         calls = []
-        for state in zip(*(each.steps(pairs) for each in self._moving.values()), strict=True):
-            made = self._rest(fixed | dict(zip(self._moving, state, strict=True)))
+        for changed in zip(*steps_by_value, strict=True):
+            computed = self._rest(unchanging | dict(zip(self._followers, changed, strict=True)))
             # A copy, as an output may be a view of a value that the next step edits.
-            calls.append([join([made[name]]) for name in network.graph.outputs])
-            tick(ends.size)
-        outputs = [network.to_numpy(join(each)) for each in zip(*calls, strict=True)]
-        found = self._workload.read(network.assemble(outputs), len(calls) * ends.size)
-        found = found.reshape(len(calls), *ends.shape, -1)
-        found[:, :, ~self._cut.ordinary(values)[ends].all(axis=0)] = np.nan
-        return found.transpose(2, 1, 0, 3, 4)
+            calls.append([network.copy(computed[name]) for name in network.graph.outputs])
+            tick(starts.size)
+
+        predictions = self._workload.read(network.join_calls(calls), len(calls) * starts.size)
+        predictions = predictions.reshape(len(calls), *starts.shape, -1)
+        is_ordinary_pair = self._cut.ordinary_rows(values)[starts].all(axis=0)  # (draw, row)
+        predictions[:, :, ~is_ordinary_pair] = np.nan
+        return predictions.swapaxes(0, 2)  # from (step, way, draw, row, output)
+
+
+def largest_divisor(number: int, most: int) -> int:
+    """Return the largest divisor of a number that is no more than `most`."""
+    return max(divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0)

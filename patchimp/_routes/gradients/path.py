@@ -11,7 +11,6 @@ import numpy as np
 
 from patchimp._inputs.pool import Feed
 from patchimp._routes.first_layer.graph import Array, Function, Graph, Native, Step
-from patchimp._routes.first_layer.network import Network
 from patchimp._routes.gradients.reading import heads
 from patchimp._routes.route import Unsupported
 
@@ -36,7 +35,7 @@ class Path:
     """A network cut where the path first bends. If not `cut`, that is at its inputs."""
 
     xp: Any  # the framework's array functions
-    network_type: type[Network]
+    network_type: Any
 
     def __init__(self, adapter: Any, sample: Feed, weights: list[np.ndarray], cut: bool) -> None:
         self.adapter, self._weights = adapter, weights
@@ -47,13 +46,13 @@ class Path:
         if cut:
             self._cut(self.network_type(adapter, sample))
 
-    def _cut(self, network: Network) -> None:
+    def _cut(self, network: Any) -> None:
         graph = network.graph
         straight, bends, rest = _at_the_bends(graph)
         if not straight:
             raise Unsupported("it does not start with a linear layer")
-        self._straight = network.differentiable(straight, graph.inputs, bends)
-        outputs = network.differentiable(rest, bends, graph.outputs)
+        self._straight = network.differentiable(graph.piece(straight, graph.inputs, bends))
+        outputs = network.differentiable(graph.piece(rest, bends, graph.outputs))
         self._rest = lambda *values: network.assemble(outputs(*values))
         names = [*bends, *(name for step in rest for name in step.outputs)]
         sizes = [4 * int(np.prod(graph.shapes.get(name, 1))) for name in names]

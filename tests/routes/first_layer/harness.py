@@ -6,6 +6,7 @@ import numpy as np
 
 from patchimp._inputs.pool import Cells, Feed
 from patchimp._models.adapters import adapt
+from patchimp._models.adapters.tensors import map_arrays
 from tests.reference import Shortcut, naive_loop, swapped
 
 CHANNELS, WINDOW, ROWS = 8, 7, 10
@@ -57,11 +58,13 @@ def naive(predict, feed, swaps):
 def assert_agrees(route, predict, feed, swaps, declines=False):
     """Every prediction that the route takes on is the naive loop's, to float32 rounding."""
     found = route.predict(feed, lambda _: None)
-    for own, true in zip(found, naive(predict, feed, swaps), strict=True):
-        taken = ~np.isnan(own)
+    for predicted, true in zip(found, naive(predict, feed, swaps), strict=True):
+        taken = ~np.isnan(predicted)
         assert taken.any() if declines else taken.all()
         scale = np.median(np.abs(true[taken]))
-        np.testing.assert_allclose(own[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6)
+        np.testing.assert_allclose(
+            predicted[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6
+        )
     return found
 
 
@@ -103,11 +106,10 @@ def assert_walks_agree(route, predict, feed, units, declines=False):
 
 def torch_predictor(module):
     import torch
-    from torch.utils._pytree import tree_map
 
     def predict(*arrays):
         with torch.no_grad():
-            return tree_map(torch.Tensor.numpy, module(*map(torch.tensor, arrays)))
+            return map_arrays(torch.Tensor.numpy, module(*map(torch.tensor, arrays)))
 
     return predict
 

@@ -1,15 +1,12 @@
-"""Steps and swaps share calls, which changes no answer."""
+"""Steps reuse memory and swaps share calls, which changes no answer."""
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.calls import Counter, Counting
 from patchimp._inputs.pool import Cells, no_tick
 from patchimp._routes.first_layer.network import Network
-from patchimp._routes.first_layer.torch import network as torch_network
 from tests.routes.first_layer import designs
 from tests.routes.first_layer.designs import Net, conv, head, ready
 from tests.routes.first_layer.harness import (
@@ -21,36 +18,17 @@ from tests.routes.first_layer.harness import (
     torch_predictor,
     usual_swaps,
 )
-from tests.routes.first_layer.test_architectures import REUSABLE, check
 
 
-@pytest.fixture
-def scripts(monkeypatch):
-    """What each piece became: a function, or None if its steps are called one by one."""
-    made, scripted = [], torch_network.scripted
-    monkeypatch.setattr(
-        torch_network, "scripted", lambda *given: made.append(scripted(*given)) or made[-1]
-    )
-    return made
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_every_piece_of_an_ordinary_network_is_one_call(scripts):
-    for design in REUSABLE:
-        assert check(design, "torch", None) == "first_layer"
-        assert all(scripts), design
-
-
-def test_a_call_that_the_interpreter_lacks_is_made_from_python(scripts):
+def test_a_number_may_stand_for_a_tensor():
     x = patches()
     net = ready(nn.Sequential(conv(), Net(lambda x: x * torch.eq(x > 0, True)), head()), x)
     feed, swaps = block_of(x), usual_swaps()
     assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
-    assert None in scripts
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), nn.GELU("tanh")], ids=str)
-def test_fused_activations_give_the_same_and_keep_nan(activation):
+def test_activations_in_place_give_the_same_and_keep_nan(activation):
     x = patches()
     layers = nn.Conv2d(8, 32, 3), Net(lambda x: (x + 1.9).sqrt()), nn.Conv2d(32, 32, 3), activation
     net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(288, 16), activation, nn.Linear(16, 1))
@@ -60,22 +38,8 @@ def test_fused_activations_give_the_same_and_keep_nan(activation):
     feed, swaps = block_of(x), usual_swaps()
     wanted = torch_predictor(net)(x)
     assert 0 < np.isnan(wanted).sum() < len(x)
-    route = shortcut(net, feed, swaps)
-    with Seen() as operations:
-        found = route.predict(feed, no_tick).baseline
-    np.testing.assert_allclose(found, wanted, atol=2e-6)
-    assert not {"silu", "silu_", "gelu"} & operations or not torch.backends.mkldnn.is_available()
-
-
-class Seen(TorchDispatchMode):
-    def __enter__(self):
-        super().__enter__()
-        self.names = set()
-        return self.names
-
-    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
-        self.names.add(operation.overloadpacket.__name__)
-        return operation(*args, **(kwargs or {}))
+    baseline = shortcut(net, feed, swaps).predict(feed, no_tick).baseline
+    np.testing.assert_allclose(baseline, wanted, atol=2e-6)
 
 
 @pytest.mark.parametrize("framework", ["torch", "onnx"])
@@ -89,18 +53,12 @@ def test_any_stack_of_swaps_and_draws_agrees(framework, draws, batch_bytes, monk
     forward = lambda first, last, x: last(first(x).tanh() + x[:, :1] * x[:, 1:2])  # noqa: E731
     net = ready(designs.Net(forward, wide, head()), x)
     model = to_onnx(net, [x], tmp_path / "net.onnx") if framework == "onnx" else net
-    swaps = [{0: Cells(np.array(own))} for own in ([9], [2, 3, 4], [0], [5], [1, 6], [7, 8], [1])]
+    swaps = [
+        {0: Cells(np.array(group))} for group in ([9], [2, 3, 4], [0], [5], [1, 6], [7, 8], [1])
+    ]
     feed, ticks = block_of(x, draws=draws), []
     route = shortcut(model, feed, swaps)
     baseline, swapped = assert_agrees(route, torch_predictor(net), feed, swaps)
     assert (swapped[0] == baseline).all()
     route.predict(feed, ticks.append)
     assert sum(ticks) == len(swaps) * draws * len(x)
-
-
-def test_the_benchmark_counts_views_operators_and_loops():
-    source = "b = np.exp(a.reshape(2, 3)[:, 1:] * 2).T; b += b; c = [-x for x in b]; len(c) + 1"
-    counter = Counter()
-    code = compile(Counting().visit_source(source), "", "exec")
-    exec(code, {"np": np, "a": np.ones(6), "_counter": counter})
-    assert counter.calls == 5 + 1 + 2 * 2

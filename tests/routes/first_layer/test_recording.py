@@ -50,6 +50,24 @@ def clip_by_assigning_data(x):
     return x
 
 
+def clip_into_a_slice(x):
+    clipped = torch.zeros(x.shape)
+    clipped[:, :] = x.clamp(max=50)
+    return clipped
+
+
+def clip_into_a_buffer(x, buffer=torch.zeros(1)):  # noqa: B008
+    buffer.copy_((x > 50).any())
+    return x * (1 - buffer)
+
+
+def clip_if_numpy_can(x):
+    try:
+        return x.clamp(max=50) if x.numpy().max() > 50 else x
+    except Exception:
+        return x
+
+
 def clip_if_it_can(x):
     try:
         return x.clamp(max=50) if x.max() > 50 else x
@@ -78,13 +96,18 @@ ESCAPES = {
     "view": clip_through_a_view,
     "shared memory": clip_in_numpy,
     "data": clip_by_assigning_data,
+    "slice": clip_into_a_slice,
+    "buffer": clip_into_a_buffer,
     "caught": clip_if_it_can,
+    "caught in numpy": clip_if_numpy_can,
     "thread": clip_in_a_thread,
 }
 
 BATCH_DEPENDENT = {
     "branch": lambda x: x * 2 if len(x) > 4 else x,
     "factor": lambda x: x * (len(x) / (len(x) + 1e-9)),
+    "filled": lambda x: x * torch.full((len(x), 1, 1, 1), len(x)),
+    "noise": lambda x: x + 1e-9 * torch.randn(x.shape),
     "chunks": lambda x: torch.cat([part * 1 for part in x.split(6)]),
 }
 
@@ -156,12 +179,60 @@ def transformer():
     return Net(forward, conv(stride=2), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True))
 
 
+def accumulating():
+    def forward(body, x):
+        total = torch.zeros(len(x), 1)
+        total += body(x)
+        return total.unsqueeze_(1)
+
+    return Net(forward, body())
+
+
+def picking_by_row():
+    def forward(first, x):
+        scores, rows = first(x).flatten(1), torch.arange(len(x))
+        return scores[rows, scores[:, :2].argmax(1)] + scores.flatten()[100 * rows + 3]
+
+    return Net(forward, conv())
+
+
+def with_a_learnt_query():
+    def forward(body, dense, x):
+        return body(x) + dense(designs.GAINS.view(1, -1).expand(len(x), -1))
+
+    return Net(forward, body(), nn.Sequential(nn.Linear(8, 300), nn.GELU(), nn.Linear(300, 2)))
+
+
+def reusing_constants():
+    """Views a constant like its data, reads one in Python, and edits one between two uses."""
+
+    def forward(first, last, x):
+        y, gains = first(x), torch.linspace(1, 2, 5)
+        scaled = y * gains.expand_as(y) * designs.GAINS.type_as(y) * gains.tolist()[1]
+        gains += 1
+        return last(scaled + gains * designs.GAINS)
+
+    return Net(forward, nn.Conv2d(8, 8, 3), head())
+
+
 def with_named_heads():
     return Net(lambda body, x: {"sand": (y := body(x)), "clay": 1 - y, "again": y}, body())
 
 
 @pytest.mark.parametrize(
-    "make", [hooked, weight_normed, Flagged, recurrent, transformer, with_named_heads]
+    "make",
+    [
+        hooked,
+        weight_normed,
+        Flagged,
+        recurrent,
+        transformer,
+        accumulating,
+        picking_by_row,
+        with_a_learnt_query,
+        reusing_constants,
+        with_named_heads,
+    ],
 )
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_less_usual_modules_take_the_shortcut(make, batch_size):
@@ -169,6 +240,35 @@ def test_less_usual_modules_take_the_shortcut(make, batch_size):
     net = ready(make(), *feed.arguments)
     route = shortcut(net, feed, swaps, batch_size=batch_size)
     assert_agrees(route, torch_predictor(net), feed, swaps)
+
+
+class Sized(nn.Module):
+    """Asks for its batch size, and makes tensors of that size."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.memory = nn.Conv2d(8, 4, 3), nn.LSTM(4, 5, batch_first=True)
+        self.token = nn.Parameter(torch.rand(1, 1, 4))
+
+    def forward(self, x):
+        tokens = self.first(x).view(x.size(0), 4, -1).transpose(1, 2)
+        return self.memory(torch.cat([tokens, self.token.expand(x.size(0), -1, -1)], 1))[0][:, -1]
+
+
+def test_torchscript_may_make_constants_of_the_batch_size():
+    net, feed, swaps = Sized().eval(), block_of(patches()), usual_swaps()
+    route = shortcut(torch.jit.script(net), feed, swaps)
+    assert_agrees(route, torch_predictor(net), feed, swaps)
+
+
+def test_a_hook_is_left_with_ordinary_tensors():
+    net, kept = ready(body(), patches()), []
+    net[0].register_forward_hook(lambda _, inputs, output: kept.append(output))
+    assert shortcut(net, block_of(patches()), usual_swaps())
+    assert kept
+    for output in kept:
+        assert type(output) is torch.Tensor
+        assert np.isfinite(output.numpy()).all()
 
 
 def frozen(net, _):

@@ -1,25 +1,31 @@
 """Read a Keras model into a graph, by walking the calls of its layers on symbolic tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
+from keras import KerasTensor
 
 from patchimp._routes.first_layer.graph import (
-    Function,
+    Array,
     Graph,
     Linear,
     Native,
+    Nest,
+    Shape,
     Step,
+    StepFunction,
     batch_norm,
+    name_set,
     same_padding,
     trace_back,
 )
-from patchimp._routes.first_layer.name_sets import name_set
 from patchimp._routes.route import Unsupported
+
+Operation: TypeAlias = Any  # a layer, a model, or one of `keras.ops`
+LayerCall: TypeAlias = Any  # Keras's node: one call of an operation on symbolic tensors
 
 # By the names of Keras's own layers and operations. The user's subclasses are none of these.
 _ELEMENTWISE = name_set("""
@@ -43,199 +49,259 @@ _POOLING = name_set("""
     GlobalMaxPooling1D GlobalMaxPooling2D MaxPooling1D MaxPooling2D
 """)
 _REDUCING = name_set("Amax Amin Max Mean Min Std Sum Var")
-_LAYERS = name_set("Conv1D Conv2D Conv3D Dense")
+_LINEAR_LAYERS = name_set("Conv1D Conv2D Conv3D Dense")
 
 
-class Translation:
-    """Gives the `graph`, and the model's `output` with a name in the place of each tensor."""
+def read_graph(
+    model: keras.Layer, forward: Callable[..., Nest], inputs: Sequence[KerasTensor]
+) -> tuple[Graph, Nest]:
+    """Return a model's graph, and what it returns with a name in the place of each tensor.
 
-    def __init__(self, model: Any, forward: Any, inputs: list[Any]) -> None:
-        self.graph = Graph([], [], [], {}, set())
-        self._steps: list[Step] = []
-        self._seen: list[Any] = []  # keeps the tensors' ids from reuse
-        self.graph.inputs = [self._new(each) for each in inputs]
-        with _leaving_no_trace(model):
-            output = _symbolically(forward, *inputs)
-            if output is None:
-                raise Unsupported("it cannot be called on symbolic tensors")
-            self.output = self._walk(
-                output, dict(zip(map(id, inputs), self.graph.inputs, strict=True))
-            )
-        self.graph.outputs = keras.tree.flatten(self.output)
-        self.graph.steps, _ = trace_back(self._steps, self.graph.outputs, self.graph.inputs)
+    ``forward(*inputs)`` calls the model on symbolic tensors.
+    """
+    reader = _KerasReader()
+    input_names = [reader.new_name(tensor) for tensor in inputs]
+    with _leaving_no_trace(model):
+        output = _symbolically(forward, *inputs)
+        if output is None:
+            raise Unsupported("it cannot be called on symbolic tensors")
+        output_names = reader.add_steps_between(inputs, input_names, output)
+    outputs = keras.tree.flatten(output_names)
+    steps, _ = trace_back(reader.steps, outputs, input_names)
+    return Graph(steps, input_names, outputs, reader.shapes, frozenset(reader.floats)), output_names
 
-    def _new(self, tensor: Any) -> str:
+
+class _KerasReader:
+    """Collects the steps of a graph, and the shapes of its values."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.shapes: dict[str, Shape] = {}
+        self.floats: set[str] = set()
+        self._named_tensors: list[KerasTensor] = []  # kept alive, so that no id is used twice
+
+    def new_name(self, tensor: KerasTensor) -> str:
+        """Return a new name for a symbolic tensor, and note its shape and dtype."""
         if getattr(tensor, "_keras_mask", None) is not None:
             raise Unsupported("it passes masks between layers")
-        name = f"v{len(self._seen)}"
-        self._seen.append(tensor)
+        name = f"v{len(self._named_tensors)}"
+        self._named_tensors.append(tensor)
         if tensor.shape[:1] == (None,) and None not in tensor.shape[1:]:
-            self.graph.shapes[name] = tuple(tensor.shape[1:])
+            self.shapes[name] = tuple(tensor.shape[1:])
         if tensor.dtype == "float32":
-            self.graph.floats.add(name)
+            self.floats.add(name)
         return name
 
-    def _walk(self, output: Any, known: dict[int, str]) -> Any:
-        """Add the steps from known tensors to a nest of others, and return those others' names."""
+    def add_steps_between(
+        self, inputs: Sequence[KerasTensor], input_names: Sequence[str], output: Nest
+    ) -> Nest:
+        """Add the steps from some named tensors to a nest of others, and return those' names."""
+        name_by_id = {id(tensor): name for tensor, name in zip(inputs, input_names, strict=True)}
         pending = list(keras.tree.flatten(output))
         while pending:
-            if id(pending[-1]) in known:
+            if id(pending[-1]) in name_by_id:
                 pending.pop()
                 continue
-            node = _node_of(pending[-1])
-            missing = [each for each in node.input_tensors if id(each) not in known]
-            pending += missing
-            if not missing:
-                made = self._add(node, [known[id(each)] for each in node.input_tensors])
-                known.update(zip(map(id, node.outputs), made, strict=True))
-        return keras.tree.map_structure(lambda tensor: known[id(tensor)], output)
+            node = _call_that_made(pending[-1])
+            unnamed = [tensor for tensor in node.input_tensors if id(tensor) not in name_by_id]
+            if unnamed:
+                pending += unnamed
+                continue
+            names = self._add_call(node, [name_by_id[id(tensor)] for tensor in node.input_tensors])
+            for tensor, name in zip(node.outputs, names, strict=True):
+                name_by_id[id(tensor)] = name
+        return keras.tree.map_structure(lambda tensor: name_by_id[id(tensor)], output)
 
-    def _add(self, node: Any, inputs: list[str]) -> list[str]:
-        operation, arguments = node.operation, node.arguments
+    def _add_call(self, node: LayerCall, inputs: list[str]) -> list[str]:
+        """Add the steps for one call on the values with these names, and return its outputs'."""
+        operation = node.operation
         if isinstance(operation, keras.Layer) and operation.compute_dtype != "float32":
             raise Unsupported("it does not compute in float32")
-        if (inner := _opened(node)) is not None:
-            known = dict(zip(map(id, inner[0]), inputs, strict=True))
-            return keras.tree.flatten(self._walk(inner[1], known))
+        inside = _inside_of(node)
+        if inside is not None:
+            return keras.tree.flatten(self.add_steps_between(inside.inputs, inputs, inside.output))
 
-        def call(rows: int, *tensors: Any) -> list[Any]:
-            args, kwargs = arguments.fill_in(
-                dict(zip(map(id, node.input_tensors), tensors, strict=True))
-            )
-            return keras.tree.flatten(operation(*args, **_predicting(operation, kwargs)))
+        outputs = [self.new_name(tensor) for tensor in node.outputs]
+        have_rows = self.shapes.keys() >= {*inputs, *outputs}
+        described = None
+        if have_rows and _is_stock(operation) and not node.arguments.kwargs.get("training"):
+            described = _described(node, self.shapes[inputs[0]], inputs[0] in self.floats)
 
-        outputs = [self._new(each) for each in node.outputs]
-        shaped = self.graph.shapes.keys() >= {*inputs, *outputs}
-        plain = shaped and _is_stock(operation) and not arguments.kwargs.get("training")
-        described = self._described(operation, call, inputs) if plain else None
         if isinstance(described, Linear) and operation.activation is not keras.activations.linear:
-            result = self._new(node.outputs[0])
-            self._steps.append(Step(described, tuple(inputs), (result,)))
-            described, inputs = Native(lambda rows, z: [operation.activation(z)]), [result]
-        self._steps.append(Step(described or Native(call), tuple(inputs), tuple(outputs)))
+            before_activation = self.new_name(node.outputs[0])
+            activation = Native(lambda rows, tensor: [operation.activation(tensor)])
+            self.steps.append(Step(described, tuple(inputs), (before_activation,)))
+            self.steps.append(Step(activation, (before_activation,), tuple(outputs)))
+        else:
+            known = described or Native(_replay(node))
+            self.steps.append(Step(known, tuple(inputs), tuple(outputs)))
         return outputs
 
-    def _described(
-        self, operation: Any, call: Function, inputs: list[str]
-    ) -> Linear | Native | None:
-        kind, shape = type(operation).__name__, self.graph.shapes[inputs[0]]
-        axes = range(len(shape) + 1)
-        last = getattr(operation, "data_format", "channels_last") == "channels_last"
-        spatial = tuple(axes[1:-1] if last else axes[2:])
-        if kind in _ELEMENTWISE or (kind == "Activation" and _is_elementwise(operation.activation)):
-            return Native(call, mixes=(), adds=kind == "Add", linear=kind in _SCALING)
-        if kind in _MOVING:
-            return Native(call, moves=True)
-        if kind in _POOLING or (
-            kind.startswith("DepthwiseConv")
-            and operation.depth_multiplier == 1
-            and _is_elementwise(operation.activation)
-        ):
-            return Native(call, mixes=spatial)
-        if kind in _REDUCING and operation.axis is not None:
-            return Native(call, mixes=tuple(axes[each] for each in np.ravel(operation.axis)))
-        if kind == "BatchNormalization":
-            weights = (
-                operation.moving_mean,
-                operation.moving_variance,
-                operation.gamma,
-                operation.beta,
-            )
-            affine = batch_norm(axes[operation.axis], [*map(_numpy, weights)], operation.epsilon)
-            return Native(call, mixes=(), affine=affine)
-        if kind in _LAYERS and inputs[0] in self.graph.floats and not operation.quantization_mode:
-            return _linear(operation, [shape[axis - 1] for axis in spatial], last)
-        return None
+
+def _replay(node: LayerCall) -> StepFunction:
+    """Return a function that makes a symbolic call again, on real tensors."""
+    input_ids = [id(symbolic) for symbolic in node.input_tensors]
+
+    def replay(rows: int, *tensors: Array) -> list[Array]:
+        args, kwargs = node.arguments.fill_in(dict(zip(input_ids, tensors, strict=True)))
+        return keras.tree.flatten(node.operation(*args, **_predicting(node.operation, kwargs)))
+
+    return replay
 
 
-def _linear(layer: Any, sizes: list[int], channels_last: bool) -> Linear | None:
-    weight = np.moveaxis(_numpy(layer.kernel), (-1, -2), (0, 1))
-    bias = _numpy(layer.bias) if layer.use_bias else np.zeros(len(weight), np.float32)
-    if weight.ndim == 2:
+def _described(node: LayerCall, row_shape: Shape, is_float32: bool) -> Linear | Native | None:
+    """Describe a call of one of Keras's own operations; None if nothing is known of it.
+
+    `row_shape` and `is_float32` are about its first input.
+    """
+    operation, replay = node.operation, _replay(node)
+    kind = type(operation).__name__
+    axes = range(len(row_shape) + 1)
+    channels_last = getattr(operation, "data_format", "channels_last") == "channels_last"
+    cell_axes = tuple(axes[1:-1] if channels_last else axes[2:])
+    if kind in _ELEMENTWISE or (kind == "Activation" and _is_elementwise(operation.activation)):
+        return Native(replay, mixes=(), adds=kind == "Add", linear=kind in _SCALING)
+    if kind in _MOVING:
+        return Native(replay, moves=True)
+    if kind in _POOLING or _convolves_each_channel_alone(operation):
+        return Native(replay, mixes=cell_axes)
+    if kind in _REDUCING and operation.axis is not None:
+        return Native(replay, mixes=tuple(axes[axis] for axis in np.ravel(operation.axis)))
+    if kind == "BatchNormalization":
+        affine = batch_norm(
+            axis=axes[operation.axis],
+            mean=_to_numpy(operation.moving_mean),
+            variance=_to_numpy(operation.moving_variance),
+            gain=_to_numpy(operation.gamma),
+            offset=_to_numpy(operation.beta),
+            epsilon=operation.epsilon,
+        )
+        return Native(replay, mixes=(), affine=affine)
+    if kind in _LINEAR_LAYERS and is_float32 and not operation.quantization_mode:
+        return _linear(operation, [row_shape[axis - 1] for axis in cell_axes], channels_last)
+    return None
+
+
+def _convolves_each_channel_alone(operation: Operation) -> bool:
+    if not type(operation).__name__.startswith("DepthwiseConv"):
+        return False
+    return operation.depth_multiplier == 1 and _is_elementwise(operation.activation)
+
+
+def _linear(layer: keras.Layer, sizes: list[int], channels_last: bool) -> Linear | None:
+    """Return a dense or convolutional layer without its activation; None if it is not plain.
+
+    `sizes` are those of its input's axes of cells.
+    """
+    weight = np.moveaxis(_to_numpy(layer.kernel), (-1, -2), (0, 1))  # (filter, channel, *kernel)
+    bias = _to_numpy(layer.bias) if layer.use_bias else np.zeros(len(weight), np.float32)
+    kernel = weight.shape[2:]
+    if not kernel:
         return Linear(weight, bias)
     if layer.groups != 1 or layer.padding not in ("same", "valid"):
         return None
     stride, dilation = tuple(layer.strides), tuple(layer.dilation_rate)
-    same = same_padding(sizes, weight.shape[2:], stride, dilation)
-    padding = same if layer.padding == "same" else ((0, 0),) * len(sizes)
+    if layer.padding == "same":
+        padding = same_padding(sizes, kernel, stride, dilation)
+    else:
+        padding = tuple((0, 0) for _ in kernel)
     return Linear(weight, bias, channels_last, stride, dilation, padding)
 
 
-def _opened(node: Any) -> tuple[list[Any], Any] | None:
-    """The tensors into and out of a model, or a layer of the user's; None if it stays closed."""
+class _Inside(NamedTuple):
+    """The symbolic tensors at the two ends of the calls that a layer is made of."""
+
+    inputs: list[KerasTensor]
+    output: Nest
+
+
+def _inside_of(node: LayerCall) -> _Inside | None:
+    """Open a call of a model, or of a layer of the user's; None if it stays one step."""
     layer, args, kwargs = node.operation, node.arguments.args, node.arguments.kwargs
     if type(layer).__call__ is not keras.Layer.__call__ or kwargs.get("training"):
         return None
     if _is_stock(layer) and isinstance(layer, keras.Function):
-        inputs, output = layer.inputs, layer._outputs_struct
         if not args or isinstance(args[0], dict) != isinstance(layer._inputs_struct, dict):
             return None
+        inside = _Inside(layer.inputs, layer._outputs_struct)
     elif type(layer).call is keras.Sequential.call:
         # Its own graph has the size of the first batch that it saw, so its layers are called anew.
-        inputs = node.input_tensors
-        output = _symbolically(reduce, lambda x, each: each(x), layer.layers, *args)
+        inside = _Inside(node.input_tensors, _symbolically(_in_sequence, layer.layers, *args))
     elif isinstance(layer, keras.layers.Lambda) or not _is_stock(layer):
-        inputs = node.input_tensors
         if not layer._call_has_training_arg:
-            kwargs = {name: value for name, value in kwargs.items() if name != "training"}
+            kwargs = {name: argument for name, argument in kwargs.items() if name != "training"}
         output = _symbolically(layer.call, *args, **_predicting(layer, kwargs))
+        inside = _Inside(node.input_tensors, output)
     else:
         return None
-    found = [] if output is None else inputs + keras.tree.flatten(output)
-    wanted = [*node.input_tensors, *node.outputs]
-    alike = [(each.shape, each.dtype) for each in found] == [
-        (each.shape, each.dtype) for each in wanted
-    ]
-    return (inputs, output) if alike else None
+    if inside.output is None:
+        return None
+    inner_ends = [*inside.inputs, *keras.tree.flatten(inside.output)]
+    outer_ends = [*node.input_tensors, *node.outputs]
+    return inside if _shapes_and_dtypes(inner_ends) == _shapes_and_dtypes(outer_ends) else None
 
 
-def _predicting(operation: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Called alone, a layer is not told that the model predicts, and augmentation would run."""
+def _in_sequence(layers: Sequence[keras.Layer], tensors: Nest) -> Nest:
+    for layer in layers:
+        tensors = layer(tensors)
+    return tensors
+
+
+def _shapes_and_dtypes(tensors: Sequence[KerasTensor]) -> list[tuple[object, str]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _predicting(operation: Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Add ``training=False`` to the options of an operation that takes it.
+
+    Called alone, a layer is not told that the model predicts, and augmentation would run.
+    """
     if getattr(operation, "_call_has_training_arg", False) and kwargs.get("training") is None:
         return kwargs | {"training": False}
     return kwargs
 
 
-def _symbolically(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _symbolically(function: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest | None:
+    """Return what a function makes of symbolic tensors; None if that is not symbolic too."""
     try:
         output = function(*args, **kwargs)
     except Exception:  # it needs real data, or its backend's own tensors
         return None
-    return output if all(map(keras.backend.is_keras_tensor, keras.tree.flatten(output))) else None
+    is_symbolic = all(keras.backend.is_keras_tensor(leaf) for leaf in keras.tree.flatten(output))
+    return output if is_symbolic else None
 
 
-def _node_of(tensor: Any) -> Any:
-    operation, position, _ = getattr(tensor, "_keras_history", (None, 0, 0))
-    if operation is None or not operation._inbound_nodes[position].input_tensors:
+def _call_that_made(tensor: KerasTensor) -> LayerCall:
+    operation, call_number, _ = getattr(tensor, "_keras_history", (None, 0, 0))
+    if operation is None or not operation._inbound_nodes[call_number].input_tensors:
         raise Unsupported("it uses a tensor that does not come from its inputs")
-    return operation._inbound_nodes[position]
+    return operation._inbound_nodes[call_number]
 
 
 @contextmanager
-def _leaving_no_trace(model: Any) -> Iterator[None]:
-    """Symbolic calls are noted on each layer; the user's model must come back without ours."""
-    layers = model._flatten_layers()
-    notes = [
-        (nodes, len(nodes))
-        for each in layers
-        for nodes in (each._inbound_nodes, each._outbound_nodes)
-    ]
+def _leaving_no_trace(model: keras.Layer) -> Iterator[None]:
+    """Take back the symbolic calls made inside, which Keras notes on each of a model's layers."""
+    call_lists = []
+    for layer in model._flatten_layers():
+        call_lists += [layer._inbound_nodes, layer._outbound_nodes]
+    lengths_before = [len(calls) for calls in call_lists]
     try:
         yield
     finally:
-        for nodes, count in notes:
-            del nodes[count:]
+        for calls, length in zip(call_lists, lengths_before, strict=True):
+            del calls[length:]
 
 
-def _is_stock(operation: Any) -> bool:
+def _is_stock(operation: Operation) -> bool:
+    """Return whether an operation's class is Keras's own, and not the user's."""
     return type(operation).__module__.startswith("keras.src.")
 
 
-def _is_elementwise(activation: Any) -> bool:
+def _is_elementwise(activation: object) -> bool:
     return any(
         activation is getattr(keras.activations, name, None) for name in _ELEMENTWISE_ACTIVATIONS
     )
 
 
-def _numpy(variable: Any) -> Any:
+def _to_numpy(variable: keras.Variable | None) -> Array:
     return None if variable is None else keras.ops.convert_to_numpy(variable)

@@ -1,23 +1,29 @@
 """Read an ONNX model into a graph, by running it at two batch sizes."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 from patchimp._models.adapters.onnx import open_session
 from patchimp._routes.first_layer.graph import (
     Graph,
     Linear,
     Native,
+    Padding,
+    Shape,
     Step,
     batch_norm,
+    name_set,
+    row_shapes,
     same_padding,
     trace_back,
 )
-from patchimp._routes.first_layer.name_sets import name_set
 from patchimp._routes.route import Unsupported
+
+Arrays: TypeAlias = dict[str, np.ndarray]  # by their names in the model
 
 _ELEMENTWISE = name_set("""
     Abs Add And Atan Cast CastLike Ceil Celu Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
@@ -39,158 +45,206 @@ _OTHERS = name_set("""
 """)
 _ALLOWED = _ELEMENTWISE | _MOVING | _POOLING | _REDUCING | _OTHERS
 
-# The inputs of these, from this one on, set the output's shape, and must not depend on the data.
-_SIZES_FROM = dict.fromkeys(
+# The position of each operation's first input that sets the output's shape. From that one on, its
+# inputs must not depend on the data.
+_FIRST_SIZE_INPUT = dict.fromkeys(
     _RESHAPING | _REDUCING | name_set("Dropout Expand Pad Resize Slice Split Tile TopK"), 1
 )
-_SIZES_FROM |= {"ConstantOfShape": 0, "Range": 0}
+_FIRST_SIZE_INPUT |= {"ConstantOfShape": 0, "Range": 0}
 
 
-class Node(NamedTuple):
-    proto: Any
-    constants: dict[str, np.ndarray]
+class OnnxCall(NamedTuple):
+    """A node, with those of its inputs that are the same for every batch."""
 
+    node: onnx.NodeProto
+    constants: Arrays
 
-class Translation:
-    """Gives the `graph`, and the `dtypes` of its values."""
-
-    def __init__(
-        self, model: Any, outputs: list[str], feeds: Sequence[dict[str, np.ndarray]]
-    ) -> None:
-        self._from_data = _from_data(model.graph.node, set(feeds[0]))
-        self.constants = {
-            each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer
-        }
-        small, large = _every_value(model, feeds)
-        rows = [len(next(iter(feed.values()))) for feed in feeds]
-        self.dtypes = {name: value.dtype for name, value in small.items()}
-        shapes = {
-            name: value.shape[1:]
-            for name, value in small.items()
-            if [value.shape, large[name].shape] == [(each, *value.shape[1:]) for each in rows]
-        }
-        floats = {name for name, dtype in self.dtypes.items() if dtype == np.float32}
-        self.constants |= {
-            name: value
-            for name, value in small.items()
-            if name not in self._from_data and np.array_equal(value, large[name])
-        }
-        self.graph = Graph([], list(feeds[0]), outputs, shapes, floats)
-        steps = [self._step(node) for node in model.graph.node]
-        self.graph.steps, sources = trace_back(steps, outputs, self.graph.inputs)
-        if self.constants.keys() & outputs or {*sources} - {*self.graph.inputs}:
-            raise Unsupported("an output does not come from its inputs")
-
-    def _step(self, node: Any) -> Step:
-        shapes, outputs = self.graph.shapes, tuple(filter(None, node.output))
-        if node.op_type in _RESHAPING and shapes.keys() >= {node.input[0], *outputs}:
-            # With its shape spelt out, it no longer asks earlier values for theirs.
-            shape = f"{outputs[0]}:shape"
-            self.constants[shape] = np.array([-1, *shapes[outputs[0]]], np.int64)
-            node = onnx.helper.make_node("Reshape", [node.input[0], shape], outputs)
-        constants = {name: self.constants[name] for name in node.input if name in self.constants}
-        inputs = tuple(dict.fromkeys(name for name in node.input if name and name not in constants))
-        call = Node(node, constants)
-        shaped = inputs and shapes.keys() >= {*inputs, *outputs}
-        return Step(
-            (self._described(call, inputs) if shaped else None) or Native(call), inputs, outputs
-        )
-
-    def _described(self, call: Node, inputs: tuple[str, ...]) -> Linear | Native | None:
-        kind = call.proto.op_type
-        if kind in _ELEMENTWISE:
-            return Native(call, mixes=(), adds=kind == "Add")
-        if kind in _MOVING:
-            return Native(call, moves=True)
-        if inputs != (call.proto.input[0],) or inputs[0] in call.proto.input[1:]:
+    def constant_at(self, position: int) -> Any:
+        """Return the array that is its input at a position; None if that is absent or varies."""
+        if position >= len(self.node.input):
             return None
-        options = {
-            each.name: onnx.helper.get_attribute_value(each) for each in call.proto.attribute
-        }
-        operands = [call.constants.get(name) for name in call.proto.input[1:]] + [None] * 4
-        shape = self.graph.shapes[inputs[0]]
-        axes = range(len(shape) + 1)
-        if kind in _POOLING and len(call.proto.output) == 1:
-            return Native(call, mixes=tuple(axes[2:]))
-        if kind in _REDUCING and len(
-            reduced := options.get("axes", [] if operands[0] is None else operands[0])
-        ):
-            return Native(call, mixes=tuple(axes[each] for each in reduced))
-        if kind == "BatchNormalization" and not options.get("training_mode"):
-            gain, offset, mean, variance = operands[:4]
-            eps = options.get("epsilon", 1e-5)
-            return Native(call, mixes=(), affine=batch_norm(1, [mean, variance, gain, offset], eps))
-        if inputs[0] not in self.graph.floats or kind not in ("Conv", "Gemm", "MatMul"):
-            return None
-        return (_convolution if kind == "Conv" else _dense)(call, shape, options, *operands[:2])
+        return self.constants.get(self.node.input[position])
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """Return one of the node's attributes."""
+        for attribute in self.node.attribute:
+            if attribute.name == name:
+                return helper.get_attribute_value(attribute)
+        return default
 
 
-def _convolution(
-    call: Node, shape: tuple[int, ...], options: dict[str, Any], weight: Any, bias: Any
+def read_graph(
+    model: onnx.ModelProto, outputs: list[str], batches: Sequence[Arrays]
+) -> tuple[Graph, dict[str, np.dtype]]:
+    """Return the graph that gives some of a model's outputs, and the dtype of each value.
+
+    `batches` are the model's inputs for a small and a large batch. The model is edited.
+    """
+    inputs = list(batches[0])
+    from_data = _values_from_data(model.graph.node, inputs)
+    small, large = _every_value(model, batches)
+
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for name, array in small.items():
+        if name not in from_data and np.array_equal(array, large[name]):
+            constants[name] = array
+    shapes = row_shapes(
+        {name: array.shape for name, array in small.items()},
+        {name: array.shape for name, array in large.items()},
+        rows=(len(small[inputs[0]]), len(large[inputs[0]])),
+    )
+    dtypes = {name: array.dtype for name, array in small.items()}
+    floats = frozenset(name for name, dtype in dtypes.items() if dtype == np.float32)
+
+    all_steps = [_step(node, constants, shapes, floats) for node in model.graph.node]
+    steps, starts = trace_back(all_steps, outputs, inputs)
+    if constants.keys() & outputs or not set(starts) <= set(inputs):
+        raise Unsupported("an output does not come from its inputs")
+    return Graph(steps, inputs, outputs, shapes, floats), dtypes
+
+
+def _step(
+    node: onnx.NodeProto, constants: Arrays, shapes: dict[str, Shape], floats: Collection[str]
+) -> Step:
+    """Return a node as a step, given the model's constants, row shapes and float32 values."""
+    outputs = tuple(name for name in node.output if name)  # an optional one may have no name
+    if node.op_type in _RESHAPING and shapes.keys() >= {node.input[0], *outputs}:
+        # With its shape spelt out, it does not have to ask earlier values for theirs.
+        shape_name = f"{outputs[0]}:shape"
+        node = helper.make_node("Reshape", [node.input[0], shape_name], outputs)
+        constants = constants | {shape_name: np.array([-1, *shapes[outputs[0]]], np.int64)}
+    call = OnnxCall(node, {name: constants[name] for name in node.input if name in constants})
+    inputs = tuple(
+        dict.fromkeys(name for name in node.input if name and name not in call.constants)
+    )
+    described = None
+    if inputs and shapes.keys() >= {*inputs, *outputs}:
+        described = _described(call, inputs, shapes[inputs[0]], inputs[0] in floats)
+    return Step(described or Native(call), inputs, outputs)
+
+
+def _described(
+    call: OnnxCall, inputs: tuple[str, ...], row_shape: Shape, is_float32: bool
 ) -> Linear | Native | None:
-    if (groups := options.get("group", 1)) != 1:
-        depthwise = groups == shape[0] == len(weight)
-        return Native(call, mixes=tuple(range(2, weight.ndim))) if depthwise else None
-    rank = weight.ndim - 2
-    stride, dilation = (tuple(options.get(key, [1] * rank)) for key in ("strides", "dilations"))
-    pads = options.get("pads", [0] * 2 * rank)
-    padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
-    if (mode := options.get("auto_pad", b"")).startswith(b"SAME"):
-        padding = same_padding(shape[1:], weight.shape[2:], stride, dilation)
-        padding = tuple((b, a) for a, b in padding) if mode == b"SAME_LOWER" else padding
-    bias = np.zeros(len(weight), np.float32) if bias is None else bias
-    return Linear(weight, bias, False, stride, dilation, padding)
+    """Describe a call whose values all have rows; None if nothing is known of it.
 
-
-def _dense(
-    call: Node, shape: tuple[int, ...], options: dict[str, Any], weight: Any, bias: Any
-) -> Linear | None:
-    if weight.ndim != 2 or not shape or options.get("transA"):
+    `inputs` are those that vary, and `row_shape` and `is_float32` are about the first of them.
+    """
+    node, kind = call.node, call.node.op_type
+    if kind in _ELEMENTWISE:
+        return Native(call, mixes=(), adds=kind == "Add")
+    if kind in _MOVING:
+        return Native(call, moves=True)
+    only_the_first_varies = inputs == (node.input[0],) and inputs[0] not in node.input[1:]
+    if not only_the_first_varies:
         return None
-    weight = options.get("alpha", 1) * (weight if options.get("transB") else weight.T)
-    bias = 0 if bias is None else options.get("beta", 1) * bias.ravel()
-    return Linear(weight, np.zeros(len(weight), np.float32) + bias)
+    axes = range(len(row_shape) + 1)
+    if kind in _POOLING and len(node.output) == 1:
+        return Native(call, mixes=tuple(axes[2:]))
+    if kind in _REDUCING:
+        reduced_axes = call.option("axes", default=call.constant_at(1))
+        if reduced_axes is None or len(reduced_axes) == 0:
+            return None
+        return Native(call, mixes=tuple(axes[axis] for axis in reduced_axes))
+    if kind == "BatchNormalization" and not call.option("training_mode"):
+        gain, offset, mean, variance = (call.constant_at(position) for position in (1, 2, 3, 4))
+        affine = batch_norm(1, mean, variance, gain, offset, call.option("epsilon", 1e-5))
+        return Native(call, mixes=(), affine=affine)
+    if is_float32 and kind == "Conv":
+        return _convolution(call, row_shape)
+    if is_float32 and kind in ("Gemm", "MatMul"):
+        return _dense(call, row_shape)
+    return None
 
 
-def free_batch_size(model: Any, rows: int) -> None:
+def _convolution(call: OnnxCall, row_shape: Shape) -> Linear | Native | None:
+    """Describe a plain or depthwise convolution of (channel, *cells) rows; None for any other."""
+    weight, bias = call.constant_at(1), call.constant_at(2)
+    channels, *sizes = row_shape
+    filters, _, *kernel = weight.shape
+    groups = call.option("group", 1)
+    if groups != 1:
+        is_depthwise = groups == channels == filters
+        return Native(call, mixes=tuple(range(2, weight.ndim))) if is_depthwise else None
+    if bias is None:
+        bias = np.zeros(filters, np.float32)
+
+    rank = len(kernel)
+    stride = tuple(call.option("strides", [1] * rank))
+    dilation = tuple(call.option("dilations", [1] * rank))
+    automatic_padding = call.option("auto_pad")
+    padding: Padding
+    if automatic_padding == b"SAME_UPPER":
+        padding = same_padding(sizes, kernel, stride, dilation)
+    elif automatic_padding == b"SAME_LOWER":  # any odd cell goes at the start
+        upper = same_padding(sizes, kernel, stride, dilation)
+        padding = tuple((after, before) for before, after in upper)
+    else:
+        pads = call.option("pads", [0] * 2 * rank)  # before each axis, and then after each
+        padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
+    return Linear(
+        weight, bias, channels_last=False, stride=stride, dilation=dilation, padding=padding
+    )
+
+
+def _dense(call: OnnxCall, row_shape: Shape) -> Linear | None:
+    """Return a product with a constant matrix as a dense layer; None for any other product."""
+    matrix, offset = call.constant_at(1), call.constant_at(2)
+    if matrix.ndim != 2 or not row_shape or call.option("transA"):
+        return None
+    weight = call.option("alpha", 1) * (matrix if call.option("transB") else matrix.T)
+    bias = np.zeros(len(weight), np.float32)
+    if offset is not None:
+        bias = bias + call.option("beta", 1) * offset.ravel()
+    return Linear(weight, bias)
+
+
+def free_batch_size(model: onnx.ModelProto, rows: int) -> None:
     """Let a model that was exported for so many rows take any number, as far as reshapes go."""
     graph = model.graph
     del graph.value_info[:]
-    tensors = {each.name: each for each in graph.initializer}
-    for value in graph.input:
-        if value.name not in tensors:
-            value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for graph_input in graph.input:
+        if graph_input.name not in constants:
+            graph_input.type.tensor_type.shape.dim[0].dim_param = "rows"
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
-            tensors[node.output[0]] = node.attribute[0].t
-        elif node.op_type == "Reshape" and node.input[1] in tensors:
-            shape = onnx.numpy_helper.to_array(tensors[node.input[1]]).tolist()
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Reshape" and node.input[1] in constants:
+            shape = numpy_helper.to_array(constants[node.input[1]]).tolist()
             if shape[:1] == [rows]:
+                # A size of 0 copies the input's, unless the attribute `allowzero` is set.
+                free_shape = np.array([0, *shape[1:]], np.int64)
                 node.input[1] = f"{node.output[0]}:free"
-                copying_rows = np.array([0, *shape[1:]], np.int64)
-                graph.initializer.append(onnx.numpy_helper.from_array(copying_rows, node.input[1]))
+                graph.initializer.append(numpy_helper.from_array(free_shape, node.input[1]))
                 del node.attribute[:]
 
 
-def _from_data(nodes: Sequence[Any], inputs: set[str]) -> set[str]:
-    """The values that depend on the data, in a graph whose shapes never do."""
-    found = set(inputs)
+def _values_from_data(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> set[str]:
+    """Return the values that depend on the data, and refuse a graph whose shapes might."""
+    from_data = set(inputs)
     for node in nodes:
         if node.domain not in ("", "ai.onnx") or node.op_type not in _ALLOWED:
             raise Unsupported(f"it uses {node.op_type}")
-        if found.intersection(node.input[_SIZES_FROM.get(node.op_type, len(node.input)) :]):
+        first_size_input = _FIRST_SIZE_INPUT.get(node.op_type, len(node.input))
+        if from_data.intersection(node.input[first_size_input:]):
             raise Unsupported(f"the shape of a {node.op_type} depends on the data")
-        if node.op_type not in ("Shape", "Size") and found.intersection(node.input):
-            found.update(filter(None, node.output))
-    return found
+        if node.op_type not in ("Shape", "Size") and from_data.intersection(node.input):
+            from_data.update(name for name in node.output if name)
+    return from_data
 
 
-def _every_value(model: Any, feeds: Sequence[dict[str, np.ndarray]]) -> list[dict[str, np.ndarray]]:
-    made = [name for node in model.graph.node for name in node.output if name]
+def _every_value(model: onnx.ModelProto, batches: Sequence[Arrays]) -> list[Arrays]:
+    """Run a model on each batch with every value as an output, and return all with the inputs."""
+    names = []
+    for node in model.graph.node:
+        names += [name for name in node.output if name]
     del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     try:
         session = open_session(model.SerializeToString())
-        return [feed | dict(zip(made, session.run(made, feed), strict=True)) for feed in feeds]
+        return [
+            inputs | dict(zip(names, session.run(names, inputs), strict=True)) for inputs in batches
+        ]
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise Unsupported(f"it does not run at other batch sizes ({error})") from error

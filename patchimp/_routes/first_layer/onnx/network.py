@@ -1,80 +1,106 @@
 """Run the pieces of an ONNX model, each as a model of its own."""
 
-from typing import Any
-
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from patchimp._inputs.pool import Feed
 from patchimp._models.adapters.onnx import OnnxAdapter, open_session
-from patchimp._routes.first_layer.graph import Function, Linear, Native, Step, Transpose
-from patchimp._routes.first_layer.network import Network, trial_batches
-from patchimp._routes.first_layer.onnx.graph import Node, Translation, free_batch_size
+from patchimp._routes.first_layer.graph import (
+    Function,
+    Graph,
+    Linear,
+    Native,
+    Shape,
+    Step,
+    Transpose,
+)
+from patchimp._routes.first_layer.network import Network, simplified, trial_batches
+from patchimp._routes.first_layer.onnx.graph import OnnxCall, free_batch_size, read_graph
 from patchimp._routes.route import Unsupported
+
+_LEAST_IR_VERSION = 4  # before it, every constant had to be declared as an input too
 
 
 class OnnxNetwork(Network):
+    """An ONNX model, run by ONNX Runtime on the CPU."""
+
     seconds_per_piece = 0.1
 
     def __init__(self, adapter: OnnxAdapter, sample: Feed) -> None:
         if adapter.saved is None or not adapter.on_cpu or adapter.predict_kwargs:
             raise Unsupported("it runs in the user's own session")
-        self._adapter, model = adapter, adapter.model()
-        self._versions = {
-            "opset_imports": list(model.opset_import),
-            "ir_version": max(model.ir_version, 4),
-        }
-        inputs = [each.name for each in adapter.declared]
-        feeds = [dict(zip(inputs, self.load(each), strict=True)) for each in trial_batches(sample)]
-        if rows := adapter.fixed_rows:
-            free_batch_size(model, rows)
-        translation = Translation(model, adapter.outputs, feeds)
-        self._dtypes = translation.dtypes
-        self._adopt(translation.graph, adapter.heads(adapter.outputs))
+        model = adapter.model()
+        self._opsets = list(model.opset_import)
+        self._ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+        input_names = [declared.name for declared in adapter.declared]
+        batches = [
+            dict(zip(input_names, adapter.conformed(arguments), strict=True))
+            for arguments in trial_batches(sample)
+        ]
+        if adapter.fixed_rows:
+            free_batch_size(model, adapter.fixed_rows)
+        graph, self._dtypes = read_graph(model, adapter.outputs, batches)
+        super().__init__(adapter, simplified(graph, adapter), adapter.heads(adapter.outputs))
 
-    def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        nodes = [node for step in steps for node in _nodes(step)]
-        constants = {name: value for node in nodes for name, value in node.constants.items()}
-        graph = helper.make_graph(
-            [node.proto for node in nodes],
-            "piece",
-            [self._declaration(name) for name in inputs],
-            [onnx.ValueInfoProto(name=name) for name in outputs],
-            [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],
+    def compile(self, piece: Graph) -> Function:
+        nodes, constants = [], {}
+        for step in piece.steps:
+            for call in _calls_of(step):
+                nodes.append(call.node)
+                constants.update(call.constants)
+        onnx_graph = helper.make_graph(
+            nodes,
+            name="piece",
+            inputs=[self._declaration(name, piece.shapes[name]) for name in piece.inputs],
+            outputs=[onnx.ValueInfoProto(name=name) for name in piece.outputs],
+            initializer=[numpy_helper.from_array(array, name) for name, array in constants.items()],
         )
-        session = open_session(helper.make_model(graph, **self._versions).SerializeToString())
-        return lambda *arrays: session.run(outputs, dict(zip(inputs, arrays, strict=True)))
+        model = helper.make_model(
+            onnx_graph, opset_imports=self._opsets, ir_version=self._ir_version
+        )
+        session = open_session(model.SerializeToString())
 
-    def _declaration(self, name: str) -> Any:
-        dtype = helper.np_dtype_to_tensor_dtype(self._dtypes.get(name, np.dtype(np.float32)))
-        return helper.make_tensor_value_info(name, dtype, ["rows", *self.graph.shapes[name]])
+        def run(*inputs: np.ndarray) -> list[np.ndarray]:
+            return session.run(list(piece.outputs), dict(zip(piece.inputs, inputs, strict=True)))
+
+        return run
+
+    def _declaration(self, name: str, row_shape: Shape) -> onnx.ValueInfoProto:
+        """Declare a piece's input. One that the model lacks is a first layer's float32 result."""
+        dtype = self._dtypes.get(name, np.dtype(np.float32))
+        element_type = helper.np_dtype_to_tensor_dtype(dtype)
+        return helper.make_tensor_value_info(name, element_type, ["rows", *row_shape])
 
 
-def _nodes(step: Step) -> list[Node]:
+def _calls_of(step: Step) -> list[OnnxCall]:
+    """Return the nodes that do a step's work, with their constants."""
     operation = step.operation
     if isinstance(operation, Native):
         return [operation.call]
     if isinstance(operation, Transpose):
-        return [
-            Node(helper.make_node("Transpose", step.inputs, step.outputs, perm=operation.axes), {})
-        ]
-    return _layer_nodes(operation, step.inputs[0], step.outputs[0])
+        node = helper.make_node("Transpose", step.inputs, step.outputs, perm=operation.axes)
+        return [OnnxCall(node, constants={})]
+    return _calls_of_layer(operation, step.inputs[0], step.outputs[0])
 
 
-def _layer_nodes(layer: Linear, source: str, result: str) -> list[Node]:
-    weight, bias, product = (f"{result}:{part}" for part in ("weight", "bias", "product"))
+def _calls_of_layer(layer: Linear, input_name: str, result_name: str) -> list[OnnxCall]:
+    weight_name, bias_name = f"{result_name}:weight", f"{result_name}:bias"
     if not layer.kernel:
+        product_name = f"{result_name}:product"
+        multiply = helper.make_node("MatMul", [input_name, weight_name], [product_name])
+        add = helper.make_node("Add", [product_name, bias_name], [result_name])
         return [
-            Node(helper.make_node("MatMul", [source, weight], [product]), {weight: layer.weight.T}),
-            Node(helper.make_node("Add", [product, bias], [result]), {bias: layer.bias}),
+            OnnxCall(multiply, {weight_name: layer.weight.T}),
+            OnnxCall(add, {bias_name: layer.bias}),
         ]
-    convolution = helper.make_node(
+    before, after = zip(*layer.padding, strict=True)
+    convolve = helper.make_node(
         "Conv",
-        [source, weight, bias],
-        [result],
+        [input_name, weight_name, bias_name],
+        [result_name],
         strides=layer.stride,
         dilations=layer.dilation,
-        pads=np.transpose(layer.padding).ravel().tolist(),
+        pads=[*before, *after],
     )
-    return [Node(convolution, {weight: layer.weight, bias: layer.bias})]
+    return [OnnxCall(convolve, {weight_name: layer.weight, bias_name: layer.bias})]

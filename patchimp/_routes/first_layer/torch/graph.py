@@ -1,238 +1,288 @@
 """Turn two recordings of a module, at two batch sizes, into one graph for any size."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import to_numpy
 from patchimp._routes.first_layer.graph import (
-    Function,
     Graph,
     Linear,
     Native,
+    Nest,
+    Shape,
     Step,
+    StepFunction,
     batch_norm,
+    row_shapes,
     same_padding,
     trace_back,
 )
-from patchimp._routes.first_layer.torch import operations as known
+from patchimp._routes.first_layer.torch import operations
 from patchimp._routes.first_layer.torch.record import Call, Recording, Value, leaves
+from patchimp._routes.first_layer.torch.replay import (
+    NumberRows,
+    PerRow,
+    RepeatForRows,
+    Replay,
+    Reshape,
+    input_names,
+    varies,
+)
 from patchimp._routes.route import Unsupported
 
-aten = torch.ops.aten
-
+# The operations that may be a dense layer, and the argument that is then its weight.
 _DENSE_WEIGHTS = {"linear": "weight", "matmul": "other", "mm": "mat2"}
 
-
-@dataclass(frozen=True)
-class PerRow:
-    """A size that grows with the batch."""
-
-    times: int
+_ROUNDING = 2e-6  # of a float32 layer, as a share of its largest output
 
 
-class Replay:
-    """A recorded call as a function of the rows in a batch and of its inputs."""
-
-    def __init__(self, call: Call) -> None:
-        if call.operation is aten.view.default:
-            # Tensors may now be laid out otherwise, and a view could fail where a reshape will not.
-            renamed = dict(zip(("self", "shape"), call.arguments.values(), strict=True))
-            call = Call(aten.reshape.default, renamed, call.outputs)
-        self.call, self.inputs = call, _inputs(call)
-        keywords = {each.name for each in call.operation._schema.arguments if each.kwarg_only}
-        self._keywords = {key: call.arguments[key] for key in keywords}
-        self._positional = [value for key, value in call.arguments.items() if key not in keywords]
-        self._open = [at for at, value in enumerate(self._positional) if _varies(value)]
-
-    def __call__(self, rows: int, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        def filled(value: Any) -> Any:
-            if isinstance(value, Value):
-                return inputs[self.inputs.index(value.name)]
-            if isinstance(value, list):
-                return [filled(item) for item in value]
-            return value.times * rows if isinstance(value, PerRow) else value
-
-        arguments = self._positional.copy()
-        for at in self._open:
-            arguments[at] = filled(arguments[at])
-        result = self.call.operation(*arguments, **self._keywords)
-        return [result] if isinstance(result, torch.Tensor) else result
+def read_graph(small: Recording, large: Recording) -> tuple[Graph, Nest]:
+    """Return a module's graph, and what it returns with a name in the place of each tensor."""
+    small_operations = [call.operation for call in small.calls]
+    large_operations = [call.operation for call in large.calls]
+    same_values = small.types.keys() == large.types.keys()
+    same_constants = small.constants.keys() == large.constants.keys()
+    if small_operations != large_operations or not same_values or not same_constants:
+        raise Unsupported("its operations differ from batch to batch")
+    return _TorchReader(small, large).read()
 
 
-class Reshape:
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-
-    def __call__(self, rows: int, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-        return [tensor.reshape(rows, *self.shape)]
-
-
-class Translation:
-    """Gives the `graph`, and the module's `output` with a Value in the place of each tensor."""
+class _TorchReader:
+    """Compares two recordings call by call, and describes each call as a step."""
 
     def __init__(self, small: Recording, large: Recording) -> None:
-        self._rows = tuple(len(each.examples[each.inputs[0]]) for each in (small, large))
-        self._examples = small.examples
-        first_calls, second_calls = (
-            [call.operation for call in each.calls] for each in (small, large)
+        self._small, self._large = small, large
+        self._types = small.types
+        self._shapes = row_shapes(
+            {name: kind.shape for name, kind in small.types.items()},
+            {name: kind.shape for name, kind in large.types.items()},
+            (small.rows, large.rows),
         )
-        if first_calls != second_calls or small.examples.keys() != large.examples.keys():
-            raise Unsupported("its operations differ from batch to batch")
-        shapes = {
-            name: tuple(example.shape[1:])
-            for name, example in small.examples.items()
-            if (example.shape, large.examples[name].shape)
-            == tuple((rows, *example.shape[1:]) for rows in self._rows)
-        }
-        floats = {name for name, each in small.examples.items() if each.dtype == torch.float32}
-        self.graph = Graph([], small.inputs, [], shapes, floats)
-        self._resolved: dict[str, Any] = {}  # constants, and values that are others renamed
-        for first, second in zip(small.calls, large.calls, strict=True):
-            arguments = self._merged(first.arguments, second.arguments)
-            self._add(first._replace(arguments=arguments))
-        self.output = self._merged(small.output, large.output)
-        outputs = list(leaves(self.output))
-        if not all(isinstance(each, Value) for each in outputs):
-            raise Unsupported("it returns something other than tensors of predictions")
-        self.graph.outputs = [each.name for each in outputs]
-        self.graph.steps, _ = trace_back(self.graph.steps, self.graph.outputs, small.inputs)
+        self._floats = frozenset(
+            name for name, kind in small.types.items() if kind.dtype == torch.float32
+        )
+        self._steps: list[Step] = []
+        # What takes the place of a value that needs no step: a constant, or an earlier value.
+        self._replacements: dict[str, Tensor | Value] = {}
 
-    def _merged(self, first: Any, second: Any) -> Any:
+    def read(self) -> tuple[Graph, Nest]:
+        small, large = self._small, self._large
+        for name in small.constants:
+            self._add_constant(name)
+        for small_call, large_call in zip(small.calls, large.calls, strict=True):
+            arguments = self._for_any_batch(small_call.arguments, large_call.arguments)
+            self._add_call(small_call._replace(arguments=arguments))
+
+        output = self._for_any_batch(small.output, large.output)
+        if not all(isinstance(leaf, Value) for leaf in leaves(output)):
+            raise Unsupported("it returns something other than tensors of predictions")
+        output_names = map_arrays(lambda value: value.name, output)
+        outputs = list(leaves(output_names))
+        steps, _ = trace_back(self._steps, outputs, small.inputs)
+        return Graph(steps, small.inputs, outputs, self._shapes, self._floats), output_names
+
+    def _add_constant(self, name: str) -> None:
+        """Note a tensor that holds no data. One that grows with the batch needs a step."""
+        small, large = self._small.constants[name], self._large.constants[name]
+        if _are_equal(small, large):
+            self._replacements[name] = small
+            return
+        for make in _ways_to_grow(small, self._small.rows):
+            (made_small,), (made_large,) = make(self._small.rows), make(self._large.rows)
+            if _are_close(made_small, small) and _are_close(made_large, large):
+                self._steps.append(Step(Native(make), (), (name,)))
+                if isinstance(make, NumberRows):
+                    # A row's number depends on its place, so it cannot be computed once for a row.
+                    self._shapes.pop(name, None)
+                return
+        raise Unsupported("it uses a tensor that differs from batch to batch, out of sight")
+
+    def _for_any_batch(self, in_small: Nest, in_large: Nest) -> Nest:
+        """Return the arguments that give these two in the small batch and the large one."""
         try:
-            return map_arrays(self._merged_leaf, first, second)
+            return map_arrays(self._leaf_for_any_batch, in_small, in_large)
         except (ValueError, KeyError, TypeError) as error:
             raise Unsupported("an argument differs from batch to batch") from error
 
-    def _merged_leaf(self, first: Any, second: Any) -> Any:
-        if isinstance(first, torch.Tensor):
-            if first is second or torch.equal(first, second):
-                return first
-        elif first == second or (first != first and second != second):
-            return self._resolved.get(first.name, first) if isinstance(first, Value) else first
-        elif type(first) is int:
-            times = first // self._rows[0]
-            if (first, second) == tuple(times * rows for rows in self._rows):
+    def _leaf_for_any_batch(self, in_small: Any, in_large: Any) -> Any:
+        both_nan = in_small != in_small and in_large != in_large
+        if in_small == in_large or both_nan:
+            if isinstance(in_small, Value):
+                return self._replacements.get(in_small.name, in_small)
+            return in_small
+        if type(in_small) is int:
+            times = in_small // self._small.rows
+            if (in_small, in_large) == (times * self._small.rows, times * self._large.rows):
                 return PerRow(times)
-        raise ValueError
+        raise ValueError("The difference does not follow from the number of rows.")
 
-    def _add(self, call: Call) -> None:
-        inputs = _inputs(call)
-        source = next(iter(call.arguments.values()))
-        if not _varies(call.arguments):
-            self._resolved.update(zip(call.outputs, Replay(call)(0), strict=True))
-        elif call.name in known.UNCHANGING or self._converts_nothing(call, source):
-            self._resolved[call.outputs[0]] = source
-        else:
-            self._check(call, source)
-            alone = isinstance(source, Value) and inputs == (source.name,)
-            shaped = self.graph.shapes.keys() >= {*inputs, *call.outputs}
-            operation = self._described(call, inputs, alone) if shaped else None
-            if call.name == "linear" and alone and not shaped and inputs[0] in self.graph.floats:
-                # Attention puts its rows second, which makes no odds to a dense layer.
-                operation = _dense(call, self._examples[inputs[0]].shape[1:])
-            operation = operation or Native(Replay(call))
-            self.graph.steps.append(Step(operation, inputs, call.outputs))
+    def _add_call(self, call: Call) -> None:
+        if call.name in operations.UNCHANGING or self._converts_nothing(call):
+            self._replacements[call.outputs[0]] = _first_argument(call)
+            return
+        self._check_suits_any_batch(call)
+        operation = self._described(call) or Native(Replay(call))
+        self._steps.append(Step(operation, input_names(call), call.outputs))
 
-    def _converts_nothing(self, call: Call, source: Any) -> bool:
-        if call.name not in ("to", "_to_copy", "type_as") or not isinstance(source, Value):
+    def _converts_nothing(self, call: Call) -> bool:
+        """Return whether a call converts a value to the dtype and device that it already has."""
+        argument = _first_argument(call)
+        if call.name not in ("to", "_to_copy", "type_as") or not isinstance(argument, Value):
             return False
-        before, after = self._examples[source.name], self._examples[call.outputs[0]]
+        before, after = self._types[argument.name], self._types[call.outputs[0]]
         return (before.dtype, before.device) == (after.dtype, after.device)
 
-    def _check(self, call: Call, source: Any) -> None:
+    def _check_suits_any_batch(self, call: Call) -> None:
+        """Refuse a call that could not be replayed for a batch of another size."""
         arguments = call.arguments
-        options = [each.name for each in call.operation._schema.arguments if each.kwarg_only]
-        if _varies([arguments[name] for name in options]):
+        if varies([arguments[name] for name in operations.keyword_only(call.operation)]):
             raise Unsupported(f"an option of {call.name} depends on the batch")
-        if call.name in known.CUTTING and getattr(source, "name", None) in self.graph.shapes:
-            whole = call.name == "slice" and arguments["end"] in (None, sys.maxsize)
-            if arguments["dim"] % self._examples[source.name].ndim == 0 and not whole:
+        cut = _first_argument(call)
+        if call.name in operations.CUTTING and isinstance(cut, Value) and cut.name in self._shapes:
+            cuts_rows = arguments["dim"] % len(self._types[cut.name].shape) == 0
+            keeps_all = call.name == "slice" and arguments["end"] in (None, sys.maxsize)
+            if cuts_rows and not keeps_all:
                 raise Unsupported("it cuts its batch into parts")
 
-    def _described(
-        self, call: Call, inputs: tuple[str, ...], alone: bool
-    ) -> Linear | Native | None:
-        """What is known of a call whose inputs and outputs all have an axis of rows."""
-        name, arguments, replay = call.name, call.arguments, Replay(call)
-        if name in known.ELEMENTWISE:
-            adds = name == "add" and arguments.get("alpha") == 1
-            return Native(replay, mixes=(), adds=adds, linear=_scales(call))
-        if name in known.RESHAPING and alone and "dtype" not in arguments:
-            return Native(Reshape(self.graph.shapes[call.outputs[0]]), moves=True)
-        if name in known.MOVING:
-            return Native(replay, moves=True)
-        if not alone:
+    def _described(self, call: Call) -> Linear | Native | None:
+        """Return a call with what is known of it; None if nothing is."""
+        name, inputs = call.name, input_names(call)
+        has_one_input = len(inputs) == 1 and _first_argument(call) == Value(inputs[0])
+        if not self._shapes.keys() >= {*inputs, *call.outputs}:
+            # Attention puts its rows second, which makes no odds to a dense layer.
+            if name == "linear" and has_one_input and inputs[0] in self._floats:
+                return _dense(call, self._types[inputs[0]].shape[1:])
             return None
-        shape = self.graph.shapes[inputs[0]]
-        axes = range(len(shape) + 1)
-        if name in known.REDUCING and arguments.get("dim") not in (None, []):
-            return Native(replay, mixes=tuple(axes[each] for each in np.ravel(arguments["dim"])))
-        if name in known.POOLING:
-            return Native(replay, mixes=tuple(axes[-int(next(filter(str.isdigit, name))) :]))
-        if name == "instance_norm":
-            return Native(replay, mixes=tuple(axes[2:]))
-        if name == "batch_norm":
-            keys = ("running_mean", "running_var", "weight", "bias")
-            affine = batch_norm(1, [to_numpy(arguments[key]) for key in keys], arguments["eps"])
-            return Native(replay, mixes=(), affine=affine)
-        if inputs[0] not in self.graph.floats:
-            return None
-        if name in known.CONVOLUTIONS:
-            return _convolution(call, shape, replay)
-        return _dense(call, shape) if name in _DENSE_WEIGHTS else None
+        if name in operations.ELEMENTWISE:
+            adds = name == "add" and call.arguments.get("alpha") == 1
+            return Native(Replay(call), mixes=(), adds=adds, linear=_is_linear(call))
+        if name in operations.RESHAPING and has_one_input and "dtype" not in call.arguments:
+            return Native(Reshape(self._shapes[call.outputs[0]]), moves=True)
+        if name in operations.MOVING:
+            return Native(Replay(call), moves=True)
+        if has_one_input:
+            return _described_layer(call, self._shapes[inputs[0]], inputs[0] in self._floats)
+        return None
 
 
-def _scales(call: Call) -> bool:
-    """Whether an elementwise call is a difference, or a product or quotient with a constant."""
-    varying = [key for key, value in call.arguments.items() if isinstance(value, Value)]
+def _first_argument(call: Call) -> Any:
+    return next(iter(call.arguments.values()))
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors have the same shape and elements, with NaN equal to NaN."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first, second) or torch.allclose(
+        first, second, rtol=0, atol=0, equal_nan=True
+    )
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors are equal but for rounding, which varies with the batch size."""
+    if _are_equal(first, second):
+        return True
+    if first.shape != second.shape or not first.is_floating_point():
+        return False
+    largest = first.nan_to_num(posinf=0, neginf=0).abs().max().item()
+    return torch.allclose(first, second, rtol=0, atol=_ROUNDING * largest)
+
+
+def _ways_to_grow(constant: Tensor, rows: int) -> list[StepFunction]:
+    """List the functions of the batch size that may have made a constant for so many rows."""
+    ways: list[StepFunction] = []
+    for axis, size in enumerate(constant.shape):
+        if size % rows == 0:
+            ways.append(RepeatForRows(constant.narrow(axis, 0, size // rows), axis))
+        if size == rows and constant.dtype == torch.int64:
+            first, second = constant.narrow(axis, 0, 1), constant.narrow(axis, 1, 1)
+            ways.append(NumberRows(first, second - first, axis))
+    return ways
+
+
+def _described_layer(call: Call, row_shape: Shape, is_float32: bool) -> Linear | Native | None:
+    """Describe a call on one value, whose rows have this shape; None if nothing is known of it."""
+    name, arguments = call.name, call.arguments
+    axes = range(len(row_shape) + 1)
+    if name in operations.REDUCING and arguments.get("dim") not in (None, []):
+        return Native(Replay(call), mixes=tuple(axes[dim] for dim in np.ravel(arguments["dim"])))
+    if name in operations.POOLING:
+        pooled_axes = next(int(letter) for letter in name if letter.isdigit())
+        return Native(Replay(call), mixes=tuple(axes[-pooled_axes:]))
+    if name == "instance_norm":
+        return Native(Replay(call), mixes=tuple(axes[2:]))
+    if name == "batch_norm":
+        affine = batch_norm(
+            axis=1,
+            mean=to_numpy(arguments["running_mean"]),
+            variance=to_numpy(arguments["running_var"]),
+            gain=to_numpy(arguments["weight"]),
+            offset=to_numpy(arguments["bias"]),
+            epsilon=arguments["eps"],
+        )
+        return Native(Replay(call), mixes=(), affine=affine)
+    if is_float32 and name in operations.CONVOLUTIONS:
+        return _convolution(call, row_shape)
+    if is_float32 and name in _DENSE_WEIGHTS:
+        return _dense(call, row_shape)
+    return None
+
+
+def _is_linear(call: Call) -> bool:
+    """Return whether an elementwise call is a difference, or scales by a constant."""
+    varying = [name for name, argument in call.arguments.items() if isinstance(argument, Value)]
     if call.name == "div":
         return varying == ["self"] and not call.arguments.get("rounding_mode")
-    return call.name in ("sub", "rsub", "neg") or (call.name == "mul" and len(varying) == 1)
+    if call.name == "mul":
+        return len(varying) == 1
+    return call.name in ("sub", "rsub", "neg")
 
 
-def _dense(call: Call, shape: tuple[int, ...]) -> Linear | None:
-    weight = call.arguments[_DENSE_WEIGHTS[call.name]]
-    if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or not shape:
+def _dense(call: Call, row_shape: Shape) -> Linear | None:
+    """Return a product with a constant matrix as a dense layer; None for any other product."""
+    matrix = call.arguments[_DENSE_WEIGHTS[call.name]]
+    if not isinstance(matrix, Tensor) or matrix.ndim != 2 or not row_shape:
         return None
-    weight = weight if call.name == "linear" else weight.T
-    return Linear(to_numpy(weight), _bias(call, len(weight)))
+    weight = matrix if call.name == "linear" else matrix.T
+    return Linear(to_numpy(weight), _bias(call, filters=len(weight)))
 
 
-def _convolution(call: Call, shape: tuple[int, ...], replay: Function) -> Linear | Native | None:
+def _convolution(call: Call, row_shape: Shape) -> Linear | Native | None:
+    """Describe a plain or depthwise convolution of (channel, *cells) rows; None for any other."""
     arguments, weight = call.arguments, call.arguments["weight"]
-    if arguments.get("transposed") or weight.ndim != len(shape) + 1:
+    if arguments.get("transposed") or weight.ndim != len(row_shape) + 1:
         return None
+    channels, *sizes = row_shape
+    filters, _, *kernel = weight.shape
     if arguments["groups"] != 1:
-        depthwise = arguments["groups"] == shape[0] == len(weight)
-        return Native(replay, mixes=tuple(range(2, weight.ndim))) if depthwise else None
+        is_depthwise = arguments["groups"] == channels == filters
+        return Native(Replay(call), mixes=tuple(range(2, weight.ndim))) if is_depthwise else None
 
-    def per_axis(value: Any) -> tuple[int, ...]:
-        return tuple(np.broadcast_to(value, weight.ndim - 2).tolist())
+    def for_each_axis(setting: int | list[int]) -> tuple[int, ...]:
+        return tuple(np.broadcast_to(setting, len(kernel)).tolist())
 
-    stride, dilation = per_axis(arguments["stride"]), per_axis(arguments["dilation"])
+    stride, dilation = for_each_axis(arguments["stride"]), for_each_axis(arguments["dilation"])
     if arguments["padding"] == "same":
-        padding = same_padding(shape[1:], weight.shape[2:], stride, dilation)
+        padding = same_padding(sizes, kernel, stride, dilation)
     else:
-        cells = per_axis(0 if arguments["padding"] == "valid" else arguments["padding"])
-        padding = tuple(zip(cells, cells, strict=True))
-    return Linear(to_numpy(weight), _bias(call, len(weight)), False, stride, dilation, padding)
+        margins = for_each_axis(0 if arguments["padding"] == "valid" else arguments["padding"])
+        padding = tuple((margin, margin) for margin in margins)
+    return Linear(
+        to_numpy(weight),
+        _bias(call, filters),
+        channels_last=False,
+        stride=stride,
+        dilation=dilation,
+        padding=padding,
+    )
 
 
-def _bias(call: Call, size: int) -> np.ndarray:
+def _bias(call: Call, filters: int) -> np.ndarray:
+    """Return a layer's (filter,) bias, which is 0 if it has none."""
     bias = call.arguments.get("bias")
-    return np.zeros(size, np.float32) + (0 if bias is None else to_numpy(bias))
-
-
-def _inputs(call: Call) -> tuple[str, ...]:
-    values = (each.name for each in leaves(call.arguments) if isinstance(each, Value))
-    return tuple(dict.fromkeys(values))
-
-
-def _varies(nested: Any) -> bool:
-    return any(isinstance(each, Value | PerRow) for each in leaves(nested))
+    return np.zeros(filters, np.float32) + (0 if bias is None else to_numpy(bias))

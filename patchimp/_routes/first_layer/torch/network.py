@@ -1,9 +1,8 @@
 """Run the pieces of a PyTorch module, on the CPU or on a GPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,117 +11,81 @@ from torch import Tensor
 from patchimp._inputs.pool import Argument, Feed
 from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
-from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Step, chain
-from patchimp._routes.first_layer.network import Network, trial_batches
-from patchimp._routes.first_layer.torch.backward import with_gradients
-from patchimp._routes.first_layer.torch.graph import Replay, Translation
+from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Nest, Step, chain
+from patchimp._routes.first_layer.network import Network, simplified, trial_batches
+from patchimp._routes.first_layer.torch.graph import read_graph
 from patchimp._routes.first_layer.torch.record import Recording, leaves, record
-from patchimp._routes.first_layer.torch.script import scripted
-from patchimp._routes.first_layer.torch.tuning import DeviceLayer, calls_for, flatten_channels_last
+from patchimp._routes.first_layer.torch.tuning import (
+    DeviceLayer,
+    differentiable_function,
+    flatten_channels_last,
+    forward_functions,
+)
 from patchimp._routes.route import Unsupported
+
+_GPU_BATCH_BYTES = 256 << 20  # of the largest value in one call
+
+# What an unread module holds inside is unknown, so the rows of its inputs are limited as well.
+_UNREAD_BATCH_BYTES = 128 << 20
+_UNREAD_BATCH_ROWS = 1024
 
 
 class TorchNetwork(Network):
+    """A PyTorch module. On a GPU, one that cannot be read is still swapped on the device."""
+
     xp = torch
     seconds_per_piece = 0.0
-    most_pieces = math.inf
+    most_pieces = math.inf  # they share their weights
+    adapter: TorchAdapter
 
     def __init__(self, adapter: TorchAdapter, sample: Feed) -> None:
-        self._adapter, self.on_gpu = adapter, adapter.on_gpu
-        self._gpu_batch_bytes = 256 << 20
-        self._layers: dict[Linear, DeviceLayer] = {}
-        self._whole: Function | None = None
-        with adapter.turn():
+        self.on_gpu = adapter.on_gpu
+        self._gpu_batch_bytes = _GPU_BATCH_BYTES
+        self._device_layers: dict[Linear, DeviceLayer] = {}
+        with adapter.turn(), torch.no_grad():
             try:
-                self._read(sample)
+                graph, output_names = _recorded_graph(adapter, sample)
             except Unsupported:
-                if not self.on_gpu or adapter.fixed_rows:
+                if not adapter.on_gpu or adapter.fixed_rows:
                     raise
-                self._wrap(sample)
-
-    def _read(self, sample: Feed) -> None:
-        small, large = (self._record(self.load(batch)) for batch in trial_batches(sample))
-        with self.running():
-            translation = Translation(small, large)
-        self._adopt(translation.graph, map_arrays(lambda value: value.name, translation.output))
-        flatten_channels_last(self.graph)
-
-    def _record(self, inputs: list[Tensor]) -> Recording:
-        adapter = self._adapter
-        with adapter.module() as module:
-            scripts = (
-                part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)
-            )
-            if any("prim::tolist" in str(getattr(part, "inlined_graph", "")) for part in scripts):
-                raise Unsupported("it reads data in TorchScript (tolist)")
-            return record(lambda *tensors: adapter.apply(module, tensors), inputs)
-
-    def _wrap(self, sample: Feed) -> None:
-        """The whole module as one step: swaps are still made on the device."""
-        adapter = self._adapter
-
-        def forward(*inputs: Tensor) -> Any:
-            with adapter.module() as module:
-                return adapter.apply(module, [each.clone() for each in inputs])
-
-        inputs = self.load(sample.arguments)
-        with self.running():
-            output = forward(*inputs)
-        tensors = [*inputs, *leaves(output)]
-        if not all(isinstance(each, Tensor) and each.ndim for each in tensors):
-            raise Unsupported("it returns something other than tensors of predictions")
-        shapes = {f"v{at}": tuple(each.shape[1:]) for at, each in enumerate(tensors)}
-        names = list(shapes)
-        given, returned = names[: len(inputs)], names[len(inputs) :]
-        self._whole = lambda rows, *inputs: list(leaves(forward(*inputs)))
-        step = Step(Native(self._whole), (*given,), (*returned,))
-        in_turn = iter(returned)
-        graph = Graph([step], given, returned, shapes, set())
-        self._adopt(graph, map_arrays(lambda _: next(in_turn), output))
-        # What it holds inside is unknown, so rows are limited as well as bytes.
-        self._gpu_batch_bytes = min(1024 * max(each[0].nbytes for each in inputs), 128 << 20)
+                inputs = _tensors(adapter, sample.arguments)
+                graph, output_names = _graph_of_one_step(adapter, inputs)
+                row_bytes = max(tensor[0].nbytes for tensor in inputs)
+                self._gpu_batch_bytes = min(_UNREAD_BATCH_ROWS * row_bytes, _UNREAD_BATCH_BYTES)
+        super().__init__(adapter, graph, output_names)
 
     def batch_bytes(self) -> int:
         return self._gpu_batch_bytes if self.on_gpu else super().batch_bytes()
 
-    def load(self, arguments: tuple[Argument, ...]) -> list[Tensor]:
-        return [self._adapter.tensor(array) for array in self._adapter.conformed(arguments)]
+    def load(self, arguments: Sequence[Argument]) -> list[Tensor]:
+        return _tensors(self.adapter, arguments)
 
-    def compile(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        if self._whole:
-            return chain(steps, [self._whole], inputs, outputs)
-        calls = list(calls_for(self.graph, steps, outputs, self._layer))
-        if function := scripted(calls, inputs, outputs):
-            return function
-        replays = list(map(Replay, calls))
-        steps = [Step(Native(each), each.inputs, each.call.outputs) for each in replays]
-        return chain(steps, replays, inputs, outputs)
+    def compile(self, piece: Graph) -> Function:
+        return chain(piece, forward_functions(piece, self._device_layer))
 
-    def _layer(self, step: Step) -> DeviceLayer:
-        layer: Any = step.operation
-        if layer not in self._layers:
-            weight, bias = self.asarray(layer.weight), self.asarray(layer.bias)
-            shape = self.graph.shapes.get(step.inputs[0], ())
-            self._layers[layer] = DeviceLayer(layer, weight, bias, shape)
-        return self._layers[layer]
+    def differentiable(self, piece: Graph) -> Function:
+        """Return a function that runs a piece, and has gradients."""
+        with self.adapter.turn():
+            functions = [
+                differentiable_function(piece, step, self._device_layer) for step in piece.steps
+            ]
+        return chain(piece, functions)
 
-    def detached(self, values: dict[str, Tensor]) -> list[Tensor]:
+    def _device_layer(self, layer: Linear) -> DeviceLayer:
+        if layer not in self._device_layers:
+            self._device_layers[layer] = DeviceLayer(layer, self.asarray)
+        return self._device_layers[layer]
+
+    def outputs_among(self, values: dict[str, Tensor]) -> list[Tensor]:
         return [values[name].clone() for name in self.graph.outputs]
-
-    def differentiable(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> Function:
-        with self._adapter.turn():
-            functions = [with_gradients(self.graph, step, self.asarray) for step in steps]
-        return chain(steps, functions, inputs, outputs)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # The interpreter's optimiser would change a piece's rounding after its first calls.
-        unoptimised = torch.jit.optimized_execution(False)
-        with torch.no_grad(), unoptimised, self._adapter.turn():
+        with torch.no_grad(), self.adapter.turn():
             yield
 
     def asarray(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self._adapter.device)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.adapter.device)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
         return to_numpy(array)
@@ -132,3 +95,54 @@ class TorchNetwork(Network):
 
     def add_product(self, base: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return torch.baddbmm(base, left, right)
+
+
+def _tensors(adapter: TorchAdapter, arguments: Sequence[Argument]) -> list[Tensor]:
+    """Return a model's arguments on its device and in its dtypes."""
+    return [adapter.tensor(array) for array in adapter.conformed(arguments)]
+
+
+def _recorded_graph(adapter: TorchAdapter, sample: Feed) -> tuple[Graph, Nest]:
+    """Return a module's graph, and what it returns with a name in the place of each tensor."""
+    small, large = (_record(adapter, batch) for batch in trial_batches(sample))
+    graph, output_names = read_graph(small, large)
+    return flatten_channels_last(simplified(graph, adapter)), output_names
+
+
+def _record(adapter: TorchAdapter, arguments: Sequence[Argument]) -> Recording:
+    inputs = _tensors(adapter, arguments)
+    with adapter.module() as module:
+        if any(_script_reads_lists(part) for part in module.modules()):
+            raise Unsupported("it reads data in TorchScript (tolist)")
+        return record(lambda *tensors: adapter.apply(module, tensors), inputs)
+
+
+def _script_reads_lists(module: torch.nn.Module) -> bool:
+    """Return whether a module is TorchScript that calls `tolist`, which no recording would see."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return False
+    return "prim::tolist" in str(getattr(module, "inlined_graph", ""))
+
+
+def _graph_of_one_step(adapter: TorchAdapter, inputs: list[Tensor]) -> tuple[Graph, Nest]:
+    """Return a graph that calls the module whole, and its output with names for tensors."""
+
+    def forward(*tensors: Tensor) -> Nest:
+        # TorchScript's optimiser would change a scripted module's rounding after its first calls.
+        with adapter.module() as module, torch.jit.optimized_execution(False):
+            return adapter.apply(module, [tensor.clone() for tensor in tensors])
+
+    def run_step(rows: int, *tensors: Tensor) -> list[Tensor]:
+        return list(leaves(forward(*tensors)))
+
+    returned = forward(*inputs)
+    tensors = [*inputs, *leaves(returned)]
+    if not all(isinstance(tensor, Tensor) and tensor.ndim > 0 for tensor in tensors):
+        raise Unsupported("it returns something other than tensors of predictions")
+    shapes = {f"v{number}": tuple(tensor.shape[1:]) for number, tensor in enumerate(tensors)}
+    names = tuple(shapes)
+    input_names, output_names = names[: len(inputs)], names[len(inputs) :]
+    step = Step(Native(run_step), input_names, output_names)
+    graph = Graph([step], input_names, output_names, shapes, floats=frozenset())
+    names_in_turn = iter(output_names)
+    return graph, map_arrays(lambda tensor: next(names_in_turn), returned)

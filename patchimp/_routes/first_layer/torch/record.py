@@ -1,180 +1,334 @@
-"""Record the operations of a PyTorch module as it runs, hooks and all.
+"""Record the operations of a PyTorch module as it runs, hooks and TorchScript included.
 
-This takes milliseconds where `torch.export` takes seconds. A recording stands for the module
-only if no data reached Python, where it could steer a branch, so every such way out is watched.
+The module is given tensors of a subclass that reports each operation made on it. This takes
+milliseconds where `torch.export` takes seconds. A recording stands for the module only if no data
+reached Python, where it could steer a branch, so every such way out is watched.
+
+A tensor "holds data" if it is an input or was computed from one. Any other is a constant.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from patchimp._models.adapters.tensors import map_arrays
-from patchimp._routes.first_layer.torch import operations as known
+from patchimp._routes.first_layer.graph import Nest
+from patchimp._routes.first_layer.torch import operations
+from patchimp._routes.first_layer.torch.operations import Operation, schema_of
 from patchimp._routes.route import Unsupported
 
 
 @dataclass(frozen=True)
 class Value:
-    """Stands for a tensor that the module was given, or made."""
+    """Stands for a tensor, by its name in a recording."""
 
     name: str
 
 
 class Call(NamedTuple):
-    operation: Any  # an ATen overload that changes none of its arguments
-    arguments: dict[str, Any]  # all of them, by name
-    outputs: tuple[str, ...]
+    """One operation that a module made."""
+
+    operation: Operation
+    arguments: dict[str, Any]  # all of them by name, with a Value in the place of each tensor
+    outputs: tuple[str, ...]  # the names of the tensors that it returned
 
     @property
     def name(self) -> str:
-        return self.operation.overloadpacket.__name__
+        return operations.name_of(self.operation)
+
+
+class TensorType(NamedTuple):
+    """What a recording keeps of each tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 class Recording(NamedTuple):
+    """What a module did with one batch. None of the calls changes its arguments."""
+
     calls: list[Call]
     inputs: list[str]
-    output: Any  # as the module returned it, with a Value for each tensor
-    examples: dict[str, torch.Tensor]  # for their shapes and dtypes
+    output: Nest  # as the module returned it, with a Value in the place of each tensor
+    types: dict[str, TensorType]  # of every tensor, by name
+    constants: dict[str, Tensor]  # the tensors that hold no data, as they were when used
+
+    @property
+    def rows(self) -> int:
+        return self.types[self.inputs[0]].shape[0]
 
 
-def record(forward: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Recording:
+def record(forward: Callable[..., Nest], inputs: Sequence[Tensor]) -> Recording:
+    """Run ``forward(*inputs)`` and return its calls, or raise `Unsupported` with the reason."""
+    recorder = _Recorder()
     # Inference mode keeps layers such as `linear` whole; TorchScript's optimiser would hide them.
     with torch.inference_mode(), torch.jit.optimized_execution(False):
-        inputs = [tensor.clone() for tensor in inputs]
-        recorder = _Recorder()
-        names = [recorder.name(tensor, from_data=True) for tensor in inputs]
+        traced_inputs = [recorder.traced(tensor.clone()) for tensor in inputs]
+        input_names = [recorder.name_data(tensor) for tensor in traced_inputs]
         try:
-            with _Watcher(recorder), recorder:
-                output = forward(*inputs)
+            with _Watcher(recorder):
+                returned = forward(*traced_inputs)
+            output = map_arrays(recorder.value_of, returned)
         except Exception as error:
-            raise Unsupported(f"it could not be recorded ({error})") from error
-        output = map_arrays(recorder.value_of, output)
+            reason = next(iter(recorder.objections), f"it could not be recorded ({error})")
+            raise Unsupported(reason) from error
+        finally:
+            recorder.finish()
     if recorder.objections:
         raise Unsupported(recorder.objections[0])
-    return Recording(recorder.calls, names, output, recorder.examples)
+    # What was made in inference mode cannot take part in gradients, but a copy of it can.
+    constants = {
+        name: constant.clone() if constant.is_inference() else constant
+        for name, constant in recorder.constants.items()
+    }
+    return Recording(recorder.calls, input_names, output, recorder.types, constants)
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, dict | list | tuple):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from leaves(item)
+def leaves(nest: Nest) -> Iterator[Any]:
+    """Yield everything inside nested dicts, lists and tuples."""
+    if isinstance(nest, dict):
+        yield from leaves(list(nest.values()))
+    elif isinstance(nest, list | tuple):
+        for branch in nest:
+            yield from leaves(branch)
     else:
-        yield nested
+        yield nest
 
 
-class _Recorder(TorchDispatchMode):
-    """Objections are kept until the end, as the module might catch an exception."""
+def _tensors_in(nest: Nest) -> list[Tensor]:
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Call] = []
-        self.objections: list[str] = []
-        self.examples: dict[str, torch.Tensor] = {}  # also keeps ids and addresses from reuse
-        self._latest: dict[int, tuple[str, int]] = {}  # name, and the writes it has seen
-        self._from_data: set[str] = set()
-        self._writes: Counter[int] = Counter()
-        self._owned: set[int] = set()
-        self._constant_memory: set[int] = set()
+
+class _Traced(Tensor):
+    """A tensor that hands each operation on it to a recorder."""
+
+    recorder: "_Recorder"
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which saves importing it
+    def __torch_dispatch__(
+        cls, operation: Operation, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        traced = (leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, _Traced))
+        return next(traced).recorder.run(operation, args, kwargs or {})
 
-    def name(self, tensor: torch.Tensor, from_data: bool) -> str:
-        name, memory = f"v{len(self.examples)}", _memory(tensor)
-        self.examples[name] = tensor
-        self._latest[id(tensor)] = name, self._writes[memory]
-        self._from_data.update([name] if from_data else [])
-        self._owned.update({memory} - self._constant_memory)
+
+class _Latest(NamedTuple):
+    """The name that a tensor holding data was last given."""
+
+    name: str
+    writes: int  # how often its memory had been written to by then
+
+
+class _Recorder:
+    """Collects calls. Objections are kept until the end, as the module might catch an exception."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.objections: list[str] = []
+        self.types: dict[str, TensorType] = {}
+        self.constants: dict[str, Tensor] = {}
+        self.is_listening = True  # not while it handles tensors itself, nor once it has finished
+        self._thread = threading.current_thread()
+        # Tensors are kept alive, so that no id or address is used twice.
+        self._traced: list[_Traced] = []
+        self._module_memory: dict[int, Tensor] = {}  # the untraced constants, by address
+        self._latest: dict[int, _Latest] = {}  # by the id of each tensor that holds data
+        self._writes: Counter[int] = Counter()  # by address
+        self._data_addresses: set[int] = set()
+        self._constant_addresses: set[int] = set()
+
+    def traced(self, tensor: Tensor) -> _Traced:
+        """Return a tensor with the same memory, whose operations come to this recorder."""
+        if isinstance(tensor, _Traced):
+            return tensor
+        traced = tensor.as_subclass(_Traced)
+        traced.recorder = self
+        self._traced.append(traced)
+        return traced
+
+    def finish(self) -> None:
+        """Turn the traced tensors into ordinary ones, as the module or a hook may keep some."""
+        self.is_listening = False
+        for traced in self._traced:
+            with suppress(RuntimeError):  # TorchScript still holds it; it computes as any other
+                torch.utils.swap_tensors(traced, _untraced(traced))
+        self._traced.clear()
+
+    def name_data(self, tensor: _Traced) -> str:
+        """Give a new name to a tensor that holds data, and return it."""
+        name, address = self._new_name(tensor), _address(tensor)
+        self._latest[id(tensor)] = _Latest(name, self._writes[address])
+        if address not in self._constant_addresses:  # `expand_as` gives a view of a constant
+            self._data_addresses.add(address)
         return name
 
-    def value_of(self, argument: Any) -> Any:
-        if not isinstance(argument, torch.Tensor):
+    def _new_name(self, tensor: Tensor) -> str:
+        name = f"v{len(self.types)}"
+        self.types[name] = TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
+        return name
+
+    def holds_data(self, nest: Nest) -> bool:
+        """Return whether any tensor in a nest holds data, or shares its memory with one."""
+        return any(
+            id(tensor) in self._latest or _address(tensor) in self._data_addresses
+            for tensor in _tensors_in(nest)
+        )
+
+    def value_of(self, argument: object) -> object:
+        """Return the Value that stands for a tensor, and any other argument as it is."""
+        if not isinstance(argument, Tensor):
             return argument
-        memory = _memory(argument)
-        if id(argument) not in self._latest:
-            if memory in self._owned or type(argument) not in (torch.Tensor, torch.nn.Parameter):
-                self.objections.append("it uses a tensor that was made out of sight")
-            self._constant_memory.add(memory)
-            # A borrowed module's parameters go back to their own device; their values must stay.
-            return argument.data if isinstance(argument, torch.nn.Parameter) else argument
-        name, writes = self._latest[id(argument)]
-        if writes != self._writes[memory]:
+        latest = self._latest.get(id(argument))
+        if latest is None:
+            return self._constant(argument)
+        if latest.writes != self._writes[_address(argument)]:
             self.objections.append("it edits a tensor in place through a view")
+        return Value(latest.name)
+
+    def _constant(self, tensor: Tensor) -> Value:
+        if self.holds_data(tensor):
+            self.objections.append("it edits a tensor through a view, or reads one out of sight")
+        if type(tensor) not in (Tensor, torch.nn.Parameter, _Traced):
+            self.objections.append(f"it uses a tensor of the class {type(tensor).__name__}")
+        name, address = self._new_name(tensor), _address(tensor)
+        self._constant_addresses.add(address)
+        if not isinstance(tensor, _Traced):
+            self._module_memory[address] = tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            # A borrowed module's parameters go back to their own device; their values must stay.
+            self.constants[name] = tensor.data
+        else:
+            # A copy, as the module may edit a constant after this use.
+            self.constants[name] = _untraced(tensor).clone()
         return Value(name)
 
-    def from_data(self, nested: Any) -> bool:
-        names = (self._latest.get(id(leaf), ("", 0))[0] for leaf in leaves(nested))
-        return not self._from_data.isdisjoint(names)
+    def run(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an operation on traced tensors, and record it if any of them holds data."""
+        if threading.current_thread() is not self._thread:
+            self.objections.append("it computes in another thread")
+        is_question = operations.name_of(operation) in operations.HARMLESS_QUESTIONS
+        if is_question or not self.is_listening or self.objections:
+            return _run_unseen(operation, args, kwargs)
+        self.is_listening = False
+        try:
+            if self.holds_data([args, kwargs]):
+                return self._run_on_data(operation, args, kwargs)
+            if schema_of(operation).is_mutable:  # a view of this constant may have been named
+                self._writes.update(_address(target) for target in _tensors_in(args[:1]))
+            return self.traced_results(_run_unseen(operation, args, kwargs), [args, kwargs])
+        finally:
+            self.is_listening = True
 
-    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = operation._schema.arguments
-        given = dict(zip((each.name for each in schema), args, strict=False)) | (kwargs or {})
-        given = {each.name: given.get(each.name, each.default_value) for each in schema}
-        arguments, from_data = map_arrays(self.value_of, given), self.from_data(given)
-        result = operation(*args, **(kwargs or {}))
-        tensors = list(leaves(result))
-        if not tensors or not all(isinstance(each, torch.Tensor) for each in tensors):
-            self.objections += [f"it reads data in Python ({operation})"] if from_data else []
-            return result
-        if operation._schema.is_mutable:
-            operation = self._without_writing(operation, args[0])
-        call = Call(operation, arguments, tuple(self.name(each, from_data) for each in tensors))
-        if not _replayable(call, given):
+    def traced_results(self, results: Nest, arguments: Nest) -> Nest:
+        """Trace the constants that a call made, as the module may go on to write data into them.
+
+        A view of one of the module's own tensors stays as it is.
+        """
+        tensors = _tensors_in(arguments)
+        of_module = {_address(tensor) for tensor in tensors if not isinstance(tensor, _Traced)}
+
+        def traced_if_new(result: Any) -> Any:
+            is_dense = type(result) is Tensor and result.layout == torch.strided
+            return self.traced(result) if is_dense and _address(result) not in of_module else result
+
+        return _map_results(traced_if_new, results)
+
+    def _run_on_data(
+        self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        arguments = operations.arguments_by_name(operation, args, kwargs)
+        recorded_arguments = map_arrays(self.value_of, arguments)
+        results = _run_unseen(operation, args, kwargs)
+        parts = list(leaves(results))
+        if not parts or not all(isinstance(part, Tensor) for part in parts):
+            self.objections.append(f"it reads data in Python ({operation})")
+            return results
+        if schema_of(operation).is_mutable:
+            self._note_write(args[0])
+            operation = operations.out_of_place(operation)
+        if not operations.can_replay(operation, arguments):
             self.objections.append(f"it uses {operation} in a way that cannot be replayed")
-        self.calls.append(call)
-        return result
+            return results
+        results = _map_results(self.traced, results)
+        outputs = tuple(self.name_data(tensor) for tensor in leaves(results))
+        self.calls.append(Call(operation, recorded_arguments, outputs))
+        return results
 
-    def _without_writing(self, operation: Any, target: torch.Tensor) -> Any:
-        """The twin of an in-place operation. Other views of its target are now out of date."""
-        self._writes[_memory(target)] += 1
-        if _memory(target) not in self._owned:
-            self.objections.append("it changes its own state")
-        name = operation.overloadpacket.__name__
-        twin = getattr(getattr(torch.ops.aten, name[:-1], None), operation._overloadname, None)
-        return twin if name.endswith("_") and twin is not None else operation
+    def _note_write(self, target: Tensor) -> None:
+        """Note an edit in place, which leaves the other views of its target out of date."""
+        address = _address(target)
+        self._writes[address] += 1
+        self._data_addresses.add(address)
+        if address in self._module_memory:
+            self.objections.append("it writes data into a tensor that it was not seen to make")
 
 
 class _Watcher(TorchFunctionMode):
-    """Sees the ways to a tensor's data that pass by the dispatcher, such as `numpy`."""
+    """Sees Python's calls of PyTorch, among them ways to the data that are no operation."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if isinstance(function, torch._ops.OpOverload):  # the recorder sees these itself
-            return result
-        name = getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
-        if name in known.HARMLESS_QUESTIONS or not self._recorder.from_data([args, kwargs]):
-            return result
-        parts = [part for part in leaves(result) if part is not None]
-        recorded = parts and all(map(self._recorder.from_data, parts))
-        if not recorded or name in ("apply_", "map_", "map2_"):
-            self._recorder.objections.append(f"it reads data in Python ({name})")
-        return result
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        name = _python_name(function)
+        if not recorder.is_listening or name in operations.HARMLESS_QUESTIONS:
+            return function(*args, **kwargs)
+        if not recorder.holds_data([args, kwargs]):
+            if name in operations.CONVERSIONS:
+                args = (_untraced(args[0]), *args[1:])
+            return recorder.traced_results(function(*args, **kwargs), [args, kwargs])
+        objection = f"it reads data in Python ({name})"
+        try:
+            results = function(*args, **kwargs)
+        except Exception:
+            recorder.objections.append(objection)
+            raise
+        parts = [part for part in leaves(results) if part is not None]
+        was_recorded = bool(parts) and all(recorder.holds_data(part) for part in parts)
+        # The recorder judges ATen's operations itself, some of which return nothing.
+        is_aten = hasattr(function, "overloadpacket")
+        if name in operations.CALLBACKS or not (was_recorded or is_aten):
+            recorder.objections.append(objection)
+        return results
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage()._cdata
+def _python_name(function: Any) -> str:
+    """Return the name of a function, or of the property that it reads."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name
 
 
-def _replayable(call: Call, given: dict[str, Any]) -> bool:
-    operation, name = call.operation, call.name
-    if operation.namespace != "aten" or name not in known.ALLOWED or operation._schema.is_mutable:
-        return False
-    if name == "index":  # a mask's count of cells may depend on the data
-        return all(each is None or each.dtype == torch.int64 for each in given["indices"])
-    if name in ("where", "narrow"):
-        return operation._overloadname != {"where": "default", "narrow": "Tensor"}[name]
-    if name == "instance_norm":
-        return given["running_mean"] is None or not given["use_input_stats"]
-    return not any(given.get(switch) for switch in ("train", "training", "dropout_p"))
+def _run_unseen(operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operation as on ordinary tensors. What it makes is not traced."""
+    return Tensor.__torch_dispatch__(operation, (), tuple(args), kwargs)
+
+
+def _untraced(tensor: Tensor) -> Tensor:
+    """Return an ordinary tensor with the same memory."""
+    return _run_unseen(torch.ops.aten.alias.default, [tensor], {})
+
+
+def _map_results(function: Callable[[Any], Any], results: Nest) -> Nest:
+    """Apply a function to a call's one result, or to each of a list or tuple of them."""
+    if isinstance(results, list | tuple):
+        return type(results)([function(result) for result in results])
+    return function(results)
+
+
+def _address(tensor: Tensor) -> int:
+    """Return a number that a tensor shares with its views alone."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.untyped_storage().data_ptr() or id(tensor)  # empty tensors have no memory

@@ -1,166 +1,173 @@
-"""Make PyTorch's steps quick: packed weights, fused activations, and no needless copies."""
+"""Choose the function for each of PyTorch's steps, so that as little as possible is copied."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from patchimp._routes.first_layer.graph import (
     Graph,
     Linear,
     Native,
     Step,
+    StepFunction,
     Transpose,
     to_channels_last,
 )
-from patchimp._routes.first_layer.torch.graph import PerRow, Replay, Reshape
+from patchimp._routes.first_layer.torch import operations
 from patchimp._routes.first_layer.torch.record import Call, Value
+from patchimp._routes.first_layer.torch.replay import Replay, Reshape
 
-aten = torch.ops.aten
+# These may write their result over their first argument.
+_OVERWRITING = ("add", "gelu", "leaky_relu", "mul", "relu", "sigmoid", "silu", "tanh")
+# These always return new memory, as a linear layer does too.
+_ALLOCATING = (*_OVERWRITING, "mean")
 
-_PACKED_FROM = 2048  # weights; below, oneDNN takes longer to start than to run
-_OVERWRITING = ("add", "leaky_relu", "mul", "relu", "sigmoid", "silu", "tanh")
-# As oneDNN names them. Its relu is left out, as it turns NaN into 0.
-_FUSED = {"silu": "swish", "gelu": "gelu"}
+_CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
 class DeviceLayer:
-    """A linear layer, with its weights laid out for the device."""
+    """A linear layer, with its weights on the device."""
 
-    def __init__(self, layer: Linear, weight: Tensor, bias: Tensor, shape: tuple[int, ...]) -> None:
-        onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        fits = weight.is_cpu and weight.numel() >= _PACKED_FROM and weight.ndim in (2, 4)
-        self.packed, self._rank = onednn and fits, len(layer.kernel)
-        (padding, self._uneven), mkldnn = split_padding(layer), torch.ops.mkldnn
-        geometry: tuple[Any, ...] = ()
-        if self.packed and layer.kernel:
-            geometry = padding, layer.stride, layer.dilation, 1
-            weight = mkldnn._reorder_convolution_weight(weight, *geometry, [32, *shape])
-            self._operation = mkldnn._convolution_pointwise
-        elif self.packed:
-            weight = mkldnn._reorder_linear_weight(weight, 128)
-            self._operation = mkldnn._linear_pointwise
-        elif layer.kernel:
-            geometry = layer.stride, padding, layer.dilation, 1
-            if self._rank == 2:
-                weight = weight.contiguous(memory_format=torch.channels_last)
-            self._operation = getattr(aten, f"conv{self._rank}d")
-        else:
-            self._operation = aten.linear
-        self._arguments = weight, bias, *geometry
+    def __init__(self, layer: Linear, to_tensor: Callable[[np.ndarray], Tensor]) -> None:
+        self._layer = layer
+        self._weight, self._bias = to_tensor(layer.weight), to_tensor(layer.bias)
+        if len(layer.kernel) == 2:
+            # Its results are then channels-last too, in which convolutions are quickest.
+            self._weight = self._weight.contiguous(memory_format=torch.channels_last)
+        # A convolution pads both sides alike. `pad` adds the rest, and takes the last axis first.
+        self._even_padding = [min(sides) for sides in layer.padding]
+        self._extra_padding = []
+        for before, after in reversed(layer.padding):
+            self._extra_padding += [max(before - after, 0), max(after - before, 0)]
 
-    def calls(self, source: str, result: str, activation: Call | None) -> Iterator[Call]:
-        if any(self._uneven):
-            source, unpadded = f"{result}:padded", source
-            yield _call(aten.constant_pad_nd, unpadded, source, self._uneven, 0)
-        if self._rank == 2:
-            source, unordered = f"{result}:ordered", source
-            yield _call(aten.contiguous, unordered, source, torch.channels_last)
-        fused: tuple[Any, ...] = ("none", [], "") if self.packed else ()
-        if activation:
-            fused = _FUSED[activation.name], [], activation.arguments.get("approximate", "")
-            result = activation.outputs[0]
-        yield _call(self._operation, source, result, *self._arguments, *fused)
+    def __call__(self, rows: int, tensor: Tensor) -> Sequence[Tensor]:
+        layer, weight, bias = self._layer, self._weight, self._bias
+        if not layer.kernel:
+            return [functional.linear(tensor, weight, bias)]
+        if any(self._extra_padding):
+            tensor = functional.pad(tensor, self._extra_padding)
+        convolve = _CONVOLUTIONS[len(layer.kernel)]
+        return [convolve(tensor, weight, bias, layer.stride, self._even_padding, layer.dilation)]
 
 
-def split_padding(layer: Linear) -> tuple[list[int], list[int]]:
-    """What a convolution can add itself, and the uneven rest as `pad` takes it, last axis first."""
-    uneven = [side - min(pair) for pair in reversed(layer.padding) for side in pair]
-    return [min(pair) for pair in layer.padding], uneven
-
-
-def calls_for(
-    graph: Graph, steps: list[Step], outputs: list[str], layer_of: Callable[[Step], DeviceLayer]
-) -> Iterator[Call]:
-    """The quickest calls that do what some steps do."""
-    uses = Counter([*outputs, *(name for step in steps for name in step.inputs)])
-    activations = {
-        step.inputs[0]: call
-        for step in steps
-        if (call := _recorded(step)) and call.name in _FUSED and uses[step.inputs[0]] == 1
-    }
-    in_place, fused = _overwriting(graph, steps, uses), set[str]()
-    for step in steps:
-        operation, result = step.operation, step.outputs[0]
-        if isinstance(operation, Linear):
-            layer = layer_of(step)
-            activation = activations.get(result) if layer.packed else None
-            fused.update(activation.outputs if activation else ())
-            yield from layer.calls(step.inputs[0], result, activation)
-        elif isinstance(operation, Transpose):
-            yield _call(aten.permute, step.inputs[0], result, operation.axes)
-        elif isinstance(operation.call, Reshape):
-            yield _call(aten.reshape, step.inputs[0], result, [PerRow(1), *operation.call.shape])
-        elif result not in fused:
-            yield in_place.get(result, operation.call.call)
-
-
-def _call(packet: Any, source: str, result: str, *others: Any) -> Call:
-    names = (each.name for each in packet.default._schema.arguments)
-    return Call(packet.default, dict(zip(names, (Value(source), *others), strict=True)), (result,))
-
-
-def _recorded(step: Step) -> Call | None:
-    replay = getattr(step.operation, "call", None)
-    return replay.call if isinstance(replay, Replay) else None
-
-
-def flatten_channels_last(graph: Graph) -> None:
-    """Reorder a dense layer's weights, so that flattening a convolution's result copies nothing."""
-    uses = graph.uses()
-    convolved: set[str] = set()
-    flattened: dict[str, Step] = {}
-    steps: dict[tuple[str, ...], list[Step]] = {}
+def forward_functions(
+    graph: Graph, layer_of: Callable[[Linear], DeviceLayer]
+) -> list[StepFunction]:
+    """Return a function for each step, which writes over its input where nothing else needs it."""
+    uses_left = graph.uses()
+    unshared: set[str] = set()  # the values made in this graph whose memory no other value has
+    functions: list[StepFunction] = []
     for step in graph.steps:
-        operation, source = step.operation, next(iter(step.inputs), "")
-        steps[step.outputs] = [step]
-        if convolved.intersection(step.inputs) or (
-            isinstance(operation, Linear) and operation.kernel
-        ):
-            convolved.update(step.outputs)
-        if isinstance(operation, Native) and isinstance(operation.call, Reshape):
-            shape = graph.shapes[source]
-            is_flat = len(shape) == 3 and operation.call.shape == (math.prod(shape),)
-            if is_flat and source in convolved and uses[step.outputs[0]] == 1:
-                flattened[step.outputs[0]] = step
-        elif isinstance(operation, Linear) and source in flattened:
-            flatten = flattened[source]
-            image, last = flatten.inputs[0], f"{source}:cells"
-            steps[flatten.outputs] = [
-                graph.transposed(image, to_channels_last(4), last),
-                flatten._replace(inputs=(last,)),
-            ]
-            planes = operation.weight.reshape(len(operation.weight), graph.shapes[image][0], -1)
-            weight = planes.swapaxes(1, 2).reshape(operation.weight.shape)
-            steps[step.outputs] = [step._replace(operation=replace(operation, weight=weight))]
-    graph.steps = [step for each in steps.values() for step in each]
+        uses_left.subtract(step.inputs)
+        call = _recorded_call(step)
+        spare = {name for name in step.inputs if name in unshared and not uses_left[name]}
+        if call and _can_overwrite(graph, call, spare):
+            functions.append(Replay(call._replace(operation=operations.in_place(call.operation))))
+        else:
+            functions.append(_plain_function(step, layer_of))
 
-
-def _overwriting(graph: Graph, steps: list[Step], uses: Counter[str]) -> dict[str, Call]:
-    """In-place twins, by their results, for the steps that are the last to need a new tensor."""
-    uses = uses.copy()
-    unshared: set[str] = set()
-    twins: dict[str, Call] = {}
-    for step in steps:
-        uses.subtract(step.inputs)
-        call = _recorded(step)
-        if call and call.name in _OVERWRITING:
-            target, result = call.arguments["self"], step.outputs[0]
-            spare = isinstance(target, Value) and target.name in unshared and not uses[target.name]
-            alike = (
-                spare
-                and result in graph.floats
-                and graph.shapes[target.name] == graph.shapes.get(result)
-            )
-            if alike:
-                twin = getattr(getattr(aten, f"{call.name}_"), call.operation._overloadname)
-                twins[result] = call._replace(operation=twin)
-        if isinstance(step.operation, Linear) or (call and call.name in (*_OVERWRITING, "mean")):
+        if isinstance(step.operation, Linear) or (call and call.name in _ALLOCATING):
             unshared.update(graph.floats.intersection(step.outputs) & graph.shapes.keys())
         else:  # it may have returned a view
             unshared.difference_update(step.inputs)
-    return twins
+    return functions
+
+
+def _can_overwrite(graph: Graph, call: Call, spare: set[str]) -> bool:
+    """Return whether a call's first argument is a spare value, in which its result would fit."""
+    if call.name not in _OVERWRITING:
+        return False
+    argument, result = call.arguments["self"], call.outputs[0]
+    if not isinstance(argument, Value) or argument.name not in spare:
+        return False
+    return result in graph.floats and graph.shapes[argument.name] == graph.shapes.get(result)
+
+
+def differentiable_function(
+    graph: Graph, step: Step, layer_of: Callable[[Linear], DeviceLayer]
+) -> StepFunction:
+    """Return a function for a step that leaves its inputs for the way back."""
+    if not _is_mean_of_each_channel(graph, step):
+        return _plain_function(step, layer_of)
+    # A mean's gradient is a new array that is not channels-last, and slows all before it.
+    _, height, width = graph.shapes[step.inputs[0]]
+    cells, row_shape = height * width, graph.shapes[step.outputs[0]]
+    return lambda rows, tensor: [tensor.sum((2, 3)).reshape(rows, *row_shape) / cells]
+
+
+def _is_mean_of_each_channel(graph: Graph, step: Step) -> bool:
+    """Return whether a step averages (channel, height, width) rows over all their cells."""
+    call = _recorded_call(step)
+    if call is None or call.name not in ("mean", "adaptive_avg_pool2d"):
+        return False
+    if not isinstance(step.operation, Native) or step.operation.mixes != (2, 3):
+        return False
+    before, after = graph.shapes[step.inputs[0]], graph.shapes[step.outputs[0]]
+    return len(before) == 3 and math.prod(after) == before[0]
+
+
+def _plain_function(step: Step, layer_of: Callable[[Linear], DeviceLayer]) -> StepFunction:
+    operation = step.operation
+    if isinstance(operation, Linear):
+        return layer_of(operation)
+    if isinstance(operation, Transpose):
+        return lambda rows, tensor: [tensor.permute(operation.axes)]
+    return operation.call
+
+
+def _recorded_call(step: Step) -> Call | None:
+    """Return the call that a step replays, if it is such a step."""
+    if isinstance(step.operation, Native) and isinstance(step.operation.call, Replay):
+        return step.operation.call.call
+    return None
+
+
+def flatten_channels_last(graph: Graph) -> Graph:
+    """Reorder a dense layer's weights, so that flattening a convolution's result copies nothing."""
+    flattenings = _flattenings_of_convolved(graph)
+    shapes = dict(graph.shapes)
+    rewritten: dict[tuple[str, ...], list[Step]] = {}  # by the outputs of the step they replace
+    for step in graph.steps:
+        dense = step.operation
+        if not isinstance(dense, Linear) or step.inputs[0] not in flattenings:
+            continue
+        flattening = flattenings[step.inputs[0]]
+        image, reordered_image = flattening.inputs[0], f"{step.inputs[0]}:cells"
+        transpose = to_channels_last(4)
+        shapes[reordered_image] = transpose.shape_after(shapes[image])
+        rewritten[flattening.outputs] = [
+            Step(transpose, (image,), (reordered_image,)),
+            flattening._replace(inputs=(reordered_image,)),
+        ]
+        by_channel = dense.weight.reshape(dense.filters, shapes[image][0], -1)
+        weight = by_channel.swapaxes(1, 2).reshape(dense.weight.shape)
+        rewritten[step.outputs] = [step._replace(operation=replace(dense, weight=weight))]
+
+    steps = []
+    for step in graph.steps:
+        steps += rewritten.get(step.outputs, [step])
+    return replace(graph, steps=steps, shapes=shapes)
+
+
+def _flattenings_of_convolved(graph: Graph) -> dict[str, Step]:
+    """Find the steps that flatten an image after a convolution, for one reader, by their output."""
+    uses = graph.uses()
+    convolved: set[str] = set()  # the results of convolutions, and all that follows from them
+    flattenings = {}
+    for step in graph.steps:
+        operation = step.operation
+        is_convolution = isinstance(operation, Linear) and bool(operation.kernel)
+        if is_convolution or convolved.intersection(step.inputs):
+            convolved.update(step.outputs)
+        if isinstance(operation, Native) and isinstance(operation.call, Reshape):
+            (image,), (reshaped,) = step.inputs, step.outputs
+            shape = graph.shapes[image]
+            flattens = len(shape) == 3 and operation.call.row_shape == (math.prod(shape),)
+            if flattens and image in convolved and uses[reshaped] == 1:
+                flattenings[reshaped] = step
+    return flattenings
