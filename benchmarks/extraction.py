@@ -152,16 +152,16 @@ def large_raster(folder, side, size, clusters=40):
 
 def measure(folder):
     """Extract from the large raster in this fresh process, noting each tile that is asked for."""
-    from patchimp._rasters.files import FileRaster
+    from patchimp._rasters.files import FileSource
 
-    tiles, read = set(), FileRaster._read
+    tiles, read = set(), FileSource._read
 
     def noting(self, dataset, rows, cols):
         down, across = (range(s.start // TILE, (s.stop - 1) // TILE + 1) for s in (rows, cols))
         tiles.update((row, col) for row in down for col in across)
         return read(self, dataset, rows, cols)
 
-    FileRaster._read = noting
+    FileSource._read = noting
     arguments = folder / "large.tif", folder / "clustered.csv"
     seconds, _ = timed(lambda: pi.extract(*arguments, window=WINDOW, out=folder / "large.zarr"))
     print(f"{seconds:.2f}", len(tiles), round(peak_memory() / 1e6))

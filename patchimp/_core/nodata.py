@@ -11,19 +11,17 @@ from numpy.typing import ArrayLike
 from patchimp._core.errors import PatchimpError, joined
 
 # 0 and 255 are usual too, but are as often true values.
-USUAL_CODES = np.array(
-    [
-        *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999, -999999),
-        *(999, 999.9, 9999, 9999.9, 99999, 999999),
-        *(-32768, -32767, 32767, 65535, -(2**31), 2**31 - 1, 2**32 - 1),
-        *(-1e20, 1e20, -1e30, 1e30, -9.96921e36, 9.96921e36),
-    ],
-    np.float32,
+USUAL_CODES = (
+    *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999, -999999),
+    *(999, 999.9, 9999, 9999.9, 99999, 999999),
+    *(-32768, -32767, 32767, 65535, -(2**31), 2**31 - 1, 2**32 - 1),
+    *(-1e20, 1e20, -1e30, 1e30, -9.96921e36, 9.96921e36),
 )
+_USUAL_CODES_FLOAT32 = np.array(USUAL_CODES, np.float32)
 
 
 def listed_codes(codes: Any) -> list[float]:
-    """Check the codes that the user gave for a layer or a target."""
+    """Check the code or codes that the user gave for a layer or a target, and list them."""
     listed = list(codes) if pd.api.types.is_list_like(codes) else [codes]
     if not all(isinstance(code, Real) and not isinstance(code, bool) for code in listed):
         raise PatchimpError(
@@ -33,14 +31,14 @@ def listed_codes(codes: Any) -> list[float]:
     return [float(code) for code in listed]
 
 
-def is_usual_code(values: ArrayLike) -> np.ndarray:
-    """Which values are usual nodata codes, to the seven digits that float32 keeps."""
+def is_usual_code(numbers: ArrayLike) -> np.ndarray:
+    """Tell which numbers are usual nodata codes, to the seven digits that float32 keeps."""
     with np.errstate(over="ignore"):
-        return np.isin(np.asarray(values, np.float32), USUAL_CODES)
+        return np.isin(np.asarray(numbers, np.float32), _USUAL_CODES_FLOAT32)
 
 
-def stray_codes(values: ArrayLike) -> list[float]:
-    """The usual nodata codes among some values that lie far from all the others.
+def stray_codes(numbers: ArrayLike) -> list[float]:
+    """Return the usual nodata codes among some numbers that lie far from all the others.
 
     A code is far if the gap to the others is wider than half of the code and than their whole
     range. Their range does not matter for a negative code if they go hardly below 0, as heights do
@@ -51,23 +49,31 @@ def stray_codes(values: ArrayLike) -> list[float]:
     >>> stray_codes([-9999, -9200, -4000, 150])  # depths of the sea
     []
     """
-    numbers = np.asarray(values, float).ravel()
-    numbers = numbers[np.isfinite(numbers)]
-    is_code = is_usual_code(numbers)
-    codes, others = np.unique(numbers[is_code]), numbers[~is_code]
+    finite = np.asarray(numbers, float).ravel()
+    finite = finite[np.isfinite(finite)]
+    is_code = is_usual_code(finite)
+    codes, others = np.unique(finite[is_code]), finite[~is_code]
     if not others.size:
+        # With nothing to compare them with, the smaller codes may well be measurements.
         return [float(code) for code in codes if code <= -999 or code > 9999]
-    low, high = others.min(), others.max()
-    gaps = np.maximum(low - codes, codes - high)
-    is_far = (gaps > abs(codes) / 2) & ((gaps > high - low) | ((codes < 0) & (low > codes / 20)))
+
+    lowest, highest = others.min(), others.max()
+    gaps = np.maximum(lowest - codes, codes - highest)
+    is_apart = gaps > abs(codes) / 2
+    is_beyond_range = gaps > highest - lowest
+    is_below_a_coast = (codes < 0) & (lowest > codes / 20)
+    is_far = is_apart & (is_beyond_range | is_below_a_coast)
     return [float(code) for code in codes[is_far]]
 
 
-def codes_text(codes: Mapping[str, Sequence[float]]) -> str:
-    """Layers and their codes, for a message.
+def codes_text(codes_by_layer: Mapping[str, Sequence[float]]) -> str:
+    """Spell layers and their codes for a message.
 
     >>> codes_text({"clay": [-9999.0], "rain": [-99.9, 9999]})
     'clay (-9999), rain (-99.9, 9999)'
     """
-    named = [f"{layer} ({', '.join(f'{c:.10g}' for c in own)})" for layer, own in codes.items()]
-    return joined(named, 8)
+    entries = []
+    for layer, codes in codes_by_layer.items():
+        spelt = ", ".join(f"{code:.10g}" for code in codes)
+        entries.append(f"{layer} ({spelt})")
+    return joined(entries, 8)

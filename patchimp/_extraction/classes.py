@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,43 +11,56 @@ from patchimp._core.errors import PatchimpError, listing, unknown
 
 MOST_CLASSES = 256
 LARGEST_CODE = 2**24 - 1  # Above it, float32 gives neighbouring codes one value.
+_MOST_VALUES_KEPT = 2**16
 
+Categorical: TypeAlias = str | Iterable[str] | Mapping[str, Iterable[int]]
 # The classes of each categorical layer; None until the patches have been read.
-Classes: TypeAlias = dict[str, list[int] | None]
+Classes: TypeAlias = Mapping[str, list[int] | None]
 
 
-def declared_classes(categorical: Any, layers: Sequence[str]) -> Classes:
-    """Check the ``categorical`` argument."""
-    if not isinstance(categorical, Iterable | None):
+class ChannelName(NamedTuple):
+    channel: str
+    layer: str
+
+
+def declared_classes(categorical: Categorical | None, layers: Sequence[str]) -> Classes:
+    """Check the ``categorical`` argument against the names of the layers."""
+    classes_by_layer: Mapping[str, Iterable[int] | None]
+    if categorical is None:
+        classes_by_layer = {}
+    elif isinstance(categorical, str):
+        classes_by_layer = {categorical: None}
+    elif isinstance(categorical, Mapping):
+        classes_by_layer = categorical
+    elif isinstance(categorical, Iterable):
+        classes_by_layer = dict.fromkeys(categorical)
+    else:
         raise PatchimpError(
             f"`categorical` must name the layers that hold classes, not be {categorical!r}. "
             f"Choose from {listing(layers)}."
         )
-    if not isinstance(categorical, Mapping):
-        names = [categorical] if isinstance(categorical, str) else categorical
-        categorical = dict.fromkeys(() if names is None else names)
-    for layer in categorical:
+    for layer in classes_by_layer:
         if layer not in layers:
             raise unknown("categorical layer", layer, layers)
     return {
-        layer: None if codes is None else _checked(layer, codes)
-        for layer, codes in categorical.items()
+        layer: None if classes is None else _checked_classes(layer, classes)
+        for layer, classes in classes_by_layer.items()
     }
 
 
-def codes_met(cells: np.ndarray) -> set[float]:
-    """The values among a layer's cells, or enough of them to show that they are too many."""
-    codes = pd.unique(cells.ravel())
-    return set(codes[~np.isnan(codes)][: 2**16].tolist())
+def distinct_values(cells: np.ndarray) -> set[float]:
+    """Return the values among a layer's cells, or enough to show that they are too many."""
+    distinct = pd.unique(cells.ravel())
+    return set(distinct[~np.isnan(distinct)][:_MOST_VALUES_KEPT].tolist())
 
 
-def whole_codes(layer: str, met: Collection[float]) -> list[int]:
-    """A layer's values as class codes, in order."""
-    codes = np.array(sorted(met))
-    odd = codes[(codes != np.round(codes)) | (abs(codes) > LARGEST_CODE)]
-    if odd.size:
+def class_codes(layer: str, values: Collection[float]) -> list[int]:
+    """Return a categorical layer's values as class codes, in order, or refuse them."""
+    codes = np.array(sorted(values))
+    unfit = codes[(codes != np.round(codes)) | (abs(codes) > LARGEST_CODE)]
+    if unfit.size:
         raise PatchimpError(
-            f"Layer {layer!r} is listed as categorical, but holds {odd[0]:.7g}, and class codes "
+            f"Layer {layer!r} is listed as categorical, but holds {unfit[0]:.7g}, and class codes "
             f"are whole numbers up to {LARGEST_CODE:,}. Leave it out of `categorical` if it is "
             "continuous. If resampling blended its classes, resample the original by nearest "
             "neighbour; if its codes are too large, renumber them."
@@ -64,40 +77,52 @@ def check_class_count(layer: str, count: int) -> None:
         )
 
 
-def layer_channels(layers: Sequence[str], classes: Classes) -> list[tuple[str, str]]:
-    """Each channel's name and feature. Until its classes are known, a layer counts as one."""
-    return [
-        (channel, layer)
-        for layer in layers
-        for channel in [f"{layer}_{code}" for code in classes.get(layer) or ()] or [layer]
-    ]
+def channel_names(layers: Sequence[str], classes: Classes) -> list[ChannelName]:
+    """Name the channels of some layers. Until its classes are known, a layer counts as one."""
+    names = []
+    for layer in layers:
+        codes = classes.get(layer)
+        if codes:
+            names += [ChannelName(f"{layer}_{code}", layer) for code in codes]
+        else:
+            names.append(ChannelName(layer, layer))
+    return names
 
 
-def place_channels(
-    target: np.ndarray, rows: Any, windows: np.ndarray, codes: Sequence[list[int] | None]
-) -> None:
-    """Write (point, band, row, col) into some rows of ``target``, a channel for each class."""
-    if not any(codes):
-        target[rows] = windows
-        return
-    channel = 0
-    for band, band_codes in enumerate(codes):
-        cells = windows[:, band]
-        if band_codes is None:
-            target[rows, channel] = cells
-        for place, code in enumerate(band_codes or (), channel):
-            target[rows, place] = np.where(np.isnan(cells), cells, cells == code)
-        channel += len(band_codes) if band_codes else 1
+class RasterChannels(NamedTuple):
+    """Where the bands of one raster go among the channels of a patch."""
+
+    channels: slice
+    band_classes: list[list[int] | None]
+    """The classes of each band, or None for a continuous one."""
+
+    def write(self, patches: np.ndarray, rows: np.ndarray | slice, windows: np.ndarray) -> None:
+        """Write (point, band, row, col) windows into some rows of (point, channel, row, col)."""
+        if not any(self.band_classes):
+            patches[rows, self.channels] = windows
+            return
+        channel = self.channels.start
+        for band, classes in enumerate(self.band_classes):
+            cells = windows[:, band]
+            if classes is None:
+                patches[rows, channel] = cells
+                channel += 1
+                continue
+            is_missing = np.isnan(cells)
+            for code in classes:
+                patches[rows, channel] = np.where(is_missing, cells, cells == code)
+                channel += 1
 
 
-def _checked(layer: str, codes: Any) -> list[int]:
-    listed = list(codes) if pd.api.types.is_list_like(codes) else []
-    is_whole = all(isinstance(code, Real) and float(code).is_integer() for code in listed)
-    if not listed or not is_whole or len(set(listed)) < len(listed):
+def _checked_classes(layer: str, classes: Any) -> list[int]:
+    """Check the classes that the user gave for a layer. They keep their order, if they have one."""
+    listed = list(classes) if pd.api.types.is_list_like(classes) else []
+    are_whole = all(isinstance(code, Real) and float(code).is_integer() for code in listed)
+    if not listed or not are_whole or len(set(listed)) < len(listed):
         raise PatchimpError(
             f"The classes of {layer!r} must be a list of distinct whole numbers, not "
-            f"{listing(listed) or repr(codes)}."
+            f"{listing(listed) or repr(classes)}."
         )
     check_class_count(layer, len(listed))
-    whole = [int(code) for code in listed]
-    return sorted(whole) if isinstance(codes, set | frozenset) else whole
+    codes = [int(code) for code in listed]
+    return sorted(codes) if isinstance(classes, set | frozenset) else codes

@@ -1,204 +1,122 @@
-"""Cut a stack's patches in parallel, into memory or into scratch files.
+"""Cut the windows of a store in parallel, into memory or into scratch files.
 
-Points are cut in slabs of neighbours, so that each block of a raster is read about once.
+Points are cut in slabs of neighbours, so that each chunk of a raster is read about once.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._core.nodata import codes_text, is_usual_code, stray_codes
+from patchimp._core.nodata import is_usual_code
 from patchimp._core.progress import progress_bar
 from patchimp._core.resources import check_fits
 from patchimp._core.scheduler import run_tasks
-from patchimp._extraction.classes import (
-    check_class_count,
-    codes_met,
-    layer_channels,
-    place_channels,
-    whole_codes,
-)
+from patchimp._extraction.classes import check_class_count, class_codes
+from patchimp._extraction.findings import Findings, warn_of_stray_codes
 from patchimp._extraction.layers import Layers
 from patchimp._folders.location import Location
-from patchimp._rasters.arrays import ArrayRaster
-from patchimp._rasters.dates import latest_steps
-from patchimp._rasters.grid import Grid
-from patchimp._rasters.nodata import WatchedRaster, apply_codes
-from patchimp._rasters.raster import Raster
-from patchimp._rasters.warping import with_source
-from patchimp._rasters.windows import cut_windows
+from patchimp._rasters.code_search import CodeSearch
+from patchimp._rasters.stack import PlacedRaster
 
-TASK_BYTES = 64 << 20
-_NEIGHBOURHOOD = 1024  # cells
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
-# Receives a raster's number, a slab's number and its windows, which are None if on disk.
-Keep = Callable[[int, int, Any], None]
+_STRIP_HEIGHT = 1024  # Slabs follow strips of so many rows of cells, from west to east.
+
+
+class Slab(NamedTuple):
+    """Neighbouring points, which one task cuts from one raster."""
+
+    points: np.ndarray  # their positions in the store, in order
+    rows: np.ndarray
+    cols: np.ndarray
+    moments: np.ndarray | None
+
+
+class Piece(NamedTuple):
+    """The windows of one raster about one slab, by their positions in the stack and the plan."""
+
+    raster: int
+    slab: int
+
+    def file_in(self, scratch: Location) -> Location:
+        return scratch.child(f"{self.raster}-{self.slab}")
+
+
+# Where each piece's (point, band, row, col) windows go: to a function, or to a file in a folder.
+Sink: TypeAlias = Callable[[Piece, np.ndarray], None] | Location
 
 
 @dataclass(frozen=True)
-class ChannelSpan:
-    """Where one raster's channels go in the store, and the classes of each of its layers."""
+class CuttingPlan:
+    """The side of the windows, and the points in their slabs."""
 
-    channels: slice
-    codes: list[list[int] | None]
+    window: int
+    slabs: list[Slab]
 
-
-class Cutter:
-    """Cuts every raster about every point, and settles the layers' classes and nodata codes."""
-
-    def __init__(self, layers: Layers, xy: Any, when: np.ndarray | None, window: int) -> None:
-        self.layers, self.window, self._when = layers, window, when
-        self.stack, self.classes, self.nodata = layers.stack, layers.classes, layers.nodata
-        self.window_count = len(xy) * len(self.stack.layers)
-        rows, cols = self.stack.grid.locate(*xy.T)
-        order = np.lexsort((cols, rows // _NEIGHBOURHOOD))
-        bands = max(len(raster.layers) for raster in self.stack.rasters)
-        count = math.ceil(len(xy) / max(1, TASK_BYTES // (4 * bands * window**2)))
-        self.slabs = [np.sort(slab) for slab in np.array_split(order, count)]
-        self._cells = [np.array([rows[slab], cols[slab]]) for slab in self.slabs]
-        self._met: dict[str, set[float]] = defaultdict(set)
-        self._seen: dict[str, set[float]] = defaultdict(set)
+    @classmethod
+    def of(
+        cls, layers: Layers, xy: np.ndarray, moments: np.ndarray | None, window: int
+    ) -> "CuttingPlan":
+        """Plan for (point, 2) coordinates in the rasters' CRS, and their moments if any."""
+        rows, cols = layers.stack.grid.locate(*xy.T)
+        along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))
+        most_bands = max(len(raster.layers) for raster in layers.stack.rasters)
+        points_per_slab = max(1, TASK_BYTES // (4 * most_bands * window**2))
+        slabs = []
+        for neighbours in np.array_split(along_strips, math.ceil(len(xy) / points_per_slab)):
+            points = np.sort(neighbours)
+            slab_moments = None if moments is None else moments[points]
+            slabs.append(Slab(points, rows[points], cols[points], slab_moments))
+        return cls(window, slabs)
 
     @property
-    def shape(self) -> tuple[int, int, int, int]:
-        channels = layer_channels(self.stack.layers, self.classes)
-        return sum(map(len, self.slabs)), len(channels), self.window, self.window
+    def point_count(self) -> int:
+        return sum(len(slab.points) for slab in self.slabs)
 
-    def cut(
-        self, bar: Any, categorical: bool, keep: Keep | None = None, scratch: Any = None
-    ) -> None:
-        """Cut the rasters that have a categorical layer, or the others."""
-        numbers = [
-            number
-            for number, raster in enumerate(self.stack.rasters)
-            if categorical == any(layer in self.classes for layer in raster.layers)
-        ]
-        self._run(numbers, keep, scratch, bar.update)
-        # Only now is it known which codes are stray, and warping will have blended them.
-        self._run(self._mask_strays(numbers), keep, scratch, lambda _: None)
-        if categorical:
-            self._settle_classes()
+    def patches_shape(self, layers: Layers) -> tuple[int, int, int, int]:
+        return self.point_count, len(layers.channels), self.window, self.window
 
-    def _run(self, numbers: list[int], keep: Keep | None, scratch: Any, advance: Any) -> None:
-        jobs = [(number, slab) for number in numbers for slab in range(len(self.slabs))]
-
-        def receive(position: int, result: Any) -> None:
-            (number, slab), (windows, met, seen) = jobs[position], result
-            for layer, values in seen.items():
-                self._seen[layer] |= values
-            for layer, values in met.items():
-                self._met[layer] |= values
-                so_far = np.array([*self._met[layer]])
-                self._class_codes(layer, so_far[~is_usual_code(so_far)].tolist())
-            if keep:
-                keep(number, slab, windows)
-            advance(len(self.slabs[slab]) * len(self.stack.rasters[number].layers))
-
-        run_tasks([self._task(*job, scratch) for job in jobs], receive, "cut")
-
-    def _mask_strays(self, numbers: list[int]) -> list[int]:
-        """Settle these rasters' nodata codes, and return those that must be cut again."""
-        again = []
-        found: dict[str, list[float]] = {}
-        for number in numbers:
-            raster = self.stack.rasters[number]
-            for layer in raster.layers:
-                if layer not in self.nodata:
-                    values = self._seen[layer] - set(self.classes.get(layer) or ())
-                    codes = [float(str(np.float32(code))) for code in stray_codes([*values])]
-                    self.nodata[layer] = codes
-                    found |= {layer: codes} if codes else {}
-            if found.keys() & set(raster.layers):
-                apply_codes(raster, dict(found))
-                again.append(number)
-        for layer in found:
-            self._met.pop(layer, None)
-        if found:
-            warn(
-                f"A usual nodata code lies far from all other values in {codes_text(found)}. Its "
-                "cells are taken as missing. Give the code in `nodata` to confirm that, or pass "
-                f"nodata={{{next(iter(found))!r}: []}} if it is a true value."
-            )
-        return again
-
-    def spans(self) -> list[ChannelSpan]:
-        spans, start = [], 0
-        for raster in self.stack.rasters:
-            stop = start + len(layer_channels(raster.layers, self.classes))
-            spans.append(
-                ChannelSpan(slice(start, stop), [self.classes.get(n) for n in raster.layers])
-            )
-            start = stop
-        return spans
-
-    def _task(self, number: int, slab: int, scratch: Location | None) -> Callable[[], Any]:
-        raster = self.stack.rasters[number]
-        steps = None
-        if raster.steps is not None and self._when is not None:
-            steps = latest_steps(raster.steps, self._when[self.slabs[slab]])
-        return partial(
-            _cut_slab,
-            raster,
-            self._cells[slab],
-            self.stack.offsets[number],
-            self.window,
-            steps,
-            searched=[layer for layer in raster.layers if layer not in self.nodata],
-            frame=self.stack.grid if self.stack.is_framed else None,
-            categorical=[layer for layer in raster.layers if layer in self.classes],
-            file=scratch and scratch_file(scratch, number, slab),
-        )
-
-    def _class_codes(self, layer: str, values: Collection[float]) -> list[int]:
-        codes = whole_codes(layer, values)
-        if self.classes[layer] is None:
-            check_class_count(layer, len(codes))
-        return codes
-
-    def _settle_classes(self) -> None:
-        for layer, listed in self.classes.items():
-            met = self._class_codes(layer, self._met[layer])
-            if listed is None and not met:
-                raise PatchimpError(
-                    f"Categorical layer {layer!r} is missing in every window. Leave it out, or "
-                    f"give its classes: categorical={{{layer!r}: [1, 2, 3]}}."
-                )
-            if listed is None:
-                self.classes[layer] = met
-            elif others := sorted(set(met) - set(listed)):
-                warn(
-                    f"Layer {layer!r} also holds the classes {listing(others)}, which "
-                    "`categorical` does not list. Their cells are 0 in all of its channels."
-                )
+    def progress_bar(self, layers: Layers, progress: bool | None, description: str) -> "tqdm":
+        window_count = self.point_count * len(layers.stack.layers)
+        return progress_bar(window_count, "windows", progress, description)
 
 
-def cut_into_memory(cutter: Cutter, progress: bool | None) -> np.ndarray:
-    """The patches as one array. Categorical layers come first, as they decide its size."""
-    waiting: dict[tuple[int, int], np.ndarray] = {}
+def cut_into_memory(
+    layers: Layers, plan: CuttingPlan, progress: bool | None
+) -> tuple[Layers, np.ndarray]:
+    """Return the layers with their classes and codes settled, and all the patches."""
+    # Categorical layers come first and wait, as their classes decide the size of the array.
+    waiting: dict[Piece, np.ndarray] = {}
+    _check_fits(plan.patches_shape(layers))
+    with plan.progress_bar(layers, progress, "Extracting") as bar:
+        layers = _cut_categorical(layers, plan, waiting.__setitem__, bar)
+        _check_fits(plan.patches_shape(layers))
+        patches = np.empty(plan.patches_shape(layers), np.float32)
+        raster_channels = layers.raster_channels
 
-    def wait(number: int, slab: int, windows: np.ndarray) -> None:
-        waiting[number, slab] = windows
+        def write(piece: Piece, windows: np.ndarray) -> None:
+            raster_channels[piece.raster].write(patches, plan.slabs[piece.slab].points, windows)
 
-    def place(number: int, slab: int, windows: np.ndarray) -> None:
-        span = spans[number]
-        place_channels(patches[:, span.channels], cutter.slabs[slab], windows, span.codes)
-
-    _check_fits(cutter.shape)
-    with progress_bar(cutter.window_count, "windows", progress, "Extracting") as bar:
-        cutter.cut(bar, categorical=True, keep=wait)
-        _check_fits(cutter.shape)
-        patches, spans = np.empty(cutter.shape, np.float32), cutter.spans()
         while waiting:
-            (number, slab), windows = waiting.popitem()
-            place(number, slab, windows)
-        cutter.cut(bar, categorical=False, keep=place)
-    return patches
+            write(*waiting.popitem())
+        layers = _cut_continuous(layers, plan, write, bar)
+    return layers, patches
+
+
+def cut_into_files(
+    layers: Layers, plan: CuttingPlan, scratch: Location, progress: bool | None
+) -> Layers:
+    """Write each piece to a scratch file, and return the layers with classes and codes settled."""
+    with plan.progress_bar(layers, progress, "Extracting") as bar:
+        layers = _cut_categorical(layers, plan, scratch, bar)
+        return _cut_continuous(layers, plan, scratch, bar)
 
 
 def _check_fits(shape: tuple[int, ...]) -> None:
@@ -206,41 +124,119 @@ def _check_fits(shape: tuple[int, ...]) -> None:
     check_fits(f"Patches shaped {shape}", 4 * math.prod(shape), 2, remedy)
 
 
-def _cut_slab(
-    raster: Raster,
-    cells: np.ndarray,
-    offset: tuple[int, int],
+def _rasters_holding(layers: Layers, names: set[str]) -> list[int]:
+    """Return the positions in the stack of the rasters that hold any of the named layers."""
+    rasters = layers.stack.rasters
+    return [position for position, raster in enumerate(rasters) if names & set(raster.layers)]
+
+
+def _cut_categorical(layers: Layers, plan: CuttingPlan, sink: Sink, bar: "tqdm") -> Layers:
+    """Cut the rasters that have a categorical layer, and settle their codes and classes."""
+    positions = _rasters_holding(layers, set(layers.classes))
+    layers, class_values = _cut_and_settle_codes(layers, positions, plan, sink, bar)
+    classes = {
+        layer: _settled_classes(layer, listed, class_values[layer])
+        for layer, listed in layers.classes.items()
+    }
+    return layers._replace(classes=classes)
+
+
+def _cut_continuous(layers: Layers, plan: CuttingPlan, sink: Sink, bar: "tqdm") -> Layers:
+    """Cut the rasters that have no categorical layer, and settle their codes."""
+    categorical = _rasters_holding(layers, set(layers.classes))
+    positions = sorted(set(range(len(layers.stack.rasters))).difference(categorical))
+    layers, _ = _cut_and_settle_codes(layers, positions, plan, sink, bar)
+    return layers
+
+
+def _cut_and_settle_codes(
+    layers: Layers, positions: list[int], plan: CuttingPlan, sink: Sink, bar: "tqdm"
+) -> tuple[Layers, dict[str, set[float]]]:
+    """Cut the rasters at some positions in the stack, with their stray codes masked.
+
+    Return the layers with those codes, and the values met in each categorical layer.
+    """
+    findings = _cut_rasters(layers, positions, plan, sink, bar)
+    listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
+    strays = findings.stray_codes(layers.stack, trusted=listed_classes)
+    layers = layers.with_stray_codes({layer: strays.get(layer, []) for layer in findings.numbers})
+    # Only now is it known which codes are stray, and warping will have blended them.
+    second_findings = _cut_rasters(layers, _rasters_holding(layers, set(strays)), plan, sink, None)
+    warn_of_stray_codes(strays, "about the points")
+    return layers, findings.class_values | second_findings.class_values
+
+
+def _cut_rasters(
+    layers: Layers, positions: list[int], plan: CuttingPlan, sink: Sink, bar: "tqdm | None"
+) -> Findings:
+    """Cut every slab from the rasters at some positions in the stack, and sum up what is met."""
+    placed_rasters = layers.stack.placed_rasters
+    pieces = [Piece(raster, slab) for raster in positions for slab in range(len(plan.slabs))]
+    tasks = []
+    for piece in pieces:
+        placed = placed_rasters[piece.raster]
+        searched = [layer for layer in placed.raster.layers if layer not in layers.nodata]
+        file = piece.file_in(sink) if isinstance(sink, Location) else None
+        slab, categorical = plan.slabs[piece.slab], list(layers.classes)
+        tasks.append(partial(_cut_piece, placed, slab, plan.window, searched, categorical, file))
+    findings = Findings()
+
+    def receive(task: int, outcome: tuple[np.ndarray, Findings]) -> None:
+        piece, (windows, piece_findings) = pieces[task], outcome
+        findings.add(piece_findings)
+        for layer in piece_findings.class_values:
+            # A continuous layer is refused at once. A usual code may yet turn out to be missing.
+            values = np.array(list(findings.class_values[layer]))
+            _checked_codes(layer, layers.classes[layer], set(values[~is_usual_code(values)]))
+        if not isinstance(sink, Location):
+            sink(piece, windows)
+        if bar is not None:
+            layer_count = len(placed_rasters[piece.raster].raster.layers)
+            bar.update(len(plan.slabs[piece.slab].points) * layer_count)
+
+    run_tasks(tasks, receive, "cut")
+    return findings
+
+
+def _cut_piece(
+    placed: PlacedRaster,
+    slab: Slab,
     window: int,
-    steps: np.ndarray | None,
     searched: list[str],
-    frame: Grid | None,
     categorical: list[str],
     file: Location | None,
-) -> tuple[np.ndarray | None, dict[str, set[float]], dict[str, set[float]]]:
-    rows, cols = cells
-    seen: dict[str, set[float]] = {layer: set() for layer in searched}
-
-    def cut(raster: Raster, chosen: Any) -> np.ndarray:
-        watched = with_source(raster, partial(WatchedRaster, seen=seen)) if seen else raster
-        return cut_windows(watched, rows[chosen] - offset[0], cols[chosen] - offset[1], window)
-
-    if steps is None:
-        windows = cut(raster, slice(None))
-    else:
-        windows = np.full((len(rows), len(raster.layers), window, window), np.nan, np.float32)
-        for step in np.unique(steps[steps >= 0]):
-            one_step = with_source(raster, partial(ArrayRaster.at, step=int(step)))
-            windows[steps == step] = cut(one_step, steps == step)
-    if frame is not None:
-        reach = np.arange(window) - window // 2
-        inside = frame.holds((rows[:, None] + reach)[..., None], (cols[:, None] + reach)[:, None])
-        np.copyto(windows, np.nan, where=~inside[:, None])
-    met = {layer: codes_met(windows[:, raster.layers.index(layer)]) for layer in categorical}
+) -> tuple[np.ndarray | None, Findings]:
+    """Return a piece's windows, or None if they go to a ``file``, and what was met in them."""
+    search = CodeSearch(searched)
+    windows = placed.cut_windows(slab.rows, slab.cols, window, slab.moments, search)
+    findings = Findings.of(search, placed.raster.layers, windows.swapaxes(0, 1), categorical)
     if file is None:
-        return windows, met, seen
+        return windows, findings
     file.write(np.ascontiguousarray(windows).data, durable=False)
-    return None, met, seen
+    return None, findings
 
 
-def scratch_file(scratch: Location, raster: int, slab: int) -> Location:
-    return scratch.child(f"{raster}-{slab}")
+def _checked_codes(layer: str, listed: list[int] | None, values: set[float]) -> list[int]:
+    """Return a layer's values as class codes. They may be many only if its classes are listed."""
+    codes = class_codes(layer, values)
+    if listed is None:
+        check_class_count(layer, len(codes))
+    return codes
+
+
+def _settled_classes(layer: str, listed: list[int] | None, values: set[float]) -> list[int]:
+    """Return the classes that the user listed for a layer, or else those among its values."""
+    codes_met = _checked_codes(layer, listed, values)
+    if listed is None:
+        if not codes_met:
+            raise PatchimpError(
+                f"Categorical layer {layer!r} is missing in every window. Leave it out, or "
+                f"give its classes: categorical={{{layer!r}: [1, 2, 3]}}."
+            )
+        return codes_met
+    if unlisted := sorted(set(codes_met) - set(listed)):
+        warn(
+            f"Layer {layer!r} also holds the classes {listing(unlisted)}, which `categorical` "
+            "does not list. Their cells are 0 in all of its channels."
+        )
+    return listed

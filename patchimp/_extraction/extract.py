@@ -1,8 +1,8 @@
 """Make a store from rasters and points."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,29 +11,35 @@ import xarray as xr
 from patchimp._core.columns import coordinates, crs_wkt
 from patchimp._core.errors import PatchimpError, listing, whole_number
 from patchimp._core.names import repeated
-from patchimp._core.progress import progress_bar
-from patchimp._extraction.classes import layer_channels
-from patchimp._extraction.cutting import Cutter, cut_into_memory
+from patchimp._extraction.classes import Categorical, channel_names
+from patchimp._extraction.cutting import CuttingPlan, cut_into_files, cut_into_memory
 from patchimp._extraction.filling import fill_array
 from patchimp._extraction.layers import Layers, open_layers
-from patchimp._extraction.placing import dates_on, place, points_on, warn_of_points_off
+from patchimp._extraction.placing import (
+    in_rasters_crs,
+    point_moments,
+    store_of_points_on,
+    warn_of_points_off,
+)
 from patchimp._folders.location import Location, check_workers_see
 from patchimp._points.coordinate_names import is_longitude
 from patchimp._points.points import read_points
+from patchimp._rasters.nodata import Nodata
+from patchimp._rasters.sources import Rasters
 from patchimp._store.channel_counts import as_json
 from patchimp._store.data import as_store
 from patchimp._store.drafts import check_writable, draft_store
 from patchimp._store.layout import MAIN_ARRAY, PatchNames, with_patches
 from patchimp._store.storage import chunk_shape, open_store, write_dataset
 
-LARGEST_WINDOW = 1024
+if TYPE_CHECKING:
+    import dask.array
 
-Categorical = str | Iterable[str] | Mapping[str, Iterable[int]]
-Nodata = Literal["auto"] | float | Sequence[float] | Mapping[str, Any] | None
+LARGEST_WINDOW = 1024
 
 
 def extract(
-    rasters: Any,
+    rasters: Rasters,
     points: pd.DataFrame | str | os.PathLike[str],
     *,
     window: int | Sequence[int],
@@ -42,7 +48,7 @@ def extract(
     y: Any = None,
     crs: Any = None,
     categorical: Categorical = (),
-    like: Any = None,
+    like: Rasters | None = None,
     nodata: Nodata = "auto",
     time: str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -56,7 +62,8 @@ def extract(
     rasters : path, list, mapping, DataArray or Dataset
         A folder or glob (in sorted order), a file or URL, a list of them, or a mapping from a
         layer's name to its file. A single-band file's layer is called by its stem, and a
-        multi-band file's layers by their descriptions.
+        multi-band file's layers by their descriptions. Files that are tiles of one export are read
+        as one raster, as is a list of files under one name in a mapping.
     points : DataFrame, GeoDataFrame or path
         CSV, TSV, Excel, Parquet, GeoPackage, shapefile or GeoJSON. Points off the rasters are
         dropped, counted in a warning and listed in ``dropped_point``.
@@ -82,8 +89,9 @@ def extract(
         ``None`` stops that search; for a named layer it keeps even the declared code as a value.
         A target's codes are given by its name.
     time : str, optional
-        A column of dates or years. Each point takes the latest step of each dated layer at or
-        before its date. Without it, every step is a layer of its own.
+        A column of dates or years. Each point takes the step of each dated layer whose time
+        bounds hold its date or, where there are none, the latest step at or before it. Without
+        ``time``, every step is a layer of its own.
     out : path or URL, optional
         Write the store to zarr there, in bounded memory, and return it opened lazily.
     overwrite : bool
@@ -105,7 +113,7 @@ def extract(
     >>> store["patches"].shape, store["channel"].values[:3].tolist()
     ((50, 8, 5, 5), ['elevation', 'geology_10', 'geology_20'])
     """
-    size = _largest(window)
+    side = _largest_window(window)
     location = None if out is None else Location(out)
     if location is not None:
         check_writable(location, overwrite)
@@ -113,27 +121,30 @@ def extract(
     if isinstance(nodata, Mapping):
         nodata = {name: codes for name, codes in nodata.items() if name not in table.declared}
     layers = open_layers(rasters, categorical, like, nodata, time)
-    if shared := [name for name in table.declared if name in layers.stack.layers]:
+    if ambiguous := [name for name in table.declared if name in layers.stack.layers]:
         raise PatchimpError(
-            f"`nodata` names {listing(shared)}, which is both a target and a layer. Rename the "
+            f"`nodata` names {listing(ambiguous)}, which is both a target and a layer. Rename the "
             "column, or the layer by passing `rasters` as a mapping."
         )
-    store = points_on(layers.stack, table)
-    cutter = Cutter(layers, coordinates(store), dates_on(layers, store), size)
+    store = store_of_points_on(layers.stack, table)
+    xy = coordinates(store)
+    assert xy is not None
+    plan = CuttingPlan.of(layers, xy, point_moments(layers, store), side)
     if location is None:
-        return _labelled(store, layers, cut_into_memory(cutter, progress), MAIN_ARRAY)
-    _write(store, cutter, location, overwrite, progress)
+        layers, patches = cut_into_memory(layers, plan, progress)
+        return _with_named_patches(store, layers, patches, MAIN_ARRAY)
+    _write_store(store, layers, plan, location, overwrite, progress)
     return open_store(location.url)
 
 
 def add_patches(
     store: xr.Dataset | str | os.PathLike[str],
-    rasters: Any,
+    rasters: Rasters,
     *,
     name: str,
     window: int | Sequence[int],
     categorical: Categorical = (),
-    like: Any = None,
+    like: Rasters | None = None,
     nodata: Nodata = "auto",
     time: str | None = None,
     progress: bool | None = None,
@@ -166,58 +177,72 @@ def add_patches(
     >>> dict(store["wide"].sizes)
     {'point': 50, 'wide_channel': 1, 'wide_row': 9, 'wide_col': 9}
     """
-    size, store = _largest(window), as_store(store)
-    _check_name(store, name)
+    side = _largest_window(window)
+    store = as_store(store)
+    _check_array_name(store, name)
     xy = coordinates(store)
     if xy is None:
         raise PatchimpError(
             "The store's points have no locations. Give `x` and `y` to from_table or from_arrays."
         )
     layers = open_layers(rasters, categorical, like, nodata, time)
-    xy = place(xy, crs_wkt(store), layers.stack, is_longitude(store.attrs.get("x_column")))
+    named_as_degrees = is_longitude(store.attrs.get("x_column"))
+    xy = in_rasters_crs(xy, crs_wkt(store), layers.stack, named_as_degrees)
     warn_of_points_off(layers.stack, xy)
-    cutter = Cutter(layers, xy, dates_on(layers, store), size)
-    return _labelled(store, layers, cut_into_memory(cutter, progress), name)
+    plan = CuttingPlan.of(layers, xy, point_moments(layers, store), side)
+    layers, patches = cut_into_memory(layers, plan, progress)
+    return _with_named_patches(store, layers, patches, name)
 
 
-def _largest(window: Any) -> int:
-    sizes = list(window) if pd.api.types.is_list_like(window) and len(window) else [window]
-    return max(whole_number("window", size, most=LARGEST_WINDOW) for size in sizes)
+def _largest_window(window: Any) -> int:
+    """Check the ``window`` argument, and return the largest side that it gives."""
+    is_several = pd.api.types.is_list_like(window) and len(window) > 0
+    sides = list(window) if is_several else [window]
+    return max(whole_number("window", side, most=LARGEST_WINDOW) for side in sides)
 
 
-def _check_name(store: xr.Dataset, name: str) -> None:
+def _check_array_name(store: xr.Dataset, name: str) -> None:
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise PatchimpError(f"`name` must be a plain word such as 'coarse', not {name!r}.")
     if taken := [key for key in PatchNames.of(name) if key in store.variables or key in store.dims]:
         raise PatchimpError(f"The store already has {listing(taken)}. Choose another `name`.")
 
 
-def _write(
-    store: xr.Dataset, cutter: Cutter, location: Location, overwrite: bool, progress: bool | None
+def _write_store(
+    store: xr.Dataset,
+    layers: Layers,
+    plan: CuttingPlan,
+    location: Location,
+    overwrite: bool,
+    progress: bool | None,
 ) -> None:
+    """Write a store of points to disk with its patches, which are never all in memory."""
     import dask.array
 
     with draft_store(location, overwrite) as draft:
         draft.scratch.make_folder()
         check_workers_see(draft.location)
-        with progress_bar(cutter.window_count, "windows", progress, "Extracting") as bar:
-            cutter.cut(bar, categorical=True, scratch=draft.scratch)
-            cutter.cut(bar, categorical=False, scratch=draft.scratch)
-        chunks = chunk_shape(cutter.shape, 4)
-        blank = dask.array.empty(cutter.shape, chunks=chunks, dtype=np.float32)
-        store = _labelled(store, cutter.layers, blank, MAIN_ARRAY)
+        layers = cut_into_files(layers, plan, draft.scratch, progress)
+
+        # All but the patches is written first, which leaves an empty array to be filled.
+        shape = plan.patches_shape(layers)
+        chunks = chunk_shape(shape, np.dtype(np.float32).itemsize)
+        blank = dask.array.empty(shape, chunks=chunks, dtype=np.float32)
+        store = _with_named_patches(store, layers, blank, MAIN_ARRAY)
         write_dataset(store, draft.location, skip_lazy=True)
-        with progress_bar(cutter.window_count, "windows", progress, "Writing") as bar:
-            array = draft.location.child(MAIN_ARRAY)
-            tallies = fill_array(cutter, draft.scratch, array, chunks[0], bar)
+        array = draft.location.child(MAIN_ARRAY)
+        tallies = fill_array(layers, plan, draft.scratch, array, chunks[0], progress)
         draft.notes["census"] = {MAIN_ARRAY: as_json(tallies)}
 
 
-def _labelled(store: xr.Dataset, layers: Layers, values: Any, name: str) -> xr.Dataset:
-    channels, features = zip(*layer_channels(layers.stack.layers, layers.classes), strict=True)
-    if twice := repeated(channels):
+def _with_named_patches(
+    store: xr.Dataset, layers: Layers, patches: "np.ndarray | dask.array.Array", name: str
+) -> xr.Dataset:
+    """Add (point, channel, row, col) patches to a store, with their channels and their record."""
+    channels, features = zip(*channel_names(layers.stack.layers, layers.classes), strict=True)
+    if repeated_channels := repeated(channels):
         raise PatchimpError(
-            f"{listing(twice)} would name both a layer and a class of a categorical layer. "
-            "Rename one of them by passing `rasters` as a mapping."
+            f"{listing(repeated_channels)} would name both a layer and a class of a categorical "
+            "layer. Rename one of them by passing `rasters` as a mapping."
         )
-    return with_patches(store, values, channels, features, name, layers.record())
+    return with_patches(store, patches, channels, features, name, layers.record())

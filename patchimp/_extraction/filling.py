@@ -6,76 +6,113 @@ neighbourhood and raster. So each chunk takes its own stretch of bytes from ever
 
 import math
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction import cutting
-from patchimp._extraction.classes import place_channels
-from patchimp._extraction.cutting import ChannelSpan, Cutter, scratch_file
+from patchimp._extraction.classes import RasterChannels
+from patchimp._extraction.cutting import CuttingPlan, Piece
+from patchimp._extraction.layers import Layers
 from patchimp._folders.location import Location, read_ranges
 from patchimp._store import channel_counts
 
+_FEWEST_TASKS = 16  # so that a small store is shared out too
+
+
+class _Stretch(NamedTuple):
+    """Consecutive points of the store, and where each was cut."""
+
+    first_point: int
+    slabs: np.ndarray
+    positions_in_slab: np.ndarray
+
 
 def fill_array(
-    cutter: Cutter, scratch: Location, array: Location, chunk: int, bar: Any
+    layers: Layers,
+    plan: CuttingPlan,
+    scratch: Location,
+    array: Location,
+    points_per_chunk: int,
+    progress: bool | None,
 ) -> list[channel_counts.Tally]:
-    """Fill an empty zarr array from the scratch files. Each chunk has one writer."""
-    size, *point_shape = cutter.shape
-    slab_of, place_in_slab = np.empty((2, size), np.int32)
-    for slab, points in enumerate(cutter.slabs):
-        slab_of[points], place_in_slab[points] = slab, np.arange(len(points))
-    # Larger tasks make fewer reads of the scratch files; a small job needs more to share out.
-    most = cutting.TASK_BYTES // (4 * chunk * math.prod(point_shape))
-    step = chunk * max(1, min(most, size // chunk // 16))
-    fill = partial(_fill_chunks, scratch, array, cutter.spans(), tuple(point_shape))
-    tasks = [
-        partial(fill, start, slab_of[start : start + step], place_in_slab[start : start + step])
-        for start in range(0, size, step)
+    """Fill an empty zarr array from the scratch files, and return a tally of each channel.
+
+    Each chunk has one writer.
+    """
+    point_count, patch_shape = plan.point_count, plan.patches_shape(layers)[1:]
+    # Larger tasks make fewer reads of the scratch files.
+    most_chunks = cutting.TASK_BYTES // (4 * points_per_chunk * math.prod(patch_shape))
+    chunks_per_task = max(1, min(most_chunks, point_count // points_per_chunk // _FEWEST_TASKS))
+    stretches = _stretches(plan, chunks_per_task * points_per_chunk)
+    fill = partial(_fill_chunks, scratch, array, layers.raster_channels, patch_shape)
+    tallies: list[channel_counts.Tally] = []
+
+    with plan.progress_bar(layers, progress, "Writing") as bar:
+
+        def receive(task: int, task_tallies: list[channel_counts.Tally]) -> None:
+            nonlocal tallies
+            tallies = channel_counts.total([tallies, task_tallies] if tallies else [task_tallies])
+            bar.update(len(stretches[task].slabs) * len(layers.stack.layers))
+
+        run_tasks([partial(fill, stretch) for stretch in stretches], receive, "write")
+    return tallies
+
+
+def _stretches(plan: CuttingPlan, length: int) -> list[_Stretch]:
+    """Cut the store's points into stretches of a length."""
+    slabs, positions_in_slab = np.empty((2, plan.point_count), np.int32)
+    for slab_number, slab in enumerate(plan.slabs):
+        slabs[slab.points] = slab_number
+        positions_in_slab[slab.points] = np.arange(len(slab.points))
+    return [
+        _Stretch(first, slabs[first : first + length], positions_in_slab[first : first + length])
+        for first in range(0, plan.point_count, length)
     ]
-    tallies: list[list[channel_counts.Tally]] = []
-
-    def receive(position: int, counted: list[channel_counts.Tally]) -> None:
-        tallies[:] = [channel_counts.total([*tallies, counted])]
-        bar.update(min(step, size - position * step) * len(cutter.stack.layers))
-
-    run_tasks(tasks, receive, "write")
-    return tallies[0]
 
 
 def _fill_chunks(
     scratch: Location,
     array: Location,
-    spans: list[ChannelSpan],
-    point_shape: tuple[int, ...],
-    start: int,
-    slab_of: np.ndarray,
-    place_in_slab: np.ndarray,
+    raster_channels: list[RasterChannels],
+    patch_shape: tuple[int, ...],
+    stretch: _Stretch,
 ) -> list[channel_counts.Tally]:
+    """Write the chunks of one stretch, and return a tally of each channel in them."""
     import zarr
 
-    patches = np.empty((len(slab_of), *point_shape), np.float32)
-    for slab in np.unique(slab_of):
-        rows = np.flatnonzero(slab_of == slab)
-        first = int(place_in_slab[rows[0]])
-        shapes = [(len(span.codes), *point_shape[1:]) for span in spans]
-        sizes = [4 * math.prod(shape) for shape in shapes]
-        pieces = read_ranges(
-            [
-                (scratch_file(scratch, number, slab), first * size, (first + len(rows)) * size)
-                for number, size in enumerate(sizes)
-            ]
-        )
-        for span, shape, piece in zip(spans, shapes, pieces, strict=True):
-            windows = np.frombuffer(piece, np.float32).reshape(len(rows), *shape)
-            place_channels(patches[:, span.channels], rows, windows, span.codes)
-    del pieces, piece, windows
+    patches = _gather_patches(scratch, raster_channels, patch_shape, stretch)
     # Looking for chunks that are all NaN would take as long as compressing them.
     stored = zarr.open_array(array.zarr_store, mode="r+").with_config({"write_empty_chunks": True})
-    tallies = []
-    for first in range(0, len(patches), stored.chunks[0]):
-        chunk = patches[first : first + stored.chunks[0]]
-        stored[start + first : start + first + len(chunk)] = chunk
-        tallies.append(channel_counts.count(chunk, start + first))
-    return channel_counts.total(tallies)
+    points_per_chunk = stored.chunks[0]
+    chunk_tallies = []
+    for start in range(0, len(patches), points_per_chunk):
+        chunk, first_point = patches[start : start + points_per_chunk], stretch.first_point + start
+        stored[first_point : first_point + len(chunk)] = chunk
+        chunk_tallies.append(channel_counts.count(chunk, first_point))
+    return channel_counts.total(chunk_tallies)
+
+
+def _gather_patches(
+    scratch: Location,
+    raster_channels: list[RasterChannels],
+    patch_shape: tuple[int, ...],
+    stretch: _Stretch,
+) -> np.ndarray:
+    """Read the (point, channel, row, col) patches of a stretch from the scratch files."""
+    patches = np.empty((len(stretch.slabs), *patch_shape), np.float32)
+    _, height, width = patch_shape
+    for slab in np.unique(stretch.slabs).tolist():
+        # A slab's points are in the store's order, so those of a stretch lie together in its files.
+        rows = np.flatnonzero(stretch.slabs == slab)
+        first = int(stretch.positions_in_slab[rows[0]])
+        byte_ranges = []
+        for raster, channels in enumerate(raster_channels):
+            point_bytes = 4 * len(channels.band_classes) * height * width
+            file = Piece(raster, slab).file_in(scratch)
+            byte_ranges.append((file, first * point_bytes, (first + len(rows)) * point_bytes))
+        for channels, raw in zip(raster_channels, read_ranges(byte_ranges), strict=True):
+            windows = np.frombuffer(raw, np.float32).reshape(len(rows), -1, height, width)
+            channels.write(patches, rows, windows)
+    return patches

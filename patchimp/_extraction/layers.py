@@ -4,18 +4,25 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._extraction.classes import Classes, declared_classes
-from patchimp._rasters.arrays import ArrayRaster
-from patchimp._rasters.dates import latest_steps, moments
-from patchimp._rasters.grid import Grid
-from patchimp._rasters.nodata import Codes, apply_codes, given_codes
+from patchimp._extraction.classes import (
+    Categorical,
+    Classes,
+    RasterChannels,
+    channel_names,
+    declared_classes,
+)
+from patchimp._rasters.dates import Date, moments
+from patchimp._rasters.grid import Grid, Tile
+from patchimp._rasters.nodata import Nodata, given_codes, refuse_inherited_codes
 from patchimp._rasters.paths import file_name
-from patchimp._rasters.raster import Raster
-from patchimp._rasters.sources import open_rasters
+from patchimp._rasters.raster import Codes, Raster
+from patchimp._rasters.sources import Rasters, layers_of, open_rasters
 from patchimp._rasters.stack import Stack, align, on_grid
+from patchimp._rasters.steps import NO_STEP
 
 
 class Layers(NamedTuple):
@@ -24,89 +31,147 @@ class Layers(NamedTuple):
     stack: Stack
     classes: Classes
     nodata: Codes
-    """The layers that it lacks are searched for stray codes as they are cut."""
+    """The codes that are settled. The layers that it lacks are searched as they are cut."""
     time: str | None
     """The column of dates that chooses each point's step."""
     searched: list[str]
     """The layers whose codes the user left to that search. It sees only the cells that are read."""
 
+    @property
+    def channels(self) -> list[str]:
+        return [name.channel for name in channel_names(self.stack.layers, self.classes)]
+
+    @property
+    def raster_channels(self) -> list[RasterChannels]:
+        """Where each raster of the stack goes among the channels."""
+        places, start = [], 0
+        for raster in self.stack.rasters:
+            stop = start + len(channel_names(raster.layers, self.classes))
+            band_classes = [self.classes.get(layer) for layer in raster.layers]
+            places.append(RasterChannels(slice(start, stop), band_classes))
+            start = stop
+        return places
+
+    def with_stray_codes(self, strays: Mapping[str, list[float]]) -> "Layers":
+        """Return the layers with these codes masked too. An empty list settles a layer as it is."""
+        nodata = dict(self.nodata)
+        for layer, codes in strays.items():
+            nodata[layer] = [*(nodata.get(layer) or []), *codes]
+        return self._replace(stack=self.stack.with_codes(strays), nodata=nodata)
+
+    def cut_patches(self, rows: np.ndarray, cols: np.ndarray, window: int) -> np.ndarray:
+        """Return the (point, channel, row, col) patches about some cells of the grid."""
+        patches = np.empty((len(rows), len(self.channels), window, window), np.float32)
+        for placed, channels in zip(self.stack.placed_rasters, self.raster_channels, strict=True):
+            channels.write(patches, slice(None), placed.cut_windows(rows, cols, window))
+        return patches
+
+    def cut_tile(self, tile: Tile) -> np.ndarray:
+        """Return the (channel, row, col) values of a tile of the grid."""
+        one_patch = np.empty((1, len(self.channels), len(tile.rows), len(tile.cols)), np.float32)
+        for placed, channels in zip(self.stack.placed_rasters, self.raster_channels, strict=True):
+            channels.write(one_patch, slice(None), placed.cut_tile(tile)[np.newaxis])
+        return one_patch[0]
+
     def record(self) -> dict[str, Any]:
-        """The attributes of the patches, from which `reopen_layers` makes these again."""
+        """Return the attributes of the patches, from which `reopen_layers` makes these again."""
         stack = self.stack
-        # Names alone: a store gets shared, and a whole path or URL can hold a secret.
-        sources = {layer: file_name(r.label).name for r in stack.rasters for layer in r.layers}
-        dated = [layer for r in stack.rasters if r.steps is not None for layer in r.layers]
-        decided = {
+        file_names, dated_layers = {}, []
+        for raster in stack.rasters:
+            # Names alone: a store gets shared, and a whole path or URL can hold a secret.
+            file_names.update(dict.fromkeys(raster.layers, file_name(raster.label).name))
+            if raster.steps is not None:
+                dated_layers += raster.layers
+        decisions = {
             "classes": self.classes,
             "nodata": {layer: self.nodata[layer] for layer in stack.layers},
             "searched": self.searched,
             "framed": stack.is_framed,
             "time": self.time,
-            "dated": dated,
+            "dated": dated_layers,
         }
         return {
-            "cell_size": [stack.grid.affine[0], -stack.grid.affine[4]],
-            "sources": json.dumps(sources),
+            "cell_size": [stack.grid.transform.x_per_col, -stack.grid.transform.y_per_row],
+            "sources": json.dumps(file_names),
             "warped": json.dumps(stack.warped_layers),
             "grid": stack.grid.to_json(),
-            "extraction": json.dumps(decided),
+            "extraction": json.dumps(decisions),
         }
 
 
-def open_layers(rasters: Any, categorical: Any, like: Any, nodata: Any, time: str | None) -> Layers:
-    """Check the arguments of `extract` that concern the rasters."""
+def open_layers(
+    rasters: Rasters,
+    categorical: Categorical,
+    like: Rasters | None,
+    nodata: Nodata,
+    time: str | None,
+) -> Layers:
+    """Check the arguments of `extract` that concern the rasters, and open them."""
     opened = open_rasters(rasters, dated=time is not None)
     if time is not None and all(raster.steps is None for raster in opened):
         raise PatchimpError(
             f"time={time!r} was given, but no raster has a dimension of dates or years. Pass "
             "netCDF, zarr or an xarray cube; xarray.concat joins single dates into one."
         )
-    classes = declared_classes(categorical, [name for raster in opened for name in raster.layers])
+    classes = declared_classes(categorical, list(layers_of(opened)))
     codes = given_codes(nodata, opened)
-    for raster in opened:
-        apply_codes(raster, codes)
-    stack = align(opened, like, classes)
-    return Layers(stack, classes, codes, time, [n for n in stack.layers if n not in codes])
+    stack = align([_with_codes(raster, codes) for raster in opened], like, classes)
+    searched = [layer for layer in stack.layers if layer not in codes]
+    return Layers(stack, classes, codes, time, searched)
 
 
 def reopen_layers(
-    record: Mapping[str, Any], wanted: list[str], rasters: Any, date: Any = None
+    record: Mapping[str, Any], wanted: list[str], rasters: Rasters, date: Date | None = None
 ) -> Layers:
-    """Some layers of a `Layers.record`, found by name and to be read the same way.
+    """Find some layers of a `Layers.record` by name, to be read the same way again.
 
     With a ``date``, dated layers are fixed at their step of that date. Rasters that hold none of
     the layers are left out, but others keep all their bands, so choose channels by name.
     """
-    decided = json.loads(record["extraction"])
-    opened = open_rasters(rasters, dated=decided["time"] is not None)
-    owners = {layer: raster for raster in opened for layer in raster.layers}
-    if absent := [layer for layer in wanted if layer not in owners]:
+    decisions = json.loads(record["extraction"])
+    raster_of_layer = layers_of(open_rasters(rasters, dated=decisions["time"] is not None))
+    if absent := [layer for layer in wanted if layer not in raster_of_layer]:
         raise PatchimpError(
-            f"The rasters lack the layers {listing(absent)}; they have {listing(owners, 20)}. "
-            "Pass those that the store was extracted from, or name them with a mapping."
+            f"The rasters lack the layers {listing(absent)}; they have "
+            f"{listing(raster_of_layer, 20)}. Pass those that the store was extracted from, or "
+            "name them with a mapping."
         )
-    needed = list(dict.fromkeys(owners[layer] for layer in wanted))
-    codes: Codes = {}
+    needed = list(dict.fromkeys(raster_of_layer[layer] for layer in wanted))
+    codes = {}
     for raster in needed:
         for layer, coding in zip(raster.layers, raster.codings, strict=True):
             # An inherited code is still refused, unless the user has said what it means.
-            if not (coding.is_inherited and layer in decided["searched"]):
-                codes[layer] = decided["nodata"].get(layer, [])
-        apply_codes(raster, codes)
+            is_unsettled = coding.is_inherited and layer in decisions["searched"]
+            if not is_unsettled:
+                codes[layer] = decisions["nodata"].get(layer, [])
+    needed = [_with_codes(raster, codes) for raster in needed]
     if date is not None:
         needed = [_at_date(raster, date) for raster in needed]
-    classes = decided["classes"]
-    stack = on_grid(needed, Grid.from_json(record["grid"]), classes, decided["framed"])
-    time = decided["time"] if date is None else None
-    return Layers(stack, classes, codes, time, decided["searched"])
+    classes = decisions["classes"]
+    stack = on_grid(needed, Grid.from_json(record["grid"]), classes, decisions["framed"])
+    time = decisions["time"] if date is None else None
+    return Layers(stack, classes, codes, time, decisions["searched"])
 
 
-def _at_date(raster: Raster, date: Any) -> Raster:
-    if not isinstance(raster, ArrayRaster) or raster.steps is None:
+def _with_codes(raster: Raster, codes: Codes) -> Raster:
+    """Give a raster its codes, and refuse it if they leave an inherited one in doubt."""
+    raster = raster.with_codes(codes)
+    refuse_inherited_codes(raster)
+    return raster
+
+
+def _at_date(raster: Raster, date: Date) -> Raster:
+    """Return a cube's step of a date. Any other raster is the same at all dates."""
+    if raster.steps is None:
         return raster
-    [step] = latest_steps(raster.steps, moments(pd.Series([date]), "The date"))
-    if step < 0:
+    date_moments = moments(pd.Series([date]), "The date")
+    [step] = raster.steps.holding(date_moments).tolist()
+    if step != NO_STEP:
+        return raster.at_step(step)
+    if date_moments[0] < raster.steps.starts.min():
         raise PatchimpError(
             f"{listing(raster.layers)} has no step at or before {date}. Choose a later date."
         )
-    return raster.at(int(step))
+    raise PatchimpError(
+        f"{listing(raster.layers)} has no step whose time bounds hold {date}. Choose another date."
+    )

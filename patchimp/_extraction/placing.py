@@ -14,128 +14,170 @@ from patchimp._points.points import Points
 from patchimp._rasters.dates import NO_DATE, moments
 from patchimp._rasters.grid import crs_name, in_degrees, reproject
 from patchimp._rasters.stack import Stack
+from patchimp._rasters.steps import NO_STEP, Steps
 from patchimp._store.layout import point_store
 
-_CONTINENTAL = 100_000  # In the rasters' units.
+_CONTINENTAL_WIDTH = 100_000  # in the rasters' units
 
 
-def place(xy: np.ndarray, crs: str | None, stack: Stack, named_degrees: bool) -> np.ndarray:
-    """The points in the rasters' CRS. It is an error if they cannot be meant for these rasters."""
-    known = xy[np.isfinite(xy).all(axis=1)]
-    if not len(known):
+def in_rasters_crs(
+    xy: np.ndarray, crs: str | None, stack: Stack, named_as_degrees: bool
+) -> np.ndarray:
+    """Return (point, 2) coordinates in the rasters' CRS, unless they cannot be meant for them.
+
+    ``named_as_degrees`` says whether their columns had names such as "longitude".
+    """
+    located = xy[np.isfinite(xy).all(axis=1)]
+    if not len(located):
         raise PatchimpError("No point has both of its coordinates. Check `x` and `y`.")
-
-    def inside(points: np.ndarray, source: str | None) -> int:
-        return int(
-            stack.holds(*reproject(points[:, 0], points[:, 1], source, stack.grid.crs)).sum()
-        )
-
-    count = inside(known, crs)
-    is_swapped = 2 * count < len(known) and inside(known[:, ::-1], crs) > 10 * count
-    is_projected = stack.grid.crs is not None and not stack.grid.in_degrees
-    is_taken_for_metres = is_projected if crs is None else not in_degrees(crs)
-    lacks_crs = is_taken_for_metres and (abs(known) <= 360).all()
-    # Degrees taken for metres can land on a map that includes its origin, all in one spot.
-    is_wide = np.ptp(stack.bounds[::2]) > _CONTINENTAL or stack.grid.in_degrees
-    is_spot = lacks_crs and (named_degrees or is_wide) and not _is_local(crs or stack.grid.crs)
-    if count and not is_swapped and not is_spot:
+    cause = _why_misplaced(located, crs, stack, named_as_degrees)
+    if cause is None:
         return np.column_stack(reproject(xy[:, 0], xy[:, 1], crs, stack.grid.crs))
-    if lacks_crs and (is_spot or not is_swapped):
-        cause = (
+    stated_crs = "no CRS given" if crs is None else crs_name(crs)
+    raise PatchimpError(
+        f"The points do not lie on the rasters. {cause}\n"
+        f"  points:  {_extent_text(*located.min(axis=0), *located.max(axis=0))} ({stated_crs})\n"
+        f"  rasters: {_extent_text(*stack.bounds)} ({crs_name(stack.grid.crs)})"
+    )
+
+
+def _why_misplaced(
+    xy: np.ndarray, crs: str | None, stack: Stack, named_as_degrees: bool
+) -> str | None:
+    """Return the likeliest reason why (point, 2) coordinates miss the rasters; None if they fit."""
+    rasters_crs = stack.grid.crs
+    count_on = _count_on(stack, xy, crs)
+    are_swapped = 2 * count_on < len(xy) and _count_on(stack, np.fliplr(xy), crs) > 10 * count_on
+
+    could_be_degrees = bool((abs(xy) <= 360).all())
+    crs_assumed = crs or rasters_crs
+    taken_for_metres = crs_assumed is not None and not in_degrees(crs_assumed)
+    are_misread_degrees = could_be_degrees and taken_for_metres
+    # Degrees taken for metres can land on a map that includes its origin, all in one spot.
+    west, _, east, _ = stack.bounds
+    is_wide_map = east - west > _CONTINENTAL_WIDTH or stack.grid.in_degrees
+    are_in_one_spot = (
+        are_misread_degrees and (named_as_degrees or is_wide_map) and not _is_local(crs_assumed)
+    )
+
+    if count_on and not are_swapped and not are_in_one_spot:
+        return None
+    if are_in_one_spot or (are_misread_degrees and not are_swapped):
+        return (
             "The points look like longitude and latitude: give their CRS, as in crs='EPSG:4326', "
             "with the longitude as `x`."
         )
-    elif is_swapped:
-        cause = "`x` and `y` look swapped: `x` is the easting or longitude."
-    elif crs is not None and inside(known, None):
-        cause = (
+    if are_swapped:
+        return "`x` and `y` look swapped: `x` is the easting or longitude."
+    if crs is not None and _count_on(stack, xy, None):
+        return (
             "As they stand the points would fit, so their stated CRS (or .prj file) looks wrong: "
-            f"override it with crs={crs_name(stack.grid.crs)!r}."
+            f"override it with crs={crs_name(rasters_crs)!r}."
         )
-    elif crs is not None and in_degrees(crs) == (abs(known) > 360).any():
-        cause = "The points' numbers do not suit their stated CRS: give the right one with `crs=`."
-    elif stack.grid.crs is None:
-        cause = "The rasters have no CRS, so the points must be in the same coordinates."
-    else:
-        cause = "The points are probably in another CRS: give it with `crs=`."
-    stated = "no CRS given" if crs is None else crs_name(crs)
-    raise PatchimpError(
-        f"The points do not lie on the rasters. {cause}\n"
-        f"  points:  {_extent(*known.min(axis=0), *known.max(axis=0))} ({stated})\n"
-        f"  rasters: {_extent(*stack.bounds)} ({crs_name(stack.grid.crs)})"
-    )
+    if crs is not None and in_degrees(crs) != could_be_degrees:
+        return "The points' numbers do not suit their stated CRS: give the right one with `crs=`."
+    if rasters_crs is None:
+        return "The rasters have no CRS, so the points must be in the same coordinates."
+    return "The points are probably in another CRS: give it with `crs=`."
 
 
-def points_on(stack: Stack, table: Points) -> xr.Dataset:
-    """The store of the points that lie on the rasters, with the others listed."""
-    assert table.xy is not None
-    xy = place(table.xy, table.crs, stack, is_longitude(table.xy_columns[0]))
-    store = point_store(table._replace(xy=xy, crs=stack.grid.crs or table.crs))
-    store.attrs["table_rows"] = table.size
-    kept = stack.holds(*xy.T)
-    warn_of_points_off(stack, xy[kept])
-    if kept.all():
-        return store
-    dropped = np.flatnonzero(~kept)
-    is_located = np.isfinite(table.xy[dropped]).all(axis=1)
-    reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
-    off = int(is_located.sum())
-    counts = {"are off the rasters": off, "have no coordinates": len(dropped) - off}
-    why = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
-    warn(
-        f"Of {table.size:,} points, {why}. They are dropped, and listed in `dropped_point`; "
-        f"{kept.sum():,} are kept."
-    )
-    listed = {"dropped_point": dropped, "dropped_reason": ("dropped_point", reasons)}
-    return store.isel(point=kept).assign_coords(listed)
-
-
-def warn_of_points_off(stack: Stack, xy: np.ndarray) -> None:
-    masks = stack.coverage(*xy.T)
-    short = [r for r, mask in zip(stack.rasters, masks, strict=True) if not mask.all()]
-    if short:
-        off = len(xy) - reduce(np.logical_and, masks).sum()
-        warn(
-            f"{off:,} of {len(xy):,} points are off the layers "
-            f"{listing(layer for raster in short for layer in raster.layers)}. They are kept, with "
-            "NaN for the cells that those layers lack."
-        )
-
-
-def dates_on(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
-    """Each point's moment, if the layers are dated. Points that get no step are counted."""
-    if layers.time is None:
-        return None
-    when = moments(column(store, layers.time), f"Column {layers.time!r}")
-    firsts = {
-        layer: raster.steps.min()
-        for raster in layers.stack.rasters
-        if raster.steps is not None
-        for layer in raster.layers
-    }
-    if when.max() < min(firsts.values()):
-        raise PatchimpError(
-            f"No point has a date in {layers.time!r} at or after the first step of "
-            f"{listing(firsts)}. Check the column; a year counts as its 1 January."
-        )
-    if undated := int((when == NO_DATE).sum()):
-        warn(
-            f"{undated:,} of {len(when):,} points have no date in {layers.time!r}. They are kept, "
-            f"with NaN in {listing(firsts)}."
-        )
-    known = when[when != NO_DATE]
-    if late := [layer for layer, first in firsts.items() if first > known.min()]:
-        warn(
-            f"{(known < max(firsts.values())).sum():,} of {len(when):,} points are dated before "
-            f"the first step of {listing(late)}. They are kept, with NaN in a layer that has no "
-            "step yet."
-        )
-    return when
+def _count_on(stack: Stack, xy: np.ndarray, crs: str | None) -> int:
+    """Count the (point, 2) coordinates, taken to be in ``crs``, that lie on any raster."""
+    return int(stack.holds(*reproject(xy[:, 0], xy[:, 1], crs, stack.grid.crs)).sum())
 
 
 def _is_local(crs: str | None) -> bool:
+    """Tell whether a CRS that is not in degrees is a site's own, where small numbers are usual."""
     return crs is not None and not pyproj.CRS(crs).is_projected
 
 
-def _extent(west: float, south: float, east: float, north: float) -> str:
+def _extent_text(west: float, south: float, east: float, north: float) -> str:
     return f"x {west:.9g} to {east:.9g}, y {south:.9g} to {north:.9g}"
+
+
+def store_of_points_on(stack: Stack, table: Points) -> xr.Dataset:
+    """Return a store, still without patches, of the points on the rasters. It lists the others."""
+    assert table.xy is not None
+    xy = in_rasters_crs(table.xy, table.crs, stack, is_longitude(table.xy_columns[0]))
+    store = point_store(table._replace(xy=xy, crs=stack.grid.crs or table.crs))
+    store.attrs["table_rows"] = table.size
+    is_kept = stack.holds(*xy.T)
+    warn_of_points_off(stack, xy[is_kept])
+    if is_kept.all():
+        return store
+
+    dropped = np.flatnonzero(~is_kept)
+    is_located = np.isfinite(table.xy[dropped]).all(axis=1)
+    counts = {"are off the rasters": is_located.sum(), "have no coordinates": (~is_located).sum()}
+    counts_text = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
+    warn(
+        f"Of {table.size:,} points, {counts_text}. They are dropped, and listed in "
+        f"`dropped_point`; {is_kept.sum():,} are kept."
+    )
+    reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
+    kept = store.isel(point=is_kept)
+    return kept.assign_coords(dropped_point=dropped, dropped_reason=("dropped_point", reasons))
+
+
+def warn_of_points_off(stack: Stack, xy: np.ndarray) -> None:
+    """Count the (point, 2) coordinates that are kept though some layers do not reach them."""
+    coverage = stack.coverage(*xy.T)
+    short_layers = []
+    for raster, is_covered in zip(stack.rasters, coverage, strict=True):
+        if not is_covered.all():
+            short_layers += raster.layers
+    if short_layers:
+        off_count = len(xy) - reduce(np.logical_and, coverage).sum()
+        warn(
+            f"{off_count:,} of {len(xy):,} points are off the layers {listing(short_layers)}. "
+            "They are kept, with NaN for the cells that those layers lack."
+        )
+
+
+def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
+    """Return each point's moment, if the layers are dated. Points that get no step are counted."""
+    if layers.time is None:
+        return None
+    all_moments = moments(column(store, layers.time), f"Column {layers.time!r}")
+    steps_of_layer: dict[str, Steps] = {}
+    for raster in layers.stack.rasters:
+        if raster.steps is not None:
+            steps_of_layer.update(dict.fromkeys(raster.layers, raster.steps))
+
+    known = all_moments[all_moments != NO_DATE]
+    is_early, is_between = {}, {}  # for each layer, of each known moment
+    for layer, steps in steps_of_layer.items():
+        is_early[layer] = known < steps.starts.min()
+        is_between[layer] = (steps.holding(known) == NO_STEP) & ~is_early[layer]
+    if all(mask.all() for mask in is_early.values()):
+        raise PatchimpError(
+            f"No point has a date in {layers.time!r} at or after the first step of "
+            f"{listing(steps_of_layer)}. Check the column; a year counts as its 1 January."
+        )
+    if all((is_early[layer] | is_between[layer]).all() for layer in steps_of_layer):
+        raise PatchimpError(
+            f"No point has a date in {layers.time!r} within the time bounds of a step of "
+            f"{listing(steps_of_layer)}. Check the column; a year counts as its 1 January. For "
+            "each step to last until the next, give the cube dates without bounds."
+        )
+
+    total = len(all_moments)
+    if len(known) < total:
+        warn(
+            f"{total - len(known):,} of {total:,} points have no date in {layers.time!r}. They "
+            f"are kept, with NaN in {listing(steps_of_layer)}."
+        )
+    _warn_of_stepless(is_early, total, "before the first step")
+    _warn_of_stepless(is_between, total, "outside the time bounds of every step")
+    return all_moments
+
+
+def _warn_of_stepless(is_stepless: dict[str, np.ndarray], total: int, when: str) -> None:
+    """Count the points that lack a step in any layer, given a mask of them for each layer."""
+    short_layers = [layer for layer, mask in is_stepless.items() if mask.any()]
+    if short_layers:
+        count = reduce(np.logical_or, is_stepless.values()).sum()
+        warn(
+            f"{count:,} of {total:,} points are dated {when} of {listing(short_layers)}. They are "
+            "kept, with NaN in a layer that has no step for them."
+        )

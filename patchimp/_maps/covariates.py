@@ -82,10 +82,14 @@ class Covariates:
         for table in self.tables:
             known.append({own: self.background[self.key_of_layer[own]] for own in table.channels})
         sums: dict[str, str] = {}
+        masked = []
         for patches, values in zip(self.from_rasters, known, strict=True):
             if to_resume or patches.layers.searched or patches.layers.classes:
-                found = scan(patches, area, values, progress)
-                sums |= {layer: sums.get(layer, "") + own for layer, own in found.items()}
+                patches, checksums = scan(patches, area, values, progress)
+                sums |= {layer: sums.get(layer, "") + own for layer, own in checksums.items()}
+            masked.append(patches)
+        self.tables = masked[len(self.patches) :]
+        self.patches = dict(zip(self.patches, masked, strict=False))
         return sums
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:

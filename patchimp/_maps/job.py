@@ -47,7 +47,9 @@ class MapJob(Job):
         self.sizes |= dict.fromkeys(question.by_output, self.width)
         self.checksums: dict[str, str] = {}  # of each layer, once they have been scanned
         rasters = covariates.from_rasters[0].layers.stack.rasters
-        in_strips = any(own.grid.width == own.block[1] > 16 * own.block[0] for own in rasters)
+        in_strips = any(
+            own.grid.width == own.chunk_shape[1] > 16 * own.chunk_shape[0] for own in rasters
+        )
         self.tile = area.tile_shape(self._tile_cells(), in_strips)
 
     def _tile_cells(self) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from contextlib import AbstractContextManager, nullcontext
-from copy import copy
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -10,83 +10,101 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._rasters.array_codings import band_codings, per_band
-from patchimp._rasters.dates import step_moments, time_dim
 from patchimp._rasters.georeference import with_grid
-from patchimp._rasters.raster import Raster, ReadCells
+from patchimp._rasters.raster import Raster, ReadBands, StoredBand
+from patchimp._rasters.steps import Variables, read_steps, time_dim
+
+_DEFAULT_CHUNK_SIDE = 256  # cells, for an array that has no chunks
 
 
-class ArrayRaster(Raster):
-    """One DataArray. Each combination of its other dimensions is a band.
+@dataclass(frozen=True, eq=False)
+class ArraySource:
+    """An array whose last axes are y and x. If it is dated, its first axis is time."""
 
-    If it is ``dated`` and has a dimension of time, that gives `steps` and no bands, and it is read
-    through `at`.
-    """
+    variable: xr.Variable
 
-    def __init__(self, array: xr.DataArray, label: str, dated: bool = False) -> None:
-        if array.dtype.kind not in "biuf":
-            raise PatchimpError(f"{label} holds {array.dtype}, but a raster must hold numbers.")
-        if not array.size:
-            raise PatchimpError(f"{label} has no cells: its sizes are {dict(array.sizes)}.")
-        self.label = label
-        array, self.grid = with_grid(array, label)
-        one_step = array
-        if dated and (dim := time_dim(array)) is not None:
-            self.steps = step_moments(array, dim, label)
-            array = array.transpose(dim, ...)
-            one_step = array[0]
-        self.layers = _band_labels(one_step)
-        self.codings = band_codings(array, len(self.layers), label)
-        self._variable = array.variable
-        stored = array.encoding.get("preferred_chunks", {})
-        chunks = {dim: sizes[0] for dim, sizes in array.variable.chunksizes.items()} or stored
-        height, width = (int(np.max(chunks.get(dim, 256))) for dim in array.dims[-2:])
-        self.block = (height, width)
-        self.cell_bytes = float(len(self.layers) * (array.dtype.itemsize + 4))
+    def at_step(self, step: int) -> "ArraySource":
+        return ArraySource(self.variable[step])
 
-    def at(self, step: int) -> "ArrayRaster":
-        one = copy(self)
-        one.steps, one._variable = None, self._variable[step]
-        return one
-
-    def open(self) -> AbstractContextManager[ReadCells]:
+    def open(self) -> AbstractContextManager[ReadBands]:
         return nullcontext(self._read)
 
-    def _read(self, rows: slice, cols: slice) -> np.ndarray:
+    def _read(self, rows: slice, cols: slice) -> list[StoredBand]:
         # This already runs in a task, which must not wait for other workers.
-        raw = self._variable[..., rows, cols].compute(scheduler="synchronous").values
-        planes = raw.reshape(-1, *raw.shape[-2:])
-        return np.stack(
-            [coding.values(plane) for plane, coding in zip(planes, self.codings, strict=True)]
-        )
+        numbers = self.variable[..., rows, cols].compute(scheduler="synchronous").values
+        return [StoredBand(plane) for plane in numbers.reshape(-1, *numbers.shape[-2:])]
+
+
+def array_raster(array: xr.DataArray, label: str, dated: bool, beside: Variables) -> Raster:
+    """Make a raster of a DataArray. Each combination of its dimensions besides y and x is a band.
+
+    If it is ``dated`` and has a dimension of time, that gives steps and no bands. ``beside`` has
+    the other variables of its Dataset, if it has one.
+    """
+    if array.dtype.kind not in "biuf":
+        raise PatchimpError(f"{label} holds {array.dtype}, but a raster must hold numbers.")
+    if not array.size:
+        raise PatchimpError(f"{label} has no cells: its sizes are {dict(array.sizes)}.")
+    array, grid = with_grid(array, label)
+    steps, one_step = None, array
+    dim = time_dim(array) if dated else None
+    if dim is not None:
+        steps = read_steps(array, dim, beside, label)
+        array = array.transpose(dim, ...)
+        one_step = array[0]
+    band_labels = _band_labels(one_step)
+    return Raster(
+        label=label,
+        source=ArraySource(array.variable),
+        layers=band_labels,
+        codings=band_codings(array, len(band_labels), label),
+        grid=grid,
+        chunk_shape=_chunk_shape(array),
+        cell_bytes=float(len(band_labels) * (array.dtype.itemsize + 4)),
+        steps=steps,
+    )
+
+
+def _chunk_shape(array: xr.DataArray) -> tuple[int, int]:
+    """Return the height and width of dask's chunks, or else of those in the array's file."""
+    sides = {dim: sizes[0] for dim, sizes in array.variable.chunksizes.items()}
+    sides = sides or array.encoding.get("preferred_chunks", {})
+    height, width = (int(np.max(sides.get(dim, _DEFAULT_CHUNK_SIDE))) for dim in array.dims[-2:])
+    return height, width
 
 
 def _band_labels(array: xr.DataArray) -> list[str]:
-    """What tells the bands apart; empty where nothing but their position does."""
-    others = [dim for dim in array.dims[:-2] if array.sizes[dim] > 1]
-    is_named = "band" in array.coords and array["band"].dtype.kind not in "iu"
-    if others in ([], ["band"]) and not is_named:
-        count = array.sizes.get("band", 1)
-        described = per_band(array, "long_name", count)
-        if described:
-            return [str(text or "").strip() for text in described]
-        return [""] * count
-    if not others:
+    """Return what tells each band from the others, or "" where only its position does."""
+    band_dims = [dim for dim in array.dims[:-2] if array.sizes[dim] > 1]
+    has_band_names = "band" in array.coords and array["band"].dtype.kind not in "iu"
+    if band_dims in ([], ["band"]) and not has_band_names:
+        band_count = array.sizes.get("band", 1)
+        descriptions = per_band(array, "long_name", band_count) or [""] * band_count
+        return [str(description or "").strip() for description in descriptions]
+    if not band_dims:
         return _as_text(pd.Index(np.ravel(array["band"])))
-    labels = [_as_text(array[dim].to_index()) for dim in others]
-    # A band's name goes before its date, whichever dimension comes first.
-    order = sorted(range(len(others)), key=lambda place: others[place] != "band" or not is_named)
-    return ["_".join(parts[place] for place in order) for parts in itertools.product(*labels)]
+
+    labels = []
+    for combination in itertools.product(*(_as_text(array[dim].to_index()) for dim in band_dims)):
+        words = list(combination)
+        if has_band_names and "band" in band_dims:
+            # A band's name goes before its date, whichever dimension comes first.
+            words.insert(0, words.pop(band_dims.index("band")))
+        labels.append("_".join(words))
+    return labels
 
 
 def _as_text(index: pd.Index) -> list[str]:
+    """Spell the labels along a dimension as parts of layers' names."""
     if isinstance(index, pd.MultiIndex):
-        levels = (_as_text(index.get_level_values(n)) for n in range(index.nlevels))
-        return ["_".join(parts) for parts in zip(*levels, strict=True)]
+        levels = [_as_text(index.get_level_values(level)) for level in range(index.nlevels)]
+        return ["_".join(words) for words in zip(*levels, strict=True)]
     if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex):
         days = index.strftime("%Y-%m-%d")
-        index = days if days.nunique() == index.nunique() else index.strftime("%Y-%m-%d %H:%M:%S")
-    elif index.dtype.kind == "f":
+        days_suffice = days.nunique() == index.nunique()
+        return list(days if days_suffice else index.strftime("%Y-%m-%d %H:%M:%S"))
+    if index.dtype.kind == "f":
         return [str(np.float32(label)) for label in index]
-    elif index.dtype.kind == "m":
-        index = index.astype(str)
+    if index.dtype.kind == "m":  # lengths of time
+        return list(index.astype(str))
     return [label.decode() if isinstance(label, bytes) else str(label) for label in index]

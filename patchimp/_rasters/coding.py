@@ -1,67 +1,129 @@
-"""How a band's stored numbers stand for values: nodata, valid range and scale."""
+"""How a band's numbers stand for values: nodata codes, a valid range and a scale."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from patchimp._core.nodata import USUAL_CODES
+
 # No measurement is this large. GIS programs write such values for nodata, and not all say so.
 LARGEST_VALUE = 3e38
-# GDAL's tolerance for a code among floats, which may have been rounded to float32 on the way.
+# GDAL's relative tolerance for a code among floats, which may have been rounded to float32.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_ENDS_OF_16_BITS = (-32768, -32767, 32767, 65535)
 
 
-class Coding(NamedTuple):
-    """What is to be applied to one band's numbers."""
+class Scaling(NamedTuple):
+    """The line ``value = number * scale + offset``."""
 
-    nodata: tuple[float | None, ...] = ()
-    scale: float = 1
-    offset: float = 0
-    valid: tuple[float, float] | None = None
-    unpacked: tuple[float, float] = (1, 0)
-    """The scale and offset that xarray has applied already."""
-    is_inherited: bool = False
-    """Whether the codes are those of a raster that the band was computed from."""
+    scale: float = 1.0
+    offset: float = 0.0
 
     @property
-    def is_scaled(self) -> bool:
-        return (self.scale, self.offset) != (1, 0)
+    def is_identity(self) -> bool:
+        return self.scale == 1 and self.offset == 0
 
-    def with_codes(self, codes: list[float]) -> "Coding":
-        """With further codes, as a file would store them or as xarray shows them."""
-        scale, offset = map(float, self.unpacked)
-        both = {*codes, *(code * scale + offset for code in codes)}
-        return self._replace(nodata=(*self.nodata, *both))
+    def apply(self, numbers: np.ndarray) -> np.ndarray:
+        if self.is_identity:
+            return numbers
+        return numbers.astype(float) * self.scale + self.offset
 
-    def stored(self, values: np.ndarray) -> np.ndarray:
-        """The numbers that the file holds for some values, to be searched for codes."""
-        scale, offset = map(float, (self.scale, self.offset) if self.is_scaled else self.unpacked)
-        if (scale, offset) == (1, 0) or scale == 0:
+    def scaled_code(self, code: float) -> tuple[float, float]:
+        """Return the least and greatest value that scaling in float32 may make of a code."""
+        value = code * self.scale + self.offset
+        error = _ROUNDING * (abs(code * self.scale) + abs(self.offset))
+        return value - error, value + error
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        """Return the float64 numbers behind some values. Usual nodata codes come back exactly."""
+        values = values.astype(float)
+        if self.is_identity or self.scale == 0:
             return values
-        numbers = np.round((values.astype(float) - offset) / scale)
-        # Packing with an offset spans the whole type, so its ends are true values: move them.
-        is_end = np.isin(numbers, [-32768, -32767, 32767, 65535]) & (offset != 0)
-        return np.where(is_end, numbers - 2 * np.sign(numbers), numbers)
+        numbers = (values - self.offset) / self.scale
+        lowest, highest = values.min(initial=np.inf), values.max(initial=-np.inf)
+        for code in USUAL_CODES:
+            least, most = self.scaled_code(code)
+            if least <= highest and most >= lowest:
+                numbers[(values >= least) & (values <= most)] = code
+        return numbers
 
-    def values(self, raw: np.ndarray) -> np.ndarray:
-        """As float32: masked first, then scaled. ``raw`` is left as it is, but may be shared."""
+
+@dataclass(frozen=True)
+class Coding:
+    """All that turns one band's numbers into values."""
+
+    declared_codes: tuple[float, ...] = ()
+    """The nodata codes that the file or array states."""
+    scaling: Scaling = Scaling()  # noqa: RUF009
+    valid_range: tuple[float, float] = (-np.inf, np.inf)
+    applied_scaling: Scaling = Scaling()  # noqa: RUF009
+    """The file's scaling, if xarray has applied it already. The numbers are then floats."""
+    added_codes: tuple[float, ...] = ()
+    """Further nodata codes, which count both before and after `applied_scaling`."""
+    is_inherited: bool = False
+    """Whether the declared codes are those of a raster that the band was computed from."""
+
+    def with_codes(self, codes: Iterable[float]) -> "Coding":
+        return replace(self, added_codes=(*self.added_codes, *map(float, codes)))
+
+    def without_codes(self) -> "Coding":
+        return replace(self, declared_codes=(), added_codes=(), is_inherited=False)
+
+    def decode(self, numbers: np.ndarray, out: np.ndarray) -> None:
+        """Write the values of some numbers into a float32 array of the same shape."""
         with np.errstate(over="ignore", invalid="ignore"):
-            # Most boxes have no missing cell, which their extremes show more cheaply than a mask.
-            low, high = float(np.fmin.reduce(raw, None)), float(np.fmax.reduce(raw, None))
-            masks = []
-            for code in self.nodata:
-                if code is not None:
-                    slack = abs(float(code)) * _ROUNDING * (raw.dtype.kind == "f")
-                    least, most = float(code) - slack, float(code) + slack
-                    if low <= most and high >= least:
-                        masks.append(
-                            raw <= most if low >= least else (raw >= least) & (raw <= most)
-                        )
-            least, most = self.valid or (-np.inf, np.inf)
-            least, most = max(least, -LARGEST_VALUE), min(most, LARGEST_VALUE)
-            if low < least or high > most:
-                masks.append((raw < least) | (raw > most))
-            scaled = raw.astype(float) * self.scale + self.offset if self.is_scaled else raw
-            values = scaled.astype(np.float32, copy=bool(masks))
-        for mask in masks:
-            values[mask] = np.nan
-        return values
+            out[...] = self.scaling.apply(numbers)
+            for is_missing in self._missing_masks(numbers):
+                out[is_missing] = np.nan
+
+    def as_in_file(self, numbers: np.ndarray) -> np.ndarray:
+        """Return some numbers as their file holds them, for the search for stray codes."""
+        in_file = self.applied_scaling.undo(numbers)
+        if self.scaling.offset == 0 and self.applied_scaling.offset == 0:
+            return in_file
+        # Packing with an offset spans the whole type, so its ends are true values. They are moved
+        # inwards, where the search does not take them for codes.
+        is_end = np.isin(in_file, _ENDS_OF_16_BITS)
+        return np.where(is_end, in_file - 2 * np.sign(in_file), in_file)
+
+    def values_as_in_file(self, values: np.ndarray) -> np.ndarray:
+        """Do as `as_in_file` for values, which have only the seven digits of float32."""
+        return self.as_in_file(self.scaling.undo(values))
+
+    def _missing_masks(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield a mask for each reason why some of the numbers may be missing."""
+        # Most tiles have no missing cell, which their extremes show more cheaply than a mask.
+        lowest = float(np.fmin.reduce(numbers, axis=None))
+        highest = float(np.fmax.reduce(numbers, axis=None))
+        code_ranges = self._float_ranges if numbers.dtype.kind == "f" else self._exact_ranges
+        for least, most in code_ranges:
+            if least <= lowest <= most:
+                yield numbers <= most
+            elif lowest < least <= highest:
+                yield (numbers >= least) & (numbers <= most)
+
+        least_valid = max(self.valid_range[0], -LARGEST_VALUE)
+        most_valid = min(self.valid_range[1], LARGEST_VALUE)
+        if lowest < least_valid or highest > most_valid:
+            yield (numbers < least_valid) | (numbers > most_valid)
+
+    @cached_property
+    def _exact_ranges(self) -> list[tuple[float, float]]:
+        """The least and greatest whole number that stands for each code."""
+        return [(code, code) for code in self.declared_codes + self.added_codes]
+
+    @cached_property
+    def _float_ranges(self) -> list[tuple[float, float]]:
+        """The least and greatest float that stands for each code."""
+        ranges = [Scaling().scaled_code(code) for code in self.declared_codes + self.added_codes]
+        if not self.applied_scaling.is_identity:
+            ranges += [self.applied_scaling.scaled_code(code) for code in self.added_codes]
+        return ranges
+
+
+def finite_codes(codes: Iterable[float | None]) -> tuple[float, ...]:
+    """Drop the codes that say nothing, as a cell of NaN or infinity is missing anyway."""
+    return tuple(float(code) for code in codes if code is not None and np.isfinite(code))

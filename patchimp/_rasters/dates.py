@@ -1,109 +1,126 @@
-"""The dates of a cube's steps and of points, as numbers that compare in any calendar."""
+"""Dates as *moments*: whole numbers that sort as the dates do, in any calendar.
+
+A moment counts every month as 32 days, so 30 February has one too. Moments can be compared, but
+their differences are no lengths of time.
+"""
 
 import datetime
 import re
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 
 NO_DATE = np.iinfo(np.int64).min
+MOMENTS_PER_DAY = 24 * 60 * 60 * 10**6
 
-_TIME_NAMES = {"time", "t", "date", "year", "years", "valid_time"}
-_PARTS = {"month": 13, "day": 32, "hour": 24, "minute": 60, "second": 60, "microsecond": 10**6}
+# The parts of a date after its year, and how many values are set aside for each.
+_ROOM_FOR = {"month": 13, "day": 32, "hour": 24, "minute": 60, "second": 60, "microsecond": 10**6}
+_DECIMAL_YEAR = re.compile(r"\d{4}\.\d{3,}|\d{4}\.0")
+_FIRST_YEAR, _LAST_YEAR = 1000, 9999  # A smaller number is more likely a day or a step's number.
 
-
-def decoded(axis: xr.Variable) -> xr.Variable:
-    """An axis in units such as "days since 1970" as dates; as it is if that cannot be done."""
-    units = re.fullmatch(r"\s*(\w+?)s? since (.+)", str(axis.attrs.get("units")), re.IGNORECASE)
-    if not units or axis.dtype.kind not in "iuf" or axis.ndim != 1:
-        return axis
-    try:
-        if months := {"month": 1, "year": 12}.get(units[1].lower()):
-            # CF gives these no fixed length. A fraction, as in 0.5, is taken for that month.
-            start, counts = pd.Timestamp(units[2]), np.floor(axis.values * months + 1e-3)
-            dates = [start.tz_localize(None) + pd.DateOffset(months=int(n)) for n in counts]
-            return xr.Variable(axis.dims, pd.DatetimeIndex(dates))
-        return xr.coders.CFDatetimeCoder().decode(axis.to_base_variable()).load()
-    except (ValueError, OverflowError, ImportError):
-        return axis
+Date: TypeAlias = Any  # of datetime, pandas or cftime, which share no base class
 
 
-def time_dim(array: xr.DataArray) -> Hashable | None:
-    """The dimension of dates or years, among those before y and x."""
-    dims = array.dims[:-2]
-    dated = (dim for dim in dims if _holds_dates(decoded(array[dim].variable).to_index()))
-    named = (d for d in dims if str(d).lower() in _TIME_NAMES or array[d].attrs.get("axis") == "T")
-    return next(dated, None) or next(named, None)
+def moments(dates: pd.Series, label: str) -> np.ndarray:
+    """Return the moments of dates, ISO text or years, with NO_DATE for gaps.
 
-
-def step_moments(array: xr.DataArray, dim: Hashable, label: str) -> np.ndarray:
-    """The moment of each step, which must all be known and differ."""
-    axis = decoded(array[dim].variable)
-    if dim not in array.coords or (axis.dtype.kind in "iuf" and "since" in str(axis.attrs)):
-        raise PatchimpError(f"The steps along {dim!r} of {label} have no known dates. Assign them.")
-    steps = moments(pd.Series(axis.to_index()), f"{dim!r} of {label}")
-    if (steps == NO_DATE).any() or len(np.unique(steps)) < len(steps):
-        raise PatchimpError(
-            f"Steps of {label} lack a date or share one, so it is unclear which a point should "
-            f"take. Merge those of one date first, as in .groupby({dim!r}).mean()."
-        )
-    return steps
-
-
-def moments(values: pd.Series, label: str) -> np.ndarray:
-    """Dates, ISO text or years as int64, with NO_DATE for gaps. A year is its 1 January."""
-    places, distinct = pd.factorize(values)
-    found = []
-    for value in distinct:
+    A year is its 1 January. ``label`` says in a message whose dates they are.
+    """
+    positions, distinct_dates = pd.factorize(dates)
+    distinct_moments = []
+    for date in distinct_dates:
         try:
-            found.append(_moment(_as_date(value)))
+            distinct_moments.append(_moment(_parsed(date)))
         except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise PatchimpError(
                 f"{label} must hold years, or dates that begin with the year, as 2020-06-30 does, "
-                f"but it holds {listing([value])}. Convert it with "
-                "pandas.to_datetime, giving its `format`."
+                f"but it holds {listing([date])}. Convert it with pandas.to_datetime, giving its "
+                "`format`."
             ) from error
-    return np.array([*found, NO_DATE], np.int64)[places]
+    _refuse_unclear_decimals(distinct_dates, label)
+    # A gap has the position -1.
+    return np.array([*distinct_moments, NO_DATE], np.int64)[positions]
 
 
-def latest_steps(steps: np.ndarray, when: np.ndarray) -> np.ndarray:
-    """For each moment, the position of the latest step at or before it, or -1 if there is none."""
-    order = np.argsort(steps)
-    return np.append(-1, order)[np.searchsorted(steps[order], when, side="right")]
+def is_midnight(moments: np.ndarray) -> np.ndarray:
+    return moments % MOMENTS_PER_DAY == 0
 
 
-def _holds_dates(index: pd.Index) -> bool:
-    return len(index) > 0 and hasattr(index[0], "year")
+def day_of_month(moments: np.ndarray) -> np.ndarray:
+    return moments // MOMENTS_PER_DAY % _ROOM_FOR["day"]
 
 
-def _as_date(value: Any) -> Any:
-    if isinstance(value, pd.Period):
-        return value.start_time
-    if isinstance(value, str) and not re.fullmatch(r"\d{4}\.\d{3,}|\d{4}\.0", value):
-        return pd.to_datetime(value.strip(), format="ISO8601")
-    if isinstance(value, np.datetime64 | datetime.date):
-        return pd.Timestamp(value)
-    if hasattr(value, "year"):  # one of cftime's, in a calendar of its own
-        return value
-    number = float(value)
-    if number > 9999:
+def _as_number(date: object) -> float | None:
+    """Return a date that is given as a number, such as 2020, 2020.458 or 20200616; else None."""
+    if isinstance(date, str):
+        return float(date) if _DECIMAL_YEAR.fullmatch(date) else None
+    if isinstance(date, np.datetime64) or hasattr(date, "year"):
+        return None
+    return float(date)  # type: ignore[arg-type]
+
+
+def _parsed(date: Any) -> Date:
+    """Turn any accepted spelling of a date into an object with a year, a month and so on."""
+    number = _as_number(date)
+    if number is not None:
+        return _date_of_number(number)
+    if isinstance(date, pd.Period):
+        return date.start_time
+    if isinstance(date, str):
+        return pd.to_datetime(date.strip(), format="ISO8601")
+    if isinstance(date, np.datetime64 | datetime.date):
+        return pd.Timestamp(date)
+    return date  # one of cftime's, in a calendar of its own
+
+
+def _date_of_number(number: float) -> datetime.datetime:
+    """Read a year, a year with a fraction, or the eight digits of a date such as 20200616."""
+    if number > _LAST_YEAR:
+        # Without the padding, six digits would be read as a year, a month and a day.
         return datetime.datetime.strptime(f"{number:.10g}".rjust(8), "%Y%m%d")
-    if number < 1000:  # more likely a day of the year, or a step's number
+    if number < _FIRST_YEAR:
         raise ValueError(number)
-    start, end = (datetime.datetime(int(number) + later, 1, 1) for later in (0, 1))
-    return start + (end - start) * (number % 1)
+    new_year = datetime.datetime(int(number), 1, 1)
+    next_new_year = datetime.datetime(int(number) + 1, 1, 1)
+    return new_year + (next_new_year - new_year) * (number % 1)
 
 
-def _moment(date: Any) -> int:
+def _refuse_unclear_decimals(dates: Iterable[object], label: str) -> None:
+    """Refuse numbers such as 2020.11, unless the others show that they are fractions of years."""
+    years = []
+    for date in dates:
+        number = _as_number(date)
+        if number is not None and number <= _LAST_YEAR:
+            years.append(number)
+    fractional_years = [year for year in years if year % 1]
+    if not fractional_years:
+        return
+
+    # Three decimals are all that float32 keeps of a year.
+    fractions = {round(year % 1, 3) for year in fractional_years}
+    # Months and days of the year, padded with zeros, reach no further than .366.
+    may_be_padded = max(fractions) <= 0.366
+    unpadded_months = {float(f"0.{month}") for month in range(1, 13)}
+    is_mid_year = fractions == {0.5}
+    may_be_unpadded = fractional_years == years and fractions <= unpadded_months and not is_mid_year
+    if may_be_padded or may_be_unpadded:
+        raise PatchimpError(
+            f"{label} holds the number {max(fractional_years):.8g}, whose decimals may be a month "
+            "or a day, or may be a fraction of the year. Write dates with hyphens, as in 2020-11 "
+            "or 2020-11-30."
+        )
+
+
+def _moment(date: Date) -> int:
     if date is pd.NaT:
         return NO_DATE
-    date = date.tz_convert("UTC") if getattr(date, "tzinfo", None) else date
-    number = int(date.year)
-    for part, count in _PARTS.items():
-        number = number * count + int(getattr(date, part))
-    return number
+    if getattr(date, "tzinfo", None):
+        date = date.tz_convert("UTC")
+    moment = int(date.year)
+    for part, room in _ROOM_FOR.items():
+        moment = moment * room + int(getattr(date, part))
+    return moment

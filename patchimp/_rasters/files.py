@@ -4,22 +4,25 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import rasterio
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.io import DatasetReader
 
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.names import repeated
 from patchimp._core.scheduler import Scheduler
 from patchimp._rasters.archives import first_bytes, is_archive, open_bytes
-from patchimp._rasters.coding import Coding
+from patchimp._rasters.coding import Coding, Scaling, finite_codes
 from patchimp._rasters.grid import Grid
 from patchimp._rasters.paths import file_name
-from patchimp._rasters.raster import Raster, ReadCells, open_each
+from patchimp._rasters.raster import Raster, ReadBands, StoredBand, open_variables
 
 _GDAL_OPTIONS = {
     # GDAL takes a text grid with no decimal point for whole numbers, and its "nan" for 0.
@@ -31,163 +34,230 @@ _TEXT_GRID_WORDS = (
     b"ncols nrows xllcorner yllcorner xllcenter yllcenter cellsize dx dy nodata_value "
     b"byteorder lsbfirst msbfirst nan null inf -inf 1.#qnan"
 )
-_HDF4 = b"\x0e\x03\x13\x01"
+_NUMERALS = b"0123456789.,+e\x1a\0"  # with the marks that old programs put at a file's end
+_HDF4_SIGNATURE = b"\x0e\x03\x13\x01"
+_ALPHA_SAMPLE_SIDE = 512  # cells
 
 
-class FileRaster(Raster):
-    """The bands of one file. An alpha band is a mask, not a layer."""
+class FileBand(NamedTuple):
+    """How one band of a file is read."""
 
-    def __init__(self, path: str, dataset: Any) -> None:
-        if dataset.transform.is_identity or dataset.transform.is_degenerate:
-            raise PatchimpError(
-                f"{path} does not say where its cells lie. Georeference it (gdalwarp does so from "
-                "control points), or put its world file beside it."
-            )
-        if any("complex" in dtype for dtype in dataset.dtypes):
-            raise PatchimpError(f"{path} holds complex numbers. Save their amplitude instead.")
-        if dataset.driver == "AAIGrid":
-            _check_words(path)
-        self.label = path
-        alphas = [
-            band for band, kind in enumerate(dataset.colorinterp) if kind == ColorInterp.alpha
-        ]
-        self._alphas = [band for band in alphas if _is_mask(dataset, band)]
-        self._bands = [band for band in range(dataset.count) if band not in self._alphas]
-        self._masked = [_has_mask_band(flags) for flags in dataset.mask_flag_enums]
-        self._dtypes = dataset.dtypes
-        nodata, scales, offsets = dataset.nodatavals, dataset.scales, dataset.offsets
-        self.codings = [Coding((nodata[b],), scales[b], offsets[b]) for b in self._bands]
-        self.layers = [(dataset.descriptions[band] or "").strip() for band in self._bands]
-        crs = dataset.crs.to_wkt() if dataset.crs else None
-        self.grid = Grid(tuple(dataset.transform)[:6], dataset.height, dataset.width, crs)
-        self.block = dataset.block_shapes[0]
-        self.cell_bytes = float(sum(np.dtype(dtype).itemsize + 4 for dtype in self._dtypes))
+    gdal_index: int  # from 1
+    dtype: str
+    has_mask: bool
+    """Whether GDAL's mask says more than the band's nodata code and the alpha band do."""
+    is_alpha: bool
+    """Whether the band is no layer, but hides the cells of all the others where it is 0."""
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """A dataset that GDAL opens by a path, or by the text of a VRT."""
+
+    gdal_name: str
+    label: str
+    bands: tuple[FileBand, ...]
+
+    def at_step(self, step: int) -> "FileSource":
+        return self  # It has no time axis, so it is the same at every date.
 
     @contextmanager
-    def open(self) -> Iterator[ReadCells]:
-        with _explained(self.label), rasterio.open(self.label) as dataset:
+    def open(self) -> Iterator[ReadBands]:
+        with _explaining_errors(self.label), rasterio.open(self.gdal_name) as dataset:
             yield partial(self._read, dataset)
 
-    def _read(self, dataset: Any, rows: slice, cols: slice) -> np.ndarray:
+    def _read(self, dataset: DatasetReader, rows: slice, cols: slice) -> list[StoredBand]:
         window = ((rows.start, rows.stop), (cols.start, cols.stop))
-        planes, codings = {}, dict(zip(self._bands, self.codings, strict=True))
-        for dtype in {self._dtypes[band] for band in self._bands}:
-            bands = [band for band in self._bands if self._dtypes[band] == dtype]
-            raw = dataset.read([band + 1 for band in bands], window=window)
-            for band, plane in zip(bands, raw, strict=True):
-                planes[band] = codings[band].values(plane)
-                if self._masked[band]:
-                    planes[band][dataset.read_masks(band + 1, window=window) == 0] = np.nan
-        ordered = [planes[band] for band in self._bands]
-        cells = ordered[0][None] if len(ordered) == 1 else np.stack(ordered)
-        for band in self._alphas:
-            cells[:, dataset.read(band + 1, window=window) == 0] = np.nan
-        return cells
+        planes: dict[int, np.ndarray] = {}
+        for dtype in {band.dtype for band in self.bands}:  # One call reads bands of one type.
+            indexes = [band.gdal_index for band in self.bands if band.dtype == dtype]
+            planes.update(zip(indexes, dataset.read(indexes, window=window), strict=True))
+
+        transparent = [planes[band.gdal_index] == 0 for band in self.bands if band.is_alpha]
+        stored_bands = []
+        for band in self.bands:
+            if band.is_alpha:
+                continue
+            masks = list(transparent)
+            if band.has_mask:
+                masks.append(dataset.read_masks(band.gdal_index, window=window) == 0)
+            is_hidden = np.logical_or.reduce(masks) if masks else None
+            stored_bands.append(StoredBand(planes[band.gdal_index], is_hidden))
+        return stored_bands
 
 
-class OpenRaster(FileRaster):
+@dataclass(frozen=True)
+class OpenDatasetSource(FileSource):
     """A dataset that cannot be opened again by its name, such as a WarpedVRT or an overview."""
 
-    def __init__(self, dataset: Any) -> None:
-        if Scheduler.current().client is not None:
-            raise PatchimpError(
-                f"A cluster's workers cannot open {dataset.name} as it is open here. Save it as a "
-                "file with rasterio.shutil.copy, and pass that."
-            )
-        super().__init__(dataset.name, dataset)
-        self._dataset, self._lock = dataset, threading.Lock()
+    dataset: DatasetReader
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
     @contextmanager
-    def open(self) -> Iterator[ReadCells]:
-        with self._lock, _explained(self.label):
-            yield partial(self._read, self._dataset)
-
-
-def is_plainly_open(dataset: Any) -> bool:
-    """Whether opening a rasterio dataset's name gives the same cells."""
-    if dataset.closed:
-        return True
-    is_reader = type(dataset) is rasterio.DatasetReader
-    return is_reader and not dataset.options and not dataset.name.startswith("/vsimem")
+    def open(self) -> Iterator[ReadBands]:
+        with self.lock, _explaining_errors(self.label):
+            yield partial(self._read, self.dataset)
 
 
 def open_file(path: str) -> dict[str, Raster]:
-    """A file's rasters by name. Only containers such as HDF hold several; a lone one has none."""
-    with _explained(path), warnings.catch_warnings():
+    """Return a file's rasters by name. Only containers such as HDF hold several.
+
+    The raster of any other file is called "".
+    """
+    with _explaining_errors(path), warnings.catch_warnings():
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
         with rasterio.open(path) as dataset:
-            parts = dataset.subdatasets
+            subdatasets = dataset.subdatasets
             if dataset.count:
-                if len(parts) > 1:
-                    warn(f"Only the first image of {path} is read. Name others, as {parts[1]!r}.")
-                return {"": FileRaster(path, dataset)}
-    if not parts:
+                if len(subdatasets) > 1:
+                    warn(
+                        f"The path {path} stands only for the first image in that file. Name "
+                        f"others, as {subdatasets[1]!r}."
+                    )
+                return {"": _file_raster(path, dataset)}
+    if not subdatasets:
         raise PatchimpError(f"{path} holds no raster bands.")
-    places = [tuple(part.rsplit(":", 1)[-1].strip("/").split("/")) for part in parts]
-    if repeated(places):
-        places = [(*place, str(number)) for number, place in enumerate(places, 1)]
-    return open_each({p: partial(_open_part, part) for p, part in zip(places, parts, strict=True)})
+
+    # GDAL's name for one ends in its groups and variable, as in HDF5:a.h5://day/ozone.
+    inner_paths = [tuple(name.rsplit(":", 1)[-1].strip("/").split("/")) for name in subdatasets]
+    if repeated(inner_paths):
+        inner_paths = [(*inner, str(number)) for number, inner in enumerate(inner_paths, 1)]
+    openers = [partial(_open_subdataset, name) for name in subdatasets]
+    return open_variables(dict(zip(inner_paths, openers, strict=True)))
 
 
-def _open_part(part: str) -> Raster:
-    return open_file(part)[""]
+def can_be_reopened(dataset: DatasetReader) -> bool:
+    """Tell whether opening a rasterio dataset's name gives the same cells."""
+    if dataset.closed:
+        return True
+    is_plain_reader = type(dataset) is DatasetReader
+    return is_plain_reader and not dataset.options and not dataset.name.startswith("/vsimem")
 
 
-def _check_words(path: str) -> None:
-    """Refuse a text grid with a word for missing cells, such as NA, that GDAL would read as 0."""
-    numerals = b"0123456789.,+e\x1a\0"
-    known = set(_TEXT_GRID_WORDS.translate(None, numerals).split())
-    with open_bytes(path) as file:
-        while lines := file.readlines(1 << 24):
-            words = set(b" ".join(lines).lower().translate(None, numerals).split())
-            if odd := sorted(word for word in words - known if word.strip(b"-")):
-                raise PatchimpError(
-                    f"{path} has words among its numbers, such as {odd[0].decode('latin-1')!r}, "
-                    "which GDAL would read as 0. Replace them with nan or its NODATA_value."
-                )
+def open_dataset_raster(dataset: DatasetReader) -> Raster:
+    """Make a raster that reads from a rasterio dataset which the user holds open."""
+    if Scheduler.current().client is not None:
+        raise PatchimpError(
+            f"A cluster's workers cannot open {dataset.name} as it is open here. Save it as a "
+            "file with rasterio.shutil.copy, and pass that."
+        )
+    raster = _file_raster(dataset.name, dataset)
+    source = OpenDatasetSource(dataset.name, dataset.name, _file_bands(dataset), dataset)
+    return replace(raster, source=source)
 
 
-def _has_mask_band(flags: list[MaskFlags]) -> bool:
-    """Whether GDAL's mask says more than the band's own nodata code and the alpha band do."""
-    return flags != [MaskFlags.nodata] and not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags)
+def _open_subdataset(gdal_name: str) -> Raster:
+    return open_file(gdal_name)[""]
 
 
-def _is_mask(dataset: Any, band: int) -> bool:
-    """Whether an alpha band is one. GDAL gives that tag to the last of any four bands of bytes."""
-    if dataset.count == 1 or (dataset.descriptions[band] or "alpha").lower() != "alpha":
-        return False
-    top, left = max(dataset.height // 2 - 256, 0), max(dataset.width // 2 - 256, 0)
-    cells = dataset.read(band + 1, window=((top, top + 512), (left, left + 512)))
-    if not cells.any():
-        cells = dataset.read(band + 1, out_shape=(512, 512))
-    opaque = np.isin(cells, [255, 65535])
-    # Resampling leaves a few half-transparent cells along a mask's edge.
-    return bool(
-        opaque.sum() > 0.5 * np.count_nonzero(cells) and (opaque | (cells == 0)).mean() > 0.9
+def _file_raster(path: str, dataset: DatasetReader) -> Raster:
+    """Describe an open dataset as a raster that will open ``path`` again to read."""
+    if dataset.transform.is_identity or dataset.transform.is_degenerate:
+        raise PatchimpError(
+            f"{path} does not say where its cells lie. Georeference it (gdalwarp does so from "
+            "control points), or put its world file beside it."
+        )
+    if any("complex" in dtype for dtype in dataset.dtypes):
+        raise PatchimpError(f"{path} holds complex numbers. Save their amplitude instead.")
+    if dataset.driver == "AAIGrid":
+        _refuse_words_among_numbers(path)
+
+    bands = _file_bands(dataset)
+    descriptions, codings = [], []
+    for band, description, code, scale, offset in zip(
+        bands,
+        dataset.descriptions,
+        dataset.nodatavals,
+        dataset.scales,
+        dataset.offsets,
+        strict=True,
+    ):
+        if not band.is_alpha:
+            descriptions.append((description or "").strip())
+            codings.append(Coding(finite_codes([code]), Scaling(scale, offset)))
+    crs = dataset.crs.to_wkt() if dataset.crs else None
+    return Raster(
+        label=path,
+        source=FileSource(path, path, bands),
+        layers=descriptions,
+        codings=codings,
+        grid=Grid(tuple(dataset.transform)[:6], dataset.height, dataset.width, crs),
+        chunk_shape=dataset.block_shapes[0],
+        cell_bytes=float(sum(np.dtype(band.dtype).itemsize + 4 for band in bands)),
     )
 
 
+def _file_bands(dataset: DatasetReader) -> tuple[FileBand, ...]:
+    bands = []
+    for gdal_index, dtype, mask_flags, colour in zip(
+        dataset.indexes, dataset.dtypes, dataset.mask_flag_enums, dataset.colorinterp, strict=True
+    ):
+        is_mask_of_code = mask_flags == [MaskFlags.nodata]
+        is_mask_known = MaskFlags.all_valid in mask_flags or MaskFlags.alpha in mask_flags
+        has_mask = not is_mask_of_code and not is_mask_known
+        is_alpha = colour == ColorInterp.alpha and _is_true_alpha(dataset, gdal_index)
+        bands.append(FileBand(gdal_index, dtype, has_mask, is_alpha))
+    return tuple(bands)
+
+
+def _is_true_alpha(dataset: DatasetReader, gdal_index: int) -> bool:
+    """Tell whether a band tagged as alpha is a mask. GDAL so tags the last of any four of bytes."""
+    description = dataset.descriptions[gdal_index - 1] or "alpha"
+    if dataset.count == 1 or description.lower() != "alpha":
+        return False
+    side = _ALPHA_SAMPLE_SIDE
+    top, left = max(dataset.height // 2 - side // 2, 0), max(dataset.width // 2 - side // 2, 0)
+    sample = dataset.read(gdal_index, window=((top, top + side), (left, left + side)))
+    if not sample.any():
+        sample = dataset.read(gdal_index, out_shape=(side, side))
+    is_opaque, is_transparent = np.isin(sample, [255, 65535]), sample == 0
+    # Resampling leaves a few half-transparent cells along a mask's edge.
+    is_mostly_opaque = is_opaque.sum() > 0.5 * np.count_nonzero(sample)
+    return bool(is_mostly_opaque and (is_opaque | is_transparent).mean() > 0.9)
+
+
+def _refuse_words_among_numbers(path: str) -> None:
+    """Refuse a text grid with a word for missing cells, such as NA, that GDAL would read as 0."""
+    known_words = _words(_TEXT_GRID_WORDS)
+    with open_bytes(path) as file:
+        while lines := file.readlines(BATCH_BYTES):
+            strange_words = _words(b" ".join(lines)) - known_words
+            if strange_words:
+                example = min(strange_words).decode("latin-1")
+                raise PatchimpError(
+                    f"{path} has words among its numbers, such as {example!r}, which GDAL would "
+                    "read as 0. Replace them with nan or its NODATA_value."
+                )
+
+
+def _words(text: bytes) -> set[bytes]:
+    """Return what is left of a text, in lower case, once all parts of numbers are taken out."""
+    remains = set(text.lower().translate(None, _NUMERALS).split())
+    return {word for word in remains if word.strip(b"-")}
+
+
 @contextmanager
-def _explained(path: str) -> Iterator[None]:
+def _explaining_errors(path: str) -> Iterator[None]:
+    """Set GDAL's options, and turn its failure to read a file into an error with a remedy."""
     try:
         with rasterio.Env(**_GDAL_OPTIONS):
             yield
     except RasterioError as error:
-        said = str(error.__cause__ or error)
+        gdal_message = str(error.__cause__ or error)
         raise PatchimpError(
-            f"{path} could not be read as a raster ({said}). {_remedy(path, said)}"
+            f"{path} could not be read as a raster ({gdal_message}). {_remedy(path, gdal_message)}"
         ) from error
 
 
-def _remedy(path: str, said: str) -> str:
-    if first_bytes(path).startswith(_HDF4):
+def _remedy(path: str, gdal_message: str) -> str:
+    if first_bytes(path).startswith(_HDF4_SIGNATURE):
         return (
             "It is HDF4, which this build of GDAL does not read. Convert it to GeoTIFF, for "
             "instance with QGIS, or install rasterio and libgdal-hdf4 from conda-forge."
         )
     if is_archive(path):
         return "A compressed file is unpacked only if it is on disk and in no other. Unpack it."
-    if "not recognized" in said and file_name(path).suffix.lower() not in (".tif", ".tiff"):
+    if "not recognized" in gdal_message and file_name(path).suffix.lower() not in (".tif", ".tiff"):
         return (
             "Either this build of GDAL lacks its format, or a header that belongs beside it is "
             "absent. If QGIS opens it, save it as GeoTIFF; if it is no covariate, leave it out."

@@ -2,70 +2,78 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyproj
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._rasters.grid import GRID_TOLERANCE, Grid, in_degrees
+from patchimp._rasters.grid import GRID_TOLERANCE, Grid, Transform, in_degrees
 
-Dims = tuple[Hashable, Hashable]
-
-_LATITUDES = {"lat", "latitude", "degrees_north", "degree_north"}
-_LONGITUDES = {"lon", "long", "longitude", "degrees_east", "degree_east"}
-_AXIS_NAMES = (
-    _LATITUDES | {"y", "northing", "projection_y_coordinate", "grid_latitude", "rlat"},
-    _LONGITUDES | {"x", "easting", "projection_x_coordinate", "grid_longitude", "rlon"},
-)
-_METRES = {
+# An axis is known by its name, its standard name or its units.
+_LATITUDE_WORDS = {"lat", "latitude", "degrees_north", "degree_north"}
+_LONGITUDE_WORDS = {"lon", "long", "longitude", "degrees_east", "degree_east"}
+_AXIS_WORDS = {
+    "Y": _LATITUDE_WORDS | {"y", "northing", "projection_y_coordinate", "grid_latitude", "rlat"},
+    "X": _LONGITUDE_WORDS | {"x", "easting", "projection_x_coordinate", "grid_longitude", "rlon"},
+}
+_METRES_PER_UNIT = {
     **dict.fromkeys(["m", "metre", "meter"], 1.0),
     **dict.fromkeys(["km", "kilometre", "kilometer"], 1000.0),
 }
+# The attributes of a grid mapping that may hold its CRS.
 _CRS_TEXTS = ("crs_wkt", "spatial_ref", "esri_pe_string")
 _CRS_CODES = ("epsg_code", "proj4", "proj4_params", "proj4text", "proj4_string")
+_HALF_THE_EQUATOR = 20_000  # km
 
 
-def spatial_dims(array: xr.DataArray) -> Dims | None:
-    """The y and x dimensions, known by their own or their coordinates' names or CF attributes."""
-    found = [
-        next((dim for dim in array.dims if _is_axis(_axis(array, dim), names, axis)), None)
-        for axis, names in zip("YX", _AXIS_NAMES, strict=True)
-    ]
-    return None if None in found or found[0] == found[1] else (found[0], found[1])
+class SpatialDims(NamedTuple):
+    y: Hashable
+    x: Hashable
+
+
+def spatial_dims(array: xr.DataArray) -> SpatialDims | None:
+    """Return the y and x dimensions, known by their coordinates' names or CF attributes."""
+    y_dim, x_dim = _dim_along(array, "Y"), _dim_along(array, "X")
+    if y_dim is None or x_dim is None or y_dim == x_dim:
+        return None
+    return SpatialDims(y_dim, x_dim)
 
 
 def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
-    """The array with y and x last and its columns in order, and their grid."""
+    """Return the array with y and x last and its columns in order, and the grid of its cells."""
     dims = spatial_dims(array)
     if dims is None or _is_curved(array, dims):
-        raise PatchimpError(unplaced(array, label))
-    y, x = (_axis(array, dim) for dim in dims)
-    crs = _crs(array, x)
+        raise PatchimpError(why_unplaced(array, label))
+    y_axis, x_axis = _coordinate(array, dims.y), _coordinate(array, dims.x)
+    crs = _crs(array, x_axis)
     recorded = _recorded_transform(array)
     array = array.transpose(..., *dims)
-    if y.name not in array.coords or x.name not in array.coords:
+    if y_axis.name not in array.coords or x_axis.name not in array.coords:
         if recorded is None:
             raise PatchimpError(
-                f"{label} has no coordinates along {dims[1]!r} and {dims[0]!r}. Assign them."
+                f"{label} has no coordinates along {dims.x!r} and {dims.y!r}. Assign them."
             )
-        return array, Grid(recorded, y.size, x.size, crs)
+        return array, Grid(tuple(recorded), y_axis.size, x_axis.size, crs)
+
     # The coordinates are the truth: a recorded transform goes stale on slicing or flipping.
-    eastings, northings = (_in_crs_units(array, axis, crs) for axis in (x, y))
+    eastings, northings = _in_crs_units(array, x_axis, crs), _in_crs_units(array, y_axis, crs)
     if crs is not None and in_degrees(crs):
-        eastings, order = _unbroken(eastings)
-        array = array if order is None else array.isel({dims[1]: order})
-    width, height = (None, None) if recorded is None else recorded[::4]
-    left, step_x = _edge_and_step(eastings, x, width, label)
-    top, step_y = _edge_and_step(northings, y, height, label)
-    east, north = _corner_shift(array, np.array([left, top]), np.array([step_x, step_y]))
-    affine = step_x, 0.0, left + float(east), 0.0, step_y, top + float(north)
-    return array, Grid(affine, y.size, x.size, crs)
+        eastings, column_order = _without_seam(eastings)
+        if column_order is not None:
+            array = array.isel({dims.x: column_order})
+    recorded_x_step = None if recorded is None else recorded.x_per_col
+    recorded_y_step = None if recorded is None else recorded.y_per_row
+    left, x_step = _edge_and_step(eastings, x_axis, recorded_x_step, label)
+    top, y_step = _edge_and_step(northings, y_axis, recorded_y_step, label)
+    x_shift, y_shift = _corner_shift(array, np.array([left, top]), np.array([x_step, y_step]))
+    affine = x_step, 0.0, left + float(x_shift), 0.0, y_step, top + float(y_shift)
+    return array, Grid(affine, y_axis.size, x_axis.size, crs)
 
 
-def unplaced(array: xr.DataArray | xr.Dataset, label: str) -> str:
-    """Why an array has no grid."""
+def why_unplaced(array: xr.DataArray | xr.Dataset, label: str) -> str:
+    """Return the message that says why an array has no grid."""
     if _has_2d_longitudes(array):
         return (
             f"{label} gives each cell a longitude and latitude of its own, as a swath or a curved "
@@ -78,99 +86,133 @@ def unplaced(array: xr.DataArray | xr.Dataset, label: str) -> str:
 
 
 def is_axis_name(name: Hashable) -> bool:
-    return any(str(name).lower() in names for names in _AXIS_NAMES)
+    return any(str(name).lower() in words for words in _AXIS_WORDS.values())
 
 
-def _is_axis(coordinate: xr.DataArray, names: set[str], axis: str = "X") -> bool:
+def _dim_along(array: xr.DataArray, cf_axis: str) -> Hashable | None:
+    """Return the first dimension that runs along "X" or "Y"."""
+    for dim in array.dims:
+        coordinate = _coordinate(array, dim)
+        if _words(coordinate) & _AXIS_WORDS[cf_axis] or coordinate.attrs.get("axis") == cf_axis:
+            return dim
+    return None
+
+
+def _words(coordinate: xr.DataArray) -> set[str]:
+    """Return the words by which a coordinate may say what it measures."""
     attrs = coordinate.attrs
-    words = {str(coordinate.name).lower(), str(attrs.get("standard_name")), str(attrs.get("units"))}
-    return bool(words & names) or (names in _AXIS_NAMES and attrs.get("axis") == axis)
+    return {str(coordinate.name).lower(), str(attrs.get("standard_name")), str(attrs.get("units"))}
 
 
-def _axis(array: xr.DataArray, dim: Hashable) -> xr.DataArray:
-    """A dimension's coordinate, which may go by another name, as in ``lat(row)``."""
-    others = (c for name, c in array.coords.items() if c.dims == (dim,) and is_axis_name(name))
-    return array[dim] if dim in array.coords else next(others, array[dim])
+def _is_longitude(coordinate: xr.DataArray) -> bool:
+    return bool(_words(coordinate) & _LONGITUDE_WORDS)
+
+
+def _coordinate(array: xr.DataArray, dim: Hashable) -> xr.DataArray:
+    """Return a dimension's coordinate, which may go by another name, as in ``lat(row)``."""
+    if dim not in array.coords:
+        for name, coordinate in array.coords.items():
+            if coordinate.dims == (dim,) and is_axis_name(name):
+                return coordinate
+    return array[dim]
 
 
 def _has_2d_longitudes(array: xr.DataArray | xr.Dataset) -> bool:
     variables = {**array.coords, **getattr(array, "data_vars", {})}
-    return any(c.ndim > 1 and _is_axis(c, _LONGITUDES) for c in variables.values())
+    return any(variable.ndim > 1 and _is_longitude(variable) for variable in variables.values())
 
 
-def _is_curved(array: xr.DataArray, dims: Dims) -> bool:
-    """Whether x merely counts the columns, while each cell has its own longitude."""
-    is_count = (np.diff(_axis(array, dims[1])) == 1).all() and _recorded_transform(array) is None
-    return bool(is_count) and _has_2d_longitudes(array)
+def _is_curved(array: xr.DataArray, dims: SpatialDims) -> bool:
+    """Tell whether x merely counts the columns, while each cell has its own longitude."""
+    rises_by_one = bool((np.diff(_coordinate(array, dims.x)) == 1).all())
+    return rises_by_one and _recorded_transform(array) is None and _has_2d_longitudes(array)
 
 
 def _grid_mapping(array: xr.DataArray) -> dict[str, Any]:
-    """The attributes of the variable that describes the CRS: the one named, or the only one."""
-    named = str(array.encoding.get("grid_mapping", array.attrs.get("grid_mapping", "spatial_ref")))
-    if named in array.coords:
-        return dict(array[named].attrs)
-    marks = {"grid_mapping_name", *_CRS_TEXTS, *_CRS_CODES}
-    found = [c.attrs for c in array.coords.values() if not c.ndim and marks & c.attrs.keys()]
-    return dict(found[0]) if len(found) == 1 else {}
+    """Return the attributes of the variable that gives the CRS: the one named, or the only one."""
+    name = str(array.encoding.get("grid_mapping", array.attrs.get("grid_mapping", "spatial_ref")))
+    if name in array.coords:
+        return dict(array[name].attrs)
+    crs_attributes = {"grid_mapping_name", *_CRS_TEXTS, *_CRS_CODES}
+    scalars = [coordinate for coordinate in array.coords.values() if coordinate.ndim == 0]
+    mappings = [scalar.attrs for scalar in scalars if crs_attributes & scalar.attrs.keys()]
+    return dict(mappings[0]) if len(mappings) == 1 else {}
 
 
-def _stated_crss(array: xr.DataArray, x: xr.DataArray) -> Iterator[pyproj.CRS]:
-    """What the array says of its CRS, the most trustworthy first."""
+def _is_from_stackstac(array: xr.DataArray) -> bool:
+    return "epsg" in array.coords and array["epsg"].ndim == 0
+
+
+def _stated_crss(array: xr.DataArray, x_axis: xr.DataArray) -> Iterator[pyproj.CRS]:
+    """Yield each CRS that the array states in a readable way, the most trustworthy first."""
     mapping = _grid_mapping(array)
-    if _metres_per_unit(x) == 1000:
+    if _metres_per_unit(x_axis) == 1000:
         # CF has these in the axes' unit, yet many files give metres. Their size tells which.
-        origin = {key: mapping.get(key, 0) for key in ("false_easting", "false_northing")}
-        mapping |= {key: 1000 * value for key, value in origin.items() if 0 < abs(value) < 20_000}
+        for key in ("false_easting", "false_northing"):
+            if 0 < abs(mapping.get(key, 0)) < _HALF_THE_EQUATOR:
+                mapping[key] = 1000 * mapping[key]
     statements = [
         *(mapping.get(key) for key in _CRS_TEXTS),
         mapping if "grid_mapping_name" in mapping else None,
         *(mapping.get(key) for key in _CRS_CODES),
-        x.attrs.get("crs"),
+        x_axis.attrs.get("crs"),
         array.attrs.get("crs"),
-        array["epsg"].item() if "epsg" in array.coords and not array["epsg"].ndim else None,
+        array["epsg"].item() if _is_from_stackstac(array) else None,
     ]
-    for stated in statements:
+    for statement in statements:
         with suppress(pyproj.exceptions.CRSError, KeyError):
-            if stated is not None:
-                yield pyproj.CRS.from_cf(mapping) if stated is mapping else pyproj.CRS(stated)
+            if statement is mapping:
+                yield pyproj.CRS.from_cf(mapping)
+            elif statement is not None:
+                yield pyproj.CRS(statement)
 
 
-def _crs(array: xr.DataArray, x: xr.DataArray) -> str | None:
-    # Beside axes in degrees, a projected CRS is that of the product before it was resampled.
-    is_longitude = _is_axis(x, _LONGITUDES) and bool(abs(x).max() <= 720)
-    fitting = (crs for crs in _stated_crss(array, x) if crs.is_geographic or not is_longitude)
-    crs = next(fitting, pyproj.CRS(4326) if is_longitude else None)
-    return None if crs is None else crs.to_wkt()
+def _crs(array: xr.DataArray, x_axis: xr.DataArray) -> str | None:
+    """Return the array's CRS as WKT. Longitudes and latitudes without one are WGS 84."""
+    is_in_degrees = _is_longitude(x_axis) and bool(abs(x_axis).max() <= 720)
+    for crs in _stated_crss(array, x_axis):
+        # Beside axes in degrees, a projected CRS is that of the product before it was resampled.
+        if crs.is_geographic or not is_in_degrees:
+            return crs.to_wkt()
+    return pyproj.CRS(4326).to_wkt() if is_in_degrees else None
 
 
 def _metres_per_unit(axis: xr.DataArray) -> float | None:
-    return _METRES.get(str(axis.attrs.get("units")).strip().lower().removesuffix("s"))
+    return _METRES_PER_UNIT.get(str(axis.attrs.get("units")).strip().lower().removesuffix("s"))
 
 
 def _in_crs_units(array: xr.DataArray, axis: xr.DataArray, crs: str | None) -> np.ndarray:
-    metres = _metres_per_unit(axis)
+    """Return an axis's coordinates in the unit of the CRS, where it states another."""
+    centres = axis.values.astype(float)
+    metres_per_unit = _metres_per_unit(axis)
     if str(axis.attrs.get("units")).startswith("rad"):  # a geostationary satellite's scan angle
-        metres = _grid_mapping(array).get("perspective_point_height")
-    if metres is None or crs is None or not pyproj.CRS(crs).is_projected:
-        return axis.values.astype(float)
-    return axis.values.astype(float) * metres / pyproj.CRS(crs).axis_info[0].unit_conversion_factor
+        metres_per_unit = _grid_mapping(array).get("perspective_point_height")
+    if metres_per_unit is None or crs is None or not pyproj.CRS(crs).is_projected:
+        return centres
+    return centres * metres_per_unit / pyproj.CRS(crs).axis_info[0].unit_conversion_factor
 
 
-def _unbroken(longitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """Longitudes that do not jump at the seam, and their columns if those had to move."""
+def _without_seam(longitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return longitudes that do not jump, and the new order of the columns if they had to move."""
     steps = abs(np.diff(longitudes))
-    if len(steps) < 2 or steps.max() < 1.5 * np.median(steps):
+    if len(steps) < 2:
+        return longitudes, None
+    smallest_jump = 1.5 * np.median(steps)
+    if steps.max() < smallest_jump:
         return longitudes, None
     unwrapped = np.unwrap(longitudes, period=360)
-    if abs(np.diff(unwrapped)).max() < 1.5 * np.median(steps):
+    if abs(np.diff(unwrapped)).max() < smallest_jump:
         return unwrapped, None
-    order = np.roll(np.arange(len(longitudes)), -1 - steps.argmax())  # sorted, with a gap within
-    return np.unwrap(longitudes[order], period=360), order
+    # They were sorted, which left a gap within. The columns after the gap go first.
+    first_after_gap = steps.argmax() + 1
+    column_order = np.roll(np.arange(len(longitudes)), -first_after_gap)
+    return np.unwrap(longitudes[column_order], period=360), column_order
 
 
 def _edge_and_step(
     centres: np.ndarray, axis: xr.DataArray, recorded_step: float | None, label: str
 ) -> tuple[float, float]:
+    """Return the outer edge of an axis's first cell, and the step from one cell to the next."""
     step = (centres[-1] - centres[0]) / (len(centres) - 1) if len(centres) > 1 else recorded_step
     if step is None:
         raise PatchimpError(
@@ -178,7 +220,8 @@ def _edge_and_step(
         )
     rounding = np.finfo(np.float32).eps * abs(centres).max() if axis.dtype == "f4" else 0
     error = abs(centres - np.linspace(centres[0], centres[-1], len(centres))).max()
-    if step == 0 or not error <= GRID_TOLERANCE * abs(step) + rounding:
+    is_even = error <= GRID_TOLERANCE * abs(step) + rounding
+    if step == 0 or not is_even:
         raise PatchimpError(
             f"The {axis.name!r} coordinates of {label} are not evenly spaced, so its cells "
             "have no one size. Sort them, or interpolate it to a regular grid."
@@ -186,30 +229,43 @@ def _edge_and_step(
     return float(centres[0] - step / 2), float(step)
 
 
-def _six(numbers: Any) -> tuple[float, ...] | None:
-    is_affine = np.ndim(numbers) == 1 or hasattr(numbers, "to_gdal")
-    return tuple(map(float, tuple(numbers)[:6])) if is_affine and len(tuple(numbers)) > 5 else None
+def _transform_attribute(array: xr.DataArray) -> Transform | None:
+    """Return the array's ``transform``, which may be an Affine or its first six numbers."""
+    stated: Any = array.attrs.get("transform")
+    if np.ndim(stated) != 1 and not hasattr(stated, "to_gdal"):
+        return None
+    numbers = tuple(stated)[:6]
+    return Transform(*map(float, numbers)) if len(numbers) == 6 else None
 
 
-def _recorded_transform(array: xr.DataArray) -> tuple[float, ...] | None:
-    if gdals := str(_grid_mapping(array).get("GeoTransform", "")).split():
-        return tuple(float(gdals[place]) for place in (1, 2, 0, 4, 5, 3))
-    return _six(array.attrs.get("transform"))
+def _recorded_transform(array: xr.DataArray) -> Transform | None:
+    """Return the transform in the array's grid mapping, or else in its attributes."""
+    words = str(_grid_mapping(array).get("GeoTransform", "")).split()
+    if not words:
+        return _transform_attribute(array)
+    x_origin, x_per_col, x_per_row, y_origin, y_per_col, y_per_row = map(float, words[:6])
+    return Transform(x_per_col, x_per_row, x_origin, y_per_col, y_per_row, y_origin)
 
 
 def _corner_shift(array: xr.DataArray, edges: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Half a cell if the coordinates are those of corners, as stackstac gives them; else none.
+    """Return half a cell if the coordinates are those of corners, as stackstac's are; else 0.
 
-    Taken for centres, they put the cells' edges halfway between those of the recorded transform.
+    Taken for centres, they put the cells' edges halfway between those of the array's transform.
+    ``edges``, ``steps`` and the shift are each (x, y).
     """
-    is_stackstacs = "epsg" in array.coords and not array["epsg"].ndim
-    affine = _six(array.attrs.get("transform"))
-    if affine is None and is_stackstacs:  # Its edges are multiples of the cell size by default.
-        affine = abs(steps[0]), 0, 0, 0, -abs(steps[1]), 0
-    if affine is None or not all(affine[::4]):
+    transform = _transform_attribute(array)
+    if transform is not None:
+        sizes = np.array([transform.x_per_col, transform.y_per_row])
+        origin = np.array([transform.x_origin, transform.y_origin])
+    elif _is_from_stackstac(array):  # Its edges are multiples of the cell size by default.
+        sizes, origin = abs(steps) * [1, -1], np.zeros(2)
+    else:
         return np.zeros(2)
-    sizes, origin = np.array(affine[::4]), np.array(affine[2::3])
-    merged = abs(steps / sizes)  # above 1 after `coarsen`
-    is_same_lattice = np.allclose(merged, np.round(merged) if is_stackstacs else 1, rtol=1e-6)
+    if not sizes.all():
+        return np.zeros(2)
+
+    cells_per_step = abs(steps / sizes)  # above 1 after `coarsen`
+    expected_cells = np.round(cells_per_step) if _is_from_stackstac(array) else 1
+    is_same_lattice = np.allclose(cells_per_step, expected_cells, rtol=1e-6)
     is_halfway = np.allclose((edges - origin) / sizes % 1, 0.5, atol=GRID_TOLERANCE)
-    return sizes / 2 * (is_same_lattice and is_halfway)
+    return sizes / 2 if is_same_lattice and is_halfway else np.zeros(2)

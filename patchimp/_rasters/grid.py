@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyproj
@@ -13,13 +13,59 @@ from numpy.typing import ArrayLike
 EDGE_TOLERANCE = 1e-6
 # In cells. Grids this near each other are the same grid, written with fewer digits.
 GRID_TOLERANCE = 0.01
+# The row and column of a point that has no place on a grid, such as one with no coordinates.
+NOWHERE = -(2**40)
+# No convention goes beyond one and a half turns, so a larger number is not a longitude.
+_LARGEST_LONGITUDE = 540
 
-Pair = tuple[np.ndarray, np.ndarray]
+Pair: TypeAlias = tuple[np.ndarray, np.ndarray]  # x and y, or rows and columns
+
+
+class Transform(NamedTuple):
+    """The six numbers that give x and y from a row and a column, in rasterio's order."""
+
+    x_per_col: float
+    x_per_row: float
+    x_origin: float
+    y_per_col: float
+    y_per_row: float
+    y_origin: float
+
+    @property
+    def cell_width(self) -> float:
+        return float(np.hypot(self.x_per_col, self.y_per_col))
+
+    @property
+    def cell_height(self) -> float:
+        return float(np.hypot(self.x_per_row, self.y_per_row))
+
+
+class Tile(NamedTuple):
+    """A rectangle of cells, which may reach beyond its grid."""
+
+    rows: range
+    cols: range
+
+    @classmethod
+    def at(cls, top: int, left: int, height: int, width: int) -> "Tile":
+        return cls(range(top, top + height), range(left, left + width))
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.cols)
+
+    def moved(self, down: int, right: int) -> "Tile":
+        top, left = self.rows.start + down, self.cols.start + right
+        return Tile.at(top, left, len(self.rows), len(self.cols))
+
+    def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        in_rows = (rows >= self.rows.start) & (rows < self.rows.stop)
+        return in_rows & (cols >= self.cols.start) & (cols < self.cols.stop)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A raster's shape, its CRS as WKT, and the six numbers of its affine transform."""
+    """A raster's shape, its CRS as WKT, and the six numbers of its `Transform`."""
 
     affine: tuple[float, ...]
     height: int
@@ -29,24 +75,30 @@ class Grid:
     @classmethod
     def from_json(cls, text: str) -> "Grid":
         fields = json.loads(text)
-        return cls(**fields | {"affine": tuple(fields["affine"])})
+        return cls(tuple(fields["affine"]), fields["height"], fields["width"], fields["crs"])
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @property
+    def transform(self) -> Transform:
+        return Transform(*self.affine)
+
+    @property
     def is_rotated(self) -> bool:
-        a, b, _, d, e, _ = self.affine
-        drift = max(abs(b) * self.height / np.hypot(a, d), abs(d) * self.width / np.hypot(b, e))
-        return bool(drift > GRID_TOLERANCE)
+        """Whether the columns or rows drift, over the grid, by a noticeable part of a cell."""
+        transform = self.transform
+        column_drift = abs(transform.x_per_row) * self.height / transform.cell_width
+        row_drift = abs(transform.y_per_col) * self.width / transform.cell_height
+        return max(column_drift, row_drift) > GRID_TOLERANCE
 
     @property
     def is_south_up(self) -> bool:
-        return self.affine[4] > 0
+        return self.transform.y_per_row > 0
 
     @property
     def is_mirrored(self) -> bool:
-        return self.affine[0] < 0
+        return self.transform.x_per_col < 0
 
     @cached_property
     def in_degrees(self) -> bool:
@@ -57,111 +109,132 @@ class Grid:
         """The number of columns once round the globe, if that is whole."""
         if not self.in_degrees or self.is_rotated:
             return None
-        columns = 360 / abs(self.affine[0])
+        columns = 360 / abs(self.transform.x_per_col)
         return round(columns) if abs(columns - round(columns)) < 0.05 else None
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
-        """West, south, east and north."""
-        x, y = self.to_world(*self._corners())
+        """The western, southern, eastern and northern edge."""
+        x, y = self.to_world(*self.corners())
         return x.min(), y.min(), x.max(), y.max()
 
-    def upright(self) -> "Grid":
-        """The same cells, numbered from the north-west corner."""
-        west, _, _, north = self.bounds
-        a, _, _, _, e, _ = self.affine
-        return replace(self, affine=(abs(a), 0.0, float(west), 0.0, -abs(e), float(north)))
+    def corners(self) -> Pair:
+        """Return the rows and the columns of the grid's four corners."""
+        return np.array([0, 0, self.height, self.height]), np.array([0, self.width, 0, self.width])
 
-    def part(self, top: int, left: int, height: int, width: int) -> "Grid":
-        a, b, _, d, e, _ = self.affine
-        x, y = self.to_world(top, left)
-        return Grid((a, b, float(x), d, e, float(y)), height, width, self.crs)
+    def upright(self) -> "Grid":
+        """Return the grid of the same cells, numbered from the north-west corner."""
+        west, _, _, north = self.bounds
+        x_per_col, y_per_row = abs(self.transform.x_per_col), -abs(self.transform.y_per_row)
+        return replace(self, affine=(x_per_col, 0.0, float(west), 0.0, y_per_row, float(north)))
+
+    def part(self, tile: Tile) -> "Grid":
+        """Return the grid of a tile's cells."""
+        x, y = self.to_world(tile.rows.start, tile.cols.start)
+        moved = self.transform._replace(x_origin=float(x), y_origin=float(y))
+        return Grid(tuple(moved), len(tile.rows), len(tile.cols), self.crs)
 
     def to_world(self, rows: ArrayLike, cols: ArrayLike) -> Pair:
-        a, b, c, d, e, f = self.affine
+        """Return x and y at fractional rows and columns. A cell's centre is at its number + 0.5."""
+        transform = self.transform
         rows, cols = np.asarray(rows), np.asarray(cols)
-        return c + a * cols + b * rows, f + d * cols + e * rows
+        x = transform.x_origin + transform.x_per_col * cols + transform.x_per_row * rows
+        y = transform.y_origin + transform.y_per_col * cols + transform.y_per_row * rows
+        return x, y
 
     def to_cells(self, x: np.ndarray, y: np.ndarray) -> Pair:
-        """Fractional rows and columns. A longitude counts as its copy nearest to the grid."""
-        a, b, c, d, e, f = self.affine
+        """Return fractional rows and columns. A longitude counts as its copy nearest the grid."""
+        x_per_col, x_per_row, x_origin, y_per_col, y_per_row, y_origin = self.affine
         with np.errstate(invalid="ignore"):
             if self.in_degrees:
-                middle, _ = self.to_world(self.height / 2, self.width / 2)
-                x = np.where(abs(x) <= 540, x + 360 * np.round((middle - x) / 360), np.nan)
-            east, north, area = x - c, y - f, a * e - b * d
-            return (a * north - d * east) / area, (e * east - b * north) / area
+                middle_x, _ = self.to_world(self.height / 2, self.width / 2)
+                nearest_copy = x + 360 * np.round((middle_x - x) / 360)
+                x = np.where(abs(x) <= _LARGEST_LONGITUDE, nearest_copy, np.nan)
+            east, north = x - x_origin, y - y_origin
+            determinant = x_per_col * y_per_row - x_per_row * y_per_col
+            rows = (x_per_col * north - y_per_col * east) / determinant
+            cols = (y_per_row * east - x_per_row * north) / determinant
+        return rows, cols
 
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
-        """Each point's row and column. Upright, a cell owns its west and north edges."""
-        far = 2.0**40
-        rows, cols = (np.floor(cells + EDGE_TOLERANCE) for cells in self.to_cells(x, y))
-        known = (abs(rows) < far) & (abs(cols) < far)
-        return np.where(known, rows, -far).astype(int), np.where(known, cols, -far).astype(int)
+        """Return each point's row and column. Upright, a cell owns its west and north edges."""
+        rows, cols = self.to_cells(x, y)
+        rows, cols = np.floor(rows + EDGE_TOLERANCE), np.floor(cols + EDGE_TOLERANCE)
+        has_place = (abs(rows) < abs(NOWHERE)) & (abs(cols) < abs(NOWHERE))
+        rows, cols = np.where(has_place, rows, NOWHERE), np.where(has_place, cols, NOWHERE)
+        return rows.astype(int), cols.astype(int)
+
+    def wrapped(self, cols: np.ndarray) -> np.ndarray:
+        """Bring columns that lie whole turns of the globe away into the grid's own turn."""
+        return cols % self.period if self.period else cols
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        cols = cols % self.period if self.period else cols
-        return (rows >= 0) & (rows < self.height) & (cols >= 0) & (cols < self.width)
+        return Tile.at(0, 0, self.height, self.width).holds(rows, self.wrapped(cols))
 
     def cells_of(self, other: "Grid", rows: ArrayLike, cols: ArrayLike) -> Pair:
-        """Where positions on another grid fall on this one, in fractional cells."""
-        return self.to_cells(*reproject(*other.to_world(rows, cols), other.crs, self.crs))
+        """Return the fractional rows and columns on this grid of positions on another."""
+        x, y = other.to_world(rows, cols)
+        return self.to_cells(*reproject(x, y, other.crs, self.crs))
 
     def offset_of(self, other: "Grid") -> tuple[int, int] | None:
-        """Our row and column of the other's first cell, or None unless its cells are ours.
+        """Return our row and column of the other's first cell, or None unless its cells are ours.
 
         Both are upright. The CRSs are compared by what they do, so that twins such as EPSG:3044
         and EPSG:25832 agree.
         """
         if (other.affine, other.crs) == (self.affine, self.crs):
             return 0, 0
-        rows, cols = other._corners()
-        shifts = np.array(self.cells_of(other, rows, cols)) - [rows, cols]
-        if not np.isfinite(shifts).all():
+        corner_rows, corner_cols = other.corners()
+        our_rows, our_cols = self.cells_of(other, corner_rows, corner_cols)
+        row_shifts, col_shifts = our_rows - corner_rows, our_cols - corner_cols
+        if not np.isfinite([row_shifts, col_shifts]).all():
             return None
-        whole = np.round(shifts[:, :1])
-        errors = shifts - whole
+        top, left = np.round(row_shifts[0]), np.round(col_shifts[0])
+        row_errors, col_errors = row_shifts - top, col_shifts - left
         if self.period:
-            errors[1] -= self.period * np.round(errors[1] / self.period)
-        same_size = np.allclose(other.affine[::4], self.affine[::4], rtol=GRID_TOLERANCE, atol=0)
-        if not same_size or abs(errors).max() > GRID_TOLERANCE:
+            col_errors -= self.period * np.round(col_errors / self.period)
+        if np.abs([row_errors, col_errors]).max() > GRID_TOLERANCE:
             return None
-        return int(whole[0, 0]), int(whole[1, 0])
-
-    def _corners(self) -> Pair:
-        return np.array([0, 0, self.height, self.height]), np.array([0, self.width] * 2)
+        our_size = self.transform.x_per_col, self.transform.y_per_row
+        other_size = other.transform.x_per_col, other.transform.y_per_row
+        if not np.allclose(other_size, our_size, rtol=GRID_TOLERANCE, atol=0):
+            return None
+        return int(top), int(left)
 
     def __str__(self) -> str:
-        a, b, c, d, e, f = self.affine
+        transform = self.transform
+        cells = "rotated cells" if self.is_rotated else "cells"
         return (
-            f"{'rotated ' if self.is_rotated else ''}cells of {np.hypot(a, d):.8g} x "
-            f"{np.hypot(b, e):.8g} from ({c:.10g}, {f:.10g}), {crs_name(self.crs)}"
+            f"{cells} of {transform.cell_width:.8g} x {transform.cell_height:.8g} from "
+            f"({transform.x_origin:.10g}, {transform.y_origin:.10g}), {crs_name(self.crs)}"
         )
 
 
-def reproject(x: np.ndarray, y: np.ndarray, source: str | None, target: str | None) -> Pair:
-    """Eastings and northings in another CRS. With either CRS unknown they stay as they are."""
-    if source is None or target is None or source == target:
+def reproject(x: np.ndarray, y: np.ndarray, from_crs: str | None, to_crs: str | None) -> Pair:
+    """Return x and y in another CRS. With either CRS unknown they stay as they are."""
+    if from_crs is None or to_crs is None or from_crs == to_crs:
         return x, y
-    transformer = _transformer(source, target)
-    x, y = (x, y) if transformer is None else transformer.transform(x, y)
+    transformer = _transformer(from_crs, to_crs)
+    if transformer is not None:
+        x, y = transformer.transform(x, y)
     return np.asarray(x), np.asarray(y)
 
 
 def crs_name(crs: str | None) -> str:
+    """Name a CRS for a message, by its code if it has one."""
     if crs is None:
         return "no CRS"
     parsed = pyproj.CRS(crs)
-    code = parsed.to_authority()
-    return ":".join(code) if code else parsed.name
+    authority_and_code = parsed.to_authority()
+    return ":".join(authority_and_code) if authority_and_code else parsed.name
 
 
 @lru_cache
-def _transformer(source: str, target: str) -> Any:
+def _transformer(from_crs: str, to_crs: str) -> pyproj.Transformer | None:
     # A local grid has no place on the Earth, so there is nothing to transform.
-    if pyproj.CRS(source).is_engineering or pyproj.CRS(target).is_engineering:
+    if pyproj.CRS(from_crs).is_engineering or pyproj.CRS(to_crs).is_engineering:
         return None
-    return pyproj.Transformer.from_crs(source, target, always_xy=True)
+    return pyproj.Transformer.from_crs(from_crs, to_crs, always_xy=True)
 
 
 @lru_cache

@@ -1,47 +1,140 @@
-"""What every source of cells offers, opening several, and reading beyond their edges."""
+"""Bands on one grid, whatever source they are read from."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.names import repeated
+from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.coding import Coding
-from patchimp._rasters.grid import Grid
+from patchimp._rasters.grid import Grid, Tile
+from patchimp._rasters.steps import Steps
 
-# Rows and columns inside the grid, as stored, to float32 (band, row, col) with NaN where missing.
-ReadCells = Callable[[slice, slice], np.ndarray]
+# So many cells on each side of a code are looked at before it is judged.
+_CONTEXT_CELLS = 16
 
 
-class Raster(Protocol):
-    """Bands on one grid. It opens its file only to read, so it can be sent to a worker."""
+class StoredBand(NamedTuple):
+    """The (row, col) numbers of one band, and the cells that its masks hide if it has any."""
+
+    numbers: np.ndarray
+    is_hidden: np.ndarray | None = None
+
+
+# Both take rows and columns inside the grid, in the order in which they are stored.
+ReadBands: TypeAlias = Callable[[slice, slice], list[StoredBand]]
+ReadCells: TypeAlias = Callable[[slice, slice], np.ndarray]  # gives (band, row, col) values
+
+# Each layer's codes beyond its file's own; None where even those are to be kept as values.
+Codes: TypeAlias = Mapping[str, list[float] | None]
+
+
+class RasterSource(Protocol):
+    """A file or array. It holds nothing open between readings, so it can be sent to a worker."""
+
+    def open(self) -> AbstractContextManager[ReadBands]: ...
+
+    def at_step(self, step: int) -> "RasterSource": ...
+
+
+@dataclass(frozen=True, eq=False)
+class Raster:
+    """Bands on one grid, each of which is a layer."""
 
     label: str
+    """What messages call the raster: its path, or a phrase such as "the DataArray 'rain'"."""
+    source: RasterSource
     layers: list[str]
+    """The name of each band. Until `open_rasters` names them, it is the band's own label or ""."""
     codings: list[Coding]
     grid: Grid
-    block: tuple[int, int]
+    chunk_shape: tuple[int, int]
     cell_bytes: float
     """The memory that reading one cell of every band takes."""
-    steps: np.ndarray | None = None
-    """The moment of each step in time, if it was opened as dated and has any."""
+    steps: Steps | None = None
+    """The steps in time, if it is a cube that was opened as dated. It is then read by `at_step`."""
+    covered_tiles: tuple[Tile, ...] | None = None
+    """The parts of the grid that have cells, if it is a mosaic with gaps."""
 
-    def open(self) -> AbstractContextManager[ReadCells]: ...
+    def at_step(self, step: int) -> "Raster":
+        return replace(self, source=self.source.at_step(step), steps=None)
+
+    def with_codes(self, codes: Codes) -> "Raster":
+        """Return the raster with these nodata codes for the layers that they name."""
+        codings = []
+        for layer, coding in zip(self.layers, self.codings, strict=True):
+            if layer in codes:
+                if codes[layer] is None or coding.is_inherited:
+                    coding = coding.without_codes()
+                coding = coding.with_codes(codes[layer] or [])
+            codings.append(coding)
+        return replace(self, codings=codings)
+
+    def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """Tell whether the raster has cells at these rows and columns, which may be fractional."""
+        if self.covered_tiles is None:
+            return self.grid.holds(rows, cols)
+        cols = self.grid.wrapped(cols)
+        is_covered = np.zeros(np.shape(rows), bool)
+        for tile in self.covered_tiles:
+            is_covered |= tile.holds(rows, cols)
+        return is_covered
+
+    @contextmanager
+    def open(self, search: CodeSearch | None = None) -> Iterator[ReadCells]:
+        """Give a function that reads values. A ``search`` is shown all the cells that it reads."""
+        with self.source.open() as read_bands:
+            yield partial(self._read, read_bands, search)
+
+    def _read(
+        self, read_bands: ReadBands, search: CodeSearch | None, rows: slice, cols: slice
+    ) -> np.ndarray:
+        cells, has_new_code = self._decode(read_bands(rows, cols), search)
+        if has_new_code and min(cells.shape[1:]) < _CONTEXT_CELLS:
+            # A true 999 would look far from the others if its neighbours were not among them.
+            context = read_bands(_widened(rows, self.grid.height), _widened(cols, self.grid.width))
+            self._decode(context, search)
+        return cells
+
+    def _decode(
+        self, bands: list[StoredBand], search: CodeSearch | None
+    ) -> tuple[np.ndarray, bool]:
+        """Return the (band, row, col) values, and whether the search met a new code in them."""
+        cells = np.empty((len(bands), *bands[0].numbers.shape), np.float32)
+        has_new_code = False
+        for layer, coding, band, values in zip(
+            self.layers, self.codings, bands, cells, strict=True
+        ):
+            coding.decode(band.numbers, out=values)
+            if band.is_hidden is not None:
+                values[band.is_hidden] = np.nan
+            if search is not None:
+                has_new_code |= search.note(layer, coding, band.numbers, values)
+        return cells, has_new_code
 
 
-def open_each(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[str, Raster]:
-    """The parts of a container, given by their groups and names.
+def _widened(cells: slice, size: int) -> slice:
+    """Add context to both ends of some rows or columns, of which the grid has ``size``."""
+    return slice(max(cells.start - _CONTEXT_CELLS, 0), min(cells.stop + _CONTEXT_CELLS, size))
 
-    They go by their names, after their groups' where names recur. One that cannot be read is left
-    out with a warning, if others can.
+
+def open_variables(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[str, Raster]:
+    """Open the variables of a container such as netCDF, each keyed by its groups and its name.
+
+    They are returned by name, with the groups in front where a name recurs. One that cannot be
+    read is left out with a warning, if others can.
     """
     rasters, faults = {}, []
-    recurring = repeated(path[-1] for path in openers)
+    recurring_names = repeated(path[-1] for path in openers)
     for path, opener in openers.items():
+        name = "_".join(path) if path[-1] in recurring_names else path[-1]
         try:
-            rasters["_".join(path) if path[-1] in recurring else path[-1]] = opener()
+            rasters[name] = opener()
         except PatchimpError as error:
             faults.append(error)
     if not rasters:
@@ -51,20 +144,28 @@ def open_each(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[s
     return rasters
 
 
-def read_box(raster: Raster, read: ReadCells, rows: range, cols: range) -> np.ndarray:
-    """Any box of cells: NaN beyond the edges, and wrapped where the grid goes round the globe."""
-    grid = raster.grid
+def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.ndarray:
+    """Return the (band, row, col) values of a tile, which may reach beyond the grid.
+
+    Cells beyond the edges are NaN, unless the grid goes round the globe and so wraps.
+    """
+    rows, cols = tile
     top, bottom = max(rows.start, 0), min(rows.stop, grid.height)
     width = min(grid.width, grid.period or grid.width)
     if (top, bottom) == (rows.start, rows.stop) and cols.start >= 0 and cols.stop <= width:
         return read(slice(top, bottom), slice(cols.start, cols.stop))
-    box = np.full((len(raster.layers), len(rows), len(cols)), np.nan, np.float32)
-    period = grid.period
-    for origin in range(cols.start // period * period, cols.stop, period) if period else [0]:
+
+    cells = np.full((band_count, len(rows), len(cols)), np.nan, np.float32)
+    if top >= bottom:
+        return cells
+    rows_on_grid = cells[:, top - rows.start : bottom - rows.start]
+    # The columns at which the grid begins: once, or again at every turn of the globe.
+    origins = range(1)
+    if grid.period:
+        origins = range(cols.start // grid.period * grid.period, cols.stop, grid.period)
+    for origin in origins:
         left, right = max(cols.start, origin), min(cols.stop, origin + width)
-        if top < bottom and left < right:
-            inside = box[:, top - rows.start : bottom - rows.start]
-            inside[..., left - cols.start : right - cols.start] = read(
-                slice(top, bottom), slice(left - origin, right - origin)
-            )
-    return box
+        if left < right:
+            piece = read(slice(top, bottom), slice(left - origin, right - origin))
+            rows_on_grid[..., left - cols.start : right - cols.start] = piece
+    return cells

@@ -2,23 +2,26 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import xarray as xr
+from rasterio.io import DatasetReader
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.names import repeated
 from patchimp._folders.folder_layout import RECORD
 from patchimp._folders.location import Location
 from patchimp._rasters.archives import first_bytes
-from patchimp._rasters.arrays import ArrayRaster
-from patchimp._rasters.cubes import NO_NAMES, open_groups, variables
-from patchimp._rasters.files import OpenRaster, is_plainly_open, open_file
+from patchimp._rasters.arrays import array_raster
+from patchimp._rasters.datasets import STAND_IN_NAMES, group_rasters, open_groups
+from patchimp._rasters.files import can_be_reopened, open_dataset_raster, open_file
+from patchimp._rasters.mosaics import NotTilesError, find_mosaics, join_tiles
 from patchimp._rasters.paths import (
-    HDF5,
-    NETCDF,
+    HDF5_SUFFIXES,
+    NETCDF_SUFFIXES,
     file_name,
     find_paths,
     is_zarr,
@@ -27,132 +30,246 @@ from patchimp._rasters.paths import (
 )
 from patchimp._rasters.raster import Raster
 
+# A file, folder, pattern, archive or URL, or an object of xarray or rasterio.
+OneSource: TypeAlias = (
+    str | os.PathLike[str] | xr.DataArray | xr.Dataset | xr.DataTree | DatasetReader
+)
+# What a `rasters` argument takes. A list under a name holds the tiles of one raster.
+Rasters: TypeAlias = OneSource | Iterable[OneSource] | Mapping[str, OneSource | Sequence[OneSource]]
+
+_NO_STEM = "band"  # stands in for the name of a file where there is none
 # What an array is called when nobody has named it: dask's token, or a library's stand-in.
-_NO_NAME = re.compile("|".join([r".*-[0-9a-f]{32}", *NO_NAMES]))
+_NO_NAME = re.compile("|".join([r".*-[0-9a-f]{32}", *STAND_IN_NAMES]))
+_HDF5_SIGNATURE = b"\x89HDF"
 
 
-def open_rasters(rasters: Any, dated: bool = False) -> list[Raster]:
-    """Every raster of a folder, glob, file, list, mapping or xarray object, its layers named.
+class _Container(NamedTuple):
+    """One file or object, whose layers are still to be named."""
+
+    rasters: Mapping[str, Raster]
+    """By the names of their variables. A raster that is no named variable is called ""."""
+    stem: str | None
+    """The name of the file without its suffix, or of the array."""
+
+
+def open_rasters(rasters: Rasters, dated: bool = False) -> list[Raster]:
+    """Open every raster of a folder, glob, file, list, mapping or xarray object, and name it.
 
     With ``dated``, the steps in time of a cube are one layer's, not a layer each.
     """
     is_one = isinstance(rasters, str | os.PathLike | xr.DataArray | xr.Dataset | xr.DataTree)
-    if is_one or not hasattr(rasters, "__iter__"):
-        opened = _open(rasters, dated)
+    opened = []
+    if is_one or not isinstance(rasters, Iterable):
+        opened = _open_unnamed([rasters], dated)
     elif isinstance(rasters, Mapping):
-        opened = [one for name, item in rasters.items() for one in _open(item, dated, str(name))]
+        for name, source in rasters.items():
+            opened += _open_named(source, dated, str(name))
+    elif isinstance(rasters, set | frozenset):
+        opened = _open_unnamed(sorted(rasters, key=str), dated)
     else:
-        items = sorted(rasters, key=str) if isinstance(rasters, set | frozenset) else rasters
-        opened = [one for item in items for one in _open(item, dated)]
+        opened = _open_unnamed(rasters, dated)
     if not opened:
         raise PatchimpError("`rasters` is empty. Give a folder, files or an xarray object.")
-    if twice := repeated(layer for raster in opened for layer in raster.layers):
-        owners = [raster.label for raster in opened if twice[0] in raster.layers]
-        raise PatchimpError(
-            f"Several layers are called {listing(twice)}: see {listing(owners)}. List each raster "
-            "once, or name them with a mapping such as {'spring': 'a.tif', 'autumn': 'b.tif'}."
-            + " Join the files of one dated layer with xarray.open_mfdataset."
-            * dated
-        )
+    _refuse_repeated_layers(opened, dated)
     return opened
 
 
-def _open(item: Any, dated: bool, name: str | None = None) -> list[Raster]:
-    if isinstance(item, xr.DataArray):
-        stem = _array_name(item)
-        raster = ArrayRaster(item, f"the DataArray {name or stem!r}", dated)
-        return _named({"": raster}, stem, name)
-    if isinstance(item, xr.Dataset | xr.DataTree):
-        groups = {"/": item} if isinstance(item, xr.Dataset) else item.to_dict()
-        parts = variables(groups, f"the {type(item).__name__}", dated)
-        return _named(
-            parts, _stem(item.encoding.get("source", "band")) if "" in parts else None, name
-        )
-    if hasattr(item, "read_masks"):  # An open rasterio dataset.
-        if not is_plainly_open(item):
-            stem = "band" if "/vsimem" in item.name else _stem(item.name)
-            return _named({"": OpenRaster(item)}, stem, name)
-        item = item.name
-    if not isinstance(item, str | os.PathLike):
-        raise PatchimpError(
-            "A raster must be a path, a URL, a DataArray or a Dataset, not "
-            f"{type(item).__name__}. For patches that are already cut, use from_arrays."
-        )
-    paths, is_search = find_paths(os.fspath(item))
-    found = {path: held for path in paths if (held := _open_path(path, is_search, dated))}
-    if not found:
-        raise PatchimpError(
-            f"No raster was found in {os.fspath(item)}. Subfolders are not searched."
-        )
-    if len(found) == 1:
-        [(path, own)] = found.items()
-        return _named(own, _stem(path), name)
-    return [
-        raster
-        for path, own in found.items()
-        for raster in _named(own, _stem(path), name and f"{name}_{_stem(path)}")
-    ]
+def layers_of(rasters: Iterable[Raster]) -> dict[str, Raster]:
+    """Return the raster that holds each layer, in the order of the layers."""
+    return {layer: raster for raster in rasters for layer in raster.layers}
 
 
-def _named(parts: Mapping[str, Raster], stem: str | None, name: str | None) -> list[Raster]:
-    """Name the layers of one file or object. The caller's name replaces or precedes their own."""
-    rasters = list(parts.values())
-    if len(rasters) == 1 and len(rasters[0].layers) == 1:
-        [(variable, raster)] = parts.items()
-        is_anonymous = stem == "band"
-        if variable and raster.steps is not None:  # as its steps would be called
-            stem = variable
-        raster.layers = [name or (is_anonymous and raster.layers[0]) or stem or variable or "band"]
-        return rasters
-    for variable, raster in parts.items():
-        raster.layers = _band_names(raster.layers, variable, stem or "band", name)
+def _refuse_repeated_layers(rasters: list[Raster], dated: bool) -> None:
+    repeated_layers = repeated(layer for raster in rasters for layer in raster.layers)
+    if not repeated_layers:
+        return
+    labels = [raster.label for raster in rasters if repeated_layers[0] in raster.layers]
+    message = (
+        f"Several layers are called {listing(repeated_layers)}: see {listing(labels)}. List each "
+        "raster once, or name them with a mapping such as {'spring': 'a.tif', 'autumn': 'b.tif'}."
+    )
+    if dated:
+        message += " Join the files of one dated layer with xarray.open_mfdataset."
+    raise PatchimpError(message)
+
+
+def _open_unnamed(sources: Iterable[OneSource], dated: bool) -> list[Raster]:
+    """Open sources whose layers go by their own names."""
+    containers = []
+    for source in sources:
+        containers += _containers(source, dated)
+    rasters = []
+    for container in _with_tiles_joined(containers):
+        rasters += _named(container, None)
     return rasters
 
 
-def _band_names(labels: Sequence[str], variable: str, stem: str, name: str | None) -> list[str]:
-    if len(labels) == 1:
-        return ["_".join(filter(None, [name, variable]))]
-    if repeated(filter(None, labels)):
-        labels = [""] * len(labels)
-    names = []
-    for number, label in enumerate(labels, 1):
-        # A position or a date means nothing alone; a description does.
-        is_description = label and not label[0].isdigit()
-        prefix = [name, variable] if name or variable or is_description else [stem]
-        names.append("_".join(filter(None, [*prefix, label or str(number)])))
-    return names
+def _open_named(source: OneSource | Sequence[OneSource], dated: bool, name: str) -> list[Raster]:
+    """Open what the user has given a name to."""
+    if isinstance(source, list | tuple):
+        return _named(_Container({"": _open_tiles(source, name)}, None), name)
+    containers = _with_tiles_joined(_containers(source, dated, name))
+    if len(containers) == 1:
+        return _named(containers[0], name)
+    rasters = []
+    for container in containers:
+        rasters += _named(container, f"{name}_{container.stem}" if name else None)
+    return rasters
 
 
-def _array_name(array: xr.DataArray) -> str:
-    if array.name is not None and not _NO_NAME.fullmatch(str(array.name)):
-        return str(array.name)
-    band = array.coords.get("band")
-    if band is not None and band.size == 1 and isinstance(band.item(), str):
-        return str(band.item())
-    return _stem(array.encoding.get("source", "band"))
+def _open_tiles(sources: Sequence[OneSource], name: str) -> Raster:
+    """Open the files that the user has listed under one name, as one raster."""
+    tile_rasters: list[Raster] = []
+    for source in sources:
+        for container in _containers(source, dated=False):
+            tile_rasters += container.rasters.values()
+    if not tile_rasters:
+        raise PatchimpError(f"The list of tiles under {name!r} is empty.")
+    try:
+        return join_tiles(tile_rasters)
+    except NotTilesError as error:
+        raise PatchimpError(
+            f"The list under {name!r} must hold tiles of one raster, but {error}. Give separate "
+            "layers a name each, or merge the files first, as gdalbuildvrt does."
+        ) from error
+
+
+def _with_tiles_joined(containers: list[_Container]) -> list[_Container]:
+    """Replace the files that are tiles of one raster by their mosaic, in the first one's place."""
+    plain_rasters = [container.rasters[""] for container in containers if "" in container.rasters]
+    mosaic_of_tile = {}
+    for mosaic in find_mosaics(plain_rasters):
+        mosaic_of_tile.update(dict.fromkeys(mosaic.tile_rasters, mosaic))
+    joined = []
+    for container in containers:
+        raster = container.rasters.get("")
+        if raster not in mosaic_of_tile:
+            joined.append(container)
+            continue
+        mosaic = mosaic_of_tile[raster]
+        if raster is mosaic.tile_rasters[0]:
+            joined.append(_Container({"": mosaic.raster}, mosaic.stem))
+    return joined
+
+
+def _containers(source: OneSource, dated: bool, name: str | None = None) -> list[_Container]:
+    """Open each file or object that a source stands for. ``name`` serves only messages."""
+    if isinstance(source, xr.DataArray):
+        stem = _array_name(source)
+        raster = array_raster(source, f"the DataArray {name or stem!r}", dated, beside={})
+        return [_Container({"": raster}, stem)]
+    if isinstance(source, xr.Dataset | xr.DataTree):
+        groups = {"/": source} if isinstance(source, xr.Dataset) else source.to_dict()
+        rasters = group_rasters(groups, f"the {type(source).__name__}", dated)
+        file_stem = _stem(source.encoding.get("source", _NO_STEM))
+        return [_Container(rasters, file_stem if "" in rasters else None)]
+    if isinstance(source, str | os.PathLike):
+        return _containers_at(os.fspath(source), dated)
+    if not hasattr(source, "read_masks"):  # which rasterio's datasets of all kinds have
+        raise PatchimpError(
+            "A raster must be a path, a URL, a DataArray or a Dataset, not "
+            f"{type(source).__name__}. For patches that are already cut, use from_arrays."
+        )
+    gdal_name = str(source.name)
+    if can_be_reopened(source):
+        return _containers_at(gdal_name, dated)
+    stem = _NO_STEM if "/vsimem" in gdal_name else _stem(gdal_name)
+    return [_Container({"": open_dataset_raster(source)}, stem)]
+
+
+def _containers_at(text: str, dated: bool) -> list[_Container]:
+    """Open each file of rasters that a path, a pattern or a URL stands for."""
+    paths, is_search = find_paths(text)
+    containers = []
+    for path in paths:
+        rasters = _open_path(path, is_search, dated)
+        if rasters:
+            containers.append(_Container(rasters, _stem(path)))
+    if not containers:
+        raise PatchimpError(f"No raster was found in {text}. Subfolders are not searched.")
+    return containers
 
 
 def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
+    """Open a file's rasters with GDAL or xarray. What a search found may turn out to have none."""
     if is_search and not may_be_raster(path):
         return {}
     suffix = file_name(path).suffix.lower()
-    is_hdf5 = suffix in HDF5 or (not is_search and first_bytes(path).startswith(b"\x89HDF"))
-    if is_hdf5 and suffix not in NETCDF:  # GDAL knows some products' grids, and xarray the rest.
-        with suppress(PatchimpError):
+    is_hdf5 = suffix in HDF5_SUFFIXES
+    if not is_search:
+        is_hdf5 = is_hdf5 or first_bytes(path).startswith(_HDF5_SIGNATURE)
+    if is_zarr(path) or suffix in NETCDF_SUFFIXES:
+        return _open_with_xarray(path, is_search, dated)
+    if is_hdf5:
+        with suppress(PatchimpError):  # GDAL knows some products' grids, and xarray the rest.
             return open_file(path)
-    if is_zarr(path) or suffix in NETCDF or is_hdf5:
-        if is_search and is_zarr(path) and Location(path).child(RECORD).exists():
-            return {}
-        groups = open_groups(path)
-        root = groups["/"]
-        is_own_output = is_search and ("point" in root.dims or "patchimp_format" in root.attrs)
-        return {} if is_own_output else variables(groups, path, dated)
+        return _open_with_xarray(path, is_search, dated)
     try:
         return open_file(path)
     except PatchimpError:
         if is_search and not must_be_raster(path):
             return {}
         raise
+
+
+def _open_with_xarray(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
+    """Open a file's variables. A search passes over the stores and results of patchimp."""
+    if is_search and is_zarr(path) and Location(path).child(RECORD).exists():
+        return {}
+    groups = open_groups(path)
+    root = groups["/"]
+    if is_search and ("point" in root.dims or "patchimp_format" in root.attrs):
+        return {}
+    return group_rasters(groups, path, dated)
+
+
+def _named(container: _Container, name: str | None) -> list[Raster]:
+    """Name the layers of one file or object. The user's ``name`` replaces or precedes their own."""
+    layer_count = sum(len(raster.layers) for raster in container.rasters.values())
+    named = []
+    for variable, raster in container.rasters.items():
+        if layer_count == 1:
+            layers = [name or _lone_layer_name(raster, variable, container.stem)]
+        else:
+            layers = _band_names(raster.layers, variable, container.stem or _NO_STEM, name)
+        named.append(replace(raster, layers=layers))
+    return named
+
+
+def _lone_layer_name(raster: Raster, variable: str, stem: str | None) -> str:
+    """Name the only layer of a file or object, by its stem wherever that means something."""
+    if variable and raster.steps is not None:  # as its steps would be called
+        return variable
+    [band_label] = raster.layers
+    if stem == _NO_STEM and band_label:
+        return band_label
+    return stem or variable or _NO_STEM
+
+
+def _band_names(labels: Sequence[str], variable: str, stem: str, name: str | None) -> list[str]:
+    """Name the layers of one variable, from its bands' own labels."""
+    prefix = [word for word in (name, variable) if word]
+    if len(labels) == 1:
+        return ["_".join(prefix)]
+    if repeated(label for label in labels if label):
+        labels = [""] * len(labels)
+    layers = []
+    for number, label in enumerate(labels, 1):
+        # A position or a date means nothing alone; a description does.
+        is_description = label != "" and not label[0].isdigit()
+        words = prefix if prefix or is_description else [stem]
+        layers.append("_".join([*words, label or str(number)]))
+    return layers
+
+
+def _array_name(array: xr.DataArray) -> str:
+    """Return an array's own name, or else that of its only band or of its file."""
+    if array.name is not None and not _NO_NAME.fullmatch(str(array.name)):
+        return str(array.name)
+    band = array.coords.get("band")
+    if band is not None and band.size == 1 and isinstance(band.item(), str):
+        return str(band.item())
+    return _stem(array.encoding.get("source", _NO_STEM))
 
 
 def _stem(path: str) -> str:

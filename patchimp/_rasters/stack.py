@@ -1,17 +1,70 @@
-"""Put rasters on one grid, and points in its cells."""
+"""Put rasters on one grid, and cut their cells by that grid's rows and columns."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
-from functools import cache, reduce
-from typing import Any
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, unknown
-from patchimp._rasters.grid import Grid
-from patchimp._rasters.raster import Raster
-from patchimp._rasters.sources import open_rasters
-from patchimp._rasters.warping import WarpedRaster
+from patchimp._rasters.code_search import CodeSearch
+from patchimp._rasters.grid import Grid, Tile
+from patchimp._rasters.raster import Codes, Raster
+from patchimp._rasters.sources import Rasters, layers_of, open_rasters
+from patchimp._rasters.steps import NO_STEP
+from patchimp._rasters.warping import AlignedRaster, WarpedRaster
+from patchimp._rasters.windows import cut_tile, cut_windows
+
+
+class PlacedRaster(NamedTuple):
+    """One raster of a stack. Stores and maps both cut it here, by the stack's rows and columns."""
+
+    raster: AlignedRaster
+    top: int
+    left: int
+    """The stack's row and column of the raster's north-west cell."""
+    frame: Grid | None
+    """The stack's grid, if the cells beyond its edges count as missing."""
+
+    def cut_windows(
+        self,
+        rows: np.ndarray,
+        cols: np.ndarray,
+        size: int,
+        moments: np.ndarray | None = None,
+        search: CodeSearch | None = None,
+    ) -> np.ndarray:
+        """Return the (point, band, row, col) windows about some cells.
+
+        A dated cube needs the points' ``moments``, and gives NaN to those that no step holds.
+        """
+        raster = self.raster
+        raster_rows, raster_cols = rows - self.top, cols - self.left
+        if raster.steps is None or moments is None:
+            windows = cut_windows(raster, raster_rows, raster_cols, size, search)
+        else:
+            windows = np.full((len(rows), len(raster.layers), size, size), np.nan, np.float32)
+            steps = raster.steps.holding(moments)
+            for step in np.unique(steps[steps != NO_STEP]).tolist():
+                points = steps == step
+                windows[points] = cut_windows(
+                    raster.at_step(step), raster_rows[points], raster_cols[points], size, search
+                )
+        if self.frame is not None:
+            from_centre = np.arange(size) - size // 2
+            cell_rows = rows.reshape(-1, 1, 1, 1) + from_centre[:, None]
+            cell_cols = cols.reshape(-1, 1, 1, 1) + from_centre
+            np.copyto(windows, np.nan, where=~self.frame.holds(cell_rows, cell_cols))
+        return windows
+
+    def cut_tile(self, tile: Tile, search: CodeSearch | None = None) -> np.ndarray:
+        """Return the (band, row, col) values of a tile."""
+        cells = cut_tile(self.raster, tile.moved(-self.top, -self.left), search)
+        if self.frame is not None:
+            is_in_frame = self.frame.holds(np.array(tile.rows)[:, None], np.array(tile.cols))
+            np.copyto(cells, np.nan, where=~is_in_frame)
+        return cells
 
 
 @dataclass(frozen=True)
@@ -19,7 +72,7 @@ class Stack:
     """Rasters whose cells coincide, though their extents may differ."""
 
     grid: Grid
-    rasters: list[Raster]
+    rasters: list[AlignedRaster]
     offsets: list[tuple[int, int]]
     """The grid's row and column of each raster's north-west cell."""
     is_framed: bool
@@ -31,35 +84,50 @@ class Stack:
 
     @property
     def warped_layers(self) -> list[str]:
-        return [name for r in self.rasters if isinstance(r, WarpedRaster) for name in r.layers]
+        warped = [raster for raster in self.rasters if isinstance(raster, WarpedRaster)]
+        return [layer for raster in warped for layer in raster.layers]
 
     @property
-    def bounds(self) -> tuple[float, ...]:
+    def placed_rasters(self) -> list[PlacedRaster]:
+        frame = self.grid if self.is_framed else None
+        return [
+            PlacedRaster(raster, top, left, frame)
+            for raster, (top, left) in zip(self.rasters, self.offsets, strict=True)
+        ]
+
+    @property
+    def bounds(self) -> tuple[float, float, float, float]:
+        """The western, southern, eastern and northern edge of all the layers together."""
         if self.is_framed:
             return self.grid.bounds
-        each = np.array([raster.grid.bounds for raster in self.rasters])
-        return (*each[:, :2].min(axis=0), *each[:, 2:].max(axis=0))
+        wests, souths, easts, norths = np.array([raster.grid.bounds for raster in self.rasters]).T
+        return wests.min(), souths.min(), easts.max(), norths.max()
+
+    def with_codes(self, codes: Codes) -> "Stack":
+        return replace(self, rasters=[raster.with_codes(codes) for raster in self.rasters])
 
     def coverage(self, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-        """For each raster, whether each point lies on it."""
+        """Tell, for each raster, which of some points lie on it."""
         rows, cols = self.grid.locate(x, y)
-        framed = self.grid.holds(rows, cols) | (not self.is_framed)
-
-        @cache  # as most rasters have the same extent
-        def within(extent: Grid | WarpedRaster, top: int, left: int) -> np.ndarray:
-            return framed & extent.holds(rows - top, cols - left)
-
-        extents = (r if isinstance(r, WarpedRaster) else r.grid for r in self.rasters)
-        return [within(own, *offset) for own, offset in zip(extents, self.offsets, strict=True)]
+        is_in_frame = self.grid.holds(rows, cols) if self.is_framed else True
+        masks = []
+        mask_of_extent: dict[Hashable, np.ndarray] = {}  # Most rasters have the same extent.
+        for raster, top, left, _ in self.placed_rasters:
+            original = raster.original if isinstance(raster, WarpedRaster) else raster
+            extent = original.grid, original.covered_tiles
+            if extent not in mask_of_extent:
+                mask_of_extent[extent] = is_in_frame & raster.holds(rows - top, cols - left)
+            masks.append(mask_of_extent[extent])
+        return masks
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Whether each point lies on any raster."""
+        """Tell which of some points lie on any raster."""
         return reduce(np.logical_or, self.coverage(x, y))
 
 
-def align(rasters: list[Raster], like: Any, categorical: Collection[str]) -> Stack:
-    """The rasters on the first one's grid, or warped where need be onto that of ``like``."""
-    reference = rasters[0] if like is None else _reference(rasters, like)
+def align(rasters: list[Raster], like: Rasters | None, categorical: Collection[str]) -> Stack:
+    """Stack rasters on the first one's grid, or warped where need be onto that of ``like``."""
+    reference = rasters[0] if like is None else _raster_meant_by(like, rasters)
     if reference.grid.is_rotated:
         raise PatchimpError(
             f"{reference.label} is rotated, so its rows do not run from north to south. Name a "
@@ -67,14 +135,15 @@ def align(rasters: list[Raster], like: Any, categorical: Collection[str]) -> Sta
         )
     grid = reference.grid.upright()
     if grid.crs is None:
-        grid = replace(grid, crs=next((r.grid.crs for r in rasters if r.grid.crs), None))
+        known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
+        grid = replace(grid, crs=known_crss[0] if known_crss else None)
     stack = on_grid(rasters, grid, categorical, is_framed=like is not None)
     if like is None and stack.warped_layers:
-        raster = next(r.source for r in stack.rasters if isinstance(r, WarpedRaster))
+        layer, reference_layer = stack.warped_layers[0], reference.layers[0]
         raise PatchimpError(
-            f"Layer {raster.layers[0]!r} ({raster.grid}) is not on the grid of "
-            f"{reference.layers[0]!r} ({reference.grid}). Name the grid to warp onto, as in "
-            f"like={reference.layers[0]!r}, or keep it on its own grid with add_patches."
+            f"Layer {layer!r} ({layers_of(rasters)[layer].grid}) is not on the grid of "
+            f"{reference_layer!r} ({reference.grid}). Name the grid to warp onto, as in "
+            f"like={reference_layer!r}, or keep it on its own grid with add_patches."
         )
     return stack
 
@@ -82,22 +151,29 @@ def align(rasters: list[Raster], like: Any, categorical: Collection[str]) -> Sta
 def on_grid(
     rasters: list[Raster], grid: Grid, categorical: Collection[str], is_framed: bool
 ) -> Stack:
-    """The rasters on a north-up grid, warped where their cells are not its own."""
-    aligned, offsets = [], []
+    """Stack rasters on a north-up grid, warped where their cells are not its own."""
+    aligned: list[AlignedRaster] = []
+    offsets = []
     for raster in rasters:
         offset = None if raster.grid.is_rotated else grid.offset_of(raster.grid.upright())
-        aligned.append(WarpedRaster(raster, grid, categorical) if offset is None else raster)
-        offsets.append(offset or (0, 0))
+        if offset is None:
+            aligned.append(WarpedRaster.of(raster, grid, categorical))
+            offsets.append((0, 0))
+        else:
+            aligned.append(raster)
+            offsets.append(offset)
     return Stack(grid, aligned, offsets, is_framed)
 
 
-def _reference(rasters: list[Raster], like: Any) -> Raster:
-    owners = {layer: raster for raster in rasters for layer in raster.layers}
-    if isinstance(like, str) and like in owners:
-        return owners[like]
+def _raster_meant_by(like: Rasters, rasters: list[Raster]) -> Raster:
+    """Return the raster of the layer that ``like`` names, or else open ``like`` itself."""
+    raster_of_layer = layers_of(rasters)
+    if isinstance(like, str) and like in raster_of_layer:
+        return raster_of_layer[like]
     try:
         return open_rasters(like)[0]
     except PatchimpError as error:
-        if isinstance(like, str) and not set(like) & set("./\\"):
-            raise unknown("layer for `like`", like, owners) from error
+        looks_like_a_name = isinstance(like, str) and not set(like) & set("./\\")
+        if looks_like_a_name:
+            raise unknown("layer for `like`", like, raster_of_layer) from error
         raise

@@ -1,11 +1,10 @@
 """A raster seen on another grid."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from rasterio import Affine
@@ -13,142 +12,188 @@ from rasterio.enums import Resampling
 from rasterio.io import MemoryFile
 from rasterio.vrt import WarpedVRT
 
-from patchimp._rasters.grid import Grid, reproject
-from patchimp._rasters.raster import Raster, ReadCells, read_box
+from patchimp._rasters.code_search import CodeSearch
+from patchimp._rasters.coding import Coding
+from patchimp._rasters.grid import Grid, Pair, Tile, reproject
+from patchimp._rasters.raster import Codes, Raster, ReadCells, read_tile
+from patchimp._rasters.steps import Steps
 
 # GDAL will not warp without a CRS. Where either is unknown, this stands for both.
 _ANY_CRS = "EPSG:3857"
+_CHUNK_SIDE = 256  # in the original's cells
+_SMALLEST_CHUNK_SIDE = 8  # in warped cells
 
 
-class WarpedRaster(Raster):
-    """Warps only the boxes that are read: nearest for categorical layers, else bilinear.
+@dataclass(frozen=True, eq=False)
+class WarpedRaster:
+    """Warps only the tiles that are read: nearest for categorical layers, else bilinear.
 
-    A cell's value does not depend on the box it is read in, because the transformation is exact
-    and the kernel's width is fixed. GDAL's defaults would approximate both anew for each box.
+    A cell's value does not depend on the tile it is read in, because the transformation is exact
+    and the kernel's width is fixed. GDAL's defaults would approximate both anew for each tile.
     """
 
-    def __init__(self, source: Raster, grid: Grid, categorical: Collection[str]) -> None:
-        self.label, self.layers, self.grid = source.label, source.layers, grid
-        self.source, self.steps = source, source.steps
-        self.codings = source.codings  # the same list, so that codes added here apply there
-        self._is_categorical = np.array([layer in categorical for layer in source.layers])
-        self._shrink = _source_cells_per_cell(source.grid, grid)
-        side = int(np.clip(256 / self._shrink.max(), 8, 256))
-        self.block = (side, side)
-        self.cell_bytes = 3 * source.cell_bytes * float(self._shrink.prod())
+    original: Raster
+    grid: Grid
+    is_categorical: np.ndarray  # of each band
+    rows_per_cell: float
+    """How many of the original's rows a warped cell spans, and at least 1."""
+    cols_per_cell: float
+
+    @classmethod
+    def of(cls, original: Raster, grid: Grid, categorical: Collection[str]) -> "WarpedRaster":
+        is_categorical = np.array([layer in categorical for layer in original.layers])
+        return cls(original, grid, is_categorical, *_cells_spanned(original.grid, grid))
+
+    @property
+    def label(self) -> str:
+        return self.original.label
+
+    @property
+    def layers(self) -> list[str]:
+        return self.original.layers
+
+    @property
+    def codings(self) -> list[Coding]:
+        return self.original.codings
+
+    @property
+    def steps(self) -> Steps | None:
+        return self.original.steps
+
+    @property
+    def chunk_shape(self) -> tuple[int, int]:
+        side = int(_CHUNK_SIDE / max(self.rows_per_cell, self.cols_per_cell))
+        return max(side, _SMALLEST_CHUNK_SIDE), max(side, _SMALLEST_CHUNK_SIDE)
+
+    @property
+    def cell_bytes(self) -> float:
+        # The original's cells are held as read, in a file in memory, and in GDAL's own buffer.
+        return 3 * self.original.cell_bytes * (self.rows_per_cell * self.cols_per_cell)
+
+    def at_step(self, step: int) -> "WarpedRaster":
+        return replace(self, original=self.original.at_step(step))
+
+    def with_codes(self, codes: Codes) -> "WarpedRaster":
+        return replace(self, original=self.original.with_codes(codes))
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        """Whether the source lies under these cells' centres."""
-        source = self.source.grid
-        return source.holds(*source.cells_of(self.grid, rows + 0.5, cols + 0.5))
+        """Tell whether the original lies under these cells' centres."""
+        return self.original.holds(*self.original.grid.cells_of(self.grid, rows + 0.5, cols + 0.5))
 
     @contextmanager
-    def open(self) -> Iterator[ReadCells]:
-        with self.source.open() as read:
-            yield partial(self._read, read)
+    def open(self, search: CodeSearch | None = None) -> Iterator[ReadCells]:
+        """Give a function that reads values. A ``search`` sees the cells before any blending."""
+        with self.original.open(search) as read_original:
+            yield partial(self._read, read_original)
 
-    def _read(self, read: ReadCells, rows: slice, cols: slice) -> np.ndarray:
-        part = self.grid.part(
-            rows.start, cols.start, rows.stop - rows.start, cols.stop - cols.start
-        )
-        warped = np.full((len(self.layers), part.height, part.width), np.nan, np.float32)
-        under_rows, under_cols = self._box_under(part)
-        if not under_rows or not under_cols:
+    def _read(self, read_original: ReadCells, rows: slice, cols: slice) -> np.ndarray:
+        target = self.grid.part(Tile(range(rows.start, rows.stop), range(cols.start, cols.stop)))
+        warped = np.full((len(self.layers), target.height, target.width), np.nan, np.float32)
+        tile_under = self._tile_under(target)
+        if not tile_under.size:
             return warped
-        cells = read_box(self.source, read, under_rows, under_cols)
-        under = self.source.grid.part(under_rows.start, under_cols.start, *cells.shape[1:])
-        for method, bands in (
-            (Resampling.nearest, self._is_categorical),
-            (Resampling.bilinear, ~self._is_categorical),
-        ):
-            for turn in _copies(under, part) if bands.any() else []:
-                warped[bands] = np.fmax(warped[bands], self._warp(cells[bands], turn, part, method))
+        cells = read_tile(read_original, self.original.grid, len(self.layers), tile_under)
+        for cells_grid in _turns_of_the_globe(self.original.grid.part(tile_under), target):
+            for resampling, bands in (
+                (Resampling.nearest, self.is_categorical),
+                (Resampling.bilinear, ~self.is_categorical),
+            ):
+                if bands.any():
+                    piece = self._warp(cells[bands], cells_grid, target, resampling)
+                    warped[bands] = np.fmax(warped[bands], piece)
         return warped
 
-    def _box_under(self, part: Grid) -> tuple[range, range]:
-        source = self.source.grid
-        rows, cols = source.cells_of(part, *_lattice(part))
-        known = np.isfinite(rows) & np.isfinite(cols)
-        if not known.any():
-            return range(0), range(0)
-        margin = int(self._shrink.max()) + 3
-        rows, cols = rows[known], cols[known]
-        down = _span(rows, margin, source.height)
-        if source.period is None or source.width < source.period:
-            return down, _span(cols, margin, source.width)
-        cols = np.unwrap(cols, period=source.period)
-        if np.ptp(cols) + 2 * margin >= source.period:
-            return down, range(-margin, source.period + margin)
-        return down, range(int(cols.min()) - margin, int(cols.max()) + margin)
+    def _tile_under(self, target: Grid) -> Tile:
+        """Return the original's cells that warping onto ``target`` needs, which may be none."""
+        grid = self.original.grid
+        rows, cols = grid.cells_of(target, *_lattice(target))
+        has_place = np.isfinite(rows) & np.isfinite(cols)
+        if not has_place.any():
+            return Tile(range(0), range(0))
+        rows, cols = rows[has_place], cols[has_place]
+        margin = int(max(self.rows_per_cell, self.cols_per_cell)) + 3  # for the kernel
+        needed_rows = _range_about(rows, margin, grid.height)
+        if grid.period is None or grid.width < grid.period:
+            return Tile(needed_rows, _range_about(cols, margin, grid.width))
 
-    def _warp(self, cells: np.ndarray, source: Grid, target: Grid, method: Any) -> np.ndarray:
-        has_crs = source.crs is not None and target.crs is not None
+        cols = np.unwrap(cols, period=grid.period)
+        if np.ptp(cols) + 2 * margin >= grid.period:
+            return Tile(needed_rows, range(-margin, grid.period + margin))
+        return Tile(needed_rows, range(int(cols.min()) - margin, int(cols.max()) + margin))
 
-        def profile(grid: Grid) -> dict[str, Any]:
-            crs, transform = grid.crs if has_crs else _ANY_CRS, Affine(*grid.affine)
-            shape = {"height": grid.height, "width": grid.width}
-            return {"crs": crs, "transform": transform, "nodata": np.nan, **shape}
+    def _warp(
+        self, cells: np.ndarray, cells_grid: Grid, target: Grid, resampling: Resampling
+    ) -> np.ndarray:
+        """Warp (band, row, col) values from their grid onto another."""
+        has_crs = cells_grid.crs is not None and target.crs is not None
+
+        def profile(grid: Grid) -> dict[str, object]:
+            return {
+                "crs": grid.crs if has_crs else _ANY_CRS,
+                "transform": Affine(*grid.affine),
+                "nodata": np.nan,
+                "height": grid.height,
+                "width": grid.width,
+            }
 
         options = {
-            "YSCALE": 1 / self._shrink[0],
-            "XSCALE": 1 / self._shrink[1],
+            "resampling": resampling,
+            "tolerance": 1e-9,
+            "YSCALE": 1 / self.rows_per_cell,
+            "XSCALE": 1 / self.cols_per_cell,
             "UNIFIED_SRC_NODATA": "NO",
         }
         with MemoryFile() as memory:
-            with memory.open("GTiff", count=len(cells), dtype="float32", **profile(source)) as file:
+            with memory.open(
+                "GTiff", count=len(cells), dtype="float32", **profile(cells_grid)
+            ) as file:
                 file.write(cells)
-            with (
-                memory.open() as file,
-                WarpedVRT(
-                    file, resampling=method, tolerance=1e-9, **profile(target), **options
-                ) as warped,
-            ):
+            with memory.open() as file, WarpedVRT(file, **profile(target), **options) as warped:
                 return np.asarray(warped.read())
 
 
-def with_source(raster: Raster, change: Callable[[Any], Raster]) -> Raster:
-    """The raster with a change made to its own cells, before any warping."""
-    if not isinstance(raster, WarpedRaster):
-        return change(raster)
-    changed = copy(raster)
-    changed.source = change(raster.source)
-    return changed
+# A raster on the grid of a stack, as it is or warped.
+AlignedRaster: TypeAlias = Raster | WarpedRaster
 
 
-def _lattice(grid: Grid) -> list[np.ndarray]:
-    """Rows and columns spread over a grid, its edges included."""
-    axes = np.linspace(0, grid.height, 17), np.linspace(0, grid.width, 17)
-    return [axis.ravel() for axis in np.meshgrid(*axes)]
+def _lattice(grid: Grid) -> Pair:
+    """Return the rows and columns of positions spread over a grid, its edges included."""
+    rows, cols = np.meshgrid(np.linspace(0, grid.height, 17), np.linspace(0, grid.width, 17))
+    return rows.ravel(), cols.ravel()
 
 
-def _copies(source: Grid, target: Grid) -> list[Grid]:
-    """The source at each turn of the globe where the target's cells will look for it."""
-    if not source.in_degrees:
-        return [source]
-    x, _ = reproject(*target.to_world(*_lattice(target)), target.crs, source.crs)
-    x = x[np.isfinite(x)]
-    west, _, east, _ = source.bounds
-    a, b, c, *rest = source.affine
-    return [
-        replace(source, affine=(a, b, c + turn, *rest))
-        for turn in (-360, 0, 360)
-        if west + turn <= x.max() and east + turn >= x.min()
-    ]
+def _turns_of_the_globe(grid: Grid, target: Grid) -> list[Grid]:
+    """Return a grid at each turn of the globe where the target's cells will look for it."""
+    if not grid.in_degrees:
+        return [grid]
+    longitudes, _ = reproject(*target.to_world(*_lattice(target)), target.crs, grid.crs)
+    longitudes = longitudes[np.isfinite(longitudes)]
+    west, _, east, _ = grid.bounds
+    turned_grids = []
+    for turn in (-360, 0, 360):
+        if west + turn <= longitudes.max() and east + turn >= longitudes.min():
+            turned = grid.transform._replace(x_origin=grid.transform.x_origin + turn)
+            turned_grids.append(replace(grid, affine=tuple(turned)))
+    return turned_grids
 
 
-def _span(cells: np.ndarray, margin: int, size: int) -> range:
-    return range(max(int(cells.min()) - margin, 0), min(int(cells.max()) + margin, size))
+def _range_about(positions: np.ndarray, margin: int, size: int) -> range:
+    """Return the rows or columns, of ``size`` in all, within a margin of some positions."""
+    return range(max(int(positions.min()) - margin, 0), min(int(positions.max()) + margin, size))
 
 
-def _source_cells_per_cell(source: Grid, target: Grid) -> np.ndarray:
-    """How many source rows and columns a target cell spans, at least 1, where the two overlap."""
+def _cells_spanned(original: Grid, target: Grid) -> tuple[float, float]:
+    """Return how many of the original's rows and columns a target cell spans, and at least 1."""
+    # It is measured at the target's centre, or at the original's if that one is off the original.
     row, col = np.array([target.height / 2]), np.array([target.width / 2])
-    if not source.holds(*source.cells_of(target, row, col)).all():
-        row, col = target.cells_of(source, [source.height / 2], [source.width / 2])
-    cells = np.array(source.cells_of(target, row + np.array([0, 1, 0]), col + np.array([0, 0, 1])))
+    if not original.holds(*original.cells_of(target, row, col)).all():
+        row, col = target.cells_of(original, [original.height / 2], [original.width / 2])
+    # That place, then one cell down, then one cell to the right.
+    rows, cols = original.cells_of(target, row + np.array([0, 1, 0]), col + np.array([0, 0, 1]))
     with np.errstate(invalid="ignore"):
-        steps = cells[:, 1:] - cells[:, :1]
-        if source.in_degrees and not source.is_rotated:
-            turn = 360 / abs(source.affine[0])
-            steps[1] -= turn * np.round(steps[1] / turn)
-    return np.fmax(np.nan_to_num(np.hypot(*steps.T), posinf=1), 1)
+        row_steps, col_steps = rows[1:] - rows[0], cols[1:] - cols[0]
+        if original.in_degrees and not original.is_rotated:
+            cols_per_turn = 360 / abs(original.transform.x_per_col)
+            col_steps -= cols_per_turn * np.round(col_steps / cols_per_turn)
+    spans = np.nan_to_num([np.hypot(*row_steps), np.hypot(*col_steps)], posinf=1)
+    return max(float(spans[0]), 1.0), max(float(spans[1]), 1.0)

@@ -13,7 +13,6 @@ from rasterio import Affine
 import patchimp as pi
 from patchimp._cli import main
 from patchimp._extraction import cutting
-from patchimp._extraction.cutting import Cutter, cut_into_memory
 from patchimp._extraction.layers import reopen_layers
 from tests.rasters.synthetic import NORTH, WEST, at, centres, channels, field, layer, patch, write
 
@@ -148,9 +147,99 @@ def test_the_record_in_a_store_cuts_the_same_patches_again(raster, tmp_path):
     patches = store["patches"]
     reopen = partial(reopen_layers, patches.attrs, list(rasters))
     layers = reopen(dict(reversed(rasters.items()), extra=raster), date=2003)
-    cutter = Cutter(layers, points[["x", "y"]].values, None, 3)
-    assert_array_equal(cut_into_memory(cutter, progress=False), patches)
+    rows, cols = layers.stack.grid.locate(points["x"].values, points["y"].values)
+    assert_array_equal(layers.cut_patches(rows, cols, 3), patches)
     with pytest.raises(pi.PatchimpError, match="lack the layers 'height', 'cover'"):
         reopen(steps(DAYS))
     with pytest.raises(pi.PatchimpError, match="carries the nodata code"):
         reopen(rasters | {"height": layer(nodata=0)})
+
+
+def bounded(edges, ends=None):
+    """A Dataset whose steps are dated in the middle of their bounds."""
+    starts, ends = (edges[:-1], edges[1:]) if ends is None else (edges, ends)
+    middles = [start + (end - start) / 2 for start, end in zip(starts, ends, strict=True)]
+    cube = steps(middles).to_dataset().assign(time_bnds=(("time", "nv"), np.c_[starts, ends]))
+    cube["time"].attrs["bounds"] = "time_bnds"
+    cube["time"].encoding.update(units="days since 2000-01-01", dtype="f8")
+    return cube
+
+
+MONTHS = pd.date_range("2010-01-01", periods=13, freq="MS")
+IN_MONTHS = {"2010-01-01": 0, "2010-06-10": 5, "2010-06-20": 5, "2010-11-01": 10, "2010-12-31": 11}
+
+
+@pytest.mark.parametrize("calendar", ["standard", "360_day", "noleap"])
+@pytest.mark.parametrize("form", ["memory", "reversed", "zarr", "file", "undecoded", "DataArray"])
+def test_a_date_gets_the_step_whose_bounds_hold_it(tmp_path, form, calendar):
+    pytest.importorskip("netCDF4")
+    cube = bounded(xr.date_range("2010-01-01", periods=13, freq="MS", calendar=calendar))
+    cube.to_netcdf(path := tmp_path / "a.nc")
+    if form == "zarr":
+        cube.to_zarr(path := tmp_path / "a.zarr", consolidated=False)
+    with xr.open_dataset(tmp_path / "a.nc", decode_times=form != "undecoded") as opened:
+        sources = {
+            "memory": cube,
+            "reversed": cube.isel(time=slice(None, None, -1)),
+            "undecoded": opened,
+            "DataArray": opened["ndvi"].isel(time=[0, 3, 5, 10, 11]),
+        }
+        assert taken(sources.get(form, path), list(IN_MONTHS)) == list(IN_MONTHS.values())
+
+
+def test_bounds_in_months_and_bounds_that_name_the_last_day():
+    attrs = {"units": "months since 2010-01-01", "bounds": "edges"}
+    edges = ("time", "nv"), np.c_[0:12, 1:13]
+    in_months = steps(np.arange(1, 13)).to_dataset().assign(edges=edges)
+    in_months["time"].attrs.update(attrs)  # dated at the ends of their months
+    to_last_days = bounded(MONTHS[:-1], MONTHS[1:] - pd.Timedelta(days=1))
+    for cube in (in_months, to_last_days):
+        assert taken(cube, [*IN_MONTHS, "2010-01-31T15:00"]) == [*IN_MONTHS.values(), 0]
+
+
+def test_a_date_that_no_bounds_hold_gets_no_step():
+    cube = bounded(MONTHS).drop_isel(time=5)
+    with pytest.warns(pi.PatchimpWarning, match="2 of 3 points are dated outside the time bounds"):
+        assert_array_equal(taken(cube, ["2010-06-10", "2010-07-01", "2011"]), [np.nan, 6, np.nan])
+    with pytest.raises(pi.PatchimpError, match=r"No point has a date.*within the time bounds"):
+        taken(cube, [2015])
+
+
+def test_overlapping_bounds_cannot_choose_and_leave_it_to_the_dates():
+    running_means = bounded(MONTHS[:-3], MONTHS[3:])
+    assert taken(running_means, ["2010-02-20", "2010-03-20"]) == [0, 1]
+
+
+def test_lost_bounds_are_refused_unless_the_dates_are_plainly_starts():
+    array = bounded(MONTHS)["ndvi"]
+    with pytest.raises(pi.PatchimpError, match=r"'time_bnds', which is absent.*assign_coords"):
+        taken(array, ["2010-06-10"])
+    assert taken(array.assign_coords(time=MONTHS[:-1]), ["2010-06-10"]) == [5]
+    still_naming = array.assign_coords(time=("time", MONTHS[:-1], {"bounds": "time_bnds"}))
+    assert taken(still_naming, ["2010-06-10"]) == [5]
+
+
+def test_a_map_goes_by_the_bounds_too():
+    cube = bounded(MONTHS)
+    store = pi.extract(cube, at((5, 7), (6, 8), (9, 9)).assign(day=2010), window=1, time="day")
+    draw = partial(pi.map_attribution, lambda x: x[:, 0, 0, 0], store, cube)
+    assert_array_equal(draw(time="2010-06-10")["prediction"].squeeze(), field() + 50_000)
+    with pytest.raises(pi.PatchimpError, match="no step whose time bounds hold 2011"):
+        draw(time=2011)
+
+
+@pytest.mark.parametrize(
+    "dates",
+    ["2020.06 2020.11", "2020.1", "2020.6 2020.11", "2020 2020.11", "2020.153", "2020.0615"],
+)
+def test_decimals_that_may_be_months_or_days_are_refused(tmp_path, dates):
+    at(*[(0, 0)] * len(dates.split())).assign(when=dates.split()).to_csv(tmp_path / "points.csv")
+    cube = steps(pd.date_range("2020-01-01", periods=12, freq="MS"))
+    with pytest.raises(pi.PatchimpError, match=r"may be a month or a day.*2020-11"):
+        pi.extract(cube, tmp_path / "points.csv", window=1, time="when")
+
+
+def test_months_as_text_and_plain_fractions_of_years_are_read():
+    cube = steps(pd.date_range("2020-01-01", periods=12, freq="MS"))
+    assert taken(cube, ["2020.06", "2020.11", "2020-10"]) == [5, 10, 9]
+    assert taken(cube, [2020.11, 2020.875]) == [1, 10]

@@ -14,7 +14,7 @@ from rasterio.windows import Window
 import patchimp as pi
 from patchimp._extraction import cutting
 from patchimp._rasters import windows
-from patchimp._rasters.files import FileRaster
+from patchimp._rasters.files import FileSource
 from tests.rasters.synthetic import (
     CELL,
     NORTH,
@@ -207,7 +207,7 @@ def test_patches_agree_with_rasterios_windowed_reads(tmp_path_factory, data):
     path = write(folder / "a.tif", values, transform, nodata=7, **blocks)
     points = at(*(rng.random((number(1, 12), 2)) * shape[1:] - 0.5), transform=transform)
     with pytest.MonkeyPatch.context() as limits:
-        limits.setattr(windows, "BOX_BYTES", data.draw(st.sampled_from([1, 5000, 1 << 25])))
+        limits.setattr(windows, "READ_BYTES", data.draw(st.sampled_from([1, 5000, 1 << 25])))
         limits.setattr(cutting, "TASK_BYTES", data.draw(st.sampled_from([2000, 1 << 25])))
         store = pi.extract(path, points, window=window)
     with rasterio.open(path) as raster:
@@ -222,13 +222,13 @@ def test_only_the_blocks_under_windows_are_read(tmp_path, monkeypatch):
     path = write(
         tmp_path / "a.tif", field(320, 320), NORTH_UP, tiled=True, blockxsize=16, blockysize=16
     )
-    read, blocks = FileRaster._read, []
+    read, blocks = FileSource._read, []
 
     def noting(self, dataset, rows, cols):
         down, across = (range(s.start // 16, (s.stop - 1) // 16 + 1) for s in (rows, cols))
         blocks.extend((row, col) for row in down for col in across)
         return read(self, dataset, rows, cols)
 
-    monkeypatch.setattr(FileRaster, "_read", noting)
+    monkeypatch.setattr(FileSource, "_read", noting)
     pi.extract(path, at((5, 5), (300, 300), (8, 9), (24, 24), (160, 8), (7, 7)), window=3)
     assert sorted(blocks) == [(0, 0), (1, 1), (9, 0), (10, 0), (18, 18)]

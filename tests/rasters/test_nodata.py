@@ -1,5 +1,7 @@
 """Which cells are missing."""
 
+import re
+
 import numpy as np
 import pytest
 import rasterio
@@ -14,7 +16,18 @@ import patchimp as pi
 from patchimp._cli import main
 from patchimp._core.nodata import stray_codes
 from patchimp._extraction import cutting
-from tests.rasters.synthetic import NORTH, WEST, at, centres, channels, field, layer, patch, write
+from tests.rasters.synthetic import (
+    NORTH,
+    NORTH_UP,
+    WEST,
+    at,
+    centres,
+    channels,
+    field,
+    layer,
+    patch,
+    write,
+)
 
 POINT, HOLE = at((5, 7)), field() == 507
 HOLED = patch(np.where(HOLE, np.nan, field()), 5, 7, 3)
@@ -207,3 +220,58 @@ def test_bands_made_into_variables_keep_their_files_code_and_scale(tmp_path, opt
 )
 def test_which_codes_are_far(values, stray):
     assert stray_codes(values) == stray
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "scale", "offset"),
+    [
+        (2**31 - 1, "i4", 1, 0),
+        (-(2**31), "i4", 1, 0),
+        (-(2**31) + 1, "i4", 1, 0),
+        (2**32 - 1, "u4", 1, 0),
+        (2**31 - 1, "i8", 1, 0),
+        (2**31 - 1, "f8", 1, 0),
+        (2**31 - 1, "i4", 0.001, 5),
+        (-9999, "i2", 0.01, 100),  # which unpacks to nearly 0
+        (-999.9, "f4", 0.1, 0),
+    ],
+)
+@pytest.mark.parametrize("form", ["file", "decoded", "warped"])
+def test_the_code_that_the_warning_names_is_masked(
+    raster, tmp_path, code, dtype, scale, offset, form
+):
+    def source(name, **declared):
+        place = Affine(10, 0, WEST + 3, 0, -10, NORTH - 3) if form == "warped" else NORTH_UP
+        packing = {"scales": (scale,), "offsets": (offset,)}
+        path = write(
+            tmp_path / name / "a.tif", holding(code, dtype), place, set=packing, **declared
+        )
+        return rioxarray.open_rasterio(path, mask_and_scale=True) if form == "decoded" else path
+
+    undeclared = source("undeclared")
+    with pytest.warns(pi.PatchimpWarning, match="far from all other values") as warned:
+        searched = cut(undeclared, like=raster)
+    assert np.isnan(searched).sum() == 1
+    assert_allclose(searched, cut(source("declared", nodata=code), like=raster), rtol=1e-6)
+    named = float(re.search(r"in a \((.+?)\)", str(warned.pop(pi.PatchimpWarning).message))[1])
+    assert_array_equal(cut(undeclared, like=raster, nodata=named), searched)
+    assert named == code or form == "decoded"
+
+
+@pytest.mark.parametrize("cells", [[(5, 7), (12, 12), (15, 20)], [(10, 3), (12, 12), (15, 20)]])
+def test_a_map_masks_an_int32_code_whether_or_not_the_store_met_it(tmp_path, cells):
+    path = write(tmp_path / "a.tif", holding(2**31 - 1, "i4"), set={"scales": (0.5,)})
+    with pytest.warns(pi.PatchimpWarning, match=r"a \(2147483647\)"):
+        mapped = map_of_largest_cell(path, at(*cells))
+    assert mapped["prediction"].max() == field().max() / 2
+
+
+def map_of_largest_cell(path, points):
+    store = pi.extract(path, points, window=3)
+    return pi.map_attribution(lambda x: np.nan_to_num(x).max(axis=(1, 2, 3)), store, path)
+
+
+def test_a_code_far_from_the_listed_classes_is_missing(tmp_path):
+    path = write(tmp_path / "a.tif", np.where(HOLE, 999, 1).astype("int16"))
+    with pytest.warns(pi.PatchimpWarning, match=r"a \(999\)"):
+        assert np.isnan(cut(path, categorical={"a": [1, 2]})[:, 1, 1]).all()

@@ -184,3 +184,10 @@ def test_a_zip_whose_paths_have_backslashes(raster, tmp_path):
         archive.write(raster, "cov\\field.tif")
         archive.write(tmp_path / "text.txt", "cov\\text.txt")
     assert found(tmp_path / "windows.zip") == {"field": 507, "text": 507}
+
+
+def test_zarr_in_an_archive_does_not_hide_the_rasters_beside_it(raster, cube, tmp_path):
+    cube.to_zarr(raster.with_name("cube.zarr"), consolidated=False)
+    archive = shutil.make_archive(tmp_path / "all", "zip", raster.parent)
+    with pytest.warns(pi.PatchimpWarning, match="holds zarr"):
+        assert found(archive) == {"field": 507}
