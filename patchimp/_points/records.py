@@ -106,7 +106,7 @@ def _split_rows(text: str, delimiter: str, quote: str | None, path: str) -> Iter
             if takes_several_lines and _has_swallowed_a_row(cells, delimiter):
                 break
             last_good_line = reader.line_num
-            yield TextRow(last_good_line, [cell.strip() for cell in cells])
+            yield TextRow(last_good_line, list(map(str.strip, cells)))
     if last_good_line < reader.line_num:
         raise PatchimpError(
             f"A quotation mark on line {last_good_line + 1} of {path} is never closed, and "
@@ -170,8 +170,11 @@ def _checked_records(rows: Iterable[TextRow], header: TextRow, path: str) -> _Re
                 f"{header.line} have {named_width}. Remove any notes among the rows, and put "
                 "quotes about values that hold the separator."
             )
-        padding = [""] * (column_count - len(cells))
-        records.append((*cells[:column_count], *padding))
+        if len(cells) == column_count:
+            records.append(tuple(cells))
+        else:
+            padding = [""] * (column_count - len(cells))
+            records.append((*cells[:column_count], *padding))
         line_numbers.append(line)
     cells_by_column = [pa.chunked_array([column]) for column in zip(*records, strict=True)]
     return _Records(cells_by_column, np.array(line_numbers))
