@@ -1,43 +1,56 @@
-"""Notice outputs for classes that are plainly not what ``transform`` or ``clip`` says."""
+"""Notice when a classifier's outputs are plainly not what its ``transform`` or ``clip`` says."""
 
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._metrics.scale import Scale
 
-_FEWEST_ROWS = 8
 NOT_PROBABILITIES = (
     "Say what they are with Model(transform=...): 'scores' for suitability on any other scale, "
     "such as 0 to 100 or a decision function, or 'logits' only if a sigmoid or softmax makes them "
     "its probabilities. A regression on 0 and 1 that strays a little outside takes clip=(0, 1)."
 )
 
+_FEWEST_ROWS = 8  # fewer could look like anything by chance
+_ROWS_TO_SUM = 32
+_SUM_TOLERANCE = 1e-3
+_MOST_FAR_OUTSIDE = 0.25  # the share of a regression's outputs that may miss 0 to 1 by over 0.5
+_HUGE_LOGIT = 30  # odds of 1e13 to 1
+
 
 def check_reading(model: str, scale: Scale, outputs: np.ndarray) -> None:
-    """Judge a model's first outputs, (row, output), for a target of classes."""
-    span = f"its first outputs run from {outputs.min():.3g} to {outputs.max():.3g}"
-    if scale.name is None and (np.abs(outputs - 0.5) > 1).mean() > 0.25:
+    """Refuse a classifier's first (row, output) values if ``clip`` would flatten many of them."""
+    is_far_outside = np.abs(outputs - 0.5) > 1
+    if scale.name is None and is_far_outside.mean() > _MOST_FAR_OUTSIDE:
         raise PatchimpError(
-            f"Model {model!r} does not give probabilities: {span}, and `clip` would make most of "
-            f"them equal. Drop `clip`. {NOT_PROBABILITIES}"
+            f"Model {model!r} does not give probabilities: its first outputs run from "
+            f"{outputs.min():.3g} to {outputs.max():.3g}, and `clip` would make most of them "
+            f"equal. Drop `clip`. {NOT_PROBABILITIES}"
         )
 
 
 def doubt_logits(model: str, scale: Scale, outputs: np.ndarray) -> None:
-    """Judge a model's outputs for all its rows, as the first few may all be presences."""
+    """Warn if (row, output) values that are said to be logits do not look like them.
+
+    Pass all of the model's rows, as the first few may all be presences.
+    """
     if scale.name != "logits" or len(outputs) < _FEWEST_ROWS:
         return
-    span = f"its outputs run from {outputs.min():.3g} to {outputs.max():.3g}"
-    if (outputs.min() >= 0 and outputs.max() > 0) or np.median(np.abs(outputs.max(axis=1))) > 30:
+    lowest, highest = outputs.min(), outputs.max()
+    are_all_positive = lowest >= 0 and highest > 0
+    if are_all_positive or np.median(np.abs(outputs.max(axis=1))) > _HUGE_LOGIT:
         warn(
-            f"Model {model!r} has transform='logits', but {span}, and logits seldom are all "
-            "positive or so large. If they are probabilities, drop `transform`; if they are "
-            "suitability on another scale, pass transform='scores'. Either is misread as logits."
+            f"Model {model!r} has transform='logits', but its outputs run from {lowest:.3g} to "
+            f"{highest:.3g}, and logits seldom are all positive or so large. If they are "
+            "probabilities, drop `transform`; if they are suitability on another scale, pass "
+            "transform='scores'. Either is misread as logits."
         )
 
 
-def are_probabilities(columns: np.ndarray) -> bool:
-    """Whether several columns are shares of 1 in every row, as no logits are."""
-    first = columns[: 4 * _FEWEST_ROWS]
-    are_shares = first.min() >= 0 and np.abs(first.sum(axis=1) - 1).max() < 1e-3
-    return len(first) >= _FEWEST_ROWS and bool(are_shares)
+def are_probabilities(outputs: np.ndarray) -> bool:
+    """Tell whether the first rows of (row, class) outputs are shares of 1, as logits never are."""
+    first_rows = outputs[:_ROWS_TO_SUM]
+    if len(first_rows) < _FEWEST_ROWS:
+        return False
+    sum_to_one = np.abs(first_rows.sum(axis=1) - 1).max() < _SUM_TOLERANCE
+    return bool(first_rows.min() >= 0 and sum_to_one)

@@ -1,4 +1,7 @@
-"""The metrics' formulas, each written once for a whole sample and for its jackknife."""
+"""The metrics' formulas, each written once for a whole sample and for its jackknife.
+
+A formula takes a `Fit` and returns one value for each case, or for each deletion of a jackknife.
+"""
 
 from collections.abc import Callable
 
@@ -11,34 +14,44 @@ from patchimp._metrics.ranking import Ranking, tss_terms
 
 
 class Fit:
-    """Predictions (case, point), or (case, point, class) for over two classes, of a sample."""
+    """Predictions beside the observations of one target, with the work that metrics share.
+
+    ``predicted`` is shaped (case, point), or (case, point, class) for more than two classes.
+    """
 
     def __init__(self, sample: Observations, predicted: np.ndarray) -> None:
         self.sample = sample
         self.predicted = predicted
+        # These are not cached properties, which on Python 3.11 make threads take turns.
         self._mse: np.ndarray | None = None
         self._ranking: Ranking | None = None
 
     @property
+    def has_class_axis(self) -> bool:
+        return self.predicted.ndim == 3
+
+    @property
     def errors(self) -> np.ndarray:
+        """Predicted less observed, as a new (case, point) array that the caller may overwrite."""
         return self.predicted - self.sample.observed
 
     @property
     def mse(self) -> np.ndarray:
-        # Not a cached_property, which on Python 3.11 makes threads take turns.
+        """The mean squared error."""
         if self._mse is None:
             errors = self.errors
             self._mse = self.sample.mean(np.square(errors, out=errors))
         return self._mse
 
     def by_rank(self, measure: Callable[[Ranking], np.ndarray]) -> np.ndarray:
-        """A metric of the order of two classes' scores; NaN where the sample lacks a class."""
+        """Apply a method of `Ranking` to the scores; NaN if the sample lacks one of its classes."""
         if isinstance(self.sample, Jackknife):
             raise PatchimpError(
                 f"No valid interval is known for {measure.__name__!r}. Pass metric='auc' or "
                 "'tss', or leave out `ci`."
             )
-        if not all(map(len, self.sample.class_members)):
+        absences, presences = self.sample.class_members
+        if not len(absences) or not len(presences):
             return np.full(len(self.predicted), np.nan)
         if self._ranking is None:
             self._ranking = Ranking(self.sample, self.predicted)
@@ -46,13 +59,15 @@ class Fit:
 
     @property
     def chance_of_truth(self) -> np.ndarray:
-        """The probability given to each point's own class."""
-        observed = self.sample.observed
-        if self.predicted.ndim == 2:
-            chances = self.predicted - ~self.sample.present
-            return np.abs(chances, out=chances)
-        chances = self.predicted[:, np.arange(len(observed)), observed.astype(np.intp)]
-        return np.ascontiguousarray(chances)
+        """The probability given to each point's observed class, as a new (case, point) array."""
+        if self.has_class_axis:
+            observed_classes = self.sample.observed.astype(np.intp)
+            points = np.arange(len(observed_classes))
+            return np.ascontiguousarray(self.predicted[:, points, observed_classes])
+        # |p - 0| is p for a presence, and |p - 1| is 1 - p for an absence.
+        is_absence = ~self.sample.is_presence
+        chances = self.predicted - is_absence
+        return np.abs(chances, out=chances)
 
 
 def rmse(fit: Fit) -> np.ndarray:
@@ -69,10 +84,13 @@ def r2(fit: Fit) -> np.ndarray:
 
 
 def ccc(fit: Fit) -> np.ndarray:
+    """Return Lin's concordance correlation coefficient."""
     sample = fit.sample
-    shifted = fit.predicted - fit.predicted[:, :1]  # constant predictions then give exactly 0
-    offset = sample.mean(shifted) * sample.mean_deviation
-    covariance = sample.mean(np.multiply(shifted, sample.deviations, out=shifted)) - offset
+    # A shift changes no covariance, and this one makes that of constant predictions exactly 0.
+    shifted = fit.predicted - fit.predicted[:, :1]
+    product_of_means = sample.mean(shifted) * sample.mean_deviation
+    products = np.multiply(shifted, sample.deviations, out=shifted)
+    covariance = sample.mean(products) - product_of_means
     # The usual denominator, var + var + bias², equals the squared error plus twice the covariance.
     return 2 * covariance / (fit.mse + 2 * covariance)
 
@@ -84,12 +102,14 @@ def auc(fit: Fit) -> np.ndarray:
 
 
 def tss(fit: Fit) -> np.ndarray:
+    """Return the true skill statistic at its best threshold."""
     if isinstance(fit.sample, Jackknife):
         return fit.sample.mean(tss_terms(fit.sample, fit.predicted))
     return fit.by_rank(Ranking.tss)
 
 
 def boyce(fit: Fit) -> np.ndarray:
+    """Return the continuous Boyce index."""
     return fit.by_rank(Ranking.boyce)
 
 
@@ -106,11 +126,15 @@ def log_loss(fit: Fit) -> np.ndarray:
 
 
 def brier(fit: Fit) -> np.ndarray:
-    if fit.predicted.ndim == 2:
+    """Return the Brier score: the squared error of the probabilities, summed over any classes."""
+    if not fit.has_class_axis:
         return fit.mse
-    truth = fit.sample.observed[:, None] == np.arange(fit.predicted.shape[-1])
-    return fit.sample.mean(np.square(fit.predicted - truth, dtype=np.float64).sum(axis=-1))
+    class_numbers = np.arange(fit.predicted.shape[-1])
+    is_observed_class = fit.sample.observed[:, None] == class_numbers
+    squared_errors = np.square(fit.predicted - is_observed_class, dtype=np.float64)
+    return fit.sample.mean(squared_errors.sum(axis=-1))
 
 
 def accuracy(fit: Fit) -> np.ndarray:
-    return fit.sample.mean((fit.predicted.argmax(axis=-1) == fit.sample.observed).astype(float))
+    is_right = fit.predicted.argmax(axis=-1) == fit.sample.observed
+    return fit.sample.mean(is_right.astype(float))

@@ -1,7 +1,7 @@
 """The metrics for each kind of target."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,48 +11,51 @@ from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 
 Kind: TypeAlias = Literal["continuous", "binary", "multiclass"]
+Formula: TypeAlias = Callable[[kernels.Fit], np.ndarray]
 
 
 class Metric(NamedTuple):
+    """A measure of skill, with its direction."""
+
     name: str
-    formula: Callable[[kernels.Fit], np.ndarray]
+    formula: Formula
     greater_is_better: bool
-    in_model_space: bool = False  # the transformed target against the unclipped output
+    in_model_space: bool = False  # it compares the transformed target with the unclipped output
 
     def kernel(
         self, observed: np.ndarray, predicted: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
-        """The skill of each case of predictions, (case, point) or (case, point, class)."""
-        return self.formula(
-            kernels.Fit(Observations(observed, weights), np.ascontiguousarray(predicted))
-        )
+        """Return the skill of each case of (case, point) or (case, point, class) predictions."""
+        sample = Observations(observed, weights)
+        return self.formula(kernels.Fit(sample, np.ascontiguousarray(predicted)))
 
-    def lost(self, baseline: Any, swapped: Any) -> Any:
-        """The skill lost: a drop in a score, a rise in an error."""
+    def lost(self, baseline: np.ndarray, swapped: np.ndarray) -> np.ndarray:
+        """Return the skill that a swap loses: a drop in a score, or a rise in an error."""
         return baseline - swapped if self.greater_is_better else swapped - baseline
 
 
-_RMSE = Metric("rmse", kernels.rmse, False)
-_LOG_LOSS = Metric("log_loss", kernels.log_loss, False)
-_BRIER = Metric("brier", kernels.brier, False)
-_AUC = Metric("auc", kernels.auc, True)
-_OF_SCORES = (
-    Metric("tss", kernels.tss, True),
-    Metric("boyce", kernels.boyce, True),
-    Metric("average_precision", kernels.average_precision, True),
-)
+_RMSE = Metric("rmse", kernels.rmse, greater_is_better=False)
+_LOG_LOSS = Metric("log_loss", kernels.log_loss, greater_is_better=False)
+_BRIER = Metric("brier", kernels.brier, greater_is_better=False)
+_AUC = Metric("auc", kernels.auc, greater_is_better=True)
+_TSS = Metric("tss", kernels.tss, greater_is_better=True)
+_BOYCE = Metric("boyce", kernels.boyce, greater_is_better=True)
+_AVERAGE_PRECISION = Metric("average_precision", kernels.average_precision, greater_is_better=True)
+
+# For a target of classes, the first is the default.
 _BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
     "continuous": (
-        Metric("ccc", kernels.ccc, True),
+        Metric("ccc", kernels.ccc, greater_is_better=True),
         _RMSE,
-        Metric("mae", kernels.mae, False),
-        Metric("r2", kernels.r2, True),
-        Metric("rmse_transform", kernels.rmse, False, in_model_space=True),
-        Metric("ccc_transform", kernels.ccc, True, in_model_space=True),
+        Metric("mae", kernels.mae, greater_is_better=False),
+        Metric("r2", kernels.r2, greater_is_better=True),
+        Metric("rmse_transform", kernels.rmse, greater_is_better=False, in_model_space=True),
+        Metric("ccc_transform", kernels.ccc, greater_is_better=True, in_model_space=True),
     ),
-    "binary": (_AUC, _LOG_LOSS, _BRIER, _RMSE, *_OF_SCORES),
-    "multiclass": (_LOG_LOSS, Metric("accuracy", kernels.accuracy, True), _BRIER),
+    "binary": (_AUC, _LOG_LOSS, _BRIER, _RMSE, _TSS, _BOYCE, _AVERAGE_PRECISION),
+    "multiclass": (_LOG_LOSS, Metric("accuracy", kernels.accuracy, greater_is_better=True), _BRIER),
 }
+_NEED_NO_PROBABILITIES = (_AUC, _TSS, _BOYCE, _AVERAGE_PRECISION)
 
 
 def built_in_metrics(kind: Kind) -> tuple[Metric, ...]:
@@ -60,7 +63,7 @@ def built_in_metrics(kind: Kind) -> tuple[Metric, ...]:
 
 
 def metrics_for(kind: Kind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
-    """The built-in metrics that have a meaning for all these models."""
+    """Return the built-in metrics that have a meaning for all the models with these scales."""
     if not any(scale.name == "scores" for scale in scales):
         return _BUILT_IN[kind]
     if kind != "binary":
@@ -68,21 +71,23 @@ def metrics_for(kind: Kind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
             "transform='scores' is for a target of two classes. For more classes, return their "
             "probabilities or logits; for a quantity, drop `transform`."
         )
-    return _AUC, *_OF_SCORES
+    return _NEED_NO_PROBABILITIES
 
 
 def default_metric(kind: Kind, scales: Sequence[Scale]) -> str:
-    """The metric that ranks the features of these models, unless the user picks another.
+    """Name the metric that ranks the features of these models, unless the user picks another.
 
     For a quantity it is the error that the models were fitted to make small. A measure of
     agreement such as the CCC can rise when a feature that the model needs is swapped.
     """
     if kind != "continuous":
         return _BUILT_IN[kind][0].name
-    shared = all(scale.transform == scales[0].transform for scale in scales)
-    return "rmse_transform" if shared and scales[0].transform is not None else "rmse"
+    transform = scales[0].transform
+    is_shared = all(scale.transform == transform for scale in scales)
+    return "rmse_transform" if is_shared and transform is not None else "rmse"
 
 
 def metric_names() -> list[str]:
-    """The built-in metrics of all kinds of target."""
-    return list(dict.fromkeys(metric.name for group in _BUILT_IN.values() for metric in group))
+    """Return the names of the built-in metrics of all kinds of target, each once."""
+    names = [metric.name for metrics in _BUILT_IN.values() for metric in metrics]
+    return list(dict.fromkeys(names))

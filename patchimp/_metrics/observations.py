@@ -10,25 +10,29 @@ import numpy as np
 
 
 class Observations:
-    """Values or class numbers, and weights, each shaped (point,)."""
+    """The observed values or class numbers of one target, and their weights, each shaped (point,).
+
+    Of two classes, the first is called the absences and the second the presences.
+    """
 
     def __init__(self, observed: np.ndarray, weights: np.ndarray) -> None:
         self.observed = observed
         self.weights = weights
-        self.total = weights.sum()
-        self.unweighted = bool((weights == 1).all())
+        self.total_weight = weights.sum()
+        self.is_unweighted = bool((weights == 1).all())
 
     def mean(self, terms: np.ndarray) -> np.ndarray:
-        """The weighted mean over the last axis."""
-        return self._weighted(terms).sum(axis=-1) / self.total
+        """Return the weighted mean of (..., point) terms over the points."""
+        return self._weighted(terms).sum(axis=-1) / self.total_weight
 
     @cached_property
     def deviations(self) -> np.ndarray:
-        """Centred, so that a large offset costs no precision."""
+        """The observed values less their mean, so that a large offset costs no precision."""
         return self.observed - np.average(self.observed, weights=self.weights)
 
     @cached_property
     def mean_deviation(self) -> np.ndarray:
+        """The mean of `deviations`: nearly 0, until a jackknife leaves some points out."""
         return self.mean(self.deviations)
 
     @cached_property
@@ -36,18 +40,18 @@ class Observations:
         return self.mean(np.square(self.deviations)) - np.square(self.mean_deviation)
 
     @cached_property
-    def present(self) -> np.ndarray:
+    def is_presence(self) -> np.ndarray:
         return self.observed == 1
 
     @cached_property
     def class_members(self) -> tuple[np.ndarray, np.ndarray]:
-        """The positions of the absences and of the presences."""
-        return np.flatnonzero(~self.present), np.flatnonzero(self.present)
+        """The positions of the absences, and those of the presences."""
+        return np.flatnonzero(~self.is_presence), np.flatnonzero(self.is_presence)
 
     @cached_property
     def class_weights(self) -> np.ndarray:
-        """The weights of the absences and of the presences, (2, point), 0 for the other class."""
-        return self.weights * np.stack([~self.present, self.present])
+        """The weights of the absences and of the presences, (2, point); 0 in the other class."""
+        return self.weights * np.stack([~self.is_presence, self.is_presence])
 
     def _weighted(self, terms: np.ndarray) -> np.ndarray:
-        return terms if self.unweighted else terms * self.weights
+        return terms if self.is_unweighted else terms * self.weights

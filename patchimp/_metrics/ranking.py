@@ -1,147 +1,243 @@
 """The metrics of two classes that need no probabilities, from one sort of each case's scores."""
 
+from typing import Literal, NamedTuple
+
 import numpy as np
 
 from patchimp._metrics.observations import Observations
 
-_BOYCE_WIDTH = 0.1  # of the scores' range, as in Hirzel et al. (2006)
+# The Boyce index slides a window along the scores' range, as in Hirzel et al. (2006). These are
+# shares of that range.
+_BOYCE_WIDTH = 0.1
 _BOYCE_STARTS = np.linspace(0, 1 - _BOYCE_WIDTH, 101)
+# A score on an edge, as a forest's votes often are, is inside however it was rounded.
+_BOYCE_SLACK = 1e-7
+_BOYCE_DECIMALS = 10  # to which two windows' shares must agree to be a tie
 
 
-class _Class:
-    """The scores of one class, (case, member), in rising order."""
+class _ClassScores:
+    """The scores of one class, (case, member), in rising order, with their weights if they vary."""
 
     def __init__(self, scores: np.ndarray, weights: np.ndarray | None) -> None:
         self.scores, self.weights = scores, weights
+        case_count, member_count = scores.shape
         if weights is not None:
-            self._running = np.zeros((len(scores), scores.shape[1] + 1))
-            np.cumsum(weights, axis=1, out=self._running[:, 1:])
-        self.total = self.weight_of_first(np.full((len(scores), 1), scores.shape[1]))
+            self._weight_before = np.zeros((case_count, member_count + 1))
+            np.cumsum(weights, axis=1, out=self._weight_before[:, 1:])
+        self.total_weight = self.weight_of_lowest(np.full((case_count, 1), member_count))
 
-    def count_below(self, limits: np.ndarray, side: str = "left") -> np.ndarray:
-        pairs = zip(self.scores, limits, strict=True)
-        return np.array([own.searchsorted(limit, side) for own, limit in pairs])
+    def count_below(
+        self, limits: np.ndarray, side: Literal["left", "right"] = "left"
+    ) -> np.ndarray:
+        """Count the members below each of the (case, limit) scores; "right" also counts ties."""
+        counts = [
+            case_scores.searchsorted(case_limits, side)
+            for case_scores, case_limits in zip(self.scores, limits, strict=True)
+        ]
+        return np.array(counts)
 
-    def weight_of_first(self, counts: np.ndarray) -> np.ndarray:
-        return counts if self.weights is None else np.take_along_axis(self._running, counts, 1)
+    def weight_of_lowest(self, counts: np.ndarray) -> np.ndarray:
+        """Return the weight of the lowest-scoring members, for each of (case, ...) counts."""
+        if self.weights is None:
+            return counts
+        return np.take_along_axis(self._weight_before, counts, axis=1)
 
     def mean(self, terms: np.ndarray) -> np.ndarray:
-        weighted = terms if self.weights is None else terms * self.weights
-        return weighted.sum(axis=1) / self.total[:, 0]
+        """Return the weighted mean of (case, member) terms for each case."""
+        weighted_terms = terms if self.weights is None else terms * self.weights
+        return weighted_terms.sum(axis=1) / self.total_weight[:, 0]
+
+
+class _SortedClasses(NamedTuple):
+    absences: _ClassScores
+    presences: _ClassScores
+    absences_below: np.ndarray  # (case, presence): how many absences score lower
 
 
 class Ranking:
-    """Scores (case, point) of a sample. The score of each presence is a threshold."""
+    """The (case, point) scores of a sample, sorted. Each metric has one value for each case.
+
+    The score of each presence serves as a threshold, from which on a point is called a presence.
+    """
 
     def __init__(self, sample: Observations, scores: np.ndarray) -> None:
-        self.absent, self.present, self._absences_below = _sorted_classes(sample, scores)
-        thresholds = self.present.scores
-        self._rejected = self.absent.weight_of_first(self._absences_below)
-        presences_below = np.broadcast_to(np.arange(thresholds.shape[1]), thresholds.shape)
-        if (tied := thresholds[:, 1:] == thresholds[:, :-1]).any():
-            presences_below = presences_below.copy()
-            presences_below[:, 1:][tied] = 0
-            np.maximum.accumulate(presences_below, axis=1, out=presences_below)
-        self._missed = self.present.weight_of_first(presences_below)
+        if sample.is_unweighted and not scores.min() < 0:
+            sorted_classes = _sort_together(scores, sample.is_presence)
+        else:
+            sorted_classes = _sort_apart(scores, sample)
+        self.absences, self.presences, self._absences_below = sorted_classes
+        # Both are weights at each threshold, shaped (case, presence).
+        self._true_negatives = self.absences.weight_of_lowest(self._absences_below)
+        self._false_negatives = self.presences.weight_of_lowest(_count_lower(self.presences.scores))
 
     def auc(self) -> np.ndarray:
-        absent, thresholds = self.absent, self.present.scores
-        starts = absent.scores.shape[1] * np.arange(len(thresholds))[:, None]
-        next_absence = absent.scores.take(self._absences_below + starts, mode="clip")
-        not_above = self._rejected
-        if (next_absence == thresholds).any():
-            not_above = absent.weight_of_first(absent.count_below(thresholds, "right"))
-        return self.present.mean(self._rejected + not_above) / (2 * absent.total[:, 0])
+        """Return the chance that a presence outscores an absence, a tie counting half."""
+        absences, thresholds = self.absences, self.presences.scores
+        weight_below = weight_not_above = self._true_negatives
+        # Ties are costly to count, so look first at the next absence up from each presence.
+        flat_positions = self._absences_below + _row_starts(absences.scores)
+        next_absence_scores = absences.scores.take(flat_positions, mode="clip")
+        if (next_absence_scores == thresholds).any():
+            weight_not_above = absences.weight_of_lowest(absences.count_below(thresholds, "right"))
+        twice_beaten = self.presences.mean(weight_below + weight_not_above)
+        return twice_beaten / (2 * absences.total_weight[:, 0])
 
     def tss(self) -> np.ndarray:
-        absent, present = self.absent.total, self.present.total
-        return (self._rejected * present - self._missed * absent).max(1) / (absent * present)[:, 0]
+        """Return sensitivity + specificity - 1, at the threshold that makes it largest."""
+        absence_weight, presence_weight = self.absences.total_weight, self.presences.total_weight
+        numerators = self._true_negatives * presence_weight - self._false_negatives * absence_weight
+        return numerators.max(axis=1) / (absence_weight * presence_weight)[:, 0]
 
     def average_precision(self) -> np.ndarray:
-        found = self.present.total - self._missed
-        return self.present.mean(found / (found + (self.absent.total - self._rejected)))
+        """Return the mean, over the presences, of the precision at that presence's score."""
+        true_positives = self.presences.total_weight - self._false_negatives
+        false_positives = self.absences.total_weight - self._true_negatives
+        return self.presences.mean(true_positives / (true_positives + false_positives))
 
     def boyce(self) -> np.ndarray:
+        """Return the rank correlation between a window's place and its share of presences."""
         shares = self._shares_of_presences()
         # A run of windows with one share counts once, as in ecospat; empty ones are passed over.
-        windows = np.arange(shares.shape[1])
-        last_held = np.maximum.accumulate(np.where(np.isnan(shares), 0, windows), axis=1)
-        before = np.take_along_axis(shares, last_held[:, :-1], 1)
-        shares[:, 1:][shares[:, 1:] == before] = np.nan
+        window_numbers = np.arange(shares.shape[1])
+        latest_filled = np.maximum.accumulate(np.where(np.isnan(shares), 0, window_numbers), axis=1)
+        previous_shares = np.take_along_axis(shares, latest_filled[:, :-1], axis=1)
+        later_shares = shares[:, 1:]
+        later_shares[later_shares == previous_shares] = np.nan
         return _rank_trend(shares)
 
     def _shares_of_presences(self) -> np.ndarray:
-        """In each window. They rank as the ratios of predicted to expected do."""
-        classes = self.absent, self.present
-        low = np.minimum(*(own.scores[:, :1] for own in classes)).astype(float)
-        high = np.maximum(*(own.scores[:, -1:] for own in classes)).astype(float)
-        # A score on an edge, as a forest's votes often are, is inside however it was rounded.
-        edges = np.concatenate([_BOYCE_STARTS - 1e-7, _BOYCE_STARTS + _BOYCE_WIDTH + 1e-7])
-        edges = (low + (high - low) * edges).astype(self.present.scores.dtype)
-        windows = len(_BOYCE_STARTS)
-        edges[:, windows:] = np.nextafter(edges[:, windows:], np.inf)
-        below = [own.weight_of_first(own.count_below(edges)) for own in classes]
-        absent, present = (own[:, windows:] - own[:, :windows] for own in below)
+        """Return the presences' share of each Boyce window, (case, window); NaN if it is empty.
+
+        These shares rank as the index's ratios of predicted to expected frequency do.
+        """
+        absences, presences = self.absences, self.presences
+        lowest = np.minimum(absences.scores[:, :1], presences.scores[:, :1]).astype(float)
+        highest = np.maximum(absences.scores[:, -1:], presences.scores[:, -1:]).astype(float)
+
+        def score_at(shares_of_range: np.ndarray) -> np.ndarray:
+            return (lowest + (highest - lowest) * shares_of_range).astype(presences.scores.dtype)
+
+        starts = score_at(_BOYCE_STARTS - _BOYCE_SLACK)
+        stops = np.nextafter(score_at(_BOYCE_STARTS + _BOYCE_WIDTH + _BOYCE_SLACK), np.inf)
+        edges = np.hstack([starts, stops])  # so that one search finds both
+
+        def weight_in_windows(members: _ClassScores) -> np.ndarray:
+            below_edges = members.weight_of_lowest(members.count_below(edges))
+            window_count = len(_BOYCE_STARTS)
+            return below_edges[:, window_count:] - below_edges[:, :window_count]
+
+        absence_weight, presence_weight = weight_in_windows(absences), weight_in_windows(presences)
         with np.errstate(invalid="ignore"):
-            return (present / (present + absent)).round(10)
+            return (presence_weight / (presence_weight + absence_weight)).round(_BOYCE_DECIMALS)
 
 
-def _sorted_classes(sample: Observations, scores: np.ndarray) -> tuple[_Class, _Class, np.ndarray]:
-    """The absences, the presences, and how many absences score below each presence."""
-    if not sample.unweighted or scores.min() < 0:
-        absent, present = (_sorted(sample, scores, own) for own in sample.class_members)
-        return absent, present, absent.count_below(present.scores)
-    # Non-negative floats sort as their bits do. Trading the sign bit for a last bit that holds
-    # the class lets one plain sort order both classes and place the presences.
+def _sort_apart(scores: np.ndarray, sample: Observations) -> _SortedClasses:
+    """Sort the (case, point) scores of each class by themselves, with their weights."""
+
+    def sort_class(members: np.ndarray) -> _ClassScores:
+        member_scores = scores.take(members, axis=1)
+        if sample.is_unweighted:
+            return _ClassScores(np.sort(member_scores), None)
+        order = np.argsort(member_scores)
+        sorted_scores = np.take_along_axis(member_scores, order, axis=1)
+        return _ClassScores(sorted_scores, sample.weights[members][order])
+
+    absences, presences = map(sort_class, sample.class_members)
+    return _SortedClasses(absences, presences, absences.count_below(presences.scores))
+
+
+def _sort_together(scores: np.ndarray, is_presence: np.ndarray) -> _SortedClasses:
+    """Sort both classes at once, which is faster, if no score is negative and all weigh the same.
+
+    Non-negative floats sort as their bits do. Trading the sign bit for a last bit that holds the
+    class lets one plain sort order both classes and place the presences among the absences.
+    """
     keys = scores.view(f"u{scores.itemsize}") << 1
-    keys |= ~sample.present
+    keys |= ~is_presence
     keys.sort()
-    is_absent = (keys.astype(np.uint8) & 1).view(bool)
+    is_absence = (keys.astype(np.uint8) & 1).view(bool)
     keys >>= 1
-    places = [np.flatnonzero(own).reshape(len(keys), -1) for own in (is_absent, ~is_absent)]
-    absent, present = (_Class(keys.view(scores.dtype).take(own), None) for own in places)
-    starts = keys.shape[1] * np.arange(len(keys))[:, None]
-    return absent, present, places[1] - starts - np.arange(places[1].shape[1])
+    sorted_scores = keys.view(scores.dtype)
+
+    # These are positions in the flattened scores, shaped (case, member).
+    absence_positions = np.flatnonzero(is_absence).reshape(len(scores), -1)
+    presence_positions = np.flatnonzero(~is_absence).reshape(len(scores), -1)
+    points_below = presence_positions - _row_starts(sorted_scores)
+    presences_below = np.arange(presence_positions.shape[1])
+    return _SortedClasses(
+        absences=_ClassScores(sorted_scores.take(absence_positions), None),
+        presences=_ClassScores(sorted_scores.take(presence_positions), None),
+        absences_below=points_below - presences_below,
+    )
 
 
-def _sorted(sample: Observations, scores: np.ndarray, members: np.ndarray) -> _Class:
-    scores = scores.take(members, axis=1)
-    if sample.unweighted:
-        return _Class(np.sort(scores), None)
-    order = np.argsort(scores)
-    return _Class(np.take_along_axis(scores, order, 1), sample.weights[members][order])
+def _row_starts(matrix: np.ndarray) -> np.ndarray:
+    """Return where each row of a matrix starts once it is flattened, as a column."""
+    return matrix.shape[1] * np.arange(len(matrix))[:, None]
+
+
+def _count_lower(sorted_scores: np.ndarray) -> np.ndarray:
+    """Count, for each of the rising (case, member) scores, those of its case that are lower."""
+    counts = np.broadcast_to(np.arange(sorted_scores.shape[1]), sorted_scores.shape)
+    ties_previous = sorted_scores[:, 1:] == sorted_scores[:, :-1]
+    if not ties_previous.any():
+        return counts
+    # Tied scores all take the count of the first of them.
+    counts = counts.copy()
+    counts[:, 1:][ties_previous] = 0
+    return np.maximum.accumulate(counts, axis=1, out=counts)
 
 
 def tss_terms(sample: Observations, scores: np.ndarray) -> np.ndarray:
-    """Each point's term in the TSS at its best threshold, which is their weighted mean.
+    """Return each point's term in one case's TSS, which is the weighted mean of these terms.
 
-    The mean of those that a deletion leaves is the TSS of what is left, to first order.
+    The threshold is the best one for the whole sample. The mean of the terms that a deletion
+    leaves is the TSS of what is left, to first order.
     """
-    level = np.unique(scores.ravel(), return_inverse=True)[1]
-    absent, present = sample.class_weights
-    shares = (np.bincount(level, own) / own.sum() for own in (absent, present))
-    alarms, hits = (np.cumsum(own[::-1])[::-1] for own in shares)
-    best = (hits - alarms).argmax()
-    called = level >= best
-    change = np.where(
-        sample.present,
-        (called - hits[best]) / present.sum(),
-        (alarms[best] - called) / absent.sum(),
+    _, levels = np.unique(scores.ravel(), return_inverse=True)
+    absence_weights, presence_weights = sample.class_weights
+
+    def share_from_each_level_up(weights: np.ndarray) -> np.ndarray:
+        level_shares = np.bincount(levels, weights) / weights.sum()
+        return np.cumsum(level_shares[::-1])[::-1]
+
+    false_alarm_rates = share_from_each_level_up(absence_weights)
+    hit_rates = share_from_each_level_up(presence_weights)
+    best_level = (hit_rates - false_alarm_rates).argmax()
+    hit_rate, false_alarm_rate = hit_rates[best_level], false_alarm_rates[best_level]
+
+    is_called_present = levels >= best_level
+    influence = np.where(
+        sample.is_presence,
+        (is_called_present - hit_rate) / presence_weights.sum(),
+        (false_alarm_rate - is_called_present) / absence_weights.sum(),
     )
-    return hits[best] - alarms[best] + change * sample.total
+    return hit_rate - false_alarm_rate + influence * sample.total_weight
 
 
-def _rank_trend(values: np.ndarray) -> np.ndarray:
-    """Spearman's correlation of each row with its own order, without NaN; 0 if it has none."""
-    order = np.argsort(values)
-    ascending, places = np.take_along_axis(values, order, 1), np.arange(values.shape[1])
-    known = ~np.isnan(values)
-    count = known.sum(axis=1, keepdims=True)
-    steps = np.ones((len(values), len(places) + 1), bool)
-    steps[:, 1:-1] = ascending[:, 1:] != ascending[:, :-1]
-    first = np.maximum.accumulate(places * steps[:, :-1], axis=1)
-    from_end = np.maximum.accumulate(places * steps[:, :0:-1], axis=1)[:, ::-1]
-    ranks = ((first + places[-1] - from_end - count + 1) / 2) * (places < count)
-    turns = np.take_along_axis(np.cumsum(known, axis=1), order, 1)
-    spread = np.sqrt(np.square(ranks).sum(axis=1) * (count**3 - count)[:, 0] / 12)
-    return (ranks * turns).sum(axis=1) / np.where(spread > 0, spread, 1)
+def _rank_trend(shares: np.ndarray) -> np.ndarray:
+    """Return Spearman's correlation of each case's (case, window) shares with the windows' order.
+
+    NaN shares are left out. A case whose shares do not vary gets 0.
+    """
+    order = np.argsort(shares)  # NaN sorts last
+    sorted_shares = np.take_along_axis(shares, order, axis=1)
+    is_known = ~np.isnan(shares)
+    known_count = is_known.sum(axis=1, keepdims=True)
+
+    # Tied shares get the mean of the first and the last of their sorted positions.
+    positions = np.arange(shares.shape[1])
+    is_edge = np.ones((len(shares), len(positions) + 1), bool)
+    is_edge[:, 1:-1] = sorted_shares[:, 1:] != sorted_shares[:, :-1]
+    starts_tie, ends_tie = is_edge[:, :-1], is_edge[:, 1:]
+    first_of_tie = np.maximum.accumulate(positions * starts_tie, axis=1)
+    last_from_end = np.maximum.accumulate(positions * ends_tie[:, ::-1], axis=1)[:, ::-1]
+    last_of_tie = positions[-1] - last_from_end
+    centred_ranks = (first_of_tie + last_of_tie - known_count + 1) / 2
+    centred_ranks *= positions < known_count
+
+    window_ranks = np.take_along_axis(np.cumsum(is_known, axis=1), order, axis=1)
+    # The ranks 1 to n have a sum of squared deviations of (n³ - n) / 12.
+    cubic = (known_count**3 - known_count)[:, 0]
+    denominator = np.sqrt(np.square(centred_ranks).sum(axis=1) * cubic / 12)
+    return (centred_ranks * window_ranks).sum(axis=1) / np.where(denominator > 0, denominator, 1)

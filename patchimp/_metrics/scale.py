@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from patchimp._core.errors import PatchimpError, unknown
 
-Function: TypeAlias = Callable[[np.ndarray], Any]
-Transform: TypeAlias = str | tuple[Function, Function] | None
+Function: TypeAlias = Callable[[np.ndarray], ArrayLike]
+Transform: TypeAlias = str | tuple[Function, Function] | None  # a name, or (forward, inverse)
+Clip: TypeAlias = tuple[float | None, float | None]  # (low, high)
 
-_PAIRS: dict[str, tuple[Function, Function]] = {
-    "log1p": (np.log1p, np.expm1),
-    "log": (np.log, np.exp),
-    "sqrt": (np.sqrt, np.square),
-}
-_OF_CLASSES = ("logits", "scores")
 ANY_SCALE = ("scores", "custom")  # models can share these names, and not their units
-_UNLIKE = 5  # the ratio of two models' spreads at which one drowns the other
-_ENOUGH_FOR_A_SPREAD = 10
+
+_FORWARD = {"log1p": np.log1p, "log": np.log, "sqrt": np.sqrt}
+_INVERSE = {"log1p": np.expm1, "log": np.exp, "sqrt": np.square}
+_TRANSFORMS_OF_CLASSES = ("logits", "scores")
+_UNLIKE_RATIO = 5  # of two models' spreads, at which one drowns the other
+_FEWEST_POINTS_FOR_A_SPREAD = 10
 
 
 @dataclass(frozen=True)
@@ -28,94 +28,126 @@ class Scale:
     """A model's ``transform`` and ``clip``. Arrays have their outputs on the last axis."""
 
     transform: Transform = None
-    clip: tuple[float | None, float | None] | None = None
+    clip: Clip | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.transform, str):
-            if self.transform not in (*_PAIRS, *_OF_CLASSES):
-                raise unknown("transform", self.transform, [*_PAIRS, *_OF_CLASSES])
-        elif self.transform is not None and not _is_pair_of_functions(self.transform):
-            raise PatchimpError(
-                f"`transform` must be a name such as 'log1p' or a (forward, inverse) pair of "
-                f"functions, not {self.transform!r}."
-            )
+        _check_transform(self.transform)
         if self.clip is not None:
             object.__setattr__(self, "clip", _checked_clip(self.clip))
 
     @property
     def name(self) -> str | None:
         """The transform's name; ``"custom"`` for a pair of functions."""
-        named = self.transform is None or isinstance(self.transform, str)
-        return self.transform if named else "custom"  # type: ignore[return-value]
+        if self.transform is None or isinstance(self.transform, str):
+            return self.transform
+        return "custom"
 
     @property
     def of_classes(self) -> bool:
-        """Whether it says that outputs are for classes, and may be any number."""
-        return self.transform in _OF_CLASSES
+        """Whether the transform says that outputs are for classes, and may be any number."""
+        return self.transform in _TRANSFORMS_OF_CLASSES
 
     def forward(self, observed: np.ndarray) -> np.ndarray:
-        """A continuous target in the model's space."""
-        return self._apply(0, observed)
+        """Return a continuous target in the model's space.
 
-    def inverse(self, predicted: np.ndarray) -> np.ndarray:
-        """The model's output in the target's units, or as probabilities, before clipping."""
-        if self.transform != "logits":
-            return self._apply(1, predicted)
-        from scipy.special import expit
-
-        return expit(predicted)
-
-    def to_float(self, predicted: np.ndarray, of_classes: bool) -> np.ndarray:
-        """Outputs in double precision, but plain probabilities in their own, for the log loss."""
-        is_plain = of_classes and self.transform is None and predicted.dtype == np.float32
-        return predicted if is_plain else predicted.astype(np.float64, copy=False)
-
-    def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
-        """The inverse, clipped. ``exclusive`` says that the columns are rival classes."""
-        if exclusive and self.transform == "logits":
-            odds = np.exp(predicted - predicted.max(axis=-1, keepdims=True))
-            values = odds / odds.sum(axis=-1, keepdims=True)
-        else:
-            values = self.inverse(predicted)
-        return values if self.clip is None else np.clip(values, *self.clip)
-
-    def _apply(self, direction: int, values: np.ndarray) -> np.ndarray:
+        A value outside the transform's domain becomes NaN or infinite without a warning, here and
+        in `inverse`. Callers check for that, and can name the rows.
+        """
         if self.transform is None or self.transform == "scores":
-            return values
-        # Callers check for non-finite values, and can name the rows.
+            return observed
         with np.errstate(all="ignore"):
             if isinstance(self.transform, str):
-                return _PAIRS[self.transform][direction](values)
-            outputs = values.shape[-1]
-            flat = values.flatten() if outputs == 1 else values.reshape(-1, outputs).copy()
-            return np.asarray(self.transform[direction](flat), float).reshape(values.shape)
+                return _FORWARD[self.transform](observed)
+            forward, _ = self.transform
+            return _apply_by_row(forward, observed)
+
+    def inverse(self, predicted: np.ndarray) -> np.ndarray:
+        """Return the model's output in the target's units, or as probabilities, unclipped."""
+        if self.transform is None or self.transform == "scores":
+            return predicted
+        if self.transform == "logits":
+            from scipy.special import expit
+
+            return expit(predicted)
+        with np.errstate(all="ignore"):
+            if isinstance(self.transform, str):
+                return _INVERSE[self.transform](predicted)
+            _, inverse = self.transform
+            return _apply_by_row(inverse, predicted)
+
+    def to_float(self, predicted: np.ndarray, of_classes: bool) -> np.ndarray:
+        """Return outputs in double precision, unless they are float32 probabilities.
+
+        Those keep their type, as the log loss has to know how finely they were rounded.
+        """
+        are_probabilities = of_classes and self.transform is None
+        if are_probabilities and predicted.dtype == np.float32:
+            return predicted
+        return predicted.astype(np.float64, copy=False)
+
+    def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
+        """Return the clipped `inverse`. ``exclusive`` says that the outputs are rival classes."""
+        if exclusive and self.transform == "logits":
+            odds = np.exp(predicted - predicted.max(axis=-1, keepdims=True))
+            in_units = odds / odds.sum(axis=-1, keepdims=True)
+        else:
+            in_units = self.inverse(predicted)
+        return in_units if self.clip is None else np.clip(in_units, *self.clip)
 
 
-def on_unlike_scales(outputs: np.ndarray, weights: Any) -> bool:
-    """Whether the mean of some (model, point, ...) outputs would follow only the widest.
+def on_unlike_scales(outputs: np.ndarray, weights: ArrayLike) -> bool:
+    """Tell whether the mean of some (model, point, ...) outputs would follow only the widest.
 
-    They are compared where all have a value. ``weights`` may bring them to one scale.
+    They are compared where all have a value. The models' ``weights`` may bring them to one scale.
 
     >>> outputs = np.outer([1, 1000], np.arange(20))
     >>> on_unlike_scales(outputs, [1, 1]), on_unlike_scales(outputs, [1, 0.001])
     (True, False)
     """
-    outputs = outputs.reshape(*outputs.shape[:2], -1)
-    outputs = outputs[:, np.isfinite(outputs).all(axis=(0, 2))]
-    if outputs.shape[1] < _ENOUGH_FOR_A_SPREAD:
+    by_output = outputs.reshape(*outputs.shape[:2], -1)
+    all_have_a_value = np.isfinite(by_output).all(axis=(0, 2))
+    if all_have_a_value.sum() < _FEWEST_POINTS_FOR_A_SPREAD:
         return False
-    spreads = outputs.std(axis=1, dtype=float).sum(axis=1)
-    return all(own.max() > _UNLIKE * own.min() > 0 for own in (spreads, spreads * weights))
+    spreads = by_output[:, all_have_a_value].std(axis=1, dtype=float).sum(axis=1)
+    return _are_unlike(spreads) and _are_unlike(spreads * np.asarray(weights))
 
 
-def _is_pair_of_functions(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value))
+def _are_unlike(spreads: np.ndarray) -> bool:
+    """Tell whether the widest spread dwarfs the narrowest, unless that one is nil."""
+    return bool(spreads.min() > 0 and spreads.max() > _UNLIKE_RATIO * spreads.min())
 
 
-def _checked_clip(clip: Any) -> tuple[float, float]:
+def _apply_by_row(function: Function, array: np.ndarray) -> np.ndarray:
+    """Apply the user's function to a copy of (..., output), shaped (row,) or (row, output)."""
+    output_count = array.shape[-1]
+    rows = array.flatten() if output_count == 1 else array.reshape(-1, output_count).copy()
+    return np.asarray(function(rows), float).reshape(array.shape)
+
+
+def _check_transform(transform: object) -> None:
+    if isinstance(transform, str):
+        names = [*_FORWARD, *_TRANSFORMS_OF_CLASSES]
+        if transform not in names:
+            raise unknown("transform", transform, names)
+    elif transform is not None and not _is_pair_of_functions(transform):
+        raise PatchimpError(
+            f"`transform` must be a name such as 'log1p' or a (forward, inverse) pair of "
+            f"functions, not {transform!r}."
+        )
+
+
+def _is_pair_of_functions(transform: object) -> bool:
+    if not isinstance(transform, tuple | list):
+        return False
+    return len(transform) == 2 and all(map(callable, transform))
+
+
+def _checked_clip(clip: Clip) -> tuple[float, float]:
+    """Return the bounds as floats, with an infinity for one that is None."""
     with suppress(TypeError, ValueError):
         low, high = clip
-        low, high = float(-np.inf if low is None else low), float(np.inf if high is None else high)
+        low = -np.inf if low is None else float(low)
+        high = np.inf if high is None else float(high)
         if low < high and not isinstance(clip, str):
             return low, high
     raise PatchimpError(f"`clip` must be (low, high) with low below high, not {clip!r}.")

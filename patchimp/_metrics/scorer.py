@@ -8,15 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._metrics.kernels import Fit
-from patchimp._metrics.metric import Kind, Metric
+from patchimp._metrics.metric import Formula, Kind, Metric
 from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 
-_VALUES_IN_CACHE = 1 << 15
+_VALUES_IN_CACHE = 1 << 15  # so few predictions are scored at a time that they stay in the cache
 
 
-class _Target(NamedTuple):
-    points: slice | np.ndarray  # those that have it
+class _ObservedTarget(NamedTuple):
+    """One target, at the points where it is known and has a weight."""
+
+    number: int  # its position among the targets
+    points: slice | np.ndarray
     in_units: Observations
     in_model_space: Observations
 
@@ -32,47 +35,64 @@ class Scorer:
     scale: Scale
 
     def __call__(self, predicted: np.ndarray) -> np.ndarray:
-        """From raw outputs (..., point, output) to skill (metric, ..., target).
+        """Turn raw outputs, (..., point, output), into skill, (metric, ..., target).
 
         A target that no row has gets NaN.
         """
-        cases = predicted.reshape(-1, *predicted.shape[-2:])
+        *case_shape, point_count, output_count = predicted.shape
+        cases = predicted.reshape(-1, point_count, output_count)
         skill = np.full((len(self.metrics), len(cases), self.observed.shape[1]), np.nan)
-        step = max(1, _VALUES_IN_CACHE // cases[0].size)
-        for start in range(0, len(cases), step):
-            raw = self.scale.to_float(cases[start : start + step], self.kind != "continuous")
-            units = self.scale.to_units(raw, exclusive=self.kind == "multiclass")
-            for number in self._targets:
-                skill[:, start : start + step, number] = self._score(number, raw, units)
-        return skill.reshape(len(self.metrics), *predicted.shape[:-2], -1)
+        cases_per_batch = max(1, _VALUES_IN_CACHE // (point_count * output_count))
+        for start in range(0, len(cases), cases_per_batch):
+            batch = slice(start, start + cases_per_batch)
+            in_model_space = self.scale.to_float(cases[batch], of_classes=self.kind != "continuous")
+            in_units = self.scale.to_units(in_model_space, exclusive=self.kind == "multiclass")
+            for target in self._targets:
+                skill[:, batch, target.number] = self._score(target, in_model_space, in_units)
+        return skill.reshape(len(self.metrics), *case_shape, -1)
 
     @cached_property
-    def _targets(self) -> dict[int, _Target]:
+    def _targets(self) -> list[_ObservedTarget]:
+        """The targets that some point has."""
         observed = self.observed.astype(np.float64, copy=False)
         transformed = self.scale.forward(observed) if self.kind == "continuous" else observed
-        targets = {}
-        for number, known in enumerate(~np.isnan(observed.T) & (self.weights > 0)):
-            if known.any():
-                weights = self.weights[known].astype(np.float64)
-                targets[number] = _Target(
-                    slice(None) if known.all() else np.flatnonzero(known),
-                    Observations(observed[known, number], weights),
-                    Observations(transformed[known, number], weights),
-                )
+        targets = []
+        for number in range(observed.shape[1]):
+            is_scored = ~np.isnan(observed[:, number]) & (self.weights > 0)
+            if not is_scored.any():
+                continue
+            weights = self.weights[is_scored].astype(np.float64)
+            target = _ObservedTarget(
+                number,
+                points=slice(None) if is_scored.all() else np.flatnonzero(is_scored),
+                in_units=Observations(observed[is_scored, number], weights),
+                in_model_space=Observations(transformed[is_scored, number], weights),
+            )
+            targets.append(target)
         return targets
 
-    def _score(self, number: int, raw: np.ndarray, units: np.ndarray) -> list[np.ndarray]:
-        target = self._targets[number]
-        outputs = slice(None) if self.kind == "multiclass" else number
+    def _score(
+        self, target: _ObservedTarget, in_model_space: np.ndarray, in_units: np.ndarray
+    ) -> list[np.ndarray]:
+        """Return each metric's (case,) skill, from (case, point, output) arrays in both spaces."""
+        target_outputs = slice(None) if self.kind == "multiclass" else target.number
 
-        def fit(sample: Observations, predicted: np.ndarray) -> Fit:
-            return Fit(sample, np.ascontiguousarray(predicted[:, target.points, outputs]))
+        def of_target(predicted: np.ndarray) -> np.ndarray:
+            return np.ascontiguousarray(predicted[:, target.points, target_outputs])
 
-        in_units = in_model_space = fit(target.in_units, units)
-        if self.kind == "continuous" and units is not raw:
-            in_model_space = fit(target.in_model_space, raw)
-        # With no transform or clip, the two spaces are one, and so are their metrics.
-        jobs = [(m.formula, in_model_space if m.in_model_space else in_units) for m in self.metrics]
+        fit_in_units = Fit(target.in_units, of_target(in_units))
+        if self.kind == "continuous" and in_units is not in_model_space:
+            fit_in_model_space = Fit(target.in_model_space, of_target(in_model_space))
+        else:
+            fit_in_model_space = fit_in_units
+
+        # With no transform or clip the two spaces are one, and their metrics are computed once.
+        computed: dict[tuple[Formula, Fit], np.ndarray] = {}
+        skills = []
         with np.errstate(all="ignore"):
-            skill = {job: job[0](job[1]) for job in dict.fromkeys(jobs)}
-        return [skill[job] for job in jobs]
+            for metric in self.metrics:
+                fit = fit_in_model_space if metric.in_model_space else fit_in_units
+                if (metric.formula, fit) not in computed:
+                    computed[metric.formula, fit] = metric.formula(fit)
+                skills.append(computed[metric.formula, fit])
+        return skills

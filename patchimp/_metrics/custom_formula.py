@@ -1,0 +1,168 @@
+"""Call a user's own metric, with its arguments in one of the forms that it may want."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.kernels import Fit
+
+# A scikit-learn scorer, or a function of (observed, predicted[, sample_weight]).
+UserMetric: TypeAlias = Any
+
+# What a metric gets as its predictions: a quantity's values, the probability of the positive
+# class, a probability for each class, or the likeliest class.
+Response: TypeAlias = Literal["values", "probability", "probabilities", "labels"]
+
+_WEIGHT_PARAMETERS = ("sample_weight", "weights", "weight", "w")
+
+
+def is_scorer(metric: UserMetric) -> bool:
+    """Tell whether a metric came from scikit-learn's `make_scorer`, and so takes an estimator."""
+    return hasattr(metric, "_score_func")
+
+
+def score_function(metric: UserMetric) -> Callable[..., float]:
+    """Return the function inside a scorer, or a plain function itself."""
+    return metric._score_func if is_scorer(metric) else metric
+
+
+def bound_keywords(metric: UserMetric) -> dict[str, object]:
+    """Return the keywords that `functools.partial` has bound to a function."""
+    return getattr(metric, "keywords", {})
+
+
+@dataclass(frozen=True, eq=False)
+class CustomFormula:
+    """A user's metric as the formula of a `Metric`. It is called once for each case."""
+
+    metric: UserMetric
+    name: str
+    response: Response
+    labels: np.ndarray | None  # what the metric calls each class number; None for a quantity
+    are_scores: bool  # the predictions are on any scale, and so give no labels
+
+    def __call__(self, fit: Fit) -> np.ndarray:
+        observed = fit.sample.observed
+        if self.labels is not None:
+            observed = self.labels[observed.astype(int)]
+        options = self._weight_option(fit.sample.weights) | self._labels_option()
+        try:
+            # The metric gets copies, as it may write to its arguments.
+            ratings = [self._rate(observed.copy(), case.copy(), options) for case in fit.predicted]
+        except PatchimpError:
+            raise
+        except Exception as error:
+            raise PatchimpError(
+                f"The metric {self.name!r} failed: {type(error).__name__}: {error} It must be a "
+                "scikit-learn scorer for this kind of target, or a function of (observed, "
+                "predicted) that returns one number."
+            ) from error
+        return np.array(ratings)
+
+    def _weight_option(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the keyword that passes the weights; refuse a metric that would ignore them."""
+        parameters = _parameters(score_function(self.metric))
+        for parameter_name in _WEIGHT_PARAMETERS:
+            if parameter_name in parameters:
+                return {parameter_name: weights.copy()}
+        if np.ptp(weights) > 0:
+            raise PatchimpError(
+                f"The metric {self.name!r} takes no weights, so `weights` would be ignored. "
+                "Give it a `sample_weight` argument, or drop `weights`."
+            )
+        return {}
+
+    def _labels_option(self) -> dict[str, np.ndarray]:
+        """Return the keyword that lists the classes, which scikit-learn needs if rows lack one."""
+        if self.labels is None or self.response != "probabilities":
+            return {}
+        parameter = _parameters(self.metric).get("labels")
+        is_left_open = parameter is not None and parameter.default is None
+        return {"labels": np.sort(self.labels)} if is_left_open else {}
+
+    def _rate(
+        self, observed: np.ndarray, predicted: np.ndarray, options: dict[str, np.ndarray]
+    ) -> float:
+        """Return the metric of one case's predictions, shaped (point,) or (point, class)."""
+        if self.labels is not None and predicted.ndim == 1:
+            predicted = np.column_stack([1 - predicted, predicted])
+        if not is_scorer(self.metric):
+            return float(self.metric(observed, self._as_response(predicted), **options))
+        estimator = _echo_estimator_class()(self.labels, self.are_scores)
+        signed_rating = self.metric(estimator, predicted, observed, **options)
+        return float(self.metric._sign * signed_rating)  # a scorer negates an error
+
+    def _as_response(self, predicted: np.ndarray) -> np.ndarray:
+        """Return a quantity's values as they are, and (point, class) ones as ``response`` says."""
+        if self.labels is None:
+            return predicted
+        if self.response == "labels":
+            return _likeliest_labels(self.labels, predicted, self.are_scores)
+        if self.response == "probabilities":
+            return predicted[:, np.argsort(self.labels)]
+        positive_label = bound_keywords(self.metric).get("pos_label", np.sort(self.labels)[-1])
+        return predicted[:, self.labels.tolist().index(positive_label)]
+
+
+def _likeliest_labels(labels: np.ndarray, predicted: np.ndarray, are_scores: bool) -> np.ndarray:
+    """Return the label of each point's likeliest class, from (point, class) probabilities."""
+    if are_scores:
+        raise PatchimpError(
+            "This metric needs labels, but scores on any scale have no threshold that gives them. "
+            "Use metric='tss', or a function that applies your own threshold to the scores."
+        )
+    return labels[predicted.argmax(axis=1)]
+
+
+def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # compiled functions may have no signature
+        return {}
+
+
+@cache
+def _echo_estimator_class() -> type:
+    """Return an estimator whose input is its predictions, so that a scorer can pick what it needs.
+
+    The class is made on first use, because scikit-learn is optional.
+    """
+    from sklearn.base import BaseEstimator
+    from sklearn.utils import Tags
+
+    class EchoEstimator(BaseEstimator):
+        def __init__(self, labels: np.ndarray, are_scores: bool) -> None:
+            self.labels = labels  # None for a quantity
+            self.are_scores = are_scores
+
+        def __sklearn_tags__(self) -> Tags:
+            tags = super().__sklearn_tags__()
+            tags.estimator_type = "regressor" if self.labels is None else "classifier"
+            return tags
+
+        @property
+        def classes_(self) -> np.ndarray:
+            return np.sort(self.labels)
+
+        def predict(self, predicted: np.ndarray) -> np.ndarray:
+            if self.labels is None:
+                return predicted
+            return _likeliest_labels(self.labels, predicted, self.are_scores)
+
+        def predict_proba(self, predicted: np.ndarray) -> np.ndarray:
+            return predicted[:, np.argsort(self.labels)]
+
+        def decision_function(self, predicted: np.ndarray) -> np.ndarray:
+            """Return the log odds of the second of two classes, or each class's log probability."""
+            by_class = self.predict_proba(predicted)
+            if self.are_scores:
+                return by_class[:, 1]
+            logs = np.log(by_class.clip(np.finfo(predicted.dtype).tiny))
+            return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs
+
+    return EchoEstimator
