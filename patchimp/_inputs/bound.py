@@ -3,155 +3,211 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from math import prod
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._inputs.parts import Part, read_parts
+from patchimp._inputs.parts import Part, StoredValues, read_parts
 from patchimp._inputs.pool import Argument, Cells, Feed, Layout, Pool, UnitCells
 from patchimp._inputs.units import Unit, ring_numbers
+
+_CELL_BYTES = 4  # a float32
 
 
 @dataclass(frozen=True, eq=False)
 class BoundInputs:
-    """A model's inputs, found in one store."""
+    """A model's inputs, found in one store.
+
+    Each part is one of the model's arguments, except in the table layout, where all the parts
+    together make one table.
+    """
 
     parts: Sequence[Part]
     layout: Layout
-    as_matrix: bool = False  # the table reaches the model as one array
-    # A ring is no column of the table, so swaps by ring are made before the table is.
+    as_matrix: bool = False  # the table reaches the model as one array, not as a DataFrame
+    # A ring is no column of the table, so swaps by ring are made before the table is. A feed then
+    # keeps the parts apart, and its route calls `tabulated`.
     tabulates_late: bool = False
     names: Sequence[str] | None = None  # of the parts, for a model that takes them by name
 
     def __post_init__(self) -> None:
-        text = [part.name for part in self.parts if part.is_column and not part.is_numeric]
-        if text and (self.layout != "table" or self.as_matrix):
+        text_columns = [part.name for part in self.parts if part.is_column and not part.is_numeric]
+        takes_only_numbers = self.layout != "table" or self.as_matrix
+        if text_columns and takes_only_numbers:
             raise PatchimpError(
-                f"This model takes arrays of numbers, but {listing(text)} holds text, dates or "
-                "categories. Encode it as numbers, leave it out of the inputs, or use a model "
-                "that takes a DataFrame with Inputs(layout='table')."
+                f"This model takes arrays of numbers, but {listing(text_columns)} holds text, "
+                "dates or categories. Encode it as numbers, leave it out of the inputs, or use a "
+                "model that takes a DataFrame with Inputs(layout='table')."
             )
         if self.layout == "table" and self.columns.has_duplicates:
-            twice = self.columns[self.columns.duplicated()]
-            raise PatchimpError(f"The table would have {listing(twice)} twice. Drop one input.")
+            repeated = self.columns[self.columns.duplicated()]
+            raise PatchimpError(f"The table would have {listing(repeated)} twice. Drop one input.")
 
     @cached_property
     def columns(self) -> pd.Index:
+        """The names of the columns in the table layout."""
         return pd.Index([name for part in self.parts for name in part.column_names()])
 
     @property
     def feature_of(self) -> dict[str, str]:
-        return {c: feature for part in self.parts for c, feature in part.feature_of.items()}
+        """The feature of each channel that the model reads."""
+        feature_of: dict[str, str] = {}
+        for part in self.parts:
+            feature_of |= part.feature_of
+        return feature_of
 
     @property
     def row_bytes(self) -> int:
-        return sum(4 * len(part.channels) * int(np.prod(part.shape)) for part in self.parts)
+        """The size of one row of all the parts, before any table is made of them."""
+        return sum(_CELL_BYTES * len(part.channels) * prod(part.shape) for part in self.parts)
 
     @cached_property
     def with_rings(self) -> list[Part]:
-        """A step is another distance on another grid, so only the first grid has rings."""
-        grids = [part.source for part in self.parts if len(part.shape) >= 2]
-        grid = "patches" if "patches" in grids else next(iter(grids), None)
-        return [part for part in self.parts if part.source == grid]
+        """The parts that have rings: those cut from the patches, or else from the first raster.
+
+        Only one array has rings, because a step is another distance on another grid.
+        """
+        rasters = [part.source for part in self.parts if len(part.shape) >= 2]
+        if not rasters:
+            return []
+        ringed_raster = "patches" if "patches" in rasters else rasters[0]
+        return [part for part in self.parts if part.source == ringed_raster]
 
     def read(self, store: xr.Dataset, rows: np.ndarray) -> tuple[Argument, ...]:
-        """The model's arguments for these positions of the store."""
+        """Return the model's arguments for these positions of the store."""
         return self._arguments(read_parts(store, self.parts, rows))
 
-    def as_given(self, arguments: Sequence[Argument]) -> Any:
-        """Arguments as users get them: a tuple, or a dict if the parts have names."""
+    def as_given(self, arguments: Sequence[Argument]) -> tuple[Argument, ...] | dict[str, Argument]:
+        """Return arguments as users get them: a tuple, or a dict if the parts have names."""
         return dict(zip(self.names, arguments, strict=True)) if self.names else tuple(arguments)
 
     def feed(self, pool: Pool) -> Feed:
-        arguments = self._arguments([part.select(pool.values[part.source]) for part in self.parts])
-        axes = [self._channel_axis(part) or 1 for part in self.parts[: len(arguments)]]
-        return Feed(arguments, tuple(axes), pool.donors)
+        """Crop and scale a pool into the model's arguments."""
+        selections = [part.select(pool.values[part.source]) for part in self.parts]
+        arguments = self._arguments(selections)
+        # A table is one argument for all the parts. A raster without channels has its rows there.
+        channel_axes = [self._channel_axis(part) or 1 for part in self.parts[: len(arguments)]]
+        return Feed(arguments, tuple(channel_axes), pool.donors)
 
     def cells(self, unit: Unit) -> UnitCells:
-        """The cells that a unit covers; none if the model does not receive them."""
-        found: UnitCells = {}
-        for index in sorted({i for c in unit.channels for i in self._parts_of.get(c, ())}):
-            part, where = self.parts[index], None
-            if unit.part not in (None, part.name):
-                continue
-            if unit.rings is not None:
-                if part not in self.with_rings:
-                    continue
-                where = np.isin(ring_numbers(part.shape), unit.rings)
-                if not where.any():
-                    continue
-            channels = np.flatnonzero([c in unit.channels for c in part.channels])
-            if self._channel_axis(part) is None:
-                channels = np.arange(part.shape[0])
-            found[index] = Cells(channels, None if where is None or where.all() else where)
-        if self.layout != "table" or self.tabulates_late or not found:
-            return found
-        columns = [self._first_columns[index] + cells.channels for index, cells in found.items()]
-        return {0: Cells(np.concatenate(columns))}
+        """Return the cells that a unit covers, by argument; none if the model does not get them."""
+        part_numbers: set[int] = set()
+        for channel in unit.channels:
+            part_numbers.update(self._part_numbers_of.get(channel, ()))
 
-    def tabulated(self, prepared: Sequence[Any]) -> Argument:
-        """One table from the prepared parts."""
-        columns: list[Any] = []
-        for values in prepared:
-            if isinstance(values, pd.DataFrame):
-                columns.append(values.iloc[:, 0].values)
+        cells_by_part: UnitCells = {}
+        for part_number in sorted(part_numbers):
+            cells = self._cells_in_part(unit, self.parts[part_number])
+            if cells is not None:
+                cells_by_part[part_number] = cells
+        if self.layout != "table" or self.tabulates_late or not cells_by_part:
+            return cells_by_part
+
+        table_columns = [
+            self._first_columns[part_number] + cells.channels
+            for part_number, cells in cells_by_part.items()
+        ]
+        return {0: Cells(np.concatenate(table_columns))}
+
+    def tabulated(self, prepared: Sequence[StoredValues]) -> Argument:
+        """Make one table of the scaled parts, in which a channel of many cells gives its mean."""
+        columns: list[StoredValues] = []
+        for part_values in prepared:
+            if isinstance(part_values, pd.DataFrame):  # a column, as a late feed holds it
+                columns.append(part_values.iloc[:, 0].values)
+            elif part_values.ndim == 1:
+                columns.append(part_values)
             else:
-                columns += [values] if values.ndim == 1 else list(_cell_means(values).T)
+                columns.extend(_cell_means(part_values).T)
         if not self.as_matrix:
             return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
-        if not all(isinstance(column.dtype, np.dtype) for column in columns):
+        has_pandas_dtypes = not all(isinstance(column.dtype, np.dtype) for column in columns)
+        if has_pandas_dtypes:
             columns = [pd.Series(column).to_numpy(float, na_value=np.nan) for column in columns]
         return np.column_stack(columns)
 
-    def _arguments(self, selected: Sequence[Any]) -> tuple[Argument, ...]:
-        prepared = list(map(self._prepared, self.parts, selected))
+    def _cells_in_part(self, unit: Unit, part: Part) -> Cells | None:
+        """Return the cells of one part that a unit covers, or None if it covers none."""
+        if unit.part is not None and unit.part != part.name:
+            return None
+        cell_mask = None
+        if unit.rings is not None:
+            if part not in self.with_rings:
+                return None
+            is_in_rings = np.isin(ring_numbers(part.shape), unit.rings)
+            if not is_in_rings.any():
+                return None
+            if not is_in_rings.all():
+                cell_mask = is_in_rings
+        if self._channel_axis(part) is None:  # the raster's rows stand in for channels
+            return Cells(np.arange(part.shape[0]), cell_mask)
+        is_in_unit = [channel in unit.channels for channel in part.channels]
+        return Cells(np.flatnonzero(is_in_unit), cell_mask)
+
+    def _arguments(self, selections: Sequence[StoredValues]) -> tuple[Argument, ...]:
+        """Turn the unscaled cells of each part into the arguments of a feed."""
+        prepared = list(map(self._prepared, self.parts, selections))
         if self.layout != "table":
-            return tuple(
-                cells[:, 0] if axis is None else np.ascontiguousarray(np.moveaxis(cells, 1, axis))
-                for cells, axis in zip(prepared, map(self._channel_axis, self.parts), strict=True)
-            )
-        if self.tabulates_late:
-            return tuple(pd.DataFrame({0: v}) if v.ndim == 1 else v for v in prepared)
-        return (self.tabulated(prepared),)
+            return tuple(map(self._laid_out, self.parts, prepared))
+        if not self.tabulates_late:
+            return (self.tabulated(prepared),)
+        # An argument has two axes at least, and only a frame keeps any column's dtype.
+        return tuple(
+            pd.DataFrame({0: part_values}) if part_values.ndim == 1 else part_values
+            for part_values in prepared
+        )
+
+    def _prepared(self, part: Part, selected: StoredValues) -> StoredValues:
+        """Scale a part's cells, (row, channel, ...). A column of a table stays shaped (row,)."""
+        if part.holds_codes:
+            return np.array(selected, np.int64, order="C")
+        if self.layout != "table":
+            return part.scaled(selected, np.float32)
+        if not part.is_column:
+            return part.scaled(selected, None)
+        return part.scaled(selected, None)[:, 0] if part.changes(selected) else selected
+
+    def _laid_out(self, part: Part, cells: np.ndarray) -> np.ndarray:
+        """Move the channels of (row, channel, ...) cells to where the model takes them."""
+        channel_axis = self._channel_axis(part)
+        if channel_axis is None:
+            return cells[:, 0]
+        return np.ascontiguousarray(np.moveaxis(cells, 1, channel_axis))
 
     def _channel_axis(self, part: Part) -> int | None:
-        """In its argument. The layout moves only the channels that are stored second."""
+        """Return the axis of a part's channels in its argument; None if that has no such axis."""
         if self.layout == "table":
             return 1
-        is_moved = self.layout == "channels_last" and part.axis == 1
-        return 1 + len(part.shape) if is_moved else part.axis
-
-    def _prepared(self, part: Part, values: Any) -> Any:
-        if part.holds_codes:
-            return np.array(values, np.int64, order="C")
-        in_table = self.layout == "table"
-        if in_table and part.is_column and not part.changes(values):
-            return values
-        cells = part.scaled(values, None if in_table else np.float32)
-        return cells[:, 0] if in_table and part.is_column else cells
+        # The layout moves only the channels that the user stored second.
+        if self.layout == "channels_last" and part.axis == 1:
+            return 1 + len(part.shape)
+        return part.axis
 
     @cached_property
-    def _parts_of(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for index, part in enumerate(self.parts):
+    def _part_numbers_of(self) -> dict[str, list[int]]:
+        """The positions, in ``parts``, of the parts that hold each channel."""
+        part_numbers_of: dict[str, list[int]] = {}
+        for part_number, part in enumerate(self.parts):
             for channel in part.channels:
-                found.setdefault(channel, []).append(index)
-        return found
+                part_numbers_of.setdefault(channel, []).append(part_number)
+        return part_numbers_of
 
     @cached_property
     def _first_columns(self) -> np.ndarray:
+        """The position in the table of each part's first column."""
         return np.cumsum([0, *(len(part.channels) for part in self.parts)])
 
 
 def _cell_means(cells: np.ndarray) -> np.ndarray:
-    """(row, channel) means of the known cells; NaN where there are none."""
-    flat = cells.reshape(*cells.shape[:2], -1)
-    if flat.shape[2] == 1:
-        return flat[:, :, 0]
-    known = ~np.isnan(flat)
+    """Average the known cells of (row, channel, ...) to (row, channel); NaN if none is known."""
+    flat_cells = cells.reshape(*cells.shape[:2], -1)
+    if flat_cells.shape[2] == 1:
+        return flat_cells[:, :, 0]
+    is_known = ~np.isnan(flat_cells)
+    sums = flat_cells.sum(axis=2, dtype=np.float64, where=is_known)
     with np.errstate(invalid="ignore"):
-        means = flat.sum(axis=2, dtype=np.float64, where=known) / known.sum(axis=2)
+        means = sums / is_known.sum(axis=2)
     return means.astype(cells.dtype)

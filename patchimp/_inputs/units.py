@@ -14,17 +14,19 @@ class Unit:
 
     name: str
     channels: frozenset[str]
-    rings: tuple[int, ...] | None = None  # only these rings of the inputs that have rings
-    part: str | None = None  # only this input
+    rings: tuple[int, ...] | None = None  # if given, only these rings of the parts that have rings
+    part: str | None = None  # if given, only the part of the inputs that has this name
 
 
 def ring_numbers(shape: tuple[int, ...]) -> np.ndarray:
-    """Each cell's steps from the point's own, a diagonal step counting as one.
+    """Return the ring of each (row, col) cell: its steps from the centre, a diagonal being one.
 
     >>> ring_numbers((3, 4))
     array([[2, 1, 1, 1],
            [2, 1, 0, 1],
            [2, 1, 1, 1]])
     """
-    rows, cols = (np.abs(np.arange(size) - size // 2) for size in shape[-2:])
-    return np.maximum.outer(rows, cols)
+    height, width = shape[-2:]
+    row_steps = np.abs(np.arange(height) - height // 2)
+    col_steps = np.abs(np.arange(width) - width // 2)
+    return np.maximum.outer(row_steps, col_steps)

@@ -17,8 +17,8 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._core.rows import Rows
 from patchimp._inputs.bound import BoundInputs
-from patchimp._inputs.inputs import Inputs, check_no_target
-from patchimp._inputs.parts import Catalogue
+from patchimp._inputs.catalogue import Catalogue, check_no_target
+from patchimp._inputs.inputs import Inputs
 from patchimp._metrics.scale import Scale, Transform
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.picking import Output, checked_output

@@ -112,3 +112,65 @@ def test_a_column_of_arrow_booleans_is_zeros_and_ones():
     store = pi.from_table(table)
     (tilled,) = pi.Inputs(["tilled"]).arrays(store)
     np.testing.assert_array_equal(tilled[:, 0], [1, 0, np.nan])
+
+
+def with_second_channel(cells):
+    """A store of 100 patches, whose channel "water" holds these cells."""
+    patches = np.random.default_rng(0).normal(size=(100, 2, 3, 3)).astype("f4")
+    patches[:, 1] = cells
+    return pi.from_arrays(patches, channels=["dem", "water"], target=patches[:, 0, 1, 1])
+
+
+@pytest.mark.parametrize(("constant", "trained_on"), [(0, 0), (1, 1), (7.3, 0)])
+def test_a_channel_that_never_varied_in_training_stays_as_it_was(constant, trained_on, tmp_path):
+    cells = np.full((100, 3, 3), constant, "f4")
+    cells[98], cells[99] = np.nan, 255
+    store, train = with_second_channel(cells), np.arange(100) < 80
+    pi.Inputs([3]).fit(store, train).save(tmp_path / "inputs.json")
+    inputs = pi.Inputs.load(tmp_path / "inputs.json")
+    assert (inputs.arrays(store)[0][:, 1] == trained_on).all()
+
+    untrained_on_water = pi.Model(lambda x: x[:, :, 1, 1] @ [1, 0.3], inputs, train=train)
+    importance = pi.summary(pi.importance(untrained_on_water, store))["importance"]
+    assert importance["water"] == 0 < importance["dem"]
+
+
+def test_a_column_that_never_varied_in_training_stays_as_it_was():
+    table = pd.DataFrame({"const": 1, "year": [2020] * 3 + [1990], "clay": [1.0, 2, 3, 4]})
+    (scaled,) = pi.Inputs(layout="table").fit(table, range(3)).arrays(table)
+    np.testing.assert_array_equal(scaled[["const", "year"]], [[1, 0]] * 4)
+
+
+def test_rounding_is_not_taken_for_variation():
+    cells = np.full((100, 3, 3), 0.3, "f4")
+    cells[::2], cells[99] = np.nextafter(cells[0], 1), 0.4
+    store = with_second_channel(cells)
+    assert not pi.Inputs([3]).fit(store, range(80)).arrays(store)[0][:, 1].any()
+
+
+@pytest.mark.parametrize("centres", [0, np.arange(100) % 2])
+def test_the_window_sets_the_scale_where_the_centres_show_none(centres, monkeypatch):
+    monkeypatch.setattr("patchimp._inputs.training.TASK_BYTES", 4000)  # several reads
+    cells = np.zeros((100, 3, 3))
+    cells[:, 1, 1], cells[::3, 0] = centres, 255
+    store = with_second_channel(cells).chunk(point=30)
+    deviations = cells - cells[:80, 1, 1].mean()
+    expected = deviations / np.sqrt(np.mean(deviations[:80] ** 2))
+    _, window = pi.Inputs([1, 3]).fit(store, range(80)).arrays(store)
+    np.testing.assert_allclose(window[:, 1], expected, rtol=1e-5)
+
+
+def test_flags_that_vary_only_around_the_points_are_left_as_they_are():
+    cells = np.zeros((100, 3, 3))
+    cells[::3, 0] = 1
+    store = with_second_channel(cells)
+    np.testing.assert_array_equal(pi.Inputs([3]).fit(store).arrays(store)[0][:, 1], cells)
+
+
+def test_a_file_that_left_a_constant_channel_unscaled_still_does(tmp_path):
+    """Its model may have been trained on other rows than those that the inputs were fitted on."""
+    saved = {"patchimp_format": 1, "parts": [3], "channels": ["water"], "layout": "channels_first"}
+    saved |= {"mean": {"water": 0.0}, "std": {"water": 1.0}, "fill": {"water": 0.0}}
+    (tmp_path / "inputs.json").write_text(json.dumps(saved | {"fitted": {"patches": ["water"]}}))
+    (water,) = pi.Inputs.load(tmp_path / "inputs.json").arrays(with_second_channel(255))
+    assert (water == 255).all()

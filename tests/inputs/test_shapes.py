@@ -99,12 +99,12 @@ def test_patches_over_time_are_cropped_in_space_alone():
         pi.Inputs([7]).arrays(store)
 
 
-def test_only_inputs_that_need_it_are_saved_as_format_2(tmp_path):
+def test_inputs_of_every_shape_are_saved_as_format_2(tmp_path):
     store, path = mixed(), tmp_path / "inputs.json"
-    for parts, version in [([3, "cover"], 1), ([3, "weather"], 2), ({"image": 3}, 2)]:
+    for parts in [[3, "cover"], [3, "weather"], {"image": 3}]:
         inputs = pi.Inputs(parts).fit(store)
         inputs.save(path)
-        assert json.loads(path.read_text())["patchimp_format"] == version
+        assert json.loads(path.read_text())["patchimp_format"] == 2
         assert pi.Inputs.load(path) == inputs
 
 
