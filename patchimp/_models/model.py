@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from itertools import groupby
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._core.rows import Rows
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.catalogue import Catalogue, check_no_target
-from patchimp._inputs.inputs import Inputs
-from patchimp._metrics.scale import Scale, Transform
-from patchimp._models.adapters.base import Adapter
+from patchimp._inputs.inputs import Inputs, WindowOrName
+from patchimp._metrics.scale import Clip, Scale, Transform
+from patchimp._models.adapters.base import Adapter, Label, Predictor
 from patchimp._models.picking import Output, checked_output
+
+_LINE_WIDTH = 100  # a longer repr takes a line for each setting
+_MOST_ENTRIES_SHOWN = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,23 +84,23 @@ class Model:
     50
     """
 
-    predictor: Any
+    predictor: Predictor
     inputs: Inputs | None = None
     _: KW_ONLY
     output: Output | None = None
     transform: Transform = None
-    clip: tuple[float | None, float | None] | None = None
-    classes: Sequence[Any] | None = None
+    clip: Clip | None = None
+    classes: Sequence[Label] | None = None
     train: Rows | None = None
     rows: Rows | None = None
-    expected: Any = None
+    expected: ArrayLike | None = None
     family: str | None = None
     ensemble_weight: float = 1
     device: str | None = None
-    predict_kwargs: Mapping[str, Any] | None = None
+    predict_kwargs: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
-        Scale(self.transform, self.clip)
+        Scale(self.transform, self.clip)  # which checks them
         if self.output is not None:
             object.__setattr__(self, "output", checked_output(self.output))
         if not isinstance(self.inputs, Inputs | None):
@@ -110,59 +115,65 @@ class Model:
         if not isinstance(self.predict_kwargs, Mapping | None):
             raise PatchimpError(f"`predict_kwargs` must be a dict, not {self.predict_kwargs!r}.")
         if self.classes is not None:
-            listed = np.ndim(self.classes) == 1 and len(self.classes) > 0
-            if not listed or not pd.Index(list(self.classes)).is_unique:
+            is_a_list = np.ndim(self.classes) == 1 and len(self.classes) > 0
+            if not is_a_list or not pd.Index(list(self.classes)).is_unique:
                 raise PatchimpError(f"`classes` must list each label once, not {self.classes!r}.")
 
     def __repr__(self) -> str:
-        shown = [_named(self.predictor)]
-        for own in fields(self)[1:]:
-            if (value := getattr(self, own.name)) is not own.default:
-                shown.append(f"{own.name}={_briefly(value)}")
-        line = f"Model({', '.join(shown)})"
-        return line if len(line) <= 100 else "Model(\n    " + ",\n    ".join(shown) + ",\n)"
+        arguments = [_short_name(self.predictor)]
+        for field in fields(self):
+            setting = getattr(self, field.name)
+            if field.name != "predictor" and setting is not field.default:
+                arguments.append(f"{field.name}={_brief_repr(setting)}")
+        one_line = f"Model({', '.join(arguments)})"
+        if len(one_line) <= _LINE_WIDTH:
+            return one_line
+        return "Model(\n    " + ",\n    ".join(arguments) + ",\n)"
 
 
-def _named(predictor: Any) -> str:
+def _short_name(predictor: Predictor) -> str:
+    """Return a file's quoted path, a function's name, or else the name of the class."""
     if isinstance(predictor, str | os.PathLike):
         return repr(os.fspath(predictor))
     return getattr(predictor, "__name__", type(predictor).__name__)
 
 
-def _briefly(value: Any) -> str:
-    """A setting on one line: arrays by their size, and functions by their names."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {_briefly(own)}" for key, own in value.items()) + "}"
-    if callable(value):
-        return _named(value)
-    if isinstance(value, list | tuple) and len(value) <= 8:
-        return f"[{', '.join(map(_briefly, value))}]"
-    if not pd.api.types.is_list_like(value) or isinstance(value, range):
-        return repr(value)
-    is_mask = getattr(value, "dtype", None) == np.dtype(bool)
-    return (
-        f"<{int(value.sum()):,} of {len(value):,} rows>" if is_mask else f"<{len(value):,} values>"
-    )
+def _brief_repr(setting: object) -> str:
+    """Return a setting on one line, with arrays shown by their size and functions by their name."""
+    if isinstance(setting, Mapping):
+        entries = [f"{key!r}: {_brief_repr(entry)}" for key, entry in setting.items()]
+        return "{" + ", ".join(entries) + "}"
+    if callable(setting):
+        return _short_name(setting)
+    if isinstance(setting, list | tuple) and len(setting) <= _MOST_ENTRIES_SHOWN:
+        return f"[{', '.join(map(_brief_repr, setting))}]"
+    if isinstance(setting, range) or not pd.api.types.is_list_like(setting):
+        return repr(setting)
+    size = operator.length_hint(setting)
+    if getattr(setting, "dtype", None) == np.dtype(bool):
+        return f"<{np.count_nonzero(np.asarray(setting)):,} of {size:,} rows>"
+    return f"<{size:,} values>"
 
 
 def bind_inputs(
     model: Model, adapter: Adapter, store: xr.Dataset, targets: Collection[str], bare_array: bool
 ) -> BoundInputs:
-    """The model's inputs in this store. ``bare_array`` says that the data were a 2-D array."""
-    has_patches = "patches" in store
-    if model.inputs is not None:
-        inputs = model.inputs.bind(store, targets)
-    elif adapter.layout != "table" and has_patches:
-        inputs = Inputs(layout=adapter.layout).bind(store, targets)
-    elif not bare_array and (named := _named_columns(adapter, store, targets)):
-        inputs = named
+    """Find a model's inputs in a store, and tell its adapter their names if they have any.
+
+    ``bare_array`` says that the user's data were a 2-D array, whose columns have no names.
+    """
+    if model.inputs is None:
+        inputs = _default_inputs(adapter, store, targets, bare_array)
     else:
-        inputs = Inputs([1] if has_patches else None, layout="table").bind(store, targets)
+        inputs = model.inputs.bind(store, targets)
 
     if inputs.layout == "table":
-        as_matrix = not adapter.takes_frames or (bare_array and model.inputs is None)
+        gets_bare_array = bare_array and model.inputs is None
+        as_matrix = gets_bare_array or not adapter.takes_frames
         return BoundInputs(inputs.parts, "table", as_matrix=as_matrix)
-    if adapter.layout == "table" and adapter.takes_frames and (inputs.names or inputs.parts[1:]):
+
+    takes_one_table = adapter.layout == "table" and adapter.takes_frames
+    if takes_one_table and (inputs.names or len(inputs.parts) > 1):
         raise PatchimpError(
             f"A {type(model.predictor).__name__} takes one table, but its inputs are "
             f"{len(inputs.parts)} arrays. Make them with Inputs(..., layout='table')."
@@ -172,34 +183,68 @@ def bind_inputs(
     return inputs
 
 
-def _named_columns(
+def _default_inputs(
+    adapter: Adapter, store: xr.Dataset, targets: Collection[str], bare_array: bool
+) -> BoundInputs:
+    """Return what a model without `Inputs` gets: patches, the columns it names, or all columns."""
+    has_patches = "patches" in store
+    if has_patches and adapter.layout != "table":
+        return Inputs(layout=adapter.layout).bind(store, targets)
+    if not bare_array:
+        named_columns = _table_of_named_columns(adapter, store, targets)
+        if named_columns is not None:
+            return named_columns
+    return Inputs([1] if has_patches else None, layout="table").bind(store, targets)
+
+
+class _ColumnOrigin(NamedTuple):
+    """Where in the store a column of a model's table comes from."""
+
+    part: WindowOrName
+    channel: str
+
+
+def _table_of_named_columns(
     adapter: Adapter, store: xr.Dataset, targets: Collection[str]
 ) -> BoundInputs | None:
-    """The table of the columns that the model names, if it names any."""
+    """Return a table of the columns that the model names; None if it names none.
+
+    A name is a channel's centre cell, a column of the store, or a mean such as ``slope_mean5``.
+    """
     catalogue = Catalogue(store)
-    channels = catalogue.patch_channels
-    columns = [name for name, key in catalogue.variables.items() if store.variables[key].ndim == 1]
-    largest = min(store.variables["patches"].shape[-2:]) if channels else 0
-    means = [f"{channel}_mean{size}" for size in range(2, largest + 1) for channel in channels]
-    names = adapter.columns([*channels, *columns, *means])
-    if not names:
-        return None
-
-    def origin(name: str) -> tuple[int | str, str]:
-        if name in channels:
-            return 1, name
-        if name in columns:
-            return name, name
-        if (mean := re.fullmatch(r"(.+)_mean(\d+)", name)) and mean[1] in channels:
-            return int(mean[2]), mean[1]
-        raise PatchimpError(
-            f"The model needs {name!r}, which the data lack. "
-            f"{unknown('column', name, [*channels, *columns])}"
-        )
-
-    parts = [
-        catalogue.part(part, [channel for _, channel in run])
-        for part, run in groupby(map(origin, names), key=lambda found: found[0])
+    channels = list(catalogue.patch_channels)
+    columns = [
+        name
+        for name, variable_name in catalogue.variables.items()
+        if store.variables[variable_name].ndim == 1
     ]
+    window_means = []
+    if channels:
+        stored_window = min(store.variables["patches"].shape[-2:])
+        for window in range(2, stored_window + 1):
+            window_means += [f"{channel}_mean{window}" for channel in channels]
+
+    model_columns = adapter.columns([*channels, *columns, *window_means])
+    if not model_columns:
+        return None
+    origins = [_column_origin(name, channels, columns) for name in model_columns]
+    parts = []
+    for part, neighbours in groupby(origins, key=lambda origin: origin.part):
+        parts.append(catalogue.part(part, [origin.channel for origin in neighbours]))
     check_no_target(parts, targets)
     return BoundInputs(parts, "table")
+
+
+def _column_origin(name: str, channels: Sequence[str], columns: Sequence[str]) -> _ColumnOrigin:
+    """Find a model's column among the channels of the patches and the columns of the store."""
+    if name in channels:
+        return _ColumnOrigin(part=1, channel=name)
+    if name in columns:
+        return _ColumnOrigin(part=name, channel=name)
+    window_mean = re.fullmatch(r"(?P<channel>.+)_mean(?P<window>\d+)", name)
+    if window_mean and window_mean["channel"] in channels:
+        return _ColumnOrigin(part=int(window_mean["window"]), channel=window_mean["channel"])
+    raise PatchimpError(
+        f"The model needs {name!r}, which the data lack. "
+        f"{unknown('column', name, [*channels, *columns])}"
+    )

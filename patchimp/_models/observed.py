@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,42 +12,50 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import check_same_order, table_index
 from patchimp._metrics.metric import Kind
 from patchimp._metrics.scale import Scale
+from patchimp._models.adapters.base import Label
 from patchimp._points.targets import resolve_targets, stored_target
 
 MOST_CLASSES = 1000
 
 
-def target_columns(store: xr.Dataset, target: Any) -> dict[str, pd.Series]:
-    """The values of each target, from names, from values, or from the store's default."""
-    target = default_targets(store) if target is None else target
+def target_columns(store: xr.Dataset, target: object) -> dict[str, pd.Series]:
+    """Return the values of each target by its name, for every point of the store.
+
+    ``target`` is the user's argument: names, values, or None for the store's default.
+    """
+    if target is None:
+        target = default_targets(store)
     check_same_order(table_index(store), target, "target")
-    keys = table_columns(store)
-    if isinstance(target, str) and target in keys:
-        keys = {target: keys[target]}
-    columns = {name: as_series(store.variables[key]) for name, key in keys.items()}
     if isinstance(target, list) and not target:
         return {}
+    variable_of = table_columns(store)
+    if isinstance(target, str) and target in variable_of:
+        variable_of = {target: variable_of[target]}  # no other column need be read
+    columns = {name: as_series(store.variables[key]) for name, key in variable_of.items()}
     names = resolve_targets(columns, store.sizes["point"], target)
-    return {name: _typed(stored_target(store, name, columns[name])) for name in names}
+    return {name: _with_proper_dtype(stored_target(store, name, columns[name])) for name in names}
 
 
-def _typed(values: pd.Series) -> pd.Series:
-    """Booleans and numbers with gaps often arrive as Python objects."""
-    return values.convert_dtypes() if values.dtype == object else values
+def _with_proper_dtype(column: pd.Series) -> pd.Series:
+    """Convert Python objects, as which booleans and numbers with gaps often arrive."""
+    return column.convert_dtypes() if column.dtype == object else column
 
 
 def has_target(columns: Mapping[str, pd.Series], size: int) -> np.ndarray:
-    """The rows that have any of the targets; all of them if there are none."""
-    known = [values.notna().to_numpy() for values in columns.values()]
-    return np.any(known, axis=0) if known else np.ones(size, bool)
+    """Mark which of ``size`` rows have any of the targets; all of them if there is no target."""
+    if not columns:
+        return np.ones(size, bool)
+    return np.any([column.notna().to_numpy() for column in columns.values()], axis=0)
 
 
 @dataclass(frozen=True)
 class Targets:
+    """What a run's models are scored against. All its targets are of one kind."""
+
     names: list[str]
     kind: Kind
-    classes: list[list[Any]]  # for each target; empty if it is continuous
-    observed: np.ndarray  # (point of the store, target): values or class numbers
+    classes: list[list[Label]]  # for each target, sorted; empty if it is continuous
+    observed: np.ndarray  # (point of the store, target): values or class numbers; NaN if missing
     weights: np.ndarray  # (point of the store,)
 
     @classmethod
@@ -57,34 +64,60 @@ class Targets:
         columns: Mapping[str, pd.Series],
         scored: np.ndarray,
         weights: np.ndarray,
-        model_classes: Sequence[Sequence[Any] | None],
+        model_classes: Sequence[Sequence[Label] | None],
         scales: Sequence[Scale],
     ) -> "Targets":
-        logits = any(scale.of_classes for scale in scales)
-        classes = [_classes(*column, scored, model_classes, logits) for column in columns.items()]
-        classes = _completed(classes, [values.nunique() < 2 for values in columns.values()])
-        kinds = {_kind(own) for own in classes}
+        """Read the targets' columns, in the light of what each model says that it predicts.
+
+        ``scored`` holds the positions of the rows that any model is scored on. ``model_classes``
+        has each model's labels, or None if it names none.
+        """
+        models_say_classes = any(scale.of_classes for scale in scales) or any(
+            labels is not None and len(labels) > 0 for labels in model_classes
+        )
+        classes = []
+        for name, column in columns.items():
+            if models_say_classes or not _looks_like_a_quantity(column):
+                classes.append(_classes_of_target(name, column, scored, model_classes))
+            else:
+                classes.append([])
+        are_constant = [column.nunique() < 2 for column in columns.values()]
+        classes = _with_constant_targets_settled(classes, are_constant)
+
+        kinds = {_kind(labels) for labels in classes}
         if len(kinds) > 1 or (len(classes) > 1 and "multiclass" in kinds):
             raise PatchimpError(
                 f"The targets {listing(columns)} cannot share a run, which takes several "
                 "quantities, several two-class targets, or one of more classes. Run them apart."
             )
-        observed = np.column_stack(list(map(_numbers, columns.values(), classes)))
+        observed = np.column_stack(list(map(_as_numbers, columns.values(), classes)))
         return cls(list(columns), kinds.pop(), classes, observed, weights)
 
     def varies(self, rows: np.ndarray) -> np.ndarray:
-        """Whether each target has several values in these rows, as skill needs."""
-        observed = self.observed[rows[self.weights[rows] > 0]]
-        low, high = (end.reduce(observed, initial=np.nan) for end in (np.fmin, np.fmax))
-        return low < high
+        """Tell, for each target, whether it has several values in these rows, as skill needs."""
+        weighted_rows = rows[self.weights[rows] > 0]
+        observed = self.observed[weighted_rows]
+        # Unlike nanmin and nanmax, these give NaN quietly for a target that no row has.
+        lowest = np.fmin.reduce(observed, axis=0, initial=np.nan)
+        highest = np.fmax.reduce(observed, axis=0, initial=np.nan)
+        return lowest < highest
 
     def check_scorable(self, model: str, rows: np.ndarray, scale: Scale, varied: bool) -> None:
-        """Refuse rows on which some metric has no value. Only skill needs a ``varied`` target."""
-        if (self.kind == "continuous") == scale.of_classes and scale.name is not None:
+        """Refuse rows on which some metric has no value for the model of this name.
+
+        ``varied`` says that a target has to vary in them, as it does for measuring skill.
+        """
+        is_transform_of_a_quantity = scale.name is not None and not scale.of_classes
+        if is_transform_of_a_quantity and self.kind != "continuous":
             raise PatchimpError(
                 f"Model {model!r} has transform={scale.name!r}, but {listing(self.names)} holds "
                 "classes. Make it return their probabilities, and drop `transform`; or pass "
                 "'logits' or 'scores' if that is what it returns."
+            )
+        if scale.of_classes and self.kind == "continuous":
+            raise PatchimpError(
+                f"Model {model!r} has transform={scale.name!r}, which is for classes, but "
+                f"{listing(self.names)} holds none. Name a target of classes, or drop `transform`."
             )
         if not self.weights[rows].any():
             raise PatchimpError(
@@ -93,83 +126,125 @@ class Targets:
             )
         observed = self.observed[rows]
         transformed = scale.forward(observed) if self.kind == "continuous" else observed
+        is_unusable = ~np.isnan(observed) & ~np.isfinite(transformed)
         for number, name in enumerate(self.names):
-            known = ~np.isnan(observed[:, number])
-            if (unfit := known & ~np.isfinite(transformed[:, number])).any():
+            unusable_values = observed[is_unusable[:, number], number]
+            if unusable_values.size:
                 raise PatchimpError(
-                    f"Target {name!r} holds {listing(observed[unfit, number], 3)}, which is not "
-                    f"finite under model {model!r} (transform={scale.name!r}). Correct those "
-                    "values, leave their rows out, or use another transform."
+                    f"Target {name!r} holds {listing(unusable_values, 3)}, which is not finite "
+                    f"under model {model!r} (transform={scale.name!r}). Correct those values, "
+                    "leave their rows out, or use another transform."
                 )
         if varied and not self.varies(rows).any():
             raise PatchimpError(f"{self.why_unscored(model, rows)}. Score rows that differ.")
 
     def why_unscored(self, model: str, rows: np.ndarray) -> str:
-        what = "value" if self.kind == "continuous" else "class"
-        constant = np.compress(~self.varies(rows), self.names)
+        """Return a sentence, without its full stop, that names the targets constant in these rows."""
+        noun = "value" if self.kind == "continuous" else "class"
+        constant_targets = np.compress(~self.varies(rows), self.names)
         return (
-            f"The rows that model {model!r} is scored on hold at most one {what} of "
-            f"{listing(constant)}, so skill cannot be measured"
+            f"The rows that model {model!r} is scored on hold at most one {noun} of "
+            f"{listing(constant_targets)}, so skill cannot be measured"
         )
 
 
-def _completed(classes: list[list[Any]], are_constant: Sequence[bool]) -> list[list[Any]]:
-    """A constant target, such as a species that was never found, is of the others' kind."""
-    usual = [own for own, constant in zip(classes, are_constant, strict=True) if not constant]
-
-    def completed(own: list[Any]) -> list[Any]:
-        if usual and not any(usual) and set(own) <= {0, 1}:
-            return []
-        pairs = (pair for pair in [*usual, [0, 1]] if len(pair) == 2 and set(own) <= set(pair))
-        return next(pairs, own) if own or any(usual) else own
-
-    pairs = zip(classes, are_constant, strict=True)
-    return [completed(own) if constant and len(own) < 2 else own for own, constant in pairs]
+def _kind(classes: Sequence[Label]) -> Kind:
+    if not classes:
+        return "continuous"
+    return "multiclass" if len(classes) > 2 else "binary"
 
 
-def _kind(classes: Sequence[Any]) -> Kind:
-    return "continuous" if not classes else "multiclass" if len(classes) > 2 else "binary"
+def _looks_like_a_quantity(column: pd.Series) -> bool:
+    """Tell whether a column holds numbers other than 0 and 1."""
+    if not pd.api.types.is_numeric_dtype(column):
+        return False
+    numbers = column.to_numpy(float, na_value=np.nan)
+    return not ((numbers == 0) | (numbers == 1) | np.isnan(numbers)).all()
 
 
-def _classes(
+def _classes_of_target(
     name: str,
-    values: pd.Series,
-    scored: np.ndarray,
-    model_classes: Sequence[Sequence[Any] | None],
-    logits: bool,
-) -> list[Any]:
-    declared = [label for own in model_classes if own is not None for label in own]
-    if pd.api.types.is_numeric_dtype(values) and not declared and not logits:
-        numbers = values.to_numpy(float, na_value=np.nan)
-        if not ((numbers == 0) | (numbers == 1) | np.isnan(numbers)).all():
-            return []
-    met = values.iloc[scored].dropna().unique().tolist()
-    if all(own is not None and len(own) > 1 for own in model_classes):
-        if strangers := [label for label in met if label not in declared]:
+    column: pd.Series,
+    scored_rows: np.ndarray,
+    model_classes: Sequence[Sequence[Label] | None],
+) -> list[Label]:
+    """Return the sorted labels of a target of classes: those it holds, and those the models name.
+
+    If every model lists its classes, only the scored rows count, and may hold no other.
+    """
+    declared: list[Label] = []
+    for labels in model_classes:
+        if labels is not None:
+            declared.extend(labels)
+
+    if all(labels is not None and len(labels) > 1 for labels in model_classes):
+        observed = column.iloc[scored_rows].dropna().unique().tolist()
+        undeclared = [label for label in observed if label not in declared]
+        if undeclared:
             raise PatchimpError(
-                f"Target {name!r} holds {listing(strangers)}, but the model's classes are "
+                f"Target {name!r} holds {listing(undeclared)}, but the model's classes are "
                 f"{listing(dict.fromkeys(declared))}. Name its columns in the target's own labels "
                 "with Model(classes=...), or leave out the rows of classes that it never saw."
             )
     else:
-        met = values.dropna().unique().tolist()
-    labels = list(dict.fromkeys(np.array([*met, *declared], object).tolist()))
-    if len(labels) > MOST_CLASSES:
+        observed = column.dropna().unique().tolist()
+
+    classes = list(dict.fromkeys([*observed, *declared]))
+    if len(classes) > MOST_CLASSES:
         raise PatchimpError(
-            f"Target {name!r} would have {len(labels):,} classes, such as {listing(labels, 3)}; "
+            f"Target {name!r} would have {len(classes):,} classes, such as {listing(classes, 3)}; "
             f"the limit is {MOST_CLASSES:,}. If it is a quantity, convert it to numbers."
         )
-    if len({isinstance(label, str) for label in labels}) > 1:
+    are_text = [isinstance(label, str) for label in classes]
+    if any(are_text) and not all(are_text):
         raise PatchimpError(
-            f"The classes of {name!r} mix text and numbers: {listing(labels)}. Write them in one "
+            f"The classes of {name!r} mix text and numbers: {listing(classes)}. Write them in one "
             "way, in the target and in Model(classes=...)."
         )
-    return sorted(label.item() if isinstance(label, np.generic) else label for label in labels)
+    return sorted(label.item() if isinstance(label, np.generic) else label for label in classes)
 
 
-def _numbers(values: pd.Series, classes: Sequence[Any]) -> np.ndarray:
+def _with_constant_targets_settled(
+    classes: Sequence[list[Label]], are_constant: Sequence[bool]
+) -> list[list[Label]]:
+    """Return each target's classes, where a constant target takes its kind from the others.
+
+    A species that was never found, say, shows only one of its two classes.
+    """
+    targets = list(zip(classes, are_constant, strict=True))
+    classes_of_varied = [labels for labels, is_constant in targets if not is_constant]
+    settled = []
+    for labels, is_constant in targets:
+        is_in_doubt = is_constant and len(labels) < 2
+        settled.append(_classes_of_constant(labels, classes_of_varied) if is_in_doubt else labels)
+    return settled
+
+
+def _classes_of_constant(
+    labels: list[Label], classes_of_varied: Sequence[list[Label]]
+) -> list[Label]:
+    """Return the classes of a target that shows one label or none; empty if it is a quantity.
+
+    ``classes_of_varied`` has the classes of each target that does vary, empty for a quantity.
+    """
+    others_have_classes = any(classes_of_varied)
+    others_are_quantities = len(classes_of_varied) > 0 and not others_have_classes
+    if others_are_quantities and set(labels) <= {0, 1}:
+        return []
+    if not labels and not others_have_classes:
+        return []
+    for candidate in [*classes_of_varied, [0, 1]]:
+        if len(candidate) == 2 and set(labels) <= set(candidate):
+            return candidate
+    return labels
+
+
+def _as_numbers(column: pd.Series, classes: Sequence[Label]) -> np.ndarray:
+    """Return a target as floats: a quantity's values, or each label's position in ``classes``."""
     if not classes:
-        return values.to_numpy(float, na_value=np.nan)
-    codes, labels = pd.factorize(values)
-    number = {label: index for index, label in enumerate(classes)}
-    return np.array([*(number.get(label, np.nan) for label in labels), np.nan])[codes]
+        return column.to_numpy(float, na_value=np.nan)
+    number_of = {label: number for number, label in enumerate(classes)}
+    codes, labels = pd.factorize(column)
+    number_by_code = [number_of.get(label, np.nan) for label in labels]
+    number_by_code.append(np.nan)  # a missing label has the code -1
+    return np.array(number_by_code)[codes]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,26 +10,29 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics.class_outputs import are_probabilities
 from patchimp._metrics.metric import Kind
 from patchimp._metrics.scale import Scale
-from patchimp._models.picking import Picker, as_array, is_list_of_heads
+from patchimp._models.adapters.base import Label, RawOutput
+from patchimp._models.picking import Picker, as_array, as_row_matrix, is_list_of_heads
 
 _IMPOSSIBLE_LOGIT = -1e4
+_SUM_TOLERANCE = 0.01  # of a row's class probabilities, which may have been rounded
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Gives a column for each target or, with more than two classes, for each class.
+    """Reads a model's raw output as a column for each target, or for each of over two classes.
 
-    A target of two classes gets the probability or logit of the second.
+    A target of two classes gets the probability or logit of the second. A *head* is one of several
+    arrays that a model returns together.
     """
 
-    model: str
+    model: str  # its name, for messages
     scale: Scale
     picker: Picker | None
-    own_classes: Sequence[Any] | None  # the labels of the model's columns, if not the run's
-    # The run's own, which depend on what all its models say of themselves.
+    own_classes: Sequence[Label] | None  # the labels of the model's columns, if not the run's
+    # These are the run's, which depend on what all its models say of themselves.
     kind: Kind = "continuous"
     targets: Sequence[str] = ()
-    classes: Sequence[Sequence[Any]] = ((),)  # for each target
+    classes: Sequence[Sequence[Label]] = ((),)  # for each target
 
     @property
     def logits(self) -> bool:
@@ -38,21 +40,27 @@ class Outputs:
 
     @property
     def width(self) -> int:
+        """The number of outputs."""
         return len(self.classes[0] if self.kind == "multiclass" else self.targets)
 
     @property
-    def function(self) -> Callable[[Any], Any] | None:
+    def function(self) -> Callable[[RawOutput], RawOutput] | None:
         """The user's own function of the raw output, which need not be linear."""
-        return self.picker.output if self.picker and callable(self.picker.output) else None
+        if self.picker is not None and callable(self.picker.output):
+            return self.picker.output
+        return None
 
-    def __call__(self, raw: Any, rows: int) -> np.ndarray:
-        heads = [self._matrix(head, rows) for head in self._heads(self._picked(raw, rows), rows)]
+    def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
+        """Read what the model returned for so many rows as a new (row, output) array."""
+        heads = self._head_matrices(self._picked(raw, rows), rows)
         if self.kind == "binary" and len(heads) == len(self.targets):
-            return np.column_stack(list(map(self._second_class, heads, self.classes)))
+            return self._second_class_of_each(heads)
+
         matrix = heads[0] if len(heads) == 1 else np.hstack(heads)
-        if self.kind == "multiclass" or (self.kind == "binary" and len(self.targets) == 1):
-            arrange = self._by_class if self.kind == "multiclass" else self._second_class
-            return arrange(matrix, self.classes[0]).reshape(rows, -1)
+        if self.kind == "multiclass":
+            return self._in_class_order(matrix, self.classes[0])
+        if self.kind == "binary" and len(self.targets) == 1:
+            return self._second_class_of_each([matrix])
         if matrix.shape[1] != len(self.targets):
             raise self._error(
                 f"returned {matrix.shape[1]} values a row for the {len(self.targets)} target(s) "
@@ -61,93 +69,127 @@ class Outputs:
                 "pass Model(classes=...)"
             )
         if self.kind == "binary":
-            return np.column_stack(list(map(self._second_class, matrix.T[..., None], self.classes)))
+            return self._second_class_of_each([column[:, None] for column in matrix.T])
         return matrix
 
-    def names_in(self, raw: Any, rows: int) -> list[str]:
-        """A name for each value that a model returns for a row, where no target names them."""
-        raw = self._picked(raw, rows)
-        if isinstance(raw, Mapping | pd.DataFrame):
-            return [str(name) for name in raw]
-        width = sum(self._matrix(head, rows).shape[1] for head in self._heads(raw, rows))
+    def names_in(self, raw: RawOutput, rows: int) -> list[str]:
+        """Name each value that a model returns for a row, where no target names them."""
+        picked = self._picked(raw, rows)
+        if isinstance(picked, Mapping | pd.DataFrame):
+            return [str(name) for name in picked]
+        width = sum(head.shape[1] for head in self._head_matrices(picked, rows))
         return [f"output {number}" for number in range(width)] if width > 1 else ["prediction"]
 
-    def _picked(self, raw: Any, rows: int) -> Any:
+    def _picked(self, raw: RawOutput, rows: int) -> RawOutput:
         return raw if self.picker is None else self.picker(raw, rows)
 
-    def _heads(self, raw: Any, rows: int) -> list[Any]:
+    def _head_matrices(self, raw: RawOutput, row_count: int) -> list[np.ndarray]:
+        return [self._as_matrix(head, row_count) for head in self._heads(raw, row_count)]
+
+    def _heads(self, raw: RawOutput, row_count: int) -> list[RawOutput]:
+        """Split a raw output into the heads that are to be scored, in order."""
         if isinstance(raw, pd.DataFrame) and set(self.targets) <= set(raw.columns):
             return [raw[target] for target in self.targets]
         if isinstance(raw, Mapping):
-            by_name = {str(name).casefold(): head for name, head in raw.items()}
-            for names in (self.targets, self.classes[0]):
-                if names and all(str(name).casefold() in by_name for name in names):
-                    wanted = names if names is self.targets else self.own_classes or names
-                    return [by_name[str(name).casefold()] for name in wanted]
-            if self.picker and isinstance(self.picker.output, tuple):
-                return list(raw.values())
-            if len(raw) == 1:
-                return self._heads(next(iter(raw.values())), rows)
-            raise self._error(
-                f"returned the heads {listing(raw)}, but the targets are {listing(self.targets)}. "
-                "Give heads and targets the same names, or list the head for each target in "
-                "Model(output=...)"
-            )
-        return list(raw) if is_list_of_heads(raw, rows) else [raw]
+            return self._named_heads(raw, row_count)
+        return list(raw) if is_list_of_heads(raw, row_count) else [raw]
 
-    def _matrix(self, head: Any, rows: int) -> np.ndarray:
+    def _named_heads(self, heads: Mapping[object, RawOutput], row_count: int) -> list[RawOutput]:
+        """Order named heads by the targets or classes that they are named for, in any case."""
+        head_of = {str(name).casefold(): head for name, head in heads.items()}
+
+        def all_have_heads(names: Sequence[Label]) -> bool:
+            return len(names) > 0 and all(str(name).casefold() in head_of for name in names)
+
+        if all_have_heads(self.targets):
+            return [head_of[target.casefold()] for target in self.targets]
+        if all_have_heads(self.classes[0]):
+            labels = self._column_labels(self.classes[0])
+            return [head_of[str(label).casefold()] for label in labels]
+        user_listed_them = self.picker is not None and isinstance(self.picker.output, tuple)
+        if user_listed_them:
+            return list(heads.values())
+        if len(heads) == 1:
+            (only_head,) = heads.values()
+            return self._heads(only_head, row_count)
+        raise self._error(
+            f"returned the heads {listing(heads)}, but the targets are {listing(self.targets)}. "
+            "Give heads and targets the same names, or list the head for each target in "
+            "Model(output=...)"
+        )
+
+    def _as_matrix(self, head: RawOutput, row_count: int) -> np.ndarray:
+        """Return one head as a new (row, column) array of floats."""
         try:
-            values = as_array(head)
+            array = as_array(head)
         except ValueError as error:
             raise self._error(
                 "returned parts of unequal shapes. Pick one with Model(output=...)"
             ) from error
-        if values.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf":
             raise self._error(
-                f"returned {values.dtype} values such as {listing(values.flat[:1])}. It must "
+                f"returned {array.dtype} values such as {listing(array.flat[:1])}. It must "
                 "return numbers: for classes, their probabilities rather than their labels. A "
                 "function in Model(output=...) can make them"
             )
-        if rows == 1 and values.ndim < 2:  # squeeze() takes the rows' axis too
-            values = values.reshape(1, -1)
-        if values.shape[:1] != (rows,) or sum(size > 1 for size in values.shape[1:]) > 1:
+        matrix = as_row_matrix(array, row_count)
+        if matrix is None:
             raise self._error(
-                f"returned shape {values.shape} for {rows} rows; expected ({rows},) or ({rows}, "
-                "outputs). For a map, pass Model(output='centre'). Reduce any other axis, such as "
-                "posterior draws, with a function as `output`"
+                f"returned shape {array.shape} for {row_count} rows; expected ({row_count},) or "
+                f"({row_count}, outputs). For a map, pass Model(output='centre'). Reduce any other "
+                "axis, such as posterior draws, with a function as `output`"
             )
-        # A copy, as some models write each answer into the same buffer.
-        return values.reshape(rows, -1).astype(np.promote_types(values.dtype, np.float32))
+        # This copies, as some models write each batch's predictions into the same buffer.
+        return matrix.astype(np.promote_types(matrix.dtype, np.float32))
 
-    def _second_class(self, matrix: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
-        labels = list(self.own_classes or classes)
+    def _column_labels(self, classes: Sequence[Label]) -> list[Label]:
+        """Return the labels of the model's columns, for a target that has these classes."""
+        return list(self.own_classes or classes)
+
+    def _second_class_of_each(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+        """Turn a (row, 1 or 2) matrix for each two-class target into (row, target)."""
+        return np.column_stack(list(map(self._second_class, matrices, self.classes)))
+
+    def _second_class(self, matrix: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
+        """Return the (row,) probability, logit or score of the second of a target's two classes.
+
+        ``matrix`` has a column for each of the model's classes, or only for its last.
+        """
+        labels = self._column_labels(classes)
         if matrix.shape[1] not in (1, 2):
             raise self._wrong_width(matrix, labels)
-        in_order = labels[-1] == classes[1]
+        last_is_second_class = labels[-1] == classes[1]
         if matrix.shape[1] == 1:
-            last = matrix[:, 0]
-            return last if in_order else -last if self.scale.of_classes else 1 - last
-        first, second = matrix.T if in_order else matrix.T[::-1]
-        if self.scale.name == "scores":
-            return second - first
-        self._check_columns(matrix)
-        return second - first if self.logits else second
+            of_last = matrix[:, 0]
+            if last_is_second_class:
+                return of_last
+            return -of_last if self.scale.of_classes else 1 - of_last
 
-    def _by_class(self, matrix: np.ndarray, classes: Sequence[Any]) -> np.ndarray:
-        labels = list(self.own_classes or classes)
+        of_first, of_second = matrix.T if last_is_second_class else matrix.T[::-1]
+        if self.scale.name == "scores":
+            return of_second - of_first
+        self._check_class_columns(matrix)
+        return of_second - of_first if self.logits else of_second
+
+    def _in_class_order(self, matrix: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
+        """Rearrange the model's columns as (row, class), in the order of the run's ``classes``."""
+        labels = self._column_labels(classes)
         if matrix.shape[1] == 1 and len(labels) == 2 and not self.logits:
             matrix = np.hstack([1 - matrix, matrix])
         if matrix.shape[1] != len(labels):
             raise self._wrong_width(matrix, labels)
-        self._check_columns(matrix)
+        self._check_class_columns(matrix)
         if labels == list(classes):
             return matrix
-        unseen = _IMPOSSIBLE_LOGIT if self.logits else 0  # a fold may have lacked a rare class
-        arranged = np.full((len(matrix), len(classes)), unseen, matrix.dtype)
-        arranged[:, [list(classes).index(label) for label in labels]] = matrix
-        return arranged
+        # A fold may have lacked a rare class, which its model then never predicts.
+        never = _IMPOSSIBLE_LOGIT if self.logits else 0
+        by_class = np.full((len(matrix), len(classes)), never, matrix.dtype)
+        class_numbers = [list(classes).index(label) for label in labels]
+        by_class[:, class_numbers] = matrix
+        return by_class
 
-    def _check_columns(self, matrix: np.ndarray) -> None:
+    def _check_class_columns(self, matrix: np.ndarray) -> None:
+        """Refuse (row, class) probabilities that do not sum to 1, and logits that do."""
         if self.logits:
             if are_probabilities(matrix):
                 raise self._error(
@@ -155,16 +197,18 @@ class Outputs:
                     "`transform`"
                 )
             return
+        # Adding two columns is much faster than summing along so short an axis.
         sums = matrix[:, 0] + matrix[:, 1] if matrix.shape[1] == 2 else matrix.sum(axis=1)
-        if (wrong := np.abs(sums - 1) > 0.01).any():
+        wrong_sums = sums[np.abs(sums - 1) > _SUM_TOLERANCE]
+        if wrong_sums.size:
             raise self._error(
-                f"returned class probabilities that sum to {sums[wrong][0]:.3g} in "
-                f"{wrong.sum()} of {len(sums)} rows, not to 1. If they are votes, percentages or "
-                "each class's own probability, divide them by their sum. Only if a softmax makes "
-                "them its probabilities, pass Model(transform='logits')"
+                f"returned class probabilities that sum to {wrong_sums[0]:.3g} in "
+                f"{len(wrong_sums)} of {len(sums)} rows, not to 1. If they are votes, percentages "
+                "or each class's own probability, divide them by their sum. Only if a softmax "
+                "makes them its probabilities, pass Model(transform='logits')"
             )
 
-    def _wrong_width(self, matrix: np.ndarray, labels: Sequence[Any]) -> PatchimpError:
+    def _wrong_width(self, matrix: np.ndarray, labels: Sequence[Label]) -> PatchimpError:
         return self._error(
             f"returned {matrix.shape[1]} values a row, but the target has the {len(labels)} "
             f"classes {listing(labels)}. Return a probability for each, and name them with "

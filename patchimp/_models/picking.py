@@ -1,136 +1,193 @@
-"""Pick what is to be scored from all that a model returns: ``Model(output=...)``."""
+"""Pick what is to be scored from all that a model returns: ``Model(output=...)``.
+
+A *head* is one of several arrays that a model returns together, in a list or by name.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._models.adapters.base import Label, RawOutput
 from patchimp._models.adapters.tensors import map_arrays
 
-Output: TypeAlias = int | str | Sequence[int | str] | Callable[[Any], Any]
+Output: TypeAlias = int | str | Sequence[int | str] | Callable[[RawOutput], RawOutput]
 
 
-def checked_output(output: Any) -> Output:
-    """A function, one position or name, or a tuple of them."""
+def checked_output(output: object) -> Output:
+    """Return the user's ``output`` as a function, one position or name, or a tuple of those."""
     if callable(output):
         return output
-    is_list = isinstance(output, list | tuple | range | np.ndarray | pd.Index)
-    listed = list(output) if is_list else [output]
-    are_valid = all(isinstance(own, Integral | str) and not isinstance(own, bool) for own in listed)
-    if not listed or not are_valid or len(set(listed)) < len(listed):
-        raise PatchimpError(
-            "`output` must be a position, a head's name, a list of different ones, 'centre' or a "
-            f"function of the model's output, not {output!r:.80}."
-        )
-    plain = tuple(str(own) if isinstance(own, str) else int(own) for own in listed)
-    return plain if is_list else plain[0]
+    if isinstance(output, list | tuple | range | np.ndarray | pd.Index):
+        choices = tuple(_position_or_name(choice, output) for choice in output)
+        if not choices or len(set(choices)) < len(choices):
+            raise _invalid_output(output)
+        return choices
+    return _position_or_name(output, output)
 
 
-def is_list_of_heads(raw: Any, rows: int) -> bool:
-    """Rather than a list of rows."""
-    heads = raw if isinstance(raw, list | tuple) else []
-    return bool(heads) and all(tuple(getattr(head, "shape", ()))[:1] == (rows,) for head in heads)
+def _position_or_name(choice: object, whole_output: object) -> int | str:
+    """Return one entry of the user's ``output`` as Python's own int or str."""
+    if isinstance(choice, str):
+        return str(choice)
+    if isinstance(choice, Integral) and not isinstance(choice, bool):
+        return int(choice)
+    raise _invalid_output(whole_output)
 
 
-def as_array(head: Any) -> np.ndarray:
+def _invalid_output(output: object) -> PatchimpError:
+    return PatchimpError(
+        "`output` must be a position, a head's name, a list of different ones, 'centre' or a "
+        f"function of the model's output, not {output!r:.80}."
+    )
+
+
+def is_list_of_heads(raw: RawOutput, row_count: int) -> bool:
+    """Tell whether a model returned a list of arrays, each of all rows, and not a list of rows."""
+    if not isinstance(raw, list | tuple) or not raw:
+        return False
+    return all(tuple(getattr(head, "shape", ()))[:1] == (row_count,) for head in raw)
+
+
+def as_array(head: RawOutput) -> np.ndarray:
+    """Convert a head to NumPy, even a PyTorch tensor that a user's function left on its device."""
     return np.asarray(head.detach().cpu() if hasattr(head, "detach") else head)
+
+
+def as_row_matrix(array: np.ndarray, row_count: int) -> np.ndarray | None:
+    """Reshape a head to (row, column); None unless it is one value or one vector for each row."""
+    if row_count == 1 and array.ndim < 2:  # a model's squeeze() takes the rows' axis too
+        return array.reshape(1, -1)
+    long_axis_count = sum(size > 1 for size in array.shape[1:])
+    if array.shape[:1] != (row_count,) or long_axis_count > 1:
+        return None
+    return array.reshape(row_count, -1)
 
 
 @dataclass(frozen=True)
 class Picker:
-    model: str
-    output: Output
-    labels: Sequence[Any] | None  # of the model's probability columns
-    channels_last: bool
+    """Applies a model's ``output`` to what it returns."""
 
-    def __call__(self, raw: Any, rows: int) -> Any:
-        """One array or the model's heads; for a list of outputs, a mapping in that order."""
+    model: str  # its name, for messages
+    output: Output
+    labels: Sequence[Label] | None  # of the model's probability columns
+    channels_last: bool  # whether it takes its patches so, and probably returns its maps so
+
+    def __call__(self, raw: RawOutput, rows: int) -> RawOutput:
+        """Pick from what the model returned for so many rows. A list picks a dict in its order."""
         if isinstance(raw, list | tuple) and not is_list_of_heads(raw, rows):
             raw = np.asarray(raw)
-        if len(self.labels or ()) == 2 and getattr(raw, "shape", None) == (rows, 1):
+        if self._has_two_classes and getattr(raw, "shape", None) == (rows, 1):
             raw = np.hstack([1 - raw, raw])  # a shortcut gives only the second class
         if callable(self.output):
-            return self._applied(self.output, raw)
-        if hasattr(raw, "_asdict"):
+            return self._apply_user_function(self.output, raw)
+
+        if hasattr(raw, "_asdict"):  # a named tuple
             raw = raw._asdict()
-        is_named = isinstance(raw, Mapping | pd.DataFrame) and self.output in list(raw)
-        if self.output in ("centre", "center") and not is_named:
-            return map_arrays(self._centre, raw)
-        heads = self._heads(raw, rows)
-        if isinstance(self.output, tuple):
-            return {name: heads[name] for name in (self._name(own, heads) for own in self.output)}
-        return heads[self._name(self.output, heads)]
+        output_names_a_head = isinstance(raw, Mapping | pd.DataFrame) and self.output in list(raw)
+        if self.output in ("centre", "center") and not output_names_a_head:
+            return map_arrays(self._centre_cells, raw)
+
+        candidates = self._candidates(raw, rows)
+        if isinstance(self.output, int | str):
+            return candidates[self._resolve(self.output, list(candidates))]
+        names = [self._resolve(choice, list(candidates)) for choice in self.output]
+        return {name: candidates[name] for name in names}
 
     def picks_one_of_two_classes(self) -> bool:
-        if self.labels is None or len(self.labels) != 2 or not isinstance(self.output, int | str):
+        """Tell whether ``output`` picks one class of a two-class model; refuse one that it lacks."""
+        if not self._has_two_classes or not isinstance(self.output, int | str):
             return False
-        return self._name(self.output, dict.fromkeys(map(str, self.labels))) is not None
+        self._resolve(self.output, [str(label) for label in self.labels or ()])
+        return True
 
-    def _applied(self, function: Callable[[Any], Any], raw: Any) -> Any:
+    @property
+    def _has_two_classes(self) -> bool:
+        return self.labels is not None and len(self.labels) == 2
+
+    def _apply_user_function(
+        self, function: Callable[[RawOutput], RawOutput], raw: RawOutput
+    ) -> RawOutput:
         try:
             return function(raw)
         except Exception as error:
-            shapes = map_arrays(lambda own: getattr(own, "shape", type(own).__name__), raw)
+            shapes = map_arrays(lambda head: getattr(head, "shape", type(head).__name__), raw)
             raise PatchimpError(
                 f"The `output` function of model {self.model!r} failed with "
                 f"{type(error).__name__}: {error}\nIt gets all that the model returns for a "
                 f"batch, a network's tensors as NumPy arrays: here {shapes}."
             ) from error
 
-    def _heads(self, raw: Any, rows: int) -> dict[str, Any]:
-        """What can be picked, by name: several heads, or else the columns of the only one."""
+    def _candidates(self, raw: RawOutput, row_count: int) -> dict[str, RawOutput]:
+        """Return what can be picked, by name: several heads, or else the columns of the only one."""
         if isinstance(raw, Mapping | pd.DataFrame):
             heads = {str(name): head for name, head in raw.items()}
         elif isinstance(raw, list | tuple):
-            heads = {f"output {number}": head for number, head in enumerate(raw)}
+            heads = dict(zip(_numbered_names(len(raw)), raw, strict=True))
         else:
-            return self._columns(as_array(raw), rows)
-        wanted = self.output if isinstance(self.output, tuple) else (self.output,)
-        if len(heads) > 1 or any(isinstance(own, str) for own in wanted):
+            return self._columns(as_array(raw), row_count)
+        choices = self.output if isinstance(self.output, tuple) else (self.output,)
+        picks_by_name = any(isinstance(choice, str) for choice in choices)
+        if len(heads) > 1 or picks_by_name:
             return heads
-        return self._heads(next(iter(heads.values())), rows)
+        (only_head,) = heads.values()
+        return self._candidates(only_head, row_count)
 
-    def _columns(self, values: np.ndarray, rows: int) -> dict[str, Any]:
-        if rows == 1 and values.ndim < 2:  # squeeze() takes the rows' axis too
-            values = values.reshape(1, -1)
-        if values.shape[:1] != (rows,) or sum(size > 1 for size in values.shape[1:]) > 1:
+    def _columns(self, array: np.ndarray, row_count: int) -> dict[str, np.ndarray]:
+        """Return the columns of a head by name: the model's classes, or else their numbers."""
+        matrix = as_row_matrix(array, row_count)
+        if matrix is None:
             raise PatchimpError(
-                f"Model {self.model!r} returned shape {values.shape} for {rows} rows, so it is "
+                f"Model {self.model!r} returned shape {array.shape} for {row_count} rows, so it is "
                 f"unclear what output={self.output!r} picks. Pass 'centre' for a map, or a "
                 "function such as `lambda y: y[:, 0, 1]`."
             )
-        columns = values.reshape(rows, -1).T
-        numbered = [f"output {number}" for number in range(len(columns))]
-        names = self.labels if self.labels and len(self.labels) == len(columns) else numbered
-        return dict(zip(map(str, names), columns, strict=True))
+        if self.labels and len(self.labels) == matrix.shape[1]:
+            names = [str(label) for label in self.labels]
+        else:
+            names = _numbered_names(matrix.shape[1])
+        return dict(zip(names, matrix.T, strict=True))
 
-    def _name(self, wanted: Any, heads: Mapping[str, Any]) -> str:
-        names = list(heads)
-        if isinstance(wanted, int) and -len(names) <= wanted < len(names):
-            return names[wanted]
-        if wanted in names:
-            return wanted
-        if isinstance(wanted, str) and names[0] != "output 0":
-            raise unknown(f"output of model {self.model!r}:", wanted, names)
+    def _resolve(self, choice: int | str, names: Sequence[str]) -> str:
+        """Return the one of the candidates' ``names`` that a position or a name picks."""
+        if isinstance(choice, int):
+            if -len(names) <= choice < len(names):
+                return names[choice]
+        elif choice in names:
+            return choice
+        elif names != _numbered_names(len(names)):
+            raise unknown(f"output of model {self.model!r}:", choice, names)
         raise PatchimpError(
-            f"Model {self.model!r} has no output {listing([wanted])}. It returns {len(names)}, so "
+            f"Model {self.model!r} has no output {listing([choice])}. It returns {len(names)}, so "
             f"give a position from 0 to {len(names) - 1}."
         )
 
-    def _centre(self, head: Any) -> np.ndarray:
+    def _centre_cells(self, head: RawOutput) -> np.ndarray:
+        """Return the centre of each row's predicted map, shaped (row,) or (row, channel)."""
         maps = as_array(head)
         if maps.ndim not in (3, 4):
             raise PatchimpError(
                 f"output='centre' needs a map for each row, but model {self.model!r} returned "
                 f"shape {maps.shape}. Leave `output` out, or pick the cell with a function."
             )
-        if maps.ndim == 4:
-            first, middle, last = maps.shape[1:]
-            is_clear = (first == middle) != (middle == last)  # as maps are usually square
-            if first == middle if is_clear else self.channels_last:
-                maps = np.moveaxis(maps, -1, 1)
-        return maps[..., maps.shape[-2] // 2, maps.shape[-1] // 2]
+        if maps.ndim == 4 and self._has_channels_last(maps.shape):
+            maps = np.moveaxis(maps, -1, 1)
+        height, width = maps.shape[-2:]
+        return maps[..., height // 2, width // 2]
+
+    def _has_channels_last(self, shape: tuple[int, ...]) -> bool:
+        """Tell the layout of 4-D maps from which two axes are square, or else from the inputs'."""
+        _, first, middle, last = shape
+        if first == middle and middle != last:
+            return True
+        if first != middle and middle == last:
+            return False
+        return self.channels_last
+
+
+def _numbered_names(count: int) -> list[str]:
+    return [f"output {number}" for number in range(count)]

@@ -2,43 +2,63 @@
 
 import os
 from collections.abc import Mapping
-from importlib import import_module
-from typing import Any
 
 from patchimp._core.errors import PatchimpError
-from patchimp._models.adapters.base import Adapter
-
-# By the package that a model's class, or one of its bases, comes from. The first match wins:
-# a Keras model can be a torch module, and XGBoost's estimators extend scikit-learn's.
-_ADAPTERS = {
-    "keras": "keras.KerasAdapter",
-    "torch": "torch.TorchAdapter",
-    "onnxruntime": "onnx.OnnxAdapter",
-    "onnx": "onnx.OnnxAdapter",
-    "xgboost": "xgboost.XGBoostAdapter",
-    "lightgbm": "lightgbm.LightGBMAdapter",
-    "statsmodels": "statsmodels.StatsmodelsAdapter",
-    "pygam": "pygam.PyGAMAdapter",
-}
+from patchimp._models.adapters.base import Adapter, Predictor
+from patchimp._models.adapters.estimator import EstimatorAdapter
+from patchimp._models.adapters.pygam import PyGAMAdapter
 
 
-def adapt(predictor: Any, device: str | None, predict_kwargs: Mapping[str, Any]) -> Adapter:
+def adapt(
+    predictor: Predictor, device: str | None, predict_kwargs: Mapping[str, object]
+) -> Adapter:
+    """Return the adapter that calls a predictor, or refuse one that cannot be used."""
     return _adapter_class(predictor)(predictor, device, predict_kwargs)
 
 
-def _adapter_class(predictor: Any) -> type[Adapter]:
+def _adapter_class(predictor: Predictor) -> type[Adapter]:
+    """Choose by the packages that the predictor's class and its bases come from.
+
+    The order matters: a Keras model can be a PyTorch module, and XGBoost's estimators extend
+    scikit-learn's.
+    """
     packages = {base.__module__.partition(".")[0] for base in type(predictor).__mro__}
-    if isinstance(predictor, str | os.PathLike) and os.fspath(predictor).lower().endswith(".onnx"):
-        packages = {"onnx"}
-    path = next((path for package, path in _ADAPTERS.items() if package in packages), None)
-    if path is None and (hasattr(predictor, "predict_proba") or hasattr(predictor, "predict")):
-        path = "estimator.EstimatorAdapter"
-    if path is not None:
-        module, name = path.split(".")
-        return getattr(import_module(f"{__name__}.{module}"), name)
+    if "keras" in packages:
+        from patchimp._models.adapters.keras import KerasAdapter
+
+        return KerasAdapter
+    if "torch" in packages:
+        from patchimp._models.adapters.torch import TorchAdapter
+
+        return TorchAdapter
+    if "onnx" in packages or "onnxruntime" in packages or _is_onnx_path(predictor):
+        from patchimp._models.adapters.onnx import OnnxAdapter
+
+        return OnnxAdapter
+    if "xgboost" in packages:
+        from patchimp._models.adapters.xgboost import XGBoostAdapter
+
+        return XGBoostAdapter
+    if "lightgbm" in packages:
+        from patchimp._models.adapters.lightgbm import LightGBMAdapter
+
+        return LightGBMAdapter
+    if "statsmodels" in packages:
+        from patchimp._models.adapters.statsmodels import StatsmodelsAdapter
+
+        return StatsmodelsAdapter
+    if "pygam" in packages:
+        return PyGAMAdapter
+    if hasattr(predictor, "predict_proba") or hasattr(predictor, "predict"):
+        return EstimatorAdapter
     if callable(predictor):
         return Adapter
     raise PatchimpError(
         f"Cannot predict with {predictor!r:.80}. Pass a function, a PyTorch or Keras model, an "
         ".onnx file, or a fitted model that has `predict_proba` or `predict`."
     )
+
+
+def _is_onnx_path(predictor: Predictor) -> bool:
+    is_path = isinstance(predictor, str | os.PathLike)
+    return is_path and os.fspath(predictor).lower().endswith(".onnx")

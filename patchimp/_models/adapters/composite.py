@@ -2,96 +2,124 @@
 
 import copy
 from collections.abc import Iterator
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from patchimp._inputs.pool import Argument
 
-def library_of(model: Any) -> str:
+# An object with scikit-learn's interface, from any library, or the `Booster` inside one.
+Estimator: TypeAlias = Any
+
+
+def library_of(model: object) -> str:
+    """Return the name of the top-level package that defines an object's class."""
     return type(model).__module__.partition(".")[0]
 
 
-def kind_of(step: Any) -> str:
-    """The name of one of scikit-learn's own classes; a subclass may do anything, so has none."""
+def kind_of(step: object) -> str:
+    """Return the name of one of scikit-learn's own classes, and "" for any other.
+
+    A subclass may do anything, so it has no kind.
+    """
     return type(step).__name__ if library_of(step) == "sklearn" else ""
 
 
-def refitted(estimator: Any) -> Any:
-    """The estimator that a scikit-learn search predicts with, else the estimator itself."""
+def refitted(estimator: Estimator) -> Estimator:
+    """Return the estimator that a scikit-learn search predicts with, else the estimator itself."""
     while library_of(estimator) == "sklearn" and hasattr(estimator, "best_estimator_"):
         estimator = estimator.best_estimator_
     return estimator
 
 
-def end_step(estimator: Any, position: int) -> Any:
-    """The first (0) or last (-1) step, through any pipelines and searches."""
+def end_step(estimator: Estimator, position: int) -> Estimator:
+    """Return the first (0) or last (-1) step, through any pipelines and searches."""
     step = steps_of(refitted(estimator))[position]
     return step if step is estimator else end_step(step, position)
 
 
-def steps_of(estimator: Any) -> list[Any]:
-    """The steps of scikit-learn's own pipeline; anything else is its only step."""
+def steps_of(estimator: Estimator) -> list[Estimator]:
+    """Return the steps of scikit-learn's own pipeline; anything else is its only step."""
     if kind_of(estimator) != "Pipeline":
         return [estimator]
     return [step for _, step in estimator.steps if step not in (None, "passthrough")]
 
 
-def nested(value: Any) -> Iterator[Any]:
-    """The value and every estimator inside it."""
-    if _is_estimator(value):
-        yield value
-        value = list(getattr(value, "__dict__", {}).values())
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        value = list(value.flat)
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from nested(item)
+def nested(holder: object) -> Iterator[Estimator]:
+    """Yield every estimator in an estimator, a list or an array, at any depth, outermost first."""
+    if _is_estimator(holder):
+        yield holder
+        members = list(getattr(holder, "__dict__", {}).values())
+    elif isinstance(holder, np.ndarray) and holder.dtype == object:
+        members = list(holder.flat)
+    elif isinstance(holder, list | tuple):
+        members = list(holder)
+    else:
+        return
+    for member in members:
+        yield from nested(member)
 
 
-def on_one_thread(value: Any) -> Any:
-    """A copy that shares what was learnt, with ``n_jobs=1`` throughout; else the value itself.
+def on_one_thread(holder: Any) -> Any:
+    """Return an estimator, or a list of them, with ``n_jobs=1`` throughout.
 
+    What has to change is copied, and shares what was learnt. Anything else is returned as it is.
     Besides crowding the cores, a forest's threads add its trees in no fixed order.
     """
-    if type(value) in (list, tuple):
-        items = [on_one_thread(item) for item in value]
-        same = all(item is old for item, old in zip(items, value, strict=True))
-        return value if same else type(value)(items)
-    if library_of(value) == "xgboost" and hasattr(value, "inplace_predict"):
-        booster = value.copy()
+    if type(holder) in (list, tuple):
+        members = [on_one_thread(member) for member in holder]
+        is_unchanged = all(new is old for new, old in zip(members, holder, strict=True))
+        return holder if is_unchanged else type(holder)(members)
+    if library_of(holder) == "xgboost" and hasattr(holder, "inplace_predict"):
+        booster = holder.copy()
         booster.set_param({"nthread": 1})
         return booster
-    if not _is_estimator(value):
-        return value
-    state = getattr(value, "__dict__", {})
-    changes = {name: new for name, old in state.items() if (new := on_one_thread(old)) is not old}
-    if "n_jobs" in state:
-        changes["n_jobs"] = 1
-    if changes:
-        value = copy.copy(value)
-        vars(value).update(changes)
-    if is_forest(value):
-        method = "predict_proba" if hasattr(value, "classes_") else "predict"
-        setattr(value, method, partial(_tree_by_tree, value, method))
-    return value
+    return _estimator_on_one_thread(holder) if _is_estimator(holder) else holder
 
 
-def is_forest(estimator: Any) -> bool:
+def _estimator_on_one_thread(estimator: Estimator) -> Estimator:
+    """Return a copy with ``n_jobs=1`` in it and in its members; itself if it has no such setting."""
+    changes = {}
+    for name, attribute in getattr(estimator, "__dict__", {}).items():
+        replacement = 1 if name == "n_jobs" else on_one_thread(attribute)
+        if name == "n_jobs" or replacement is not attribute:
+            changes[name] = replacement
+    if not changes:
+        return estimator
+
+    duplicate = copy.copy(estimator)
+    vars(duplicate).update(changes)
+    if is_forest(duplicate):
+        method_name = "predict_proba" if hasattr(duplicate, "classes_") else "predict"
+        setattr(duplicate, method_name, partial(_mean_of_trees, duplicate, method_name))
+    return duplicate
+
+
+def is_forest(estimator: object) -> bool:
+    """Tell whether it is one of scikit-learn's forests, which predict the mean of their trees."""
     kind = kind_of(estimator).removesuffix("Classifier").removesuffix("Regressor")
     return kind in ("RandomForest", "ExtraTrees")
 
 
-def _tree_by_tree(forest: Any, method: str, table: Any) -> Any:
-    """The forest's own mean without scikit-learn's job loop, so that threads can share it."""
-    cells = forest._validate_X_predict(table)
-    votes = (getattr(tree, method)(cells, check_input=False) for tree in forest.estimators_)
-    if method == "predict_proba" and forest.n_outputs_ > 1:
-        sums = reduce(lambda total, own: list(map(np.add, total, own)), votes)
-        return [own / len(forest.estimators_) for own in sums]
-    return sum(votes) / len(forest.estimators_)
+def _mean_of_trees(
+    forest: Estimator, method_name: str, table: Argument
+) -> np.ndarray | list[np.ndarray]:
+    """Predict as a forest does, but without scikit-learn's job loop, so that threads can share it."""
+    matrix = forest._validate_X_predict(table)
+    tree_count = len(forest.estimators_)
+    votes = (getattr(tree, method_name)(matrix, check_input=False) for tree in forest.estimators_)
+    if method_name == "predict" or forest.n_outputs_ == 1:
+        return sum(votes) / tree_count
+
+    # A classifier of several targets gives a list, with the probabilities of each.
+    totals = next(votes)
+    for tree_votes in votes:
+        totals = [total + vote for total, vote in zip(totals, tree_votes, strict=True)]
+    return [total / tree_count for total in totals]
 
 
-def _is_estimator(value: Any) -> bool:
-    is_booster = type(value).__name__ == "Booster"
-    return is_booster or (hasattr(value, "get_params") and not isinstance(value, type))
+def _is_estimator(candidate: object) -> bool:
+    if type(candidate).__name__ == "Booster":
+        return True
+    return hasattr(candidate, "get_params") and not isinstance(candidate, type)

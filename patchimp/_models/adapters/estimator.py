@@ -1,8 +1,6 @@
 """Anything with ``predict_proba`` or ``predict``: scikit-learn's estimators and their like."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +8,9 @@ import pandas as pd
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Argument, Layout
-from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.base import Adapter, Label, Predictor, RawOutput
 from patchimp._models.adapters.composite import (
+    Estimator,
     end_step,
     is_forest,
     library_of,
@@ -21,18 +20,21 @@ from patchimp._models.adapters.composite import (
 )
 from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
-    bytes_for,
     check_width,
     not_fitted,
     select_columns,
+    table_batch_bytes,
 )
 
-LIBRARIES = ("sklearn", "xgboost", "lightgbm")
+LIBRARIES = ("sklearn", "xgboost", "lightgbm")  # whose estimators are known well enough to trust
+
+# The attributes in which estimators keep each kind of thing.
 _KERNEL_ROWS = ("X_train_", "X_fit_")  # of Gaussian processes and kernel ridge
 _TRAINING_ROWS = (*_KERNEL_ROWS, "_fit_X")  # and of nearest neighbours
 _WEIGHTS = ("coef_", "intercept_", "dual_coef_", "coefs_", "intercepts_", "mean_", "scale_")
 _MEMBERS = ("estimators_", "transformers_", "transformer_list")
-_INNER_CELLS = 1 << 20  # in a call's kernel matrix or widest hidden layer
+
+_MOST_INNER_CELLS = 1 << 20  # in a call's kernel matrix or widest hidden layer
 
 
 class EstimatorAdapter(Adapter):
@@ -40,54 +42,62 @@ class EstimatorAdapter(Adapter):
 
     layout: Layout = "table"
 
-    def read_model(self, predictor: Any) -> None:
+    def read_model(self, predictor: Predictor) -> None:
         self.check_usable()
         self.predictor = on_one_thread(predictor)
-        parts = list(nested(predictor))
-        self.thread_safe = all(map(_shares_threads, parts))
-        self.uses_lightgbm = "lightgbm" in map(library_of, parts)
+        estimators = list(nested(predictor))
+        self.thread_safe = all(_is_thread_safe(estimator) for estimator in estimators)
+        self.uses_lightgbm = any(library_of(estimator) == "lightgbm" for estimator in estimators)
         self.names = self.fitted_names()
         self.width = self.fitted_width()
         self.unread = _dropped_columns(predictor)
         if self.width:
-            self.batch_bytes = bytes_for(_batch_rows(predictor), self.width)
+            self.batch_bytes = table_batch_bytes(_batch_rows(predictor), self.width)
 
     def check_usable(self) -> None:
         """Refuse a model that is unfitted, or that gives classes without probabilities."""
-        last = end_step(self.predictor, -1)
-        if library_of(last) in LIBRARIES and hasattr(last, "fit"):
-            _check_fitted(last)
-        has_classes = len(getattr(self.predictor, "classes_", ())) > 0
-        if has_classes and not hasattr(self.predictor, "predict_proba"):
+        last_step = end_step(self.predictor, -1)
+        if library_of(last_step) in LIBRARIES and hasattr(last_step, "fit"):
+            _check_fitted(last_step)
+        class_count = len(getattr(self.predictor, "classes_", ()))
+        if class_count > 0 and not hasattr(self.predictor, "predict_proba"):
+            remedy = "Fit it inside scikit-learn's CalibratedClassifierCV."
+            if class_count == 2 and hasattr(self.predictor, "decision_function"):
+                remedy += (
+                    " Or, to rank by AUC, pass its `decision_function` with transform='scores'."
+                )
             raise PatchimpError(
-                f"This {type(last).__name__} predicts classes but no probabilities, which the "
-                "metrics need. Fit it inside scikit-learn's CalibratedClassifierCV."
+                f"This {type(last_step).__name__} predicts classes but no probabilities, which "
+                f"the metrics need. {remedy}"
             )
 
     def fitted_names(self) -> list[str] | None:
-        """The names of the columns that it was fitted on, if they had any."""
-        first = end_step(self.predictor, 0)
-        names = getattr(first, "feature_names_in_", None)
-        if names is not None:
-            return [str(name) for name in names]
-        names = getattr(first, "feature_names_", None) or []  # CatBoost's; it numbers an array's
-        return None if all(str(name).isdigit() for name in names) else list(names)
+        """Return the names of the columns that it was fitted on, if they had any."""
+        first_step = end_step(self.predictor, 0)
+        sklearn_names = getattr(first_step, "feature_names_in_", None)
+        if sklearn_names is not None:
+            return [str(name) for name in sklearn_names]
+        catboost_names = getattr(first_step, "feature_names_", None) or []
+        are_positions = all(str(name).isdigit() for name in catboost_names)  # as for an array
+        return None if are_positions else list(catboost_names)
 
     def fitted_width(self) -> int | None:
-        """How many columns it was fitted on, if it says."""
+        """Return how many columns it was fitted on, if it says."""
         return getattr(end_step(self.predictor, 0), "n_features_in_", None) or None
 
-    def __call__(self, *arguments: Argument) -> Any:
-        if len(arguments) == 1 and arguments[0].ndim == 2:
-            arguments = (self.aligned(arguments[0]),)
+    def __call__(self, *arguments: Argument) -> RawOutput:
+        is_one_table = len(arguments) == 1 and arguments[0].ndim == 2
+        if is_one_table:
+            return self.predict(self.aligned(arguments[0]))
         return self.predict(*arguments)
 
-    def predict(self, *arguments: Argument) -> Any:
+    def predict(self, *arguments: Argument) -> RawOutput:
+        """Predict from aligned arguments: a classifier's probabilities, or else its values."""
         method = getattr(self.predictor, "predict_proba", None) or self.predictor.predict
         return method(*arguments, **self.predict_kwargs)
 
     def aligned(self, table: Argument) -> Argument:
-        """The table as the model saw it when fitted: a frame in its order, or an array."""
+        """Return the table as the model saw it when fitted: a frame in its order, or an array."""
         if self.names is not None and isinstance(table, pd.DataFrame):
             return select_columns(table, self.columns(list(table.columns)) or ())
         if self.width is None:
@@ -102,33 +112,41 @@ class EstimatorAdapter(Adapter):
             return None
         return [name for name in self.own_spelling(available) if name not in self.unread]
 
-    def classes(self) -> Sequence[Any] | None:
-        classes = getattr(self.predictor, "classes_", None)
-        if classes is None or len(classes) == 0 or np.ndim(classes[0]):  # a list for each output
+    def classes(self) -> Sequence[Label] | None:
+        labels = getattr(self.predictor, "classes_", None)
+        if labels is None or len(labels) == 0:
             return None
-        return np.asarray(classes).tolist()
+        has_several_targets = np.ndim(labels[0]) > 0  # and so a list of labels for each
+        return None if has_several_targets else np.asarray(labels).tolist()
 
     def training_table(self) -> pd.DataFrame | np.ndarray | None:
-        kept = (getattr(refitted(self.predictor), name, None) for name in _TRAINING_ROWS)
-        rows = next((rows for rows in kept if isinstance(rows, np.ndarray)), None)
-        if rows is None or self.names is None:
-            return rows
-        return pd.DataFrame(rows, columns=self.names)
+        estimator = refitted(self.predictor)
+        for attribute in _TRAINING_ROWS:
+            rows = getattr(estimator, attribute, None)
+            if isinstance(rows, np.ndarray):
+                return rows if self.names is None else pd.DataFrame(rows, columns=self.names)
+        return None
 
     def weights_digest(self) -> str | None:
-        parts = nested(self.predictor)
-        return digest(array for part in parts for array in _weights(part))
+        learnt: list[np.ndarray | bytes] = []
+        for estimator in nested(self.predictor):
+            learnt.extend(_coefficients(estimator))
+            learnt.extend(_trees(estimator))
+        return digest(learnt)
 
     def own_spelling(self, available: Sequence[str]) -> list[str]:
-        """The model's columns as the data spell them: LightGBM stores "a b" as "a_b"."""
+        """Return the model's columns as the ``available`` ones of the data spell them.
+
+        LightGBM stores "a b" as "a_b".
+        """
         names = self.names or []
         if not self.uses_lightgbm:
             return names
-        spellings = {name.replace(" ", "_"): name for name in available}
-        return [name if name in available else spellings.get(name, name) for name in names]
+        data_name_of = {name.replace(" ", "_"): name for name in available}
+        return [name if name in available else data_name_of.get(name, name) for name in names]
 
 
-def _check_fitted(estimator: Any) -> None:
+def _check_fitted(estimator: Estimator) -> None:
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
@@ -138,47 +156,63 @@ def _check_fitted(estimator: Any) -> None:
         raise not_fitted(estimator) from None
 
 
-def _batch_rows(estimator: Any) -> int:
-    last = end_step(estimator, -1)
-    widths = [np.shape(getattr(last, name, ()))[0] for name in _KERNEL_ROWS]
-    widths += [len(layer) for layer in getattr(last, "intercepts_", [])]
-    return int(np.clip(_INNER_CELLS // max(*widths, 1), 1, BATCH_ROWS))
+def _batch_rows(estimator: Estimator) -> int:
+    """Return the most rows for one call: few, if a kernel or a hidden layer makes each row wide."""
+    last_step = end_step(estimator, -1)
+    kernel_widths = [np.shape(getattr(last_step, name, ()))[0] for name in _KERNEL_ROWS]
+    layer_widths = [len(biases) for biases in getattr(last_step, "intercepts_", [])]
+    widest = max(1, *kernel_widths, *layer_widths)
+    return int(np.clip(_MOST_INNER_CELLS // widest, 1, BATCH_ROWS))
 
 
-def _dropped_columns(estimator: Any) -> frozenset[str]:
-    """What a leading ColumnTransformer was fitted beside but never reads, such as the target."""
-    first = end_step(estimator, 0)
-    if not hasattr(first, "transformers_") or not hasattr(first, "feature_names_in_"):
+def _dropped_columns(estimator: Estimator) -> frozenset[str]:
+    """Name what a leading ColumnTransformer was fitted on but never reads, such as the target."""
+    first_step = end_step(estimator, 0)
+    if not hasattr(first_step, "transformers_") or not hasattr(first_step, "feature_names_in_"):
         return frozenset()
-    name, action, columns = first.transformers_[-1]
-    if (name, action) != ("remainder", "drop"):
+    name, transformer, columns = first_step.transformers_[-1]
+    if (name, transformer) != ("remainder", "drop"):
         return frozenset()
-    if np.asarray(columns).dtype.kind in "ib":
-        columns = first.feature_names_in_[columns]
-    return frozenset(map(str, columns))
+    are_positions_or_mask = np.asarray(columns).dtype.kind in "ib"
+    column_names = first_step.feature_names_in_[columns] if are_positions_or_mask else columns
+    return frozenset(map(str, column_names))
 
 
-def _shares_threads(estimator: Any) -> bool:
-    """Not a user's own code, nor scikit-learn's job loop, which resets the warning filters."""
+def _is_thread_safe(estimator: Estimator) -> bool:
+    """Tell whether threads may call an estimator at once, leaving aside those nested in it.
+
+    They may not if it runs the user's own code, or scikit-learn's job loop, which resets the
+    warning filters. `on_one_thread` spares a forest that loop.
+    """
+    runs_user_code = library_of(estimator) not in LIBRARIES or hasattr(estimator, "func")
     has_members = any(hasattr(estimator, name) for name in _MEMBERS)
-    loops = has_members and hasattr(estimator, "n_jobs") and not is_forest(estimator)
-    return library_of(estimator) in LIBRARIES and not hasattr(estimator, "func") and not loops
+    runs_job_loop = has_members and hasattr(estimator, "n_jobs") and not is_forest(estimator)
+    return not runs_user_code and not runs_job_loop
 
 
-def _weights(estimator: Any) -> Iterator[Any]:
-    state = getattr(estimator, "__dict__", {})
+def _coefficients(estimator: Estimator) -> Iterator[np.ndarray]:
+    """Yield the arrays of floats that an estimator has learnt, if it is linear or a network."""
+    attributes = getattr(estimator, "__dict__", {})
     for name in _WEIGHTS:
-        arrays = state.get(name, [])
-        for array in arrays if isinstance(arrays, list) else [arrays]:
-            if np.asarray(array).dtype.kind == "f":
-                yield array
-    if library_of(estimator) == "xgboost" and hasattr(estimator, "get_dump"):
+        learnt = attributes.get(name, [])
+        arrays = learnt if isinstance(learnt, list) else [learnt]
+        yield from (array for array in arrays if np.asarray(array).dtype.kind == "f")
+
+
+def _trees(estimator: Estimator) -> Iterator[np.ndarray | bytes]:
+    """Yield the splits and leaves of an estimator's own trees, as arrays or as dumped text."""
+    library = library_of(estimator)
+    if library == "xgboost" and hasattr(estimator, "get_dump"):
         yield "".join(estimator.get_dump()).encode()
-    elif library_of(estimator) == "lightgbm" and hasattr(estimator, "model_to_string"):
-        yield estimator.model_to_string().partition("end of trees")[0].encode()
-    elif library_of(estimator) == "sklearn":
-        # Field by field, as the padding between the fields of a node is arbitrary.
-        if "tree_" in state:
+    elif library == "lightgbm" and hasattr(estimator, "model_to_string"):
+        trees, _, _settings = estimator.model_to_string().partition("end of trees")
+        yield trees.encode()
+    elif library == "sklearn":
+        # Nodes are given field by field, as the padding between their fields is arbitrary.
+        attributes = getattr(estimator, "__dict__", {})
+        if "tree_" in attributes:
             yield from (estimator.tree_.feature, estimator.tree_.threshold, estimator.tree_.value)
-        for tree in chain.from_iterable(state.get("_predictors", [])):
-            yield from (tree.nodes[field] for field in ("feature_idx", "num_threshold", "value"))
+        for trees_of_round in attributes.get("_predictors", []):  # of histogram boosting
+            for tree in trees_of_round:
+                for field in ("feature_idx", "num_threshold", "value"):
+                    yield tree.nodes[field]

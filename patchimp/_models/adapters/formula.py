@@ -4,33 +4,43 @@ import ast
 import io
 import re
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
 import pandas as pd
 
+FormulaSpec: TypeAlias = Any  # patsy's DesignInfo or formulaic's ModelSpec
+Factor: TypeAlias = Any  # one expression in a term, from either library
 
-def formula_columns(spec: Any, fitted_on: Container[str]) -> list[str]:
-    """The data's columns that the terms read, in order of appearance."""
-    factors = [factor for term in spec.terms for factor in term.factors]
-    return columns_read(map(_as_python, factors), fitted_on)
+
+def formula_columns(spec: FormulaSpec, columns: Container[str]) -> list[str]:
+    """Return those of the data's ``columns`` that the terms read, in order of appearance."""
+    expressions = []
+    for term in spec.terms:
+        expressions += [_as_python(factor) for factor in term.factors]
+    return columns_read(expressions, columns)
 
 
 def columns_read(expressions: Iterable[str], columns: Container[str]) -> list[str]:
-    """The columns that some Python expressions read.
+    """Return the columns that some Python expressions read.
 
     >>> columns_read(["bs(Q('C/N'), df=df)", "np.log(slope)"], ["slope", "C/N", "log"])
     ['C/N', 'slope']
     """
-    names = (name for code in expressions for name in _names(ast.parse(code.strip())))
+    names: list[str] = []
+    for expression in expressions:
+        names += _variable_names(ast.parse(expression.strip()))
     return [name for name in dict.fromkeys(names) if name in columns]
 
 
-def design_matrix(spec: Any, table: pd.DataFrame) -> np.ndarray:
-    """The terms' values. Both libraries drop a row with a missing value; here it is NaN."""
+def design_matrix(spec: FormulaSpec, table: pd.DataFrame) -> np.ndarray:
+    """Return the terms' values, (row, coefficient).
+
+    Both libraries drop a row that has a missing value. Here it stays, as NaN.
+    """
     table = table.reset_index(drop=True)
-    if hasattr(spec, "get_model_matrix"):
+    if hasattr(spec, "get_model_matrix"):  # formulaic
         matrix = spec.get_model_matrix(table, output="pandas", na_action="drop")
     else:
         from patsy import build_design_matrices
@@ -39,44 +49,49 @@ def design_matrix(spec: Any, table: pd.DataFrame) -> np.ndarray:
     return matrix.reindex(table.index).to_numpy(float)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(holder: object) -> bytes:
     """Pickle something that holds a fitted formula.
 
     patsy refuses to be pickled, and statsmodels works round that by evaluating the formula again
     on loading, when the functions that it calls are out of scope.
     """
-    file = io.BytesIO()
-    _VerbatimPickler(file).dump(value)
-    return file.getvalue()
+    stream = io.BytesIO()
+    _VerbatimPickler(stream).dump(holder)
+    return stream.getvalue()
 
 
 class _VerbatimPickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        module = type(value).__module__
-        if module.startswith(("patsy.", "statsmodels.base.data")) and hasattr(value, "__dict__"):
-            return object.__new__, (type(value),), vars(value), None, None, _restore
-        return super().reducer_override(value)
+    """Pickles the objects of a formula by their attributes, bypassing their own methods."""
+
+    def reducer_override(self, member: Any) -> Any:
+        is_of_formula = type(member).__module__.startswith(("patsy.", "statsmodels.base.data"))
+        if not is_of_formula or not hasattr(member, "__dict__"):
+            return super().reducer_override(member)
+        list_items = dict_items = None
+        return object.__new__, (type(member),), vars(member), list_items, dict_items, _set_state
 
 
-def _restore(value: Any, state: dict[str, Any]) -> None:
-    vars(value).update(state)
+def _set_state(member: object, state: dict[str, object]) -> None:
+    vars(member).update(state)
 
 
-def _as_python(factor: Any) -> str:
+def _as_python(factor: Factor) -> str:
+    """Return a factor as a Python expression, in which ``Q("name")`` quotes a column's name."""
     if hasattr(factor, "code"):  # patsy
         return factor.code
-    if factor.eval_method.value == "lookup":
+    if factor.eval_method.value == "lookup":  # formulaic's bare column
         return f"Q({factor.expr!r})"
-    return re.sub("`([^`]*)`", lambda quoted: f"Q({quoted[1]!r})", factor.expr)
+    return re.sub("`([^`]*)`", lambda backticked: f"Q({backticked[1]!r})", factor.expr)
 
 
-def _names(node: ast.AST) -> Iterator[str]:
+def _variable_names(node: ast.AST) -> Iterator[str]:
+    """Yield the plain and the quoted names in an expression, but not those of its functions."""
     match node:
         case ast.Name(name) | ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
             yield name
         case ast.Call(ast.Name(), arguments, keywords):  # a column C is not the function C
             for child in [*arguments, *keywords]:
-                yield from _names(child)
+                yield from _variable_names(child)
         case _:
             for child in ast.iter_child_nodes(node):
-                yield from _names(child)
+                yield from _variable_names(child)

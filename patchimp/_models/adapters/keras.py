@@ -1,12 +1,13 @@
 """Keras 3 models, on any backend."""
 
 import inspect
+import math
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Argument
+from patchimp._models.adapters.base import Predictor, RawOutput
 from patchimp._models.adapters.tensors import (
     Declared,
     NetworkAdapter,
@@ -23,7 +25,12 @@ from patchimp._models.adapters.tensors import (
     map_arrays,
 )
 
-_TRACING = threading.RLock()
+BackendTensor: TypeAlias = Any  # of JAX, TensorFlow or PyTorch
+
+_LEAST_BATCH_BYTES = 4 << 20
+_WEIGHT_BYTES = 4  # a float32
+_BATCH_SIZE_BITS = 4  # a compiled batch size keeps so many leading bits, so eight to a doubling
+_TRACING_LOCK = threading.RLock()
 
 
 class KerasAdapter(NetworkAdapter):
@@ -31,48 +38,61 @@ class KerasAdapter(NetworkAdapter):
 
     framework = "Keras"
 
-    def read_model(self, predictor: Any) -> None:
+    def read_model(self, predictor: Predictor) -> None:
         if not isinstance(predictor, keras.Layer) or not predictor.built:
             raise PatchimpError(
                 f"This {type(predictor).__name__} is not a built Keras model. Fit it or load its "
                 "weights first."
             )
         self.declare(_declared_inputs(predictor), keras.config.image_data_format())
-        self.batch_bytes = batch_bytes_for(4 * predictor.count_params(), least=4 << 20)
-        self._start()
+        weight_bytes = _WEIGHT_BYTES * predictor.count_params()
+        self.batch_bytes = batch_bytes_for(weight_bytes, least=_LEAST_BATCH_BYTES)
+        # The options of `predict` itself, such as `verbose`, do not bear on what it returns.
+        predict_parameters = inspect.signature(keras.Model.predict).parameters
+        self.options = {
+            name: option
+            for name, option in self.predict_kwargs.items()
+            if name not in predict_parameters
+        }
+        self._compile()
 
-    def _start(self) -> None:
-        # `predict`'s own options, such as `verbose`, do not bear on what it returns.
-        ignored = inspect.signature(keras.Model.predict).parameters
-        self.options = {k: v for k, v in self.predict_kwargs.items() if k not in ignored}
+    def _compile(self) -> None:
         self.jit = _may_compile(self.predictor)
         self._compiled = Compiled(self.forward, self.predictor.variables, self.jit)
 
-    def __call__(self, *arguments: Argument) -> Any:
+    def __call__(self, *arguments: Argument) -> RawOutput:
         arrays = self.conformed(arguments)
-        size = self.fixed_rows or self._compiled.batch_for(len(arrays[0]))
-        return in_batches(self._compiled, arrays, size)
+        batch_size = self.fixed_rows or self._compiled.batch_for(len(arrays[0]))
+        return in_batches(self._compiled, arrays, batch_size)
 
     def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
-        arrays, floats = super().conformed(arguments), keras.config.floatx()
+        arrays = super().conformed(arguments)
         if self.declared:
             return arrays
-        return [a if holds_codes(a) else a.astype(floats, copy=False) for a in arrays]
+        float_dtype = keras.config.floatx()
+        return [
+            array if holds_codes(array) else array.astype(float_dtype, copy=False)
+            for array in arrays
+        ]
 
-    def forward(self, *tensors: Any) -> Any:
+    def forward(self, *tensors: BackendTensor) -> RawOutput:
+        """Call the model for inference, on a tensor for each part of its inputs."""
+        options = {"training": False} | self.options
+        return self.predictor(self._nested_as_model_takes(tensors), **options)
+
+    def _nested_as_model_takes(self, tensors: Sequence[BackendTensor]) -> object:
+        """Return the parts' tensors as the model's one argument: a tensor, a list or a dict."""
+        if self.input_names:
+            by_name = dict(zip(self.input_names, tensors, strict=True))
+            if not self.declared:
+                return by_name
+            tensors = [by_name[name] for name in self.names_in_network_order]
         structure = _input_structure(self.predictor)
-        named = dict(zip(self.input_names or (), tensors, strict=False))
-        if named and self.declared:
-            tensors = tuple(named[name] for name in self.own_order)
-        if named and not self.declared:
-            inputs: Any = named
-        elif isinstance(structure, Mapping):
-            inputs = dict(zip(structure, tensors, strict=True))
-        elif isinstance(structure, list | tuple):
-            inputs = keras.tree.pack_sequence_as(structure, list(tensors))
-        else:
-            inputs = tensors[0] if len(tensors) == 1 else list(tensors)
-        return self.predictor(inputs, **{"training": False} | self.options)
+        if isinstance(structure, Mapping):
+            return dict(zip(structure, tensors, strict=True))
+        if isinstance(structure, list | tuple):
+            return keras.tree.pack_sequence_as(structure, list(tensors))
+        return tensors[0] if len(tensors) == 1 else list(tensors)
 
     def weights_digest(self) -> str | None:
         return digest(keras.ops.convert_to_numpy(weight) for weight in self.predictor.weights)
@@ -81,33 +101,39 @@ class KerasAdapter(NetworkAdapter):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
             self.predictor.save(path)
-            saved = path.read_bytes(), _custom_objects(self.predictor)
-        return self.__dict__ | {"predictor": saved, "_compiled": None}
+            saved_model = path.read_bytes()
+        custom_objects = _custom_objects(self.predictor)
+        return vars(self) | {"predictor": (saved_model, custom_objects), "_compiled": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved, custom = state["predictor"]
+        saved_model, custom_objects = state["predictor"]
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
-            path.write_bytes(saved)
+            path.write_bytes(saved_model)
             # The bytes came inside a pickle, so they are trusted already.
-            model = keras.saving.load_model(path, custom, compile=False, safe_mode=False)
-        self.__dict__ = state | {"predictor": model}
-        self._start()
+            model = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False)
+        vars(self).update(state, predictor=model)
+        self._compile()
 
 
 class Compiled:
-    """A function of Keras tensors as one of NumPy arrays, which changes no variable."""
+    """A function of Keras tensors as one of NumPy arrays, which changes no variable.
 
-    def __init__(self, function: Callable[..., Any], variables: list[Any], jit: bool) -> None:
-        def stateless(values: list[Any], *tensors: Any) -> Any:
-            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+    With ``jit`` it is compiled for each shape of its arguments, if the backend can do that.
+    """
+
+    def __init__(
+        self, function: Callable[..., RawOutput], variables: list[keras.Variable], jit: bool
+    ) -> None:
+        def stateless(weights: list[BackendTensor], *tensors: BackendTensor) -> RawOutput:
+            with keras.StatelessScope(list(zip(variables, weights, strict=True))):
                 return function(*tensors)
 
         backend = keras.backend.backend()
         self.jit = jit and backend in ("jax", "tensorflow")
         self._variables = variables
-        self._frozen: list[Any] = []
-        self._traced: set[tuple[Any, ...]] = set()
+        self._frozen_weights: list[BackendTensor] = []
+        self._traced_shapes: set[tuple[tuple[int, ...], ...]] = set()
         if self.jit and backend == "jax":
             import jax
 
@@ -117,79 +143,99 @@ class Compiled:
 
             self._call = tf.function(stateless)
         else:
-            self._call = partial(_eagerly, stateless)
+            self._call = partial(_call_eagerly, stateless)
 
     def batch_for(self, rows: int) -> int:
-        """Every batch size is compiled anew, so there are at most eight to a doubling."""
-        step = 1 << max(rows.bit_length() - 4, 0)
-        return -(-rows // step) * step if self.jit else rows
+        """Round a count of rows up to one of a few batch sizes, as each is compiled anew."""
+        if not self.jit:
+            return rows
+        step = 2 ** max(rows.bit_length() - _BATCH_SIZE_BITS, 0)
+        return math.ceil(rows / step) * step
 
     def freeze(self) -> None:
         """Keep the variables' present values, and so save asking for them in each call."""
-        self._frozen = self._values()
+        self._frozen_weights = self._current_weights()
 
-    def _values(self) -> list[Any]:
+    def _current_weights(self) -> list[BackendTensor]:
         return [variable.value for variable in self._variables]
 
-    def __call__(self, *arrays: np.ndarray) -> Any:
+    def __call__(self, *arrays: np.ndarray) -> RawOutput:
         shapes = tuple(array.shape for array in arrays)
-        values = self._frozen or self._values()
-        if shapes in self._traced:
-            output = self._call(values, *arrays)
+        weights = self._frozen_weights or self._current_weights()
+        if shapes in self._traced_shapes:
+            output = self._call(weights, *arrays)
         else:
-            with _TRACING:  # the user's Python runs, and may keep state on its layers
-                output = self._call(values, *arrays)
-            self._traced.update([shapes] if self.jit else [])
+            with _TRACING_LOCK:  # the user's Python runs, and may keep state on its layers
+                output = self._call(weights, *arrays)
+            if self.jit:
+                self._traced_shapes.add(shapes)
         return map_arrays(_to_numpy, output)
 
 
-def _eagerly(function: Callable[..., Any], values: list[Any], *arrays: np.ndarray) -> Any:
+def _call_eagerly(
+    stateless: Callable[..., RawOutput], weights: list[BackendTensor], *arrays: np.ndarray
+) -> RawOutput:
+    """Call a function of (weights, *tensors) on arrays, uncompiled and keeping no gradients."""
     tensors = [keras.ops.convert_to_tensor(array) for array in arrays]
     if keras.backend.backend() != "torch":
-        return function(values, *tensors)
+        return stateless(weights, *tensors)
     import torch
 
     with torch.no_grad():
-        return function(values, *tensors)
+        return stateless(weights, *tensors)
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
+def _to_numpy(tensor: BackendTensor) -> np.ndarray:
     array = keras.ops.convert_to_numpy(tensor)
     return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array
 
 
-def _may_compile(model: Any) -> bool:
+def _may_compile(model: keras.Layer) -> bool:
+    """Tell whether both the user and the model's layers allow it to be compiled."""
     if getattr(model, "run_eagerly", False):
         return False
-    return keras.backend.backend() != "jax" or all(layer.supports_jit for layer in _layers(model))
+    if keras.backend.backend() != "jax":
+        return True
+    return all(layer.supports_jit for layer in _all_layers(model))
 
 
-def _layers(model: Any) -> list[Any]:
+def _all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Return the model and the layers inside it, at any depth."""
     return list(model._flatten_layers())
 
 
-def _input_structure(model: Any) -> Any:
-    """A functional model's input: a tensor, a list, or a dict in the order it was written."""
+def _input_structure(model: keras.Layer) -> object:
+    """Return a functional model's inputs as written: a tensor, a list or a dict; else None."""
     return getattr(model, "_inputs_struct", None)
 
 
-def _declared_inputs(model: Any) -> list[Declared]:
+def _declared_inputs(model: keras.Layer) -> list[Declared]:
+    """Return the inputs of a functional or Sequential model. A subclassed one declares none."""
     structure = _input_structure(model)
-    listed = ((each.name, each) for each in getattr(model, "inputs", None) or [])
-    # A Sequential model with no Input notes the size of its first batch, yet takes any other.
-    free = isinstance(model, keras.Sequential)
-    return [
-        Declared(name, (None if free else each.shape[0], *each.shape[1:]), each.dtype)
-        for name, each in (structure.items() if isinstance(structure, Mapping) else listed)
-    ]
+    if isinstance(structure, Mapping):
+        named_tensors = list(structure.items())
+    else:
+        named_tensors = [(tensor.name, tensor) for tensor in getattr(model, "inputs", None) or []]
+    inputs = []
+    for name, tensor in named_tensors:
+        batch_size, *row_shape = tensor.shape
+        if isinstance(model, keras.Sequential):
+            batch_size = None  # with no Input it notes the size of its first batch, yet takes any
+        inputs.append(Declared(name, (batch_size, *row_shape), tensor.dtype))
+    return inputs
 
 
-def _custom_objects(model: Any) -> dict[str, Any]:
-    """The user's own layers and functions, which a worker may be unable to import."""
-    layers = _layers(model)
-    functions = [
-        getattr(layer, name, None) for layer in layers for name in ("activation", "function")
-    ]
-    found = [*map(type, layers), *filter(inspect.isfunction, functions)]
-    own = [each for each in found if not each.__module__.startswith("keras.")]
-    return {keras.saving.get_registered_name(each): each for each in own}
+def _custom_objects(model: keras.Layer) -> dict[str, object]:
+    """Return the user's own layer classes and functions, which a worker may be unable to import."""
+    classes_and_functions: list[Callable[..., object]] = []
+    for layer in _all_layers(model):
+        classes_and_functions.append(type(layer))
+        for attribute in ("activation", "function"):
+            function = getattr(layer, attribute, None)
+            if inspect.isfunction(function):
+                classes_and_functions.append(function)
+    return {
+        keras.saving.get_registered_name(definition): definition
+        for definition in classes_and_functions
+        if not definition.__module__.startswith("keras.")
+    }

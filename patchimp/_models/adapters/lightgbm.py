@@ -1,32 +1,38 @@
 """LightGBM's boosters and its scikit-learn wrappers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import lightgbm
 
 from patchimp._inputs.pool import Argument
+from patchimp._models.adapters.base import Label, RawOutput
 from patchimp._models.adapters.estimator import EstimatorAdapter
 
 
 class LightGBMAdapter(EstimatorAdapter):
+    """Learns the model's columns and classes from its `Booster`, whether wrapped or bare."""
+
     @property
-    def booster(self) -> Any:
+    def booster(self) -> lightgbm.Booster:
         return getattr(self.predictor, "booster_", self.predictor)
 
     def fitted_names(self) -> list[str] | None:
         names = self.booster.feature_name()
-        made_up = [f"Column_{position}" for position in range(len(names))]
-        return None if names == made_up else names
+        names_for_an_array = [f"Column_{position}" for position in range(len(names))]
+        return None if names == names_for_an_array else names
 
     def fitted_width(self) -> int | None:
         return self.booster.num_feature()
 
-    def predict(self, *arguments: Argument) -> Any:
+    def predict(self, *arguments: Argument) -> RawOutput:
         if isinstance(self.predictor, lightgbm.Booster):
-            return self.predictor.predict(*arguments, **{"num_threads": 1} | self.predict_kwargs)
+            options = {"num_threads": 1} | self.predict_kwargs
+            return self.predictor.predict(*arguments, **options)
         return super().predict(*arguments)
 
-    def classes(self) -> Sequence[Any] | None:
-        count = self.booster.num_model_per_iteration()
-        return super().classes() or (list(range(count)) if count > 1 else None)
+    def classes(self) -> Sequence[Label] | None:
+        labels = super().classes()
+        trees_per_round = self.booster.num_model_per_iteration()  # one a class, if multiclass
+        if labels is None and trees_per_round > 1:
+            return list(range(trees_per_round))
+        return labels

@@ -5,19 +5,28 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, require
 from patchimp._inputs.pool import Argument, Layout
+from patchimp._models.adapters.base import Label, Predictor, RawOutput
 from patchimp._models.adapters.tensors import Declared, NetworkAdapter, batch_bytes_for, in_batches
 
 onnx = require("onnx", "onnx", "An ONNX model")
 onnxruntime = require("onnxruntime", "onnx", "An ONNX model")
 
+# The libraries' own classes, which have no types.
+InferenceSession: TypeAlias = Any
+NodeArg: TypeAlias = Any  # an input or output of a session
+ModelProto: TypeAlias = Any
+GraphProto: TypeAlias = Any
+
 CPU = ("CPUExecutionProvider",)
-_DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+_NUMPY_DTYPES = {"float": "float32", "double": "float64", "string": "str"}  # where the names differ
+_LAST_TO_FIRST = [0, 3, 1, 2]  # the permutation that moves the channels
+_LOG_ONLY_FATAL = 4
 
 
 class OnnxAdapter(NetworkAdapter):
@@ -29,63 +38,81 @@ class OnnxAdapter(NetworkAdapter):
 
     framework = "Onnx"
 
-    def read_model(self, predictor: Any) -> None:
-        self._given = predictor if isinstance(predictor, onnxruntime.InferenceSession) else None
-        self._compared = self._given is None
-        self.providers = tuple(self._given.get_providers()) if self._given else CPU
+    def read_model(self, predictor: Predictor) -> None:
+        if isinstance(predictor, onnxruntime.InferenceSession):
+            self._user_session = predictor
+            self.providers = tuple(predictor.get_providers())
+            self.saved = _serialised_model_of(predictor)  # None if that cannot be had
+        else:
+            self._user_session = None
+            self.providers = CPU
+            self.saved = _serialised(predictor)
+        self._saved_is_unchecked = self._user_session is not None
         self.on_cpu = set(self.providers) <= {*CPU, "AzureExecutionProvider"}
         self.rounds_coarsely = not self.on_cpu
-        self.saved = _saved(predictor) if self._given is None else _saved_by(self._given)
         self.batch_bytes = batch_bytes_for(len(self.saved or b""))
-        session = self._given or self._session
-        self.outputs = list(self.predict_kwargs.pop("output_names", None) or _scores(session))
+
+        session = self._user_session or self._private_session
+        self.outputs = list(self.predict_kwargs.pop("output_names", None) or _score_names(session))
         graph = self.model().graph
         self.labels = _class_labels(graph)
-        self.declare([_declared(each) for each in session.get_inputs()], _layout_of(graph))
+        inputs = [_as_declared(session_input) for session_input in session.get_inputs()]
+        self.declare(inputs, _layout_of(graph))
 
     @cached_property
-    def _session(self) -> Any:
+    def _private_session(self) -> InferenceSession:
         try:
             return open_session(self.saved, self.providers)
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise PatchimpError(f"ONNX Runtime cannot load this model: {error}") from error
 
-    def model(self) -> Any:
-        """A ModelProto of the caller's own, with its weights inside."""
+    def model(self) -> ModelProto:
+        """Return a new copy of the model, with its weights inside, which the caller may edit."""
         return onnx.load_from_string(self.saved or b"")
 
-    def __call__(self, *arguments: Argument) -> Any:
+    def __call__(self, *arguments: Argument) -> RawOutput:
         return in_batches(self._predict, self.conformed(arguments), self.fixed_rows)
 
-    def _predict(self, *arrays: np.ndarray) -> Any:
-        feed = {each.name: array for each, array in zip(self.declared, arrays, strict=True)}
-        if not self._compared:
-            self._compare(feed)
-        return self.heads(self._run(self._given or self._session, feed))
+    def _predict(self, *arrays: np.ndarray) -> RawOutput:
+        input_names = [declared.name for declared in self.declared]
+        arrays_by_name = dict(zip(input_names, arrays, strict=True))
+        if self._saved_is_unchecked:
+            self._check_saved_model(arrays_by_name)
+        session = self._user_session or self._private_session
+        return self.heads(self._run(session, arrays_by_name))
 
-    def heads(self, outputs: Sequence[Any]) -> Any:
+    def heads(self, outputs: Sequence[object]) -> RawOutput:
+        """Return something for each of the model's outputs as a dict by name, or alone if one."""
         return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
 
-    def _run(self, session: Any, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
-        heads = session.run(self.outputs, feed, **self.predict_kwargs)
+    def _run(
+        self, session: InferenceSession, arrays_by_name: dict[str, np.ndarray]
+    ) -> list[np.ndarray]:
+        heads = session.run(self.outputs, arrays_by_name, **self.predict_kwargs)
         return [_as_array(head, self.labels) for head in heads]
 
-    def _compare(self, feed: dict[str, np.ndarray]) -> None:
-        """Check the model read from a session's file, which may have been written over since."""
-        given = self._given
-        expected = self._run(given or self._session, feed)
+    def _check_saved_model(self, arrays_by_name: dict[str, np.ndarray]) -> None:
+        """Check the model read from a session's file, which may have been written over since.
+
+        If it predicts this batch as the user's session does, it takes over on the CPU. If not, it
+        is forgotten.
+        """
+        expected_heads = self._run(self._user_session or self._private_session, arrays_by_name)
         try:
-            pairs = zip(self._run(self._session, feed), expected, strict=True)
-            same = all(np.allclose(a, b, 1e-5, 1e-7, equal_nan=True) for a, b in pairs)
-        except Exception:  # custom operators, or another model altogether
-            same = False
-        if not same:
+            heads = self._run(self._private_session, arrays_by_name)
+            is_same_model = all(
+                np.allclose(head, expected, rtol=1e-5, atol=1e-7, equal_nan=True)
+                for head, expected in zip(heads, expected_heads, strict=True)
+            )
+        except Exception:  # it has custom operators, or is another model altogether
+            is_same_model = False
+        if not is_same_model:
             self.saved = None
         elif self.on_cpu:
-            self._given = None
-        self._compared = True
+            self._user_session = None
+        self._saved_is_unchecked = False
 
-    def classes(self) -> Sequence[Any] | None:
+    def classes(self) -> Sequence[Label] | None:
         return self.labels
 
     def weights_digest(self) -> str | None:
@@ -97,70 +124,85 @@ class OnnxAdapter(NetworkAdapter):
                 "This ONNX session cannot be sent to workers: its file is gone or has changed, or "
                 "it has custom operators. Pass the path of the model's .onnx file."
             )
-        state = self.__dict__ | {"predictor": None, "_given": None, "_compared": True}
-        state.pop("_session", None)
+        state = dict(vars(self), predictor=None, _user_session=None, _saved_is_unchecked=False)
+        state.pop("_private_session", None)
         return state
 
 
-def open_session(saved: bytes | None, providers: Sequence[str] = CPU) -> Any:
+def open_session(saved: bytes | None, providers: Sequence[str] = CPU) -> InferenceSession:
+    """Open a serialised model in a session that uses one thread."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 4  # errors are raised, so need no printing
+    options.log_severity_level = _LOG_ONLY_FATAL  # errors are raised, so need no printing
     return onnxruntime.InferenceSession(saved, options, providers=list(providers))
 
 
-def _saved(model: Any) -> bytes:
-    """The model with any external weights inside it."""
+def _serialised(model_or_path: ModelProto | str | os.PathLike[str]) -> bytes:
+    """Return the bytes of a model, with any external weights inside them."""
     from google.protobuf.message import Error as ProtobufError
 
-    is_path = isinstance(model, str | os.PathLike)
+    description = "the ONNX model"
     try:
-        return (onnx.load(Path(model).expanduser()) if is_path else model).SerializeToString()
+        if not isinstance(model_or_path, str | os.PathLike):
+            return model_or_path.SerializeToString()
+        description += f" {model_or_path}"
+        return onnx.load(Path(model_or_path).expanduser()).SerializeToString()
     except (OSError, ValueError, ProtobufError, onnx.checker.ValidationError) as error:
         raise PatchimpError(
-            f"Cannot read the ONNX model{f' {model}' if is_path else ''}: {error}. It must be an "
-            "ONNX file of under 2 GB, with any weight files beside it."
+            f"Cannot read {description}: {error}. It must be an ONNX file of under 2 GB, with any "
+            "weight files beside it."
         ) from error
 
 
-def _saved_by(session: Any) -> bytes | None:
+def _serialised_model_of(session: InferenceSession) -> bytes | None:
+    """Return the bytes that a session was opened from; None if its file cannot be read."""
     try:
-        return session._model_bytes or _saved(session._model_path)
+        return session._model_bytes or _serialised(session._model_path)
     except PatchimpError:
         return None
 
 
-def _declared(value: Any) -> Declared:
-    dtype = value.type.removeprefix("tensor(").removesuffix(")")
-    shape = tuple(size if isinstance(size, int) else None for size in value.shape)
-    return Declared(value.name, shape or None, _DTYPES.get(dtype, dtype))
+def _as_declared(session_input: NodeArg) -> Declared:
+    onnx_dtype = session_input.type.removeprefix("tensor(").removesuffix(")")
+    shape = tuple(size if isinstance(size, int) else None for size in session_input.shape)
+    return Declared(session_input.name, shape or None, _NUMPY_DTYPES.get(onnx_dtype, onnx_dtype))
 
 
-def _scores(session: Any) -> list[str]:
-    """The outputs but a classifier's labels, which come beside its probabilities."""
+def _score_names(session: InferenceSession) -> list[str]:
+    """Name the outputs to score: not a classifier's labels, which come beside its probabilities."""
     outputs = session.get_outputs()
-    scores = [each for each in outputs if "float" in each.type or "double" in each.type]
-    return [each.name for each in scores or outputs]
+    floats = [output for output in outputs if "float" in output.type or "double" in output.type]
+    return [output.name for output in floats or outputs]
 
 
-def _class_labels(graph: Any) -> list[Any] | None:
-    for attribute in (each for node in graph.node for each in node.attribute):
-        if attribute.name.startswith("classlabels_") and (attribute.strings or attribute.ints):
-            return [text.decode() for text in attribute.strings] or list(attribute.ints)
+def _class_labels(graph: GraphProto) -> list[Label] | None:
+    """Return the labels that a converted classifier keeps in one of its nodes, if it has any."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if not attribute.name.startswith("classlabels_"):
+                continue
+            if attribute.strings:
+                return [label.decode() for label in attribute.strings]
+            if attribute.ints:
+                return list(attribute.ints)
     return None
 
 
-def _layout_of(graph: Any) -> Layout:
-    """Convolutions in ONNX are channels-first, so other models transpose before them."""
+def _layout_of(graph: GraphProto) -> Layout:
+    """Return a graph's layout. ONNX convolves with channels first, so others transpose before."""
     for node in graph.node:
         if node.op_type == "Conv":
             break
-        if node.op_type == "Transpose" and any(a.ints == [0, 3, 1, 2] for a in node.attribute):
+        if node.op_type != "Transpose":
+            continue
+        if any(attribute.ints == _LAST_TO_FIRST for attribute in node.attribute):
             return "channels_last"
     return "channels_first"
 
 
-def _as_array(output: Any, labels: list[Any] | None) -> np.ndarray:
-    if isinstance(output, list) and isinstance(output[0], dict):  # probabilities by label
-        return np.array([[row[label] for label in labels or row] for row in output])
-    return np.asarray(output)
+def _as_array(head: RawOutput, labels: list[Label] | None) -> np.ndarray:
+    """Convert an output to an array. A dict of probabilities for each row gives (row, class)."""
+    if not isinstance(head, list) or not isinstance(head[0], dict):
+        return np.asarray(head)
+    column_labels = labels or list(head[0])
+    return np.array([[row[label] for label in column_labels] for row in head])

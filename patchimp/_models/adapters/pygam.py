@@ -5,6 +5,8 @@ from patchimp._models.adapters.tabular import not_fitted
 
 
 class PyGAMAdapter(EstimatorAdapter):
+    """Calls a GAM as any estimator; it only tells of its fit in another way."""
+
     def check_usable(self) -> None:
         if not hasattr(self.predictor, "coef_"):
             raise not_fitted(self.predictor)

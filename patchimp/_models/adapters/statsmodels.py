@@ -1,11 +1,15 @@
-"""statsmodels' fitted results, from formulas or arrays: GLMs, GAMs, mixed and discrete models."""
+"""statsmodels' fitted results, from formulas or arrays: GLMs, GAMs, mixed and discrete models.
+
+In statsmodels' words, `exog` is the design matrix and `endog` the response. Their `orig_` forms
+are as the user passed them, or as the formula made them, with their names.
+"""
 
 import ast
 import contextlib
 import pickle
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,14 +18,19 @@ from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Argument, Layout
 from patchimp._models.adapters import formula
-from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.base import Adapter, Label, Predictor, RawOutput
 from patchimp._models.adapters.tabular import (
     BATCH_ROWS,
-    bytes_for,
     check_width,
     not_fitted,
     select_columns,
+    table_batch_bytes,
 )
+
+StatsModel: TypeAlias = Any  # the `model` of statsmodels' results
+
+# How a formula names the column of one level of its response: y[True], or y[T.clay].
+_LEVEL_COLUMN = re.compile(r"(?P<term>.+?)\[(?:T\.)?(?P<level>.*)\]")
 
 
 class StatsmodelsAdapter(Adapter):
@@ -32,7 +41,7 @@ class StatsmodelsAdapter(Adapter):
 
     layout: Layout = "table"
 
-    def read_model(self, predictor: Any) -> None:
+    def read_model(self, predictor: Predictor) -> None:
         if not hasattr(predictor, "params") or not hasattr(predictor, "model"):
             raise not_fitted(predictor)
         self.model = predictor.model
@@ -42,16 +51,23 @@ class StatsmodelsAdapter(Adapter):
                 "are unknown. Pass results that still hold their data, or a function."
             )
         self.params = np.asarray(predictor.params)
-        self.spec = _formula_spec(self.model)
-        self.smoother = getattr(self.model, "smoother", None)
-        self.fitted_on, self.named = _fitted_table(self.model)
-        self.linear, self.constant = self._linear_columns()
-        self.smooth = self._smooth_columns()
-        self.offsets = self._offset_columns()
-        self.inflation = _inflation_columns(self.model)
-        needed = [*self.linear, *self.smooth, *filter(None, self.inflation), *self.offsets.values()]
-        self.names = list(dict.fromkeys(needed))
-        self.batch_bytes = bytes_for(BATCH_ROWS, len(self.names))
+        self.formula_spec = _formula_spec(self.model)
+        self.smoother = getattr(self.model, "smoother", None)  # of a GAM
+        self.fitted_table = _fitted_table(self.model)
+        self.has_user_names = _has_user_names(self.model)
+
+        self.linear_columns, self.constant_position = self._find_linear_columns()
+        self.smooth_columns = self._find_smooth_columns()
+        self.offset_columns = self._find_offset_columns()
+        self.inflation_columns = _inflation_columns(self.model)
+        needed_columns = [
+            *self.linear_columns,
+            *self.smooth_columns,
+            *(name for name in self.inflation_columns if name),
+            *self.offset_columns.values(),
+        ]
+        self.names = list(dict.fromkeys(needed_columns))
+        self.batch_bytes = table_batch_bytes(BATCH_ROWS, len(self.names))
 
     def __getstate__(self) -> bytes:
         return formula.dumps(vars(self))
@@ -59,173 +75,235 @@ class StatsmodelsAdapter(Adapter):
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
 
-    def __call__(self, *arguments: Argument) -> Any:
-        (given,) = arguments
-        table = self._aligned(given)
-        by_row = {kind: table[name].to_numpy(float) for kind, name in self.offsets.items()}
-        if self.inflation:
-            columns = [table[name] if name else np.ones(len(table)) for name in self.inflation]
-            by_row["exog_infl"] = np.column_stack(columns).astype(float)
-        return self.model.predict(self.params, self._design(table), **self.predict_kwargs | by_row)
+    def __call__(self, *arguments: Argument) -> RawOutput:
+        (argument,) = arguments
+        table = self._aligned(argument)
+        options = dict(self.predict_kwargs)
+        for option, column in self.offset_columns.items():
+            options[option] = table[column].to_numpy(float)
+        if self.inflation_columns:
+            ones = np.ones(len(table))
+            inflation = [table[name] if name else ones for name in self.inflation_columns]
+            options["exog_infl"] = np.column_stack(inflation).astype(float)
+        return self.model.predict(self.params, self._design_matrix(table), **options)
 
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
-        return self.names if self.named else None
+        return self.names if self.has_user_names else None
 
-    def classes(self) -> Sequence[Any] | None:
-        if hasattr(self.model, "labels") and hasattr(self.model, "k_levels"):  # ordinal
+    def classes(self) -> Sequence[Label] | None:
+        is_ordinal = hasattr(self.model, "labels") and hasattr(self.model, "k_levels")
+        if is_ordinal:
             return np.asarray(self.model.labels).tolist()
+
         response = pd.DataFrame(self.model.data.orig_endog)
-        if hasattr(self.model, "wendog") and hasattr(self.model, "J"):  # multinomial
+        is_multinomial = hasattr(self.model, "wendog") and hasattr(self.model, "J")
+        if is_multinomial:
             if response.shape[1] == 1:
                 response = pd.get_dummies(response.iloc[:, 0])
-            return _levels(response, self.fitted_on) or response.columns.tolist()
+            return _response_levels(response, self.fitted_table) or response.columns.tolist()
+
+        levels = _response_levels(response, self.fitted_table)
+        if levels is None or len(levels) != 2:
+            return None
         # Given a column for each level, a binomial model predicts the first.
-        levels = _levels(response, self.fitted_on)
-        return levels[::-1] if levels and len(levels) == 2 else None
+        return levels[::-1]
 
     def training_table(self) -> pd.DataFrame | np.ndarray | None:
-        table = self.fitted_on
-        if self.smoother is not None and not set(self.smooth) <= set(table.columns):
-            table = table.assign(**dict(zip(self.smooth, self.smoother.x.T, strict=True)))
-        if not self.named:
+        table = self.fitted_table
+        if self.smoother is not None and not set(self.smooth_columns) <= set(table.columns):
+            smoothed = dict(zip(self.smooth_columns, self.smoother.x.T, strict=True))
+            table = table.assign(**smoothed)
+        if not self.has_user_names:
             return table.reindex(columns=self.names).to_numpy()
-        kept = dict.fromkeys([*self.names, *_response_columns(self.model, table)])
-        return table[[name for name in kept if name in table.columns]]
+        used_columns = dict.fromkeys([*self.names, *_response_columns(self.model, table)])
+        return table[[name for name in used_columns if name in table.columns]]
 
     def weights_digest(self) -> str | None:
         return digest([self.params])
 
-    def _aligned(self, table: Argument) -> pd.DataFrame:
-        if self.named and isinstance(table, pd.DataFrame):
-            return select_columns(table, self.names)
-        table = pd.DataFrame(table)
-        if self.constant is not None and table.shape[1] == len(self.names) + 1:
-            ones = table.columns[self.constant]
-            table = table.drop(columns=ones) if (table[ones] == 1).all() else table
+    def _aligned(self, argument: Argument) -> pd.DataFrame:
+        """Return the model's columns under its names, matched by name or else by position."""
+        if self.has_user_names and isinstance(argument, pd.DataFrame):
+            return select_columns(argument, self.names)
+        table = pd.DataFrame(argument)
+        if self.constant_position is not None and table.shape[1] == len(self.names) + 1:
+            # The user may have added the constant too.
+            spare_column = table.columns[self.constant_position]
+            if (table[spare_column] == 1).all():
+                table = table.drop(columns=spare_column)
         check_width(table, len(self.names))
         return table.set_axis(self.names, axis=1)
 
-    def _design(self, table: pd.DataFrame) -> np.ndarray:
-        if self.spec is not None:
-            design = formula.design_matrix(self.spec, table)
+    def _design_matrix(self, table: pd.DataFrame) -> np.ndarray:
+        """Return the (row, coefficient) matrix of an aligned table, with any spline bases last."""
+        if self.formula_spec is not None:
+            design = formula.design_matrix(self.formula_spec, table)
         else:
-            design = table[self.linear].to_numpy(float)
-        if self.constant is not None:
-            design = np.insert(design, self.constant, 1, axis=1)
+            design = table[self.linear_columns].to_numpy(float)
+        if self.constant_position is not None:
+            design = np.insert(design, self.constant_position, 1, axis=1)
         if self.smoother is None:
             return design
-        return np.hstack([design, self.smoother.transform(table[self.smooth].to_numpy(float))])
+        spline_bases = self.smoother.transform(table[self.smooth_columns].to_numpy(float))
+        return np.hstack([design, spline_bases])
 
-    def _linear_columns(self) -> tuple[list[str], int | None]:
-        """The columns of the linear part, and where ``add_constant`` put its ones among them."""
-        if self.spec is not None:
-            return formula.formula_columns(self.spec, self.fitted_on.columns), None
-        data = getattr(self.model, "data_linear", self.model.data)
-        names = list(self.fitted_on.columns[: np.shape(pd.DataFrame(data.orig_exog))[1]])
-        ones = [name for name in names if (self.fitted_on[name] == 1).all()]
-        if not ones:
+    def _find_linear_columns(self) -> tuple[list[str], int | None]:
+        """Return the columns of the linear part, and where `add_constant` put its ones, if it did."""
+        table = self.fitted_table
+        if self.formula_spec is not None:
+            return formula.formula_columns(self.formula_spec, table.columns), None
+        width = pd.DataFrame(_linear_data(self.model).orig_exog).shape[1]
+        names = list(table.columns[:width])
+        columns_of_ones = [name for name in names if (table[name] == 1).all()]
+        if not columns_of_ones:
             return names, None
-        constant = names.index("const" if "const" in ones else ones[0])
-        return names[:constant] + names[constant + 1 :], constant
+        constant_position = names.index(
+            "const" if "const" in columns_of_ones else columns_of_ones[0]
+        )
+        del names[constant_position]
+        return names, constant_position
 
-    def _smooth_columns(self) -> list[str]:
+    def _find_smooth_columns(self) -> list[str]:
+        """Name a GAM's smoothed columns: as the data do if they hold them, else as the GAM does."""
         if self.smoother is None:
             return []
         return [
-            _column_holding(values, self.fitted_on) or str(name)
-            for name, values in zip(self.smoother.variable_names, self.smoother.x.T, strict=True)
+            _column_holding(smoothed, self.fitted_table) or str(name)
+            for name, smoothed in zip(self.smoother.variable_names, self.smoother.x.T, strict=True)
         ]
 
-    def _offset_columns(self) -> dict[str, str]:
-        """The columns that hold the offset and the exposure, which ``predict`` would leave out."""
+    def _find_offset_columns(self) -> dict[str, str]:
+        """Return the columns that hold the "offset" and "exposure", which `predict` would omit."""
         columns = {}
-        for kind in ("offset", "exposure"):
-            given, fitted = self.predict_kwargs.get(kind), getattr(self.model, kind, None)
-            if given is None and fitted is not None and np.any(fitted):
-                values = np.exp(fitted) if kind == "exposure" else fitted  # it keeps the log
-                given = _column_holding(values, self.fitted_on)
-                if given is None:
-                    raise _offset_error(kind)
-            if pd.api.types.is_list_like(given):
-                raise _offset_error(kind)
-            if isinstance(given, str):
-                columns[kind] = given
+        for option in ("offset", "exposure"):
+            setting = self.predict_kwargs.get(option)  # a column's name, or one number
+            as_fitted = getattr(self.model, option, None)
+            if setting is None and as_fitted is not None and np.any(as_fitted):
+                # The model keeps the log of an exposure.
+                in_data_units = np.exp(as_fitted) if option == "exposure" else as_fitted
+                column = _column_holding(in_data_units, self.fitted_table)
+                if column is None:
+                    raise _offset_error(option)
+                columns[option] = column
+            elif isinstance(setting, str):
+                columns[option] = setting
+            elif pd.api.types.is_list_like(setting):
+                raise _offset_error(option)
         return columns
 
 
-def _offset_error(kind: str) -> PatchimpError:
+def _offset_error(option: str) -> PatchimpError:
     return PatchimpError(
-        f"The model needs each row's {kind}. Put it in a column of the data, and name that with "
-        f'Model(..., predict_kwargs={{"{kind}": "column"}}), or give one number there for all rows.'
+        f"The model needs each row's {option}. Put it in a column of the data, and name that with "
+        f'Model(..., predict_kwargs={{"{option}": "column"}}), or give one number there for all '
+        "rows."
     )
 
 
-def _inflation_columns(model: Any) -> list[str | None]:
-    """The predictors of a zero-inflated model's extra zeros; None stands for the constant."""
+def _inflation_columns(model: StatsModel) -> list[str | None]:
+    """Name the predictors of a zero-inflated model's extra zeros; None stands for the constant."""
     if not hasattr(model, "exog_infl"):
         return []
-    values = np.asarray(model.exog_infl).reshape(len(model.exog), -1).T
+    inflation_design = np.asarray(model.exog_infl).reshape(len(model.exog), -1)
+    # The names of these coefficients come before those of the others.
     return [
         None if (column == 1).all() else name.removeprefix("inflate_")
-        for name, column in zip(model.exog_names, values, strict=False)
+        for name, column in zip(model.exog_names, inflation_design.T, strict=False)
     ]
 
 
-def _formula_spec(model: Any) -> Any:
-    """The fitted right-hand side, which statsmodels 0.15 renamed; None without a formula."""
-    if not hasattr(model.data, "frame"):
+def _has_formula(model: StatsModel) -> bool:
+    return hasattr(model.data, "frame")
+
+
+def _linear_data(model: StatsModel) -> Any:
+    """Return statsmodels' record of the data, which for a GAM is that without the spline bases."""
+    return getattr(model, "data_linear", model.data)
+
+
+def _formula_spec(model: StatsModel) -> formula.FormulaSpec | None:
+    """Return the fitted right-hand side, which statsmodels 0.15 renamed; None without a formula."""
+    if not _has_formula(model):
         return None
-    places = [(model, "model_spec_linear"), (model, "design_info_linear")]
-    places += [(model.data, "model_spec"), (model.data, "design_info")]
-    return next((getattr(owner, name) for owner, name in places if hasattr(owner, name)), None)
+    for owner, attribute in [
+        (model, "model_spec_linear"),
+        (model, "design_info_linear"),
+        (model.data, "model_spec"),
+        (model.data, "design_info"),
+    ]:
+        if hasattr(owner, attribute):
+            return getattr(owner, attribute)
+    return None
 
 
-def _fitted_table(model: Any) -> tuple[pd.DataFrame, bool]:
-    """The rows that the model was fitted on, and whether the user named their columns."""
-    if hasattr(model.data, "frame"):
+def _fitted_table(model: StatsModel) -> pd.DataFrame:
+    """Return the rows that the model was fitted on, with its response if that has a name."""
+    if _has_formula(model):
         table = pd.DataFrame(model.data.frame).rename(columns=str).reset_index(drop=True)
-        return table.drop(index=getattr(model.data, "missing_row_idx", [])), True
-    data = getattr(model, "data_linear", model.data)
-    table = pd.DataFrame(data.orig_exog).rename(columns=str).reset_index(drop=True)
-    named = isinstance(data.orig_exog, pd.DataFrame | pd.Series)
-    if isinstance(data.orig_endog, pd.Series) and str(data.orig_endog.name) not in table.columns:
-        table[str(data.orig_endog.name)] = data.orig_endog.to_numpy()
-    if hasattr(model, "smoother"):
-        smooth = list(model.smoother.variable_names)
-        named = smooth != [f"x{i}" for i in range(len(smooth))] and (named or data.exog is None)
-    return table, named
+        return table.drop(index=getattr(model.data, "missing_row_idx", []))
+    linear_data = _linear_data(model)
+    table = pd.DataFrame(linear_data.orig_exog).rename(columns=str).reset_index(drop=True)
+    response = linear_data.orig_endog
+    if isinstance(response, pd.Series) and str(response.name) not in table.columns:
+        table[str(response.name)] = response.to_numpy()
+    return table
 
 
-def _response_columns(model: Any, table: pd.DataFrame) -> list[str]:
-    response = pd.DataFrame(model.data.orig_endog).columns
-    terms = [re.sub(r"\[.*\]$", "", str(name)) for name in response]
+def _has_user_names(model: StatsModel) -> bool:
+    """Tell whether the user named all the model's columns, which statsmodels would else number."""
+    if _has_formula(model):
+        return True
+    linear_data = _linear_data(model)
+    linear_are_named = isinstance(linear_data.orig_exog, pd.DataFrame | pd.Series)
+    if not hasattr(model, "smoother"):
+        return linear_are_named
+    smooth_names = list(model.smoother.variable_names)
+    smooth_are_named = smooth_names != [f"x{number}" for number in range(len(smooth_names))]
+    return smooth_are_named and (linear_are_named or linear_data.exog is None)
+
+
+def _response_columns(model: StatsModel, table: pd.DataFrame) -> list[str]:
+    """Return the response's terms, such as "np.log(carbon)", and the columns that those read."""
+    response_names = pd.DataFrame(model.data.orig_endog).columns
+    terms = [re.sub(r"\[.*\]$", "", str(name)) for name in response_names]  # less any [level]
     with contextlib.suppress(SyntaxError):  # a plain name, such as "pH (water)"
-        terms += formula.columns_read(terms, table.columns)
+        return terms + formula.columns_read(terms, table.columns)
     return terms
 
 
-def _column_holding(values: np.ndarray, table: pd.DataFrame) -> str | None:
-    if np.shape(values) != (len(table),):
+def _column_holding(numbers: np.ndarray, table: pd.DataFrame) -> str | None:
+    """Name the first column of the table that holds these (row,) numbers, if any does."""
+    if np.shape(numbers) != (len(table),):
         return None
     for name, column in table.select_dtypes("number").items():
-        if np.allclose(column.to_numpy(float, na_value=np.nan), values, rtol=1e-6, atol=0):
+        if np.allclose(column.to_numpy(float, na_value=np.nan), numbers, rtol=1e-6, atol=0):
             return str(name)
     return None
 
 
-def _levels(response: pd.DataFrame, table: pd.DataFrame) -> list[Any] | None:
-    """The labels in the names that a formula gives its response: ``y[False]``, ``y[True]``."""
-    matches = [re.fullmatch(r"(.+?)\[(?:T\.)?(.*)\]", str(name)) for name in response.columns]
-    found = [match for match in matches if match]
-    if len(found) < max(len(matches), 2) or len({match[1] for match in found}) > 1:
+def _response_levels(response: pd.DataFrame, table: pd.DataFrame) -> list[Label] | None:
+    """Read the labels from a response whose columns are named as ``y[False]``, ``y[True]`` are.
+
+    Each label has the type that it has in the fitted ``table``. Other responses give None.
+    """
+    terms, levels = set(), []
+    for name in response.columns:
+        match = _LEVEL_COLUMN.fullmatch(str(name))
+        if match is None:
+            return None
+        terms.add(match["term"])
+        levels.append(match["level"])
+    if len(levels) < 2 or len(terms) > 1:
         return None
-    source = formula.columns_read([found[0][1]], table.columns)
-    own = table[source[0]].drop_duplicates().tolist() if source else []
-    labels = {str(label): label for label in own}
-    return [labels[match[2]] if match[2] in labels else _literal(match[2]) for match in found]
+
+    target_columns = formula.columns_read(terms, table.columns)
+    labels = table[target_columns[0]].drop_duplicates().tolist() if target_columns else []
+    label_of = {str(label): label for label in labels}
+    return [label_of[level] if level in label_of else _as_literal(level) for level in levels]
 
 
-def _literal(text: str) -> Any:
+def _as_literal(text: str) -> Label:
+    """Return the number or boolean that a text spells, or else the text."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

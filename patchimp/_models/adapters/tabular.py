@@ -1,7 +1,6 @@
 """What the adapters of table models share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -11,39 +10,39 @@ from patchimp._models.adapters.base import Adapter
 
 # What a model makes of a narrow table (hidden layers, spline bases) is far larger than the table.
 BATCH_ROWS = 32_768
+_CELL_BYTES = 4  # a float32, as which `BoundInputs.row_bytes` counts every cell
 
 
 def select_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    """The named columns, in that order."""
-    given = list(table.columns)
-    if given == list(names):
+    """Return the columns that a model was fitted on, in its order."""
+    if list(table.columns) == list(names):
         return table
     missing = [name for name in names if name not in table.columns]
     if missing:
         raise PatchimpError(
             f"The model was fitted on {listing(missing)}, which it is not given: it gets "
-            f"{listing(given)}. Add the missing columns to the data or to `Inputs`."
+            f"{listing(table.columns)}. Add the missing columns to the data or to `Inputs`."
         )
     return table[list(names)]
 
 
 def check_width(table: Argument, width: int) -> None:
-    """Refuse a table that cannot be matched to the model's columns by position."""
+    """Refuse a table that cannot be matched by position to the model's ``width`` columns."""
     if table.shape[1] != width:
-        given = f" ({listing(table.columns)})" if isinstance(table, pd.DataFrame) else ""
+        names = f" ({listing(table.columns)})" if isinstance(table, pd.DataFrame) else ""
         raise PatchimpError(
-            f"The model was fitted on {width} columns and is given {table.shape[1]}{given}, with "
+            f"The model was fitted on {width} columns and is given {table.shape[1]}{names}, with "
             "no names to match them by. Pass only its own columns, in its order, or list them "
             'with Inputs([...], layout="table").'
         )
 
 
-def bytes_for(rows: int, width: int) -> int:
-    """The ``batch_bytes`` that hold a call to so many rows."""
-    return min(Adapter.batch_bytes, 4 * rows * max(width, 1))
+def table_batch_bytes(row_count: int, width: int) -> int:
+    """Return the ``batch_bytes`` that hold a call to so many rows of ``width`` columns."""
+    return min(Adapter.batch_bytes, _CELL_BYTES * row_count * max(width, 1))
 
 
-def not_fitted(model: Any) -> PatchimpError:
+def not_fitted(model: object) -> PatchimpError:
     return PatchimpError(
         f"This {type(model).__name__} has not been fitted. Pass what its `fit` returns."
     )

@@ -1,129 +1,186 @@
 """What the adapters of networks share: checking inputs, and fixed batch sizes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.pool import Argument, Layout
-from patchimp._models.adapters.base import Adapter
+from patchimp._models.adapters.base import Adapter, RawOutput
+
+_CACHE_BYTES = 2 << 20  # a batch of this size stays in a core's cache
 
 
 class Declared(NamedTuple):
     """An input as a network declares it. A size of None is free, and so is a shape of None."""
 
     name: str
-    shape: tuple[int | None, ...] | None
+    shape: tuple[int | None, ...] | None  # the rows first
     dtype: str
 
 
 class NetworkAdapter(Adapter):
     """A network takes arrays alone, and may declare them."""
 
-    framework: str  # as the classes of its routes are named, which are imported only when needed
-    declared: Sequence[Declared] = ()
+    framework: str  # "Torch", "Keras" or "Onnx"
+    declared: Sequence[Declared] = ()  # in the order of the parts of `Inputs`
+    names_in_network_order: Sequence[str] = ()  # of the declared inputs
     takes_frames = False
     thread_safe = True
 
     @property
     def fixed_rows(self) -> int | None:
         """The batch size that it was saved with, if it takes no other."""
-        return next((own.shape[0] for own in self.declared if own.shape and own.shape[0]), None)
+        for declared in self.declared:
+            if declared.shape and declared.shape[0]:
+                return declared.shape[0]
+        return None
 
-    def declare(self, inputs: Sequence[Declared], usual: Layout) -> None:
-        """The first input's shape may tell of the layout, as patches are square."""
-        self.declared, self.layout = inputs, usual
-        self.own_order = [each.name for each in inputs]  # `declared` follows the named parts
-        shape = (inputs[0].shape if inputs else None) or ()
-        if len(shape) == 2:
-            self.layout = "table"
-        elif len(shape) > 3 and shape[-3] == shape[-2] != shape[-1]:
-            self.layout = "channels_last"
-        elif len(shape) > 3 and shape[-3] != shape[-2] == shape[-1]:
-            self.layout = "channels_first"
+    def declare(self, inputs: Sequence[Declared], usual_layout: Layout) -> None:
+        """Note the network's inputs, and the layout that the first one shows, or else the usual."""
+        self.declared = inputs
+        self.names_in_network_order = [declared.name for declared in inputs]
+        first_shape = inputs[0].shape if inputs else None
+        self.layout = _layout_shown_by(first_shape or ()) or usual_layout
 
     def name_inputs(self, names: Sequence[str]) -> None:
         super().name_inputs(names)
-        by_name = {each.name: each for each in self.declared}
-        if by_name and by_name.keys() != set(names):
+        if not self.declared:
+            return
+        by_name = {declared.name: declared for declared in self.declared}
+        if by_name.keys() != set(names):
             raise PatchimpError(
                 f"The network's inputs are called {listing(by_name)}, but the parts of `Inputs` "
                 f"are called {listing(names)}. Give the parts the network's names."
             )
-        self.declared = [by_name[name] for name in names if by_name]
+        self.declared = [by_name[name] for name in names]
 
     def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
-        """The arguments in the dtypes that it declares, if they have its shapes."""
-        arrays, inputs = list(map(np.asarray, arguments)), self.declared
-        if inputs and len(arrays) != len(inputs):
-            wanted = ", ".join(f"{each.name} {each.shape}" for each in inputs)
+        """Return the arguments in the dtypes that the network declares; refuse other shapes."""
+        arrays = [np.asarray(argument) for argument in arguments]
+        if not self.declared:
+            return arrays
+        if len(arrays) != len(self.declared):
+            wanted = ", ".join(f"{declared.name} {declared.shape}" for declared in self.declared)
             raise PatchimpError(
-                f"The network takes {len(inputs)} inputs ({wanted}) but was given {len(arrays)}. "
-                "List one part for each, in that order, in `Inputs`."
+                f"The network takes {len(self.declared)} inputs ({wanted}) but was given "
+                f"{len(arrays)}. List one part for each, in that order, in `Inputs`."
             )
-        return list(map(_conform, arrays, inputs)) if inputs else arrays
+        return [
+            _in_declared_dtype(_in_declared_shape(array, declared), declared)
+            for array, declared in zip(arrays, self.declared, strict=True)
+        ]
 
 
-def _conform(array: np.ndarray, declared: Declared) -> np.ndarray:
-    name, shape, dtype = declared
-    if shape is not None:
-        array = array[:, 0] if len(shape) == 1 and array.shape[1:] == (1,) else array
-        sizes = zip(shape[1:], array.shape[1:], strict=False)
-        if len(shape) != array.ndim or any(want not in (None, got) for want, got in sizes):
-            raise PatchimpError(
-                f"The network's input {name!r} takes rows shaped {shape[1:]} but was given "
-                f"{array.shape[1:]}. Set the windows, `channels` and `layout` of `Inputs` to match."
-            )
-    if "float" in dtype:
-        return array.astype(np.float32 if dtype == "bfloat16" else dtype, copy=False)
+def _layout_shown_by(shape: tuple[int | None, ...]) -> Layout | None:
+    """Return the layout of an input of this shape, given that patches are square, if it is clear."""
+    if len(shape) == 2:
+        return "table"
+    if len(shape) < 4:
+        return None
+    first, middle, last = shape[-3:]
+    if first == middle and middle != last:
+        return "channels_last"
+    if first != middle and middle == last:
+        return "channels_first"
+    return None
+
+
+def _in_declared_shape(array: np.ndarray, declared: Declared) -> np.ndarray:
+    """Return the array if its rows fit the input; a column loses its last axis if it must."""
+    if declared.shape is None:
+        return array
+    if len(declared.shape) == 1 and array.shape[1:] == (1,):
+        array = array[:, 0]
+    sizes = zip(declared.shape[1:], array.shape[1:], strict=False)
+    sizes_fit = all(wanted is None or wanted == size for wanted, size in sizes)
+    if len(declared.shape) != array.ndim or not sizes_fit:
+        raise PatchimpError(
+            f"The network's input {declared.name!r} takes rows shaped {declared.shape[1:]} but "
+            f"was given {array.shape[1:]}. Set the windows, `channels` and `layout` of `Inputs` "
+            "to match."
+        )
+    return array
+
+
+def _in_declared_dtype(array: np.ndarray, declared: Declared) -> np.ndarray:
+    """Cast the array for the input, unless that would change whole numbers or lose fractions."""
+    if declared.dtype == "bfloat16":  # which NumPy lacks
+        return array.astype(np.float32, copy=False)
+    if "float" in declared.dtype:
+        return array.astype(declared.dtype, copy=False)
     with np.errstate(invalid="ignore"):
-        cast = array.astype(dtype, copy=False)
+        cast = array.astype(declared.dtype, copy=False)
     if not np.array_equal(cast, array):
         raise PatchimpError(
-            f"The network's input {name!r} takes {dtype}, which cannot hold the values given. "
-            "Leave that part unscaled, and without missing values."
+            f"The network's input {declared.name!r} takes {declared.dtype}, which cannot hold the "
+            "values given. Leave that part unscaled, and without missing values."
         )
     return cast
 
 
 def holds_codes(array: np.ndarray) -> bool:
-    """Whether an argument is a raster of class codes, as no other but a table has integers."""
+    """Tell whether an argument is a raster of class codes, as no other but a table has integers."""
     return array.dtype.kind == "i" and array.ndim > 2
 
 
-def in_batches(call: Callable[..., Any], arrays: Sequence[np.ndarray], size: int | None) -> Any:
-    """Predict with exactly `size` rows a call, filling the last batch with its last row."""
-    rows = len(arrays[0])
-    if size is None or size == rows:
-        return call(*arrays)
-    batches = (np.arange(start, start + size) for start in range(0, rows, size))
-    outputs = [call(*(a.take(batch, axis=0, mode="clip") for a in arrays)) for batch in batches]
-    return map_arrays(lambda *parts: _joined(parts, size)[:rows], *outputs)
+def in_batches(
+    predict: Callable[..., RawOutput], arrays: Sequence[np.ndarray], size: int | None
+) -> RawOutput:
+    """Predict exactly ``size`` rows a call, or all at once if that is None.
+
+    The last batch is filled up with copies of the last row, whose predictions are dropped.
+    """
+    row_count = len(arrays[0])
+    if size is None or size == row_count:
+        return predict(*arrays)
+    batch_outputs = []
+    for start in range(0, row_count, size):
+        rows = np.arange(start, start + size)
+        batch = [array.take(rows, axis=0, mode="clip") for array in arrays]
+        batch_outputs.append(predict(*batch))
+
+    def join_head(*head_of_each_batch: np.ndarray) -> np.ndarray:
+        return _concatenate_batches(head_of_each_batch, size)[:row_count]
+
+    return map_arrays(join_head, *batch_outputs)
 
 
-def _joined(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
-    if size == 1:  # a network that squeezes its output drops the axis of rows too
-        parts = [part if np.shape(part)[:1] == (1,) else np.asarray(part)[None] for part in parts]
-    if np.shape(parts[0])[:1] != (size,):
+def _concatenate_batches(batches: Sequence[np.ndarray], batch_size: int) -> np.ndarray:
+    """Join the arrays that a network returned for batches of ``batch_size`` rows each."""
+    if batch_size == 1:  # a network that squeezes its output drops the axis of rows too
+        batches = [
+            batch if np.shape(batch)[:1] == (1,) else np.expand_dims(batch, 0) for batch in batches
+        ]
+    if np.shape(batches[0])[:1] != (batch_size,):
         raise PatchimpError(
-            f"The network returned an array shaped {np.shape(parts[0])} for {size} rows. "
+            f"The network returned an array shaped {np.shape(batches[0])} for {batch_size} rows. "
             "Every output needs one row for each row of the input."
         )
-    return np.concatenate(parts)
+    return np.concatenate(batches)
 
 
-def batch_bytes_for(weight_bytes: int, least: int = 2 << 20) -> int:
-    """Batches that fit the cache, unless large weights, read anew in each call, need more rows."""
-    return min(max(weight_bytes // 2, least), 16 << 20)
+def batch_bytes_for(weight_bytes: int, least: int = _CACHE_BYTES) -> int:
+    """Return the size of a network's batches, in bytes, from that of its weights.
+
+    Batches fit the cache, unless large weights, which each call reads anew, need more rows.
+    """
+    return min(max(weight_bytes // 2, least), BATCH_BYTES)
 
 
-def map_arrays(function: Callable[..., Any], *outputs: Any) -> Any:
-    """Apply a function to the arrays in like-shaped lists or dicts of them."""
+def map_arrays(function: Callable[..., object], *outputs: RawOutput) -> RawOutput:
+    """Apply a function to the arrays in nested lists or dicts, and keep the nesting.
+
+    Given several outputs that are nested alike, the function gets one array from each.
+    """
     first = outputs[0]
     if isinstance(first, Mapping):
-        return {key: map_arrays(function, *(each[key] for each in outputs)) for key in first}
+        return {key: map_arrays(function, *[output[key] for output in outputs]) for key in first}
     if isinstance(first, list | tuple):
         mapped = [map_arrays(function, *heads) for heads in zip(*outputs, strict=True)]
-        return getattr(first, "_make", list)(mapped)  # a named tuple keeps its names
+        if hasattr(first, "_make"):  # a named tuple keeps its names
+            return first._make(mapped)
+        return mapped
     return function(*outputs)

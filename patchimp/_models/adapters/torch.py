@@ -17,6 +17,7 @@ import torch
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Argument
+from patchimp._models.adapters.base import Predictor, RawOutput
 from patchimp._models.adapters.tensors import (
     Declared,
     NetworkAdapter,
@@ -27,7 +28,8 @@ from patchimp._models.adapters.tensors import (
 )
 from patchimp._models.adapters.torch_device import find_device, turn_on
 
-_BORROWING = threading.RLock()
+_GPU_BATCH_BYTES = 32 << 20
+_BORROWING_LOCK = threading.RLock()
 
 
 class TorchAdapter(NetworkAdapter):
@@ -38,64 +40,71 @@ class TorchAdapter(NetworkAdapter):
 
     framework = "Torch"
 
-    def read_model(self, predictor: Any) -> None:
-        self.predictor, declared = _as_module(predictor)
+    def read_model(self, predictor: Predictor) -> None:
+        self.predictor, declared = _module_and_inputs(predictor)
         self.declare(declared, "channels_first")
-        floats = (each.dtype for each in _tensors(self.predictor) if each.is_floating_point())
-        self.dtype = next(floats, torch.float32)
-
-    def _start(self) -> None:
-        self._devices = self.device, _home(self.predictor)
-        with self.turn():
-            self._master = _private_copy(self.predictor, self.device)
-        self._idle: list[torch.nn.Module] = []
-
-    def turn(self) -> AbstractContextManager[Any]:
-        return turn_on(*self._devices)
+        floats = [tensor for tensor in _tensors(self.predictor) if tensor.is_floating_point()]
+        self.dtype = floats[0].dtype if floats else torch.float32
 
     def use_device(self, device: str | None) -> None:
-        self.device = find_device(device) if device is not None else _home(self.predictor)
+        self.device = _device_of(self.predictor) if device is None else find_device(device)
         self.on_gpu = self.rounds_coarsely = self.device.type != "cpu"
-        weights = sum(tensor.nbytes for tensor in _tensors(self.predictor))
-        self.batch_bytes = 32 << 20 if self.on_gpu else batch_bytes_for(weights)
-        self._start()
+        weight_bytes = sum(tensor.nbytes for tensor in _tensors(self.predictor))
+        self.batch_bytes = _GPU_BATCH_BYTES if self.on_gpu else batch_bytes_for(weight_bytes)
+        self._copy_to_device()
 
-    def __call__(self, *arguments: Argument) -> Any:
+    def _copy_to_device(self) -> None:
+        """Make the copy of the user's module from which each thread's copy is then taken."""
+        self._devices = self.device, _device_of(self.predictor)
+        with self.turn():
+            self._template = _private_copy(self.predictor, self.device)
+        self._idle_copies: list[torch.nn.Module] = []
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Return a context in which this thread may use the module's devices."""
+        return turn_on(*self._devices)
+
+    def __call__(self, *arguments: Argument) -> RawOutput:
         arrays = self.conformed(arguments)
         with self.turn(), self.module() as module, torch.no_grad():
 
-            def predict(*batch: np.ndarray) -> Any:
-                return map_arrays(to_numpy, self.apply(module, list(map(self.tensor, batch))))
+            def predict(*batch: np.ndarray) -> RawOutput:
+                tensors = [self.tensor(array) for array in batch]
+                return map_arrays(to_numpy, self.apply(module, tensors))
 
             return in_batches(predict, arrays, self.fixed_rows)
 
-    def apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        if not (self.input_names and self.declared):
+    def apply(self, function: Callable[..., RawOutput], arguments: Sequence[object]) -> RawOutput:
+        if not self.input_names or not self.declared:
             return super().apply(function, arguments)
-        # An exported graph takes the values of its dict one by one.
-        named = dict(zip(self.input_names, arguments, strict=True))
-        return function(*(named[name] for name in self.own_order), **self.predict_kwargs)
+        # Only an exported graph declares its inputs, and it takes the values of a dict one by one.
+        by_name = dict(zip(self.input_names, arguments, strict=True))
+        in_order = [by_name[name] for name in self.names_in_network_order]
+        return function(*in_order, **self.predict_kwargs)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        """An array on the module's device and in its dtype, shared where it can be."""
+        """Return an array on the module's device and in its dtype, sharing memory where it can."""
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        keeps_dtype = self.declared and self.dtype != torch.bfloat16
-        return tensor.to(self.device, None if keeps_dtype or holds_codes(array) else self.dtype)
+        # `conformed` has cast a declared input already, except to bfloat16, which NumPy lacks.
+        is_cast_already = bool(self.declared) and self.dtype != torch.bfloat16
+        keeps_dtype = is_cast_already or holds_codes(array)
+        return tensor.to(self.device, None if keeps_dtype else self.dtype)
 
     @contextmanager
     def module(self) -> Iterator[torch.nn.Module]:
-        """The module, ready to predict, for this thread alone."""
-        if self._master is None:
+        """Lend the module, ready to predict, to this thread alone."""
+        if self._template is None:
             with _borrowed(self.predictor, self.device) as module:
                 yield module
             return
         try:
-            module = self._idle.pop()
+            module = self._idle_copies.pop()
         except IndexError:
-            weights = {id(weight): weight for weight in self._master.parameters()}
-            module = copy.deepcopy(self._master, weights)
+            # deepcopy takes what is in its memo for copied, so all the copies share their weights.
+            memo = {id(weight): weight for weight in self._template.parameters()}
+            module = copy.deepcopy(self._template, memo)
         yield module
-        self._idle.append(module)
+        self._idle_copies.append(module)
 
     def weights_digest(self) -> str | None:
         with self.turn():
@@ -105,74 +114,86 @@ class TorchAdapter(NetworkAdapter):
         stream = io.BytesIO()
         with self.turn():
             _ModulePickler(stream).dump(self.predictor)
-        return self.__dict__ | {"predictor": stream.getvalue(), "_master": None, "_idle": []}
+        return vars(self) | {"predictor": stream.getvalue(), "_template": None, "_idle_copies": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with turn_on(*state["_devices"]):
-            self.__dict__ = state | {"predictor": pickle.loads(state["predictor"])}
-        self._start()
+            vars(self).update(state, predictor=pickle.loads(state["predictor"]))
+        self._copy_to_device()
 
 
-def to_numpy(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    value = value.float() if value.dtype in (torch.bfloat16, torch.float16) else value
-    return value.to_dense().numpy(force=True)
+def to_numpy(tensor: RawOutput) -> RawOutput:
+    """Convert a tensor to NumPy, half precision as float32. Anything else is returned as it is."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        tensor = tensor.float()
+    return tensor.to_dense().numpy(force=True)
 
 
-def _as_module(predictor: Any) -> tuple[torch.nn.Module, list[Declared]]:
-    """The module inside a predictor, and its inputs if it was exported."""
-    if isinstance(predictor, torch.export.ExportedProgram):
-        predictor = predictor.module()
-    if not isinstance(predictor, torch.nn.Module):
+def _module_and_inputs(predictor: Predictor) -> tuple[torch.nn.Module, list[Declared]]:
+    """Return the plain module inside a predictor, and its declared inputs if it was exported."""
+    is_program = isinstance(predictor, torch.export.ExportedProgram)
+    module = predictor.module() if is_program else predictor
+    if not isinstance(module, torch.nn.Module):
         raise PatchimpError(
             f"Cannot predict with a {type(predictor).__name__}. Pass a torch.nn.Module, a "
             "scripted module or an exported program."
         )
-    if isinstance(predictor, torch.fx.GraphModule) and hasattr(predictor, "range_constraints"):
-        return _unguarded(predictor), _exported_inputs(predictor)
-    # A compiled module would compile again for every copy and batch size.
-    return getattr(predictor, "_orig_mod", predictor), []
+    is_exported = isinstance(module, torch.fx.GraphModule) and hasattr(module, "range_constraints")
+    if is_exported:
+        return _without_guards(module), _exported_inputs(module)
+    if type(module).__name__ == "OptimizedModule" and type(module).__module__.startswith("torch."):
+        # This wrapper of `torch.compile` would compile again for every copy and batch size.
+        return next(module.children()), []
+    return module, []
 
 
-def _unguarded(exported: torch.fx.GraphModule) -> torch.nn.Module:
-    """An exported graph without the checks on its inputs, which cannot be pickled."""
+def _without_guards(exported: torch.fx.GraphModule) -> torch.nn.Module:
+    """Copy an exported graph without the checks on its inputs, which cannot be pickled."""
     graph = torch.fx.Graph()
-    graph.output(exported._out_spec.unflatten(list(graph.graph_copy(exported.graph, {}))))
+    flat_outputs = graph.graph_copy(exported.graph, {})
+    graph.output(exported.graph.process_outputs(list(flat_outputs)))
     for node in graph.nodes:
         node.meta, node.type = {}, None
-        if str(node.target) in ("_guards_fn", "aten._assert_tensor_metadata.default"):
+        is_check = any(word in str(node.target) for word in ("guards", "assert_tensor_metadata"))
+        if is_check and node.op.startswith("call") and not node.users:
             graph.erase_node(node)
     return torch.fx.GraphModule(exported, graph)
 
 
-def _exported_inputs(module: torch.fx.GraphModule) -> list[Declared]:
-    nodes = module.graph.find_nodes(op="placeholder")
-    paths, _ = torch.utils._pytree.tree_flatten_with_path(module._in_spec.unflatten(nodes))
-    keys = [getattr(path[-1], "key", node.name) for path, node in paths]
-    names = keys if len(set(keys)) == len(keys) else [node.name for node in nodes]
-    examples = {name: node.meta["val"] for name, node in zip(names, nodes, strict=True)}
-    return [
-        Declared(
-            name,
-            tuple(size if isinstance(size, int) else None for size in example.shape),
-            str(example.dtype).removeprefix("torch."),
-        )
-        for name, example in examples.items()
-        if isinstance(example, torch.Tensor)
-    ]
+def _exported_inputs(exported: torch.fx.GraphModule) -> list[Declared]:
+    """Return the tensors that an exported graph takes, named by their keys if it takes a dict."""
+    nodes = exported.graph.find_nodes(op="placeholder")
+    # The graph mangles a dict's keys, and PyTorch has no public way to ask a module for them.
+    nested_nodes = exported._in_spec.unflatten(nodes)
+    nodes_with_paths, _ = torch.utils._pytree.tree_flatten_with_path(nested_nodes)
+    names = [getattr(path[-1], "key", node.name) for path, node in nodes_with_paths]
+    if len(set(names)) < len(names):
+        names = [node.name for node in nodes]
+
+    inputs = []
+    for name, node in zip(names, nodes, strict=True):
+        example = node.meta["val"]
+        if isinstance(example, torch.Tensor):
+            shape = tuple(size if isinstance(size, int) else None for size in example.shape)
+            inputs.append(Declared(name, shape, str(example.dtype).removeprefix("torch.")))
+    return inputs
 
 
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
-def _home(module: torch.nn.Module) -> torch.device:
-    return next((tensor.device for tensor in _tensors(module)), torch.device("cpu"))
+def _device_of(module: torch.nn.Module) -> torch.device:
+    """Return the device that holds the module's first tensor; the CPU if it has none."""
+    first_tensor = next(_tensors(module), None)
+    return torch.device("cpu") if first_tensor is None else first_tensor.device
 
 
 def _private_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Module | None:
-    if any(map(_reaches_outside, module.modules())):
+    """Return a copy on the device, in evaluation mode; None if no faithful copy can be made."""
+    if any(_may_refer_to_original(submodule) for submodule in module.modules()):
         return None
     try:
         with torch.no_grad():  # or a scripted module's copy keeps a graph back to the original
@@ -182,38 +203,51 @@ def _private_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Mod
     return private.to(device).eval()
 
 
-def _reaches_outside(module: torch.nn.Module) -> bool:
-    """Whether a hook or a closure could still refer to the original from inside a copy."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    closures = [value for value in vars(module).values() if getattr(value, "__closure__", None)]
-    functions = (value for value in hooks + closures if isinstance(value, FunctionType))
-    return any(not str(function.__module__).startswith("torch.") for function in functions)
+def _may_refer_to_original(module: torch.nn.Module) -> bool:
+    """Tell whether the module holds a user's hook or closure, which `deepcopy` would not copy."""
+    hooks_and_closures = []
+    for attribute in vars(module).values():
+        if isinstance(attribute, dict):  # as which a module keeps each kind of hook
+            hooks_and_closures.extend(attribute.values())
+        elif getattr(attribute, "__closure__", None):
+            hooks_and_closures.append(attribute)
+    return any(
+        isinstance(function, FunctionType) and not str(function.__module__).startswith("torch.")
+        for function in hooks_and_closures
+    )
 
 
 @contextmanager
 def _borrowed(module: torch.nn.Module, device: torch.device) -> Iterator[torch.nn.Module]:
-    with _BORROWING:
-        modes = {part: part.training for part in module.modules()}
-        buffers = [buffer.clone() for buffer in module.buffers()]
-        home = _home(module)
+    """Lend the user's own module for predicting, and put back its device, modes and buffers."""
+    with _BORROWING_LOCK:
+        was_training = {submodule: submodule.training for submodule in module.modules()}
+        saved_buffers = [buffer.clone() for buffer in module.buffers()]
+        home_device = _device_of(module)
         try:
-            yield (module if device == home else module.to(device)).eval()
+            if device != home_device:
+                module.to(device)
+            yield module.eval()
         finally:
-            (module if device == home else module.to(home)).train(modes[module])
-            for part, mode in modes.items():
-                part.training = mode
-            for buffer, saved in zip(module.buffers(), buffers, strict=False):
+            if device != home_device:
+                module.to(home_device)
+            module.train(was_training[module])  # which the user's class may have extended
+            for submodule, training in was_training.items():
+                submodule.training = training
+            for buffer, saved in zip(module.buffers(), saved_buffers, strict=False):
                 if buffer.shape == saved.shape and not torch.equal(buffer, saved):
                     buffer.data.copy_(saved)
 
 
 class _ModulePickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.jit.ScriptModule):
-            return _load_scripted, (value.save_to_buffer(),)
-        if isinstance(value, torch.Tensor) and not value.is_leaf:
-            return value.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return super().reducer_override(value)
+    """Also pickles scripted modules, and tensors that a module kept from its last batch."""
+
+    def reducer_override(self, member: Any) -> Any:
+        if isinstance(member, torch.jit.ScriptModule):
+            return _load_scripted, (member.save_to_buffer(),)
+        if isinstance(member, torch.Tensor) and not member.is_leaf:
+            return member.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(member)
 
 
 def _load_scripted(saved: bytes) -> torch.nn.Module:

@@ -2,26 +2,30 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 
 from patchimp._core.errors import PatchimpError
 
-_TURN = threading.RLock()
+_GPU_LOCK = threading.RLock()
 
 
 def find_device(name: str) -> torch.device:
+    """Return the device of this name, such as "cuda", once a tensor has been made on it."""
     try:
         with turn_on(torch.device(name)):
             return torch.empty(0, device=name).device
     except (AssertionError, RuntimeError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0]
         raise PatchimpError(
-            f"PyTorch cannot use device={name!r} ({str(error).splitlines()[0]:.200}). Leave "
-            "`device` out, or install a build of PyTorch for that device."
+            f"PyTorch cannot use device={name!r} ({reason:.200}). Leave `device` out, or install "
+            "a build of PyTorch for that device."
         ) from error
 
 
-def turn_on(*devices: torch.device) -> AbstractContextManager[Any]:
-    """For any work on these devices, copies included, as two threads crash an Apple GPU."""
-    return nullcontext() if all(device.type == "cpu" for device in devices) else _TURN
+def turn_on(*devices: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which this thread has its turn on these devices.
+
+    Any work off the CPU needs it, copies included, as two threads crash an Apple GPU.
+    """
+    return nullcontext() if all(device.type == "cpu" for device in devices) else _GPU_LOCK

@@ -1,24 +1,27 @@
-"""XGBoost's boosters. Its scikit-learn wrappers need nothing of their own."""
+"""XGBoost's boosters and its scikit-learn wrappers."""
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import xgboost
 
 from patchimp._inputs.pool import Argument
+from patchimp._models.adapters.base import Label, Predictor, RawOutput
 from patchimp._models.adapters.estimator import EstimatorAdapter
 
 
 class XGBoostAdapter(EstimatorAdapter):
-    def read_model(self, predictor: Any) -> None:
+    """Calls a wrapper as any estimator, and gives a bare `Booster` its `DMatrix`."""
+
+    def read_model(self, predictor: Predictor) -> None:
         self.is_booster = isinstance(predictor, xgboost.Booster)
         super().read_model(predictor)
         booster = self.predictor if self.is_booster else self.predictor.get_booster()
         learner = json.loads(booster.save_config())["learner"]
         self.objective = learner["objective"]["name"]
-        self.class_count = int(learner["learner_model_param"]["num_class"])
-        self.thread_safe &= learner["gradient_booster"]["name"] != "gblinear"
+        self.class_count = int(learner["learner_model_param"]["num_class"])  # 0 unless multiclass
+        if learner["gradient_booster"]["name"] == "gblinear":
+            self.thread_safe = False
 
     def fitted_names(self) -> list[str] | None:
         return self.predictor.feature_names if self.is_booster else super().fitted_names()
@@ -26,7 +29,7 @@ class XGBoostAdapter(EstimatorAdapter):
     def fitted_width(self) -> int | None:
         return self.predictor.num_features() if self.is_booster else super().fitted_width()
 
-    def predict(self, *arguments: Argument) -> Any:
+    def predict(self, *arguments: Argument) -> RawOutput:
         if not self.is_booster:
             return super().predict(*arguments)
         matrix = xgboost.DMatrix(*arguments, enable_categorical=True, nthread=1)
@@ -34,9 +37,12 @@ class XGBoostAdapter(EstimatorAdapter):
             return self.predictor.predict(matrix, **self.predict_kwargs)
         from scipy.special import softmax
 
-        # This objective's own prediction is the winning class.
+        # This objective's own prediction is the winning class, but the metrics need probabilities.
         options = self.predict_kwargs | {"output_margin": True}
         return softmax(self.predictor.predict(matrix, **options), axis=1)
 
-    def classes(self) -> Sequence[Any] | None:
-        return super().classes() or list(range(self.class_count)) or None
+    def classes(self) -> Sequence[Label] | None:
+        labels = super().classes()
+        if labels is None and self.class_count > 0:
+            return list(range(self.class_count))
+        return labels
