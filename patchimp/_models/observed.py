@@ -139,7 +139,7 @@ class Targets:
             raise PatchimpError(f"{self.why_unscored(model, rows)}. Score rows that differ.")
 
     def why_unscored(self, model: str, rows: np.ndarray) -> str:
-        """Return a sentence, without its full stop, that names the targets constant in these rows."""
+        """Return a sentence, less its full stop, that names the targets constant in these rows."""
         noun = "value" if self.kind == "continuous" else "class"
         constant_targets = np.compress(~self.varies(rows), self.names)
         return (

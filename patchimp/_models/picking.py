@@ -99,7 +99,7 @@ class Picker:
         return {name: candidates[name] for name in names}
 
     def picks_one_of_two_classes(self) -> bool:
-        """Tell whether ``output`` picks one class of a two-class model; refuse one that it lacks."""
+        """Tell whether ``output`` picks one class of a two-class model; refuse one it lacks."""
         if not self._has_two_classes or not isinstance(self.output, int | str):
             return False
         self._resolve(self.output, [str(label) for label in self.labels or ()])
@@ -123,7 +123,7 @@ class Picker:
             ) from error
 
     def _candidates(self, raw: RawOutput, row_count: int) -> dict[str, RawOutput]:
-        """Return what can be picked, by name: several heads, or else the columns of the only one."""
+        """Return what can be picked, by name: several heads, or the columns of the only one."""
         if isinstance(raw, Mapping | pd.DataFrame):
             heads = {str(name): head for name, head in raw.items()}
         elif isinstance(raw, list | tuple):

@@ -46,7 +46,7 @@ class Adapter:
         """Refuse a model that cannot be used, and note what it says of itself."""
 
     def use_device(self, device: str | None) -> None:
-        """Get ready to predict on a device, or refuse one that patchimp cannot move the model to."""
+        """Get ready to predict on a device, or refuse one that the model cannot be moved to."""
         if device not in (None, "cpu"):
             raise PatchimpError(
                 f"device={device!r} is for PyTorch modules. Leave it out, and set the device of "
@@ -60,7 +60,7 @@ class Adapter:
     def name_inputs(self, names: Sequence[str]) -> None:
         """Note that the arguments will come in this order, and go to the model by these names."""
         self.input_names = names
-        function = getattr(self.predictor, "forward", self.predictor)
+        function: Predictor = getattr(self.predictor, "forward", self.predictor)
         with suppress(ValueError, TypeError):  # compiled code may have no signature
             self.takes_keywords = set(names) <= set(inspect.signature(function).parameters)
 

@@ -79,7 +79,7 @@ def on_one_thread(holder: Any) -> Any:
 
 
 def _estimator_on_one_thread(estimator: Estimator) -> Estimator:
-    """Return a copy with ``n_jobs=1`` in it and in its members; itself if it has no such setting."""
+    """Return a copy with ``n_jobs=1`` in it and in its members; itself if none has the setting."""
     changes = {}
     for name, attribute in getattr(estimator, "__dict__", {}).items():
         replacement = 1 if name == "n_jobs" else on_one_thread(attribute)
@@ -105,12 +105,12 @@ def is_forest(estimator: object) -> bool:
 def _mean_of_trees(
     forest: Estimator, method_name: str, table: Argument
 ) -> np.ndarray | list[np.ndarray]:
-    """Predict as a forest does, but without scikit-learn's job loop, so that threads can share it."""
+    """Predict as a forest does, without scikit-learn's job loop, so that threads can share it."""
     matrix = forest._validate_X_predict(table)
     tree_count = len(forest.estimators_)
     votes = (getattr(tree, method_name)(matrix, check_input=False) for tree in forest.estimators_)
     if method_name == "predict" or forest.n_outputs_ == 1:
-        return sum(votes) / tree_count
+        return np.divide(sum(votes), tree_count)
 
     # A classifier of several targets gives a list, with the probabilities of each.
     totals = next(votes)

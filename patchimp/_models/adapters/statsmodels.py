@@ -148,7 +148,7 @@ class StatsmodelsAdapter(Adapter):
         return np.hstack([design, spline_bases])
 
     def _find_linear_columns(self) -> tuple[list[str], int | None]:
-        """Return the columns of the linear part, and where `add_constant` put its ones, if it did."""
+        """Return the columns of the linear part, and where any `add_constant` put its ones."""
         table = self.fitted_table
         if self.formula_spec is not None:
             return formula.formula_columns(self.formula_spec, table.columns), None

@@ -75,7 +75,7 @@ class NetworkAdapter(Adapter):
 
 
 def _layout_shown_by(shape: tuple[int | None, ...]) -> Layout | None:
-    """Return the layout of an input of this shape, given that patches are square, if it is clear."""
+    """Return the layout that an input's shape shows, as patches are square; None if unclear."""
     if len(shape) == 2:
         return "table"
     if len(shape) < 4:

@@ -5,6 +5,7 @@ import io
 import itertools
 import pickle
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
@@ -205,9 +206,9 @@ def _private_copy(module: torch.nn.Module, device: torch.device) -> torch.nn.Mod
 
 def _may_refer_to_original(module: torch.nn.Module) -> bool:
     """Tell whether the module holds a user's hook or closure, which `deepcopy` would not copy."""
-    hooks_and_closures = []
+    hooks_and_closures: list[object] = []
     for attribute in vars(module).values():
-        if isinstance(attribute, dict):  # as which a module keeps each kind of hook
+        if isinstance(attribute, OrderedDict):  # as which a module keeps each kind of hook
             hooks_and_closures.extend(attribute.values())
         elif getattr(attribute, "__closure__", None):
             hooks_and_closures.append(attribute)
