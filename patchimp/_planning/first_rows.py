@@ -31,7 +31,7 @@ def samples(store: xr.Dataset, arrays: dict[str, Any], rows: Sequence[np.ndarray
 
 def check_not_empty(store: xr.Dataset, bound: BoundInputs, sample: Pool, rows: np.ndarray) -> None:
     for part in bound.parts:
-        seen = part.select(sample.values[part.source])
+        seen: np.ndarray = part.select(sample.values[part.source])
         if part.is_column:
             is_empty = (
                 pd.isna(seen).all() and pd.isna(stored_values(store, part.source)[rows]).all()
