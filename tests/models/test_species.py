@@ -87,3 +87,15 @@ def test_a_metric_of_ones_own_never_sees_it():
 def test_with_no_target_left_it_is_an_error():
     with pytest.raises(pi.PatchimpError, match="at most one class of 'rare', 'oak', 'ash'"):
         measured(PRESENT & False)
+
+
+def test_a_classifier_without_probabilities_is_pointed_to_its_scores():
+    svm = pytest.importorskip("sklearn.svm")
+    rows = np.random.default_rng(0).normal(size=(200, 2))
+    present = rows[:, 0] > 0
+    classifier = svm.LinearSVC().fit(rows[:100], present[:100])
+    with pytest.raises(pi.PatchimpError, match="`decision_function` with transform='scores'"):
+        pi.importance(classifier, rows[100:], target=present[100:])
+    model = pi.Model(classifier.decision_function, transform="scores")
+    importance = pi.summary(pi.importance(model, rows[100:], target=present[100:]))["importance"]
+    np.testing.assert_allclose(importance, [0.5, 0], atol=0.06)
