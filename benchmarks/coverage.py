@@ -1,19 +1,24 @@
-"""How often do 95% intervals cover the importance in the population?
+"""How often do 95% intervals cover the true importance?
 
     python -m benchmarks.coverage [--samples N] [--cases WORD ...] [--declared]
 
-Each case fixes a model, draws many test sets, and runs `importance` and `summary` on each. The
-population's importance comes from a million fresh points, each with an independent donor.
-Fold models are fitted afresh to each sample, and their population has 20,000 points.
+Each case draws many test sets, and runs `importance` and `summary` on each. Its models are fixed,
+except fold models, which are fitted afresh to each sample.
 
-By default the points have coordinates and the intervals are the default ones. `--declared` tells
-`summary` the true clusters instead, and tries every metric, which takes far longer.
+By default the points have coordinates and the intervals are the default ones. They are scored
+against two truths. That of the sampled area, which they are about, comes from many more points of
+the same smooth fields. That of other areas like it comes from points that each have fields of
+their own. Without smooth fields the two are the same.
+
+`--declared` tells `summary` the true clusters instead, and tries every metric, which takes far
+longer.
 """
 
 import argparse
 import warnings
 import zlib
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,22 +27,31 @@ import patchimp as pi
 from benchmarks.populations import (
     EDGEROI,
     FEATURES,
+    Area,
     Case,
     Mapped,
-    draw_mapped,
+    Population,
     draw_points,
     fixed_models,
     fold_models,
-    population,
     run,
 )
 from benchmarks.timing import print_header, print_row
 
 LEVEL = 0.95
+CENSUS = 20_000  # the points behind a truth that has to be found again for each sample
+
+
+class Coverage(NamedTuple):
+    """How one report's intervals did, for each feature."""
+
+    of_sampled_area: np.ndarray  # the share that covered this truth
+    of_other_areas: np.ndarray
+    width: np.ndarray  # the mean
 
 
 def mapped_cases():
-    """Each case, and the reports that are made of its samples."""
+    """Return each case by name, with the reports that are made of its samples."""
     independent = Mapped(linear=False)
     clustered, smooth = replace(independent, clusters=35), replace(independent, reach=0.1)
     others = ["by quarter", "by bins", "pooled", "compare"]
@@ -46,11 +60,8 @@ def mapped_cases():
         "35 clusters": (clustered, ["default", "locations"]),
         "range 0.1": (smooth, ["default", "locations"]),
         "range 0.1, Edgeroi": (replace(smooth, layout="edgeroi"), ["default", "locations"]),
-        "range 0.1, 5 folds of blocks": (
-            replace(smooth, folds=5, fold_blocks=5),
-            ["default", "pooled"],
-        ),
-        "range 0.1, 5 folds of one strip": (replace(smooth, folds=5), ["default", "pooled"]),
+        "range 0.1, 5 folds of blocks": (replace(smooth, folds=5, fold_blocks=5), ["default"]),
+        "range 0.1, 5 folds of one strip": (replace(smooth, folds=5), ["default"]),
         "range 0.1, two classes": (replace(smooth, target="binary"), ["default"]),
         "range 0.25": (replace(smooth, reach=0.25), ["default"]),
         "range 0.6": (replace(smooth, reach=0.6), ["default"]),
@@ -60,87 +71,98 @@ def mapped_cases():
 
 
 def intervals(report, result):
-    """The low and high ends, (group, feature, 2)."""
+    """Return the low and the high ends of a report's intervals, each as (group, feature)."""
     if report == "compare":
-        models = {str(n): result.isel(model=[n]) for n in range(2)}
-        return (
-            pi.compare(models, ci=LEVEL).loc[FEATURES, ["ci_low_1", "ci_high_1"]].to_numpy()[None]
-        )
+        seeds = {name: result.isel(model=[number]) for number, name in enumerate("ab")}
+        table = pi.compare(seeds, ci=LEVEL).loc[FEATURES]
+        return table[["ci_low_b"]].to_numpy().T, table[["ci_high_b"]].to_numpy().T
     options = {
+        "default": {},
         "locations": {"clusters": "locations"},
         "by quarter": {"by": "quarter"},
         "by bins": {"by": pd.cut(result["strong"], [-np.inf, 0, np.inf])},
         "pooled": {"combine": "pooled"},
-    }
-    table = pi.summary(result, ci=LEVEL, **options.get(report, {}))
-    ends = table[["ci_low", "ci_high"]].to_numpy().reshape(-1, len(FEATURES), 2)
-    order = pd.Index(FEATURES).get_indexer(table.index.get_level_values("feature"))
-    return np.take_along_axis(ends, order.reshape(len(ends), -1, 1).argsort(axis=1), axis=1)
+    }[report]
+    table = pi.summary(result, ci=LEVEL, **options)
+    if "by" not in options:
+        table = pd.concat({"all": table})
+    low, high = (table[end].unstack()[FEATURES].to_numpy() for end in ("ci_low", "ci_high"))
+    return low, high
 
 
-def truth(report, importance, models, metric, folds=None):
-    """What the report estimates, (group, feature). The fields are alike in every quarter."""
-
-    def pool(predicted):
-        if folds is None:
-            return predicted.mean(axis=0)
-        points = np.arange(predicted.shape[2])
-        return predicted[np.resize(folds, len(points)), :, points].T
-
+def truth(report, population, models, metric):
+    """Return what a report estimates in a population, as (group, feature)."""
+    points, importance = population.points, population.importance
     if report == "by bins":
-        halves = lambda t: t["strong"] <= 0, lambda t: t["strong"] > 0
-        found = [importance(models, where=half) for half in halves]
+        is_high = points["strong"].to_numpy() > 0
+        tables = [importance(models, ~is_high), importance(models, is_high)]
+    elif report == "by quarter" and "quarter" in points:  # over all areas, the quarters are alike
+        tables = [importance(models, points["quarter"].to_numpy() == n) for n in range(4)]
     elif report == "compare":
-        found = [importance(models[1:]) - importance(models[:1])]
+        tables = [importance(models[1:]) - importance(models[:1])]
     else:
-        found = [importance(models, pool=pool if report == "pooled" else None)]
-    return np.array([table.loc[metric] for table in found])
+        tables = [importance(models, pooled=report == "pooled")]
+    return np.array([table.loc[metric] for table in tables])
 
 
 def mapped_coverage(case, reports, samples, size=1_000_000):
-    """For each report and feature, the share that cover and the mean width. None is a miss."""
-    importance = population(case, size if case.folds == 1 else size // 50)
-    models, metric = fixed_models(case), "auc" if case.kind == "binary" else "rmse"
-    truths = {report: truth(report, importance, models, metric) for report in reports}
-    hits, widths = ({report: [] for report in reports} for _ in range(2))
+    """Return the `Coverage` of each report. An interval that is missing counts as a miss."""
+    metric = "auc" if case.kind == "binary" else "rmse"
+
+    def truths(population, models):
+        return {report: truth(report, population, models, metric) for report in reports}
+
+    all_areas = Population.of_all_areas(case, size if case.folds == 1 else CENSUS)
+    models = fixed_models(case)
+    of_other_areas = truths(all_areas, models) if case.folds == 1 else {}
+    # Each entry is one interval's fields of `Coverage`, (field, feature).
+    outcomes = {report: [] for report in reports}
     rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
     for seed in range(samples):
-        points = draw_mapped(case, rng)
+        area = Area(case, rng)
+        points = area.survey(rng)
         if case.folds > 1:
-            models, folds = fold_models(case, points), points["fold"].to_numpy()
-            truths = {r: truth(r, importance, models, metric, folds) for r in reports}
+            models = fold_models(case, points)
+            of_other_areas = truths(all_areas, models)
+        of_area = of_other_areas
+        if case.reach:
+            of_area = truths(Population(case, area.census(CENSUS, rng)), models)
         with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
             result = run(case, models, points, seed).sel(metric=[metric])
             for report in reports:
-                low, high = np.moveaxis(intervals(report, result), -1, 0)
-                hits[report].extend((low <= truths[report]) & (truths[report] <= high))
-                widths[report].extend(high - low)
-    return {r: (np.mean(hits[r], axis=0), np.nanmean(widths[r], axis=0)) for r in reports}
+                low, high = intervals(report, result)
+                right_values = of_area[report], of_other_areas[report]
+                covered = [(low <= right) & (right <= high) for right in right_values]
+                outcomes[report].extend(np.stack([*covered, high - low], axis=1))
+    return {report: Coverage(*np.nanmean(outcomes[report], axis=0)) for report in reports}
+
+
+def in_percent(shares):
+    """Write the mean of the features' shares, and then each of them."""
+    of_features = " ".join(f"{100 * share:.1f}" for share in shares)
+    return f"{100 * np.mean(shares):.1f} ({of_features})"
 
 
 def print_mapped(words, samples):
-    print_header(
-        "case",
-        "report",
-        f"coverage (%) of {', '.join(FEATURES)}",
-        "mean",
-        "width / that of locations",
-    )
+    """Print the coverage of the default intervals, in the cases whose names have any word."""
+    print(f"Coverage in percent: the mean, and then that of {', '.join(FEATURES)}.\n")
+    print_header("case", "report", "the sampled area", "other areas", "width / that of locations")
     for name, (case, reports) in mapped_cases().items():
         if not any(word in name for word in words):
             continue
         if case.layout == "edgeroi" and not EDGEROI.exists():
             print_row(name, "", "skipped: set PATCHIMP_DATA to the real data's folder", "", "")
             continue
-        found = mapped_coverage(case, reports, samples)
-        for report, (shares, widths) in found.items():
-            compared = report == "default" and "locations" in found
-            ratio = f"{np.mean(widths / found['locations'][1]):.2f}" if compared else ""
-            each = " ".join(map("{:.1f}".format, 100 * shares))
-            print_row(name, report, each, f"{100 * shares.mean():.1f}", ratio)
+        by_report = mapped_coverage(case, reports, samples)
+        for report, (of_sampled_area, of_other_areas, width) in by_report.items():
+            ratio = ""
+            if report == "default" and "locations" in by_report:
+                ratio = f"{np.mean(width / by_report['locations'].width):.2f}"
+            print_row(name, report, in_percent(of_sampled_area), in_percent(of_other_areas), ratio)
 
 
 def all_cases():
+    """Return by name the cases whose clusters are declared."""
     cases = {}
     for name, linear in (("linear", True), ("non-linear", False)):
         cases[f"independent, {name}"] = Case(linear=linear)
@@ -154,7 +176,7 @@ def all_cases():
         "within 4 regions": replace(clustered, within="region"),
         "within the clusters": replace(clustered, within="cluster"),
         "1 draw": replace(clustered, draws=1),
-        "clusters not declared": replace(clustered, declared=None),
+        "clusters not declared": replace(clustered, declared="auto"),
         "10 clusters": replace(clustered, clusters=10),
         "70 independent points": Case(linear=False, points=70),
     }
@@ -170,41 +192,43 @@ def all_cases():
     }
 
 
-def covers(case, result, metric, truth):
-    """Whether each feature's interval holds the truth. A refusal counts as a miss."""
+def covers(case, result, metric, right_values):
+    """Return whether each feature's interval holds the truth. A refusal counts as a miss."""
     try:
-        table = pi.summary(result, metric=metric, ci=0.95, clusters=case.declared).loc[FEATURES]
+        table = pi.summary(result, metric=metric, ci=LEVEL, clusters=case.declared).loc[FEATURES]
     except pi.PatchimpError as error:
         if "No interval is possible" not in str(error):
             raise
         return np.zeros(len(FEATURES), bool)
-    return truth.loc[metric].between(table["ci_low"], table["ci_high"]).to_numpy()
+    return right_values.loc[metric].between(table["ci_low"], table["ci_high"]).to_numpy()
 
 
 def coverage(case, samples, metrics=None, size=1_000_000):
-    """The share of intervals that cover the population's importance, by metric and feature."""
+    """Return the share of intervals that cover the true importance, by metric and feature."""
     metrics = metrics or [metric.name for metric in case.metrics]
-    importance = population(case, size if case.folds == 1 else size // 50)
+    population = Population.of_all_areas(case, size if case.folds == 1 else CENSUS)
     models = fixed_models(case)
-    truth, hits = importance(models), []
+    right_values = population.importance(models) if case.folds == 1 else None
+    hits = []  # (sample, metric, feature)
     rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
     for seed in range(samples):
         points = draw_points(case, rng)
         if case.folds > 1:
             models = fold_models(case, points)
-            truth = importance(models)
+            right_values = population.importance(models)
         with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
             result = run(case, models, points, seed)
-            hits.append([covers(case, result, metric, truth) for metric in metrics])
+            hits.append([covers(case, result, metric, right_values) for metric in metrics])
     return pd.DataFrame(np.mean(hits, axis=0), metrics, FEATURES)
 
 
 def print_declared(words, samples):
-    print_header("case", f"coverage (%) of {', '.join(FEATURES)}")
+    """Print the coverage with the true clusters named, in the cases whose names have any word."""
+    print_header("case", f"coverage (%): the mean, and then that of {', '.join(FEATURES)}")
     for name, case in all_cases().items():
         if any(word in name for word in words):
-            shares = 100 * coverage(case, samples)
-            cells = (f"{m} " + " ".join(map("{:.1f}".format, row)) for m, row in shares.iterrows())
+            by_metric = coverage(case, samples).iterrows()
+            cells = (f"{metric} {in_percent(shares)}" for metric, shares in by_metric)
             print_row(name, "; ".join(cells))
 
 

@@ -21,6 +21,7 @@ DRAWS = 5
 
 
 def save_result(path, binary, features, models, points):
+    """Save the result of linear models that differ as seeds do. The last three are counts."""
     rng = np.random.default_rng(0)
     names = [f"layer_{number}" for number in range(features)]
     table = pd.DataFrame(rng.normal(size=(points, features)).astype(np.float32), columns=names)
@@ -29,12 +30,12 @@ def save_result(path, binary, features, models, points):
     table = table.assign(observed=observed > 0 if binary else observed)
     store = pi.from_table(table, target="observed", x=rng.random(points), y=rng.random(points))
 
-    def predict(rows, own):
-        signal = rows.to_numpy() @ own
+    def predict(rows, model_slopes):
+        signal = rows.to_numpy() @ model_slopes
         return expit(3 * signal) if binary else signal
 
-    seeds = (slopes * rng.normal(1, 0.1, (models, features))).astype(np.float32)
-    predictors = [partial(predict, own=own) for own in seeds]
+    of_seeds = (slopes * rng.normal(1, 0.1, (models, features))).astype(np.float32)
+    predictors = [partial(predict, model_slopes=of_seed) for of_seed in of_seeds]
     pi.permutation_importance(predictors, store, draws=DRAWS, out=path)
 
 

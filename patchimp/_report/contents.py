@@ -72,6 +72,7 @@ def output_of(result: xr.Dataset, in_units: bool = False) -> str:
 
 
 def _output_of_classifier(result: xr.Dataset, target: str, transform: str) -> str:
+    """Name a classifier's output, such as "the probability of peat"."""
     measure = {"logits": "logit", "scores": "score"}.get(transform, "probability")
     if "label" not in result.coords:
         target_number = json.loads(result.attrs["targets"]).index(target)

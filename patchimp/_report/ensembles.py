@@ -6,7 +6,7 @@ with one model at each point, and each seed on a shared test set is an ensemble 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -95,13 +95,11 @@ class ScoredPoints:
 
         The keys are the models' numbers. A model's share is its part of all the points' weight.
         """
-        alone = self._counting_once([[model] for model in range(len(self.scored))], mask)
-        return {
-            single.members[0].model: Ensemble(
-                single.members, single.rows, self.weights[single.rows], single.share
-            )
-            for single in alone
-        }
+        singles = {}
+        for single in self._counting_once([[model] for model in range(len(self.scored))], mask):
+            [member] = single.members
+            singles[member.model] = replace(single, weights=self.weights[single.rows])
+        return singles
 
     def _counting_once(
         self, model_sets: Sequence[Sequence[int]], mask: np.ndarray | bool
@@ -126,6 +124,7 @@ class ScoredPoints:
         return ensembles
 
     def _member(self, model: int, is_scored: np.ndarray, ensemble_rows: np.ndarray) -> Member:
+        """Place a model in an ensemble, given a mask of the points that it scored."""
         places = np.flatnonzero(is_scored[ensemble_rows])
         return Member(model, ensemble_rows[places], places, float(self._ensemble_weights[model]))
 
@@ -161,25 +160,29 @@ def mean_of_models(
 ) -> np.ndarray:
     """Return the weighted mean of one array for each model, in the arrays' own dtype.
 
-    If the models have values at different points, ``places`` gives the sorted positions, along
-    ``axis`` of the mean, of each model's. A point then gets the mean of the models that have it.
+    ``weights`` of None are equal. If the models have values at different points, ``places`` gives
+    the sorted positions of each model's, along ``axis`` of the mean. A point then gets the mean of
+    the models that have it.
 
     >>> mean_of_models([np.array([1.0, 2.0]), np.array([6.0])], [1, 3], [[0, 1], [1]]).tolist()
     [1.0, 5.0]
     """
-    total = weight_sum = np.empty(0)
+    # One model is added at a time, as the arrays of them all may not fit in memory.
     for model, of_model in enumerate(values):
-        weight = 1.0 if weights is None else weights[model]
         points_last = np.moveaxis(of_model, axis, -1)
         if model == 0:
-            n_points = of_model.shape[axis] if places is None else max(p[-1] for p in places) + 1
-            total = np.zeros((*points_last.shape[:-1], n_points))
-            weight_sum = np.zeros(n_points)
-        has_every_point = places is None or len(places[model]) == len(weight_sum)
-        where = slice(None) if places is None or has_every_point else places[model]
-        total[..., where] += np.multiply(points_last, weight, dtype=float)
-        weight_sum[where] += weight
-    return np.moveaxis(total / weight_sum, -1, axis).astype(of_model.dtype, order="C")
+            n_points = points_last.shape[-1]
+            if places is not None:
+                n_points = 1 + max(positions[-1] for positions in places)
+            total = np.zeros_like(points_last, float, shape=(*points_last.shape[:-1], n_points))
+            total_weight = np.zeros(n_points)
+        weight = 1.0 if weights is None else weights[model]
+        its_points: slice | np.ndarray = slice(None)
+        if places is not None and len(places[model]) < n_points:
+            its_points = places[model]
+        total[..., its_points] += np.multiply(points_last, weight, dtype=float)
+        total_weight[its_points] += weight
+    return np.moveaxis(total / total_weight, -1, axis).astype(of_model.dtype, order="C")
 
 
 def mean_by_share(values: np.ndarray, shares: Sequence[float] | np.ndarray) -> np.ndarray:

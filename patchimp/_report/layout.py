@@ -55,6 +55,7 @@ class Layout:
         return result
 
     def _check_points(self, result: xr.Dataset) -> None:
+        """Refuse a result that has lost its dimension ``point``, or has gained others."""
         weight = result.variables.get("weight")
         has_plain_points = weight is None or weight.dims == ("point",)
         main_dimensions = set(result.variables[self.needed[0]].dims)
@@ -71,11 +72,11 @@ class Layout:
         if not is_kept.any():
             raise _empty()
         first_kept = is_kept.argmax()
-        spread = (*self.along["model"], *_OF_MODELS, *self.without_points)
+        broadcast = (*self.along["model"], *_OF_MODELS, *self.without_points)
         return result.assign(
             {
                 name: result.variables[name].isel(point=first_kept)
-                for name in spread
+                for name in broadcast
                 if name in result
             }
         )

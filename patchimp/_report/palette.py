@@ -4,25 +4,31 @@ import numpy as np
 
 # Okabe and Ito's, then some of Paul Tol's: the first stay distinct under colour blindness.
 SERIES_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-_FIRST = (*SERIES_COLOURS[:-1], "#F0E442", "#332288", "#882255", "#999933")
-_LEVELS = np.arange(20, 246, 15)
-_EYE = np.array([3, 4, 2])  # how much a difference in red, green and blue shows
+_FIRST_COLOURS = (*SERIES_COLOURS[:-1], "#F0E442", "#332288", "#882255", "#999933")
+_LEVELS = np.arange(20, 246, 15)  # of red, green and blue, in the colours that follow those
+_LEAST_CHROMA, _MOST_CHROMA = 60, 180  # less is grey, and more is garish
+_VISIBILITY = np.array([3, 4, 2])  # how much a difference in red, green and blue shows
 
 
 def feature_colours(count: int) -> list[str]:
-    """A colour for each feature, by its number, as ``"#RRGGBB"``. A longer list starts the same.
+    """Return a colour for each feature, as ``"#RRGGBB"``. A longer list starts the same.
 
-    None is grey, which is kept for what has no value.
+    After the first few, each is the colour least like all before it. None is grey, which is kept
+    for what has no value.
 
     >>> feature_colours(2), len(set(feature_colours(255)))
     (['#0072B2', '#E69F00'], 255)
     """
-    free = np.stack(np.meshgrid(*[_LEVELS] * 3), axis=-1).reshape(-1, 3)
-    free = free[np.abs(np.ptp(free, axis=1) - 120) <= 60]  # neither grey nor garish
+    candidates = np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), axis=-1).reshape(-1, 3)
+    chroma = np.ptp(candidates, axis=1)
+    candidates = candidates[(chroma >= _LEAST_CHROMA) & (chroma <= _MOST_CHROMA)]
     colours: list[str] = []
-    nearest = np.full(len(free), np.inf)
-    for number in range(min(count, len(free))):
-        furthest = f"#{bytes(free[nearest.argmax()].tolist()).hex().upper()}"
-        colours.append(_FIRST[number] if number < len(_FIRST) else furthest)
-        nearest = np.minimum(nearest, np.square(free - [*bytes.fromhex(colours[-1][1:])]) @ _EYE)
+    distance_to_taken = np.full(len(candidates), np.inf)  # squared, to the nearest colour so far
+    for number in range(min(count, len(candidates))):
+        if number < len(_FIRST_COLOURS):
+            rgb = list(bytes.fromhex(_FIRST_COLOURS[number].removeprefix("#")))
+        else:
+            rgb = candidates[distance_to_taken.argmax()].tolist()
+        colours.append(f"#{bytes(rgb).hex().upper()}")
+        distance_to_taken = np.minimum(distance_to_taken, np.square(candidates - rgb) @ _VISIBILITY)
     return [colours[number % len(colours)] for number in range(count)]

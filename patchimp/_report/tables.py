@@ -152,6 +152,7 @@ def clusters_of(tables: Iterable[pd.DataFrame]) -> list[str]:
 
 
 def _interval_columns(facet: Facet, importance: np.ndarray, uncertainty: Uncertainty) -> Columns:
+    """Return the ends of each feature's interval, and its q-value."""
     margins = uncertainty.margins
     low = importance - margins
     if not facet.kind.can_be_negative(facet.result):

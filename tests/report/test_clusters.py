@@ -181,5 +181,7 @@ def test_a_group_too_small_for_an_interval_has_none(result):
 
 def test_default_intervals_cover_on_smooth_fields():
     case, _ = coverage.mapped_cases()["range 0.1, 2 seeds"]
-    found = coverage.mapped_coverage(case, ["pooled", "by quarter"], 60, size=100_000)
-    assert all(0.88 <= shares.mean() <= 0.99 for shares, _ in found.values())
+    by_report = coverage.mapped_coverage(case, ["pooled", "by quarter"], 60, size=100_000)
+    for covered in by_report.values():
+        assert 0.88 <= covered.of_other_areas.mean() <= 0.99
+        assert covered.of_sampled_area.mean() >= 0.92

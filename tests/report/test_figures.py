@@ -123,7 +123,7 @@ def test_groups_and_pooled_folds_are_drawn_as_the_table_has_them(store):
 
 def test_the_caption_describes_the_points_and_clusters_at_hand(result):
     part = caption(pi.plot(result.isel(point=slice(40), draw=[0, 1])))
-    assert "2 draws. 2 models, 40 points. Donors come from all points" in part
+    assert "2 draws. 2 models, 40 points. Some donors are points that are not" in part
     assert "from locations" in caption(pi.plot(result, ci=0.9, clusters="locations"))
     assert "from 30 clusters by site" in caption(pi.plot(result, ci=0.9, clusters="site"))
 

@@ -1,13 +1,17 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import optimize, stats
+from sklearn.ensemble import RandomForestRegressor
 
 import patchimp as pi
 from benchmarks import coverage
 from patchimp._metrics.metric import built_in_metrics
 from patchimp._report import contents
-from tests.report.conftest import binary, linear, make_table, three_classes
+from patchimp._report.clusters import compact_groups
+from tests.report.conftest import FEATURES, binary, linear, make_table, three_classes
 
 
 def margin(result, feature="slope", ci=0.95, **options):
@@ -69,6 +73,63 @@ def test_a_mean_fill_and_a_mean_loss_give_the_paired_t_interval():
     result = pi.permutation_importance(linear(), table, target="ph", fill="mean", metric="mae")
     low, high = stats.ttest_1samp(0.5 * table["slope"].abs(), 0).confidence_interval(0.9)
     assert margin(result, ci=0.9) == pytest.approx((high - low) / 2, rel=1e-5)
+
+
+def test_q_values_are_those_of_one_sided_t_tests():
+    slope = np.linspace(-1, 1, 50)
+    table = make_table(50).assign(
+        slope=slope, ph=lambda t: t["clay"] + 0.4 * t["slope"] + t["noise"]
+    )
+    result = pi.permutation_importance(linear(), table, target="ph", fill="mean", metric="mae")
+    summary = pi.summary(result, ci=0.95)
+    # Each interval is Student's, so its widths at two levels give its degrees of freedom.
+    p_values = []
+    for feature in ("clay", "slope"):
+        wide, narrow = (margin(result, feature, ci) for ci in (0.99, 0.5))
+        freedom = optimize.brentq(
+            lambda n, ratio: stats.t.ppf(0.995, n) / stats.t.ppf(0.75, n) - ratio,
+            1,
+            99,
+            wide / narrow,
+        )
+        error = narrow / stats.t.ppf(0.75, freedom)
+        p_values.append(stats.t.sf(summary.loc[feature, "importance"] / error, freedom))
+    expected = stats.false_discovery_control([*p_values, 1])
+    np.testing.assert_allclose(summary.loc[["clay", "slope", "noise"], "q_value"], expected, 1e-6)
+    assert summary.attrs["interval"] == "the sampled area"
+
+
+@pytest.mark.parametrize("method", [pi.Permutation(), pi.Shapley(), pi.Effects(bins=5)])
+def test_a_q_value_is_the_largest_among_the_clusterings_tried(store, method):
+    result = pi.importance(linear(0.8, transform="log"), store, method, target="carbon").sel(
+        feature=["clay"]
+    )
+    groups = compact_groups(np.column_stack([result["x"], result["y"]]), 20)
+    with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
+        default, *tried = (
+            pi.summary(result, ci=0.95, clusters=clusters)["q_value"].item()
+            for clusters in ("auto", "locations", groups)
+        )
+    assert 0 < min(tried) < default == pytest.approx(max(tried), rel=1e-6, abs=0)
+
+
+def test_the_interval_of_a_refit_includes_the_variance_between_fits():
+    table = make_table(300).dropna()
+    train = np.arange(len(table)) < 60
+    forest = RandomForestRegressor(3).fit(table[FEATURES][train], table["ph"][train])
+    model = pi.Model(forest, train=train)
+    result = pi.importance(model, table, pi.Refit(draws=3, metric="mae"), target="ph")
+    part = result.sel(model=result["model"][0], feature="noise", metric="mae")
+    after, before = (
+        abs(part[name] - part["observed"]) for name in ("prediction", "draw_baseline_prediction")
+    )
+    of_points, of_fits = ((after - before).mean(axis).values for axis in ("draw", "point"))
+    variances = np.array([stats.sem(of_points), stats.sem(of_fits)]) ** 2
+    count = len(of_points)
+    of_clusters = min(count - 1, 2 / (2 / (count - 1) + stats.kurtosis(of_points) / count))
+    freedom = variances.sum() ** 2 / (variances**2 / [of_clusters, 2]).sum()
+    expected = stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum())
+    assert margin(result, "noise") == pytest.approx(expected, rel=1e-4)
 
 
 def test_an_unused_feature_has_an_interval_of_exactly_zero(result):

@@ -68,6 +68,7 @@ class PlainKind(Kind):
 
 
 def _only_as_saved(result: xr.Dataset, wanted: str, remedy: str) -> PatchimpError:
+    """Return the error for a number that does not follow from the saved variable."""
     return PatchimpError(
         f"This result holds one {result.attrs['ranked_by']!r} for each model and feature, from "
         f"which none follows {wanted}. {remedy}."

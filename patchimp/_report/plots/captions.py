@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -112,6 +113,7 @@ def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
 
 
 def _count_points(result: xr.Dataset) -> int:
+    """Count the points behind a result's numbers, even if it has lost their variables."""
     if "observed" not in result:
         return int(result["n_points"].max())
     return int(kind_of(result).counted_points(result).sum())
@@ -125,25 +127,41 @@ def _has_folds(result: xr.Dataset) -> bool:
     return bool((scored != scored[0]).any())
 
 
+class _DonorOrigins(NamedTuple):
+    """Where the donors of a series' points came from."""
+
+    other_fold: bool  # any was scored by another model, and not by the recipient's
+    uncounted: bool  # any is not among the series' own points
+
+
+def _donor_origins(one: Series) -> _DonorOrigins | None:
+    """Look at the donors that a series' result holds. Return None if it cannot tell."""
+    labels, points = donor_labels(one.result), one.result.get_index("point")
+    if labels is None or "baseline_prediction" not in one.result or not points.is_unique:
+        return None
+    scored = scored_points(one.result)
+    is_scored = np.asarray(scored.any(axis=0))
+    is_counted = is_scored & one.kind.counted_points(one.result)
+    other_fold = uncounted = False
+    for labels_of_model, in_fold in zip(labels, scored, strict=True):
+        donors = points.get_indexer(pd.unique(labels_of_model[:, in_fold & is_counted].ravel()))
+        held = donors[donors >= 0]  # the others were dropped from the result, or never scored
+        other_fold |= bool((is_scored[held] & ~in_fold[held]).any())
+        uncounted |= len(held) < len(donors) or not is_counted[held].all()
+    return _DonorOrigins(other_fold, uncounted)
+
+
 def _donor_sentences(series: Sequence[Series]) -> list[str]:
-    """Say where the donors came from, going by the donors that the results hold."""
-    crosses_folds: set[bool] = set()  # for each series that has folds
+    """Say where the donors came from, if there are folds or they are not the points shown."""
+    crosses_folds: set[bool] = set()  # the answers of the series that have folds
     has_other_donors = False
     for one in series:
-        labels, points = donor_labels(one.result), one.result.get_index("point")
-        if labels is None or "baseline_prediction" not in one.result or not points.is_unique:
+        origins = _donor_origins(one)
+        if origins is None:
             continue
-        scored = scored_points(one.result)
-        is_scored = np.asarray(scored.any(axis=0))
-        is_shown = is_scored & one.kind.counted_points(one.result)
-        leaves_fold = False
-        for of_model, in_fold in zip(labels, scored, strict=True):
-            donors = points.get_indexer(pd.unique(of_model[:, in_fold & is_shown].ravel()))
-            held = donors[donors >= 0]  # the others were dropped from the result, or never scored
-            leaves_fold |= bool((is_scored[held] & ~in_fold[held]).any())
-            has_other_donors |= len(held) < len(donors) or not is_shown[held].all()
+        has_other_donors |= origins.uncounted
         if _has_folds(one.result):
-            crosses_folds.add(leaves_fold)
+            crosses_folds.add(origins.other_fold)
     sentences = []
     if crosses_folds == {True}:
         sentences.append("Donors come from any fold.")

@@ -16,7 +16,7 @@ from patchimp._core.strata import Within
 from patchimp._metrics.jackknife import Jackknife
 from patchimp._metrics.kernels import Fit
 from patchimp._report.clusters import Clusters
-from patchimp._report.contents import by_feature
+from patchimp._report.contents import by_feature, settings_of
 from patchimp._report.ensembles import Ensemble
 from patchimp._report.jackknife import (
     Deletions,
@@ -28,8 +28,8 @@ from patchimp._report.jackknife import (
     sum_of_spreads,
 )
 from patchimp._report.kinds.kind import Kind
-from patchimp._report.kinds.skill_lost.saved_models import metric_to_score, saved_models
-from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, check_one_scale
+from patchimp._report.kinds.skill_lost.saved_models import metric_to_score
+from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
 from patchimp._report.points import donor_labels, is_whole
 
 _UNSET = -1  # in place of a donor's position
@@ -56,14 +56,10 @@ class _SavedRun:
 
     def __init__(self, kind: Kind, result: xr.Dataset, combine: str) -> None:
         self.metric = metric_to_score(result, "An interval")
-        self.models = saved_models(result)
+        self.models = models_to_score(result, self.metric, combine)
         check_held_out(result)
-        for model in self.models:
-            model.check_inverse(self.metric)
-        if combine == "pooled":
-            check_one_scale(self.models, self.metric)
         self._points, self._combine = kind.scored_points(result), combine
-        self.is_whole = is_whole(result)
+        self.has_given_donors = is_whole(result) and bool(settings_of(result).get("donors"))
         self.draws_are_fits = "draw_baseline_prediction" in result.variables
         donors = donor_labels(result)
         if donors is None:  # as under a mean fill, so a pair is one point
@@ -150,8 +146,9 @@ class _PairDesign(Design[np.ndarray]):
     def __init__(
         self, runs: Sequence[_SavedRun], mask: np.ndarray, points: pd.Index, clusters: Clusters
     ) -> None:
+        """``mask`` chooses the recipients. ``points`` has the labels of all points and donors."""
         scorers = [run.scorers(mask) for run in runs]
-        self._runs, self._n_points = runs, len(points)
+        self._runs = runs
         self._pair_sets = _pair_sets(runs, scorers, points)
         used = np.zeros(len(points), bool)
         for pair_set in self._pair_sets:
@@ -161,12 +158,14 @@ class _PairDesign(Design[np.ndarray]):
 
         self._samples: list[Jackknife] = []  # for each set of pairs
         self._baselines: list[list[np.ndarray]] = []  # each term's skill after each deletion
-        for pair_set in self._pair_sets if self.is_possible else ():
+        if not self.is_possible:
+            return
+        for pair_set in self._pair_sets:
             sample = pair_set.jackknife([clustering.numbers for clustering in self.clusterings])
-            of_terms = [term.scorer for term in pair_set.terms]
+            term_scorers = [term.scorer for term in pair_set.terms]
             self._samples.append(sample)
             self._baselines.append(
-                [_skill(sample, scorer, scorer.baseline(pair_set.draws)) for scorer in of_terms]
+                [_skill(sample, scorer, scorer.baseline(pair_set.draws)) for scorer in term_scorers]
             )
 
     def allows(self, cluster_of_point: np.ndarray) -> bool:
@@ -178,6 +177,7 @@ class _PairDesign(Design[np.ndarray]):
         return self._runs[0].models[0].observed == 1
 
     def spread(self, feature: Sequence[np.ndarray]) -> list[Spread]:
+        """Return the variance from the sampling of points, plus any from chance in fitting."""
         ends = np.cumsum([clustering.size for clustering in self.clusterings])
         n_clusters = ends[-1]  # of all clusterings; their deletions come before those of one pair
         without_cluster, counted_again = np.zeros(n_clusters), np.zeros(len(ends))
@@ -234,7 +234,7 @@ def _points_and_donors(
     outside = pd.Index(np.concatenate(donors).astype(np.int64)).difference(points)
     if not outside.size:
         return points
-    if all(run.is_whole for run in runs):
+    if any(run.has_given_donors for run in runs):
         raise PatchimpError(
             "No valid interval is known where `donors` names points that were not scored. Take "
             "donors from the scored rows, or leave out `ci`."

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics.metric import Metric
 from patchimp._metrics.scale import on_unlike_scales
 from patchimp._report.ensembles import Ensemble
-from patchimp._report.kinds.skill_lost.saved_models import SavedModel
+from patchimp._report.kinds.skill_lost.saved_models import SavedModel, saved_models
 
 
 class EnsembleScorer:
@@ -57,7 +58,17 @@ class EnsembleScorer:
         return self.metric.kernel(self.observed, predicted, self.ensemble.weights)
 
 
-def check_one_scale(models: Sequence[SavedModel], metric: Metric) -> None:
+def models_to_score(result: xr.Dataset, metric: Metric, combine: str) -> list[SavedModel]:
+    """Return a result's models, or refuse those that cannot be scored in this way."""
+    models = saved_models(result)
+    for model in models:
+        model.check_inverse(metric)
+    if combine == "pooled" and len(models) > 1:
+        _check_one_scale(models, metric)
+    return models
+
+
+def _check_one_scale(models: Sequence[SavedModel], metric: Metric) -> None:
     """Refuse to pool models whose mean prediction would have no meaning."""
     first, *others = models
     rows = np.unique(np.concatenate([model.rows for model in models]))
@@ -73,7 +84,7 @@ def check_one_scale(models: Sequence[SavedModel], metric: Metric) -> None:
                 f"{first.name!r} and {other.name!r} predict on different scales, so they "
                 f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
             )
-    if first.transform == "scores" and others:
+    if first.transform == "scores":
         scores = np.array([model.convert(model.baseline) for model in models])
         if on_unlike_scales(scores, [model.ensemble_weight for model in models]):
             raise PatchimpError(

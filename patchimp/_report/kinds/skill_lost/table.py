@@ -16,8 +16,11 @@ from patchimp._report.kinds.skill_lost.saved_models import (
     metric_to_score,
     saved_models,
 )
-from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, check_one_scale
+from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
 from patchimp._report.points import is_whole, none_scored
+
+# For each ensemble, the (feature, draw) skill lost and the skill with nothing changed.
+_LostAndBaseline = dict[Ensemble, tuple[np.ndarray, float]]
 
 
 class Scores(NamedTuple):
@@ -67,38 +70,36 @@ def _scores_of_sets(facet: Facet, combine: str) -> list[ScoresOfSet]:
     """Score each of the facet's sets of points, using the run's own scores where they serve."""
     result = facet.result
     is_pooled = combine == "pooled" and result.sizes["model"] > 1
-    saved = _saved_scores(facet) if facet.groups is None and _holds_its_scores(result) else None
-    if saved is not None and not is_pooled and not _can_join_folds(facet):
-        return [ScoresOfSet(saved, saved)]
+    saved = None
+    if facet.groups is None and _holds_its_scores(result):
+        saved = _saved_scores(facet)
+        if not is_pooled and not _can_join_folds(facet):
+            return [ScoresOfSet(saved, saved)]
 
-    purpose = "`by`" if facet.groups else "Pooling" if is_pooled else "A part of a result"
-    metric, models = metric_to_score(result, purpose), saved_models(result)
-    for model in models:
-        model.check_inverse(metric)
-    if is_pooled:
-        check_one_scale(models, metric)
+    purpose = "Pooling" if is_pooled else "A part of a result"
+    metric = metric_to_score(result, "`by`" if facet.groups else purpose)
+    models = models_to_score(result, metric, combine)
     points = facet.kind.scored_points(result)
-    singles = [points.single_models(mask) for mask in facet.masks]
-    ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
-    is_unrecorded = np.isnan(result.variables["baseline"].values).all()  # of several targets
-    if not any(singles) and not is_unrecorded:
+    was_never_scored = np.isnan(result.variables["baseline"].values).all()  # one of many targets
+    if not was_never_scored and not any((points.scored & mask).any() for mask in facet.masks):
         raise none_scored()
 
+    # For each set of points: its ensembles, and then each model alone unless the run scored that.
+    ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
+    singles = [{} if saved else points.single_models(mask) for mask in facet.masks]
     to_score: list[Ensemble] = []
-    for number, of_set in enumerate(singles):
-        if saved is None:
-            to_score += of_set.values()
-        if _are_single_models(ensembles[number], of_set) and saved is None:
-            ensembles[number] = list(of_set.values())
+    for number, alone in enumerate(singles):
+        to_score += alone.values()
+        if _are_single_models(ensembles[number], alone):
+            ensembles[number] = list(alone.values())  # so that they are scored only once
         else:
             to_score += ensembles[number]
     scored = _score(result, [EnsembleScorer(ensemble, models, metric) for ensemble in to_score])
 
     scores = []
-    for singles_of_set, ensembles_of_set in zip(singles, ensembles, strict=True):
-        in_order = [singles_of_set.get(model) for model in range(len(models))]
-        of_models = saved or _gathered(result, in_order, scored)
-        scores.append(ScoresOfSet(of_models, _gathered(result, ensembles_of_set or [None], scored)))
+    for alone, together in zip(singles, ensembles, strict=True):
+        of_models = saved or _gathered(result, [alone.get(n) for n in range(len(models))], scored)
+        scores.append(ScoresOfSet(of_models, _gathered(result, together or [None], scored)))
     return scores
 
 
@@ -106,10 +107,9 @@ def _are_single_models(ensembles: Sequence[Ensemble], singles: dict[int, Ensembl
     """Return whether each ensemble is one model with its points' full weights, as seeds are."""
     if len(ensembles) != len(singles):
         return False
-    pairs = zip(ensembles, singles.values(), strict=True)
     return all(
-        np.array_equal(ensemble.weights, single.weights) and ensemble.share == single.share
-        for ensemble, single in pairs
+        len(ensemble.members) == 1 and np.array_equal(ensemble.weights, single.weights)
+        for ensemble, single in zip(ensembles, singles.values(), strict=True)
     )
 
 
@@ -143,15 +143,13 @@ def _holds_its_scores(result: xr.Dataset) -> bool:
 def _saved_scores(facet: Facet) -> Scores:
     """Return each model's scores as the run saved them."""
     result = facet.result
-    shares = result.variables["n_points"].values.astype(float)
+    shares = result.variables["n_points"].values.astype(float)  # unless it has weights
     if len(shares) > 1 and {"baseline_prediction", "observed", "weight"} <= set(result.variables):
-        for model, single in facet.kind.scored_points(result).single_models().items():
-            shares[model] = single.share
+        singles = facet.kind.scored_points(result).single_models()
+        shares = np.zeros(len(shares))
+        shares[list(singles)] = [single.share for single in singles.values()]
     lost = result.variables["importance"].transpose("model", "feature", "draw").values
     return Scores(lost, result.variables["baseline"].values, shares)
-
-
-_LostAndBaseline = dict[Ensemble, tuple[np.ndarray, float]]  # the skill lost is (feature, draw)
 
 
 def _score(result: xr.Dataset, scorers: Sequence[EnsembleScorer]) -> _LostAndBaseline:
