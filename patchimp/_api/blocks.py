@@ -1,16 +1,14 @@
 """Square blocks on the ground, as labels."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
 
 from patchimp._core.strata import block_numbers
-from patchimp._store.data import as_store
+from patchimp._store.data import Data, as_store
 
 
-def blocks(data: Any, size: float | str, *, origin: tuple[float, float] = (0, 0)) -> np.ndarray:
-    """The number of each point's square block, as ``within`` and ``clusters`` would cut them.
+def blocks(data: Data, size: float | str, *, origin: tuple[float, float] = (0, 0)) -> np.ndarray:
+    """Number each point's square block, as ``within`` and ``clusters`` would cut them.
 
     Use them as the groups of scikit-learn's ``GroupKFold``, or move the grid to see whether a
     finding depends on where its lines fall. A point with no location is a block of its own.
@@ -33,8 +31,9 @@ def blocks(data: Any, size: float | str, *, origin: tuple[float, float] = (0, 0)
     >>> pi.blocks(pi.from_table(table, x="lon", y="lat", crs="EPSG:4326"), "5 km")
     array([0, 0, 1])
     """
-    is_result = isinstance(data, xr.Dataset) and "ranked_by" in data.attrs
-    numbers = block_numbers(data if is_result else as_store(data), size, "size", origin)
-    nowhere = numbers < 0
-    numbers[nowhere] = numbers.max() + 1 + np.arange(nowhere.sum())
+    if not (isinstance(data, xr.Dataset) and "ranked_by" in data.attrs):  # a result serves as it is
+        data = as_store(data)
+    numbers = block_numbers(data, size, "size", origin)
+    has_no_location = numbers < 0
+    numbers[has_no_location] = numbers.max() + 1 + np.arange(has_no_location.sum())
     return numbers

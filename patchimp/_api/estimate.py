@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
+from numpy.typing import ArrayLike
 
-from patchimp._core.errors import checks_options
+from patchimp._api.options import checks_call_options
+from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.lazy import read_here
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.point_job import PointJob
-from patchimp._engine.threads import one_thread
+from patchimp._core.threads import one_thread
+from patchimp._engine.points.job import PointJob
 from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Method, Permutation, Shapley
-from patchimp._planning.plan import make_job
+from patchimp._methods.study import Accelerate
+from patchimp._planning.features import Groups, Patterns
+from patchimp._planning.given_models import Models
+from patchimp._planning.plan import CallOptions, make_job
+from patchimp._points.points import Target
+from patchimp._store.data import Data
 
 _SECONDS_TO_SPEND = 3.0
+_MOST_ROWS_TO_TIME = 1024
 
 
 @dataclass(frozen=True)
@@ -58,19 +66,19 @@ class Estimate:
         )
 
 
-@checks_options
+@checks_call_options
 def estimate(
-    models: Any,
-    data: Any,
+    models: Models,
+    data: Data,
     method: Method | None = None,
     *,
-    target: Any = None,
+    target: Target | None = None,
     rows: Rows | None = None,
-    features: str | Iterable[str] | None = None,
-    groups: Mapping[str, str | Iterable[str]] | None = None,
-    weights: Any = None,
+    features: Patterns | None = None,
+    groups: Groups | None = None,
+    weights: str | ArrayLike | None = None,
     batch_size: int | None = None,
-    accelerate: bool | Literal["always"] = True,
+    accelerate: Accelerate = True,
 ) -> Estimate:
     """Estimate the size and the time of a run, from a few seconds of predicting.
 
@@ -94,10 +102,7 @@ def estimate(
     >>> pi.estimate(lambda x: x[:, 0], table, target=table[:, 0]).predictions
     3200
     """
-    job = make_job(
-        models,
-        data,
-        method or Permutation(),
+    options = CallOptions(
         target=target,
         rows=rows,
         features=features,
@@ -106,23 +111,27 @@ def estimate(
         batch_size=batch_size,
         accelerate=accelerate,
     )
+    job = make_job(models, data, method or Permutation(), options)
+    question, study = job.question, job.question.study
+    model_numbers = range(len(question.models))
+    predicted_rows = sum(len(question.predicted_rows(model)) for model in model_numbers)
     return Estimate(
-        models=len(job.runners),
-        points=len(job.points),
-        features=job.sizes["feature"],
-        draws=job.sizes["draw"],
-        predictions=sum(len(runner.rows) for runner in job.runners) * job.question.predictions,
-        input_bytes=len(job.points) * row_bytes(job.arrays),
-        result_bytes=job.result_bytes,
-        routes={runner.name: runner.route for runner in job.runners},
-        core_seconds=sum(_seconds(job, model) for model in range(len(job.runners))),
-        workers=_workers(job, Scheduler.current()),
+        models=len(question.models),
+        points=len(study.points),
+        features=len(question.names),
+        draws=question.draws,
+        predictions=predicted_rows * question.predictions,
+        input_bytes=len(study.points) * row_bytes(study.arrays),
+        result_bytes=job.schema.large_bytes,
+        routes={question.models[n].name: question.route_name(n) for n in model_numbers},
+        core_seconds=sum(_core_seconds(job, model) for model in model_numbers),
+        workers=_busy_cores(Scheduler.current(), question.takes_turns),
     )
 
 
-def _workers(job: PointJob, scheduler: Scheduler) -> int:
-    """Long tasks that take turns run one to a process."""
-    if job.question.shares_threads or not job.question.cases_at_once:
+def _busy_cores(scheduler: Scheduler, models_take_turns: bool) -> int:
+    """Return how many cores predict at once. Models that take turns keep one busy in a process."""
+    if not models_take_turns:
         return scheduler.workers()
     if scheduler.client is not None:
         return max(1, len(scheduler.client.nthreads()))
@@ -148,48 +157,51 @@ def estimate_map(
         predictions=len(job.runners) * cells * job.question.predictions,
         input_bytes=cells
         * sum(4 * len(own.layers.stack.layers) for own in job.covariates.from_rasters),
-        result_bytes=job.result_bytes,
-        routes={runner.name: runner.route for runner in job.runners},
+        result_bytes=job.schema.large_bytes,
+        routes={
+            bound.name: job.question.route_name(n) for n, bound in enumerate(job.question.models)
+        },
         core_seconds=seconds * (cells + len(explainer.labels)) / count,
-        workers=Scheduler.current().workers(),
+        workers=_busy_cores(Scheduler.current(), job.question.takes_turns),
         unit="cells",
     )
 
 
-def _seconds(job: PointJob, model: int) -> float:
-    """From one task, or from as many of the first rows as there is time for."""
-    question, rows = job.question, job.runners[model].rows
+def _core_seconds(job: PointJob, model: int) -> float:
+    """Estimate one model's predicting, from one task or from as many rows as there is time for."""
+    question, study = job.question, job.question.study
+    rows = question.predicted_rows(model)
 
-    def timed(count: int, cases: int) -> float:
-        wanted = np.concatenate([rows[:count], job.other_rows[model]])
-        values = read_here(*(array[wanted] for array in job.arrays.values()))
-        own, draws = rows[:count], len(job.donors[model].donors)
-        pool = Pool.among(dict(zip(job.arrays, values, strict=True)), own, job.labels[own], draws)
-        return _timed(question.predict, model, replace(pool, cases=slice(0, cases)))
+    def seconds_for(row_count: int, case_count: int = question.cases) -> float:
+        first_rows = rows[:row_count]
+        rows_to_read = np.concatenate([first_rows, question.other_rows(model)])
+        loaded = read_here(*(array[rows_to_read] for array in study.arrays.values()))
+        values = dict(zip(study.arrays, loaded, strict=True))
+        pool = Pool.among(values, first_rows, study.labels[first_rows], job.donor_draws(model))
+        return _timed(question.predict, model, replace(pool, cases=slice(0, case_count)))
 
-    if step := question.cases_at_once:
-        return timed(len(rows), step) * question.cases / step
-    most = max(min(1024, (48 << 20) // row_bytes(job.arrays)), 8)
-    count, seconds = _growing_trial(
-        lambda count: timed(count, question.cases),
-        min(most, len(rows)),
-        _SECONDS_TO_SPEND / len(job.runners),
-    )
-    return seconds * len(rows) / count
+    if cases_in_a_task := question.cases_at_once:
+        return seconds_for(len(rows), cases_in_a_task) * question.cases / cases_in_a_task
+    rows_in_budget = max(TASK_BYTES // row_bytes(study.arrays), 8)
+    most_rows = min(rows_in_budget, _MOST_ROWS_TO_TIME, len(rows))
+    seconds_to_spend = _SECONDS_TO_SPEND / len(question.models)
+    row_count, seconds = _growing_trial(seconds_for, most_rows, seconds_to_spend)
+    return seconds * len(rows) / row_count
 
 
 def _growing_trial(
-    seconds_for: Callable[[int], float], most: int, budget: float
+    seconds_for: Callable[[int], float], most_rows: int, seconds_to_spend: float
 ) -> tuple[int, float]:
-    """The rows and seconds of the last of ever larger trials that fit the budget."""
-    count, seconds = 0, 0.0
-    while count < most and seconds < budget / 4:
-        count = min(max(4 * count, 16), most)
-        seconds = seconds_for(count)
-    return count, seconds
+    """Time ever more rows, for as long as there is time. Return the last rows and seconds."""
+    row_count, seconds = 0, 0.0
+    while row_count < most_rows and 4 * seconds < seconds_to_spend:
+        row_count = min(max(4 * row_count, 16), most_rows)
+        seconds = seconds_for(row_count)
+    return row_count, seconds
 
 
-def _timed(function: Callable[..., Any], *arguments: Any) -> float:
+def _timed(function: Callable[..., object], *arguments: object) -> float:
+    """Return the seconds that a call takes on one core."""
     with one_thread():
         start = time.perf_counter()
         function(*arguments)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +11,18 @@ from patchimp._core.columns import default_targets
 from patchimp._core.errors import PatchimpError
 from patchimp._core.rows import Rows, select_rows
 from patchimp._inputs.inputs import Inputs
-from patchimp._store.data import as_store
+from patchimp._store.data import Data, as_store
 
 _ENOUGH_ROWS = 20_000
 _NAMES_SHOWN = 4
 
 
 def propose_groups(
-    data: Any, *, threshold: float = 0.7, rows: Rows | None = None, target: Any = None
+    data: Data,
+    *,
+    threshold: float = 0.7,
+    rows: Rows | None = None,
+    target: str | list[str] | None = None,
 ) -> dict[str, list[str]]:
     """Propose groups of closely correlated features, to pass as ``groups`` to `importance`.
 
@@ -51,22 +54,23 @@ def propose_groups(
     store = as_store(data)
     targets = default_targets(store) if target is None else list(np.atleast_1d(target))
     inputs = Inputs([1] if "patches" in store else None, layout="table").bind(store, targets)
-    chosen = np.flatnonzero(select_rows(store, rows))
-    chosen = np.sort(np.random.default_rng(0).permutation(chosen)[:_ENOUGH_ROWS])
-    table = pd.DataFrame(inputs.read(store, chosen)[0]).select_dtypes("number")
+    shuffled_rows = np.random.default_rng(0).permutation(np.flatnonzero(select_rows(store, rows)))
+    (centres,) = inputs.read(store, np.sort(shuffled_rows[:_ENOUGH_ROWS]))
+    table = pd.DataFrame(centres).select_dtypes("number")
     names = [name for name in table.columns if inputs.feature_of[name] == name]
     if len(names) < 2:
         return {}
 
-    distance = 1 - table[names].rank().corr().abs().fillna(0).clip(upper=1).to_numpy()
-    tree = linkage(squareform(distance, checks=False), "complete")
-    clusters = pd.Series(names).groupby(
-        fcluster(tree, 1 - threshold + 1e-12, "distance"), sort=False
-    )
-    return {_name(list(members)): list(members) for _, members in clusters if len(members) > 1}
+    correlation = table[names].rank().corr().abs().fillna(0).clip(upper=1).to_numpy()
+    tree = linkage(squareform(1 - correlation, checks=False), "complete")
+    group_numbers = fcluster(tree, 1 - threshold + 1e-12, "distance")
+    groups = [list(members) for _, members in pd.Series(names).groupby(group_numbers, sort=False)]
+    return {_group_name(members): members for members in groups if len(members) > 1}
 
 
-def _name(members: list[str]) -> str:
+def _group_name(members: list[str]) -> str:
+    """Name a group after its first few members."""
     if len(members) <= _NAMES_SHOWN:
         return " + ".join(members)
-    return " + ".join([*members[: _NAMES_SHOWN - 1], f"{len(members) - _NAMES_SHOWN + 1} more"])
+    named, unnamed = members[: _NAMES_SHOWN - 1], members[_NAMES_SHOWN - 1 :]
+    return " + ".join([*named, f"{len(unnamed)} more"])

@@ -3,40 +3,47 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from patchimp._api.destination import Destination
+from patchimp._api.options import checks_call_options
 from patchimp._core.errors import PatchimpError, checks_options
 from patchimp._core.rows import Rows, select_rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.strata import Within
+from patchimp._engine.driver import Destination, run_job
 from patchimp._methods import Method, Permutation
 from patchimp._methods.donors import draw_donors
+from patchimp._methods.skill import MetricChoice
+from patchimp._methods.study import Accelerate
 from patchimp._models.observed import has_target, target_columns
-from patchimp._planning.plan import make_job
-from patchimp._store.data import as_store
+from patchimp._planning.features import Groups, Patterns
+from patchimp._planning.given_models import Models
+from patchimp._planning.plan import CallOptions, make_job
+from patchimp._points.points import Target
+from patchimp._store.data import Data, as_store
 
 _DEFAULT_METHOD = Permutation()
 
 
+@checks_call_options
 def importance(
-    models: Any,
-    data: Any,
+    models: Models,
+    data: Data,
     method: Method = _DEFAULT_METHOD,
     *,
-    target: Any = None,
+    target: Target | None = None,
     rows: Rows | None = None,
-    features: str | Iterable[str] | None = None,
-    groups: Mapping[str, str | Iterable[str]] | None = None,
-    weights: Any = None,
+    features: Patterns | None = None,
+    groups: Groups | None = None,
+    weights: str | ArrayLike | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     batch_size: int | None = None,
-    accelerate: bool | Literal["always"] = True,
+    accelerate: Accelerate = True,
     progress: bool | None = None,
     compute: bool = True,
 ) -> xr.Dataset:
@@ -45,14 +52,16 @@ def importance(
     By default each point takes one feature's whole patch from a donor point, and the skill that
     the model loses is that feature's importance. Other methods ask other questions.
 
-    The work runs on dask's current scheduler: the active ``Client``, else local threads.
+    The work runs on dask's current scheduler: the active ``Client``, else local threads. A
+    plain function is called on your own thread, unless you start a ``Client`` or name a scheduler.
 
     Parameters
     ----------
     models
         One `Model` or bare predictor (named ``model``), a list of them (``model_0`` and so on), or
         a mapping by name. A mapping to lists or to mappings, such as
-        ``{"cnn": [...], "forest": [...]}``, names families of models.
+        ``{"cnn": [...], "forest": [...]}``, names families of models. The models of a
+        family, such as its folds, take their donors from all the points that any of them scores.
     data
         A store or its path, a DataFrame, a 2-D array (whose features are ``x0`` and so on), or a
         4-D array in the models' layout (``channel_0`` and so on).
@@ -100,10 +109,7 @@ def importance(
     {'slope': 1.0, 'ndvi': 0.0}
     """
     destination = Destination(out, overwrite, compute)
-    job = make_job(
-        models,
-        data,
-        method,
+    options = CallOptions(
         target=target,
         rows=rows,
         features=features,
@@ -111,31 +117,31 @@ def importance(
         weights=weights,
         batch_size=batch_size,
         accelerate=accelerate,
-        in_memory=out is None and compute,
     )
-    return destination.run(job, Scheduler.current(progress))
+    job = make_job(models, data, method, options, in_memory=destination.holds_result_whole)
+    return run_job(job, Scheduler.current(progress), destination)
 
 
 @checks_options
 def permutation_importance(
-    models: Any,
-    data: Any,
+    models: Models,
+    data: Data,
     *,
     draws: int = 5,
     within: Within = None,
     fill: Literal["permute", "mean"] = "permute",
-    metric: str | Callable[..., Any] | None = None,
+    metric: MetricChoice = None,
     seed: int = 42,
-    donors: Any = None,
-    target: Any = None,
+    donors: ArrayLike | None = None,
+    target: Target | None = None,
     rows: Rows | None = None,
-    features: str | Iterable[str] | None = None,
-    groups: Mapping[str, str | Iterable[str]] | None = None,
-    weights: Any = None,
+    features: Patterns | None = None,
+    groups: Groups | None = None,
+    weights: str | ArrayLike | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     batch_size: int | None = None,
-    accelerate: bool | Literal["always"] = True,
+    accelerate: Accelerate = True,
     progress: bool | None = None,
     compute: bool = True,
 ) -> xr.Dataset:
@@ -186,9 +192,9 @@ def permutation_importance(
 
 
 def donors(
-    data: Any, *, draws: int = 5, within: Within = None, seed: int = 42, rows: Rows | None = None
+    data: Data, *, draws: int = 5, within: Within = None, seed: int = 42, rows: Rows | None = None
 ) -> xr.DataArray:
-    """The donors that a run on these rows would draw, as (draw, point) ``point`` labels.
+    """Return the donors that a run on these rows would draw, as (draw, point) ``point`` labels.
 
     Rows that lack the store's target are left out, as in a run. A row that is alone is its own
     donor.
@@ -208,12 +214,12 @@ def donors(
     """
     method = Permutation(draws=draws, within=within, seed=seed)
     store = as_store(data)
-    known = has_target(target_columns(store, None), store.sizes["point"])
-    scored = np.flatnonzero(select_rows(store, rows) & known)
+    is_known = has_target(target_columns(store, None), store.sizes["point"])
+    scored = np.flatnonzero(select_rows(store, rows) & is_known)
     if not scored.size:
         raise PatchimpError("None of these rows has the store's target. Widen `rows`.")
     drawn = draw_donors(store, scored, method.draws, method.seed, method.within)
     labels = store.variables["point"].values
     coords = {"draw": np.arange(method.draws), "point": labels[scored]}
-    chosen = labels[drawn.donors[:, np.argsort(drawn.rows)]]
-    return xr.DataArray(chosen, coords, ("draw", "point"), name="donor")
+    donor_labels = labels[drawn.donors[:, np.argsort(drawn.rows)]]
+    return xr.DataArray(donor_labels, coords, ("draw", "point"), name="donor")

@@ -8,10 +8,10 @@ from typing import Any
 
 import xarray as xr
 
-from patchimp._api.destination import Destination
 from patchimp._core.resources import check_fits
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
+from patchimp._engine.driver import Destination, run_job
 from patchimp._engine.job import COPIES_AT_PEAK
 from patchimp._maps.job import warn_of_unpredicted
 from patchimp._maps.plan import plan_map
@@ -115,11 +115,11 @@ def map_attribution(
     )
     if out is None and compute:
         remedy = "Pass out='maps.zarr' to write it to disk as it comes, or a larger `step`."
-        check_fits("The map", job.result_bytes, COPIES_AT_PEAK, remedy)
+        check_fits("The map", job.schema.large_bytes, COPIES_AT_PEAK, remedy)
     scheduler = Scheduler.current(progress)
     job.explainer.settle(job.covariates.covers, scheduler)
     job.checksums = job.covariates.scan(job.area, out is not None, progress)
-    maps = destination.run(job, scheduler)
+    maps = run_job(job, scheduler, destination)
     if compute:
         warn_of_unpredicted(maps)
     return maps

@@ -2,10 +2,10 @@
 
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import dask
 import dask.base
@@ -14,20 +14,32 @@ import dask.system
 import dask.threaded
 from dask.callbacks import Callback
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _SECONDS_FOR_A_TASK_TO_STOP = 3.0  # after Ctrl-C, as a model may hang
+
+# Called with a task's key, and with a function that fetches the task's value.
+OnFinish: TypeAlias = Callable[[Any, Callable[[], Any]], None]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Scheduler:
-    get: Callable[..., Any]
-    client: Any
+    """Where a call's tasks run, and whether they show a progress bar."""
+
+    get: Callable[..., Any]  # dask's function that computes some keys of a graph
+    client: "Client | None"
     progress: bool | None
+    is_chosen: bool  # by the user, who named a scheduler or started a `Client`
 
     @classmethod
     def current(cls, progress: bool | None = False) -> "Scheduler":
-        get = dask.base.get_scheduler() or dask.threaded.get
-        owner = getattr(get, "__self__", None)
-        return cls(get, owner if hasattr(owner, "submit") else None, progress)
+        """Return the scheduler that the user has chosen, or else local threads."""
+        chosen_get = dask.base.get_scheduler()
+        owner = getattr(chosen_get, "__self__", None)
+        client = owner if hasattr(owner, "submit") else None
+        return cls(chosen_get or dask.threaded.get, client, progress, chosen_get is not None)
 
     @property
     def remote(self) -> bool:
@@ -35,34 +47,66 @@ class Scheduler:
         module = getattr(self.get, "__module__", None)
         return self.client is not None or module == "dask.multiprocessing"
 
+    @property
+    def is_callers_thread(self) -> bool:
+        return self.get is dask.local.get_sync
+
     def here(self) -> "Scheduler":
-        """The scheduler for tasks that need this process's memory."""
+        """Return the scheduler for tasks that need this process's memory."""
         return replace(self, get=dask.threaded.get, client=None) if self.remote else self
 
+    def for_models(self, take_turns: bool) -> "Scheduler":
+        """Return the scheduler for tasks that call the models.
+
+        Models that must take turns gain nothing from threads, and a function from R hangs on any
+        thread but the caller's. So they stay on that one, unless the user has chosen otherwise.
+        """
+        if take_turns and not self.is_chosen:
+            return replace(self, get=dask.local.get_sync)
+        return self
+
     def workers(self) -> int:
-        """How many tasks run at once."""
+        """Return how many tasks run at once."""
         if self.client is not None:
             return max(1, sum(self.client.nthreads().values()))
-        if self.get is dask.local.get_sync:
+        if self.is_callers_thread:
             return 1
         return dask.config.get("num_workers", None) or dask.system.CPU_COUNT
 
     def run(
         self,
         tasks: Mapping[Any, Any],
-        keys: Sequence[Any],
-        finished: Callable[[Any, Callable[[], Any]], None],
+        keys: Sequence[Hashable],
+        on_finish: OnFinish,
         stop: Callable[[], None] = lambda: None,
     ) -> None:
-        """Call ``finished(key, fetch)`` in this thread as tasks end, and ``stop`` if one fails."""
-        if self.client is not None:
-            return self._run_on_cluster(tasks, keys, finished)
-        on_finish = (None, None, None, lambda key, value, *_: finished(key, lambda: value), None)
-        options: dict[str, Any] = {"callbacks": [on_finish, *Callback.active]}
+        """Compute these keys of a graph, and call ``on_finish`` in this thread as each task ends.
+
+        ``stop`` is to tell any local tasks that are still running to give up.
+        """
+        if self.client is None:
+            self._run_locally(tasks, keys, on_finish, stop)
+        else:
+            _run_on_cluster(self.client, tasks, keys, on_finish)
+
+    def _run_locally(
+        self,
+        tasks: Mapping[Any, Any],
+        keys: Sequence[Hashable],
+        on_finish: OnFinish,
+        stop: Callable[[], None],
+    ) -> None:
+        def after_task(key: Hashable, value: object, *_: object) -> None:
+            on_finish(key, lambda: value)
+
+        # dask's callbacks are (start, start_state, pretask, posttask, finish).
+        callbacks = [(None, None, None, after_task, None), *Callback.active]
+        options: dict[str, object] = {"callbacks": callbacks}
         # Threads of our own can be waited for, and take their settings with them when they end.
-        pool, is_interrupted = ThreadPoolExecutor(self.workers()), False
+        threads = ThreadPoolExecutor(self.workers())
         if self.get is dask.threaded.get and dask.config.get("pool", None) is None:
-            options["pool"] = pool
+            options["pool"] = threads
+        is_interrupted = False
         try:
             self.get(tasks, list(keys), **options)
         except KeyboardInterrupt:
@@ -71,40 +115,47 @@ class Scheduler:
         finally:
             stop()
             if is_interrupted:
-                (waiting := threading.Thread(target=pool.shutdown, daemon=True)).start()
-                waiting.join(_SECONDS_FOR_A_TASK_TO_STOP)
+                waiter = threading.Thread(target=threads.shutdown, daemon=True)
+                waiter.start()
+                waiter.join(_SECONDS_FOR_A_TASK_TO_STOP)
             else:
-                pool.shutdown()
-        return None
+                threads.shutdown()
 
-    def _run_on_cluster(self, tasks: Mapping[Any, Any], keys: Sequence[Any], finished: Any) -> None:
-        from distributed import as_completed
 
-        futures = self.client.get(tasks, list(keys), sync=False)
-        try:
-            for future in as_completed(futures, loop=self.client.loop):
-                if future.status != "finished":
-                    future.result()
-                finished(future.key, future.result)
-                future.release()
-        finally:
-            # Not `cancel`, which breaks the connection on a task with unwatched dependents.
-            for future in futures:
-                future.release()
+def _run_on_cluster(
+    client: "Client", tasks: Mapping[Any, Any], keys: Sequence[Hashable], on_finish: OnFinish
+) -> None:
+    from distributed import as_completed
+
+    futures = client.get(tasks, list(keys), sync=False)
+    try:
+        for future in as_completed(futures, loop=client.loop):
+            if future.status != "finished":
+                future.result()  # which raises the task's error
+            on_finish(future.key, future.result)
+            future.release()
+    finally:
+        # Not `cancel`, which breaks the connection on a task with unwatched dependents.
+        for future in futures:
+            future.release()
 
 
 def run_tasks(
     tasks: Sequence[Callable[[], Any]], receive: Callable[[int, Any], None], name: str
 ) -> None:
-    """Call ``receive(position, result)`` for each of some independent tasks. No result is kept."""
-    token = uuid.uuid4().hex  # Files can change between calls, so no result may be reused.
-    graph = {(f"{name}-{token}", at): (_boxed, task) for at, task in enumerate(tasks)}
-    if graph:
-        Scheduler.current().run(
-            graph, list(graph), lambda key, fetch: receive(key[1], fetch().pop())
-        )
+    """Run independent tasks, and call ``receive(position, value)`` for each. No value is kept."""
+    if not tasks:
+        return
+    token = uuid.uuid4().hex  # Files can change between calls, so no value may be reused.
+    graph = {(f"{name}-{token}", position): (_boxed, task) for position, task in enumerate(tasks)}
+
+    def on_finish(key: tuple[str, int], fetch: Callable[[], list[Any]]) -> None:
+        _, position = key
+        receive(position, fetch().pop())
+
+    Scheduler.current().run(graph, list(graph), on_finish)
 
 
-def _boxed(task: Callable[[], Any]) -> list[Any]:
-    """The result in a list that can be emptied, as the scheduler holds on to what it is given."""
+def _boxed(task: Callable[[], Value]) -> list[Value]:
+    """Return a task's value in a list that can be emptied, as the scheduler holds on to it."""
     return [task()]

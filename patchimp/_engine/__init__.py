@@ -1,1 +1,1 @@
-"""Run a job on dask: spans of predictions first, and then their reduction to a result."""
+"""Run a job on dask, to memory or to a folder from which it can resume."""

@@ -1,114 +1,140 @@
-"""Build and run the dask graph. Tasks hold only a few numbers each; the rest is in the shipment."""
+"""Build and run a dask graph. Tasks hold only a few numbers each; the rest is in the shipment."""
 
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from patchimp._core.lazy import is_lazy
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import Scheduler
-from patchimp._engine.job import Job
-from patchimp._engine.keeper import Keeper
-from patchimp._engine.shipment import Monitor, Shipment, Work, run_task
-from patchimp._engine.shuffle import Shuffle, Tile
-from patchimp._engine.source import Source
+from patchimp._core.threads import one_thread
+from patchimp._engine.monitor import ClientHint, Monitor
+from patchimp._engine.shipment import Shipment
 
-_LARGE_FOR_A_GRAPH = 4 << 20
+if TYPE_CHECKING:
+    from dask.delayed import Delayed
+
+_LARGEST_PAYLOAD_IN_A_GRAPH = 4 << 20
+
+
+class Progress(NamedTuple):
+    """What a graph's progress bar says."""
+
+    label: str
+    unit: str
+    done: int = 0  # by earlier attempts
+
+
+def delivered(shipment: Shipment, scheduler: Scheduler) -> AbstractContextManager[None]:
+    """Have a cluster's workers hold a shipment, so that it need not travel in any graph."""
+    if scheduler.client is None:
+        return nullcontext()
+    from patchimp._engine import cluster
+
+    return cluster.held_by_workers(scheduler.client, shipment)
 
 
 class TaskGraph:
-    def __init__(self, shipment: Shipment, scheduler: Scheduler) -> None:
-        self.shipment, self.scheduler = shipment, scheduler
-        self._token = uuid.uuid4().hex
-        self._lists: dict[Any, str] = {}
-        self.tasks: dict[Any, Any] = {shipment.token: DataNode(shipment.token, shipment)}
-        self.weights: dict[Hashable, int] = {}  # each task's share of the progress bar
+    def __init__(
+        self,
+        shipment: Shipment,
+        scheduler: Scheduler,
+        progress: Progress | None = None,
+        may_run_alone: bool = False,
+    ) -> None:
+        """Start an empty graph.
 
-    def add(self, function: Callable[..., Any], *arguments: Any, weight: int = 0) -> TaskRef:
-        """Add ``function(work, tick, *arguments)``."""
-        key = self._key(function.__name__)
-        self.tasks[key] = Task(
-            key, run_task, function, key, TaskRef(self.shipment.token), *arguments
+        Tasks are held to one core each. But if only one can run at a time, because it is the only
+        one or its models take turns, pass ``may_run_alone`` to let it use all of this machine's.
+        """
+        self.shipment = shipment
+        self.scheduler = scheduler
+        self._progress = progress
+        is_one_core_by_choice = scheduler.is_chosen and scheduler.workers() == 1
+        self._one_core = scheduler.remote or is_one_core_by_choice or not may_run_alone
+        self._token = uuid.uuid4().hex
+        self._tasks: dict[Any, Any] = {shipment.token: DataNode(shipment.token, shipment)}
+        self._work_by_task: dict[Hashable, int] = {}  # each task's share of the progress bar
+        self._list_keys: dict[tuple[Hashable, ...], str] = {}  # by the keys that each collects
+
+    def add(self, function: Callable[..., object], *arguments: object, work: int = 0) -> TaskRef:
+        """Add the task ``function(the shipment's work, tick, *arguments)``.
+
+        ``work`` is its share of the progress bar.
+        """
+        key = self._new_key(function.__name__)
+        shipment = TaskRef(self.shipment.token)
+        self._tasks[key] = Task(
+            key, Shipment.run_task, shipment, key, self._one_core, function, *arguments
         )
-        if weight:
-            self.weights[key] = weight
+        if work:
+            self._work_by_task[key] = work
         return TaskRef(key)
 
-    def collect(self, results: Sequence[TaskRef | None]) -> TaskRef:
-        """Many results as one list, so that edges grow with their number and not its square."""
-        keys = tuple(result and result.key for result in results)
-        if keys not in self._lists:
-            key = self._lists[keys] = self._key("collect")
-            self.tasks[key] = Task(key, _as_list, *results)
-        return TaskRef(self._lists[keys])
+    def add_value(self, value: object) -> TaskRef:
+        """Add a value that is already known, for other tasks to take."""
+        key = self._new_key("value")
+        self._tasks[key] = DataNode(key, value)
+        return TaskRef(key)
 
-    def tiles(self, array: Any, shuffle: Shuffle, rows: np.ndarray) -> Iterator[tuple[Tile, Any]]:
-        """The tiles of an array that hold these rows, each with its values as a task's argument."""
-        if not is_lazy(array):
-            return (
-                (tile, DataNode(None, array[shuffle.rows_of(tile)])) for tile in shuffle.tiles(rows)
-            )
-        grid = array.rechunk(shuffle.chunks, method="tasks").to_delayed()
-        grid = grid.reshape(len(grid), -1)
-        self.tasks.update(grid[0, 0].__dask_graph__())
-        return ((tile, TaskRef(grid[tile].key)) for tile in shuffle.tiles(rows))
+    def add_dask_graph(self, delayed: "Delayed") -> None:
+        """Add all the tasks behind a dask object, so that others can refer to its keys."""
+        self._tasks.update(delayed.__dask_graph__())
 
-    @classmethod
-    def of(
-        cls, job: Job, source: Source, keeper: Keeper, spans: Sized, on: Scheduler
-    ) -> "TaskGraph":
-        # A lone span, or models that take turns, may use every core within a call.
-        at_once = len(spans) > 1 and job.question.shares_threads
-        work = Work(job, source, keeper, at_once or on.remote or on.workers() == 1)
-        return cls(Shipment(work), on)
+    def collect(self, tasks: Sequence[TaskRef]) -> TaskRef:
+        """Gather many tasks' values in one list, which spares an edge from each to each user."""
+        keys = tuple(task.key for task in tasks)
+        if keys not in self._list_keys:
+            list_key = self._new_key("collect")
+            self._tasks[list_key] = Task(list_key, _as_list, *tasks)
+            self._list_keys[keys] = list_key
+        return TaskRef(self._list_keys[keys])
 
-    def delivered(self) -> AbstractContextManager[None]:
-        if self.scheduler.client is None:
-            return nullcontext()
-        from patchimp._engine import cluster
-
-        return cluster.delivered(self.scheduler.client, self.shipment)
-
-    def compute(self, results: list[TaskRef], label: str, unit: str, done: int = 0) -> list[Any]:
-        """The values of some tasks. ``done`` is the work that earlier attempts finished."""
-        values = dict.fromkeys(result.key for result in results)
+    def compute(self, tasks: Sequence[TaskRef]) -> list[Any]:
+        """Run the graph, and return the values of these tasks."""
+        values: dict[Hashable, Any] = dict.fromkeys(task.key for task in tasks)
         if not values:
             return []
+        label, unit, done = self._progress or Progress("", "")
+        work = sum(self._work_by_task.values())
+        shows_bar = self.scheduler.progress if self._progress else False
+        is_kept_on_one_thread = self.scheduler.is_callers_thread and not self.scheduler.is_chosen
 
-        def finished(key: Any, fetch: Callable[[], Any]) -> None:
-            monitor.advance(key)
-            if key in values:
-                values[key] = fetch()
+        with progress_bar(done + work, unit, shows_bar, label, done) as bar:
+            hint = ClientHint(work) if is_kept_on_one_thread else None
+            monitor = Monitor(bar, self._work_by_task, hint)
 
-        total = done + sum(self.weights.values())
-        limits = nullcontext() if self.scheduler.remote else self.shipment.open().limits()
-        with progress_bar(total, unit, self.scheduler.progress, label, done) as bar, limits:
-            monitor = self.shipment.monitor = Monitor(bar, self.weights)
-            self.scheduler.run(
-                self.tasks, list(values | self.weights), finished, monitor.stopped.set
-            )
+            def on_finish(key: Hashable, fetch: Callable[[], Any]) -> None:
+                monitor.advance(key)
+                if key in values:
+                    values[key] = fetch()
+
+            # This thread outlasts the tasks, so it holds the limits that the whole process shares.
+            limits = one_thread() if self._one_core and not self.scheduler.remote else nullcontext()
+            with limits, self.shipment.watched_by(monitor):
+                watched_keys = list(values | self._work_by_task)
+                self.scheduler.run(self._tasks, watched_keys, on_finish, monitor.stopped.set)
         return list(values.values())
 
-    def delayed(self, results: list[TaskRef]) -> list[Any]:
+    def delayed(self, tasks: Sequence[TaskRef]) -> list["Delayed"]:
+        """Return these tasks as dask objects, to be computed whenever the user likes."""
         from dask.delayed import Delayed
         from dask.highlevelgraph import HighLevelGraph
 
         client = self.scheduler.client
-        if client is not None and len(self.shipment.payload) > _LARGE_FOR_A_GRAPH:
+        if client is not None and len(self.shipment.payload()) > _LARGEST_PAYLOAD_IN_A_GRAPH:
             from patchimp._engine import cluster
 
             cluster.publish(client, self.shipment)  # until a run finds that its client has gone
         layer = f"run-{self.shipment.token}"
-        layers = HighLevelGraph.from_collections(layer, self.tasks)
-        return [Delayed(result.key, layers, layer=layer) for result in results]
+        layers = HighLevelGraph.from_collections(layer, self._tasks)
+        return [Delayed(task.key, layers, layer=layer) for task in tasks]
 
-    def _key(self, name: str) -> str:
-        return f"{name.strip('_')}-{self._token}-{len(self.tasks)}"
+    def _new_key(self, name: str) -> str:
+        return f"{name.strip('_')}-{self._token}-{len(self._tasks)}"
 
 
-def _as_list(*results: Any) -> list[Any]:
-    return list(results)
+def _as_list(*values: object) -> list[object]:
+    return list(values)

@@ -1,118 +1,108 @@
-"""What the pipeline asks of a job: spans to predict, and regions of the result to reduce to."""
+"""What the driver asks of a job, and what it gives the job in return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import xarray as xr
+from dask.task_spec import TaskRef
 
-from patchimp._inputs.pool import Pool, Tick
-from patchimp._methods.question import Question, Read, Total, Variables
-from patchimp._routes.runner import Runner
+from patchimp._core.scheduler import Scheduler
+from patchimp._engine.checkpoint.fingerprint import Fingerprint
+from patchimp._engine.checkpoint.run_files import RunFiles
+from patchimp._engine.graph import TaskGraph
+from patchimp._engine.schema import Chunks, Region, Schema
+from patchimp._engine.shipment import Shipment
+from patchimp._folders.location import Location
 
-Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
-Take: TypeAlias = Callable[[np.ndarray], Mapping[str, Any]]  # the values of some rows of the store
+COPIES_AT_PEAK = 3  # of a result in memory: the answers, a cluster's regions, and their join
 
-COPIES_AT_PEAK = 3  # of a result in memory: its cubes, a cluster's regions, and their join
-
-
-class Span(NamedTuple):
-    """One task's share of the predicting. Its models share their rows, which are read once."""
-
-    models: tuple[int, ...]
-    rows: range  # in the job's own order, such as that of their donors' ring
-    cases: range
+Values: TypeAlias = dict[str, Any]  # NumPy or dask arrays, by the name of their variable
 
 
-class Cube(NamedTuple):
-    """What a span gives for one model."""
+class Plan(NamedTuple):
+    """How a job is cut up. A run's first attempt fixes it, and it is saved as JSON."""
 
-    values: np.ndarray  # (case, row, output)
-    totals: Mapping[str, Any]
+    chunks: Chunks  # a region's size, which is also that of a large variable's chunk on disk
+    spans: Sequence[Any] = ()  # any other division of the work, in the job's own terms
+
+
+class Piece(NamedTuple):
+    """What the task for a region returns."""
+
+    values: dict[str, np.ndarray]  # those that the `RegionWriter` did not keep
+    notes: Sequence[object] = ()  # small findings for `Job.result`
+
+
+class RegionWriter(Protocol):
+    def put(self, region: Region, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Keep a region of the large variables, and return the values that were not kept."""
+        ...
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """Where one attempt at a job runs, and where it puts things."""
+
+    scheduler: Scheduler
+    plan: Plan
+    writer: RegionWriter
+    files: RunFiles | None  # that outlive the attempt, if the run has a folder
+    scratch: Callable[[], Location]  # makes a folder that lasts as long as the attempt's tasks
+    is_lazy: bool = False
+
+
+class RegionTasks(NamedTuple):
+    """A graph, and its task for each region that is still to be made. Each returns a `Piece`."""
+
+    graph: TaskGraph
+    regions: Sequence[Region]
+    pieces: Sequence[TaskRef]
+
+
+class Attempt(ABC):
+    """One attempt at a job. A run that writes to a folder calls these in order."""
+
+    shipment: Shipment
+
+    @abstractmethod
+    def data_fingerprint(self) -> Fingerprint:
+        """Read all the data, and return the parts of the fingerprint that stand for its values."""
+
+    @abstractmethod
+    def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
+        """Repeat enough of what earlier attempts kept to name any model that has changed since.
+
+        ``finished`` is the result, if an earlier attempt got that far.
+        """
+
+    @abstractmethod
+    def region_tasks(self) -> RegionTasks:
+        """Return the tasks that finish the job. A run in memory calls only this."""
 
 
 class Job(ABC):
-    """All that the pipeline knows of a run. By default a job reads its own rows, and no store."""
+    """A checked call: a question put to points, or a map."""
 
-    question: Question
-    runners: Sequence[Runner]
-    width: int  # a model's outputs
-    sizes: dict[str, int]  # of the result's dimensions
-    arrays: Mapping[str, Any] = {}  # of the store, whose rows the pipeline brings to each span
-    labels = np.empty(0, np.int64)  # of those rows
-    unit = "predictions"  # what `predictions_in` counts
-    scheme = 2  # of its fingerprint and cubes; a run of another scheme is never resumed
-    processes: Any = None  # that help this one, during a run on local threads
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"arrays": None, "processes": None}
-
-    @property
-    @abstractmethod
-    def variables(self) -> Variables:
-        """What `reduce` returns."""
-
-    @property
-    def large(self) -> list[str]:
-        """The variables that a run with ``out`` writes region by region, and never holds whole."""
-        return list(self.variables)
-
-    @property
-    def result_bytes(self) -> int:
-        return sum(
-            prod(self.shape(n, {})) * np.dtype(self.variables[n][1]).itemsize for n in self.large
-        )
-
-    def place(self, name: str, region: Region) -> tuple[slice, ...]:
-        return tuple(region.get(dim, slice(None)) for dim in self.variables[name][0])
-
-    def shape(self, name: str, region: Region) -> tuple[int, ...]:
-        cuts = zip(self.variables[name][0], self.place(name, region), strict=True)
-        return tuple(len(range(self.sizes[dim])[cut]) for dim, cut in cuts)
-
-    def cube_dtype(self, model: int) -> np.dtype:
-        return self.runners[model].reference.dtype
+    schema: Schema
+    scheme: ClassVar[int]  # of its fingerprint and kept files; another scheme is never resumed
 
     @abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """The parts of the run's fingerprint, besides the models and the store's values."""
+    def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
+        """Cut up the work. With ``checkpoints``, cut it so that a killed run loses little."""
 
     @abstractmethod
-    def spans(self, workers: int, checkpoints: bool) -> list[Span]: ...
+    def fingerprint(self) -> Fingerprint:
+        """Return what must be the same for a run to resume, apart from the data's values."""
 
     @abstractmethod
-    def predictions_in(self, span: Span) -> int: ...
-
-    def rows_of(self, span: Span) -> np.ndarray:
-        """The rows of the store that a span reads."""
-        return np.empty(0, np.intp)
-
-    def scored_pool(self, span: Span, take: Take) -> Pool:
-        """The rows that it predicts, without their donors, for a job that has `arrays`."""
-        raise NotImplementedError
+    def attempt(self, workplace: Workplace) -> Attempt: ...
 
     @abstractmethod
-    def predict(self, span: Span, take: Take, tick: Tick) -> Iterator[Cube]:
-        """The cube of each of a span's models."""
+    def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
+        """Label the variables, of which those that are on disk are absent.
 
-    @abstractmethod
-    def answer(self, model: int, pool: Pool) -> Cube:
-        """The part of `predict` that calls a model, which a helping process may do."""
-
-    @abstractmethod
-    def chunks(self, workers: int) -> dict[str, int]:
-        """The size of a region, which is also a chunk of each large variable on disk."""
-
-    @abstractmethod
-    def needs(self, region: Region, spans: Sequence[Span]) -> tuple[int, list[Span]]:
-        """The model whose cubes a region is reduced from, and the spans that give them."""
-
-    @abstractmethod
-    def reduce(self, region: Region, cases_of: Read, total: Total) -> dict[str, np.ndarray]:
-        """A region of each variable, given a way to read its cubes, joined along their rows."""
-
-    @abstractmethod
-    def result(self, values: dict[str, Any]) -> xr.Dataset:
-        """Label the variables. They may be lazy, and those that are on disk are absent."""
+        ``notes`` are those of all the pieces, or None if the values are lazy.
+        """

@@ -1,4 +1,4 @@
-"""Rows on their way to a model: a pool of the store's values, then a feed of its arguments."""
+"""Rows on their way to a model: a pool of the store's values, and then a feed of its arguments."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -11,6 +11,9 @@ import pandas as pd
 
 Layout: TypeAlias = Literal["channels_first", "channels_last", "table"]
 Argument: TypeAlias = np.ndarray | pd.DataFrame
+# Some rows of each array and column that the models read, by its name in the store. A column may
+# be one of pandas' own arrays, and a whole array may be dask's.
+StoreArrays: TypeAlias = Mapping[str, Any]
 
 # A route calls this after each batch with the number of swapped predictions it made. It moves the
 # progress bar, and raises once the run has been interrupted.
@@ -29,14 +32,14 @@ Swap: TypeAlias = tuple[int, ...]  # the numbers of the units that a row takes f
 
 
 def no_tick(count: int) -> None:
-    """For predictions that no bar counts."""
+    """Stand in for a `Tick`, for predictions that no bar counts."""
 
 
 @dataclass(frozen=True)
 class Pool:
     """What a task is handed: some rows of the store, followed by the rows that donate to them."""
 
-    values: Mapping[str, Any]  # of each array and column that the models read, unscaled
+    values: StoreArrays  # unscaled
     donors: np.ndarray  # (draw, row) positions in the values
     rows: np.ndarray  # positions in the store, of the rows to predict
     labels: np.ndarray  # their `point` labels
@@ -45,41 +48,65 @@ class Pool:
     totals: Counter[str] = field(default_factory=Counter)  # summed over a model's tasks
 
     @classmethod
-    def among(cls, values: Mapping[str, Any], rows: Any, labels: Any, draws: int = 1) -> "Pool":
-        """A trial pool, whose rows donate to each other."""
-        steps = len(rows) // 2 + np.arange(draws)[:, None]
-        return cls(values, (np.arange(len(rows)) + steps) % len(rows), rows, labels)
+    def among(
+        cls, values: StoreArrays, rows: np.ndarray, labels: np.ndarray, draws: int = 1
+    ) -> "Pool":
+        """Make a pool for a trial, whose rows donate to each other."""
+        steps_to_donor = len(rows) // 2 + np.arange(draws)[:, None]
+        donors = (np.arange(len(rows)) + steps_to_donor) % len(rows)
+        return cls(values, donors, rows, labels)
 
     @classmethod
-    def alone(cls, values: Mapping[str, Any], rows: Any, labels: Any) -> "Pool":
-        """A pool that has no donors."""
+    def alone(cls, values: StoreArrays, rows: np.ndarray, labels: np.ndarray) -> "Pool":
+        """Make a pool that has no donors."""
         return cls(values, np.empty((0, len(rows)), np.intp), rows, labels)
 
     def metered(self, tick: Tick) -> "Pool":
-        """The same rows for one model, with its own count of the work."""
+        """Return the same rows, with their own tick and fresh totals."""
         return replace(self, tick=tick, totals=Counter())
 
-    def donated_by(self, values: Mapping[str, Any], donors: np.ndarray) -> "Pool":
-        """The same rows with made-up donors, such as means: positions among these values."""
-        size = len(self.rows)
-        joined = {name: _joined(own[:size], values[name]) for name, own in self.values.items()}
-        return replace(self, values=joined, donors=donors + size)
+    def subset(self, positions: np.ndarray) -> "Pool":
+        """Return the pool of some of the rows to predict, with just their donors."""
+        needed, donors = pool_of(positions, self.donors[:, positions])
+        values = {name: array[needed] for name, array in self.values.items()}
+        rows, labels = self.rows[positions], self.labels[positions]
+        return replace(self, values=values, donors=donors, rows=rows, labels=labels)
+
+    def donated_by(self, values: StoreArrays, donors: np.ndarray) -> "Pool":
+        """Return the same rows with made-up donors, such as means.
+
+        ``donors`` are (draw, row) positions among the made-up ``values``.
+        """
+        row_count = len(self.rows)
+        joined = {
+            name: _joined(array[:row_count], values[name]) for name, array in self.values.items()
+        }
+        return replace(self, values=joined, donors=donors + row_count)
+
+    def count_predictions(self, asked: int = 0, by_shortcut: int = 0) -> None:
+        """Add to the totals that tell which route made most of a model's predictions."""
+        self.totals.update(asked=asked, by_shortcut=by_shortcut)
 
 
-def row_bytes(arrays: Mapping[str, Any]) -> int:
-    """Of one row of some arrays and columns of the store."""
-    return sum(prod(a.shape[1:]) * getattr(a.dtype, "itemsize", 8) for a in arrays.values())
+def row_bytes(arrays: StoreArrays) -> int:
+    """Return the size of one row of some arrays and columns of the store."""
+    total = 0
+    for array in arrays.values():
+        value_bytes = getattr(array.dtype, "itemsize", 8)  # some of pandas' dtypes have no size
+        total += prod(array.shape[1:]) * value_bytes
+    return total
 
 
-def _joined(own: Any, more: Any) -> Any:
-    if isinstance(own, np.ndarray) and isinstance(more, np.ndarray):
-        return np.concatenate([own, more])
-    return pd.concat([pd.Series(own), pd.Series(more)]).values
+def _joined(first_rows: Any, last_rows: Any) -> Any:
+    """Join two NumPy or pandas arrays along their rows."""
+    if isinstance(first_rows, np.ndarray) and isinstance(last_rows, np.ndarray):
+        return np.concatenate([first_rows, last_rows])
+    return pd.concat([pd.Series(first_rows), pd.Series(last_rows)]).values
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Rows to predict, followed by the other rows that donate to them.
+    """A pool as the model's own arguments: rows to predict, and then the rows that donate to them.
 
     The arguments are exactly what the model takes, scaled and in its layout, and must not be
     edited. A row that is alone is its own donor.
@@ -87,7 +114,7 @@ class Feed:
 
     arguments: tuple[Argument, ...]
     channel_axes: tuple[int, ...]  # for each argument; rows stand in if a raster has no channels
-    donors: np.ndarray  # (draw, row) positions in the arguments; mostly row + a small step
+    donors: np.ndarray  # (draw, row) positions in the arguments
 
     @property
     def draws(self) -> int:
@@ -99,13 +126,16 @@ class Feed:
         return self.donors.shape[1]
 
     def subset(self, rows: np.ndarray, draws: slice = slice(None)) -> "Feed":
-        """The feed of these rows and their donors."""
-        pool, donors = pool_of(rows, self.donors[draws, rows])
-        arguments = tuple(argument.take(pool, axis=0) for argument in self.arguments)
+        """Return the feed of these rows, with their donors in these draws."""
+        needed, donors = pool_of(rows, self.donors[draws, rows])
+        arguments = tuple(argument.take(needed, axis=0) for argument in self.arguments)
         return Feed(arguments, self.channel_axes, donors)
 
 
 def pool_of(rows: np.ndarray, donors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows followed by their other donors, and each donor's position in that list."""
-    positions, pool = pd.factorize(np.concatenate([rows, donors.ravel()]))
-    return pool, positions[len(rows) :].reshape(donors.shape)
+    """List some rows followed by their other donors, and find each donor's position in that list.
+
+    ``donors`` is (draw, row), and so are the positions.
+    """
+    positions, listed_rows = pd.factorize(np.concatenate([rows, donors.ravel()]))
+    return listed_rows, positions[len(rows) :].reshape(donors.shape)

@@ -16,10 +16,10 @@ from patchimp._maps.covariates import Covariates
 from patchimp._maps.explainer import Explainer
 from patchimp._maps.job import MapJob
 from patchimp._methods import Shapley
-from patchimp._methods.question import Study
 from patchimp._methods.shapley.attribution import Attribution
+from patchimp._methods.study import Study
 from patchimp._planning.given_models import named_models
-from patchimp._planning.plan import check_accelerate, make_study, try_models
+from patchimp._planning.plan import CallOptions, make_study
 from patchimp._store.data import as_store
 from patchimp._store.layout import MAIN_ARRAY
 
@@ -49,7 +49,7 @@ def plan_map(
         )
     if method.metric is not None:
         raise PatchimpError("A map has no observations to score. Leave out Shapley's `metric`.")
-    check_accelerate(accelerate)
+    CallOptions(accelerate=accelerate)
     store = as_store(store)
     # Every model is explained against one background, whatever rows it is scored on elsewhere.
     named = {
@@ -57,9 +57,11 @@ def plan_map(
         for name, model in named_models(models).items()
     }
     background = _sample(store, method.seed) if rows is None else select_rows(store, rows)
-    study = make_study(named, store, False, rows=background, scores=False, **options)
+    # Whatever its size, so that a small part of a map equals the same cells of the whole.
+    call = CallOptions(rows=background, accelerate="always" if accelerate else False, **options)
+    study = make_study(named, store, call, needs_target=False, is_scored=False)
     _check_one_space(study)
-    covers = _narrow(study)
+    study, covers = _narrowed(study)
     _check_fits(study)
     covariates = Covariates(store, covers, study.points, rasters, constants, time)
     if time is not None and not covariates.is_dated:
@@ -70,8 +72,6 @@ def plan_map(
     area = Area.of(covariates.from_rasters[0].layers.stack, bounds, step)
 
     question = cast(Attribution, method.question(study))
-    # Whatever its size, so that a small part of a map equals the same cells of the whole.
-    try_models(question, accelerate and "always")
     explainer = Explainer(question, covariates.background, question.labels[study.points])
     return MapJob(question, covariates, explainer, area)
 
@@ -84,18 +84,20 @@ def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
     return np.isin(labels, np.random.default_rng([seed, 6]).permutation(np.sort(labels))[:count])
 
 
-def _narrow(study: Study) -> dict[str, Part]:
-    """Have the runners read from the parts that cover them, so that no idle cell is ever cut."""
-    covers = covering_parts(part for runner in study.runners for part in runner.inputs.parts)
-    for runner in study.runners:
-        sample = {name: covers[name].select(own) for name, own in runner.sample.values.items()}
-        runner.inputs = narrowed(runner.inputs, covers)
-        runner.sample = replace(runner.sample, values=sample)
-    return dict(sorted(covers.items(), key=lambda item: item[0] != MAIN_ARRAY))
+def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:
+    """Have the models read from the parts that cover them, so that no idle cell is ever cut."""
+    covers = covering_parts(part for bound in study.models for part in bound.inputs.parts)
+    models = []
+    for bound in study.models:
+        values = {name: covers[name].select(array) for name, array in bound.sample.values.items()}
+        sample = replace(bound.sample, values=values)
+        models.append(replace(bound, inputs=narrowed(bound.inputs, covers), sample=sample))
+    main_array_first = dict(sorted(covers.items(), key=lambda item: item[0] != MAIN_ARRAY))
+    return replace(study, models=models), main_array_first
 
 
 def _check_one_space(study: Study) -> None:
-    spaces = {runner.scale.name or "none" for runner in study.runners}
+    spaces = {runner.scale.name or "none" for runner in study.models}
     if len(spaces) > 1:
         raise PatchimpError(
             f"The models have the transforms {listing(sorted(spaces))}, so their attributions are "
@@ -104,7 +106,7 @@ def _check_one_space(study: Study) -> None:
 
 
 def _check_fits(study: Study) -> None:
-    size = len(study.points) * max(runner.inputs.row_bytes for runner in study.runners)
+    size = len(study.points) * max(runner.inputs.row_bytes for runner in study.models)
     if size > _MOST_BACKGROUND_BYTES:
         raise PatchimpError(
             f"The {len(study.points):,} background points would take {format_bytes(size)}, and the "

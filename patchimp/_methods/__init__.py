@@ -10,6 +10,10 @@ from patchimp._methods.shapley import Shapley
 
 # By the name of its section in a job file.
 METHODS: dict[str, type[Method]] = {
-    own.__name__.lower(): own
-    for own in (Permutation, Context, Conditional, Refit, Shapley, Effects)
+    "permutation": Permutation,
+    "context": Context,
+    "conditional": Conditional,
+    "refit": Refit,
+    "shapley": Shapley,
+    "effects": Effects,
 }

@@ -10,10 +10,11 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError, unknown, whole_number
 from patchimp._inputs.parts import Part
-from patchimp._inputs.units import Unit, ring_numbers
-from patchimp._methods.question import Question, Study
+from patchimp._inputs.units import Features, Unit, ring_numbers
+from patchimp._methods.question import Question
 from patchimp._methods.result import text
 from patchimp._methods.skill import SkillLost
+from patchimp._methods.study import Study
 from patchimp._methods.swapping import Swapping
 
 
@@ -61,16 +62,19 @@ class Context(Swapping):
                 "`rings` must map names to ring numbers, such as {'near': [0, 1], 'far': [2, 3]}, "
                 f"not {self.rings!r}."
             )
-        self._set("rings", {str(name): _ring_list(name, own) for name, own in self.rings.items()})
+        checked = {str(name): _ring_list(name, rings) for name, rings in self.rings.items()}
+        self._set("rings", checked)
 
     def question(self, study: Study) -> Question:
-        return _Places(self, study)
+        return _SwapsByPlace(self, study)
 
-    def _what(self) -> str:
-        return f"context by {'feature and ' * bool(self.per_feature)}{self.by}{self._where()}"
+    def _title(self) -> str:
+        parts = f"feature and {self.by}" if self.per_feature else self.by
+        return f"context by {parts}{self._donors_phrase()}"
 
 
 def _ring_list(name: str, rings: Any) -> tuple[int, ...]:
+    """Check the ring numbers that the user gave under one name, and return them sorted."""
     listed = rings if pd.api.types.is_list_like(rings) else [rings]
     numbers = sorted({whole_number(f"A ring of {name!r}", ring, least=0) for ring in listed})
     if not numbers:
@@ -82,68 +86,81 @@ def _ring_list(name: str, rings: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class _Place(Unit):
-    cells: int = 0
-    place: str = ""
-    feature: str = ""
+    """A unit that is a place in the patch: some rings, or one of the model's inputs."""
+
+    cells: int = 0  # in one channel
+    place: str = ""  # its name, without the feature's
+    feature: str = ""  # the one feature that is swapped there, if not all
 
 
-class _Places(SkillLost):
+class _SwapsByPlace(SkillLost[Context]):
     def __init__(self, method: Context, study: Study) -> None:
         if method.by == "ring":
-            windows = [part for runner in study.runners for part in runner.inputs.with_rings]
-            places = _by_ring(windows, method.rings, each_ring=not method.per_feature)
+            windows = [part for bound in study.models for part in bound.inputs.with_rings]
+            places = _ring_places(windows, method.rings, each_ring=not method.per_feature)
         else:
-            places = _by_window([part for runner in study.runners for part in runner.inputs.parts])
-        features = study.features
-        if not method.per_feature:
-            features = {"": tuple(channel for own in features.values() for channel in own)}
-        self.places = [
-            replace(
-                place,
-                name=f"{feature}: {place.name}" if feature else place.name,
-                channels=channels,
-                feature=feature,
-            )
-            for feature, own in features.items()
-            for place in places
-            if (channels := place.channels.intersection(own))
-        ]
+            places = _window_places([part for bound in study.models for part in bound.inputs.parts])
+        self.places = _with_features(places, study.features, method.per_feature)
         if not self.places:
             raise PatchimpError("None of `features` has a patch. Name one that is a raster.")
         super().__init__(method, study, self.places)
 
-    def settings(self) -> dict[str, Any]:
-        channels = {"": sorted(set().union(*(place.channels for place in self.places)))}
-        return super().settings() | ({} if self.method.per_feature else {"channels": channels})
+    def settings(self) -> dict[str, object]:
+        settings = super().settings()
+        if not self.method.per_feature:  # every place swaps the same channels, so list them once
+            channels = {channel for place in self.places for channel in place.channels}
+            settings["channels"] = {"": sorted(channels)}
+        return settings
 
     def coordinates(self) -> dict[str, Any]:
-        coords: dict[str, Any] = {
+        by_place: dict[str, Any] = {
             "cells": [place.cells for place in self.places],
             "place": text(place.place for place in self.places),
             "swapped": text(place.feature for place in self.places),
         }
         if self.method.by == "ring":
-            coords["ring_from"] = [min(place.rings or ()) for place in self.places]
-            coords["ring_to"] = [max(place.rings or ()) for place in self.places]
-        return super().coordinates() | {name: ("feature", own) for name, own in coords.items()}
+            by_place["ring_from"] = [min(place.rings or ()) for place in self.places]
+            by_place["ring_to"] = [max(place.rings or ()) for place in self.places]
+        coords = {name: ("feature", labels) for name, labels in by_place.items()}
+        return super().coordinates() | coords
 
 
-def _by_ring(
+def _with_features(places: Sequence[_Place], features: Features, per_feature: bool) -> list[_Place]:
+    """Narrow each place to the channels of each feature in turn, or of all the features at once."""
+    if not per_feature:
+        all_channels = [channel for channels in features.values() for channel in channels]
+        features = {"": tuple(all_channels)}
+    narrowed = []
+    for feature, feature_channels in features.items():
+        for place in places:
+            channels = place.channels.intersection(feature_channels)
+            if channels:
+                name = f"{feature}: {place.name}" if feature else place.name
+                narrowed.append(replace(place, name=name, channels=channels, feature=feature))
+    return narrowed
+
+
+def _ring_places(
     windows: Sequence[Part], rings: Mapping[str, Sequence[int]] | None, each_ring: bool
 ) -> list[_Place]:
-    """The named rings; by default the centre, perhaps each ring, and all but the centre."""
-    numbers = ring_numbers(max((window.shape for window in windows), key=prod, default=(1, 1)))
-    outermost = int(numbers.max())
+    """Make a place of each named set of rings in the models' windows.
+
+    By default the sets are the centre, each ring if ``each_ring``, and all but the centre.
+    """
+    largest_shape = max((window.shape for window in windows), key=prod, default=(1, 1))
+    ring_of_cell = ring_numbers(largest_shape)
+    outermost = int(ring_of_cell.max())
     if not outermost:
         raise PatchimpError(
             "Context(by='ring') needs a model that takes a window of more than one cell. "
             "Use Permutation, or Context(by='window')."
         )
     if rings is None:
-        outer = range(1, outermost + 1)
-        single = {f"ring {ring}": [ring] for ring in outer if each_ring}
-        rings = {"centre": [0], **single, "all but centre": outer}
-    channels = frozenset().union(*(window.channels for window in windows))
+        outer_rings = range(1, outermost + 1)
+        single_rings = {f"ring {ring}": [ring] for ring in outer_rings} if each_ring else {}
+        rings = {"centre": [0], **single_rings, "all but centre": outer_rings}
+
+    channels = frozenset(channel for window in windows for channel in window.channels)
     places = []
     for name, members in rings.items():
         if max(members) > outermost:
@@ -151,15 +168,20 @@ def _by_ring(
                 f"{name!r} lists ring {max(members)}, but the largest window that a model takes "
                 f"ends at ring {outermost}. List rings from 0 to {outermost}."
             )
-        cells = int(np.isin(numbers, members).sum())
+        cells = int(np.isin(ring_of_cell, members).sum())
         places.append(_Place(name, channels, rings=tuple(members), cells=cells, place=name))
     return places
 
 
-def _by_window(parts: Sequence[Part]) -> list[_Place]:
-    """Each input whole."""
+def _window_places(parts: Sequence[Part]) -> list[_Place]:
+    """Make a place of each of the models' inputs. Inputs that share a name are one place."""
     places: dict[str, _Place] = {}
-    for name, shape, channels in ((p.name, p.shape, frozenset(p.channels)) for p in parts):
-        channels |= places[name].channels if name in places else frozenset()
-        places[name] = _Place(name, channels, part=name, cells=prod(shape[-2:]), place=name)
+    for part in parts:
+        channels = frozenset(part.channels)
+        if part.name in places:
+            channels |= places[part.name].channels
+        cells = prod(part.shape[-2:])
+        places[part.name] = _Place(
+            part.name, channels, part=part.name, cells=cells, place=part.name
+        )
     return list(places.values())

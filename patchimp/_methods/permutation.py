@@ -9,9 +9,10 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._inputs.pool import Pool
 from patchimp._methods.donors import Donors, given_donors
-from patchimp._methods.question import Question, Study
+from patchimp._methods.question import Question
 from patchimp._methods.skill import SkillLost
-from patchimp._methods.swapping import Swapping, own_copy
+from patchimp._methods.study import Study
+from patchimp._methods.swapping import Swapping, private_copy
 from patchimp._methods.training_means import training_means
 
 
@@ -27,9 +28,9 @@ class Permutation(Swapping):
     draws
         How many donors each point meets, one after another.
     within
-        Where donors come from: anywhere (None), square blocks of this size (``"10 km"``, or a
-        number in the units of ``x`` and ``y``), the classes of this column, or one label for each
-        point of the store.
+        Where donors come from: any scored point (None), square blocks of this size (``"10 km"``,
+        or a number in the units of ``x`` and ``y``), the classes of this column, or one label for
+        each point of the store.
     fill
         ``"mean"`` sets the feature to its training mean instead, in a single draw. It excludes
         ``within`` and ``donors``.
@@ -39,7 +40,7 @@ class Permutation(Swapping):
         ``log_loss`` for more. For numbers it is ``rmse_transform`` if all models share a
         transform, and otherwise ``rmse``, which ``"auto"`` always takes for numbers.
     seed
-        Donors depend on it and on the scored rows, and on nothing else.
+        Donors depend on it and on the rows that a model's family scores, and on nothing else.
     donors
         Your own (draw, point) array of ``point`` labels, with a column for each scored row or for
         each row of the data; or a DataArray with a ``point`` coordinate.
@@ -69,6 +70,7 @@ class Permutation(Swapping):
             self._take_donors()
 
     def _take_donors(self) -> None:
+        """Check the user's own donors, keep a (draw, point) copy, and count the draws."""
         if self.within is not None:
             raise PatchimpError("`donors` already says who donates. Drop it, or drop `within`.")
         array = np.asarray(self.donors)
@@ -77,7 +79,7 @@ class Permutation(Swapping):
                 "`donors` must be a (draw, point) array of integer `point` labels, not "
                 f"{array.dtype} shaped {array.shape}."
             )
-        donors = own_copy(self.donors)
+        donors = private_copy(self.donors)
         if isinstance(donors, xr.DataArray) and "point" in donors.dims:
             donors = donors.transpose(..., "point")
         self._set("donors", donors)
@@ -88,36 +90,38 @@ class Permutation(Swapping):
             return _MeanFill(self, study)
         return SkillLost(self, study) if self.donors is None else _GivenDonors(self, study)
 
-    def _what(self) -> str:
+    def _title(self) -> str:
         if self.fill == "mean":
             return "mean fill"
-        given = self.donors is not None
-        return "permutation with given donors" if given else f"permutation{self._where()}"
+        if self.donors is not None:
+            return "permutation with given donors"
+        return f"permutation{self._donors_phrase()}"
 
 
-class _GivenDonors(SkillLost):
+class _GivenDonors(SkillLost[Permutation]):
     def donors(self, rows: np.ndarray) -> Donors:
-        labels = self.study.store.variables["point"].values
-        return given_donors(self.method.donors, rows, self.study.points, labels)
+        return given_donors(self.method.donors, rows, self.study.points, self.study.labels)
 
 
-class _MeanFill(SkillLost):
+class _MeanFill(SkillLost[Permutation]):
+    """Every row's donor is one made-up row, which holds the model's training means."""
+
     def __init__(self, method: Permutation, study: Study) -> None:
         super().__init__(method, study)
-        self.means = [training_means(study, model) for model in range(len(self.runners))]
+        self.mean_rows = [training_means(study, model) for model in range(len(self.models))]
 
     def donors(self, rows: np.ndarray) -> Donors:
         return Donors.none(rows)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
-        means = pool.donated_by(self.means[model], np.zeros((1, len(pool.rows)), np.intp))
+        donors = np.zeros((1, len(pool.rows)), np.intp)
         try:
-            return self.runners[model].predict(means)
+            return self.runners[model].predict(pool.donated_by(self.mean_rows[model], donors))
         except PatchimpError:
             raise
         except (ValueError, LookupError) as error:  # it has already predicted real rows
             raise PatchimpError(
-                f"Model {self.runners[model].name!r} failed once a feature was set to its mean, "
+                f"Model {self.models[model].name!r} failed once a feature was set to its mean, "
                 f"with {type(error).__name__}: {error}\nIf a column holds class codes, give it "
                 "the dtype 'category', which is held at its commonest class; or leave it out "
                 "with `features`; or drop fill='mean'."

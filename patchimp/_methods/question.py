@@ -2,88 +2,111 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import xarray as xr
 
+from patchimp._core.threads import one_thread
 from patchimp._inputs.pool import Pool
-from patchimp._inputs.units import Features, Unit
+from patchimp._inputs.units import Unit
 from patchimp._methods.donors import Donors, draw_donors
-from patchimp._models.model import Model
-from patchimp._models.observed import Targets
+from patchimp._methods.study import Study
 from patchimp._routes.runner import Runner
+from patchimp._routes.trial import try_model
 
-# Gives some cases of one model as (case, row, output), for all of its scored rows in order.
-Read: TypeAlias = Callable[[slice], np.ndarray]
-Total: TypeAlias = Callable[[str], Any]  # gives one of `Pool.totals`, over all of a model's rows
 Variables: TypeAlias = dict[str, tuple[tuple[str, ...], Any]]  # dimensions and dtype, by name
 Reduced: TypeAlias = dict[str, xr.Variable]  # their values for all models and features
 
 
+class Settings(Protocol):
+    """What a question needs of the `Method` that asks it."""
+
+    def settings(self) -> dict[str, object]: ...
+
+    def describe(self, ranked_by: str | None) -> str: ...
+
+
+MethodType = TypeVar("MethodType", bound=Settings)
+
+
 @dataclass(frozen=True)
-class Study:
-    """A checked call: its data, its features, and its models, which have not been called yet."""
+class Slab:
+    """Some features of one model, whose cases one task reduces to their part of the result."""
 
-    store: xr.Dataset
-    arrays: Mapping[str, Any]  # the store's variables that the models read
-    targets: Targets  # all missing, where the method needs none and none was given
-    features: Features
-    models: Sequence[Model]
-    runners: Sequence[Runner]  # for each model
-    points: np.ndarray  # the positions in the store that any model is scored on, sorted
-    n_in_sample: Sequence[int]  # for each model
-    other_features: Features = field(default_factory=dict)  # those that `features=` left out
-
-    @property
-    def families(self) -> list[str]:
-        """The family of each model, if any has one. A model that has none is its own."""
-        pairs = zip(self.models, self.runners, strict=True)
-        own = [str(model.family or runner.name) for model, runner in pairs]
-        return own if any(model.family is not None for model in self.models) else []
+    model: int
+    features: slice
+    # Gives some of the model's cases as (case, row, output), for all its predicted rows in order.
+    read: Callable[[slice], np.ndarray]
+    # Gives one of `Pool.totals`, summed over all the model's pools.
+    total: Callable[[str], Any]
+    # Small findings that are no part of the result. What is appended reaches `Question.warn`.
+    notes: list[object] = field(default_factory=list)
 
     @property
-    def ensemble_weights(self) -> list[float] | None:
-        """The weight of each model, if any has one."""
-        weights = [float(model.ensemble_weight) for model in self.models]
-        return None if set(weights) == {1} else weights
+    def is_first(self) -> bool:
+        """Whether it is the slab that gives the model's variables that have no features."""
+        return self.features.start == 0
 
 
-class Question:
+class Question(Generic[MethodType]):
     """A method put to one study. The defaults swap each feature with each donor.
 
     The engine has it `predict` some cases for each pool of rows, then `reduce` all the rows' cases
-    to variables, a model and a slab of features at a time, and last `finish` them. The first two
-    run on workers, which get all of it but the `study`.
+    to variables, a slab at a time, and last `finish` them. The first two run on workers, which get
+    all of it but the `study`. Models are known by their number.
+
+    Case 0 is a model's baseline: its prediction for the row as it is.
     """
 
     ranked_by: str  # what a summary shows unless told otherwise
     result_kind = "plain"  # the name of the kind in `_report` that ranks and draws its result
     cases_at_once: int | None = None  # set it to have tasks share out the cases, and not the rows
-    allows_helpers = True  # whether other processes may take tasks, unasked
+    checks_kept_work = True  # False if the user vouches for work that cannot be repeated exactly
 
-    def __init__(self, method: Any, study: Study, units: Sequence[Unit] | None = None) -> None:
-        self.method, self.study = method, study
-        self.runners, self.targets = study.runners, study.targets
-        self.units = units or [Unit(name, frozenset(own)) for name, own in study.features.items()]
-        self.names = [unit.name for unit in self.units]  # the result's `feature` coordinate
+    def __init__(
+        self, method: MethodType, study: Study, units: Sequence[Unit] | None = None
+    ) -> None:
+        self.method = method
+        self.study = study
+        self.models = study.models
+        self.targets = study.targets
+        if units is None:
+            units = [Unit(name, frozenset(channels)) for name, channels in study.features.items()]
+        self.units = units
+        self.names = [unit.name for unit in units]  # the result's `feature` coordinate
         self.draws: int = getattr(method, "draws", 1)
+        self.width = self.models[0].outputs.width  # how many outputs a model gives for a row
         # The last dimension, if any, of a variable by target and of one by output.
-        self.by_target = ("target",) * (len(self.targets.names) > 1)
+        self.by_target: tuple[str, ...] = ("target",) if len(self.targets.names) > 1 else ()
         self.by_output = ("label",) if self.targets.kind == "multiclass" else self.by_target
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"study": None}
 
-    def prepare(self, accelerate: bool | str) -> None:
-        """Once every option has been checked and the models tried: choose their routes."""
-        for runner in self.runners:
-            asked = len(runner.rows) * self.predictions * bool(accelerate)
-            runner.prepare(self.units, np.inf if accelerate == "always" else asked)
+    @cached_property
+    def runners(self) -> list[Runner]:
+        """The runner of each model. Models are tried on first use, once all else is checked."""
+        with one_thread():  # as the run will call them
+            return [self.runner_for(model) for model in range(len(self.models))]
+
+    def runner_for(self, model: int) -> Runner:
+        """Try a model, and choose its route."""
+        if self.study.accelerate == "always":
+            predictions = np.inf
+        elif self.study.accelerate:
+            predictions = len(self.predicted_rows(model)) * self.predictions
+        else:
+            predictions = 0
+        return try_model(self.models[model], self.units, predictions)
+
+    def route_name(self, model: int) -> str:
+        return self.runners[model].route_name
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the models' predictions, once they have been tried."""
+        """The dtype that holds the predictions of every model."""
         return np.result_type(*(runner.reference for runner in self.runners))
 
     @property
@@ -93,69 +116,102 @@ class Question:
 
     @property
     def predictions(self) -> int:
-        """How many predictions that takes."""
+        """How many predictions the cases of one row take."""
         return self.cases
 
     @property
-    def shares_threads(self) -> bool:
-        """Whether the tasks of one process can work at once, or must take turns."""
-        return any(runner.adapter.thread_safe for runner in self.runners)
+    def takes_turns(self) -> bool:
+        """Whether `predict` runs code that threads may not share, such as the user's function."""
+        return any(runner.takes_turns for runner in self.runners)
 
     def cases_of(self, features: slice) -> slice:
-        """Where a slab's cases are, if the baseline comes first and each feature's draws follow."""
+        """Return where some features' cases are, if each one's draws follow the baseline."""
         return slice(1 + features.start * self.draws, 1 + features.stop * self.draws)
 
+    @cached_property
+    def family_rows(self) -> list[np.ndarray]:
+        """For each model, the sorted rows that its family is scored on. They are its donors."""
+        return self.study.rows_of_families()
+
+    def predicted_rows(self, model: int) -> np.ndarray:
+        """Return the sorted rows that `predict` gets for a model; by default those that it scores.
+
+        They may be any of its family's rows, as long as they include its own.
+        """
+        return self.models[model].rows
+
     def donors(self, rows: np.ndarray) -> Donors:
-        """Who donates to these rows of the store. Models with the same rows share them."""
+        """Choose who donates to these rows of the store, which are all of one family's."""
+        seed = getattr(self.method, "seed", 0)
         within = getattr(self.method, "within", None)
-        return draw_donors(self.study.store, rows, self.draws, self.method.seed, within)
+        return draw_donors(self.study.store, rows, self.draws, seed, within)
 
     def other_rows(self, model: int) -> np.ndarray:
-        """Further rows of the store that `predict` needs. They come last in each pool."""
+        """Return further rows of the store that `predict` needs. They come last in each pool."""
         return np.empty(0, np.intp)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
-        """The pool's cases, as (case, row, output). They are kept in the model's own dtype."""
+        """Return the pool's cases as (case, row, output). They are kept in the model's dtype."""
         return self.runners[model].predict(pool)
 
     def sizes(self) -> dict[str, int]:
-        """Of any dimensions besides model, feature, draw, point, target and label."""
+        """Return the size of any dimension besides model, feature, draw, point, target, label."""
         return {}
 
     def variables(self) -> Variables:
-        """What `reduce` returns. Each has the dimension ``model``."""
-        raise NotImplementedError
+        """Declare what `reduce` returns. Each variable has the dimension ``model``.
 
-    def reduce(
-        self, model: int, features: slice, read: Read, total: Total
-    ) -> Mapping[str, np.ndarray]:
-        """Each variable's values for one model and slab, with ``point`` over the model's rows.
-
-        Those with no ``feature`` dimension are taken from the first slab.
+        The engine adds ``baseline_prediction`` from case 0, unless it is declared here.
         """
         raise NotImplementedError
 
+    def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
+        """Return each variable's values for one slab, with ``point`` over the model's scored rows.
+
+        Those with no ``feature`` dimension are taken from the model's first slab.
+        """
+        raise NotImplementedError
+
+    def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        """Warn of anything that makes the result misleading. A lazy run does not call it.
+
+        ``notes`` is all that `reduce` appended to its slabs' notes.
+        """
+
     def finish(self, reduced: Reduced) -> Reduced:
-        """The result's variables. They may be lazy, and lack those by both feature and point."""
+        """Return the result's variables.
+
+        The reduced ones may be lazy, and with ``out`` they lack those by both feature and point.
+        """
         return reduced
 
     def coordinates(self) -> dict[str, Any]:
-        """Any besides those that every result has."""
+        """Return any coordinates besides those that every result has, as xarray takes them."""
         return {}
 
-    def recipes(self) -> dict[str, Any]:
-        """Any other values or code that must be the same for a run to resume, by their words."""
+    def first_case(self, result: xr.Dataset) -> xr.DataArray:
+        """Find case 0 in a finished result, as (model, point, ...), so that it can be checked."""
+        return result["baseline_prediction"]
+
+    def describe_change(self, model: int) -> str:
+        """Name what has changed, when a model does not repeat the work that was kept."""
+        return f"the predictions of model {self.models[model].name!r}"
+
+    def digests(self) -> dict[str, str | None]:
+        """Return a hash of any other data that decide the cases, by the words that name them.
+
+        A run is resumed only if they are the same.
+        """
         return {}
 
-    def settings(self) -> dict[str, Any]:
-        """What was asked for, as plain values."""
-        channels = {unit.name: sorted(unit.channels) for unit in self.units}
-        asked: dict[str, Any] = {
-            "target": self.targets.names,
-            "features": self.names,
-            "channels": channels,
-        }
-        families = {"families": self.study.families} if self.study.families else {}
-        if weights := self.study.ensemble_weights:
-            asked["ensemble_weight"] = weights
-        return self.method.settings() | asked | families
+    def settings(self) -> dict[str, object]:
+        """Return what was asked for, as plain values."""
+        settings = self.method.settings()
+        settings["target"] = self.targets.names
+        settings["features"] = self.names
+        settings["channels"] = {unit.name: sorted(unit.channels) for unit in self.units}
+        if self.study.ensemble_weights:
+            settings["ensemble_weight"] = self.study.ensemble_weights
+        if self.study.families:
+            settings["families"] = self.study.families
+        return settings

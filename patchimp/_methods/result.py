@@ -1,7 +1,7 @@
 """Label the outcome of a run as a plain Dataset. docs/results.md describes it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -14,7 +14,8 @@ from patchimp._core.columns import OWN_NAME, as_series, coordinates, table_colum
 from patchimp._core.names import SafeNames
 from patchimp._folders.version import FORMAT
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Reduced, Study
+from patchimp._methods.question import Question, Reduced
+from patchimp._methods.study import Study
 
 # Names that only some results use, and that a user's column may not take in any.
 _RESERVED = (
@@ -30,119 +31,146 @@ _RESERVED = (
 def labelled(
     question: Question, reduced: Reduced, donors: Sequence[Donors], routes: Sequence[str]
 ) -> xr.Dataset:
-    """The question's variables, with all that any result says of its models and points."""
+    """Join the question's variables with all that any result says of its models and points.
+
+    ``donors`` holds the donors of each model's scored rows, and ``routes`` each one's route.
+    """
     study, targets = question.study, question.targets
     observed = targets.observed[study.points]
+    if not question.by_target:
+        observed = observed[:, 0]
     finished = question.finish(reduced)
     variables = {
         **finished,
-        "observed": (
-            ("point", *question.by_target),
-            observed if question.by_target else observed[:, 0],
-        ),
+        "observed": (("point", *question.by_target), observed),
         "weight": ("point", targets.weights[study.points]),
-        **{name: ("model", own) for name, own in _of_models(study, donors, routes).items()},
-        **_donors(study, donors),
+        **_model_variables(study, donors, routes),
+        **_donor_variables(study, donors),
     }
-    coords = _coordinates(question) | question.coordinates()
-    on_disk = question.variables().keys() - reduced.keys()
-    dims = (str(dim) for own in finished.values() for dim in own.dims)
-    columns = _point_columns(study, {*variables, *coords, *on_disk, *dims})
+    coords = _usual_coordinates(question) | question.coordinates()
+
+    taken_names = {*variables, *coords, *question.variables()}
+    for variable in finished.values():
+        taken_names.update(map(str, variable.dims))
+    columns = _point_columns(study, taken_names)
     attrs = run_attributes(question) | {"kind": question.result_kind}
     return xr.Dataset(variables | columns, coords, attrs)
 
 
-def text(values: Any) -> np.ndarray:
-    """Labels as every file format holds them."""
-    return np.array([str(value) for value in values], object)
+def text(labels: Iterable[object]) -> np.ndarray:
+    """Return labels as an array of text that every file format can hold."""
+    return np.array([str(label) for label in labels], object)
 
 
-def _of_models(study: Study, donors: Sequence[Donors], routes: Sequence[str]) -> dict[str, Any]:
-    scales = [runner.scale for runner in study.runners]
-    low, high = np.array([scale.clip or (-np.inf, np.inf) for scale in scales], float).T
-    return {
-        "n_points": np.array([len(runner.rows) for runner in study.runners]),
-        "n_alone": np.array([own.n_alone for own in donors]),
+def _model_variables(
+    study: Study, donors: Sequence[Donors], routes: Sequence[str]
+) -> dict[str, tuple[str, np.ndarray]]:
+    """Return the variables that hold one fact about each model."""
+    scales = [bound.scale for bound in study.models]
+    clip_low, clip_high = np.array([scale.clip or (-np.inf, np.inf) for scale in scales], float).T
+    facts = {
+        "n_points": np.array([len(bound.rows) for bound in study.models]),
+        "n_alone": np.array([donors_of_model.n_alone for donors_of_model in donors]),
         "n_in_sample": np.array(study.n_in_sample),
         "route": text(routes),
         "transform": text(scale.name or "none" for scale in scales),
-        "clip_low": low,
-        "clip_high": high,
+        "clip_low": clip_low,
+        "clip_high": clip_high,
     }
+    return {name: ("model", by_model) for name, by_model in facts.items()}
 
 
-def _donors(study: Study, of_models: Sequence[Donors]) -> dict[str, Any]:
-    if not (draws := len(of_models[0].donors)):
+def _donor_variables(study: Study, donors: Sequence[Donors]) -> dict[str, Any]:
+    """Return each point's donor's label, and each model's median distance to its donors."""
+    draws = len(donors[0].donors)
+    if not draws:
         return {}
-    labels, xy = study.store.variables["point"].values, coordinates(study.store)
-    donor = np.full((len(of_models), draws, len(study.points)), -1, np.int64)
-    distance = np.full(len(of_models), np.nan)
-    place = np.zeros(len(labels), np.intp)
-    place[study.points] = np.arange(len(study.points))
-    for model, (rows, donors) in enumerate(of_models):
-        donor[model][:, place[rows]] = labels[donors]
-        if xy is not None:
-            steps = np.linalg.norm(xy[donors] - xy[rows], axis=-1)
-            steps = steps[(donors != rows) & np.isfinite(steps)]
-            distance[model] = np.median(steps) if steps.size else np.nan
-    variables: dict[str, Any] = {"donor": (("model", "draw", "point"), donor)}
-    return variables if xy is None else variables | {"donor_distance": ("model", distance)}
+    labels, xy = study.labels, coordinates(study.store)
+    place_in_result = np.zeros(len(labels), np.intp)
+    place_in_result[study.points] = np.arange(len(study.points))
+    donor_labels = np.full((len(donors), draws, len(study.points)), -1, np.int64)
+    for model, (rows, donor_rows) in enumerate(donors):
+        donor_labels[model][:, place_in_result[rows]] = labels[donor_rows]
+
+    variables: dict[str, Any] = {"donor": (("model", "draw", "point"), donor_labels)}
+    if xy is not None:
+        distances = [_median_distance(donors_of_model, xy) for donors_of_model in donors]
+        variables["donor_distance"] = ("model", np.array(distances))
+    return variables
+
+
+def _median_distance(donors: Donors, xy: np.ndarray) -> float:
+    """Return how far rows lie from their donors, given the (row, 2) coordinates of the store."""
+    distances = np.linalg.norm(xy[donors.donors] - xy[donors.rows], axis=-1)
+    distances = distances[(donors.donors != donors.rows) & np.isfinite(distances)]
+    return np.median(distances) if distances.size else np.nan
 
 
 def shared_coordinates(question: Question) -> dict[str, Any]:
-    """The features and the outputs, which a map has too."""
+    """Return the coordinates of the features and the outputs, which a map has too."""
     coords: dict[str, Any] = {"feature": text(question.names)}
     if question.by_target:
         coords["target"] = text(question.targets.names)
     if "label" in question.by_output:
-        labels = question.targets.classes[0]
-        coords["label"] = text(labels) if isinstance(labels[0], str) else np.array(labels)
+        classes = question.targets.classes[0]
+        coords["label"] = text(classes) if isinstance(classes[0], str) else np.array(classes)
     return coords
 
 
-def _coordinates(question: Question) -> dict[str, Any]:
+def _usual_coordinates(question: Question) -> dict[str, Any]:
+    """Return the coordinates that every result at points has."""
     study, points = question.study, question.study.points
     coords: dict[str, Any] = {
-        "model": text(runner.name for runner in study.runners),
+        "model": text(bound.name for bound in study.models),
         **shared_coordinates(question),
         "draw": np.arange(question.draws),
-        "point": study.store.variables["point"].values[points],
+        "point": study.labels[points],
         "store_row": ("point", points),
     }
     if study.families:
         coords["family"] = ("model", text(study.families))
     if study.ensemble_weights:
         coords["ensemble_weight"] = ("model", study.ensemble_weights)
-    if (xy := coordinates(study.store)) is not None:
-        coords |= {"x": ("point", xy[points, 0]), "y": ("point", xy[points, 1])}
-    if (crs := study.store.variables.get("spatial_ref")) is not None:
-        coords["spatial_ref"] = ((), 0, dict(crs.attrs))
+    xy = coordinates(study.store)
+    if xy is not None:
+        coords["x"] = ("point", xy[points, 0])
+        coords["y"] = ("point", xy[points, 1])
+    if "spatial_ref" in study.store.variables:
+        coords["spatial_ref"] = ((), 0, dict(study.store.variables["spatial_ref"].attrs))
     return coords
 
 
-def _point_columns(study: Study, taken: set[str]) -> dict[str, xr.Variable]:
-    columns, names = {}, SafeNames(taken)
-    for name, key in table_columns(study.store).items():
-        saved = names.new(f"{name}_" if name in _RESERVED else name)
-        values = _savable_values(study.store.variables[key], study.points)
-        attrs = {} if saved == name else {OWN_NAME: name}
-        columns[saved] = xr.Variable(("point",), values, attrs, fastpath=True)
+def _point_columns(study: Study, taken_names: set[str]) -> dict[str, xr.Variable]:
+    """Copy the store's columns for the scored points, under names that are free and can be saved.
+
+    A column that had to be renamed keeps the user's name in an attribute.
+    """
+    safe_names = SafeNames(taken_names)
+    columns = {}
+    for users_name, name_in_store in table_columns(study.store).items():
+        saved_name = safe_names.new(f"{users_name}_" if users_name in _RESERVED else users_name)
+        values = _savable_values(study.store.variables[name_in_store], study.points)
+        attrs = {} if saved_name == users_name else {OWN_NAME: users_name}
+        columns[saved_name] = xr.Variable(("point",), values, attrs, fastpath=True)
     return columns
 
 
-def _savable_values(variable: xr.Variable, points: np.ndarray) -> np.ndarray:
-    if isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "bifM":
-        return variable.values[points]
-    values = as_series(variable).iloc[points]
+def _savable_values(column: xr.Variable, points: np.ndarray) -> np.ndarray:
+    """Return a column's values at some points as numbers, dates or text, which netCDF can hold."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "bifM":
+        return column.values[points]
+    values = as_series(column).iloc[points]
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
-    values = values.convert_dtypes() if values.dtype == object else values
+    if values.dtype == object:
+        values = values.convert_dtypes()
     if pd.api.types.is_numeric_dtype(values):
         return values.to_numpy(float, na_value=np.nan)
     return values.astype(object).where(values.notna(), "").astype(str).to_numpy(object)
 
 
 def run_attributes(question: Question) -> dict[str, Any]:
+    """Return the attributes that say how a result or a map was made."""
     return {
         "method": question.method.describe(question.ranked_by),
         "ranked_by": question.ranked_by,
@@ -158,7 +186,8 @@ def run_attributes(question: Question) -> dict[str, Any]:
 
 @cache
 def _versions() -> str:
+    """Return the versions of patchimp and its main dependencies, as JSON."""
     import dask
 
-    found = {module.__name__: module.__version__ for module in (np, pd, xr, dask)}
-    return json.dumps({"patchimp": version("patchimp"), **found})
+    dependencies = {module.__name__: module.__version__ for module in (np, pd, xr, dask)}
+    return json.dumps({"patchimp": version("patchimp"), **dependencies})

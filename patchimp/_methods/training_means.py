@@ -3,7 +3,7 @@
 Text and categories have no mean, and take their commonest training value.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -13,70 +13,91 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.rows import select_rows
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.parts import Part, channel_moments, read_parts
-from patchimp._methods.question import Study
+from patchimp._inputs.pool import StoreArrays
+from patchimp._methods.study import Study
 
 
-def training_means(study: Study, model: int) -> dict[str, Any]:
-    """One row of each of the study's arrays. What no feature covers is left as in a real row."""
-    runner, train = study.runners[model], study.models[model].train
-    swapped = {channel for own in study.features.values() for channel in own}
-    row = {name: values[:1].copy() for name, values in runner.sample.values.items()}
+def training_means(study: Study, model: int) -> StoreArrays:
+    """Make one row of each of the study's arrays, with a model's features at their means.
 
-    def training_cells(part: Part) -> Any:
-        rows = np.flatnonzero(select_rows(study.store, train, "train"))
-        return read_parts(study.store, [part.centre()], rows)[0]
-
-    for part in runner.inputs.parts:
-        wanted = np.array([channel in swapped for channel in part.channels])
-        if not wanted.any():
+    What no feature covers is left as it is in a real row.
+    """
+    bound = study.models[model]
+    measured = {channel for channels in study.features.values() for channel in channels}
+    row = {name: array[:1].copy() for name, array in bound.sample.values.items()}
+    for part in bound.inputs.parts:
+        is_measured = np.array([channel in measured for channel in part.channels])
+        if not is_measured.any():
             continue
         if not part.is_numeric:
-            if train is None:
-                raise PatchimpError(
-                    f"{part.name!r} holds text or categories, so it is held at its commonest "
-                    f"training value. Name the training rows of model {runner.name!r} with "
-                    "Model(train=...), or leave it out with `features`."
-                )
-            row[part.source][:] = _commonest(training_cells(part).ravel())
+            row[part.source][:] = _commonest_value(study, model, part)
             continue
-        means = np.full(len(wanted), np.nan) if part.fill is None else part.fill.copy()
-        if (lacking := wanted & np.isnan(means)).any():
-            if train is None:
-                raise PatchimpError(
-                    f"Holding a feature needs the training means of model {runner.name!r}. Give "
-                    "it Inputs(...).fit(store, train), Inputs(fill=...) or Model(train=...)."
-                )
-            own = part.only(lacking)
-            means[lacking] = channel_moments(own.centre(), training_cells(own))["mean"]
+        means = _channel_means(study, model, part, is_measured)
         if part.positions is None:
             row[part.source] = means
         else:
-            values = row[part.source].astype(np.promote_types(row[part.source].dtype, np.float32))
-            values[0, part.positions[wanted]] = means[wanted].reshape(-1, *[1] * len(part.shape))
-            row[part.source] = values
+            patch = row[part.source].astype(np.promote_types(row[part.source].dtype, np.float32))
+            cell_axes = [1] * len(part.shape)
+            patch[0, part.positions[is_measured]] = means[is_measured].reshape(-1, *cell_axes)
+            row[part.source] = patch
     return row
 
 
-def _commonest(values: Any) -> Any:
-    codes = pd.factorize(values, use_na_sentinel=not pd.isna(values).all())[0]
-    return values[(codes == np.bincount(codes[codes >= 0]).argmax()).argmax()]
+def _channel_means(study: Study, model: int, part: Part, is_needed: np.ndarray) -> np.ndarray:
+    """Return the training mean of each channel of a model's input that ``is_needed`` marks.
+
+    It is the input's own fill value if it has one, and otherwise measured on the training rows.
+    """
+    means = np.full(len(part.channels), np.nan) if part.fill is None else part.fill.copy()
+    is_lacking = is_needed & np.isnan(means)
+    if not is_lacking.any():
+        return means
+    if study.declared[model].train is None:
+        raise PatchimpError(
+            f"Holding a feature needs the training means of model {study.models[model].name!r}. "
+            "Give it Inputs(...).fit(store, train), Inputs(fill=...) or Model(train=...)."
+        )
+    lacking_part = part.only(is_lacking)
+    centres = _training_centres(study, model, lacking_part)
+    means[is_lacking] = channel_moments(lacking_part.centre(), centres)["mean"]
+    return means
+
+
+def _commonest_value(study: Study, model: int, part: Part) -> object:
+    """Return the commonest value of a column of text or categories in a model's training rows."""
+    if study.declared[model].train is None:
+        raise PatchimpError(
+            f"{part.name!r} holds text or categories, so it is held at its commonest "
+            f"training value. Name the training rows of model {study.models[model].name!r} with "
+            "Model(train=...), or leave it out with `features`."
+        )
+    values = _training_centres(study, model, part).ravel()
+    has_known_values = not pd.isna(values).all()
+    codes = pd.factorize(values, use_na_sentinel=has_known_values)[0]
+    commonest_code = np.bincount(codes[codes >= 0]).argmax()
+    return values[(codes == commonest_code).argmax()]
+
+
+def _training_centres(study: Study, model: int, part: Part) -> Any:
+    """Read an input's centre cells in a model's training rows, as a NumPy or pandas array."""
+    is_training = select_rows(study.store, study.declared[model].train, "train")
+    return read_parts(study.store, [part.centre()], np.flatnonzero(is_training))[0]
 
 
 def holding(
-    values: Mapping[str, Any],
-    inputs: BoundInputs,
-    channels: Collection[str],
-    row: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Rows of the store in which these channels are as in the made-up row."""
-    changed = dict(values)
+    arrays: StoreArrays, inputs: BoundInputs, channels: Collection[str], mean_row: StoreArrays
+) -> StoreArrays:
+    """Return some rows of the store with these channels as they are in the row of means."""
+    held = dict(arrays)
     for part in inputs.parts:
-        own, held = changed[part.source], row[part.source]
-        if not (wanted := np.array([channel in channels for channel in part.channels])).any():
+        is_held = np.array([channel in channels for channel in part.channels])
+        if not is_held.any():
             continue
+        array, means = held[part.source], mean_row[part.source]
         if part.positions is None:
-            changed[part.source] = held.take(np.zeros(len(own), np.intp))
+            held[part.source] = means.take(np.zeros(len(array), np.intp))
         else:
-            changed[part.source] = own = own.astype(held.dtype)
-            own[:, part.positions[wanted]] = held[:, part.positions[wanted]]
-    return changed
+            changed = array.astype(means.dtype)
+            changed[:, part.positions[is_held]] = means[:, part.positions[is_held]]
+            held[part.source] = changed
+    return held

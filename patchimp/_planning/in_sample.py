@@ -7,62 +7,80 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import warn
-from patchimp._core.rows import select_rows
+from patchimp._core.rows import Rows, select_rows
 from patchimp._core.strata import locations
-from patchimp._models.model import Model
-from patchimp._routes.runner import Runner
+from patchimp._routes.bound_model import BoundModel
 
 UNKNOWN = -1
 
 
 def count_in_sample(
-    store: xr.Dataset, model: Model, runner: Runner, targets: Mapping[str, pd.Series]
+    store: xr.Dataset, bound: BoundModel, train: Rows | None, targets: Mapping[str, pd.Series]
 ) -> int:
-    """How many scored rows the model was fitted on, with a warning if any."""
-    name, rows = runner.name, runner.rows
-    if model.train is None:
-        count = _count_in_own_data(store, runner, targets)
+    """Count the scored rows that a model was fitted on, and warn of any. It may be `UNKNOWN`."""
+    if train is None:
+        count = _count_in_kept_table(store, bound, targets)
     else:
-        train, site = select_rows(store, model.train, "train"), locations(store)
-        count = int(train[rows].sum())
-        if shared := int((np.isin(site[rows], site[train]) & ~train[rows]).sum()):
-            warn(
-                f"{shared:,} of the {len(rows):,} rows that model {name!r} is scored on share a "
-                "location with a training row, so it has seen their patches. Split by location."
-            )
+        is_training = select_rows(store, train, "train")
+        count = int(is_training[bound.rows].sum())
+        _warn_of_shared_locations(store, bound, is_training)
     if count > 0:
         warn(
-            f"Model {name!r} is scored in-sample: {count:,} of its {len(rows):,} rows are training "
-            "rows. That credits a feature for the overfitting it allowed. Score held-out rows."
+            f"Model {bound.name!r} is scored in-sample: {count:,} of its {len(bound.rows):,} rows "
+            "are training rows. That credits a feature for the overfitting it allowed. Score "
+            "held-out rows."
         )
     return count
 
 
-def _count_in_own_data(store: xr.Dataset, runner: Runner, targets: Mapping[str, pd.Series]) -> int:
-    inputs, rows = runner.inputs, runner.rows
-    trained = runner.adapter.training_table() if inputs.layout == "table" else None
-    if trained is None:
+def _warn_of_shared_locations(
+    store: xr.Dataset, bound: BoundModel, is_training: np.ndarray
+) -> None:
+    """Warn of held-out rows that lie at the same place as a training row."""
+    location = locations(store)
+    is_at_training_place = np.isin(location[bound.rows], location[is_training])
+    count = int((is_at_training_place & ~is_training[bound.rows]).sum())
+    if count:
+        warn(
+            f"{count:,} of the {len(bound.rows):,} rows that model {bound.name!r} is scored on "
+            "share a location with a training row, so it has seen their patches. Split by location."
+        )
+
+
+def _count_in_kept_table(
+    store: xr.Dataset, bound: BoundModel, targets: Mapping[str, pd.Series]
+) -> int:
+    """Count the scored rows that equal a row of the training table, for a model that keeps it."""
+    inputs = bound.inputs
+    training = bound.adapter.training_table() if inputs.layout == "table" else None
+    if training is None:
         return UNKNOWN
-    scored = pd.DataFrame(inputs.read(store, rows)[0], columns=inputs.columns)
-    if not isinstance(trained, pd.DataFrame):
-        if trained.shape[1] != scored.shape[1]:
+    scored = pd.DataFrame(inputs.read(store, bound.rows)[0], columns=inputs.columns)
+    if not isinstance(training, pd.DataFrame):
+        if training.shape[1] != scored.shape[1]:
             return UNKNOWN
-        trained = pd.DataFrame(trained, columns=scored.columns)
-    scored = scored.assign(**{name: values.values[rows] for name, values in targets.items()})
-    shared = [name for name in trained.columns if name in scored.columns]
-    if set(shared) <= set(targets):
+        training = pd.DataFrame(training, columns=scored.columns)
+    scored = scored.assign(**{name: target.values[bound.rows] for name, target in targets.items()})
+    shared_columns = [name for name in training.columns if name in scored.columns]
+    if set(shared_columns) <= set(targets):
         return UNKNOWN
-    old, new = (_row_hashes(table[shared]) for table in (trained, scored))
-    matches = int(new.isin(old).sum())
+
+    training_hashes = _row_hashes(training[shared_columns])
+    scored_hashes = _row_hashes(scored[shared_columns])
+    matches = int(scored_hashes.isin(training_hashes).sum())
+    are_the_same_rows = np.array_equal(np.sort(training_hashes), np.sort(scored_hashes))
     # Where training rows often equal each other, held-out rows equal them too, by chance.
-    by_chance = old.duplicated(keep=False).mean() * len(new)
-    all_the_same = len(old) == len(new) and np.array_equal(np.sort(old), np.sort(new))
-    return matches if not matches or all_the_same or matches > 2 * by_chance else UNKNOWN
+    matches_by_chance = training_hashes.duplicated(keep=False).mean() * len(scored_hashes)
+    if matches == 0 or are_the_same_rows or matches > 2 * matches_by_chance:
+        return matches
+    return UNKNOWN
 
 
 def _row_hashes(table: pd.DataFrame) -> pd.Series:
-    def comparable(values: pd.Series) -> pd.Series:
-        is_number = pd.api.types.is_numeric_dtype(values)
-        return values.astype(np.float32 if is_number else str)
+    """Hash each row, so that rows which differ only in their dtypes are equal."""
+
+    def comparable(column: pd.Series) -> pd.Series:
+        is_numeric = pd.api.types.is_numeric_dtype(column)
+        return column.astype(np.float32 if is_numeric else str)
 
     return pd.util.hash_pandas_object(table.apply(comparable), index=False)

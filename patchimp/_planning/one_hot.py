@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -15,88 +15,110 @@ from patchimp._inputs.parts import Part, stored_values
 from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features
 
+_SEPARATOR = re.compile(r"(?<=.)[_.:=\[ -](?=.)")  # between a layer's name and a class's
+
+
+class _Suspects(NamedTuple):
+    """Channels of one array, or the columns, that hold only 0 and 1 in the sample."""
+
+    channels: list[str]
+    cells: Any  # (row, channel, ...) in all the scored rows; a NumPy or dask array
+
 
 def joined_features(
     store: xr.Dataset, inputs: Sequence[BoundInputs], sample: Pool, rows: np.ndarray
 ) -> dict[str, str]:
-    """The feature of each channel that a model receives, with ready-made one-hot sets joined."""
-    feature_of = {channel: own for bound in inputs for channel, own in bound.feature_of.items()}
-    candidates = set(_candidates([c for c, own in feature_of.items() if c == own]))
-    parts = [part for bound in inputs for part in bound.parts if part.is_numeric]
-    parts = [part for part in parts if candidates.intersection(part.channels)]
-    for channels, cells in _binary_in_sample(store, parts, candidates, sample, rows):
-        axes = (0, *range(2, cells.ndim))
-        ones = (cells == 1).astype(np.float32)
-        is_binary, together = read_here(_is_binary(cells), np.tensordot(ones, ones, (axes, axes)))
-        binary = list(np.array(channels)[is_binary])
-        for prefix, members in _exclusive_sets(
-            binary, together[is_binary][:, is_binary] > 0
-        ).items():
-            name = f"{prefix}_*" if prefix in feature_of.values() else str(prefix)
-            feature_of |= dict.fromkeys(map(str, members), name)
+    """Return the feature of each channel that the models receive, with one-hot sets joined.
+
+    A set's channels have names that begin alike, hold only 0 and 1 in these ``rows`` of the store,
+    and are never 1 together.
+    """
+    feature_of: dict[str, str] = {}
+    for model_inputs in inputs:
+        feature_of |= model_inputs.feature_of
+    lone_channels = [channel for channel, feature in feature_of.items() if channel == feature]
+    named_alike = {channel for group in _by_prefix(lone_channels).values() for channel in group}
+    parts = [part for model_inputs in inputs for part in model_inputs.parts]
+    parts = [part for part in parts if part.is_numeric and named_alike.intersection(part.channels)]
+
+    for suspects in _suspects(store, parts, named_alike, sample, rows):
+        for prefix, channels in _one_hot_sets(suspects).items():
+            feature = f"{prefix}_*" if prefix in feature_of.values() else prefix
+            feature_of |= dict.fromkeys(channels, feature)
             warn(
-                f"The 0/1 channels {listing(members)} are never 1 together, so they are joined as "
-                f"the one-hot feature {name!r}. If they are separate layers, give them names that "
-                "begin differently."
+                f"The 0/1 channels {listing(channels)} are never 1 together, so they are joined as "
+                f"the one-hot feature {feature!r}. If they are separate layers, give them names "
+                "that begin differently."
             )
     return feature_of
 
 
 def _is_binary(cells: Any) -> Any:
+    """Tell, for each channel of (row, channel, ...) cells, if it holds only 0, 1 and NaN."""
     return ((cells == 0) | (cells == 1) | np.isnan(cells)).all(axis=(0, *range(2, cells.ndim)))
 
 
-def _binary_in_sample(
-    store: xr.Dataset, parts: Sequence[Part], candidates: set[str], sample: Pool, rows: np.ndarray
-) -> list[tuple[list[str], Any]]:
-    """For each array, and for the columns as one, the channels that may be 0/1 and their cells."""
-    found: list[tuple[list[str], Any]] = []
-    columns = {}
-    for source in dict.fromkeys(part.source for part in parts):
-        own = [part for part in parts if part.source == source]
-        values, seen = stored_values(store, source), sample.values[source]
-        if own[0].is_column:
-            bare = own[0].unscaled()
-            if _is_binary(bare.scaled(seen, None)).all():
-                columns[bare.channels[0]] = bare.scaled(values[rows], np.float32)
+def _suspects(
+    store: xr.Dataset,
+    parts: Sequence[Part],
+    candidates: Collection[str],
+    sample: Pool,
+    rows: np.ndarray,
+) -> list[_Suspects]:
+    """Find the candidate channels that are 0/1 in the sample, for each array and the columns."""
+    suspects = []
+    binary_columns = {}
+    for array_name in dict.fromkeys(part.source for part in parts):
+        parts_of_array = [part for part in parts if part.source == array_name]
+        stored, in_sample = stored_values(store, array_name), sample.values[array_name]
+        if parts_of_array[0].is_column:
+            column = parts_of_array[0].unscaled()
+            if _is_binary(column.scaled(in_sample, None)).all():
+                binary_columns[column.channels[0]] = column.scaled(stored[rows], np.float32)
             continue
-        may_be = _is_binary(seen)
-        position = {
-            channel: index
-            for part in own
-            for channel, index in zip(part.channels, part.positions, strict=True)  # type: ignore[arg-type]
-            if channel in candidates and may_be[index]
-        }
-        if len(position) > 1:
-            found.append((list(position), values[:, list(position.values())][rows]))
-    return [*found, (list(columns), np.hstack(list(columns.values())))] if columns else found
+        is_binary = _is_binary(in_sample)
+        positions = {}
+        for part in parts_of_array:
+            assert part.positions is not None  # which only a column lacks
+            for channel, position in zip(part.channels, part.positions, strict=True):
+                if channel in candidates and is_binary[position]:
+                    positions[channel] = position
+        if len(positions) > 1:
+            suspects.append(_Suspects(list(positions), stored[:, list(positions.values())][rows]))
+    if binary_columns:
+        suspects.append(_Suspects(list(binary_columns), np.hstack(list(binary_columns.values()))))
+    return suspects
 
 
 def _by_prefix(channels: Iterable[str]) -> dict[str, list[str]]:
-    """Channels that share a prefix, such as ``geology`` in ``geology_3`` or ``geology=sand``."""
-    sets = defaultdict(list)
+    """List the channels that share each prefix, such as ``geology`` in ``geology_3``.
+
+    The shortest prefixes come first.
+    """
+    sharing = defaultdict(list)
     for channel in channels:
-        for separator in re.finditer(r"(?<=.)[_.:=\[ -](?=.)", channel):
-            sets[channel[: separator.start()]].append(channel)
-    return {prefix: sets[prefix] for prefix in sorted(sets, key=len) if len(sets[prefix]) > 1}
+        for separator in _SEPARATOR.finditer(channel):
+            sharing[channel[: separator.start()]].append(channel)
+    prefixes = [prefix for prefix in sorted(sharing, key=len) if len(sharing[prefix]) > 1]
+    return {prefix: sharing[prefix] for prefix in prefixes}
 
 
-def _candidates(channels: Sequence[str]) -> list[str]:
-    """The channels whose names would let them be part of a one-hot set."""
-    named_alike = {channel for own in _by_prefix(channels).values() for channel in own}
-    return [channel for channel in channels if channel in named_alike]
+def _one_hot_sets(suspects: _Suspects) -> Features:
+    """Read the suspects' cells, and return the channels of each one-hot set by their prefix."""
+    other_axes = (0, *range(2, suspects.cells.ndim))
+    ones = (suspects.cells == 1).astype(np.float32)
+    is_binary, counts_together = read_here(  # (channel,) and (channel, channel)
+        _is_binary(suspects.cells), np.tensordot(ones, ones, (other_axes, other_axes))
+    )
+    position = {name: number for number, name in enumerate(suspects.channels) if is_binary[number]}
 
-
-def _exclusive_sets(channels: Sequence[str], together: np.ndarray) -> Features:
-    """Sets among 0/1 channels, given whether each pair is ever 1 in the same cell."""
-    position = {channel: index for index, channel in enumerate(channels)}
-    found: dict[tuple[str, ...], str] = {}
-    for prefix, members in _by_prefix(channels).items():
-        index = [position[channel] for channel in members]
-        pairs = together[np.ix_(index, index)]
-        is_free = not any(members[0] in own for own in found)
-        exclusive = pairs.diagonal().any() and not np.triu(pairs, 1).any()
+    prefix_of_set: dict[tuple[str, ...], str] = {}
+    for prefix, channels in _by_prefix(position).items():
+        positions = [position[channel] for channel in channels]
+        is_ever_together = counts_together[np.ix_(positions, positions)] > 0
+        is_one_hot = is_ever_together.diagonal().any() and not np.triu(is_ever_together, 1).any()
+        is_in_a_set = any(channels[0] in members for members in prefix_of_set)
         # The shortest prefix decides the set, and the longest that all share names it.
-        if tuple(members) in found or (is_free and exclusive):
-            found[tuple(members)] = prefix
-    return {prefix: members for members, prefix in found.items()}
+        if tuple(channels) in prefix_of_set or (is_one_hot and not is_in_a_set):
+            prefix_of_set[tuple(channels)] = prefix
+    return {prefix: members for members, prefix in prefix_of_set.items()}

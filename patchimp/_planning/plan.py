@@ -1,136 +1,168 @@
 """Check a call and turn it into a job, predicting no more than a few rows."""
 
 import uuid
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.utils import SerializableLock
+from numpy.typing import ArrayLike
 
 from patchimp._core.columns import as_pandas
 from patchimp._core.errors import PatchimpError, whole_number
 from patchimp._core.rows import Rows
-from patchimp._engine.point_job import PointJob
-from patchimp._engine.threads import one_thread
+from patchimp._engine.points.job import PointJob, check_result_fits
 from patchimp._inputs.parts import stored_values
+from patchimp._inputs.pool import StoreArrays
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Study
+from patchimp._methods.study import Accelerate, Study
 from patchimp._models.adapters import adapt
 from patchimp._models.adapters.base import Adapter
 from patchimp._models.model import Model, bind_inputs
-from patchimp._models.observed import Targets, has_target, target_columns
-from patchimp._planning import first_rows
-from patchimp._planning.expected import set_expected
-from patchimp._planning.features import arrange_features
-from patchimp._planning.given_models import layout_of, named_models
+from patchimp._models.observed import has_target, target_columns
+from patchimp._planning.expected import lined_up
+from patchimp._planning.features import Groups, Patterns, arrange_features
+from patchimp._planning.given_models import Models, layout_of, named_models
 from patchimp._planning.in_sample import UNKNOWN, count_in_sample
+from patchimp._planning.model_outputs import declared_outputs, find_targets, reading_for
 from patchimp._planning.one_hot import joined_features
-from patchimp._planning.reading import own_outputs, stand_in_targets
+from patchimp._planning.samples import check_no_empty_channel, read_samples
 from patchimp._planning.scored_rows import checked_weights, scored_rows
-from patchimp._routes.runner import Runner
-from patchimp._store.data import as_store
+from patchimp._points.points import Target
+from patchimp._routes.bound_model import BoundModel
+from patchimp._store.data import Data, as_store
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallOptions:
+    """The arguments of `importance` that say what to measure, and how to call the models."""
+
+    target: Target | None = None
+    rows: Rows | None = None
+    features: Patterns | None = None
+    groups: Groups | None = None
+    weights: str | ArrayLike | None = None
+    batch_size: int | None = None
+    accelerate: Accelerate = True
+
+    def __post_init__(self) -> None:
+        if self.accelerate not in (True, False, "always"):
+            raise PatchimpError(
+                f"`accelerate` must be True, False or 'always', not {self.accelerate!r}."
+            )
+        if self.batch_size is not None:
+            whole_number("batch_size", self.batch_size)
 
 
 def make_job(
-    models: Any,
-    data: Any,
-    method: Method,
-    *,
-    accelerate: bool | str = True,
-    in_memory: bool = False,
-    **options: Any,
+    models: Models, data: Data, method: Method, options: CallOptions, in_memory: bool = False
 ) -> PointJob:
+    """Check a call, try its models, and return its job. ``in_memory`` checks its size."""
     if not isinstance(method, Method):
         raise PatchimpError(f"`method` must be one such as Permutation(), not {method!r:.80}.")
-    check_accelerate(accelerate)
-    study = make_study(models, data, method.needs_target, **options)
-    job = PointJob(method.question(study), in_memory)
-    try_models(job.question, accelerate, options.get("rows"))
-    return job
-
-
-def check_accelerate(accelerate: Any) -> None:
-    if accelerate not in (True, False, "always"):
-        raise PatchimpError(f"`accelerate` must be True, False or 'always', not {accelerate!r}.")
-
-
-def try_models(question: Question, accelerate: bool | str, rows: Rows | None = None) -> None:
-    """Once all else has been checked: call each model on a few rows, and choose its route."""
-    with one_thread():  # as the run will call the models
-        for model, runner in zip(question.study.models, question.runners, strict=True):
-            runner.probe()
-            if model.expected is not None:
-                set_expected(question.study.store, model, runner, rows)
-        question.prepare(accelerate)
+    study = make_study(models, data, options, method.needs_target)
+    question = method.question(study)
+    if in_memory:
+        check_result_fits(question)
+    return PointJob(question)
 
 
 def make_study(
-    models: Any,
-    data: Any,
-    needs_target: bool,
-    *,
-    target: Any = None,
-    rows: Rows | None = None,
-    features: Any = None,
-    groups: Any = None,
-    weights: Any = None,
-    batch_size: int | None = None,
-    scores: bool = True,
+    models: Models, data: Data, options: CallOptions, needs_target: bool, is_scored: bool = True
 ) -> Study:
-    """Without ``scores``, the rows are only a background, and may be training rows."""
-    if batch_size is not None:
-        whole_number("batch_size", batch_size)
-    named, data = named_models(models), as_pandas(data)
-    adapters = _adapters(named)
-    store = as_store(data, layout_of(data, list(named.values()), list(adapters.values())))
-    for model in named.values():
-        store = model.inputs.arranged(store) if model.inputs else store
-    columns = target_columns(store, target)
+    """Check a call's models against its data.
+
+    Unless ``is_scored``, the rows are only a background, and may well be training rows.
+    """
+    declared = named_models(models)
+    data = as_pandas(data)
+    adapters = {
+        name: adapt(model.predictor, model.device, model.predict_kwargs or {})
+        for name, model in declared.items()
+    }
+    store = as_store(data, layout_of(data, list(declared.values()), list(adapters.values())))
+    for model in declared.values():
+        if model.inputs is not None:
+            store = model.inputs.arranged(store)
+    columns = target_columns(store, options.target)
     if needs_target and not columns:
         raise PatchimpError("There is no target. Pass target=..., a column's name or the values.")
 
-    known = has_target(columns if needs_target else {}, store.sizes["point"])
-    scored = [scored_rows(store, name, model, rows, known) for name, model in named.items()]
-    points = np.flatnonzero(np.bincount(np.concatenate(scored)))
-
-    is_bare = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
-    inputs = [bind_inputs(m, adapters[n], store, columns, is_bare) for n, m in named.items()]
-    arrays = {p.source: stored_values(store, p.source) for own in inputs for p in own.parts}
-    samples = first_rows.samples(store, arrays, scored)
-
-    runners = []
-    for name, bound, own_rows, sample in zip(named, inputs, scored, samples, strict=True):
-        outputs = own_outputs(name, named[name], adapters[name], bound, bool(columns))
-        runners.append(Runner(name, adapters[name], bound, outputs, own_rows, sample, batch_size))
-    observed, classes = columns, [runner.outputs.own_classes for runner in runners]
-    if not columns:
-        observed, classes = stand_in_targets(runners, store.sizes["point"])
-    weights = checked_weights(store, weights, points)
-    targets = Targets.of(observed, points, weights, classes, [own.scale for own in runners])
-    for runner in runners:
-        targets.check_scorable(runner.name, runner.rows, runner.scale, varied=needs_target)
-        first_rows.check_not_empty(store, runner.inputs, runner.sample, runner.rows)
-        runner.outputs = replace(
-            runner.outputs, kind=targets.kind, targets=targets.names, classes=targets.classes
-        )
-
-    feature_of = joined_features(store, inputs, samples[0], points)
-    features, others = arrange_features(feature_of, groups, features)
-    n_in_sample = [
-        count_in_sample(store, named[runner.name], runner, columns) if scores else UNKNOWN
-        for runner in runners
+    is_scorable = has_target(columns if needs_target else {}, store.sizes["point"])
+    rows = [
+        scored_rows(store, name, model, options.rows, is_scorable)
+        for name, model in declared.items()
     ]
-    given = list(named.values())
-    return Study(store, arrays, targets, features, given, runners, points, n_in_sample, others)
+    points = np.flatnonzero(np.bincount(np.concatenate(rows)))
+    is_bare_table = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
+    arrays, bound_models = _bind(store, declared, adapters, rows, columns, is_bare_table, options)
+
+    weights = checked_weights(store, options.weights, points)
+    targets = find_targets(bound_models, columns, points, weights)
+    bound_models = [reading_for(bound, targets) for bound in bound_models]
+    for bound in bound_models:
+        targets.check_scorable(bound.name, bound.rows, bound.scale, varied=needs_target)
+        check_no_empty_channel(store, bound)
+
+    inputs = [bound.inputs for bound in bound_models]
+    feature_of = joined_features(store, inputs, bound_models[0].sample, points)
+    features, other_features = arrange_features(store, feature_of, options.groups, options.features)
+    n_in_sample = [
+        count_in_sample(store, bound, declared[bound.name].train, columns) if is_scored else UNKNOWN
+        for bound in bound_models
+    ]
+    return Study(
+        store=store,
+        arrays=arrays,
+        targets=targets,
+        features=features,
+        other_features=other_features,
+        declared=list(declared.values()),
+        models=bound_models,
+        points=points,
+        n_in_sample=n_in_sample,
+        accelerate=options.accelerate,
+    )
 
 
-def _adapters(models: Mapping[str, Model]) -> dict[str, Adapter]:
-    adapters = {n: adapt(m.predictor, m.device, m.predict_kwargs or {}) for n, m in models.items()}
-    turns = SerializableLock(uuid.uuid4().hex)  # one for all, as two models may wrap the same
-    for adapter in adapters.values():
-        if not adapter.thread_safe:
-            adapter.turns = turns
-    return adapters
+def _bind(
+    store: xr.Dataset,
+    declared: Mapping[str, Model],
+    adapters: Mapping[str, Adapter],
+    rows: Sequence[np.ndarray],
+    columns: Mapping[str, pd.Series],
+    is_bare_table: bool,
+    options: CallOptions,
+) -> tuple[StoreArrays, list[BoundModel]]:
+    """Tie each model to the store, and return the arrays that any of them reads with the models.
+
+    ``rows`` holds each model's scored rows, and ``columns`` the target's columns.
+    """
+    inputs = [
+        bind_inputs(model, adapters[name], store, columns, is_bare_table)
+        for name, model in declared.items()
+    ]
+    array_names = [part.source for model_inputs in inputs for part in model_inputs.parts]
+    arrays = {name: stored_values(store, name) for name in array_names}
+    samples = read_samples(store, arrays, rows)
+    lock = SerializableLock(uuid.uuid4().hex)  # one for all, as two models may wrap one function
+
+    bound_models = []
+    for number, (name, model) in enumerate(declared.items()):
+        adapter = adapters[name]
+        bound = BoundModel(
+            name=name,
+            adapter=adapter,
+            inputs=inputs[number],
+            outputs=declared_outputs(name, model, adapter, inputs[number], bool(columns)),
+            rows=rows[number],
+            sample=samples[number],
+            batch_size=options.batch_size,
+            turns=nullcontext() if adapter.thread_safe else lock,
+            expected=lined_up(store, name, model, rows[number], options.rows),
+        )
+        bound_models.append(bound)
+    return arrays, bound_models

@@ -44,7 +44,7 @@ def _table_route(adapter: EstimatorAdapter, workload: Workload) -> TableRoute | 
         feed_columns = table.columns.get_indexer(pd.Index(fitted_names))
     else:
         feed_columns = np.arange(table.shape[1])
-    preparation = Preparation([adapter.aligned], feed_columns, adapter.turns)
+    preparation = Preparation([adapter.aligned], feed_columns, workload.turns)
     return _estimator_route(adapter.predictor, preparation, workload, **adapter.predict_kwargs)
 
 

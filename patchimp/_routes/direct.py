@@ -15,6 +15,7 @@ import pandas as pd
 from patchimp._core.arrays import even_slices, even_step
 from patchimp._inputs.parts import as_index
 from patchimp._inputs.pool import Argument, Cells, Feed, Swap, Tick, UnitCells, no_tick
+from patchimp._routes.rounding import keep_unchanged
 from patchimp._routes.route import Predictions
 
 _Draft = TypeVar("_Draft")
@@ -94,7 +95,7 @@ class Direct:
             batch_cases = cases[start : start + n_slots]
             predicted = self._predict_slots(drafters, rows, n_slots, batch_cases)
             if n_slots > 1:
-                predicted = np.where(predicted == slot_baselines, baseline, predicted)
+                predicted = keep_unchanged(predicted, slot_baselines, baseline)
             swapped[start : start + n_slots] = predicted[: len(batch_cases)]
             tick(len(batch_cases) * n_rows)
         return Predictions(baseline, swapped.reshape(len(swaps), feed.draws, *baseline.shape))

@@ -1,8 +1,9 @@
 """What a route is built for, and what it promises."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -23,10 +24,13 @@ class Workload:
     batch_size: int | None  # the user's cap on the rows in one call
     predictions: float  # in the whole run; infinite where the user insists on a shortcut
     keeps_sums: bool = True  # whether `read` of a sum is the sum of `read`, but for a constant
+    # To be held around any call of the model's own parts.
+    turns: AbstractContextManager[object] = field(default_factory=nullcontext)
 
     @property
     def each_unit(self) -> list[Swap]:
-        return [(number,) for number in range(len(self.units))]
+        """A swap of each unit alone."""
+        return [(unit,) for unit in range(len(self.units))]
 
 
 class Predictions(NamedTuple):
@@ -35,8 +39,9 @@ class Predictions(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Iterable["Predictions"]) -> "Predictions":
-        """From those of successive rows."""
-        return cls(*(np.concatenate(arrays, axis=-2) for arrays in zip(*parts, strict=True)))
+        """Join the predictions of successive rows."""
+        baselines, swapped = zip(*parts, strict=True)
+        return cls(np.concatenate(baselines, axis=-2), np.concatenate(swapped, axis=-2))
 
 
 class Route(Protocol):
@@ -45,18 +50,35 @@ class Route(Protocol):
     It can be pickled, and several threads may use it at once, each on one core. A swap that
     changes nothing the model uses gives the baseline to the last bit. A shortcut declines a swap,
     a row or a single prediction by leaving NaN there, and a whole call by raising `Unsupported`.
-
-    For Shapley values it may also have these, which decline in the same ways:
-
-    ``walk(feed, orders, tick)`` gives (draw, 2, step, row, output) for (draw, unit) orders. Way 0
-    starts at the row, and at step k has the order's first k units from its donor; way 1 starts at
-    the donor, and has them from the row. A unit that the model does not use changes no bit.
-
-    ``shares(feed, tick)`` gives (draw, unit, row, output): the mean over all orders of what each
-    unit adds on the way from the donor to the row.
     """
 
     @property
     def name(self) -> str: ...
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions: ...
+
+
+@runtime_checkable
+class WalkingRoute(Protocol):
+    """A route that also walks between a row and its donor, and declines as a `Route` does."""
+
+    def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
+        """Return (draw, way, step, row, output) predictions for (draw, unit) orders.
+
+        Way 0 starts at the row, and at step k has the order's first k units from its donor. Way 1
+        starts at the donor, and has them from the row. A unit that the model does not use changes
+        no bit.
+        """
+        ...
+
+
+@runtime_checkable
+class SharingRoute(Protocol):
+    """A route that knows each unit's exact share without walking."""
+
+    def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
+        """Return (draw, unit, row, output) shares of the way from the donor to the row.
+
+        A share is the mean, over all orders, of what the unit adds to the prediction.
+        """
+        ...

@@ -1,7 +1,6 @@
 """Refuse predictions that no metric could take, and say where they arose."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,32 +13,50 @@ _MISSING_CELLS = (
     "with Inputs(fill=...), or leave those rows out with `rows`."
 )
 _OVERFLOW = "Check that `transform` is the space it predicts in; if it is, bound them with `clip`."
+_PROBABILITY_SLACK = 1e-6  # by which rounding may take one beyond 0 or 1
 
 
 def check_valid(
-    outputs: Outputs, cases: np.ndarray, labels: Any, swapped_in: Callable[[int], list[str]]
+    outputs: Outputs,
+    cases: np.ndarray,
+    labels: np.ndarray,
+    swapped_names: Sequence[Sequence[str]] = (),
 ) -> None:
-    """Given (case, row, output), the rows' labels, and the names of what each case swaps."""
+    """Refuse (case, row, output) predictions that are not finite, or are no probabilities.
 
-    def is_valid(values: np.ndarray) -> np.ndarray:
-        units = outputs.scale.to_units(values.astype(np.float64))
-        is_free = outputs.kind == "continuous" or outputs.scale.name == "scores"
-        is_probability = is_free or np.abs(units - 0.5) <= 0.500001
-        return (np.isfinite(values) & np.isfinite(units) & is_probability).all(axis=-1)
-
-    if is_valid(np.stack([cases.min(axis=(0, 1)), cases.max(axis=(0, 1))])).all():
+    ``labels`` are the rows' `point` labels. If the cases are a baseline followed by the draws of
+    some swaps, ``swapped_names`` holds the names of each swap's units, for the message.
+    """
+    extremes = np.stack([cases.min(axis=(0, 1)), cases.max(axis=(0, 1))])
+    if _is_valid(outputs, extremes).all():
         return
-    wrong = ~is_valid(cases)
-    case = int(wrong.any(axis=1).argmax())
-    when = f" once {listing(names)} is swapped" if (names := swapped_in(case)) else ""
-    values = cases[case, wrong[case]]
-    if not np.isfinite(values).all():
-        what, remedy = "non-finite predictions (NaN or infinity)", _MISSING_CELLS
+
+    is_wrong = ~_is_valid(outputs, cases)
+    case = int(is_wrong.any(axis=1).argmax())
+    when = ""
+    if case > 0 and swapped_names:
+        draws = (len(cases) - 1) // len(swapped_names)
+        when = f" once {listing(swapped_names[(case - 1) // draws])} is swapped"
+
+    wrong_predictions = cases[case, is_wrong[case]]
+    if not np.isfinite(wrong_predictions).all():
+        fault, remedy = "non-finite predictions (NaN or infinity)", _MISSING_CELLS
     elif outputs.kind == "continuous":
-        what, remedy = "predictions that are non-finite in the target's units", _OVERFLOW
+        fault, remedy = "predictions that are non-finite in the target's units", _OVERFLOW
     else:
-        what, remedy = "probabilities outside 0 to 1", NOT_PROBABILITIES
+        fault, remedy = "probabilities outside 0 to 1", NOT_PROBABILITIES
+    points = listing(np.sort(labels[is_wrong[case]]))
     raise PatchimpError(
-        f"Model {outputs.model!r} gives {what} at points {listing(np.sort(labels[wrong[case]]))}"
-        f"{when}, such as {values[0].squeeze()}. {remedy}"
+        f"Model {outputs.model!r} gives {fault} at points {points}{when}, such as "
+        f"{wrong_predictions[0].squeeze()}. {remedy}"
     )
+
+
+def _is_valid(outputs: Outputs, predictions: np.ndarray) -> np.ndarray:
+    """Return whether each prediction can be scored. The last axis, of outputs, is reduced."""
+    in_target_units = outputs.scale.to_units(predictions.astype(np.float64))
+    is_valid = np.isfinite(predictions) & np.isfinite(in_target_units)
+    are_probabilities = outputs.kind != "continuous" and outputs.scale.name != "scores"
+    if are_probabilities:
+        is_valid &= np.abs(in_target_units - 0.5) <= 0.5 + _PROBABILITY_SLACK
+    return is_valid.all(axis=-1)

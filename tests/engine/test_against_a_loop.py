@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import patchimp as pi
-from patchimp._engine import pipeline, shuffle, sizing
+from patchimp._engine.points import shuffle, sizing, supply
 from tests.reference import ccc, driver, field, naive_predictions, naive_rise_in_rmse, of, rmse
 
 
@@ -35,11 +35,11 @@ def test_any_chunking_batch_and_scheduler(chunks, batch_size, scheduler, within,
         else store
     )
     with dask.config.set(scheduler=scheduler), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizing, "_BLOCK_BYTES", 4000)
-        patch.setattr(sizing, "_SLAB_BYTES", 700)
-        patch.setattr(shuffle, "_TILE_BYTES", 2000)
+        patch.setattr(sizing, "TASK_BYTES", 4000)
+        patch.setattr(sizing, "BATCH_BYTES", 700)
+        patch.setattr(shuffle, "TASK_BYTES", 2000)
         if spilled:
-            patch.setattr(pipeline, "MOST_BYTES_IN_MEMORY", 5000)
+            patch.setattr(supply, "PROCESS_BYTES", 5000)
         result = pi.permutation_importance(
             driver, data, draws=2, within=within, batch_size=batch_size
         )
@@ -190,7 +190,7 @@ def test_transform_and_clip():
     np.testing.assert_allclose(result["baseline_prediction"][0], raw)
 
 
-def test_fold_models_in_one_run_equal_their_own_runs():
+def test_fold_models_within_their_folds_equal_their_own_runs():
     store = field(90, fold=np.arange(90) % 3)
     models = {
         f"fold {fold}": pi.Model(
@@ -198,9 +198,10 @@ def test_fold_models_in_one_run_equal_their_own_runs():
         )
         for fold in range(3)
     }
-    together = pi.importance(models, store)
+    donors = pi.donors(store, within="fold")
+    together = pi.permutation_importance(models, store, within="fold")
     for name, model in models.items():
-        alone = pi.importance({name: model}, store)
+        alone = pi.permutation_importance({name: model}, store, donors=donors)
         own = together.sel(model=[name], point=alone["point"])
         xr.testing.assert_allclose(own, alone)
         others = together.sel(model=name).drop_sel(point=alone["point"])

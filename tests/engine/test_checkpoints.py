@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from patchimp._engine import shuffle, sizing
+from patchimp._engine.points import shuffle, sizing
 from patchimp._folders import lock
 from tests.engine.support import finished_blocks
 from tests.reference import driver, field
@@ -160,8 +160,8 @@ def test_a_lock_from_another_host_holds_only_while_it_beats(stopped, monkeypatch
 
 @pytest.mark.parametrize("chunks", [(20, 3, 5, 5), (320, 1, 5, 5)])
 def test_each_chunk_is_read_at_most_twice_however_large_the_grid(tmp_path, monkeypatch, chunks):
-    monkeypatch.setattr(shuffle, "_TILE_BYTES", 15_000)
-    monkeypatch.setattr(sizing, "_SLAB_BYTES", 1000)
+    monkeypatch.setattr(shuffle, "TASK_BYTES", 15_000)
+    monkeypatch.setattr(sizing, "BATCH_BYTES", 1000)
     store, reads = field(320, fold=np.arange(320) % 4), Counter()
 
     def counted(block, block_id=None):
@@ -225,10 +225,11 @@ def test_a_function_that_differs_only_under_swaps_never_gets_old_predictions(tmp
 
     with dask.config.set(scheduler="synchronous"), pytest.raises(KeyboardInterrupt):
         pi.importance(Breaking(after=4000), store, out=out)
-    resumed = pi.importance(edited_driver, store, out=out)
-    xr.testing.assert_allclose(resumed, pi.importance(edited_driver, store))
-    with pytest.raises(pi.PatchimpError, match="the code of model"):
-        pi.importance(driver, store, out=out)
+    for _ in ("unfinished", "finished"):
+        with pytest.raises(pi.PatchimpError, match="the predictions of model"):
+            pi.importance(edited_driver, store, out=out)
+        resumed = pi.importance(driver, store, out=out)
+    xr.testing.assert_allclose(resumed, pi.importance(driver, store))
 
 
 def test_an_unfinished_run_of_the_first_release_is_left_alone(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from patchimp._engine import pipeline, source
+from patchimp._engine.points import supply
 from tests.engine.support import (
     PREDICTIONS,
     assert_undisturbed,
@@ -34,8 +34,7 @@ def test_the_same_call_gives_the_same_result(cluster, tmp_path, monkeypatch, hel
     model = pi.Model(lambda x, depth: driver(x) + depth[:, 0] / 900, pi.Inputs([5, "depth"]))
     expected = pi.importance(model, store)
     if spilled:
-        for module in (pipeline, source):
-            monkeypatch.setattr(module, "MOST_BYTES_IN_MEMORY", 1000)
+        monkeypatch.setattr(supply, "PROCESS_BYTES", 1000)
     if held == "on disk":
         pi.save_store(store, data := tmp_path / "store.zarr")
     with dask.config.set(scheduler=cluster), cluster.as_current():

@@ -49,9 +49,9 @@ class Interactions(Question):
             "strength": (("model", "feature"), float),
         }
 
-    def reduce(self, model, features, read, total):
-        joint = read(self.cases_of(features))
-        by_pair = joint.reshape(features.stop - features.start, -1)
+    def reduce(self, slab):
+        joint = slab.read(self.cases_of(slab.features))
+        by_pair = joint.reshape(len(self.names[slab.features]), -1)
         return {"interaction": joint, "strength": np.sqrt(np.square(by_pair).mean(axis=1))}
 
 

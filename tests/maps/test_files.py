@@ -112,7 +112,7 @@ def test_a_run_does_not_resume_once_anything_has_changed(tmp_path, land, store):
     edited = store.copy(deep=True)
     edited["patches"][100, 5, 0, 0] += 1
     for change, message in [
-        ({"models": lambda x: entangled(x) + 1}, "code of model 'model'"),
+        ({"models": lambda x: entangled(x) + 1}, "predictions of model 'model'"),
         ({"rows": range(50)}, "the background points"),
         ({"store": edited}, r"the store's values \(patches\)"),
         ({"step": 11}, "the setting `step`"),

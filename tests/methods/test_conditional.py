@@ -15,7 +15,7 @@ from sklearn.linear_model import LinearRegression
 import patchimp as pi
 from benchmarks.conditional_nulls import Simulated, called_important
 from patchimp._methods.conditional import method, store_scores
-from patchimp._planning.plan import make_job
+from patchimp._planning.plan import CallOptions, make_job
 from tests.engine.support import finished_blocks
 from tests.reference import of
 
@@ -377,7 +377,7 @@ def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
     np.testing.assert_allclose(explained[0], [0.64, 0.78, 0.78, 0.64], atol=0.015)
     tracemalloc.start()
     with dask.config.set(num_workers=2):
-        make_job(*call)
+        make_job(*call, CallOptions())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < patches.nbytes / 3

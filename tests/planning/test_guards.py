@@ -158,13 +158,13 @@ def test_expected_outputs_must_come_back(wrong_row):
         pi.importance(pi.Model(driver, expected=expected), STORE)
 
 
-@pytest.mark.parametrize("order", [np.asarray, np.sort])
-def test_expected_outputs_may_follow_shuffled_rows(order):
+def test_expected_outputs_follow_shuffled_rows():
     rows = np.random.default_rng(0).permutation(60)[:50]
-    expected = driver(STORE["patches"].values[order(rows)])
+    expected = driver(STORE["patches"].values[rows])
     assert pi.importance(pi.Model(driver, rows=rows, expected=expected), STORE).n_points == 50
-    with pytest.raises(pi.PatchimpError, match="reproduce `expected`"):
-        pi.importance(pi.Model(driver, rows=rows, expected=expected[::-1]), STORE)
+    for wrong in (expected[::-1], expected[np.argsort(rows)]):
+        with pytest.raises(pi.PatchimpError, match=r"reproduce `expected`.*order of `rows`"):
+            pi.importance(pi.Model(driver, rows=rows, expected=wrong), STORE)
 
 
 def test_a_frames_index_names_rows_by_label_and_is_never_taken_out_of_order():

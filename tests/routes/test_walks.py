@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import patchimp as pi
 from patchimp._methods.shapley.pairs import pair_shares
-from patchimp._planning.plan import make_job
+from patchimp._planning.plan import CallOptions, make_job
 from tests.methods.shapley.enumeration import shapley_values
 
 pytest.importorskip("numba")
@@ -50,9 +50,13 @@ def table_of(rows, seed):
 
 
 def runner_and_pool(model, table, **options):
-    job = make_job(model, table, pi.Shapley(draws=3), groups=GROUPS, **options)
-    pool = replace(job.runners[0].sample, tick=lambda count: None)
-    return job.runners[0], pool.among(pool.values, pool.rows, pool.labels, 3), job.question.orders
+    job = make_job(model, table, pi.Shapley(draws=3), CallOptions(groups=GROUPS, **options))
+    pool = replace(job.question.models[0].sample, tick=lambda count: None)
+    return (
+        job.question.runners[0],
+        pool.among(pool.values, pool.rows, pool.labels, 3),
+        job.question.orders,
+    )
 
 
 def predict_mixture(predict, table, starts, ends, swapped_groups):

@@ -1,25 +1,26 @@
 """What must be the same for a run to resume, and how to name what is not.
 
-It is made from content. dask's tokens miss edited zarr values and changed globals, and a model's
-pickle can change on reloading.
+A fingerprint is made from content. dask's tokens miss edited zarr values and changed globals, and a
+model's pickle can change on reloading. Code is never hashed: it is run, and its answers compared.
 """
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.arrays import digest
-from patchimp._engine.checkpoint.code import code_digest
-from patchimp._engine.job import Job
-from patchimp._routes import probes
+from patchimp._routes.rounding import agree, rounding
 from patchimp._routes.runner import Runner
 
-# A part's key is its kind, and perhaps a name after a slash. Causes come before their effects,
-# and a refusal names only the earliest step that differs.
-_STEPS = [
+# Plain values. A part's key is its kind, and perhaps a name after a slash.
+Fingerprint: TypeAlias = dict[str, Any]
+
+# The words for each kind of part. Causes come before their effects, and a refusal names only the
+# earliest step in which anything differs.
+_STEPS_OF_THE_CALL = [
     {
         "setting": "the setting `{}`",
         "models": "the list of models",
@@ -33,82 +34,90 @@ _STEPS = [
         "target": "the target's values",
         "weights": "the rows' weights",
         "learnt": "the weights of model {!r}",
-        "source": "the code of model {!r}",
         "inputs": "the inputs of model {!r}",
         "output": "the `output` of model {!r}",
         "scale": "the transform or clip of model {!r}",
         "classes": "the classes of model {!r}",
         "precision": "the precision of model {!r}",
     },
-    {"recipe": "{}"},
-    {"values": "the store's values ({})", "layer": "the values of the layer {!r}"},
-    dict.fromkeys(["sample", "sums"], "the predictions of model {!r}"),
-    {"spanning": "the donors"},
-    {"code": "the code of model {!r}"},
+    {"digest": "{}"},
 ]
-_STEPS_BEFORE_READING = 3
+_STEPS_OF_THE_DATA = [
+    {"values": "the store's values ({})", "layer": "the values of the layer {!r}"},
+    {"predictions": "the predictions of model {!r}"},
+    {"map_donors": "the donors"},
+]
 
 
-def of_call(job: Job) -> dict[str, Any]:
-    """All that is known before the store is read."""
-    parts = {"scheme": job.scheme, "models": [own.name for own in job.runners]} | job.identity()
-    for runner in job.runners:
-        parts |= {f"{kind}/{runner.name}": value for kind, value in _of_model(runner).items()}
-    return json.loads(json.dumps(parts))
+def models_fingerprint(runners: Sequence[Runner]) -> Fingerprint:
+    """Return the parts that describe the models, without calling them."""
+    fingerprint: Fingerprint = {"models": [runner.bound.name for runner in runners]}
+    for runner in runners:
+        for kind, part in _describe_model(runner).items():
+            fingerprint[f"{kind}/{runner.bound.name}"] = part
+    return fingerprint
 
 
-def _of_model(runner: Runner) -> dict[str, Any]:
-    parts = runner.inputs.parts
-    taken = [(part.name, part.channels) for part in parts]
-    names = json.dumps([taken, runner.inputs.layout, runner.inputs.names])
-    output = runner.outputs.picker and runner.outputs.picker.output
+def _describe_model(runner: Runner) -> Fingerprint:
+    """Return one model's parts of a fingerprint, by their kinds."""
+    bound = runner.bound
+    inputs, outputs = bound.inputs, bound.outputs
+    channels = [(part.name, part.channels) for part in inputs.parts]
+    to_hash: list[Any] = [json.dumps([channels, inputs.layout, inputs.names]).encode()]
+    for part in inputs.parts:
+        to_hash += [part.mean, part.std, part.fill]
+    picked = None if outputs.picker is None else outputs.picker.output
     return {
-        "output": "a function" if callable(output) else output,
-        "learnt": runner.adapter.weights_digest(),
-        "sample": [own.tolist() for own in runner.behaviour()],
-        "code": code_digest(runner),
-        "inputs": digest(
-            [names.encode(), *(own for p in parts for own in (p.mean, p.std, p.fill))]
-        ),
-        "scale": [runner.scale.name, str(runner.scale.clip)],
-        "classes": str([runner.outputs.classes, runner.outputs.own_classes]),
+        "output": "a function" if callable(picked) else picked,
+        "learnt": bound.adapter.weights_digest(),
+        "inputs": digest(to_hash),
+        "scale": [bound.scale.name, str(bound.scale.clip)],
+        "classes": str([outputs.classes, outputs.own_classes]),
         "precision": str(runner.reference.dtype),
-    } | ({"coarse": True} if runner.adapter.rounds_coarsely else {})
+    }
 
 
-def column_digest(values: Any, rows: Any) -> str | None:
-    return digest([pd.util.hash_pandas_object(pd.Series(values[rows]), index=False)])
+def predictions_fingerprint(runner: Runner, predictions: np.ndarray) -> Fingerprint:
+    """Return the part that holds some of a model's predictions.
+
+    They need only agree to rounding, which differs with the machine and the size of a batch.
+    """
+    tolerance = rounding(runner.reference, runner.bound.rounding_share)
+    part = {"values": predictions.tolist(), "tolerance": tolerance}
+    return {f"predictions/{runner.bound.name}": part}
 
 
-def sums(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A randomly weighted sum and the sum of squares of (row, output), which add over spans."""
-    keys = pd.util.hash_array(labels.astype(np.int64))
-    weights = (1 + keys / 2.0**64) * np.where(keys % 2, 0.5, -0.5)
-    return np.stack([weights @ predictions, np.square(predictions, dtype=float).sum(axis=0)])
+def column_digest(column: Any) -> str | None:
+    """Hash a NumPy or pandas array of any dtype."""
+    return digest([pd.util.hash_pandas_object(pd.Series(column), index=False)])
 
 
-def changes(
-    old: Mapping[str, Any], new: Mapping[str, Any], is_finished: bool, complete: bool
-) -> list[str]:
-    """What differs, in words. An unfinished run takes new code, as it then predicts again."""
-    both = {**new, **old}
-    coarse = {key.replace("coarse/", "sample/", 1) for key in both if key.startswith("coarse/")}
-    differing = [key for key in both if not _same(key, old.get(key), new.get(key), key in coarse)]
-    for step in _STEPS[: len(_STEPS) - (not is_finished) if complete else _STEPS_BEFORE_READING]:
-        named = [key.partition("/") for key in differing]
-        if words := [step[kind].format(name) for kind, _, name in named if kind in step]:
-            return list(dict.fromkeys(words))
+def changes_in_the_call(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """Name what differs among the parts that are known before the data are read."""
+    return _changes(old, new, _STEPS_OF_THE_CALL)
+
+
+def changes_in_data(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """Name what differs in the data's values, or else in what the models make of them."""
+    return _changes(old, new, _STEPS_OF_THE_DATA)
+
+
+def _changes(old: Fingerprint, new: Fingerprint, steps: Sequence[Mapping[str, str]]) -> list[str]:
+    """Name the parts that differ, in the earliest of these steps that has any."""
+    for words_of_kind in steps:
+        changes = []
+        for key in new | old:
+            kind, _, name = key.partition("/")
+            if kind in words_of_kind and not _is_same(kind, old.get(key), new.get(key)):
+                changes.append(words_of_kind[kind].format(name))
+        if changes:
+            return list(dict.fromkeys(changes))
     return []
 
 
-def _same(key: str, old: Any, new: Any, coarse: bool) -> bool:
-    """Predictions need only agree, as another machine or batch size rounds differently."""
-    if old is None or new is None or not key.startswith(("sample/", "sums/")):
-        return old == new
-    pairs = [(np.array(a), np.array(b)) for a, b in zip(old, new, strict=True)]
-    if any(a.shape != b.shape for a, b in pairs):
-        return False
-    if key.startswith("sums/"):
-        return probes.agree(*pairs[0], 2e-5 * np.sqrt(pairs[1][0]))
-    share = probes.share_for(coarse, 1e-4)
-    return all(probes.agree(a, b, probes.rounding(a, share)) for a, b in pairs)
+def _is_same(kind: str, old_part: Any, new_part: Any) -> bool:
+    if kind != "predictions" or old_part is None or new_part is None:
+        return old_part == new_part
+    old_values, new_values = np.array(old_part["values"]), np.array(new_part["values"])
+    tolerance = max(old_part["tolerance"], new_part["tolerance"])
+    return old_values.shape == new_values.shape and agree(new_values, old_values, tolerance)

@@ -2,17 +2,16 @@
 
 import json
 import os
-from typing import Any
+from collections.abc import Hashable
 
 import xarray as xr
 
+from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.errors import PatchimpError
 from patchimp._folders.folder import FINGERPRINT, LARGE, Folder
 from patchimp._folders.location import Location
 from patchimp._folders.opened import OpenedFolder
 from patchimp._folders.version import check_format
-
-_LARGE_BYTES = 64 << 20  # for a copy, which does not name its large arrays
 
 
 def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -39,37 +38,52 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
     opened = OpenedFolder(Folder(where, "result"))
     with opened.reading():
         result = opened.dataset()
-        large = {name: result.variables[name] for name in _large_arrays(result)}
-        lazy = {name: opened.lazily(v, v.encoding["chunks"]) for name, v in large.items()}
-        return _loaded(result.assign(lazy), where, list(large))
+        lazy_variables = {}
+        for name in _large_arrays(result):
+            variable = result.variables[name]
+            lazy_variables[name] = opened.lazily(variable, variable.encoding["chunks"])
+        return _loaded(result.assign(lazy_variables), where, list(lazy_variables))
 
 
-def _large_arrays(result: xr.Dataset) -> list[Any]:
+def _large_arrays(result: xr.Dataset) -> list[Hashable]:
+    """Name the variables that are to stay on disk."""
     if LARGE in result.attrs:
         return [name for name in json.loads(result.attrs[LARGE]) if name in result]
-    arrays = result.data_vars.items()
-    return [n for n, v in arrays if n == "prediction" or (v.ndim > 1 and v.nbytes > _LARGE_BYTES)]
+    # A copy that xarray made does not name them.
+    return [
+        name
+        for name, array in result.data_vars.items()
+        if name == "prediction" or (array.ndim > 1 and array.nbytes > TASK_BYTES)
+    ]
 
 
-def _loaded(result: xr.Dataset, where: Location, large: list[Any]) -> xr.Dataset:
+def _loaded(result: xr.Dataset, where: Location, large: list[Hashable]) -> xr.Dataset:
+    """Check that a Dataset from disk is a result, and load all but its ``large`` variables."""
     if "ranked_by" not in result.attrs and FINGERPRINT not in result.attrs:
         is_store = "patchimp_format" in result.attrs
         hint = "Open it with open_store." if is_store else "Check the path."
         raise PatchimpError(f"{where} is not a patchimp result. {hint}")
     check_format(result.attrs.get("patchimp_format"), str(where))
     small = result.drop_vars(large).compute(scheduler="threads")
-    small.attrs = {k: value for k, value in result.attrs.items() if k not in (FINGERPRINT, LARGE)}
-    texts = {name: v.astype(object) for name, v in small.variables.items() if v.dtype.kind == "T"}
+    small.attrs = {
+        name: value for name, value in result.attrs.items() if name not in (FINGERPRINT, LARGE)
+    }
+    texts = {  # as Python objects, and not as the string dtype that zarr gives
+        name: variable.astype(object)
+        for name, variable in small.variables.items()
+        if variable.dtype.kind == "T"
+    }
     whole = small.assign(texts | {name: result.variables[name] for name in large})
     return whole.drop_encoding()  # so that it can be saved again in any format
 
 
 def holds_result(path: str | os.PathLike[str]) -> bool:
-    """Whether a result or an unfinished run is there, rather than a store."""
+    """Return whether a result or an unfinished run is there, rather than a store."""
     where = Location(path)
     if where.is_file():
         return True
     if record := Folder(where, "result").record():
         return record["kind"] == "result"
     root = where.child("zarr.json").read_json() or {}
-    return "ranked_by" in (root.get("attributes") or where.child(".zattrs").read_json() or ())
+    attributes = root.get("attributes") or where.child(".zattrs").read_json() or {}
+    return "ranked_by" in attributes

@@ -1,7 +1,6 @@
 """The method, and its question."""
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +14,10 @@ from patchimp._methods.conditional.normal_scores import PoolScores
 from patchimp._methods.conditional.sampler import Sampler
 from patchimp._methods.conditional.store_scores import StoreScores
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Reduced, Study
+from patchimp._methods.question import Question, Reduced
 from patchimp._methods.skill import SkillLost, check_metric
+from patchimp._methods.study import Study
+from patchimp._routes.rounding import keep_unchanged
 
 _BYTES_AT_ONCE = 64 << 20
 _COPIES_IN_SCORES = 6  # scores, deviations and residuals, in double precision
@@ -52,18 +53,19 @@ class Conditional(Method):
     def question(self, study: Study) -> Question:
         return _GivenTheOthers(self, study)
 
-    def _what(self) -> str:
+    def _title(self) -> str:
         return "conditional permutation"
 
 
 class _GivenTheOthers(SkillLost):
-    def prepare(self, accelerate: bool | str) -> None:
-        super().prepare(accelerate)
-        study, fitted = self.study, {}
-        self.parts = [covering_parts(runner.inputs.parts) for runner in self.runners]
-        self.narrowed = list(map(copy, self.runners))
-        for runner, covers in zip(self.narrowed, self.parts, strict=True):
-            runner.inputs = narrowed(runner.inputs, covers)
+    def __init__(self, method: Conditional, study: Study) -> None:
+        super().__init__(method, study)
+        fitted = {}
+        self.parts = [covering_parts(bound.inputs.parts) for bound in self.models]
+        self.narrowed = [
+            runner.with_inputs(narrowed(runner.bound.inputs, covers))
+            for runner, covers in zip(self.runners, self.parts, strict=True)
+        ]
         self.samplers: list[Sampler] = []
         for parts in self.parts:
             cells = repr([(part.source, part.channels, part.shape) for part in parts.values()])
@@ -89,7 +91,7 @@ class _GivenTheOthers(SkillLost):
     def _predict_few(self, model: int, pool: Pool, sets_of_draws: list[slice]) -> np.ndarray:
         runner, sampler, size = self.narrowed[model], self.samplers[model], len(pool.rows)
         scores, baseline = PoolScores(sampler.channels, pool.values), None
-        shape = len(self.units), self.draws, size, runner.outputs.width
+        shape = len(self.units), self.draws, size, self.width
         swapped = np.empty(shape, runner.reference.dtype)
         for units in sampler.rounds:
             for draws in sets_of_draws:
@@ -99,8 +101,7 @@ class _GivenTheOthers(SkillLost):
                 new = pool.donated_by(sampler.new_rows(pool, scores, units, draws), donors)
                 cases = runner.predict(new, [(unit,) for unit in units])
                 baseline = cases[0] if baseline is None else baseline
-                # Calls can round differently, and no change must stay no change.
-                cases = np.where(cases == cases[0], baseline, cases)
+                cases = keep_unchanged(cases, cases[0], baseline)
                 swapped[units, draws] = cases[1:].reshape(len(units), -1, *shape[2:])
         return np.concatenate([cases[:1], swapped.reshape(-1, *shape[2:])])
 
@@ -109,5 +110,5 @@ class _GivenTheOthers(SkillLost):
         column = xr.Variable(("model", "feature"), explained, {"in_summary": 1})
         return super().finish(reduced) | {"explained": column}
 
-    def recipes(self) -> dict[str, Any]:
-        return {"the values of the store's points": [own.digest for own in self.samplers]}
+    def digests(self) -> dict[str, str | None]:
+        return {"the values of the store's points": str([own.digest for own in self.samplers])}

@@ -11,7 +11,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.centres import centre_values
 from patchimp._inputs.parts import as_index
 from patchimp._methods.effects.curve import bin_numbers
-from patchimp._methods.question import Study
+from patchimp._methods.study import Study
 
 MOST_EDGES = 1000
 
@@ -28,7 +28,7 @@ class ValueGrids:
     """From the points of all models, so that the curves of folds line up."""
 
     def __init__(self, study: Study, bins: int) -> None:
-        parts = [part for runner in study.runners for part in runner.inputs.parts]
+        parts = [part for bound in study.models for part in bound.inputs.parts]
         # A channel's position in each array that holds it; None where it is a column.
         self._places: dict[str, dict[str, int | None]] = {}
         for part in parts:

@@ -13,7 +13,8 @@ from patchimp._methods.donors import Donors
 from patchimp._methods.effects.curve import Curve
 from patchimp._methods.effects.grids import MOST_EDGES, ValueGrids
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
+from patchimp._methods.question import Question, Reduced, Slab, Variables
+from patchimp._methods.study import Study
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,7 +51,7 @@ class Effects(Method):
     def question(self, study: Study) -> Question:
         return _LocalEffects(self, study)
 
-    def _what(self) -> str:
+    def _title(self) -> str:
         return f"accumulated local effects, {self.bins} bin{'s' * (self.bins > 1)}"
 
 
@@ -86,7 +87,7 @@ class _LocalEffects(Question):
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         runner, size = self.runners[model], len(pool.rows)
-        cases = np.zeros((self.cases, size, runner.outputs.width), runner.reference.dtype)
+        cases = np.zeros((self.cases, size, runner.bound.outputs.width), runner.reference.dtype)
 
         def swapped(values: Any, donors: np.ndarray, features: Any) -> np.ndarray:
             found = runner.predict(pool.donated_by(values, donors), [(n,) for n in features])
@@ -123,10 +124,9 @@ class _LocalEffects(Question):
             "baseline_prediction": (("model", "point", *self.by_output), self.dtype),
         } | (of_classes if self.class_counts.any() else {})
 
-    def reduce(
-        self, model: int, features: slice, read: Read, total: Total
-    ) -> dict[str, np.ndarray]:
-        rows, steps = self.runners[model].rows, read(self.cases_of(features))
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        model, features, read = slab.model, slab.features, slab.read
+        rows, steps = self.models[model].rows, read(self.cases_of(features))
         places, weights = self._places(rows), self.targets.weights[rows]
         effect, variance = np.full((2, len(steps), self.sizes()["edge"], steps.shape[-1]), np.nan)
         for number, feature in enumerate(range(features.start, features.stop)):

@@ -13,7 +13,7 @@ from patchimp._methods.method import MOST_DRAWS
 from patchimp._methods.refit.turns import needs_turns
 from patchimp._models.adapters.composite import end_step, kind_of, library_of, nested
 from patchimp._models.adapters.estimator import LIBRARIES, EstimatorAdapter
-from patchimp._routes.runner import Runner
+from patchimp._routes.bound_model import BoundModel
 
 _PASS_FIT = "Pass Refit(fit), where fit(arrays, target, seed) returns a fitted predictor."
 
@@ -37,7 +37,7 @@ class OwnFit:
     shares_threads = False  # until its first fits show that it can
     takes_gaps = True  # in some of several targets
 
-    def __init__(self, runner: Runner, fit: Callable[..., Any]) -> None:
+    def __init__(self, runner: BoundModel, fit: Callable[..., Any]) -> None:
         self.recipe, self.takes_weights = fit, takes_weights(fit)
         # Judged by the given model. Otherwise a lone fit is left all the cores.
         is_estimator = isinstance(runner.adapter, EstimatorAdapter)
@@ -57,7 +57,7 @@ class OwnFit:
 class Clone:
     takes_gaps = takes_weights = False
 
-    def __init__(self, runner: Runner, predictor: Any) -> None:
+    def __init__(self, runner: BoundModel, predictor: Any) -> None:
         self.description = f"the parameters of model {runner.name!r}"
         adapter, kind = runner.adapter, type(predictor).__name__
         refusal = f"Model {runner.name!r} is a {kind}, which cannot be cloned to be fitted again."

@@ -1,23 +1,31 @@
 """Is a feature needed at all?"""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
+from patchimp._core.arrays import digest
 from patchimp._core.errors import whole_number
 from patchimp._inputs.pool import Pool
 from patchimp._methods.donors import Donors
 from patchimp._methods.method import MOST_DRAWS, Method
-from patchimp._methods.question import Question, Read, Study, Total, Variables
+from patchimp._methods.question import Question, Slab, Variables
 from patchimp._methods.refit.fitting import Clone, OwnFit, takes_weights
 from patchimp._methods.refit.training import Training
 from patchimp._methods.refit.turns import Turns
 from patchimp._methods.skill import SkillLost, check_metric
+from patchimp._methods.study import Study
 from patchimp._methods.training_means import holding, training_means
 from patchimp._models.adapters import adapt
+from patchimp._routes.runner import Runner
+from patchimp._routes.trial import check_measurable, try_model
+from patchimp._routes.validity import check_valid
 
 _LARGEST_SEED = 2**31 - 1 - MOST_DRAWS  # some libraries keep theirs in 32 bits
 
@@ -79,31 +87,35 @@ class _Refits(SkillLost):
 
     def __init__(self, method: Refit, study: Study) -> None:
         super().__init__(method, study)
-        models = range(len(self.runners))
+        models = range(len(self.models))
         self.fits: list[Clone | OwnFit] = [
             Clone(runner, model.predictor) if method.fit is None else OwnFit(runner, method.fit)
-            for runner, model in zip(self.runners, study.models, strict=True)
+            for runner, model in zip(self.models, study.declared, strict=True)
         ]
         self.trainings = [Training.of(study, model, self.fits[model]) for model in models]
         self.held = [training_means(study, model) for model in models]
         self.turns = [Turns(fit.shares_threads) for fit in self.fits]
-        # Unknown code may keep its best weights in a file that each process would overwrite.
-        self.allows_helpers = all(fit.shares_threads for fit in self.fits)
-        self.devices = [model.device for model in study.models]
+        self.devices = [model.device for model in study.declared]
 
     @property
     def cases(self) -> int:
         return (1 + len(self.names)) * self.draws
 
     @property
-    def shares_threads(self) -> bool:
-        return any(fit.may_share_threads for fit in self.fits)
+    def takes_turns(self) -> bool:
+        return not any(fit.may_share_threads for fit in self.fits)
 
     def cases_of(self, features: slice) -> slice:
         return slice((1 + features.start) * self.draws, (1 + features.stop) * self.draws)
 
-    def prepare(self, accelerate: bool | str) -> None:
-        super().prepare(False)  # a refit predicts once, which repays no shortcut
+    def baseline_cases(self) -> slice:
+        return slice(0, self.draws)
+
+    def runner_for(self, model: int) -> Runner:
+        return try_model(self.models[model], self.units, predictions=0)
+
+    def first_case(self, result: xr.Dataset) -> xr.DataArray:
+        return result["draw_baseline_prediction"].isel(draw=0)
 
     def donors(self, rows: np.ndarray) -> Donors:
         return Donors.none(rows)
@@ -111,13 +123,13 @@ class _Refits(SkillLost):
     def other_rows(self, model: int) -> np.ndarray:
         return self.trainings[model].other_rows
 
-    def recipes(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for runner, fit, training in zip(self.runners, self.fits, self.trainings, strict=True):
-            rows = training.places, training.target, training.weights
-            found[f"the training rows of model {runner.name!r}"] = rows
-            found[fit.description] = fit.recipe
-        return found
+    def digests(self) -> dict[str, str | None]:
+        return {
+            f"the training rows of model {bound.name!r}": digest(
+                [training.places, pd.factorize(training.target.ravel())[0], training.weights]
+            )
+            for bound, training in zip(self.models, self.trainings, strict=True)
+        }
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         cases = range(self.cases)[pool.cases]
@@ -125,7 +137,7 @@ class _Refits(SkillLost):
 
     def _refit(self, model: int, pool: Pool, feature: int, draw: int) -> np.ndarray:
         """The predictions of one fit. Features count from 1, as 0 holds none."""
-        runner, seed = self.runners[model], self.method.seed + draw
+        runner, seed = self.models[model], self.method.seed + draw
         name = f"{runner.name} without {self.names[feature - 1]}" if feature else runner.name
 
         def fitted() -> tuple[Any, Callable[[], np.ndarray]]:
@@ -133,7 +145,7 @@ class _Refits(SkillLost):
             values = self._holding(model, pool.values, feature)
             training = self.trainings[model]
             arrays = training.arrays(replace(pool, values=values))
-            with runner.settings():
+            with runner.thread_settings():
                 predictor = self.fits[model](name, arrays, training.target, training.weights, seed)
             scored = replace(pool, values={n: own[: len(pool.rows)] for n, own in values.items()})
             return predictor, partial(self._predicted, model, name, predictor, feature, scored)
@@ -142,16 +154,16 @@ class _Refits(SkillLost):
         pool.tick(len(predicted))
         return predicted
 
-    def _holding(self, model: int, values: Mapping[str, Any], feature: int) -> dict[str, Any]:
+    def _holding(self, model: int, values: Mapping[str, Any], feature: int) -> Mapping[str, Any]:
         """Rows of the store, with one feature's channels at their held values."""
         channels = self.units[feature - 1].channels if feature else frozenset()
-        return holding(values, self.runners[model].inputs, channels, self.held[model])
+        return holding(values, self.models[model].inputs, channels, self.held[model])
 
     def _predicted(
         self, model: int, name: str, predictor: Any, feature: int, pool: Pool
     ) -> np.ndarray:
         """By the model's runner with a new predictor, which must pass the same checks."""
-        runner = self.runners[model]
+        runner = self.models[model]
         adapter = adapt(predictor, self.devices[model], runner.adapter.predict_kwargs)
         inputs, outputs = runner.inputs, replace(runner.outputs, model=name)
         if inputs.names:
@@ -165,11 +177,17 @@ class _Refits(SkillLost):
                 outputs = replace(outputs, own_classes=[labels[code] for code in codes])
         sample = replace(runner.sample, values=self._holding(model, runner.sample.values, feature))
         refitted = replace(
-            runner, name=name, adapter=adapter, inputs=inputs, outputs=outputs, sample=sample
+            runner,
+            name=name,
+            adapter=adapter,
+            turns=nullcontext(),
+            inputs=inputs,
+            outputs=outputs,
+            sample=sample,
         )
-        refitted.probe()
-        predicted = refitted.plain(pool)
-        refitted.check_values(predicted[None], pool.labels)
+        check_measurable(refitted)
+        predicted = refitted.predict_unswapped(pool)
+        check_valid(outputs, predicted[None], pool.labels)
         return predicted
 
     def variables(self) -> Variables:
@@ -178,17 +196,10 @@ class _Refits(SkillLost):
             "draw_baseline_prediction": (("model", "draw", "point", *self.by_output), self.dtype),
         }
 
-    def reduce(
-        self, model: int, features: slice, read: Read, total: Total
-    ) -> dict[str, np.ndarray]:
-        found = super().reduce(model, features, read, total)
-        if features.start == 0:
-            whole = read(slice(self.draws))
-            found["draw_baseline"] = self.scorers[model](whole)
-            found["draw_baseline_prediction"] = whole
-            found["baseline"] = found["draw_baseline"].mean(axis=1)
-            found["baseline_prediction"] = whole.mean(axis=0)
-            low, high = found["extremes"][0]
-            np.minimum(low, whole.min(axis=(0, 1)), out=low)
-            np.maximum(high, whole.max(axis=(0, 1)), out=high)
-        return found
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        reduced = super().reduce(slab)
+        if slab.is_first:
+            baselines = slab.read(self.baseline_cases())
+            reduced["draw_baseline"] = self.scorers[slab.model](baselines)
+            reduced["draw_baseline_prediction"] = baselines
+        return reduced

@@ -10,9 +10,9 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import row_positions
 from patchimp._inputs.bound import BoundInputs
 from patchimp._inputs.pool import Pool
-from patchimp._methods.question import Study
 from patchimp._methods.refit.fitting import Clone, OwnFit
-from patchimp._routes.runner import Runner
+from patchimp._methods.study import Study
+from patchimp._routes.bound_model import BoundModel
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Training:
 
     @classmethod
     def of(cls, study: Study, model: int, fit: Clone | OwnFit) -> "Training":
-        runner, given, targets = study.runners[model], study.models[model], study.targets
+        runner, given, targets = study.models[model], study.declared[model], study.targets
         if given.train is None:
             raise PatchimpError(
                 f"Refit needs the rows that model {runner.name!r} was fitted on. Name them with "
@@ -73,7 +73,7 @@ class Training:
         return self.inputs.as_given(self.inputs.feed(replace(pool, values=values)).arguments)
 
 
-def _labels(runner: Runner, classes: list[Any]) -> dict[Any, Any]:
+def _labels(runner: BoundModel, classes: list[Any]) -> dict[Any, Any]:
     """An estimator learns its own labels, and anything else the numbers of its columns."""
     labels = list(runner.outputs.own_classes or classes)
     if len(labels) == 1:  # a single column is the last class
@@ -82,7 +82,7 @@ def _labels(runner: Runner, classes: list[Any]) -> dict[Any, Any]:
     return dict(zip(own if len(own) == len(labels) else range(len(labels)), labels, strict=True))
 
 
-def _check(unfit: np.ndarray, runner: Runner, fault: str) -> None:
+def _check(unfit: np.ndarray, runner: BoundModel, fault: str) -> None:
     if unfit.size:
         raise PatchimpError(
             f"The training points {listing(unfit)} of model {runner.name!r} have {fault}. Correct "

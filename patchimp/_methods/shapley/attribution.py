@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from patchimp._inputs.centres import centre_values
 from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Read, Reduced, Study, Total, Variables
+from patchimp._methods.question import Question, Reduced, Slab, Variables
 from patchimp._methods.shapley.donor_graph import DonorGraph, fresh_cycles
 from patchimp._methods.shapley.pairs import (
     MOST_ENUMERATED,
@@ -24,6 +26,7 @@ from patchimp._methods.shapley.pairs import (
     shares_of,
 )
 from patchimp._methods.shapley.sage import sage_terms
+from patchimp._methods.study import Study
 
 _VALUES_IN_CACHE = 1 << 15
 _VALUES_IN_A_READ = 1 << 22
@@ -46,7 +49,7 @@ class Attribution(Question):
         self.turns = len(orders_walked(self.orders))
         self.labels = study.store.variables["point"].values
         self.ranked_by = method.metric or "attribution"
-        scores = any(runner.scale.name == "scores" for runner in self.runners)
+        scores = any(runner.scale.name == "scores" for runner in self.models)
         self.has_sage = not scores and not np.isnan(self.targets.observed[study.points]).all()
         self._check_metric(scores)
         self._solved: tuple[int, np.ndarray] | None = None
@@ -76,6 +79,14 @@ class Attribution(Question):
     def donors(self, rows: np.ndarray) -> Donors:
         return fresh_cycles(rows, self.labels, self.draws, self.method.seed)
 
+    @cached_property
+    def family_rows(self) -> list[np.ndarray]:
+        return [bound.rows for bound in self.models]
+
+    def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        """Return the (draw, unit, row, output) shares of any rows and donors."""
+        return pair_shares(self.runners[model], pool, orders)
+
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         runner = self.runners[model]
         if self.has_sage:
@@ -100,10 +111,9 @@ class Attribution(Question):
             "absolute_attribution": ((*of_draws, *self.by_output), self.dtype),
         } | ({"sage": ((*of_draws, *self.by_target), self.dtype)} if self.has_sage else {})
 
-    def reduce(
-        self, model: int, features: slice, read: Read, total: Total
-    ) -> dict[str, np.ndarray]:
-        graph, baseline = DonorGraph.of(self.donors(self.runners[model].rows)), read(slice(0, 1))[0]
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        model, features, read = slab.model, slab.features, slab.read
+        graph, baseline = DonorGraph.of(self.donors(self.models[model].rows)), read(slice(0, 1))[0]
         shares = self._shares(read, features)
         values, standard = np.empty((2, shares.shape[1], *baseline.shape))
         absolute = np.empty_like(shares.swapaxes(0, 1))
@@ -124,11 +134,11 @@ class Attribution(Question):
             found["sage"] = self._sage(model, features, read, graph, values)
         return found
 
-    def _shares(self, read: Read, units: slice) -> np.ndarray:
+    def _shares(self, read: Callable[[slice], np.ndarray], units: slice) -> np.ndarray:
         cases = read(self.cases_of(units))
         return cases.reshape(-1, self.draws, *cases.shape[1:]).swapaxes(0, 1)
 
-    def _around(self, model: int, read: Read, units: slice) -> np.ndarray:
+    def _around(self, model: int, read: Callable[[slice], np.ndarray], units: slice) -> np.ndarray:
         """Some units' part of `around_steps`, in the space of the loss."""
         first, each = 1 + len(self.units) * self.draws, 4 * self.draws * self.turns
         cases = read(slice(first + units.start * each, first + units.stop * each))
@@ -137,14 +147,19 @@ class Attribution(Question):
 
     def _for_loss(self, model: int, predicted: np.ndarray) -> np.ndarray:
         """The Brier score needs probabilities; any other output stays as it is."""
-        if (scale := self.runners[model].scale).name != "logits":
+        if (scale := self.models[model].scale).name != "logits":
             return predicted
         return scale.to_units(predicted, exclusive=self.targets.kind == "multiclass")
 
     def _sage(
-        self, model: int, features: slice, read: Read, graph: DonorGraph, values: np.ndarray
+        self,
+        model: int,
+        features: slice,
+        read: Callable[[slice], np.ndarray],
+        graph: DonorGraph,
+        values: np.ndarray,
     ) -> np.ndarray:
-        runner, kind = self.runners[model], self.targets.kind
+        runner, kind = self.models[model], self.targets.kind
         if len(values) < len(self.units) or runner.scale.name == "logits":
             values = self._all_values(model, read, graph)
         observed = self.targets.observed[runner.rows]
@@ -158,10 +173,12 @@ class Attribution(Question):
         terms = sage_terms(graph, orders, values, features, around, observed, predicted)
         return terms.sum(axis=-1) if kind == "multiclass" else terms
 
-    def _all_values(self, model: int, read: Read, graph: DonorGraph) -> np.ndarray:
+    def _all_values(
+        self, model: int, read: Callable[[slice], np.ndarray], graph: DonorGraph
+    ) -> np.ndarray:
         """Every unit's values in the space of the loss, which all of a model's slabs need."""
         if (solved := self._solved) is None or solved[0] != model:
-            runner, parts = self.runners[model], []
+            runner, parts = self.models[model], []
             step = _VALUES_IN_A_READ // (self.draws * len(runner.rows) * runner.outputs.width)
             for units in even_slices(len(self.units), step):
                 if runner.scale.name == "logits":
@@ -174,7 +191,7 @@ class Attribution(Question):
 
     def finish(self, reduced: Reduced) -> Reduced:
         study = self.study
-        parts = [part for runner in self.runners for part in runner.inputs.parts]
+        parts = [part for runner in self.models for part in runner.inputs.parts]
         values, classes = centre_values(study.store, parts, study.features, study.points)
         attributes = {"classes": json.dumps(classes)}
         return reduced | {"feature_value": xr.Variable(("feature", "point"), values, attributes)}

@@ -6,12 +6,16 @@ import numpy as np
 
 from patchimp._core.errors import listing, warn
 from patchimp._inputs.pool import Pool
-from patchimp._methods.question import Read, Reduced, Study, Total, Variables
+from patchimp._methods.question import Reduced, Slab, Variables
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.donor_graph import DonorGraph
+from patchimp._methods.study import Study
 from patchimp._routes.gradients.gradient_route import GradientRoute
 from patchimp._routes.gradients.path import PLACES
 from patchimp._routes.gradients.sums import windows_of
+from patchimp._routes.runner import Runner
+from patchimp._routes.trial import try_model
+from patchimp._routes.validity import check_valid
 
 _WIDE_GAP = 0.2  # of the predictions' spread; about 0.04 is usual
 
@@ -22,15 +26,19 @@ class ExpectedGradients(Attribution):
     def __init__(self, method: Any, study: Study) -> None:
         super().__init__(method, study)
         self.has_sage = False
-        shapes = [shape for runner in self.runners for shape in windows_of(runner.inputs).values()]
+        shapes = [shape for runner in self.models for shape in windows_of(runner.inputs).values()]
         self.window: tuple[int, ...] = tuple(map(max, zip(*shapes, strict=True)))
+        accelerate = bool(study.accelerate)
+        self.routes = [GradientRoute(runner, method.seed, accelerate) for runner in self.runners]
 
-    def prepare(self, accelerate: bool | str) -> None:
-        self.routes = []
-        for runner in self.runners:
-            runner.prepare(self.units, predictions=0)
-            runner.shortcut = route = GradientRoute(runner, self.method.seed, bool(accelerate))
-            self.routes.append(route)
+    def runner_for(self, model: int) -> Runner:
+        return try_model(self.models[model], self.units, predictions=0)
+
+    def route_name(self, model: int) -> str:
+        return self.routes[model].name
+
+    def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        return self.routes[model].explain(self.models[model].inputs.feed(pool), pool.tick).by_unit
 
     @property
     def cases(self) -> int:
@@ -42,9 +50,9 @@ class ExpectedGradients(Attribution):
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         runner = self.runners[model]
-        feed = runner.inputs.feed(pool)
+        feed = runner.bound.inputs.feed(pool)
         baseline = runner.direct.plain([each[: feed.size] for each in feed.arguments])
-        runner.check_values(baseline[None], pool.labels)
+        check_valid(runner.bound.outputs, baseline[None], pool.labels)
         weights = self.targets.weights[pool.rows]
         shares, cells = self.routes[model].explain(feed, pool.tick, self.window, weights)
         pool.totals.update({"cells": cells, "asked": feed.size, "by_shortcut": feed.size})
@@ -60,21 +68,20 @@ class ExpectedGradients(Attribution):
             own["cell_attribution"] = (("model", "feature", *cells, *self.by_output), self.dtype)
         return super().variables() | own
 
-    def reduce(
-        self, model: int, features: slice, read: Read, total: Total
-    ) -> dict[str, np.ndarray]:
-        found, rows = super().reduce(model, features, read, total), self.runners[model].rows
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        model, features, read = slab.model, slab.features, slab.read
+        found, rows = super().reduce(slab), self.models[model].rows
         sums = DonorGraph.of(self.donors(rows)).solve(read(slice(self.cases - self.draws, None)))
         found["attribution_gap"] = found["baseline_prediction"] - found["mean_prediction"] - sums
         if self.window:
-            cells = total("cells")[features] / self.targets.weights[rows].sum()
+            cells = slab.total("cells")[features] / self.targets.weights[rows].sum()
             cells[~self.routes[model].sums.has_cells[features]] = np.nan
             found["cell_attribution"] = cells
         return found
 
     def finish(self, reduced: Reduced) -> Reduced:
         if isinstance(gaps := reduced["attribution_gap"].data, np.ndarray):
-            names = [runner.name for runner in self.runners]
+            names = [runner.name for runner in self.models]
             warn_of_gaps(names, gaps, reduced["baseline_prediction"].values)
         return super().finish(reduced)
 

@@ -5,9 +5,10 @@ from typing import Literal
 
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._methods.method import Method
-from patchimp._methods.question import Question, Study
+from patchimp._methods.question import Question
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.gradients import ExpectedGradients
+from patchimp._methods.study import Study
 
 _ESTIMATORS = {"swaps": Attribution, "gradients": ExpectedGradients}
 
@@ -72,5 +73,5 @@ class Shapley(Method):
     def question(self, study: Study) -> Question:
         return _ESTIMATORS[self.estimator](self, study)
 
-    def _what(self) -> str:
+    def _title(self) -> str:
         return "expected gradients" if self.estimator == "gradients" else "shapley"

@@ -5,7 +5,7 @@ from itertools import permutations
 import numpy as np
 
 from patchimp._inputs.pool import Pool
-from patchimp._routes.probes import agree, rounding
+from patchimp._routes.rounding import agree, rounding
 from patchimp._routes.runner import Runner
 
 MOST_ENUMERATED = 3  # features, whose coalitions take no more predictions than a walk both ways

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,7 +38,6 @@ class Adapter:
         self.predictor = predictor
         self.predict_kwargs = dict(predict_kwargs)
         self.on_gpu = False
-        self.turns: AbstractContextManager[Any] = nullcontext()  # a lock, unless it is thread-safe
         self.read_model(predictor)
         self.use_device(device)
 

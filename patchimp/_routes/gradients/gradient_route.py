@@ -15,7 +15,7 @@ from patchimp._inputs.pool import Feed, Swap, Tick, no_tick
 from patchimp._routes.gradients.path import PLACES, Path, jittered_places
 from patchimp._routes.gradients.reading import reading_weights
 from patchimp._routes.gradients.sums import Sums
-from patchimp._routes.probes import agree, rounding
+from patchimp._routes.rounding import agree, rounding
 from patchimp._routes.route import Predictions, Unsupported
 from patchimp._routes.runner import Runner
 
@@ -37,16 +37,16 @@ class GradientRoute:
 
     def __init__(self, runner: Runner, seed: int, accelerate: bool) -> None:
         self._runner, self._seed, self.name = runner, seed, "direct"
-        self._adapter: Any = runner.adapter
-        self._sample = runner.inputs.feed(runner.sample)
-        self._cells = [runner.inputs.cells(unit) for unit in runner.units]
-        self.sums = Sums(runner.inputs, self._cells, self._sample)
+        self._adapter: Any = runner.bound.adapter
+        self._sample = runner.bound.inputs.feed(runner.bound.sample)
+        self._cells = [runner.bound.inputs.cells(unit) for unit in runner.units]
+        self.sums = Sums(runner.bound.inputs, self._cells, self._sample)
         try:
             plain = self._check()
         except Unsupported as reason:
             raise PatchimpError(
-                f"estimator='gradients' cannot explain model {runner.name!r}, as {reason}. Use "
-                "estimator='swaps', which works with every model."
+                f"estimator='gradients' cannot explain model {runner.bound.name!r}, as {reason}. "
+                "Use estimator='swaps', which works with every model."
             ) from reason
         if accelerate:
             self._try_to_cut(plain)
@@ -68,7 +68,7 @@ class GradientRoute:
             self._path: Path = self._path or self._new_path(cut=self.name != "direct")
         # All rows share a draw's places, so that it does not matter how they are cut into feeds.
         places = jittered_places(feed.draws, self._seed)
-        width, pairs = self._runner.outputs.width, self._batch_pairs()
+        width, pairs = self._runner.bound.outputs.width, self._batch_pairs()
         by_unit = np.empty((feed.draws, len(self._cells), feed.size, width), np.float32)
         by_cell = np.zeros((len(self._cells), *window, width))
         draws = even_step(feed.draws, pairs)
@@ -84,16 +84,16 @@ class GradientRoute:
                 by_cell += np.einsum("r,oruyx->uyxo", weights[rows] / feed.draws, np.abs(cells))
         if not np.isfinite(by_unit).all():
             raise PatchimpError(
-                f"Model {self._runner.name!r} has no finite gradient between some points. The "
-                "likely cause is missing cells in its inputs: fill them as in training, with "
+                f"Model {self._runner.bound.name!r} has no finite gradient between some points. "
+                "The likely cause is missing cells in its inputs: fill them as in training, with "
                 "Inputs(fill=...), or use estimator='swaps'."
             )
         return Shares(by_unit, by_cell)
 
     def _batch_pairs(self) -> int:
         runner = self._runner
-        most = _MOST_GRADIENT_BYTES // (runner.inputs.row_bytes * runner.outputs.width)
-        return max(min((runner.batch_size or self._path.batch_rows) // PLACES, most), 1)
+        most = _MOST_GRADIENT_BYTES // (runner.bound.inputs.row_bytes * runner.bound.outputs.width)
+        return max(min((runner.bound.batch_size or self._path.batch_rows) // PLACES, most), 1)
 
     def _terms(
         self, feed: Feed, rows: slice, draws: slice, places: np.ndarray
@@ -131,12 +131,12 @@ class GradientRoute:
             raise Unsupported("it is neither a PyTorch module nor a Keras model")
         if self._adapter.fixed_rows:
             raise Unsupported("its batch size is fixed")
-        whole = [part.name for part in runner.inputs.parts if part.holds_codes]
+        whole = [part.name for part in runner.bound.inputs.parts if part.holds_codes]
         whole = whole or [own.name for own in self._adapter.declared if "float" not in own.dtype]
         if whole:
             raise Unsupported(f"its input {listing(whole)} takes whole numbers")
         raw = self._adapter(*[argument.copy() for argument in sample.arguments])
-        self._weights = reading_weights(runner.outputs, raw)
+        self._weights = reading_weights(runner.bound.outputs, raw)
         self._path = self._new_path(cut=False)
         try:
             shares = self._trial()
@@ -170,5 +170,5 @@ class GradientRoute:
                 raise Unsupported("its shortcut gave other gradients than the model")
             self.name = "first_layer"
         except Exception as reason:  # such as a fused step that only runs forwards
-            logger.info("Model %r is differentiated whole, as %s.", self._runner.name, reason)
+            logger.info("Model %r is differentiated whole, as %s.", self._runner.bound.name, reason)
             self._path = whole

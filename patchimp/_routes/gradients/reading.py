@@ -7,7 +7,7 @@ import numpy as np
 
 from patchimp._core.arrays import even_slices
 from patchimp._models.adapters.tensors import map_arrays
-from patchimp._routes.probes import agree, rounding
+from patchimp._routes.rounding import agree, rounding
 from patchimp._routes.route import Unsupported
 
 _NUDGE = 2**-10  # small enough for probabilities still to pass as summing to 1

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import patchimp as pi
-from patchimp._engine import sizing
+from patchimp._engine.points import sizing
 from tests.engine.support import finished_blocks
 from tests.reference import field
 
@@ -35,8 +35,8 @@ def test_chosen_features_keep_their_values(whole):
 
 
 def test_the_cutting_of_the_work_changes_nothing(whole, monkeypatch):
-    monkeypatch.setattr(sizing, "_SLAB_BYTES", 2500)
-    monkeypatch.setattr(sizing, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(sizing, "BATCH_BYTES", 2500)
+    monkeypatch.setattr(sizing, "TASK_BYTES", 10_000)
     lazy = pi.importance(model, STORE.chunk(point=20), METHOD, compute=False, batch_size=10)
     assert lazy["sage"].chunksizes["feature"] == (2, 2, 1)
     assert_same(lazy.compute(), whole)

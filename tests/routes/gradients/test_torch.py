@@ -118,7 +118,9 @@ def test_nothing_depends_on_how_the_work_is_cut(options, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     net, store = designs.build(X, later="wide"), pi.from_arrays(patches(rows=40))
     whole = explain(net, store)
-    monkeypatch.setattr("patchimp._engine.sizing._SLAB_BYTES", 1500)  # a few features at a time
+    monkeypatch.setattr(
+        "patchimp._engine.points.sizing.BATCH_BYTES", 1500
+    )  # a few features at a time
     found = explain(net, store, **options)
     for name in ("attribution", "cell_attribution"):
         assert_close(found[name], whole[name].values)

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from threadpoolctl import ThreadpoolController
 
-_PROCESS = threading.Lock()
+_PROCESS_SETTINGS = threading.Lock()
 
 
 @contextmanager
@@ -18,14 +18,16 @@ def one_thread() -> Iterator[None]:
 
     Only the thread that changed a process-wide setting can be trusted to put it back.
     """
-    libraries = _libraries(len(sys.modules))
+    libraries = _threaded_libraries(len(sys.modules))
     with ExitStack() as restore:
-        if _PROCESS.acquire(blocking=False):
-            restore.callback(_PROCESS.release)
+        is_first_thread = _PROCESS_SETTINGS.acquire(blocking=False)
+        if is_first_thread:
+            restore.callback(_PROCESS_SETTINGS.release)
             # scikit-learn edits the filters in each call, and threads restore each other's.
             restore.enter_context(warnings.catch_warnings())
             restore.enter_context(libraries.select(user_api="blas").limit(limits=1))
-            if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
+            torch = sys.modules.get("torch")
+            if torch is not None and torch.get_num_threads() > 1:
                 restore.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(1)
         restore.enter_context(libraries.select(user_api="openmp").limit(limits=1))
@@ -33,6 +35,10 @@ def one_thread() -> Iterator[None]:
 
 
 @lru_cache(maxsize=1)
-def _libraries(modules_imported: int) -> ThreadpoolController:
-    """The search takes milliseconds, and only an import can change its answer."""
+def _threaded_libraries(modules_imported: int) -> ThreadpoolController:
+    """Find the loaded libraries that have thread pools.
+
+    The search takes milliseconds and only an import can change its answer, so it is cached by the
+    number of modules that have been imported.
+    """
     return ThreadpoolController()

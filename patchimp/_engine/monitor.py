@@ -1,0 +1,85 @@
+"""Pass progress from the tasks in this process to the bar, and a stop back to the tasks."""
+
+import logging
+import threading
+import time
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING
+
+import dask.system
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+logger = logging.getLogger("patchimp")
+
+_SECONDS_TO_JUDGE_PACE = 5.0
+_SECONDS_WORTH_A_CLIENT = 30.0  # of work left; starting workers takes a few
+_ONE_BUSY_CORE = (0.7, 1.3)  # CPU seconds for each second that passes
+
+
+class Stopped(Exception):
+    """Ends a task whose run has failed or been interrupted."""
+
+
+class ClientHint:
+    """Says once that a `Client` would help, if a long run on the caller's thread uses one core."""
+
+    def __init__(self, total_work: int) -> None:
+        self._total_work = total_work
+        self._work_done = 0
+        self._start = time.monotonic()
+        self._cpu_start = time.process_time()
+        self._is_settled = dask.system.CPU_COUNT == 1
+
+    def count(self, work: int) -> None:
+        """Count some work as done, and give the hint if it is due."""
+        self._work_done += work
+        elapsed = time.monotonic() - self._start
+        if self._is_settled or elapsed < _SECONDS_TO_JUDGE_PACE or not self._work_done:
+            return
+        self._is_settled = True
+        seconds_left = elapsed * (self._total_work / self._work_done - 1)
+        busy_cores = (time.process_time() - self._cpu_start) / elapsed
+        fewest, most = _ONE_BUSY_CORE
+        if seconds_left > _SECONDS_WORTH_A_CLIENT and fewest < busy_cores < most:
+            logger.warning(
+                "patchimp: this run has about %.0f s to go, and uses one of %d cores, as Python "
+                "runs your model's code on one at a time. Making the call under "
+                "`with dask.distributed.Client():` would share it out among processes.",
+                seconds_left,
+                dask.system.CPU_COUNT,
+            )
+
+
+class Monitor:
+    def __init__(
+        self,
+        bar: "tqdm | None" = None,
+        work_by_task: Mapping[Hashable, int] | None = None,
+        hint: ClientHint | None = None,
+    ) -> None:
+        """Watch tasks whose shares of the bar are ``work_by_task``; by default watch none."""
+        self._bar = bar
+        self._work_left = dict(work_by_task or {})
+        self._hint = hint
+        self._counting = threading.Lock()
+        self.stopped = threading.Event()
+
+    def advance(self, task_key: Hashable, work: int | None = None) -> None:
+        """Count part of a task's work as done; by default all that is left of it."""
+        with self._counting:
+            work_left = self._work_left.get(task_key)
+            if not work_left or self._bar is None:
+                return
+            work_done = work_left if work is None else min(work, work_left)
+            self._work_left[task_key] -= work_done
+            self._bar.update(work_done)
+            if self._hint is not None:
+                self._hint.count(work_done)
+
+    def tick(self, task_key: Hashable, work: int) -> None:
+        """Count a running task's progress, or end the task if the run has stopped."""
+        if self.stopped.is_set():
+            raise Stopped
+        self.advance(task_key, work)

@@ -1,0 +1,105 @@
+"""What a span gives for a model, and where that is kept until it is reduced."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from patchimp._engine.checkpoint.run_files import RunFiles
+
+Totals: TypeAlias = Mapping[str, Any]  # a pool's: numbers or arrays, which add up over pools
+_LENGTH_SIZE = 8  # bytes of the number that says how long an answer's totals are
+
+
+class Answer(NamedTuple):
+    """What one span gives for one model."""
+
+    cases: np.ndarray  # (case, row, output)
+    totals: Totals
+
+
+class AnswerKey(NamedTuple):
+    """Which answer is meant, and its size."""
+
+    model: int
+    rows: range  # among the model's own, in the order of their cycle
+    cases: range
+
+
+class Answers(Protocol):
+    def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
+        """Return some of the cases of each of these answers, as (case, row, output)."""
+        ...
+
+    def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]: ...
+
+
+@dataclass(frozen=True)
+class AnswersInMemory:
+    answers: Mapping[AnswerKey, Answer]
+
+    def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
+        parts = []
+        for key, cases in wanted.items():
+            first = cases.start - key.cases.start
+            parts.append(self.answers[key].cases[first : first + len(cases)])
+        return parts
+
+    def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]:
+        return [self.answers[key].totals for key in keys]
+
+
+@dataclass(frozen=True)
+class AnswerFiles:
+    """Each answer is a checkpoint: its cases, the length of its totals, and those as ``npz``."""
+
+    files: RunFiles
+    dtypes: Sequence[np.dtype]  # of each model's cases
+    width: int  # the outputs of a case
+
+    def kept(self, keys: Sequence[AnswerKey]) -> set[AnswerKey]:
+        """Return those of these answers that have been written whole."""
+        whole = self.files.whole_checkpoints(map(_file_name, keys))
+        return {key for key in keys if _file_name(key) in whole}
+
+    def write(self, key: AnswerKey, answer: Answer) -> None:
+        totals_file = io.BytesIO()
+        np.savez(totals_file, **answer.totals)
+        totals = totals_file.getvalue()
+        content = b"".join([answer.cases.data, len(totals).to_bytes(_LENGTH_SIZE), totals])
+        self.files.write_checkpoint(_file_name(key), content)
+
+    def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
+        ranges = [
+            (_file_name(key), self._offset(key, cases.start), self._offset(key, cases.stop))
+            for key, cases in wanted.items()
+        ]
+        parts = []
+        for key, content in zip(wanted, self.files.read_checkpoints(ranges), strict=True):
+            flat = np.frombuffer(content, self.dtypes[key.model])
+            parts.append(flat.reshape(-1, len(key.rows), self.width))
+        return parts
+
+    def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]:
+        length_ranges = []
+        for key in keys:
+            end_of_cases = self._offset(key, key.cases.stop)
+            length_ranges.append((_file_name(key), end_of_cases, end_of_cases + _LENGTH_SIZE))
+        lengths = self.files.read_checkpoints(length_ranges)
+        totals_ranges = [
+            (name, start, start + int.from_bytes(length))
+            for (name, _, start), length in zip(length_ranges, lengths, strict=True)
+        ]
+        contents = self.files.read_checkpoints(totals_ranges)
+        return [dict(np.load(io.BytesIO(content))) for content in contents]
+
+    def _offset(self, key: AnswerKey, case: int) -> int:
+        """Return the byte at which a case starts in an answer's file."""
+        case_bytes = len(key.rows) * self.width * self.dtypes[key.model].itemsize
+        return (case - key.cases.start) * case_bytes
+
+
+def _file_name(key: AnswerKey) -> str:
+    return f"{key.model}-{key.rows.start}-{key.cases.start}"

@@ -1,0 +1,126 @@
+"""Bring the rows of a large array into the donors' order, reading it once in bounded memory.
+
+The array is cut into parcels of whole chunks. Each parcel's rows are sorted into the order in which
+spans will want them, and kept as raw bytes. A span then takes one run of bytes from each parcel.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise, product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from patchimp._core.budgets import TASK_BYTES
+from patchimp._core.lazy import is_lazy
+
+
+class Parcel(NamedTuple):
+    stretch: int  # the number of its stretch of rows
+    box: int  # the number of its box of the other dimensions
+
+
+class ByteRange(NamedTuple):
+    """A part of a sorted parcel."""
+
+    parcel: Parcel
+    start: int
+    end: int
+
+
+class Parcels:
+    """How a NumPy or dask array is cut into parcels."""
+
+    def __init__(self, array: Any) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self.chunks = _parcel_chunks(array)
+        self.row_edges, *other_edges = [np.cumsum([0, *sizes]) for sizes in self.chunks]
+        cuts_by_axis = [[slice(*ends) for ends in pairwise(edges)] for edges in other_edges]
+        self.boxes: list[tuple[slice, ...]] = list(product(*cuts_by_axis))
+
+    def stretch_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of the stretch that each of these rows lies in."""
+        return np.searchsorted(self.row_edges, rows, side="right") - 1
+
+    def rows_of(self, parcel: Parcel) -> slice:
+        return slice(self.row_edges[parcel.stretch], self.row_edges[parcel.stretch + 1])
+
+    def holding(self, rows: np.ndarray) -> list[Parcel]:
+        """List the parcels that hold any of these rows."""
+        stretches = np.unique(self.stretch_of(rows)).tolist()
+        return [Parcel(*numbers) for numbers in product(stretches, range(len(self.boxes)))]
+
+
+class Shuffle:
+    def __init__(self, array: Any, rows: np.ndarray) -> None:
+        """Plan for these distinct rows of an array, in the order in which they are wanted."""
+        self.parcels = Parcels(array)
+        stretches = self.parcels.stretch_of(rows)
+        by_stretch = np.argsort(stretches, kind="stable")
+        sorted_stretches = stretches[by_stretch]
+        self._rows = rows[by_stretch]
+        # Where each stretch's rows start in `_rows`, and each row's place in its sorted parcel.
+        self._starts = np.searchsorted(sorted_stretches, np.arange(len(self.parcels.row_edges)))
+        self._place_in_parcel = np.full(array.shape[0], -1)
+        self._place_in_parcel[self._rows] = np.arange(len(rows)) - self._starts[sorted_stretches]
+
+    def sorted_bytes(self, parcel: Parcel, values: np.ndarray) -> memoryview:
+        """Return the wanted rows among a parcel's values, in order, as bytes."""
+        wanted_rows = self._rows[self._starts[parcel.stretch] : self._starts[parcel.stretch + 1]]
+        first_row = self.parcels.row_edges[parcel.stretch]
+        in_order = np.ascontiguousarray(values[wanted_rows - first_row], self.parcels.dtype)
+        return in_order.reshape(-1).view(np.uint8).data
+
+    def gather(
+        self, rows: np.ndarray, read: Callable[[list[ByteRange]], Sequence[bytes | memoryview]]
+    ) -> np.ndarray:
+        """Return these rows of the array, given a way to read parts of its sorted parcels."""
+        stretches, places = self.parcels.stretch_of(rows), self._place_in_parcel[rows]
+        # A run is some of the rows that lie one after another in a parcel, and take one read.
+        stored_order = np.lexsort((places, stretches))
+        ends_run = (np.diff(stretches[stored_order]) != 0) | (np.diff(places[stored_order]) != 1)
+        runs = np.split(stored_order, np.flatnonzero(ends_run) + 1)
+
+        dtype = self.parcels.dtype
+        gathered: np.ndarray = np.empty((len(rows), *self.parcels.shape[1:]), dtype)
+        for box_number, box in enumerate(self.parcels.boxes):
+            box_shape = [cut.stop - cut.start for cut in box]
+            row_bytes = prod(box_shape) * dtype.itemsize
+            ranges = []
+            for run in runs:
+                parcel = Parcel(int(stretches[run[0]]), box_number)
+                start = int(places[run[0]] * row_bytes)
+                ranges.append(ByteRange(parcel, start, start + len(run) * row_bytes))
+            for run, content in zip(runs, read(ranges), strict=True):
+                index: tuple[Any, ...] = (run, *box)
+                gathered[index] = np.frombuffer(content, dtype).reshape(-1, *box_shape)
+        return gathered
+
+
+class Checksum(NamedTuple):
+    """One parcel's term of a weighted sum of an array's bits, which any chunking gives alike."""
+
+    patch_shape: tuple[int, ...]  # of one whole row of the array
+    box: tuple[slice, ...]
+    row_weights: np.ndarray  # for each of the parcel's rows; 0 for those that the run does not use
+
+    def of(self, values: np.ndarray) -> int:
+        cell_weights = np.random.PCG64(0).random_raw(self.patch_shape)[self.box] | np.uint64(1)
+        bits = np.ascontiguousarray(values, np.float32).view(np.uint32).reshape(len(values), -1)
+        row_sums = np.einsum("rc,c->r", bits, cell_weights.ravel())
+        return int((row_sums * self.row_weights).sum())
+
+
+def _parcel_chunks(array: Any) -> tuple[tuple[int, ...], ...]:
+    """Merge an array's chunks up to the size of a parcel: first within a row, then across rows."""
+    if is_lazy(array):
+        chunks = list(array.chunks)
+    else:
+        single_rows = (1,) * array.shape[0]
+        chunks = [single_rows, *((size,) for size in array.shape[1:])]
+    for axis in reversed(range(len(chunks))):
+        largest_chunk_bytes = prod(map(max, chunks)) * array.dtype.itemsize
+        merged_at_once = max(1, TASK_BYTES // largest_chunk_bytes)
+        starts = np.arange(0, len(chunks[axis]), merged_at_once)
+        chunks[axis] = tuple(np.add.reduceat(chunks[axis], starts).tolist())
+    return tuple(chunks)

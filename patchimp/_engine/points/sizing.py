@@ -1,0 +1,87 @@
+"""How the work is cut up. Sizes never depend on a timing, so that a run repeats to the last bit."""
+
+from itertools import pairwise
+from math import ceil
+
+import numpy as np
+
+from patchimp._core.budgets import BATCH_BYTES, PROCESS_BYTES, TASK_BYTES
+from patchimp._engine.points.spans import Cohort, Span
+from patchimp._inputs.pool import row_bytes
+from patchimp._methods.question import Question
+
+_FEWEST_ROWS = 8  # in a span
+_FEWEST_CHECKPOINTS = 16
+_SPANS_TO_BALANCE_A_CORE = 4
+_ROWS_TO_JUDGE_DONORS = 256
+
+# Work is counted in bytes of input that pass through a model, a rough stand-in for time.
+_WORK_FOR_A_CORE = 1 << 20  # the least that is worth another core
+_WORK_WORTH_BALANCING = 256 << 20  # the least that is worth another span, to even out the cores
+_MOST_WORK_IN_A_SPAN = 8 << 30
+
+
+def cut_into_spans(
+    question: Question, cohort: Cohort, workers: int, checkpoints: bool
+) -> list[Span]:
+    """Cut a cohort's predicting into tasks: by rows, or by cases if the question asks for that."""
+    whole_cycle, cases = range(len(cohort.cycle.rows)), range(question.cases)
+    spans = []
+    if step := question.cases_at_once:
+        for model in cohort.places:
+            for first_case in cases[::step]:
+                spans.append(Span((model,), whole_cycle, cases[first_case : first_case + step]))
+        return spans
+
+    count = _span_count(question, cohort, workers, checkpoints)
+    edges = np.unique((np.linspace(0, 1, count + 1) * len(whole_cycle)).astype(int)).tolist()
+    for start, stop in pairwise(edges):
+        stretch = range(start, stop)
+        models = [model for model in cohort.places if len(cohort.places_in(model, stretch))]
+        spans.append(Span(tuple(models), stretch, cases))
+    return spans
+
+
+def _span_count(question: Question, cohort: Cohort, workers: int, checkpoints: bool) -> int:
+    """Choose how many spans a cohort's cycle is cut into, for memory and then for time."""
+    size = len(cohort.cycle.rows)
+    held_bytes = size * _bytes_held_for_a_row(question, cohort)
+    if all(question.models[model].adapter.on_gpu for model in cohort.places):
+        count = ceil(held_bytes / PROCESS_BYTES)  # a GPU wants large batches, and has one task
+    else:
+        work = 0
+        for model, places in cohort.places.items():
+            work += len(places) * question.predictions * question.models[model].inputs.row_bytes
+        cores = min(workers, max(1, work // _WORK_FOR_A_CORE))
+        for_balance = min(_SPANS_TO_BALANCE_A_CORE * cores, work / _WORK_WORTH_BALANCING)
+        for_time = max(for_balance, work / _MOST_WORK_IN_A_SPAN)
+        for_time = min(for_time, size / (_SPANS_TO_BALANCE_A_CORE * _FEWEST_ROWS))
+        for_memory = held_bytes / TASK_BYTES
+        count = cores * ceil(max(for_time, for_memory, 1) / cores)  # the same number for each core
+        count = min(count, max(ceil(for_memory), size // _FEWEST_ROWS))
+    if checkpoints:
+        count = max(count, min(_FEWEST_CHECKPOINTS, size // _FEWEST_ROWS))
+    return min(max(count, 1), size)
+
+
+def _bytes_held_for_a_row(question: Question, cohort: Cohort) -> float:
+    """Return the larger of a row's inputs, with the donors that it brings along, and its cases."""
+    stretch = range(min(_ROWS_TO_JUDGE_DONORS, len(cohort.cycle.rows)))
+    first_span = Span(tuple(cohort.places), stretch, range(question.cases))
+    rows_read_for_each = len(cohort.span_rows(first_span).rows) / len(stretch)
+    input_bytes = rows_read_for_each * row_bytes(question.study.arrays)
+    return max(input_bytes, question.cases * _output_bytes(question))
+
+
+def slab_features(question: Question, workers: int) -> int:
+    """Choose how many features are reduced in one task."""
+    feature_count = len(question.names)
+    feature_bytes = question.draws * len(question.study.points) * _output_bytes(question)
+    for_each_core = max(ceil(feature_count / workers), _WORK_FOR_A_CORE // feature_bytes)
+    for_memory = max(BATCH_BYTES // feature_bytes, 1)
+    return min(for_each_core, for_memory, feature_count)
+
+
+def _output_bytes(question: Question) -> int:
+    """Return the size of one case of one row."""
+    return question.width * question.dtype.itemsize

@@ -1,0 +1,90 @@
+"""Who predicts which rows: cohorts of models that share their donors, cut into spans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from patchimp._core.arrays import digest
+from patchimp._inputs.pool import pool_of
+from patchimp._methods.donors import Donors
+from patchimp._methods.question import Question
+
+
+class Span(NamedTuple):
+    """One task's share of the predicting. Its rows are read once for all its models."""
+
+    models: tuple[int, ...]
+    stretch: range  # of the models' cycle of donors; each model predicts its own rows in it
+    cases: range
+
+    def saved(self) -> list[list[int]]:
+        """Return the span as JSON can hold it."""
+        stretch, cases = self.stretch, self.cases
+        return [list(self.models), [stretch.start, stretch.stop], [cases.start, cases.stop]]
+
+    @classmethod
+    def from_saved(cls, saved: Sequence[Sequence[int]]) -> "Span":
+        models, stretch, cases = saved
+        return cls(tuple(models), range(*stretch), range(*cases))
+
+
+class SpanRows(NamedTuple):
+    """The rows of the store that a span reads."""
+
+    rows: np.ndarray  # those to predict, then their other donors, then the question's other rows
+    donors: np.ndarray  # (draw, row to predict) positions in `rows`
+    places: np.ndarray  # of the rows to predict, in the cycle
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Models that have the same donors, such as the folds or the seeds of one family."""
+
+    cycle: Donors  # of all the family's rows
+    places: dict[int, np.ndarray]  # for each model, the sorted places of its rows in the cycle
+    other_rows: np.ndarray
+
+    def places_in(self, model: int, stretch: range) -> np.ndarray:
+        """Return the places of a model's rows that lie in a stretch of the cycle."""
+        return self.places[model][self.among_own_rows(model, stretch)]
+
+    def among_own_rows(self, model: int, stretch: range) -> slice:
+        """Return where a stretch of the cycle begins and ends among a model's own rows."""
+        start, stop = np.searchsorted(self.places[model], [stretch.start, stretch.stop]).tolist()
+        return slice(start, stop)
+
+    def rows_of(self, model: int) -> np.ndarray:
+        """Return the rows of the store that a model predicts, in the order of the cycle."""
+        return self.cycle.rows[self.places[model]]
+
+    def span_rows(self, span: Span) -> SpanRows:
+        is_predicted = np.zeros(len(span.stretch), bool)
+        for model in span.models:
+            is_predicted[self.places_in(model, span.stretch) - span.stretch.start] = True
+        places = span.stretch.start + np.flatnonzero(is_predicted)
+        rows, donors = pool_of(self.cycle.rows[places], self.cycle.donors[:, places])
+        return SpanRows(np.concatenate([rows, self.other_rows]), donors, places)
+
+
+def cohorts_of(question: Question) -> list[Cohort]:
+    """Draw the donors, once for each set of models that have the same family's rows."""
+    models_by_rows: dict[str | None, list[int]] = {}
+    for model in range(len(question.models)):
+        rows_digest = digest([question.family_rows[model], question.other_rows(model)])
+        models_by_rows.setdefault(rows_digest, []).append(model)
+
+    cohorts = []
+    for models in models_by_rows.values():
+        cycle = question.donors(question.family_rows[models[0]])
+        places = {model: _places(cycle, question.predicted_rows(model)) for model in models}
+        cohorts.append(Cohort(cycle, places, question.other_rows(models[0])))
+    return cohorts
+
+
+def _places(cycle: Donors, rows: np.ndarray) -> np.ndarray:
+    """Return the sorted places of some of a cycle's rows."""
+    if len(rows) == len(cycle.rows):
+        return np.arange(len(rows))
+    return np.flatnonzero(np.isin(cycle.rows, rows))

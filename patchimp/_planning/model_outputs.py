@@ -1,0 +1,68 @@
+"""How a model's output is to be read: what is picked from it, its classes and its space."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from patchimp._inputs.bound import BoundInputs
+from patchimp._metrics.scale import Scale
+from patchimp._models.adapters.base import Adapter
+from patchimp._models.model import Model
+from patchimp._models.observed import Targets
+from patchimp._models.outputs import Outputs
+from patchimp._models.picking import Picker
+from patchimp._routes.bound_model import BoundModel
+from patchimp._routes.trial import raw_sample_output
+
+
+def declared_outputs(
+    name: str, model: Model, adapter: Adapter, inputs: BoundInputs, has_target: bool
+) -> Outputs:
+    """Collect what one model says of its output, before the targets of the run are known."""
+    picker = None
+    if model.output is not None:
+        picker = Picker(name, model.output, adapter.classes(), inputs.layout == "channels_last")
+        # A lone column is read as the last class, so picking the first would turn the skill over.
+        # Both columns together score the same as either, so both are kept.
+        if has_target and model.classes is None and picker.picks_one_of_two_classes():
+            picker = None
+    classes = model.classes
+    if classes is None and picker is None:
+        classes = adapter.classes()
+    class_labels = None if classes is None else pd.Index(classes).tolist()
+    return Outputs(name, Scale(model.transform, model.clip), picker, class_labels)
+
+
+def find_targets(
+    models: Sequence[BoundModel],
+    target_columns: dict[str, pd.Series],
+    points: np.ndarray,
+    weights: np.ndarray,
+) -> Targets:
+    """Work out what the run predicts, from the target's columns and the models' own classes.
+
+    A call with no target gets an empty one for each value that its first model returns.
+    ``points`` are the scored rows, and ``weights`` has a weight for every row of the store.
+    """
+    model_classes = [bound.outputs.own_classes for bound in models]
+    if not target_columns:
+        first = models[0]
+        names = first.outputs.names_in(raw_sample_output(first), len(first.sample.rows))
+        if first.scale.of_classes:
+            numbered_classes = list(range(max(len(names), 2)))
+            model_classes = [classes or numbered_classes for classes in model_classes]
+        if any(model_classes):
+            names = ["prediction"]
+        target_columns = {name: pd.Series(np.full(len(weights), np.nan)) for name in names}
+    scales = [bound.scale for bound in models]
+    return Targets.of(target_columns, points, weights, model_classes, scales)
+
+
+def reading_for(bound: BoundModel, targets: Targets) -> BoundModel:
+    """Return the model with its output read as these targets, in the run's order of classes."""
+    outputs = replace(
+        bound.outputs, kind=targets.kind, targets=targets.names, classes=targets.classes
+    )
+    return replace(bound, outputs=outputs)
