@@ -20,7 +20,9 @@ class Method:
 
     def __post_init__(self) -> None:
         settings = vars(self)
-        if "draws" in settings:
+        # None is valid only where it is the default, and there the method chooses the number.
+        chooses_draws = settings.get("draws") is None and getattr(type(self), "draws", None) is None
+        if not chooses_draws:
             self._set("draws", whole_number("draws", settings["draws"], 1, MOST_DRAWS))
         if "seed" in settings:
             self._set("seed", whole_number("seed", settings["seed"], 0))

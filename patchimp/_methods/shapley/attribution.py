@@ -83,6 +83,11 @@ class Attribution(Question):
     def family_rows(self) -> list[np.ndarray]:
         return [bound.rows for bound in self.models]
 
+    def settings(self) -> dict[str, object]:
+        settings = super().settings()
+        del settings["error"]  # which only a map heeds
+        return settings
+
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (draw, unit, row, output) shares of any rows and donors."""
         return pair_shares(self.runners[model], pool, orders)

@@ -1,6 +1,7 @@
 """The user's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Literal
 
 from patchimp._core.errors import PatchimpError, unknown
@@ -10,6 +11,7 @@ from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.gradients import ExpectedGradients
 from patchimp._methods.study import Study
 
+DRAWS_AT_POINTS = 8
 _ESTIMATORS = {"swaps": Attribution, "gradients": ExpectedGradients}
 
 
@@ -24,7 +26,11 @@ class Shapley(Method):
     Parameters
     ----------
     draws
-        How many donors each point meets. Four times as many halve the standard errors.
+        How many donors each point meets. Four times as many halve the standard errors. None
+        means 8 at points, and in a map as many as `error` asks for.
+    error
+        The relative root mean square error that a map's values should stay under. It has no
+        effect at points, or if `draws` is given.
     estimator
         ``"swaps"`` exchanges whole patches, one feature after another. ``"gradients"`` is much
         quicker for a PyTorch or Keras network, and also gives each cell's share. Its values are
@@ -44,15 +50,21 @@ class Shapley(Method):
     array([[-4., -2.,  6.]])
     """
 
-    draws: int = 8
+    draws: int | None = None
+    error: float = 0.1
     estimator: Literal["swaps", "gradients"] = "swaps"
     metric: Literal["mse", "brier"] | None = None
     seed: int = 42
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.draws < 2:
+        if self.draws is not None and self.draws < 2:
             raise PatchimpError("Shapley needs 2 draws or more, to tell its own error. Draw more.")
+        if not (isinstance(self.error, Real) and 0 < self.error < 1):
+            raise PatchimpError(
+                f"error must be a share between 0 and 1, such as 0.1, not {self.error!r:.80}."
+            )
+        self._set("error", float(self.error))
         if self.estimator not in list(_ESTIMATORS):
             raise unknown("estimator", self.estimator, list(_ESTIMATORS))
         if self.metric not in (None, "mse", "brier"):
@@ -71,7 +83,9 @@ class Shapley(Method):
         return self.metric is not None
 
     def question(self, study: Study) -> Question:
-        return _ESTIMATORS[self.estimator](self, study)
+        """Return the question at points. Its ``method`` has a whole number of draws."""
+        at_points = replace(self, draws=self.draws or DRAWS_AT_POINTS)
+        return _ESTIMATORS[self.estimator](at_points, study)
 
     def _title(self) -> str:
         return "expected gradients" if self.estimator == "gradients" else "shapley"

@@ -103,6 +103,14 @@ def test_it_resumes_and_is_saved(whole, tmp_path):
     assert_same(pi.open_result(tmp_path / "saved.nc"), whole)
 
 
+def test_points_get_eight_draws_whatever_the_error():
+    by_default = pi.importance(model, STORE, pi.Shapley(error=0.5))
+    eight = pi.importance(model, STORE, pi.Shapley(draws=8))
+    xr.testing.assert_equal(by_default, eight)
+    for attribute in ("method", "settings"):
+        assert by_default.attrs[attribute] == eight.attrs[attribute]
+
+
 def test_the_estimate_counts_the_walks():
     assert pi.estimate(model, STORE, METHOD).predictions == 96 * 3 * 2 * 6
 
@@ -111,6 +119,9 @@ def test_the_estimate_counts_the_walks():
     ("settings", "options", "message"),
     [
         ({"draws": 1}, {}, "2 draws or more"),
+        ({"error": 0}, {}, "between 0 and 1"),
+        ({"error": 10}, {}, "between 0 and 1"),
+        ({"error": "0.1"}, {}, "between 0 and 1"),
         ({"estimator": "swap"}, {}, "swaps"),
         ({"metric": "rmse"}, {}, "metric='mse'"),
         ({"metric": "brier"}, {}, "continuous target is metric='mse'"),
