@@ -3,8 +3,9 @@
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -16,15 +17,15 @@ _INTERRUPTED = 130
 class _Commands(click.Group):
     """Prints what a user can put right as a message, with no traceback."""
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         os.environ.setdefault("MPLBACKEND", "Agg")
-        show = warnings.showwarning
+        usual_showwarning = warnings.showwarning
 
-        def show_plainly(message: Any, category: type[Warning], *where: Any) -> None:
+        def show_plainly(message: Warning | str, category: type[Warning], *place: Any) -> None:
             if issubclass(category, pi.PatchimpWarning):
                 click.echo(f"Warning: {message}", err=True)
             else:
-                show(message, category, *where)
+                usual_showwarning(message, category, *place)
 
         with warnings.catch_warnings():
             warnings.simplefilter("always", pi.PatchimpWarning)
@@ -34,11 +35,16 @@ class _Commands(click.Group):
             except pi.PatchimpError as error:
                 raise click.ClickException(str(error)) from error
             except KeyboardInterrupt:
-                resumes = " Run it again to resume." * (ctx.invoked_subcommand in ("run", "map"))
-                click.echo(f"\nStopped.{resumes}", err=True)
-                if any(not own.daemon for own in threading.enumerate()[1:]):
-                    os._exit(_INTERRUPTED)  # Python would wait for a model that hangs
-                ctx.exit(_INTERRUPTED)
+                _exit_after_ctrl_c(ctx)
+
+
+def _exit_after_ctrl_c(ctx: click.Context) -> NoReturn:
+    can_resume = ctx.invoked_subcommand in ("run", "map")
+    click.echo("\nStopped. Run it again to resume." if can_resume else "\nStopped.", err=True)
+    other_threads = set(threading.enumerate()) - {threading.main_thread()}
+    if any(not thread.daemon for thread in other_threads):
+        os._exit(_INTERRUPTED)  # Python would wait for a model that hangs
+    ctx.exit(_INTERRUPTED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -66,17 +72,28 @@ def demo(folder: Path) -> None:
     click.echo("The true drivers are wetness, ndvi and geology, in that order.")
 
 
-def _nodata_codes(ctx: click.Context, option: Any, values: tuple[str, ...]) -> Any:
-    given: dict[str, list[float] | None] = {}
-    for layer, _, text in (value.rpartition("=") for value in values):
+def _nodata_codes(
+    ctx: click.Context, option: click.Parameter, arguments: tuple[str, ...]
+) -> str | list[float] | dict[str, list[float] | None] | None:
+    """Turn each ``--nodata [LAYER=]CODES`` into the `nodata` of `extract`."""
+    if not arguments:
+        return "auto"
+    codes_by_layer: dict[str, list[float] | None] = {}  # "" stands for all the layers
+    for argument in arguments:
+        layer, _, codes_text = argument.rpartition("=")
+        if codes_text.lower() == "none":
+            codes_by_layer[layer] = None
+            continue
         try:
-            codes = None if text.lower() == "none" else [float(c) for c in text.split(",") if c]
+            codes = [float(code) for code in codes_text.split(",") if code]
         except ValueError as error:
-            raise click.BadParameter(f"{text!r} is neither numbers nor 'none'.") from error
-        given[layer] = None if codes is None else [*(given.get(layer) or ()), *codes]
-    if "" in given and len(given) > 1:
+            raise click.BadParameter(f"{codes_text!r} is neither numbers nor 'none'.") from error
+        codes_by_layer[layer] = (codes_by_layer.get(layer) or []) + codes
+    if "" not in codes_by_layer:
+        return codes_by_layer
+    if len(codes_by_layer) > 1:
         raise click.BadParameter("Give codes either for all layers or by name.")
-    return given.get("", given or "auto")
+    return codes_by_layer[""]
 
 
 @main.command()
@@ -107,33 +124,39 @@ def extract(
 
     RASTERS is a folder, a glob or files. POINTS is a table or a vector file.
     """
+    class_layers = [name.strip() for names in categorical for name in names.split(",")]
     store = pi.extract(
-        rasters[0] if len(rasters) == 1 else list(rasters),
-        target=(target[0] if len(target) == 1 else list(target)) if target else None,
-        categorical=[name.strip() for names in categorical for name in names.split(",")],
+        _one_or_list(rasters),
+        target=_one_or_list(target) if target else None,
+        categorical=class_layers,
         **options,
     )
     click.echo(pi.describe(store))
 
 
-def _takes_a_job(command: Any) -> Any:
-    option, file = click.option, click.Path(exists=True, dir_okay=False, path_type=Path)
-    for add in reversed(
-        [
-            click.argument("job", type=file),
-            option("--scheduler", metavar="ADDRESS", help="Run on this dask scheduler."),
-            option("--scheduler-file", type=click.Path(True), help="Or on the one named here."),
-            option("--workers", type=click.IntRange(1), help="Or on this many local processes."),
-            option("--dry-run", is_flag=True, help="Check the job, and print its size and time."),
-            option("--overwrite", is_flag=True, help="Start afresh, replacing the job's output."),
-            _progress,
-        ]
-    ):
-        command = add(command)
+def _one_or_list(arguments: tuple[str, ...]) -> str | list[str]:
+    return arguments[0] if len(arguments) == 1 else list(arguments)
+
+
+def _takes_a_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the argument and the options that `run` and `map` share."""
+    option = click.option
+    decorators = [
+        click.argument("job", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
+        option("--scheduler", metavar="ADDRESS", help="Run on this dask scheduler."),
+        option("--scheduler-file", type=click.Path(exists=True), help="Or on the one named here."),
+        option("--workers", type=click.IntRange(1), help="Or on this many local processes."),
+        option("--dry-run", is_flag=True, help="Check the job, and print its size and time."),
+        option("--overwrite", is_flag=True, help="Start afresh, replacing the job's output."),
+        _progress,
+    ]
+    for decorator in reversed(decorators):  # so that the help lists them in the order above
+        command = decorator(command)
     return command
 
 
 def _check_one_cluster(options: dict[str, Any]) -> None:
+    """Refuse a command that names more than one place to run."""
     if sum(options[name] is not None for name in ("scheduler", "scheduler_file", "workers")) > 1:
         raise click.UsageError("Give one of --scheduler, --scheduler-file and --workers.")
 
@@ -141,7 +164,7 @@ def _check_one_cluster(options: dict[str, Any]) -> None:
 @main.command()
 @_takes_a_job
 def run(job: Path, **options: Any) -> None:
-    """Run the TOML file JOB, on local threads unless told otherwise. Run it again to resume."""
+    """Run the TOML file JOB, on this machine unless told otherwise. Run it again to resume."""
     from patchimp._cli.running import run_job
 
     _check_one_cluster(options)
@@ -158,11 +181,16 @@ def map_(job: Path, **options: Any) -> None:
     map_job(job, **options)
 
 
-def _block_size_or_column(ctx: click.Context, option: Any, value: str | None) -> Any:
+def _block_size_or_column(
+    ctx: click.Context, option: click.Parameter, text: str | None
+) -> float | str | None:
+    """Read `--clusters` as a number if it is one, and otherwise leave it as text."""
+    if text is None:
+        return None
     try:
-        return value and float(value)
+        return float(text)
     except ValueError:
-        return value
+        return text
 
 
 @main.command()

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from patchimp._core.errors import PatchimpError, unknown
-from patchimp._methods import METHODS
+from patchimp._methods import METHODS, Method
 
 _Rows = dict[str, Any] | list[bool] | list[int]
 _Statistic = float | list[float] | dict[str, float]
@@ -21,14 +21,16 @@ class _Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise unknown("key", key, cls.model_fields)
-        return given
+    def _known_keys(cls, section: object) -> object:
+        """Refuse an unknown key with the nearest known one, which pydantic would not name."""
+        if isinstance(section, dict):
+            for key in section:
+                if key not in cls.model_fields:
+                    raise unknown("key", key, cls.model_fields)
+        return section
 
     def given(self, *without: str) -> dict[str, Any]:
-        """The keys that the file sets, so that defaults stand only in the Python functions."""
+        """Return the keys that the file sets, so that defaults stand only in the functions."""
         return {name: getattr(self, name) for name in self.model_fields_set - set(without)}
 
 
@@ -86,20 +88,25 @@ class MapFile(CommonKeys):
     step: int | None = None
 
 
-def _section(method: Any) -> Any:
-    """A method's keys. The method itself checks all but the plainest of their values."""
-    hints = {own.name: get_type_hints(method)[own.name] for own in fields(method)}
-    types = {name: hint if hint in (int, bool) else Any for name, hint in hints.items()}
-    keys: dict[str, Any] = {name: (kind, None) for name, kind in types.items()}
-    return create_model("MethodSection", __base__=_Section, **keys) | None, None
+def _method_section(method: type[Method]) -> type[_Section]:
+    """Make the section of a method's settings. The method checks all but numbers and flags."""
+    hints = get_type_hints(method)
+    keys: dict[str, Any] = {}  # pydantic's (type, default) of each
+    for setting in fields(method):
+        hint = hints[setting.name]
+        keys[setting.name] = (hint if hint in (int, int | None, bool) else Any, None)
+    return create_model("MethodSection", __base__=_Section, **keys)
 
 
-_SECTIONS: dict[str, Any] = {name: _section(method) for name, method in METHODS.items()}
-_Kind = TypeVar("_Kind", bound=CommonKeys)
+_METHOD_SECTIONS: dict[str, Any] = {
+    name: (_method_section(method) | None, None) for name, method in METHODS.items()
+}
+_FileType = TypeVar("_FileType", bound=CommonKeys)
 
 
-def read_job(path: Path, kind: type[_Kind]) -> _Kind:
-    with_methods = create_model(kind.__name__, __base__=kind, **_SECTIONS)
+def read_job(path: Path, file_type: type[_FileType]) -> _FileType:
+    """Read and check a job file, which has the keys of its type and may have a method's section."""
+    with_methods = create_model(file_type.__name__, __base__=file_type, **_METHOD_SECTIONS)
     try:
         return with_methods.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -112,18 +119,21 @@ def read_job(path: Path, kind: type[_Kind]) -> _Kind:
 
 
 def _problems(error: ValidationError) -> list[str]:
-    """One line for each key, where pydantic has one for each type that the key might have had."""
-    lines: dict[str, str] = {}
+    """Describe each faulty key in one line. pydantic has one for each type that it might have."""
+    message_by_key: dict[str, str] = {}
     for problem in error.errors():
-        steps = [step for step in map(str, problem["loc"]) if not _names_a_type(step)]
+        key_path = [step for step in map(str, problem["loc"]) if not _names_a_type(step)]
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":
             message = "This key is required."
         elif problem["type"] != "value_error":
             message = f"{message}, not {problem['input']!r:.60}."
-        lines.setdefault(".".join(steps), message)
-    return [f"  {key}: {message}" if key else f"  {message}" for key, message in lines.items()]
+        message_by_key.setdefault(".".join(key_path), message)
+    return [
+        f"  {key}: {message}" if key else f"  {message}" for key, message in message_by_key.items()
+    ]
 
 
 def _names_a_type(step: str) -> bool:
+    """Return whether a step of pydantic's path to a fault is a type that it tried, and no key."""
     return "[" in step or step in ("str", "int", "float", "bool") or step.endswith("Section")

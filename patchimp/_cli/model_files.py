@@ -3,64 +3,106 @@
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import chdir
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import cloudpickle
 
 from patchimp._core.errors import PatchimpError, require, unknown
+from patchimp._models.adapters.base import Predictor
 
 
-def load_predictor(load: str, folder: Path, trust: bool, call: bool = True) -> Any:
-    """Without ``call``, a script's function is itself what is loaded."""
-    script, separator, function = load.rpartition(".py:")
-    path = folder / Path(f"{script}.py" if separator else load).expanduser()
-    if not path.is_file():
-        raise PatchimpError(f"There is no file {path}. Paths are relative to the job file.")
+def load_predictor(load: str, folder: Path, trust: bool) -> Predictor:
+    """Load a model from its file, or by calling the function that ``script.py:name`` names.
+
+    ``folder`` is the job file's, and ``trust`` allows a kind of file that can run code.
+    """
+    if ".py:" in load:
+        path, function_name = _script_and_function(load, folder)
+        with _explained_failure(path), _as_script_module(path, folder) as module:
+            return _function_of(module, function_name, path)()
+    path = _existing_file(load, folder)
     loader = _LOADERS.get(path.suffix.lower())
-    if loader is None and not separator:
+    if loader is None:
         raise PatchimpError(
             f"Cannot load {load!r}. Name a file that ends in {', '.join(_LOADERS)}, or a "
             "function that builds the model, as in 'my_net.py:build'."
         )
+    with _explained_failure(path):
+        return loader(path, trust)
+
+
+def load_function(load: str, folder: Path) -> Callable[..., object]:
+    """Load the function that ``script.py:name`` names, from a job file in this folder."""
+    path, function_name = _script_and_function(load, folder)
+    with _explained_failure(path), _as_script_module(path, folder) as module:
+        return _function_of(module, function_name, path)
+
+
+def _script_and_function(load: str, folder: Path) -> tuple[Path, str]:
+    """Split ``script.py:name`` into the script's path and the function's name."""
+    script, _, function_name = load.rpartition(":")
+    return _existing_file(script, folder), function_name
+
+
+def _existing_file(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if not path.is_file():
+        raise PatchimpError(f"There is no file {path}. Paths are relative to the job file.")
+    return path
+
+
+@contextmanager
+def _explained_failure(path: Path) -> Iterator[None]:
+    """Reword any error in loading a file, with the line at which it arose if that is a script."""
     try:
-        return loader(path, trust) if loader else _built(path, function, folder, call)
+        yield
     except PatchimpError:
         raise
     except Exception as error:
-        own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        line = f" at line {own[-1].lineno}" if own else ""
+        frames = traceback.extract_tb(error.__traceback__)
+        lines_in_file = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f" at line {lines_in_file[-1]}" if lines_in_file else ""
         raise PatchimpError(
-            f"Loading {path} failed{line}: {type(error).__name__}: {error}"
+            f"Loading {path} failed{where}: {type(error).__name__}: {error}"
         ) from error
 
 
-def _built(path: Path, function: str, folder: Path, call: bool) -> Any:
-    """Call a script's function in the job's folder, where its own paths are likely to start."""
+@contextmanager
+def _as_script_module(path: Path, folder: Path) -> Iterator[ModuleType]:
+    """Import a script, and stay in the job's folder, where its own paths are likely to start."""
     sys.path.insert(0, str(path.parent))
-    before = set(sys.modules)
-    name = f"{path.stem}_job" if path.stem in before else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
+    earlier_modules = set(sys.modules)
+    module_name = f"{path.stem}_job" if path.stem in earlier_modules else path.stem
+    spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[module_name] = module
     with chdir(folder):
         spec.loader.exec_module(module)
-        if not callable(getattr(module, function, None)):
-            functions = [key for key, value in vars(module).items() if callable(value)]
-            raise unknown(f"function in {path.name}:", function, functions)
-        built = getattr(module, function)() if call else getattr(module, function)
+        yield module
+
     # Workers cannot import the script or its neighbours, so their code travels with the model.
-    for loaded in {name, *(set(sys.modules) - before)}:
-        top = path.parent / loaded.partition(".")[0]
-        if loaded == name or top.with_suffix(".py").is_file() or (top / "__init__.py").is_file():
-            cloudpickle.register_pickle_by_value(sys.modules[loaded])
-    return built
+    cloudpickle.register_pickle_by_value(module)
+    for imported_name in set(sys.modules) - earlier_modules:
+        neighbour = path.parent / imported_name.partition(".")[0]
+        if neighbour.with_suffix(".py").is_file() or (neighbour / "__init__.py").is_file():
+            cloudpickle.register_pickle_by_value(sys.modules[imported_name])
+
+
+def _function_of(module: ModuleType, function_name: str, path: Path) -> Callable[..., object]:
+    """Return a function of the script at ``path``, or list those that it has."""
+    functions = {name: member for name, member in vars(module).items() if callable(member)}
+    if function_name not in functions:
+        raise unknown(f"function in {path.name}:", function_name, functions)
+    return functions[function_name]
 
 
 def _check_trusted(path: Path, trust: bool, why: str) -> None:
+    """Refuse a file that can run code, for the reason ``why``, unless the user trusts it."""
     if not trust:
         raise PatchimpError(
             f"Loading {path.name} can run code, as {why}. If you trust its source, add "
@@ -68,37 +110,39 @@ def _check_trusted(path: Path, trust: bool, why: str) -> None:
         )
 
 
-def _exported(path: Path, trust: bool) -> Any:
+def _load_exported_program(path: Path, trust: bool) -> Predictor:
     _check_trusted(path, trust, "PyTorch unpickles part of it")
     return require("torch", "torch", "A .pt2 file").export.load(path)
 
 
-def _keras(path: Path, trust: bool) -> Any:
+def _load_keras(path: Path, trust: bool) -> Predictor:
     keras = require("keras", "keras", "A .keras file")
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=not trust)
     except ValueError as error:
-        _check_trusted(path, trust or "safe_mode" not in str(error), "it holds a Python function")
+        if "safe_mode" in str(error):
+            _check_trusted(path, trust, "it holds a Python function")
         raise
 
 
-def _skops(path: Path, trust: bool) -> Any:
+def _load_skops(path: Path, trust: bool) -> Predictor:
     skops = require("skops.io", "skops", "A .skops file")
-    unvetted = skops.get_untrusted_types(file=path)
-    _check_trusted(path, trust or not unvetted, f"skops does not vouch for {', '.join(unvetted)}")
-    return skops.load(path, trusted=unvetted)
+    unvetted_types = skops.get_untrusted_types(file=path)
+    if unvetted_types:
+        _check_trusted(path, trust, f"skops does not vouch for {', '.join(unvetted_types)}")
+    return skops.load(path, trusted=unvetted_types)
 
 
-def _pickled(path: Path, trust: bool) -> Any:
+def _load_pickle(path: Path, trust: bool) -> Predictor:
     _check_trusted(path, trust, "it is a pickle")
     return require("joblib", "skops", "A pickled model").load(path)
 
 
-_LOADERS: dict[str, Callable[[Path, bool], Any]] = {
-    ".onnx": lambda path, trust: path,
-    ".pt2": _exported,
-    ".keras": _keras,
-    ".skops": _skops,
-    ".joblib": _pickled,
-    ".pkl": _pickled,
+_LOADERS: dict[str, Callable[[Path, bool], Predictor]] = {
+    ".onnx": lambda path, trust: path,  # which its adapter opens
+    ".pt2": _load_exported_program,
+    ".keras": _load_keras,
+    ".skops": _load_skops,
+    ".joblib": _load_pickle,
+    ".pkl": _load_pickle,
 }
