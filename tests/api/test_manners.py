@@ -50,3 +50,15 @@ def test_a_model_and_an_estimate_display_briefly():
         ")",
     ]
     assert "Predictions:  960\n" in repr(pi.estimate(driver, field()))
+
+
+@pytest.mark.parametrize("function", [pi.importance, pi.estimate])
+def test_a_method_s_setting_is_shown_where_it_goes(function):
+    with pytest.raises(pi.PatchimpError, match=r"method=pi\.Permutation\(draws=10\)"):
+        function(driver, field(), draws=10)
+    with pytest.raises(pi.PatchimpError, match=r"method=pi\.Shapley\(draws=10\)"):
+        function(driver, field(), pi.Shapley(), draws=10)
+    with pytest.raises(pi.PatchimpError, match=r"method=pi\.Effects\(bins=5\)"):
+        function(driver, field(), bins=5)
+    with pytest.raises(pi.PatchimpError, match="Did you mean 'groups'"):
+        function(driver, field(), gruops={})

@@ -240,3 +240,37 @@ def test_an_unfinished_run_of_the_first_release_is_left_alone(tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
     replaced = pi.importance(driver, field(), out=tmp_path / "out.zarr", overwrite=True)
     xr.testing.assert_allclose(replaced, pi.importance(driver, field()))
+
+
+def test_kept_work_is_predicted_again_whatever_the_model(tmp_path):
+    """A network's weights are hashed, but its code could still change for a single row."""
+    torch = pytest.importorskip("torch")
+    store, out = field(320), tmp_path / "out"
+    store["patches"].values[:, 2] = 0
+    store["patches"].values[311, 2] = 99
+
+    class Network(torch.nn.Module):
+        def __init__(self, bonus):
+            super().__init__()
+            self.bonus = bonus
+
+        def forward(self, patches):
+            return 5 * patches[:, 0].mean((1, 2)) + self.bonus * (patches[:, 2, 0, 0] > 50)
+
+    first = pi.importance(Network(0.0), store, out=out, accelerate=False)
+    with pytest.raises(pi.PatchimpError, match="the predictions of model"):
+        pi.importance(Network(0.1), store, out=out, accelerate=False)
+    xr.testing.assert_identical(pi.importance(Network(0.0), store, out=out), first)
+
+
+def test_an_unfinished_run_is_refused_if_any_kept_row_has_changed(tmp_path):
+    store, out = field(320), tmp_path / "out"
+    with dask.config.set(scheduler="synchronous"), pytest.raises(KeyboardInterrupt):
+        pi.importance(Breaking(after=4000), store, out=out)
+    marks = store["patches"].values[:, 2, 0, 0]
+
+    def changed_beyond_the_first_rows(x):
+        return driver(x) + np.float32(0.1) * np.isin(x[:, 2, 0, 0], marks[32:])
+
+    with pytest.raises(pi.PatchimpError, match="the predictions of model"):
+        pi.importance(changed_beyond_the_first_rows, store, out=out)

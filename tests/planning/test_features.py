@@ -93,3 +93,14 @@ def test_the_distance_to_a_donor_shrinks_within_blocks():
     steps = np.hypot(*(store[axis].values[donors] - store[axis].values for axis in "xy"))
     assert near["donor_distance"].item() == pytest.approx(np.median(steps))
     assert anywhere["donor_distance"].item() == pytest.approx(51.2, rel=0.1)
+
+
+def test_one_set_of_groups_serves_a_model_of_fewer_layers():
+    store = field(channels=["dem", "ndvi", "slope", "rain"])
+    model = pi.Model(driver, pi.Inputs(channels=["dem", "ndvi"]))
+    themes = {"terrain": ["dem", "slope"], "climate": "rai?"}
+    grouped, plain = pi.importance(model, store, groups=themes), pi.importance(model, store)
+    assert list(grouped["feature"].values) == ["terrain", "ndvi"]
+    np.testing.assert_array_equal(grouped["importance"], plain["importance"])
+    with pytest.raises(pi.PatchimpError, match=r"Unknown feature 'slop'\. Did you mean 'slope'"):
+        pi.importance(model, store, groups={"terrain": ["dem", "slop"]})
