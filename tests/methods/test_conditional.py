@@ -127,7 +127,7 @@ def test_cells_that_the_model_does_not_read_play_no_part():
     np.testing.assert_allclose(found["baseline_prediction"][0], own, atol=1e-6)
 
 
-@pytest.mark.parametrize("case", [Simulated(clusters=35), Simulated(proxy="classes")])
+@pytest.mark.parametrize("case", [Simulated(clusters=35), Simulated(classes=True)])
 def test_a_proxy_is_seldom_called_important_and_its_driver_mostly_is(case):
     driver, proxy = called_important(case, pi.Conditional, samples=30)
     assert driver > 0.8
@@ -364,7 +364,7 @@ def test_it_resumes_unless_an_unscored_point_has_changed(tmp_path):
 def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
     monkeypatch.setattr(store_scores, "_MOST_CELLS", 1 << 15)
     monkeypatch.setattr(store_scores, "_MOST_MEANS", 4 * 6000)
-    monkeypatch.setattr(store_scores, "_READ_BYTES", 1 << 20)
+    monkeypatch.setattr(store_scores, "TASK_BYTES", 1 << 20)
 
     def chunk(block_id):
         return layers(100, window=15, seed=block_id[0])[0].astype("float32")

@@ -1,97 +1,196 @@
 """Classes have no residual, so they come whole from a point where the same ones were as likely."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from patchimp._inputs.parts import read_parts, stored_values
-from patchimp._methods.conditional.normal_scores import PoolScores
+from patchimp._core.arrays import even_slices
+from patchimp._core.budgets import BATCH_BYTES, TASK_BYTES
+from patchimp._inputs.parts import stored_values
+from patchimp._methods.conditional.normal_scores import (
+    Channel,
+    Patches,
+    PatchesOf,
+    PoolScores,
+    StoredValues,
+    centre_of,
+)
 from patchimp._methods.conditional.store_scores import StoreScores
+from patchimp._methods.conditional.ties import Trend
 
 _NEIGHBOURS = 3  # more would be less alike, and credit a proxy more often
 _MOST_CANDIDATES = 20_000
-_CANDIDATE_BYTES = 64 << 20  # of all features' classes, which every worker holds
 _TIE_BREAK = 1e-4
+_BYTES_FOR_A_NEIGHBOUR = 48  # its distance, position and location, and their sorted copies
+_NO_DONOR = -1
+
+
+@dataclass(frozen=True, eq=False)
+class ClassOdds:
+    """Predicts the scores of one feature's class channels from the other features."""
+
+    numbers: list[int]  # of the class channels
+    slopes: np.ndarray  # (level, class channel, channel), added to the trends
+    trends: list[Trend | None]  # for each class channel whose odds are curved
+
+    def trend_values(self, patches_of: PatchesOf, n_rows: int) -> np.ndarray:
+        """Return the trends as (2, class channel, row): patch means, then centres less those."""
+        values = np.zeros((2, len(self.trends), n_rows))
+        for position, trend in enumerate(self.trends):
+            if trend is not None:
+                cells = trend.predict(patches_of)
+                centre = centre_of(trend.terms.grid) if cells.shape[1] > 1 else 0
+                mean = cells.mean(axis=1)
+                values[:, position] = mean, cells[:, centre] - mean
+        return values
+
+    def expected(self, means: np.ndarray, centres: np.ndarray, trends: np.ndarray) -> np.ndarray:
+        """Return the classes expected in the patch and at its centre, as a model may read either.
+
+        ``means`` and ``centres`` are (channel, row), ``trends`` is from `trend_values`, and the
+        result is (row, expectation).
+        """
+        mean_slopes, deviation_slopes = self.slopes
+        trend_means, trend_centres = trends
+        in_patch = mean_slopes @ means + trend_means
+        if not deviation_slopes.any():
+            return in_patch.T
+        at_centre = in_patch + deviation_slopes @ centres + trend_centres
+        return np.vstack([in_patch, at_centre]).T
 
 
 class Candidates:
-    """The points that can give their classes."""
+    """The points that can give their classes, for all features at once.
 
-    def __init__(self, stored: StoreScores, scored: np.ndarray, locations: np.ndarray) -> None:
-        channels = {(own.source, own.number): own for own in stored.channels if own.is_class}
-        row_bytes = sum(4 * prod(own.grid) for own in channels.values())
-        order = np.argsort(stored.lots)
-        for part in stored.parts:
-            if not part.is_numeric and (part.source, None) in channels:
-                # A model may refuse a label that it has never met.
-                labels = pd.Series(stored_values(stored.store, part.source))
-                order = order[labels.isin(labels[scored]).to_numpy()[stored.rows[order]]]
-        self.chosen = np.sort(order[: min(_MOST_CANDIDATES, _CANDIDATE_BYTES // row_bytes)])
+    ``chosen`` are positions among the rows of the `StoreScores`. ``cells`` holds their values of
+    each class channel, by `_array_key`, and ``trend_values`` the trends of each feature's odds.
+    """
+
+    def __init__(self, stored: StoreScores, scored: np.ndarray, odds: Sequence[ClassOdds]) -> None:
+        # The classes of a column of text are many channels, but one array.
+        number_of = {}
+        for number, channel in enumerate(stored.channels):
+            if channel.is_class:
+                number_of[_array_key(channel)] = number
+        row_bytes = sum(4 * prod(stored.channels[number].grid) for number in number_of.values())
+        most = min(_MOST_CANDIDATES, TASK_BYTES // row_bytes)
+        self.chosen = np.sort(_eligible(stored, scored)[:most])
         rows = stored.rows[self.chosen]
-        self.locations, self.all_locations = locations[rows], locations
+        self.store_locations = stored.store_locations
+        self.locations = stored.store_locations[rows]
 
-        self.cells: dict[tuple[str, int | None], Any] = {}
-        for part in stored.parts:
-            numbers = [None] if part.is_column else range(len(part.channels))
-            keys = [(part.source, number) for number in numbers]
-            if (wanted := np.array([key in channels for key in keys])).any():
-                (cells,) = read_parts(stored.store, [part.only(wanted)], rows)
-                own = [cells] if part.is_column else cells.swapaxes(0, 1)
-                self.cells.update(zip([key for key in keys if key in channels], own, strict=True))
+        predictors: set[int] = set()
+        for feature_odds in odds:
+            for trend in filter(None, feature_odds.trends):
+                predictors |= trend.terms.channels
+
+        cell_pieces: dict[tuple[str, int | None], list[StoredValues]] = {k: [] for k in number_of}
+        trend_pieces: dict[ClassOdds, list[np.ndarray]] = {key: [] for key in odds}
+        for cells_of in stored.read_again(predictors.union(number_of.values()), rows):
+            for key, number in number_of.items():
+                cell_pieces[key].append(cells_of[number].copy())
+            patches = {}
+            for number in predictors:
+                channel = stored.channels[number]
+                patches[number] = Patches.of(channel.grid, channel.scores(cells_of[number]))
+            n_rows = len(next(iter(cells_of.values())))
+            for feature_odds, pieces in trend_pieces.items():
+                pieces.append(feature_odds.trend_values(patches.__getitem__, n_rows))
+        self.cells = {key: _joined(pieces) for key, pieces in cell_pieces.items()}
+        self.trend_values = {key: np.dstack(pieces) for key, pieces in trend_pieces.items()}
+
+
+def _array_key(channel: Channel) -> tuple[str, int | None]:
+    """Name the array of cells that a channel reads."""
+    return channel.source, channel.index
+
+
+def _eligible(stored: StoreScores, scored: np.ndarray) -> np.ndarray:
+    """Return, in random order, the rows whose labels occur among the scored points.
+
+    A model may refuse a label that it has never met.
+    """
+    order = np.argsort(stored.lots)
+    class_columns = {c.source for c in stored.channels if c.is_class and c.index is None}
+    for part in stored.parts:
+        if not part.is_numeric and part.source in class_columns:
+            labels = pd.Series(stored_values(stored.store, part.source))
+            is_met = labels.isin(labels[scored]).to_numpy()
+            order = order[is_met[stored.rows[order]]]
+    return order
+
+
+def _joined(pieces: list[StoredValues]) -> StoredValues:
+    """Join stretches of rows, keeping a column's own type."""
+    if isinstance(pieces[0], np.ndarray):
+        return np.concatenate(pieces)
+    return pd.concat([pd.Series(piece) for piece in pieces]).values
 
 
 class ClassDonors:
-    """For one feature's class channels, given the weights that turn scores into residuals."""
+    """Finds the candidates whose odds of one feature's classes are most like a point's."""
 
-    def __init__(
-        self,
-        stored: StoreScores,
-        candidates: Candidates,
-        numbers: Sequence[int],
-        weights: np.ndarray,
-    ) -> None:
+    def __init__(self, stored: StoreScores, candidates: Candidates, odds: ClassOdds) -> None:
         from scipy.spatial import KDTree
 
-        self.candidates, self.weights = candidates, -weights
-        self.weights[:, :, numbers] = 0
-        own = [stored.channels[number] for number in numbers]
-        self.channels = {(channel.source, channel.number): channel for channel in own}
+        self.candidates = candidates
+        self.odds = odds
+        channels = [stored.channels[number] for number in odds.numbers]
+        self._channel_of = {_array_key(channel): channel for channel in channels}
+
         chosen = candidates.chosen
-        means, centres = (np.nan_to_num(own[:, chosen]) for own in (stored.means, stored.centres))
-        expected = self._expected(means, centres)
+        means = np.nan_to_num(stored.means[:, chosen])
+        centres = np.nan_to_num(stored.centres[:, chosen])
+        expected = odds.expected(means, centres, candidates.trend_values[odds])
         # Of many classes, most directions vary only by chance, and would crowd out the real ones.
         variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(expected.T, bias=True)))
-        self.axes = directions * np.sqrt(variances.clip(0) / max(variances.max(), _TIE_BREAK))
-        self.tree = KDTree(self._places(expected, stored.lots[chosen] / 2.0**64))
-        crowd = np.unique(candidates.locations, return_counts=True)[1].max()
-        self.looked_at = min(_NEIGHBOURS + int(crowd), len(chosen))
-
-    def _expected(self, means: np.ndarray, centres: np.ndarray) -> np.ndarray:
-        """The classes of the patch and of its centre, as a model may read either."""
-        shares = self.weights[0] @ means
-        at_centre = [shares + self.weights[1] @ centres] if self.weights[1].any() else []
-        return np.vstack([shares, *at_centre]).T
+        self._axes = directions * np.sqrt(variances.clip(0) / max(variances.max(), _TIE_BREAK))
+        self._tree = KDTree(self._places(expected, stored.lots[chosen]))
 
     def _places(self, expected: np.ndarray, lots: np.ndarray) -> np.ndarray:
-        return np.column_stack([expected @ self.axes, _TIE_BREAK * lots])
+        """Return coordinates in the tree. A random 64-bit lot parts rows that expect the same."""
+        return np.column_stack([expected @ self._axes, _TIE_BREAK * (lots / 2.0**64)])
 
-    def donors(self, scores: PoolScores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
-        """The nearest candidates at other locations as (row, neighbour), or -1 for lack of any."""
-        size = len(rows)
-        expected = self._expected(scores.means[:, :size], scores.centres[:, :size])
-        nearest = self.tree.query(self._places(expected, lots), range(1, self.looked_at + 1))[1]
-        own = self.candidates.all_locations[rows]
-        is_here = self.candidates.locations[nearest] == own[:, None]
-        order = np.argsort(is_here, axis=1, kind="stable")[:, :_NEIGHBOURS]
-        return np.take_along_axis(np.where(is_here, -1, nearest), order, axis=1)
+    def nearest(self, scores: PoolScores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
+        """Return the nearest candidates at other locations as (row, neighbour), or -1 for none.
 
-    def give(self, new: Mapping[str, Any], donors: np.ndarray) -> None:
-        """Write these candidates' classes into some rows, wherever both are known."""
-        for key, channel in self.channels.items():
-            cells, given = channel.cells(new), self.candidates.cells[key][donors]
-            taken = ~(pd.isna(cells) | pd.isna(given))
-            taken[donors < 0] = False
-            cells[taken] = given[taken]
+        ``rows`` are the positions in the store of the first rows of the ``scores``.
+        """
+        own = slice(len(rows))
+        trends = self.odds.trend_values(lambda n: scores.patches(n).of_rows(own), len(rows))
+        expected = self.odds.expected(scores.means[:, own], scores.centres[:, own], trends)
+        places = self._places(expected, lots)
+        locations = self.candidates.store_locations[rows]
+
+        # The search widens only for rows whose nearest candidates share their location.
+        n_candidates = self._tree.n
+        nearest = np.full((len(rows), min(_NEIGHBOURS, n_candidates)), _NO_DONOR)
+        pending = np.arange(len(rows))
+        n_searched = 0
+        while len(pending) and n_searched < n_candidates:
+            n_searched = min(max(4 * n_searched, _NEIGHBOURS + 1), n_candidates)
+            most_rows = BATCH_BYTES // (_BYTES_FOR_A_NEIGHBOUR * n_searched)
+            for stretch in even_slices(len(pending), most_rows):
+                batch = pending[stretch]
+                nearest[batch] = self._search(places[batch], locations[batch], n_searched)
+            pending = pending[nearest[pending, -1] == _NO_DONOR]
+        return nearest
+
+    def _search(self, places: np.ndarray, locations: np.ndarray, n_searched: int) -> np.ndarray:
+        """Return the first few of each row's nearest candidates that lie at another location."""
+        _, neighbours = self._tree.query(places, range(1, n_searched + 1))
+        is_here = self.candidates.locations[neighbours] == locations[:, None]
+        first_elsewhere = np.argsort(is_here, axis=1, kind="stable")[:, :_NEIGHBOURS]
+        return np.take_along_axis(np.where(is_here, _NO_DONOR, neighbours), first_elsewhere, axis=1)
+
+    def give(self, arrays: Mapping[str, StoredValues], donors: np.ndarray) -> None:
+        """Write one candidate's classes into each row of the arrays, wherever both are known."""
+        for key, channel in self._channel_of.items():
+            cells = channel.cells(arrays)
+            donated = self.candidates.cells[key][donors]
+            is_taken = ~(pd.isna(cells) | pd.isna(donated))
+            is_taken[donors == _NO_DONOR] = False
+            cells[is_taken] = donated[is_taken]

@@ -1,54 +1,82 @@
 """Turn a channel's cells into normal scores, and scores back into values that it holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from patchimp._inputs.parts import Part
 
-_REACH = 5.5  # the score of the largest of 26 million cells
-_STEPS = 2048  # of the table of quantiles, on each side of the median
+# Unscaled values with rows on the first axis: a NumPy array, or a column's own pandas array.
+StoredValues: TypeAlias = Any
+Grid: TypeAlias = tuple[int, ...]  # the shape of a channel's patch; empty if it is a single cell
+
 MOST_CLASSES = 50
+_LARGEST_SCORE = 5.5  # that of the largest of 26 million cells
+_STEPS = 2048  # of the table of quantiles, on each side of the median
 
 
 class Channel:
-    """One variable of the regression: a channel, a column, or one class of a column of text."""
+    """One variable of the regressions: a channel, a column, or one class of a column of text.
 
-    def __init__(self, part: Part, number: int, sample: Any, label: Any = None) -> None:
+    It is channel ``index`` of the ``part``, and learns its distribution from a ``sample`` of its
+    cells. With a ``label``, it is 1 where a cell holds that class, and 0 elsewhere.
+    """
+
+    def __init__(self, part: Part, index: int, sample: StoredValues, label: object = None) -> None:
         from scipy.special import ndtri
 
-        self.name, self.source, self.label = part.channels[number], part.source, label
-        self.grid = part.shape if prod(part.shape) > 1 else ()
-        self.number = None if part.is_column else number
-        numbers = self._numbers(sample).ravel()
-        order = numbers.argsort()[: max(np.count_nonzero(~np.isnan(numbers)), 1)]
-        ordered, ranks = numbers[order], (_shares_below() * len(order)).astype(int)
-        self.quantiles = sample.ravel()[order[ranks]]  # in its own dtype
+        self.name = part.channels[index]
+        self.source = part.source
+        self.index = None if part.is_column else index
+        self.label = label
+        self.grid: Grid = part.shape if prod(part.shape) > 1 else ()
+
+        numbers = self._as_numbers(sample).ravel()
+        n_known = max(np.count_nonzero(~np.isnan(numbers)), 1)
+        order = numbers.argsort()[:n_known]
+        ordered = numbers[order]
+        ranks = (_quantile_levels() * n_known).astype(int)
+        self.quantiles = sample.ravel()[order[ranks]]  # in the channel's own dtype
+
+        # Equal values share the score of their middle rank.
         self.knots = np.unique(ordered[ranks])
-        below, up_to = (np.searchsorted(ordered, self.knots, side) for side in ("left", "right"))
-        self.knot_scores = ndtri((below + up_to) / (2 * len(order)))
-        self.is_class = len(self.knots) <= 2
+        n_below = np.searchsorted(ordered, self.knots, "left")
+        n_up_to = np.searchsorted(ordered, self.knots, "right")
+        self.knot_scores = ndtri((n_below + n_up_to) / (2 * n_known))
 
     @classmethod
-    def of_column(cls, part: Part, values: Any) -> list["Channel"]:
-        """Text, categories and class codes give one for each of their commoner classes."""
-        if (part.is_column and values.dtype.kind in "biufmM") or pd.isna(values).all():
+    def of_column(cls, part: Part, values: StoredValues) -> list["Channel"]:
+        """Return one channel for numbers, and one for each commoner class of text or codes."""
+        holds_numbers = part.is_column and values.dtype.kind in "biufmM"
+        if holds_numbers or pd.isna(values).all():
             return [cls(part, 0, values)]
         codes, labels = pd.factorize(np.asarray(values.ravel(), object))
-        order = np.lexsort((np.array([*map(str, labels)]), -np.bincount(codes[codes >= 0])))
-        return [cls(part, 0, values, label) for label in labels[order[:MOST_CLASSES]]]
+        counts = np.bincount(codes[codes >= 0])
+        spellings = np.array([str(label) for label in labels])
+        commonest = np.lexsort((spellings, -counts))[:MOST_CLASSES]
+        return [cls(part, 0, values, label) for label in labels[commonest]]
 
-    def cells(self, values: Mapping[str, Any]) -> Any:
-        """A view of it in some rows of the parts."""
-        return values[self.source] if self.number is None else values[self.source][:, self.number]
+    @property
+    def varies(self) -> bool:
+        return len(self.knots) > 1
 
-    def scores(self, cells: Any) -> np.ndarray:
-        """(row, cell), and NaN where a cell is missing."""
-        numbers = self._numbers(cells)
+    @property
+    def is_class(self) -> bool:
+        """Whether it takes at most two values, and so has no residual."""
+        return len(self.knots) <= 2
+
+    def cells(self, arrays: Mapping[str, StoredValues]) -> StoredValues:
+        """Return a view of this channel, in some rows of the arrays and columns of a model."""
+        array = arrays[self.source]
+        return array if self.index is None else array[:, self.index]
+
+    def scores(self, cells: StoredValues) -> np.ndarray:
+        """Return the normal scores of some cells as (row, cell), with NaN where one is missing."""
+        numbers = self._as_numbers(cells)
         if not self.varies:
             return numbers * 0
         flat = numbers.ravel()
@@ -56,83 +84,131 @@ class Channel:
         flat[order] = np.interp(flat[order], self.knots, self.knot_scores)
         return flat.reshape(numbers.shape)
 
-    @property
-    def varies(self) -> bool:
-        return len(self.knots) > 1
-
-    def values_at(self, scores: np.ndarray) -> Any:
-        """The quantiles at these scores, which are overwritten."""
-        scores *= _STEPS / _REACH
+    def values_at(self, scores: np.ndarray) -> StoredValues:
+        """Return the channel's quantiles at these scores, which are overwritten."""
+        scores *= _STEPS / _LARGEST_SCORE
         scores += _STEPS + 0.5
-        return self.quantiles.take(scores.clip(0, 2 * _STEPS, out=scores).astype(np.intp))
+        steps = scores.clip(0, 2 * _STEPS, out=scores).astype(np.intp)
+        return self.quantiles.take(steps)
 
-    def _numbers(self, cells: Any) -> np.ndarray:
+    def _as_numbers(self, cells: StoredValues) -> np.ndarray:
+        """Return a copy of some cells as (row, cell) floats, with NaN for what is not finite."""
+        is_numpy = isinstance(cells, np.ndarray)
         if self.label is not None:
-            is_class = pd.Series(cells.ravel()) == self.label
-            numbers = is_class.to_numpy(float, na_value=0).reshape(cells.shape)
-        elif cells.dtype.kind in "biuf" and isinstance(cells, np.ndarray):
+            has_label = pd.Series(cells.ravel()) == self.label
+            numbers = has_label.to_numpy(float, na_value=0).reshape(cells.shape)
+        elif is_numpy and cells.dtype.kind in "biuf":
             numbers = cells.astype(float)
         else:
             numbers = pd.to_numeric(pd.Series(cells)).to_numpy(float, na_value=0)
-        if cells.dtype.kind != "f" or not isinstance(cells, np.ndarray):
+        if not is_numpy or cells.dtype.kind != "f":
             numbers = np.where(pd.isna(cells), np.nan, numbers)  # a copy, as Arrow's are read-only
         numbers[np.isinf(numbers)] = np.nan
         return numbers.reshape(len(cells), -1)
 
 
 @cache
-def _shares_below() -> np.ndarray:
-    """Evenly spaced in score, so that the tails keep their detail."""
+def _quantile_levels() -> np.ndarray:
+    """Return levels that are evenly spaced in score, so that the tails keep their detail."""
     from scipy.special import ndtr
 
-    return ndtr(np.linspace(-_REACH, _REACH, 2 * _STEPS + 1))
+    return ndtr(np.linspace(-_LARGEST_SCORE, _LARGEST_SCORE, 2 * _STEPS + 1))
 
 
 def patch_means(scores: np.ndarray) -> np.ndarray:
-    """Of the known cells along the last axis; NaN where there are none."""
+    """Return the mean of the known cells along the last axis, or NaN where there are none."""
     means = scores.mean(axis=-1)
-    if (gaps := np.isnan(means)).any():
+    has_gaps = np.isnan(means)
+    if has_gaps.any():
+        patches = scores[has_gaps]
         with np.errstate(invalid="ignore"):
-            means[gaps] = np.nansum(scores[gaps], axis=-1) / np.isfinite(scores[gaps]).sum(axis=-1)
+            means[has_gaps] = np.nansum(patches, axis=-1) / np.isfinite(patches).sum(axis=-1)
     return means
 
 
-def centre_of(grid: tuple[int, ...]) -> int:
-    """The position of the point's own cell in a flattened patch."""
-    return int(np.ravel_multi_index([size // 2 for size in grid], grid)) if grid else 0
+def zero_filled(scores: np.ndarray) -> np.ndarray:
+    """Return scores with 0, the median, where they are missing. With no gap, there is no copy."""
+    is_missing = np.isnan(scores)
+    return np.where(is_missing, 0, scores) if is_missing.any() else scores
 
 
-def by_grid(channels: Sequence[Channel]) -> dict[tuple[int, ...], list[int]]:
-    """The positions of the channels whose patches have each shape."""
-    grids: dict[tuple[int, ...], list[int]] = {}
+def centre_of(grid: Grid) -> int:
+    """Return the position of the point's own cell in a flattened patch."""
+    if not grid:
+        return 0
+    return int(np.ravel_multi_index([size // 2 for size in grid], grid))
+
+
+def by_grid(channels: Sequence[Channel]) -> dict[Grid, list[int]]:
+    """Return the numbers of the channels whose patches have each shape."""
+    members: dict[Grid, list[int]] = {}
     for number, channel in enumerate(channels):
-        grids.setdefault(channel.grid, []).append(number)
-    return grids
+        members.setdefault(channel.grid, []).append(number)
+    return members
+
+
+class Patches(NamedTuple):
+    """One channel's scores in some rows, with NaN where they are missing."""
+
+    grid: Grid
+    cells: np.ndarray  # (..., row, cell): all the cells of each patch, or a sample of them
+    centre: np.ndarray  # (..., row, 1)
+    mean: np.ndarray  # (..., row, 1)
+
+    @classmethod
+    def of(cls, grid: Grid, cells: np.ndarray) -> "Patches":
+        """Describe whole patches, given as (..., row, cell) scores."""
+        centre = cells[..., centre_of(grid), None]
+        return cls(grid, cells, centre, patch_means(cells)[..., None])
+
+    def of_rows(self, rows: slice | np.ndarray) -> "Patches":
+        return Patches(self.grid, self.cells[rows], self.centre[rows], self.mean[rows])
+
+
+PatchesOf: TypeAlias = Callable[[int], Patches]  # gives the patches of a channel, by its number
 
 
 class PoolScores:
-    """Some rows' scores, as patch means and deviations from those. What is missing counts as 0."""
+    """The scores of some rows in some channels, split into patch means and deviations from those.
 
-    def __init__(self, channels: Sequence[Channel], values: Mapping[str, Any]) -> None:
-        self.whole = [channel.scores(channel.cells(values)) for channel in channels]
-        self.means, self.centres = np.zeros((2, len(channels), len(self.whole[0])))
+    ``cells`` holds each channel's (row, cell) scores, with NaN where they are missing. ``means``
+    and ``centres`` (the point's own cell, less the mean) are (channel, row), with 0 for missing.
+    """
+
+    def __init__(self, channels: Sequence[Channel], arrays: Mapping[str, StoredValues]) -> None:
+        self.channels = channels
+        self.cells = [channel.scores(channel.cells(arrays)) for channel in channels]
+        shape = len(channels), len(self.cells[0])
+        self.means = np.zeros(shape)
+        self.centres = np.zeros(shape)
         self._deviations = []
+        self._patches: dict[int, Patches] = {}
         for grid, members in by_grid(channels).items():
-            cells = np.stack([self.whole[number] for number in members])
-            self.means[members] = means = np.nan_to_num(patch_means(cells))
+            cells = np.stack([self.cells[number] for number in members])
+            means = np.nan_to_num(patch_means(cells))
+            self.means[members] = means
             if grid:
                 cells -= means[..., None]
                 cells[np.isnan(cells)] = 0
                 self.centres[members] = cells[..., centre_of(grid)]
                 self._deviations.append((members, cells))
 
-    def weighted(self, weights: np.ndarray) -> list[np.ndarray]:
-        """A (row, cell) sum for each row of the weights of the means and of the deviations."""
-        of_means, of_deviations = weights
-        sums = list((of_means @ self.means)[..., None])
-        for members, cells in self._deviations:
-            on_grid = np.flatnonzero(of_deviations[:, members].any(axis=1))
-            found = np.tensordot(of_deviations[on_grid][:, members], cells, 1)
-            for number, own in zip(on_grid, found, strict=True):
-                sums[number] = np.add(own, sums[number], out=own)
+    def patches(self, number: int) -> Patches:
+        """Return the patches of the channel with this number."""
+        if number not in self._patches:
+            self._patches[number] = Patches.of(self.channels[number].grid, self.cells[number])
+        return self._patches[number]
+
+    def weighted_sums(self, weights: np.ndarray) -> list[np.ndarray]:
+        """Return sums over the channels, each as (row, cell), or (row, 1) if it has no deviations.
+
+        The ``weights`` are (2, sum, channel): those of the means, and then of the deviations.
+        """
+        mean_weights, deviation_weights = weights
+        sums = list((mean_weights @ self.means)[..., None])
+        for members, deviations in self._deviations:
+            on_grid = np.flatnonzero(deviation_weights[:, members].any(axis=1))
+            textures = np.tensordot(deviation_weights[on_grid][:, members], deviations, 1)
+            for position, texture in zip(on_grid, textures, strict=True):
+                sums[position] = np.add(texture, sums[position], out=texture)
         return sums

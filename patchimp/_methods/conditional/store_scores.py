@@ -1,18 +1,22 @@
 """Read what the regressions need of the store's points, a few rows at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.arrays import digest, even_slices
+from patchimp._core.budgets import TASK_BYTES
+from patchimp._core.strata import locations
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._methods.conditional.normal_scores import (
     MOST_CLASSES,
     Channel,
+    Patches,
+    StoredValues,
     by_grid,
     centre_of,
     patch_means,
@@ -21,84 +25,149 @@ from patchimp._methods.conditional.normal_scores import (
 _MOST_MEANS = 1 << 24  # points times channels
 _FEWEST_FOR_A_CHANNEL = 20  # points in a sample, which then shrinks importances by 5% at most
 _MOST_CELLS = 1 << 22  # for quantiles and deviations, though each point gives at least one
-_READ_BYTES = 64 << 20
+
+
+class _ChannelSample(NamedTuple):
+    """What is kept of one channel's scores."""
+
+    channel: Channel
+    means: np.ndarray  # (row,)
+    centres: np.ndarray  # (row,) less the mean
+    deviations: np.ndarray  # (row, sampled cell)
+    digest: str
 
 
 class StoreScores:
     """The scores of all the store's points or, of very many, a sample with the scored ones first.
 
-    ``means`` and ``centres`` (the point's own cell, less the mean) are (channel, row), and
-    ``deviations`` has each grid's channels with their (channel, cell). All are NaN where missing.
+    ``rows`` are the points' positions in the store, and ``lots`` a random integer for each.
+    ``means`` and ``centres`` (the point's own cell, less the mean) are (channel, row).
+    ``deviations`` pairs the numbers of each grid's channels with their (channel, row, sampled
+    cell) deviations from the mean. All are NaN where missing.
     """
 
     def __init__(self, store: xr.Dataset, parts: Sequence[Part], scored: np.ndarray) -> None:
-        self.store, self.parts = store, parts
-        width = sum(len(part.channels) if part.is_numeric else MOST_CLASSES for part in parts)
+        self.store = store
+        self.parts = parts
+        self.store_locations = locations(store)
+
+        most_channels = sum(len(p.channels) if p.is_numeric else MOST_CLASSES for p in parts)
+        most_rows = max(_MOST_MEANS // most_channels, _FEWEST_FOR_A_CHANNEL * most_channels)
         # Chance is tied to the labels, so that the store's order does not matter.
         lots = pd.util.hash_array(store.variables["point"].values.astype(np.int64))
-        is_other = ~np.isin(np.arange(len(lots)), scored)
-        most = max(_MOST_MEANS // width, _FEWEST_FOR_A_CHANNEL * width)
-        self.rows = np.sort(np.lexsort([lots, is_other])[:most])
+        is_unscored = ~np.isin(np.arange(len(lots)), scored)
+        self.rows = np.sort(np.lexsort([lots, is_unscored])[:most_rows])
         self.lots = lots[self.rows]
-        self._cells_of_each = max(_MOST_CELLS // (len(self.rows) * width), 1)
+        self._cells_per_patch = max(_MOST_CELLS // (len(self.rows) * most_channels), 1)
 
-        self.channels: list[Channel] = []
-        self._digests: list[Any] = []
-        found = [own for part in parts for own in self._scores(part)]
-        self.means = np.stack([means for means, _, _ in found])
-        self.centres = np.stack([centres for _, centres, _ in found])
-        self.deviations = [
-            (members, np.stack([found[number][2].ravel() for number in members]))
-            for grid, members in by_grid(self.channels).items()
-            if grid
-        ]
-        self.digest = digest(own.encode() for own in self._digests)
+        samples: list[_ChannelSample] = []
+        for part in parts:
+            samples += self._sample(part)
+        self.channels = [sample.channel for sample in samples]
+        self.means = np.stack([sample.means for sample in samples])
+        self.centres = np.stack([sample.centres for sample in samples])
+        self.digest = digest(sample.digest.encode() for sample in samples)
+        self.deviations: list[tuple[list[int], np.ndarray]] = []
+        self._deviations_of: dict[int, np.ndarray] = {}
+        for grid, members in by_grid(self.channels).items():
+            if grid:
+                stacked = np.stack([samples[number].deviations for number in members])
+                self.deviations.append((members, stacked))
+                self._deviations_of.update(zip(members, stacked, strict=True))
 
-    def _scores(self, part: Part) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Add a part's channels, and give each one's means, centres and sampled deviations."""
-        size, centre = prod(part.shape), centre_of(part.shape)
+    def patches(
+        self, number: int, rows: slice | np.ndarray = slice(None), most_cells: int = _MOST_CELLS
+    ) -> Patches:
+        """Return a channel's scores in some of the rows, with up to ``most_cells`` of each."""
+        grid = self.channels[number].grid
+        mean = self.means[number, rows, None]
+        if not grid:
+            return Patches(grid, mean, mean, mean)
+        deviations = self._deviations_of[number]
+        n_sampled = deviations.shape[1]
+        if n_sampled > most_cells:
+            deviations = deviations[:, np.arange(most_cells) * n_sampled // most_cells]
+        return Patches(grid, mean + deviations[rows], mean + self.centres[number, rows, None], mean)
+
+    def read_again(
+        self, numbers: Iterable[int], rows: np.ndarray
+    ) -> Iterator[dict[int, StoredValues]]:
+        """Yield the whole cells of these channels, by number, for stretches of the store's rows."""
+        channels = {number: self.channels[number] for number in numbers}
+        wanted = {(channel.source, channel.name) for channel in channels.values()}
+        parts = []
+        for part in self.parts:
+            is_wanted = np.array([(part.source, name) in wanted for name in part.channels])
+            if is_wanted.any():
+                parts.append(part.only(is_wanted))
+        part_of = {part.source: part for part in parts}
+
+        for stretch in _stretches(len(rows), parts):
+            arrays = dict(zip(part_of, read_parts(self.store, parts, rows[stretch]), strict=True))
+            cells = {}
+            for number, channel in channels.items():
+                part, array = part_of[channel.source], arrays[channel.source]
+                if part.is_column:
+                    cells[number] = array
+                else:
+                    cells[number] = array[:, part.channels.index(channel.name)]
+            yield cells
+
+    def _sample(self, part: Part) -> Iterator[_ChannelSample]:
+        """Yield what is kept of each of a part's channels."""
+        channels, sampled_cells = self._fit_channels(part)
+        is_whole = prod(part.shape) <= self._cells_per_patch
+        exact = None if is_whole else self._means_and_centres(part, channels)
+        for position, (channel, cells) in enumerate(zip(channels, sampled_cells, strict=True)):
+            scores = channel.scores(cells)
+            means, centres = _mean_and_centre(part, scores) if exact is None else exact[position]
+            hashed = str(digest([channel.knots, scores.astype(np.float16)]))
+            yield _ChannelSample(channel, means, centres - means, scores - means[:, None], hashed)
+
+    def _fit_channels(self, part: Part) -> tuple[list[Channel], list[StoredValues]]:
+        """Return a part's channels, and the sample of cells that each one learned from."""
         if part.is_column:
-            (values,) = read_parts(self.store, [part], self.rows)
-            channels = Channel.of_column(part, values)
-            samples = [values] * len(channels)
-        else:
-            sample = np.concatenate([self._sampled(*block) for block in self._blocks(part)])
-            samples = list(sample.swapaxes(0, 1))
-            channels = [Channel(part, number, own) for number, own in enumerate(samples)]
-            if part.holds_codes:
-                channels = Channel.of_column(part, samples[0])
-                samples *= len(channels)
-        self.channels += channels
+            (column,) = read_parts(self.store, [part], self.rows)
+            channels = Channel.of_column(part, column)
+            return channels, [column] * len(channels)
+        sample = np.concatenate([self._thinned(rows, cells) for rows, cells in self._read(part)])
+        by_channel = list(sample.swapaxes(0, 1))
+        if part.holds_codes:
+            channels = Channel.of_column(part, by_channel[0])
+            return channels, by_channel * len(channels)
+        return [Channel(part, index, cells) for index, cells in enumerate(by_channel)], by_channel
 
-        def summed_up(scores: np.ndarray) -> np.ndarray:
-            return np.stack([patch_means(scores), scores[:, centre]])
+    def _means_and_centres(self, part: Part, channels: Sequence[Channel]) -> np.ndarray:
+        """Read whole patches, and return their mean and centre scores as (channel, 2, row)."""
+        summaries = np.empty((len(channels), 2, len(self.rows)))
+        for rows, cells in self._read(part):
+            for position, channel in enumerate(channels):
+                scores = channel.scores(cells[:, channel.index])
+                summaries[position, :, rows] = _mean_and_centre(part, scores)
+        return summaries
 
-        if size > self._cells_of_each:
-            by_block = [
-                [summed_up(own.scores(cells[:, part.channels.index(own.name)])) for own in channels]
-                for _, cells in self._blocks(part)
-            ]
-        for number, (channel, sample) in enumerate(zip(channels, samples, strict=True)):
-            scores = channel.scores(sample)
-            self._digests.append(digest([channel.knots, scores.astype(np.float16)]))
-            if size > self._cells_of_each:
-                means, centres = np.hstack([own[number] for own in by_block])
-            else:
-                means, centres = summed_up(scores)
-            yield means, centres - means, scores - means[:, None]
-
-    def _blocks(self, part: Part) -> Iterator[tuple[slice, np.ndarray]]:
-        """Stretches of the rows, each with its (row, channel, cell)."""
-        row_bytes = 4 * len(part.channels) * prod(part.shape)
-        for rows in even_slices(len(self.rows), _READ_BYTES // row_bytes):
+    def _read(self, part: Part) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield stretches of the rows, each with the part's (row, channel, cell) values."""
+        for rows in _stretches(len(self.rows), [part]):
             (cells,) = read_parts(self.store, [part], self.rows[rows])
             yield rows, cells.reshape(*cells.shape[:2], -1)
 
-    def _sampled(self, rows: slice, cells: np.ndarray) -> np.ndarray:
-        """Cells spread over each patch, from a start of its own."""
-        size, count = cells.shape[2], self._cells_of_each
-        if size <= count:
+    def _thinned(self, rows: slice, cells: np.ndarray) -> np.ndarray:
+        """Keep some of (row, channel, cell), spread over each patch from a start of its own."""
+        n_cells, n_kept = cells.shape[2], self._cells_per_patch
+        if n_cells <= n_kept:
             return cells
-        starts = (self.lots[rows] % np.uint64(size)).astype(np.intp)
-        chosen = (starts[:, None] + np.arange(count) * size // count) % size
-        return np.take_along_axis(cells, chosen[:, None], axis=2)
+        starts = (self.lots[rows] % np.uint64(n_cells)).astype(np.intp)
+        kept = (starts[:, None] + np.arange(n_kept) * n_cells // n_kept) % n_cells
+        return np.take_along_axis(cells, kept[:, None], axis=2)
+
+
+def _mean_and_centre(part: Part, scores: np.ndarray) -> np.ndarray:
+    """Return the mean and the centre of whole (row, cell) patches, as (2, row)."""
+    return np.stack([patch_means(scores), scores[:, centre_of(part.shape)]])
+
+
+def _stretches(n_rows: int, parts: Sequence[Part]) -> list[slice]:
+    """Cut rows into stretches that can be read at once, at four bytes to a cell."""
+    row_bytes = sum(4 * len(part.channels) * prod(part.shape) for part in parts)
+    return even_slices(n_rows, TASK_BYTES // row_bytes)

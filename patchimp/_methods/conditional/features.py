@@ -1,0 +1,97 @@
+"""Learn, for each feature, what the model's other inputs say of it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from patchimp._methods.conditional.class_donors import ClassOdds
+from patchimp._methods.conditional.regression import Regression, ResponseRegression, regress
+from patchimp._methods.conditional.store_scores import StoreScores
+from patchimp._methods.conditional.ties import Tie, TieFinder, Trend
+
+
+class FeatureFit(NamedTuple):
+    """How one feature's channels follow the others. Its quantities are those that are no class."""
+
+    quantities: list[int]  # their numbers
+    ties: list[Tie | None]  # for each quantity whose tie is not straight and even
+    weights: np.ndarray  # (level, quantity, channel) for residuals, its own classes among them
+    odds: ClassOdds | None  # of its classes, if it has any
+    explained: float  # its R² on the other features
+    curved_trends: list[Trend]
+
+
+def fit_features(
+    stored: StoreScores, features: Sequence[list[int]]
+) -> tuple[list[FeatureFit], np.ndarray]:
+    """Fit features, each a list of channels' numbers. Also return the channels' covariance."""
+    # A group with classes and quantities draws its classes first, and its quantities given those.
+    quantities = [_quantities(stored, members) for members in features]
+    sets = list(dict.fromkeys(tuple(members) for members in [*features, *quantities]))
+    regressions, covariance = regress(stored, [list(members) for members in sets])
+    fitter = _Fitter(stored, dict(zip(sets, regressions, strict=True)))
+    return [fitter.fit(members) for members in features], covariance
+
+
+def _quantities(stored: StoreScores, members: list[int]) -> list[int]:
+    return [number for number in members if not stored.channels[number].is_class]
+
+
+class _Fitter:
+    """Amends the linear regressions of sets of channels, wherever a tie is curved or uneven."""
+
+    def __init__(self, stored: StoreScores, linear: dict[tuple[int, ...], Regression]) -> None:
+        self.stored = stored
+        self.linear = linear
+        self.finder = TieFinder(stored)
+        self.responses = ResponseRegression(stored)
+
+    def fit(self, members: list[int]) -> FeatureFit:
+        quantities = _quantities(self.stored, members)
+        ties, weights = self._fit_quantities(quantities)
+        trends, regression = self._fit_means(members)
+
+        odds = None
+        positions = [m for m, number in enumerate(members) if number not in quantities]
+        if positions:
+            classes = [members[position] for position in positions]
+            slopes = -regression.weights[:, positions]
+            slopes[:, :, classes] = 0
+            odds = ClassOdds(classes, slopes, [trends[position] for position in positions])
+
+        variance = regression.variance.sum()
+        explained = np.nan
+        if variance:
+            explained = float(np.clip(1 - regression.unexplained.sum() / variance, 0, 1))
+        return FeatureFit(quantities, ties, weights, odds, explained, list(filter(None, trends)))
+
+    def _fit_means(self, members: list[int]) -> tuple[list[Trend | None], Regression]:
+        """Return each member's curved trend, if any, and the regression of what the trends leave."""
+        linear = self.linear[tuple(members)]
+        weights, unexplained = linear.weights.copy(), linear.unexplained.copy()
+        trends = [self.finder.curved_trend(number, barred=members) for number in members]
+        for position, (number, trend) in enumerate(zip(members, trends, strict=True)):
+            if trend is not None:
+                left = self.stored.patches(number).cells - trend.predict(self.stored.patches)
+                fit = self.responses.fit(number, left, barred=members)
+                weights[:, position] = fit.weights
+                unexplained[:, position] = fit.unexplained
+        return trends, Regression(weights, linear.variance, unexplained)
+
+    def _fit_quantities(self, quantities: list[int]) -> tuple[list[Tie | None], np.ndarray]:
+        """Return the quantities' ties, and the (level, quantity, channel) weights of residuals.
+
+        A group's quantities are drawn one after another, so each may be tied to those before it.
+        """
+        weights = self.linear[tuple(quantities)].weights.copy()
+        ties: list[Tie | None] = []
+        for position, number in enumerate(quantities):
+            # Once a quantity moves along a curve, those that follow it in a line must do so too.
+            tie = self.finder.tie(number, quantities[position:], even_if_straight=any(ties))
+            ties.append(tie)
+            if tie is not None:
+                scores = self.stored.patches(number).cells
+                untied = tie.untied(scores, tie.forecast(self.stored.patches))
+                weights[:, position] = self.responses.fit(number, untied, quantities).weights
+        return ties, weights
