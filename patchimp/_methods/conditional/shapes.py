@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from patchimp._methods.conditional.normal_scores import patch_means
+
 _MOST_CUTS = 8  # each halves every bin, so there are 256 bins at most
 _SPREAD_WEIGHT = 2.0  # a step in the spread changes the shape about as two steps in the mean do
-_LEVELS = 17  # of the quantiles that are kept for a bin
+_MOST_RANKS = 64  # quantiles that are kept for a bin
 _FARTHEST = 100.0  # standardised residuals are clipped to this size
-_BIN_OFFSET = 8 * _FARTHEST  # sets the bins' quantiles apart, so that one search serves them all
-_TIE_BREAK = 1e-6
+_BIN_OFFSET = 4 * _FARTHEST  # sets the bins' quantiles apart, so that one search serves them all
 
 
 class _Cut(NamedTuple):
@@ -22,25 +23,28 @@ class _Cut(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
-    """Maps standardised residuals to normal scores and back, by their quantiles in each bin."""
+    """Maps standardised residuals to normal scores and back, by their ranks in each bin.
+
+    Ranking each cell would tear a smooth layer. So with ``by_patch``, only a patch's mean is
+    ranked, and the deviations from it pass through as they are.
+    """
 
     cuts: list[_Cut]
-    by_patch: bool  # whether a patch has one bin, as a change of bin would tear a smooth layer
-    scores: np.ndarray  # (level,) evenly spaced
-    quantiles: np.ndarray  # (bin, level) of the residuals, at those scores
+    by_patch: bool
+    quantiles: np.ndarray  # (bin, rank) residuals that occur, evenly spaced in rank
+    scores: np.ndarray  # (bin, rank) of those residuals
 
     @classmethod
     def fit(
         cls, mean: np.ndarray, spread: np.ndarray, residuals: np.ndarray, by_patch: bool
     ) -> "Shapes":
-        """Fit about 2√n bins of equal size to n rows. All three arrays are (row, cell)."""
-        from scipy.special import ndtr, ndtri
+        """Fit up to 2√n bins of equal size to n rows. All three arrays are (row, cell)."""
+        from scipy.special import ndtri
 
+        if by_patch:
+            residuals = patch_means(residuals)[:, None]
         is_known = ~np.isnan(residuals)
-        places = [
-            np.broadcast_to(coordinate, residuals.shape)[is_known]
-            for coordinate in _coordinates(mean, spread, by_patch)
-        ]
+        places = [coordinate[is_known] for coordinate in _coordinates(mean, spread, by_patch)]
         n_cuts = min(int(np.log2(2 * np.sqrt(len(residuals)))), _MOST_CUTS)
         bins = np.zeros(len(places[0]), np.intp)
         cuts = []
@@ -50,12 +54,14 @@ class Shapes:
             cuts.append(_Cut(axis, medians))
             bins = 2 * bins + (places[axis] > medians[bins])
 
-        n_bins = 2**n_cuts
-        largest_score = -ndtri(0.5 / max(len(bins) / n_bins, 2))
-        scores = np.linspace(-largest_score, largest_score, _LEVELS)
+        n_ranks = min(int(np.bincount(bins).max()), _MOST_RANKS)
+        levels = (np.arange(n_ranks) + 0.5) / n_ranks
         known = residuals[is_known].clip(-_FARTHEST, _FARTHEST)
-        quantiles = _quantiles_by_bin(known, bins, n_bins, ndtr(scores))
-        return cls(cuts, by_patch, scores, quantiles + _TIE_BREAK * scores)
+        quantiles = _quantiles_by_bin(known, bins, 2**n_cuts, levels)
+        # Equal quantiles share the score of their middle rank.
+        n_below = (quantiles[:, None, :] < quantiles[:, :, None]).sum(axis=2)
+        n_up_to = (quantiles[:, None, :] <= quantiles[:, :, None]).sum(axis=2)
+        return cls(cuts, by_patch, quantiles, ndtri((n_below + n_up_to) / (2 * n_ranks)))
 
     def bins(self, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """Return the number of the bin for each (..., row, cell) mean and spread."""
@@ -66,25 +72,35 @@ class Shapes:
         return bins
 
     def to_scores(self, residuals: np.ndarray, bins: np.ndarray) -> np.ndarray:
-        """Return the normal score of each residual within its bin, or NaN where it is missing."""
-        # Beyond a bin's outermost quantiles, score and residual rise alike.
-        inside = residuals.clip(self.quantiles[:, 0].take(bins), self.quantiles[:, -1].take(bins))
-        n_bins = len(self.quantiles)
-        all_quantiles = self.quantiles + _BIN_OFFSET * np.arange(n_bins)[:, None]
-        all_scores = np.tile(self.scores, n_bins)
-        scores = np.interp(inside + _BIN_OFFSET * bins, all_quantiles.ravel(), all_scores)
-        return scores + (residuals - inside)
+        """Return the normal score of each (..., row, cell) residual, or NaN where it is missing."""
+        if not self.by_patch:
+            return self._scores_of(residuals, bins)
+        means = patch_means(residuals)[..., None]
+        return residuals + (self._scores_of(means, bins) - means)
 
     def from_scores(self, scores: np.ndarray, bins: np.ndarray) -> np.ndarray:
-        """Return the residual that has each score in its bin. This undoes `to_scores`."""
-        lowest, highest = self.scores[0], self.scores[-1]
-        inside = np.fmin(np.fmax(scores, lowest), highest)  # these leave no NaN to index with
-        position = (inside - lowest) * ((_LEVELS - 1) / (highest - lowest))
-        level_below = position.astype(np.intp)
-        entry = level_below + _LEVELS * bins
-        rises = np.diff(self.quantiles, append=self.quantiles[:, -1:])
-        residuals = self.quantiles.take(entry) + (position - level_below) * rises.take(entry)
-        return residuals + (scores - inside)
+        """Return the residual that has each (..., row, cell) score, or NaN where it is missing."""
+        if not self.by_patch:
+            return self._residuals_at(scores, bins)
+        means = patch_means(scores)[..., None]
+        return scores + (self._residuals_at(means, bins) - means)
+
+    def _scores_of(self, residuals: np.ndarray, bins: np.ndarray) -> np.ndarray:
+        lowest, highest = self.quantiles[:, 0].take(bins), self.quantiles[:, -1].take(bins)
+        offsets = _BIN_OFFSET * np.arange(len(self.quantiles))
+        all_quantiles = (self.quantiles + offsets[:, None]).ravel()
+        wanted = residuals.clip(lowest, highest) + offsets.take(bins)
+        return np.interp(wanted, all_quantiles, self.scores.ravel())
+
+    def _residuals_at(self, scores: np.ndarray, bins: np.ndarray) -> np.ndarray:
+        """Give only residuals that occur: one between two modes would be like no real point."""
+        from scipy.special import ndtr
+
+        n_ranks = self.quantiles.shape[1]
+        ranks = np.fmin(ndtr(scores) * n_ranks, n_ranks - 1).astype(np.intp)  # fmin drops NaN
+        residuals = self.quantiles.take(ranks + n_ranks * bins)
+        residuals[np.isnan(scores)] = np.nan
+        return residuals
 
 
 def _coordinates(mean: np.ndarray, spread: np.ndarray, by_patch: bool) -> list[np.ndarray]:
@@ -107,11 +123,10 @@ def _quantiles_by_bin(
 ) -> np.ndarray:
     """Return the (bin, level) quantiles of values. An empty bin gets those of all the values."""
     by_value = values.argsort()
-    ordered = values[by_value[bins[by_value].astype(np.uint16).argsort(kind="stable")]]
+    ascending = values[by_value]
+    ascending_in_bins = ascending[bins[by_value].astype(np.uint16).argsort(kind="stable")]
     counts = np.bincount(bins, minlength=n_bins)[:, None]
     starts = np.cumsum(counts)[:, None] - counts
-    ranks = (levels * counts - 0.5).clip(0, counts - 1)
-    quantiles = np.interp(starts + ranks, np.arange(len(ordered)), ordered)
-    if not counts.all():
-        quantiles[counts[:, 0] == 0] = np.quantile(values, levels)
-    return quantiles
+    of_bins = ascending_in_bins.take(starts + (levels * counts).astype(np.intp), mode="clip")
+    of_all = ascending[(levels * len(values)).astype(np.intp)]
+    return np.where(counts > 0, of_bins, of_all)

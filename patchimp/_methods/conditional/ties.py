@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._methods.conditional.normal_scores import Grid, Patches, PatchesOf
+from patchimp._methods.conditional.normal_scores import Grid, Patches, PatchesOf, patch_means
 from patchimp._methods.conditional.screening import Screen, Selection, quantile_knots
 from patchimp._methods.conditional.shapes import Shapes
 from patchimp._methods.conditional.store_scores import StoreScores
@@ -95,7 +95,7 @@ class _Training(NamedTuple):
     patches_of: PatchesOf
     grid: Grid
     scores: np.ndarray  # (row, cell)
-    texture_share: float  # of their variance, that lies within patches
+    texture_share: float  # of their variance, that lies within a typical patch
 
     def fit(self, terms: list[Term], patches_of: PatchesOf, response: np.ndarray) -> TermSum:
         """Fit a (row, cell) response by these terms, on cells and on patch means."""
@@ -183,6 +183,7 @@ class TieFinder:
         most_cells = max(_MOST_FITTED_CELLS // len(rows), 2)
         patches_of = partial(self.stored.patches, rows=rows, most_cells=most_cells)
         patches = patches_of(number)
-        texture = np.nanmean(np.square(patches.cells - patches.mean))
+        # The median, as a layer that jumps in a few patches is still smooth in the rest.
+        texture = np.nanmedian(patch_means(np.square(patches.cells - patches.mean)))
         total = texture + np.nanvar(patches.mean)
         return _Training(patches_of, patches.grid, patches.cells, float(texture / total))
