@@ -1,6 +1,7 @@
 """Learn, for each feature, what the model's other inputs say of it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from patchimp._methods.conditional.class_donors import ClassOdds
 from patchimp._methods.conditional.regression import Regression, ResponseRegression, regress
 from patchimp._methods.conditional.store_scores import StoreScores
 from patchimp._methods.conditional.ties import Tie, TieFinder, Trend
+
+_CHANNELS_KEPT = 32  # whose patches are at hand, as each tie reads its few several times
 
 
 class FeatureFit(NamedTuple):
@@ -46,6 +49,7 @@ class _Fitter:
         self.linear = linear
         self.finder = TieFinder(stored)
         self.responses = ResponseRegression(stored)
+        self.patches_of = lru_cache(_CHANNELS_KEPT)(stored.patches)
 
     def fit(self, members: list[int]) -> FeatureFit:
         quantities = _quantities(self.stored, members)
@@ -73,7 +77,7 @@ class _Fitter:
         trends = [self.finder.curved_trend(number, barred=members) for number in members]
         for position, (number, trend) in enumerate(zip(members, trends, strict=True)):
             if trend is not None:
-                left = self.stored.patches(number).cells - trend.predict(self.stored.patches)
+                left = self.patches_of(number).cells - trend.predict(self.patches_of)
                 fit = self.responses.fit(number, left, barred=members)
                 weights[:, position] = fit.weights
                 unexplained[:, position] = fit.unexplained
@@ -91,7 +95,7 @@ class _Fitter:
             tie = self.finder.tie(number, quantities[position:], even_if_straight=any(ties))
             ties.append(tie)
             if tie is not None:
-                scores = self.stored.patches(number).cells
-                untied = tie.untied(scores, tie.forecast(self.stored.patches))
+                scores = self.patches_of(number).cells
+                untied = tie.untied(scores, tie.forecast(self.patches_of))
                 weights[:, position] = self.responses.fit(number, untied, quantities).weights
         return ties, weights

@@ -5,6 +5,7 @@ and only the leaders are tested exactly. A term must pass a Bonferroni test amon
 """
 
 from collections.abc import Collection
+from math import comb
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _MOST_CURVES = 10  # splines and products
 _MOST_SPREADS = 3
 _ROWS_FOR_A_COLUMN = 4
 _FEWEST_ROWS = 40
+_USUAL_COLUMNS = 32
 
 _FEW_KNOTS = (-1.35, -0.675, 0.0, 0.675, 1.35)  # the middle three are the quartiles of scores
 _MANY_KNOTS = (-2.0, -1.35, -0.675, -0.32, 0.0, 0.32, 0.675, 1.35, 2.0)
@@ -26,7 +28,7 @@ _ROWS_FOR_MANY_KNOTS = 1000
 
 _FACTORS = 8  # channels whose products with all the others are ranked in a round
 _LEADERS = 3  # terms of each kind that are tested exactly in a round
-_WORTH_TESTING = 10.0  # a rough chi-square below this would not pass the exact test
+_WORTH_TESTING = 0.7  # a rough chi-square must reach this share of the critical one
 _ROUNDING = 1e-8  # a mean square of scores that is only rounding
 
 
@@ -43,9 +45,11 @@ class _ForwardFit:
     """Least squares on a growing set of columns. Rows that are not used are held at 0."""
 
     def __init__(self, response: np.ndarray, is_used: np.ndarray) -> None:
-        self.is_used = is_used
+        self.is_used = is_used.astype(float)
         self.n_rows = int(is_used.sum())
-        self.basis = is_used[None] / np.sqrt(self.n_rows)  # orthonormal, as (column, row)
+        self._room = np.empty((_USUAL_COLUMNS, len(response)))  # so that adding copies nothing
+        self._room[0] = self.is_used / np.sqrt(self.n_rows)
+        self.basis = self._room[:1]  # orthonormal, as (column, row)
         self.residual = np.where(is_used, response - response[is_used].mean(), 0)
 
     @property
@@ -55,11 +59,12 @@ class _ForwardFit:
 
     def new_directions(self, columns: list[np.ndarray]) -> np.ndarray:
         """Return an orthonormal (direction, row) basis of what some columns would add."""
-        added = np.array(columns, float) * self.is_used
-        added -= (added @ self.basis.T) @ self.basis
+        added = np.array(columns, float)
+        added *= self.is_used
+        added -= np.dot(added @ self.basis.T, self.basis)
         sizes, axes = np.linalg.eigh(added @ added.T)
         is_new = sizes > _ROUNDING * self.n_rows
-        return (axes[:, is_new] / np.sqrt(sizes[is_new])).T @ added
+        return np.dot((axes[:, is_new] / np.sqrt(sizes[is_new])).T, added)
 
     def p_value(self, directions: np.ndarray, sandwich: bool = False) -> float:
         """Test new directions by F, or a single one with a sandwich variance (HC3).
@@ -73,7 +78,7 @@ class _ForwardFit:
         if is_full or not len(directions) or self.variance < _ROUNDING:
             return 1.0
         slopes = directions @ self.residual
-        left = self.residual - slopes @ directions
+        left = self.residual - np.dot(slopes, directions)
         freedom = self.n_rows - n_columns
         if sandwich:
             leverage = np.square(directions[0])
@@ -84,8 +89,12 @@ class _ForwardFit:
         return float(fdtrc(len(directions), freedom, statistic))
 
     def add(self, directions: np.ndarray) -> None:
-        self.basis = np.concatenate([self.basis, directions])
-        self.residual = self.residual - (directions @ self.residual) @ directions
+        start, stop = len(self.basis), len(self.basis) + len(directions)
+        if stop > len(self._room):
+            self._room = np.concatenate([self._room, np.empty_like(self._room)])
+        self._room[start:stop] = directions
+        self.basis = self._room[:stop]
+        self.residual = self.residual - np.dot(directions @ self.residual, directions)
 
     def add_if_significant(
         self, columns: list[np.ndarray], level: float, sandwich: bool = False
@@ -150,13 +159,18 @@ class Screen:
         """Add the channel that explains most, for as long as that one is significant."""
         squares = self._squares @ fit.is_used.astype(np.float32)
         unspanned = squares.copy()  # each channel's sum of squares outside the fit's basis
+        level = _LINE_LEVEL / is_allowed.sum()
         lines: list[Term] = []
         while len(lines) < _MOST_LINES:
             unspanned -= np.square(self._lines @ fit.basis[-1].astype(np.float32))
             overlaps = self._lines @ fit.residual.astype(np.float32)
             gains = np.square(overlaps) / np.maximum(unspanned, 1e-4 * squares + _ROUNDING)
-            line = Product((int(np.argmax(np.where(is_allowed, gains, -1))),))
-            if not fit.add_if_significant(self._columns(line), _LINE_LEVEL / is_allowed.sum()):
+            chi_squares = gains * is_allowed / max(fit.variance, _ROUNDING)
+            leaders = _leaders(chi_squares, 1, level)
+            if not leaders:
+                break
+            line = Product((leaders[0],))
+            if not fit.add_if_significant(self._columns(line), level):
                 break
             lines.append(line)
         return lines
@@ -165,8 +179,6 @@ class Screen:
         self, fit: _ForwardFit, is_allowed: np.ndarray, lines: list[Term]
     ) -> list[Term]:
         """Add significant splines and products, in rounds, until a round adds none."""
-        n_allowed = int(is_allowed.sum())
-        n_pairs = max(n_allowed * (n_allowed - 1) // 2, 1)
         curves: list[Term] = []
         while len(curves) < _MOST_CURVES and fit.variance > _ROUNDING:
             n_before = len(curves)
@@ -174,7 +186,7 @@ class Screen:
             leaders |= self._leading_products(fit, is_allowed, lines + curves)
             for term in sorted(leaders, key=leaders.__getitem__, reverse=True):
                 is_product = isinstance(term, Product)
-                level = _CURVE_LEVEL / (n_pairs if is_product else n_allowed)
+                level = _product_level(is_allowed) if is_product else _spline_level(is_allowed)
                 # A product has heavy tails, so an uneven spread would pass for it in an F test.
                 if fit.add_if_significant(self._columns(term), level, sandwich=is_product):
                     curves.append(term)
@@ -187,7 +199,7 @@ class Screen:
         splines: list[Term] = []
         while len(splines) < _MOST_SPREADS and fit.variance > _ROUNDING:
             leader = next(iter(self._leading_splines(fit, is_allowed, with_line=True)), None)
-            level = _CURVE_LEVEL / is_allowed.sum()
+            level = _spline_level(is_allowed)
             if leader is None or not fit.add_if_significant(self._columns(leader), level):
                 break
             splines.append(leader)
@@ -203,7 +215,8 @@ class Screen:
         noise = fit.variance * fit.n_rows / n_rows
         chi_squares = np.square(overlaps).sum(axis=1) / noise * is_allowed
         knots = _MANY_KNOTS if fit.n_rows >= _ROWS_FOR_MANY_KNOTS else _FEW_KNOTS
-        return {Spline((number,), knots): chi_squares[number] for number in _leaders(chi_squares)}
+        leaders = _leaders(chi_squares, overlaps.shape[1], _spline_level(is_allowed))
+        return {Spline((number,), knots): chi_squares[number] for number in leaders}
 
     def _leading_products(
         self, fit: _ForwardFit, is_allowed: np.ndarray, chosen: list[Term]
@@ -226,7 +239,7 @@ class Screen:
         chi_squares = np.square(overlaps) / np.maximum(noise, _ROUNDING) * is_allowed[:, None]
         chi_squares[factors, np.arange(len(factors))] = 0  # a square is a spline's work
         products: dict[Term, float] = {}
-        for position in _leaders(chi_squares.ravel()):
+        for position in _leaders(chi_squares.ravel(), 1, _product_level(is_allowed)):
             number, factor = divmod(position, len(factors))
             pair = sorted([number, int(factors[factor])])
             products[Product(tuple(pair))] = chi_squares[number, factor]
@@ -236,9 +249,21 @@ class Screen:
         return term.columns([self.centres[number] for number in term.channels])
 
 
-def _leaders(chi_squares: np.ndarray) -> list[int]:
+def _spline_level(is_allowed: np.ndarray) -> float:
+    """Return the p-value that a spline must beat, as one of the allowed channels."""
+    return _CURVE_LEVEL / is_allowed.sum()
+
+
+def _product_level(is_allowed: np.ndarray) -> float:
+    """Return the p-value that a product must beat, as one of all the allowed pairs."""
+    return _CURVE_LEVEL / max(comb(is_allowed.sum(), 2), 1)
+
+
+def _leaders(chi_squares: np.ndarray, freedom: int, level: float) -> list[int]:
     """Return the positions of the few largest that are worth an exact test, largest first."""
-    promising = np.flatnonzero(chi_squares > _WORTH_TESTING)
+    from scipy.special import chdtri
+
+    promising = np.flatnonzero(chi_squares > _WORTH_TESTING * chdtri(freedom, level))
     return promising[np.argsort(-chi_squares[promising])[:_LEADERS]].tolist()
 
 

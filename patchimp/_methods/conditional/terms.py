@@ -8,7 +8,6 @@ import numpy as np
 
 from patchimp._methods.conditional.normal_scores import Grid, PatchesOf, zero_filled
 
-_BEYOND_ALL_SCORES = 100.0
 _RIDGE = 1e-3  # as the weight of so many patches: it settles only what the data leave open
 _LEAST_TEXTURE = 1e-6  # as a share of the variance, so that flat patches get a finite weight
 
@@ -46,10 +45,19 @@ class Spline:
 
     def value(self, scores: Sequence[np.ndarray], slopes: np.ndarray) -> np.ndarray:
         """Return the sum of the columns, each times its slope, without building them."""
-        corners = np.array([-_BEYOND_ALL_SCORES, *self.knots, _BEYOND_ALL_SCORES, np.nan])
-        heights = slopes @ np.array(self.columns([corners]))
-        curve = np.interp(scores[0], corners[:-1], heights[:-1])
-        curve[np.isnan(curve)] = heights[-1]
+        line = zero_filled(scores[0])
+        hinge_slopes, gap_level = slopes[1:-1], slopes[-1]
+        piece_slopes = np.cumsum(slopes[:-1])
+        piece_intercepts = np.cumsum([0, *(-hinge_slopes * self.knots)])
+        # For so few knots, counting those below a score takes less time than a search.
+        knots_below = np.zeros(line.shape, np.uint8)
+        for knot in self.knots:
+            knots_below += (line > knot).view(np.uint8)
+        pieces = knots_below.astype(np.intp)
+        curve = piece_slopes.take(pieces) * line
+        curve += piece_intercepts.take(pieces)
+        if line is not scores[0]:
+            curve[np.isnan(scores[0])] += gap_level
         return curve
 
 
@@ -82,12 +90,12 @@ def at_both_levels(terms: Sequence[Term], patches_of: PatchesOf) -> list[PlacedT
 
     A smooth layer can then follow the level of a rough one without taking on its texture.
     """
-    placed = []
+    on_means = []
     for term in terms:
-        placed.append(PlacedTerm(term, on_means=False))
         if any(patches_of(number).grid for number in term.channels):
-            placed.append(PlacedTerm(term, on_means=True))
-    return placed
+            on_means.append(PlacedTerm(term, on_means=True))
+    # Means come first, so that a sum stays small for as long as it can.
+    return on_means + [PlacedTerm(term, on_means=False) for term in terms]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +125,8 @@ class TermSum:
         for placed in terms:
             starts.append(len(columns))
             columns += placed.term.columns(placed.scores(patches_of, grid))
-        table = np.stack(np.broadcast_arrays(*columns, zero_filled(response)))
-        products = _cross_products(table, ~np.isnan(response), texture_share)
+        columns.append(zero_filled(response))
+        products = _cross_products(columns, ~np.isnan(response), texture_share)
         gram, with_response = products[:-1, :-1], products[:-1, -1]
         solution = np.linalg.solve(gram + _RIDGE * np.eye(len(gram)), with_response)
         intercept, *slopes = np.split(solution, starts)
@@ -145,23 +153,32 @@ class TermSum:
         return {term: float(value.var()) for term, value in added.items()}
 
 
-def _cross_products(table: np.ndarray, is_known: np.ndarray, texture_share: float) -> np.ndarray:
-    """Return the (column, column) products of a (column, row, cell) table, which is overwritten.
+def _cross_products(
+    columns: list[np.ndarray], is_known: np.ndarray, texture_share: float
+) -> np.ndarray:
+    """Return the products of columns with each other, over the (row, cell) cells that are known.
 
     The cells of a patch share their level, so what differs between them is measured more exactly
     than that level is, and weighs more. This is generalised least squares, with a random level for
-    each patch.
+    each patch. A column that is constant in each patch has one cell, or broadcasts to that.
     """
-    n_columns, _, n_cells = table.shape
-    if not is_known.all():
-        table *= is_known
-    if n_cells == 1:
-        return table[..., 0] @ table[..., 0].T
+    n_rows, n_cells = is_known.shape
     n_known = is_known.sum(axis=1)
-    sums = table @ np.ones(n_cells)
-    between = (sums / np.maximum(n_known, 1)) @ sums.T
-    flat = table.reshape(n_columns, -1)
-    within = flat @ flat.T - between
+    is_textured = np.array([column.shape[-1] > 1 for column in columns])
+    textures = np.empty((is_textured.sum(), n_rows, n_cells))
+    means = np.empty((len(columns), n_rows))
+    for texture, position in zip(textures, np.flatnonzero(is_textured), strict=True):
+        np.multiply(columns[position], is_known, out=texture)
+    sums = textures @ np.ones(n_cells)
+    means[is_textured] = sums / np.maximum(n_known, 1)
+    for position in np.flatnonzero(~is_textured):
+        means[position] = columns[position][..., 0]
+
+    weighted_means = means * np.sqrt(n_known)
+    products = weighted_means @ weighted_means.T
+    textured = np.ix_(is_textured, is_textured)
+    flat = textures.reshape(len(textures), n_rows * n_cells)
+    within = flat @ flat.T - products[textured]
     texture_share = max(texture_share, _LEAST_TEXTURE)
-    within_weight = 1 + n_cells * (1 - texture_share) / texture_share
-    return (between + within_weight * within) / n_cells
+    products[textured] += (1 + n_cells * (1 - texture_share) / texture_share) * within
+    return products / n_cells

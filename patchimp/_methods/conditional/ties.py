@@ -6,7 +6,7 @@ cells with a like mean and spread then gives a new normal score, which says noth
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,7 @@ class Tie:
         return self.trend.terms.channels | self.spread.channels - {_FITTED_MEAN}
 
     def forecast(self, patches_of: PatchesOf) -> Forecast:
+        """Return what the other channels' patches say of this channel's cells."""
         mean = self.trend.predict(patches_of)
         spread = self.spread.predict(_with_fitted_mean(patches_of, self.spread.grid, mean))
         spread = np.maximum(spread, self.least_spread)
@@ -116,6 +117,8 @@ class TieFinder:
             locations, return_index=True, return_inverse=True
         )
         self._first_at_location = first_rows[location_numbers]
+        most_cells = max(_MOST_FITTED_CELLS // len(self.rows), 2)
+        self._patches = cache(partial(stored.patches, rows=self.rows, most_cells=most_cells))
         self._selections: dict[tuple[int, frozenset[int]], Selection] = {}
         self._trends: dict[tuple[int, frozenset[int]], Trend] = {}
 
@@ -179,9 +182,13 @@ class TieFinder:
         return is_known
 
     def _training(self, number: int) -> _Training:
-        rows = self.rows[self._independent_rows(number)]
-        most_cells = max(_MOST_FITTED_CELLS // len(rows), 2)
-        patches_of = partial(self.stored.patches, rows=rows, most_cells=most_cells)
+        is_used = self._independent_rows(number)
+        rows = slice(None) if is_used.all() else is_used
+
+        @cache
+        def patches_of(number: int) -> Patches:
+            return self._patches(number).of_rows(rows)
+
         patches = patches_of(number)
         # The median, as a layer that jumps in a few patches is still smooth in the rest.
         texture = np.nanmedian(patch_means(np.square(patches.cells - patches.mean)))
