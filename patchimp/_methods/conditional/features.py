@@ -71,7 +71,7 @@ class _Fitter:
         return FeatureFit(quantities, ties, weights, odds, explained, list(filter(None, trends)))
 
     def _fit_means(self, members: list[int]) -> tuple[list[Trend | None], Regression]:
-        """Return each member's curved trend, if any, and the regression of what the trends leave."""
+        """Return each member's curved trend, if any, and the regression of what is left."""
         linear = self.linear[tuple(members)]
         weights, unexplained = linear.weights.copy(), linear.unexplained.copy()
         trends = [self.finder.curved_trend(number, barred=members) for number in members]

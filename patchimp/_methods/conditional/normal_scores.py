@@ -36,7 +36,7 @@ class Channel:
         self.grid: Grid = part.shape if prod(part.shape) > 1 else ()
 
         numbers = self._as_numbers(sample).ravel()
-        n_known = max(np.count_nonzero(~np.isnan(numbers)), 1)
+        n_known = max(int(np.count_nonzero(~np.isnan(numbers))), 1)
         order = numbers.argsort()[:n_known]
         ordered = numbers[order]
         ranks = (_quantile_levels() * n_known).astype(int)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._methods.conditional.normal_scores import patch_means, zero_filled
+from patchimp._methods.conditional.normal_scores import Grid, patch_means, zero_filled
 from patchimp._methods.conditional.store_scores import StoreScores
 
 MEANS, DEVIATIONS = 0, 1  # positions on an axis of levels
@@ -70,14 +70,14 @@ class ResponseRegression:
 
     def __init__(self, stored: StoreScores) -> None:
         self.stored = stored
-        self._levels: dict[tuple[int, ...] | None, tuple[list[int], _Moments]] = {}
+        self._levels: dict[Grid | None, tuple[list[int], _Moments]] = {}
 
     def fit(self, number: int, response: np.ndarray, barred: Collection[int]) -> ResponseFit:
         """Fit a (row, sampled cell) response on one channel's grid, by those not ``barred``."""
         fit = ResponseFit(np.zeros((2, len(self.stored.channels))), np.zeros(2))
         grid = self.stored.channels[number].grid
         means = patch_means(response)
-        by_level = [(MEANS, None, means)]
+        by_level: list[tuple[int, Grid | None, np.ndarray]] = [(MEANS, None, means)]
         if grid:
             by_level.append((DEVIATIONS, grid, (response - means[:, None]).ravel()))
         for level, level_grid, values in by_level:
@@ -87,7 +87,7 @@ class ResponseRegression:
             fit.weights[level, channels] = -slopes
         return fit
 
-    def _level(self, grid: tuple[int, ...] | None) -> tuple[list[int], "_Moments"]:
+    def _level(self, grid: Grid | None) -> tuple[list[int], "_Moments"]:
         """Return the channels and moments of one grid's deviations or, for None, of the means."""
         if grid in self._levels:
             return self._levels[grid]

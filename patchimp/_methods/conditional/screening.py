@@ -24,7 +24,7 @@ _USUAL_COLUMNS = 32
 
 _FEW_KNOTS = (-1.35, -0.675, 0.0, 0.675, 1.35)  # the middle three are the quartiles of scores
 _MANY_KNOTS = (-2.0, -1.35, -0.675, -0.32, 0.0, 0.32, 0.675, 1.35, 2.0)
-_ROWS_FOR_MANY_KNOTS = 1000
+_ROWS_FOR_MANY_KNOTS = 200
 
 _FACTORS = 8  # channels whose products with all the others are ranked in a round
 _LEADERS = 3  # terms of each kind that are tested exactly in a round

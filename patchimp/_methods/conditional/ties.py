@@ -21,6 +21,7 @@ _MOST_SCREENED = 1 << 21  # points times channels
 _ROW_LIMITS = (2048, 16_384)  # on the rows that this allows
 _MOST_FITTED_CELLS = 16_384  # though each patch gives at least two
 _LEAST_SPREAD = 0.1  # as a share of the average spread
+_ROUNDING = 1e-7  # a spread of scores that is only rounding
 _SMOOTH = 0.1  # a layer with less than this share of its variance within patches
 _FITTED_MEAN = -1  # stands for the number of a channel, in a term that reads the fitted mean
 
@@ -144,7 +145,7 @@ class TieFinder:
         patches_of = _with_fitted_mean(training.patches_of, training.grid, mean)
         terms = [Spline((_FITTED_MEAN,), quantile_knots(mean)), *selection.spread_terms]
         spread_sum = training.fit(terms, patches_of, sizes)
-        least_spread = max(_LEAST_SPREAD * float(np.nanmean(sizes)), np.finfo(np.float32).eps)
+        least_spread = max(_LEAST_SPREAD * float(np.nanmean(sizes)), _ROUNDING)
         spread = np.maximum(spread_sum.predict(patches_of), least_spread)
 
         by_patch = training.texture_share < _SMOOTH
