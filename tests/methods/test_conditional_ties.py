@@ -53,9 +53,9 @@ def test_a_u_shaped_proxy_adds_nothing():
 
 @pytest.mark.parametrize("tie", CURVED)
 def test_a_proxy_with_a_curved_tie_is_seldom_credited_and_its_driver_mostly_is(tie):
-    driver, proxy = called_important(Simulated(tie), pi.Conditional, samples=12)
+    driver, proxy = called_important(Simulated(tie), pi.Conditional, samples=20)
     assert driver > 0.8
-    assert proxy < 0.2  # two of 12 are within chance of 4%
+    assert proxy <= 0.2  # it is nearly 1 if the tie is taken for a straight line
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_new_values_follow_the_true_distribution_given_the_others(mean, spread):
     new_noise = (new - mean(a, b)) / spread(a, b)
     for part in (a < -0.7, abs(a) < 0.7, a > 0.7):
         quartiles = np.quantile(new_noise[:, part], [0.25, 0.5, 0.75])
-        np.testing.assert_allclose(quartiles, [-0.674, 0, 0.674], atol=0.12)
+        np.testing.assert_allclose(quartiles, np.quantile(noise[part], [0.25, 0.5, 0.75]), atol=0.1)
     assert abs(spearmanr(new_noise[0], noise).statistic) < 0.1
 
 

@@ -66,27 +66,22 @@ class _ForwardFit:
         is_new = sizes > _ROUNDING * self.n_rows
         return np.dot((axes[:, is_new] / np.sqrt(sizes[is_new])).T, added)
 
-    def p_value(self, directions: np.ndarray, sandwich: bool = False) -> float:
-        """Test new directions by F, or a single one with a sandwich variance (HC3).
+    def p_value(self, directions: np.ndarray) -> float:
+        """Return the p-value of new directions, or 1 if there are none or too few rows for them.
 
-        It is 1 if they add nothing, or there are too few rows for them.
+        It is a score test with a sandwich variance, or an uneven spread would pass for a curve.
         """
-        from scipy.special import fdtrc
+        from scipy.special import chdtrc
 
         n_columns = len(self.basis) + len(directions)
-        is_full = n_columns * _ROWS_FOR_A_COLUMN > self.n_rows
-        if is_full or not len(directions) or self.variance < _ROUNDING:
+        if not len(directions) or n_columns * _ROWS_FOR_A_COLUMN > self.n_rows:
             return 1.0
-        slopes = directions @ self.residual
-        left = self.residual - np.dot(slopes, directions)
-        freedom = self.n_rows - n_columns
-        if sandwich:
-            leverage = np.square(directions[0])
-            noise = leverage @ np.square(left / np.maximum(1 - leverage, _ROUNDING))
-        else:
-            noise = left @ left / freedom
-        statistic = np.square(slopes).mean() / max(noise, _ROUNDING)
-        return float(fdtrc(len(directions), freedom, statistic))
+        evidence = directions * self.residual  # (direction, row)
+        slopes = evidence.sum(axis=1)
+        covariance = evidence @ evidence.T + _ROUNDING * np.eye(len(slopes))
+        chi_square = slopes @ np.linalg.solve(covariance, slopes)
+        share_left = 1 - len(self.basis) / self.n_rows  # of the noise, in the residual
+        return float(chdtrc(len(slopes), chi_square * share_left))
 
     def add(self, directions: np.ndarray) -> None:
         start, stop = len(self.basis), len(self.basis) + len(directions)
@@ -96,12 +91,10 @@ class _ForwardFit:
         self.basis = self._room[:stop]
         self.residual = self.residual - np.dot(directions @ self.residual, directions)
 
-    def add_if_significant(
-        self, columns: list[np.ndarray], level: float, sandwich: bool = False
-    ) -> bool:
+    def add_if_significant(self, columns: list[np.ndarray], level: float) -> bool:
         """Add some columns if their p-value is under the level, and say whether it was."""
         directions = self.new_directions(columns)
-        is_significant = self.p_value(directions, sandwich) < level
+        is_significant = self.p_value(directions) < level
         if is_significant:
             self.add(directions)
         return is_significant
@@ -185,10 +178,9 @@ class Screen:
             leaders = self._leading_splines(fit, is_allowed, with_line=False)
             leaders |= self._leading_products(fit, is_allowed, lines + curves)
             for term in sorted(leaders, key=leaders.__getitem__, reverse=True):
-                is_product = isinstance(term, Product)
-                level = _product_level(is_allowed) if is_product else _spline_level(is_allowed)
-                # A product has heavy tails, so an uneven spread would pass for it in an F test.
-                if fit.add_if_significant(self._columns(term), level, sandwich=is_product):
+                level_for = _product_level if isinstance(term, Product) else _spline_level
+                level = level_for(is_allowed)
+                if fit.add_if_significant(self._columns(term), level):
                     curves.append(term)
             if len(curves) == n_before:
                 break
