@@ -76,7 +76,7 @@ def plain_loop(patches, group, donors):
 
 @pytest.mark.parametrize("bytes_at_once", [64 << 20, 12_000])
 def test_it_equals_a_loop_with_two_windows_and_overlapping_groups(monkeypatch, bytes_at_once):
-    monkeypatch.setattr(method, "_BYTES_AT_ONCE", bytes_at_once)
+    monkeypatch.setattr(method, "TASK_BYTES", bytes_at_once)
     patches = np.exp(layers(120, window=5)[0]).astype("float32")
 
     def model(small, large):

@@ -1,26 +1,24 @@
-"""The method, and its question."""
+"""The method `Conditional`, and the question that it puts to a study."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import even_slices
+from patchimp._core.budgets import TASK_BYTES
 from patchimp._inputs.covers import covering_parts, narrowed
-from patchimp._inputs.pool import Pool, pool_of, row_bytes
+from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._methods.conditional.normal_scores import PoolScores
 from patchimp._methods.conditional.sampler import Sampler
 from patchimp._methods.conditional.store_scores import StoreScores
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question, Reduced
-from patchimp._methods.skill import SkillLost, check_metric
+from patchimp._methods.skill import MetricChoice, SkillLost, check_metric
 from patchimp._methods.study import Study
 from patchimp._routes.rounding import keep_unchanged
 
-_BYTES_AT_ONCE = 64 << 20
-_COPIES_IN_SCORES = 6  # scores, deviations and residuals, in double precision
+_COPIES_IN_SCORES = 6  # of a row: its scores, deviations and residuals, in double precision
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,7 +41,7 @@ class Conditional(Method):
     """
 
     draws: int = 5
-    metric: str | Callable[..., Any] | None = None
+    metric: MetricChoice = None
     seed: int = 42
 
     def __post_init__(self) -> None:
@@ -57,53 +55,70 @@ class Conditional(Method):
         return "conditional permutation"
 
 
-class _GivenTheOthers(SkillLost):
+class _GivenTheOthers(SkillLost[Conditional]):
+    """Swaps each feature with made-up rows, in which a `Sampler` has drawn it anew."""
+
     def __init__(self, method: Conditional, study: Study) -> None:
         super().__init__(method, study)
-        fitted = {}
-        self.parts = [covering_parts(bound.inputs.parts) for bound in self.models]
-        self.narrowed = [
+        # Each draw copies its rows, so they hold only the cells that the model reads.
+        self.covers = [covering_parts(bound.inputs.parts) for bound in self.models]
+        # The runners come first, so that a faulty model is refused before the store is read.
+        self.cover_runners = [
             runner.with_inputs(narrowed(runner.bound.inputs, covers))
-            for runner, covers in zip(self.runners, self.parts, strict=True)
+            for runner, covers in zip(self.runners, self.covers, strict=True)
         ]
-        self.samplers: list[Sampler] = []
-        for parts in self.parts:
-            cells = repr([(part.source, part.channels, part.shape) for part in parts.values()])
-            if cells not in fitted:
-                stored = StoreScores(study.store, list(parts.values()), study.points)
-                fitted[cells] = Sampler(stored, self.units, study.points, self.method.seed)
-            self.samplers.append(fitted[cells])
+        self.samplers = self._fit_samplers()
+
+    def _fit_samplers(self) -> list[Sampler]:
+        """Return the sampler of each model. Models that read the same cells share one."""
+        study = self.study
+        sampler_of_cells: dict[str, Sampler] = {}
+        samplers = []
+        for covers in self.covers:
+            parts = list(covers.values())
+            cells = repr([(part.source, part.channels, part.shape) for part in parts])
+            if cells not in sampler_of_cells:
+                stored = StoreScores(study.store, parts, study.points)
+                sampler = Sampler(stored, self.units, study.points, self.method.seed)
+                sampler_of_cells[cells] = sampler
+            samplers.append(sampler_of_cells[cells])
+        return samplers
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
-        """Only the cells that the model reads, a few rows at a time, as each draw is a copy."""
-        values = {name: part.select(pool.values[name]) for name, part in self.parts[model].items()}
-        fitting = max(_BYTES_AT_ONCE // row_bytes(values), 1)
-        found = []
-        for rows in even_slices(len(pool.rows), fitting // (self.draws + _COPIES_IN_SCORES)):
-            taken, donors = pool_of(np.arange(rows.start, rows.stop), pool.donors[:, rows])
-            own = {name: array[taken] for name, array in values.items()}
-            few = replace(
-                pool, values=own, donors=donors, rows=pool.rows[rows], labels=pool.labels[rows]
-            )
-            found.append(self._predict_few(model, few, even_slices(self.draws, fitting)))
-        return np.concatenate(found, axis=1)
+        """Return the pool's (case, row, output) cases, a batch of rows at a time."""
+        covers = self.covers[model]
+        values = {name: cover.select(pool.values[name]) for name, cover in covers.items()}
+        covered_pool = replace(pool, values=values)
 
-    def _predict_few(self, model: int, pool: Pool, sets_of_draws: list[slice]) -> np.ndarray:
-        runner, sampler, size = self.narrowed[model], self.samplers[model], len(pool.rows)
-        scores, baseline = PoolScores(sampler.channels, pool.values), None
-        shape = len(self.units), self.draws, size, self.width
-        swapped = np.empty(shape, runner.reference.dtype)
-        for units in sampler.rounds:
-            for draws in sets_of_draws:
-                own, alone = np.arange(size), pool.donors[draws] == np.arange(size)
-                # Counted from the first made-up row, so the points' own lie before it.
-                donors = np.where(alone, own - size, np.arange(alone.size).reshape(alone.shape))
-                new = pool.donated_by(sampler.new_rows(pool, scores, units, draws), donors)
-                cases = runner.predict(new, [(unit,) for unit in units])
-                baseline = cases[0] if baseline is None else baseline
-                cases = keep_unchanged(cases, cases[0], baseline)
-                swapped[units, draws] = cases[1:].reshape(len(units), -1, *shape[2:])
-        return np.concatenate([cases[:1], swapped.reshape(-1, *shape[2:])])
+        most_copies = max(TASK_BYTES // row_bytes(values), 1)
+        rows_in_batch = most_copies // (self.draws + _COPIES_IN_SCORES)
+        draw_batches = even_slices(self.draws, most_copies)
+        cases_by_batch = []
+        for rows in even_slices(len(pool.rows), rows_in_batch):
+            batch = covered_pool.subset(np.arange(rows.start, rows.stop))
+            cases_by_batch.append(self._predict_batch(model, batch, draw_batches))
+        return np.concatenate(cases_by_batch, axis=1)
+
+    def _predict_batch(self, model: int, pool: Pool, draw_batches: list[slice]) -> np.ndarray:
+        """Return the (case, row, output) cases of a pool that holds just the model's covers."""
+        runner = self.cover_runners[model]
+        sampler = self.samplers[model]
+        scores = PoolScores(sampler.channels, pool.values)
+
+        n_rows = len(pool.rows)
+        swapped = np.empty((len(self.units), self.draws, n_rows, self.width), self.dtype)
+        baseline = None
+        for units in sampler.disjoint_units:
+            for draws in draw_batches:
+                made_up_rows = sampler.new_rows(pool, scores, units, draws)
+                made_up_pool = pool.donated_by(made_up_rows, _made_up_donors(pool.donors[draws]))
+                cases = runner.predict(made_up_pool, [(unit,) for unit in units])
+                if baseline is None:
+                    baseline = cases[0]
+                drawn_cases = keep_unchanged(cases[1:], cases[0], baseline)
+                swapped[units, draws] = drawn_cases.reshape(len(units), -1, n_rows, self.width)
+        assert baseline is not None
+        return np.concatenate([baseline[None], swapped.reshape(-1, n_rows, self.width)])
 
     def finish(self, reduced: Reduced) -> Reduced:
         explained = np.stack([sampler.explained for sampler in self.samplers])
@@ -111,4 +126,16 @@ class _GivenTheOthers(SkillLost):
         return super().finish(reduced) | {"explained": column}
 
     def digests(self) -> dict[str, str | None]:
-        return {"the values of the store's points": str([own.digest for own in self.samplers])}
+        store_digests = [sampler.digest for sampler in self.samplers]
+        return {"the values of the store's points": str(store_digests)}
+
+
+def _made_up_donors(donors: np.ndarray) -> np.ndarray:
+    """Give each (draw, row) the row that was made up for it, as `Pool.donated_by` counts them.
+
+    A row that is its own donor stays so. It lies before the made-up rows, at a negative position.
+    """
+    n_rows = donors.shape[1]
+    rows = np.arange(n_rows)
+    made_up_positions = np.arange(donors.size).reshape(donors.shape)
+    return np.where(donors == rows, rows - n_rows, made_up_positions)

@@ -18,8 +18,8 @@ from patchimp._methods.conditional.ties import Tie
 class Sampler:
     """Draws features anew, for the models that read the same cells of a store.
 
-    ``explained`` is each unit's R² on the others, and ``rounds`` lists the units that one call of
-    `new_rows` can draw together.
+    ``explained`` is each unit's R² on the others. Each list in ``disjoint_units`` holds units that
+    one call of `new_rows` can draw together.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Sampler:
         self.fits, covariance = fit_features(stored, features)
         cautions.name_near_copies(stored, covariance, features, self.fits)
         self.explained = np.array([fit.explained for fit in self.fits])
-        self.rounds = _disjoint_rounds(features)
+        self.disjoint_units = _disjoint_units(features)
 
         odds_of = {unit: fit.odds for unit, fit in enumerate(self.fits) if fit.odds is not None}
         self.class_donors: dict[int, ClassDonors] = {}
@@ -176,17 +176,17 @@ def _channel_numbers(channels: Sequence[Channel], unit: Unit) -> list[int]:
     return [number for number, channel in enumerate(channels) if channel.name in unit.channels]
 
 
-def _disjoint_rounds(features: Sequence[list[int]]) -> list[list[int]]:
-    """Return rounds of units that share no channel, as a made-up row holds one value of each."""
-    rounds: list[list[int]] = []
-    taken: list[set[int]] = []  # the channels of each round
-    for unit, members in enumerate(features):
-        for units, channels in zip(rounds, taken, strict=True):
-            if channels.isdisjoint(members):
+def _disjoint_units(channels_of_units: Sequence[list[int]]) -> list[list[int]]:
+    """Sort the units into lists that share no channel, as a made-up row holds one value of each."""
+    unit_lists: list[list[int]] = []
+    channels_of_lists: list[set[int]] = []
+    for unit, unit_channels in enumerate(channels_of_units):
+        for units, taken_channels in zip(unit_lists, channels_of_lists, strict=True):
+            if taken_channels.isdisjoint(unit_channels):
                 units.append(unit)
-                channels.update(members)
+                taken_channels.update(unit_channels)
                 break
         else:
-            rounds.append([unit])
-            taken.append(set(members))
-    return rounds
+            unit_lists.append([unit])
+            channels_of_lists.append(set(unit_channels))
+    return unit_lists
