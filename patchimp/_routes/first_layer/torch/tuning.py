@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,6 +27,9 @@ from patchimp._routes.first_layer.torch.replay import Replay, Reshape
 _OVERWRITING = ("add", "gelu", "leaky_relu", "mul", "relu", "sigmoid", "silu", "tanh")
 # These always return new memory, as a linear layer does too.
 _ALLOCATING = (*_OVERWRITING, "mean")
+
+# From this many channels on, a dense layer repays the copy of its input into oneDNN's layout.
+_WIDE_CHANNELS = 256
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
@@ -54,6 +58,19 @@ class DeviceLayer:
         convolve = _CONVOLUTIONS[len(layer.kernel)]
         return [convolve(tensor, weight, bias, layer.stride, self._even_padding, layer.dilation)]
 
+    def without_gradients(self, rows: int, tensor: Tensor) -> Sequence[Tensor]:
+        """Run the layer by oneDNN if it is dense and wide, which on AMD's CPUs halves the time."""
+        if tensor.ndim != 2 or self._onednn_weight is None:
+            return self(rows, tensor)
+        return [functional.linear(tensor.to_mkldnn(), self._onednn_weight, self._bias).to_dense()]
+
+    @cached_property
+    def _onednn_weight(self) -> Tensor | None:
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        if has_onednn and self._weight.is_cpu and self._layer.channels >= _WIDE_CHANNELS:
+            return self._weight.to_mkldnn()
+        return None
+
 
 def forward_functions(
     graph: Graph, layer_of: Callable[[Linear], DeviceLayer]
@@ -68,6 +85,8 @@ def forward_functions(
         spare = {name for name in step.inputs if name in unshared and not uses_left[name]}
         if call and _can_overwrite(graph, call, spare):
             functions.append(Replay(call._replace(operation=operations.in_place(call.operation))))
+        elif isinstance(step.operation, Linear):
+            functions.append(layer_of(step.operation).without_gradients)
         else:
             functions.append(_plain_function(step, layer_of))
 
