@@ -21,7 +21,7 @@ from tests.reference import Shortcut
 from tests.routes.first_layer.designs import Net, conv, head, ready
 from tests.routes.first_layer.harness import (
     assert_agrees,
-    block_of,
+    feed_of,
     patches,
     read,
     shortcut,
@@ -138,7 +138,7 @@ def test_a_session_outlives_its_file_being_written_over(tmp_path):
     "first", [nn.GroupNorm(2, 8), Net(lambda x: x.mul_(2) if x.max() < 50 else x)]
 )
 def test_the_route_that_swaps_on_a_gpu_gives_the_same_on_the_cpu(first):
-    net, block, swaps = nn.Sequential(first, network()).eval(), block_of(X), usual_swaps(masks=True)
+    net, block, swaps = nn.Sequential(first, network()).eval(), feed_of(X), usual_swaps(masks=True)
     adapter = adapt(net, None, {})
     adapter.on_gpu = True
     route = Shortcut.of(adapter, block, swaps, read, None, np.inf)
@@ -196,7 +196,7 @@ class Branching(nn.Module):
 
 def test_an_onnx_model_with_a_branch_runs_direct(tmp_path):
     path = to_onnx(torch.jit.script(Branching()), [X], tmp_path / "net.onnx")
-    assert shortcut(path, block_of(X), usual_swaps()) is None
+    assert shortcut(path, feed_of(X), usual_swaps()) is None
 
 
 @pytest.mark.parametrize("as_onnx", [False, True])
@@ -205,7 +205,7 @@ def test_a_batch_of_one_is_widened_only_where_rows_stay_apart(as_onnx):
         program = torch.export.export(net, (torch.tensor(X[:1]),))
         return torch.onnx.export(program, verbose=False).model_proto if as_onnx else program
 
-    block, swaps = block_of(X), usual_swaps()
+    block, swaps = feed_of(X), usual_swaps()
     assert_agrees(
         shortcut(saved(network()), block, swaps), torch_predictor(network()), block, swaps
     )

@@ -10,9 +10,9 @@ from patchimp._methods.question import Reduced, Slab, Variables
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.donor_graph import DonorGraph
 from patchimp._methods.study import Study
-from patchimp._routes.gradients.gradient_route import GradientRoute
 from patchimp._routes.gradients.path import PLACES
 from patchimp._routes.gradients.sums import windows_of
+from patchimp._routes.gradients.trial import try_gradients
 from patchimp._routes.runner import Runner
 from patchimp._routes.trial import try_model
 from patchimp._routes.validity import check_valid
@@ -29,16 +29,19 @@ class ExpectedGradients(Attribution):
         shapes = [shape for runner in self.models for shape in windows_of(runner.inputs).values()]
         self.window: tuple[int, ...] = tuple(map(max, zip(*shapes, strict=True)))
         accelerate = bool(study.accelerate)
-        self.routes = [GradientRoute(runner, method.seed, accelerate) for runner in self.runners]
+        self.differentiators = [
+            try_gradients(runner, method.seed, accelerate) for runner in self.runners
+        ]
 
     def runner_for(self, model: int) -> Runner:
         return try_model(self.models[model], self.units, predictions=0)
 
     def route_name(self, model: int) -> str:
-        return self.routes[model].name
+        return self.differentiators[model].route_name
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
-        return self.routes[model].explain(self.models[model].inputs.feed(pool), pool.tick).by_unit
+        feed = self.models[model].inputs.feed(pool)
+        return self.differentiators[model].explain(feed, pool.tick).by_unit
 
     @property
     def cases(self) -> int:
@@ -54,7 +57,7 @@ class ExpectedGradients(Attribution):
         baseline = runner.direct.plain([each[: feed.size] for each in feed.arguments])
         check_valid(runner.bound.outputs, baseline[None], pool.labels)
         weights = self.targets.weights[pool.rows]
-        shares, cells = self.routes[model].explain(feed, pool.tick, self.window, weights)
+        shares, cells = self.differentiators[model].explain(feed, pool.tick, self.window, weights)
         pool.totals.update({"cells": cells, "asked": feed.size, "by_shortcut": feed.size})
         by_unit = shares.swapaxes(0, 1).reshape(-1, *baseline.shape)
         return np.concatenate([baseline[None], by_unit, shares.sum(axis=1)])
@@ -75,7 +78,7 @@ class ExpectedGradients(Attribution):
         found["attribution_gap"] = found["baseline_prediction"] - found["mean_prediction"] - sums
         if self.window:
             cells = slab.total("cells")[features] / self.targets.weights[rows].sum()
-            cells[~self.routes[model].sums.has_cells[features]] = np.nan
+            cells[~self.differentiators[model].sums.has_cells[features]] = np.nan
             found["cell_attribution"] = cells
         return found
 

@@ -107,6 +107,14 @@ class Network(ABC):
         return product
 
 
+class DifferentiableNetwork(Network):
+    """A network whose framework has gradients."""
+
+    @abstractmethod
+    def differentiable(self, piece: Graph) -> Function:
+        """Return a function of the framework's own tensors that runs a piece, with gradients."""
+
+
 def simplified(graph: Graph, adapter: NetworkAdapter) -> Graph:
     """Return a freshly read graph folded, if it holds for batches of any size."""
     # A value with no axis of rows may be about one row: on a batch of one, `x.max()` is that row's.

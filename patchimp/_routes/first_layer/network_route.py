@@ -16,6 +16,7 @@ from patchimp._routes.first_layer.graph import Array
 from patchimp._routes.first_layer.network import Network
 from patchimp._routes.first_layer.pieces import CutNetwork, Schedule, SwapGroup
 from patchimp._routes.first_layer.walks import Walker, largest_divisor
+from patchimp._routes.rounding import keep_unchanged
 from patchimp._routes.route import Predictions, Unsupported, Workload
 
 if TYPE_CHECKING:
@@ -190,8 +191,7 @@ class FirstLayerRoute:
         by_call = by_call.reshape(len(calls), slots, draws, pooled.rows, -1)
         unswapped, swapped = by_call[0], by_call[1:]
         baseline = unswapped[0, 0].copy()  # of the first slot and draw
-        # Rounding varies with the place in a batch; no change must stay no change.
-        swapped = np.where(swapped == unswapped, baseline, swapped)
+        swapped = keep_unchanged(swapped, unswapped, baseline)
         by_stack = swapped.reshape(stacks, rounds, slots, draws, *baseline.shape)
         by_swap = by_stack.swapaxes(1, 2).reshape(stacks * slots, rounds * draws, *baseline.shape)
         return Predictions(baseline, by_swap[: len(swaps)])
@@ -245,8 +245,6 @@ def _changed_values(
 def _in_order_of_swaps(groups: list[SwapGroup], by_group: list[Predictions]) -> Predictions:
     """Join the groups' predictions. Each group rounds in its own way, but they share a baseline."""
     baseline = by_group[0].baseline
-    swapped = [
-        np.where(group.swapped == group.baseline, baseline, group.swapped) for group in by_group
-    ]
+    swapped = [keep_unchanged(group.swapped, group.baseline, baseline) for group in by_group]
     swap_positions = [position for group in groups for position in group.changes]
     return Predictions(baseline, np.concatenate(swapped)[np.argsort(swap_positions)])

@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import keras
 import numpy as np
 
+from patchimp._inputs.pool import Feed
 from patchimp._models.adapters.keras import Compiled, KerasAdapter
-from patchimp._routes.first_layer.graph import Array, Function
+from patchimp._routes.first_layer.graph import Array, Function, Nest
 from patchimp._routes.first_layer.keras.network import KerasNetwork
-from patchimp._routes.gradients.path import Path, Pullback
+from patchimp._routes.gradients.path import GradientPath, Pullback
 from patchimp._routes.route import Unsupported
 
 
-class KerasPath(Path):
+class KerasPath(GradientPath):
+    """Mean gradients of a Keras model, compiled as one function."""
+
     xp = keras.ops
-    network_type = KerasNetwork
     adapter: KerasAdapter
 
     def __call__(
@@ -26,16 +27,19 @@ class KerasPath(Path):
 
     @cached_property
     def _compiled(self) -> Compiled:
-        def function(places: Array, *ends: Array) -> Any:
-            half = len(ends) // 2
-            return self.mean_gradients(ends[:half], ends[half:], places)
+        def mean_gradients(places: Array, *own_then_donors: Array) -> list[Sequence[Array]]:
+            inputs = len(own_then_donors) // 2
+            return self.mean_gradients(own_then_donors[:inputs], own_then_donors[inputs:], places)
 
-        return Compiled(function, self.adapter.predictor.variables, self.adapter.jit)
+        return Compiled(mean_gradients, self.adapter.predictor.variables, self.adapter.jit)
+
+    def read_network(self, sample: Feed) -> KerasNetwork:
+        return KerasNetwork(self.adapter, sample)
 
     def batch_for(self, rows: int) -> int:
         return self._compiled.batch_for(rows)
 
-    def forward(self, *inputs: Array) -> Any:
+    def forward(self, *inputs: Array) -> Nest:
         return keras.tree.map_structure(self.tensor, self.adapter.forward(*inputs))
 
     @staticmethod
@@ -44,24 +48,41 @@ class KerasPath(Path):
     ) -> tuple[Sequence[Array], Pullback]:
         backend = keras.backend.backend()
         if backend == "jax":
-            import jax
-
-            results, pull_back = jax.vjp(lambda *at: list(function(*at)), *inputs)
-            return results, lambda seeds: pull_back(list(seeds))
+            return _differentiated_by_jax(function, inputs)
+        if backend == "tensorflow":
+            return _differentiated_by_tensorflow(function, inputs)
         if backend == "torch":
             from patchimp._routes.gradients.torch import TorchPath
 
             return TorchPath.differentiated(function, inputs)
-        if backend != "tensorflow":
-            raise Unsupported(f"Keras's {backend} backend has no gradients")
-        import tensorflow as tf
+        raise Unsupported(f"Keras's {backend} backend has no gradients")
 
-        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch(inputs)
-            results = function(*inputs)
-        return results, lambda seeds: tape.gradient(
-            list(results), list(inputs), list(seeds), unconnected_gradients="zero"
+    def tensor(self, array: Array) -> Array:
+        return keras.ops.cast(keras.ops.convert_to_tensor(array), keras.config.floatx())
+
+
+def _differentiated_by_jax(
+    function: Function, inputs: Sequence[Array]
+) -> tuple[Sequence[Array], Pullback]:
+    import jax
+
+    # JAX wants the gradients in the same kind of container as the results.
+    results, pull_back = jax.vjp(lambda *tensors: list(function(*tensors)), *inputs)
+    return results, lambda at_results: pull_back(list(at_results))
+
+
+def _differentiated_by_tensorflow(
+    function: Function, inputs: Sequence[Array]
+) -> tuple[Sequence[Array], Pullback]:
+    import tensorflow as tf
+
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        results = function(*inputs)
+
+    def pull_back(at_results: Sequence[Array]) -> Sequence[Array]:
+        return tape.gradient(
+            list(results), list(inputs), list(at_results), unconnected_gradients="zero"
         )
 
-    def tensor(self, array: Any) -> Array:
-        return keras.ops.cast(keras.ops.convert_to_tensor(array), keras.config.floatx())
+    return results, pull_back

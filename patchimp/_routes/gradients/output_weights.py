@@ -1,45 +1,62 @@
-"""The scored outputs as sums of what a network returns, so that they can be differentiated."""
+"""The scored outputs as weighted sums of what a network returns, so that they have gradients.
+
+A *returned array* is one of the arrays that a network returns, such as a head for one target.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from patchimp._core.arrays import even_slices
 from patchimp._models.adapters.tensors import map_arrays
+from patchimp._routes.first_layer.graph import Array, Nest
 from patchimp._routes.rounding import agree, rounding
 from patchimp._routes.route import Unsupported
 
 _NUDGE = 2**-10  # small enough for probabilities still to pass as summing to 1
+_NUDGES_AT_ONCE = 256
 
 
-def heads(nested: Any) -> list[Any]:
-    """What a network returns as a list. Names are sorted, as compiling may reorder them."""
-    if isinstance(nested, Mapping):
-        nested = [nested[name] for name in sorted(nested)]
-    if isinstance(nested, list | tuple):
-        return [head for each in nested for head in heads(each)]
-    return [nested]
+def returned_arrays(returned: Nest) -> list[Array]:
+    """List the arrays that a network returned. Names are sorted, as compiling may reorder them."""
+    if isinstance(returned, Mapping):
+        return returned_arrays([returned[name] for name in sorted(returned)])
+    if not isinstance(returned, list | tuple):
+        return [returned]
+    arrays = []
+    for branch in returned:
+        arrays += returned_arrays(branch)
+    return arrays
 
 
-def reading_weights(read: Callable[[Any, int], np.ndarray], raw: Any) -> list[np.ndarray]:
-    """For each head, the (value, output) weights by which `read` turns it into outputs."""
-    raw = map_arrays(lambda head: np.array(head, np.float64), raw)
-    rows = len(heads(raw)[0])
-    found = read(raw, rows)
+def find_output_weights(
+    read: Callable[[Nest, int], np.ndarray], returned: Nest
+) -> list[np.ndarray]:
+    """Return, for each returned array, the (element, output) weights by which `read` scores it.
 
-    def nudged(head: int, values: slice) -> np.ndarray:
-        count = values.stop - values.start
-        copies = map_arrays(lambda each: each[:1].repeat(count, axis=0), raw)
-        heads(copies)[head].reshape(count, -1)[:, values] += _NUDGE * np.eye(count)
-        return (read(copies, count) - found[0]) / _NUDGE
+    ``read(returned, rows)`` gives (row, output). The weights are found by nudging each element of
+    the first row, and must then explain all the other rows.
+    """
+    returned = map_arrays(lambda array: np.array(array, np.float64), returned)
+    rows = len(returned_arrays(returned)[0])
+    outputs = read(returned, rows)
 
-    flat = [head.reshape(rows, -1) for head in heads(raw)]
-    weights = [
-        np.concatenate([nudged(at, some) for some in even_slices(head.shape[1], 256)])
-        for at, head in enumerate(flat)
-    ]
-    change = sum((head - head[0]) @ own for head, own in zip(flat, weights, strict=True))
-    if not agree(found[0] + change, found, rounding(found)):
+    def slopes(position: int, elements: slice) -> np.ndarray:
+        """Return the (element, output) slopes for some elements of one of the returned arrays."""
+        count = elements.stop - elements.start
+        copies = map_arrays(lambda array: array[:1].repeat(count, axis=0), returned)
+        nudged = returned_arrays(copies)[position].reshape(count, -1)
+        nudged[:, elements] += _NUDGE * np.eye(count)
+        return (read(copies, count) - outputs[0]) / _NUDGE
+
+    weights_by_array = []
+    explained_change = np.zeros(outputs.shape)  # from the first row to each row
+    for position, array in enumerate(returned_arrays(returned)):
+        flat_rows = array.reshape(rows, -1)
+        parts = even_slices(flat_rows.shape[1], _NUDGES_AT_ONCE)
+        weights = np.concatenate([slopes(position, elements) for elements in parts])
+        explained_change += (flat_rows - flat_rows[0]) @ weights
+        weights_by_array.append(weights.astype(np.float32))
+    if not agree(outputs[0] + explained_change, outputs, rounding(outputs)):
         raise Unsupported("what is scored is a curved function of what it returns")
-    return [each.astype(np.float32) for each in weights]
+    return weights_by_array

@@ -9,35 +9,50 @@ from patchimp._inputs.pool import Feed, UnitCells
 
 
 def windows_of(inputs: BoundInputs) -> dict[int, tuple[int, ...]]:
-    """The shapes of the arguments that are centred on the point, by their position."""
-    parts = inputs.parts if inputs.layout != "table" else []
-    return {at: part.shape[-2:] for at, part in enumerate(parts) if part in inputs.with_rings}
+    """Return the (height, width) of each argument that is centred on the point, by its position."""
+    if inputs.layout == "table":
+        return {}
+    return {
+        position: part.shape[-2:]
+        for position, part in enumerate(inputs.parts)
+        if part in inputs.with_rings
+    }
 
 
-class Sums:
+class ShareSums:
+    """Adds up element shares, which are a (draw, row, channel, cell) array for each argument."""
+
     def __init__(self, inputs: BoundInputs, units: Sequence[UnitCells], sample: Feed) -> None:
         self._windows = windows_of(inputs)
+        # Whether each unit is in an argument that has a window.
         self.has_cells = np.array([bool(unit.keys() & self._windows.keys()) for unit in units])
-        self._members = [  # (unit, channel) for each argument
+        # For each argument, (unit, channel) is 1 where the unit has the channel.
+        self._memberships = [
             np.zeros((len(units), argument.shape[axis]), np.float32)
             for argument, axis in zip(sample.arguments, sample.channel_axes, strict=True)
         ]
         for number, unit in enumerate(units):
             for position, cells in unit.items():
-                self._members[position][number, cells.channels] = 1
+                self._memberships[position][number, cells.channels] = 1
 
-    def by_unit(self, terms: list[np.ndarray]) -> np.ndarray:
-        """(draw, unit, row), from (draw, row, channel, cell) for each argument."""
-        pairs = zip(self._members, terms, strict=True)
-        return np.sum([members @ np.einsum("drcs->dcr", term) for members, term in pairs], axis=0)
+    def by_unit(self, element_shares: list[np.ndarray]) -> np.ndarray:
+        """Return the (draw, unit, row) sums."""
+        by_argument = []
+        for membership, shares in zip(self._memberships, element_shares, strict=True):
+            by_channel = np.einsum("drcs->dcr", shares)  # (draw, channel, row)
+            by_argument.append(membership @ by_channel)
+        return np.sum(by_argument, axis=0)
 
-    def add_by_cell(self, terms: list[np.ndarray], totals: np.ndarray) -> None:
-        """Add all the draws to (row, unit, *window), whose centre is every argument's."""
-        for at, shape in self._windows.items():
-            top, left = (a // 2 - b // 2 for a, b in zip(totals.shape[2:], shape, strict=True))
-            cells = totals[..., top : top + shape[0], left : left + shape[1]]
-            members, own = self._members[at], terms[at].sum(axis=0)
-            if own.shape[2] < shape[0] * shape[1]:  # a raster's rows stand in for its channels
-                members, own = members[:, :1], own.reshape(len(own), 1, -1)
-            at_all_times = own.reshape(*own.shape[:2], -1, shape[0] * shape[1]).sum(axis=2)
-            cells += (members @ at_all_times).reshape(cells.shape)
+    def add_by_cell(self, element_shares: list[np.ndarray], totals: np.ndarray) -> None:
+        """Add all the draws to (row, unit, height, width) totals, centred as every argument is."""
+        total_height, total_width = totals.shape[2:]
+        for position, (height, width) in self._windows.items():
+            membership = self._memberships[position]
+            shares = element_shares[position].sum(axis=0)  # (row, channel, cell)
+            rows, channels, cells = shares.shape
+            if cells < height * width:  # a raster's rows stand in for its channels
+                membership, channels = membership[:, :1], 1
+            over_all_times = shares.reshape(rows, channels, -1, height * width).sum(axis=2)
+            top, left = total_height // 2 - height // 2, total_width // 2 - width // 2
+            window = totals[..., top : top + height, left : left + width]
+            window += (membership @ over_all_times).reshape(window.shape)

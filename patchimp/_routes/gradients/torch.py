@@ -1,21 +1,23 @@
 """Gradients of a PyTorch module."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from patchimp._inputs.pool import Feed
+from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
-from patchimp._routes.first_layer.graph import Function
+from patchimp._routes.first_layer.graph import Function, Nest
 from patchimp._routes.first_layer.torch.network import TorchNetwork
-from patchimp._routes.gradients.path import Path, Pullback
+from patchimp._routes.gradients.path import GradientPath, Pullback
 
 
-class TorchPath(Path):
+class TorchPath(GradientPath):
+    """Mean gradients of a PyTorch module, by autograd."""
+
     xp = torch
-    network_type = TorchNetwork
     adapter: TorchAdapter
 
     def __call__(
@@ -23,26 +25,35 @@ class TorchPath(Path):
     ) -> list[list[np.ndarray]]:
         # A borrowed module must stay on its device until the gradients are back.
         with self.adapter.turn(), self.adapter.module(), torch.no_grad():
-            ends, starts = ([*map(self.tensor, arrays)] for arrays in (own, donors))
-            gradients = self.mean_gradients(ends, starts, self.tensor(places))
-            return [[*map(to_numpy, each)] for each in gradients]
+            gradients = self.mean_gradients(
+                own=[self.tensor(array) for array in own],
+                donors=[self.tensor(array) for array in donors],
+                places=self.tensor(places),
+            )
+            return map_arrays(to_numpy, gradients)
 
-    def forward(self, *inputs: Tensor) -> Any:
-        with self.adapter.module() as module:  # which may edit its inputs
-            return self.adapter.apply(module, [each.clone() for each in inputs])
+    def read_network(self, sample: Feed) -> TorchNetwork:
+        return TorchNetwork(self.adapter, sample)
+
+    def forward(self, *inputs: Tensor) -> Nest:
+        copies = [tensor.clone() for tensor in inputs]  # as the module may edit its inputs
+        with self.adapter.module() as module:
+            return self.adapter.apply(module, copies)
 
     @staticmethod
     def differentiated(
         function: Function, inputs: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Pullback]:
-        inputs = [each.detach().requires_grad_() for each in inputs]
+        tracked = [tensor.detach().requires_grad_() for tensor in inputs]
         with torch.enable_grad():
-            results = function(*inputs)
+            results = function(*tracked)
 
-        def pull_back(seeds: Sequence[Tensor]) -> Sequence[Tensor]:
-            with torch.enable_grad():  # one number, as `grad_outputs` takes a second to import
-                total: Any = sum((a * b).sum() for a, b in zip(results, seeds, strict=True))
-            return torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
+        def pull_back(at_results: Sequence[Tensor]) -> Sequence[Tensor]:
+            # One number is differentiated, as passing `grad_outputs` takes a second of imports.
+            with torch.enable_grad():
+                pairs = zip(results, at_results, strict=True)
+                total = torch.stack([(result * gradient).sum() for result, gradient in pairs]).sum()
+            return torch.autograd.grad(total, tracked, retain_graph=True, materialize_grads=True)
 
         return results, pull_back
 

@@ -35,7 +35,7 @@ def usual_swaps(masks=False, window=WINDOW):
     return swaps
 
 
-def block_of(*arguments, last=False, draws=2):
+def feed_of(*arguments, last=False, draws=2):
     size = len(arguments[0])
     axes = tuple(argument.ndim - 1 if last else 1 for argument in arguments)
     return Feed(arguments, axes, (np.arange(size) + np.arange(1, draws + 1)[:, None]) % size)

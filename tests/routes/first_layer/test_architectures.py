@@ -8,7 +8,7 @@ from tests.routes.first_layer import designs
 from tests.routes.first_layer.harness import (
     RARE_ROW,
     assert_agrees,
-    block_of,
+    feed_of,
     patches,
     shortcut,
     to_onnx,
@@ -33,7 +33,7 @@ def check(design, framework, folder, masks=False, batch_size=None, device=None):
         x[RARE_ROW, 4, 0, 0] = 51
     net = designs.build(x, **design)
     model = to_onnx(net, [x], folder / "net.onnx") if framework == "onnx" else net
-    feed, swaps = block_of(x), usual_swaps(masks)
+    feed, swaps = feed_of(x), usual_swaps(masks)
     route = shortcut(model, feed, swaps, device, batch_size)
     if route is not None:
         assert_agrees(

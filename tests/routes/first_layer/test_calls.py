@@ -11,7 +11,7 @@ from tests.routes.first_layer import designs
 from tests.routes.first_layer.designs import Net, conv, head, ready
 from tests.routes.first_layer.harness import (
     assert_agrees,
-    block_of,
+    feed_of,
     patches,
     shortcut,
     to_onnx,
@@ -23,7 +23,7 @@ from tests.routes.first_layer.harness import (
 def test_a_number_may_stand_for_a_tensor():
     x = patches()
     net = ready(nn.Sequential(conv(), Net(lambda x: x * torch.eq(x > 0, True)), head()), x)
-    feed, swaps = block_of(x), usual_swaps()
+    feed, swaps = feed_of(x), usual_swaps()
     assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
 
 
@@ -35,7 +35,7 @@ def test_activations_in_place_give_the_same_and_keep_nan(activation):
     torch.manual_seed(0)
     for weight in net.parameters():
         nn.init.normal_(weight, std=0.07)
-    feed, swaps = block_of(x), usual_swaps()
+    feed, swaps = feed_of(x), usual_swaps()
     wanted = torch_predictor(net)(x)
     assert 0 < np.isnan(wanted).sum() < len(x)
     baseline = shortcut(net, feed, swaps).predict(feed, no_tick).baseline
@@ -56,7 +56,7 @@ def test_any_stack_of_swaps_and_draws_agrees(framework, draws, batch_bytes, monk
     swaps = [
         {0: Cells(np.array(group))} for group in ([9], [2, 3, 4], [0], [5], [1, 6], [7, 8], [1])
     ]
-    feed, ticks = block_of(x, draws=draws), []
+    feed, ticks = feed_of(x, draws=draws), []
     route = shortcut(model, feed, swaps)
     baseline, swapped = assert_agrees(route, torch_predictor(net), feed, swaps)
     assert (swapped[0] == baseline).all()

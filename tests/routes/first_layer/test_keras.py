@@ -16,7 +16,7 @@ from tests.routes.first_layer.harness import (
     WINDOW,
     assert_agrees,
     assert_walks_agree,
-    block_of,
+    feed_of,
     patches,
     shortcut,
     usual_swaps,
@@ -47,7 +47,7 @@ def residual(x, **options):
     return layers.ReLU()(layers.Add()([main, conv(1, strides=options.get("strides", 1))(x)]))
 
 
-class Feed(layers.Layer):
+class Doubling(layers.Layer):
     def __init__(self, **options):
         super().__init__(**options)
         self.conv = conv()
@@ -72,7 +72,7 @@ REUSABLE = {
         layers.Cropping2D(1)(layers.Normalization(mean=2, variance=3)(x) * 2)
     ),
     "dense": lambda x: layers.Dense(5, "tanh")(layers.Flatten()(x)),
-    "nested": lambda x: keras.Sequential([layers.Lambda(ops.abs), Feed()])(x),
+    "nested": lambda x: keras.Sequential([layers.Lambda(ops.abs), Doubling()])(x),
     "augmented": lambda x: layers.RandomFlip()(conv()(x)),
     "rare gate": lambda x: ops.where(x[:, :1, :1, 4:5] > 5, 0.0, conv()(x)),
 }
@@ -93,7 +93,7 @@ DECLINED = {
 def test_ordinary_networks_take_the_shortcut(body):
     x = X.copy()
     x[RARE_ROW, 0, 0, 4] = 6
-    model, feed = model_of(REUSABLE[body]), block_of(x, last=True)
+    model, feed = model_of(REUSABLE[body]), feed_of(x, last=True)
     swaps = usual_swaps(masks=True) if body == "residual" else SWAPS
     calls = [len(layer._inbound_nodes) for layer in model._flatten_layers()]
     assert_agrees(shortcut(model, feed, swaps), model.predict_on_batch, feed, swaps)
@@ -102,7 +102,7 @@ def test_ordinary_networks_take_the_shortcut(body):
 
 @pytest.mark.parametrize("body", ["residual", "dense", "rare gate"])
 def test_ordinary_networks_are_walked(body):
-    model, feed = model_of(REUSABLE[body]), block_of(X, last=True)
+    model, feed = model_of(REUSABLE[body]), feed_of(X, last=True)
     route = shortcut(model, feed, SWAPS).route
     assert_walks_agree(route, model.predict_on_batch, feed, SWAPS)
 
@@ -110,13 +110,13 @@ def test_ordinary_networks_are_walked(body):
 @pytest.mark.filterwarnings("ignore:Layer .* with a mask")
 @pytest.mark.parametrize("body", DECLINED)
 def test_traps_are_declined(body):
-    assert shortcut(model_of(DECLINED[body]), block_of(X, last=True), SWAPS) is None
+    assert shortcut(model_of(DECLINED[body]), feed_of(X, last=True), SWAPS) is None
 
 
 def test_a_sequential_model_is_not_held_to_its_first_batch_size():
     model, feed = (
         keras.Sequential([conv(), layers.Flatten(), layers.Dense(1)]),
-        block_of(X, last=True),
+        feed_of(X, last=True),
     )
     model(X[:4])
     assert_agrees(shortcut(model, feed, SWAPS), model.predict_on_batch, feed, SWAPS)
@@ -126,15 +126,15 @@ def test_a_subclassed_model_takes_the_shortcut():
     class Subclassed(keras.Model):
         def __init__(self):
             super().__init__()
-            self.feed, self.drop, self.last = Feed(), layers.Dropout(0.5), layers.Dense(2)
+            self.first, self.drop, self.last = Doubling(), layers.Dropout(0.5), layers.Dense(2)
 
         def call(self, inputs, training=False):
             patch, depth = inputs
             return (
-                self.last(self.drop(ops.mean(self.feed(patch), (1, 2)), training=training)) * depth
+                self.last(self.drop(ops.mean(self.first(patch), (1, 2)), training=training)) * depth
             )
 
-    model, feed = Subclassed(), block_of(X, X[:, 0, 0, :1], last=True)
+    model, feed = Subclassed(), feed_of(X, X[:, 0, 0, :1], last=True)
     model(list(feed.arguments))
     swaps = [*SWAPS, {1: Cells(np.array([0]))}]
     assert_agrees(
@@ -151,12 +151,12 @@ def test_dict_inputs_come_in_the_order_written_and_heads_by_name():
     adapter = adapt(model, None, {"verbose": 0})
     for name, head in adapter(second, first).items():
         np.testing.assert_allclose(head, expected[name], atol=1e-6)
-    feed = block_of(second, first, last=True)
+    feed = feed_of(second, first, last=True)
     assert_agrees(shortcut(model, feed, SWAPS), adapter, feed, SWAPS)
 
 
 def test_a_model_with_its_own_layers_travels_and_serves_threads():
-    model = model_of(lambda x: Feed()(x))
+    model = model_of(lambda x: Doubling()(x))
     adapter = adapt(model, None, {})
     arrived = pickle.loads(cloudpickle.dumps(adapter))
     assert arrived.weights_digest() == adapter.weights_digest()

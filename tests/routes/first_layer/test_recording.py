@@ -18,7 +18,7 @@ from tests.routes.first_layer.designs import Net, conv, head, ready
 from tests.routes.first_layer.harness import (
     RARE_ROW,
     assert_agrees,
-    block_of,
+    feed_of,
     patches,
     read,
     shortcut,
@@ -116,7 +116,7 @@ BATCH_DEPENDENT = {
 def test_what_a_recording_could_miss_is_declined_with_a_reason(step):
     x = patches()
     net = ready(nn.Sequential(Net((ESCAPES | BATCH_DEPENDENT)[step]), body()), x)
-    workload = Workload(block_of(x).subset(np.arange(3)), usual_swaps(), read, None, np.inf)
+    workload = Workload(feed_of(x).subset(np.arange(3)), usual_swaps(), read, None, np.inf)
     with pytest.raises(Unsupported, match=r"\w+ \w+"):
         find_shortcut(adapt(net, None, {}), workload)
 
@@ -135,9 +135,7 @@ class Branching(nn.Module):
 
 @pytest.mark.parametrize("by_list", [False, True])
 def test_branches_in_torchscript_are_declined(by_list):
-    assert (
-        shortcut(torch.jit.script(Branching(by_list)), block_of(patches()), usual_swaps()) is None
-    )
+    assert shortcut(torch.jit.script(Branching(by_list)), feed_of(patches()), usual_swaps()) is None
 
 
 def hooked():
@@ -236,7 +234,7 @@ def with_named_heads():
 )
 @pytest.mark.parametrize("batch_size", [None, 1])
 def test_less_usual_modules_take_the_shortcut(make, batch_size):
-    feed, swaps = block_of(patches()), usual_swaps()
+    feed, swaps = feed_of(patches()), usual_swaps()
     net = ready(make(), *feed.arguments)
     route = shortcut(net, feed, swaps, batch_size=batch_size)
     assert_agrees(route, torch_predictor(net), feed, swaps)
@@ -256,7 +254,7 @@ class Sized(nn.Module):
 
 
 def test_torchscript_may_make_constants_of_the_batch_size():
-    net, feed, swaps = Sized().eval(), block_of(patches()), usual_swaps()
+    net, feed, swaps = Sized().eval(), feed_of(patches()), usual_swaps()
     route = shortcut(torch.jit.script(net), feed, swaps)
     assert_agrees(route, torch_predictor(net), feed, swaps)
 
@@ -264,7 +262,7 @@ def test_torchscript_may_make_constants_of_the_batch_size():
 def test_a_hook_is_left_with_ordinary_tensors():
     net, kept = ready(body(), patches()), []
     net[0].register_forward_hook(lambda _, inputs, output: kept.append(output))
-    assert shortcut(net, block_of(patches()), usual_swaps())
+    assert shortcut(net, feed_of(patches()), usual_swaps())
     assert kept
     for output in kept:
         assert type(output) is torch.Tensor
@@ -284,7 +282,7 @@ def exported(net, example):
     [lambda net, _: torch.jit.script(net), torch.jit.trace, frozen, exported, torch.export.export],
 )
 def test_saved_modules_take_the_shortcut_and_travel(save):
-    feed, swaps = block_of(patches()), usual_swaps()
+    feed, swaps = feed_of(patches()), usual_swaps()
     net = ready(body(), *feed.arguments)
     route = shortcut(save(net, (torch.tensor(patches(4)),)), feed, swaps)
     assert_agrees(pickle.loads(cloudpickle.dumps(route)), torch_predictor(net), feed, swaps)
@@ -298,7 +296,7 @@ def test_one_feature_enters_two_windows_and_a_table_beside_a_series():
     x, rng = patches(), np.random.default_rng(1)
     arguments = x[:, :, 2:5, 2:5], x, rng.random((10, 4, 12), np.float32), x[:, :5, 3, 3]
     layers = conv(), conv(), nn.Conv1d(4, 3, 3), nn.Linear(5, 3), head()
-    net, feed = ready(Net(forward, *layers), *arguments), block_of(*arguments)
+    net, feed = ready(Net(forward, *layers), *arguments), feed_of(*arguments)
     one = Cells(np.array([1]))
     swaps = [{0: one, 1: one, 3: one}, {2: one}, {3: Cells(np.array([0, 4]))}, {1: one}]
     assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
@@ -310,7 +308,7 @@ def test_rows_that_give_or_take_a_nodata_code_are_declined(code, in_sample):
     x = patches()
     net = designs.build(x, first="residual")
     x[RARE_ROW, 1, 3, 3] = code
-    feed, swaps = block_of(x), usual_swaps()
+    feed, swaps = feed_of(x), usual_swaps()
     route = shortcut(net, feed, swaps, sample=slice(None if in_sample else 3))
     baseline, swapped = assert_agrees(route, torch_predictor(net), feed, swaps, declines=True)
     declined = np.isin(np.arange(feed.size), [RARE_ROW - 2, RARE_ROW - 1, RARE_ROW])
@@ -322,13 +320,13 @@ def test_a_nodata_code_in_most_rows_sends_the_whole_model_direct():
     x = patches()
     net = designs.build(x)
     x[1:, 1, 0, 0] = -9999
-    assert shortcut(net, block_of(x), usual_swaps()) is None
+    assert shortcut(net, feed_of(x), usual_swaps()) is None
 
 
 def test_input_scaling_keeps_its_digits_and_its_padding():
     x = patches() + np.float32(1e5)
     net = ready(nn.Sequential(Net(lambda x: x - 1e5), nn.BatchNorm2d(8), body()), x)
-    feed, swaps = block_of(x), usual_swaps()
+    feed, swaps = feed_of(x), usual_swaps()
     assert_agrees(shortcut(net, feed, swaps), torch_predictor(net), feed, swaps)
 
 
@@ -340,7 +338,7 @@ def test_a_swap_that_changes_nothing_gives_the_baseline_to_the_last_bit(rows, ba
     main, _, skip = net.layers[0][0].layers
     main.weight.data[:, 4:] = skip.weight.data[:, 4:] = 0
     swaps = [{0: Cells(np.array(group))} for group in ([0], [4], [5, 6], [4, 5, 6, 7])]
-    feed = block_of(x, draws=5)
+    feed = feed_of(x, draws=5)
     route = shortcut(net, feed, swaps, batch_size=batch_size)
     baseline, swapped = route.predict(feed, lambda _: None)
     assert (swapped[1:] == baseline).all()

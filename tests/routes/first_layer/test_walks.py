@@ -15,7 +15,7 @@ from tests.routes.first_layer import designs
 from tests.routes.first_layer.harness import (
     RARE_ROW,
     assert_walks_agree,
-    block_of,
+    feed_of,
     patches,
     shortcut,
     to_onnx,
@@ -40,7 +40,7 @@ def check(design, framework, folder, units, batch_size=None):
     x[RARE_ROW, 4, 0, 0] = 51 if gated else 0
     net = designs.build(x, **design)
     model = to_onnx(net, [x], folder / "net.onnx") if framework == "onnx" else net
-    feed = block_of(x, draws=3)
+    feed = feed_of(x, draws=3)
     if found := shortcut(model, feed, units, batch_size=batch_size):
         assert_walks_agree(found.route, torch_predictor(net), feed, units, declines=gated)
     return found
@@ -76,7 +76,7 @@ def test_two_windows_and_columns_behind_a_gate():
     net = designs.ready(designs.Net(forward, *layers), *arguments)
     units = [unit | {1: unit[0]} for unit in SINGLES] + [{2: unit[0]} for unit in SINGLES[:3]]
     units[0] |= units.pop()  # a group of a layer and a column
-    feed = block_of(*arguments, draws=4)
+    feed = feed_of(*arguments, draws=4)
     assert_walks_agree(shortcut(net, feed, units).route, torch_predictor(net), feed, units)
 
 
@@ -90,7 +90,7 @@ def test_an_unused_unit_takes_a_step_of_exactly_zero(framework, tmp_path):
         first.weight[1:, 5] = 0  # it reaches one, which nothing reads
         net.layers[0][1][1].weight[:, 0] = 0
     model = to_onnx(net, [x], tmp_path / "net.onnx") if framework == "onnx" else net
-    feed, orders = block_of(x, draws=8), (np.arange(8) + np.arange(8)[:, None]) % 8
+    feed, orders = feed_of(x, draws=8), (np.arange(8) + np.arange(8)[:, None]) % 8
     walked = shortcut(model, feed, SINGLES).route.walk(feed, orders, no_tick)
     moved = np.diff(walked, axis=2).any(axis=(1, 3, 4))
     np.testing.assert_array_equal(moved, ~np.isin(orders, [2, 5]))
@@ -100,7 +100,7 @@ def test_only_the_pairs_with_a_missing_cell_are_declined():
     x = patches()
     net = designs.build(x)
     x[RARE_ROW, 3, 1, 1] = np.nan
-    feed = block_of(x)
+    feed = feed_of(x)
     route = shortcut(net, feed, SINGLES).route
     walked = assert_walks_agree(route, torch_predictor(net), feed, SINGLES, declines=True)
     touched = (feed.donors == RARE_ROW) | (np.arange(feed.size) == RARE_ROW)
@@ -116,7 +116,7 @@ def test_donors_may_lie_beyond_the_rows_and_be_shared():
 
 def test_units_that_overlap_are_declined():
     x, units = patches(), [*SINGLES, {0: Cells(np.array([0, 1]))}]
-    feed = block_of(x, draws=1)
+    feed = feed_of(x, draws=1)
     with pytest.raises(Unsupported, match="overlap"):
         shortcut(designs.build(x), feed, units).route.walk(feed, np.arange(9)[None], no_tick)
 

@@ -228,11 +228,13 @@ def test_named_parts_of_every_shape():
     result = explain(pi.Model(Net(forward), inputs), store)
     arrays = inputs.arrays(store)
     terms = naive_terms(
-        lambda *given: forward(dict(zip(arrays, given, strict=True))), arrays.values(), result
+        lambda *parts: forward(dict(zip(arrays, parts, strict=True))), arrays.values(), result
     )
     channels = terms[0][..., 1, :], terms[1], terms[2][..., 0, :]
     found = result.isel(model=0).sel(feature=["nir", "height", "rain"])
-    assert_close(found["attribution"], [solved(own[:, :, None], result) for own in channels])
+    assert_close(
+        found["attribution"], [solved(channel[:, :, None], result) for channel in channels]
+    )
     assert_close(found["cell_attribution"][0], np.abs(channels[0].sum(2).mean(0)).mean(0))
 
 

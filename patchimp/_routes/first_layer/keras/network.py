@@ -20,11 +20,11 @@ from patchimp._routes.first_layer.graph import (
     chain,
 )
 from patchimp._routes.first_layer.keras.graph import read_graph
-from patchimp._routes.first_layer.network import Network, simplified
+from patchimp._routes.first_layer.network import DifferentiableNetwork, simplified
 from patchimp._routes.route import Unsupported
 
 
-class KerasNetwork(Network):
+class KerasNetwork(DifferentiableNetwork):
     """A Keras model, on any backend. Its pieces take and give NumPy's arrays."""
 
     seconds_per_piece = 1.5
@@ -50,7 +50,6 @@ class KerasNetwork(Network):
         return run
 
     def differentiable(self, piece: Graph) -> Function:
-        """Return a function of the backend's own tensors that runs a piece, and has gradients."""
         return chain(piece, [_step_function(step) for step in piece.steps])
 
     def run_once(self, step: Step, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from patchimp._inputs.pool import Argument, Feed
 from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
 from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Nest, Step, chain
-from patchimp._routes.first_layer.network import Network, simplified, trial_batches
+from patchimp._routes.first_layer.network import DifferentiableNetwork, simplified, trial_batches
 from patchimp._routes.first_layer.torch.graph import read_graph
 from patchimp._routes.first_layer.torch.record import Recording, leaves, record
 from patchimp._routes.first_layer.torch.tuning import (
@@ -30,7 +30,7 @@ _UNREAD_BATCH_BYTES = 128 << 20
 _UNREAD_BATCH_ROWS = 1024
 
 
-class TorchNetwork(Network):
+class TorchNetwork(DifferentiableNetwork):
     """A PyTorch module. On a GPU, one that cannot be read is still swapped on the device."""
 
     xp = torch
@@ -64,7 +64,6 @@ class TorchNetwork(Network):
         return chain(piece, forward_functions(piece, self._device_layer))
 
     def differentiable(self, piece: Graph) -> Function:
-        """Return a function that runs a piece, and has gradients."""
         with self.adapter.turn():
             functions = [
                 differentiable_function(piece, step, self._device_layer) for step in piece.steps

@@ -1,0 +1,150 @@
+"""Each unit's share of the difference between a row's prediction and its donor's."""
+
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from patchimp._core.arrays import even_slices, even_step
+from patchimp._core.errors import PatchimpError
+from patchimp._inputs.pool import Feed, Tick
+from patchimp._models.adapters.tensors import NetworkAdapter
+from patchimp._routes.gradients.path import PLACES, GradientPath, jittered_places
+from patchimp._routes.gradients.sums import ShareSums
+from patchimp._routes.runner import Runner
+
+if TYPE_CHECKING:
+    from patchimp._models.adapters.keras import KerasAdapter
+    from patchimp._models.adapters.torch import TorchAdapter
+
+_MOST_GRADIENT_BYTES = 64 << 20  # in one batch
+_BUILDING = threading.Lock()
+
+
+class GradientShares(NamedTuple):
+    """What the gradients give to each unit, and to each cell of it."""
+
+    # (draw, unit, row, output). Over all units they add up to the row's prediction minus the
+    # donor's, but for a small gap.
+    by_unit: np.ndarray
+    # (unit, *window, output). The size of each cell's share once the draws are averaged, as a
+    # weighted sum over the rows.
+    by_cell: np.ndarray
+
+
+class Differentiator:
+    """Explains a PyTorch or Keras model by its gradients. `trial.try_gradients` makes one.
+
+    Its shares are near those of swaps but not equal, so it is never chosen unasked.
+    """
+
+    def __init__(
+        self, runner: Runner, output_weights: list[np.ndarray], seed: int, reuse_first_layer: bool
+    ) -> None:
+        """`output_weights` has an (element, output) array for each array that the model returns."""
+        self._model, self._unit_count = runner.bound, len(runner.units)
+        self._adapter = cast(NetworkAdapter, runner.bound.adapter)
+        self._output_weights, self._seed = output_weights, seed
+        self._reuse_first_layer = reuse_first_layer
+        inputs = runner.bound.inputs
+        self._sample = inputs.feed(runner.bound.sample)
+        self.sums = ShareSums(inputs, [inputs.cells(unit) for unit in runner.units], self._sample)
+        # It cannot be pickled, so each process makes its own when it first needs it.
+        self._path: GradientPath | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_path": None}
+
+    @property
+    def route_name(self) -> str:
+        """What a result calls its route."""
+        return "first_layer" if self._reuse_first_layer else "direct"
+
+    def explain(
+        self,
+        feed: Feed,
+        tick: Tick,
+        window: tuple[int, ...] = (),
+        row_weights: np.ndarray | None = None,
+    ) -> GradientShares:
+        """Return a feed's shares; by cell only if given a (height, width) and the rows' weights."""
+        path = self._ready_path()
+        # All rows share a draw's places, so that it does not matter how they are cut into feeds.
+        places = jittered_places(feed.draws, self._seed)
+        units, outputs = self._unit_count, self._model.outputs.width
+        by_unit = np.empty((feed.draws, units, feed.size, outputs), np.float32)
+        by_cell = np.zeros((units, *window, outputs))
+        batch_pairs = self._batch_pairs(path)
+        batch_draws = even_step(feed.draws, batch_pairs)
+        for rows in even_slices(feed.size, batch_pairs // batch_draws):
+            cell_totals = np.zeros((outputs, rows.stop - rows.start, units, *window), np.float32)
+            for draws in even_slices(feed.draws, batch_draws):
+                by_output = self._element_shares(path, feed, rows, draws, places[draws])
+                for output, element_shares in enumerate(by_output):
+                    by_unit[draws, :, rows, output] = self.sums.by_unit(element_shares)
+                    if window:
+                        self.sums.add_by_cell(element_shares, cell_totals[output])
+                tick(PLACES * feed.donors[draws, rows].size)
+            if window and row_weights is not None:
+                weights = row_weights[rows] / feed.draws
+                by_cell += np.einsum("r,oruyx->uyxo", weights, np.abs(cell_totals))
+        if not np.isfinite(by_unit).all():
+            raise PatchimpError(
+                f"Model {self._model.name!r} has no finite gradient between some points. "
+                "The likely cause is missing cells in its inputs: fill them as in training, with "
+                "Inputs(fill=...), or use estimator='swaps'."
+            )
+        return GradientShares(by_unit, by_cell)
+
+    def _ready_path(self) -> GradientPath:
+        with _BUILDING:
+            if self._path is None:
+                self._path = self._new_path()
+            return self._path
+
+    def _new_path(self) -> GradientPath:
+        """Return the path for the model's framework, which alone is imported."""
+        settings = self._sample, self._output_weights, self._reuse_first_layer
+        if self._adapter.framework == "Torch":
+            from patchimp._routes.gradients.torch import TorchPath
+
+            return TorchPath(cast("TorchAdapter", self._adapter), *settings)
+        from patchimp._routes.gradients.keras import KerasPath
+
+        return KerasPath(cast("KerasAdapter", self._adapter), *settings)
+
+    def _batch_pairs(self, path: GradientPath) -> int:
+        """Return how many pairs of a row and a donor make a batch."""
+        model = self._model
+        by_rows = (model.batch_size or path.batch_rows) // PLACES
+        by_gradients = _MOST_GRADIENT_BYTES // (model.inputs.row_bytes * model.outputs.width)
+        return max(min(by_rows, by_gradients), 1)
+
+    def _element_shares(
+        self, path: GradientPath, feed: Feed, rows: slice, draws: slice, places: np.ndarray
+    ) -> Iterator[list[np.ndarray]]:
+        """Yield for each output the (draw, row, channel, cell) shares of each argument.
+
+        `places` is (draw, place), for these draws.
+        """
+        row_count = rows.stop - rows.start
+        # A batch is filled up with copies of its last row.
+        filled_rows = rows.start + np.minimum(np.arange(path.batch_for(row_count)), row_count - 1)
+        donors = feed.donors[draws, filled_rows].ravel()
+        own = [np.asarray(argument).take(filled_rows, axis=0) for argument in feed.arguments]
+        donated = [np.asarray(argument).take(donors, axis=0) for argument in feed.arguments]
+        conformed = self._adapter.conformed
+        gradients_by_output = path(conformed(own), conformed(donated), places.T.astype(np.float32))
+        differences = [  # each (draw, row, ...)
+            of_rows - of_donors.reshape(-1, *of_rows.shape)
+            for of_rows, of_donors in zip(own, donated, strict=True)
+        ]
+        for gradients in gradients_by_output:
+            by_argument = []
+            for position, difference in enumerate(differences):
+                shares = difference * gradients[position].reshape(difference.shape)
+                channel_axis = feed.channel_axes[position] + 1  # as the draws come before the rows
+                shares = np.moveaxis(shares, channel_axis, 2)[:, :row_count]
+                by_argument.append(shares.reshape(*shares.shape[:3], -1))
+            yield by_argument

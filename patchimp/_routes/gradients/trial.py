@@ -1,0 +1,111 @@
+"""Try a model's gradients on a few rows, before they are trusted with a run."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._inputs.pool import Feed, UnitCells, no_tick
+from patchimp._models.adapters.tensors import NetworkAdapter
+from patchimp._routes.bound_model import BoundModel
+from patchimp._routes.gradients.differentiator import Differentiator
+from patchimp._routes.gradients.output_weights import find_output_weights
+from patchimp._routes.rounding import agree, rounding
+from patchimp._routes.route import Unsupported
+from patchimp._routes.runner import Runner
+
+logger = logging.getLogger("patchimp")
+
+_TRIAL_ROWS = 8
+_SHORTCUT_TOLERANCE = 0.01  # of the largest share
+
+
+def try_gradients(runner: Runner, seed: int, accelerate: bool) -> Differentiator:
+    """Return what explains a model by its gradients, or refuse the model with the reason.
+
+    With `accelerate`, it reuses the model's first layer if that gives the same shares.
+    """
+    model = runner.bound
+    sample = model.inputs.feed(model.sample)
+    try:
+        adapter = _differentiable_adapter(model)
+        returned = adapter(*[argument.copy() for argument in sample.arguments])
+        output_weights = find_output_weights(model.outputs, returned)
+        whole = Differentiator(runner, output_weights, seed, reuse_first_layer=False)
+        shares = _checked_shares(runner, whole, sample)
+    except Unsupported as reason:
+        raise PatchimpError(
+            f"estimator='gradients' cannot explain model {model.name!r}, as {reason}. "
+            "Use estimator='swaps', which works with every model."
+        ) from reason
+    if not accelerate:
+        return whole
+
+    try:
+        shortcut = Differentiator(runner, output_weights, seed, reuse_first_layer=True)
+        tolerance = _SHORTCUT_TOLERANCE * np.abs(shares).max()
+        if not agree(_trial_shares(shortcut, sample), shares, tolerance):
+            raise Unsupported("its shortcut gave other gradients than the model")
+    except Exception as reason:  # such as a fused step that only runs forwards
+        logger.info("Model %r is differentiated whole, as %s.", model.name, reason)
+        return whole
+    return shortcut
+
+
+def _differentiable_adapter(model: BoundModel) -> NetworkAdapter:
+    """Return a model's adapter, unless its framework or its inputs rule out gradients."""
+    adapter = model.adapter
+    if not isinstance(adapter, NetworkAdapter) or adapter.framework not in ("Torch", "Keras"):
+        raise Unsupported("it is neither a PyTorch module nor a Keras model")
+    if adapter.fixed_rows:
+        raise Unsupported("its batch size is fixed")
+    whole_numbered = [part.name for part in model.inputs.parts if part.holds_codes]
+    if not whole_numbered:
+        whole_numbered = [
+            declared.name for declared in adapter.declared if "float" not in declared.dtype
+        ]
+    if whole_numbered:
+        raise Unsupported(f"its input {listing(whole_numbered)} takes whole numbers")
+    return adapter
+
+
+def _trial_shares(differentiator: Differentiator, sample: Feed) -> np.ndarray:
+    """Return the (draw, unit, row, output) shares for one draw of a sample's first rows."""
+    feed = replace(sample, donors=sample.donors[:1, :_TRIAL_ROWS])
+    return differentiator.explain(feed, no_tick).by_unit
+
+
+def _checked_shares(runner: Runner, differentiator: Differentiator, sample: Feed) -> np.ndarray:
+    """Return the trial's shares, unless the model lacks a gradient for any unit that it uses."""
+    try:
+        shares = _trial_shares(differentiator, sample)
+    except PatchimpError:
+        raise
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
+        raise Unsupported(f"it cannot be differentiated ({error!s:.200})") from error
+    stepped_names = []
+    for unit, has_share in zip(runner.units, shares.any(axis=(0, 2, 3)), strict=True):
+        cells = runner.bound.inputs.cells(unit)
+        if not has_share and _acts_only_in_steps(runner, differentiator, sample, cells):
+            stepped_names.append(unit.name)
+    if stepped_names:
+        raise Unsupported(f"it uses {listing(stepped_names)} in a way that has no gradient")
+    return shares
+
+
+def _acts_only_in_steps(
+    runner: Runner, differentiator: Differentiator, sample: Feed, unit: UnitCells
+) -> bool:
+    """Return whether a unit changes predictions with no gradient on the way, as codes do."""
+    swapped = [np.array(argument) for argument in sample.arguments]
+    for position, cells in unit.items():
+        by_channel = np.moveaxis(swapped[position], sample.channel_axes[position], 1)  # a view
+        by_channel[:, cells.channels] = by_channel[sample.donors[0]][:, cells.channels]
+    if agree(runner.direct.plain(swapped), runner.reference, rounding(runner.reference)):
+        return False
+    # Each row's donor is its own swapped copy, so the path between them moves that unit alone.
+    arguments = [np.concatenate(pair) for pair in zip(sample.arguments, swapped, strict=True)]
+    donors = sample.size + np.arange(sample.size)[None]
+    feed = Feed(tuple(arguments), sample.channel_axes, donors)
+    return not differentiator.explain(feed, no_tick).by_unit.any()
