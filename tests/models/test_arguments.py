@@ -77,8 +77,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_cnn_lstm_with_an_embedding_takes_its_parts_by_name(form, tmp_path):
     model, net = pi.Model(FORMS[form](tmp_path / "net.onnx"), pi.Inputs(PARTS)), CnnLstm()
-    # A scripted or exported LSTM cannot be replayed, however it gets its inputs.
-    route = "first_layer" if form in ("dict", "keywords", "onnx") else "direct"
+    # An exported LSTM cannot be replayed, however it gets its inputs.
+    route = "direct" if form in ("exported", "function") else "first_layer"
     result = assert_naive(model, STORE, lambda s: torch_numpy(net, *arrays(s)), route)
     assert list(result["feature"]) == ["rain", "heat", "a", "b", "c", "cover"]
 
@@ -132,6 +132,20 @@ def test_names_travel_to_workers_and_wrong_ones_are_refused(tmp_path):
     inputs = pi.Inputs({"img": 5, "series": "weather", "codes": "cover"})
     with pytest.raises(pi.PatchimpError, match="inputs are called 'image', 'series', 'codes'"):
         pi.importance(pi.Model(as_onnx(tmp_path / "net.onnx"), inputs), STORE)
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_an_exported_dict_keeps_keys_that_its_graph_respells(as_module):
+    class Difference(nn.Module):
+        def forward(self, batch):
+            return batch["Small-3"] - 2 * batch["small"]
+
+    example = {"small": torch.ones(4, 1), "Small-3": torch.zeros(4, 1)}
+    program = torch.export.export(Difference(), (example,))
+    adapter = adapt(program.module() if as_module else program, None, {})
+    adapter.name_inputs(["Small-3", "small"])
+    ones = np.ones((4, 1), np.float32)
+    np.testing.assert_array_equal(adapter(7 * ones, ones), 5 * ones)
 
 
 def conv3d():

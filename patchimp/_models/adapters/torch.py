@@ -1,9 +1,11 @@
 """PyTorch modules: eager, scripted or exported."""
 
 import copy
+import inspect
 import io
 import itertools
 import pickle
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +48,16 @@ class TorchAdapter(NetworkAdapter):
         self.declare(declared, "channels_first")
         floats = [tensor for tensor in _tensors(self.predictor) if tensor.is_floating_point()]
         self.dtype = floats[0].dtype if floats else torch.float32
+
+    def name_inputs(self, names: Sequence[str]) -> None:
+        # An exported graph has respelt the user's names, so they are put back first.
+        users_spelling = {_as_exported(name): name for name in names}
+        respelt = [
+            declared._replace(name=users_spelling.get(declared.name, declared.name))
+            for declared in self.declared
+        ]
+        self.declare(respelt, self.layout)
+        super().name_inputs(names)
 
     def use_device(self, device: str | None) -> None:
         self.device = _device_of(self.predictor) if device is None else find_device(device)
@@ -166,10 +178,8 @@ def _without_guards(exported: torch.fx.GraphModule) -> torch.nn.Module:
 def _exported_inputs(exported: torch.fx.GraphModule) -> list[Declared]:
     """Return the tensors that an exported graph takes, named by their keys if it takes a dict."""
     nodes = exported.graph.find_nodes(op="placeholder")
-    # The graph mangles a dict's keys, and PyTorch has no public way to ask a module for them.
-    nested_nodes = exported._in_spec.unflatten(nodes)
-    nodes_with_paths, _ = torch.utils._pytree.tree_flatten_with_path(nested_nodes)
-    names = [getattr(path[-1], "key", node.name) for path, node in nodes_with_paths]
+    parameters = [_as_exported(name) for name in inspect.signature(exported.forward).parameters]
+    names = [_key_of_input(node.name, parameters) for node in nodes]
     if len(set(names)) < len(names):
         names = [node.name for node in nodes]
 
@@ -180,6 +190,25 @@ def _exported_inputs(exported: torch.fx.GraphModule) -> list[Declared]:
             shape = tuple(size if isinstance(size, int) else None for size in example.shape)
             inputs.append(Declared(name, shape, str(example.dtype).removeprefix("torch.")))
     return inputs
+
+
+def _as_exported(name: str) -> str:
+    """Spell the name of a parameter, or a dict's key, as an exported graph does."""
+    return re.sub(r"[^a-z0-9]", "_", name.lower())
+
+
+def _key_of_input(input_name: str, parameters: Sequence[str]) -> str:
+    """Return "image" for the input "batch_image", which is a value of the dict `batch`.
+
+    An input that comes from no dict keeps its name.
+    """
+    if input_name in parameters:
+        return input_name
+    for parameter in parameters:
+        key = input_name.removeprefix(f"{parameter}_")
+        if key != input_name and not key.isdigit():  # a number is a position in a list
+            return key
+    return input_name
 
 
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
@@ -252,4 +281,5 @@ class _ModulePickler(cloudpickle.Pickler):
 
 
 def _load_scripted(saved: bytes) -> torch.nn.Module:
+    """Rebuild a scripted module on a worker. Deprecated or not, this is the only way to do so."""
     return torch.jit.load(io.BytesIO(saved))

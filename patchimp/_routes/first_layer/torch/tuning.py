@@ -28,8 +28,9 @@ _OVERWRITING = ("add", "gelu", "leaky_relu", "mul", "relu", "sigmoid", "silu", "
 # These always return new memory, as a linear layer does too.
 _ALLOCATING = (*_OVERWRITING, "mean")
 
-# From this many channels on, a dense layer repays the copy of its input into oneDNN's layout.
+# A dense layer of at least this size repays the copy of its input into oneDNN's layout.
 _WIDE_CHANNELS = 256
+_WIDE_FILTERS = 128
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
@@ -66,8 +67,10 @@ class DeviceLayer:
 
     @cached_property
     def _onednn_weight(self) -> Tensor | None:
+        """The weight in oneDNN's layout, or None if the layer is better run without it."""
+        is_wide = self._layer.channels >= _WIDE_CHANNELS and self._layer.filters >= _WIDE_FILTERS
         has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        if has_onednn and self._weight.is_cpu and self._layer.channels >= _WIDE_CHANNELS:
+        if has_onednn and self._weight.is_cpu and is_wide:
             return self._weight.to_mkldnn()
         return None
 
