@@ -172,7 +172,7 @@ def _savable_values(column: xr.Variable, points: np.ndarray) -> np.ndarray:
 def run_attributes(question: Question) -> dict[str, Any]:
     """Return the attributes that say how a result or a map was made."""
     return {
-        "method": question.method.describe(question.ranked_by),
+        "method": question.method.describe(None),
         "ranked_by": question.ranked_by,
         "target_kind": question.targets.kind,
         "targets": json.dumps(question.targets.names),

@@ -21,8 +21,10 @@ def settings_of(result: xr.Dataset) -> dict[str, Any]:
 
 
 def method_words(result: xr.Dataset) -> str:
-    """Return the method without its default metric, such as "permutation, 5 draws"."""
-    return str(result.attrs["method"]).removesuffix(f", ranked by {result.attrs['ranked_by']}")
+    """Return the method in one line, such as "permutation, 5 draws"."""
+    # Releases 0.1 and 0.2 ended it with the run's metric, which need not be the report's.
+    early_ending = f", ranked by {result.attrs['ranked_by']}"
+    return str(result.attrs["method"]).removesuffix(early_ending)
 
 
 def target_of(result: xr.Dataset) -> str:

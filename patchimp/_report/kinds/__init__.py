@@ -3,7 +3,6 @@
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._report.contents import settings_of
 from patchimp._report.kinds.attribution.kind import AttributionKind
 from patchimp._report.kinds.effects.kind import EffectsKind
 from patchimp._report.kinds.kind import Kind
@@ -14,8 +13,12 @@ from patchimp._report.layout import not_a_result
 _KINDS = {
     kind.name: kind for kind in (SkillLostKind(), AttributionKind(), EffectsKind(), PlainKind())
 }
-# Releases 0.1 and 0.2 saved no kind. All their other methods gave the skill lost.
-_KINDS_OF_EARLY_METHODS = {"shapley": AttributionKind.name, "effects": EffectsKind.name}
+# Releases 0.1 and 0.2 saved no kind, but each of their kinds has a variable that the others lack.
+_EARLY_KIND_BY_VARIABLE = {
+    "greater_is_better": SkillLostKind.name,
+    "absolute_attribution": AttributionKind.name,
+    "local_effect": EffectsKind.name,
+}
 
 
 def kind_of(result: object) -> Kind:
@@ -24,13 +27,20 @@ def kind_of(result: object) -> Kind:
         raise PatchimpError("This is a map, not a result of importance. Draw it with plot_map.")
     if not isinstance(result, xr.Dataset):
         raise not_a_result(result)
-    method = settings_of(result).get("method", "")
-    name = result.attrs.get("kind") or _KINDS_OF_EARLY_METHODS.get(method, SkillLostKind.name)
+    name = result.attrs.get("kind") or _early_kind(result)
     if name not in _KINDS:
         raise PatchimpError(
             f"This result is of the kind {name!r}, which a later release made. Upgrade patchimp."
         )
     return _KINDS[name]
+
+
+def _early_kind(result: xr.Dataset) -> str:
+    """Name the kind of a result that does not state it."""
+    for variable, name in _EARLY_KIND_BY_VARIABLE.items():
+        if variable in result.variables:
+            return name
+    return SkillLostKind.name  # whose check then says what the result lacks
 
 
 def checked(result: xr.Dataset) -> xr.Dataset:

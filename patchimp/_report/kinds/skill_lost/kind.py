@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.strata import Within
-from patchimp._report.contents import names, settings_of, target_of
+from patchimp._report.contents import names, target_of
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.kind import Facet, Importances, Kind
 from patchimp._report.kinds.skill_lost import intervals, table
@@ -86,10 +86,10 @@ class SkillLostKind(Kind):
         return intervals.deletions(self, results, masks, clusters, combine)
 
     def ranking_figure(self, result: xr.Dataset) -> str:
-        settings = settings_of(result)
-        if settings.get("per_feature"):
+        crosses_features_with_places = "swapped" in result.coords and any(names(result, "swapped"))
+        if crosses_features_with_places:
             return "places"
-        return "rings" if settings.get("by") == "ring" else "bar"
+        return "rings" if "ring_from" in result.coords else "bar"
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
         [metric] = names(results[0], "metric")
