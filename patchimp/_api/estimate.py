@@ -20,6 +20,8 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._core.threads import one_thread
 from patchimp._engine.points.job import PointJob
 from patchimp._inputs.pool import Pool, row_bytes
+from patchimp._maps.background import SharedDonors, rows_of
+from patchimp._maps.explainer import Explainer
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Method, Permutation, Shapley
 from patchimp._methods.study import Accelerate
@@ -142,27 +144,31 @@ def estimate_map(
     models: Any, store: Any, rasters: Any, method: Any = None, **options: Any
 ) -> Estimate:
     """The same for `map_attribution`, with background points standing in for cells."""
-    job = plan_map(models, store, rasters, method or Shapley(), **options)
-    explainer, cells = job.explainer, job.area.size
+    call = plan_map(models, store, rasters, method or Shapley(), **options)
+    question, points, cells = call.models.question, call.points, call.area.size
+
+    def first_points(count: int) -> Pool:
+        return rows_of(points, np.arange(count) % len(points.rows))
+
+    explainer = Explainer(call.models, witness=first_points(1))
+    donors = SharedDonors(first_points(question.draws), call.models.orders(question.draws))
     count, seconds = _growing_trial(
-        lambda count: _timed(explainer.explain, explainer.trial(count)),
-        explainer.batch_rows,
+        lambda count: _timed(explainer.explain, first_points(count), donors),
+        call.models.batch_rows(question.draws),
         _SECONDS_TO_SPEND,
     )
     return Estimate(
-        models=len(job.runners),
+        models=len(question.models),
         points=cells,
-        features=job.sizes["feature"],
-        draws=job.question.draws,
-        predictions=len(job.runners) * cells * job.question.predictions,
+        features=len(question.names),
+        draws=question.draws,
+        predictions=len(question.models) * cells * question.predictions,
         input_bytes=cells
-        * sum(4 * len(own.layers.stack.layers) for own in job.covariates.from_rasters),
-        result_bytes=job.schema.large_bytes,
-        routes={
-            bound.name: job.question.route_name(n) for n, bound in enumerate(job.question.models)
-        },
-        core_seconds=seconds * (cells + len(explainer.labels)) / count,
-        workers=_busy_cores(Scheduler.current(), job.question.takes_turns),
+        * sum(4 * len(own.layers.stack.layers) for own in call.covariates.from_rasters),
+        result_bytes=call.schema.large_bytes,
+        routes={bound.name: question.route_name(n) for n, bound in enumerate(question.models)},
+        core_seconds=seconds * (cells + len(points.rows)) / count,
+        workers=_busy_cores(Scheduler.current(), question.takes_turns),
         unit="cells",
     )
 

@@ -13,7 +13,7 @@ from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.driver import Destination, run_job
 from patchimp._engine.job import COPIES_AT_PEAK
-from patchimp._maps.job import warn_of_unpredicted
+from patchimp._maps.job import prepare_map, warn_of_unpredicted
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Shapley
 
@@ -97,7 +97,7 @@ def map_attribution(
     ('feature', 'y', 'x')
     """
     destination = Destination(out, overwrite, compute)
-    job = plan_map(
+    call = plan_map(
         models,
         store,
         rasters,
@@ -113,12 +113,11 @@ def map_attribution(
         batch_size=batch_size,
         accelerate=accelerate,
     )
-    if out is None and compute:
+    if destination.holds_result_whole:
         remedy = "Pass out='maps.zarr' to write it to disk as it comes, or a larger `step`."
-        check_fits("The map", job.schema.large_bytes, COPIES_AT_PEAK, remedy)
+        check_fits("The map", call.schema.large_bytes, COPIES_AT_PEAK, remedy)
     scheduler = Scheduler.current(progress)
-    job.explainer.settle(job.covariates.covers, scheduler)
-    job.checksums = job.covariates.scan(job.area, out is not None, progress)
+    job = prepare_map(call, scheduler, to_resume=out is not None)
     maps = run_job(job, scheduler, destination)
     if compute:
         warn_of_unpredicted(maps)

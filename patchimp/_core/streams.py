@@ -14,6 +14,7 @@ class Stream(IntEnum):
     FEATURE_ORDERS = 3
     MAP_DONORS = 4
     GRADIENT_PATHS = 5
+    MAP_CANDIDATES = 5  # the same as the last, as published maps were drawn with it
     MAP_BACKGROUND = 6
 
 

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import digest
-from patchimp._core.errors import warn
+from patchimp._core.budgets import BATCH_BYTES
+from patchimp._core.errors import listing, warn
 from patchimp._core.lazy import read_here
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.checkpoint.fingerprint import (
@@ -18,216 +17,185 @@ from patchimp._engine.checkpoint.fingerprint import (
     models_fingerprint,
     predictions_fingerprint,
 )
-from patchimp._engine.checkpoint.run_files import RunFiles
 from patchimp._engine.graph import Progress, TaskGraph
-from patchimp._engine.job import (
-    Attempt,
-    Job,
-    Piece,
-    Plan,
-    RegionTasks,
-    RegionWriter,
-    Values,
-    Workplace,
-)
-from patchimp._engine.schema import Region, Schema
+from patchimp._engine.job import Attempt, Job, Plan, RegionTasks, Values, Workplace
+from patchimp._engine.schema import Region
 from patchimp._engine.shipment import Shipment
-from patchimp._inputs.pool import Pool, Tick
-from patchimp._maps.area import Area
-from patchimp._maps.covariates import Covariates
-from patchimp._maps.explainer import FIRST_UNIT, Explainer
+from patchimp._maps.background import Background, SharedDonors, rows_of
+from patchimp._maps.explainer import Explainer
 from patchimp._maps.patches import ONE_READ_BYTES
-from patchimp._methods.question import Variables
+from patchimp._maps.plan import MapCall
+from patchimp._maps.tasks import model_tasks
+from patchimp._maps.tiles import CellMapper, TileWork, checkpoint_name
 from patchimp._methods.result import run_attributes, shared_coordinates
-from patchimp._methods.shapley.attribution import Attribution
 
-_TILE_BYTES = 16 << 20  # of a tile's results
+_TILE_BYTES = BATCH_BYTES  # of a tile's results
 _WORK_IN_A_TILE = 32 << 30  # bytes of input that pass through the models, a stand-in for time
-_FEWEST_TILES, _MOST_TILES = 16, 20_000
-_SMALLEST_TILE = 256  # cells
+_FEWEST_TILES = 16
+_MOST_TILES = 20_000
+_FEWEST_CELLS_IN_A_TILE = 256
+_STRIP_RATIO = 16  # of a chunk's width to its height, from which a file is read in strips
 
 
-@dataclass(frozen=True)
-class _TileWork:
-    covariates: Covariates
-    explainer: Explainer
-    area: Area
-    schema: Schema
-    writer: RegionWriter
-    files: RunFiles | None
+def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> "MapJob":
+    """Do all that comes before the tiles: scan the rasters, and solve the background.
 
-    def check_here(self) -> None:
-        self.explainer.check_here()
-        if self.files is not None:
-            self.files.check_visible()
-
-    def map_tile(self, tick: Tick, region: Region) -> Piece:
-        """Explain one tile's cells, and write them as one region."""
-        tile = self.area.part(region["y"], region["x"])
-        case_count = FIRST_UNIT + self.schema.sizes["feature"]
-        cases = np.full((case_count, tile.size, self.explainer.width), np.nan, np.float32)
-        has_all_inputs = np.zeros(tile.size, bool)
-        for covered, cells, values, is_whole in self.covariates.batches(
-            tile, self.explainer.batch_rows
-        ):
-            if len(cells):
-                pool = Pool.alone(values, cells, cells).metered(lambda _: tick(0))
-                cases[:, cells] = self.explainer.explain(pool)[:case_count]
-                has_all_inputs[cells] = is_whole
-            tick(covered)
-        by_output = np.moveaxis(cases, 2, 0)
-        prediction, attribution = by_output[:, 0], by_output[:, FIRST_UNIT:]
-        layers = {
-            "prediction": prediction,
-            "attribution": attribution,
-            "dominant": np.where(np.isnan(prediction), np.nan, np.abs(attribution).argmax(axis=1)),
-            "attribution_gap": by_output[:, 1],
-            "unpredicted": np.isnan(prediction[0]) & has_all_inputs,
-        }
-        not_kept = self.writer.put(region, self.schema.shaped(region, layers))
-        if self.files is not None:
-            self.files.write_checkpoint(_tile_name(region), b"")
-        return Piece(not_kept)
+    With ``to_resume``, the layers get checksums even if nothing else calls for a scan.
+    """
+    models, covariates = call.models, call.covariates
+    checksums = covariates.scan(call.area, to_resume, scheduler.progress)
+    explainer = Explainer(models, witness=rows_of(call.points, slice(1)))
+    with model_tasks(models, scheduler) as tasks:
+        background = Background.of(call.points, covariates.covers, tasks)
+        solution = background.solve(models.question.draws, tasks)
+    if call.method.estimator == "gradients":
+        background.warn_of_gaps(solution, models)
+    mapper = CellMapper(explainer, solution.attributor, background.mean_prediction)
+    return MapJob(call, checksums, background, solution.attributor, mapper)
 
 
-def _tile_name(region: Region) -> str:
-    return f"{region['y'].start}-{region['x'].start}"
-
-
-class _MapAttempt(Attempt):
-    def __init__(self, job: "MapJob", workplace: Workplace) -> None:
-        self._job, self._workplace = job, workplace
-        work = _TileWork(
-            job.covariates, job.explainer, job.area, job.schema, workplace.writer, workplace.files
-        )
-        self.shipment = Shipment(work)
-
-    def data_fingerprint(self) -> Fingerprint:
-        return {f"layer/{name}": checksum for name, checksum in self._job.checksums.items()}
-
-    def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
-        return []
-
-    def region_tasks(self) -> RegionTasks:
-        job, workplace = self._job, self._workplace
-        kept = set() if workplace.files is None else workplace.files.whole_checkpoints()
-        regions = [
-            r for r in job.schema.regions(workplace.plan.chunks) if _tile_name(r) not in kept
-        ]
-        sizes = [job.area.part(region["y"], region["x"]).size for region in regions]
-        scheduler, takes_turns = workplace.scheduler, job.question.takes_turns
-        if not workplace.is_lazy:
-            scheduler = scheduler.for_models(takes_turns)
-        progress = Progress("Predicting", "cells", job.area.size - sum(sizes))
-        graph = TaskGraph(self.shipment, scheduler, progress, takes_turns or len(regions) == 1)
-        pieces = [
-            graph.add(_TileWork.map_tile, r, work=n) for r, n in zip(regions, sizes, strict=True)
-        ]
-        return RegionTasks(graph, regions, pieces)
-
-
+@dataclass(eq=False)
 class MapJob(Job):
-    scheme = 5
+    call: MapCall
+    checksums: dict[str, str]  # of each layer
+    background: Background
+    donors: SharedDonors
+    mapper: CellMapper
 
-    def __init__(
-        self, question: Attribution, covariates: Covariates, explainer: Explainer, area: Area
-    ) -> None:
-        self.question, self.covariates, self.explainer = question, covariates, explainer
-        self.runners, self.width, self.area = question.runners, explainer.width, area
-        self.sizes = {"feature": len(question.names), "y": len(area.rows), "x": len(area.cols)}
-        self.sizes |= dict.fromkeys(question.by_output, self.width)
-        self.schema = Schema(self.variables, self.sizes, list(self.variables))
-        self.checksums: dict[str, str] = {}  # of each layer, once they have been scanned
-        rasters = covariates.from_rasters[0].layers.stack.rasters
-        in_strips = any(
-            own.grid.width == own.chunk_shape[1] > 16 * own.chunk_shape[0] for own in rasters
-        )
-        self.tile = area.tile_shape(self._tile_cells(), in_strips)
+    scheme = 6
 
-    def _tile_cells(self) -> int:
-        """Never from the number of workers, as a run may resume with others."""
-        area, question = self.area, self.question
-        work = question.predictions * sum(runner.bound.inputs.row_bytes for runner in self.runners)
-        for_time = min(_WORK_IN_A_TILE // work, area.size // _FEWEST_TILES)
-        cell_bytes = self.covariates.from_rasters[0].cell_bytes
-        for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
-        cells = max(min(for_time, for_reading), area.size // _MOST_TILES, _SMALLEST_TILE)
-        for_results = _TILE_BYTES // (4 * (FIRST_UNIT + len(question.names)) * self.width)
-        return max(min(cells, for_results), 1)
-
-    @property
-    def variables(self) -> Variables:
-        of_cells = (*self.question.by_output, "y", "x"), np.float32
-        of_features = (*self.question.by_output, "feature", "y", "x"), np.float32
-        has_gap = "attribution_gap" in self.question.variables()
-        return {
-            "prediction": of_cells,
-            "attribution": of_features,
-            "dominant": of_cells,
-            "unpredicted": (("y", "x"), bool),
-        } | ({"attribution_gap": of_cells} if has_gap else {})
+    def __post_init__(self) -> None:
+        self.schema = self.call.schema
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
-        return Plan(dict(zip("yx", self.tile, strict=True)))
+        """Choose the tiles, whatever the number of workers, as a run may resume with others."""
+        rasters = self.call.covariates.from_rasters[0].layers.stack.rasters
+        in_strips = False
+        for raster in rasters:
+            chunk_height, chunk_width = raster.chunk_shape
+            is_whole_rows = chunk_width == raster.grid.width
+            in_strips |= is_whole_rows and chunk_width > _STRIP_RATIO * chunk_height
+        height, width = self.call.area.tile_shape(self._cells_in_a_tile(), in_strips)
+        return Plan({"y": height, "x": width})
+
+    def _cells_in_a_tile(self) -> int:
+        area, models = self.call.area, self.call.models
+        input_bytes = sum(bound.inputs.row_bytes for bound in models.question.models)
+        work_in_a_cell = models.predictions_for_a_row(self.mapper.attributor.draws) * input_bytes
+        for_time = min(_WORK_IN_A_TILE // work_in_a_cell, area.size // _FEWEST_TILES)
+        cell_bytes = self.call.covariates.from_rasters[0].cell_bytes
+        for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
+        for_results = _TILE_BYTES * area.size // self.schema.large_bytes
+        fewest = max(area.size // _MOST_TILES, _FEWEST_CELLS_IN_A_TILE)
+        cells = max(min(for_time, for_reading), fewest)
+        return max(min(cells, for_results), 1)
 
     def attempt(self, workplace: Workplace) -> Attempt:
         return _MapAttempt(self, workplace)
 
-    def _settings(self) -> dict[str, Any]:
-        constants = {name: str(own[0]) for name, own in self.covariates.constants.items()}
-        time = self.covariates.time
-        return self.question.settings() | {"constants": constants, "time": time and str(time)}
-
     def fingerprint(self) -> Fingerprint:
-        explainer, area = self.explainer, self.area
-        parts = {f"setting/{name}": value for name, value in self._settings().items()}
-        parts |= models_fingerprint(self.runners)
-        for runner, baseline in zip(self.runners, explainer.baselines, strict=True):
-            parts |= predictions_fingerprint(runner, baseline)
-        for name, values in explainer.background.values.items():
-            own = digest([values]) if values.ndim > 1 else column_digest(values)
-            parts[f"values/{name}"] = own
-        return parts | {
+        area, background = self.call.area, self.background
+        runners = self.call.models.runners
+        fingerprint = {f"setting/{name}": value for name, value in self.call.settings().items()}
+        fingerprint |= models_fingerprint(runners)
+        for runner, outputs in zip(runners, background.outputs, strict=True):
+            fingerprint |= predictions_fingerprint(runner, outputs)
+        for source, array in background.points.values.items():
+            is_column = array.ndim == 1
+            fingerprint[f"values/{source}"] = column_digest(array) if is_column else digest([array])
+        return fingerprint | {
             "setting/step": area.rows.step,
             "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
-            "background": digest([explainer.labels]),
-            "map_donors": [explainer.donors.labels.tolist(), self.tile],
+            "background": digest([background.points.labels]),
+            "map_donors": self.donors.donors.labels.tolist(),
         }
 
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
         import rioxarray  # noqa: F401  (it registers the `rio` accessor)
         from rasterio import Affine
 
-        question, explainer = self.question, self.explainer
-        mean = explainer.mean_prediction
-        coords = shared_coordinates(question) | self.area.coordinates()
+        question, area = self.call.models.question, self.call.area
+        mean = self.background.mean_prediction
+        coords = shared_coordinates(question) | area.coordinates()
         coords["mean_prediction"] = (question.by_output, mean if question.by_output else mean[0])
-        attrs = run_attributes(question) | {
-            "settings": json.dumps(self._settings()),
-            "model_space": self.runners[0].bound.scale.name or "none",
-            "routes": json.dumps(
-                {
-                    bound.name: question.route_name(model)
-                    for model, bound in enumerate(question.models)
-                }
-            ),
-            "background_points": len(explainer.labels),
-            "donors": json.dumps(explainer.donors.labels.tolist()),
+        grid = xr.Dataset(coords=coords).rio.write_transform(Affine(*area.affine))
+        if area.grid.crs is not None:
+            grid = grid.rio.write_crs(area.grid.crs).rio.write_coordinate_system()
+        variables = {name: (self.schema.dims(name), array) for name, array in values.items()}
+        return xr.Dataset(variables, grid.coords, self._attributes())
+
+    def _attributes(self) -> dict[str, object]:
+        """Return the attributes that say how the map was made."""
+        question, draws = self.call.models.question, self.mapper.attributor.draws
+        routes = {bound.name: question.route_name(n) for n, bound in enumerate(question.models)}
+        return run_attributes(question) | {
+            "method": replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by),
+            "settings": json.dumps(self.call.settings() | {"draws": draws}),
+            "model_space": question.models[0].scale.name or "none",
+            "routes": json.dumps(routes),
+            "background_points": len(self.background.points.rows),
+            "donors": json.dumps(self.donors.donors.labels.tolist()),
         }
-        maps = xr.Dataset(coords=coords).rio.write_transform(Affine(*self.area.affine))
-        if (crs := self.area.grid.crs) is not None:
-            maps = maps.rio.write_crs(crs).rio.write_coordinate_system()
-        variables = {name: (self.variables[name][0], own) for name, own in values.items()}
-        return xr.Dataset(variables, maps.coords, attrs)
+
+
+class _MapAttempt(Attempt):
+    def __init__(self, job: MapJob, workplace: Workplace) -> None:
+        self._job = job
+        self._workplace = workplace
+        call, files = job.call, workplace.files
+        work = TileWork(call.covariates, job.mapper, call.area, job.schema, workplace.writer, files)
+        self.shipment = Shipment(work)
+        self._regions = job.schema.regions(workplace.plan.chunks)
+        self._checkpoints = set() if files is None else files.whole_checkpoints()
+
+    def data_fingerprint(self) -> Fingerprint:
+        return {f"layer/{name}": checksum for name, checksum in self._job.checksums.items()}
+
+    def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
+        """Predict every kept cell again, as a model may have changed only far from the points."""
+        kept = [region for region in self._regions if finished is not None or self._is_kept(region)]
+        graph = self._graph(Progress("Checking", "cells"), len(kept))
+        tasks = [
+            graph.add(TileWork.repeats_kept_tile, region, work=self._size(region))
+            for region in kept
+        ]
+        if all(graph.compute(tasks)):
+            return []
+        names = [bound.name for bound in self._job.call.models.question.models]
+        whose = "model" if len(names) == 1 else "one of the models"
+        return [f"the predictions of {whose} {listing(names)}"]
+
+    def region_tasks(self) -> RegionTasks:
+        pending = [region for region in self._regions if not self._is_kept(region)]
+        cells_done = self._job.call.area.size - sum(map(self._size, pending))
+        graph = self._graph(Progress("Predicting", "cells", cells_done), len(pending))
+        tasks = [
+            graph.add(TileWork.map_tile, region, work=self._size(region)) for region in pending
+        ]
+        return RegionTasks(graph, pending, tasks)
+
+    def _is_kept(self, region: Region) -> bool:
+        return checkpoint_name(region) in self._checkpoints
+
+    def _size(self, region: Region) -> int:
+        return self._job.call.area.part(region["y"], region["x"]).size
+
+    def _graph(self, progress: Progress, task_count: int) -> TaskGraph:
+        scheduler = self._workplace.scheduler
+        takes_turns = self._job.call.models.question.takes_turns
+        if not self._workplace.is_lazy:
+            scheduler = scheduler.for_models(takes_turns)
+        return TaskGraph(self.shipment, scheduler, progress, takes_turns or task_count == 1)
 
 
 def warn_of_unpredicted(maps: xr.Dataset) -> None:
-    """A blank cell passes for a hole in the rasters, so say when it is none."""
-    flags = maps["unpredicted"].data
-    if count := int(read_here(flags.sum())[0]):
+    """Count the blank cells that are no holes in the rasters, as they would pass for such."""
+    is_unpredicted = maps["unpredicted"].data
+    (count,) = read_here(is_unpredicted.sum())
+    if count:
         warn(
-            f"{count:,} of the map's {flags.size:,} cells are blank although the rasters give all "
-            "their inputs, as a model has no finite prediction there. The variable `unpredicted` "
-            "marks them. Look for values that the store's points lack, such as a new class or a "
-            "negative number under a logarithm."
+            f"{int(count):,} of the map's {is_unpredicted.size:,} cells are blank although the "
+            "rasters give all their inputs, as a model refuses them or has no finite prediction "
+            "there. The variable `unpredicted` marks them. Look for values that the store's points "
+            "lack, such as a new class or a negative number under a logarithm."
         )

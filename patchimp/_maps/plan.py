@@ -1,6 +1,6 @@
-"""Check a call for a map and turn it into a job, before any tile is read."""
+"""Check a call for a map, before any tile is read."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -9,12 +9,15 @@ from dask.utils import format_bytes
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import Rows, select_rows
+from patchimp._core.streams import Stream, generator
+from patchimp._engine.schema import Schema
 from patchimp._inputs.covers import covering_parts, narrowed
 from patchimp._inputs.parts import Part
+from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
-from patchimp._maps.explainer import Explainer
-from patchimp._maps.job import MapJob
+from patchimp._maps.models import MappedModels
+from patchimp._maps.tiles import cell_variables
 from patchimp._methods import Shapley
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.study import Study
@@ -26,6 +29,34 @@ from patchimp._store.layout import MAIN_ARRAY
 BACKGROUND_POINTS = 4096  # by default; their mean is then within about 2% of a standard deviation
 _BACKGROUND_BYTES = 256 << 20
 _MOST_BACKGROUND_BYTES = 2 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class MapCall:
+    """A call for a map that has been checked. `job.prepare_map` turns it into a job."""
+
+    method: Shapley  # as the user gave it
+    models: MappedModels
+    covariates: Covariates
+    area: Area
+    points: Pool  # of the background
+
+    @property
+    def schema(self) -> Schema:
+        """The variables that have a value in each cell."""
+        question = self.models.question
+        sizes = {"feature": len(question.names), "y": len(self.area.rows), "x": len(self.area.cols)}
+        sizes |= dict.fromkeys(question.by_output, question.width)
+        variables = cell_variables(question)
+        return Schema(variables, sizes, large=list(variables))
+
+    def settings(self) -> dict[str, object]:
+        """Return what was asked for, as plain values."""
+        constants, time = self.covariates.constants, self.covariates.time
+        return self.models.question.settings() | {
+            "constants": {name: str(column[0]) for name, column in constants.items()},
+            "time": None if time is None else str(time),
+        }
 
 
 def plan_map(
@@ -41,7 +72,7 @@ def plan_map(
     step: int = 1,
     accelerate: bool = True,
     **options: Any,
-) -> MapJob:
+) -> MapCall:
     if not isinstance(method, Shapley):
         raise PatchimpError(
             f"A map shows Shapley values, so `method` must be Shapley(), not {method!r:.80}. To "
@@ -72,8 +103,12 @@ def plan_map(
     area = Area.of(covariates.from_rasters[0].layers.stack, bounds, step)
 
     question = cast(Attribution, method.question(study))
-    explainer = Explainer(question, covariates.background, question.labels[study.points])
-    return MapJob(question, covariates, explainer, area)
+    labels = study.labels[study.points]
+    points = Pool.alone(covariates.background, labels, labels)
+    mapped_models = MappedModels(
+        question, question.runners, study.ensemble_weights, row_bytes(points.values)
+    )
+    return MapCall(method, mapped_models, covariates, area, points)
 
 
 def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
@@ -81,7 +116,9 @@ def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
     arrays = [own for own in store.data_vars.values() if own.dims[:1] == ("point",)]
     fitting = _BACKGROUND_BYTES * len(labels) // (sum(own.nbytes for own in arrays) or 1)
     count = int(np.clip(fitting, BACKGROUND_POINTS // 16, BACKGROUND_POINTS))
-    return np.isin(labels, np.random.default_rng([seed, 6]).permutation(np.sort(labels))[:count])
+    return np.isin(
+        labels, generator(seed, Stream.MAP_BACKGROUND).permutation(np.sort(labels))[:count]
+    )
 
 
 def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:

@@ -11,7 +11,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
-from patchimp._maps import explainer, job
+from patchimp._maps import job, models
 from tests.maps.support import CONTINUOUS, at_points, corner, entangled
 
 TABLE = pi.Inputs([1], channels=CONTINUOUS, layout="table")
@@ -72,17 +72,20 @@ def test_models_are_averaged_and_values_add_up_in_their_space(land, store):
     def ndvi(x):
         return x[:, 4, 2, 2]
 
-    models = [pi.Model(own, transform="log") for own in (lambda x: entangled(x) / 20, ndvi)]
+    members = [pi.Model(f, transform="log") for f in (lambda x: entangled(x) / 20, ndvi)]
     one, other, both = (
         pi.map_attribution(own, store, land.rasters, bounds=corner(store))
-        for own in (*models, models)
+        for own in (*members, members)
     )
-    np.testing.assert_allclose(both["prediction"], (one + other)["prediction"] / 2, 1e-5)
+    predictions = [one["prediction"], other["prediction"]]
+    np.testing.assert_allclose(both["prediction"], np.mean(predictions, axis=0), 1e-5)
+    np.testing.assert_allclose(both["prediction_sd"], np.std(predictions, 0, ddof=1), atol=1e-6)
+    assert "prediction_sd" not in one
     in_their_space = (np.log(one["prediction"]) + np.log(other["prediction"])) / 2
     total = both["attribution"].sum("feature") + both["mean_prediction"]
     np.testing.assert_allclose(total, in_their_space, atol=1e-5)
     with pytest.raises(pi.PatchimpError, match=r"'log', 'none'.*Map them apart"):
-        pi.map_attribution([models[0], ndvi], store, land.rasters)
+        pi.map_attribution([members[0], ndvi], store, land.rasters)
     percent = pi.Model(lambda x: 100 * ndvi(x), transform=(lambda y: 100 * y, lambda z: z / 100))
     with pytest.raises(pi.PatchimpError, match="different scales"):
         pi.map_attribution(
@@ -97,7 +100,7 @@ def test_tiles_batches_bounds_and_steps_change_nothing(land, store, monkeypatch)
     whole = mapped(bounds=corner(store, 40))
     xr.testing.assert_equal(mapped(bounds=corner(store, 40), compute=False).compute(), whole)
     monkeypatch.setattr(job, "_TILE_BYTES", 4 * 7 * 45)
-    monkeypatch.setattr(explainer, "BATCH_BYTES", 800 * 17)
+    monkeypatch.setattr(models, "BATCH_BYTES", 800 * 17)
     for part in (mapped(bounds=corner(store, 22)), mapped(bounds=corner(store, 40), step=3)):
         assert part.sizes["x"] > 10
         xr.testing.assert_allclose(part, whole.sel(x=part["x"], y=part["y"]), atol=1e-6)

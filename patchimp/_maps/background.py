@@ -1,0 +1,159 @@
+"""Attribute any cells against a background, by way of a few donors that stand for it.
+
+A cell's value is the mean over the donors of Δ(cell, donor) + φ(donor), where Δ are the shares of
+a pair and φ a point's own Shapley values. Shares change sign when a pair changes places, so the
+donors' mean φ is minus the background's mean share against them. That is one *offset* for each
+unit, found once from every background point.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from patchimp._core.arrays import even_slices
+from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.streams import Stream, generator
+from patchimp._inputs.parts import Part
+from patchimp._inputs.pool import Pool
+from patchimp._maps.models import MappedModels
+from patchimp._maps.spanning import distances, spanning, traits
+from patchimp._maps.tasks import ModelTasks
+from patchimp._methods.shapley.gradients import warn_of_gaps
+from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
+from patchimp._routes.validity import check_valid
+
+_MOST_CANDIDATES = 1024  # for the donors
+_MOST_ROWS_IN_A_TASK = 256
+_PILOT_ROWS = 64
+_PILOT_DRAWS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class SharedDonors:
+    """The `Attributor` for any model: every cell meets the same few donors."""
+
+    donors: Pool
+    orders: np.ndarray  # (donor, unit)
+    offsets: np.ndarray | float = 0.0  # (unit, 1, output): the donors' own mean values
+
+    @property
+    def draws(self) -> int:
+        return len(self.orders)
+
+    def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        return models.mean(self.shares(models, pool)) + self.offsets
+
+    def shares(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return the (model, unit, row, output) mean shares of some rows against the donors."""
+        donor_of_draw = np.arange(self.draws)[:, None].repeat(len(pool.rows), axis=1)
+        pairs = pool.donated_by(self.donors.values, donor_of_draw)
+        return models.shares_by_model(pairs, self.orders)
+
+
+class Solution(NamedTuple):
+    """A way to attribute cells, and what it makes of the background."""
+
+    attributor: SharedDonors
+    values: np.ndarray  # (unit, point, output), with a mean of 0 over the points
+    totals: np.ndarray  # (model, point, output): the shares against the donors, summed over units
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    """The points that every cell is compared with."""
+
+    points: Pool
+    outputs: np.ndarray  # (model, point, output): each model's own predictions
+    mean_prediction: np.ndarray  # (output,), on the scale of the attributions
+    candidates: Pool  # the points among which the donors are chosen
+    distances: np.ndarray  # (candidate, candidate), mostly along the units that matter
+
+    @classmethod
+    def of(cls, points: Pool, covers: Mapping[str, Part], tasks: ModelTasks) -> "Background":
+        """Predict the points, and find how unlike each other the candidates are."""
+        models, question = tasks.models, tasks.models.question
+        pools = in_batches(points, models.batch_rows(draws=1))
+        outputs = np.hstack(tasks.on_pools("Background", MappedModels.outputs, pools))
+        for bound, of_model in zip(question.models, outputs, strict=True):
+            check_valid(bound.outputs, of_model[None], points.labels)
+        _check_one_scale(models, outputs)
+        mean_prediction = models.combine(outputs).on_scale.mean(axis=0)
+
+        by_label = np.argsort(points.labels)  # so that the store's order does not matter
+        shuffled = generator(question.method.seed, Stream.MAP_CANDIDATES).permutation(by_label)
+        candidates = points.subset(shuffled[:_MOST_CANDIDATES])
+        traits_of_units = traits(candidates.values, covers, question.units)
+        apart = distances(traits_of_units, _rough_importance(candidates, tasks))
+        return cls(points, outputs, mean_prediction, candidates, apart)
+
+    def solve(self, draws: int, tasks: ModelTasks) -> Solution:
+        """Choose so many donors, and find their offsets from the shares of all the points."""
+        models = tasks.models
+        chosen = spanning(self.distances, draws, models.question.method.seed)
+        donors = SharedDonors(rows_of(self.candidates, chosen), models.orders(len(chosen)))
+        pools = in_batches(self.points, models.batch_rows(draws))
+        answers = tasks.on_pools(f"Background, {len(chosen)} draws", _mean_shares, pools, donors)
+        shares = np.hstack([by_unit for by_unit, _ in answers])
+        totals = np.hstack([by_model for _, by_model in answers])
+        offsets = -shares.mean(axis=1, keepdims=True)
+        return Solution(replace(donors, offsets=offsets), shares + offsets, totals)
+
+    def warn_of_gaps(self, solution: Solution, models: MappedModels) -> None:
+        """Warn if shares that come from gradients do not add up to the points' predictions."""
+        gaps = self.outputs - solution.totals
+        gaps -= gaps.mean(axis=1, keepdims=True)
+        warn_of_gaps([bound.name for bound in models.question.models], gaps, self.outputs)
+
+
+def rows_of(pool: Pool, rows: np.ndarray | slice) -> Pool:
+    """Return some rows of a pool that has no donors. A row may be taken more than once."""
+    values = {source: array[rows] for source, array in pool.values.items()}
+    return Pool.alone(values, pool.rows[rows], pool.labels[rows])
+
+
+def in_batches(pool: Pool, batch_rows: int) -> list[Pool]:
+    """Cut a pool that has no donors into one pool for each task."""
+    most_rows = min(batch_rows, _MOST_ROWS_IN_A_TASK)
+    return [rows_of(pool, rows) for rows in even_slices(len(pool.rows), most_rows)]
+
+
+def _mean_shares(
+    models: MappedModels, pool: Pool, donors: SharedDonors
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return some points' (unit, row, output) shares, and their (model, row, output) totals."""
+    shares = donors.shares(models, pool)
+    return models.mean(shares), shares.sum(axis=1)
+
+
+def _rough_importance(candidates: Pool, tasks: ModelTasks) -> np.ndarray:
+    """Return how much each unit matters, from 0.01 to about 1, judged by a few pairs."""
+    pilot = rows_of(candidates, slice(_PILOT_ROWS))
+    batches = in_batches(pilot, tasks.models.batch_rows(_PILOT_DRAWS))
+    pools = [Pool.among(batch.values, batch.rows, batch.labels, _PILOT_DRAWS) for batch in batches]
+    squares = np.sum(tasks.on_pools("Choosing donors", _squared_shares, pools), axis=0)
+    # Rounded, so that another machine's rounding does not choose other donors.
+    return np.round(np.sqrt(squares / (squares.max() or 1)), 2) + 0.01
+
+
+def _squared_shares(models: MappedModels, pool: Pool) -> np.ndarray:
+    """Return each unit's sum of squared shares, over the models and a pool's pairs."""
+    question, orders = models.question, models.orders(_PILOT_DRAWS)
+    squares = np.zeros(len(question.units))
+    for model in range(len(question.models)):
+        shares = question.pair_shares(model, pool, orders)  # (draw, unit, row, output)
+        squares += np.square(shares, dtype=float).sum(axis=(0, 2, 3))
+    return squares
+
+
+def _check_one_scale(models: MappedModels, outputs: np.ndarray) -> None:
+    """Refuse models whose (model, point, output) predictions are plainly in different units."""
+    bound_models = models.question.models
+    may_differ = bound_models[0].scale.name in ANY_SCALE
+    if may_differ and on_unlike_scales(outputs, models.weights or 1):
+        raise PatchimpError(
+            f"The outputs of {listing(bound.name for bound in bound_models)} are on different "
+            "scales, so their mean would follow only the widest. Map them apart, or put their "
+            "outputs on one scale."
+        )

@@ -1,0 +1,88 @@
+"""A map's models, taken as one: their mean prediction, and their mean shares of any pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from patchimp._core.budgets import BATCH_BYTES
+from patchimp._inputs.pool import Pool
+from patchimp._methods.shapley.attribution import Attribution
+from patchimp._methods.shapley.pairs import feature_orders
+from patchimp._report.ensembles import mean_of_models
+from patchimp._routes.runner import Runner
+
+
+class MeanPrediction(NamedTuple):
+    """What the models predict together. Each array is (row, output), and NaN where any fails."""
+
+    in_units: np.ndarray  # of the target, or as a probability
+    sd: np.ndarray  # between the models, in the same units; 0 for one model
+    on_scale: np.ndarray  # on the scale of the attributions
+
+
+@dataclass(frozen=True, eq=False)
+class MappedModels:
+    question: Attribution
+    runners: Sequence[Runner]
+    weights: Sequence[float] | None  # of each model in the mean; None if they are equal
+    row_bytes: int  # of all that they read at one cell
+
+    def check_here(self) -> None:
+        """Refuse a worker on which a model predicts other values than it did for the client."""
+        for runner in self.runners:
+            runner.check_same_here()
+
+    def orders(self, draws: int) -> np.ndarray:
+        """Return the (draw, unit) order in which each draw's walks take the units."""
+        units = self.question.units
+        by_name = np.argsort([unit.name for unit in units])
+        return by_name[feature_orders(len(units), draws, self.question.method.seed)]
+
+    def predictions_for_a_row(self, draws: int) -> int:
+        """Return how many predictions each model makes to explain one row with so many donors."""
+        return self.question.predictions // self.question.draws * draws
+
+    def batch_rows(self, draws: int) -> int:
+        """Return how many rows can be explained at once, with so many donors each."""
+        walk_bytes = 8 * self.predictions_for_a_row(draws) * self.question.width
+        return max(BATCH_BYTES // max(self.row_bytes, walk_bytes), 1)
+
+    def outputs(self, pool: Pool) -> np.ndarray:
+        """Return each model's own predictions for a pool's rows, as (model, row, output)."""
+        return np.array([bound.predict_unswapped(pool) for bound in self.question.models], float)
+
+    def combine(self, outputs: np.ndarray) -> MeanPrediction:
+        """Put the models' (model, row, output) predictions together."""
+        outputs = np.where(np.isinf(outputs), np.nan, outputs)  # or a model's `clip` would hide it
+        are_rivals = self.question.targets.kind == "multiclass"
+        in_units = np.empty_like(outputs)
+        for model, bound in enumerate(self.question.models):
+            in_units[model] = bound.scale.to_units(outputs[model], are_rivals)
+        in_units[:, ~np.isfinite(in_units).all(axis=(0, 2))] = np.nan
+        mean = self.mean(in_units)
+        return MeanPrediction(mean, self._sd(in_units - mean), self.mean(outputs))
+
+    def shares_by_model(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        """Return the (model, unit, row, output) shares of a pool's rows, averaged over donors."""
+        models = range(len(self.question.models))
+        by_draw = (self.question.pair_shares(model, pool, orders) for model in models)
+        return np.array([shares.mean(axis=0, dtype=float) for shares in by_draw])
+
+    def shares_by_draw(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        """Return the (draw, unit, row, output) shares of a pool's pairs, averaged over models."""
+        models = range(len(self.question.models))
+        by_model = (self.question.pair_shares(model, pool, orders) for model in models)
+        return mean_of_models(by_model, self.weights)
+
+    def mean(self, by_model: np.ndarray) -> np.ndarray:
+        """Average (model, ...) values over the models."""
+        return mean_of_models(by_model, self.weights)
+
+    def _sd(self, deviations: np.ndarray) -> np.ndarray:
+        """Return the sample standard deviation, from (model, ...) distances to the models' mean."""
+        weights = np.array(self.weights or [1.0] * len(deviations))
+        shares = weights / weights.sum()
+        freedom = 1 - np.sum(shares**2)  # which is (n - 1) / n for equal weights
+        return np.sqrt(self.mean(deviations**2) / (freedom or 1))

@@ -1,0 +1,155 @@
+"""Find the cells that a model refuses by raising an error, and do the work for all the others.
+
+An error does not say which rows of a batch caused it, so the batch is halved until they stand
+alone. That would take two calls for each refused row. So the value that caused a refusal is looked
+for, and the rows that have the same value in the same place are passed over without a call.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from patchimp._engine.monitor import Stopped
+from patchimp._inputs.pool import Pool
+
+logger = logging.getLogger("patchimp")
+
+_MOST_VAIN_SEARCHES = 4  # in a row, after which refused rows are taken to have nothing in common
+
+
+class Accepted(NamedTuple):
+    """Some rows of a pool that were not refused."""
+
+    rows: np.ndarray  # their positions in the pool
+    values: np.ndarray  # what the work gave for them, as (..., row, output)
+
+
+class _Place(NamedTuple):
+    """Where one value of a row is."""
+
+    source: str  # the name of an array or a column
+    position: int  # in an array's flattened (channel, row, col); 0 in a column
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """Does some work on the rows of a pool that the models accept."""
+
+    work: Callable[[Pool], np.ndarray]
+    witness: Pool  # one row, which the work is known to accept
+
+    def fill(self, values: np.ndarray, pool: Pool) -> np.ndarray:
+        """Put the work's results into (..., row, output) values, except at refused rows."""
+        for accepted in self._accepted(pool):
+            values[..., accepted.rows, :] = accepted.values
+        return values
+
+    def _accepted(self, pool: Pool) -> Iterator[Accepted]:
+        all_rows = np.arange(len(pool.rows))
+        values = self._try(pool)
+        if values is not None:
+            yield Accepted(all_rows, values)
+            return
+        self._check_still_working()
+        is_refused = np.zeros(len(all_rows), bool)
+        vain_searches = 0
+        waiting = np.array_split(all_rows, 2)
+        while waiting:
+            rows = waiting.pop()
+            rows = rows[~is_refused[rows]]
+            if not len(rows):
+                continue
+            values = self._try(pool.subset(rows))
+            if values is not None:
+                yield Accepted(rows, values)
+            elif len(rows) > 1:
+                waiting += np.array_split(rows, 2)
+            elif vain_searches < _MOST_VAIN_SEARCHES and not len(pool.donors):
+                is_refused[rows] = True
+                alike = self._refused_alike(pool, int(rows[0]), ~is_refused)
+                is_refused[alike] = True
+                vain_searches = 0 if len(alike) else vain_searches + 1
+        self._check_still_working()
+
+    def _try(self, pool: Pool) -> np.ndarray | None:
+        """Return what the work gives for a pool, or None if a model refuses it."""
+        try:
+            return self.work(pool)
+        except (Stopped, MemoryError):
+            raise
+        except Exception as error:
+            logger.debug("A model refused %d cell(s) of a map: %r", len(pool.rows), error)
+            return None
+
+    def _check_still_working(self) -> None:
+        """Let the error through if a model has broken down, as when it has lost its server."""
+        self.work(self.witness)
+
+    def _refused_alike(self, pool: Pool, row: int, is_open: np.ndarray) -> np.ndarray:
+        """Return the other rows that have the value for which one row is refused.
+
+        ``is_open`` marks the rows that are not yet known to be refused.
+        """
+        no_rows = np.empty(0, np.intp)
+        culprit = self._culprit(pool, row)
+        if culprit is None:
+            return no_rows
+        codes, _ = pd.factorize(_values_at(pool, culprit))  # which gives missing values one code
+        alike = np.flatnonzero((codes == codes[row]) & is_open)
+        # The value may have been refused only for being out of place in the witness.
+        if len(alike) and self._try(pool.subset(alike[-1:])) is not None:
+            return no_rows
+        return alike
+
+    def _culprit(self, pool: Pool, row: int) -> _Place | None:
+        """Find a value of a refused row that is enough to have the witness refused too."""
+
+        def is_refused_with(places: Sequence[_Place]) -> bool:
+            return self._try(_grafted(self.witness, pool, row, places)) is None
+
+        suspects = _places_with_missing_first(pool, row)
+        if is_refused_with(suspects[:1]):
+            return suspects[0]
+        # With all of them the witness is the row itself, so the last needs no trial.
+        numbers = range(len(suspects) - 1)
+        first = bisect_left(numbers, True, key=lambda last: is_refused_with(suspects[: last + 1]))
+        return suspects[first] if is_refused_with([suspects[first]]) else None
+
+
+def _places_with_missing_first(pool: Pool, row: int) -> list[_Place]:
+    """List the places of all of a row's values, starting with those that are missing."""
+    missing: list[_Place] = []
+    present: list[_Place] = []
+    for source, array in pool.values.items():
+        is_missing = np.ravel(pd.isna(array[row : row + 1]))
+        missing += [_Place(source, position) for position in np.flatnonzero(is_missing).tolist()]
+        present += [_Place(source, position) for position in np.flatnonzero(~is_missing).tolist()]
+    return missing + present
+
+
+def _values_at(pool: Pool, place: _Place) -> pd.Series:
+    """Return every row's value in one place."""
+    array = pool.values[place.source]
+    if array.ndim == 1:
+        return pd.Series(array)
+    index = np.unravel_index(place.position, array.shape[1:])
+    return pd.Series(array[:, *index])
+
+
+def _grafted(witness: Pool, pool: Pool, row: int, places: Sequence[_Place]) -> Pool:
+    """Return the witness with the values that one row of a pool has in some places."""
+    values = dict(witness.values)
+    for source in {place.source for place in places}:
+        of_row = pool.values[source][row : row + 1]
+        if of_row.ndim == 1:
+            values[source] = of_row
+            continue
+        is_grafted = np.zeros(of_row.size, bool)
+        is_grafted[[place.position for place in places if place.source == source]] = True
+        values[source] = np.where(is_grafted.reshape(of_row.shape), of_row, values[source])
+    return replace(witness, values=values)

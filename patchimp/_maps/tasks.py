@@ -1,0 +1,56 @@
+"""Run the steps that come before a map's tiles as tasks: on a cluster, by its workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from patchimp._core.scheduler import Scheduler
+from patchimp._engine.graph import Progress, TaskGraph, delivered
+from patchimp._engine.shipment import Shipment
+from patchimp._inputs.pool import Pool, Tick
+from patchimp._maps.models import MappedModels
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class ModelTasks:
+    """Calls functions of the models wherever the models are to run."""
+
+    models: MappedModels
+    shipment: Shipment  # of the models
+    scheduler: Scheduler
+
+    def on_pools(
+        self, label: str, function: Callable[..., Value], pools: Sequence[Pool], *shared: object
+    ) -> list[Value]:
+        """Return ``function(models, pool, *shared)`` for each pool, under a progress bar."""
+        takes_turns = self.models.question.takes_turns
+        scheduler = self.scheduler.for_models(takes_turns)
+        may_run_alone = takes_turns or len(pools) == 1
+        graph = TaskGraph(self.shipment, scheduler, Progress(label, "points"), may_run_alone)
+        shared_task = graph.add_value(shared)
+        tasks = []
+        for pool in pools:
+            tasks.append(graph.add(on_pool, function, pool, shared_task, work=len(pool.rows)))
+        return graph.compute(tasks)
+
+
+def on_pool(
+    models: MappedModels,
+    tick: Tick,
+    function: Callable[..., Value],
+    pool: Pool,
+    shared: tuple[object, ...],
+) -> Value:
+    """Do one task. Its pool's tick moves no bar, but ends the task once the run has stopped."""
+    return function(models, pool.metered(lambda _: tick(0)), *shared)
+
+
+@contextmanager
+def model_tasks(models: MappedModels, scheduler: Scheduler) -> Iterator[ModelTasks]:
+    """Have any workers hold the models, for as long as there are tasks to give them."""
+    shipment = Shipment(models)
+    with delivered(shipment, scheduler):
+        yield ModelTasks(models, shipment, scheduler)

@@ -1,0 +1,144 @@
+"""The tasks of a map: each explains one tile's cells, and writes them as one region."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchimp._engine.checkpoint.run_files import RunFiles
+from patchimp._engine.job import Piece, RegionWriter
+from patchimp._engine.schema import Region, Schema
+from patchimp._inputs.pool import Pool, Tick
+from patchimp._maps.area import Area
+from patchimp._maps.covariates import CellBatch, Covariates
+from patchimp._maps.explainer import Attributor, Explainer
+from patchimp._methods.question import Variables
+from patchimp._methods.shapley.attribution import Attribution
+from patchimp._report.dominant import dominant_feature
+from patchimp._routes.rounding import agree, rounding
+
+
+def cell_variables(question: Attribution) -> Variables:
+    """Declare the variables that have a value in each cell. `CellMapper.values` gives them."""
+    by_output = (*question.by_output, "y", "x"), np.float32
+    by_feature = (*question.by_output, "feature", "y", "x"), np.float32
+    variables: Variables = {
+        "prediction": by_output,
+        "attribution": by_feature,
+        "dominant": by_output,
+        "unpredicted": (("y", "x"), bool),
+    }
+    if len(question.models) > 1:
+        variables["prediction_sd"] = by_output
+    if question.method.estimator == "gradients":
+        variables["attribution_gap"] = by_output
+    return variables
+
+
+@dataclass(frozen=True, eq=False)
+class CellMapper:
+    """Gives all of a map's variables at any cells."""
+
+    explainer: Explainer
+    attributor: Attributor
+    mean_prediction: np.ndarray  # (output,)
+
+    @property
+    def batch_rows(self) -> int:
+        return self.explainer.models.batch_rows(self.attributor.draws)
+
+    def values(self, batch: CellBatch, pool: Pool) -> dict[str, np.ndarray]:
+        """Return the variables at a batch of cells, with the cells in place of y and x.
+
+        Any that the map has not declared are dropped.
+        """
+        prediction, of_units = self.explainer.explain(pool, self.attributor)
+        gap = prediction.on_scale - self.mean_prediction - of_units.sum(axis=0)
+        feature_count = len(self.explainer.models.question.names)
+        attribution = np.moveaxis(of_units[:feature_count], 2, 0).astype(np.float32)
+        return {
+            "prediction": prediction.in_units.T,
+            "prediction_sd": prediction.sd.T,
+            "attribution": attribution,
+            "attribution_gap": gap.T,
+            "dominant": dominant_feature(attribution, axis=1),
+            "unpredicted": np.isnan(prediction.in_units[:, 0]) & batch.is_whole,
+        }
+
+
+@dataclass(frozen=True)
+class TileWork:
+    """All that a tile's task needs."""
+
+    covariates: Covariates
+    mapper: CellMapper
+    area: Area
+    schema: Schema
+    writer: RegionWriter
+    files: RunFiles | None
+
+    def check_here(self) -> None:
+        self.mapper.explainer.models.check_here()
+        if self.files is not None:
+            self.files.check_visible()
+
+    def map_tile(self, tick: Tick, region: Region) -> Piece:
+        """Explain one tile's cells, and write them as one region."""
+        tile_values = {name: self._blank(name, region) for name in self.schema.variables}
+        for batch, pool in self._batches(tick, region):
+            batch_values = self.mapper.values(batch, pool)
+            for name, of_tile in tile_values.items():
+                of_tile[..., batch.cells] = batch_values[name].reshape(*of_tile.shape[:-1], -1)
+        not_kept = self.writer.put(region, self.schema.shaped(region, tile_values))
+        if self.files is not None:
+            self.files.write_checkpoint(checkpoint_name(region), b"")
+        return Piece(not_kept)
+
+    def repeats_kept_tile(self, tick: Tick, region: Region) -> bool:
+        """Return whether the models still predict what an earlier attempt wrote for a tile."""
+        assert self.files is not None
+        explainer = self.mapper.explainer
+        on_disk = self.files.read_chunk("prediction", self.schema.index("prediction", region))
+        kept = on_disk.reshape(explainer.models.question.width, -1).T  # (cell, output)
+        predicted = np.full(kept.shape, np.nan, np.float32)
+        for batch, pool in self._batches(tick, region):
+            in_units = explainer.predict(pool).in_units
+            # A cell that has a prediction is still blank if it cannot be attributed.
+            was_blank = np.isnan(kept[batch.cells, 0])
+            to_attribute = was_blank & ~np.isnan(in_units[:, 0])
+            if to_attribute.any():
+                attribution = explainer.attribute(pool, self.mapper.attributor, to_attribute)
+                in_units[was_blank & np.isnan(attribution[0, :, 0])] = np.nan
+            predicted[batch.cells] = in_units
+        return self._agree(predicted, kept)
+
+    def _agree(self, predicted: np.ndarray, kept: np.ndarray) -> bool:
+        """Return whether (cell, output) predictions have the same blanks, and else agree."""
+        if not np.array_equal(np.isnan(predicted), np.isnan(kept)):
+            return False
+        has_value = np.isfinite(kept).all(axis=1)
+        runners = self.mapper.explainer.models.runners
+        in_units = [runner.bound.scale.to_units(runner.reference) for runner in runners]
+        seen = np.concatenate([kept[has_value], *in_units])
+        tolerance = rounding(seen, max(runner.bound.rounding_share for runner in runners))
+        return agree(predicted[has_value], kept[has_value], tolerance)
+
+    def _batches(self, tick: Tick, region: Region) -> Iterator[tuple[CellBatch, Pool]]:
+        """Read a tile, and yield each batch that has any cells to predict, with its pool."""
+        tile = self.area.part(region["y"], region["x"])
+        for batch in self.covariates.batches(tile, self.mapper.batch_rows):
+            if len(batch.cells):
+                pool = Pool.alone(batch.values, batch.cells, batch.cells)
+                yield batch, pool.metered(lambda _: tick(0))
+            tick(batch.covered)
+
+    def _blank(self, name: str, region: Region) -> np.ndarray:
+        """Return a variable's (..., cell) values for a tile in which no cell is mapped."""
+        *leading, height, width = self.schema.shape(name, region)
+        dtype = self.schema.dtype(name)
+        return np.full((*leading, height * width), np.nan if dtype.kind == "f" else 0, dtype)
+
+
+def checkpoint_name(region: Region) -> str:
+    """Name the empty checkpoint that says that a tile has been written."""
+    return f"{region['y'].start}-{region['x'].start}"
