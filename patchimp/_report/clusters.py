@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import coordinates, point_arrays, table_columns
+from patchimp._core.compact_groups import compact_groups
 from patchimp._core.errors import PatchimpError, unknown, warn
 from patchimp._core.ground import ground_xy, metres
 from patchimp._core.strata import Within, check_within, locations, strata
@@ -16,7 +17,6 @@ from patchimp._report.points import point_labels
 
 _ENOUGH_CLUSTERS = 20
 _FINE_COUNT, _COARSE_COUNT = 20, 10  # of the spatial clusters that "auto" tries
-_K_MEANS_STEPS = 10
 _SINGLE_POINTS = "single points"
 
 
@@ -118,35 +118,6 @@ def in_words(used: Sequence[Sequence[Clustering]]) -> str:
         return finest_name
     *finer, coarsest = [finest_name, *map(str, sorted(counts, reverse=True))]
     return f"the widest of {', '.join(finer)} and {coarsest} spatial clusters"
-
-
-def compact_groups(xy: np.ndarray, count: int) -> np.ndarray:
-    """Divide distinct (location, 2) places into compact groups, and return the group of each.
-
-    Splits into equal shares give the first centres, and a few steps of k-means round them off.
-    """
-    from scipy.cluster.vq import vq
-
-    xy = xy - xy.mean(axis=0)
-    centres = np.array(_centres_of_equal_shares(xy, count))
-    for _ in range(_K_MEANS_STEPS):
-        groups, _ = vq(xy, centres, check_finite=False)
-        sizes = np.bincount(groups, minlength=count)[:, None]
-        sums = np.column_stack([np.bincount(groups, along_axis, count) for along_axis in xy.T])
-        np.divide(sums, sizes, out=centres, where=sizes > 0)
-    return groups
-
-
-def _centres_of_equal_shares(xy: np.ndarray, count: int) -> list[np.ndarray]:
-    """Split places across their longer side until there are ``count`` parts; return the means."""
-    if count == 1:
-        return [xy.mean(axis=0)]
-    longer_axis = np.ptp(xy, axis=0).argmax()
-    in_order = xy[np.argsort(xy[:, longer_axis], kind="stable")]
-    count_before = count // 2
-    cut = len(xy) * count_before // count
-    before = _centres_of_equal_shares(in_order[:cut], count_before)
-    return before + _centres_of_equal_shares(in_order[cut:], count - count_before)
 
 
 def too_few(

@@ -8,7 +8,7 @@ from scipy import stats
 
 import patchimp as pi
 from benchmarks import coverage
-from patchimp._report.clusters import compact_groups
+from patchimp._core.compact_groups import compact_groups
 from tests.report.conftest import binary, linear, make_table
 from tests.report.test_intervals import margin
 
