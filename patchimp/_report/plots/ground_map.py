@@ -109,7 +109,9 @@ class GroundMap:
         """Which of the layers is largest at each place."""
         is_new, ax = ax is None, self._frame.axes(ax, note + self._key())
         marks, means = self._marks(ax)
-        inks, entries = dominant_colours(dominant_feature(means, axis=1).astype(int), names)
+        inks, entries = dominant_colours(
+            np.nan_to_num(dominant_feature(means, axis=1)).astype(int), names
+        )
         marks.set_facecolor(inks)
         canvas.add_dominant_legend(ax, entries, widen=is_new)
         return ax
