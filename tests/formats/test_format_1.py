@@ -1,4 +1,4 @@
-"""Files of each released format, made from synthetic data, open whole in every later release."""
+"""Files of format 1, which release 0.1 made from synthetic data, open whole."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,7 @@ import xarray as xr
 
 import patchimp as pi
 
-ARCHIVES = sorted((Path(__file__).parent / "formats").glob("*.zip"))
+ARCHIVE = Path(__file__).parent / "1.zip"
 ROWS, COLS = np.divmod(np.arange(24), 6)
 
 
@@ -40,9 +40,9 @@ def measured(store, inputs, **options):
     return pi.permutation_importance(model, store, draws=2, **options)
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: f"format {archive.stem}")
-def folder(request, tmp_path):
-    shutil.unpack_archive(request.param, tmp_path)
+@pytest.fixture
+def folder(tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
     return tmp_path
 
 
