@@ -16,6 +16,7 @@ nav:
       - Bring your model:
           - tables.md
           - networks.md
+          - r.md
           - models.md
       - Ask other questions:
           - Conditional: conditional.md

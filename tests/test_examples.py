@@ -11,6 +11,7 @@ import patchimp as pi
 from docs.draw import FENCE, PAGES, ROOT, run
 
 RUNNABLE = [page for page in PAGES if re.search("^```(python|console)", page.read_text(), re.M)]
+RUNNABLE.remove(ROOT / "docs/r.md")  # it needs R, and test_r.py runs it
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

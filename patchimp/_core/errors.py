@@ -85,7 +85,12 @@ def checks_options(function: Callable[_Parameters, _Returned]) -> Callable[_Para
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
-    """Return the argument called ``name`` as an int, if it is a whole number within the bounds."""
+    """Return the argument called ``name`` as an int, if it is a whole number within the bounds.
+
+    10.0 serves for 10, as R passes every number so.
+    """
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if number >= least and (most is None or number <= most):

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from patchimp._core.columns import as_series, column
 from patchimp._core.errors import PatchimpError, listing, unknown, warn
+from patchimp._core.reticulate import is_called_from_r
 
 # A mapping from columns to the values wanted in them, a mask, positions or a pandas index.
 Rows: TypeAlias = Mapping[str, Any] | ArrayLike
@@ -138,6 +139,12 @@ def _positions_of_labels(index: pd.Index, labels: pd.Index, argument: str) -> np
 
 def _checked_positions(store: xr.Dataset, rows: ArrayLike, argument: str) -> np.ndarray:
     """Return the user's integers as positions, unless they could mean something else."""
+    if is_called_from_r():
+        raise PatchimpError(
+            f"From R, `{argument}` must be a logical vector with no NA, or a list such as "
+            "list(fold = c(1, 2)). Row numbers would be off by one, as R counts from 1 and Python "
+            "from 0. Convert them with seq_len(n) %in% numbers."
+        )
     point_count = store.sizes["point"]
     positions = np.asarray(rows)
     if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):

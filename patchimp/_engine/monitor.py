@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import dask.system
 
+from patchimp._core.reticulate import is_called_from_r
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -30,7 +32,8 @@ class ClientHint:
         self._work_done = 0
         self._start = time.monotonic()
         self._cpu_start = time.process_time()
-        self._is_settled = dask.system.CPU_COUNT == 1
+        # An R function cannot be sent to workers.
+        self._is_settled = dask.system.CPU_COUNT == 1 or is_called_from_r()
 
     def count(self, work: int) -> None:
         """Count some work as done, and give the hint if it is due."""

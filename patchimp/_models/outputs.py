@@ -90,9 +90,17 @@ class Outputs:
         """Split a raw output into the heads that are to be scored, in order."""
         if isinstance(raw, pd.DataFrame) and set(self.targets) <= set(raw.columns):
             return [raw[target] for target in self.targets]
+        if isinstance(raw, pd.DataFrame) and self._are_class_names(list(raw.columns)):
+            return [raw[self._column_labels(self.classes[0])]]
         if isinstance(raw, Mapping):
             return self._named_heads(raw, row_count)
         return list(raw) if is_list_of_heads(raw, row_count) else [raw]
+
+    def _are_class_names(self, column_names: Sequence[object]) -> bool:
+        """Tell whether columns are named for the classes. Numbers may be mere positions."""
+        if len(self.targets) != 1 or not all(isinstance(name, str) for name in column_names):
+            return False
+        return set(column_names) == set(self._column_labels(self.classes[0]))
 
     def _named_heads(self, heads: Mapping[object, RawOutput], row_count: int) -> list[RawOutput]:
         """Order named heads by the targets or classes that they are named for, in any case."""

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.reticulate import is_called_from_r
 from patchimp._models.adapters.base import Label, RawOutput
 from patchimp._models.adapters.tensors import map_arrays
 
@@ -34,6 +35,11 @@ def _position_or_name(choice: object, whole_output: object) -> int | str:
     """Return one entry of the user's ``output`` as Python's own int or str."""
     if isinstance(choice, str):
         return str(choice)
+    if is_called_from_r():
+        raise PatchimpError(
+            "From R, `output` cannot be a position, as R counts from 1 and Python from 0. Pick "
+            "the column in your own function, as in predict(model, x)[, 2]."
+        )
     if isinstance(choice, Integral) and not isinstance(choice, bool):
         return int(choice)
     raise _invalid_output(whole_output)

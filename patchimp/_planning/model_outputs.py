@@ -1,11 +1,12 @@
 """How a model's output is to be read: what is picked from it, its classes and its space."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from patchimp._core.reticulate import is_called_from_r
 from patchimp._inputs.bound import BoundInputs
 from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import Adapter
@@ -18,7 +19,11 @@ from patchimp._routes.trial import raw_sample_output
 
 
 def declared_outputs(
-    name: str, model: Model, adapter: Adapter, inputs: BoundInputs, has_target: bool
+    name: str,
+    model: Model,
+    adapter: Adapter,
+    inputs: BoundInputs,
+    target_columns: Mapping[str, pd.Series],
 ) -> Outputs:
     """Collect what one model says of its output, before the targets of the run are known."""
     picker = None
@@ -26,13 +31,25 @@ def declared_outputs(
         picker = Picker(name, model.output, adapter.classes(), inputs.layout == "channels_last")
         # A lone column is read as the last class, so picking the first would turn the skill over.
         # Both columns together score the same as either, so both are kept.
-        if has_target and model.classes is None and picker.picks_one_of_two_classes():
+        if target_columns and model.classes is None and picker.picks_one_of_two_classes():
             picker = None
     classes = model.classes
     if classes is None and picker is None:
         classes = adapter.classes()
+    if classes is None and is_called_from_r():
+        classes = _factor_levels(target_columns)
     class_labels = None if classes is None else pd.Index(classes).tolist()
     return Outputs(name, Scale(model.transform, model.clip), picker, class_labels)
+
+
+def _factor_levels(target_columns: Mapping[str, pd.Series]) -> list[str] | None:
+    """Return the levels of a lone target that is a factor, in the order of R's models."""
+    if len(target_columns) != 1:
+        return None
+    (column,) = target_columns.values()
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return None
+    return column.cat.remove_unused_categories().cat.categories.tolist()
 
 
 def find_targets(

@@ -54,7 +54,7 @@ class CallOptions:
                 f"`accelerate` must be True, False or 'always', not {self.accelerate!r}."
             )
         if self.batch_size is not None:
-            whole_number("batch_size", self.batch_size)
+            object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size))
 
 
 def make_job(
@@ -157,7 +157,7 @@ def _bind(
             name=name,
             adapter=adapter,
             inputs=inputs[number],
-            outputs=declared_outputs(name, model, adapter, inputs[number], bool(columns)),
+            outputs=declared_outputs(name, model, adapter, inputs[number], columns),
             rows=rows[number],
             sample=samples[number],
             batch_size=options.batch_size,

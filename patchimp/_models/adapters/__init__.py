@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.reticulate import is_called_from_r
 from patchimp._models.adapters.base import Adapter, Predictor
 from patchimp._models.adapters.estimator import EstimatorAdapter
 from patchimp._models.adapters.pygam import PyGAMAdapter
@@ -53,6 +54,11 @@ def _adapter_class(predictor: Predictor) -> type[Adapter]:
         return EstimatorAdapter
     if callable(predictor):
         return Adapter
+    if is_called_from_r():
+        raise PatchimpError(
+            "An R model cannot be passed as it is. Pass a function that predicts with it, such as "
+            "function(x) predict(model, x)."
+        )
     raise PatchimpError(
         f"Cannot predict with {predictor!r:.80}. Pass a function, a PyTorch or Keras model, an "
         ".onnx file, or a fitted model that has `predict_proba` or `predict`."
