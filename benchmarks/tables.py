@@ -196,11 +196,12 @@ def quantile_forest(scale):
 
 
 def formula(scale):
-    """It has no shortcut and holds the GIL, so its peer is a loop in one process."""
+    """It has no shortcut and holds the GIL, so it runs under a `Client`, whose start is timed too."""
     import statsmodels.formula.api as smf
+    from dask.distributed import Client
 
     names = [f"v{number}" for number in range(17)]
-    values, target = sample(round(60_000 * scale), len(names), "rmse", seed=1)
+    values, target = sample(round(150_000 * scale), len(names), "rmse", seed=1)
     table = pd.DataFrame(values, columns=names)
     terms = " + ".join(f"bs({name}, df=5, lower_bound=-9, upper_bound=9)" for name in names)
     trained = table[:TRAINING_ROWS] + 1e-3  # so that they are not the scored rows
@@ -211,13 +212,21 @@ def formula(scale):
 
     def loop(donors):
         baseline = rmse(table)
-        swapped = (table.assign(**{n: table[n].to_numpy()[own]}) for n in names for own in donors)
-        return [rmse(rows) - baseline for rows in swapped]
+        rises = []
+        for name in names:
+            for donors_of_draw in donors:
+                swapped = table.assign(**{name: table[name].to_numpy()[donors_of_draw]})
+                rises.append(rmse(swapped) - baseline)
+        return rises
+
+    def under_a_client():
+        with Client(n_workers=CORES, threads_per_worker=1, dashboard_address=None):
+            return pi.importance(model, table, target=target)
 
     import_everything()
-    seconds, result = timed(lambda: pi.importance(model, table, target=target))
+    seconds, result = timed(under_a_client)
     peer_seconds, theirs = timed(lambda: loop(result["donor"].values[0]))
     difference = np.abs(result["importance"].sel(metric="rmse").values.ravel() - theirs).max()
     case = f"a GLM with splines in a formula, 17 features, {len(table):,} points"
-    route, least = result["route"].item(), 4 if MANY_CORES else 1.4
+    route, least = result["route"].item(), 4 if MANY_CORES else 1.5
     return Race(case, "a loop", peer_seconds, seconds, least, route, difference, tolerance=1e-5)
