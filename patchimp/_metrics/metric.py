@@ -51,6 +51,7 @@ _BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
         Metric("r2", kernels.r2, greater_is_better=True),
         Metric("rmse_transform", kernels.rmse, greater_is_better=False, in_model_space=True),
         Metric("ccc_transform", kernels.ccc, greater_is_better=True, in_model_space=True),
+        Metric("r2_transform", kernels.r2, greater_is_better=True, in_model_space=True),
     ),
     "binary": (_AUC, _LOG_LOSS, _BRIER, _RMSE, _TSS, _BOYCE, _AVERAGE_PRECISION),
     "multiclass": (_LOG_LOSS, Metric("accuracy", kernels.accuracy, greater_is_better=True), _BRIER),

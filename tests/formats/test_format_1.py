@@ -71,6 +71,6 @@ def test_the_inputs(folder):
 def test_the_result_and_the_donors_that_its_seed_gives(folder, name):
     result = pi.open_result(folder / name)
     again = measured(folder / "store.zarr", pi.Inputs.load(folder / "inputs.json"))
-    xr.testing.assert_allclose(result, again[list(result.data_vars)])
+    xr.testing.assert_allclose(result, again[list(result.data_vars)].sel(metric=result["metric"]))
     saved, anew = pi.summary(result, ci=0.9), pi.summary(again, ci=0.9, metric="ccc")
     pd.testing.assert_frame_equal(saved, anew, atol=1e-6)

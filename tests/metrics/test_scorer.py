@@ -72,6 +72,7 @@ def test_continuous_metrics_match_scikit_learn(seed, weighted):
             "r2": sk.r2_score(observed, units, sample_weight=w),
             "rmse_transform": sk.root_mean_squared_error(np.log1p(observed), raw, sample_weight=w),
             "ccc_transform": lins_ccc(np.log1p(observed), raw, w),
+            "r2_transform": sk.r2_score(np.log1p(observed), raw, sample_weight=w),
         }
     )
 
@@ -186,6 +187,21 @@ def test_the_jackknife_equals_scoring_what_is_left(seed, kind, weighted):
             continue
         naive = [metric.kernel(observed[k], predicted[:, k], weights[k])[0] for k in kept]
         np.testing.assert_allclose(metric.formula(fit), naive, atol=1e-12)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_jackknife_of_the_auc_holds_with_more_keys_than_fit_in_32_bits(weighted):
+    size, n_clusters = 60_000, 40_000
+    rng = np.random.default_rng(0)
+    observed, chances = example("binary", rng, size)
+    chances = chances[:, 0].round(2)
+    weights = rng.uniform(0.1, 1, size) if weighted else np.ones(size)
+    clusters = rng.integers(n_clusters, size=(2, size))
+    clusters[0, :20_000] = n_clusters - 1
+    jackknife = Jackknife(observed, weights, [(n_clusters, clusters)])
+    kept = (clusters != n_clusters - 1).all(axis=0)
+    expected = sk.roc_auc_score(observed[kept], chances[kept], sample_weight=weights[kept])
+    assert jackknife.area_under_curve(chances)[n_clusters - 1] == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
 """Each scored point counts once, whichever folds and seeds scored it."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn import metrics
 
 import patchimp as pi
 from benchmarks import folds
-from tests.report.conftest import linear, make_table
+from patchimp._metrics import kernels
+from patchimp._metrics.observations import Observations
+from tests.report.conftest import binary, linear, make_table, three_classes
 from tests.report.test_intervals import margin
 
 METHODS = [pi.Permutation(), pi.Shapley(), pi.Effects(bins=5)]
@@ -132,3 +137,82 @@ def test_fitted_fold_models_find_a_regional_layer():
     assert outcome.share > 0.95
     assert outcome.share_within_folds < 0.6
     assert outcome.coverage.mean() >= 0.9
+
+
+def awkward_folds(table):
+    """Return a large fold and three small ones, some of which have one class in half the area."""
+    presences, absences = np.flatnonzero(table["present"]), np.flatnonzero(~table["present"])
+    fold = np.zeros(len(table), int)
+    fold[[*absences[:15], presences[0]]] = 1
+    fold[[*absences[15:35], *presences[1:4]]] = 2
+    fold[[absences[35], presences[4]]] = 3
+    return fold
+
+
+def concordance(observed, predicted, sample_weight):
+    covariances = np.cov(observed, predicted, aweights=sample_weight, bias=True)
+    bias = np.average(observed - predicted, weights=sample_weight)
+    return 2 * covariances[0, 1] / (np.trace(covariances) + bias**2)
+
+
+def best_tss(observed, predicted, sample_weight):
+    false_alarms, hits, _ = metrics.roc_curve(observed, predicted, sample_weight=sample_weight)
+    return (hits - false_alarms).max()
+
+
+def boyce(observed, predicted, sample_weight):
+    """The formula has tests of its own. Here only the points that it gets are in question."""
+    return kernels.boyce(kernels.Fit(Observations(observed, sample_weight), predicted[None]))[0]
+
+
+def on_model_scale(peer):
+    return lambda *values, sample_weight: peer(*np.log(values), sample_weight=sample_weight)
+
+
+def accuracy(observed, chances, sample_weight):
+    return metrics.accuracy_score(observed, chances.argmax(axis=1), sample_weight=sample_weight)
+
+
+PEERS = {
+    "ccc": concordance,
+    "rmse": metrics.root_mean_squared_error,
+    "mae": metrics.mean_absolute_error,
+    "r2": metrics.r2_score,
+    "rmse_transform": on_model_scale(metrics.root_mean_squared_error),
+    "ccc_transform": on_model_scale(concordance),
+    "r2_transform": on_model_scale(metrics.r2_score),
+    "auc": metrics.roc_auc_score,
+    "log_loss": metrics.log_loss,
+    "brier": metrics.brier_score_loss,
+    "tss": best_tss,
+    "boyce": boyce,
+    "average_precision": metrics.average_precision_score,
+    "accuracy": accuracy,
+}
+
+
+@pytest.mark.parametrize("target", ["carbon", "present", "soil"])
+@pytest.mark.parametrize("by", [None, "half"])
+def test_every_metric_is_that_of_all_the_folds_points_together(target, by):
+    table = make_table().assign(half=lambda t: t["east"] > 500)
+    fold = awkward_folds(table)
+    of_logarithm = partial(linear, transform="log")
+    make_model = {"carbon": of_logarithm, "present": binary, "soil": three_classes}
+    models = [make_model[target](slope=0.7 + 0.2 * k, rows=fold == k) for k in range(4)]
+    result = pi.permutation_importance(models, table, target=target, weights="area", draws=2)
+
+    in_units = np.exp if target == "carbon" else np.asarray
+    before = in_units(result["baseline_prediction"].sum("model").values)
+    after = in_units(result["prediction"].sel(feature="clay").sum("model").values)
+    observed, weights = result["observed"].values, result["weight"].values
+    is_counted = table["half"].to_numpy() if by else np.ones(len(table), bool)
+    for metric in result["metric"].values:
+        baseline, *swapped = (
+            PEERS[metric](observed[is_counted], case[is_counted], sample_weight=weights[is_counted])
+            for case in (before, *after)
+        )
+        clay = pi.summary(result, metric=metric, by=by).loc[(True, "clay") if by else "clay"]
+        sign = -1 if result["greater_is_better"].sel(metric=metric) else 1
+        assert clay["baseline"] == pytest.approx(baseline, rel=1e-5), metric
+        lost = sign * (np.mean(swapped) - baseline)
+        assert clay["importance"] == pytest.approx(lost, rel=1e-5), metric

@@ -37,6 +37,7 @@ _METRICS_IN_WORDS = {
     "r2": "variance explained",
     "rmse_transform": "RMSE on the model's scale",
     "ccc_transform": "concordance on the model's scale",
+    "r2_transform": "variance explained on the model's scale",
     "auc": "area under the ROC curve",
     "log_loss": "cross-entropy",
     "brier": "squared error of the probabilities",

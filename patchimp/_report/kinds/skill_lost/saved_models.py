@@ -10,8 +10,8 @@ from patchimp._metrics.metric import Metric, built_in_metrics
 from patchimp._metrics.scale import Scale
 from patchimp._report.contents import ensemble_weights, names
 
-# A result of release 0.1 may have the user's own metric under one of these built-in names.
-_LATER_METRICS = ("tss", "boyce", "average_precision")
+# A result of an early release may have the user's own metric under one of these built-in names.
+_LATER_METRICS = ("tss", "boyce", "average_precision", "r2_transform")
 _NEEDED = ("prediction", "baseline_prediction", "observed", "weight", "transform")
 _TOLERANCE = 1e-3  # relative; predictions may have been saved in single precision
 
