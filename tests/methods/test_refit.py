@@ -9,12 +9,15 @@ import pytest
 import xarray as xr
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor, VotingRegressor
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.tree import ExtraTreeRegressor
 
 import patchimp as pi
@@ -25,6 +28,7 @@ RANDOM = np.random.default_rng(0)
 TABLE = pd.DataFrame(RANDOM.normal(size=(200, 3)), columns=["a", "b", "noise"])
 CARBON = np.exp(0.6 * TABLE["a"] + 0.3 * TABLE["b"] + 0.1 * RANDOM.normal(size=200)).to_numpy()
 TRAIN = np.arange(200) < 120
+SEEDS = 42, 43, 44  # of the default draws
 
 
 def forest(seed=0):
@@ -35,7 +39,7 @@ def fitted(estimator, table=TABLE, target=CARBON, train=TRAIN, **options):
     return pi.Model(estimator.fit(table[train], target[train]), train=train, **options)
 
 
-def by_hand(make, table, target, train=TRAIN, scored=~TRAIN, seeds=(42,), method="predict"):
+def by_hand(make, table, target, train=TRAIN, scored=~TRAIN, seeds=SEEDS, method="predict"):
     """(1 + feature, seed, row, ...), the first with nothing held."""
     tables = [table] + [table.assign(**{name: table[name].iloc[0]}) for name in table]
     return np.array(
@@ -167,25 +171,205 @@ def test_threads_do_not_change_fits_that_share_state(fit):
     with dask.config.set(num_workers=4):
         result = pi.importance(fitted(forest()), TABLE, pi.Refit(fit, draws=3), target=CARBON)
     assert random.getstate() == state
-    expected = by_hand(make, TABLE, CARBON, seeds=(42, 43, 44))
+    expected = by_hand(make, TABLE, CARBON)
     np.testing.assert_allclose(result["prediction"][0], expected[1:])
 
 
-@pytest.mark.parametrize("cloned", [False, True])
-def test_safe_fits_run_at_once(cloned, monkeypatch):
+def test_clones_of_known_estimators_are_fitted_at_once(monkeypatch):
     model, calls, meeting = fitted(Ridge()), [], threading.Barrier(2, timeout=30)
 
     def meet(*arguments, real=Ridge.fit):
-        calls.append(1)
-        if cloned or len(calls) > 2:
-            meeting.wait()
+        calls.append(meeting.wait())
         return real(*arguments)
 
     monkeypatch.setattr(Ridge, "fit", meet)
-    method = pi.Refit(None if cloned else lambda arrays, y, seed: Ridge().fit(*arrays, y))
     with dask.config.set(num_workers=2):
-        pi.importance(model, TABLE, method, target=CARBON)
+        pi.importance(model, TABLE, pi.Refit(), target=CARBON)
     assert len(calls) == 4
+
+
+@pytest.mark.parametrize("where", ["fit", "pipeline"])
+def test_the_users_own_code_runs_on_the_callers_thread(where):
+    threads = set()
+
+    def noted(table):
+        threads.add(threading.current_thread())
+        return table
+
+    if where == "fit":
+        model, method = fitted(Ridge()), pi.Refit(lambda x, y, seed: Ridge().fit(noted(*x), y))
+    else:
+        model, method = fitted(make_pipeline(FunctionTransformer(noted), Ridge())), pi.Refit()
+    pi.importance(model, TABLE, method, target=CARBON)
+    assert threads == {threading.current_thread()}
+
+
+def test_noise_is_not_judged_by_one_fits_luck():
+    """With one fit, six of the nine intervals of noise lie above zero."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(3300, 10))).add_prefix("v")
+    target, train = table["v0"] + rng.normal(0, 0.5, 3300), np.arange(3300) < 300
+    model = fitted(RandomForestRegressor(10, max_features="sqrt"), table, target, train)
+    result = pi.importance(model, table, pi.Refit(seed=2), target=target)
+    is_needed = pi.summary(result, ci=0.95)["ci_low"] > 0
+    assert is_needed["v0"]
+    assert is_needed.drop("v0").sum() <= 1
+
+
+def booster(library, **options):
+    module = pytest.importorskip(library)
+    if library == "catboost":
+        return module.CatBoostRegressor(10, verbose=0, allow_writing_files=False, **options)
+    if library == "lightgbm":
+        return module.LGBMRegressor(n_estimators=5, verbose=-1, n_jobs=1, **options)
+    return module.XGBRegressor(n_estimators=5, n_jobs=1, **options)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("make", "draws"),
+    [
+        (lambda: make_pipeline(StandardScaler(), Ridge()), 1),
+        (lambda: Lasso(0.01), 1),
+        (KNeighborsRegressor, 1),
+        (lambda: GaussianProcessRegressor(alpha=0.1), 1),
+        (lambda: booster("xgboost"), 1),
+        (lambda: make_pipeline(StandardScaler(), Ridge(solver="sag")), 3),
+        (lambda: GridSearchCV(Ridge(), {"solver": ["sag"]}, cv=2), 3),
+        (lambda: GridSearchCV(forest(), {"random_state": [0]}, cv=2), 3),
+        (lambda: Lasso(0.01, selection="random"), 3),
+        (lambda: booster("xgboost", colsample_bynode=0.5), 3),
+    ],
+)
+def test_one_draw_is_the_default_only_where_more_would_be_the_same(make, draws):
+    call = {"models": fitted(make()), "data": TABLE, "target": CARBON, "features": "noise"}
+    result = pi.importance(**call, method=pi.Refit())
+    assert result.sizes["draw"] == draws
+    assert f"{draws} draw" in result.attrs["method"]
+    two_fits = pi.importance(**call, method=pi.Refit(draws=2))["draw_baseline_prediction"][0]
+    assert np.array_equal(*two_fits) == (draws == 1)
+
+
+@pytest.mark.parametrize("in_pipeline", [False, True])
+@pytest.mark.parametrize(
+    ("library", "spelling", "options"),
+    [
+        ("catboost", "random_seed", {}),
+        ("catboost", "random_state", {}),
+        ("catboost", None, {}),
+        ("xgboost", "seed", {"subsample": 0.5}),
+        ("lightgbm", "seed", {"subsample": 0.5, "subsample_freq": 1}),
+        ("lightgbm", "bagging_seed", {"subsample": 0.5, "subsample_freq": 1}),
+    ],
+)
+def test_each_librarys_own_seed_is_set(library, spelling, options, in_pipeline):
+    def make(seed):
+        estimator = booster(library, **{spelling or "random_seed": seed}, **options)
+        return make_pipeline(estimator) if in_pipeline else estimator
+
+    given = make(1) if spelling else booster(library)
+    result = pi.importance(fitted(given), TABLE, pi.Refit(draws=2), target=CARBON, features="a")
+    expected = by_hand(make, TABLE, CARBON, seeds=(42, 43))[0]
+    assert not np.array_equal(*expected)
+    np.testing.assert_allclose(result["draw_baseline_prediction"][0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("given", ["to the model", "to fit", "in a pipeline", "as codes"])
+def test_catboost_with_categories(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    is_sand = TABLE["b"] > 0
+    soil = np.where(is_sand, 4, 7) if given == "as codes" else np.where(is_sand, "sand", "clay")
+    table = TABLE[["a"]].assign(soil=soil)
+
+    def make(seed):
+        estimator = booster("catboost", random_seed=seed, cat_features=["soil"])
+        return make_pipeline(estimator) if given == "in a pipeline" else estimator
+
+    if given == "to fit":
+        estimator = booster("catboost").fit(table[TRAIN], CARBON[TRAIN], cat_features=["soil"])
+        model = pi.Model(estimator, train=TRAIN)
+    else:
+        model = fitted(make(0), table)
+    result = pi.importance(model, table, pi.Refit(draws=1), target=CARBON)
+    expected = by_hand(make, table, CARBON, seeds=[42])
+    np.testing.assert_allclose(result["prediction"][0], expected[1:], rtol=1e-6)
+    assert not list(tmp_path.iterdir())
+
+
+def alone_by_hand(make, table=TABLE, target=CARBON, method="predict"):
+    """(1 + feature, seed, row, ...), the first with everything held."""
+    held = table.assign(**table[TRAIN].mean())
+    tables = [held] + [held.assign(**{name: table[name]}) for name in table]
+    return np.array([by_hand(make, t, target, method=method)[0] for t in tables])
+
+
+@pytest.fixture(scope="module")
+def alone():
+    result = pi.importance(fitted(forest()), TABLE, pi.Refit(only=True), target=CARBON)
+    return result, alone_by_hand(forest)
+
+
+def gain(predicted, rows=slice(None)):
+    errors = np.sqrt(np.square(predicted - CARBON[~TRAIN])[..., rows].mean(axis=-1))
+    return errors[0] - errors[1:]
+
+
+def test_only_equals_fits_by_hand(alone):
+    result, expected = alone
+    np.testing.assert_allclose(result["prediction"][0], expected[1:])
+    np.testing.assert_allclose(result["draw_baseline_prediction"][0], expected[0])
+    np.testing.assert_allclose(result["full_prediction"][0], by_hand(forest, TABLE, CARBON)[0, 0])
+    np.testing.assert_allclose(of(result, "rmse"), gain(expected))
+
+
+def test_every_report_of_only_is_a_gain(alone, tmp_path):
+    result, expected = alone
+    result.to_netcdf(tmp_path / "only.nc")
+    result, first = pi.open_result(tmp_path / "only.nc"), np.arange(80) < 40
+    grouped = pi.summary(result, by=first).loc[True, "importance"]
+    np.testing.assert_allclose(grouped[list(TABLE)], gain(expected, first).mean(axis=1))
+    assert pi.summary(result, ci=0.8).loc["a", "ci_low"] > 0
+    assert pi.plot(result).get_xlabel() == "Drop in root mean squared error (rmse)"
+    assert pi.plot(result, metric="r2").get_xlabel() == "Rise in variance explained (r2)"
+
+
+def test_the_gain_and_the_loss_of_a_lone_feature_are_one_number():
+    table = TABLE[["a"]]
+    model = fitted(Ridge(), table)
+    results = {
+        name: pi.importance(model, table, pi.Refit(only=only), target=CARBON)
+        for name, only in {"without": False, "alone": True}.items()
+    }
+    compared = pi.compare(results, ci=0.95).loc["a"]
+    assert compared["alone"] > 0.1
+    np.testing.assert_allclose(compared[["ci_low_alone", "ci_high_alone"]].tolist(), 0, atol=1e-9)
+    assert "gained with it alone" in pi.plot(results, ci=0.95).get_xlabel()
+
+
+def test_only_holds_the_features_that_are_not_measured(alone):
+    result = pi.importance(
+        fitted(forest()), TABLE, pi.Refit(only=True), target=CARBON, features="b"
+    )
+    np.testing.assert_allclose(result["prediction"][0, 0], alone[1][2])
+
+
+def test_only_with_models_that_refuse_to_fit_constants():
+    model = fitted(booster("catboost"), target=np.log(CARBON), transform="log")
+    result = pi.importance(model, TABLE, pi.Refit(only=True, draws=1), target=CARBON)
+    np.testing.assert_allclose(result["baseline_prediction"], np.log(CARBON[TRAIN]).mean())
+    assert pi.summary(result).index[0] == "a"
+
+    def fit(arrays, target, seed):
+        varying = arrays[0].columns[arrays[0].nunique() > 1]
+        classifier = LinearDiscriminantAnalysis().fit(arrays[0][varying], target)
+        return lambda table: classifier.decision_function(table[varying])
+
+    soil = np.digitize(TABLE["a"] + TABLE["noise"][::-1].to_numpy(), [-0.3, 0.5])
+    model = pi.Model(fit([TABLE], soil, 0), train=TRAIN, transform="logits", classes=[0, 1, 2])
+    result = pi.importance(model, TABLE, pi.Refit(fit, only=True, draws=1), target=soil)
+    shares = np.bincount(soil[TRAIN]) / TRAIN.sum()
+    log_loss = -np.log(shares[soil[~TRAIN]]).mean()
+    assert result["baseline"].sel(metric="log_loss").item() == pytest.approx(log_loss)
 
 
 def test_forests_in_threads_do_not_warn(recwarn):
@@ -218,7 +402,7 @@ def test_a_pipeline_with_text_and_a_dropped_column(dtype):
         return make_pipeline(encoder, Ridge())
 
     result = pi.importance(fitted(make(0), table), table, pi.Refit(), target=CARBON)
-    np.testing.assert_allclose(result["prediction"][0], by_hand(make, table, CARBON)[2:])
+    np.testing.assert_allclose(result["prediction"][0], by_hand(make, table, CARBON)[2:, :1])
 
 
 def test_training_rows_keep_their_order_and_need_a_target():
@@ -274,7 +458,8 @@ def test_a_target_of_true_and_false(library):
         kind = XGBClassifier if library == "xgboost" else RandomForestClassifier
         return kind(n_estimators=5, random_state=seed, n_jobs=1)
 
-    result = pi.importance(fitted(make(0), target=CARBON > 1), TABLE, pi.Refit(), target=CARBON > 1)
+    model = fitted(make(0), target=CARBON > 1)
+    result = pi.importance(model, TABLE, pi.Refit(draws=3), target=CARBON > 1)
     expected = by_hand(make, TABLE, CARBON > 1, method="predict_proba")
     np.testing.assert_allclose(result["prediction"][0], expected[1:, ..., 1], atol=1e-6)
 
@@ -297,7 +482,7 @@ def test_named_inputs_and_a_raster_of_codes():
         return predict
 
     model = pi.Model(predict, pi.Inputs({"patches": 5, "cover": "cover"}), train=TRAIN)
-    pi.importance(model, store, pi.Refit(fit), features="cover")
+    pi.importance(model, store, pi.Refit(fit, draws=1), features="cover")
     assert sorted(seen) == [[3, 8], [8]]
 
 
@@ -306,7 +491,7 @@ def test_several_targets_with_gaps():
     complete = TRAIN & both["clay"].notna().to_numpy()
     model = pi.Model(Ridge().fit(TABLE[complete], both[complete]), train=TRAIN)
     result = pi.importance(model, TABLE.join(both), pi.Refit(), target=list(both))
-    expected = by_hand(lambda seed: Ridge(), TABLE, both.to_numpy(), complete)
+    expected = by_hand(lambda seed: Ridge(), TABLE, both.to_numpy(), complete, seeds=[42])
     np.testing.assert_allclose(result["prediction"][0], expected[1:])
 
 
@@ -338,36 +523,39 @@ def test_an_estimate_fits_once():
     assert (len(calls), estimate.predictions) == (1, 8 * 80)
 
 
-RECIPE = """
-from functools import partial
-from sklearn.linear_model import Ridge
-ALPHA, CONFIG = 1, {"tol": 2}
-class Maker:
-    solver = 3
-    def make(self):
-        return Ridge(ALPHA + 4)
-def outer(closed):
-    def inner(arrays, target, seed, bound, default=5):
-        log.append((CONFIG, closed))
-        return [Maker().make() for _ in "a"][0].fit(*arrays, target)
-    return inner
-fit = partial(outer(6), bound=7)
-"""
+@pytest.mark.parametrize("only", [False, True])
+def test_out_never_serves_a_changed_fit(tmp_path, only):
+    seeds, settings = [], tmp_path / "alpha.txt"
 
+    def fit(arrays, target, seed):
+        seeds.append(seed)
+        return Ridge(float(settings.read_text())).fit(*arrays, target)
 
-def test_out_never_serves_a_changed_fit(tmp_path):
-    log = []
-
-    def run(code):
-        exec(code, scope := {"log": log, "__name__": "__main__"})
-        method = pi.Refit(scope["fit"])
+    def run():
+        method = pi.Refit(fit, only=only)
         return pi.importance(fitted(Ridge()), TABLE, method, target=CARBON, out=tmp_path / "out")
 
-    xr.testing.assert_equal(run(RECIPE), run("# A comment\n" + RECIPE))
-    for number in "1234567":
-        with pytest.raises(pi.PatchimpError, match="the function `fit`, or a value"):
-            run(RECIPE.replace(number, "9"))
-    assert len(log) == 4
+    settings.write_text("1")
+    first = run().load()
+    seeds.clear()
+    xr.testing.assert_equal(run(), first)
+    assert seeds == [42]
+    settings.write_text("1000")
+    with pytest.raises(pi.PatchimpError, match="a fit that was repeated as a check"):
+        run()
+
+
+def test_the_user_can_vouch_for_a_fit_that_never_repeats(tmp_path):
+    unused_seeds = iter(range(100))
+
+    def run(**options):
+        method = pi.Refit(lambda x, y, seed: forest(next(unused_seeds)).fit(*x, y), **options)
+        return pi.importance(fitted(Ridge()), TABLE, method, target=CARBON, out=tmp_path / "out")
+
+    first = run().load()
+    with pytest.raises(pi.PatchimpError, match="give Refit verify=False"):
+        run()
+    xr.testing.assert_equal(run(verify=False), first)
 
 
 def test_out_never_serves_changed_parameters_or_training_rows(tmp_path):
@@ -376,7 +564,7 @@ def test_out_never_serves_changed_parameters_or_training_rows(tmp_path):
     pi.importance(pi.Model(trees, train=range(120)), **call)
     with pytest.raises(pi.PatchimpError, match="the training rows of model"):
         pi.importance(pi.Model(trees, train=range(119, -1, -1)), **call)
-    with pytest.raises(pi.PatchimpError, match="the parameters of model"):
+    with pytest.raises(pi.PatchimpError, match="a fit that was repeated"):
         pi.importance(pi.Model(trees.set_params(max_depth=2), train=range(120)), **call)
 
 
@@ -412,7 +600,8 @@ def test_a_killed_job_repeats_no_finished_fit(tmp_path, monkeypatch):
     (tmp_path / "hurry").touch()
     shown, errors = start("run", job).communicate()
     assert "Refit, 2 draws" in shown, errors
-    assert len([*tmp_path.glob("fit-*")]) - begun == 8 - finished < 6
+    checking_fits = 1
+    assert len([*tmp_path.glob("fit-*")]) - begun - checking_fits == 8 - finished < 6
     assert pi.summary(pi.open_result(tmp_path / "out.zarr")).index[0] == "a"
 
 

@@ -174,7 +174,7 @@ def test_a_refit_has_its_output_picked_too(train):
     fitted = fit([train[COLUMNS]], train["carbon"], 0)
     model = pi.Model(fitted, output=1, train=rows)
     plain = pi.Model(LinearRegression().fit(train[COLUMNS], train["carbon"]), train=rows)
-    found = pi.importance(model, train[COLUMNS], pi.Refit(fit), **options)
+    found = pi.importance(model, train[COLUMNS], pi.Refit(fit, draws=1), **options)
     wanted = pi.importance(plain, train[COLUMNS], pi.Refit(), **options)
     np.testing.assert_allclose(found["prediction"], wanted["prediction"])
     with pytest.raises(pi.PatchimpError, match=r"has `output`.*Pass Refit\(fit\)"):

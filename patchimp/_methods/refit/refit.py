@@ -1,37 +1,26 @@
-"""Is a feature needed at all?"""
+"""Is a feature needed at all, and what does it tell by itself?"""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from patchimp._core.arrays import digest
-from patchimp._core.errors import whole_number
+from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Pool
-from patchimp._methods.donors import Donors
-from patchimp._methods.method import MOST_DRAWS, Method
-from patchimp._methods.question import Question, Slab, Variables
-from patchimp._methods.refit.fitting import Clone, OwnFit, takes_weights
-from patchimp._methods.refit.training import Training
-from patchimp._methods.refit.turns import Turns
-from patchimp._methods.skill import SkillLost, check_metric
+from patchimp._methods.question import Question, Reduced, Slab, Variables
+from patchimp._methods.refit.recipes import Recipe, recipes_for
+from patchimp._methods.refit.refitter import Refitter
+from patchimp._methods.refit.refitting import Refitting, RefittingQuestion
 from patchimp._methods.study import Study
-from patchimp._methods.training_means import holding, training_means
-from patchimp._models.adapters import adapt
-from patchimp._routes.runner import Runner
-from patchimp._routes.trial import check_measurable, try_model
-from patchimp._routes.validity import check_valid
 
-_LARGEST_SEED = 2**31 - 1 - MOST_DRAWS  # some libraries keep theirs in 32 bits
+_DRAWS_WITH_CHANCE = 3
+_SMALLEST_SHARE = 1e-12  # of a class, so that its logit is finite
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Refit(Method):
+class Refit(Refitting):
     """Could you do without a feature?
 
     Each model is fitted again on its ``train`` rows, with the feature held at its training mean so
@@ -45,11 +34,18 @@ class Refit(Method):
         gives and the target in the model's space. If it has a parameter ``weights``, it gets
         those of the training rows. By default a scikit-learn estimator is cloned.
     draws
-        How many seeds to fit with: ``seed``, ``seed + 1`` and so on.
+        How many seeds to fit with: ``seed``, ``seed + 1`` and so on. The default is three, or one
+        for an estimator that is known to hold no chance, such as a linear regression.
+    only
+        Hold every feature but one instead. Its importance is then the skill gained over a fit
+        with all of them held.
     metric
         As in `Permutation`.
     seed
-        The first seed. It replaces every ``random_state`` of a cloned estimator.
+        The first seed. It replaces every seed of a cloned estimator.
+    verify
+        Before work that was kept at ``out`` is used, one fit of each model is repeated, and must
+        give the same predictions. Pass False to vouch for fits that never repeat exactly.
 
     Examples
     --------
@@ -64,131 +60,58 @@ class Refit(Method):
     {'a': 0.0, 'b': 1.0, 'copy of a': 0.0}
     """
 
-    fit: Callable[..., Any] | None = field(default=None, kw_only=False)
-    draws: int = 1
-    metric: str | Callable[..., Any] | None = None
-    seed: int = 42
+    draws: int | None = None
+    only: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("seed", self.seed, 0, _LARGEST_SEED)
-        check_metric(self.metric)
-        if self.fit is not None:
-            takes_weights(self.fit)
+        self._check_flag("only")
 
     def question(self, study: Study) -> Question:
-        return _Refits(self, study)
+        recipes = recipes_for(study, self.fit)
+        holds_chance = any(recipe.holds_chance for recipe in recipes)
+        method = replace(self, draws=self.draws or (_DRAWS_WITH_CHANCE if holds_chance else 1))
+        question_type = _EachFeatureAlone if self.only else _WithoutEachFeature
+        return question_type(method, study, recipes)
+
+    def _title(self) -> str:
+        return "refit with only each feature" if self.only else "refit"
 
 
-class _Refits(SkillLost):
-    """A case is one fit: each seed with nothing held, and then each feature's seeds."""
+class _Refits(RefittingQuestion[Refit]):
+    """A case is one fit. The baseline and each feature have one for each draw."""
 
     cases_at_once = 1
 
-    def __init__(self, method: Refit, study: Study) -> None:
-        super().__init__(method, study)
-        models = range(len(self.models))
-        self.fits: list[Clone | OwnFit] = [
-            Clone(runner, model.predictor) if method.fit is None else OwnFit(runner, method.fit)
-            for runner, model in zip(self.models, study.declared, strict=True)
+    def __init__(self, method: Refit, study: Study, recipes: Sequence[Recipe]) -> None:
+        super().__init__(method, study, recipes)
+        if method.only:  # which also holds the features that are not measured
+            study = replace(study, features=study.features | study.other_features)
+        self.all_channels = frozenset().union(*study.features.values())
+        self.refitters = [
+            Refitter(study, model, recipe, self.trainings[model].rows)
+            for model, recipe in enumerate(recipes)
         ]
-        self.trainings = [Training.of(study, model, self.fits[model]) for model in models]
-        self.held = [training_means(study, model) for model in models]
-        self.turns = [Turns(fit.shares_threads) for fit in self.fits]
-        self.devices = [model.device for model in study.declared]
-
-    @property
-    def cases(self) -> int:
-        return (1 + len(self.names)) * self.draws
-
-    @property
-    def takes_turns(self) -> bool:
-        return not any(fit.may_share_threads for fit in self.fits)
-
-    def cases_of(self, features: slice) -> slice:
-        return slice((1 + features.start) * self.draws, (1 + features.stop) * self.draws)
-
-    def baseline_cases(self) -> slice:
-        return slice(0, self.draws)
-
-    def runner_for(self, model: int) -> Runner:
-        return try_model(self.models[model], self.units, predictions=0)
-
-    def first_case(self, result: xr.Dataset) -> xr.DataArray:
-        return result["draw_baseline_prediction"].isel(draw=0)
-
-    def donors(self, rows: np.ndarray) -> Donors:
-        return Donors.none(rows)
-
-    def other_rows(self, model: int) -> np.ndarray:
-        return self.trainings[model].other_rows
-
-    def digests(self) -> dict[str, str | None]:
-        return {
-            f"the training rows of model {bound.name!r}": digest(
-                [training.places, pd.factorize(training.target.ravel())[0], training.weights]
-            )
-            for bound, training in zip(self.models, self.trainings, strict=True)
-        }
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
-        cases = range(self.cases)[pool.cases]
-        return np.stack([self._refit(model, pool, *divmod(case, self.draws)) for case in cases])
+        predictions = []
+        for case in range(self.cases)[pool.cases]:
+            predictions.append(self._predict_case(model, pool, case))
+            pool.tick(len(pool.rows))
+        return np.stack(predictions)
 
-    def _refit(self, model: int, pool: Pool, feature: int, draw: int) -> np.ndarray:
-        """The predictions of one fit. Features count from 1, as 0 holds none."""
-        runner, seed = self.models[model], self.method.seed + draw
-        name = f"{runner.name} without {self.names[feature - 1]}" if feature else runner.name
+    def _predict_case(self, model: int, pool: Pool, case: int) -> np.ndarray:
+        """Make one case's fit, and return its (row, output) predictions."""
+        raise NotImplementedError
 
-        def fitted() -> tuple[Any, Callable[[], np.ndarray]]:
-            pool.tick(0)  # the run may have been stopped while this waited for its turn
-            values = self._holding(model, pool.values, feature)
-            training = self.trainings[model]
-            arrays = training.arrays(replace(pool, values=values))
-            with runner.thread_settings():
-                predictor = self.fits[model](name, arrays, training.target, training.weights, seed)
-            scored = replace(pool, values={n: own[: len(pool.rows)] for n, own in values.items()})
-            return predictor, partial(self._predicted, model, name, predictor, feature, scored)
-
-        predicted = self.turns[model].run(fitted, seed)
-        pool.tick(len(predicted))
-        return predicted
-
-    def _holding(self, model: int, values: Mapping[str, Any], feature: int) -> Mapping[str, Any]:
-        """Rows of the store, with one feature's channels at their held values."""
-        channels = self.units[feature - 1].channels if feature else frozenset()
-        return holding(values, self.models[model].inputs, channels, self.held[model])
-
-    def _predicted(
-        self, model: int, name: str, predictor: Any, feature: int, pool: Pool
+    def _fit_and_predict(
+        self, model: int, pool: Pool, held: frozenset[str], draw: int, words: str = ""
     ) -> np.ndarray:
-        """By the model's runner with a new predictor, which must pass the same checks."""
-        runner = self.models[model]
-        adapter = adapt(predictor, self.devices[model], runner.adapter.predict_kwargs)
-        inputs, outputs = runner.inputs, replace(runner.outputs, model=name)
-        if inputs.names:
-            adapter.name_inputs(inputs.names)
-        if inputs.layout == "table" and not adapter.takes_frames:
-            inputs = replace(inputs, as_matrix=True)
-        codes = None if outputs.picker else adapter.classes()
-        if len(self.targets.names) == 1 and codes is not None:
-            labels = self.trainings[model].label_of
-            if set(codes) <= set(labels):
-                outputs = replace(outputs, own_classes=[labels[code] for code in codes])
-        sample = replace(runner.sample, values=self._holding(model, runner.sample.values, feature))
-        refitted = replace(
-            runner,
-            name=name,
-            adapter=adapter,
-            turns=nullcontext(),
-            inputs=inputs,
-            outputs=outputs,
-            sample=sample,
-        )
-        check_measurable(refitted)
-        predicted = refitted.predict_unswapped(pool)
-        check_valid(outputs, predicted[None], pool.labels)
-        return predicted
+        """Return the (row, output) predictions of one fit. ``words`` follow the model's name."""
+        name = f"{self.models[model].name} {words}".strip()
+        seed = self.method.seed + draw
+        with self.refitters[model].fitted(pool, self.trainings[model], held, seed, name) as fit:
+            return fit.predict_scored_rows()
 
     def variables(self) -> Variables:
         return super().variables() | {
@@ -203,3 +126,107 @@ class _Refits(SkillLost):
             reduced["draw_baseline"] = self.scorers[slab.model](baselines)
             reduced["draw_baseline_prediction"] = baselines
         return reduced
+
+
+class _WithoutEachFeature(_Refits):
+    """The baseline holds nothing, and a feature's fits hold that feature."""
+
+    @property
+    def cases(self) -> int:
+        return (1 + len(self.names)) * self.draws
+
+    def baseline_cases(self) -> slice:
+        return slice(0, self.draws)
+
+    def cases_of(self, features: slice) -> slice:
+        return slice((1 + features.start) * self.draws, (1 + features.stop) * self.draws)
+
+    def _predict_case(self, model: int, pool: Pool, case: int) -> np.ndarray:
+        if case < self.draws:
+            return self._fit_and_predict(model, pool, frozenset(), draw=case)
+        feature, draw = divmod(case - self.draws, self.draws)
+        unit = self.units[feature]
+        return self._fit_and_predict(model, pool, unit.channels, draw, f"without {unit.name}")
+
+    def first_case(self, result: xr.Dataset) -> xr.DataArray:
+        return result["draw_baseline_prediction"].isel(draw=0)
+
+
+class _EachFeatureAlone(_Refits):
+    """The baseline holds everything, and a feature's fits hold everything else.
+
+    Such a baseline says nothing of the model, and a resumed run is checked by its earliest kept
+    case. So a fit with nothing held comes first, then the features' fits, and last the baseline's.
+    """
+
+    @property
+    def cases(self) -> int:
+        return self.baseline_cases().stop
+
+    def baseline_cases(self) -> slice:
+        first = 1 + len(self.names) * self.draws
+        return slice(first, first + self.draws)
+
+    def _predict_case(self, model: int, pool: Pool, case: int) -> np.ndarray:
+        if case == 0:
+            return self._fit_and_predict(model, pool, frozenset(), draw=0)
+        feature, draw = divmod(case - 1, self.draws)
+        if case >= self.baseline_cases().start:
+            return self._predict_from_nothing(model, pool, draw)
+        unit = self.units[feature]
+        held = self.all_channels - unit.channels
+        if held.issuperset(self.models[model].inputs.feature_of):  # it does not get this feature
+            return self._predict_from_nothing(model, pool, draw)
+        return self._fit_and_predict(model, pool, held, draw, f"with only {unit.name}")
+
+    def _predict_from_nothing(self, model: int, pool: Pool, draw: int) -> np.ndarray:
+        """Return the (row, output) predictions of a fit with every feature held."""
+        try:
+            return self._fit_and_predict(model, pool, self.all_channels, draw)
+        except PatchimpError:
+            # CatBoost and others refuse such data. Any other fault also stops the other fits.
+            return np.tile(self._mean_output(model), (len(pool.rows), 1))
+
+    def _mean_output(self, model: int) -> np.ndarray:
+        """Return what a model can learn from no feature: its training rows' (output,) mean."""
+        from scipy.special import logit
+
+        training, scale = self.trainings[model], self.models[model].scale
+        outputs = self.targets.observed[training.rows]  # (row, target)
+        if self.targets.kind == "continuous":
+            outputs = scale.forward(outputs)
+        elif self.targets.kind == "multiclass":
+            outputs = (outputs == np.arange(self.width)).astype(float)
+        mean = np.ma.average(np.ma.masked_invalid(outputs), 0, training.weights).filled(0)
+        if scale.name != "logits":
+            return mean
+        shares = np.clip(mean, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE)
+        return np.log(shares) if self.targets.kind == "multiclass" else logit(shares)
+
+    def variables(self) -> Variables:
+        return super().variables() | {
+            "full_skill": (("metric", "model", *self.by_target), float),
+            "full_prediction": (("model", "point", *self.by_output), self.dtype),
+        }
+
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        reduced = super().reduce(slab)
+        reduced["importance"] = 0.0 - reduced["importance"]  # a gain, in which no 0 prints as -0
+        if slab.is_first:
+            [reduced["full_prediction"]] = slab.read(slice(0, 1))
+            reduced["full_skill"] = self.scorers[slab.model](reduced["full_prediction"])
+        return reduced
+
+    def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        """Judge the fit with nothing held, as the baseline is meant to have no skill."""
+        full = {
+            "baseline": reduced["full_skill"],
+            "baseline_prediction": reduced["full_prediction"],
+        }
+        super().warn(reduced | full, notes)
+
+    def coordinates(self) -> dict[str, Any]:
+        return super().coordinates() | {"is_gain": np.int8(1)}
+
+    def first_case(self, result: xr.Dataset) -> xr.DataArray:
+        return result["full_prediction"]

@@ -28,7 +28,7 @@ from patchimp._report.jackknife import (
     sum_of_spreads,
 )
 from patchimp._report.kinds.kind import Kind
-from patchimp._report.kinds.skill_lost.saved_models import metric_to_score
+from patchimp._report.kinds.skill_lost.saved_models import is_gain, metric_to_score
 from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
 from patchimp._report.points import donor_labels, is_whole
 
@@ -60,6 +60,7 @@ class _SavedRun:
         check_held_out(result)
         self._points, self._combine = kind.scored_points(result), combine
         self.has_given_donors = is_whole(result) and bool(settings_of(result).get("donors"))
+        self.is_gain = is_gain(result)
         self.draws_are_fits = "draw_baseline_prediction" in result.variables
         donors = donor_labels(result)
         if donors is None:  # as under a mean fill, so a pair is one point
@@ -255,6 +256,8 @@ def _pair_sets(
     pair_sets: list[_PairSet] = []
     for number, (run, of_run) in enumerate(zip(runs, scorers, strict=True)):
         sign = -1 if number else 1
+        if run.is_gain:
+            sign = -sign
         total_share = sum(scorer.ensemble.share for scorer in of_run)
         for scorer in of_run:
             term = _Term(number, scorer, sign * scorer.ensemble.share / total_share)

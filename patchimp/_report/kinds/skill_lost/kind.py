@@ -11,6 +11,7 @@ from patchimp._report.contents import names, target_of
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.kind import Facet, Importances, Kind
 from patchimp._report.kinds.skill_lost import intervals, table
+from patchimp._report.kinds.skill_lost.saved_models import is_gain
 from patchimp._report.layout import Layout, loaded
 
 _LAYOUT = Layout(
@@ -94,7 +95,12 @@ class SkillLostKind(Kind):
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
         [metric] = names(results[0], "metric")
-        change = "Drop" if results[0]["greater_is_better"] else "Rise"
+        are_gains = {is_gain(result) for result in results}
+        if len(are_gains) > 1:
+            in_percent = ", % of each baseline" if is_relative else ""
+            return f"Skill lost without a feature, or gained with it alone ({metric}{in_percent})"
+        is_score = bool(results[0]["greater_is_better"])
+        change = "Rise" if is_score == are_gains.pop() else "Drop"
         if is_relative:
             return f"{change} in {metric} (% of each target's baseline)"
         if metric in _METRICS_IN_WORDS:

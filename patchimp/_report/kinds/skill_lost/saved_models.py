@@ -115,6 +115,11 @@ def built_in_metric(result: xr.Dataset) -> Metric | None:
     return metric
 
 
+def is_gain(result: xr.Dataset) -> bool:
+    """Return whether importances are the skill gained over the baseline, and not that lost."""
+    return "is_gain" in result.coords
+
+
 def has_predictions(result: xr.Dataset) -> bool:
     """Return whether a result holds all that is needed to score it again."""
     return all(name in result.variables for name in _NEEDED)

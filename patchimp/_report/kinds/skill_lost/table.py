@@ -13,6 +13,7 @@ from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.kinds.skill_lost.saved_models import (
     built_in_metric,
     has_predictions,
+    is_gain,
     metric_to_score,
     saved_models,
 )
@@ -161,6 +162,8 @@ def _score(result: xr.Dataset, scorers: Sequence[EnsembleScorer]) -> _LostAndBas
         for number, scorer in enumerate(scorers):
             skill_left = scorer.skill(scorer.predicted(raw))
             lost[number, feature] = scorer.metric.lost(baselines[number], skill_left)
+    if is_gain(result):
+        lost = 0.0 - lost  # so that no 0 prints as -0
     return {
         scorer.ensemble: (lost[number], float(baselines[number].mean()))
         for number, scorer in enumerate(scorers)
