@@ -12,7 +12,7 @@ from patchimp._engine.checkpoint.opening import holds_result
 from patchimp._report.contents import method_words
 from patchimp._report.files import save_figure, write_csv
 from patchimp._report.kinds import checked, holds_maps, kind_of
-from patchimp._report.selection import map_of_target
+from patchimp._report.kinds.maps.contents import only_output
 
 
 def show_path(path: str, csv: Any, plot: Any, point: int | None, **options: Any) -> None:
@@ -43,7 +43,7 @@ def _show_map(
     if others:
         option = next(iter(others))
         raise click.UsageError(f"--{option} is for a result at points, and this is a map.")
-    table = _map_table(maps if target is None else map_of_target(maps, target))
+    table = _map_table(maps if target is None else only_output(maps, target))
     click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
     click.echo(_table_text(table, top))
     write_files(csv, table, plot, lambda: pi.plot_map(maps, target=target, top=top or 20))

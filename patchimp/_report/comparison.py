@@ -144,7 +144,9 @@ def _add_margins(
     if shared.empty:
         raise PatchimpError(f"{name!r} shares no feature with the first result. Leave out `ci`.")
     first = first._replace(result=first_result.sel(feature=shared))
-    later_result = _at_same_points(later_result.sel(feature=shared), first, name)
+    later_result = later_result.sel(feature=shared)
+    if first.kind.has_points:
+        later_result = _at_same_points(later_result, first, name)
     deletions = first.kind.deletions([first.result, later_result], first.masks, clusters, combine)
     uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
     for key, uncertainty in zip(first.keys, uncertainty_of_set, strict=True):

@@ -42,6 +42,11 @@ class PointValues:
         ``purpose`` begins the errors.
         """
         kind = kind_of(result)
+        if not kind.has_points:
+            raise PatchimpError(
+                f"{purpose} needs Shapley values at points, and this is a map. Run "
+                "importance(models, data, Shapley())."
+            )
         if "attribution" not in names(kind.checked(result), "metric"):
             raise PatchimpError(
                 f"{purpose} needs Shapley values, and this is a result of another method. Run "

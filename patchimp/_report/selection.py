@@ -31,27 +31,6 @@ def by_target(result: xr.Dataset, metric: str | None, target: object) -> dict[st
     }
 
 
-def map_of_target(maps: xr.Dataset, target: object) -> xr.Dataset:
-    """Check a Dataset of `map_attribution`, and narrow it to one target or class."""
-    has_variables = {"prediction", "attribution", "feature"} <= set(maps.variables)
-    if not (has_variables and maps.sizes.get("y") and maps.sizes.get("x") and maps["feature"].size):
-        raise PatchimpError(
-            "This map has lost its rows, columns, features or variables. Pass it as "
-            "map_attribution returned it, or cut to a box with .sel(x=slice(...), y=slice(...))."
-        )
-    if "feature" not in maps.dims:
-        maps = maps.assign(attribution=maps["attribution"].expand_dims("feature"))
-    outputs = next((name for name in ("target", "label") if name in maps.coords), None)
-    choices = names(maps, outputs) if outputs else json.loads(maps.attrs.get("targets", "[]"))
-    noun = "class" if outputs == "label" else "target"
-    if target is None and len(choices) > 1:
-        raise PatchimpError(f"A map shows one {noun}. Pass `target` as one of {listing(choices)}.")
-    if target is not None and str(target) not in choices:
-        raise unknown(noun, target, choices)
-    number = 0 if target is None else choices.index(str(target))
-    return maps.isel({outputs: number}) if outputs in maps.dims else maps
-
-
 def named_results(results: object) -> dict[str, xr.Dataset]:
     """Check a mapping from names to results."""
     if isinstance(results, xr.Dataset) or not isinstance(results, Mapping) or not results:

@@ -45,7 +45,7 @@ def summary(
     Parameters
     ----------
     result : xarray.Dataset
-        From `importance` or `open_result`. No model or store is needed.
+        From `importance`, `map_attribution` or `open_result`. No model or store is needed.
     metric : str, optional
         By default the one that the run was ranked by.
     target : str, optional
@@ -55,6 +55,7 @@ def summary(
     by : str or array, optional
         Rank within groups of points: a column's name, or a label for each point of the store or
         of the result, such as ``pd.cut`` gives. The table is indexed by group and feature.
+        For a map, its zones: a raster of classes or named polygons, as a path or an object.
     combine : {"mean", "pooled"}
         What to do where several models scored a point, as seeds do: average their importances, or
         average their predictions and score those. Either way folds are scored together, so that
@@ -91,6 +92,10 @@ def summary(
         or SAGE (``"mse"`` or ``"brier"``). It comes with ``sd_models`` and with ``se_draws``, the
         standard error that more draws would remove. For `Effects` it is the standard deviation of
         the curve over the points.
+
+        For a map, ``importance`` is the mean absolute attribution over its area on the ground. It
+        comes with ``mean_attribution``, ``dominant_share``, ``in_doubt_share``,
+        ``mean_prediction``, ``applicable_share``, ``area_km2`` and ``n_cells``.
 
     Examples
     --------
@@ -167,6 +172,8 @@ def _interval_columns(facet: Facet, importance: np.ndarray, uncertainty: Uncerta
 def _other_columns(facet: Facet, result: xr.Dataset) -> Columns:
     """Return the counts, and the variables that a method marked ``in_summary``, by feature."""
     columns: Columns = {}
+    if not facet.kind.has_points:
+        return columns
     if facet.groups:
         columns["n_points"] = int(facet.kind.counted_points(result).sum())
     if "cells" in result.coords:

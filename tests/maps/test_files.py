@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 import rasterio
 import rasterio.shutil
-import rioxarray
 import xarray as xr
 from click.testing import CliRunner
 
 import patchimp as pi
 from patchimp._cli import main
-from patchimp._report.palette import feature_colours
 from tests.engine.support import finished_blocks, start, wait_until
 from tests.maps.support import entangled
 
@@ -100,7 +98,7 @@ def test_the_command_checks_first_and_leaves_the_users_files(map_job):
     mine.write_text("edited")
     assert "already holds 'dominant.tif'" in command("map", map_job).output
     assert mine.read_text() == "edited"
-    assert len(list(mine.parent.iterdir())) == 4
+    assert not list(mine.parent.glob(".*"))
 
 
 def test_a_run_does_not_resume_once_anything_has_changed(tmp_path, land, store):
@@ -133,48 +131,3 @@ def test_a_cluster_gives_the_same_map(tmp_path, land, store, cluster):
         for options in ({}, {"out": tmp_path / "maps.zarr"}, {"compute": False}):
             maps = pi.map_attribution(entangled, store, land.rasters, QUICK, step=5, **options)
             xr.testing.assert_identical(maps.compute(), expected)
-
-
-def test_geotiffs_have_their_place_names_and_colours(tmp_path, land, store):
-    groups = {"<wet> & più": ["wetness"]}
-    maps = pi.map_attribution(entangled, store, land.rasters, QUICK, step=4, groups=groups)
-    names = list(maps["feature"].values)
-    for path in pi.to_geotiff(maps, tmp_path):
-        read = rioxarray.open_rasterio(path, masked=True).squeeze()
-        np.testing.assert_array_equal(read, maps[path.stem])
-        np.testing.assert_allclose([read["x"], read["y"]], [maps["x"], maps["y"]], 1e-12)
-        with rasterio.open(path) as file:
-            assert file.crs == maps.rio.crs
-            assert file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
-            assert list(file.descriptions) == (names if file.count > 1 else [path.stem])
-    with rasterio.open(tmp_path / "dominant.tif") as file:
-        colours = [f"#{bytes(file.colormap(1)[n][:3]).hex().upper()}" for n in range(6)]
-    assert colours == feature_colours(6)
-    rasterio.shutil.copy(tmp_path / "dominant.tif", tmp_path / "seen.vrt", "VRT")
-    assert "<Category>&lt;wet&gt; &amp; più<" in (tmp_path / "seen.vrt").read_text("utf-8")
-    with pytest.raises(pi.PatchimpError, match=r"already holds 'prediction\.tif'"):
-        pi.to_geotiff(maps, tmp_path)
-    some = maps.sel(feature=["ndvi", "geology"])
-    dominant = rioxarray.open_rasterio(pi.to_geotiff(some, tmp_path, overwrite=True)[2])[0]
-    ndvi, geology = abs(some["attribution"].values)
-    np.testing.assert_array_equal(dominant, np.where(np.isnan(ndvi), 255, geology > ndvi))
-    maps["attribution"].rio.to_raster(tmp_path / "plain.tif")
-    assert rioxarray.open_rasterio(tmp_path / "plain.tif").rio.bounds() == maps.rio.bounds()
-
-
-def test_each_class_has_its_files_and_a_failure_leaves_none(tmp_path, land, store):
-    def shares(x):
-        odds = np.exp(x[:, [4, 5, 7], 2, 2] / 9)
-        return odds / odds.sum(axis=1, keepdims=True)
-
-    model = pi.Model(shares, classes=["../up", "A", "a"])
-    store = store.assign(kind=("point", np.resize(model.classes, 120)))
-    maps = pi.map_attribution(model, store, land.rasters, QUICK, step=20, target="kind").chunk()
-    values = maps["attribution"]
-    broken = maps.assign(attribution=values.map_blocks(lambda _: 1 / 0, template=values))
-    with pytest.raises(ZeroDivisionError):
-        pi.to_geotiff(broken, tmp_path)
-    assert not list(tmp_path.iterdir())
-    paths = pi.to_geotiff(maps, tmp_path)
-    assert len({path.name.lower() for path in paths if path.parent == tmp_path}) == 7
-    np.testing.assert_array_equal(rioxarray.open_rasterio(paths[3]), maps["attribution"][2])

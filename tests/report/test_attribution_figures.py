@@ -165,7 +165,7 @@ def test_what_cannot_be_drawn_is_refused(shares, result):
         (lambda: pi.plot_map(result), "Name the `feature`"),
         (lambda: pi.plot_map(make_maps(), "c"), "Unknown feature 'c'"),
         (lambda: pi.plot_map(make_maps().isel(x=0)), "lost its rows"),
-        (lambda: pi.summary(make_maps()), "plot_map"),
+        (lambda: pi.plot_dependence(make_maps(), "north"), "this is a map"),
     ]:
         with pytest.raises(pi.PatchimpError, match=words):
             call()

@@ -6,6 +6,8 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report.kinds.attribution.kind import AttributionKind
 from patchimp._report.kinds.effects.kind import EffectsKind
 from patchimp._report.kinds.kind import Kind
+from patchimp._report.kinds.maps.contents import holds_maps
+from patchimp._report.kinds.maps.kind import MapKind
 from patchimp._report.kinds.plain import PlainKind
 from patchimp._report.kinds.skill_lost.kind import SkillLostKind
 from patchimp._report.layout import not_a_result
@@ -13,6 +15,7 @@ from patchimp._report.layout import not_a_result
 _KINDS = {
     kind.name: kind for kind in (SkillLostKind(), AttributionKind(), EffectsKind(), PlainKind())
 }
+_MAP_KIND = MapKind()  # A map is known by its variables, as arithmetic drops its attributes.
 # Releases 0.1 and 0.2 saved no kind, but each of their kinds has a variable that the others lack.
 _EARLY_KIND_BY_VARIABLE = {
     "greater_is_better": SkillLostKind.name,
@@ -24,7 +27,7 @@ _EARLY_KIND_BY_VARIABLE = {
 def kind_of(result: object) -> Kind:
     """Return the kind of a result, or refuse something that is none."""
     if holds_maps(result):
-        raise PatchimpError("This is a map, not a result of importance. Draw it with plot_map.")
+        return _MAP_KIND
     if not isinstance(result, xr.Dataset):
         raise not_a_result(result)
     name = result.attrs.get("kind") or _early_kind(result)
@@ -46,8 +49,3 @@ def _early_kind(result: xr.Dataset) -> str:
 def checked(result: xr.Dataset) -> xr.Dataset:
     """Return a result with its usual dimensions, however it was narrowed, or refuse it."""
     return kind_of(result).checked(result)
-
-
-def holds_maps(value: object) -> bool:
-    """Return whether it is, or was cut from, a Dataset of `map_attribution`."""
-    return isinstance(value, xr.Dataset) and "dominant" in value and "point" not in value.coords

@@ -13,7 +13,8 @@ import xarray as xr
 from patchimp._core.strata import Within
 from patchimp._report.ensembles import ScoredPoints
 from patchimp._report.jackknife import Deletions
-from patchimp._report.points import donor_labels, scored_points
+from patchimp._report.points import PointLabels, donor_labels, scored_points
+from patchimp._report.splitting import by_family, groups_of_points
 
 Key = dict[str, Hashable]  # the "target", "family" and "group", of those that a report has to name
 
@@ -59,6 +60,7 @@ class Kind(ABC):
     figures: tuple[str, ...] = ("bar",)  # those that `plot` can draw, the preferred one first
     point_map: str | None = None  # what `plot_map` shows at each point: "harm" or "attribution"
     point_marks = "observed"  # a variable that tells the points of unrelated tables apart
+    has_points = True  # or else it is a map, whose facets are means over areas
 
     # The layout.
 
@@ -73,6 +75,14 @@ class Kind(ABC):
     def of_target(self, result: xr.Dataset, number: int) -> xr.Dataset:
         """Return the part for one of the targets."""
         return result.isel(target=number, missing_dims="ignore")
+
+    def facets(self, key: Key, result: xr.Dataset, by: PointLabels | None) -> list[Facet]:
+        """Return a facet for each family of a result of one target, which ``key`` names."""
+        facets = []
+        for family_key, of_family in by_family(result):
+            groups = None if by is None else groups_of_points(of_family, self.counted_points, by)
+            facets.append(Facet(key | family_key, self, of_family, groups))
+        return facets
 
     def metric_across_transforms(self, metric: str) -> str | None:
         """Return the metric to use instead for models with different transforms, if any."""

@@ -17,6 +17,7 @@ from patchimp._report.plots.bars import draw_bars
 from patchimp._report.plots.beeswarm import by_class, draw_beeswarm
 from patchimp._report.plots.curves import draw_curves
 from patchimp._report.plots.heat_map import draw_heat_map
+from patchimp._report.plots.raster_map import draw_maps
 from patchimp._report.plots.rings import draw_rings, split_by_place
 from patchimp._report.plots.series import MOST_SERIES, Series, all_series
 from patchimp._report.selection import named_results
@@ -106,6 +107,8 @@ def plot(
     if figure not in figures:
         raise PatchimpError(f"{_WHAT_A_FIGURE_NEEDS[figure]} Leave out `kind`.")
 
+    if figure == "map" and by is None and isinstance(result_or_mapping, xr.Dataset):
+        return draw_maps(result_or_mapping, None, target, top, labels, ax)
     if figure == "curves":
         series = all_series(result_or_mapping, metric, target, by, combine, None, "auto")
         return draw_curves(series, top, ci or 0.95, clusters, labels, ax)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._report.contents import method_words, names, output_of
 from patchimp._report.dominant import dominant_feature
+from patchimp._report.kinds.maps.contents import only_output
 from patchimp._report.plots import canvas
 from patchimp._report.plots.canvas import LABEL, LINE, PLAIN, SMALL
 from patchimp._report.plots.colours import (
@@ -20,7 +21,6 @@ from patchimp._report.plots.colours import (
     dominant_colours,
 )
 from patchimp._report.plots.ground_map import MapFrame
-from patchimp._report.selection import map_of_target
 
 _OWN_LAYERS = ("dominant", "prediction")
 _CELLS_ACROSS = 1200  # what 300 dpi can show of one map
@@ -38,7 +38,7 @@ def draw_maps(
     ax: Axes | None,
 ) -> Axes:
     """One layer, or a page of all. Returns the first axes."""
-    maps = map_of_target(maps, target)
+    maps = only_output(maps, target)
     features = names(maps, "feature")
     if feature is None and ax is None:
         return _draw_page(_Cells(maps, features, labels), top)

@@ -1,0 +1,105 @@
+"""Average a map over zones, by area on the ground, one tile at a time."""
+
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._core.ground import crs_of
+from patchimp._rasters.grid import crs_name
+from patchimp._rasters.zones import ZoneCells, Zones
+from patchimp._report.kinds.maps.areas import cell_areas
+from patchimp._report.kinds.maps.contents import applicable_cells, dominant_cells
+from patchimp._report.kinds.maps.placed import PlacedMap
+
+MOST_ZONES = 10_000
+_PREDICTIONS = ("prediction", "prediction_before")
+_VARIABLES_READ = ("attribution", *_PREDICTIONS, "applicable")
+
+# For each column of the table, a sum over a zone's cells: one number, or one for each feature.
+_Sums = dict[str, np.ndarray]
+
+
+def zonal_means(maps: xr.Dataset, zones: Zones | None) -> tuple[list[Hashable], xr.Dataset]:
+    """Return the zones that have mapped cells, and their means along ``zone`` and ``feature``.
+
+    The map is of one output. Without zones, all of it is one.
+    """
+    placed, crs = PlacedMap.of(maps), crs_of(maps)
+    sums_by_zone: dict[Hashable, _Sums] = {}
+    for tile, cells in placed.tiles([name for name in _VARIABLES_READ if name in maps]):
+        is_mapped = cells.variables["prediction"].notnull().transpose("y", "x").values.ravel()
+        if not is_mapped.any():
+            continue
+        grid = placed.grid.part(tile)
+        everywhere = [ZoneCells(None, np.arange(tile.size))]
+        zones_here = everywhere if zones is None else zones.cells_by_zone(grid)
+        areas = cell_areas(grid, crs).ravel()
+        for zone, sums in _sums_of_tile(cells, areas, is_mapped, iter(zones_here)):
+            earlier = sums_by_zone.get(zone, {})
+            sums_by_zone[zone] = {name: sums[name] + earlier.get(name, 0) for name in sums}
+        if len(sums_by_zone) > MOST_ZONES:
+            raise PatchimpError(
+                f"`by` makes more than {MOST_ZONES:,} zones of this map. Merge them, or cut a "
+                "raster of measurements into classes."
+            )
+    if not sums_by_zone:
+        raise _nothing_mapped(placed, zones)
+    zone_names: list[Hashable] = [None] if zones is None else zones.in_order(set(sums_by_zone))
+    means = _means([sums_by_zone[zone] for zone in zone_names])
+    return zone_names, means if crs is not None else means.drop_vars("area_km2")
+
+
+def _sums_of_tile(
+    cells: xr.Dataset, areas: np.ndarray, is_mapped: np.ndarray, zones: Iterator[ZoneCells]
+) -> Iterator[tuple[Hashable, _Sums]]:
+    """Yield each zone's sums, of which all but ``n_cells`` are weighted by the cells' areas."""
+    feature_count = cells.sizes["feature"]
+    attribution = cells.variables["attribution"].transpose("feature", "y", "x").values
+    attribution = attribution.reshape(feature_count, -1)
+    # A cell in doubt gets the number after the last feature's.
+    dominant = np.nan_to_num(dominant_cells(cells).ravel(), nan=feature_count).astype(int)
+    plain_values = {
+        f"mean_{name}": cells.variables[name].transpose("y", "x").values.ravel()
+        for name in _PREDICTIONS
+        if name in cells
+    }
+    if "applicable" in cells:
+        plain_values["applicable_share"] = np.nan_to_num(applicable_cells(cells)).ravel()
+
+    for zone, members in zones:
+        members = members[is_mapped[members] & (areas[members] > 0)]
+        if not members.size:
+            continue
+        weights, shares = areas[members], attribution[:, members]
+        area_dominated = np.bincount(dominant[members], weights, feature_count + 1)
+        sums = {
+            "importance": np.abs(shares) @ weights,
+            "mean_attribution": shares @ weights,
+            "dominant_share": area_dominated[:-1],
+            "in_doubt_share": area_dominated[-1],
+        }
+        for name, values in plain_values.items():
+            sums[name] = values[members] @ weights
+        yield zone, sums | {"area": weights.sum(), "n_cells": np.array(members.size)}
+
+
+def _means(sums_of_zones: list[_Sums]) -> xr.Dataset:
+    """Divide each zone's weighted sums by its area."""
+    sums = xr.Dataset()
+    for name, first in sums_of_zones[0].items():
+        dimensions = ("zone", "feature") if np.ndim(first) else ("zone",)
+        sums[name] = dimensions, np.array([of_zone[name] for of_zone in sums_of_zones])
+    means = sums.drop_vars(["area", "n_cells"]) / sums["area"]
+    return means.assign(area_km2=sums["area"] / 1e6, n_cells=sums["n_cells"])
+
+
+def _nothing_mapped(placed: PlacedMap, zones: Zones | None) -> PatchimpError:
+    if zones is None:
+        return PatchimpError("No cell of this map has a value. Widen the selection.")
+    bounds = ", ".join(f"{edge:.9g}" for edge in placed.grid.bounds)
+    return PatchimpError(
+        f"No zone of `by` holds the centre of a mapped cell. The map spans ({bounds}) in "
+        f"{crs_name(placed.grid.crs)}. Check that the zones lie there, and that they have a CRS."
+    )
