@@ -1,6 +1,6 @@
-"""Install patchimp into a virtual environment, and run the demo, the tests, the linters or MkDocs.
+"""Install patchimp into a virtual environment, and run the demo, tests, linters or docs.
 
-Usage: python bootstrap.py demo|test|lint|docs [arguments for the demo, pytest or MkDocs]
+Usage: python bootstrap.py demo|test|lint|docs [arguments for the demo, pytest or the site's folder]
 
 It needs only Python. The environment is .venv, or the folder in PATCHIMP_VENV.
 """
@@ -20,7 +20,7 @@ TASKS = {
     "demo": (".", ["patchimp demo"]),
     "test": (".[dev]", ["pytest --numprocesses 2 --dist loadgroup"]),
     "lint": (".[dev]", ["ruff check", "ruff format --check", "mypy", "lint-imports"]),
-    "docs": (".[docs]", ["mkdocs build --strict"]),
+    "docs": (".[docs]", ["python docs/build.py"]),
 }
 
 

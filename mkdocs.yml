@@ -1,3 +1,4 @@
+# Zensical reads this file. docs/build.py runs it, on a copy in which docs/theme is also theme/.
 site_name: patchimp
 site_description: Which raster covariates does a fitted model rely on?
 use_directory_urls: false # so that site/index.html opens without a server
@@ -48,19 +49,7 @@ nav:
       - results.md
       - performance.md
 
-exclude_docs: |
-  *.py
-  *.jinja
-  __pycache__/
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-
 theme:
-  name: material
   font: false
   palette:
     primary: teal
@@ -71,7 +60,6 @@ theme:
     - navigation.tabs
     - toc.follow
 extra_css: [theme/site.css]
-hooks: [docs/theme/hooks.py]
 
 markdown_extensions:
   - toc:
@@ -87,14 +75,14 @@ markdown_extensions:
 plugins:
   - search
   - mkdocstrings:
-      custom_templates: docs/theme
+      custom_templates: theme
       handlers:
         python:
           options:
             docstring_style: numpy
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
-            extensions: [dataclasses, "docs/theme/hooks.py:Docstrings"]
+            extensions: [dataclasses, "theme/docstrings.py:Docstrings"]
             filters: ["!^_", "!^(arranged|bind|needs_target|question)$"]
             heading_level: 3
             line_length: 90

@@ -196,7 +196,7 @@ def quantile_forest(scale):
 
 
 def formula(scale):
-    """It has no shortcut and holds the GIL, so it runs under a `Client`, whose start is timed too."""
+    """It holds the GIL, so it runs under a `Client`, whose start is timed too."""
     import statsmodels.formula.api as smf
     from dask.distributed import Client
 

@@ -31,6 +31,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_site_s_menu_lists_every_page():
+    listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())
+    assert sorted(listed) == sorted(page.name for page in PAGES if page.name != "README.md")
+
+
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: patchimp\.(.+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     public = {*pi.__all__, *(f"datasets.{name}" for name in pi.datasets.__all__)}
