@@ -13,6 +13,7 @@ from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.driver import Destination, run_job
 from patchimp._engine.job import COPIES_AT_PEAK
+from patchimp._maps.applicability import Applicability
 from patchimp._maps.job import prepare_map, warn_of_unpredicted
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Shapley
@@ -26,6 +27,7 @@ def map_attribution(
     rasters: Any,
     method: Shapley = _DEFAULT_METHOD,
     *,
+    applicability: Applicability = True,
     rows: Rows | None = None,
     groups: Mapping[str, str | Iterable[str]] | None = None,
     features: str | Iterable[str] | None = None,
@@ -55,6 +57,9 @@ def map_attribution(
         What `extract` took, and `add_patches` too. Layers are matched by name.
     method
         A `Shapley`, whose ``draws`` is the number of donors that every cell meets.
+    applicability
+        Whether to map where the models apply, by each cell's likeness to their training points.
+        Layers count as much as the models respond to them, unless you give ``{feature: weight}``.
     rows
         The background points; by default all of the store's, or a sample of 4,096.
     groups, features, target, batch_size, accelerate
@@ -85,6 +90,8 @@ def map_attribution(
         its centre is missing in every layer, or if a model cannot predict it. ``unpredicted``
         (y, x) marks those that are NaN although they lack no input, and a warning counts them.
         Gradients add ``attribution_gap``, by which their sum misses the prediction.
+        Applicability adds ``dissimilarity``, ``applicable``, ``most_dissimilar`` and
+        ``n_out_of_range``, all (y, x), and the attribute ``threshold``.
 
     Examples
     --------
@@ -102,6 +109,7 @@ def map_attribution(
         store,
         rasters,
         method,
+        applicability=applicability,
         rows=rows,
         groups=groups,
         features=features,

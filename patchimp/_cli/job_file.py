@@ -82,6 +82,7 @@ class JobFile(CommonKeys):
 class MapFile(CommonKeys):
     rasters: str | list[str] | dict[str, str | list[str]]
     geotiffs: str | None = None
+    applicability: bool | dict[str, float] | None = None
     constants: dict[str, Any] | None = None
     time: Any = None
     bounds: list[float] | None = None

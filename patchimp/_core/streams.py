@@ -16,6 +16,8 @@ class Stream(IntEnum):
     GRADIENT_PATHS = 5
     MAP_CANDIDATES = 5  # the same as the last, as published maps were drawn with it
     MAP_BACKGROUND = 6
+    TRAINING_SAMPLE = 20
+    SCREENED_POINTS = 21
 
 
 def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:

@@ -45,12 +45,15 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> "MapJob
     models, covariates = call.models, call.covariates
     checksums = covariates.scan(call.area, to_resume, scheduler.progress)
     explainer = Explainer(models, witness=rows_of(call.points, slice(1)))
+    assessor = None
     with model_tasks(models, scheduler) as tasks:
         background = Background.of(call.points, covariates.covers, tasks)
         solution = background.solve(models.question.draws, tasks)
+        if call.applicability is not None:
+            assessor = call.applicability.learn(tasks, explainer.witness)
     if call.method.estimator == "gradients":
         background.warn_of_gaps(solution, models)
-    mapper = CellMapper(explainer, solution.attributor, background.mean_prediction)
+    mapper = CellMapper(explainer, solution.attributor, background.mean_prediction, assessor)
     return MapJob(call, checksums, background, solution.attributor, mapper)
 
 
@@ -103,6 +106,8 @@ class MapJob(Job):
         for source, array in background.points.values.items():
             is_column = array.ndim == 1
             fingerprint[f"values/{source}"] = column_digest(array) if is_column else digest([array])
+        if self.mapper.assessor is not None:
+            fingerprint |= self.mapper.assessor.fingerprint
         return fingerprint | {
             "setting/step": area.rows.step,
             "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
@@ -128,7 +133,9 @@ class MapJob(Job):
         """Return the attributes that say how the map was made."""
         question, draws = self.call.models.question, self.mapper.attributor.draws
         routes = {bound.name: question.route_name(n) for n, bound in enumerate(question.models)}
+        assessor = self.mapper.assessor
         return run_attributes(question) | {
+            **({} if assessor is None else assessor.attributes()),
             "method": replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by),
             "settings": json.dumps(self.call.settings() | {"draws": draws}),
             "model_space": question.models[0].scale.name or "none",

@@ -14,6 +14,7 @@ from patchimp._engine.schema import Schema
 from patchimp._inputs.covers import covering_parts, narrowed
 from patchimp._inputs.parts import Part
 from patchimp._inputs.pool import Pool, row_bytes
+from patchimp._maps.applicability import Applicability, ApplicabilityPlan, plan_applicability
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
 from patchimp._maps.models import MappedModels
@@ -40,6 +41,7 @@ class MapCall:
     covariates: Covariates
     area: Area
     points: Pool  # of the background
+    applicability: ApplicabilityPlan | None
 
     @property
     def schema(self) -> Schema:
@@ -47,7 +49,7 @@ class MapCall:
         question = self.models.question
         sizes = {"feature": len(question.names), "y": len(self.area.rows), "x": len(self.area.cols)}
         sizes |= dict.fromkeys(question.by_output, question.width)
-        variables = cell_variables(question)
+        variables = cell_variables(question, has_applicability=self.applicability is not None)
         return Schema(variables, sizes, large=list(variables))
 
     def settings(self) -> dict[str, object]:
@@ -55,6 +57,7 @@ class MapCall:
         constants, time = self.covariates.constants, self.covariates.time
         return self.models.question.settings() | {
             "constants": {name: str(column[0]) for name, column in constants.items()},
+            "applicability": self.applicability is not None and self.applicability.setting,
             "time": None if time is None else str(time),
         }
 
@@ -70,6 +73,7 @@ def plan_map(
     time: Any = None,
     bounds: Any = None,
     step: int = 1,
+    applicability: Applicability = True,
     accelerate: bool = True,
     **options: Any,
 ) -> MapCall:
@@ -82,10 +86,11 @@ def plan_map(
         raise PatchimpError("A map has no observations to score. Leave out Shapley's `metric`.")
     CallOptions(accelerate=accelerate)
     store = as_store(store)
+    declared = named_models(models)
     # Every model is explained against one background, whatever rows it is scored on elsewhere.
     named = {
         name: replace(model, train=None, rows=None, expected=None)
-        for name, model in named_models(models).items()
+        for name, model in declared.items()
     }
     background = _sample(store, method.seed) if rows is None else select_rows(store, rows)
     # Whatever its size, so that a small part of a map equals the same cells of the whole.
@@ -94,6 +99,9 @@ def plan_map(
     _check_one_space(study)
     study, covers = _narrowed(study)
     _check_fits(study)
+    applicability_plan = plan_applicability(
+        applicability, study, covers, declared.values(), options.get("groups") or (), method.seed
+    )
     covariates = Covariates(store, covers, study.points, rasters, constants, time)
     if time is not None and not covariates.is_dated:
         raise PatchimpError(
@@ -108,7 +116,7 @@ def plan_map(
     mapped_models = MappedModels(
         question, question.runners, study.ensemble_weights, row_bytes(points.values)
     )
-    return MapCall(method, mapped_models, covariates, area, points)
+    return MapCall(method, mapped_models, covariates, area, points, applicability_plan)
 
 
 def _sample(store: xr.Dataset, seed: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from patchimp._engine.checkpoint.run_files import RunFiles
 from patchimp._engine.job import Piece, RegionWriter
 from patchimp._engine.schema import Region, Schema
 from patchimp._inputs.pool import Pool, Tick
+from patchimp._maps import applicability
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import CellBatch, Covariates
 from patchimp._maps.explainer import Attributor, Explainer
@@ -18,7 +19,7 @@ from patchimp._report.dominant import dominant_feature
 from patchimp._routes.rounding import agree, rounding
 
 
-def cell_variables(question: Attribution) -> Variables:
+def cell_variables(question: Attribution, has_applicability: bool) -> Variables:
     """Declare the variables that have a value in each cell. `CellMapper.values` gives them."""
     by_output = (*question.by_output, "y", "x"), np.float32
     by_feature = (*question.by_output, "feature", "y", "x"), np.float32
@@ -32,6 +33,9 @@ def cell_variables(question: Attribution) -> Variables:
         variables["prediction_sd"] = by_output
     if question.method.estimator == "gradients":
         variables["attribution_gap"] = by_output
+    if has_applicability:
+        for name, dtype in applicability.VARIABLES.items():
+            variables[name] = ("y", "x"), dtype
     return variables
 
 
@@ -42,6 +46,7 @@ class CellMapper:
     explainer: Explainer
     attributor: Attributor
     mean_prediction: np.ndarray  # (output,)
+    assessor: applicability.Assessor | None
 
     @property
     def batch_rows(self) -> int:
@@ -56,13 +61,15 @@ class CellMapper:
         gap = prediction.on_scale - self.mean_prediction - of_units.sum(axis=0)
         feature_count = len(self.explainer.models.question.names)
         attribution = np.moveaxis(of_units[:feature_count], 2, 0).astype(np.float32)
-        return {
+        is_blank = np.isnan(prediction.in_units[:, 0])
+        assessed = {} if self.assessor is None else self.assessor.assess(batch.values, is_blank)
+        return assessed | {
             "prediction": prediction.in_units.T,
             "prediction_sd": prediction.sd.T,
             "attribution": attribution,
             "attribution_gap": gap.T,
             "dominant": dominant_feature(attribution, axis=1),
-            "unpredicted": np.isnan(prediction.in_units[:, 0]) & batch.is_whole,
+            "unpredicted": is_blank & batch.is_whole,
         }
 
 
