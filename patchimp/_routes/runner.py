@@ -131,10 +131,16 @@ class Runner:
         if np.isnan(route_shares).any():
             return None
         pool.count_predictions(asked=pool.donors.size, by_shortcut=pool.donors.size)
-        draws, _, row_count, width = route_shares.shape
-        shares = np.zeros((draws, len(self.units), row_count, width), route_shares.dtype)
-        shares[:, list(self.route_numbers)] = route_shares
-        return shares
+        return self.for_every_unit(route_shares)
+
+    def for_every_unit(self, shares: np.ndarray) -> np.ndarray:
+        """Add zeros to a route's (..., unit, row, output) shares for units that it never sees."""
+        *leading_axes, route_units, row_count, width = shares.shape
+        if route_units == len(self.units):
+            return shares
+        widened = np.zeros((*leading_axes, len(self.units), row_count, width), shares.dtype)
+        widened[..., list(self.route_numbers), :, :] = shares
+        return widened
 
     def _route_swap(self, swap: Swap) -> Swap:
         """Return the units of a swap that reach the model, as its routes number them."""

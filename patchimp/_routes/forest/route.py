@@ -4,16 +4,19 @@ The kernels are imported by the methods that use them, as Numba is optional and 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from patchimp._core.arrays import even_slices
 from patchimp._core.budgets import BATCH_BYTES
 from patchimp._inputs.pool import Feed, Swap, Tick
-from patchimp._routes.forest.trees import LANES_PER_COLUMN, Forest, as_lanes, pack
+from patchimp._routes.forest.trees import LANES_PER_COLUMN, Forest, PackedTrees, as_lanes, pack
 from patchimp._routes.preparation import Preparation, swapped_columns
 from patchimp._routes.route import Predictions, Unsupported, Workload
+
+if TYPE_CHECKING:
+    from patchimp._routes.forest.terms import Terms
 
 _MOST_SWAPS = 65_534  # in one round, as the kernel numbers them in 16 bits
 _PAIRS_IN_CACHE = 256  # of a row and its donor, whose values the processor's cache can hold
@@ -21,6 +24,8 @@ _PAIRS_IN_CACHE = 256  # of a row and its donor, whose values the processor's ca
 _FIRST_PATHS = 1 << 12
 _MOST_PATHS = 1 << 20
 _GROWTH = 4
+# A small change is enlarged before it is added to a prediction, which may be only a float32.
+_MAGNIFICATION = 2.0**20
 
 
 class _SwapRound(NamedTuple):
@@ -49,7 +54,7 @@ class ForestRoute:
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
 
         outputs_per_tree = self.trees.leaves.shape[1]
-        self.n_sums = int(self.trees.first_outputs.max()) + outputs_per_tree  # for each row
+        self.n_sums = self.trees.n_sums
         # One row of sums that `finish` and `read_outputs` accept, such as a class's full vote.
         self.valid_sums = np.zeros((1, self.n_sums))
         self.valid_sums[0, :outputs_per_tree] = self.trees.leaves[0] * len(self.trees.roots)
@@ -58,7 +63,7 @@ class ForestRoute:
         """Return the predictions for the feed's rows as they are, and for each swap and draw."""
         from patchimp._routes.forest.swap_kernel import MAX_DRAWS, MAX_ROWS, sum_leaves
 
-        lanes = self._lanes(feed)
+        lanes = self.lanes(feed)
         n_outputs = self._predictions_from(self.valid_sums).shape[1]
         baseline = np.empty((feed.size, n_outputs))
         swapped = np.empty((len(swaps), feed.draws, feed.size, n_outputs))
@@ -86,7 +91,7 @@ class ForestRoute:
 
         if self.has_output_per_tree:
             raise Unsupported("each tree's value at each step would take too much memory")
-        lanes = self._lanes(feed)
+        lanes = self.lanes(feed)
         n_steps = orders.shape[1] + 1
         room = room_for_steps(n_steps)
         unit_of_lane = self._unit_of_lane()
@@ -109,33 +114,62 @@ class ForestRoute:
 
     def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
         """Return the exact (draw, unit, row, output) Shapley values of rows against donors."""
-        from patchimp._routes.forest.shapley_kernels import PairBatch, add_shares, room_for_shares
-
         if not self.is_additive:
             raise Unsupported("its predictions are not sums of leaves")
-        lanes = self._lanes(feed)
+        lanes = self.lanes(feed)
         if self._doubtful_pairs(lanes, feed).any():
             raise Unsupported("the model may refuse some values")
+        return self.shares_in(self.trees, lanes, feed.donors, tick, _MOST_PATHS)
+
+    def shares_in(
+        self,
+        trees: PackedTrees,
+        lanes: np.ndarray,
+        donors: np.ndarray,
+        tick: Tick,
+        most_paths: float = np.inf,
+    ) -> np.ndarray:
+        """Return the (draw, unit, row, output) shares of some trees that add to the forest's sums.
+
+        ``lanes`` is (row of the pool, lane), and ``donors`` has (draw, row) positions in it.
+        """
+        from patchimp._routes.forest.shapley_kernels import PairBatch, add_shares, room_for_shares
+
+        n_draws, n_rows = donors.shape
         n_units = len(self.columns_by_unit)
         unit_of_lane = self._unit_of_lane()
         # A row's pairs are adjacent, as they take much the same paths.
-        rows = np.arange(feed.size).repeat(feed.draws)
-        donors = feed.donors.T.flatten()
-        shares_of_sums = np.zeros((len(rows), n_units, self.n_sums))
+        row_of_pair = np.arange(n_rows).repeat(n_draws)
+        donor_of_pair = donors.T.flatten()
+        shares_of_sums = np.zeros((donors.size, n_units, self.n_sums))
         room = room_for_shares(_FIRST_PATHS, n_units)
-        for batch in even_slices(len(rows), _PAIRS_IN_CACHE):
-            pairs = PairBatch.of(lanes, rows[batch], donors[batch])
-            while not add_shares(self.trees, pairs, unit_of_lane, room, shares_of_sums[batch]):
-                if len(room.paths) >= _MOST_PATHS:
+        for batch in even_slices(donors.size, _PAIRS_IN_CACHE):
+            pairs = PairBatch.of(lanes, row_of_pair[batch], donor_of_pair[batch])
+            while not add_shares(trees, pairs, unit_of_lane, room, shares_of_sums[batch]):
+                if len(room.paths) >= most_paths:
                     raise Unsupported("its trees fork too often")
                 shares_of_sums[batch] = 0
                 room = room_for_shares(_GROWTH * len(room.paths), n_units)
             tick(len(pairs.rows) * 2 * (n_units + 1))  # as many as the walks that this replaces
-        # Adding a share to valid sums shows what it is worth in the model's outputs.
-        with_shares = self._predictions_from(self.valid_sums + shares_of_sums)
-        shares = with_shares - self._predictions_from(self.valid_sums)
-        by_row = shares.reshape(feed.size, feed.draws, n_units, -1)
+        by_row = self._in_outputs(shares_of_sums).reshape(n_rows, n_draws, n_units, -1)
         return np.moveaxis(by_row, 0, 2)
+
+    def terms(self, table_bytes: int, most_slots: int | None = None) -> "Terms":
+        """Return an additive forest as terms, cut so that their tables fit in so many bytes."""
+        from patchimp._routes.forest.terms import terms_of
+
+        n_units, unit_of_lane = len(self.columns_by_unit), self._unit_of_lane()
+        return terms_of(
+            self.trees, unit_of_lane, n_units, self._in_outputs, table_bytes, most_slots
+        )
+
+    def _in_outputs(self, changes: np.ndarray) -> np.ndarray:
+        """Turn an additive forest's (..., sum) changes in the sums into (..., output) changes."""
+        unchanged = self._predictions_from(self.valid_sums)
+        if not changes.size:
+            return np.empty((*changes.shape[:-1], unchanged.shape[1]))
+        changed = self._predictions_from(self.valid_sums + _MAGNIFICATION * changes)
+        return np.subtract(changed, unchanged, dtype=float) / _MAGNIFICATION
 
     def _unit_of_lane(self) -> np.ndarray:
         """Return the number of the unit that each lane belongs to."""
@@ -164,7 +198,7 @@ class ForestRoute:
             yield _SwapRound(chosen, swap_of_column.repeat(LANES_PER_COLUMN))
             waiting = put_off
 
-    def _lanes(self, feed: Feed) -> np.ndarray:
+    def lanes(self, feed: Feed) -> np.ndarray:
         """Return the (row of the pool, lane) values that the splits read."""
         prepared = self.preparation(feed.arguments[0])
         return as_lanes(self.encode(prepared), self.precision)

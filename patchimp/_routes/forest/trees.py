@@ -31,6 +31,7 @@ class Tree(NamedTuple):
     missing_left: np.ndarray  # whether a missing value goes left
     leaf_values: np.ndarray  # (node, output), read only at the leaves
     first_output: int = 0  # where its outputs start among the forest's, such as its class
+    chained_nodes: Sequence[int] = ()  # whose right child is the next link of a chain
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,15 @@ def with_categories(tree: Tree, left_codes: Mapping[int, Sequence[int]]) -> Tree
     arrays = tree.left, tree.right, tree.column, tree.threshold, tree.missing_left
     lists = [array.tolist() for array in arrays]
     nodes = [_TreeNode(*entries) for entries in zip(*lists, strict=True)]
+    chained_nodes = []
     for position, codes in left_codes.items():
         first_link, *further_links = _chain(nodes[position], codes, first_free=len(nodes))
         nodes[position] = first_link
+        chained_nodes += [position, *range(len(nodes), len(nodes) + len(further_links) - 1)]
         nodes += further_links
     left, right, column, threshold, missing_left = map(np.array, zip(*nodes, strict=True))
-    return Tree(left, right, column, threshold, missing_left, tree.leaf_values, tree.first_output)
+    unchanged = tree.leaf_values, tree.first_output
+    return Tree(left, right, column, threshold, missing_left, *unchanged, chained_nodes)
 
 
 def _chain(split: _TreeNode, left_codes: Sequence[int], first_free: int) -> list[_TreeNode]:
@@ -107,12 +111,19 @@ class PackedTrees(NamedTuple):
     leaves: np.ndarray  # (leaf, output of one tree)
     roots: np.ndarray  # (tree,) node numbers
     first_outputs: np.ndarray  # (tree,) where its outputs start among the forest's
+    is_chained: np.ndarray  # (split,) whether its right child is the next link of its chain
+
+    @property
+    def n_sums(self) -> int:
+        """The number of sums of leaves that a row has."""
+        return int(self.first_outputs.max()) + self.leaves.shape[1]
 
 
 def pack(trees: Sequence[Tree]) -> PackedTrees:
     """Number the nodes of all the trees together, and gather them in flat arrays."""
     n_splits = sum(int(np.count_nonzero(tree.left >= 0)) for tree in trees)
     splits = np.empty(n_splits, SPLIT)
+    is_chained = np.zeros(n_splits, bool)
     leaves_by_tree, roots = [], []
     next_split, next_leaf = 0, n_splits
     for tree in trees:
@@ -128,12 +139,14 @@ def pack(trees: Sequence[Tree]) -> PackedTrees:
         tree_splits["threshold"] = tree.threshold[split_nodes]
         tree_splits["children"][:, 0] = packed_number[tree.left[split_nodes]]
         tree_splits["children"][:, 1] = packed_number[tree.right[split_nodes]]
+        is_chained[packed_number.take(np.array(tree.chained_nodes, np.intp))] = True
         leaves_by_tree.append(tree.leaf_values.take(leaf_nodes, axis=0))
         roots.append(packed_number[0])
         next_split += len(split_nodes)
         next_leaf += len(leaf_nodes)
     first_outputs = np.array([tree.first_output for tree in trees], np.uint32)
-    return PackedTrees(splits, _exactly_summable(leaves_by_tree), np.array(roots), first_outputs)
+    leaves = _exactly_summable(leaves_by_tree)
+    return PackedTrees(splits, leaves, np.array(roots), first_outputs, is_chained)
 
 
 def _exactly_summable(leaves_by_tree: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,0 +1,306 @@
+"""The compiled loops behind `terms`, which says what a term, a slot and a mask are.
+
+Each loop takes the terms depth first over a batch of rows that is stored by lane, so that a
+node's masks are its parent's with at most one bit more.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import uint32, uintp
+
+from patchimp._routes.forest.compiling import kernel, kernel_step
+from patchimp._routes.forest.trees import LANES_PER_COLUMN, PackedTrees
+
+_LEFT, _RIGHT = 0, 1  # the sides
+
+TERM = np.dtype(
+    [
+        ("split", "u4"),  # its number among the packed splits
+        ("tree", "u4"),
+        ("depth", "u4"),  # of the split, where a root's is 0
+        ("side", "u4"),  # of its parent, on which the split lies
+        ("unit", "u4"),  # that the split tests
+        ("slot", "u4"),  # of that unit
+        ("n_slots", "u4"),  # the number of distinct units on the path, this one included
+    ]
+)
+
+
+class RowBatch(NamedTuple):
+    """Some rows, and room for their way down one tree."""
+
+    lanes: np.ndarray  # (lane, row)
+    masks: np.ndarray  # (depth, side, row) at the two nodes of each depth on the present path
+    goes_left: np.ndarray  # (row,) at the present split
+    unit_of_slot: np.ndarray  # (slot,) on the present path
+
+    @classmethod
+    def of(cls, lanes: np.ndarray, terms: np.ndarray) -> "RowBatch":
+        """Make room to take the rows of (lane, row) values through these terms."""
+        n_rows = lanes.shape[1]
+        n_depths = int(terms["depth"].max(initial=0)) + 2  # the last holds the deepest leaves
+        return cls(
+            lanes=np.ascontiguousarray(lanes),
+            masks=np.zeros((n_depths, 2, n_rows), np.uint32),
+            goes_left=np.empty(n_rows, np.bool_),
+            unit_of_slot=np.empty(n_depths, np.uint32),
+        )
+
+
+class TermRoom(NamedTuple):
+    """Room to work out the formula for one term. A set of slots is known by its bits."""
+
+    shares: np.ndarray  # (set,) of the background, that fails just these slots
+    gains: np.ndarray  # (set,) A, for a row that passes just these slots
+    losses: np.ndarray  # (set,) K, for such a row
+    set_sizes: np.ndarray  # (set,)
+    order_weights: np.ndarray  # w(s) for d slots is at [d, s + 1]
+
+    @classmethod
+    def of(cls, terms: np.ndarray) -> "TermRoom":
+        """Make room for any of these terms."""
+        most_slots = int(terms["n_slots"].max(initial=0))
+        set_sizes = np.zeros(1, np.uint8)
+        order_weights = np.zeros((most_slots + 1, most_slots + 2))
+        for n_slots in range(1, most_slots + 1):
+            set_sizes = np.concatenate([set_sizes, set_sizes + 1])
+            for size in range(n_slots):
+                order_weights[n_slots, size + 1] = 1 / (n_slots * math.comb(n_slots - 1, size))
+        shares, gains, losses = np.empty((3, len(set_sizes)))
+        return cls(shares, gains, losses, set_sizes, order_weights)
+
+
+class Tables(NamedTuple):
+    """What the background contributes. A term has one entry in each table for each mask."""
+
+    starts: np.ndarray  # (term + 1,) where each term's entries start
+    gains: np.ndarray  # (entry,) A in the formula of `terms`
+    losses: np.ndarray  # (entry,) K in that formula
+    failed_slots: np.ndarray  # (term,) a bit for each slot that some row of the background fails
+
+
+@kernel
+def list_terms(
+    roots: np.ndarray,
+    children: np.ndarray,
+    unit_of_split: np.ndarray,
+    waiting: np.ndarray,
+    unit_of_slot: np.ndarray,
+    terms: np.ndarray,
+) -> int:
+    """Write the term of each split into ``terms``, depth first, and return how many there are.
+
+    ``children`` is (split, side). ``waiting`` is room for a stack of terms, each of which has its
+    parent's ``n_slots`` until its turn comes, and ``unit_of_slot`` is room for a path's units.
+    """
+    n_terms = 0
+    for tree in range(len(roots)):
+        waiting[0].split = roots[tree]
+        waiting[0].depth = waiting[0].side = waiting[0].n_slots = 0
+        n_waiting = 1
+        while n_waiting:
+            n_waiting -= 1
+            is_leaf = waiting[n_waiting].split >= len(children)
+            if is_leaf:
+                continue
+            terms[n_terms] = waiting[n_waiting]
+            term = terms[n_terms]
+            n_terms += 1
+            term.tree = tree
+            term.unit = unit_of_split[term.split]
+            term.slot = 0
+            while term.slot < term.n_slots and unit_of_slot[term.slot] != term.unit:
+                term.slot += 1
+            unit_of_slot[term.slot] = term.unit
+            term.n_slots = max(term.n_slots, term.slot + 1)
+            for side in range(2):
+                below = waiting[n_waiting]
+                below.split = children[term.split, side]
+                below.depth = term.depth + 1
+                below.side = side
+                below.n_slots = term.n_slots
+                n_waiting += 1
+    return n_terms
+
+
+@kernel
+def count_masks(
+    trees: PackedTrees, terms: np.ndarray, starts: np.ndarray, batch: RowBatch, counts: np.ndarray
+) -> None:
+    """Count each row in the (entry,) ``counts``, at its mask for each term."""
+    for number in range(len(terms)):
+        term = terms[number]
+        _pass_split(trees, term, batch)
+        masks = batch.masks[term.depth + 1, _RIGHT]
+        term_counts = counts[starts[number] : starts[number + 1]]
+        for row in range(len(masks)):
+            term_counts[masks[row]] += 1
+
+
+@kernel
+def fill_tables(
+    terms: np.ndarray, counts: np.ndarray, n_rows: int, room: TermRoom, tables: Tables
+) -> None:
+    """Fill the tables from the (entry,) counts of the masks in a background of so many rows."""
+    for number in range(len(terms)):
+        start, end = tables.starts[number], tables.starts[number + 1]
+        n_masks = end - start
+        failed_slots = 0
+        for mask in range(n_masks):
+            room.shares[mask] = counts[start + mask] / n_rows
+            failed_slots |= mask * (room.shares[mask] > 0)
+        tables.failed_slots[number] = failed_slots
+        _solve_term(terms[number].n_slots, room)
+        for mask in range(n_masks):
+            passed_slots = n_masks - 1 - mask
+            tables.gains[start + mask] = room.gains[passed_slots]
+            tables.losses[start + mask] = room.losses[passed_slots]
+
+
+@kernel
+def add_values(
+    trees: PackedTrees,
+    terms: np.ndarray,
+    steps: np.ndarray,
+    tables: Tables,
+    batch: RowBatch,
+    values: np.ndarray,
+) -> None:
+    """Add each term's Shapley values to the (output, unit, row) ``values``.
+
+    ``steps`` is (term, output).
+    """
+    for number in range(len(terms)):
+        term = terms[number]
+        _pass_split(trees, term, batch)
+        masks = batch.masks[term.depth + 1, _RIGHT]
+        batch.unit_of_slot[term.slot] = term.unit
+        start, end = tables.starts[number], tables.starts[number + 1]
+        gains, losses = tables.gains[start:end], tables.losses[start:end]
+        for output in range(steps.shape[1]):
+            step = steps[number, output]
+            if step == 0:  # as for all classes but one in a booster's tree
+                continue
+            for slot in range(term.n_slots):
+                bit = uint32(1 << slot)
+                unit_values = values[output, batch.unit_of_slot[slot]]
+                if tables.failed_slots[number] & bit:
+                    for row in range(len(masks)):
+                        mask = masks[row]
+                        unit_values[row] += step * (gains[mask] - losses[uintp(mask | bit)])
+                else:
+                    # A row that passes, as all the background does, must get 0 and not rounding.
+                    for row in range(len(masks)):
+                        mask = masks[row]
+                        if mask & bit:
+                            unit_values[row] += step * (gains[mask] - losses[mask])
+
+
+@kernel
+def add_values_by_unit_weights(
+    trees: PackedTrees,
+    terms: np.ndarray,
+    steps: np.ndarray,
+    unit_weights: np.ndarray,
+    room: TermRoom,
+    batch: RowBatch,
+    values: np.ndarray,
+) -> None:
+    """Add to the (output, unit, row) ``values`` as `add_values` does, but with no tables.
+
+    The background is the rows that follow these in the batch. ``unit_weights`` is (output, unit,
+    row of the background): each unit's value is taken against its own weighting of those rows.
+    """
+    n_rows = values.shape[2]
+    for number in range(len(terms)):
+        term = terms[number]
+        _pass_split(trees, term, batch)
+        masks = batch.masks[term.depth + 1, _RIGHT]
+        row_masks, background_masks = masks[:n_rows], masks[n_rows:]
+        batch.unit_of_slot[term.slot] = term.unit
+        all_slots = uint32((1 << term.n_slots) - 1)
+        for output in range(steps.shape[1]):
+            step = steps[number, output]
+            if step == 0:
+                continue
+            for slot in range(term.n_slots):
+                unit, bit = batch.unit_of_slot[slot], uint32(1 << slot)
+                weights, unit_values = unit_weights[output, unit], values[output, unit]
+                room.shares[: all_slots + 1] = 0
+                for row in range(len(background_masks)):
+                    room.shares[background_masks[row]] += weights[row]
+                _solve_term(term.n_slots, room)
+                for row in range(len(row_masks)):
+                    passed = uintp(all_slots ^ row_masks[row])
+                    passed_others = uintp(all_slots ^ (row_masks[row] | bit))
+                    unit_values[row] += step * (room.gains[passed] - room.losses[passed_others])
+
+
+@kernel_step
+def _solve_term(n_slots: int, room: TermRoom) -> None:
+    """Work out the room's ``gains`` and ``losses`` from its ``shares``, which become g."""
+    n_sets = 1 << n_slots
+    shares, gains, losses = room.shares[:n_sets], room.gains[:n_sets], room.losses[:n_sets]
+    _sum_over_subsets(shares)
+    weights = room.order_weights[n_slots]
+    for slots in range(len(shares)):
+        size = room.set_sizes[slots]
+        gains[slots] = weights[size] * shares[slots]
+        losses[slots] = (weights[size] + weights[size + 1]) * shares[slots]
+    _sum_over_subsets(gains)
+    _sum_over_subsets(losses)
+
+
+@kernel_step
+def _pass_split(trees: PackedTrees, term: np.record, batch: RowBatch) -> None:
+    """Write the rows' masks at both children of a term's split."""
+    goes_left = batch.goes_left
+    if trees.is_chained[term.split]:
+        _test_categories(trees, term.split, batch)
+    else:
+        split = trees.splits[term.split]
+        lane, threshold = batch.lanes[split.lane], split.threshold
+        for row in range(len(lane)):
+            goes_left[row] = lane[row] <= threshold
+
+    bit = uint32(1 << term.slot)
+    at_split = batch.masks[term.depth, term.side]
+    at_left, at_right = batch.masks[term.depth + 1, _LEFT], batch.masks[term.depth + 1, _RIGHT]
+    for row in range(len(at_split)):
+        at_left[row] = at_split[row] | (bit * (not goes_left[row]))
+        at_right[row] = at_split[row] | (bit * goes_left[row])
+
+
+@kernel_step
+def _test_categories(trees: PackedTrees, first_link: int, batch: RowBatch) -> None:
+    """Set ``goes_left`` for a split on categories, which `with_categories` wrote as a chain.
+
+    Runs of codes go right and left in turn, so a code goes left if an odd number of the chain's
+    thresholds lie above it.
+    """
+    column, first_link_takes_missing = divmod(trees.splits[first_link].lane, LANES_PER_COLUMN)
+    codes = batch.lanes[column * LANES_PER_COLUMN]  # in which a missing value is NaN
+    missing_left = not first_link_takes_missing  # as that link leads to the right child
+    for row in range(len(codes)):
+        batch.goes_left[row] = missing_left & np.isnan(codes[row])
+    link = first_link
+    while True:
+        threshold = trees.splits[link].threshold
+        for row in range(len(codes)):
+            batch.goes_left[row] ^= codes[row] <= threshold
+        if not trees.is_chained[link]:
+            return
+        link = trees.splits[link].children[_RIGHT]
+
+
+@kernel_step
+def _sum_over_subsets(by_set: np.ndarray) -> None:
+    """Replace the entry of each set of bits by the sum of the entries of all its subsets."""
+    bit = 1
+    while bit < len(by_set):
+        for run_start in range(0, len(by_set), 2 * bit):
+            for without_bit in range(run_start, run_start + bit):
+                by_set[uintp(without_bit + bit)] += by_set[uintp(without_bit)]
+        bit *= 2
