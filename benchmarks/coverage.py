@@ -54,7 +54,7 @@ def mapped_cases():
     """Return each case by name, with the reports that are made of its samples."""
     independent = Mapped(linear=False)
     clustered, smooth = replace(independent, clusters=35), replace(independent, reach=0.1)
-    others = ["by quarter", "by bins", "pooled", "compare"]
+    others = ["by quarter", "by bins", "pooled", "compare", "compare skill"]
     return {
         "independent": (independent, ["default", "locations"]),
         "35 clusters": (clustered, ["default", "locations"]),
@@ -72,10 +72,12 @@ def mapped_cases():
 
 def intervals(report, result):
     """Return the low and the high ends of a report's intervals, each as (group, feature)."""
-    if report == "compare":
+    if report.startswith("compare"):
         seeds = {name: result.isel(model=[number]) for number, name in enumerate("ab")}
         table = pi.compare(seeds, ci=LEVEL).loc[FEATURES]
-        return table[["ci_low_b"]].to_numpy().T, table[["ci_high_b"]].to_numpy().T
+        prefix = "baseline_" if report == "compare skill" else ""
+        low, high = table[[f"{prefix}ci_low_b", f"{prefix}ci_high_b"]].to_numpy().T
+        return low[None], high[None]
     options = {
         "default": {},
         "locations": {"clusters": "locations"},
@@ -93,6 +95,9 @@ def intervals(report, result):
 def truth(report, population, models, metric):
     """Return what a report estimates in a population, as (group, feature)."""
     points, importance = population.points, population.importance
+    if report == "compare skill":  # the same for every feature
+        first, second = (population.baseline([model])[metric] for model in models)
+        return np.full((1, len(FEATURES)), second - first)
     if report == "by bins":
         is_high = points["strong"].to_numpy() > 0
         tables = [importance(models, ~is_high), importance(models, is_high)]

@@ -238,27 +238,36 @@ class Population:
         return cls(case, draw_points(case, np.random.default_rng(1), cluster))
 
     def importance(self, models, mask=True, pooled=False):
-        """Return the (metric, feature) importance at the points in a mask.
+        """Return the (metric, feature) importance at the points in a mask."""
+        skills = self._skills(models, self._tables, mask, pooled)
+        lost = {
+            metric.name: metric.lost(skill[0], skill[1:])
+            for metric, skill in zip(self.case.metrics, skills, strict=True)
+        }
+        return pd.DataFrame(lost, FEATURES).T
+
+    def baseline(self, models):
+        """Return the skill with nothing swapped, by metric."""
+        skills = self._skills(models, self._tables[:1], mask=True, pooled=False)
+        return pd.Series(skills[:, 0], [metric.name for metric in self.case.metrics])
+
+    def _skills(self, models, tables, mask, pooled):
+        """Return the (metric, table) skill at the points in a mask.
 
         Fold models each predict their own fold. Seeds are scored apart, unless ``pooled``.
         """
         case = self.case
         if case.folds > 1:
-            predicted = np.array([[self._by_fold(models, table) for table in self._tables]])
+            predicted = np.array([[self._by_fold(models, table) for table in tables]])
         else:
-            predicted = np.array([list(map(predict, self._tables)) for predict in models])
+            predicted = np.array([list(map(predict, tables)) for predict in models])
         if pooled:
             predicted = predicted.mean(axis=0, keepdims=True)
         observed = self.points[["observed"]].to_numpy(float)
         weights = self.points["weight"].to_numpy() * mask
         score = Scorer(case.kind, case.metrics, observed, weights, Scale(case.transform))
         by_output = predicted.reshape(*predicted.shape[:3], -1)  # (seed, table, point, output)
-        skills = score(by_output).mean(axis=(1, 3))  # (metric, table)
-        lost = {
-            metric.name: metric.lost(skill[0], skill[1:])
-            for metric, skill in zip(case.metrics, skills, strict=True)
-        }
-        return pd.DataFrame(lost, FEATURES).T
+        return score(by_output).mean(axis=(1, 3))
 
     def _by_fold(self, models, table):
         predicted, fold_of_point = np.empty(len(self.points)), self.points["fold"].to_numpy()

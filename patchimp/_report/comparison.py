@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,19 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.facets import facets_of
-from patchimp._report.kinds.kind import Facet
-from patchimp._report.margins import SCOPE, check_interval, uncertainties
+from patchimp._report.kinds.kind import Column, Facet
+from patchimp._report.margins import SCOPE, baseline_margin, check_interval, uncertainties
 from patchimp._report.points import PointLabels
 from patchimp._report.selection import are_of_one_kind, named_results, shared_metric
-from patchimp._report.tables import clusters_of, rankings, stacked
+from patchimp._report.tables import rankings, stacked
 
-_TableOfGroup = dict[Hashable, pd.DataFrame]  # without `by`, the one key is None
+
+class _Margins(NamedTuple):
+    """Half the intervals of one result's differences from the first, at one set of points."""
+
+    of_features: pd.Series  # for those that both results have
+    of_baseline: float
+    clusters: str  # those that were used, in words
 
 
 def compare(
@@ -55,7 +61,10 @@ def compare(
         own name, and ``ranking_<name>``; both are missing for a feature that it lacks. Each later
         result has ``rank_agreement_<name>``: Spearman's correlation with the first, over the
         features that they share. One scored on training rows has ``n_in_sample_<name>``.
-        `ci` adds ``difference_<name>``, ``ci_low_<name>`` and ``ci_high_<name>``.
+        `ci` adds ``difference_<name>``, ``ci_low_<name>`` and ``ci_high_<name>``. For a metric
+        of skill it also adds the difference in skill with nothing swapped, which is the same in
+        every row: ``baseline_difference_<name>``, ``baseline_ci_low_<name>`` and
+        ``baseline_ci_high_<name>``.
 
     Examples
     --------
@@ -85,17 +94,13 @@ def compare(
     facets_of_result = {name: facets_of(named[name], metric, target, by) for name in named}
     keys, joined_tables = [], []
     for facets in _matched(facets_of_result):
+        tables_of_group = _tables_by_group(facets, combine)
+        margins_of_group = {} if ci is None else _margins_by_group(facets, ci, clusters, combine)
         first = next(iter(facets.values()))
-        by_group_and_name: dict[Hashable, dict[str, pd.DataFrame]] = {}
-        for name, facet in facets.items():
-            tables = {part.key.get("group"): part.table for part in rankings(facet, combine)}
-            if ci is not None and facet is not first:
-                _add_margins(tables, name, facet, first, ci, clusters, combine)
-            for group, table in tables.items():
-                by_group_and_name.setdefault(group, {})[name] = table
-        for group, by_name in by_group_and_name.items():
+        for group, tables in tables_of_group.items():
+            margins = None if ci is None else margins_of_group.get(group, {})
             keys.append(first.key if by is None else first.key | {"group": group})
-            joined_tables.append(_side_by_side(by_name, list(facets), has_ci=ci is not None))
+            joined_tables.append(_side_by_side(tables, list(facets), margins))
     return stacked(keys, joined_tables)
 
 
@@ -128,32 +133,49 @@ def _matched(facets_of_result: dict[str, list[Facet]]) -> list[dict[str, Facet]]
     return list(by_key.values())
 
 
-def _add_margins(
-    tables: _TableOfGroup,
-    name: str,
-    facet: Facet,
-    first: Facet,
-    ci: float,
-    clusters: Within,
-    combine: str,
-) -> None:
-    """Give each of a facet's tables the ``margin`` of its difference from the first result."""
-    later_result = facet.result.assign_coords(feature=names(facet.result, "feature"))
-    first_result = first.result.assign_coords(feature=names(first.result, "feature"))
-    shared = first_result.indexes["feature"].intersection(later_result.indexes["feature"], False)
+def _tables_by_group(
+    facets: dict[str, Facet], combine: str
+) -> dict[Hashable, dict[str, pd.DataFrame]]:
+    """Return the ranked tables by group and then by name. Without `by`, the one group is None."""
+    tables: dict[Hashable, dict[str, pd.DataFrame]] = {}
+    for name, facet in facets.items():
+        for ranked in rankings(facet, combine):
+            tables.setdefault(ranked.key.get("group"), {})[name] = ranked.table
+    return tables
+
+
+def _margins_by_group(
+    facets: dict[str, Facet], ci: float, clusters: Within, combine: str
+) -> dict[Hashable, dict[str, _Margins]]:
+    """Return the margins of each later facet's differences, by group and then by name."""
+    first_name, *later_names = facets
+    first = facets[first_name]
+    margins: dict[Hashable, dict[str, _Margins]] = {}
+    for name in later_names:
+        first_result, later_result = _with_shared_features(first.result, facets[name].result, name)
+        later_result = _at_same_points(later_result, first._replace(result=first_result), name)
+        pair = [first_result, later_result]
+        deletions = first.kind.deletions(pair, first.masks, clusters, combine)
+        uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
+        for key, design, uncertainty in zip(
+            first.keys, deletions.designs, uncertainty_of_set, strict=True
+        ):
+            of_features = pd.Series(uncertainty.margins, first_result.indexes["feature"])
+            of_group = margins.setdefault(key.get("group"), {})
+            of_group[name] = _Margins(of_features, baseline_margin(design, ci), clusters_used)
+    return margins
+
+
+def _with_shared_features(
+    first: xr.Dataset, later: xr.Dataset, name: str
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """Narrow two results to the features that both have. ``name`` is the later one's."""
+    first = first.assign_coords(feature=names(first, "feature"))
+    later = later.assign_coords(feature=names(later, "feature"))
+    shared = first.indexes["feature"].intersection(later.indexes["feature"], sort=False)
     if shared.empty:
         raise PatchimpError(f"{name!r} shares no feature with the first result. Leave out `ci`.")
-    first = first._replace(result=first_result.sel(feature=shared))
-    later_result = later_result.sel(feature=shared)
-    if first.kind.has_points:
-        later_result = _at_same_points(later_result, first, name)
-    deletions = first.kind.deletions([first.result, later_result], first.masks, clusters, combine)
-    uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
-    for key, uncertainty in zip(first.keys, uncertainty_of_set, strict=True):
-        table = tables.get(key.get("group"))
-        if table is not None:
-            table["margin"] = pd.Series(uncertainty.margins, shared)
-            table.attrs["clusters"] = clusters_used
+    return first.sel(feature=shared), later.sel(feature=shared)
 
 
 def _at_same_points(result: xr.Dataset, first: Facet, name: str) -> xr.Dataset:
@@ -174,34 +196,61 @@ def _at_same_points(result: xr.Dataset, first: Facet, name: str) -> xr.Dataset:
     )
 
 
-def _side_by_side(present: dict[str, pd.DataFrame], order: list[str], has_ci: bool) -> pd.DataFrame:
-    """Join the tables of one group. A name in ``order`` that has none gets missing values."""
+def _side_by_side(
+    present: dict[str, pd.DataFrame], order: list[str], margins: dict[str, _Margins] | None
+) -> pd.DataFrame:
+    """Join the tables of one group. A name in ``order`` that has none gets missing values.
+
+    ``margins`` is None without `ci`.
+    """
     first, *later = order
     empty = next(iter(present.values())).iloc[:0]
     tables = {name: present.get(name, empty) for name in order}
     importance = pd.concat({name: tables[name]["importance"] for name in order}, axis=1, sort=False)
     agreement = importance.corr(method="spearman")[first]
 
-    added: dict[str, Any] = {}
+    added: dict[str, Column | pd.Series] = {}
     for name in order:
         added[f"ranking_{name}"] = tables[name]["ranking"].astype("Int64")
     for name in later:
         added[f"rank_agreement_{name}"] = agreement[name]
-    if has_ci:
+    if margins is not None:
         for name in later:
-            difference = importance[name] - importance[first]
-            margin = tables[name].get("margin", np.nan)
-            added[f"difference_{name}"] = difference
-            added[f"ci_low_{name}"] = difference - margin
-            added[f"ci_high_{name}"] = difference + margin
+            differences = _differences(tables[name], tables[first], margins.get(name))
+            added |= {f"{column}_{name}": values for column, values in differences.items()}
     for name, table in present.items():
         if "n_in_sample" in table:
             added[f"n_in_sample_{name}"] = table["n_in_sample"].iloc[0]
-    if taken := added.keys() & tables.keys():
+    taken = added.keys() & tables.keys()
+    if taken:
         raise PatchimpError(f"The table needs the column {listing(taken)}. Rename that result.")
 
     joined = importance.join(pd.DataFrame(added, importance.index))
     joined.attrs = {"metric": {name: table.attrs["metric"] for name, table in present.items()}}
-    if has_ci:
-        joined.attrs |= {"clusters": "; ".join(clusters_of(present.values())), "interval": SCOPE}
+    if margins is not None:
+        described = dict.fromkeys(of_result.clusters for of_result in margins.values())
+        joined.attrs |= {"clusters": "; ".join(filter(None, described)), "interval": SCOPE}
     return joined
+
+
+def _differences(
+    later: pd.DataFrame, first: pd.DataFrame, margins: _Margins | None
+) -> dict[str, float | pd.Series]:
+    """Return the columns of one table less the first, with the ends of their intervals."""
+    difference = later["importance"] - first["importance"]
+    margin = np.nan if margins is None else margins.of_features
+    columns = {
+        "difference": difference,
+        "ci_low": difference - margin,
+        "ci_high": difference + margin,
+    }
+    if "baseline" not in first:
+        return columns
+    # A table has one baseline, but may have no rows.
+    skill_difference = later["baseline"].max() - first["baseline"].max()
+    skill_margin = np.nan if margins is None else margins.of_baseline
+    return columns | {
+        "baseline_difference": skill_difference,
+        "baseline_ci_low": skill_difference - skill_margin,
+        "baseline_ci_high": skill_difference + skill_margin,
+    }

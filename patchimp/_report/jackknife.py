@@ -45,6 +45,13 @@ class Design(ABC, Generic[OfFeature]):
     def spread(self, feature: Sequence[OfFeature]) -> list[Spread]:
         """Return one feature's spread under each clustering, from what each result holds of it."""
 
+    def baseline_spread(self) -> list[Spread] | None:
+        """Return the baseline skill's spread under each clustering; None if there is no skill.
+
+        With two results, it is that of the difference between their baselines.
+        """
+        return None
+
     def allows(self, cluster_of_point: np.ndarray) -> bool:
         """Return whether every ensemble can still be measured without any one cluster."""
         for of_result in self.ensembles:
@@ -117,6 +124,11 @@ def jackknife_spread(without_cluster: np.ndarray) -> Spread:
     kurtosis = np.square(np.square(without_cluster - without_cluster.mean()) / variance).mean()
     freedom = 2 * count / (kurtosis - (count - 3) / (count - 1))
     return Spread((count - 1) * variance, min(count - 1, freedom))
+
+
+def spread_of_mean(estimates: np.ndarray) -> Spread:
+    """Return the spread of the mean of some independent estimates."""
+    return Spread(estimates.var(ddof=1) / len(estimates), len(estimates) - 1)
 
 
 def sum_of_spreads(parts: Sequence[Spread]) -> Spread:

@@ -75,6 +75,14 @@ def uncertainties(facet: Facet, deletions: Deletions, ci: float) -> tuple[list[U
     return by_set, in_words(used)
 
 
+def baseline_margin(design: Design[Any], ci: float) -> float:
+    """Return half of the interval of the baseline skill, or NaN if there is none."""
+    spreads = design.baseline_spread() if design.is_possible else None
+    if spreads is None:
+        return np.nan
+    return Uncertainty(np.array([spreads]), ci).margins.item()
+
+
 def _explain_lacks(facet: Facet, designs: Sequence[Design[Any]]) -> None:
     """Refuse if no interval is possible; else warn, once for all groups, of any lack or doubt."""
     cause = (

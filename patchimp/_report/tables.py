@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,11 @@ from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.facets import facets_of
-from patchimp._report.kinds.kind import Facet, Key
+from patchimp._report.kinds.kind import Columns, Facet, Key
 from patchimp._report.margins import SCOPE, Uncertainty, check_interval, uncertainties
 from patchimp._report.points import PointLabels, rows_in_sample
 
 _WAYS_TO_COMBINE = ("mean", "pooled")
-
-Columns = dict[str, Any]  # each is one value for all features, or an array with one for each
 
 
 class RankedTable(NamedTuple):
@@ -182,7 +180,8 @@ def _other_columns(facet: Facet, result: xr.Dataset) -> Columns:
         if variable.attrs.get("in_summary"):
             other_dimensions = [dim for dim in variable.dims if dim != "feature"]
             columns[str(name)] = variable.mean(other_dimensions).values
-    if n_in_sample := rows_in_sample(result):
+    n_in_sample = rows_in_sample(result)
+    if n_in_sample:
         columns["n_in_sample"] = n_in_sample
     return columns
 

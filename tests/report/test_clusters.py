@@ -1,5 +1,7 @@
 """The default clusters, and the intervals of groups, pools and differences."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pyproj
@@ -141,6 +143,20 @@ def test_the_interval_of_a_difference_matches_a_naive_jackknife(store):
     assert row["difference_b"] == pytest.approx(row["b"] - row["a"])
     expected = row["difference_b"] + np.array([-1, 1]) * naive_margin([a, b], [1, -1], True)
     assert [row["ci_low_b"], row["ci_high_b"]] == pytest.approx(expected, rel=2e-3)
+
+
+def test_the_difference_in_skill_is_given_for_each_group_and_only_for_a_skill(store):
+    models = {"right": linear(), "wrong": linear(0.4)}
+    results = {name: pi.importance(model, store) for name, model in models.items()}
+    west = store["x"] < 500
+    with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
+        table = pi.compare(results, by=west, ci=0.95)
+    right, wrong = (pi.summary(result, by=west)["baseline"] for result in results.values())
+    np.testing.assert_allclose(table["baseline_difference_wrong"], (wrong - right)[table.index])
+    assert (table["baseline_ci_low_wrong"] > 0).all()
+
+    effects = {name: pi.importance(model, store, pi.Effects()) for name, model in models.items()}
+    assert pi.compare(effects, ci=0.95).filter(like="baseline").columns.empty
 
 
 def test_a_result_does_not_differ_from_itself(result):

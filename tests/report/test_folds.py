@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from sklearn import metrics
 
 import patchimp as pi
 from benchmarks import folds
 from patchimp._metrics import kernels
 from patchimp._metrics.observations import Observations
+from tests.report import naive
 from tests.report.conftest import binary, linear, make_table, three_classes
 from tests.report.test_intervals import margin
 
@@ -149,46 +149,9 @@ def awkward_folds(table):
     return fold
 
 
-def concordance(observed, predicted, sample_weight):
-    covariances = np.cov(observed, predicted, aweights=sample_weight, bias=True)
-    bias = np.average(observed - predicted, weights=sample_weight)
-    return 2 * covariances[0, 1] / (np.trace(covariances) + bias**2)
-
-
-def best_tss(observed, predicted, sample_weight):
-    false_alarms, hits, _ = metrics.roc_curve(observed, predicted, sample_weight=sample_weight)
-    return (hits - false_alarms).max()
-
-
 def boyce(observed, predicted, sample_weight):
     """The formula has tests of its own. Here only the points that it gets are in question."""
     return kernels.boyce(kernels.Fit(Observations(observed, sample_weight), predicted[None]))[0]
-
-
-def on_model_scale(peer):
-    return lambda *values, sample_weight: peer(*np.log(values), sample_weight=sample_weight)
-
-
-def accuracy(observed, chances, sample_weight):
-    return metrics.accuracy_score(observed, chances.argmax(axis=1), sample_weight=sample_weight)
-
-
-PEERS = {
-    "ccc": concordance,
-    "rmse": metrics.root_mean_squared_error,
-    "mae": metrics.mean_absolute_error,
-    "r2": metrics.r2_score,
-    "rmse_transform": on_model_scale(metrics.root_mean_squared_error),
-    "ccc_transform": on_model_scale(concordance),
-    "r2_transform": on_model_scale(metrics.r2_score),
-    "auc": metrics.roc_auc_score,
-    "log_loss": metrics.log_loss,
-    "brier": metrics.brier_score_loss,
-    "tss": best_tss,
-    "boyce": boyce,
-    "average_precision": metrics.average_precision_score,
-    "accuracy": accuracy,
-}
 
 
 @pytest.mark.parametrize("target", ["carbon", "present", "soil"])
@@ -201,14 +164,14 @@ def test_every_metric_is_that_of_all_the_folds_points_together(target, by):
     models = [make_model[target](slope=0.7 + 0.2 * k, rows=fold == k) for k in range(4)]
     result = pi.permutation_importance(models, table, target=target, weights="area", draws=2)
 
-    in_units = np.exp if target == "carbon" else np.asarray
-    before = in_units(result["baseline_prediction"].sum("model").values)
-    after = in_units(result["prediction"].sel(feature="clay").sum("model").values)
+    peers = naive.PEERS | {"boyce": boyce}
+    before = naive.of_folds(result, "baseline_prediction")
+    after = naive.of_folds(result, "prediction", feature="clay")
     observed, weights = result["observed"].values, result["weight"].values
     is_counted = table["half"].to_numpy() if by else np.ones(len(table), bool)
     for metric in result["metric"].values:
         baseline, *swapped = (
-            PEERS[metric](observed[is_counted], case[is_counted], sample_weight=weights[is_counted])
+            peers[metric](observed[is_counted], case[is_counted], sample_weight=weights[is_counted])
             for case in (before, *after)
         )
         clay = pi.summary(result, metric=metric, by=by).loc[(True, "clay") if by else "clay"]
@@ -216,3 +179,69 @@ def test_every_metric_is_that_of_all_the_folds_points_together(target, by):
         assert clay["baseline"] == pytest.approx(baseline, rel=1e-5), metric
         lost = sign * (np.mean(swapped) - baseline)
         assert clay["importance"] == pytest.approx(lost, rel=1e-5), metric
+
+
+def folds_across_sites(make_model, target, slopes=(0.6, 1.0, 1.3)):
+    """Return the result of three unlike folds, each of which has points at most of the sites."""
+    table = make_table(60).assign(site=np.arange(60) // 3)
+    models = [make_model(slope, rows={"fold": fold}) for fold, slope in enumerate(slopes)]
+    return pi.permutation_importance(models, table, target=target, weights="area", draws=2)
+
+
+@pytest.mark.filterwarnings("ignore:The .* lie in only")
+@pytest.mark.parametrize(
+    ("make_model", "target", "metric", "by_fold"),
+    [
+        (partial(linear, transform="log"), "carbon", "r2_transform", False),
+        (binary, "present", "auc", False),
+        (linear, "ph", "ccc", True),
+    ],
+)
+def test_a_cluster_leaves_every_fold_as_recipient_and_as_donor(make_model, target, metric, by_fold):
+    result = folds_across_sites(make_model, target)
+    options = {"metric": metric, "clusters": "site"}
+    if by_fold:
+        expected = naive.error_of_folds(result, "slope", metric, result["fold"].values == 1)
+        assert margin(result, (1, "slope"), by="fold", **options) == pytest.approx(
+            expected.margin()
+        )
+    else:
+        expected = naive.error_of_folds(result, "slope", metric)
+        assert margin(result, **options) == pytest.approx(expected.margin(), rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The points lie in only")
+def test_q_values_are_those_of_benjamini_and_hochberg_by_hand():
+    result = folds_across_sites(linear, "ph")
+    table = pi.summary(result, metric="ccc", ci=0.95, clusters="site")
+    p_values = {}
+    for feature in ("clay", "slope"):
+        error = naive.error_of_folds(result, feature, "ccc")
+        p_values[feature] = stats.t.sf(table["importance"][feature] / error.size, error.freedom)
+    surest, second = sorted(p_values, key=p_values.get)
+    expected = {"noise": 1, second: p_values[second] * 3 / 2}
+    expected[surest] = min(p_values[surest] * 3, expected[second])
+    assert table["q_value"].to_dict() == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+@pytest.mark.filterwarnings("ignore:The .* lie in only")
+@pytest.mark.parametrize(
+    ("make_model", "target", "metric"), [(linear, "ph", "rmse"), (binary, "present", "auc")]
+)
+def test_the_difference_in_skill_has_the_interval_of_a_naive_jackknife(make_model, target, metric):
+    results = {
+        "good": folds_across_sites(make_model, target),
+        "poor": folds_across_sites(make_model, target, slopes=(0.3, 0.1, 0.2)),
+    }
+    good, poor = (naive.of_folds(result, "baseline_prediction") for result in results.values())
+    observed, weights, sites = (results["good"][n].values for n in ("observed", "weight", "site"))
+
+    def difference(kept):
+        skill = partial(naive.PEERS[metric], observed[kept], sample_weight=weights[kept])
+        return skill(poor[kept]) - skill(good[kept])
+
+    half = naive.standard_error([difference(sites != site) for site in np.unique(sites)]).margin()
+    table = pi.compare(results, ci=0.95, clusters="site")
+    for column, offset in [("difference", 0), ("ci_low", -half), ("ci_high", half)]:
+        expected = difference(slice(None)) + offset
+        np.testing.assert_allclose(table[f"baseline_{column}_poor"], expected, rtol=1e-5)

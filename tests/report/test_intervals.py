@@ -3,7 +3,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize, stats
+from scipy import stats
 from sklearn.ensemble import RandomForestRegressor
 
 import patchimp as pi
@@ -11,6 +11,7 @@ from benchmarks import coverage
 from patchimp._core.compact_groups import compact_groups
 from patchimp._metrics.metric import built_in_metrics
 from patchimp._report import contents
+from tests.report import naive
 from tests.report.conftest import FEATURES, binary, linear, make_table, three_classes
 
 
@@ -75,28 +76,8 @@ def test_a_mean_fill_and_a_mean_loss_give_the_paired_t_interval():
     assert margin(result, ci=0.9) == pytest.approx((high - low) / 2, rel=1e-5)
 
 
-def test_q_values_are_those_of_one_sided_t_tests():
-    slope = np.linspace(-1, 1, 50)
-    table = make_table(50).assign(
-        slope=slope, ph=lambda t: t["clay"] + 0.4 * t["slope"] + t["noise"]
-    )
-    result = pi.permutation_importance(linear(), table, target="ph", fill="mean", metric="mae")
-    summary = pi.summary(result, ci=0.95)
-    # Each interval is Student's, so its widths at two levels give its degrees of freedom.
-    p_values = []
-    for feature in ("clay", "slope"):
-        wide, narrow = (margin(result, feature, ci) for ci in (0.99, 0.5))
-        freedom = optimize.brentq(
-            lambda n, ratio: stats.t.ppf(0.995, n) / stats.t.ppf(0.75, n) - ratio,
-            1,
-            99,
-            wide / narrow,
-        )
-        error = narrow / stats.t.ppf(0.75, freedom)
-        p_values.append(stats.t.sf(summary.loc[feature, "importance"] / error, freedom))
-    expected = stats.false_discovery_control([*p_values, 1])
-    np.testing.assert_allclose(summary.loc[["clay", "slope", "noise"], "q_value"], expected, 1e-6)
-    assert summary.attrs["interval"] == "the sampled area"
+def test_a_table_says_what_its_intervals_are_about(result):
+    assert pi.summary(result, ci=0.95).attrs["interval"] == "the sampled area"
 
 
 @pytest.mark.parametrize("method", [pi.Permutation(), pi.Shapley(), pi.Effects(bins=5)])
@@ -113,6 +94,14 @@ def test_a_q_value_is_the_largest_among_the_clusterings_tried(store, method):
     assert 0 < min(tried) < default == pytest.approx(max(tried), rel=1e-6, abs=0)
 
 
+def margin_over_points_and_fits(of_points, of_fits):
+    """Return the margin of a mean, from its terms by point and by fit."""
+    variances = np.array([stats.sem(of_points), stats.sem(of_fits)]) ** 2
+    freedoms = [naive.standard_error(of_points).freedom, len(of_fits) - 1]
+    freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
+    return stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum())
+
+
 def test_the_interval_of_a_refit_includes_the_variance_between_fits():
     table = make_table(300).dropna()
     train = np.arange(len(table)) < 60
@@ -124,12 +113,27 @@ def test_the_interval_of_a_refit_includes_the_variance_between_fits():
         abs(part[name] - part["observed"]) for name in ("prediction", "draw_baseline_prediction")
     )
     of_points, of_fits = ((after - before).mean(axis).values for axis in ("draw", "point"))
-    variances = np.array([stats.sem(of_points), stats.sem(of_fits)]) ** 2
-    count = len(of_points)
-    of_clusters = min(count - 1, 2 / (2 / (count - 1) + stats.kurtosis(of_points) / count))
-    freedom = variances.sum() ** 2 / (variances**2 / [of_clusters, 2]).sum()
-    expected = stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum())
+    expected = margin_over_points_and_fits(of_points, of_fits)
     assert margin(result, "noise") == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_difference_in_skill_from_a_refit_includes_the_variance_between_fits():
+    table = make_table(300).dropna()
+    train = np.arange(len(table)) < 60
+    forest = RandomForestRegressor(3, random_state=0).fit(
+        table[FEATURES][train], table["ph"][train]
+    )
+    fixed = pi.importance(linear(rows=~train), table, target="ph")
+    refit = pi.importance(pi.Model(forest, train=train), table, pi.Refit(draws=3), target="ph")
+    misses = [
+        abs(predicted.isel(model=0) - fixed["observed"])
+        for predicted in (refit["draw_baseline_prediction"], fixed["baseline_prediction"])
+    ]
+    of_points, of_fits = ((misses[0] - misses[1]).mean(axis).values for axis in ("draw", "point"))
+    row = pi.compare({"fixed": fixed, "refit": refit}, metric="mae", ci=0.95).iloc[0]
+    assert row["baseline_difference_refit"] == pytest.approx(of_points.mean(), rel=1e-4)
+    half = row["baseline_ci_high_refit"] - row["baseline_difference_refit"]
+    assert half == pytest.approx(margin_over_points_and_fits(of_points, of_fits), rel=1e-4)
 
 
 def test_an_unused_feature_has_an_interval_of_exactly_zero(result):

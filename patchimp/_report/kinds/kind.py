@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,8 @@ from patchimp._report.points import PointLabels, donor_labels, scored_points
 from patchimp._report.splitting import by_family, groups_of_points
 
 Key = dict[str, Hashable]  # the "target", "family" and "group", of those that a report has to name
+Column: TypeAlias = np.ndarray | float  # of a table: a value for each feature, or one for all
+Columns: TypeAlias = dict[str, Column]
 
 
 class Facet(NamedTuple):
@@ -47,7 +49,7 @@ class Importances(NamedTuple):
 
     # With each model's own (model, feature, draw) `importance`, as `Kind.at_points` leaves it.
     result: xr.Dataset
-    columns: dict[str, Any]  # of the table: ``importance`` for each feature, and what goes with it
+    columns: Columns  # of the table: ``importance`` for each feature, and what goes with it
 
 
 class Kind(ABC):

@@ -25,9 +25,11 @@ from patchimp._report.jackknife import (
     check_each_once,
     check_held_out,
     jackknife_spread,
+    spread_of_mean,
     sum_of_spreads,
 )
 from patchimp._report.kinds.kind import Kind
+from patchimp._report.kinds.skill_lost.baselines import baseline_spread
 from patchimp._report.kinds.skill_lost.saved_models import is_gain, metric_to_score
 from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
 from patchimp._report.points import donor_labels, is_whole
@@ -149,7 +151,7 @@ class _PairDesign(Design[np.ndarray]):
     ) -> None:
         """``mask`` chooses the recipients. ``points`` has the labels of all points and donors."""
         scorers = [run.scorers(mask) for run in runs]
-        self._runs = runs
+        self._runs, self._scorers = runs, scorers
         self._pair_sets = _pair_sets(runs, scorers, points)
         used = np.zeros(len(points), bool)
         for pair_set in self._pair_sets:
@@ -204,6 +206,9 @@ class _PairDesign(Design[np.ndarray]):
             spreads.append(sum_of_spreads([of_points, *of_fits]) if of_fits else of_points)
         return spreads
 
+    def baseline_spread(self) -> list[Spread]:
+        return baseline_spread(self._scorers, self.clusterings)
+
     def _spreads_of_fits(self, feature: Sequence[np.ndarray]) -> list[Spread]:
         """Return the spread that chance in fitting gives the estimate, where draws are fits.
 
@@ -217,9 +222,7 @@ class _PairDesign(Design[np.ndarray]):
                     skill_left = scorer.skill(scorer.predicted(feature[run]))
                     estimates = by_draw.setdefault(pair_set.draws, np.zeros(pair_set.draws))
                     estimates += factor * (skill_left - scorer.skill(scorer.baseline()))
-        return [
-            Spread(estimates.var(ddof=1) / draws, draws - 1) for draws, estimates in by_draw.items()
-        ]
+        return [spread_of_mean(estimates) for estimates in by_draw.values()]
 
 
 def _points_and_donors(

@@ -1,0 +1,52 @@
+"""The uncertainty of the skill with nothing swapped: an ordinary jackknife, as no row donates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from patchimp._metrics.jackknife import Jackknife
+from patchimp._metrics.kernels import Fit
+from patchimp._report.clusters import Clustering
+from patchimp._report.jackknife import Spread, jackknife_spread, spread_of_mean, sum_of_spreads
+from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer
+
+
+def baseline_spread(
+    scorers_of_results: Sequence[Sequence[EnsembleScorer]], clusterings: Sequence[Clustering]
+) -> list[Spread]:
+    """Return the spread of one result's baseline, or of two results' difference, by clustering.
+
+    Where each draw is a fit with a baseline of its own, the chance in fitting is added.
+    """
+    without_cluster = np.zeros(sum(clustering.size for clustering in clusterings))
+    # Results with equally many fits may share their seeds, so they are taken fit by fit.
+    of_fits_by_count: dict[int, np.ndarray] = {}
+    for number, scorers in enumerate(scorers_of_results):
+        sign = -1 if number else 1
+        total_share = sum(scorer.ensemble.share for scorer in scorers)
+        for scorer in scorers:
+            factor = sign * scorer.ensemble.share / total_share
+            baselines = scorer.baseline()
+            without_cluster += factor * _skill_without_clusters(scorer, baselines, clusterings)
+            if len(baselines) > 1:
+                of_fits = of_fits_by_count.setdefault(len(baselines), np.zeros(len(baselines)))
+                of_fits += factor * scorer.skill(baselines)
+
+    from_fitting = [spread_of_mean(of_fits) for of_fits in of_fits_by_count.values()]
+    ends = np.cumsum([clustering.size for clustering in clusterings])
+    return [
+        sum_of_spreads([jackknife_spread(estimates), *from_fitting])
+        for estimates in np.split(without_cluster, ends[:-1])
+    ]
+
+
+def _skill_without_clusters(
+    scorer: EnsembleScorer, baselines: np.ndarray, clusterings: Sequence[Clustering]
+) -> np.ndarray:
+    """Return the mean skill of (fit, row[, label]) predictions, without each cluster in turn."""
+    rows = scorer.ensemble.rows
+    of_rows = [(clustering.size, clustering.numbers[None, rows]) for clustering in clusterings]
+    sample = Jackknife(scorer.observed, scorer.ensemble.weights, of_rows)
+    skills = [scorer.metric.formula(Fit(sample, baseline[None])) for baseline in baselines]
+    n_clusters = sum(clustering.size for clustering in clusterings)
+    return np.mean(skills, axis=0)[:n_clusters]
