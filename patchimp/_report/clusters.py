@@ -45,6 +45,8 @@ class Clusters:
         self._xy = ground_xy(result) if word == "auto" and is_located else None
         self._location_of_point = locations(result)
         self._is_masked = np.isnan(result.variables["weight"].values)
+        # By the points used and the count. The groups of a table often use the same points.
+        self._compact_so_far: dict[tuple[bytes, int], Clustering | None] = {}
         if word in ("auto", "locations"):
             name = "locations" if is_located else _SINGLE_POINTS
             self._declared = Clustering(name, self._location_of_point)
@@ -88,22 +90,34 @@ class Clusters:
         """
         if self._xy is None:
             return []
-        is_placed = used & np.isfinite(self._xy).all(axis=1)
-        as_complex = self._xy[is_placed] @ [1, 1j]  # which sort much faster than rows
-        sites, site_of_point = np.unique(as_complex, return_inverse=True)
-        site_xy = np.column_stack([sites.real, sites.imag])
 
         def first_allowed(count: int, most: float) -> list[Clustering]:
-            while count <= min(most, len(sites) / 2):
-                numbers = count + self._location_of_point  # a point with no place stands apart
-                numbers[is_placed] = compact_groups(site_xy, count)[site_of_point]
-                clustering = _renumbered(str(count), numbers, used)
+            while count <= most:
+                key = used.tobytes(), count
+                if key not in self._compact_so_far:
+                    self._compact_so_far[key] = self._compact(used, count)
+                clustering = self._compact_so_far[key]
+                if clustering is None:
+                    break
                 if allows(clustering.numbers):
                     return [clustering]
                 count *= 2
             return []
 
         return first_allowed(_FINE_COUNT, np.inf) + first_allowed(_COARSE_COUNT, _COARSE_COUNT)
+
+    def _compact(self, used: np.ndarray, count: int) -> Clustering | None:
+        """Divide the points in a mask into compact clusters; None if there are too few places."""
+        assert self._xy is not None
+        is_placed = used & np.isfinite(self._xy).all(axis=1)
+        as_complex = self._xy[is_placed] @ [1, 1j]  # which sort much faster than rows
+        sites, site_of_point = np.unique(as_complex, return_inverse=True)
+        if count > len(sites) / 2:
+            return None
+        site_xy = np.column_stack([sites.real, sites.imag])
+        numbers = count + self._location_of_point  # a point with no place stands apart
+        numbers[is_placed] = compact_groups(site_xy, count)[site_of_point]
+        return _renumbered(str(count), numbers, used)
 
 
 def in_words(used: Sequence[Sequence[Clustering]]) -> str:

@@ -6,6 +6,8 @@ import numpy as np
 _USUAL_SHARE = 1e-3
 # TF32, which PyTorch uses for convolutions on a GPU by default, was seen to reach 2.6e-3.
 _COARSE_SHARE = 1e-2
+# Stricter, as it decides that a change is none.
+_IDLE_SHARE = 1e-5
 
 
 def agree(predictions: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
@@ -33,3 +35,20 @@ def keep_unchanged(swapped: np.ndarray, unswapped: np.ndarray, baseline: np.ndar
     predicted in the same way, and takes the value of ``baseline`` wherever the two are equal.
     """
     return np.where(swapped == unswapped, baseline, swapped)
+
+
+def keep_idle_units_idle(by_coalition: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """Extend `keep_unchanged` to swaps of several units, for (coalition, ...) predictions.
+
+    Bit j of a coalition's number says that unit j is swapped. A unit that changes nothing alone,
+    and no more than rounding beside others, is made to change nothing at all. ``reference`` holds
+    any (row, output) predictions of the model.
+    """
+    coalitions = np.arange(len(by_coalition))
+    tolerance = rounding(reference, _IDLE_SHARE)
+    for unit in range(len(by_coalition).bit_length() - 1):
+        without_unit = by_coalition[coalitions & ~(1 << unit)]
+        is_idle_alone = (by_coalition[1 << unit] == by_coalition[0]).all()
+        if is_idle_alone and agree(by_coalition, without_unit, tolerance):
+            by_coalition = without_unit
+    return by_coalition

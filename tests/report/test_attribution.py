@@ -37,7 +37,7 @@ def test_the_ranking_is_the_weighted_mean_size(weighted):
     table = pi.summary(weighted)
     expected = np.average(VALUES.abs(), axis=0, weights=TABLE["area"])
     assert list(table.index) == FEATURES
-    assert list(table) == ["ranking", "importance", "se_draws", "sd_models"]
+    assert list(table) == ["ranking", "importance", "se_draws", "sd_models", "relative_error"]
     np.testing.assert_allclose(table["importance"], expected, atol=1e-7)
     np.testing.assert_allclose(table["sd_models"], [expected[0] / np.sqrt(2), 0, 0], atol=1e-7)
 
@@ -96,10 +96,9 @@ def test_pooling_gives_the_ensemble_or_all_the_folds():
 
     first = np.arange(len(TABLE)) < 30
     folds = shapley([linear(rows=first), linear(rows=~first)])
-    sizes = (TABLE[FEATURES] - TABLE[FEATURES].groupby(first).transform("mean")).abs() * SLOPES
     for combine in ("pooled", "mean"):
         found = column(pi.summary(folds, combine=combine))
-        np.testing.assert_allclose(found, sizes.mean(), atol=1e-7)
+        np.testing.assert_allclose(found, VALUES.abs().mean(), atol=1e-7)
 
 
 def test_classes_are_summed_unless_one_is_named():

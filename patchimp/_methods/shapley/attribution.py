@@ -1,211 +1,327 @@
-"""The question: the shares of each pair from the tasks, then the points' values and SAGE."""
+"""The question: tasks measure the shares of pairs, which reduce to the points' values and SAGE."""
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from math import ceil
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.arrays import even_slices
+from patchimp._core.arrays import digest, even_slices
+from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.centres import centre_values
 from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
-from patchimp._methods.question import Question, Reduced, Slab, Variables
-from patchimp._methods.shapley.donor_graph import DonorGraph, fresh_cycles
+from patchimp._methods.question import Question, Reduced, Settings, Slab, Variables
+from patchimp._methods.shapley.background import Background, PairBatch, donor_places, fresh_cycles
+from patchimp._methods.shapley.donor_graph import DonorGraph
 from patchimp._methods.shapley.pairs import (
-    MOST_ENUMERATED,
-    around_steps,
+    Steps,
     feature_orders,
     orders_walked,
     pair_shares,
-    shares_of,
+    predictions_for_a_pair,
+    steps_of,
 )
-from patchimp._methods.shapley.sage import sage_terms
+from patchimp._methods.shapley.sage import Sage
 from patchimp._methods.study import Study
 
 _VALUES_IN_CACHE = 1 << 15
-_VALUES_IN_A_READ = 1 << 22
+_FEWEST_FEATURES_IN_A_SOLVE = 4
+_PREDICTIONS_IN_A_STEP = 4  # two sides of two ways
 
 
-class Attribution(Question):
-    """The cases are the baseline, each unit's shares and, for SAGE, those around its steps."""
+class ShapleySettings(Settings, Protocol):
+    """What the question needs of `Shapley`."""
+
+    @property
+    def estimator(self) -> Literal["swaps", "gradients"]: ...
+
+    @property
+    def metric(self) -> str | None: ...
+
+    @property
+    def seed(self) -> int: ...
+
+
+class Measured(NamedTuple):
+    """What a model gives for one batch of pairs."""
+
+    baseline: np.ndarray | None  # (row, output); it may be None unless the batch has draw 0
+    sections: list[np.ndarray]  # of the cases, each (unit, draw, ..., row, output)
+
+
+class Attribution(Question[ShapleySettings]):
+    """The cases are the baseline, each unit's shares and, for SAGE, each unit's `Steps`.
+
+    A model gets all the rows of its `Background`. The cases of a pair that it skips are 0.
+    """
 
     result_kind = "attribution"
 
-    def __init__(self, method: Any, study: Study) -> None:
+    def __init__(self, method: ShapleySettings, study: Study) -> None:
         # A value depends on all the features, so those that were not chosen walk too, unreported.
-        every = study.features | study.other_features
-        _check_apart(every)
-        super().__init__(method, study, [Unit(name, frozenset(c)) for name, c in every.items()])
+        all_features = study.features | study.other_features
+        _check_no_overlap(all_features)
+        units = [Unit(name, frozenset(channels)) for name, channels in all_features.items()]
+        super().__init__(method, study, units)
         self.names = list(study.features)
-        number = {name: at for at, name in enumerate(every)}
-        in_turn = np.array([number[name] for name in sorted(every)])
-        self.orders = in_turn[feature_orders(len(every), self.draws, method.seed)]
-        self.turns = len(orders_walked(self.orders))
-        self.labels = study.store.variables["point"].values
+        self.labels = study.labels
         self.ranked_by = method.metric or "attribution"
-        scores = any(runner.scale.name == "scores" for runner in self.models)
-        self.has_sage = not scores and not np.isnan(self.targets.observed[study.points]).all()
-        self._check_metric(scores)
-        self._solved: tuple[int, np.ndarray] | None = None
 
-    def _check_metric(self, scores: bool) -> None:
+        # Orders are drawn for the sorted names, so that choosing features does not change them.
+        unit_numbers = {unit.name: number for number, unit in enumerate(units)}
+        by_name = np.array([unit_numbers[name] for name in sorted(unit_numbers)])
+        self.orders = by_name[feature_orders(len(units), self.draws, method.seed)]  # (draw, unit)
+        self.turns = len(orders_walked(self.orders))
+
+        gives_scores = any(bound.scale.name == "scores" for bound in self.models)
+        has_target = not np.isnan(self.targets.observed[study.points]).all()
+        self.has_sage = method.estimator == "swaps" and has_target and not gives_scores
+        self._check_metric(gives_scores)
+        # The last model for which `_values_of_all_units` was asked, with its answer.
+        self._last_solved: tuple[int, np.ndarray] | None = None
+
+    def _check_metric(self, gives_scores: bool) -> None:
         asked, kind = self.method.metric, self.targets.kind
-        if asked and scores:
+        if asked and gives_scores:
             raise PatchimpError(
                 "transform='scores' gives no probabilities, so there is no loss for SAGE to share "
                 "out. Leave out `metric`."
             )
-        if asked not in (None, right := "mse" if kind == "continuous" else "brier"):
-            raise PatchimpError(f"SAGE for a {kind} target is metric={right!r}, not {asked!r}.")
+        suitable = "mse" if kind == "continuous" else "brier"
+        if asked not in (None, suitable):
+            raise PatchimpError(f"SAGE for a {kind} target is metric={suitable!r}, not {asked!r}.")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_solved": None}
-
-    @property
-    def cases(self) -> int:
-        return 1 + len(self.units) * self.draws * (1 + 4 * self.turns * self.has_sage)
-
-    @property
-    def predictions(self) -> int:
-        units = len(self.units)
-        return self.draws * (2 * (units + 1) if units > MOST_ENUMERATED else 2**units - 1)
-
-    def donors(self, rows: np.ndarray) -> Donors:
-        return fresh_cycles(rows, self.labels, self.draws, self.method.seed)
-
-    @cached_property
-    def family_rows(self) -> list[np.ndarray]:
-        return [bound.rows for bound in self.models]
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_last_solved": None, "backgrounds": self.backgrounds}
 
     def settings(self) -> dict[str, object]:
         settings = super().settings()
         del settings["error"]  # which only a map heeds
         return settings
 
+    # Who meets whom.
+
+    def donors(self, rows: np.ndarray) -> Donors:
+        return fresh_cycles(rows, self.labels, self.draws, self.method.seed)
+
+    def predicted_rows(self, model: int) -> np.ndarray:
+        return self.family_rows[model]
+
+    @cached_property
+    def backgrounds(self) -> list[Background]:
+        """The background of each model. Those of one family share their donors."""
+        donors_by_family: dict[str | None, np.ndarray] = {}
+        backgrounds = []
+        for bound, rows in zip(self.models, self.family_rows, strict=True):
+            family = digest([rows])
+            if family not in donors_by_family:
+                donors_by_family[family] = donor_places(self.donors(rows))
+            is_scored = np.isin(rows, bound.rows)
+            backgrounds.append(Background(rows, donors_by_family[family], is_scored))
+        return backgrounds
+
+    # Predicting.
+
+    @property
+    def cases(self) -> int:
+        step_cases = self._step_cases_of_a_unit if self.has_sage else 0
+        return 1 + len(self.units) * (self.draws + step_cases)
+
+    @property
+    def _step_cases_of_a_unit(self) -> int:
+        return self.draws * self.turns * _PREDICTIONS_IN_A_STEP
+
+    @cached_property
+    def predictions(self) -> int:  # type: ignore[override]
+        """How many predictions a row takes. Under folds that is a mean, as pairs are skipped."""
+        row_count = sum(map(len, self.family_rows))
+        if row_count == sum(len(bound.rows) for bound in self.models):
+            return self.draws * self._predictions_for_a_pair()
+        pair_count = sum(int(background.is_measured().sum()) for background in self.backgrounds)
+        return ceil(pair_count * self._predictions_for_a_pair() / row_count)
+
+    def _predictions_for_a_pair(self) -> int:
+        return predictions_for_a_pair(len(self.units))
+
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (draw, unit, row, output) shares of any rows and donors."""
         return pair_shares(self.runners[model], pool, orders)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
-        runner = self.runners[model]
-        if self.has_sage:
-            around = around_steps(runner, pool, self.orders)
-            exact = runner.exact_shares(pool.metered(lambda count: pool.tick(0)))
-            parts = [shares_of(around) if exact is None else exact, around]
-            baseline = around[0, orders_walked(self.orders)[0, 0, 0], 0, 0, 0]
-        else:
-            parts = [pair_shares(runner, pool, self.orders)]
-            baseline = runner.predict(pool, [])[0]
-        by_unit = [part.swapaxes(0, 1).reshape(-1, *baseline.shape) for part in parts]
-        return np.concatenate([baseline[None], *by_unit])
+        row_shape = len(pool.rows), self.width
+        cases = np.zeros((self.cases, *row_shape), self.runners[model].reference.dtype)
+        for batch in self.backgrounds[model].batches(pool):
+            baseline, sections = self._measure(model, batch)
+            if batch.draws.start == 0:
+                cases[0, batch.places] = baseline
+            first_case = 1
+            for section in sections:
+                unit_count, _, *step_shape = section.shape[:-2]
+                shape = unit_count, self.draws, *step_shape
+                stop = first_case + int(np.prod(shape))
+                in_cases = cases[first_case:stop].reshape(*shape, *row_shape)
+                in_cases[:, batch.draws][..., batch.places, :] = section
+                first_case = stop
+        return cases
+
+    def _measure(self, model: int, batch: PairBatch) -> Measured:
+        """Predict one batch of pairs."""
+        runner, pool, orders = self.runners[model], batch.pool, self.orders[batch.draws]
+        if not self.has_sage:
+            shares = self.pair_shares(model, pool, orders).swapaxes(0, 1)
+            baseline = runner.predict(pool, [])[0] if batch.draws.start == 0 else None
+            return Measured(baseline, [shares])
+        steps = steps_of(runner, pool, orders)
+        uncounted_pool = pool.metered(lambda _: pool.tick(0))  # the steps have counted these pairs
+        exact = runner.exact_shares(uncounted_pool)
+        shares = steps.shares() if exact is None else exact.swapaxes(0, 1)
+        return Measured(steps.baseline(orders), [shares, steps.predictions])
+
+    # Reducing.
 
     def variables(self) -> Variables:
-        of_points = ("model", "feature", "point", *self.by_output), self.dtype
-        of_draws = "model", "feature", "draw", "point"
-        return {
-            "attribution": of_points,
-            "attribution_se": of_points,
+        by_point = "model", "feature", "point"
+        by_draw = "model", "feature", "draw", "point"
+        variables: Variables = {
+            "attribution": ((*by_point, *self.by_output), self.dtype),
+            "attribution_se": ((*by_point, *self.by_output), self.dtype),
             "mean_prediction": (("model", *self.by_output), float),
             "baseline_prediction": (("model", "point", *self.by_output), self.dtype),
-            "absolute_attribution": ((*of_draws, *self.by_output), self.dtype),
-        } | ({"sage": ((*of_draws, *self.by_target), self.dtype)} if self.has_sage else {})
-
-    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
-        model, features, read = slab.model, slab.features, slab.read
-        graph, baseline = DonorGraph.of(self.donors(self.models[model].rows)), read(slice(0, 1))[0]
-        shares = self._shares(read, features)
-        values, standard = np.empty((2, shares.shape[1], *baseline.shape))
-        absolute = np.empty_like(shares.swapaxes(0, 1))
-        for some in even_slices(len(values), max(4, _VALUES_IN_CACHE // baseline.size)):
-            by_row = np.ascontiguousarray(shares[:, some].swapaxes(1, 2))
-            solved = graph.solve(by_row)
-            errors, pseudo_values = graph.errors(by_row, solved)
-            values[some], standard[some] = solved.swapaxes(0, 1), errors.swapaxes(0, 1)
-            absolute[some] = np.moveaxis(pseudo_values, 2, 0)
-        found = {
-            "attribution": values,
-            "attribution_se": standard,
-            "absolute_attribution": absolute,
-            "mean_prediction": baseline.mean(axis=0, dtype=float),
-            "baseline_prediction": baseline,
+            "absolute_attribution": ((*by_draw, *self.by_output), self.dtype),
         }
         if self.has_sage:
-            found["sage"] = self._sage(model, features, read, graph, values)
-        return found
+            variables["sage"] = ((*by_draw, *self.by_target), self.dtype)
+        return variables
 
-    def _shares(self, read: Callable[[slice], np.ndarray], units: slice) -> np.ndarray:
-        cases = read(self.cases_of(units))
-        return cases.reshape(-1, self.draws, *cases.shape[1:]).swapaxes(0, 1)
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        background = self.backgrounds[slab.model]
+        graph, scored = background.graph(), background.scored
+        (baseline,) = slab.read(slice(0, 1))
+        shares = self._read_shares(slab, slab.features)
+        feature_count, scored_shape = len(shares), baseline[scored].shape
 
-    def _around(self, model: int, read: Callable[[slice], np.ndarray], units: slice) -> np.ndarray:
-        """Some units' part of `around_steps`, in the space of the loss."""
-        first, each = 1 + len(self.units) * self.draws, 4 * self.draws * self.turns
-        cases = read(slice(first + units.start * each, first + units.stop * each))
-        cases = self._for_loss(model, cases)
-        return cases.reshape(-1, self.draws, self.turns, 2, 2, *cases.shape[1:]).swapaxes(0, 1)
+        solved = np.empty((feature_count, *baseline.shape))
+        values, standard_errors = np.empty((2, feature_count, *scored_shape))
+        sizes = np.empty((feature_count, self.draws, *scored_shape), shares.dtype)
+        features_at_once = max(_FEWEST_FEATURES_IN_A_SOLVE, _VALUES_IN_CACHE // baseline.size)
+        for features in even_slices(feature_count, features_at_once):
+            by_row = _by_draw_and_row(shares[features])
+            solved_by_row = graph.solve(by_row)
+            estimates = graph.estimates(by_row, solved_by_row, scored)
+            solved[features] = solved_by_row.swapaxes(0, 1)
+            values[features] = estimates.values.swapaxes(0, 1)
+            standard_errors[features] = estimates.standard_errors.swapaxes(0, 1)
+            sizes[features] = np.moveaxis(estimates.sizes, 2, 0)
 
-    def _for_loss(self, model: int, predicted: np.ndarray) -> np.ndarray:
-        """The Brier score needs probabilities; any other output stays as it is."""
-        if (scale := self.models[model].scale).name != "logits":
+        reduced = {
+            "attribution": values,
+            "attribution_se": standard_errors,
+            "absolute_attribution": sizes,
+            "mean_prediction": baseline.mean(axis=0, dtype=float),
+            "baseline_prediction": baseline[scored],
+        }
+        if self.has_sage:
+            reduced["sage"] = self._sage_terms(slab, graph, solved, baseline[scored])
+        return reduced
+
+    def _read_shares(self, slab: Slab, units: slice) -> np.ndarray:
+        """Return some units' (unit, draw, row, output) shares."""
+        cases = slab.read(self.cases_of(units))
+        return cases.reshape(-1, self.draws, *cases.shape[1:])
+
+    def _read_steps(self, slab: Slab, units: slice) -> Steps:
+        """Return some units' steps, in the space of the loss."""
+        first_case, count = 1 + len(self.units) * self.draws, self._step_cases_of_a_unit
+        cases = slab.read(slice(first_case + units.start * count, first_case + units.stop * count))
+        cases = self._in_space_of_loss(slab.model, cases)
+        return Steps(cases.reshape(-1, self.draws, self.turns, 2, 2, *cases.shape[1:]))
+
+    def _gives_logits(self, model: int) -> bool:
+        return self.models[model].scale.name == "logits"
+
+    def _in_space_of_loss(self, model: int, predicted: np.ndarray) -> np.ndarray:
+        """Turn logits into the probabilities that the Brier score needs. Other outputs stay."""
+        if not self._gives_logits(model):
             return predicted
-        return scale.to_units(predicted, exclusive=self.targets.kind == "multiclass")
+        are_rival_classes = self.targets.kind == "multiclass"
+        return self.models[model].scale.to_units(predicted, are_rival_classes)
 
-    def _sage(
-        self,
-        model: int,
-        features: slice,
-        read: Callable[[slice], np.ndarray],
-        graph: DonorGraph,
-        values: np.ndarray,
-    ) -> np.ndarray:
-        runner, kind = self.models[model], self.targets.kind
-        if len(values) < len(self.units) or runner.scale.name == "logits":
-            values = self._all_values(model, read, graph)
-        observed = self.targets.observed[runner.rows]
-        if kind == "continuous":
-            observed = runner.scale.forward(observed)
-        elif kind == "multiclass":
-            truth = observed == np.arange(runner.outputs.width)
-            observed = np.where(np.isnan(observed), np.nan, truth)
-        orders, around = orders_walked(self.orders), self._around(model, read, features)
-        predicted = self._for_loss(model, read(slice(0, 1))[0])
-        terms = sage_terms(graph, orders, values, features, around, observed, predicted)
-        return terms.sum(axis=-1) if kind == "multiclass" else terms
+    def _observed_in_space_of_loss(self, model: int) -> np.ndarray:
+        """Return the target at a model's scored rows, as (row, output)."""
+        bound = self.models[model]
+        observed = self.targets.observed[bound.rows]
+        if self.targets.kind == "multiclass":
+            is_of_class = observed == np.arange(self.width)
+            return np.where(np.isnan(observed), np.nan, is_of_class)
+        if self.targets.kind == "binary" or self._gives_logits(model):
+            return observed
+        return bound.scale.forward(observed)
 
-    def _all_values(
-        self, model: int, read: Callable[[slice], np.ndarray], graph: DonorGraph
+    def _sage_terms(
+        self, slab: Slab, graph: DonorGraph, solved: np.ndarray, baseline: np.ndarray
     ) -> np.ndarray:
-        """Every unit's values in the space of the loss, which all of a model's slabs need."""
-        if (solved := self._solved) is None or solved[0] != model:
-            runner, parts = self.models[model], []
-            step = _VALUES_IN_A_READ // (self.draws * len(runner.rows) * runner.outputs.width)
-            for units in even_slices(len(self.units), step):
-                if runner.scale.name == "logits":
-                    shares = shares_of(self._around(model, read, units))
-                else:
-                    shares = self._shares(read, units)
-                parts.append(graph.solve(shares.swapaxes(1, 2)).swapaxes(0, 1))
-            solved = self._solved = model, np.concatenate(parts)
-        return solved[1]
+        """Return a slab's (feature, draw, scored row[, target]) terms of SAGE.
+
+        ``solved`` holds the slab's (feature, row, output) values, and ``baseline`` the scored rows'
+        predictions.
+        """
+        if len(solved) < len(self.units) or self._gives_logits(slab.model):
+            solved = self._values_of_all_units(slab, graph)
+        sage = Sage(
+            graph,
+            self.backgrounds[slab.model].scored,
+            orders_walked(self.orders),
+            values=solved,
+            observed=self._observed_in_space_of_loss(slab.model),
+            predicted=self._in_space_of_loss(slab.model, baseline),
+        )
+        terms = sage.terms(slab.features, self._read_steps(slab, slab.features))
+        return terms.sum(axis=-1) if self.targets.kind == "multiclass" else terms
+
+    def _values_of_all_units(self, slab: Slab, graph: DonorGraph) -> np.ndarray:
+        """Return the (unit, row, output) values in the space of the loss.
+
+        All the slabs of a model need them, so the last answer is kept.
+        """
+        last_solved = self._last_solved  # read once, as another thread may replace it
+        if last_solved is not None and last_solved[0] == slab.model:
+            return last_solved[1]
+        values = np.empty((len(self.units), graph.size, self.width))
+        unit_bytes = self.draws * values[0].nbytes
+        for units in even_slices(len(self.units), TASK_BYTES // unit_bytes):
+            if self._gives_logits(slab.model):
+                shares = self._read_steps(slab, units).shares()
+            else:
+                shares = self._read_shares(slab, units)
+            values[units] = graph.solve(_by_draw_and_row(shares)).swapaxes(0, 1)
+        self._last_solved = slab.model, values
+        return values
 
     def finish(self, reduced: Reduced) -> Reduced:
         study = self.study
-        parts = [part for runner in self.models for part in runner.inputs.parts]
+        parts = [part for bound in self.models for part in bound.inputs.parts]
         values, classes = centre_values(study.store, parts, study.features, study.points)
         attributes = {"classes": json.dumps(classes)}
         return reduced | {"feature_value": xr.Variable(("feature", "point"), values, attributes)}
 
 
-def _check_apart(features: Features) -> None:
-    counts = Counter(channel for own in features.values() for channel in own)
-    if shared := {channel for channel, count in counts.items() if count > 1}:
-        groups = [name for name, own in features.items() if shared.intersection(own)]
+def _by_draw_and_row(shares: np.ndarray) -> np.ndarray:
+    """Turn (unit, draw, row, output) shares into the (draw, row, unit, output) of a solve."""
+    return np.ascontiguousarray(np.moveaxis(shares, 0, 2))
+
+
+def _check_no_overlap(features: Features) -> None:
+    """Refuse groups that have a channel in common."""
+    counts = Counter(channel for channels in features.values() for channel in channels)
+    shared = {channel for channel, count in counts.items() if count > 1}
+    if shared:
+        groups = [name for name, channels in features.items() if shared.intersection(channels)]
         raise PatchimpError(
             f"The groups {listing(groups)} overlap in {listing(sorted(shared))}, and a prediction "
             "can only be shared out among groups that do not. Put each feature in one group."

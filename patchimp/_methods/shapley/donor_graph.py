@@ -1,89 +1,141 @@
-"""From the shares of pairs to the values of points, by least squares on the rings' graph."""
+"""From the shares of pairs to the values of points, by least squares on the graph of the pairs.
+
+A pair's share is near the row's value minus its donor's. Arrays of shares are (draw, row, ...), and
+arrays of values are (row, ...).
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._methods.donors import Donors, check_pairs
-
 _TOLERANCE = 1e-11  # of the residual's norm, against the first
+_LEAST_SUPPORT = 0.5  # of a row that has only its two pairs in the first cycle
 
 
-def fresh_cycles(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) -> Donors:
-    """A new random ring for each draw, as steps along one ring would join the points badly.
+class Estimates(NamedTuple):
+    """The Shapley values of some rows, and what the draws say of their error."""
 
-    Rows at one location may meet, because they belong to the mean prediction like any other.
-    """
-    check_pairs(draws, len(rows))
-    rows = rows[np.argsort(labels[rows], kind="stable")]  # so the store's order does not matter
-    rings = [np.random.default_rng([seed, 2, n]).permutation(len(rows)) for n in range(draws)]
-    donors = np.empty((draws, len(rows)), np.intp)
-    for own, ring in zip(donors, rings, strict=True):
-        own[ring] = rows[np.roll(ring, -1)]
-    return Donors(rows[rings[0]], donors[:, rings[0]])
+    values: np.ndarray  # (row, ...)
+    standard_errors: np.ndarray  # (row, ...)
+    # (draw, row, ...) pseudo-values of a jackknife over the draws. Their mean is the value's size,
+    # less most of what noise adds to that.
+    sizes: np.ndarray
 
 
 class DonorGraph:
-    """Who donates to whom. Shares are (draw, row, ...) and values (row, ...)."""
+    """Who donates to whom, and which of those pairs a model has predicted.
 
-    def __init__(self, donors: np.ndarray) -> None:
-        """``donors`` are (draw, row) positions among the rows, each draw one whole ring."""
+    A row's *taker* is the row that it donates to. Its *degree* is the number of its pairs.
+    """
+
+    def __init__(self, donors: np.ndarray, is_measured: np.ndarray | None = None) -> None:
+        """``donors`` are (draw, row) positions among the rows, and each draw is one whole cycle.
+
+        ``is_measured`` marks the (draw, row) pairs that have shares, if not all do. It must hold
+        the whole first cycle, and the shares of the other pairs must be 0.
+        """
         from scipy.sparse import csr_array
 
-        self.donors, self.takers = donors, np.empty_like(donors)
-        self.draws, size = donors.shape
-        np.put_along_axis(self.takers, donors, np.arange(size), axis=1)
-        self.degree = 2 * self.draws
-        joined = np.vstack([np.arange(size), self.donors, self.takers]).T
-        weights = np.tile([self.degree] + [-1.0] * self.degree, size)
-        starts = np.arange(size + 1) * (self.degree + 1)
-        self.laplacian = csr_array((weights, joined.ravel(), starts), (size, size))
+        self.donors = donors
+        self.draws, self.size = donors.shape
+        rows = np.arange(self.size)
+        self.takers = np.empty_like(donors)
+        np.put_along_axis(self.takers, donors, rows, axis=1)
 
-    @classmethod
-    def of(cls, donors: Donors) -> "DonorGraph":
-        """For the rows in the store's order."""
-        order = np.argsort(donors.rows)
-        place = np.empty(donors.rows.max() + 1, np.intp)
-        place[donors.rows[order]] = np.arange(len(order))
-        return cls(place[donors.donors[:, order]])
+        if is_measured is None:
+            is_measured = np.ones(donors.shape, bool)
+        self._is_complete = bool(is_measured.all())
+        is_measured_with_taker = np.take_along_axis(is_measured, self.takers, axis=1)
+        is_joined = np.vstack([is_measured, is_measured_with_taker])  # (partner, row)
+        self._degrees = is_joined.sum(axis=0)
+
+        columns = np.vstack([rows, self.donors, self.takers]).T
+        entries = np.vstack([self._degrees, -1.0 * is_joined]).T
+        starts = np.arange(self.size + 1) * columns.shape[1]
+        shape = self.size, self.size
+        self._laplacian = csr_array((entries.ravel(), columns.ravel(), starts), shape)
+        self._laplacian.eliminate_zeros()
 
     def solve(self, shares: np.ndarray) -> np.ndarray:
-        """The values, with mean zero, whose differences come nearest to the pairs' shares."""
-        net = np.zeros(shares.shape[1:])
-        for own, takers in zip(shares, self.takers, strict=True):
-            net += own
-            net -= own[takers]
-        return self._conjugate_gradients(net.reshape(len(net), -1)).reshape(net.shape)
+        """Return the values, with mean zero, whose differences come nearest to the shares."""
+        net_shares = np.zeros(shares.shape[1:])
+        for shares_of_draw, takers in zip(shares, self.takers, strict=True):
+            net_shares += shares_of_draw
+            net_shares -= shares_of_draw[takers]
+        by_column = net_shares.reshape(self.size, -1)
+        return self._conjugate_gradients(by_column).reshape(net_shares.shape)
 
     def _conjugate_gradients(self, residual: np.ndarray) -> np.ndarray:
-        """SciPy's takes one column at a time, and these share each product."""
+        """Solve the Laplacian's equations for (row, column) right-hand sides, which are used up.
+
+        SciPy's solver takes one column at a time, while here all share each product.
+        """
         residual -= residual.mean(axis=0)
         values, direction = np.zeros_like(residual), residual.copy()
-        norm = _dots(residual, residual)
+        norm = _column_products(residual, residual)
         goal = norm * _TOLERANCE**2
-        while (unfinished := norm > goal).any():
-            pushed = self.laplacian @ direction
-            step = np.divide(norm, _dots(direction, pushed), np.zeros_like(norm), where=unfinished)
+        while (norm > goal).any():
+            is_unfinished = norm > goal
+            pushed = self._laplacian @ direction
+            curvature = _column_products(direction, pushed)
+            step = np.divide(norm, curvature, np.zeros_like(norm), where=is_unfinished)
             values += step * direction
             residual -= np.multiply(pushed, step, out=pushed)
-            before, norm = norm, _dots(residual, residual)
-            direction *= np.divide(norm, before, np.zeros_like(norm), where=unfinished)
+            last_norm, norm = norm, _column_products(residual, residual)
+            direction *= np.divide(norm, last_norm, np.zeros_like(norm), where=is_unfinished)
             direction += residual
         return values
 
-    def errors(self, shares: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each value's standard error, and a jackknife's (draw, ...) pseudo-values of its size."""
-        squares, absolute = np.zeros_like(values), np.empty(shares.shape, shares.dtype)
-        whole = self.draws * np.abs(values)
+    def estimates(
+        self, shares: np.ndarray, solved: np.ndarray, rows: slice | np.ndarray
+    ) -> Estimates:
+        """Judge the `solve` of some shares, at rows that have all their pairs measured."""
+        values = solved[rows]
+        with_donors = shares[:, rows] - values + solved[self.donors[:, rows]]
+        if self._is_complete:
+            with_takers = np.empty_like(with_donors)
+            for draw, takers in enumerate(self.takers):
+                with_takers[draw] = with_donors[draw, takers]
+        else:
+            takers = self.takers[:, rows]
+            with_takers = shares[np.arange(self.draws)[:, None], takers] - solved[takers] + values
+            values = values + self._even_out(with_donors, with_takers, rows)
+
+        degree = 2 * self.draws
         # Leaving a draw out moves a value by this much of its two residuals, as the graph is
         # nearly a tree around each point. So no draw needs a solve of its own.
-        leverage = (self.degree - 1) / (self.degree - 2) ** 2
-        for draw, own in enumerate(shares):
-            taken = own - values + values[self.donors[draw]]
-            given = taken[self.takers[draw]]
-            squares += taken**2 + given**2
-            without = values - leverage * (taken - given)
-            absolute[draw] = whole - (self.draws - 1) * np.abs(without)
-        return np.sqrt(squares) / (self.degree - 2), absolute
+        leverage = (degree - 1) / (degree - 2) ** 2
+        squares = np.zeros_like(values)
+        sizes = np.empty(with_donors.shape, shares.dtype)
+        size_times_draws = self.draws * np.abs(values)
+        for draw, (with_donor, with_taker) in enumerate(zip(with_donors, with_takers, strict=True)):
+            squares += with_donor**2 + with_taker**2
+            without_draw = values - leverage * (with_donor - with_taker)
+            sizes[draw] = size_times_draws - (self.draws - 1) * np.abs(without_draw)
+        return Estimates(values, np.sqrt(squares) / (degree - 2), sizes)
+
+    def _even_out(
+        self, with_donors: np.ndarray, with_takers: np.ndarray, rows: slice | np.ndarray
+    ) -> np.ndarray:
+        """Make all of a row's partners count alike, and return how far that moves its value.
+
+        A partner with few pairs yields more to each, so least squares gives it less say. Those are
+        the points of other folds, and their say must be equal for the mean to have no bias. The
+        (draw, row, ...) residuals are changed in place, to those of a graph with every pair.
+        """
+        support = np.maximum(self._degrees - 2, _LEAST_SUPPORT)  # from a partner's other pairs
+        # How much larger a pair's residual would be, had the partner's value not yielded to it.
+        stretch = (1 + 1 / support).reshape(-1, *[1] * (with_donors.ndim - 2))
+        with_donors *= stretch[self.donors[:, rows]]
+        with_takers *= stretch[self.takers[:, rows]]
+        move = (with_donors - with_takers).mean(axis=0) / 2
+        with_donors -= move
+        with_takers += move
+        with_donors /= stretch[rows]
+        with_takers /= stretch[rows]
+        return move
 
 
-def _dots(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _column_products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the dot product of each column of two (row, column) arrays."""
     return np.einsum("rc,rc->c", first, second)

@@ -1,16 +1,16 @@
 """The same question, with each pair's shares taken from a network's gradients."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from patchimp._core.errors import listing, warn
 from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Reduced, Slab, Variables
-from patchimp._methods.shapley.attribution import Attribution
-from patchimp._methods.shapley.donor_graph import DonorGraph
+from patchimp._methods.shapley.attribution import Attribution, Measured, ShapleySettings
+from patchimp._methods.shapley.background import PairBatch
 from patchimp._methods.study import Study
-from patchimp._routes.gradients.path import PLACES
+from patchimp._routes.gradients.path import PLACES, jittered_places
 from patchimp._routes.gradients.sums import windows_of
 from patchimp._routes.gradients.trial import try_gradients
 from patchimp._routes.runner import Runner
@@ -21,12 +21,15 @@ _WIDE_GAP = 0.2  # of the predictions' spread; about 0.04 is usual
 
 
 class ExpectedGradients(Attribution):
-    """The cases are the baseline, each unit's shares, and the sum of those for each draw."""
+    """The cases are the baseline, each unit's shares, and the sum of those in each draw.
 
-    def __init__(self, method: Any, study: Study) -> None:
+    The *gap* is the part of a prediction's distance from the mean that the values leave over.
+    """
+
+    def __init__(self, method: ShapleySettings, study: Study) -> None:
         super().__init__(method, study)
-        self.has_sage = False
-        shapes = [shape for runner in self.models for shape in windows_of(runner.inputs).values()]
+        shapes = [shape for bound in self.models for shape in windows_of(bound.inputs).values()]
+        # The height and width that hold every patch; empty if no model takes one.
         self.window: tuple[int, ...] = tuple(map(max, zip(*shapes, strict=True)))
         accelerate = bool(study.accelerate)
         self.differentiators = [
@@ -39,64 +42,85 @@ class ExpectedGradients(Attribution):
     def route_name(self, model: int) -> str:
         return self.differentiators[model].route_name
 
-    def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
-        feed = self.models[model].inputs.feed(pool)
-        return self.differentiators[model].explain(feed, pool.tick).by_unit
-
     @property
     def cases(self) -> int:
         return super().cases + self.draws
 
-    @property
-    def predictions(self) -> int:
-        return self.draws * PLACES
+    def _predictions_for_a_pair(self) -> int:
+        return PLACES
 
-    def predict(self, model: int, pool: Pool) -> np.ndarray:
-        runner = self.runners[model]
+    def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        feed = self.models[model].inputs.feed(pool)
+        return self.differentiators[model].explain(feed, pool.tick).by_unit
+
+    def _measure(self, model: int, batch: PairBatch) -> Measured:
+        runner, pool = self.runners[model], batch.pool
         feed = runner.bound.inputs.feed(pool)
-        baseline = runner.direct.plain([each[: feed.size] for each in feed.arguments])
-        check_valid(runner.bound.outputs, baseline[None], pool.labels)
+        baseline = None
+        if batch.draws.start == 0:
+            baseline = runner.direct.plain([argument[: feed.size] for argument in feed.arguments])
+            check_valid(runner.bound.outputs, baseline[None], pool.labels)
+
+        places = jittered_places(self.draws, self.method.seed)[batch.draws]
+        window = self.window if batch.is_scored else ()
         weights = self.targets.weights[pool.rows]
-        shares, cells = self.differentiators[model].explain(feed, pool.tick, self.window, weights)
-        pool.totals.update({"cells": cells, "asked": feed.size, "by_shortcut": feed.size})
-        by_unit = shares.swapaxes(0, 1).reshape(-1, *baseline.shape)
-        return np.concatenate([baseline[None], by_unit, shares.sum(axis=1)])
+        shares = self.differentiators[model].explain(feed, pool.tick, window, weights, places)
+        if batch.is_scored:
+            pool.totals.update({"cells": shares.by_cell})
+        pool.count_predictions(asked=feed.size, by_shortcut=feed.size)
+        of_all_units = shares.by_unit.sum(axis=1)
+        return Measured(baseline, [shares.by_unit.swapaxes(0, 1), of_all_units[None]])
 
     def sizes(self) -> dict[str, int]:
         return dict(zip(("row", "col"), self.window, strict=False))
 
-    def variables(self) -> Variables:
-        own: Variables = {"attribution_gap": (("model", "point", *self.by_output), self.dtype)}
-        if cells := self.sizes():
-            own["cell_attribution"] = (("model", "feature", *cells, *self.by_output), self.dtype)
-        return super().variables() | own
-
-    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
-        model, features, read = slab.model, slab.features, slab.read
-        found, rows = super().reduce(slab), self.models[model].rows
-        sums = DonorGraph.of(self.donors(rows)).solve(read(slice(self.cases - self.draws, None)))
-        found["attribution_gap"] = found["baseline_prediction"] - found["mean_prediction"] - sums
-        if self.window:
-            cells = slab.total("cells")[features] / self.targets.weights[rows].sum()
-            cells[~self.differentiators[model].sums.has_cells[features]] = np.nan
-            found["cell_attribution"] = cells
-        return found
-
-    def finish(self, reduced: Reduced) -> Reduced:
-        if isinstance(gaps := reduced["attribution_gap"].data, np.ndarray):
-            names = [runner.name for runner in self.models]
-            warn_of_gaps(names, gaps, reduced["baseline_prediction"].values)
-        return super().finish(reduced)
-
-    def coordinates(self) -> dict[str, Any]:
+    def coordinates(self) -> dict[str, np.ndarray]:
         return {name: np.arange(size) - size // 2 for name, size in self.sizes().items()}
 
+    def variables(self) -> Variables:
+        variables = super().variables()
+        variables["attribution_gap"] = (("model", "point", *self.by_output), self.dtype)
+        if self.window:
+            by_cell = "model", "feature", "row", "col", *self.by_output
+            variables["cell_attribution"] = (by_cell, self.dtype)
+        return variables
 
-def warn_of_gaps(names: Any, gaps: np.ndarray, predictions: np.ndarray) -> None:
-    """Both arrays are (model, row, ...), with NaN where a model has no such row."""
-    spread = np.nanvar(predictions, axis=1)
-    wide = (np.nanmean(gaps**2, axis=1) > _WIDE_GAP**2 * spread) & (spread > 0)
-    if models := list(np.compress(wide.reshape(len(wide), -1).any(axis=1), names)):
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        reduced = super().reduce(slab)
+        if slab.is_first:
+            from_mean = reduced["baseline_prediction"] - reduced["mean_prediction"]
+            reduced["attribution_gap"] = from_mean - self._sum_of_values(slab)
+        if self.window:
+            total_weight = self.targets.weights[self.models[slab.model].rows].sum()
+            by_cell = slab.total("cells")[slab.features] / total_weight
+            has_cells = self.differentiators[slab.model].sums.has_cells[slab.features]
+            by_cell[~has_cells] = np.nan
+            reduced["cell_attribution"] = by_cell
+        return reduced
+
+    def _sum_of_values(self, slab: Slab) -> np.ndarray:
+        """Return the (scored row, output) sum of the values of all units, chosen or not."""
+        background = self.backgrounds[slab.model]
+        graph = background.graph()
+        summed_shares = slab.read(slice(self.cases - self.draws, None))
+        return graph.estimates(summed_shares, graph.solve(summed_shares), background.scored).values
+
+    def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        super().warn(reduced, notes)
+        names = [bound.name for bound in self.models]
+        gaps, predictions = reduced["attribution_gap"], reduced["baseline_prediction"]
+        warn_of_gaps(names, gaps.values, predictions.values)
+
+
+def warn_of_gaps(names: Sequence[str], gaps: np.ndarray, predictions: np.ndarray) -> None:
+    """Warn of the models whose gaps are wide, against the spread of their predictions.
+
+    Both arrays are (model, row, ...), with NaN where a model has no such row.
+    """
+    variance = np.nanvar(predictions, axis=1)
+    is_wide = (np.nanmean(gaps**2, axis=1) > _WIDE_GAP**2 * variance) & (variance > 0)
+    models = [name for name, by_output in zip(names, is_wide, strict=True) if by_output.any()]
+    if models:
         warn(
             f"The gradients of model {listing(models)} miss its predictions by more than "
             f"{_WIDE_GAP:.0%} of their spread (see `attribution_gap`), perhaps because it "

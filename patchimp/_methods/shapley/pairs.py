@@ -1,69 +1,118 @@
-"""Each feature's share of the difference between a row's prediction and its donor's."""
+"""Each unit's share of the difference between a row's prediction and its donor's.
 
+A row *walks* to its donor by taking the donor's units one after another. That is the way *away*.
+On the way *back*, the donor takes the row's in the same order. A *turn* is one order walked both
+ways. A draw has one turn, unless the units are so few that it can have every order.
+"""
+
+from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
 
+from patchimp._core.streams import Stream, generator
 from patchimp._inputs.pool import Pool
-from patchimp._routes.rounding import agree, rounding
+from patchimp._routes.rounding import keep_idle_units_idle
 from patchimp._routes.runner import Runner
 
-MOST_ENUMERATED = 3  # features, whose coalitions take no more predictions than a walk both ways
+_MOST_ENUMERATED = 3  # units, whose coalitions take no more predictions than a walk both ways
+AWAY, BACK = 0, 1  # along the axis of ways
+BEFORE, AFTER = 0, 1  # along the axis of sides
 
 
-def feature_orders(features: int, draws: int, seed: int) -> np.ndarray:
-    """The (draw, feature) order in which each draw's walks take the features."""
-    return np.array(
-        [np.random.default_rng([seed, 3, n]).permutation(features) for n in range(draws)]
-    )
+@dataclass(frozen=True)
+class Steps:
+    """The predictions on either side of each unit's step."""
+
+    predictions: np.ndarray  # (unit, draw, turn, way, side, row, output)
+
+    def of_way(self, way: int) -> np.ndarray:
+        """Return the (unit, draw, turn, side, row, output) predictions of one way."""
+        return self.predictions[:, :, :, way]
+
+    def shares(self) -> np.ndarray:
+        """Return the (unit, draw, row, output) mean step towards the row, over turns and ways."""
+        step_away, step_back = (
+            self.of_way(way)[:, :, :, AFTER] - self.of_way(way)[:, :, :, BEFORE]
+            for way in (AWAY, BACK)
+        )
+        return (step_back - step_away).mean(axis=2) / 2
+
+    def baseline(self, orders: np.ndarray) -> np.ndarray:
+        """Return the (row, output) start of the first walk, given the (draw, unit) orders."""
+        first_order = orders_walked(orders)[0, 0]
+        first_step = self.of_way(AWAY)[first_order[0]]  # (draw, turn, side, row, output)
+        return first_step[0, 0, BEFORE]
 
 
-def pair_shares(runner: Runner, pool: Pool, orders: np.ndarray) -> np.ndarray:
-    """The (draw, feature, row, output) shares of any rows and donors, by the fastest route."""
-    exact = runner.exact_shares(pool)
-    return shares_of(around_steps(runner, pool, orders)) if exact is None else exact
+def feature_orders(unit_count: int, draws: int, seed: int) -> np.ndarray:
+    """Return the (draw, unit) order in which each draw's walks take the units."""
+    generators = [generator(seed, Stream.FEATURE_ORDERS, draw) for draw in range(draws)]
+    return np.array([random.permutation(unit_count) for random in generators])
 
 
 def orders_walked(orders: np.ndarray) -> np.ndarray:
-    """The (turn, draw, feature) orders of each draw: its own, or all if the features are few."""
-    if orders.shape[1] > MOST_ENUMERATED:
+    """Return the (turn, draw, unit) orders that are walked for these (draw, unit) orders."""
+    draws, unit_count = orders.shape
+    if unit_count > _MOST_ENUMERATED:
         return orders[None]
-    every = [own for own in permutations(range(orders.shape[1])) if own <= own[::-1]]
-    return np.array(every)[:, None].repeat(len(orders), axis=1)
+    # The way back stands for the reverse of each order.
+    up_to_reversal = [order for order in permutations(range(unit_count)) if order <= order[::-1]]
+    return np.array(up_to_reversal)[:, None].repeat(draws, axis=1)
 
 
-def around_steps(runner: Runner, pool: Pool, orders: np.ndarray) -> np.ndarray:
-    """The predictions before and after each feature's step, for each of `orders_walked`.
+def predictions_for_a_pair(unit_count: int) -> int:
+    """Count the predictions that `steps_of` takes for one row and one donor."""
+    if unit_count > _MOST_ENUMERATED:
+        return 2 * (unit_count + 1)
+    return 2**unit_count - 1
 
-    Returns (draw, feature, turn, way, 2, row, output).
+
+def pair_shares(runner: Runner, pool: Pool, orders: np.ndarray) -> np.ndarray:
+    """Return the (draw, unit, row, output) shares of any rows and donors, by the fastest route."""
+    exact = runner.exact_shares(pool)
+    if exact is not None:
+        return exact
+    return steps_of(runner, pool, orders).shares().swapaxes(0, 1)
+
+
+def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> Steps:
+    """Predict both sides of each unit's step, in each of the `orders_walked`."""
+    # (unit, draw, turn): how many units go before this one.
+    places = np.argsort(orders_walked(orders), axis=2).transpose(2, 1, 0)
+    # This index, like the others below, broadcasts to (unit, draw, turn, way, side).
+    draws = np.arange(len(orders)).reshape(-1, 1, 1, 1)
+    if orders.shape[1] <= _MOST_ENUMERATED:
+        return Steps(_every_coalition(runner, pool)[_coalition_numbers(places), draws])
+    ways = np.array([[AWAY], [BACK]])
+    steps_taken = places[..., None, None] + np.array([BEFORE, AFTER])
+    return Steps(runner.walk(pool, orders)[draws, ways, steps_taken])
+
+
+def _coalition_numbers(places: np.ndarray) -> np.ndarray:
+    """Return the (unit, draw, turn, way, side) numbers that `_every_coalition` has for each step.
+
+    ``places`` are the (unit, draw, turn) positions of the units in the orders.
     """
-    draws = np.arange(len(orders)).reshape(-1, 1, 1, 1, 1)
-    places = np.argsort(orders_walked(orders), axis=2).transpose(1, 2, 0)
-    if orders.shape[1] > MOST_ENUMERATED:
-        steps = places[..., None, None] + np.arange(2)
-        return runner.walk(pool, orders)[draws, np.arange(2)[:, None], steps]
-    bits = 1 << np.arange(orders.shape[1])
-    before = np.einsum("dfgt,g->dft", places[:, None] < places[:, :, None], bits)
-    taken = np.stack([before, before + bits[:, None]], axis=-1)
-    return _coalitions(runner, pool)[np.stack([taken, bits.sum() - taken], axis=-2), draws]
+    bits = 1 << np.arange(len(places))
+    is_earlier = places[None] < places[:, None]  # (unit, other unit, draw, turn)
+    taken_before = np.einsum("uodt,o->udt", is_earlier, bits)
+    taken_after = taken_before + bits[:, None, None]
+    away = np.stack([taken_before, taken_after], axis=-1)
+    back = bits.sum() - away
+    return np.stack([away, back], axis=-2)
 
 
-def _coalitions(runner: Runner, pool: Pool) -> np.ndarray:
-    """(coalition, draw, row, output), where bit j says that unit j is the donor's."""
-    units, numbers = range(len(runner.units)), np.arange(2 ** len(runner.units))
-    cases = runner.predict(pool, [tuple(j for j in units if n >> j & 1) for n in numbers[1:]])
-    table = np.concatenate([cases[:1].repeat(len(pool.donors), axis=0), cases[1:]])
-    table = table.reshape(len(numbers), -1, *cases.shape[1:])
-    for unit in units:
-        # Rounding can depend on a row's place in a batch, and no change must stay no change.
-        without = table[numbers & ~(1 << unit)]
-        is_idle = (table[1 << unit] == table[0]).all()
-        if is_idle and agree(table, without, rounding(runner.reference, share=1e-5)):
-            table = without
-    return table
-
-
-def shares_of(around: np.ndarray) -> np.ndarray:
-    """The mean over the turns and the two ways, of which the first leads away from the row."""
-    steps = around[..., 1, :, :] - around[..., 0, :, :]
-    return (steps[:, :, :, 1] - steps[:, :, :, 0]).mean(axis=2) / 2
+def _every_coalition(runner: Runner, pool: Pool) -> np.ndarray:
+    """Return (coalition, draw, row, output) predictions. Bit j says that unit j is the donor's."""
+    units = range(len(runner.units))
+    coalition_count = 2 ** len(units)
+    swaps = [
+        tuple(unit for unit in units if coalition >> unit & 1)
+        for coalition in range(1, coalition_count)
+    ]
+    cases = runner.predict(pool, swaps)
+    baseline_in_each_draw = cases[:1].repeat(len(pool.donors), axis=0)
+    predictions = np.concatenate([baseline_in_each_draw, cases[1:]])
+    by_coalition = predictions.reshape(coalition_count, -1, *cases.shape[1:])
+    return keep_idle_units_idle(by_coalition, runner.reference)

@@ -1,69 +1,81 @@
-"""Each feature's share of the squared error that a model explains (Covert and others, 2020)."""
+"""Each feature's share of the squared error that a model explains (Covert and others, 2020).
+
+SAGE needs the loss of a coalition's mean prediction over all donors. One donor would add its own
+noise to that loss, but in each draw a row meets two: its donor and its taker.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from patchimp._core.arrays import even_slices
 from patchimp._methods.shapley.donor_graph import DonorGraph
+from patchimp._methods.shapley.pairs import AFTER, AWAY, BACK, BEFORE, Steps
 
 _VALUES_IN_CACHE = 1 << 13
 
 
-def sage_terms(
-    graph: DonorGraph,
-    orders: np.ndarray,
-    values: np.ndarray,
-    features: slice,
-    around: np.ndarray,
-    observed: np.ndarray,
-    predicted: np.ndarray,
-) -> np.ndarray:
-    """The (feature, draw, row, output) fall in each row's loss as each of some features joins.
+@dataclass(frozen=True)
+class Sage:
+    """What SAGE needs of one model. All of it is in the space of the loss."""
 
-    ``values`` are all features' Shapley values as (feature, row, output), ``orders`` are
-    `orders_walked`, and ``around`` is the chosen features' part of `around_steps`.
-    """
-    chosen, total = values[features], values.sum(axis=0)
-    terms = np.zeros((len(chosen), graph.draws, *observed.shape), around.dtype)
-    for turn, draw in np.ndindex(orders.shape[:2]):
-        before = _sums_before(values, orders[turn, draw], features)
-        for some in even_slices(len(chosen), _VALUES_IN_CACHE // observed.size):
-            first = np.stack([before[some], before[some] + chosen[some]], axis=1)
-            away, back = around[draw, some, turn].swapaxes(0, 1)
-            # A row lacks the order's first features as it walks away, and its last on the way back.
-            ring = graph.donors[draw], graph.takers[draw], observed, predicted
-            losses = _loss(back, away, total - first, *ring) - _loss(away, back, first, *ring)
-            terms[some, draw] += (losses[:, 0] - losses[:, 1]) / (2 * len(orders))
-    return terms
+    graph: DonorGraph
+    scored: slice | np.ndarray  # the index of the model's scored rows, among the graph's
+    orders: np.ndarray  # (turn, draw, unit), from `orders_walked`
+    values: np.ndarray  # (unit, row, output) Shapley values of every unit
+    observed: np.ndarray  # (scored row, output)
+    predicted: np.ndarray  # (scored row, output)
 
+    def terms(self, features: slice, steps: Steps) -> np.ndarray:
+        """Return the (feature, draw, scored row, output) fall in the loss as a feature joins.
 
-def _sums_before(values: np.ndarray, order: np.ndarray, features: slice) -> np.ndarray:
-    """For each chosen feature, the sum of the values of those that precede it."""
-    before, passed = np.empty_like(values[features]), np.zeros_like(values[0])
-    for feature in order.tolist():
-        if features.start <= feature < features.stop:
-            before[feature - features.start] = passed
-        passed += values[feature]
-    return before
+        ``steps`` are those of just these features.
+        """
+        chosen_values, of_all_units = self.values[features], self.values.sum(axis=0)
+        turns, draws, _ = self.orders.shape
+        terms = np.zeros((len(chosen_values), draws, *self.observed.shape), steps.predictions.dtype)
+        for turn, draw in np.ndindex(turns, draws):
+            of_earlier_units = self._sums_before(self.orders[turn, draw], features)
+            for batch in even_slices(len(chosen_values), _VALUES_IN_CACHE // of_all_units.size):
+                # These four are (feature, side, row, output).
+                away = steps.of_way(AWAY)[batch, draw, turn]
+                back = steps.of_way(BACK)[batch, draw, turn]
+                before = of_earlier_units[batch]
+                of_units_passed = np.stack([before, before + chosen_values[batch]], axis=1)
+                of_units_to_come = of_all_units - of_units_passed
 
+                # A row gains its units on the way back, and loses them on the way away.
+                gaining = self._loss(draw, kept=back, lent=away, lacking=of_units_to_come)
+                losing = self._loss(draw, kept=away, lent=back, lacking=of_units_passed)
+                losses = gaining - losing
+                terms[batch, draw] += (losses[:, BEFORE] - losses[:, AFTER]) / (2 * turns)
+        return terms
 
-def _loss(
-    kept: np.ndarray,
-    lent: np.ndarray,
-    lacking: np.ndarray,
-    donors: np.ndarray,
-    takers: np.ndarray,
-    observed: np.ndarray,
-    predicted: np.ndarray,
-) -> np.ndarray:
-    """An unbiased squared error of a coalition's mean prediction over all donors.
+    def _sums_before(self, order: np.ndarray, features: slice) -> np.ndarray:
+        """Return, for each of these features, the summed values of the units that precede it."""
+        sums = np.empty_like(self.values[features])
+        running_sum = np.zeros_like(self.values[0])
+        for unit in order.tolist():
+            if features.start <= unit < features.stop:
+                sums[unit - features.start] = running_sum
+            running_sum += self.values[unit]
+        return sums
 
-    One donor would add its own noise to the loss. But a row meets two: the coalition is ``kept``
-    beside its donor's other features, and ``lent`` to the row that takes from it. What the
-    ``lacking`` features of either add on average is known, and is removed.
-    """
-    size = len(donors)
-    one = kept - lacking.take(donors, axis=-2)
-    other = (lent - lacking).take(takers, axis=-2)
-    # The row itself is one of the donors in the mean, and the two are distinct among the others.
-    mean = (one + other) * ((size - 1) / (2 * size)) + (predicted - lacking) / size
-    return (observed - mean) ** 2 - (one - other) ** 2 * ((size - 1) * (size - 3) / (2 * size) ** 2)
+    def _loss(
+        self, draw: int, kept: np.ndarray, lent: np.ndarray, lacking: np.ndarray
+    ) -> np.ndarray:
+        """Return the scored rows' unbiased squared error, for the mean prediction of a coalition.
+
+        The arrays are (..., row, output). ``kept`` has the coalition from the row and the rest from
+        its donor, and ``lent`` is the reverse. ``lacking`` is the sum of a row's values outside the
+        coalition. That is what the row adds on average as a partner, and so it is removed.
+        """
+        scored, size = self.scored, self.graph.size
+        donors, takers = self.graph.donors[draw, scored], self.graph.takers[draw, scored]
+        with_donor = kept[..., scored, :] - lacking.take(donors, axis=-2)
+        with_taker = (lent - lacking).take(takers, axis=-2)
+        with_itself = self.predicted - lacking[..., scored, :]
+        # The row is one of the donors in the mean, and the other two are distinct among the rest.
+        mean = (with_donor + with_taker) * ((size - 1) / (2 * size)) + with_itself / size
+        noise = (with_donor - with_taker) ** 2 * ((size - 1) * (size - 3) / (2 * size) ** 2)
+        return (self.observed - mean) ** 2 - noise

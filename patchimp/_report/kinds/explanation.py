@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import unknown
+from patchimp._core.errors import unknown, warn
 from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
 from patchimp._report.contents import ensemble_weights, names, output_of, target_of
 from patchimp._report.kinds.kind import Kind
@@ -52,6 +52,12 @@ def label_of_size(size: str, joiner: str, results: Sequence[xr.Dataset]) -> str:
 def as_percentage(label: str, is_relative: bool) -> str:
     """Add to an axis label that its numbers are percentages, if they are."""
     return f"{label}, % of each total" if is_relative else label
+
+
+def warn_if_all_zero(result: xr.Dataset, importances: np.ndarray) -> None:
+    """Warn of a ranking of several features in which none has any importance."""
+    if result.sizes["feature"] > 1 and not np.nan_to_num(importances).any():
+        warn("Every importance is 0, because the predictions do not change with these features.")
 
 
 def _with_scales_apart(result: xr.Dataset) -> xr.Dataset:

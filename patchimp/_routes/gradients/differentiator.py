@@ -67,11 +67,16 @@ class Differentiator:
         tick: Tick,
         window: tuple[int, ...] = (),
         row_weights: np.ndarray | None = None,
+        places: np.ndarray | None = None,
     ) -> GradientShares:
-        """Return a feed's shares; by cell only if given a (height, width) and the rows' weights."""
+        """Return a feed's shares; by cell only if given a (height, width) and the rows' weights.
+
+        A feed that has only some of a run's draws needs their (draw, place) `jittered_places`.
+        """
         path = self._ready_path()
         # All rows share a draw's places, so that it does not matter how they are cut into feeds.
-        places = jittered_places(feed.draws, self._seed)
+        if places is None:
+            places = jittered_places(feed.draws, self._seed)
         units, outputs = self._unit_count, self._model.outputs.width
         by_unit = np.empty((feed.draws, units, feed.size, outputs), np.float32)
         by_cell = np.zeros((units, *window, outputs))

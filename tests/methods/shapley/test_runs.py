@@ -47,14 +47,6 @@ def test_the_order_of_the_store_changes_nothing(whole):
     assert_same(found.sortby("point").drop_vars("store_row"), whole.drop_vars("store_row"))
 
 
-def test_each_fold_is_explained_among_its_own_points():
-    folds = [pi.Model(model, train={"fold": 1 - fold}) for fold in (0, 1)]
-    found = pi.importance(folds, STORE, METHOD).isel(model=1, drop=True)
-    alone = pi.importance(model, STORE, METHOD, rows={"fold": 1}).isel(model=0, drop=True)
-    assert_same(found.sel(point=alone["point"]), alone)
-    assert found["attribution"][:, ::2].isnull().all()
-
-
 def test_several_targets_with_gaps_and_a_transform(whole):
     soc = STORE["soc"].values
     store = STORE.assign(up=("point", np.exp(soc)), down=("point", np.exp(-soc)))

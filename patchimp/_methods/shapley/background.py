@@ -1,0 +1,92 @@
+"""The points that a model's values are measured from, and which pairs of them it predicts.
+
+A background is all the points of a family. The solve from shares to values holds for one function,
+so each fold's model has a graph of its own over all of them. It predicts only the pairs that hold
+one of its scored points, and the whole first cycle, which ties every other point to those.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from patchimp._core.streams import Stream, generator
+from patchimp._inputs.pool import Pool
+from patchimp._methods.donors import Donors, check_pairs
+from patchimp._methods.shapley.donor_graph import DonorGraph
+
+
+def fresh_cycles(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) -> Donors:
+    """Draw a new cycle for each draw, as steps along one cycle would join the points badly.
+
+    ``labels`` are those of all the store's rows. Rows at one location may meet, because they belong
+    to the mean prediction like any other.
+    """
+    check_pairs(draws, len(rows))
+    rows = rows[np.argsort(labels[rows], kind="stable")]  # so the store's order does not matter
+    cycles = [
+        generator(seed, Stream.SHAPLEY_CYCLES, draw).permutation(len(rows)) for draw in range(draws)
+    ]
+    donors = np.empty((draws, len(rows)), np.intp)
+    for draw, cycle in enumerate(cycles):
+        donors[draw, cycle] = rows[np.roll(cycle, -1)]
+    return Donors(rows[cycles[0]], donors[:, cycles[0]])
+
+
+def donor_places(cycles: Donors) -> np.ndarray:
+    """Return the (draw, row) position of each donor, with the rows in the store's order."""
+    store_order = np.argsort(cycles.rows)
+    place_of_row = np.empty(cycles.rows.max() + 1, np.intp)
+    place_of_row[cycles.rows[store_order]] = np.arange(len(store_order))
+    return place_of_row[cycles.donors[:, store_order]]
+
+
+class PairBatch(NamedTuple):
+    """Some of a pool's rows, with their donors in some draws."""
+
+    pool: Pool  # of just those pairs
+    draws: slice
+    places: slice | np.ndarray  # of the rows, in the whole pool
+    is_scored: bool  # whether they are the model's scored rows, which come with every draw
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    """One model's view of its family's points."""
+
+    rows: np.ndarray  # sorted positions in the store
+    donors: np.ndarray  # (draw, row) positions among the rows
+    is_scored: np.ndarray  # (row,): whether this model scores it
+
+    @property
+    def scored(self) -> slice | np.ndarray:
+        """An index that takes the model's scored rows from all the rows."""
+        return slice(None) if self.is_scored.all() else np.flatnonzero(self.is_scored)
+
+    def is_measured(self, places: slice | np.ndarray = slice(None)) -> np.ndarray:
+        """Mark the (draw, row) pairs that the model predicts, for the rows at these places."""
+        is_measured = self.is_scored[places] | self.is_scored[self.donors[:, places]]
+        is_measured[0] = True
+        return is_measured
+
+    def graph(self) -> DonorGraph:
+        return DonorGraph(self.donors, self.is_measured())
+
+    def batches(self, pool: Pool) -> Iterator[PairBatch]:
+        """Cut the measured pairs of a pool into batches, in each of which no pair is missing."""
+        places = np.searchsorted(self.rows, pool.rows)
+        is_scored = self.is_scored[places]
+        every_draw = slice(0, len(pool.donors))
+        if is_scored.all():
+            yield PairBatch(pool, every_draw, slice(None), is_scored=True)
+            return
+        if is_scored.any():
+            scored = np.flatnonzero(is_scored)
+            yield PairBatch(pool.subset(scored), every_draw, scored, is_scored=True)
+        for draw, is_measured in enumerate(self.is_measured(places)):
+            others = np.flatnonzero(is_measured & ~is_scored)
+            if others.size:
+                one_draw = slice(draw, draw + 1)
+                pairs = replace(pool, donors=pool.donors[one_draw]).subset(others)
+                yield PairBatch(pairs, one_draw, others, is_scored=False)

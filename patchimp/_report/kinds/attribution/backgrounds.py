@@ -1,0 +1,118 @@
+"""What each point adds to an importance by being in the background of other points' values."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.scale import Scale
+from patchimp._report.contents import names, settings_of
+from patchimp._report.points import is_whole, scored_points
+
+
+@dataclass(frozen=True, eq=False)
+class SavedBackground:
+    """The points that a model's values were measured from, as positions in the result."""
+
+    points: np.ndarray  # sorted
+    # For each (draw, point of the result), where among `points` its donor is, and its taker.
+    donors: np.ndarray
+    takers: np.ndarray
+
+    def added_as_partner(self, rows: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        """Return what each point adds through interactions, in the draws where it met these rows.
+
+        ``deviations`` are the rows' weighted (draw, row) terms, less each row's mean.
+        """
+        amounts, size = deviations.ravel() / len(deviations), len(self.points)
+        as_donor = np.bincount(self.donors.take(rows, axis=1).ravel(), amounts, size)
+        as_taker = np.bincount(self.takers.take(rows, axis=1).ravel(), amounts, size)
+        return as_donor + as_taker
+
+
+class SavedBackgrounds:
+    """The backgrounds of one family's models. The folds of a family share one."""
+
+    def __init__(self, result: xr.Dataset) -> None:
+        if not is_whole(result):
+            raise _lacks_points()
+        self._is_scored = scored_points(result)  # (model, point)
+        labels = result.variables["donor"].transpose("model", "draw", "point").values
+        donors = result.get_index("point").get_indexer(labels.ravel()).reshape(labels.shape)
+        donors = np.where(self._is_scored[:, None], donors, -1)
+
+        # Releases up to 0.2 gave each fold a background of its own.
+        self.of_model: list[SavedBackground] = []
+        shared = None
+        for is_scored, donors_of_model in zip(self._is_scored, donors, strict=True):
+            background = _closed_background(is_scored, donors_of_model)
+            if background is None:
+                shared = shared or _closed_background(self._is_scored.any(axis=0), donors.max(0))
+                background = shared
+            if background is None:
+                raise _lacks_points()
+            self.of_model.append(background)
+        self._are_shared = shared is not None
+
+    def filled_in(self, by_model: np.ndarray) -> np.ndarray:
+        """Extend (model, point, class) values to each model's whole background.
+
+        At the points of another fold, a model is taken to agree with those that scored them.
+        """
+        if not self._are_shared:
+            return by_model
+        is_scored = self._is_scored[..., None]
+        with np.errstate(invalid="ignore"):  # at the points of other families
+            mean = by_model.sum(axis=0, where=is_scored) / is_scored.sum(axis=0)
+        return np.where(is_scored, by_model, mean)
+
+
+def _closed_background(is_member: np.ndarray, donors: np.ndarray) -> SavedBackground | None:
+    """Make a background of the points in a mask, or None if they have donors outside it.
+
+    ``donors`` are (draw, point) positions in the result, and -1 for a point that it lacks.
+    """
+    points = np.flatnonzero(is_member)
+    donors = donors[:, points]
+    if (donors < 0).any() or not is_member[donors].all():
+        return None
+    donor_places, taker_places = np.zeros((2, len(donors), len(is_member)), np.intp)
+    donor_places[:, points] = np.searchsorted(points, donors)
+    taker_places[:, points] = donor_places[:, points].argsort(axis=1)
+    return SavedBackground(points, donor_places, taker_places)
+
+
+def _lacks_points() -> PatchimpError:
+    return PatchimpError(
+        "An interval needs all the points that the values were measured from, each once, and so "
+        "every fold. Pass the whole result, and choose the points with `by`, as in "
+        "by=result['x'] < 500."
+    )
+
+
+class LossSpace(NamedTuple):
+    """One model's predictions in the space in which SAGE measures its loss."""
+
+    centred: np.ndarray  # (point, class) predictions, less their mean
+    slope: float  # their mean change for a change of 1 in the model's own outputs
+
+
+def loss_spaces(result: xr.Dataset, backgrounds: SavedBackgrounds) -> list[LossSpace]:
+    """Return that of each model, over its whole background."""
+    outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
+    outputs = backgrounds.filled_in(outputs.reshape(*outputs.shape[:2], -1))
+    # On the logit scale, each class has log odds of its own.
+    are_rival_classes = outputs.shape[2] > 1 and settings_of(result).get("scale") != "logit"
+    spaces = []
+    for of_model, transform in zip(outputs, names(result, "transform"), strict=True):
+        centred = of_model - np.nanmean(of_model, axis=0)
+        if transform != "logits":
+            spaces.append(LossSpace(centred, 1.0))
+            continue
+        probabilities = Scale("logits").to_units(of_model, are_rival_classes)
+        probabilities = probabilities - np.nanmean(probabilities, axis=0)
+        slope = np.nansum(probabilities * centred) / (np.nansum(centred**2) or 1)
+        spaces.append(LossSpace(probabilities, slope))
+    return spaces
