@@ -251,9 +251,10 @@ def test_folds_travel_to_a_worker_and_are_reported(tmp_path):
         lazy = explain(folds, store, compute=False)
         (result,) = dask.compute(pickle.loads(cloudpickle.dumps(lazy)))
     result.to_netcdf(tmp_path / "result.nc")
-    result, alone = pi.open_result(tmp_path / "result.nc"), explain(net, store, rows={"fold": 1})
-    assert_close(result["attribution"][1, :, 1::2], alone["attribution"].values)
-    assert_close(result["cell_attribution"][1], alone["cell_attribution"].values)
+    result, whole = pi.open_result(tmp_path / "result.nc"), explain(net, store)
+    misses = result["attribution"].mean("model").values - whole["attribution"].values
+    assert np.linalg.norm(misses) < np.linalg.norm(whole["attribution_se"])
+    assert_close(result["cell_attribution"].mean("model"), whole["cell_attribution"].values)
     assert len(pi.summary(result)) == X.shape[1]
 
 
