@@ -50,7 +50,7 @@ class Job(NamedTuple):
         return seconds / passes * (DRAWS * self.patches.shape[1] + 1)
 
     def run(self, predictor, target, device=None, **options):
-        """The seconds of patchimp's whole call, and its result."""
+        """Return the seconds of patchimp's whole call, and its result."""
 
         def call():
             store = pi.from_arrays(self.patches, target=target)
@@ -65,11 +65,16 @@ class Job(NamedTuple):
 
 
 def plain_loop(net, job, tensors, donors, size, features=PEER_FEATURES):
-    """`torch.where` on batches, for the first few features."""
+    """Predict the swaps of the first few features, made by `torch.where` on batches."""
     channels = torch.arange(job.patches.shape[1], device=donors.device)[:, None, None]
     with torch.no_grad():
         outputs = [
-            net(*[torch.where(channels == feature, x[donors[rows]], x[rows]) for x in tensors])
+            net(
+                *[
+                    torch.where(channels == feature, tensor[donors[rows]], tensor[rows])
+                    for tensor in tensors
+                ]
+            )
             for feature in range(features)
             for rows in job.batches(size)
         ]
@@ -77,15 +82,15 @@ def plain_loop(net, job, tensors, donors, size, features=PEER_FEATURES):
 
 
 def captum(net, job, tensors, size, per_eval):
-    """Captum on a few features; the last one holds all the channels that are left."""
+    """Run Captum on a few features, of which the last holds all the channels that are left."""
     groups = torch.arange(job.patches.shape[1], device=tensors[0].device)
     masks = tuple(groups.clamp(max=PEER_FEATURES - 1)[None, :, None, None] for _ in tensors)
     for rows in job.batches(size // per_eval):
-        inputs = tuple(x[rows] for x in tensors)
-        found = FeaturePermutation(net).attribute(
+        inputs = tuple(tensor[rows] for tensor in tensors)
+        attributions = FeaturePermutation(net).attribute(
             inputs, feature_mask=masks, perturbations_per_eval=per_eval
         )
-    return found[0].sum().item()  # waits for a GPU
+    return attributions[0].sum().item()  # waits for a GPU
 
 
 def in_place_loop(predict, job, arrays, donors, size, features=PEER_FEATURES):
@@ -93,19 +98,20 @@ def in_place_loop(predict, job, arrays, donors, size, features=PEER_FEATURES):
     outputs = []
     for feature in range(features):
         views = [
-            x[:, feature] if job.layout == "channels_first" else x[..., feature] for x in arrays
+            array[:, feature] if job.layout == "channels_first" else array[..., feature]
+            for array in arrays
         ]
         kept = [view.copy() for view in views]
         for view, own in zip(views, kept, strict=True):
             view[:] = own[donors]
-        outputs += [predict([x[rows] for x in arrays]) for rows in job.batches(size)]
+        outputs += [predict([array[rows] for array in arrays]) for rows in job.batches(size)]
         for view, own in zip(views, kept, strict=True):
             view[:] = own
     return np.concatenate(outputs).reshape(features, -1)
 
 
 def tuned(loop, job, sizes):
-    """A loop's best batch size, its seconds at that size by name, and its predictions."""
+    """Return a loop's best batch size, its seconds at that size by name, and its predictions."""
     sizes = {min(size, len(job.patches)) for size in sizes}
     size = min(sizes, key=lambda size: timed(partial(loop, size, 1), repeats=3)[0])
     seconds, expected = timed(partial(loop, size), repeats=2)
@@ -117,7 +123,7 @@ def torch_case(name, net, job, least, device=None):
     net = net.to(device)
     tensors = [torch.from_numpy(array).to(device) for array in job.arrays()]
     with torch.no_grad():
-        target = torch.cat([net(*[x[rows] for x in tensors]) for rows in job.batches()])
+        target = torch.cat([net(*[tensor[rows] for tensor in tensors]) for rows in job.batches()])
     seconds, result = job.run(net, target.cpu().numpy().ravel(), device)
 
     donors = torch.from_numpy(_first_donors(result)).to(device)
@@ -144,10 +150,10 @@ def _first_donors(result):
 
 
 def _row(name, peers, seconds, result, expected, least):
-    found = result["prediction"].isel(model=0, draw=0, feature=slice(PEER_FEATURES)).values
+    predicted = result["prediction"].isel(model=0, draw=0, feature=slice(PEER_FEATURES)).values
     peer = min(peers, key=peers.get)
     case, route = f"{name}, {result.sizes['point']:,} points", result["route"].item()
-    difference = float(np.abs(found - expected).max() / expected.std())
+    difference = float(np.abs(predicted - expected).max() / expected.std())
     return Race(case, peer, peers[peer], seconds, least, route, difference, tolerance=1e-3)
 
 
@@ -224,5 +230,5 @@ def onnx_predictor(path, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options)
-    names = [each.name for each in session.get_inputs()]
+    names = [declared.name for declared in session.get_inputs()]
     return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]

@@ -50,7 +50,13 @@ def with_weights_beside(net, path):
     return path
 
 
+def from_torchscript_file(net, path):
+    torch.jit.script(net).save(path.with_suffix(".pt"))
+    return torch.jit.load(path.with_suffix(".pt"))
+
+
 FORMS = {
+    "TorchScript file": from_torchscript_file,
     "eager": lambda net, path: net,
     "float64": lambda net, path: net.double(),
     "scripted": lambda net, path: torch.jit.script(net),

@@ -53,8 +53,9 @@ class FirstLayer:
         if not self.layer.kernel:
             return cells
         xp = self.network.xp
-        first_cell = (slice(None),) * axis + (slice(1),)
-        padded = xp.concatenate([xp.zeros_like(cells[first_cell]), cells], axis)
+        earlier_axes = [slice(None)] * axis
+        first_cell = cells[(*earlier_axes, slice(1))]
+        padded = xp.concatenate([xp.zeros_like(first_cell), cells], axis)  # cell 0 is the padding
         return self.network.take(padded, self._cells_read, axis)
 
     def largest_terms(self, values: dict[str, Array]) -> np.ndarray:
@@ -124,27 +125,29 @@ class Update:
         by_stack = weights.reshape(len(changes) // slots, slots, -1, layer.filters)
         self._stack_weights = list(network.asarray(by_stack))  # each (slot, tap * channel, filter)
 
-    def apply(self, pooled: PooledValues, own: Array) -> Iterator[Array]:
+    def apply(self, pooled: PooledValues, unswapped: Array) -> Iterator[Array]:
         """Yield the layer's result for each stack and then each round.
 
-        `own` is that result for the (slot * draw * row) rows of a call, with nothing swapped.
+        `unswapped` is that result for the (slot * draw * row) rows of a call, with no swap made.
         """
         network, stacks = self._first_layer.network, len(self._stack_weights)
-        call_shape, filters = tuple(own.shape), own.shape[-1]
-        own_sums = own.reshape(self._slots, -1, filters)[0]  # (draw * row * position, filter)
+        call_shape, filters = tuple(unswapped.shape), unswapped.shape[-1]
+        # Every slot holds the same (draw * row * position, filter) sums, so the first serves.
+        own_sums = unswapped.reshape(self._slots, -1, filters)[0]
         windows = self._windows(pooled.values[self._first_layer.input_name])
-        own_windows = windows[:, None, : pooled.rows]
+        own_windows = windows[:, None, : pooled.rows]  # (swap, any draw, row, window)
         for donors in pooled.donors:
             rounds = len(donors) // pooled.round_size
             draws = len(donors) // pooled.rows
             differences = network.take(windows, donors, axis=1)
             differences = differences.reshape(len(windows), draws, pooled.rows, -1)
             differences -= own_windows
-            differences = differences.reshape(stacks, self._slots, rounds, len(own_sums), -1)
+            # (stack, slot, round, draw * row * position, tap * channel)
+            by_call = differences.reshape(stacks, self._slots, rounds, len(own_sums), -1)
             for stack, weights in enumerate(self._stack_weights):
                 for round_number in range(rounds):
-                    difference = differences[stack, :, round_number]
-                    yield network.add_product(own_sums, difference, weights).reshape(call_shape)
+                    sums = network.add_product(own_sums, by_call[stack, :, round_number], weights)
+                    yield sums.reshape(call_shape)
 
     def _windows(self, layer_input: Array) -> Array:
         """Return the swapped cells as the kernel reads them.
@@ -168,22 +171,24 @@ class Exchange:
         self.name = changes[0].name
         self._network = network
         elements = [network.asarray(change.indices) for change in changes]
+        # For each stack and slot, the positions in a flattened row that its swap replaces.
         self._stacks = [elements[start : start + slots] for start in range(0, len(changes), slots)]
 
-    def apply(self, pooled: PooledValues, own: Array) -> Iterator[Array]:
+    def apply(self, pooled: PooledValues, unswapped: Array) -> Iterator[Array]:
         """Yield the value for each stack and then each round.
 
-        `own` is that value for the (slot * draw * row) rows of a call, with nothing swapped.
+        `unswapped` is that value for the (slot * draw * row) rows of a call, with no swap made.
         """
         network, value = self._network, pooled.values[self.name]
-        flat_rows = value.reshape(len(value), -1)
+        flat_rows = value.reshape(len(value), -1)  # (pooled row, element)
         donors_by_round = []
         for donors in pooled.donors:
             donors_by_round.extend(donors.reshape(-1, pooled.round_size))
         for stack in self._stacks:
+            # For each slot, the (pooled row, swapped element) values that a row would donate.
             offered = [network.take(flat_rows, elements, axis=1) for elements in stack]
             for donors in donors_by_round:
-                swapped = network.copy(own.reshape(len(stack), pooled.round_size, -1))
+                by_slot = network.copy(unswapped.reshape(len(stack), pooled.round_size, -1))
                 for slot, elements in enumerate(stack):
-                    swapped[slot][:, elements] = network.take(offered[slot], donors, axis=0)
-                yield swapped.reshape(own.shape)
+                    by_slot[slot][:, elements] = network.take(offered[slot], donors, axis=0)
+                yield by_slot.reshape(unswapped.shape)

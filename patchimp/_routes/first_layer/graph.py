@@ -231,10 +231,12 @@ def same_padding(
 
 
 def to_channels_last(rank: int) -> Transpose:
+    """Return the step from (row, channel, *cells) to (row, *cells, channel), of so many axes."""
     return Transpose((0, *range(2, rank), 1))
 
 
 def to_channels_first(rank: int) -> Transpose:
+    """Return the step from (row, *cells, channel) to (row, channel, *cells), of so many axes."""
     return Transpose((0, rank - 1, *range(1, rank - 1)))
 
 

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._inputs.pool import Argument, Feed
 from patchimp._models.adapters.tensors import NetworkAdapter, batch_bytes_for, map_arrays
 from patchimp._routes.first_layer.fold import folded
@@ -21,7 +22,7 @@ from patchimp._routes.first_layer.graph import (
 )
 from patchimp._routes.route import Unsupported
 
-_LEAST_BATCH_BYTES = 4 << 20
+_LEAST_BATCH_BYTES = BATCH_BYTES // 4
 
 
 class Network(ABC):
@@ -89,15 +90,19 @@ class Network(ABC):
         return np.errstate(all="ignore")
 
     def asarray(self, array: np.ndarray) -> Array:
+        """Return one of NumPy's arrays as the kind that its pieces take, on their device."""
         return array
 
     def to_numpy(self, array: Array) -> np.ndarray:
+        """Return an array of the kind that its pieces give as one of NumPy's."""
         return array
 
     def copy(self, array: Array) -> Array:
+        """Return a copy that shares no memory with the array."""
         return self.xp.concatenate([array])  # which NumPy and PyTorch spell alike
 
     def take(self, array: Array, positions: Array, axis: int) -> Array:
+        """Return a copy of an array's entries at some positions on one axis."""
         return array.take(positions, axis)
 
     def add_product(self, base: Array, left: Array, right: Array) -> Array:

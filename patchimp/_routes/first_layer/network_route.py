@@ -64,6 +64,7 @@ def _read_network(adapter: NetworkAdapter, sample: Feed) -> Network:
 
 
 def _check_worth_compiling(network: Network, workload: Workload, pieces: int) -> None:
+    """Raise `Unsupported` if compiling so many pieces would outlast predicting directly."""
     direct_seconds = workload.predictions * network.graph.seconds_for_a_row()
     if pieces * network.seconds_per_piece > direct_seconds:
         raise Unsupported("the job is too small to earn back the set-up")
@@ -75,6 +76,35 @@ class _CallSize(NamedTuple):
     rows: int
     draws: int  # in a round
     most_predictions: int  # where several swaps share the call
+
+
+class _CallLayout(NamedTuple):
+    """How a group's swaps fill its calls: there is one call for each stack and each round."""
+
+    stacks: int
+    rounds: int
+    slots: int  # the swaps in a stack
+    draws: int  # in a round
+    rows: int
+
+    @classmethod
+    def of(cls, swap_count: int, pooled: PooledValues, most_predictions: int) -> "_CallLayout":
+        """Stack as many swaps as a call of at most so many predictions can hold."""
+        slots = even_step(swap_count, most_predictions // pooled.round_size)
+        (donors,) = pooled.donors
+        return cls(
+            stacks=math.ceil(swap_count / slots),
+            rounds=len(donors) // pooled.round_size,
+            slots=slots,
+            draws=pooled.round_size // pooled.rows,
+            rows=pooled.rows,
+        )
+
+    def by_swap(self, by_call: np.ndarray) -> np.ndarray:
+        """Turn (call, slot, draw of a round, row, output) into (swap, draw, row, output)."""
+        by_stack = by_call.reshape(self.stacks, self.rounds, self.slots, self.draws, self.rows, -1)
+        by_slot = by_stack.swapaxes(1, 2)  # (stack, slot, round, draw of a round, row, output)
+        return by_slot.reshape(self.stacks * self.slots, self.rounds * self.draws, self.rows, -1)
 
 
 class FirstLayerRoute:
@@ -91,6 +121,7 @@ class FirstLayerRoute:
         return self.__dict__ | {"_cut": None, "_walker": None}
 
     def _ready_cut(self) -> CutNetwork:
+        """Return the cut network, which a worker first has to read and compile again."""
         with _READING:
             if self._cut is None:
                 self._cut = _cut_network(self._adapter, self._workload)
@@ -157,7 +188,8 @@ class FirstLayerRoute:
         predictions = _in_order_of_swaps(schedule.groups, by_group)
         # A whole row is declined, so that its baseline and its swaps come by one route.
         is_ordinary = cut.ordinary_rows(values)
-        declined = ~(is_ordinary[: len(rows)] & is_ordinary[donors_in_pool].all(axis=0))
+        has_ordinary_donors = is_ordinary[donors_in_pool].all(axis=0)
+        declined = ~(is_ordinary[: len(rows)] & has_ordinary_donors)
         predictions.baseline[declined] = np.nan
         predictions.swapped[:, :, declined] = np.nan
         return predictions
@@ -172,72 +204,74 @@ class FirstLayerRoute:
     ) -> Predictions:
         """Predict the rows as they are, in a first call, and then under each of a group's swaps."""
         network, swaps = cut.network, list(group.changes.values())
-        slots = even_step(len(swaps), most_predictions // pooled.round_size)
-        stacks = math.ceil(len(swaps) / slots)
-        rounds = len(pooled.donors[0]) // pooled.round_size
-        draws = pooled.round_size // pooled.rows
+        layout = _CallLayout.of(len(swaps), pooled, most_predictions)
         # The last stack is filled up with copies of the last swap.
-        stacked_swaps = swaps + [swaps[-1]] * (stacks * slots - len(swaps))
+        spare_slots = layout.stacks * layout.slots - len(swaps)
+        stacked_swaps = swaps + [swaps[-1]] * spare_slots
 
-        own = _unswapped_values(network, group, pooled, copies=slots * draws)
-        calls = [network.outputs_among(group.rest(own))]
-        for call, changed in enumerate(_changed_values(cut, stacked_swaps, pooled, slots, own)):
-            calls.append(network.outputs_among(group.rest(own | changed)))
-            swaps_left = len(swaps) - call // rounds * slots
-            tick(pooled.round_size * min(slots, swaps_left))
+        unswapped = _unswapped_values(network, group, pooled, copies=layout.slots * layout.draws)
+        calls = [network.outputs_among(group.rest(unswapped))]
+        changed_by_call = _changed_values(cut, stacked_swaps, pooled, layout, unswapped)
+        for call, changed in enumerate(changed_by_call):
+            calls.append(network.outputs_among(group.rest(unswapped | changed)))
+            stack = call // layout.rounds
+            swaps_in_stack = min(layout.slots, len(swaps) - stack * layout.slots)
+            tick(pooled.round_size * swaps_in_stack)
 
         returned = network.join_calls(calls)  # only here is a GPU waited for
-        by_call = self._workload.read(returned, len(calls) * slots * pooled.round_size)
-        by_call = by_call.reshape(len(calls), slots, draws, pooled.rows, -1)
-        unswapped, swapped = by_call[0], by_call[1:]
-        baseline = unswapped[0, 0].copy()  # of the first slot and draw
-        swapped = keep_unchanged(swapped, unswapped, baseline)
-        by_stack = swapped.reshape(stacks, rounds, slots, draws, *baseline.shape)
-        by_swap = by_stack.swapaxes(1, 2).reshape(stacks * slots, rounds * draws, *baseline.shape)
-        return Predictions(baseline, by_swap[: len(swaps)])
+        predictions = self._workload.read(returned, len(calls) * layout.slots * pooled.round_size)
+        by_call = predictions.reshape(len(calls), layout.slots, layout.draws, layout.rows, -1)
+        first_call, later_calls = by_call[0], by_call[1:]
+        baseline = first_call[0, 0].copy()  # of its first slot and draw
+        swapped = layout.by_swap(keep_unchanged(later_calls, first_call, baseline))
+        return Predictions(baseline, swapped[: len(swaps)])
 
 
 def _unswapped_values(
     network: Network, group: SwapGroup, pooled: PooledValues, copies: int
 ) -> dict[str, Array]:
     """Return what a group's rest takes for the rows as they are, repeated to fill a call."""
-    own = {}
+    unswapped = {}
     for name in group.rest.inputs:
-        own[name] = network.xp.concatenate([pooled.values[name][: pooled.rows]] * copies)
-    for change in next(iter(group.changes.values())):
+        of_rows = pooled.values[name][: pooled.rows]
+        unswapped[name] = network.xp.concatenate([of_rows] * copies)
+    for name in group.changed_names:
         # Laid out in memory as the changed values will be, as the layout bears on rounding.
-        own[change.name] = own[change.name].reshape(-1).reshape(own[change.name].shape)
-    return own
+        flattened = unswapped[name].reshape(-1)
+        unswapped[name] = flattened.reshape(unswapped[name].shape)
+    return unswapped
 
 
 def _changed_values(
     cut: CutNetwork,
     swaps: list[list[Change]],
     pooled: PooledValues,
-    slots: int,
-    own: dict[str, Array],
+    layout: _CallLayout,
+    unswapped: dict[str, Array],
 ) -> Iterator[dict[str, Array]]:
-    """Yield the values that take the place of `own`, for each stack of swaps and then each round.
+    """Yield, for each stack and then each round, the values that replace some `unswapped` ones.
 
-    What the first layers read of the swaps is worked out for as many calls at once as fits.
+    Each of the `swaps` lists one change for each of those values. What the first layers read of
+    them is worked out for as many calls at once as fits.
     """
-    (donors,) = pooled.donors
-    rounds = len(donors) // pooled.round_size
     row_bytes = max(sum(change.row_bytes() for change in changes) for changes in swaps)
-    call_bytes = max(row_bytes * slots * pooled.round_size, 1)
+    call_bytes = max(row_bytes * layout.slots * pooled.round_size, 1)
     calls_at_once = max(_WINDOW_BATCHES * cut.network.batch_bytes() // call_bytes, 1)
 
     # Either several stacks fit with all their rounds, or one stack takes a few rounds at a time.
-    swaps_at_once = slots * max(calls_at_once // rounds, 1)
-    donors_by_round = donors.reshape(rounds, pooled.round_size)
-    donor_parts = [donors_by_round[part].reshape(-1) for part in even_slices(rounds, calls_at_once)]
+    swaps_at_once = layout.slots * max(calls_at_once // layout.rounds, 1)
+    (donors,) = pooled.donors
+    donors_by_round = donors.reshape(layout.rounds, pooled.round_size)
+    donor_parts = [
+        donors_by_round[rounds].reshape(-1) for rounds in even_slices(layout.rounds, calls_at_once)
+    ]
     pooled = pooled._replace(donors=donor_parts)
 
     for start in range(0, len(swaps), swaps_at_once):
         changes_by_value = zip(*swaps[start : start + swaps_at_once], strict=True)
-        swappers = [cut.swapper_for(changes, slots) for changes in changes_by_value]
+        swappers = [cut.swapper_for(changes, layout.slots) for changes in changes_by_value]
         names = [swapper.name for swapper in swappers]
-        calls_by_value = [swapper.apply(pooled, own[swapper.name]) for swapper in swappers]
+        calls_by_value = [swapper.apply(pooled, unswapped[swapper.name]) for swapper in swappers]
         for changed in zip(*calls_by_value, strict=True):
             yield dict(zip(names, changed, strict=True))
 
@@ -245,6 +279,9 @@ def _changed_values(
 def _in_order_of_swaps(groups: list[SwapGroup], by_group: list[Predictions]) -> Predictions:
     """Join the groups' predictions. Each group rounds in its own way, but they share a baseline."""
     baseline = by_group[0].baseline
-    swapped = [keep_unchanged(group.swapped, group.baseline, baseline) for group in by_group]
+    swapped = [
+        keep_unchanged(predictions.swapped, predictions.baseline, baseline)
+        for predictions in by_group
+    ]
     swap_positions = [position for group in groups for position in group.changes]
     return Predictions(baseline, np.concatenate(swapped)[np.argsort(swap_positions)])

@@ -69,6 +69,12 @@ class SwapGroup(NamedTuple):
     rest: Piece
     changes: dict[int, list[Change]]  # one for each of those values, by the swap's position
 
+    @property
+    def changed_names(self) -> list[str]:
+        """The names of the values that each of its swaps changes."""
+        first_swap = next(iter(self.changes.values()))
+        return [change.name for change in first_swap]
+
 
 class Schedule(NamedTuple):
     """How some swaps are predicted."""
@@ -100,6 +106,7 @@ class CutNetwork:
 
         self._cutting = threading.Lock()
         self._pieces: dict[tuple[tuple[str, ...], frozenset[str]], Piece] = {}
+        # Every feed asks for the same swaps, so what is worked out for them is kept.
         remembered = lru_cache(maxsize=2 * len(workload.units))
         self._changes_of = remembered(self._find_changes)
         self.swapper_for = remembered(self._new_swapper)
@@ -112,6 +119,7 @@ class CutNetwork:
             raise Unsupported("many rows have missing, extreme or unscaled values")
 
     def _find_other_entries(self) -> list[str]:
+        """Return the head's values that are outputs, or are read by anything but a linear layer."""
         steps = [step for step in self._steps_after_head if not isinstance(step.operation, Linear)]
         read_after_head = dict.fromkeys([*self._graph.outputs, *inputs_of(steps)])
         return [name for name in read_after_head if name in self._head.origins]
@@ -142,9 +150,12 @@ class CutNetwork:
         rows = max(batch_bytes // max(row_bytes), 1)
         if self.network.on_gpu:
             return rows
-        by_largest = min(int(_LONG_CALL_LARGEST * batch_bytes), BATCH_BYTES) // max(row_bytes)
-        by_total = _LONG_CALL_TOTAL * batch_bytes // sum(row_bytes)
-        return max(rows, min(by_largest, by_total))
+        most_for_one_value = min(int(_LONG_CALL_LARGEST * batch_bytes), BATCH_BYTES)
+        most_for_all_values = _LONG_CALL_TOTAL * batch_bytes
+        long_call_rows = min(
+            most_for_one_value // max(row_bytes), most_for_all_values // sum(row_bytes)
+        )
+        return max(rows, long_call_rows)
 
     def ordinary_rows(self, values: dict[str, Array]) -> np.ndarray:
         """Return whether each row is free of missing and extreme values, such as nodata codes.
@@ -214,6 +225,7 @@ class CutNetwork:
         return self._piece(self._graph.outputs, known=unaffected | changed)
 
     def _piece(self, wanted: Sequence[str], known: Collection[str]) -> Piece:
+        """Return the piece from the `known` values to the `wanted` ones, compiling it only once."""
         key = tuple(wanted), frozenset(known)
         if key not in self._pieces:
             self._pieces[key] = Piece(self.network, self._graph, wanted, known)
@@ -237,14 +249,15 @@ def _with_first_layers(network: Network, head: Head) -> tuple[Graph, list[FirstL
             steps.append(step)
             first_layers.append(FirstLayer(network, layer, input_name, result_name))
             continue
-        channels_first, channels_last = f"{result_name}:first", f"{result_name}:last"
-        there, back = to_channels_last(layer.weight.ndim), to_channels_first(layer.weight.ndim)
-        shapes[channels_first] = shapes[result_name]
-        shapes[channels_last] = there.shape_after(shapes[result_name])
-        steps.append(Step(layer, (input_name,), (channels_first,)))
-        steps.append(Step(there, (channels_first,), (channels_last,)))
-        steps.append(Step(back, (channels_last,), (result_name,)))
-        first_layers.append(FirstLayer(network, layer, input_name, channels_last))
+        channels_first_name, channels_last_name = f"{result_name}:first", f"{result_name}:last"
+        to_last = to_channels_last(layer.weight.ndim)
+        to_first = to_channels_first(layer.weight.ndim)
+        shapes[channels_first_name] = shapes[result_name]
+        shapes[channels_last_name] = to_last.shape_after(shapes[result_name])
+        steps.append(Step(layer, (input_name,), (channels_first_name,)))
+        steps.append(Step(to_last, (channels_first_name,), (channels_last_name,)))
+        steps.append(Step(to_first, (channels_last_name,), (result_name,)))
+        first_layers.append(FirstLayer(network, layer, input_name, channels_last_name))
     return replace(network.graph, steps=steps, shapes=shapes), first_layers
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._core.arrays import even_slices, even_step
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._inputs.pool import Feed, Tick, pool_of
 from patchimp._routes.first_layer.changes import FirstLayer
 from patchimp._routes.first_layer.graph import FLOAT_BYTES, Array
@@ -21,7 +22,7 @@ from patchimp._routes.first_layer.pieces import CutNetwork
 from patchimp._routes.route import Unsupported, Workload
 
 _WAYS = 2  # outward from the row, and back from its donor
-_MOST_INPUT_BYTES = 64 << 20  # of the pairs in one batch
+_MOST_INPUT_BYTES = 4 * BATCH_BYTES  # of the pairs in one batch
 
 
 class _WalkBatch(NamedTuple):
@@ -58,15 +59,16 @@ class _RunningSum:
         sums = batch.at_start(network, first_layer.result_name)
         yield sums
         draws, step_count = batch.orders.shape
-        outward, back = sums.reshape(_WAYS, draws, -1, first_layer.layer.filters)
+        outward, back = sums.reshape(_WAYS, draws, -1, first_layer.layer.filters)  # views
         difference = self._donor_minus_own(batch)
         # What the kernel reads is cut out for many steps at once, as threads queue at each call.
         pairs = len(sums) // _WAYS
         step_bytes = FLOAT_BYTES * pairs * first_layer.reads_per_channel * self._channels.shape[1]
         for steps in even_slices(step_count, network.batch_bytes() // step_bytes):
-            windows, weights = self._windows_and_weights(difference, units=batch.orders.T[steps])
+            units = batch.orders.T[steps]  # (step, draw)
+            windows, weights = self._windows_and_weights(difference, units)
             for step_windows, step_weights in zip(windows, weights, strict=True):
-                term = step_windows @ step_weights
+                term = step_windows @ step_weights  # (draw, row * position, filter)
                 outward += term
                 back -= term
                 yield sums
@@ -74,7 +76,7 @@ class _RunningSum:
     def _donor_minus_own(self, batch: _WalkBatch) -> Array:
         """Return the difference of the layer's inputs, as (draw, channel, row, cell)."""
         network, layer_input = self._network, batch.values[self._first_layer.input_name]
-        own_rows, donors = batch.starts
+        own_rows, donors = batch.starts  # each (draw, row); the own rows are alike in all draws
         draws, rows = donors.shape
         difference = network.take(layer_input, donors.reshape(-1), axis=0).reshape(draws, rows, -1)
         difference -= network.take(layer_input, own_rows[0], axis=0).reshape(rows, -1)
@@ -91,13 +93,14 @@ class _RunningSum:
         steps, draws = units.shape
         width = self._channel_counts[units].max()
         channels = network.asarray(self._channels[units, :width])  # (step, draw, channel)
-        each_draw = network.asarray(np.arange(draws)[:, None])
-        cells = difference[each_draw, channels]  # (step, draw, channel, row, cell)
+        draw_numbers = network.asarray(np.arange(draws)[:, None])
+        cells = difference[draw_numbers, channels]  # (step, draw, channel, row, cell)
         is_covered = self._covered_cells[units, :width]  # (step, draw, channel, cell)
         if not is_covered.all():
             cells *= network.asarray(is_covered[..., None, :])
-        channels_last = network.xp.moveaxis(cells, 2, -1).reshape(-1, first_layer.cell_count, width)
-        windows = first_layer.at_taps(channels_last, axis=1)
+        channels_last = network.xp.moveaxis(cells, 2, -1)  # (step, draw, row, cell, channel)
+        by_pair = channels_last.reshape(-1, first_layer.cell_count, width)
+        windows = first_layer.at_taps(by_pair, axis=1)
 
         weights = self._weight[channels].swapaxes(2, 3)  # (step, draw, tap, channel, filter)
         weights = weights.reshape(steps, draws, -1, first_layer.layer.filters)
@@ -118,8 +121,8 @@ class _RunningExchange:
         start = batch.at_start(network, self._name)
         yield start
         elements = start.reshape(*batch.starts.shape, -1)  # (way, draw, row, element)
-        own, of_donors = elements
-        at_end = network.xp.stack([of_donors, own])
+        of_rows, of_donors = elements
+        at_end = network.xp.stack([of_donors, of_rows])  # each way ends where the other starts
         for units in batch.orders.T:
             is_swapped = self._covered[units]
             if is_swapped.any():
@@ -159,10 +162,9 @@ class Walker:
     def _batch_shape(self, feed: Feed, inputs: list[Array]) -> tuple[int, int]:
         """Return the rows and draws of a batch. Draws come first, as they share a row's head."""
         row_bytes = sum(array[:1].nbytes for array in inputs)
-        pairs = min(
-            self._cut.batch_rows(self._rest.inputs) // _WAYS, _MOST_INPUT_BYTES // row_bytes
-        )
-        pairs = max(pairs, 1)
+        pairs_that_suit_the_rest = self._cut.batch_rows(self._rest.inputs) // _WAYS
+        pairs_whose_inputs_fit = _MOST_INPUT_BYTES // row_bytes
+        pairs = max(min(pairs_that_suit_the_rest, pairs_whose_inputs_fit), 1)
         if self._workload.batch_size:
             pairs = min(pairs, self._workload.batch_size // _WAYS)
         if pairs == 0:
@@ -184,7 +186,8 @@ class Walker:
         """
         network = self._network
         pool, donors_in_pool = pool_of(rows, donors)
-        starts = np.stack(np.broadcast_arrays(np.arange(len(rows)), donors_in_pool))
+        rows_in_pool = np.broadcast_to(np.arange(len(rows)), donors_in_pool.shape)
+        starts = np.stack([rows_in_pool, donors_in_pool])  # (way, draw, row)
         # Filled up to one size, as some frameworks compile each size anew.
         filled_pool = pool.take(np.arange(len(rows) + donors.size), mode="clip")
         values = self._once(network.inputs_at(inputs, filled_pool))
@@ -197,8 +200,9 @@ class Walker:
         }
         steps_by_value = [follower.steps(batch) for follower in self._followers.values()]
         calls = []
-        for changed in zip(*steps_by_value, strict=True):
-            computed = self._rest(unchanging | dict(zip(self._followers, changed, strict=True)))
+        for values_at_step in zip(*steps_by_value, strict=True):
+            changed = dict(zip(self._followers, values_at_step, strict=True))
+            computed = self._rest(unchanging | changed)
             # A copy, as an output may be a view of a value that the next step edits.
             calls.append([network.copy(computed[name]) for name in network.graph.outputs])
             tick(starts.size)

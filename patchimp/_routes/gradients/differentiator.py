@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from patchimp._core.arrays import even_slices, even_step
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Feed, Tick
 from patchimp._models.adapters.tensors import NetworkAdapter
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from patchimp._models.adapters.keras import KerasAdapter
     from patchimp._models.adapters.torch import TorchAdapter
 
-_MOST_GRADIENT_BYTES = 64 << 20  # in one batch
+_MOST_GRADIENT_BYTES = 4 * BATCH_BYTES  # in one batch
 _BUILDING = threading.Lock()
 
 
@@ -103,6 +104,7 @@ class Differentiator:
         return GradientShares(by_unit, by_cell)
 
     def _ready_path(self) -> GradientPath:
+        """Return the path, which each process makes when it first needs it."""
         with _BUILDING:
             if self._path is None:
                 self._path = self._new_path()
@@ -122,9 +124,9 @@ class Differentiator:
     def _batch_pairs(self, path: GradientPath) -> int:
         """Return how many pairs of a row and a donor make a batch."""
         model = self._model
-        by_rows = (model.batch_size or path.batch_rows) // PLACES
-        by_gradients = _MOST_GRADIENT_BYTES // (model.inputs.row_bytes * model.outputs.width)
-        return max(min(by_rows, by_gradients), 1)
+        pairs_in_a_call = (model.batch_size or path.batch_rows) // PLACES
+        gradient_bytes = model.inputs.row_bytes * model.outputs.width  # of one pair
+        return max(min(pairs_in_a_call, _MOST_GRADIENT_BYTES // gradient_bytes), 1)
 
     def _element_shares(
         self, path: GradientPath, feed: Feed, rows: slice, draws: slice, places: np.ndarray

@@ -39,7 +39,8 @@ class ShareSums:
         """Return the (draw, unit, row) sums."""
         by_argument = []
         for membership, shares in zip(self._memberships, element_shares, strict=True):
-            by_channel = np.einsum("drcs->dcr", shares)  # (draw, channel, row)
+            # This sums over the cells, and leaves (draw, channel, row).
+            by_channel = np.einsum("drcs->dcr", shares)
             by_argument.append(membership @ by_channel)
         return np.sum(by_argument, axis=0)
 

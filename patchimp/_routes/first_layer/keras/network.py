@@ -61,6 +61,7 @@ class KerasNetwork(DifferentiableNetwork):
 
 
 def _step_function(step: Step) -> StepFunction:
+    """Return a function that runs a step on the backend's tensors."""
     operation = step.operation
     if isinstance(operation, Native):
         return operation.call
@@ -70,6 +71,7 @@ def _step_function(step: Step) -> StepFunction:
 
 
 def _layer_function(layer: Linear) -> StepFunction:
+    """Return a function that runs a dense or convolutional layer on the backend's tensors."""
     # Keras takes the weight as (*kernel, channel, filter).
     weight = np.ascontiguousarray(np.moveaxis(layer.weight, (0, 1), (-1, -2)))
     if not layer.kernel:

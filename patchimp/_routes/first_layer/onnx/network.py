@@ -85,6 +85,7 @@ def _calls_of(step: Step) -> list[OnnxCall]:
 
 
 def _calls_of_layer(layer: Linear, input_name: str, result_name: str) -> list[OnnxCall]:
+    """Return the nodes of a dense or convolutional layer between two values with these names."""
     weight_name, bias_name = f"{result_name}:weight", f"{result_name}:bias"
     if not layer.kernel:
         product_name = f"{result_name}:product"

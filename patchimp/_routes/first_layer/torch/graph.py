@@ -71,6 +71,7 @@ class _TorchReader:
         self._replacements: dict[str, Tensor | Value] = {}
 
     def read(self) -> tuple[Graph, Nest]:
+        """Return the graph, and what the module returns with a name for each tensor."""
         small, large = self._small, self._large
         for name in small.constants:
             self._add_constant(name)
@@ -93,7 +94,8 @@ class _TorchReader:
             self._replacements[name] = small
             return
         for make in _ways_to_grow(small, self._small.rows):
-            (made_small,), (made_large,) = make(self._small.rows), make(self._large.rows)
+            (made_small,) = make(self._small.rows)
+            (made_large,) = make(self._large.rows)
             if _are_close(made_small, small) and _are_close(made_large, large):
                 self._steps.append(Step(Native(make), (), (name,)))
                 if isinstance(make, NumberRows):
@@ -110,6 +112,7 @@ class _TorchReader:
             raise Unsupported("an argument differs from batch to batch") from error
 
     def _leaf_for_any_batch(self, in_small: Any, in_large: Any) -> Any:
+        """Return what stands for one argument, given what it was in the two recordings."""
         both_nan = in_small != in_small and in_large != in_large
         if in_small == in_large or both_nan:
             if isinstance(in_small, Value):
@@ -122,6 +125,7 @@ class _TorchReader:
         raise ValueError("The difference does not follow from the number of rows.")
 
     def _add_call(self, call: Call) -> None:
+        """Add a call as a step, unless it only passes its argument on."""
         if call.name in operations.UNCHANGING or self._converts_nothing(call):
             self._replacements[call.outputs[0]] = _first_argument(call)
             return

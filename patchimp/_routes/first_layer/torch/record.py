@@ -171,6 +171,7 @@ class _Recorder:
         return name
 
     def _new_name(self, tensor: Tensor) -> str:
+        """Return an unused name, under which a tensor's shape, dtype and device are noted."""
         name = f"v{len(self.types)}"
         self.types[name] = TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
         return name
@@ -194,6 +195,7 @@ class _Recorder:
         return Value(latest.name)
 
     def _constant(self, tensor: Tensor) -> Value:
+        """Keep a tensor that was not computed from the data, and return what stands for it."""
         if self.holds_data(tensor):
             self.objections.append("it edits a tensor through a view, or reads one out of sight")
         if type(tensor) not in (Tensor, torch.nn.Parameter, _Traced):
@@ -244,6 +246,7 @@ class _Recorder:
     def _run_on_data(
         self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        """Run and record an operation that reads data, or object if it could not be replayed."""
         arguments = operations.arguments_by_name(operation, args, kwargs)
         recorded_arguments = map_arrays(self.value_of, arguments)
         results = _run_unseen(operation, args, kwargs)
@@ -281,6 +284,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Make a call, and object if it let Python see data in any way that was not recorded."""
         recorder, kwargs = self._recorder, kwargs or {}
         name = _python_name(function)
         if not recorder.is_listening or name in operations.HARMLESS_QUESTIONS:

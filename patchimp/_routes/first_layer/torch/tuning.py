@@ -134,6 +134,7 @@ def _is_mean_of_each_channel(graph: Graph, step: Step) -> bool:
 
 
 def _plain_function(step: Step, layer_of: Callable[[Linear], DeviceLayer]) -> StepFunction:
+    """Return a function that runs a step as it is, given the way to a layer on the device."""
     operation = step.operation
     if isinstance(operation, Linear):
         return layer_of(operation)
