@@ -14,9 +14,10 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.driver import Destination, run_job
 from patchimp._engine.job import COPIES_AT_PEAK
 from patchimp._maps.applicability import Applicability
-from patchimp._maps.job import prepare_map, warn_of_unpredicted
+from patchimp._maps.job import prepare_map, warn_of_blanks
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Shapley
+from patchimp._rasters.zones import ZoneSource
 
 _DEFAULT_METHOD = Shapley()
 
@@ -35,6 +36,7 @@ def map_attribution(
     time: Any = None,
     bounds: Sequence[float] | None = None,
     step: int = 1,
+    mask: ZoneSource | None = None,
     target: Any = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -54,7 +56,8 @@ def map_attribution(
     store
         The store that the models read, or its path. Its points are the background.
     rasters
-        What `extract` took, and `add_patches` too. Layers are matched by name.
+        What `extract` took, and `add_patches` too; or the same layers elsewhere. They are matched
+        by name, and the map lies on their grid.
     method
         A `Shapley`, whose ``draws`` is the number of donors that every cell meets.
     applicability
@@ -72,6 +75,9 @@ def map_attribution(
         West, south, east and north in the rasters' CRS; by default their whole extent.
     step
         Map every n-th row and column. Each cell still gets its patch at full resolution.
+    mask
+        Polygons, or a raster that is neither 0 nor missing where the map is wanted; as a path or
+        an object, in any CRS. Cells outside it are NaN, and are neither read nor predicted.
     out
         A zarr folder or URL to write to, in bounded memory. The same call resumes it.
     overwrite
@@ -87,8 +93,8 @@ def map_attribution(
         ``prediction`` (y, x) in the target's units, ``attribution`` (feature, y, x) in the
         model's space, and ``dominant`` (y, x), the number of the feature with the largest
         absolute value. Classes add ``label``, and several targets ``target``. A cell is NaN if
-        its centre is missing in every layer, or if a model cannot predict it. ``unpredicted``
-        (y, x) marks those that are NaN although they lack no input, and a warning counts them.
+        its centre lacks a layer that every training point has, or if a model cannot predict it.
+        A warning counts those, and ``missing_layer`` and ``unpredicted`` (y, x) mark them.
         Gradients add ``attribution_gap``, by which their sum misses the prediction.
         Applicability adds ``dissimilarity``, ``applicable``, ``most_dissimilar`` and
         ``n_out_of_range``, all (y, x), and the attribute ``threshold``.
@@ -117,6 +123,7 @@ def map_attribution(
         time=time,
         bounds=bounds,
         step=step,
+        mask=mask,
         target=target,
         batch_size=batch_size,
         accelerate=accelerate,
@@ -128,5 +135,5 @@ def map_attribution(
     job = prepare_map(call, scheduler, to_resume=out is not None)
     maps = run_job(job, scheduler, destination)
     if compute:
-        warn_of_unpredicted(maps)
+        warn_of_blanks(maps)
     return maps

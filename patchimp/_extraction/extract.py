@@ -245,4 +245,4 @@ def _with_named_patches(
             f"{listing(repeated_channels)} would name both a layer and a class of a categorical "
             "layer. Rename one of them by passing `rasters` as a mapping."
         )
-    return with_patches(store, patches, channels, features, name, layers.record())
+    return with_patches(store, patches, channels, features, name, layers.record().to_attrs())

@@ -1,7 +1,7 @@
 """What extraction decides about each layer, and its record in the store."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +68,17 @@ class Layers(NamedTuple):
 
     def cut_tile(self, tile: Tile) -> np.ndarray:
         """Return the (channel, row, col) values of a tile of the grid."""
+        bands_by_raster = (placed.cut_tile(tile) for placed in self.stack.placed_rasters)
+        return self.as_channels(tile, bands_by_raster)
+
+    def as_channels(self, tile: Tile, bands_by_raster: Iterable[np.ndarray]) -> np.ndarray:
+        """Turn each raster's (band, row, col) values in a tile into (channel, row, col)."""
         one_patch = np.empty((1, len(self.channels), len(tile.rows), len(tile.cols)), np.float32)
-        for placed, channels in zip(self.stack.placed_rasters, self.raster_channels, strict=True):
-            channels.write(one_patch, slice(None), placed.cut_tile(tile)[np.newaxis])
+        for bands, channels in zip(bands_by_raster, self.raster_channels, strict=True):
+            channels.write(one_patch, slice(None), bands[np.newaxis])
         return one_patch[0]
 
-    def record(self) -> dict[str, Any]:
-        """Return the attributes of the patches, from which `reopen_layers` makes these again."""
+    def record(self) -> "Record":
         stack = self.stack
         file_names, dated_layers = {}, []
         for raster in stack.rasters:
@@ -82,19 +86,67 @@ class Layers(NamedTuple):
             file_names.update(dict.fromkeys(raster.layers, file_name(raster.label).name))
             if raster.steps is not None:
                 dated_layers += raster.layers
+        return Record(
+            grid=stack.grid,
+            is_framed=stack.is_framed,
+            file_names=file_names,
+            warped=stack.warped_layers,
+            classes=self.classes,
+            nodata={layer: self.nodata[layer] for layer in stack.layers},
+            searched=self.searched,
+            time=self.time,
+            dated=dated_layers,
+        )
+
+
+class Record(NamedTuple):
+    """How an array of patches was cut, so that a map can cut others in the same way.
+
+    Fields mean what those of `Stack` and `Layers` do.
+    """
+
+    grid: Grid
+    is_framed: bool
+    file_names: Mapping[str, str]  # of every layer
+    warped: list[str]  # the layers that were resampled onto the grid
+    classes: Classes
+    nodata: Codes
+    searched: list[str]
+    time: str | None
+    dated: list[str]  # the layers that have steps in time
+
+    @classmethod
+    def from_attrs(cls, attrs: Mapping[Hashable, Any]) -> "Record | None":
+        """Read the record in the attributes of an array, if `extract` has left one there."""
+        if "extraction" not in attrs:
+            return None
+        decisions = json.loads(attrs["extraction"])
+        return cls(
+            grid=Grid.from_json(attrs["grid"]),
+            is_framed=decisions["framed"],
+            file_names=json.loads(attrs["sources"]),
+            warped=json.loads(attrs["warped"]),
+            classes=decisions["classes"],
+            nodata=decisions["nodata"],
+            searched=decisions["searched"],
+            time=decisions["time"],
+            dated=decisions.get("dated", []),
+        )
+
+    def to_attrs(self) -> dict[str, Any]:
         decisions = {
             "classes": self.classes,
-            "nodata": {layer: self.nodata[layer] for layer in stack.layers},
+            "nodata": self.nodata,
             "searched": self.searched,
-            "framed": stack.is_framed,
+            "framed": self.is_framed,
             "time": self.time,
-            "dated": dated_layers,
+            "dated": self.dated,
         }
         return {
-            "cell_size": [stack.grid.transform.x_per_col, -stack.grid.transform.y_per_row],
-            "sources": json.dumps(file_names),
-            "warped": json.dumps(stack.warped_layers),
-            "grid": stack.grid.to_json(),
+            "cell_size": [self.grid.transform.x_per_col, -self.grid.transform.y_per_row],
+            "sources": json.dumps(self.file_names),
+            "warped": json.dumps(self.warped),
+            "grid": self.grid.to_json(),
             "extraction": json.dumps(decisions),
         }
 
@@ -121,36 +173,25 @@ def open_layers(
 
 
 def reopen_layers(
-    record: Mapping[str, Any], wanted: list[str], rasters: Rasters, date: Date | None = None
+    record: Record, rasters: list[Raster], grid: Grid, is_framed: bool, date: Date | None = None
 ) -> Layers:
-    """Find some layers of a `Layers.record` by name, to be read the same way again.
+    """Put rasters on a grid, to be read as those of the record were.
 
-    With a ``date``, dated layers are fixed at their step of that date. Rasters that hold none of
-    the layers are left out, but others keep all their bands, so choose channels by name.
+    With a ``date``, dated layers are fixed at their step of that date.
     """
-    decisions = json.loads(record["extraction"])
-    raster_of_layer = layers_of(open_rasters(rasters, dated=decisions["time"] is not None))
-    if absent := [layer for layer in wanted if layer not in raster_of_layer]:
-        raise PatchimpError(
-            f"The rasters lack the layers {listing(absent)}; they have "
-            f"{listing(raster_of_layer, 20)}. Pass those that the store was extracted from, or "
-            "name them with a mapping."
-        )
-    needed = list(dict.fromkeys(raster_of_layer[layer] for layer in wanted))
     codes = {}
-    for raster in needed:
+    for raster in rasters:
         for layer, coding in zip(raster.layers, raster.codings, strict=True):
             # An inherited code is still refused, unless the user has said what it means.
-            is_unsettled = coding.is_inherited and layer in decisions["searched"]
+            is_unsettled = coding.is_inherited and layer in record.searched
             if not is_unsettled:
-                codes[layer] = decisions["nodata"].get(layer, [])
-    needed = [_with_codes(raster, codes) for raster in needed]
+                codes[layer] = record.nodata.get(layer, [])
+    rasters = [_with_codes(raster, codes) for raster in rasters]
     if date is not None:
-        needed = [_at_date(raster, date) for raster in needed]
-    classes = decisions["classes"]
-    stack = on_grid(needed, Grid.from_json(record["grid"]), classes, decisions["framed"])
-    time = decisions["time"] if date is None else None
-    return Layers(stack, classes, codes, time, decisions["searched"])
+        rasters = [_at_date(raster, date) for raster in rasters]
+    stack = on_grid(rasters, grid, record.classes, is_framed)
+    time = record.time if date is None else None
+    return Layers(stack, record.classes, codes, time, record.searched)
 
 
 def _with_codes(raster: Raster, codes: Codes) -> Raster:

@@ -1,54 +1,71 @@
 """Which cells are mapped, and how they are cut into tiles."""
 
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil, floor, isqrt
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from patchimp._core.arrays import even_step
 from patchimp._core.errors import PatchimpError, whole_number
-from patchimp._rasters.grid import EDGE_TOLERANCE, Grid, Pair, crs_name
+from patchimp._rasters.grid import EDGE_TOLERANCE, GRID_TOLERANCE, Grid, Pair, Tile, crs_name
+from patchimp._rasters.raster import Raster
 from patchimp._rasters.stack import Stack
+from patchimp._rasters.zones import Zones, ZoneSource, open_mask
 
 MOST_CELLS = 2_000_000_000
+_MASK_TILE_HEIGHT, _MASK_TILE_WIDTH = 256, 2048  # A mask is asked about so many cells at once.
+_LATTICE_CELLS_PER_SAMPLE = 16
 
 
-@dataclass(frozen=True)
+class _Bounds(NamedTuple):
+    west: float
+    south: float
+    east: float
+    north: float
+
+
+@dataclass(frozen=True, eq=False)
 class Area:
-    """Some rows and columns of a north-up grid, which may run past its edges."""
+    """Some rows and columns of a north-up grid, which may run past its edges.
+
+    Its cells are numbered row after row. Those outside the mask are part of it, but stay blank.
+    """
 
     grid: Grid
     rows: range
     cols: range
+    y: np.ndarray  # of the centres of its rows
+    x: np.ndarray  # of the centres of its columns
+    mask: Zones | None
 
     @classmethod
-    def of(cls, stack: Stack, bounds: Any, step: Any) -> "Area":
-        """Every ``step``-th of the cells whose centres are on a raster and within the bounds."""
-        step, grid = whole_number("step", step), stack.grid
-        rows, cols = _extent(stack)
-        if bounds is not None:
-            west, south, east, north = _checked(bounds)
-            width, _, left, _, height, top = grid.affine
-            wraps = len(cols) == grid.period
-            if grid.in_degrees and not wraps:
-                middle = left + width * (cols.start + cols.stop) / 2
-                left -= 360 * round((middle - (west + east) / 2) / 360)
-            rows = _between(rows, (north - top) / height, (south - top) / height)
-            within = range(-2 * len(cols), 2 * len(cols)) if wraps else cols
-            cols = _between(within, (west - left) / width, (east - left) / width)[: len(cols)]
-        if not rows or not cols:
-            whole = ", ".join(f"{edge:.9g}" for edge in stack.bounds)
+    def of(
+        cls,
+        stack: Stack,
+        bounds: Sequence[float] | None,
+        step: int,
+        mask: ZoneSource | None = None,
+    ) -> "Area":
+        """Take every ``step``-th row and column of the rasters that lies within the bounds."""
+        step = whole_number("step", step)
+        tile = stack.extent if bounds is None else _within(stack, bounds)
+        rows, cols = tile.rows[::step], tile.cols[::step]
+        if len(rows) * len(cols) > MOST_CELLS:
             raise PatchimpError(
-                f"No cell lies within bounds={bounds!r}. Give (west, south, east, north) in the "
-                f"rasters' own coordinates ({crs_name(grid.crs)}), in which they span ({whole})."
+                f"The map would have {len(rows) * len(cols):,} cells, and the limit is "
+                f"{MOST_CELLS:,}. Map it in parts with `bounds`, or pass a larger `step`."
             )
-        area = cls(grid, rows[::step], cols[::step])
-        if area.size > MOST_CELLS:
+        y, x = _centres(stack, np.array(rows), np.array(cols))
+        area = cls(stack.grid, rows, cols, y, x, None if mask is None else open_mask(mask))
+        if next(area.tiles_in_mask(), None) is None:
             raise PatchimpError(
-                f"The map would have {area.size:,} cells, and the limit is {MOST_CELLS:,}. Map it "
-                "in parts with `bounds`, or pass a larger `step`."
+                f"`mask` holds the centre of no cell of the map, which spans "
+                f"({_edges_text(area.own_grid.bounds)}) in {crs_name(area.grid.crs)}. Check the "
+                "mask's CRS. In a raster, the cells to map must be neither 0 nor missing."
             )
         return area
 
@@ -58,57 +75,162 @@ class Area:
 
     @property
     def affine(self) -> tuple[float, ...]:
-        """Of a raster with one pixel about each of the cells."""
-        width, _, _, _, height, _ = self.grid.affine
-        step = self.rows.step
-        west, north = self.grid.to_world(*(own[0] + (1 - step) / 2 for own in self.axes))
-        return width * step, 0.0, float(west), 0.0, height * step, float(north)
+        """The transform of a raster that has one pixel about each of the cells."""
+        transform, step = self.grid.transform, self.rows.step
+        to_corner = (1 - step) / 2
+        west, north = self.grid.to_world(self.rows[0] + to_corner, self.cols[0] + to_corner)
+        width, height = transform.x_per_col * step, transform.y_per_row * step
+        return width, 0.0, float(west), 0.0, height, float(north)
 
     @property
-    def axes(self) -> tuple[range, range]:
-        return self.rows, self.cols
+    def own_grid(self) -> Grid:
+        """The grid of that raster."""
+        return Grid(self.affine, len(self.rows), len(self.cols), self.grid.crs)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        """Of the cells' centres."""
-        rows, cols = (np.array(own) + 0.5 for own in self.axes)
-        return {"y": self.grid.to_world(rows, 0)[1], "x": self.grid.to_world(0, cols)[0]}
+        return {"y": self.y, "x": self.x}
 
-    def cells(self) -> Pair:
-        """The grid's row and column of each cell, row after row."""
-        return np.repeat(self.rows, len(self.cols)), np.tile(self.cols, len(self.rows))
+    def on_grid(self, cells: np.ndarray) -> Pair:
+        """Return the grid's row and column of the cells with these numbers."""
+        down, across = np.divmod(cells, len(self.cols))
+        return self.rows.start + self.rows.step * down, self.cols.start + self.cols.step * across
 
     def part(self, rows: slice, cols: slice) -> "Area":
-        return replace(self, rows=self.rows[rows], cols=self.cols[cols])
+        return replace(
+            self, rows=self.rows[rows], cols=self.cols[cols], y=self.y[rows], x=self.x[cols]
+        )
+
+    def cells_in_mask(self) -> np.ndarray:
+        """Return the numbers of the cells that are to be mapped. The area should be a tile."""
+        if self.mask is None:
+            return np.arange(self.size)
+        return np.flatnonzero(self.mask.covers(self.own_grid))
+
+    def tiles_in_mask(self) -> Iterator["Area"]:
+        """Yield rectangles that together hold the cells to map, and few others."""
+        if self.mask is None:
+            yield self
+            return
+        for tile in self._mask_tiles():
+            down, across = np.divmod(tile.cells_in_mask(), len(tile.cols))
+            if down.size:
+                rows = slice(int(down.min()), int(down.max()) + 1)
+                cols = slice(int(across.min()), int(across.max()) + 1)
+                yield tile.part(rows, cols)
+
+    def mask_checksum(self) -> int | None:
+        """Return a number that tells one mask's cells from another's, if there is a mask."""
+        if self.mask is None:
+            return None
+        checksum = 0
+        for tile in self._mask_tiles():
+            checksum = zlib.crc32(np.packbits(self.mask.covers(tile.own_grid)).data, checksum)
+        return checksum
+
+    def random_cells(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """Return the numbers of up to ``count`` cells in the mask, in a random order."""
+        if self.mask is None:
+            return generator.choice(self.size, min(count, self.size), replace=False)
+        # The mask is asked about a lattice of cells, and a finer one if it holds too few of them.
+        spacing = max(isqrt(self.size // (_LATTICE_CELLS_PER_SAMPLE * count)), 1)
+        cells = self._lattice_in_mask(spacing)
+        while len(cells) < count and spacing > 1:
+            spacing = max(spacing // 4, 1)
+            cells = self._lattice_in_mask(spacing)
+        return generator.permutation(cells)[:count]
 
     def tile_shape(self, cells: int, in_strips: bool) -> tuple[int, int]:
-        """For tiles of at most so many cells: wide where the files hold whole rows together."""
+        """Return the height and width of even tiles of at most so many cells.
+
+        They are wide if the files are stored ``in_strips`` of whole rows.
+        """
         side = isqrt(cells)
         width = max(side * 8 if in_strips else side, cells // len(self.rows))
         width = even_step(len(self.cols), min(width, cells))
         return even_step(len(self.rows), cells // width), width
 
+    def _lattice_in_mask(self, spacing: int) -> np.ndarray:
+        """Return the numbers of the cells in the mask among every n-th row and column."""
+        lattice = self.part(slice(None, None, spacing), slice(None, None, spacing))
+        numbers = []
+        for tile in lattice._mask_tiles():
+            rows, cols = tile.on_grid(tile.cells_in_mask())
+            down = (rows - self.rows.start) // self.rows.step
+            across = (cols - self.cols.start) // self.cols.step
+            numbers.append(down * len(self.cols) + across)
+        return np.concatenate(numbers)
 
-def _extent(stack: Stack) -> tuple[range, range]:
-    grid = stack.grid
-    if stack.is_framed:
-        return range(grid.height), range(grid.width)
-    starts = np.array(stack.offsets)
-    stops = starts + np.array([(own.grid.height, own.grid.width) for own in stack.rasters])
-    rows, cols = map(range, starts.min(axis=0), stops.max(axis=0))
-    return rows, cols[: grid.period]
+    def _mask_tiles(self) -> Iterator["Area"]:
+        """Cut the area into tiles that are small enough to ask the mask about."""
+        for top in range(0, len(self.rows), _MASK_TILE_HEIGHT):
+            for left in range(0, len(self.cols), _MASK_TILE_WIDTH):
+                rows = slice(top, top + _MASK_TILE_HEIGHT)
+                yield self.part(rows, slice(left, left + _MASK_TILE_WIDTH))
+
+
+def _within(stack: Stack, bounds: Sequence[float]) -> Tile:
+    """Return the tile of the stack's cells whose centres lie within the user's bounds."""
+    west, south, east, north = _checked(bounds)
+    grid, extent = stack.grid, stack.extent
+    width, _, left, _, height, top = grid.affine
+    col_count = len(extent.cols)
+    available_cols = extent.cols
+    if col_count == grid.period:  # A world map goes on past its seam.
+        available_cols = range(-2 * col_count, 2 * col_count)
+    elif grid.in_degrees:  # The bounds may count longitudes from another meridian.
+        middle = left + width * (extent.cols.start + extent.cols.stop) / 2
+        left -= 360 * round((middle - (west + east) / 2) / 360)
+    rows = _between(extent.rows, (north - top) / height, (south - top) / height)
+    cols = _between(available_cols, (west - left) / width, (east - left) / width)
+    if not rows or not cols:
+        raise PatchimpError(
+            f"No cell lies within bounds={bounds!r}. Give (west, south, east, north) in the "
+            f"rasters' own coordinates ({crs_name(grid.crs)}), in which they span "
+            f"({_edges_text(stack.bounds)})."
+        )
+    return Tile(rows, cols[:col_count])
 
 
 def _between(cells: range, first: float, last: float) -> range:
+    """Return the rows or columns whose centres lie between two fractional positions."""
     start, stop = ceil(first - 0.5 - EDGE_TOLERANCE), floor(last + 0.5 + EDGE_TOLERANCE)
     return range(max(start, cells.start), min(stop, cells.stop))
 
 
-def _checked(bounds: Any) -> tuple[float, float, float, float]:
+def _checked(bounds: Sequence[float]) -> _Bounds:
     with suppress(TypeError, ValueError):
-        west, south, east, north = map(float, bounds)
-        if west < east and south < north and np.isfinite([west, south, east, north]).all():
-            return west, south, east, north
+        edges = _Bounds(*map(float, bounds))
+        if edges.west < edges.east and edges.south < edges.north and np.isfinite(edges).all():
+            return edges
     raise PatchimpError(
         "`bounds` must be four numbers, (west, south, east, north), with west below east and "
         f"south below north, not {bounds!r:.80}."
     )
+
+
+def _edges_text(bounds: Sequence[float]) -> str:
+    return ", ".join(f"{edge:.9g}" for edge in bounds)
+
+
+def _centres(stack: Stack, rows: np.ndarray, cols: np.ndarray) -> Pair:
+    """Return the y of some rows and the x of some columns, just as the rasters have them.
+
+    xarray joins arrays on equal coordinates, so a difference in the last bit would drop a cell.
+    """
+    transform = stack.grid.transform
+    y, x = stack.grid.centres(rows, cols)
+    # Where rasters differ among themselves, the first is written last.
+    for raster, top, left, _ in reversed(stack.placed_rasters):
+        if isinstance(raster, Raster):
+            raster_y, raster_x = raster.centres()
+            y = _as_given(y, raster_y, rows - top, transform.cell_height)
+            x = _as_given(x, raster_x, cols - left, transform.cell_width)
+    return y, x
+
+
+def _as_given(
+    centres: np.ndarray, given: np.ndarray, positions: np.ndarray, cell_size: float
+) -> np.ndarray:
+    """Replace centres by a raster's at these positions, where they differ only by rounding."""
+    nearest = given[positions.clip(0, len(given) - 1)]
+    return np.where(abs(nearest - centres) <= GRID_TOLERANCE * cell_size, nearest, centres)

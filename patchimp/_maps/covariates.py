@@ -1,160 +1,293 @@
-"""What the models read, at the background points and at any cells of the map."""
+"""What the models read at any cells of a map: just what they would read at a point there."""
 
 from collections.abc import Iterator, Mapping
-from numbers import Real
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import OWN_NAME, crs_wkt
-from patchimp._core.errors import PatchimpError, unknown
-from patchimp._inputs.parts import Part, read_parts
+from patchimp._core.arrays import even_slices
+from patchimp._core.budgets import BATCH_BYTES
+from patchimp._core.columns import crs_wkt
+from patchimp._core.errors import PatchimpError, listing, warn
+from patchimp._inputs.parts import Part, StoredValues, read_parts, stored_values
+from patchimp._inputs.pool import StoreArrays
 from patchimp._maps.area import Area
-from patchimp._maps.matching import dated_layers, matched_columns, matched_patches
+from patchimp._maps.columns import LayerColumn, axis_of_column, checked_constants, in_dtype
+from patchimp._maps.grids import lie_apart
+from patchimp._maps.matching import Match, Matcher
 from patchimp._maps.patches import Patches
-from patchimp._maps.scan import scan
-from patchimp._rasters.grid import reproject
+from patchimp._rasters.dates import Date
+from patchimp._rasters.grid import Grid, reproject
+from patchimp._rasters.sources import Rasters
+from patchimp._rasters.stack import Stack
+from patchimp._rasters.warping import WarpedRaster
 
-Values = dict[str, Any]  # of each array and column, as in a `Pool`
+NO_GAP = -1
+_MOST_TRIES_FOR_A_CELL = 64  # of a sample, as most cells may be blank
 
 
 class CellBatch(NamedTuple):
-    covered: int  # how many of a tile's cells, with those that have no value
-    cells: np.ndarray  # the numbers in the tile of those that have any
-    values: Values
-    is_whole: np.ndarray  # whether the rasters give all of each one's patches
+    """Some cells of a tile, by their numbers in it, with what the models read there."""
+
+    covered: int
+    """How many of the tile's cells the batch accounts for, with those that it leaves out."""
+    cells: np.ndarray
+    values: StoreArrays
+    gaps: np.ndarray
+    """For each cell, the number of a layer that has a gap in its patches, or NO_GAP."""
+    lacking: np.ndarray
+    """The cells that are left out for want of a required layer, though they have others."""
+    lacking_layers: np.ndarray
+    """For each of those, the number of a layer that it lacks."""
+
+    @classmethod
+    def blank(cls, covered: int) -> "CellBatch":
+        nothing = np.empty(0, np.intp)
+        return cls(covered, nothing, {}, nothing, nothing, nothing)
+
+    @property
+    def is_whole(self) -> np.ndarray:
+        """Whether the rasters give all of each cell's patches."""
+        return self.gaps == NO_GAP
 
 
+@dataclass(frozen=True, eq=False)
 class Covariates:
-    """Each array or column comes from the rasters, from a cell's location, or from a constant."""
+    """Each array or column comes from the rasters, from a cell's location, or from a constant.
 
-    def __init__(
-        self,
+    All are known by their keys in the store, unless a field says otherwise.
+    """
+
+    covers: Mapping[str, Part]
+    stack: Stack
+    """The grid and the extent of the map."""
+    arrays: Mapping[str, Patches]
+    array_dtypes: Mapping[str, np.dtype]
+    tables: list[Patches]
+    """The single cells of the layers that are read as columns, for each of their grids."""
+    columns: Mapping[str, LayerColumn]  # by layer
+    axes: Mapping[str, str]
+    """The columns that hold a coordinate, each with "x" or "y"."""
+    store_crs: str | None
+    constants: Mapping[str, StoredValues]  # each as a column of one row
+    time: Date | None
+    is_dated: bool
+    is_required: np.ndarray
+    """Whether every training point has each channel of `from_rasters`, so a cell needs it too."""
+
+    @classmethod
+    def of(
+        cls,
         store: xr.Dataset,
         covers: Mapping[str, Part],
-        rows: np.ndarray,
-        rasters: Any,
-        constants: Any,
-        time: Any,
-    ) -> None:
-        columns = {part.channels[0]: name for name, part in covers.items() if part.is_column}
-        self.patches = {
-            name: matched_patches(store, part, rasters, time)
-            for name, part in covers.items()
-            if not part.is_column
-        }
-        self.covers, self.time = covers, time
-        self.is_dated = any(dated_layers(store, part) for part in covers.values())
-        self.background = dict(
-            zip(covers, read_parts(store, [*covers.values()], rows), strict=True)
-        )
-        self.constants = _checked_constants(constants, columns, self.background)
-        left = {name: key for name, key in columns.items() if key not in self.constants}
-        self.axis_of_key = {
-            key: at for key in left.values() if (at := _axis(store, key)) is not None
-        }
-        self.crs = crs_wkt(store)
-        self.key_of_layer = {name: key for name, key in left.items() if key not in self.axis_of_key}
-        values = {name: self.background[key] for name, key in self.key_of_layer.items()}
-        self.tables = matched_columns(store, values, rasters, rows) if values else []
-        if not self.from_rasters:
+        training_rows: np.ndarray,
+        rasters: Rasters,
+        *,
+        constants: Mapping[str, Any] | None,
+        time: Date | None,
+        other_rasters: Rasters | None = None,
+        compare: bool = True,
+    ) -> "Covariates":
+        """Find the parts of a store that the models read among the rasters.
+
+        Layers that ``rasters`` lacks come from ``other_rasters``. With ``compare``, those that
+        disagree with the store at its points are warned of.
+        """
+        matcher = Matcher(store, rasters, other_rasters, time)
+        arrays = {key: matcher.array(part) for key, part in covers.items() if not part.is_column}
+
+        key_of = {part.channels[0]: key for key, part in covers.items() if part.is_column}
+        stored_columns = {name: stored_values(store, key) for name, key in key_of.items()}
+        constant_of = checked_constants(constants, stored_columns)
+        varying = {name: key for name, key in key_of.items() if name not in constant_of}
+        axes = {key: axis for key in varying.values() if (axis := axis_of_column(store, key))}
+        tables, columns = matcher.columns({n: key for n, key in varying.items() if key not in axes})
+
+        matches = [*arrays.values(), *tables]
+        if not matches:
             raise PatchimpError(
                 "The models read no layer of the rasters, so nothing can be mapped."
             )
-        self.dtypes = {name: own.dtype for name, own in self.background.items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"background": None}
+        keys = [*arrays, *(key_of[name] for table in tables for name in table.patches.channels)]
+        covariates = cls(
+            covers=covers,
+            stack=matches[0].stack,
+            arrays={key: match.patches for key, match in arrays.items()},
+            array_dtypes={key: store[key].dtype for key in arrays},
+            tables=[match.patches for match in tables],
+            columns=columns,
+            axes=axes,
+            store_crs=crs_wkt(store),
+            constants={key_of[name]: column for name, column in constant_of.items()},
+            time=time,
+            is_dated=any(match.dated for match in matches),
+            is_required=_never_missing(store, [covers[key] for key in keys], training_rows),
+        )
+        covariates._refuse_layers_apart()
+        if compare:
+            _warn_of_differences(matcher, covers, arrays, tables, columns)
+        return covariates
 
     @property
     def from_rasters(self) -> list[Patches]:
-        """All that is read from rasters. The first has the map's grid."""
-        return [*self.patches.values(), *self.tables]
+        """All that is read from rasters."""
+        return [*self.arrays.values(), *self.tables]
 
-    def scan(self, area: Area, to_resume: bool, progress: bool | None) -> dict[str, str]:
-        """Search the layers for stray nodata codes, and return their checksums."""
-        known = [
-            dict(zip(patches.channels, self.background[name].swapaxes(0, 1), strict=True))
-            for name, patches in self.patches.items()
-        ]
-        for table in self.tables:
-            known.append({own: self.background[self.key_of_layer[own]] for own in table.channels})
-        sums: dict[str, str] = {}
-        masked = []
-        for patches, values in zip(self.from_rasters, known, strict=True):
-            if to_resume or patches.layers.searched or patches.layers.classes:
-                patches, checksums = scan(patches, area, values, progress)
-                sums |= {layer: sums.get(layer, "") + own for layer, own in checksums.items()}
-            masked.append(patches)
-        self.tables = masked[len(self.patches) :]
-        self.patches = dict(zip(self.patches, masked, strict=False))
-        return sums
+    @property
+    def layers(self) -> list[str]:
+        """The layers that the models read. A `CellBatch` numbers them in this order."""
+        return list(dict.fromkeys(self._channel_layers))
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
-        cutters = [patches.cutter(*patches.cells(tile)) for patches in self.from_rasters]
-        rows, cols = tile.cells()
-        for cells in np.array_split(np.arange(tile.size), -(-tile.size // size)):
-            count, cut = len(cells), [cutter(cells) for cutter in cutters]
-            centres = [own[:, :, own.shape[2] // 2, own.shape[3] // 2] for own in cut]
-            if (is_empty := np.all([np.isnan(own).all(axis=1) for own in centres], axis=0)).any():
-                cells, cut = cells[~is_empty], [own[~is_empty] for own in cut]
-            values: Values = dict(zip(self.patches, cut, strict=False))
-            for table, own in zip(self.tables, cut[len(self.patches) :], strict=True):
-                for name, column in zip(table.channels, own[:, :, 0, 0].T, strict=True):
-                    key = self.key_of_layer[name]
-                    values[key] = _as_column(column, self.dtypes[key])
-            if self.axis_of_key:
-                xy = tile.grid.to_world(rows[cells] + 0.5, cols[cells] + 0.5)
-                xy = reproject(*xy, tile.grid.crs, self.crs)
-                values |= {key: xy[axis] for key, axis in self.axis_of_key.items()}
-            values |= {key: own.repeat(len(cells)) for key, own in self.constants.items()}
-            lacks = np.any([np.isnan(own).any(axis=(1, 2, 3)) for own in cut], axis=0)
-            yield CellBatch(count, cells, values, ~lacks)
+        """Read a tile, and yield its cells in batches of at most ``size``."""
+        cells = tile.cells_in_mask()
+        if len(cells) < tile.size:
+            yield CellBatch.blank(tile.size - len(cells))
+        if len(cells):
+            yield from self._batches_of(tile, cells, size)
 
+    def sample(self, area: Area, count: int, generator: np.random.Generator) -> StoreArrays:
+        """Return the values of up to ``count`` random cells that are mapped; or {} if none is."""
+        candidates = area.random_cells(_MOST_TRIES_FOR_A_CELL * count, generator)
+        cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.from_rasters)
+        size = max(min(count, BATCH_BYTES // cell_bytes), 1)
+        batches: list[CellBatch] = []
+        wanted = count
+        for start in range(0, len(candidates), size):
+            [batch] = self._batches_of(area, candidates[start : start + size], size)
+            if len(batch.cells):
+                batches.append(batch)
+            wanted -= len(batch.cells)
+            if wanted <= 0:
+                break
+        if not batches:
+            return {}
+        values = {key: _joined([batch.values[key] for batch in batches]) for key in self.covers}
+        return {key: rows[:count] for key, rows in values.items()}
 
-def _axis(store: xr.Dataset, key: str) -> int | None:
-    """Whether a column holds the points' eastings (0) or northings (1)."""
-    for axis, name in enumerate("xy"):
-        is_named = store[key].attrs.get(OWN_NAME, key) in (name, store.attrs.get(f"{name}_column"))
-        if is_named and name in store.variables and np.array_equal(store[key], store[name]):
-            return axis
-    return None
+    @cached_property
+    def _channel_layers(self) -> list[str]:
+        """The layer of each channel of `from_rasters`."""
+        return [
+            layer for patches in self.from_rasters for layer in patches.layer_of_channel.values()
+        ]
 
+    @cached_property
+    def _layer_numbers(self) -> np.ndarray:
+        """The number of the layer of each channel of `from_rasters`."""
+        return pd.Index(self.layers).get_indexer(pd.Index(self._channel_layers))
 
-def _checked_constants(constants: Any, columns: Mapping[str, str], background: Values) -> Values:
-    """Each as a column of one value."""
-    if not isinstance(constants := {} if constants is None else constants, Mapping):
-        raise PatchimpError(
-            f"`constants` must map columns to values, as {{'depth': 0.15}}, not {constants!r:.80}."
+    def _batches_of(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
+        cutters = [patches.cutter(*patches.locate(area, cells)) for patches in self.from_rasters]
+        for chosen in even_slices(len(cells), size):
+            yield self._batch(area, cells[chosen], [cutter(chosen) for cutter in cutters])
+
+    def _batch(self, area: Area, cells: np.ndarray, cut: list[np.ndarray]) -> CellBatch:
+        """Make a batch of some cells, given their patches for each of `from_rasters`."""
+        is_missing = [np.isnan(patches) for patches in cut]
+        if not any(missing.any() for missing in is_missing):
+            values, gaps = self._values(area, cells, cut), np.full(len(cells), NO_GAP)
+            return CellBatch.blank(len(cells))._replace(cells=cells, values=values, gaps=gaps)
+
+        # Both are (cell, channel).
+        has_gap = np.hstack([missing.any(axis=(2, 3)) for missing in is_missing])
+        lacks_centre = np.hstack([_centres(missing) for missing in is_missing])
+        is_empty = lacks_centre.all(axis=1)
+        lacking_layers = self._first_layer(lacks_centre & self.is_required)
+        is_lacking = (lacking_layers != NO_GAP) & ~is_empty
+        is_kept = ~is_empty & ~is_lacking
+        if not is_kept.all():
+            cut = [patches[is_kept] for patches in cut]
+        return CellBatch(
+            covered=len(cells),
+            cells=cells[is_kept],
+            values=self._values(area, cells[is_kept], cut),
+            gaps=self._first_layer(has_gap[is_kept]),
+            lacking=cells[is_lacking],
+            lacking_layers=lacking_layers[is_lacking],
         )
-    checked = {}
-    for name, value in constants.items():
-        if name not in columns:
-            raise unknown("column of the models in `constants`", name, columns)
-        met = pd.Series(background[columns[name]])
-        if pd.api.types.is_numeric_dtype(met):
-            if not isinstance(value, Real | np.bool_) or not np.isfinite(float(value)):
-                raise PatchimpError(f"The constant {name!r} must be a number, not {value!r:.80}.")
-            checked[columns[name]] = _as_column(np.array([value], float), met.dtype)
-            continue
-        if isinstance(met.dtype, pd.CategoricalDtype) and value not in list(met.cat.categories):
-            raise unknown(f"class of {name!r}", value, met.cat.categories)
-        try:
-            checked[columns[name]] = pd.Series([value], dtype=met.dtype).values
-        except (TypeError, ValueError) as error:
-            raise PatchimpError(
-                f"The constant {name!r} must be like {met.iloc[0]!r}, not {value!r:.80}."
-            ) from error
-    return checked
+
+    def _first_layer(self, is_marked: np.ndarray) -> np.ndarray:
+        """Return the number of each cell's first layer that (cell, channel) marks, or NO_GAP."""
+        first_layers = self._layer_numbers[is_marked.argmax(axis=1)]
+        return np.where(is_marked.any(axis=1), first_layers, NO_GAP)
+
+    def _values(self, area: Area, cells: np.ndarray, cut: list[np.ndarray]) -> StoreArrays:
+        """Return each array and column at some cells, in the type that it has in the store."""
+        cut_arrays, cut_tables = cut[: len(self.arrays)], cut[len(self.arrays) :]
+        values = {}
+        for (key, dtype), patches in zip(self.array_dtypes.items(), cut_arrays, strict=True):
+            values[key] = in_dtype(patches, dtype)
+        for table, patches in zip(self.tables, cut_tables, strict=True):
+            for layer, numbers in zip(table.channels, _centres(patches).T, strict=True):
+                column = self.columns[layer]
+                values[column.key] = column.from_numbers(numbers)
+        if self.axes:
+            rows, cols = area.on_grid(cells)
+            x, y = area.grid.to_world(rows + 0.5, cols + 0.5)
+            x, y = reproject(x, y, area.grid.crs, self.store_crs)
+            values |= {key: x if axis == "x" else y for key, axis in self.axes.items()}
+        return values | {key: row.repeat(len(cells)) for key, row in self.constants.items()}
+
+    def _refuse_layers_apart(self) -> None:
+        """Refuse required layers that share no ground, as every cell would be blank."""
+        required = set(np.array(self._channel_layers)[self.is_required].tolist())
+        layer_of_grid: dict[Grid, str] = {}
+        for patches in self.from_rasters:
+            for raster in patches.layers.stack.rasters:
+                grid = raster.original.grid if isinstance(raster, WarpedRaster) else raster.grid
+                for layer in sorted(required.intersection(raster.layers)):
+                    layer_of_grid.setdefault(grid, layer)
+        grids = list(layer_of_grid)
+        for grid in grids[1:]:
+            if lie_apart(grids[0], grid):
+                raise PatchimpError(
+                    f"The layers {layer_of_grid[grids[0]]!r} ({grids[0]}) and "
+                    f"{layer_of_grid[grid]!r} ({grid}) share no ground, so no cell has both. Give "
+                    "every layer for the region that is to be mapped."
+                )
 
 
-def _as_column(numbers: np.ndarray, dtype: Any) -> Any:
-    """Numbers in a column's own type, if that can hold them."""
-    if isinstance(dtype, pd.CategoricalDtype):
-        codes = dtype.categories.get_indexer(pd.Index(numbers))
-        return pd.Categorical.from_codes(codes, dtype=dtype)
-    with np.errstate(invalid="ignore"):
-        cast = numbers.astype(getattr(dtype, "numpy_dtype", dtype))
-    return cast if cast.dtype.kind == "f" or np.array_equal(cast, numbers) else numbers
+def _centres(patches: np.ndarray) -> np.ndarray:
+    """Return the (cell, channel) centres of (cell, channel, row, col) patches."""
+    middle = patches.shape[-1] // 2
+    return patches[:, :, middle, middle]
+
+
+def _joined(pieces: list[StoredValues]) -> StoredValues:
+    """Join the rows of an array or a column, keeping a type of pandas."""
+    if all(isinstance(piece, np.ndarray) for piece in pieces):
+        return np.concatenate(pieces)
+    return pd.concat([pd.Series(piece) for piece in pieces]).values
+
+
+def _never_missing(store: xr.Dataset, parts: list[Part], rows: np.ndarray) -> np.ndarray:
+    """Tell, for each channel of some parts, whether all these rows have it at their own cell."""
+    centres = read_parts(store, [part.centre() for part in parts], rows)
+    is_missing = [np.asarray(pd.isna(cells)).reshape(len(rows), -1) for cells in centres]
+    return ~np.concatenate([missing.any(axis=0) for missing in is_missing])
+
+
+def _warn_of_differences(
+    matcher: Matcher,
+    covers: Mapping[str, Part],
+    arrays: Mapping[str, Match],
+    tables: list[Match],
+    columns: Mapping[str, LayerColumn],
+) -> None:
+    """Name the layers that disagree with the store at its points, as one in other units does."""
+    differing = []
+    for key, match in arrays.items():
+        differing += matcher.differing_layers(covers[key], match)
+    for match in tables:
+        differing += matcher.differing_columns(columns, match)
+    if differing:
+        warn(
+            f"At the store's own points, the rasters give other values of {listing(differing)} "
+            "than the store holds. Unless you mean to map other conditions, check that they are "
+            "the right files, in the units that the models learned."
+        )

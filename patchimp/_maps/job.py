@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import xarray as xr
 
 from patchimp._core.arrays import digest
@@ -25,6 +26,7 @@ from patchimp._maps.background import Background, SharedDonors, rows_of
 from patchimp._maps.explainer import Explainer
 from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._maps.plan import MapCall
+from patchimp._maps.scan import scan
 from patchimp._maps.tasks import model_tasks
 from patchimp._maps.tiles import CellMapper, TileWork, checkpoint_name
 from patchimp._methods.result import run_attributes, shared_coordinates
@@ -42,8 +44,10 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> "MapJob
 
     With ``to_resume``, the layers get checksums even if nothing else calls for a scan.
     """
-    models, covariates = call.models, call.covariates
-    checksums = covariates.scan(call.area, to_resume, scheduler.progress)
+    covariates, checksums = scan(
+        call.covariates, call.area, call.points.values, to_resume, scheduler.progress
+    )
+    call, models = replace(call, covariates=covariates), call.models
     explainer = Explainer(models, witness=rows_of(call.points, slice(1)))
     assessor = None
     with model_tasks(models, scheduler) as tasks:
@@ -111,6 +115,7 @@ class MapJob(Job):
         return fingerprint | {
             "setting/step": area.rows.step,
             "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
+            "setting/mask": area.mask_checksum(),
             "background": digest([background.points.labels]),
             "map_donors": self.donors.donors.labels.tolist(),
         }
@@ -139,6 +144,7 @@ class MapJob(Job):
             "method": replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by),
             "settings": json.dumps(self.call.settings() | {"draws": draws}),
             "model_space": question.models[0].scale.name or "none",
+            "layers": json.dumps(self.call.covariates.layers),
             "routes": json.dumps(routes),
             "background_points": len(self.background.points.rows),
             "donors": json.dumps(self.donors.donors.labels.tolist()),
@@ -195,14 +201,26 @@ class _MapAttempt(Attempt):
         return TaskGraph(self.shipment, scheduler, progress, takes_turns or task_count == 1)
 
 
-def warn_of_unpredicted(maps: xr.Dataset) -> None:
-    """Count the blank cells that are no holes in the rasters, as they would pass for such."""
-    is_unpredicted = maps["unpredicted"].data
-    (count,) = read_here(is_unpredicted.sum())
-    if count:
-        warn(
-            f"{int(count):,} of the map's {is_unpredicted.size:,} cells are blank although the "
+def warn_of_blanks(maps: xr.Dataset) -> None:
+    """Count the blank cells at which the rasters have values, as they would pass for holes."""
+    layers = json.loads(maps.attrs["layers"])
+    missing_layer = maps["missing_layer"].data
+    gap_counts, _ = np.histogram(missing_layer, np.arange(len(layers) + 1))
+    gap_counts, refused_count = read_here(gap_counts, maps["unpredicted"].data.sum())
+    sentences = []
+    if refused_count:
+        sentences.append(
+            f"{refused_count:,} of the map's {missing_layer.size:,} cells are blank although the "
             "rasters give all their inputs, as a model refuses them or has no finite prediction "
             "there. The variable `unpredicted` marks them. Look for values that the store's points "
             "lack, such as a new class or a negative number under a logarithm."
         )
+    if gap_counts.any():
+        most_first = np.argsort(-gap_counts, kind="stable")[: np.count_nonzero(gap_counts)]
+        sentences.append(
+            f"{gap_counts.sum():,} of the map's {missing_layer.size:,} cells are blank for a gap "
+            f"in {listing(np.take(layers, most_first))}, which no training point had or which a "
+            "model refuses. The variable `missing_layer` marks them."
+        )
+    if sentences:
+        warn(" ".join(sentences))

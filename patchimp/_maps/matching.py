@@ -1,9 +1,10 @@
-"""Find what a store holds among the rasters, by name."""
+"""Find what a store holds among the rasters, by name, and check that it is the same."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,140 +12,259 @@ import xarray as xr
 
 from patchimp._core.columns import channel_features, coordinates, crs_wkt
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._extraction.layers import Layers, reopen_layers
-from patchimp._inputs.parts import Part, read_parts
+from patchimp._extraction.classes import Classes
+from patchimp._extraction.layers import Layers, Record, reopen_layers
+from patchimp._inputs.parts import Part, read_parts, stored_values
+from patchimp._maps.columns import LayerColumn
+from patchimp._maps.grids import map_stack, patch_grid, rough_cell_area
 from patchimp._maps.patches import Patches
-from patchimp._rasters.grid import Grid, reproject
+from patchimp._rasters.dates import Date
+from patchimp._rasters.grid import Pair, reproject
 from patchimp._rasters.raster import Raster
-from patchimp._rasters.sources import open_rasters
-from patchimp._rasters.stack import align
+from patchimp._rasters.sources import Rasters, layers_of, open_rasters
+from patchimp._rasters.stack import Stack, align
 from patchimp._store.layout import MAIN_ARRAY
 
-_POINTS_COMPARED = 64
+_POINTS_COMPARED = 48
+_ROUNDING = 1e-4  # relative, of a value that has been through a table
 
 
-def matched_patches(store: xr.Dataset, part: Part, rasters: Any, time: Any) -> Patches:
-    """The way to cut a part of the store from the rasters, as it was cut for the store."""
-    if part.axis != 1 or len(part.shape) != 2 or part.shape[0] != part.shape[1]:
-        raise PatchimpError(
-            f"A model takes {part.source!r}, which is not an array of square patches, so it "
-            "cannot be cut from rasters. Map a model of patches and columns."
-        )
-    array, layers = store[part.source], list(dict.fromkeys(part.feature_of.values()))
-    rasters = rasters_of(store, part.source, rasters)
-    is_recorded = "extraction" in array.attrs
-    record = array.attrs if is_recorded else _guessed_record(store, part, rasters)
-    if (dated := dated_layers(store, part)) and time is None:
-        raise PatchimpError(
-            f"{listing(dated)} changes with time, and a map shows one date. Choose it, as in "
-            "time='2020-06-01' or time=2020."
-        )
-    patches = Patches(reopen_layers(record, layers, rasters, time), part.channels, part.shape[0])
-    if not is_recorded:
-        _check_same(store, part, patches)
-    return patches
+class Match(NamedTuple):
+    """The rasters that give one array of the store, or those of its columns that share a grid."""
+
+    patches: Patches
+    stack: Stack
+    """The grid and the extent that a map of them would have."""
+    dated: list[str]
+    """The layers that change with time."""
 
 
-def rasters_of(store: xr.Dataset, array: str, rasters: Any) -> Any:
-    """Layers of one name on two grids are told apart by a mapping from each array to its own."""
-    arrays = {name for name, variable in store.variables.items() if variable.ndim > 1}
-    is_by_array = isinstance(rasters, Mapping) and array in rasters and set(rasters) <= arrays
-    return rasters[array] if is_by_array else rasters
+class Matcher:
+    """Finds the arrays and columns of one store among the rasters that a map is given.
 
+    The layers that ``rasters`` lacks are looked for in ``other_rasters``, if there are any.
+    """
 
-def dated_layers(store: xr.Dataset, part: Part) -> list[str]:
-    decided = json.loads(store[part.source].attrs.get("extraction", "{}"))
-    return [layer for layer in decided.get("dated", ()) if layer in part.feature_of.values()]
+    def __init__(
+        self,
+        store: xr.Dataset,
+        rasters: Rasters,
+        other_rasters: Rasters | None,
+        time: Date | None,
+    ) -> None:
+        self._store, self._time = store, time
+        self._rasters, self._other_rasters = rasters, other_rasters
 
+    @cached_property
+    def _points(self) -> Pair | None:
+        """The x and y of the store's points, if it has them."""
+        xy = coordinates(self._store)
+        return None if xy is None else (xy[:, 0], xy[:, 1])
 
-def matched_columns(
-    store: xr.Dataset, values: Mapping[str, Any], rasters: Any, rows: np.ndarray
-) -> list[Patches]:
-    """The way to read columns, given for some rows, from layers of their names. Finest first."""
-    rasters = rasters_of(store, MAIN_ARRAY, rasters)
-    owners = {layer: raster for raster in open_rasters(rasters) for layer in raster.layers}
-    grid_of = {layer: raster.grid for layer, raster in owners.items()}
-    usable = [name for name, own in values.items() if name in grid_of and _holds_numbers(own)]
-    if lacking := [name for name in values if name not in usable]:
-        example = pd.Series(values[lacking[0]]).iloc[:1].tolist()[0]
-        raise PatchimpError(
-            f"The models take the columns {listing(lacking)}, which no raster gives. Give each one "
-            f"value for the whole map, as in constants={{{lacking[0]!r}: {example!r}}}; or, for "
-            "numbers, add a raster of that name."
-        )
-    found = []
-    for grid in sorted(dict.fromkeys(map(grid_of.__getitem__, values)), key=_cell_area):
-        names = [name for name in values if grid_of[name] == grid]
-        layers = reopen_layers(_record([owners[names[0]]], {}, False, names), names, rasters)
-        found.append(Patches(layers, names, 1))
-        if coordinates(store) is not None:
-            _check_alike(store, {name: values[name] for name in names}, found[-1], rows)
-    return found
-
-
-def _holds_numbers(values: Any) -> bool:
-    return pd.api.types.is_numeric_dtype(getattr(values, "categories", values))
-
-
-def _cell_area(grid: Grid) -> float:
-    metres = 111_000 if grid.in_degrees else 1
-    return abs(grid.affine[0] * grid.affine[4]) * metres**2
-
-
-def _check_alike(store: xr.Dataset, values: Mapping[str, Any], patches: Patches, at: Any) -> None:
-    read = _at_points(store, patches, at[:_POINTS_COMPARED])[:, :, 0, 0]
-    for (name, column), cells in zip(values.items(), read.T, strict=True):
-        column = np.asarray(column, float)
-        gaps = np.abs(column[: len(cells)] - cells)
-        # Loosely, as the table's values may have been rounded or interpolated.
-        if np.mean(gaps > np.nanstd(column) / 2 + 1e-4 * np.abs(cells)) > 0.5:
+    def array(self, part: Part) -> Match:
+        """Find the way to cut a part of an array from the rasters, as it was cut for the store."""
+        if part.axis != 1 or len(part.shape) != 2 or part.shape[0] != part.shape[1]:
             raise PatchimpError(
-                f"At the store's points, the layer {name!r} does not hold the values of the "
-                "column of that name. Pass the raster that the column was taken from, in the "
-                "same units, or give the column one value in `constants`."
+                f"A model takes {part.source!r}, which is not an array of square patches, so it "
+                "cannot be cut from rasters. Map a model of patches and columns."
             )
+        record = Record.from_attrs(self._store[part.source].attrs)
+        given = self._open(part.source, dated=record is not None and record.time is not None)
+        if record is not None:
+            return self._by_record(part, record, given)
+        match = self._by_record(part, self._guessed_record(part, given), given)
+        self._check_guess(part, match.patches)
+        return match
+
+    def columns(self, keys: Mapping[str, str]) -> tuple[list[Match], dict[str, LayerColumn]]:
+        """Find the layers for some columns, given by their names and their keys in the store.
+
+        Return a match for each grid, the finest first, and each column by its name.
+        """
+        if not keys:
+            return [], {}
+        raster_of_layer = layers_of(self._open(MAIN_ARRAY, dated=False))
+        columns = {}
+        for name, key in keys.items():
+            column = LayerColumn.of(key, stored_values(self._store, key))
+            if column is not None and name in raster_of_layer:
+                columns[name] = column
+        self._refuse_absent_columns({name: keys[name] for name in keys if name not in columns})
+
+        matches = []
+        grids = dict.fromkeys(raster_of_layer[name].grid for name in columns)
+        for grid in sorted(grids, key=rough_cell_area):
+            names = [name for name in columns if raster_of_layer[name].grid == grid]
+            needed = list(dict.fromkeys(raster_of_layer[name] for name in names))
+            record = _plain_record(needed[:1], {}, is_framed=False, searched=names)
+            layers = reopen_layers(record, needed, record.grid, is_framed=False)
+            matches.append(Match(Patches(layers, names, window=1), layers.stack, dated=[]))
+        return matches, columns
+
+    def differing_layers(self, part: Part, match: Match) -> list[str]:
+        """Name the layers of an array that the rasters give otherwise at the store's points."""
+        rows, centres = self._at_points(replace(match.patches, window=1))
+        if not rows.size:
+            return []
+        [stored] = read_parts(self._store, [part.centre()], rows)
+        record = Record.from_attrs(self._store[part.source].attrs)
+        stack = match.patches.layers.stack
+        # Only cells that were read in just the same way can be expected to be equal.
+        is_exact = (
+            record is not None
+            and record.grid.offset_of(stack.grid) is not None
+            and set(stack.warped_layers) <= set(record.warped)
+        )
+        differs = _differs(stored[:, :, 0, 0], centres[:, :, 0, 0], is_exact)
+        layers = [part.feature_of[channel] for channel in np.array(part.channels)[differs]]
+        # The points have dates of their own.
+        return [layer for layer in dict.fromkeys(layers) if layer not in match.dated]
+
+    def differing_columns(self, columns: Mapping[str, LayerColumn], match: Match) -> list[str]:
+        """Name the layers of a match that do not hold their columns' values at the points."""
+        rows, cells = self._at_points(match.patches)
+        if not rows.size:
+            return []
+        names = match.patches.channels
+        stored = [
+            columns[name].as_numbers(stored_values(self._store, columns[name].key)[rows])
+            for name in names
+        ]
+        # A table's values may have been rounded or interpolated.
+        differs = _differs(np.column_stack(stored), cells[:, :, 0, 0], is_exact=False)
+        return list(np.array(names)[differs].tolist())
+
+    def _open(self, array: str, dated: bool) -> list[Raster]:
+        """Open the rasters that are meant for one array of the store."""
+        opened = open_rasters(self._meant_for(array, self._rasters), dated)
+        if self._other_rasters is None:
+            return opened
+        others = open_rasters(self._meant_for(array, self._other_rasters), dated)
+        return opened + _without_layers(others, set(layers_of(opened)))
+
+    def _meant_for(self, array: str, rasters: Rasters) -> Rasters:
+        """Pick an array's rasters, if they are given by array to tell layers of one name apart."""
+        arrays = {name for name, variable in self._store.variables.items() if variable.ndim > 1}
+        if isinstance(rasters, Mapping) and array in rasters and set(rasters) <= arrays:
+            return rasters[array]
+        return rasters
+
+    def _by_record(self, part: Part, record: Record, given: list[Raster]) -> Match:
+        wanted = list(dict.fromkeys(part.feature_of.values()))
+        dated = [layer for layer in record.dated if layer in wanted]
+        if dated and self._time is None:
+            raise PatchimpError(
+                f"{listing(dated)} changes with time, and a map shows one date. Choose it, as in "
+                "time='2020-06-01' or time=2020."
+            )
+        needed, window = _rasters_holding(wanted, given), part.shape[0]
+        stack = map_stack(record, given, needed, self._points)
+        grid = patch_grid(record.grid, stack, window)
+        layers = reopen_layers(record, needed, grid, record.is_framed, self._time)
+        return Match(Patches(layers, part.channels, window), stack, dated)
+
+    def _refuse_absent_columns(self, keys: Mapping[str, str]) -> None:
+        if not keys:
+            return
+        name, key = next(iter(keys.items()))
+        [example] = pd.Series(stored_values(self._store, key)[:1]).tolist()
+        raise PatchimpError(
+            f"The models take the columns {listing(keys)}, which no raster gives. Give each one "
+            f"value for the whole map, as in constants={{{name!r}: {example!r}}}; or, for "
+            "numbers and class codes, add a raster of that name."
+        )
+
+    def _guessed_record(self, part: Part, given: list[Raster]) -> Record:
+        """Guess how patches without a record were cut. Their channels' names tell the classes."""
+        if self._points is None:
+            raise _unrecorded(part, "its points have no locations at which to compare them")
+        classes: dict[str, list[int]] = {}
+        for channel, layer in channel_features(self._store, part.source).items():
+            code = channel.removeprefix(f"{layer}_")
+            if code != channel and code.lstrip("-").isdigit():
+                classes.setdefault(layer, []).append(int(code))
+            elif channel != layer and channel in part.feature_of:
+                raise _unrecorded(part, f"its channel {channel!r} is no layer or class of one")
+
+        attrs = self._store[part.source].attrs
+        warped = set(json.loads(attrs.get("warped", "[]")))
+        layers = list(json.loads(attrs.get("sources", "{}")) or part.feature_of.values())
+        # Any layer that was not warped may have given the grid, and with it the edges of all.
+        never_warped = set(layers) - warped
+        anchors = [raster for raster in given if never_warped.intersection(raster.layers)]
+        grids = {raster.grid.upright() for raster in anchors}
+        if not never_warped or (warped and len(grids) > 1):
+            raise _unrecorded(part, "the grid that its layers were warped onto is not known")
+        # With no anchor any raster serves, as the absent layers are named later.
+        return _plain_record(anchors or given[:1], classes, bool(warped), searched=layers)
+
+    def _check_guess(self, part: Part, patches: Patches) -> None:
+        """Refuse rasters that do not give the very patches of the store at its points."""
+        rows, cut = self._at_points(patches)
+        if not rows.size:
+            raise _unrecorded(part, "none of its points lies on these rasters")
+        [stored] = read_parts(self._store, [part], rows)
+        is_same = np.isclose(cut, stored, rtol=_ROUNDING, atol=0, equal_nan=True)
+        differing = np.array(part.channels)[~is_same.all(axis=(0, 2, 3))]
+        if differing.size:
+            raise _unrecorded(part, f"at its points these rasters give other {listing(differing)}")
+
+    def _at_points(self, patches: Patches) -> tuple[np.ndarray, np.ndarray]:
+        """Cut patches about a few of the store's points that lie on the rasters.
+
+        Return the rows of those points, and the (point, channel, row, col) patches.
+        """
+        stack = patches.layers.stack
+        x, y = self._points or (np.empty(0), np.empty(0))
+        x, y = reproject(x, y, crs_wkt(self._store), stack.grid.crs)
+        rows = np.flatnonzero(stack.holds(x, y))
+        rows = rows[:: len(rows) // _POINTS_COMPARED + 1]
+        return rows, patches.cut(*stack.grid.locate(x[rows], y[rows]))
 
 
-def _guessed_record(store: xr.Dataset, part: Part, rasters: Any) -> dict[str, Any]:
-    """For patches that do not say how they were cut. Their channels' names tell the classes."""
-    if coordinates(store) is None:
-        raise _unrecorded(part, "its points have no locations at which to compare them")
-    classes: dict[str, list[int]] = {}
-    for channel, layer in channel_features(store, part.source).items():
-        if (code := channel.removeprefix(f"{layer}_")) != channel and code.lstrip("-").isdigit():
-            classes.setdefault(layer, []).append(int(code))
-        elif channel != layer and channel in part.feature_of:
-            raise _unrecorded(part, f"its channel {channel!r} is no layer or class of one")
-    attrs = store[part.source].attrs
-    warped = set(json.loads(attrs.get("warped", "[]")))
-    layers = list(json.loads(attrs.get("sources", "{}")) or part.feature_of.values())
-    # Any layer that was not warped may have given the grid, and with it the edges of all.
-    opened = open_rasters(rasters)
-    own = [raster for raster in opened if (set(raster.layers) - warped).intersection(layers)]
-    if warped.issuperset(layers) or (warped and len({r.grid.upright() for r in own}) > 1):
-        raise _unrecorded(part, "the grid that its layers were warped onto is not known")
-    return _record(own or opened[:1], classes, bool(warped), layers)  # an absent one is named later
+def _without_layers(rasters: list[Raster], unwanted: set[str]) -> list[Raster]:
+    """Leave some layers out. One that shares its file with others is only renamed."""
+    kept = []
+    for raster in rasters:
+        if not unwanted.issuperset(raster.layers):
+            names = [f"{name} (replaced)" if name in unwanted else name for name in raster.layers]
+            kept.append(replace(raster, layers=names))
+    return kept
 
 
-def _record(own: list[Raster], classes: Any, is_framed: bool, layers: list[str]) -> dict[str, Any]:
-    """For some layers on the grid of these rasters, with no nodata codes but their files' own."""
-    stack = replace(align(own, None, classes), is_framed=is_framed)
-    return Layers(stack, classes, {layer: [] for layer in stack.layers}, None, layers).record()
+def _rasters_holding(layers: list[str], rasters: list[Raster]) -> list[Raster]:
+    """Return the rasters that hold some layers. They keep their other bands."""
+    raster_of_layer = layers_of(rasters)
+    if absent := [layer for layer in layers if layer not in raster_of_layer]:
+        raise PatchimpError(
+            f"The rasters lack the layers {listing(absent)}; they have "
+            f"{listing(raster_of_layer, 20)}. Pass those that the store was extracted from, or "
+            "name them with a mapping."
+        )
+    return list(dict.fromkeys(raster_of_layer[layer] for layer in layers))
 
 
-def _check_same(store: xr.Dataset, part: Part, patches: Patches) -> None:
-    rows = np.unique(np.linspace(0, store.sizes["point"] - 1, _POINTS_COMPARED).astype(int))
-    [stored] = read_parts(store, [part], rows)
-    same = np.isclose(_at_points(store, patches, rows), stored, 1e-4, 0, equal_nan=True)
-    if differing := np.array(part.channels)[~same.all(axis=(0, 2, 3))].tolist():
-        raise _unrecorded(part, f"at its points these rasters give other {listing(differing)}")
+def _differs(stored: np.ndarray, read: np.ndarray, is_exact: bool) -> np.ndarray:
+    """Tell which channels differ between two (point, channel) arrays, where both have values.
+
+    Unless they should be exactly equal, most points must differ by half a standard deviation.
+    """
+    stored_table = pd.DataFrame(stored.astype(float))
+    gaps = abs(stored_table - read)
+    spreads = stored_table.std(ddof=0).to_numpy()
+    rounding = _ROUNDING * abs(read)
+    if is_exact:
+        # Warping rounds differently on a grid of another extent.
+        return np.asarray((gaps > rounding + spreads / 100).any())
+    return np.asarray((gaps > rounding + spreads / 2).sum() > gaps.count() / 2)
 
 
-def _at_points(store: xr.Dataset, patches: Patches, rows: np.ndarray) -> np.ndarray:
-    xy: Any = coordinates(store)
-    crs = crs_wkt(store)
-    grid = patches.layers.stack.grid
-    return patches.cut(*grid.locate(*reproject(xy[rows, 0], xy[rows, 1], crs, grid.crs)))
+def _plain_record(
+    rasters: list[Raster], classes: Classes, is_framed: bool, searched: list[str]
+) -> Record:
+    """Return a record of layers on these rasters' grid, with no codes but their files' own."""
+    stack = replace(align(rasters, None, classes), is_framed=is_framed)
+    return Layers(stack, classes, {layer: [] for layer in stack.layers}, None, searched).record()
 
 
 def _unrecorded(part: Part, why: str) -> PatchimpError:

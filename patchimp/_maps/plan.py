@@ -1,5 +1,6 @@
 """Check a call for a map, before any tile is read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from patchimp._core.rows import Rows, select_rows
 from patchimp._core.streams import Stream, generator
 from patchimp._engine.schema import Schema
 from patchimp._inputs.covers import covering_parts, narrowed
-from patchimp._inputs.parts import Part
+from patchimp._inputs.parts import Part, read_parts
 from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.applicability import Applicability, ApplicabilityPlan, plan_applicability
 from patchimp._maps.area import Area
@@ -22,8 +23,10 @@ from patchimp._maps.tiles import cell_variables
 from patchimp._methods import Shapley
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.study import Study
+from patchimp._models.model import Model
 from patchimp._planning.given_models import named_models
 from patchimp._planning.plan import CallOptions, make_study
+from patchimp._rasters.zones import ZoneSource
 from patchimp._store.data import as_store
 from patchimp._store.layout import MAIN_ARRAY
 
@@ -74,6 +77,7 @@ def plan_map(
     bounds: Any = None,
     step: int = 1,
     applicability: Applicability = True,
+    mask: ZoneSource | None = None,
     accelerate: bool = True,
     **options: Any,
 ) -> MapCall:
@@ -102,17 +106,21 @@ def plan_map(
     applicability_plan = plan_applicability(
         applicability, study, covers, declared.values(), options.get("groups") or (), method.seed
     )
-    covariates = Covariates(store, covers, study.points, rasters, constants, time)
+    training_rows = _training_rows(store, declared.values())
+    covariates = Covariates.of(
+        store, covers, training_rows, rasters, constants=constants, time=time
+    )
     if time is not None and not covariates.is_dated:
         raise PatchimpError(
             f"time={time!r} was given, but the models read no layer that was extracted by date. "
             "Leave it out, or make the store with extract(time=...)."
         )
-    area = Area.of(covariates.from_rasters[0].layers.stack, bounds, step)
+    area = Area.of(covariates.stack, bounds, step, mask)
 
     question = cast(Attribution, method.question(study))
     labels = study.labels[study.points]
-    points = Pool.alone(covariates.background, labels, labels)
+    background_values = read_parts(store, list(covers.values()), study.points)
+    points = Pool.alone(dict(zip(covers, background_values, strict=True)), labels, labels)
     mapped_models = MappedModels(
         question, question.runners, study.ensemble_weights, row_bytes(points.values)
     )
@@ -127,6 +135,14 @@ def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
     return np.isin(
         labels, generator(seed, Stream.MAP_BACKGROUND).permutation(np.sort(labels))[:count]
     )
+
+
+def _training_rows(store: xr.Dataset, models: Iterable[Model]) -> np.ndarray:
+    """Return the rows that any model was fitted on. One that does not say may have had all."""
+    is_training = np.zeros(store.sizes["point"], bool)
+    for model in models:
+        is_training |= True if model.train is None else select_rows(store, model.train, "train")
+    return np.flatnonzero(is_training)
 
 
 def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:

@@ -5,149 +5,213 @@ that a run does not resume on other rasters. It sees every cell, whatever the ti
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from patchimp._core.budgets import BATCH_BYTES, TASK_BYTES
 from patchimp._core.errors import joined, warn
 from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import class_codes
 from patchimp._extraction.findings import Findings, warn_of_stray_codes
+from patchimp._inputs.pool import StoreArrays
 from patchimp._maps.area import Area
+from patchimp._maps.columns import LayerColumn
+from patchimp._maps.covariates import Covariates
 from patchimp._maps.patches import Patches
 from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.grid import NOWHERE, Tile
 from patchimp._rasters.stack import PlacedRaster
-from patchimp._rasters.windows import READ_BYTES
 
 _SAMPLED_CELLS = 64  # along each side of a map, to find how far it reaches on another grid
+_IN_MEMORY_BYTES = TASK_BYTES  # up to which the values that have been read are kept
 
 
 class Scanned(NamedTuple):
-    patches: Patches
+    covariates: Covariates
     """What was scanned, with the stray codes masked."""
-    checksums: dict[str, str]  # by layer
+    checksums: dict[str, str]
+    """Of each layer that the models read, unless nothing called for reading it."""
+
+
+class _Reading(NamedTuple):
+    """What one task found in one tile of one raster."""
+
+    checksums: dict[str, int]  # by layer
+    findings: Findings
+    bands: np.ndarray | None  # (band, row, col), if they are to be kept
 
 
 def scan(
-    patches: Patches,
+    covariates: Covariates,
     area: Area,
-    store_values: Mapping[str, np.ndarray | pd.Categorical],
+    points: StoreArrays,
+    needs_checksums: bool,
     progress: bool | None,
 ) -> Scanned:
     """Read all the cells that a map needs, mask their stray codes and warn of new classes.
 
-    ``store_values`` has each channel's values in the store, which the models have taken as true.
+    ``points`` has rows of the store, whose values the models have taken as true.
     """
-    layers = patches.layers
-    column_classes = {
-        layer: list(column.categories)
-        for layer, column in store_values.items()
-        if hasattr(column, "categories")
-    }
-    categorical = [*layers.classes, *column_classes]
-    # A layer that only shares its file with those of the models is not searched.
-    trusted = {layer: classes for layer, classes in layers.classes.items() if classes}
-    searched = [layer for layer in layers.searched if layer in trusted or layer in store_values]
-    reach = _reach(patches, area)
-    tasks = []
-    for placed in layers.stack.placed_rasters:
-        for tile in _tiles(placed, reach):
-            tasks.append(partial(_scan_tile, placed, tile, searched, categorical))
-    checksums, findings = dict.fromkeys(layers.stack.layers, 0), Findings()
+    scanner = _Scanner(list(area.tiles_in_mask()), needs_checksums, progress)
+    arrays = {}
+    for key, patches in covariates.arrays.items():
+        by_channel = dict(zip(patches.channels, points[key].swapaxes(0, 1), strict=True))
+        arrays[key] = scanner.scanned(patches, by_channel, columns={})
+    tables = []
+    for patches in covariates.tables:
+        columns = {layer: covariates.columns[layer] for layer in patches.channels}
+        by_layer = {
+            layer: column.as_numbers(points[column.key]) if column.codes is None else column.codes
+            for layer, column in columns.items()
+        }
+        tables.append(scanner.scanned(patches, by_layer, columns))
+    return Scanned(replace(covariates, arrays=arrays, tables=tables), scanner.checksums())
 
-    def receive(task: int, outcome: tuple[dict[str, int], Findings]) -> None:
-        tile_checksums, tile_findings = outcome
-        for layer, checksum in tile_checksums.items():
-            checksums[layer] += checksum
-        findings.add(tile_findings)
-        bar.update()
 
-    with progress_bar(len(tasks), "tiles", progress, "Reading") as bar:
-        run_tasks(tasks, receive, "scan")
+class _Scanner:
+    """Reads the arrays of one map in turn, and adds up the checksums of their layers."""
 
-    strays = findings.stray_codes(layers.stack, {**trusted, **store_values})
-    warn_of_stray_codes(strays, "where the map reads it")
-    _warn_of_new_classes(patches, column_classes, findings, strays)
-    masked = replace(patches, layers=layers.with_stray_codes(strays))
-    return Scanned(masked, {layer: f"{checksum:x}" for layer, checksum in checksums.items()})
+    def __init__(self, areas: list[Area], needs_checksums: bool, progress: bool | None) -> None:
+        self._areas, self._needs_checksums, self._progress = areas, needs_checksums, progress
+        self._sums: Counter[str] = Counter()
+
+    def checksums(self) -> dict[str, str]:
+        return {layer: f"{total:x}" for layer, total in self._sums.items()}
+
+    def scanned(
+        self,
+        patches: Patches,
+        store_values: Mapping[str, np.ndarray],
+        columns: Mapping[str, LayerColumn],
+    ) -> Patches:
+        """Scan one array, given each channel's values in the store and the columns among them."""
+        layers = patches.layers
+        class_columns = {layer: c for layer, c in columns.items() if c.codes is not None}
+        categorical = [*layers.classes, *class_columns]
+        # A layer that only shares its file with those of the models is not searched.
+        read_layers = set(patches.layer_of_channel.values())
+        searched = [layer for layer in layers.searched if layer in read_layers]
+        reaches = [_reach(patches, area) for area in self._areas]
+        whole_reach = reduce(Tile.joined, reaches)
+        is_small = whole_reach.size * 4 * len(layers.channels) <= _IN_MEMORY_BYTES
+        if not (is_small or searched or categorical or self._needs_checksums):
+            return patches
+
+        scan_tile = partial(_scan_tile, searched=searched, categorical=categorical, keep=is_small)
+        tasks = []
+        for placed in layers.stack.placed_rasters:
+            tiles = [whole_reach] if is_small else _tiles(placed, reaches)
+            tasks += [partial(scan_tile, placed, tile) for tile in tiles]
+        findings, bands_by_raster = self._run(tasks, read_layers)
+
+        listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
+        strays = findings.stray_codes(layers.stack, trusted={**listed_classes, **store_values})
+        warn_of_stray_codes(strays, "where the map reads it")
+        _warn_of_new_classes(patches, class_columns, findings, strays)
+        if strays:
+            return replace(patches, layers=layers.with_stray_codes(strays))
+        return patches.holding(whole_reach, bands_by_raster) if is_small else patches
+
+    def _run(
+        self, tasks: list[partial[_Reading]], read_layers: set[str]
+    ) -> tuple[Findings, list[np.ndarray]]:
+        """Return what the tasks found, and the bands that they kept, in their order."""
+        findings, kept_bands = Findings(), {}
+
+        def receive(task: int, reading: _Reading) -> None:
+            for layer in read_layers.intersection(reading.checksums):
+                self._sums[layer] += reading.checksums[layer]
+            findings.add(reading.findings)
+            if reading.bands is not None:
+                kept_bands[task] = reading.bands
+            bar.update()
+
+        with progress_bar(len(tasks), "tiles", self._progress, "Reading") as bar:
+            run_tasks(tasks, receive, "scan")
+        return findings, [kept_bands[task] for task in sorted(kept_bands)]
 
 
 def _reach(patches: Patches, area: Area) -> Tile:
-    """Return the tile of the patches' grid that holds all that a map reads."""
+    """Return the tile of the patches' grid that holds all that an area reads."""
     whole, first, last = slice(None), slice(0, 1), slice(-1, None)
     borders = [(first, whole), (last, whole), (whole, first), (whole, last)]
+    parts = [area.part(rows, cols) for rows, cols in borders]
     # On another grid the extremes may lie inside, as about a pole.
-    inside = [slice(None, None, max(len(axis) // _SAMPLED_CELLS, 1)) for axis in area.axes]
-    rows, cols = np.hstack([patches.cells(area.part(*part)) for part in (*borders, inside)])
+    row_step = max(len(area.rows) // _SAMPLED_CELLS, 1)
+    col_step = max(len(area.cols) // _SAMPLED_CELLS, 1)
+    parts.append(area.part(slice(None, None, row_step), slice(None, None, col_step)))
+    rows, cols = np.hstack([patches.locate(part, np.arange(part.size)) for part in parts])
     has_place = rows != NOWHERE
     if not has_place.any():
         return patches.tile_about(np.array([0]), np.array([0]))
     return patches.tile_about(rows[has_place], cols[has_place])
 
 
-def _tiles(placed: PlacedRaster, reach: Tile) -> list[Tile]:
-    """Cut the part of ``reach`` that a raster covers into tiles, as wide as memory allows."""
+def _tiles(placed: PlacedRaster, reaches: list[Tile]) -> list[Tile]:
+    """Cut the parts of some tiles that a raster covers into tiles as wide as memory allows."""
     raster, grid = placed.raster, placed.raster.grid
-    rows = range(max(reach.rows.start, placed.top), min(reach.rows.stop, placed.top + grid.height))
-    cols = reach.cols
-    if not grid.period:
-        cols = range(max(cols.start, placed.left), min(cols.stop, placed.left + grid.width))
-    most_cells = int(READ_BYTES / 4 // raster.cell_bytes)
+    most_cells = int(BATCH_BYTES / 2 // raster.cell_bytes)
     chunk_height, _ = raster.chunk_shape
-    width = max(min(len(cols), most_cells // chunk_height), 1)
-    height = max(most_cells // width, 1)
     tiles = []
-    for top in range(0, len(rows), height):
-        for left in range(0, len(cols), width):
-            tiles.append(Tile(rows[top : top + height], cols[left : left + width]))
+    for rows, cols in reaches:
+        rows = range(max(rows.start, placed.top), min(rows.stop, placed.top + grid.height))
+        if not grid.period:
+            cols = range(max(cols.start, placed.left), min(cols.stop, placed.left + grid.width))
+        width = max(min(len(cols), most_cells // chunk_height), 1)
+        height = max(most_cells // width, 1)
+        for top in range(0, len(rows), height):
+            for left in range(0, len(cols), width):
+                tiles.append(Tile(rows[top : top + height], cols[left : left + width]))
     return tiles
 
 
 def _scan_tile(
-    placed: PlacedRaster, tile: Tile, searched: list[str], categorical: list[str]
-) -> tuple[dict[str, int], Findings]:
-    """Return a checksum of each layer's cells in a tile, and what was met in them."""
+    placed: PlacedRaster, tile: Tile, searched: list[str], categorical: list[str], keep: bool
+) -> _Reading:
+    """Read one tile of a raster, and sum up what is in it."""
     layers = placed.raster.layers
     search = CodeSearch(layer for layer in layers if layer in searched)
-    cells = placed.cut_tile(tile, search)
+    bands = placed.cut_tile(tile, search)
     # The checksums of tiles are added up, so each must depend on where its tile lies.
     rows, cols = tile.moved(-placed.top, -placed.left)
     place_checksum = zlib.crc32(f"{rows} {cols}".encode())
     checksums = {
         layer: zlib.crc32(np.ascontiguousarray(band).data, place_checksum)
-        for layer, band in zip(layers, cells, strict=True)
+        for layer, band in zip(layers, bands, strict=True)
     }
-    return checksums, Findings.of(search, layers, cells, categorical)
+    findings = Findings.of(search, layers, bands, categorical)
+    return _Reading(checksums, findings, bands if keep else None)
 
 
 def _warn_of_new_classes(
     patches: Patches,
-    column_classes: Mapping[str, list[float]],
+    class_columns: Mapping[str, LayerColumn],
     findings: Findings,
     strays: Mapping[str, list[float]],
 ) -> None:
-    """Name the classes under the map that the store lacks, in the layers that a model reads.
-
-    ``column_classes`` has the classes of the layers that are read as categorical columns.
-    """
-    for layer, classes in {**patches.layers.classes, **column_classes}.items():
-        expected = np.array([*(classes or ()), *strays.get(layer, ())], np.float32)
+    """Name the classes under the map that the store lacks, in the layers that a model reads."""
+    for layer in dict.fromkeys(patches.layer_of_channel.values()):
+        column = class_columns.get(layer)
+        known_codes = patches.layers.classes.get(layer) if column is None else column.codes
+        if known_codes is None:
+            continue
+        expected = np.array([*known_codes, *strays.get(layer, ())], np.float32)
         new_values = findings.class_values[layer].difference(expected.tolist())
-        if layer in column_classes:
-            new_classes = [f"{code:.9g}" for code in sorted(new_values)]
-            fate, is_read = "missing in its column", True
-        else:
+        if not new_values:
+            continue
+        if column is None:
             new_classes = [str(code) for code in class_codes(layer, new_values)]
-            fate = "0 in all of its channels"
-            is_read = any(f"{layer}_{code}" in patches.channels for code in classes or ())
-        if new_classes and is_read:
-            warn(
-                f"Layer {layer!r} also holds the classes {joined(new_classes, 8)}, which the store "
-                f"lacks. Their cells are {fate}, so the models have learnt little about them."
-            )
+            fate = "are 0 in all of its channels"
+        else:
+            new_classes = [f"{code:.9g}" for code in sorted(new_values)]
+            fate = "get the code as text" if column.is_text else "are missing in its column"
+        warn(
+            f"Layer {layer!r} also holds the classes {joined(new_classes, 8)}, which the store "
+            f"lacks. Their cells {fate}, so the models have learnt little about them."
+        )

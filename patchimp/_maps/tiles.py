@@ -28,6 +28,7 @@ def cell_variables(question: Attribution, has_applicability: bool) -> Variables:
         "attribution": by_feature,
         "dominant": by_output,
         "unpredicted": (("y", "x"), bool),
+        "missing_layer": (("y", "x"), np.float32),
     }
     if len(question.models) > 1:
         variables["prediction_sd"] = by_output
@@ -70,6 +71,7 @@ class CellMapper:
             "attribution_gap": gap.T,
             "dominant": dominant_feature(attribution, axis=1),
             "unpredicted": is_blank & batch.is_whole,
+            "missing_layer": np.where(is_blank & ~batch.is_whole, batch.gaps, np.nan),
         }
 
 
@@ -93,6 +95,9 @@ class TileWork:
         """Explain one tile's cells, and write them as one region."""
         tile_values = {name: self._blank(name, region) for name in self.schema.variables}
         for batch, pool in self._batches(tick, region):
+            tile_values["missing_layer"][batch.lacking] = batch.lacking_layers
+            if not len(batch.cells):
+                continue
             batch_values = self.mapper.values(batch, pool)
             for name, of_tile in tile_values.items():
                 of_tile[..., batch.cells] = batch_values[name].reshape(*of_tile.shape[:-1], -1)
@@ -109,6 +114,8 @@ class TileWork:
         kept = on_disk.reshape(explainer.models.question.width, -1).T  # (cell, output)
         predicted = np.full(kept.shape, np.nan, np.float32)
         for batch, pool in self._batches(tick, region):
+            if not len(batch.cells):
+                continue
             in_units = explainer.predict(pool).in_units
             # A cell that has a prediction is still blank if it cannot be attributed.
             was_blank = np.isnan(kept[batch.cells, 0])
@@ -131,12 +138,11 @@ class TileWork:
         return agree(predicted[has_value], kept[has_value], tolerance)
 
     def _batches(self, tick: Tick, region: Region) -> Iterator[tuple[CellBatch, Pool]]:
-        """Read a tile, and yield each batch that has any cells to predict, with its pool."""
+        """Read a tile, and yield each batch with the pool of its cells, which may be none."""
         tile = self.area.part(region["y"], region["x"])
         for batch in self.covariates.batches(tile, self.mapper.batch_rows):
-            if len(batch.cells):
-                pool = Pool.alone(batch.values, batch.cells, batch.cells)
-                yield batch, pool.metered(lambda _: tick(0))
+            pool = Pool.alone(batch.values, batch.cells, batch.cells)
+            yield batch, pool.metered(lambda _: tick(0))
             tick(batch.covered)
 
     def _blank(self, name: str, region: Region) -> np.ndarray:

@@ -11,6 +11,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._rasters.array_codings import band_codings, per_band
 from patchimp._rasters.georeference import with_grid
+from patchimp._rasters.grid import Pair
 from patchimp._rasters.raster import Raster, ReadBands, StoredBand
 from patchimp._rasters.steps import Variables, read_steps, time_dim
 
@@ -62,7 +63,16 @@ def array_raster(array: xr.DataArray, label: str, dated: bool, beside: Variables
         chunk_shape=_chunk_shape(array),
         cell_bytes=float(len(band_labels) * (array.dtype.itemsize + 4)),
         steps=steps,
+        coordinates=_listed_coordinates(array),
     )
+
+
+def _listed_coordinates(array: xr.DataArray) -> Pair | None:
+    """Return the numbers that label the array's rows and its columns, if it has both."""
+    y_dim, x_dim = array.dims[-2:]
+    if y_dim not in array.coords or x_dim not in array.coords:
+        return None
+    return array[y_dim].values.astype(float), array[x_dim].values.astype(float)
 
 
 def _chunk_shape(array: xr.DataArray) -> tuple[int, int]:

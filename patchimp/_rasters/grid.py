@@ -58,6 +58,15 @@ class Tile(NamedTuple):
         top, left = self.rows.start + down, self.cols.start + right
         return Tile.at(top, left, len(self.rows), len(self.cols))
 
+    def joined(self, other: "Tile") -> "Tile":
+        """Return the smallest tile that holds both."""
+        rows = range(min(self.rows.start, other.rows.start), max(self.rows.stop, other.rows.stop))
+        cols = range(min(self.cols.start, other.cols.start), max(self.cols.stop, other.cols.stop))
+        return Tile(rows, cols)
+
+    def contains(self, other: "Tile") -> bool:
+        return self.joined(other) == self
+
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         in_rows = (rows >= self.rows.start) & (rows < self.rows.stop)
         return in_rows & (cols >= self.cols.start) & (cols < self.cols.stop)
@@ -142,6 +151,16 @@ class Grid:
         y = transform.y_origin + transform.y_per_col * cols + transform.y_per_row * rows
         return x, y
 
+    def centres(self, rows: np.ndarray, cols: np.ndarray) -> Pair:
+        """Return the y of some rows and the x of some columns of a grid that is not rotated.
+
+        The steps are taken from the first cell's centre, which rounds just as rioxarray does.
+        """
+        transform = self.transform
+        first_y = transform.y_origin + transform.y_per_row / 2
+        first_x = transform.x_origin + transform.x_per_col / 2
+        return first_y + transform.y_per_row * rows, first_x + transform.x_per_col * cols
+
     def to_cells(self, x: np.ndarray, y: np.ndarray) -> Pair:
         """Return fractional rows and columns. A longitude counts as its copy nearest the grid."""
         x_per_col, x_per_row, x_origin, y_per_col, y_per_row, y_origin = self.affine
@@ -200,6 +219,17 @@ class Grid:
         if not np.allclose(other_size, our_size, rtol=GRID_TOLERANCE, atol=0):
             return None
         return int(top), int(left)
+
+    def has_same_cells(self, other: "Grid") -> bool:
+        """Tell whether another grid has just the cells of this upright one, in any order."""
+        if other.is_rotated or (other.height, other.width) != (self.height, self.width):
+            return False
+        return self.offset_of(other.upright()) == (0, 0)
+
+    def lattice(self) -> Pair:
+        """Return the rows and columns of positions spread over the grid, its edges included."""
+        rows, cols = np.meshgrid(np.linspace(0, self.height, 17), np.linspace(0, self.width, 17))
+        return rows.ravel(), cols.ravel()
 
     def __str__(self) -> str:
         transform = self.transform

@@ -12,7 +12,7 @@ from patchimp._core.errors import PatchimpError, warn
 from patchimp._core.names import repeated
 from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.coding import Coding
-from patchimp._rasters.grid import Grid, Tile
+from patchimp._rasters.grid import Grid, Pair, Tile
 from patchimp._rasters.steps import Steps
 
 # So many cells on each side of a code are looked at before it is judged.
@@ -60,6 +60,14 @@ class Raster:
     """The steps in time, if it is a cube that was opened as dated. It is then read by `at_step`."""
     covered_tiles: tuple[Tile, ...] | None = None
     """The parts of the grid that have cells, if it is a mosaic with gaps."""
+    coordinates: Pair | None = None
+    """The y of each row and the x of each column, if it is an array that lists them."""
+
+    def centres(self) -> Pair:
+        """Return y from north to south and x from west to east, as xarray shows this raster."""
+        grid = self.grid
+        y, x = self.coordinates or grid.centres(np.arange(grid.height), np.arange(grid.width))
+        return y[::-1] if grid.is_south_up else y, x[::-1] if grid.is_mirrored else x
 
     def at_step(self, step: int) -> "Raster":
         return replace(self, source=self.source.at_step(step), steps=None)

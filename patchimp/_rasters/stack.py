@@ -103,6 +103,18 @@ class Stack:
         wests, souths, easts, norths = np.array([raster.grid.bounds for raster in self.rasters]).T
         return wests.min(), souths.min(), easts.max(), norths.max()
 
+    @property
+    def extent(self) -> Tile:
+        """The smallest tile of the grid that holds the cells of all the layers."""
+        if self.is_framed:
+            return Tile.at(0, 0, self.grid.height, self.grid.width)
+        tiles = [
+            Tile.at(top, left, raster.grid.height, raster.grid.width)
+            for raster, top, left, _ in self.placed_rasters
+        ]
+        rows, cols = reduce(Tile.joined, tiles)
+        return Tile(rows, cols[: self.grid.period])  # at most once round the globe
+
     def with_codes(self, codes: Codes) -> "Stack":
         return replace(self, rasters=[raster.with_codes(codes) for raster in self.rasters])
 

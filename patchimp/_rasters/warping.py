@@ -14,7 +14,7 @@ from rasterio.vrt import WarpedVRT
 
 from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.coding import Coding
-from patchimp._rasters.grid import Grid, Pair, Tile, reproject
+from patchimp._rasters.grid import Grid, Tile, reproject
 from patchimp._rasters.raster import Codes, Raster, ReadCells, read_tile
 from patchimp._rasters.steps import Steps
 
@@ -106,7 +106,7 @@ class WarpedRaster:
     def _tile_under(self, target: Grid) -> Tile:
         """Return the original's cells that warping onto ``target`` needs, which may be none."""
         grid = self.original.grid
-        rows, cols = grid.cells_of(target, *_lattice(target))
+        rows, cols = grid.cells_of(target, *target.lattice())
         has_place = np.isfinite(rows) & np.isfinite(cols)
         if not has_place.any():
             return Tile(range(0), range(0))
@@ -156,17 +156,11 @@ class WarpedRaster:
 AlignedRaster: TypeAlias = Raster | WarpedRaster
 
 
-def _lattice(grid: Grid) -> Pair:
-    """Return the rows and columns of positions spread over a grid, its edges included."""
-    rows, cols = np.meshgrid(np.linspace(0, grid.height, 17), np.linspace(0, grid.width, 17))
-    return rows.ravel(), cols.ravel()
-
-
 def _turns_of_the_globe(grid: Grid, target: Grid) -> list[Grid]:
     """Return a grid at each turn of the globe where the target's cells will look for it."""
     if not grid.in_degrees:
         return [grid]
-    longitudes, _ = reproject(*target.to_world(*_lattice(target)), target.crs, grid.crs)
+    longitudes, _ = reproject(*target.to_world(*target.lattice()), target.crs, grid.crs)
     longitudes = longitudes[np.isfinite(longitudes)]
     west, _, east, _ = grid.bounds
     turned_grids = []

@@ -13,7 +13,6 @@ from rasterio import Affine
 import patchimp as pi
 from patchimp._cli import main
 from patchimp._extraction import cutting
-from patchimp._extraction.layers import reopen_layers
 from tests.rasters.synthetic import NORTH, WEST, at, centres, channels, field, layer, patch, write
 
 DAYS = pd.to_datetime(["2001-03-01", "2001-03-17", "2002-01-01", "2004-07-01", "2009-12-31"])
@@ -133,6 +132,7 @@ def test_time_on_the_command_line_and_on_a_second_grid(tmp_path):
     assert centres(store).tolist() == centres(store, "wide").tolist() == [[20_507], [40_608]]
 
 
+@pytest.mark.filterwarnings("ignore:Of the map's")
 def test_the_record_in_a_store_cuts_the_same_patches_again(raster, tmp_path):
     coarse = Affine(25, 0, WEST - 4, 0, -25, NORTH + 6)
     rasters = {
@@ -144,15 +144,20 @@ def test_the_record_in_a_store_cuts_the_same_patches_again(raster, tmp_path):
     options = {"like": raster, "categorical": "cover", "time": "year", "out": tmp_path / "s.zarr"}
     with pytest.warns(pi.PatchimpWarning, match="-9999"):
         store = pi.extract(rasters, points, window=3, **options)
-    patches = store["patches"]
-    reopen = partial(reopen_layers, patches.attrs, list(rasters))
-    layers = reopen(dict(reversed(rasters.items()), extra=raster), date=2003)
-    rows, cols = layers.stack.grid.locate(points["x"].values, points["y"].values)
-    assert_array_equal(layers.cut_patches(rows, cols, 3), patches)
+
+    def weighed(patches):
+        return np.nan_to_num(patches).reshape(len(patches), -1) @ np.arange(patches[0].size)
+
+    def mapped(rasters):
+        return pi.map_attribution(weighed, store, rasters, pi.Shapley(draws=2), time=2003)
+
+    maps = mapped(dict(reversed(rasters.items()), extra=raster))
+    at_points = maps["prediction"].sel(x=store["x"], y=store["y"], method="nearest")
+    np.testing.assert_allclose(at_points, weighed(store["patches"].values), 1e-6)
     with pytest.raises(pi.PatchimpError, match="lack the layers 'height', 'cover'"):
-        reopen(steps(DAYS))
+        mapped(steps(DAYS))
     with pytest.raises(pi.PatchimpError, match="carries the nodata code"):
-        reopen(rasters | {"height": layer(nodata=0)})
+        mapped(rasters | {"height": layer(nodata=0)})
 
 
 def bounded(edges, ends=None):

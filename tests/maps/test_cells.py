@@ -1,16 +1,17 @@
 """A cell's inputs are what `extract` gives at its centre, wherever they come from."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 from rasterio import Affine
-from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
-from patchimp._maps import job, patches
+from patchimp._maps import job, patches, scan
 from tests.maps.support import centres
-from tests.rasters.synthetic import CELL, NORTH, NORTH_UP, WEST, at, field, write
+from tests.rasters.synthetic import CELL, NORTH, NORTH_UP, WEST, at, field, layer, write
 
 QUICK = pi.Shapley(draws=2)
 POINTS = at((4, 5), (8, 20), (12, 9), (15, 24), (6, 14))
@@ -22,15 +23,22 @@ def checksum(*arrays):
     return cells.astype(float) @ np.random.default_rng(0).uniform(0.5, 1, cells.shape[1])
 
 
+def total(patches):
+    return patches.sum(axis=(1, 2, 3))
+
+
 def noise(seed, height=20, width=30):
     return np.random.default_rng(seed).random((height, width), np.float32)
 
 
-@pytest.fixture(params=["one box", "small tiles", "cell by cell"])
+@pytest.fixture(params=["in memory", "small tiles", "cell by cell"])
 def any_tiles(request, monkeypatch):
+    """Each way in which a map's cells come to be read."""
+    if request.param != "in memory":
+        monkeypatch.setattr(scan, "_IN_MEMORY_BYTES", 0)
     if request.param == "small tiles":
-        monkeypatch.setattr(job, "_TILE_BYTES", 1200)
-    elif request.param == "cell by cell":
+        monkeypatch.setattr(job, "_TILE_BYTES", 4000)
+    if request.param == "cell by cell":
         monkeypatch.setattr(patches, "ONE_READ_BYTES", 0)
 
 
@@ -60,7 +68,9 @@ def test_edges_holes_classes_and_warping(awkward, any_tiles, warped):
     with pytest.warns(pi.PatchimpWarning):
         every = pi.extract(rasters, centres(maps), **options)
     expected = np.full(maps["prediction"].size, np.nan)
-    known = ~np.isnan(every["patches"].values[:, :, 2, 2]).all(axis=1)
+    is_missing = np.isnan(every["patches"].values[:, :, 2, 2])
+    is_required = ~np.isnan(store["patches"].values[:, :, 2, 2]).any(axis=0)
+    known = ~is_missing[:, is_required].any(axis=1) & ~is_missing.all(axis=1)
     expected[every["point"][known]] = checksum(every["patches"].values[known])
     np.testing.assert_allclose(maps["prediction"].values.ravel(), expected, 1e-6)
     for name in ("attribution", "dominant"):
@@ -110,18 +120,34 @@ def test_a_stray_code_far_from_the_points_is_missing_and_a_true_value_stays(tmp_
     np.testing.assert_allclose(maps["prediction"], stray + hills)
 
 
-def test_cells_that_a_model_refuses_are_missing(tmp_path, any_tiles):
-    a, b = noise(0), noise(1)
-    a[0, :7], b[19, 4:] = np.nan, np.nan
-    rasters = [write(tmp_path / "a.tif", a), write(tmp_path / "b.tif", b)]
+def test_a_cell_is_blank_if_it_lacks_a_layer_that_no_training_point_lacked(tmp_path):
+    a, b, unread = noise(0), noise(1), noise(2)
+    a[0, :7], b[19, 4:], unread[10] = np.nan, np.nan, np.nan
+    a[19, 29] = b[15, 24] = np.nan  # a cell with no layer at all, and the fourth point's
+    layers = {"a": a, "b": b, "unread": unread}
+    rasters = [write(tmp_path / f"{name}.tif", cells) for name, cells in layers.items()]
     store = pi.extract(rasters, POINTS, window=1)
-    table = pi.Inputs([1], layout="table").arrays(store)[0]
-    model = LinearRegression().fit(table, table["a"] - 2 * table["b"])
-    maps = pi.map_attribution(model, store, rasters, QUICK)
-    np.testing.assert_allclose(maps["prediction"], a - 2 * b, atol=1e-5)
-    filled = pi.Model(model, pi.Inputs([1], layout="table", fill=0.0))
-    maps = pi.map_attribution(filled, store, rasters, QUICK)
-    np.testing.assert_allclose(maps["prediction"], np.nan_to_num(a) - 2 * np.nan_to_num(b), 0, 1e-5)
+    filled = pi.Inputs([1], channels=["a", "b"], fill=0.0)
+
+    with pytest.warns(pi.PatchimpWarning, match="^7 of the map's 600 cells .* gap in 'a', which"):
+        maps = pi.map_attribution(pi.Model(total, filled), store, rasters, QUICK)
+    np.testing.assert_allclose(maps["prediction"], a + np.nan_to_num(b), 1e-6)
+
+    model = pi.Model(total, filled, train=[0, 1, 2, 4])
+    with pytest.warns(pi.PatchimpWarning, match="^33 of the map's 600 cells .* gap in 'b', 'a', "):
+        maps = pi.map_attribution(model, store, rasters, QUICK, out=tmp_path / "maps.zarr")
+    np.testing.assert_allclose(maps["prediction"], a + b, 1e-6)
+    assert json.loads(maps.attrs["layers"]) == ["a", "b"]
+    np.testing.assert_array_equal(maps["missing_layer"] == 0, np.isnan(a) & ~np.isnan(b))
+    np.testing.assert_array_equal(maps["missing_layer"] == 1, np.isnan(b) & ~np.isnan(a))
+
+
+def test_the_rim_that_a_model_refuses_is_counted(raster):
+    store = pi.extract(raster, POINTS, window=3)
+    with pytest.warns(pi.PatchimpWarning, match="^96 of the map's 600 cells .* gap in 'field'"):
+        maps = pi.map_attribution(total, store, raster, QUICK)
+    assert maps["prediction"][1:-1, 1:-1].notnull().all()
+    np.testing.assert_array_equal(maps["missing_layer"].notnull(), maps["prediction"].isnull())
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -194,8 +220,43 @@ def test_a_model_of_a_table_reads_its_columns_from_layers_of_their_names(tmp_pat
     maps = pi.map_attribution(model, pi.from_table(table, x="x", y="y"), tmp_path, QUICK)
     np.testing.assert_allclose(maps["prediction"], coarse * fine, 1e-6)
     in_other_units = pi.from_table(table.assign(fine=100 * table["fine"]), x="x", y="y")
-    with pytest.raises(pi.PatchimpError, match="'fine' does not hold the values of the column"):
-        pi.map_attribution(model, in_other_units, tmp_path)
+    with pytest.warns(pi.PatchimpWarning, match="give other values of 'fine' than the store"):
+        pi.map_attribution(model, in_other_units, tmp_path, QUICK)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int16", "Int64", "float64", "category", "object", "string", "text category"]
+)
+def test_a_column_has_the_type_that_it_has_at_the_points(dtype):
+    soil = 10 * (np.arange(600).reshape(20, 30) % 3 + 1.0)
+    soil[18, 20] = np.nan
+    column = pd.Series([10, 20, 30, 20, 10])
+    if dtype in ("object", "string", "text category"):
+        column = column.astype(str)
+    has_hole = dtype not in ("int16", "category")
+    if has_hole:
+        column = column.mask(column.index == 4)
+    table = pd.DataFrame({"soil": column.astype(dtype.split()[-1]), "other": np.arange(5.0)})
+    store, dtypes_met = pi.from_table(table), set()
+
+    def model(rows):
+        dtypes_met.add(rows["soil"].dtype)
+        as_text = np.array([str(code) for code in rows["soil"].array])
+        return rows["soil"].isna() + 3.0 * (as_text == ("20.0" if dtype == "float64" else "20"))
+
+    maps = pi.map_attribution(model, store, {"soil": layer(soil), "other": layer()}, QUICK)
+    assert dtypes_met == {pi.Inputs(["soil"], layout="table").arrays(store)[0]["soil"].dtype}
+    expected = np.where(np.isnan(soil), 1 if has_hole else np.nan, 3 * (soil == 20))
+    np.testing.assert_array_equal(maps["prediction"], expected)
+
+
+def test_a_layer_that_disagrees_with_the_store_is_named():
+    rasters = {"height": layer(noise(0)), "heat": layer(noise(1)), "rain": layer(noise(2))}
+    store = pi.extract(rasters, POINTS, window=3)
+    rasters["heat"] = rasters["heat"] + 0.05
+    rasters["rain"] = rasters["rain"].where(rasters["rain"].x < WEST + 100)
+    with pytest.warns(pi.PatchimpWarning, match="give other values of 'heat' than the store"):
+        pi.map_attribution(checksum, store, rasters, QUICK)
 
 
 def test_a_class_that_a_column_lacks_is_named(tmp_path):
@@ -237,6 +298,7 @@ def test_a_store_of_the_first_release_is_matched_at_its_points(awkward):
         ({"rasters": "ndvi.tif"}, "lack the layers 'elevation', 'geology'"),
         ({"bounds": (0, 0, 1, 1)}, "No cell lies within.*they span"),
         ({"bounds": (2, 0, 1, 1)}, "west below east"),
+        ({"mask": layer(np.zeros((20, 30)))}, "`mask` holds the centre of no cell"),
         ({"step": 0}, "step must be a whole number"),
         ({"time": 2020}, "no layer that was extracted by date"),
         ({"method": pi.Permutation()}, r"must be Shapley\(\)"),

@@ -109,6 +109,7 @@ def refusing(is_refused, calls):
 
 @pytest.mark.filterwarnings("ignore:.*cells are blank")
 @pytest.mark.parametrize("as_table", [False, True])
+@pytest.mark.filterwarnings("ignore:At the store.s own points")
 def test_cells_of_a_refused_class_cost_hardly_a_call(as_table):
     soil = np.random.default_rng(0).choice([1.0, 2.0], (60, 60))
     rasters = grid_of(**{f"l{n}": noise(n, 60, 60) for n in range(12)}, soil=soil)

@@ -1,0 +1,151 @@
+"""Choose the grid that a map lies on, and the grid that its patches are cut from.
+
+A map lies on the rasters that it is given, wherever they are. Its patches are cut from the same
+grid, unless the models have learned from cells of another size.
+"""
+
+from dataclasses import replace
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+import pyproj
+
+from patchimp._extraction.layers import Record
+from patchimp._rasters.grid import GRID_TOLERANCE, Grid, Pair, reproject
+from patchimp._rasters.raster import Raster
+from patchimp._rasters.stack import Stack, on_grid
+
+# Projections stretch the ground by some percent, which does not make cells of another size.
+_STRETCH_TOLERANCE = 0.1
+_METRES_PER_DEGREE = 111_000
+
+
+class _Ratios(NamedTuple):
+    """How many times as wide and as high the cells of one grid are as those of another."""
+
+    width: float
+    height: float
+
+
+def map_stack(
+    record: Record, given: list[Raster], needed: list[Raster], points: Pair | None
+) -> Stack:
+    """Return the grid and the extent of a map, as a stack.
+
+    ``needed`` are those of the ``given`` rasters that the models read, and ``points`` are the x and
+    y of the store's points in the record's CRS.
+    """
+    # The grid of `like=` may be that of a raster which the models do not read.
+    candidates = given if record.is_framed else needed
+    if record.is_framed:
+        for raster in candidates:
+            if record.grid.has_same_cells(raster.grid):
+                return _stack_on(raster, needed, record)
+    never_warped = set(record.file_names).difference(record.warped)
+    anchors = [raster for raster in candidates if never_warped.intersection(raster.layers)]
+    if not anchors and points is not None and _hold_most(needed, points, record.grid.crs):
+        # These are the store's own rasters, all of which the user had warped onto a template.
+        return on_grid(needed, record.grid, record.classes, is_framed=True)
+    reference = min(anchors or needed, key=lambda raster: _misfit(record.grid, raster.grid))
+    return _stack_on(reference, needed, record)
+
+
+def patch_grid(learned: Grid, stack: Stack, window: int) -> Grid:
+    """Return a grid over the ground of a map's stack, with cells of the size of ``learned``."""
+    ratios = _size_ratios(learned, stack.grid)
+    if window == 1 or ratios == (1, 1):
+        return stack.grid
+    grid = stack.grid.part(stack.extent)
+    transform = grid.transform._replace(
+        x_per_col=grid.transform.x_per_col * ratios.width,
+        y_per_row=grid.transform.y_per_row * ratios.height,
+    )
+    height = ceil(grid.height / ratios.height - GRID_TOLERANCE)
+    width = ceil(grid.width / ratios.width - GRID_TOLERANCE)
+    return Grid(tuple(transform), max(height, 1), max(width, 1), grid.crs)
+
+
+def rough_cell_area(grid: Grid) -> float:
+    """Return the area of a cell, well enough to tell a finer grid from a coarser."""
+    metres_per_unit = _METRES_PER_DEGREE if grid.in_degrees else 1
+    return grid.transform.cell_width * grid.transform.cell_height * metres_per_unit**2
+
+
+def lie_apart(first: Grid, second: Grid) -> bool:
+    """Tell whether two grids surely share no ground."""
+    return first != second and not _may_reach(first, second) and not _may_reach(second, first)
+
+
+def _may_reach(grid: Grid, other: Grid) -> bool:
+    """Tell whether the rectangle about the other grid, as this one sees it, overlaps this one."""
+    rows, cols = grid.cells_of(other, *other.lattice())
+    has_place = np.isfinite(rows) & np.isfinite(cols)
+    if not has_place.any():
+        return False
+    rows, cols = rows[has_place], cols[has_place]
+    meets_rows = rows.min() < grid.height and rows.max() > 0
+    return bool(meets_rows and cols.min() < grid.width and cols.max() > 0)
+
+
+def _stack_on(reference: Raster, needed: list[Raster], record: Record) -> Stack:
+    """Stack the rasters on the north-up grid of one, which comes first."""
+    rasters = list(dict.fromkeys([reference, *needed]))
+    known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
+    crs = known_crss[0] if known_crss else record.grid.crs
+    grid = replace(_north_up(reference.grid), crs=crs)
+    return on_grid(rasters, grid, record.classes, record.is_framed)
+
+
+def _north_up(grid: Grid) -> Grid:
+    """Return the grid upright or, if it is rotated, the north-up grid that holds it."""
+    if not grid.is_rotated:
+        return grid.upright()
+    west, south, east, north = map(float, grid.bounds)
+    width, height = grid.transform.cell_width, grid.transform.cell_height
+    affine = width, 0.0, west, 0.0, -height, north
+    return Grid(affine, ceil((north - south) / height), ceil((east - west) / width), grid.crs)
+
+
+def _hold_most(rasters: list[Raster], points: Pair, crs: str | None) -> bool:
+    """Tell whether most of the points, whose x and y are in ``crs``, lie on any of the rasters."""
+    is_held = np.zeros(len(points[0]), bool)
+    for grid in {raster.grid for raster in rasters}:
+        is_held |= grid.holds(*grid.locate(*reproject(*points, crs, grid.crs)))
+    return bool(is_held.mean() > 0.5)
+
+
+def _misfit(learned: Grid, grid: Grid) -> float:
+    """Measure how far the size of a grid's cells is from the learned one. Equal sizes give 0."""
+    return float(np.abs(np.log(_size_ratios(learned, grid))).sum())
+
+
+def _size_ratios(learned: Grid, grid: Grid) -> _Ratios:
+    """Compare the learned cells with a grid's. Cells that count as equal give exactly 1."""
+    in_one_unit = learned.crs == grid.crs or (learned.in_degrees and grid.in_degrees)
+    if in_one_unit or not (_is_on_earth(learned) and _is_on_earth(grid)):
+        ratios, tolerance = _size_in_units(learned) / _size_in_units(grid), GRID_TOLERANCE
+    else:
+        ratios, tolerance = _size_in_metres(learned) / _size_in_metres(grid), _STRETCH_TOLERANCE
+    if not np.isfinite(ratios).all() or (abs(ratios - 1) <= tolerance).all():
+        return _Ratios(1, 1)
+    return _Ratios(*ratios.tolist())
+
+
+def _is_on_earth(grid: Grid) -> bool:
+    return grid.crs is not None and pyproj.CRS(grid.crs).geodetic_crs is not None
+
+
+def _size_in_units(grid: Grid) -> np.ndarray:
+    return np.array([grid.transform.cell_width, grid.transform.cell_height])
+
+
+def _size_in_metres(grid: Grid) -> np.ndarray:
+    """Return the width and the height on the ground of the cell in the middle of a grid."""
+    # The middle, then one cell to the right, then one cell down.
+    rows, cols = grid.height / 2 + np.array([0, 0, 1]), grid.width / 2 + np.array([0, 1, 0])
+    longitudes, latitudes = reproject(*grid.to_world(rows, cols), grid.crs, "EPSG:4326")
+    _, _, lengths = pyproj.Geod(ellps="WGS84").inv(
+        longitudes[[0, 0]], latitudes[[0, 0]], longitudes[1:], latitudes[1:]
+    )
+    return np.asarray(lengths)
