@@ -19,6 +19,7 @@ from ._methods import Context as Context
 from ._methods import Effects as Effects
 from ._methods import Permutation as Permutation
 from ._methods import Refit as Refit
+from ._methods import Selection as Selection
 from ._methods import Shapley as Shapley
 from ._models.model import Model as Model
 from ._report.comparison import compare as compare

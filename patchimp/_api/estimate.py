@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -178,16 +178,22 @@ def _core_seconds(job: PointJob, model: int) -> float:
     question, study = job.question, job.question.study
     rows = question.predicted_rows(model)
 
-    def seconds_for(row_count: int, case_count: int = question.cases) -> float:
+    def pool_of_first(row_count: int) -> Pool:
         first_rows = rows[:row_count]
         rows_to_read = np.concatenate([first_rows, question.other_rows(model)])
         loaded = read_here(*(array[rows_to_read] for array in study.arrays.values()))
         values = dict(zip(study.arrays, loaded, strict=True))
-        pool = Pool.among(values, first_rows, study.labels[first_rows], job.donor_draws(model))
-        return _timed(question.predict, model, replace(pool, cases=slice(0, case_count)))
+        return Pool.among(values, first_rows, study.labels[first_rows], job.donor_draws(model))
 
-    if cases_in_a_task := question.cases_at_once:
-        return seconds_for(len(rows), cases_in_a_task) * question.cases / cases_in_a_task
+    def seconds_for(row_count: int) -> float:
+        return _timed(question.predict, model, pool_of_first(row_count))
+
+    if question.cases_at_once:
+        pool = pool_of_first(len(rows))
+        with one_thread():
+            start = time.perf_counter()
+            samples_in_all = question.sample_of_work(model, pool)
+            return samples_in_all * (time.perf_counter() - start)
     rows_in_budget = max(TASK_BYTES // row_bytes(study.arrays), 8)
     most_rows = min(rows_in_budget, _MOST_ROWS_TO_TIME, len(rows))
     seconds_to_spend = _SECONDS_TO_SPEND / len(question.models)

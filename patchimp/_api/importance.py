@@ -67,7 +67,7 @@ def importance(
         4-D array in the models' layout (``channel_0`` and so on).
     method
         The question to ask: `Permutation` (the default), `Context`, `Conditional`, `Refit`,
-        `Shapley` or `Effects`.
+        `Selection`, `Shapley` or `Effects`.
     target
         One or more columns, or their values; by default the store's own.
     rows

@@ -18,6 +18,8 @@ class Stream(IntEnum):
     MAP_BACKGROUND = 6
     TRAINING_SAMPLE = 20
     SCREENED_POINTS = 21
+    SELECTION_DONORS = 30
+    SELECTION_RESAMPLES = 31
 
 
 def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:

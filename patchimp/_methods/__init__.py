@@ -5,7 +5,7 @@ from patchimp._methods.context import Context
 from patchimp._methods.effects import Effects
 from patchimp._methods.method import Method
 from patchimp._methods.permutation import Permutation
-from patchimp._methods.refit import Refit
+from patchimp._methods.refit import Refit, Selection
 from patchimp._methods.shapley import Shapley
 
 # By the name of its section in a job file.
@@ -14,6 +14,7 @@ METHODS: dict[str, type[Method]] = {
     "context": Context,
     "conditional": Conditional,
     "refit": Refit,
+    "selection": Selection,
     "shapley": Shapley,
     "effects": Effects,
 }

@@ -1,7 +1,7 @@
 """What passes between a method and the engine: a study in, and a question back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -153,6 +153,14 @@ class Question(Generic[MethodType]):
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the pool's cases as (case, row, output). They are kept in the model's dtype."""
         return self.runners[model].predict(pool)
+
+    def sample_of_work(self, model: int, pool: Pool) -> float:
+        """Do a little of a model's work, for `estimate` to time. Return how often it fits in all.
+
+        It is called only if tasks share out the cases, with the pool that each of them would get.
+        """
+        self.predict(model, replace(pool, cases=slice(0, 1)))
+        return self.cases
 
     def sizes(self) -> dict[str, int]:
         """Return the size of any dimension besides model, feature, draw, point, target, label."""

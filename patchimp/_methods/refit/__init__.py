@@ -1,3 +1,6 @@
-from patchimp._methods.refit.refit import Refit
+"""The methods that fit models again."""
 
-__all__ = ["Refit"]
+from patchimp._methods.refit.refit import Refit
+from patchimp._methods.refit.selection import Selection
+
+__all__ = ["Refit", "Selection"]

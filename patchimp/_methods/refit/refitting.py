@@ -34,7 +34,7 @@ class Refitting(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("seed", self.seed, 0, _LARGEST_SEED)
+        self._set("seed", whole_number("seed", self.seed, 0, _LARGEST_SEED))
         check_metric(self.metric)
         self._check_flag("verify")
         if self.fit is not None:

@@ -9,11 +9,13 @@ from patchimp._report.kinds.kind import Kind
 from patchimp._report.kinds.maps.contents import holds_maps
 from patchimp._report.kinds.maps.kind import MapKind
 from patchimp._report.kinds.plain import PlainKind
+from patchimp._report.kinds.selection import SelectionKind
 from patchimp._report.kinds.skill_lost.kind import SkillLostKind
 from patchimp._report.layout import not_a_result
 
 _KINDS = {
-    kind.name: kind for kind in (SkillLostKind(), AttributionKind(), EffectsKind(), PlainKind())
+    kind.name: kind
+    for kind in (SkillLostKind(), AttributionKind(), EffectsKind(), SelectionKind(), PlainKind())
 }
 _MAP_KIND = MapKind()  # A map is known by its variables, as arithmetic drops its attributes.
 # Releases 0.1 and 0.2 saved no kind, but each of their kinds has a variable that the others lack.

@@ -20,12 +20,14 @@ from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.raster_map import draw_maps
 from patchimp._report.plots.rings import draw_rings, split_by_place
 from patchimp._report.plots.series import MOST_SERIES, Series, all_series
+from patchimp._report.plots.sizes import draw_sizes
 from patchimp._report.selection import named_results
 
-_FIGURES = ("bar", "beeswarm", "curves")
+_FIGURES = ("bar", "beeswarm", "curves", "sizes")
 _WHAT_A_FIGURE_NEEDS = {
     "beeswarm": "A beeswarm needs a result of Shapley.",
     "curves": "Curves need a result of Effects.",
+    "sizes": "Skill against size needs a result of Selection.",
 }
 _MOST_PANELS_UNASKED = 4
 
@@ -33,7 +35,7 @@ _MOST_PANELS_UNASKED = 4
 def plot(
     result_or_mapping: xr.Dataset | Mapping[str, xr.Dataset],
     *,
-    kind: Literal["bar", "beeswarm", "curves"] | None = None,
+    kind: Literal["bar", "beeswarm", "curves", "sizes"] | None = None,
     metric: str | None = None,
     target: str | None = None,
     by: Any = None,
@@ -58,11 +60,13 @@ def plot(
     Effects are drawn as a panel for each feature, with a rug and a band at the level `ci` (by
     default 0.95). The models of a family are pooled into one curve.
 
+    A selection is drawn as the held-out skill against the number of features kept.
+
     Parameters
     ----------
     result_or_mapping : xarray.Dataset or mapping
         A result, or names and results. The first sets the order and the default metric.
-    kind : {"bar", "beeswarm", "curves"}, optional
+    kind : {"bar", "beeswarm", "curves", "sizes"}, optional
         For Shapley values. By default a beeswarm, unless `ci` is given or it would take more than
         four panels (one, with `ax`). For effects, by default their curves.
     metric, by, combine, ci, clusters
@@ -113,6 +117,8 @@ def plot(
         series = all_series(result_or_mapping, metric, target, by, combine, None, "auto")
         return draw_curves(series, top, ci or 0.95, clusters, labels, ax)
     series = all_series(result_or_mapping, metric, target, by, combine, ci, clusters)
+    if figure == "sizes":
+        return draw_sizes(series, top, labels, ax)
     if figure == "beeswarm" and ci is None:
         most_panels = _MOST_PANELS_UNASKED if ax is None else 1
         if kind == "beeswarm" or len(by_class(series)) <= most_panels:

@@ -1,0 +1,114 @@
+"""Skill against the number of features kept, with the number that was selected."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator
+
+from patchimp._core.errors import PatchimpError, joined
+from patchimp._report.contents import names, target_of
+from patchimp._report.plots import canvas
+from patchimp._report.plots.captions import method_of, sample_of
+from patchimp._report.plots.colours import style, tint
+from patchimp._report.plots.series import MOST_SERIES, Series
+
+_WIDTH, _HEIGHT = 5.2, 3.0  # of the axes, in inches
+_MOST_TICKS = 16
+
+
+def draw_sizes(
+    series: Sequence[Series], top: int | None, labels: Mapping[str, str], ax: Axes | None
+) -> Axes:
+    """Draw a line for each series. The caption names up to ``top`` of its selected features."""
+    if len(series) > MOST_SERIES:
+        raise PatchimpError(
+            f"This figure holds at most {MOST_SERIES} lines, and would have {len(series)}. Choose "
+            "a `target`, or pass fewer results."
+        )
+    is_new, width = ax is None, canvas.width_of(ax, _WIDTH)
+    ax = canvas.axes(ax, _WIDTH + 0.8, _HEIGHT)
+    [metric] = names(series[0].result, "metric")
+    is_score = bool(series[0].result["greater_is_better"])
+    # The errors of several targets are in different units.
+    in_percent = not is_score and len({target_of(line.result) for line in series}) > 1
+
+    legend = {}
+    for number, line in enumerate(series):
+        unit = line.result["skill"].values[0] / 100 if in_percent else 1
+        drawn = _draw_line(ax, line, number, unit)
+        if line.name:
+            legend[line.name] = drawn
+    shows_folds = len(series) == 1 and series[0].result.sizes["model"] > 1
+    if shows_folds:
+        _draw_folds(ax, series[0])
+
+    _scale_sizes(ax, np.unique(np.concatenate([line.result["size"] for line in series])))
+    ax.set_xlabel("Features kept", **canvas.LABEL)
+    measure = f"{metric} (% of that with all features)" if in_percent else metric
+    ax.set_ylabel(f"Held-out {measure}", **canvas.LABEL)
+    ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
+    ax.spines[["top", "right"]].set_visible(False)
+
+    choices = [_choice_in_words(line, metric, top, labels) for line in series]
+    caption = canvas.paragraphs([_key(series, shows_folds), *choices], width)
+    canvas.add_caption(ax, caption)
+    canvas.add_heading(ax, legend, "", width)
+    if is_new:
+        text_lines = len(caption) + canvas.legend_shape(legend, width)[0]
+        ax.figure.figure.set_figheight(_HEIGHT + canvas.LINE * text_lines + 0.6)
+    return ax
+
+
+def _draw_line(ax: Axes, line: Series, number: int, unit: float) -> Line2D:
+    """Draw the skill at each size in multiples of a unit, and mark the selected size."""
+    result, look = line.result, style(number)
+    size = result["selected_size"].item()
+    [drawn] = ax.plot(result["size"], result["skill"] / unit, markersize=3.5, zorder=3, **look)
+    ax.axvline(size, color=look["color"], linestyle=":", linewidth=1)
+    skill_to_report = result["selected_skill"].item() / unit
+    star = {"marker": "*", "markersize": 11, "markerfacecolor": "white", "linestyle": "none"}
+    ax.plot(size, skill_to_report, color=look["color"], zorder=4, **star)
+    return drawn
+
+
+def _draw_folds(ax: Axes, line: Series) -> None:
+    """Draw each fold's own skill, without letting a wild one flatten what is drawn already."""
+    low, high = ax.get_ylim()
+    room = (high - low) / 2
+    fold_skill = line.result["fold_skill"].transpose("size", "model").values
+    ax.plot(line.result["size"], fold_skill, color=tint(style(0)["color"]), linewidth=0.7)
+    lowest, highest = ax.get_ylim()
+    ax.set_ylim(max(lowest, low - room), min(highest, high + room))
+
+
+def _scale_sizes(ax: Axes, sizes: np.ndarray) -> None:
+    """Space the sizes by their ratios, as each round drops a share, and label those with room."""
+    ax.set_xscale("log")
+    least_ratio = (sizes[-1] / sizes[0]) ** (0.7 / _MOST_TICKS)
+    ticks = [sizes[-1]]
+    for size in sizes[-2::-1]:
+        if ticks[-1] / size >= least_ratio:
+            ticks.append(size)
+    ax.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    ax.xaxis.set_minor_locator(NullLocator())
+
+
+def _key(series: Sequence[Series], shows_folds: bool) -> str:
+    """Give the method and the sample, and say what the marks mean."""
+    methods = "; ".join(dict.fromkeys(method_of(line.result) for line in series))
+    sentences = [f"{methods.capitalize()}.", f"{sample_of(*(line.result for line in series))}."]
+    if shows_folds:
+        sentences.append("Thin lines: each fold.")
+    sentences.append("Star: the skill to report, which allows for choosing the best size.")
+    return " ".join(sentences)
+
+
+def _choice_in_words(line: Series, metric: str, top: int | None, labels: Mapping[str, str]) -> str:
+    """Name the features that a series selected, and give their skill."""
+    selected = [labels.get(name, name) for name in line.table.index[line.table["selected"]]]
+    subject = f"{line.name} selected" if line.name else "Selected"
+    count = f"{line.result['selected_size'].item():,} of {line.result['size'].values[0]:,}"
+    skill = f"{metric} {line.result['selected_skill'].item():.3g}"
+    return f"{subject} {count} ({skill}): {joined(selected, top or len(selected))}."
