@@ -21,6 +21,7 @@ from patchimp._maps.covariates import Covariates
 from patchimp._maps.models import MappedModels
 from patchimp._maps.tiles import cell_variables
 from patchimp._methods import Shapley
+from patchimp._methods.scales import study_on_scale
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.study import Study
 from patchimp._models.model import Model
@@ -100,6 +101,7 @@ def plan_map(
     # Whatever its size, so that a small part of a map equals the same cells of the whole.
     call = CallOptions(rows=background, accelerate="always" if accelerate else False, **options)
     study = make_study(named, store, call, needs_target=False, is_scored=False)
+    study = study_on_scale(study, method.scale)
     _check_one_space(study)
     study, covers = _narrowed(study)
     _check_fits(study)
@@ -162,7 +164,8 @@ def _check_one_space(study: Study) -> None:
     if len(spaces) > 1:
         raise PatchimpError(
             f"The models have the transforms {listing(sorted(spaces))}, so their attributions are "
-            "in different units and cannot be averaged. Map them apart."
+            "in different units and cannot be averaged. Map them apart, or use "
+            "Shapley(scale='target')."
         )
 
 

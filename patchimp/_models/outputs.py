@@ -50,6 +50,11 @@ class Outputs:
             return self.picker.output
         return None
 
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether reading a sum gives the sum of the readings, but for a constant."""
+        return self.function is None
+
     def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
         """Read what the model returned for so many rows as a new (row, output) array."""
         heads = self._head_matrices(self._picked(raw, rows), rows)

@@ -68,6 +68,8 @@ def output_of(result: xr.Dataset, in_units: bool = False) -> str:
         return _output_of_classifier(result, target, transform)
     if transform == "none":
         return "the prediction" if target == "prediction" else f"predicted {target}"
+    if transform == "logits":  # of a probability whose classes were not named
+        return "the logit of the prediction" if target == "prediction" else f"logit({target})"
     if transform == "custom":
         return f"predicted {target} (transformed)"
     return f"predicted {transform}({target})"

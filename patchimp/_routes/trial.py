@@ -143,7 +143,7 @@ def _checked_shortcut(runner: Runner, predictions: float) -> Route | None:
         read=bound.outputs,
         batch_size=bound.batch_size,
         predictions=predictions,
-        keeps_sums=bound.outputs.function is None,
+        keeps_sums=bound.outputs.keeps_sums,
         turns=bound.turns,
     )
     try:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from math import ceil
 from typing import Literal, NamedTuple, Protocol
@@ -17,6 +18,7 @@ from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Reduced, Settings, Slab, Variables
+from patchimp._methods.scales import warn_of_certainty
 from patchimp._methods.shapley.background import Background, PairBatch, donor_places, fresh_cycles
 from patchimp._methods.shapley.donor_graph import DonorGraph
 from patchimp._methods.shapley.pairs import (
@@ -302,6 +304,9 @@ class Attribution(Question[ShapleySettings]):
             values[units] = graph.solve(_by_draw_and_row(shares)).swapaxes(0, 1)
         self._last_solved = slab.model, values
         return values
+
+    def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        warn_of_certainty(self.models, list(reduced["baseline_prediction"].values))
 
     def finish(self, reduced: Reduced) -> Reduced:
         study = self.study

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchimp._core.errors import listing, warn
+from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Reduced, Slab, Variables
 from patchimp._methods.shapley.attribution import Attribution, Measured, ShapleySettings
 from patchimp._methods.shapley.background import PairBatch
 from patchimp._methods.study import Study
+from patchimp._models.rescaled import RescaledOutputs
 from patchimp._routes.gradients.path import PLACES, jittered_places
 from patchimp._routes.gradients.sums import windows_of
 from patchimp._routes.gradients.trial import try_gradients
@@ -28,6 +29,13 @@ class ExpectedGradients(Attribution):
 
     def __init__(self, method: ShapleySettings, study: Study) -> None:
         super().__init__(method, study)
+        for bound in self.models:
+            if isinstance(bound.outputs, RescaledOutputs):
+                raise PatchimpError(
+                    f"estimator='gradients' explains what a network returns, and for model "
+                    f"{bound.name!r} scale={bound.outputs.scale_name!r} is something else. Use "
+                    "estimator='swaps', or leave out `scale`."
+                )
         shapes = [shape for bound in self.models for shape in windows_of(bound.inputs).values()]
         # The height and width that hold every patch; empty if no model takes one.
         self.window: tuple[int, ...] = tuple(map(max, zip(*shapes, strict=True)))

@@ -7,11 +7,14 @@ from typing import Literal
 from patchimp._core.errors import PatchimpError, unknown
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question
+from patchimp._methods.scales import study_on_scale
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.gradients import ExpectedGradients
 from patchimp._methods.study import Study
+from patchimp._models.rescaled import ScaleName
 
 DRAWS_AT_POINTS = 8
+_SCALES_IN_WORDS = {"model": "", "target": " in the target's units", "logit": " in logits"}
 _ESTIMATORS = {"swaps": Attribution, "gradients": ExpectedGradients}
 
 
@@ -20,8 +23,9 @@ class Shapley(Method):
     """What pushes each prediction up or down?
 
     A Shapley value is a feature's share of the distance from the mean prediction to the point's.
-    Absent features are taken whole from the other scored points. No target is needed; with one,
-    the same predictions give SAGE, each feature's share of the loss that the model explains.
+    Absent features are taken whole from the other scored points, of any fold. No target is needed;
+    with one, the same predictions give SAGE, each feature's share of the loss that the model
+    explains.
 
     Parameters
     ----------
@@ -35,6 +39,11 @@ class Shapley(Method):
         ``"swaps"`` exchanges whole patches, one feature after another. ``"gradients"`` is much
         quicker for a PyTorch or Keras network, and also gives each cell's share. Its values are
         expected gradients, which are near Shapley values but not equal, and it has no SAGE.
+    scale
+        What is shared out. ``"model"`` is the model's output as it is, such as a logarithm.
+        ``"target"`` is the prediction in the target's units, or the probability, after any `clip`.
+        ``"logit"`` is the log odds of that probability. Each prediction is put on the scale before
+        any difference is taken.
     metric
         None ranks the features by their mean absolute attribution. ``"mse"``, or ``"brier"`` for
         classes, ranks them by SAGE.
@@ -53,6 +62,7 @@ class Shapley(Method):
     draws: int | None = None
     error: float = 0.1
     estimator: Literal["swaps", "gradients"] = "swaps"
+    scale: ScaleName = "model"
     metric: Literal["mse", "brier"] | None = None
     seed: int = 42
 
@@ -67,6 +77,8 @@ class Shapley(Method):
         self._set("error", float(self.error))
         if self.estimator not in list(_ESTIMATORS):
             raise unknown("estimator", self.estimator, list(_ESTIMATORS))
+        if self.scale not in list(_SCALES_IN_WORDS):
+            raise unknown("scale", self.scale, list(_SCALES_IN_WORDS))
         if self.metric not in (None, "mse", "brier"):
             raise PatchimpError(
                 f"Shapley cannot rank by {self.metric!r:.80}, as only a squared error is shared "
@@ -85,7 +97,8 @@ class Shapley(Method):
     def question(self, study: Study) -> Question:
         """Return the question at points. Its ``method`` has a whole number of draws."""
         at_points = replace(self, draws=self.draws or DRAWS_AT_POINTS)
-        return _ESTIMATORS[self.estimator](at_points, study)
+        return _ESTIMATORS[self.estimator](at_points, study_on_scale(study, self.scale))
 
     def _title(self) -> str:
-        return "expected gradients" if self.estimator == "gradients" else "shapley"
+        name = "expected gradients" if self.estimator == "gradients" else "shapley"
+        return name + _SCALES_IN_WORDS[self.scale]

@@ -164,6 +164,10 @@ class Kind(ABC):
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
         """Say what the importances of some results measure; as percentages, if ``is_relative``."""
 
+    def relative_error(self, result: xr.Dataset) -> float | None:
+        """Return the error that the draws leave in the points' values, if it has such values."""
+        return None
+
     def unit(self, result: xr.Dataset) -> Hashable:
         """Return a value that is equal for results whose importances can share an axis."""
         return None

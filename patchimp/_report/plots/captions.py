@@ -44,7 +44,20 @@ def one_output(result: xr.Dataset) -> str:
 def source_of(result: xr.Dataset) -> str:
     """Name one family's method and sample, such as "Shapley, 8 draws. cnn: 72 points."."""
     family = names(result, "family")[0] if "family" in result.coords else ""
-    return f"{method_of(result).capitalize()}. {qualified(family, sample_of(result))}."
+    source = f"{method_of(result).capitalize()}. {qualified(family, sample_of(result))}."
+    return " ".join([source, *_error_sentences([result])])
+
+
+def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
+    """Give the largest relative error of the points' values, for results that have one."""
+    errors = [kind_of(result).relative_error(result) for result in results]
+    known = [error for error in errors if error is not None]
+    if not known:
+        return []
+    if max(known) < 0.005:
+        return ["Relative error of the values: under 1%."]
+    bound = "up to " if len(known) > 1 else ""
+    return [f"Relative error of the values: {bound}{max(known):.0%}."]
 
 
 def description(series: Sequence[Series]) -> str:
@@ -56,6 +69,7 @@ def description(series: Sequence[Series]) -> str:
     if len(families) > 1:
         sample += " for each family"
     sentences = [f"{method[0].upper()}{method[1:]}.", f"{sample}.", *_donor_sentences(series)]
+    sentences += _error_sentences(results)
     if "baseline" in series[0].table:
         if len(series) <= MOST_SERIES:
             baselines = _stated(series, _baseline)

@@ -65,6 +65,12 @@ class AttributionKind(ExplanationKind):
     ) -> Deletions:
         return intervals.deletions(self, results, masks, clusters, combine)
 
+    def relative_error(self, result: xr.Dataset) -> float | None:
+        if not table.has_relative_error(self, result):
+            return None
+        _, of_all_features = table.relative_errors(result, self.scored_points(result), [True])
+        return float(of_all_features[0])
+
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
         [metric] = names(results[0], "metric")
         if metric in _SAGE_IN_WORDS:

@@ -58,6 +58,11 @@ def points_to_combine(kind: Kind, result: xr.Dataset, combine: str) -> ScoredPoi
     return points
 
 
+def has_relative_error(kind: Kind, result: xr.Dataset) -> bool:
+    """Return whether a result is ranked by its values, and still holds their standard errors."""
+    return not kind.uses_target(result) and "attribution_se" in result
+
+
 def relative_errors(
     result: xr.Dataset, points: ScoredPoints, masks: Sequence[np.ndarray | bool]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +112,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
         _summarised(facet, mask, of_models[part], of_family[part])
         for part, mask in enumerate(masks)
     ]
-    if not kind.uses_target(result) and "attribution_se" in result:
+    if has_relative_error(kind, result):
         errors_by_mask, _ = relative_errors(result, points, masks)
         for measured, errors in zip(by_mask, errors_by_mask, strict=True):
             measured.columns["relative_error"] = errors

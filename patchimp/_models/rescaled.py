@@ -1,0 +1,85 @@
+"""Read a model's predictions on another scale than the one it predicts on."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.scale import Scale
+from patchimp._models.adapters.base import RawOutput
+from patchimp._models.outputs import Outputs
+
+ScaleName: TypeAlias = Literal["model", "target", "logit"]
+
+# A probability is kept this far from 0 and 1, whose logits are infinite. Float32 comes no nearer 1.
+LEAST_PROBABILITY = 1e-7
+LARGEST_LOGIT = float(np.log((1 - LEAST_PROBABILITY) / LEAST_PROBABILITY))
+_PROBABILITY_SLACK = 1e-6  # by which rounding may take one beyond 0 or 1
+
+
+@dataclass(frozen=True)
+class _LogOdds(Scale):
+    """The logit of each output's own probability, even where the outputs are rival classes."""
+
+    def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
+        return super().to_units(predicted, exclusive=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RescaledOutputs(Outputs):
+    """Outputs that are in the target's units, or are logits. `scale` describes those.
+
+    Every route reads its predictions through this, so none takes a difference before rescaling.
+    """
+
+    scale_name: Literal["target", "logit"]
+    model_scale: Scale  # of what the model itself returns
+
+    @property
+    def keeps_sums(self) -> bool:
+        return False
+
+    def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
+        as_returned = Outputs(**_fields_of_outputs(self) | {"scale": self.model_scale})
+        predicted = as_returned(raw, rows)
+        in_units = self.model_scale.to_units(predicted.astype(float), self.kind == "multiclass")
+        # A bound must not hide an infinity, which the run refuses.
+        in_units = np.where(np.isinf(predicted), np.nan, in_units)
+        rescaled = in_units if self.scale_name == "target" else self._logits(in_units)
+        with np.errstate(over="ignore"):
+            return rescaled.astype(predicted.dtype)
+
+    def _logits(self, probabilities: np.ndarray) -> np.ndarray:
+        is_outside = np.abs(probabilities - 0.5) > 0.5 + _PROBABILITY_SLACK
+        if is_outside.any():
+            raise PatchimpError(
+                f"scale='logit' needs probabilities, but model {self.model!r} predicts values "
+                f"such as {probabilities[is_outside][0]:.4g}. Use scale='model' or 'target'."
+            )
+        probabilities = probabilities.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+        return np.log(probabilities) - np.log1p(-probabilities)
+
+
+def on_scale(outputs: Outputs, scale_name: ScaleName) -> Outputs:
+    """Return a way to read the same model's predictions on the scale of this name."""
+    if scale_name == "model" or isinstance(outputs, RescaledOutputs):
+        return outputs
+    model_scale = outputs.scale
+    if model_scale.name == "scores":
+        raise PatchimpError(
+            f"Model {outputs.model!r} has transform='scores', and scores have no other scale. "
+            "Leave out `scale`."
+        )
+    new_scale = Scale() if scale_name == "target" else _LogOdds("logits")
+    are_softmax_logits = outputs.logits and outputs.kind == "multiclass"
+    is_there_already = model_scale.transform == new_scale.transform and not are_softmax_logits
+    if is_there_already and model_scale.clip is None:
+        return outputs
+    settings = _fields_of_outputs(outputs) | {"scale": new_scale}
+    return RescaledOutputs(**settings, scale_name=scale_name, model_scale=model_scale)
+
+
+def _fields_of_outputs(outputs: Outputs) -> dict[str, Any]:
+    """Return the arguments that would make a plain `Outputs` like this one."""
+    return {field.name: getattr(outputs, field.name) for field in fields(Outputs)}
