@@ -18,7 +18,7 @@ from patchimp._metrics.custom_formula import (
     score_function,
 )
 from patchimp._metrics.kernels import Fit
-from patchimp._metrics.metric import Kind, Metric, metric_names
+from patchimp._metrics.metric import Metric, TargetKind, metric_names
 from patchimp._metrics.observations import Observations
 
 _TIE = 1e-9  # two ratings that differ by a smaller share are equal
@@ -33,7 +33,7 @@ class _Convention(NamedTuple):
 
 def custom_metric(
     function: UserMetric,
-    kind: Kind,
+    kind: TargetKind,
     classes: Sequence[Hashable],
     observed: np.ndarray,
     weights: np.ndarray | None = None,
@@ -91,7 +91,9 @@ def _metric_name(metric: UserMetric) -> str:
     return f"custom_{name}" if name in (*metric_names(), "auto") else name
 
 
-def _conventions(metric: UserMetric, kind: Kind, classes: Sequence[Hashable]) -> list[_Convention]:
+def _conventions(
+    metric: UserMetric, kind: TargetKind, classes: Sequence[Hashable]
+) -> list[_Convention]:
     """List the forms in which a metric may want its arguments, likeliest first."""
     if kind == "continuous":
         return [_Convention("values", None)]
@@ -152,7 +154,7 @@ def _warn_if_denied_probabilities(formula: CustomFormula, trials: Fit) -> None:
         )
 
 
-def _trial_predictions(kind: Kind, class_count: int, observed: np.ndarray) -> np.ndarray:
+def _trial_predictions(kind: TargetKind, class_count: int, observed: np.ndarray) -> np.ndarray:
     """Make up good and poor predictions in turn, (case, point) or (case, point, class)."""
     if kind == "continuous":
         return _trials_of_a_quantity(observed)

@@ -10,7 +10,7 @@ from patchimp._metrics import kernels
 from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 
-Kind: TypeAlias = Literal["continuous", "binary", "multiclass"]
+TargetKind: TypeAlias = Literal["continuous", "binary", "multiclass"]
 Formula: TypeAlias = Callable[[kernels.Fit], np.ndarray]
 
 
@@ -43,7 +43,7 @@ _BOYCE = Metric("boyce", kernels.boyce, greater_is_better=True)
 _AVERAGE_PRECISION = Metric("average_precision", kernels.average_precision, greater_is_better=True)
 
 # For a target of classes, the first is the default.
-_BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
+_BUILT_IN: dict[TargetKind, tuple[Metric, ...]] = {
     "continuous": (
         Metric("ccc", kernels.ccc, greater_is_better=True),
         _RMSE,
@@ -59,11 +59,11 @@ _BUILT_IN: dict[Kind, tuple[Metric, ...]] = {
 _NEED_NO_PROBABILITIES = (_AUC, _TSS, _BOYCE, _AVERAGE_PRECISION)
 
 
-def built_in_metrics(kind: Kind) -> tuple[Metric, ...]:
+def built_in_metrics(kind: TargetKind) -> tuple[Metric, ...]:
     return _BUILT_IN[kind]
 
 
-def metrics_for(kind: Kind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
+def metrics_for(kind: TargetKind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
     """Return the built-in metrics that have a meaning for all the models with these scales."""
     if not any(scale.name == "scores" for scale in scales):
         return _BUILT_IN[kind]
@@ -75,7 +75,7 @@ def metrics_for(kind: Kind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
     return _NEED_NO_PROBABILITIES
 
 
-def default_metric(kind: Kind, scales: Sequence[Scale]) -> str:
+def default_metric(kind: TargetKind, scales: Sequence[Scale]) -> str:
     """Name the metric that ranks the features of these models, unless the user picks another.
 
     For a quantity it is the error that the models were fitted to make small. A measure of

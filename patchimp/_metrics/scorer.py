@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._metrics.kernels import Fit
-from patchimp._metrics.metric import Formula, Kind, Metric
+from patchimp._metrics.metric import Formula, Metric, TargetKind
 from patchimp._metrics.observations import Observations
 from patchimp._metrics.scale import Scale
 
@@ -28,7 +28,7 @@ class _ObservedTarget(NamedTuple):
 class Scorer:
     """One model's metrics on its scored rows."""
 
-    kind: Kind
+    kind: TargetKind
     metrics: Sequence[Metric]
     observed: np.ndarray  # (point, target): values or class numbers; NaN where missing
     weights: np.ndarray  # (point,)

@@ -10,7 +10,7 @@ import xarray as xr
 from patchimp._core.columns import as_series, default_targets, table_columns
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.rows import check_same_order, table_index
-from patchimp._metrics.metric import Kind
+from patchimp._metrics.metric import TargetKind
 from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import Label
 from patchimp._points.targets import resolve_targets, stored_target
@@ -53,7 +53,7 @@ class Targets:
     """What a run's models are scored against. All its targets are of one kind."""
 
     names: list[str]
-    kind: Kind
+    kind: TargetKind
     classes: list[list[Label]]  # for each target, sorted; empty if it is continuous
     observed: np.ndarray  # (point of the store, target): values or class numbers; NaN if missing
     weights: np.ndarray  # (point of the store,)
@@ -148,7 +148,7 @@ class Targets:
         )
 
 
-def _kind(classes: Sequence[Label]) -> Kind:
+def _kind(classes: Sequence[Label]) -> TargetKind:
     if not classes:
         return "continuous"
     return "multiclass" if len(classes) > 2 else "binary"

@@ -8,7 +8,7 @@ import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._metrics.class_outputs import are_probabilities
-from patchimp._metrics.metric import Kind
+from patchimp._metrics.metric import TargetKind
 from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import Label, RawOutput
 from patchimp._models.picking import Picker, as_array, as_row_matrix, is_list_of_heads
@@ -30,7 +30,7 @@ class Outputs:
     picker: Picker | None
     own_classes: Sequence[Label] | None  # the labels of the model's columns, if not the run's
     # These are the run's, which depend on what all its models say of themselves.
-    kind: Kind = "continuous"
+    kind: TargetKind = "continuous"
     targets: Sequence[str] = ()
     classes: Sequence[Sequence[Label]] = ((),)  # for each target
 

@@ -23,8 +23,9 @@ _SINGLE_POINTS = "single points"
 class Clustering(NamedTuple):
     """One way to divide the points into clusters."""
 
-    name: str  # for captions; of spatial clusters, only how many were asked for
+    name: str  # for captions
     numbers: np.ndarray  # each point's cluster, from 0; -1 for those that take no part
+    spatial_count: int = 0  # how many compact clusters were asked for; 0 if these are declared
 
     @property
     def size(self) -> int:
@@ -39,23 +40,13 @@ class Clusters:
         if clusters is None:
             raise PatchimpError("`clusters` cannot be None. Leave it out, or pass 'locations'.")
         check_within(clusters, "clusters")
-        is_word = isinstance(clusters, str) and clusters not in point_arrays(result)
-        word = str(clusters) if is_word else None  # a keyword or a distance, and not a column
-        is_located = coordinates(result) is not None
-        self._xy = ground_xy(result) if word == "auto" and is_located else None
+        is_auto = _word(result, clusters) == "auto"
+        self._xy = ground_xy(result) if is_auto and coordinates(result) is not None else None
         self._location_of_point = locations(result)
         self._is_masked = np.isnan(result.variables["weight"].values)
+        self._declared = _declared(result, clusters, self._location_of_point)
         # By the points used and the count. The groups of a table often use the same points.
         self._compact_so_far: dict[tuple[bytes, int], Clustering | None] = {}
-        if word in ("auto", "locations"):
-            name = "locations" if is_located else _SINGLE_POINTS
-            self._declared = Clustering(name, self._location_of_point)
-        elif word is not None or isinstance(clusters, Real):
-            self._declared = _blocks(result, clusters)
-        else:
-            numbers = pd.factorize(point_labels(result, clusters, "clusters"))[0]
-            noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
-            self._declared = Clustering(f"{numbers.max() + 1:,} {noun}", numbers)
 
     @property
     def are_single_points(self) -> bool:
@@ -67,7 +58,7 @@ class Clusters:
 
         The mask may go on past the result's points, to donors that are clusters of their own.
         """
-        name, numbers = self._declared
+        numbers = self._declared.numbers
         lacks_cluster = (numbers < 0) & used[: len(numbers)]
         if (lacks_cluster & self._is_masked).any():
             raise PatchimpError(
@@ -81,7 +72,8 @@ class Clusters:
             )
         numbers = np.where(numbers < 0, numbers.max() + 1 + self._location_of_point, numbers)
         of_other_donors = numbers.max() + 1 + np.arange(len(used) - len(numbers))
-        return _renumbered(name, np.append(numbers, of_other_donors), used)
+        numbers = np.append(numbers, of_other_donors)
+        return Clustering(self._declared.name, _renumbered(numbers, used))
 
     def spatial(self, used: np.ndarray, allows: Callable[[np.ndarray], bool]) -> list[Clustering]:
         """Return the spatial clusterings of ``"auto"`` for the points in a mask, finer first.
@@ -111,13 +103,13 @@ class Clusters:
         assert self._xy is not None
         is_placed = used & np.isfinite(self._xy).all(axis=1)
         as_complex = self._xy[is_placed] @ [1, 1j]  # which sort much faster than rows
-        sites, site_of_point = np.unique(as_complex, return_inverse=True)
-        if count > len(sites) / 2:
+        places, place_of_point = np.unique(as_complex, return_inverse=True)
+        if count > len(places) / 2:
             return None
-        site_xy = np.column_stack([sites.real, sites.imag])
+        place_xy = np.column_stack([places.real, places.imag])
         numbers = count + self._location_of_point  # a point with no place stands apart
-        numbers[is_placed] = compact_groups(site_xy, count)[site_of_point]
-        return _renumbered(str(count), numbers, used)
+        numbers[is_placed] = compact_groups(place_xy, count)[place_of_point]
+        return Clustering(f"{count} spatial clusters", _renumbered(numbers, used), count)
 
 
 def in_words(used: Sequence[Sequence[Clustering]]) -> str:
@@ -127,7 +119,7 @@ def in_words(used: Sequence[Sequence[Clustering]]) -> str:
     finest_name = used[0][0].name
     counts: set[int] = set()
     for _, *spatial in used:
-        counts.update(int(clustering.name) for clustering in spatial)
+        counts.update(clustering.spatial_count for clustering in spatial)
     if not counts:
         return finest_name
     *finer, coarsest = [finest_name, *map(str, sorted(counts, reverse=True))]
@@ -155,6 +147,25 @@ def too_few(
     return None
 
 
+def _word(result: xr.Dataset, clusters: Within) -> str | None:
+    """Return `clusters` if it is a keyword or a distance, and None if it is anything else."""
+    is_word = isinstance(clusters, str) and clusters not in point_arrays(result)
+    return str(clusters) if is_word else None
+
+
+def _declared(result: xr.Dataset, clusters: Within, location_of_point: np.ndarray) -> Clustering:
+    """Return the clusters that a user named. Those of ``"auto"`` begin as the locations."""
+    word = _word(result, clusters)
+    if word in ("auto", "locations"):
+        name = _SINGLE_POINTS if coordinates(result) is None else "locations"
+        return Clustering(name, location_of_point)
+    if word is not None or isinstance(clusters, Real):
+        return _blocks(result, clusters)
+    numbers, labels = pd.factorize(point_labels(result, clusters, "clusters"))
+    noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
+    return Clustering(f"{len(labels):,} {noun}", numbers)
+
+
 def _blocks(result: xr.Dataset, size: Within) -> Clustering:
     """Return square blocks, whose size is a number or a distance such as "10 km"."""
     if isinstance(size, str) and metres(size) is None:
@@ -164,8 +175,8 @@ def _blocks(result: xr.Dataset, size: Within) -> Clustering:
     return Clustering(f"{numbers.max() + 1:,} blocks of {side}", numbers)
 
 
-def _renumbered(name: str, numbers: np.ndarray, used: np.ndarray) -> Clustering:
-    """Number from 0, with no gaps, the clusters of the points in a mask."""
+def _renumbered(numbers: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Number from 0, with no gaps, the clusters of the points in a mask. The others get -1."""
     dense = np.full(len(used), -1)
     dense[used] = pd.factorize(numbers[used])[0]
-    return Clustering(name, dense)
+    return dense

@@ -14,7 +14,7 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.facets import facets_of
-from patchimp._report.kinds.kind import Column, Facet
+from patchimp._report.kinds.kind import Column, Facet, Kind
 from patchimp._report.margins import SCOPE, baseline_margin, check_interval, uncertainties
 from patchimp._report.points import PointLabels
 from patchimp._report.selection import are_of_one_kind, named_results, shared_metric
@@ -153,7 +153,7 @@ def _margins_by_group(
     margins: dict[Hashable, dict[str, _Margins]] = {}
     for name in later_names:
         first_result, later_result = _with_shared_features(first.result, facets[name].result, name)
-        later_result = _at_same_points(later_result, first._replace(result=first_result), name)
+        later_result = _at_same_points(later_result, first_result, first.kind, name)
         pair = [first_result, later_result]
         deletions = first.kind.deletions(pair, first.masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
@@ -178,16 +178,15 @@ def _with_shared_features(
     return first.sel(feature=shared), later.sel(feature=shared)
 
 
-def _at_same_points(result: xr.Dataset, first: Facet, name: str) -> xr.Dataset:
+def _at_same_points(later: xr.Dataset, first: xr.Dataset, kind: Kind, name: str) -> xr.Dataset:
     """Put a result's points in the order of the first's, or refuse one that has other points."""
-    points, wanted = result.get_index("point"), first.result.get_index("point")
+    points, wanted = later.get_index("point"), first.get_index("point")
     if points.is_unique and len(points) == len(wanted) and wanted.isin(points).all():
-        reordered = result if points.equals(wanted) else result.sel(point=wanted)
+        reordered = later if points.equals(wanted) else later.sel(point=wanted)
         # Labels alone would match the rows of unrelated tables.
-        marks, first_marks = coordinates(reordered), coordinates(first.result)
+        marks, first_marks = coordinates(reordered), coordinates(first)
         if marks is None or first_marks is None:
-            variable = first.kind.point_marks
-            marks, first_marks = reordered[variable].values, first.result[variable].values
+            marks, first_marks = reordered[kind.point_marks].values, first[kind.point_marks].values
         if np.array_equal(marks, first_marks, equal_nan=True):
             return reordered
     raise PatchimpError(
@@ -239,7 +238,7 @@ def _differences(
     """Return the columns of one table less the first, with the ends of their intervals."""
     difference = later["importance"] - first["importance"]
     margin = np.nan if margins is None else margins.of_features
-    columns = {
+    columns: dict[str, float | pd.Series] = {
         "difference": difference,
         "ci_low": difference - margin,
         "ci_high": difference + margin,

@@ -11,9 +11,6 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._report.clusters import Clustering, Clusters, too_few
 from patchimp._report.ensembles import Ensemble
 
-# Where spatial clusters widen an interval by more than this, still larger ones are tried.
-_SIGN_OF_DEPENDENCE = 1.5
-
 OfFeature = TypeVar("OfFeature")  # what a kind reads from one result for one feature
 
 
@@ -82,34 +79,12 @@ class Deletions(NamedTuple):
     features: Iterable[Sequence[Any]]  # for each feature, the argument of `Design.spread`
 
 
-def widest(spreads: np.ndarray, ci: float) -> tuple[np.ndarray, int]:
-    """Return each estimate's margin, and how many of the clusterings came into any of them.
-
-    The spreads are (estimate, clustering, variance and degrees of freedom), finer ones first.
-    """
-    widths = _widths(spreads, ci)
-    is_tried = clusterings_tried(spreads, ci)
-    return np.where(is_tried, widths, 0).max(axis=1), int(is_tried.any(axis=0).sum())
-
-
-def clusterings_tried(spreads: np.ndarray, ci: float) -> np.ndarray:
-    """Return whether each (estimate, clustering) counts. The spreads are as for `widest`.
-
-    The third and coarsest is noisy, so it counts only where the second showed dependence.
-    """
-    widths = _widths(spreads, ci)
-    is_tried = np.ones(widths.shape, bool)
-    if widths.shape[1] > 2:
-        is_tried[:, 2] = widths[:, 1] > _SIGN_OF_DEPENDENCE * widths[:, 0]
-    return is_tried
-
-
-def _widths(spreads: np.ndarray, ci: float) -> np.ndarray:
-    """Return half of Student's interval for each variance and its degrees of freedom."""
-    from scipy.special import stdtrit
-
-    variance, freedom = np.moveaxis(spreads, -1, 0)
-    return stdtrit(freedom, (1 + float(ci)) / 2) * np.sqrt(variance)
+def split_by_clustering(
+    of_clusters: np.ndarray, clusterings: Sequence[Clustering]
+) -> list[np.ndarray]:
+    """Split numbers for the clusters of one clustering after another into an array for each."""
+    ends = np.cumsum([clustering.size for clustering in clusterings])
+    return np.split(of_clusters, ends[:-1])
 
 
 def jackknife_spread(without_cluster: np.ndarray) -> Spread:
@@ -121,7 +96,8 @@ def jackknife_spread(without_cluster: np.ndarray) -> Spread:
     count, variance = len(without_cluster), without_cluster.var()
     if variance == 0:
         return Spread(0.0, count - 1)
-    kurtosis = np.square(np.square(without_cluster - without_cluster.mean()) / variance).mean()
+    squared_deviations = np.square(without_cluster - without_cluster.mean())
+    kurtosis = np.square(squared_deviations / variance).mean()
     freedom = 2 * count / (kurtosis - (count - 3) / (count - 1))
     return Spread((count - 1) * variance, min(count - 1, freedom))
 
@@ -133,6 +109,8 @@ def spread_of_mean(estimates: np.ndarray) -> Spread:
 
 def sum_of_spreads(parts: Sequence[Spread]) -> Spread:
     """Add independent variances, with Satterthwaite's degrees of freedom."""
+    if len(parts) == 1:
+        return parts[0]
     variances, freedom = np.transpose(parts)
     total = variances.sum()
     if not total:

@@ -1,5 +1,7 @@
 """From a kind's jackknife to the margins and the q-values of a table."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,43 +11,81 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.strata import Within
 from patchimp._report.clusters import in_words
-from patchimp._report.jackknife import Deletions, Design, Spread, clusterings_tried, widest
+from patchimp._report.jackknife import Deletions, Design, Spread
 from patchimp._report.kinds.kind import Facet
 
 # What an interval is about. It says nothing of how the features would rank in another area.
 SCOPE = "the sampled area"
 
+# Where spatial clusters widen an interval by more than this, still larger ones are tried.
+_SIGN_OF_DEPENDENCE = 1.5
+_DECLARED, _FINE, _COARSE = range(3)  # the order of a design's clusterings
+_UNKNOWN = Spread(np.nan, np.nan)
+
 
 class Uncertainty(NamedTuple):
-    """How well each feature's importance is known, at one set of points."""
+    """How well some estimates are known, such as the features' importances at one set of points."""
 
-    spreads: np.ndarray  # (feature, clustering, variance and degrees of freedom); NaN if unknown
+    variance: np.ndarray  # (estimate, clustering); NaN if unknown
+    freedom: np.ndarray  # (estimate, clustering)
     ci: float
+
+    @classmethod
+    def from_spreads(cls, spreads: Sequence[Sequence[Spread]], ci: float) -> Uncertainty:
+        """Gather each estimate's spread under each clustering."""
+        variance, freedom = np.moveaxis(np.array(spreads, float), -1, 0)
+        return cls(variance, freedom, ci)
 
     @property
     def margins(self) -> np.ndarray:
-        """Half of each feature's interval."""
-        return widest(self.spreads, self.ci)[0]
+        """Half of each estimate's interval, which is the widest among the clusterings tried."""
+        return np.where(self._is_tried, self._half_widths, 0).max(axis=1)
+
+    @property
+    def n_clusterings_tried(self) -> int:
+        """How many of the clusterings came into the interval of any estimate."""
+        return int(self._is_tried.any(axis=0).sum())
 
     def q_values(self, importance: np.ndarray) -> np.ndarray:
-        """Return each feature's false discovery rate, if it and all surer ones are called real.
-
-        A feature's p-value is one-sided, and the largest among the clusterings that were tried.
-        """
-        from scipy.special import stdtr
+        """Return each feature's false discovery rate, if it and all surer ones are called real."""
         from scipy.stats import false_discovery_control
 
-        variance, freedom = np.moveaxis(self.spreads, -1, 0)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            t_values = importance[:, None] / np.sqrt(variance)
-        p_values = stdtr(freedom, -t_values)
-        p_values[(importance[:, None] == 0) & (variance == 0)] = 1  # the models ignore the feature
-        p_values = np.where(clusterings_tried(self.spreads, self.ci), p_values, 0).max(axis=1)
+        p_values = self._p_values(importance)
         is_known = ~np.isnan(p_values)
         q_values = np.full(len(p_values), np.nan)
         if is_known.any():
             q_values[is_known] = false_discovery_control(p_values[is_known])
         return q_values
+
+    def _p_values(self, importance: np.ndarray) -> np.ndarray:
+        """Return each feature's largest one-sided p-value among the clusterings tried."""
+        from scipy.special import stdtr
+
+        with np.errstate(divide="ignore", invalid="ignore"):
+            t_values = importance[:, None] / np.sqrt(self.variance)
+        p_values = stdtr(self.freedom, -t_values)
+        is_ignored_by_the_models = (importance[:, None] == 0) & (self.variance == 0)
+        p_values[is_ignored_by_the_models] = 1
+        return np.where(self._is_tried, p_values, 0).max(axis=1)
+
+    @property
+    def _half_widths(self) -> np.ndarray:
+        """Half of Student's interval, (estimate, clustering)."""
+        from scipy.special import stdtrit
+
+        return stdtrit(self.freedom, (1 + float(self.ci)) / 2) * np.sqrt(self.variance)
+
+    @property
+    def _is_tried(self) -> np.ndarray:
+        """Whether each (estimate, clustering) counts.
+
+        The coarse spatial clusters are noisy, so they count only where the fine showed dependence.
+        """
+        is_tried = np.ones(self.variance.shape, bool)
+        if is_tried.shape[1] > _COARSE:
+            widths = self._half_widths
+            is_tried[:, _COARSE] = widths[:, _FINE] > _SIGN_OF_DEPENDENCE * widths[:, _DECLARED]
+        return is_tried
 
 
 def check_interval(ci: object, clusters: Within) -> None:
@@ -61,18 +101,17 @@ def uncertainties(facet: Facet, deletions: Deletions, ci: float) -> tuple[list[U
     """Return one for each of the facet's sets of points, and the clusters used, in words."""
     designs = deletions.designs
     _explain_lacks(facet, designs)
-    spreads: list[list[list[Spread]]] = [[] for _ in designs]  # (set, feature, clustering)
+    spreads_of_sets: list[list[list[Spread]]] = [[] for _ in designs]  # by feature and clustering
     for feature in deletions.features:
-        for design, of_set in zip(designs, spreads, strict=True):
-            unknown = [Spread(np.nan, np.nan)]
-            of_set.append(design.spread(feature) if design.is_possible else unknown)
-    by_set = [Uncertainty(np.array(of_set), ci) for of_set in spreads]
-    used = []
-    for design, uncertainty in zip(designs, by_set, strict=True):
-        if design.is_possible:
-            _, n_tried = widest(uncertainty.spreads, ci)
-            used.append(design.clusterings[:n_tried])
-    return by_set, in_words(used)
+        for design, spreads in zip(designs, spreads_of_sets, strict=True):
+            spreads.append(design.spread(feature) if design.is_possible else [_UNKNOWN])
+    uncertainty_of_set = [Uncertainty.from_spreads(spreads, ci) for spreads in spreads_of_sets]
+    clusterings_used = [
+        design.clusterings[: uncertainty.n_clusterings_tried]
+        for design, uncertainty in zip(designs, uncertainty_of_set, strict=True)
+        if design.is_possible
+    ]
+    return uncertainty_of_set, in_words(clusterings_used)
 
 
 def baseline_margin(design: Design[Any], ci: float) -> float:
@@ -80,7 +119,7 @@ def baseline_margin(design: Design[Any], ci: float) -> float:
     spreads = design.baseline_spread() if design.is_possible else None
     if spreads is None:
         return np.nan
-    return Uncertainty(np.array([spreads]), ci).margins.item()
+    return Uncertainty.from_spreads([spreads], ci).margins.item()
 
 
 def _explain_lacks(facet: Facet, designs: Sequence[Design[Any]]) -> None:
@@ -95,14 +134,17 @@ def _explain_lacks(facet: Facet, designs: Sequence[Design[Any]]) -> None:
         # One rare species must not end the table of all the others.
         warn(f"No interval is possible for {facet.key['target']!r}: {cause}")
         return
-    lacking, doubts = [], {}
+    impossible_groups, doubt_of_group = [], {}
     for key, design in zip(facet.keys, designs, strict=True):
         if not design.is_possible:
-            lacking.append(key.get("group"))
-        elif doubt := design.doubt():
-            doubts[key.get("group")] = doubt
-    if lacking:
-        warn(f"No interval is possible in the groups {listing(lacking)}: {cause}")
-    if doubts:
-        where = f" This holds for the groups {listing(doubts)}." if facet.groups else ""
-        warn(next(iter(doubts.values())) + where)
+            impossible_groups.append(key.get("group"))
+            continue
+        doubt = design.doubt()
+        if doubt is not None:
+            doubt_of_group[key.get("group")] = doubt
+    if impossible_groups:
+        warn(f"No interval is possible in the groups {listing(impossible_groups)}: {cause}")
+    if doubt_of_group:
+        first_doubt = next(iter(doubt_of_group.values()))
+        where = f" This holds for the groups {listing(doubt_of_group)}." if facet.groups else ""
+        warn(first_doubt + where)

@@ -13,7 +13,7 @@ from patchimp._core.errors import unknown
 from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.facets import facets_of
-from patchimp._report.kinds.kind import Columns, Facet, Key
+from patchimp._report.kinds.kind import Columns, Facet, Importances, Key
 from patchimp._report.margins import SCOPE, Uncertainty, check_interval, uncertainties
 from patchimp._report.points import PointLabels, rows_in_sample
 
@@ -88,8 +88,9 @@ def summary(
 
         For `Shapley`, ``importance`` is the mean absolute attribution (``metric="attribution"``)
         or SAGE (``"mse"`` or ``"brier"``). It comes with ``sd_models`` and with ``se_draws``, the
-        standard error that more draws would remove. For `Effects` it is the standard deviation of
-        the curve over the points.
+        standard error that more draws would remove. ``relative_error`` is the single values'
+        standard error as a share of their size. For `Effects` the importance is the standard
+        deviation of the curve over the points.
 
         For a map, ``importance`` is the mean absolute attribution over its area on the ground. It
         comes with ``mean_attribution``, ``dominant_share``, ``in_doubt_share``,
@@ -125,8 +126,10 @@ def rankings(
         deletions = facet.kind.deletions([facet.result], facet.masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(facet, deletions, ci)
         attrs |= {"clusters": clusters_used, "interval": SCOPE}
-        for (_, columns), uncertainty in zip(measured, uncertainty_of_set, strict=True):
-            columns |= _interval_columns(facet, columns["importance"], uncertainty)
+        measured = [
+            _with_intervals(facet, importances, uncertainty)
+            for importances, uncertainty in zip(measured, uncertainty_of_set, strict=True)
+        ]
     ranked = []
     for key, (result, columns) in zip(facet.keys, measured, strict=True):
         table = _ranked(names(result, "feature"), columns | _other_columns(facet, result))
@@ -154,17 +157,18 @@ def clusters_of(tables: Iterable[pd.DataFrame]) -> list[str]:
     return list(dict.fromkeys(words for words in descriptions if words))
 
 
-def _interval_columns(facet: Facet, importance: np.ndarray, uncertainty: Uncertainty) -> Columns:
-    """Return the ends of each feature's interval, and its q-value."""
-    margins = uncertainty.margins
+def _with_intervals(facet: Facet, measured: Importances, uncertainty: Uncertainty) -> Importances:
+    """Add the ends of each feature's interval, and its q-value, to the columns."""
+    importance, margins = np.asarray(measured.columns["importance"]), uncertainty.margins
     low = importance - margins
     if not facet.kind.can_be_negative(facet.result):
         low = np.maximum(low, np.minimum(importance, 0))  # noise can put an estimate just below 0
-    return {
+    added = {
         "ci_low": low,
         "ci_high": importance + margins,
         "q_value": uncertainty.q_values(importance),
     }
+    return measured._replace(columns=measured.columns | added)
 
 
 def _other_columns(facet: Facet, result: xr.Dataset) -> Columns:

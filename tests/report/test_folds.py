@@ -44,7 +44,7 @@ def strips():
 
 @pytest.mark.parametrize(
     ("method", "right"),
-    [(pi.Permutation(), np.sqrt(8.09) - 0.3), (pi.Effects(), 2)],
+    [(pi.Permutation(), np.sqrt(8.09) - 0.3), (pi.Shapley(), np.sqrt(3)), (pi.Effects(), 2)],
 )
 def test_spatial_folds_keep_a_regional_driver(strips, method, right):
     result = pi.importance(*strips, method)
@@ -55,7 +55,20 @@ def test_spatial_folds_keep_a_regional_driver(strips, method, right):
     assert pi.plot(result, kind="bar").patches[0].get_width() == rain["importance"]
 
 
-@pytest.mark.parametrize("method", [pi.Permutation(), pi.Effects(bins=5)])
+def test_a_fold_with_three_points_of_a_class_counts_for_three():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.normal(size=1200), "b": rng.normal(size=1200), "use": "crop"})
+    fold, few = np.arange(1200) % 3, [1, 2, 4, 5, 7, 8]
+    table.loc[[*range(0, 900, 3), *few], "use"] = "forest"
+    table.loc[few, "b"] = 3.0
+    models = [table_model(lambda t: t["a"] + 0.5 * t["b"], "ab", train=fold != k) for k in range(3)]
+    result = pi.importance(models, pi.from_table(table), pi.Shapley())
+    sizes = 0.5 * (table["b"] - table["b"].mean()).abs()
+    importance = pi.summary(result, by="use").loc[("forest", "b"), "importance"]
+    assert importance == pytest.approx(sizes[table["use"] == "forest"].mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("by", [None, "present"])
 @pytest.mark.filterwarnings("ignore:The points lie in only")
 def test_uneven_folds_of_one_function_report_as_that_function(store, method, by):

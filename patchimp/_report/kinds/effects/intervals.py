@@ -15,9 +15,9 @@ from patchimp._report.jackknife import (
     Spread,
     check_each_once,
     jackknife_spread,
-    widest,
 )
 from patchimp._report.kinds.effects.table import LocalEffects, each_feature
+from patchimp._report.margins import Uncertainty
 
 
 class CurveDesign(Design[LocalEffects]):
@@ -42,10 +42,11 @@ class CurveDesign(Design[LocalEffects]):
         """A curve's (edge, output) margins, and the clusterings that came into them."""
         variances = np.stack([curve.variance(one.numbers) for one in self.clusterings], axis=-1)
         freedom = [max(min(one.size - 1, curve.freedom), 1) for one in self.clusterings]
-        spreads = np.stack(np.broadcast_arrays(variances, freedom), axis=-1)
-        widths, tried = widest(np.nan_to_num(spreads).reshape(-1, len(freedom), 2), ci)
-        widths = np.where(np.isnan(variances[..., 0]), np.nan, widths.reshape(curve.effect.shape))
-        return widths, self.clusterings[:tried]
+        by_estimate = np.nan_to_num(variances).reshape(-1, len(freedom))
+        uncertainty = Uncertainty(by_estimate, np.broadcast_to(freedom, by_estimate.shape), ci)
+        widths = uncertainty.margins.reshape(curve.effect.shape)
+        widths = np.where(np.isnan(variances[..., 0]), np.nan, widths)
+        return widths, self.clusterings[: uncertainty.n_clusterings_tried]
 
     def spread(self, feature: Sequence[LocalEffects]) -> list[Spread]:
         terms = []  # each is a curve, and the factor with which its spread enters the estimate

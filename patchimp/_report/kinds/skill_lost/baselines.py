@@ -7,7 +7,13 @@ import numpy as np
 from patchimp._metrics.jackknife import Jackknife
 from patchimp._metrics.kernels import Fit
 from patchimp._report.clusters import Clustering
-from patchimp._report.jackknife import Spread, jackknife_spread, spread_of_mean, sum_of_spreads
+from patchimp._report.jackknife import (
+    Spread,
+    jackknife_spread,
+    split_by_clustering,
+    spread_of_mean,
+    sum_of_spreads,
+)
 from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer
 
 
@@ -33,10 +39,9 @@ def baseline_spread(
                 of_fits += factor * scorer.skill(baselines)
 
     from_fitting = [spread_of_mean(of_fits) for of_fits in of_fits_by_count.values()]
-    ends = np.cumsum([clustering.size for clustering in clusterings])
     return [
         sum_of_spreads([jackknife_spread(estimates), *from_fitting])
-        for estimates in np.split(without_cluster, ends[:-1])
+        for estimates in split_by_clustering(without_cluster, clusterings)
     ]
 
 

@@ -48,6 +48,8 @@ _METRICS_IN_WORDS = {
 
 
 class SkillLostKind(Kind):
+    """It holds each model's predictions before and after each change, and the skill lost."""
+
     name = "skill lost"
     point_map = "harm"
 

@@ -1,6 +1,7 @@
 """Read a result's saved predictions back as the metrics take them."""
 
 import json
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -20,10 +21,7 @@ class SavedModel:
     """One model of a result that has been narrowed to one metric and one target."""
 
     def __init__(self, result: xr.Dataset, number: int) -> None:
-        def read(name: str) -> np.ndarray:
-            of_model = result.variables[name].isel(model=number)
-            return of_model.transpose("draw", "point", ..., missing_dims="ignore").values
-
+        read = partial(_of_model, result, number)
         self.name = str(read("model"))
         self.target_kind = result.attrs["target_kind"]
         self.ensemble_weight = float(ensemble_weights(result)[number])
@@ -36,23 +34,15 @@ class SavedModel:
             self.baselines = read("draw_baseline_prediction")
         self._saved_skill = read("baseline").item()
 
-        is_scored = ~np.isnan(self.baseline.reshape(len(self.observed), -1)[:, 0])
+        first_output = self.baseline.reshape(len(self.observed), -1)[:, 0]
+        is_scored = ~np.isnan(first_output)
         self.rows = np.flatnonzero(is_scored & ~np.isnan(self.observed))
         self.is_whole = np.count_nonzero(is_scored) == read("n_points")
 
         self.transform = str(read("transform"))
-        n_targets = len(json.loads(result.attrs["targets"]))
-        self._may_mix_outputs = self.transform == "custom" and n_targets > 1
-        clip = read("clip_low").item(), read("clip_high").item()
-        if self.transform == "custom":
-            # A result holds no code, so it has the transformed target and a table of the inverse.
-            transformed = read("observed_transform")
-            knot_outputs, knot_units = read("knot_output"), read("knot_units")
-            self._output_range = knot_outputs[0], knot_outputs[-1]
-            functions = lambda _: transformed, lambda raw: np.interp(raw, knot_outputs, knot_units)
-            self.scale = Scale(functions, clip)
-        else:
-            self.scale = Scale(None if self.transform == "none" else self.transform, clip)
+        self._has_several_targets = len(json.loads(result.attrs["targets"])) > 1
+        self.scale = _saved_scale(result, number)
+        self._tabulated_outputs = read("knot_output") if self.transform == "custom" else None
 
     def gives_baseline(self, metric: Metric) -> bool:
         """Return whether the predictions give back the baseline skill that the run saved."""
@@ -70,12 +60,14 @@ class SavedModel:
 
         The table of a custom inverse holds only if that takes the model's outputs one by one.
         """
-        if not self._may_mix_outputs or metric.in_model_space or not self.rows.size:
+        if self._tabulated_outputs is None or not self._has_several_targets:
+            return True
+        if metric.in_model_space or not self.rows.size:
             return True
         if self.is_whole:
             return self.gives_baseline(metric)
         transformed, observed = self.truth(in_model_space=True)[self.rows], self.observed[self.rows]
-        lowest, highest = self._output_range
+        lowest, highest = self._tabulated_outputs[[0, -1]]
         in_table = (transformed >= lowest) & (transformed <= highest)
         turned_back = self.scale.inverse(transformed[in_table, None])[:, 0]
         return np.allclose(turned_back, observed[in_table], _TOLERANCE, _TOLERANCE * observed.std())
@@ -101,6 +93,27 @@ class SavedModel:
         if self.target_kind == "multiclass":
             return self.scale.to_units(outputs, exclusive=True)
         return self.scale.to_units(outputs[..., None])[..., 0]
+
+
+def _of_model(result: xr.Dataset, number: int, name: str) -> np.ndarray:
+    """Read one model's part of a variable, with any draws and then any points as the first axes."""
+    part = result.variables[name].isel(model=number)
+    return part.transpose("draw", "point", ..., missing_dims="ignore").values
+
+
+def _saved_scale(result: xr.Dataset, number: int) -> Scale:
+    """Return one model's transform and clip.
+
+    A result holds no code. So a custom transform stands there as the transformed target, and its
+    inverse as a table.
+    """
+    read = partial(_of_model, result, number)
+    transform, clip = str(read("transform")), (read("clip_low").item(), read("clip_high").item())
+    if transform != "custom":
+        return Scale(None if transform == "none" else transform, clip)
+    transformed_target = read("observed_transform")
+    inverse = partial(np.interp, xp=read("knot_output"), fp=read("knot_units"))
+    return Scale((lambda _: transformed_target, inverse), clip)
 
 
 def built_in_metric(result: xr.Dataset) -> Metric | None:
@@ -139,12 +152,17 @@ def metric_to_score(result: xr.Dataset, purpose: str) -> Metric:
     return metric
 
 
-def saved_models(result: xr.Dataset) -> list[SavedModel]:
-    """Return the result's models, or refuse a result that has lost their predictions."""
+def check_has_predictions(result: xr.Dataset) -> None:
+    """Refuse a result that has lost something that is needed to score it again."""
     missing = [name for name in _NEEDED if name not in result.variables]
     if missing:
         raise PatchimpError(
             f"This needs the saved predictions, but the result lacks {listing(missing)}. "
             "Keep all of its variables."
         )
+
+
+def saved_models(result: xr.Dataset) -> list[SavedModel]:
+    """Return the result's models, or refuse a result that has lost their predictions."""
+    check_has_predictions(result)
     return [SavedModel(result, number) for number in range(result.sizes["model"])]

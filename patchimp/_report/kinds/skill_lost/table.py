@@ -12,6 +12,7 @@ from patchimp._report.ensembles import Ensemble, deviation, mean_by_share
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.kinds.skill_lost.saved_models import (
     built_in_metric,
+    check_has_predictions,
     has_predictions,
     is_gain,
     metric_to_score,
@@ -70,38 +71,51 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
 def _scores_of_sets(facet: Facet, combine: str) -> list[ScoresOfSet]:
     """Score each of the facet's sets of points, using the run's own scores where they serve."""
     result = facet.result
-    is_pooled = combine == "pooled" and result.sizes["model"] > 1
-    saved = None
-    if facet.groups is None and _holds_its_scores(result):
-        saved = _saved_scores(facet)
-        if not is_pooled and not _can_join_folds(facet):
-            return [ScoresOfSet(saved, saved)]
+    if facet.groups is not None or not _holds_its_scores(result):
+        return _scored_again(facet, combine)
+    saved = _saved_scores(facet)
+    if not _is_pooled(result, combine) and not _can_join_folds(facet):
+        return [ScoresOfSet(of_models=saved, of_ensembles=saved)]
+    check_has_predictions(result)
+    ensembles = facet.kind.scored_points(result).ensembles(combine=combine)
+    scored = _score(facet, ensembles, combine)
+    return [ScoresOfSet(of_models=saved, of_ensembles=_gathered(result, ensembles, scored))]
 
-    purpose = "Pooling" if is_pooled else "A part of a result"
-    metric = metric_to_score(result, "`by`" if facet.groups else purpose)
-    models = models_to_score(result, metric, combine)
+
+def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
+    """Score each model, and each ensemble, at each of the facet's sets of points."""
+    result = facet.result
+    check_has_predictions(result)
     points = facet.kind.scored_points(result)
-    was_never_scored = np.isnan(result.variables["baseline"].values).all()  # one of many targets
-    if not was_never_scored and not any((points.scored & mask).any() for mask in facet.masks):
+    singles_of_sets = [points.single_models(mask) for mask in facet.masks]
+    if not any(singles_of_sets) and not _was_never_scored(result):
         raise none_scored()
 
-    # For each set of points: its ensembles, and then each model alone unless the run scored that.
-    ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
-    singles = [{} if saved else points.single_models(mask) for mask in facet.masks]
-    to_score: list[Ensemble] = []
-    for number, alone in enumerate(singles):
-        to_score += alone.values()
-        if _are_single_models(ensembles[number], alone):
-            ensembles[number] = list(alone.values())  # so that they are scored only once
-        else:
-            to_score += ensembles[number]
-    scored = _score(result, [EnsembleScorer(ensemble, models, metric) for ensemble in to_score])
+    ensembles_of_sets, to_score = [], []
+    for mask, singles in zip(facet.masks, singles_of_sets, strict=True):
+        ensembles = points.ensembles(mask, combine)
+        if _are_single_models(ensembles, singles):
+            ensembles = list(singles.values())  # so that they are scored only once
+        ensembles_of_sets.append(ensembles)
+        to_score += dict.fromkeys([*singles.values(), *ensembles])
+    scored = _score(facet, to_score, combine)
 
     scores = []
-    for alone, together in zip(singles, ensembles, strict=True):
-        of_models = saved or _gathered(result, [alone.get(n) for n in range(len(models))], scored)
-        scores.append(ScoresOfSet(of_models, _gathered(result, together or [None], scored)))
+    for singles, ensembles in zip(singles_of_sets, ensembles_of_sets, strict=True):
+        by_model = [singles.get(model) for model in range(result.sizes["model"])]
+        of_models = _gathered(result, by_model, scored)
+        scores.append(ScoresOfSet(of_models, _gathered(result, ensembles, scored)))
     return scores
+
+
+def _is_pooled(result: xr.Dataset, combine: str) -> bool:
+    """Return whether several models' predictions are to be averaged before they are scored."""
+    return combine == "pooled" and result.sizes["model"] > 1
+
+
+def _was_never_scored(result: xr.Dataset) -> bool:
+    """Return whether the run gave no model a score, as for one of many targets that is constant."""
+    return bool(np.isnan(result.variables["baseline"].values).all())
 
 
 def _are_single_models(ensembles: Sequence[Ensemble], singles: dict[int, Ensemble]) -> bool:
@@ -153,8 +167,13 @@ def _saved_scores(facet: Facet) -> Scores:
     return Scores(lost, result.variables["baseline"].values, shares)
 
 
-def _score(result: xr.Dataset, scorers: Sequence[EnsembleScorer]) -> _LostAndBaseline:
+def _score(facet: Facet, ensembles: Sequence[Ensemble], combine: str) -> _LostAndBaseline:
     """Score the saved predictions of all the ensembles that can be scored."""
+    result = facet.result
+    purpose = "Pooling" if _is_pooled(result, combine) else "A part of a result"
+    metric = metric_to_score(result, "`by`" if facet.groups else purpose)
+    models = models_to_score(result, metric, combine)
+    scorers = [EnsembleScorer(ensemble, models, metric) for ensemble in ensembles]
     scorers = [scorer for scorer in scorers if scorer.can_be_scored]
     baselines = [scorer.skill(scorer.baseline()) for scorer in scorers]  # by draw, or one for all
     lost = np.empty((len(scorers), result.sizes["feature"], result.sizes["draw"]))
@@ -174,6 +193,7 @@ def _gathered(
     result: xr.Dataset, ensembles: Sequence[Ensemble | None], scored: _LostAndBaseline
 ) -> Scores:
     """Stack the scores of some ensembles. None stands for a model that has no points here."""
+    ensembles = ensembles or [None]  # so that a table of no points has its missing values
     lost = np.full((len(ensembles), result.sizes["feature"], result.sizes["draw"]), np.nan)
     baseline, shares = np.full(len(ensembles), np.nan), np.zeros(len(ensembles))
     for number, ensemble in enumerate(ensembles):
@@ -207,8 +227,7 @@ def _warn_if_undefined(facet: Facet, scores: Sequence[Scores]) -> None:
         for key, of_set in zip(facet.keys, scores, strict=True)
         if not of_set.is_defined.any()
     ]
-    was_never_scored = np.isnan(facet.result.variables["baseline"].values).all()
-    if was_never_scored and len(blank_groups) == len(scores):
+    if _was_never_scored(facet.result) and len(blank_groups) == len(scores):
         warn(f"{target} has only one value or class at the scored points, so it has no ranking.")
     elif blank_groups and facet.groups:
         warn(f"{cause} in the groups {listing(blank_groups)}. {remedy}")

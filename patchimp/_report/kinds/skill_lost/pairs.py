@@ -1,0 +1,169 @@
+"""The pairs of a recipient and its donor on which the skill lost was measured.
+
+There is a pair for each draw and row. Its *roles* are the points that it needs: the recipient and
+then the donor. Pooled models may each have given the recipient another donor, which adds roles.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.jackknife import Jackknife
+from patchimp._report.clusters import Clusters
+from patchimp._report.contents import settings_of
+from patchimp._report.ensembles import Ensemble
+from patchimp._report.jackknife import check_each_once, check_held_out
+from patchimp._report.kinds.kind import Kind
+from patchimp._report.kinds.skill_lost.saved_models import is_gain, metric_to_score
+from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
+from patchimp._report.points import donor_labels, is_whole
+
+_VACANT = -1  # in place of a donor's position
+
+
+class SavedRun:
+    """A result's models, and the labels of their donors."""
+
+    def __init__(self, kind: Kind, result: xr.Dataset, combine: str) -> None:
+        self.metric = metric_to_score(result, "An interval")
+        self.models = models_to_score(result, self.metric, combine)
+        check_held_out(result)
+        self._points, self._combine = kind.scored_points(result), combine
+        self.has_given_donors = is_whole(result) and bool(settings_of(result).get("donors"))
+        self.is_gain = is_gain(result)
+        self.draws_are_fits = "draw_baseline_prediction" in result.variables
+        donors = donor_labels(result)
+        if donors is None:  # as under a mean fill, so each point stands in as its own donor
+            shape = [result.sizes[name] for name in ("model", "draw", "point")]
+            donors = np.broadcast_to(result["point"].values, shape)
+        self.donors = donors  # (model, draw, point)
+
+    def scorers(self, mask: np.ndarray) -> list[EnsembleScorer]:
+        """Return a scorer for each ensemble that can be scored at the points in a mask."""
+        ensembles = self._points.ensembles(mask, self._combine)
+        scorers = [EnsembleScorer(ensemble, self.models, self.metric) for ensemble in ensembles]
+        return [scorer for scorer in scorers if scorer.can_be_scored]
+
+    def roles(self, ensemble: Ensemble, points: pd.Index) -> np.ndarray:
+        """Return where each pair's recipient and donors are in ``points``, as (role, draw, row)."""
+        draws = self.donors.shape[1]
+        recipients = np.broadcast_to(ensemble.rows, (draws, len(ensemble.rows)))
+        donor_roles: list[np.ndarray] = []
+        for member in ensemble.members:
+            labels = self.donors[member.model][:, member.rows]
+            donors = points.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
+            role = _role_with_room(donor_roles, member.places, donors)
+            if role is None:
+                role = np.full(recipients.shape, _VACANT)
+                donor_roles.append(role)
+            role[:, member.places] = donors
+        filled_roles = [np.where(role == _VACANT, recipients, role) for role in donor_roles]
+        return np.stack([recipients, *filled_roles])
+
+
+def _role_with_room(
+    roles: Sequence[np.ndarray], places: np.ndarray, donors: np.ndarray
+) -> np.ndarray | None:
+    """Return the first (draw, row) role that has no other donors than these at some rows."""
+    for role in roles:
+        holders = role[:, places]
+        if ((holders == _VACANT) | (holders == donors)).all():
+            return role
+    return None
+
+
+class Contribution(NamedTuple):
+    """One ensemble's part in an estimate, which is ``factor`` times its change in skill."""
+
+    run: int  # the number of its result
+    scorer: EnsembleScorer
+    factor: float
+
+
+class PairSet(NamedTuple):
+    """Some pairs, and the contributions that are measured on them. Seeds share their pairs."""
+
+    roles: np.ndarray  # (role, draw, row), as from `SavedRun.roles`
+    contributions: list[Contribution]
+
+    @property
+    def draws(self) -> int:
+        return self.roles.shape[1]
+
+    @property
+    def _first_scorer(self) -> EnsembleScorer:
+        """The scorer of one contribution. They all have the same metric, targets and weights."""
+        return self.contributions[0].scorer
+
+    def is_sample_of(self, scorer: EnsembleScorer, roles: np.ndarray) -> bool:
+        """Return whether another ensemble has the same pairs, targets and weights."""
+        return (
+            np.array_equal(self.roles, roles)
+            and np.array_equal(self._first_scorer.observed, scorer.observed)
+            and np.array_equal(self._first_scorer.ensemble.weights, scorer.ensemble.weights)
+        )
+
+    def jackknife(self, clusterings: Sequence[np.ndarray]) -> Jackknife:
+        """Return the pairs with their deletions, given each clustering's cluster of each point."""
+        observed = np.tile(self._first_scorer.observed, self.draws)
+        weights = np.tile(self._first_scorer.ensemble.weights, self.draws)
+        roles_by_pair = self.roles.reshape(len(self.roles), -1)
+        of_roles = [(clusters.max() + 1, clusters[roles_by_pair]) for clusters in clusterings]
+        return Jackknife(observed, weights, of_roles)
+
+    def survives(self, cluster_of_point: np.ndarray) -> bool:
+        """Return whether the pairs can be scored without any one cluster."""
+        sample = self.jackknife([cluster_of_point])
+        if self._first_scorer.needs_variation:
+            return bool(sample.keeps_variation().all())
+        return bool(sample.keeps_points().all())
+
+
+def pair_sets(
+    runs: Sequence[SavedRun], scorers: Sequence[Sequence[EnsembleScorer]], points: pd.Index
+) -> list[PairSet]:
+    """Sort each run's ensembles by their pairs. A second run's count against the first's."""
+    sets: list[PairSet] = []
+    for number, (run, scorers_of_run) in enumerate(zip(runs, scorers, strict=True)):
+        sign = -1 if number else 1
+        if run.is_gain:
+            sign = -sign
+        total_share = sum(scorer.ensemble.share for scorer in scorers_of_run)
+        for scorer in scorers_of_run:
+            contribution = Contribution(number, scorer, sign * scorer.ensemble.share / total_share)
+            roles = run.roles(scorer.ensemble, points)
+            same_pairs = next((known for known in sets if known.is_sample_of(scorer, roles)), None)
+            if same_pairs is None:
+                sets.append(PairSet(roles, [contribution]))
+            else:
+                same_pairs.contributions.append(contribution)
+    return sets
+
+
+def points_and_donors(result: xr.Dataset, runs: Sequence[SavedRun], clusters: Clusters) -> pd.Index:
+    """Return the labels of the result's points, and then of any donors that it does not hold."""
+    check_each_once(result)
+    points = result.indexes["point"]
+    donors = []
+    for run in runs:
+        for labels, model in zip(run.donors, run.models, strict=True):
+            donors.append(pd.unique(labels[:, model.rows].ravel()))
+    outside = pd.Index(np.concatenate(donors).astype(np.int64)).difference(points)
+    if not outside.size:
+        return points
+    if any(run.has_given_donors for run in runs):
+        raise PatchimpError(
+            "No valid interval is known where `donors` names points that were not scored. Take "
+            "donors from the scored rows, or leave out `ci`."
+        )
+    if not clusters.are_single_points:
+        raise PatchimpError(
+            "An interval needs the donors' clusters too, and their points were dropped from this "
+            "result. Mask them instead, as in result.where(result['x'] < 500), or pass the whole "
+            "result and that condition as `by`."
+        )
+    return points.append(outside)
