@@ -24,7 +24,9 @@ nav:
           - Refit: refit.md
           - Shapley values: shapley.md
           - Effects: effects.md
+          - Interactions: interactions.md
           - maps.md
+          - Applicability: applicability.md
           - reports.md
       - Run large jobs:
           - command-line.md

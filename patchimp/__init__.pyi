@@ -17,6 +17,7 @@ from ._maps.geotiff import to_geotiff as to_geotiff
 from ._methods import Conditional as Conditional
 from ._methods import Context as Context
 from ._methods import Effects as Effects
+from ._methods import Interactions as Interactions
 from ._methods import Permutation as Permutation
 from ._methods import Refit as Refit
 from ._methods import Selection as Selection

@@ -116,19 +116,27 @@ def estimate(
     job = make_job(models, data, method or Permutation(), options)
     question, study = job.question, job.question.study
     model_numbers = range(len(question.models))
-    predicted_rows = sum(len(question.predicted_rows(model)) for model in model_numbers)
+    screening = question.screening()
+    passes = [job] if screening is None else [PointJob(screening), job]
     return Estimate(
         models=len(question.models),
         points=len(study.points),
-        features=len(question.names),
+        features=len((screening or question).names),
         draws=question.draws,
-        predictions=predicted_rows * question.predictions,
+        predictions=sum(map(_predictions_in, passes)),
         input_bytes=len(study.points) * row_bytes(study.arrays),
         result_bytes=job.schema.large_bytes,
         routes={question.models[n].name: question.route_name(n) for n in model_numbers},
-        core_seconds=sum(_core_seconds(job, model) for model in model_numbers),
+        core_seconds=sum(_core_seconds(job, model) for job in passes for model in model_numbers),
         workers=_busy_cores(Scheduler.current(), question.takes_turns),
     )
+
+
+def _predictions_in(job: PointJob) -> int:
+    """Count the predictions that a job asks of all its models."""
+    question = job.question
+    row_counts = [len(question.predicted_rows(model)) for model in range(len(question.models))]
+    return sum(row_counts) * question.predictions
 
 
 def _busy_cores(scheduler: Scheduler, models_take_turns: bool) -> int:

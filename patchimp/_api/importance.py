@@ -15,6 +15,7 @@ from patchimp._core.rows import Rows, select_rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.strata import Within
 from patchimp._engine.driver import Destination, run_job
+from patchimp._engine.points.job import PointJob
 from patchimp._methods import Method, Permutation
 from patchimp._methods.donors import draw_donors
 from patchimp._methods.skill import MetricChoice
@@ -67,7 +68,7 @@ def importance(
         4-D array in the models' layout (``channel_0`` and so on).
     method
         The question to ask: `Permutation` (the default), `Context`, `Conditional`, `Refit`,
-        `Selection`, `Shapley` or `Effects`.
+        `Selection`, `Shapley`, `Effects` or `Interactions`.
     target
         One or more columns, or their values; by default the store's own.
     rows
@@ -119,7 +120,13 @@ def importance(
         accelerate=accelerate,
     )
     job = make_job(models, data, method, options, in_memory=destination.holds_result_whole)
-    return run_job(job, Scheduler.current(progress), destination)
+    scheduler = Scheduler.current(progress)
+    screening = job.question.screening()
+    if screening is not None:
+        in_memory = Destination(None, overwrite=False, compute=True)
+        screened = run_job(PointJob(screening), scheduler, in_memory)
+        job = PointJob(job.question.after_screening(screened))
+    return run_job(job, scheduler, destination)
 
 
 @checks_options

@@ -3,6 +3,7 @@
 from patchimp._methods.conditional import Conditional
 from patchimp._methods.context import Context
 from patchimp._methods.effects import Effects
+from patchimp._methods.interactions import Interactions
 from patchimp._methods.method import Method
 from patchimp._methods.permutation import Permutation
 from patchimp._methods.refit import Refit, Selection
@@ -17,4 +18,5 @@ METHODS: dict[str, type[Method]] = {
     "selection": Selection,
     "shapley": Shapley,
     "effects": Effects,
+    "interactions": Interactions,
 }

@@ -85,6 +85,14 @@ class Question(Generic[MethodType]):
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"study": None}
 
+    def screening(self) -> "Question | None":
+        """Return a small question that must be answered first, in memory, if there is one."""
+        return None
+
+    def after_screening(self, result: xr.Dataset) -> "Question":
+        """Return the question to put in this one's place, given the result of its `screening`."""
+        raise NotImplementedError
+
     @cached_property
     def runners(self) -> list[Runner]:
         """The runner of each model. Models are tried on first use, once all else is checked."""
@@ -118,6 +126,11 @@ class Question(Generic[MethodType]):
     def predictions(self) -> int:
         """How many predictions the cases of one row take."""
         return self.cases
+
+    @property
+    def cases_of_a_feature(self) -> int:
+        """How many of a row's cases `reduce` holds for each feature."""
+        return self.draws
 
     @property
     def takes_turns(self) -> bool:

@@ -5,6 +5,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._report.kinds.attribution.kind import AttributionKind
 from patchimp._report.kinds.effects.kind import EffectsKind
+from patchimp._report.kinds.interactions.kind import InteractionsKind
 from patchimp._report.kinds.kind import Kind
 from patchimp._report.kinds.maps.contents import holds_maps
 from patchimp._report.kinds.maps.kind import MapKind
@@ -15,7 +16,14 @@ from patchimp._report.layout import not_a_result
 
 _KINDS = {
     kind.name: kind
-    for kind in (SkillLostKind(), AttributionKind(), EffectsKind(), SelectionKind(), PlainKind())
+    for kind in (
+        SkillLostKind(),
+        AttributionKind(),
+        EffectsKind(),
+        SelectionKind(),
+        InteractionsKind(),
+        PlainKind(),
+    )
 }
 _MAP_KIND = MapKind()  # A map is known by its variables, as arithmetic drops its attributes.
 # Releases 0.1 and 0.2 saved no kind, but each of their kinds has a variable that the others lack.

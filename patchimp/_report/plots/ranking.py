@@ -17,17 +17,19 @@ from patchimp._report.plots.bars import draw_bars
 from patchimp._report.plots.beeswarm import by_class, draw_beeswarm
 from patchimp._report.plots.curves import draw_curves
 from patchimp._report.plots.heat_map import draw_heat_map
+from patchimp._report.plots.pair_matrix import draw_pair_matrix, with_pair_labels
 from patchimp._report.plots.raster_map import draw_maps
 from patchimp._report.plots.rings import draw_rings, split_by_place
 from patchimp._report.plots.series import MOST_SERIES, Series, all_series
 from patchimp._report.plots.sizes import draw_sizes
 from patchimp._report.selection import named_results
 
-_FIGURES = ("bar", "beeswarm", "curves", "sizes")
+_FIGURES = ("bar", "beeswarm", "curves", "sizes", "matrix")
 _WHAT_A_FIGURE_NEEDS = {
     "beeswarm": "A beeswarm needs a result of Shapley.",
     "curves": "Curves need a result of Effects.",
     "sizes": "Skill against size needs a result of Selection.",
+    "matrix": "A matrix needs a result of Interactions.",
 }
 _MOST_PANELS_UNASKED = 4
 
@@ -35,7 +37,7 @@ _MOST_PANELS_UNASKED = 4
 def plot(
     result_or_mapping: xr.Dataset | Mapping[str, xr.Dataset],
     *,
-    kind: Literal["bar", "beeswarm", "curves", "sizes"] | None = None,
+    kind: Literal["bar", "beeswarm", "curves", "sizes", "matrix"] | None = None,
     metric: str | None = None,
     target: str | None = None,
     by: Any = None,
@@ -62,11 +64,14 @@ def plot(
 
     A selection is drawn as the held-out skill against the number of features kept.
 
+    Interactions are drawn as half a matrix of the `top` features. With `ci`, or several results,
+    targets, families or groups, the `top` pairs are drawn as bars.
+
     Parameters
     ----------
     result_or_mapping : xarray.Dataset or mapping
         A result, or names and results. The first sets the order and the default metric.
-    kind : {"bar", "beeswarm", "curves", "sizes"}, optional
+    kind : {"bar", "beeswarm", "curves", "sizes", "matrix"}, optional
         For Shapley values. By default a beeswarm, unless `ci` is given or it would take more than
         four panels (one, with `ax`). For effects, by default their curves.
     metric, by, combine, ci, clusters
@@ -123,6 +128,15 @@ def plot(
         most_panels = _MOST_PANELS_UNASKED if ax is None else 1
         if kind == "beeswarm" or len(by_class(series)) <= most_panels:
             return draw_beeswarm(series, top, labels, ax)
+    if "matrix" in figures:
+        if figure == "matrix" and len(series) == 1 and ci is None:
+            return draw_pair_matrix(series[0], top, labels, ax)
+        if kind == "matrix":
+            raise PatchimpError(
+                "A matrix shows one result, target and family, with no `by` or `ci`. Narrow the "
+                "result, or pass kind='bar'."
+            )
+        labels = with_pair_labels(series, labels)
     return _draw_ranking(series, top, ci, labels, ax)
 
 

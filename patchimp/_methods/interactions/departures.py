@@ -1,0 +1,28 @@
+"""What both passes make of a *departure*: how far a swap's effect is from being additive."""
+
+import numpy as np
+
+from patchimp._routes.runner import Runner
+
+_ROUNDING_STEPS = 16  # of a float's last digit, by which a sum of four predictions may be off
+
+
+def without_rounding(departures: np.ndarray, runner: Runner) -> np.ndarray:
+    """Return (..., output) departures with 0 for those that rounding alone could make.
+
+    An additive model then has no interaction at all, and so no ranking of noise.
+    """
+    usual = runner.reference  # (row, output)
+    of_output = np.finfo(usual.dtype).eps * np.abs(usual).max(axis=0)
+    of_inputs = np.finfo(np.float32).eps * usual.std(axis=0)  # as patches are held
+    is_rounding = np.abs(departures) <= _ROUNDING_STEPS * (of_output + of_inputs)
+    return np.where(is_rounding, 0, departures)
+
+
+def strength(departures: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return half the root mean square of (..., draw, row, output) departures, as (..., output).
+
+    ``weights`` are the rows'. The half makes it c for the term c·a·b of standard normal layers.
+    """
+    by_row = np.square(departures, dtype=float).mean(axis=-3)
+    return np.sqrt(np.average(by_row, axis=-2, weights=weights)) / 2

@@ -1,0 +1,124 @@
+"""The second pass: how far the swap of two features departs from the sum of their own swaps."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import xarray as xr
+
+from patchimp._inputs.pool import Pool
+from patchimp._methods.interactions.departures import strength, without_rounding
+from patchimp._methods.interactions.screening import Screening, leading_features
+from patchimp._methods.question import Question, Reduced, Settings, Slab, Variables
+from patchimp._methods.result import text
+from patchimp._methods.study import Study
+from patchimp._routes.runner import Runner
+
+
+class PairSettings(Settings, Protocol):
+    """What the passes need of `Interactions`."""
+
+    @property
+    def seed(self) -> int: ...
+
+
+class Screened(NamedTuple):
+    """What the first pass hands on to the second."""
+
+    totals: xr.Variable  # (model, screened[, output]): each feature's total interaction
+    runners: Sequence[Runner]
+
+
+class PairQuestion(Question[PairSettings]):
+    """Its units are all the features, and its result's features are the ``chosen`` among them.
+
+    After the baseline, its cases are the departures of each pair's draws.
+    """
+
+    ranked_by = "interaction"
+    result_kind = "interactions"
+
+    def __init__(
+        self,
+        method: PairSettings,
+        study: Study,
+        chosen: Sequence[int],
+        screened: Screened | None = None,
+    ) -> None:
+        super().__init__(method, study)
+        self.chosen = chosen
+        self.screened = screened
+        self.names = [self.units[unit].name for unit in chosen]
+        self.pairs = list(combinations(range(len(chosen)), 2))  # of positions in `chosen`
+
+    def screening(self) -> Question | None:
+        if self.screened is not None:
+            return None
+        return Screening(self.method, self.study, self.runners, self.method.seed)
+
+    def after_screening(self, result: xr.Dataset) -> Question:
+        totals = result["total_interaction"].rename(feature="screened").variable
+        chosen = leading_features(result, len(self.chosen))
+        return PairQuestion(self.method, self.study, chosen, Screened(totals, self.runners))
+
+    def runner_for(self, model: int) -> Runner:
+        return super().runner_for(model) if self.screened is None else self.screened.runners[model]
+
+    @property
+    def cases(self) -> int:
+        return 1 + len(self.pairs) * self.draws
+
+    @property
+    def predictions(self) -> int:
+        return self.cases + len(self.chosen) * self.draws
+
+    @property
+    def cases_of_a_feature(self) -> int:
+        return len(self.chosen) * self.draws
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        chosen, runner = self.chosen, self.runners[model]
+        single_swaps = [(unit,) for unit in chosen]
+        pair_swaps = [(chosen[first], chosen[second]) for first, second in self.pairs]
+        predicted = runner.predict(pool, [*single_swaps, *pair_swaps])
+        baseline = predicted[0]
+        swapped = predicted[1:].reshape(-1, self.draws, *baseline.shape)
+        alone, together = swapped[: len(chosen)], swapped[len(chosen) :]
+
+        cases = [baseline[None]]
+        for (first, second), with_both in zip(self.pairs, together, strict=True):
+            departures = (with_both - alone[first]) - (alone[second] - baseline)
+            cases.append(without_rounding(departures, runner))
+        return np.concatenate(cases)
+
+    def sizes(self) -> dict[str, int]:
+        return {"partner": len(self.chosen)}
+
+    def variables(self) -> Variables:
+        of_pairs = ("model", "feature", "partner")
+        return {
+            "interaction": ((*of_pairs, *self.by_output), float),
+            "departure": ((*of_pairs, "draw", "point", *self.by_output), self.dtype),
+        }
+
+    def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
+        rows = self.models[slab.model].rows
+        features = range(len(self.chosen))[slab.features]
+        shape = (len(features), len(self.chosen), self.draws, len(rows), self.width)
+        departures = np.full(shape, np.nan, self.dtype)  # which stays for a feature with itself
+        for number, pair in enumerate(self.pairs):
+            if pair[0] in features or pair[1] in features:
+                of_pair = slab.read(self.cases_of(slice(number, number + 1)))
+                for feature, partner in (pair, pair[::-1]):
+                    if feature in features:
+                        departures[features.index(feature), partner] = of_pair
+        interaction = strength(departures, self.targets.weights[rows])
+        return {"interaction": interaction, "departure": departures}
+
+    def finish(self, reduced: Reduced) -> Reduced:
+        assert self.screened is not None  # or the features would be only stand-ins
+        return reduced | {"total_interaction": self.screened.totals}
+
+    def coordinates(self) -> dict[str, Any]:
+        return {"partner": text(self.names), "screened": text(unit.name for unit in self.units)}

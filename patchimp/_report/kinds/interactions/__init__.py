@@ -1,0 +1,1 @@
+"""The report of `Interactions`, in which each pair of features stands as one feature."""

@@ -1,0 +1,61 @@
+"""Rank pairs by half the root mean square of their departures."""
+
+import numpy as np
+
+from patchimp._report.contents import by_feature, names
+from patchimp._report.ensembles import Ensemble, deviation
+from patchimp._report.kinds.kind import Facet, Importances
+from patchimp._report.points import none_scored
+
+
+def squared_terms(ensemble: Ensemble, departures: np.ndarray) -> np.ndarray:
+    """Return the (draw, row) terms whose mean is an ensemble's squared interaction.
+
+    ``departures`` are one pair's, as (model, draw, point[, label]). Classes are summed.
+    """
+    of_ensemble = ensemble.mean(departures, axis=1)
+    squares = np.square(of_ensemble, dtype=float).reshape(*of_ensemble.shape[:2], -1)
+    return squares.sum(axis=2) / 4
+
+
+def importances(facet: Facet, combine: str) -> list[Importances]:
+    """Return the numbers of each set of points, from one reading of the departures."""
+    result, points = facet.result, facet.kind.scored_points(facet.result)
+    singles = [points.single_models(mask) for mask in facet.masks]
+    ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
+    if not any(singles):
+        raise none_scored()
+
+    shape = len(facet.masks), result.sizes["feature"]
+    overall = np.full(shape, np.nan)  # (set of points, pair)
+    by_model = np.full((*shape, result.sizes["model"]), np.nan)
+    for pair, departures in enumerate(by_feature(result, "departure")):
+        for point_set, of_set in enumerate(ensembles):
+            if of_set:
+                parts = [ensemble.share * _interaction(ensemble, departures) for ensemble in of_set]
+                overall[point_set, pair] = sum(parts)
+            for model, single in singles[point_set].items():
+                by_model[point_set, pair, model] = _interaction(single, departures)
+
+    measured = []
+    for point_set, mask in enumerate(facet.masks):
+        of_models = by_model[point_set].T
+        columns = {
+            "importance": overall[point_set],
+            "first": names(result, "pair_first"),
+            "second": names(result, "pair_second"),
+            "sd_models": deviation(of_models[list(singles[point_set]) or [0]], axis=0),
+        }
+        # A root mean square is no mean over the draws, so they are taken as one.
+        at_points = facet.kind.at_points(
+            result.assign(importance=(("model", "feature"), of_models)), mask
+        )
+        at_points = at_points.drop_dims("draw")
+        at_points["importance"] = at_points["importance"].expand_dims("draw", axis=-1)
+        measured.append(Importances(at_points, columns))
+    return measured
+
+
+def _interaction(ensemble: Ensemble, departures: np.ndarray) -> float:
+    """Return an ensemble's interaction, from one pair's departures."""
+    return np.sqrt(squared_terms(ensemble, departures).mean(axis=0) @ ensemble.row_shares)

@@ -1,0 +1,103 @@
+"""The interactions of one result as half a matrix, with a square for each pair of features."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+
+from patchimp._report.contents import settings_of
+from patchimp._report.kinds.interactions.kind import pair_name
+from patchimp._report.plots import canvas
+from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN, SMALL
+from patchimp._report.plots.captions import axis_label, description, models_words
+from patchimp._report.plots.colours import add_colour_bar
+from patchimp._report.plots.series import Series
+
+_SMALLEST_SQUARE, _LARGEST_SQUARE = 0.2, 0.7  # in inches
+_USUAL_SIDE = 3.6  # of the matrix, in inches
+_SQUARE_FOR_A_NUMBER = 0.39  # the least that has room for one
+_MOST_DECIMALS = 3
+
+
+def draw_pair_matrix(
+    series: Series, top: int | None, labels: Mapping[str, str], ax: Axes | None
+) -> Axes:
+    """Draw the pairs among the ``top`` features, with those of the strongest pairs first."""
+    table = series.table
+    all_features = pd.unique(table[["first", "second"]].to_numpy().ravel())
+    features = all_features[: top and max(top, 2)]
+    one_way = table.pivot(index="first", columns="second", values="importance")
+    one_way = one_way.reindex(index=features, columns=features)
+    # The first feature has no partner before it, and the last has none after.
+    values = one_way.fillna(one_way.T).to_numpy(float)[1:, :-1]
+    values = np.where(np.tri(len(values), dtype=bool), values, np.nan)
+
+    ticks = [canvas.shortened(labels.get(feature, feature)) for feature in features]
+    square = np.clip(_USUAL_SIDE / len(values), _SMALLEST_SQUARE, _LARGEST_SQUARE)
+    side = canvas.width_of(ax, square * len(values))
+    note = f"{description([series])} {_key(series, len(features))}"
+    caption = canvas.paragraphs([note], max(side, 2.4))
+    margin = LETTER * max(map(len, ticks)) + 0.3
+    height = max(side, 1.6) + 0.72 * margin + LINE * len(caption) + 0.2
+    ax = canvas.axes(ax, max(side, 2.4) + margin + 1, height)
+
+    strongest = np.nanmax(values, initial=0) or 1
+    edges = np.arange(len(values) + 1) - 0.5
+    look = {"cmap": _colours(), "edgecolors": "white", "linewidth": 0.8}
+    squares = ax.pcolormesh(edges, edges, values, vmin=0, vmax=strongest, **look)
+    add_colour_bar(ax, squares, axis_label([series]), shrink=min(1, 2.8 / side))
+    if side / len(values) >= _SQUARE_FOR_A_NUMBER:
+        _write_numbers(ax, values, strongest)
+    _draw_frame(ax, ticks)
+    canvas.add_caption(ax, caption)
+    return ax
+
+
+def with_pair_labels(series: Sequence[Series], labels: Mapping[str, str]) -> dict[str, str]:
+    """Add to the features' labels one for each pair, which is made of those of its two."""
+    of_pairs = {}
+    for table in (one.table for one in series):
+        for pair, first, second in table[["first", "second"]].itertuples():
+            of_pairs[pair] = pair_name(labels.get(first, first), labels.get(second, second))
+    return of_pairs | dict(labels)
+
+
+def _colours() -> ListedColormap:
+    """Return a scale that darkens evenly, and whose palest colour still shows on white paper."""
+    return ListedColormap(colormaps["Blues"](np.linspace(0.06, 1, 256)))
+
+
+def _write_numbers(ax: Axes, values: np.ndarray, strongest: float) -> None:
+    """Write each square's value, to the second digit of the strongest, if that is short enough."""
+    decimals = max(1 - int(np.floor(np.log10(strongest))), 0)
+    if decimals > _MOST_DECIMALS or strongest >= 1e4:
+        return
+    for row, column in np.argwhere(~np.isnan(values)):
+        value = values[row, column]
+        ink = "white" if value > 0.55 * strongest else INK
+        number = f"{value:.{decimals}f}"
+        ax.text(column, row, number, color=ink, size=SMALL - 1, ha="center", va="center")
+
+
+def _draw_frame(ax: Axes, ticks: list[str]) -> None:
+    """Name the rows and the columns, from the names of all the features."""
+    places = range(len(ticks) - 1)
+    ax.set_xticks(places, ticks[:-1], rotation=45, ha="right", rotation_mode="anchor", **PLAIN)
+    ax.set_yticks(places, ticks[1:], **PLAIN)
+    ax.tick_params(length=0)
+    ax.set(aspect="equal", anchor="NE", ylim=(len(places) - 0.5, -0.5))
+    ax.spines[:].set_visible(False)
+
+
+def _key(series: Series, shown: int) -> str:
+    """Say which features are shown, and how any models were put together."""
+    sentences = []
+    screened = len(settings_of(series.result).get("channels", ()))
+    if shown < screened:
+        sentences.append(f"The pairs of {shown} of {screened:,} features.")
+    if series.result.sizes["model"] > 1:
+        sentences.append(f"Colours: {models_words([series])}.")
+    return " ".join(sentences)
