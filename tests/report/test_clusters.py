@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pyproj
 import pytest
-from scipy import stats
 
 import patchimp as pi
 from benchmarks import coverage
 from patchimp._core.compact_groups import compact_groups
+from tests.report import naive
 from tests.report.conftest import binary, linear, make_table
 from tests.report.test_intervals import margin
 
@@ -33,11 +33,11 @@ def farms():
 def test_the_default_is_the_widest_of_locations_and_spatial_clusters(farms):
     result = pi.importance(linear(), located(farms))
     xy = farms[["east", "north"]].to_numpy()
-    own, of_20, of_10 = (
+    of_locations, of_20, of_10 = (
         margin(result, "clay", clusters=clusters)
         for clusters in ("locations", *(compact_groups(xy, count) for count in (20, 10)))
     )
-    assert of_20 > 1.5 * own
+    assert of_20 > 1.5 * of_locations
     assert margin(result, "clay") == pytest.approx(max(of_20, of_10))
     assert margin(result, "clay") > 0.75 * margin(result, "clay", clusters="farm")
 
@@ -45,7 +45,7 @@ def test_the_default_is_the_widest_of_locations_and_spatial_clusters(farms):
 def test_the_table_says_which_clusters_were_used(farms, result):
     of_farms = pi.importance(linear(), located(farms, crs="EPSG:32632"))
     blocks = len(set(zip(farms["east"] // 500, farms["north"] // 500, strict=True)))
-    for own, clusters, words in [
+    for measured, clusters, words in [
         (of_farms, "auto", "the widest of locations, 20 and 10 spatial clusters"),
         (result, "auto", "the widest of locations and 20 spatial clusters"),
         (of_farms, "locations", "locations"),
@@ -53,7 +53,7 @@ def test_the_table_says_which_clusters_were_used(farms, result):
         (of_farms, "500 m", f"{blocks} blocks of 500 m"),
         (pi.importance(linear(), farms, target="ph"), "auto", "single points"),
     ]:
-        assert pi.summary(own, ci=0.95, clusters=clusters).attrs["clusters"] == words
+        assert pi.summary(measured, ci=0.95, clusters=clusters).attrs["clusters"] == words
 
 
 def test_spatial_clusters_are_cut_on_the_ground(farms):
@@ -86,35 +86,34 @@ def test_clusters_that_would_swallow_a_model_s_points_are_doubled_and_too_many_a
 
 
 def naive_margin(results, factors, points, pooled=False):
-    """Of a weighted sum of the results' rises in RMSE, scoring afresh after every deletion."""
-    first = results[0]
-    site, keep = first["site"].to_series(), points & first["observed"].notnull().values
-    sides = []
-    for result in results:
-        after, before = result["prediction"].sel(feature="slope"), result["baseline_prediction"]
-        donors = result["donor"].where(result["donor"] >= 0, result["point"]).values[:, :, keep]
-        errors = [
-            (own.mean("model") if pooled else own[0]) - result.observed for own in (after, before)
-        ]
-        squares = np.square(np.broadcast_arrays(*(own.values[..., keep] for own in errors)))
-        roles = np.array([np.broadcast_to(site.index[keep], donors[0].shape), *donors])
-        sides.append((squares, site[roles.ravel()].to_numpy().reshape(roles.shape)))
+    """Return the margin of a weighted sum of some results' rises in RMSE, by a plain loop."""
+    site_of = results[0]["site"].to_series()
+    is_counted = points & results[0]["observed"].notnull().values
 
-    def change(squares, dropped):
-        return -np.diff(np.sqrt(squares[:, ~dropped].mean(axis=1)))[0]
+    def squared_errors(predicted):
+        of_model = predicted.mean("model") if pooled else predicted.isel(model=0)
+        return np.square(of_model - results[0]["observed"]).values[..., is_counted]
 
-    theta, again = 0, 0
-    for factor, (squares, roles) in zip(factors, sides, strict=True):
-        theta += factor * np.array(
-            [change(squares, (roles == s).any(axis=0)) for s in site.unique()]
-        )
-        pairs = np.arange(roles[0].size).reshape(roles[0].shape)
-        single = np.array([change(squares, pairs == pair) for pair in pairs.flat])
-        repeated = single.repeat([len(set(own)) - 1 for own in roles.reshape(len(roles), -1).T])
-        again += len(repeated) * repeated.var()
-    count, variance = len(theta), (len(theta) - 1) * theta.var()
-    degrees = min(count - 1, 2 / (2 / (count - 1) + stats.kurtosis(theta) / count))
-    return stats.t.ppf(0.975, degrees) * np.sqrt(max(variance - again, variance / 2))
+    def rise(after, before, is_deleted):
+        return np.sqrt(after[~is_deleted].mean()) - np.sqrt(before[~is_deleted].mean())
+
+    without_site, counted_twice = 0, 0
+    for factor, result in zip(factors, results, strict=True):
+        after = squared_errors(result["prediction"].sel(feature="slope"))  # (draw, row)
+        before = np.broadcast_to(squared_errors(result["baseline_prediction"]), after.shape)
+        donors = result["donor"].where(result["donor"] >= 0, result["point"]).values
+        recipients = np.broadcast_to(site_of.index, donors[0].shape)
+        roles = np.array([recipients, *donors])[..., is_counted]  # (role, draw, row)
+        sites = site_of[roles.ravel()].to_numpy().reshape(roles.shape)
+        rises = [rise(after, before, (sites == site).any(axis=0)) for site in site_of.unique()]
+        without_site += factor * np.array(rises)
+
+        pairs = np.arange(after.size).reshape(after.shape)
+        without_pair = [rise(after, before, pairs == pair) for pair in pairs.flat]
+        further_sites = [len(set(of_pair)) - 1 for of_pair in sites.reshape(len(sites), -1).T]
+        repeated = np.repeat(without_pair, further_sites)
+        counted_twice += len(repeated) * repeated.var()
+    return naive.standard_error(without_site, counted_twice).margin()
 
 
 @pytest.mark.filterwarnings("ignore:The points lie in only")

@@ -22,30 +22,31 @@ def margin(result, feature="slope", ci=0.95, **options):
 
 
 def naive_margin(result, metric, to_units):
-    """The method of docs/methods.md, scoring afresh after every deletion."""
-    site = result["site"].to_series()
+    """Return the margin of `slope` in seeds or folds, scoring afresh after every deletion."""
+    site_of = result["site"].to_series()
     pairs = result["donor"].to_series().reset_index().query("donor >= 0")
-    pairs = pairs.assign(own=site[pairs["point"]].values, other=site[pairs["donor"]].values)
-    at = {name: pairs[name].to_xarray() for name in ("model", "draw", "point")}
-    observed, weights = (result[n].sel(point=at["point"]).values for n in ("observed", "weight"))
-    before = result["baseline_prediction"].sel(model=at["model"], point=at["point"]).values
-    predicted = to_units(np.stack([before, result["prediction"].sel(feature="slope", **at).values]))
-    # Seeds are scored apart, and folds together.
-    seed = pairs.groupby(["draw", "point"]).cumcount().to_numpy()
-    of_model = [seed == number for number in np.unique(seed)]
+    own_site, donor_site = (site_of[pairs[role]].to_numpy() for role in ("point", "donor"))
+    model, draw, point = (pairs[name].to_xarray() for name in ("model", "draw", "point"))
+    observed, weights = (result[name].sel(point=point).values for name in ("observed", "weight"))
+    before = result["baseline_prediction"].sel(model=model, point=point)
+    after = result["prediction"].sel(feature="slope", model=model, draw=draw, point=point)
+    predicted = to_units(np.stack([before, after]))
+    by_pair = pairs.groupby(["draw", "point"])
+    seed, pair_number = by_pair.cumcount().to_numpy(), by_pair.ngroup().to_numpy()
 
-    def importance(dropped):
-        kept = [own & ~np.asarray(dropped) for own in of_model]
-        skills = [metric.kernel(observed[k], predicted[:, k], weights[k]) for k in kept]
-        return np.mean([metric.lost(*skill) for skill in skills])
+    def importance(is_deleted):
+        lost = []
+        for number in np.unique(seed):  # seeds are scored apart, and folds together
+            kept = (seed == number) & ~is_deleted
+            skills = metric.kernel(observed[kept], predicted[:, kept], weights[kept])
+            lost.append(metric.lost(*skills))
+        return np.mean(lost)
 
-    theta = np.array([importance((pairs.own == s) | (pairs.other == s)) for s in site.unique()])
-    key = pairs.groupby(["draw", "point"]).ngroup().to_numpy()
-    single = np.array([importance(key == k) for k in np.unique(key[pairs.own != pairs.other])])
-    count = len(theta)
-    variance, twice = (count - 1) * theta.var(), len(single) * single.var()
-    degrees = min(count - 1, 2 / (2 / (count - 1) + stats.kurtosis(theta) / count))
-    return stats.t.ppf(0.975, degrees) * np.sqrt(max(variance - twice, variance / 2))
+    sites = site_of.unique()
+    without_site = [importance((own_site == site) | (donor_site == site)) for site in sites]
+    joining_pairs = np.unique(pair_number[own_site != donor_site])
+    without_pair = [importance(pair_number == number) for number in joining_pairs]
+    return naive.standard_error(without_site, len(without_pair) * np.var(without_pair)).margin()
 
 
 @pytest.mark.parametrize(
@@ -64,8 +65,8 @@ def test_intervals_match_a_naive_jackknife(store, target, models, to_units):
     for metric in built_in_metrics(result.attrs["target_kind"])[:4]:
         with np.errstate(all="raise"), pytest.MonkeyPatch.context() as patch:
             patch.setattr("patchimp._report.clusters._ENOUGH_CLUSTERS", 5)
-            found = margin(result, metric=metric.name, clusters="site")
-        assert found == pytest.approx(naive_margin(result, metric, convert), rel=2e-3)
+            reported = margin(result, metric=metric.name, clusters="site")
+        assert reported == pytest.approx(naive_margin(result, metric, convert), rel=2e-3)
 
 
 def test_a_mean_fill_and_a_mean_loss_give_the_paired_t_interval():
