@@ -90,8 +90,8 @@ def extract(
         A target's codes are given by its name.
     time : str, optional
         A column of dates or years. Each point takes the step of each dated layer whose time
-        bounds hold its date or, where there are none, the latest step at or before it. Without
-        ``time``, every step is a layer of its own.
+        bounds hold its date or, where there are none, the latest step at or before it. A bare year
+        takes that year's first step. Without ``time``, every step is a layer of its own.
     out : path or URL, optional
         Write the store to zarr there, in bounded memory, and return it opened lazily.
     overwrite : bool

@@ -15,7 +15,7 @@ from patchimp._extraction.classes import (
     channel_names,
     declared_classes,
 )
-from patchimp._rasters.dates import Date, moments
+from patchimp._rasters.dates import Date, moments_or_years
 from patchimp._rasters.grid import Grid, Tile
 from patchimp._rasters.nodata import Nodata, given_codes, refuse_inherited_codes
 from patchimp._rasters.paths import file_name
@@ -205,7 +205,7 @@ def _at_date(raster: Raster, date: Date) -> Raster:
     """Return a cube's step of a date. Any other raster is the same at all dates."""
     if raster.steps is None:
         return raster
-    date_moments = moments(pd.Series([date]), "The date")
+    date_moments = moments_or_years(pd.Series([date]), "The date")
     [step] = raster.steps.holding(date_moments).tolist()
     if step != NO_STEP:
         return raster.at_step(step)

@@ -11,7 +11,7 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._extraction.layers import Layers
 from patchimp._points.coordinate_names import is_longitude
 from patchimp._points.points import Points
-from patchimp._rasters.dates import NO_DATE, moments
+from patchimp._rasters.dates import NO_DATE, moments_or_years
 from patchimp._rasters.grid import crs_name, in_degrees, reproject
 from patchimp._rasters.stack import Stack
 from patchimp._rasters.steps import NO_STEP, Steps
@@ -138,7 +138,7 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
     """Return each point's moment, if the layers are dated. Points that get no step are counted."""
     if layers.time is None:
         return None
-    all_moments = moments(column(store, layers.time), f"Column {layers.time!r}")
+    all_moments = moments_or_years(column(store, layers.time), f"Column {layers.time!r}")
     steps_of_layer: dict[str, Steps] = {}
     for raster in layers.stack.rasters:
         if raster.steps is not None:
@@ -147,18 +147,19 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
     known = all_moments[all_moments != NO_DATE]
     is_early, is_between = {}, {}  # for each layer, of each known moment
     for layer, steps in steps_of_layer.items():
-        is_early[layer] = known < steps.starts.min()
-        is_between[layer] = (steps.holding(known) == NO_STEP) & ~is_early[layer]
+        has_no_step = steps.holding(known) == NO_STEP
+        is_early[layer] = has_no_step & (known < steps.starts.min())
+        is_between[layer] = has_no_step & ~is_early[layer]
     if all(mask.all() for mask in is_early.values()):
         raise PatchimpError(
             f"No point has a date in {layers.time!r} at or after the first step of "
-            f"{listing(steps_of_layer)}. Check the column; a year counts as its 1 January."
+            f"{listing(steps_of_layer)}. Check the column."
         )
     if all((is_early[layer] | is_between[layer]).all() for layer in steps_of_layer):
         raise PatchimpError(
             f"No point has a date in {layers.time!r} within the time bounds of a step of "
-            f"{listing(steps_of_layer)}. Check the column; a year counts as its 1 January. For "
-            "each step to last until the next, give the cube dates without bounds."
+            f"{listing(steps_of_layer)}. Check the column. For each step to last until the next, "
+            "give the cube dates without bounds."
         )
 
     total = len(all_moments)

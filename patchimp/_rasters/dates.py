@@ -1,10 +1,11 @@
 """Dates as *moments*: whole numbers that sort as the dates do, in any calendar.
 
 A moment counts every month as 32 days, so 30 February has one too. Moments can be compared, but
-their differences are no lengths of time.
+their differences are no lengths of time. A whole year is the month 0, just before its January.
 """
 
 import datetime
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -19,6 +20,9 @@ MOMENTS_PER_DAY = 24 * 60 * 60 * 10**6
 
 # The parts of a date after its year, and how many values are set aside for each.
 _ROOM_FOR = {"month": 13, "day": 32, "hour": 24, "minute": 60, "second": 60, "microsecond": 10**6}
+MOMENTS_PER_YEAR = math.prod(_ROOM_FOR.values())
+NEW_YEAR = (_ROOM_FOR["day"] + 1) * MOMENTS_PER_DAY  # from a whole year to its 1 January
+_YEAR = re.compile(r"\s*\d{4}\s*")
 _DECIMAL_YEAR = re.compile(r"\d{4}\.\d{3,}|\d{4}\.0")
 _FIRST_YEAR, _LAST_YEAR = 1000, 9999  # A smaller number is more likely a day or a step's number.
 
@@ -46,6 +50,22 @@ def moments(dates: pd.Series, label: str) -> np.ndarray:
     return np.array([*distinct_moments, NO_DATE], np.int64)[positions]
 
 
+def moments_or_years(dates: pd.Series, label: str) -> np.ndarray:
+    """Do as `moments`, but keep a bare year as the whole year, which `is_whole_year` tells."""
+    as_days = moments(dates, label)
+    positions, distinct_dates = pd.factorize(dates)
+    numbers = [_as_number(date) for date in distinct_dates]
+    # Among fractions of years, 2020.0 is the start of that year.
+    if any(number is not None and number % 1 for number in numbers):
+        return as_days
+    is_year = np.array([*map(_is_bare_year, distinct_dates), False])[positions]
+    return as_days - NEW_YEAR * is_year
+
+
+def is_whole_year(moments: np.ndarray) -> np.ndarray:
+    return (moments % MOMENTS_PER_YEAR == 0) & (moments != NO_DATE)
+
+
 def is_midnight(moments: np.ndarray) -> np.ndarray:
     return moments % MOMENTS_PER_DAY == 0
 
@@ -61,6 +81,15 @@ def _as_number(date: object) -> float | None:
     if isinstance(date, np.datetime64) or hasattr(date, "year"):
         return None
     return float(date)  # type: ignore[arg-type]
+
+
+def _is_bare_year(date: object) -> bool:
+    if isinstance(date, pd.Period):
+        return date.start_time.is_year_start and date.end_time.is_year_end
+    number = _as_number(date)
+    if number is not None:
+        return number <= _LAST_YEAR
+    return isinstance(date, str) and _YEAR.fullmatch(date) is not None
 
 
 def _parsed(date: Any) -> Date:

@@ -10,7 +10,16 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
-from patchimp._rasters.dates import MOMENTS_PER_DAY, NO_DATE, day_of_month, is_midnight, moments
+from patchimp._rasters.dates import (
+    MOMENTS_PER_DAY,
+    MOMENTS_PER_YEAR,
+    NEW_YEAR,
+    NO_DATE,
+    day_of_month,
+    is_midnight,
+    is_whole_year,
+    moments,
+)
 
 NO_STEP = -1
 
@@ -29,7 +38,28 @@ class Steps(NamedTuple):
     """The first moment after each step. Without them, a step lasts until the next one begins."""
 
     def holding(self, point_moments: np.ndarray) -> np.ndarray:
-        """Return the position of the step that holds each moment, or NO_STEP."""
+        """Return the position of the step that holds each moment, or NO_STEP.
+
+        A whole year takes its own first step, unless the bounds of another hold its 1 January.
+        """
+        is_year = is_whole_year(point_moments)
+        steps = self._holding(point_moments + NEW_YEAR * is_year)
+        first_in_year = self._first_in_year(point_moments[is_year])
+        takes_first = first_in_year != NO_STEP
+        if self.ends is not None:
+            takes_first &= steps[is_year] == NO_STEP
+        steps[is_year] = np.where(takes_first, first_in_year, steps[is_year])
+        return steps
+
+    def _first_in_year(self, years: np.ndarray) -> np.ndarray:
+        """Return the position of the first step that begins in each whole year, or NO_STEP."""
+        by_start = np.argsort(self.starts)
+        begun_count = np.searchsorted(self.starts[by_start], years)
+        next_to_begin = np.append(by_start, NO_STEP)[begun_count]
+        begins_in_year = self.starts[next_to_begin] < years + MOMENTS_PER_YEAR
+        return np.where(begins_in_year, next_to_begin, NO_STEP)
+
+    def _holding(self, point_moments: np.ndarray) -> np.ndarray:
         by_start = np.argsort(self.starts)
         begun_count = np.searchsorted(self.starts[by_start], point_moments, side="right")
         latest_begun = np.append(NO_STEP, by_start)[begun_count]

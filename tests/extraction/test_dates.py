@@ -248,3 +248,24 @@ def test_months_as_text_and_plain_fractions_of_years_are_read():
     cube = steps(pd.date_range("2020-01-01", periods=12, freq="MS"))
     assert taken(cube, ["2020.06", "2020.11", "2020-10"]) == [5, 10, 9]
     assert taken(cube, [2020.11, 2020.875]) == [1, 10]
+
+
+@pytest.mark.parametrize("spelt", [int, float, str, lambda year: pd.Period(year, "Y")])
+def test_a_bare_year_takes_the_step_of_that_year(spelt):
+    summers = steps(pd.to_datetime(["2001-07-01", "2002-07-01", "2002-09-01", "2005-12-31"]))
+    assert taken(summers, [spelt(year) for year in (2001, 2002, 2004, 2005, 2009)]) == [
+        0,
+        1,
+        2,
+        3,
+        3,
+    ]
+    assert taken(summers, ["2002-01-01", "2002"]) == [0, 1]
+    store = pi.extract(summers, at((5, 7), (6, 8)).assign(year=2001), window=1, time="year")
+    maps = pi.map_attribution(lambda x: x[:, 0, 0, 0], store, summers, time=spelt(2005))
+    assert_array_equal(maps["prediction"], field() + 30_000)
+
+
+def test_a_bare_year_keeps_to_bounds_that_hold_its_start():
+    water_years = bounded(pd.to_datetime(["2000-10-01", "2001-10-01", "2002-10-01"]))
+    assert taken(water_years, [2000, 2001, 2002]) == [0, 0, 1]
