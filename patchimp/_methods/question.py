@@ -63,6 +63,7 @@ class Question(Generic[MethodType]):
     ranked_by: str  # what a summary shows unless told otherwise
     result_kind = "plain"  # the name of the kind in `_report` that ranks and draws its result
     cases_at_once: int | None = None  # set it to have tasks share out the cases, and not the rows
+    wants_exact = False  # True if reading a model's trees improves the answer, not just the speed
     checks_kept_work = True  # False if the user vouches for work that cannot be repeated exactly
 
     def __init__(
@@ -107,7 +108,7 @@ class Question(Generic[MethodType]):
             predictions = len(self.predicted_rows(model)) * self.predictions
         else:
             predictions = 0
-        return try_model(self.models[model], self.units, predictions)
+        return try_model(self.models[model], self.units, predictions, self.wants_exact)
 
     def route_name(self, model: int) -> str:
         return self.runners[model].route_name

@@ -55,6 +55,11 @@ class Outputs:
         """Whether reading a sum gives the sum of the readings, but for a constant."""
         return self.function is None
 
+    @property
+    def are_log_odds_of_returned(self) -> bool:
+        """Whether it turns probabilities that the model returns into logits, and does no more."""
+        return False
+
     def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
         """Read what the model returned for so many rows as a new (row, output) array."""
         heads = self._head_matrices(self._picked(raw, rows), rows)

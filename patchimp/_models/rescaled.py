@@ -40,6 +40,10 @@ class RescaledOutputs(Outputs):
     def keeps_sums(self) -> bool:
         return False
 
+    @property
+    def are_log_odds_of_returned(self) -> bool:
+        return self.scale_name == "logit" and self.model_scale == Scale() and self.function is None
+
     def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
         as_returned = Outputs(**_fields_of_outputs(self) | {"scale": self.model_scale})
         predicted = as_returned(raw, rows)

@@ -82,7 +82,7 @@ def _transformed_target_route(
 ) -> EnsembleRoute | None:
     """Return the inner regressor's shortcut, followed by the inverse of the target's transform."""
     # The user's reading of the outputs applies only once the transform is undone.
-    inner_workload = replace(workload, read=_as_columns)
+    inner_workload = replace(workload, read=_as_columns, reads_log_odds=False, wants_exact=False)
     inner_route = _estimator_route(model.regressor_, preparation, inner_workload)
     if inner_route is None:
         return None

@@ -1,6 +1,6 @@
 """A sum of trees needs no donors: `forest/terms.py` gives its values against a whole background."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from patchimp._core.budgets import PROCESS_BYTES
 from patchimp._inputs.pool import Pool
+from patchimp._models.rescaled import LARGEST_LOGIT
 from patchimp._routes.forest.route import ForestRoute
 from patchimp._routes.runner import Runner
 
@@ -21,9 +22,34 @@ _TABLE_BYTES_OF_ALL_MODELS = 2 * PROCESS_BYTES
 _SLOTS_FOR_EFFECTS = 5
 
 
-def is_sum_of_trees(runner: Runner) -> bool:
-    """Return whether a model's shortcut reads it as a sum of leaves, with no link after them."""
-    return isinstance(runner.shortcut, ForestRoute) and runner.shortcut.is_additive
+def exact_trees(
+    runners: Sequence[Runner], background_of: Callable[[int], Iterable[Pool]]
+) -> list["ExactTrees | None"]:
+    """Make the tables of each model that is a sum of trees, and give None for any other.
+
+    ``background_of(model)`` gives a model's background in parts. It may be called twice.
+    """
+    routes = {}
+    for model, runner in enumerate(runners):
+        route = runner.shortcut
+        if not isinstance(route, ForestRoute) or not route.has_terms:
+            continue
+        if route.log_odds_per_sum is None or not _is_ever_certain(runner, background_of(model)):
+            routes[model] = route
+
+    by_model: list[ExactTrees | None] = [None] * len(runners)
+    for model, route in routes.items():
+        runner = runners[model]
+        terms = route.terms(min(_TABLE_BYTES_OF_A_MODEL, _TABLE_BYTES_OF_ALL_MODELS // len(routes)))
+        tables = terms.tables(_lanes_of_rows(runner, route, pool) for pool in background_of(model))
+        by_model[model] = ExactTrees(runner, route, terms, tables)
+    return by_model
+
+
+def _is_ever_certain(runner: Runner, background: Iterable[Pool]) -> bool:
+    """Return whether any point's logit is held at its bound, where it is no sum of leaves."""
+    logits = (runner.bound.predict_unswapped(pool) for pool in background)
+    return any(np.isclose(np.abs(of_pool), LARGEST_LOGIT).any() for of_pool in logits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +64,6 @@ class ExactTrees:
     terms: "Terms"
     tables: "Tables"
 
-    @classmethod
-    def of(cls, runner: Runner, background: Iterable[Pool], model_count: int = 1) -> "ExactTrees":
-        """Pass once over a background, for a sum of trees that shares memory with other models."""
-        route = runner.shortcut
-        assert isinstance(route, ForestRoute)
-        table_bytes = min(_TABLE_BYTES_OF_A_MODEL, _TABLE_BYTES_OF_ALL_MODELS // model_count)
-        terms = route.terms(table_bytes)
-        tables = terms.tables(_lanes_of_rows(runner, route, pool) for pool in background)
-        return cls(runner, route, terms, tables)
-
     @property
     def is_cut(self) -> bool:
         """Whether the trees were too deep for their tables, and so leave a remainder to sample."""
@@ -60,7 +76,9 @@ class ExactTrees:
 
     def remainder_shares(self, pool: Pool) -> np.ndarray:
         """Return the remainder's (draw, unit, row, output) shares of a pool's pairs."""
-        assert self.terms.remainder is not None
+        if self.terms.remainder is None:
+            draws, row_count = pool.donors.shape
+            return np.zeros((draws, len(self.runner.units), row_count, self.terms.steps.shape[1]))
         lanes = _lanes(self.runner, self.route, pool)
         shares = self.route.shares_in(self.terms.remainder, lanes, pool.donors, pool.tick)
         return self.runner.for_every_unit(shares)
@@ -84,7 +102,8 @@ class ExactTrees:
         weights = (signs - signs.mean(axis=1, keepdims=True)) / len(lanes)
         most_slots = min(_SLOTS_FOR_EFFECTS, self.terms.most_slots)
         tops = self.route.terms(_TABLE_BYTES_OF_A_MODEL, most_slots)
-        return BackgroundEffects(self, tops, lanes, weights)
+        of_probes = tops.values_by_unit_weights(lanes, weights, lanes)
+        return BackgroundEffects(self, tops, lanes, weights, of_probes.mean(axis=1, keepdims=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,12 +118,13 @@ class BackgroundEffects:
     tops: "Terms"  # the trees, cut short
     probes: np.ndarray  # (probe, lane)
     weights: np.ndarray  # (unit, probe, output)
+    mean_shares: np.ndarray  # (unit, 1, output): the probes' own weighted shares, on average
 
     def __call__(self, pool: Pool) -> np.ndarray:
-        """Return the (unit, row, output) effects of a pool's rows, but for a constant."""
+        """Return the (unit, row, output) effects of a pool's rows, which average about 0."""
         lanes = _lanes_of_rows(self.trees.runner, self.trees.route, pool)
-        # Shares change sign when a pair changes places.
-        effects = -self.tops.values_by_unit_weights(self.probes, self.weights, lanes)
+        shares = self.tops.values_by_unit_weights(self.probes, self.weights, lanes)
+        effects = self.mean_shares - shares  # as shares change sign when a pair changes places
         return self.trees.runner.for_every_unit(effects)
 
 

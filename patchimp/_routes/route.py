@@ -26,6 +26,8 @@ class Workload:
     keeps_sums: bool = True  # whether `read` of a sum is the sum of `read`, but for a constant
     # To be held around any call of the model's own parts.
     turns: AbstractContextManager[object] = field(default_factory=nullcontext)
+    reads_log_odds: bool = False  # whether `read` gives the logits of the model's probabilities
+    wants_exact: bool = False  # if so, a sum of trees is read however small the run is
 
     @property
     def each_unit(self) -> list[Swap]:

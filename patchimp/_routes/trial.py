@@ -25,11 +25,14 @@ logger = logging.getLogger("patchimp")
 _ROWS_TO_CHECK_A_SHORTCUT = 4
 
 
-def try_model(bound: BoundModel, units: Sequence[Unit], predictions: float) -> Runner:
+def try_model(
+    bound: BoundModel, units: Sequence[Unit], predictions: float, wants_exact: bool = False
+) -> Runner:
     """Check a model, and return the runner that predicts its swaps of these units.
 
     The runner has a shortcut if the model allows one and so many ``predictions`` repay its set-up.
-    Pass 0 to call the model exactly as given, and infinity to insist on a shortcut.
+    Pass 0 to call the model exactly as given, and infinity to insist on a shortcut. With
+    ``wants_exact``, a sum of trees gets its shortcut for any number but 0.
     """
     reference = check_measurable(bound)
     swaps_rings = any(unit.rings is not None for unit in units)
@@ -49,7 +52,7 @@ def try_model(bound: BoundModel, units: Sequence[Unit], predictions: float) -> R
     runner.check_expected(bound.sample)
     if not predictions or not route_units or bound.inputs.tabulates_late:
         return runner
-    return replace(runner, shortcut=_checked_shortcut(runner, predictions))
+    return replace(runner, shortcut=_checked_shortcut(runner, predictions, wants_exact))
 
 
 def check_measurable(bound: BoundModel) -> np.ndarray:
@@ -134,7 +137,7 @@ def _expected_predictions(bound: BoundModel) -> np.ndarray | None:
     return expected.already_picked(bound.outputs)
 
 
-def _checked_shortcut(runner: Runner, predictions: float) -> Route | None:
+def _checked_shortcut(runner: Runner, predictions: float, wants_exact: bool) -> Route | None:
     """Return a shortcut that is worth so many predictions and agrees with the model, if any."""
     bound = runner.bound
     workload = Workload(
@@ -145,6 +148,8 @@ def _checked_shortcut(runner: Runner, predictions: float) -> Route | None:
         predictions=predictions,
         keeps_sums=bound.outputs.keeps_sums,
         turns=bound.turns,
+        reads_log_odds=bound.outputs.are_log_odds_of_returned,
+        wants_exact=wants_exact,
     )
     try:
         shortcut = find_shortcut(bound.adapter, workload)

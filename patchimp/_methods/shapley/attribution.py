@@ -13,6 +13,7 @@ import xarray as xr
 from patchimp._core.arrays import digest, even_slices
 from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.threads import one_thread
 from patchimp._inputs.centres import centre_values
 from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
@@ -30,6 +31,7 @@ from patchimp._methods.shapley.pairs import (
     steps_of,
 )
 from patchimp._methods.shapley.sage import Sage
+from patchimp._methods.shapley.trees import TreesAtPoints, trees_at_points
 from patchimp._methods.study import Study
 
 _VALUES_IN_CACHE = 1 << 15
@@ -61,9 +63,13 @@ class Attribution(Question[ShapleySettings]):
     """The cases are the baseline, each unit's shares and, for SAGE, each unit's `Steps`.
 
     A model gets all the rows of its `Background`. The cases of a pair that it skips are 0.
+
+    If any model is a sum of trees, the `TreesAtPoints.cases` come last. Such a model's shares are
+    only those of its remainder.
     """
 
     result_kind = "attribution"
+    wants_exact = True
 
     def __init__(self, method: ShapleySettings, study: Study) -> None:
         # A value depends on all the features, so those that were not chosen walk too, unreported.
@@ -130,8 +136,19 @@ class Attribution(Question[ShapleySettings]):
 
     # Predicting.
 
+    @cached_property
+    def trees(self) -> list[TreesAtPoints | None]:
+        """The tables of each model that is a sum of trees. Counting the `cases` makes them."""
+        with one_thread():
+            return trees_at_points(self.study, self.runners, self.family_rows)
+
     @property
     def cases(self) -> int:
+        tree_cases = 2 * len(self.units) if any(self.trees) else 0
+        return self._cases_of_pairs + tree_cases
+
+    @property
+    def _cases_of_pairs(self) -> int:
         step_cases = self._step_cases_of_a_unit if self.has_sage else 0
         return 1 + len(self.units) * (self.draws + step_cases)
 
@@ -158,6 +175,13 @@ class Attribution(Question[ShapleySettings]):
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         row_shape = len(pool.rows), self.width
         cases = np.zeros((self.cases, *row_shape), self.runners[model].reference.dtype)
+        trees = self.trees[model]
+        if trees is not None:
+            cases[self._cases_of_pairs :] = trees.cases(pool)
+            if not trees.exact.is_cut and not self.has_sage:  # so no pair needs predicting
+                cases[0] = self.runners[model].predict(pool, [])[0]
+                pool.tick(len(pool.rows) * self.predictions)
+                return cases
         for batch in self.backgrounds[model].batches(pool):
             baseline, sections = self._measure(model, batch)
             if batch.draws.start == 0:
@@ -175,13 +199,23 @@ class Attribution(Question[ShapleySettings]):
     def _measure(self, model: int, batch: PairBatch) -> Measured:
         """Predict one batch of pairs."""
         runner, pool, orders = self.runners[model], batch.pool, self.orders[batch.draws]
+        trees = self.trees[model]
         if not self.has_sage:
-            shares = self.pair_shares(model, pool, orders).swapaxes(0, 1)
+            by_draw = (
+                trees.exact.remainder_shares(pool)
+                if trees
+                else self.pair_shares(model, pool, orders)
+            )
+            shares = by_draw.swapaxes(0, 1)
             baseline = runner.predict(pool, [])[0] if batch.draws.start == 0 else None
             return Measured(baseline, [shares])
         steps = steps_of(runner, pool, orders)
         uncounted_pool = pool.metered(lambda _: pool.tick(0))  # the steps have counted these pairs
-        exact = runner.exact_shares(uncounted_pool)
+        exact = (
+            runner.exact_shares(uncounted_pool)
+            if trees is None
+            else trees.exact.remainder_shares(uncounted_pool)
+        )
         shares = steps.shares() if exact is None else exact.swapaxes(0, 1)
         return Measured(steps.baseline(orders), [shares, steps.predictions])
 
@@ -199,6 +233,9 @@ class Attribution(Question[ShapleySettings]):
         }
         if self.has_sage:
             variables["sage"] = ((*by_draw, *self.by_target), self.dtype)
+        if any(self.trees):
+            variables["exact"] = (("model",), bool)
+            variables["background_effect"] = ((*by_point, *self.by_output), self.dtype)
         return variables
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
@@ -206,6 +243,7 @@ class Attribution(Question[ShapleySettings]):
         graph, scored = background.graph(), background.scored
         (baseline,) = slab.read(slice(0, 1))
         shares = self._read_shares(slab, slab.features)
+        from_tables = self._read_tree_values(slab, slab.features)
         feature_count, scored_shape = len(shares), baseline[scored].shape
 
         solved = np.empty((feature_count, *baseline.shape))
@@ -215,8 +253,9 @@ class Attribution(Question[ShapleySettings]):
         for features in even_slices(feature_count, features_at_once):
             by_row = _by_draw_and_row(shares[features])
             solved_by_row = graph.solve(by_row)
-            estimates = graph.estimates(by_row, solved_by_row, scored)
-            solved[features] = solved_by_row.swapaxes(0, 1)
+            known_by_row = from_tables[features].swapaxes(0, 1)
+            estimates = graph.estimates(by_row, solved_by_row, scored, known_by_row)
+            solved[features] = (known_by_row + solved_by_row).swapaxes(0, 1)
             values[features] = estimates.values.swapaxes(0, 1)
             standard_errors[features] = estimates.standard_errors.swapaxes(0, 1)
             sizes[features] = np.moveaxis(estimates.sizes, 2, 0)
@@ -230,7 +269,23 @@ class Attribution(Question[ShapleySettings]):
         }
         if self.has_sage:
             reduced["sage"] = self._sage_terms(slab, graph, solved, baseline[scored])
+        if any(self.trees):
+            trees = self.trees[slab.model]
+            reduced["exact"] = np.array(trees is not None and not trees.exact.is_cut)
+            reduced["background_effect"] = self._read_background_effects(slab)[:, scored]
         return reduced
+
+    def _read_tree_values(self, slab: Slab, units: slice) -> np.ndarray:
+        """Return the (unit, row, output) part of some values that came from a model's tables."""
+        if self.trees[slab.model] is None:
+            return np.zeros((units.stop - units.start, len(self.family_rows[slab.model]), 1))
+        first_case = self._cases_of_pairs
+        return slab.read(slice(first_case + units.start, first_case + units.stop))
+
+    def _read_background_effects(self, slab: Slab) -> np.ndarray:
+        """Return a slab's (feature, row, output) effects: 0 for a model with no tables."""
+        first_case = self._cases_of_pairs + len(self.units)
+        return slab.read(slice(first_case + slab.features.start, first_case + slab.features.stop))
 
     def _read_shares(self, slab: Slab, units: slice) -> np.ndarray:
         """Return some units' (unit, draw, row, output) shares."""
@@ -299,9 +354,11 @@ class Attribution(Question[ShapleySettings]):
         for units in even_slices(len(self.units), TASK_BYTES // unit_bytes):
             if self._gives_logits(slab.model):
                 shares = self._read_steps(slab, units).shares()
+                values[units] = 0
             else:
                 shares = self._read_shares(slab, units)
-            values[units] = graph.solve(_by_draw_and_row(shares)).swapaxes(0, 1)
+                values[units] = self._read_tree_values(slab, units)
+            values[units] += graph.solve(_by_draw_and_row(shares)).swapaxes(0, 1)
         self._last_solved = slab.model, values
         return values
 

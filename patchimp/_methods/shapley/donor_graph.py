@@ -87,9 +87,16 @@ class DonorGraph:
         return values
 
     def estimates(
-        self, shares: np.ndarray, solved: np.ndarray, rows: slice | np.ndarray
+        self,
+        shares: np.ndarray,
+        solved: np.ndarray,
+        rows: slice | np.ndarray,
+        known: np.ndarray | None = None,
     ) -> Estimates:
-        """Judge the `solve` of some shares, at rows that have all their pairs measured."""
+        """Judge the `solve` of some shares, at rows that have all their pairs measured.
+
+        ``known`` is any part of all the rows' values that needed no shares, and so has no error.
+        """
         values = solved[rows]
         with_donors = shares[:, rows] - values + solved[self.donors[:, rows]]
         if self._is_complete:
@@ -100,6 +107,8 @@ class DonorGraph:
             takers = self.takers[:, rows]
             with_takers = shares[np.arange(self.draws)[:, None], takers] - solved[takers] + values
             values = values + self._even_out(with_donors, with_takers, rows)
+        if known is not None:
+            values = values + known[rows]
 
         degree = 2 * self.draws
         # Leaving a draw out moves a value by this much of its two residuals, as the graph is

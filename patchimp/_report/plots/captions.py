@@ -54,6 +54,8 @@ def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
     known = [error for error in errors if error is not None]
     if not known:
         return []
+    if all("exact" in result.data_vars and result["exact"].all() for result in results):
+        return ["The values are exact."]
     if max(known) < 0.005:
         return ["Relative error of the values: under 1%."]
     bound = "up to " if len(known) > 1 else ""

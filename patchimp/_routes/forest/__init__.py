@@ -12,7 +12,7 @@ from patchimp._models.adapters.composite import library_of
 from patchimp._routes.forest.catboost import read_catboost
 from patchimp._routes.forest.lightgbm import read_lightgbm
 from patchimp._routes.forest.quantile_forest import read_quantile_forest
-from patchimp._routes.forest.route import ForestRoute
+from patchimp._routes.forest.route import ForestRoute, has_terms
 from patchimp._routes.forest.sklearn import read_sklearn
 from patchimp._routes.forest.trees import Forest
 from patchimp._routes.forest.xgboost import read_xgboost
@@ -36,23 +36,30 @@ _FEWEST_SPLITS_PASSED = 1e8
 def forest_route(
     model: Estimator, preparation: Preparation, workload: Workload, **predict_kwargs: object
 ) -> ForestRoute | None:
-    """Return the route for a tree model that can be read, if the run is large enough.
+    """Return the route for a tree model that can be read, if the run would gain by it.
 
     Only a quantile forest may have ``predict_kwargs``, and only its ``quantiles``.
     """
     read_forest = _READERS.get(library_of(model))
-    if read_forest is None or workload.predictions < _FEWEST_PREDICTIONS:
+    if read_forest is None or find_spec("numba") is None:
         return None
-    if find_spec("numba") is None:
+    if workload.predictions < _FEWEST_PREDICTIONS and not workload.wants_exact:
         return None
     forest = read_forest(model, **predict_kwargs)
     if forest is None:
         return None
-    # A balanced tree is about as deep as the base-2 logarithm of its number of nodes.
-    splits_per_prediction = sum(len(tree.left).bit_length() for tree in forest.trees)
-    if workload.predictions * splits_per_prediction < _FEWEST_SPLITS_PASSED:
+    gives_exact_values = workload.wants_exact and has_terms(forest, workload)
+    if not gives_exact_values and not _repays_the_kernel(forest, workload.predictions):
         return None
     whole_preparation = preparation.then(forest.transformer)
     if whole_preparation is None:
         return None
     return ForestRoute(forest, whole_preparation, workload)
+
+
+def _repays_the_kernel(forest: Forest, predictions: float) -> bool:
+    """Return whether making so many predictions directly would outlast loading the kernel."""
+    # A balanced tree is about as deep as the base-2 logarithm of its number of nodes.
+    splits_per_prediction = sum(len(tree.left).bit_length() for tree in forest.trees)
+    splits_passed = predictions * splits_per_prediction
+    return predictions >= _FEWEST_PREDICTIONS and splits_passed >= _FEWEST_SPLITS_PASSED

@@ -49,6 +49,7 @@ def read_catboost(model: Estimator) -> Forest | None:
         finish=lambda sums: inverse_link(scale * sums + bias),
         precision=np.float32,
         has_link=inverse_link is not identity,
+        log_odds_per_sum=scale if inverse_link is expit else None,
     )
 
 

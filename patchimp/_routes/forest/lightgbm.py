@@ -32,7 +32,8 @@ def read_lightgbm(model: Estimator) -> Forest | None:
     text, _, _ = booster.model_to_string().partition("\nend of trees")
     sections = text.split("\nTree=")
     header, *saved_trees = [_split_pairs(section.splitlines(), "=") for section in sections]
-    inverse_link = _inverse_link(header.get("objective", "custom"))
+    saved_objective = header.get("objective", "custom")
+    inverse_link, steepness = _inverse_link(saved_objective), _steepness(saved_objective)
     if inverse_link is None or not saved_trees or not all(map(_is_readable, saved_trees)):
         return None
     n_outputs = int(header["num_tree_per_iteration"])
@@ -48,6 +49,7 @@ def read_lightgbm(model: Estimator) -> Forest | None:
         precision=np.float64,
         encode=partial(_encode, booster.pandas_categorical or []),
         has_link=inverse_link is not identity,
+        log_odds_per_sum=None if steepness is None else steepness / divisor,
     )
 
 
@@ -80,19 +82,26 @@ def _split_pairs(entries: list[str], separator: str) -> dict[str, str]:
 def _inverse_link(saved_objective: str) -> Link | None:
     """Return the inverse link of an objective such as "binary sigmoid:1", if it is known."""
     objective, *options = saved_objective.split()
-    settings = _split_pairs(options, ":")
-    if "sqrt" in settings:
+    if "sqrt" in options:
         return None
     if objective in _PLAIN_OBJECTIVES:
         return identity
     if objective in ("poisson", "gamma", "tweedie"):
         return np.exp
-    if objective in ("binary", "cross_entropy", "multiclassova"):
-        steepness = float(settings.get("sigmoid", 1))
+    steepness = _steepness(saved_objective)
+    if steepness is not None:
         return lambda sums: expit(steepness * sums)
     if objective == "multiclass":
         return softmax
     return None
+
+
+def _steepness(saved_objective: str) -> float | None:
+    """Return the steepness of an objective's logistic function, or None if it has none."""
+    objective, *options = saved_objective.split()
+    if objective not in ("binary", "cross_entropy", "multiclassova"):
+        return None
+    return float(_split_pairs(options, ":").get("sigmoid", 1))
 
 
 def _numbers(saved_tree: _Fields, field: str, dtype: type) -> np.ndarray:

@@ -26,6 +26,7 @@ _MOST_PATHS = 1 << 20
 _GROWTH = 4
 # A small change is enlarged before it is added to a prediction, which may be only a float32.
 _MAGNIFICATION = 2.0**20
+_CERTAIN_LOG_ODDS = 100  # which outweigh any constant that a booster starts from
 
 
 class _SwapRound(NamedTuple):
@@ -33,6 +34,13 @@ class _SwapRound(NamedTuple):
 
     swaps: list[int]  # their positions among all the swaps
     swap_of_lane: np.ndarray  # a position in `swaps`; its length for a lane that none replaces
+
+
+def has_terms(forest: Forest, workload: Workload) -> bool:
+    """Return whether the outputs that a workload reads are sums of a forest's leaves, scaled."""
+    if workload.reads_log_odds:
+        return forest.log_odds_per_sum is not None
+    return workload.keeps_sums and not forest.has_link
 
 
 class ForestRoute:
@@ -49,6 +57,9 @@ class ForestRoute:
         self.finish = forest.finish
         self.has_output_per_tree = forest.has_output_per_tree
         self.is_additive = not forest.has_link and workload.keeps_sums
+        # Set only if the outputs are log odds, and so are sums of leaves in spite of the link.
+        self.log_odds_per_sum = forest.log_odds_per_sum if workload.reads_log_odds else None
+        self.has_terms = has_terms(forest, workload)
         self.preparation = preparation
         self.read_outputs = workload.read
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
@@ -155,7 +166,7 @@ class ForestRoute:
         return np.moveaxis(by_row, 0, 2)
 
     def terms(self, table_bytes: int, most_slots: int | None = None) -> "Terms":
-        """Return an additive forest as terms, cut so that their tables fit in so many bytes."""
+        """Return a forest that `has_terms` as those, cut until their tables fit in these bytes."""
         from patchimp._routes.forest.terms import terms_of
 
         n_units, unit_of_lane = len(self.columns_by_unit), self._unit_of_lane()
@@ -164,7 +175,12 @@ class ForestRoute:
         )
 
     def _in_outputs(self, changes: np.ndarray) -> np.ndarray:
-        """Turn an additive forest's (..., sum) changes in the sums into (..., output) changes."""
+        """Turn (..., sum) changes in the sums into (..., output) changes, if it `has_terms`."""
+        if self.log_odds_per_sum is not None:
+            # Probabilities round too coarsely to show more than which way each sum moves them.
+            one_sum_raised = _CERTAIN_LOG_ODDS / self.log_odds_per_sum * np.eye(self.n_sums)
+            moves = self._predictions_from(one_sum_raised) - self._predictions_from(-one_sum_raised)
+            return changes @ (self.log_odds_per_sum * np.sign(moves, dtype=float))
         unchanged = self._predictions_from(self.valid_sums)
         if not changes.size:
             return np.empty((*changes.shape[:-1], unchanged.shape[1]))

@@ -122,6 +122,7 @@ def _read_boosting(model: Estimator) -> Forest | None:
         precision=np.float32,
         takes_missing=False,
         has_link=inverse_link is not identity,
+        log_odds_per_sum=_log_odds_per_score(model),
     )
 
 
@@ -154,6 +155,7 @@ def _read_histogram_boosting(model: Estimator) -> Forest | None:
         precision=np.float64,
         transformer=model._preprocessor,
         has_link=inverse_link is not identity,
+        log_odds_per_sum=_log_odds_per_score(model),
     )
 
 
@@ -189,6 +191,13 @@ def _inverse_link(model: Estimator) -> Link | None:
     if model.loss == "exponential":
         return lambda half_log_odds: _two_probabilities(2 * half_log_odds)
     return None
+
+
+def _log_odds_per_score(model: Estimator) -> float | None:
+    """Return the log odds that a unit of a booster's score stands for, if it has two classes."""
+    if model.loss == "exponential":
+        return 2.0
+    return 1.0 if model.loss == "log_loss" and len(model.classes_) == 2 else None
 
 
 def _two_probabilities(log_odds: np.ndarray) -> np.ndarray:

@@ -45,6 +45,8 @@ class Forest:
     transformer: Estimator = None  # one of scikit-learn's, which the model runs first
     encode: Callable[[Table], np.ndarray] = as_numbers  # turns its table into numbers
     has_link: bool = True  # whether `finish` may do more than scale and shift
+    # If `finish` is a logistic function of each sum, the log odds that a unit of the sum adds.
+    log_odds_per_sum: float | None = None
     has_output_per_tree: bool = False  # if so, the trees are not added to one another
 
 

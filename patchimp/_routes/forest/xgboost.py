@@ -67,6 +67,7 @@ def read_xgboost(model: Estimator) -> Forest | None:
         precision=np.float32,
         encode=partial(_encode, training_categories),
         has_link=inverse_link is not identity,
+        log_odds_per_sum=1.0 if inverse_link is expit else None,
     )
 
 

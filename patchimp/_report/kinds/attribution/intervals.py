@@ -7,6 +7,7 @@ coverage.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import xarray as xr
 
 from patchimp._core.strata import Within
 from patchimp._report.clusters import Clusters
+from patchimp._report.contents import by_feature
 from patchimp._report.ensembles import Ensemble, Member
 from patchimp._report.jackknife import (
     Deletions,
@@ -60,8 +62,13 @@ class _SavedRun:
 
     def each_feature(self) -> Iterator[FeatureTerms]:
         """Yield each feature's terms, with values for each model's whole background."""
-        for terms, values in each_feature(self._kind, self._result):
-            yield FeatureTerms(terms, self.backgrounds.filled_in(values))
+        result, filled_in = self._result, self.backgrounds.filled_in
+        has_effects = "background_effect" in result and self._loss_spaces is None
+        all_effects = by_feature(result, "background_effect") if has_effects else repeat(None)
+        for terms, effects in zip(each_feature(self._kind, result), all_effects, strict=False):
+            if effects is not None:
+                effects = filled_in(effects.reshape(terms.values.shape))
+            yield FeatureTerms(terms.terms, filled_in(terms.values), effects)
 
     def added_as_background(
         self, member: Member, row_shares: np.ndarray, values: np.ndarray, signs: np.ndarray
@@ -189,6 +196,9 @@ def _influences(
         values, member_signs = terms.values[member.model], signs[member.places]
         added = run.added_as_background(member, member_shares, values, member_signs)
         added = added + background.added_as_partner(member.rows, member_deviations)
+        if terms.effects is not None:  # exact values leave no trace of interactions in the draws
+            effects = terms.effects[member.model, background.points].sum(axis=1)
+            added = added + member_shares.sum() * (effects - effects.mean()) / len(effects)
         by_background[background] = by_background[background] + factor * added
     return [_Influence(ensemble, by_own_term), *map(_Influence._make, by_background.items())]
 

@@ -34,9 +34,9 @@ class AttributionKind(ExplanationKind):
     def checked(self, result: xr.Dataset) -> xr.Dataset:
         has_sage = _has_sage(result)
         terms = ("absolute_attribution", "sage") if has_sage else ("absolute_attribution",)
-        shares = ("attribution", "attribution_se", *terms)
+        shares = ("attribution", "attribution_se", "background_effect", *terms)
         along = {
-            "model": ("mean_prediction",),
+            "model": ("mean_prediction", "exact"),
             "feature": (*shares, "feature_value"),
             "draw": (*terms, "donor"),
         }

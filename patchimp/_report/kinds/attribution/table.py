@@ -19,6 +19,8 @@ class FeatureTerms(NamedTuple):
 
     terms: np.ndarray  # (model, draw, point, class): of the mean size, or of SAGE
     values: np.ndarray  # (model, point, class) Shapley values
+    # (model, point, class) `background_effect`, where an interval for sums of trees needs it.
+    effects: np.ndarray | None = None
 
     def of(self, ensemble: Ensemble) -> np.ndarray:
         """Return the (draw, row) terms of an ensemble's mean attribution, summed over classes."""
