@@ -14,8 +14,9 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.driver import Destination, run_job
 from patchimp._engine.job import COPIES_AT_PEAK
 from patchimp._maps.applicability import Applicability
-from patchimp._maps.job import prepare_map, warn_of_blanks
+from patchimp._maps.job import warn_of_blanks
 from patchimp._maps.plan import plan_map
+from patchimp._maps.preparing import prepare_map
 from patchimp._methods import Shapley
 from patchimp._rasters.zones import ZoneSource
 

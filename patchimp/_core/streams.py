@@ -20,6 +20,8 @@ class Stream(IntEnum):
     SCREENED_POINTS = 21
     SELECTION_DONORS = 30
     SELECTION_RESAMPLES = 31
+    MAP_CHECKED_CELLS = 50
+    MAP_CHECKS = 51
 
 
 def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._core.arrays import even_slices
+from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.streams import Stream, generator
 from patchimp._inputs.parts import Part
 from patchimp._inputs.pool import Pool
+from patchimp._maps.error import CELLS_IN_A_CHECK, Check, random_orders
 from patchimp._maps.models import MappedModels
 from patchimp._maps.spanning import distances, spanning, traits
 from patchimp._maps.tasks import ModelTasks
@@ -99,6 +101,31 @@ class Background:
         totals = np.hstack([by_model for _, by_model in answers])
         offsets = -shares.mean(axis=1, keepdims=True)
         return Solution(replace(donors, offsets=offsets), shares + offsets, totals)
+
+    def checks(
+        self, solution: Solution, cells: Pool, models: MappedModels, estimates: int
+    ) -> list[Check]:
+        """Pair some cells with points of the background at random, to check a solution.
+
+        The solution's values have a mean of 0 over the points, so they add no bias to an estimate
+        however wrong they are. The better they are, the less noise it has.
+        """
+        seed, draws = models.question.method.seed, solution.attributor.draws
+        random = generator(seed, Stream.MAP_CHECKS, draws, estimates)
+        by_label = np.argsort(self.points.labels)
+        checks = []
+        for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimates))):
+            # Each pair gets a draw of its own, unless the donors would then take too much memory.
+            pair_count = estimates * len(batch.rows)
+            draws_in_budget = max(BATCH_BYTES // models.row_bytes, estimates)
+            drawn = random.choice(by_label, min(pair_count, draws_in_budget))
+            donor_rows = np.resize(drawn, (len(batch.rows), estimates)).T
+            donors, donor_of_pair = np.unique(donor_rows, return_inverse=True)
+            donor_of_pair = donor_of_pair.reshape(donor_rows.shape)
+            pairs = batch.donated_by(rows_of(self.points, donors).values, donor_of_pair)
+            orders = random_orders(estimates, models, random)
+            checks.append(Check(pairs, orders, solution.values[:, donors]))
+        return checks
 
     def warn_of_gaps(self, solution: Solution, models: MappedModels) -> None:
         """Warn if shares that come from gradients do not add up to the points' predictions."""

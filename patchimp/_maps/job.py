@@ -22,12 +22,9 @@ from patchimp._engine.graph import Progress, TaskGraph
 from patchimp._engine.job import Attempt, Job, Plan, RegionTasks, Values, Workplace
 from patchimp._engine.schema import Region
 from patchimp._engine.shipment import Shipment
-from patchimp._maps.background import Background, SharedDonors, rows_of
-from patchimp._maps.explainer import Explainer
+from patchimp._maps.background import Background, SharedDonors
 from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._maps.plan import MapCall
-from patchimp._maps.scan import scan
-from patchimp._maps.tasks import model_tasks
 from patchimp._maps.tiles import CellMapper, TileWork, checkpoint_name
 from patchimp._methods.result import run_attributes, shared_coordinates
 
@@ -37,28 +34,6 @@ _FEWEST_TILES = 16
 _MOST_TILES = 20_000
 _FEWEST_CELLS_IN_A_TILE = 256
 _STRIP_RATIO = 16  # of a chunk's width to its height, from which a file is read in strips
-
-
-def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> "MapJob":
-    """Do all that comes before the tiles: scan the rasters, and solve the background.
-
-    With ``to_resume``, the layers get checksums even if nothing else calls for a scan.
-    """
-    covariates, checksums = scan(
-        call.covariates, call.area, call.points.values, to_resume, scheduler.progress
-    )
-    call, models = replace(call, covariates=covariates), call.models
-    explainer = Explainer(models, witness=rows_of(call.points, slice(1)))
-    assessor = None
-    with model_tasks(models, scheduler) as tasks:
-        background = Background.of(call.points, covariates.covers, tasks)
-        solution = background.solve(models.question.draws, tasks)
-        if call.applicability is not None:
-            assessor = call.applicability.learn(tasks, explainer.witness)
-    if call.method.estimator == "gradients":
-        background.warn_of_gaps(solution, models)
-    mapper = CellMapper(explainer, solution.attributor, background.mean_prediction, assessor)
-    return MapJob(call, checksums, background, solution.attributor, mapper)
 
 
 @dataclass(eq=False)
@@ -132,6 +107,9 @@ class MapJob(Job):
         if area.grid.crs is not None:
             grid = grid.rio.write_crs(area.grid.crs).rio.write_coordinate_system()
         variables = {name: (self.schema.dims(name), array) for name, array in values.items()}
+        errors = self.mapper.error.by_feature.T.astype(np.float32)
+        by_feature = (*question.by_output, "feature")
+        variables["attribution_error"] = (by_feature, errors if question.by_output else errors[0])
         return xr.Dataset(variables, grid.coords, self._attributes())
 
     def _attributes(self) -> dict[str, object]:
@@ -143,6 +121,7 @@ class MapJob(Job):
             **({} if assessor is None else assessor.attributes()),
             "method": replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by),
             "settings": json.dumps(self.call.settings() | {"draws": draws}),
+            "error": self.mapper.error.relative,
             "model_space": question.models[0].scale.name or "none",
             "layers": json.dumps(self.call.covariates.layers),
             "routes": json.dumps(routes),

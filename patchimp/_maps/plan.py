@@ -60,6 +60,8 @@ class MapCall:
         """Return what was asked for, as plain values."""
         constants, time = self.covariates.constants, self.covariates.time
         return self.models.question.settings() | {
+            "draws": self.method.draws,
+            "error": None if self.method.draws else self.method.error,
             "constants": {name: str(column[0]) for name, column in constants.items()},
             "applicability": self.applicability is not None and self.applicability.setting,
             "time": None if time is None else str(time),

@@ -55,7 +55,7 @@ class Sieve:
         if values is not None:
             yield Accepted(all_rows, values)
             return
-        self._check_still_working()
+        self._check_still_working(len(pool.donors))
         is_refused = np.zeros(len(all_rows), bool)
         vain_searches = 0
         waiting = np.array_split(all_rows, 2)
@@ -74,7 +74,7 @@ class Sieve:
                 alike = self._refused_alike(pool, int(rows[0]), ~is_refused)
                 is_refused[alike] = True
                 vain_searches = 0 if len(alike) else vain_searches + 1
-        self._check_still_working()
+        self._check_still_working(len(pool.donors))
 
     def _try(self, pool: Pool) -> np.ndarray | None:
         """Return what the work gives for a pool, or None if a model refuses it."""
@@ -86,9 +86,10 @@ class Sieve:
             logger.debug("A model refused %d cell(s) of a map: %r", len(pool.rows), error)
             return None
 
-    def _check_still_working(self) -> None:
+    def _check_still_working(self, draws: int) -> None:
         """Let the error through if a model has broken down, as when it has lost its server."""
-        self.work(self.witness)
+        its_own_donor = np.zeros((draws, 1), np.intp)
+        self.work(replace(self.witness, donors=its_own_donor))
 
     def _refused_alike(self, pool: Pool, row: int, is_open: np.ndarray) -> np.ndarray:
         """Return the other rows that have the value for which one row is refused.

@@ -26,13 +26,19 @@ class ModelTasks:
         self, label: str, function: Callable[..., Value], pools: Sequence[Pool], *shared: object
     ) -> list[Value]:
         """Return ``function(models, pool, *shared)`` for each pool, under a progress bar."""
+        return self.run(label, [(function, pool) for pool in pools], *shared)
+
+    def run(
+        self, label: str, calls: Sequence[tuple[Callable[..., Value], Pool]], *shared: object
+    ) -> list[Value]:
+        """Do as `on_pools` does, with a function of its own for each pool."""
         takes_turns = self.models.question.takes_turns
         scheduler = self.scheduler.for_models(takes_turns)
-        may_run_alone = takes_turns or len(pools) == 1
+        may_run_alone = takes_turns or len(calls) == 1
         graph = TaskGraph(self.shipment, scheduler, Progress(label, "points"), may_run_alone)
         shared_task = graph.add_value(shared)
         tasks = []
-        for pool in pools:
+        for function, pool in calls:
             tasks.append(graph.add(on_pool, function, pool, shared_task, work=len(pool.rows)))
         return graph.compute(tasks)
 

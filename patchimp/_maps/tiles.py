@@ -12,6 +12,7 @@ from patchimp._inputs.pool import Pool, Tick
 from patchimp._maps import applicability
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import CellBatch, Covariates
+from patchimp._maps.error import MapError
 from patchimp._maps.explainer import Attributor, Explainer
 from patchimp._methods.question import Variables
 from patchimp._methods.shapley.attribution import Attribution
@@ -46,6 +47,7 @@ class CellMapper:
 
     explainer: Explainer
     attributor: Attributor
+    error: MapError
     mean_prediction: np.ndarray  # (output,)
     assessor: applicability.Assessor | None
 
@@ -62,6 +64,11 @@ class CellMapper:
         gap = prediction.on_scale - self.mean_prediction - of_units.sum(axis=0)
         feature_count = len(self.explainer.models.question.names)
         attribution = np.moveaxis(of_units[:feature_count], 2, 0).astype(np.float32)
+        errors = self.error.by_feature.T.astype(np.float32)
+        dominant = [
+            dominant_feature(of_output, axis=0, error=error)
+            for of_output, error in zip(attribution, errors, strict=True)
+        ]
         is_blank = np.isnan(prediction.in_units[:, 0])
         assessed = {} if self.assessor is None else self.assessor.assess(batch.values, is_blank)
         return assessed | {
@@ -69,7 +76,7 @@ class CellMapper:
             "prediction_sd": prediction.sd.T,
             "attribution": attribution,
             "attribution_gap": gap.T,
-            "dominant": dominant_feature(attribution, axis=1),
+            "dominant": np.array(dominant),
             "unpredicted": is_blank & batch.is_whole,
             "missing_layer": np.where(is_blank & ~batch.is_whole, batch.gaps, np.nan),
         }

@@ -103,7 +103,9 @@ def test_tiles_batches_bounds_and_steps_change_nothing(land, store, monkeypatch)
     monkeypatch.setattr(models, "BATCH_BYTES", 800 * 17)
     for part in (mapped(bounds=corner(store, 22)), mapped(bounds=corner(store, 40), step=3)):
         assert part.sizes["x"] > 10
-        xr.testing.assert_allclose(part, whole.sel(x=part["x"], y=part["y"]), atol=1e-6)
+        same_cells = whole.sel(x=part["x"], y=part["y"])
+        for name in ("prediction", "attribution"):
+            xr.testing.assert_allclose(part[name], same_cells[name], atol=1e-6)
 
 
 def test_groups_and_a_choice_of_features(land, store):
@@ -126,7 +128,10 @@ def test_classes_get_their_dimension(land, store):
     np.testing.assert_allclose(at_points(maps, store)["prediction"].T, expected, atol=1e-6)
     total = maps["attribution"].sum("feature") + maps["mean_prediction"]
     np.testing.assert_allclose(total, maps["prediction"], atol=1e-5)
-    np.testing.assert_array_equal(maps["dominant"], abs(maps["attribution"]).argmax("feature"))
+    leader = abs(maps["attribution"]).argmax("feature")
+    assert (maps["dominant"] == leader).mean() > 0.7
+    assert (maps["dominant"].fillna(leader) == leader).all()
+    assert maps["attribution_error"].dims == ("label", "feature")
 
 
 def test_several_outputs_get_their_dimension(land, store):

@@ -1,0 +1,173 @@
+"""Measure a map's error at some of its own cells, and add draws until it is small enough.
+
+Cells that share their donors share their error too, so the map cannot show it. A *check* gives
+each of a few cells several *estimates* of its true values that are noisy, but unbiased and
+independent. Their spread tells how noisy their mean is. A value's squared distance from that mean,
+less that noise, is the square of the value's own error.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from patchimp._core.errors import warn
+from patchimp._inputs.pool import Pool
+from patchimp._maps.explainer import Attributor, Explainer
+from patchimp._maps.models import MappedModels
+from patchimp._maps.refusals import Sieve
+from patchimp._maps.tasks import ModelTasks
+from patchimp._methods import Shapley
+
+CHECKED_CELLS = 256
+CELLS_IN_A_CHECK = 32
+# The draws that are tried. Steps this coarse give most parts of a map the draws of the whole.
+DRAWS_TO_TRY = (8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+# The estimates of a cell. A smaller error is seen only through less noise, so they go by the draws.
+_FEWEST_ESTIMATES, _FEWEST_FOR_A_DRAW = 16, 2
+_MOST_ESTIMATES, _MOST_FOR_A_DRAW = 1024, 32
+_ROUNDING = 1e-3  # a relative noise that is not worth removing
+_SEEN_THROUGH_NOISE = 1 / 9  # the least squared error that a check can see, as a share of its noise
+
+# Shares of the goal. The measure has an error of its own, so it must be clearly under the goal.
+_ENOUGH = 0.9
+_AIM = 0.85
+
+
+class MapError(NamedTuple):
+    """The root mean square error of a map's attributions."""
+
+    by_feature: np.ndarray  # (feature, output), in the attributions' own units
+    relative: float  # to the true values, over all features and classes; of the worst target
+
+
+@dataclass(frozen=True)
+class Check:
+    """Some cells, each with a donor for each of its estimates."""
+
+    pairs: Pool
+    orders: np.ndarray  # (estimate, unit)
+    # The donors' own attributions, as (unit, donor, output). A pair's shares lead from the donor
+    # to the cell, so with these they estimate the cell's. None if the donor is the starting point.
+    donor_values: np.ndarray | None = None
+
+
+class _Squares(NamedTuple):
+    """Sums of squares over the cells of some checks. Each array is (feature, output)."""
+
+    cells: int  # that could be attributed
+    errors: np.ndarray  # which the noise may take below 0
+    noise: np.ndarray  # the variance of the mean of a cell's estimates
+    values: np.ndarray  # of the true attributions
+
+
+Fit = TypeVar("Fit")
+
+
+def within_error(
+    method: Shapley,
+    fit: Callable[[int], Fit],
+    measure: Callable[[Fit], MapError],
+    draws_to_try: Sequence[int] = DRAWS_TO_TRY,
+) -> tuple[Fit, MapError]:
+    """Return ``fit(draws)`` for the method's draws, or for enough to meet its error goal."""
+    draws = method.draws or draws_to_try[0]
+    while True:
+        fitted = fit(draws)
+        error = measure(fitted)
+        is_last = method.draws is not None or draws == draws_to_try[-1]
+        if is_last or error.relative <= _ENOUGH * method.error:
+            return fitted, error
+        needed = draws * (error.relative / (_AIM * method.error)) ** 2
+        draws = next((count for count in draws_to_try if count >= needed), draws_to_try[-1])
+
+
+def warn_if_short(method: Shapley, error: MapError, draws: int) -> None:
+    """Warn if the cap on the draws kept a map from meeting its goal."""
+    if method.draws is None and error.relative > method.error:
+        needed = int(draws * (error.relative / method.error) ** 2) + 1
+        warn(
+            f"The map's attributions are {100 * error.relative:.2g}% off, which is over "
+            f"error={method.error:g}, as a map takes at most {DRAWS_TO_TRY[-1]} draws unless told "
+            f"to. Pass Shapley(draws={needed}) or more, or gather the layers in `groups`."
+        )
+
+
+def random_orders(count: int, models: MappedModels, random: np.random.Generator) -> np.ndarray:
+    """Return (count, unit) orders of the units, each drawn anew."""
+    return random.permuted(models.orders(1).repeat(count, axis=0), axis=1)
+
+
+def measure_error(
+    attributor: Attributor,
+    make_checks: Callable[[int], Sequence[Check]],
+    witness: Pool,
+    tasks: ModelTasks,
+) -> MapError:
+    """Check an attributor with ever more estimates, until their noise is less than its error.
+
+    ``make_checks`` is given the number of estimates for each cell.
+    """
+    # Classes share one unit, but each target has its own.
+    total = partial(np.sum, axis=0 if tasks.models.question.by_target else None)
+    estimates = max(_FEWEST_FOR_A_DRAW * attributor.draws, _FEWEST_ESTIMATES)
+    estimates = min(estimates, _MOST_ESTIMATES)
+    most_estimates = min(_MOST_FOR_A_DRAW * attributor.draws, _MOST_ESTIMATES)
+    while True:
+        squares = _run_checks(attributor, make_checks(estimates), witness, tasks)
+        noise, values = total(squares.noise), total(squares.values)
+        errors = np.maximum(total(squares.errors), _SEEN_THROUGH_NOISE * noise)
+        excess_noise = _largest_ratio(noise, np.maximum(errors, _ROUNDING**2 * values))
+        if excess_noise <= 1 or estimates >= most_estimates:
+            break
+        estimates = min(estimates * (int(excess_noise) + 1), most_estimates)
+    by_feature = np.maximum(squares.errors, _SEEN_THROUGH_NOISE * squares.noise)
+    relative = np.sqrt(_largest_ratio(errors, np.maximum(values, errors)))
+    return MapError(np.sqrt(by_feature / (squares.cells or 1)), float(relative))
+
+
+def _largest_ratio(dividends: np.ndarray, divisors: np.ndarray) -> float:
+    """Return the largest ratio among the targets, taking 0 / 0 as 0."""
+    return float(np.max(dividends / np.where(divisors > 0, divisors, 1)))
+
+
+def _run_checks(
+    attributor: Attributor, checks: Sequence[Check], witness: Pool, tasks: ModelTasks
+) -> _Squares:
+    """Do some checks, and add up what they find."""
+    calls = []
+    for check in checks:
+        sum_up = partial(_sum_up, attributor, witness, check.orders, check.donor_values)
+        calls.append((sum_up, check.pairs))
+    by_field = zip(*tasks.run("Measuring the error", calls), strict=True)
+    return _Squares(*(np.sum(by_check, axis=0) for by_check in by_field))
+
+
+def _sum_up(
+    attributor: Attributor,
+    witness: Pool,
+    orders: np.ndarray,
+    donor_values: np.ndarray | None,
+    models: MappedModels,
+    pairs: Pool,
+) -> _Squares:
+    """Do one check, of which ``pairs``, ``orders`` and ``donor_values`` are the fields."""
+    cell_count = len(pairs.rows)
+    values = Explainer(models, witness).attribute(pairs, attributor, np.ones(cell_count, bool))
+    estimates = np.full((len(orders), *values.shape), np.nan)  # (estimate, unit, cell, output)
+    Sieve(partial(models.shares_by_draw, orders=orders), witness).fill(estimates, pairs)
+    if donor_values is not None:
+        estimates += donor_values[:, pairs.donors - cell_count].swapaxes(0, 1)
+
+    is_known = ~np.isnan(values[0, :, 0] + estimates[0, 0, :, 0])
+    reported = slice(len(models.question.names))
+    mean = estimates.mean(axis=0)[reported, is_known]
+    noise = estimates.var(axis=0, ddof=1)[reported, is_known] / len(estimates)
+    # The square of a noisy number is too large by the noise's variance.
+    errors = (values[reported, is_known] - mean) ** 2 - noise
+    true_values = mean**2 - noise
+    cells = int(is_known.sum())
+    return _Squares(cells, errors.sum(axis=1), noise.sum(axis=1), true_values.sum(axis=1))
