@@ -22,6 +22,7 @@ nav:
       - Ask other questions:
           - Conditional: conditional.md
           - Refit: refit.md
+          - Selection: selection.md
           - Shapley values: shapley.md
           - Effects: effects.md
           - Interactions: interactions.md

@@ -19,7 +19,6 @@ from patchimp._methods.refit.training import Training
 from patchimp._metrics.metric import Metric
 from patchimp._metrics.scorer import Scorer
 from patchimp._models.observed import Targets
-from patchimp._routes.trial import try_model
 
 _DONORS_IN_A_ROUND = 3  # for each row; the rounds add up, so more would gain little
 
@@ -94,8 +93,8 @@ class Elimination:
 
         with self._fitted(pool, self.training.without(fold), kept) as fit:
             values = {name: array[places] for name, array in fit.values.items()}
-            runner = try_model(fit.bound, [self.units[feature] for feature in kept], predictions=0)
-            cases = runner.predict(Pool(values, donors, fold, self.labels[fold]))
+            fold_pool = Pool(values, donors, fold, self.labels[fold])
+            cases = fit.predict_swaps(fold_pool, [self.units[feature] for feature in kept])
 
         [skill] = self._scorer(fold)(cases)  # (case, target)
         unswapped, *swapped = merit(skill, self.metric)

@@ -4,14 +4,15 @@ A channel is *held* when every row has its training mean. It then tells a fit no
 model keeps its shape.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from patchimp._inputs.pool import Pool, StoreArrays
+from patchimp._inputs.pool import Pool, StoreArrays, no_tick
+from patchimp._inputs.units import Unit
 from patchimp._methods.refit.chance import shared_generators_seeded
 from patchimp._methods.refit.recipes import Recipe
 from patchimp._methods.refit.training import Training, classes_by_code
@@ -20,8 +21,10 @@ from patchimp._methods.training_means import holding, training_means
 from patchimp._models.adapters import adapt
 from patchimp._models.adapters.base import Predictor
 from patchimp._routes.bound_model import BoundModel
-from patchimp._routes.trial import check_measurable
+from patchimp._routes.trial import check_measurable, explained_failure
 from patchimp._routes.validity import check_valid
+
+_FEWEST_CALLS = 3  # see `Direct`; on a few rows, a call of a model costs more than its rows do
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,23 @@ class NewFit:
     def predict_scored_rows(self) -> np.ndarray:
         """Return its (row, output) predictions for the rows that the model is scored on."""
         scored_values = {name: array[: len(self.pool.rows)] for name, array in self.values.items()}
-        predicted = self.bound.predict_unswapped(replace(self.pool, values=scored_values))
-        check_valid(self.bound.outputs, predicted[None], self.pool.labels)
+        [predicted] = self.predict_swaps(replace(self.pool, values=scored_values), units=[])
         return predicted
+
+    def predict_swaps(self, pool: Pool, units: Sequence[Unit]) -> np.ndarray:
+        """Return a pool's (case, row, output): its rows as they are, and then each unit's draws.
+
+        The fit is used only once, which would not repay the trial and the set-up of a shortcut.
+        """
+        bound = self.bound
+        unit_cells = [bound.inputs.cells(unit) for unit in units]
+        direct = replace(bound.direct, units=unit_cells, fewest_calls=_FEWEST_CALLS)
+        feed = bound.inputs.feed(pool)
+        with explained_failure(bound.name, feed.arguments):
+            baseline, swapped = direct.predict(feed, [(n,) for n in range(len(units))], no_tick)
+        cases = np.concatenate([baseline[None], swapped.reshape(-1, *baseline.shape)])
+        check_valid(bound.outputs, cases, pool.labels)
+        return cases
 
 
 class Refitter:
@@ -79,11 +96,12 @@ class Refitter:
             arrays = self._fit_inputs.as_given(feed.arguments)
             with self.bound.thread_settings():
                 predictor = self.recipe.fit(name, arrays, training.target, training.weights, seed)
-            bound = self._bound_anew(predictor, held, name)
-            check_measurable(bound)
+            bound = self._bound_anew(predictor, name)
+            if not held:  # every run has such a fit, which stands for the others
+                check_measurable(bound)
             yield NewFit(bound, values, pool)
 
-    def _bound_anew(self, predictor: Predictor, held: Collection[str], name: str) -> BoundModel:
+    def _bound_anew(self, predictor: Predictor, name: str) -> BoundModel:
         """Put a new predictor in the model's place. It need not be of the model's own library."""
         bound = self.bound
         adapter = adapt(predictor, self._device, bound.adapter.predict_kwargs)
@@ -98,14 +116,12 @@ class Refitter:
         if codes is not None and set(codes) <= set(self._class_of_code):
             outputs = replace(outputs, own_classes=[self._class_of_code[code] for code in codes])
 
-        held_sample = holding(bound.sample.values, bound.inputs, held, self._mean_row)
         return replace(
             bound,
             name=name,
             adapter=adapter,
             inputs=inputs,
             outputs=outputs,
-            sample=replace(bound.sample, values=held_sample),
             turns=nullcontext(),  # no other thread has this predictor
             expected=None,
         )
