@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from patchimp._routes.forest.term_kernels import Tables
     from patchimp._routes.forest.terms import Terms
 
-_TABLE_BYTES_OF_A_MODEL = PROCESS_BYTES // 2
+_TABLE_BYTES_OF_A_MODEL = PROCESS_BYTES
 _TABLE_BYTES_OF_ALL_MODELS = 2 * PROCESS_BYTES
 # A background's effect is judged by the tops of the trees, which hold their strong interactions.
 _SLOTS_FOR_EFFECTS = 5

@@ -26,8 +26,8 @@ from patchimp._routes.forest import term_kernels
 from patchimp._routes.forest.term_kernels import TERM, RowBatch, Tables, TermRoom
 from patchimp._routes.forest.trees import PackedTrees
 
-_MOST_SLOTS = 24  # at which one term's tables would take 128 MB
-_ENTRY_BYTES = 8  # one float32 in each of the two tables
+_MOST_SLOTS = 24  # at which one term's tables would take 256 MB
+_ENTRY_BYTES = 16  # one float64 in each of the two tables
 _ROWS_IN_CACHE = 1024
 
 
@@ -53,7 +53,7 @@ class Terms:
             for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
                 batch = RowBatch.of(lanes[rows].T, self.listed)
                 term_kernels.count_masks(self.trees, self.listed, starts, batch, counts)
-        gains, losses = np.empty((2, len(counts)), np.float32)
+        gains, losses = np.empty((2, len(counts)))
         tables = Tables(starts, gains, losses, np.empty(len(self.listed), np.uint32))
         term_kernels.fill_tables(self.listed, counts, n_rows, TermRoom.of(self.listed), tables)
         return tables

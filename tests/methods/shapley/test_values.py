@@ -31,7 +31,7 @@ def explained(model, x, draws=8, metric=None, **options):
 
 def assert_within_error(result, values):
     standard = np.linalg.norm(result["attribution_se"]) / np.linalg.norm(values)
-    assert relative_error(result["attribution"].values, values) < 1.5 * standard + 1e-6 < 0.07
+    assert relative_error(result["attribution"].values, values) < 1.5 * standard + 1e-9 < 0.07
 
 
 def fitted(model, of_classes=False):
