@@ -18,11 +18,15 @@ from patchimp._routes.bound_model import BoundModel
 from patchimp._routes.trial import check_measurable
 
 
-def study_on_scale(study: Study, scale_name: ScaleName) -> Study:
-    """Return the study with models that seem to predict on this scale. Doing it twice is safe."""
+def study_on_scale(study: Study, scale_name: ScaleName, keep_scores: bool = False) -> Study:
+    """Return the study with models that seem to predict on this scale. Doing it twice is safe.
+
+    Scores have no other scale. They are refused, or with ``keep_scores`` left as they are.
+    """
     models = []
     for bound in study.models:
-        outputs = on_scale(bound.outputs, scale_name)
+        is_kept = keep_scores and bound.scale.name == "scores"
+        outputs = bound.outputs if is_kept else on_scale(bound.outputs, scale_name)
         if outputs is not bound.outputs:
             check_measurable(bound)  # as some mistakes show only on the model's own scale
         models.append(replace(bound, outputs=outputs))

@@ -1,12 +1,26 @@
-"""Accumulate the points' local effects into a curve, and say how sure it is."""
+"""Make a curve from what a feature does at each point, and say how sure it is.
 
-from functools import cached_property
+A curve has a value at each *edge*, which is the limit of a bin or the number of a class. What the
+points give are *terms*. Each term falls in a *bin*, and the curve is linear in the bins' means.
+"""
+
+from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
+_NO_WEIGHT_LEFT = 1e-9  # as a share
+
+
+class Form(Enum):
+    """What the terms of a curve are."""
+
+    STEPS = "one for each point: the change in its prediction across its own bin"
+    AT_EDGES = "one for each point and edge: a prediction, or a change from the baseline"
+
 
 def bin_numbers(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A bin holds its upper edge, and the first holds both.
+    """Return the bin of each value. A bin holds its upper edge, and the first holds both.
 
     >>> bin_numbers(np.array([0, 2, 5]), np.array([0, 1, 2, 3, 5]))
     array([0, 0, 0, 1, 1])
@@ -14,112 +28,185 @@ def bin_numbers(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
     return (np.searchsorted(edges, values) - 1).clip(0, max(len(edges) - 2, 0))
 
 
-class Curve:
-    """One feature's effect at its edges or classes, from the points with a value and a weight.
+class _Positions(NamedTuple):
+    """Where each point lies: a fraction of the way from one edge to the next."""
 
-    ``local`` is (term, point, output): one term for the step across the point's own bin, or one
-    for each class. Either way the effect is linear in the terms' means over their bins.
-    """
+    below: np.ndarray
+    above: np.ndarray
+    fraction: np.ndarray
+
+    @classmethod
+    def of(cls, edges: np.ndarray, values: np.ndarray) -> "_Positions":
+        below = bin_numbers(edges, values)
+        above = (below + 1).clip(max=len(edges) - 1)
+        widths = edges[above] - edges[below]
+        return cls(below, above, (values - edges[below]) / np.where(widths, widths, 1))
+
+    def interpolate(self, at_edges: np.ndarray) -> np.ndarray:
+        """Return the (point, output) values of an (edge, output) curve."""
+        fraction = self.fraction[:, None]
+        return at_edges[self.below] * (1 - fraction) + at_edges[self.above] * fraction
+
+    def share_out(self, amounts: np.ndarray, edge_count: int) -> np.ndarray:
+        """Split (point, output) amounts between each point's two edges, and add them up there."""
+        for_upper = amounts * self.fraction[:, None]
+        at_lower = _sums(self.below, amounts - for_upper, edge_count)
+        return at_lower + _sums(self.above, for_upper, edge_count)
+
+
+class _BinMoves(NamedTuple):
+    """How far a cluster moves a bin's mean, for each cluster and bin that have a term in common."""
+
+    clusters: np.ndarray
+    bins: np.ndarray
+    moves: np.ndarray  # (pair of cluster and bin, output)
+
+
+class _BinMeans:
+    """The weighted mean of the terms in each bin."""
+
+    def __init__(self, terms: np.ndarray, weights: np.ndarray, bins: np.ndarray, size: int) -> None:
+        """``terms`` are (term, output), each with a weight and one of ``size`` bins."""
+        self._weights, self._bins = weights, bins
+        self.totals = np.bincount(bins, weights, size)  # the weight in each bin
+        self.means = _sums(bins, weights[:, None] * terms, size)
+        self.means /= np.where(self.totals, self.totals, 1)[:, None]
+        self._residuals = weights[:, None] * (terms - self.means[bins])
+
+    def moves(self, cluster_of_point: np.ndarray) -> _BinMoves:
+        """Leave out each cluster in turn. The terms go through the points once or several times."""
+        size = len(self.totals)
+        cluster_of_term = np.resize(cluster_of_point, len(self._bins))
+        pairs, pair_of_term = np.unique(cluster_of_term * size + self._bins, return_inverse=True)
+        clusters, bins = np.divmod(pairs, size)
+        weight_left = self.totals[bins] - np.bincount(pair_of_term, self._weights)
+        is_alone = weight_left < _NO_WEIGHT_LEFT * self.totals[bins]
+        weight_left[is_alone] = np.inf  # a lone cluster says nothing of its noise
+        moves = _sums(pair_of_term, self._residuals, len(pairs)) / weight_left[:, None]
+        return _BinMoves(clusters, bins, moves)
+
+
+class Curve:
+    """One feature's effect at its edges, from the points that have a weight and their terms."""
 
     def __init__(
         self,
         edges: np.ndarray,
-        are_classes: bool,
+        form: Form,
         values: np.ndarray,
         weights: np.ndarray,
-        local: np.ndarray,
+        terms: np.ndarray,
     ) -> None:
-        self.edges, self.are_classes = edges, are_classes
-        self.rows = np.flatnonzero((weights > 0) & np.isfinite(values) & bool(len(edges)))
-        self.values, self.shares = values[self.rows], weights[self.rows] / weights[self.rows].sum()
-        self.effect = np.full((len(edges), local.shape[-1]), np.nan)
+        """``terms`` are (1 or edge, point, output), and NaN for a point that is to be left out.
+
+        ``values`` are the feature's own at the points. A point may have terms and yet no value.
+        """
+        self.edges, self._form = edges, form
+        self.effect = np.full((len(edges), terms.shape[-1]), np.nan)  # (edge, output)
         self.spread = 0.0  # the standard deviation over the points, with outputs' variances added
-        if not self.rows.size:
+        has_terms = ~np.isnan(terms[:1]).any(axis=(0, 2)) & (len(edges) > 0)
+        self._rows = np.flatnonzero((weights > 0) & has_terms)
+        self._rows_with_value = self._rows[np.isfinite(values[self._rows])]
+        self.values = values[self._rows_with_value]
+        if not self._rows.size:
             return
-        # Each point lies a fraction of the way from one edge to the next.
-        self._below = self.values.astype(int) if are_classes else bin_numbers(edges, self.values)
-        self._above = (self._below + 1).clip(max=len(edges) - 1)
-        widths = edges[self._above] - edges[self._below]
-        self._fraction = (self.values - edges[self._below]) / np.where(widths, widths, 1)
 
-        terms = local[:, self.rows].reshape(-1, local.shape[-1]).astype(float)
-        self._weights = np.tile(self.shares, len(local))
-        self._bins = np.arange(len(local)).repeat(len(self.rows)) if are_classes else self._below
-        self._totals = np.bincount(self._bins, self._weights, len(edges))
-        means = _sums(self._bins, self._weights[:, None] * terms, len(edges))
-        means /= np.where(self._totals, self._totals, 1)[:, None]
-        self._residuals = self._weights[:, None] * (terms - means[self._bins])
+        self._shares = _as_shares(weights[self._rows_with_value])
+        self._positions = _Positions.of(edges, self.values)
+        if form is Form.STEPS:
+            bins = self._positions.below
+        else:
+            bins = np.arange(len(edges)).repeat(len(self._rows))
+        flat_terms = terms[:, self._rows].reshape(-1, terms.shape[-1]).astype(float)
+        term_weights = np.tile(_as_shares(weights[self._rows]), len(terms))
+        self._bins = _BinMeans(flat_terms, term_weights, bins, len(edges))
+        self._from_means = self._accumulation() if form is Form.STEPS else np.eye(len(edges))
 
-        self._from_means = np.eye(len(edges)) if are_classes else self._accumulation()
-        effect = self._from_means @ means
-        fraction = self._fraction[:, None]
-        at_points = effect[self._below] * (1 - fraction) + effect[self._above] * fraction
-        self._centred = at_points - self.shares @ at_points
-        self.spread = float(np.sqrt(self.shares @ np.square(self._centred).sum(axis=1)))
-        reached = slice(None) if are_classes else slice(self._below.min(), self._above.max() + 1)
+        effect = self._from_means @ self._bins.means
+        at_points = self._positions.interpolate(effect)
+        self._centred = at_points - self._shares @ at_points  # (point with a value, output)
+        self.spread = float(np.sqrt(self._shares @ np.square(self._centred).sum(axis=1)))
+        reached = slice(None)
+        if form is Form.STEPS:
+            reached = slice(self._positions.below.min(), self._positions.above.max() + 1)
         self.effect[reached] = effect[reached]
 
     def _accumulation(self) -> np.ndarray:
-        """From the bins' mean steps to the centred effect, as an (edge, bin) matrix."""
-        edges, size = self.edges, len(self.edges)
-        steps = np.zeros((size, size))
+        """Return the (edge, bin) matrix that turns the bins' mean steps into the centred effect."""
+        size = len(self.edges)
+        step_to_edge = np.zeros((size, size))
         if size == 1:
-            return steps
+            return step_to_edge
         # A bin with none of these points takes its slope from those on either side.
-        held, widths, middles = np.flatnonzero(self._totals), np.diff(edges), edges[1:] + edges[:-1]
-        for number, unit in zip(held, np.eye(len(held)), strict=True):
-            steps[1:, number] = np.interp(middles, middles[held], unit) * widths / widths[number]
-        effect = steps.cumsum(axis=0)
+        held_bins = np.flatnonzero(self._bins.totals)
+        widths, doubled_middles = np.diff(self.edges), self.edges[1:] + self.edges[:-1]
+        for held_bin, is_this_bin in zip(held_bins, np.eye(len(held_bins)), strict=True):
+            part_in_slope = np.interp(doubled_middles, doubled_middles[held_bins], is_this_bin)
+            step_to_edge[1:, held_bin] = part_in_slope * widths / widths[held_bin]
+        uncentred = step_to_edge.cumsum(axis=0)
+
         # Apley's ALEPlot centres on the bins' middles, which is wrong if no point is inside one.
-        fraction = self._fraction if np.isin(self._fraction, (0, 1)).all() else 0.5
-        return effect - self._on_edges(self.shares[:, None], fraction)[:, 0] @ effect
+        positions = self._positions
+        if not np.isin(positions.fraction, (0, 1)).all():
+            positions = positions._replace(fraction=np.full_like(positions.fraction, 0.5))
+        edge_shares = positions.share_out(self._shares[:, None], size)[:, 0]
+        return uncentred - edge_shares @ uncentred
 
-    def _on_edges(self, amounts: np.ndarray, fraction: np.ndarray | float) -> np.ndarray:
-        """Share out (point, output) amounts between each point's two edges."""
-        upper, size = amounts * np.reshape(fraction, (-1, 1)), len(self.edges)
-        return _sums(self._below, amounts - upper, size) + _sums(self._above, upper, size)
-
-    @cached_property
+    @property
     def freedom(self) -> int:
-        """The points that are left once each bin has its mean."""
-        means = 1 if self.are_classes else int(np.count_nonzero(self._totals))
-        return max(len(self.rows) - means, 1)
+        """The number of points that are left once each bin has its mean."""
+        if not self._rows.size:
+            return 1
+        means = int(np.count_nonzero(self._bins.totals)) if self._form is Form.STEPS else 1
+        return max(len(self._rows) - means, 1)
 
-    def _without(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each cluster and bin that meet, and how far that cluster moves that bin's mean."""
-        own = np.resize(numbers[self.rows], len(self._bins))
-        pairs, pair = np.unique(own * len(self.edges) + self._bins, return_inverse=True)
-        cluster, bins = np.divmod(pairs, len(self.edges))
-        left = self._totals[bins] - np.bincount(pair, self._weights)
-        left[left < 1e-9 * self._totals[bins]] = np.inf  # a lone cluster says nothing of its noise
-        return cluster, bins, _sums(pair, self._residuals, len(pairs)) / left[:, None]
-
-    def variance(self, numbers: np.ndarray) -> np.ndarray:
-        """Of the (edge, output) effect, by a jackknife over these clusters of all the points."""
+    def variance(self, cluster_of_point: np.ndarray) -> np.ndarray:
+        """Return the (edge, output) variance of the effect, by a jackknife over these clusters."""
         from scipy.sparse import csr_array
 
-        if not self.rows.size or np.ptp(numbers[self.rows]) == 0:
+        cluster_of_row = cluster_of_point[self._rows]
+        if not cluster_of_row.size or np.ptp(cluster_of_row) == 0:
             return np.full_like(self.effect, np.nan)
-        cluster, bins, moves = self._without(numbers)
-        count, variances = np.count_nonzero(np.bincount(cluster)), []
-        for own in moves.T:
-            by_bin = csr_array((own, (cluster, bins)), (cluster.max() + 1, len(self.edges)))
-            variances.append((self._from_means @ (by_bin.T @ by_bin) * self._from_means).sum(1))
-        found = np.transpose(variances).clip(0) * (count - 1) / count
-        return np.where(np.isnan(self.effect), np.nan, found)
+        clusters, bins, moves = self._bins.moves(cluster_of_row)
+        shape = clusters.max() + 1, len(self.edges)
+        squares = np.empty_like(self.effect)
+        for output, of_output in enumerate(moves.T):
+            by_cluster_and_bin = csr_array((of_output, (clusters, bins)), shape)
+            between_bins = by_cluster_and_bin.T @ by_cluster_and_bin
+            squares[:, output] = (self._from_means @ between_bins * self._from_means).sum(axis=1)
+        count = np.count_nonzero(np.bincount(clusters))
+        return np.where(np.isnan(self.effect), np.nan, squares.clip(0) * (count - 1) / count)
 
-    def moves_of_spread(self, numbers: np.ndarray, count: int) -> np.ndarray:
-        """How far each cluster moves `spread`: through the curve, and by where its points lie."""
+    def moves_of_spread(self, cluster_of_point: np.ndarray, count: int) -> np.ndarray:
+        """Return how far each of ``count`` clusters moves `spread`.
+
+        A cluster acts through the curve, and by where on the curve its points lie.
+        """
         if not self.spread:
             return np.zeros(count)
-        slopes = self._on_edges(self.shares[:, None] * self._centred, self._fraction)
-        cluster, bins, moves = self._without(numbers)
-        by_curve = np.bincount(cluster, (moves * (self._from_means.T @ slopes)[bins]).sum(1), count)
-        excess = self.shares * (np.square(self._centred).sum(axis=1) - self.spread**2) / 2
-        own = numbers[self.rows]
-        left = (1 - np.bincount(own, self.shares, count)).clip(1e-9)
-        return (by_curve + np.bincount(own, excess, count) / left) / self.spread
+        # Half the slope of the squared spread: on the effect at each edge, then on each bin's mean.
+        weighted = self._shares[:, None] * self._centred
+        on_edges = self._positions.share_out(weighted, len(self.edges))
+        on_means = self._from_means.T @ on_edges
+        clusters, bins, moves = self._bins.moves(cluster_of_point[self._rows])
+        through_curve = np.bincount(clusters, (moves * on_means[bins]).sum(axis=1), count)
+
+        excess = self._shares * (np.square(self._centred).sum(axis=1) - self.spread**2) / 2
+        cluster_of_row = cluster_of_point[self._rows_with_value]
+        share_left = (1 - np.bincount(cluster_of_row, self._shares, count)).clip(_NO_WEIGHT_LEFT)
+        by_position = np.bincount(cluster_of_row, excess, count) / share_left
+        return (through_curve + by_position) / self.spread
+
+
+def without_missing(terms: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return (..., point, output) terms that leave out the points which have no value."""
+    return np.where(np.isfinite(values)[:, None], terms, np.nan)
+
+
+def _as_shares(weights: np.ndarray) -> np.ndarray:
+    return weights / weights.sum()
 
 
 def _sums(numbers: np.ndarray, amounts: np.ndarray, size: int) -> np.ndarray:
-    return np.column_stack([np.bincount(numbers, own, size) for own in amounts.T])
+    """Add up the rows of (row, output) amounts that have the same number, to (size, output)."""
+    return np.column_stack([np.bincount(numbers, of_output, size) for of_output in amounts.T])

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.centres import centre_values
-from patchimp._inputs.parts import as_index
+from patchimp._inputs.parts import StoredValues, as_index
+from patchimp._inputs.pool import StoreArrays
 from patchimp._methods.effects.curve import bin_numbers
 from patchimp._methods.study import Study
 
@@ -18,123 +18,163 @@ MOST_EDGES = 1000
 
 @dataclass(frozen=True)
 class ValueGrid:
+    """The values that one feature is given."""
+
     channels: tuple[str, ...]
     edges: np.ndarray  # in the layer's units, or the numbers of its classes
     labels: Sequence[str] = ()  # of its classes, if it has any
-    in_classes: Mapping[str, Any] = field(default_factory=dict)  # each channel's value in each
+    # For each channel, what it holds in each class.
+    in_classes: Mapping[str, StoredValues] = field(default_factory=dict)
+
+    def bin_ends(self, values: np.ndarray) -> np.ndarray:
+        """Return the (2, point) lower and upper edge of each value's bin; NaN if it is missing."""
+        bins = bin_numbers(self.edges, values)
+        return np.where(np.isnan(values), np.nan, self.edges[[bins, bins + 1]])
 
 
 class ValueGrids:
-    """From the points of all models, so that the curves of folds line up."""
+    """Each feature's grid, made from the points of all models so that their curves line up."""
 
     def __init__(self, study: Study, bins: int) -> None:
         parts = [part for bound in study.models for part in bound.inputs.parts]
-        # A channel's position in each array that holds it; None where it is a column.
-        self._places: dict[str, dict[str, int | None]] = {}
+        # For each channel, its position in each array that holds it; None where it is a column.
+        self._positions: dict[str, dict[str, int | None]] = {}
         for part in parts:
             for number, channel in enumerate(part.channels):
                 position = None if part.positions is None else int(part.positions[number])
-                self._places.setdefault(channel, {})[part.source] = position
+                self._positions.setdefault(channel, {})[part.source] = position
+
+        # The values are (feature, point), at the points of the study.
         self.values, classes = centre_values(study.store, parts, study.features, study.points)
         self.values[np.isinf(self.values)] = np.nan
-        if groups := [n for n, own in study.features.items() if len(own) > 1 and n not in classes]:
-            raise PatchimpError(
-                f"An effect is drawn against a feature's value, but {listing(groups)} holds "
-                "several layers, and so has no single value. Drop `groups`, or choose other "
-                "`features`."
-            )
+        _check_single_layers(study, classes)
         weights = study.targets.weights[study.points]
-        self.of = [
-            self._classes(study, name, values, classes[name])
-            if name in classes
-            else _numbers(channels, values, weights, bins)
-            for (name, channels), values in zip(study.features.items(), self.values, strict=True)
-        ]
+        self.of: list[ValueGrid] = []
+        for (name, channels), values in zip(study.features.items(), self.values, strict=True):
+            if name in classes:
+                self.of.append(self._grid_of_classes(study, name, values, classes[name]))
+            else:
+                self.of.append(_grid_of_numbers(channels, values, weights, bins))
 
-    def _classes(self, study: Study, name: str, codes: np.ndarray, labels: list[str]) -> ValueGrid:
+    def _grid_of_classes(
+        self, study: Study, name: str, class_numbers: np.ndarray, labels: list[str]
+    ) -> ValueGrid:
         if len(labels) > MOST_EDGES:
             raise PatchimpError(
                 f"{name!r} has {len(labels):,} classes, and the limit is {MOST_EDGES:,}. If it is "
                 "a quantity or a date, convert it to numbers; or choose other `features`."
             )
         channels = study.features[name]
-        if len(channels) > 1:
-            in_classes: dict[str, Any] = dict(zip(channels, np.eye(len(labels)), strict=False))
-        elif (array := study.arrays[next(iter(self._places[channels[0]]))]).ndim > 1:
-            in_classes = {channels[0]: np.array(labels, np.int64)}  # a raster of codes
+        stored = study.arrays[next(iter(self._positions[channels[0]]))]
+        in_classes: dict[str, StoredValues]
+        if len(channels) > 1:  # one-hot flags, perhaps with a last class that has none
+            in_classes = dict(zip(channels, np.eye(len(labels)), strict=False))
+        elif stored.ndim > 1:  # a raster of codes
+            in_classes = {channels[0]: np.array(labels, np.int64)}
         else:
-            examples = study.points[np.unique(codes, return_index=True)[1][: len(labels)]]
-            in_classes = {channels[0]: array[examples]}
+            _, first_of_class = np.unique(class_numbers, return_index=True)  # NaN comes last
+            in_classes = {channels[0]: stored[study.points[first_of_class[: len(labels)]]]}
         return ValueGrid(channels, np.arange(float(len(labels))), labels, in_classes)
 
-    def at_edges(
-        self, rows: Mapping[str, Any], points: np.ndarray, features: Sequence[int]
-    ) -> dict[str, Any]:
-        """Some points' rows with these features at their bins' lower edges, and then the upper."""
-        moved = {
-            name: _repeated(own, np.tile(np.arange(len(own)), 2)) for name, own in rows.items()
-        }
-        values = self.values[features][:, points]
-        ends = np.full((2, *values.shape), np.nan)
+    def shifted(
+        self, rows: StoreArrays, points: np.ndarray, features: Sequence[int], goals: np.ndarray
+    ) -> StoreArrays:
+        """Return copies of some rows, one set after another, with their centres at new values.
+
+        ``points`` are the rows' positions among the study's, and ``goals`` is (copy, feature, row).
+        A goal of NaN changes nothing. A patch that has no centre to shift by is filled whole.
+        """
+        copies = np.tile(np.arange(len(points)), len(goals))
+        moved = {source: _editable(array, copies) for source, array in rows.items()}
+        # For each array, which of these features is at each position.
         in_arrays: dict[str, dict[int, int]] = {}
-        for number, (feature, own) in enumerate(zip(features, values, strict=True)):
-            grid = self.of[feature]
-            below = bin_numbers(grid.edges, own)
-            ends[:, number] = np.where(np.isnan(own), own, grid.edges[[below, below + 1]])
-            for source, position in self._places[grid.channels[0]].items():
+        for number, feature in enumerate(features):
+            (channel,) = self.of[feature].channels
+            for source, position in self._positions[channel].items():
                 if position is None:
-                    moved[source] = _like(moved[source], ends[:, number].ravel())
+                    moved[source] = _in_dtype_of(moved[source], goals[:, number].ravel())
                 else:
                     in_arrays.setdefault(source, {})[position] = number
-        for source, numbers in in_arrays.items():
-            cells = moved[source].reshape(2, len(points), moved[source].shape[1], -1)
-            index, own = as_index(np.array([*numbers])), [*numbers.values()]
-            # In two steps, so that the centre lands on the edge to the last bit.
-            cells[:, :, index] -= np.nan_to_num(values[own].T[..., None]).astype(cells.dtype)
-            cells[:, :, index] += np.nan_to_num(ends[:, own].mT[..., None]).astype(cells.dtype)
+
+        centres = self.values[np.ix_(features, points)]
+        for source, number_at in in_arrays.items():
+            cells = moved[source].reshape(len(goals), len(points), moved[source].shape[1], -1)
+            numbers = list(number_at.values())
+            _shift(cells, np.array(list(number_at)), centres[numbers].T, goals[:, numbers].mT)
         return moved
 
-    def in_classes(self, rows: Mapping[str, Any], features: Sequence[int]) -> dict[str, Any]:
-        """A row for each class of some features that have equally many, with every cell in it."""
-        first = np.zeros(len(self.of[features[0]].labels), np.intp)
-        made = {name: _repeated(own, first) for name, own in rows.items()}
+    def in_classes(self, rows: StoreArrays, features: Sequence[int]) -> StoreArrays:
+        """Return a row for each class of some features that have equally many.
+
+        Every cell of those features is of that class. All else is from the first of ``rows``.
+        """
+        first_row = np.zeros(len(self.of[features[0]].labels), np.intp)
+        made = {source: _editable(array, first_row) for source, array in rows.items()}
         for feature in features:
-            for channel, values in self.of[feature].in_classes.items():
-                for source, position in self._places[channel].items():
+            for channel, by_class in self.of[feature].in_classes.items():
+                for source, position in self._positions[channel].items():
                     if position is not None:
-                        made[source][:, position].T[...] = values
+                        classes_last = made[source][:, position].T
+                        classes_last[...] = by_class
                     elif pd.api.types.is_numeric_dtype(made[source].dtype):
-                        made[source] = _like(made[source], values)
+                        made[source] = _in_dtype_of(made[source], by_class)
                     else:
-                        made[source] = values
+                        made[source] = by_class
         return made
 
 
-def _numbers(
+def _check_single_layers(study: Study, classes: Mapping[str, list[str]]) -> None:
+    """Refuse a group of layers, unless they are the flags of one feature's classes."""
+    groups = [name for name, channels in study.features.items() if len(channels) > 1]
+    groups = [name for name in groups if name not in classes]
+    if groups:
+        raise PatchimpError(
+            f"An effect is drawn against a feature's value, but {listing(groups)} holds "
+            "several layers, and so has no single value. Drop `groups`, or choose other "
+            "`features`."
+        )
+
+
+def _grid_of_numbers(
     channels: tuple[str, ...], values: np.ndarray, weights: np.ndarray, bins: int
 ) -> ValueGrid:
-    known = ~np.isnan(values) & (weights > 0)
-    edges, number = np.unique(values[known], return_inverse=True)
-    if np.array_equal(edges, [0, 1]):  # a mask, whose cells a shift would take to -1 or 2
-        return ValueGrid(channels, edges, ["0", "1"], {channels[0]: edges})
-    if len(edges) > bins + 1:
-        # Each edge is a value that occurs, so whole numbers stay whole, and ties merge bins.
-        below = np.bincount(number, weights[known]).cumsum()
-        wanted = (below[-1] - weights[known].min()) * np.linspace(0, 1, bins + 1)[:-1]
-        edges = np.union1d(edges[np.searchsorted(below, wanted)], edges[-1])
-    return ValueGrid(channels, edges)
+    """Cut a layer's values into bins that hold equal shares of the points' weight."""
+    is_known = ~np.isnan(values) & (weights > 0)
+    distinct, distinct_number = np.unique(values[is_known], return_inverse=True)
+    if np.array_equal(distinct, [0, 1]):  # a mask, whose cells a shift would take to -1 or 2
+        return ValueGrid(channels, distinct, ["0", "1"], {channels[0]: distinct})
+    if len(distinct) <= bins + 1:
+        return ValueGrid(channels, distinct)
+    # Each edge is a value that occurs, so whole numbers stay whole, and ties merge bins.
+    weight_up_to = np.bincount(distinct_number, weights[is_known]).cumsum()
+    span = weight_up_to[-1] - weights[is_known].min()
+    lower_edges = distinct[np.searchsorted(weight_up_to, span * np.linspace(0, 1, bins + 1)[:-1])]
+    return ValueGrid(channels, np.union1d(lower_edges, distinct[-1]))
 
 
-def _repeated(values: Any, rows: np.ndarray) -> Any:
-    """A copy of some rows, in which an array can hold any number."""
-    taken = values[rows]
+def _shift(cells: np.ndarray, channels: np.ndarray, centres: np.ndarray, goals: np.ndarray) -> None:
+    """Move some channels of (copy, row, channel, cell) values in place.
+
+    ``centres`` are (row, channel) and ``goals`` are (copy, row, channel), for just those channels.
+    """
+    index = as_index(channels)
+    # In two steps, so that the centre lands on its goal to the last bit.
+    cells[:, :, index] -= np.nan_to_num(centres)[..., None].astype(cells.dtype)
+    cells[:, :, index] += np.nan_to_num(goals)[..., None].astype(cells.dtype)
+    copy, row, channel = np.nonzero(np.isnan(centres) & ~np.isnan(goals))
+    cells[copy, row, channels[channel]] = goals[copy, row, channel, None]
+
+
+def _editable(stored: StoredValues, rows: np.ndarray) -> StoredValues:
+    """Return a copy of some rows. That of an array can hold any number."""
+    taken = stored[rows]
     if taken.ndim == 1:
         return taken
     return np.ascontiguousarray(taken, np.promote_types(taken.dtype, np.float32))
 
 
-def _like(column: Any, numbers: np.ndarray) -> Any:
-    """In a column's own dtype, which a pipeline may select by."""
+def _in_dtype_of(column: StoredValues, numbers: np.ndarray) -> StoredValues:
+    """Return numbers in a column's dtype, by which a pipeline may select it."""
     if isinstance(column, np.ndarray):
         return np.where(np.isnan(numbers), column, numbers).astype(column.dtype)
     return pd.array(numbers, column.dtype)

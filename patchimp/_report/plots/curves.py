@@ -14,7 +14,7 @@ from patchimp._report.clusters import in_words
 from patchimp._report.contents import names, output_of
 from patchimp._report.ensembles import ScoredPoints
 from patchimp._report.kinds.effects.intervals import CurveDesign
-from patchimp._report.kinds.effects.table import each_feature
+from patchimp._report.kinds.effects.table import each_feature, is_partial
 from patchimp._report.margins import SCOPE
 from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
@@ -48,13 +48,20 @@ def draw_curves(
             f"A panel holds at most {_MOST_CURVES} curves, not {listing(legend, 3)}. "
             "Choose one `target` or class, fewer groups, or kind='bar'."
         )
+    are_partial = {is_partial(one.result) for one in series}
+    if len(are_partial) > 1:
+        raise PatchimpError(
+            "Accumulated effects are centred and partial dependence is not, so they share no axis. "
+            "Draw them apart, or use kind='bar'."
+        )
+    is_centred = are_partial == {False}
     features, total = leading_features(series, top)
     width = canvas.width_of(ax, 0)
     axes = dict(zip(features, _panels(len(features), ax), strict=True))
     first, colours = axes[features[0]], feature_colours(len(legend))
     is_scaled = differ_in_units(series)
 
-    panels = {name: _Panel(own, colours) for name, own in axes.items()}
+    panels = {name: _Panel(own, colours, is_centred) for name, own in axes.items()}
     used, start = [], 0
     for one in series:
         shown = [n for n, name in enumerate(names(one.result, "feature")) if name in panels]
@@ -72,9 +79,9 @@ def draw_curves(
         panel.finish(labels.get(name, name))
 
     if is_scaled:
-        effect = "Effect (SDs of each prediction)"
+        effect = f"{'Effect' if is_centred else 'Mean'} (SDs of each prediction)"
     else:
-        effect = f"Effect on {output_of(series[0].result)}"
+        effect = f"{'Effect on' if is_centred else 'Mean of'} {output_of(series[0].result)}"
         effect = re.sub(r", summed over \d+ classes", " of each class", effect)
     # A line says more in a legend than a dot does.
     lines_last = sorted(panels.values(), key=lambda panel: not panel.places)
@@ -141,7 +148,8 @@ def _panels(count: int, ax: Axes | None) -> list[Axes]:
 
 
 class _Panel:
-    def __init__(self, ax: Axes, colours: Sequence[str]) -> None:
+    def __init__(self, ax: Axes, colours: Sequence[str], is_centred: bool) -> None:
+        self.is_centred = is_centred  # if so, zero means something and is marked
         self.ax, self.colours = canvas.styled(ax), colours
         self.handles: dict[int, Any] = {}
         self.places: dict[str, int] = {}  # of its classes, which results may order differently
@@ -200,7 +208,8 @@ class _Panel:
 
     def finish(self, name: str) -> None:
         ax = self.ax
-        ax.axhline(0, color="#999999", linewidth=0.6, zorder=1)
+        if self.is_centred:
+            ax.axhline(0, color="#999999", linewidth=0.6, zorder=1)
         ax.grid(axis="y", color=canvas.FAINT, linewidth=0.5)
         ax.spines[["top", "right"]].set_visible(False)
         ax.set_xlabel(canvas.wrapped(name, 28), **LABEL)
@@ -239,6 +248,6 @@ class _Panel:
     def _scale_to_what_shows(self, left: float, right: float) -> None:
         """The hidden end of a curve would flatten every panel, as they share their scale."""
         shown = [np.interp(x.clip(left, right), x, y) for x, y in self.lines]
-        heights = np.nan_to_num(np.concatenate([[0], *shown]))
-        self.ax.dataLim.intervaly = heights.min(), heights.max()
+        heights = np.concatenate([[0], *shown] if self.is_centred else shown)
+        self.ax.dataLim.intervaly = np.nanmin(heights), np.nanmax(heights)
         self.ax.autoscale_view(scalex=False)

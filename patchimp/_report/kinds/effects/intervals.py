@@ -36,26 +36,30 @@ class CurveDesign(Design[LocalEffects]):
 
     @classmethod
     def pooled(cls, result: xr.Dataset, clusters: Within) -> "CurveDesign":
+        """Make the design for the curves of all a result's models as one, at all its points."""
         return cls([ScoredPoints(result)], True, Clusters(result, clusters), "pooled")
 
     def band(self, curve: Curve, ci: float) -> tuple[np.ndarray, Sequence[Clustering]]:
-        """A curve's (edge, output) margins, and the clusterings that came into them."""
-        variances = np.stack([curve.variance(one.numbers) for one in self.clusterings], axis=-1)
-        freedom = [max(min(one.size - 1, curve.freedom), 1) for one in self.clusterings]
-        by_estimate = np.nan_to_num(variances).reshape(-1, len(freedom))
-        uncertainty = Uncertainty(by_estimate, np.broadcast_to(freedom, by_estimate.shape), ci)
-        widths = uncertainty.margins.reshape(curve.effect.shape)
-        widths = np.where(np.isnan(variances[..., 0]), np.nan, widths)
-        return widths, self.clusterings[: uncertainty.n_clusterings_tried]
+        """Return a curve's (edge, output) margins, and the clusterings that came into them."""
+        variances = np.empty((curve.effect.size, len(self.clusterings)))
+        freedom = np.empty_like(variances)
+        for number, clustering in enumerate(self.clusterings):
+            variances[:, number] = curve.variance(clustering.numbers).ravel()
+            freedom[:, number] = max(min(clustering.size - 1, curve.freedom), 1)
+        uncertainty = Uncertainty(np.nan_to_num(variances), freedom, ci)
+        margins = np.where(np.isnan(variances[:, 0]), np.nan, uncertainty.margins)
+        clusterings_tried = self.clusterings[: uncertainty.n_clusterings_tried]
+        return margins.reshape(curve.effect.shape), clusterings_tried
 
     def spread(self, feature: Sequence[LocalEffects]) -> list[Spread]:
-        terms = []  # each is a curve, and the factor with which its spread enters the estimate
+        curves = []  # each with the factor by which its spread enters the estimate
+        # The estimate is the first result's importance, less the second's if there is one.
         for sign, effects, ensembles in zip((1, -1), feature, self.ensembles, strict=False):
-            terms += [(effects.curve(ensemble), sign * ensemble.share) for ensemble in ensembles]
+            curves += [(effects.curve(ensemble), sign * ensemble.share) for ensemble in ensembles]
         spreads = []
         for clustering in self.clusterings:
             moves = np.zeros(clustering.size)
-            for curve, factor in terms:
+            for curve, factor in curves:
                 moves += factor * curve.moves_of_spread(clustering.numbers, clustering.size)
             spreads.append(jackknife_spread(moves))
         return spreads
@@ -66,6 +70,7 @@ def deletions(
 ) -> Deletions:
     """Return a design for each set of points, and each feature's local effects."""
     check_each_once(results[0])
-    known, scored = Clusters(results[0], clusters), [ScoredPoints(result) for result in results]
-    designs = [CurveDesign(scored, mask, known, combine) for mask in masks]
+    known_clusters = Clusters(results[0], clusters)
+    scored = [ScoredPoints(result) for result in results]
+    designs = [CurveDesign(scored, mask, known_clusters, combine) for mask in masks]
     return Deletions(designs, zip(*map(each_feature, results), strict=True))

@@ -12,11 +12,28 @@ from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, l
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.layout import Layout
 
-_GRIDS = ("edge_value", "edge_label", "first_level")
-_LAYOUT = Layout(
-    needed=("local_effect", "feature_value", *_GRIDS, "baseline_prediction", "weight"),
-    along={"model": (), "feature": ("local_effect", "feature_value", *_GRIDS)},
+_GRIDS = ("edge_value", "edge_label")
+_ACCUMULATED = Layout(
+    needed=(
+        "local_effect",
+        "feature_value",
+        *_GRIDS,
+        "first_level",
+        "baseline_prediction",
+        "weight",
+    ),
+    along={"model": (), "feature": ("local_effect", "feature_value", *_GRIDS, "first_level")},
     by_model_and_point=("local_effect", "class_effect", "baseline_prediction"),
+    without_points=(*_GRIDS, "first_level"),
+)
+_PARTIAL = Layout(
+    needed=("edge_prediction", "feature_value", *_GRIDS, "baseline_prediction", "weight"),
+    along={
+        "model": (),
+        "feature": ("edge_prediction", "feature_value", *_GRIDS),
+        "edge": ("edge_prediction", *_GRIDS),
+    },
+    by_model_and_point=("edge_prediction", "baseline_prediction"),
     without_points=_GRIDS,
 )
 
@@ -26,7 +43,8 @@ class EffectsKind(ExplanationKind):
     figures = ("curves", "bar")
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
-        result = self.in_shape(result, _LAYOUT, largest=["local_effect"])
+        layout = _PARTIAL if table.is_partial(result) else _ACCUMULATED
+        result = self.in_shape(result, layout, largest=layout.needed[:1])
         return result.assign_coords(metric=["effect"])
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:

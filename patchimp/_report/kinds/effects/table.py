@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import warn
-from patchimp._methods.effects.curve import Curve
-from patchimp._report.contents import by_feature
+from patchimp._methods.effects.curve import Curve, Form, without_missing
+from patchimp._report.contents import by_feature, settings_of
 from patchimp._report.ensembles import Ensemble, ScoredPoints, deviation, mean_by_share
+from patchimp._report.kinds.explanation import warn_if_all_zero
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.points import none_scored
 
@@ -20,61 +20,110 @@ class LocalEffects:
 
     edges: np.ndarray
     labels: list[str]  # of its classes, if it has any
-    values: np.ndarray  # (point,)
-    local: np.ndarray  # (model, term, point, output)
+    values: np.ndarray  # (point,): the feature's own
+    form: Form
+    local: np.ndarray  # (model, term, point, output) terms of `Curve`
 
     def curve(self, ensemble: Ensemble) -> Curve:
         """Return the curve of an ensemble's mean, over its points."""
-        weights, local = np.zeros(len(self.values)), np.zeros_like(self.local[0])
+        weights, terms = np.zeros(len(self.values)), np.zeros_like(self.local[0])
         weights[ensemble.rows] = ensemble.weights
-        local[:, ensemble.rows] = ensemble.mean(self.local, axis=1)
-        return Curve(self.edges, bool(self.labels), self.values, weights, local)
+        terms[:, ensemble.rows] = ensemble.mean(self.local, axis=1)
+        return Curve(self.edges, self.form, self.values, weights, terms)
+
+
+def is_partial(result: xr.Dataset) -> bool:
+    """Return whether a result of `Effects` holds partial dependence."""
+    return settings_of(result).get("kind") == "partial"
 
 
 def each_feature(result: xr.Dataset) -> Iterator[LocalEffects]:
     """Yield the local effects of a result that has been narrowed to one target."""
-    held = result.variables
-    for number, steps in enumerate(by_feature(result, "local_effect")):
-        edges, labels, values, first = (
-            held[name].isel(feature=number).values
-            for name in ("edge_value", "edge_label", "feature_value", "first_level")
-        )
-        edges, local = edges[~np.isnan(edges)], steps[:, None]
-        if first >= 0:
-            classes = held["class_effect"].isel(level=slice(int(first), int(first) + len(edges)))
-            local = classes.transpose("model", "level", "point", ...).values
-        words = [str(label) for label in labels[: len(edges) * (first >= 0)]]
-        yield LocalEffects(edges, words, values, local.reshape(*local.shape[:3], -1))
+    if is_partial(result):
+        return _each_partial_dependence(result)
+    return _each_accumulated_effect(result)
+
+
+def _each_accumulated_effect(result: xr.Dataset) -> Iterator[LocalEffects]:
+    for feature, steps in enumerate(by_feature(result, "local_effect")):
+        edges, labels, values = _grid_of(result, feature)
+        first_level = int(_of_feature(result, "first_level", feature))
+        if first_level < 0:
+            yield LocalEffects(edges, [], values, Form.STEPS, _with_output_axis(steps[:, None]))
+            continue
+        levels = slice(first_level, first_level + len(edges))
+        in_classes = result.variables["class_effect"].isel(level=levels)
+        changes = _with_output_axis(in_classes.transpose("model", "level", "point", ...).values)
+        yield LocalEffects(edges, labels, values, Form.AT_EDGES, without_missing(changes, values))
+
+
+def _each_partial_dependence(result: xr.Dataset) -> Iterator[LocalEffects]:
+    edges_first = result[["edge_prediction"]].transpose("edge", ...)
+    for feature, by_point in enumerate(by_feature(edges_first, "edge_prediction")):
+        edges, labels, values = _grid_of(result, feature)
+        by_edge = by_point.swapaxes(1, 2)[:, : len(edges)]  # (model, edge, point[, label])
+        class_labels = labels if any(labels) else []
+        yield LocalEffects(edges, class_labels, values, Form.AT_EDGES, _with_output_axis(by_edge))
+
+
+def _grid_of(result: xr.Dataset, feature: int) -> tuple[np.ndarray, list[str], np.ndarray]:
+    """Return a feature's edges, their labels, and its values at the points."""
+    edges = _of_feature(result, "edge_value", feature)
+    edges = edges[~np.isnan(edges)]
+    labels = _of_feature(result, "edge_label", feature)[: len(edges)]
+    return edges, [str(label) for label in labels], _of_feature(result, "feature_value", feature)
+
+
+def _of_feature(result: xr.Dataset, variable: str, feature: int) -> np.ndarray:
+    return result.variables[variable].isel(feature=feature).values
+
+
+def _with_output_axis(terms: np.ndarray) -> np.ndarray:
+    """Give (model, term, point[, label]) terms their last axis, if they lack it."""
+    return terms if terms.ndim == 4 else terms[..., None]
 
 
 def importances(facet: Facet, combine: str) -> list[Importances]:
     """Return the numbers of each set of points, from one reading of the local effects."""
-    result, scored = facet.result, ScoredPoints(facet.result)
-    singles = [scored.single_models(mask) for mask in facet.masks]
-    ensembles = [scored.ensembles(mask, combine) for mask in facet.masks]
-    if not any(singles):
+    result, masks, points = facet.result, facet.masks, ScoredPoints(facet.result)
+    singles_by_mask = [points.single_models(mask) for mask in masks]
+    ensembles_by_mask = [points.ensembles(mask, combine) for mask in masks]
+    if not any(singles_by_mask):
         raise none_scored()
-    of_models = np.full((len(singles), result.sizes["model"], result.sizes["feature"]), np.nan)
-    importance = of_models[:, 0].copy()
+
+    models, features = result.sizes["model"], result.sizes["feature"]
+    of_models = np.full((len(masks), models, features), np.nan)
+    of_family = np.full((len(masks), features), np.nan)
     for feature, effects in enumerate(each_feature(result)):
-        for number, of_set in enumerate(ensembles):
-            for model, single in singles[number].items():
-                of_models[number, model, feature] = effects.curve(single).spread
-            if len(singles[number]) == 1:
-                importance[number, feature] = of_models[number, model, feature]
-            elif of_set:
-                spreads = np.array([effects.curve(ensemble).spread for ensemble in of_set])
-                shares = [ensemble.share for ensemble in of_set]
-                importance[number, feature] = mean_by_share(spreads, shares)
-    if result.sizes["feature"] > 1 and not np.nan_to_num(importance).any():
-        warn("Every importance is 0, because the predictions do not change with these features.")
-    found = []
-    for mask, models, mean in zip(facet.masks, of_models, importance, strict=True):
-        narrowed = result.assign(importance=(("model", "feature", "draw"), models[..., None]))
-        defined = models[~np.isnan(models[:, 0])]
-        columns = {
-            "importance": mean,
-            "sd_models": deviation(defined if len(defined) else models, 0),
-        }
-        found.append(Importances(facet.kind.at_points(narrowed, mask), columns))
-    return found
+        for part, ensembles in enumerate(ensembles_by_mask):
+            singles = singles_by_mask[part]
+            for model, single in singles.items():
+                of_models[part, model, feature] = effects.curve(single).spread
+            if len(singles) == 1:
+                (only_model,) = singles
+                of_family[part, feature] = of_models[part, only_model, feature]
+            elif ensembles:
+                spreads = np.array([effects.curve(ensemble).spread for ensemble in ensembles])
+                shares = [ensemble.share for ensemble in ensembles]
+                of_family[part, feature] = mean_by_share(spreads, shares)
+    warn_if_all_zero(result, of_family)
+    return [
+        _summarised(facet, mask, of_models[part], of_family[part])
+        for part, mask in enumerate(masks)
+    ]
+
+
+def _summarised(
+    facet: Facet, mask: np.ndarray, of_models: np.ndarray, of_family: np.ndarray
+) -> Importances:
+    """Make one mask's columns from its (model, feature) and (feature,) importances.
+
+    A model that has no weight in the mask has NaN.
+    """
+    in_one_draw = of_models[..., None]
+    result = facet.result.assign(importance=(("model", "feature", "draw"), in_one_draw))
+    has_points = ~np.isnan(of_models).all(axis=1)
+    if has_points.any():
+        of_models = of_models[has_points]
+    columns = {"importance": of_family, "sd_models": deviation(of_models, axis=0)}
+    return Importances(facet.kind.at_points(result, mask), columns)

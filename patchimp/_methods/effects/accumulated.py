@@ -1,0 +1,95 @@
+"""Accumulated local effects (Apley and Zhu, 2020): each point moves only across its own bin."""
+
+import numpy as np
+import xarray as xr
+
+from patchimp._inputs.pool import Pool
+from patchimp._methods.effects.curve import Form
+from patchimp._methods.effects.curves_question import CurvesQuestion
+from patchimp._methods.question import Reduced, Settings, Slab, Variables
+from patchimp._methods.study import Study
+
+
+class AccumulatedEffects(CurvesQuestion):
+    """The cases are the baseline, each feature's step across a bin, and each level's change.
+
+    A *level* is one class of one feature.
+    """
+
+    def __init__(self, method: Settings, study: Study, bins: int) -> None:
+        super().__init__(method, study, bins)
+        has_bins = (self.edge_counts > 1) & (self.class_counts == 0)
+        self.binned_features: list[int] = np.flatnonzero(has_bins).tolist()
+        self.level_count = int(self.class_counts.sum())
+        self.first_level = self.class_counts.cumsum() - self.class_counts  # of each feature
+
+    @property
+    def cases(self) -> int:
+        return 1 + len(self.names) + self.level_count
+
+    @property
+    def predictions(self) -> int:
+        return 1 + 2 * len(self.binned_features) + self.level_count
+
+    def form_of(self, feature: int) -> Form:
+        return Form.AT_EDGES if self.class_counts[feature] else Form.STEPS
+
+    def counts_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
+        return ~np.isnan(self.grids.values[feature, points])
+
+    def _cases_of_levels(self, feature: int) -> slice:
+        first_case = 1 + len(self.names) + self.first_level[feature]
+        return slice(first_case, first_case + self.class_counts[feature])
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        shape = self.cases, len(pool.rows), self.width
+        cases = np.zeros(shape, self.runners[model].reference.dtype)
+        if self.binned_features or not self.level_count:
+            cases[0], at_ends = self._predict_bin_ends(model, pool)
+            steps = cases[self.cases_of(slice(0, len(self.names)))]
+            steps[self.binned_features] = at_ends[:, 1] - at_ends[:, 0]
+        for feature, baseline, in_classes in self.predict_classes(model, pool):
+            cases[0] = baseline
+            cases[self._cases_of_levels(feature)] = in_classes - baseline
+        return cases
+
+    def _predict_bin_ends(self, model: int, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the baseline, and the (feature, lower or upper, row, output) predictions."""
+        points, features = self.points_at(pool.rows), self.binned_features
+        ends = np.empty((2, len(features), len(points)))
+        for number, feature in enumerate(features):
+            ends[:, number] = self.grids.of[feature].bin_ends(self.grids.values[feature, points])
+        moved = self.grids.shifted(pool.values, points, features, ends)
+        donors = np.arange(2 * len(points)).reshape(2, -1)
+        return self.predict_with(model, pool, features, moved, donors)
+
+    def sizes(self) -> dict[str, int]:
+        return super().sizes() | {"level": self.level_count}
+
+    def variables(self) -> Variables:
+        variables = super().variables()
+        variables["local_effect"] = (("model", "feature", "point", *self.by_output), self.dtype)
+        variables["baseline_prediction"] = (("model", "point", *self.by_output), self.dtype)
+        if self.level_count:
+            variables["class_effect"] = (("model", "level", "point", *self.by_output), self.dtype)
+        return variables
+
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        points = self.points_at(self.models[slab.model].rows)
+        steps = slab.read(self.cases_of(slab.features))
+        terms = []
+        for number, feature in enumerate(range(slab.features.start, slab.features.stop)):
+            if self.class_counts[feature]:
+                steps[number] = np.nan
+                terms.append(slab.read(self._cases_of_levels(feature)))
+            else:
+                steps[number, ~self.counts_in_curve(feature, points)] = np.nan
+                terms.append(steps[number][None])
+        reduced = self.reduce_to_curves(slab, terms) | {"local_effect": steps}
+        if slab.is_first and self.level_count:
+            reduced["class_effect"] = slab.read(slice(1 + len(self.names), None))
+        return reduced
+
+    def finish(self, reduced: Reduced) -> Reduced:
+        first_level = np.where(self.class_counts, self.first_level, -1)
+        return super().finish(reduced) | {"first_level": xr.Variable("feature", first_level)}
