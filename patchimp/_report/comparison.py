@@ -100,7 +100,7 @@ def compare(
         for group, tables in tables_of_group.items():
             margins = None if ci is None else margins_of_group.get(group, {})
             keys.append(first.key if by is None else first.key | {"group": group})
-            joined_tables.append(_side_by_side(tables, list(facets), margins))
+            joined_tables.append(_side_by_side(tables, facets, margins))
     return stacked(keys, joined_tables)
 
 
@@ -196,12 +196,13 @@ def _at_same_points(later: xr.Dataset, first: xr.Dataset, kind: Kind, name: str)
 
 
 def _side_by_side(
-    present: dict[str, pd.DataFrame], order: list[str], margins: dict[str, _Margins] | None
+    present: dict[str, pd.DataFrame], facets: dict[str, Facet], margins: dict[str, _Margins] | None
 ) -> pd.DataFrame:
-    """Join the tables of one group. A name in ``order`` that has none gets missing values.
+    """Join the tables of one group. A facet that has none gets missing values.
 
     ``margins`` is None without `ci`.
     """
+    order = list(facets)
     first, *later = order
     empty = next(iter(present.values())).iloc[:0]
     tables = {name: present.get(name, empty) for name in order}
@@ -218,6 +219,8 @@ def _side_by_side(
             differences = _differences(tables[name], tables[first], margins.get(name))
             added |= {f"{column}_{name}": values for column, values in differences.items()}
     for name, table in present.items():
+        for column in facets[name].kind.compared_columns:
+            added[f"{column}_{name}"] = table[column]
         if "n_in_sample" in table:
             added[f"n_in_sample_{name}"] = table["n_in_sample"].iloc[0]
     taken = added.keys() & tables.keys()

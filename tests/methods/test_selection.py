@@ -194,7 +194,10 @@ def test_each_family_makes_its_own_choice(result):
     table = pi.summary(both)
     pd.testing.assert_frame_equal(table.loc["all"], pi.summary(result))
     assert (table.loc["no a"].index[[0, -1]] == ["b", "a"]).all()
-    assert pi.compare(both).loc["b", ["ranking_all", "ranking_no a"]].tolist() == [2, 1]
+    compared = pi.compare(both)
+    assert compared.loc["b", ["ranking_all", "ranking_no a"]].tolist() == [2, 1]
+    assert compared.loc["a", ["selected_all", "selected_no a"]].tolist() == [True, False]
+    assert compared.loc["a", "selected_skill_all"] == table.loc[("all", "a"), "selected_skill"]
     assert [text.get_text() for text in pi.plot(both).get_legend().texts] == ["all", "no a"]
 
 

@@ -197,7 +197,8 @@ class _EachFeatureAlone(_Refits):
             outputs = scale.forward(outputs)
         elif self.targets.kind == "multiclass":
             outputs = (outputs == np.arange(self.width)).astype(float)
-        mean = np.ma.average(np.ma.masked_invalid(outputs), 0, training.weights).filled(0)
+        known_outputs = np.ma.masked_invalid(outputs)
+        mean = np.ma.filled(np.ma.average(known_outputs, axis=0, weights=training.weights), 0)
         if scale.name != "logits":
             return mean
         shares = np.clip(mean, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE)

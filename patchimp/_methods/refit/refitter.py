@@ -50,8 +50,9 @@ class NewFit:
         unit_cells = [bound.inputs.cells(unit) for unit in units]
         direct = replace(bound.direct, units=unit_cells, fewest_calls=_FEWEST_CALLS)
         feed = bound.inputs.feed(pool)
+        swaps = [(number,) for number in range(len(units))]
         with explained_failure(bound.name, feed.arguments):
-            baseline, swapped = direct.predict(feed, [(n,) for n in range(len(units))], no_tick)
+            baseline, swapped = direct.predict(feed, swaps, no_tick)
         cases = np.concatenate([baseline[None], swapped.reshape(-1, *baseline.shape)])
         check_valid(bound.outputs, cases, pool.labels)
         return cases

@@ -8,9 +8,9 @@ from typing import Any
 
 import dask
 import numpy as np
-import pandas as pd
 import xarray as xr
 
+from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Question, Reduced, Slab, Variables
@@ -194,6 +194,13 @@ class _NestedElimination(RefittingQuestion[Selection]):
         path.predict(pool, kept)
         return rounds * (1.5 if model in self.last_paths else 1)  # a last path has half the fits
 
+    def digests(self) -> dict[str, str | None]:
+        paths = [*self.fold_paths.values(), *self.last_paths.values()]
+        folds = [path.labels[fold] for path in paths for fold in path.inner_folds]
+        return super().digests() | {
+            "the inner folds, which follow the points' places": digest(folds)
+        }
+
     def sizes(self) -> dict[str, int]:
         return {"metric": len(self.metrics), "size": len(self.path_sizes)}
 
@@ -222,7 +229,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
 
     def finish(self, reduced: Reduced) -> Reduced:
         """Add each family's choice. If families are named, each model holds that of its own."""
-        choice_of_model = {}
+        choice_of_model: dict[int, Reduced] = {}
         for judge in self.judges:
             choice_of_model |= dict.fromkeys(judge.models, self._choice(judge, reduced))
         choices = [choice_of_model[model] for model in range(len(self.models))]
@@ -263,5 +270,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
 
 def _models_by_family(study: Study) -> list[list[int]]:
     """Return the numbers of each family's models. If no family is named, all are one."""
-    family_numbers, _ = pd.factorize(pd.Series(study.families or [""] * len(study.models)))
-    return [np.flatnonzero(family_numbers == n).tolist() for n in range(family_numbers.max() + 1)]
+    models_of_family: dict[str, list[int]] = {}
+    for model, family in enumerate(study.families or [""] * len(study.models)):
+        models_of_family.setdefault(family, []).append(model)
+    return list(models_of_family.values())

@@ -61,6 +61,7 @@ class Kind(ABC):
     name: str  # as a result's attribute ``kind`` has it
     figures: tuple[str, ...] = ("bar",)  # those that `plot` can draw, the preferred one first
     point_map: str | None = None  # what `plot_map` shows at each point: "harm" or "attribution"
+    compared_columns: tuple[str, ...] = ()  # of its table, which `compare` shows for each result
     point_marks = "observed"  # a variable that tells the points of unrelated tables apart
     has_points = True  # or else it is a map, whose facets are means over areas
 

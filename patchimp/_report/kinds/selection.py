@@ -29,6 +29,7 @@ class SelectionKind(Kind):
     """A feature's importance is the number of rounds that it survived."""
 
     name = "selection"
+    compared_columns = ("selected", "selected_skill")
     figures = ("sizes", "bar")
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
