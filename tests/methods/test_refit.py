@@ -14,6 +14,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor, Voti
 from sklearn.frozen import FrozenEstimator
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -344,6 +345,20 @@ def test_the_gain_and_the_loss_of_a_lone_feature_are_one_number():
     assert compared["alone"] > 0.1
     np.testing.assert_allclose(compared[["ci_low_alone", "ci_high_alone"]].tolist(), 0, atol=1e-9)
     assert "gained with it alone" in pi.plot(results, ci=0.95).get_xlabel()
+
+
+def test_noise_alone_gains_nothing_on_folds_of_unequal_prevalence():
+    fold = np.arange(200) // 50
+    is_present = np.random.default_rng(1).random(200) < 0.1 + 0.25 * fold
+    trains = [fold != number for number in range(4)]
+    models = [fitted(RandomForestClassifier(5), target=is_present, train=t) for t in trains]
+    with pytest.warns(pi.PatchimpWarning, match="no skill"):
+        result = pi.importance(models, TABLE, pi.Refit(only=True, draws=1), target=is_present)
+    table = pi.summary(result, ci=0.95)
+    predicted = result["prediction"].sum("model")[:, 0]
+    expected = [roc_auc_score(is_present, of_feature) - 0.5 for of_feature in predicted]
+    np.testing.assert_allclose(table["importance"][list(TABLE)], expected)
+    assert (table["ci_low"] < 0).all()
 
 
 def test_only_holds_the_features_that_are_not_measured(alone):

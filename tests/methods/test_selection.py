@@ -175,6 +175,15 @@ def test_classes(cuts):
     np.testing.assert_allclose(result["skill"].sel(metric=result.attrs["ranked_by"]), expected)
 
 
+def test_a_class_that_only_one_inner_fold_holds_stays_in_its_fit():
+    from xgboost import XGBClassifier
+
+    soil = np.where(np.arange(150) < 2, 0, 1 + (CARBON > 0))
+    models = folds(lambda: XGBClassifier(n_estimators=3, n_jobs=1), target=soil)
+    result = pi.importance(models, TABLE, pi.Selection(drop=0.9), target=soil)
+    assert kept(result["last_size"], 1) == ["a"]
+
+
 def test_targets_in_other_units_count_alike():
     both = pd.DataFrame(
         {"carbon": 1000 * CARBON, "ph": TABLE["n4"] + 0.1 * TABLE["n1"][::-1].values}

@@ -25,7 +25,9 @@ from patchimp._routes.bound_model import BoundModel
 FitFunction: TypeAlias = Callable[..., Predictor]
 Arrays: TypeAlias = Any  # a model's arguments, as `Inputs.arrays` gives them: a tuple or a dict
 
-_PASS_FIT = "Pass Refit(fit), where fit(arrays, target, seed) returns a fitted predictor."
+_PASS_FIT = (
+    "Pass Refit(fit) or Selection(fit), where fit(arrays, target, seed) returns a fitted predictor."
+)
 _CATBOOST_LOG_OPTIONS = ("verbose", "verbose_eval", "silent", "logging_level")
 
 

@@ -44,11 +44,19 @@ class Splits:
         fold_numbers = _renumbered(parts) % _MOST_INNER_FOLDS
         folds = []
         for number in np.unique(fold_numbers):
-            fold = scorable_rows[fold_numbers == number]
+            fold = self._sparing_rare_classes(scorable_rows[fold_numbers == number], rows)
             rest = np.setdiff1d(rows, fold)
             if (self._targets.varies(fold) & self._targets.varies(rest)).any():
                 folds.append(fold)
         return folds
+
+    def _sparing_rare_classes(self, fold: np.ndarray, training_rows: np.ndarray) -> np.ndarray:
+        """Take from a fold any class that only it holds, as some models must be fitted on all."""
+        if self._targets.kind != "multiclass":
+            return fold
+        class_of_row = self._targets.observed[:, 0]
+        classes_elsewhere = class_of_row[np.setdiff1d(training_rows, fold)]
+        return fold[np.isin(class_of_row[fold], classes_elsewhere)]
 
     def groups_to_resample(self, scored_rows: np.ndarray) -> np.ndarray:
         """Number the group of each scored row, from 0. Rows with no place go by their folds."""

@@ -32,6 +32,7 @@ class SavedModel:
         self.baselines = self.baseline[None]
         if "draw_baseline_prediction" in result.variables:
             self.baselines = read("draw_baseline_prediction")
+        self.baseline_is_constant = is_gain(result)  # as it was fitted on no feature
         self._saved_skill = read("baseline").item()
 
         first_output = self.baseline.reshape(len(self.observed), -1)[:, 0]

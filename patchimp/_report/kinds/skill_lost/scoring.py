@@ -11,6 +11,9 @@ from patchimp._metrics.scale import on_unlike_scales
 from patchimp._report.ensembles import Ensemble
 from patchimp._report.kinds.skill_lost.saved_models import SavedModel, saved_models
 
+# These credit predictions for rising with the target, and score every constant alike.
+_METRICS_OF_ORDER = ("auc", "tss", "boyce", "average_precision", "ccc", "ccc_transform")
+
 
 class EnsembleScorer:
     """The target at an ensemble's rows, and the ensemble's predictions as a metric takes them."""
@@ -41,6 +44,11 @@ class EnsembleScorer:
         """
         raw = {number: model.baselines for number, model in self._models.items()}
         predicted = self.predicted(raw)
+        are_constant = all(model.baseline_is_constant for model in self._models.values())
+        if are_constant and self.metric.name in _METRICS_OF_ORDER:
+            # A fold that holds out high values learns a low mean. Joined, the folds' constants
+            # would score worse than chance, and even noise would gain on them.
+            predicted = np.full_like(predicted, 0.5)
         return predicted.repeat(draws, axis=0) if len(predicted) == 1 else predicted
 
     def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
