@@ -20,7 +20,7 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._core.threads import one_thread
 from patchimp._engine.points.job import PointJob
 from patchimp._inputs.pool import Pool, row_bytes
-from patchimp._maps.background import SharedDonors, rows_of
+from patchimp._maps.background import FromTables, SharedDonors, rows_of
 from patchimp._maps.explainer import Explainer
 from patchimp._maps.plan import plan_map
 from patchimp._methods import Method, Permutation, Shapley
@@ -160,8 +160,9 @@ def estimate_map(
 
     explainer = Explainer(call.models, witness=first_points(1))
     donors = SharedDonors(first_points(question.draws), call.models.orders(question.draws))
+    attributor = FromTables() if call.models.is_exact else donors
     count, seconds = _growing_trial(
-        lambda count: _timed(explainer.explain, first_points(count), donors),
+        lambda count: _timed(explainer.explain, first_points(count), attributor),
         call.models.batch_rows(question.draws),
         _SECONDS_TO_SPEND,
     )

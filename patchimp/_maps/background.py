@@ -24,6 +24,7 @@ from patchimp._maps.spanning import distances, spanning, traits
 from patchimp._maps.tasks import ModelTasks
 from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
+from patchimp._report.ensembles import mean_of_models
 from patchimp._routes.validity import check_valid
 
 _MOST_CANDIDATES = 1024  # for the donors
@@ -44,6 +45,10 @@ class SharedDonors:
     def draws(self) -> int:
         return len(self.orders)
 
+    @property
+    def donor_labels(self) -> list[object]:
+        return self.donors.labels.tolist()
+
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
         return models.mean(self.shares(models, pool)) + self.offsets
 
@@ -52,6 +57,20 @@ class SharedDonors:
         donor_of_draw = np.arange(self.draws)[:, None].repeat(len(pool.rows), axis=1)
         pairs = pool.donated_by(self.donors.values, donor_of_draw)
         return models.shares_by_model(pairs, self.orders)
+
+
+class FromTables:
+    """The `Attributor` for models that are all exact sums of trees."""
+
+    draws = 1  # as a cell costs less than one walk
+
+    @property
+    def donor_labels(self) -> list[object]:
+        return []
+
+    def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        by_model = (trees.values(pool) for trees in models.trees if trees is not None)
+        return mean_of_models(by_model, models.weights)
 
 
 class Solution(NamedTuple):
@@ -82,6 +101,8 @@ class Background:
             check_valid(bound.outputs, of_model[None], points.labels)
         _check_one_scale(models, outputs)
         mean_prediction = models.combine(outputs).on_scale.mean(axis=0)
+        if models.is_exact:  # so it needs no donors
+            return cls(points, outputs, mean_prediction, rows_of(points, slice(0)), np.empty(0))
 
         by_label = np.argsort(points.labels)  # so that the store's order does not matter
         shuffled = generator(question.method.seed, Stream.MAP_CANDIDATES).permutation(by_label)
@@ -169,7 +190,7 @@ def _squared_shares(models: MappedModels, pool: Pool) -> np.ndarray:
     question, orders = models.question, models.orders(_PILOT_DRAWS)
     squares = np.zeros(len(question.units))
     for model in range(len(question.models)):
-        shares = question.pair_shares(model, pool, orders)  # (draw, unit, row, output)
+        shares = models.pair_shares(model, pool, orders)  # (draw, unit, row, output)
         squares += np.square(shares, dtype=float).sum(axis=(0, 2, 3))
     return squares
 

@@ -1,6 +1,7 @@
 """A map as a job of the engine: each tile is one task, and one region of the result."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,7 +23,7 @@ from patchimp._engine.graph import Progress, TaskGraph
 from patchimp._engine.job import Attempt, Job, Plan, RegionTasks, Values, Workplace
 from patchimp._engine.schema import Region
 from patchimp._engine.shipment import Shipment
-from patchimp._maps.background import Background, SharedDonors
+from patchimp._maps.background import Background
 from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._maps.plan import MapCall
 from patchimp._maps.tiles import CellMapper, TileWork, checkpoint_name
@@ -41,10 +42,10 @@ class MapJob(Job):
     call: MapCall
     checksums: dict[str, str]  # of each layer
     background: Background
-    donors: SharedDonors
+    donor_labels: list[object]  # none if the values are exact
     mapper: CellMapper
 
-    scheme = 6
+    scheme = 7
 
     def __post_init__(self) -> None:
         self.schema = self.call.schema
@@ -92,7 +93,7 @@ class MapJob(Job):
             "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
             "setting/mask": area.mask_checksum(),
             "background": digest([background.points.labels]),
-            "map_donors": self.donors.donors.labels.tolist(),
+            "map_donors": self.donor_labels,
         }
 
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
@@ -115,18 +116,21 @@ class MapJob(Job):
     def _attributes(self) -> dict[str, object]:
         """Return the attributes that say how the map was made."""
         question, draws = self.call.models.question, self.mapper.attributor.draws
+        method = replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by)
+        if self.call.models.is_exact:
+            draws, method = 0, re.sub(r"\d+ draws", "exact", method)
         routes = {bound.name: question.route_name(n) for n, bound in enumerate(question.models)}
         assessor = self.mapper.assessor
         return run_attributes(question) | {
             **({} if assessor is None else assessor.attributes()),
-            "method": replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by),
+            "method": method,
             "settings": json.dumps(self.call.settings() | {"draws": draws}),
             "error": self.mapper.error.relative,
             "model_space": question.models[0].scale.name or "none",
             "layers": json.dumps(self.call.covariates.layers),
             "routes": json.dumps(routes),
             "background_points": len(self.background.points.rows),
-            "donors": json.dumps(self.donors.donors.labels.tolist()),
+            "donors": json.dumps(self.donor_labels),
         }
 
 

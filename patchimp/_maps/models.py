@@ -11,6 +11,7 @@ from patchimp._inputs.pool import Pool
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.pairs import feature_orders
 from patchimp._report.ensembles import mean_of_models
+from patchimp._routes.exact_trees import ExactTrees
 from patchimp._routes.runner import Runner
 
 
@@ -28,6 +29,12 @@ class MappedModels:
     runners: Sequence[Runner]
     weights: Sequence[float] | None  # of each model in the mean; None if they are equal
     row_bytes: int  # of all that they read at one cell
+    trees: Sequence[ExactTrees | None]  # the tables of each model that is a sum of trees
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the tables of trees give every model's whole values, so no donor is needed."""
+        return all(trees is not None and not trees.is_cut for trees in self.trees)
 
     def check_here(self) -> None:
         """Refuse a worker on which a model predicts other values than it did for the client."""
@@ -64,16 +71,23 @@ class MappedModels:
         mean = self.mean(in_units)
         return MeanPrediction(mean, self._sd(in_units - mean), self.mean(outputs))
 
+    def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        """Return one model's (draw, unit, row, output) shares of a pool's pairs."""
+        trees = self.trees[model]
+        if trees is not None:
+            return trees.pair_shares(pool)
+        return self.question.pair_shares(model, pool, orders)
+
     def shares_by_model(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (model, unit, row, output) shares of a pool's rows, averaged over donors."""
         models = range(len(self.question.models))
-        by_draw = (self.question.pair_shares(model, pool, orders) for model in models)
+        by_draw = (self.pair_shares(model, pool, orders) for model in models)
         return np.array([shares.mean(axis=0, dtype=float) for shares in by_draw])
 
     def shares_by_draw(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (draw, unit, row, output) shares of a pool's pairs, averaged over models."""
         models = range(len(self.question.models))
-        by_model = (self.question.pair_shares(model, pool, orders) for model in models)
+        by_model = (self.pair_shares(model, pool, orders) for model in models)
         return mean_of_models(by_model, self.weights)
 
     def mean(self, by_model: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ from patchimp._models.model import Model
 from patchimp._planning.given_models import named_models
 from patchimp._planning.plan import CallOptions, make_study
 from patchimp._rasters.zones import ZoneSource
+from patchimp._routes.exact_trees import exact_trees
 from patchimp._store.data import as_store
 from patchimp._store.layout import MAIN_ARRAY
 
@@ -125,8 +126,9 @@ def plan_map(
     labels = study.labels[study.points]
     background_values = read_parts(store, list(covers.values()), study.points)
     points = Pool.alone(dict(zip(covers, background_values, strict=True)), labels, labels)
+    trees = exact_trees(question.runners, background_of=lambda model: [points])
     mapped_models = MappedModels(
-        question, question.runners, study.ensemble_weights, row_bytes(points.values)
+        question, question.runners, study.ensemble_weights, row_bytes(points.values), trees
     )
     return MapCall(method, mapped_models, covariates, area, points, applicability_plan)
 

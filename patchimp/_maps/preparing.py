@@ -9,10 +9,18 @@ from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.streams import Stream, generator
 from patchimp._inputs.pool import Pool, StoreArrays
-from patchimp._maps.background import Background, Solution, in_batches, rows_of
+from patchimp._maps.background import (
+    Background,
+    FromTables,
+    SharedDonors,
+    Solution,
+    in_batches,
+    rows_of,
+)
 from patchimp._maps.error import (
     CELLS_IN_A_CHECK,
     CHECKED_CELLS,
+    DRAWS_TO_TRY,
     MapError,
     measure_error,
     warn_if_short,
@@ -27,6 +35,7 @@ from patchimp._maps.tasks import ModelTasks, model_tasks
 from patchimp._maps.tiles import CellMapper
 
 _SAMPLED_FOR_A_CHECKED_CELL = 4  # as the models may refuse most
+_DRAWS_FOR_REMAINDERS = (2, 4, *DRAWS_TO_TRY)  # as little is left to sample of a cut forest
 
 
 def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
@@ -41,22 +50,36 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
     witness = rows_of(call.points, slice(1))
     with model_tasks(models, scheduler) as tasks:
         background = Background.of(call.points, covariates.covers, tasks)
-        cells = _cells_to_check(call, witness, tasks)
-
-        def measure(solution: Solution) -> MapError:
-            make_checks = partial(background.checks, solution, cells, models)
-            return measure_error(solution.attributor, make_checks, witness, tasks)
-
-        solution, error = within_error(
-            call.method, lambda draws: background.solve(draws, tasks), measure
-        )
+        attributor: FromTables | SharedDonors
+        if models.is_exact:
+            error_shape = len(models.question.names), models.question.width
+            attributor, error = FromTables(), MapError(np.zeros(error_shape), relative=0.0)
+        else:
+            attributor, error = _donors_within_error(call, background, witness, tasks)
         assessor = None if call.applicability is None else call.applicability.learn(tasks, witness)
+    explainer = Explainer(models, witness)
+    mapper = CellMapper(explainer, attributor, error, background.mean_prediction, assessor)
+    return MapJob(call, checksums, background, attributor.donor_labels, mapper)
+
+
+def _donors_within_error(
+    call: MapCall, background: Background, witness: Pool, tasks: ModelTasks
+) -> tuple[SharedDonors, MapError]:
+    """Choose enough donors to meet the method's goal, and return them with their error."""
+    models, cells = call.models, _cells_to_check(call, witness, tasks)
+
+    def measure(solution: Solution) -> MapError:
+        make_checks = partial(background.checks, solution, cells, models)
+        return measure_error(solution.attributor, make_checks, witness, tasks)
+
+    draws_to_try = _DRAWS_FOR_REMAINDERS if all(models.trees) else DRAWS_TO_TRY
+    solution, error = within_error(
+        call.method, lambda draws: background.solve(draws, tasks), measure, draws_to_try
+    )
     warn_if_short(call.method, error, solution.attributor.draws)
     if call.method.estimator == "gradients":
         background.warn_of_gaps(solution, models)
-    explainer = Explainer(models, witness)
-    mapper = CellMapper(explainer, solution.attributor, error, background.mean_prediction, assessor)
-    return MapJob(call, checksums, background, solution.attributor, mapper)
+    return solution.attributor, error
 
 
 def _cells_to_check(call: MapCall, witness: Pool, tasks: ModelTasks) -> Pool:
