@@ -54,14 +54,17 @@ def mapped_cases():
     """Return each case by name, with the reports that are made of its samples."""
     independent = Mapped(linear=False)
     clustered, smooth = replace(independent, clusters=35), replace(independent, reach=0.1)
+    in_blocks = {"folds": 5, "fold_blocks": 5}
     others = ["by quarter", "by bins", "pooled", "compare", "compare skill"]
     return {
         "independent": (independent, ["default", "locations"]),
         "35 clusters": (clustered, ["default", "locations"]),
         "range 0.1": (smooth, ["default", "locations"]),
         "range 0.1, Edgeroi": (replace(smooth, layout="edgeroi"), ["default", "locations"]),
-        "range 0.1, 5 folds of blocks": (replace(smooth, folds=5, fold_blocks=5), ["default"]),
+        "range 0.1, 5 folds of blocks": (replace(smooth, **in_blocks), ["default"]),
         "range 0.1, 5 folds of one strip": (replace(smooth, folds=5), ["default"]),
+        "independent, 5 folds of blocks": (replace(independent, **in_blocks), ["default"]),
+        "35 clusters, 5 folds of blocks": (replace(clustered, **in_blocks), ["default"]),
         "range 0.1, two classes": (replace(smooth, target="binary"), ["default"]),
         "range 0.25": (replace(smooth, reach=0.25), ["default"]),
         "range 0.6": (replace(smooth, reach=0.6), ["default"]),
@@ -239,14 +242,14 @@ def print_declared(words, samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, help="400, or 1,000 with --declared")
+    parser.add_argument("--samples", type=int, help="300, or 1,000 with --declared")
     parser.add_argument("--cases", nargs="+", default=[""], help="words in the cases' names")
     parser.add_argument("--declared", action="store_true")
     arguments = parser.parse_args()
     if arguments.declared:
         print_declared(arguments.cases, arguments.samples or 1000)
     else:
-        print_mapped(arguments.cases, arguments.samples or 400)
+        print_mapped(arguments.cases, arguments.samples or 300)
 
 
 if __name__ == "__main__":
