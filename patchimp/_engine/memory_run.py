@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.scheduler import Scheduler
+from patchimp._engine.fold_array import FoldArray
 from patchimp._engine.job import Attempt, Job, Values, Workplace
 from patchimp._engine.schema import Region, Schema
 from patchimp._folders.location import Location
@@ -20,14 +21,18 @@ class ArrayWriter:
 
     def __init__(self, schema: Schema, names: Sequence[str]) -> None:
         self.schema = schema
-        self.arrays = {name: np.empty(schema.shape(name), schema.dtype(name)) for name in names}
+        self.arrays = {name: schema.empty(name) for name in names}
 
     def __reduce__(self) -> tuple[object, ...]:
         return ArrayWriter, (self.schema, [])  # so tasks in other processes hand their regions back
 
     def put(self, region: Region, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name in values.keys() & self.arrays.keys():
-            self.arrays[name][self.schema.index(name, region)] = values[name]
+            array, index = self.arrays[name], self.schema.index(name, region)
+            if isinstance(array, FoldArray):
+                array.put(index[0], index[1], values[name])
+            else:
+                array[index] = values[name]
         return {name: array for name, array in values.items() if name not in self.arrays}
 
 
@@ -53,6 +58,10 @@ class MemoryRun:
 
     def finish(self, values: Values, notes: Sequence[object] | None) -> None:
         all_values = self._writer.arrays | values
+        for name, array in self._writer.arrays.items():
+            if isinstance(array, FoldArray) and name in values:  # from tasks in other processes
+                self._writer.put({}, {name: values[name]})
+                all_values[name] = array
         in_order = {name: all_values[name] for name in self._job.schema.variables}
         self._result = self._job.result(in_order, notes)
 

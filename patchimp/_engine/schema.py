@@ -1,13 +1,14 @@
 """The variables of a result before they have values, and the regions that tasks fill."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from typing import TypeAlias
 
 import numpy as np
 
+from patchimp._engine.fold_array import FoldArray
 from patchimp._methods.question import Variables
 
 Region: TypeAlias = dict[str, slice]  # of the result, along the dimensions that are cut
@@ -19,6 +20,8 @@ class Schema:
     variables: Variables
     sizes: Mapping[str, int]  # of every dimension
     large: Sequence[str]  # the variables that a run with ``out`` never holds whole
+    # For large variables that are kept in memory as a `FoldArray`, the points of each model.
+    kept_points: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)
 
     @property
     def large_bytes(self) -> int:
@@ -40,6 +43,13 @@ class Schema:
         """Return the shape of a variable, or of one region of it."""
         cuts = zip(self.dims(name), self.index(name, region or {}), strict=True)
         return tuple(len(range(self.sizes[dim])[cut]) for dim, cut in cuts)
+
+    def empty(self, name: str) -> np.ndarray | FoldArray:
+        """Make room in memory for the whole of a variable."""
+        shape, dtype = self.shape(name), self.dtype(name)
+        if name not in self.kept_points:
+            return np.empty(shape, dtype)
+        return FoldArray(shape, dtype, self.dims(name).index("point"), self.kept_points[name])
 
     def regions(self, chunks: Chunks) -> list[Region]:
         """Cut the result into regions of this size. The last dimension varies fastest."""

@@ -64,6 +64,8 @@ class Question(Generic[MethodType]):
     result_kind = "plain"  # the name of the kind in `_report` that ranks and draws its result
     cases_at_once: int | None = None  # set it to have tasks share out the cases, and not the rows
     wants_exact = False  # True if reading a model's trees improves the answer, not just the speed
+    compact_variables: tuple[str, ...] = ()  # large ones, kept in memory without other folds' NaN
+    has_sparse_cases = False  # True if most cases are 0, so that memory is saved by packing them
     checks_kept_work = True  # False if the user vouches for work that cannot be repeated exactly
 
     def __init__(

@@ -46,7 +46,9 @@ def by_feature(result: xr.Dataset, variable: str = "prediction") -> Iterator[np.
     """
     stored = result.variables[variable]
     n_features = stored.sizes["feature"]
-    features_at_once = max(1, PROCESS_BYTES * n_features // max(stored.nbytes, 1))
+    features_at_once = max(
+        1, PROCESS_BYTES * n_features // max(stored.size * stored.dtype.itemsize, 1)
+    )
     for start in range(0, n_features, features_at_once):
         slab = stored.isel(feature=slice(start, start + features_at_once)).compute()
         slab = slab.transpose("feature", "model", "draw", "point", ..., missing_dims="ignore")

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -13,10 +14,28 @@ Totals: TypeAlias = Mapping[str, Any]  # a pool's: numbers or arrays, which add 
 _LENGTH_SIZE = 8  # bytes of the number that says how long an answer's totals are
 
 
+class PackedCases:
+    """Cases that are mostly 0, held without those. A slice of cases gives (case, row, output)."""
+
+    def __init__(self, cases: np.ndarray) -> None:
+        self._case_shape = cases.shape[1:]
+        by_case = cases.reshape(len(cases), -1)
+        is_held = by_case != 0
+        self._values = by_case[is_held]
+        self._bits = np.packbits(is_held, axis=1)
+        self._starts = np.append(0, np.count_nonzero(is_held, axis=1).cumsum())  # in the values
+
+    def __getitem__(self, wanted: slice) -> np.ndarray:
+        is_held = np.unpackbits(self._bits[wanted], axis=1, count=prod(self._case_shape)).view(bool)
+        cases = np.zeros(is_held.shape, self._values.dtype)
+        cases[is_held] = self._values[self._starts[wanted.start] : self._starts[wanted.stop]]
+        return cases.reshape(-1, *self._case_shape)
+
+
 class Answer(NamedTuple):
     """What one span gives for one model."""
 
-    cases: np.ndarray  # (case, row, output)
+    cases: np.ndarray | PackedCases  # (case, row, output); packed only if kept in memory
     totals: Totals
 
 
@@ -65,6 +84,7 @@ class AnswerFiles:
         return {key for key in keys if _file_name(key) in whole}
 
     def write(self, key: AnswerKey, answer: Answer) -> None:
+        assert isinstance(answer.cases, np.ndarray)
         totals_file = io.BytesIO()
         np.savez(totals_file, **answer.totals)
         totals = totals_file.getvalue()

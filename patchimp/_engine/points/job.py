@@ -125,4 +125,7 @@ def _schema_of(question: Question) -> Schema:
         **dict.fromkeys(question.by_output, question.width),
     }
     large = [name for name, (dims, _) in variables.items() if {"feature", "point"} <= set(dims)]
-    return Schema(variables, sizes, large)
+    points = [np.searchsorted(question.study.points, bound.rows) for bound in question.models]
+    is_mostly_missing = 2 * sum(map(len, points)) <= sizes["model"] * sizes["point"]
+    compact = [name for name in large if name in question.compact_variables and is_mostly_missing]
+    return Schema(variables, sizes, large, dict.fromkeys(compact, points))

@@ -14,6 +14,7 @@ from patchimp._engine.points.answers import (
     AnswerKey,
     Answers,
     AnswersInMemory,
+    PackedCases,
     Totals,
 )
 from patchimp._engine.points.shuffle import Checksum, Parcel
@@ -88,11 +89,13 @@ class PointWork:
             if 0 in span.cases:
                 runner.check_expected(pool)
             cases = self.question.predict(key.model, pool)
-            answer = Answer(np.ascontiguousarray(cases, runner.reference.dtype), pool.totals)
-            if self.answer_files is None:
-                answers[key] = answer
+            cases = np.ascontiguousarray(cases, runner.reference.dtype)
+            if self.answer_files is not None:
+                self.answer_files.write(key, Answer(cases, pool.totals))
+            elif self.question.has_sparse_cases:
+                answers[key] = Answer(PackedCases(cases), pool.totals)
             else:
-                self.answer_files.write(key, answer)
+                answers[key] = Answer(cases, pool.totals)
         return answers
 
     def repeat_first_case(self, tick: Tick, model: int, span: Span) -> np.ndarray:

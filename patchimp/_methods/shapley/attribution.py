@@ -70,6 +70,7 @@ class Attribution(Question[ShapleySettings]):
 
     result_kind = "attribution"
     wants_exact = True
+    compact_variables = ("absolute_attribution", "sage")
 
     def __init__(self, method: ShapleySettings, study: Study) -> None:
         # A value depends on all the features, so those that were not chosen walk too, unreported.
@@ -91,6 +92,9 @@ class Attribution(Question[ShapleySettings]):
         has_target = not np.isnan(self.targets.observed[study.points]).all()
         self.has_sage = method.estimator == "swaps" and has_target and not gives_scores
         self._check_metric(gives_scores)
+        predicted_count = sum(map(len, self.family_rows))
+        self._has_folds = predicted_count > sum(len(bound.rows) for bound in self.models)
+        self.has_sparse_cases = self._has_folds
         # The last model for which `_values_of_all_units` was asked, with its answer.
         self._last_solved: tuple[int, np.ndarray] | None = None
 
@@ -153,15 +157,21 @@ class Attribution(Question[ShapleySettings]):
         return 1 + len(self.units) * (self.draws + step_cases)
 
     @property
+    def cases_of_a_feature(self) -> int:
+        # Only under folds are the steps much larger than the result, and worth smaller slabs.
+        counts_steps = self.has_sage and self._has_folds
+        return self.draws + (self._step_cases_of_a_unit if counts_steps else 0)
+
+    @property
     def _step_cases_of_a_unit(self) -> int:
         return self.draws * self.turns * _PREDICTIONS_IN_A_STEP
 
     @cached_property
     def predictions(self) -> int:  # type: ignore[override]
         """How many predictions a row takes. Under folds that is a mean, as pairs are skipped."""
-        row_count = sum(map(len, self.family_rows))
-        if row_count == sum(len(bound.rows) for bound in self.models):
+        if not self._has_folds:
             return self.draws * self._predictions_for_a_pair()
+        row_count = sum(map(len, self.family_rows))
         pair_count = sum(int(background.is_measured().sum()) for background in self.backgrounds)
         return ceil(pair_count * self._predictions_for_a_pair() / row_count)
 
