@@ -44,6 +44,8 @@ from patchimp._report.kinds.maps.placed import PlacedMap
 from patchimp._report.palette import feature_colours
 
 LAYERS = ("prediction", "attribution", "dominant")  # which every map has
+# The variables whose values are numbers in a list of names, besides `dominant`.
+_ATTRIBUTE_WITH_NAMES = {"most_dissimilar": "applicability_features", "missing_layer": "layers"}
 _SIDECARS = (".aux.xml", ".ovr")  # GDAL reads these with a file, and believes them over it
 _DRAFTS, _LOCK = ".patchimp-drafts", ".patchimp-drafts.lock"
 _BLOCK_SIDE = 256  # in cells
@@ -220,8 +222,8 @@ def _of_variable(maps: xr.Dataset, variable: str, file_names: SafeNames) -> _Geo
     labels_along = [map(str, maps[dimension].values) for dimension in band_dimensions]
     band_names = [" ".join(labels) or variable for labels in product(*labels_along)]
     classes = []
-    if variable == "most_dissimilar":
-        classes = json.loads(maps.attrs.get("applicability_features", "[]"))
+    if variable in _ATTRIBUTE_WITH_NAMES:
+        classes = json.loads(maps.attrs.get(_ATTRIBUTE_WITH_NAMES[variable], "[]"))
     elif maps[variable].dtype == bool:
         classes = ["no", "yes"]
 

@@ -5,6 +5,7 @@ import numpy as np
 # Okabe and Ito's, then some of Paul Tol's: the first stay distinct under colour blindness.
 SERIES_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 _FIRST_COLOURS = (*SERIES_COLOURS[:-1], "#F0E442", "#332288", "#882255", "#999933")
+DISTINCT_COLOUR_COUNT = len(_FIRST_COLOURS)  # so many are easily told apart side by side
 _LEVELS = np.arange(20, 246, 15)  # of red, green and blue, in the colours that follow those
 _LEAST_CHROMA, _MOST_CHROMA = 60, 180  # less is grey, and more is garish
 _VISIBILITY = np.array([3, 4, 2])  # how much a difference in red, green and blue shows
@@ -19,6 +20,8 @@ def feature_colours(count: int) -> list[str]:
     >>> feature_colours(2), len(set(feature_colours(255)))
     (['#0072B2', '#E69F00'], 255)
     """
+    if count <= DISTINCT_COLOUR_COUNT:
+        return list(_FIRST_COLOURS[:count])
     candidates = np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), axis=-1).reshape(-1, 3)
     chroma = np.ptp(candidates, axis=1)
     candidates = candidates[(chroma >= _LEAST_CHROMA) & (chroma <= _MOST_CHROMA)]

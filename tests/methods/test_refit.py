@@ -330,7 +330,7 @@ def test_every_report_of_only_is_a_gain(alone, tmp_path):
     grouped = pi.summary(result, by=first).loc[True, "importance"]
     np.testing.assert_allclose(grouped[list(TABLE)], gain(expected, first).mean(axis=1))
     assert pi.summary(result, ci=0.8).loc["a", "ci_low"] > 0
-    assert pi.plot(result).get_xlabel() == "Drop in root mean squared error (rmse)"
+    assert pi.plot(result).get_xlabel() == "Drop in root mean squared error"
     assert pi.plot(result, metric="r2").get_xlabel() == "Rise in variance explained (r2)"
 
 

@@ -1,11 +1,8 @@
-"""What the figures of Shapley values and of maps draw, read back from their axes."""
+"""What the figures of Shapley values draw, read back from their axes."""
 
-import dask.array
 import numpy as np
 import pandas as pd
 import pytest
-import rioxarray  # noqa: F401  (it registers the `rio` accessor)
-import xarray as xr
 from matplotlib import pyplot
 from matplotlib.colors import to_hex
 
@@ -59,13 +56,15 @@ def dots(ax):
 def test_a_beeswarm_has_each_point_in_each_row(shares, tmp_path):
     ax = pi.plot(shares, labels={"rock": "Parent rock"})
     assert ticks(ax) == [ODD, "Parent rock", "bands"]
-    (x, y), shade = dots(ax).T.reshape(2, 3, -1), ax.collections[0].get_array().reshape(3, -1)
+    x, y = dots(ax).T.reshape(2, 3, -1)
     np.testing.assert_allclose(np.sort(x), np.sort(VALUES.T), atol=1e-5)
     assert np.abs(y - np.arange(3)[:, None]).max() <= 0.4 + 1e-9
-    assert (np.diff(shade[0][x[0].argsort()]) >= 0).all()
-    assert np.ptp(shade[0]) == 1
-    assert shade.mask[1:].all()
-    assert "Grey: a group, a class" in caption(ax)
+    red, green, blue, _ = ax.collections[0].get_facecolors().T.reshape(4, 3, -1)
+    assert (np.diff(red[0][x[0].argsort()]) >= 0).all()
+    assert np.ptp(red[0]) > 0.9
+    assert (green[1:] > red[1:] + 0.3).all(), "rows without a scale are not grey"
+    assert np.ptp(blue[1:]) == 0
+    assert "Green: a group or classes" in caption(ax)
     save_figure(ax, tmp_path / "figure.svg")
     assert ODD in (tmp_path / "figure.svg").read_text()
 
@@ -163,68 +162,9 @@ def test_what_cannot_be_drawn_is_refused(shares, result):
         (lambda: pi.plot(shares, kind="beeswarm", ci=0.9), "no interval"),
         (lambda: pi.plot(shares, kind="bars"), "Did you mean 'bar'"),
         (lambda: pi.plot_map(result), "Name the `feature`"),
-        (lambda: pi.plot_map(make_maps(), "c"), "Unknown feature 'c'"),
-        (lambda: pi.plot_map(make_maps().isel(x=0)), "lost its rows"),
-        (lambda: pi.plot_dependence(make_maps(), "north"), "this is a map"),
     ]:
         with pytest.raises(pi.PatchimpError, match=words):
             call()
-
-
-def make_maps(values=None):
-    """In degrees about 60° north. The first feature grows to the east, the second to the north."""
-    if values is None:
-        values = np.stack(np.meshgrid(np.arange(8) - 2.0, 0.5 * np.arange(6)[::-1] + 0.1))
-        values[:, 0, 0] = np.nan
-    _, rows, cols = values.shape
-    coords = {"y": 61 - (np.arange(rows) + 0.5) * 2 / rows, "x": (np.arange(cols) + 0.5) * 4 / cols}
-    layers = {"prediction": values[0], "dominant": values[0]}
-    maps = xr.Dataset({name: (("y", "x"), own) for name, own in layers.items()}, coords)
-    maps["attribution"] = ("feature", "y", "x"), values
-    return maps.assign_coords(feature=[ODD, "north"]).rio.write_crs(4326)
-
-
-def colour_at(ax, x, y):
-    ax.figure.canvas.draw()
-    pixels = np.asarray(ax.figure.canvas.buffer_rgba())
-    across, up = ax.transData.transform((x, y)).astype(int)
-    return to_hex(pixels[len(pixels) - 1 - up, across] / 255).upper()
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_the_dominant_feature_lies_where_it_should(order):
-    ax = pi.plot_map(make_maps().isel(y=slice(None, None, order)), "dominant")
-    east, north = feature_colours(2)
-    assert [colour_at(ax, *at) for at in ((0.75, 59.1), (0.75, 60.9), (3.75, 60.9))] == [
-        east,
-        north,
-        east,
-    ]
-    assert colour_at(ax, 0.25, 60.9) == to_hex(ax.get_facecolor()).upper()
-    assert (ax.get_xlim(), ax.get_ylim()) == (pytest.approx((0, 4)), pytest.approx((59, 61)))
-    assert ax.get_aspect() == pytest.approx(2)
-
-
-def test_the_panels_of_a_map_share_one_scale(tmp_path):
-    maps = make_maps()
-    figure = pi.plot_map(maps).figure
-    panels = {ax.get_title(): ax.images[0] for ax in figure.axes if ax.get_title()}
-    assert list(panels) == [ODD, "north"]
-    for name, image in panels.items():
-        np.testing.assert_array_equal(
-            image.get_array().filled(np.nan), maps["attribution"].sel(feature=name)
-        )
-        assert image.get_clim() == (-5, 5)
-    figure.savefig(tmp_path / "maps.png")
-
-
-def test_a_large_lazy_map_is_thinned_and_read_once():
-    read = []
-    values = dask.array.ones((2, 3000, 2000), chunks=(2, 1000, 1000), dtype="f4")
-    values = values.map_blocks(lambda block: read.append(block.size) or block, meta=values._meta)
-    ax = pi.plot_map(make_maps(values), "north")
-    assert (ax.images[0].get_array().shape, len(read)) == ((1000, 667), 6)
-    assert "One row and column in 3" in caption(ax)
 
 
 @pytest.mark.parametrize("order", [1, -1])

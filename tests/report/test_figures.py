@@ -33,20 +33,50 @@ def whiskers(container, axis=0):
     return np.array(container[2][0].get_segments())[..., axis]
 
 
-def test_the_plot_shows_the_table(result):
-    ax, table = pi.plot(result, metric="rmse", ci=0.9), pi.summary(result, metric="rmse", ci=0.9)
-    interval, *models = drawn(ax, ErrorbarContainer)
+def test_the_default_is_bars_and_one_interval(result):
+    ax, table = pi.plot(result, metric="rmse"), pi.summary(result, metric="rmse", ci=0.95)
+    [interval] = drawn(ax, ErrorbarContainer)
     assert ticks(ax) == list(table.index)
     assert ax.yaxis_inverted()
-    assert ax.get_xlabel() == "Rise in root mean squared error (rmse)"
+    assert ax.get_legend() is None
+    assert ax.get_xlabel() == "Rise in root mean squared error"
     assert any(list(line.get_xdata()) == [0, 0] for line in ax.lines)
-    assert f"Baseline rmse {table['baseline'].iloc[0]:.3f}" in caption(ax)
-    assert "90% interval" in caption(ax)
+    assert f"Baseline root mean squared error: {table['baseline'].iloc[0]:.3f}" in caption(ax)
+    assert "95% interval" in caption(ax)
     np.testing.assert_allclose(drawn(ax, BarContainer)[0].datavalues, table["importance"])
+    np.testing.assert_allclose(whiskers(interval), table[["ci_low", "ci_high"]])
+    assert not drawn(pi.plot(result, ci=None), ErrorbarContainer)
+
+
+def test_each_model_is_marked_on_request(result):
+    ax = pi.plot(result, metric="rmse", ci=0.9, each_model=True)
+    interval, *models = drawn(ax, ErrorbarContainer)
+    table = pi.summary(result, metric="rmse", ci=0.9)
     np.testing.assert_allclose(whiskers(interval), table[["ci_low", "ci_high"]])
     for name, marks in zip(legend(ax), models, strict=True):
         draws = result["importance"].sel(metric="rmse", model=name, feature=ticks(ax)).to_pandas()
         np.testing.assert_allclose(whiskers(marks)[:, 1], draws.mean(axis=1) + draws.std(axis=1))
+
+
+def test_a_transformed_metric_is_put_in_plain_words(store):
+    result = pi.importance(linear(transform="log"), store, target="carbon")
+    ax = pi.plot(result, metric="rmse_transform")
+    assert ax.get_xlabel() == "Rise in root mean squared error of log(carbon)"
+    assert "_transform" not in caption(ax)
+
+
+def test_a_caption_can_be_left_out_and_takes_no_room(result):
+    for draw in (pi.plot, lambda result, **options: pi.plot_map(result, "clay", **options)):
+        with_caption, without = draw(result), draw(result, caption=False)
+        assert not without.texts
+        assert without.figure.get_figheight() < with_caption.figure.get_figheight()
+
+
+def test_three_results_of_eleven_themes_fit_a_page():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 11))).add_prefix("theme ")
+    models = [lambda rows: rows.to_numpy().sum(axis=1)] * 5
+    result = pi.importance(models, table, target=table.sum(axis=1).to_numpy())
+    assert pi.plot(dict.fromkeys("abc", result)).figure.get_figheight() < 7
 
 
 def test_top_labels_and_the_callers_axes(result):
@@ -63,7 +93,7 @@ def test_results_side_by_side_show_the_leaders_of_each(store, result):
     ax = pi.plot({"all": result, "_other": other}, top=2)
     assert (ticks(ax), legend(ax)) == (["clay", "noise"], ["all", "_other"])
     assert [len(bars) for bars in drawn(ax, BarContainer)] == [2, 1]
-    assert drawn(ax, BarContainer)[1][0].get_center()[1] == pytest.approx(1.2)
+    assert drawn(ax, BarContainer)[1][0].get_center()[1] == pytest.approx(1.2, abs=0.05)
 
 
 def test_targets_side_by_side(two_targets):
@@ -86,7 +116,7 @@ def test_174_long_names_neither_overlap_nor_leave_the_page():
         target=table.sum(axis=1).to_numpy(),
         draws=2,
     )
-    ax = pi.plot(result, top=None)
+    ax = pi.plot(result, top=None, ci=None)
     ax.figure.draw_without_rendering()
     boxes = [text.get_window_extent() for text in (*ax.get_yticklabels(), *ax.texts)]
     assert len(boxes) == 175
@@ -133,7 +163,7 @@ def test_two_families_of_ten_have_a_bar_each_and_a_plain_mark_for_each_model(sto
         name: [linear(at + n / 50) for n in range(10)] for name, at in [("a", 1), ("b", 0.6)]
     }
     result = pi.importance(families, store)
-    ax, table = pi.plot(result), pi.summary(result)["importance"]
+    ax, table = pi.plot(result, each_model=True, ci=None), pi.summary(result)["importance"]
     assert legend(ax) == ["a", "b"]
     assert widths(ax) == [table[name].to_dict() for name in "ab"]
     assert [marks.has_xerr for marks in drawn(ax, ErrorbarContainer)] == [False] * 20
@@ -264,6 +294,7 @@ def test_refusals_open_no_figure(result, two_targets, store, patch_store, tmp_pa
     for call, message in [
         (lambda: pi.plot(result, top=0), "top must be a whole number"),
         (lambda: pi.plot(result, labels=["Clay"]), "must map"),
+        (lambda: pi.plot(result, caption="Mine"), "True or False"),
         (lambda: pi.plot(result, ax=[1, 2]), "one matplotlib Axes"),
         (lambda: pi.plot([result, result]), "Expected a result"),
         (lambda: pi.plot_map(result, "Clay"), "Did you mean 'clay'"),

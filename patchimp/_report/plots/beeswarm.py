@@ -1,154 +1,197 @@
 """A row for each feature, with a dot for each point's attribution, coloured by its value."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import to_rgba
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.contents import names, output_of
-from patchimp._report.plots import canvas
-from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows, leading_features
-from patchimp._report.plots.canvas import LABEL, LINE, SMALL
-from patchimp._report.plots.captions import description
+from patchimp._report.plots import canvas, captions
+from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows
+from patchimp._report.plots.canvas import LABEL, LINE, SMALL, Display
 from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
-from patchimp._report.plots.series import Series, metric_of, qualified
+from patchimp._report.plots.series import Leaders, Series, qualified
 from patchimp._report.point_values import PointValues
 
-_MOST_PANELS = 12
+_MOST_PANELS, _MOST_ROWS = 12, 1000
 _MOST_DOTS_IN_A_ROW, _MOST_DOTS = 4000, 150_000
-_WIDTH, _PANEL = 4.8, 2.3  # of the axes, in inches: alone, and among others
-_DOT_STEP = 0.026  # between the dots of a heap, in inches
+_WIDTH_ALONE, _WIDTH_AMONG_OTHERS = 4.6, 2.3  # of a panel
+_DOT_STEP = 0.026  # between the dots of a heap
+_WITHOUT_SCALE = "#009E73"  # for a group or a feature of classes, which has no low and high
 
 
-def by_class(series: Sequence[Series]) -> list[Series]:
-    """A panel for each class, as their attributions cannot be summed."""
-    panels = []
-    for one in series:
-        if "label" not in one.result.dims:
-            panels.append(one)
-            continue
-        for number, label in enumerate(names(one.result, "label")):
-            of_class = one.result.isel(label=number)
-            panels.append(one._replace(name=qualified(one.name, label), result=of_class))
-    return panels
+class _Room(NamedTuple):
+    """What a panel has for its dots."""
+
+    width: float
+    row_height: float
+    dots_in_a_row: int
 
 
-def draw_beeswarm(
-    series: Sequence[Series], top: int | None, labels: Mapping[str, str], ax: Axes | None
-) -> Axes:
-    """A panel for each series and class. Returns the first."""
-    panels = by_class(series)
-    if len(panels) > (most := _MOST_PANELS if ax is None else 1):
-        raise PatchimpError(
-            f"This beeswarm would have {len(panels):,} panels, and "
-            f"{'a figure' if ax is None else '`ax`'} holds {most}. Choose a target or a class "
-            "with `target`, narrow the result, or pass kind='bar'."
-        )
-    features, total = leading_features(series, top)
-    ticks = [canvas.wrapped(labels.get(name, name)) for name in features]
-    lines = [tick.split("\n") for tick in ticks]
-    row = max(np.clip(5.6 / len(ticks), 0.19, 0.4), 0.14 * max(map(len, lines)))
-    width = canvas.width_of(ax, _WIDTH if len(panels) == 1 else _PANEL)
-    outputs = [output_of(one.result) for one in panels]
-    dots = min(_MOST_DOTS_IN_A_ROW, max(200, _MOST_DOTS // (len(features) * len(panels))))
-    points = [PointValues(one.result) for one in panels]
+class _Dots(NamedTuple):
+    """The dots of a panel. Each array is (row, dot)."""
 
-    is_new, height = ax is None, max(1.3, row * len(ticks))
-    if ax is None:
-        left = 0.07 * max(len(line) for own in lines for line in own)
-        figure = canvas.new_figure(width * len(panels) + left + 1, 4)
-        same_units = len(set(outputs)) == 1 or (len(series) == 1 and len(panels) > 1)
-        axes = list(figure.subplots(1, len(panels), sharex=same_units, squeeze=False)[0])
+    x: np.ndarray
+    y: np.ndarray
+    shades: np.ndarray
+    """From 0 for a low value of the feature to 1 for a high one, or NaN for none."""
+
+    @property
+    def has_scale(self) -> np.ndarray:
+        """Whether each row has any value to colour by."""
+        return np.isfinite(self.shades).any(axis=1)
+
+
+def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: Display) -> Axes:
+    """Draw a panel for each series and class, and return the first."""
+    panels, leaders = _by_class(all_series), Leaders.of(all_series, top)
+    _check_size(len(panels), len(leaders.features), display)
+    ticks = [canvas.wrapped(display.name_of(feature), 36) for feature in leaders.features]
+    room = _room(len(panels), ticks, display)
+    outputs = [output_of(panel.result) for panel in panels]
+    if display.ax is None:
+        figure_width = room.width * len(panels) + 1.08 * canvas.widest_line(ticks) + 1
+        shares_scale = len(set(outputs)) == 1 or len(all_series) == 1
+        figure = canvas.new_figure(figure_width, 4)
+        axes = list(figure.subplots(1, len(panels), sharex=shares_scale, squeeze=False)[0])
     else:
-        axes, row = [ax], ax.bbox.height / ax.figure.dpi / len(ticks)
-    has_grey, letters = False, int(width * 15) + 5
-    for own, one, values, output in zip(axes, panels, points, outputs, strict=True):
-        marks = _draw_panel(canvas.styled(own), values, features, dots, width, row)
-        has_grey |= bool(np.ma.is_masked(marks.get_array()))
-        draw_rows(own, ticks, len(ticks) > ROWS_WITH_ONE_SCALE)
-        own.tick_params(labelleft=own is axes[0])
-        own.locator_params(axis="x", nbins=int(width * 1.2) + 3)
-        own.set_xlabel(canvas.wrapped(f"Attribution to {output}", letters), **LABEL)
-        own.set_title(canvas.wrapped(one.name, letters), **LABEL)
-    if any(np.ma.count(own.collections[0].get_array()) for own in axes):
-        shrink = min(1, 2.6 / (row * len(ticks)))
-        bar = add_colour_bar(axes[-1], marks, "Feature value", shrink=shrink)
-        bar.set_ticks([0, 1], labels=["Low", "High"])
-        bar.ax.tick_params(length=0)
-        bar.ax.yaxis.labelpad = -2 * SMALL
-        bar.outline.set_visible(False)
+        figure, axes = display.ax.figure.figure, [display.ax]
 
-    key = _key(series, len(features), total, has_grey)
-    if max(values.kept.sum() for values in points) > dots:
-        key += f" Each row shows {dots:,} points, evenly spaced in rank from the least to the most."
-    caption = canvas.paragraphs([f"{description(series)} {key}"], width * len(panels))
+    all_points = [PointValues(panel.result) for panel in panels]
+    all_dots = [_dots(points, leaders.features, room) for points in all_points]
+    letters = int(room.width * 15) + 5
+    for ax, panel, dots, output in zip(axes, panels, all_dots, outputs, strict=True):
+        _draw_dots(canvas.styled(ax), dots)
+        draw_rows(ax, ticks, len(ticks) > ROWS_WITH_ONE_SCALE)
+        ax.tick_params(labelleft=ax is axes[0])
+        ax.locator_params(axis="x", nbins=int(room.width * 1.2) + 2)
+        ax.set_xlabel(canvas.wrapped(f"Attribution to {output}", letters), **LABEL)
+        ax.set_title(canvas.wrapped(panel.name, letters), **LABEL)
+    rows_height = room.row_height * len(ticks)
+    if any(dots.has_scale.any() for dots in all_dots):
+        _add_low_to_high_bar(axes[-1], shrink=min(1, 2.6 / rows_height))
+
+    sentences = captions.description(all_series) + _key(all_series, leaders, all_dots)
+    if max(points.kept.sum() for points in all_points) > room.dots_in_a_row:
+        sentences.append(
+            f"Each row shows {room.dots_in_a_row:,} points, evenly spaced in rank from the least "
+            "to the most."
+        )
+    caption = display.caption_lines(sentences, room.width * len(panels))
     if len(axes) == 1:
         canvas.add_caption(axes[0], caption)
     else:
         canvas.add_figure_caption(figure, caption)
-    if is_new:
-        titles = max(own.get_title().count("\n") + bool(own.get_title()) for own in axes)
-        figure.set_figheight(height + LINE * (len(caption) + 2 * titles) + 0.75)
+    if display.ax is None:
+        title_lines = canvas.most_lines(ax.get_title() for ax in axes)
+        figure.set_figheight(max(1.3, rows_height) + LINE * (len(caption) + 2 * title_lines) + 0.75)
     return axes[0]
 
 
 def swarm(values: np.ndarray, bin_width: float, step: float) -> np.ndarray:
-    """Offsets, within ±0.4, that heap up dots of like value: ``step`` apart if there is room."""
-    # In a random order, so that a heap's shape says nothing of its colours.
+    """Return offsets within ±0.4 that heap up dots of like value, ``step`` apart if they fit."""
     bins = np.rint(values / (bin_width or 1))
+    # The order within a heap is random, so that its shape says nothing of its colours.
     order = np.lexsort((np.random.default_rng(0).random(len(bins)), bins))
-    rank = np.empty(len(bins))
-    rank[order] = np.arange(len(bins)) - np.searchsorted(bins[order], bins[order])
-    layers = np.ceil(rank / 2) * (-1) ** rank
-    return layers * min(step, 0.4 / np.abs(layers).max(initial=1))
+    first_of_heap = np.searchsorted(bins[order], bins[order])
+    place_in_heap = np.empty(len(bins))
+    place_in_heap[order] = np.arange(len(bins)) - first_of_heap
+    steps_from_middle = np.ceil(place_in_heap / 2) * (-1) ** place_in_heap  # 0, -1, 1, -2, ...
+    return steps_from_middle * min(step, 0.4 / np.abs(steps_from_middle).max(initial=1))
 
 
-def _draw_panel(
-    ax: Axes, points: PointValues, features: list[str], dots: int, width: float, row: float
-) -> Any:
-    rows = [number for number, name in enumerate(features) if name in points.features]
-    chosen = [points.number(features[number]) for number in rows]
-    attribution, values = points.mean(feature=chosen), points.feature_values(chosen)
-    count = min(dots, len(attribution))
-    ranks = np.linspace(0, len(attribution) - 1, count).round().astype(int)
-    ranks = np.random.default_rng(0).permutation(ranks)  # no colour is always on top
-    bin_width = np.ptp(attribution) * _DOT_STEP * 1.5 / width if attribution.size else 0
-    x, y, shade = np.empty((3, len(rows), count))
-    for at, number in enumerate(rows):
-        shown = np.argsort(attribution[:, at], kind="stable")[ranks]
-        x[at] = attribution[shown, at]
-        y[at] = number + swarm(x[at], bin_width, _DOT_STEP / row)
-        shade[at] = np.nan if features[number] in points.classes else _shades(values[:, at])[shown]
-    return ax.scatter(
-        x.ravel(),
-        y.ravel(),
-        c=shade.ravel(),
-        s=np.clip(200 / np.sqrt(count), 4, 13),
-        cmap=value_colours(),
-        vmin=0,
-        vmax=1,
+def _by_class(all_series: Sequence[Series]) -> list[Series]:
+    """Give each class a series of its own, as their attributions cannot be summed."""
+    panels = []
+    for series in all_series:
+        if "label" not in series.result.dims:
+            panels.append(series)
+            continue
+        for number, label in enumerate(names(series.result, "label")):
+            of_class = series.result.isel(label=number)
+            panels.append(series._replace(name=qualified(series.name, label), result=of_class))
+    return panels
+
+
+def _check_size(panel_count: int, row_count: int, display: Display) -> None:
+    holder, most_panels = ("a figure", _MOST_PANELS) if display.ax is None else ("`ax`", 1)
+    if panel_count > most_panels:
+        raise PatchimpError(
+            f"This beeswarm would have {panel_count:,} panels, and {holder} holds {most_panels}. "
+            "Choose a target or a class with `target`, narrow the result, or pass kind='bar'."
+        )
+    if row_count > _MOST_ROWS:
+        raise PatchimpError(f"A beeswarm holds at most {_MOST_ROWS:,} rows. Lower `top`.")
+
+
+def _room(panel_count: int, ticks: list[str], display: Display) -> _Room:
+    width = display.width(_WIDTH_ALONE if panel_count == 1 else _WIDTH_AMONG_OTHERS)
+    if display.ax is None:
+        row_height = max(np.clip(5.6 / len(ticks), 0.19, 0.4), 0.14 * canvas.most_lines(ticks))
+    else:
+        row_height = display.ax.bbox.height / display.ax.figure.dpi / len(ticks)
+    dots_in_a_row = np.clip(_MOST_DOTS // (len(ticks) * panel_count), 200, _MOST_DOTS_IN_A_ROW)
+    return _Room(width, float(row_height), int(dots_in_a_row))
+
+
+def _dots(points: PointValues, features: list[str], room: _Room) -> _Dots:
+    """Place the dots of those of the figure's features that this result has."""
+    rows = [row for row, feature in enumerate(features) if feature in points.features]
+    numbers = [points.number(features[row]) for row in rows]
+    attribution = points.mean(feature=numbers)  # (point, feature)
+    feature_values = points.feature_values(numbers)
+    dot_count = min(room.dots_in_a_row, len(attribution))
+    ranks = np.linspace(0, len(attribution) - 1, dot_count).round().astype(int)
+    ranks = np.random.default_rng(0).permutation(ranks)  # so that no colour is always on top
+    bin_width = np.ptp(attribution) * _DOT_STEP * 1.5 / room.width if attribution.size else 0
+
+    x, y, shades = np.full((3, len(rows), dot_count), np.nan)
+    for position, row in enumerate(rows):
+        shown = np.argsort(attribution[:, position], kind="stable")[ranks]
+        x[position] = attribution[shown, position]
+        y[position] = row + swarm(x[position], bin_width, _DOT_STEP / room.row_height)
+        if features[row] not in points.classes:
+            low, high = bulk(feature_values[:, position])
+            shades[position] = (feature_values[shown, position] - low) / (high - low)
+    return _Dots(x, y, shades.clip(0, 1))
+
+
+def _draw_dots(ax: Axes, dots: _Dots) -> None:
+    colours = value_colours()(dots.shades)
+    colours[~dots.has_scale] = to_rgba(_WITHOUT_SCALE, alpha=0.7)
+    ax.scatter(
+        dots.x.ravel(),
+        dots.y.ravel(),
+        c=colours.reshape(-1, 4),
+        s=np.clip(200 / np.sqrt(dots.x.shape[1]), 4, 13),
         linewidths=0,
-        plotnonfinite=True,
-        rasterized=x.size > 5000,
+        rasterized=dots.x.size > 5000,
         zorder=3,
     )
 
 
-def _shades(values: np.ndarray) -> np.ndarray:
-    """From 0 to 1 over the bulk of the values."""
-    low, high = bulk(values)
-    return np.clip((values - low) / (high - low), 0, 1)
+def _add_low_to_high_bar(ax: Axes, shrink: float) -> None:
+    bar = add_colour_bar(ax, ScalarMappable(cmap=value_colours()), "Feature value", shrink=shrink)
+    bar.set_ticks([0, 1], labels=["Low", "High"])
+    bar.ax.tick_params(length=0)
+    bar.ax.yaxis.labelpad = -2 * SMALL
+    bar.ax.spines[:].set_visible(False)
 
 
-def _key(series: Sequence[Series], shown: int, total: int, has_grey: bool) -> str:
-    by = "mean absolute attribution" if metric_of(series) == "attribution" else "SAGE"
-    parts = [
-        f"The top {shown} of {total:,} features by {by}." if shown < total else f"Ranked by {by}."
-    ]
-    if any(one.result.sizes["model"] > 1 for one in series):
-        parts.append("A dot is the mean of the models at one point.")
-    if has_grey:
-        parts.append("Grey: a group, a class or a missing value.")
-    return " ".join(parts)
+def _key(all_series: Sequence[Series], leaders: Leaders, all_dots: Sequence[_Dots]) -> list[str]:
+    """Say how the rows were chosen, and what the dots are."""
+    first = all_series[0]
+    order = "SAGE" if first.kind.uses_target(first.result) else "mean absolute attribution"
+    sentences = [*leaders.sentences, f"Ranked by {order}."]
+    if any(series.model_count > 1 for series in all_series):
+        sentences.append("A dot is the mean of the models at one point.")
+    has_scale = np.concatenate([dots.has_scale for dots in all_dots])
+    if has_scale.any() and not has_scale.all():
+        sentences.append("Green: a group or classes, which have no low and high.")
+    if any(np.isnan(dots.shades[dots.has_scale]).any() for dots in all_dots):
+        sentences.append("Grey: a missing value.")
+    return sentences

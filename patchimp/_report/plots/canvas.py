@@ -1,11 +1,14 @@
 """What the figures share: axes, captions, legends, and text that is shown as it was written."""
 
+import math
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from matplotlib import pyplot
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -13,120 +16,207 @@ from matplotlib.transforms import ScaledTranslation
 
 from patchimp._core.errors import PatchimpError
 
-INK, FAINT, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#B23A00", "#A9A9A9"
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a name is only text
+Style: TypeAlias = dict[str, Any]  # keyword arguments for matplotlib
+LegendEntries: TypeAlias = Mapping[str, Artist | tuple[Artist, ...]]  # each name's mark
+
+INK, FAINT, RULE, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#999999", "#B23A00", "#A9A9A9"
 SMALL, NORMAL = 8, 9
-LABEL = {"fontsize": NORMAL, **PLAIN}
-LINE = 0.15  # the height of a line of text, in inches
-LETTER = 0.065  # the width of one in a tick's label
-_LETTERS_PER_INCH = 17.5
-_CAPTION = {"fontsize": SMALL - 0.5, "linespacing": 1.35, "color": "#444444", **PLAIN}
+PLAIN: Style = {"parse_math": False, "usetex": False}  # `$` in a name is only text
+LABEL: Style = {"fontsize": NORMAL, **PLAIN}
+CAPTION: Style = {"fontsize": SMALL - 0.5, "linespacing": 1.35, "color": "#444444", **PLAIN}
+LINE = 0.15  # the height of a line of text
+LETTER = 0.065  # the width of a letter in a tick's label
+PAGE_WIDTH = 7.2  # of the text in a journal
+MOST_PANELS = 200
+_CAPTION_LETTERS_PER_INCH = 17.5
 
 
-def checked_labels(labels: Any) -> dict[str, str]:
-    if labels is not None and not isinstance(labels, Mapping):
-        raise PatchimpError(
-            "`labels` must map features' names to the text to show, such as "
-            f"{{'twi': 'Wetness index'}}, not be a {type(labels).__name__}."
-        )
-    return {str(name): str(text) for name, text in (labels or {}).items()}
+@dataclass(frozen=True)
+class Display:
+    """What the user asked of any figure, apart from what it shows."""
+
+    labels: Mapping[str, str]
+    ax: Axes | None
+    """The axes to draw on. Without them a figure is made, and sized to its contents."""
+    has_caption: bool
+
+    @classmethod
+    def of(cls, labels: Mapping[str, str] | None, ax: Axes | None, caption: bool) -> "Display":
+        """Check the arguments of these names."""
+        if labels is not None and not isinstance(labels, Mapping):
+            raise PatchimpError(
+                "`labels` must map features' names to the text to show, such as "
+                f"{{'twi': 'Wetness index'}}, not be a {type(labels).__name__}."
+            )
+        if ax is not None and not isinstance(ax, Axes):
+            raise PatchimpError(f"`ax` must be one matplotlib Axes, not a {type(ax).__name__}.")
+        if caption not in (True, False):
+            raise PatchimpError(
+                f"`caption` must be True or False, not {caption!r:.40}. For words of your own, "
+                "pass caption=False and write them with matplotlib."
+            )
+        texts = {str(name): str(text) for name, text in (labels or {}).items()}
+        return cls(texts, ax, bool(caption))
+
+    def name_of(self, feature: str) -> str:
+        """Return the text to show for a feature."""
+        return self.labels.get(feature, feature)
+
+    def width(self, default: float) -> float:
+        """Return the width of the user's axes, or the default for new ones."""
+        return default if self.ax is None else self.ax.bbox.width / self.ax.figure.dpi
+
+    def axes(self, figure_width: float, figure_height: float) -> Axes:
+        """Return the user's axes, or those of a new figure of this size."""
+        return styled(self.ax or new_figure(figure_width, figure_height).add_subplot())
+
+    def caption_lines(self, sentences: Iterable[str], width: float) -> list[str]:
+        """Break a caption into lines of this width. There are none if no caption is wanted."""
+        return broken_into_lines(" ".join(sentences), width) if self.has_caption else []
 
 
 def new_figure(width: float, height: float) -> Figure:
-    """Of this many inches."""
+    """Make a figure whose panels make room for their labels."""
     layout = ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08)
     return pyplot.figure(figsize=(width, height), layout=layout)
 
 
-def axes(ax: Axes | None, width: float, height: float) -> Axes:
-    """The caller's axes, or those of a new figure of this many inches."""
-    return styled(new_figure(width, height).add_subplot() if ax is None else ax)
-
-
 def styled(ax: Axes) -> Axes:
+    """Give axes small ticks' labels, and put their grid under the marks."""
     ax.tick_params(labelsize=SMALL)
     ax.set_axisbelow(True)
     return ax
 
 
-def wrapped(name: str, width: int = 44) -> str:
-    """A name on at most three lines. A longer one keeps its end, where names often differ."""
+def column_count(panel_count: int, ideal: int) -> int:
+    """Return a number of columns, near the ideal, that leaves no panel alone in the last row.
+
+    >>> [column_count(count, 4) for count in (3, 5, 6, 7, 9, 13)]
+    [3, 5, 3, 4, 3, 5]
+    """
+    if panel_count <= ideal:
+        return panel_count
+
+    def flaws(columns: int) -> tuple[bool, float]:
+        blanks = -panel_count % columns
+        has_orphan = panel_count % columns == 1
+        return has_orphan, blanks / columns + 0.4 * abs(columns - ideal) + 0.1 * (columns > ideal)
+
+    return min(range(max(2, ideal - 1), ideal + 3), key=flaws)
+
+
+def check_panel_count(panel_count: int) -> None:
+    if panel_count > MOST_PANELS:
+        raise PatchimpError(
+            f"A figure holds at most {MOST_PANELS} panels, not {panel_count:,}. Lower `top`."
+        )
+
+
+# Text.
+
+
+def wrapped(name: str, letters: int = 44) -> str:
+    """Put a name on at most three lines. A longer one keeps its end, where names often differ."""
     lines = [""]
-    for word in re.findall(f"[^ _]{{1,{width - 1}}}[ _]?|.", name):
-        if len(lines[-1]) + len(word.rstrip()) > width:
+    for word in re.findall(f"[^ _]{{1,{letters - 1}}}[ _]?|.", name):
+        if len(lines[-1]) + len(word.rstrip()) > letters:
             lines.append("")
         lines[-1] += word
     lines = [line.rstrip() for line in lines]
-    return "\n".join(lines if len(lines) <= 3 else [*lines[:2], "…" + name[1 - width :]])
+    if len(lines) > 3:
+        lines = [*lines[:2], "…" + name[1 - letters :]]
+    return "\n".join(lines)
 
 
-def shortened(name: str, width: int = 36) -> str:
-    """A name on one line. A longer one keeps both of its ends."""
-    return name if len(name) <= width else f"{name[: width // 2]}…{name[1 - width // 2 :]}"
+def shortened(name: str, letters: int = 36) -> str:
+    """Keep a name on one line. A longer one keeps both of its ends."""
+    if len(name) <= letters:
+        return name
+    return f"{name[: letters // 2]}…{name[1 - letters // 2 :]}"
 
 
-def paragraphs(texts: Iterable[str], inches: float) -> list[str]:
-    """The lines of a caption of this width."""
-    width = max(30, int(inches * _LETTERS_PER_INCH))
-    return [line for text in texts for line in textwrap.wrap(text, width)]
+def capitalised(text: str) -> str:
+    """Begin with a capital, and leave the other letters as they are."""
+    return text[:1].upper() + text[1:]
 
 
-def width_of(ax: Axes | None, default: float) -> float:
-    """The inches across the caller's axes, which are checked here, or across new ones."""
-    if ax is not None and not isinstance(ax, Axes):
-        raise PatchimpError(f"`ax` must be one matplotlib Axes, not a {type(ax).__name__}.")
-    return default if ax is None else ax.bbox.width / ax.figure.dpi
+def broken_into_lines(text: str, width: float) -> list[str]:
+    """Break small text into lines of this width."""
+    return textwrap.wrap(text, max(30, int(width * _CAPTION_LETTERS_PER_INCH)))
 
 
-def add_caption(ax: Axes, lines: list[str], under: Any = None) -> None:
-    """Write under the x label. The caption belongs to the axes, so it suits a panel too."""
-    ax.annotate(
-        "\n".join(lines),
-        (0, 0),
-        (0, -8),
-        xycoords=("axes fraction", under or ax.xaxis.label),
-        textcoords="offset points",
-        va="top",
-        **_CAPTION,
-    )
+def most_lines(texts: Iterable[str]) -> int:
+    """Count the lines of the tallest of some texts."""
+    return max((len(text.splitlines()) for text in texts), default=0)
 
 
-def add_figure_caption(figure: Figure, lines: list[str]) -> None:
+def widest_line(texts: Iterable[str]) -> float:
+    """Return about how wide the longest line of some small texts is."""
+    return LETTER * max((len(line) for text in texts for line in text.splitlines()), default=0)
+
+
+# Captions and legends.
+
+
+def add_caption(ax: Axes, lines: Sequence[str], has_x_label: bool = True) -> None:
+    """Write under the axes. The caption belongs to them, so it suits a panel too."""
+    if lines:
+        ax.annotate(
+            "\n".join(lines),
+            xy=(0, 0),
+            xytext=(0, -8),
+            xycoords=("axes fraction", ax.xaxis.label if has_x_label else "axes fraction"),
+            textcoords="offset points",
+            va="top",
+            **CAPTION,
+        )
+
+
+def add_figure_caption(figure: Figure, lines: Sequence[str]) -> None:
     """Write under all the panels of a figure."""
-    figure.supxlabel("\n".join(lines), multialignment="left", **_CAPTION)
+    if lines:
+        figure.supxlabel("\n".join(lines), multialignment="left", **CAPTION)
 
 
-def add_dominant_legend(ax: Axes, entries: Mapping[str, Any], widen: bool) -> None:
-    """To the right of a map. A new figure, which has a colour bar's room there, can widen."""
-    title, figure = "Largest attribution", ax.figure.figure
-    if widen:
-        inches = max(map(len, [title, *entries])) / _LETTERS_PER_INCH
-        figure.set_figwidth(figure.get_figwidth() + inches - 0.6)
-    place = {"loc": "upper left", "bbox_to_anchor": (1.02, 1), "alignment": "left"}
-    add_legend(ax, entries, title=title, title_fontsize=NORMAL, handlelength=1, **place)
-
-
-def add_legend(owner: Any, entries: Mapping[str, Any], **options: Any) -> None:
-    """Of axes or of a figure, from each name's mark."""
+def add_legend(owner: Axes | Figure, entries: LegendEntries, **options: Any) -> None:
+    """Add a legend whose names are shown as they were written."""
+    style: Style = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1} | options
     # matplotlib gives a meaning to a leading underscore, so the names come afterwards.
-    look: dict[str, Any] = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1} | options
-    legend = owner.legend(entries.values(), ["-"] * len(entries), **look)
+    legend = owner.legend(list(entries.values()), ["-"] * len(entries), **style)
     for text, name in zip(legend.get_texts(), entries, strict=True):
         text.set(text=name, **PLAIN)
 
 
-def legend_shape(names: Iterable[str], inches: float) -> tuple[int, int]:
-    """The rows and columns of a legend that is to fit this width."""
-    lengths = [len(name) + 8 for name in names]
-    columns = max(1, min(len(lengths), int(inches * _LETTERS_PER_INCH / max(lengths, default=1))))
-    return -(-len(lengths) // columns), columns
+def add_side_legend(ax: Axes, entries: LegendEntries, title: str | None = None) -> None:
+    """Put a legend to the right of a map."""
+    add_legend(
+        ax,
+        entries,
+        title=title,
+        title_fontsize=NORMAL,
+        loc="upper left",
+        bbox_to_anchor=(1.02, 1),
+        alignment="left",
+        handlelength=0.9,
+        handletextpad=0.5,
+        labelspacing=0.35,
+        borderpad=0.1,
+    )
+
+
+def legend_shape(names: Iterable[str], width: float) -> tuple[int, int]:
+    """Return the rows and columns of a legend that is to fit this width."""
+    letters = [len(name) + 8 for name in names]  # with the room for its mark
+    columns_that_fit = int(width * _CAPTION_LETTERS_PER_INCH / max(letters, default=1))
+    columns = max(1, min(len(letters), columns_that_fit))
+    return math.ceil(len(letters) / columns), columns
 
 
 def add_heading(
-    ax: Axes, entries: Mapping[str, Any], alert: str, inches: float, lift: float = 0
+    ax: Axes, entries: LegendEntries, alert: str, width: float, lift: float = 0
 ) -> None:
-    """Put the legend above the axes, where it hides nothing, and an alert above that."""
-    rows, columns = legend_shape(entries, inches)
+    """Put the legend ``lift`` above the axes, where it hides nothing, and an alert above that."""
+    rows, columns = legend_shape(entries, width)
     if entries:
         add_legend(
             ax,
@@ -139,5 +229,5 @@ def add_heading(
             columnspacing=1.4,
         )
     if alert:
-        pad = 7 + 72 * lift + 13 * rows
+        pad = 7 + 72 * lift + 13 * rows  # in points
         ax.set_title(alert, color=ALERT, size=NORMAL, weight="bold", x=0, y=1, ha="left", pad=pad)

@@ -1,5 +1,6 @@
 """The words of a figure: what its axes measure, and the method and sample behind it."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,10 +14,14 @@ from patchimp._core.errors import PatchimpError, listing
 from patchimp._report.contents import method_words, names, output_of
 from patchimp._report.kinds import kind_of
 from patchimp._report.margins import SCOPE
-from patchimp._report.plots.series import MOST_SERIES, Series, metric_of, qualified
+from patchimp._report.metric_words import metric_in_words
+from patchimp._report.plots.canvas import capitalised
+from patchimp._report.plots.colours import percentage
+from patchimp._report.plots.series import MOST_SERIES, Series, qualified
 from patchimp._report.points import donor_labels, rows_in_sample, scored_points
 from patchimp._report.tables import clusters_of
 
+IN_SAMPLE = "In-sample: scored on training rows"
 _MOST_FACTS = 3  # to list, where there are too many series to give each its own
 _LONGEST_NAME_REPEATED = 16  # in letters; the legend has the names in full
 
@@ -26,9 +31,11 @@ def in_cells(cells: int) -> str:
     return "1 cell" if cells == 1 else f"{cells:,} cells"
 
 
-def axis_label(series: Sequence[Series]) -> str:
-    """Say what the importances measure, such as "Drop in concordance (ccc)"."""
-    return series[0].kind.axis_label([one.result for one in series], series[0].is_relative)
+def axis_label(all_series: Sequence[Series]) -> str:
+    """Say what the importances measure, such as "Drop in concordance"."""
+    return all_series[0].kind.axis_label(
+        [series.result for series in all_series], all_series[0].is_relative
+    )
 
 
 def one_output(result: xr.Dataset) -> str:
@@ -62,37 +69,55 @@ def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
     return [f"Relative error of the values: {bound}{max(known):.0%}."]
 
 
-def description(series: Sequence[Series]) -> str:
+def description(all_series: Sequence[Series]) -> list[str]:
     """Give the method, sample, donors and baseline of the series, saying once what they share."""
-    results = [one.result for one in series]
-    method = _stated(series, lambda one: method_of(one.result))
+    results = [series.result for series in all_series]
+    if not all_series[0].kind.has_points:
+        sources = dict.fromkeys(sentence for means in results for sentence in map_source(means))
+        return [*sources, "Means over the mapped area, weighted by area on the ground."]
+    method = _stated(all_series, lambda series: method_of(series.result))
     sample = sample_of(*results)
     families = {names(result, "family")[0] for result in results if "family" in result.coords}
     if len(families) > 1:
         sample += " for each family"
-    sentences = [f"{method[0].upper()}{method[1:]}.", f"{sample}.", *_donor_sentences(series)]
+    sentences = [f"{capitalised(method)}.", f"{sample}.", *_donor_sentences(all_series)]
     sentences += _error_sentences(results)
-    if "baseline" in series[0].table:
-        if len(series) <= MOST_SERIES:
-            baselines = _stated(series, _baseline)
+    if "baseline" in all_series[0].table:
+        if len(all_series) <= MOST_SERIES:
+            baselines = _stated(all_series, _baseline)
         else:
-            baselines = _span([one.baseline for one in series])
-        sentences.append(f"Baseline {metric_of(series)} {baselines}.")
-    return " ".join(sentences)
+            baselines = _span([series.baseline for series in all_series])
+        sentences.append(f"Baseline {metric_in_words(results)}: {baselines}.")
+    return sentences
 
 
-def models_words(series: Sequence[Series]) -> str:
+def map_source(maps: xr.Dataset) -> list[str]:
+    """Give a map's method, its models and its measured error, as far as it still holds them."""
+    method = capitalised(method_words(maps)) if "method" in maps.attrs else "Shapley values"
+    model_count = len(json.loads(maps.attrs.get("routes", "{}")))
+    sentences = [
+        f"{method}; the mean of {model_count} models." if model_count > 1 else f"{method}."
+    ]
+    error = maps.attrs.get("error", np.nan)
+    if error == 0:
+        sentences.append("The attributions are exact.")
+    elif error > 0:
+        sentences.append(f"Measured error of the attributions: {percentage(error)} of their size.")
+    return sentences
+
+
+def models_words(all_series: Sequence[Series]) -> str:
     """Say how the models of the series were put together."""
-    if any(one.is_pooled for one in series):
+    if any(series.is_pooled for series in all_series):
         return "the models pooled"
-    if any(_has_folds(one.result) for one in series):
+    if any(_has_folds(series.result) for series in all_series):
         return "all folds, with each point counted once"
     return "mean of the models"
 
 
-def interval_words(series: Sequence[Series], ci: float) -> str:
+def interval_words(all_series: Sequence[Series], ci: float) -> str:
     """Say what the intervals are about, and which clusters they took to be independent."""
-    clusters = "; or ".join(clusters_of(one.table for one in series))
+    clusters = "; or ".join(clusters_of(series.table for series in all_series))
     return f"{100 * ci:g}% interval for {SCOPE}, from {clusters}"
 
 
@@ -117,14 +142,14 @@ def sample_of(*results: xr.Dataset) -> str:
     return words
 
 
-def in_sample_alert(results: Sequence[xr.Dataset]) -> str:
+def in_sample_alert(all_series: Sequence[Series]) -> str:
     """Return a heading if skill was scored on training rows, and else "".
 
     What pushes a prediction is the same wherever the model was fitted, so that needs none.
     """
-    for result in results:
-        if rows_in_sample(result) and kind_of(result).uses_target(result):
-            return "In-sample: scored on training rows"
+    for series in all_series:
+        if series.kind.uses_target(series.result) and rows_in_sample(series.result):
+            return IN_SAMPLE
     return ""
 
 
@@ -150,14 +175,14 @@ class _DonorOrigins(NamedTuple):
     uncounted: bool  # any is not among the series' own points
 
 
-def _donor_origins(one: Series) -> _DonorOrigins | None:
+def _donor_origins(series: Series) -> _DonorOrigins | None:
     """Look at the donors that a series' result holds. Return None if it cannot tell."""
-    labels, points = donor_labels(one.result), one.result.get_index("point")
-    if labels is None or "baseline_prediction" not in one.result or not points.is_unique:
+    labels, points = donor_labels(series.result), series.result.get_index("point")
+    if labels is None or "baseline_prediction" not in series.result or not points.is_unique:
         return None
-    scored = scored_points(one.result)
+    scored = scored_points(series.result)
     is_scored = np.asarray(scored.any(axis=0))
-    is_counted = is_scored & one.kind.counted_points(one.result)
+    is_counted = is_scored & series.kind.counted_points(series.result)
     other_fold = uncounted = False
     for labels_of_model, in_fold in zip(labels, scored, strict=True):
         donors = points.get_indexer(pd.unique(labels_of_model[:, in_fold & is_counted].ravel()))
@@ -167,16 +192,16 @@ def _donor_origins(one: Series) -> _DonorOrigins | None:
     return _DonorOrigins(other_fold, uncounted)
 
 
-def _donor_sentences(series: Sequence[Series]) -> list[str]:
+def _donor_sentences(all_series: Sequence[Series]) -> list[str]:
     """Say where the donors came from, if there are folds or they are not the points shown."""
     crosses_folds: set[bool] = set()  # the answers of the series that have folds
     has_other_donors = False
-    for one in series:
-        origins = _donor_origins(one)
+    for series in all_series:
+        origins = _donor_origins(series)
         if origins is None:
             continue
         has_other_donors |= origins.uncounted
-        if _has_folds(one.result):
+        if _has_folds(series.result):
             crosses_folds.add(origins.other_fold)
     sentences = []
     if crosses_folds == {True}:
@@ -190,28 +215,30 @@ def _donor_sentences(series: Sequence[Series]) -> list[str]:
     return sentences
 
 
-def _stated(series: Sequence[Series], fact_of: Callable[[Series], str]) -> str:
+def _stated(all_series: Sequence[Series], fact_of: Callable[[Series], str]) -> str:
     """State a fact once if all the series share it, and else for each of them."""
-    facts = [fact_of(one) for one in series]
+    facts = [fact_of(series) for series in all_series]
     distinct = list(dict.fromkeys(facts))
     if len(distinct) == 1:
         return facts[0]
-    if len(series) > MOST_SERIES:
+    if len(all_series) > MOST_SERIES:
         listed = "; ".join(distinct[:_MOST_FACTS])
         return f"{listed}; and others" if len(distinct) > _MOST_FACTS else listed
-    if max(len(one.name) for one in series) > _LONGEST_NAME_REPEATED:
+    if max(len(series.name) for series in all_series) > _LONGEST_NAME_REPEATED:
         return "; ".join(facts) + " (in the legend's order)"
-    return "; ".join(f"{fact} [{one.name}]" for one, fact in zip(series, facts, strict=True))
+    return "; ".join(
+        f"{fact} [{series.name}]" for series, fact in zip(all_series, facts, strict=True)
+    )
 
 
-def _baseline(one: Series) -> str:
+def _baseline(series: Series) -> str:
     """Write a series' skill with nothing changed, and the range of its single models'."""
-    if np.isnan(one.baseline):
+    if np.isnan(series.baseline):
         return "undefined"
-    overall = _rounded(one.baseline)
-    if one.is_pooled:
+    overall = _rounded(series.baseline)
+    if series.is_pooled:
         return f"{overall} pooled"
-    of_models = _span(one.result["baseline"].values)
+    of_models = _span(series.result["baseline"].values)
     return overall if of_models in (overall, "nan") else f"{overall} ({of_models})"
 
 

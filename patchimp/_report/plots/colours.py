@@ -1,112 +1,187 @@
 """Colours for series, features and classes, and colour scales with their bars."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import LinearSegmentedColormap, to_rgb, to_rgba_array
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
+from matplotlib.colors import Colormap, LinearSegmentedColormap, to_rgb, to_rgba_array
 from matplotlib.patches import Patch
 
-from patchimp._report.palette import SERIES_COLOURS, feature_colours
-from patchimp._report.plots.canvas import LABEL, NO_VALUE, SMALL, shortened, wrapped
+from patchimp._report.palette import DISTINCT_COLOUR_COUNT, SERIES_COLOURS, feature_colours
+from patchimp._report.plots.canvas import LABEL, NO_VALUE, RULE, SMALL, Style, shortened, wrapped
 
+IN_DOUBT, NOT_APPLICABLE = "#F1EBDA", "#B4B4B4"
+_OTHER_FEATURES = "#5C4A42"
 _MARKERS = "osD^vP"
-_DISTINCT, _MOST_IN_A_LEGEND = 24, 10
+_MOST_IN_A_LEGEND = 8  # of the features of a map, where there are too many to show all
+
+
+class ClassColours(NamedTuple):
+    """The colours of some places or dots, and the legend that explains them."""
+
+    rgba: np.ndarray
+    """The red, green, blue and opacity of each."""
+    entries: dict[str, Patch]
+
+
+class Category(NamedTuple):
+    """Places that have no feature to show, such as those in doubt."""
+
+    name: str
+    colour: str
+    is_member: np.ndarray
 
 
 def commonest(codes: np.ndarray, most: int) -> list[int]:
-    """The codes that occur most, in their own order. Negative ones are missing."""
-    found, counts = np.unique(codes[codes >= 0], return_counts=True)
-    return sorted(found[np.argsort(-counts, kind="stable")[:most]].tolist())
+    """Return the codes that occur most, in their own order. Negative ones are missing."""
+    distinct, counts = np.unique(codes[codes >= 0], return_counts=True)
+    by_count = distinct[np.argsort(-counts, kind="stable")]
+    return sorted(by_count[:most].tolist())
 
 
-def dominant_colours(
-    codes: np.ndarray, features: Sequence[str]
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each place's RGBA, and a legend with each feature's share of the places, largest first."""
-    shares = np.bincount(codes, minlength=len(features)) / len(codes)
-    shown = sorted(commonest(codes, _MOST_IN_A_LEGEND), key=lambda code: -shares[code])
-    # A few features keep the colours of the GeoTIFF. Among many, those would be too alike.
-    numbers = shown if len(features) <= _DISTINCT else range(len(shown))
-    palette = feature_colours(_DISTINCT)
-    colours = {code: palette[number] for code, number in zip(shown, numbers, strict=True)}
-    names = [
-        f"{shortened(name, 26)} ({f'{share:.0%}' if share >= 0.005 else '<1%'})"
-        for name, share in zip(features, shares, strict=True)
-    ]
-    return class_colours(codes, colours, names)
+def class_colours(codes: np.ndarray, names: Sequence[str]) -> ClassColours:
+    """Colour the commonest classes, and make the others grey. A negative code is missing."""
+    shown = commonest(codes, DISTINCT_COLOUR_COUNT)
+    colour_of = dict(zip(shown, feature_colours(len(shown)), strict=True))
+    keys = [(shortened(names[code]), colour) for code, colour in colour_of.items()]
+    other_codes = codes[~np.isin(codes, shown)]
+    if other_codes.size:
+        keys.append(("others" if (other_codes >= 0).any() else "missing", NO_VALUE))
+    return ClassColours(_rgba_of(codes, colour_of, len(names), NO_VALUE), _entries(keys))
 
 
-def class_colours(
-    codes: np.ndarray, colours: Mapping[int, str], names: Sequence[str]
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each code's RGBA, and a legend's entries. Those with no colour of their own are grey."""
-    table = to_rgba_array([colours.get(code, NO_VALUE) for code in range(len(names) + 1)])
-    keys = [(shortened(names[code]), colour) for code, colour in colours.items()]
-    if (rest := codes[~np.isin(codes, list(colours))]).size:
-        keys.append(("others" if (rest >= 0).any() else "missing", NO_VALUE))
-    entries: dict[str, Any] = {}
-    for name, colour in keys:
+def feature_map_colours(
+    numbers: np.ndarray,
+    features: Sequence[str],
+    areas: np.ndarray,
+    categories: Sequence[Category] = (),
+) -> ClassColours:
+    """Colour places by a feature's number, and give each one's share of the area in the legend.
+
+    A place that is in a category, the last that holds it, has that colour instead.
+    """
+    category_of_place = np.full(len(numbers), -1)
+    for position, category in enumerate(categories):
+        category_of_place[category.is_member] = position
+    has_feature = category_of_place < 0
+    codes = np.where(has_feature, numbers, -1).astype(int)
+    shares = np.bincount(codes[has_feature], areas[has_feature], len(features)) / areas.sum()
+    by_share = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)].tolist()
+
+    # A few features keep the colours of the GeoTIFF. Among many, two leaders might look alike.
+    palette = feature_colours(DISTINCT_COLOUR_COUNT)
+    if len(features) <= len(palette):
+        colour_of = {code: palette[code] for code in by_share}
+    else:
+        colour_of = dict(zip(by_share[:_MOST_IN_A_LEGEND], palette, strict=False))
+    rgba = _rgba_of(codes, colour_of, len(features), _OTHER_FEATURES)
+
+    keys = [(_with_share(features[code], shares[code]), colour_of[code]) for code in colour_of]
+    others = [code for code in by_share if code not in colour_of]
+    if others:
+        name = f"{len(others)} others" if len(others) > 1 else features[others[0]]
+        keys.append((_with_share(name, shares[others].sum()), _OTHER_FEATURES))
+    for position, category in enumerate(categories):
+        is_member = category_of_place == position
+        if is_member.any():
+            rgba[is_member] = to_rgba_array(category.colour)
+            share = areas[is_member].sum() / areas.sum()
+            keys.append((_with_share(category.name, share), category.colour))
+    return ClassColours(rgba, _entries(keys))
+
+
+def percentage(share: float) -> str:
+    """Write a share in whole percent, but never one that is there as 0%."""
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def _with_share(name: str, share: float) -> str:
+    return f"{shortened(name, 26)} ({percentage(share)})"
+
+
+def _rgba_of(
+    codes: np.ndarray, colour_of: Mapping[int, str], code_count: int, other_colour: str
+) -> np.ndarray:
+    # The table has one more row than there are codes, which -1 picks.
+    table = to_rgba_array([colour_of.get(code, other_colour) for code in range(code_count + 1)])
+    return table.astype(np.float32)[codes]
+
+
+def _entries(names_and_colours: Iterable[tuple[str, str]]) -> dict[str, Patch]:
+    entries = {}
+    for name, colour in names_and_colours:
         while name in entries:  # as two shortened names may be
             name += " "
-        entries[name] = Patch(color=colour)
-    return table[codes], entries
+        entries[name] = Patch(facecolor=colour, edgecolor=RULE, linewidth=0.3)
+    return entries
 
 
-def style(number: int) -> dict[str, Any]:
-    """A colour and a marker, so that series differ in grey print too."""
+def style(number: int) -> Style:
+    """Return a series' colour and marker, so that series differ in grey print too."""
     colour = SERIES_COLOURS[number % len(SERIES_COLOURS)]
     return {"color": colour, "marker": _MARKERS[number % len(_MARKERS)]}
 
 
-def tint(colour: str) -> tuple[float, ...]:
-    """A pale form of a colour, on which marks of that colour can be seen."""
-    return tuple(0.6 + 0.4 * channel for channel in to_rgb(colour))
+def tint(colour: str, strength: float = 0.4) -> tuple[float, ...]:
+    """Return a colour mixed with white, on which darker marks can be seen."""
+    return tuple(1 - strength + strength * channel for channel in to_rgb(colour))
 
 
-def signed_colours() -> Any:
-    """Blue below zero, red above, and grey for no value."""
+# Scales.
+
+
+def signed_colours() -> Colormap:
+    """Return a scale that is blue below zero, red above, and grey for no value."""
     return colormaps["RdBu_r"].with_extremes(bad=NO_VALUE)
 
 
-def value_colours() -> Any:
-    """Blue for low and red for high, as readers of shap expect, and lighter towards the red."""
+def value_colours() -> Colormap:
+    """Return a scale from blue to red, as readers of shap expect, and lighter towards the red."""
     colours = LinearSegmentedColormap.from_list("value", ["#1450C8", "#A349B0", "#FF5040"])
     return colours.with_extremes(bad=NO_VALUE)
 
 
 def bulk(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
-    """The range for a colour scale, which a few extremes would otherwise take up."""
+    """Return the range for a colour scale, which a few extremes would otherwise take up."""
     known = values[np.isfinite(values)]
-    for share in (tail, 0) if known.size else ():
+    if not known.size:
+        return 0, 1
+    for share in (tail, 0):
         low, high = np.quantile(known, [share, 1 - share])
         if low < high:
             return low, high
-    return (known[0] - 1, known[0] + 1) if known.size else (0, 1)
+    return known[0] - 1, known[0] + 1
 
 
-def beyond(values: np.ndarray, low: float, high: float) -> str:
-    """Which ends of a colour bar need an arrow."""
-    return ("neither", "min", "max", "both")[int((values < low).any()) + 2 * (values > high).any()]
+def signed_limit(value_sets: Iterable[np.ndarray]) -> float:
+    """Return where a scale about zero ends, so that it leaves out only each set's extremes."""
+    sizes = [np.abs(values[np.isfinite(values)]) for values in value_sets]
+    sizes = [of_set for of_set in sizes if of_set.size]
+    for quantile in (0.95, 1):
+        limit = max((np.quantile(of_set, quantile) for of_set in sizes), default=0)
+        if limit > 0:
+            return float(limit)
+    return 1.0
 
 
-def add_colour_bar(ax: Any, marks: Any, label: str, **options: Any) -> Any:
-    """Beside one axes, or a list of them."""
-    place = {} if "cax" in options else {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)}
-    bar = marks.axes.figure.colorbar(marks, **place, **options)
+def arrows_for(values: np.ndarray, low: float, high: float) -> str:
+    """Name the ends of a colour bar that need an arrow, as matplotlib's ``extend`` does."""
+    has_lower, has_higher = (values < low).any(), (values > high).any()
+    if has_lower:
+        return "both" if has_higher else "min"
+    return "max" if has_higher else "neither"
+
+
+def add_colour_bar(ax: Axes, marks: ScalarMappable, label: str, **options: Any) -> Colorbar:
+    """Add a bar beside the axes, or in the axes that the option ``cax`` gives."""
+    if "cax" not in options:
+        options = {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)} | options
+    bar = ax.figure.colorbar(marks, **options)
     bar.set_label(wrapped(label, 45), **LABEL)
     bar.ax.tick_params(labelsize=SMALL)
+    bar.ax.yaxis.get_offset_text().set(fontsize=SMALL, ha="left")
     return bar
-
-
-def add_signed_bar(ax: Any, marks: Sequence[Any], label: str, **options: Any) -> None:
-    """Colour all the marks on one scale about zero, which leaves out the extremes of each."""
-    values = [np.ma.compressed(own.get_array()) for own in marks]
-    low, high = min(own.min() for own in values), max(own.max() for own in values)
-    limit = max(np.quantile(np.abs(own), 0.95) for own in values) or max(-low, high) or 1
-    for own in marks:
-        own.set(cmap=signed_colours().with_extremes(bad="none"), clim=(-limit, limit))
-    add_colour_bar(
-        ax, marks[0], label, extend=beyond(np.array([low, high]), -limit, limit), **options
-    )

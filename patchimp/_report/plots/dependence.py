@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,21 @@ from matplotlib.axes import Axes
 
 from patchimp._core.columns import column, point_arrays
 from patchimp._core.errors import PatchimpError, unknown
-from patchimp._report.palette import feature_colours
-from patchimp._report.plots import canvas
+from patchimp._report.plots import canvas, captions
 from patchimp._report.plots.beeswarm import swarm
-from patchimp._report.plots.canvas import INK, LABEL, LETTER, LINE, PLAIN
-from patchimp._report.plots.captions import one_output, source_of
+from patchimp._report.plots.canvas import (
+    INK,
+    LABEL,
+    LETTER,
+    LINE,
+    PLAIN,
+    Display,
+    LegendEntries,
+    Style,
+)
 from patchimp._report.plots.colours import (
     add_colour_bar,
-    beyond,
+    arrows_for,
     bulk,
     class_colours,
     commonest,
@@ -32,6 +39,14 @@ _WIDTH, _HEIGHT = 4.4, 3.0  # of the axes, in inches
 _MOST_CLASSES = 40
 
 
+class _Placing(NamedTuple):
+    """Where the dots lie along x, once that axis has been drawn."""
+
+    x: np.ndarray  # (point,); NaN for one that has no dot
+    room_for_ticks: float  # beyond the usual line
+    sentences: list[str]  # for the caption
+
+
 def plot_dependence(
     result: xr.Dataset,
     feature: str,
@@ -40,6 +55,7 @@ def plot_dependence(
     target: str | None = None,
     family: str | None = None,
     labels: Mapping[str, str] | None = None,
+    caption: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each point's Shapley value of a feature against the feature's own value.
@@ -59,6 +75,8 @@ def plot_dependence(
         Needed if the result has several. For more than two classes, `target` names one.
     labels : mapping, optional
         The text to show for a feature, by its name.
+    caption : bool
+        Whether to write the method, the sample and the meaning of the marks under the figure.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default a new figure.
 
@@ -75,56 +93,55 @@ def plot_dependence(
     >>> pi.plot_dependence(result, "clay", colour="rain").get_ylabel()
     'Attribution to the prediction'
     """
+    display = Display.of(labels, ax, caption)
     points = PointValues.of(result, target, family, "A dependence figure")
-    output, labels = one_output(points.result), canvas.checked_labels(labels)
-    feature, number = str(feature), points.number(feature)
-    values, attribution = _values(points, feature), points.mean(feature=number)
-    shades = None if colour is None else _values(points, str(colour))
-    width, known = canvas.width_of(ax, _WIDTH), values.notna().to_numpy()
-    error = np.median(points.mean("attribution_se", number))
-    notes = [source_of(points.result)]
-    if error > 1e-4 * np.abs(attribution).max():
-        most = " at most" * (points.result.sizes["model"] > 1)
-        notes.append(f"The median standard error of a dot is{most} {error:.2g}.")
+    output, feature = captions.one_output(points.result), str(feature)
+    attribution = points.mean(feature=points.number(feature))
+    values = _values(points, feature)
+    colour_values = None if colour is None else _values(points, str(colour))
 
-    is_new, ax = ax is None, canvas.axes(ax, width + 0.8 + 0.8 * (shades is not None), 4)
-    below = 0.0
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        x, below, note = _place_classes(ax, values, attribution, points, width)
-        notes.append(note)
+    width = display.width(_WIDTH)
+    ax = display.axes(width + (0.8 if colour is None else 1.6), 4)
+    if _are_classes(values):
+        weights = points.result["weight"].values[points.kept]
+        placing = _place_classes(ax, values, attribution, weights, width)
     else:
-        x = values.to_numpy()
-        ax.ticklabel_format(axis="x", useOffset=False, scilimits=(-4, 7))
-        if not known.all():
-            edge = ax.get_yaxis_transform()
-            missing = attribution[~known]
-            ax.plot(0 * missing + 0.012, missing, "_", color="#777777", transform=edge)
-            notes.append(f"Dashes at the left edge: the {len(missing):,} points with no value.")
-    entries = _draw_dots(ax, x, attribution, shades, labels.get(str(colour), str(colour)))
+        placing = _place_numbers(ax, values.to_numpy(), attribution)
+    colour_name = display.name_of(str(colour))
+    entries = _draw_dots(ax, placing.x, attribution, colour_values, colour_name)
     ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.set_xlabel(canvas.wrapped(labels.get(feature, feature), 70), **LABEL)
+    ax.set_xlabel(canvas.wrapped(display.name_of(feature), 70), **LABEL)
     ax.set_ylabel(canvas.wrapped(f"Attribution to {output}"), **LABEL)
+
+    sentences = [captions.source_of(points.result), *_error_sentences(points, feature, attribution)]
+    sentences += placing.sentences
     if entries:
-        notes.append(f"Colours: {labels.get(str(colour), colour)}.")
-    caption = canvas.paragraphs([" ".join(notes)], width)
-    canvas.add_caption(ax, caption)
+        sentences.append(f"Colours: {colour_name}.")
+    lines = display.caption_lines(sentences, width)
+    canvas.add_caption(ax, lines)
     canvas.add_heading(ax, entries, "", width)
-    if is_new:
-        lines = len(caption) + canvas.legend_shape(entries, width)[0]
-        ax.figure.figure.set_figheight(_HEIGHT + below + LINE * lines + 0.7)
+    if display.ax is None:
+        legend_rows, _ = canvas.legend_shape(entries, width)
+        text_height = placing.room_for_ticks + LINE * (len(lines) + legend_rows)
+        ax.figure.figure.set_figheight(_HEIGHT + text_height + 0.7)
     return ax
 
 
+def _are_classes(values: pd.Series) -> bool:
+    return isinstance(values.dtype, pd.CategoricalDtype)
+
+
 def _values(points: PointValues, name: str) -> pd.Series:
-    """Of a feature, or else of a column: floats or categories."""
+    """Return the floats or categories of a feature at the points, or else those of a column."""
     if name not in points.features:
-        if name not in (columns := point_arrays(points.result)):
+        columns = point_arrays(points.result)
+        if name not in columns:
             raise unknown("feature or column", name, [*points.features, *columns])
         values = column(points.result, name)[points.kept].reset_index(drop=True)
-        is_number = values.dtype.kind in "iuf"
-        return values.astype(float) if is_number else values.mask(values == "").astype("category")
+        are_numbers = values.dtype.kind in "iuf"
+        return values.astype(float) if are_numbers else values.mask(values == "").astype("category")
     values = pd.Series(points.feature_values(points.number(name)))
     if values.isna().all():
         raise PatchimpError(
@@ -133,68 +150,94 @@ def _values(points: PointValues, name: str) -> pd.Series:
         )
     if name not in points.classes:
         return values
-    names = dict(enumerate(points.classes[name]))
-    return values.map(names).astype(pd.CategoricalDtype(list(dict.fromkeys(names.values()))))
+    classes = points.classes[name]
+    return values.map(dict(enumerate(classes))).astype(
+        pd.CategoricalDtype(list(dict.fromkeys(classes)))
+    )
+
+
+def _error_sentences(points: PointValues, feature: str, attribution: np.ndarray) -> list[str]:
+    """Say how noisy the dots are, unless they are exact."""
+    error = np.median(points.mean("attribution_se", points.number(feature)))
+    if not error > 1e-4 * np.abs(attribution).max():
+        return []
+    at_most = " at most" if points.result.sizes["model"] > 1 else ""
+    return [f"The median standard error of a dot is{at_most} {error:.2g}."]
+
+
+def _place_numbers(ax: Axes, values: np.ndarray, attribution: np.ndarray) -> _Placing:
+    """Put the dots at their values, and draw the points that have none at the left edge."""
+    ax.ticklabel_format(axis="x", useOffset=False, scilimits=(-4, 7))
+    without_value = attribution[np.isnan(values)]
+    if not without_value.size:
+        return _Placing(values, 0, [])
+    near_edge = np.full(len(without_value), 0.012)
+    ax.plot(near_edge, without_value, "_", color="#777777", transform=ax.get_yaxis_transform())
+    sentence = f"Dashes at the left edge: the {len(without_value):,} points with no value."
+    return _Placing(values, 0, [sentence])
 
 
 def _place_classes(
-    ax: Axes, values: pd.Series, attribution: np.ndarray, points: PointValues, width: float
-) -> tuple[np.ndarray, float, str]:
-    """Each point's x in its class's heap, the inches that the names take, and a note."""
-    codes, names = values.cat.codes.to_numpy(), [*values.cat.categories, "(missing)"]
-    codes = np.where(codes < 0, len(names) - 1, codes)
-    shown, weights = commonest(codes, _MOST_CLASSES), points.result["weight"].values[points.kept]
-    x, bin_width = np.full(len(codes), np.nan), np.ptp(attribution) / 70
+    ax: Axes, values: pd.Series, attribution: np.ndarray, weights: np.ndarray, width: float
+) -> _Placing:
+    """Heap the dots of each class about its tick, and draw the class's mean."""
+    class_names = [*map(str, values.cat.categories), "(missing)"]
+    codes = values.cat.codes.to_numpy()
+    codes = np.where(codes < 0, len(class_names) - 1, codes)
+    shown = commonest(codes, _MOST_CLASSES)
+    x = np.full(len(codes), np.nan)
+    bin_width, dot_step = np.ptp(attribution) / 70, 0.04 * len(shown) / width
     for place, code in enumerate(shown):
-        own = codes == code
-        x[own] = place + swarm(attribution[own], bin_width, 0.04 * len(shown) / width)
-        mean = np.average(attribution[own], weights=weights[own])
+        is_member = codes == code
+        x[is_member] = place + swarm(attribution[is_member], bin_width, dot_step)
+        mean = np.average(attribution[is_member], weights=weights[is_member])
         ax.plot([place - 0.3, place + 0.3], [mean, mean], color=INK, linewidth=1.2, zorder=4)
-    room = int(0.9 * width / len(shown) / LETTER)
-    ticks = [canvas.wrapped(names[code], max(room, 2)) for code in shown]
-    turned: dict[str, Any] = {}
-    longest = LINE * max(tick.count("\n") for tick in ticks)
-    if any("…" in tick for tick in ticks) or any(
-        len(word) >= room for code in shown for word in names[code].split()
-    ):
-        ticks = [canvas.shortened(names[code], 28) for code in shown]
-        longest = 0.8 * LETTER * max(map(len, ticks))
-        angle = 45 if len(ticks) <= 20 else 90
-        turned = {"rotation": angle, "ha": "right", "va": "center", "rotation_mode": "anchor"}
-    ax.set_xticks(range(len(ticks)), ticks, **turned, **PLAIN)
+    room_for_ticks = _name_classes(ax, [class_names[code] for code in shown], width)
+
+    sentences, class_count = ["Lines: the mean of each class."], len(np.unique(codes))
+    if len(shown) < class_count:
+        sentences.insert(0, f"The {len(shown)} commonest of {class_count:,} classes.")
+    return _Placing(x, room_for_ticks, sentences)
+
+
+def _name_classes(ax: Axes, class_names: list[str], width: float) -> float:
+    """Name every class, upright if its words fit and else turned. Return the room they add."""
+    letters = int(0.9 * width / len(class_names) / LETTER)
+    ticks = [canvas.wrapped(name, max(letters, 2)) for name in class_names]
+    has_long_word = any(len(word) >= letters for name in class_names for word in name.split())
     ax.set_xlim(-0.6, len(ticks) - 0.4)
-    total = len(np.unique(codes))
-    some = f"The {len(shown)} commonest of {total:,} classes. " * (len(shown) < total)
-    return x, longest, f"{some}Lines: the mean of each class."
+    if not has_long_word and not any("…" in tick for tick in ticks):
+        ax.set_xticks(range(len(ticks)), ticks, **PLAIN)
+        return LINE * (canvas.most_lines(ticks) - 1)
+    ticks = [canvas.shortened(name, 28) for name in class_names]
+    turned: Style = {"ha": "right", "va": "center", "rotation_mode": "anchor"}
+    ax.set_xticks(
+        range(len(ticks)), ticks, rotation=45 if len(ticks) <= 20 else 90, **turned, **PLAIN
+    )
+    return 0.8 * canvas.widest_line(ticks)
 
 
 def _draw_dots(
-    ax: Axes, x: np.ndarray, y: np.ndarray, shades: pd.Series | None, name: str
-) -> dict[str, Any]:
-    """Returns the legend's entries."""
+    ax: Axes, x: np.ndarray, y: np.ndarray, colour_values: pd.Series | None, colour_name: str
+) -> LegendEntries:
+    """Draw the dots in a random order, with any colour bar, and return any legend's entries."""
     order = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(x)))
-    look: dict[str, Any] = {
-        "s": np.clip(220 / np.sqrt(len(x)), 2, 18),
-        "linewidths": 0,
-        "zorder": 3,
-    }
-    look["rasterized"] = len(x) > 5000
+    size = np.clip(220 / np.sqrt(len(x)), 2, 18)
+    look: Style = {"s": size, "linewidths": 0, "zorder": 3, "rasterized": len(x) > 5000}
     x, y = x[order], y[order]
-    if shades is None:
+    if colour_values is None:
         opacity = np.clip(40 / np.sqrt(len(x)), 0.15, 0.85)
         ax.scatter(x, y, color=style(0)["color"], alpha=opacity, **look)
         return {}
-    if not isinstance(shades.dtype, pd.CategoricalDtype):
-        values = shades.to_numpy()[order]
-        low, high = bulk(values)
-        look |= {"cmap": value_colours(), "vmin": low, "vmax": high, "plotnonfinite": True}
-        add_colour_bar(
-            ax, ax.scatter(x, y, c=values, **look), name, extend=beyond(values, low, high)
-        )
-        return {}
-    codes = shades.cat.codes.to_numpy()[order]
-    shown = commonest(codes, 10)
-    colours = dict(zip(shown, feature_colours(len(shown)), strict=True))
-    inks, entries = class_colours(codes, colours, list(map(str, shades.cat.categories)))
-    ax.scatter(x, y, c=inks, **look)
-    return entries
+    if _are_classes(colour_values):
+        class_names = list(map(str, colour_values.cat.categories))
+        colours = class_colours(colour_values.cat.codes.to_numpy()[order], class_names)
+        ax.scatter(x, y, c=colours.rgba, **look)
+        return colours.entries
+    numbers = colour_values.to_numpy()[order]
+    low, high = bulk(numbers)
+    dots = ax.scatter(
+        x, y, c=numbers, cmap=value_colours(), vmin=low, vmax=high, plotnonfinite=True, **look
+    )
+    add_colour_bar(ax, dots, colour_name, extend=arrows_for(numbers, low, high))
+    return {}

@@ -1,89 +1,86 @@
 """Many rankings at once, such as those of fifty species: a row for each, a column per feature."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from patchimp._core.errors import PatchimpError
-from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN
-from patchimp._report.plots.captions import (
-    axis_label,
-    description,
-    in_sample_alert,
-    interval_words,
-    models_words,
-)
+from patchimp._report.plots import canvas, captions
+from patchimp._report.plots.canvas import INK, LINE, PLAIN, Display
 from patchimp._report.plots.colours import add_colour_bar, signed_colours
-from patchimp._report.plots.series import Series, by_series
+from patchimp._report.plots.series import Series, side_by_side
 
 _MOST_ALONG_A_SIDE = 1000
+_CELL_WIDTH, _CELL_HEIGHT = 0.19, 0.14
 
 
 def draw_heat_map(
-    series: Sequence[Series],
-    top: int | None,
-    ci: float | None,
-    labels: Mapping[str, str],
-    ax: Axes | None,
+    all_series: Sequence[Series], top: int | None, ci: float | None, display: Display
 ) -> Axes:
-    """The features that matter most on average come first; the rows keep their order."""
-    importance = by_series(series, "importance").T
+    """Put the features that matter most on average first. The series keep their order."""
+    importance = side_by_side(all_series, "importance").T  # (series, feature)
     features = importance.mean().sort_values(ascending=False, kind="stable").index[:top]
-    if max(len(series), len(features)) > _MOST_ALONG_A_SIDE:
+    if max(len(all_series), len(features)) > _MOST_ALONG_A_SIDE:
         raise PatchimpError(
             f"A heat map holds at most {_MOST_ALONG_A_SIDE:,} rows or columns, and this one would "
-            f"have {len(series):,} by {len(features):,}. Lower `top`, or narrow the result."
+            f"have {len(all_series):,} by {len(features):,}. Lower `top`, or narrow the result."
         )
-    rows = [canvas.shortened(one.name) for one in series]
-    columns = [canvas.shortened(labels.get(name, name)) for name in features]
-    width = canvas.width_of(ax, max(3.2, 0.19 * len(columns)))
-    note = f"{description(series)} {_key(series, ci, importance[features], importance.shape[1])}"
-    caption = canvas.paragraphs([note], width)
-    height = max(2, 0.14 * len(rows))
-    left, above = (LETTER * max(map(len, names)) for names in (rows, columns))
-    ax = canvas.axes(ax, width + left + 1.2, height + above + LINE * len(caption) + 0.4)
+    row_names = [canvas.shortened(series.name) for series in all_series]
+    column_names = [canvas.shortened(display.name_of(feature)) for feature in features]
+    width = display.width(max(3.2, _CELL_WIDTH * len(features)))
+    height = max(2, _CELL_HEIGHT * len(all_series))
+    key = _key(all_series, ci, importance[features], importance.shape[1])
+    caption = display.caption_lines(captions.description(all_series) + key, width)
+    room_left, room_above = canvas.widest_line(row_names), canvas.widest_line(column_names)
+    ax = display.axes(width + room_left + 1.2, height + room_above + LINE * len(caption) + 0.4)
 
     values = importance[features].to_numpy(float)
     limit = np.nanmax(np.abs(values), initial=0) or 1
     colours = signed_colours()
     image = ax.imshow(values, colours, vmin=-limit, vmax=limit, aspect="auto", interpolation="none")
-    bar = add_colour_bar(ax, image, axis_label(series), shrink=min(1, 3 / height))
+    label = canvas.wrapped(captions.axis_label(all_series), int(13 * min(height, 3)) + 4)
+    bar = add_colour_bar(ax, image, "", shrink=min(1, 3 / height))
+    bar.set_label(label, **canvas.LABEL)
     bar.ax.set_ylim(np.nanmin(values, initial=0), np.nanmax(values, initial=0) or limit)
     if ci is not None:
-        row, column = np.nonzero(by_series(series, "ci_low").T[features].to_numpy() > 0)
-        inks = np.where(values[row, column] > 0.6 * limit, "white", INK)
-        ax.scatter(column, row, s=5, c=inks.tolist() or None, linewidths=0)
-    _draw_frame(ax, rows, columns)
-    canvas.add_caption(ax, caption, under="axes fraction")
-    canvas.add_heading(ax, {}, in_sample_alert([one.result for one in series]), width, lift=above)
+        lower_ends = side_by_side(all_series, "ci_low").T[features].to_numpy()
+        rows, columns = np.nonzero(lower_ends > 0)
+        inks = np.where(values[rows, columns] > 0.6 * limit, "white", INK)
+        ax.scatter(columns, rows, s=5, c=inks.tolist() or None, linewidths=0)
+    _draw_frame(ax, row_names, column_names)
+    canvas.add_caption(ax, caption, has_x_label=False)
+    canvas.add_heading(ax, {}, captions.in_sample_alert(all_series), width, lift=room_above)
     return ax
 
 
-def _draw_frame(ax: Axes, rows: list[str], columns: list[str]) -> None:
+def _draw_frame(ax: Axes, row_names: list[str], column_names: list[str]) -> None:
+    """Name the rows and columns, and part the cells by white lines."""
     ax.xaxis.tick_top()
-    ax.set_xticks(range(len(columns)), columns, rotation=90, **PLAIN)
-    ax.set_yticks(range(len(rows)), rows, **PLAIN)
+    ax.set_xticks(range(len(column_names)), column_names, rotation=90, **PLAIN)
+    ax.set_yticks(range(len(row_names)), row_names, **PLAIN)
     ax.tick_params(length=0)
-    edges = [np.arange(len(names) + 1) - 0.5 for names in (columns, rows)]
-    ax.vlines(edges[0], *edges[1][[0, -1]], color="white", linewidth=0.6)
-    ax.hlines(edges[1], *edges[0][[0, -1]], color="white", linewidth=0.6)
-    ax.set(xlim=edges[0][[0, -1]], ylim=edges[1][[-1, 0]])
+    right, bottom = len(column_names) - 0.5, len(row_names) - 0.5
+    ax.vlines(np.arange(-0.5, right + 1), -0.5, bottom, color="white", linewidth=0.6)
+    ax.hlines(np.arange(-0.5, bottom + 1), -0.5, right, color="white", linewidth=0.6)
+    ax.set(xlim=(-0.5, right), ylim=(bottom, -0.5))
     ax.spines[:].set_visible(False)
 
 
-def _key(series: Sequence[Series], ci: float | None, shown: pd.DataFrame, total: int) -> str:
-    parts = []
-    if shown.shape[1] < total:
-        parts.append(
-            f"The top {shown.shape[1]} of {total:,} features, by their mean over the rows."
+def _key(
+    all_series: Sequence[Series], ci: float | None, shown: pd.DataFrame, feature_count: int
+) -> list[str]:
+    """Say what the colours and the dots are. ``shown`` holds (series, feature) importances."""
+    sentences = []
+    if shown.shape[1] < feature_count:
+        sentences.append(
+            f"The top {shown.shape[1]} of {feature_count:,} features, by their mean over the rows."
         )
-    if any(one.result.sizes["model"] > 1 for one in series):
-        parts.append(f"Colours: {models_words(series)}.")
+    if any(series.model_count > 1 for series in all_series):
+        sentences.append(f"Colours: {captions.models_words(all_series)}.")
     if shown.isna().any(axis=None):
-        parts.append("Grey: no value.")
+        sentences.append("Grey: no value.")
     if ci is not None:
-        parts.append(f"Dots: above 0 over the whole {interval_words(series, ci)}.")
-    return " ".join(parts)
+        sentences.append(f"Dots: above 0 over the whole {captions.interval_words(all_series, ci)}.")
+    return sentences

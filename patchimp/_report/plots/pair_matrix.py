@@ -11,7 +11,7 @@ from matplotlib.colors import ListedColormap
 from patchimp._report.contents import settings_of
 from patchimp._report.kinds.interactions.kind import pair_name
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN, SMALL
+from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN, SMALL, Display
 from patchimp._report.plots.captions import axis_label, description, models_words
 from patchimp._report.plots.colours import add_colour_bar
 from patchimp._report.plots.series import Series
@@ -22,9 +22,7 @@ _SQUARE_FOR_A_NUMBER = 0.39  # the least that has room for one
 _MOST_DECIMALS = 3
 
 
-def draw_pair_matrix(
-    series: Series, top: int | None, labels: Mapping[str, str], ax: Axes | None
-) -> Axes:
+def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
     """Draw the pairs among the ``top`` features, with those of the strongest pairs first."""
     table = series.table
     all_features = pd.unique(table[["first", "second"]].to_numpy().ravel())
@@ -35,14 +33,14 @@ def draw_pair_matrix(
     values = one_way.fillna(one_way.T).to_numpy(float)[1:, :-1]
     values = np.where(np.tri(len(values), dtype=bool), values, np.nan)
 
-    ticks = [canvas.shortened(labels.get(feature, feature)) for feature in features]
+    ticks = [canvas.shortened(display.name_of(feature)) for feature in features]
     square = np.clip(_USUAL_SIDE / len(values), _SMALLEST_SQUARE, _LARGEST_SQUARE)
-    side = canvas.width_of(ax, square * len(values))
-    note = f"{description([series])} {_key(series, len(features))}"
-    caption = canvas.paragraphs([note], max(side, 2.4))
+    side = display.width(square * len(values))
+    sentences = description([series]) + _key(series, len(features))
+    caption = display.caption_lines(sentences, max(side, 2.4))
     margin = LETTER * max(map(len, ticks)) + 0.3
     height = max(side, 1.6) + 0.72 * margin + LINE * len(caption) + 0.2
-    ax = canvas.axes(ax, max(side, 2.4) + margin + 1, height)
+    ax = display.axes(max(side, 2.4) + margin + 1, height)
 
     strongest = np.nanmax(values, initial=0) or 1
     edges = np.arange(len(values) + 1) - 0.5
@@ -59,7 +57,7 @@ def draw_pair_matrix(
 def with_pair_labels(series: Sequence[Series], labels: Mapping[str, str]) -> dict[str, str]:
     """Add to the features' labels one for each pair, which is made of those of its two."""
     of_pairs = {}
-    for table in (one.table for one in series):
+    for table in (ranked.table for ranked in series):
         for pair, first, second in table[["first", "second"]].itertuples():
             of_pairs[pair] = pair_name(labels.get(first, first), labels.get(second, second))
     return of_pairs | dict(labels)
@@ -92,7 +90,7 @@ def _draw_frame(ax: Axes, ticks: list[str]) -> None:
     ax.spines[:].set_visible(False)
 
 
-def _key(series: Series, shown: int) -> str:
+def _key(series: Series, shown: int) -> list[str]:
     """Say which features are shown, and how any models were put together."""
     sentences = []
     screened = len(settings_of(series.result).get("channels", ()))
@@ -100,4 +98,4 @@ def _key(series: Series, shown: int) -> str:
         sentences.append(f"The pairs of {shown} of {screened:,} features.")
     if series.result.sizes["model"] > 1:
         sentences.append(f"Colours: {models_words([series])}.")
-    return " ".join(sentences)
+    return sentences

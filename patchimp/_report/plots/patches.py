@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from patchimp._core.columns import channel_features, coordinates
 from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import NORMAL, PLAIN, SMALL
+from patchimp._report.plots.canvas import MOST_PANELS, NORMAL, PLAIN, SMALL
 
-_PANELS_BY_DEFAULT, _MOST_PANELS = 24, 200
+_PANELS_BY_DEFAULT = 24
+_PANEL_WIDTH, _PANEL_HEIGHT = 1.8, 1.5  # with its colour bar and its title
+_MISSING = "#D0D0D0"
 
 
 def plot_patches(
@@ -53,34 +59,41 @@ def plot_patches(
     >>> [ax.get_title() for ax in pi.plot_patches(store, 3).axes]
     ['a', 'b']
     """
-    own = _one_point(store, point, array)
-    channels = channel_features(own, array)
-    shown = _chosen(list(dict.fromkeys(channels.values())), features)
-    patches = own[array].values[0]
-    columns = int(np.ceil(np.sqrt(len(shown))))
-    rows = -(-len(shown) // columns)
-    size = (max(2 * columns, 4.5), 1.65 * rows + 0.6)
-    figure = canvas.new_figure(*size)
+    of_point = _one_point(store, point, array)
+    patches_by_feature: dict[str, dict[str, np.ndarray]] = {}  # and then by channel
+    feature_of_channel = channel_features(of_point, array)
+    for channel, patch in zip(feature_of_channel, of_point[array].values[0], strict=True):
+        patches_by_feature.setdefault(feature_of_channel[channel], {})[channel] = patch
+    shown = _chosen(list(patches_by_feature), features)
+
+    column_count = canvas.column_count(len(shown), math.ceil(math.sqrt(len(shown))))
+    row_count = math.ceil(len(shown) / column_count)
+    width = max(_PANEL_WIDTH * column_count, 4.5)
+    figure = canvas.new_figure(width, _PANEL_HEIGHT * row_count + 0.6)
     for number, feature in enumerate(shown, 1):
-        ax = figure.add_subplot(rows, columns, number)
-        layers = {name: patches[n] for n, name in enumerate(channels) if channels[name] == feature}
-        _draw_patch(ax, feature, layers)
-    heading = _heading(own, len(shown), len(set(channels.values())))
-    figure.suptitle("\n".join(canvas.paragraphs(heading, 0.85 * size[0])), fontsize=NORMAL)
+        ax = figure.add_subplot(row_count, column_count, number)
+        _draw_patch(ax, feature, patches_by_feature[feature])
+    lines = []
+    for sentence in _heading(of_point, len(shown), len(patches_by_feature)):
+        lines += canvas.broken_into_lines(sentence, 0.85 * width)
+    figure.suptitle("\n".join(lines), fontsize=NORMAL)
     return figure
 
 
-def _one_point(store: xr.Dataset, point: Any, array: str) -> xr.Dataset:
+def _one_point(store: xr.Dataset, point: int | None, array: str) -> xr.Dataset:
+    """Check the arguments, and narrow the store to the point with this label."""
     if not isinstance(store, xr.Dataset) or "point" not in store.dims:
         raise PatchimpError(
             f"Expected a store, not a {type(store).__name__}. Open a saved one with open_store."
         )
-    arrays = [name for name, v in store.items() if v.ndim == 4 and v.dims[0] == "point"]
+    arrays = [
+        name for name, values in store.items() if values.ndim == 4 and values.dims[0] == "point"
+    ]
     if array not in arrays:
         raise unknown("array of patches", array, arrays)
-    labels = store["point"].values
     if point is None:
         return store.isel(point=[0])
+    labels = store["point"].values
     if np.ndim(point) or point not in store.indexes["point"]:
         raise PatchimpError(
             f"The store has no point {point!r}; it may have been dropped as off the rasters. "
@@ -89,50 +102,67 @@ def _one_point(store: xr.Dataset, point: Any, array: str) -> xr.Dataset:
     return store.isel(point=np.flatnonzero(labels == point)[:1])
 
 
-def _chosen(known: list[str], features: Sequence[str] | None) -> list[str]:
+def _chosen(all_features: list[str], features: Sequence[str] | None) -> list[str]:
+    """Check the features that were asked for, or choose the first."""
     if features is None:
-        return known[:_PANELS_BY_DEFAULT]
+        return all_features[:_PANELS_BY_DEFAULT]
     chosen = [str(name) for name in np.atleast_1d(features)]
     for name in chosen:
-        if name not in known:
-            raise unknown("feature", name, known)
-    if not 0 < len(chosen) <= _MOST_PANELS:
-        raise PatchimpError(f"`features` must name 1 to {_MOST_PANELS}, not {len(chosen):,}.")
+        if name not in all_features:
+            raise unknown("feature", name, all_features)
+    if not 0 < len(chosen) <= MOST_PANELS:
+        raise PatchimpError(f"`features` must name 1 to {MOST_PANELS}, not {len(chosen):,}.")
     return chosen
 
 
-def _heading(own: xr.Dataset, shown: int, total: int) -> list[str]:
-    xy = coordinates(own)
+def _heading(of_point: xr.Dataset, shown_count: int, feature_count: int) -> list[str]:
+    xy = coordinates(of_point)
     place = "" if xy is None else f" at x = {xy[0, 0]:.10g}, y = {xy[0, 1]:.10g}"
-    part = f" ({shown} of {total:,} features)" if shown < total else ""
+    part = f" ({shown_count} of {feature_count:,} features)" if shown_count < feature_count else ""
     return [
-        f"Point {own['point'].item()}{place}{part}",
+        f"Point {of_point['point'].item()}{place}{part}",
         "Its own cell is outlined. North is up; missing cells are grey.",
     ]
 
 
-def _draw_patch(ax: Axes, feature: str, layers: dict[str, np.ndarray]) -> None:
-    stack = np.stack(list(layers.values())).astype(float)
-    values, classes, limits = stack[0], [], {}
-    colours = colormaps["viridis"].with_extremes(bad="#D0D0D0")
-    if len(layers) > 1:
-        known = stack.max(axis=0) > 0
-        met, numbers = np.unique(stack.argmax(axis=0)[known], return_inverse=True)
-        values = np.full(known.shape, np.nan)
-        values[known] = numbers
-        classes = [list(layers)[number].removeprefix(f"{feature}_") for number in met]
-        colours = colours.resampled(max(len(met), 1))
-        limits = {"vmin": -0.5, "vmax": max(len(met), 1) - 0.5}
-    image = ax.imshow(values, colours, origin="upper", interpolation="nearest", **limits)  # type: ignore[arg-type]
-    corner = (values.shape[1] // 2 - 0.5, values.shape[0] // 2 - 0.5)
-    for colour, width in (("white", 3), ("#D00000", 1.3)):
-        ax.add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor=colour, linewidth=width))
+def _draw_patch(ax: Axes, feature: str, patches: Mapping[str, np.ndarray]) -> None:
+    """Draw a feature's one channel, or the classes that its several channels stand for."""
+    cells = np.stack(list(patches.values())).astype(float)  # (channel, row, col)
+    if len(patches) > 1:
+        _draw_classes(ax, cells, [channel.removeprefix(f"{feature}_") for channel in patches])
+    else:
+        _draw_numbers(ax, cells[0])
+    _, height, width = cells.shape
+    corner = (width // 2 - 0.5, height // 2 - 0.5)
+    for colour, line_width in (("white", 3), ("#D00000", 1.3)):
+        ax.add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor=colour, linewidth=line_width))
     ax.set(xticks=[], yticks=[])
     ax.set_title(canvas.wrapped(feature, 22), fontsize=SMALL, **PLAIN)
+
+
+def _draw_numbers(ax: Axes, values: np.ndarray) -> None:
+    colours = colormaps["viridis"].with_extremes(bad=_MISSING)
+    image = ax.imshow(values, colours, origin="upper", interpolation="nearest")
     if np.isfinite(values).any():
-        bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.06, 1)))
-        bar.ax.tick_params(labelsize=SMALL - 1.5, length=2, pad=1.5)
-        if classes:
-            bar.set_ticks(range(len(classes)), labels=classes, **PLAIN)
-        else:
-            bar.ax.yaxis.set_major_formatter("{x:.6g}")
+        _add_small_bar(ax, image).ax.yaxis.set_major_formatter("{x:.6g}")
+
+
+def _draw_classes(ax: Axes, indicators: np.ndarray, class_names: list[str]) -> None:
+    """Give each class that occurs in (class, row, col) indicators a colour unlike the others'."""
+    has_class = indicators.max(axis=0) > 0
+    present, numbers = np.unique(indicators.argmax(axis=0)[has_class], return_inverse=True)
+    values = np.full(has_class.shape, np.nan)
+    values[has_class] = numbers
+    colour_count = max(len(present), 1)
+    colours = ListedColormap(feature_colours(colour_count)).with_extremes(bad=_MISSING)
+    image = ax.imshow(values, colours, origin="upper", interpolation="nearest")
+    image.set_clim(-0.5, colour_count - 0.5)
+    if len(present):
+        ticks = [canvas.shortened(class_names[number], 16) for number in present]
+        _add_small_bar(ax, image).set_ticks(range(len(present)), labels=ticks, **PLAIN)
+
+
+def _add_small_bar(ax: Axes, image: AxesImage) -> Colorbar:
+    bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.06, 1)))
+    bar.ax.tick_params(labelsize=SMALL - 1.5, length=2, pad=1.5)
+    return bar

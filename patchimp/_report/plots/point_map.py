@@ -1,34 +1,26 @@
-"""Where the swap of a feature hurts, and where it pushes the prediction up or down."""
+"""Map a result: where changing a feature hurts, or where it pushes the prediction up or down."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from patchimp._core.errors import PatchimpError, unknown, whole_number
-from patchimp._metrics.kernels import Fit
-from patchimp._metrics.metric import built_in_metrics
-from patchimp._metrics.observations import Observations
-from patchimp._report.contents import by_feature, names, target_of
+from patchimp._core.errors import PatchimpError, unknown
+from patchimp._report.contents import names, target_of
 from patchimp._report.facets import only_facet
-from patchimp._report.kinds import holds_maps, kind_of
-from patchimp._report.kinds.skill_lost.saved_models import SavedModel, saved_models
-from patchimp._report.plots import canvas
-from patchimp._report.plots.captions import (
-    in_sample_alert,
-    method_of,
-    one_output,
-    sample_of,
-    source_of,
-)
+from patchimp._report.kinds import kind_of
+from patchimp._report.kinds.skill_lost.harm import check_custom_inverses, harm_at_points, harm_label
+from patchimp._report.plots import canvas, captions
+from patchimp._report.plots.canvas import LABEL, Display
 from patchimp._report.plots.ground_map import GroundMap
-from patchimp._report.plots.raster_map import draw_maps
-from patchimp._report.plots.series import qualified
+from patchimp._report.plots.ranking import checked_top
+from patchimp._report.plots.raster_map import PANELS_BY_DEFAULT, draw_maps
 from patchimp._report.point_values import PointValues
+from patchimp._report.points import rows_in_sample
 from patchimp._report.selection import by_target
 
 _MOST_DOTS = 5000
@@ -41,8 +33,9 @@ def plot_map(
     target: str | None = None,
     family: str | None = None,
     hexagons: str | float | None = "auto",
-    top: int | None = 20,
+    top: int | Literal["auto"] | None = "auto",
     labels: Mapping[str, str] | None = None,
+    caption: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
     """Map where swapping a feature hurts, or where it pushes the prediction up or down.
@@ -55,14 +48,16 @@ def plot_map(
     it shows which one has the largest attribution there.
 
     For the rasters of `map_attribution` it shows the feature's attribution in each cell. If you
-    name no feature, it draws the prediction, the dominant feature, and a panel for each feature.
+    name no feature, it draws a page: the prediction, the dominant feature, how far they can be
+    trusted, and a panel for each leading feature. Cells where the model does not apply are grey.
 
     Parameters
     ----------
     result : xarray.Dataset
         From `importance`, on data with coordinates, from `map_attribution`, or from `open_result`.
     feature : str, optional
-        A row of the summary. For rasters, also ``"dominant"`` or ``"prediction"``.
+        A row of the summary. For rasters, also a variable such as ``"dominant"``,
+        ``"prediction"`` or ``"dissimilarity"``, or ``"change"`` for a map of change.
     target, family : str, optional
         Needed if the result has several. For Shapley values of more than two classes, `target`
         names one.
@@ -71,9 +66,11 @@ def plot_map(
         each location. ``"auto"`` draws hexagons from 150 locations on (for Shapley values, above
         5,000 points), and sizes them so that most hold ten locations.
     top : int or None
-        How many features of a raster get a panel. None shows all.
+        How many features of a raster get a panel: by default 8. None shows all.
     labels : mapping, optional
         The text to show for a feature, by its name.
+    caption : bool
+        Whether to write the method, the sample and the meaning of the colours under the figure.
     ax : matplotlib.axes.Axes, optional
         Where to draw. By default a new figure. For rasters with no feature named, it gets the map
         of the dominant feature alone.
@@ -91,91 +88,68 @@ def plot_map(
     >>> result = pi.permutation_importance(lambda t: 3 * t["clay"], store)
     >>> ax = pi.plot_map(result, "clay")
     """
-    labels = canvas.checked_labels(labels)
-    if top is not None:
-        whole_number("top", top)
-    if holds_maps(result):
-        if family is not None or not (hexagons is None or hexagons == "auto"):
+    display, panel_count = Display.of(labels, ax, caption), checked_top(top, PANELS_BY_DEFAULT)
+    kind = kind_of(result)
+    if not kind.has_points:
+        if family is not None or hexagons not in (None, "auto"):
             raise PatchimpError(
                 "`family` and `hexagons` are for points. Leave them out of a raster."
             )
-        return draw_maps(result, feature, target, top, labels, ax)
-    kind = kind_of(result)
+        return draw_maps(result, feature, target, panel_count, display)
     result = kind.checked(result)
     if kind.point_map == "attribution":
         points = PointValues.of(result, target, family, "A map")
-        return _draw_attribution(points, feature, hexagons, labels, ax)
-    if kind.point_map is None:
-        raise PatchimpError(
-            f"This result has no value at each point to map. `plot` draws its {kind.figures[0]!r} "
-            "figure. For a map, run Shapley."
-        )
-    part = kind.at_points(only_facet(result, None, target, family, "A map").result)
-    if feature is None:
-        raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
-    features, feature = names(part, "feature"), str(feature)
-    if feature not in features:
-        raise unknown("feature", feature, features)
-    _check_custom_transforms(result, target_of(part))
-    harm = _harm(part.isel(feature=[features.index(feature)]))
-    own_family = names(part, "family")[0] if "family" in part.coords else ""
-    how, name = "Left out" if "draw_baseline" in part else "Swapped", labels.get(feature, feature)
-    note = f"{how}: {name} ({method_of(part)}). {qualified(own_family, sample_of(part))}."
-    ground = GroundMap(part, harm[:, None], hexagons)
-    return ground.draw(_label(part), note, in_sample_alert([part]), ax)
+        return _draw_attribution(points, feature, hexagons, display)
+    if kind.point_map == "harm":
+        return _draw_harm(result, feature, target, family, hexagons, display)
+    raise PatchimpError(
+        f"This result has no value at each point to map. `plot` draws its {kind.figures[0]!r} "
+        "figure. For a map, run Shapley."
+    )
 
 
 def _draw_attribution(
-    points: PointValues, feature: Any, hexagons: Any, labels: Mapping[str, str], ax: Axes | None
+    points: PointValues, feature: str | None, hexagons: str | float | None, display: Display
 ) -> Axes:
-    output, note = one_output(points.result), source_of(points.result)
-    located = points.result.isel(point=points.kept)
-    if isinstance(hexagons, str) and hexagons == "auto" and located.sizes["point"] <= _MOST_DOTS:
-        hexagons = None  # unlike a point's harm, its attribution is steady
-    shown = [labels.get(name, name) for name in points.features]
+    """Draw one feature's attribution at each point, or else which feature's is largest."""
+    output, source = captions.one_output(points.result), captions.source_of(points.result)
+    scored = points.result.isel(point=points.kept)
+    if hexagons == "auto" and scored.sizes["point"] <= _MOST_DOTS:
+        hexagons = None  # Unlike a point's harm, its attribution is steady.
     if feature is None:
-        note = f"The feature with the largest absolute attribution to {output}. {note}"
-        ground = GroundMap(located, np.abs(points.mean()), hexagons)
-        return ground.draw_largest(shown, note, ax)
-    ground = GroundMap(located, points.mean(feature=[number := points.number(feature)]), hexagons)
-    ax = ground.draw(f"Attribution to {output}", note, "", ax)
-    ax.set_title(canvas.wrapped(shown[number], 60), **canvas.LABEL)
+        sentences = [f"The feature with the largest absolute attribution to {output}.", source]
+        ground = GroundMap.of(scored, np.abs(points.mean()), hexagons)
+        return ground.draw_largest(list(map(display.name_of, points.features)), sentences, display)
+    ground = GroundMap.of(scored, points.mean(feature=[points.number(feature)]), hexagons)
+    ax = ground.draw(f"Attribution to {output}", [source], "", display)
+    ax.set_title(canvas.wrapped(display.name_of(str(feature)), 60), **LABEL)
     return ax
 
 
-def _label(result: xr.Dataset) -> str:
-    if result.attrs["target_kind"] == "continuous":
-        return f"Rise in absolute error of {target_of(result)}"
-    if "scores" not in (transforms := set(names(result, "transform"))):
-        return "Drop in probability of the observed class"
-    if len(transforms) > 1:
-        raise PatchimpError(
-            "Scores and probabilities cannot share a map. Choose models with result.sel(model=...)."
-        )
-    return "Shift in score away from the observed class"
-
-
-def _check_custom_transforms(result: xr.Dataset, target: str) -> None:
-    """A result keeps a custom inverse as a table, which holds only if it takes outputs singly."""
+def _draw_harm(
+    result: xr.Dataset,
+    feature: str | None,
+    target: str | None,
+    family: str | None,
+    hexagons: str | float | None,
+    display: Display,
+) -> Axes:
+    """Draw how much worse each point's prediction gets without one feature."""
+    facet = only_facet(result, None, target, family, "A map")
+    scored = facet.kind.at_points(facet.result)
+    if feature is None:
+        raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
+    features, feature = names(scored, "feature"), str(feature)
+    if feature not in features:
+        raise unknown("feature", feature, features)
     if "knot" in result.dims:
-        rmse = next(metric for metric in built_in_metrics("continuous") if metric.name == "rmse")
-        for model in saved_models(by_target(result, rmse.name, target)[target]):
-            model.check_inverse(rmse)
-
-
-def _harm(result: xr.Dataset) -> np.ndarray:
-    """At each point of a result of one feature; NaN where no model scored it."""
-    models, [predicted] = saved_models(result), by_feature(result)
-    total, count = np.zeros((2, result.sizes["point"]))
-    for model, swapped in zip(models, predicted, strict=True):
-        total[model.rows] += (_miss(model, swapped) - _miss(model, model.baselines)).mean(0)
-        count[model.rows] += 1
-    return total / np.where(count > 0, count, np.nan)
-
-
-def _miss(model: SavedModel, raw: np.ndarray) -> np.ndarray:
-    observed = model.observed[model.rows]
-    fit = Fit(Observations(observed, np.ones(len(observed))), model.convert(raw[:, model.rows]))
-    if model.target_kind == "binary":
-        return fit.errors * (1 - 2 * observed)
-    return np.abs(fit.errors) if model.target_kind == "continuous" else 1 - fit.chance_of_truth
+        [at_rmse] = by_target(result, "rmse", target_of(scored)).values()
+        check_custom_inverses(at_rmse)
+    harm = harm_at_points(scored.isel(feature=[features.index(feature)]))
+    ground = GroundMap.of(scored, harm[:, None], hexagons)
+    alert = captions.IN_SAMPLE if rows_in_sample(scored) else ""
+    ax = ground.draw(harm_label(scored), [captions.source_of(scored)], alert, display)
+    # The alert has the title's usual place.
+    name = canvas.wrapped(display.name_of(feature), 60)
+    ax.set_title(name, loc="right" if alert else "center", **LABEL)
+    return ax

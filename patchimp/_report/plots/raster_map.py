@@ -1,162 +1,324 @@
-"""Draw the rasters of `map_attribution`: the prediction, the dominant feature and each share."""
+"""Draw the rasters of `map_attribution`: one layer alone, or a page of them."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import ascii_lowercase
 
 import numpy as np
 import xarray as xr
+from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from patchimp._core.errors import PatchimpError, unknown
-from patchimp._report.contents import method_words, names, output_of
-from patchimp._report.dominant import dominant_feature
-from patchimp._report.kinds.maps.contents import only_output
-from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import LABEL, LINE, PLAIN, SMALL
-from patchimp._report.plots.colours import (
-    add_colour_bar,
-    add_signed_bar,
-    beyond,
-    bulk,
-    dominant_colours,
+from patchimp._core.errors import unknown
+from patchimp._report.contents import names
+from patchimp._report.kinds.maps.contents import only_output, shows_change
+from patchimp._report.plots import canvas, captions
+from patchimp._report.plots.canvas import (
+    CAPTION,
+    LABEL,
+    LINE,
+    PAGE_WIDTH,
+    PLAIN,
+    RULE,
+    SMALL,
+    Display,
 )
-from patchimp._report.plots.ground_map import MapFrame
+from patchimp._report.plots.colours import add_colour_bar, arrows_for, percentage
+from patchimp._report.plots.map_cells import Classes, MapCells, Scale, layer_names
+from patchimp._report.plots.map_frame import add_map_legend
 
-_OWN_LAYERS = ("dominant", "prediction")
-_CELLS_ACROSS = 1200  # what 300 dpi can show of one map
-_MOST_CELLS_READ = 20_000_000
-_MOST_PANELS = 200
-_PAGE = 8.0  # inches
+PANELS_BY_DEFAULT = 8
+_MARGIN, _GAP = 0.1, 0.08
+_ROOM_FOR_TICKS = 0.22
+_ROOM_FOR_BAR, _BAR_WIDTH = 0.72, 0.09
+_TALLEST_OVERVIEW, _TALLEST_PANEL = 2.15, 1.45
+_SMALLEST_PANEL = 1.0
+_LEGEND_LINE = 0.155
 
 
 def draw_maps(
-    maps: xr.Dataset,
-    feature: Any,
-    target: Any,
-    top: int | None,
-    labels: Mapping[str, str],
-    ax: Axes | None,
+    maps: xr.Dataset, name: str | None, target: str | None, top: int | None, display: Display
 ) -> Axes:
-    """One layer, or a page of all. Returns the first axes."""
+    """Draw the feature or layer of this name, or else a page of maps. Return the first axes."""
     maps = only_output(maps, target)
     features = names(maps, "feature")
-    if feature is None and ax is None:
-        return _draw_page(_Cells(maps, features, labels), top)
-    feature = "dominant" if feature is None else str(feature)
-    if feature not in (*features, *_OWN_LAYERS):
-        raise unknown("feature", feature, [*features, *_OWN_LAYERS])
-    needed = [feature] if feature in features else features if feature == "dominant" else []
-    cells = _Cells(maps, needed, labels)
-    is_new, ax = ax is None, cells.frame.axes(ax, cells.note())
-    if feature in features:
-        add_signed_bar(ax, [cells.draw(ax, cells.attribution[0])], cells.label)
-        ax.set_title(canvas.wrapped(labels.get(feature, feature), 60), **LABEL)
-    elif feature == "dominant":
-        cells.draw_dominant(ax, widen=is_new)
+    if name is None and display.ax is None:
+        return _draw_page(MapCells.read(maps, features), top, display)
+    name = "dominant" if name is None else str(name)
+    if name in features:
+        cells = MapCells.read(maps, [name])
+        [scale] = cells.attribution_scales([0], display)
+        ax = _draw_alone(cells, scale._replace(title=cells.attribution_label), display)
+        ax.set_title(canvas.wrapped(scale.title, 60), **LABEL)
+        return ax
+    if name not in layer_names(maps):
+        raise unknown("feature", name, [*features, *layer_names(maps)])
+    cells = MapCells.read(maps, features if name == "dominant" else [])
+    return _draw_alone(cells, cells.layer(name, display), display)
+
+
+def _draw_alone(cells: MapCells, layer: Scale | Classes, display: Display) -> Axes:
+    ax = cells.frame.axes(display, _sentences(cells, [layer]))
+    if isinstance(layer, Classes):
+        cells.draw_classes(ax, layer)
+        add_map_legend(ax, layer.colours.entries, layer.title, display)
     else:
-        cells.draw_prediction(ax)
+        _draw_with_bar(cells, layer, ax, ax.inset_axes((1.03, 0, 0.04, 1)), layer.title)
+    cells.add_scale_bar(ax)
     return ax
 
 
-class _Cells:
-    """Every n-th row and column of some features, read in one pass."""
+def _draw_with_bar(cells: MapCells, scale: Scale, ax: Axes, bar_ax: Axes, label: str) -> None:
+    image = cells.draw_scale(ax, scale)
+    is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & scale.is_greyed)
+    arrows = arrows_for(scale.values[is_in_colour], scale.low, scale.high)
+    is_count = scale.colours.N < 256
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10], integer=is_count)
+    add_colour_bar(ax, image, label, cax=bar_ax, extend=arrows, ticks=ticks)
+    if scale.threshold is not None:
+        bar_ax.axhline(scale.threshold, color="white", linewidth=3)
+        bar_ax.axhline(scale.threshold, color="black", linewidth=1.2)
 
-    def __init__(self, maps: xr.Dataset, features: list[str], labels: Mapping[str, str]) -> None:
-        rows, cols = maps.sizes["y"], maps.sizes["x"]
-        for_memory = np.sqrt(rows * cols * len(features) / _MOST_CELLS_READ)
-        self.step = int(np.ceil(max(rows / _CELLS_ACROSS, cols / _CELLS_ACROSS, for_memory)))
-        numbers = [names(maps, "feature").index(name) for name in features]
-        thinned = maps[["prediction", "attribution"]].isel(feature=np.array(numbers, int))
-        every = {
-            axis: slice(min(self.step, maps.sizes[axis]) // 2, None, self.step) for axis in "yx"
-        }
-        self.maps = thinned.isel(every).transpose("feature", "y", "x").compute()
-        self.prediction = self.maps["prediction"].values
-        self.attribution = self.maps["attribution"].values
-        if np.isnan(self.prediction).all():
-            raise PatchimpError("No cell of this map has a value. Widen the selection.")
-        self.names = [labels.get(name, name) for name in features]
-        x, y = maps["x"].values, maps["y"].values
-        cell = next(abs(own[1] - own[0]) for own in (x, y, [0, 1]) if len(own) > 1)
-        self.extent = (*_edges(x, cell), *_edges(y, cell))
-        self.frame = MapFrame(maps, np.array(self.extent[:2]), np.array(self.extent[2:]))
-        self.label = f"Attribution to {output_of(self.maps)}"
 
-    def note(self) -> str:
-        method = method_words(self.maps) if "method" in self.maps.attrs else "Shapley values"
-        thinned = f" One row and column in {self.step} is shown." * (self.step > 1)
-        return f"{method[0].upper()}{method[1:]}.{thinned}"
-
-    def draw(self, ax: Axes, values: np.ndarray, **look: Any) -> Any:
-        image = ax.imshow(
-            values, origin="lower", extent=self.extent, interpolation="nearest", **look
+def _sentences(cells: MapCells, layers: Sequence[Scale | Classes]) -> list[str]:
+    """Say how the map was made, and what the colours of these layers leave unsaid."""
+    sentences = captions.map_source(cells.maps)
+    legends = [layer.colours.entries for layer in layers if isinstance(layer, Classes)]
+    legend_names = [name for entries in legends for name in entries]
+    scales = [layer for layer in layers if isinstance(layer, Scale)]
+    if any(name.startswith("in doubt") for name in legend_names):
+        sentences.append("In doubt: the largest attribution leads by less than its error.")
+    has_grey = any(scale.is_greyed for scale in scales) or any(
+        name.startswith("not applicable") for name in legend_names
+    )
+    if has_grey and cells.is_not_applicable.any():
+        sentences.append(
+            f"Grey: not applicable, as the cell is too unlike the training points "
+            f"({percentage(cells.share_not_applicable)} of the area)."
         )
-        ax.set(xlim=sorted(self.extent[:2]), ylim=sorted(self.extent[2:]), aspect=self.frame.aspect)
-        ax.set_facecolor(canvas.FAINT)  # or a cell with no value would look like a zero
-        return image
+    elif has_grey and "applicable" in cells.maps:
+        sentences.append("Every cell shown is in the area of applicability.")
+    for threshold in (scale.threshold for scale in scales if scale.threshold is not None):
+        sentences.append(
+            f"The line on the scale of dissimilarity is its threshold, {threshold:.2g}."
+        )
+    if cells.step > 1:
+        sentences.append(f"One row and column in {cells.step} is shown.")
+    return sentences
 
-    def draw_prediction(self, ax: Axes) -> None:
-        low, high = bulk(self.prediction, 0.01)
-        image = self.draw(ax, self.prediction, cmap="viridis", vmin=low, vmax=high)
-        label = output_of(self.maps, in_units=True).removeprefix("the ")
+
+# The page. Maps keep their shape, which matplotlib's layouts would leave ragged, so all its parts
+# are placed here, in inches from the top left corner.
+
+
+@dataclass(frozen=True)
+class _Page:
+    """A figure that is filled from the top."""
+
+    figure: Figure
+
+    def axes(self, left: float, top: float, width: float, height: float) -> Axes:
+        page_width, page_height = self.figure.get_size_inches()
+        bottom = page_height - top - height
+        place = left / page_width, bottom / page_height, width / page_width, height / page_height
+        ax = self.figure.add_axes(place)
+        ax.spines[:].set(linewidth=0.4, color=RULE)
+        return ax
+
+    def write(self, left: float, top: float, text: str, style: canvas.Style) -> None:
+        page_width, page_height = self.figure.get_size_inches()
+        self.figure.text(left / page_width, 1 - top / page_height, text, va="top", **style)
+
+
+@dataclass(frozen=True)
+class _Overview:
+    """The upper part of a page: two maps in each row, each with its key on the right."""
+
+    cells: MapCells
+    layers: Sequence[Scale | Classes]
+    page_width: float
+
+    @property
+    def _legends(self) -> list[list[str]]:
+        return [list(layer.colours.entries) for layer in self.layers if isinstance(layer, Classes)]
+
+    @property
+    def _map_size(self) -> tuple[float, float]:
+        legend_width = 0.3 + max(canvas.widest_line(legend) for legend in self._legends)
+        room = self.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS - _ROOM_FOR_BAR - legend_width
+        shape = self.cells.frame.height_per_width
+        width = min(room / 2, _TALLEST_OVERVIEW / shape)
+        return width, width * shape
+
+    @property
+    def _titles(self) -> list[str]:
+        letters = int(14 * (self._map_size[0] + _ROOM_FOR_BAR))
+        return [
+            canvas.wrapped(f"({letter}) {layer.title}", letters)
+            for letter, layer in zip(ascii_lowercase, self.layers, strict=False)
+        ]
+
+    @property
+    def _title_height(self) -> float:
+        return LINE * canvas.most_lines(self._titles) + 0.07
+
+    @property
+    def _row_height(self) -> float:
+        legend_height = _LEGEND_LINE * max(map(len, self._legends))
+        return self._title_height + max(self._map_size[1] + _ROOM_FOR_TICKS, legend_height, 1.2)
+
+    @property
+    def height(self) -> float:
+        return self._row_height * len(self.layers) / 2
+
+    def draw(self, page: _Page, top: float) -> Axes:
+        """Draw the maps, and return the first, which has the coordinates and the scale bar."""
+        width, height = self._map_size
+        axes = []
+        for number, (layer, title) in enumerate(zip(self.layers, self._titles, strict=True)):
+            row, column = divmod(number, 2)
+            left = _MARGIN + _ROOM_FOR_TICKS + column * (max(width, 1.6) + _ROOM_FOR_BAR)
+            map_top = top + row * self._row_height + self._title_height
+            ax = page.axes(left, map_top, width, height)
+            if isinstance(layer, Classes):
+                self.cells.draw_classes(ax, layer)
+                canvas.add_side_legend(ax, layer.colours.entries)
+            else:
+                bar_ax = page.axes(left + width + _GAP, map_top, _BAR_WIDTH, max(height, 1))
+                _draw_with_bar(self.cells, layer, ax, bar_ax, "")
+            ax.set_title(title, loc="left", pad=4, **LABEL)
+            axes.append(ax)
+        first, *others = axes
+        for ax in others:
+            ax.set(xticks=[], yticks=[])
+        self.cells.frame.add_ticks(first, most=3)
+        first.tick_params(labelsize=SMALL - 1, length=2, pad=2, color=RULE)
+        first.tick_params(axis="y", labelrotation=90)
+        for label in first.get_yticklabels():
+            label.set_verticalalignment("center")
+        self.cells.add_scale_bar(first)
+        return first
+
+
+@dataclass(frozen=True)
+class _Panels:
+    """The lower part of a page: a small map for each feature, on one scale."""
+
+    cells: MapCells
+    scales: Sequence[Scale]
+    heading: str
+
+    @property
+    def _column_count(self) -> int:
+        shape = min(self.cells.frame.height_per_width, 1.5)
+        square_page = math.sqrt(len(self.scales) * shape)
+        return canvas.column_count(len(self.scales), max(4, math.ceil(square_page)))
+
+    @property
+    def page_width(self) -> float:
+        return max(PAGE_WIDTH, self._column_count * _SMALLEST_PANEL + 1.1)
+
+    @property
+    def _column_width(self) -> float:
+        room = self.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS - _ROOM_FOR_BAR
+        widest_panel = _TALLEST_PANEL / self.cells.frame.height_per_width
+        return min(room / self._column_count, max(widest_panel + _GAP, 1.2))
+
+    @property
+    def _panel_size(self) -> tuple[float, float]:
+        shape = self.cells.frame.height_per_width
+        width = min(self._column_width - _GAP, _TALLEST_PANEL / shape)
+        return width, width * shape
+
+    @property
+    def _titles(self) -> list[str]:
+        return [canvas.wrapped(scale.title, int(self._column_width * 15)) for scale in self.scales]
+
+    @property
+    def _title_height(self) -> float:
+        return 0.13 * canvas.most_lines(self._titles) + 0.1
+
+    @property
+    def height(self) -> float:
+        row_count = math.ceil(len(self.scales) / self._column_count)
+        rows_height = row_count * (self._title_height + self._panel_size[1])
+        return LINE + max(rows_height, self._title_height + 1)
+
+    def draw(self, page: _Page, top: float) -> None:
+        left, (width, height) = _MARGIN + _ROOM_FOR_TICKS, self._panel_size
+        page.write(left, top, self.heading, LABEL)
+        first_row_top = top + LINE + self._title_height
+        for number, (scale, title) in enumerate(zip(self.scales, self._titles, strict=True)):
+            row, column = divmod(number, self._column_count)
+            panel_top = first_row_top + row * (self._title_height + height)
+            ax = page.axes(left + column * self._column_width, panel_top, width, height)
+            image = self.cells.draw_scale(ax, scale)
+            ax.set(xticks=[], yticks=[])
+            ax.set_title(title, fontsize=SMALL, pad=2.5, **PLAIN)
+
+        is_in_colour = self.cells.is_mapped & ~self.cells.is_not_applicable
+        values = np.concatenate([scale.values[is_in_colour] for scale in self.scales])
+        bar_height = min(self.height - LINE - self._title_height, 2.4)
+        bar_left = left + self._column_count * self._column_width
+        bar_ax = page.axes(bar_left, first_row_top, _BAR_WIDTH, bar_height)
+        arrows = arrows_for(values, scale.low, scale.high)
         add_colour_bar(
-            ax,
-            image,
-            label[0].upper() + label[1:],
-            cax=ax.inset_axes((1.03, 0, 0.04, 1)),
-            extend=beyond(self.prediction, low, high),
+            ax, image, "", cax=bar_ax, extend=arrows, ticks=MaxNLocator(5, steps=[1, 2, 5, 10])
         )
 
-    def draw_dominant(self, ax: Axes, widen: bool = False) -> None:
-        """From the values, as the numbers in ``dominant`` go stale if features are selected."""
-        codes = np.nan_to_num(dominant_feature(self.attribution, axis=0), nan=-1).astype(int)
-        inks, entries = dominant_colours(codes[codes >= 0], self.names)
-        image = np.zeros((*codes.shape, 4), np.float32)
-        image[codes >= 0] = inks
-        self.draw(ax, image)
-        canvas.add_dominant_legend(ax, entries, widen)
+
+def _draw_page(cells: MapCells, top: int | None, display: Display) -> Axes:
+    """Draw the prediction, the dominant feature and their reliability, over each leader's share."""
+    layers = [cells.layer(name, display) for name in _overview_layers(cells.maps)]
+    sizes = cells.mean_absolute_attribution()
+    candidates = np.argsort(-sizes, kind="stable")
+    if shows_change(cells.maps):  # A layer that did not change has no share of the change.
+        candidates = candidates[: max(np.count_nonzero(sizes), 1)]
+    shown = candidates[:top].tolist()
+    canvas.check_panel_count(len(shown))
+
+    heading = f"({ascii_lowercase[len(layers)]}) {cells.attribution_label}"
+    panels = _Panels(cells, cells.attribution_scales(shown, display), heading)
+    overview = _Overview(cells, layers, panels.page_width)
+    sentences = _sentences(cells, layers) + _sentences_of_page(cells, len(shown), len(candidates))
+    caption = display.caption_lines(sentences, panels.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS)
+
+    panels_top = _MARGIN + overview.height + 0.05
+    caption_top = panels_top + panels.height + _MARGIN
+    page_height = caption_top + LINE * len(caption) + _MARGIN
+    page = _Page(pyplot.figure(figsize=(panels.page_width, page_height), layout="none"))
+    first = overview.draw(page, _MARGIN)
+    panels.draw(page, panels_top)
+    if caption:
+        page.write(_MARGIN + _ROOM_FOR_TICKS, caption_top, "\n".join(caption), CAPTION)
+    return first
 
 
-def _draw_page(cells: _Cells, top: int | None) -> Axes:
-    sizes = np.nanmean(np.abs(cells.attribution), axis=(1, 2))
-    shown = np.argsort(-sizes, kind="stable")[:top]
-    if len(shown) > _MOST_PANELS:
-        raise PatchimpError(
-            f"A figure holds {_MOST_PANELS} panels, not {len(shown):,}. Lower `top`."
-        )
-    shape = cells.frame.shape
-    columns = min(len(shown), max(3, int(np.ceil(np.sqrt(len(shown) * shape * 1.1)))))
-    rows, width = -(-len(shown) // columns), max(_PAGE, 1.1 * columns)
-    side = min((width - 1.1) / columns - 0.1, 2.6)
-    titles = [canvas.wrapped(cells.names[number], int(side * 15)) for number in shown]
-    heading = LINE * (1.6 + max(title.count("\n") for title in titles))
-    heights = [max(2.35 * shape + 0.75, 2.2), max(rows * (side * shape + heading), 1.5) + 0.15]
-    total = len(sizes)
-    some = f"The top {len(shown)} of {total:,} features" if len(shown) < total else "Features"
-    note = f"{cells.note()} {some} in order of mean absolute attribution."
-    caption = canvas.paragraphs([note], width)
-
-    figure = canvas.new_figure(width, sum(heights) + LINE * len(caption) + 0.15)
-    page = figure.add_gridspec(2, height_ratios=heights)
-    upper, lower = page[0].subgridspec(1, 2), page[1].subgridspec(rows, columns)
-    left, right = (canvas.styled(figure.add_subplot(upper[place])) for place in (0, 1))
-    cells.draw_prediction(left)
-    cells.draw_dominant(right)
-    for ax in (left, right):
-        cells.frame.label(ax, ticks=3)
-    right.set(ylabel="", yticklabels=[])
-    panels = [figure.add_subplot(lower[place]) for place in range(len(shown))]
-    images = [cells.draw(ax, cells.attribution[n]) for ax, n in zip(panels, shown, strict=True)]
-    for ax, title in zip(panels, titles, strict=True):
-        ax.set(xticks=[], yticks=[])
-        ax.set_title(title, fontsize=SMALL, pad=3, **PLAIN)
-        ax.spines[:].set(linewidth=0.4, color="#888888")
-    add_signed_bar(panels, images, cells.label, shrink=min(1, 3 / heights[1]))
-    canvas.add_figure_caption(figure, caption)
-    return left
+def _overview_layers(maps: xr.Dataset) -> list[str]:
+    """Name the two or four layers at the head of a page. A legend needs the right-hand column."""
+    first_row = ["change" if shows_change(maps) else "prediction", "dominant"]
+    if "dissimilarity" not in maps:
+        return first_row
+    return [
+        *first_row,
+        "dissimilarity",
+        "prediction_sd" if "prediction_sd" in maps else "most_dissimilar",
+    ]
 
 
-def _edges(centres: np.ndarray, cell: float) -> tuple[float, float]:
-    """Before the first cell and after the last."""
-    half = (centres[-1] - centres[0]) / (len(centres) - 1) / 2 if len(centres) > 1 else cell / 2
-    return centres[0] - half, centres[-1] + half
+def _sentences_of_page(cells: MapCells, shown_count: int, candidate_count: int) -> list[str]:
+    feature_count = cells.maps.sizes["feature"]
+    shown = (
+        "Features"
+        if shown_count == feature_count
+        else f"The top {shown_count} of {feature_count:,} features"
+    )
+    sentences = [f"{shown} by mean absolute attribution, on one scale."]
+    if candidate_count < feature_count:
+        sentences.append(f"{feature_count - candidate_count:,} have no share in the change.")
+    if cells.frame.crs is not None and cells.frame.crs.name != "unknown":
+        sentences.append(f"Coordinates: {cells.frame.crs.name}.")
+    return sentences

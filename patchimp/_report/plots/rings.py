@@ -1,138 +1,164 @@
 """How far a model looks: the cost of swapping each ring, and of the whole neighbourhood."""
 
-import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from patchimp._report.contents import names
-from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LABEL, LINE, NORMAL
-from patchimp._report.plots.captions import (
-    axis_label,
-    description,
-    in_cells,
-    in_sample_alert,
-    interval_words,
-    models_words,
-)
+from patchimp._report.plots import canvas, captions
+from patchimp._report.plots.canvas import INK, LABEL, LINE, RULE, Display, Style
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, qualified
 
-_WIDTH = 4.8  # of the axes, in inches
+_WIDTH, _HEIGHT = 4.8, 2.9  # of the axes
 _NEIGHBOURHOOD = "all but centre"
 
 
-def draw_rings(series: Sequence[Series], ci: float | None, ax: Axes | None) -> Axes:
-    """A line for each series, and a bar beside it for all the rings together."""
-    tables = list(map(_places, series))
-    width = canvas.width_of(ax, _WIDTH)
-    caption = canvas.paragraphs([f"{description(series)} {_key(series, tables, ci)}"], width)
-    ax = canvas.axes(ax, _WIDTH + 1, 3.6 + LINE * len(caption))
+class _Costs(NamedTuple):
+    """The rows of one series' table, with ``ring_from`` and ``ring_to``."""
+
+    series: Series
+    rings: pd.DataFrame  # from the centre outwards
+    neighbourhood: pd.DataFrame  # one row for all the rings swapped at once, or none
+
+    @classmethod
+    def of(cls, series: Series) -> "_Costs":
+        table = series.table.loc[names(series.result, "feature")]
+        table = table.assign(**{end: series.result[end].values for end in ("ring_from", "ring_to")})
+        table = table.sort_values(["ring_from", "ring_to"])
+        is_neighbourhood = table.index == _NEIGHBOURHOOD
+        return cls(series, table[~is_neighbourhood], table[is_neighbourhood])
+
+    @property
+    def farthest_ring(self) -> int:
+        return int(self.series.result["ring_to"].max())
+
+
+def draw_rings(
+    all_series: Sequence[Series], ci: float | None, each_model: bool, display: Display
+) -> Axes:
+    """Draw a line for each series, and a bar beside it for all the rings together."""
+    all_costs = [_Costs.of(series) for series in all_series]
+    width = display.width(_WIDTH)
+    sentences = captions.description(all_series) + _key(all_costs, ci, each_model)
+    caption = display.caption_lines(sentences, width)
+    ax = display.axes(_WIDTH + 1, _HEIGHT + 0.7 + LINE * len(caption))
     ax.use_sticky_edges = False  # or marks at zero would be cut in half
 
-    farthest = max(places["ring_to"].max() for places in tables)
-    room = max(1, farthest / 4)  # for the bars, in rings
-    middle, end = farthest + 0.5 + 0.6 * room, farthest + 0.5 + 1.2 * room
+    # Along x, all is measured in rings.
+    farthest_ring = max(costs.farthest_ring for costs in all_costs)
+    rings_end, room_for_bars = farthest_ring + 0.5, 1.2 * max(1, farthest_ring / 4)
+    bars_middle = rings_end + room_for_bars / 2
+    bar_width = room_for_bars / 1.5 / max(len(all_series), 1.5)
+    line_spacing = min(0.06, 0.4 / len(all_series))
     entries = {}
-    for number, (one, places) in enumerate(zip(series, tables, strict=True)):
-        look, side = style(number), (number - (len(series) - 1) / 2) / len(series)
-        rings, whole = places[~places["is_whole"]], places[places["is_whole"]]
-        entries[one.name] = _draw_line(ax, one, rings, look, min(0.4, 0.06 * len(series)) * side)
-        slot = 0.8 * room / max(len(series), 1.5)
-        _draw_bar(ax, one, whole, look, middle + slot * len(series) * side, slot)
-    entries.pop("", None)
+    for number, costs in enumerate(all_costs):
+        from_middle = number - (len(all_series) - 1) / 2
+        line = _draw_line(ax, costs, style(number), line_spacing * from_middle, each_model)
+        _draw_bar(
+            ax, costs, style(number), bars_middle + bar_width * from_middle, bar_width, each_model
+        )
+        if costs.series.name:
+            entries[costs.series.name] = line
 
-    ticks = {float(ring): str(ring) for ring in range(0, farthest + 1, 1 + farthest // 12)}
+    ticks = {
+        float(ring): str(ring) for ring in range(0, farthest_ring + 1, 1 + farthest_ring // 12)
+    }
     ticks[0] = "0\n(centre)"
-    if has_whole := any(places["is_whole"].any() for places in tables):
-        ticks[middle] = "All but\nthe centre"
-        ax.axvline(farthest + 0.5, color="#999999", linewidth=0.6)
+    has_bars = any(len(costs.neighbourhood) for costs in all_costs)
+    if has_bars:
+        ticks[bars_middle] = "All but\nthe centre"
+        ax.axvline(rings_end, color=RULE, linewidth=0.6)
     ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
     ax.set_xticks(list(ticks), list(ticks.values()))
-    ax.set_xlim(-0.5, end if has_whole else farthest + 0.5)
-    ax.set_xlabel("Distance of the swapped ring from the point (cells)", fontsize=NORMAL)
-    ax.set_ylabel(textwrap.fill(axis_label(series), 40), **LABEL)
+    ax.set_xlim(-0.5, rings_end + room_for_bars if has_bars else rings_end)
+    ax.set_xlabel("Distance of the swapped ring from the point (cells)", **LABEL)
+    ax.set_ylabel(canvas.wrapped(captions.axis_label(all_series), 40), **LABEL)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     canvas.add_caption(ax, caption)
-    canvas.add_heading(ax, entries, in_sample_alert([one.result for one in series]), width)
+    canvas.add_heading(ax, entries, captions.in_sample_alert(all_series), width)
     return ax
 
 
-def split_by_place(one: Series) -> list[Series]:
-    """From rows that cross features with places, a series for each place."""
-    rows = one.table.loc[names(one.result, "feature")]
-    swapped, places = (np.array(names(one.result, name)) for name in ("swapped", "place"))
-    order = rows["importance"].groupby(swapped).sum().sort_values(ascending=False).index
-    series = []
-    for place in dict.fromkeys(places):
-        here = places == place
-        table = rows[here].set_axis(swapped[here]).reindex(order).assign(ranking=range(len(order)))
-        series.append(
-            one._replace(
-                name=qualified(one.name, f"{place} ({in_cells(rows['cells'][here].iloc[0])})"),
-                result=one.result.isel(feature=here).assign_coords(feature=swapped[here]),
-                table=table[order.isin(swapped[here])].drop(columns="cells"),
+def split_by_place(series: Series) -> list[Series]:
+    """Make a series for each place, from one whose rows cross features with places."""
+    rows = series.table.loc[names(series.result, "feature")]
+    feature_of_row = np.array(names(series.result, "swapped"))
+    place_of_row = np.array(names(series.result, "place"))
+    total_costs = rows["importance"].groupby(feature_of_row).sum()
+    features = total_costs.sort_values(ascending=False).index
+    of_places = []
+    for place in dict.fromkeys(place_of_row):
+        is_here = place_of_row == place
+        features_here = feature_of_row[is_here]
+        table = rows[is_here].set_axis(features_here).reindex(features)
+        table = table.assign(ranking=range(len(features)))[features.isin(features_here)]
+        cells = captions.in_cells(rows["cells"][is_here].iloc[0])
+        of_places.append(
+            series._replace(
+                name=qualified(series.name, f"{place} ({cells})"),
+                result=series.result.isel(feature=is_here).assign_coords(feature=features_here),
+                table=table.drop(columns="cells"),
             )
         )
-    return series
+    return of_places
 
 
-def _places(one: Series) -> pd.DataFrame:
-    """The rows of the table from the centre outwards."""
-    places = one.table.loc[names(one.result, "feature")].assign(
-        ring_from=one.result["ring_from"].values, ring_to=one.result["ring_to"].values
-    )
-    places["is_whole"] = places.index == _NEIGHBOURHOOD
-    has_interval = "ci_low" in places
-    spread = places["ci_high"] - places["importance"] if has_interval else places["sd_draws"]
-    return places.assign(spread=spread.fillna(0)).sort_values(["ring_from", "ring_to"])
-
-
-def _draw_line(
-    ax: Axes, one: Series, rings: pd.DataFrame, look: dict[str, Any], dodge: float
-) -> Any:
-    colour, cost = look["color"], rings["importance"].to_numpy()
-    near, far = rings["ring_from"].to_numpy() + dodge, rings["ring_to"].to_numpy() + dodge
-    x = (near + far) / 2
-    ax.hlines(cost, near, far, color=colour, linewidth=3, alpha=0.35)
-    if one.result.sizes["model"] > 1 and len(x):
-        ax.plot(x, one.draws(rings.index).mean(axis=2).T, color=colour, linewidth=0.5, alpha=0.35)
-    ax.errorbar(x, cost, rings["spread"], fmt="none", color=colour, elinewidth=1, capsize=2)
-    return ax.plot(x, cost, linewidth=1.5, markersize=4.5, zorder=3, **look)[0]
+def _draw_line(ax: Axes, costs: _Costs, look: Style, shift: float, each_model: bool) -> Artist:
+    """Draw the rings' costs, ``shift`` to the right so that series' intervals stay apart."""
+    rings, colour = costs.rings, look["color"]
+    nearest, farthest = rings["ring_from"].to_numpy() + shift, rings["ring_to"].to_numpy() + shift
+    middles = (nearest + farthest) / 2
+    ax.hlines(rings["importance"], nearest, farthest, color=colour, linewidth=3, alpha=0.35)
+    if each_model and len(rings):
+        of_models = costs.series.draws(rings.index).mean(axis=2)  # (model, ring)
+        ax.plot(middles, of_models.T, color=colour, linewidth=0.5, alpha=0.35)
+    _draw_intervals(ax, middles, rings, colour)
+    [line] = ax.plot(middles, rings["importance"], linewidth=1.5, markersize=4.5, zorder=3, **look)
+    return line
 
 
 def _draw_bar(
-    ax: Axes, one: Series, whole: pd.DataFrame, look: dict[str, Any], x: float, width: float
+    ax: Axes, costs: _Costs, look: Style, middle: float, width: float, each_model: bool
 ) -> None:
-    if whole.empty:
+    """Draw the cost of the whole neighbourhood, if it was swapped."""
+    row, colour = costs.neighbourhood, look["color"]
+    if row.empty:
         return
-    cost, models = whole["importance"], one.draws(whole.index).mean(axis=2).ravel()
-    ax.bar(x, cost, 0.92 * width, color=tint(look["color"]))
-    if len(models) > 1:
-        across = x + 0.7 * width * np.linspace(-0.5, 0.5, len(models))
-        ax.plot(across, models, ".", color=look["color"], markersize=4.5, markeredgewidth=0)
-    ax.errorbar(x, cost, whole["spread"], elinewidth=1, capsize=2, markersize=4.5, **look)
+    ax.bar(middle, row["importance"], 0.92 * width, color=tint(colour))
+    if each_model:
+        of_models = costs.series.draws(row.index).mean(axis=2).ravel()
+        across = middle + 0.7 * width * ((np.arange(len(of_models)) + 0.5) / len(of_models) - 0.5)
+        ax.plot(across, of_models, ".", color=colour, markersize=4.5, markeredgewidth=0)
+    _draw_intervals(ax, np.array([middle]), row, colour)
 
 
-def _key(series: Sequence[Series], tables: Sequence[pd.DataFrame], ci: float | None) -> str:
-    places = pd.concat(tables)
-    rings, whole = places[~places["is_whole"]], places[places["is_whole"]]
-    parts = ["Each cost is that of a whole ring, and a farther ring has more cells."]
-    if len(whole):
-        cells = " or ".join(f"{count:,}" for count in whole["cells"].unique())
-        parts.append(f"Bars: the {cells} cells around the centre, swapped at once.")
+def _draw_intervals(ax: Axes, x: np.ndarray, rows: pd.DataFrame, colour: str) -> None:
+    if "ci_low" in rows and len(rows):
+        margins = rows[["ci_low", "ci_high"]].sub(rows["importance"], axis=0).abs().T
+        ax.errorbar(x, rows["importance"], margins, fmt="none", color=colour, lw=1, capsize=2)
+
+
+def _key(all_costs: Sequence[_Costs], ci: float | None, each_model: bool) -> list[str]:
+    """Say what the marks are."""
+    all_series = [costs.series for costs in all_costs]
+    rings = pd.concat([costs.rings for costs in all_costs])
+    neighbourhoods = pd.concat([costs.neighbourhood for costs in all_costs])
+    sentences = ["Each cost is that of a whole ring, and a farther ring has more cells."]
+    if len(neighbourhoods):
+        cells = " or ".join(f"{count:,}" for count in neighbourhoods["cells"].unique())
+        sentences.append(f"Bars: the {cells} cells around the centre, swapped at once.")
     if (rings["ring_to"] > rings["ring_from"]).any():
-        parts.append("Bands: rings swapped together.")
-    if any(one.result.sizes["model"] > 1 for one in series):
-        bold = models_words(series)
-        parts.append(f"Thin lines{' and dots' * bool(len(whole))}: each model; bold: {bold}.")
+        sentences.append("Bands: rings swapped together.")
+    if any(series.model_count > 1 for series in all_series):
+        sentences.append(f"Costs: {captions.models_words(all_series)}.")
+    if each_model:
+        sentences.append("Thin lines and dots: each model.")
     if ci is not None:
-        parts.append(f"Whiskers: {interval_words(series, ci)}.")
-    elif any(one.result.sizes["draw"] > 1 for one in series):
-        parts.append("Whiskers: ±1 SD over draws.")
-    return " ".join(parts)
+        sentences.append(f"Whiskers: {captions.interval_words(all_series, ci)}.")
+    return sentences

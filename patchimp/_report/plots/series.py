@@ -1,95 +1,158 @@
 """The results, targets, families and groups that one figure shows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
+from patchimp._core.strata import Within
 from patchimp._report.contents import names, target_of
 from patchimp._report.facets import facets_of
-from patchimp._report.kinds.kind import Kind
+from patchimp._report.kinds.kind import Facet, Kind
+from patchimp._report.points import PointLabels
 from patchimp._report.selection import are_of_one_kind, named_results, shared_metric
-from patchimp._report.tables import rankings
+from patchimp._report.tables import RankedTable, rankings
 
-_OF_IMPORTANCE = ["importance", "sd_draws", "se_draws", "ci_low", "ci_high"]
 MOST_SERIES = 7  # as many as there are colours
+_COLUMNS_OF_IMPORTANCE = ["importance", "sd_draws", "se_draws", "ci_low", "ci_high"]
 
 
 class Series(NamedTuple):
+    """One ranking in a figure."""
+
     name: str  # "" for a figure's only series
     result: xr.Dataset  # of one metric and one target
     table: pd.DataFrame
     kind: Kind
-    is_relative: bool = False  # importances are percentages of the baseline
+    is_relative: bool = False  # whether the importances are percentages of the baseline
+
+    @property
+    def model_count(self) -> int:
+        return self.result.sizes.get("model", 1)
 
     @property
     def is_pooled(self) -> bool:
-        return self.table.attrs["combine"] == "pooled" and self.result.sizes["model"] > 1
+        return self.table.attrs["combine"] == "pooled" and self.model_count > 1
+
+    @property
+    def has_interval(self) -> bool:
+        return "ci_low" in self.table
 
     @property
     def baseline(self) -> float:
-        """The skill with nothing swapped, or what Shapley values add up to."""
+        """The skill with nothing swapped, or what the importances add up to."""
         return self.kind.whole(self.table)
 
     def draws(self, features: pd.Index) -> np.ndarray:
-        """Each model's importances, (model, feature, draw)."""
+        """Return each model's own importances of some features, as (model, feature, draw)."""
         columns = pd.Index(names(self.result, "feature")).get_indexer(features)
         importance = self.result.variables["importance"].transpose("model", "feature", "draw")
         return importance.values[:, columns]
 
-
-def all_series(
-    results: Any, metric: Any, target: Any, by: Any, combine: str, ci: Any, clusters: Any
-) -> list[Series]:
-    """One series for each result, and for each of its targets, families and groups of points."""
-    if isinstance(results, Mapping) and not isinstance(results, xr.Dataset):
-        results = named_results(results)
-        metric = shared_metric(results, metric)
-        if metric is None or not are_of_one_kind(results):
-            raise PatchimpError("These results share no metric. Plot each on its own.")
-    else:
-        results = {"": results}
-    series = []
-    for name, result in results.items():
-        for facet in facets_of(result, metric, target, by):
-            for key, narrowed, table in rankings(facet, combine, ci, clusters):
-                words = {level: str(label) for level, label in key.items()}
-                if "target" in narrowed.coords:
-                    words = {"target": target_of(narrowed)} | words
-                if by is not None:
-                    is_bare = isinstance(by, str) and not isinstance(key["group"], str)
-                    group = f"{by} {key['group']}" if is_bare else key["group"]
-                    words["group"] = f"{group} (n = {table['n_points'].iloc[0]:,})"
-                series.append(Series(qualified(name, *words.values()), narrowed, table, facet.kind))
-    if differ_in_units(series) and not any(one.baseline <= 0 for one in series):
-        return list(map(_relative, series))
-    return series
+    def in_percent(self) -> "Series":
+        """Return the series with its importances as percentages of its baseline."""
+        factor = 100 / self.baseline
+        table = self.table.assign(**(self.table.filter(_COLUMNS_OF_IMPORTANCE) * factor))
+        result = self.result.assign(importance=self.result["importance"] * factor)
+        return self._replace(result=result, table=table, is_relative=True)
 
 
-def differ_in_units(series: Sequence[Series]) -> bool:
-    """Errors of clay in percent and of pH cannot share an axis as they are."""
-    return len({one.kind.unit(one.result) for one in series}) > 1
+class NamedFacets(NamedTuple):
+    """What a figure is to show, before any of it is scored."""
+
+    facets: list[tuple[str, Facet]]  # each with the name of its result
+    by: PointLabels | None
+
+    @classmethod
+    def of(
+        cls,
+        results: xr.Dataset | Mapping[str, xr.Dataset],
+        metric: str | None,
+        target: str | None,
+        by: PointLabels | None,
+    ) -> "NamedFacets":
+        """Split one result, or several that share a metric, by target and family."""
+        if isinstance(results, xr.Dataset):
+            by_name = {"": results}
+        else:
+            by_name = named_results(results)
+            metric = shared_metric(by_name, metric)
+            if metric is None or not are_of_one_kind(by_name):
+                raise PatchimpError("These results share no metric. Plot each on its own.")
+        facets = []
+        for name, result in by_name.items():
+            facets += [(name, facet) for facet in facets_of(result, metric, target, by)]
+        return cls(facets, by)
+
+    @property
+    def series_count(self) -> int:
+        return sum(len(facet.keys) for _, facet in self.facets)
+
+    @property
+    def count_with_classes_apart(self) -> int:
+        return sum(len(facet.keys) * facet.result.sizes.get("label", 1) for _, facet in self.facets)
+
+    def series(self, combine: str, ci: float | None, clusters: Within) -> list[Series]:
+        """Rank each facet, or each of its groups. Those in different units become percentages."""
+        all_series = []
+        for result_name, facet in self.facets:
+            for ranked in rankings(facet, combine, ci, clusters):
+                name = qualified(result_name, *self._words_for(ranked))
+                all_series.append(Series(name, ranked.result, ranked.table, facet.kind))
+        if differ_in_units(all_series) and not any(series.baseline <= 0 for series in all_series):
+            return [series.in_percent() for series in all_series]
+        return all_series
+
+    def _words_for(self, ranked: RankedTable) -> list[str]:
+        """Name a ranking by its target, its family and its group, as far as it has them."""
+        words = {level: str(label) for level, label in ranked.key.items()}
+        if "target" in ranked.result.coords:
+            words = {"target": target_of(ranked.result)} | words
+        if "group" in words and "n_points" in ranked.table:
+            # A bare number would not say what it is a value of.
+            if isinstance(self.by, str) and not isinstance(ranked.key["group"], str):
+                words["group"] = f"{self.by} {words['group']}"
+            words["group"] += f" (n = {ranked.table['n_points'].iloc[0]:,})"
+        return list(words.values())
 
 
-def _relative(one: Series) -> Series:
-    factor = 100 / one.baseline
-    table = one.table.assign(**(one.table.filter(_OF_IMPORTANCE) * factor))
-    result = one.result.assign(importance=one.result["importance"] * factor)
-    return one._replace(result=result, table=table, is_relative=True)
+def differ_in_units(all_series: Sequence[Series]) -> bool:
+    """Tell whether the importances cannot share an axis, as errors of clay and of pH cannot."""
+    return len({series.kind.unit(series.result) for series in all_series}) > 1
 
 
-def by_series(series: Sequence[Series], column: str) -> pd.DataFrame:
-    """One column of each table, side by side, in the order of the first's features."""
-    return pd.concat([one.table[column] for one in series], axis=1, sort=False, ignore_index=True)
+def side_by_side(all_series: Sequence[Series], column: str) -> pd.DataFrame:
+    """Return one column of each table as (feature, series), in the order of the first table."""
+    columns = [series.table[column] for series in all_series]
+    return pd.concat(columns, axis=1, sort=False, ignore_index=True)
+
+
+class Leaders(NamedTuple):
+    """The features that a figure has room for."""
+
+    features: list[str]
+    total: int  # how many there are, shown or not
+
+    @classmethod
+    def of(cls, all_series: Sequence[Series], top: int | None) -> "Leaders":
+        """Choose those that rank highest in any series, and keep the order of the first."""
+        ranks = side_by_side(all_series, "ranking").astype(float)
+        # The features that one series ignores share a rank, and must not crowd out another's best.
+        best_ranks = ranks.rank(method="max").min(axis=1)
+        chosen = best_ranks.sort_values(kind="stable").index[:top]
+        return cls(list(ranks.index[ranks.index.isin(chosen)]), len(ranks))
+
+    @property
+    def sentences(self) -> list[str]:
+        """What a caption says of those that were left out."""
+        if len(self.features) == self.total:
+            return []
+        return [f"The top {len(self.features)} of {self.total:,} features."]
 
 
 def qualified(*parts: str) -> str:
-    """Such as "cnn: clay"."""
+    """Join the parts of a name that are not empty, as in "cnn: clay"."""
     return ": ".join(filter(None, parts))
-
-
-def metric_of(series: Sequence[Series]) -> str:
-    return names(series[0].result, "metric")[0]

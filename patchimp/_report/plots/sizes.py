@@ -1,6 +1,6 @@
 """Skill against the number of features kept, with the number that was selected."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,8 +8,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from patchimp._core.errors import PatchimpError, joined
-from patchimp._report.contents import names, target_of
+from patchimp._report.contents import target_of
+from patchimp._report.metric_words import metric_in_words
 from patchimp._report.plots import canvas
+from patchimp._report.plots.canvas import Display
 from patchimp._report.plots.captions import method_of, sample_of
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import MOST_SERIES, Series
@@ -19,7 +21,7 @@ _MOST_TICKS = 16
 
 
 def draw_sizes(
-    series: Sequence[Series], top: int | None, labels: Mapping[str, str], ax: Axes | None
+    series: Sequence[Series], top: int | None, each_model: bool, display: Display
 ) -> Axes:
     """Draw a line for each series. The caption names up to ``top`` of its selected features."""
     if len(series) > MOST_SERIES:
@@ -27,9 +29,8 @@ def draw_sizes(
             f"This figure holds at most {MOST_SERIES} lines, and would have {len(series)}. Choose "
             "a `target`, or pass fewer results."
         )
-    is_new, width = ax is None, canvas.width_of(ax, _WIDTH)
-    ax = canvas.axes(ax, _WIDTH + 0.8, _HEIGHT)
-    [metric] = names(series[0].result, "metric")
+    width, ax = display.width(_WIDTH), display.axes(_WIDTH + 0.8, _HEIGHT)
+    metric = metric_in_words([line.result for line in series])
     is_score = bool(series[0].result["greater_is_better"])
     # The errors of several targets are in different units.
     in_percent = not is_score and len({target_of(line.result) for line in series}) > 1
@@ -40,22 +41,24 @@ def draw_sizes(
         drawn = _draw_line(ax, line, number, unit)
         if line.name:
             legend[line.name] = drawn
-    shows_folds = len(series) == 1 and series[0].result.sizes["model"] > 1
+    shows_folds = each_model and len(series) == 1 and series[0].model_count > 1
     if shows_folds:
         _draw_folds(ax, series[0])
 
     _scale_sizes(ax, np.unique(np.concatenate([line.result["size"] for line in series])))
     ax.set_xlabel("Features kept", **canvas.LABEL)
-    measure = f"{metric} (% of that with all features)" if in_percent else metric
-    ax.set_ylabel(f"Held-out {measure}", **canvas.LABEL)
+    measure = canvas.wrapped(f"Held-out {metric}")
+    if in_percent:
+        measure += "\n(% of that with all features)"
+    ax.set_ylabel(measure, **canvas.LABEL)
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
 
-    choices = [_choice_in_words(line, metric, top, labels) for line in series]
-    caption = canvas.paragraphs([_key(series, shows_folds), *choices], width)
+    choices = [_choice_in_words(line, metric, top, display) for line in series]
+    caption = display.caption_lines([_key(series, shows_folds), *choices], width)
     canvas.add_caption(ax, caption)
     canvas.add_heading(ax, legend, "", width)
-    if is_new:
+    if display.ax is None:
         text_lines = len(caption) + canvas.legend_shape(legend, width)[0]
         ax.figure.figure.set_figheight(_HEIGHT + canvas.LINE * text_lines + 0.6)
     return ax
@@ -105,9 +108,9 @@ def _key(series: Sequence[Series], shows_folds: bool) -> str:
     return " ".join(sentences)
 
 
-def _choice_in_words(line: Series, metric: str, top: int | None, labels: Mapping[str, str]) -> str:
+def _choice_in_words(line: Series, metric: str, top: int | None, display: Display) -> str:
     """Name the features that a series selected, and give their skill."""
-    selected = [labels.get(name, name) for name in line.table.index[line.table["selected"]]]
+    selected = [display.name_of(name) for name in line.table.index[line.table["selected"]]]
     subject = f"{line.name} selected" if line.name else "Selected"
     count = f"{line.result['selected_size'].item():,} of {line.result['size'].values[0]:,}"
     skill = f"{metric} {line.result['selected_skill'].item():.3g}"

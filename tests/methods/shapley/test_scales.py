@@ -78,7 +78,7 @@ def test_a_logistic_regression_s_logits_are_its_linear_terms():
     # SAGE is still the Brier score's.
     as_probabilities = explained(model, "model", draws=2, target=classes[:16])
     np.testing.assert_allclose(result["sage"], as_probabilities["sage"], atol=1e-7)
-    assert "the logit of" in pi.plot(result, kind="bar").get_xlabel()
+    assert "the logit of" in pi.plot(result, kind="bar", ci=None).get_xlabel()
 
 
 def test_a_boosted_classifier_s_logits_are_its_margins():

@@ -7,13 +7,11 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
-from patchimp._rasters.zones import ZoneSource, open_zones
 from patchimp._report.contents import output_of
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.explanation import as_percentage, label_of_size
 from patchimp._report.kinds.kind import Facet, Importances, Key, Kind
 from patchimp._report.kinds.maps.contents import by_output, checked_maps, shows_change
-from patchimp._report.kinds.maps.zonal import zonal_means
 
 
 class MapKind(Kind):
@@ -32,7 +30,11 @@ class MapKind(Kind):
     def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
         return by_output(result, name)[name] if "label" in result.coords else None
 
-    def facets(self, key: Key, result: xr.Dataset, by: ZoneSource | None) -> list[Facet]:
+    def facets(self, key: Key, result: xr.Dataset, by: object) -> list[Facet]:
+        # Imported here, so that a report of points loads neither GDAL nor PROJ.
+        from patchimp._rasters.zones import open_zones
+        from patchimp._report.kinds.maps.zonal import zonal_means
+
         zones = None if by is None else open_zones(by)
         # Each class has a prediction and a dominant feature of its own, so they are not summed.
         has_classes = result.sizes.get("label", 1) > 1

@@ -60,9 +60,7 @@ class PlacedMap:
 
     def tiles(self, variables: list[str]) -> Iterator[MapTile]:
         """Read some variables tile by tile, each chunk of a lazy map once if memory allows."""
-        maps = self.maps[variables]
-        if "attribution_error" in self.maps.variables:
-            maps = maps.assign_coords(attribution_error=self.maps["attribution_error"].compute())
+        maps = self._only(variables)
         value_bytes = (
             sum(maps[name].nbytes for name in variables) // self.rows.size // self.cols.size
         )
@@ -73,11 +71,32 @@ class PlacedMap:
         for rows in _runs(self.rows, chunks.get("y", ()), most_cells // width):
             for cols in _runs(self.cols, chunks.get("x", ()), width):
                 yield _with_blanks(
-                    loaded(maps.isel(y=rows, x=cols)), self.rows[rows], self.cols[cols]
+                    _loaded(maps.isel(y=rows, x=cols)), self.rows[rows], self.cols[cols]
                 )
 
+    def thinned(self, variables: list[str], step: int) -> tuple[Grid, xr.Dataset]:
+        """Read one cell in each square of ``step`` by ``step``, and give the squares' grid too."""
+        rows, first_of_row = np.unique(self.rows // step, return_index=True)
+        cols, first_of_col = np.unique(self.cols // step, return_index=True)
+        maps = self._only(variables)
+        if step > 1:
+            maps = maps.isel(y=first_of_row, x=first_of_col)
+        tile, cells = _with_blanks(_loaded(maps), rows, cols)
+        fine = self.grid.transform
+        coarse = fine._replace(x_per_col=fine.x_per_col * step, y_per_row=fine.y_per_row * step)
+        return Grid(tuple(coarse), len(tile.rows), len(tile.cols), self.grid.crs), cells
 
-def loaded(maps: xr.Dataset) -> xr.Dataset:
+    def _only(self, variables: list[str]) -> xr.Dataset:
+        """Return some variables of the cells, with the error that the dominant feature needs."""
+        maps = self.maps[variables]
+        if "attribution_error" not in self.maps.variables:
+            return maps
+        return maps.assign_coords(
+            attribution_error=self.maps.variables["attribution_error"].compute()
+        )
+
+
+def _loaded(maps: xr.Dataset) -> xr.Dataset:
     """Read all of a map's variables in one pass, so that a lazy map's models run once."""
     variables = list(maps.data_vars)
     arrays = read_here(*(maps.variables[name].data for name in variables))

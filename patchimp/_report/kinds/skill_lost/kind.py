@@ -13,6 +13,7 @@ from patchimp._report.kinds.kind import Facet, Importances, Kind
 from patchimp._report.kinds.skill_lost import intervals, table
 from patchimp._report.kinds.skill_lost.saved_models import is_gain
 from patchimp._report.layout import Layout, loaded
+from patchimp._report.metric_words import metric_in_words
 
 _LAYOUT = Layout(
     needed=("importance", "baseline", "greater_is_better"),
@@ -31,20 +32,6 @@ _LAYOUT = Layout(
     ),
 )
 _METRICS_WITH_UNITS = ("rmse", "mae", "rmse_transform")
-_METRICS_IN_WORDS = {
-    "ccc": "concordance",
-    "rmse": "root mean squared error",
-    "mae": "mean absolute error",
-    "r2": "variance explained",
-    "rmse_transform": "RMSE on the model's scale",
-    "ccc_transform": "concordance on the model's scale",
-    "r2_transform": "variance explained on the model's scale",
-    "auc": "area under the ROC curve",
-    "log_loss": "cross-entropy",
-    "brier": "squared error of the probabilities",
-    "tss": "true skill statistic",
-    "boyce": "Boyce index",
-}
 
 
 class SkillLostKind(Kind):
@@ -96,7 +83,7 @@ class SkillLostKind(Kind):
         return "rings" if "ring_from" in result.coords else "bar"
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
-        [metric] = names(results[0], "metric")
+        metric = metric_in_words(results)
         are_gains = {is_gain(result) for result in results}
         if len(are_gains) > 1:
             in_percent = ", % of each baseline" if is_relative else ""
@@ -105,8 +92,6 @@ class SkillLostKind(Kind):
         change = "Rise" if is_score == are_gains.pop() else "Drop"
         if is_relative:
             return f"{change} in {metric} (% of each target's baseline)"
-        if metric in _METRICS_IN_WORDS:
-            return f"{change} in {_METRICS_IN_WORDS[metric]} ({metric})"
         return f"{change} in {metric}"
 
     def unit(self, result: xr.Dataset) -> Hashable:

@@ -1,0 +1,55 @@
+"""The harm at each point: how much worse its prediction gets when one feature is changed."""
+
+import numpy as np
+import xarray as xr
+
+from patchimp._core.errors import PatchimpError
+from patchimp._metrics.kernels import Fit
+from patchimp._metrics.metric import built_in_metrics
+from patchimp._metrics.observations import Observations
+from patchimp._report.contents import by_feature, names, target_of
+from patchimp._report.kinds.skill_lost.saved_models import SavedModel, saved_models
+
+
+def harm_at_points(result: xr.Dataset) -> np.ndarray:
+    """Return the mean over draws and models at each point, or NaN where no model scored it.
+
+    The result has been narrowed to one feature and one target.
+    """
+    [changed_outputs] = by_feature(result)
+    total, model_count = np.zeros((2, result.sizes["point"]))
+    for model, outputs in zip(saved_models(result), changed_outputs, strict=True):
+        rise = _misses(model, outputs) - _misses(model, model.baselines)
+        total[model.rows] += rise.mean(axis=0)
+        model_count[model.rows] += 1
+    return total / np.where(model_count > 0, model_count, np.nan)
+
+
+def harm_label(result: xr.Dataset) -> str:
+    """Say what `harm_at_points` measures for this result."""
+    if result.attrs["target_kind"] == "continuous":
+        return f"Rise in absolute error of {target_of(result)}"
+    transforms = set(names(result, "transform"))
+    if "scores" not in transforms:
+        return "Drop in probability of the observed class"
+    if len(transforms) > 1:
+        raise PatchimpError(
+            "Scores and probabilities cannot share a map. Choose models with result.sel(model=...)."
+        )
+    return "Shift in score away from the observed class"
+
+
+def check_custom_inverses(at_rmse: xr.Dataset) -> None:
+    """Refuse a custom inverse that its saved table, which takes outputs singly, does not give."""
+    rmse = next(metric for metric in built_in_metrics("continuous") if metric.name == "rmse")
+    for model in saved_models(at_rmse):
+        model.check_inverse(rmse)
+
+
+def _misses(model: SavedModel, outputs: np.ndarray) -> np.ndarray:
+    """Return how far (draw, point[, class]) outputs miss, as (draw, row) at the model's rows."""
+    observed = model.observed[model.rows]
+    fit = Fit(Observations(observed, np.ones(len(observed))), model.convert(outputs[:, model.rows]))
+    if model.target_kind == "binary":
+        return fit.errors * (1 - 2 * observed)
+    return np.abs(fit.errors) if model.target_kind == "continuous" else 1 - fit.chance_of_truth

@@ -1,0 +1,259 @@
+"""The cells of a map that a figure shows, and the layers that can be drawn of them."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap, to_rgba
+from matplotlib.image import AxesImage
+
+from patchimp._core.budgets import PROCESS_BYTES
+from patchimp._core.errors import PatchimpError
+from patchimp._core.ground import crs_of
+from patchimp._rasters.grid import Grid
+from patchimp._report.contents import names, output_of
+from patchimp._report.kinds.maps.areas import cell_areas
+from patchimp._report.kinds.maps.contents import applicable_cells, dominant_cells, shows_change
+from patchimp._report.kinds.maps.placed import PlacedMap
+from patchimp._report.plots.canvas import Display, capitalised
+from patchimp._report.plots.colours import (
+    IN_DOUBT,
+    NOT_APPLICABLE,
+    Category,
+    ClassColours,
+    bulk,
+    feature_map_colours,
+    signed_colours,
+    signed_limit,
+)
+from patchimp._report.plots.map_frame import MapFrame
+
+# The variables that can be drawn by name, besides "dominant" and "change".
+_VARIABLES = (
+    *("prediction", "prediction_before", "prediction_sd"),
+    *("dissimilarity", "most_dissimilar", "n_out_of_range"),
+)
+_MOST_CELLS_ACROSS = 1200  # what 300 dpi can show of one map
+_LONGEST_OUTLINE = 25  # times the frame's own, beyond which it would hide the cells
+
+
+class Scale(NamedTuple):
+    """A layer of numbers, with its colours."""
+
+    title: str
+    values: np.ndarray  # (row, col)
+    colours: Colormap
+    low: float
+    high: float
+    is_greyed: bool = True  # whether cells that are not applicable are hidden
+    threshold: float | None = None  # a value to mark on the colour bar
+
+
+class Classes(NamedTuple):
+    """A layer that names a feature in each cell."""
+
+    title: str
+    colours: ClassColours  # of the mapped cells
+
+
+def layer_names(maps: xr.Dataset) -> list[str]:
+    """Name what can be drawn of a map, besides each feature's attribution."""
+    of_change = ["change"] if shows_change(maps) else []
+    return ["dominant", *of_change, *(name for name in _VARIABLES if name in maps)]
+
+
+@dataclass(frozen=True, eq=False)
+class MapCells:
+    """Every ``step``-th row and column of a map of one output, loaded, from the north-west."""
+
+    maps: xr.Dataset
+    grid: Grid
+    step: int
+    frame: MapFrame
+
+    @classmethod
+    def read(cls, maps: xr.Dataset, features: list[str]) -> "MapCells":
+        """Read the attributions of some features and all other layers, in one pass."""
+        feature_numbers = [names(maps, "feature").index(name) for name in features]
+        placed = PlacedMap.of(maps.isel(feature=np.array(feature_numbers, int)))
+        variables = [name for name in ("attribution", "applicable", *_VARIABLES) if name in maps]
+        height, width = placed.grid.height, placed.grid.width
+        whole_bytes = 4 * height * width * (len(features) + len(variables))
+        step_for_memory = math.sqrt(whole_bytes / (PROCESS_BYTES // 2))
+        step = math.ceil(
+            max(height / _MOST_CELLS_ACROSS, width / _MOST_CELLS_ACROSS, step_for_memory)
+        )
+        grid, thinned = placed.thinned(variables, step)
+        if thinned["prediction"].isnull().all():
+            raise PatchimpError("No cell of this map has a value. Widen the selection.")
+        frame = MapFrame(crs_of(maps), *placed.grid.bounds)
+        return cls(thinned.transpose(..., "y", "x"), grid, step, frame)
+
+    @cached_property
+    def is_mapped(self) -> np.ndarray:
+        return np.isfinite(self.maps["prediction"].values)
+
+    @cached_property
+    def is_not_applicable(self) -> np.ndarray:
+        if "applicable" not in self.maps:
+            return np.zeros_like(self.is_mapped)
+        return self.is_mapped & (applicable_cells(self.maps) == 0)
+
+    @cached_property
+    def areas(self) -> np.ndarray:
+        """The area on the ground of each mapped cell, row after row."""
+        return cell_areas(self.grid, self.frame.crs)[self.is_mapped]
+
+    @property
+    def share_not_applicable(self) -> float:
+        return float(np.average(self.is_not_applicable[self.is_mapped], weights=self.areas))
+
+    @property
+    def attribution_label(self) -> str:
+        change = "the change in " if shows_change(self.maps) else ""
+        return f"Attribution to {change}{output_of(self.maps)}"
+
+    def mean_absolute_attribution(self) -> np.ndarray:
+        """Return each feature's mean over the mapped area."""
+        return np.array(
+            [
+                np.average(np.abs(attribution[self.is_mapped]), weights=self.areas)
+                for attribution in self.maps["attribution"].values
+            ]
+        )
+
+    # The layers.
+
+    def attribution_scales(self, numbers: list[int], display: Display) -> list[Scale]:
+        """Return the attributions of some features, on one scale."""
+        features, attribution = names(self.maps, "feature"), self.maps["attribution"].values
+        limit = signed_limit(self._in_colour(attribution[number]) for number in numbers)
+        return [
+            Scale(
+                display.name_of(features[number]),
+                attribution[number],
+                signed_colours(),
+                -limit,
+                limit,
+            )
+            for number in numbers
+        ]
+
+    def layer(self, name: str, display: Display) -> Scale | Classes:
+        """Return one of the layers that `layer_names` lists."""
+        if name == "dominant":
+            return self._dominant(display)
+        if name == "most_dissimilar":
+            return self._most_dissimilar(display)
+        output = output_of(self.maps, in_units=True).removeprefix("the ")
+        if name == "change":
+            change = (self.maps["prediction"] - self.maps["prediction_before"]).values
+            limit = signed_limit([self._in_colour(change)])
+            return Scale(f"Change in {output}", change, signed_colours(), -limit, limit)
+        values = self.maps[name].values
+        if name == "dissimilarity":
+            threshold = self.maps.attrs.get("threshold")
+            highest = max(bulk(values, 0.01)[1], 1.2 * (threshold or 0))
+            colours = colormaps["magma_r"]
+            return Scale(
+                "Dissimilarity to the points", values, colours, 0, highest, False, threshold
+            )
+        if name == "n_out_of_range":
+            most = max(int(np.nanmax(values)), 1)
+            colours = colormaps["YlOrBr"].resampled(most + 1)
+            return Scale(
+                "Layers beyond the points' range", values, colours, -0.5, most + 0.5, False
+            )
+        if name == "prediction_sd":
+            _, highest = bulk(self._in_colour(values), 0.01)
+            return Scale("SD between the models", values, colormaps["YlGnBu"], 0, highest)
+        # Before and after share a scale, so that their maps can be set side by side.
+        predictions = [self.maps[time].values for time in _VARIABLES[:2] if time in self.maps]
+        low, high = bulk(np.concatenate([self._in_colour(cells) for cells in predictions]), 0.01)
+        if shows_change(self.maps):
+            output += ", before" if name == "prediction_before" else ", after"
+        return Scale(capitalised(output), values, colormaps["viridis"], low, high)
+
+    def _in_colour(self, values: np.ndarray) -> np.ndarray:
+        """Return the values that a scale is fitted to: those of the cells that are not grey."""
+        is_in_colour = self.is_mapped & ~self.is_not_applicable
+        return values[is_in_colour if is_in_colour.any() else self.is_mapped]
+
+    def _dominant(self, display: Display) -> Classes:
+        dominant = dominant_cells(self.maps)[self.is_mapped]
+        has_no_share = ~self.maps["attribution"].values.any(axis=0)[self.is_mapped]
+        categories = [
+            Category("in doubt", IN_DOUBT, np.isnan(dominant)),
+            Category("no change" if shows_change(self.maps) else "none", "#FFFFFF", has_no_share),
+            Category("not applicable", NOT_APPLICABLE, self.is_not_applicable[self.is_mapped]),
+        ]
+        features = [display.name_of(name) for name in names(self.maps, "feature")]
+        colours = feature_map_colours(dominant, features, self.areas, categories)
+        return Classes("Largest attribution", colours)
+
+    def _most_dissimilar(self, display: Display) -> Classes:
+        numbers = self.maps["most_dissimilar"].values[self.is_mapped]
+        features = map(display.name_of, json.loads(self.maps.attrs["applicability_features"]))
+        like_a_point = Category("none", IN_DOUBT, np.isnan(numbers))
+        colours = feature_map_colours(numbers, list(features), self.areas, [like_a_point])
+        return Classes("Most dissimilar feature", colours)
+
+    # Drawing.
+
+    def draw_scale(self, ax: Axes, scale: Scale) -> AxesImage:
+        """Draw a layer of numbers, and return the image that its colour bar explains."""
+        colours = scale.colours.with_extremes(bad="none")
+        values = np.where(self.is_mapped, scale.values, np.nan)
+        image = self._draw_image(ax, values)
+        image.set(cmap=colours, clim=(scale.low, scale.high))
+        if scale.is_greyed and self.is_not_applicable.any():
+            grey = np.zeros((*values.shape, 4), np.uint8)
+            grey[self.is_not_applicable] = np.multiply(to_rgba(NOT_APPLICABLE), 255).round()
+            self._draw_image(ax, grey)
+        self._draw_outline(ax)
+        return image
+
+    def draw_classes(self, ax: Axes, classes: Classes) -> None:
+        rgba = np.zeros((*self.is_mapped.shape, 4), np.uint8)
+        rgba[self.is_mapped] = (classes.colours.rgba * 255).round()
+        self._draw_image(ax, rgba)
+        self._draw_outline(ax)
+
+    def add_scale_bar(self, ax: Axes) -> None:
+        self.frame.add_scale_bar(ax, *self.grid.to_world(*np.nonzero(self.is_mapped)))
+
+    def _draw_image(self, ax: Axes, values: np.ndarray) -> AxesImage:
+        west, south, east, north = self.grid.bounds
+        # Unresampled, a PDF or an SVG holds each cell once, and stays sharp at any zoom.
+        image = ax.imshow(
+            values, origin="upper", extent=(west, east, south, north), interpolation="none"
+        )
+        frame = self.frame
+        ax.set(xlim=(frame.west, frame.east), ylim=(frame.south, frame.north), aspect=frame.aspect)
+        return image
+
+    def _draw_outline(self, ax: Axes) -> None:
+        """Outline the mapped area, as a cell with no value would look like one near zero."""
+        x, y = self._outline
+        if x.size:
+            ax.plot(x, y, color="#555555", linewidth=0.3, solid_capstyle="projecting")
+
+    @cached_property
+    def _outline(self) -> tuple[np.ndarray, np.ndarray]:
+        """The x and y of the edges between mapped cells and others, parted by NaN."""
+        rows_of_level, cols_of_level = np.nonzero(np.diff(self.is_mapped, axis=0))
+        rows_of_upright, cols_of_upright = np.nonzero(np.diff(self.is_mapped, axis=1))
+        edge_count = len(rows_of_level) + len(rows_of_upright)
+        if edge_count > _LONGEST_OUTLINE * 2 * sum(self.is_mapped.shape):
+            return np.zeros(0), np.zeros(0)
+        # Each edge is a start, an end and a break, counted from its cell's north-west corner.
+        along, at_far_side = np.array([0, 1, np.nan]), np.array([1, 1, np.nan])
+        rows = np.vstack([rows_of_level[:, None] + at_far_side, rows_of_upright[:, None] + along])
+        cols = np.vstack([cols_of_level[:, None] + along, cols_of_upright[:, None] + at_far_side])
+        return self.grid.to_world(rows.ravel(), cols.ravel())
