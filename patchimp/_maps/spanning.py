@@ -5,63 +5,77 @@ chosen to match its distribution along each feature, much as a conditioned Latin
 most closely along the features that matter.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from patchimp._inputs.parts import Part
+from patchimp._core.streams import Stream, generator
+from patchimp._inputs.parts import Part, StoredValues
+from patchimp._inputs.pool import StoreArrays
 from patchimp._inputs.units import Unit
 
 _ROUNDS = 4  # of exchanging each donor for a better one
+_MOST_CLASSES = 16  # of a column that are told apart
 
 
 def traits(
-    values: Mapping[str, Any], covers: Mapping[str, Part], units: Sequence[Unit]
+    values: StoreArrays, covers: Mapping[str, Part], units: Sequence[Unit]
 ) -> list[np.ndarray]:
-    """For each unit, (row, trait) numbers from 0 to 1: ranks of centres and means, and classes."""
-    found: dict[str, list[np.ndarray]] = {}
-    for name, part in covers.items():
-        own = values[name]
+    """Describe some rows by (row, trait) ranks from 0 to 1, for each unit.
+
+    A patch's traits are its centre and its mean, and a column's its value or its classes.
+    """
+    of_channel: dict[str, list[StoredValues]] = defaultdict(list)  # each trait is (row,)
+    for source, part in covers.items():
+        stored = values[source]
         if not part.is_column:
-            middle = own.shape[2] // 2
-            means = np.nan_to_num(own).mean(axis=(2, 3))
-            for at, channel in enumerate(part.channels):
-                found.setdefault(channel, []).extend([own[:, at, middle, middle], means[:, at]])
+            middle = stored.shape[2] // 2
+            centres, means = stored[:, :, middle, middle], np.nan_to_num(stored).mean(axis=(2, 3))
+            for position, channel in enumerate(part.channels):
+                of_channel[channel] += [centres[:, position], means[:, position]]
         elif part.is_numeric:
-            found.setdefault(part.channels[0], []).append(own)
+            of_channel[part.channels[0]].append(pd.Series(stored).to_numpy(float, na_value=np.nan))
         else:
-            codes = pd.factorize(pd.Series(own))[0]
-            found.setdefault(part.channels[0], []).extend(codes == n for n in range(16))
-    return [_ranks([own for c in sorted(unit.channels) for own in found[c]]) for unit in units]
+            codes, _ = pd.factorize(pd.Series(stored))
+            of_channel[part.channels[0]] += [codes == code for code in range(_MOST_CLASSES)]
+    ranks = {channel: _ranks(columns) for channel, columns in of_channel.items()}
+    return [np.hstack([ranks[channel] for channel in sorted(unit.channels)]) for unit in units]
 
 
-def _ranks(columns: list[Any]) -> np.ndarray:
-    table = pd.DataFrame(dict(enumerate(columns))).astype(float)
+def _ranks(columns: list[np.ndarray]) -> np.ndarray:
+    """Rank the rows of each column, as (row, column). Missing values come first."""
+    table = pd.DataFrame(np.array(columns, float).T)
     return table.rank(pct=True, na_option="top").to_numpy()
 
 
-def distances(of_units: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """Between all rows: each unit's mean absolute difference in its traits, weighted."""
+def distances(traits_of_units: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """Return the (row, row) sum, over the units, of the weighted differences in their traits."""
     from scipy.spatial.distance import pdist, squareform
 
-    scaled = [
-        own * weight / (own.std(axis=0).sum() or 1)
-        for own, weight in zip(of_units, weights, strict=True)
-    ]
+    scaled = []
+    for unit_traits, weight in zip(traits_of_units, weights, strict=True):
+        spread = unit_traits.std(axis=0).sum()
+        scaled.append(unit_traits * weight / (spread or 1))
     return squareform(pdist(np.hstack(scaled), "cityblock"))
 
 
-def spanning(apart: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Rows that are near to all and far from each other: of about the least energy distance."""
-    chosen = np.random.default_rng([seed, 4]).permutation(len(apart))
-    if count >= len(apart):
-        return np.resize(chosen, count - count % len(apart))
-    chosen, to_all = chosen[:count], apart.mean(axis=0)
-    to_chosen = apart[chosen].sum(axis=0)
-    for slot in np.tile(np.arange(count), _ROUNDS):
-        to_chosen -= apart[chosen[slot]]
-        chosen[slot] = np.argmin(count * to_all - to_chosen)
-        to_chosen += apart[chosen[slot]]
+def spanning(distances: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Choose rows that are near to all and far from each other, given (row, row) distances.
+
+    They have about the least energy distance from all the rows. If ``count`` exceeds the rows,
+    each is taken equally often.
+    """
+    row_count = len(distances)
+    shuffled = generator(seed, Stream.MAP_DONORS).permutation(row_count)
+    if count >= row_count:
+        return np.tile(shuffled, count // row_count)
+    chosen = shuffled[:count]
+    mean_to_all, sum_to_chosen = distances.mean(axis=0), distances[chosen].sum(axis=0)
+    for _ in range(_ROUNDS):
+        for slot in range(count):
+            sum_to_chosen -= distances[chosen[slot]]
+            chosen[slot] = np.argmin(count * mean_to_all - sum_to_chosen)
+            sum_to_chosen += distances[chosen[slot]]
     return chosen
