@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
 from numpy.typing import ArrayLike
 
-from patchimp._api.options import checks_call_options
+from patchimp._api.options import Parameters, checks_call_options
 from patchimp._core.budgets import TASK_BYTES
+from patchimp._core.errors import PatchimpError
 from patchimp._core.lazy import read_here
 from patchimp._core.rows import Rows
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.threads import one_thread
 from patchimp._engine.points.job import PointJob
 from patchimp._inputs.pool import Pool, row_bytes
+from patchimp._maps.applicability import Applicability
 from patchimp._maps.background import FromTables, SharedDonors, rows_of
 from patchimp._maps.explainer import Explainer
-from patchimp._maps.plan import plan_map
-from patchimp._methods import Method, Permutation, Shapley
+from patchimp._maps.job import tile_shape
+from patchimp._maps.plan import MapCall, plan_map
+from patchimp._maps.reading_cost import reading_cost
+from patchimp._maps.tasks import model_tasks
+from patchimp._methods import METHODS, Method, Permutation, Shapley
 from patchimp._methods.study import Accelerate
 from patchimp._planning.features import Groups, Patterns
 from patchimp._planning.given_models import Models
 from patchimp._planning.plan import CallOptions, make_job
 from patchimp._points.points import Target
+from patchimp._rasters.dates import Date
+from patchimp._rasters.sources import Rasters
+from patchimp._rasters.zones import ZoneSource
 from patchimp._store.data import Data
 
 _SECONDS_TO_SPEND = 3.0
@@ -44,18 +54,24 @@ class Estimate:
     features: int
     draws: int
     predictions: int
-    input_bytes: int  # of the scored rows, uncompressed; a run needs as much scratch space
+    input_bytes: int
+    """Of the scored rows or of the rasters under a map, uncompressed."""
     result_bytes: int
     routes: dict[str, str]
-    core_seconds: float  # of prediction, without reading the store or scoring
+    core_seconds: float
+    """Of predicting, and for a map of reading too. Scoring and writing are left out."""
     workers: int
     unit: str = "points"  # or a map's cells
+    reading_seconds: float = 0.0  # the part of `core_seconds` in which a map reads its rasters
 
     def __repr__(self) -> str:
         def duration(seconds: float) -> str:
             return f"{seconds:.2g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
         routes = ", ".join(f"{name} ({route})" for name, route in self.routes.items())
+        reading = ""
+        if self.reading_seconds:
+            reading = f", {self.reading_seconds / self.core_seconds:.0%} of it reading"
         return (
             f"Models:       {routes}\n"
             f"Grid:         {self.points:,} {self.unit}, {self.features:,} features, "
@@ -64,10 +80,35 @@ class Estimate:
             f"Size:         {format_bytes(self.input_bytes)} to read, "
             f"{format_bytes(self.result_bytes)} of predictions\n"
             f"Time:         about {duration(self.core_seconds / self.workers)} on {self.workers} "
-            f"core(s), from a measured sample ({duration(self.core_seconds)} on one)"
+            f"core(s), from a measured sample ({duration(self.core_seconds)} on one{reading})"
         )
 
 
+def _takes_a_map_s_arguments(
+    function: Callable[Parameters, Estimate],
+) -> Callable[Parameters, Estimate]:
+    """Let a call for a map be estimated as it stands, with its rasters before its method."""
+
+    @functools.wraps(function)
+    def reordered(*arguments: Any, **options: Any) -> Estimate:
+        if "store" in options:
+            options["data"] = options.pop("store")
+        if len(arguments) > 2 and not _means_a_method(arguments[2]):
+            models, data, rasters, *method = arguments
+            arguments, options = (models, data, *method), {"rasters": rasters, **options}
+        return function(*arguments, **options)
+
+    return reordered
+
+
+def _means_a_method(argument: object) -> bool:
+    """Tell whether an argument is a method, or its class or name given by mistake."""
+    if isinstance(argument, str):
+        return argument in METHODS
+    return argument is None or isinstance(argument, Method | type)
+
+
+@_takes_a_map_s_arguments
 @checks_call_options
 def estimate(
     models: Models,
@@ -81,15 +122,25 @@ def estimate(
     weights: str | ArrayLike | None = None,
     batch_size: int | None = None,
     accelerate: Accelerate = True,
+    rasters: Rasters | None = None,
+    applicability: Applicability = True,
+    constants: Mapping[str, Any] | None = None,
+    time: Date | None = None,
+    bounds: Sequence[float] | None = None,
+    step: int = 1,
+    mask: ZoneSource | None = None,
 ) -> Estimate:
-    """Estimate the size and the time of a run, from a few seconds of predicting.
+    """Estimate the size and the time of a run or a map, from a few seconds of predicting.
 
-    It makes the checks of `importance` too, so a call that passes here can start.
+    It takes the arguments of `importance` or of `map_attribution`, in their order, but for those
+    that say how to run, such as ``out``. It checks them too, so a call that passes can start.
 
     Parameters
     ----------
     models, data, method, target, rows, features, groups, weights, batch_size, accelerate
         As in `importance`.
+    rasters, applicability, constants, time, bounds, step, mask
+        As in `map_attribution`. With ``rasters``, the estimate is that of a map.
 
     Returns
     -------
@@ -104,16 +155,40 @@ def estimate(
     >>> pi.estimate(lambda x: x[:, 0], table, target=table[:, 0]).predictions
     3200
     """
-    options = CallOptions(
-        target=target,
-        rows=rows,
-        features=features,
-        groups=groups,
-        weights=weights,
-        batch_size=batch_size,
-        accelerate=accelerate,
-    )
-    job = make_job(models, data, method or Permutation(), options)
+    options: dict[str, Any] = {
+        "target": target,
+        "rows": rows,
+        "features": features,
+        "groups": groups,
+        "batch_size": batch_size,
+        "accelerate": accelerate,
+    }
+    map_options = {
+        "applicability": applicability,
+        "constants": constants,
+        "time": time,
+        "bounds": bounds,
+        "step": step,
+        "mask": mask,
+    }
+    if rasters is None:
+        _refuse_options_of_a_map(map_options)
+        call_options = CallOptions(weights=weights, **options)
+        return _estimate_points(make_job(models, data, method or Permutation(), call_options))
+    if weights is not None:
+        raise PatchimpError("A map has no scores to weight. Leave out `weights`.")
+    call = plan_map(models, data, rasters, method or Shapley(), **options, **map_options)
+    return _estimate_map(call)
+
+
+def _refuse_options_of_a_map(map_options: Mapping[str, object]) -> None:
+    parameters = inspect.signature(estimate).parameters
+    for name, value in map_options.items():
+        if value is not parameters[name].default:
+            raise PatchimpError(f"`{name}` is an option of a map. Give the map's `rasters` too.")
+
+
+def _estimate_points(job: PointJob) -> Estimate:
     question, study = job.question, job.question.study
     model_numbers = range(len(question.models))
     screening = question.screening()
@@ -148,38 +223,56 @@ def _busy_cores(scheduler: Scheduler, models_take_turns: bool) -> int:
     return scheduler.workers() if scheduler.remote else 1
 
 
-def estimate_map(
-    models: Any, store: Any, rasters: Any, method: Any = None, **options: Any
-) -> Estimate:
-    """The same for `map_attribution`, with background points standing in for cells."""
-    call = plan_map(models, store, rasters, method or Shapley(), **options)
-    question, points, cells = call.models.question, call.points, call.area.size
-
-    def first_points(count: int) -> Pool:
-        return rows_of(points, np.arange(count) % len(points.rows))
-
-    explainer = Explainer(call.models, witness=first_points(1))
-    donors = SharedDonors(first_points(question.draws), call.models.orders(question.draws))
-    attributor = FromTables() if call.models.is_exact else donors
-    count, seconds = _growing_trial(
-        lambda count: _timed(explainer.explain, first_points(count), attributor),
-        call.models.batch_rows(question.draws),
-        _SECONDS_TO_SPEND,
-    )
+def _estimate_map(call: MapCall) -> Estimate:
+    """Estimate a map. Cells that the rasters lack are counted, though they will cost less."""
+    question, area = call.models.question, call.area
+    cell_count, draws = area.count_in_mask(), question.draws
+    reading = reading_cost(call.covariates, area, tile_shape(call, draws))
+    explained_count = cell_count + len(call.points.rows)
+    predicting_seconds = explained_count * _seconds_to_explain_a_cell(call, draws)
+    predicting_seconds += _seconds_to_assess(call, cell_count)
     return Estimate(
         models=len(question.models),
-        points=cells,
+        points=cell_count,
         features=len(question.names),
-        draws=question.draws,
-        predictions=len(question.models) * cells * question.predictions,
-        input_bytes=cells
-        * sum(4 * len(own.layers.stack.layers) for own in call.covariates.from_rasters),
+        draws=draws,
+        predictions=len(question.models) * cell_count * call.models.predictions_for_a_row(draws),
+        input_bytes=reading.input_bytes,
         result_bytes=call.schema.large_bytes,
         routes={bound.name: question.route_name(n) for n, bound in enumerate(question.models)},
-        core_seconds=seconds * (cells + len(points.rows)) / count,
+        core_seconds=reading.core_seconds + predicting_seconds,
         workers=_busy_cores(Scheduler.current(), question.takes_turns),
         unit="cells",
+        reading_seconds=reading.core_seconds,
     )
+
+
+def _seconds_to_explain_a_cell(call: MapCall, draws: int) -> float:
+    explainer = Explainer(call.models, witness=_stand_ins(call, 1))
+    donors = SharedDonors(_stand_ins(call, draws), call.models.orders(draws))
+    attributor = FromTables() if call.models.is_exact else donors
+    count, seconds = _growing_trial(
+        lambda count: _timed(explainer.explain, _stand_ins(call, count), attributor),
+        call.models.batch_rows(draws),
+        _SECONDS_TO_SPEND,
+    )
+    return seconds / count
+
+
+def _seconds_to_assess(call: MapCall, cell_count: int) -> float:
+    """Estimate the time that the applicability of all the cells takes."""
+    if call.applicability is None:
+        return 0.0
+    with model_tasks(call.models, Scheduler.current()) as tasks:
+        assessor = call.applicability.learn(tasks, witness=_stand_ins(call, 1))
+    count = min(call.covariates.batch_cells, _MOST_ROWS_TO_TIME)
+    seconds = _timed(assessor.assess, _stand_ins(call, count).values, np.zeros(count, bool))
+    return seconds * cell_count / count
+
+
+def _stand_ins(call: MapCall, count: int) -> Pool:
+    """Return so many background points, to stand in for cells."""
+    return rows_of(call.points, np.arange(count) % len(call.points.rows))
 
 
 def _core_seconds(job: PointJob, model: int) -> float:
@@ -200,9 +293,9 @@ def _core_seconds(job: PointJob, model: int) -> float:
     if question.cases_at_once:
         pool = pool_of_first(len(rows))
         with one_thread():
-            start = time.perf_counter()
+            start = perf_counter()
             samples_in_all = question.sample_of_work(model, pool)
-            return samples_in_all * (time.perf_counter() - start)
+            return samples_in_all * (perf_counter() - start)
     rows_in_budget = max(TASK_BYTES // row_bytes(study.arrays), 8)
     most_rows = min(rows_in_budget, _MOST_ROWS_TO_TIME, len(rows))
     seconds_to_spend = _SECONDS_TO_SPEND / len(question.models)
@@ -224,6 +317,6 @@ def _growing_trial(
 def _timed(function: Callable[..., object], *arguments: object) -> float:
     """Return the seconds that a call takes on one core."""
     with one_thread():
-        start = time.perf_counter()
+        start = perf_counter()
         function(*arguments)
-        return time.perf_counter() - start
+        return perf_counter() - start

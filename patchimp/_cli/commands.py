@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import gc
 import os
 import threading
 import warnings
@@ -12,10 +13,19 @@ import click
 import patchimp as pi
 
 _INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's own 700 makes imports a fifth slower.
 
 
 class _Commands(click.Group):
     """Prints what a user can put right as a message, with no traceback."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> object:
+        """Run as a program, which has its process to itself."""
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        try:
+            return self.main(*arguments, **options)
+        finally:
+            gc.freeze()  # or Python would search all its objects again on the way out
 
     def invoke(self, ctx: click.Context) -> object:
         os.environ.setdefault("MPLBACKEND", "Agg")
@@ -200,7 +210,7 @@ def _block_size_or_column(
 @click.option("--metric", help="Rank by this metric.")
 @click.option("--target", help="Show this target of several.")
 @click.option("--top", type=click.IntRange(min=1), help="Print and draw this many features.")
-@click.option("--by", help="Rank within each value of this column.")
+@click.option("--by", help="Rank within each value of this column; for a map, a file of zones.")
 @click.option("--combine", type=click.Choice(["mean", "pooled"]), help="How models are combined.")
 @click.option("--ci", type=float, help="Add intervals at this level, such as 0.95.")
 @click.option(
@@ -210,7 +220,7 @@ def _block_size_or_column(
 )
 @click.option("--point", type=int, help="For a store: the point whose patches --plot draws.")
 def show(path: str, csv: str | None, plot: str | None, point: int | None, **options: Any) -> None:
-    """Describe a store, or rank the features of a result."""
+    """Describe a store, or rank the features of a result or a map."""
     from patchimp._cli.showing import show_path
 
     given = {name: value for name, value in options.items() if value is not None}

@@ -87,6 +87,8 @@ class MapFile(CommonKeys):
     time: Any = None
     bounds: list[float] | None = None
     step: int | None = None
+    mask: str | None = None
+    zones: str | None = None
 
 
 def _method_section(method: type[Method]) -> type[_Section]:

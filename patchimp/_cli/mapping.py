@@ -1,52 +1,82 @@
-"""Turn a job file into a map, and write it as GeoTIFFs."""
+"""Turn a job file into a map, and write its GeoTIFFs and its table."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import click
 
 import patchimp as pi
-from patchimp._api.estimate import estimate_map
 from patchimp._cli.job_file import MapFile, read_job
 from patchimp._cli.running import call_of, resolved, scheduler_of, show_estimate
 from patchimp._folders.folder import Folder
 from patchimp._folders.location import Location
 from patchimp._maps.geotiff import LAYERS, check_free, on_disk, write_geotiffs
+from patchimp._rasters.zones import open_zones
+from patchimp._report.files import write_csv
+
+_Paths: TypeAlias = "str | list[_Paths] | dict[str, _Paths]"
+_KEYS_OF_OUTPUTS = ("geotiffs", "zones")
+_KEYS_OF_PATHS = ("rasters", "mask")
 
 
-def map_job(path: Path, dry_run: bool, overwrite: bool, progress: Any, **cluster: Any) -> None:
+def map_job(
+    path: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any
+) -> None:
+    """Run a map's job file, or only estimate it. ``cluster`` is for `scheduler_of`."""
     job, folder = read_job(path, MapFile), path.absolute().parent
     overwrite, out = overwrite or job.overwrite, resolved(job.out, folder)
-    geotiffs = _geotiff_folder(job, folder, overwrite)
+    geotiffs, table = _checked_outputs(job, folder, overwrite)
+    zones = None if job.zones is None else resolved(job.zones, folder)
+    if zones is not None:
+        open_zones(zones)  # so that a bad file is refused before the work, and not after it
     call = _call(job, folder)
     if dry_run:
-        show_estimate(estimate_map, call, **cluster)
+        show_estimate(call, **cluster)
         return
     with scheduler_of(**cluster):
-        maps = pi.map_attribution(**call, out=out, overwrite=overwrite, progress=progress)
+        store = call.pop("data")
+        maps = pi.map_attribution(
+            store=store, **call, out=out, overwrite=overwrite, progress=progress
+        )
     files = write_geotiffs(maps, geotiffs, overwrite)
+    if zones is not None:
+        write_csv(pi.summary(maps, by=zones), table)
+        files.append(table)
     click.echo("\n  ".join(["The map is in", out, *map(str, files)]))
 
 
 def _call(job: MapFile, folder: Path) -> dict[str, Any]:
-    def paths(given: Any) -> Any:
-        if isinstance(given, dict):
-            return {name: paths(own) for name, own in given.items()}
-        return resolved(given, folder) if isinstance(given, str) else list(map(paths, given))
+    """Turn a job file in this folder into the arguments that say what to map."""
+    call = {
+        key: value for key, value in call_of(job, folder).items() if key not in _KEYS_OF_OUTPUTS
+    }
+    for key in call.keys() & _KEYS_OF_PATHS:
+        call[key] = _all_resolved(call[key], folder)
+    return call
 
-    call = call_of(job, folder) | {"rasters": paths(job.rasters)}
-    call.pop("geotiffs", None)
-    return {"store": call.pop("data"), **call}
+
+def _all_resolved(paths: _Paths, folder: Path) -> _Paths:
+    if isinstance(paths, dict):
+        return {name: _all_resolved(entry, folder) for name, entry in paths.items()}
+    if isinstance(paths, list):
+        return [_all_resolved(entry, folder) for entry in paths]
+    return resolved(paths, folder)
 
 
-def _geotiff_folder(job: MapFile, folder: Path, overwrite: bool) -> Path:
-    """Checked before any work. Files of a finished map are compared with it when it is written."""
+def _checked_outputs(job: MapFile, folder: Path, overwrite: bool) -> tuple[Path, Path]:
+    """Return the folder for the GeoTIFFs and the table's file, if nothing there would be lost.
+
+    Once the map is finished they are its own, and may be written again.
+    """
     out = Location(resolved(job.out, folder))
-    beside = Path(out.path).parent if out.is_local else folder
-    default = str(beside / f"{Path(out.path).stem}_geotiffs")
-    geotiffs = on_disk(resolved(job.geotiffs or default, folder))
+    beside_out = Path(out.path).parent if out.is_local else folder
+    stem = Path(out.path).stem
+    geotiffs = on_disk(resolved(job.geotiffs or str(beside_out / f"{stem}_geotiffs"), folder))
     if out.is_local and geotiffs.is_relative_to(out.path):
         raise pi.PatchimpError("`geotiffs` lies within `out`, which holds only the map. Move it.")
+    table = beside_out / f"{stem}_zones.csv"
     if not overwrite and not Folder(out, "result").record().get("finished"):
         check_free([file for name in LAYERS for file in sorted(geotiffs.glob(f"{name}*.tif"))])
-    return geotiffs
+        if job.zones is not None:
+            check_free([table])
+    return geotiffs, table

@@ -1,7 +1,7 @@
 """Turn a job file into a call, and make it on the chosen scheduler."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ def run_job(
     job, folder = read_job(path, JobFile), path.absolute().parent
     call, out = call_of(job, folder), resolved(job.out, folder)
     if dry_run:
-        show_estimate(pi.estimate, call, **cluster)
+        show_estimate(call, **cluster)
         return
     with scheduler_of(**cluster):
         overwrite = overwrite or job.overwrite
@@ -36,12 +36,10 @@ def run_job(
     click.echo(f"The result is in {out}")
 
 
-def show_estimate(
-    estimate: Callable[..., Any], call: dict[str, Any], workers: int | None, **cluster: Any
-) -> None:
+def show_estimate(call: dict[str, Any], workers: int | None, **cluster: Any) -> None:
     """Print the estimate of a call. Local ``workers`` are counted, but not started."""
     with scheduler_of(workers=None, **cluster):
-        estimated = estimate(**call)
+        estimated = pi.estimate(**call)
     click.echo(replace(estimated, workers=workers or estimated.workers))
 
 

@@ -118,6 +118,11 @@ class Area:
                 cols = slice(int(across.min()), int(across.max()) + 1)
                 yield tile.part(rows, cols)
 
+    def count_in_mask(self) -> int:
+        if self.mask is None:
+            return self.size
+        return sum(len(tile.cells_in_mask()) for tile in self._mask_tiles())
+
     def mask_checksum(self) -> int | None:
         """Return a number that tells one mask's cells from another's, if there is a mask."""
         if self.mask is None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from patchimp._rasters.warping import WarpedRaster
 
 NO_GAP = -1
 _MOST_TRIES_FOR_A_CELL = 64  # of a sample, as most cells may be blank
+_SPARE_TRIES = 1.2
 
 
 class CellBatch(NamedTuple):
@@ -142,6 +144,12 @@ class Covariates:
         """The layers that the models read. A `CellBatch` numbers them in this order."""
         return list(dict.fromkeys(self._channel_layers))
 
+    @property
+    def batch_cells(self) -> int:
+        """How many cells' patches make a batch, as far as their memory goes."""
+        cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.from_rasters)
+        return max(BATCH_BYTES // cell_bytes, 1)
+
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         """Read a tile, and yield its cells in batches of at most ``size``."""
         cells = tile.cells_in_mask()
@@ -153,21 +161,24 @@ class Covariates:
     def sample(self, area: Area, count: int, generator: np.random.Generator) -> StoreArrays:
         """Return the values of up to ``count`` random cells that are mapped; or {} if none is."""
         candidates = area.random_cells(_MOST_TRIES_FOR_A_CELL * count, generator)
-        cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.from_rasters)
-        size = max(min(count, BATCH_BYTES // cell_bytes), 1)
         batches: list[CellBatch] = []
-        wanted = count
-        for start in range(0, len(candidates), size):
-            [batch] = self._batches_of(area, candidates[start : start + size], size)
-            if len(batch.cells):
-                batches.append(batch)
-            wanted -= len(batch.cells)
-            if wanted <= 0:
-                break
-        if not batches:
+        tried = kept = 0
+        while kept < count and tried < len(candidates):
+            # Each round may pass over all the rasters, so it tries enough cells to be the last.
+            share_kept = (kept + 1) / (tried + 1)
+            trial_count = ceil(_SPARE_TRIES * (count - kept) / share_kept)
+            cells = np.sort(candidates[tried : tried + trial_count])
+            for chosen in even_slices(len(cells), self.batch_cells):
+                batches += self._batches_of(area, cells[chosen], self.batch_cells)
+            tried, kept = tried + len(cells), sum(len(batch.cells) for batch in batches)
+        if not kept:
             return {}
-        values = {key: _joined([batch.values[key] for batch in batches]) for key in self.covers}
-        return {key: rows[:count] for key, rows in values.items()}
+        kept_cells = np.concatenate([batch.cells for batch in batches])
+        in_random_order = np.argsort(pd.Index(candidates[:tried]).get_indexer(pd.Index(kept_cells)))
+        return {
+            key: _joined([batch.values[key] for batch in batches])[in_random_order[:count]]
+            for key in self.covers
+        }
 
     @cached_property
     def _channel_layers(self) -> list[str]:

@@ -51,27 +51,8 @@ class MapJob(Job):
         self.schema = self.call.schema
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
-        """Choose the tiles, whatever the number of workers, as a run may resume with others."""
-        rasters = self.call.covariates.from_rasters[0].layers.stack.rasters
-        in_strips = False
-        for raster in rasters:
-            chunk_height, chunk_width = raster.chunk_shape
-            is_whole_rows = chunk_width == raster.grid.width
-            in_strips |= is_whole_rows and chunk_width > _STRIP_RATIO * chunk_height
-        height, width = self.call.area.tile_shape(self._cells_in_a_tile(), in_strips)
+        height, width = tile_shape(self.call, self.mapper.attributor.draws)
         return Plan({"y": height, "x": width})
-
-    def _cells_in_a_tile(self) -> int:
-        area, models = self.call.area, self.call.models
-        input_bytes = sum(bound.inputs.row_bytes for bound in models.question.models)
-        work_in_a_cell = models.predictions_for_a_row(self.mapper.attributor.draws) * input_bytes
-        for_time = min(_WORK_IN_A_TILE // work_in_a_cell, area.size // _FEWEST_TILES)
-        cell_bytes = self.call.covariates.from_rasters[0].cell_bytes
-        for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
-        for_results = _TILE_BYTES * area.size // self.schema.large_bytes
-        fewest = max(area.size // _MOST_TILES, _FEWEST_CELLS_IN_A_TILE)
-        cells = max(min(for_time, for_reading), fewest)
-        return max(min(cells, for_results), 1)
 
     def attempt(self, workplace: Workplace) -> Attempt:
         return _MapAttempt(self, workplace)
@@ -132,6 +113,30 @@ class MapJob(Job):
             "background_points": len(self.background.points.rows),
             "donors": json.dumps(self.donor_labels),
         }
+
+
+def tile_shape(call: MapCall, draws: int) -> tuple[int, int]:
+    """Choose the tiles' height and width, whatever the workers, as a run may resume with others."""
+    rasters = call.covariates.from_rasters[0].layers.stack.rasters
+    in_strips = False
+    for raster in rasters:
+        chunk_height, chunk_width = raster.chunk_shape
+        is_whole_rows = chunk_width == raster.grid.width
+        in_strips |= is_whole_rows and chunk_width > _STRIP_RATIO * chunk_height
+    return call.area.tile_shape(_cells_in_a_tile(call, draws), in_strips)
+
+
+def _cells_in_a_tile(call: MapCall, draws: int) -> int:
+    area, models = call.area, call.models
+    input_bytes = sum(bound.inputs.row_bytes for bound in models.question.models)
+    work_in_a_cell = models.predictions_for_a_row(draws) * input_bytes
+    for_time = min(_WORK_IN_A_TILE // work_in_a_cell, area.size // _FEWEST_TILES)
+    cell_bytes = call.covariates.from_rasters[0].cell_bytes
+    for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
+    for_results = _TILE_BYTES * area.size // call.schema.large_bytes
+    fewest = max(area.size // _MOST_TILES, _FEWEST_CELLS_IN_A_TILE)
+    cells = max(min(for_time, for_reading), fewest)
+    return max(min(cells, for_results), 1)
 
 
 class _MapAttempt(Attempt):

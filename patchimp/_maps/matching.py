@@ -219,7 +219,10 @@ class Matcher:
         x, y = reproject(x, y, crs_wkt(self._store), stack.grid.crs)
         rows = np.flatnonzero(stack.holds(x, y))
         rows = rows[:: len(rows) // _POINTS_COMPARED + 1]
-        return rows, patches.cut(*stack.grid.locate(x[rows], y[rows]))
+        if not rows.size:
+            return rows, np.empty(0)
+        cutter = patches.cutter(*stack.grid.locate(x[rows], y[rows]))
+        return rows, cutter(slice(None))
 
 
 def _without_layers(rasters: list[Raster], unwanted: set[str]) -> list[Raster]:

@@ -6,8 +6,8 @@ that a run does not resume on other rasters. It sees every cell, whatever the ti
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from patchimp._core.progress import progress_bar
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction.classes import class_codes
 from patchimp._extraction.findings import Findings, warn_of_stray_codes
+from patchimp._extraction.layers import Layers
 from patchimp._inputs.pool import StoreArrays
 from patchimp._maps.area import Area
 from patchimp._maps.columns import LayerColumn
@@ -27,6 +28,7 @@ from patchimp._maps.patches import Patches
 from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.grid import NOWHERE, Tile
 from patchimp._rasters.stack import PlacedRaster
+from patchimp._rasters.warping import WarpedRaster
 
 _SAMPLED_CELLS = 64  # along each side of a map, to find how far it reaches on another grid
 _IN_MEMORY_BYTES = TASK_BYTES  # up to which the values that have been read are kept
@@ -39,12 +41,79 @@ class Scanned(NamedTuple):
     """Of each layer that the models read, unless nothing called for reading it."""
 
 
+class RasterTile(NamedTuple):
+    """What one task reads."""
+
+    placed: PlacedRaster
+    tile: Tile
+
+    @property
+    def input_bytes(self) -> int:
+        """The size of the raster's own cells there, as float32."""
+        raster = self.placed.raster
+        cell_count = self.tile.size
+        if isinstance(raster, WarpedRaster):
+            cell_count = round(cell_count * raster.rows_per_cell * raster.cols_per_cell)
+        return 4 * len(raster.layers) * cell_count
+
+
 class _Reading(NamedTuple):
-    """What one task found in one tile of one raster."""
+    """What one task found."""
 
     checksums: dict[str, int]  # by layer
     findings: Findings
     bands: np.ndarray | None  # (band, row, col), if they are to be kept
+
+
+@dataclass(frozen=True)
+class ArrayScan:
+    """Where one array of a map is read, and what is looked for."""
+
+    layers: Layers
+    read_layers: list[str]
+    """Those that the models read. Others only share a file with them."""
+    categorical: list[str]
+    reaches: list[Tile]
+    """The tiles of the array's grid that hold all the patches."""
+
+    @classmethod
+    def of(
+        cls, patches: Patches, areas: list[Area], class_columns: Iterable[str] = ()
+    ) -> "ArrayScan":
+        read_layers = list(dict.fromkeys(patches.layer_of_channel.values()))
+        categorical = [*patches.layers.classes, *class_columns]
+        reaches = [_reach(patches, area) for area in areas]
+        return cls(patches.layers, read_layers, categorical, reaches)
+
+    @property
+    def searched(self) -> list[str]:
+        return [layer for layer in self.read_layers if layer in self.layers.searched]
+
+    @property
+    def whole_reach(self) -> Tile:
+        return reduce(Tile.joined, self.reaches)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether each raster is read in one piece, whose values are then kept."""
+        return 4 * len(self.layers.channels) * self.whole_reach.size <= _IN_MEMORY_BYTES
+
+    def pieces(self) -> list[RasterTile]:
+        placed_rasters = self.layers.stack.placed_rasters
+        if self.is_small:
+            return [RasterTile(placed, self.whole_reach) for placed in placed_rasters]
+        return [
+            RasterTile(placed, tile)
+            for placed in placed_rasters
+            for tile in _tiles(placed, self.reaches)
+        ]
+
+    def tasks(self, pieces: list[RasterTile]) -> list[Callable[[], _Reading]]:
+        """Return a function for each piece that reads it. It holds no other raster than its own."""
+        read = partial(
+            _read, searched=self.searched, categorical=self.categorical, keep=self.is_small
+        )
+        return [partial(read, piece) for piece in pieces]
 
 
 def scan(
@@ -62,15 +131,17 @@ def scan(
     arrays = {}
     for key, patches in covariates.arrays.items():
         by_channel = dict(zip(patches.channels, points[key].swapaxes(0, 1), strict=True))
-        arrays[key] = scanner.scanned(patches, by_channel, columns={})
+        arrays[key] = scanner.scanned(patches, by_channel, class_columns={})
     tables = []
     for patches in covariates.tables:
-        columns = {layer: covariates.columns[layer] for layer in patches.channels}
-        by_layer = {
-            layer: column.as_numbers(points[column.key]) if column.codes is None else column.codes
-            for layer, column in columns.items()
-        }
-        tables.append(scanner.scanned(patches, by_layer, columns))
+        by_layer, class_columns = {}, {}
+        for layer in patches.channels:
+            column = covariates.columns[layer]
+            if column.codes is None:
+                by_layer[layer] = column.as_numbers(points[column.key])
+            else:
+                by_layer[layer], class_columns[layer] = column.codes, column
+        tables.append(scanner.scanned(patches, by_layer, class_columns))
     return Scanned(replace(covariates, arrays=arrays, tables=tables), scanner.checksums())
 
 
@@ -82,50 +153,33 @@ class _Scanner:
         self._sums: Counter[str] = Counter()
 
     def checksums(self) -> dict[str, str]:
-        return {layer: f"{total:x}" for layer, total in self._sums.items()}
+        return {layer: f"{total:x}" for layer, total in sorted(self._sums.items())}
 
     def scanned(
         self,
         patches: Patches,
         store_values: Mapping[str, np.ndarray],
-        columns: Mapping[str, LayerColumn],
+        class_columns: Mapping[str, LayerColumn],
     ) -> Patches:
-        """Scan one array, given each channel's values in the store and the columns among them."""
-        layers = patches.layers
-        class_columns = {layer: c for layer, c in columns.items() if c.codes is not None}
-        categorical = [*layers.classes, *class_columns]
-        # A layer that only shares its file with those of the models is not searched.
-        read_layers = set(patches.layer_of_channel.values())
-        searched = [layer for layer in layers.searched if layer in read_layers]
-        reaches = [_reach(patches, area) for area in self._areas]
-        whole_reach = reduce(Tile.joined, reaches)
-        is_small = whole_reach.size * 4 * len(layers.channels) <= _IN_MEMORY_BYTES
-        if not (is_small or searched or categorical or self._needs_checksums):
+        """Scan one array, given each channel's values in the store and any columns of classes."""
+        layers, plan = patches.layers, ArrayScan.of(patches, self._areas, class_columns)
+        if not (plan.is_small or plan.searched or plan.categorical or self._needs_checksums):
             return patches
-
-        scan_tile = partial(_scan_tile, searched=searched, categorical=categorical, keep=is_small)
-        tasks = []
-        for placed in layers.stack.placed_rasters:
-            tiles = [whole_reach] if is_small else _tiles(placed, reaches)
-            tasks += [partial(scan_tile, placed, tile) for tile in tiles]
-        findings, bands_by_raster = self._run(tasks, read_layers)
-
+        findings, bands_by_raster = self._run(plan)
         listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
         strays = findings.stray_codes(layers.stack, trusted={**listed_classes, **store_values})
         warn_of_stray_codes(strays, "where the map reads it")
         _warn_of_new_classes(patches, class_columns, findings, strays)
-        if strays:
+        if strays:  # What has been read still holds them.
             return replace(patches, layers=layers.with_stray_codes(strays))
-        return patches.holding(whole_reach, bands_by_raster) if is_small else patches
+        return patches.holding(plan.whole_reach, bands_by_raster) if plan.is_small else patches
 
-    def _run(
-        self, tasks: list[partial[_Reading]], read_layers: set[str]
-    ) -> tuple[Findings, list[np.ndarray]]:
+    def _run(self, plan: ArrayScan) -> tuple[Findings, list[np.ndarray]]:
         """Return what the tasks found, and the bands that they kept, in their order."""
-        findings, kept_bands = Findings(), {}
+        tasks, findings, kept_bands = plan.tasks(plan.pieces()), Findings(), {}
 
         def receive(task: int, reading: _Reading) -> None:
-            for layer in read_layers.intersection(reading.checksums):
+            for layer in reading.checksums.keys() & plan.read_layers:
                 self._sums[layer] += reading.checksums[layer]
             findings.add(reading.findings)
             if reading.bands is not None:
@@ -171,10 +225,9 @@ def _tiles(placed: PlacedRaster, reaches: list[Tile]) -> list[Tile]:
     return tiles
 
 
-def _scan_tile(
-    placed: PlacedRaster, tile: Tile, searched: list[str], categorical: list[str], keep: bool
-) -> _Reading:
+def _read(piece: RasterTile, searched: list[str], categorical: list[str], keep: bool) -> _Reading:
     """Read one tile of a raster, and sum up what is in it."""
+    placed, tile = piece
     layers = placed.raster.layers
     search = CodeSearch(layer for layer in layers if layer in searched)
     bands = placed.cut_tile(tile, search)

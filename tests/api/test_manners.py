@@ -20,7 +20,10 @@ def test_signatures_spell_out_the_options_with_their_defaults():
     assert defaults(pi.permutation_importance) == of_method | defaults(pi.importance)
     of_running = defaults(pi.importance).keys() - defaults(pi.estimate).keys()
     assert of_running == {"out", "overwrite", "progress", "compute"}
-    assert defaults(pi.estimate).items() <= defaults(pi.importance).items()
+    of_runs_and_maps = defaults(pi.importance) | defaults(pi.map_attribution) | {"rasters": None}
+    assert defaults(pi.estimate) == {
+        name: default for name, default in of_runs_and_maps.items() if name not in of_running
+    }
 
 
 @pytest.mark.parametrize("function", [pi.permutation_importance, pi.estimate])
