@@ -14,8 +14,9 @@ from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.facets import facets_of
 from patchimp._report.kinds.kind import Columns, Facet, Importances, Key
-from patchimp._report.margins import SCOPE, Uncertainty, check_interval, uncertainties
+from patchimp._report.margins import SCOPE, check_interval, uncertainties
 from patchimp._report.points import PointLabels, rows_in_sample
+from patchimp._report.uncertainty import Uncertainty
 
 _WAYS_TO_COMBINE = ("mean", "pooled")
 

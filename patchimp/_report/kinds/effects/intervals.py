@@ -17,7 +17,7 @@ from patchimp._report.jackknife import (
     jackknife_spread,
 )
 from patchimp._report.kinds.effects.table import LocalEffects, each_feature
-from patchimp._report.margins import Uncertainty
+from patchimp._report.uncertainty import Uncertainty
 
 
 class CurveDesign(Design[LocalEffects]):
