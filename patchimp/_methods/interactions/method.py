@@ -21,7 +21,7 @@ class Interactions(Method):
     up, the prediction changes by the sum of the two single changes. What it does beyond that is
     their interaction, in the model's own space. No target is needed.
 
-    Pairs soon become too many, so a first pass over about a thousand points finds the features
+    Pairs soon become too many, so a first pass over a sample of the points finds the features
     that interact most with anything. It runs at once, even with ``compute=False``.
 
     Parameters

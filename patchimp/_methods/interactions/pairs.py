@@ -2,25 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from patchimp._inputs.pool import Pool
 from patchimp._methods.interactions.departures import strength, without_rounding
-from patchimp._methods.interactions.screening import Screening, leading_features
-from patchimp._methods.question import Question, Reduced, Settings, Slab, Variables
+from patchimp._methods.interactions.screening import PassSettings, Screening, leading_features
+from patchimp._methods.question import Question, Reduced, Slab, Variables
 from patchimp._methods.result import text
 from patchimp._methods.study import Study
 from patchimp._routes.runner import Runner
-
-
-class PairSettings(Settings, Protocol):
-    """What the passes need of `Interactions`."""
-
-    @property
-    def seed(self) -> int: ...
 
 
 class Screened(NamedTuple):
@@ -30,7 +23,7 @@ class Screened(NamedTuple):
     runners: Sequence[Runner]
 
 
-class PairQuestion(Question[PairSettings]):
+class PairQuestion(Question[PassSettings]):
     """Its units are all the features, and its result's features are the ``chosen`` among them.
 
     After the baseline, its cases are the departures of each pair's draws.
@@ -41,7 +34,7 @@ class PairQuestion(Question[PairSettings]):
 
     def __init__(
         self,
-        method: PairSettings,
+        method: PassSettings,
         study: Study,
         chosen: Sequence[int],
         screened: Screened | None = None,
@@ -55,7 +48,7 @@ class PairQuestion(Question[PairSettings]):
     def screening(self) -> Question | None:
         if self.screened is not None:
             return None
-        return Screening(self.method, self.study, self.runners, self.method.seed)
+        return Screening(self.method, self.study, self.runners)
 
     def after_screening(self, result: xr.Dataset) -> Question:
         totals = result["total_interaction"].rename(feature="screened").variable

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import xarray as xr
@@ -14,8 +15,21 @@ from patchimp._methods.question import Question, Settings, Slab, Variables
 from patchimp._methods.study import Study
 from patchimp._routes.runner import Runner
 
-SCREENED_PAIRS = 1024  # of a point and its donor
+# It meets a share of the second pass's donors, within bounds. The fewest found 99% of a forest's
+# forty leading pairs among 170 layers, and more can find an interaction that few points have.
+_SHARE_OF_DONORS = 1 / 8
+_FEWEST_DONORS, _MOST_DONORS = 256, 4096
 _FEWEST_ROWS = 8  # for each model, however small its fold
+
+
+class PassSettings(Settings, Protocol):
+    """What both passes need of `Interactions`."""
+
+    @property
+    def draws(self) -> int: ...
+
+    @property
+    def seed(self) -> int: ...
 
 
 class Screening(Question):
@@ -26,12 +40,12 @@ class Screening(Question):
 
     ranked_by = "total_interaction"
 
-    def __init__(
-        self, method: Settings, study: Study, runners: Sequence[Runner], seed: int
-    ) -> None:
+    def __init__(self, method: PassSettings, study: Study, runners: Sequence[Runner]) -> None:
         """Ask it of a sample of the study's points, with runners that have been tried already."""
-        super().__init__(method, _sampled(study, seed))
-        self.draws = min(self.draws, math.ceil(SCREENED_PAIRS / len(self.study.points)))
+        share = int(_SHARE_OF_DONORS * method.draws * len(study.points))
+        donor_count = min(max(share, _FEWEST_DONORS), _MOST_DONORS)
+        super().__init__(method, _sampled(study, donor_count, method.seed))
+        self.draws = min(method.draws, math.ceil(donor_count / len(self.study.points)))
         self._tried_runners = runners
 
     def runner_for(self, model: int) -> Runner:
@@ -71,9 +85,9 @@ def leading_features(screened: xr.Dataset, count: int) -> list[int]:
     return sorted(np.argsort(-scores.values, kind="stable")[:count].tolist())
 
 
-def _sampled(study: Study, seed: int) -> Study:
-    """Return the study with about `SCREENED_PAIRS` of its points. Weightless ones come last."""
-    if len(study.points) <= SCREENED_PAIRS:
+def _sampled(study: Study, point_count: int, seed: int) -> Study:
+    """Return the study with about so many of its points. Weightless ones come last."""
+    if len(study.points) <= point_count:
         return study
     by_label = study.points[np.argsort(study.labels[study.points])]  # whatever the store's order
     shuffled = generator(seed, Stream.SCREENED_POINTS).permutation(by_label)
@@ -84,7 +98,7 @@ def _sampled(study: Study, seed: int) -> Study:
     models = []
     for bound in study.models:
         turns = np.sort(turn_of_row[bound.rows])
-        count = max(np.count_nonzero(turns < SCREENED_PAIRS), _FEWEST_ROWS)
+        count = max(np.count_nonzero(turns < point_count), _FEWEST_ROWS)
         models.append(replace(bound, rows=np.sort(in_turn[turns[:count]])))
     points = np.unique(np.concatenate([bound.rows for bound in models]))
     return replace(study, models=models, points=points)

@@ -39,7 +39,7 @@ def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
     sentences = description([series]) + _key(series, len(features))
     caption = display.caption_lines(sentences, max(side, 2.4))
     margin = LETTER * max(map(len, ticks)) + 0.3
-    height = max(side, 1.6) + 0.72 * margin + LINE * len(caption) + 0.2
+    height = max(side, 2.1) + 0.72 * margin + LINE * len(caption) + 0.2
     ax = display.axes(max(side, 2.4) + margin + 1, height)
 
     strongest = np.nanmax(values, initial=0) or 1
