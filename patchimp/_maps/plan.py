@@ -1,6 +1,5 @@
 """Check a call for a map, before any tile is read."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -15,7 +14,12 @@ from patchimp._engine.schema import Schema
 from patchimp._inputs.covers import covering_parts, narrowed
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._inputs.pool import Pool, row_bytes
-from patchimp._maps.applicability import Applicability, ApplicabilityPlan, plan_applicability
+from patchimp._maps.applicability import (
+    Applicability,
+    ApplicabilityPlan,
+    Training,
+    plan_applicability,
+)
 from patchimp._maps.area import Area
 from patchimp._maps.covariates import Covariates
 from patchimp._maps.models import MappedModels
@@ -24,7 +28,6 @@ from patchimp._methods import Shapley
 from patchimp._methods.scales import study_on_scale
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.study import Study
-from patchimp._models.model import Model
 from patchimp._planning.given_models import named_models
 from patchimp._planning.plan import CallOptions, make_study
 from patchimp._rasters.zones import ZoneSource
@@ -108,12 +111,12 @@ def plan_map(
     _check_one_space(study)
     study, covers = _narrowed(study)
     _check_fits(study)
+    training = Training.of(study, declared.values())
     applicability_plan = plan_applicability(
-        applicability, study, covers, declared.values(), options.get("groups") or (), method.seed
+        applicability, study, covers, training, options.get("groups") or (), method.seed
     )
-    training_rows = _training_rows(store, declared.values())
     covariates = Covariates.of(
-        store, covers, training_rows, rasters, constants=constants, time=time
+        store, covers, training.rows, rasters, constants=constants, time=time
     )
     if time is not None and not covariates.is_dated:
         raise PatchimpError(
@@ -141,14 +144,6 @@ def _sample(store: xr.Dataset, seed: int) -> np.ndarray:
     return np.isin(
         labels, generator(seed, Stream.MAP_BACKGROUND).permutation(np.sort(labels))[:count]
     )
-
-
-def _training_rows(store: xr.Dataset, models: Iterable[Model]) -> np.ndarray:
-    """Return the rows that any model was fitted on. One that does not say may have had all."""
-    is_training = np.zeros(store.sizes["point"], bool)
-    for model in models:
-        is_training |= True if model.train is None else select_rows(store, model.train, "train")
-    return np.flatnonzero(is_training)
 
 
 def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:

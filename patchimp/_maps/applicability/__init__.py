@@ -6,6 +6,14 @@ A row's *position* is its traits, scaled and weighted so that distances between 
 
 from patchimp._maps.applicability.assessor import VARIABLES, Assessor
 from patchimp._maps.applicability.plan import ApplicabilityPlan, plan_applicability
+from patchimp._maps.applicability.training import Training
 from patchimp._maps.applicability.weights import Applicability
 
-__all__ = ["VARIABLES", "Applicability", "ApplicabilityPlan", "Assessor", "plan_applicability"]
+__all__ = [
+    "VARIABLES",
+    "Applicability",
+    "ApplicabilityPlan",
+    "Assessor",
+    "Training",
+    "plan_applicability",
+]

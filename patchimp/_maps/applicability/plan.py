@@ -1,12 +1,13 @@
 """Check what a map's call says about applicability, and later learn it from the training points."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from patchimp._core.arrays import digest, even_slices
 from patchimp._core.budgets import PROCESS_BYTES, TASK_BYTES
+from patchimp._core.errors import PatchimpError
 from patchimp._core.streams import Stream, generator
 from patchimp._inputs.parts import Part, read_parts
 from patchimp._inputs.pool import Pool, StoreArrays, row_bytes
@@ -29,7 +30,6 @@ from patchimp._maps.applicability.weights import (
 )
 from patchimp._maps.tasks import ModelTasks
 from patchimp._methods.study import Study
-from patchimp._models.model import Model
 
 MOST_POINTS = 25_000  # that a cell is compared with; its time grows in step with them
 
@@ -134,21 +134,21 @@ def plan_applicability(
     applicability: Applicability,
     study: Study,
     covers: Mapping[str, Part],
-    models: Iterable[Model],
+    training: Training,
     group_names: Collection[str],
     seed: int,
 ) -> ApplicabilityPlan | None:
-    """Check the user's `applicability`, and return its plan, or None if it is not wanted.
-
-    ``models`` are as the user gave them, with their `train` and `rows`.
-    """
+    """Check the user's `applicability`, and return its plan, or None if it is not wanted."""
     is_switch = isinstance(applicability, bool | np.bool_)
     if is_switch and not applicability:
         return None
+    if len(training.rows) < 2:
+        raise PatchimpError(
+            "The models have fewer than 2 training points, so no area of applicability can be "
+            "found. Check their `train`, or pass applicability=False."
+        )
     features = study.features | study.other_features
     layers = _layers(features, covers, group_names)
-    has_target = ~np.isnan(study.targets.observed).all(axis=1)
-    training = Training.of(study.store, models, has_target | ~has_target.any())
     return ApplicabilityPlan(
         study=study,
         describer=Describer.of(study.store, covers, training.rows),

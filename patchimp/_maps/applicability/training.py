@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.compact_groups import compact_groups
 from patchimp._core.ground import ground_xy
 from patchimp._core.rows import select_rows
 from patchimp._maps.applicability.distances import Fold
+from patchimp._methods.study import Study
 from patchimp._models.model import Model
-from patchimp._report.clusters import compact_groups
 
 _GROUP_COUNT = 20  # into which the training points are divided, where there are no fold models
 
@@ -31,17 +31,14 @@ class Training:
     splits: Sequence[_Split]
 
     @classmethod
-    def of(cls, store: xr.Dataset, models: Iterable[Model], has_target: np.ndarray) -> "Training":
-        """Read the models' `train` and `rows`. ``has_target`` marks the points that have one."""
-        splits = [_split_of(store, model, has_target) for model in models]
+    def of(cls, study: Study, models: Iterable[Model]) -> "Training":
+        """Read the `train` and `rows` of the models, as the user gave them."""
+        has_target = ~np.isnan(study.targets.observed).all(axis=1)
+        if not has_target.any():  # no target was named, so any point may have had one
+            has_target[:] = True
+        splits = [_split_of(study.store, model, has_target) for model in models]
         distinct = {np.packbits(split).tobytes(): split for split in splits}
-        training = cls(list(distinct.values()))
-        if len(training.rows) < 2:
-            raise PatchimpError(
-                "The models have fewer than 2 training points, so no area of applicability can be "
-                "found. Check their `train`, or pass applicability=False."
-            )
-        return training
+        return cls(list(distinct.values()))
 
     @property
     def rows(self) -> np.ndarray:
