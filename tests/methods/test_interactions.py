@@ -238,7 +238,8 @@ def test_it_is_drawn_as_a_matrix_or_as_bars():
     )
     assert any("pairs of 3 of 4 features" in text.get_text() for text in ax.texts)
 
-    ax = pi.plot({"first": result, "second": result}, labels={"a": "Rain"}, ci=0.95)
+    ax = pi.plot({"first": result, "second": result}, labels={"a": "Rain"}, ci=0.95, top=2)
+    assert any("2 of 6 pairs" in text.get_text().replace("\n", " ") for text in ax.texts)
     assert ax.get_yticklabels()[0].get_text() == "Rain × b"
     assert ax.get_xlabel() == "Interaction in the prediction"
     assert ax.patches[0].get_width() == pytest.approx(strongest)

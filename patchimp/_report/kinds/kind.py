@@ -63,6 +63,7 @@ class Kind(ABC):
     point_map: str | None = None  # what `plot_map` shows at each point: "harm" or "attribution"
     compared_columns: tuple[str, ...] = ()  # of its table, which `compare` shows for each result
     point_marks = "observed"  # a variable that tells the points of unrelated tables apart
+    ranks = "features"  # what the rows of its table are, for captions
     has_points = True  # or else it is a map, whose facets are means over areas
 
     # The layout.

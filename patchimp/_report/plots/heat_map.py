@@ -74,8 +74,9 @@ def _key(
     """Say what the colours and the dots are. ``shown`` holds (series, feature) importances."""
     sentences = []
     if shown.shape[1] < feature_count:
+        noun = all_series[0].kind.ranks
         sentences.append(
-            f"The top {shown.shape[1]} of {feature_count:,} features, by their mean over the rows."
+            f"The top {shown.shape[1]} of {feature_count:,} {noun}, by their mean over the rows."
         )
     if any(series.model_count > 1 for series in all_series):
         sentences.append(f"Colours: {captions.models_words(all_series)}.")

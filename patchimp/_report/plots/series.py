@@ -135,6 +135,7 @@ class Leaders(NamedTuple):
 
     features: list[str]
     total: int  # how many there are, shown or not
+    noun: str  # what they are, in the plural
 
     @classmethod
     def of(cls, all_series: Sequence[Series], top: int | None) -> "Leaders":
@@ -143,14 +144,14 @@ class Leaders(NamedTuple):
         # The features that one series ignores share a rank, and must not crowd out another's best.
         best_ranks = ranks.rank(method="max").min(axis=1)
         chosen = best_ranks.sort_values(kind="stable").index[:top]
-        return cls(list(ranks.index[ranks.index.isin(chosen)]), len(ranks))
+        return cls(list(ranks.index[ranks.index.isin(chosen)]), len(ranks), all_series[0].kind.ranks)
 
     @property
     def sentences(self) -> list[str]:
         """What a caption says of those that were left out."""
         if len(self.features) == self.total:
             return []
-        return [f"The top {len(self.features)} of {self.total:,} features."]
+        return [f"The top {len(self.features)} of {self.total:,} {self.noun}."]
 
 
 def qualified(*parts: str) -> str:

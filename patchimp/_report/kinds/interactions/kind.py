@@ -24,6 +24,7 @@ _LAYOUT = Layout(
 class InteractionsKind(ExplanationKind):
     name = "interactions"
     figures = ("matrix", "bar")
+    ranks = "pairs"
     point_marks = "observed"
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
