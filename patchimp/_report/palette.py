@@ -5,6 +5,7 @@ import numpy as np
 # Okabe and Ito's, then some of Paul Tol's: the first stay distinct under colour blindness.
 SERIES_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 _FIRST_COLOURS = (*SERIES_COLOURS[:-1], "#F0E442", "#332288", "#882255", "#999933")
+_HUES = ("blue", "orange", "green", "pink", "blue", "orange", "yellow", "blue", "pink", "yellow")
 DISTINCT_COLOUR_COUNT = len(_FIRST_COLOURS)  # so many are easily told apart side by side
 _LEVELS = np.arange(20, 246, 15)  # of red, green and blue, in the colours that follow those
 _LEAST_CHROMA, _MOST_CHROMA = 60, 180  # less is grey, and more is garish
@@ -35,3 +36,21 @@ def feature_colours(count: int) -> list[str]:
         colours.append(f"#{bytes(rgb).hex().upper()}")
         distance_to_taken = np.minimum(distance_to_taken, np.square(candidates - rgb) @ _VISIBILITY)
     return [colours[number % len(colours)] for number in range(count)]
+
+
+def unlike_colours(features: list[int]) -> list[str]:
+    """Return colours for up to ten features of a map, by number, given with the largest first.
+
+    Each keeps its own colour, unless that is taken, or is of a larger feature's hue while another
+    hue is free. Two shades of orange would hide the border between the two largest.
+
+    >>> unlike_colours([1, 2]) == feature_colours(3)[1:], unlike_colours([5, 1])
+    (True, ['#D55E00', '#0072B2'])
+    """
+    taken: list[int] = []
+    for feature in features:
+        free = [number for number in range(DISTINCT_COLOUR_COUNT) if number not in taken]
+        hues_taken = {_HUES[number] for number in taken}
+        choices = [number for number in free if _HUES[number] not in hues_taken] or free
+        taken.append(feature if feature in choices else choices[0])
+    return [_FIRST_COLOURS[number] for number in taken]

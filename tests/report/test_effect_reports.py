@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -181,3 +183,30 @@ def test_the_hidden_end_of_a_long_tail_does_not_set_the_scale():
     assert ax.get_xlim()[1] < 3
     assert low < shown[0] < shown[1] < high < 10
     pyplot.close(ax.figure)
+
+
+def test_one_wide_band_does_not_flatten_the_other_panels():
+    table = sample()[["a", "b"]].assign(sign=np.resize([1.0, -1.0], 240))
+    table["sign"] -= table["sign"].groupby(pd.qcut(table["b"], 4), observed=True).transform("mean")
+    result = pi.importance(
+        lambda t: t["a"] + 300 * t["b"] * t["sign"], table, pi.Effects(bins=4), features=["a", "b"]
+    )
+    figure = pi.plot(result).figure
+    lines = [ax.lines[0].get_ydata() for ax in figure.axes]
+    bands = [ax.collections[0].get_paths()[0].vertices[:, 1] for ax in figure.axes]
+    shown = np.ptp(figure.axes[0].get_ylim())
+    assert np.ptp(np.concatenate(lines)) > 0.45 * shown
+    assert np.ptp(np.concatenate(bands)) > 1.5 * shown
+    assert "cut off" in figure.get_supxlabel().replace("\n", " ")
+
+
+def test_every_one_of_many_classes_is_named():
+    soils = [f"soil type {number:02}" for number in range(40)]
+    table = sample()[["a"]].assign(soil=pd.Categorical(np.resize(soils, 240)))
+    result = pi.importance(lambda t: t["a"] + t["soil"].cat.codes / 9, table, pi.Effects())
+    figure = pi.plot(result).figure
+    figure.draw_without_rendering()
+    [ax] = [ax for ax in figure.axes if ax.get_xlabel() == "soil"]
+    assert sorted(tick.get_text() for tick in ax.get_xticklabels()) == soils
+    boxes = [tick.get_window_extent() for tick in ax.get_xticklabels()]
+    assert not any(left.overlaps(right) for left, right in pairwise(boxes))

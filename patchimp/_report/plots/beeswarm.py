@@ -54,7 +54,7 @@ def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: Displa
     room = _room(len(panels), ticks, display)
     outputs = [output_of(panel.result) for panel in panels]
     if display.ax is None:
-        figure_width = room.width * len(panels) + 1.08 * canvas.widest_line(ticks) + 1
+        figure_width = room.width * len(panels) + _margins(ticks)
         shares_scale = len(set(outputs)) == 1 or len(all_series) == 1
         figure = canvas.new_figure(figure_width, 4)
         axes = list(figure.subplots(1, len(panels), sharex=shares_scale, squeeze=False)[0])
@@ -128,8 +128,14 @@ def _check_size(panel_count: int, row_count: int, display: Display) -> None:
         raise PatchimpError(f"A beeswarm holds at most {_MOST_ROWS:,} rows. Lower `top`.")
 
 
+def _margins(ticks: list[str]) -> float:
+    """Return the width that the features' names and the colour bar take."""
+    return 1.08 * canvas.widest_line(ticks) + 1
+
+
 def _room(panel_count: int, ticks: list[str], display: Display) -> _Room:
-    width = display.width(_WIDTH_ALONE if panel_count == 1 else _WIDTH_AMONG_OTHERS)
+    alone = min(_WIDTH_ALONE, canvas.PAGE_WIDTH - _margins(ticks))
+    width = display.width(alone if panel_count == 1 else _WIDTH_AMONG_OTHERS)
     if display.ax is None:
         row_height = max(np.clip(5.6 / len(ticks), 0.19, 0.4), 0.14 * canvas.most_lines(ticks))
     else:

@@ -61,7 +61,7 @@ def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
     known = [error for error in errors if error is not None]
     if not known:
         return []
-    if all("exact" in result.data_vars and result["exact"].all() for result in results):
+    if all(map(_is_exact, results)):
         return ["The values are exact."]
     if max(known) < 0.005:
         return ["Relative error of the values: under 1%."]
@@ -99,7 +99,7 @@ def map_source(maps: xr.Dataset) -> list[str]:
         f"{method}; the mean of {model_count} models." if model_count > 1 else f"{method}."
     ]
     error = maps.attrs.get("error", np.nan)
-    if error == 0:
+    if error == 0 and "exact" not in method:
         sentences.append("The attributions are exact.")
     elif error > 0:
         sentences.append(f"Measured error of the attributions: {percentage(error)} of their size.")
@@ -125,6 +125,8 @@ def method_of(result: xr.Dataset) -> str:
     """Name the method with the draws that the result still has, such as "permutation, 5 draws"."""
     if "draw" not in result.coords:
         return method_words(result)
+    if _is_exact(result):  # so that its draws played no part
+        return re.sub(r", \d+ draws?$", "", method_words(result))
     draws = result.sizes["draw"]
     return re.sub(
         r"\d+ draws?$", "1 draw" if draws == 1 else f"{draws} draws", method_words(result)
@@ -151,6 +153,10 @@ def in_sample_alert(all_series: Sequence[Series]) -> str:
         if series.kind.uses_target(series.result) and rows_in_sample(series.result):
             return IN_SAMPLE
     return ""
+
+
+def _is_exact(result: xr.Dataset) -> bool:
+    return "exact" in result.data_vars and bool(result["exact"].all())
 
 
 def _count_points(result: xr.Dataset) -> int:

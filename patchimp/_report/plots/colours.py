@@ -11,13 +11,18 @@ from matplotlib.colorbar import Colorbar
 from matplotlib.colors import Colormap, LinearSegmentedColormap, to_rgb, to_rgba_array
 from matplotlib.patches import Patch
 
-from patchimp._report.palette import DISTINCT_COLOUR_COUNT, SERIES_COLOURS, feature_colours
+from patchimp._report.palette import (
+    DISTINCT_COLOUR_COUNT,
+    SERIES_COLOURS,
+    feature_colours,
+    unlike_colours,
+)
 from patchimp._report.plots.canvas import LABEL, NO_VALUE, RULE, SMALL, Style, shortened, wrapped
 
 IN_DOUBT, NOT_APPLICABLE = "#F1EBDA", "#B4B4B4"
 _OTHER_FEATURES = "#5C4A42"
 _MARKERS = "osD^vP"
-_MOST_IN_A_LEGEND = 8  # of the features of a map, where there are too many to show all
+_MOST_IN_A_LEGEND = 8  # of a map's features
 
 
 class ClassColours(NamedTuple):
@@ -72,12 +77,8 @@ def feature_map_colours(
     shares = np.bincount(codes[has_feature], areas[has_feature], len(features)) / areas.sum()
     by_share = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)].tolist()
 
-    # A few features keep the colours of the GeoTIFF. Among many, two leaders might look alike.
-    palette = feature_colours(DISTINCT_COLOUR_COUNT)
-    if len(features) <= len(palette):
-        colour_of = {code: palette[code] for code in by_share}
-    else:
-        colour_of = dict(zip(by_share[:_MOST_IN_A_LEGEND], palette, strict=False))
+    shown = by_share[:_MOST_IN_A_LEGEND]
+    colour_of = dict(zip(shown, unlike_colours(shown), strict=True))
     rgba = _rgba_of(codes, colour_of, len(features), _OTHER_FEATURES)
 
     keys = [(_with_share(features[code], shares[code]), colour_of[code]) for code in colour_of]
@@ -157,15 +158,16 @@ def bulk(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
     return known[0] - 1, known[0] + 1
 
 
-def signed_limit(value_sets: Iterable[np.ndarray]) -> float:
-    """Return where a scale about zero ends, so that it leaves out only each set's extremes."""
-    sizes = [np.abs(values[np.isfinite(values)]) for values in value_sets]
-    sizes = [of_set for of_set in sizes if of_set.size]
-    for quantile in (0.95, 1):
-        limit = max((np.quantile(of_set, quantile) for of_set in sizes), default=0)
-        if limit > 0:
-            return float(limit)
-    return 1.0
+def signed_limit(value_sets: Sequence[np.ndarray]) -> float:
+    """Return where a scale about zero ends, which a few extremes would otherwise bleach.
+
+    At most a twentieth of all values lie beyond it, and a tenth of those of any one set.
+    """
+    sizes = np.abs(np.concatenate([values[np.isfinite(values)] for values in value_sets]))
+    if not sizes.any():
+        return 1.0
+    share_beyond = min(0.05, 0.1 / len(value_sets))
+    return float(np.quantile(sizes, 1 - share_beyond) or sizes.max())
 
 
 def arrows_for(values: np.ndarray, low: float, high: float) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import Colormap, to_rgba
+from matplotlib.colors import Colormap, LogNorm, Normalize, to_rgba
 from matplotlib.image import AxesImage
 
 from patchimp._core.budgets import PROCESS_BYTES
@@ -34,11 +34,10 @@ from patchimp._report.plots.colours import (
 )
 from patchimp._report.plots.map_frame import MapFrame
 
+_PREDICTIONS = ("prediction", "prediction_before")
 # The variables that can be drawn by name, besides "dominant" and "change".
-_VARIABLES = (
-    *("prediction", "prediction_before", "prediction_sd"),
-    *("dissimilarity", "most_dissimilar", "n_out_of_range"),
-)
+_VARIABLES = (*_PREDICTIONS, "prediction_sd", "dissimilarity", "most_dissimilar", "n_out_of_range")
+_LOGARITHMS = ("log", "log10", "log1p")
 _MOST_CELLS_ACROSS = 1200  # what 300 dpi can show of one map
 _LONGEST_OUTLINE = 25  # times the frame's own, beyond which it would hide the cells
 
@@ -53,6 +52,8 @@ class Scale(NamedTuple):
     high: float
     is_greyed: bool = True  # whether cells that are not applicable are hidden
     threshold: float | None = None  # a value to mark on the colour bar
+    is_logarithmic: bool = False
+    is_count: bool = False
 
 
 class Classes(NamedTuple):
@@ -110,9 +111,9 @@ class MapCells:
         """The area on the ground of each mapped cell, row after row."""
         return cell_areas(self.grid, self.frame.crs)[self.is_mapped]
 
-    @property
-    def share_not_applicable(self) -> float:
-        return float(np.average(self.is_not_applicable[self.is_mapped], weights=self.areas))
+    def share_of_area(self, is_counted: np.ndarray) -> float:
+        """Return the share of the mapped area that some (row, col) cells take."""
+        return float(np.average(is_counted[self.is_mapped], weights=self.areas))
 
     @property
     def attribution_label(self) -> str:
@@ -133,7 +134,7 @@ class MapCells:
     def attribution_scales(self, numbers: list[int], display: Display) -> list[Scale]:
         """Return the attributions of some features, on one scale."""
         features, attribution = names(self.maps, "feature"), self.maps["attribution"].values
-        limit = signed_limit(self._in_colour(attribution[number]) for number in numbers)
+        limit = signed_limit([self._in_colour(attribution[number]) for number in numbers])
         return [
             Scale(
                 display.name_of(features[number]),
@@ -151,34 +152,50 @@ class MapCells:
             return self._dominant(display)
         if name == "most_dissimilar":
             return self._most_dissimilar(display)
-        output = output_of(self.maps, in_units=True).removeprefix("the ")
         if name == "change":
-            change = (self.maps["prediction"] - self.maps["prediction_before"]).values
-            limit = signed_limit([self._in_colour(change)])
-            return Scale(f"Change in {output}", change, signed_colours(), -limit, limit)
-        values = self.maps[name].values
+            return self._change()
         if name == "dissimilarity":
-            threshold = self.maps.attrs.get("threshold")
-            highest = max(bulk(values, 0.01)[1], 1.2 * (threshold or 0))
-            colours = colormaps["magma_r"]
-            return Scale(
-                "Dissimilarity to the points", values, colours, 0, highest, False, threshold
-            )
-        if name == "n_out_of_range":
-            most = max(int(np.nanmax(values)), 1)
-            colours = colormaps["YlOrBr"].resampled(most + 1)
-            return Scale(
-                "Layers beyond the points' range", values, colours, -0.5, most + 0.5, False
-            )
+            return self._dissimilarity()
+        if name in _PREDICTIONS:
+            return self._prediction(name)
+        values = self.maps[name].values
         if name == "prediction_sd":
             _, highest = bulk(self._in_colour(values), 0.01)
             return Scale("SD between the models", values, colormaps["YlGnBu"], 0, highest)
+        most = max(int(np.nanmax(values)), 1)
+        colours, title = colormaps["YlOrBr"].resampled(most + 1), "Layers beyond the points' range"
+        return Scale(title, values, colours, -0.5, most + 0.5, is_greyed=False, is_count=True)
+
+    @property
+    def _output(self) -> str:
+        return output_of(self.maps, in_units=True).removeprefix("the ")
+
+    def _prediction(self, name: str) -> Scale:
         # Before and after share a scale, so that their maps can be set side by side.
-        predictions = [self.maps[time].values for time in _VARIABLES[:2] if time in self.maps]
-        low, high = bulk(np.concatenate([self._in_colour(cells) for cells in predictions]), 0.01)
+        times = [
+            self._in_colour(self.maps[time].values) for time in _PREDICTIONS if time in self.maps
+        ]
+        low, high = bulk(np.concatenate(times), 0.01)
+        title = capitalised(self._output)
         if shows_change(self.maps):
-            output += ", before" if name == "prediction_before" else ", after"
-        return Scale(capitalised(output), values, colormaps["viridis"], low, high)
+            title += ", before" if name == "prediction_before" else ", after"
+        # A target that was modelled in logarithms is skewed, and would be dark but for its peaks.
+        is_skewed = self.maps.attrs.get("model_space") in _LOGARITHMS and 0 < 4 * low < high
+        values = self.maps[name].values
+        return Scale(title, values, colormaps["viridis"], low, high, is_logarithmic=is_skewed)
+
+    def _change(self) -> Scale:
+        change = (self.maps["prediction"] - self.maps["prediction_before"]).values
+        limit = signed_limit([self._in_colour(change)])
+        return Scale(f"Change in {self._output}", change, signed_colours(), -limit, limit)
+
+    def _dissimilarity(self) -> Scale:
+        values, threshold = self.maps["dissimilarity"].values, self.maps.attrs.get("threshold")
+        _, highest = bulk(values, 0.01)
+        # The threshold must show, and a few very strange cells must not hide what lies under it.
+        highest = np.clip(highest, 1.2 * threshold, 3 * threshold) if threshold else highest
+        title, colours = "Dissimilarity to the points", colormaps["BuPu"]
+        return Scale(title, values, colours, 0, highest, is_greyed=False, threshold=threshold)
 
     def _in_colour(self, values: np.ndarray) -> np.ndarray:
         """Return the values that a scale is fitted to: those of the cells that are not grey."""
@@ -210,8 +227,12 @@ class MapCells:
         """Draw a layer of numbers, and return the image that its colour bar explains."""
         colours = scale.colours.with_extremes(bad="none")
         values = np.where(self.is_mapped, scale.values, np.nan)
+        if scale.is_logarithmic:  # or a 0 would be taken for a blank
+            values = values.clip(scale.low / 2)
         image = self._draw_image(ax, values)
-        image.set(cmap=colours, clim=(scale.low, scale.high))
+        norm = LogNorm() if scale.is_logarithmic else Normalize()
+        image.set(cmap=colours, norm=norm)
+        image.set_clim(scale.low, scale.high)
         if scale.is_greyed and self.is_not_applicable.any():
             grey = np.zeros((*values.shape, 4), np.uint8)
             grey[self.is_not_applicable] = np.multiply(to_rgba(NOT_APPLICABLE), 255).round()

@@ -105,7 +105,7 @@ class MapFrame:
             fontproperties=FontProperties(size=SMALL - 1),
         )
         bar.size_bar.get_children()[0].set_linewidth(1.5)
-        bar.patch.set(linewidth=0, alpha=0.8)
+        bar.patch.set(linewidth=0)
         ax.add_artist(bar)
 
     def _axis_labels(self) -> tuple[str, str]:

@@ -9,10 +9,13 @@ import numpy as np
 import xarray as xr
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.image import AxesImage
+from matplotlib.ticker import LogLocator, MaxNLocator, StrMethodFormatter
 
 from patchimp._core.errors import unknown
+from patchimp._rasters.grid import crs_name
 from patchimp._report.contents import names
 from patchimp._report.kinds.maps.contents import only_output, shows_change
 from patchimp._report.plots import canvas, captions
@@ -66,21 +69,33 @@ def _draw_alone(cells: MapCells, layer: Scale | Classes, display: Display) -> Ax
         cells.draw_classes(ax, layer)
         add_map_legend(ax, layer.colours.entries, layer.title, display)
     else:
-        _draw_with_bar(cells, layer, ax, ax.inset_axes((1.03, 0, 0.04, 1)), layer.title)
+        image = cells.draw_scale(ax, layer)
+        bar = _add_bar(cells, [layer], image, ax.inset_axes((1.03, 0, 0.04, 1)))
+        bar.set_label(canvas.wrapped(layer.title), **LABEL)
     cells.add_scale_bar(ax)
     return ax
 
 
-def _draw_with_bar(cells: MapCells, scale: Scale, ax: Axes, bar_ax: Axes, label: str) -> None:
-    image = cells.draw_scale(ax, scale)
+def _add_bar(cells: MapCells, scales: Sequence[Scale], image: AxesImage, bar_ax: Axes) -> Colorbar:
+    """Draw the colour bar that some layers share, from the image of one of them."""
+    scale = scales[0]
     is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & scale.is_greyed)
-    arrows = arrows_for(scale.values[is_in_colour], scale.low, scale.high)
-    is_count = scale.colours.N < 256
-    ticks = MaxNLocator(5, steps=[1, 2, 5, 10], integer=is_count)
-    add_colour_bar(ax, image, label, cax=bar_ax, extend=arrows, ticks=ticks)
+    values = np.concatenate([layer.values[is_in_colour] for layer in scales])
+    arrows = arrows_for(values, scale.low, scale.high)
+    bar = add_colour_bar(bar_ax, image, "", cax=bar_ax, extend=arrows)
+    bar.ax.spines[:].set_linewidth(0.4)
+    bar.ax.tick_params(width=0.4, length=2.5)
+    if scale.is_logarithmic:
+        has_many_decades = scale.high > 100 * scale.low
+        bar.set_ticks(LogLocator(subs=[1] if has_many_decades else [1, 2, 5]))
+        bar.formatter = StrMethodFormatter("{x:g}")
+        bar.minorticks_off()
+    else:
+        bar.set_ticks(MaxNLocator(5, steps=[1, 2, 5, 10], integer=scale.is_count))
     if scale.threshold is not None:
         bar_ax.axhline(scale.threshold, color="white", linewidth=3)
         bar_ax.axhline(scale.threshold, color="black", linewidth=1.2)
+    return bar
 
 
 def _sentences(cells: MapCells, layers: Sequence[Scale | Classes]) -> list[str]:
@@ -95,12 +110,19 @@ def _sentences(cells: MapCells, layers: Sequence[Scale | Classes]) -> list[str]:
         name.startswith("not applicable") for name in legend_names
     )
     if has_grey and cells.is_not_applicable.any():
+        share = percentage(cells.share_of_area(cells.is_not_applicable))
         sentences.append(
             f"Grey: not applicable, as the cell is too unlike the training points "
-            f"({percentage(cells.share_not_applicable)} of the area)."
+            f"({share} of the area)."
         )
     elif has_grey and "applicable" in cells.maps:
         sentences.append("Every cell shown is in the area of applicability.")
+    if has_grey and "n_out_of_range" in cells.maps:
+        share_beyond = cells.share_of_area(cells.maps["n_out_of_range"].values > 0)
+        if share_beyond:
+            sentences.append(
+                f"In {percentage(share_beyond)} of the area, a layer is beyond the points' range."
+            )
     for threshold in (scale.threshold for scale in scales if scale.threshold is not None):
         sentences.append(
             f"The line on the scale of dissimilarity is its threshold, {threshold:.2g}."
@@ -188,7 +210,7 @@ class _Overview:
                 canvas.add_side_legend(ax, layer.colours.entries)
             else:
                 bar_ax = page.axes(left + width + _GAP, map_top, _BAR_WIDTH, max(height, 1))
-                _draw_with_bar(self.cells, layer, ax, bar_ax, "")
+                _add_bar(self.cells, [layer], self.cells.draw_scale(ax, layer), bar_ax)
             ax.set_title(title, loc="left", pad=4, **LABEL)
             axes.append(ax)
         first, *others = axes
@@ -235,7 +257,7 @@ class _Panels:
 
     @property
     def _titles(self) -> list[str]:
-        return [canvas.wrapped(scale.title, int(self._column_width * 15)) for scale in self.scales]
+        return [canvas.wrapped(scale.title, int(self._column_width * 16)) for scale in self.scales]
 
     @property
     def _title_height(self) -> float:
@@ -259,15 +281,10 @@ class _Panels:
             ax.set(xticks=[], yticks=[])
             ax.set_title(title, fontsize=SMALL, pad=2.5, **PLAIN)
 
-        is_in_colour = self.cells.is_mapped & ~self.cells.is_not_applicable
-        values = np.concatenate([scale.values[is_in_colour] for scale in self.scales])
-        bar_height = min(self.height - LINE - self._title_height, 2.4)
+        bar_height = min(self.height - LINE - self._title_height, 3)
         bar_left = left + self._column_count * self._column_width
         bar_ax = page.axes(bar_left, first_row_top, _BAR_WIDTH, bar_height)
-        arrows = arrows_for(values, scale.low, scale.high)
-        add_colour_bar(
-            ax, image, "", cax=bar_ax, extend=arrows, ticks=MaxNLocator(5, steps=[1, 2, 5, 10])
-        )
+        _add_bar(self.cells, self.scales, image, bar_ax)
 
 
 def _draw_page(cells: MapCells, top: int | None, display: Display) -> Axes:
@@ -319,6 +336,6 @@ def _sentences_of_page(cells: MapCells, shown_count: int, candidate_count: int) 
     sentences = [f"{shown} by mean absolute attribution, on one scale."]
     if candidate_count < feature_count:
         sentences.append(f"{feature_count - candidate_count:,} have no share in the change.")
-    if cells.frame.crs is not None and cells.frame.crs.name != "unknown":
-        sentences.append(f"Coordinates: {cells.frame.crs.name}.")
+    if crs_name(cells.grid.crs) not in ("no CRS", "unknown"):
+        sentences.append(f"Coordinates: {crs_name(cells.grid.crs).replace('_', ' ')}.")
     return sentences
