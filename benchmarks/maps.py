@@ -1,9 +1,12 @@
 """A map's memory and growth, and its time to a relative error of 15% beside shap.
 
-    python -m benchmarks.maps [memory] [forest] [cnn] [--scale 0.5]
+    python -m benchmarks.maps [memory] [overhead] [forest] [cnn] [--scale 0.5]
 
 `memory` maps 20 layers of 4,000 x 4,000 cells with a linear model, and a sixteenth of them, each
-in a new process. In the races patchimp's time is one whole call. The peer reads the rasters, cuts
+in a new process, which then writes the GeoTIFFs and the table by zone. `overhead` is the CPU time
+of a linear model's map of 60 layers, which is nearly all reading and assembly.
+
+In the races patchimp's time is one whole call. The peer reads the rasters, cuts
 the patches and explains a sample of the cells on every core, and is scaled up to all of them
 without its set-up. Each tool's error is against its own limit. The difference between the two is
 in units of what those errors alone would make it, so it is about 1 if they have the same limit.
@@ -14,15 +17,18 @@ import argparse
 import json
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
+import dask
 import numpy as np
 import pandas as pd
 import rasterio
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import gaussian_filter
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
 from benchmarks.batch import command
@@ -35,7 +41,7 @@ DRAWS = (2, 3, 4, 6, 8, 16)
 PEER_CELLS = 96
 MEASURED = """
 import json, sys, time
-import rasterio
+import rasterio, shapely
 from sklearn.linear_model import LinearRegression
 import patchimp as pi
 
@@ -48,6 +54,9 @@ maps = pi.map_attribution(
     model, store, f"{folder}/rasters", bounds=(0, -side, side, 0), out=f"{folder}/{side}.zarr"
 )
 seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+pi.to_geotiff(maps, f"{folder}/{side}_geotiffs")
+halves = [shapely.box(west, -side, west + side / 2, 0) for west in (0, side / 2)]
+assert pi.summary(maps, by=halves)["n_cells"].sum() == maps["attribution"].size
 [peak] = [line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")]
 with rasterio.open(f"{folder}/rasters/layer_00.tif") as file:
     [[last]] = file.sample([(side - 0.5, 0.5 - side)])
@@ -57,15 +66,15 @@ print(json.dumps({"peak": int(peak) * 1024, "seconds": seconds, "cpu": cpu}))
 """
 
 
-def landscape(folder, side, window):
+def landscape(folder, side, window, layer_count=LAYERS):
     """Correlated layers that are smooth at two scales, and a store whose target is made of six."""
     rng, size = np.random.default_rng(0), min(side, PERIOD)
-    noise = rng.standard_normal((2, 12 + LAYERS, size, size), np.float32)
+    noise = rng.standard_normal((2, 12 + layer_count, size, size), np.float32)
     fields = sum(
         n * gaussian_filter(own, n, mode="wrap", axes=(1, 2))
         for n, own in zip((1, 4), noise, strict=True)
     )
-    layers = np.tensordot(rng.standard_normal((LAYERS, 12)) / 12**0.5, fields[:12], 1)
+    layers = np.tensordot(rng.standard_normal((layer_count, 12)) / 12**0.5, fields[:12], 1)
     layers += 0.6 * fields[12:]
     layers = (layers / layers.std(axis=(1, 2), keepdims=True)).astype(np.float32)
     profile = {
@@ -93,6 +102,21 @@ def memory(folder, scale):
         used = json.loads(command("-c", MEASURED, folder, CELL * part).splitlines()[-1])
         times = f"{used['seconds']:.1f}", f"{1e6 * used['cpu'] / part**2:.2f}"
         print_row(f"{part:,} x {part:,}", *times, f"{used['peak'] / 1e9:.2f}", "1.5")
+
+
+def overhead(folder, scale):
+    side = round(316 * scale)
+    store = landscape(folder, side, 1, layer_count=60)
+    model = LinearRegression().fit(*pi.Inputs([1], layout="table").arrays(store), store["carbon"])
+    print_header("cells", "applicability", "CPU time on one thread (s)")
+    for applicability in (False, True):
+        seconds = []
+        for _ in range(4):
+            start = time.process_time()
+            with dask.config.set(scheduler="synchronous"):
+                pi.map_attribution(model, store, folder / "rasters", applicability=applicability)
+            seconds.append(time.process_time() - start)
+        print_row(f"{side**2:,}", applicability, f"{min(seconds):.2f}")
 
 
 def cut(folder, window, cells):
@@ -184,14 +208,14 @@ def cnn(folder, scale):
 
 
 def main():
-    cases = {case.__name__: case for case in (memory, forest, cnn)}
+    cases = {case.__name__: case for case in (memory, overhead, forest, cnn)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--scale", type=float, default=1, help="times the side of each map")
     options = parser.parse_args()
     import_everything()
     for name in options.cases or cases:
-        if name != "memory":
+        if name not in ("memory", "overhead"):
             efforts = "its effort", "its time (s)", "our draws", "our error", "our time (s)"
             print_header("case", "peer", *efforts, "ratio", "target", "difference")
         with tempfile.TemporaryDirectory() as folder:

@@ -225,6 +225,7 @@ def _busy_cores(scheduler: Scheduler, models_take_turns: bool) -> int:
 
 def _estimate_map(call: MapCall) -> Estimate:
     """Estimate a map. Cells that the rasters lack are counted, though they will cost less."""
+    call.covariates.warn_of_differences()
     question, area = call.models.question, call.area
     cell_count, draws = area.count_in_mask(), question.draws
     reading = reading_cost(call.covariates, area, tile_shape(call, draws))

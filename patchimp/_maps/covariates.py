@@ -18,8 +18,9 @@ from patchimp._inputs.parts import Part, StoredValues, read_parts, stored_values
 from patchimp._inputs.pool import StoreArrays
 from patchimp._maps.area import Area
 from patchimp._maps.columns import LayerColumn, axis_of_column, checked_constants, in_dtype
+from patchimp._maps.comparison import Comparison
 from patchimp._maps.grids import lie_apart
-from patchimp._maps.matching import Match, Matcher
+from patchimp._maps.matching import Matcher
 from patchimp._maps.patches import Patches
 from patchimp._rasters.dates import Date
 from patchimp._rasters.grid import Grid, reproject
@@ -80,6 +81,7 @@ class Covariates:
     is_dated: bool
     is_required: np.ndarray
     """Whether every training point has each channel of `from_rasters`, so a cell needs it too."""
+    comparisons: list[Comparison | None]  # for each of `from_rasters`
 
     @classmethod
     def of(
@@ -96,8 +98,8 @@ class Covariates:
     ) -> "Covariates":
         """Find the parts of a store that the models read among the rasters.
 
-        Layers that ``rasters`` lacks come from ``other_rasters``. With ``compare``, those that
-        disagree with the store at its points are warned of.
+        Layers that ``rasters`` lacks come from ``other_rasters``. Without ``compare``,
+        `warn_of_differences` finds none.
         """
         matcher = Matcher(store, rasters, other_rasters, time)
         arrays = {key: matcher.array(part) for key, part in covers.items() if not part.is_column}
@@ -115,6 +117,10 @@ class Covariates:
                 "The models read no layer of the rasters, so nothing can be mapped."
             )
         keys = [*arrays, *(key_of[name] for table in tables for name in table.patches.channels)]
+        comparisons: list[Comparison | None] = [None] * len(matches)
+        if compare:
+            comparisons = [matcher.array_comparison(covers[key], arrays[key]) for key in arrays]
+            comparisons += [matcher.column_comparison(columns, table) for table in tables]
         covariates = cls(
             covers=covers,
             stack=matches[0].stack,
@@ -128,10 +134,9 @@ class Covariates:
             time=time,
             is_dated=any(match.dated for match in matches),
             is_required=_never_missing(store, [covers[key] for key in keys], training_rows),
+            comparisons=comparisons,
         )
         covariates._refuse_layers_apart()
-        if compare:
-            _warn_of_differences(matcher, covers, arrays, tables, columns)
         return covariates
 
     @property
@@ -149,6 +154,19 @@ class Covariates:
         """How many cells' patches make a batch, as far as their memory goes."""
         cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.from_rasters)
         return max(BATCH_BYTES // cell_bytes, 1)
+
+    def warn_of_differences(self) -> None:
+        """Name the layers that disagree with the store at its points, as other units would."""
+        differing = []
+        for patches, comparison in zip(self.from_rasters, self.comparisons, strict=True):
+            if comparison is not None:
+                differing += comparison.differing_layers(patches)
+        if differing:
+            warn(
+                f"At the store's own points, the rasters give other values of {listing(differing)} "
+                "than the store holds. Unless you mean to map other conditions, check that they "
+                "are the right files, in the units that the models learned."
+            )
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         """Read a tile, and yield its cells in batches of at most ``size``."""
@@ -281,24 +299,3 @@ def _never_missing(store: xr.Dataset, parts: list[Part], rows: np.ndarray) -> np
     centres = read_parts(store, [part.centre() for part in parts], rows)
     is_missing = [np.asarray(pd.isna(cells)).reshape(len(rows), -1) for cells in centres]
     return ~np.concatenate([missing.any(axis=0) for missing in is_missing])
-
-
-def _warn_of_differences(
-    matcher: Matcher,
-    covers: Mapping[str, Part],
-    arrays: Mapping[str, Match],
-    tables: list[Match],
-    columns: Mapping[str, LayerColumn],
-) -> None:
-    """Name the layers that disagree with the store at its points, as one in other units does."""
-    differing = []
-    for key, match in arrays.items():
-        differing += matcher.differing_layers(covers[key], match)
-    for match in tables:
-        differing += matcher.differing_columns(columns, match)
-    if differing:
-        warn(
-            f"At the store's own points, the rasters give other values of {listing(differing)} "
-            "than the store holds. Unless you mean to map other conditions, check that they are "
-            "the right files, in the units that the models learned."
-        )

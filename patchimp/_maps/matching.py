@@ -1,4 +1,4 @@
-"""Find what a store holds among the rasters, by name, and check that it is the same."""
+"""Find what a store holds among the rasters, by name."""
 
 import json
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from patchimp._extraction.classes import Classes
 from patchimp._extraction.layers import Layers, Record, reopen_layers
 from patchimp._inputs.parts import Part, read_parts, stored_values
 from patchimp._maps.columns import LayerColumn
+from patchimp._maps.comparison import ROUNDING, Comparison
 from patchimp._maps.grids import map_stack, patch_grid, rough_cell_area
 from patchimp._maps.patches import Patches
 from patchimp._rasters.dates import Date
@@ -26,7 +27,12 @@ from patchimp._rasters.stack import Stack, align
 from patchimp._store.layout import MAIN_ARRAY
 
 _POINTS_COMPARED = 48
-_ROUNDING = 1e-4  # relative, of a value that has been through a table
+
+
+class _Points(NamedTuple):
+    positions: np.ndarray  # in the store
+    rows: np.ndarray
+    cols: np.ndarray  # of their cells on a grid
 
 
 class Match(NamedTuple):
@@ -101,38 +107,36 @@ class Matcher:
             matches.append(Match(Patches(layers, names, window=1), layers.stack, dated=[]))
         return matches, columns
 
-    def differing_layers(self, part: Part, match: Match) -> list[str]:
-        """Name the layers of an array that the rasters give otherwise at the store's points."""
-        rows, centres = self._at_points(replace(match.patches, window=1))
-        if not rows.size:
-            return []
-        [stored] = read_parts(self._store, [part.centre()], rows)
-        record = Record.from_attrs(self._store[part.source].attrs)
+    def array_comparison(self, part: Part, match: Match) -> Comparison | None:
+        """Read the centres of an array at points on the rasters, if there are any."""
         stack = match.patches.layers.stack
-        # Only cells that were read in just the same way can be expected to be equal.
+        points = self._points_on(stack)
+        if not points.positions.size:
+            return None
+        [stored] = read_parts(self._store, [part.centre()], points.positions)
+        record = Record.from_attrs(self._store[part.source].attrs)
         is_exact = (
             record is not None
             and record.grid.offset_of(stack.grid) is not None
             and set(stack.warped_layers) <= set(record.warped)
         )
-        differs = _differs(stored[:, :, 0, 0], centres[:, :, 0, 0], is_exact)
-        layers = [part.feature_of[channel] for channel in np.array(part.channels)[differs]]
-        # The points have dates of their own.
-        return [layer for layer in dict.fromkeys(layers) if layer not in match.dated]
+        return Comparison(points.rows, points.cols, stored[:, :, 0, 0], is_exact, match.dated)
 
-    def differing_columns(self, columns: Mapping[str, LayerColumn], match: Match) -> list[str]:
-        """Name the layers of a match that do not hold their columns' values at the points."""
-        rows, cells = self._at_points(match.patches)
-        if not rows.size:
-            return []
-        names = match.patches.channels
-        stored = [
-            columns[name].as_numbers(stored_values(self._store, columns[name].key)[rows])
-            for name in names
-        ]
+    def column_comparison(
+        self, columns: Mapping[str, LayerColumn], match: Match
+    ) -> Comparison | None:
+        """Read the columns of a match at points on the rasters, if there are any."""
+        points = self._points_on(match.stack)
+        if not points.positions.size:
+            return None
+        stored = []
+        for name in match.patches.channels:
+            values = stored_values(self._store, columns[name].key)[points.positions]
+            stored.append(columns[name].as_numbers(values))
         # A table's values may have been rounded or interpolated.
-        differs = _differs(np.column_stack(stored), cells[:, :, 0, 0], is_exact=False)
-        return list(np.array(names)[differs].tolist())
+        return Comparison(
+            points.rows, points.cols, np.column_stack(stored), is_exact=False, dated=[]
+        )
 
     def _open(self, array: str, dated: bool) -> list[Raster]:
         """Open the rasters that are meant for one array of the store."""
@@ -200,29 +204,23 @@ class Matcher:
 
     def _check_guess(self, part: Part, patches: Patches) -> None:
         """Refuse rasters that do not give the very patches of the store at its points."""
-        rows, cut = self._at_points(patches)
-        if not rows.size:
+        points = self._points_on(patches.layers.stack)
+        if not points.positions.size:
             raise _unrecorded(part, "none of its points lies on these rasters")
-        [stored] = read_parts(self._store, [part], rows)
-        is_same = np.isclose(cut, stored, rtol=_ROUNDING, atol=0, equal_nan=True)
+        [stored] = read_parts(self._store, [part], points.positions)
+        cut = patches.cut(points.rows, points.cols)
+        is_same = np.isclose(cut, stored, rtol=ROUNDING, atol=0, equal_nan=True)
         differing = np.array(part.channels)[~is_same.all(axis=(0, 2, 3))]
         if differing.size:
             raise _unrecorded(part, f"at its points these rasters give other {listing(differing)}")
 
-    def _at_points(self, patches: Patches) -> tuple[np.ndarray, np.ndarray]:
-        """Cut patches about a few of the store's points that lie on the rasters.
-
-        Return the rows of those points, and the (point, channel, row, col) patches.
-        """
-        stack = patches.layers.stack
+    def _points_on(self, stack: Stack) -> _Points:
+        """Choose a few of the store's points that lie on the rasters."""
         x, y = self._points or (np.empty(0), np.empty(0))
         x, y = reproject(x, y, crs_wkt(self._store), stack.grid.crs)
-        rows = np.flatnonzero(stack.holds(x, y))
-        rows = rows[:: len(rows) // _POINTS_COMPARED + 1]
-        if not rows.size:
-            return rows, np.empty(0)
-        cutter = patches.cutter(*stack.grid.locate(x[rows], y[rows]))
-        return rows, cutter(slice(None))
+        positions = np.flatnonzero(stack.holds(x, y))
+        positions = positions[:: len(positions) // _POINTS_COMPARED + 1]
+        return _Points(positions, *stack.grid.locate(x[positions], y[positions]))
 
 
 def _without_layers(rasters: list[Raster], unwanted: set[str]) -> list[Raster]:
@@ -245,21 +243,6 @@ def _rasters_holding(layers: list[str], rasters: list[Raster]) -> list[Raster]:
             "name them with a mapping."
         )
     return list(dict.fromkeys(raster_of_layer[layer] for layer in layers))
-
-
-def _differs(stored: np.ndarray, read: np.ndarray, is_exact: bool) -> np.ndarray:
-    """Tell which channels differ between two (point, channel) arrays, where both have values.
-
-    Unless they should be exactly equal, most points must differ by half a standard deviation.
-    """
-    stored_table = pd.DataFrame(stored.astype(float))
-    gaps = abs(stored_table - read)
-    spreads = stored_table.std(ddof=0).to_numpy()
-    rounding = _ROUNDING * abs(read)
-    if is_exact:
-        # Warping rounds differently on a grid of another extent.
-        return np.asarray((gaps > rounding + spreads / 100).any())
-    return np.asarray((gaps > rounding + spreads / 2).sum() > gaps.count() / 2)
 
 
 def _plain_record(

@@ -142,7 +142,9 @@ def scan(
             else:
                 by_layer[layer], class_columns[layer] = column.codes, column
         tables.append(scanner.scanned(patches, by_layer, class_columns))
-    return Scanned(replace(covariates, arrays=arrays, tables=tables), scanner.checksums())
+    scanned = replace(covariates, arrays=arrays, tables=tables)
+    scanned.warn_of_differences()  # only now, as a small map's rasters are then in memory
+    return Scanned(scanned, scanner.checksums())
 
 
 class _Scanner:

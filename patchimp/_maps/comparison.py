@@ -1,0 +1,42 @@
+"""Compare the rasters of a map with the store, at a few of the store's own points."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from patchimp._maps.patches import Patches
+
+ROUNDING = 1e-4  # relative, of a value that has been through a table
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """What the store holds at the centres of some points' patches."""
+
+    rows: np.ndarray
+    cols: np.ndarray
+    """The points' cells on the grid of the patches."""
+    stored: np.ndarray  # (point, channel)
+    is_exact: bool
+    """Whether the rasters are read just as they were for the store, and so should be equal."""
+    dated: list[str]
+    """The layers that cannot be compared, as the points have dates of their own."""
+
+    def differing_layers(self, patches: Patches) -> list[str]:
+        """Name the layers that have other values in the rasters, where both have any.
+
+        Unless they should be equal, most points must differ by half a standard deviation.
+        """
+        cutter = replace(patches, window=1).cutter(self.rows, self.cols)
+        centres = cutter(slice(None))[:, :, 0, 0]
+        stored = pd.DataFrame(self.stored.astype(float))  # whose statistics pass over gaps
+        gaps = abs(stored - centres) - ROUNDING * abs(centres)
+        spreads = stored.std(ddof=0)
+        if self.is_exact:
+            # Warping rounds differently on a grid of another extent.
+            differs = (gaps > spreads / 100).any()
+        else:
+            differs = (gaps > spreads / 2).sum() > gaps.count() / 2
+        layers = np.array(list(patches.layer_of_channel.values()))[differs.to_numpy()]
+        return [layer for layer in dict.fromkeys(layers.tolist()) if layer not in self.dated]
