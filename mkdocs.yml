@@ -27,6 +27,7 @@ nav:
           - Effects: effects.md
           - Interactions: interactions.md
           - maps.md
+          - map-reports.md
           - Applicability: applicability.md
           - reports.md
       - Run large jobs:

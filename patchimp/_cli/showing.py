@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_FEATURES_DRAWN = 20
-
 
 def show_path(
     path: str, csv: str | None, plot: str | None, point: int | None, **options: Any
@@ -48,7 +46,7 @@ def show_result(
     """Print the ranking of a result at points. The ``options`` are those of `summary`."""
     table = pi.summary(result, **options)
     click.echo(ranking_text(result, table, top))
-    write_files(csv, table, plot, lambda: pi.plot(result, top=top or _FEATURES_DRAWN, **options))
+    write_files(csv, table, plot, lambda: pi.plot(result, top=top or "auto", **options))
 
 
 def show_map(
@@ -67,9 +65,7 @@ def show_map(
     table = pi.summary(maps, target=target, by=by)
     click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
     click.echo(_table_text(table, top))
-    write_files(
-        csv, table, plot, lambda: pi.plot_map(maps, target=target, top=top or _FEATURES_DRAWN)
-    )
+    write_files(csv, table, plot, lambda: pi.plot_map(maps, target=target, top=top or "auto"))
 
 
 def write_files(

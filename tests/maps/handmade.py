@@ -36,6 +36,7 @@ def make_map(rows=20, cols=30, place=UTM_PLACE, crs="EPSG:25832", seed=0):
     }
     coords = {
         "feature": FEATURES,
+        "mean_prediction": 10.0,
         "y": place.f + place.e * (np.arange(rows) + 0.5),
         "x": place.c + place.a * (np.arange(cols) + 0.5),
     }

@@ -210,3 +210,11 @@ def test_every_one_of_many_classes_is_named():
     assert sorted(tick.get_text() for tick in ax.get_xticklabels()) == soils
     boxes = [tick.get_window_extent() for tick in ax.get_xticklabels()]
     assert not any(left.overlaps(right) for left, right in pairwise(boxes))
+
+
+def test_the_users_axes_that_share_a_scale_show_every_curve(result):
+    strong, weak = pyplot.figure().subplots(1, 2, sharey=True)
+    for feature, ax in (("a", strong), ("b", weak)):
+        pi.plot(result.sel(feature=feature), ax=ax)
+    low, high = weak.get_ylim()
+    assert low < strong.lines[0].get_ydata().min() < strong.lines[0].get_ydata().max() < high

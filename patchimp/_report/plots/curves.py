@@ -188,7 +188,10 @@ def _set_shared_scale(axes: Sequence[Axes], panels: Sequence[CurvePanel]) -> boo
     high = min(with_bands.max(), heights.max() + room)
     span = (high - low) or 1
     rug_rows = max(len(panel.effects) for panel in panels)
-    axes[0].set_ylim(low - (0.06 + 0.03 * rug_rows) * span, high + 0.05 * span)
+    limits = [low - (0.06 + 0.03 * rug_rows) * span, high + 0.05 * span]
+    if not axes[0].get_autoscaley_on():  # The user's axes share the scale of an earlier curve.
+        limits += axes[0].get_ylim()
+    axes[0].set_ylim(min(limits), max(limits))
     return bool(with_bands.min() < low or with_bands.max() > high)
 
 

@@ -13,6 +13,8 @@ from patchimp._report.kinds.explanation import as_percentage, label_of_size
 from patchimp._report.kinds.kind import Facet, Importances, Key, Kind
 from patchimp._report.kinds.maps.contents import by_output, checked_maps, shows_change
 
+_LABELS = ("feature", "metric", "target", "label")  # the coordinates that a map's means keep
+
 
 class MapKind(Kind):
     """A facet's result holds the map's means along ``zone``, and its groups are those zones."""
@@ -41,7 +43,7 @@ class MapKind(Kind):
         facets = []
         for output, maps in by_output(result).items():
             zone_names, means = zonal_means(maps, zones)
-            labels = maps.drop_dims(["y", "x"]).coords
+            labels = {name: maps[name].variable for name in _LABELS if name in maps.coords}
             means = means.assign_coords(labels).assign_attrs(maps.attrs)
             positions = {zone: np.array([number]) for number, zone in enumerate(zone_names)}
             output_key = key | {"target": output} if has_classes else key
