@@ -48,9 +48,9 @@ class SkillLost(Question[ScoringMethod]):
     ) -> None:
         super().__init__(method, study, units)
         self.metrics, self.ranked_by = _choose_metrics(study, method.metric)
-        for bound in self.models:
-            if not self.targets.varies(bound.rows).all():
-                cause = self.targets.why_unscored(bound.name, bound.rows)
+        for bound, family_rows in zip(self.models, study.rows_of_families(), strict=True):
+            if not self.targets.varies(family_rows).all():
+                cause = self.targets.why_unscored(bound.name, family_rows)
                 warn(f"{cause} there, and the importances are NaN. The other targets are scored.")
         self.scorers = [self._scorer([model]) for model in range(len(self.models))]
         observed = self.targets.observed

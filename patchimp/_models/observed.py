@@ -102,11 +102,8 @@ class Targets:
         highest = np.fmax.reduce(observed, axis=0, initial=np.nan)
         return lowest < highest
 
-    def check_scorable(self, model: str, rows: np.ndarray, scale: Scale, varied: bool) -> None:
-        """Refuse rows on which some metric has no value for the model of this name.
-
-        ``varied`` says that a target has to vary in them, as it does for measuring skill.
-        """
+    def check_scorable(self, model: str, rows: np.ndarray, scale: Scale) -> None:
+        """Refuse rows on which some metric has no value for the model of this name."""
         is_transform_of_a_quantity = scale.name is not None and not scale.of_classes
         if is_transform_of_a_quantity and self.kind != "continuous":
             raise PatchimpError(
@@ -135,7 +132,10 @@ class Targets:
                     f"under model {model!r} (transform={scale.name!r}). Correct those values, "
                     "leave their rows out, or use another transform."
                 )
-        if varied and not self.varies(rows).any():
+
+    def check_varied(self, model: str, rows: np.ndarray) -> None:
+        """Refuse rows in which no target varies, as no skill can be measured there."""
+        if not self.varies(rows).any():
             raise PatchimpError(f"{self.why_unscored(model, rows)}. Score rows that differ.")
 
     def why_unscored(self, model: str, rows: np.ndarray) -> str:

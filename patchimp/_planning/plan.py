@@ -104,7 +104,7 @@ def make_study(
     targets = find_targets(bound_models, columns, points, weights)
     bound_models = [reading_for(bound, targets) for bound in bound_models]
     for bound in bound_models:
-        targets.check_scorable(bound.name, bound.rows, bound.scale, varied=needs_target)
+        targets.check_scorable(bound.name, bound.rows, bound.scale)
         check_no_empty_channel(store, bound)
 
     inputs = [bound.inputs for bound in bound_models]
@@ -114,7 +114,7 @@ def make_study(
         count_in_sample(store, bound, declared[bound.name].train, columns) if is_scored else UNKNOWN
         for bound in bound_models
     ]
-    return Study(
+    study = Study(
         store=store,
         arrays=arrays,
         targets=targets,
@@ -126,6 +126,11 @@ def make_study(
         n_in_sample=n_in_sample,
         accelerate=options.accelerate,
     )
+    if needs_target:
+        # Folds are scored together, so one of them may well hold a single class.
+        for bound, family_rows in zip(bound_models, study.rows_of_families(), strict=True):
+            targets.check_varied(bound.name, family_rows)
+    return study
 
 
 def _bind(

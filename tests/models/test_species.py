@@ -65,10 +65,7 @@ def test_a_fold_without_it_is_scored_with_the_others_or_left_out_of_a_metric_of_
     species = PRESENT.assign(rare=PRESENT["rare"] & (X.index < 60))
     inputs = pi.Inputs(list(X), layout="table")
     folds = [pi.Model(suitability, inputs, rows=range(at, at + 60)) for at in (0, 60)]
-    with pytest.warns(pi.PatchimpWarning, match="'model_1' is scored on hold at most one class"):
-        result = pi.permutation_importance(
-            folds, X.join(species), target=NAMES, metric=roc_auc_score
-        )
+    result = pi.permutation_importance(folds, X.join(species), target=NAMES, metric=roc_auc_score)
     with pytest.warns(pi.PatchimpWarning, match="left out of the mean"):
         mean = pi.summary(result, target="rare", metric="roc_auc_score")
     pooled = pi.summary(result, target="rare", metric="auc")
