@@ -25,6 +25,9 @@ _USUAL_COLUMNS = 32
 _FEW_KNOTS = (-1.35, -0.675, 0.0, 0.675, 1.35)  # the middle three are the quartiles of scores
 _MANY_KNOTS = (-2.0, -1.35, -0.675, -0.32, 0.0, 0.32, 0.675, 1.35, 2.0)
 _ROWS_FOR_MANY_KNOTS = 200
+# More rows show smaller effects, and so also what a coarse spline leaves of a driver in its proxy.
+_MOST_KNOTS = tuple(np.linspace(-2.56, 2.56, 17).tolist())
+_ROWS_FOR_MOST_KNOTS = 1500
 
 _FACTORS = 8  # channels whose products with all the others are ranked in a round
 _LEADERS = 3  # terms of each kind that are tested exactly in a round
@@ -206,7 +209,7 @@ class Screen:
         overlaps = overlaps.reshape(n_channels, -1)[:, 0 if with_line else 1 :]
         noise = fit.variance * fit.n_rows / n_rows
         chi_squares = np.square(overlaps).sum(axis=1) / noise * is_allowed
-        knots = _MANY_KNOTS if fit.n_rows >= _ROWS_FOR_MANY_KNOTS else _FEW_KNOTS
+        knots = _knots_for(fit.n_rows)
         leaders = _leaders(chi_squares, overlaps.shape[1], _spline_level(is_allowed))
         return {Spline((number,), knots): chi_squares[number] for number in leaders}
 
@@ -239,6 +242,13 @@ class Screen:
 
     def _columns(self, term: Term) -> list[np.ndarray]:
         return term.columns([self.centres[number] for number in term.channels])
+
+
+def _knots_for(n_rows: int) -> tuple[float, ...]:
+    """Return the knots of a spline of normal scores that is fitted to so many rows."""
+    if n_rows >= _ROWS_FOR_MOST_KNOTS:
+        return _MOST_KNOTS
+    return _MANY_KNOTS if n_rows >= _ROWS_FOR_MANY_KNOTS else _FEW_KNOTS
 
 
 def _spline_level(is_allowed: np.ndarray) -> float:
