@@ -163,7 +163,7 @@ def estimate(
         "batch_size": batch_size,
         "accelerate": accelerate,
     }
-    map_options = {
+    map_options: dict[str, Any] = {
         "applicability": applicability,
         "constants": constants,
         "time": time,

@@ -1,6 +1,5 @@
 """Which cells are mapped, and how they are cut into tiles."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,14 +10,13 @@ import numpy as np
 
 from patchimp._core.arrays import even_step
 from patchimp._core.errors import PatchimpError, whole_number
+from patchimp._maps.mask import CellMask, tiles_of
 from patchimp._rasters.grid import EDGE_TOLERANCE, GRID_TOLERANCE, Grid, Pair, Tile, crs_name
 from patchimp._rasters.raster import Raster
 from patchimp._rasters.stack import Stack
-from patchimp._rasters.zones import Zones, ZoneSource, open_mask
+from patchimp._rasters.zones import ZoneSource, open_mask
 
 MOST_CELLS = 2_000_000_000
-_MASK_TILE_HEIGHT, _MASK_TILE_WIDTH = 256, 2048  # A mask is asked about so many cells at once.
-_LATTICE_CELLS_PER_SAMPLE = 16
 
 
 class _Bounds(NamedTuple):
@@ -40,7 +38,10 @@ class Area:
     cols: range
     y: np.ndarray  # of the centres of its rows
     x: np.ndarray  # of the centres of its columns
-    mask: Zones | None
+    mask: CellMask | None
+    map_rows: range
+    map_cols: range
+    """Its rows and columns among those of the whole map, if it is a part of that."""
 
     @classmethod
     def of(
@@ -60,14 +61,17 @@ class Area:
                 f"{MOST_CELLS:,}. Map it in parts with `bounds`, or pass a larger `step`."
             )
         y, x = _centres(stack, np.array(rows), np.array(cols))
-        area = cls(stack.grid, rows, cols, y, x, None if mask is None else open_mask(mask))
-        if next(area.tiles_in_mask(), None) is None:
+        area = cls(stack.grid, rows, cols, y, x, None, range(len(rows)), range(len(cols)))
+        if mask is None:
+            return area
+        cell_mask = CellMask.of(open_mask(mask), area.own_grid)
+        if cell_mask is None:
             raise PatchimpError(
                 f"`mask` holds the centre of no cell of the map, which spans "
                 f"({_edges_text(area.own_grid.bounds)}) in {crs_name(area.grid.crs)}. Check the "
                 "mask's CRS. In a raster, the cells to map must be neither 0 nor missing."
             )
-        return area
+        return replace(area, mask=cell_mask)
 
     @property
     def size(self) -> int:
@@ -97,52 +101,48 @@ class Area:
 
     def part(self, rows: slice, cols: slice) -> "Area":
         return replace(
-            self, rows=self.rows[rows], cols=self.cols[cols], y=self.y[rows], x=self.x[cols]
+            self,
+            rows=self.rows[rows],
+            cols=self.cols[cols],
+            y=self.y[rows],
+            x=self.x[cols],
+            map_rows=self.map_rows[rows],
+            map_cols=self.map_cols[cols],
         )
 
     def cells_in_mask(self) -> np.ndarray:
         """Return the numbers of the cells that are to be mapped. The area should be a tile."""
         if self.mask is None:
             return np.arange(self.size)
-        return np.flatnonzero(self.mask.covers(self.own_grid))
+        return np.flatnonzero(self.mask.holds(np.array(self.map_rows), np.array(self.map_cols)))
 
     def tiles_in_mask(self) -> Iterator["Area"]:
         """Yield rectangles that together hold the cells to map, and few others."""
         if self.mask is None:
             yield self
             return
-        for tile in self._mask_tiles():
-            down, across = np.divmod(tile.cells_in_mask(), len(tile.cols))
-            if down.size:
-                rows = slice(int(down.min()), int(down.max()) + 1)
-                cols = slice(int(across.min()), int(across.max()) + 1)
-                yield tile.part(rows, cols)
+        for down, across in self._positions_in_mask():
+            rows = slice(int(down.min()), int(down.max()) + 1)
+            yield self.part(rows, slice(int(across.min()), int(across.max()) + 1))
 
     def count_in_mask(self) -> int:
         if self.mask is None:
             return self.size
-        return sum(len(tile.cells_in_mask()) for tile in self._mask_tiles())
-
-    def mask_checksum(self) -> int | None:
-        """Return a number that tells one mask's cells from another's, if there is a mask."""
-        if self.mask is None:
-            return None
-        checksum = 0
-        for tile in self._mask_tiles():
-            checksum = zlib.crc32(np.packbits(self.mask.covers(tile.own_grid)).data, checksum)
-        return checksum
+        return sum(len(down) for down, _ in self._positions_in_mask())
 
     def random_cells(self, count: int, generator: np.random.Generator) -> np.ndarray:
         """Return the numbers of up to ``count`` cells in the mask, in a random order."""
+        available = self.count_in_mask()
+        ranks = generator.choice(available, min(count, available), replace=False)
         if self.mask is None:
-            return generator.choice(self.size, min(count, self.size), replace=False)
-        # The mask is asked about a lattice of cells, and a finer one if it holds too few of them.
-        spacing = max(isqrt(self.size // (_LATTICE_CELLS_PER_SAMPLE * count)), 1)
-        cells = self._lattice_in_mask(spacing)
-        while len(cells) < count and spacing > 1:
-            spacing = max(spacing // 4, 1)
-            cells = self._lattice_in_mask(spacing)
-        return generator.permutation(cells)[:count]
+            return ranks
+        cells, first_rank = np.empty_like(ranks), 0
+        for down, across in self._positions_in_mask():
+            is_here = (ranks >= first_rank) & (ranks < first_rank + len(down))
+            chosen = ranks[is_here] - first_rank
+            cells[is_here] = down[chosen] * len(self.cols) + across[chosen]
+            first_rank += len(down)
+        return cells
 
     def tile_shape(self, cells: int, in_strips: bool) -> tuple[int, int]:
         """Return the height and width of even tiles of at most so many cells.
@@ -154,23 +154,13 @@ class Area:
         width = even_step(len(self.cols), min(width, cells))
         return even_step(len(self.rows), cells // width), width
 
-    def _lattice_in_mask(self, spacing: int) -> np.ndarray:
-        """Return the numbers of the cells in the mask among every n-th row and column."""
-        lattice = self.part(slice(None, None, spacing), slice(None, None, spacing))
-        numbers = []
-        for tile in lattice._mask_tiles():
-            rows, cols = tile.on_grid(tile.cells_in_mask())
-            down = (rows - self.rows.start) // self.rows.step
-            across = (cols - self.cols.start) // self.cols.step
-            numbers.append(down * len(self.cols) + across)
-        return np.concatenate(numbers)
-
-    def _mask_tiles(self) -> Iterator["Area"]:
-        """Cut the area into tiles that are small enough to ask the mask about."""
-        for top in range(0, len(self.rows), _MASK_TILE_HEIGHT):
-            for left in range(0, len(self.cols), _MASK_TILE_WIDTH):
-                rows = slice(top, top + _MASK_TILE_HEIGHT)
-                yield self.part(rows, slice(left, left + _MASK_TILE_WIDTH))
+    def _positions_in_mask(self) -> Iterator[Pair]:
+        """Yield how far down and across the area the cells in the mask lie, a tile at a time."""
+        for rows, cols in tiles_of(len(self.rows), len(self.cols)):
+            tile = self.part(slice(rows.start, rows.stop), slice(cols.start, cols.stop))
+            down, across = np.divmod(tile.cells_in_mask(), len(cols))
+            if down.size:
+                yield rows.start + down, cols.start + across
 
 
 def _within(stack: Stack, bounds: Sequence[float]) -> Tile:

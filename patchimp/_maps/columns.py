@@ -52,7 +52,7 @@ class LayerColumn:
 
     def from_numbers(self, numbers: np.ndarray) -> StoredValues:
         """Return a raster's (cell,) values as the column. Categories lose a class they lack."""
-        if self.labels is None:
+        if self.labels is None or self.codes is None:
             return in_dtype(numbers, self.dtype)
         positions = pd.Index(self.codes).get_indexer(pd.Index(numbers))
         if not self.is_text:
@@ -67,13 +67,13 @@ def in_dtype(numbers: np.ndarray, dtype: Dtype) -> StoredValues:
     """Return floats in the type of a store's column or array, unless that would change them."""
     numpy_dtype = getattr(dtype, "numpy_dtype", dtype)
     can_be_missing = numpy_dtype is not dtype  # as in pandas' Int64
-    is_missing = np.isnan(numbers) if can_be_missing else False
+    is_missing = np.isnan(numbers) if can_be_missing else np.False_
     with np.errstate(invalid="ignore"):
         cast = numbers.astype(numpy_dtype, copy=False)
     if cast.dtype.kind != "f" and not ((cast == numbers) | is_missing).all():
         return numbers
     if can_be_missing:
-        return pd.Series(cast, dtype=dtype).mask(is_missing).values
+        return pd.Series(cast, dtype=dtype).mask(np.isnan(numbers)).values
     return cast
 
 

@@ -72,7 +72,7 @@ class MapJob(Job):
         return fingerprint | {
             "setting/step": area.rows.step,
             "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
-            "setting/mask": area.mask_checksum(),
+            "setting/mask": None if area.mask is None else area.mask.checksum,
             "background": digest([background.points.labels]),
             "map_donors": self.donor_labels,
         }

@@ -145,3 +145,14 @@ def test_a_run_does_not_resume_under_another_mask(tmp_path, raster):
     xr.testing.assert_identical(pi.map_attribution(*call, mask=mask, out=out).compute(), first)
     with pytest.raises(pi.PatchimpError, match=r"What changed: .*the setting `mask`"):
         pi.map_attribution(*call, mask=~mask, out=out)
+
+
+def test_a_mask_holds_over_many_tiles_and_with_a_step(tmp_path):
+    cells = noise(0, 530, 4300)
+    rasters = write(tmp_path / "a.tif", cells)
+    is_inside = (noise(1, 530, 4300) > 0.99) & (np.arange(4300) > 21)
+    is_inside[:9] = False
+    mask = write(tmp_path / "mask.tif", is_inside.astype("uint8"))
+    store = pi.extract(rasters, POINTS, window=1)
+    maps = pi.map_attribution(total, store, rasters, QUICK, mask=mask, step=2, applicability=False)
+    np.testing.assert_array_equal(maps["prediction"], np.where(is_inside, cells, np.nan)[::2, ::2])
