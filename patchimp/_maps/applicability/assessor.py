@@ -41,7 +41,7 @@ class Assessor:
 
     def assess(self, values: StoreArrays, is_blank: np.ndarray) -> dict[str, np.ndarray]:
         """Return each of `VARIABLES`, shaped (cell,), for cells that hold what the models read."""
-        variables = {
+        variables: dict[str, np.ndarray] = {
             name: np.full(len(is_blank), False if dtype is bool else np.nan, dtype)
             for name, dtype in VARIABLES.items()
         }

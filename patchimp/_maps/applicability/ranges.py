@@ -31,13 +31,14 @@ class Ranges:
         """Find the ranges of some training points' (row, centre) traits."""
         is_known = ~np.isnan(centres)
         is_zero_or_one = (centres == 0) | (centres == 1)
+        is_unset = ~_any_in_layer(centres != 0, in_layer)
         return cls(
             in_layer=in_layer,
             lowest=centres.min(axis=0, where=is_known, initial=np.inf),
             highest=centres.max(axis=0, where=is_known, initial=-np.inf),
             has_gap=~is_known.all(axis=0),
             is_flag=is_zero_or_one.all(axis=0, where=is_known),
-            can_be_unset=~_any_in_layer(centres != 0, in_layer).all(axis=0),
+            can_be_unset=np.count_nonzero(is_unset, axis=0) > 0,
         )
 
     @classmethod

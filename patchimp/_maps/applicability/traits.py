@@ -101,7 +101,8 @@ def _numbers(column: StoredValues) -> np.ndarray:
     """Return a column as floats, with dates as days since 1970."""
     series = pd.Series(column)
     if pd.api.types.is_datetime64_any_dtype(series):
-        series = (pd.to_datetime(series, utc=True) - pd.Timestamp(0, tz="UTC")) / pd.Timedelta("1D")
+        since_1970 = pd.to_datetime(series, utc=True) - pd.Timestamp(0, tz="UTC")
+        return (since_1970 / pd.Timedelta(days=1)).to_numpy(float)
     return series.to_numpy(float, na_value=np.nan)
 
 

@@ -44,8 +44,16 @@ def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
 
     strongest = np.nanmax(values, initial=0) or 1
     edges = np.arange(len(values) + 1) - 0.5
-    look = {"cmap": _colours(), "edgecolors": "white", "linewidth": 0.8}
-    squares = ax.pcolormesh(edges, edges, values, vmin=0, vmax=strongest, **look)
+    squares = ax.pcolormesh(
+        edges,
+        edges,
+        values,
+        vmin=0,
+        vmax=strongest,
+        cmap=_colours(),
+        edgecolors="white",
+        linewidth=0.8,
+    )
     add_colour_bar(ax, squares, axis_label([series]), shrink=min(1, 2.8 / side))
     if side / len(values) >= _SQUARE_FOR_A_NUMBER:
         _write_numbers(ax, values, strongest)
