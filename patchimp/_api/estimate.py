@@ -24,12 +24,19 @@ from patchimp._core.threads import one_thread
 from patchimp._engine.points.job import PointJob
 from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.applicability import Applicability
-from patchimp._maps.background import FromTables, SharedDonors, rows_of
+from patchimp._maps.covariates import present_of
 from patchimp._maps.explainer import Explainer
+from patchimp._maps.foresight import (
+    CELLS_IN_A_PILOT,
+    Rehearsal,
+    first_draws,
+    foreseen_draws,
+    rehearsal,
+)
 from patchimp._maps.job import tile_shape
 from patchimp._maps.plan import MapCall, plan_map
 from patchimp._maps.reading_cost import reading_cost
-from patchimp._maps.tasks import model_tasks
+from patchimp._maps.tasks import model_tasks, rows_of
 from patchimp._methods import METHODS, Method, Permutation, Shapley
 from patchimp._methods.study import Accelerate
 from patchimp._planning.features import Groups, Patterns
@@ -42,6 +49,7 @@ from patchimp._rasters.zones import ZoneSource
 from patchimp._store.data import Data
 
 _SECONDS_TO_SPEND = 3.0
+_SECONDS_FOR_A_PILOT = 30.0  # of a map's error, which tells how many draws it will take
 _MOST_ROWS_TO_TIME = 1024
 
 
@@ -123,6 +131,7 @@ def estimate(
     batch_size: int | None = None,
     accelerate: Accelerate = True,
     rasters: Rasters | None = None,
+    before: Rasters | Date | None = None,
     applicability: Applicability = True,
     constants: Mapping[str, Any] | None = None,
     time: Date | None = None,
@@ -139,7 +148,7 @@ def estimate(
     ----------
     models, data, method, target, rows, features, groups, weights, batch_size, accelerate
         As in `importance`.
-    rasters, applicability, constants, time, bounds, step, mask
+    rasters, before, applicability, constants, time, bounds, step, mask
         As in `map_attribution`. With ``rasters``, the estimate is that of a map.
 
     Returns
@@ -164,6 +173,7 @@ def estimate(
         "accelerate": accelerate,
     }
     map_options: dict[str, Any] = {
+        "before": before,
         "applicability": applicability,
         "constants": constants,
         "time": time,
@@ -227,17 +237,23 @@ def _estimate_map(call: MapCall) -> Estimate:
     """Estimate a map. Cells that the rasters lack are counted, though they will cost less."""
     call.covariates.warn_of_differences()
     question, area = call.models.question, call.area
-    cell_count, draws = area.count_in_mask(), question.draws
+    cell_count, draws = area.count_in_mask(), first_draws(call)
+    trial = rehearsal(call, draws)
+    seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
+    if CELLS_IN_A_PILOT * seconds_for_a_cell < _SECONDS_FOR_A_PILOT:
+        needed_draws = foreseen_draws(call, Scheduler.current())
+        if needed_draws != draws:
+            draws, trial = needed_draws, rehearsal(call, needed_draws)
+            seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
     reading = reading_cost(call.covariates, area, tile_shape(call, draws))
-    explained_count = cell_count + len(call.points.rows)
-    predicting_seconds = explained_count * _seconds_to_explain_a_cell(call, draws)
+    predicting_seconds = (cell_count + len(call.points.rows)) * seconds_for_a_cell
     predicting_seconds += _seconds_to_assess(call, cell_count)
     return Estimate(
         models=len(question.models),
         points=cell_count,
         features=len(question.names),
         draws=draws,
-        predictions=len(question.models) * cell_count * call.models.predictions_for_a_row(draws),
+        predictions=len(question.models) * cell_count * trial.predictions,
         input_bytes=reading.input_bytes,
         result_bytes=call.schema.large_bytes,
         routes={bound.name: question.route_name(n) for n, bound in enumerate(question.models)},
@@ -248,13 +264,16 @@ def _estimate_map(call: MapCall) -> Estimate:
     )
 
 
-def _seconds_to_explain_a_cell(call: MapCall, draws: int) -> float:
-    explainer = Explainer(call.models, witness=_stand_ins(call, 1))
-    donors = SharedDonors(_stand_ins(call, draws), call.models.orders(draws))
-    attributor = FromTables() if call.models.is_exact else donors
+def _seconds_to_explain_a_cell(call: MapCall, trial: Rehearsal) -> float:
+    explainer = Explainer(call.models, call.witness)
+
+    def seconds_for(count: int) -> float:
+        cells = rows_of(trial.cells, np.arange(count) % len(trial.cells.rows))
+        return _timed(explainer.explain, cells, trial.attributor)
+
     count, seconds = _growing_trial(
-        lambda count: _timed(explainer.explain, _stand_ins(call, count), attributor),
-        call.models.batch_rows(draws),
+        seconds_for,
+        call.models.batch_rows(trial.attributor.draws),
         _SECONDS_TO_SPEND,
     )
     return seconds / count
@@ -265,15 +284,12 @@ def _seconds_to_assess(call: MapCall, cell_count: int) -> float:
     if call.applicability is None:
         return 0.0
     with model_tasks(call.models, Scheduler.current()) as tasks:
-        assessor = call.applicability.learn(tasks, witness=_stand_ins(call, 1))
+        assessor = call.applicability.learn(tasks, witness=rows_of(call.points, slice(1)))
     count = min(call.covariates.batch_cells, _MOST_ROWS_TO_TIME)
-    seconds = _timed(assessor.assess, _stand_ins(call, count).values, np.zeros(count, bool))
+    seconds = _timed(
+        assessor.assess, present_of(call.stand_ins(count).values), np.zeros(count, bool)
+    )
     return seconds * cell_count / count
-
-
-def _stand_ins(call: MapCall, count: int) -> Pool:
-    """Return so many background points, to stand in for cells."""
-    return rows_of(call.points, np.arange(count) % len(call.points.rows))
 
 
 def _core_seconds(job: PointJob, model: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xarray as xr
@@ -18,27 +18,34 @@ from patchimp._maps.job import warn_of_blanks
 from patchimp._maps.plan import plan_map
 from patchimp._maps.preparing import prepare_map
 from patchimp._methods import Shapley
+from patchimp._planning.features import Groups, Patterns
+from patchimp._planning.given_models import Models
+from patchimp._points.points import Target
+from patchimp._rasters.dates import Date
+from patchimp._rasters.sources import Rasters
 from patchimp._rasters.zones import ZoneSource
+from patchimp._store.data import Data
 
 _DEFAULT_METHOD = Shapley()
 
 
 def map_attribution(
-    models: Any,
-    store: Any,
-    rasters: Any,
+    models: Models,
+    store: Data,
+    rasters: Rasters,
     method: Shapley = _DEFAULT_METHOD,
     *,
+    before: Rasters | Date | None = None,
     applicability: Applicability = True,
     rows: Rows | None = None,
-    groups: Mapping[str, str | Iterable[str]] | None = None,
-    features: str | Iterable[str] | None = None,
+    groups: Groups | None = None,
+    features: Patterns | None = None,
     constants: Mapping[str, Any] | None = None,
-    time: Any = None,
+    time: Date | None = None,
     bounds: Sequence[float] | None = None,
     step: int = 1,
     mask: ZoneSource | None = None,
-    target: Any = None,
+    target: Target | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     batch_size: int | None = None,
@@ -60,7 +67,10 @@ def map_attribution(
         What `extract` took, and `add_patches` too; or the same layers elsewhere. They are matched
         by name, and the map lies on their grid.
     method
-        A `Shapley`, whose ``draws`` is the number of donors that every cell meets.
+        A `Shapley`. The map takes enough draws to meet its ``error``, unless it gives ``draws``.
+    before
+        The earlier rasters, to map each cell's change since then. ``rasters`` then needs only the
+        layers that differ. For a store with dates it may be a date, earlier than ``time``.
     applicability
         Whether to map where the models apply, by each cell's likeness to their training points.
         Layers count as much as the models respond to them, unless you give ``{feature: weight}``.
@@ -91,14 +101,18 @@ def map_attribution(
     Returns
     -------
     Dataset
-        ``prediction`` (y, x) in the target's units, ``attribution`` (feature, y, x) in the
-        model's space, and ``dominant`` (y, x), the number of the feature with the largest
-        absolute value. Classes add ``label``, and several targets ``target``. A cell is NaN if
-        its centre lacks a layer that every training point has, or if a model cannot predict it.
-        A warning counts those, and ``missing_layer`` and ``unpredicted`` (y, x) mark them.
-        Gradients add ``attribution_gap``, by which their sum misses the prediction.
-        Applicability adds ``dissimilarity``, ``applicable``, ``most_dissimilar`` and
-        ``n_out_of_range``, all (y, x), and the attribute ``threshold``.
+        ``prediction`` (y, x) is in the target's units, and ``attribution`` (feature, y, x) on the
+        method's ``scale``. ``attribution_error`` (feature) and the attribute ``error`` hold its
+        measured error. ``dominant`` (y, x) is the number of the feature with the largest absolute
+        value, or NaN where that is in doubt. Classes add ``label``, and several targets ``target``.
+
+        A cell is NaN if its centre lacks a layer that every training point has, or if a model
+        refuses it. A warning counts those, and ``missing_layer`` and ``unpredicted`` mark them.
+
+        Several models add ``prediction_sd``, and ``before`` adds ``prediction_before``. Gradients
+        add ``attribution_gap``, by which their sum misses the prediction. Applicability adds
+        ``dissimilarity``, ``applicable``, ``most_dissimilar`` and ``n_out_of_range``, all (y, x),
+        and the attribute ``threshold``.
 
     Examples
     --------
@@ -116,6 +130,7 @@ def map_attribution(
         store,
         rasters,
         method,
+        before=before,
         applicability=applicability,
         rows=rows,
         groups=groups,

@@ -81,6 +81,7 @@ class JobFile(CommonKeys):
 
 class MapFile(CommonKeys):
     rasters: str | list[str] | dict[str, str | list[str]]
+    before: Any = None  # paths like those of `rasters`, or a date
     geotiffs: str | None = None
     applicability: bool | dict[str, float] | None = None
     constants: dict[str, Any] | None = None

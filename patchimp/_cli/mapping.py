@@ -10,6 +10,7 @@ from patchimp._cli.job_file import MapFile, read_job
 from patchimp._cli.running import call_of, resolved, scheduler_of, show_estimate
 from patchimp._folders.folder import Folder
 from patchimp._folders.location import Location
+from patchimp._maps.change import is_date
 from patchimp._maps.geotiff import LAYERS, check_free, on_disk, write_geotiffs
 from patchimp._rasters.zones import open_zones
 from patchimp._report.files import write_csv
@@ -52,6 +53,8 @@ def _call(job: MapFile, folder: Path) -> dict[str, Any]:
     }
     for key in call.keys() & _KEYS_OF_PATHS:
         call[key] = _all_resolved(call[key], folder)
+    if job.before is not None and not is_date(job.before, job.time):
+        call["before"] = _all_resolved(job.before, folder)
     return call
 
 

@@ -12,23 +12,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._core.arrays import even_slices
+from patchimp._core.arrays import digest
 from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._core.streams import Stream, generator
+from patchimp._engine.checkpoint.fingerprint import (
+    Fingerprint,
+    column_digest,
+    predictions_fingerprint,
+)
 from patchimp._inputs.parts import Part
 from patchimp._inputs.pool import Pool
 from patchimp._maps.error import CELLS_IN_A_CHECK, Check, random_orders
 from patchimp._maps.models import MappedModels
 from patchimp._maps.spanning import distances, spanning, traits
-from patchimp._maps.tasks import ModelTasks
+from patchimp._maps.tasks import ModelTasks, in_batches, rows_of
+from patchimp._methods.scales import warn_of_certainty
 from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
 from patchimp._report.ensembles import mean_of_models
 from patchimp._routes.validity import check_valid
 
 _MOST_CANDIDATES = 1024  # for the donors
-_MOST_ROWS_IN_A_TASK = 256
 _PILOT_ROWS = 64
 _PILOT_DRAWS = 2
 
@@ -100,6 +105,7 @@ class Background:
         for bound, of_model in zip(question.models, outputs, strict=True):
             check_valid(bound.outputs, of_model[None], points.labels)
         _check_one_scale(models, outputs)
+        warn_of_certainty(question.models, list(outputs))
         mean_prediction = models.combine(outputs).on_scale.mean(axis=0)
         if models.is_exact:  # so it needs no donors
             return cls(points, outputs, mean_prediction, rows_of(points, slice(0)), np.empty(0))
@@ -145,26 +151,24 @@ class Background:
             donor_of_pair = donor_of_pair.reshape(donor_rows.shape)
             pairs = batch.donated_by(rows_of(self.points, donors).values, donor_of_pair)
             orders = random_orders(estimates, models, random)
-            checks.append(Check(pairs, orders, solution.values[:, donors]))
+            checks.append(Check(batch, pairs, orders, solution.values[:, donors]))
         return checks
+
+    def fingerprint(self, models: MappedModels) -> Fingerprint:
+        """Return the parts that stand for the points, and for what the models make of them."""
+        fingerprint: Fingerprint = {"background": digest([self.points.labels])}
+        for runner, outputs in zip(models.runners, self.outputs, strict=True):
+            fingerprint |= predictions_fingerprint(runner, outputs)
+        for source, array in self.points.values.items():
+            is_column = array.ndim == 1
+            fingerprint[f"values/{source}"] = column_digest(array) if is_column else digest([array])
+        return fingerprint
 
     def warn_of_gaps(self, solution: Solution, models: MappedModels) -> None:
         """Warn if shares that come from gradients do not add up to the points' predictions."""
         gaps = self.outputs - solution.totals
         gaps -= gaps.mean(axis=1, keepdims=True)
         warn_of_gaps([bound.name for bound in models.question.models], gaps, self.outputs)
-
-
-def rows_of(pool: Pool, rows: np.ndarray | slice) -> Pool:
-    """Return some rows of a pool that has no donors. A row may be taken more than once."""
-    values = {source: array[rows] for source, array in pool.values.items()}
-    return Pool.alone(values, pool.rows[rows], pool.labels[rows])
-
-
-def in_batches(pool: Pool, batch_rows: int) -> list[Pool]:
-    """Cut a pool that has no donors into one pool for each task."""
-    most_rows = min(batch_rows, _MOST_ROWS_IN_A_TASK)
-    return [rows_of(pool, rows) for rows in even_slices(len(pool.rows), most_rows)]
 
 
 def _mean_shares(

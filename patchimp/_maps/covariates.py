@@ -1,8 +1,9 @@
 """What the models read at any cells of a map: just what they would read at a point there."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from patchimp._rasters.stack import Stack
 from patchimp._rasters.warping import WarpedRaster
 
 NO_GAP = -1
+PAST = "before/"  # starts the keys of a cell's earlier values, among its present ones
 _MOST_TRIES_FOR_A_CELL = 64  # of a sample, as most cells may be blank
 _SPARE_TRIES = 1.2
 
@@ -82,6 +84,8 @@ class Covariates:
     is_required: np.ndarray
     """Whether every training point has each channel of `from_rasters`, so a cell needs it too."""
     comparisons: list[Comparison | None]  # for each of `from_rasters`
+    past: "Covariates | None" = None
+    """For a map of change: the same at the earlier time, which every cell then has as well."""
 
     @classmethod
     def of(
@@ -168,6 +172,11 @@ class Covariates:
                 "are the right files, in the units that the models learned."
             )
 
+    def channels_of(self, layers: Collection[str]) -> list[str]:
+        """Name the channels that the models read from some layers."""
+        channels = [channel for patches in self.from_rasters for channel in patches.channels]
+        return list(compress(channels, [layer in layers for layer in self._channel_layers]))
+
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         """Read a tile, and yield its cells in batches of at most ``size``."""
         cells = tile.cells_in_mask()
@@ -195,7 +204,7 @@ class Covariates:
         in_random_order = np.argsort(pd.Index(candidates[:tried]).get_indexer(pd.Index(kept_cells)))
         return {
             key: _joined([batch.values[key] for batch in batches])[in_random_order[:count]]
-            for key in self.covers
+            for key in batches[0].values
         }
 
     @cached_property
@@ -211,6 +220,30 @@ class Covariates:
         return pd.Index(self.layers).get_indexer(pd.Index(self._channel_layers))
 
     def _batches_of(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
+        batches = self._present_batches(area, cells, size)
+        if self.past is None:
+            return batches
+        return map(self._with_past, batches, self.past._present_batches(area, cells, size))
+
+    def _with_past(self, now: CellBatch, before: CellBatch) -> CellBatch:
+        """Join two batches of the same cells. A cell is left out if either leaves it out."""
+        assert self.past is not None
+        # This turns the past's numbers of layers into ours, and its last entry keeps NO_GAP.
+        numbers = np.array([*map(self.layers.index, self.past.layers), NO_GAP])
+        had_values, has_values = np.isin(now.cells, before.cells), np.isin(before.cells, now.cells)
+        values = {key: array[had_values] for key, array in now.values.items()}
+        values |= {PAST + key: array[has_values] for key, array in before.values.items()}
+        gaps, past_gaps = now.gaps[had_values], numbers[before.gaps[has_values]]
+        return CellBatch(
+            covered=now.covered,
+            cells=now.cells[had_values],
+            values=values,
+            gaps=np.where(gaps == NO_GAP, past_gaps, gaps),
+            lacking=np.concatenate([before.lacking, now.lacking]),
+            lacking_layers=np.concatenate([numbers[before.lacking_layers], now.lacking_layers]),
+        )
+
+    def _present_batches(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
         cutters = [patches.cutter(*patches.locate(area, cells)) for patches in self.from_rasters]
         for chosen in even_slices(len(cells), size):
             yield self._batch(area, cells[chosen], [cutter(chosen) for cutter in cutters])
@@ -279,6 +312,16 @@ class Covariates:
                     f"{layer_of_grid[grid]!r} ({grid}) share no ground, so no cell has both. Give "
                     "every layer for the region that is to be mapped."
                 )
+
+
+def present_of(values: StoreArrays) -> StoreArrays:
+    """Return some cells' values without their past."""
+    return {key: array for key, array in values.items() if not key.startswith(PAST)}
+
+
+def past_of(values: StoreArrays) -> StoreArrays:
+    """Return some cells' earlier values, under their keys in the store; or {} if they have none."""
+    return {key.removeprefix(PAST): array for key, array in values.items() if key.startswith(PAST)}
 
 
 def _centres(patches: np.ndarray) -> np.ndarray:

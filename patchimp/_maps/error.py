@@ -43,12 +43,18 @@ class MapError(NamedTuple):
     by_feature: np.ndarray  # (feature, output), in the attributions' own units
     relative: float  # to the true values, over all features and classes; of the worst target
 
+    @classmethod
+    def none(cls, models: MappedModels) -> "MapError":
+        """Return the error of exact values."""
+        return cls(np.zeros((len(models.question.names), models.question.width)), 0.0)
+
 
 @dataclass(frozen=True)
 class Check:
     """Some cells, each with a donor for each of its estimates."""
 
-    pairs: Pool
+    cells: Pool
+    pairs: Pool  # the same cells, with (estimate, cell) donors
     orders: np.ndarray  # (estimate, unit)
     # The donors' own attributions, as (unit, donor, output). A pair's shares lead from the donor
     # to the cell, so with these they estimate the cell's. None if the donor is the starting point.
@@ -71,18 +77,27 @@ def within_error(
     method: Shapley,
     fit: Callable[[int], Fit],
     measure: Callable[[Fit], MapError],
-    draws_to_try: Sequence[int] = DRAWS_TO_TRY,
+    draws_to_try: Sequence[int],
 ) -> tuple[Fit, MapError]:
     """Return ``fit(draws)`` for the method's draws, or for enough to meet its error goal."""
     draws = method.draws or draws_to_try[0]
     while True:
         fitted = fit(draws)
         error = measure(fitted)
-        is_last = method.draws is not None or draws == draws_to_try[-1]
-        if is_last or error.relative <= _ENOUGH * method.error:
+        next_draws = method.draws or draws_to_meet_goal(method, error, draws, draws_to_try)
+        if next_draws == draws:
             return fitted, error
-        needed = draws * (error.relative / (_AIM * method.error)) ** 2
-        draws = next((count for count in draws_to_try if count >= needed), draws_to_try[-1])
+        draws = next_draws
+
+
+def draws_to_meet_goal(
+    method: Shapley, error: MapError, draws: int, draws_to_try: Sequence[int]
+) -> int:
+    """Return the draws that should meet the goal, or the most that are tried, given one error."""
+    if error.relative <= _ENOUGH * method.error:
+        return draws
+    needed = draws * (error.relative / (_AIM * method.error)) ** 2
+    return next((count for count in draws_to_try if count >= needed), draws_to_try[-1])
 
 
 def warn_if_short(method: Shapley, error: MapError, draws: int) -> None:
@@ -138,29 +153,24 @@ def _run_checks(
     attributor: Attributor, checks: Sequence[Check], witness: Pool, tasks: ModelTasks
 ) -> _Squares:
     """Do some checks, and add up what they find."""
-    calls = []
-    for check in checks:
-        sum_up = partial(_sum_up, attributor, witness, check.orders, check.donor_values)
-        calls.append((sum_up, check.pairs))
+    calls = [(partial(_sum_up, attributor, witness, check), check.cells) for check in checks]
     by_field = zip(*tasks.run("Measuring the error", calls), strict=True)
     return _Squares(*(np.sum(by_check, axis=0) for by_check in by_field))
 
 
 def _sum_up(
-    attributor: Attributor,
-    witness: Pool,
-    orders: np.ndarray,
-    donor_values: np.ndarray | None,
-    models: MappedModels,
-    pairs: Pool,
+    attributor: Attributor, witness: Pool, check: Check, models: MappedModels, cells: Pool
 ) -> _Squares:
-    """Do one check, of which ``pairs``, ``orders`` and ``donor_values`` are the fields."""
-    cell_count = len(pairs.rows)
-    values = Explainer(models, witness).attribute(pairs, attributor, np.ones(cell_count, bool))
-    estimates = np.full((len(orders), *values.shape), np.nan)  # (estimate, unit, cell, output)
-    Sieve(partial(models.shares_by_draw, orders=orders), witness).fill(estimates, pairs)
-    if donor_values is not None:
-        estimates += donor_values[:, pairs.donors - cell_count].swapaxes(0, 1)
+    """Do one check. ``cells`` are the check's own, with the tick of the task."""
+    cell_count, pairs = len(cells.rows), check.pairs.metered(cells.tick)
+    values = Explainer(models, witness).attribute(cells, attributor, np.ones(cell_count, bool))
+    estimates = np.full(
+        (len(check.orders), *values.shape), np.nan
+    )  # (estimate, unit, cell, output)
+    Sieve(partial(models.shares_by_draw, orders=check.orders), witness).fill(estimates, pairs)
+    if check.donor_values is not None:
+        donor_of_pair = pairs.donors - cell_count  # as the donors follow the cells in a pool
+        estimates += check.donor_values[:, donor_of_pair].swapaxes(0, 1)
 
     is_known = ~np.isnan(values[0, :, 0] + estimates[0, 0, :, 0])
     reported = slice(len(models.question.names))
@@ -169,5 +179,5 @@ def _sum_up(
     # The square of a noisy number is too large by the noise's variance.
     errors = (values[reported, is_known] - mean) ** 2 - noise
     true_values = mean**2 - noise
-    cells = int(is_known.sum())
-    return _Squares(cells, errors.sum(axis=1), noise.sum(axis=1), true_values.sum(axis=1))
+    known_count = int(is_known.sum())
+    return _Squares(known_count, errors.sum(axis=1), noise.sum(axis=1), true_values.sum(axis=1))

@@ -1,29 +1,27 @@
 """A map as a job of the engine: each tile is one task, and one region of the result."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.arrays import digest
 from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.errors import listing, warn
 from patchimp._core.lazy import read_here
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.checkpoint.fingerprint import (
     Fingerprint,
-    column_digest,
     models_fingerprint,
-    predictions_fingerprint,
 )
 from patchimp._engine.graph import Progress, TaskGraph
 from patchimp._engine.job import Attempt, Job, Plan, RegionTasks, Values, Workplace
 from patchimp._engine.schema import Region
 from patchimp._engine.shipment import Shipment
-from patchimp._maps.background import Background
+from patchimp._maps.applicability import Assessor
+from patchimp._maps.error import MapError
+from patchimp._maps.explainer import Attributor, Explainer
 from patchimp._maps.patches import ONE_READ_BYTES
 from patchimp._maps.plan import MapCall
 from patchimp._maps.tiles import CellMapper, TileWork, checkpoint_name
@@ -37,18 +35,37 @@ _FEWEST_CELLS_IN_A_TILE = 256
 _STRIP_RATIO = 16  # of a chunk's width to its height, from which a file is read in strips
 
 
-@dataclass(eq=False)
-class MapJob(Job):
-    call: MapCall
-    checksums: dict[str, str]  # of each layer
-    background: Background
-    donor_labels: list[object]  # none if the values are exact
-    mapper: CellMapper
+@dataclass(frozen=True)
+class Approach:
+    """How a map attributes its cells: against a background, or against their own past."""
 
+    attributor: Attributor
+    is_exact: bool
+    error: MapError
+    mean_prediction: np.ndarray | None  # (output,), of the background
+    attributes: dict[str, object]  # for the map
+    fingerprint: Fingerprint
+
+
+class MapJob(Job):
     scheme = 7
 
-    def __post_init__(self) -> None:
-        self.schema = self.call.schema
+    def __init__(
+        self,
+        call: MapCall,
+        checksums: dict[str, str],
+        approach: Approach,
+        assessor: Assessor | None,
+    ) -> None:
+        """Make the job from what `prepare_map` found. ``checksums`` are those of the layers."""
+        self.call = call
+        self.checksums = checksums
+        self.approach = approach
+        self.schema = call.schema
+        explainer = Explainer(call.models, call.witness)
+        self.mapper = CellMapper(
+            explainer, approach.attributor, approach.error, approach.mean_prediction, assessor
+        )
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
         height, width = tile_shape(self.call, self.mapper.attributor.draws)
@@ -58,23 +75,16 @@ class MapJob(Job):
         return _MapAttempt(self, workplace)
 
     def fingerprint(self) -> Fingerprint:
-        area, background = self.call.area, self.background
-        runners = self.call.models.runners
+        area = self.call.area
         fingerprint = {f"setting/{name}": value for name, value in self.call.settings().items()}
-        fingerprint |= models_fingerprint(runners)
-        for runner, outputs in zip(runners, background.outputs, strict=True):
-            fingerprint |= predictions_fingerprint(runner, outputs)
-        for source, array in background.points.values.items():
-            is_column = array.ndim == 1
-            fingerprint[f"values/{source}"] = column_digest(array) if is_column else digest([array])
+        fingerprint |= models_fingerprint(self.call.models.runners)
+        fingerprint |= self.approach.fingerprint
         if self.mapper.assessor is not None:
             fingerprint |= self.mapper.assessor.fingerprint
         return fingerprint | {
             "setting/step": area.rows.step,
-            "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
             "setting/mask": None if area.mask is None else area.mask.checksum,
-            "background": digest([background.points.labels]),
-            "map_donors": self.donor_labels,
+            "area": [area.affine, len(area.rows), len(area.cols), area.grid.crs],
         }
 
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
@@ -82,37 +92,40 @@ class MapJob(Job):
         from rasterio import Affine
 
         question, area = self.call.models.question, self.call.area
-        mean = self.background.mean_prediction
         coords = shared_coordinates(question) | area.coordinates()
-        coords["mean_prediction"] = (question.by_output, mean if question.by_output else mean[0])
+        if self.approach.mean_prediction is not None:
+            coords["mean_prediction"] = self._by_output(self.approach.mean_prediction)
         grid = xr.Dataset(coords=coords).rio.write_transform(Affine(*area.affine))
         if area.grid.crs is not None:
             grid = grid.rio.write_crs(area.grid.crs).rio.write_coordinate_system()
         variables = {name: (self.schema.dims(name), array) for name, array in values.items()}
-        errors = self.mapper.error.by_feature.T.astype(np.float32)
-        by_feature = (*question.by_output, "feature")
-        variables["attribution_error"] = (by_feature, errors if question.by_output else errors[0])
+        errors = self.approach.error.by_feature.T.astype(np.float32)
+        variables["attribution_error"] = self._by_output(errors, "feature")
         return xr.Dataset(variables, grid.coords, self._attributes())
+
+    def _by_output(self, values: np.ndarray, *dims: str) -> tuple[tuple[str, ...], np.ndarray]:
+        """Label (output, ...) values. A single output has no dimension."""
+        by_output = self.call.models.question.by_output
+        return (*by_output, *dims), values if by_output else values[0]
 
     def _attributes(self) -> dict[str, object]:
         """Return the attributes that say how the map was made."""
-        question, draws = self.call.models.question, self.mapper.attributor.draws
-        method = replace(self.call.method, draws=max(draws, 2)).describe(question.ranked_by)
-        if self.call.models.is_exact:
-            draws, method = 0, re.sub(r"\d+ draws", "exact", method)
+        question, approach = self.call.models.question, self.approach
+        draws = 0 if approach.is_exact else approach.attributor.draws
+        title = replace(self.call.method, draws=None).describe(ranked_by=None)
+        effort = f"{draws} draws" if draws else "exact"
         routes = {bound.name: question.route_name(n) for n, bound in enumerate(question.models)}
-        assessor = self.mapper.assessor
-        return run_attributes(question) | {
-            **({} if assessor is None else assessor.attributes()),
-            "method": method,
+        attributes = run_attributes(question) | {
+            "method": f"{title}, {effort}, ranked by {question.ranked_by}",
             "settings": json.dumps(self.call.settings() | {"draws": draws}),
-            "error": self.mapper.error.relative,
+            "error": approach.error.relative,
             "model_space": question.models[0].scale.name or "none",
             "layers": json.dumps(self.call.covariates.layers),
             "routes": json.dumps(routes),
-            "background_points": len(self.background.points.rows),
-            "donors": json.dumps(self.donor_labels),
         }
+        if self.mapper.assessor is not None:
+            attributes |= self.mapper.assessor.attributes()
+        return attributes | approach.attributes
 
 
 def tile_shape(call: MapCall, draws: int) -> tuple[int, int]:

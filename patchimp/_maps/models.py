@@ -22,6 +22,15 @@ class MeanPrediction(NamedTuple):
     sd: np.ndarray  # between the models, in the same units; 0 for one model
     on_scale: np.ndarray  # on the scale of the attributions
 
+    @property
+    def is_blank(self) -> np.ndarray:
+        """Whether each row lacks a prediction."""
+        return np.isnan(self.in_units[:, 0])
+
+    def blanked(self, is_blank: np.ndarray) -> "MeanPrediction":
+        """Return the same predictions, with NaN in some rows."""
+        return MeanPrediction(*(np.where(is_blank[:, None], np.nan, values) for values in self))
+
 
 @dataclass(frozen=True, eq=False)
 class MappedModels:

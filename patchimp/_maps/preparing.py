@@ -1,22 +1,19 @@
 """All that comes before a map's tiles: scanning the rasters, and choosing how to attribute."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from patchimp._core.budgets import TASK_BYTES
+from patchimp._core.errors import warn
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.streams import Stream, generator
-from patchimp._inputs.pool import Pool, StoreArrays
-from patchimp._maps.background import (
-    Background,
-    FromTables,
-    SharedDonors,
-    Solution,
-    in_batches,
-    rows_of,
-)
+from patchimp._inputs.pool import Pool, StoreArrays, row_bytes
+from patchimp._maps.background import Background, FromTables, SharedDonors, Solution
+from patchimp._maps.change import AmongAllUnits, FromThePast, of_changed_features
 from patchimp._maps.error import (
     CELLS_IN_A_CHECK,
     CHECKED_CELLS,
@@ -27,15 +24,16 @@ from patchimp._maps.error import (
     within_error,
 )
 from patchimp._maps.explainer import Explainer
-from patchimp._maps.job import MapJob
+from patchimp._maps.job import Approach, MapJob
 from patchimp._maps.models import MappedModels
 from patchimp._maps.plan import MapCall
 from patchimp._maps.scan import scan
-from patchimp._maps.tasks import ModelTasks, model_tasks
-from patchimp._maps.tiles import CellMapper
+from patchimp._maps.tasks import ModelTasks, in_batches, model_tasks, rows_of
 
 _SAMPLED_FOR_A_CHECKED_CELL = 4  # as the models may refuse most
-_DRAWS_FOR_REMAINDERS = (2, 4, *DRAWS_TO_TRY)  # as little is left to sample of a cut forest
+_ROUNDING = 1e-6  # a relative error under which the values are exact
+# For where there is little to sample: what is left of a cut forest, or the orders of a change.
+_FEWER_DRAWS_TO_TRY = (2, 4, *DRAWS_TO_TRY)
 
 
 def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
@@ -43,65 +41,135 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
 
     With ``to_resume``, the layers get checksums even if nothing else calls for a scan.
     """
-    covariates, checksums = scan(
-        call.covariates, call.area, call.points.values, to_resume, scheduler.progress
+    call, checksums, changed_layers = _scanned(call, to_resume, scheduler.progress)
+    approach = None
+    if call.covariates.past is not None:  # which gives the workers the models in another form
+        approach = _against_the_past(call, changed_layers, scheduler)
+    assessor = None
+    with model_tasks(call.models, scheduler) as tasks:
+        approach = approach or _against_the_background(call, tasks)
+        if call.applicability is not None:
+            assessor = call.applicability.learn(tasks, rows_of(call.points, slice(1)))
+    return MapJob(call, checksums, approach, assessor)
+
+
+def _scanned(
+    call: MapCall, to_resume: bool, progress: bool | None
+) -> tuple[MapCall, dict[str, str], list[str]]:
+    """Scan the rasters. Return the call, each layer's checksum, and the layers that changed."""
+    area, points, past = call.area, call.points.values, call.covariates.past
+    needs_checksums = to_resume or past is not None
+    covariates, checksums = scan(call.covariates, area, points, needs_checksums, progress)
+    if past is None:
+        return replace(call, covariates=covariates), checksums, []
+    past, past_checksums = scan(past, area, points, needs_checksums, progress)
+    changed = [
+        name for name in covariates.layers if checksums.get(name) != past_checksums.get(name)
+    ]
+    checksums |= {f"{name} before": checksum for name, checksum in past_checksums.items()}
+    return replace(call, covariates=replace(covariates, past=past)), checksums, changed
+
+
+def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
+    """Find how to share out each cell's distance from the background's mean prediction."""
+    models = call.models
+    background = Background.of(call.points, call.covariates.covers, tasks)
+    attributor: FromTables | SharedDonors
+    if models.is_exact:
+        attributor, error = FromTables(), MapError.none(models)
+    else:
+        attributor, error = _donors_within_error(call, background, tasks)
+    return Approach(
+        attributor=attributor,
+        is_exact=models.is_exact,
+        error=error,
+        mean_prediction=background.mean_prediction,
+        attributes={
+            "background_points": len(call.points.rows),
+            "donors": json.dumps(attributor.donor_labels),
+        },
+        fingerprint=background.fingerprint(models) | {"map_donors": attributor.donor_labels},
     )
-    call, models = replace(call, covariates=covariates), call.models
-    witness = rows_of(call.points, slice(1))
-    with model_tasks(models, scheduler) as tasks:
-        background = Background.of(call.points, covariates.covers, tasks)
-        attributor: FromTables | SharedDonors
-        if models.is_exact:
-            error_shape = len(models.question.names), models.question.width
-            attributor, error = FromTables(), MapError(np.zeros(error_shape), relative=0.0)
-        else:
-            attributor, error = _donors_within_error(call, background, witness, tasks)
-        assessor = None if call.applicability is None else call.applicability.learn(tasks, witness)
-    explainer = Explainer(models, witness)
-    mapper = CellMapper(explainer, attributor, error, background.mean_prediction, assessor)
-    return MapJob(call, checksums, background, attributor.donor_labels, mapper)
 
 
 def _donors_within_error(
-    call: MapCall, background: Background, witness: Pool, tasks: ModelTasks
+    call: MapCall, background: Background, tasks: ModelTasks
 ) -> tuple[SharedDonors, MapError]:
     """Choose enough donors to meet the method's goal, and return them with their error."""
-    models, cells = call.models, _cells_to_check(call, witness, tasks)
+    models, cells = call.models, cells_to_check(call, tasks)
 
     def measure(solution: Solution) -> MapError:
         make_checks = partial(background.checks, solution, cells, models)
-        return measure_error(solution.attributor, make_checks, witness, tasks)
+        return measure_error(solution.attributor, make_checks, call.witness, tasks)
 
-    draws_to_try = _DRAWS_FOR_REMAINDERS if all(models.trees) else DRAWS_TO_TRY
-    solution, error = within_error(
-        call.method, lambda draws: background.solve(draws, tasks), measure, draws_to_try
-    )
+    solve = partial(background.solve, tasks=tasks)
+    solution, error = within_error(call.method, solve, measure, draws_against_background(models))
     warn_if_short(call.method, error, solution.attributor.draws)
     if call.method.estimator == "gradients":
         background.warn_of_gaps(solution, models)
     return solution.attributor, error
 
 
-def _cells_to_check(call: MapCall, witness: Pool, tasks: ModelTasks) -> Pool:
+def draws_against_background(models: MappedModels) -> Sequence[int]:
+    """Return the numbers of donors that are tried for these models."""
+    return _FEWER_DRAWS_TO_TRY if all(models.trees) else DRAWS_TO_TRY
+
+
+def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Scheduler) -> Approach:
+    """Find how to share out each cell's change among the layers that changed."""
+    if not changed_layers:
+        warn(
+            "No layer that the models read differs from `before`, so every change is 0. Layers are "
+            "matched by name: check that the later ones have the names of those in the store."
+        )
+    changed_channels = call.covariates.channels_of(changed_layers)
+    models = of_changed_features(call.models, call.method, changed_channels)
+    with model_tasks(models, scheduler) as tasks:
+        cells = cells_to_check(call, tasks)
+
+        def measure(attributor: FromThePast) -> MapError:
+            if attributor.is_enumerated:
+                return MapError.none(models)
+            make_checks = partial(attributor.checks, cells, models)
+            return measure_error(attributor, make_checks, call.witness, tasks)
+
+        with_draws = partial(FromThePast.of, models)
+        of_changed, error = within_error(call.method, with_draws, measure, _FEWER_DRAWS_TO_TRY)
+    warn_if_short(call.method, error, of_changed.draws)
+    attributor = AmongAllUnits(of_changed, models)
+    by_feature = attributor.widened(error.by_feature, call.models)[
+        : len(call.models.question.names)
+    ]
+    return Approach(
+        attributor=attributor,
+        is_exact=error.relative < _ROUNDING,
+        error=MapError(by_feature, error.relative),
+        mean_prediction=None,
+        attributes={"changed": json.dumps(changed_layers)},
+        fingerprint={"map_draws": attributor.draws},
+    )
+
+
+def cells_to_check(call: MapCall, tasks: ModelTasks) -> Pool:
     """Choose cells of the map that the models accept. A small map's come several times over."""
-    cells_in_budget = max(TASK_BYTES // call.models.row_bytes, 2 * CELLS_IN_A_CHECK)
+    cells_in_budget = max(TASK_BYTES // row_bytes(call.witness.values), 2 * CELLS_IN_A_CHECK)
     count = min(CHECKED_CELLS, cells_in_budget)
     random = generator(call.method.seed, Stream.MAP_CHECKED_CELLS)
     wanted = min(_SAMPLED_FOR_A_CHECKED_CELL * count, cells_in_budget)
-    sample = _pool_of(call.covariates.sample(call.area, wanted, random))
+    sample = pool_of_cells(call.covariates.sample(call.area, wanted, random))
     pools = in_batches(sample, call.models.batch_rows(draws=1))
-    verdicts = tasks.on_pools("Choosing cells to check", _is_predicted, pools, witness)
+    verdicts = tasks.on_pools("Choosing cells to check", _is_predicted, pools, call.witness)
     accepted = np.flatnonzero(np.concatenate([[], *verdicts]))
     if not len(accepted):  # then the map is all or nearly all blank, and the points stand in
-        sample, accepted = call.points, random.permutation(np.argsort(call.points.labels))
+        return call.stand_ins(count)
     return rows_of(sample, np.resize(accepted, count))
 
 
-def _pool_of(values: StoreArrays) -> Pool:
+def pool_of_cells(values: StoreArrays) -> Pool:
     """Make a pool of some cells' values, which are empty if there are no cells."""
     numbers = np.arange(len(next(iter(values.values()), ())))
     return Pool.alone(values, numbers, numbers)
 
 
 def _is_predicted(models: MappedModels, pool: Pool, witness: Pool) -> np.ndarray:
-    return ~np.isnan(Explainer(models, witness).predict(pool).in_units[:, 0])
+    return ~Explainer(models, witness).predict(pool).is_blank

@@ -30,7 +30,8 @@ class ReadingCost(NamedTuple):
 def reading_cost(covariates: Covariates, area: Area, tile_shape: tuple[int, int]) -> ReadingCost:
     """Count the scan, which reads every cell whatever the map's step, and then the tiles."""
     areas = list(area.tiles_in_mask())
-    scans = [ArrayScan.of(patches, areas) for patches in covariates.from_rasters]
+    of_the_past = [] if covariates.past is None else covariates.past.from_rasters
+    scans = [ArrayScan.of(patches, areas) for patches in [*covariates.from_rasters, *of_the_past]]
     readings: list[_Trial] = []
     for scan in scans:
         pieces = scan.pieces()

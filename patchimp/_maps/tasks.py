@@ -5,11 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
+from patchimp._core.arrays import even_slices
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.graph import Progress, TaskGraph, delivered
 from patchimp._engine.shipment import Shipment
 from patchimp._inputs.pool import Pool, Tick
 from patchimp._maps.models import MappedModels
+
+_MOST_ROWS_IN_A_TASK = 256
 
 Value = TypeVar("Value")
 
@@ -60,3 +65,15 @@ def model_tasks(models: MappedModels, scheduler: Scheduler) -> Iterator[ModelTas
     shipment = Shipment(models)
     with delivered(shipment, scheduler):
         yield ModelTasks(models, shipment, scheduler)
+
+
+def rows_of(pool: Pool, rows: np.ndarray | slice) -> Pool:
+    """Return some rows of a pool that has no donors. A row may be taken more than once."""
+    values = {source: array[rows] for source, array in pool.values.items()}
+    return Pool.alone(values, pool.rows[rows], pool.labels[rows])
+
+
+def in_batches(pool: Pool, batch_rows: int) -> list[Pool]:
+    """Cut a pool that has no donors into one pool for each task."""
+    most_rows = min(batch_rows, _MOST_ROWS_IN_A_TASK)
+    return [rows_of(pool, rows) for rows in even_slices(len(pool.rows), most_rows)]

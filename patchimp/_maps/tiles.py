@@ -11,16 +11,16 @@ from patchimp._engine.schema import Region, Schema
 from patchimp._inputs.pool import Pool, Tick
 from patchimp._maps import applicability
 from patchimp._maps.area import Area
-from patchimp._maps.covariates import CellBatch, Covariates
+from patchimp._maps.covariates import CellBatch, Covariates, present_of
 from patchimp._maps.error import MapError
-from patchimp._maps.explainer import Attributor, Explainer
+from patchimp._maps.explainer import Attributor, Explainer, Predicted
 from patchimp._methods.question import Variables
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._report.dominant import dominant_feature
 from patchimp._routes.rounding import agree, rounding
 
 
-def cell_variables(question: Attribution, has_applicability: bool) -> Variables:
+def cell_variables(question: Attribution, is_change: bool, has_applicability: bool) -> Variables:
     """Declare the variables that have a value in each cell. `CellMapper.values` gives them."""
     by_output = (*question.by_output, "y", "x"), np.float32
     by_feature = (*question.by_output, "feature", "y", "x"), np.float32
@@ -31,6 +31,8 @@ def cell_variables(question: Attribution, has_applicability: bool) -> Variables:
         "unpredicted": (("y", "x"), bool),
         "missing_layer": (("y", "x"), np.float32),
     }
+    if is_change:
+        variables["prediction_before"] = by_output
     if len(question.models) > 1:
         variables["prediction_sd"] = by_output
     if question.method.estimator == "gradients":
@@ -48,7 +50,7 @@ class CellMapper:
     explainer: Explainer
     attributor: Attributor
     error: MapError
-    mean_prediction: np.ndarray  # (output,)
+    mean_prediction: np.ndarray | None  # (output,); None in a map of change
     assessor: applicability.Assessor | None
 
     @property
@@ -60,26 +62,51 @@ class CellMapper:
 
         Any that the map has not declared are dropped.
         """
-        prediction, of_units = self.explainer.explain(pool, self.attributor)
-        gap = prediction.on_scale - self.mean_prediction - of_units.sum(axis=0)
+        predicted, of_units = self.explainer.explain(pool, self.attributor)
+        start = self.mean_prediction if predicted.before is None else predicted.before.on_scale
+        gap = predicted.now.on_scale - start - of_units.sum(axis=0)
         feature_count = len(self.explainer.models.question.names)
         attribution = np.moveaxis(of_units[:feature_count], 2, 0).astype(np.float32)
-        errors = self.error.by_feature.T.astype(np.float32)
-        dominant = [
-            dominant_feature(of_output, axis=0, error=error)
-            for of_output, error in zip(attribution, errors, strict=True)
-        ]
-        is_blank = np.isnan(prediction.in_units[:, 0])
-        assessed = {} if self.assessor is None else self.assessor.assess(batch.values, is_blank)
-        return assessed | {
-            "prediction": prediction.in_units.T,
-            "prediction_sd": prediction.sd.T,
+        is_blank = predicted.is_blank
+        values = _prediction_variables(predicted) | {
+            "prediction_sd": predicted.now.sd.T,
             "attribution": attribution,
             "attribution_gap": gap.T,
-            "dominant": np.array(dominant),
+            "dominant": self._dominant(attribution),
             "unpredicted": is_blank & batch.is_whole,
             "missing_layer": np.where(is_blank & ~batch.is_whole, batch.gaps, np.nan),
         }
+        if self.assessor is not None:
+            values |= self.assessor.assess(present_of(batch.values), is_blank)
+        return values
+
+    def predictions(self, pool: Pool, was_blank: np.ndarray) -> dict[str, np.ndarray]:
+        """Return just the predictions that `values` would, for cells that were mapped before.
+
+        A cell that the models accept is still blank if it cannot be attributed. That is only tried
+        where it was blank.
+        """
+        predicted = self.explainer.predict(pool)
+        is_blank = predicted.is_blank
+        is_in_doubt = was_blank & ~is_blank
+        if is_in_doubt.any():
+            attribution = self.explainer.attribute(pool, self.attributor, is_in_doubt)
+            is_blank = is_blank | (is_in_doubt & np.isnan(attribution[0, :, 0]))
+        return _prediction_variables(predicted.blanked(is_blank))
+
+    def _dominant(self, attribution: np.ndarray) -> np.ndarray:
+        """Return the (output, cell) dominant features of (output, feature, cell) attributions."""
+        errors = self.error.by_feature.T.astype(np.float32)  # as the map holds them
+        pairs = zip(attribution, errors, strict=True)
+        return np.array([dominant_feature(values, axis=0, error=error) for values, error in pairs])
+
+
+def _prediction_variables(predicted: Predicted) -> dict[str, np.ndarray]:
+    """Return the (output, cell) predictions under the names that a map gives them."""
+    variables = {"prediction": predicted.now.in_units.T}
+    if predicted.before is not None:
+        variables["prediction_before"] = predicted.before.in_units.T
+    return variables
 
 
 @dataclass(frozen=True)
@@ -115,23 +142,21 @@ class TileWork:
 
     def repeats_kept_tile(self, tick: Tick, region: Region) -> bool:
         """Return whether the models still predict what an earlier attempt wrote for a tile."""
-        assert self.files is not None
-        explainer = self.mapper.explainer
-        on_disk = self.files.read_chunk("prediction", self.schema.index("prediction", region))
-        kept = on_disk.reshape(explainer.models.question.width, -1).T  # (cell, output)
-        predicted = np.full(kept.shape, np.nan, np.float32)
+        names = [name for name in ("prediction", "prediction_before") if name in self.schema.large]
+        kept = {name: self._kept(name, region) for name in names}
+        was_blank = np.isnan(kept["prediction"][0])
+        repeated = {name: np.full_like(values, np.nan) for name, values in kept.items()}
         for batch, pool in self._batches(tick, region):
-            if not len(batch.cells):
-                continue
-            in_units = explainer.predict(pool).in_units
-            # A cell that has a prediction is still blank if it cannot be attributed.
-            was_blank = np.isnan(kept[batch.cells, 0])
-            to_attribute = was_blank & ~np.isnan(in_units[:, 0])
-            if to_attribute.any():
-                attribution = explainer.attribute(pool, self.mapper.attributor, to_attribute)
-                in_units[was_blank & np.isnan(attribution[0, :, 0])] = np.nan
-            predicted[batch.cells] = in_units
-        return self._agree(predicted, kept)
+            if len(batch.cells):
+                for name, values in self.mapper.predictions(pool, was_blank[batch.cells]).items():
+                    repeated[name][:, batch.cells] = values
+        return all(self._agree(repeated[name].T, kept[name].T) for name in names)
+
+    def _kept(self, name: str, region: Region) -> np.ndarray:
+        """Read back a tile's (output, cell) predictions."""
+        assert self.files is not None
+        on_disk = self.files.read_chunk(name, self.schema.index(name, region))
+        return on_disk.reshape(self.mapper.explainer.models.question.width, -1)
 
     def _agree(self, predicted: np.ndarray, kept: np.ndarray) -> bool:
         """Return whether (cell, output) predictions have the same blanks, and else agree."""

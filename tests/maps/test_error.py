@@ -106,3 +106,11 @@ def test_dominant_is_blank_where_it_is_in_doubt(rasters, points):
     constant = pi.map_attribution(lambda x: np.ones(len(x)), points, rasters, step=10)
     assert constant["dominant"].isnull().all()
     assert constant.attrs["error"] == 0
+
+
+def test_an_estimate_foresees_the_draws(rasters, points):
+    method = pi.Shapley(error=0.03)
+    maps = pi.map_attribution(products, points, rasters, method)
+    foreseen = pi.estimate(products, points, rasters, method).draws
+    assert foreseen > 8
+    assert 1 / 4 <= foreseen / json.loads(maps.attrs["settings"])["draws"] <= 4

@@ -45,7 +45,7 @@ _STEPS_OF_THE_CALL = [
 _STEPS_OF_THE_DATA = [
     {"values": "the store's values ({})", "layer": "the values of the layer {!r}"},
     {"predictions": "the predictions of model {!r}"},
-    {"map_donors": "the donors"},
+    {"map_donors": "the donors", "map_draws": "the draws that meet `error`"},
 ]
 
 

@@ -13,10 +13,9 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._engine.monitor import Stopped
 from patchimp._inputs.pool import Pool
 from patchimp._inputs.units import Features, Unit
-from patchimp._maps.background import in_batches, rows_of
 from patchimp._maps.models import MappedModels
 from patchimp._maps.refusals import Sieve
-from patchimp._maps.tasks import ModelTasks
+from patchimp._maps.tasks import ModelTasks, in_batches, rows_of
 from patchimp._routes.bound_model import BoundModel
 
 # Whether to map it, or the weight of each feature.

@@ -83,14 +83,14 @@ def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> Steps:
     # This index, like the others below, broadcasts to (unit, draw, turn, way, side).
     draws = np.arange(len(orders)).reshape(-1, 1, 1, 1)
     if orders.shape[1] <= _MOST_ENUMERATED:
-        return Steps(_every_coalition(runner, pool)[_coalition_numbers(places), draws])
+        return Steps(every_coalition(runner, pool)[_coalition_numbers(places), draws])
     ways = np.array([[AWAY], [BACK]])
     steps_taken = places[..., None, None] + np.array([BEFORE, AFTER])
     return Steps(runner.walk(pool, orders)[draws, ways, steps_taken])
 
 
 def _coalition_numbers(places: np.ndarray) -> np.ndarray:
-    """Return the (unit, draw, turn, way, side) numbers that `_every_coalition` has for each step.
+    """Return the (unit, draw, turn, way, side) numbers that `every_coalition` has for each step.
 
     ``places`` are the (unit, draw, turn) positions of the units in the orders.
     """
@@ -103,7 +103,7 @@ def _coalition_numbers(places: np.ndarray) -> np.ndarray:
     return np.stack([away, back], axis=-2)
 
 
-def _every_coalition(runner: Runner, pool: Pool) -> np.ndarray:
+def every_coalition(runner: Runner, pool: Pool) -> np.ndarray:
     """Return (coalition, draw, row, output) predictions. Bit j says that unit j is the donor's."""
     units = range(len(runner.units))
     coalition_count = 2 ** len(units)

@@ -1,0 +1,89 @@
+"""Foresee how a map will attribute its cells, without reading the rasters through."""
+
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from patchimp._core.scheduler import Scheduler
+from patchimp._core.streams import Stream, generator
+from patchimp._inputs.pool import Pool
+from patchimp._maps.background import Background, FromTables, SharedDonors
+from patchimp._maps.change import AmongAllUnits, FromThePast, of_changed_features
+from patchimp._maps.covariates import past_of
+from patchimp._maps.error import CHECKED_CELLS, DRAWS_TO_TRY, draws_to_meet_goal, measure_error
+from patchimp._maps.explainer import Attributor
+from patchimp._maps.plan import MapCall
+from patchimp._maps.preparing import cells_to_check, draws_against_background, pool_of_cells
+from patchimp._maps.tasks import model_tasks, rows_of
+
+_PILOT_POINTS = 256  # of the background
+CELLS_IN_A_PILOT = _PILOT_POINTS + 3 * CHECKED_CELLS  # about as many as `foreseen_draws` costs
+
+
+class Rehearsal(NamedTuple):
+    """Something to time, which costs as much for each cell as the map will."""
+
+    attributor: Attributor
+    cells: Pool
+    predictions: int  # that each model makes for a cell
+
+
+def first_draws(call: MapCall) -> int:
+    """Return the draws that the user gave, or else the fewest that the map may take."""
+    if call.covariates.past is not None:
+        return call.method.draws or DRAWS_TO_TRY[0]
+    return call.method.draws or draws_against_background(call.models)[0]
+
+
+def foreseen_draws(call: MapCall, scheduler: Scheduler) -> int:
+    """Return about as many draws as the map will take, from its error with a small background."""
+    models, draws = call.models, first_draws(call)
+    if call.method.draws or models.is_exact or call.covariates.past is not None:
+        return draws
+    random = generator(call.method.seed, Stream.MAP_BACKGROUND)
+    points = rows_of(call.points, random.permutation(len(call.points.rows))[:_PILOT_POINTS])
+    with model_tasks(models, scheduler) as tasks:
+        background = Background.of(points, call.covariates.covers, tasks)
+        solution = background.solve(draws, tasks)
+        make_checks = partial(background.checks, solution, cells_to_check(call, tasks), models)
+        error = measure_error(solution.attributor, make_checks, call.witness, tasks)
+    return draws_to_meet_goal(call.method, error, draws, draws_against_background(models))
+
+
+def rehearsal(call: MapCall, draws: int) -> Rehearsal:
+    """Return a stand-in for the map's attributor with so many draws, and cells to try it on."""
+    models = call.models
+    if call.covariates.past is not None:
+        return _rehearsal_of_change(call, draws)
+    donors = SharedDonors(call.stand_ins(draws), models.orders(draws))
+    attributor = FromTables() if models.is_exact else donors
+    return Rehearsal(attributor, call.points, models.predictions_for_a_row(draws))
+
+
+def _rehearsal_of_change(call: MapCall, draws: int) -> Rehearsal:
+    """Rehearse with the features that have changed in a sample of the map's cells."""
+    random = generator(call.method.seed, Stream.MAP_CHECKED_CELLS)
+    count = min(CHECKED_CELLS, call.covariates.batch_cells)
+    cells = pool_of_cells(call.covariates.sample(call.area, count, random))
+    if not len(cells.rows):
+        cells = call.stand_ins(count)
+    changed = of_changed_features(call.models, call.method, _changed_channels(call, cells))
+    attributor = FromThePast.of(changed, draws)
+    return Rehearsal(AmongAllUnits(attributor, changed), cells, attributor.predictions(changed))
+
+
+def _changed_channels(call: MapCall, cells: Pool) -> list[str]:
+    """Name the channels in which any of some cells differs from its past."""
+    channels: list[str] = []
+    for source, past in past_of(cells.values).items():
+        present, cover = cells.values[source], call.covariates.covers[source]
+        if cover.is_column:
+            differs = [not pd.Series(past).equals(pd.Series(present))]
+        else:
+            is_same = (past == present) | (np.isnan(past) & np.isnan(present))
+            differs = ~is_same.all(axis=(0, 2, 3))
+        channels += compress(cover.channels, differs)
+    return channels
