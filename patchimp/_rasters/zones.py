@@ -204,7 +204,7 @@ def _polygon_frame(source: ZoneSource, argument: str) -> GeoFrame | None:
     if isinstance(source, str | os.PathLike):
         return _read_vector_file(os.fspath(source), argument)
     if hasattr(source, "set_crs") and isinstance(source, pd.DataFrame | pd.Series):
-        return source.to_frame("geometry") if source.ndim == 1 else source
+        return source.to_frame("geometry") if isinstance(source, pd.Series) else source
     if isinstance(source, list | tuple):
         source = dict(enumerate(source))
     shapes = source if isinstance(source, Mapping) else {0: source}

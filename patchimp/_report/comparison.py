@@ -153,7 +153,8 @@ def _margins_by_group(
     margins: dict[Hashable, dict[str, _Margins]] = {}
     for name in later_names:
         first_result, later_result = _with_shared_features(first.result, facets[name].result, name)
-        later_result = _at_same_points(later_result, first_result, first.kind, name)
+        if first.kind.has_points:
+            later_result = _at_same_points(later_result, first_result, first.kind, name)
         pair = [first_result, later_result]
         deletions = first.kind.deletions(pair, first.masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)

@@ -27,7 +27,7 @@ def metric_in_words(results: Sequence[xr.Dataset]) -> str:
     plain_metric = metric.removesuffix(_ON_MODELS_SCALE)
     if plain_metric == metric or plain_metric not in _WORDS:
         return _WORDS.get(metric, metric.replace("_", " "))
-    scales = set()
+    scales: set[tuple[str, str]] = set()
     for result in results:
         transforms = names(result, "transform") if "transform" in result.variables else ["custom"]
         scales.update((transform, target_of(result)) for transform in transforms)

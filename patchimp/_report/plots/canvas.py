@@ -182,7 +182,8 @@ def add_legend(owner: Axes | Figure, entries: LegendEntries, **options: Any) -> 
     """Add a legend whose names are shown as they were written."""
     style: Style = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1} | options
     # matplotlib gives a meaning to a leading underscore, so the names come afterwards.
-    legend = owner.legend(list(entries.values()), ["-"] * len(entries), **style)
+    marks: list[Any] = list(entries.values())  # Its types do not allow for a tuple of marks.
+    legend = owner.legend(marks, ["-"] * len(entries), **style)
     for text, name in zip(legend.get_texts(), entries, strict=True):
         text.set(text=name, **PLAIN)
 

@@ -204,7 +204,7 @@ class MapCells:
 
     def _dominant(self, display: Display) -> Classes:
         dominant = dominant_cells(self.maps)[self.is_mapped]
-        has_no_share = ~self.maps["attribution"].values.any(axis=0)[self.is_mapped]
+        has_no_share = ~self.maps["attribution"].any("feature").values[self.is_mapped]
         categories = [
             Category("in doubt", IN_DOUBT, np.isnan(dominant)),
             Category("no change" if shows_change(self.maps) else "none", "#FFFFFF", has_no_share),

@@ -21,31 +21,31 @@ _MOST_TICKS = 16
 
 
 def draw_sizes(
-    series: Sequence[Series], top: int | None, each_model: bool, display: Display
+    all_series: Sequence[Series], top: int | None, each_model: bool, display: Display
 ) -> Axes:
     """Draw a line for each series. The caption names up to ``top`` of its selected features."""
-    if len(series) > MOST_SERIES:
+    if len(all_series) > MOST_SERIES:
         raise PatchimpError(
-            f"This figure holds at most {MOST_SERIES} lines, and would have {len(series)}. Choose "
-            "a `target`, or pass fewer results."
+            f"This figure holds at most {MOST_SERIES} lines, and would have {len(all_series)}. "
+            "Choose a `target`, or pass fewer results."
         )
     width, ax = display.width(_WIDTH), display.axes(_WIDTH + 0.8, _HEIGHT)
-    metric = metric_in_words([line.result for line in series])
-    is_score = bool(series[0].result["greater_is_better"])
+    metric = metric_in_words([series.result for series in all_series])
+    is_score = bool(all_series[0].result["greater_is_better"])
     # The errors of several targets are in different units.
-    in_percent = not is_score and len({target_of(line.result) for line in series}) > 1
+    in_percent = not is_score and len({target_of(series.result) for series in all_series}) > 1
 
     legend = {}
-    for number, line in enumerate(series):
-        unit = line.result["skill"].values[0] / 100 if in_percent else 1
-        drawn = _draw_line(ax, line, number, unit)
-        if line.name:
-            legend[line.name] = drawn
-    shows_folds = each_model and len(series) == 1 and series[0].model_count > 1
+    for number, series in enumerate(all_series):
+        unit = series.result["skill"].values[0] / 100 if in_percent else 1
+        line = _draw_line(ax, series, number, unit)
+        if series.name:
+            legend[series.name] = line
+    shows_folds = each_model and len(all_series) == 1 and all_series[0].model_count > 1
     if shows_folds:
-        _draw_folds(ax, series[0])
+        _draw_folds(ax, all_series[0])
 
-    _scale_sizes(ax, np.unique(np.concatenate([line.result["size"] for line in series])))
+    _scale_sizes(ax, np.unique(np.concatenate([series.result["size"] for series in all_series])))
     ax.set_xlabel("Features kept", **canvas.LABEL)
     measure = canvas.wrapped(f"Held-out {metric}")
     if in_percent:
@@ -54,8 +54,8 @@ def draw_sizes(
     ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
 
-    choices = [_choice_in_words(line, metric, top, display) for line in series]
-    caption = display.caption_lines([_key(series, shows_folds), *choices], width)
+    choices = [_choice_in_words(series, metric, top, display) for series in all_series]
+    caption = display.caption_lines([_key(all_series, shows_folds), *choices], width)
     canvas.add_caption(ax, caption)
     canvas.add_heading(ax, legend, "", width)
     if display.ax is None:
@@ -64,24 +64,29 @@ def draw_sizes(
     return ax
 
 
-def _draw_line(ax: Axes, line: Series, number: int, unit: float) -> Line2D:
+def _draw_line(ax: Axes, series: Series, number: int, unit: float) -> Line2D:
     """Draw the skill at each size in multiples of a unit, and mark the selected size."""
-    result, look = line.result, style(number)
+    result, look = series.result, style(number)
     size = result["selected_size"].item()
-    [drawn] = ax.plot(result["size"], result["skill"] / unit, markersize=3.5, zorder=3, **look)
+    [line] = ax.plot(result["size"], result["skill"] / unit, markersize=3.5, zorder=3, **look)
     ax.axvline(size, color=look["color"], linestyle=":", linewidth=1)
     skill_to_report = result["selected_skill"].item() / unit
-    star = {"marker": "*", "markersize": 11, "markerfacecolor": "white", "linestyle": "none"}
+    star: canvas.Style = {
+        "marker": "*",
+        "markersize": 11,
+        "markerfacecolor": "white",
+        "linestyle": "none",
+    }
     ax.plot(size, skill_to_report, color=look["color"], zorder=4, **star)
-    return drawn
+    return line
 
 
-def _draw_folds(ax: Axes, line: Series) -> None:
+def _draw_folds(ax: Axes, series: Series) -> None:
     """Draw each fold's own skill, without letting a wild one flatten what is drawn already."""
     low, high = ax.get_ylim()
     room = (high - low) / 2
-    fold_skill = line.result["fold_skill"].transpose("size", "model").values
-    ax.plot(line.result["size"], fold_skill, color=tint(style(0)["color"]), linewidth=0.7)
+    fold_skill = series.result["fold_skill"].transpose("size", "model").values
+    ax.plot(series.result["size"], fold_skill, color=tint(style(0)["color"]), linewidth=0.7)
     lowest, highest = ax.get_ylim()
     ax.set_ylim(max(lowest, low - room), min(highest, high + room))
 
@@ -98,20 +103,23 @@ def _scale_sizes(ax: Axes, sizes: np.ndarray) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
 
 
-def _key(series: Sequence[Series], shows_folds: bool) -> str:
+def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
     """Give the method and the sample, and say what the marks mean."""
-    methods = "; ".join(dict.fromkeys(method_of(line.result) for line in series))
-    sentences = [f"{methods.capitalize()}.", f"{sample_of(*(line.result for line in series))}."]
+    methods = "; ".join(dict.fromkeys(method_of(series.result) for series in all_series))
+    sentences = [
+        f"{methods.capitalize()}.",
+        f"{sample_of(*(series.result for series in all_series))}.",
+    ]
     if shows_folds:
         sentences.append("Thin lines: each fold.")
     sentences.append("Star: the skill to report, which allows for choosing the best size.")
     return " ".join(sentences)
 
 
-def _choice_in_words(line: Series, metric: str, top: int | None, display: Display) -> str:
+def _choice_in_words(series: Series, metric: str, top: int | None, display: Display) -> str:
     """Name the features that a series selected, and give their skill."""
-    selected = [display.name_of(name) for name in line.table.index[line.table["selected"]]]
-    subject = f"{line.name} selected" if line.name else "Selected"
-    count = f"{line.result['selected_size'].item():,} of {line.result['size'].values[0]:,}"
-    skill = f"{metric} {line.result['selected_skill'].item():.3g}"
+    selected = [display.name_of(name) for name in series.table.index[series.table["selected"]]]
+    subject = f"{series.name} selected" if series.name else "Selected"
+    count = f"{series.result['selected_size'].item():,} of {series.result['size'].values[0]:,}"
+    skill = f"{metric} {series.result['selected_skill'].item():.3g}"
     return f"{subject} {count} ({skill}): {joined(selected, top or len(selected))}."

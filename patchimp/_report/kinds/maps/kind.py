@@ -10,7 +10,7 @@ from patchimp._core.strata import Within
 from patchimp._report.contents import output_of
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.explanation import as_percentage, label_of_size
-from patchimp._report.kinds.kind import Facet, Importances, Key, Kind
+from patchimp._report.kinds.kind import Columns, Facet, Importances, Key, Kind
 from patchimp._report.kinds.maps.contents import by_output, checked_maps, shows_change
 
 _LABELS = ("feature", "metric", "target", "label")  # the coordinates that a map's means keep
@@ -54,7 +54,9 @@ class MapKind(Kind):
         importances = []
         for zone in range(facet.result.sizes["zone"]):
             means = facet.result.isel(zone=zone)
-            columns = {str(name): means.variables[name].values[()] for name in means.data_vars}
+            columns: Columns = {
+                str(name): means.variables[name].values[()] for name in means.data_vars
+            }
             importances.append(Importances(means, columns))
         return importances
 
