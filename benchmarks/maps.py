@@ -142,8 +142,8 @@ def race(case, least, model, store, folder, estimator, peers):
 
     # Seeds may choose the same donors, so their scatter would flatter: the limit has many more.
     limit = np.mean([ours(32, seed, step=8) for seed in (10, 11)], axis=0)
-    own = time_to_goal(partial(ours, step=8), DRAWS, 3, limit)
-    draws = int(np.ceil(own.effort - 1e-9))
+    at_goal = time_to_goal(partial(ours, step=8), DRAWS, 3, limit)
+    draws = int(np.ceil(at_goal.effort - 1e-9))
     error = np.linalg.norm(ours(draws, 0, step=8) - limit) / np.linalg.norm(limit)
     seconds, values = timed(partial(ours, draws, 0))
     for name, (run, efforts) in peers.items():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,35 @@ import xarray as xr
 
 from patchimp._core.columns import OWN_NAME
 from patchimp._core.errors import PatchimpError, unknown
-from patchimp._inputs.parts import StoredValues
+from patchimp._inputs.parts import Part, StoredValues, stored_values
 
 Dtype: TypeAlias = Any  # of NumPy or of pandas
+
+
+class ColumnOrigins(NamedTuple):
+    """Where a map's cells get each of the columns that the models take."""
+
+    constants: dict[str, StoredValues]  # by key, each as a column of one row
+    axes: dict[str, str]  # "x" or "y", by key
+    layers: dict[str, str]  # the key of each of the others, by the name of its layer
+
+    @classmethod
+    def of(
+        cls, store: xr.Dataset, covers: Mapping[str, Part], constants: Mapping[str, Any] | None
+    ) -> "ColumnOrigins":
+        key_of_name = {part.channels[0]: key for key, part in covers.items() if part.is_column}
+        stored_columns = {name: stored_values(store, key) for name, key in key_of_name.items()}
+        constant_of_name = _checked_constants(constants, stored_columns)
+        constant_of_key, axes, layers = {}, {}, {}
+        for name, key in key_of_name.items():
+            axis = _axis_of_column(store, key)
+            if name in constant_of_name:
+                constant_of_key[key] = constant_of_name[name]
+            elif axis is not None:
+                axes[key] = axis
+            else:
+                layers[name] = key
+        return cls(constant_of_key, axes, layers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +103,7 @@ def in_dtype(numbers: np.ndarray, dtype: Dtype) -> StoredValues:
     return cast
 
 
-def axis_of_column(store: xr.Dataset, key: str) -> str | None:
+def _axis_of_column(store: xr.Dataset, key: str) -> str | None:
     """Return "x" or "y" if a column holds that coordinate of the points."""
     name = store[key].attrs.get(OWN_NAME, key)
     for axis in "xy":
@@ -87,7 +113,7 @@ def axis_of_column(store: xr.Dataset, key: str) -> str | None:
     return None
 
 
-def checked_constants(
+def _checked_constants(
     constants: Mapping[str, Any] | None, columns: Mapping[str, StoredValues]
 ) -> dict[str, StoredValues]:
     """Check ``constants`` against the models' columns, and return each as a column of one row."""

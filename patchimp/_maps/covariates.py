@@ -15,10 +15,10 @@ from patchimp._core.arrays import even_slices
 from patchimp._core.budgets import BATCH_BYTES
 from patchimp._core.columns import crs_wkt
 from patchimp._core.errors import PatchimpError, listing, warn
-from patchimp._inputs.parts import Part, StoredValues, read_parts, stored_values
+from patchimp._inputs.parts import Part, StoredValues, read_parts
 from patchimp._inputs.pool import StoreArrays
 from patchimp._maps.area import Area
-from patchimp._maps.columns import LayerColumn, axis_of_column, checked_constants, in_dtype
+from patchimp._maps.columns import ColumnOrigins, LayerColumn, in_dtype
 from patchimp._maps.comparison import Comparison
 from patchimp._maps.grids import lie_apart
 from patchimp._maps.matching import Matcher
@@ -107,20 +107,16 @@ class Covariates:
         """
         matcher = Matcher(store, rasters, other_rasters, time)
         arrays = {key: matcher.array(part) for key, part in covers.items() if not part.is_column}
-
-        key_of = {part.channels[0]: key for key, part in covers.items() if part.is_column}
-        stored_columns = {name: stored_values(store, key) for name, key in key_of.items()}
-        constant_of = checked_constants(constants, stored_columns)
-        varying = {name: key for name, key in key_of.items() if name not in constant_of}
-        axes = {key: axis for key in varying.values() if (axis := axis_of_column(store, key))}
-        tables, columns = matcher.columns({n: key for n, key in varying.items() if key not in axes})
-
+        origins = ColumnOrigins.of(store, covers, constants)
+        tables, columns = matcher.columns(origins.layers)
         matches = [*arrays.values(), *tables]
         if not matches:
             raise PatchimpError(
                 "The models read no layer of the rasters, so nothing can be mapped."
             )
-        keys = [*arrays, *(key_of[name] for table in tables for name in table.patches.channels)]
+        raster_parts = [covers[key] for key in arrays]
+        for table in tables:
+            raster_parts += [covers[columns[layer].key] for layer in table.patches.channels]
         comparisons: list[Comparison | None] = [None] * len(matches)
         if compare:
             comparisons = [matcher.array_comparison(covers[key], arrays[key]) for key in arrays]
@@ -132,12 +128,12 @@ class Covariates:
             array_dtypes={key: store[key].dtype for key in arrays},
             tables=[match.patches for match in tables],
             columns=columns,
-            axes=axes,
+            axes=origins.axes,
             store_crs=crs_wkt(store),
-            constants={key_of[name]: column for name, column in constant_of.items()},
+            constants=origins.constants,
             time=time,
             is_dated=any(match.dated for match in matches),
-            is_required=_never_missing(store, [covers[key] for key in keys], training_rows),
+            is_required=_never_missing(store, raster_parts, training_rows),
             comparisons=comparisons,
         )
         covariates._refuse_layers_apart()

@@ -37,6 +37,14 @@ def test_tables_and_maps_do_not_load_matplotlib():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_the_run_command_does_not_load_what_only_maps_need():
+    code = (
+        "import sys, patchimp._cli.running;"
+        "assert not {'rasterio', 'pyproj', 'scipy.interpolate'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_demo_finds_the_known_drivers_and_can_be_run_twice(tmp_path):
     for _ in range(2):
         assert "wetness" in patchimp("demo", tmp_path)

@@ -19,7 +19,7 @@ POINTS = at((4, 5), (8, 20), (12, 9), (15, 24), (6, 14))
 
 def checksum(*arrays):
     """A model that any change in any cell of its inputs shows in."""
-    cells = np.hstack([np.nan_to_num(own, nan=-7.0).reshape(len(own), -1) for own in arrays])
+    cells = np.hstack([np.nan_to_num(array, nan=-7.0).reshape(len(array), -1) for array in arrays])
     return cells.astype(float) @ np.random.default_rng(0).uniform(0.5, 1, cells.shape[1])
 
 
