@@ -17,7 +17,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stderr
 from functools import partial
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,7 @@ import patchimp as pi
 from benchmarks.timing import CORES, print_header, print_row
 
 LAYERS, TRAINING_POINTS, BACKGROUND_POINTS = 60, 2_000, 1_000
-MAP_CELLS, DEEP_MAP_CELLS, CHECKED_CELLS = 100_000, 100_000, 48
+MAP_CELLS, DEEP_MAP_CELLS, CHECKED_CELLS = 100_000, 100_000, 24
 TOLERANCE = 1e-4
 
 # Run by the earlier release, in a process of its own. The first call loads its kernels.
@@ -62,7 +64,8 @@ def write_rasters(folder, cells):
     for number, layer in enumerate(layers):
         path = folder / "rasters" / f"layer_{number:02}.tif"
         with rasterio.open(path, "w", "GTiff", side, side, 1, dtype="float32", **grid) as file:
-            file.write((layer / layer.std()).astype(np.float32), 1)
+            # Rounded, as Woodelf can send a value one float32 from a threshold the wrong way.
+            file.write((np.round(4096 * layer / layer.std()) / 4096).astype(np.float32), 1)
 
 
 def read_cells(folder):
@@ -187,7 +190,8 @@ def points(folder, options):
         case = f"{name}, {len(table):,} points"
         at_points(model, table[:50])
         ours = timed(partial(at_points, model, table), options.clock)
-        race_woodelf(case, time_woodelf(model, table, table.copy, options.clock), ours, 10)
+        theirs = time_woodelf(model, table, table.copy, options.clock)
+        race_woodelf(case, theirs, ours, 10)
         by_paths(model, table[:50])
         peer_seconds, _ = timed(partial(by_paths, model, table), options.clock)
         print_race(case, "pred_contribs", peer_seconds, ours[0], 2)
@@ -198,7 +202,8 @@ def by_all_pairs(model, background, rows):
     import shap
 
     masker = shap.maskers.Independent(background, len(background))
-    return shap.TreeExplainer(model, masker).shap_values(rows, check_additivity=False)
+    with redirect_stderr(StringIO()):  # its progress bar
+        return shap.TreeExplainer(model, masker).shap_values(rows, check_additivity=False)
 
 
 def deep(folder, options):

@@ -14,6 +14,7 @@ from patchimp._routes.forest.compiling import kernel, kernel_step
 from patchimp._routes.forest.trees import LANES_PER_COLUMN, PackedTrees
 
 _LEFT, _RIGHT = 0, 1  # the sides
+_ROWS_FOR_A_MASK = 4  # from which it pays to work out each mask's value once
 
 TERM = np.dtype(
     [
@@ -35,6 +36,7 @@ class RowBatch(NamedTuple):
     masks: np.ndarray  # (depth, side, row) at the two nodes of each depth on the present path
     goes_left: np.ndarray  # (row,) at the present split
     unit_of_slot: np.ndarray  # (slot,) on the present path
+    value_of_mask: np.ndarray  # (mask,) for the present term and unit, if it has few masks
 
     @classmethod
     def of(cls, lanes: np.ndarray, terms: np.ndarray) -> "RowBatch":
@@ -46,6 +48,7 @@ class RowBatch(NamedTuple):
             masks=np.zeros((n_depths, 2, n_rows), np.uint32),
             goes_left=np.empty(n_rows, np.bool_),
             unit_of_slot=np.empty(n_depths, np.uint32),
+            value_of_mask=np.empty(n_rows),
         )
 
 
@@ -179,6 +182,7 @@ def add_values(
         batch.unit_of_slot[term.slot] = term.unit
         start, end = tables.starts[number], tables.starts[number + 1]
         gains, losses = tables.gains[start:end], tables.losses[start:end]
+        failed_slots = tables.failed_slots[number]
         for output in range(steps.shape[1]):
             step = steps[number, output]
             if step == 0:  # as for all classes but one in a booster's tree
@@ -186,16 +190,25 @@ def add_values(
             for slot in range(term.n_slots):
                 bit = uint32(1 << slot)
                 unit_values = values[output, batch.unit_of_slot[slot]]
-                if tables.failed_slots[number] & bit:
+                if len(gains) * _ROWS_FOR_A_MASK <= len(masks):
+                    for mask in range(len(gains)):
+                        share = _share(gains, losses, failed_slots, uint32(mask), bit)
+                        batch.value_of_mask[mask] = step * share
                     for row in range(len(masks)):
-                        mask = masks[row]
-                        unit_values[row] += step * (gains[mask] - losses[uintp(mask | bit)])
+                        unit_values[row] += batch.value_of_mask[masks[row]]
                 else:
-                    # A row that passes, as all the background does, must get 0 and not rounding.
                     for row in range(len(masks)):
-                        mask = masks[row]
-                        if mask & bit:
-                            unit_values[row] += step * (gains[mask] - losses[mask])
+                        share = _share(gains, losses, failed_slots, masks[row], bit)
+                        unit_values[row] += step * share
+
+
+@kernel_step
+def _share(gains: np.ndarray, losses: np.ndarray, failed_slots: int, mask: int, bit: int) -> float:
+    """Return the share of a term's step that goes to the unit with this bit, for a row's mask."""
+    share = gains[mask] - losses[uintp(mask | bit)]
+    # If the row passes as all the background does, the share must be 0 and not rounding.
+    is_ever_failed = ((mask | failed_slots) & bit) != 0
+    return share if is_ever_failed else 0.0
 
 
 @kernel

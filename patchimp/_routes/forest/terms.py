@@ -28,7 +28,7 @@ from patchimp._routes.forest.trees import PackedTrees
 
 _MOST_SLOTS = 24  # at which one term's tables would take 256 MB
 _ENTRY_BYTES = 16  # one float64 in each of the two tables
-_ROWS_IN_CACHE = 1024
+_ROWS_IN_CACHE = 2048
 
 
 @dataclass(frozen=True, eq=False)
