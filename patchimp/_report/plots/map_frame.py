@@ -61,7 +61,7 @@ class MapFrame:
         width = display.width(_LONGER_SIDE / max(shape, 1))
         caption = display.caption_lines(sentences, width)
         ax = display.axes(width + 0.9 + _ROOM_FOR_KEY, width * shape + 0.8 + LINE * len(caption))
-        self.add_ticks(ax, most=5)
+        self._format_ticks(ax, most=5)
         x_label, y_label = self._axis_labels()
         ax.set_xlabel(x_label, **LABEL)
         ax.set_ylabel(y_label, **LABEL)
@@ -69,7 +69,18 @@ class MapFrame:
         canvas.add_heading(ax, {}, alert, width)
         return ax
 
-    def add_ticks(self, ax: Axes, most: int) -> None:
+    def add_small_ticks(self, ax: Axes) -> None:
+        """Give a small map a few coordinates, written along its edges and clear of its corners."""
+        self._format_ticks(ax, most=4 if self.is_geographic else 3)
+        for axis in (ax.xaxis, ax.yaxis):
+            (low, high), ticks = axis.get_view_interval(), axis.get_majorticklocs()
+            is_clear = np.abs(ticks - (low + high) / 2) < 0.45 * (high - low)
+            axis.set_ticks(ticks[is_clear])
+        ax.tick_params(labelsize=SMALL - 1, length=2, pad=2, color=canvas.RULE)
+        for label in ax.get_yticklabels():
+            label.set(rotation=90, verticalalignment="center")
+
+    def _format_ticks(self, ax: Axes, most: int) -> None:
         ax.ticklabel_format(style="plain", useOffset=False)
         ax.locator_params(nbins=most)
         if self.is_geographic and self.east > 180:

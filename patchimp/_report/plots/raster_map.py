@@ -216,11 +216,7 @@ class _Overview:
         first, *others = axes
         for ax in others:
             ax.set(xticks=[], yticks=[])
-        self.cells.frame.add_ticks(first, most=3)
-        first.tick_params(labelsize=SMALL - 1, length=2, pad=2, color=RULE)
-        first.tick_params(axis="y", labelrotation=90)
-        for label in first.get_yticklabels():
-            label.set_verticalalignment("center")
+        self.cells.frame.add_small_ticks(first)
         self.cells.add_scale_bar(first)
         return first
 
