@@ -31,7 +31,8 @@ class Shapley(Method):
     ----------
     draws
         How many donors each point meets. Four times as many halve the standard errors. None
-        means 8 at points, and in a map as many as `error` asks for.
+        means 8 at points, and in a map as many as `error` asks for. The values of most tree
+        models are exact, and need no draws.
     error
         The relative root mean square error that a map's values should stay under. It has no
         effect at points, or if `draws` is given.
