@@ -1,15 +1,18 @@
 """While dask runs a task on every core, hold libraries to one thread each."""
 
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 _PROCESS_SETTINGS = threading.Lock()
+_FALSE_WARNING = "`sklearn.utils.parallel.delayed` should be used with"
 
 
 @contextmanager
@@ -23,14 +26,32 @@ def one_thread() -> Iterator[None]:
         is_first_thread = _PROCESS_SETTINGS.acquire(blocking=False)
         if is_first_thread:
             restore.callback(_PROCESS_SETTINGS.release)
-            # scikit-learn edits the filters in each call, and threads restore each other's.
-            restore.enter_context(warnings.catch_warnings())
+            restore.enter_context(_warnings_kept_in_order())
             restore.enter_context(libraries.select(user_api="blas").limit(limits=1))
             torch = sys.modules.get("torch")
             if torch is not None and torch.get_num_threads() > 1:
                 restore.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(1)
         restore.enter_context(libraries.select(user_api="openmp").limit(limits=1))
+        yield
+
+
+@contextmanager
+def _warnings_kept_in_order() -> Iterator[None]:
+    """Undo what scikit-learn does to the warning filters when threads call it at once.
+
+    It empties and refills them for every tree, and threads restore each other's. If it then finds
+    none, it blames its own job loop in a warning for each tree, which no filter is left to stop.
+    """
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def show_unless_false(message: Warning | str, *details: Any, **options: Any) -> None:
+            if not str(message).startswith(_FALSE_WARNING):
+                show(message, *details, **options)
+
+        warnings.filterwarnings("ignore", re.escape(_FALSE_WARNING))  # or it could be an error
+        warnings.showwarning = show_unless_false
         yield
 
 
