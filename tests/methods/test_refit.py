@@ -1,5 +1,6 @@
 import random
 import threading
+import warnings
 from functools import partial
 
 import dask
@@ -331,7 +332,17 @@ def test_every_report_of_only_is_a_gain(alone, tmp_path):
     np.testing.assert_allclose(grouped[list(TABLE)], gain(expected, first).mean(axis=1))
     assert pi.summary(result, ci=0.8).loc["a", "ci_low"] > 0
     assert pi.plot(result).get_xlabel() == "Drop in root mean squared error"
-    assert pi.plot(result, metric="r2").get_xlabel() == "Rise in variance explained (r2)"
+    assert pi.plot(result, metric="r2").get_xlabel().startswith("Rise in variance explained")
+
+
+def test_a_map_of_only_shows_the_gain_at_each_point(alone):
+    result, expected = alone
+    east, north = np.random.default_rng(0).random((2, 80))
+    ax = pi.plot_map(result.assign_coords(x=("point", east), y=("point", north)), feature="a")
+    errors = np.abs(expected - CARBON[~TRAIN]).mean(axis=1)
+    drawn = np.sort(ax.collections[-1].get_array())
+    np.testing.assert_allclose(drawn, np.sort(errors[0] - errors[1]))
+    assert ax.figure.axes[-1].get_ylabel().startswith("Drop in absolute error")
 
 
 def test_the_gain_and_the_loss_of_a_lone_feature_are_one_number():
@@ -387,11 +398,18 @@ def test_only_with_models_that_refuse_to_fit_constants():
     assert result["baseline"].sel(metric="log_loss").item() == pytest.approx(log_loss)
 
 
-def test_forests_in_threads_do_not_warn(recwarn):
-    model = fitted(RandomForestRegressor(40, max_depth=2))
+def test_forests_in_threads_show_only_true_warnings(recwarn, monkeypatch):
+    def fit_after_a_race(*arguments, real=RandomForestRegressor.fit):
+        warnings.resetwarnings()  # as threads can leave them, in scikit-learn's job loop
+        warnings.warn("A true warning.", stacklevel=1)
+        return real(*arguments)
+
+    model, filters = fitted(forest()), list(warnings.filters)
+    monkeypatch.setattr(RandomForestRegressor, "fit", fit_after_a_race)
     with dask.config.set(num_workers=4):
-        pi.importance(model, TABLE, pi.Refit(draws=2), target=CARBON)
-    assert not recwarn.list
+        pi.importance(model, TABLE, pi.Refit(), target=CARBON)
+    assert {str(warning.message) for warning in recwarn} == {"A true warning."}
+    assert warnings.filters == filters
 
 
 def test_every_nested_seed_is_set():

@@ -112,7 +112,7 @@ def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
     ]
     if shows_folds:
         sentences.append("Thin lines: each fold.")
-    sentences.append("Star: the skill to report, which allows for choosing the best size.")
+    sentences.append("Star: the skill to report, which allows for that choice.")
     return " ".join(sentences)
 
 

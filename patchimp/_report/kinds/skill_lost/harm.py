@@ -8,13 +8,14 @@ from patchimp._metrics.kernels import Fit
 from patchimp._metrics.metric import built_in_metrics
 from patchimp._metrics.observations import Observations
 from patchimp._report.contents import by_feature, names, target_of
-from patchimp._report.kinds.skill_lost.saved_models import SavedModel, saved_models
+from patchimp._report.kinds.skill_lost.saved_models import SavedModel, is_gain, saved_models
 
 
 def harm_at_points(result: xr.Dataset) -> np.ndarray:
     """Return the mean over draws and models at each point, or NaN where no model scored it.
 
-    The result has been narrowed to one feature and one target.
+    The result has been narrowed to one feature and one target. If its importances are gains, so
+    are these values: the harm that the feature spares the baseline.
     """
     [changed_outputs] = by_feature(result)
     total, model_count = np.zeros((2, result.sizes["point"]))
@@ -22,21 +23,26 @@ def harm_at_points(result: xr.Dataset) -> np.ndarray:
         rise = _misses(model, outputs) - _misses(model, model.baselines)
         total[model.rows] += rise.mean(axis=0)
         model_count[model.rows] += 1
+    if is_gain(result):
+        total = -total
     return total / np.where(model_count > 0, model_count, np.nan)
 
 
 def harm_label(result: xr.Dataset) -> str:
     """Say what `harm_at_points` measures for this result."""
+    of_error, of_probability, direction = "Rise", "Drop", "away from"
+    if is_gain(result):
+        of_error, of_probability, direction = "Drop", "Rise", "towards"
     if result.attrs["target_kind"] == "continuous":
-        return f"Rise in absolute error of {target_of(result)}"
+        return f"{of_error} in absolute error of {target_of(result)}"
     transforms = set(names(result, "transform"))
     if "scores" not in transforms:
-        return "Drop in probability of the observed class"
+        return f"{of_probability} in probability of the observed class"
     if len(transforms) > 1:
         raise PatchimpError(
             "Scores and probabilities cannot share a map. Choose models with result.sel(model=...)."
         )
-    return "Shift in score away from the observed class"
+    return f"Shift in score {direction} the observed class"
 
 
 def check_custom_inverses(at_rmse: xr.Dataset) -> None:
