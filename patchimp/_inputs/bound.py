@@ -114,6 +114,10 @@ class BoundInputs:
 
     def tabulated(self, prepared: Sequence[StoredValues]) -> Argument:
         """Make one table of the scaled parts, in which a channel of many cells gives its mean."""
+        is_one_window = len(prepared) == 1 and prepared[0].ndim > 2
+        if is_one_window and not self.as_matrix:
+            # pandas is many times quicker with one array than with a column for each channel.
+            return pd.DataFrame(_cell_means(prepared[0]), columns=self.columns, copy=True)
         columns: list[StoredValues] = []
         for part_values in prepared:
             if isinstance(part_values, pd.DataFrame):  # a column, as a late feed holds it
