@@ -1,7 +1,7 @@
 """A sum of trees needs no donors: `forest/terms.py` gives its values against a whole background."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -102,6 +102,7 @@ class ExactTrees:
         weights = (signs - signs.mean(axis=1, keepdims=True)) / len(lanes)
         most_slots = min(_SLOTS_FOR_EFFECTS, self.terms.most_slots)
         tops = self.route.terms(_TABLE_BYTES_OF_A_MODEL, most_slots)
+        tops = replace(tops, remainder=None)  # which is not used, and is as large as the forest
         of_probes = tops.values_by_unit_weights(lanes, weights, lanes)
         return BackgroundEffects(self, tops, lanes, weights, of_probes.mean(axis=1, keepdims=True))
 

@@ -85,9 +85,9 @@ def _checked_shares(runner: Runner, differentiator: Differentiator, sample: Feed
     except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
         raise Unsupported(f"it cannot be differentiated ({error!s:.200})") from error
     stepped_names = []
-    for unit, has_share in zip(runner.units, shares.any(axis=(0, 2, 3)), strict=True):
+    for unit, unit_shares in zip(runner.units, shares.swapaxes(0, 1), strict=True):
         cells = runner.bound.inputs.cells(unit)
-        if not has_share and _acts_only_in_steps(runner, differentiator, sample, cells):
+        if not unit_shares.any() and _acts_only_in_steps(runner, differentiator, sample, cells):
             stepped_names.append(unit.name)
     if stepped_names:
         raise Unsupported(f"it uses {listing(stepped_names)} in a way that has no gradient")
