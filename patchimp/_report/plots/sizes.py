@@ -110,6 +110,8 @@ def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
         f"{methods.capitalize()}.",
         f"{sample_of(*(series.result for series in all_series))}.",
     ]
+    deciding_metrics = dict.fromkeys(series.result.attrs["ranked_by"] for series in all_series)
+    sentences.append(f"Dotted line: the best size by {' or '.join(deciding_metrics)}.")
     if shows_folds:
         sentences.append("Thin lines: each fold.")
     sentences.append("Star: the skill to report, which allows for that choice.")
