@@ -19,7 +19,7 @@ CASES = {
     "tables": "forest_wide forest_long xgboost lightgbm histogram_boosting logistic_large "
     "logistic_small extra_trees gradient_boosting perceptron transformed_target bagged voting "
     "catboost quantile_forest support_vectors components formula",
-    "effects": "effects_wide effects_long effects_lean",
+    "effects": "effects_wide effects_long effects_lean partial_dependence",
 }
 MODULE_OF = {case: module for module, cases in CASES.items() for case in cases.split()}
 

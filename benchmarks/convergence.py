@@ -1,5 +1,6 @@
 """How long a sampling estimator takes to come within 15% of its own limit."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +11,21 @@ GOAL = 0.15
 
 
 class Reached(NamedTuple):
+    """What it took a tool to reach the goal."""
+
     seconds: float  # of one whole call
     effort: float  # such as draws, walks or background rows
     error: float  # the goal, unless the least effort did better or the greatest fell short
     values: np.ndarray  # the mean of the last effort's runs, to compare with another tool's
 
 
-def relative_error(found, limit):
-    """The root mean square of the error, over that of the limit."""
-    return float(np.linalg.norm(found - limit) / np.linalg.norm(limit))
+def relative_error(estimate, limit):
+    """Return the root mean square of the error, over that of the limit."""
+    return float(np.linalg.norm(estimate - limit) / np.linalg.norm(limit))
 
 
 def error_among(runs):
-    """One run's relative error against the limit, from the scatter of independent runs."""
+    """Return one run's relative error against the limit, from the scatter of independent runs."""
     noise = np.var(runs, axis=0, ddof=1, dtype=float).sum()
     signal = np.square(np.mean(runs, axis=0, dtype=float)).sum() - noise / len(runs)
     return float(np.sqrt(noise / signal)) if signal > 0 else np.inf
@@ -35,23 +38,23 @@ def time_to_goal(run, efforts, seeds=2, limit=None):
     scales, so neither tool loses by the spacing of its efforts. If none is enough, the last is
     scaled up as the square of its error. Without a ``limit``, seeds must change all that is random.
     """
-    tried = []
+    tried = []  # the seconds, the effort and the error of each effort
     for effort in efforts:
-        seconds, runs = zip(
-            *(timed(lambda e=effort, s=seed: run(e, s)) for seed in range(seeds)), strict=True
-        )
+        timed_runs = [timed(partial(run, effort, seed)) for seed in range(seeds)]
+        times, runs = zip(*timed_runs, strict=True)
         if limit is None:
             error = error_among(runs)
         else:
-            error = np.sqrt(np.mean([relative_error(own, limit) ** 2 for own in runs]))
-        tried.append((np.median(seconds), effort, error))
+            error = np.sqrt(np.mean([relative_error(values, limit) ** 2 for values in runs]))
+        tried.append((np.median(times), effort, error))
         if error <= GOAL:
             break
     seconds, effort, error = tried[-1]
     if error > GOAL:
         seconds, effort = np.multiply([seconds, effort], (error / GOAL) ** 2)
     elif len(tried) > 1 and error > 0:
-        enough, short = np.log(tried[-1]), np.log(tried[-2])
-        share = (np.log(GOAL) - enough[2]) / (short[2] - enough[2])
-        seconds, effort, error = np.exp(enough + share * (short - enough))
+        enough, too_little = np.log(tried[-1]), np.log(tried[-2])
+        *_, errors_apart = too_little - enough
+        share_of_the_way_back = (np.log(GOAL) - np.log(error)) / errors_apart
+        seconds, effort, error = np.exp(enough + share_of_the_way_back * (too_little - enough))
     return Reached(float(seconds), float(effort), float(error), np.mean(runs, axis=0))

@@ -1,11 +1,12 @@
-"""Time `Effects` beside PyALE on forests, and beside a plain loop on a CNN.
+"""Time `Effects` beside PyALE and scikit-learn on forests, and beside a plain loop on a CNN.
 
     python -m benchmarks effects
 
 patchimp's time is one whole call for all features, with 20 bins. A peer is warmed up, timed on some
 of the features and scaled up to all. PyALE gets every core, through the forest's own jobs or by
-sharing out the features, whichever is quicker. The loop takes the best of three batch sizes. The
-difference is the largest between the curves, as a share of the largest effect.
+sharing out the features, whichever is quicker; scikit-learn gets them through those jobs. The loop
+takes the best of three batch sizes. The difference is the largest between the curves, as a share of
+the largest effect.
 """
 
 import logging
@@ -32,20 +33,28 @@ def pyale(forest, table, names):
     return [ale(table, forest, [name], **options)["eff"].to_numpy() for name in names]
 
 
-def on_a_forest(rows, features, scale):
+def forest_and_table(rows, features, scale):
+    """Return a fitted forest, and a table of other points to explain it at."""
+
     def sample(rows, seed):
         values, target = tables.sample(rows, features, "rmse", seed)
         return pd.DataFrame(values).add_prefix("x"), target
 
     forest = tables.random_forest().fit(*sample(tables.TRAINING_ROWS, seed=0))
     table, _ = sample(max(round(rows * scale), 200), seed=1)
+    return forest, table
+
+
+def on_a_forest(rows, features, scale):
+    """Race accumulated local effects against PyALE."""
+    forest, table = forest_and_table(rows, features, scale)
     names = list(table)[:40]
     import_everything()
     seconds, result = timed(partial(pi.importance, forest, table, pi.Effects(bins=BINS)))
 
     def shared_out(names):
-        shares = [names[core::CORES] for core in range(CORES)]
-        return Parallel(CORES)(delayed(pyale)(forest, table, own) for own in shares)
+        names_by_core = [names[core::CORES] for core in range(CORES)]
+        return Parallel(CORES)(delayed(pyale)(forest, table, part) for part in names_by_core)
 
     forest.set_params(n_jobs=CORES)
     pyale(forest, table, names[:1])
@@ -70,6 +79,33 @@ def effects_long(scale):
     return on_a_forest(5000, 20, scale)
 
 
+def partial_dependence(scale):
+    """Race partial dependence against scikit-learn's brute method, at the same edges."""
+    from sklearn import inspection
+
+    forest, table = forest_and_table(2000, 20, scale)
+    names = list(table)[:5]
+    import_everything()
+    method = pi.Effects(kind="partial", bins=BINS)
+    seconds, result = timed(partial(pi.importance, forest, table, method))
+
+    def by_sklearn():
+        curves = []
+        for name in names:
+            edges = {name: result["edge_value"].sel(feature=name).values}
+            options = {"custom_values": edges, "method": "brute"}
+            curves.append(inspection.partial_dependence(forest, table, [name], **options).average)
+        return np.concatenate(curves)
+
+    forest.set_params(n_jobs=CORES)
+    seconds_for_some, expected = timed(by_sklearn)
+    peer_seconds = seconds_for_some * table.shape[1] / len(names)
+    case = f"partial dependence: random forest, 200 trees, 20 features, {len(table):,} points"
+    difference = _difference(result["effect"].values[0, : len(names)], expected)
+    route = result["route"].item()
+    return Race(case, "scikit-learn, brute", peer_seconds, seconds, TARGET, route, difference, 1e-6)
+
+
 def effects_lean(scale):
     import torch
 
@@ -77,10 +113,8 @@ def effects_lean(scale):
     from benchmarks.networks import PEER_FEATURES, Job
 
     design = nets.DESIGNS["lean"]
-    net, job = (
-        nets.built(nets.TwoWindows, design),
-        Job.of(512, design.channels, design.windows, scale),
-    )
+    net = nets.built(nets.TwoWindows, design)
+    job = Job.of(512, design.channels, design.windows, scale)
     torch.set_num_threads(CORES)
 
     def ours():
@@ -94,20 +128,18 @@ def effects_lean(scale):
     @torch.no_grad()
     def steps(feature, size):
         """Shift one channel in place, predict in batches, and put it back."""
-        centre, edges = (
-            job.patches[:, feature, middle, middle],
-            result["edge_value"].values[feature],
-        )
+        centre = job.patches[:, feature, middle, middle]
+        edges = result["edge_value"].values[feature]
         edges = edges[~np.isnan(edges)]
         below, ends = (np.searchsorted(edges, centre) - 1).clip(0), []
         kept = [x[:, feature].clone() for x in tensors]
         for edge in (edges[below], edges[below + 1]):
             shift = torch.from_numpy(edge - centre).float()[:, None, None]
-            for x, own in zip(tensors, kept, strict=True):
-                x[:, feature] = own + shift
+            for x, unshifted in zip(tensors, kept, strict=True):
+                x[:, feature] = unshifted + shift
             ends.append(torch.cat([net(*[x[rows] for x in tensors]) for rows in job.batches(size)]))
-        for x, own in zip(tensors, kept, strict=True):
-            x[:, feature] = own
+        for x, unshifted in zip(tensors, kept, strict=True):
+            x[:, feature] = unshifted
         return np.bincount(below, (ends[1] - ends[0]).ravel()) / np.bincount(below)
 
     def loop(size):
@@ -116,11 +148,11 @@ def effects_lean(scale):
     times = {size: timed(partial(loop, size), repeats=2) for size in (32, 128, 512)}
     size = min(times, key=lambda size: times[size][0])
     peer_seconds, expected = times[size][0] * design.channels / PEER_FEATURES, times[size][1]
-    found = result["effect"].values[0, :PEER_FEATURES]
-    difference = _difference(found[:, 1:] - found[:, :1], expected)
+    curves = result["effect"].values[0, :PEER_FEATURES]
+    difference = _difference(curves[:, 1:] - curves[:, :1], expected)
     case, peer = f"effects: lean, {len(job.patches):,} points", f"loop, batches of {size}"
     return Race(case, peer, peer_seconds, seconds, TARGET, result["route"].item(), difference, 1e-2)
 
 
-def _difference(found, expected):
-    return float(np.abs(found - expected).max() / np.abs(expected).max())
+def _difference(curves, expected):
+    return float(np.abs(curves - expected).max() / np.abs(expected).max())

@@ -45,7 +45,7 @@ def perceptron(points):
     return model.predict, values, target
 
 
-def some(values, size, seed):
+def random_rows(values, size, seed):
     return values[np.random.default_rng([seed, size]).permutation(len(values))[:size]]
 
 
@@ -89,29 +89,28 @@ def with_background(explain, model, values):
     """
 
     def run(size, seed):
-        return explain(model, some(values, size, seed), seed, values[:TRIAL_POINTS])
+        return explain(model, random_rows(values, size, seed), seed, values[:TRIAL_POINTS])
 
-    _, size, error, found = time_to_goal(run, BACKGROUNDS, TRIAL_SEEDS)
-    whole = partial(explain, model, some(values, round(size), 0), 0)
+    _, size, error, explained = time_to_goal(run, BACKGROUNDS, TRIAL_SEEDS)
+    whole = partial(explain, model, random_rows(values, round(size), 0), 0)
     for _ in range(3):  # until each worker has imported and compiled
         on_every_core(whole, values[:CORES])
     seconds, _ = timed(lambda: on_every_core(whole, values))
     effort = f"{round(size)} background rows; floor about {error * np.sqrt(size / 100):.0%}"
-    return Reached(seconds, size, error, found), effort
+    return Reached(seconds, size, error, explained), effort
 
 
 def tree_race(model, values):
     theirs, effort = with_background(by_trees, model, values)
     # The other mode is exact for its own limit. A part of the points shows whether it could win.
     explain, few = partial(by_trees, model, None, 0), max(len(values) // 25, 4 * CORES)
-    start, part = (
-        timed(lambda n=n: on_every_core(explain, values[:n]), 2)[0] for n in (CORES, few)
-    )
+    start, _ = timed(partial(on_every_core, explain, values[:CORES]), 2)
+    part, _ = timed(partial(on_every_core, explain, values[:few]), 2)
     seconds = start + (part - start) * (len(values) - CORES) / (few - CORES)
     if seconds < 2 * theirs.seconds:
-        seconds, found = timed(lambda: on_every_core(explain, values))
+        seconds, explained = timed(lambda: on_every_core(explain, values))
         if seconds < theirs.seconds:
-            exact = Reached(seconds, 1, 0, found)
+            exact = Reached(seconds, 1, 0, explained)
             return "TreeExplainer, by paths", exact, "exact", ours(model, values)
     effort += f"; by paths about {seconds:.2g} s"
     return "TreeExplainer, interventional", theirs, effort, ours(model, values)
@@ -119,9 +118,8 @@ def tree_race(model, values):
 
 def forest(scale):
     model, values, _ = trained(random_forest(), 170, round(1000 * scale))
-    return f"random forest, 200 trees, 170 features, {len(values):,} points", *tree_race(
-        model, values
-    )
+    case = f"random forest, 200 trees, 170 features, {len(values):,} points"
+    return case, *tree_race(model, values)
 
 
 def function(scale):
@@ -138,7 +136,10 @@ def sage(scale):
     predict, values, target = perceptron(round(5000 * scale))
 
     def run(size, seed):
-        rows, method = some(np.arange(len(values)), size, seed), pi.Shapley(draws=2, seed=seed)
+        rows, method = (
+            random_rows(np.arange(len(values)), size, seed),
+            pi.Shapley(draws=2, seed=seed),
+        )
         result = pi.importance(predict, values[rows], method, target=target[rows], progress=False)
         return result["sage"].values[0].mean(axis=(1, 2))
 
@@ -150,11 +151,12 @@ def sage(scale):
         return estimator(values, target, detect_convergence=False, **options).values
 
     sizes, seeds = [2**power for power in range(7, 12)], TRIAL_SEEDS
-    run(64, 0), peer(CORES, 64, 0)
+    run(64, 0)  # to warm both up
+    peer(CORES, 64, 0)
     theirs = min(time_to_goal(partial(peer, jobs), sizes, seeds) for jobs in {1, CORES})
     effort = f"{theirs.effort:.0f} walks, {SAGE_BACKGROUND} background rows"
-    own = time_to_goal(run, sizes, seeds)
-    return "SAGE of the same function", "sage-importance", theirs, effort, own
+    by_patchimp = time_to_goal(run, sizes, seeds)
+    return "SAGE of the same function", "sage-importance", theirs, effort, by_patchimp
 
 
 def untuned(scale):
@@ -175,12 +177,12 @@ def main():
     times = "peer (s)", "patchimp (s)", "ratio", "target"
     print_header("case", "peer", *times, "peer's effort", "draws or points", "error", "difference")
     for name in options.cases or cases:
-        case, peer, theirs, effort, own = cases[name](options.scale)
-        difference = relative_error(own.values[: len(theirs.values)], theirs.values)
-        seconds = f"{theirs.seconds:.3g}", f"{own.seconds:.3g}"
-        ratios = f"{theirs.seconds / own.seconds:.1f}x", "" if name == "untuned" else "3x"
-        errors = f"{own.error:.0%}", f"{difference:.0%}"
-        print_row(case, peer, *seconds, *ratios, effort, f"{own.effort:.1f}", *errors)
+        case, peer, theirs, effort, by_patchimp = cases[name](options.scale)
+        difference = relative_error(by_patchimp.values[: len(theirs.values)], theirs.values)
+        seconds = f"{theirs.seconds:.3g}", f"{by_patchimp.seconds:.3g}"
+        ratios = f"{theirs.seconds / by_patchimp.seconds:.1f}x", "" if name == "untuned" else "3x"
+        errors = f"{by_patchimp.error:.0%}", f"{difference:.0%}"
+        print_row(case, peer, *seconds, *ratios, effort, f"{by_patchimp.effort:.1f}", *errors)
         if difference > 1.5 * GOAL:
             sys.exit(f"The answers differ from the peer's in: {name}")
 

@@ -51,19 +51,17 @@ def cases(rng):
 
 
 def coverage(model, table, runs, draws):
-    """The share of intervals that cover: of the points' values, their mean size, and SAGE."""
+    """Return how often intervals cover the points' values, their mean size, and SAGE."""
     x, weights = table[NAMES].to_numpy(), table["weight"] / table["weight"].sum()
-    values, sage = (
-        own[..., 0]
-        for own in enumerated(getattr(model, "predict", model), x, table["carbon"].values)
-    )
+    values, sage = enumerated(getattr(model, "predict", model), x, table["carbon"].values)
+    values, sage = values[..., 0], sage[..., 0]  # of the one output
     truths = {"absolute_attribution": np.abs(values) @ weights, "sage": sage @ weights}
     store = pi.from_table(table, x="x", y="y")
     model = pi.Model(model, pi.Inputs(NAMES, layout="table"))
     covered = []
     for seed in range(runs):
         method = pi.Shapley(draws=draws, seed=seed)
-        options = {"target": "carbon", "weights": "weight", "accelerate": "always"}
+        options = {"target": "carbon", "weights": "weight", "accelerate": False}
         result = pi.importance(model, store, method, **options, progress=False).isel(model=0)
         misses = np.abs(result["attribution"] - values) / result["attribution_se"]
         covered.append([(misses <= t.ppf(0.975, 2 * draws - 2)).values.mean()])
@@ -82,7 +80,7 @@ def main():
     options = parser.parse_args()
     print_header("case", "a point's value", "mean absolute value", "SAGE")
     for name, case in cases(np.random.default_rng(0)).items():
-        print_row(name, *(f"{own:.1%}" for own in coverage(*case, options.runs, options.draws)))
+        print_row(name, *(f"{share:.1%}" for share in coverage(*case, options.runs, options.draws)))
 
 
 if __name__ == "__main__":

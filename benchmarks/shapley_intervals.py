@@ -32,7 +32,7 @@ def formula(rows, strength=1.0):
 
 
 def run(rng, size, clusters=None, weighted=False, folds=1, classes=False):
-    """Two models on one sample. Half of each layer's variance is shared within a cluster."""
+    """Explain two models on one sample. A cluster shares half of each layer's variance."""
     site = np.arange(size) % (clusters if clusters and size < 1000 else size)
     normal = (rng.normal(size=(size, 5))[site] + rng.normal(size=(size, 5))) / np.sqrt(2)
     table = pd.DataFrame(normal[:, :4], columns=FEATURES)
@@ -59,7 +59,7 @@ def run(rng, size, clusters=None, weighted=False, folds=1, classes=False):
 
 
 def reports(result, ci):
-    """Each report's (value, low, high) columns."""
+    """Yield each report's name, and its table with (value, low, high) columns."""
     first = result.isel(model=result["family"].values == "first")
     for metric in (
         "attribution",
@@ -69,12 +69,12 @@ def reports(result, ci):
         yield name, pi.summary(first, **options)
         yield f"{name} by a > 0", pi.summary(first, by=first["a"] > 0, **options)
         table = pi.compare(result, **options)
-        table = table.rename(columns=lambda own: own.removesuffix("_second"))
+        table = table.rename(columns=lambda column: column.removesuffix("_second"))
         yield f"{name}, compare", table.assign(importance=table["second"] - table["first"])
 
 
 def coverage(samples, population=100_000, **case):
-    """By report and feature. A difference that is exactly 0 is left out."""
+    """Return the coverage by report and feature. A difference that is exactly 0 is left out."""
     rng = np.random.default_rng(0)
     truth = dict(reports(run(rng, population, **case), None))
     hits = {}
@@ -83,7 +83,7 @@ def coverage(samples, population=100_000, **case):
             true = truth[name]["importance"].reindex(table.index)
             covered = true.between(table["ci_low"], table["ci_high"])[true.abs() > 1e-6]
             hits.setdefault(name, []).append(covered)
-    return {name: pd.concat(own, axis=1).mean(axis=1) for name, own in hits.items()}
+    return {name: pd.concat(covered, axis=1).mean(axis=1) for name, covered in hits.items()}
 
 
 def main():

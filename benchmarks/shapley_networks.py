@@ -89,13 +89,13 @@ def captum(net, x, batch):
     explainer, mask = ShapleyValueSampling(net), torch.arange(x.shape[1])[None, :, None, None]
     options = {"feature_mask": mask, "n_samples": 1, "perturbations_per_eval": per_call}
 
-    def walk(own):
-        donors = x[torch.randint(len(x), (len(own),))]
-        return explainer.attribute(own, donors, target=0, **options)[..., 0, 0]
+    def walk(points):
+        donors = x[torch.randint(len(x), (len(points),))]
+        return explainer.attribute(points, donors, target=0, **options)[..., 0, 0]
 
     def run(walks, seed):
         torch.manual_seed(seed)
-        totals = [sum(walk(own) for _ in range(walks)) for own in x[:PEER_POINTS].split(rows)]
+        totals = [sum(walk(part) for _ in range(walks)) for part in x[:PEER_POINTS].split(rows)]
         return torch.cat(totals).numpy() / walks
 
     return run
@@ -119,12 +119,16 @@ def race(net, patches, estimator):
     torch.set_num_threads(CORES)
     runs = [peer(net, torch.from_numpy(patches), batch) for batch in batches]
     theirs = time_to_goal(min(runs, key=lambda run: timed(partial(run, trial, 0))[0]), efforts)
-    own = time_to_goal(partial(ours, net, patches, estimator), DRAWS)
-    values = own.values[:PEER_POINTS]
+    by_patchimp = time_to_goal(partial(ours, net, patches, estimator), DRAWS)
+    values = by_patchimp.values[:PEER_POINTS]
     # Each is the mean of two runs, of which ours were at the goal or better.
-    noise = np.sqrt((theirs.error**2 + own.error**2) / 2) * np.linalg.norm(values)
+    noise = np.sqrt((theirs.error**2 + by_patchimp.error**2) / 2) * np.linalg.norm(values)
     difference = np.linalg.norm(theirs.values - values) / noise
-    return own, theirs._replace(seconds=theirs.seconds * len(patches) / PEER_POINTS), difference
+    return (
+        by_patchimp,
+        theirs._replace(seconds=theirs.seconds * len(patches) / PEER_POINTS),
+        difference,
+    )
 
 
 def main():
@@ -140,9 +144,15 @@ def main():
         net, patches = trained_case(name, options.scale)
         case = f"{name}: {patches.shape[1]} channels, {len(patches):,} points"
         for estimator, least in CASES[name][-1].items():
-            own, theirs, difference = race(net, patches, estimator)
-            times = (f"{n:.3g}" for each in (theirs, own) for n in (each.effort, each.seconds))
-            ratios = f"{theirs.seconds / own.seconds:.1f}x", f"{least}x", f"{difference:.2f}"
+            by_patchimp, theirs, difference = race(net, patches, estimator)
+            times = [
+                f"{n:.3g}" for tool in (theirs, by_patchimp) for n in (tool.effort, tool.seconds)
+            ]
+            ratios = (
+                f"{theirs.seconds / by_patchimp.seconds:.1f}x",
+                f"{least}x",
+                f"{difference:.2f}",
+            )
             print_row(case, estimator, PEERS[estimator][0], *times, *ratios)
             worst = max(worst, difference)
     if worst > 1.5:

@@ -99,7 +99,8 @@ def to_explanation(
     """
     points = PointValues.of(result, target, family, "An explanation")
     shap = require("shap", "shap", "to_explanation")
-    data, shown = points.feature_values(), None
+    data = points.feature_values()
+    shown = None  # unless there are classes to name
     categorical = [name for name in points.features if name in points.classes]
     if categorical:
         shown = data.astype(object)

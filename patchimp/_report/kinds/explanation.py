@@ -1,6 +1,7 @@
 """What the kinds share that describe the predictions themselves, and not their skill."""
 
 import json
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -65,12 +66,11 @@ def _with_scales_apart(result: xr.Dataset) -> xr.Dataset:
     transforms = names(result, "transform")
     families = np.broadcast_to(result.coords.get("family", ""), len(transforms)).tolist()
     scales = ["no transform" if transform == "none" else transform for transform in transforms]
-    for family, transform in set(zip(families, transforms, strict=True)):
-        if transform not in ANY_SCALE:
-            continue
-        models = np.flatnonzero(
-            (np.array(families) == family) & (np.array(transforms) == transform)
-        )
+    of_unknown_units = defaultdict(list)  # models, by their family and transform
+    for model, (family, transform) in enumerate(zip(families, transforms, strict=True)):
+        if transform in ANY_SCALE:
+            of_unknown_units[family, transform].append(model)
+    for models in of_unknown_units.values():
         outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
         if on_unlike_scales(outputs[models], ensemble_weights(result)[models]):
             for model in models:
