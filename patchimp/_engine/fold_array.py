@@ -79,7 +79,7 @@ class FoldArray(NDArrayOperatorsMixin):
         self._of_model = list(filled)
         self._points = [np.arange(self.shape[1 + self._point_axis])] * len(self)
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._filled(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

@@ -45,7 +45,7 @@ class RescaledOutputs(Outputs):
         return self.scale_name == "logit" and self.model_scale == Scale() and self.function is None
 
     def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
-        as_returned = Outputs(**_fields_of_outputs(self) | {"scale": self.model_scale})
+        as_returned = Outputs(**_arguments_like(self, self.model_scale))
         predicted = as_returned(raw, rows)
         in_units = self.model_scale.to_units(predicted.astype(float), self.kind == "multiclass")
         # A bound must not hide an infinity, which the run refuses.
@@ -80,10 +80,12 @@ def on_scale(outputs: Outputs, scale_name: ScaleName) -> Outputs:
     is_there_already = model_scale.transform == new_scale.transform and not are_softmax_logits
     if is_there_already and model_scale.clip is None:
         return outputs
-    settings = _fields_of_outputs(outputs) | {"scale": new_scale}
-    return RescaledOutputs(**settings, scale_name=scale_name, model_scale=model_scale)
+    arguments = _arguments_like(outputs, new_scale)
+    return RescaledOutputs(**arguments, scale_name=scale_name, model_scale=model_scale)
 
 
-def _fields_of_outputs(outputs: Outputs) -> dict[str, Any]:
-    """Return the arguments that would make a plain `Outputs` like this one."""
-    return {field.name: getattr(outputs, field.name) for field in fields(Outputs)}
+def _arguments_like(outputs: Outputs, scale: Scale) -> dict[str, Any]:
+    """Return the arguments for a plain `Outputs` that is like this one, but for its scale."""
+    arguments = {field.name: getattr(outputs, field.name) for field in fields(Outputs)}
+    arguments["scale"] = scale
+    return arguments

@@ -96,7 +96,7 @@ class ValueGrids:
                 else:
                     in_arrays.setdefault(source, {})[position] = number
 
-        centres = self.values[np.ix_(features, points)]
+        centres = self.values[:, points][list(features)]
         for source, number_at in in_arrays.items():
             cells = moved[source].reshape(len(goals), len(points), moved[source].shape[1], -1)
             numbers = list(number_at.values())

@@ -167,7 +167,7 @@ class Attribution(Question[ShapleySettings]):
         return self.draws * self.turns * _PREDICTIONS_IN_A_STEP
 
     @cached_property
-    def predictions(self) -> int:  # type: ignore[override]
+    def predictions(self) -> int:
         """How many predictions a row takes. Under folds that is a mean, as pairs are skipped."""
         if not self._has_folds:
             return self.draws * self._predictions_for_a_pair()
@@ -211,21 +211,18 @@ class Attribution(Question[ShapleySettings]):
         runner, pool, orders = self.runners[model], batch.pool, self.orders[batch.draws]
         trees = self.trees[model]
         if not self.has_sage:
-            by_draw = (
-                trees.exact.remainder_shares(pool)
-                if trees
-                else self.pair_shares(model, pool, orders)
-            )
-            shares = by_draw.swapaxes(0, 1)
+            if trees is None:
+                by_draw = self.pair_shares(model, pool, orders)
+            else:
+                by_draw = trees.exact.remainder_shares(pool)
             baseline = runner.predict(pool, [])[0] if batch.draws.start == 0 else None
-            return Measured(baseline, [shares])
+            return Measured(baseline, [by_draw.swapaxes(0, 1)])
         steps = steps_of(runner, pool, orders)
         uncounted_pool = pool.metered(lambda _: pool.tick(0))  # the steps have counted these pairs
-        exact = (
-            runner.exact_shares(uncounted_pool)
-            if trees is None
-            else trees.exact.remainder_shares(uncounted_pool)
-        )
+        if trees is None:
+            exact = runner.exact_shares(uncounted_pool)
+        else:
+            exact = trees.exact.remainder_shares(uncounted_pool)
         shares = steps.shares() if exact is None else exact.swapaxes(0, 1)
         return Measured(steps.baseline(orders), [shares, steps.predictions])
 

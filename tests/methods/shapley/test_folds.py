@@ -188,3 +188,17 @@ def test_an_interval_is_that_of_running_again_without_each_cluster():
     assert row["ci_high"] - row["importance"] == pytest.approx(margin, rel=0.15)
     with pytest.raises(pi.PatchimpError, match="every fold"):
         pi.summary(result.isel(model=0), ci=0.95)
+
+
+@pytest.mark.parametrize("metric", ["attribution", "mse"])
+def test_folds_with_backgrounds_of_their_own_still_get_their_interval(metric):
+    """Releases up to 0.2 saved such results. Here each fold is first run as its own family."""
+    layers = np.random.default_rng(0).normal(size=(200, 2))
+    halves = {str(half): pi.Model(lambda x: x[:, 0], rows=range(half, 200, 2)) for half in (0, 1)}
+    families = {name: [model] for name, model in halves.items()}
+    result = pi.importance(families, layers, pi.Shapley(), target=layers[:, 0])
+    apart = pi.summary(result, metric=metric, ci=0.95).xs("x0", level="feature")
+    together = pi.summary(result.drop_vars("family"), metric=metric, ci=0.95).loc["x0"]
+    assert together["importance"] == pytest.approx(apart["importance"].mean())
+    margin = np.linalg.norm(apart["ci_high"] - apart["importance"]) / 2
+    assert together["ci_high"] - together["importance"] == pytest.approx(margin, rel=0.05)

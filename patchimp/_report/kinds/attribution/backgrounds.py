@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError
@@ -40,8 +41,9 @@ class SavedBackgrounds:
             raise _lacks_points()
         self._is_scored = scored_points(result)  # (model, point)
         labels = result.variables["donor"].transpose("model", "draw", "point").values
-        donors = result.get_index("point").get_indexer(labels.ravel()).reshape(labels.shape)
-        donors = np.where(self._is_scored[:, None], donors, -1)
+        positions = result.get_index("point").get_indexer(pd.Index(labels.ravel()))
+        donors = np.where(self._is_scored[:, None], positions.reshape(labels.shape), -1)
+        is_of_family = np.asarray(self._is_scored.any(axis=0))
 
         # Releases up to 0.2 gave each fold a background of its own.
         self.of_model: list[SavedBackground] = []
@@ -49,7 +51,7 @@ class SavedBackgrounds:
         for is_scored, donors_of_model in zip(self._is_scored, donors, strict=True):
             background = _closed_background(is_scored, donors_of_model)
             if background is None:
-                shared = shared or _closed_background(self._is_scored.any(axis=0), donors.max(0))
+                shared = shared or _closed_background(is_of_family, donors.max(axis=0))
                 background = shared
             if background is None:
                 raise _lacks_points()

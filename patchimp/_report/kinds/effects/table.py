@@ -10,7 +10,7 @@ from patchimp._methods.effects.curve import Curve, Form, without_missing
 from patchimp._report.contents import by_feature, settings_of
 from patchimp._report.ensembles import Ensemble, ScoredPoints, deviation, mean_by_share
 from patchimp._report.kinds.explanation import warn_if_all_zero
-from patchimp._report.kinds.kind import Facet, Importances
+from patchimp._report.kinds.kind import Columns, Facet, Importances
 from patchimp._report.points import none_scored
 
 
@@ -125,5 +125,5 @@ def _summarised(
     has_points = ~np.isnan(of_models).all(axis=1)
     if has_points.any():
         of_models = of_models[has_points]
-    columns = {"importance": of_family, "sd_models": deviation(of_models, axis=0)}
+    columns: Columns = {"importance": of_family, "sd_models": deviation(of_models, axis=0)}
     return Importances(facet.kind.at_points(result, mask), columns)
