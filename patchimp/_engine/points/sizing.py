@@ -76,7 +76,9 @@ def _bytes_held_for_a_row(question: Question, cohort: Cohort) -> float:
 def slab_features(question: Question, workers: int) -> int:
     """Choose how many features are reduced in one task."""
     feature_count = len(question.names)
-    feature_bytes = question.cases_of_a_feature * len(question.study.points) * _output_bytes(question)
+    feature_bytes = (
+        question.cases_of_a_feature * len(question.study.points) * _output_bytes(question)
+    )
     for_each_core = max(ceil(feature_count / workers), _WORK_FOR_A_CORE // feature_bytes)
     for_memory = max(BATCH_BYTES // feature_bytes, 1)
     return min(for_each_core, for_memory, feature_count)
