@@ -30,6 +30,7 @@ VINDUM = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "share
 WINDOW = 3
 BACKGROUND_POINTS = 140
 GAM_LAYERS = 6
+SMALLEST_SEEN = 0.01  # the true error that the loop's own noise would hide
 GOAL = pi.Shapley().error
 
 
@@ -66,7 +67,7 @@ def forest(store):
     from sklearn.ensemble import RandomForestRegressor
 
     inputs = table_inputs(store)
-    model = RandomForestRegressor(50, min_samples_leaf=5, max_features=0.3, random_state=0)
+    model = RandomForestRegressor(50, max_features=0.3, random_state=0)
     model.fit(np.asarray(inputs.arrays(store)[0]), store["target"])
     return model, inputs, model.predict
 
@@ -149,13 +150,14 @@ def check(fit, rasters, store, step, seeds, cell_count):
 
     values = np.array([seeded["attribution"].values[:, sample] for seeded in by_cell])
     squares = np.sum((values - truth) * (values - again), axis=(1, 2))
-    true_errors = np.sqrt(squares / np.sum(truth * again))
-    ratios = np.array([seeded.attrs["error"] for seeded in maps]) / true_errors
+    true_errors = np.sqrt(squares.clip(min=0) / np.sum(truth * again))
+    stated_errors = np.array([seeded.attrs["error"] for seeded in maps])
+    ratios = stated_errors.clip(min=SMALLEST_SEEN) / true_errors.clip(min=SMALLEST_SEEN)
     dominant = np.array([seeded["dominant"].values for seeded in by_cell])
     gaps = np.array([first - second for first, second in combinations(dominant, 2)])
     differing = np.mean(gaps[~np.isnan(gaps)] != 0)
     columns = [
-        ", ".join(seeded.attrs["method"].split()[1] for seeded in maps),
+        ", ".join(seeded.attrs["method"].split()[1].rstrip(",") for seeded in maps),
         f"{true_errors.min():.1%} to {true_errors.max():.1%}",
         f"{ratios.min():.2f} to {ratios.max():.2f}",
         f"{np.mean(~np.isnan(dominant)):.0%}",

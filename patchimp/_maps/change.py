@@ -136,6 +136,12 @@ class AmongAllUnits:
         return values
 
 
+def has_exact_shares(models: MappedModels, cells: Pool) -> bool:
+    """Tell whether every model's shortcut gives some cells' shares of change without walking."""
+    pairs = paired_with_past(cells, draws=1)
+    return all(runner.exact_shares(pairs) is not None for runner in models.runners)
+
+
 def paired_with_past(pool: Pool, draws: int) -> Pool:
     """Return a pool's cells as they are now, each with its own past as its donor in every draw."""
     own_past = np.arange(len(pool.rows))[None].repeat(draws, axis=0)

@@ -67,12 +67,13 @@ class MapCall:
         return self.stand_ins(1)
 
     def stand_ins(self, count: int) -> Pool:
-        """Return so many background points to stand in for cells. Their past is their present."""
+        """Return so many background points to stand in for cells. Each is the next one's past."""
         by_label = np.argsort(self.points.labels)  # so that the store's order does not matter
         points = rows_of(self.points, np.resize(by_label, count))
         if self.covariates.past is None:
             return points
-        past = {PAST + source: array for source, array in points.values.items()}
+        previous = rows_of(points, np.roll(np.arange(count), 1))
+        past = {PAST + source: array for source, array in previous.values.items()}
         return replace(points, values={**points.values, **past})
 
     @property

@@ -13,7 +13,7 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._core.streams import Stream, generator
 from patchimp._inputs.pool import Pool, StoreArrays, row_bytes
 from patchimp._maps.background import Background, FromTables, SharedDonors, Solution
-from patchimp._maps.change import AmongAllUnits, FromThePast, of_changed_features
+from patchimp._maps.change import AmongAllUnits, FromThePast, has_exact_shares, of_changed_features
 from patchimp._maps.error import (
     CELLS_IN_A_CHECK,
     CHECKED_CELLS,
@@ -125,16 +125,7 @@ def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Sched
     changed_channels = call.covariates.channels_of(changed_layers)
     models = of_changed_features(call.models, call.method, changed_channels)
     with model_tasks(models, scheduler) as tasks:
-        cells = cells_to_check(call, tasks)
-
-        def measure(attributor: FromThePast) -> MapError:
-            if attributor.is_enumerated:
-                return MapError.none(models)
-            make_checks = partial(attributor.checks, cells, models)
-            return measure_error(attributor, make_checks, call.witness, tasks)
-
-        with_draws = partial(FromThePast.of, models)
-        of_changed, error = within_error(call.method, with_draws, measure, _FEWER_DRAWS_TO_TRY)
+        of_changed, error = _orders_within_error(call, tasks)
     warn_if_short(call.method, error, of_changed.draws)
     attributor = AmongAllUnits(of_changed, models)
     by_feature = attributor.widened(error.by_feature, call.models)[
@@ -150,17 +141,37 @@ def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Sched
     )
 
 
+def _orders_within_error(call: MapCall, tasks: ModelTasks) -> tuple[FromThePast, MapError]:
+    """Choose enough orders of the changed features, which are the units of the tasks' models."""
+    models = tasks.models
+    with_draws = partial(FromThePast.of, models)
+    first = with_draws(call.method.draws or _FEWER_DRAWS_TO_TRY[0])
+    if first.is_enumerated:
+        return first, MapError.none(models)
+    cells = cells_to_check(call, tasks)
+    if all(tasks.on_pools("Trying the models", has_exact_shares, [cells])):
+        return first, MapError.none(models)
+
+    def measure(attributor: FromThePast) -> MapError:
+        if attributor.is_enumerated:
+            return MapError.none(models)
+        make_checks = partial(attributor.checks, cells, models)
+        return measure_error(attributor, make_checks, call.witness, tasks)
+
+    return within_error(call.method, with_draws, measure, _FEWER_DRAWS_TO_TRY)
+
+
 def cells_to_check(call: MapCall, tasks: ModelTasks) -> Pool:
-    """Choose cells of the map that the models accept. A small map's come several times over."""
+    """Choose the cells at which the error is measured. If they are few, each comes many times."""
     cells_in_budget = max(TASK_BYTES // row_bytes(call.witness.values), 2 * CELLS_IN_A_CHECK)
     count = min(CHECKED_CELLS, cells_in_budget)
     random = generator(call.method.seed, Stream.MAP_CHECKED_CELLS)
     wanted = min(_SAMPLED_FOR_A_CHECKED_CELL * count, cells_in_budget)
     sample = pool_of_cells(call.covariates.sample(call.area, wanted, random))
     pools = in_batches(sample, call.models.batch_rows(draws=1))
-    verdicts = tasks.on_pools("Choosing cells to check", _is_predicted, pools, call.witness)
+    verdicts = tasks.on_pools("Choosing cells to check", _can_be_checked, pools, call.witness)
     accepted = np.flatnonzero(np.concatenate([[], *verdicts]))
-    if not len(accepted):  # then the map is all or nearly all blank, and the points stand in
+    if not len(accepted):  # as nearly all are blank or unchanged
         return call.stand_ins(count)
     return rows_of(sample, np.resize(accepted, count))
 
@@ -171,5 +182,10 @@ def pool_of_cells(values: StoreArrays) -> Pool:
     return Pool.alone(values, numbers, numbers)
 
 
-def _is_predicted(models: MappedModels, pool: Pool, witness: Pool) -> np.ndarray:
-    return ~Explainer(models, witness).predict(pool).is_blank
+def _can_be_checked(models: MappedModels, pool: Pool, witness: Pool) -> np.ndarray:
+    """Tell which cells are predicted and, in a map of change, have changed."""
+    predicted = Explainer(models, witness).predict(pool)
+    if predicted.before is None:
+        return ~predicted.is_blank
+    has_changed = (predicted.now.on_scale != predicted.before.on_scale).any(axis=1)
+    return has_changed & ~predicted.is_blank

@@ -10,7 +10,7 @@ def dominant_feature(
 
     The features are along ``axis``, and ``error`` holds each one's root mean square error. The
     answer is NaN where the attributions are missing, and where it is in doubt: where all are 0,
-    or the leader is ahead of the runner-up by less than the error of their difference.
+    or the leader is ahead of the runner-up by less than their two errors together.
 
     >>> cells = np.array([[1.0, -2.0], [1.0, 1.1], [0.0, 0.0], [np.nan, np.nan]])
     >>> dominant_feature(cells, axis=1, error=np.array([0.1, 0.1])).tolist()
@@ -23,5 +23,6 @@ def dominant_feature(
         np.put_along_axis(sizes, leader[..., None], -1, axis=-1)
         runner_up = sizes.argmax(axis=-1)
         lead = largest - sizes.max(axis=-1)
-        is_clear &= lead >= np.hypot(error[leader], error[runner_up])
+        # Shares add up to a fixed total, so one feature's excess is often the other's shortfall.
+        is_clear &= lead >= error[leader] + error[runner_up]
     return np.where(is_clear, leader, np.nan)

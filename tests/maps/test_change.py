@@ -87,6 +87,16 @@ def test_many_changed_layers_meet_the_goal_and_add_up(past, points):
     np.testing.assert_allclose(maps["attribution"].sum("feature"), change, atol=1e-5)
 
 
+def test_a_change_in_one_cell_of_many_is_not_taken_for_exact():
+    past = grid_of(**{name: noise(n, 150, 150).astype("float32") for n, name in enumerate(NAMES)})
+    later = past.copy(deep=True)
+    for name in NAMES:
+        later[name][70, 70] += 1
+    maps = pi.map_attribution(bent, cell_store(past), later, before=past, applicability=False)
+    assert maps.attrs["error"] > 0.001
+    assert maps["dominant"].count() <= 1 == maps["attribution"].any("feature").sum()
+
+
 @pytest.mark.parametrize("kind", ["forest", "classifier", "logit"])
 def test_trees_take_their_shortcut(past, points, kind):
     table = points["patches"].values[:, :, 0, 0]
