@@ -1,10 +1,11 @@
-"""Batch runs: ``python -m benchmarks.batch [memory] [workers] [planning] [--gigabytes 10]``.
+"""Measure the memory and the throughput of batch runs, and the time to plan one.
+
+    python -m benchmarks.batch [memory] [workers] [planning] [--scale 0.1]
 
 Runs are whole `patchimp run` commands in processes of their own. Linux only. The stores are written
-under TMPDIR, which needs 2.5 times the largest one free.
+under TMPDIR, which needs 25 GB free at full scale.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import dask.array as da
 import numpy as np
 
 import patchimp as pi
-from benchmarks.timing import print_header, print_row, timed
+from benchmarks.timing import print_header, print_row, run_cases, timed
 
 # Runs a job, and reports its peak memory and the bytes that it read from the store.
 MEASURED = """
@@ -71,11 +72,11 @@ def command(*arguments):
     return run.stdout
 
 
-def memory(gigabytes):
-    """Two models, five draws and every feature, on a store and on a tenth of it."""
+def memory(scale):
+    """Two models, five draws and every feature, on a store of 10 GB and on a tenth of it."""
     print_header("store (GB)", "points", "time (s)", "peak memory (GB)", "bytes read / store")
     channels, window = 20, 15
-    for size in (gigabytes / 10, gigabytes):
+    for size in (scale, 10 * scale):
         points = round(size * 1e9 / (4 * channels * window**2))
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
@@ -88,9 +89,9 @@ def memory(gigabytes):
         print_row(f"{size:g}", f"{points:,}", f"{seconds:.1f}", *shares)
 
 
-def workers(_):
+def workers(scale):
     """The `mid` network on 20,000 points: one run on two workers, or half each on one core."""
-    points = 20_000
+    points = round(20_000 * scale)
     one_core = "import dask, os, sys; os.sched_setaffinity(0, [int(sys.argv[1])]);"
     one_core += "dask.config.set(scheduler='synchronous'); from patchimp._cli import main;"
     one_core += "main(sys.argv[2:])"
@@ -115,10 +116,10 @@ def workers(_):
             print_row(label, f"{seconds:.1f}", f"{apart / seconds:.0%}")
 
 
-def planning(_):
+def planning(scale):
     """From the call to a lazy result, for 174 channels of 15 x 15 cells in blocks of 100 points."""
     print_header("points", "time (s)", "tasks")
-    for points in (100_000, 1_000_000):
+    for points in (round(100_000 * scale), round(1_000_000 * scale)):
         random = np.random.default_rng(0)
         patches = da.ones((points, 174, 15, 15), "f4", chunks=(107, -1, -1, -1)) * 0.5
         x, y = random.random((2, points)) * np.sqrt(points)
@@ -132,15 +133,5 @@ def planning(_):
         print_row(f"{points:,}", f"{seconds:.1f}", f"{tasks:,}")
 
 
-def main():
-    cases = {case.__name__: case for case in (memory, workers, planning)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--gigabytes", type=float, default=10, help="of the larger store")
-    arguments = parser.parse_args()
-    for name in arguments.cases or cases:
-        cases[name](arguments.gigabytes)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, [memory, workers, planning])

@@ -1,18 +1,18 @@
 """Time `Conditional` beside `Permutation`, and beside hidimstat's CFI on a table.
 
-    python -m benchmarks.conditional [--scale 0.1]
+    python -m benchmarks.conditional [CASE ...] [--scale 0.1]
 
 Times are whole calls of five draws, with the fitting of the regressions, after a small call that
-loads and compiles what each needs. No imputer that `benchmarks.conditional_imputers` tries lets CFI
-pass all the ties that `Conditional` passes, so CFI is timed twice: with a linear imputer, and with
-splines, which are the quickest of those that pass any curved tie. It takes its quickest setting.
+loads and compiles what each needs. No imputer that `simulations.conditional_imputers` tries lets
+CFI pass all the ties that `Conditional` passes, so CFI is timed twice: with a linear imputer, and
+with splines, which are the quickest of those that pass any curved tie. It takes its quickest
+setting.
 
 CFI has other donors, so the answers agree only up to shuffle noise. The difference is the largest
 between the rises in squared error, as a share of the largest rise. It is checked for the linear
 imputer, as these layers' ties are linear and splines on every layer explain much by chance.
 """
 
-import argparse
 import sys
 import warnings
 from functools import partial
@@ -25,8 +25,8 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 import patchimp as pi
 from benchmarks import tables
-from benchmarks.conditional_imputers import IMPUTERS
-from benchmarks.timing import CORES, print_header, print_row, timed
+from benchmarks.timing import CORES, print_row, run_cases, timed
+from simulations.conditional_imputers import IMPUTERS
 
 DRAWS = 5
 FEATURES = 100
@@ -112,7 +112,7 @@ def quickest_cfi(model, table, target, imputers, jobs, repeats):
 
 
 def beside_cfi(name, model, scale, jobs, repeats):
-    """Print a row for each kind of imputer, and return whether the linear one's answers agree."""
+    """Print a row for each kind of imputer, and fail if the linear one's answers differ."""
     table, target = correlated(max(round(2000 * scale), 600), seed=1)
     model.fit(*correlated(tables.TRAINING_ROWS, seed=0))
     if hasattr(model, "n_jobs"):
@@ -135,26 +135,28 @@ def beside_cfi(name, model, scale, jobs, repeats):
 
     difference = race(LINEAR, jobs, repeats, goal="")
     race(FLEXIBLE, [CORES], repeats=1, goal="2x")
-    return difference <= TOLERANCE
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    scale = parser.parse_args().scale
-    warnings.simplefilter("ignore", pi.PatchimpWarning)  # lean has few points for its channels
-    times = "peer (s)", "Conditional (s)", "ratio", "target"
-    print_header("case", "peer", *times, "route", "difference")
-    forest_wide(scale)
-    all_curved(scale)
-    agreeing = [
-        beside_cfi("linear model", LinearRegression(), scale, jobs=[1, CORES], repeats=3),
-        beside_cfi("random forest", tables.random_forest(), scale, jobs=[CORES], repeats=1),
-    ]
-    lean(scale)
-    if not all(agreeing):
+    if not difference <= TOLERANCE:
         sys.exit("The answers differ from hidimstat's.")
 
 
+def cfi_linear(scale):
+    beside_cfi("linear model", LinearRegression(), scale, jobs=[1, CORES], repeats=3)
+
+
+def cfi_forest(scale):
+    beside_cfi("random forest", tables.random_forest(), scale, jobs=[CORES], repeats=1)
+
+
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", pi.PatchimpWarning)  # lean has few points for its channels
+    columns = (
+        "case",
+        "peer",
+        "peer (s)",
+        "Conditional (s)",
+        "ratio",
+        "target",
+        "route",
+        "difference",
+    )
+    run_cases(__doc__, [forest_wide, all_curved, cfi_linear, cfi_forest, lean], columns)

@@ -1,6 +1,6 @@
 """Time `Effects` beside PyALE and scikit-learn on forests, and beside a plain loop on a CNN.
 
-    python -m benchmarks effects
+    python -m benchmarks.effects [CASE ...] [--scale 0.1]
 
 patchimp's time is one whole call for all features, with 20 bins. A peer is warmed up, timed on some
 of the features and scaled up to all. PyALE gets every core, through the forest's own jobs or by
@@ -19,7 +19,7 @@ from joblib.externals.loky import get_reusable_executor
 
 import patchimp as pi
 from benchmarks import tables
-from benchmarks.timing import CORES, Race, import_everything, timed
+from benchmarks.timing import CORES, RACE_COLUMNS, Race, import_everything, run_cases, timed
 
 BINS = 20
 TARGET = 3
@@ -156,3 +156,9 @@ def effects_lean(scale):
 
 def _difference(curves, expected):
     return float(np.abs(curves - expected).max() / np.abs(expected).max())
+
+
+CASES = [effects_wide, effects_long, effects_lean, partial_dependence]
+
+if __name__ == "__main__":
+    run_cases(__doc__, CASES, RACE_COLUMNS)

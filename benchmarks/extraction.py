@@ -1,9 +1,8 @@
 """Time extraction to zarr against two usual ways, and measure a raster larger than memory.
 
-python -m benchmarks.extraction [--rasters 173] [--points 4000] [--side 1000] [--large-side 40000]
+python -m benchmarks.extraction [many_rasters] [large_raster] [--scale 0.1]
 """
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -22,9 +21,11 @@ from rasterio.windows import Window
 from scipy.ndimage import gaussian_filter
 
 import patchimp as pi
-from benchmarks.timing import CORES, print_header, print_row, timed
+from benchmarks.timing import CORES, in_a_folder, print_header, print_row, run_cases, timed
 
 WINDOW, CELL, WEST, NORTH, TILE = 15, 30.0, 300_000.0, 6_500_000.0, 256
+POINTS = 4000
+MEASURED = "import sys; from benchmarks.extraction import measure; measure(sys.argv[1])"
 
 
 def create(path, side, **options):
@@ -92,7 +93,9 @@ def best_threads(read, paths, points, folder):
     return min({1, CORES}, key=seconds)
 
 
-def many_rasters(folder, count, size, side):
+@in_a_folder
+def many_rasters(folder, scale):
+    count, size, side = round(173 * scale), round(POINTS * scale), 1000
     rng = np.random.default_rng(0)
     field = gaussian_filter(rng.normal(size=(side, side)), 3).astype(np.float32)
     paths = [folder / f"layer{number:03d}.tif" for number in range(count)]
@@ -129,8 +132,10 @@ def many_rasters(folder, count, size, side):
         print_row(name, threads[name], f"{seconds:.2f}", f"{seconds / ours:.1f}x")
 
 
-def large_raster(folder, side, size, clusters=40):
+@in_a_folder
+def large_raster(folder, scale):
     """Clustered points on one raster that is far larger than the memory allowed."""
+    side, size, clusters = round(40_000 * scale), round(POINTS * scale), 40
     rng = np.random.default_rng(1)
     path = folder / "large.tif"
     band = np.tile(rng.integers(0, 99, (TILE, 1)).astype(np.float32), (1, side))
@@ -143,7 +148,7 @@ def large_raster(folder, side, size, clusters=40):
     reach = (-(WINDOW // 2), WINDOW // 2)
     needed = {((r + a) // TILE, (c + b) // TILE) for r, c in cells.T for a in reach for b in reach}
 
-    command = [sys.executable, "-m", "benchmarks.extraction", "--measure", str(folder)]
+    command = [sys.executable, "-c", MEASURED, str(folder)]
     seconds, tiles, peak = subprocess.check_output(command, text=True).split()
     print(f"\nOne tiled raster of {side} x {side}, {cells.shape[1]} points in {clusters} clusters")
     print_header("tiles", "needed", "read", "seconds", "peak memory, MB")
@@ -154,6 +159,7 @@ def measure(folder):
     """Extract from the large raster in this fresh process, noting each tile that is asked for."""
     from patchimp._rasters.files import FileSource
 
+    folder = Path(folder)
     tiles, read = set(), FileSource._read
 
     def noting(self, dataset, rows, cols):
@@ -176,20 +182,5 @@ def peak_memory():
     return getattr(memory, "peak_wset", memory.rss)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in ("rasters", 173), ("points", 4000), ("side", 1000), ("large-side", 40_000):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        measure(options.measure)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        many_rasters(Path(folder), options.rasters, options.points, options.side)
-    with tempfile.TemporaryDirectory() as folder:
-        large_raster(Path(folder), options.large_side, options.points)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, [many_rasters, large_raster])

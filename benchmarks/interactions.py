@@ -9,7 +9,7 @@ the two tools' departures for one pair, as a share of the predictions' standard 
 With `--one-core` both get one thread, and processor time is taken, which suits a busy machine.
 """
 
-import argparse
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ import numpy as np
 from sklearn.ensemble import RandomForestRegressor
 
 import patchimp as pi
-from benchmarks.timing import CORES, import_everything, print_header, print_row
+from benchmarks.timing import CORES, import_everything, print_row, run_cases
 
 METHOD = pi.Interactions()
 PLANTED = [(0, 1), (2, 3), (4, 5)]
@@ -118,18 +118,12 @@ def race(build, scale, one_core):
         f"{difference:.0e}",
         ", ".join(leaders.index),
     )
-    return difference
+    if not difference <= TOLERANCE:
+        sys.exit("The answers differ from the loop's.")
 
 
 if __name__ == "__main__":
-    cases = {"forest": forest, "lean": lean}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    parser.add_argument("--one-core", action="store_true")
-    options = parser.parse_args()
+    cases = {"forest": partial(race, forest), "lean": partial(race, lean)}
     times = "loop (s)", "patchimp (s)", "ratio", "goal"
-    print_header("case", *times, "route", "difference", "leading pairs")
-    differences = [race(cases[name], options.scale, options.one_core) for name in options.cases]
-    if max(differences) > TOLERANCE:
-        raise SystemExit("The answers differ from the loop's.")
+    columns = "case", *times, "route", "difference", "leading pairs"
+    run_cases(__doc__, cases, columns, options={"--one-core": {"action": "store_true"}})

@@ -1,17 +1,17 @@
 """Time every method through the API, the command line and a started cluster.
 
-    python -m benchmarks.interfaces [--scale 0.5]
+    python -m benchmarks.interfaces [small] [large] [--scale 0.5]
 
 The model is histogram boosting on a synthetic landscape, on which no setting was chosen. The
 command line's time includes Python's imports, and writing the result.
 """
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -20,7 +20,7 @@ from distributed import Client
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import patchimp as pi
-from benchmarks.timing import CORES, print_header, print_row, timed
+from benchmarks.timing import CORES, print_row, run_cases, timed
 
 SIZES = {"small": (400, 8), "large": (30_000, 1)}  # points, and the step of the map
 METHODS = [pi.Permutation(), pi.Conditional(), pi.Refit(), pi.Shapley(), pi.Effects()]
@@ -69,20 +69,16 @@ def rows(folder, points, step, client):
         yield name, here, timed(command(folder, *job))[0], there
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    scale = parser.parse_args().scale
-    warnings.simplefilter("ignore", pi.PatchimpWarning)
-    print_header("method", "points", "API (s)", "command line (s)", "started cluster (s)")
+def measure(points, step, scale):
+    points = max(round(points * scale), 200)
     options = {"threads_per_worker": 1, "dashboard_address": None, "set_as_default": False}
-    with Client(n_workers=CORES, **options) as client:
-        for points, step in SIZES.values():
-            points = max(round(points * scale), 200)
-            with tempfile.TemporaryDirectory() as folder:
-                for name, *seconds in rows(Path(folder), points, step, client):
-                    print_row(name, f"{points:,}", *(f"{own:.2f}" for own in seconds))
+    with Client(n_workers=CORES, **options) as client, tempfile.TemporaryDirectory() as folder:
+        for name, *times in rows(Path(folder), points, step, client):
+            print_row(name, f"{points:,}", *(f"{seconds:.2f}" for seconds in times))
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", pi.PatchimpWarning)
+    cases = {name: partial(measure, points, step) for name, (points, step) in SIZES.items()}
+    columns = "method", "points", "API (s)", "command line (s)", "started cluster (s)"
+    run_cases(__doc__, cases, columns)

@@ -1,11 +1,10 @@
 """How long do intervals take on a large, reloaded result?
 
-    python -m benchmarks.intervals [--features 174] [--models 10] [--points 4000]
+    python -m benchmarks.intervals [--scale 0.1]
 
 The time is that of opening the saved result and calling `summary`, with no model or store.
 """
 
-import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,9 +14,9 @@ import pandas as pd
 from scipy.special import expit
 
 import patchimp as pi
-from benchmarks.timing import print_header, print_row, timed
+from benchmarks.timing import print_row, run_cases, timed
 
-DRAWS = 5
+FEATURES, DRAWS, MODELS, POINTS = 174, 5, 10, 4000
 
 
 def save_result(path, binary, features, models, points):
@@ -43,17 +42,13 @@ def intervals(path, metric, clusters):
     return pi.summary(pi.open_result(path), metric=metric, ci=0.95, clusters=clusters)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in (("features", 174), ("models", 10), ("points", 4000)):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    sizes = vars(parser.parse_args())
-    print_header("features × draws × models × points", "metric", "clusters", "seconds")
-    shape = f"{sizes['features']} × {DRAWS} × {sizes['models']} × {sizes['points']:,}"
+def summaries(scale):
+    points = round(POINTS * scale)
+    shape = f"{FEATURES} × {DRAWS} × {MODELS} × {points:,}"
     for binary, metrics in ((False, ["rmse", "ccc"]), (True, ["auc"])):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "result.zarr"
-            save_result(path, binary, **sizes)
+            save_result(path, binary, FEATURES, MODELS, points)
             for metric in metrics:
                 for name, clusters in (("auto", "auto"), ("100 blocks", 0.1)):
                     seconds, table = timed(partial(intervals, path, metric, clusters))
@@ -62,4 +57,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    columns = "features × draws × models × points", "metric", "clusters", "seconds"
+    run_cases(__doc__, [summaries], columns)

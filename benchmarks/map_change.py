@@ -1,6 +1,6 @@
 """A map of change beside shap and Captum, with each cell's past as its baseline.
 
-    python -m benchmarks.map_change [--models NAME ...] [--changed 4 12] [--side 200]
+    python -m benchmarks.map_change [CASE ...] [--scale 0.5] [--changed 4 12]
 
 Times are CPU seconds on one thread. patchimp's is one whole call, with its reading and its check
 of the error, and without applicability. A peer is handed its inputs, explains a sample of the cells
@@ -10,9 +10,9 @@ peer is shown. The last column is against a plain batched loop over every coalit
 gives the truth.
 """
 
-import argparse
 import time
 import warnings
+from functools import partial
 from math import ceil, factorial
 
 import dask
@@ -26,7 +26,7 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 
 import patchimp as pi
-from benchmarks.timing import print_header, print_row
+from benchmarks.timing import print_row, run_cases
 
 LAYERS, POINTS = 30, 1000
 GOAL = 0.05
@@ -168,34 +168,18 @@ def race(fit, side, changed):
     return *ours, peer, f"{peer_seconds:.3g}", *ratios
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument(
-        "--changed", nargs="+", type=int, default=[4, 12], help=f"of {LAYERS} layers"
-    )
-    parser.add_argument("--side", type=int, default=200, help="of the map, in cells")
-    options = parser.parse_args()
+def report(name, scale, changed):
+    """Print a model's row for each number of changed layers."""
     warnings.filterwarnings("ignore", category=pi.PatchimpWarning)
     torch.set_num_threads(1)
-    print_header(
-        "model",
-        "changed",
-        "patchimp",
-        "error",
-        "seconds",
-        "peer",
-        "seconds",
-        "ratio",
-        "to the loop",
-    )
     with threadpool_limits(1), dask.config.set(scheduler="synchronous"):
-        for name in options.models:
-            for changed in options.changed:
-                print_row(
-                    name.replace("_", " "), changed, *race(MODELS[name], options.side, changed)
-                )
+        for count in changed:
+            print_row(name.replace("_", " "), count, *race(MODELS[name], round(200 * scale), count))
 
 
 if __name__ == "__main__":
-    main()
+    changed = {"nargs": "+", "type": int, "default": [4, 12], "help": f"of {LAYERS} layers"}
+    our_columns = "patchimp", "error", "seconds"
+    columns = "model", "changed", *our_columns, "peer", "seconds", "ratio", "to the loop"
+    cases = {name: partial(report, name) for name in MODELS}
+    run_cases(__doc__, cases, columns, options={"--changed": changed})

@@ -1,15 +1,15 @@
 """Measure the time and the memory of reporting a large lazy map.
 
-Usage: python -m benchmarks.map_reports [SIDE]      (in cells; by default 4,000)
+    python -m benchmarks.map_reports [CASE ...] [--scale 0.5]
 
-Each report runs in a process of its own. The map has 20 features of random values, in degrees.
+The map has 4,000 x 4,000 cells and 20 features of random values, in degrees.
 """
 
 import resource
-import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import dask.array
 import geopandas
@@ -19,6 +19,7 @@ import shapely
 import xarray as xr
 
 import patchimp as pi
+from benchmarks.timing import print_row, run_cases
 
 FEATURE_COUNT = 20
 DEGREES = 10  # along a side of the map
@@ -47,25 +48,21 @@ def write_files(maps):
 
 REPORTS = {
     "summary": pi.summary,
-    "summary by 30 classes": lambda maps: pi.summary(maps, by=(maps["x"] + 2 * maps["y"]) // 1),
-    "summary by 400 polygons": lambda maps: pi.summary(maps, by=districts()),
+    "by_30_classes": lambda maps: pi.summary(maps, by=(maps["x"] + 2 * maps["y"]) // 1),
+    "by_400_polygons": lambda maps: pi.summary(maps, by=districts()),
     "plot": lambda maps: pi.plot(maps).figure.canvas.draw(),
     "to_geotiff": write_files,
 }
 
 
-def measure(report, side):
-    maps, start = lazy_map(side), time.process_time()
+def measure(report, scale):
+    maps, start = lazy_map(round(4000 * scale)), time.process_time()
     REPORTS[report](maps)
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
-    print(f"{report}: {time.process_time() - start:.0f} s of CPU, {peak / 1e6:,.0f} MB at most")
+    print_row(report, f"{time.process_time() - start:.0f}", f"{peak / 1e6:,.0f}")
 
 
 if __name__ == "__main__":
-    side = sys.argv[1] if len(sys.argv) > 1 else "4000"
-    if len(sys.argv) > 2:
-        measure(sys.argv[2], int(side))
-    else:
-        for report in REPORTS:
-            subprocess.run([sys.executable, "-m", __spec__.name, side, report], check=True)
+    cases = {report: partial(measure, report) for report in REPORTS}
+    run_cases(__doc__, cases, ["report", "CPU time (s)", "peak memory (MB)"])

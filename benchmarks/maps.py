@@ -13,13 +13,10 @@ in units of what those errors alone would make it, so it is about 1 if they have
 TreeExplainer's mode by paths has another limit, and is timed because it needs no background.
 """
 
-import argparse
 import json
 import sys
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import dask
 import numpy as np
@@ -33,8 +30,16 @@ from sklearn.linear_model import LinearRegression
 import patchimp as pi
 from benchmarks.batch import command
 from benchmarks.convergence import time_to_goal
-from benchmarks.shapley import by_trees, on_every_core, some
-from benchmarks.timing import CORES, import_everything, print_header, print_row, timed
+from benchmarks.shapley import by_trees, on_every_core, random_rows
+from benchmarks.timing import (
+    CORES,
+    import_everything,
+    in_a_folder,
+    print_header,
+    print_row,
+    run_cases,
+    timed,
+)
 
 LAYERS, POINTS, PERIOD, CELL = 20, 2_000, 500, 10
 DRAWS = (2, 3, 4, 6, 8, 16)
@@ -94,6 +99,7 @@ def landscape(folder, side, window, layer_count=LAYERS):
     return store.assign(carbon=("point", (target / target.std()).astype(np.float32)))
 
 
+@in_a_folder
 def memory(folder, scale):
     side = round(4_000 * scale)
     pi.save_store(landscape(folder, side, 1), folder / "store.zarr")
@@ -104,6 +110,7 @@ def memory(folder, scale):
         print_row(f"{part:,} x {part:,}", *times, f"{used['peak'] / 1e9:.2f}", "1.5")
 
 
+@in_a_folder
 def overhead(folder, scale):
     side = round(316 * scale)
     store = landscape(folder, side, 1, layer_count=60)
@@ -131,6 +138,9 @@ def cut(folder, window, cells):
 
 def race(case, least, model, store, folder, estimator, peers):
     """``peers`` has each one's ``run(effort, seed, cells)`` and its efforts, by its name."""
+    import_everything()
+    effort_columns = "its effort", "its time (s)", "our draws", "our error", "our time (s)"
+    print_header("case", "peer", *effort_columns, "ratio", "target", "difference")
     with rasterio.open(folder / "rasters" / "layer_00.tif") as file:
         size = file.width * file.height
     cells = np.random.default_rng(0).permutation(size)[:PEER_CELLS]
@@ -166,6 +176,7 @@ def race(case, least, model, store, folder, estimator, peers):
             sys.exit("The values differ from the peer's by more than sampling explains.")
 
 
+@in_a_folder
 def forest(folder, scale):
     store = landscape(folder, round(200 * scale), 1)
     table = store["patches"].values[:, :, 0, 0]
@@ -173,7 +184,7 @@ def forest(folder, scale):
     model.fit(table, store["carbon"])
 
     def run(size, seed, cells):
-        background = some(table, size, seed) if size else None
+        background = random_rows(table, size, seed) if size else None
         explain = partial(by_trees, model, background, seed)
         return on_every_core(explain, cut(folder, 1, cells)[:, :, 0, 0])
 
@@ -184,6 +195,7 @@ def forest(folder, scale):
     race("random forest of 100 trees", 3, model, store, folder, "swaps", peers)
 
 
+@in_a_folder
 def cnn(folder, scale):
     import shap
     import torch
@@ -207,20 +219,5 @@ def cnn(folder, scale):
     race("CNN of 7 x 7", 5, pi.Model(net, pi.Inputs(fill=0.0)), store, folder, "gradients", peers)
 
 
-def main():
-    cases = {case.__name__: case for case in (memory, overhead, forest, cnn)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--scale", type=float, default=1, help="times the side of each map")
-    options = parser.parse_args()
-    import_everything()
-    for name in options.cases or cases:
-        if name not in ("memory", "overhead"):
-            efforts = "its effort", "its time (s)", "our draws", "our error", "our time (s)"
-            print_header("case", "peer", *efforts, "ratio", "target", "difference")
-        with tempfile.TemporaryDirectory() as folder:
-            cases[name](Path(folder), options.scale)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, [memory, overhead, forest, cnn])

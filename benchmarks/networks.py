@@ -1,4 +1,6 @@
-"""Time networks beside their peers: ``python -m benchmarks networks``.
+"""Time networks beside their peers.
+
+    python -m benchmarks.networks [CASE ...] [--scale 0.1] [--device cuda]
 
 patchimp's time is one whole call, with tracing, compiling and checks but not Python's imports. A
 peer is tuned: it has every core and the batch size that suits it best. It is warmed up, timed on a
@@ -20,7 +22,15 @@ from captum.attr import FeaturePermutation
 
 import patchimp as pi
 from benchmarks import architectures as nets
-from benchmarks.timing import CORES, MANY_CORES, Race, import_everything, timed
+from benchmarks.timing import (
+    CORES,
+    MANY_CORES,
+    RACE_COLUMNS,
+    Race,
+    import_everything,
+    run_cases,
+    timed,
+)
 
 DRAWS = 5
 BATCH = 512
@@ -184,7 +194,9 @@ def mlp(scale=1, device=None):
     return torch_case("MLP", nets.built(nets.perceptron, 60, 9), job, 8, device)
 
 
-def lean_keras(scale=1):
+def lean_keras(scale=1, device=None):
+    if device:
+        return None
     os.environ.setdefault("KERAS_BACKEND", "jax")
     design = nets.DESIGNS["lean"]
     model = nets.two_windows_in_keras(design)
@@ -192,7 +204,9 @@ def lean_keras(scale=1):
     return loop_case("lean in Keras", model, model.predict_on_batch, job, 2)
 
 
-def lean_onnx(scale=1):
+def lean_onnx(scale=1, device=None):
+    if device:
+        return None
     design = nets.DESIGNS["lean"]
     job = Job.of(512, design.channels, design.windows, scale)
     with tempfile.TemporaryDirectory() as folder:
@@ -232,3 +246,10 @@ def onnx_predictor(path, threads):
     session = onnxruntime.InferenceSession(path, options)
     names = [declared.name for declared in session.get_inputs()]
     return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+
+
+CASES = [wide, lean, mid, few, mlp, lean_keras, lean_onnx, plain_stack, attention, dilated]
+
+if __name__ == "__main__":
+    device = {"help": "such as cuda; only the PyTorch cases then run"}
+    run_cases(__doc__, CASES, RACE_COLUMNS, options={"--device": device})

@@ -1,10 +1,11 @@
-"""The direct route's time outside the model, on `mid`: ``python -m benchmarks.overhead``.
+"""Measure the direct route's time outside the model, on the network `mid`.
+
+    python -m benchmarks.overhead [CASE ...] [--scale 0.1]
 
 The run takes one thread, so that every second of the whole call is either in the model's own
 predict call or outside it.
 """
 
-import argparse
 import os
 import tempfile
 import time
@@ -18,7 +19,7 @@ import torch
 
 from benchmarks import architectures as nets
 from benchmarks.networks import Job, exported
-from benchmarks.timing import print_header, print_row
+from benchmarks.timing import print_row, run_cases
 
 DESIGN = nets.DESIGNS["mid"]
 POINTS = 2_000
@@ -44,7 +45,7 @@ def measure(name, predictor, job, owner, method, target):
     with stopwatch(owner, method) as inside, dask.config.set(scheduler="synchronous"):
         seconds, result = job.run(predictor, target.ravel(), accelerate=False)
     assert result["route"].item() == "direct"
-    return {"case": name, "seconds": seconds, "outside": 1 - sum(inside) / seconds}
+    print_row(name, f"{seconds:.1f}", f"{1 - sum(inside) / seconds:.1%}", f"{MOST_OUTSIDE:.0%}")
 
 
 class NumPyCallable:
@@ -58,7 +59,7 @@ class NumPyCallable:
 
 def numpy_callable(scale=1):
     job, model = Job.of(POINTS, DESIGN.channels, DESIGN.windows, scale), NumPyCallable()
-    return measure("NumPy callable", model, job, NumPyCallable, "__call__", model(*job.arrays()))
+    measure("NumPy callable", model, job, NumPyCallable, "__call__", model(*job.arrays()))
 
 
 def keras_model(scale=1):
@@ -67,7 +68,7 @@ def keras_model(scale=1):
 
     job = Job.of(POINTS, DESIGN.channels, DESIGN.windows, scale, "channels_last")
     model = nets.two_windows_in_keras(DESIGN)
-    return measure("Keras", model, job, Compiled, "__call__", model.predict_on_batch(job.arrays()))
+    measure("Keras", model, job, Compiled, "__call__", model.predict_on_batch(job.arrays()))
 
 
 def onnx_file(scale=1):
@@ -75,23 +76,9 @@ def onnx_file(scale=1):
     target = model(*job.arrays())
     with tempfile.TemporaryDirectory() as folder:
         path = exported(model.net, job, Path(folder, "mid.onnx"))
-        return measure("ONNX", path, job, onnxruntime.InferenceSession, "run", target)
-
-
-CASES = [numpy_callable, keras_model, onnx_file]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    scale = parser.parse_args().scale
-    print_header("model", "whole call (s)", "outside the model", "at most")
-    for case in CASES:
-        row = case(scale)
-        print_row(
-            row["case"], f"{row['seconds']:.1f}", f"{row['outside']:.1%}", f"{MOST_OUTSIDE:.0%}"
-        )
+        measure("ONNX", path, job, onnxruntime.InferenceSession, "run", target)
 
 
 if __name__ == "__main__":
-    main()
+    columns = "model", "whole call (s)", "outside the model", "at most"
+    run_cases(__doc__, [numpy_callable, keras_model, onnx_file], columns)

@@ -1,9 +1,8 @@
 """Time `from_table` on a text file beside `pandas.read_csv`, and check that they read the same.
 
-python -m benchmarks.reading [--rows 100000]
+python -m benchmarks.reading [--scale 0.1]
 """
 
-import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -12,14 +11,14 @@ import numpy as np
 import pandas as pd
 
 import patchimp as pi
-from benchmarks.timing import print_header, print_row, timed
+from benchmarks.timing import print_row, run_cases, timed
 from patchimp._core.columns import column
 
 MOST = 3  # times read_csv's time
 
 
-def cases(rows):
-    """Each case's table, and the options with which pandas writes and reads it."""
+def tables(rows):
+    """Return each table by its name, and the options with which pandas writes and reads it."""
     rng = np.random.default_rng(0)
     numbers = pd.DataFrame(rng.normal(0, 50, (rows, 10))).add_prefix("layer_")
     mixed = pd.DataFrame(
@@ -43,11 +42,8 @@ def cases(rows):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rows", type=int, default=100_000)
-    print_header("case", "read_csv (s)", "from_table (s)", "times as long", "target")
-    for name, (table, options) in cases(parser.parse_args().rows).items():
+def text_files(scale):
+    for name, (table, options) in tables(round(100_000 * scale)).items():
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "points.csv"
             table.to_csv(path, index=False, **options)
@@ -59,4 +55,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    columns = "case", "read_csv (s)", "from_table (s)", "times as long", "target"
+    run_cases(__doc__, [text_files], columns)

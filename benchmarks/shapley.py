@@ -8,7 +8,6 @@ the goal. The floor is the error that shap's default background of 100 rows woul
 The difference is between the two tools' means over their runs, each of which has its own error.
 """
 
-import argparse
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -23,7 +22,7 @@ from sklearn.preprocessing import StandardScaler
 import patchimp as pi
 from benchmarks.convergence import GOAL, Reached, relative_error, time_to_goal
 from benchmarks.tables import TRAINING_ROWS, random_forest, sample
-from benchmarks.timing import CORES, print_header, print_row, timed
+from benchmarks.timing import CORES, print_row, run_cases, timed
 
 DRAWS = (2, 3, 4, 6, 8, 16, 32)
 BACKGROUNDS = (16, 32, 64, 128)
@@ -168,23 +167,23 @@ def untuned(scale):
     return case, *tree_race(model, values)
 
 
+def report(race, scale):
+    """Print a race's row, and fail if the two tools' answers differ."""
+    case, peer, theirs, effort, by_patchimp = race(scale)
+    difference = relative_error(by_patchimp.values[: len(theirs.values)], theirs.values)
+    seconds = f"{theirs.seconds:.3g}", f"{by_patchimp.seconds:.3g}"
+    ratios = f"{theirs.seconds / by_patchimp.seconds:.1f}x", "" if race is untuned else "3x"
+    errors = f"{by_patchimp.error:.0%}", f"{difference:.0%}"
+    print_row(case, peer, *seconds, *ratios, effort, f"{by_patchimp.effort:.1f}", *errors)
+    if difference > 1.5 * GOAL:
+        sys.exit("The answers differ from the peer's.")
+
+
 def main():
-    cases = {case.__name__: case for case in (forest, function, sage, untuned)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    options = parser.parse_args()
+    cases = {race.__name__: partial(report, race) for race in (forest, function, sage, untuned)}
     times = "peer (s)", "patchimp (s)", "ratio", "target"
-    print_header("case", "peer", *times, "peer's effort", "draws or points", "error", "difference")
-    for name in options.cases or cases:
-        case, peer, theirs, effort, by_patchimp = cases[name](options.scale)
-        difference = relative_error(by_patchimp.values[: len(theirs.values)], theirs.values)
-        seconds = f"{theirs.seconds:.3g}", f"{by_patchimp.seconds:.3g}"
-        ratios = f"{theirs.seconds / by_patchimp.seconds:.1f}x", "" if name == "untuned" else "3x"
-        errors = f"{by_patchimp.error:.0%}", f"{difference:.0%}"
-        print_row(case, peer, *seconds, *ratios, effort, f"{by_patchimp.effort:.1f}", *errors)
-        if difference > 1.5 * GOAL:
-            sys.exit(f"The answers differ from the peer's in: {name}")
+    columns = "case", "peer", *times, "peer's effort", "draws or points", "error", "difference"
+    run_cases(__doc__, cases, columns)
 
 
 if __name__ == "__main__":

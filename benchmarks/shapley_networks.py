@@ -8,7 +8,6 @@ is scaled up to all, without its set-up. The difference between the two tools' v
 of what their sampling errors alone would make it, so it is about 1 if they have the same limit.
 """
 
-import argparse
 import sys
 from functools import partial
 
@@ -22,7 +21,7 @@ from torch import nn
 import patchimp as pi
 from benchmarks import architectures as nets
 from benchmarks.convergence import time_to_goal
-from benchmarks.timing import CORES, import_everything, print_header, print_row, timed
+from benchmarks.timing import CORES, import_everything, print_row, run_cases, timed
 from tests.small_cnn import trained
 
 TRAINING_POINTS = 2_000
@@ -131,33 +130,23 @@ def race(net, patches, estimator):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--scale", type=float, default=1, help="times the number of points")
-    options = parser.parse_args()
+def race_estimators(name, scale):
+    """Print a row for each estimator of a case, and fail if any differs from its peer."""
     import_everything()
-    efforts = "its effort", "its time (s)", "our draws", "our time (s)"
-    print_header("case", "estimator", "peer", *efforts, "ratio", "target", "difference")
-    worst = 0
-    for name in options.cases or CASES:
-        net, patches = trained_case(name, options.scale)
-        case = f"{name}: {patches.shape[1]} channels, {len(patches):,} points"
-        for estimator, least in CASES[name][-1].items():
-            by_patchimp, theirs, difference = race(net, patches, estimator)
-            times = [
-                f"{n:.3g}" for tool in (theirs, by_patchimp) for n in (tool.effort, tool.seconds)
-            ]
-            ratios = (
-                f"{theirs.seconds / by_patchimp.seconds:.1f}x",
-                f"{least}x",
-                f"{difference:.2f}",
-            )
-            print_row(case, estimator, PEERS[estimator][0], *times, *ratios)
-            worst = max(worst, difference)
-    if worst > 1.5:
+    net, patches = trained_case(name, scale)
+    case = f"{name}: {patches.shape[1]} channels, {len(patches):,} points"
+    differences = []
+    for estimator, least in CASES[name][-1].items():
+        by_patchimp, theirs, difference = race(net, patches, estimator)
+        times = theirs.effort, theirs.seconds, by_patchimp.effort, by_patchimp.seconds
+        ratios = f"{theirs.seconds / by_patchimp.seconds:.1f}x", f"{least}x", f"{difference:.2f}"
+        print_row(case, estimator, PEERS[estimator][0], *(f"{time:.3g}" for time in times), *ratios)
+        differences.append(difference)
+    if max(differences) > 1.5:
         sys.exit("The values differ from a peer's by more than sampling explains.")
 
 
 if __name__ == "__main__":
-    main()
+    efforts = "its effort", "its time (s)", "our draws", "our time (s)"
+    columns = "case", "estimator", "peer", *efforts, "ratio", "target", "difference"
+    run_cases(__doc__, {name: partial(race_estimators, name) for name in CASES}, columns)

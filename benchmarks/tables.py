@@ -1,6 +1,6 @@
 """Time table models beside scikit-learn's ``permutation_importance``.
 
-    python -m benchmarks tables
+    python -m benchmarks.tables [CASE ...] [--scale 0.1]
 
 Both tools make five draws. Times are whole calls, so a tree model pays for importing Numba and
 loading its cached kernel. The difference is the largest in any importance when both use the same
@@ -21,7 +21,15 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
 import patchimp as pi
-from benchmarks.timing import CORES, MANY_CORES, Race, import_everything, timed
+from benchmarks.timing import (
+    CORES,
+    MANY_CORES,
+    RACE_COLUMNS,
+    Race,
+    import_everything,
+    run_cases,
+    timed,
+)
 
 DRAWS = 5
 TRAINING_ROWS = 3000
@@ -230,3 +238,28 @@ def formula(scale):
     case = f"a GLM with splines in a formula, 17 features, {len(table):,} points"
     route, least = result["route"].item(), 4 if MANY_CORES else 1.5
     return Race(case, "a loop", peer_seconds, seconds, least, route, difference, tolerance=1e-5)
+
+
+CASES = [
+    forest_wide,
+    forest_long,
+    xgboost,
+    lightgbm,
+    histogram_boosting,
+    logistic_large,
+    logistic_small,
+    extra_trees,
+    gradient_boosting,
+    perceptron,
+    transformed_target,
+    bagged,
+    voting,
+    catboost,
+    quantile_forest,
+    support_vectors,
+    components,
+    formula,
+]
+
+if __name__ == "__main__":
+    run_cases(__doc__, CASES, RACE_COLUMNS)

@@ -9,13 +9,11 @@ square; `pred_contribs` estimates another quantity. `deep` needs the source of t
 in FOLDER, and its error is against all the pairs of a few cells. Install `woodelf-explainer` first.
 """
 
-import argparse
 import json
 import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import redirect_stderr
 from functools import partial
@@ -29,7 +27,7 @@ from joblib import Parallel, delayed
 from scipy.ndimage import gaussian_filter
 
 import patchimp as pi
-from benchmarks.timing import CORES, print_header, print_row
+from benchmarks.timing import CORES, in_a_folder, print_row, run_cases
 
 LAYERS, TRAINING_POINTS, BACKGROUND_POINTS = 60, 2_000, 1_000
 MAP_CELLS, DEEP_MAP_CELLS, CHECKED_CELLS = 100_000, 100_000, 24
@@ -169,12 +167,13 @@ def race_woodelf(case, theirs, ours, target):
         sys.exit("The values differ from Woodelf's.")
 
 
-def maps(folder, options):
-    write_rasters(folder, MAP_CELLS * options.scale)
+@in_a_folder
+def maps(folder, scale, clock, earlier):
+    write_rasters(folder, MAP_CELLS * scale)
     for name, model in boosters().items():
         background = fitted(model, folder)
-        ours = time_our_map(model, background, folder, options.clock)
-        theirs = time_woodelf(model, background, partial(read_cells, folder), options.clock)
+        ours = time_our_map(model, background, folder, clock)
+        theirs = time_woodelf(model, background, partial(read_cells, folder), clock)
         race_woodelf(f"{name}, {len(ours[1]):,} cells", theirs, ours, 2.5)
 
 
@@ -183,17 +182,18 @@ def at_points(model, table):
     return result["attribution"].isel(model=0).values.T
 
 
-def points(folder, options):
+@in_a_folder
+def points(folder, scale, clock, earlier):
     write_rasters(folder, MAP_CELLS)
     for name, model in boosters().items():
         table = fitted(model, folder)
         case = f"{name}, {len(table):,} points"
         at_points(model, table[:50])
-        ours = timed(partial(at_points, model, table), options.clock)
-        theirs = time_woodelf(model, table, table.copy, options.clock)
+        ours = timed(partial(at_points, model, table), clock)
+        theirs = time_woodelf(model, table, table.copy, clock)
         race_woodelf(case, theirs, ours, 10)
         by_paths(model, table[:50])
-        peer_seconds, _ = timed(partial(by_paths, model, table), options.clock)
+        peer_seconds, _ = timed(partial(by_paths, model, table), clock)
         print_race(case, "pred_contribs", peer_seconds, ours[0], 2)
 
 
@@ -206,21 +206,22 @@ def by_all_pairs(model, background, rows):
         return shap.TreeExplainer(model, masker).shap_values(rows, check_additivity=False)
 
 
-def deep(folder, options):
+@in_a_folder
+def deep(folder, scale, clock, earlier):
     from sklearn.ensemble import RandomForestRegressor
 
-    if options.earlier is None:
+    if earlier is None:
         sys.exit("`deep` races an earlier release. Give its source with --earlier.")
-    write_rasters(folder, DEEP_MAP_CELLS * options.scale)
+    write_rasters(folder, DEEP_MAP_CELLS * scale)
     model = RandomForestRegressor(100, max_features=1 / 3, random_state=0)
     background = fitted(model, folder)
-    seconds, values = time_our_map(model, background, folder, options.clock)
+    seconds, values = time_our_map(model, background, folder, clock)
 
     (folder / "call.pickle").write_bytes(pickle.dumps((model, background)))
     printed = subprocess.check_output(
-        [sys.executable, "-c", EARLIER_MAP, folder, options.clock.__name__],
+        [sys.executable, "-c", EARLIER_MAP, folder, clock.__name__],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(options.earlier.resolve())},
+        env=os.environ | {"PYTHONPATH": str(earlier.resolve())},
     )
     earlier_values = np.load(folder / "earlier.npy").reshape(LAYERS, -1).T
 
@@ -234,20 +235,17 @@ def deep(folder, options):
     print_race(case, "the earlier release", json.loads(printed), seconds, 5, errors)
 
 
-def main():
-    cases = {case.__name__: case for case in (maps, points, deep)}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--scale", type=float, default=1, help="times the cells of each map")
-    parser.add_argument("--earlier", type=Path, help="the source of the release to race in `deep`")
-    parser.add_argument("--cpu", action="store_true", help="time by the CPU, on a busy machine")
-    options = parser.parse_args()
-    options.clock = time.process_time if options.cpu else time.perf_counter
-    print_header("case", "peer", "peer (s)", "patchimp (s)", "ratio", "target", "difference")
-    for name in options.cases or ["maps", "points"]:
-        with tempfile.TemporaryDirectory() as folder:
-            cases[name](Path(folder), options)
-
-
 if __name__ == "__main__":
-    main()
+    options = {
+        "--earlier": {"type": Path, "help": "the source of the release to race in `deep`"},
+        "--cpu": {
+            "dest": "clock",
+            "action": "store_const",
+            "const": time.process_time,
+            "default": time.perf_counter,
+            "help": "time by the CPU, on a busy machine",
+        },
+    }
+    columns = "case", "peer", "peer (s)", "patchimp (s)", "ratio", "target", "difference"
+    cases = [maps, points, deep]
+    run_cases(__doc__, cases, columns, options=options, by_default=["maps", "points"])

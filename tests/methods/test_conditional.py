@@ -13,9 +13,9 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
-from benchmarks.conditional_nulls import Simulated, called_important
 from patchimp._methods.conditional import method, store_scores
 from patchimp._planning.plan import CallOptions, make_job
+from simulations.conditional_nulls import Simulated, called_important
 from tests.engine.support import finished_blocks
 from tests.reference import of
 

@@ -8,8 +8,8 @@ import pytest
 from scipy.stats import spearmanr
 
 import patchimp as pi
-from benchmarks.conditional_nulls import CURVED, Simulated, called_important, u_shape
 from patchimp._methods.conditional import store_scores
+from simulations.conditional_nulls import CURVED, Simulated, called_important, u_shape
 
 # Most models here only hand back a layer, so that its new values can be seen.
 pytestmark = pytest.mark.filterwarnings("ignore:.*shows no skill")

@@ -8,8 +8,8 @@ import pyproj
 import pytest
 
 import patchimp as pi
-from benchmarks import coverage
 from patchimp._core.compact_groups import compact_groups
+from simulations import coverage
 from tests.report import naive
 from tests.report.conftest import binary, linear, make_table
 from tests.report.test_intervals import margin

@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 import patchimp as pi
-from benchmarks import folds
 from patchimp._metrics import kernels
 from patchimp._metrics.observations import Observations
+from simulations import folds
 from tests.report import naive
 from tests.report.conftest import binary, linear, make_table, three_classes
 from tests.report.test_intervals import margin

@@ -7,10 +7,10 @@ from scipy import stats
 from sklearn.ensemble import RandomForestRegressor
 
 import patchimp as pi
-from benchmarks import coverage
 from patchimp._core.compact_groups import compact_groups
 from patchimp._metrics.metric import built_in_metrics
 from patchimp._report import contents
+from simulations import coverage
 from tests.report import naive
 from tests.report.conftest import FEATURES, binary, linear, make_table, three_classes
 

@@ -7,8 +7,8 @@ from sklearn.ensemble import GradientBoostingClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import patchimp as pi
-from benchmarks import shapley_coverage
 from benchmarks.convergence import relative_error
+from simulations import shapley_coverage
 from tests.methods.shapley.enumeration import enumerated
 
 

@@ -1,6 +1,6 @@
 """How often do 95% intervals cover the true importance?
 
-    python -m benchmarks.coverage [--samples N] [--cases WORD ...] [--declared]
+    python -m simulations.coverage [--samples N] [--cases WORD ...] [--declared]
 
 Each case draws many test sets, and runs `importance` and `summary` on each. Its models are fixed,
 except fold models, which are fitted afresh to each sample.
@@ -24,7 +24,8 @@ import numpy as np
 import pandas as pd
 
 import patchimp as pi
-from benchmarks.populations import (
+from benchmarks.timing import print_header, print_row
+from simulations.populations import (
     EDGEROI,
     FEATURES,
     Area,
@@ -36,7 +37,6 @@ from benchmarks.populations import (
     fold_models,
     run,
 )
-from benchmarks.timing import print_header, print_row
 
 LEVEL = 0.95
 CENSUS = 20_000  # the points behind a truth that has to be found again for each sample

@@ -1,6 +1,6 @@
 """How often does `Refit` call a layer of noise needed, and how often does it find the driver?
 
-    python -m benchmarks.refit_nulls [--samples N]
+    python -m simulations.refit_nulls [--samples N]
 
 The target is the driver plus noise of half its spread, and three more layers are pure noise. Each
 sample has new points and new seeds. A layer is called needed when its default 95% interval lies

@@ -1,8 +1,8 @@
 """Does any imputer let hidimstat's CFI pass the ties that `Conditional` passes?
 
-    python -m benchmarks.conditional_imputers [--samples N] [--points N] [--imputers NAME ...]
+    python -m simulations.conditional_imputers [--samples N] [--points N] [--imputers NAME ...]
 
-The tables are those of `benchmarks.conditional_nulls`. As CFI does, each imputer is fitted on the
+The tables are those of `simulations.conditional_nulls`. As CFI does, each imputer is fitted on the
 scored rows and its residuals are shuffled. CFI's own p-value is about the shuffles alone, so a
 feature is called important here when a t interval over the points lies above zero. Each entry is
 how often that befell the proxy, and in brackets the driver.
@@ -20,8 +20,8 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, SplineTransformer
 
-from benchmarks.conditional_nulls import CURVED, Simulated
 from benchmarks.timing import print_header, print_row
+from simulations.conditional_nulls import CURVED, Simulated
 
 DRAWS = 5
 IMPUTERS = {

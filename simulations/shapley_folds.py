@@ -1,6 +1,6 @@
 """Are Shapley values right under spatial folds, and do their intervals cover?
 
-    python -m benchmarks.shapley_folds [--samples 200] [--only shap|coverage]
+    python -m simulations.shapley_folds [--samples 200] [--only shap|coverage]
 
 `shap` fits a forest in each of five regions, and compares every point's values with those of shap's
 TreeExplainer, given the point's own model and all the points as its background.
@@ -21,8 +21,8 @@ from sklearn.ensemble import RandomForestRegressor
 
 import patchimp as pi
 from benchmarks.convergence import relative_error
-from benchmarks.folds import CENSUS, FOLD_SHAPES, FOLDS, LAYERS, SURVEY, draw_area, fold_of_places
 from benchmarks.timing import print_header, print_row
+from simulations.folds import CENSUS, FOLD_SHAPES, FOLDS, LAYERS, SURVEY, draw_area, fold_of_places
 from tests.methods.shapley.enumeration import shapley_values
 
 INPUTS = pi.Inputs(LAYERS, layout="table")

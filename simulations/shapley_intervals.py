@@ -1,6 +1,6 @@
 """How often do `summary`'s 95% intervals cover a population's ranking of Shapley values?
 
-    python -m benchmarks.shapley_intervals [--samples 200]
+    python -m simulations.shapley_intervals [--samples 200]
 
 Each case draws many samples of 300 points for fixed models. The population's values come from one
 run on 100,000 points. The features are a rare class, a skewed layer, and two that act together.

@@ -1,6 +1,6 @@
 """Is a default map's stated error its true one, and does it meet the goal?
 
-    python -m benchmarks.map_error [--models NAME ...] [--seeds 4] [--cells 200] [--vindum FOLDER]
+    python -m simulations.map_error [--models NAME ...] [--seeds 4] [--cells 200] [--vindum FOLDER]
 
 Each model is mapped with several seeds. The true values, at a random sample of the map's cells,
 come from a plain loop over the model's own `predict`: it walks both ways between each cell and

@@ -1,6 +1,6 @@
 """How often do 95% intervals from the standard errors cover the enumerated Shapley values?
 
-    python -m benchmarks.shapley_coverage [--runs 100] [--draws 8]
+    python -m simulations.shapley_coverage [--runs 100] [--draws 8]
 
 Each case fixes a model and its points, enumerates every coalition and donor, and then runs
 `Shapley` with many seeds. The rankings' intervals are made as docs/results.md says. Features that

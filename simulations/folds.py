@@ -1,6 +1,6 @@
 """Are spatial folds fair to a regional layer, and do their shared donors credit noise?
 
-    python -m benchmarks.folds [--samples N] [--only regional|noise]
+    python -m simulations.folds [--samples N] [--only regional|noise]
 
 `regional` fits a linear model in each fold of a survey whose target is linear in its layers. It
 gives the share of a regional layer's true importance that the default finds, beside that with
@@ -22,8 +22,8 @@ from sklearn.linear_model import LinearRegression
 from threadpoolctl import threadpool_limits
 
 import patchimp as pi
-from benchmarks.populations import smooth_fields, squares_of, values_at
 from benchmarks.timing import print_header, print_row
+from simulations.populations import smooth_fields, squares_of, values_at
 
 LEVEL = 0.95
 FOLDS = 5

@@ -1,6 +1,6 @@
 """How often does `Conditional` call a mere proxy important, and how often does it find the driver?
 
-    python -m benchmarks.conditional_nulls [--samples N] [--cases WORD ...] [--vindum FOLDER]
+    python -m simulations.conditional_nulls [--samples N] [--cases WORD ...] [--vindum FOLDER]
 
 The target is a signal made from the driver, plus noise of the same variance. The proxy says nothing
 more about it, but the model is the mean of the signal and of what the proxy says of the signal. A
