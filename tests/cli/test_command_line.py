@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import patchimp as pi
 from patchimp._cli import main
-from tests.engine.support import assert_undisturbed, finished_blocks, start, wait_until
+from tests.engine.support import assert_undisturbed, saved_answers, start, wait_until
 from tests.reference import of
 
 
@@ -189,7 +189,7 @@ def test_faults_in_a_job_are_named(job, old, new, message):
 
 def test_ctrl_c_leaves_a_run_that_resumes_on_local_workers(job):
     run = start("run", job, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    wait_until(lambda: finished_blocks(job.parent / "out.zarr"))
+    wait_until(lambda: saved_answers(job.parent / "out.zarr"))
     run.send_signal(signal.SIGINT)
     assert run.communicate()[1].strip() == "Stopped. Run it again to resume."
     assert run.returncode == 130

@@ -42,7 +42,8 @@ def start(*arguments, **options):
     )
 
 
-def finished_blocks(out):
+def saved_answers(out):
+    """Return the file of each answer that a run has saved, and when it was written."""
     return {
         file: file.stat().st_mtime_ns
         for file in Path(out).glob("_run/blocks-*/*")

@@ -14,7 +14,7 @@ import xarray as xr
 import patchimp as pi
 from patchimp._engine.points import shuffle, sizing
 from patchimp._folders import lock
-from tests.engine.support import finished_blocks
+from tests.engine.support import saved_answers
 from tests.reference import driver, field
 
 
@@ -51,7 +51,7 @@ def test_a_resumed_run_predicts_only_what_is_left_whatever_its_chunks_and_batche
         pi.open_result(stopped)
     with pytest.raises(FileNotFoundError):
         xr.open_zarr(stopped)
-    left = (16 - len(finished_blocks(stopped))) * 20 * 16
+    left = (16 - len(saved_answers(stopped))) * 20 * 16
     model = Breaking()
     result = pi.importance(
         model, sparse_field().chunk(point=33, channel=1), out=stopped, batch_size=7
@@ -97,8 +97,8 @@ def test_a_different_run_is_refused_by_name_and_loses_nothing(stopped, finished)
     xr.testing.assert_allclose(replaced, pi.importance(driver, sparse_field(), other))
 
 
-def test_a_block_cut_short_is_predicted_again(stopped):
-    os.truncate(next(iter(finished_blocks(stopped))), 100)
+def test_an_answer_cut_short_is_predicted_again(stopped):
+    os.truncate(next(iter(saved_answers(stopped))), 100)
     result = pi.importance(driver, sparse_field(), out=stopped)
     xr.testing.assert_allclose(result, pi.importance(driver, sparse_field()))
 
@@ -120,7 +120,7 @@ def test_a_second_live_run_is_refused(tmp_path):
     out, inside, go_on = tmp_path / "out", threading.Event(), threading.Event()
 
     def waiting(x):
-        if finished_blocks(out):
+        if saved_answers(out):
             inside.set()
             go_on.wait(60)
         return driver(x)

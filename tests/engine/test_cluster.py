@@ -16,8 +16,8 @@ from patchimp._engine.points import supply
 from tests.engine.support import (
     PREDICTIONS,
     assert_undisturbed,
-    finished_blocks,
     rows_predicted,
+    saved_answers,
     start,
     wait_until,
 )
@@ -44,7 +44,7 @@ def test_the_same_call_gives_the_same_result(cluster, tmp_path, monkeypatch, hel
         xr.testing.assert_allclose(pi.importance(model, data, out=tmp_path / "out"), expected)
         xr.testing.assert_allclose(pi.importance(model, data, compute=False).compute(), expected)
     plugins = cluster.run(lambda dask_worker: list(dask_worker.plugins))
-    assert not any(name.startswith("patchimp") for own in plugins.values() for name in own)
+    assert not any(name.startswith("patchimp") for names in plugins.values() for name in names)
 
 
 def test_a_large_model_reaches_each_worker_once_outside_the_graph(cluster, tmp_path, capsys):
@@ -95,9 +95,9 @@ def test_each_kind_of_model_runs_on_the_workers(cluster):
     with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
         expected = pi.importance(models, store, accelerate=False)
         with dask.config.set(scheduler=cluster):
-            found = pi.importance(models, store, accelerate="always")
-    assert {"first_layer", "forest"} <= set(found["route"].values)
-    xr.testing.assert_allclose(found["prediction"], expected["prediction"], atol=1e-5)
+            on_workers = pi.importance(models, store, accelerate="always")
+    assert {"first_layer", "forest"} <= set(on_workers["route"].values)
+    xr.testing.assert_allclose(on_workers["prediction"], expected["prediction"], atol=1e-5)
 
 
 def test_workers_that_cannot_do_the_work_fail_the_run_at_its_start(cluster, tmp_path, monkeypatch):
@@ -121,7 +121,7 @@ def test_workers_that_cannot_do_the_work_fail_the_run_at_its_start(cluster, tmp_
 def test_killing_the_client_and_running_again(cluster, job):
     out, arguments = job.parent / "out.zarr", ("run", job, "--scheduler", cluster.scheduler.address)
     first = start(*arguments)
-    wait_until(lambda: len(finished_blocks(out)) >= 8)
+    wait_until(lambda: len(saved_answers(out)) >= 8)
     first.kill()
     first.communicate()
     (job.parent / "hurry").touch()
@@ -133,7 +133,7 @@ def test_killing_the_client_and_running_again(cluster, job):
 
 def test_killing_a_worker_mid_run(cluster, job):
     run = start("run", job, "--scheduler", cluster.scheduler.address)
-    wait_until(lambda: len(finished_blocks(job.parent / "out.zarr")) >= 6)
+    wait_until(lambda: len(saved_answers(job.parent / "out.zarr")) >= 6)
     for pid in cluster.run(os.getpid).values():  # their replacements need the model again
         os.kill(pid, signal.SIGKILL)
     assert "The result is in" in run.communicate()[0]
@@ -144,5 +144,5 @@ def test_killing_a_worker_mid_run(cluster, job):
 def test_shapley_values_and_sage_are_the_same(cluster, tmp_path):
     call = driver, field(96, channels=list("abcde")), pi.Shapley(draws=3)
     with dask.config.set(scheduler=cluster), cluster.as_current():
-        found = pi.importance(*call, out=tmp_path / "out")
-    xr.testing.assert_allclose(found, pi.importance(*call), atol=1e-6)
+        on_workers = pi.importance(*call, out=tmp_path / "out")
+    xr.testing.assert_allclose(on_workers, pi.importance(*call), atol=1e-6)

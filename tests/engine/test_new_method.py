@@ -12,7 +12,7 @@ from sklearn.ensemble import RandomForestRegressor
 import patchimp as pi
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question
-from tests.engine.support import finished_blocks
+from tests.engine.support import saved_answers
 from tests.reference import field, naive_loop
 
 
@@ -141,7 +141,7 @@ def test_it_resumes(tmp_path):
 
     def counted(x):
         rows.append(len(x))
-        if len(finished_blocks(out)) == stop_at:
+        if len(saved_answers(out)) == stop_at:
             raise KeyboardInterrupt
         return product(x)
 

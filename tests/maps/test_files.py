@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import patchimp as pi
 from patchimp._cli import main
-from tests.engine.support import finished_blocks, start, wait_until
+from tests.engine.support import saved_answers, start, wait_until
 from tests.maps.support import entangled
 
 QUICK = pi.Shapley(draws=2)
@@ -50,7 +50,7 @@ def test_a_killed_map_resumes_to_the_undisturbed_one(map_job, land, store):
     folder = map_job.parent
     (folder / "dawdle").touch()
     process = start("map", map_job, env=os.environ | {"DASK_SCHEDULER": "threads"})
-    wait_until(lambda: len(finished_blocks(folder / "maps.zarr")) >= 3 or process.poll())
+    wait_until(lambda: len(saved_answers(folder / "maps.zarr")) >= 3 or process.poll())
     process.kill()
     process.communicate()
     (folder / "dawdle").unlink()

@@ -16,7 +16,7 @@ import patchimp as pi
 from patchimp._methods.conditional import method, store_scores
 from patchimp._planning.plan import CallOptions, make_job
 from simulations.conditional_nulls import Simulated, called_important
-from tests.engine.support import finished_blocks
+from tests.engine.support import saved_answers
 from tests.reference import of
 
 NAMES = list("abcdefghij")
@@ -344,7 +344,7 @@ def test_it_resumes_unless_an_unscored_point_has_changed(tmp_path):
     store, out = covered(200), tmp_path / "out"
 
     def stopping(x):
-        if len(finished_blocks(out)) == stop_at:
+        if len(saved_answers(out)) == stop_at:
             raise KeyboardInterrupt
         return reads_all(x)
 

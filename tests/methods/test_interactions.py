@@ -14,7 +14,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import patchimp as pi
 from patchimp._cli import main
-from tests.engine.support import finished_blocks
+from tests.engine.support import saved_answers
 from tests.reference import field, naive_loop
 
 STORE = field(90, channels=list("abcdef"), window=3)
@@ -285,7 +285,7 @@ def test_it_resumes(tmp_path):
     out, stop_at = tmp_path / "out", 8
 
     def stopping(x):
-        if len(finished_blocks(out)) == stop_at:
+        if len(saved_answers(out)) == stop_at:
             raise KeyboardInterrupt
         return of_patches(x)
 

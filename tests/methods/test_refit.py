@@ -23,7 +23,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.tree import ExtraTreeRegressor
 
 import patchimp as pi
-from tests.engine.support import finished_blocks, start, wait_until
+from tests.engine.support import saved_answers, start, wait_until
 from tests.reference import driver, field, of, rmse
 
 RANDOM = np.random.default_rng(0)
@@ -627,9 +627,9 @@ def test_a_killed_job_repeats_no_finished_fit(tmp_path, monkeypatch):
         '[models.line]\nload = "line.py:build"\ntrain = { half = 1 }\n'
     )
     with start("run", job) as run:
-        wait_until(lambda: len(finished_blocks(tmp_path / "out.zarr")) >= 3 or run.poll())
+        wait_until(lambda: len(saved_answers(tmp_path / "out.zarr")) >= 3 or run.poll())
         run.kill()
-    finished, begun = len(finished_blocks(tmp_path / "out.zarr")), len([*tmp_path.glob("fit-*")])
+    finished, begun = len(saved_answers(tmp_path / "out.zarr")), len([*tmp_path.glob("fit-*")])
     (tmp_path / "hurry").touch()
     shown, errors = start("run", job).communicate()
     assert "Refit, 2 draws" in shown, errors

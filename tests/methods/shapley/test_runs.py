@@ -8,7 +8,7 @@ import xarray as xr
 
 import patchimp as pi
 from patchimp._engine.points import sizing
-from tests.engine.support import finished_blocks
+from tests.engine.support import saved_answers
 from tests.reference import field
 
 STORE = field(96, channels=list("abcde"), window=3, fold=np.arange(96) % 2)
@@ -81,7 +81,7 @@ def test_it_resumes_and_is_saved(whole, tmp_path):
 
     def counted(x):
         rows.append(len(x))
-        if len(finished_blocks(out)) == stop_at:
+        if len(saved_answers(out)) == stop_at:
             raise KeyboardInterrupt
         return model(x)
 
