@@ -23,8 +23,11 @@ _BLOCK = re.compile(rf"{FENCE.pattern}((?:\s*{PICTURE})*)", FENCE.flags)
 _DPI = 110
 
 
-def run(page, folder, draw=False):
-    """A block with a title is a file, `console` holds commands, and the Python shares one scope."""
+def script_of(page, draw=False):
+    """Return a page's examples as one script.
+
+    A block with a title is a file, `console` holds commands, and the Python shares one scope.
+    """
     lines = ["import subprocess, pathlib, runpy"]
     for language, title, text, links, _ in _BLOCK.findall(page.read_text()):
         if title:
@@ -37,8 +40,12 @@ def run(page, folder, draw=False):
             commands = re.findall(r"^\$ (.+)", text.replace("\\\n", ""), re.MULTILINE)
             calls = [[sys.executable, "-m", *shlex.split(command)] for command in commands]
             lines += [f"subprocess.run({call!r}, check=True)" for call in calls]
+    return "\n".join(lines)
+
+
+def run(page, folder, draw=False):
     # With -c, as in a notebook, the workers of a local cluster do not import the script again.
-    command = [sys.executable, "-c", "\n".join(lines)]
+    command = [sys.executable, "-c", script_of(page, draw)]
     environment = os.environ | {"MPLBACKEND": "Agg"}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

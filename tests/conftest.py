@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -6,13 +7,33 @@ import fsspec
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.engine.fixtures", "tests.models.fixtures", "tests.rasters.fixtures"]
+pytest_plugins = [
+    "tests.engine.fixtures",
+    "tests.models.fixtures",
+    "tests.rasters.fixtures",
+    "tests.tiers",
+]
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# The workers fill the cores, so a library's idle threads must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# On networks this small, JAX takes longer to optimise its code than to run it.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# The frameworks make a million objects, which Python would otherwise search again and again.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

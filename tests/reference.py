@@ -38,7 +38,7 @@ def rmse(observed, predicted):
 
 def naive_loop(predict, data, swaps, donors):
     """(swap, draw, ...): `predict` of a copy in which rows hold their donors' values."""
-    return np.array([[predict(swapped(data, swap, own)) for own in donors] for swap in swaps])
+    return np.array([[predict(swapped(data, swap, draw)) for draw in donors] for swap in swaps])
 
 
 def swapped(data, swap, donors):
@@ -52,8 +52,9 @@ def swapped(data, swap, donors):
         arguments = [argument.copy() for argument in data.arguments]
         for position, (channels, where) in swap.items():
             cells = np.moveaxis(arguments[position], data.channel_axes[position], 1)
-            for own in (cells[:, channel] for channel in channels):
-                own[:] = np.where(True if where is None else where, own[donors], own)
+            for channel in channels:
+                band = cells[:, channel]
+                band[:] = np.where(True if where is None else where, band[donors], band)
         return arguments
     store = data.compute().copy(deep=True)
     for name, array in store.data_vars.items():
@@ -71,9 +72,10 @@ def naive_predictions(predict, store, result, model=0):
     """(feature, draw, scored point), swapping in the store itself and calling `predict(store)`."""
     donor = result["donor"].isel(model=model)
     donor = donor.isel(point=(donor[0] >= 0).values)
-    own = store.sel(point=donor["point"].values).compute()
-    donors = [own.indexes["point"].get_indexer(labels) for labels in donor.values]
-    return naive_loop(predict, own, [[name] for name in result["feature"].values], donors), own
+    scored = store.sel(point=donor["point"].values).compute()
+    donors = [scored.indexes["point"].get_indexer(labels) for labels in donor.values]
+    swaps = [[name] for name in result["feature"].values]
+    return naive_loop(predict, scored, swaps, donors), scored
 
 
 class Shortcut:
@@ -92,10 +94,10 @@ class Shortcut:
 
 
 def naive_rise_in_rmse(predict, store, result, target, model=0):
-    cube, own = naive_predictions(predict, store, result, model)
-    observed = own[target].values
-    baseline = rmse(observed, predict(own))
-    return np.array([[rmse(observed, case) - baseline for case in draws] for draws in cube])
+    predictions, scored = naive_predictions(predict, store, result, model)
+    observed = scored[target].values
+    baseline = rmse(observed, predict(scored))
+    return np.array([[rmse(observed, case) - baseline for case in draws] for draws in predictions])
 
 
 def of(result, metric="rmse", model=0):

@@ -8,16 +8,32 @@ from pathlib import Path
 import pytest
 
 import patchimp as pi
-from docs.draw import FENCE, PAGES, ROOT, run
+from docs.draw import FENCE, PAGES, ROOT, script_of
+from tests.warm_python import WarmPython
 
 RUNNABLE = [page for page in PAGES if re.search("^```(python|console)", page.read_text(), re.M)]
 RUNNABLE.remove(ROOT / "docs/r.md")  # it needs R, and test_r.py runs it
 
 
+@pytest.fixture(scope="session")
+def warm_python():
+    python = WarmPython()
+    yield python
+    python.close()
+
+
+def test_a_script_that_fails_is_reported_and_leaves_nothing_to_the_next(warm_python, tmp_path):
+    status, printed = warm_python.run("import numpy; numpy.left_over = 1; 1 / 0", tmp_path)
+    assert status == 1
+    assert "ZeroDivisionError" in printed
+    script = "import numpy; print(hasattr(numpy, 'left_over'))"
+    assert warm_python.run(script, tmp_path) == (0, "False\n")
+
+
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_a_page_runs_from_top_to_bottom(page, tmp_path):
-    done = run(page, tmp_path)
-    assert done.returncode == 0, done.stderr
+def test_a_page_runs_from_top_to_bottom(page, warm_python, tmp_path):
+    status, printed = warm_python.run(script_of(page), tmp_path)
+    assert status == 0, printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,6 +58,7 @@ def test_the_reference_lists_every_public_name():
     assert sorted(listed) == sorted(public - {"datasets", "__version__"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs(path, tmp_path, request, monkeypatch):
     import nbformat

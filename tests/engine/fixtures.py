@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -20,12 +21,29 @@ def job(tmp_path):
     return path
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """A client of a scheduler and two workers, started as users start them."""
+@pytest.fixture
+def cluster(shared_cluster, request):
+    """A client of a scheduler and two workers, which stop after the last test that needs them."""
+    client, stop = shared_cluster
+    client.wait_for_workers(2, timeout=60)  # an earlier test may have killed them
+    yield client
+    users = [test for test in request.session.items if "cluster" in test.fixturenames]
+    if users and request.node is users[-1]:
+        stop()  # as even an idle cluster keeps a core partly busy
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with ExitStack() as stack:
+        yield stack.enter_context(started_cluster(tmp_path_factory.mktemp("cluster"))), stack.close
+
+
+@contextmanager
+def started_cluster(folder):
+    """Start a scheduler and two workers as users do, and give a client of them."""
     from distributed import Client
 
-    file = tmp_path_factory.mktemp("cluster") / "scheduler.json"
+    file = folder / "scheduler.json"
     shared = ["--scheduler-file", str(file), "--host", "127.0.0.1", "--no-dashboard"]
     commands = [
         ["scheduler", "--port", "0", "--dashboard-address", "127.0.0.1:0"],
@@ -40,7 +58,6 @@ def cluster(tmp_path_factory):
     try:
         wait_until(file.exists)
         with Client(scheduler_file=str(file), set_as_default=False) as client:
-            client.wait_for_workers(2, timeout=60)
             yield client
     finally:
         for process in reversed(processes):

@@ -23,7 +23,6 @@ from tests.engine.support import (
 )
 from tests.reference import driver, field
 
-pytestmark = pytest.mark.xdist_group("cluster")
 PROBES = 1500  # at most, by the client and the workers
 
 

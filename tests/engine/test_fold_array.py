@@ -87,7 +87,6 @@ def test_it_is_shown_and_saved(compact, plain, tmp_path):
         np.testing.assert_array_equal(pi.open_result(tmp_path / name)["sage"], plain["sage"])
 
 
-@pytest.mark.xdist_group("cluster")
 def test_a_cluster_gives_the_same(compact, cluster):
     with dask.config.set(scheduler=cluster), cluster.as_current():
         result = explained()

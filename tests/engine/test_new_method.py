@@ -98,7 +98,6 @@ def test_it_equals_a_loop(route):
         np.testing.assert_allclose(found, joint - one - other, atol=1e-5)
 
 
-@pytest.mark.xdist_group("cluster")
 def test_it_runs_on_a_cluster(cluster, tmp_path):
     call = {"models": [forest()[0], product], "data": STORE, "method": Pairs()}
     expected = pi.importance(**call, accelerate="always")

@@ -14,7 +14,7 @@ from tests.reference import field
 
 
 def settings():
-    threads = {own["filepath"]: own["num_threads"] for own in threadpool_info()}
+    threads = {library["filepath"]: library["num_threads"] for library in threadpool_info()}
     return threads, sys.getswitchinterval(), list(warnings.filters), warnings.showwarning
 
 

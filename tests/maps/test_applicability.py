@@ -318,7 +318,6 @@ def test_bad_weights_are_refused(table, applicability, message):
         map_of_rows(row_sums, table, table[:2], applicability=applicability)
 
 
-@pytest.mark.xdist_group("cluster")
 def test_it_is_the_same_in_part_on_a_cluster_and_in_a_folder(scene, cluster, tmp_path):
     rasters, store = scene
     models, out = fold_models(of_patches, store["fold"].values), tmp_path / "maps.zarr"

@@ -329,7 +329,6 @@ def reads_all(x):
     return centres(x) @ np.array([1, 0, 0.1, 0.2, 0.1])
 
 
-@pytest.mark.xdist_group("cluster")
 def test_a_lazy_store_on_a_cluster_gives_the_same(cluster, tmp_path):
     store = covered(200)
     expected = pi.importance(reads_all, store, pi.Conditional())

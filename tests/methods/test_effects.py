@@ -222,7 +222,6 @@ def test_groups_are_refused():
         pi.Effects(bins=0)
 
 
-@pytest.mark.xdist_group("cluster")
 def test_every_way_of_running_gives_the_same(cluster, tmp_path):
     store = field(120, zone=np.resize(["east", "west"], 120))
     pi.save_store(store, tmp_path / "store.zarr")

@@ -268,7 +268,6 @@ def test_the_estimate_counts_both_passes():
     assert estimate.predictions == 90 * (1 + 2 * (2 * 6 + 1)) + 90 * (1 + 2 * (4 + 6))
 
 
-@pytest.mark.xdist_group("cluster")
 def test_it_runs_on_a_cluster_and_lazily(cluster, tmp_path):
     expected = pi.importance(of_patches, STORE, QUICK)
     with dask.config.set(scheduler=cluster), cluster.as_current():

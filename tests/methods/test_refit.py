@@ -638,7 +638,6 @@ def test_a_killed_job_repeats_no_finished_fit(tmp_path, monkeypatch):
     assert pi.summary(pi.open_result(tmp_path / "out.zarr")).index[0] == "a"
 
 
-@pytest.mark.xdist_group("cluster")
 def test_a_cluster_and_a_lazy_run_give_the_same(cluster, tmp_path):
     pi.save_store(store := field(200), tmp_path / "store.zarr")
     inputs = pi.Inputs([1, 5], layout="table").fit(store, TRAIN)

@@ -315,7 +315,6 @@ def test_a_job_file(tmp_path):
     assert kept(pi.open_result(tmp_path / "out.zarr")["last_size"], 2) == ["a", "b"]
 
 
-@pytest.mark.xdist_group("cluster")
 def test_a_cluster_threads_and_a_lazy_run_agree_on_patches(cluster, tmp_path):
     pi.save_store(store := field(150), tmp_path / "store.zarr")
     models = []

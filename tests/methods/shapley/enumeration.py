@@ -8,12 +8,12 @@ import numpy as np
 def coalition_means(predict, x):
     """(coalition, row, output): bit j of a coalition's number says that feature j is the row's."""
     rows, features = x.shape[:2]
-    own, donors = np.repeat(x, rows, axis=0), np.concatenate([x] * rows)
+    repeated, donors = np.repeat(x, rows, axis=0), np.concatenate([x] * rows)
     means = []
     for coalition in range(2**features):
         mixed = donors.copy()
         kept = [j for j in range(features) if coalition >> j & 1]
-        mixed[:, kept] = own[:, kept]
+        mixed[:, kept] = repeated[:, kept]
         means.append(np.reshape(predict(mixed), (rows, rows, -1)).mean(axis=1, dtype=float))
     return np.array(means)
 

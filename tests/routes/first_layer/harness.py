@@ -57,15 +57,15 @@ def naive(predict, feed, swaps):
 
 def assert_agrees(route, predict, feed, swaps, declines=False):
     """Every prediction that the route takes on is the naive loop's, to float32 rounding."""
-    found = route.predict(feed, lambda _: None)
-    for predicted, true in zip(found, naive(predict, feed, swaps), strict=True):
+    by_route = route.predict(feed, lambda _: None)
+    for predicted, true in zip(by_route, naive(predict, feed, swaps), strict=True):
         taken = ~np.isnan(predicted)
         assert taken.any() if declines else taken.all()
         scale = np.median(np.abs(true[taken]))
         np.testing.assert_allclose(
             predicted[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6
         )
-    return found
+    return by_route
 
 
 def units_of(*groups):
@@ -81,8 +81,9 @@ def naive_walks(predict, feed, units, orders):
         for unit in order:
             for position, cells in units[unit].items():
                 pair = arguments[position], feed.arguments[position][ends]
-                own, given = (np.moveaxis(each, feed.channel_axes[position], 1) for each in pair)
-                own[:, cells.channels] = given[:, cells.channels]
+                axis = feed.channel_axes[position]
+                walking, at_end = (np.moveaxis(array, axis, 1) for array in pair)
+                walking[:, cells.channels] = at_end[:, cells.channels]
             yield read(predict(*arguments), feed.size)
 
     rows = np.arange(feed.size)
@@ -96,12 +97,12 @@ def naive_walks(predict, feed, units, orders):
 
 def assert_walks_agree(route, predict, feed, units, declines=False):
     orders = np.random.default_rng(0).random((feed.draws, len(units))).argsort(axis=1)
-    found = route.walk(feed, orders, lambda _: None)
-    true, taken = naive_walks(predict, feed, units, orders), ~np.isnan(found)
+    walked = route.walk(feed, orders, lambda _: None)
+    true, taken = naive_walks(predict, feed, units, orders), ~np.isnan(walked)
     assert taken.any() if declines else taken.all()
     scale = np.median(np.abs(true[taken]))
-    np.testing.assert_allclose(found[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6)
-    return found
+    np.testing.assert_allclose(walked[taken], true[taken], rtol=1e-4, atol=1e-4 * scale + 1e-6)
+    return walked
 
 
 def torch_predictor(module):

@@ -10,21 +10,26 @@ from patchimp._routes.gradients.path import jittered_places
 def naive_terms(function, arrays, result):
     """Each element's share, for each array as (draw, row, channel, ..., output)."""
     donors = result["donor"].isel(model=0).values
-    own, terms = [torch.tensor(array) for array in arrays], []
-    for chosen, places in zip(donors, jittered_places(len(donors), 42), strict=True):
+    tensors = [torch.tensor(array) for array in arrays]
+    terms_by_array = [[] for _ in arrays]
+    for draw, places in zip(donors, jittered_places(len(donors), 42), strict=True):
+        steps = [tensor - tensor[draw] for tensor in tensors]
         for place in places:
-            at = [(x[chosen] + place * (x - x[chosen])).requires_grad_() for x in own]
-            outputs = function(*at)
-            by_output = [
-                torch.autograd.grad(output.sum(), at, retain_graph=True)
-                for output in outputs.reshape(len(chosen), -1).T
+            on_path = [
+                (tensor[draw] + place * step).requires_grad_()
+                for tensor, step in zip(tensors, steps, strict=True)
             ]
-            gradients = [torch.stack(each, -1) for each in zip(*by_output, strict=True)]
-            terms.append(
-                [g * (x - x[chosen])[..., None] for g, x in zip(gradients, own, strict=True)]
-            )
-    by_array = (torch.stack(each).numpy() for each in zip(*terms, strict=True))
-    return [each.reshape(len(donors), -1, *each.shape[1:]).mean(axis=1) for each in by_array]
+            by_output = [
+                torch.autograd.grad(output.sum(), on_path, retain_graph=True)
+                for output in function(*on_path).reshape(len(draw), -1).T
+            ]
+            for position, terms in enumerate(terms_by_array):
+                gradient = torch.stack([of_output[position] for of_output in by_output], -1)
+                terms.append((gradient * steps[position][..., None]).numpy())
+    return [
+        np.reshape(terms, (len(donors), -1, *terms[0].shape)).mean(axis=1)
+        for terms in terms_by_array
+    ]
 
 
 def solved(terms, result):
@@ -33,6 +38,6 @@ def solved(terms, result):
     return DonorGraph(result["donor"].isel(model=0).values).solve(shares).swapaxes(0, 1)
 
 
-def assert_close(found, true):
-    true = np.reshape(true, np.shape(found))
-    np.testing.assert_allclose(found, true, atol=2e-4 * np.abs(true).max())
+def assert_close(values, true):
+    true = np.reshape(true, np.shape(values))
+    np.testing.assert_allclose(values, true, atol=2e-4 * np.abs(true).max())
