@@ -27,8 +27,10 @@ CELLS_IN_A_CHECK = 32
 DRAWS_TO_TRY = (8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 # The estimates of a cell. A smaller error is seen only through less noise, so they go by the draws.
-_FEWEST_ESTIMATES, _FEWEST_FOR_A_DRAW = 16, 2
-_MOST_ESTIMATES, _MOST_FOR_A_DRAW = 1024, 32
+_FEWEST_ESTIMATES = 16
+_FEWEST_FOR_A_DRAW = 2
+_MOST_FOR_A_DRAW = 32
+_MOST_ESTIMATES = 1024
 _ROUNDING = 1e-3  # a relative noise that is not worth removing
 _SEEN_THROUGH_NOISE = 1 / 9  # the least squared error that a check can see, as a share of its noise
 
@@ -107,7 +109,7 @@ def warn_if_short(method: Shapley, error: MapError, draws: int) -> None:
         warn(
             f"The map's attributions are {100 * error.relative:.2g}% off, which is over "
             f"error={method.error:g}, as a map takes at most {DRAWS_TO_TRY[-1]} draws unless told "
-            f"to. Pass Shapley(draws={needed}) or more, or gather the layers in `groups`."
+            f"to. It would take about Shapley(draws={needed})."
         )
 
 
@@ -126,7 +128,7 @@ def measure_error(
 
     ``make_checks`` is given the number of estimates for each cell.
     """
-    # Classes share one unit, but each target has its own.
+    # Classes share one unit, so they are summed with the features. Each target has its own.
     total = partial(np.sum, axis=0 if tasks.models.question.by_target else None)
     estimates = max(_FEWEST_FOR_A_DRAW * attributor.draws, _FEWEST_ESTIMATES)
     estimates = min(estimates, _MOST_ESTIMATES)
@@ -164,9 +166,8 @@ def _sum_up(
     """Do one check. ``cells`` are the check's own, with the tick of the task."""
     cell_count, pairs = len(cells.rows), check.pairs.metered(cells.tick)
     values = Explainer(models, witness).attribute(cells, attributor, np.ones(cell_count, bool))
-    estimates = np.full(
-        (len(check.orders), *values.shape), np.nan
-    )  # (estimate, unit, cell, output)
+    shape = len(check.orders), *values.shape  # (estimate, unit, cell, output)
+    estimates = np.full(shape, np.nan)
     Sieve(partial(models.shares_by_draw, orders=check.orders), witness).fill(estimates, pairs)
     if check.donor_values is not None:
         donor_of_pair = pairs.donors - cell_count  # as the donors follow the cells in a pool

@@ -50,6 +50,7 @@ class Sieve:
         return values
 
     def _accepted(self, pool: Pool) -> Iterator[Accepted]:
+        """Yield the work's results for all of a pool, or else for the parts that are accepted."""
         all_rows = np.arange(len(pool.rows))
         values = self._try(pool)
         if values is not None:
@@ -58,7 +59,8 @@ class Sieve:
         self._check_still_working(len(pool.donors))
         is_refused = np.zeros(len(all_rows), bool)
         vain_searches = 0
-        waiting = np.array_split(all_rows, 2)
+        has_gap = _has_gap(pool)  # which is the likeliest cause
+        waiting = [all_rows[has_gap], all_rows[~has_gap]]
         while waiting:
             rows = waiting.pop()
             rows = rows[~is_refused[rows]]
@@ -70,6 +72,7 @@ class Sieve:
             elif len(rows) > 1:
                 waiting += np.array_split(rows, 2)
             elif vain_searches < _MOST_VAIN_SEARCHES and not len(pool.donors):
+                # A pair may be refused for its donor's values, so only lone rows are searched.
                 is_refused[rows] = True
                 alike = self._refused_alike(pool, int(rows[0]), ~is_refused)
                 is_refused[alike] = True
@@ -120,6 +123,13 @@ class Sieve:
         numbers = range(len(suspects) - 1)
         first = bisect_left(numbers, True, key=lambda last: is_refused_with(suspects[: last + 1]))
         return suspects[first] if is_refused_with([suspects[first]]) else None
+
+
+def _has_gap(pool: Pool) -> np.ndarray:
+    """Tell which of a pool's rows lack any value."""
+    row_count = len(pool.rows)
+    is_missing = (np.asarray(pd.isna(array[:row_count])) for array in pool.values.values())
+    return np.any([missing.reshape(row_count, -1).any(axis=1) for missing in is_missing], axis=0)
 
 
 def _places_with_missing_first(pool: Pool, row: int) -> list[_Place]:
