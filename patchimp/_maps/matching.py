@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from patchimp._core.columns import channel_features, coordinates, crs_wkt
-from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._extraction.classes import Classes
 from patchimp._extraction.layers import Layers, Record, reopen_layers
 from patchimp._inputs.parts import Part, read_parts, stored_values
@@ -144,6 +144,7 @@ class Matcher:
         if self._other_rasters is None:
             return opened
         others = open_rasters(self._meant_for(array, self._other_rasters), dated)
+        _warn_of_unmatched(set(layers_of(opened)), set(layers_of(others)))
         return opened + _without_layers(others, set(layers_of(opened)))
 
     def _meant_for(self, array: str, rasters: Rasters) -> Rasters:
@@ -221,6 +222,16 @@ class Matcher:
         positions = np.flatnonzero(stack.holds(x, y))
         positions = positions[:: len(positions) // _POINTS_COMPARED + 1]
         return _Points(positions, *stack.grid.locate(x[positions], y[positions]))
+
+
+def _warn_of_unmatched(later: set[str], earlier: set[str]) -> None:
+    """Name the later layers that may be misnamed, as their earlier ones would then stand in."""
+    if later - earlier and earlier - later:
+        warn(
+            f"The layers {listing(sorted(later - earlier))} are not among those of `before`, so "
+            f"they are not used, and {listing(sorted(earlier - later))} count as unchanged. Give "
+            "each later layer the name of the one that it replaces."
+        )
 
 
 def _without_layers(rasters: list[Raster], unwanted: set[str]) -> list[Raster]:

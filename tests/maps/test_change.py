@@ -205,6 +205,8 @@ def test_mistakes_are_named(past, points):
         pi.map_attribution(bent, points, later, before=past, rows=range(9))
     with pytest.raises(pi.PatchimpError, match="lack the layers 'l0'"):
         pi.map_attribution(bent, points, past, before=later)
+    with pytest.warns(pi.PatchimpWarning, match="'l2_2050' are not among those of `before`"):
+        pi.map_attribution(bent, points, later.assign(l2_2050=past["l2"] + 1), before=past)
     with pytest.warns(pi.PatchimpWarning, match="No layer that the models read differs"):
         maps = pi.map_attribution(bent, points, past, before=past)
     assert not maps["attribution"].any()
