@@ -57,15 +57,31 @@ jobs:
         with:
           python-version: "3.11"
       - name: Pin each dependency to its lowest declared version
-        # The dev extra pins PyTorch itself.
         run: |
           grep -oP '"\K[\w-]+(\[[\w,]+\])?>=[\d.]+' pyproject.toml |
-            sed -E '/^(torch|hatchling)>/d; s/(\[.*\])?>=/==/' | tee "$RUNNER_TEMP/lowest.txt"
+            sed -E '/^hatchling>/d; s/(\[.*\])?>=/==/' | tee "$RUNNER_TEMP/lowest.txt"
       - name: Install
         # pip takes many minutes over these pins, and import-linter needs a later click.
+        # The dev extra pins a later PyTorch and torchvision, so those pins are overridden.
         run: |
           pip install uv==0.14.0
           echo import-linter > "$RUNNER_TEMP/unwanted.txt"
-          uv pip install --system --editable ".[dev]" \
-            --constraints "$RUNNER_TEMP/lowest.txt" --excludes "$RUNNER_TEMP/unwanted.txt"
+          (grep '^torch==' "$RUNNER_TEMP/lowest.txt"; echo torchvision==0.20.1) > "$RUNNER_TEMP/torch.txt"
+          uv pip install --system --editable ".[dev]" --constraints "$RUNNER_TEMP/lowest.txt" \
+            --overrides "$RUNNER_TEMP/torch.txt" --excludes "$RUNNER_TEMP/unwanted.txt"
+      - run: pytest --numprocesses 2 --dist loadgroup
+
+  newest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.x"
+      - name: Install the newest release of every library, PyTorch included
+        run: |
+          pip install uv==0.14.0
+          printf 'torch\ntorchvision\n' > "$RUNNER_TEMP/torch.txt"
+          uv pip install --system --editable ".[dev]" --overrides "$RUNNER_TEMP/torch.txt"
       - run: pytest --numprocesses 2 --dist loadgroup

@@ -85,12 +85,13 @@ def test_each_kind_of_model_runs_on_the_workers(cluster):
     layers = [keras.Input((3, 3, 2)), keras.layers.Conv2D(1, 3), keras.layers.Flatten()]
     models = {
         "eager": net,
-        "scripted": torch.jit.trace(net, example),
         "exported": torch.export.export(net, example),
         "onnx": onnxruntime.InferenceSession(graph.SerializeToString()),
         "keras": keras.Sequential(layers),
         "forest": RandomForestRegressor(5, random_state=0).fit(centres, store["soc"]),
     }
+    if hasattr(torch.jit, "trace"):
+        models["scripted"] = torch.jit.trace(net, example)
     with warnings.catch_warnings(action="ignore", category=pi.PatchimpWarning):
         expected = pi.importance(models, store, accelerate=False)
         with dask.config.set(scheduler=cluster):

@@ -16,6 +16,7 @@ from tests.inputs.test_shapes import mixed, over_time
 from tests.models.support import assert_naive, torch_numpy
 from tests.reference import naive_predictions
 from tests.routes.first_layer.designs import Net
+from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shows no skill")
 
@@ -66,7 +67,7 @@ def as_onnx(path):
 FORMS = {
     "dict": lambda path: TakesDict(),
     "keywords": lambda path: CnnLstm(),
-    "scripted": lambda path: torch.jit.script(TakesDict()),
+    "scripted": lambda path: jit().script(TakesDict()),
     "exported": lambda path: torch.export.export(TakesDict(), (example(),)),
     "onnx": as_onnx,
     "function": lambda path: lambda batch: TakesDict()({k: torch.tensor(batch[k]) for k in batch}),

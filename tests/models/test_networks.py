@@ -29,6 +29,7 @@ from tests.routes.first_layer.harness import (
     torch_predictor,
     usual_swaps,
 )
+from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -51,17 +52,17 @@ def with_weights_beside(net, path):
 
 
 def from_torchscript_file(net, path):
-    torch.jit.script(net).save(path.with_suffix(".pt"))
-    return torch.jit.load(path.with_suffix(".pt"))
+    jit().script(net).save(path.with_suffix(".pt"))
+    return jit().load(path.with_suffix(".pt"))
 
 
 FORMS = {
     "TorchScript file": from_torchscript_file,
     "eager": lambda net, path: net,
     "float64": lambda net, path: net.double(),
-    "scripted": lambda net, path: torch.jit.script(net),
+    "scripted": lambda net, path: jit().script(net),
     "compiled": lambda net, path: torch.compile(net),
-    "partly scripted": lambda net, path: nn.Sequential(torch.jit.script(net)),
+    "partly scripted": lambda net, path: nn.Sequential(jit().script(net)),
     "exported": lambda net, path: torch.export.export(net, (torch.tensor(X[:4]),)),
     "exported module": lambda net, path: torch.export.export(net, (torch.tensor(X[:1]),)).module(),
     "file": lambda net, path: str(to_onnx(net, [X], path)),
@@ -201,7 +202,7 @@ class Branching(nn.Module):
 
 
 def test_an_onnx_model_with_a_branch_runs_direct(tmp_path):
-    path = to_onnx(torch.jit.script(Branching()), [X], tmp_path / "net.onnx")
+    path = to_onnx(jit().script(Branching()), [X], tmp_path / "net.onnx")
     assert shortcut(path, feed_of(X), usual_swaps()) is None
 
 

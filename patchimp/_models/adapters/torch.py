@@ -20,6 +20,7 @@ import torch
 from patchimp._core.arrays import digest
 from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Argument
+from patchimp._models.adapters import torchscript
 from patchimp._models.adapters.base import Predictor, RawOutput
 from patchimp._models.adapters.tensors import (
     Declared,
@@ -273,13 +274,8 @@ class _ModulePickler(cloudpickle.Pickler):
     """Also pickles scripted modules, and tensors that a module kept from its last batch."""
 
     def reducer_override(self, member: Any) -> Any:
-        if isinstance(member, torch.jit.ScriptModule):
-            return _load_scripted, (member.save_to_buffer(),)
+        if torchscript.is_scripted(member):
+            return torchscript.load_scripted, (member.save_to_buffer(),)
         if isinstance(member, torch.Tensor) and not member.is_leaf:
             return member.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(member)
-
-
-def _load_scripted(saved: bytes) -> torch.nn.Module:
-    """Rebuild a scripted module on a worker. Deprecated or not, this is the only way to do so."""
-    return torch.jit.load(io.BytesIO(saved))

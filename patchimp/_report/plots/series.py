@@ -144,7 +144,9 @@ class Leaders(NamedTuple):
         # The features that one series ignores share a rank, and must not crowd out another's best.
         best_ranks = ranks.rank(method="max").min(axis=1)
         chosen = best_ranks.sort_values(kind="stable").index[:top]
-        return cls(list(ranks.index[ranks.index.isin(chosen)]), len(ranks), all_series[0].kind.ranks)
+        return cls(
+            list(ranks.index[ranks.index.isin(chosen)]), len(ranks), all_series[0].kind.ranks
+        )
 
     @property
     def sentences(self) -> list[str]:

@@ -25,6 +25,7 @@ from tests.routes.first_layer.harness import (
     torch_predictor,
     usual_swaps,
 )
+from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|padding='same')")
 
@@ -135,7 +136,7 @@ class Branching(nn.Module):
 
 @pytest.mark.parametrize("by_list", [False, True])
 def test_branches_in_torchscript_are_declined(by_list):
-    assert shortcut(torch.jit.script(Branching(by_list)), feed_of(patches()), usual_swaps()) is None
+    assert shortcut(jit().script(Branching(by_list)), feed_of(patches()), usual_swaps()) is None
 
 
 def hooked():
@@ -255,7 +256,7 @@ class Sized(nn.Module):
 
 def test_torchscript_may_make_constants_of_the_batch_size():
     net, feed, swaps = Sized().eval(), feed_of(patches()), usual_swaps()
-    route = shortcut(torch.jit.script(net), feed, swaps)
+    route = shortcut(jit().script(net), feed, swaps)
     assert_agrees(route, torch_predictor(net), feed, swaps)
 
 
@@ -269,8 +270,12 @@ def test_a_hook_is_left_with_ordinary_tensors():
         assert np.isfinite(output.numpy()).all()
 
 
+def traced(net, example):
+    return jit().trace(net, example)
+
+
 def frozen(net, _):
-    return torch.jit.freeze(torch.jit.script(net))
+    return jit().freeze(jit().script(net))
 
 
 def exported(net, example):
@@ -279,7 +284,7 @@ def exported(net, example):
 
 @pytest.mark.parametrize(
     "save",
-    [lambda net, _: torch.jit.script(net), torch.jit.trace, frozen, exported, torch.export.export],
+    [lambda net, _: jit().script(net), traced, frozen, exported, torch.export.export],
 )
 def test_saved_modules_take_the_shortcut_and_travel(save):
     feed, swaps = feed_of(patches()), usual_swaps()

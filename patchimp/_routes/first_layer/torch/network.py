@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from patchimp._inputs.pool import Argument, Feed
+from patchimp._models.adapters import torchscript
 from patchimp._models.adapters.tensors import map_arrays
 from patchimp._models.adapters.torch import TorchAdapter, to_numpy
 from patchimp._routes.first_layer.graph import Function, Graph, Linear, Native, Nest, Step, chain
@@ -118,7 +119,7 @@ def _record(adapter: TorchAdapter, arguments: Sequence[Argument]) -> Recording:
 
 def _script_reads_lists(module: torch.nn.Module) -> bool:
     """Return whether a module is TorchScript that calls `tolist`, which no recording would see."""
-    if not isinstance(module, torch.jit.ScriptModule):
+    if not torchscript.is_scripted(module):
         return False
     return "prim::tolist" in str(getattr(module, "inlined_graph", ""))
 
@@ -128,7 +129,7 @@ def _graph_of_one_step(adapter: TorchAdapter, inputs: list[Tensor]) -> tuple[Gra
 
     def forward(*tensors: Tensor) -> Nest:
         # TorchScript's optimiser would change a scripted module's rounding after its first calls.
-        with adapter.module() as module, torch.jit.optimized_execution(False):
+        with adapter.module() as module, torchscript.unoptimised():
             return adapter.apply(module, [tensor.clone() for tensor in tensors])
 
     def run_step(rows: int, *tensors: Tensor) -> list[Tensor]:

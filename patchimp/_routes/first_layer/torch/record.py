@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from patchimp._models.adapters import torchscript
 from patchimp._models.adapters.tensors import map_arrays
 from patchimp._routes.first_layer.graph import Nest
 from patchimp._routes.first_layer.torch import operations
@@ -70,7 +71,7 @@ def record(forward: Callable[..., Nest], inputs: Sequence[Tensor]) -> Recording:
     """Run ``forward(*inputs)`` and return its calls, or raise `Unsupported` with the reason."""
     recorder = _Recorder()
     # Inference mode keeps layers such as `linear` whole; TorchScript's optimiser would hide them.
-    with torch.inference_mode(), torch.jit.optimized_execution(False):
+    with torch.inference_mode(), torchscript.unoptimised():
         traced_inputs = [recorder.traced(tensor.clone()) for tensor in inputs]
         input_names = [recorder.name_data(tensor) for tensor in traced_inputs]
         try:
