@@ -78,7 +78,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.x"
+          python-version: "3.14" # the newest for which every library has a wheel
       - name: Install the newest release of every library, PyTorch included
         run: |
           pip install uv==0.14.0
