@@ -56,6 +56,10 @@ shapefiles/TrainPoint.shx bb1e38a9d86e2b40f99dab8a40f82de82a3fb7e7cd238c83f361de
 shapefiles/ValidationPoint.dbf 03889d673d724f3ec40724faed5f44a1d9629a1d3754a7a6b5b935c49ff2fde8
 shapefiles/ValidationPoint.shp 52ca7bdf22e4f1bbf582aa7f3fa4256ceca230ff206973473a78fda9c627780e
 shapefiles/ValidationPoint.shx 724b6e89f484ea18f36975f90b62c4d0472debe341cf7c3950bd9cf8462353ff
+shapefiles/Vindum_field.dbf d3075283cc1537fcfc2099d5cc0e4ff4634f6a5950e1744476ddfa7e1e468af1
+shapefiles/Vindum_field.prj 08570be1b2883d322ec273d0a8666870f997975bfd2453244d322f7152685c36
+shapefiles/Vindum_field.shp eb09b726b00003eac77bef6ed2c3d339ee1cf0090f6630eeca61b5050b1d3c6e
+shapefiles/Vindum_field.shx 447a7ca13a08fa70c18abe3c1d5068c0f0254610d221fb8816675f243e29bc4e
 """
 
 
@@ -123,7 +127,7 @@ def vindum(folder: str | os.PathLike[str] | None = None) -> Landscape:
     The rasters have cells of 1.6 m in EPSG:25832. ``Vindum_SOM.csv`` has 285 points, with the
     columns ``ID``, ``UTMX``, ``UTMY``, ``SOM`` (%), ``logSOM`` and ``dataset``, the authors' split
     into "Training" and "Validation". It is made from their shapefiles, which takes the extra
-    ``patchimp[vector]``.
+    ``patchimp[vector]``. The field's outline is ``shapefiles/Vindum_field.shp`` in the same folder.
 
     The files come from the authors' repository, github.com/anbm-dk/obliquer, and are checked
     against checksums. To work offline, set ``PATCHIMP_VINDUM`` to a folder or URL that holds that

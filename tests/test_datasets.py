@@ -47,6 +47,8 @@ def test_the_landscape_repeats_and_spares_other_files(land, tmp_path):
 
 @pytest.mark.parametrize("over_http", [False, True])
 def test_vindum_is_fetched_once(real_data, tmp_path, monkeypatch, serve, over_http):
+    import geopandas
+
     source = real_data / "vindum"
     monkeypatch.setenv("PATCHIMP_VINDUM", serve(source) if over_http else str(source))
     pi.datasets.vindum(tmp_path)
@@ -57,6 +59,8 @@ def test_vindum_is_fetched_once(real_data, tmp_path, monkeypatch, serve, over_ht
     assert_allclose(store["SOM"], published["SOM"], atol=0.05)
     assert_allclose(store["x"], published["UTMX"], atol=0.5, rtol=0)
     assert_array_equal(store["dataset"], published["dataset"])
+    outline = geopandas.read_file(tmp_path / "shapefiles" / "Vindum_field.shp").to_crs(25832)
+    assert geopandas.points_from_xy(store["x"], store["y"]).within(outline.union_all()).all()
 
 
 def test_a_changed_download_is_refused(tmp_path, monkeypatch, serve):
