@@ -83,6 +83,8 @@ def _output_of_classifier(result: xr.Dataset, target: str, transform: str) -> st
     if "label" not in result.coords:
         target_number = json.loads(result.attrs["targets"]).index(target)
         positive_class = json.loads(result.attrs["classes"])[target_number][-1]
+        if str(positive_class) == "True":
+            return f"the {measure} of {target}"
         return f"the {measure} of {target} = {positive_class}"
     classes = names(result, "label")
     if len(classes) > 1:

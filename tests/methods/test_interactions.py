@@ -248,6 +248,18 @@ def test_it_is_drawn_as_a_matrix_or_as_bars():
     pyplot.close("all")
 
 
+def test_long_names_are_shown_whole():
+    result = pi.importance(of_table, normal_table(100, "dcba"), QUICK)
+    first = "First principal component of the enhanced vegetation index"
+    second = first.replace("First", "Second")
+    labels = {"a": first, "b": second}
+    pair = pi.plot(result, labels=labels, kind="bar").get_yticklabels()[0].get_text()
+    assert " ".join(pair.split()) == f"{first} × {second}"
+    columns = pi.plot(result, labels=labels).get_xticklabels()
+    assert [tick.get_text().replace("\n", " ") for tick in columns[:2]] == [first, second]
+    pyplot.close("all")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

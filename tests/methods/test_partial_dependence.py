@@ -134,7 +134,7 @@ def test_the_figure_shows_the_mean_prediction_and_needs_no_zero():
     edges, effect = curve(result, "a")
     assert any(np.array_equal(line.get_xydata(), np.c_[edges, effect]) for line in ax.lines)
     assert ax.get_ylim()[0] > 80
-    assert ax.figure.get_supylabel() == "Mean of predicted soc"
+    assert ax.figure.get_supylabel() == "Mean predicted soc"
 
 
 def test_it_is_saved_shown_and_estimated(tmp_path):

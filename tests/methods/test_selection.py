@@ -229,6 +229,25 @@ def test_the_table_and_the_figures_of_a_saved_result(result, tmp_path):
     assert pi.compare({"kept": saved, "swapped": permuted}).loc["b", "ranking_swapped"] == 2
 
 
+def test_the_figures_say_what_was_selected_and_with_what_skill(result):
+    def caption(ax):
+        return ax.texts[-1].get_text().replace("\n", " ")
+
+    table = pi.summary(result, metric="r2")
+    bars = pi.plot(result, kind="bar", metric="r2")
+    assert [bar.get_fill() for bar in bars.patches] == table["selected"].tolist()
+    assert f"Baseline variance explained: {table['baseline'].iloc[0]:.3f} (" in caption(bars)
+
+    sizes = pi.plot(result, metric="r2", top=1, labels={"a": "Clay, %"})
+    size = table["selected"].sum()
+    assert f"{size} of 6 features (Clay, %; and {size - 1} more)" in caption(sizes)
+    assert "the best size by root mean squared error." in caption(sizes)
+
+    drivers = TABLE[["a", "b"]]
+    both_kept = pi.importance(folds(table=drivers), drivers, pi.Selection(), target=CARBON)
+    assert "Selected: all 2 features, with" in caption(pi.plot(both_kept))
+
+
 @pytest.mark.parametrize(
     ("report", "message"),
     [

@@ -101,6 +101,15 @@ def test_each_class_has_a_panel():
         pi.plot_map(result, "clay")
 
 
+def test_a_target_that_is_true_or_false_is_named_alone():
+    def model(rows):
+        return 1 / (1 + np.exp(-rows["clay"]))
+
+    table = pd.DataFrame({"clay": np.linspace(-2, 2, 20), "peat": np.arange(20) >= 10})
+    result = pi.importance(model, table, pi.Shapley(), target="peat")
+    assert pi.plot(result).get_xlabel() == "Attribution to the probability of peat"
+
+
 def test_dependence_on_numbers_and_on_classes(shares):
     ax = pi.plot_dependence(shares, ODD, colour="rock")
     x, y = dots(ax).T

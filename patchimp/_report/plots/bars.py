@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.contents import names
@@ -129,7 +130,10 @@ def _draw_plain(ax: Axes, series: Series, lane: _Lane, number: int) -> dict[str,
     fill = tint(style(number)["color"], strength=0.7)
     bars = ax.barh(lane.y, importance, 0.94 * lane.thickness, color=fill)
     _draw_intervals(ax, series, lane, INK)
-    return {series.name: bars[0]} if series.name and len(bars) else {}
+    if "selected" in series.table:
+        for bar, is_selected in zip(bars, series.table["selected"][importance.index], strict=True):
+            bar.set(fill=is_selected, edgecolor=fill)
+    return {series.name: Patch(color=fill)} if series.name and len(bars) else {}
 
 
 def _draw_intervals(ax: Axes, series: Series, lane: _Lane, colour: str) -> None:
@@ -187,7 +191,10 @@ def _whiskers(series: Series, draws: np.ndarray) -> np.ndarray:
 def _key(all_series: Sequence[Series], ci: float | None, each_model: bool) -> list[str]:
     """Say what the marks are."""
     sentences = []
-    if any(series.model_count > 1 for series in all_series):
+    if "selected" in all_series[0].table:
+        fill_words = "" if each_model else ", filled if selected"
+        sentences.append(f"Bars: the last elimination, on all the rows{fill_words}.")
+    elif any(series.model_count > 1 for series in all_series):
         sentences.append(f"Bars: {captions.models_words(all_series)}.")
     if ci is not None:
         sentences.append(f"Lines: {captions.interval_words(all_series, ci)}.")

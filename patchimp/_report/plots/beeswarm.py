@@ -193,7 +193,9 @@ def _key(all_series: Sequence[Series], leaders: Leaders, all_dots: Sequence[_Dot
     first = all_series[0]
     order = "SAGE" if first.kind.uses_target(first.result) else "mean absolute attribution"
     sentences = [*leaders.sentences, f"Ranked by {order}."]
-    if any(series.model_count > 1 for series in all_series):
+    if any(captions.has_folds(series.result) for series in all_series):
+        sentences.append("A dot is one point, as its own fold explains it.")
+    elif any(series.model_count > 1 for series in all_series):
         sentences.append("A dot is the mean of the models at one point.")
     has_scale = np.concatenate([dots.has_scale for dots in all_dots])
     if has_scale.any() and not has_scale.all():

@@ -116,7 +116,12 @@ def check_panel_count(panel_count: int) -> None:
 
 
 def wrapped(name: str, letters: int = 44) -> str:
-    """Put a name on at most three lines. A longer one keeps its end, where names often differ."""
+    """Put a name on at most three lines. A longer one keeps its end, where names often differ.
+
+    A name that is broken into lines already keeps its breaks, and each part is wrapped on its own.
+    """
+    if "\n" in name:
+        return "\n".join(wrapped(part, letters) for part in name.split("\n"))
     lines = [""]
     for word in re.findall(f"[^ _]{{1,{letters - 1}}}[ _]?|.", name):
         if len(lines[-1]) + len(word.rstrip()) > letters:
@@ -129,10 +134,17 @@ def wrapped(name: str, letters: int = 44) -> str:
 
 
 def shortened(name: str, letters: int = 36) -> str:
-    """Keep a name on one line. A longer one keeps both of its ends."""
+    """Keep a name on one line. A longer one keeps both of its ends, in whole words if it can.
+
+    >>> shortened("Second principal component of the vegetation index", 40)
+    'Second principal … vegetation index'
+    """
     if len(name) <= letters:
         return name
-    return f"{name[: letters // 2]}…{name[1 - letters // 2 :]}"
+    start, end = name[: letters // 2], name[1 - letters // 2 :]
+    start = re.sub(r"(?<= )[a-z]{1,6}$", "", start)
+    end = re.sub(r"^[a-z]{1,6}(?= )", "", end)
+    return f"{start}…{end}"
 
 
 def capitalised(text: str) -> str:

@@ -59,10 +59,8 @@ def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
     """Give the largest relative error of the points' values, for results that have one."""
     errors = [kind_of(result).relative_error(result) for result in results]
     known = [error for error in errors if error is not None]
-    if not known:
+    if not known or all(map(_is_exact, results)):  # as the method's name then says
         return []
-    if all(map(_is_exact, results)):
-        return ["The values are exact."]
     if max(known) < 0.005:
         return ["Relative error of the values: under 1%."]
     bound = "up to " if len(known) > 1 else ""
@@ -75,18 +73,18 @@ def description(all_series: Sequence[Series]) -> list[str]:
     if not all_series[0].kind.has_points:
         sources = dict.fromkeys(sentence for means in results for sentence in map_source(means))
         return [*sources, "Means over the mapped area, weighted by area on the ground."]
-    method = _stated(all_series, lambda series: method_of(series.result))
+    method = _stated(all_series, lambda series: capitalised(method_of(series.result)))
     sample = sample_of(*results)
     families = {names(result, "family")[0] for result in results if "family" in result.coords}
     if len(families) > 1:
         sample += " for each family"
-    sentences = [f"{capitalised(method)}.", f"{sample}.", *_donor_sentences(all_series)]
+    sentences = [f"{method}.", f"{sample}.", *_donor_sentences(all_series)]
     sentences += _error_sentences(results)
     if "baseline" in all_series[0].table:
         if len(all_series) <= MOST_SERIES:
             baselines = _stated(all_series, _baseline)
         else:
-            baselines = _span([series.baseline for series in all_series])
+            baselines = _span([series.table["baseline"].iloc[0] for series in all_series])
         sentences.append(f"Baseline {metric_in_words(results)}: {baselines}.")
     return sentences
 
@@ -110,7 +108,7 @@ def models_words(all_series: Sequence[Series]) -> str:
     """Say how the models of the series were put together."""
     if any(series.is_pooled for series in all_series):
         return "the models pooled"
-    if any(_has_folds(series.result) for series in all_series):
+    if any(has_folds(series.result) for series in all_series):
         return "all folds, with each point counted once"
     return "mean of the models"
 
@@ -126,7 +124,7 @@ def method_of(result: xr.Dataset) -> str:
     if "draw" not in result.coords:
         return method_words(result)
     if _is_exact(result):  # so that its draws played no part
-        return re.sub(r", \d+ draws?$", "", method_words(result))
+        return re.sub(r"(, \d+ draws?)?$", ", exact", method_words(result), count=1)
     draws = result.sizes["draw"]
     return re.sub(
         r"\d+ draws?$", "1 draw" if draws == 1 else f"{draws} draws", method_words(result)
@@ -166,7 +164,7 @@ def _count_points(result: xr.Dataset) -> int:
     return int(kind_of(result).counted_points(result).sum())
 
 
-def _has_folds(result: xr.Dataset) -> bool:
+def has_folds(result: xr.Dataset) -> bool:
     """Return whether a result's models scored different points."""
     if "baseline_prediction" not in result:
         return False
@@ -207,7 +205,7 @@ def _donor_sentences(all_series: Sequence[Series]) -> list[str]:
         if origins is None:
             continue
         has_other_donors |= origins.uncounted
-        if _has_folds(series.result):
+        if has_folds(series.result):
             crosses_folds.add(origins.other_fold)
     sentences = []
     if crosses_folds == {True}:
@@ -239,9 +237,10 @@ def _stated(all_series: Sequence[Series], fact_of: Callable[[Series], str]) -> s
 
 def _baseline(series: Series) -> str:
     """Write a series' skill with nothing changed, and the range of its single models'."""
-    if np.isnan(series.baseline):
+    skill = series.table["baseline"].iloc[0]
+    if np.isnan(skill):
         return "undefined"
-    overall = _rounded(series.baseline)
+    overall = _rounded(skill)
     if series.is_pooled:
         return f"{overall} pooled"
     of_models = _span(series.result["baseline"].values)

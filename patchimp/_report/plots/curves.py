@@ -199,7 +199,7 @@ def _effect_label(all_series: Sequence[Series], is_centred: bool) -> str:
     if differ_in_units(all_series):
         return f"{'Effect' if is_centred else 'Mean'} (SDs of each prediction)"
     output = re.sub(r", summed over \d+ classes", " of each class", output_of(all_series[0].result))
-    return f"Effect on {output}" if is_centred else f"Mean of {output}"
+    return f"Effect on {output}" if is_centred else f"Mean {output.removeprefix('the ')}"
 
 
 def _label_figure(

@@ -11,14 +11,15 @@ from matplotlib.colors import ListedColormap
 from patchimp._report.contents import settings_of
 from patchimp._report.kinds.interactions.kind import pair_name
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LETTER, LINE, PLAIN, SMALL, Display
+from patchimp._report.plots.canvas import INK, LINE, PLAIN, SMALL, Display
 from patchimp._report.plots.captions import axis_label, description, models_words
 from patchimp._report.plots.colours import add_colour_bar
 from patchimp._report.plots.series import Series
 
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 0.2, 0.7  # in inches
 _USUAL_SIDE = 3.6  # of the matrix, in inches
-_SQUARE_FOR_A_NUMBER = 0.39  # the least that has room for one
+_ROOMY_SQUARE = 0.39  # the least that has room for a number, and for a name on two lines
+_LONGEST_LINE = 36  # of a name, in letters
 _MOST_DECIMALS = 3
 
 
@@ -33,12 +34,13 @@ def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
     values = one_way.fillna(one_way.T).to_numpy(float)[1:, :-1]
     values = np.where(np.tri(len(values), dtype=bool), values, np.nan)
 
-    ticks = [canvas.shortened(display.name_of(feature)) for feature in features]
     square = np.clip(_USUAL_SIDE / len(values), _SMALLEST_SQUARE, _LARGEST_SQUARE)
     side = display.width(square * len(values))
+    has_roomy_squares = side / len(values) >= _ROOMY_SQUARE
+    ticks = [_tick(display.name_of(feature), has_roomy_squares) for feature in features]
     sentences = description([series]) + _key(series, len(features))
     caption = display.caption_lines(sentences, max(side, 2.4))
-    margin = LETTER * max(map(len, ticks)) + 0.3
+    margin = canvas.widest_line(ticks) + 0.3
     height = max(side, 2.1) + 0.72 * margin + LINE * len(caption) + 0.2
     ax = display.axes(max(side, 2.4) + margin + 1, height)
 
@@ -55,7 +57,7 @@ def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
         linewidth=0.8,
     )
     add_colour_bar(ax, squares, axis_label([series]), shrink=min(1, 2.8 / side))
-    if side / len(values) >= _SQUARE_FOR_A_NUMBER:
+    if has_roomy_squares:
         _write_numbers(ax, values, strongest)
     _draw_frame(ax, ticks)
     canvas.add_caption(ax, caption)
@@ -67,8 +69,18 @@ def with_pair_labels(series: Sequence[Series], labels: Mapping[str, str]) -> dic
     of_pairs = {}
     for table in (ranked.table for ranked in series):
         for pair, first, second in table[["first", "second"]].itertuples():
-            of_pairs[pair] = pair_name(labels.get(first, first), labels.get(second, second))
+            first_label, second_label = labels.get(first, first), labels.get(second, second)
+            if len(pair_name(first_label, second_label)) > _LONGEST_LINE:
+                first_label += "\n"  # so that each name starts a line, and neither is cut off
+            of_pairs[pair] = pair_name(first_label, second_label)
     return of_pairs | dict(labels)
+
+
+def _tick(name: str, has_two_lines: bool) -> str:
+    """Fit a feature's name beside its row of squares."""
+    if has_two_lines:
+        return canvas.wrapped(canvas.shortened(name, 2 * _LONGEST_LINE - 6), _LONGEST_LINE)
+    return canvas.shortened(name, _LONGEST_LINE + 12)
 
 
 def _colours() -> ListedColormap:

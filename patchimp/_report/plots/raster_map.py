@@ -331,7 +331,7 @@ def _sentences_of_page(cells: MapCells, shown_count: int, candidate_count: int) 
     )
     sentences = [f"{shown} by mean absolute attribution, on one scale."]
     if candidate_count < feature_count:
-        sentences.append(f"{feature_count - candidate_count:,} have no share in the change.")
+        sentences.append(f"The change comes from {candidate_count:,} of the {feature_count:,}.")
     if crs_name(cells.grid.crs) not in ("no CRS", "unknown"):
         sentences.append(f"Coordinates: {crs_name(cells.grid.crs).replace('_', ' ')}.")
     return sentences

@@ -42,7 +42,7 @@ class Series(NamedTuple):
         return "ci_low" in self.table
 
     @property
-    def baseline(self) -> float:
+    def whole(self) -> float:
         """The skill with nothing swapped, or what the importances add up to."""
         return self.kind.whole(self.table)
 
@@ -54,7 +54,7 @@ class Series(NamedTuple):
 
     def in_percent(self) -> "Series":
         """Return the series with its importances as percentages of its baseline."""
-        factor = 100 / self.baseline
+        factor = 100 / self.whole
         table = self.table.assign(**(self.table.filter(_COLUMNS_OF_IMPORTANCE) * factor))
         result = self.result.assign(importance=self.result["importance"] * factor)
         return self._replace(result=result, table=table, is_relative=True)
@@ -102,7 +102,7 @@ class NamedFacets(NamedTuple):
             for ranked in rankings(facet, combine, ci, clusters):
                 name = qualified(result_name, *self._words_for(ranked))
                 all_series.append(Series(name, ranked.result, ranked.table, facet.kind))
-        if differ_in_units(all_series) and not any(series.baseline <= 0 for series in all_series):
+        if differ_in_units(all_series) and not any(series.whole <= 0 for series in all_series):
             return [series.in_percent() for series in all_series]
         return all_series
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from patchimp._core.errors import PatchimpError, joined
+from patchimp._core.errors import PatchimpError
 from patchimp._report.contents import target_of
 from patchimp._report.metric_words import metric_in_words
 from patchimp._report.plots import canvas
@@ -110,7 +111,7 @@ def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
         f"{methods.capitalize()}.",
         f"{sample_of(*(series.result for series in all_series))}.",
     ]
-    deciding_metrics = dict.fromkeys(series.result.attrs["ranked_by"] for series in all_series)
+    deciding_metrics = dict.fromkeys(_deciding_metric(series.result) for series in all_series)
     sentences.append(f"Dotted line: the best size by {' or '.join(deciding_metrics)}.")
     if shows_folds:
         sentences.append("Thin lines: each fold.")
@@ -118,10 +119,21 @@ def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
     return " ".join(sentences)
 
 
+def _deciding_metric(result: xr.Dataset) -> str:
+    """Name the metric that chose the size, which need not be the one that is drawn."""
+    return metric_in_words([result.assign_coords(metric=result.attrs["ranked_by"])])
+
+
 def _choice_in_words(series: Series, metric: str, top: int | None, display: Display) -> str:
     """Name the features that a series selected, and give their skill."""
     selected = [display.name_of(name) for name in series.table.index[series.table["selected"]]]
-    subject = f"{series.name} selected" if series.name else "Selected"
-    count = f"{series.result['selected_size'].item():,} of {series.result['size'].values[0]:,}"
+    subject = f"Selected for {series.name}:" if series.name else "Selected:"
     skill = f"{metric} {series.result['selected_skill'].item():.3g}"
-    return f"{subject} {count} ({skill}): {joined(selected, top or len(selected))}."
+    feature_count = series.result["size"].values[0]
+    if len(selected) == feature_count:
+        return f"{subject} all {feature_count:,} features, with {skill}."
+    shown = selected[:top]
+    listed = "; ".join(shown)  # as names may hold commas
+    if len(shown) < len(selected):
+        listed += f"; and {len(selected) - len(shown):,} more"
+    return f"{subject} {len(selected):,} of {feature_count:,} features ({listed}), with {skill}."

@@ -50,7 +50,7 @@ def test_a_small_run_is_exact_and_says_so(with_target):
     sizes = pi.summary(result)["importance"][list(COLUMNS)]
     np.testing.assert_allclose(sizes, np.abs(wanted).mean(axis=(1, 2)), rtol=1e-5)
     caption = " ".join(text.get_text() for text in pi.plot(result).figure.findobj(is_text))
-    assert "The values are exact." in " ".join(caption.split())
+    assert "Shapley, exact." in " ".join(caption.split())
 
 
 def is_text(artist):
