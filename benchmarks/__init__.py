@@ -15,6 +15,7 @@
     map_change         a map of change, beside shap and Captum
     map_reports        tables, plots and GeoTIFFs of a large map
     maps               a map's memory, and its time beside shap
+    network_maps       the default map of a network, beside an earlier release
     networks           permutation importance of networks, beside Captum and tuned loops
     overhead           the time of a call that is spent outside the model
     reading            `from_table` beside pandas

@@ -22,6 +22,9 @@ class Stream(IntEnum):
     SELECTION_RESAMPLES = 31
     MAP_CHECKED_CELLS = 50
     MAP_CHECKS = 51
+    MAP_LABELLED_CELLS = 60
+    MAP_LABELS = 61
+    MAP_JUDGED_LABELS = 62
 
 
 def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:

@@ -117,13 +117,17 @@ class Background:
         apart = distances(traits_of_units, _rough_importance(candidates, tasks))
         return cls(points, outputs, mean_prediction, candidates, apart)
 
+    def donors(self, draws: int, models: MappedModels) -> SharedDonors:
+        """Choose so many donors, with no offsets yet."""
+        chosen = spanning(self.distances, draws, models.question.method.seed)
+        return SharedDonors(rows_of(self.candidates, chosen), models.orders(len(chosen)))
+
     def solve(self, draws: int, tasks: ModelTasks) -> Solution:
         """Choose so many donors, and find their offsets from the shares of all the points."""
         models = tasks.models
-        chosen = spanning(self.distances, draws, models.question.method.seed)
-        donors = SharedDonors(rows_of(self.candidates, chosen), models.orders(len(chosen)))
+        donors = self.donors(draws, models)
         pools = in_batches(self.points, models.batch_rows(draws))
-        answers = tasks.on_pools(f"Background, {len(chosen)} draws", _mean_shares, pools, donors)
+        answers = tasks.on_pools(f"Background, {donors.draws} draws", _mean_shares, pools, donors)
         shares = np.hstack([by_unit for by_unit, _ in answers])
         totals = np.hstack([by_model for _, by_model in answers])
         offsets = -shares.mean(axis=1, keepdims=True)

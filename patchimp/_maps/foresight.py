@@ -16,8 +16,8 @@ from patchimp._maps.covariates import past_of
 from patchimp._maps.error import CHECKED_CELLS, DRAWS_TO_TRY, draws_to_meet_goal, measure_error
 from patchimp._maps.explainer import Attributor
 from patchimp._maps.plan import MapCall
-from patchimp._maps.preparing import cells_to_check, draws_against_background, pool_of_cells
-from patchimp._maps.tasks import model_tasks, rows_of
+from patchimp._maps.preparing import cells_to_check, draws_against_background
+from patchimp._maps.tasks import model_tasks, pool_of_cells, rows_of
 
 _PILOT_POINTS = 256  # of the background
 CELLS_IN_A_PILOT = _PILOT_POINTS + 3 * CHECKED_CELLS  # about as many as `foreseen_draws` costs

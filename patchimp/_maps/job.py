@@ -45,6 +45,7 @@ class Approach:
     mean_prediction: np.ndarray | None  # (output,), of the background
     attributes: dict[str, object]  # for the map
     fingerprint: Fingerprint
+    fitted_to: str | None = None  # such as "2 gradients", if the values are fitted
 
 
 class MapJob(Job):
@@ -111,9 +112,11 @@ class MapJob(Job):
     def _attributes(self) -> dict[str, object]:
         """Return the attributes that say how the map was made."""
         question, approach = self.call.models.question, self.approach
-        draws = 0 if approach.is_exact else approach.attributor.draws
+        draws = 0 if approach.is_exact or approach.fitted_to else approach.attributor.draws
         title = replace(self.call.method, draws=None).describe(ranked_by=None)
         effort = f"{draws} draws" if draws else "exact"
+        if approach.fitted_to:
+            effort = f"fitted to {approach.fitted_to}"
         routes = {bound.name: question.route_name(n) for n, bound in enumerate(question.models)}
         attributes = run_attributes(question) | {
             "method": f"{title}, {effort}, ranked by {question.ranked_by}",
@@ -123,6 +126,8 @@ class MapJob(Job):
             "layers": json.dumps(self.call.covariates.layers),
             "routes": json.dumps(routes),
         }
+        if approach.fitted_to:
+            attributes["fitted_to"] = approach.fitted_to
         if self.mapper.assessor is not None:
             attributes |= self.mapper.assessor.attributes()
         return attributes | approach.attributes

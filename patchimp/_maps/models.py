@@ -12,6 +12,7 @@ from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.pairs import feature_orders
 from patchimp._report.ensembles import mean_of_models
 from patchimp._routes.exact_trees import ExactTrees
+from patchimp._routes.gradients.differentiator import Differentiator
 from patchimp._routes.runner import Runner
 
 
@@ -39,6 +40,7 @@ class MappedModels:
     weights: Sequence[float] | None  # of each model in the mean; None if they are equal
     row_bytes: int  # of all that they read at one cell
     trees: Sequence[ExactTrees | None]  # the tables of each model that is a sum of trees
+    differentiators: Sequence[Differentiator] = ()  # of every model, if values may be fitted
 
     @property
     def is_exact(self) -> bool:

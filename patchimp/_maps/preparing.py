@@ -11,7 +11,7 @@ from patchimp._core.budgets import TASK_BYTES
 from patchimp._core.errors import warn
 from patchimp._core.scheduler import Scheduler
 from patchimp._core.streams import Stream, generator
-from patchimp._inputs.pool import Pool, StoreArrays, row_bytes
+from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.background import Background, FromTables, SharedDonors, Solution
 from patchimp._maps.change import AmongAllUnits, FromThePast, has_exact_shares, of_changed_features
 from patchimp._maps.error import (
@@ -24,11 +24,12 @@ from patchimp._maps.error import (
     within_error,
 )
 from patchimp._maps.explainer import Explainer
+from patchimp._maps.fitted import FittedValues, fit_within_error, with_gradients
 from patchimp._maps.job import Approach, MapJob
 from patchimp._maps.models import MappedModels
 from patchimp._maps.plan import MapCall
 from patchimp._maps.scan import scan
-from patchimp._maps.tasks import ModelTasks, in_batches, model_tasks, rows_of
+from patchimp._maps.tasks import ModelTasks, in_batches, model_tasks, pool_of_cells, rows_of
 from patchimp._routes.linear import LinearRoute
 
 _SAMPLED_FOR_A_CHECKED_CELL = 4  # as the models may refuse most
@@ -43,7 +44,7 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
     With ``to_resume``, the layers get checksums even if nothing else calls for a scan.
     """
     call, checksums, changed_layers = _scanned(call, to_resume, scheduler.progress)
-    approach = None
+    call, approach = with_gradients(call), None
     if call.covariates.past is not None:  # which gives the workers the models in another form
         approach = _against_the_past(call, changed_layers, scheduler)
     assessor = None
@@ -75,11 +76,16 @@ def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
     """Find how to share out each cell's distance from the background's mean prediction."""
     models = call.models
     background = Background.of(call.points, call.covariates.covers, tasks)
-    attributor: FromTables | SharedDonors
+    attributor: FromTables | FittedValues | SharedDonors
     if models.is_exact:
         attributor, error = FromTables(), MapError.none(models)
     else:
-        attributor, error = _donors_within_error(call, background, tasks)
+        fitted = fit_within_error(call, background, tasks)
+        attributor, error = fitted or _donors_within_error(call, background, tasks)
+    fingerprint = background.fingerprint(models) | {"map_donors": attributor.donor_labels}
+    fitted_to = None
+    if isinstance(attributor, FittedValues):
+        fitted_to = fingerprint["map_fitted_to"] = str(attributor.probe.stage)
     return Approach(
         attributor=attributor,
         is_exact=models.is_exact,
@@ -89,7 +95,8 @@ def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
             "background_points": len(call.points.rows),
             "donors": json.dumps(attributor.donor_labels),
         },
-        fingerprint=background.fingerprint(models) | {"map_donors": attributor.donor_labels},
+        fingerprint=fingerprint,
+        fitted_to=fitted_to,
     )
 
 
@@ -179,12 +186,6 @@ def cells_to_check(call: MapCall, tasks: ModelTasks) -> Pool:
     if not len(accepted):  # as nearly all are blank or unchanged
         return call.stand_ins(count)
     return rows_of(sample, np.resize(accepted, count))
-
-
-def pool_of_cells(values: StoreArrays) -> Pool:
-    """Make a pool of some cells' values, which are empty if there are no cells."""
-    numbers = np.arange(len(next(iter(values.values()), ())))
-    return Pool.alone(values, numbers, numbers)
 
 
 def _can_be_checked(models: MappedModels, pool: Pool, witness: Pool) -> np.ndarray:

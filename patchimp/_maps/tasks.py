@@ -11,7 +11,7 @@ from patchimp._core.arrays import even_slices
 from patchimp._core.scheduler import Scheduler
 from patchimp._engine.graph import Progress, TaskGraph, delivered
 from patchimp._engine.shipment import Shipment
-from patchimp._inputs.pool import Pool, Tick
+from patchimp._inputs.pool import Pool, StoreArrays, Tick
 from patchimp._maps.models import MappedModels
 
 _MOST_ROWS_IN_A_TASK = 256
@@ -65,6 +65,12 @@ def model_tasks(models: MappedModels, scheduler: Scheduler) -> Iterator[ModelTas
     shipment = Shipment(models)
     with delivered(shipment, scheduler):
         yield ModelTasks(models, shipment, scheduler)
+
+
+def pool_of_cells(values: StoreArrays) -> Pool:
+    """Make a pool of some cells' values, which are empty if there are no cells."""
+    numbers = np.arange(len(next(iter(values.values()), ())))
+    return Pool.alone(values, numbers, numbers)
 
 
 def rows_of(pool: Pool, rows: np.ndarray | slice) -> Pool:

@@ -1,7 +1,7 @@
 """Each unit's share of the difference between a row's prediction and its donor's."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -103,6 +103,41 @@ class Differentiator:
             )
         return GradientShares(by_unit, by_cell)
 
+    def batches(self, row_count: int) -> list[slice]:
+        """Cut some rows into batches for `gradients_at`."""
+        return even_slices(row_count, self._batch_pairs(self._ready_path(), places=1))
+
+    def gradients_at(self, arguments: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+        """Return, for each output, its (row, ...) gradient at each argument of one batch."""
+        path, row_count = self._ready_path(), len(arguments[0])
+        filled_rows = np.minimum(np.arange(path.batch_for(row_count)), row_count - 1)
+        if len(filled_rows) > row_count:
+            arguments = [argument[filled_rows] for argument in arguments]
+        rows = self._adapter.conformed(arguments)
+        by_output = []
+        for gradients in path(rows, rows, np.zeros((1, 1), np.float32)):  # a path of no length
+            pairs = zip(gradients, arguments, strict=True)
+            by_output.append([slope.reshape(like.shape)[:row_count] for slope, like in pairs])
+        return by_output
+
+    def shares(
+        self, steps: Sequence[np.ndarray], gradients: Sequence[Sequence[np.ndarray]]
+    ) -> np.ndarray:
+        """Return the (unit, row, output) sums of each argument's steps times their gradients.
+
+        `gradients` are as `gradients_at` gives them, or have one row that serves for all.
+        """
+        by_output = []
+        for of_output in gradients:
+            by_argument = []
+            for step, gradient, axis in zip(
+                steps, of_output, self._sample.channel_axes, strict=True
+            ):
+                shares = np.moveaxis(step * gradient, axis, 1)
+                by_argument.append(shares.reshape(1, *shares.shape[:2], -1))
+            by_output.append(self.sums.by_unit(by_argument)[0])
+        return np.stack(by_output, axis=2)
+
     def _ready_path(self) -> GradientPath:
         """Return the path, which each process makes when it first needs it."""
         with _BUILDING:
@@ -121,10 +156,10 @@ class Differentiator:
 
         return KerasPath(cast("KerasAdapter", self._adapter), *settings)
 
-    def _batch_pairs(self, path: GradientPath) -> int:
+    def _batch_pairs(self, path: GradientPath, places: int = PLACES) -> int:
         """Return how many pairs of a row and a donor make a batch."""
         model = self._model
-        pairs_in_a_call = (model.batch_size or path.batch_rows) // PLACES
+        pairs_in_a_call = (model.batch_size or path.batch_rows) // places
         gradient_bytes = model.inputs.row_bytes * model.outputs.width  # of one pair
         return max(min(pairs_in_a_call, _MOST_GRADIENT_BYTES // gradient_bytes), 1)
 

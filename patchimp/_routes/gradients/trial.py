@@ -29,9 +29,7 @@ def try_gradients(runner: Runner, seed: int, accelerate: bool) -> Differentiator
     model = runner.bound
     sample = model.inputs.feed(model.sample)
     try:
-        adapter = _differentiable_adapter(model)
-        returned = adapter(*[argument.copy() for argument in sample.arguments])
-        output_weights = find_output_weights(model.outputs, returned)
+        output_weights = _output_weights(model, sample)
         whole = Differentiator(runner, output_weights, seed, reuse_first_layer=False)
         shares = _checked_shares(runner, whole, sample)
     except Unsupported as reason:
@@ -51,6 +49,25 @@ def try_gradients(runner: Runner, seed: int, accelerate: bool) -> Differentiator
         logger.info("Model %r is differentiated whole, as %s.", model.name, reason)
         return whole
     return shortcut
+
+
+def try_gradients_at_rows(runner: Runner) -> Differentiator:
+    """Return what gives a model's `gradients_at` any rows, or raise the reason why nothing can.
+
+    It asks less than `try_gradients` does, as the caller must check what it makes of them.
+    """
+    model = runner.bound
+    sample = model.inputs.feed(model.sample)
+    output_weights = _output_weights(model, sample)
+    differentiator = Differentiator(runner, output_weights, seed=0, reuse_first_layer=False)
+    rows = differentiator.batches(min(sample.size, _TRIAL_ROWS))[0]
+    differentiator.gradients_at([np.asarray(argument)[rows] for argument in sample.arguments])
+    return differentiator
+
+
+def _output_weights(model: BoundModel, sample: Feed) -> list[np.ndarray]:
+    returned = _differentiable_adapter(model)(*[argument.copy() for argument in sample.arguments])
+    return find_output_weights(model.outputs, returned)
 
 
 def _differentiable_adapter(model: BoundModel) -> NetworkAdapter:

@@ -1,0 +1,15 @@
+"""Map a network from a few gradients in each cell, where swaps take hundreds of predictions.
+
+A gradient times a cell's distance from a reference, summed over a unit, is a *clue* to the unit's
+Shapley value. A *label* is a cell's shares against one random donor: noisy, but unbiased. A
+*formula* turns clues into values, and is fitted to the labels of some of the map's cells. Other
+cells then measure its error. If that is too large, the next *stage* takes more clues.
+
+`stages` says what is worth trying, `clues` and `labels` call the models, `formula` fits, `verdict`
+judges, and `search` puts those steps together into an `attributor`.
+"""
+
+from patchimp._maps.fitted.attributor import FittedValues
+from patchimp._maps.fitted.search import fit_within_error, with_gradients
+
+__all__ = ["FittedValues", "fit_within_error", "with_gradients"]

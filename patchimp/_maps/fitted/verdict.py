@@ -1,0 +1,63 @@
+"""Judge fitted values by the labels of cells that they were not fitted to.
+
+As in `error`, a value's squared error is its squared distance from the mean of the cell's
+estimates, less that mean's noise. Walks are dear here, so a cell has few estimates, and the scatter
+among the cells tells how far the measure can be trusted.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchimp._maps.error import MapError
+from patchimp._methods.shapley.attribution import Attribution
+
+_CAUTION = 1.5  # standard errors, by which the measure must be under the goal
+_SHARP_FOR_ITSELF = 0.5  # a standard error that is small beside the squared error
+_SHARP_FOR_THE_GOAL = 0.03  # or beside the squared goal
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """The squared relative error of each target, or of all classes together."""
+
+    squared: np.ndarray  # which noise may take below 0
+    doubt: np.ndarray  # its standard error
+    by_feature: np.ndarray  # (feature, output), as in `MapError`
+
+    @classmethod
+    def of(cls, values: np.ndarray, estimates: np.ndarray, question: Attribution) -> "Verdict":
+        """Compare (unit, cell, output) values with (draw, unit, cell, output) estimates."""
+        reported = slice(len(question.names))
+        values, estimates = values[reported], estimates[:, reported]
+        mean = estimates.mean(axis=0)
+        noise = estimates.var(axis=0, ddof=1) / len(estimates)
+        errors, true_values = (values - mean) ** 2 - noise, mean**2 - noise
+        by_feature = np.sqrt(np.maximum(errors.mean(axis=1), _standard_error(errors, axis=1)))
+
+        summed_axes = (0,) if question.by_target else (0, 2)  # as each target has its own units
+        cell_errors, cell_values = errors.sum(summed_axes), true_values.sum(summed_axes)
+        size = np.maximum(cell_values.mean(axis=0), cell_errors.mean(axis=0))
+        size = np.where(size > 0, size, 1)
+        squared = cell_errors.mean(axis=0) / size
+        doubt = _standard_error(cell_errors - squared * cell_values, axis=0) / size
+        return cls(squared, doubt, by_feature)
+
+    @property
+    def error(self) -> MapError:
+        """The error to state. None is stated that is too small to be seen through the noise."""
+        return MapError(self.by_feature, float(np.sqrt(np.maximum(self.squared, self.doubt).max())))
+
+    def meets(self, goal: float) -> bool:
+        return bool(np.all(np.maximum(self.squared, 0) + _CAUTION * self.doubt <= goal**2))
+
+    def is_settled(self, goal: float) -> bool:
+        """Return whether more labels would hardly change the decision, or the stated error."""
+        if np.any(self.squared - self.doubt > goal**2):
+            return True
+        sharp = np.maximum(_SHARP_FOR_ITSELF * self.squared, _SHARP_FOR_THE_GOAL * goal**2)
+        return self.meets(goal) and bool(np.all(self.doubt <= sharp))
+
+
+def _standard_error(by_cell: np.ndarray, axis: int) -> np.ndarray:
+    return by_cell.std(axis=axis, ddof=1) / np.sqrt(by_cell.shape[axis])
