@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import rasterio
 from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.env import get_gdal_config
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
@@ -30,6 +31,9 @@ _GDAL_OPTIONS = {
     "GRASSASCIIGRID_DATATYPE": "Float64",
     "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO",  # a file that it would leave beside the user's
 }
+# GDAL goes by a GeoTIFF's own keys anyway, but would first compare them with the EPSG's registry.
+# For ETRS89, that takes ten times as long as all the rest of opening a file.
+_CRS_OPTION, _CRS_FROM_KEYS = "GTIFF_SRS_SOURCE", "GEOKEYS"
 _TEXT_GRID_WORDS = (
     b"ncols nrows xllcorner yllcorner xllcenter yllcenter cellsize dx dy nodata_value "
     b"byteorder lsbfirst msbfirst nan null inf -inf 1.#qnan"
@@ -239,8 +243,9 @@ def _words(text: bytes) -> set[bytes]:
 @contextmanager
 def _explaining_errors(path: str) -> Iterator[None]:
     """Set GDAL's options, and turn its failure to read a file into an error with a remedy."""
+    crs_source = get_gdal_config(_CRS_OPTION) or _CRS_FROM_KEYS  # A user's own choice stands.
     try:
-        with rasterio.Env(**_GDAL_OPTIONS):
+        with rasterio.Env(**_GDAL_OPTIONS, **{_CRS_OPTION: crs_source}):
             yield
     except RasterioError as error:
         gdal_message = str(error.__cause__ or error)
