@@ -15,6 +15,7 @@ from patchimp._inputs.pool import Argument, Cells, Feed, Layout, Pool, UnitCells
 from patchimp._inputs.units import Unit, ring_numbers
 
 _CELL_BYTES = 4  # a float32
+_ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,9 +127,12 @@ class BoundInputs:
                 columns.append(part_values)
             else:
                 columns.extend(_cell_means(part_values).T)
+        dtypes = {column.dtype for column in columns}
+        if not self.as_matrix and dtypes in _ONE_FLOAT_TYPE:  # and so, again, one array
+            return pd.DataFrame(np.array(columns).T, columns=self.columns, copy=False)
         if not self.as_matrix:
             return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
-        has_pandas_dtypes = not all(isinstance(column.dtype, np.dtype) for column in columns)
+        has_pandas_dtypes = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
         if has_pandas_dtypes:
             columns = [pd.Series(column).to_numpy(float, na_value=np.nan) for column in columns]
         return np.column_stack(columns)
