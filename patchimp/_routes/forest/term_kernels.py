@@ -14,7 +14,7 @@ from patchimp._routes.forest.compiling import kernel, kernel_step
 from patchimp._routes.forest.trees import LANES_PER_COLUMN, PackedTrees
 
 _LEFT, _RIGHT = 0, 1  # the sides
-_ROWS_FOR_A_MASK = 4  # from which it pays to work out each mask's value once
+_ROWS_FOR_A_MASK = 2  # from which it pays to work out each mask's value once
 
 TERM = np.dtype(
     [
@@ -25,6 +25,7 @@ TERM = np.dtype(
         ("unit", "u4"),  # that the split tests
         ("slot", "u4"),  # of that unit
         ("n_slots", "u4"),  # the number of distinct units on the path, this one included
+        ("is_new_unit", "u4"),  # whether no split further up the path tests that unit
     ]
 )
 
@@ -36,7 +37,7 @@ class RowBatch(NamedTuple):
     masks: np.ndarray  # (depth, side, row) at the two nodes of each depth on the present path
     goes_left: np.ndarray  # (row,) at the present split
     unit_of_slot: np.ndarray  # (slot,) on the present path
-    value_of_mask: np.ndarray  # (mask,) for the present term and unit, if it has few masks
+    value_of_mask: np.ndarray  # (slot, mask) of the present term, and of any carried down to it
 
     @classmethod
     def of(cls, lanes: np.ndarray, terms: np.ndarray) -> "RowBatch":
@@ -48,7 +49,7 @@ class RowBatch(NamedTuple):
             masks=np.zeros((n_depths, 2, n_rows), np.uint32),
             goes_left=np.empty(n_rows, np.bool_),
             unit_of_slot=np.empty(n_depths, np.uint32),
-            value_of_mask=np.empty(n_rows),
+            value_of_mask=np.zeros((n_rows.bit_length(), n_rows // _ROWS_FOR_A_MASK)),
         )
 
 
@@ -84,6 +85,15 @@ class Tables(NamedTuple):
     failed_slots: np.ndarray  # (term,) a bit for each slot that some row of the background fails
 
 
+class _Formula(NamedTuple):
+    """One term's step, and its part of the `Tables`."""
+
+    step: float
+    gains: np.ndarray  # (mask,)
+    losses: np.ndarray  # (mask,)
+    failed_slots: int
+
+
 @kernel
 def list_terms(
     roots: np.ndarray,
@@ -117,6 +127,7 @@ def list_terms(
             while term.slot < term.n_slots and unit_of_slot[term.slot] != term.unit:
                 term.slot += 1
             unit_of_slot[term.slot] = term.unit
+            term.is_new_unit = term.slot == term.n_slots
             term.n_slots = max(term.n_slots, term.slot + 1)
             for side in range(2):
                 below = waiting[n_waiting]
@@ -167,48 +178,100 @@ def add_values(
     trees: PackedTrees,
     terms: np.ndarray,
     steps: np.ndarray,
+    is_tree_needed: np.ndarray,
     tables: Tables,
     batch: RowBatch,
     values: np.ndarray,
 ) -> None:
-    """Add each term's Shapley values to the (output, unit, row) ``values``.
+    """Add the Shapley values of terms with (term,) steps to one output's (unit, row) ``values``.
 
-    ``steps`` is (term, output).
+    Nearly all the time goes in giving each row the values of its mask. So a term is *carried* down
+    to the next where it can be: its values are added to that one's, and the rows get both at once.
     """
+    most_masks = batch.value_of_mask.shape[1]
     for number in range(len(terms)):
         term = terms[number]
+        if not is_tree_needed[term.tree]:
+            continue
         _pass_split(trees, term, batch)
-        masks = batch.masks[term.depth + 1, _RIGHT]
         batch.unit_of_slot[term.slot] = term.unit
         start, end = tables.starts[number], tables.starts[number + 1]
-        gains, losses = tables.gains[start:end], tables.losses[start:end]
-        failed_slots = tables.failed_slots[number]
-        for output in range(steps.shape[1]):
-            step = steps[number, output]
-            if step == 0:  # as for all classes but one in a booster's tree
-                continue
-            for slot in range(term.n_slots):
-                bit = uint32(1 << slot)
-                unit_values = values[output, batch.unit_of_slot[slot]]
-                if len(gains) * _ROWS_FOR_A_MASK <= len(masks):
-                    for mask in range(len(gains)):
-                        share = _share(gains, losses, failed_slots, uint32(mask), bit)
-                        batch.value_of_mask[mask] = step * share
-                    for row in range(len(masks)):
-                        unit_values[row] += batch.value_of_mask[masks[row]]
-                else:
-                    for row in range(len(masks)):
-                        share = _share(gains, losses, failed_slots, masks[row], bit)
-                        unit_values[row] += step * share
+        formula = _Formula(
+            steps[number],
+            tables.gains[start:end],
+            tables.losses[start:end],
+            tables.failed_slots[number],
+        )
+        n_masks = end - start
+        if n_masks > most_masks:
+            _add_row_by_row(term, formula, batch, values)
+            continue
+        for slot in range(term.n_slots):
+            value_of_mask, bit = batch.value_of_mask[slot], uint32(1 << slot)
+            for mask in range(n_masks):
+                value_of_mask[mask] += _value(formula, uint32(mask), bit)
+        if 2 * n_masks <= most_masks and _can_be_carried(terms, number):
+            _carry_down(term, terms[number + 1].side, batch.value_of_mask)
+        else:
+            _add_by_mask(term, batch, values)
 
 
 @kernel_step
-def _share(gains: np.ndarray, losses: np.ndarray, failed_slots: int, mask: int, bit: int) -> float:
-    """Return the share of a term's step that goes to the unit with this bit, for a row's mask."""
-    share = gains[mask] - losses[uintp(mask | bit)]
+def _value(formula: _Formula, mask: int, bit: int) -> float:
+    """Return the part of a term's step that goes to the unit with this bit, for a row's mask."""
+    share = formula.gains[mask] - formula.losses[uintp(mask | bit)]
     # If the row passes as all the background does, the share must be 0 and not rounding.
-    is_ever_failed = ((mask | failed_slots) & bit) != 0
-    return share if is_ever_failed else 0.0
+    is_ever_failed = ((mask | formula.failed_slots) & bit) != 0
+    return formula.step * share if is_ever_failed else 0.0
+
+
+@kernel_step
+def _add_row_by_row(
+    term: np.record, formula: _Formula, batch: RowBatch, values: np.ndarray
+) -> None:
+    """Work out a term's values for each row, and add them to the (unit, row) ``values``."""
+    masks = batch.masks[term.depth + 1, _RIGHT]
+    for slot in range(term.n_slots):
+        unit_values, bit = values[batch.unit_of_slot[slot]], uint32(1 << slot)
+        for row in range(len(masks)):
+            unit_values[row] += _value(formula, masks[row], bit)
+
+
+@kernel_step
+def _add_by_mask(term: np.record, batch: RowBatch, values: np.ndarray) -> None:
+    """Add the batch's ``value_of_mask`` to the (unit, row) ``values``, and clear it."""
+    masks = batch.masks[term.depth + 1, _RIGHT]
+    for slot in range(term.n_slots):
+        unit_values, value_of_mask = values[batch.unit_of_slot[slot]], batch.value_of_mask[slot]
+        for row in range(len(masks)):
+            unit_values[row] += value_of_mask[masks[row]]
+        for mask in range(1 << term.n_slots):
+            value_of_mask[mask] = 0
+
+
+@kernel_step
+def _can_be_carried(terms: np.ndarray, number: int) -> bool:
+    """Return whether a row's mask for the next term also tells its mask for this one."""
+    if number + 1 == len(terms):
+        return False
+    term, below = terms[number], terms[number + 1]
+    is_child = below.depth == term.depth + 1
+    has_new_slot = below.n_slots > term.n_slots
+    # The two sides of a split differ in just its bit, unless a split further up set that already.
+    return is_child and has_new_slot and (below.side == _RIGHT or term.is_new_unit != 0)
+
+
+@kernel_step
+def _carry_down(term: np.record, side: int, value_of_mask: np.ndarray) -> None:
+    """Turn a term's (slot, mask) values into the same values by the masks of a child's term."""
+    n_masks = 1 << term.n_slots
+    flipped_bit = 0 if side == _RIGHT else 1 << term.slot
+    for slot in range(term.n_slots):
+        passing, failing = value_of_mask[slot, :n_masks], value_of_mask[slot, n_masks:]
+        for mask in range(n_masks):
+            failing[mask] = passing[uintp(mask ^ flipped_bit)]
+        for mask in range(n_masks):  # The child's own slot makes no difference to them.
+            passing[mask] = failing[mask]
 
 
 @kernel

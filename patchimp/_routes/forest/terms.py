@@ -28,7 +28,7 @@ from patchimp._routes.forest.trees import PackedTrees
 
 _MOST_SLOTS = 24  # at which one term's tables would take 256 MB
 _ENTRY_BYTES = 16  # one float64 in each of the two tables
-_ROWS_IN_CACHE = 2048
+_ROWS_IN_CACHE = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +64,19 @@ class Terms:
         values = np.empty((self.n_units, len(lanes), n_outputs))
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
             batch = RowBatch.of(lanes[rows].T, self.listed)
-            by_output = np.zeros((n_outputs, self.n_units, rows.stop - rows.start))
-            term_kernels.add_values(self.trees, self.listed, self.steps, tables, batch, by_output)
-            values[:, rows] = np.moveaxis(by_output, 0, -1)
+            for output in range(n_outputs):
+                values[:, rows, output] = self._values_of_output(output, tables, batch)
+        return values
+
+    def _values_of_output(self, output: int, tables: Tables, batch: RowBatch) -> np.ndarray:
+        """Return one output's (unit, row) values for a batch."""
+        steps = self.steps[:, output].copy()
+        is_tree_needed = np.zeros(len(self.trees.roots), bool)  # A booster's tree has one output.
+        is_tree_needed[self.listed["tree"][steps != 0]] = True
+        values = np.zeros((self.n_units, batch.lanes.shape[1]))
+        term_kernels.add_values(
+            self.trees, self.listed, steps, is_tree_needed, tables, batch, values
+        )
         return values
 
     def values_by_unit_weights(
