@@ -30,7 +30,6 @@ from patchimp._maps.tasks import ModelTasks, in_batches, rows_of
 from patchimp._methods.scales import warn_of_certainty
 from patchimp._methods.shapley.gradients import warn_of_gaps
 from patchimp._metrics.scale import ANY_SCALE, on_unlike_scales
-from patchimp._report.ensembles import mean_of_models
 from patchimp._routes.validity import check_valid
 
 _MOST_CANDIDATES = 1024  # for the donors
@@ -65,7 +64,7 @@ class SharedDonors:
 
 
 class FromTables:
-    """The `Attributor` for models that are all exact sums of trees."""
+    """The `Attributor` for models that are all linear, or exact sums of trees."""
 
     draws = 1  # as a cell costs less than one walk
 
@@ -74,8 +73,7 @@ class FromTables:
         return []
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
-        by_model = (trees.values(pool) for trees in models.trees if trees is not None)
-        return mean_of_models(by_model, models.weights)
+        return models.exact_values(pool)
 
 
 class Solution(NamedTuple):

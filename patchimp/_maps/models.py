@@ -11,6 +11,7 @@ from patchimp._inputs.pool import Pool
 from patchimp._methods.shapley.attribution import Attribution
 from patchimp._methods.shapley.pairs import feature_orders
 from patchimp._report.ensembles import mean_of_models
+from patchimp._routes.exact_linear import ExactLinear
 from patchimp._routes.exact_trees import ExactTrees
 from patchimp._routes.gradients.differentiator import Differentiator
 from patchimp._routes.runner import Runner
@@ -39,13 +40,14 @@ class MappedModels:
     runners: Sequence[Runner]
     weights: Sequence[float] | None  # of each model in the mean; None if they are equal
     row_bytes: int  # of all that they read at one cell
-    trees: Sequence[ExactTrees | None]  # the tables of each model that is a sum of trees
+    # What gives each model's values with no donors, if it is a sum of trees or is linear.
+    exact: Sequence[ExactTrees | ExactLinear | None]
     differentiators: Sequence[Differentiator] = ()  # of every model, if values may be fitted
 
     @property
     def is_exact(self) -> bool:
-        """Whether the tables of trees give every model's whole values, so no donor is needed."""
-        return all(trees is not None and not trees.is_cut for trees in self.trees)
+        """Whether every model's whole values are known, so no donor is needed."""
+        return all(exact is not None and not exact.is_cut for exact in self.exact)
 
     def check_here(self) -> None:
         """Refuse a worker on which a model predicts other values than it did for the client."""
@@ -69,7 +71,11 @@ class MappedModels:
 
     def outputs(self, pool: Pool) -> np.ndarray:
         """Return each model's own predictions for a pool's rows, as (model, row, output)."""
-        return np.array([bound.predict_unswapped(pool) for bound in self.question.models], float)
+        by_model = [
+            bound.predict_unswapped(pool) if exact is None else exact.predict(pool)
+            for bound, exact in zip(self.question.models, self.exact, strict=True)
+        ]
+        return np.array(by_model, float)
 
     def combine(self, outputs: np.ndarray) -> MeanPrediction:
         """Put the models' (model, row, output) predictions together."""
@@ -84,10 +90,15 @@ class MappedModels:
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return one model's (draw, unit, row, output) shares of a pool's pairs."""
-        trees = self.trees[model]
-        if trees is not None:
-            return trees.pair_shares(pool)
+        exact = self.exact[model]
+        if exact is not None:
+            return exact.pair_shares(pool)
         return self.question.pair_shares(model, pool, orders)
+
+    def exact_values(self, pool: Pool) -> np.ndarray:
+        """Return the (unit, row, output) mean of `exact` values, without what is cut off trees."""
+        by_model = (exact.values(pool) for exact in self.exact if exact is not None)
+        return next(by_model) if len(self.exact) == 1 else mean_of_models(by_model, self.weights)
 
     def shares_by_model(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (model, unit, row, output) shares of a pool's rows, averaged over donors."""

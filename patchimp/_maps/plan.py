@@ -41,6 +41,7 @@ from patchimp._points.points import Target
 from patchimp._rasters.dates import Date
 from patchimp._rasters.sources import Rasters
 from patchimp._rasters.zones import ZoneSource
+from patchimp._routes.exact_linear import exact_linear
 from patchimp._routes.exact_trees import exact_trees
 from patchimp._store.data import Data, as_store
 from patchimp._store.layout import MAIN_ARRAY
@@ -260,11 +261,15 @@ def _covariates(
 
 
 def _tried_models(study: Study, method: Shapley, points: Pool, is_change: bool) -> MappedModels:
-    """Try the models, and make the tables of any trees against the background's ``points``."""
+    """Try the models, and prepare any exact values against the background's ``points``."""
     question = cast(Attribution, method.question(study))
     runners, cell_bytes = question.runners, row_bytes(points.values)
     if is_change:  # which has no background, and reads every cell twice
-        no_trees = [None] * len(runners)
-        return MappedModels(question, runners, study.ensemble_weights, 2 * cell_bytes, no_trees)
+        none_exact = [None] * len(runners)
+        return MappedModels(question, runners, study.ensemble_weights, 2 * cell_bytes, none_exact)
     trees = exact_trees(runners, background_of=lambda model: [points])
-    return MappedModels(question, runners, study.ensemble_weights, cell_bytes, trees)
+    exact = [
+        of_trees or exact_linear(runner, points)
+        for runner, of_trees in zip(runners, trees, strict=True)
+    ]
+    return MappedModels(question, runners, study.ensemble_weights, cell_bytes, exact)

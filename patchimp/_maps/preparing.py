@@ -30,11 +30,10 @@ from patchimp._maps.models import MappedModels
 from patchimp._maps.plan import MapCall
 from patchimp._maps.scan import scan
 from patchimp._maps.tasks import ModelTasks, in_batches, model_tasks, pool_of_cells, rows_of
-from patchimp._routes.linear import LinearRoute
 
 _SAMPLED_FOR_A_CHECKED_CELL = 4  # as the models may refuse most
 _ROUNDING = 1e-6  # a relative error under which the values are exact
-# For where there is little to sample: a linear model, the rest of a cut forest, or a change.
+# For where there is little to sample: the rest of a cut forest, or a change.
 _FEWER_DRAWS_TO_TRY = (2, 4, *DRAWS_TO_TRY)
 
 
@@ -120,11 +119,7 @@ def _donors_within_error(
 
 def draws_against_background(models: MappedModels) -> Sequence[int]:
     """Return the numbers of donors that are tried for these models."""
-    for runner, trees in zip(models.runners, models.trees, strict=True):
-        is_linear = isinstance(runner.shortcut, LinearRoute) and runner.shortcut.is_additive
-        if trees is None and not is_linear:
-            return DRAWS_TO_TRY
-    return _FEWER_DRAWS_TO_TRY
+    return _FEWER_DRAWS_TO_TRY if all(models.exact) else DRAWS_TO_TRY
 
 
 def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Scheduler) -> Approach:

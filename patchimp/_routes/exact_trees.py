@@ -69,6 +69,14 @@ class ExactTrees:
         """Whether the trees were too deep for their tables, and so leave a remainder to sample."""
         return self.terms.remainder is not None
 
+    def predict(self, pool: Pool) -> np.ndarray:
+        """Return the (row, output) predictions for a pool's rows, in the quickest way."""
+        if self.route.is_slow_to_predict:
+            by_route = self.route.predict_unswapped(_lanes_of_rows(self.runner, self.route, pool))
+            if by_route is not None:
+                return by_route
+        return self.runner.bound.predict_unswapped(pool)
+
     def values(self, pool: Pool) -> np.ndarray:
         """Return the (unit, row, output) values of a pool's rows, but for any remainder."""
         lanes = _lanes_of_rows(self.runner, self.route, pool)

@@ -24,6 +24,7 @@ _PLAIN_REGRESSIONS = (
 _FEWEST_PREDICTIONS = 30_000  # a smaller run cannot earn back checking the shortcut
 _HEADROOM_BITS = 8  # a row is declined if its terms exceed a typical row's by so many doublings
 _GRID_BITS = 51  # of a float64's 53, which leaves room to add and subtract sums exactly
+_MAGNIFICATION = 2.0**40
 
 
 def linear_route(
@@ -88,7 +89,7 @@ class LinearRoute:
         self.coefficients = np.atleast_2d(model.coef_).T.astype(float)  # (column, output)
         self.intercept = _intercept(model, self.coefficients)
 
-        sample = self._prepared(workload.sample)
+        sample = self.prepared(workload.sample)
         typical_magnitude = np.median(self._magnitudes(sample), axis=0)
         _, typical_exponent = np.frexp(typical_magnitude)
         self.grid_limit = np.ldexp(1.0, typical_exponent + _HEADROOM_BITS)  # (output,)
@@ -140,7 +141,14 @@ class LinearRoute:
         of_donors = unit_predictions.take(feed.donors, axis=1).swapaxes(0, 1)
         return of_rows - of_donors
 
-    def _prepared(self, feed: Feed) -> np.ndarray:
+    def slopes(self) -> np.ndarray:
+        """Return the (column, output) change for a rise of 1 in a column, if it `is_additive`."""
+        # The changes are enlarged, as a prediction may be only a float32.
+        sums = np.vstack([np.zeros_like(self.coefficients[0]), self.coefficients * _MAGNIFICATION])
+        predictions = self._predictions_from(sums).astype(float)
+        return (predictions[1:] - predictions[0]) / _MAGNIFICATION
+
+    def prepared(self, feed: Feed) -> np.ndarray:
         """Return the (row of the pool, column) numbers that the coefficients multiply."""
         return as_numbers(self.preparation(feed.arguments[0]))
 
@@ -153,7 +161,7 @@ class LinearRoute:
 
         They are all NaN for a row that lacks a value, or is too large for the grid.
         """
-        table = self._prepared(feed)
+        table = self.prepared(feed)
         grid_step = self.grid_limit / 2**_GRID_BITS
         with np.errstate(invalid="ignore", over="ignore"):
             steps_per_value = self.coefficients / grid_step

@@ -6,6 +6,8 @@ import pytest
 import xgboost
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import patchimp as pi
 from patchimp._routes import exact_trees
@@ -85,3 +87,31 @@ def test_a_cut_forest_knows_its_error_and_loses_it_with_every_point_as_a_donor(m
     assert maps.attrs["error"] == pytest.approx(error, rel=0.3)
     _, values = mapped(forest, background, cells, pi.Shapley(draws=len(background)))
     np.testing.assert_allclose(values, wanted, atol=1e-5)
+
+
+def test_a_linear_model_is_exact_in_groups_and_gives_a_constant_layer_nothing():
+    background, target, cells = tables()
+    background["d"] = cells["d"] = np.float32(0.1)
+    targets = np.column_stack([target + 1e4, background["a"] - background["b"]])
+    model = make_pipeline(StandardScaler(), LinearRegression()).fit(background, targets)
+    model[-1].coef_[:, -1] = 1
+    rasters = grid_of(**{name: cells[name].to_numpy().reshape(SIDE, SIDE) for name in NAMES})
+    store = pi.from_table(background)
+    maps = pi.map_attribution(model, store, rasters, groups={"ab": ["a", "b"]}, applicability=False)
+
+    slopes = model[-1].coef_ / model[0].scale_  # (target, layer)
+    a, b, c, _ = ((cells - background.mean()).to_numpy()[:, None] * slopes).T
+    values = maps["attribution"].stack(cell=("y", "x"))
+    np.testing.assert_allclose(values.sel(feature="ab"), a + b, atol=1e-5)
+    np.testing.assert_allclose(values.sel(feature="c"), c, atol=1e-5)
+    assert not values.sel(feature="d").any()
+    assert maps.attrs["method"].startswith("shapley, exact")
+
+
+def test_a_map_has_lightgbms_own_predictions_with_gaps():
+    background, target, cells = tables(gaps=0.1)
+    cells.loc[:9, "a"] = np.nan
+    model = lightgbm.LGBMClassifier(**LIGHT).fit(background, target > 1)
+    maps, _ = mapped(model, background, cells, pi.Shapley(scale="logit"))
+    wanted = model.predict_proba(cells)[:, 1]
+    np.testing.assert_allclose(maps["prediction"].values.ravel(), wanted, rtol=1e-6)

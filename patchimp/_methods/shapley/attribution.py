@@ -33,6 +33,7 @@ from patchimp._methods.shapley.pairs import (
 from patchimp._methods.shapley.sage import Sage
 from patchimp._methods.shapley.trees import TreesAtPoints, trees_at_points
 from patchimp._methods.study import Study
+from patchimp._routes.validity import check_valid
 
 _VALUES_IN_CACHE = 1 << 15
 _FEWEST_FEATURES_IN_A_SOLVE = 4
@@ -189,7 +190,8 @@ class Attribution(Question[ShapleySettings]):
         if trees is not None:
             cases[self._cases_of_pairs :] = trees.cases(pool)
             if not trees.exact.is_cut and not self.has_sage:  # so no pair needs predicting
-                cases[0] = self.runners[model].predict(pool, [])[0]
+                cases[0] = trees.exact.predict(pool)
+                check_valid(self.models[model].outputs, cases[:1], pool.labels)
                 pool.tick(len(pool.rows) * self.predictions)
                 return cases
         for batch in self.backgrounds[model].batches(pool):

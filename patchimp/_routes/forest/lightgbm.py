@@ -50,6 +50,7 @@ def read_lightgbm(model: Estimator) -> Forest | None:
         encode=partial(_encode, booster.pandas_categorical or []),
         has_link=inverse_link is not identity,
         log_odds_per_sum=None if steepness is None else steepness / divisor,
+        is_slow_to_predict=True,
     )
 
 

@@ -56,6 +56,7 @@ class ForestRoute:
         self.takes_missing = forest.takes_missing
         self.finish = forest.finish
         self.has_output_per_tree = forest.has_output_per_tree
+        self.is_slow_to_predict = forest.is_slow_to_predict
         self.is_additive = not forest.has_link and workload.keeps_sums
         # Set only if the outputs are log odds, and so are sums of leaves in spite of the link.
         self.log_odds_per_sum = forest.log_odds_per_sum if workload.reads_log_odds else None
@@ -95,6 +96,14 @@ class ForestRoute:
         baseline[self._doubtful_rows(lanes[: feed.size])] = np.nan
         swapped[:, self._doubtful_pairs(lanes, feed)] = np.nan
         return Predictions(baseline, swapped)
+
+    def predict_unswapped(self, lanes: np.ndarray) -> np.ndarray | None:
+        """Return (row, output) predictions for (row, lane) values; None if any may be refused."""
+        from patchimp._routes.forest.swap_kernel import sum_own_leaves
+
+        if self._doubtful_rows(lanes).any():
+            return None
+        return self._predictions_from(sum_own_leaves(self.trees, lanes))
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""

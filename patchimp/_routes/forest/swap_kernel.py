@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import uintp
 
+from patchimp._core.arrays import even_slices
 from patchimp._routes.forest.compiling import child, kernel, kernel_step
 from patchimp._routes.forest.trees import PackedTrees
 
@@ -69,6 +70,47 @@ def sum_leaves(
     _add_trees(trees, batch)
     changes = batch.changes[:, :n_swaps].transpose(1, 3, 0, 2)  # (swap, draw, row, output)
     return batch.sums, changes + batch.sums
+
+
+def sum_own_leaves(trees: PackedTrees, values: np.ndarray) -> np.ndarray:
+    """Return the (row, output) sums of leaves for (row, lane) values, with no swap made."""
+    sums = np.zeros((len(values), trees.n_sums))
+    nodes, descending = np.empty((2, MAX_ROWS), np.uint32)
+    for rows in even_slices(len(values), MAX_ROWS):
+        _add_own_leaves(trees, values[rows], nodes, descending, sums[rows])
+    return sums
+
+
+@kernel
+def _add_own_leaves(
+    trees: PackedTrees,
+    values: np.ndarray,
+    nodes: np.ndarray,
+    descending: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add each row's leaves to its sums. ``nodes`` and ``descending`` are as in a `SwapBatch`."""
+    splits = trees.splits
+    for tree in range(len(trees.roots)):
+        root = trees.roots[tree]
+        for row in range(len(values)):
+            descending[row] = row
+            nodes[row] = root
+        n_descending = len(values) if root < len(splits) else 0  # a tree may be a single leaf
+        while n_descending:
+            n_at_this_level, n_descending = n_descending, 0
+            for position in range(n_at_this_level):
+                row = descending[uintp(position)]
+                split = splits[nodes[uintp(row)]]
+                next_node = child(split, values[uintp(row), split.lane] <= split.threshold)
+                nodes[uintp(row)] = next_node
+                descending[uintp(n_descending)] = row
+                n_descending += next_node < len(splits)
+        for tree_output in range(trees.leaves.shape[1]):
+            output = uintp(trees.first_outputs[tree] + tree_output)
+            for row in range(len(values)):
+                leaf = uintp(nodes[row] - len(splits))
+                sums[row, output] += trees.leaves[leaf, uintp(tree_output)]
 
 
 @kernel

@@ -48,6 +48,8 @@ class Forest:
     # If `finish` is a logistic function of each sum, the log odds that a unit of the sum adds.
     log_odds_per_sum: float | None = None
     has_output_per_tree: bool = False  # if so, the trees are not added to one another
+    # Whether `sum_own_leaves` is much quicker than the model, and differs only in the last bits.
+    is_slow_to_predict: bool = False
 
 
 def codes_in(bitset: np.ndarray) -> list[int]:
