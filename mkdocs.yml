@@ -38,6 +38,8 @@ nav:
       - which-question.md
       - reading.md
       - intervals.md
+      - methods.md
+      - simulations.md
       - coming-from.md
   - Reference:
       - api.md
@@ -47,7 +49,6 @@ nav:
   - For maintainers:
       - architecture.md
       - CONTRIBUTING.md
-      - methods.md
       - shortcuts.md
       - formats.md
       - results.md
