@@ -132,15 +132,14 @@ class Background:
         return Solution(replace(donors, offsets=offsets), shares + offsets, totals)
 
     def checks(
-        self, solution: Solution, cells: Pool, models: MappedModels, estimates: int
+        self, values: np.ndarray, draws: int, cells: Pool, models: MappedModels, estimates: int
     ) -> list[Check]:
-        """Pair some cells with points of the background at random, to check a solution.
+        """Pair some cells with points of the background at random, to check so many draws.
 
-        The solution's values have a mean of 0 over the points, so they add no bias to an estimate
-        however wrong they are. The better they are, the less noise it has.
+        The points' (unit, point, output) ``values`` must have a mean of 0. They then add no bias to
+        an estimate however wrong they are. The better they are, the less noise it has.
         """
-        seed, draws = models.question.method.seed, solution.attributor.draws
-        random = generator(seed, Stream.MAP_CHECKS, draws, estimates)
+        random = generator(models.question.method.seed, Stream.MAP_CHECKS, draws, estimates)
         by_label = np.argsort(self.points.labels)
         checks = []
         for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimates))):
@@ -153,7 +152,7 @@ class Background:
             donor_of_pair = donor_of_pair.reshape(donor_rows.shape)
             pairs = batch.donated_by(rows_of(self.points, donors).values, donor_of_pair)
             orders = random_orders(estimates, models, random)
-            checks.append(Check(batch, pairs, orders, solution.values[:, donors]))
+            checks.append(Check(batch, pairs, orders, values[:, donors]))
         return checks
 
     def fingerprint(self, models: MappedModels) -> Fingerprint:

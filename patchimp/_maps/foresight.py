@@ -13,6 +13,7 @@ from patchimp._inputs.pool import Pool
 from patchimp._maps.background import Background, FromTables, SharedDonors
 from patchimp._maps.change import AmongAllUnits, FromThePast, of_changed_features
 from patchimp._maps.covariates import past_of
+from patchimp._maps.cut_trees import FromCutTrees, cut_within_error, may_leave_out_remainders
 from patchimp._maps.error import CHECKED_CELLS, DRAWS_TO_TRY, draws_to_meet_goal, measure_error
 from patchimp._maps.explainer import Attributor
 from patchimp._maps.plan import MapCall
@@ -46,9 +47,14 @@ def foreseen_draws(call: MapCall, scheduler: Scheduler) -> int:
     random = generator(call.method.seed, Stream.MAP_BACKGROUND)
     points = rows_of(call.points, random.permutation(len(call.points.rows))[:_PILOT_POINTS])
     with model_tasks(models, scheduler) as tasks:
-        background = Background.of(points, call.covariates.covers, tasks)
+        covers, cells = call.covariates.covers, cells_to_check(call, tasks)
+        if may_leave_out_remainders(call):  # whose tables hold the whole background
+            whole_background = Background.of(call.points, covers, tasks)
+            if cut_within_error(call, whole_background, cells, tasks):
+                return FromCutTrees.draws
+        background = Background.of(points, covers, tasks)
         solution = background.solve(draws, tasks)
-        make_checks = partial(background.checks, solution, cells_to_check(call, tasks), models)
+        make_checks = partial(background.checks, solution.values, draws, cells, models)
         error = measure_error(solution.attributor, make_checks, call.witness, tasks)
     return draws_to_meet_goal(call.method, error, draws, draws_against_background(models))
 
@@ -58,8 +64,11 @@ def rehearsal(call: MapCall, draws: int) -> Rehearsal:
     models = call.models
     if call.covariates.past is not None:
         return _rehearsal_of_change(call, draws)
-    donors = SharedDonors(call.stand_ins(draws), models.orders(draws))
-    attributor = FromTables() if models.is_exact else donors
+    attributor: Attributor = SharedDonors(call.stand_ins(draws), models.orders(draws))
+    if models.is_exact:
+        attributor = FromTables()
+    elif draws == FromCutTrees.draws:  # which are fewer than any donors
+        attributor = FromCutTrees(mean_prediction=np.zeros(models.question.width))
     return Rehearsal(attributor, call.points, models.predictions_for_a_row(draws))
 
 

@@ -46,6 +46,7 @@ class Approach:
     attributes: dict[str, object]  # for the map
     fingerprint: Fingerprint
     fitted_to: str | None = None  # such as "2 gradients", if the values are fitted
+    is_cut: bool = False  # whether the deepest splits of some trees are left out
 
 
 class MapJob(Job):
@@ -112,11 +113,14 @@ class MapJob(Job):
     def _attributes(self) -> dict[str, object]:
         """Return the attributes that say how the map was made."""
         question, approach = self.call.models.question, self.approach
-        draws = 0 if approach.is_exact or approach.fitted_to else approach.attributor.draws
+        has_draws = not (approach.is_exact or approach.is_cut or approach.fitted_to)
+        draws = approach.attributor.draws if has_draws else 0
         title = replace(self.call.method, draws=None).describe(ranked_by=None)
         effort = f"{draws} draws" if draws else "exact"
         if approach.fitted_to:
             effort = f"fitted to {approach.fitted_to}"
+        if approach.is_cut:
+            effort = "from cut trees"
         routes = {bound.name: question.route_name(n) for n, bound in enumerate(question.models)}
         attributes = run_attributes(question) | {
             "method": f"{title}, {effort}, ranked by {question.ranked_by}",

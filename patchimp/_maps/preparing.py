@@ -14,6 +14,7 @@ from patchimp._core.streams import Stream, generator
 from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.background import Background, FromTables, SharedDonors, Solution
 from patchimp._maps.change import AmongAllUnits, FromThePast, has_exact_shares, of_changed_features
+from patchimp._maps.cut_trees import FromCutTrees, cut_within_error, may_leave_out_remainders
 from patchimp._maps.error import (
     CELLS_IN_A_CHECK,
     CHECKED_CELLS,
@@ -75,9 +76,12 @@ def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
     """Find how to share out each cell's distance from the background's mean prediction."""
     models = call.models
     background = Background.of(call.points, call.covariates.covers, tasks)
-    attributor: FromTables | FittedValues | SharedDonors
+    attributor: FromTables | FromCutTrees | FittedValues | SharedDonors
     if models.is_exact:
         attributor, error = FromTables(), MapError.none(models)
+    elif may_leave_out_remainders(call):
+        cut = cut_within_error(call, background, cells_to_check(call, tasks), tasks)
+        attributor, error = cut or _donors_within_error(call, background, tasks)
     else:
         fitted = fit_within_error(call, background, tasks)
         attributor, error = fitted or _donors_within_error(call, background, tasks)
@@ -96,6 +100,7 @@ def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
         },
         fingerprint=fingerprint,
         fitted_to=fitted_to,
+        is_cut=isinstance(attributor, FromCutTrees),
     )
 
 
@@ -106,7 +111,8 @@ def _donors_within_error(
     models, cells = call.models, cells_to_check(call, tasks)
 
     def measure(solution: Solution) -> MapError:
-        make_checks = partial(background.checks, solution, cells, models)
+        draws = solution.attributor.draws
+        make_checks = partial(background.checks, solution.values, draws, cells, models)
         return measure_error(solution.attributor, make_checks, call.witness, tasks)
 
     solve = partial(background.solve, tasks=tasks)

@@ -4,7 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 import xgboost
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -115,3 +115,40 @@ def test_a_map_has_lightgbms_own_predictions_with_gaps():
     maps, _ = mapped(model, background, cells, pi.Shapley(scale="logit"))
     wanted = model.predict_proba(cells)[:, 1]
     np.testing.assert_allclose(maps["prediction"].values.ravel(), wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("is_classifier", [False, True])
+def test_a_small_remainder_is_left_out_only_well_within_the_goal(monkeypatch, is_classifier):
+    monkeypatch.setattr(
+        exact_trees, "_TABLE_BYTES_OF_A_MODEL", 35_000 if is_classifier else 200_000
+    )
+    background, target, cells = tables()
+    if is_classifier:
+        forest = RandomForestClassifier(30, random_state=0).fit(background, target > 1)
+    else:
+        forest = RandomForestRegressor(30, random_state=0).fit(background, target)
+
+    def predict(rows):
+        return forest.predict_proba(rows)[:, 1] if is_classifier else forest.predict(rows)
+
+    wanted = by_definition(predict, cells, background)
+    maps, values = mapped(forest, background, cells, pi.Shapley(error=0.5))
+    error = np.linalg.norm(values - wanted) / np.linalg.norm(wanted)
+    assert "from cut trees" in maps.attrs["method"]
+    assert maps.attrs["error"] == pytest.approx(error, rel=0.3)
+    np.testing.assert_allclose(values.sum(axis=0), wanted.sum(axis=0), atol=1e-5)
+
+    maps, _ = mapped(forest, background, cells, pi.Shapley(error=1.5 * error))
+    assert "draws" in maps.attrs["method"]
+
+
+def test_an_estimate_foresees_whether_a_remainder_is_left_out(monkeypatch):
+    monkeypatch.setattr(exact_trees, "_TABLE_BYTES_OF_A_MODEL", 8000)
+    background, target, cells = tables()
+    forest = RandomForestRegressor(**SMALL).fit(background, target)
+    rasters = grid_of(**{name: cells[name].to_numpy().reshape(SIDE, SIDE) for name in NAMES})
+    coarse, fine = (
+        pi.estimate(forest, pi.from_table(background), pi.Shapley(error=error), rasters=rasters)
+        for error in (0.9, 0.05)
+    )
+    assert coarse.draws == 1 < fine.draws

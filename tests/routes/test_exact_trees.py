@@ -60,7 +60,11 @@ def assert_exact(model, table, groups, table_bytes=ROOMY):
     route = route_for(model, table, groups).route
     terms = route.terms(table_bytes)
     in_parts = [lanes_of(route, background[:10]), lanes_of(route, background[10:])]
-    values = terms.values(terms.tables(in_parts), lanes_of(route, rows))
+    tables, lanes = terms.tables(in_parts), lanes_of(route, rows)
+    values = terms.values(tables, lanes)
+    for copies in (3, 20):  # Among more rows, values are worked out once for each mask.
+        among_more = terms.values(tables, np.tile(lanes, (copies, 1)))[:, : len(rows)]
+        np.testing.assert_allclose(among_more, values, atol=1e-12)
     if terms.remainder is not None:
         donors = np.arange(5, 30)[:, None].repeat(7, axis=1)
         shares = route.shares_in(terms.remainder, lanes_of(route, table), donors, no_tick)
