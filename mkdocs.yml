@@ -7,6 +7,7 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
+      - which-question.md
       - gallery.md
   - How to:
       - guide.md
@@ -26,33 +27,32 @@ nav:
           - Shapley values: shapley.md
           - Effects: effects.md
           - Interactions: interactions.md
-          - maps.md
-          - map-reports.md
-          - Applicability: applicability.md
           - reports.md
+      - Make maps:
+          - maps.md
+          - Applicability: applicability.md
+          - map-reports.md
       - Run large jobs:
+          - files.md
           - command-line.md
           - clusters.md
-          - files.md
+          - shortcuts.md
   - Explanations:
-      - which-question.md
       - reading.md
       - intervals.md
       - methods.md
       - simulations.md
-      - coming-from.md
+      - performance.md
   - Reference:
       - api.md
       - metrics.md
       - limits.md
+      - results.md
+      - formats.md
       - CHANGELOG.md
   - For maintainers:
       - architecture.md
       - CONTRIBUTING.md
-      - shortcuts.md
-      - formats.md
-      - results.md
-      - performance.md
 
 theme:
   font: false
