@@ -142,8 +142,8 @@ def shortened(name: str, letters: int = 36) -> str:
     if len(name) <= letters:
         return name
     start, end = name[: letters // 2], name[1 - letters // 2 :]
-    start = re.sub(r"(?<= )[a-z]{1,6}$", "", start)
-    end = re.sub(r"^[a-z]{1,6}(?= )", "", end)
+    start = re.sub(r"(?<= )[a-z]{1,9}$", "", start)
+    end = re.sub(r"^[a-z]{1,9}(?= )", "", end)
     return f"{start}…{end}"
 
 

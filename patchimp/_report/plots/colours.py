@@ -127,9 +127,10 @@ def style(number: int) -> Style:
     return {"color": colour, "marker": _MARKERS[number % len(_MARKERS)]}
 
 
-def tint(colour: str, strength: float = 0.4) -> tuple[float, ...]:
+def tint(colour: str, strength: float = 0.4) -> tuple[float, float, float]:
     """Return a colour mixed with white, on which darker marks can be seen."""
-    return tuple(1 - strength + strength * channel for channel in to_rgb(colour))
+    red, green, blue = (1 - strength + strength * channel for channel in to_rgb(colour))
+    return red, green, blue
 
 
 # Scales.
