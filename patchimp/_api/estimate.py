@@ -26,10 +26,12 @@ from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.applicability import Applicability
 from patchimp._maps.covariates import present_of
 from patchimp._maps.explainer import Explainer
+from patchimp._maps.fitted import WALKS_IN_A_PILOT, with_gradients
 from patchimp._maps.foresight import (
     CELLS_IN_A_PILOT,
     Rehearsal,
     first_draws,
+    fit_in_prospect,
     foreseen_draws,
     rehearsal,
 )
@@ -71,19 +73,20 @@ class Estimate:
     workers: int
     unit: str = "points"  # or a map's cells
     reading_seconds: float = 0.0  # the part of `core_seconds` in which a map reads its rasters
+    fitted_to: str | None = None  # such as "1 gradient", for a network's map, in place of draws
 
     def __repr__(self) -> str:
         def duration(seconds: float) -> str:
             return f"{seconds:.2g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
         routes = ", ".join(f"{name} ({route})" for name, route in self.routes.items())
+        effort = f"fitted to {self.fitted_to}" if self.fitted_to else f"{self.draws} draw(s)"
         reading = ""
         if self.reading_seconds:
             reading = f", {self.reading_seconds / self.core_seconds:.0%} of it reading"
         return (
             f"Models:       {routes}\n"
-            f"Grid:         {self.points:,} {self.unit}, {self.features:,} features, "
-            f"{self.draws} draw(s)\n"
+            f"Grid:         {self.points:,} {self.unit}, {self.features:,} features, {effort}\n"
             f"Predictions:  {self.predictions:,}\n"
             f"Size:         {format_bytes(self.input_bytes)} to read, "
             f"{format_bytes(self.result_bytes)} of predictions\n"
@@ -236,23 +239,32 @@ def _busy_cores(scheduler: Scheduler, models_take_turns: bool) -> int:
 def _estimate_map(call: MapCall) -> Estimate:
     """Estimate a map. Cells that the rasters lack are counted, though they will cost less."""
     call.covariates.warn_of_differences()
+    call = with_gradients(call)
     question, area = call.models.question, call.area
     cell_count, draws = area.count_in_mask(), first_draws(call)
     trial = rehearsal(call, draws)
     seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
-    if CELLS_IN_A_PILOT * seconds_for_a_cell < _SECONDS_FOR_A_PILOT:
+    seconds_for_a_walk, labelling_seconds, fitted_to = seconds_for_a_cell / draws, 0.0, None
+    with_pilot = WALKS_IN_A_PILOT * seconds_for_a_walk < _SECONDS_FOR_A_PILOT
+    fit = fit_in_prospect(call, Scheduler.current(), with_pilot)
+    if fit is not None:
+        draws, trial = fit.draws, Rehearsal(fit, call.points, fit.predictions)
+        seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
+        labelling_seconds = fit.walks * seconds_for_a_walk
+        fitted_to = f"{fit.probe.stage}{'' if with_pilot else ', if that meets the error'}"
+    elif CELLS_IN_A_PILOT * seconds_for_a_cell < _SECONDS_FOR_A_PILOT:
         needed_draws = foreseen_draws(call, Scheduler.current())
         if needed_draws != draws:
             draws, trial = needed_draws, rehearsal(call, needed_draws)
             seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
     reading = reading_cost(call.covariates, area, tile_shape(call, draws))
     predicting_seconds = (cell_count + len(call.points.rows)) * seconds_for_a_cell
-    predicting_seconds += _seconds_to_assess(call, cell_count)
+    predicting_seconds += labelling_seconds + _seconds_to_assess(call, cell_count)
     return Estimate(
         models=len(question.models),
         points=cell_count,
         features=len(question.names),
-        draws=draws,
+        draws=0 if fitted_to else draws,
         predictions=len(question.models) * cell_count * trial.predictions,
         input_bytes=reading.input_bytes,
         result_bytes=call.schema.large_bytes,
@@ -261,6 +273,7 @@ def _estimate_map(call: MapCall) -> Estimate:
         workers=_busy_cores(Scheduler.current(), question.takes_turns),
         unit="cells",
         reading_seconds=reading.core_seconds,
+        fitted_to=fitted_to,
     )
 
 

@@ -16,9 +16,10 @@ from patchimp._maps.covariates import past_of
 from patchimp._maps.cut_trees import FromCutTrees, cut_within_error, may_leave_out_remainders
 from patchimp._maps.error import CHECKED_CELLS, DRAWS_TO_TRY, draws_to_meet_goal, measure_error
 from patchimp._maps.explainer import Attributor
+from patchimp._maps.fitted import ForeseenFit, foreseen_fit
 from patchimp._maps.plan import MapCall
 from patchimp._maps.preparing import cells_to_check, draws_against_background
-from patchimp._maps.tasks import model_tasks, pool_of_cells, rows_of
+from patchimp._maps.tasks import ModelTasks, model_tasks, pool_of_cells, rows_of
 
 _PILOT_POINTS = 256  # of the background
 CELLS_IN_A_PILOT = _PILOT_POINTS + 3 * CHECKED_CELLS  # about as many as `foreseen_draws` costs
@@ -44,19 +45,31 @@ def foreseen_draws(call: MapCall, scheduler: Scheduler) -> int:
     models, draws = call.models, first_draws(call)
     if call.method.draws or models.is_exact or call.covariates.past is not None:
         return draws
-    random = generator(call.method.seed, Stream.MAP_BACKGROUND)
-    points = rows_of(call.points, random.permutation(len(call.points.rows))[:_PILOT_POINTS])
     with model_tasks(models, scheduler) as tasks:
         covers, cells = call.covariates.covers, cells_to_check(call, tasks)
         if may_leave_out_remainders(call):  # whose tables hold the whole background
             whole_background = Background.of(call.points, covers, tasks)
             if cut_within_error(call, whole_background, cells, tasks):
                 return FromCutTrees.draws
-        background = Background.of(points, covers, tasks)
+        background = _small_background(call, tasks)
         solution = background.solve(draws, tasks)
         make_checks = partial(background.checks, solution.values, draws, cells, models)
         error = measure_error(solution.attributor, make_checks, call.witness, tasks)
     return draws_to_meet_goal(call.method, error, draws, draws_against_background(models))
+
+
+def fit_in_prospect(call: MapCall, scheduler: Scheduler, with_pilot: bool) -> ForeseenFit | None:
+    """Return what stands for the map's fitted values, unless it will take swaps."""
+    if not call.models.differentiators:
+        return None
+    with model_tasks(call.models, scheduler) as tasks:
+        return foreseen_fit(call, _small_background(call, tasks), tasks, with_pilot)
+
+
+def _small_background(call: MapCall, tasks: ModelTasks) -> Background:
+    random = generator(call.method.seed, Stream.MAP_BACKGROUND)
+    points = rows_of(call.points, random.permutation(len(call.points.rows))[:_PILOT_POINTS])
+    return Background.of(points, call.covariates.covers, tasks)
 
 
 def rehearsal(call: MapCall, draws: int) -> Rehearsal:

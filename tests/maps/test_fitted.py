@@ -134,6 +134,20 @@ def test_the_caption_says_that_values_are_fitted(rasters):
     plt.close()
 
 
+def test_an_estimate_foresees_which_way_is_taken(rasters, monkeypatch):
+    monkeypatch.setattr("patchimp._api.estimate._SECONDS_TO_SPEND", 0.01)
+    store, options = store_of(rasters), {"rasters": rasters, "applicability": False}
+    fitted = pi.estimate(Formula(gentle), store, **options)
+    swapped = pi.estimate(Formula(pure_interactions), store, **options)
+    assert "6 features, fitted to 1 gradient\n" in repr(fitted)
+    assert swapped.fitted_to is None
+    assert swapped.predictions > 50 * fitted.predictions
+
+    monkeypatch.setattr("patchimp._api.estimate._SECONDS_FOR_A_PILOT", 0)
+    untried = pi.estimate(Formula(pure_interactions), store, **options)
+    assert untried.fitted_to == "1 gradient, if that meets the error"
+
+
 def test_pure_interactions_fall_back_step_by_step(rasters):
     net, store = Formula(pure_interactions), store_of(rasters)
     truth = truth_at(SOME_CELLS, net, pi.Inputs(), store, rasters)

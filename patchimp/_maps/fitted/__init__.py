@@ -6,10 +6,18 @@ Shapley value. A *label* is a cell's shares against one random donor: noisy, but
 cells then measure its error. If that is too large, the next *stage* takes more clues.
 
 `stages` says what is worth trying, `clues` and `labels` call the models, `formula` fits, `verdict`
-judges, and `search` puts those steps together into an `attributor`.
+judges, and `search` puts those steps together into an `attributor`. `foresight` serves estimates.
 """
 
 from patchimp._maps.fitted.attributor import FittedValues
+from patchimp._maps.fitted.foresight import WALKS_IN_A_PILOT, ForeseenFit, foreseen_fit
 from patchimp._maps.fitted.search import fit_within_error, with_gradients
 
-__all__ = ["FittedValues", "fit_within_error", "with_gradients"]
+__all__ = [
+    "WALKS_IN_A_PILOT",
+    "FittedValues",
+    "ForeseenFit",
+    "fit_within_error",
+    "foreseen_fit",
+    "with_gradients",
+]

@@ -62,12 +62,12 @@ class _CannotFitError(Exception):
 
 
 def fit_within_error(
-    call: MapCall, background: Background, tasks: ModelTasks
+    call: MapCall, background: Background, tasks: ModelTasks, costs: Costs | None = None
 ) -> tuple[FittedValues, MapError] | None:
     """Return the cheapest fitted values that meet the goal, with their error; or None."""
     if not call.models.differentiators:
         return None
-    costs = costs_of(call)
+    costs = costs or costs_of(call)
     with suppress(_CannotFitError):
         search = _Search(call, background, tasks, costs)
         for stage in costs.stages:

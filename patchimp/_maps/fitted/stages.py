@@ -19,7 +19,7 @@ _FEWEST_CELLS_IN_A_MAP = 2000
 FEWEST_SAMPLED_CELLS = 3 * CHECKED_CELLS
 _MOST_SAMPLED_CELLS = 6 * CHECKED_CELLS
 _MOST_SAMPLED_BYTES = 4 * PROCESS_BYTES
-_FEWEST_LABELS, _MOST_LABELS = 512, 8192
+FEWEST_LABELS = 512
 _CHEAP_PREDICTIONS = 60_000  # as the fewest labels of 60 units take; fewer units get more labels
 
 # A shortcut makes a swapped prediction cheaper than a plain one.
@@ -71,6 +71,7 @@ class Costs:
     outputs: int
     walk: int  # the predictions for one cell and one donor
     row_bytes: int
+    most_labels: int = 8192
 
     @classmethod
     def of(cls, models: MappedModels, cells: int, points: int) -> "Costs":
@@ -95,7 +96,7 @@ class Costs:
         """Return how many labels a stage's formula is fitted to."""
         affordable = _SHARE_FOR_LABELS * self.cells * self.of_a_cell(stage) / self.walk
         cheap = min(_CHEAP_PREDICTIONS / self.walk, self.cells / 2)
-        return int(np.clip(max(affordable, cheap), _FEWEST_LABELS, _MOST_LABELS))
+        return int(np.clip(max(affordable, cheap), FEWEST_LABELS, self.most_labels))
 
     def of_a_cell(self, stage: Stage) -> int:
         """Return what a stage costs for one cell, which is also predicted twice."""

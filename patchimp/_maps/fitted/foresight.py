@@ -1,0 +1,52 @@
+"""Foresee whether a map's values will be fitted, and to what."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from patchimp._inputs.pool import Pool
+from patchimp._maps.background import Background
+from patchimp._maps.fitted.clues import HALFWAY, Probe, centres_of
+from patchimp._maps.fitted.search import costs_of, fit_within_error
+from patchimp._maps.fitted.stages import FEWEST_LABELS
+from patchimp._maps.models import MappedModels
+from patchimp._maps.plan import MapCall
+from patchimp._maps.tasks import ModelTasks
+
+_LABELS_IN_A_PILOT = 2 * FEWEST_LABELS
+_WALKS_FOR_A_LABEL = 3  # about, as others judge the fit
+WALKS_IN_A_PILOT = _WALKS_FOR_A_LABEL * _LABELS_IN_A_PILOT
+
+
+@dataclass(frozen=True, eq=False)
+class ForeseenFit:
+    """An `Attributor` to time, as it costs what a map's fitted values will. It has no formula."""
+
+    probe: Probe
+    walks: int  # that the map's labels will take
+    predictions: int  # for a cell, counting a gradient as one
+
+    @property
+    def draws(self) -> int:
+        return 1 + self.probe.stage.draws
+
+    def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        return self.probe.clues(models, pool).by_unit[HALFWAY]
+
+
+def foreseen_fit(
+    call: MapCall, background: Background, tasks: ModelTasks, with_pilot: bool
+) -> ForeseenFit | None:
+    """Return the stage that meets the goal with few labels, if any; without a pilot, the first."""
+    costs = costs_of(call)
+    if with_pilot:
+        pilot_costs = replace(costs, most_labels=_LABELS_IN_A_PILOT)
+        fitted = fit_within_error(call, background, tasks, pilot_costs)
+        if fitted is None:
+            return None
+        probe = fitted[0].probe
+    else:
+        probe = Probe.of(costs.stages[0], centres_of(background, tasks), background, call.models)
+    stage = probe.stage
+    predictions = 1 + stage.gradients + stage.draws * costs.walk
+    return ForeseenFit(probe, _WALKS_FOR_A_LABEL * costs.labels(stage), predictions)
