@@ -101,7 +101,7 @@ def test_classes_add_their_variances_and_targets_stay_apart():
 
 @pytest.mark.parametrize("plots", [300, 30])
 def test_bands_cover_the_true_curve(plots):
-    """The figures that docs/methods.md quotes. The slope's noise is shared within a plot."""
+    """The figures that docs/simulations.md quotes. The slope's noise is shared within a plot."""
     random, samples, size = np.random.default_rng(0), 100, 300
     plot = np.arange(samples * size) // (size // plots)
     table = pd.DataFrame(random.uniform(0, 1000, (plot.max() + 1, 2))[plot], columns=["e", "n"])
