@@ -13,7 +13,7 @@ from patchimp._core.scheduler import Scheduler
 from patchimp._engine.checkpoint.result_folder import ResultFolder
 from patchimp._engine.folder_run import FolderRun, run_in_folder
 from patchimp._engine.graph import delivered
-from patchimp._engine.job import Job, Piece, RegionTasks, Values
+from patchimp._engine.job import Job, RegionTasks, RegionValues, Values
 from patchimp._engine.memory_run import MemoryRun, run_in_memory
 from patchimp._engine.schema import Region, Schema
 
@@ -59,7 +59,7 @@ def run_job(job: Job, scheduler: Scheduler, destination: Destination) -> xr.Data
 
 def _computed_values(schema: Schema, tasks: RegionTasks) -> tuple[Values, list[object]]:
     """Run the tasks, and return the variables that their writer did not keep, with their notes."""
-    pieces: list[Piece] = tasks.graph.compute(tasks.pieces)
+    pieces: list[RegionValues] = tasks.graph.compute(tasks.pieces)
     values = _joined(schema, tasks.regions, [piece.values for piece in pieces])
     return values, [note for piece in pieces for note in piece.notes]
 

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     spans: Sequence[Any] = ()  # any other division of the work, in the job's own terms
 
 
-class Piece(NamedTuple):
+class RegionValues(NamedTuple):
     """What the task for a region returns."""
 
     values: dict[str, np.ndarray]  # those that the `RegionWriter` did not keep
@@ -55,7 +55,7 @@ class Workplace:
 
 
 class RegionTasks(NamedTuple):
-    """A graph, and its task for each region that is still to be made. Each returns a `Piece`."""
+    """A graph, and its task for each region that is still to be made, giving `RegionValues`."""
 
     graph: TaskGraph
     regions: Sequence[Region]

@@ -1,6 +1,6 @@
 """Cut the windows of a store in parallel, into memory or into scratch files.
 
-Points are cut in slabs of neighbours, so that each chunk of a raster is read about once.
+Points are cut in bundles of neighbours, so that each chunk of a raster is read about once.
 """
 
 import math
@@ -27,10 +27,10 @@ from patchimp._rasters.stack import PlacedRaster
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_STRIP_HEIGHT = 1024  # Slabs follow strips of so many rows of cells, from west to east.
+_STRIP_HEIGHT = 1024  # Bundles follow strips of so many rows of cells, from west to east.
 
 
-class Slab(NamedTuple):
+class Bundle(NamedTuple):
     """Neighbouring points, which one task cuts from one raster."""
 
     points: np.ndarray  # their positions in the store, in order
@@ -39,26 +39,26 @@ class Slab(NamedTuple):
     moments: np.ndarray | None
 
 
-class Piece(NamedTuple):
-    """The windows of one raster about one slab, by their positions in the stack and the plan."""
+class RasterPiece(NamedTuple):
+    """The windows of one raster about one bundle, by their positions in the stack and the plan."""
 
     raster: int
-    slab: int
+    bundle: int
 
     def file_in(self, scratch: Location) -> Location:
-        return scratch.child(f"{self.raster}-{self.slab}")
+        return scratch.child(f"{self.raster}-{self.bundle}")
 
 
 # Where each piece's (point, band, row, col) windows go: to a function, or to a file in a folder.
-Sink: TypeAlias = Callable[[Piece, np.ndarray], None] | Location
+Sink: TypeAlias = Callable[[RasterPiece, np.ndarray], None] | Location
 
 
 @dataclass(frozen=True)
 class CuttingPlan:
-    """The side of the windows, and the points in their slabs."""
+    """The side of the windows, and the points in their bundles."""
 
     window: int
-    slabs: list[Slab]
+    bundles: list[Bundle]
 
     @classmethod
     def of(
@@ -68,17 +68,17 @@ class CuttingPlan:
         rows, cols = layers.stack.grid.locate(*xy.T)
         along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))
         most_bands = max(len(raster.layers) for raster in layers.stack.rasters)
-        points_per_slab = max(1, TASK_BYTES // (4 * most_bands * window**2))
-        slabs = []
-        for neighbours in np.array_split(along_strips, math.ceil(len(xy) / points_per_slab)):
+        points_per_bundle = max(1, TASK_BYTES // (4 * most_bands * window**2))
+        bundles = []
+        for neighbours in np.array_split(along_strips, math.ceil(len(xy) / points_per_bundle)):
             points = np.sort(neighbours)
-            slab_moments = None if moments is None else moments[points]
-            slabs.append(Slab(points, rows[points], cols[points], slab_moments))
-        return cls(window, slabs)
+            bundle_moments = None if moments is None else moments[points]
+            bundles.append(Bundle(points, rows[points], cols[points], bundle_moments))
+        return cls(window, bundles)
 
     @property
     def point_count(self) -> int:
-        return sum(len(slab.points) for slab in self.slabs)
+        return sum(len(bundle.points) for bundle in self.bundles)
 
     def patches_shape(self, layers: Layers) -> tuple[int, int, int, int]:
         return self.point_count, len(layers.channels), self.window, self.window
@@ -93,7 +93,7 @@ def cut_into_memory(
 ) -> tuple[Layers, np.ndarray]:
     """Return the layers with their classes and codes settled, and all the patches."""
     # Categorical layers come first and wait, as their classes decide the size of the array.
-    waiting: dict[Piece, np.ndarray] = {}
+    waiting: dict[RasterPiece, np.ndarray] = {}
     _check_fits(plan.patches_shape(layers))
     with plan.progress_bar(layers, progress, "Extracting") as bar:
         layers = _cut_categorical(layers, plan, waiting.__setitem__, bar)
@@ -101,8 +101,8 @@ def cut_into_memory(
         patches = np.empty(plan.patches_shape(layers), np.float32)
         raster_channels = layers.raster_channels
 
-        def write(piece: Piece, windows: np.ndarray) -> None:
-            raster_channels[piece.raster].write(patches, plan.slabs[piece.slab].points, windows)
+        def write(piece: RasterPiece, windows: np.ndarray) -> None:
+            raster_channels[piece.raster].write(patches, plan.bundles[piece.bundle].points, windows)
 
         while waiting:
             write(*waiting.popitem())
@@ -169,16 +169,18 @@ def _cut_and_settle_codes(
 def _cut_rasters(
     layers: Layers, positions: list[int], plan: CuttingPlan, sink: Sink, bar: "tqdm | None"
 ) -> Findings:
-    """Cut every slab from the rasters at some positions in the stack, and sum up what is met."""
+    """Cut every bundle from the rasters at some positions in the stack, and sum up what is met."""
     placed_rasters = layers.stack.placed_rasters
-    pieces = [Piece(raster, slab) for raster in positions for slab in range(len(plan.slabs))]
+    pieces = [
+        RasterPiece(raster, bundle) for raster in positions for bundle in range(len(plan.bundles))
+    ]
     tasks = []
     for piece in pieces:
         placed = placed_rasters[piece.raster]
         searched = [layer for layer in placed.raster.layers if layer not in layers.nodata]
         file = piece.file_in(sink) if isinstance(sink, Location) else None
-        slab, categorical = plan.slabs[piece.slab], list(layers.classes)
-        tasks.append(partial(_cut_piece, placed, slab, plan.window, searched, categorical, file))
+        bundle, categorical = plan.bundles[piece.bundle], list(layers.classes)
+        tasks.append(partial(_cut_piece, placed, bundle, plan.window, searched, categorical, file))
     findings = Findings()
 
     def receive(task: int, outcome: tuple[np.ndarray, Findings]) -> None:
@@ -192,7 +194,7 @@ def _cut_rasters(
             sink(piece, windows)
         if bar is not None:
             layer_count = len(placed_rasters[piece.raster].raster.layers)
-            bar.update(len(plan.slabs[piece.slab].points) * layer_count)
+            bar.update(len(plan.bundles[piece.bundle].points) * layer_count)
 
     run_tasks(tasks, receive, "cut")
     return findings
@@ -200,7 +202,7 @@ def _cut_rasters(
 
 def _cut_piece(
     placed: PlacedRaster,
-    slab: Slab,
+    bundle: Bundle,
     window: int,
     searched: list[str],
     categorical: list[str],
@@ -208,7 +210,7 @@ def _cut_piece(
 ) -> tuple[np.ndarray | None, Findings]:
     """Return a piece's windows, or None if they go to a ``file``, and what was met in them."""
     search = CodeSearch(searched)
-    windows = placed.cut_windows(slab.rows, slab.cols, window, slab.moments, search)
+    windows = placed.cut_windows(bundle.rows, bundle.cols, window, bundle.moments, search)
     findings = Findings.of(search, placed.raster.layers, windows.swapaxes(0, 1), categorical)
     if file is None:
         return windows, findings

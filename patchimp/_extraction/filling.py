@@ -13,7 +13,7 @@ import numpy as np
 from patchimp._core.scheduler import run_tasks
 from patchimp._extraction import cutting
 from patchimp._extraction.classes import RasterChannels
-from patchimp._extraction.cutting import CuttingPlan, Piece
+from patchimp._extraction.cutting import CuttingPlan, RasterPiece
 from patchimp._extraction.layers import Layers
 from patchimp._folders.location import Location, read_ranges
 from patchimp._store import channel_counts
@@ -25,8 +25,8 @@ class _Stretch(NamedTuple):
     """Consecutive points of the store, and where each was cut."""
 
     first_point: int
-    slabs: np.ndarray
-    positions_in_slab: np.ndarray
+    bundles: np.ndarray
+    positions_in_bundle: np.ndarray
 
 
 def fill_array(
@@ -54,7 +54,7 @@ def fill_array(
         def receive(task: int, task_tallies: list[channel_counts.Tally]) -> None:
             nonlocal tallies
             tallies = channel_counts.total([tallies, task_tallies] if tallies else [task_tallies])
-            bar.update(len(stretches[task].slabs) * len(layers.stack.layers))
+            bar.update(len(stretches[task].bundles) * len(layers.stack.layers))
 
         run_tasks([partial(fill, stretch) for stretch in stretches], receive, "write")
     return tallies
@@ -62,12 +62,14 @@ def fill_array(
 
 def _stretches(plan: CuttingPlan, length: int) -> list[_Stretch]:
     """Cut the store's points into stretches of a length."""
-    slabs, positions_in_slab = np.empty((2, plan.point_count), np.int32)
-    for slab_number, slab in enumerate(plan.slabs):
-        slabs[slab.points] = slab_number
-        positions_in_slab[slab.points] = np.arange(len(slab.points))
+    bundles, positions_in_bundle = np.empty((2, plan.point_count), np.int32)
+    for bundle_number, bundle in enumerate(plan.bundles):
+        bundles[bundle.points] = bundle_number
+        positions_in_bundle[bundle.points] = np.arange(len(bundle.points))
     return [
-        _Stretch(first, slabs[first : first + length], positions_in_slab[first : first + length])
+        _Stretch(
+            first, bundles[first : first + length], positions_in_bundle[first : first + length]
+        )
         for first in range(0, plan.point_count, length)
     ]
 
@@ -101,16 +103,16 @@ def _gather_patches(
     stretch: _Stretch,
 ) -> np.ndarray:
     """Read the (point, channel, row, col) patches of a stretch from the scratch files."""
-    patches = np.empty((len(stretch.slabs), *patch_shape), np.float32)
+    patches = np.empty((len(stretch.bundles), *patch_shape), np.float32)
     _, height, width = patch_shape
-    for slab in np.unique(stretch.slabs).tolist():
-        # A slab's points are in the store's order, so those of a stretch lie together in its files.
-        rows = np.flatnonzero(stretch.slabs == slab)
-        first = int(stretch.positions_in_slab[rows[0]])
+    for bundle in np.unique(stretch.bundles).tolist():
+        # A bundle's points are in the store's order, so a stretch's lie together in its files.
+        rows = np.flatnonzero(stretch.bundles == bundle)
+        first = int(stretch.positions_in_bundle[rows[0]])
         byte_ranges = []
         for raster, channels in enumerate(raster_channels):
             point_bytes = 4 * len(channels.band_classes) * height * width
-            file = Piece(raster, slab).file_in(scratch)
+            file = RasterPiece(raster, bundle).file_in(scratch)
             byte_ranges.append((file, first * point_bytes, (first + len(rows)) * point_bytes))
         for channels, raw in zip(raster_channels, read_ranges(byte_ranges), strict=True):
             windows = np.frombuffer(raw, np.float32).reshape(len(rows), -1, height, width)

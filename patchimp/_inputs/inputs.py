@@ -60,8 +60,9 @@ class Inputs:
     layout
         ``"channels_first"``, ``"channels_last"`` or ``"table"``. The first two give float32
         arrays, with a column shaped (point, 1). The table is one DataFrame, in which window 1
-        gives a column per channel and a larger window the mean of its known cells
-        (``slope_mean9``). A column there keeps its dtype unless it is scaled.
+        gives a column per channel and a larger window its mean (``slope_mean9``): that of
+        its known cells or, with a ``fill``, of all its cells once they are filled.
+        A column there keeps its dtype unless it is scaled.
     mean, std
         The model gets ``(value - mean) / std``. Each is one number, one for each channel, or a
         mapping from channel to number. A ``std`` of 0 marks a channel that never varied in

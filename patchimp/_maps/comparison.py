@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from patchimp._maps.patches import Patches
+from patchimp._maps.patches import PatchCutter
 
 ROUNDING = 1e-4  # relative, of a value that has been through a table
 
@@ -23,7 +23,7 @@ class Comparison:
     dated: list[str]
     """The layers that cannot be compared, as the points have dates of their own."""
 
-    def differing_layers(self, patches: Patches) -> list[str]:
+    def differing_layers(self, patches: PatchCutter) -> list[str]:
         """Name the layers that have other values in the rasters, where both have any.
 
         Unless they should be equal, most points must differ by half a standard deviation.

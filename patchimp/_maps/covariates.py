@@ -22,7 +22,7 @@ from patchimp._maps.columns import ColumnOrigins, LayerColumn, in_dtype
 from patchimp._maps.comparison import Comparison
 from patchimp._maps.grids import lie_apart
 from patchimp._maps.matching import Matcher
-from patchimp._maps.patches import Patches
+from patchimp._maps.patches import PatchCutter
 from patchimp._rasters.dates import Date
 from patchimp._rasters.grid import Grid, reproject
 from patchimp._rasters.sources import Rasters
@@ -70,9 +70,9 @@ class Covariates:
     covers: Mapping[str, Part]
     stack: Stack
     """The grid and the extent of the map."""
-    arrays: Mapping[str, Patches]
+    arrays: Mapping[str, PatchCutter]
     array_dtypes: Mapping[str, np.dtype]
-    tables: list[Patches]
+    tables: list[PatchCutter]
     """The single cells of the layers that are read as columns, for each of their grids."""
     columns: Mapping[str, LayerColumn]  # by layer
     axes: Mapping[str, str]
@@ -140,7 +140,7 @@ class Covariates:
         return covariates
 
     @property
-    def from_rasters(self) -> list[Patches]:
+    def from_rasters(self) -> list[PatchCutter]:
         """All that is read from rasters."""
         return [*self.arrays.values(), *self.tables]
 

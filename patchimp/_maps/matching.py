@@ -18,7 +18,7 @@ from patchimp._inputs.parts import Part, read_parts, stored_values
 from patchimp._maps.columns import LayerColumn
 from patchimp._maps.comparison import ROUNDING, Comparison
 from patchimp._maps.grids import map_stack, patch_grid, rough_cell_area
-from patchimp._maps.patches import Patches
+from patchimp._maps.patches import PatchCutter
 from patchimp._rasters.dates import Date
 from patchimp._rasters.grid import Pair, reproject
 from patchimp._rasters.raster import Raster
@@ -38,7 +38,7 @@ class _Points(NamedTuple):
 class Match(NamedTuple):
     """The rasters that give one array of the store, or those of its columns that share a grid."""
 
-    patches: Patches
+    patches: PatchCutter
     stack: Stack
     """The grid and the extent that a map of them would have."""
     dated: list[str]
@@ -104,7 +104,7 @@ class Matcher:
             needed = list(dict.fromkeys(raster_of_layer[name] for name in names))
             record = _plain_record(needed[:1], {}, is_framed=False, searched=names)
             layers = reopen_layers(record, needed, record.grid, is_framed=False)
-            matches.append(Match(Patches(layers, names, window=1), layers.stack, dated=[]))
+            matches.append(Match(PatchCutter(layers, names, window=1), layers.stack, dated=[]))
         return matches, columns
 
     def array_comparison(self, part: Part, match: Match) -> Comparison | None:
@@ -166,7 +166,7 @@ class Matcher:
         stack = map_stack(record, given, needed, self._points)
         grid = patch_grid(record.grid, stack, window)
         layers = reopen_layers(record, needed, grid, record.is_framed, self._time)
-        return Match(Patches(layers, part.channels, window), stack, dated)
+        return Match(PatchCutter(layers, part.channels, window), stack, dated)
 
     def _refuse_absent_columns(self, keys: Mapping[str, str]) -> None:
         if not keys:
@@ -203,7 +203,7 @@ class Matcher:
         # With no anchor any raster serves, as the absent layers are named later.
         return _plain_record(anchors or given[:1], classes, bool(warped), searched=layers)
 
-    def _check_guess(self, part: Part, patches: Patches) -> None:
+    def _check_guess(self, part: Part, patches: PatchCutter) -> None:
         """Refuse rasters that do not give the very patches of the store at its points."""
         points = self._points_on(patches.layers.stack)
         if not points.positions.size:

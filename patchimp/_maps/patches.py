@@ -24,7 +24,7 @@ class TileValues(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Patches:
+class PatchCutter:
     """Cuts the (cell, channel, row, col) patches that the models receive."""
 
     layers: Layers
@@ -78,7 +78,7 @@ class Patches:
         top, left = int(rows.min()) - self.window // 2, int(cols.min()) - self.window // 2
         return Tile.at(top, left, int(np.ptp(rows)) + self.window, int(np.ptp(cols)) + self.window)
 
-    def holding(self, tile: Tile, bands_by_raster: list[np.ndarray]) -> "Patches":
+    def holding(self, tile: Tile, bands_by_raster: list[np.ndarray]) -> "PatchCutter":
         """Return these patches with a tile in memory, given each raster's (band, row, col)."""
         values = self._model_channels(self.layers.as_channels(tile, bands_by_raster))
         return replace(self, in_memory=TileValues(tile, values))

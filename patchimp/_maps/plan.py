@@ -20,7 +20,7 @@ from patchimp._inputs.pool import Pool, row_bytes
 from patchimp._maps.applicability import (
     Applicability,
     ApplicabilityPlan,
-    Training,
+    TrainingSplits,
     plan_applicability,
 )
 from patchimp._maps.area import Area
@@ -148,7 +148,7 @@ def plan_map(
     study = _study(declared, dataset, replace(options, rows=background), shapley)
     study, covers = _narrowed(study)
     _check_fits(study)
-    training = Training.of(study, declared.values())
+    training = TrainingSplits.of(study, declared.values())
     applicability_plan = plan_applicability(
         applicability, study, covers, training, groups or (), shapley.seed
     )

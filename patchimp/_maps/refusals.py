@@ -29,7 +29,7 @@ class Accepted(NamedTuple):
     values: np.ndarray  # what the work gave for them, as (..., row, output)
 
 
-class _Place(NamedTuple):
+class _ValuePlace(NamedTuple):
     """Where one value of a row is."""
 
     source: str  # the name of an array or a column
@@ -110,10 +110,10 @@ class Sieve:
             return no_rows
         return alike
 
-    def _culprit(self, pool: Pool, row: int) -> _Place | None:
+    def _culprit(self, pool: Pool, row: int) -> _ValuePlace | None:
         """Find a value of a refused row that is enough to have the witness refused too."""
 
-        def is_refused_with(places: Sequence[_Place]) -> bool:
+        def is_refused_with(places: Sequence[_ValuePlace]) -> bool:
             return self._try(_grafted(self.witness, pool, row, places)) is None
 
         suspects = _places_with_missing_first(pool, row)
@@ -132,18 +132,22 @@ def _has_gap(pool: Pool) -> np.ndarray:
     return np.any([missing.reshape(row_count, -1).any(axis=1) for missing in is_missing], axis=0)
 
 
-def _places_with_missing_first(pool: Pool, row: int) -> list[_Place]:
+def _places_with_missing_first(pool: Pool, row: int) -> list[_ValuePlace]:
     """List the places of all of a row's values, starting with those that are missing."""
-    missing: list[_Place] = []
-    present: list[_Place] = []
+    missing: list[_ValuePlace] = []
+    present: list[_ValuePlace] = []
     for source, array in pool.values.items():
         is_missing = np.ravel(pd.isna(array[row : row + 1]))
-        missing += [_Place(source, position) for position in np.flatnonzero(is_missing).tolist()]
-        present += [_Place(source, position) for position in np.flatnonzero(~is_missing).tolist()]
+        missing += [
+            _ValuePlace(source, position) for position in np.flatnonzero(is_missing).tolist()
+        ]
+        present += [
+            _ValuePlace(source, position) for position in np.flatnonzero(~is_missing).tolist()
+        ]
     return missing + present
 
 
-def _values_at(pool: Pool, place: _Place) -> pd.Series:
+def _values_at(pool: Pool, place: _ValuePlace) -> pd.Series:
     """Return every row's value in one place."""
     array = pool.values[place.source]
     if array.ndim == 1:
@@ -152,7 +156,7 @@ def _values_at(pool: Pool, place: _Place) -> pd.Series:
     return pd.Series(array[:, *index])
 
 
-def _grafted(witness: Pool, pool: Pool, row: int, places: Sequence[_Place]) -> Pool:
+def _grafted(witness: Pool, pool: Pool, row: int, places: Sequence[_ValuePlace]) -> Pool:
     """Return the witness with the values that one row of a pool has in some places."""
     values = dict(witness.values)
     for source in {place.source for place in places}:

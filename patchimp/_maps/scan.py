@@ -24,7 +24,7 @@ from patchimp._inputs.pool import StoreArrays
 from patchimp._maps.area import Area
 from patchimp._maps.columns import LayerColumn
 from patchimp._maps.covariates import Covariates
-from patchimp._maps.patches import Patches
+from patchimp._maps.patches import PatchCutter
 from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.grid import NOWHERE, Tile
 from patchimp._rasters.stack import PlacedRaster
@@ -78,7 +78,7 @@ class ArrayScan:
 
     @classmethod
     def of(
-        cls, patches: Patches, areas: list[Area], class_columns: Iterable[str] = ()
+        cls, patches: PatchCutter, areas: list[Area], class_columns: Iterable[str] = ()
     ) -> "ArrayScan":
         read_layers = list(dict.fromkeys(patches.layer_of_channel.values()))
         categorical = [*patches.layers.classes, *class_columns]
@@ -159,10 +159,10 @@ class _Scanner:
 
     def scanned(
         self,
-        patches: Patches,
+        patches: PatchCutter,
         store_values: Mapping[str, np.ndarray],
         class_columns: Mapping[str, LayerColumn],
-    ) -> Patches:
+    ) -> PatchCutter:
         """Scan one array, given each channel's values in the store and any columns of classes."""
         layers, plan = patches.layers, ArrayScan.of(patches, self._areas, class_columns)
         if not (plan.is_small or plan.searched or plan.categorical or self._needs_checksums):
@@ -193,7 +193,7 @@ class _Scanner:
         return findings, [kept_bands[task] for task in sorted(kept_bands)]
 
 
-def _reach(patches: Patches, area: Area) -> Tile:
+def _reach(patches: PatchCutter, area: Area) -> Tile:
     """Return the tile of the patches' grid that holds all that an area reads."""
     whole, first, last = slice(None), slice(0, 1), slice(-1, None)
     borders = [(first, whole), (last, whole), (whole, first), (whole, last)]
@@ -245,7 +245,7 @@ def _read(piece: RasterTile, searched: list[str], categorical: list[str], keep: 
 
 
 def _warn_of_new_classes(
-    patches: Patches,
+    patches: PatchCutter,
     class_columns: Mapping[str, LayerColumn],
     findings: Findings,
     strays: Mapping[str, list[float]],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchimp._engine.checkpoint.run_files import RunFiles
-from patchimp._engine.job import Piece, RegionWriter
+from patchimp._engine.job import RegionValues, RegionWriter
 from patchimp._engine.schema import Region, Schema
 from patchimp._inputs.pool import Pool, Tick
 from patchimp._maps import applicability
@@ -125,7 +125,7 @@ class TileWork:
         if self.files is not None:
             self.files.check_visible()
 
-    def map_tile(self, tick: Tick, region: Region) -> Piece:
+    def map_tile(self, tick: Tick, region: Region) -> RegionValues:
         """Explain one tile's cells, and write them as one region."""
         tile_values = {name: self._blank(name, region) for name in self.schema.variables}
         for batch, pool in self._batches(tick, region):
@@ -138,7 +138,7 @@ class TileWork:
         not_kept = self.writer.put(region, self.schema.shaped(region, tile_values))
         if self.files is not None:
             self.files.write_checkpoint(checkpoint_name(region), b"")
-        return Piece(not_kept)
+        return RegionValues(not_kept)
 
     def repeats_kept_tile(self, tick: Tick, region: Region) -> bool:
         """Return whether the models still predict what an earlier attempt wrote for a tile."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchimp._engine.job import Piece, RegionWriter
+from patchimp._engine.job import RegionValues, RegionWriter
 from patchimp._engine.points.answers import (
     Answer,
     AnswerFiles,
@@ -129,7 +129,7 @@ class PointWork:
         region: Region,
         keys: Sequence[AnswerKey],
         predicted: Sequence[Mapping[AnswerKey, Answer]],
-    ) -> Piece:
+    ) -> RegionValues:
         """Reduce one slab, from all the answers of its model.
 
         ``predicted`` holds what the tasks that made those answers returned.
@@ -149,7 +149,7 @@ class PointWork:
         names = self.schema.names_in(region)
         at_all_points = {name: self._at_all_points(name, region, values[name]) for name in names}
         not_kept = self.writer.put(region, self.schema.shaped(region, at_all_points))
-        return Piece(not_kept, slab.notes)
+        return RegionValues(not_kept, slab.notes)
 
     def _slab(
         self, region: Region, keys: Sequence[AnswerKey], answers: Answers, tick: Tick

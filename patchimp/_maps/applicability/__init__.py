@@ -6,7 +6,7 @@ A row's *position* is its traits, scaled and weighted so that distances between 
 
 from patchimp._maps.applicability.assessor import VARIABLES, Assessor
 from patchimp._maps.applicability.plan import ApplicabilityPlan, plan_applicability
-from patchimp._maps.applicability.training import Training
+from patchimp._maps.applicability.training import TrainingSplits
 from patchimp._maps.applicability.weights import Applicability
 
 __all__ = [
@@ -14,6 +14,6 @@ __all__ = [
     "Applicability",
     "ApplicabilityPlan",
     "Assessor",
-    "Training",
+    "TrainingSplits",
     "plan_applicability",
 ]

@@ -20,7 +20,7 @@ from patchimp._maps.applicability.distances import (
     upper_whisker,
 )
 from patchimp._maps.applicability.ranges import Ranges
-from patchimp._maps.applicability.training import Training
+from patchimp._maps.applicability.training import TrainingSplits
 from patchimp._maps.applicability.traits import Describer
 from patchimp._maps.applicability.weights import (
     SWAPPED_PAIRS,
@@ -40,7 +40,7 @@ class ApplicabilityPlan:
 
     study: Study  # whose models read rows that hold just what the covers select
     describer: Describer
-    training: Training
+    training: TrainingSplits
     layers: Features
     features: Features  # those of the map, followed by those that it leaves out
     given_weights: np.ndarray | None  # (layer,)
@@ -134,7 +134,7 @@ def plan_applicability(
     applicability: Applicability,
     study: Study,
     covers: Mapping[str, Part],
-    training: Training,
+    training: TrainingSplits,
     group_names: Collection[str],
     seed: int,
 ) -> ApplicabilityPlan | None:

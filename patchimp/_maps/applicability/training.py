@@ -25,13 +25,13 @@ class _Split(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
+class TrainingSplits:
     """The distinct ways in which the models divide the store into training and held-out points."""
 
     splits: Sequence[_Split]
 
     @classmethod
-    def of(cls, study: Study, models: Iterable[Model]) -> "Training":
+    def of(cls, study: Study, models: Iterable[Model]) -> "TrainingSplits":
         """Read the `train` and `rows` of the models, as the user gave them."""
         has_target = ~np.isnan(study.targets.observed).all(axis=1)
         if not has_target.any():  # no target was named, so any point may have had one

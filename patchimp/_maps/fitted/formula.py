@@ -19,7 +19,7 @@ _COLLINEAR = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class FormulaTerms:
     """Makes the terms of one output."""
 
     output: int
@@ -28,7 +28,7 @@ class Terms:
     means: np.ndarray | float = 0.0  # (term, unit, 1)
 
     @classmethod
-    def of(cls, points: Clues, output: int) -> "Terms":
+    def of(cls, points: Clues, output: int) -> "FormulaTerms":
         """Standardise by the clues of the background's points."""
         clue_spreads = _spread(points.by_unit[..., output])
         uncentred = cls(output, _spread(points.from_mean[:, output]), clue_spreads)
@@ -61,12 +61,12 @@ class Valued(NamedTuple):
 class Formula:
     """Gives the values of one output."""
 
-    terms: Terms
+    terms: FormulaTerms
     weights: np.ndarray  # (unit, term)
     noise: np.ndarray  # (unit,): the mean square by which the labels miss the weighted terms
 
     @classmethod
-    def fitted(cls, terms: Terms, of_labels: np.ndarray, labels: np.ndarray) -> "Formula":
+    def fitted(cls, terms: FormulaTerms, of_labels: np.ndarray, labels: np.ndarray) -> "Formula":
         """Fit (unit, label) labels by their (term, unit, label) terms."""
         squares = np.mean(np.square(labels, dtype=float), axis=1)
         is_idle = squares <= _IDLE**2 * squares.max()
@@ -106,7 +106,7 @@ class LabelledPairs:
         The first fit gives the donors' own values, which takes most of the noise out of the labels.
         It would be biased for a map that is unlike the background, and the second is not.
         """
-        terms = Terms.of(self.points, output)
+        terms = FormulaTerms.of(self.points, output)
         of_cells = np.tile(terms(self.cells), len(self.donors))  # (term, unit, label)
         shares, donors = np.hstack(list(self.shares[..., output])), self.donors.ravel()
         of_pairs = of_cells - terms(self.points)[:, :, donors]

@@ -159,9 +159,13 @@ class ClassDonors:
 
         ``rows`` are the positions in the store of the first rows of the ``scores``.
         """
-        own = slice(len(rows))
-        trends = self.odds.trend_values(lambda n: scores.patches(n).of_rows(own), len(rows))
-        expected = self.odds.expected(scores.means[:, own], scores.centres[:, own], trends)
+        recipients = slice(len(rows))
+        trends = self.odds.trend_values(
+            lambda number: scores.patches(number).of_rows(recipients), len(rows)
+        )
+        expected = self.odds.expected(
+            scores.means[:, recipients], scores.centres[:, recipients], trends
+        )
         places = self._places(expected, lots)
         locations = self.candidates.store_locations[rows]
 

@@ -35,7 +35,7 @@ _WORTH_TESTING = 0.7  # a rough chi-square must reach this share of the critical
 _ROUNDING = 1e-8  # a mean square of scores that is only rounding
 
 
-class Selection(NamedTuple):
+class ChosenTerms(NamedTuple):
     """The terms that were chosen for one channel."""
 
     mean_terms: list[Term]
@@ -127,12 +127,12 @@ class Screen:
 
     def select(
         self, number: int, barred: Collection[int], is_used: np.ndarray, with_spread: bool
-    ) -> Selection:
+    ) -> ChosenTerms:
         """Choose terms for one channel in the rows that are used, from channels not ``barred``."""
         is_allowed = np.ones(len(self.centres), bool)
         is_allowed[list(barred)] = False
         if is_used.sum() < _FEWEST_ROWS or not is_allowed.any():
-            return Selection([], [], is_curved=False, is_uneven=False)
+            return ChosenTerms([], [], is_curved=False, is_uneven=False)
 
         mean_fit = _ForwardFit(self.centres[number], is_used)
         lines = self._add_lines(mean_fit, is_allowed)
@@ -140,7 +140,7 @@ class Screen:
         splined = {term.channels for term in curves if isinstance(term, Spline)}
         mean_terms = curves + [line for line in lines if line.channels not in splined]
         if not with_spread or mean_fit.variance < _ROUNDING:
-            return Selection(mean_terms, [], bool(curves), is_uneven=False)
+            return ChosenTerms(mean_terms, [], bool(curves), is_uneven=False)
 
         spread_fit = _ForwardFit(np.abs(mean_fit.residual), is_used)
         follows_mean = False
@@ -149,7 +149,7 @@ class Screen:
             spline = Spline((number,), quantile_knots(fitted[is_used]))
             follows_mean = spread_fit.add_if_significant(spline.columns([fitted]), _CURVE_LEVEL)
         spreads = self._add_spreads(spread_fit, is_allowed)
-        return Selection(mean_terms, spreads, bool(curves), follows_mean or bool(spreads))
+        return ChosenTerms(mean_terms, spreads, bool(curves), follows_mean or bool(spreads))
 
     def _add_lines(self, fit: _ForwardFit, is_allowed: np.ndarray) -> list[Term]:
         """Add the channel that explains most, for as long as that one is significant."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._methods.conditional.normal_scores import Grid, Patches, PatchesOf, patch_means
-from patchimp._methods.conditional.screening import Screen, Selection, quantile_knots
+from patchimp._methods.conditional.screening import ChosenTerms, Screen, quantile_knots
 from patchimp._methods.conditional.shapes import Shapes
 from patchimp._methods.conditional.store_scores import StoreScores
 from patchimp._methods.conditional.terms import PlacedTerm, Spline, Term, TermSum, at_both_levels
@@ -120,20 +120,20 @@ class TieFinder:
         self._first_at_location = first_rows[location_numbers]
         most_cells = max(_MOST_FITTED_CELLS // len(self.rows), 2)
         self._patches = cache(partial(stored.patches, rows=self.rows, most_cells=most_cells))
-        self._selections: dict[tuple[int, frozenset[int]], Selection] = {}
+        self._chosen_terms: dict[tuple[int, frozenset[int]], ChosenTerms] = {}
         self._trends: dict[tuple[int, frozenset[int]], Trend] = {}
 
     def curved_trend(self, number: int, barred: Collection[int]) -> Trend | None:
         """Return a channel's mean given those that are not barred, unless it is straight."""
-        if not self._selection(number, barred).is_curved:
+        if not self._choose_terms(number, barred).is_curved:
             return None
         return self._trend(number, barred)
 
     def tie(self, number: int, barred: Collection[int], even_if_straight: bool) -> Tie | None:
         """Return a channel's tie to those that are not barred, unless it is straight and even."""
-        selection = self._selection(number, barred)
-        is_wanted = even_if_straight and bool(selection.mean_terms)
-        if not (selection.is_curved or selection.is_uneven or is_wanted):
+        chosen = self._choose_terms(number, barred)
+        is_wanted = even_if_straight and bool(chosen.mean_terms)
+        if not (chosen.is_curved or chosen.is_uneven or is_wanted):
             return None
 
         training = self._training(number)
@@ -143,7 +143,7 @@ class TieFinder:
 
         sizes = np.abs(residuals)
         patches_of = _with_fitted_mean(training.patches_of, training.grid, mean)
-        terms = [Spline((_FITTED_MEAN,), quantile_knots(mean)), *selection.spread_terms]
+        terms = [Spline((_FITTED_MEAN,), quantile_knots(mean)), *chosen.spread_terms]
         spread_sum = training.fit(terms, patches_of, sizes)
         least_spread = max(_LEAST_SPREAD * float(np.nanmean(sizes)), _ROUNDING)
         spread = np.maximum(spread_sum.predict(patches_of), least_spread)
@@ -152,19 +152,19 @@ class TieFinder:
         shapes = Shapes.fit(mean, spread, residuals / spread, by_patch)
         return Tie(trend, spread_sum, least_spread, shapes)
 
-    def _selection(self, number: int, barred: Collection[int]) -> Selection:
+    def _choose_terms(self, number: int, barred: Collection[int]) -> ChosenTerms:
         key = number, frozenset(barred)
-        if key not in self._selections:
+        if key not in self._chosen_terms:
             has_spread = not self.stored.channels[number].is_class
             is_used = self._independent_rows(number)
-            self._selections[key] = self.screen.select(number, barred, is_used, has_spread)
-        return self._selections[key]
+            self._chosen_terms[key] = self.screen.select(number, barred, is_used, has_spread)
+        return self._chosen_terms[key]
 
     def _trend(self, number: int, barred: Collection[int]) -> Trend:
         key = number, frozenset(barred)
         if key not in self._trends:
             training = self._training(number)
-            terms = self._selection(number, barred).mean_terms
+            terms = self._choose_terms(number, barred).mean_terms
             term_sum = training.fit(terms, training.patches_of, training.scores)
             # Ranking bends a channel's scale, so what adds up in its units need not in its scores.
             unbent = term_sum.predict(training.patches_of)

@@ -20,10 +20,15 @@ from patchimp._inputs.units import Features, Unit
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Reduced, Settings, Slab, Variables
 from patchimp._methods.scales import warn_of_certainty
-from patchimp._methods.shapley.background import Background, PairBatch, donor_places, fresh_cycles
+from patchimp._methods.shapley.background import (
+    DrawBatch,
+    FamilyBackground,
+    donor_places,
+    fresh_cycles,
+)
 from patchimp._methods.shapley.donor_graph import DonorGraph
 from patchimp._methods.shapley.pairs import (
-    Steps,
+    WalkSteps,
     feature_orders,
     orders_walked,
     pair_shares,
@@ -61,9 +66,9 @@ class Measured(NamedTuple):
 
 
 class Attribution(Question[ShapleySettings]):
-    """The cases are the baseline, each unit's shares and, for SAGE, each unit's `Steps`.
+    """The cases are the baseline, each unit's shares and, for SAGE, each unit's `WalkSteps`.
 
-    A model gets all the rows of its `Background`. The cases of a pair that it skips are 0.
+    A model gets all the rows of its `FamilyBackground`. The cases of a pair that it skips are 0.
 
     If any model is a sum of trees, the `TreesAtPoints.cases` come last. Such a model's shares are
     only those of its remainder.
@@ -127,7 +132,7 @@ class Attribution(Question[ShapleySettings]):
         return self.family_rows[model]
 
     @cached_property
-    def backgrounds(self) -> list[Background]:
+    def backgrounds(self) -> list[FamilyBackground]:
         """The background of each model. Those of one family share their donors."""
         donors_by_family: dict[str | None, np.ndarray] = {}
         backgrounds = []
@@ -136,7 +141,7 @@ class Attribution(Question[ShapleySettings]):
             if family not in donors_by_family:
                 donors_by_family[family] = donor_places(self.donors(rows))
             is_scored = np.isin(rows, bound.rows)
-            backgrounds.append(Background(rows, donors_by_family[family], is_scored))
+            backgrounds.append(FamilyBackground(rows, donors_by_family[family], is_scored))
         return backgrounds
 
     # Predicting.
@@ -208,7 +213,7 @@ class Attribution(Question[ShapleySettings]):
                 first_case = stop
         return cases
 
-    def _measure(self, model: int, batch: PairBatch) -> Measured:
+    def _measure(self, model: int, batch: DrawBatch) -> Measured:
         """Predict one batch of pairs."""
         runner, pool, orders = self.runners[model], batch.pool, self.orders[batch.draws]
         trees = self.trees[model]
@@ -301,12 +306,12 @@ class Attribution(Question[ShapleySettings]):
         cases = slab.read(self.cases_of(units))
         return cases.reshape(-1, self.draws, *cases.shape[1:])
 
-    def _read_steps(self, slab: Slab, units: slice) -> Steps:
+    def _read_steps(self, slab: Slab, units: slice) -> WalkSteps:
         """Return some units' steps, in the space of the loss."""
         first_case, count = 1 + len(self.units) * self.draws, self._step_cases_of_a_unit
         cases = slab.read(slice(first_case + units.start * count, first_case + units.stop * count))
         cases = self._in_space_of_loss(slab.model, cases)
-        return Steps(cases.reshape(-1, self.draws, self.turns, 2, 2, *cases.shape[1:]))
+        return WalkSteps(cases.reshape(-1, self.draws, self.turns, 2, 2, *cases.shape[1:]))
 
     def _gives_logits(self, model: int) -> bool:
         return self.models[model].scale.name == "logits"

@@ -42,7 +42,7 @@ def donor_places(cycles: Donors) -> np.ndarray:
     return place_of_row[cycles.donors[:, store_order]]
 
 
-class PairBatch(NamedTuple):
+class DrawBatch(NamedTuple):
     """Some of a pool's rows, with their donors in some draws."""
 
     pool: Pool  # of just those pairs
@@ -52,7 +52,7 @@ class PairBatch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Background:
+class FamilyBackground:
     """One model's view of its family's points."""
 
     rows: np.ndarray  # sorted positions in the store
@@ -73,20 +73,20 @@ class Background:
     def graph(self) -> DonorGraph:
         return DonorGraph(self.donors, self.is_measured())
 
-    def batches(self, pool: Pool) -> Iterator[PairBatch]:
+    def batches(self, pool: Pool) -> Iterator[DrawBatch]:
         """Cut the measured pairs of a pool into batches, in each of which no pair is missing."""
         places = np.searchsorted(self.rows, pool.rows)
         is_scored = self.is_scored[places]
         every_draw = slice(0, len(pool.donors))
         if is_scored.all():
-            yield PairBatch(pool, every_draw, slice(None), is_scored=True)
+            yield DrawBatch(pool, every_draw, slice(None), is_scored=True)
             return
         if is_scored.any():
             scored = np.flatnonzero(is_scored)
-            yield PairBatch(pool.subset(scored), every_draw, scored, is_scored=True)
+            yield DrawBatch(pool.subset(scored), every_draw, scored, is_scored=True)
         for draw, is_measured in enumerate(self.is_measured(places)):
             others = np.flatnonzero(is_measured & ~is_scored)
             if others.size:
                 one_draw = slice(draw, draw + 1)
                 pairs = replace(pool, donors=pool.donors[one_draw]).subset(others)
-                yield PairBatch(pairs, one_draw, others, is_scored=False)
+                yield DrawBatch(pairs, one_draw, others, is_scored=False)

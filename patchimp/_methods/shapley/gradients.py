@@ -8,7 +8,7 @@ from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Reduced, Slab, Variables
 from patchimp._methods.shapley.attribution import Attribution, Measured, ShapleySettings
-from patchimp._methods.shapley.background import PairBatch
+from patchimp._methods.shapley.background import DrawBatch
 from patchimp._methods.study import Study
 from patchimp._models.rescaled import RescaledOutputs
 from patchimp._routes.gradients.path import PLACES, jittered_places
@@ -61,7 +61,7 @@ class ExpectedGradients(Attribution):
         feed = self.models[model].inputs.feed(pool)
         return self.differentiators[model].explain(feed, pool.tick).by_unit
 
-    def _measure(self, model: int, batch: PairBatch) -> Measured:
+    def _measure(self, model: int, batch: DrawBatch) -> Measured:
         runner, pool = self.runners[model], batch.pool
         feed = runner.bound.inputs.feed(pool)
         baseline = None

@@ -21,7 +21,7 @@ BEFORE, AFTER = 0, 1  # along the axis of sides
 
 
 @dataclass(frozen=True)
-class Steps:
+class WalkSteps:
     """The predictions on either side of each unit's step."""
 
     predictions: np.ndarray  # (unit, draw, turn, way, side, row, output)
@@ -76,17 +76,17 @@ def pair_shares(runner: Runner, pool: Pool, orders: np.ndarray) -> np.ndarray:
     return steps_of(runner, pool, orders).shares().swapaxes(0, 1)
 
 
-def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> Steps:
+def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> WalkSteps:
     """Predict both sides of each unit's step, in each of the `orders_walked`."""
     # (unit, draw, turn): how many units go before this one.
     places = np.argsort(orders_walked(orders), axis=2).transpose(2, 1, 0)
     # This index, like the others below, broadcasts to (unit, draw, turn, way, side).
     draws = np.arange(len(orders)).reshape(-1, 1, 1, 1)
     if orders.shape[1] <= _MOST_ENUMERATED:
-        return Steps(every_coalition(runner, pool)[_coalition_numbers(places), draws])
+        return WalkSteps(every_coalition(runner, pool)[_coalition_numbers(places), draws])
     ways = np.array([[AWAY], [BACK]])
     steps_taken = places[..., None, None] + np.array([BEFORE, AFTER])
-    return Steps(runner.walk(pool, orders)[draws, ways, steps_taken])
+    return WalkSteps(runner.walk(pool, orders)[draws, ways, steps_taken])
 
 
 def _coalition_numbers(places: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from patchimp._core.arrays import even_slices
 from patchimp._methods.shapley.donor_graph import DonorGraph
-from patchimp._methods.shapley.pairs import AFTER, AWAY, BACK, BEFORE, Steps
+from patchimp._methods.shapley.pairs import AFTER, AWAY, BACK, BEFORE, WalkSteps
 
 _VALUES_IN_CACHE = 1 << 13
 
@@ -26,7 +26,7 @@ class Sage:
     observed: np.ndarray  # (scored row, output)
     predicted: np.ndarray  # (scored row, output)
 
-    def terms(self, features: slice, steps: Steps) -> np.ndarray:
+    def terms(self, features: slice, steps: WalkSteps) -> np.ndarray:
         """Return the (feature, draw, scored row, output) fall in the loss as a feature joins.
 
         ``steps`` are those of just these features.

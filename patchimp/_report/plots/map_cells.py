@@ -42,7 +42,7 @@ _MOST_CELLS_ACROSS = 1200  # what 300 dpi can show of one map
 _LONGEST_OUTLINE = 25  # times the frame's own, beyond which it would hide the cells
 
 
-class Scale(NamedTuple):
+class ShadedLayer(NamedTuple):
     """A layer of numbers, with its colours."""
 
     title: str
@@ -131,12 +131,12 @@ class MapCells:
 
     # The layers.
 
-    def attribution_scales(self, numbers: list[int], display: Display) -> list[Scale]:
+    def attribution_scales(self, numbers: list[int], display: Display) -> list[ShadedLayer]:
         """Return the attributions of some features, on one scale."""
         features, attribution = names(self.maps, "feature"), self.maps["attribution"].values
         limit = signed_limit([self._in_colour(attribution[number]) for number in numbers])
         return [
-            Scale(
+            ShadedLayer(
                 display.name_of(features[number]),
                 attribution[number],
                 signed_colours(),
@@ -146,7 +146,7 @@ class MapCells:
             for number in numbers
         ]
 
-    def layer(self, name: str, display: Display) -> Scale | Classes:
+    def layer(self, name: str, display: Display) -> ShadedLayer | Classes:
         """Return one of the layers that `layer_names` lists."""
         if name == "dominant":
             return self._dominant(display)
@@ -161,16 +161,16 @@ class MapCells:
         values = self.maps[name].values
         if name == "prediction_sd":
             _, highest = bulk(self._in_colour(values), 0.01)
-            return Scale("SD between the models", values, colormaps["YlGnBu"], 0, highest)
+            return ShadedLayer("SD between the models", values, colormaps["YlGnBu"], 0, highest)
         most = max(int(np.nanmax(values)), 1)
         colours, title = colormaps["YlOrBr"].resampled(most + 1), "Layers beyond the points' range"
-        return Scale(title, values, colours, -0.5, most + 0.5, is_greyed=False, is_count=True)
+        return ShadedLayer(title, values, colours, -0.5, most + 0.5, is_greyed=False, is_count=True)
 
     @property
     def _output(self) -> str:
         return output_of(self.maps, in_units=True).removeprefix("the ")
 
-    def _prediction(self, name: str) -> Scale:
+    def _prediction(self, name: str) -> ShadedLayer:
         # Before and after share a scale, so that their maps can be set side by side.
         times = [
             self._in_colour(self.maps[time].values) for time in _PREDICTIONS if time in self.maps
@@ -182,20 +182,20 @@ class MapCells:
         # A target that was modelled in logarithms is skewed, and would be dark but for its peaks.
         is_skewed = self.maps.attrs.get("model_space") in _LOGARITHMS and 0 < 4 * low < high
         values = self.maps[name].values
-        return Scale(title, values, colormaps["viridis"], low, high, is_logarithmic=is_skewed)
+        return ShadedLayer(title, values, colormaps["viridis"], low, high, is_logarithmic=is_skewed)
 
-    def _change(self) -> Scale:
+    def _change(self) -> ShadedLayer:
         change = (self.maps["prediction"] - self.maps["prediction_before"]).values
         limit = signed_limit([self._in_colour(change)])
-        return Scale(f"Change in {self._output}", change, signed_colours(), -limit, limit)
+        return ShadedLayer(f"Change in {self._output}", change, signed_colours(), -limit, limit)
 
-    def _dissimilarity(self) -> Scale:
+    def _dissimilarity(self) -> ShadedLayer:
         values, threshold = self.maps["dissimilarity"].values, self.maps.attrs.get("threshold")
         _, highest = bulk(values, 0.01)
         # The threshold must show, and a few very strange cells must not hide what lies under it.
         highest = np.clip(highest, 1.2 * threshold, 3 * threshold) if threshold else highest
         title, colours = "Dissimilarity to the points", colormaps["BuPu"]
-        return Scale(title, values, colours, 0, highest, is_greyed=False, threshold=threshold)
+        return ShadedLayer(title, values, colours, 0, highest, is_greyed=False, threshold=threshold)
 
     def _in_colour(self, values: np.ndarray) -> np.ndarray:
         """Return the values that a scale is fitted to: those of the cells that are not grey."""
@@ -223,7 +223,7 @@ class MapCells:
 
     # Drawing.
 
-    def draw_scale(self, ax: Axes, scale: Scale) -> AxesImage:
+    def draw_scale(self, ax: Axes, scale: ShadedLayer) -> AxesImage:
         """Draw a layer of numbers, and return the image that its colour bar explains."""
         colours = scale.colours.with_extremes(bad="none")
         values = np.where(self.is_mapped, scale.values, np.nan)

@@ -30,7 +30,7 @@ from patchimp._report.plots.canvas import (
     Display,
 )
 from patchimp._report.plots.colours import add_colour_bar, arrows_for, percentage
-from patchimp._report.plots.map_cells import Classes, MapCells, Scale, layer_names
+from patchimp._report.plots.map_cells import Classes, MapCells, ShadedLayer, layer_names
 from patchimp._report.plots.map_frame import add_map_legend
 
 PANELS_BY_DEFAULT = 8
@@ -63,7 +63,7 @@ def draw_maps(
     return _draw_alone(cells, cells.layer(name, display), display)
 
 
-def _draw_alone(cells: MapCells, layer: Scale | Classes, display: Display) -> Axes:
+def _draw_alone(cells: MapCells, layer: ShadedLayer | Classes, display: Display) -> Axes:
     ax = cells.frame.axes(display, _sentences(cells, [layer]))
     if isinstance(layer, Classes):
         cells.draw_classes(ax, layer)
@@ -76,7 +76,9 @@ def _draw_alone(cells: MapCells, layer: Scale | Classes, display: Display) -> Ax
     return ax
 
 
-def _add_bar(cells: MapCells, scales: Sequence[Scale], image: AxesImage, bar_ax: Axes) -> Colorbar:
+def _add_bar(
+    cells: MapCells, scales: Sequence[ShadedLayer], image: AxesImage, bar_ax: Axes
+) -> Colorbar:
     """Draw the colour bar that some layers share, from the image of one of them."""
     scale = scales[0]
     is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & scale.is_greyed)
@@ -98,12 +100,12 @@ def _add_bar(cells: MapCells, scales: Sequence[Scale], image: AxesImage, bar_ax:
     return bar
 
 
-def _sentences(cells: MapCells, layers: Sequence[Scale | Classes]) -> list[str]:
+def _sentences(cells: MapCells, layers: Sequence[ShadedLayer | Classes]) -> list[str]:
     """Say how the map was made, and what the colours of these layers leave unsaid."""
     sentences = captions.map_source(cells.maps)
     legends = [layer.colours.entries for layer in layers if isinstance(layer, Classes)]
     legend_names = [name for entries in legends for name in entries]
-    scales = [layer for layer in layers if isinstance(layer, Scale)]
+    scales = [layer for layer in layers if isinstance(layer, ShadedLayer)]
     if any(name.startswith("in doubt") for name in legend_names):
         sentences.append("In doubt: the largest attribution leads by less than its error.")
     has_grey = any(scale.is_greyed for scale in scales) or any(
@@ -160,7 +162,7 @@ class _Overview:
     """The upper part of a page: two maps in each row, each with its key on the right."""
 
     cells: MapCells
-    layers: Sequence[Scale | Classes]
+    layers: Sequence[ShadedLayer | Classes]
     page_width: float
 
     @property
@@ -226,7 +228,7 @@ class _Panels:
     """The lower part of a page: a small map for each feature, on one scale."""
 
     cells: MapCells
-    scales: Sequence[Scale]
+    scales: Sequence[ShadedLayer]
     heading: str
 
     @property
