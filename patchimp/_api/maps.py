@@ -60,7 +60,7 @@ def map_attribution(
     Parameters
     ----------
     models
-        As in `importance`. Several are averaged, and must share their ``transform``.
+        As in `importance`. Several are averaged, so their attributions must be on one scale.
     store
         The store that the models read, or its path. Its points are the background.
     rasters

@@ -38,7 +38,7 @@ class Permutation(Swapping):
         The metric that ranks the features: a name, or a scikit-learn scorer or metric function.
         All built-in metrics are kept whichever it is. The default is ``auc`` for two classes and
         ``log_loss`` for more. For numbers it is ``rmse_transform`` if all models share a
-        transform, and otherwise ``rmse``, which ``"auto"`` always takes for numbers.
+        transform, and otherwise ``rmse``. ``"auto"`` takes ``rmse`` even with a transform.
     seed
         Donors depend on it and on the rows that a model's family scores, and on nothing else.
     donors

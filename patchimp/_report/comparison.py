@@ -44,7 +44,7 @@ def compare(
     Parameters
     ----------
     results : mapping or xarray.Dataset
-        A mapping from names to results. Or pass one result, to compare its families of models.
+        A mapping from names to results or maps. One result compares its families of models.
     metric : str, optional
         By default the one that the first result was ranked by, or else another that all have.
         Results that share none are each read in their own, so only their ranks compare.

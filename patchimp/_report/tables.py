@@ -91,7 +91,9 @@ def summary(
         or SAGE (``"mse"`` or ``"brier"``). It comes with ``sd_models`` and with ``se_draws``, the
         standard error that more draws would remove. ``relative_error`` is the single values'
         standard error as a share of their size. For `Effects` the importance is the standard
-        deviation of the curve over the points.
+        deviation of the curve over the points. For `Interactions` each row is a pair, named in
+        ``first`` and ``second``. For `Selection` the importance is the number of rounds survived,
+        and ``selected`` and ``selected_skill`` say what to keep and what to report.
 
         For a map, ``importance`` is the mean absolute attribution over its area on the ground. It
         comes with ``mean_attribution``, ``dominant_share``, ``in_doubt_share``,
