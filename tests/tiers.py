@@ -10,13 +10,18 @@ SLOW_FIXTURES = {"bucket", "cluster", "real_data", "rscript", "serve", "warm_pyt
 LONG_GROUPS = ["warm_python", "cluster", "keras"]
 
 
+def uses_keras(test):
+    """Tell by its name whether a test waits for JAX, which compiles anew in each process."""
+    return "keras" in test.nodeid
+
+
 def group_of(test):
     """Name the tests that go to the same worker, so that what they share is set up once."""
-    for fixture in ("cluster", "warm_python"):
+    for fixture in ("cluster", "warm_python", "bucket"):
         if fixture in test.fixturenames:
             return fixture
-    if "keras" in test.nodeid:
-        return "keras"  # JAX compiles each operation once in each process
+    if uses_keras(test):
+        return "keras"
     return Path(test.nodeid.partition("::")[0]).with_suffix("").as_posix()
 
 
@@ -27,7 +32,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for test in items:
-        if SLOW_FIXTURES.intersection(test.fixturenames):
+        if SLOW_FIXTURES.intersection(test.fixturenames) or uses_keras(test):
             test.add_marker(pytest.mark.slow)
         if hasattr(config, "workerinput"):
             test.add_marker(pytest.mark.xdist_group(group_of(test)))

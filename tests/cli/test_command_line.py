@@ -29,6 +29,7 @@ def test_help_and_import_load_nothing_heavy():
     assert "demo" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+@pytest.mark.slow
 def test_tables_and_maps_do_not_load_matplotlib():
     code = (
         "import sys, patchimp._cli.showing; from patchimp import compare, summary, to_geotiff;"
@@ -37,6 +38,7 @@ def test_tables_and_maps_do_not_load_matplotlib():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_the_run_command_does_not_load_what_only_maps_need():
     code = (
         "import sys, patchimp._cli.running;"
@@ -45,6 +47,7 @@ def test_the_run_command_does_not_load_what_only_maps_need():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_known_drivers_and_can_be_run_twice(tmp_path):
     for _ in range(2):
         assert "wetness" in patchimp("demo", tmp_path)
@@ -115,6 +118,7 @@ def test_extract_run_and_show(tmp_path):
     assert (tmp_path / "figure.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no skill")
 @pytest.mark.parametrize("suffix", ["pt2", "onnx", "keras"])
 def test_network_files(job, suffix):
@@ -187,6 +191,7 @@ def test_faults_in_a_job_are_named(job, old, new, message):
     assert message in patchimp("run", job, fails=True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_run_that_resumes_on_local_workers(job):
     run = start("run", job, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     wait_until(lambda: saved_answers(job.parent / "out.zarr"))
@@ -199,6 +204,7 @@ def test_ctrl_c_leaves_a_run_that_resumes_on_local_workers(job):
     assert_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_leaves_a_run_that_resumes(job):
     resource = pytest.importorskip("resource")
     (job.parent / "hurry").touch()
@@ -212,6 +218,7 @@ def test_a_disk_that_takes_no_more_leaves_a_run_that_resumes(job):
     assert_undisturbed(job)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGINT to send")
 @pytest.mark.parametrize("where", [(), ("--workers", 1)], ids=["threads", "workers"])
 def test_one_ctrl_c_stops_a_model_that_hangs(job, where):

@@ -54,6 +54,7 @@ def test_any_chunking_batch_and_scheduler(chunks, batch_size, scheduler, within,
     )
 
 
+@pytest.mark.slow
 def test_processes_give_what_threads_give():
     store = field().chunk(point=25)
     with dask.config.set(scheduler="processes", num_workers=1):

@@ -24,6 +24,7 @@ class Recorded:
         return driver(patches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [pi.Permutation(), pi.Shapley(), pi.Conditional(), pi.Effects()])
 @pytest.mark.parametrize("to_folder", [False, True])
 def test_a_function_is_called_on_the_caller_s_thread(method, to_folder, tmp_path):

@@ -70,6 +70,7 @@ def edited(name, index):
     return store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_different_run_is_refused_by_name_and_loses_nothing(stopped, finished):
     same = {"models": driver, "data": sparse_field(), "out": stopped}

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
+import pytest
 from sklearn.ensemble import RandomForestRegressor
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -18,6 +19,7 @@ def settings():
     return threads, sys.getswitchinterval(), list(warnings.filters), warnings.showwarning
 
 
+@pytest.mark.slow
 def test_calls_in_turn_and_at_once_leave_every_setting(tmp_path):
     store = field(400)
     table = store["patches"].values[:, :, 2, 2]

@@ -174,6 +174,7 @@ MONTHS = pd.date_range("2010-01-01", periods=13, freq="MS")
 IN_MONTHS = {"2010-01-01": 0, "2010-06-10": 5, "2010-06-20": 5, "2010-11-01": 10, "2010-12-31": 11}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calendar", ["standard", "360_day", "noleap"])
 @pytest.mark.parametrize("form", ["memory", "reversed", "zarr", "file", "undecoded", "DataArray"])
 def test_a_date_gets_the_step_whose_bounds_hold_it(tmp_path, form, calendar):

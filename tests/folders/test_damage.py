@@ -22,6 +22,8 @@ from tests.folders.support import (
 )
 from tests.reference import driver, field
 
+pytestmark = pytest.mark.slow
+
 # Each gives what is left of a file's content, from a place drawn in it. None is no file at all.
 DAMAGE = {
     "lost": lambda content, place: None,

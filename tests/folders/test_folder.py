@@ -105,6 +105,7 @@ def test_an_unfinished_run_of_the_first_release_can_be_replaced(tmp_path):
     assert {file.name for file in out.iterdir()} == {f.name for f in (tmp_path / "new").iterdir()}
 
 
+@pytest.mark.slow
 @both_kinds
 def test_a_path_is_not_a_pattern(tmp_path, write, read):
     files, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"

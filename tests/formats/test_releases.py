@@ -49,6 +49,7 @@ def test_saved_inputs_make_the_same_arrays(unpacked, release, name):
     np.testing.assert_array_equal(array, np.load(folder / "arrays.npz")[Path(name).stem])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), files_ending(".csv"))
 def test_a_result_gives_its_table_and_a_figure(unpacked, release, name):
     path = unpacked / release / name

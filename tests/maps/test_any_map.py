@@ -12,6 +12,8 @@ from sklearn.neighbors import KNeighborsRegressor
 import patchimp as pi
 from tests.rasters.synthetic import write
 
+pytestmark = pytest.mark.slow
+
 # A CRS, a north-west corner in it, and the size of a cell.
 PLACES = [
     ("EPSG:25832", 500_000, 6_200_000, 30),

@@ -262,6 +262,7 @@ def test_training_rows_that_the_model_refuses_do_not_spoil_the_weights(table):
     assert weights_of(attrs) == {"a": 1, "b": 0, "c": 0}
 
 
+@pytest.mark.slow
 def test_without_folds_the_points_of_a_plot_are_held_out_together():
     rng = np.random.default_rng(2)
     plot = np.arange(20).repeat(5)

@@ -13,6 +13,8 @@ from patchimp._maps import job, patches, scan
 from tests.maps.support import centres
 from tests.rasters.synthetic import CELL, NORTH, NORTH_UP, WEST, at, field, layer, write
 
+pytestmark = pytest.mark.slow
+
 QUICK = pi.Shapley(draws=2)
 POINTS = at((4, 5), (8, 20), (12, 9), (15, 24), (6, 14))
 

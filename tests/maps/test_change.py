@@ -74,6 +74,7 @@ def test_a_few_changed_layers_get_their_exact_shares(past, points, changed):
     )
 
 
+@pytest.mark.slow
 def test_many_changed_layers_meet_the_goal_and_add_up(past, points):
     later = shifted(past, NAMES[1:])
     maps = pi.map_attribution(bent, points, later, pi.Shapley(error=0.08), before=past)
@@ -97,6 +98,7 @@ def test_a_change_in_one_cell_of_many_is_not_taken_for_exact():
     assert maps["dominant"].count() <= 1 == maps["attribution"].any("feature").sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["forest", "classifier", "logit"])
 def test_trees_take_their_shortcut(past, points, kind):
     table = points["patches"].values[:, :, 0, 0]

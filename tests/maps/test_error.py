@@ -9,6 +9,8 @@ import xarray as xr
 import patchimp as pi
 from tests.maps.support import cell_store, grid_of, noise
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 8
 
 

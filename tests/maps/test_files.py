@@ -16,6 +16,8 @@ from patchimp._cli import main
 from tests.engine.support import saved_answers, start, wait_until
 from tests.maps.support import entangled
 
+pytestmark = pytest.mark.slow
+
 QUICK = pi.Shapley(draws=2)
 MODEL = """
 import os, time

@@ -152,6 +152,7 @@ def test_a_copy_cut_short_without_an_error_replaces_nothing(tmp_path, monkeypatc
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_the_drafts_of_a_killed_run_are_cleared_by_the_next(tmp_path):
     dies_midway = (
         "import os, sys, rasterio.shutil, patchimp; from tests.maps.handmade import make_map\n"

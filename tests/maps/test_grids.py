@@ -15,6 +15,8 @@ from tests.maps.support import centres
 from tests.maps.test_cells import POINTS, QUICK, checksum, noise, total
 from tests.rasters.synthetic import NORTH, NORTH_UP, UTM, WEST, at, layer, write
 
+pytestmark = pytest.mark.slow
+
 AWKWARD_DEGREES = Affine(0.008327968, 0, 20.45242, 0, -0.008353187, 42.37448)
 FAR_AWAY = Affine(10, 0, 700_003, 0, -10, 5_000_001)
 

@@ -13,6 +13,8 @@ from tests.cli.test_command_line import patchimp as command
 from tests.maps.test_cells import POINTS, QUICK, noise, total
 from tests.rasters.synthetic import NORTH, UTM, WEST, layer, write
 
+pytestmark = pytest.mark.slow
+
 WESTERN_THIRD = shapely.box(WEST, NORTH - 200, WEST + 100, NORTH)
 
 

@@ -15,6 +15,8 @@ import patchimp as pi
 from patchimp._engine.checkpoint.run_files import RunFiles
 from tests.maps.support import cell_store, grid_of, noise
 
+pytestmark = pytest.mark.slow
+
 QUICK = pi.Shapley(draws=2)
 
 

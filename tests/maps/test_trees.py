@@ -75,6 +75,7 @@ def test_a_forest_keeps_its_exact_values_beside_another_model():
     np.testing.assert_allclose(values, wanted / 2, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_cut_forest_knows_its_error_and_loses_it_with_every_point_as_a_donor(monkeypatch):
     monkeypatch.setattr(exact_trees, "_TABLE_BYTES_OF_A_MODEL", 8000)
     background, target, cells = tables()

@@ -93,6 +93,7 @@ def test_models_are_averaged_and_values_add_up_in_their_space(land, store):
         )
 
 
+@pytest.mark.slow
 def test_tiles_batches_bounds_and_steps_change_nothing(land, store, monkeypatch):
     def mapped(**options):
         return pi.map_attribution(entangled, store, land.rasters, pi.Shapley(draws=2), **options)
@@ -108,6 +109,7 @@ def test_tiles_batches_bounds_and_steps_change_nothing(land, store, monkeypatch)
             xr.testing.assert_allclose(part[name], same_cells[name], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_groups_and_a_choice_of_features(land, store):
     options = {"groups": {"wet": ["wetness", "slope"]}, "bounds": corner(store, 10)}
     whole = pi.map_attribution(entangled, store, land.rasters, **options)
@@ -146,6 +148,7 @@ def test_several_outputs_get_their_dimension(land, store):
     np.testing.assert_allclose(2 * maps.sel(target="carbon"), maps.sel(target="twice"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_network_takes_its_shortcut_and_gives_what_it_gives_directly(land, store):
     import torch
 
@@ -172,6 +175,7 @@ def test_a_map_of_a_weighted_ensemble(land, store):
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_agree_with_those_at_the_points_and_report_their_gap(land, store):
     import torch
 
@@ -210,6 +214,7 @@ def test_a_map_beyond_memory_is_refused(land, store, monkeypatch):
         pi.map_attribution(many_outputs, store, land.rasters, target=[])
 
 
+@pytest.mark.slow
 def test_a_map_kept_in_another_scheme_is_refused_and_still_opens(land, store, tmp_path):
     def run():
         return pi.map_attribution(entangled, store, land.rasters, step=20, out=tmp_path / "map")

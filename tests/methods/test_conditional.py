@@ -127,6 +127,7 @@ def test_cells_that_the_model_does_not_read_play_no_part():
     np.testing.assert_allclose(found["baseline_prediction"][0], own, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [Simulated(clusters=35), Simulated(classes=True)])
 def test_a_proxy_is_seldom_called_important_and_its_driver_mostly_is(case):
     driver, proxy = called_important(case, pi.Conditional, samples=30)
@@ -360,6 +361,7 @@ def test_it_resumes_unless_an_unscored_point_has_changed(tmp_path):
     xr.testing.assert_allclose(run(store, out=out), run(store))
 
 
+@pytest.mark.slow
 def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
     monkeypatch.setattr(store_scores, "_MOST_CELLS", 1 << 15)
     monkeypatch.setattr(store_scores, "_MOST_MEANS", 4 * 6000)

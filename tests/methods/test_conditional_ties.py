@@ -12,7 +12,7 @@ from patchimp._methods.conditional import store_scores
 from simulations.conditional_nulls import CURVED, Simulated, called_important, u_shape
 
 # Most models here only hand back a layer, so that its new values can be seen.
-pytestmark = pytest.mark.filterwarnings("ignore:.*shows no skill")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*shows no skill")]
 
 
 def drawn(read, data, feature, **options):

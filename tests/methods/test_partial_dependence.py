@@ -101,6 +101,7 @@ def test_the_error_the_table_and_its_interval_meet_their_closed_forms():
     assert one_feature["importance"].item() == pytest.approx(spread(table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["accumulated", "partial"])
 @pytest.mark.parametrize("way", ["memory", "lazy", "out"])
 def test_the_pooled_curve_spans_all_folds_each_by_its_own_model(kind, way, tmp_path):

@@ -227,6 +227,7 @@ def booster(library, **options):
     return module.XGBRegressor(n_estimators=5, n_jobs=1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("make", "draws"),
@@ -252,6 +253,7 @@ def test_one_draw_is_the_default_only_where_more_would_be_the_same(make, draws):
     assert np.array_equal(*two_fits) == (draws == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_pipeline", [False, True])
 @pytest.mark.parametrize(
     ("library", "spelling", "options"),
@@ -412,6 +414,7 @@ def test_forests_in_threads_show_only_true_warnings(recwarn, monkeypatch):
     assert warnings.filters == filters
 
 
+@pytest.mark.slow
 def test_every_nested_seed_is_set():
     def make(seed):
         members = [(str(n), ExtraTreeRegressor(random_state=seed + 10_000 * n)) for n in range(2)]
@@ -556,6 +559,7 @@ def test_an_estimate_fits_once():
     assert (len(calls), estimate.predictions) == (1, 8 * 80)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only", [False, True])
 def test_out_never_serves_a_changed_fit(tmp_path, only):
     seeds, settings = [], tmp_path / "alpha.txt"
@@ -619,6 +623,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_a_killed_job_repeats_no_finished_fit(tmp_path, monkeypatch):
     pi.save_store(field(200, half=TRAIN.astype(int)), tmp_path / "store.zarr")
     (tmp_path / "line.py").write_text(SCRIPT)

@@ -16,6 +16,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize("how", ["zarr", "netcdf4", "scipy", "out"])
 def test_a_saved_result_gives_the_same_table(tmp_path, how):

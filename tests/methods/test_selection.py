@@ -56,6 +56,7 @@ def test_each_size_is_scored_by_fits_on_just_its_features(result):
     assert result["selected_size"] == result["size"][np.argmax(skills)]
 
 
+@pytest.mark.slow
 def test_a_folds_path_never_sees_its_held_out_rows():
     def run(target, table):
         return pi.importance(folds(), table, pi.Selection(), target=target).isel(model=0)
@@ -99,6 +100,7 @@ def test_rows_at_one_site_never_rank_features_for_each_other():
     assert all(np.isin(np.bincount(site, rows), [0, 3]).all() for rows in fitted_rows)
 
 
+@pytest.mark.slow
 def test_the_selected_skill_does_not_flatter_the_best_size():
     """Each size has its own useless predictions, of which the best looks good by luck."""
     best, reported = [], []
@@ -144,6 +146,7 @@ def test_groups_go_together_and_other_features_always_stay():
     np.testing.assert_allclose(saved, line.predict(TABLE.loc[~train, columns]))
 
 
+@pytest.mark.slow
 def test_weights_a_transform_and_the_users_metric():
     weights, target = np.arange(150) % 4, np.exp(CARBON / 3)
     models = folds(target=CARBON / 3, transform="log")
@@ -160,6 +163,7 @@ def test_weights_a_transform_and_the_users_metric():
     np.testing.assert_allclose(own["skill"].sel(metric="r2_score"), own["skill"].sel(metric="r2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuts", [[0], [-1, 1]])
 def test_classes(cuts):
     soil = np.array(["clay", "loam", "sand"])[np.digitize(CARBON, cuts)]

@@ -74,6 +74,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_cnn_lstm_with_an_embedding_takes_its_parts_by_name(form, tmp_path):
@@ -247,6 +248,7 @@ def test_conditional_takes_codes_for_classes_whatever_their_numbers():
     assert (first[0] != first[1]).any()
 
 
+@pytest.mark.slow
 def test_a_job_file_on_workers_takes_named_parts_and_an_output(tmp_path):
     pi.save_store(STORE.rename(variable="kind"), tmp_path / "store.zarr")
     (tmp_path / "own.py").write_text(

@@ -16,6 +16,8 @@ from patchimp._models.adapters import torch_device  # noqa: E402
 from patchimp._models.adapters.torch import TorchAdapter  # noqa: E402
 from patchimp._routes.first_layer.torch.network import TorchNetwork  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).standard_normal((40, 8, 3, 3), np.float32)
 TF32, FAULT = 2.6e-3, 0.02  # of the predictions' spread: the most and the least that were seen
 CASES = pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def ensemble():
     return [pi.Model(cnn, pi.Inputs([3])), pi.Model(forest, means, ensemble_weight=3)], whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [pi.Permutation(draws=3), pi.Shapley(draws=3)], ids=str)
 def test_pooled_members_are_the_weighted_ensemble(ensemble, method, tmp_path):
     members, whole = ensemble

@@ -73,6 +73,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_predicts_alike_here_and_where_its_files_are_not(form, tmp_path):
     expected = torch_predictor(network())(X)
@@ -206,6 +207,7 @@ def test_an_onnx_model_with_a_branch_runs_direct(tmp_path):
     assert shortcut(path, feed_of(X), usual_swaps()) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_onnx", [False, True])
 def test_a_batch_of_one_is_widened_only_where_rows_stay_apart(as_onnx):
     def saved(net):

@@ -11,6 +11,8 @@ from sklearn.metrics import roc_auc_score
 
 import patchimp as pi
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 X = pd.DataFrame(RANDOM.normal(size=(120, 3)), columns=["rain", "heat", "noise"])
 NAMES = ["rare", "oak", "ash"]

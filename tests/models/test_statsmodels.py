@@ -17,6 +17,8 @@ import patchimp as pi
 from patchimp._models.adapters import adapt
 from tests.models.tables import NUMBERS, assert_matches_loop
 
+pytestmark = pytest.mark.slow
+
 
 def run(model, data, target="carbon", **options):
     return pi.permutation_importance(model, data, target=target, draws=2, **options)

@@ -25,6 +25,7 @@ def model(transform=None, **options):
     return pi.Model(lambda t: forward(t["clay"]), transform=transform, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transforms", "metric"),
     [

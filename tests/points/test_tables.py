@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import patchimp as pi
 from patchimp._core.columns import column
-from patchimp._points.coordinate_names import find_coordinates
 from tests.rasters.synthetic import UTM, centres
 
 CLEAN = """id,site,x,y,pH,n,wet
@@ -227,8 +226,12 @@ def test_numbers_are_read_rightly_or_refused(tmp_path_factory, rows, marks, digi
         ("coords.x1", "coords.x2"),
     ],
 )
-def test_usual_coordinate_names_are_found(pair):
-    assert find_coordinates(["max", "may", pair[1], "N", "clay", pair[0], "ph_x", "ph_y"]) == pair
+def test_usual_coordinate_names_are_found(raster, pair):
+    table = pd.DataFrame(1.0, TABLE.index, ["max", "may", "N", "clay", "ph_x", "ph_y"])
+    table[pair[1]], table[pair[0]] = TABLE["y"], TABLE["x"]
+    store = pi.extract(raster, table, window=1, crs=UTM)
+    assert store["x"].values.tolist() == TABLE["x"].tolist()
+    assert store["y"].values.tolist() == TABLE["y"].tolist()
 
 
 def test_several_pairs_or_none_are_an_error(raster):
@@ -238,6 +241,7 @@ def test_several_pairs_or_none_are_an_error(raster):
         pi.extract(raster, TABLE.drop(columns="x"), window=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["y", "x", "point", "row", "C/N", "patches", "spatial_ref"])
 def test_a_target_may_have_any_name(raster, tmp_path, name):
     table = pd.DataFrame({"east": TABLE.x, "north": TABLE.y, name: [3, 1, 2], f"{name}_": 9})

@@ -78,6 +78,7 @@ def stacked(items, **options):
     return stackstac.stack([item.to_dict() for item in items], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "load",
     [

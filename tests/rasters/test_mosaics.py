@@ -12,6 +12,8 @@ from rasterio import Affine
 import patchimp as pi
 from tests.rasters.synthetic import NORTH_UP, at, centres, channels, field, patch, write
 
+pytestmark = pytest.mark.slow
+
 CORNERS = [(0, 0), (0, 16), (12, 0), (12, 16)]
 CELLS = [(11, 15), (12, 16), (0, 0), (19, 29), (5, 16), (12, 3)]
 EARTH_ENGINE = "dem-{top:010d}-{left:010d}"

@@ -222,6 +222,7 @@ def test_which_codes_are_far(values, stray):
     assert stray_codes(values) == stray
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "dtype", "scale", "offset"),
     [

@@ -74,6 +74,7 @@ def test_any_time_axis_gives_layers(cube, tmp_path, attrs, steps, labels):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
 def test_an_archive_opens_as_its_folder_does(raster, cube, tmp_path, kind):
     formats = {"esri.bil": "EHdr", "text.txt": "AAIGrid", "saga.sdat": "SAGA", "envi.dat": "ENVI"}

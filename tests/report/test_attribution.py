@@ -76,6 +76,7 @@ def test_no_target_is_needed_and_any_column_may_group_the_points():
         pi.summary(result, metric="mse")
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_the_spread_between_seeds():
     tables = [
         pi.summary(shapley([product(), product()], TABLE[:40], method=pi.Shapley(seed=seed)))
@@ -122,6 +123,7 @@ def test_targets_and_scales_are_kept_apart():
     np.testing.assert_allclose(column(table.loc["log"]), VALUES.abs().mean(), atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["attribution", "mse"])
 def test_an_interval_is_that_of_running_again_without_each_cluster(metric):
     """A rare class's size depends on the background as much as on the points' own terms."""

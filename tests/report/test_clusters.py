@@ -194,6 +194,7 @@ def test_a_group_too_small_for_an_interval_has_none(result):
     assert list(table["ci_low"].notna()) == [True] * 3 + [False] * 3
 
 
+@pytest.mark.slow
 def test_default_intervals_cover_on_smooth_fields():
     case, _ = coverage.mapped_cases()["range 0.1, 2 seeds"]
     by_report = coverage.mapped_coverage(case, ["pooled", "by quarter"], 60, size=100_000)

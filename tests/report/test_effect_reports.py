@@ -99,6 +99,7 @@ def test_classes_add_their_variances_and_targets_stay_apart():
     assert table.loc[("output 2", "a"), "importance"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plots", [300, 30])
 def test_bands_cover_the_true_curve(plots):
     """The figures that docs/simulations.md quotes. The slope's noise is shared within a plot."""
@@ -158,6 +159,7 @@ def test_a_result_may_have_none_of_the_features_that_are_shown(result):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["one"]
 
 
+@pytest.mark.slow
 def test_a_job_is_run_and_shown(tmp_path):
     sample().to_csv(tmp_path / "points.csv", index=False)
     (tmp_path / "slope.py").write_text("def build():\n    return lambda table: table['a']\n")

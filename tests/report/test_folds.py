@@ -15,6 +15,8 @@ from tests.report import naive
 from tests.report.conftest import binary, linear, make_table, three_classes
 from tests.report.test_intervals import margin
 
+pytestmark = pytest.mark.slow
+
 METHODS = [pi.Permutation(), pi.Shapley(), pi.Effects(bins=5)]
 
 

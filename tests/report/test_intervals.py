@@ -257,6 +257,7 @@ def test_no_interval_where_none_is_valid(store, result, in_sample):
             margin(doubtful, clusters=clusters)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "metrics"),
     [

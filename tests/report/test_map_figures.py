@@ -78,6 +78,7 @@ def test_a_page_greys_what_is_not_applicable_and_its_panels_share_a_scale():
     assert "Measured" not in page_text(pi.plot(maps, caption=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 30), (40, 8), (4, 60)])
 def test_nothing_on_a_page_overlaps_or_leaves_it(shape):
     maps = make_map(*shape).drop_vars("attribution_error")

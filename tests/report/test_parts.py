@@ -10,6 +10,8 @@ import patchimp as pi
 from patchimp._cli import main
 from tests.report.conftest import FEATURES, binary, linear, make_table, three_classes
 
+pytestmark = pytest.mark.slow
+
 LOSSES = {
     "rmse": metrics.root_mean_squared_error,
     "rmse_transform": lambda y, p, **w: metrics.root_mean_squared_error(np.log(y), p, **w),

@@ -65,6 +65,7 @@ def test_columns_may_share_names_with_parts_of_a_result(store):
         pd.testing.assert_frame_equal(pi.summary(result, ci=0.9, clusters=name), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["netcdf", "zarr"])
 @pytest.mark.parametrize("chunks", [None, {}])
 def test_reloaded_results_give_the_same_table(two_targets, tmp_path, kind, chunks):

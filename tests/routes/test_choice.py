@@ -27,6 +27,7 @@ def test_a_shortcut_that_breaks_warns(monkeypatch):
     assert result["route"].item() == "direct"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize(("first_declined", "route"), [(2900, "forest"), (500, "direct")])
 def test_the_route_is_the_one_that_made_most_predictions(first_declined, route, on_disk, tmp_path):

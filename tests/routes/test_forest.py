@@ -130,6 +130,7 @@ def classed_table(rng, rows, classes, missing):
     return table.mask(rng.random(table.shape) < missing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

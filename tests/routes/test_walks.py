@@ -82,6 +82,7 @@ def looped_walks(predict, table, pool, orders):
     return np.array(walks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_shortcuts_equal_a_loop(name):
     model, classes, is_sum = MODELS[name]

@@ -15,7 +15,7 @@ import patchimp as pi
 from tests.models.tables import NUMBERS, assert_matches_loop
 
 pytest.importorskip("numba")
-pytestmark = pytest.mark.filterwarnings("ignore:.*no skill")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*no skill")]
 
 
 def forest():

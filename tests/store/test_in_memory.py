@@ -70,6 +70,7 @@ def test_a_target_of_numbers_and_text_names_its_row(values):
         pi.from_table(pd.DataFrame({"t": values}), target="t")
 
 
+@pytest.mark.slow
 def test_a_table_does_not_import_gdal():
     code = "import sys, pandas, patchimp; patchimp.from_table(pandas.DataFrame({'a': [1]}))"
     check = "; assert not {'rasterio', 'pyproj', 'zarr'} & set(sys.modules)"

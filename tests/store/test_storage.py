@@ -99,6 +99,7 @@ def test_any_chunking_and_format_opens_and_saves(store, path, zarr_format, encod
     xr.testing.assert_equal(pi.open_store(path.with_name("again")), store.isel(subset))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["sync", "threads", "cluster"])
 def test_extracting_to_disk_equals_extracting_to_memory(land, path, small_tasks, scheduler):
     options = {"window": 5, "target": "carbon", "categorical": "geology"}
@@ -116,6 +117,7 @@ def test_extracting_to_disk_equals_extracting_to_memory(land, path, small_tasks,
     assert [entry.name for entry in (path / "_patchimp").iterdir()] == ["zarr.json"]
 
 
+@pytest.mark.slow
 def test_extracting_to_disk_holds_a_fraction_of_the_store(tmp_path, path, monkeypatch, capsys):
     monkeypatch.setattr(cutting, "TASK_BYTES", 1 << 20)
     monkeypatch.setattr(storage, "CHUNK_BYTES", 1 << 20)
@@ -170,6 +172,7 @@ def test_a_full_disk_leaves_the_old_store(store, path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_killed_extraction_does_not_open_and_can_be_redone(land, path):
     code = (
         "import os, sys, patchimp as pi; from patchimp._extraction import filling;"

@@ -11,6 +11,8 @@ from benchmarks.convergence import relative_error
 from patchimp._engine.points import sizing
 from tests.methods.shapley.enumeration import enumerated
 
+pytestmark = pytest.mark.slow
+
 BY_FEATURE = ["attribution", "attribution_se", "absolute_attribution", "sage"]
 
 

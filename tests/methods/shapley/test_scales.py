@@ -50,6 +50,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_prediction_is_back_transformed_and_clipped_on_every_route(route):
     if route == "forest":

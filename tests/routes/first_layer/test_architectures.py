@@ -16,7 +16,7 @@ from tests.routes.first_layer.harness import (
     usual_swaps,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
 REUSABLE = [
     *({"before": [name], "first": "residual"} for name in designs.SEPARATE | designs.SPATIAL),

@@ -42,6 +42,7 @@ def test_activations_in_place_give_the_same_and_keep_nan(activation):
     np.testing.assert_allclose(baseline, wanted, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "onnx"])
 @pytest.mark.parametrize("draws", [1, 6, 11])
 @pytest.mark.parametrize("batch_bytes", [6_000, 50_000, 400_000])

@@ -218,6 +218,7 @@ def with_named_heads():
     return Net(lambda body, x: {"sand": (y := body(x)), "clay": 1 - y, "again": y}, body())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

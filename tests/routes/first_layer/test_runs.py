@@ -10,6 +10,8 @@ from tests.reference import naive_predictions
 from tests.routes.first_layer.designs import Net, head, ready, residual
 from tests.routes.first_layer.harness import patches, to_onnx, torch_predictor
 
+pytestmark = pytest.mark.slow
+
 UNUSED = 5
 
 

@@ -46,12 +46,14 @@ def check(design, framework, folder, units, batch_size=None):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", DESIGNS, ids=str)
 def test_ordinary_networks_are_walked(design, tmp_path):
     assert check(design, "torch", tmp_path, SINGLES)
     assert check(design, "onnx", tmp_path, GROUPS)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     design=designs.designs(),

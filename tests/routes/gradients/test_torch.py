@@ -45,6 +45,7 @@ STRAIGHT = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", STRAIGHT, ids=str)
 def test_the_first_layer_runs_only_at_the_ends(design):
     net = designs.build(X, **design)
