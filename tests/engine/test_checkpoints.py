@@ -159,6 +159,7 @@ def test_a_lock_from_another_host_holds_only_while_it_beats(stopped, monkeypatch
     assert pi.importance(driver, sparse_field(), out=stopped).sizes["point"] == 320
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [(20, 3, 5, 5), (320, 1, 5, 5)])
 def test_each_chunk_is_read_at_most_twice_however_large_the_grid(tmp_path, monkeypatch, chunks):
     monkeypatch.setattr(shuffle, "TASK_BYTES", 15_000)
@@ -243,6 +244,7 @@ def test_an_unfinished_run_of_the_first_release_is_left_alone(tmp_path):
     xr.testing.assert_allclose(replaced, pi.importance(driver, field()))
 
 
+@pytest.mark.slow
 def test_kept_work_is_predicted_again_whatever_the_model(tmp_path):
     """A network's weights are hashed, but its code could still change for a single row."""
     torch = pytest.importorskip("torch")

@@ -124,6 +124,7 @@ def test_trees_take_their_shortcut(past, points, kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("estimator", "changed"), [("swaps", 4), ("swaps", 7), ("gradients", 4)])
 def test_a_network_s_patches_change_whole(past, estimator, changed):
     import torch

@@ -148,6 +148,7 @@ def test_an_estimate_foresees_which_way_is_taken(rasters, monkeypatch):
     assert untried.fitted_to == "1 gradient, if that meets the error"
 
 
+@pytest.mark.slow
 def test_pure_interactions_fall_back_step_by_step(rasters):
     net, store = Formula(pure_interactions), store_of(rasters)
     truth = truth_at(SOME_CELLS, net, pi.Inputs(), store, rasters)
@@ -164,6 +165,7 @@ def test_pure_interactions_fall_back_step_by_step(rasters):
     assert ways[2] == "swaps"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("far_cells", [4, 120, 2000])
 def test_the_error_holds_far_beyond_the_points(far_cells):
     """The fewest far cells are among no labels, and yet they hold most of the map's squares."""
@@ -202,6 +204,7 @@ def test_a_rare_cause_that_has_no_gradient_gets_swaps():
     assert maps["attribution"].values[5, -1, -1] == pytest.approx(2, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_groups_classes_and_fold_models(rasters):
     store = store_of(rasters, window=3)
     nets = [nn.Sequential(cnn(outputs=3, seed=seed), nn.Softmax(1)) for seed in range(2)]
@@ -260,6 +263,7 @@ def test_one_hot_layers_gaps_and_a_mask(fill):
     assert_honest(maps, truth, sample)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* cells are blank although")
 def test_cells_that_the_network_refuses_stay_blank():
     cells = layers()
@@ -277,6 +281,7 @@ def without_gradients(*means):
     return torch.as_tensor(gentle(*means).detach().numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "method", "options"),
     [
@@ -295,6 +300,7 @@ def test_these_maps_keep_swaps(rasters, model, method, options):
     assert_adds_up(maps)
 
 
+@pytest.mark.slow
 def test_values_do_not_depend_on_tiles_batches_or_resuming(rasters, tmp_path, monkeypatch):
     net, store = Formula(gentle), store_of(rasters)
     whole = mapped(net, store, rasters)

@@ -118,6 +118,7 @@ def test_a_map_has_lightgbms_own_predictions_with_gaps():
     np.testing.assert_allclose(maps["prediction"].values.ravel(), wanted, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_classifier", [False, True])
 def test_a_small_remainder_is_left_out_only_well_within_the_goal(monkeypatch, is_classifier):
     monkeypatch.setattr(
@@ -143,6 +144,7 @@ def test_a_small_remainder_is_left_out_only_well_within_the_goal(monkeypatch, is
     assert "draws" in maps.attrs["method"]
 
 
+@pytest.mark.slow
 def test_an_estimate_foresees_whether_a_remainder_is_left_out(monkeypatch):
     monkeypatch.setattr(exact_trees, "_TABLE_BYTES_OF_A_MODEL", 8000)
     background, target, cells = tables()

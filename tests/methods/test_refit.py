@@ -112,6 +112,7 @@ def test_two_copies_of_a_driver_are_needed_only_together():
     assert pi.summary(both)["importance"]["both"] > 0.3
 
 
+@pytest.mark.slow
 def test_a_cnn_that_seeds_pytorch_equals_a_loop_by_hand():
     torch = pytest.importorskip("torch")
 
