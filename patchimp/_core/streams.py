@@ -24,7 +24,6 @@ class Stream(IntEnum):
     MAP_CHECKS = 51
     MAP_LABELLED_CELLS = 60
     MAP_LABELS = 61
-    MAP_JUDGED_LABELS = 62
 
 
 def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:

@@ -257,7 +257,7 @@ def test_one_hot_layers_gaps_and_a_mask(fill):
     assert "fitted_to" in maps.attrs
     np.testing.assert_array_equal(maps["attribution"].notnull().all("feature"), is_wanted)
     assert_adds_up(maps)
-    sample = SOME_CELLS[SOME_CELLS % SIDE >= 10][::3]
+    sample = SOME_CELLS[SOME_CELLS % SIDE >= 10]
     units = [[0, 1, 2], [3], [4], [5], [6], [7]]
     truth = truth_at(sample, net, inputs, store, rasters, units, categorical="l0")
     assert_honest(maps, truth, sample)

@@ -74,15 +74,22 @@ class FittedValues:
         return self.beyond_reach.donor_labels
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
-        clues = self.probe.clues(models, pool)
+        values, is_far = self.by_formulas(self.probe.clues(models, pool))
+        if is_far.any():
+            far_cells = rows_of(pool, is_far).metered(pool.tick)
+            values[:, is_far] = self.by_swaps(models, far_cells)
+        return values
+
+    def by_formulas(self, clues: Clues) -> tuple[np.ndarray, np.ndarray]:
+        """Return (unit, row, output) values, and whether each row is too far out to keep them."""
         by_output = [formula(clues) for formula in self.formulas]
         values = np.stack([valued.values for valued in by_output], axis=2)
         left_over = np.stack([valued.left_over for valued in by_output], axis=1)
         is_explained = (np.abs(left_over) <= self.most_left_over).all(axis=1)
-        far_rows = np.flatnonzero(~(is_explained & self.reach.holds(clues)))
-        if len(far_rows):
-            swaps = self.beyond_reach
-            batches = in_batches(rows_of(pool, far_rows), models.batch_rows(swaps.draws))
-            by_batch = [swaps.attribute(models, batch.metered(pool.tick)) for batch in batches]
-            values[:, far_rows] = np.hstack(by_batch)
-        return values
+        return values, ~(is_explained & self.reach.holds(clues))
+
+    def by_swaps(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return the (unit, row, output) values of rows that are too far out."""
+        swaps = self.beyond_reach
+        batches = in_batches(pool, models.batch_rows(swaps.draws))
+        return np.hstack([swaps.attribute(models, batch.metered(pool.tick)) for batch in batches])

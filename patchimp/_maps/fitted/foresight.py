@@ -13,9 +13,7 @@ from patchimp._maps.models import MappedModels
 from patchimp._maps.plan import MapCall
 from patchimp._maps.tasks import ModelTasks
 
-_LABELS_IN_A_PILOT = 2 * FEWEST_LABELS
-_WALKS_FOR_A_LABEL = 3  # about, as others judge the fit
-WALKS_IN_A_PILOT = _WALKS_FOR_A_LABEL * _LABELS_IN_A_PILOT
+WALKS_IN_A_PILOT = 2 * FEWEST_LABELS
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +21,7 @@ class ForeseenFit:
     """An `Attributor` to time, as it costs what a map's fitted values will. It has no formula."""
 
     probe: Probe
-    walks: int  # that the map's labels will take
+    walks: int  # that the map's labels may take
     predictions: int  # for a cell, counting a gradient as one
 
     @property
@@ -40,7 +38,7 @@ def foreseen_fit(
     """Return the stage that meets the goal with few labels, if any; without a pilot, the first."""
     costs = costs_of(call)
     if with_pilot:
-        pilot_costs = replace(costs, most_labels=_LABELS_IN_A_PILOT)
+        pilot_costs = replace(costs, most_labels=WALKS_IN_A_PILOT)
         fitted = fit_within_error(call, background, tasks, pilot_costs)
         if fitted is None:
             return None
@@ -49,4 +47,4 @@ def foreseen_fit(
         probe = Probe.of(costs.stages[0], centres_of(background, tasks), background, call.models)
     stage = probe.stage
     predictions = 1 + stage.gradients + stage.draws * costs.walk
-    return ForeseenFit(probe, _WALKS_FOR_A_LABEL * costs.labels(stage), predictions)
+    return ForeseenFit(probe, costs.labels(stage), predictions)

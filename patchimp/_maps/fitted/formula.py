@@ -16,6 +16,7 @@ _LARGEST_SCORE = 3  # in standard deviations, so that no product runs away
 _LEAST_NOISE = 0.05  # of a unit's labels, so that an exact unit does not dictate the shared weights
 _IDLE = 1e-5  # of the largest unit's labels; anything smaller is rounding
 _COLLINEAR = 1e-8
+_FOLDS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,34 @@ class LabelledPairs:
     shares: np.ndarray  # (draw, unit, cell, output)
     donors: np.ndarray  # (draw, cell) positions among the points
 
+    def of_cells(self, chosen: np.ndarray) -> "LabelledPairs":
+        cells, shares = self.cells.of_rows(chosen), self.shares[:, :, chosen]
+        return LabelledPairs(cells, self.points, shares, self.donors[:, chosen])
+
+    def estimates(self, point_values: np.ndarray) -> np.ndarray:
+        """Return (draw, unit, cell, output) estimates of the cells' true values.
+
+        Shares lead from a donor to the cell, so the donor's own value is added. The (unit, point,
+        output) ``point_values`` have a mean of 0, so they add no bias however wrong they are.
+        """
+        return self.shares + point_values[:, self.donors].swapaxes(0, 1)
+
+    def held_out(self, may_fit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each cell's values and `estimates`, by formulas fitted to other cells alone.
+
+        Only the cells that the mask ``may_fit`` marks are fitted to.
+        """
+        values, estimates = np.empty(self.shares.shape[1:]), np.empty_like(self.shares)
+        fold_of_cell = np.arange(len(may_fit)) % _FOLDS  # as the cells are in a random order
+        for fold in range(_FOLDS):
+            is_held_out = fold_of_cell == fold
+            formulas, point_values = self.of_cells(may_fit & ~is_held_out).fit()
+            held_out = self.of_cells(is_held_out)
+            for output, formula in enumerate(formulas):
+                values[:, is_held_out, output] = formula(held_out.cells).values
+            estimates[:, :, is_held_out] = held_out.estimates(point_values)
+        return values, estimates
+
     def fit(self) -> tuple[list[Formula], np.ndarray]:
         """Return each output's formula, and rough (unit, point, output) values of the points."""
         by_output = [self._fit_output(output) for output in range(self.shares.shape[3])]
@@ -109,14 +138,14 @@ class LabelledPairs:
         terms = FormulaTerms.of(self.points, output)
         of_cells = np.tile(terms(self.cells), len(self.donors))  # (term, unit, label)
         shares, donors = np.hstack(list(self.shares[..., output])), self.donors.ravel()
-        of_pairs = of_cells - terms(self.points)[:, :, donors]
+        of_pairs = of_cells - terms(self.points).take(donors, axis=2)
         point_values = Formula.fitted(terms, of_pairs, shares)(self.points).values
         return Formula.fitted(terms, of_cells, shares + point_values[:, donors]), point_values
 
 
 def _pooled_weights(terms: np.ndarray, labels: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """Return (unit, term) weights: one set for all units, plus each unit's departure by ridge."""
-    by_unit = terms.swapaxes(0, 1).astype(float)  # (unit, term, label)
+    by_unit = np.asarray(terms, float).swapaxes(0, 1)  # (unit, term, label)
     precisions = 1 / variances[:, None, None]
     products = precisions * (by_unit @ by_unit.swapaxes(1, 2))  # (unit, term, term)
     moments = precisions * (by_unit @ labels[..., None])  # (unit, term, 1)

@@ -23,16 +23,15 @@ class Labels:
 
     cells: Pool
     points: Pool
-    stream: Stream
     shares: np.ndarray  # (draw, unit, cell, output); NaN where a model refused the walk
     donors: np.ndarray  # (draw, cell) positions among the points
 
     @classmethod
-    def none(cls, cells: Pool, points: Pool, stream: Stream, models: MappedModels) -> "Labels":
+    def none(cls, cells: Pool, points: Pool, models: MappedModels) -> "Labels":
         """Return some cells that have no labels yet."""
         question, cell_count = models.question, len(cells.rows)
         shares = np.empty((0, len(question.units), cell_count, question.width), np.float32)
-        return cls(cells, points, stream, shares, np.empty((0, cell_count), np.intp))
+        return cls(cells, points, shares, np.empty((0, cell_count), np.intp))
 
     @property
     def draws(self) -> int:
@@ -43,21 +42,13 @@ class Labels:
         """Whether each cell has all its labels."""
         return np.isfinite(self.shares).all(axis=(0, 1, 3))
 
-    def estimates(self, point_values: np.ndarray) -> np.ndarray:
-        """Return (draw, unit, cell, output) estimates of the cells' true values.
-
-        Shares lead from a donor to the cell, so the donor's own value is added. The (unit, point,
-        output) ``point_values`` have a mean of 0, so they add no bias however wrong they are.
-        """
-        return self.shares + point_values[:, self.donors].swapaxes(0, 1)
-
     def with_draws(self, draws: int, witness: Pool, tasks: ModelTasks) -> "Labels":
         """Return the same cells with at least so many labels each."""
         if draws <= self.draws:
             return self
         models, cell_count = tasks.models, len(self.cells.rows)
         new_draws = min(draws - self.draws, _MOST_DRAWS_IN_A_TASK)
-        random = generator(models.question.method.seed, self.stream, self.draws)
+        random = generator(models.question.method.seed, Stream.MAP_LABELS, self.draws)
         by_label = np.argsort(self.points.labels)  # so that the store's order does not matter
         donors = random.choice(by_label, (new_draws, cell_count))
         shares = np.empty((new_draws, *self.shares.shape[1:]), np.float32)

@@ -18,7 +18,7 @@ from patchimp._maps.fitted.attributor import FittedValues, Reach, most_left_over
 from patchimp._maps.fitted.clues import Clues, Probe, centres_of
 from patchimp._maps.fitted.formula import LabelledPairs
 from patchimp._maps.fitted.labels import Labels
-from patchimp._maps.fitted.stages import FEWEST_SAMPLED_CELLS, Costs, Stage
+from patchimp._maps.fitted.stages import FEWEST_DRAWS, FEWEST_SAMPLED_CELLS, Costs, Stage
 from patchimp._maps.fitted.verdict import Verdict
 from patchimp._maps.models import MappedModels
 from patchimp._maps.plan import MapCall
@@ -29,9 +29,7 @@ from patchimp._routes.gradients.trial import try_gradients_at_rows
 
 logger = logging.getLogger("patchimp")
 
-_FEWEST_USABLE_CELLS = FEWEST_SAMPLED_CELLS // 6  # of those to fit, and of those to judge
-_FEWEST_ESTIMATES = 2  # of a cell that is judged
-_JUDGING_FOR_A_LABEL = 4  # the most walks for judging a stage, for each that it is fitted to
+_FEWEST_USABLE_CELLS = FEWEST_SAMPLED_CELLS // 2
 # Cells beyond reach have the largest values, so they get about twice the draws that most maps need.
 _FAR_DRAWS, _FAR_DRAWS_ERROR = 16, 0.1
 
@@ -90,41 +88,37 @@ class _Search:
         sample = pool_of_cells(call.covariates.sample(call.area, costs.sampled_cells, random))
         if len(sample.rows) < FEWEST_SAMPLED_CELLS:
             raise _CannotFitError
-        third = len(sample.rows) // 3
-        to_fit, to_judge = rows_of(sample, slice(third, None)), rows_of(sample, slice(third))
-        self._to_fit = Labels.none(to_fit, background.points, Stream.MAP_LABELS, call.models)
-        self._to_judge = Labels.none(
-            to_judge, background.points, Stream.MAP_JUDGED_LABELS, call.models
-        )
+        self._labels = Labels.none(sample, background.points, call.models)
         self._centres = centres_of(background, tasks)
 
     def attempt(self, stage: Stage) -> tuple[FittedValues, Verdict]:
-        """Fit the values of one stage, and judge them."""
+        """Fit and judge one stage, with ever more labels until that is settled or too dear."""
         probe = Probe.of(stage, self._centres, self._background, self._models)
-        label_count = self._costs.labels(stage)
-        draws = round(label_count / len(self._to_fit.cells.rows)) or 1
-        self._to_fit = self._to_fit.with_draws(draws, self._witness, self._tasks)
-        attributor, point_values = self._fit(probe)
-        return attributor, self._judge(attributor, point_values, label_count)
-
-    def _fit(self, probe: Probe) -> tuple[FittedValues, np.ndarray]:
-        """Return fitted values, and rough (unit, point, output) ones for the background."""
-        background, labels = self._background, self._to_fit
-        of_points, of_cells = (
-            self._clues(probe, background.points),
-            self._clues(probe, labels.cells),
-        )
+        cells = self._labels.cells
+        of_points, of_cells = self._clues(probe, self._background.points), self._clues(probe, cells)
         if np.isnan(of_points.from_mean).any():
             raise _CannotFitError
-        is_usable = _enough(labels.is_known & np.isfinite(of_cells.from_mean).all(axis=1))
-        reach = Reach.of(of_cells.of_rows(is_usable), bool(self._models.question.by_target))
-        is_usable &= reach.holds(of_cells)
-        shares, donors = labels.shares[:, :, is_usable], labels.donors[:, is_usable]
-        pairs = LabelledPairs(of_cells.of_rows(is_usable), of_points, shares, donors)
-        formulas, point_values = pairs.fit()
-        most_left_over = most_left_over_of(formulas, pairs.cells, reach)
-        far_donors = self._far_donors(point_values)
-        return FittedValues(probe, formulas, reach, most_left_over, far_donors), point_values
+        has_clues = np.isfinite(of_cells.from_mean).all(axis=1)
+        draws, most_draws = FEWEST_DRAWS, self._costs.labels(stage) // len(cells.rows)
+        while True:
+            labels = self._labels = self._labels.with_draws(draws, self._witness, self._tasks)
+            is_usable = labels.is_known & has_clues
+            if is_usable.sum() < _FEWEST_USABLE_CELLS:
+                raise _CannotFitError
+            pairs = LabelledPairs(of_cells, of_points, labels.shares, labels.donors)
+            pairs = pairs.of_cells(is_usable)
+            attributor = self._fit(probe, pairs)
+            verdict = self._judge(attributor, pairs, np.flatnonzero(is_usable))
+            if verdict.is_settled(self._goal) or labels.draws >= most_draws:
+                return attributor, verdict
+            draws = min(2 * labels.draws, most_draws)
+
+    def _fit(self, probe: Probe, pairs: LabelledPairs) -> FittedValues:
+        reach = Reach.of(pairs.cells, bool(self._models.question.by_target))
+        near_pairs = pairs.of_cells(reach.holds(pairs.cells))
+        formulas, point_values = near_pairs.fit()
+        most_left_over = most_left_over_of(formulas, near_pairs.cells, reach)
+        return FittedValues(probe, formulas, reach, most_left_over, self._far_donors(point_values))
 
     def _far_donors(self, point_values: np.ndarray) -> SharedDonors:
         """Choose the donors for cells beyond reach, whose offsets are their own rough values."""
@@ -134,23 +128,19 @@ class _Search:
         positions = pd.Index(self._background.points.labels).get_indexer(chosen.donors.labels)
         return replace(chosen, offsets=point_values[:, positions].mean(axis=1, keepdims=True))
 
-    def _judge(
-        self, attributor: FittedValues, point_values: np.ndarray, label_count: int
-    ) -> Verdict:
-        """Double the labels of the other cells until the verdict is settled, or too dear."""
-        pools = in_batches(self._to_judge.cells, self._models.batch_rows(attributor.draws))
-        shared = attributor, self._witness
-        values = np.hstack(self._tasks.on_pools("Measuring the error", _attribute, pools, *shared))
-        draws = max(label_count // len(self._to_judge.cells.rows), _FEWEST_ESTIMATES)
-        while True:
-            labels = self._to_judge = self._to_judge.with_draws(draws, self._witness, self._tasks)
-            is_usable = _enough(labels.is_known & np.isfinite(values).all(axis=(0, 2)))
-            estimates = labels.estimates(point_values)[:, :, is_usable]
-            verdict = Verdict.of(values[:, is_usable], estimates, self._models.question)
-            can_double = 2 * labels.donors.size <= _JUDGING_FOR_A_LABEL * label_count
-            if verdict.is_settled(self._goal) or not can_double:
-                return verdict
-            draws = 2 * labels.draws
+    def _judge(self, attributor: FittedValues, pairs: LabelledPairs, rows: np.ndarray) -> Verdict:
+        """Judge held-out values, or swaps where the map would take those.
+
+        ``rows`` are the positions of the pairs' cells in the sample.
+        """
+        values, estimates = pairs.held_out(may_fit=attributor.reach.holds(pairs.cells))
+        _, is_far = attributor.by_formulas(pairs.cells)
+        if is_far.any():
+            pools = in_batches(rows_of(self._labels.cells, rows[is_far]), batch_rows=1)
+            shared = attributor, self._witness
+            values[:, is_far] = np.hstack(self._tasks.on_pools("Far cells", _swaps, pools, *shared))
+        is_known = np.isfinite(values).all(axis=(0, 2))
+        return Verdict.of(values[:, is_known], estimates[:, :, is_known], self._models.question)
 
     def _clues(self, probe: Probe, rows: Pool) -> Clues:
         pools = in_batches(rows, self._models.batch_rows(1 + probe.stage.draws))
@@ -161,17 +151,12 @@ class _Search:
         return Clues(np.concatenate(by_unit, axis=2), np.concatenate(from_mean))
 
 
-def _enough(is_usable: np.ndarray) -> np.ndarray:
-    """Return a mask of cells, unless it has too few."""
-    if is_usable.sum() < _FEWEST_USABLE_CELLS:
-        raise _CannotFitError
-    return is_usable
-
-
-def _attribute(
+def _swaps(
     models: MappedModels, cells: Pool, attributor: FittedValues, witness: Pool
 ) -> np.ndarray:
-    return Explainer(models, witness).explain(cells, attributor).attribution
+    """Return the (unit, row, output) values of far cells, or NaN for those refused."""
+    blanks = np.full((len(models.question.units), len(cells.rows), models.question.width), np.nan)
+    return Sieve(partial(attributor.by_swaps, models), witness).fill(blanks, cells)
 
 
 def _clues(models: MappedModels, pool: Pool, probe: Probe, witness: Pool) -> Clues:

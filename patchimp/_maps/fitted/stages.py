@@ -9,18 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._core.budgets import PROCESS_BYTES
-from patchimp._maps.error import CHECKED_CELLS, DRAWS_TO_TRY
+from patchimp._maps.error import DRAWS_TO_TRY
 from patchimp._maps.models import MappedModels
 
 GRADIENT_DONORS = 8
 
 # Under this, the labels would take much of the time of swaps, and be lost if no stage served.
 _FEWEST_CELLS_IN_A_MAP = 2000
-FEWEST_SAMPLED_CELLS = 3 * CHECKED_CELLS
-_MOST_SAMPLED_CELLS = 6 * CHECKED_CELLS
+FEWEST_SAMPLED_CELLS, _MOST_SAMPLED_CELLS = 512, 1536
 _MOST_SAMPLED_BYTES = 4 * PROCESS_BYTES
-FEWEST_LABELS = 512
-_CHEAP_PREDICTIONS = 60_000  # as the fewest labels of 60 units take; fewer units get more labels
+FEWEST_DRAWS = 3  # of a labelled cell; with fewer, its labels tell their own noise too poorly
+FEWEST_LABELS = FEWEST_DRAWS * FEWEST_SAMPLED_CELLS
+_CHEAP_PREDICTIONS = 200_000  # as the fewest labels of 60 units take; fewer units get more labels
 
 # A shortcut makes a swapped prediction cheaper than a plain one.
 _COST_FORWARDS = 2
@@ -28,7 +28,7 @@ _COST_BACKWARDS = 3  # for each output
 
 _SHARE_FOR_GRADIENTS = 1 / 2  # the most that they may cost, of the cost of the fewest swaps
 _SHARE_FOR_SET_UP = 1 / 4  # the most that the clues of the sample and the points may cost, likewise
-_SHARE_FOR_LABELS = 1 / 4  # of a stage's cost for the whole map
+_SHARE_FOR_LABELS = 1 / 2  # of what the map saves if they spare it the next stage
 
 
 class Stage(NamedTuple):
@@ -71,7 +71,7 @@ class Costs:
     outputs: int
     walk: int  # the predictions for one cell and one donor
     row_bytes: int
-    most_labels: int = 8192
+    most_labels: int = 16384
 
     @classmethod
     def of(cls, models: MappedModels, cells: int, points: int) -> "Costs":
@@ -88,15 +88,18 @@ class Costs:
 
     @property
     def sampled_cells(self) -> int:
-        """How many cells get labels. Two thirds are for fitting, and the rest for judging."""
-        wanted = min(self.labels(_STAGES[0]) * 3 // 2, PROCESS_BYTES // self.row_bytes)
+        """How many cells get labels."""
+        wanted = min(self.labels(_STAGES[0]) // FEWEST_DRAWS, PROCESS_BYTES // self.row_bytes)
         return int(np.clip(wanted, FEWEST_SAMPLED_CELLS, _MOST_SAMPLED_CELLS))
 
     def labels(self, stage: Stage) -> int:
-        """Return how many labels a stage's formula is fitted to."""
-        affordable = _SHARE_FOR_LABELS * self.cells * self.of_a_cell(stage) / self.walk
-        cheap = min(_CHEAP_PREDICTIONS / self.walk, self.cells / 2)
-        return int(np.clip(max(affordable, cheap), FEWEST_LABELS, self.most_labels))
+        """Return the most labels that are worth making, to have a stage meet the goal."""
+        cost = self.of_a_cell(stage)
+        dearer_costs = [self.of_a_cell(other) for other in _STAGES if other > stage]
+        saving = self.cells * (min(dearer_costs, default=2 * cost) - cost)
+        cheap = min(_CHEAP_PREDICTIONS / self.walk, self.cells)
+        worth_making = max(_SHARE_FOR_LABELS * saving / self.walk, cheap)
+        return int(np.clip(worth_making, FEWEST_LABELS, self.most_labels))
 
     def of_a_cell(self, stage: Stage) -> int:
         """Return what a stage costs for one cell, which is also predicted twice."""

@@ -13,6 +13,7 @@ from patchimp._maps.error import MapError
 from patchimp._methods.shapley.attribution import Attribution
 
 _CAUTION = 1.5  # standard errors, by which the measure must be under the goal
+_HOPELESS = 1.1  # times the squared goal, as more labels also better the fit a little
 _SHARP_FOR_ITSELF = 0.5  # a standard error that is small beside the squared error
 _SHARP_FOR_THE_GOAL = 0.03  # or beside the squared goal
 
@@ -53,7 +54,7 @@ class Verdict:
 
     def is_settled(self, goal: float) -> bool:
         """Return whether more labels would hardly change the decision, or the stated error."""
-        if np.any(self.squared - self.doubt > goal**2):
+        if np.any(self.squared - self.doubt > _HOPELESS * goal**2):
             return True
         sharp = np.maximum(_SHARP_FOR_ITSELF * self.squared, _SHARP_FOR_THE_GOAL * goal**2)
         return self.meets(goal) and bool(np.all(self.doubt <= sharp))
