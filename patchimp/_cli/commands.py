@@ -28,6 +28,7 @@ class _Commands(click.Group):
             gc.freeze()  # or Python would search all its objects again on the way out
 
     def invoke(self, ctx: click.Context) -> object:
+        """Run the chosen command, and print its warnings and errors as plain messages."""
         os.environ.setdefault("MPLBACKEND", "Agg")
         usual_showwarning = warnings.showwarning
 
@@ -49,6 +50,7 @@ class _Commands(click.Group):
 
 
 def _exit_after_ctrl_c(ctx: click.Context) -> NoReturn:
+    """Say that the command was stopped, and exit without waiting for other threads."""
     can_resume = ctx.invoked_subcommand in ("run", "map")
     click.echo("\nStopped. Run it again to resume." if can_resume else "\nStopped.", err=True)
     other_threads = set(threading.enumerate()) - {threading.main_thread()}

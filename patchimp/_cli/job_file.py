@@ -29,8 +29,11 @@ class _Section(BaseModel):
                     raise unknown("key", key, cls.model_fields)
         return section
 
-    def given(self, *without: str) -> dict[str, Any]:
-        """Return the keys that the file sets, so that defaults stand only in the functions."""
+    def given(self, without: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Return the values that this section of the job file sets, but for the keys ``without``.
+
+        Keys that it omits are left out, so that defaults stand only in the functions.
+        """
         return {name: getattr(self, name) for name in self.model_fields_set - set(without)}
 
 
@@ -126,7 +129,7 @@ def _problems(error: ValidationError) -> list[str]:
     """Describe each faulty key in one line. pydantic has one for each type that it might have."""
     message_by_key: dict[str, str] = {}
     for problem in error.errors():
-        key_path = [step for step in map(str, problem["loc"]) if not _names_a_type(step)]
+        key_path = [entry for entry in map(str, problem["loc"]) if not _names_a_type(entry)]
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":
             message = "This key is required."
@@ -138,6 +141,6 @@ def _problems(error: ValidationError) -> list[str]:
     ]
 
 
-def _names_a_type(step: str) -> bool:
-    """Return whether a step of pydantic's path to a fault is a type that it tried, and no key."""
-    return "[" in step or step in ("str", "int", "float", "bool") or step.endswith("Section")
+def _names_a_type(entry: str) -> bool:
+    """Tell whether an entry of pydantic's path to a fault names a type that it tried, not a key."""
+    return "[" in entry or entry in ("str", "int", "float", "bool") or entry.endswith("Section")

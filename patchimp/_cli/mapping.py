@@ -23,42 +23,44 @@ _KEYS_OF_PATHS = ("rasters", "mask")
 def map_job(
     path: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any
 ) -> None:
-    """Run a map's job file, or only estimate it. ``cluster`` is for `scheduler_of`."""
+    """Run a map's job file, or only estimate it. ``cluster`` says where to run it."""
     job, folder = read_job(path, MapFile), path.absolute().parent
     overwrite, out = overwrite or job.overwrite, resolved(job.out, folder)
-    geotiffs, table = _checked_outputs(job, folder, overwrite)
+    geotiff_folder, table_path = _checked_outputs(job, folder, overwrite)
     zones = None if job.zones is None else resolved(job.zones, folder)
     if zones is not None:
         open_zones(zones)  # so that a bad file is refused before the work, and not after it
-    call = _call(job, folder)
+    arguments = _map_arguments(job, folder)
     if dry_run:
-        show_estimate(call, **cluster)
+        show_estimate(arguments, **cluster)
         return
     with scheduler_of(**cluster):
-        store = call.pop("data")
+        store = arguments.pop("data")
         maps = pi.map_attribution(
-            store=store, **call, out=out, overwrite=overwrite, progress=progress
+            store=store, **arguments, out=out, overwrite=overwrite, progress=progress
         )
-    files = write_geotiffs(maps, geotiffs, overwrite)
+    files = write_geotiffs(maps, geotiff_folder, overwrite)
     if zones is not None:
-        write_csv(pi.summary(maps, by=zones), table)
-        files.append(table)
+        write_csv(pi.summary(maps, by=zones), table_path)
+        files.append(table_path)
     click.echo("\n  ".join(["The map is in", out, *map(str, files)]))
 
 
-def _call(job: MapFile, folder: Path) -> dict[str, Any]:
+def _map_arguments(job: MapFile, folder: Path) -> dict[str, Any]:
     """Turn a job file in this folder into the arguments that say what to map."""
-    call = {
+    arguments = {
         key: value for key, value in call_of(job, folder).items() if key not in _KEYS_OF_OUTPUTS
     }
-    for key in call.keys() & _KEYS_OF_PATHS:
-        call[key] = _all_resolved(call[key], folder)
+    for key in arguments.keys() & _KEYS_OF_PATHS:
+        arguments[key] = _all_resolved(arguments[key], folder)
+    # For a map of change, `before` is the earlier rasters, or else an earlier date.
     if job.before is not None and not is_date(job.before, job.time):
-        call["before"] = _all_resolved(job.before, folder)
-    return call
+        arguments["before"] = _all_resolved(job.before, folder)
+    return arguments
 
 
 def _all_resolved(paths: _Paths, folder: Path) -> _Paths:
+    """Resolve every path in nested lists and mappings against the job file's folder."""
     if isinstance(paths, dict):
         return {name: _all_resolved(entry, folder) for name, entry in paths.items()}
     if isinstance(paths, list):
@@ -69,17 +71,20 @@ def _all_resolved(paths: _Paths, folder: Path) -> _Paths:
 def _checked_outputs(job: MapFile, folder: Path, overwrite: bool) -> tuple[Path, Path]:
     """Return the folder for the GeoTIFFs and the table's file, if nothing there would be lost.
 
-    Once the map is finished they are its own, and may be written again.
+    ``folder`` is the job file's. If ``out`` holds a finished map, the files that are there were
+    written from it, and may be written again.
     """
     out = Location(resolved(job.out, folder))
     beside_out = Path(out.path).parent if out.is_local else folder
     stem = Path(out.path).stem
-    geotiffs = on_disk(resolved(job.geotiffs or str(beside_out / f"{stem}_geotiffs"), folder))
-    if out.is_local and geotiffs.is_relative_to(out.path):
+    geotiff_folder = on_disk(resolved(job.geotiffs or str(beside_out / f"{stem}_geotiffs"), folder))
+    if out.is_local and geotiff_folder.is_relative_to(out.path):
         raise pi.PatchimpError("`geotiffs` lies within `out`, which holds only the map. Move it.")
-    table = beside_out / f"{stem}_zones.csv"
+    table_path = beside_out / f"{stem}_zones.csv"
     if not overwrite and not Folder(out, "result").record().get("finished"):
-        check_free([file for name in LAYERS for file in sorted(geotiffs.glob(f"{name}*.tif"))])
+        check_free(
+            [file for name in LAYERS for file in sorted(geotiff_folder.glob(f"{name}*.tif"))]
+        )
         if job.zones is not None:
-            check_free([table])
-    return geotiffs, table
+            check_free([table_path])
+    return geotiff_folder, table_path

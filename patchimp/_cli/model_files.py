@@ -48,6 +48,7 @@ def _script_and_function(load: str, folder: Path) -> tuple[Path, str]:
 
 
 def _existing_file(name: str, folder: Path) -> Path:
+    """Return the path of a file named relative to the job file's ``folder``, if it exists."""
     path = folder / Path(name).expanduser()
     if not path.is_file():
         raise PatchimpError(f"There is no file {path}. Paths are relative to the job file.")
@@ -111,12 +112,14 @@ def _check_trusted(path: Path, trust: bool, why: str) -> None:
 
 
 def _load_exported_program(path: Path, trust: bool) -> Predictor:
+    """Load a PyTorch .pt2 file, if the user trusts it to run code."""
     _check_trusted(path, trust, "PyTorch unpickles part of it")
-    return require("torch", "torch", "A .pt2 file").export.load(path)
+    return require("torch", extra="torch", purpose="A .pt2 file").export.load(path)
 
 
 def _load_keras(path: Path, trust: bool) -> Predictor:
-    keras = require("keras", "keras", "A .keras file")
+    """Load a .keras file. One that holds Python code is refused unless the user trusts it."""
+    keras = require("keras", extra="keras", purpose="A .keras file")
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=not trust)
     except ValueError as error:
@@ -126,7 +129,8 @@ def _load_keras(path: Path, trust: bool) -> Predictor:
 
 
 def _load_skops(path: Path, trust: bool) -> Predictor:
-    skops = require("skops.io", "skops", "A .skops file")
+    """Load a .skops file. One with unvetted types is refused unless the user trusts it."""
+    skops = require("skops.io", extra="skops", purpose="A .skops file")
     unvetted_types = skops.get_untrusted_types(file=path)
     if unvetted_types:
         _check_trusted(path, trust, f"skops does not vouch for {', '.join(unvetted_types)}")
@@ -134,8 +138,9 @@ def _load_skops(path: Path, trust: bool) -> Predictor:
 
 
 def _load_pickle(path: Path, trust: bool) -> Predictor:
+    """Load a pickled model, if the user trusts it to run code."""
     _check_trusted(path, trust, "it is a pickle")
-    return require("joblib", "skops", "A pickled model").load(path)
+    return require("joblib", extra="skops", purpose="A pickled model").load(path)
 
 
 _LOADERS: dict[str, Callable[[Path, bool], Predictor]] = {

@@ -16,14 +16,14 @@ from patchimp._cli.model_files import load_function, load_predictor
 from patchimp._cli.showing import show_result
 from patchimp._methods import METHODS
 
-_NOT_MEASURED = ("out", "overwrite", "trust")
+_KEYS_NOT_PASSED_ON = ("out", "overwrite", "trust")
 _ROWS_SHOWN = 30
 
 
 def run_job(
     path: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any
 ) -> None:
-    """Run a job file, or only estimate it. ``cluster`` holds the arguments of `scheduler_of`."""
+    """Run a job file, or only estimate it. ``cluster`` says where to run it."""
     job, folder = read_job(path, JobFile), path.absolute().parent
     call, out = call_of(job, folder), resolved(job.out, folder)
     if dry_run:
@@ -37,7 +37,10 @@ def run_job(
 
 
 def show_estimate(call: dict[str, Any], workers: int | None, **cluster: Any) -> None:
-    """Print the estimate of a call. Local ``workers`` are counted, but not started."""
+    """Print the size and time of a run with the arguments ``call``.
+
+    Local ``workers`` are counted, but not started. ``cluster`` may name a dask scheduler.
+    """
     with scheduler_of(workers=None, **cluster):
         estimated = pi.estimate(**call)
     click.echo(replace(estimated, workers=workers or estimated.workers))
@@ -45,7 +48,7 @@ def show_estimate(call: dict[str, Any], workers: int | None, **cluster: Any) -> 
 
 def call_of(job: CommonKeys, folder: Path) -> dict[str, Any]:
     """Turn a job file in this folder into the arguments that say what to measure."""
-    call = job.given(*_NOT_MEASURED)
+    call = job.given(without=_KEYS_NOT_PASSED_ON)
     method_sections = {name: call.pop(name) for name in METHODS if name in call}
     if len(method_sections) > 1:
         first, second, *_ = method_sections
@@ -75,8 +78,11 @@ def _setting(value: object, folder: Path) -> object:
 
 
 def _model(section: ModelSection, folder: Path, job_trust: bool) -> pi.Model:
-    """Load the model of one section. Its keys override those of a `Model` that a script builds."""
-    options = section.given("load", "trust")
+    """Load the model of one section. Its keys override those of a `Model` that a script builds.
+
+    ``job_trust`` allows files that can run code, unless the section says otherwise.
+    """
+    options = section.given(without=("load", "trust"))
     if isinstance(section.inputs, str):
         options["inputs"] = pi.Inputs.load(resolved(section.inputs, folder))
     elif section.inputs is not None:
@@ -96,6 +102,7 @@ def resolved(path: str, folder: Path) -> str:
 
 
 def _load_array(path: str, folder: Path) -> np.ndarray:
+    """Read a .npy file whose path is relative to the job file's ``folder``."""
     try:
         return np.load(resolved(path, folder), allow_pickle=False)
     except (OSError, ValueError) as error:

@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 def show_path(
     path: str, csv: str | None, plot: str | None, point: int | None, **options: Any
 ) -> None:
-    """Print the store or result at a path, and write its table and its figure if asked to."""
+    """Print the store or result at a path, and write its table and its figure if asked to.
+
+    ``csv`` and ``plot`` are the paths to write. ``point`` is the one whose patches are drawn for a
+    store, and ``options`` are those of a result's table.
+    """
     if holds_result(path):
         result = pi.open_result(path)
         show = show_map if holds_maps(result) else show_result
@@ -43,7 +47,10 @@ def show_result(
     top: int | None = None,
     **options: Any,
 ) -> None:
-    """Print the ranking of a result at points. The ``options`` are those of `summary`."""
+    """Print the ``top`` of a result's ranking, and write it to the paths ``csv`` and ``plot``.
+
+    The ``options`` are those of `summary`.
+    """
     table = pi.summary(result, **options)
     click.echo(ranking_text(result, table, top))
     write_files(csv, table, plot, lambda: pi.plot(result, top=top or "auto", **options))
@@ -56,11 +63,14 @@ def show_map(
     top: int | None = None,
     target: str | None = None,
     by: str | None = None,
-    **others: object,
+    **options_for_points: object,
 ) -> None:
-    """Print the table of a map, for each zone of the file ``by`` if there is one."""
-    if others:
-        option = next(iter(others))
+    """Print the table of a map, for each zone of the file ``by`` if there is one.
+
+    ``csv`` and ``plot`` are paths to write, and ``top`` is how many features to show.
+    """
+    if options_for_points:
+        option = next(iter(options_for_points))
         raise click.UsageError(f"--{option} is for a result at points, and this is a map.")
     table = pi.summary(maps, target=target, by=by)
     click.echo(f"A map of {maps.sizes['y']:,} x {maps.sizes['x']:,} cells\n")
@@ -96,7 +106,10 @@ def ranking_text(result: xr.Dataset, table: pd.DataFrame, top: int | None) -> st
 
 
 def _model_lines(result: xr.Dataset) -> list[str]:
-    """Describe, in a line for each model, its points and its route."""
+    """Describe, in a line for each model, its points and its route.
+
+    A point is alone if it had no donor but itself, and in-sample if the model was trained on it.
+    """
     lines = []
     for name in result["model"].values:
         model = result[["n_points", "n_alone", "n_in_sample", "route"]].sel(model=name)

@@ -32,7 +32,10 @@ class ArrowTable(Protocol):
 
 
 def table_columns(dataset: xr.Dataset) -> dict[str, Hashable]:
-    """Map the user's name for each column of their table to the key of its variable."""
+    """Map the user's name for each column of their table to the key of its variable.
+
+    A key is the variable's name in the Dataset, which differs if the user's name was taken.
+    """
     return {
         str(variable.attrs.get(OWN_NAME, key)): key
         for key, variable in dataset.variables.items()
@@ -71,7 +74,7 @@ def named_columns(table: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 def point_arrays(dataset: xr.Dataset) -> dict[str, Hashable]:
-    """Map each name of a variable whose first dimension is ``point`` to the variable's key.
+    """Map each name of a variable whose first dimension is ``point`` to its key in the Dataset.
 
     A renamed column is found both by its key and by the user's name, and the user's name wins.
     """
@@ -95,8 +98,10 @@ def as_series(variable: xr.Variable) -> pd.Series:
 
 def column(dataset: xr.Dataset, name: str) -> pd.Series:
     """Return one column's values. The user's column ``y`` or ``point`` wins over the store's."""
-    variables = {label: dataset.variables[key] for label, key in point_arrays(dataset).items()}
-    column_names = [label for label, variable in variables.items() if variable.ndim == 1]
+    variables = {
+        known_name: dataset.variables[key] for known_name, key in point_arrays(dataset).items()
+    }
+    column_names = [known_name for known_name, variable in variables.items() if variable.ndim == 1]
     if str(name) not in column_names:
         raise unknown("column", name, column_names)
     return as_series(variables[str(name)])
@@ -153,7 +158,7 @@ def channel_features(dataset: xr.Dataset, array: Hashable) -> dict[str, str]:
 
 
 def _channel_names(dataset: xr.Dataset, array: Hashable, dimension: str) -> list[str]:
-    """Name the channels of an array after the labels of the dimension that they lie along."""
+    """Name the channels of the variable called ``array`` by the coordinate of ``dimension``."""
     if dimension in dataset.variables:
         labels = dataset.variables[dimension].values
     else:

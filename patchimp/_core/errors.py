@@ -48,7 +48,10 @@ def listing(entries: Iterable[object], most: int = 8) -> str:
 
 
 def joined(entries: Sequence[object], most: int = 40, spell: Callable[[object], str] = str) -> str:
-    """Join the first entries with commas, and say how many more there are."""
+    """Join the first ``most`` entries with commas, and say how many more there are.
+
+    ``spell`` turns an entry into its text.
+    """
     shown = ", ".join(spell(entry) for entry in entries[:most])
     if len(entries) > most:
         return f"{shown} and {len(entries) - most:,} more"
@@ -57,6 +60,8 @@ def joined(entries: Sequence[object], most: int = 40, spell: Callable[[object], 
 
 def unknown(kind: str, name: object, valid: Iterable[object]) -> PatchimpError:
     """Return the error for a name that is not among the valid ones, with the nearest of them.
+
+    ``kind`` is the noun for what was named.
 
     >>> print(unknown("metric", "RSME", ["rmse", "mae"]))
     Unknown metric 'RSME'. Did you mean 'rmse'? Choose from 'rmse', 'mae'.
@@ -100,7 +105,10 @@ def whole_number(name: str, value: object, least: int = 1, most: int | None = No
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or say which ``extra`` of the package installs it.
+
+    ``purpose`` names what needs it, and begins the error.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -101,6 +101,8 @@ def _centre(longitude: np.ndarray, latitude: np.ndarray) -> np.ndarray:
     """Return the centre's longitude and latitude in degrees, for points given in radians.
 
     It is their mean in space, which the date line does not upset as it would a mean of longitudes.
+
+    Both arguments are shaped (point,).
     """
     mean_in_equator_plane = (np.cos(latitude) * np.exp(1j * longitude)).mean()
     mean_above_equator = np.sin(latitude).mean()

@@ -27,6 +27,7 @@ class SafeNames:
     """
 
     def __init__(self, taken: Iterable[Hashable] = ()) -> None:
+        """Start the register with the names that are already in use, compared without case."""
         self._taken = {str(name).casefold() for name in taken} | _FILES_OF_OTHERS
 
     def new(self, name: str) -> str:

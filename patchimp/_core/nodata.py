@@ -52,12 +52,12 @@ def stray_codes(numbers: ArrayLike) -> list[float]:
     finite = np.asarray(numbers, float).ravel()
     finite = finite[np.isfinite(finite)]
     is_code = is_usual_code(finite)
-    codes, others = np.unique(finite[is_code]), finite[~is_code]
-    if not others.size:
+    codes, measurements = np.unique(finite[is_code]), finite[~is_code]
+    if not measurements.size:
         # With nothing to compare them with, the smaller codes may well be measurements.
         return [float(code) for code in codes if code <= -999 or code > 9999]
 
-    lowest, highest = others.min(), others.max()
+    lowest, highest = measurements.min(), measurements.max()
     gaps = np.maximum(lowest - codes, codes - highest)
     is_apart = gaps > abs(codes) / 2
     is_beyond_range = gaps > highest - lowest

@@ -13,6 +13,8 @@ def progress_bar(
     """Return a bar that counts from ``done`` to ``total`` of ``unit`` and shows the time left.
 
     ``progress`` says whether it is shown. With None, it is shown only in terminals and notebooks.
+
+    ``unit`` is the noun for what is counted, such as "points".
     """
     from tqdm import tqdm
 

@@ -23,14 +23,20 @@ TABLE_INDEX = "table_index"
 
 
 def select_rows(store: xr.Dataset, rows: Rows | None, argument: str = "rows") -> np.ndarray:
-    """Return a mask over the store's points that is true at the rows named. None names all."""
+    """Return a mask over the store's points that is true at the rows named. None names all.
+
+    ``argument`` names the user's argument in errors.
+    """
     is_selected = np.zeros(store.sizes["point"], bool)
     is_selected[row_positions(store, rows, argument)] = True
     return is_selected
 
 
 def row_positions(store: xr.Dataset, rows: Rows | None, argument: str = "rows") -> np.ndarray:
-    """Return the positions of the rows named. Integers keep their order and their repeats."""
+    """Return the positions of the rows named. Integers keep their order and their repeats.
+
+    ``argument`` names the user's argument in errors.
+    """
     point_count = store.sizes["point"]
     if rows is None:
         positions = np.arange(point_count)
@@ -68,7 +74,8 @@ def table_index(store: xr.Dataset) -> pd.Index | None:
 def check_same_order(index: pd.Index | None, values: object, argument: str) -> None:
     """Refuse a Series or DataFrame that has the labels of the table's ``index`` in another order.
 
-    Values are matched to points by position, so they would go to the wrong points.
+    Values are matched to points by position, so they would go to the wrong points. ``argument``
+    names the user's argument in the error.
     """
     if index is None or not isinstance(values, pd.Series | pd.DataFrame):
         return
@@ -81,7 +88,10 @@ def check_same_order(index: pd.Index | None, values: object, argument: str) -> N
 
 
 def per_point(store: xr.Dataset, values: str | ArrayLike, argument: str) -> pd.Series:
-    """Return one value for each point, in order, from a column's name or the user's values."""
+    """Return one value for each point, in order, from a column's name or the user's values.
+
+    ``argument`` names the user's argument in errors.
+    """
     if isinstance(values, str):
         return column(store, values)
     point_count = store.sizes["point"]
@@ -100,7 +110,10 @@ def per_point(store: xr.Dataset, values: str | ArrayLike, argument: str) -> pd.S
 
 
 def _rows_matching(store: xr.Dataset, name: str, wanted: object, argument: str) -> np.ndarray:
-    """Return a mask of the points whose column ``name`` holds the wanted value, or one of them."""
+    """Return a mask of the points whose column ``name`` holds the wanted value, or one of them.
+
+    ``argument`` names the user's argument in messages.
+    """
     column_values = column(store, name)
     wanted_values = _as_list(wanted)
     is_match = column_values.isin(wanted_values).to_numpy()
@@ -122,7 +135,10 @@ def _as_list(one_or_many: Any) -> list[object]:
 
 
 def _positions_of_labels(index: pd.Index, labels: pd.Index, argument: str) -> np.ndarray:
-    """Return where each of the labels is in the table's index, and refuse any that is not there."""
+    """Return where each of the labels is in the table's index, and refuse any that is not there.
+
+    ``argument`` names the user's argument in errors.
+    """
     if not index.is_unique:
         raise PatchimpError(
             f"`{argument}` is a pandas index, but the table's own repeats labels. Pass a mask."
@@ -138,7 +154,10 @@ def _positions_of_labels(index: pd.Index, labels: pd.Index, argument: str) -> np
 
 
 def _checked_positions(store: xr.Dataset, rows: ArrayLike, argument: str) -> np.ndarray:
-    """Return the user's integers as positions, unless they could mean something else."""
+    """Return the user's integers as positions, unless they could mean something else.
+
+    ``argument`` names the user's argument in errors.
+    """
     if is_called_from_r():
         raise PatchimpError(
             f"From R, `{argument}` must be a logical vector with no NA, or a list such as "

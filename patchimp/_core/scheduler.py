@@ -35,10 +35,14 @@ class Scheduler:
 
     @classmethod
     def current(cls, progress: bool | None = False) -> "Scheduler":
-        """Return the scheduler that the user has chosen, or else local threads."""
+        """Return the scheduler that the user has chosen, or else local threads.
+
+        ``progress`` says whether to show a bar; None shows one only in terminals and notebooks.
+        """
         chosen_get = dask.base.get_scheduler()
-        owner = getattr(chosen_get, "__self__", None)
-        client = owner if hasattr(owner, "submit") else None
+        # With a cluster, dask's `get` function is a method of the `Client`.
+        object_of_method = getattr(chosen_get, "__self__", None)
+        client = object_of_method if hasattr(object_of_method, "submit") else None
         return cls(chosen_get or dask.threaded.get, client, progress, chosen_get is not None)
 
     @property
@@ -49,6 +53,7 @@ class Scheduler:
 
     @property
     def is_callers_thread(self) -> bool:
+        """Whether tasks run one by one on the calling thread, as dask's synchronous ones do."""
         return self.get is dask.local.get_sync
 
     def here(self) -> "Scheduler":
@@ -80,9 +85,10 @@ class Scheduler:
         on_finish: OnFinish,
         stop: Callable[[], None] = lambda: None,
     ) -> None:
-        """Compute these keys of a graph, and call ``on_finish`` in this thread as each task ends.
+        """Compute these keys of a dask graph, calling ``on_finish`` in this thread as each ends.
 
-        ``stop`` is to tell any local tasks that are still running to give up.
+        ``on_finish`` gets a task's key, and a function that fetches its value. ``stop`` is called
+        at the end, to tell any local tasks that are still running to give up.
         """
         if self.client is None:
             self._run_locally(tasks, keys, on_finish, stop)
@@ -96,6 +102,12 @@ class Scheduler:
         on_finish: OnFinish,
         stop: Callable[[], None],
     ) -> None:
+        """Compute keys of a dask graph with a local scheduler, and wait for its threads to end.
+
+        ``on_finish`` gets each task's key, and a function that fetches its value. ``stop`` tells
+        the tasks that are still running to give up. After Ctrl-C the wait is short.
+        """
+
         def after_task(key: Hashable, value: object, *_: object) -> None:
             on_finish(key, lambda: value)
 
@@ -125,6 +137,10 @@ class Scheduler:
 def _run_on_cluster(
     client: "Client", tasks: Mapping[Any, Any], keys: Sequence[Hashable], on_finish: OnFinish
 ) -> None:
+    """Compute keys of a dask graph on a cluster, and free each value once it is handed over.
+
+    ``on_finish`` gets each task's key, and a function that fetches its value.
+    """
     from distributed import as_completed
 
     futures = client.get(tasks, list(keys), sync=False)
@@ -143,11 +159,16 @@ def _run_on_cluster(
 def run_tasks(
     tasks: Sequence[Callable[[], Any]], receive: Callable[[int, Any], None], name: str
 ) -> None:
-    """Run independent tasks, and call ``receive(position, value)`` for each. No value is kept."""
+    """Run independent tasks, and call ``receive(position, value)`` for each. No value is kept.
+
+    ``name`` begins the tasks' keys, as dask's dashboard shows them.
+    """
     if not tasks:
         return
     token = uuid.uuid4().hex  # Files can change between calls, so no value may be reused.
-    graph = {(f"{name}-{token}", position): (_boxed, task) for position, task in enumerate(tasks)}
+    graph = {
+        (f"{name}-{token}", position): (_value_in_list, task) for position, task in enumerate(tasks)
+    }
 
     def on_finish(key: tuple[str, int], fetch: Callable[[], list[Any]]) -> None:
         _, position = key
@@ -156,6 +177,6 @@ def run_tasks(
     Scheduler.current().run(graph, list(graph), on_finish)
 
 
-def _boxed(task: Callable[[], Value]) -> list[Value]:
+def _value_in_list(task: Callable[[], Value]) -> list[Value]:
     """Return a task's value in a list that can be emptied, as the scheduler holds on to it."""
     return [task()]

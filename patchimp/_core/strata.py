@@ -26,7 +26,10 @@ _FAR_TOO_LARGE = 10
 
 
 def check_within(within: Within, argument: str = "within") -> None:
-    """Check what can be checked of a block size, a column's name or labels without the data."""
+    """Check what can be checked of a block size, a column's name or labels without the data.
+
+    ``argument`` names the user's argument in the error.
+    """
     if within is None or isinstance(within, str) or np.ndim(within) == 1:
         return
     if not _is_positive_number(within):
@@ -37,7 +40,11 @@ def check_within(within: Within, argument: str = "within") -> None:
 
 
 def strata(dataset: xr.Dataset, within: Within, argument: str = "within") -> np.ndarray:
-    """Return the number of each point's block or class, or -1 for a point that has none."""
+    """Return the number of each point's block or class, or -1 for a point that has none.
+
+    ``within`` is a block size, a column's name, a class for each point, or None for one stratum.
+    ``argument`` names it in errors.
+    """
     check_within(within, argument)
     if within is None:
         return np.zeros(dataset.sizes["point"], np.intp)
@@ -56,7 +63,8 @@ def block_numbers(
     """Return the number of each point's square block, or -1 for a point with no location.
 
     ``size`` is the side of a block: a number in the units of x and y, or a distance on the ground
-    such as "10 km". ``origin`` is the (east, north) of a corner of the blocks.
+    such as "10 km". ``origin`` is the (east, north) of a corner of the blocks. ``argument`` names
+    the user's argument in errors.
     """
     request = f"`{argument}={size!r}`"
     is_on_ground = isinstance(size, str)
@@ -73,7 +81,7 @@ def block_numbers(
     if is_on_ground:
         blocks = _ground_blocks(dataset, xy, side, corner, request)
     else:
-        blocks = _number_pairs(np.floor((xy - corner) / side))
+        blocks = _number_distinct_xy(np.floor((xy - corner) / side))
     if blocks.max() < _BLOCKS_AT_A_CORNER:
         _check_points_are_divided(dataset, blocks, side, is_on_ground, request)
     return blocks
@@ -85,7 +93,7 @@ def locations(dataset: xr.Dataset) -> np.ndarray:
     xy = coordinates(dataset)
     if xy is None:
         return rows
-    location_numbers = _number_pairs(xy)
+    location_numbers = _number_distinct_xy(xy)
     unused_numbers = len(rows) + rows
     return np.where(location_numbers < 0, unused_numbers, location_numbers)
 
@@ -116,7 +124,7 @@ def _ground_blocks(
             "are measured in. Name it with from_table(..., crs=...) or from_arrays(..., crs=...), "
             "or give the size as a number in the units of x and y."
         )
-    blocks = _number_pairs(ground_squares(xy, crs, side, corner))
+    blocks = _number_distinct_xy(ground_squares(xy, crs, side, corner))
     if blocks.max() < 0:
         raise PatchimpError(
             f"No point lies on the globe in the CRS {crs.name!r}. Check `crs`, and that x is the "
@@ -130,7 +138,8 @@ def _check_points_are_divided(
 ) -> None:
     """Refuse blocks so large that one could hold every point, as when degrees are taken for metres.
 
-    ``blocks`` holds each point's block, and ``request`` quotes the user's argument.
+    ``blocks`` holds each point's block. ``side`` is in metres if ``is_on_ground``, and else in the
+    units of x and y. ``request`` quotes the user's argument.
     """
     xy = np.asarray(ground_xy(dataset) if is_on_ground else coordinates(dataset))
     width, height = np.ptp(xy[blocks >= 0], axis=0)
@@ -153,11 +162,11 @@ def _check_points_are_divided(
     )
 
 
-def _number_pairs(pairs: np.ndarray) -> np.ndarray:
+def _number_distinct_xy(xy: np.ndarray) -> np.ndarray:
     """Number the distinct rows of an array shaped (point, 2); -1 where one is not finite."""
-    is_finite = np.isfinite(pairs).all(axis=1)
-    first_numbers, _ = pd.factorize(pairs[is_finite, 0])
-    second_numbers, _ = pd.factorize(pairs[is_finite, 1])
-    pair_numbers = np.full(len(pairs), -1, np.intp)
-    pair_numbers[is_finite], _ = pd.factorize(first_numbers * len(pairs) + second_numbers)
-    return pair_numbers
+    is_finite = np.isfinite(xy).all(axis=1)
+    x_numbers, _ = pd.factorize(xy[is_finite, 0])
+    y_numbers, _ = pd.factorize(xy[is_finite, 1])
+    xy_numbers = np.full(len(xy), -1, np.intp)
+    xy_numbers[is_finite], _ = pd.factorize(x_numbers * len(xy) + y_numbers)
+    return xy_numbers

@@ -26,6 +26,9 @@ class Stream(IntEnum):
     MAP_LABELS = 61
 
 
-def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:
-    """Return the generator of a stream, or of one numbered part of it, such as a draw."""
-    return np.random.default_rng([seed, stream, *part])
+def generator(seed: int, stream: Stream, *subkeys: int) -> np.random.Generator:
+    """Return the random generator for one use of a seed, which ``stream`` names.
+
+    The ``subkeys``, such as a draw's number, give independent generators within that use.
+    """
+    return np.random.default_rng([seed, stream, *subkeys])

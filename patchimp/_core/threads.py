@@ -11,8 +11,8 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_PROCESS_SETTINGS = threading.Lock()
-_FALSE_WARNING = "`sklearn.utils.parallel.delayed` should be used with"
+_PROCESS_SETTINGS_LOCK = threading.Lock()
+_SPURIOUS_WARNING = "`sklearn.utils.parallel.delayed` should be used with"
 
 
 @contextmanager
@@ -23,9 +23,9 @@ def one_thread() -> Iterator[None]:
     """
     libraries = _threaded_libraries(len(sys.modules))
     with ExitStack() as restore:
-        is_first_thread = _PROCESS_SETTINGS.acquire(blocking=False)
+        is_first_thread = _PROCESS_SETTINGS_LOCK.acquire(blocking=False)
         if is_first_thread:
-            restore.callback(_PROCESS_SETTINGS.release)
+            restore.callback(_PROCESS_SETTINGS_LOCK.release)
             restore.enter_context(_warnings_kept_in_order())
             restore.enter_context(libraries.select(user_api="blas").limit(limits=1))
             torch = sys.modules.get("torch")
@@ -46,12 +46,12 @@ def _warnings_kept_in_order() -> Iterator[None]:
     with warnings.catch_warnings():
         show = warnings.showwarning
 
-        def show_unless_false(message: Warning | str, *details: Any, **options: Any) -> None:
-            if not str(message).startswith(_FALSE_WARNING):
+        def show_unless_spurious(message: Warning | str, *details: Any, **options: Any) -> None:
+            if not str(message).startswith(_SPURIOUS_WARNING):
                 show(message, *details, **options)
 
-        warnings.filterwarnings("ignore", re.escape(_FALSE_WARNING))  # or it could be an error
-        warnings.showwarning = show_unless_false
+        warnings.filterwarnings("ignore", re.escape(_SPURIOUS_WARNING))  # or it could be an error
+        warnings.showwarning = show_unless_spurious
         yield
 
 

@@ -18,18 +18,19 @@ _MOST_FAR_OUTSIDE = 0.25  # the share of a regression's outputs that may miss 0 
 _HUGE_LOGIT = 30  # odds of 1e13 to 1
 
 
-def check_reading(model: str, scale: Scale, outputs: np.ndarray) -> None:
+def check_reading(model_name: str, scale: Scale, outputs: np.ndarray) -> None:
     """Refuse a classifier's first (row, output) values if ``clip`` would flatten many of them."""
     is_far_outside = np.abs(outputs - 0.5) > 1
-    if scale.name is None and is_far_outside.mean() > _MOST_FAR_OUTSIDE:
+    has_no_transform = scale.name is None
+    if has_no_transform and is_far_outside.mean() > _MOST_FAR_OUTSIDE:
         raise PatchimpError(
-            f"Model {model!r} does not give probabilities: its first outputs run from "
+            f"Model {model_name!r} does not give probabilities: its first outputs run from "
             f"{outputs.min():.3g} to {outputs.max():.3g}, and `clip` would make most of them "
             f"equal. Drop `clip`. {NOT_PROBABILITIES}"
         )
 
 
-def doubt_logits(model: str, scale: Scale, outputs: np.ndarray) -> None:
+def doubt_logits(model_name: str, scale: Scale, outputs: np.ndarray) -> None:
     """Warn if (row, output) values that are said to be logits do not look like them.
 
     Pass all of the model's rows, as the first few may all be presences.
@@ -40,8 +41,8 @@ def doubt_logits(model: str, scale: Scale, outputs: np.ndarray) -> None:
     are_all_positive = lowest >= 0 and highest > 0
     if are_all_positive or np.median(np.abs(outputs.max(axis=1))) > _HUGE_LOGIT:
         warn(
-            f"Model {model!r} has transform='logits', but its outputs run from {lowest:.3g} to "
-            f"{highest:.3g}, and logits seldom are all positive or so large. If they are "
+            f"Model {model_name!r} has transform='logits', but its outputs run from {lowest:.3g} "
+            f"to {highest:.3g}, and logits seldom are all positive or so large. If they are "
             "probabilities, drop `transform`; if they are suitability on another scale, pass "
             "transform='scores'. Either is misread as logits."
         )

@@ -94,7 +94,11 @@ def _metric_name(metric: UserMetric) -> str:
 def _conventions(
     metric: UserMetric, kind: TargetKind, classes: Sequence[Hashable]
 ) -> list[_Convention]:
-    """List the forms in which a metric may want its arguments, likeliest first."""
+    """List the forms in which a user's metric may want its arguments, likeliest first.
+
+    A form is what it takes as predictions ("probability" is that of the positive class alone), and
+    what it calls each class: the user's label or the class's number.
+    """
     if kind == "continuous":
         return [_Convention("values", None)]
     user_labels = np.array(list(classes))
@@ -111,13 +115,19 @@ def _conventions(
 
 
 def _rate_trials(formula: CustomFormula, trials: Fit) -> np.ndarray:
-    """Return the ratings of each good trial and of the poor one that follows it, (pair, 2)."""
+    """Score made-up predictions, good and poor in turn, with a user's metric.
+
+    The ratings are shaped (trial, 2), with the good predictions' first.
+    """
     with warnings.catch_warnings(action="ignore"):
         return formula(trials).reshape(-1, 2)
 
 
 def _direction(ratings: np.ndarray) -> bool | None:
-    """Tell from (pair, 2) ratings whether greater is better; None if they tie or disagree."""
+    """Tell whether greater is better for a metric; None if its ratings tie or disagree.
+
+    ``ratings`` are its (trial, 2) values for good and for poor predictions.
+    """
     is_rated = ~np.isnan(ratings).any(axis=1)
     good, poor = ratings[is_rated].T
     is_tie = np.isclose(good, poor, rtol=_TIE, atol=0)
@@ -127,6 +137,7 @@ def _direction(ratings: np.ndarray) -> bool | None:
 
 
 def _ratings_vary(ratings: np.ndarray) -> bool:
+    """Tell whether a metric gave more than one finite value to the trial predictions."""
     return len(np.unique(ratings[np.isfinite(ratings)])) > 1
 
 
@@ -134,6 +145,7 @@ def _warn_if_denied_probabilities(formula: CustomFormula, trials: Fit) -> None:
     """Warn of a scorer that asks for labels, though its function would use probabilities.
 
     `make_scorer` asks for labels unless it is told otherwise, whatever its function needs.
+    ``trials`` holds made-up good and poor predictions, on which both forms are tried.
     """
     scorer = formula.metric
     if scorer._response_method != "predict":
@@ -166,7 +178,10 @@ def _trial_predictions(kind: TargetKind, class_count: int, observed: np.ndarray)
 
 
 def _trials_of_a_quantity(observed: np.ndarray) -> np.ndarray:
-    """Return four cases within the observed range: good, too high, good again, and too low."""
+    """Make up (case, point) predictions of a quantity: good, too high, good, and too low.
+
+    All lie within the observed range.
+    """
     good = 0.999 * observed + 0.001 * observed.mean()
     shuffled = np.random.default_rng(0).permutation(good)
     too_high = (shuffled + good.max()) / 2
@@ -176,7 +191,7 @@ def _trials_of_a_quantity(observed: np.ndarray) -> np.ndarray:
 
 def _confident_trials(observed: np.ndarray, class_count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return (point, class) probabilities that are sure of the right class, and of wrong ones."""
-    # Moving along the sorted rows changes classes but not their shares.
+    # Moving along the sorted rows changes classes but not their frequencies.
     order = np.argsort(observed)
     wrong_classes = np.empty_like(observed)
     wrong_classes[order] = np.roll(observed[order], len(observed) // 2)

@@ -47,6 +47,10 @@ class CustomFormula:
     are_scores: bool  # the predictions are on any scale, and so give no labels
 
     def __call__(self, fit: Fit) -> np.ndarray:
+        """Return the user's metric for each case of the predictions, as (case,).
+
+        ``self.labels`` has what the metric calls each class number, and is None for a quantity.
+        """
         observed = fit.sample.observed
         if self.labels is not None:
             observed = self.labels[observed.astype(int)]
@@ -78,7 +82,10 @@ class CustomFormula:
         return {}
 
     def _labels_option(self) -> dict[str, np.ndarray]:
-        """Return the keyword that lists the classes, which scikit-learn needs if rows lack one."""
+        """Return the keyword that lists the classes, which scikit-learn needs if rows lack one.
+
+        It is passed only to a metric that takes every class's probability, and has `labels` unset.
+        """
         if self.labels is None or self.response != "probabilities":
             return {}
         parameter = _parameters(self.metric).get("labels")
@@ -88,7 +95,11 @@ class CustomFormula:
     def _rate(
         self, observed: np.ndarray, predicted: np.ndarray, options: dict[str, np.ndarray]
     ) -> float:
-        """Return the metric of one case's predictions, shaped (point,) or (point, class)."""
+        """Return the metric of one case's predictions, shaped (point,) or (point, class).
+
+        ``options`` are the metric's keywords. A scikit-learn scorer wants an estimator, so it gets
+        one that returns its input, which is the predictions.
+        """
         if self.labels is not None and predicted.ndim == 1:
             predicted = np.column_stack([1 - predicted, predicted])
         if not is_scorer(self.metric):
@@ -98,7 +109,11 @@ class CustomFormula:
         return float(self.metric._sign * signed_rating)  # a scorer negates an error
 
     def _as_response(self, predicted: np.ndarray) -> np.ndarray:
-        """Return a quantity's values as they are, and (point, class) ones as ``response`` says."""
+        """Put one case's predictions in the form that the metric takes, named by ``response``.
+
+        A quantity's stay as they are. (point, class) probabilities become the likeliest labels,
+        columns in the order of the sorted labels, or the positive class's column.
+        """
         if self.labels is None:
             return predicted
         if self.response == "labels":
@@ -110,7 +125,10 @@ class CustomFormula:
 
 
 def _likeliest_labels(labels: np.ndarray, predicted: np.ndarray, are_scores: bool) -> np.ndarray:
-    """Return the label of each point's likeliest class, from (point, class) probabilities."""
+    """Return the label of each point's likeliest class, from (point, class) probabilities.
+
+    ``are_scores`` says that they are suitability on any scale instead, which is refused.
+    """
     if are_scores:
         raise PatchimpError(
             "This metric needs labels, but scores on any scale have no threshold that gives them. "
@@ -120,6 +138,7 @@ def _likeliest_labels(labels: np.ndarray, predicted: np.ndarray, are_scores: boo
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """Return a function's parameters by name, or none if it has no signature."""
     try:
         return dict(inspect.signature(function).parameters)
     except ValueError:  # compiled functions may have no signature
@@ -137,6 +156,7 @@ def _echo_estimator_class() -> type:
 
     class EchoEstimator(BaseEstimator):
         def __init__(self, labels: np.ndarray, are_scores: bool) -> None:
+            """Keep the classes' labels, and whether predictions are scores on any scale."""
             self.labels = labels  # None for a quantity
             self.are_scores = are_scores
 
@@ -150,17 +170,19 @@ def _echo_estimator_class() -> type:
             return np.sort(self.labels)
 
         def predict(self, predicted: np.ndarray) -> np.ndarray:
+            """Return the predictions that are passed as input: values, or the likeliest labels."""
             if self.labels is None:
                 return predicted
             return _likeliest_labels(self.labels, predicted, self.are_scores)
 
         def predict_proba(self, predicted: np.ndarray) -> np.ndarray:
+            """Return the (point, class) input, with its classes in the order of `classes_`."""
             return predicted[:, np.argsort(self.labels)]
 
         def decision_function(self, predicted: np.ndarray) -> np.ndarray:
             """Return the log odds of the second of two classes, or each class's log probability."""
             by_class = self.predict_proba(predicted)
-            if self.are_scores:
+            if self.are_scores:  # on any scale, so they have no log odds
                 return by_class[:, 1]
             logs = np.log(by_class.clip(np.finfo(predicted.dtype).tiny))
             return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs

@@ -31,11 +31,16 @@ class Jackknife(Observations):
         weights: np.ndarray,
         clusterings: Sequence[tuple[int, np.ndarray]],
     ) -> None:
+        """Prepare the deletions from (pair,) observations: of each cluster, then of each pair.
+
+        Each of the ``clusterings`` is a count of clusters, and the (role, pair) cluster of each
+        pair's recipient and donors. A pair is deleted with the cluster of any of its roles.
+        """
         from scipy.sparse import vstack
 
         super().__init__(observed, weights)
         memberships = [_membership(*clustering) for clustering in clusterings]
-        # For each clustering, with how many clusters beyond the first each pair is deleted.
+        # For each clustering, (pair,): the number of clusters that a pair is in, less one.
         self.repeats = [membership.sum(axis=0) - 1.0 for membership in memberships]
         self._membership = vstack(memberships, format="csr")  # (cluster, pair)
         self._weight_left = self._sums_left(weights)
@@ -50,15 +55,17 @@ class Jackknife(Observations):
             varies = self.variance > _ROUNDING * np.square(self.deviations).mean()
         return self.keeps_points() & varies
 
-    def mean(self, terms: np.ndarray) -> np.ndarray:
-        """Return the weighted mean that each deletion leaves of one case's (pair,) terms."""
-        sums_left = self._sums_left(self._weighted(terms.ravel()))
+    def mean(self, pair_values: np.ndarray) -> np.ndarray:
+        """Return the weighted mean of one number for each pair, after each deletion."""
+        sums_left = self._sums_left(self._weighted(pair_values.ravel()))
         return np.divide(sums_left, self._weight_left, out=sums_left)
 
     def area_under_curve(self, scores: np.ndarray) -> np.ndarray:
         """Return the AUC that each deletion leaves of one case's (pair,) scores.
 
-        The module `contests` explains the words.
+        A contest compares a presence with an absence, and is a win if the presence scores higher.
+        The AUC is the weight of the wins over that of all contests. The standings are integers that
+        sort as the scores do, and ``self._membership`` is (cluster, pair).
         """
         standings = standings_of(scores.ravel(), self)
         wins = wins_of_pairs(standings, self)
@@ -71,17 +78,25 @@ class Jackknife(Observations):
 
     @cached_property
     def _contests_in_clusters(self) -> ContestsInClusters:
+        """What counts how often a presence outscores an absence of its own cluster.
+
+        ``self._membership`` is a sparse (cluster, pair) matrix, whose rows list the members.
+        """
         return ContestsInClusters(self, self._membership.indices, self._membership.indptr)
 
     @cached_property
     def _contests_left(self) -> np.ndarray:
+        """The AUC's denominator after each deletion: the absences' weight times the presences'."""
         absence_weights, presence_weights = self.class_weights
         return self._sums_left(absence_weights) * self._sums_left(presence_weights)
 
-    def _sums_left(self, terms: np.ndarray) -> np.ndarray:
-        """Return the sum of (pair,) terms that each deletion leaves."""
-        deleted_sums = np.concatenate([self._membership @ terms, terms])
-        return np.subtract(terms.sum(), deleted_sums, out=deleted_sums)
+    def _sums_left(self, pair_values: np.ndarray) -> np.ndarray:
+        """Return the sum of (pair,) values without each cluster, and then without each pair.
+
+        ``self._membership`` is (cluster, pair), with 1 where a pair is deleted with a cluster.
+        """
+        deleted_sums = np.concatenate([self._membership @ pair_values, pair_values])
+        return np.subtract(pair_values.sum(), deleted_sums, out=deleted_sums)
 
 
 def _membership(cluster_count: int, clusters: np.ndarray) -> csr_array:

@@ -20,6 +20,7 @@ class Fit:
     """
 
     def __init__(self, sample: Observations, predicted: np.ndarray) -> None:
+        """Set (case, point[, class]) predictions beside the observations of one target."""
         self.sample = sample
         self.predicted = predicted
         # These are not cached properties, which on Python 3.11 make threads take turns.
@@ -28,6 +29,7 @@ class Fit:
 
     @property
     def has_class_axis(self) -> bool:
+        """Whether the predictions are (case, point, class), as for more than two classes."""
         return self.predicted.ndim == 3
 
     @property
@@ -71,10 +73,12 @@ class Fit:
 
 
 def rmse(fit: Fit) -> np.ndarray:
+    """Return each case's root mean squared error."""
     return np.sqrt(np.maximum(fit.mse, 0))  # a jackknife's subtraction can round below 0
 
 
 def mae(fit: Fit) -> np.ndarray:
+    """Return each case's mean absolute error."""
     errors = fit.errors
     return fit.sample.mean(np.abs(errors, out=errors))
 
@@ -96,13 +100,17 @@ def ccc(fit: Fit) -> np.ndarray:
 
 
 def auc(fit: Fit) -> np.ndarray:
+    """Return the area under the ROC curve, for each case or each deletion of a jackknife."""
     if isinstance(fit.sample, Jackknife):
         return fit.sample.area_under_curve(fit.predicted)
     return fit.by_rank(Ranking.auc)
 
 
 def tss(fit: Fit) -> np.ndarray:
-    """Return the true skill statistic at its best threshold."""
+    """Return the true skill statistic at its best threshold, for each case or each deletion.
+
+    For a jackknife it is linearised, as the mean of one contribution for each point.
+    """
     if isinstance(fit.sample, Jackknife):
         return fit.sample.mean(tss_terms(fit.sample, fit.predicted))
     return fit.by_rank(Ranking.tss)

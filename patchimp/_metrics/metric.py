@@ -64,7 +64,10 @@ def built_in_metrics(kind: TargetKind) -> tuple[Metric, ...]:
 
 
 def metrics_for(kind: TargetKind, scales: Sequence[Scale]) -> tuple[Metric, ...]:
-    """Return the built-in metrics that have a meaning for all the models with these scales."""
+    """Return the built-in metrics that have a meaning for all the models with these scales.
+
+    The transform "scores" marks suitability on any scale, which only metrics of rank can judge.
+    """
     if not any(scale.name == "scores" for scale in scales):
         return _BUILT_IN[kind]
     if kind != "binary":
@@ -85,6 +88,7 @@ def default_metric(kind: TargetKind, scales: Sequence[Scale]) -> str:
         return _BUILT_IN[kind][0].name
     transform = scales[0].transform
     is_shared = all(scale.transform == transform for scale in scales)
+    # "rmse_transform" is the RMSE of the transformed target, such as its logarithm.
     return "rmse_transform" if is_shared and transform is not None else "rmse"
 
 

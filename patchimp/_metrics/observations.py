@@ -16,14 +16,15 @@ class Observations:
     """
 
     def __init__(self, observed: np.ndarray, weights: np.ndarray) -> None:
+        """Keep one target's (point,) values or class numbers, and the points' weights."""
         self.observed = observed
         self.weights = weights
         self.total_weight = weights.sum()
         self.is_unweighted = bool((weights == 1).all())
 
-    def mean(self, terms: np.ndarray) -> np.ndarray:
-        """Return the weighted mean of (..., point) terms over the points."""
-        return self._weighted(terms).sum(axis=-1) / self.total_weight
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Return the weighted mean of (..., point) values over the points."""
+        return self._weighted(values).sum(axis=-1) / self.total_weight
 
     @cached_property
     def deviations(self) -> np.ndarray:
@@ -32,15 +33,17 @@ class Observations:
 
     @cached_property
     def mean_deviation(self) -> np.ndarray:
-        """The mean of `deviations`: nearly 0, until a jackknife leaves some points out."""
+        """The signed mean of observed less the overall mean: 0, until a jackknife deletes some."""
         return self.mean(self.deviations)
 
     @cached_property
     def variance(self) -> np.ndarray:
+        """The weighted variance of the observed values; for a jackknife, after each deletion."""
         return self.mean(np.square(self.deviations)) - np.square(self.mean_deviation)
 
     @cached_property
     def is_presence(self) -> np.ndarray:
+        """Whether each point is of the second of two classes."""
         return self.observed == 1
 
     @cached_property
@@ -53,5 +56,6 @@ class Observations:
         """The weights of the absences and of the presences, (2, point); 0 in the other class."""
         return self.weights * np.stack([~self.is_presence, self.is_presence])
 
-    def _weighted(self, terms: np.ndarray) -> np.ndarray:
-        return terms if self.is_unweighted else terms * self.weights
+    def _weighted(self, values: np.ndarray) -> np.ndarray:
+        """Multiply (..., point) values by the points' weights."""
+        return values if self.is_unweighted else values * self.weights

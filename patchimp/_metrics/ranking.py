@@ -19,6 +19,10 @@ class _ClassScores:
     """The scores of one class, (case, member), in rising order, with their weights if they vary."""
 
     def __init__(self, scores: np.ndarray, weights: np.ndarray | None) -> None:
+        """Keep one class's sorted (case, member) scores and weights; None weighs each as 1.
+
+        A member is a point of that class. ``total_weight`` is shaped (case, 1).
+        """
         self.scores, self.weights = scores, weights
         case_count, member_count = scores.shape
         if weights is not None:
@@ -42,10 +46,10 @@ class _ClassScores:
             return counts
         return np.take_along_axis(self._weight_before, counts, axis=1)
 
-    def mean(self, terms: np.ndarray) -> np.ndarray:
-        """Return the weighted mean of (case, member) terms for each case."""
-        weighted_terms = terms if self.weights is None else terms * self.weights
-        return weighted_terms.sum(axis=1) / self.total_weight[:, 0]
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """Return each case's weighted mean of (case, member) values over the class's points."""
+        weighted_values = values if self.weights is None else values * self.weights
+        return weighted_values.sum(axis=1) / self.total_weight[:, 0]
 
 
 class _SortedClasses(NamedTuple):
@@ -61,6 +65,7 @@ class Ranking:
     """
 
     def __init__(self, sample: Observations, scores: np.ndarray) -> None:
+        """Sort (case, point) scores by class, and take each presence's score as a threshold."""
         if sample.is_unweighted and not scores.min() < 0:
             sorted_classes = _sort_together(scores, sample.is_presence)
         else:
@@ -73,17 +78,23 @@ class Ranking:
     def auc(self) -> np.ndarray:
         """Return the chance that a presence outscores an absence, a tie counting half."""
         absences, thresholds = self.absences, self.presences.scores
+        # The absences' weight under each presence, (case, presence), without ties and with them.
         weight_below = weight_not_above = self._true_negatives
         # Ties are costly to count, so look first at the next absence up from each presence.
         flat_positions = self._absences_below + _row_starts(absences.scores)
         next_absence_scores = absences.scores.take(flat_positions, mode="clip")
         if (next_absence_scores == thresholds).any():
-            weight_not_above = absences.weight_of_lowest(absences.count_below(thresholds, "right"))
-        twice_beaten = self.presences.mean(weight_below + weight_not_above)
-        return twice_beaten / (2 * absences.total_weight[:, 0])
+            weight_not_above = absences.weight_of_lowest(
+                absences.count_below(thresholds, side="right")
+            )
+        twice_weight_outscored = self.presences.mean(weight_below + weight_not_above)
+        return twice_weight_outscored / (2 * absences.total_weight[:, 0])
 
     def tss(self) -> np.ndarray:
-        """Return sensitivity + specificity - 1, at the threshold that makes it largest."""
+        """Return sensitivity + specificity - 1, at the threshold that makes it largest.
+
+        The true and false negatives are weights at each threshold, shaped (case, threshold).
+        """
         absence_weight, presence_weight = self.absences.total_weight, self.presences.total_weight
         numerators = self._true_negatives * presence_weight - self._false_negatives * absence_weight
         return numerators.max(axis=1) / (absence_weight * presence_weight)[:, 0]
@@ -95,38 +106,47 @@ class Ranking:
         return self.presences.mean(true_positives / (true_positives + false_positives))
 
     def boyce(self) -> np.ndarray:
-        """Return the rank correlation between a window's place and its share of presences."""
-        shares = self._shares_of_presences()
-        # A run of windows with one share counts once, as in ecospat; empty ones are passed over.
-        window_numbers = np.arange(shares.shape[1])
-        latest_filled = np.maximum.accumulate(np.where(np.isnan(shares), 0, window_numbers), axis=1)
-        previous_shares = np.take_along_axis(shares, latest_filled[:, :-1], axis=1)
-        later_shares = shares[:, 1:]
-        later_shares[later_shares == previous_shares] = np.nan
-        return _rank_trend(shares)
+        """Return each case's Boyce index, from intervals that slide along the range of its scores.
 
-    def _shares_of_presences(self) -> np.ndarray:
-        """Return the presences' share of each Boyce window, (case, window); NaN if it is empty.
+        It is the rank correlation between an interval's place and its fraction of presences.
+        """
+        fractions = self._fractions_of_presences()
+        # A run of intervals with one fraction counts once, as in ecospat. Empty ones are skipped.
+        interval_numbers = np.arange(fractions.shape[1])
+        latest_filled = np.maximum.accumulate(
+            np.where(np.isnan(fractions), 0, interval_numbers), axis=1
+        )
+        previous_fractions = np.take_along_axis(fractions, latest_filled[:, :-1], axis=1)
+        later_fractions = fractions[:, 1:]
+        later_fractions[later_fractions == previous_fractions] = np.nan
+        return _rank_trend(fractions)
 
-        These shares rank as the index's ratios of predicted to expected frequency do.
+    def _fractions_of_presences(self) -> np.ndarray:
+        """Return the presences' fraction of the weight in each sliding interval of the scores.
+
+        The fractions are (case, interval), and NaN for an empty one. They rank as the Boyce index's
+        ratios of predicted to expected frequency do.
         """
         absences, presences = self.absences, self.presences
         lowest = np.minimum(absences.scores[:, :1], presences.scores[:, :1]).astype(float)
         highest = np.maximum(absences.scores[:, -1:], presences.scores[:, -1:]).astype(float)
 
-        def score_at(shares_of_range: np.ndarray) -> np.ndarray:
-            return (lowest + (highest - lowest) * shares_of_range).astype(presences.scores.dtype)
+        def score_at(fractions_of_range: np.ndarray) -> np.ndarray:
+            return (lowest + (highest - lowest) * fractions_of_range).astype(presences.scores.dtype)
 
         starts = score_at(_BOYCE_STARTS - _BOYCE_SLACK)
         stops = np.nextafter(score_at(_BOYCE_STARTS + _BOYCE_WIDTH + _BOYCE_SLACK), np.inf)
-        edges = np.hstack([starts, stops])  # so that one search finds both
+        limits = np.hstack([starts, stops])  # so that one search finds both
 
-        def weight_in_windows(members: _ClassScores) -> np.ndarray:
-            below_edges = members.weight_of_lowest(members.count_below(edges))
-            window_count = len(_BOYCE_STARTS)
-            return below_edges[:, window_count:] - below_edges[:, :window_count]
+        def weight_in_intervals(members: _ClassScores) -> np.ndarray:
+            weight_below_limits = members.weight_of_lowest(members.count_below(limits))
+            interval_count = len(_BOYCE_STARTS)
+            return weight_below_limits[:, interval_count:] - weight_below_limits[:, :interval_count]
 
-        absence_weight, presence_weight = weight_in_windows(absences), weight_in_windows(presences)
+        absence_weight, presence_weight = (
+            weight_in_intervals(absences),
+            weight_in_intervals(presences),
+        )
         with np.errstate(invalid="ignore"):
             return (presence_weight / (presence_weight + absence_weight)).round(_BOYCE_DECIMALS)
 
@@ -137,7 +157,7 @@ def _sort_apart(scores: np.ndarray, sample: Observations) -> _SortedClasses:
     def sort_class(members: np.ndarray) -> _ClassScores:
         member_scores = scores.take(members, axis=1)
         if sample.is_unweighted:
-            return _ClassScores(np.sort(member_scores), None)
+            return _ClassScores(np.sort(member_scores), weights=None)
         order = np.argsort(member_scores)
         sorted_scores = np.take_along_axis(member_scores, order, axis=1)
         return _ClassScores(sorted_scores, sample.weights[members][order])
@@ -165,8 +185,8 @@ def _sort_together(scores: np.ndarray, is_presence: np.ndarray) -> _SortedClasse
     points_below = presence_positions - _row_starts(sorted_scores)
     presences_below = np.arange(presence_positions.shape[1])
     return _SortedClasses(
-        absences=_ClassScores(sorted_scores.take(absence_positions), None),
-        presences=_ClassScores(sorted_scores.take(presence_positions), None),
+        absences=_ClassScores(sorted_scores.take(absence_positions), weights=None),
+        presences=_ClassScores(sorted_scores.take(presence_positions), weights=None),
         absences_below=points_below - presences_below,
     )
 
@@ -189,24 +209,24 @@ def _count_lower(sorted_scores: np.ndarray) -> np.ndarray:
 
 
 def tss_terms(sample: Observations, scores: np.ndarray) -> np.ndarray:
-    """Return each point's term in one case's TSS, which is the weighted mean of these terms.
+    """Return each point's contribution to the TSS of one case's scores, which is their mean.
 
-    The threshold is the best one for the whole sample. The mean of the terms that a deletion
-    leaves is the TSS of what is left, to first order.
+    The threshold is the best one for the whole sample. The weighted mean of the contributions that
+    a deletion leaves is the TSS of what is left, to first order.
     """
-    _, levels = np.unique(scores.ravel(), return_inverse=True)
+    _, score_ranks = np.unique(scores.ravel(), return_inverse=True)
     absence_weights, presence_weights = sample.class_weights
 
-    def share_from_each_level_up(weights: np.ndarray) -> np.ndarray:
-        level_shares = np.bincount(levels, weights) / weights.sum()
-        return np.cumsum(level_shares[::-1])[::-1]
+    def fraction_from_each_rank_up(weights: np.ndarray) -> np.ndarray:
+        fraction_at_rank = np.bincount(score_ranks, weights) / weights.sum()
+        return np.cumsum(fraction_at_rank[::-1])[::-1]
 
-    false_alarm_rates = share_from_each_level_up(absence_weights)
-    hit_rates = share_from_each_level_up(presence_weights)
-    best_level = (hit_rates - false_alarm_rates).argmax()
-    hit_rate, false_alarm_rate = hit_rates[best_level], false_alarm_rates[best_level]
+    false_alarm_rates = fraction_from_each_rank_up(absence_weights)
+    hit_rates = fraction_from_each_rank_up(presence_weights)
+    best_rank = (hit_rates - false_alarm_rates).argmax()
+    hit_rate, false_alarm_rate = hit_rates[best_rank], false_alarm_rates[best_rank]
 
-    is_called_present = levels >= best_level
+    is_called_present = score_ranks >= best_rank
     influence = np.where(
         sample.is_presence,
         (is_called_present - hit_rate) / presence_weights.sum(),
@@ -215,29 +235,29 @@ def tss_terms(sample: Observations, scores: np.ndarray) -> np.ndarray:
     return hit_rate - false_alarm_rate + influence * sample.total_weight
 
 
-def _rank_trend(shares: np.ndarray) -> np.ndarray:
-    """Return Spearman's correlation of each case's (case, window) shares with the windows' order.
+def _rank_trend(values: np.ndarray) -> np.ndarray:
+    """Return Spearman's correlation of each case's (case, interval) values with their order.
 
-    NaN shares are left out. A case whose shares do not vary gets 0.
+    NaN values are left out. A case whose values do not vary gets 0.
     """
-    order = np.argsort(shares)  # NaN sorts last
-    sorted_shares = np.take_along_axis(shares, order, axis=1)
-    is_known = ~np.isnan(shares)
+    order = np.argsort(values)  # NaN sorts last
+    sorted_values = np.take_along_axis(values, order, axis=1)
+    is_known = ~np.isnan(values)
     known_count = is_known.sum(axis=1, keepdims=True)
 
-    # Tied shares get the mean of the first and the last of their sorted positions.
-    positions = np.arange(shares.shape[1])
-    is_edge = np.ones((len(shares), len(positions) + 1), bool)
-    is_edge[:, 1:-1] = sorted_shares[:, 1:] != sorted_shares[:, :-1]
-    starts_tie, ends_tie = is_edge[:, :-1], is_edge[:, 1:]
+    # Tied values get the mean of the first and the last of their sorted positions.
+    positions = np.arange(values.shape[1])
+    is_boundary = np.ones((len(values), len(positions) + 1), bool)
+    is_boundary[:, 1:-1] = sorted_values[:, 1:] != sorted_values[:, :-1]
+    starts_tie, ends_tie = is_boundary[:, :-1], is_boundary[:, 1:]
     first_of_tie = np.maximum.accumulate(positions * starts_tie, axis=1)
     last_from_end = np.maximum.accumulate(positions * ends_tie[:, ::-1], axis=1)[:, ::-1]
     last_of_tie = positions[-1] - last_from_end
     centred_ranks = (first_of_tie + last_of_tie - known_count + 1) / 2
     centred_ranks *= positions < known_count
 
-    window_ranks = np.take_along_axis(np.cumsum(is_known, axis=1), order, axis=1)
+    interval_ranks = np.take_along_axis(np.cumsum(is_known, axis=1), order, axis=1)
     # The ranks 1 to n have a sum of squared deviations of (n³ - n) / 12.
     cubic = (known_count**3 - known_count)[:, 0]
     denominator = np.sqrt(np.square(centred_ranks).sum(axis=1) * cubic / 12)
-    return (centred_ranks * window_ranks).sum(axis=1) / np.where(denominator > 0, denominator, 1)
+    return (centred_ranks * interval_ranks).sum(axis=1) / np.where(denominator > 0, denominator, 1)

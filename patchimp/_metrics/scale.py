@@ -31,6 +31,7 @@ class Scale:
     clip: Clip | None = None
 
     def __post_init__(self) -> None:
+        """Check the transform, and turn the bounds of ``clip`` into floats."""
         _check_transform(self.transform)
         if self.clip is not None:
             object.__setattr__(self, "clip", _checked_clip(self.clip))
@@ -53,7 +54,7 @@ class Scale:
         A value outside the transform's domain becomes NaN or infinite without a warning, here and
         in `inverse`. Callers check for that, and can name the rows.
         """
-        if self.transform is None or self.transform == "scores":
+        if self.transform is None or self.transform == "scores":  # suitability, taken as it is
             return observed
         with np.errstate(all="ignore"):
             if isinstance(self.transform, str):
@@ -63,7 +64,7 @@ class Scale:
 
     def inverse(self, predicted: np.ndarray) -> np.ndarray:
         """Return the model's output in the target's units, or as probabilities, unclipped."""
-        if self.transform is None or self.transform == "scores":
+        if self.transform is None or self.transform == "scores":  # suitability, taken as it is
             return predicted
         if self.transform == "logits":
             from scipy.special import expit
@@ -79,6 +80,8 @@ class Scale:
         """Return outputs in double precision, unless they are float32 probabilities.
 
         Those keep their type, as the log loss has to know how finely they were rounded.
+
+        ``of_classes`` says that the target is classes, and no quantity.
         """
         are_probabilities = of_classes and self.transform is None
         if are_probabilities and predicted.dtype == np.float32:
@@ -86,7 +89,10 @@ class Scale:
         return predicted.astype(np.float64, copy=False)
 
     def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
-        """Return the clipped `inverse`. ``exclusive`` says that the outputs are rival classes."""
+        """Return (..., output) predictions in the target's units or as probabilities, clipped.
+
+        ``exclusive`` says that the outputs are rival classes, so that logits take a softmax.
+        """
         if exclusive and self.transform == "logits":
             odds = np.exp(predicted - predicted.max(axis=-1, keepdims=True))
             in_units = odds / odds.sum(axis=-1, keepdims=True)
@@ -113,7 +119,7 @@ def on_unlike_scales(outputs: np.ndarray, weights: ArrayLike) -> bool:
 
 
 def _are_unlike(spreads: np.ndarray) -> bool:
-    """Tell whether the widest spread dwarfs the narrowest, unless that one is nil."""
+    """Tell whether the largest of some models' SDs dwarfs the smallest, unless that one is 0."""
     return bool(spreads.min() > 0 and spreads.max() > _UNLIKE_RATIO * spreads.min())
 
 
@@ -125,6 +131,7 @@ def _apply_by_row(function: Function, array: np.ndarray) -> np.ndarray:
 
 
 def _check_transform(transform: object) -> None:
+    """Refuse a `transform` that is not None, a known name or a pair of functions."""
     if isinstance(transform, str):
         names = [*_FORWARD, *_TRANSFORMS_OF_CLASSES]
         if transform not in names:

@@ -53,7 +53,7 @@ class Scorer:
 
     @cached_property
     def _targets(self) -> list[_ObservedTarget]:
-        """The targets that some point has."""
+        """The observations of each target that some point has, in its units and transformed."""
         observed = self.observed.astype(np.float64, copy=False)
         transformed = self.scale.forward(observed) if self.kind == "continuous" else observed
         targets = []
@@ -74,7 +74,10 @@ class Scorer:
     def _score(
         self, target: _ObservedTarget, in_model_space: np.ndarray, in_units: np.ndarray
     ) -> list[np.ndarray]:
-        """Return each metric's (case,) skill, from (case, point, output) arrays in both spaces."""
+        """Return each metric's (case,) skill, from (case, point, output) arrays in both spaces.
+
+        The predictions come twice: as the model gives them, and with its transform undone.
+        """
         target_outputs = slice(None) if self.kind == "multiclass" else target.number
 
         def of_target(predicted: np.ndarray) -> np.ndarray:
@@ -87,12 +90,12 @@ class Scorer:
             fit_in_model_space = fit_in_units
 
         # With no transform or clip the two spaces are one, and their metrics are computed once.
-        computed: dict[tuple[Formula, Fit], np.ndarray] = {}
+        skill_so_far: dict[tuple[Formula, Fit], np.ndarray] = {}
         skills = []
         with np.errstate(all="ignore"):
             for metric in self.metrics:
                 fit = fit_in_model_space if metric.in_model_space else fit_in_units
-                if (metric.formula, fit) not in computed:
-                    computed[metric.formula, fit] = metric.formula(fit)
-                skills.append(computed[metric.formula, fit])
+                if (metric.formula, fit) not in skill_so_far:
+                    skill_so_far[metric.formula, fit] = metric.formula(fit)
+                skills.append(skill_so_far[metric.formula, fit])
         return skills
