@@ -227,9 +227,9 @@ def _draw_layers(rng: np.random.Generator) -> dict[str, np.ndarray]:
     layers = {name: cells.astype(np.float32) for name, cells in quantities.items()}
     # The three classes of geology are the thirds of one more field.
     rock = smooth_field(8)
-    third_of_cell = np.digitize(rock, np.quantile(rock, [1 / 3, 2 / 3]))
+    tercile_of_cell = np.digitize(rock, np.quantile(rock, [1 / 3, 2 / 3]))
     geology_codes = np.array(list(_GEOLOGY_EFFECT), np.uint8)
-    return layers | {"geology": geology_codes[third_of_cell]}
+    return layers | {"geology": geology_codes[tercile_of_cell]}
 
 
 def _draw_points(
@@ -241,7 +241,7 @@ def _draw_points(
     inner_cells = rng.choice(_INNER_SIDE**2, point_count, replace=False)
     rows = _MARGIN + inner_cells // _INNER_SIDE
     cols = _MARGIN + inner_cells % _INNER_SIDE
-    wetness_nearby = _standardised(uniform_filter(layers["wetness"], 5))[rows, cols]
+    wetness_nearby = _standardised(uniform_filter(layers["wetness"], size=5))[rows, cols]
     ndvi = _standardised(layers["ndvi"])[rows, cols]
     geology_effect = np.array([_GEOLOGY_EFFECT[code] for code in layers["geology"][rows, cols]])
     signal = 0.45 * wetness_nearby + 0.25 * ndvi + geology_effect
@@ -278,7 +278,7 @@ def _write_layer(path: Path, cells: np.ndarray, points_checksum: str) -> None:
         transform=rasterio.Affine(_CELL_SIZE, 0, _WEST, 0, -_CELL_SIZE, _NORTH),
         dtype=cells.dtype,
     ) as raster:
-        raster.write(cells, 1)
+        raster.write(cells, indexes=1)
         raster.update_tags(source=__name__, points=points_checksum)
 
 

@@ -24,7 +24,10 @@ class ChannelName(NamedTuple):
 
 
 def declared_classes(categorical: Categorical | None, layers: Sequence[str]) -> Classes:
-    """Check the ``categorical`` argument against the names of the layers."""
+    """Check the ``categorical`` argument against the names of the layers.
+
+    Return the classes of each categorical layer, or None where the user lists none.
+    """
     classes_by_layer: Mapping[str, Iterable[int] | None]
     if categorical is None:
         classes_by_layer = {}
@@ -69,6 +72,7 @@ def class_codes(layer: str, values: Collection[float]) -> list[int]:
 
 
 def check_class_count(layer: str, count: int) -> None:
+    """Refuse a categorical layer that has too many classes."""
     if count > MOST_CLASSES:
         raise PatchimpError(
             f"Layer {layer!r} is listed as categorical, but has at least {count:,} classes, and "
@@ -97,7 +101,10 @@ class RasterChannels(NamedTuple):
     """The classes of each band, or None for a continuous one."""
 
     def write(self, patches: np.ndarray, rows: np.ndarray | slice, windows: np.ndarray) -> None:
-        """Write (point, band, row, col) windows into some rows of (point, channel, row, col)."""
+        """Write (point, band, row, col) windows into some rows of (point, channel, row, col).
+
+        A band of classes becomes one 0/1 channel for each class. ``rows`` picks the points.
+        """
         if not any(self.band_classes):
             patches[rows, self.channels] = windows
             return

@@ -27,6 +27,7 @@ from patchimp._rasters.stack import PlacedRaster
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+_CELL_BYTES = 4  # of float32
 _STRIP_HEIGHT = 1024  # Bundles follow strips of so many rows of cells, from west to east.
 
 
@@ -46,6 +47,7 @@ class RasterPiece(NamedTuple):
     bundle: int
 
     def file_in(self, scratch: Location) -> Location:
+        """Return the scratch file of one raster's windows about one bundle, by their numbers."""
         return scratch.child(f"{self.raster}-{self.bundle}")
 
 
@@ -64,13 +66,19 @@ class CuttingPlan:
     def of(
         cls, layers: Layers, xy: np.ndarray, moments: np.ndarray | None, window: int
     ) -> "CuttingPlan":
-        """Plan for (point, 2) coordinates in the rasters' CRS, and their moments if any."""
+        """Group the points into bundles of neighbours, each small enough for one task.
+
+        ``xy`` is (point, 2) in the rasters' CRS. ``moments`` is each point's date as a number, or
+        None if no layer is dated.
+        """
         rows, cols = layers.stack.grid.locate(*xy.T)
-        along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))
+        points_along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))
         most_bands = max(len(raster.layers) for raster in layers.stack.rasters)
-        points_per_bundle = max(1, TASK_BYTES // (4 * most_bands * window**2))
+        points_per_bundle = max(1, TASK_BYTES // (_CELL_BYTES * most_bands * window**2))
         bundles = []
-        for neighbours in np.array_split(along_strips, math.ceil(len(xy) / points_per_bundle)):
+        for neighbours in np.array_split(
+            points_along_strips, math.ceil(len(xy) / points_per_bundle)
+        ):
             points = np.sort(neighbours)
             bundle_moments = None if moments is None else moments[points]
             bundles.append(Bundle(points, rows[points], cols[points], bundle_moments))
@@ -81,9 +89,11 @@ class CuttingPlan:
         return sum(len(bundle.points) for bundle in self.bundles)
 
     def patches_shape(self, layers: Layers) -> tuple[int, int, int, int]:
+        """Return the shape (point, channel, row, col) of all the patches."""
         return self.point_count, len(layers.channels), self.window, self.window
 
     def progress_bar(self, layers: Layers, progress: bool | None, description: str) -> "tqdm":
+        """Return a bar that counts one window for each point and layer."""
         window_count = self.point_count * len(layers.stack.layers)
         return progress_bar(window_count, "windows", progress, description)
 
@@ -91,21 +101,25 @@ class CuttingPlan:
 def cut_into_memory(
     layers: Layers, plan: CuttingPlan, progress: bool | None
 ) -> tuple[Layers, np.ndarray]:
-    """Return the layers with their classes and codes settled, and all the patches."""
+    """Cut all the (point, channel, row, col) patches, and return the layers with them.
+
+    The layers come back with the classes and the stray codes that cutting has shown.
+    """
     # Categorical layers come first and wait, as their classes decide the size of the array.
-    waiting: dict[RasterPiece, np.ndarray] = {}
+    waiting_windows: dict[RasterPiece, np.ndarray] = {}
     _check_fits(plan.patches_shape(layers))
-    with plan.progress_bar(layers, progress, "Extracting") as bar:
-        layers = _cut_categorical(layers, plan, waiting.__setitem__, bar)
+    with plan.progress_bar(layers, progress, description="Extracting") as bar:
+        layers = _cut_categorical(layers, plan, waiting_windows.__setitem__, bar)
         _check_fits(plan.patches_shape(layers))
         patches = np.empty(plan.patches_shape(layers), np.float32)
         raster_channels = layers.raster_channels
 
         def write(piece: RasterPiece, windows: np.ndarray) -> None:
+            """Put one raster's (point, band, row, col) windows about a bundle into the patches."""
             raster_channels[piece.raster].write(patches, plan.bundles[piece.bundle].points, windows)
 
-        while waiting:
-            write(*waiting.popitem())
+        while waiting_windows:
+            write(*waiting_windows.popitem())
         layers = _cut_continuous(layers, plan, write, bar)
     return layers, patches
 
@@ -113,15 +127,19 @@ def cut_into_memory(
 def cut_into_files(
     layers: Layers, plan: CuttingPlan, scratch: Location, progress: bool | None
 ) -> Layers:
-    """Write each piece to a scratch file, and return the layers with classes and codes settled."""
-    with plan.progress_bar(layers, progress, "Extracting") as bar:
+    """Write each raster's windows about each bundle to a file in ``scratch``.
+
+    Return the layers with the classes and the stray codes that cutting has shown.
+    """
+    with plan.progress_bar(layers, progress, description="Extracting") as bar:
         layers = _cut_categorical(layers, plan, scratch, bar)
         return _cut_continuous(layers, plan, scratch, bar)
 
 
 def _check_fits(shape: tuple[int, ...]) -> None:
+    """Refuse to hold float32 patches of this shape in memory if there is too little."""
     remedy = "Use extract(..., out='store.zarr') to write them to disk, or a smaller window."
-    check_fits(f"Patches shaped {shape}", 4 * math.prod(shape), 2, remedy)
+    check_fits(f"Patches shaped {shape}", _CELL_BYTES * math.prod(shape), copies=2, remedy=remedy)
 
 
 def _rasters_holding(layers: Layers, names: set[str]) -> list[int]:
@@ -131,7 +149,11 @@ def _rasters_holding(layers: Layers, names: set[str]) -> list[int]:
 
 
 def _cut_categorical(layers: Layers, plan: CuttingPlan, sink: Sink, bar: "tqdm") -> Layers:
-    """Cut the rasters that have a categorical layer, and settle their codes and classes."""
+    """Cut the rasters that have a categorical layer, and return the layers as now known.
+
+    They gain their stray codes and their classes. The windows go to ``sink``, which is a function
+    or a folder.
+    """
     positions = _rasters_holding(layers, set(layers.classes))
     layers, class_values = _cut_and_settle_codes(layers, positions, plan, sink, bar)
     classes = {
@@ -142,9 +164,12 @@ def _cut_categorical(layers: Layers, plan: CuttingPlan, sink: Sink, bar: "tqdm")
 
 
 def _cut_continuous(layers: Layers, plan: CuttingPlan, sink: Sink, bar: "tqdm") -> Layers:
-    """Cut the rasters that have no categorical layer, and settle their codes."""
-    categorical = _rasters_holding(layers, set(layers.classes))
-    positions = sorted(set(range(len(layers.stack.rasters))).difference(categorical))
+    """Cut the rasters with no categorical layer, and return the layers with their stray codes.
+
+    The windows go to ``sink``, which is a function or a folder.
+    """
+    categorical_positions = _rasters_holding(layers, set(layers.classes))
+    positions = sorted(set(range(len(layers.stack.rasters))).difference(categorical_positions))
     layers, _ = _cut_and_settle_codes(layers, positions, plan, sink, bar)
     return layers
 
@@ -154,22 +179,30 @@ def _cut_and_settle_codes(
 ) -> tuple[Layers, dict[str, set[float]]]:
     """Cut the rasters at some positions in the stack, with their stray codes masked.
 
-    Return the layers with those codes, and the values met in each categorical layer.
+    Return the layers with those codes, and the values met in each categorical layer. The windows go
+    to ``sink``, which is a function or a folder.
     """
     findings = _cut_rasters(layers, positions, plan, sink, bar)
     listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
     strays = findings.stray_codes(layers.stack, trusted=listed_classes)
-    layers = layers.with_stray_codes({layer: strays.get(layer, []) for layer in findings.numbers})
+    searched_layers = findings.numbers.keys()
+    layers = layers.with_stray_codes({layer: strays.get(layer, []) for layer in searched_layers})
     # Only now is it known which codes are stray, and warping will have blended them.
-    second_findings = _cut_rasters(layers, _rasters_holding(layers, set(strays)), plan, sink, None)
-    warn_of_stray_codes(strays, "about the points")
+    second_findings = _cut_rasters(
+        layers, _rasters_holding(layers, set(strays)), plan, sink, bar=None
+    )
+    warn_of_stray_codes(strays, place="about the points")
     return layers, findings.class_values | second_findings.class_values
 
 
 def _cut_rasters(
     layers: Layers, positions: list[int], plan: CuttingPlan, sink: Sink, bar: "tqdm | None"
 ) -> Findings:
-    """Cut every bundle from the rasters at some positions in the stack, and sum up what is met."""
+    """Cut every bundle from the rasters at some positions in the stack, and sum up what is met.
+
+    A piece is one raster's windows about one bundle. Each goes to ``sink``, which is a function or
+    a folder. The findings are the possible nodata codes and the class values among the cells.
+    """
     placed_rasters = layers.stack.placed_rasters
     pieces = [
         RasterPiece(raster, bundle) for raster in positions for bundle in range(len(plan.bundles))
@@ -177,13 +210,18 @@ def _cut_rasters(
     tasks = []
     for piece in pieces:
         placed = placed_rasters[piece.raster]
-        searched = [layer for layer in placed.raster.layers if layer not in layers.nodata]
+        layers_to_search = [layer for layer in placed.raster.layers if layer not in layers.nodata]
         file = piece.file_in(sink) if isinstance(sink, Location) else None
-        bundle, categorical = plan.bundles[piece.bundle], list(layers.classes)
-        tasks.append(partial(_cut_piece, placed, bundle, plan.window, searched, categorical, file))
+        bundle, categorical_layers = plan.bundles[piece.bundle], list(layers.classes)
+        tasks.append(
+            partial(
+                _cut_piece, placed, bundle, plan.window, layers_to_search, categorical_layers, file
+            )
+        )
     findings = Findings()
 
     def receive(task: int, outcome: tuple[np.ndarray, Findings]) -> None:
+        """Take one task's windows and findings, and refuse values that cannot be classes."""
         piece, (windows, piece_findings) = pieces[task], outcome
         findings.add(piece_findings)
         for layer in piece_findings.class_values:
@@ -196,7 +234,7 @@ def _cut_rasters(
             layer_count = len(placed_rasters[piece.raster].raster.layers)
             bar.update(len(plan.bundles[piece.bundle].points) * layer_count)
 
-    run_tasks(tasks, receive, "cut")
+    run_tasks(tasks, receive, name="cut")
     return findings
 
 
@@ -204,41 +242,45 @@ def _cut_piece(
     placed: PlacedRaster,
     bundle: Bundle,
     window: int,
-    searched: list[str],
-    categorical: list[str],
+    layers_to_search: list[str],
+    categorical_layers: list[str],
     file: Location | None,
 ) -> tuple[np.ndarray | None, Findings]:
-    """Return a piece's windows, or None if they go to a ``file``, and what was met in them."""
-    search = CodeSearch(searched)
+    """Cut one raster's (point, band, row, col) windows about a bundle of points.
+
+    Return them, or None if they go to a ``file``. Also return the possible nodata codes that were
+    met in ``layers_to_search``, and the values met in ``categorical_layers``.
+    """
+    search = CodeSearch(layers_to_search)
     windows = placed.cut_windows(bundle.rows, bundle.cols, window, bundle.moments, search)
-    findings = Findings.of(search, placed.raster.layers, windows.swapaxes(0, 1), categorical)
+    findings = Findings.of(search, placed.raster.layers, windows.swapaxes(0, 1), categorical_layers)
     if file is None:
         return windows, findings
     file.write(np.ascontiguousarray(windows).data, durable=False)
     return None, findings
 
 
-def _checked_codes(layer: str, listed: list[int] | None, values: set[float]) -> list[int]:
+def _checked_codes(layer: str, listed_classes: list[int] | None, values: set[float]) -> list[int]:
     """Return a layer's values as class codes. They may be many only if its classes are listed."""
     codes = class_codes(layer, values)
-    if listed is None:
+    if listed_classes is None:
         check_class_count(layer, len(codes))
     return codes
 
 
-def _settled_classes(layer: str, listed: list[int] | None, values: set[float]) -> list[int]:
+def _settled_classes(layer: str, listed_classes: list[int] | None, values: set[float]) -> list[int]:
     """Return the classes that the user listed for a layer, or else those among its values."""
-    codes_met = _checked_codes(layer, listed, values)
-    if listed is None:
+    codes_met = _checked_codes(layer, listed_classes, values)
+    if listed_classes is None:
         if not codes_met:
             raise PatchimpError(
                 f"Categorical layer {layer!r} is missing in every window. Leave it out, or "
                 f"give its classes: categorical={{{layer!r}: [1, 2, 3]}}."
             )
         return codes_met
-    if unlisted := sorted(set(codes_met) - set(listed)):
+    if unlisted := sorted(set(codes_met) - set(listed_classes)):
         warn(
             f"Layer {layer!r} also holds the classes {listing(unlisted)}, which `categorical` "
             "does not list. Their cells are 0 in all of its channels."
         )
-    return listed
+    return listed_classes

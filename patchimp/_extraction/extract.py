@@ -119,9 +119,15 @@ def extract(
         check_writable(location, overwrite)
     table = read_points(points, target, x, y, crs, needs_locations=True, nodata=nodata)
     if isinstance(nodata, Mapping):
-        nodata = {name: codes for name, codes in nodata.items() if name not in table.declared}
+        nodata = {
+            name: codes
+            for name, codes in nodata.items()
+            if name not in table.targets_with_given_codes
+        }
     layers = open_layers(rasters, categorical, like, nodata, time)
-    if ambiguous := [name for name in table.declared if name in layers.stack.layers]:
+    if ambiguous := [
+        name for name in table.targets_with_given_codes if name in layers.stack.layers
+    ]:
         raise PatchimpError(
             f"`nodata` names {listing(ambiguous)}, which is both a target and a layer. Rename the "
             "column, or the layer by passing `rasters` as a mapping."
@@ -202,6 +208,7 @@ def _largest_window(window: Any) -> int:
 
 
 def _check_array_name(store: xr.Dataset, name: str) -> None:
+    """Refuse a name for new patches that is no plain word, or whose variables the store has."""
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise PatchimpError(f"`name` must be a plain word such as 'coarse', not {name!r}.")
     if taken := [key for key in PatchNames.of(name) if key in store.variables or key in store.dims]:
@@ -216,7 +223,11 @@ def _write_store(
     overwrite: bool,
     progress: bool | None,
 ) -> None:
-    """Write a store of points to disk with its patches, which are never all in memory."""
+    """Write a store of points to disk with its patches, which are never all in memory.
+
+    ``plan`` has the window and the bundles of points. The windows go to scratch files first, and
+    each channel's counts of missing cells and values are saved as the store's "census".
+    """
     import dask.array
 
     with draft_store(location, overwrite) as draft:
@@ -238,7 +249,10 @@ def _write_store(
 def _with_named_patches(
     store: xr.Dataset, layers: Layers, patches: "np.ndarray | dask.array.Array", name: str
 ) -> xr.Dataset:
-    """Add (point, channel, row, col) patches to a store, with their channels and their record."""
+    """Add (point, channel, row, col) patches to a store, as the array ``name``.
+
+    Their channels are named, and their attributes record how they were cut.
+    """
     channels, features = zip(*channel_names(layers.stack.layers, layers.classes), strict=True)
     if repeated_channels := repeated(channels):
         raise PatchimpError(

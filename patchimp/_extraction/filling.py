@@ -37,38 +37,43 @@ def fill_array(
     points_per_chunk: int,
     progress: bool | None,
 ) -> list[channel_counts.Tally]:
-    """Fill an empty zarr array from the scratch files, and return a tally of each channel.
+    """Fill an empty zarr array from the scratch files of windows, and return channels' counts.
 
-    Each chunk has one writer.
+    Each task writes a stretch of consecutive points in whole chunks, so each chunk has one writer.
+    A tally counts one channel's missing cells and values.
     """
     point_count, patch_shape = plan.point_count, plan.patches_shape(layers)[1:]
     # Larger tasks make fewer reads of the scratch files.
-    most_chunks = cutting.TASK_BYTES // (4 * points_per_chunk * math.prod(patch_shape))
+    chunk_bytes = np.float32().nbytes * points_per_chunk * math.prod(patch_shape)
+    most_chunks = cutting.TASK_BYTES // chunk_bytes
     chunks_per_task = max(1, min(most_chunks, point_count // points_per_chunk // _FEWEST_TASKS))
     stretches = _stretches(plan, chunks_per_task * points_per_chunk)
     fill = partial(_fill_chunks, scratch, array, layers.raster_channels, patch_shape)
     tallies: list[channel_counts.Tally] = []
 
-    with plan.progress_bar(layers, progress, "Writing") as bar:
+    with plan.progress_bar(layers, progress, description="Writing") as bar:
 
         def receive(task: int, task_tallies: list[channel_counts.Tally]) -> None:
+            """Add one task's counts of each channel to the total, and its windows to the bar."""
             nonlocal tallies
             tallies = channel_counts.total([tallies, task_tallies] if tallies else [task_tallies])
             bar.update(len(stretches[task].bundles) * len(layers.stack.layers))
 
-        run_tasks([partial(fill, stretch) for stretch in stretches], receive, "write")
+        run_tasks([partial(fill, stretch) for stretch in stretches], receive, name="write")
     return tallies
 
 
 def _stretches(plan: CuttingPlan, length: int) -> list[_Stretch]:
-    """Cut the store's points into stretches of a length."""
-    bundles, positions_in_bundle = np.empty((2, plan.point_count), np.int32)
+    """Cut the store's points into runs of ``length``, with each one's place in its bundle."""
+    bundle_of_point, positions_in_bundle = np.empty((2, plan.point_count), np.int32)
     for bundle_number, bundle in enumerate(plan.bundles):
-        bundles[bundle.points] = bundle_number
+        bundle_of_point[bundle.points] = bundle_number
         positions_in_bundle[bundle.points] = np.arange(len(bundle.points))
     return [
         _Stretch(
-            first, bundles[first : first + length], positions_in_bundle[first : first + length]
+            first,
+            bundle_of_point[first : first + length],
+            positions_in_bundle[first : first + length],
         )
         for first in range(0, plan.point_count, length)
     ]
@@ -81,7 +86,11 @@ def _fill_chunks(
     patch_shape: tuple[int, ...],
     stretch: _Stretch,
 ) -> list[channel_counts.Tally]:
-    """Write the chunks of one stretch, and return a tally of each channel in them."""
+    """Write a stretch of consecutive points to the zarr ``array``, from the scratch files.
+
+    Return each channel's counts of missing cells and values. ``raster_channels`` says where each
+    raster's bands go in a patch, whose shape is (channel, row, col).
+    """
     import zarr
 
     patches = _gather_patches(scratch, raster_channels, patch_shape, stretch)
@@ -102,18 +111,25 @@ def _gather_patches(
     patch_shape: tuple[int, ...],
     stretch: _Stretch,
 ) -> np.ndarray:
-    """Read the (point, channel, row, col) patches of a stretch from the scratch files."""
+    """Read the (point, channel, row, col) patches of a stretch from the scratch files.
+
+    A stretch is consecutive points, with each one's bundle and position in it. There is a file of
+    float32 windows for each raster and bundle. ``raster_channels`` says where each raster's bands
+    go.
+    """
     patches = np.empty((len(stretch.bundles), *patch_shape), np.float32)
     _, height, width = patch_shape
     for bundle in np.unique(stretch.bundles).tolist():
         # A bundle's points are in the store's order, so a stretch's lie together in its files.
         rows = np.flatnonzero(stretch.bundles == bundle)
-        first = int(stretch.positions_in_bundle[rows[0]])
+        first_in_bundle = int(stretch.positions_in_bundle[rows[0]])
         byte_ranges = []
         for raster, channels in enumerate(raster_channels):
             point_bytes = 4 * len(channels.band_classes) * height * width
             file = RasterPiece(raster, bundle).file_in(scratch)
-            byte_ranges.append((file, first * point_bytes, (first + len(rows)) * point_bytes))
+            byte_ranges.append(
+                (file, first_in_bundle * point_bytes, (first_in_bundle + len(rows)) * point_bytes)
+            )
         for channels, raw in zip(raster_channels, read_ranges(byte_ranges), strict=True):
             windows = np.frombuffer(raw, np.float32).reshape(len(rows), -1, height, width)
             channels.write(patches, rows, windows)

@@ -33,7 +33,11 @@ class Findings:
     def of(
         cls, search: CodeSearch, layers: list[str], cells: np.ndarray, categorical: Collection[str]
     ) -> "Findings":
-        """Sum up one reading, whose ``cells`` are (band, ...) with a band for each layer."""
+        """Note what one read of a raster shows: possible nodata codes, and categorical values.
+
+        ``cells`` is (band, ...) with a band for each layer. ``search`` has gathered, by layer, the
+        usual nodata codes that were met and the extremes of the other numbers.
+        """
         findings = cls()
         findings.numbers.update(search.numbers)
         for layer, band in zip(layers, cells, strict=True):
@@ -42,6 +46,11 @@ class Findings:
         return findings
 
     def add(self, other: "Findings") -> None:
+        """Take in what another read has shown of each layer.
+
+        ``numbers`` are its usual nodata codes and the extremes of the rest, and ``class_values``
+        are the distinct values of a categorical layer.
+        """
         for layer, numbers in other.numbers.items():
             self.numbers[layer] |= numbers
         for layer, values in other.class_values.items():
@@ -51,6 +60,8 @@ class Findings:
         """Return the stray codes of each searched layer that has any.
 
         ``trusted`` has values that are known to be true, such as a layer's listed classes.
+        ``self.numbers`` has each layer's usual nodata codes that were met, and the extremes of the
+        rest.
         """
         strays = {}
         for raster in stack.rasters:
@@ -72,12 +83,19 @@ def warn_of_stray_codes(strays: Mapping[str, list[float]], place: str) -> None:
 
 
 def _strays(numbers: set[float], trusted_values: ArrayLike, coding: Coding) -> list[float]:
-    """Return the codes among one layer's numbers that are far from the others, and not trusted."""
+    """Return the codes among one layer's numbers that are far from the others, and not trusted.
+
+    ``numbers`` are as the file holds them. ``trusted_values`` are known to be true, and are scaled
+    as ``coding`` says.
+    """
     values = np.asarray(trusted_values, np.float32).ravel()
     trusted_numbers = coding.values_as_in_file(values[~np.isnan(values)])
     is_code = is_usual_code(trusted_numbers)
-    trusted_codes, others = trusted_numbers[is_code].astype(np.float32), trusted_numbers[~is_code]
-    extremes = [others.min(), others.max()] if others.size else []
+    trusted_codes, trusted_non_codes = (
+        trusted_numbers[is_code].astype(np.float32),
+        trusted_numbers[~is_code],
+    )
+    extremes = [trusted_non_codes.min(), trusted_non_codes.max()] if trusted_non_codes.size else []
     far_codes = stray_codes([*numbers, *extremes])
     strays = [code for code in far_codes if np.float32(code) not in trusted_codes]
     return list(dict.fromkeys(_as_written(code) for code in strays))

@@ -53,7 +53,10 @@ class Layers(NamedTuple):
         return places
 
     def with_stray_codes(self, strays: Mapping[str, list[float]]) -> "Layers":
-        """Return the layers with these codes masked too. An empty list settles a layer as it is."""
+        """Return the layers with these nodata codes, by layer, masked too.
+
+        A layer that is given an empty list is no longer searched for codes.
+        """
         nodata = dict(self.nodata)
         for layer, codes in strays.items():
             nodata[layer] = [*(nodata.get(layer) or []), *codes]
@@ -79,6 +82,11 @@ class Layers(NamedTuple):
         return one_patch[0]
 
     def record(self) -> "Record":
+        """Describe how these layers are cut, so that a map can cut them in the same way.
+
+        ``is_framed`` says that the user chose the grid's extent. ``searched`` is the layers in
+        which stray codes were looked for, and ``time`` is the column of dates that chose the steps.
+        """
         stack = self.stack
         file_names, dated_layers = {}, []
         for raster in stack.rasters:
@@ -117,7 +125,11 @@ class Record(NamedTuple):
 
     @classmethod
     def from_attrs(cls, attrs: Mapping[Hashable, Any]) -> "Record | None":
-        """Read the record in the attributes of an array, if `extract` has left one there."""
+        """Read the record in the attributes of an array, if `extract` has left one there.
+
+        It says how the patches were cut: "framed" on a grid of the user's choice, which layers were
+        "searched" for stray codes, which are "dated", and which column of "time" chose their steps.
+        """
         if "extraction" not in attrs:
             return None
         decisions = json.loads(attrs["extraction"])
@@ -134,6 +146,12 @@ class Record(NamedTuple):
         )
 
     def to_attrs(self) -> dict[str, Any]:
+        """Return how the patches were cut as an array's attributes, for `from_attrs` to read.
+
+        ``searched`` is the layers in which stray codes were looked for. ``dated`` is those with
+        steps, which the column ``time`` chose. ``is_framed`` says that the user chose the grid's
+        extent.
+        """
         decisions = {
             "classes": self.classes,
             "nodata": self.nodata,
@@ -158,7 +176,10 @@ def open_layers(
     nodata: Nodata,
     time: str | None,
 ) -> Layers:
-    """Check the arguments of `extract` that concern the rasters, and open them."""
+    """Check the arguments of `extract` that concern the rasters, and open them.
+
+    ``time`` is the column of dates, which keeps a cube's steps from becoming layers.
+    """
     opened = open_rasters(rasters, dated=time is not None)
     if time is not None and all(raster.steps is None for raster in opened):
         raise PatchimpError(
@@ -166,18 +187,20 @@ def open_layers(
             "netCDF, zarr or an xarray cube; xarray.concat joins single dates into one."
         )
     classes = declared_classes(categorical, list(layers_of(opened)))
-    codes = given_codes(nodata, opened)
-    stack = align([_with_codes(raster, codes) for raster in opened], like, classes)
-    searched = [layer for layer in stack.layers if layer not in codes]
-    return Layers(stack, classes, codes, time, searched)
+    codes_by_layer = given_codes(nodata, opened)
+    stack = align([_with_codes(raster, codes_by_layer) for raster in opened], like, classes)
+    layers_to_search = [layer for layer in stack.layers if layer not in codes_by_layer]
+    return Layers(stack, classes, codes_by_layer, time, layers_to_search)
 
 
 def reopen_layers(
     record: Record, rasters: list[Raster], grid: Grid, is_framed: bool, date: Date | None = None
 ) -> Layers:
-    """Put rasters on a grid, to be read as those of the record were.
+    """Put rasters on a grid, to be read with the codes and classes of a store's ``record``.
 
-    With a ``date``, dated layers are fixed at their step of that date.
+    ``is_framed`` says that the user chose the grid's extent. With a ``date``, cubes are fixed at
+    their step of that date. A code is inherited if a file kept it from the raster that it was made
+    from, so that it may be a true value there.
     """
     codes = {}
     for raster in rasters:

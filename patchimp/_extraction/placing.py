@@ -44,10 +44,17 @@ def in_rasters_crs(
 def _why_misplaced(
     xy: np.ndarray, crs: str | None, stack: Stack, named_as_degrees: bool
 ) -> str | None:
-    """Return the likeliest reason why (point, 2) coordinates miss the rasters; None if they fit."""
+    """Return the likeliest reason why (point, 2) coordinates miss the rasters; None if they fit.
+
+    ``crs`` is the one stated for them, if any. ``named_as_degrees`` says whether their columns had
+    names such as "longitude".
+    """
     rasters_crs = stack.grid.crs
-    count_on = _count_on(stack, xy, crs)
-    are_swapped = 2 * count_on < len(xy) and _count_on(stack, np.fliplr(xy), crs) > 10 * count_on
+    count_on_rasters = _count_on_rasters(stack, xy, crs)
+    are_swapped = (
+        2 * count_on_rasters < len(xy)
+        and _count_on_rasters(stack, np.fliplr(xy), crs) > 10 * count_on_rasters
+    )
 
     could_be_degrees = bool((abs(xy) <= 360).all())
     crs_assumed = crs or rasters_crs
@@ -60,7 +67,7 @@ def _why_misplaced(
         are_misread_degrees and (named_as_degrees or is_wide_map) and not _is_local(crs_assumed)
     )
 
-    if count_on and not are_swapped and not are_in_one_spot:
+    if count_on_rasters and not are_swapped and not are_in_one_spot:
         return None
     if are_in_one_spot or (are_misread_degrees and not are_swapped):
         return (
@@ -69,7 +76,7 @@ def _why_misplaced(
         )
     if are_swapped:
         return "`x` and `y` look swapped: `x` is the easting or longitude."
-    if crs is not None and _count_on(stack, xy, None):
+    if crs is not None and _count_on_rasters(stack, xy, crs=None):
         return (
             "As they stand the points would fit, so their stated CRS (or .prj file) looks wrong: "
             f"override it with crs={crs_name(rasters_crs)!r}."
@@ -81,7 +88,7 @@ def _why_misplaced(
     return "The points are probably in another CRS: give it with `crs=`."
 
 
-def _count_on(stack: Stack, xy: np.ndarray, crs: str | None) -> int:
+def _count_on_rasters(stack: Stack, xy: np.ndarray, crs: str | None) -> int:
     """Count the (point, 2) coordinates, taken to be in ``crs``, that lie on any raster."""
     return int(stack.holds(*reproject(xy[:, 0], xy[:, 1], crs, stack.grid.crs)).sum())
 
@@ -120,22 +127,25 @@ def store_of_points_on(stack: Stack, table: Points) -> xr.Dataset:
 
 
 def warn_of_points_off(stack: Stack, xy: np.ndarray) -> None:
-    """Count the (point, 2) coordinates that are kept though some layers do not reach them."""
-    coverage = stack.coverage(*xy.T)
-    short_layers = []
-    for raster, is_covered in zip(stack.rasters, coverage, strict=True):
+    """Warn of how many of the (point, 2) coordinates lie beyond the edge of some layers."""
+    is_covered_by_raster = stack.coverage(*xy.T)
+    smaller_layers = []
+    for raster, is_covered in zip(stack.rasters, is_covered_by_raster, strict=True):
         if not is_covered.all():
-            short_layers += raster.layers
-    if short_layers:
-        off_count = len(xy) - reduce(np.logical_and, coverage).sum()
+            smaller_layers += raster.layers
+    if smaller_layers:
+        off_count = len(xy) - reduce(np.logical_and, is_covered_by_raster).sum()
         warn(
-            f"{off_count:,} of {len(xy):,} points are off the layers {listing(short_layers)}. "
+            f"{off_count:,} of {len(xy):,} points are off the layers {listing(smaller_layers)}. "
             "They are kept, with NaN for the cells that those layers lack."
         )
 
 
 def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
-    """Return each point's moment, if the layers are dated. Points that get no step are counted."""
+    """Return each point's date as a number, or None if no column of dates chooses the steps.
+
+    Warn of the points whose date is missing or lies in no step of a cube.
+    """
     if layers.time is None:
         return None
     all_moments = moments_or_years(column(store, layers.time), f"Column {layers.time!r}")
@@ -144,11 +154,11 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
         if raster.steps is not None:
             steps_of_layer.update(dict.fromkeys(raster.layers, raster.steps))
 
-    known = all_moments[all_moments != NO_DATE]
+    known_moments = all_moments[all_moments != NO_DATE]
     is_early, is_between = {}, {}  # for each layer, of each known moment
     for layer, steps in steps_of_layer.items():
-        has_no_step = steps.holding(known) == NO_STEP
-        is_early[layer] = has_no_step & (known < steps.starts.min())
+        has_no_step = steps.holding(known_moments) == NO_STEP
+        is_early[layer] = has_no_step & (known_moments < steps.starts.min())
         is_between[layer] = has_no_step & ~is_early[layer]
     if all(mask.all() for mask in is_early.values()):
         raise PatchimpError(
@@ -162,23 +172,27 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
             "give the cube dates without bounds."
         )
 
-    total = len(all_moments)
-    if len(known) < total:
+    point_count = len(all_moments)
+    undated_count = point_count - len(known_moments)
+    if undated_count:
         warn(
-            f"{total - len(known):,} of {total:,} points have no date in {layers.time!r}. They "
+            f"{undated_count:,} of {point_count:,} points have no date in {layers.time!r}. They "
             f"are kept, with NaN in {listing(steps_of_layer)}."
         )
-    _warn_of_stepless(is_early, total, "before the first step")
-    _warn_of_stepless(is_between, total, "outside the time bounds of every step")
+    _warn_of_stepless(is_early, point_count, "before the first step")
+    _warn_of_stepless(is_between, point_count, "outside the time bounds of every step")
     return all_moments
 
 
-def _warn_of_stepless(is_stepless: dict[str, np.ndarray], total: int, when: str) -> None:
-    """Count the points that lack a step in any layer, given a mask of them for each layer."""
-    short_layers = [layer for layer, mask in is_stepless.items() if mask.any()]
-    if short_layers:
+def _warn_of_stepless(is_stepless: dict[str, np.ndarray], point_count: int, when: str) -> None:
+    """Warn of the points whose date has no step in some layer, given a mask for each layer.
+
+    ``when`` says where their dates lie, as in "before the first step".
+    """
+    stepless_layers = [layer for layer, mask in is_stepless.items() if mask.any()]
+    if stepless_layers:
         count = reduce(np.logical_or, is_stepless.values()).sum()
         warn(
-            f"{count:,} of {total:,} points are dated {when} of {listing(short_layers)}. They are "
-            "kept, with NaN in a layer that has no step for them."
+            f"{count:,} of {point_count:,} points are dated {when} of {listing(stepless_layers)}. "
+            "They are kept, with NaN in a layer that has no step for them."
         )

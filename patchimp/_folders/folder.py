@@ -66,7 +66,10 @@ class Folder:
     kind: FolderKind
 
     def record(self) -> FolderRecord:
-        """Read the record. It is empty if patchimp has written no store, result or run here."""
+        """Read what patchimp noted of the folder: its kind, its files and whether it is finished.
+
+        This record is empty if patchimp has written no store, result or run here.
+        """
         group = self.location.child(RECORD).read_json()
         if group and group.get("attributes"):
             return cast(FolderRecord, {"kind": "store", **group["attributes"]})
@@ -77,7 +80,11 @@ class Folder:
         return {"kind": "store"}  # the file is there, but damaged
 
     def _inferred_record_of_result(self) -> FolderRecord:
-        """Infer a record from a result's other files, where it is damaged or was never written."""
+        """Infer a record from a result's other files, where it is damaged or was never written.
+
+        It gives the folder's kind and whether it is finished. "files" is the fewest files that each
+        array must have, and "sparse" is the arrays that may lack a chunk.
+        """
         consolidated = self._json(".zmetadata").get("metadata", {})
         attributes = consolidated.get(".zattrs") or self._json(".zattrs")
         has_fingerprint = FINGERPRINT in attributes
@@ -90,15 +97,21 @@ class Folder:
             return {}  # a copy that xarray made, which keeps the attributes
         if not consolidated:
             return {"kind": "result", "finished": True}
-        least_files = Counter(_top_name(path) for path in consolidated)
-        least_files.update(_NEVER_BLANK & least_files.keys())
-        sparse_arrays = least_files.keys() - {"prediction"}
-        return {"kind": "result", "finished": True, "files": least_files, "sparse": sparse_arrays}
+        fewest_files_by_array = Counter(_top_name(path) for path in consolidated)
+        fewest_files_by_array.update(_NEVER_BLANK & fewest_files_by_array.keys())
+        sparse_arrays = fewest_files_by_array.keys() - {"prediction"}
+        return {
+            "kind": "result",
+            "finished": True,
+            "files": fewest_files_by_array,
+            "sparse": sparse_arrays,
+        }
 
     def check_whole(self) -> FolderRecord:
         """Refuse a folder that is unfinished, damaged or of the other kind, and return its record.
 
-        The record is empty for zarr that another program wrote.
+        The record is what patchimp noted as it wrote, such as each array's count of files. It is
+        empty for zarr that another program wrote.
         """
         record = self.record()
         if not record:
@@ -122,9 +135,11 @@ class Folder:
     def check_ours(self, to_change: bool = True) -> FolderRecord:
         """Refuse a place that holds anything but a folder of our kind, and return its record.
 
-        The user's files are tolerated only beside a finished folder that is not ``to_change``.
+        The record is what patchimp noted as it wrote, and is empty if it never did. The user's
+        files are tolerated only beside a finished folder that the caller is not going
+        ``to_change``.
         """
-        with explained_writes(self.location, "Nothing was written."):
+        with explained_writes(self.location, remedy="Nothing was written."):
             if self.location.is_file():
                 raise self._not_ours()
             record = self.record()
@@ -157,11 +172,11 @@ class Folder:
             lock.acquire(self.location)
         try:
             with explained_writes(self.location, remedy):
-                self.remove_work("rows-")
+                self.remove_work(prefix="rows-")  # scratch files that a dead run left
             yield
         finally:
             with suppress(OSError):  # it must not hide why the writing failed
-                self.remove_work("rows-")
+                self.remove_work(prefix="rows-")
             lock.release()
             if existed_before:
                 work_folder.prune()
@@ -169,16 +184,19 @@ class Folder:
                 self.location.prune()
 
     def scratch(self, purpose: Literal["rows", "new"] = "rows") -> Location:
-        """Return an unused place among the work files, for passing rows or for a new store."""
+        """Return an unused temporary place: for "rows" that tasks pass on, or a "new" store."""
         return self.location.child(f"{WORK}/{purpose}-{uuid.uuid4().hex[:12]}")
 
     def claim(self, arrays: Iterable[str]) -> None:
-        """Record that the arrays of these names are about to be written."""
+        """Note in the folder's record that these arrays are about to be written.
+
+        What a killed writer leaves is then known as ours. Each array's count of files starts at 0.
+        """
         claimed = [*self.record().get("files", ()), *arrays]
         self._write_record(finished=False, files=dict.fromkeys(claimed, 0))
 
     def clear(self) -> None:
-        """Make the folder unfinished, and remove its arrays. Work files stay."""
+        """Mark the folder as unfinished, and remove its arrays. A run's temporary files stay."""
         paths = [path for path in self._our_paths() if not path.startswith((f"{WORK}/", RECORD))]
         arrays = {_top_name(path) for path in paths if "/" in path}
         self._write_record(finished=False, files=dict.fromkeys(arrays, 0))
@@ -188,7 +206,7 @@ class Folder:
             self.location.child(array).prune()
 
     def abandon(self) -> None:
-        """Remove the arrays, and then the record."""
+        """Remove the arrays, and then the record that marks the folder as patchimp's."""
         self.clear()
         self._remove([RECORD])
         self.location.child(RECORD_GROUP).prune()
@@ -199,7 +217,7 @@ class Folder:
         self._write_record(finished=True, id=uuid.uuid4().hex, files=file_counts, **notes)
 
     def remove_work(self, prefix: str, keep: str = "lock") -> None:
-        """Remove our work files whose names begin with ``prefix`` and not with ``keep``."""
+        """Remove our temporary files whose names begin with ``prefix`` and not with ``keep``."""
         work_folder = self.location.child(WORK)
         paths = []
         for name in work_folder.files():
@@ -211,6 +229,7 @@ class Folder:
         work_folder.prune()
 
     def _remove(self, paths: Iterable[str]) -> None:
+        """Delete the files at these paths within the folder."""
         self.location.each(lambda path: self.location.child(path).remove(), paths)
 
     def _our_paths(self) -> list[str]:
@@ -227,7 +246,10 @@ class Folder:
         return (path for path in self.location.files() if not LITTER.fullmatch(path))
 
     def _is_ours(self, path: str, record: FolderRecord) -> bool:
-        """Tell whether patchimp wrote the file, going by its name and the folder's record."""
+        """Tell whether patchimp wrote the file, going by its name and the folder's record.
+
+        The record is what patchimp noted as it wrote. Its "files" has an entry for each array.
+        """
         if LOCK_OR_SCRATCH_FILE.fullmatch(path):
             return True
         if not record:
@@ -244,6 +266,7 @@ class Folder:
         return is_array and not array.endswith(".zarr")
 
     def _not_ours(self) -> PatchimpError:
+        """Return the error for a place that holds something that patchimp may not replace."""
         return PatchimpError(
             f"{self.location} exists and is not a {self.kind} that patchimp wrote, so it "
             "is never replaced, whatever `overwrite` says. Choose another `out` or path."
@@ -254,7 +277,7 @@ class Folder:
         return self.location.child(path).read_json() or {}
 
     def _write_record(self, **entries: object) -> None:
-        """Replace the record, which is saved as the attributes of a zarr subgroup."""
+        """Replace patchimp's notes on the folder, which are the attributes of a zarr subgroup."""
         attributes = {"kind": self.kind, **entries}
         group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
         self.location.child(RECORD_GROUP).make_folder()

@@ -64,6 +64,7 @@ class Location:
         return self.url
 
     def child(self, name: str) -> "Location":
+        """Return the location of a file or folder at the relative path ``name`` within this one."""
         return Location(f"{self.path}/{name}", self.fs)
 
     def exists(self) -> bool:
@@ -78,6 +79,7 @@ class Location:
         return self._files_on_disk() if self.is_local else self._files_in_object_storage()
 
     def _files_on_disk(self) -> Iterator[str]:
+        """Yield the relative path of every file, and of every link to a folder, below this one."""
         for parent, folder_names, file_names in os.walk(self.path):
             link_names = [name for name in folder_names if Path(parent, name).is_symlink()]
             parent_parts = Path(parent).relative_to(self.path).parts
@@ -85,6 +87,7 @@ class Location:
                 yield "/".join((*parent_parts, name))
 
     def _files_in_object_storage(self) -> Iterator[str]:
+        """Yield the relative path of every object whose key begins with this path."""
         self.fs.invalidate_cache()  # other processes write here too
         for whole_path in self.fs.find(self.path):
             relative_path = whole_path[len(self.path) + 1 :]

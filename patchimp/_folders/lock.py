@@ -34,6 +34,10 @@ class Lock:
     """
 
     def __init__(self, file: Location) -> None:
+        """Prepare a lock that ``file`` will hold, without taking it yet.
+
+        ``owner`` describes this process. The heartbeat will rewrite the file to show that it lives.
+        """
         self.file = file
         process = psutil.Process()
         self.owner: Owner = {
@@ -46,7 +50,10 @@ class Lock:
         self._heartbeat = threading.Thread(target=self._beat_until_released, daemon=True)
 
     def acquire(self, folder: Location) -> None:
-        """Take the lock, or raise an error that says who is using ``folder``."""
+        """Take the lock, or raise an error that says who is using ``folder``.
+
+        A holder is what the lock's file says of the process that has it.
+        """
         holder = self.file.read_json()
         if holder is not None:
             if self._has_died(holder):
@@ -100,11 +107,15 @@ class Lock:
         return json.dumps({**self.owner, "beat": time.time()}).encode()
 
     def _is_mine(self) -> bool:
+        """Tell whether the lock's file names this very lock as its holder."""
         holder = self.file.read_json() or {}
         return holder.get("id") == self.owner["id"]
 
     def _has_died(self, holder: Owner) -> bool:
-        """Tell whether the holder has gone and left its lock behind."""
+        """Tell whether the holder has gone and left its lock behind.
+
+        One on another host is dead if it stops rewriting the file, which is its heartbeat.
+        """
         if holder.get("host") == self.owner["host"]:
             return not _is_running(holder)
         for _ in range(_LOOKS_PER_BEAT * _BEATS_MISSED_WHEN_DEAD):

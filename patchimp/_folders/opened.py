@@ -21,6 +21,10 @@ class OpenedFolder:
     """A whole store or result, as it was when it was opened."""
 
     def __init__(self, folder: Folder) -> None:
+        """Check that a folder is whole, and note a file's content to show if it is replaced.
+
+        ``record`` is what patchimp noted as it wrote the folder, such as its counts of files.
+        """
         self.location = folder.location
         self._root_files = ROOT_FILES[folder.kind]
         # The first of these that is there differs with each writing, so it shows a replacement.
@@ -35,7 +39,10 @@ class OpenedFolder:
 
         Load them within `reading`, or through `lazily`. There are none if the folder is no zarr.
         """
-        if self._watched_file is None and not self.location.child(".zgroup").exists():
+        has_zarr_metadata = (
+            self._watched_file is not None or self.location.child(".zgroup").exists()
+        )
+        if not has_zarr_metadata:
             return xr.Dataset()
         zarr_files = self.location.zarr_store.for_reading(self.record)
         dataset = xr.open_zarr(
@@ -97,6 +104,7 @@ class _CheckedArray:
     """A saved variable as dask takes an array, which is read under its folder's checks."""
 
     def __init__(self, variable: xr.Variable, folder: OpenedFolder) -> None:
+        """Wrap an unread variable of ``folder`` in the attributes that dask asks of an array."""
         self.variable = variable
         self.folder = folder
         self.shape = variable.shape
@@ -104,5 +112,6 @@ class _CheckedArray:
         self.ndim = variable.ndim
 
     def __getitem__(self, slices: tuple[slice | int, ...]) -> np.ndarray:
+        """Read a part of the variable, and raise if its folder is damaged or has been replaced."""
         with self.folder.reading():
             return self.variable[slices].values

@@ -19,6 +19,7 @@ class ZarrFiles(WrapperStore[Store]):
     """A zarr store that checks what is read against the folder's record, if it is given one."""
 
     def __init__(self, store: Store, record: Mapping[str, Any] | None = None) -> None:
+        """Wrap a zarr store. ``record`` is what patchimp noted of its files as it wrote them."""
         super().__init__(store)
         self.record = record or {}
 
@@ -31,7 +32,7 @@ class ZarrFiles(WrapperStore[Store]):
         return cls(FsspecStore.from_url(url, {"use_listings_cache": False}))
 
     def for_reading(self, record: Mapping[str, Any]) -> Self:
-        """Return the same files, read-only and checked against the folder's record."""
+        """Return the same files, read-only and checked against the ``record`` of their writing."""
         return type(self)(self._store.with_read_only(True), record)
 
     def _with_store(self, store: Store) -> Self:
@@ -41,7 +42,10 @@ class ZarrFiles(WrapperStore[Store]):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        """Read the file at the path ``key``, and refuse a recorded chunk that is lost or cut."""
+        """Read the file at the path ``key``, and refuse a recorded chunk that is lost or cut.
+
+        The record's "files" has the arrays that patchimp wrote. Its "sparse" ones may lack a chunk.
+        """
         content = await self._store.get(key, prototype, byte_range)
         array, _, name_in_array = key.partition("/")
         if array in self.record.get("files", ()) and CHUNK.fullmatch(name_in_array):
@@ -52,7 +56,11 @@ class ZarrFiles(WrapperStore[Store]):
         return content
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        """Yield the names in the folder ``prefix``, without those that zarr would warn of."""
+        """Yield the names in the folder ``prefix``, without those that zarr would warn of.
+
+        The record's "files" has the arrays that patchimp wrote. Any other name must be an array
+        too.
+        """
         async for name in self._store.list_dir(prefix):
             if self.record and name not in self.record.get("files", ()):
                 is_array = await self.exists(f"{name}/{ARRAY_DESCRIPTION[self.record['kind']]}")

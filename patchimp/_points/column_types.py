@@ -59,6 +59,10 @@ class _TextColumn:
     """The entries of a column that are not missing, and what they show of its decimal mark."""
 
     def __init__(self, cells: pa.ChunkedArray) -> None:
+        """Keep the entries of a column's text cells that are not missing, and examine them.
+
+        A mark is a full stop or a comma. ``possible_marks`` are those that could be decimal.
+        """
         self.is_known = ~np.asarray(pc.is_in(cells, pa.array(MISSING)))  # for each cell
         self.entries = cells.filter(self.is_known).combine_chunks()
         # One long text is searched far faster than many short ones.
@@ -95,6 +99,7 @@ class _TextColumn:
         return self.entries.filter(pc.invert(self._is_match(pattern)))
 
     def _is_match(self, pattern: str) -> pa.BooleanArray:
+        """Tell for each entry whether the regular expression matches the whole of it."""
         return pc.match_substring_regex(self.entries, f"^({pattern})$")
 
 
@@ -187,9 +192,12 @@ def _proven_marks(columns: list[_TextColumn]) -> set[str]:
 def _judge_decimal_mark(
     column: _TextColumn, proven_marks: set[str], delimiter: str | None
 ) -> _MarkVerdict:
-    """Decide a column's decimal mark, given those that the file's columns prove to be decimal."""
+    """Decide a column's decimal mark, given those that the file's columns prove to be decimal.
+
+    A mark is a full stop or a comma. ``delimiter`` parts the file's fields; a sheet has None.
+    """
     if not column.marks_seen:
-        return _MarkVerdict("." if column.possible_marks else None)
+        return _MarkVerdict(decimal_mark="." if column.possible_marks else None)
     if not column.possible_marks:
         return _judge_where_no_mark_fits(column)
     if len(column.possible_marks) == 1:
@@ -198,7 +206,10 @@ def _judge_decimal_mark(
 
 
 def _judge_where_no_mark_fits(column: _TextColumn) -> _MarkVerdict:
-    """Take the column for text, unless every entry is a number, though not all with one mark."""
+    """Judge a column that neither decimal mark, full stop or comma, makes wholly numbers.
+
+    It is text, unless each entry is a number with one mark or the other. Then it is in doubt.
+    """
     if not column.all_match(_ANY_NUMBER):
         return _MarkVerdict()
     misfits_by_mark = [column.not_matching(pattern) for pattern in _NUMBER_WITH_MARK.values()]
@@ -249,7 +260,7 @@ def _judge_where_both_marks_fit(
 
 
 def _doubting_first_mark(column: _TextColumn) -> _MarkVerdict:
-    """Return the verdict that the column is in doubt, citing its first entry with a mark."""
+    """Put a column's decimal mark in doubt, citing its first entry with a full stop or comma."""
     return _MarkVerdict(doubtful_entry=column.matching(".*[.,].*")[0])
 
 

@@ -33,19 +33,19 @@ def pop_geometry(table: pd.DataFrame, columns: Columns) -> GeometryArray | None:
 
 def written_geometry(columns: Columns) -> GeometryArray | None:
     """Parse the geometry that one of the columns holds as WKT or GeoJSON, if one does."""
-    patterns_by_name = {}
+    format_by_column = {}
     for name, column in columns.items():
         first_entry = column.dropna()[:1].astype(str)
         for pattern in (_WKT, _GEOJSON):
             if first_entry.str.match(pattern).any():
-                patterns_by_name[name] = pattern
-    if not patterns_by_name:
+                format_by_column[name] = pattern
+    if not format_by_column:
         return None
-    if len(patterns_by_name) > 1:
+    if len(format_by_column) > 1:
         raise PatchimpError(
-            f"{listing(patterns_by_name)} each hold geometries. Keep only one of them."
+            f"{listing(format_by_column)} each hold geometries. Keep only one of them."
         )
-    [(name, pattern)] = patterns_by_name.items()
+    [(name, pattern)] = format_by_column.items()
     return _parse_geometry(name, columns[name], is_wkt=pattern == _WKT)
 
 
@@ -63,10 +63,11 @@ def geometry_coordinates(geometry: GeometryArray) -> np.ndarray:
     """Return the points' (x, y), shaped (point, 2) with NaN where empty. Refuse other shapes."""
     import shapely
 
-    other_rows = not_points(geometry)
-    if other_rows.size:
+    non_point_rows = not_points(geometry)
+    if non_point_rows.size:
+        row = non_point_rows[0]
         raise PatchimpError(
-            f"Row {other_rows[0]} (from 0) is a {geometry[other_rows[0]].geom_type}, not one "
+            f"Row {row} (from 0) is a {geometry[row].geom_type}, not one "
             "point. Convert the geometries first, for instance to their centroids."
         )
     located_xy, located_rows = shapely.get_coordinates(np.asarray(geometry), return_index=True)
@@ -80,7 +81,7 @@ def _holds_geometry(column: pd.Series) -> bool:
     return type(column.dtype).__name__ == "GeometryDtype"
 
 
-def _parse_geometry(name: str, column: pd.Series, is_wkt: bool) -> GeometryArray:
+def _parse_geometry(name: str, column: pd.Series, *, is_wkt: bool) -> GeometryArray:
     """Parse a column of WKT or else GeoJSON, in the one CRS that its text names, if any."""
     geopandas = require("geopandas", "vector", f"Reading the geometries in {name!r}")
     import shapely

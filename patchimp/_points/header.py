@@ -36,6 +36,7 @@ class _SampledRow(NamedTuple):
 
     @classmethod
     def of(cls, row: TextRow) -> "_SampledRow":
+        """Count a row's filled cells, and note which of them hold numbers."""
         filled_count = sum(cell != "" for cell in row.cells)
         number_columns = {column for column, cell in enumerate(row.cells) if is_number(cell)}
         return cls(row, filled_count, number_columns)
@@ -70,17 +71,18 @@ def _first_after_titles(sample: list[_SampledRow]) -> int | None:
     """Return the position of the first row that is no title and has a row below it, if any.
 
     A title fills fewer cells than the data do, or than a row of words between it and the data.
+    ``sample`` is the rows at the top of the file that are not blank.
     """
     # Of counts that are equally common, the lowest row's wins, as titles are at the top.
     filled_counts = Counter(row.filled_count for row in reversed(sample))
-    [(usual_count, _)] = filled_counts.most_common(1)
-    least_count = min(usual_count, max(2, usual_count * 2 / 3))
+    [(usual_filled_count, _)] = filled_counts.most_common(1)
+    fewest_filled_in_data = min(usual_filled_count, max(2, usual_filled_count * 2 / 3))
     data_width = sample[-1].row.width()
     rows_of_numbers = [position for position, row in enumerate(sample) if _has_several_numbers(row)]
     data_start = rows_of_numbers[0] if rows_of_numbers else 0
 
     for position, row in enumerate(sample[:-1]):
-        is_sparse = row.filled_count < least_count
+        is_sparse = row.filled_count < fewest_filled_in_data
         is_short = len(row.cells) < data_width - 1
         has_fuller_names_below = any(
             _name_count(below) > row.filled_count for below in sample[position + 1 : data_start]
@@ -133,11 +135,11 @@ def _gives_units(row: _SampledRow, rows_below: list[_SampledRow]) -> bool:
     """
     if row.number_columns:
         return False
-    different_rows = [below.cells for below in rows_below if below.cells != row.cells]
+    rows_unlike_this = [below.cells for below in rows_below if below.cells != row.cells]
     unit_count = 0
     for column in _filled_above_numbers(row, rows_below):
         word = row.cells[column]
-        recurs = any(column < len(cells) and cells[column] == word for cells in different_rows)
+        recurs = any(column < len(cells) and cells[column] == word for cells in rows_unlike_this)
         if not word.startswith(_LIMIT_SIGNS) and not recurs:
             unit_count += 1
     return unit_count > 1

@@ -68,7 +68,7 @@ class Points(NamedTuple):
     xy_columns: tuple[str | None, str | None]  # the columns that x and y came from, if they did
     crs: str | None  # as WKT
     labels: pd.Index | None  # the index of the user's DataFrame
-    declared: list[str]  # the targets whose nodata codes the user gave
+    targets_with_given_codes: list[str]  # those whose nodata codes the user gave
 
 
 def read_points(
@@ -94,7 +94,7 @@ def read_points(
     check_same_order(labels, x, "x")
     check_same_order(labels, y, "y")
 
-    frame, doubts = _as_frame(table)
+    frame, doubt_by_column = _as_frame(table)
     if isinstance(table, str | os.PathLike):
         target, x, y = (_as_spelt_in_file(name, frame.columns) for name in (target, x, y))
     columns = named_columns(frame)
@@ -106,7 +106,7 @@ def read_points(
     if needs_locations and x is None and geometry is None:
         x, y, geometry = _find_locations(columns, targets)
     x_column, y_column = _column_name(x), _column_name(y)
-    _report_doubts(doubts, needed_columns=[*targets, x_column, y_column])
+    _report_doubts(doubt_by_column, needed_columns=[*targets, x_column, y_column])
 
     target_nodata = _nodata_of_targets(nodata, targets) if needs_locations else nodata
     codes_by_target = declared_codes(target_nodata, targets)
@@ -132,7 +132,7 @@ def read_points(
         xy_columns=(x_column, y_column),
         crs=None if crs is None else as_wkt(crs),
         labels=labels,
-        declared=list(codes_by_target),
+        targets_with_given_codes=list(codes_by_target),
     )
 
 
@@ -146,7 +146,10 @@ def check_kind(data: object) -> None:
 
 
 def _as_frame(table: PointTable) -> tuple[pd.DataFrame, dict[str, str]]:
-    """Return the table as a DataFrame, and a message for each column of a file that is in doubt."""
+    """Return the table as a DataFrame, and messages by column name.
+
+    There is a message for each column of a file whose numbers can be read in two ways.
+    """
     if isinstance(table, str | os.PathLike):
         from patchimp._points.table_files import read_table  # its libraries are slow to import
 
@@ -194,7 +197,10 @@ def _column_name(coordinate: Coordinate | None) -> str | None:
 
 
 def _nodata_of_targets(nodata: Nodata, targets: list[str]) -> Nodata:
-    """Pick from the ``nodata`` of `extract` the entries that name targets, and not layers."""
+    """Pick from the ``nodata`` of `extract` the entries that name targets, and not layers.
+
+    Without any, return "auto", which has the usual codes looked for.
+    """
     if not isinstance(nodata, Mapping):
         return "auto"
     codes_by_target = {name: nodata[name] for name in targets if name in nodata}

@@ -120,10 +120,10 @@ def _has_swallowed_a_row(cells: Sequence[str], delimiter: str) -> bool:
     A note may run over lines, but not so that two of them have a whole row's delimiters.
     """
     first_line, *later_lines = delimiter.join(cells).split("\n")
-    delimiters_in_a_row = max(len(cells) - 1, 1)
-    if first_line.count(delimiter) < delimiters_in_a_row:
+    delimiters_per_row = max(len(cells) - 1, 1)
+    if first_line.count(delimiter) < delimiters_per_row:
         return False
-    return any(line.count(delimiter) >= delimiters_in_a_row for line in later_lines)
+    return any(line.count(delimiter) >= delimiters_per_row for line in later_lines)
 
 
 def _records_by_arrow(

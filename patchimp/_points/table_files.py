@@ -72,7 +72,10 @@ def _read_content(content: bytes, name: PurePosixPath, path: str) -> FileTable:
 
 
 def _read_archive(content: bytes, archive_format: str, path: str) -> FileTable:
-    """Read the one table in a "zip" or "tar" archive. A vector file goes before any other."""
+    """Read the one table in a "zip" or "tar" archive. A vector file goes before any other.
+
+    ``path`` is the user's file, which is or holds the archive.
+    """
     archive = fsspec.filesystem(archive_format, fo=io.BytesIO(content))
     # A geodatabase is a folder, whose files count as one.
     names = sorted({re.sub(r"(?<=\.gdb)/.*", "", name) for name in archive.find("")})
@@ -115,20 +118,29 @@ def _choose_part(
 
 
 def _read_vector(url_or_content: str | bytes, path: str) -> FileTable:
-    """Read the one layer of points in a vector file, or else its only layer."""
+    """Read the one layer of points in a vector file, or else its only layer.
+
+    ``path`` names the user's file in messages.
+    """
     require("geopandas", "vector", f"Reading {path}")
     pyogrio = require("pyogrio", "vector", f"Reading {path}")
     geometry_types = dict(pyogrio.list_layers(url_or_content))
     names = [name for name in geometry_types if name != "layer_styles"]  # which QGIS adds
     names_with_points = [name for name in names if "Point" in str(geometry_types[name])]
     remedy = "To choose, pass geopandas.read_file(path, layer=...)."
-    chosen = _choose_part(names_with_points or names, names, "layer", path, remedy)
+    chosen = _choose_part(
+        likely_names=names_with_points or names,
+        all_names=names,
+        kind="layer",
+        path=path,
+        remedy=remedy,
+    )
     layer_number = list(geometry_types).index(chosen)
     return FileTable(pyogrio.read_dataframe(url_or_content, layer=layer_number), doubts={})
 
 
 def _read_parquet(content: bytes) -> FileTable:
-    """Read the bytes of a Parquet or GeoParquet file."""
+    """Read the bytes of a Parquet or GeoParquet file. Being typed, no column is in doubt."""
     metadata = pyarrow.parquet.read_schema(io.BytesIO(content)).metadata or {}
     if b"geo" in metadata:
         geopandas = require("geopandas", "vector", "Reading GeoParquet")
@@ -154,10 +166,13 @@ def _read_workbook(content: bytes, path: str) -> FileTable:
         name for name in names if _holds_table(sheets[name].to_python(nrows=SAMPLE_ROWS))
     ]
     remedy = "To choose, pass pandas.read_excel(path, sheet_name=...)."
-    if names_with_tables:
-        chosen = _choose_part(names_with_tables[:1], names_with_tables, "sheet", path, remedy)
-    else:
-        chosen = _choose_part(names, names, "sheet", path, remedy)
+    chosen = _choose_part(
+        likely_names=names_with_tables[:1] or names,
+        all_names=names_with_tables or names,
+        kind="sheet",
+        path=path,
+        remedy=remedy,
+    )
     rows = []
     for line, cells in enumerate(sheets[chosen].to_python(skip_empty_area=False), start=1):
         rows.append(TextRow(line, [_cell_text(cell) for cell in cells]))

@@ -40,7 +40,10 @@ def resolve_targets(columns: Columns, point_count: int, target: object) -> list[
 
 
 def declared_codes(nodata: object, targets: list[str]) -> dict[str, list[float]]:
-    """Map each target that the user's ``nodata`` decides for to its codes, which may be none."""
+    """Return the nodata codes that the user gave, by target. An empty list means no codes.
+
+    With "auto" no target is listed, which leaves the usual codes to be looked for.
+    """
     if isinstance(nodata, str) and nodata == "auto":
         return {}
     if not targets:
@@ -57,7 +60,8 @@ def declared_codes(nodata: object, targets: list[str]) -> dict[str, list[float]]
 def stored_target(store: xr.Dataset, name: str, target: pd.Series) -> pd.Series:
     """Return a target's values as a run scores them, whether or not the store was made with it."""
     by_position = target.reset_index(drop=True)
-    if name in store.attrs.get(DECLARED, ()):  # The user's codes are already missing.
+    targets_with_given_codes = store.attrs.get(DECLARED, ())
+    if name in targets_with_given_codes:  # Those codes were made missing with the store.
         return checked_target(name, by_position, codes=[])
     return checked_target(name, by_position, codes=None)
 

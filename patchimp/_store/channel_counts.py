@@ -45,7 +45,17 @@ class Tally:
     """A number that is equal for channels that agree at every point, or 0 if it can say nothing."""
 
     def __add__(self, other: "Tally") -> "Tally":
-        ends = [end for end in (self.low, self.high, other.low, other.high) if end is not None]
+        """Return one channel's counts over two sets of points, from the tally of each.
+
+        ``codes`` are its distinct values while they are whole and few. ``changes`` counts the
+        neighbouring cells that differ, ``unit_changes`` those that differ by 1, and ``digest`` is a
+        hash of the values.
+        """
+        extremes = [
+            extreme
+            for extreme in (self.low, self.high, other.low, other.high)
+            if extreme is not None
+        ]
         codes = None
         if self.codes is not None and other.codes is not None:
             all_codes = {*self.codes, *other.codes}
@@ -54,8 +64,8 @@ class Tally:
         return Tally(
             incomplete=self.incomplete + other.incomplete,
             missing_centres=self.missing_centres + other.missing_centres,
-            low=min(ends, default=None),
-            high=max(ends, default=None),
+            low=min(extremes, default=None),
+            high=max(extremes, default=None),
             codes=codes,
             changes=self.changes + other.changes,
             unit_changes=self.unit_changes + other.unit_changes,
@@ -66,7 +76,9 @@ class Tally:
 def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
     """Return the tally of each channel of patches shaped (point, channel, row, col).
 
-    ``start`` is the position in the store of the first of these points.
+    ``start`` is the position in the store of the first of these points. A tally counts the windows
+    that miss a cell, and has the range and a hash of the values. If those are whole and few it
+    lists them as ``codes``, and counts how often neighbouring cells differ.
     """
     point_count, channel_count, height, width = patches.shape
     cells = patches.reshape(point_count, channel_count, -1)
@@ -75,14 +87,14 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
     is_centre_missing = ~np.isfinite(centres)
     has_whole_centres = ((centres == np.round(centres)) | is_centre_missing).all(axis=0)
     digests = _digests(cells, centres, start)
-    early_patches = patches[: max(_POINTS_FOR_CHANGES - start, 0)]
+    patches_for_changes = patches[: max(_POINTS_FOR_CHANGES - start, 0)]
 
     tallies = []
     for channel in range(channel_count):
         codes = _few_whole_values(cells[:, channel]) if has_whole_centres[channel] else None
-        changes, unit_changes = 0, 0
-        if len(early_patches) and codes is not None and len(codes) > 2:
-            changes, unit_changes = _count_changes(early_patches[:, channel])
+        change_count, changes_by_one = 0, 0
+        if len(patches_for_changes) and codes is not None and len(codes) > 2:
+            change_count, changes_by_one = _count_changes(patches_for_changes[:, channel])
         is_empty = np.isnan(lows[channel])
         tally = Tally(
             incomplete=int(incomplete_windows[channel]),
@@ -90,8 +102,8 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
             low=None if is_empty else float(lows[channel]),
             high=None if is_empty else float(highs[channel]),
             codes=codes,
-            changes=changes,
-            unit_changes=unit_changes,
+            changes=change_count,
+            unit_changes=changes_by_one,
             digest=int(digests[channel]),
         )
         tallies.append(tally)
@@ -99,7 +111,7 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
 
 
 def total(chunk_tallies: Iterable[list[Tally]]) -> list[Tally]:
-    """Add up the tallies of several chunks of points, channel by channel."""
+    """Add up the counts of missing cells and values of several chunks, channel by channel."""
     by_channel = zip(*chunk_tallies, strict=True)
     return [reduce(operator.add, channel_tallies) for channel_tallies in by_channel]
 
@@ -107,7 +119,8 @@ def total(chunk_tallies: Iterable[list[Tally]]) -> list[Tally]:
 def tallies_of(variable: xr.Variable) -> list[Tally]:
     """Return the tally of each channel of a store's patches, shaped (point, channel, row, col).
 
-    They are those saved at extraction if the array is unchanged, and are otherwise counted.
+    They are those saved at extraction if the array is unchanged, and are otherwise counted. A tally
+    sums up a channel's missing cells and values.
     """
     patches = variable.data
     chunk_size = max(1, BATCH_BYTES * len(patches) // max(patches.nbytes, 1))
@@ -125,12 +138,15 @@ def tallies_of(variable: xr.Variable) -> list[Tally]:
 
 
 def as_json(tallies: list[Tally]) -> list[dict[str, Any]]:
-    """Return the tallies in the form in which a store's record keeps them."""
+    """Return channels' counts in the form in which a store on disk keeps them."""
     return [asdict(tally) for tally in tallies]
 
 
 def remember(store: xr.Dataset, name: str, saved_tallies: list[dict[str, Any]]) -> None:
-    """Attach the tallies from a store's record to its array ``name``, which was just opened."""
+    """Attach its channels' saved counts to the array ``name`` of a store that was just opened.
+
+    The dask array's name goes with them, to show later whether the array is still the same.
+    """
     if name in store.variables:
         variable = store.variables[name]
         variable.encoding[_SAVED_TALLIES] = (variable.data.name, saved_tallies)
@@ -163,8 +179,8 @@ def _count_changes(windows: np.ndarray) -> tuple[int, int]:
     _, height, width = windows.shape
     middle_row = windows[:, height // 2, :].astype(np.float32)
     middle_column = windows[:, :, width // 2].astype(np.float32)
-    steps = abs(np.hstack([np.diff(middle_row), np.diff(middle_column)]))
-    return int((steps > 0).sum()), int((steps == 1).sum())
+    differences = abs(np.hstack([np.diff(middle_row), np.diff(middle_column)]))
+    return int((differences > 0).sum()), int((differences == 1).sum())
 
 
 def _digests(cells: np.ndarray, centres: np.ndarray, start: int) -> np.ndarray:

@@ -112,10 +112,10 @@ def _point_lines(store: xr.Dataset, dropped: pd.Series) -> list[str]:
 
 def _column_lines(store: xr.Dataset) -> list[str]:
     """Name the columns, point out stray text among numbers, and sum up each target."""
-    column_keys = table_columns(store)
-    lines = [f"Columns: {joined(list(column_keys))}"] if column_keys else []
+    variable_key_by_column = table_columns(store)
+    lines = [f"Columns: {joined(list(variable_key_by_column))}"] if variable_key_by_column else []
     columns_with_stray_text = []
-    for name, key in column_keys.items():
+    for name, key in variable_key_by_column.items():
         if store.variables[key].dtype == object:
             texts = column(store, name)
             row = stray_row(texts)
@@ -124,7 +124,7 @@ def _column_lines(store: xr.Dataset) -> list[str]:
     if columns_with_stray_text:
         lines.append(f"  Text, though mostly numbers: {joined(columns_with_stray_text)}")
     for target in default_targets(store):
-        if target in column_keys or target in store.variables:
+        if target in variable_key_by_column or target in store.variables:
             lines.append(f"Target: {target}, {_target_summary(column(store, target))}")
     return lines
 
@@ -141,7 +141,11 @@ def _target_summary(target: pd.Series) -> str:
 
 
 def _extraction_lines(store: xr.Dataset, patches: xr.Variable) -> list[str]:
-    """Say what `extract` decided for these patches, and which points share a cell of their grid."""
+    """Say what `extract` decided for these patches, and which points share a cell of their grid.
+
+    Among the decisions, "dated" lists the layers that have steps in time, and "time" names the
+    column that chose each point's step.
+    """
     xy = coordinates(store)
     if "extraction" not in patches.attrs or xy is None:
         return []
@@ -153,12 +157,12 @@ def _extraction_lines(store: xr.Dataset, patches: xr.Variable) -> list[str]:
         )
     if decisions["dated"]:
         lines.append(f"  At each point's {decisions['time']}: {joined(decisions['dated'])}")
-    sharing = _points_sharing_cells(store, xy, patches.attrs["grid"])
-    if len(sharing):
-        cell_count = len(sharing.drop_duplicates())
+    shared_cells = _points_sharing_cells(store, xy, patches.attrs["grid"])  # a row for each point
+    if len(shared_cells):
+        cell_count = len(shared_cells.drop_duplicates())
         lines.append(
-            f"  Points that share a cell, so keep them in one fold: {len(sharing):,} in "
-            f"{cell_count:,} of the cells (point {listing(sharing.index, most=6)})"
+            f"  Points that share a cell, so keep them in one fold: {len(shared_cells):,} in "
+            f"{cell_count:,} of the cells (point {listing(shared_cells.index, most=6)})"
         )
     return lines
 

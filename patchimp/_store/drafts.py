@@ -25,17 +25,20 @@ class Draft:
 def draft_store(destination: Location, overwrite: bool) -> Iterator[Draft]:
     """Give a place to write a store in, which becomes the store at ``destination`` on success.
 
-    A new store may be read from the one that it replaces, so that stays until the new is whole.
+    A new store may be read from the one that it replaces, so that stays until the new is whole. The
+    draft has a scratch folder too, and takes notes for the finished store's record of its files.
     """
-    folder = Folder(destination, "store")
+    folder = Folder(destination, kind="store")
     check_writable(destination, overwrite)
     with folder.held(_REMEDY), explained_writes(destination, _REMEDY):
         is_replacing = check_writable(destination, overwrite)  # another writer may have just ended
-        folder.remove_work("new-")
-        draft_folder = Folder(folder.scratch("new"), "store") if is_replacing else folder
+        folder.remove_work(prefix="new-")
+        draft_folder = (
+            Folder(folder.scratch(purpose="new"), kind="store") if is_replacing else folder
+        )
         draft = Draft(draft_folder.location, folder.scratch())
         try:
-            draft_folder.claim([])
+            draft_folder.claim(arrays=[])  # marks the folder as ours, and unfinished
             yield draft
             draft_folder.finish(**draft.notes)
             if is_replacing:
@@ -43,7 +46,7 @@ def draft_store(destination: Location, overwrite: bool) -> Iterator[Draft]:
         except BaseException:
             with suppress(OSError):  # it must not hide why the writing failed
                 if is_replacing:
-                    folder.remove_work("new-")
+                    folder.remove_work(prefix="new-")
                 else:
                     folder.abandon()
             raise
@@ -53,14 +56,17 @@ def draft_store(destination: Location, overwrite: bool) -> Iterator[Draft]:
 
 def check_writable(destination: Location, overwrite: bool) -> bool:
     """Tell whether there is a store to replace, and refuse anything else that is in the way."""
-    has_store = bool(Folder(destination, "store").check_ours(to_change=overwrite))
+    has_store = bool(Folder(destination, kind="store").check_ours(to_change=overwrite))
     if has_store and not overwrite:
         raise PatchimpError(f"{destination} already holds a store. Replace it with overwrite=True.")
     return has_store
 
 
 def _replace_store(folder: Folder, draft_folder: Folder, notes: Mapping[str, object]) -> None:
-    """Empty ``folder``, move the finished draft into it, and put the notes in its new record."""
+    """Empty ``folder``, move the finished draft into it, and record it as whole.
+
+    ``notes`` are further entries for that record, such as the channels' counts.
+    """
     folder.clear()
     folder.claim(draft_folder.record()["files"])
     try:
@@ -71,7 +77,7 @@ def _replace_store(folder: Folder, draft_folder: Folder, notes: Mapping[str, obj
         folder.finish(**notes)
         raise
     folder.finish(**notes)
-    folder.remove_work("new-")
+    folder.remove_work(prefix="new-")  # what is left of the draft
 
 
 def _move_files(origin: Location, destination: Location) -> None:

@@ -18,15 +18,22 @@ _MOST_GRADUAL_CLASSES = 5
 
 
 def layer_table(store: xr.Dataset, array: str) -> pd.DataFrame:
-    """Return a table of figures, with a row for each layer of the store's patches ``array``."""
+    """Return a table of figures, with a row for each layer of the store's patches ``array``.
+
+    They come from each channel's tally, which sums up its missing cells and values.
+    """
     channel_tallies = tallies_of(store.variables[array])
     layer_of_channel = channel_features(store, array)
     tallies_by_layer: dict[str, dict[str, Tally]] = defaultdict(dict)
     for channel, tally in zip(layer_of_channel, channel_tallies, strict=True):
         tallies_by_layer[layer_of_channel[channel]][channel] = tally
-    originals = _originals_of_duplicates(tallies_by_layer)
+    original_by_duplicate = _originals_of_duplicates(tallies_by_layer)
     rows = [
-        {"array": array, **_layer_figures(layer, tallies), "duplicate_of": originals.get(layer, "")}
+        {
+            "array": array,
+            **_layer_figures(layer, tallies),
+            "duplicate_of": original_by_duplicate.get(layer, ""),
+        }
         for layer, tallies in tallies_by_layer.items()
     ]
     return pd.DataFrame(rows, index=pd.Index(list(tallies_by_layer), name="layer"))
@@ -54,7 +61,10 @@ def layer_lines(array: str, patches: xr.Variable, table: pd.DataFrame) -> list[s
 
 
 def _layer_figures(layer: str, tallies: dict[str, Tally]) -> dict[str, object]:
-    """Return one layer's row of the table, from the tallies of its channels by their names."""
+    """Return one layer's row of the table, from each channel's counts by the channel's name.
+
+    A tally's ``codes`` are the channel's distinct values, if those are whole and few.
+    """
     # A quantity has one channel under the layer's name, and classes have a channel each.
     is_categorical = list(tallies) != [layer]
     first_tally = next(iter(tallies.values()))
@@ -82,7 +92,8 @@ def _is_constant(tallies: list[Tally]) -> bool:
 def _originals_of_duplicates(tallies_by_layer: dict[str, dict[str, Tally]]) -> dict[str, str]:
     """Map each layer that is the same as an earlier one at every point to the earliest such.
 
-    Each layer comes with the tallies of its channels, by their names.
+    Each layer comes with the tallies of its channels, by their names. A tally's ``digest`` is a
+    hash of the channel's values, or 0 if there is none.
     """
     first_with_signature: dict[tuple[str, ...], str] = {}
     originals = {}
@@ -104,6 +115,7 @@ def _looks_categorical(tally: Tally) -> bool:
     if len(codes) < 2 or codes == [0, 1]:  # That is already the channel that it would become.
         return False
     # Classes are numbered from about 1 or with wide gaps, and any two may be neighbours.
+    # The tally counts the neighbouring cells that differ by just 1, and all that differ.
     is_gradual = tally.unit_changes > _GRADUAL_SHARE * tally.changes
     lowest, highest = codes[0], codes[-1]
     is_numbered_from_about_one = 0 <= lowest <= 2
@@ -142,7 +154,7 @@ def _findings(figures: pd.Series) -> dict[str, str]:
         findings[finding] = str(figures["whole_values"])
     if figures["duplicate_of"]:
         findings["The same as another layer at every point"] = f"as {figures['duplicate_of']}"
-    ends = sorted({figures["min"], figures["max"]})
-    if codes := [f"{end:.10g}" for end in ends if stray_codes([end])]:
+    extremes = sorted({figures["min"], figures["max"]})
+    if codes := [f"{extreme:.10g}" for extreme in extremes if stray_codes([extreme])]:
         findings["Holds a usual nodata code that its file does not declare"] = ", ".join(codes)
     return findings

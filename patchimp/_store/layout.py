@@ -81,7 +81,7 @@ def point_store(points: Points) -> xr.Dataset:
     if points.crs is not None:
         coords["spatial_ref"] = _spatial_ref(points.crs)
     store = xr.Dataset(_column_variables(columns), coords, _store_attributes(points))
-    if points.labels is not None:
+    if points.labels is not None:  # the index of the user's DataFrame
         store.variables["point"].encoding[TABLE_INDEX] = points.labels
     return store
 
@@ -108,8 +108,8 @@ def _store_attributes(points: Points) -> dict[str, object]:
         attrs["default_target"] = points.targets[0]
     elif points.targets:
         attrs["default_target"] = points.targets
-    if points.declared:
-        attrs[DECLARED] = points.declared
+    if points.targets_with_given_codes:
+        attrs[DECLARED] = points.targets_with_given_codes
     for axis, column_name in zip("xy", points.xy_columns, strict=True):
         if column_name is not None:
             attrs[f"{axis}_column"] = column_name

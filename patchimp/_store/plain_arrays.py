@@ -40,7 +40,11 @@ class _PlainColumn(NamedTuple):
 
 
 def encode(store: xr.Dataset) -> xr.Dataset:
-    """Return the store with NumPy's dtypes only, under keys that are safe as names of files."""
+    """Return the store with NumPy's dtypes only, under keys that are safe as names of files.
+
+    Each variable gets a recipe: an attribute that says how to restore its name and dtype. A column
+    may need extra arrays, whose role is to hold its categories or mark its missing values.
+    """
     safe_names = SafeNames(taken=set(store.dims) - set(store.variables))
     dimensions_first = sorted(store.variables, key=lambda name: name not in store.dims)
     # Spaces would split xarray's list of coordinates.
@@ -64,7 +68,10 @@ def encode(store: xr.Dataset) -> xr.Dataset:
 
 
 def decode(saved: xr.Dataset) -> xr.Dataset:
-    """Return the store that `encode` was given. Arrays of two or more dimensions stay unread."""
+    """Return the store that `encode` was given. Arrays of two or more dimensions stay unread.
+
+    Each saved variable's recipe says how to restore it, and names its extra arrays, if any.
+    """
     recipes = {
         key: json.loads(variable.attrs.get(RECIPE, "{}"))
         for key, variable in saved.variables.items()
@@ -90,7 +97,10 @@ def decode(saved: xr.Dataset) -> xr.Dataset:
 
 
 def _restored_variable(saved: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.Variable:
-    """Put one saved variable back as its recipe says. Only scalars and columns are read."""
+    """Give one saved variable back its dtype, as its ``recipe`` of saved notes describes it.
+
+    Only scalars and columns are read.
+    """
     variable = saved.variables[key]
     attrs = {name: value for name, value in variable.attrs.items() if name != RECIPE}
     if variable.ndim == 0:
@@ -101,12 +111,15 @@ def _restored_variable(saved: xr.Dataset, key: Hashable, recipe: Recipe) -> xr.V
 
 
 def _keys_of_extra_arrays(recipe: Recipe) -> set[str]:
-    """Return the keys of the saved categories and masks of missing values that a recipe names."""
+    """Return the keys of the arrays of categories and of missing values that go with a column.
+
+    ``recipe`` is the notes saved with the column, on how to restore it.
+    """
     return {key for role, key in recipe.items() if role.endswith(("categories", "missing"))}
 
 
 def _to_plain(column: pd.Series) -> _PlainColumn:
-    """Split a column of any dtype into plain arrays, and the recipe that `_from_plain` follows."""
+    """Split a column of any dtype into NumPy arrays, and a recipe: notes on how to restore it."""
     dtype: Any = column.dtype  # pandas' dtypes share few attributes
     if isinstance(dtype, pd.CategoricalDtype):
         return _categorical_to_plain(column)
@@ -137,7 +150,10 @@ def _to_plain(column: pd.Series) -> _PlainColumn:
 
 
 def _categorical_to_plain(column: pd.Series) -> _PlainColumn:
-    """Split a categorical column into its codes and its categories, which are made plain too."""
+    """Split a categorical column into NumPy arrays of its codes and of its categories.
+
+    The recipe is the notes on how to restore the column from them.
+    """
     categories = _to_plain(pd.Series(column.cat.categories))
     recipe = {"ordered": bool(column.cat.ordered), **_marked_as_of_categories(categories.recipe)}
     extra_arrays = _marked_as_of_categories(categories.extra_arrays)
@@ -151,7 +167,10 @@ def _marked_as_of_categories(entries: Mapping[str, _Entry]) -> dict[str, _Entry]
 
 
 def _from_plain(array: np.ndarray, recipe: Recipe, saved: xr.Dataset) -> ColumnArray:
-    """Rebuild a column from its plain array. ``saved`` holds any extra arrays of the recipe."""
+    """Rebuild a column from its saved array and its ``recipe``, the notes on its dtype.
+
+    ``saved`` holds any arrays of categories or of missing values that the recipe names.
+    """
     if "categories" in recipe:
         return _categorical_from_plain(array, recipe, saved)
     if "unit" in recipe and array.dtype.kind in "mM":
@@ -173,7 +192,10 @@ def _from_plain(array: np.ndarray, recipe: Recipe, saved: xr.Dataset) -> ColumnA
 
 
 def _categorical_from_plain(codes: np.ndarray, recipe: Recipe, saved: xr.Dataset) -> pd.Categorical:
-    """Rebuild a categorical column from its codes, and from its categories in ``saved``."""
+    """Rebuild a categorical column from its codes, and from its categories in ``saved``.
+
+    ``recipe`` is the notes saved with the column, on how to restore it and its categories.
+    """
     recipe_of_categories = {
         name.removeprefix(_OF_CATEGORIES): entry
         for name, entry in recipe.items()

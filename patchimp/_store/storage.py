@@ -81,7 +81,8 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
             if variable.ndim > 1
         }
         store = decode(saved.assign(lazy_arrays).set_coords(list(saved.coords)))
-    for name, saved_tallies in folder.record.get("census", {}).items():
+    channel_counts_by_array = folder.record.get("census", {})  # as extraction saved them
+    for name, saved_tallies in channel_counts_by_array.items():
         remember(store, name, saved_tallies)
     if "spatial_ref" in store.variables:
         import rioxarray  # noqa: F401  (it registers the `rio` accessor)
@@ -95,7 +96,7 @@ def check_store(store: object, what: str) -> None:
             f"{what} must be a store, not {type(store).__name__}. Make one with extract, "
             "from_arrays or from_table."
         )
-    if "ranked_by" in store.attrs:
+    if "ranked_by" in store.attrs:  # which only a result has
         raise PatchimpError(f"{what} is a result, not a store. Open a result with open_result.")
     if "point" not in store.dims:
         raise PatchimpError(
@@ -109,7 +110,7 @@ def write_dataset(store: xr.Dataset, location: Location, skip_lazy: bool = False
     from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
     encoded = encode(store).assign_attrs(patchimp_format=FORMAT)
-    Folder(location, "store").claim(str(key) for key in encoded.variables)
+    Folder(location, kind="store").claim(str(key) for key in encoded.variables)
     encodings: dict[Hashable, dict[str, object]] = {}
     for key, variable in list(encoded.variables.items()):
         encodings[key] = {"chunk_key_encoding": _FLAT_CHUNK_NAMES}
