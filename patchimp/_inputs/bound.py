@@ -35,6 +35,7 @@ class BoundInputs:
     names: Sequence[str] | None = None  # of the parts, for a model that takes them by name
 
     def __post_init__(self) -> None:
+        """Refuse text for a model of numbers, and a table that would repeat a column's name."""
         text_columns = [part.name for part in self.parts if part.is_column and not part.is_numeric]
         takes_only_numbers = self.layout != "table" or self.as_matrix
         if text_columns and takes_only_numbers:
@@ -69,7 +70,7 @@ class BoundInputs:
     def with_rings(self) -> list[Part]:
         """The parts that have rings: those cut from the patches, or else from the first raster.
 
-        Only one array has rings, because a step is another distance on another grid.
+        Only one array has rings, because a cell has another size on another grid.
         """
         rasters = [part.source for part in self.parts if len(part.shape) >= 2]
         if not rasters:
@@ -89,12 +90,17 @@ class BoundInputs:
         """Crop and scale a pool into the model's arguments."""
         selections = [part.select(pool.values[part.source]) for part in self.parts]
         arguments = self._arguments(selections)
-        # A table is one argument for all the parts. A raster without channels has its rows there.
+        # A table is one argument for all the parts. Where a raster has no channel axis, its rows of
+        # cells, on axis 1, stand in for channels.
         channel_axes = [self._channel_axis(part) or 1 for part in self.parts[: len(arguments)]]
         return Feed(arguments, tuple(channel_axes), pool.donors)
 
     def cells(self, unit: Unit) -> UnitCells:
-        """Return the cells that a unit covers, by argument; none if the model does not get them."""
+        """Return the cells that a unit covers, by argument; none if the model does not get them.
+
+        A table is argument 0, and its cells are columns. With ``tabulates_late`` the table is
+        made only after the swaps, so each part is still an argument.
+        """
         part_numbers: set[int] = set()
         for channel in unit.channels:
             part_numbers.update(self._part_numbers_of.get(channel, ()))
@@ -114,21 +120,24 @@ class BoundInputs:
         return {0: Cells(np.concatenate(table_columns))}
 
     def tabulated(self, prepared: Sequence[StoredValues]) -> Argument:
-        """Make one table of the scaled parts, in which a channel of many cells gives its mean."""
+        """Make one table of the scaled parts, in which a channel of many cells gives its mean.
+
+        ``prepared`` has each part's values, (row, channel, ...), or (row,) for a column.
+        """
         is_one_window = len(prepared) == 1 and prepared[0].ndim > 2
         if is_one_window and not self.as_matrix:
             # pandas is many times quicker with one array than with a column for each channel.
             return pd.DataFrame(_cell_means(prepared[0]), columns=self.columns, copy=True)
         columns: list[StoredValues] = []
         for part_values in prepared:
-            if isinstance(part_values, pd.DataFrame):  # a column, as a late feed holds it
+            if isinstance(part_values, pd.DataFrame):  # a column that `_arguments` wrapped
                 columns.append(part_values.iloc[:, 0].values)
             elif part_values.ndim == 1:
                 columns.append(part_values)
             else:
                 columns.extend(_cell_means(part_values).T)
         dtypes = {column.dtype for column in columns}
-        if not self.as_matrix and dtypes in _ONE_FLOAT_TYPE:  # and so, again, one array
+        if not self.as_matrix and dtypes in _ONE_FLOAT_TYPE:  # they too fit one array
             return pd.DataFrame(np.array(columns).T, columns=self.columns, copy=False)
         if not self.as_matrix:
             return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
@@ -156,7 +165,11 @@ class BoundInputs:
         return Cells(np.flatnonzero(is_in_unit), cell_mask)
 
     def _arguments(self, selections: Sequence[StoredValues]) -> tuple[Argument, ...]:
-        """Turn the unscaled cells of each part into the arguments of a feed."""
+        """Turn the unscaled cells of each part into the arguments of a feed.
+
+        A table is one argument. With ``tabulates_late`` its parts stay apart for now, so that
+        their rings can be swapped before their cells are averaged.
+        """
         prepared = list(map(self._prepared, self.parts, selections))
         if self.layout != "table":
             return tuple(map(self._laid_out, self.parts, prepared))
@@ -175,8 +188,8 @@ class BoundInputs:
         if self.layout != "table":
             return part.scaled(selected, np.float32)
         if not part.is_column:
-            return part.scaled(selected, None)
-        return part.scaled(selected, None)[:, 0] if part.changes(selected) else selected
+            return part.scaled(selected)
+        return part.scaled(selected)[:, 0] if part.would_alter(selected) else selected
 
     def _laid_out(self, part: Part, cells: np.ndarray) -> np.ndarray:
         """Move the channels of (row, channel, ...) cells to where the model takes them."""
@@ -189,7 +202,7 @@ class BoundInputs:
         """Return the axis of a part's channels in its argument; None if that has no such axis."""
         if self.layout == "table":
             return 1
-        # The layout moves only the channels that the user stored second.
+        # `part.axis` is where the user stored the channels. The layout moves them only from axis 1.
         if self.layout == "channels_last" and part.axis == 1:
             return 1 + len(part.shape)
         return part.axis

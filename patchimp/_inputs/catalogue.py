@@ -16,6 +16,7 @@ class Catalogue:
     """What a store can give a model."""
 
     def __init__(self, store: xr.Dataset) -> None:
+        """List the store's arrays and columns, and the channels of its patches."""
         self.store = store
         # The store's name for each array and column, by every name that the user may call it.
         self.variables = point_arrays(store)
@@ -29,6 +30,7 @@ class Catalogue:
         return self._window(window_or_name, channels)
 
     def _window(self, window: int, channels: Sequence[str] | None) -> Part:
+        """Return the part that is the central ``window`` cells square of the patches."""
         if not self.patch_channels:
             raise PatchimpError(
                 f"The inputs ask for a window of {window}, but the data have no patches. Name "
@@ -43,6 +45,7 @@ class Catalogue:
         return self._array(f"window {window}", "patches", (*time_steps, window, window), channels)
 
     def _whole_variable(self, name: str, channels: Sequence[str] | None) -> Part:
+        """Return the part that is a column, or an uncropped array, by the user's name for it."""
         if name not in self.variables:
             raise unknown("input", name, [valid for valid in self.variables if valid != "point"])
         variable_name = str(self.variables[name])
@@ -56,7 +59,11 @@ class Catalogue:
         return self._array(name, variable_name, variable.shape[2:], channels)
 
     def _array(
-        self, name: str, variable_name: str, shape: tuple[int, ...], channels: Sequence[str] | None
+        self,
+        part_name: str,
+        variable_name: str,
+        shape: tuple[int, ...],
+        channels: Sequence[str] | None,
     ) -> Part:
         """Return a part of an array, with each channel cropped about its centre to ``shape``."""
         variable = self.store.variables[variable_name]
@@ -79,7 +86,7 @@ class Catalogue:
         feature_axis = stored_axis(variable)
         holds_codes = feature_axis is None and variable.dtype.kind in "iu"
         return Part(
-            name=name,
+            name=part_name,
             source=variable_name,
             feature_of={channel: feature_of[channel] for channel in chosen},
             positions=np.array([position_of[channel] for channel in chosen]),

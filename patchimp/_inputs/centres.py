@@ -41,12 +41,12 @@ def _channel_centres(
 ) -> dict[str, StoredValues]:
     """Return each channel's (row,) values at the points, from the first part that holds it."""
     # Windows of different sizes share their centre, which is read once.
-    distinct = {(part.source, *part.channels): part.centre() for part in parts}
-    centre_parts = list(distinct.values())
+    part_by_channels = {(part.source, *part.channels): part.centre() for part in parts}
+    centre_parts = list(part_by_channels.values())
     centres_of: dict[str, StoredValues] = {}
     for part, selected in zip(centre_parts, read_parts(store, centre_parts, rows), strict=True):
         if part.is_numeric:
-            cells = part.unscaled().scaled(selected, None)
+            cells = part.unscaled().scaled(selected)
             by_channel = cells.reshape(*cells.shape[:2], -1).mean(axis=2).T
         elif part.holds_codes:
             by_channel = [selected.ravel()]
@@ -58,15 +58,15 @@ def _channel_centres(
 
 
 def _classes_of_labels(labels: StoredValues) -> tuple[np.ndarray, list[str]]:
-    """Return each row's class number, NaN if it has no label, and the sorted classes' names."""
+    """Return each row's class number, NaN if it has none, and the sorted classes' names."""
     codes, classes = pd.factorize(pd.Series(labels), sort=True)
     return np.where(codes < 0, np.nan, codes), [str(label) for label in classes]
 
 
 def _is_one_hot(channel_values: np.ndarray) -> bool:
     """Tell whether (channel, row) values are flags, of which no row has more than one set."""
-    flags = np.nan_to_num(channel_values)
-    return bool(np.isin(flags, (0, 1)).all() and flags.sum(axis=0).max() == 1)
+    known_values = np.nan_to_num(channel_values)
+    return bool(np.isin(known_values, (0, 1)).all() and known_values.sum(axis=0).max() == 1)
 
 
 def _classes_of_flags(flags: np.ndarray, class_names: list[str]) -> tuple[np.ndarray, list[str]]:

@@ -106,6 +106,7 @@ class Inputs:
         fill: GivenStatistic = None,
         feature_dims: Mapping[str, str] | None = None,
     ) -> None:
+        """Check the arguments, which the class describes, and keep them in one form."""
         if layout not in get_args(Layout):
             raise unknown("layout", layout, get_args(Layout))
         part_names = None
@@ -267,7 +268,11 @@ class Inputs:
         return predictors
 
     def _find_parts(self, store: xr.Dataset, targets: Collection[str]) -> list[Part]:
-        """Return the unscaled parts in a store, each with those of ``channels`` that it holds."""
+        """Return the unscaled parts in a store, each with those of ``channels`` that it holds.
+
+        A request is a window's width or a variable's name. The channels that `fit` saw in an
+        array come before those that the user asked for.
+        """
         catalogue = Catalogue(store)
         requests = self._parts_or_default(store, targets)
         whole_parts = [catalogue.part(request) for request in requests]
@@ -275,16 +280,18 @@ class Inputs:
 
         parts = []
         known_names: set[str] = set()
-        for request, whole in zip(requests, whole_parts, strict=True):
-            channel_and_feature_names = {*whole.channels, *whole.feature_of.values()}
+        for request, whole_part in zip(requests, whole_parts, strict=True):
+            channel_and_feature_names = {*whole_part.channels, *whole_part.feature_of.values()}
             known_names |= channel_and_feature_names
             asked_for = [name for name in self.channels or () if name in channel_and_feature_names]
-            chosen = self._fitted_channels.get(whole.source) or asked_for
-            parts.append(catalogue.part(request, chosen) if chosen else whole)
+            chosen = self._fitted_channels.get(whole_part.source) or asked_for
+            parts.append(catalogue.part(request, chosen) if chosen else whole_part)
 
         for name in self.channels or ():
             if name not in known_names:
-                all_channels = [channel for whole in whole_parts for channel in whole.channels]
+                all_channels = [
+                    channel for whole_part in whole_parts for channel in whole_part.channels
+                ]
                 raise unknown("channel", name, dict.fromkeys(all_channels))
         return parts
 
@@ -323,6 +330,7 @@ def _as_list(argument_name: str, one_or_more: object) -> list[object]:
 
 
 def _checked_part(part: object) -> WindowOrName:
+    """Return one of the user's parts: a variable's name, or a window's width in cells."""
     return str(part) if isinstance(part, str) else whole_number("A window", part)
 
 

@@ -48,6 +48,7 @@ class Part:
 
     @property
     def is_column(self) -> bool:
+        """Whether it is a column, the only part that has no positions on a channel axis."""
         return self.positions is None
 
     @property
@@ -57,7 +58,7 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of one channel of one row, such as (row, col); empty for a column."""
+        """The shape of one channel of one point, such as (row, col); empty for a column."""
         return tuple(cut.stop - cut.start for cut in self.crop)
 
     def centre(self) -> "Part":
@@ -84,7 +85,7 @@ class Part:
         cropped = stored[:, :, *self.crop]
         return cropped[:, as_index(self.positions)]
 
-    def scaled(self, selected: StoredValues, dtype: DTypeLike | None) -> np.ndarray:
+    def scaled(self, selected: StoredValues, dtype: DTypeLike | None = None) -> np.ndarray:
         """Fill and scale the cells that `select` gave, as a new (row, channel, ...) array.
 
         Without a ``dtype``, the result has the smallest float type that holds the cells.
@@ -96,6 +97,7 @@ class Part:
             cells = np.array(selected, np.promote_types(selected.dtype, np.float32), order="C")
 
         def along_channels(statistic: np.ndarray) -> np.ndarray:
+            """Shape a (channel,) statistic to broadcast against the cells."""
             return statistic.astype(cells.dtype).reshape(-1, *[1] * len(self.shape))
 
         if self.fill is not None:
@@ -113,7 +115,7 @@ class Part:
             cells /= along_channels(std)
         return cells if dtype is None else cells.astype(dtype, copy=False)
 
-    def changes(self, column: StoredValues) -> bool:
+    def would_alter(self, column: StoredValues) -> bool:
         """Tell whether filling or scaling would alter a column, which otherwise keeps its dtype."""
         is_shifted = self.mean is not None and self.mean.any()
         is_stretched = self.std is not None and (self.std != 1).any()
@@ -131,6 +133,7 @@ class Part:
 
 
 def _middle(cut: slice) -> slice:
+    """Return the slice of the one cell in the middle of a slice."""
     middle = (cut.start + cut.stop) // 2
     return slice(middle, middle + 1)
 
@@ -181,7 +184,7 @@ def channel_moments(part: Part, selected: StoredValues) -> pd.DataFrame:
     The table has a row for each channel, with its ``mean``, its ``std``, and whether it
     ``is_binary``, holding only 0 and 1. A channel that varies by rounding alone has a std of 0.
     """
-    cells = part.unscaled().scaled(selected, None)
+    cells = part.unscaled().scaled(selected)
     moments = []
     for index, channel in enumerate(part.channels):
         channel_cells = cells[:, index]

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+
+from patchimp._inputs.parts import StoredValues
 
 Layout: TypeAlias = Literal["channels_first", "channels_last", "table"]
 Argument: TypeAlias = np.ndarray | pd.DataFrame
 # Some rows of each array and column that the models read, by its name in the store. A column may
 # be one of pandas' own arrays, and a whole array may be dask's.
-StoreArrays: TypeAlias = Mapping[str, Any]
+StoreArrays: TypeAlias = Mapping[str, StoredValues]
 
 # A route calls this after each batch with the number of swapped predictions it made. It moves the
 # progress bar, and raises once the run has been interrupted.
@@ -62,7 +64,7 @@ class Pool:
         return cls(values, np.empty((0, len(rows)), np.intp), rows, labels)
 
     def metered(self, tick: Tick) -> "Pool":
-        """Return the same rows, with their own tick and fresh totals."""
+        """Return the same rows, with this tick and with their counts of predictions at zero."""
         return replace(self, tick=tick, totals=Counter())
 
     def subset(self, positions: np.ndarray) -> "Pool":
@@ -84,7 +86,10 @@ class Pool:
         return replace(self, values=joined, donors=donors + row_count)
 
     def count_predictions(self, asked: int = 0, by_shortcut: int = 0) -> None:
-        """Add to the totals that tell which route made most of a model's predictions."""
+        """Count the predictions ``asked`` for, and those of them that a shortcut made.
+
+        The totals tell which route made most of a model's predictions.
+        """
         self.totals.update(asked=asked, by_shortcut=by_shortcut)
 
 
@@ -97,7 +102,7 @@ def row_bytes(arrays: StoreArrays) -> int:
     return total
 
 
-def _joined(first_rows: Any, last_rows: Any) -> Any:
+def _joined(first_rows: StoredValues, last_rows: StoredValues) -> StoredValues:
     """Join two NumPy or pandas arrays along their rows."""
     if isinstance(first_rows, np.ndarray) and isinstance(last_rows, np.ndarray):
         return np.concatenate([first_rows, last_rows])
@@ -118,6 +123,7 @@ class Feed:
 
     @property
     def draws(self) -> int:
+        """How many draws of donors there are."""
         return self.donors.shape[0]
 
     @property

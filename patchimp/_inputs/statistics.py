@@ -102,7 +102,10 @@ def _numeric_channels(parts: Sequence[Part]) -> list[str]:
 def _check_not_of_codes(
     name: str, statistic: float | np.ndarray | pd.Series, parts: Sequence[Part]
 ) -> None:
-    """Refuse a statistic that names a raster of class codes, or that can mean nothing else."""
+    """Refuse to scale or fill a raster of class codes by the "mean", "std" or "fill" in ``name``.
+
+    The statistic is meant for such a raster if it names it, or if no part is numeric.
+    """
     named_channels = statistic.index if isinstance(statistic, pd.Series) else ()
     fits_nothing_else = np.size(statistic) > 0 and not any(part.is_numeric for part in parts)
     for part in parts:
@@ -132,11 +135,14 @@ def _check_channel_names(name: str, keys: pd.Index, parts: Sequence[Part]) -> No
 
 
 def _for_channels_of(
-    part: Part, number_of: Mapping[str, float], default: float
+    part: Part, statistic_by_channel: Mapping[str, float], default: float
 ) -> np.ndarray | None:
-    """Return a statistic for a part, shaped (channel,); None if none of its channels has one."""
+    """Return a statistic for a part, shaped (channel,); None if none of its channels has one.
+
+    A key is a channel's name, or ``<array>/<channel>``. A channel with no key gets ``default``.
+    """
     numbers = [
-        number_of.get(f"{part.source}/{channel}", number_of.get(channel))
+        statistic_by_channel.get(f"{part.source}/{channel}", statistic_by_channel.get(channel))
         for channel in part.channels
     ]
     if all(number is None for number in numbers):

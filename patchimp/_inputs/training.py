@@ -64,12 +64,14 @@ def _scalings_of_part(
     if not shows_no_scale.any():
         return scalings
 
-    doubtful = part.only(shows_no_scale)
-    tallies = {channel: _WindowTally(scalings[channel].mean) for channel in doubtful.channels}
+    part_without_scale = part.only(shows_no_scale)
+    tallies = {
+        channel: _WindowTally(scalings[channel].mean) for channel in part_without_scale.channels
+    }
     sorted_rows = np.sort(rows)
     for batch in even_slices(len(rows), _rows_per_read(store, part)):
-        (selected,) = read_parts(store, [doubtful], sorted_rows[batch])
-        cells = doubtful.unscaled().scaled(selected, None)
+        (selected,) = read_parts(store, [part_without_scale], sorted_rows[batch])
+        cells = part_without_scale.unscaled().scaled(selected)
         for index, tally in enumerate(tallies.values()):
             tally.add(cells[:, index])
     return scalings | {channel: tally.scaling() for channel, tally in tallies.items()}
@@ -86,8 +88,9 @@ class _WindowTally:
     """What the known cells in one channel's training windows have shown so far."""
 
     def __init__(self, centre_mean: float) -> None:
+        """Start an empty tally of a channel's cells, whose centre cells have this mean."""
         self.centre_mean = centre_mean
-        self.count = 0
+        self.cell_count = 0
         self.squared_deviations = 0.0  # summed, from the mean of the centre cells
         self.lowest, self.highest = inf, -inf
         self.is_binary = True
@@ -98,7 +101,7 @@ class _WindowTally:
         known = cells[np.isfinite(cells)].astype(np.float64)
         if not known.size:
             return
-        self.count += known.size
+        self.cell_count += known.size
         self.squared_deviations += np.square(known - self.centre_mean).sum()
         self.lowest = min(self.lowest, known.min())
         self.highest = max(self.highest, known.max())
@@ -106,12 +109,12 @@ class _WindowTally:
         self.varies = differ_beyond_rounding(self.lowest, self.highest, cells.dtype)
 
     def scaling(self) -> ChannelScaling:
-        """Return the channel's scaling. Flags are left as they are, and a constant has std 0."""
+        """Return the channel's scaling. One of 0 and 1 is left unscaled; a constant has std 0."""
         mean = 0.0 if self.is_binary else self.centre_mean
         if not self.varies:
             std = 0.0
         elif self.is_binary:
             std = 1.0
         else:
-            std = sqrt(self.squared_deviations / self.count)
+            std = sqrt(self.squared_deviations / self.cell_count)
         return ChannelScaling(mean, std, fill=self.centre_mean)

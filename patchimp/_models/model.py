@@ -100,6 +100,7 @@ class Model:
     predict_kwargs: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
+        """Refuse settings that are wrong whatever the data."""
         Scale(self.transform, self.clip)  # which checks them
         if self.output is not None:
             object.__setattr__(self, "output", checked_output(self.output))
@@ -184,13 +185,17 @@ def bind_inputs(
 
 
 def _default_inputs(
-    adapter: Adapter, store: xr.Dataset, targets: Collection[str], bare_array: bool
+    adapter: Adapter, store: xr.Dataset, targets: Collection[str], is_bare_array: bool
 ) -> BoundInputs:
-    """Return what a model without `Inputs` gets: patches, the columns it names, or all columns."""
+    """Return what a model without `Inputs` gets: patches, the columns it names, or all columns.
+
+    ``is_bare_array`` says that the user's data were a 2-D array, whose columns have no names.
+    Window 1 is the patches' centre cells.
+    """
     has_patches = "patches" in store
     if has_patches and adapter.layout != "table":
         return Inputs(layout=adapter.layout).bind(store, targets)
-    if not bare_array:
+    if not is_bare_array:
         named_columns = _table_of_named_columns(adapter, store, targets)
         if named_columns is not None:
             return named_columns
@@ -236,7 +241,10 @@ def _table_of_named_columns(
 
 
 def _column_origin(name: str, channels: Sequence[str], columns: Sequence[str]) -> _ColumnOrigin:
-    """Find a model's column among the channels of the patches and the columns of the store."""
+    """Find a model's column among the channels of the patches and the columns of the store.
+
+    Its ``part`` is the width of a window, which is 1 for a centre cell, or a column's name.
+    """
     if name in channels:
         return _ColumnOrigin(part=1, channel=name)
     if name in columns:

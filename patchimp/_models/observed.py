@@ -71,13 +71,15 @@ class Targets:
 
         ``scored`` holds the positions of the rows that any model is scored on. ``model_classes``
         has each model's labels, or None if it names none.
+
+        ``weights`` has each point's weight, and ``scales`` the space in which each model predicts.
         """
-        models_say_classes = any(scale.of_classes for scale in scales) or any(
+        any_model_is_classifier = any(scale.of_classes for scale in scales) or any(
             labels is not None and len(labels) > 0 for labels in model_classes
         )
         classes = []
         for name, column in columns.items():
-            if models_say_classes or not _looks_like_a_quantity(column):
+            if any_model_is_classifier or not _looks_like_a_quantity(column):
                 classes.append(_classes_of_target(name, column, scored, model_classes))
             else:
                 classes.append([])
@@ -149,6 +151,7 @@ class Targets:
 
 
 def _kind(classes: Sequence[Label]) -> TargetKind:
+    """Return the kind of a target that has these classes. A quantity has none."""
     if not classes:
         return "continuous"
     return "multiclass" if len(classes) > 2 else "binary"
@@ -171,6 +174,8 @@ def _classes_of_target(
     """Return the sorted labels of a target of classes: those it holds, and those the models name.
 
     If every model lists its classes, only the scored rows count, and may hold no other.
+
+    ``model_classes`` has the classes that each model declares, or None.
     """
     declared: list[Label] = []
     for labels in model_classes:
@@ -212,11 +217,17 @@ def _with_constant_targets_settled(
     A species that was never found, say, shows only one of its two classes.
     """
     targets = list(zip(classes, are_constant, strict=True))
-    classes_of_varied = [labels for labels, is_constant in targets if not is_constant]
+    classes_of_varied = [
+        target_classes for target_classes, is_constant in targets if not is_constant
+    ]
     settled = []
-    for labels, is_constant in targets:
-        is_in_doubt = is_constant and len(labels) < 2
-        settled.append(_classes_of_constant(labels, classes_of_varied) if is_in_doubt else labels)
+    for target_classes, is_constant in targets:
+        is_in_doubt = is_constant and len(target_classes) < 2
+        settled.append(
+            _classes_of_constant(target_classes, classes_of_varied)
+            if is_in_doubt
+            else target_classes
+        )
     return settled
 
 

@@ -28,7 +28,7 @@ class Outputs:
     model: str  # its name, for messages
     scale: Scale
     picker: Picker | None
-    own_classes: Sequence[Label] | None  # the labels of the model's columns, if not the run's
+    model_classes: Sequence[Label] | None  # the labels of the model's columns, if not the run's
     # These are the run's, which depend on what all its models say of themselves.
     kind: TargetKind = "continuous"
     targets: Sequence[str] = ()
@@ -36,6 +36,7 @@ class Outputs:
 
     @property
     def logits(self) -> bool:
+        """Whether the model returns logits."""
         return self.scale.name == "logits"
 
     @property
@@ -51,8 +52,8 @@ class Outputs:
         return None
 
     @property
-    def keeps_sums(self) -> bool:
-        """Whether reading a sum gives the sum of the readings, but for a constant."""
+    def has_linear_outputs(self) -> bool:
+        """Whether the outputs are linear in what the model returns, but for a constant."""
         return self.function is None
 
     @property
@@ -61,7 +62,10 @@ class Outputs:
         return False
 
     def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
-        """Read what the model returned for so many rows as a new (row, output) array."""
+        """Read what the model returned for so many rows as a new (row, output) array.
+
+        A head is one of several arrays that a model returns together.
+        """
         heads = self._head_matrices(self._picked(raw, rows), rows)
         if self.kind == "binary" and len(heads) == len(self.targets):
             return self._second_class_of_each(heads)
@@ -91,13 +95,15 @@ class Outputs:
         return [f"output {number}" for number in range(width)] if width > 1 else ["prediction"]
 
     def _picked(self, raw: RawOutput, rows: int) -> RawOutput:
+        """Return what ``Model(output=...)`` picks from the raw output for so many rows."""
         return raw if self.picker is None else self.picker(raw, rows)
 
     def _head_matrices(self, raw: RawOutput, row_count: int) -> list[np.ndarray]:
+        """Return each array that the model returned, and that is scored, as (row, column)."""
         return [self._as_matrix(head, row_count) for head in self._heads(raw, row_count)]
 
     def _heads(self, raw: RawOutput, row_count: int) -> list[RawOutput]:
-        """Split a raw output into the heads that are to be scored, in order."""
+        """Split a raw output into the arrays that are to be scored, in order."""
         if isinstance(raw, pd.DataFrame) and set(self.targets) <= set(raw.columns):
             return [raw[target] for target in self.targets]
         if isinstance(raw, pd.DataFrame) and self._are_class_names(list(raw.columns)):
@@ -113,10 +119,11 @@ class Outputs:
         return set(column_names) == set(self._column_labels(self.classes[0]))
 
     def _named_heads(self, heads: Mapping[object, RawOutput], row_count: int) -> list[RawOutput]:
-        """Order named heads by the targets or classes that they are named for, in any case."""
+        """Order a dict's arrays by the targets or classes that they are named for, in any case."""
         head_of = {str(name).casefold(): head for name, head in heads.items()}
 
         def all_have_heads(names: Sequence[Label]) -> bool:
+            """Tell whether the model returned an array under each of these names."""
             return len(names) > 0 and all(str(name).casefold() in head_of for name in names)
 
         if all_have_heads(self.targets):
@@ -137,7 +144,7 @@ class Outputs:
         )
 
     def _as_matrix(self, head: RawOutput, row_count: int) -> np.ndarray:
-        """Return one head as a new (row, column) array of floats."""
+        """Return one of the arrays that the model returned as a new (row, column) float array."""
         try:
             array = as_array(head)
         except ValueError as error:
@@ -162,7 +169,7 @@ class Outputs:
 
     def _column_labels(self, classes: Sequence[Label]) -> list[Label]:
         """Return the labels of the model's columns, for a target that has these classes."""
-        return list(self.own_classes or classes)
+        return list(self.model_classes or classes)
 
     def _second_class_of_each(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
         """Turn a (row, 1 or 2) matrix for each two-class target into (row, target)."""
@@ -171,7 +178,8 @@ class Outputs:
     def _second_class(self, matrix: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
         """Return the (row,) probability, logit or score of the second of a target's two classes.
 
-        ``matrix`` has a column for each of the model's classes, or only for its last.
+        ``matrix`` has a column for each of the model's classes, or only for its last. A scale that
+        is ``of_classes`` holds logits or scores, which are negated to give the other class's.
         """
         labels = self._column_labels(classes)
         if matrix.shape[1] not in (1, 2):
@@ -200,8 +208,8 @@ class Outputs:
         if labels == list(classes):
             return matrix
         # A fold may have lacked a rare class, which its model then never predicts.
-        never = _IMPOSSIBLE_LOGIT if self.logits else 0
-        by_class = np.full((len(matrix), len(classes)), never, matrix.dtype)
+        absent_class_value = _IMPOSSIBLE_LOGIT if self.logits else 0
+        by_class = np.full((len(matrix), len(classes)), absent_class_value, matrix.dtype)
         class_numbers = [list(classes).index(label) for label in labels]
         by_class[:, class_numbers] = matrix
         return by_class
@@ -227,6 +235,7 @@ class Outputs:
             )
 
     def _wrong_width(self, matrix: np.ndarray, labels: Sequence[Label]) -> PatchimpError:
+        """Return the error for a (row, column) matrix that has not one column for each class."""
         return self._error(
             f"returned {matrix.shape[1]} values a row, but the target has the {len(labels)} "
             f"classes {listing(labels)}. Return a probability for each, and name them with "

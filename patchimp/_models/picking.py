@@ -60,12 +60,12 @@ def is_list_of_heads(raw: RawOutput, row_count: int) -> bool:
 
 
 def as_array(head: RawOutput) -> np.ndarray:
-    """Convert a head to NumPy, even a PyTorch tensor that a user's function left on its device."""
+    """Convert one array that a model returned to NumPy, even a tensor on PyTorch's device."""
     return np.asarray(head.detach().cpu() if hasattr(head, "detach") else head)
 
 
 def as_row_matrix(array: np.ndarray, row_count: int) -> np.ndarray | None:
-    """Reshape a head to (row, column); None unless it is one value or one vector for each row."""
+    """Reshape a returned array to (row, column); None unless each row has a value or a vector."""
     if row_count == 1 and array.ndim < 2:  # a model's squeeze() takes the rows' axis too
         return array.reshape(1, -1)
     long_axis_count = sum(size > 1 for size in array.shape[1:])
@@ -84,7 +84,11 @@ class Picker:
     channels_last: bool  # whether it takes its patches so, and probably returns its maps so
 
     def __call__(self, raw: RawOutput, rows: int) -> RawOutput:
-        """Pick from what the model returned for so many rows. A list picks a dict in its order."""
+        """Pick what the user's ``output`` names from what the model returned for so many rows.
+
+        A list of choices gives a dict in its order. A head is one of several arrays that are
+        returned together.
+        """
         if isinstance(raw, list | tuple) and not is_list_of_heads(raw, rows):
             raw = np.asarray(raw)
         if self._has_two_classes and getattr(raw, "shape", None) == (rows, 1):
@@ -118,6 +122,7 @@ class Picker:
     def _apply_user_function(
         self, function: Callable[[RawOutput], RawOutput], raw: RawOutput
     ) -> RawOutput:
+        """Call the user's ``output`` function, and if it fails say what it was given."""
         try:
             return function(raw)
         except Exception as error:
@@ -129,7 +134,7 @@ class Picker:
             ) from error
 
     def _candidates(self, raw: RawOutput, row_count: int) -> dict[str, RawOutput]:
-        """Return what can be picked, by name: several heads, or the columns of the only one."""
+        """Return what can be picked, by name: the returned arrays, or the only one's columns."""
         if isinstance(raw, Mapping | pd.DataFrame):
             heads = {str(name): head for name, head in raw.items()}
         elif isinstance(raw, list | tuple):
@@ -144,7 +149,7 @@ class Picker:
         return self._candidates(only_head, row_count)
 
     def _columns(self, array: np.ndarray, row_count: int) -> dict[str, np.ndarray]:
-        """Return the columns of a head by name: the model's classes, or else their numbers."""
+        """Return a returned array's columns by name: the model's classes, or their numbers."""
         matrix = as_row_matrix(array, row_count)
         if matrix is None:
             raise PatchimpError(
@@ -172,9 +177,9 @@ class Picker:
             f"give a position from 0 to {len(names) - 1}."
         )
 
-    def _centre_cells(self, head: RawOutput) -> np.ndarray:
+    def _centre_cells(self, returned: RawOutput) -> np.ndarray:
         """Return the centre of each row's predicted map, shaped (row,) or (row, channel)."""
-        maps = as_array(head)
+        maps = as_array(returned)
         if maps.ndim not in (3, 4):
             raise PatchimpError(
                 f"output='centre' needs a map for each row, but model {self.model!r} returned "

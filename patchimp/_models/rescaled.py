@@ -23,6 +23,7 @@ class _LogOdds(Scale):
     """The logit of each output's own probability, even where the outputs are rival classes."""
 
     def to_units(self, predicted: np.ndarray, exclusive: bool = False) -> np.ndarray:
+        """Turn each logit into its own probability, never by a softmax across the outputs."""
         return super().to_units(predicted, exclusive=False)
 
 
@@ -37,7 +38,8 @@ class RescaledOutputs(Outputs):
     model_scale: Scale  # of what the model itself returns
 
     @property
-    def keeps_sums(self) -> bool:
+    def has_linear_outputs(self) -> bool:
+        """Whether the outputs are linear in what the model returns, which rescaled are not."""
         return False
 
     @property
@@ -45,9 +47,15 @@ class RescaledOutputs(Outputs):
         return self.scale_name == "logit" and self.model_scale == Scale() and self.function is None
 
     def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
-        as_returned = Outputs(**_arguments_like(self, self.model_scale))
-        predicted = as_returned(raw, rows)
-        in_units = self.model_scale.to_units(predicted.astype(float), self.kind == "multiclass")
+        """Read what the model returned for so many rows as (row, output), on the new scale.
+
+        That is the target's own units if ``scale_name`` is "target", and else logits.
+        """
+        read_on_model_scale = Outputs(**_arguments_like(self, self.model_scale))
+        predicted = read_on_model_scale(raw, rows)
+        in_units = self.model_scale.to_units(
+            predicted.astype(float), exclusive=self.kind == "multiclass"
+        )
         # A bound must not hide an infinity, which the run refuses.
         in_units = np.where(np.isinf(predicted), np.nan, in_units)
         rescaled = in_units if self.scale_name == "target" else self._logits(in_units)
@@ -55,6 +63,7 @@ class RescaledOutputs(Outputs):
             return rescaled.astype(predicted.dtype)
 
     def _logits(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the logits of probabilities, kept finite; refuse values outside 0 to 1."""
         is_outside = np.abs(probabilities - 0.5) > 0.5 + _PROBABILITY_SLACK
         if is_outside.any():
             raise PatchimpError(
@@ -66,7 +75,11 @@ class RescaledOutputs(Outputs):
 
 
 def on_scale(outputs: Outputs, scale_name: ScaleName) -> Outputs:
-    """Return a way to read the same model's predictions on the scale of this name."""
+    """Return a way to read the same model's predictions on the scale of this name.
+
+    "model" is the scale that it predicts on, "target" the target's own units, and "logit" the
+    log odds. "scores" are a classifier's suitability on any scale.
+    """
     if scale_name == "model" or isinstance(outputs, RescaledOutputs):
         return outputs
     model_scale = outputs.scale

@@ -63,7 +63,7 @@ def find_targets(
     A call with no target gets an empty one for each value that its first model returns.
     ``points`` are the scored rows, and ``weights`` has a weight for every row of the store.
     """
-    model_classes = [bound.outputs.own_classes for bound in models]
+    model_classes = [bound.outputs.model_classes for bound in models]
     if not target_columns:
         first = models[0]
         names = first.outputs.names_in(raw_sample_output(first), len(first.sample.rows))

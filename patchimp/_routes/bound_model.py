@@ -63,20 +63,21 @@ class BoundModel:
     def direct(self) -> Direct:
         """The route that calls the model itself. It knows no units yet."""
         rows_in_budget = max(1, self.adapter.batch_bytes // self.inputs.row_bytes)
-        return Direct(self.call, [], self.batch_size or rows_in_budget)
+        return Direct(self.call, units=[], batch_rows=self.batch_size or rows_in_budget)
 
     def call(self, arguments: Sequence[Argument]) -> np.ndarray:
         """Return the (row, output) predictions for one batch of the model's arguments."""
         row_count = len(arguments[0])
-        if self.inputs.tabulates_late:
+        if self.inputs.tabulates_late:  # its rings are swapped by now, so cells may be averaged
             arguments = [self.inputs.tabulated(arguments)]
-        with self.turns, self.thread_settings():
+        with self.turns, self.thread_settings():  # its lock, and scikit-learn's settings
             raw_output = self.adapter(*arguments)
             return self.outputs(raw_output, row_count)
 
     def predict_unswapped(self, pool: Pool) -> np.ndarray:
         """Return the model's own (row, output) predictions for a pool's rows as they are."""
-        return self.direct.predict(self.inputs.feed(pool), [], no_tick).baseline
+        return self.direct.predict(self.inputs.feed(pool), swaps=[], tick=no_tick).baseline
 
     def sample_arguments(self) -> Sequence[Argument]:
+        """Return the model's arguments for the few rows that it is tried on."""
         return self.inputs.feed(self.sample).arguments

@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 
 from patchimp._models.adapters.base import Adapter
-from patchimp._models.adapters.composite import end_step, kind_of, library_of, refitted, steps_of
+from patchimp._models.adapters.composite import (
+    kind_of,
+    last_step_of,
+    library_of,
+    refitted,
+    steps_of,
+)
 from patchimp._models.adapters.estimator import EstimatorAdapter
 from patchimp._models.adapters.tensors import NetworkAdapter
 from patchimp._routes.ensemble import EnsembleRoute, TableRoute
@@ -26,6 +32,8 @@ def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
     """Return a shortcut that would earn back its set-up, or None if there is none.
 
     For a network that has none, `Unsupported` is raised with the reason.
+
+    The ``workload`` has the units to swap, a few sample rows and the run's count of predictions.
     """
     if isinstance(adapter, EstimatorAdapter):
         return _table_route(adapter, workload)
@@ -35,12 +43,16 @@ def find_shortcut(adapter: Adapter, workload: Workload) -> Route | None:
 
 
 def _table_route(adapter: EstimatorAdapter, workload: Workload) -> TableRoute | None:
-    """Return the shortcut for an estimator that is given a table, or None if it has none."""
+    """Return the shortcut for an estimator that is given a table, or None if it has none.
+
+    The route's preparation starts by putting the feed's columns as the estimator was fitted on
+    them. ``feed_columns`` has the position in the feed of each of those columns.
+    """
     table = workload.sample.arguments[0]
     if table.ndim != 2 or not _knows_predict_kwargs(adapter):
         return None
     if adapter.names is not None and isinstance(table, pd.DataFrame):
-        fitted_names = adapter.own_spelling(list(table.columns))
+        fitted_names = adapter.columns_as_spelt_in(list(table.columns))
         feed_columns = table.columns.get_indexer(pd.Index(fitted_names))
     else:
         feed_columns = np.arange(table.shape[1])
@@ -50,7 +62,7 @@ def _table_route(adapter: EstimatorAdapter, workload: Workload) -> TableRoute | 
 
 def _knows_predict_kwargs(adapter: EstimatorAdapter) -> bool:
     """Return whether a shortcut can honour every keyword that the user passes to `predict`."""
-    final_step = end_step(adapter.predictor, -1)
+    final_step = last_step_of(adapter.predictor)
     known_keywords = {"quantiles"} if library_of(final_step) == "quantile_forest" else set()
     return adapter.predict_kwargs.keys() <= known_keywords
 
@@ -80,7 +92,10 @@ def _estimator_route(
 def _transformed_target_route(
     model: Estimator, preparation: Preparation, workload: Workload
 ) -> EnsembleRoute | None:
-    """Return the inner regressor's shortcut, followed by the inverse of the target's transform."""
+    """Return the inner regressor's shortcut, followed by the inverse of the target's transform.
+
+    ``preparation`` is what the table has been through before it reaches the model.
+    """
     # The user's reading of the outputs applies only once the transform is undone.
     inner_workload = replace(workload, read=_as_columns, reads_log_odds=False, wants_exact=False)
     inner_route = _estimator_route(model.regressor_, preparation, inner_workload)
@@ -93,14 +108,17 @@ def _transformed_target_route(
 def _voting_route(
     model: Estimator, preparation: Preparation, workload: Workload
 ) -> EnsembleRoute | None:
-    """Return the weighted mean of the members' shortcuts, or None unless they all have one."""
-    if workload.predictions < _FEWEST_PREDICTIONS_FOR_VOTING or not workload.keeps_sums:
+    """Return the weighted mean of the members' shortcuts, or None unless they all have one.
+
+    ``preparation`` is what the table has been through before it reaches the ensemble.
+    """
+    if workload.predictions < _FEWEST_PREDICTIONS_FOR_VOTING or not workload.has_linear_outputs:
         return None
     # A member too small to repay a shortcut of its own must not deny one to the others.
-    insisting = replace(workload, predictions=np.inf)
+    endless_workload = replace(workload, predictions=np.inf)
     member_routes = []
     for member in model.estimators_:
-        route = _estimator_route(member, preparation, insisting)
+        route = _estimator_route(member, preparation, endless_workload)
         if route is None:
             return None
         member_routes.append(route)
@@ -122,7 +140,9 @@ def _as_columns(predictions: np.ndarray, n_rows: int) -> np.ndarray:
 
 
 def _back_transformed(
-    transformer: Estimator, read: Callable[[object, int], np.ndarray], predictions: np.ndarray
+    transformer: Estimator,
+    read_outputs: Callable[[object, int], np.ndarray],
+    predictions: np.ndarray,
 ) -> np.ndarray:
     """Undo a target's transform on (row, output) predictions, and read the outputs from them."""
-    return read(transformer.inverse_transform(predictions), len(predictions))
+    return read_outputs(transformer.inverse_transform(predictions), len(predictions))

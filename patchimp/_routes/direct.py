@@ -28,20 +28,20 @@ class _SwapCase(NamedTuple):
     donors: np.ndarray  # (row,) positions in the feed
 
 
-class _Drafter(Protocol[_Draft]):
+class _BatchMaker(Protocol[_Draft]):
     """Makes batches of one of the model's arguments."""
 
     def repeat(self, rows: slice, n_slots: int) -> _Draft:
-        """Start a draft that has the same rows of the feed in every slot."""
+        """Start a batch to edit, which has the same rows of the feed in every slot."""
 
     def gather(self, rows: np.ndarray) -> _Draft:
-        """Start a draft of the rows at some (slot, row) positions in the feed."""
+        """Start a batch to edit, of the rows at some (slot, row) positions in the feed."""
 
     def swap(self, draft: _Draft, slot: int, cells: Cells, donors: np.ndarray) -> None:
         """Give each row in one slot these cells of its donor, which is a position in the feed."""
 
     def finish(self, draft: _Draft) -> Argument:
-        """Return the draft in the form that the model takes. The two may share memory."""
+        """Return the edited batch in the form that the model takes, perhaps sharing its memory."""
 
 
 @dataclass(frozen=True)
@@ -61,25 +61,29 @@ class Direct:
         no_donors = np.empty((0, len(arguments[0])), int)
         channel_axes = (1,) * len(arguments)  # any will do, as nothing is swapped
         feed = Feed(tuple(arguments), channel_axes, no_donors)
-        return self.predict(feed, [], no_tick).baseline
+        return self.predict(feed, swaps=[], tick=no_tick).baseline
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         """Return the predictions for the feed's rows as they are, and for each swap and draw."""
-        drafters = _drafters_for(feed)
+        batch_makers = _batch_makers_for(feed)
         return Predictions.joined(
-            self._predict_rows(drafters, rows, feed, swaps, tick)
+            self._predict_rows(batch_makers, rows, feed, swaps, tick)
             for rows in even_slices(feed.size, self.batch_rows)
         )
 
     def _predict_rows(
         self,
-        drafters: Sequence[_Drafter],
+        batch_makers: Sequence[_BatchMaker],
         rows: slice,
         feed: Feed,
         swaps: Sequence[Swap],
         tick: Tick,
     ) -> Predictions:
-        """Predict the baseline and every swap for a stretch of rows that fits in one batch."""
+        """Predict the baseline and every swap for a stretch of rows that fits in one batch.
+
+        There is a batch maker for each of the model's arguments. A call holds the rows once in
+        each slot, and the swaps are spread over at least ``fewest_calls`` calls.
+        """
         n_rows = rows.stop - rows.start
         cases: list[_SwapCase] = []
         for swap in swaps:
@@ -88,12 +92,12 @@ class Direct:
         n_slots = even_step(len(cases), most_slots)
 
         # Rounding can depend on a row's place in the batch, so each slot has its own baseline.
-        slot_baselines = self._predict_slots(drafters, rows, n_slots, cases=[])
+        slot_baselines = self._predict_slots(batch_makers, rows, n_slots, cases=[])
         baseline = slot_baselines[0]
         swapped = np.empty((len(cases), *baseline.shape), baseline.dtype)
         for start in range(0, len(cases), n_slots):
             batch_cases = cases[start : start + n_slots]
-            predicted = self._predict_slots(drafters, rows, n_slots, batch_cases)
+            predicted = self._predict_slots(batch_makers, rows, n_slots, batch_cases)
             if n_slots > 1:
                 predicted = keep_unchanged(predicted, slot_baselines, baseline)
             swapped[start : start + n_slots] = predicted[: len(batch_cases)]
@@ -101,23 +105,28 @@ class Direct:
         return Predictions(baseline, swapped.reshape(len(swaps), feed.draws, *baseline.shape))
 
     def _predict_slots(
-        self, drafters: Sequence[_Drafter], rows: slice, n_slots: int, cases: Sequence[_SwapCase]
+        self,
+        batch_makers: Sequence[_BatchMaker],
+        rows: slice,
+        n_slots: int,
+        cases: Sequence[_SwapCase],
     ) -> np.ndarray:
         """Return the (slot, row, output) predictions of one call, with a case in each slot.
 
-        Any slots that are left over hold the rows as they are.
+        Any slots that are left over hold the rows as they are. There is a batch maker for each
+        of the model's arguments, and a draft is its batch while that is being edited.
         """
-        drafts = [drafter.repeat(rows, n_slots) for drafter in drafters]
+        drafts = [maker.repeat(rows, n_slots) for maker in batch_makers]
         for slot, case in enumerate(cases):
             for unit in case.swap:
                 for argument, cells in self.units[unit].items():
-                    drafters[argument].swap(drafts[argument], slot, cells, case.donors)
-        batch = [drafter.finish(draft) for drafter, draft in zip(drafters, drafts, strict=True)]
+                    batch_makers[argument].swap(drafts[argument], slot, cells, case.donors)
+        batch = [maker.finish(draft) for maker, draft in zip(batch_makers, drafts, strict=True)]
         return self.call(batch).reshape(n_slots, rows.stop - rows.start, -1)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
-        drafters = _drafters_for(feed)
+        batch_makers = _batch_makers_for(feed)
         # Each draw has two ways: from the row to its donor, and from the donor to the row.
         own_rows = np.broadcast_to(np.arange(feed.size), feed.donors.shape)
         starts = np.stack([own_rows, feed.donors], axis=1).reshape(-1, feed.size)
@@ -130,7 +139,7 @@ class Direct:
             n_rows = rows.stop - rows.start
             for ways in even_slices(n_ways, self.batch_rows // n_rows):
                 steps = self._steps(
-                    drafters, starts[ways, rows], ends[ways, rows], way_orders[ways]
+                    batch_makers, starts[ways, rows], ends[ways, rows], way_orders[ways]
                 )
                 for step, predicted in enumerate(steps):
                     n_outputs = predicted.shape[1]
@@ -142,7 +151,11 @@ class Direct:
         return walks.reshape(feed.draws, 2, *walks.shape[1:])
 
     def _steps(
-        self, drafters: Sequence[_Drafter], starts: np.ndarray, ends: np.ndarray, orders: np.ndarray
+        self,
+        batch_makers: Sequence[_BatchMaker],
+        starts: np.ndarray,
+        ends: np.ndarray,
+        orders: np.ndarray,
     ) -> Iterator[np.ndarray]:
         """Yield the (slot * row, output) predictions at each step of some walks.
 
@@ -150,33 +163,36 @@ class Direct:
         (slot, unit). At each step, a slot takes the next unit in its order from its ends. A walk
         keeps its place in one batch throughout, so that it is always rounded alike.
         """
-        drafts = [drafter.gather(starts) for drafter in drafters]
+        drafts = [maker.gather(starts) for maker in batch_makers]
 
         def predict_drafts() -> np.ndarray:
+            """Predict the batches as they stand at this step of the walks."""
             # The model is given copies, as it may change its arguments.
-            pairs = zip(drafters, drafts, strict=True)
-            return self.call([drafter.finish(copy(draft)) for drafter, draft in pairs])
+            pairs = zip(batch_makers, drafts, strict=True)
+            return self.call([maker.finish(copy(draft)) for maker, draft in pairs])
 
         yield predict_drafts()
         for unit_by_slot in orders.T.tolist():
             for slot, unit in enumerate(unit_by_slot):
                 for argument, cells in self.units[unit].items():
-                    drafters[argument].swap(drafts[argument], slot, cells, ends[slot])
+                    batch_makers[argument].swap(drafts[argument], slot, cells, ends[slot])
             yield predict_drafts()
 
 
-def _drafters_for(feed: Feed) -> list[_Drafter]:
+def _batch_makers_for(feed: Feed) -> list[_BatchMaker]:
     """Return a maker of batches for each of the model's arguments."""
-    drafters: list[_Drafter] = []
+    batch_makers: list[_BatchMaker] = []
     for argument, channel_axis in zip(feed.arguments, feed.channel_axes, strict=True):
         if isinstance(argument, np.ndarray):
-            drafters.append(_ArrayDrafter(argument, channel_axis))
+            batch_makers.append(_ArrayBatchMaker(argument, channel_axis))
         elif _has_one_numeric_dtype(argument):
             by_column = np.asfortranarray(argument.to_numpy())
-            drafters.append(_ArrayDrafter(by_column, channel_axis=1, names=argument.columns))
+            batch_makers.append(
+                _ArrayBatchMaker(by_column, channel_axis=1, column_names=argument.columns)
+            )
         else:
-            drafters.append(_MixedTableDrafter(argument))
-    return drafters
+            batch_makers.append(_MixedTableBatchMaker(argument))
+    return batch_makers
 
 
 def _has_one_numeric_dtype(table: pd.DataFrame) -> bool:
@@ -185,29 +201,32 @@ def _has_one_numeric_dtype(table: pd.DataFrame) -> bool:
     return not other_dtypes and isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-class _ArrayDrafter:
-    """A `_Drafter` for an array, or for a table of one dtype. A draft holds the batch's values."""
+class _ArrayBatchMaker:
+    """A `_BatchMaker` for an array, or a table of one dtype. A draft holds the batch's values."""
 
-    def __init__(self, array: np.ndarray, channel_axis: int, names: pd.Index | None = None) -> None:
+    def __init__(
+        self, array: np.ndarray, channel_axis: int, column_names: pd.Index | None = None
+    ) -> None:
+        """Make batches from this array, which is one of a feed's arguments."""
         self.array = array
-        self.names = names  # of the columns, if the model takes a DataFrame
+        self.column_names = column_names  # if the model takes a DataFrame
         other_axes = [axis for axis in range(1, array.ndim) if axis != channel_axis]
-        self.channels_first = (0, channel_axis, *other_axes)
+        self.axes_with_channels_first = (0, channel_axis, *other_axes)
 
     def repeat(self, rows: slice, n_slots: int) -> np.ndarray:
-        """Start a draft that has the same rows of the feed in every slot."""
+        """Start a batch to edit, which has the same rows of the feed in every slot."""
         return np.concatenate([self.array[rows]] * n_slots)
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
-        """Start a draft of the rows at some (slot, row) positions in the feed."""
-        if self.names is None:
+        """Start a batch to edit, of the rows at some (slot, row) positions in the feed."""
+        if self.column_names is None:
             return self.array.take(rows.ravel(), axis=0)
         return self.array.T.take(rows.ravel(), axis=1).T  # a table's columns stay contiguous
 
     def swap(self, draft: np.ndarray, slot: int, cells: Cells, donors: np.ndarray) -> None:
         """Give each row in one slot these cells of its donor, which is a position in the feed."""
-        feed_view = self.array.transpose(self.channels_first)
-        draft_view = draft.transpose(self.channels_first)
+        feed_view = self.array.transpose(self.axes_with_channels_first)
+        draft_view = draft.transpose(self.axes_with_channels_first)
         slot_view = draft_view[slot * len(donors) : (slot + 1) * len(donors)]
         # A number or a slice indexes faster than an array does.
         channels = int(cells.channels[0]) if len(cells.channels) == 1 else as_index(cells.channels)
@@ -221,32 +240,36 @@ class _ArrayDrafter:
             slot_view[:, channels] = np.where(cells.where, donated, slot_view[:, channels])
 
     def finish(self, draft: np.ndarray) -> Argument:
-        """Return the draft in the form that the model takes, without a copy."""
-        if self.names is None:
+        """Return the edited batch in the form that the model takes, without a copy."""
+        if self.column_names is None:
             return draft
-        return pd.DataFrame(draft, columns=self.names, copy=False)
+        return pd.DataFrame(draft, columns=self.column_names, copy=False)
 
 
-class _MixedTableDrafter:
-    """A `_Drafter` for a table whose columns must each keep their dtype.
+class _MixedTableBatchMaker:
+    """A `_BatchMaker` for a table whose columns must each keep their dtype.
 
     A draft holds no values. For each column, it has the (slot, row) positions in the feed from
     which that column will be taken.
     """
 
     def __init__(self, table: pd.DataFrame) -> None:
+        """Make batches from the columns of this table, which is one of a feed's arguments."""
         self.columns = {name: column.values for name, column in table.items()}
 
     def repeat(self, rows: slice, n_slots: int) -> list[np.ndarray]:
-        """Start a draft that has the same rows of the feed in every slot."""
+        """Start a batch to edit, which has the same rows of the feed in every slot."""
         return self.gather(np.tile(np.arange(rows.start, rows.stop), (n_slots, 1)))
 
     def gather(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Start a draft in which every column comes from these (slot, row) positions."""
+        """Start a batch as a list of positions, these (slot, row) ones for every column."""
         return [rows] * len(self.columns)
 
     def swap(self, draft: list[np.ndarray], slot: int, cells: Cells, donors: np.ndarray) -> None:
-        """Note that in one slot, the columns of these cells come from the donors' positions."""
+        """Note that in one slot, the columns of these cells come from the donors' positions.
+
+        The ``draft`` has, for each column, the (slot, row) positions in the feed to take it from.
+        """
         for column in cells.channels.tolist():
             draft[column] = draft[column].copy()  # it may be shared with other columns
             draft[column][slot] = donors

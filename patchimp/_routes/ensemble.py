@@ -43,7 +43,10 @@ class EnsembleRoute:
         return lambda n_predictions: tick(n_predictions // len(self.members))
 
     def _combine(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
-        """Average each member's (..., output) predictions, and finish those that are not NaN."""
+        """Average the members' (..., output) predictions, and apply any ``finish`` to the mean.
+
+        ``finish`` undoes a target's transform. A prediction that a member declined stays NaN.
+        """
         mean = np.average(by_member, axis=0, weights=self.weights)
         if self.finish is None:
             return mean

@@ -10,7 +10,7 @@ from patchimp._routes.runner import Runner
 
 
 def exact_linear(runner: Runner, background: Pool) -> "ExactLinear | None":
-    """Prepare a model whose outputs are sums of its terms, and give None for any other."""
+    """Prepare a linear model's exact Shapley values; None for a model that is not such a sum."""
     route = runner.shortcut
     if not isinstance(route, LinearRoute) or not route.is_additive:
         return None
@@ -39,7 +39,7 @@ class ExactLinear:
         return self.runner.bound.predict_unswapped(pool)
 
     def values(self, pool: Pool) -> np.ndarray:
-        """Return the (unit, row, output) values of a pool's rows."""
+        """Return the (unit, row, output) Shapley values of a pool's rows."""
         return self._values_with_donors(pool)[:, : len(pool.rows)]
 
     def pair_shares(self, pool: Pool) -> np.ndarray:
@@ -48,7 +48,7 @@ class ExactLinear:
         return values[:, : len(pool.rows)] - values[:, pool.donors].swapaxes(0, 1)
 
     def _values_with_donors(self, pool: Pool) -> np.ndarray:
-        """Return the (unit, row of the pool, output) values of a pool's rows and donors."""
+        """Return the (unit, row of the pool, output) Shapley values of a pool's rows and donors."""
         table = _prepared(self.runner, self.route, pool)
         centred = np.subtract(table.T, self.column_means[:, None], order="C")  # (column, row)
         values = np.zeros((len(self.route.columns_by_unit), len(table), self.slopes.shape[1]))

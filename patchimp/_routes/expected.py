@@ -22,21 +22,21 @@ class Expected:
     positions: np.ndarray  # of each scored row in the saved output
 
     def picked_from_whole(self, outputs: Outputs) -> np.ndarray:
-        """Return the (scored row, output) predictions, taking the saved output as whole."""
+        """Return the (scored row, output) predictions, if the user saved all that it returns."""
         return outputs(self.saved_output, self.row_count)[self.positions]
 
     def already_picked(self, outputs: Outputs) -> np.ndarray:
-        """Return the (scored row, output) predictions, taking the saved output as picked."""
+        """Return the (scored row, output) predictions, if the user saved only those to score."""
         return self.picked_from_whole(replace(outputs, picker=None))
 
     def is_shaped_like(self, raw_output: object, raw_row_count: int) -> bool:
-        """Return whether it holds as many values for a row as the model's whole output does."""
+        """Return whether the saved output has as many values for a row as ``raw_output`` has."""
         saved_width = _values_per_row(self.saved_output, self.row_count)
         return saved_width == _values_per_row(raw_output, raw_row_count)
 
 
 def _values_per_row(output: object, row_count: int) -> int:
-    """Count the values for one row in an array, or in a list or a dict of heads."""
+    """Count the numbers for one row in an array, or in a list or a dict of arrays."""
     if isinstance(output, Mapping):
         return sum(_values_per_row(head, row_count) for head in output.values())
     if isinstance(output, list | tuple) and is_list_of_heads(output, row_count):

@@ -81,10 +81,16 @@ class LinearRoute:
     def __init__(
         self, model: Estimator, inverse_link: Link, preparation: Preparation, workload: Workload
     ) -> None:
+        """Take a linear model's coefficients, and choose the rounding of its products.
+
+        Each product of a column and its coefficient is rounded to a fixed step, so that sums are
+        exact. ``grid_limit`` is the largest sum that this allows. ``preparation`` is a
+        pipeline's steps before the model, and ``workload`` has the units and some sample rows.
+        """
         self.preparation = preparation
         self.inverse_link = inverse_link
         self.read_outputs = workload.read
-        self.is_additive = inverse_link is identity and workload.keeps_sums
+        self.is_additive = inverse_link is identity and workload.has_linear_outputs
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
         self.coefficients = np.atleast_2d(model.coef_).T.astype(float)  # (column, output)
         self.intercept = _intercept(model, self.coefficients)
@@ -95,7 +101,11 @@ class LinearRoute:
         self.grid_limit = np.ldexp(1.0, typical_exponent + _HEADROOM_BITS)  # (output,)
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        """Return the predictions for the feed's rows as they are, and for each swap and draw."""
+        """Return the predictions for the feed's rows as they are, and for each swap and draw.
+
+        A term is a column's value times its coefficient. A swap trades a row's terms for its
+        donor's.
+        """
         terms = self._column_terms(feed)
         own_sums = terms[:, : feed.size].sum(axis=0)
         baseline = self._predictions_from(own_sums)
@@ -110,26 +120,30 @@ class LinearRoute:
         return Predictions(baseline, swapped)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
+        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`.
+
+        A unit's term is the sum of its columns' values times their coefficients.
+        """
         terms = self._unit_terms(feed)
         n_units, _, n_outputs = terms.shape
         n_steps = n_units + 1
-        totals = terms.sum(axis=0)  # (row of the pool, output)
+        row_sums = terms.sum(axis=0)  # (row of the pool, output)
         sums = np.empty((feed.draws, 2, n_steps, feed.size, n_outputs))
         for draw, (order, donors) in enumerate(zip(orders, feed.donors, strict=True)):
             donor_minus_own = terms.take(donors, axis=1) - terms[:, : feed.size]
             change_so_far = np.zeros((n_steps, feed.size, n_outputs))
             np.cumsum(donor_minus_own[order], axis=0, out=change_so_far[1:])
             from_row, from_donor = sums[draw]
-            from_row[:] = totals[: feed.size] + change_so_far
-            from_donor[:] = totals[donors] - change_so_far
+            from_row[:] = row_sums[: feed.size] + change_so_far
+            from_donor[:] = row_sums[donors] - change_so_far
             tick(2 * n_steps * feed.size)
         return self._predictions_from(sums)
 
     def shares(self, feed: Feed, tick: Tick) -> np.ndarray:
         """Return the (draw, unit, row, output) Shapley values of each row against its donor.
 
-        In a sum, a unit adds the same in every order: the row's terms less the donor's.
+        In a sum, a unit adds the same in every order: the row's values times their coefficients,
+        less the donor's.
         """
         if not self.is_additive:
             raise Unsupported("its predictions are not sums of terms")
@@ -142,7 +156,7 @@ class LinearRoute:
         return of_rows - of_donors
 
     def slopes(self) -> np.ndarray:
-        """Return the (column, output) change for a rise of 1 in a column, if it `is_additive`."""
+        """Return the (column, output) change for a rise of 1 in a column, in an additive model."""
         # The changes are enlarged, as a prediction may be only a float32.
         sums = np.vstack([np.zeros_like(self.coefficients[0]), self.coefficients * _MAGNIFICATION])
         predictions = self._predictions_from(sums).astype(float)
@@ -153,13 +167,14 @@ class LinearRoute:
         return as_numbers(self.preparation(feed.arguments[0]))
 
     def _magnitudes(self, table: np.ndarray) -> np.ndarray:
-        """Return the (row, output) sum of the terms' sizes, which no partial sum can exceed."""
+        """Return the (row, output) sum of ``|value * coefficient|``, which bounds partial sums."""
         return np.abs(table) @ np.abs(self.coefficients)
 
     def _column_terms(self, feed: Feed) -> np.ndarray:
-        """Return the (column, row of the pool, output) terms, rounded to the grid.
+        """Return each value times its coefficient, as (column, row of the pool, output).
 
-        They are all NaN for a row that lacks a value, or is too large for the grid.
+        They are rounded to multiples of ``grid_step``, so that sums below ``grid_limit`` are
+        exact. They are all NaN for a row that lacks a value, or whose sum could pass that limit.
         """
         table = self.prepared(feed)
         grid_step = self.grid_limit / 2**_GRID_BITS
@@ -171,12 +186,12 @@ class LinearRoute:
         return np.rint(terms_in_steps, out=terms_in_steps) * grid_step
 
     def _unit_terms(self, feed: Feed) -> np.ndarray:
-        """Return the (unit, row of the pool, output) sums of the terms of each unit's columns."""
+        """Return each unit's sum of values times coefficients, (unit, row of the pool, output)."""
         terms = self._column_terms(feed)
         return np.stack([terms[columns].sum(axis=0) for columns in self.columns_by_unit])
 
     def _predictions_from(self, sums: np.ndarray) -> np.ndarray:
-        """Turn (..., output) sums of terms into predictions, which are NaN where the sums are."""
+        """Add the intercept to (..., output) sums and undo the link. A NaN stays NaN."""
         linear_predictor = sums.reshape(-1, sums.shape[-1]) + self.intercept
         predictions = self.read_outputs(self.inverse_link(linear_predictor), len(linear_predictor))
         # The user's `output` function may not pass a NaN on.

@@ -12,6 +12,7 @@ Link: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 def identity(sums: np.ndarray) -> np.ndarray:
+    """Return the sums unchanged, as the inverse link of a model that has none."""
     return sums
 
 

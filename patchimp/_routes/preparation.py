@@ -44,7 +44,7 @@ class Preparation:
     turns: AbstractContextManager[object]
 
     def __call__(self, table: Argument) -> Table:
-        """Return the feed's table as the model proper receives it."""
+        """Take the feed's table through the steps before the model, such as its scalers."""
         with self.turns:
             for step in self.steps:
                 table = step(table)
@@ -53,7 +53,8 @@ class Preparation:
     def then(self, *transformers: Estimator) -> "Preparation | None":
         """Return this preparation followed by some of scikit-learn's transformers.
 
-        Return None if one of them may mix columns, or if they add too many.
+        Return None if one of them may mix columns, or if they add too many. A prepared column's
+        origin is the position of the feed's column that it comes from.
         """
         origins = _origins_after_all(transformers, self.origins)
         if origins is None or len(origins) > len(self.origins) + _MOST_ADDED_COLUMNS:
@@ -62,7 +63,7 @@ class Preparation:
         return Preparation([*self.steps, *added_steps], origins, self.turns)
 
     def columns_of(self, unit: UnitCells) -> np.ndarray:
-        """Return the positions of the prepared columns that come from a unit."""
+        """Return the positions of a unit's columns once a pipeline's steps have made them."""
         cells_in_table = unit[0]  # the table is the model's only argument
         return np.flatnonzero(np.isin(self.origins, cells_in_table.channels))
 
@@ -82,11 +83,15 @@ def as_numbers(table: Table) -> np.ndarray:
 
 
 def _is_placeholder(step: Estimator) -> bool:
+    """Return whether a pipeline's step stands for doing nothing."""
     return step in (None, "passthrough")
 
 
 def _origins_after_all(steps: Sequence[Estimator], origins: np.ndarray) -> np.ndarray | None:
-    """Follow the columns' origins through steps in turn. Return None if one may mix columns."""
+    """Return which of the feed's columns each column comes from, after some pipeline steps.
+
+    ``origins`` says the same of the columns before them. Return None if a step may mix columns.
+    """
     for step in steps:
         next_origins = _origins_after(step, origins)
         if next_origins is None:
@@ -96,9 +101,9 @@ def _origins_after_all(steps: Sequence[Estimator], origins: np.ndarray) -> np.nd
 
 
 def _origins_after(step: Estimator, origins: np.ndarray) -> np.ndarray | None:
-    """Return the origin of each column that a step gives, from that of each column it takes.
+    """Return which of the feed's columns each column comes from, after one pipeline step.
 
-    Return None for a step that may mix columns.
+    ``origins`` says the same of the columns before it. Return None if it may mix columns.
     """
     kind = kind_of(step)
     if _is_placeholder(step) or kind in _ONE_TO_ONE:
@@ -144,9 +149,10 @@ def _one_hot_widths(encoder: Estimator) -> list[int]:
 
 
 def _origins_after_imputer(imputer: Estimator, origins: np.ndarray) -> np.ndarray | None:
-    """Return the origins of the imputed columns, and then of the flags for missing values.
+    """Return which of the feed's columns each imputed column, and then each flag, comes from.
 
-    Return None if the imputer drops a column, as it does with one that was empty in training.
+    ``origins`` says the same of the columns that it takes. Return None if the imputer drops a
+    column, as it does with one that was empty in training.
     """
     flagged_columns = imputer.indicator_.features_ if imputer.add_indicator else []
     if len(imputer.get_feature_names_out()) != len(origins) + len(flagged_columns):
@@ -157,7 +163,10 @@ def _origins_after_imputer(imputer: Estimator, origins: np.ndarray) -> np.ndarra
 def _origins_after_column_transformer(
     transformer: Estimator, origins: np.ndarray
 ) -> np.ndarray | None:
-    """Return the origins of each branch's columns in turn, or None if one may mix columns."""
+    """Return which of the feed's columns each column of a ColumnTransformer comes from.
+
+    ``origins`` says the same of the columns that it takes. Return None if a branch may mix columns.
+    """
     origins_by_branch = []
     unselected = np.arange(transformer.n_features_in_)
     for name, step, selection in transformer.transformers_:

@@ -20,11 +20,11 @@ def rounding_share(rounds_coarsely: bool, usual: float = _USUAL_SHARE) -> float:
     return _COARSE_SHARE if rounds_coarsely else usual
 
 
-def rounding(predictions: np.ndarray, share: float = _USUAL_SHARE) -> float:
+def rounding(predictions: np.ndarray, fraction_of_spread: float = _USUAL_SHARE) -> float:
     """Return the most by which rounding could move (row, output) predictions like these."""
     spread = float(predictions.std(axis=0).max())
     last_digit = float(np.finfo(np.float32).eps * np.abs(predictions).max())
-    return share * spread + 16 * last_digit
+    return fraction_of_spread * spread + 16 * last_digit
 
 
 def keep_unchanged(swapped: np.ndarray, unswapped: np.ndarray, baseline: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ def keep_unchanged(swapped: np.ndarray, unswapped: np.ndarray, baseline: np.ndar
 
 
 def keep_idle_units_idle(by_coalition: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Extend `keep_unchanged` to swaps of several units, for (coalition, ...) predictions.
+    """Take rounding out of (coalition, ...) predictions, so that an unused unit scores 0.
 
     Bit j of a coalition's number says that unit j is swapped. A unit that changes nothing alone,
     and no more than rounding beside others, is made to change nothing at all. ``reference`` holds

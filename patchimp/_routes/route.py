@@ -23,7 +23,7 @@ class Workload:
     read: Callable[[Any, int], np.ndarray]  # (what the model returns, rows) -> (row, output)
     batch_size: int | None  # the user's cap on the rows in one call
     predictions: float  # in the whole run; infinite where the user insists on a shortcut
-    keeps_sums: bool = True  # whether `read` of a sum is the sum of `read`, but for a constant
+    has_linear_outputs: bool = True  # whether `read` is linear, but for a constant
     # To be held around any call of the model's own parts.
     turns: AbstractContextManager[object] = field(default_factory=nullcontext)
     reads_log_odds: bool = False  # whether `read` gives the logits of the model's probabilities
@@ -55,9 +55,13 @@ class Route(Protocol):
     """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """What a result calls the route, such as "forest"."""
+        ...
 
-    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions: ...
+    def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
+        """Return the predictions for the feed's rows as they are, and for each swap and draw."""
+        ...
 
 
 @runtime_checkable

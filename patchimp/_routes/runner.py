@@ -59,11 +59,11 @@ class Runner:
             return
         bound = self.bound
         is_scored = np.isin(pool.rows, bound.rows)
-        places = np.searchsorted(bound.rows, pool.rows[is_scored])
+        positions_among_scored = np.searchsorted(bound.rows, pool.rows[is_scored])
         check_reproduced(
             bound.name,
             predicted=bound.predict_unswapped(pool)[is_scored],
-            expected=self.expected[places],
+            expected=self.expected[positions_among_scored],
             labels=pool.labels[is_scored],
             spread=self.expected.std(),
             rounds_coarsely=bound.adapter.rounds_coarsely,
@@ -77,9 +77,12 @@ class Runner:
         if swaps is None:
             swaps = [(unit,) for unit in range(len(self.units))]
         route_swaps = [self._route_swap(swap) for swap in swaps]
+        # The positions of the swaps that change anything that the model is given.
         reaching = [number for number, route_swap in enumerate(route_swaps) if route_swap]
         feed = self.bound.inputs.feed(pool)
-        baseline, swapped = self._predict_feed(feed, [route_swaps[n] for n in reaching], pool)
+        baseline, swapped = self._predict_feed(
+            feed, [route_swaps[number] for number in reaching], pool
+        )
 
         cases = np.empty((1 + len(swaps) * feed.draws, *baseline.shape), self.reference.dtype)
         cases[0] = baseline
@@ -98,7 +101,8 @@ class Runner:
     def walk(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (draw, way, step, row, output) walks of `WalkingRoute.walk`.
 
-        ``orders`` is (draw, unit), and lists every unit, whether it reaches the model or not.
+        ``orders`` is (draw, unit), and lists every unit. The routes know only the units that
+        reach the model, by other numbers; the rest have a ``route_number`` of -1.
         """
         route_number = np.full(len(self.units), -1)
         route_number[list(self.route_numbers)] = list(self.route_numbers.values())
@@ -106,8 +110,8 @@ class Runner:
         route_orders = route_number[orders][reaches_model].reshape(len(orders), -1)
 
         walks = self._walk_feed(self.bound.inputs.feed(pool), route_orders, pool)
-        row_count, width = walks.shape[-2:]
-        check_valid(self.bound.outputs, walks.reshape(-1, row_count, width), pool.labels)
+        row_count, output_count = walks.shape[-2:]
+        check_valid(self.bound.outputs, walks.reshape(-1, row_count, output_count), pool.labels)
         if reaches_model.all():
             return walks
         # The step of a unit that does not reach the model repeats the step before it.
@@ -135,10 +139,10 @@ class Runner:
 
     def for_every_unit(self, shares: np.ndarray) -> np.ndarray:
         """Add zeros to a route's (..., unit, row, output) shares for units that it never sees."""
-        *leading_axes, route_units, row_count, width = shares.shape
-        if route_units == len(self.units):
+        *leading_axes, route_unit_count, row_count, output_count = shares.shape
+        if route_unit_count == len(self.units):
             return shares
-        widened = np.zeros((*leading_axes, len(self.units), row_count, width), shares.dtype)
+        widened = np.zeros((*leading_axes, len(self.units), row_count, output_count), shares.dtype)
         widened[..., list(self.route_numbers), :, :] = shares
         return widened
 
@@ -147,10 +151,15 @@ class Runner:
         return tuple(self.route_numbers[unit] for unit in swap if unit in self.route_numbers)
 
     def _names_in(self, swap: Swap) -> list[str]:
+        """Return the names of a swap's units."""
         return [self.units[unit].name for unit in swap]
 
     def _predict_feed(self, feed: Feed, route_swaps: list[Swap], pool: Pool) -> Predictions:
-        """Predict by the shortcut if there is one, and count the work in the feed's pool."""
+        """Predict by the shortcut if there is one, and count the work in the feed's pool.
+
+        What a shortcut leaves as NaN is predicted directly. ``route_swaps`` number their units
+        as the routes do.
+        """
         pool.count_predictions(asked=len(route_swaps) * feed.donors.size)
         if self.shortcut is not None and route_swaps:
             with suppress(Unsupported), self.bound.thread_settings():
@@ -178,7 +187,11 @@ class Runner:
         swapped[places] = keep_unchanged(by_model.swapped, by_model.baseline, baseline[rows])
 
     def _walk_feed(self, feed: Feed, route_orders: np.ndarray, pool: Pool) -> np.ndarray:
-        """Walk by the shortcut if there is one, and count the work in the feed's pool."""
+        """Walk by the shortcut if there is one, and count the work in the feed's pool.
+
+        The walks are (draw, way, step, row, output), and the orders (draw, unit) as the routes
+        number the units. A pair that the shortcut leaves as NaN is walked directly.
+        """
         pool.count_predictions(asked=feed.donors.size)
         walks = None
         if isinstance(self.shortcut, WalkingRoute):

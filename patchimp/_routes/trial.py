@@ -37,13 +37,15 @@ def try_model(
     reference = check_measurable(bound)
     swaps_rings = any(unit.rings is not None for unit in units)
     if swaps_rings and bound.inputs.layout == "table":
+        # A ring is no column, so the table of windows' means is made only after each swap.
         bound = replace(bound, inputs=replace(bound.inputs, tabulates_late=True))
 
     # A route knows only the units that reach the model, and numbers them from 0.
     route_numbers = {}
     route_units: list[UnitCells] = []
     for number, unit in enumerate(units):
-        if cells := bound.inputs.cells(unit):
+        cells = bound.inputs.cells(unit)
+        if cells:
             route_numbers[number] = len(route_units)
             route_units.append(cells)
     direct = replace(bound.direct, units=route_units)
@@ -90,6 +92,7 @@ def explained_failure(model_name: str, arguments: Sequence[Argument]) -> Iterato
 
 
 def _describe(argument: Argument) -> str:
+    """Return a few words on one of a model's arguments, for a message."""
     if isinstance(argument, pd.DataFrame):
         return f"a table of {list(argument.columns)!r:.300}"
     return f"an array shaped {argument.shape}"
@@ -105,6 +108,7 @@ def _check_repeatable(
     tolerance = rounding(reference, bound.rounding_share)
 
     def is_same_for(rows: np.ndarray) -> bool:
+        """Tell whether these rows, as a batch of their own, get the reference predictions."""
         again = bound.direct.plain([argument.take(rows, axis=0) for argument in arguments])
         return agree(again, reference[rows], tolerance)
 
@@ -126,7 +130,10 @@ def _check_repeatable(
 
 
 def _expected_predictions(bound: BoundModel) -> np.ndarray | None:
-    """Return the (scored row, output) predictions that the user expects, if any."""
+    """Return the (scored row, output) predictions that the user expects, if any.
+
+    The user may have saved the model's whole output, or only what its ``output`` picks.
+    """
     expected = bound.expected
     if expected is None:
         return None
@@ -138,7 +145,10 @@ def _expected_predictions(bound: BoundModel) -> np.ndarray | None:
 
 
 def _checked_shortcut(runner: Runner, predictions: float, wants_exact: bool) -> Route | None:
-    """Return a shortcut that is worth so many predictions and agrees with the model, if any."""
+    """Return a shortcut that is worth so many predictions and agrees with the model, if any.
+
+    With ``wants_exact``, a sum of trees gets its shortcut however few the predictions are.
+    """
     bound = runner.bound
     workload = Workload(
         sample=bound.inputs.feed(bound.sample),
@@ -146,7 +156,7 @@ def _checked_shortcut(runner: Runner, predictions: float, wants_exact: bool) -> 
         read=bound.outputs,
         batch_size=bound.batch_size,
         predictions=predictions,
-        keeps_sums=bound.outputs.keeps_sums,
+        has_linear_outputs=bound.outputs.has_linear_outputs,
         turns=bound.turns,
         reads_log_odds=bound.outputs.are_log_odds_of_returned,
         wants_exact=wants_exact,
@@ -180,12 +190,12 @@ def _agrees_with_the_model(shortcut: Route, runner: Runner, workload: Workload) 
     by_model = direct.predict(feed, workload.each_unit, no_tick)
 
     swapped_rows = by_model.swapped.reshape(-1, runner.bound.outputs.width)
-    seen = np.concatenate([runner.reference, swapped_rows])
-    tolerance = rounding(seen, runner.bound.rounding_share)
-    for offered, right in zip(by_shortcut, by_model, strict=True):
-        if offered.shape != right.shape:
+    all_model_predictions = np.concatenate([runner.reference, swapped_rows])
+    tolerance = rounding(all_model_predictions, runner.bound.rounding_share)
+    for offered, model_predictions in zip(by_shortcut, by_model, strict=True):
+        if offered.shape != model_predictions.shape:
             return False
         is_offered = ~np.isnan(offered)
-        if not agree(offered[is_offered], right[is_offered], tolerance):
+        if not agree(offered[is_offered], model_predictions[is_offered], tolerance):
             return False
     return True

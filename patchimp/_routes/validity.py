@@ -56,7 +56,8 @@ def _is_valid(outputs: Outputs, predictions: np.ndarray) -> np.ndarray:
     """Return whether each prediction can be scored. The last axis, of outputs, is reduced."""
     in_target_units = outputs.scale.to_units(predictions.astype(np.float64))
     is_valid = np.isfinite(predictions) & np.isfinite(in_target_units)
-    are_probabilities = outputs.kind != "continuous" and outputs.scale.name != "scores"
+    are_scores = outputs.scale.name == "scores"  # a classifier's suitability, on any scale
+    are_probabilities = outputs.kind != "continuous" and not are_scores
     if are_probabilities:
         is_valid &= np.abs(in_target_units - 0.5) <= 0.5 + _PROBABILITY_SLACK
     return is_valid.all(axis=-1)

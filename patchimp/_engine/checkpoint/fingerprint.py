@@ -72,7 +72,7 @@ def _describe_model(runner: Runner) -> Fingerprint:
         "learnt": bound.adapter.weights_digest(),
         "inputs": digest(to_hash),
         "scale": [bound.scale.name, str(bound.scale.clip)],
-        "classes": str([outputs.classes, outputs.own_classes]),
+        "classes": str([outputs.classes, outputs.model_classes]),
         "precision": str(runner.reference.dtype),
     }
 

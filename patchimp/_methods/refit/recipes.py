@@ -18,7 +18,7 @@ from patchimp._methods.refit.chance import (
 )
 from patchimp._methods.study import Study
 from patchimp._models.adapters.base import Predictor
-from patchimp._models.adapters.composite import Estimator, end_step, kind_of, library_of
+from patchimp._models.adapters.composite import Estimator, first_step_of, kind_of, library_of
 from patchimp._models.adapters.estimator import EstimatorAdapter
 from patchimp._routes.bound_model import BoundModel
 
@@ -123,10 +123,10 @@ class Clone:
         if table.ndim != 2:
             return table
         table = self.adapter.aligned(table)
-        if not self.adapter.unread or not isinstance(table, pd.DataFrame):
+        if not self.adapter.dropped_columns or not isinstance(table, pd.DataFrame):
             return table
         # A ColumnTransformer may count columns that it drops, and that the data lack.
-        transformers = end_step(self.adapter.predictor, 0).transformers
+        transformers = first_step_of(self.adapter.predictor).transformers
         picks_by_function = any(callable(columns) for _, _, columns in transformers)
         return table if picks_by_function else table.reindex(columns=self.adapter.names)
 

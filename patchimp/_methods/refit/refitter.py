@@ -115,7 +115,7 @@ class Refitter:
         outputs = replace(bound.outputs, model=name)
         codes = None if outputs.picker else adapter.classes()
         if codes is not None and set(codes) <= set(self._class_of_code):
-            outputs = replace(outputs, own_classes=[self._class_of_code[code] for code in codes])
+            outputs = replace(outputs, model_classes=[self._class_of_code[code] for code in codes])
 
         return replace(
             bound,

@@ -81,7 +81,7 @@ def classes_by_code(bound: BoundModel, targets: Targets) -> dict[Label, Label]:
     if targets.kind == "continuous" or len(targets.names) > 1:
         return {}
     all_classes = targets.classes[0]
-    classes = list(bound.outputs.own_classes or all_classes)
+    classes = list(bound.outputs.model_classes or all_classes)
     if len(classes) == 1:  # a single column is the last class
         classes = [label for label in all_classes if label not in classes] + classes
     own_labels = bound.adapter.classes() or ()

@@ -35,6 +35,7 @@ class Adapter:
     def __init__(
         self, predictor: Predictor, device: str | None, predict_kwargs: Mapping[str, Any]
     ) -> None:
+        """Take the user's model and the keywords for its calls, and ready it on the device."""
         self.predictor = predictor
         self.predict_kwargs = dict(predict_kwargs)
         self.on_gpu = False

@@ -18,12 +18,12 @@ def library_of(model: object) -> str:
     return type(model).__module__.partition(".")[0]
 
 
-def kind_of(step: object) -> str:
-    """Return the name of one of scikit-learn's own classes, and "" for any other.
+def kind_of(estimator: object) -> str:
+    """Return the class name of one of scikit-learn's own estimators, and "" for any other.
 
-    A subclass may do anything, so it has no kind.
+    A user's subclass may do anything, so it gets "" too.
     """
-    return type(step).__name__ if library_of(step) == "sklearn" else ""
+    return type(estimator).__name__ if library_of(estimator) == "sklearn" else ""
 
 
 def refitted(estimator: Estimator) -> Estimator:
@@ -33,10 +33,20 @@ def refitted(estimator: Estimator) -> Estimator:
     return estimator
 
 
-def end_step(estimator: Estimator, position: int) -> Estimator:
+def first_step_of(estimator: Estimator) -> Estimator:
+    """Return the estimator that takes the table first, through any pipelines and searches."""
+    return _end_step(estimator, position=0)
+
+
+def last_step_of(estimator: Estimator) -> Estimator:
+    """Return the estimator that makes the prediction, through any pipelines and searches."""
+    return _end_step(estimator, position=-1)
+
+
+def _end_step(estimator: Estimator, position: int) -> Estimator:
     """Return the first (0) or last (-1) step, through any pipelines and searches."""
     step = steps_of(refitted(estimator))[position]
-    return step if step is estimator else end_step(step, position)
+    return step if step is estimator else _end_step(step, position)
 
 
 def steps_of(estimator: Estimator) -> list[Estimator]:
@@ -113,13 +123,16 @@ def _mean_of_trees(
         return np.divide(sum(votes), tree_count)
 
     # A classifier of several targets gives a list, with the probabilities of each.
-    totals = next(votes)
+    sums_by_target = next(votes)
     for tree_votes in votes:
-        totals = [total + vote for total, vote in zip(totals, tree_votes, strict=True)]
-    return [total / tree_count for total in totals]
+        sums_by_target = [
+            total + vote for total, vote in zip(sums_by_target, tree_votes, strict=True)
+        ]
+    return [total / tree_count for total in sums_by_target]
 
 
 def _is_estimator(candidate: object) -> bool:
+    """Tell whether it is an instance with scikit-learn's interface, or a boosting `Booster`."""
     if type(candidate).__name__ == "Booster":
         return True
     return hasattr(candidate, "get_params") and not isinstance(candidate, type)

@@ -11,8 +11,9 @@ from patchimp._inputs.pool import Argument, Layout
 from patchimp._models.adapters.base import Adapter, Label, Predictor, RawOutput
 from patchimp._models.adapters.composite import (
     Estimator,
-    end_step,
+    first_step_of,
     is_forest,
+    last_step_of,
     library_of,
     nested,
     on_one_thread,
@@ -43,6 +44,7 @@ class EstimatorAdapter(Adapter):
     layout: Layout = "table"
 
     def read_model(self, predictor: Predictor) -> None:
+        """Check the estimator, hold it to one thread, and note its columns' names and number."""
         self.check_usable()
         self.predictor = on_one_thread(predictor)
         estimators = list(nested(predictor))
@@ -50,13 +52,13 @@ class EstimatorAdapter(Adapter):
         self.uses_lightgbm = any(library_of(estimator) == "lightgbm" for estimator in estimators)
         self.names = self.fitted_names()
         self.width = self.fitted_width()
-        self.unread = _dropped_columns(predictor)
+        self.dropped_columns = _dropped_columns(predictor)
         if self.width:
             self.batch_bytes = table_batch_bytes(_batch_rows(predictor), self.width)
 
     def check_usable(self) -> None:
         """Refuse a model that is unfitted, or that gives classes without probabilities."""
-        last_step = end_step(self.predictor, -1)
+        last_step = last_step_of(self.predictor)
         if library_of(last_step) in LIBRARIES and hasattr(last_step, "fit"):
             _check_fitted(last_step)
         class_count = len(getattr(self.predictor, "classes_", ()))
@@ -73,7 +75,7 @@ class EstimatorAdapter(Adapter):
 
     def fitted_names(self) -> list[str] | None:
         """Return the names of the columns that it was fitted on, if they had any."""
-        first_step = end_step(self.predictor, 0)
+        first_step = first_step_of(self.predictor)
         sklearn_names = getattr(first_step, "feature_names_in_", None)
         if sklearn_names is not None:
             return [str(name) for name in sklearn_names]
@@ -83,9 +85,10 @@ class EstimatorAdapter(Adapter):
 
     def fitted_width(self) -> int | None:
         """Return how many columns it was fitted on, if it says."""
-        return getattr(end_step(self.predictor, 0), "n_features_in_", None) or None
+        return getattr(first_step_of(self.predictor), "n_features_in_", None) or None
 
     def __call__(self, *arguments: Argument) -> RawOutput:
+        """Predict one batch, with a table's columns put as the estimator was fitted on them."""
         is_one_table = len(arguments) == 1 and arguments[0].ndim == 2
         if is_one_table:
             return self.predict(self.aligned(arguments[0]))
@@ -97,7 +100,10 @@ class EstimatorAdapter(Adapter):
         return method(*arguments, **self.predict_kwargs)
 
     def aligned(self, table: Argument) -> Argument:
-        """Return the table as the model saw it when fitted: a frame in its order, or an array."""
+        """Return the table as the model saw it when fitted: a frame in its order, or an array.
+
+        ``names`` and ``width`` are the names and the number of its columns then, if it says.
+        """
         if self.names is not None and isinstance(table, pd.DataFrame):
             return select_columns(table, self.columns(list(table.columns)) or ())
         if self.width is None:
@@ -108,11 +114,15 @@ class EstimatorAdapter(Adapter):
         return pd.DataFrame(table, columns=self.names, copy=False)
 
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
+        """Return the columns that it reads, spelt as the data's ``available`` ones, if named."""
         if self.names is None:
             return None
-        return [name for name in self.own_spelling(available) if name not in self.unread]
+        return [
+            name for name in self.columns_as_spelt_in(available) if name not in self.dropped_columns
+        ]
 
     def classes(self) -> Sequence[Label] | None:
+        """Return the classes of a classifier of one target; None for any other model."""
         labels = getattr(self.predictor, "classes_", None)
         if labels is None or len(labels) == 0:
             return None
@@ -120,6 +130,7 @@ class EstimatorAdapter(Adapter):
         return None if has_several_targets else np.asarray(labels).tolist()
 
     def training_table(self) -> pd.DataFrame | np.ndarray | None:
+        """Return the rows that a kernel or nearest-neighbour model keeps; None for others."""
         estimator = refitted(self.predictor)
         for attribute in _TRAINING_ROWS:
             rows = getattr(estimator, attribute, None)
@@ -128,13 +139,14 @@ class EstimatorAdapter(Adapter):
         return None
 
     def weights_digest(self) -> str | None:
+        """Return a hash of the coefficients and the trees of every estimator in the model."""
         learnt: list[np.ndarray | bytes] = []
         for estimator in nested(self.predictor):
             learnt.extend(_coefficients(estimator))
             learnt.extend(_trees(estimator))
         return digest(learnt)
 
-    def own_spelling(self, available: Sequence[str]) -> list[str]:
+    def columns_as_spelt_in(self, available: Sequence[str]) -> list[str]:
         """Return the model's columns as the ``available`` ones of the data spell them.
 
         LightGBM stores "a b" as "a_b".
@@ -147,6 +159,7 @@ class EstimatorAdapter(Adapter):
 
 
 def _check_fitted(estimator: Estimator) -> None:
+    """Refuse an estimator that scikit-learn says has not been fitted."""
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
@@ -158,7 +171,7 @@ def _check_fitted(estimator: Estimator) -> None:
 
 def _batch_rows(estimator: Estimator) -> int:
     """Return the most rows for one call: few, if a kernel or a hidden layer makes each row wide."""
-    last_step = end_step(estimator, -1)
+    last_step = last_step_of(estimator)
     kernel_widths = [np.shape(getattr(last_step, name, ()))[0] for name in _KERNEL_ROWS]
     layer_widths = [len(biases) for biases in getattr(last_step, "intercepts_", [])]
     widest = max(1, *kernel_widths, *layer_widths)
@@ -167,7 +180,7 @@ def _batch_rows(estimator: Estimator) -> int:
 
 def _dropped_columns(estimator: Estimator) -> frozenset[str]:
     """Name what a leading ColumnTransformer was fitted on but never reads, such as the target."""
-    first_step = end_step(estimator, 0)
+    first_step = first_step_of(estimator)
     if not hasattr(first_step, "transformers_") or not hasattr(first_step, "feature_names_in_"):
         return frozenset()
     name, transformer, columns = first_step.transformers_[-1]
@@ -184,7 +197,8 @@ def _is_thread_safe(estimator: Estimator) -> bool:
     They may not if it runs the user's own code, or scikit-learn's job loop, which resets the
     warning filters. `on_one_thread` spares a forest that loop.
     """
-    runs_user_code = library_of(estimator) not in LIBRARIES or hasattr(estimator, "func")
+    wraps_function = hasattr(estimator, "func")  # as a FunctionTransformer does
+    runs_user_code = library_of(estimator) not in LIBRARIES or wraps_function
     has_members = any(hasattr(estimator, name) for name in _MEMBERS)
     runs_job_loop = has_members and hasattr(estimator, "n_jobs") and not is_forest(estimator)
     return not runs_user_code and not runs_job_loop

@@ -15,7 +15,7 @@ Factor: TypeAlias = Any  # one expression in a term, from either library
 
 
 def formula_columns(spec: FormulaSpec, columns: Container[str]) -> list[str]:
-    """Return those of the data's ``columns`` that the terms read, in order of appearance."""
+    """Return the data's ``columns`` that a regression formula reads, in order of appearance."""
     expressions = []
     for term in spec.terms:
         expressions += [_as_python(factor) for factor in term.factors]
@@ -35,9 +35,9 @@ def columns_read(expressions: Iterable[str], columns: Container[str]) -> list[st
 
 
 def design_matrix(spec: FormulaSpec, table: pd.DataFrame) -> np.ndarray:
-    """Return the terms' values, (row, coefficient).
+    """Return a regression formula's design matrix for a table, (row, coefficient).
 
-    Both libraries drop a row that has a missing value. Here it stays, as NaN.
+    patsy and formulaic both drop a row that has a missing value. Here it stays, as NaN.
     """
     table = table.reset_index(drop=True)
     if hasattr(spec, "get_model_matrix"):  # formulaic
@@ -64,6 +64,7 @@ class _VerbatimPickler(cloudpickle.Pickler):
     """Pickles the objects of a formula by their attributes, bypassing their own methods."""
 
     def reducer_override(self, member: Any) -> Any:
+        """Tell pickle to rebuild an object of a formula from its attributes; others as usual."""
         is_of_formula = type(member).__module__.startswith(("patsy.", "statsmodels.base.data"))
         if not is_of_formula or not hasattr(member, "__dict__"):
             return super().reducer_override(member)
@@ -72,11 +73,12 @@ class _VerbatimPickler(cloudpickle.Pickler):
 
 
 def _set_state(member: object, state: dict[str, object]) -> None:
+    """Give an object that is being unpickled its attributes."""
     vars(member).update(state)
 
 
 def _as_python(factor: Factor) -> str:
-    """Return a factor as a Python expression, in which ``Q("name")`` quotes a column's name."""
+    """Return a factor of a regression formula as Python, where ``Q("name")`` quotes a column."""
     if hasattr(factor, "code"):  # patsy
         return factor.code
     if factor.eval_method.value == "lookup":  # formulaic's bare column

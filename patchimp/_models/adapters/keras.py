@@ -39,6 +39,7 @@ class KerasAdapter(NetworkAdapter):
     framework = "Keras"
 
     def read_model(self, predictor: Predictor) -> None:
+        """Refuse an unbuilt model, note its inputs and its batches' size, and compile it."""
         if not isinstance(predictor, keras.Layer) or not predictor.built:
             raise PatchimpError(
                 f"This {type(predictor).__name__} is not a built Keras model. Fit it or load its "
@@ -49,7 +50,7 @@ class KerasAdapter(NetworkAdapter):
         self.batch_bytes = batch_bytes_for(weight_bytes, least=_LEAST_BATCH_BYTES)
         # The options of `predict` itself, such as `verbose`, do not bear on what it returns.
         predict_parameters = inspect.signature(keras.Model.predict).parameters
-        self.options = {
+        self.call_options = {
             name: option
             for name, option in self.predict_kwargs.items()
             if name not in predict_parameters
@@ -57,15 +58,18 @@ class KerasAdapter(NetworkAdapter):
         self._compile()
 
     def _compile(self) -> None:
+        """Wrap the forward pass as a function of NumPy arrays, compiled if the model allows."""
         self.jit = _may_compile(self.predictor)
         self._compiled = Compiled(self.forward, self.predictor.variables, self.jit)
 
     def __call__(self, *arguments: Argument) -> RawOutput:
+        """Predict in batches of the size that the model fixes, or else of one that is compiled."""
         arrays = self.conformed(arguments)
-        batch_size = self.fixed_rows or self._compiled.batch_for(len(arrays[0]))
+        batch_size = self.fixed_batch_size or self._compiled.padded_batch_size(len(arrays[0]))
         return in_batches(self._compiled, arrays, batch_size)
 
     def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
+        """Return the arguments in the dtypes that the model declares, or else in Keras's floats."""
         arrays = super().conformed(arguments)
         if self.declared:
             return arrays
@@ -77,7 +81,7 @@ class KerasAdapter(NetworkAdapter):
 
     def forward(self, *tensors: BackendTensor) -> RawOutput:
         """Call the model for inference, on a tensor for each part of its inputs."""
-        options = {"training": False} | self.options
+        options = {"training": False} | self.call_options
         return self.predictor(self._nested_as_model_takes(tensors), **options)
 
     def _nested_as_model_takes(self, tensors: Sequence[BackendTensor]) -> object:
@@ -98,6 +102,7 @@ class KerasAdapter(NetworkAdapter):
         return digest(keras.ops.convert_to_numpy(weight) for weight in self.predictor.weights)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled, with the model as the bytes of a ``.keras`` file."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
             self.predictor.save(path)
@@ -106,6 +111,7 @@ class KerasAdapter(NetworkAdapter):
         return vars(self) | {"predictor": (saved_model, custom_objects), "_compiled": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load the model from its pickled bytes, and compile it again."""
         saved_model, custom_objects = state["predictor"]
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.keras")
@@ -125,7 +131,10 @@ class Compiled:
     def __init__(
         self, function: Callable[..., RawOutput], variables: list[keras.Variable], jit: bool
     ) -> None:
+        """Wrap a function of tensors that reads these variables, and with ``jit`` compile it."""
+
         def stateless(weights: list[BackendTensor], *tensors: BackendTensor) -> RawOutput:
+            """Call the function with ``weights`` as the variables' values, changing none."""
             with keras.StatelessScope(list(zip(variables, weights, strict=True))):
                 return function(*tensors)
 
@@ -145,12 +154,12 @@ class Compiled:
         else:
             self._call = partial(_call_eagerly, stateless)
 
-    def batch_for(self, rows: int) -> int:
+    def padded_batch_size(self, rows: int) -> int:
         """Round a count of rows up to one of a few batch sizes, as each is compiled anew."""
         if not self.jit:
             return rows
-        step = 2 ** max(rows.bit_length() - _BATCH_SIZE_BITS, 0)
-        return math.ceil(rows / step) * step
+        multiple = 2 ** max(rows.bit_length() - _BATCH_SIZE_BITS, 0)
+        return math.ceil(rows / multiple) * multiple
 
     def freeze(self) -> None:
         """Keep the variables' present values, and so save asking for them in each call."""
@@ -160,6 +169,7 @@ class Compiled:
         return [variable.value for variable in self._variables]
 
     def __call__(self, *arrays: np.ndarray) -> RawOutput:
+        """Call the function on NumPy arrays. Threads take turns to trace it for new shapes."""
         shapes = tuple(array.shape for array in arrays)
         weights = self._frozen_weights or self._current_weights()
         if shapes in self._traced_shapes:
@@ -186,6 +196,7 @@ def _call_eagerly(
 
 
 def _to_numpy(tensor: BackendTensor) -> np.ndarray:
+    """Convert a tensor to NumPy, half precision as float32."""
     array = keras.ops.convert_to_numpy(tensor)
     return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array
 

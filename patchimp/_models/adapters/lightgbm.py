@@ -17,6 +17,7 @@ class LightGBMAdapter(EstimatorAdapter):
         return getattr(self.predictor, "booster_", self.predictor)
 
     def fitted_names(self) -> list[str] | None:
+        """Return its columns' names; None if LightGBM made them up, as it does for an array."""
         names = self.booster.feature_name()
         names_for_an_array = [f"Column_{position}" for position in range(len(names))]
         return None if names == names_for_an_array else names
@@ -25,12 +26,14 @@ class LightGBMAdapter(EstimatorAdapter):
         return self.booster.num_feature()
 
     def predict(self, *arguments: Argument) -> RawOutput:
+        """Predict from aligned arguments. A bare `Booster` is held to one thread."""
         if isinstance(self.predictor, lightgbm.Booster):
             options = {"num_threads": 1} | self.predict_kwargs
             return self.predictor.predict(*arguments, **options)
         return super().predict(*arguments)
 
     def classes(self) -> Sequence[Label] | None:
+        """Return a wrapper's classes, or number those of a bare multiclass `Booster`."""
         labels = super().classes()
         trees_per_round = self.booster.num_model_per_iteration()  # one a class, if multiclass
         if labels is None and trees_per_round > 1:

@@ -39,57 +39,70 @@ class OnnxAdapter(NetworkAdapter):
     framework = "Onnx"
 
     def read_model(self, predictor: Predictor) -> None:
+        """Keep the model as bytes, and note its inputs, its outputs and any classes.
+
+        The bytes behind a user's session are read from its file, and so must be checked against
+        that session at the first prediction.
+        """
         if isinstance(predictor, onnxruntime.InferenceSession):
             self._user_session = predictor
             self.providers = tuple(predictor.get_providers())
-            self.saved = _serialised_model_of(predictor)  # None if that cannot be had
+            self.model_bytes = _serialised_model_of(predictor)  # None if that cannot be had
         else:
             self._user_session = None
             self.providers = CPU
-            self.saved = _serialised(predictor)
-        self._saved_is_unchecked = self._user_session is not None
+            self.model_bytes = _serialised(predictor)
+        self._bytes_are_unchecked = self._user_session is not None
         self.on_cpu = set(self.providers) <= {*CPU, "AzureExecutionProvider"}
         self.rounds_coarsely = not self.on_cpu
-        self.batch_bytes = batch_bytes_for(len(self.saved or b""))
+        self.batch_bytes = batch_bytes_for(len(self.model_bytes or b""))
 
         session = self._user_session or self._private_session
-        self.outputs = list(self.predict_kwargs.pop("output_names", None) or _score_names(session))
+        self.output_names = list(
+            self.predict_kwargs.pop("output_names", None) or _score_names(session)
+        )
         graph = self.model().graph
-        self.labels = _class_labels(graph)
+        self.class_labels = _class_labels(graph)
         inputs = [_as_declared(session_input) for session_input in session.get_inputs()]
         self.declare(inputs, _layout_of(graph))
 
     @cached_property
     def _private_session(self) -> InferenceSession:
+        """A session of one thread, opened from the model's bytes."""
         try:
-            return open_session(self.saved, self.providers)
+            return open_session(self.model_bytes, self.providers)
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise PatchimpError(f"ONNX Runtime cannot load this model: {error}") from error
 
     def model(self) -> ModelProto:
         """Return a new copy of the model, with its weights inside, which the caller may edit."""
-        return onnx.load_from_string(self.saved or b"")
+        return onnx.load_from_string(self.model_bytes or b"")
 
     def __call__(self, *arguments: Argument) -> RawOutput:
-        return in_batches(self._predict, self.conformed(arguments), self.fixed_rows)
+        """Predict, in batches of the size that the model was saved with if it takes no other."""
+        return in_batches(self._predict, self.conformed(arguments), self.fixed_batch_size)
 
     def _predict(self, *arrays: np.ndarray) -> RawOutput:
+        """Run one batch, which has an array for each of the model's declared inputs."""
         input_names = [declared.name for declared in self.declared]
         arrays_by_name = dict(zip(input_names, arrays, strict=True))
-        if self._saved_is_unchecked:
+        if self._bytes_are_unchecked:
             self._check_saved_model(arrays_by_name)
         session = self._user_session or self._private_session
         return self.heads(self._run(session, arrays_by_name))
 
     def heads(self, outputs: Sequence[object]) -> RawOutput:
-        """Return something for each of the model's outputs as a dict by name, or alone if one."""
-        return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
+        """Return the entries, one for each output name, as a dict by name, or alone if one."""
+        return (
+            outputs[0] if len(outputs) == 1 else dict(zip(self.output_names, outputs, strict=True))
+        )
 
     def _run(
         self, session: InferenceSession, arrays_by_name: dict[str, np.ndarray]
     ) -> list[np.ndarray]:
-        heads = session.run(self.outputs, arrays_by_name, **self.predict_kwargs)
-        return [_as_array(head, self.labels) for head in heads]
+        """Return the session's array for each of the output names."""
+        raw_outputs = session.run(self.output_names, arrays_by_name, **self.predict_kwargs)
+        return [_as_array(raw_output, self.class_labels) for raw_output in raw_outputs]
 
     def _check_saved_model(self, arrays_by_name: dict[str, np.ndarray]) -> None:
         """Check the model read from a session's file, which may have been written over since.
@@ -97,44 +110,45 @@ class OnnxAdapter(NetworkAdapter):
         If it predicts this batch as the user's session does, it takes over on the CPU. If not, it
         is forgotten.
         """
-        expected_heads = self._run(self._user_session or self._private_session, arrays_by_name)
+        expected_arrays = self._run(self._user_session or self._private_session, arrays_by_name)
         try:
-            heads = self._run(self._private_session, arrays_by_name)
+            arrays = self._run(self._private_session, arrays_by_name)
             is_same_model = all(
-                np.allclose(head, expected, rtol=1e-5, atol=1e-7, equal_nan=True)
-                for head, expected in zip(heads, expected_heads, strict=True)
+                np.allclose(array, expected, rtol=1e-5, atol=1e-7, equal_nan=True)
+                for array, expected in zip(arrays, expected_arrays, strict=True)
             )
         except Exception:  # it has custom operators, or is another model altogether
             is_same_model = False
         if not is_same_model:
-            self.saved = None
+            self.model_bytes = None
         elif self.on_cpu:
             self._user_session = None
-        self._saved_is_unchecked = False
+        self._bytes_are_unchecked = False
 
     def classes(self) -> Sequence[Label] | None:
-        return self.labels
+        return self.class_labels
 
     def weights_digest(self) -> str | None:
-        return hashlib.sha256(self.saved).hexdigest() if self.saved else None
+        return hashlib.sha256(self.model_bytes).hexdigest() if self.model_bytes else None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.saved is None:
+        """Return what is pickled: the model's bytes and settings, and no session."""
+        if self.model_bytes is None:
             raise PatchimpError(
                 "This ONNX session cannot be sent to workers: its file is gone or has changed, or "
                 "it has custom operators. Pass the path of the model's .onnx file."
             )
-        state = dict(vars(self), predictor=None, _user_session=None, _saved_is_unchecked=False)
+        state = dict(vars(self), predictor=None, _user_session=None, _bytes_are_unchecked=False)
         state.pop("_private_session", None)
         return state
 
 
-def open_session(saved: bytes | None, providers: Sequence[str] = CPU) -> InferenceSession:
+def open_session(model_bytes: bytes | None, providers: Sequence[str] = CPU) -> InferenceSession:
     """Open a serialised model in a session that uses one thread."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = _LOG_ONLY_FATAL  # errors are raised, so need no printing
-    return onnxruntime.InferenceSession(saved, options, providers=list(providers))
+    return onnxruntime.InferenceSession(model_bytes, options, providers=list(providers))
 
 
 def _serialised(model_or_path: ModelProto | str | os.PathLike[str]) -> bytes:
@@ -163,6 +177,7 @@ def _serialised_model_of(session: InferenceSession) -> bytes | None:
 
 
 def _as_declared(session_input: NodeArg) -> Declared:
+    """Return the name, shape and NumPy dtype of a session's input. A free size is None."""
     onnx_dtype = session_input.type.removeprefix("tensor(").removesuffix(")")
     shape = tuple(size if isinstance(size, int) else None for size in session_input.shape)
     return Declared(session_input.name, shape or None, _NUMPY_DTYPES.get(onnx_dtype, onnx_dtype))
@@ -200,9 +215,9 @@ def _layout_of(graph: GraphProto) -> Layout:
     return "channels_first"
 
 
-def _as_array(head: RawOutput, labels: list[Label] | None) -> np.ndarray:
+def _as_array(raw_output: RawOutput, class_labels: list[Label] | None) -> np.ndarray:
     """Convert an output to an array. A dict of probabilities for each row gives (row, class)."""
-    if not isinstance(head, list) or not isinstance(head[0], dict):
-        return np.asarray(head)
-    column_labels = labels or list(head[0])
-    return np.array([[row[label] for label in column_labels] for row in head])
+    if not isinstance(raw_output, list) or not isinstance(raw_output[0], dict):
+        return np.asarray(raw_output)
+    column_labels = class_labels or list(raw_output[0])
+    return np.array([[row[label] for label in column_labels] for row in raw_output])

@@ -42,6 +42,11 @@ class StatsmodelsAdapter(Adapter):
     layout: Layout = "table"
 
     def read_model(self, predictor: Predictor) -> None:
+        """Refuse unusable results, and find which columns of the data each part of the model reads.
+
+        The parts are the linear predictor, a GAM's splines, any offset or exposure, and the
+        predictors of a zero-inflated model's extra zeros.
+        """
         if not hasattr(predictor, "params") or not hasattr(predictor, "model"):
             raise not_fitted(predictor)
         self.model = predictor.model
@@ -66,8 +71,8 @@ class StatsmodelsAdapter(Adapter):
             *(name for name in self.inflation_columns if name),
             *self.offset_columns.values(),
         ]
-        self.names = list(dict.fromkeys(needed_columns))
-        self.batch_bytes = table_batch_bytes(BATCH_ROWS, len(self.names))
+        self.column_names = list(dict.fromkeys(needed_columns))
+        self.batch_bytes = table_batch_bytes(BATCH_ROWS, len(self.column_names))
 
     def __getstate__(self) -> bytes:
         return formula.dumps(vars(self))
@@ -76,6 +81,10 @@ class StatsmodelsAdapter(Adapter):
         vars(self).update(pickle.loads(state))
 
     def __call__(self, *arguments: Argument) -> RawOutput:
+        """Predict from one table, which also gives any offset, exposure and zero inflation.
+
+        Among the ``inflation_columns``, None stands for the constant.
+        """
         (argument,) = arguments
         table = self._aligned(argument)
         options = dict(self.predict_kwargs)
@@ -88,9 +97,11 @@ class StatsmodelsAdapter(Adapter):
         return self.model.predict(self.params, self._design_matrix(table), **options)
 
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
-        return self.names if self.has_user_names else None
+        """Return the columns that it reads; None if statsmodels made up their names."""
+        return self.column_names if self.has_user_names else None
 
     def classes(self) -> Sequence[Label] | None:
+        """Return the classes of an ordinal, multinomial or binomial model; None for others."""
         is_ordinal = hasattr(self.model, "labels") and hasattr(self.model, "k_levels")
         if is_ordinal:
             return np.asarray(self.model.labels).tolist()
@@ -109,13 +120,14 @@ class StatsmodelsAdapter(Adapter):
         return levels[::-1]
 
     def training_table(self) -> pd.DataFrame | np.ndarray | None:
+        """Return the columns that it was fitted on, with the response; an array if unnamed."""
         table = self.fitted_table
         if self.smoother is not None and not set(self.smooth_columns) <= set(table.columns):
             smoothed = dict(zip(self.smooth_columns, self.smoother.x.T, strict=True))
             table = table.assign(**smoothed)
         if not self.has_user_names:
-            return table.reindex(columns=self.names).to_numpy()
-        used_columns = dict.fromkeys([*self.names, *_response_columns(self.model, table)])
+            return table.reindex(columns=self.column_names).to_numpy()
+        used_columns = dict.fromkeys([*self.column_names, *_response_columns(self.model, table)])
         return table[[name for name in used_columns if name in table.columns]]
 
     def weights_digest(self) -> str | None:
@@ -124,15 +136,15 @@ class StatsmodelsAdapter(Adapter):
     def _aligned(self, argument: Argument) -> pd.DataFrame:
         """Return the model's columns under its names, matched by name or else by position."""
         if self.has_user_names and isinstance(argument, pd.DataFrame):
-            return select_columns(argument, self.names)
+            return select_columns(argument, self.column_names)
         table = pd.DataFrame(argument)
-        if self.constant_position is not None and table.shape[1] == len(self.names) + 1:
+        if self.constant_position is not None and table.shape[1] == len(self.column_names) + 1:
             # The user may have added the constant too.
             spare_column = table.columns[self.constant_position]
             if (table[spare_column] == 1).all():
                 table = table.drop(columns=spare_column)
-        check_width(table, len(self.names))
-        return table.set_axis(self.names, axis=1)
+        check_width(table, len(self.column_names))
+        return table.set_axis(self.column_names, axis=1)
 
     def _design_matrix(self, table: pd.DataFrame) -> np.ndarray:
         """Return the (row, coefficient) matrix of an aligned table, with any spline bases last."""
@@ -193,6 +205,7 @@ class StatsmodelsAdapter(Adapter):
 
 
 def _offset_error(option: str) -> PatchimpError:
+    """Return the error for a model whose "offset" or "exposure" is in no known column."""
     return PatchimpError(
         f"The model needs each row's {option}. Put it in a column of the data, and name that with "
         f'Model(..., predict_kwargs={{"{option}": "column"}}), or give one number there for all '
@@ -282,9 +295,10 @@ def _column_holding(numbers: np.ndarray, table: pd.DataFrame) -> str | None:
 
 
 def _response_levels(response: pd.DataFrame, table: pd.DataFrame) -> list[Label] | None:
-    """Read the labels from a response whose columns are named as ``y[False]``, ``y[True]`` are.
+    """Read the classes from a response whose columns are named as ``y[False]``, ``y[True]`` are.
 
-    Each label has the type that it has in the fitted ``table``. Other responses give None.
+    In such a name, ``y`` is the formula's term and ``False`` the level. Each class has the type
+    that it has in the fitted ``table``. Other responses give None.
     """
     terms, levels = set(), []
     for name in response.columns:

@@ -31,7 +31,7 @@ class NetworkAdapter(Adapter):
     thread_safe = True
 
     @property
-    def fixed_rows(self) -> int | None:
+    def fixed_batch_size(self) -> int | None:
         """The batch size that it was saved with, if it takes no other."""
         for declared in self.declared:
             if declared.shape and declared.shape[0]:
@@ -46,6 +46,7 @@ class NetworkAdapter(Adapter):
         self.layout = _layout_shown_by(first_shape or ()) or usual_layout
 
     def name_inputs(self, names: Sequence[str]) -> None:
+        """Put the declared inputs in the order of the parts' ``names``; refuse other names."""
         super().name_inputs(names)
         if not self.declared:
             return
@@ -122,7 +123,7 @@ def _in_declared_dtype(array: np.ndarray, declared: Declared) -> np.ndarray:
 
 
 def holds_codes(array: np.ndarray) -> bool:
-    """Tell whether an argument is a raster of class codes, as no other but a table has integers."""
+    """Tell whether an argument is a raster of class codes: integers that are not a table."""
     return array.dtype.kind == "i" and array.ndim > 2
 
 
@@ -142,10 +143,11 @@ def in_batches(
         batch = [array.take(rows, axis=0, mode="clip") for array in arrays]
         batch_outputs.append(predict(*batch))
 
-    def join_head(*head_of_each_batch: np.ndarray) -> np.ndarray:
-        return _concatenate_batches(head_of_each_batch, size)[:row_count]
+    def join_batches(*array_of_each_batch: np.ndarray) -> np.ndarray:
+        """Join one returned array across the batches, less the rows that filled the last."""
+        return _concatenate_batches(array_of_each_batch, size)[:row_count]
 
-    return map_arrays(join_head, *batch_outputs)
+    return map_arrays(join_batches, *batch_outputs)
 
 
 def _concatenate_batches(batches: Sequence[np.ndarray], batch_size: int) -> np.ndarray:
@@ -179,7 +181,7 @@ def map_arrays(function: Callable[..., object], *outputs: RawOutput) -> RawOutpu
     if isinstance(first, Mapping):
         return {key: map_arrays(function, *[output[key] for output in outputs]) for key in first}
     if isinstance(first, list | tuple):
-        mapped = [map_arrays(function, *heads) for heads in zip(*outputs, strict=True)]
+        mapped = [map_arrays(function, *members) for members in zip(*outputs, strict=True)]
         if hasattr(first, "_make"):  # a named tuple keeps its names
             return first._make(mapped)
         return mapped

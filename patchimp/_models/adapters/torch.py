@@ -45,12 +45,14 @@ class TorchAdapter(NetworkAdapter):
     framework = "Torch"
 
     def read_model(self, predictor: Predictor) -> None:
+        """Take the plain module out of the predictor, and note its inputs and its float dtype."""
         self.predictor, declared = _module_and_inputs(predictor)
-        self.declare(declared, "channels_first")
+        self.declare(declared, usual_layout="channels_first")
         floats = [tensor for tensor in _tensors(self.predictor) if tensor.is_floating_point()]
         self.dtype = floats[0].dtype if floats else torch.float32
 
     def name_inputs(self, names: Sequence[str]) -> None:
+        """Note the names of the parts, by which the module is to get its arguments."""
         # An exported graph has respelt the user's names, so they are put back first.
         users_spelling = {_as_exported(name): name for name in names}
         respelt = [
@@ -61,6 +63,7 @@ class TorchAdapter(NetworkAdapter):
         super().name_inputs(names)
 
     def use_device(self, device: str | None) -> None:
+        """Copy the module to the named device, or else its own, and size the batches for that."""
         self.device = _device_of(self.predictor) if device is None else find_device(device)
         self.on_gpu = self.rounds_coarsely = self.device.type != "cpu"
         weight_bytes = sum(tensor.nbytes for tensor in _tensors(self.predictor))
@@ -79,6 +82,7 @@ class TorchAdapter(NetworkAdapter):
         return turn_on(*self._devices)
 
     def __call__(self, *arguments: Argument) -> RawOutput:
+        """Predict one batch of NumPy arrays on this thread's copy of the module."""
         arrays = self.conformed(arguments)
         with self.turn(), self.module() as module, torch.no_grad():
 
@@ -86,9 +90,10 @@ class TorchAdapter(NetworkAdapter):
                 tensors = [self.tensor(array) for array in batch]
                 return map_arrays(to_numpy, self.apply(module, tensors))
 
-            return in_batches(predict, arrays, self.fixed_rows)
+            return in_batches(predict, arrays, self.fixed_batch_size)
 
     def apply(self, function: Callable[..., RawOutput], arguments: Sequence[object]) -> RawOutput:
+        """Call a copy of the module, with named arguments in an exported graph's own order."""
         if not self.input_names or not self.declared:
             return super().apply(function, arguments)
         # Only an exported graph declares its inputs, and it takes the values of a dict one by one.
@@ -106,7 +111,11 @@ class TorchAdapter(NetworkAdapter):
 
     @contextmanager
     def module(self) -> Iterator[torch.nn.Module]:
-        """Lend the module, ready to predict, to this thread alone."""
+        """Lend the module, ready to predict, to this thread alone.
+
+        Threads get copies of a private template, which are kept for reuse. If no template could
+        be made, they take turns with the user's own module.
+        """
         if self._template is None:
             with _borrowed(self.predictor, self.device) as module:
                 yield module
@@ -125,12 +134,14 @@ class TorchAdapter(NetworkAdapter):
             return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled: the user's module as bytes, and none of its copies."""
         stream = io.BytesIO()
         with self.turn():
             _ModulePickler(stream).dump(self.predictor)
         return vars(self) | {"predictor": stream.getvalue(), "_template": None, "_idle_copies": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load the module from its pickled bytes, and copy it to its device again."""
         with turn_on(*state["_devices"]):
             vars(self).update(state, predictor=pickle.loads(state["predictor"]))
         self._copy_to_device()
@@ -274,6 +285,7 @@ class _ModulePickler(cloudpickle.Pickler):
     """Also pickles scripted modules, and tensors that a module kept from its last batch."""
 
     def reducer_override(self, member: Any) -> Any:
+        """Tell pickle how to save a scripted module, or a tensor without its autograd graph."""
         if torchscript.is_scripted(member):
             return torchscript.load_scripted, (member.save_to_buffer(),)
         if isinstance(member, torch.Tensor) and not member.is_leaf:

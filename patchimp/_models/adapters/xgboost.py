@@ -30,6 +30,7 @@ class XGBoostAdapter(EstimatorAdapter):
         return self.predictor.num_features() if self.is_booster else super().fitted_width()
 
     def predict(self, *arguments: Argument) -> RawOutput:
+        """Predict from aligned arguments, which a bare `Booster` takes as a `DMatrix`."""
         if not self.is_booster:
             return super().predict(*arguments)
         matrix = xgboost.DMatrix(*arguments, enable_categorical=True, nthread=1)
@@ -42,6 +43,7 @@ class XGBoostAdapter(EstimatorAdapter):
         return softmax(self.predictor.predict(matrix, **options), axis=1)
 
     def classes(self) -> Sequence[Label] | None:
+        """Return a wrapper's classes, or number those of a bare multiclass `Booster`."""
         labels = super().classes()
         if labels is None and self.class_count > 0:
             return list(range(self.class_count))

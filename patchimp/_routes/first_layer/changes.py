@@ -32,6 +32,10 @@ class FirstLayer:
     """
 
     def __init__(self, network: Network, layer: Linear, input_name: str, result_name: str) -> None:
+        """Note which cells a linear layer reads, between the graph's values of these names.
+
+        A tap is a cell of its kernel, and a position is a cell of its result.
+        """
         self.network, self.layer = network, layer
         self.input_name, self.result_name = input_name, result_name
         row_shape = network.graph.shapes[input_name]
@@ -49,7 +53,7 @@ class FirstLayer:
         return array.reshape(len(array), self.layer.channels, -1)
 
     def at_taps(self, cells: Array, axis: int) -> Array:
-        """Turn an axis of cells into one of (position * tap): what the kernel reads there."""
+        """Replace an axis of cells by what the kernel reads: (result's cell * kernel's cell)."""
         if not self.layer.kernel:
             return cells
         xp = self.network.xp
@@ -59,7 +63,7 @@ class FirstLayer:
         return self.network.take(padded, self._cells_read, axis)
 
     def largest_terms(self, values: dict[str, Array]) -> np.ndarray:
-        """Return, for each row, a bound on the size of any one term of the layer's sums."""
+        """Return, for each row, a bound on any one product of an input and a weight."""
         xp = self.network.xp
         cells = self.by_channel(values[self.input_name])
         if self.cell_count == 1:
@@ -70,7 +74,11 @@ class FirstLayer:
 
 
 def _cells_read(layer: Linear, sizes: Shape) -> np.ndarray:
-    """Return the cell that is read at each (position * tap), counting from 1; padding is 0."""
+    """Return the input cell that a layer reads at each (result's cell * kernel's cell).
+
+    Cells count from 1, and 0 is the padding. ``sizes`` are those of the input's axes of cells. A
+    tap is a cell of the kernel.
+    """
     numbers = np.arange(1, math.prod(sizes) + 1).reshape(sizes)
     if not layer.kernel:
         return numbers.ravel()
@@ -102,14 +110,19 @@ class Update:
     """Adds to a first layer's result what some swaps change in it, `slots` swaps to a stack."""
 
     def __init__(self, first_layer: FirstLayer, changes: Sequence[Change], slots: int) -> None:
+        """Gather the channels and weights by which some swaps change a first layer's result.
+
+        Each change is one swap's, and has its input channels and a (channel, cell) mask. A stack
+        is the ``slots`` swaps that share a call, and a tap is a cell of the kernel.
+        """
         self.name = first_layer.result_name
         self._first_layer, self._slots = first_layer, slots
         network, layer = first_layer.network, first_layer.layer
 
         # Swaps with fewer channels than the others are filled up with ones that change no cell.
-        self._width = max(len(change.indices) for change in changes)
-        channels = np.empty((len(changes), self._width), int)
-        is_swapped = np.zeros((len(changes), self._width, first_layer.cell_count), bool)
+        self._channels_per_swap = max(len(change.indices) for change in changes)
+        channels = np.empty((len(changes), self._channels_per_swap), int)
+        is_swapped = np.zeros((len(changes), self._channels_per_swap, first_layer.cell_count), bool)
         for swap, change in enumerate(changes):
             count = len(change.indices)
             channels[swap, :count] = change.indices
@@ -129,6 +142,10 @@ class Update:
         """Yield the layer's result for each stack and then each round.
 
         `unswapped` is that result for the (slot * draw * row) rows of a call, with no swap made.
+
+        A stack is the swaps that share a call, and a round the draws that do. The result is the
+        row's own plus the weights times (donor - own). A window is what the kernel reads of a
+        swap's cells, at each position of the result and each tap, or cell, of the kernel.
         """
         network, stacks = self._first_layer.network, len(self._stack_weights)
         call_shape, filters = tuple(unswapped.shape), unswapped.shape[-1]
@@ -152,13 +169,14 @@ class Update:
     def _windows(self, layer_input: Array) -> Array:
         """Return the swapped cells as the kernel reads them.
 
-        The axes are (swap, row, position * tap * channel).
+        The axes are (swap, row, position * tap * channel), where a position is a cell of the
+        layer's result and a tap is a cell of its kernel. Cells that are not swapped are 0.
         """
         first_layer, rows = self._first_layer, len(layer_input)
         cells = first_layer.by_channel(layer_input)[:, self._channels]
         if self._is_swapped is not None:
             cells = cells * self._is_swapped
-        cells = cells.reshape(rows, -1, self._width, first_layer.cell_count)
+        cells = cells.reshape(rows, -1, self._channels_per_swap, first_layer.cell_count)
         # From (row, swap, channel, cell) to (swap, row, cell, channel).
         cells = first_layer.network.xp.moveaxis(cells, (1, 2), (0, 3))
         return first_layer.at_taps(cells, axis=2).reshape(len(cells), rows, -1)
@@ -168,6 +186,10 @@ class Exchange:
     """Takes the swapped elements of a value in the head from the donor, `slots` to a stack."""
 
     def __init__(self, network: Network, changes: Sequence[Change], slots: int) -> None:
+        """Note which elements of one value each swap takes from the donor.
+
+        Each change is one swap's. A stack is the ``slots`` swaps that share a call.
+        """
         self.name = changes[0].name
         self._network = network
         elements = [network.asarray(change.indices) for change in changes]
@@ -178,6 +200,9 @@ class Exchange:
         """Yield the value for each stack and then each round.
 
         `unswapped` is that value for the (slot * draw * row) rows of a call, with no swap made.
+
+        A stack is the swaps that share a call, and a round the draws that do. Each swap's
+        elements are taken from the donors.
         """
         network, value = self._network, pooled.values[self.name]
         flat_rows = value.reshape(len(value), -1)  # (pooled row, element)

@@ -31,7 +31,11 @@ def folded(graph: Graph) -> Graph:
 
 
 def _merged(graph: Graph, step: Step, feeding_steps: list[Step]) -> Linear | None:
-    """Return one layer that does the work of a step and of the layers that feed it, if one can."""
+    """Return one layer that does the work of a step and of the layers that feed it, if one can.
+
+    The step may scale and shift a layer's channels, as a batch norm does, or add two layers of
+    one input. ``Native`` is any operation but a linear layer or a transpose.
+    """
     operation = step.operation
     feeding_operations = [feeding_step.operation for feeding_step in feeding_steps]
     layers = [layer for layer in feeding_operations if isinstance(layer, Linear)]
@@ -58,14 +62,19 @@ def _scaled(layer: Linear, affine: Affine) -> Linear:
 
 
 def _summed(pointwise: Linear, layer: Linear) -> Linear | None:
-    """Add a 1x1 layer to the tap of a larger one that reads the same cell; None if none does."""
+    """Return the sum of a 1x1 layer and a larger one as one layer; None if they do not fit.
+
+    The 1x1 weights are added to the tap, or cell of the larger kernel, that reads the same cell.
+    """
     are_alike = (pointwise.channels_last, pointwise.stride) == (layer.channels_last, layer.stride)
     is_pointwise = all(size == 1 for size in pointwise.kernel) and not np.any(pointwise.padding)
     if not are_alike or not is_pointwise:
         return None
     tap = []  # its position on each axis of the kernel
-    for (before, _), gap, size in zip(layer.padding, layer.dilation, layer.kernel, strict=True):
-        position, remainder = divmod(before, gap)
+    for (padding_before, _), dilation, size in zip(
+        layer.padding, layer.dilation, layer.kernel, strict=True
+    ):
+        position, remainder = divmod(padding_before, dilation)
         if remainder or position >= size:
             return None
         tap.append(position)

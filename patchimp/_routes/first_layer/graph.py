@@ -51,6 +51,7 @@ class Linear:
 
     @property
     def kernel(self) -> Shape:
+        """The kernel's size on each axis of cells; empty for a dense layer."""
         return self.weight.shape[2:]
 
     @property
@@ -108,13 +109,13 @@ class Graph:
     floats: frozenset[str]  # the float32 values
 
     def uses(self) -> Counter[str]:
-        """Count how often each value is read, by a step or as an output."""
+        """Count how often each value is read, by an operation or as an output."""
         uses = Counter(self.outputs)
         for step in self.steps:
             uses.update(step.inputs)
         return uses
 
-    def have_rows(self, names: Iterable[str]) -> bool:
+    def all_have_row_axis(self, names: Iterable[str]) -> bool:
         """Return whether the first axis of each of these values is the rows."""
         return all(name in self.shapes for name in names)
 
@@ -123,7 +124,7 @@ class Graph:
         return FLOAT_BYTES * math.prod(self.shapes[name])
 
     def seconds_for_a_row(self) -> float:
-        """Return a nominal time on one core, from the elements and products of a row."""
+        """Estimate one core's time for a row, from its values' elements and its multiplications."""
         elements = {name: math.prod(shape) for name, shape in self.shapes.items()}
         products = 0
         for step in self.steps:
@@ -169,18 +170,21 @@ def chain(graph: Graph, functions: Sequence[StepFunction]) -> Function:
     last_reader: dict[str, int] = {}
     for number, step in enumerate(graph.steps):
         last_reader.update(dict.fromkeys(step.inputs, number))
-    spent_by_step: list[list[str]] = [[] for _ in graph.steps]
+    last_read_by_step: list[list[str]] = [[] for _ in graph.steps]
     for name, number in last_reader.items():
         if name not in graph.outputs:
-            spent_by_step[number].append(name)
+            last_read_by_step[number].append(name)
 
     def run(*inputs: Array) -> list[Array]:
+        """Run the steps in turn on the graph's inputs, and drop each value after its last use."""
         rows = inputs[0].shape[0]
         values = dict(zip(graph.inputs, inputs, strict=True))
-        for step, function, spent in zip(graph.steps, functions, spent_by_step, strict=True):
+        for step, function, last_read_here in zip(
+            graph.steps, functions, last_read_by_step, strict=True
+        ):
             results = function(rows, *[values[name] for name in step.inputs])
             values.update(zip(step.outputs, results, strict=True))
-            for name in spent:
+            for name in last_read_here:
                 del values[name]
         return [values[name] for name in graph.outputs]
 
@@ -222,9 +226,11 @@ def same_padding(
 ) -> Padding:
     """Return the padding that gives one output for each stride, with any odd cell at the end."""
     padding = []
-    for size, taps, step, gap in zip(sizes, kernel, stride, dilation, strict=True):
-        last_start = (size - 1) // step * step
-        kernel_reach = (taps - 1) * gap + 1
+    for size, kernel_size, axis_stride, axis_dilation in zip(
+        sizes, kernel, stride, dilation, strict=True
+    ):
+        last_start = (size - 1) // axis_stride * axis_stride
+        kernel_reach = (kernel_size - 1) * axis_dilation + 1
         total = max(last_start + kernel_reach - size, 0)
         padding.append((total // 2, total - total // 2))
     return tuple(padding)

@@ -38,7 +38,10 @@ class Network(ABC):
     most_pieces: float = 16  # as each holds a copy of the weights
 
     def __init__(self, adapter: NetworkAdapter, graph: Graph, output_names: Nest) -> None:
-        """`output_names` is what the model returns, with a name in the place of each array."""
+        """Keep a model's graph, and the form in which the model returns its arrays.
+
+        ``output_names`` is what the model returns, with a value's name in the place of each array.
+        """
         self.adapter = adapter
         self.graph = graph
         self._output_names = output_names
@@ -55,7 +58,7 @@ class Network(ABC):
 
     @abstractmethod
     def compile(self, piece: Graph) -> Function:
-        """Return a function that runs a piece, leaves its inputs as they are, and suits threads."""
+        """Return a thread-safe function that runs a piece and leaves its inputs as they are."""
 
     def run_once(self, step: Step, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Return the outputs of a step that will not be run again."""
@@ -64,7 +67,7 @@ class Network(ABC):
         return [self.to_numpy(output) for output in outputs]
 
     def outputs_among(self, values: dict[str, Array]) -> list[Array]:
-        """Return the graph's outputs among some values, such that they keep no larger one alive."""
+        """Pick the graph's outputs from values by name. None may be a view of a larger array."""
         return [values[name] for name in self.graph.outputs]
 
     def assemble(self, outputs: Sequence[Array]) -> Nest:
@@ -121,15 +124,15 @@ class DifferentiableNetwork(Network):
 
 
 def simplified(graph: Graph, adapter: NetworkAdapter) -> Graph:
-    """Return a freshly read graph folded, if it holds for batches of any size."""
+    """Return a graph with batch norms merged into their layers; refuse one tied to a batch size."""
     # A value with no axis of rows may be about one row: on a batch of one, `x.max()` is that row's.
-    if adapter.fixed_rows and not graph.have_rows(outputs_of(graph.steps)):
+    if adapter.fixed_batch_size and not graph.all_have_row_axis(outputs_of(graph.steps)):
         raise Unsupported("its batch size is fixed")
     return folded(graph)
 
 
 def trial_batches(sample: Feed) -> list[list[np.ndarray]]:
-    """Return the arguments for a small and a large batch, which have other rows.
+    """Return the arguments for a small and a large batch, which share no rows if they can.
 
     Whatever depends on the size of a batch, or on its data, then shows as a difference.
     """

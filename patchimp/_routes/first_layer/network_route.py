@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from patchimp._models.adapters.onnx import OnnxAdapter
     from patchimp._models.adapters.torch import TorchAdapter
 
-_READING = threading.RLock()  # never asked for during a turn on a GPU, which could deadlock
+_READING_LOCK = threading.RLock()  # never asked for during a turn on a GPU, which could deadlock
 
 # What the first layers read of the swaps is cut out for several calls at once, up to this many
 # times the bytes of a batch.
@@ -37,8 +37,11 @@ def first_layer_route(adapter: NetworkAdapter, workload: Workload) -> "FirstLaye
 
 
 def _cut_network(adapter: NetworkAdapter, workload: Workload) -> CutNetwork:
-    """Read a network and cut it for a workload, if that is large enough to earn back the time."""
-    with _READING:
+    """Split a network into what runs once for a row and what runs again for each swap.
+
+    Raise `Unsupported` if the workload's predictions are too few to earn back the compiling.
+    """
+    with _READING_LOCK:
         network = _read_network(adapter, workload.sample)
         # At the least, one piece runs once for a row and one runs for each swap.
         _check_worth_compiling(network, workload, pieces=2)
@@ -89,7 +92,11 @@ class _CallLayout(NamedTuple):
 
     @classmethod
     def of(cls, swap_count: int, pooled: PooledValues, most_predictions: int) -> "_CallLayout":
-        """Stack as many swaps as a call of at most so many predictions can hold."""
+        """Lay out calls of at most so many predictions, each with as many swaps as fit.
+
+        A stack is the swaps that share a call, and a round the draws that do. ``round_size`` is
+        a round's draws times its rows.
+        """
         slots = even_step(swap_count, most_predictions // pooled.round_size)
         (donors,) = pooled.donors
         return cls(
@@ -101,7 +108,10 @@ class _CallLayout(NamedTuple):
         )
 
     def by_swap(self, by_call: np.ndarray) -> np.ndarray:
-        """Turn (call, slot, draw of a round, row, output) into (swap, draw, row, output)."""
+        """Turn (call, slot, draw of a round, row, output) into (swap, draw, row, output).
+
+        There is a call for each stack of swaps and, within it, each round of draws.
+        """
         by_stack = by_call.reshape(self.stacks, self.rounds, self.slots, self.draws, self.rows, -1)
         by_slot = by_stack.swapaxes(1, 2)  # (stack, slot, round, draw of a round, row, output)
         return by_slot.reshape(self.stacks * self.slots, self.rounds * self.draws, self.rows, -1)
@@ -111,6 +121,11 @@ class FirstLayerRoute:
     """The route that reuses a network's first layer, or at least swaps on its GPU."""
 
     def __init__(self, adapter: NetworkAdapter, workload: Workload, cut: CutNetwork) -> None:
+        """Keep a network that has been cut into pieces, and what is needed to cut it again.
+
+        With no first layer to reuse, the route only makes its swaps on a GPU, and is named
+        "device".
+        """
         self.name = "first_layer" if cut.first_layers else "device"
         self._adapter, self._workload = adapter, workload
         # Compiled pieces cannot be pickled, so a worker makes these two again when it needs them.
@@ -118,26 +133,32 @@ class FirstLayerRoute:
         self._walker: Walker | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled, which leaves out the compiled pieces."""
         return self.__dict__ | {"_cut": None, "_walker": None}
 
     def _ready_cut(self) -> CutNetwork:
-        """Return the cut network, which a worker first has to read and compile again."""
-        with _READING:
+        """Return the network cut into pieces, which a worker first has to read and compile."""
+        with _READING_LOCK:
             if self._cut is None:
                 self._cut = _cut_network(self._adapter, self._workload)
             return self._cut
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        """Predict a feed's rows as they are and under each swap; NaN for a row that is declined."""
+        """Predict a feed's rows as they are and under each swap; NaN for a row that is declined.
+
+        ``cut`` is the network in pieces, and the ``schedule`` has those that these swaps need.
+        """
         cut = self._ready_cut()
         with cut.network.running():
             schedule = cut.schedule(swaps)
-            size = self._call_size(cut, schedule, feed)
+            call_size = self._call_size(cut, schedule, feed)
             inputs = cut.network.load(feed.arguments)
             parts = []
-            for rows in np.array_split(np.arange(feed.size), math.ceil(feed.size / size.rows)):
+            for rows in np.array_split(np.arange(feed.size), math.ceil(feed.size / call_size.rows)):
                 donors = feed.donors[:, rows]
-                parts.append(self._predict_rows(cut, schedule, inputs, rows, donors, size, tick))
+                parts.append(
+                    self._predict_rows(cut, schedule, inputs, rows, donors, call_size, tick)
+                )
             return Predictions.joined(parts)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
@@ -146,14 +167,17 @@ class FirstLayerRoute:
         Way 0 starts at the row and takes the donor's units; way 1 starts at the donor.
         """
         cut = self._ready_cut()
-        with _READING, cut.network.running():
+        with _READING_LOCK, cut.network.running():
             if self._walker is None:
                 self._walker = Walker(cut, self._workload)
         with cut.network.running():
             return self._walker.walk(feed, orders, tick)
 
     def _call_size(self, cut: CutNetwork, schedule: Schedule, feed: Feed) -> _CallSize:
-        """Fill a call with rows first, and then with draws of them."""
+        """Return the rows and draws in one call of the network's rest, filled with rows first.
+
+        The ``schedule`` has a group for each set of swaps that run the same rest.
+        """
         reused = [name for group in schedule.groups for name in group.rest.inputs]
         most_predictions = min(cut.batch_rows(reused), self._workload.batch_size or sys.maxsize)
         rows = even_step(feed.size, most_predictions)
@@ -168,21 +192,26 @@ class FirstLayerRoute:
         inputs: list[Array],
         rows: np.ndarray,
         donors: np.ndarray,
-        size: _CallSize,
+        call_size: _CallSize,
         tick: Tick,
     ) -> Predictions:
-        """Predict some rows under every swap. They and their (draw, row) donors index `inputs`."""
+        """Predict some rows under every swap. They and their (draw, row) donors index `inputs`.
+
+        ``schedule.once`` computes what no swap changes, and each of its groups is the swaps that
+        run the same rest. A row is NaN unless it and its donors are ordinary: free of missing
+        and extreme values.
+        """
         network = cut.network
         pool, donors_in_pool = pool_of(rows, donors)
         values = schedule.once(network.inputs_at(inputs, pool))
         pooled = PooledValues(
             values,
             rows=len(rows),
-            round_size=size.draws * len(rows),
+            round_size=call_size.draws * len(rows),
             donors=[network.asarray(donors_in_pool.ravel())],
         )
         by_group = [
-            self._predict_group(cut, group, pooled, size.most_predictions, tick)
+            self._predict_group(cut, group, pooled, call_size.most_predictions, tick)
             for group in schedule.groups
         ]
         predictions = _in_order_of_swaps(schedule.groups, by_group)
@@ -202,7 +231,12 @@ class FirstLayerRoute:
         most_predictions: int,
         tick: Tick,
     ) -> Predictions:
-        """Predict the rows as they are, in a first call, and then under each of a group's swaps."""
+        """Predict the rows as they are, in a first call, and then under each of a group's swaps.
+
+        The group's swaps change the same values, and so run the same rest. Each swap is a list
+        of changes, one for each value. ``pooled`` has what was computed once for the rows and
+        donors. A later call holds a stack of swaps, one to a slot, for one round of draws.
+        """
         network, swaps = cut.network, list(group.changes.values())
         layout = _CallLayout.of(len(swaps), pooled, most_predictions)
         # The last stack is filled up with copies of the last swap.
@@ -230,7 +264,11 @@ class FirstLayerRoute:
 def _unswapped_values(
     network: Network, group: SwapGroup, pooled: PooledValues, copies: int
 ) -> dict[str, Array]:
-    """Return what a group's rest takes for the rows as they are, repeated to fill a call."""
+    """Return what a group's rest takes for the rows as they are, repeated to fill a call.
+
+    The group is the swaps that change the same values. ``pooled`` has what was computed once for
+    the rows and then their donors.
+    """
     unswapped = {}
     for name in group.rest.inputs:
         of_rows = pooled.values[name][: pooled.rows]
@@ -253,6 +291,9 @@ def _changed_values(
 
     Each of the `swaps` lists one change for each of those values. What the first layers read of
     them is worked out for as many calls at once as fits.
+
+    A stack is the swaps that share a call, and a round the draws that do. A swapper makes the
+    changes to one value.
     """
     row_bytes = max(sum(change.row_bytes() for change in changes) for changes in swaps)
     call_bytes = max(row_bytes * layout.slots * pooled.round_size, 1)
@@ -277,7 +318,11 @@ def _changed_values(
 
 
 def _in_order_of_swaps(groups: list[SwapGroup], by_group: list[Predictions]) -> Predictions:
-    """Join the groups' predictions. Each group rounds in its own way, but they share a baseline."""
+    """Join the predictions of groups of swaps, in the order in which the swaps were asked for.
+
+    A group's changes are keyed by the swap's position. Each group rounds in its own way, so a
+    swap that changed nothing is given the first group's baseline.
+    """
     baseline = by_group[0].baseline
     swapped = [
         keep_unchanged(predictions.swapped, predictions.baseline, baseline)

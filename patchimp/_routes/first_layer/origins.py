@@ -28,7 +28,10 @@ class Head(NamedTuple):
 
 
 def find_head(network: Network, sample: Feed, units: Sequence[UnitCells]) -> Head:
-    """Give origins to a network's inputs, and follow them as far as they stay apart."""
+    """Return the values of a network's head, with the origin of each of their elements.
+
+    Origins are numbered on the inputs, and followed through each step that does not mix them.
+    """
     input_origins = _InputOrigins(sample, units)
     graph = network.graph
     origins = {
@@ -46,6 +49,7 @@ class _InputOrigins:
     """The origin of each element of a row of each argument. No unit covers only part of one."""
 
     def __init__(self, sample: Feed, units: Sequence[UnitCells]) -> None:
+        """Number the origins of the arguments' elements, splitting them by each unit in turn."""
         self._channel_axes = sample.channel_axes
         self.by_argument = [
             np.full(argument.shape[1:], _UNSWAPPED, np.intp) for argument in sample.arguments
@@ -63,7 +67,7 @@ class _InputOrigins:
         return covered
 
     def _separate(self, unit: UnitCells) -> None:
-        """Give new origins to the elements that a unit covers, one for each that they had."""
+        """Split each origin that a unit touches: the unit's elements of it get a new number."""
         covered = self.covered_by(unit)
         new_origin_of = self.count + np.cumsum(covered) - 1
         self.count += int(covered.sum())
@@ -87,30 +91,34 @@ def _index_of(cells: Cells, origins: np.ndarray) -> tuple[np.ndarray | EllipsisT
 
 
 def _follow(
-    network: Network, step: Step, inputs: list[np.ndarray], origin_count: int
+    network: Network, step: Step, input_origins: list[np.ndarray], origin_count: int
 ) -> dict[str, np.ndarray]:
-    """Return the origins of a step's outputs, from those of its inputs; none if it mixes them."""
+    """Return the origins of a step's outputs, from those of its inputs; none if it mixes them.
+
+    A step that ``moves`` only rearranges elements. ``mixes`` lists the axes along which it
+    combines them, where 0 is the rows, and is None if unknown. A line runs along those axes.
+    """
     operation, graph = step.operation, network.graph
-    if not isinstance(operation, Native) or not graph.have_rows(step.outputs):
+    if not isinstance(operation, Native) or not graph.all_have_row_axis(step.outputs):
         return {}
     if operation.moves and graph.floats.issuperset(step.inputs + step.outputs):
-        return _moved(network, step, inputs) if origin_count <= _EXACT_IN_FLOAT32 else {}
+        return _moved(network, step, input_origins) if origin_count <= _EXACT_IN_FLOAT32 else {}
     mixes = operation.mixes
     if mixes is None or 0 in mixes:
         return {}
     try:
-        by_line = _origin_of_each_line(inputs, mixes)
+        by_line = _origin_of_each_line(input_origins, mixes)
         return {name: _spread(by_line, mixes, graph.shapes[name]) for name in step.outputs}
     except ValueError:  # origins mix, or the shapes are not those of such a step
         return {}
 
 
-def _moved(network: Network, step: Step, inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+def _moved(network: Network, step: Step, input_origins: list[np.ndarray]) -> dict[str, np.ndarray]:
     """Return the origins after a step that only moves elements, by running it on the origins.
 
     The batch has a second row, of zeros. Where that does not come out 0, the step put a constant.
     """
-    batch = [np.array([origins, np.zeros_like(origins)], np.float32) for origins in inputs]
+    batch = [np.array([origins, np.zeros_like(origins)], np.float32) for origins in input_origins]
     moved = {}
     for name, output in zip(step.outputs, network.run_once(step, batch), strict=True):
         from_origins, from_zeros = output
@@ -121,22 +129,30 @@ def _moved(network: Network, step: Step, inputs: list[np.ndarray]) -> dict[str, 
     return moved
 
 
-def _origin_of_each_line(inputs: list[np.ndarray], mixes: tuple[int, ...]) -> np.ndarray:
+def _origin_of_each_line(
+    input_origins: list[np.ndarray], mixed_axes: tuple[int, ...]
+) -> np.ndarray:
     """Return the one origin behind each line of elements along the mixed axes, which get size 1.
 
     The axes are counted as in a batch, where the rows are axis 0.
     """
-    if len({origins.ndim for origins in inputs}) > 1:
+    if len({origins.ndim for origins in input_origins}) > 1:
         raise ValueError("The inputs' axes do not line up.")
-    stacked = np.stack(np.broadcast_arrays(*inputs))
-    by_line = stacked.max(axis=(0, *mixes), keepdims=True)
+    stacked = np.stack(np.broadcast_arrays(*input_origins))
+    by_line = stacked.max(axis=(0, *mixed_axes), keepdims=True)
     if ((stacked != by_line) & (stacked != _CONSTANT)).any():
         raise ValueError("A line has several origins.")
     return by_line[0]
 
 
-def _spread(by_line: np.ndarray, mixes: tuple[int, ...], row_shape: Shape) -> np.ndarray:
-    """Give each line's origin to all the elements that a step makes of that line."""
-    if len(row_shape) != by_line.ndim:  # a reduction that dropped its axes
-        return by_line.squeeze(tuple(axis - 1 for axis in mixes)).reshape(row_shape)
-    return np.broadcast_to(by_line, row_shape)
+def _spread(
+    origin_by_line: np.ndarray, mixed_axes: tuple[int, ...], row_shape: Shape
+) -> np.ndarray:
+    """Return the origins of one row of a step's output, from those of its input's lines.
+
+    A line runs along the ``mixed_axes``, which the step combines, and which count the rows as
+    axis 0.
+    """
+    if len(row_shape) != origin_by_line.ndim:  # a reduction that dropped its axes
+        return origin_by_line.squeeze(tuple(axis - 1 for axis in mixed_axes)).reshape(row_shape)
+    return np.broadcast_to(origin_by_line, row_shape)

@@ -49,6 +49,7 @@ class Piece:
     def __init__(
         self, network: Network, graph: Graph, wanted: Sequence[str], known: Collection[str]
     ) -> None:
+        """Compile the steps that lead from the ``known`` values to the ``wanted`` ones."""
         steps, self.inputs = trace_back(graph.steps, wanted, known)
         self._outputs = [name for name in dict.fromkeys(wanted) if name not in self.inputs]
         self._function = None
@@ -91,8 +92,14 @@ class CutNetwork:
     """
 
     def __init__(self, network: Network, workload: Workload) -> None:
+        """Find a network's head and first layers, and compile the pieces for the units' swaps.
+
+        The entries are the head's values that the rest reads: the first layers' inputs, and any
+        others. A swapper makes swaps' changes to one value. A term limit bounds the product of
+        an input and a weight; a row within it, with no missing value, is ordinary.
+        """
         self.network = network
-        if not network.graph.have_rows([*network.graph.inputs, *network.graph.outputs]):
+        if not network.graph.all_have_row_axis([*network.graph.inputs, *network.graph.outputs]):
             raise Unsupported("an output has no axis of rows")
         self._head = find_head(network, workload.sample, workload.units)
         self._graph, self.first_layers = _with_first_layers(network, self._head)
@@ -104,7 +111,7 @@ class CutNetwork:
         self.other_entries = self._find_other_entries()
         self._entries = [*(layer.input_name for layer in self.first_layers), *self.other_entries]
 
-        self._cutting = threading.Lock()
+        self._cutting_lock = threading.Lock()
         self._pieces: dict[tuple[tuple[str, ...], frozenset[str]], Piece] = {}
         # Every feed asks for the same swaps, so what is worked out for them is kept.
         remembered = lru_cache(maxsize=2 * len(workload.units))
@@ -125,24 +132,32 @@ class CutNetwork:
         return [name for name in read_after_head if name in self._head.origins]
 
     def schedule(self, swaps: Sequence[Swap]) -> Schedule:
-        """Return the pieces that predict these swaps."""
-        with self._cutting:
+        """Return the pieces that predict these swaps.
+
+        These are the piece that runs once for a row, and a rest for each group of swaps that
+        change the same values.
+        """
+        with self._cutting_lock:
             groups = self._grouped([self._changes_of(swap) for swap in swaps])
             reused = [name for group in groups for name in group.rest.inputs]
             return Schedule(self._once(reused), groups)
 
     def cut_at(self, changed: frozenset[str]) -> tuple[Piece, Piece]:
         """Return what runs once for a row, and what runs again whenever these values change."""
-        with self._cutting:
+        with self._cutting_lock:
             rest = self._rest(changed)
             return self._once(rest.inputs), rest
 
     def covered_elements(self) -> dict[str, np.ndarray]:
-        """Return a (unit, *row shape) mask of the units' elements for each way out of the head."""
+        """Return a (unit, *row shape) mask of units' elements for each value leaving the head."""
         return {name: self._head.covers[:, self._head.origins[name]] for name in self._entries}
 
     def batch_rows(self, reused: Iterable[str]) -> int:
-        """Return how many rows make a batch, for a rest that starts from the `reused` values."""
+        """Return how many rows make a batch, for a rest that starts from the `reused` values.
+
+        The largest value of a batch fits the batch's bytes. On a CPU, a network with few values
+        gets a longer call, as threads gain from that.
+        """
         graph = self._graph
         names = [name for name in outputs_of(self._steps_after_head) if name in graph.shapes]
         row_bytes = [graph.row_bytes(name) for name in (*names, *reused)]
@@ -161,6 +176,9 @@ class CutNetwork:
         """Return whether each row is free of missing and extreme values, such as nodata codes.
 
         For those rows the shortcut rounds no worse than the model itself.
+
+        The ``other_entries``, the head's values that bypass the first layers, must be finite. In
+        each first layer, no product of an input and a weight may pass that layer's limit.
         """
         network = self.network
         rows = len(next(iter(values.values())))
@@ -173,7 +191,12 @@ class CutNetwork:
         return is_ordinary
 
     def _find_changes(self, swap: Swap) -> list[Change]:
-        """Return what a swap changes in each value by which it enters the rest, sorted by name."""
+        """Return what a swap changes in each value by which it enters the rest, sorted by name.
+
+        A first layer's result is updated if few of its channels are swapped. Otherwise its
+        input's elements are exchanged for the donor's, as are those of the ``other_entries``:
+        the head's values that bypass the first layers.
+        """
         origins = self._head.origins
         is_swapped = np.logical_or.reduce(self._head.covers[list(swap)])  # for each origin
         exchanged = set(self.other_entries)
@@ -193,7 +216,10 @@ class CutNetwork:
         return sorted(changes, key=lambda change: change.name)
 
     def _new_swapper(self, changes: tuple[Change, ...], slots: int) -> Update | Exchange:
-        """Return what makes several swaps' changes to one value, `slots` swaps to a call."""
+        """Return what makes several swaps' changes to one value, `slots` swaps to a call.
+
+        An `Update` adds to a first layer's result, and an `Exchange` copies the donor's elements.
+        """
         first_layer = changes[0].first_layer
         if first_layer is None:
             return Exchange(self.network, changes, slots)
@@ -212,7 +238,10 @@ class CutNetwork:
         return [SwapGroup(self._rest(changed), changes) for changed, changes in groups.items()]
 
     def _once(self, reused: Sequence[str]) -> Piece:
-        """Return the piece from the inputs to the `reused` values and the ways out of the head."""
+        """Return the piece that runs once for a row, from the inputs to what the rest needs.
+
+        That is the ``reused`` values, and the ``_entries``: the values that leave the head.
+        """
         return self._piece(sorted({*reused, *self._entries}), known=self._graph.inputs)
 
     def _rest(self, changed: frozenset[str]) -> Piece:
@@ -233,9 +262,10 @@ class CutNetwork:
 
 
 def _with_first_layers(network: Network, head: Head) -> tuple[Graph, list[FirstLayer]]:
-    """Find the first layers, and return a graph in which each one's result is also channels-last.
+    """Find the linear layers that read the head, and give each a channels-last result.
 
-    The rest reads the result through that copy, which is the one that swaps update.
+    Return the graph with those results added, and the layers. The rest reads a layer's result
+    through that copy, which is the one that swaps update.
     """
     shapes = dict(network.graph.shapes)
     steps, first_layers = [], []
@@ -267,7 +297,10 @@ def _is_quicker_to_update(swapped_channels: int, channels: int) -> bool:
 
 
 def _term_limit(layer: FirstLayer, sample: dict[str, Array]) -> float:
-    """Return the largest term that an ordinary row may have, judged by a sample's values."""
+    """Return the largest product of an input and a weight that a layer takes without declining.
+
+    It is a multiple of the usual largest one in a row of the ``sample``, which is values by name.
+    """
     terms = layer.largest_terms(sample)
     terms = terms[np.isfinite(terms) & (terms > 0)]
     usual_term = np.median(terms) if terms.size else 1

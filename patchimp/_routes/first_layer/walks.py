@@ -33,7 +33,10 @@ class _WalkBatch(NamedTuple):
     orders: np.ndarray  # (draw, step): the unit that each step swaps
 
     def at_start(self, network: Network, name: str) -> Array:
-        """Return a copy of a value before the first step, as (way * draw * row, ...)."""
+        """Return a copy of a value before the first step, as (way * draw * row, ...).
+
+        ``starts`` has the (way, draw, row) position among the values at which each walk starts.
+        """
         return network.take(self.values[name], self.starts.reshape(-1), axis=0)
 
 
@@ -41,7 +44,11 @@ class _RunningSum:
     """Follows a first layer's result from step to step."""
 
     def __init__(self, first_layer: FirstLayer, covered: np.ndarray) -> None:
-        """`covered` is a (unit, *row shape) mask of each unit's elements of the layer's input."""
+        """Find each unit's channels and cells in a first layer's input, to update its result.
+
+        ``covered`` is a (unit, *row shape) mask of each unit's elements of that input. A tap is
+        a cell of the layer's kernel.
+        """
         self._first_layer, self._network = first_layer, first_layer.network
         covered_cells = first_layer.by_channel(covered)  # (unit, channel, cell)
         is_touched = covered_cells.any(axis=2)
@@ -54,7 +61,12 @@ class _RunningSum:
         self._weight = self._network.asarray(weight.copy())  # (channel, tap, filter)
 
     def steps(self, batch: _WalkBatch) -> Iterator[Array]:
-        """Yield the result at the start and after each step: one array, edited in place."""
+        """Yield a first layer's result at the start of some walks and after each step.
+
+        It is one (way * draw * row, ...) array, edited in place. A step adds the weights times
+        (donor - own) for one unit on the way out, and subtracts that on the way back. A window
+        is what the kernel reads of the difference at each position of the result.
+        """
         first_layer, network = self._first_layer, self._network
         sums = batch.at_start(network, first_layer.result_name)
         yield sums
@@ -62,15 +74,17 @@ class _RunningSum:
         outward, back = sums.reshape(_WAYS, draws, -1, first_layer.layer.filters)  # views
         difference = self._donor_minus_own(batch)
         # What the kernel reads is cut out for many steps at once, as threads queue at each call.
-        pairs = len(sums) // _WAYS
-        step_bytes = FLOAT_BYTES * pairs * first_layer.reads_per_channel * self._channels.shape[1]
+        pair_count = len(sums) // _WAYS
+        step_bytes = (
+            FLOAT_BYTES * pair_count * first_layer.reads_per_channel * self._channels.shape[1]
+        )
         for steps in even_slices(step_count, network.batch_bytes() // step_bytes):
             units = batch.orders.T[steps]  # (step, draw)
             windows, weights = self._windows_and_weights(difference, units)
             for step_windows, step_weights in zip(windows, weights, strict=True):
-                term = step_windows @ step_weights  # (draw, row * position, filter)
-                outward += term
-                back -= term
+                change = step_windows @ step_weights  # (draw, row * position, filter)
+                outward += change
+                back -= change
                 yield sums
 
     def _donor_minus_own(self, batch: _WalkBatch) -> Array:
@@ -84,22 +98,24 @@ class _RunningSum:
         return cells.reshape(draws, rows, *cells.shape[1:]).swapaxes(1, 2)
 
     def _windows_and_weights(self, difference: Array, units: np.ndarray) -> tuple[Array, Array]:
-        """Return the two factors of the term that each of some (step, draw) units adds.
+        """Return the two factors of what each of some (step, draw) units adds to a layer's result.
 
-        `difference` is (draw, channel, row, cell). The windows are (step, draw, row * position,
-        tap * channel), and the weights (step, draw, tap * channel, filter).
+        ``difference`` is the donor's input less the row's, (draw, channel, row, cell). The
+        windows are what the kernel reads of it, (step, draw, row * position, tap * channel), and
+        the weights are (step, draw, tap * channel, filter). A position is a cell of the result,
+        and a tap is one of the kernel.
         """
         network, first_layer = self._network, self._first_layer
         steps, draws = units.shape
-        width = self._channel_counts[units].max()
-        channels = network.asarray(self._channels[units, :width])  # (step, draw, channel)
+        most_channels = self._channel_counts[units].max()
+        channels = network.asarray(self._channels[units, :most_channels])  # (step, draw, channel)
         draw_numbers = network.asarray(np.arange(draws)[:, None])
         cells = difference[draw_numbers, channels]  # (step, draw, channel, row, cell)
-        is_covered = self._covered_cells[units, :width]  # (step, draw, channel, cell)
+        is_covered = self._covered_cells[units, :most_channels]  # (step, draw, channel, cell)
         if not is_covered.all():
             cells *= network.asarray(is_covered[..., None, :])
         channels_last = network.xp.moveaxis(cells, 2, -1)  # (step, draw, row, cell, channel)
-        by_pair = channels_last.reshape(-1, first_layer.cell_count, width)
+        by_pair = channels_last.reshape(-1, first_layer.cell_count, most_channels)
         windows = first_layer.at_taps(by_pair, axis=1)
 
         weights = self._weight[channels].swapaxes(2, 3)  # (step, draw, tap, channel, filter)
@@ -111,12 +127,18 @@ class _RunningExchange:
     """Follows from step to step a value in the head that reaches the rest by another way."""
 
     def __init__(self, network: Network, name: str, covered: np.ndarray) -> None:
-        """`covered` is a (unit, *row shape) mask of each unit's elements of the value."""
+        """Prepare to swap, a unit at a time, the elements of the graph's value of this name.
+
+        ``covered`` is a (unit, *row shape) mask of each unit's elements of the value.
+        """
         self._network, self._name = network, name
         self._covered = covered.reshape(len(covered), 1, -1)  # (unit, any row, element)
 
     def steps(self, batch: _WalkBatch) -> Iterator[Array]:
-        """Yield the value at the start and after each step, as (way * draw * row, ...)."""
+        """Yield a value at the start of some walks and after each step, (way * draw * row, ...).
+
+        At each step, one unit's elements are taken from the walk's other end.
+        """
         network = self._network
         start = batch.at_start(network, self._name)
         yield start
@@ -134,6 +156,11 @@ class Walker:
     """Takes the walks of a feed through a cut network."""
 
     def __init__(self, cut: CutNetwork, workload: Workload) -> None:
+        """Prepare to follow each value that a walk's steps change, in a network cut into pieces.
+
+        These are the first layers' results, and the ``other_entries``: the head's values that
+        bypass those layers. ``_once`` runs once for a row, and ``_rest`` again at each step.
+        """
         self._cut, self._network, self._workload = cut, cut.network, workload
         covered = cut.covered_elements()
         if any((by_unit.sum(axis=0) > 1).any() for by_unit in covered.values()):
@@ -182,7 +209,8 @@ class Walker:
     ) -> np.ndarray:
         """Return (draw, way, step, row, output) for rows, and (draw, row) donors, of `inputs`.
 
-        A pair is NaN throughout if the row or its donor has a missing or extreme value.
+        A pair is NaN throughout if the row or its donor has a missing or extreme value. ``_once``
+        computes what no step changes, and each follower yields one changed value step by step.
         """
         network = self._network
         pool, donors_in_pool = pool_of(rows, donors)

@@ -40,7 +40,7 @@ def has_terms(forest: Forest, workload: Workload) -> bool:
     """Return whether the outputs that a workload reads are sums of a forest's leaves, scaled."""
     if workload.reads_log_odds:
         return forest.log_odds_per_sum is not None
-    return workload.keeps_sums and not forest.has_link
+    return workload.has_linear_outputs and not forest.has_link
 
 
 class ForestRoute:
@@ -57,7 +57,7 @@ class ForestRoute:
         self.finish = forest.finish
         self.has_output_per_tree = forest.has_output_per_tree
         self.is_slow_to_predict = forest.is_slow_to_predict
-        self.is_additive = not forest.has_link and workload.keeps_sums
+        self.is_additive = not forest.has_link and workload.has_linear_outputs
         # Set only if the outputs are log odds, and so are sums of leaves in spite of the link.
         self.log_odds_per_sum = forest.log_odds_per_sum if workload.reads_log_odds else None
         self.has_terms = has_terms(forest, workload)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from patchimp._models.adapters.torch import TorchAdapter
 
 _MOST_GRADIENT_BYTES = 4 * BATCH_BYTES  # in one batch
-_BUILDING = threading.Lock()
+_BUILDING_LOCK = threading.Lock()
 
 
 class GradientShares(NamedTuple):
@@ -43,7 +43,13 @@ class Differentiator:
     def __init__(
         self, runner: Runner, output_weights: list[np.ndarray], seed: int, reuse_first_layer: bool
     ) -> None:
-        """`output_weights` has an (element, output) array for each array that the model returns."""
+        """Prepare to explain a runner's network by its gradients.
+
+        ``output_weights`` has, for each array that the model returns, the (element, output)
+        weights that make the scored outputs of it. ``seed`` draws the places between a donor and
+        a row at which gradients are taken. ``sums`` adds up elements' shares by unit, and
+        ``_path`` finds the gradients.
+        """
         self._model, self._unit_count = runner.bound, len(runner.units)
         self._adapter = cast(NetworkAdapter, runner.bound.adapter)
         self._output_weights, self._seed = output_weights, seed
@@ -55,6 +61,7 @@ class Differentiator:
         self._path: GradientPath | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled, which leaves out the framework's gradient functions."""
         return self.__dict__ | {"_path": None}
 
     @property
@@ -70,23 +77,27 @@ class Differentiator:
         row_weights: np.ndarray | None = None,
         places: np.ndarray | None = None,
     ) -> GradientShares:
-        """Return a feed's shares; by cell only if given a (height, width) and the rows' weights.
+        """Return each unit's share of row minus donor, by integrated gradients.
 
-        A feed that has only some of a run's draws needs their (draw, place) `jittered_places`.
+        Given a (height, width) ``window`` and the rows' weights, the shares are also summed by
+        cell. ``places`` are the (draw, place) fractions of the way from donor to row at which
+        gradients are taken; a feed that has only some of a run's draws must be given them.
         """
-        path = self._ready_path()
+        gradient_path = self._ready_path()
         # All rows share a draw's places, so that it does not matter how they are cut into feeds.
         if places is None:
             places = jittered_places(feed.draws, self._seed)
-        units, outputs = self._unit_count, self._model.outputs.width
-        by_unit = np.empty((feed.draws, units, feed.size, outputs), np.float32)
-        by_cell = np.zeros((units, *window, outputs))
-        batch_pairs = self._batch_pairs(path)
+        unit_count, output_count = self._unit_count, self._model.outputs.width
+        by_unit = np.empty((feed.draws, unit_count, feed.size, output_count), np.float32)
+        by_cell = np.zeros((unit_count, *window, output_count))
+        batch_pairs = self._batch_pairs(gradient_path)
         batch_draws = even_step(feed.draws, batch_pairs)
         for rows in even_slices(feed.size, batch_pairs // batch_draws):
-            cell_totals = np.zeros((outputs, rows.stop - rows.start, units, *window), np.float32)
+            cell_totals = np.zeros(
+                (output_count, rows.stop - rows.start, unit_count, *window), np.float32
+            )
             for draws in even_slices(feed.draws, batch_draws):
-                by_output = self._element_shares(path, feed, rows, draws, places[draws])
+                by_output = self._element_shares(gradient_path, feed, rows, draws, places[draws])
                 for output, element_shares in enumerate(by_output):
                     by_unit[draws, :, rows, output] = self.sums.by_unit(element_shares)
                     if window:
@@ -94,6 +105,7 @@ class Differentiator:
                 tick(PLACES * feed.donors[draws, rows].size)
             if window and row_weights is not None:
                 weights = row_weights[rows] / feed.draws
+                # From (output, row, unit, y, x) to a weighted sum over the rows.
                 by_cell += np.einsum("r,oruyx->uyxo", weights, np.abs(cell_totals))
         if not np.isfinite(by_unit).all():
             raise PatchimpError(
@@ -110,43 +122,48 @@ class Differentiator:
     def gradients_at(self, arguments: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
         """Return, for each output, its (row, ...) gradient at each argument of one batch."""
         path, row_count = self._ready_path(), len(arguments[0])
-        filled_rows = np.minimum(np.arange(path.batch_for(row_count)), row_count - 1)
+        filled_rows = np.minimum(np.arange(path.padded_batch_size(row_count)), row_count - 1)
         if len(filled_rows) > row_count:
             arguments = [argument[filled_rows] for argument in arguments]
         rows = self._adapter.conformed(arguments)
+        # The mean gradient on the line from a row to itself is the gradient at that row.
+        one_place = np.zeros((1, 1), np.float32)
         by_output = []
-        for gradients in path(rows, rows, np.zeros((1, 1), np.float32)):  # a path of no length
+        for gradients in path(own=rows, donors=rows, places=one_place):
             pairs = zip(gradients, arguments, strict=True)
-            by_output.append([slope.reshape(like.shape)[:row_count] for slope, like in pairs])
+            by_output.append(
+                [gradient.reshape(argument.shape)[:row_count] for gradient, argument in pairs]
+            )
         return by_output
 
     def shares(
         self, steps: Sequence[np.ndarray], gradients: Sequence[Sequence[np.ndarray]]
     ) -> np.ndarray:
-        """Return the (unit, row, output) sums of each argument's steps times their gradients.
+        """Return the (unit, row, output) sums of each argument's differences times its gradients.
 
-        `gradients` are as `gradients_at` gives them, or have one row that serves for all.
+        ``steps`` has each argument's (row, ...) difference from a reference. ``gradients`` has,
+        for each output, each argument's (row, ...) gradient, or one row that serves for all.
         """
         by_output = []
         for of_output in gradients:
             by_argument = []
-            for step, gradient, axis in zip(
+            for difference, gradient, axis in zip(
                 steps, of_output, self._sample.channel_axes, strict=True
             ):
-                shares = np.moveaxis(step * gradient, axis, 1)
+                shares = np.moveaxis(difference * gradient, axis, 1)
                 by_argument.append(shares.reshape(1, *shares.shape[:2], -1))
             by_output.append(self.sums.by_unit(by_argument)[0])
         return np.stack(by_output, axis=2)
 
     def _ready_path(self) -> GradientPath:
-        """Return the path, which each process makes when it first needs it."""
-        with _BUILDING:
+        """Return the finder of mean gradients, which each process makes when it first needs it."""
+        with _BUILDING_LOCK:
             if self._path is None:
                 self._path = self._new_path()
             return self._path
 
     def _new_path(self) -> GradientPath:
-        """Return the path for the model's framework, which alone is imported."""
+        """Make the finder of mean gradients for the model's framework, which alone is imported."""
         settings = self._sample, self._output_weights, self._reuse_first_layer
         if self._adapter.framework == "Torch":
             from patchimp._routes.gradients.torch import TorchPath
@@ -157,7 +174,10 @@ class Differentiator:
         return KerasPath(cast("KerasAdapter", self._adapter), *settings)
 
     def _batch_pairs(self, path: GradientPath, places: int = PLACES) -> int:
-        """Return how many pairs of a row and a donor make a batch."""
+        """Return how many pairs of a row and a donor make a batch.
+
+        Each pair is run at so many ``places`` on the line between the two.
+        """
         model = self._model
         pairs_in_a_call = (model.batch_size or path.batch_rows) // places
         gradient_bytes = model.inputs.row_bytes * model.outputs.width  # of one pair
@@ -168,11 +188,14 @@ class Differentiator:
     ) -> Iterator[list[np.ndarray]]:
         """Yield for each output the (draw, row, channel, cell) shares of each argument.
 
-        `places` is (draw, place), for these draws.
+        A share is (row - donor) times the mean gradient between the two, which ``path`` finds.
+        ``places`` are the (draw, place) fractions of the way at which it takes gradients.
         """
         row_count = rows.stop - rows.start
         # A batch is filled up with copies of its last row.
-        filled_rows = rows.start + np.minimum(np.arange(path.batch_for(row_count)), row_count - 1)
+        filled_rows = rows.start + np.minimum(
+            np.arange(path.padded_batch_size(row_count)), row_count - 1
+        )
         donors = feed.donors[draws, filled_rows].ravel()
         own = [np.asarray(argument).take(filled_rows, axis=0) for argument in feed.arguments]
         donated = [np.asarray(argument).take(donors, axis=0) for argument in feed.arguments]

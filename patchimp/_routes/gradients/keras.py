@@ -23,29 +23,43 @@ class KerasPath(GradientPath):
     def __call__(
         self, own: Sequence[np.ndarray], donors: Sequence[np.ndarray], places: np.ndarray
     ) -> list[list[np.ndarray]]:
+        """Return, for each output, its mean gradient at each input between donors and rows.
+
+        ``own`` has each input as (row, ...), and ``donors`` as (draw * row, ...), as the
+        gradients are. ``places`` are the (place, draw) fractions of the way from donor to row.
+        """
         return self._compiled(places, *own, *donors)
 
     @cached_property
     def _compiled(self) -> Compiled:
+        """`mean_gradients` as a compiled function of the places, the rows' and donors' inputs."""
+
         def mean_gradients(places: Array, *own_then_donors: Array) -> list[Sequence[Array]]:
-            inputs = len(own_then_donors) // 2
-            return self.mean_gradients(own_then_donors[:inputs], own_then_donors[inputs:], places)
+            """Average the gradients at these places between the donors and the rows."""
+            input_count = len(own_then_donors) // 2
+            return self.mean_gradients(
+                own_then_donors[:input_count], own_then_donors[input_count:], places
+            )
 
         return Compiled(mean_gradients, self.adapter.predictor.variables, self.adapter.jit)
 
     def read_network(self, sample: Feed) -> KerasNetwork:
+        """Read the model into a graph."""
         return KerasNetwork(self.adapter, sample)
 
-    def batch_for(self, rows: int) -> int:
-        return self._compiled.batch_for(rows)
+    def padded_batch_size(self, rows: int) -> int:
+        """Return the size to which a batch of so many rows is filled up, as few are compiled."""
+        return self._compiled.padded_batch_size(rows)
 
     def forward(self, *inputs: Array) -> Nest:
+        """Call the whole model on tensors, and cast what it returns to Keras's floats."""
         return keras.tree.map_structure(self.tensor, self.adapter.forward(*inputs))
 
     @staticmethod
     def differentiated(
         function: Function, inputs: Sequence[Array]
     ) -> tuple[Sequence[Array], Pullback]:
+        """Return a function's results, and a function from gradients at those to its inputs'."""
         backend = keras.backend.backend()
         if backend == "jax":
             return _differentiated_by_jax(function, inputs)
@@ -64,6 +78,7 @@ class KerasPath(GradientPath):
 def _differentiated_by_jax(
     function: Function, inputs: Sequence[Array]
 ) -> tuple[Sequence[Array], Pullback]:
+    """Return a function's results, and a function from gradients at those to its inputs'."""
     import jax
 
     # JAX wants the gradients in the same kind of container as the results.
@@ -74,6 +89,7 @@ def _differentiated_by_jax(
 def _differentiated_by_tensorflow(
     function: Function, inputs: Sequence[Array]
 ) -> tuple[Sequence[Array], Pullback]:
+    """Return a function's results, and a function from gradients at those to its inputs'."""
     import tensorflow as tf
 
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
@@ -81,6 +97,7 @@ def _differentiated_by_tensorflow(
         results = function(*inputs)
 
     def pull_back(at_results: Sequence[Array]) -> Sequence[Array]:
+        """Turn the gradients at the function's results into those at its inputs."""
         return tape.gradient(
             list(results), list(inputs), list(at_results), unconnected_gradients="zero"
         )

@@ -39,10 +39,11 @@ Pullback: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 def jittered_places(draws: int, seed: int) -> np.ndarray:
-    """Return (draw, place) between 0 and 1: one in each quarter, and mirrored about the middle.
+    """Return the (draw, place) fractions of the way from donor to row at which to take gradients.
 
-    The draws share out each quarter too. Mirrored places are exact for a quadratic, and give a
-    pair the same shares whichever row is the donor.
+    There is one in each quarter, mirrored about the middle, and the draws share out each quarter
+    too. Mirrored places are exact for a quadratic, and give a pair the same shares whichever row
+    is the donor.
     """
     random = generator(seed, Stream.GRADIENT_PATHS)
     jitter = (random.permutation(draws) + random.random(draws)) / draws
@@ -51,11 +52,11 @@ def jittered_places(draws: int, seed: int) -> np.ndarray:
 
 
 class _Halves(NamedTuple):
-    """A network in two parts, which meet at the *bends*: the values where a path may first bend."""
+    """A network as its first, linear steps and all the others. Hidden values pass between them."""
 
-    straight: Function  # from the inputs to the bends
-    rest: Callable[..., Nest]  # from the bends to what the model returns
-    batch_rows: int  # that suit one call of the rest
+    linear_part: Function  # from the inputs to the hidden values
+    nonlinear_part: Callable[..., Nest]  # from the hidden values to what the model returns
+    batch_rows: int  # that suit one call of the nonlinear part
 
 
 class GradientPath(ABC):
@@ -70,22 +71,31 @@ class GradientPath(ABC):
         output_weights: list[np.ndarray],
         reuse_first_layer: bool,
     ) -> None:
-        """`output_weights` has an (element, output) array for each array that the model returns."""
+        """Split a network into a linear part, which runs only at a path's ends, and the others.
+
+        Without ``reuse_first_layer`` the linear part is empty. ``output_weights`` has, for each
+        array that the model returns, the (element, output) weights that make the scored outputs
+        of it.
+        """
         self.adapter = adapter
         self._output_weights = output_weights
         if reuse_first_layer:
-            halves = _cut_at_the_bends(self.read_network(sample))
+            halves = _cut_after_linear_steps(self.read_network(sample))
         else:
             row_elements = sum(np.asarray(argument)[0].size for argument in sample.arguments)
             batch_rows = adapter.batch_bytes // (FLOAT_BYTES * row_elements)
             halves = _Halves(lambda *inputs: inputs, self.forward, batch_rows)
-        self._straight, self._rest, self.batch_rows = halves
+        self._linear_part, self._nonlinear_part, self.batch_rows = halves
 
     @abstractmethod
     def __call__(
         self, own: Sequence[np.ndarray], donors: Sequence[np.ndarray], places: np.ndarray
     ) -> list[list[np.ndarray]]:
-        """Return `mean_gradients`, from and to NumPy's arrays."""
+        """Return, for each output, its mean gradient at each input between donors and rows.
+
+        ``own`` has each input as (row, ...), and ``donors`` as (draw * row, ...), as the
+        gradients are. ``places`` are the (place, draw) fractions of the way from donor to row.
+        """
 
     @abstractmethod
     def read_network(self, sample: Feed) -> DifferentiableNetwork:
@@ -106,7 +116,7 @@ class GradientPath(ABC):
     def tensor(self, array: np.ndarray) -> Array:
         """Return an array as the model takes it."""
 
-    def batch_for(self, rows: int) -> int:
+    def padded_batch_size(self, rows: int) -> int:
         """Return the size to which a batch of so many rows is filled up."""
         return rows
 
@@ -117,16 +127,19 @@ class GradientPath(ABC):
 
         `own` has each input as (row, ...), and `donors` as (draw * row, ...). The (place, draw)
         `places` run from 0 at the donor to 1 at the row.
+
+        The network's first, linear part runs only at the two ends. The hidden values that it
+        gives are interpolated to each place, and the nonlinear part runs on those.
         """
         xp, place_count = self.xp, places.shape[0]
-        donor_bends, back_to_inputs = self.differentiated(self._straight, donors)
-        own_bends = self._straight(*own)
-        bends_on_path = [
+        donor_hidden, back_to_inputs = self.differentiated(self._linear_part, donors)
+        own_hidden = self._linear_part(*own)
+        hidden_on_path = [
             self._along_path(of_donors, of_rows, places)
-            for of_donors, of_rows in zip(donor_bends, own_bends, strict=True)
+            for of_donors, of_rows in zip(donor_hidden, own_hidden, strict=True)
         ]
-        returned, back_to_bends = self.differentiated(
-            lambda *bends: returned_arrays(self._rest(*bends)), bends_on_path
+        returned, back_to_hidden = self.differentiated(
+            lambda *hidden: returned_arrays(self._nonlinear_part(*hidden)), hidden_on_path
         )
         gradients_by_output = []
         for output in range(self._output_weights[0].shape[1]):
@@ -135,15 +148,18 @@ class GradientPath(ABC):
                 self._for_every_row(weights[:, output] / place_count, like=array)
                 for weights, array in zip(self._output_weights, returned, strict=True)
             ]
-            at_bends = []
-            for gradient in back_to_bends(at_returned):
+            at_hidden = []
+            for gradient in back_to_hidden(at_returned):
                 by_place = xp.reshape(gradient, (place_count, -1, *gradient.shape[1:]))
-                at_bends.append(xp.sum(by_place, 0))
-            gradients_by_output.append(back_to_inputs(at_bends))
+                at_hidden.append(xp.sum(by_place, 0))
+            gradients_by_output.append(back_to_inputs(at_hidden))
         return gradients_by_output
 
     def _along_path(self, of_donors: Array, of_rows: Array, places: Array) -> Array:
-        """Return a value as (place * draw * row, ...), from (draw * row, ...) and (row, ...)."""
+        """Interpolate a value from the donors, (draw * row, ...), to the rows, (row, ...).
+
+        ``places`` are (place, draw) fractions of the way. The result is (place * draw * row, ...).
+        """
         reshape, (place_count, draws) = self.xp.reshape, places.shape
         starts = reshape(of_donors, (draws, *of_rows.shape))
         fractions = reshape(places, (place_count, draws, *[1] * len(of_rows.shape)))
@@ -155,40 +171,48 @@ class GradientPath(ABC):
         return self.xp.broadcast_to(row, like.shape)
 
 
-def _cut_at_the_bends(network: DifferentiableNetwork) -> _Halves:
-    """Cut a network after the first steps, which keep a path straight."""
+def _cut_after_linear_steps(network: DifferentiableNetwork) -> _Halves:
+    """Cut a network in two, after the first steps that are linear in its inputs.
+
+    The hidden values are those that pass from the first part to the second. A batch must fit its
+    bytes in any one value, and a few times those in all, as gradients keep them all.
+    """
     graph = network.graph
-    straight_values = set(graph.inputs)
-    straight_steps, other_steps = [], []
+    linear_values = set(graph.inputs)
+    linear_steps, other_steps = [], []
     for step in graph.steps:
-        follows_straight = bool(step.inputs) and straight_values.issuperset(step.inputs)
-        if follows_straight and _keeps_a_path_straight(graph, step):
-            straight_steps.append(step)
-            straight_values.update(step.outputs)
+        reads_only_linear = bool(step.inputs) and linear_values.issuperset(step.inputs)
+        if reads_only_linear and _is_linear(graph, step):
+            linear_steps.append(step)
+            linear_values.update(step.outputs)
         else:
             other_steps.append(step)
-    if not straight_steps:
+    if not linear_steps:
         raise Unsupported("it does not start with a linear layer")
     read_later = dict.fromkeys([*inputs_of(other_steps), *graph.outputs])
-    bends = [name for name in read_later if name in straight_values]
+    hidden = [name for name in read_later if name in linear_values]
 
-    to_bends = network.differentiable(graph.piece(straight_steps, graph.inputs, bends))
-    from_bends = network.differentiable(graph.piece(other_steps, bends, graph.outputs))
+    to_hidden = network.differentiable(graph.piece(linear_steps, graph.inputs, hidden))
+    from_hidden = network.differentiable(graph.piece(other_steps, hidden, graph.outputs))
     row_bytes = [
         graph.row_bytes(name) if name in graph.shapes else FLOAT_BYTES
-        for name in (*bends, *outputs_of(other_steps))
+        for name in (*hidden, *outputs_of(other_steps))
     ]
     return _Halves(
-        straight=to_bends,
-        rest=lambda *values: network.assemble(from_bends(*values)),
+        linear_part=to_hidden,
+        nonlinear_part=lambda *values: network.assemble(from_hidden(*values)),
         batch_rows=network.batch_bytes() // max(*row_bytes, sum(row_bytes) // _KEPT_BATCHES),
     )
 
 
-def _keeps_a_path_straight(graph: Graph, step: Step) -> bool:
-    """Return whether a step is linear, and all its values are float32 rows."""
+def _is_linear(graph: Graph, step: Step) -> bool:
+    """Return whether a step is linear, and all its values are float32 rows.
+
+    Linear layers and transposes are. Any other operation is ``Native``, and says if it scales,
+    moves or adds elements.
+    """
     names, operation = step.inputs + step.outputs, step.operation
-    if not graph.floats.issuperset(names) or not graph.have_rows(names):
+    if not graph.floats.issuperset(names) or not graph.all_have_row_axis(names):
         return False
     if not isinstance(operation, Native):
         return True

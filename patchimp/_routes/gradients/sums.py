@@ -23,6 +23,7 @@ class ShareSums:
     """Adds up element shares, which are a (draw, row, channel, cell) array for each argument."""
 
     def __init__(self, inputs: BoundInputs, units: Sequence[UnitCells], sample: Feed) -> None:
+        """Note which channels of each argument belong to each unit, and the arguments' windows."""
         self._windows = windows_of(inputs)
         # Whether each unit is in an argument that has a window.
         self.has_cells = np.array([bool(unit.keys() & self._windows.keys()) for unit in units])
@@ -36,7 +37,7 @@ class ShareSums:
                 self._memberships[position][number, cells.channels] = 1
 
     def by_unit(self, element_shares: list[np.ndarray]) -> np.ndarray:
-        """Return the (draw, unit, row) sums."""
+        """Sum each argument's (draw, row, channel, cell) shares to (draw, unit, row)."""
         by_argument = []
         for membership, shares in zip(self._memberships, element_shares, strict=True):
             # This sums over the cells, and leaves (draw, channel, row).
@@ -45,7 +46,11 @@ class ShareSums:
         return np.sum(by_argument, axis=0)
 
     def add_by_cell(self, element_shares: list[np.ndarray], totals: np.ndarray) -> None:
-        """Add all the draws to (row, unit, height, width) totals, centred as every argument is."""
+        """Add all the draws to (row, unit, height, width) totals, centred as every argument is.
+
+        ``element_shares`` is (draw, row, channel, cell) for each argument, and a membership is
+        (unit, channel), with 1 where the unit has the channel.
+        """
         total_height, total_width = totals.shape[2:]
         for position, (height, width) in self._windows.items():
             membership = self._memberships[position]

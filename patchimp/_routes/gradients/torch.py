@@ -23,6 +23,11 @@ class TorchPath(GradientPath):
     def __call__(
         self, own: Sequence[np.ndarray], donors: Sequence[np.ndarray], places: np.ndarray
     ) -> list[list[np.ndarray]]:
+        """Return, for each output, its mean gradient at each input between donors and rows.
+
+        ``own`` has each input as (row, ...), and ``donors`` as (draw * row, ...), as the
+        gradients are. ``places`` are the (place, draw) fractions of the way from donor to row.
+        """
         # A borrowed module must stay on its device until the gradients are back.
         with self.adapter.turn(), self.adapter.module(), torch.no_grad():
             gradients = self.mean_gradients(
@@ -33,9 +38,11 @@ class TorchPath(GradientPath):
             return map_arrays(to_numpy, gradients)
 
     def read_network(self, sample: Feed) -> TorchNetwork:
+        """Read the module into a graph."""
         return TorchNetwork(self.adapter, sample)
 
     def forward(self, *inputs: Tensor) -> Nest:
+        """Call the whole module on tensors."""
         copies = [tensor.clone() for tensor in inputs]  # as the module may edit its inputs
         with self.adapter.module() as module:
             return self.adapter.apply(module, copies)
@@ -44,11 +51,13 @@ class TorchPath(GradientPath):
     def differentiated(
         function: Function, inputs: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Pullback]:
+        """Return a function's results, and a function from gradients at those to its inputs'."""
         tracked = [tensor.detach().requires_grad_() for tensor in inputs]
         with torch.enable_grad():
             results = function(*tracked)
 
         def pull_back(at_results: Sequence[Tensor]) -> Sequence[Tensor]:
+            """Turn the gradients at the function's results into those at its inputs."""
             # One number is differentiated, as passing `grad_outputs` takes a second of imports.
             with torch.enable_grad():
                 pairs = zip(results, at_results, strict=True)

@@ -30,15 +30,15 @@ def try_gradients(runner: Runner, seed: int, accelerate: bool) -> Differentiator
     sample = model.inputs.feed(model.sample)
     try:
         output_weights = _output_weights(model, sample)
-        whole = Differentiator(runner, output_weights, seed, reuse_first_layer=False)
-        shares = _checked_shares(runner, whole, sample)
+        on_whole_network = Differentiator(runner, output_weights, seed, reuse_first_layer=False)
+        shares = _checked_shares(runner, on_whole_network, sample)
     except Unsupported as reason:
         raise PatchimpError(
             f"estimator='gradients' cannot explain model {model.name!r}, as {reason}. "
             "Use estimator='swaps', which works with every model."
         ) from reason
     if not accelerate:
-        return whole
+        return on_whole_network
 
     try:
         shortcut = Differentiator(runner, output_weights, seed, reuse_first_layer=True)
@@ -47,14 +47,14 @@ def try_gradients(runner: Runner, seed: int, accelerate: bool) -> Differentiator
             raise Unsupported("its shortcut gave other gradients than the model")
     except Exception as reason:  # such as a fused step that only runs forwards
         logger.info("Model %r is differentiated whole, as %s.", model.name, reason)
-        return whole
+        return on_whole_network
     return shortcut
 
 
 def try_gradients_at_rows(runner: Runner) -> Differentiator:
-    """Return what gives a model's `gradients_at` any rows, or raise the reason why nothing can.
+    """Return what gives a model's gradients at single rows, or raise the reason why it has none.
 
-    It asks less than `try_gradients` does, as the caller must check what it makes of them.
+    It checks less than `try_gradients` does, as the caller must check what it makes of them.
     """
     model = runner.bound
     sample = model.inputs.feed(model.sample)
@@ -66,6 +66,7 @@ def try_gradients_at_rows(runner: Runner) -> Differentiator:
 
 
 def _output_weights(model: BoundModel, sample: Feed) -> list[np.ndarray]:
+    """Return, for each array that a model returns, its (element, output) weights in the scores."""
     returned = _differentiable_adapter(model)(*[argument.copy() for argument in sample.arguments])
     return find_output_weights(model.outputs, returned)
 
@@ -75,7 +76,7 @@ def _differentiable_adapter(model: BoundModel) -> NetworkAdapter:
     adapter = model.adapter
     if not isinstance(adapter, NetworkAdapter) or adapter.framework not in ("Torch", "Keras"):
         raise Unsupported("it is neither a PyTorch module nor a Keras model")
-    if adapter.fixed_rows:
+    if adapter.fixed_batch_size:
         raise Unsupported("its batch size is fixed")
     whole_numbered = [part.name for part in model.inputs.parts if part.holds_codes]
     if not whole_numbered:
@@ -101,17 +102,19 @@ def _checked_shares(runner: Runner, differentiator: Differentiator, sample: Feed
         raise
     except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
         raise Unsupported(f"it cannot be differentiated ({error!s:.200})") from error
-    stepped_names = []
+    names_without_gradient = []
     for unit, unit_shares in zip(runner.units, shares.swapaxes(0, 1), strict=True):
         cells = runner.bound.inputs.cells(unit)
-        if not unit_shares.any() and _acts_only_in_steps(runner, differentiator, sample, cells):
-            stepped_names.append(unit.name)
-    if stepped_names:
-        raise Unsupported(f"it uses {listing(stepped_names)} in a way that has no gradient")
+        if not unit_shares.any() and _acts_without_gradient(runner, differentiator, sample, cells):
+            names_without_gradient.append(unit.name)
+    if names_without_gradient:
+        raise Unsupported(
+            f"it uses {listing(names_without_gradient)} in a way that has no gradient"
+        )
     return shares
 
 
-def _acts_only_in_steps(
+def _acts_without_gradient(
     runner: Runner, differentiator: Differentiator, sample: Feed, unit: UnitCells
 ) -> bool:
     """Return whether a unit changes predictions with no gradient on the way, as codes do."""

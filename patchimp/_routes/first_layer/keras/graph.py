@@ -62,7 +62,7 @@ def read_graph(
     reader = _KerasReader()
     input_names = [reader.new_name(tensor) for tensor in inputs]
     with _leaving_no_trace(model):
-        output = _symbolically(forward, *inputs)
+        output = _call_symbolically(forward, *inputs)
         if output is None:
             raise Unsupported("it cannot be called on symbolic tensors")
         output_names = reader.add_steps_between(inputs, input_names, output)
@@ -75,6 +75,7 @@ class _KerasReader:
     """Collects the steps of a graph, and the shapes of its values."""
 
     def __init__(self) -> None:
+        """Start an empty graph. ``shapes`` are of one row, and ``floats`` are float32 values."""
         self.steps: list[Step] = []
         self.shapes: dict[str, Shape] = {}
         self.floats: set[str] = set()
@@ -113,7 +114,11 @@ class _KerasReader:
         return keras.tree.map_structure(lambda tensor: name_by_id[id(tensor)], output)
 
     def _add_call(self, node: LayerCall, inputs: list[str]) -> list[str]:
-        """Add the steps for one call on the values with these names, and return its outputs'."""
+        """Add the steps for one call on the values with these names, and return its outputs'.
+
+        A nested model, or a layer of the user's, is opened to add the calls inside it. A linear
+        layer and its activation are two steps. ``Native`` wraps any other operation.
+        """
         operation = node.operation
         if isinstance(operation, keras.Layer) and operation.compute_dtype != "float32":
             raise Unsupported("it does not compute in float32")
@@ -122,9 +127,9 @@ class _KerasReader:
             return keras.tree.flatten(self.add_steps_between(inside.inputs, inputs, inside.output))
 
         outputs = [self.new_name(tensor) for tensor in node.outputs]
-        have_rows = self.shapes.keys() >= {*inputs, *outputs}
+        have_row_axis = self.shapes.keys() >= {*inputs, *outputs}
         described = None
-        if have_rows and _is_stock(operation) and not node.arguments.kwargs.get("training"):
+        if have_row_axis and _is_built_in(operation) and not node.arguments.kwargs.get("training"):
             described = _described(node, self.shapes[inputs[0]], inputs[0] in self.floats)
 
         if isinstance(described, Linear) and operation.activation is not keras.activations.linear:
@@ -133,8 +138,8 @@ class _KerasReader:
             self.steps.append(Step(described, tuple(inputs), (before_activation,)))
             self.steps.append(Step(activation, (before_activation,), tuple(outputs)))
         else:
-            known = described or Native(_replay(node))
-            self.steps.append(Step(known, tuple(inputs), tuple(outputs)))
+            known_operation = described or Native(_replay(node))
+            self.steps.append(Step(known_operation, tuple(inputs), tuple(outputs)))
         return outputs
 
 
@@ -143,8 +148,11 @@ def _replay(node: LayerCall) -> StepFunction:
     input_ids = [id(symbolic) for symbolic in node.input_tensors]
 
     def replay(rows: int, *tensors: Array) -> list[Array]:
+        """Call the operation on real tensors in place of the symbolic; ``rows`` is unused."""
         args, kwargs = node.arguments.fill_in(dict(zip(input_ids, tensors, strict=True)))
-        return keras.tree.flatten(node.operation(*args, **_predicting(node.operation, kwargs)))
+        return keras.tree.flatten(
+            node.operation(*args, **_with_training_off(node.operation, kwargs))
+        )
 
     return replay
 
@@ -152,7 +160,9 @@ def _replay(node: LayerCall) -> StepFunction:
 def _described(node: LayerCall, row_shape: Shape, is_float32: bool) -> Linear | Native | None:
     """Describe a call of one of Keras's own operations; None if nothing is known of it.
 
-    `row_shape` and `is_float32` are about its first input.
+    `row_shape` and `is_float32` are about its first input. Of a ``Native`` operation, ``mixes``
+    lists the axes along which it combines elements, ``moves`` says that it only rearranges them,
+    and ``adds`` that it is the sum of two inputs.
     """
     operation, replay = node.operation, _replay(node)
     kind = type(operation).__name__
@@ -183,6 +193,7 @@ def _described(node: LayerCall, row_shape: Shape, is_float32: bool) -> Linear | 
 
 
 def _convolves_each_channel_alone(operation: Operation) -> bool:
+    """Return whether it is a depthwise convolution that gives one channel for each it takes."""
     if not type(operation).__name__.startswith("DepthwiseConv"):
         return False
     return operation.depth_multiplier == 1 and _is_elementwise(operation.activation)
@@ -216,21 +227,24 @@ class _Inside(NamedTuple):
 
 
 def _inside_of(node: LayerCall) -> _Inside | None:
-    """Open a call of a model, or of a layer of the user's; None if it stays one step."""
+    """Return the symbolic tensors at both ends of the calls inside a model or a user's layer.
+
+    Return None for a call that cannot be opened, and so stays one step.
+    """
     layer, args, kwargs = node.operation, node.arguments.args, node.arguments.kwargs
     if type(layer).__call__ is not keras.Layer.__call__ or kwargs.get("training"):
         return None
-    if _is_stock(layer) and isinstance(layer, keras.Function):
+    if _is_built_in(layer) and isinstance(layer, keras.Function):
         if not args or isinstance(args[0], dict) != isinstance(layer._inputs_struct, dict):
             return None
         inside = _Inside(layer.inputs, layer._outputs_struct)
     elif type(layer).call is keras.Sequential.call:
         # Its own graph has the size of the first batch that it saw, so its layers are called anew.
-        inside = _Inside(node.input_tensors, _symbolically(_in_sequence, layer.layers, *args))
-    elif isinstance(layer, keras.layers.Lambda) or not _is_stock(layer):
+        inside = _Inside(node.input_tensors, _call_symbolically(_in_sequence, layer.layers, *args))
+    elif isinstance(layer, keras.layers.Lambda) or not _is_built_in(layer):
         if not layer._call_has_training_arg:
             kwargs = {name: argument for name, argument in kwargs.items() if name != "training"}
-        output = _symbolically(layer.call, *args, **_predicting(layer, kwargs))
+        output = _call_symbolically(layer.call, *args, **_with_training_off(layer, kwargs))
         inside = _Inside(node.input_tensors, output)
     else:
         return None
@@ -251,7 +265,7 @@ def _shapes_and_dtypes(tensors: Sequence[KerasTensor]) -> list[tuple[object, str
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _predicting(operation: Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _with_training_off(operation: Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Add ``training=False`` to the options of an operation that takes it.
 
     Called alone, a layer is not told that the model predicts, and augmentation would run.
@@ -261,7 +275,7 @@ def _predicting(operation: Operation, kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _symbolically(function: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest | None:
+def _call_symbolically(function: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest | None:
     """Return what a function makes of symbolic tensors; None if that is not symbolic too."""
     try:
         output = function(*args, **kwargs)
@@ -272,6 +286,7 @@ def _symbolically(function: Callable[..., Nest], *args: Any, **kwargs: Any) -> N
 
 
 def _call_that_made(tensor: KerasTensor) -> LayerCall:
+    """Return Keras's record of the call that gave a symbolic tensor; refuse one without inputs."""
     operation, call_number, _ = getattr(tensor, "_keras_history", (None, 0, 0))
     if operation is None or not operation._inbound_nodes[call_number].input_tensors:
         raise Unsupported("it uses a tensor that does not come from its inputs")
@@ -292,12 +307,13 @@ def _leaving_no_trace(model: keras.Layer) -> Iterator[None]:
             del calls[length:]
 
 
-def _is_stock(operation: Operation) -> bool:
+def _is_built_in(operation: Operation) -> bool:
     """Return whether an operation's class is Keras's own, and not the user's."""
     return type(operation).__module__.startswith("keras.src.")
 
 
 def _is_elementwise(activation: object) -> bool:
+    """Return whether an activation is one of Keras's that treat each element on its own."""
     return any(
         activation is getattr(keras.activations, name, None) for name in _ELEMENTWISE_ACTIVATIONS
     )

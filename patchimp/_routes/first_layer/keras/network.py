@@ -31,9 +31,10 @@ class KerasNetwork(DifferentiableNetwork):
     adapter: KerasAdapter
 
     def __init__(self, adapter: KerasAdapter, sample: Feed) -> None:
-        if adapter.fixed_rows:
+        """Read a Keras model into a graph, by calling it on symbolic tensors like the sample."""
+        if adapter.fixed_batch_size:
             raise Unsupported("its batch size is fixed")
-        if adapter.options:
+        if adapter.call_options:
             raise Unsupported("its layers may read `predict_kwargs`")
         arrays = adapter.conformed(sample.arguments)
         inputs = [keras.Input(array.shape[1:], dtype=array.dtype.name) for array in arrays]
@@ -41,22 +42,26 @@ class KerasNetwork(DifferentiableNetwork):
         super().__init__(adapter, simplified(graph, adapter), output_names)
 
     def compile(self, piece: Graph) -> Function:
+        """Return a function of NumPy arrays that runs a piece, with the weights as they are now."""
         compiled = self._compiled(piece, jit=self.adapter.jit)
         compiled.freeze()
 
         def run(*inputs: np.ndarray) -> list[np.ndarray]:
-            return in_batches(compiled, inputs, compiled.batch_for(len(inputs[0])))
+            return in_batches(compiled, inputs, compiled.padded_batch_size(len(inputs[0])))
 
         return run
 
     def differentiable(self, piece: Graph) -> Function:
+        """Return a function of the backend's tensors that runs a piece, with gradients."""
         return chain(piece, [_step_function(step) for step in piece.steps])
 
     def run_once(self, step: Step, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return the outputs of one step, which is not worth compiling."""
         piece = self.graph.piece([step], step.inputs, step.outputs)
         return self._compiled(piece, jit=False)(*inputs)
 
     def _compiled(self, piece: Graph, jit: bool) -> Compiled:
+        """Wrap a piece as a function of NumPy arrays, which with ``jit`` the backend compiles."""
         return Compiled(self.differentiable(piece), self.adapter.predictor.variables, jit)
 
 

@@ -94,19 +94,22 @@ def read_graph(
         rows=(len(small[inputs[0]]), len(large[inputs[0]])),
     )
     dtypes = {name: array.dtype for name, array in small.items()}
-    floats = frozenset(name for name, dtype in dtypes.items() if dtype == np.float32)
+    float32_names = frozenset(name for name, dtype in dtypes.items() if dtype == np.float32)
 
-    all_steps = [_step(node, constants, shapes, floats) for node in model.graph.node]
-    steps, starts = trace_back(all_steps, outputs, inputs)
-    if constants.keys() & outputs or not set(starts) <= set(inputs):
+    all_steps = [_step(node, constants, shapes, float32_names) for node in model.graph.node]
+    steps, starting_values = trace_back(all_steps, outputs, inputs)
+    if constants.keys() & outputs or not set(starting_values) <= set(inputs):
         raise Unsupported("an output does not come from its inputs")
-    return Graph(steps, inputs, outputs, shapes, floats), dtypes
+    return Graph(steps, inputs, outputs, shapes, float32_names), dtypes
 
 
 def _step(
     node: onnx.NodeProto, constants: Arrays, shapes: dict[str, Shape], floats: Collection[str]
 ) -> Step:
-    """Return a node as a step, given the model's constants, row shapes and float32 values."""
+    """Return a node as a step, given the model's constants, row shapes and float32 values.
+
+    ``Native`` wraps any operation that is not a linear layer; bare, it says that nothing is known.
+    """
     outputs = tuple(name for name in node.output if name)  # an optional one may have no name
     if node.op_type in _RESHAPING and shapes.keys() >= {node.input[0], *outputs}:
         # With its shape spelt out, it does not have to ask earlier values for theirs.
@@ -128,7 +131,9 @@ def _described(
 ) -> Linear | Native | None:
     """Describe a call whose values all have rows; None if nothing is known of it.
 
-    `inputs` are those that vary, and `row_shape` and `is_float32` are about the first of them.
+    `inputs` are those that vary, and `row_shape` and `is_float32` are about the first of them. Of
+    a ``Native`` operation, ``mixes`` lists the axes along which it combines elements, ``moves``
+    says that it only rearranges them, and ``adds`` that it is the sum of two inputs.
     """
     node, kind = call.node, call.node.op_type
     if kind in _ELEMENTWISE:
@@ -148,7 +153,10 @@ def _described(
         return Native(call, mixes=tuple(axes[axis] for axis in reduced_axes))
     if kind == "BatchNormalization" and not call.option("training_mode"):
         gain, offset, mean, variance = (call.constant_at(position) for position in (1, 2, 3, 4))
-        affine = batch_norm(1, mean, variance, gain, offset, call.option("epsilon", 1e-5))
+        epsilon = call.option("epsilon", default=1e-5)
+        affine = batch_norm(
+            axis=1, mean=mean, variance=variance, gain=gain, offset=offset, epsilon=epsilon
+        )
         return Native(call, mixes=(), affine=affine)
     if is_float32 and kind == "Conv":
         return _convolution(call, row_shape)
@@ -158,7 +166,10 @@ def _described(
 
 
 def _convolution(call: OnnxCall, row_shape: Shape) -> Linear | Native | None:
-    """Describe a plain or depthwise convolution of (channel, *cells) rows; None for any other."""
+    """Describe a plain or depthwise convolution of (channel, *cells) rows; None for any other.
+
+    A plain one is a linear layer. Of a depthwise one, only the axes that it mixes are noted.
+    """
     weight, bias = call.constant_at(1), call.constant_at(2)
     channels, *sizes = row_shape
     filters, _, *kernel = weight.shape

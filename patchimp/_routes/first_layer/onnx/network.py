@@ -28,7 +28,11 @@ class OnnxNetwork(Network):
     seconds_per_piece = 0.1
 
     def __init__(self, adapter: OnnxAdapter, sample: Feed) -> None:
-        if adapter.saved is None or not adapter.on_cpu or adapter.predict_kwargs:
+        """Read an ONNX model into a graph, by running it on two batches of the sample's rows.
+
+        ``adapter.heads`` arranges the outputs' names as the model returns its arrays.
+        """
+        if adapter.model_bytes is None or not adapter.on_cpu or adapter.predict_kwargs:
             raise Unsupported("it runs in the user's own session")
         model = adapter.model()
         self._opsets = list(model.opset_import)
@@ -38,12 +42,13 @@ class OnnxNetwork(Network):
             dict(zip(input_names, adapter.conformed(arguments), strict=True))
             for arguments in trial_batches(sample)
         ]
-        if adapter.fixed_rows:
-            free_batch_size(model, adapter.fixed_rows)
-        graph, self._dtypes = read_graph(model, adapter.outputs, batches)
-        super().__init__(adapter, simplified(graph, adapter), adapter.heads(adapter.outputs))
+        if adapter.fixed_batch_size:
+            free_batch_size(model, adapter.fixed_batch_size)
+        graph, self._dtypes = read_graph(model, adapter.output_names, batches)
+        super().__init__(adapter, simplified(graph, adapter), adapter.heads(adapter.output_names))
 
     def compile(self, piece: Graph) -> Function:
+        """Return a function that runs a piece as an ONNX model of its own."""
         nodes, constants = [], {}
         for step in piece.steps:
             for call in _calls_of(step):

@@ -42,7 +42,10 @@ _ROUNDING = 2e-6  # of a float32 layer, as a share of its largest output
 
 
 def read_graph(small: Recording, large: Recording) -> tuple[Graph, Nest]:
-    """Return a module's graph, and what it returns with a name in the place of each tensor."""
+    """Return a module's graph, and what it returns with a name in the place of each tensor.
+
+    ``small`` and ``large`` are recordings of its calls on two batches of different sizes.
+    """
     small_operations = [call.operation for call in small.calls]
     large_operations = [call.operation for call in large.calls]
     same_values = small.types.keys() == large.types.keys()
@@ -56,15 +59,16 @@ class _TorchReader:
     """Compares two recordings call by call, and describes each call as a step."""
 
     def __init__(self, small: Recording, large: Recording) -> None:
+        """Take recordings of a module on a small and a large batch, and find its values' shapes."""
         self._small, self._large = small, large
         self._types = small.types
         self._shapes = row_shapes(
-            {name: kind.shape for name, kind in small.types.items()},
-            {name: kind.shape for name, kind in large.types.items()},
+            {name: tensor_type.shape for name, tensor_type in small.types.items()},
+            {name: tensor_type.shape for name, tensor_type in large.types.items()},
             (small.rows, large.rows),
         )
         self._floats = frozenset(
-            name for name, kind in small.types.items() if kind.dtype == torch.float32
+            name for name, tensor_type in small.types.items() if tensor_type.dtype == torch.float32
         )
         self._steps: list[Step] = []
         # What takes the place of a value that needs no step: a constant, or an earlier value.
@@ -88,7 +92,11 @@ class _TorchReader:
         return Graph(steps, small.inputs, outputs, self._shapes, self._floats), output_names
 
     def _add_constant(self, name: str) -> None:
-        """Note a tensor that holds no data. One that grows with the batch needs a step."""
+        """Note a tensor that does not come from the inputs, as the two recordings saw it.
+
+        If they agree it stands in for its name. One that grows with the batch needs a step,
+        which makes it from the number of rows.
+        """
         small, large = self._small.constants[name], self._large.constants[name]
         if _are_equal(small, large):
             self._replacements[name] = small
@@ -105,14 +113,18 @@ class _TorchReader:
         raise Unsupported("it uses a tensor that differs from batch to batch, out of sight")
 
     def _for_any_batch(self, in_small: Nest, in_large: Nest) -> Nest:
-        """Return the arguments that give these two in the small batch and the large one."""
+        """Return arguments for any batch, from those recorded for the small and the large one."""
         try:
             return map_arrays(self._leaf_for_any_batch, in_small, in_large)
         except (ValueError, KeyError, TypeError) as error:
             raise Unsupported("an argument differs from batch to batch") from error
 
     def _leaf_for_any_batch(self, in_small: Any, in_large: Any) -> Any:
-        """Return what stands for one argument, given what it was in the two recordings."""
+        """Return what stands for one argument, given what it was in the two recordings.
+
+        A ``Value`` names a tensor, and is replaced if that is a constant or a copy of another. A
+        whole number that grows with the batch becomes ``PerRow``.
+        """
         both_nan = in_small != in_small and in_large != in_large
         if in_small == in_large or both_nan:
             if isinstance(in_small, Value):
@@ -125,7 +137,11 @@ class _TorchReader:
         raise ValueError("The difference does not follow from the number of rows.")
 
     def _add_call(self, call: Call) -> None:
-        """Add a call as a step, unless it only passes its argument on."""
+        """Add a call as a step, unless it only passes its argument on.
+
+        The output of such a call is replaced by its argument wherever it is read. ``Native``
+        wraps an operation of which nothing is known.
+        """
         if call.name in operations.UNCHANGING or self._converts_nothing(call):
             self._replacements[call.outputs[0]] = _first_argument(call)
             return
@@ -146,15 +162,24 @@ class _TorchReader:
         arguments = call.arguments
         if varies([arguments[name] for name in operations.keyword_only(call.operation)]):
             raise Unsupported(f"an option of {call.name} depends on the batch")
-        cut = _first_argument(call)
-        if call.name in operations.CUTTING and isinstance(cut, Value) and cut.name in self._shapes:
-            cuts_rows = arguments["dim"] % len(self._types[cut.name].shape) == 0
+        tensor = _first_argument(call)
+        if (
+            call.name in operations.CUTTING
+            and isinstance(tensor, Value)
+            and tensor.name in self._shapes
+        ):
+            cuts_rows = arguments["dim"] % len(self._types[tensor.name].shape) == 0
             keeps_all = call.name == "slice" and arguments["end"] in (None, sys.maxsize)
             if cuts_rows and not keeps_all:
                 raise Unsupported("it cuts its batch into parts")
 
     def _described(self, call: Call) -> Linear | Native | None:
-        """Return a call with what is known of it; None if nothing is."""
+        """Return a call with what is known of it; None if nothing is.
+
+        Of a ``Native`` operation, ``mixes`` lists the axes along which it combines elements,
+        ``moves`` says that it only rearranges them, and ``adds`` that it is the sum of two
+        inputs. ``_shapes`` has one row's shape for each value whose first axis is the rows.
+        """
         name, inputs = call.name, input_names(call)
         has_one_input = len(inputs) == 1 and _first_argument(call) == Value(inputs[0])
         if not self._shapes.keys() >= {*inputs, *call.outputs}:
@@ -210,7 +235,10 @@ def _ways_to_grow(constant: Tensor, rows: int) -> list[StepFunction]:
 
 
 def _described_layer(call: Call, row_shape: Shape, is_float32: bool) -> Linear | Native | None:
-    """Describe a call on one value, whose rows have this shape; None if nothing is known of it."""
+    """Describe a call on one value, whose rows have this shape; None if nothing is known of it.
+
+    Of a ``Native`` operation, ``mixes`` lists the axes along which it combines elements.
+    """
     name, arguments = call.name, call.arguments
     axes = range(len(row_shape) + 1)
     if name in operations.REDUCING and arguments.get("dim") not in (None, []):
@@ -257,7 +285,10 @@ def _dense(call: Call, row_shape: Shape) -> Linear | None:
 
 
 def _convolution(call: Call, row_shape: Shape) -> Linear | Native | None:
-    """Describe a plain or depthwise convolution of (channel, *cells) rows; None for any other."""
+    """Describe a plain or depthwise convolution of (channel, *cells) rows; None for any other.
+
+    A plain one is a linear layer. Of a depthwise one, only the axes that it mixes are noted.
+    """
     arguments, weight = call.arguments, call.arguments["weight"]
     if arguments.get("transposed") or weight.ndim != len(row_shape) + 1:
         return None
@@ -268,6 +299,7 @@ def _convolution(call: Call, row_shape: Shape) -> Linear | Native | None:
         return Native(Replay(call), mixes=tuple(range(2, weight.ndim))) if is_depthwise else None
 
     def for_each_axis(setting: int | list[int]) -> tuple[int, ...]:
+        """Return a setting as one number for each axis of the kernel."""
         return tuple(np.broadcast_to(setting, len(kernel)).tolist())
 
     stride, dilation = for_each_axis(arguments["stride"]), for_each_axis(arguments["dilation"])

@@ -40,6 +40,10 @@ class TorchNetwork(DifferentiableNetwork):
     adapter: TorchAdapter
 
     def __init__(self, adapter: TorchAdapter, sample: Feed) -> None:
+        """Read a module into a graph, by recording its calls on the sample's rows.
+
+        On a GPU, a module that cannot be read becomes a graph of one step, with smaller batches.
+        """
         self.on_gpu = adapter.on_gpu
         self._gpu_batch_bytes = _GPU_BATCH_BYTES
         self._device_layers: dict[Linear, DeviceLayer] = {}
@@ -47,7 +51,7 @@ class TorchNetwork(DifferentiableNetwork):
             try:
                 graph, output_names = _recorded_graph(adapter, sample)
             except Unsupported:
-                if not adapter.on_gpu or adapter.fixed_rows:
+                if not adapter.on_gpu or adapter.fixed_batch_size:
                     raise
                 inputs = _tensors(adapter, sample.arguments)
                 graph, output_names = _graph_of_one_step(adapter, inputs)
@@ -56,15 +60,19 @@ class TorchNetwork(DifferentiableNetwork):
         super().__init__(adapter, graph, output_names)
 
     def batch_bytes(self) -> int:
+        """Return the size that the largest value in one call should have."""
         return self._gpu_batch_bytes if self.on_gpu else super().batch_bytes()
 
     def load(self, arguments: Sequence[Argument]) -> list[Tensor]:
+        """Return a model's arguments as tensors on its device."""
         return _tensors(self.adapter, arguments)
 
     def compile(self, piece: Graph) -> Function:
+        """Return a function that runs a piece without gradients, reusing memory where it can."""
         return chain(piece, forward_functions(piece, self._device_layer))
 
     def differentiable(self, piece: Graph) -> Function:
+        """Return a function of tensors that runs a piece, with gradients."""
         with self.adapter.turn():
             functions = [
                 differentiable_function(piece, step, self._device_layer) for step in piece.steps
@@ -72,15 +80,18 @@ class TorchNetwork(DifferentiableNetwork):
         return chain(piece, functions)
 
     def _device_layer(self, layer: Linear) -> DeviceLayer:
+        """Return a linear layer with its weights on the device, where they are copied once."""
         if layer not in self._device_layers:
             self._device_layers[layer] = DeviceLayer(layer, self.asarray)
         return self._device_layers[layer]
 
     def outputs_among(self, values: dict[str, Tensor]) -> list[Tensor]:
+        """Copy the graph's outputs from values by name, as a view would keep more alive."""
         return [values[name].clone() for name in self.graph.outputs]
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Take this thread's turn on the device, with gradients off."""
         with torch.no_grad(), self.adapter.turn():
             yield
 
@@ -94,6 +105,7 @@ class TorchNetwork(DifferentiableNetwork):
         return array.index_select(axis, positions)
 
     def add_product(self, base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        """Return ``base + left @ right``, for (row, a), (swap, row, b) and (swap, b, a) tensors."""
         return torch.baddbmm(base, left, right)
 
 
@@ -110,6 +122,7 @@ def _recorded_graph(adapter: TorchAdapter, sample: Feed) -> tuple[Graph, Nest]:
 
 
 def _record(adapter: TorchAdapter, arguments: Sequence[Argument]) -> Recording:
+    """Run the module on one batch of its arguments, and return the calls that it made."""
     inputs = _tensors(adapter, arguments)
     with adapter.module() as module:
         if any(_script_reads_lists(part) for part in module.modules()):
@@ -128,11 +141,13 @@ def _graph_of_one_step(adapter: TorchAdapter, inputs: list[Tensor]) -> tuple[Gra
     """Return a graph that calls the module whole, and its output with names for tensors."""
 
     def forward(*tensors: Tensor) -> Nest:
+        """Call the whole module on copies of the tensors, which it may edit."""
         # TorchScript's optimiser would change a scripted module's rounding after its first calls.
         with adapter.module() as module, torchscript.unoptimised():
             return adapter.apply(module, [tensor.clone() for tensor in tensors])
 
     def run_step(rows: int, *tensors: Tensor) -> list[Tensor]:
+        """Call the whole module, and list the tensors that it returns; ``rows`` is unused."""
         return list(leaves(forward(*tensors)))
 
     returned = forward(*inputs)

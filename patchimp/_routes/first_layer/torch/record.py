@@ -64,16 +64,21 @@ class Recording(NamedTuple):
 
     @property
     def rows(self) -> int:
+        """The number of rows in the recorded batch."""
         return self.types[self.inputs[0]].shape[0]
 
 
 def record(forward: Callable[..., Nest], inputs: Sequence[Tensor]) -> Recording:
-    """Run ``forward(*inputs)`` and return its calls, or raise `Unsupported` with the reason."""
+    """Run ``forward(*inputs)`` and return its calls, or raise `Unsupported` with the reason.
+
+    The recorder notes each operation, and the watcher any way in which Python sees the data. An
+    objection is a reason why the recording could not stand for the module.
+    """
     recorder = _Recorder()
     # Inference mode keeps layers such as `linear` whole; TorchScript's optimiser would hide them.
     with torch.inference_mode(), torchscript.unoptimised():
         traced_inputs = [recorder.traced(tensor.clone()) for tensor in inputs]
-        input_names = [recorder.name_data(tensor) for tensor in traced_inputs]
+        input_names = [recorder.name_dependent(tensor) for tensor in traced_inputs]
         try:
             with _Watcher(recorder):
                 returned = forward(*traced_inputs)
@@ -117,6 +122,7 @@ class _Traced(Tensor):
     def __torch_dispatch__(
         cls, operation: Operation, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Hand an operation on traced tensors to their recorder, which runs and notes it."""
         traced = (leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, _Traced))
         return next(traced).recorder.run(operation, args, kwargs or {})
 
@@ -132,6 +138,12 @@ class _Recorder:
     """Collects calls. Objections are kept until the end, as the module might catch an exception."""
 
     def __init__(self) -> None:
+        """Start an empty recording of a module's calls.
+
+        An objection is a reason why it could not stand for the module. A tensor holds data if it
+        was computed from the inputs, and is otherwise a constant. An address identifies the
+        memory that a tensor shares with its views, and ``_writes`` counts the edits to that.
+        """
         self.calls: list[Call] = []
         self.objections: list[str] = []
         self.types: dict[str, TensorType] = {}
@@ -163,8 +175,12 @@ class _Recorder:
                 torch.utils.swap_tensors(traced, _untraced(traced))
         self._traced.clear()
 
-    def name_data(self, tensor: _Traced) -> str:
-        """Give a new name to a tensor that holds data, and return it."""
+    def name_dependent(self, tensor: _Traced) -> str:
+        """Give a new name to an input, or to a tensor computed from one, and return the name.
+
+        ``_latest`` keeps the name with the count of edits to the tensor's memory, so that a
+        later edit through a view is noticed.
+        """
         name, address = self._new_name(tensor), _address(tensor)
         self._latest[id(tensor)] = _Latest(name, self._writes[address])
         if address not in self._constant_addresses:  # `expand_as` gives a view of a constant
@@ -177,15 +193,19 @@ class _Recorder:
         self.types[name] = TensorType(tuple(tensor.shape), tensor.dtype, tensor.device)
         return name
 
-    def holds_data(self, nest: Nest) -> bool:
-        """Return whether any tensor in a nest holds data, or shares its memory with one."""
+    def depends_on_inputs(self, nest: Nest) -> bool:
+        """Return whether any tensor in a nest comes from the inputs, or shares memory with one."""
         return any(
             id(tensor) in self._latest or _address(tensor) in self._data_addresses
             for tensor in _tensors_in(nest)
         )
 
     def value_of(self, argument: object) -> object:
-        """Return the Value that stands for a tensor, and any other argument as it is."""
+        """Return the Value that stands for a tensor, and any other argument as it is.
+
+        ``_latest`` has the last name of each tensor computed from the inputs, with the count of
+        edits to its memory by then. An objection is a reason to give up the recording.
+        """
         if not isinstance(argument, Tensor):
             return argument
         latest = self._latest.get(id(argument))
@@ -196,8 +216,12 @@ class _Recorder:
         return Value(latest.name)
 
     def _constant(self, tensor: Tensor) -> Value:
-        """Keep a tensor that was not computed from the data, and return what stands for it."""
-        if self.holds_data(tensor):
+        """Keep a tensor that was not computed from the data, and return what stands for it.
+
+        An objection is a reason to give up the recording. ``_module_memory`` has, by address,
+        the tensors that the module held before this call.
+        """
+        if self.depends_on_inputs(tensor):
             self.objections.append("it edits a tensor through a view, or reads one out of sight")
         if type(tensor) not in (Tensor, torch.nn.Parameter, _Traced):
             self.objections.append(f"it uses a tensor of the class {type(tensor).__name__}")
@@ -214,7 +238,11 @@ class _Recorder:
         return Value(name)
 
     def run(self, operation: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an operation on traced tensors, and record it if any of them holds data."""
+        """Run an operation on traced tensors, and record it if any comes from the inputs.
+
+        Nothing is recorded of a mere question, such as a shape, nor once there is an objection:
+        a reason to give up the recording. The recorder does not listen to its own operations.
+        """
         if threading.current_thread() is not self._thread:
             self.objections.append("it computes in another thread")
         is_question = operations.name_of(operation) in operations.HARMLESS_QUESTIONS
@@ -222,7 +250,7 @@ class _Recorder:
             return _run_unseen(operation, args, kwargs)
         self.is_listening = False
         try:
-            if self.holds_data([args, kwargs]):
+            if self.depends_on_inputs([args, kwargs]):
                 return self._run_on_data(operation, args, kwargs)
             if schema_of(operation).is_mutable:  # a view of this constant may have been named
                 self._writes.update(_address(target) for target in _tensors_in(args[:1]))
@@ -239,6 +267,7 @@ class _Recorder:
         of_module = {_address(tensor) for tensor in tensors if not isinstance(tensor, _Traced)}
 
         def traced_if_new(result: Any) -> Any:
+            """Trace a dense tensor that the call made, but not a view of the module's own."""
             is_dense = type(result) is Tensor and result.layout == torch.strided
             return self.traced(result) if is_dense and _address(result) not in of_module else result
 
@@ -262,12 +291,16 @@ class _Recorder:
             self.objections.append(f"it uses {operation} in a way that cannot be replayed")
             return results
         results = _map_results(self.traced, results)
-        outputs = tuple(self.name_data(tensor) for tensor in leaves(results))
+        outputs = tuple(self.name_dependent(tensor) for tensor in leaves(results))
         self.calls.append(Call(operation, recorded_arguments, outputs))
         return results
 
     def _note_write(self, target: Tensor) -> None:
-        """Note an edit in place, which leaves the other views of its target out of date."""
+        """Note an edit in place, which leaves the other views of its target out of date.
+
+        The target now depends on the inputs. If it is one of the module's own tensors, that is
+        an objection: a reason to give up the recording.
+        """
         address = _address(target)
         self._writes[address] += 1
         self._data_addresses.add(address)
@@ -279,6 +312,7 @@ class _Watcher(TorchFunctionMode):
     """Sees Python's calls of PyTorch, among them ways to the data that are no operation."""
 
     def __init__(self, recorder: _Recorder) -> None:
+        """Watch Python's calls of PyTorch, and tell the recorder of any that read the inputs."""
         super().__init__()
         self._recorder = recorder
 
@@ -290,7 +324,7 @@ class _Watcher(TorchFunctionMode):
         name = _python_name(function)
         if not recorder.is_listening or name in operations.HARMLESS_QUESTIONS:
             return function(*args, **kwargs)
-        if not recorder.holds_data([args, kwargs]):
+        if not recorder.depends_on_inputs([args, kwargs]):
             if name in operations.CONVERSIONS:
                 args = (_untraced(args[0]), *args[1:])
             return recorder.traced_results(function(*args, **kwargs), [args, kwargs])
@@ -301,7 +335,7 @@ class _Watcher(TorchFunctionMode):
             recorder.objections.append(objection)
             raise
         parts = [part for part in leaves(results) if part is not None]
-        was_recorded = bool(parts) and all(recorder.holds_data(part) for part in parts)
+        was_recorded = bool(parts) and all(recorder.depends_on_inputs(part) for part in parts)
         # The recorder judges ATen's operations itself, some of which return nothing.
         is_aten = hasattr(function, "overloadpacket")
         if name in operations.CALLBACKS or not (was_recorded or is_aten):

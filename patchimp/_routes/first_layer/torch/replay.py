@@ -23,6 +23,7 @@ class Replay:
     """A recorded call as a function of the rows in a batch and of its input tensors."""
 
     def __init__(self, call: Call) -> None:
+        """Sort a recorded call's arguments into positional and keyword, and note which vary."""
         if call.operation is torch.ops.aten.view.default:
             # A tensor may be laid out otherwise here, for which only a view could fail.
             arguments = {"self": call.arguments["self"], "shape": call.arguments["size"]}
@@ -41,6 +42,7 @@ class Replay:
         ]
 
     def __call__(self, rows: int, *inputs: Tensor) -> Sequence[Tensor]:
+        """Make the recorded call again, on the input tensors of a batch of so many rows."""
         arguments = self._positional.copy()
         for position in self._varying_positions:
             arguments[position] = self._filled(arguments[position], rows, inputs)
@@ -48,7 +50,10 @@ class Replay:
         return [results] if isinstance(results, Tensor) else results
 
     def _filled(self, argument: Any, rows: int, inputs: Sequence[Tensor]) -> Any:
-        """Return an argument with this batch's tensors and sizes for its stand-ins."""
+        """Return an argument with this batch's tensors and sizes for its stand-ins.
+
+        A ``Value`` stands for an input by name, and ``PerRow`` for a multiple of the batch's rows.
+        """
         if isinstance(argument, Value):
             return inputs[self._input_names.index(argument.name)]
         if isinstance(argument, PerRow):
@@ -76,6 +81,7 @@ class RepeatForRows:
     axis: int  # along which the copies lie
 
     def __call__(self, rows: int) -> Sequence[Tensor]:
+        """Return the constant repeated along its axis, once for each of so many rows."""
         copies = [1] * self.constant.ndim
         copies[self.axis] = rows
         return [self.constant.repeat(copies)]
@@ -90,6 +96,7 @@ class NumberRows:
     axis: int
 
     def __call__(self, rows: int) -> Sequence[Tensor]:
+        """Return ``first + step * row`` along the axis, for each of so many rows."""
         shape = [1] * self.first.ndim
         shape[self.axis] = rows
         row_numbers = torch.arange(rows, device=self.first.device).reshape(shape)

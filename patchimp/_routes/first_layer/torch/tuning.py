@@ -39,6 +39,7 @@ class DeviceLayer:
     """A linear layer, with its weights on the device."""
 
     def __init__(self, layer: Linear, to_tensor: Callable[[np.ndarray], Tensor]) -> None:
+        """Put a linear layer's weights on the device, and split its padding as PyTorch needs."""
         self._layer = layer
         self._weight, self._bias = to_tensor(layer.weight), to_tensor(layer.bias)
         if len(layer.kernel) == 2:
@@ -51,6 +52,7 @@ class DeviceLayer:
             self._extra_padding += [max(before - after, 0), max(after - before, 0)]
 
     def __call__(self, rows: int, tensor: Tensor) -> Sequence[Tensor]:
+        """Run the dense or convolutional layer on a batch; ``rows`` is unused."""
         layer, weight, bias = self._layer, self._weight, self._bias
         if not layer.kernel:
             return [functional.linear(tensor, weight, bias)]
@@ -76,7 +78,7 @@ class DeviceLayer:
 
 
 def forward_functions(
-    graph: Graph, layer_of: Callable[[Linear], DeviceLayer]
+    graph: Graph, device_layer_of: Callable[[Linear], DeviceLayer]
 ) -> list[StepFunction]:
     """Return a function for each step, which writes over its input where nothing else needs it."""
     uses_left = graph.uses()
@@ -89,9 +91,9 @@ def forward_functions(
         if call and _can_overwrite(graph, call, spare):
             functions.append(Replay(call._replace(operation=operations.in_place(call.operation))))
         elif isinstance(step.operation, Linear):
-            functions.append(layer_of(step.operation).without_gradients)
+            functions.append(device_layer_of(step.operation).without_gradients)
         else:
-            functions.append(_plain_function(step, layer_of))
+            functions.append(_plain_function(step, device_layer_of))
 
         if isinstance(step.operation, Linear) or (call and call.name in _ALLOCATING):
             unshared.update(graph.floats.intersection(step.outputs) & graph.shapes.keys())
@@ -101,7 +103,10 @@ def forward_functions(
 
 
 def _can_overwrite(graph: Graph, call: Call, spare: set[str]) -> bool:
-    """Return whether a call's first argument is a spare value, in which its result would fit."""
+    """Return whether a call's result may be written over its first argument.
+
+    That must be one of the ``spare`` values, which nothing else needs, and have the result's shape.
+    """
     if call.name not in _OVERWRITING:
         return False
     argument, result = call.arguments["self"], call.outputs[0]
@@ -111,11 +116,11 @@ def _can_overwrite(graph: Graph, call: Call, spare: set[str]) -> bool:
 
 
 def differentiable_function(
-    graph: Graph, step: Step, layer_of: Callable[[Linear], DeviceLayer]
+    graph: Graph, step: Step, device_layer_of: Callable[[Linear], DeviceLayer]
 ) -> StepFunction:
-    """Return a function for a step that leaves its inputs for the way back."""
+    """Return a function that runs a step and keeps its inputs, as gradients need them."""
     if not _is_mean_of_each_channel(graph, step):
-        return _plain_function(step, layer_of)
+        return _plain_function(step, device_layer_of)
     # A mean's gradient is a new array that is not channels-last, and slows all before it.
     _, height, width = graph.shapes[step.inputs[0]]
     cells, row_shape = height * width, graph.shapes[step.outputs[0]]
@@ -133,11 +138,11 @@ def _is_mean_of_each_channel(graph: Graph, step: Step) -> bool:
     return len(before) == 3 and math.prod(after) == before[0]
 
 
-def _plain_function(step: Step, layer_of: Callable[[Linear], DeviceLayer]) -> StepFunction:
-    """Return a function that runs a step as it is, given the way to a layer on the device."""
+def _plain_function(step: Step, device_layer_of: Callable[[Linear], DeviceLayer]) -> StepFunction:
+    """Return a function that runs a step as it is, from a batch's row count and tensors."""
     operation = step.operation
     if isinstance(operation, Linear):
-        return layer_of(operation)
+        return device_layer_of(operation)
     if isinstance(operation, Transpose):
         return lambda rows, tensor: [tensor.permute(operation.axes)]
     return operation.call
@@ -161,7 +166,7 @@ def flatten_channels_last(graph: Graph) -> Graph:
             continue
         flattening = flattenings[step.inputs[0]]
         image, reordered_image = flattening.inputs[0], f"{step.inputs[0]}:cells"
-        transpose = to_channels_last(4)
+        transpose = to_channels_last(rank=4)
         shapes[reordered_image] = transpose.shape_after(shapes[image])
         rewritten[flattening.outputs] = [
             Step(transpose, (image,), (reordered_image,)),
