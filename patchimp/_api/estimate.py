@@ -95,7 +95,7 @@ class Estimate:
         )
 
 
-def _takes_a_map_s_arguments(
+def _accepts_map_argument_order(
     function: Callable[Parameters, Estimate],
 ) -> Callable[Parameters, Estimate]:
     """Let a call for a map be estimated as it stands, with its rasters before its method."""
@@ -119,7 +119,7 @@ def _means_a_method(argument: object) -> bool:
     return argument is None or isinstance(argument, Method | type)
 
 
-@_takes_a_map_s_arguments
+@_accepts_map_argument_order
 @checks_call_options
 def estimate(
     models: Models,
@@ -195,6 +195,7 @@ def estimate(
 
 
 def _refuse_options_of_a_map(map_options: Mapping[str, object]) -> None:
+    """Refuse any option of a map that is not at its default, in a call with no rasters."""
     parameters = inspect.signature(estimate).parameters
     for name, value in map_options.items():
         if value is not parameters[name].default:
@@ -202,6 +203,7 @@ def _refuse_options_of_a_map(map_options: Mapping[str, object]) -> None:
 
 
 def _estimate_points(job: PointJob) -> Estimate:
+    """Estimate a run at points, with the first pass that screens its features if it has one."""
     question, study = job.question, job.question.study
     model_numbers = range(len(question.models))
     screening = question.screening()
@@ -237,7 +239,11 @@ def _busy_cores(scheduler: Scheduler, models_take_turns: bool) -> int:
 
 
 def _estimate_map(call: MapCall) -> Estimate:
-    """Estimate a map. Cells that the rasters lack are counted, though they will cost less."""
+    """Estimate a map. Cells that the rasters lack are counted, though they will cost less.
+
+    A trial holds an attributor, and cells to time it on. A pilot measures the map's error on
+    a few cells, if that is quick. It tells how many draws, or which fitted formula, will meet it.
+    """
     call.covariates.warn_of_differences()
     call = with_gradients(call)
     question, area = call.models.question, call.area
@@ -246,12 +252,15 @@ def _estimate_map(call: MapCall) -> Estimate:
     seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
     seconds_for_a_walk, labelling_seconds, fitted_to = seconds_for_a_cell / draws, 0.0, None
     with_pilot = WALKS_IN_A_PILOT * seconds_for_a_walk < _SECONDS_FOR_A_PILOT
-    fit = fit_in_prospect(call, Scheduler.current(), with_pilot)
-    if fit is not None:
-        draws, trial = fit.draws, Rehearsal(fit, call.points, fit.predictions)
+    formula = fit_in_prospect(call, Scheduler.current(), with_pilot)
+    if formula is not None:
+        draws, trial = (
+            formula.draws,
+            Rehearsal(formula, call.points, formula.predictions),
+        )
         seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
-        labelling_seconds = fit.walks * seconds_for_a_walk
-        fitted_to = f"{fit.probe.stage}{'' if with_pilot else ', if that meets the error'}"
+        labelling_seconds = formula.walks * seconds_for_a_walk
+        fitted_to = f"{formula.probe.stage}{'' if with_pilot else ', if that meets the error'}"
     elif CELLS_IN_A_PILOT * seconds_for_a_cell < _SECONDS_FOR_A_PILOT:
         needed_draws = foreseen_draws(call, Scheduler.current())
         if needed_draws != draws:
@@ -278,13 +287,14 @@ def _estimate_map(call: MapCall) -> Estimate:
 
 
 def _seconds_to_explain_a_cell(call: MapCall, trial: Rehearsal) -> float:
+    """Time the trial's attributor on ever more copies of its cells, and return a cell's time."""
     explainer = Explainer(call.models, call.witness)
 
     def seconds_for(count: int) -> float:
         cells = rows_of(trial.cells, np.arange(count) % len(trial.cells.rows))
         return _timed(explainer.explain, cells, trial.attributor)
 
-    count, seconds = _growing_trial(
+    count, seconds = _time_ever_more_rows(
         seconds_for,
         call.models.batch_rows(trial.attributor.draws),
         _SECONDS_TO_SPEND,
@@ -293,15 +303,17 @@ def _seconds_to_explain_a_cell(call: MapCall, trial: Rehearsal) -> float:
 
 
 def _seconds_to_assess(call: MapCall, cell_count: int) -> float:
-    """Estimate the time that the applicability of all the cells takes."""
+    """Estimate the time that the applicability of all the cells takes.
+
+    It is timed on stand-ins for cells, of which none is blank.
+    """
     if call.applicability is None:
         return 0.0
     with model_tasks(call.models, Scheduler.current()) as tasks:
         assessor = call.applicability.learn(tasks, witness=rows_of(call.points, slice(1)))
     count = min(call.covariates.batch_cells, _MOST_ROWS_TO_TIME)
-    seconds = _timed(
-        assessor.assess, present_of(call.stand_ins(count).values), np.zeros(count, bool)
-    )
+    is_blank = np.zeros(count, bool)
+    seconds = _timed(assessor.assess, present_of(call.stand_ins(count).values), is_blank)
     return seconds * cell_count / count
 
 
@@ -324,16 +336,16 @@ def _core_seconds(job: PointJob, model: int) -> float:
         pool = pool_of_first(len(rows))
         with one_thread():
             start = perf_counter()
-            samples_in_all = question.sample_of_work(model, pool)
-            return samples_in_all * (perf_counter() - start)
+            whole_over_sample = question.sample_of_work(model, pool)
+            return whole_over_sample * (perf_counter() - start)
     rows_in_budget = max(TASK_BYTES // row_bytes(study.arrays), 8)
     most_rows = min(rows_in_budget, _MOST_ROWS_TO_TIME, len(rows))
     seconds_to_spend = _SECONDS_TO_SPEND / len(question.models)
-    row_count, seconds = _growing_trial(seconds_for, most_rows, seconds_to_spend)
+    row_count, seconds = _time_ever_more_rows(seconds_for, most_rows, seconds_to_spend)
     return seconds * len(rows) / row_count
 
 
-def _growing_trial(
+def _time_ever_more_rows(
     seconds_for: Callable[[int], float], most_rows: int, seconds_to_spend: float
 ) -> tuple[int, float]:
     """Time ever more rows, for as long as there is time. Return the last rows and seconds."""

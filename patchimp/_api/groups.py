@@ -53,7 +53,8 @@ def propose_groups(
         raise PatchimpError(f"`threshold` is a correlation above 0 and up to 1, not {threshold!r}.")
     store = as_store(data)
     targets = default_targets(store) if target is None else list(np.atleast_1d(target))
-    inputs = Inputs([1] if "patches" in store else None, layout="table").bind(store, targets)
+    windows = [1] if "patches" in store else None  # just the centre cells
+    inputs = Inputs(windows, layout="table").bind(store, targets)
     shuffled_rows = np.random.default_rng(0).permutation(np.flatnonzero(select_rows(store, rows)))
     (centres,) = inputs.read(store, np.sort(shuffled_rows[:_ENOUGH_ROWS]))
     table = pd.DataFrame(centres).select_dtypes("number")
@@ -62,8 +63,8 @@ def propose_groups(
         return {}
 
     correlation = table[names].rank().corr().abs().fillna(0).clip(upper=1).to_numpy()
-    tree = linkage(squareform(1 - correlation, checks=False), "complete")
-    group_numbers = fcluster(tree, 1 - threshold + 1e-12, "distance")
+    tree = linkage(squareform(1 - correlation, checks=False), method="complete")
+    group_numbers = fcluster(tree, 1 - threshold + 1e-12, criterion="distance")
     groups = [list(members) for _, members in pd.Series(names).groupby(group_numbers, sort=False)]
     return {_group_name(members): members for members in groups if len(members) > 1}
 

@@ -30,7 +30,10 @@ def checks_call_options(function: Callable[Parameters, Returned]) -> Callable[Pa
 
 
 def _refuse_setting_of_a_method(name: str, value: object, chosen_method: object) -> None:
-    """Refuse an option that some method has, and show it there, in the call's own if it fits."""
+    """Refuse an option that is a method's setting, and show how to give it to that method.
+
+    The method shown is the call's own if that has the setting.
+    """
     owners = [
         method for method in METHODS.values() if name in {field.name for field in fields(method)}
     ]

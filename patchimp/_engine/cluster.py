@@ -23,15 +23,17 @@ _SMALLEST_MAPPED, _LARGEST_KEPT = 128 << 10, 32 << 20  # where glibc starts, and
 
 class _Delivery(WorkerPlugin):
     def __init__(self, token: str, payload: bytes) -> None:
+        """Hold a shipment's unique name and its pickled work, to send to every worker."""
         self.token = token
         self.payload = payload
 
     def setup(self, worker: Worker) -> None:
-        self.shipment = Shipment(None, self.token, self.payload)
-        _keep_freed_memory(True)
+        """On a worker, make the shipment, which is unpacked on first use."""
+        self.shipment = Shipment(work=None, token=self.token, payload=self.payload)
+        _keep_freed_memory(keep=True)
 
     def teardown(self, worker: Worker) -> None:
-        _keep_freed_memory(False)
+        _keep_freed_memory(keep=False)
 
 
 def _keep_freed_memory(keep: bool) -> None:

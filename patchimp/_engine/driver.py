@@ -22,7 +22,7 @@ class Destination:
     """Where a call's result goes: to memory, now or lazily, or to the folder ``out``."""
 
     def __init__(self, out: str | os.PathLike[str] | None, overwrite: bool, compute: bool) -> None:
-        """Check the place, before any work."""
+        """Check ``out`` before any work. Without it the result is in memory, or else lazy."""
         if out is not None and not compute:
             raise PatchimpError(
                 "`out` writes as the run goes, so it cannot be lazy. Drop one of them."
@@ -32,9 +32,11 @@ class Destination:
 
     @property
     def holds_result_whole(self) -> bool:
+        """Whether the whole result will be in memory at once."""
         return self.folder is None and not self.is_lazy
 
     def open(self, job: Job, scheduler: Scheduler) -> AbstractContextManager[MemoryRun | FolderRun]:
+        """Return a context that gives the job's run, in memory or in the folder."""
         if self.folder is None:
             return run_in_memory(job, scheduler, self.is_lazy)
         return run_in_folder(job, scheduler, self.folder)
@@ -58,10 +60,13 @@ def run_job(job: Job, scheduler: Scheduler, destination: Destination) -> xr.Data
 
 
 def _computed_values(schema: Schema, tasks: RegionTasks) -> tuple[Values, list[object]]:
-    """Run the tasks, and return the variables that their writer did not keep, with their notes."""
-    pieces: list[RegionValues] = tasks.graph.compute(tasks.pieces)
-    values = _joined(schema, tasks.regions, [piece.values for piece in pieces])
-    return values, [note for piece in pieces for note in piece.notes]
+    """Run the regions' tasks, and return the joined variables with the tasks' notes.
+
+    Large variables that the tasks wrote in place are left out. Notes are small findings to warn of.
+    """
+    outcomes: list[RegionValues] = tasks.graph.compute(tasks.pieces)
+    values = _joined(schema, tasks.regions, [outcome.values for outcome in outcomes])
+    return values, [note for outcome in outcomes for note in outcome.notes]
 
 
 def _lazy_values(schema: Schema, tasks: RegionTasks) -> Values:
@@ -69,11 +74,13 @@ def _lazy_values(schema: Schema, tasks: RegionTasks) -> Values:
     import dask.array
 
     values_by_region = []
-    for region, piece in zip(tasks.regions, tasks.graph.delayed(tasks.pieces), strict=True):
+    for region, delayed_outcome in zip(
+        tasks.regions, tasks.graph.delayed(tasks.pieces), strict=True
+    ):
         chunks = {}
         for name in schema.names_in(region):
             shape, dtype = schema.shape(name, region), schema.dtype(name)
-            chunks[name] = dask.array.from_delayed(piece.values[name], shape, dtype)
+            chunks[name] = dask.array.from_delayed(delayed_outcome.values[name], shape, dtype)
         values_by_region.append(chunks)
     return _joined(schema, tasks.regions, values_by_region)
 
@@ -82,22 +89,22 @@ def _joined(schema: Schema, regions: Sequence[Region], by_region: Sequence[Value
     """Join each variable's arrays from all the regions that give it."""
     joined = {}
     for name in schema.variables:
-        parts = {}  # by the index of their first element
+        arrays_by_corner = {}  # by the index of their first element
         for region, values in zip(regions, by_region, strict=True):
             if name in values:
                 corner = tuple(cut.start or 0 for cut in schema.index(name, region))
-                parts[corner] = values[name]
-        if parts:
-            joined[name] = _tiled(parts)
+                arrays_by_corner[corner] = values[name]
+        if arrays_by_corner:
+            joined[name] = _tiled(arrays_by_corner)
     return joined
 
 
-def _tiled(parts: dict[tuple[int, ...], Any]) -> Any:
+def _tiled(arrays_by_corner: dict[tuple[int, ...], Any]) -> Any:
     """Join NumPy or dask arrays that fill a grid, given the index of each one's first element."""
-    if len(parts) == 1:
-        return next(iter(parts.values()))
-    grid_shape = [len(set(starts)) for starts in zip(*parts, strict=True)]
+    if len(arrays_by_corner) == 1:
+        return next(iter(arrays_by_corner.values()))
+    grid_shape = [len(set(starts)) for starts in zip(*arrays_by_corner, strict=True)]
     grid = np.empty(grid_shape, object)
-    for place, corner in zip(np.ndindex(grid.shape), sorted(parts), strict=True):
-        grid[place] = parts[corner]
+    for place, corner in zip(np.ndindex(grid.shape), sorted(arrays_by_corner), strict=True):
+        grid[place] = arrays_by_corner[corner]
     return np.block(grid.tolist())

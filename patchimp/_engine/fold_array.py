@@ -19,35 +19,40 @@ class FoldArray(NDArrayOperatorsMixin):
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype, point_axis: int, points: Sequence[np.ndarray]
     ) -> None:
-        """Make room for the values at each model's ``points``, which `put` must then fill."""
+        """Make room for a (model, feature, ...) array at only each model's own ``points``."""
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), prod(shape)
-        self._point_axis, self._points = point_axis - 1, points  # the axis is that of one model
-        self._of_model = []
-        for of_model in points:
-            own_shape = list(shape[1:])
-            own_shape[self._point_axis] = len(of_model)
-            self._of_model.append(np.empty(own_shape, dtype))
+        self._point_axis, self._points_by_model = (
+            point_axis - 1,
+            points,
+        )  # the axis is that of one model
+        self._values_by_model = []
+        for points_of_model in points:
+            shape_for_model = list(shape[1:])
+            shape_for_model[self._point_axis] = len(points_of_model)
+            self._values_by_model.append(np.empty(shape_for_model, dtype))
 
     @property
     def nbytes(self) -> int:
         """The memory that its values take."""
-        return sum(values.nbytes for values in self._of_model)
+        return sum(values.nbytes for values in self._values_by_model)
 
     def put(self, models: slice, features: slice, values: np.ndarray) -> None:
         """Keep the part of a region's values, which are at all points, that is each model's own."""
         for model, at_all_points in zip(range(len(self))[models], values, strict=True):
-            self._of_model[model][features] = at_all_points.take(
-                self._points[model], self._point_axis
+            self._values_by_model[model][features] = at_all_points.take(
+                self._points_by_model[model], self._point_axis
             )
 
-    def _filled(self, models: slice = slice(None), features: slice = slice(None)) -> np.ndarray:
-        """Return a region as a plain array."""
+    def _dense(self, models: slice = slice(None), features: slice = slice(None)) -> np.ndarray:
+        """Return some models and features as a plain array, with NaN at other models' points."""
         model_numbers, feature_numbers = range(len(self))[models], range(self.shape[1])[features]
         shape = len(model_numbers), len(feature_numbers), *self.shape[2:]
         filled = np.full(shape, np.nan, self.dtype)
         for at_all_points, model in zip(filled, model_numbers, strict=True):
             before_points = (slice(None),) * self._point_axis
-            at_all_points[*before_points, self._points[model]] = self._of_model[model][features]
+            at_all_points[*before_points, self._points_by_model[model]] = self._values_by_model[
+                model
+            ][features]
         return filled
 
     def __len__(self) -> int:
@@ -70,19 +75,20 @@ class FoldArray(NDArrayOperatorsMixin):
                 key[axis] = 0
             else:
                 break
-        return self._filled(*region)[tuple(key)]
+        return self._dense(*region)[tuple(key)]
 
     def __setitem__(self, key: Any, values: ArrayLike) -> None:
         """Set values anywhere. From then on it holds every point for every model."""
-        filled = self._filled()
-        filled[key] = values
-        self._of_model = list(filled)
-        self._points = [np.arange(self.shape[1 + self._point_axis])] * len(self)
+        dense = self._dense()
+        dense[key] = values
+        self._values_by_model = list(dense)
+        self._points_by_model = [np.arange(self.shape[1 + self._point_axis])] * len(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._filled(), dtype)
+        return np.asarray(self._dense(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Apply a NumPy ufunc to plain copies, which have NaN at the points that are not held."""
         # In `array += 1`, Python then binds the name to the plain result.
         if any(isinstance(out, FoldArray) for out in options.get("out", ())):
             del options["out"]
@@ -91,6 +97,7 @@ class FoldArray(NDArrayOperatorsMixin):
     def __array_function__(
         self, function: Callable[..., Any], types: object, args: Sequence[Any], kwargs: Mapping
     ) -> Any:
+        """Call a NumPy function with a plain array in place of each `FoldArray`."""
         return function(*_plain(args), **_plain(kwargs))
 
     def __getattr__(self, name: str) -> Any:
@@ -98,8 +105,8 @@ class FoldArray(NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         if not callable(getattr(np.ndarray, name)):
-            return getattr(self._filled(), name)
-        return lambda *args, **kwargs: getattr(self._filled(), name)(*args, **kwargs)
+            return getattr(self._dense(), name)
+        return lambda *args, **kwargs: getattr(self._dense(), name)(*args, **kwargs)
 
 
 def _plain(arguments: Any) -> Any:

@@ -33,6 +33,7 @@ class ChunkWriter:
     files: RunFiles
 
     def put(self, region: Region, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Write a region of the large variables to disk, and return the other variables' values."""
         for name in values.keys() & self.schema.large:
             self.files.write_chunk(name, self.schema.index(name, region), values[name])
         return {name: array for name, array in values.items() if name not in self.schema.large}
@@ -40,7 +41,12 @@ class ChunkWriter:
 
 class FolderRun:
     def __init__(self, job: Job, scheduler: Scheduler, folder: ResultFolder) -> None:
-        """Refuse at once a folder whose earlier run was of another call."""
+        """Plan the job or take up an earlier plan, and refuse a folder of another call.
+
+        The scheme is the version of the fingerprint and kept files. The manifest holds an
+        unfinished run's id and plan. The workplace tells an attempt where to run and where to put
+        things.
+        """
         self._job = job
         self._folder = folder
         self._earlier = folder.earlier()
@@ -59,7 +65,11 @@ class FolderRun:
         self.workplace = Workplace(scheduler, plan, writer, files, folder.scratch)
 
     def begin(self, attempt: Attempt) -> bool:
-        """Check that the attempt may use what is in the folder. Return whether work is left."""
+        """Check that the attempt may use what is in the folder. Return whether work is left.
+
+        If there is, write the run's manifest (its id, plan and fingerprint), and make its large
+        arrays.
+        """
         self._fingerprint |= attempt.data_fingerprint()
         earlier = self._earlier
         if earlier is not None:
@@ -79,12 +89,14 @@ class FolderRun:
         return True
 
     def finish(self, values: Values, notes: Sequence[object] | None) -> None:
+        """Write the variables that are not on disk yet. ``notes`` are the tasks' findings."""
         self._folder.finish(self._job.result(values, notes), self._fingerprint)
 
     def result(self) -> xr.Dataset:
         return open_result(self._folder.location.url)
 
     def _check_same_scheme(self) -> None:
+        """Refuse an earlier run whose fingerprint and files are in another release's format."""
         assert self._earlier is not None
         if self._earlier.fingerprint.get("scheme") == self._job.scheme:
             return
@@ -106,5 +118,6 @@ class FolderRun:
 
 @contextmanager
 def run_in_folder(job: Job, scheduler: Scheduler, folder: ResultFolder) -> Iterator[FolderRun]:
+    """Lock a folder against other runs, and yield the run of a job that writes to it."""
     with folder.held():
         yield FolderRun(job, scheduler, folder)

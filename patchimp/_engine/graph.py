@@ -53,21 +53,31 @@ class TaskGraph:
         self.scheduler = scheduler
         self._progress = progress
         is_one_core_by_choice = scheduler.is_chosen and scheduler.workers() == 1
-        self._one_core = scheduler.remote or is_one_core_by_choice or not may_run_alone
+        self._keeps_tasks_to_one_core = (
+            scheduler.remote or is_one_core_by_choice or not may_run_alone
+        )
         self._token = uuid.uuid4().hex
         self._tasks: dict[Any, Any] = {shipment.token: DataNode(shipment.token, shipment)}
         self._work_by_task: dict[Hashable, int] = {}  # each task's share of the progress bar
-        self._list_keys: dict[tuple[Hashable, ...], str] = {}  # by the keys that each collects
+        self._list_key_by_members: dict[
+            tuple[Hashable, ...], str
+        ] = {}  # by the keys that each collects
 
     def add(self, function: Callable[..., object], *arguments: object, work: int = 0) -> TaskRef:
-        """Add the task ``function(the shipment's work, tick, *arguments)``.
+        """Add the task ``function(what the shipment holds, tick, *arguments)``.
 
-        ``work`` is its share of the progress bar.
+        ``work`` is how much it counts on the progress bar.
         """
         key = self._new_key(function.__name__)
         shipment = TaskRef(self.shipment.token)
         self._tasks[key] = Task(
-            key, Shipment.run_task, shipment, key, self._one_core, function, *arguments
+            key,
+            Shipment.run_task,
+            shipment,
+            key,
+            self._keeps_tasks_to_one_core,
+            function,
+            *arguments,
         )
         if work:
             self._work_by_task[key] = work
@@ -86,25 +96,25 @@ class TaskGraph:
     def collect(self, tasks: Sequence[TaskRef]) -> TaskRef:
         """Gather many tasks' values in one list, which spares an edge from each to each user."""
         keys = tuple(task.key for task in tasks)
-        if keys not in self._list_keys:
+        if keys not in self._list_key_by_members:
             list_key = self._new_key("collect")
             self._tasks[list_key] = Task(list_key, _as_list, *tasks)
-            self._list_keys[keys] = list_key
-        return TaskRef(self._list_keys[keys])
+            self._list_key_by_members[keys] = list_key
+        return TaskRef(self._list_key_by_members[keys])
 
     def compute(self, tasks: Sequence[TaskRef]) -> list[Any]:
         """Run the graph, and return the values of these tasks."""
         values: dict[Hashable, Any] = dict.fromkeys(task.key for task in tasks)
         if not values:
             return []
-        label, unit, done = self._progress or Progress("", "")
-        work = sum(self._work_by_task.values())
+        label, unit, work_done = self._progress or Progress("", "")
+        work_to_do = sum(self._work_by_task.values())
         shows_bar = self.scheduler.progress if self._progress else False
-        is_kept_on_one_thread = self.scheduler.is_callers_thread and not self.scheduler.is_chosen
+        may_gain_from_a_client = self.scheduler.is_callers_thread and not self.scheduler.is_chosen
 
-        with progress_bar(done + work, unit, shows_bar, label, done) as bar:
-            hint = ClientHint(work) if is_kept_on_one_thread else None
-            monitor = Monitor(bar, self._work_by_task, hint)
+        with progress_bar(work_done + work_to_do, unit, shows_bar, label, work_done) as bar:
+            client_hint = ClientHint(work_to_do) if may_gain_from_a_client else None
+            monitor = Monitor(bar, self._work_by_task, client_hint)
 
             def on_finish(key: Hashable, fetch: Callable[[], Any]) -> None:
                 monitor.advance(key)
@@ -112,14 +122,21 @@ class TaskGraph:
                     values[key] = fetch()
 
             # This thread outlasts the tasks, so it holds the limits that the whole process shares.
-            limits = one_thread() if self._one_core and not self.scheduler.remote else nullcontext()
+            limits = (
+                one_thread()
+                if self._keeps_tasks_to_one_core and not self.scheduler.remote
+                else nullcontext()
+            )
             with limits, self.shipment.watched_by(monitor):
                 watched_keys = list(values | self._work_by_task)
                 self.scheduler.run(self._tasks, watched_keys, on_finish, monitor.stopped.set)
         return list(values.values())
 
     def delayed(self, tasks: Sequence[TaskRef]) -> list["Delayed"]:
-        """Return these tasks as dask objects, to be computed whenever the user likes."""
+        """Return these tasks as dask objects, to be computed whenever the user likes.
+
+        A shipment that is large when pickled goes to a cluster's workers now, outside the graph.
+        """
         from dask.delayed import Delayed
         from dask.highlevelgraph import HighLevelGraph
 
@@ -128,11 +145,12 @@ class TaskGraph:
             from patchimp._engine import cluster
 
             cluster.publish(client, self.shipment)  # until a run finds that its client has gone
-        layer = f"run-{self.shipment.token}"
-        layers = HighLevelGraph.from_collections(layer, self._tasks)
-        return [Delayed(task.key, layers, layer=layer) for task in tasks]
+        dask_layer = f"run-{self.shipment.token}"
+        dask_graph = HighLevelGraph.from_collections(dask_layer, self._tasks)
+        return [Delayed(task.key, dask_graph, layer=dask_layer) for task in tasks]
 
     def _new_key(self, name: str) -> str:
+        """Return a dask key that begins with this name, and that no task of any graph has."""
         return f"{name.strip('_')}-{self._token}-{len(self._tasks)}"
 
 

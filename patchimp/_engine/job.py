@@ -38,7 +38,7 @@ class RegionValues(NamedTuple):
 
 class RegionWriter(Protocol):
     def put(self, region: Region, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Keep a region of the large variables, and return the values that were not kept."""
+        """Store a region of the large variables, and return the values of the other variables."""
         ...
 
 
@@ -69,7 +69,7 @@ class Attempt(ABC):
 
     @abstractmethod
     def data_fingerprint(self) -> Fingerprint:
-        """Read all the data, and return the parts of the fingerprint that stand for its values."""
+        """Read all the data, and return the fingerprint's entries that stand for its values."""
 
     @abstractmethod
     def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
@@ -98,11 +98,12 @@ class Job(ABC):
         """Return what must be the same for a run to resume, apart from the data's values."""
 
     @abstractmethod
-    def attempt(self, workplace: Workplace) -> Attempt: ...
+    def attempt(self, workplace: Workplace) -> Attempt:
+        """Prepare one try at the job. The workplace says where it runs and puts things."""
 
     @abstractmethod
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
-        """Label the variables, of which those that are on disk are absent.
+        """Label the variables' values as a result. Those that are on disk are absent.
 
-        ``notes`` are those of all the pieces, or None if the values are lazy.
+        ``notes`` are the small findings of all the tasks, or None if the values are lazy.
         """

@@ -28,20 +28,21 @@ class ClientHint:
     """Says once that a `Client` would help, if a long run on the caller's thread uses one core."""
 
     def __init__(self, total_work: int) -> None:
+        """Start timing a run, to judge later whether to suggest a dask `Client`."""
         self._total_work = total_work
         self._work_done = 0
         self._start = time.monotonic()
         self._cpu_start = time.process_time()
         # An R function cannot be sent to workers.
-        self._is_settled = dask.system.CPU_COUNT == 1 or is_called_from_r()
+        self._has_decided = dask.system.CPU_COUNT == 1 or is_called_from_r()
 
     def count(self, work: int) -> None:
-        """Count some work as done, and give the hint if it is due."""
+        """Count some work as done. Once, suggest a dask `Client` if a long run uses one core."""
         self._work_done += work
         elapsed = time.monotonic() - self._start
-        if self._is_settled or elapsed < _SECONDS_TO_JUDGE_PACE or not self._work_done:
+        if self._has_decided or elapsed < _SECONDS_TO_JUDGE_PACE or not self._work_done:
             return
-        self._is_settled = True
+        self._has_decided = True
         seconds_left = elapsed * (self._total_work / self._work_done - 1)
         busy_cores = (time.process_time() - self._cpu_start) / elapsed
         fewest, most = _ONE_BUSY_CORE
@@ -62,16 +63,19 @@ class Monitor:
         work_by_task: Mapping[Hashable, int] | None = None,
         hint: ClientHint | None = None,
     ) -> None:
-        """Watch tasks whose shares of the bar are ``work_by_task``; by default watch none."""
+        """Watch tasks that each count for some work on the progress bar; by default watch none.
+
+        ``hint`` may suggest a dask `Client` if the run is slow. Setting ``stopped`` ends the tasks.
+        """
         self._bar = bar
         self._work_left = dict(work_by_task or {})
         self._hint = hint
-        self._counting = threading.Lock()
+        self._lock = threading.Lock()
         self.stopped = threading.Event()
 
     def advance(self, task_key: Hashable, work: int | None = None) -> None:
         """Count part of a task's work as done; by default all that is left of it."""
-        with self._counting:
+        with self._lock:
             work_left = self._work_left.get(task_key)
             if not work_left or self._bar is None:
                 return

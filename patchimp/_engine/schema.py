@@ -25,6 +25,7 @@ class Schema:
 
     @property
     def large_bytes(self) -> int:
+        """The size of the large variables, which a run with ``out`` never holds whole."""
         return sum(prod(self.shape(name)) * self.dtype(name).itemsize for name in self.large)
 
     def dims(self, name: str) -> tuple[str, ...]:
@@ -45,7 +46,10 @@ class Schema:
         return tuple(len(range(self.sizes[dim])[cut]) for dim, cut in cuts)
 
     def empty(self, name: str) -> np.ndarray | FoldArray:
-        """Make room in memory for the whole of a variable."""
+        """Make room in memory for the whole of a variable.
+
+        One that has ``kept_points`` takes room for only each model's own points.
+        """
         shape, dtype = self.shape(name), self.dtype(name)
         if name not in self.kept_points:
             return np.empty(shape, dtype)
@@ -68,7 +72,7 @@ class Schema:
         return [name for name in self.variables if later_dims.issubset(self.dims(name))]
 
     def shaped(self, region: Region, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Give the values that a region gives their declared shapes and dtypes."""
+        """Give a region's values the shapes and dtypes that their variables declare."""
         shaped = {}
         for name in self.names_in(region):
             in_shape = np.reshape(values[name], self.shape(name, region))

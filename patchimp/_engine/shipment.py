@@ -38,15 +38,21 @@ class Shipment:
         payload: bytes | None = None,
         plugin: str | None = None,
     ) -> None:
+        """Hold what a job's tasks share, in one of three forms.
+
+        It is the ``work`` itself, its pickled ``payload``, or the name of the ``plugin`` under
+        which a worker holds that. ``token`` is its unique name. The monitor takes the tasks'
+        progress.
+        """
         self.token = token or f"patchimp-{uuid.uuid4().hex}"
         self._work = work
         self._payload = payload
-        self._plugin = plugin
+        self._plugin_name = plugin
         self._monitor = Monitor()
-        self._unpacking = threading.Lock()
+        self._unpacking_lock = threading.Lock()
 
     def payload(self) -> bytes:
-        """Return the pickled work."""
+        """Return what the tasks share, pickled."""
         if self._payload is None:
             try:
                 self._payload = cloudpickle.dumps(self._work)
@@ -59,7 +65,7 @@ class Shipment:
 
     def travel_as(self, plugin: str) -> None:
         """From here on, be pickled as just the name of the plugin that workers hold."""
-        self._plugin = plugin
+        self._plugin_name = plugin
 
     @contextmanager
     def watched_by(self, monitor: Monitor) -> Iterator[None]:
@@ -80,17 +86,18 @@ class Shipment:
             return function(work, tick, *arguments)
 
     def open(self) -> Work:
-        """Return the work, unpacking it if this is its first use in this process."""
-        with self._unpacking:
+        """Return what the tasks share, unpacking it if this is its first use in this process."""
+        with self._unpacking_lock:
             if self._work is None:
                 self._work = self._unpack()
             return self._work
 
     def _unpack(self) -> Work:
-        if self._plugin is not None:
+        """Get what the tasks share from this worker's plugin, or else unpickle and check it."""
+        if self._plugin_name is not None:
             from distributed import get_worker
 
-            return vars(get_worker().plugins[self._plugin])["shipment"].open()
+            return vars(get_worker().plugins[self._plugin_name])["shipment"].open()
         try:
             work = cloudpickle.loads(self.payload())
             work.check_here()
@@ -104,8 +111,9 @@ class Shipment:
         return work
 
     def __reduce__(self) -> tuple[object, ...]:
-        if self._plugin is not None:
-            return Shipment, (None, self.token, None, self._plugin)
+        """Be pickled as just the name of the workers' plugin if there is one, else as bytes."""
+        if self._plugin_name is not None:
+            return Shipment, (None, self.token, None, self._plugin_name)
         return _arrived, (self.token, self.payload())
 
     def __dask_tokenize__(self) -> str:
@@ -115,4 +123,4 @@ class Shipment:
 @lru_cache(maxsize=1)
 def _arrived(token: str, payload: bytes) -> Shipment:
     """Remake a shipment. dask's process pool sends it with every task, so the last one is kept."""
-    return Shipment(None, token, payload)
+    return Shipment(work=None, token=token, payload=payload)

@@ -51,8 +51,8 @@ def _metric_that_shows_no_skill(scorer: Scorer, skill: Mapping[str, float]) -> s
         return "auc" if skill["auc"] < 0.55 else None
     if scorer.kind == "continuous":
         # One wild back-transformed value can sink r2 alone; that has its own warning.
-        is_skilled_in_own_space = scorer.scale.name is not None and skill["ccc_transform"] > 0.5
-        return "r2" if skill["r2"] < 0.05 and not is_skilled_in_own_space else None
+        is_skilled_in_model_space = scorer.scale.name is not None and skill["ccc_transform"] > 0.5
+        return "r2" if skill["r2"] < 0.05 and not is_skilled_in_model_space else None
     class_weights = np.bincount(scorer.observed[:, 0].astype(int), scorer.weights)
     class_shares = class_weights / class_weights.sum()
     beats_commonest_class = skill["accuracy"] > class_shares.max() + 1e-9
@@ -93,10 +93,10 @@ def decisive_outliers(
             error_shares = np.nan_to_num(errors / errors.sum(axis=0))
         error_shares[~is_wild(predictions)] = 0
         row, output = np.unravel_index(error_shares.argmax(), error_shares.shape)
-        share = error_shares[row, output]
-        if share > _DECISIVE_SHARE:
+        largest_error_share = error_shares[row, output]
+        if largest_error_share > _DECISIVE_SHARE:
             prediction = float(predictions[row, output])
-            outliers.append(Outlier(share, model, swapped, int(row), prediction))
+            outliers.append(Outlier(largest_error_share, model, swapped, int(row), prediction))
     return outliers
 
 

@@ -95,6 +95,7 @@ class _Place(Unit):
 
 class _SwapsByPlace(SkillLost[Context]):
     def __init__(self, method: Context, study: Study) -> None:
+        """Make a unit of each place in the patch: a set of rings, or one of the models' inputs."""
         if method.by == "ring":
             windows = [part for bound in study.models for part in bound.inputs.with_rings]
             places = _ring_places(windows, method.rings, each_ring=not method.per_feature)
@@ -113,6 +114,7 @@ class _SwapsByPlace(SkillLost[Context]):
         return settings
 
     def coordinates(self) -> dict[str, Any]:
+        """Add each unit's count of cells, its place in the patch, and the feature swapped."""
         by_place: dict[str, Any] = {
             "cells": [place.cells for place in self.places],
             "place": text(place.place for place in self.places),
@@ -126,7 +128,10 @@ class _SwapsByPlace(SkillLost[Context]):
 
 
 def _with_features(places: Sequence[_Place], features: Features, per_feature: bool) -> list[_Place]:
-    """Narrow each place to the channels of each feature in turn, or of all the features at once."""
+    """Narrow each place to the channels of each feature in turn, or of all the features at once.
+
+    A place is a unit that covers some rings of the patch, or one of the models' inputs.
+    """
     if not per_feature:
         all_channels = [channel for channels in features.values() for channel in channels]
         features = {"": tuple(all_channels)}
@@ -162,26 +167,26 @@ def _ring_places(
 
     channels = frozenset(channel for window in windows for channel in window.channels)
     places = []
-    for name, members in rings.items():
-        if max(members) > outermost:
+    for name, ring_list in rings.items():
+        if max(ring_list) > outermost:
             raise PatchimpError(
-                f"{name!r} lists ring {max(members)}, but the largest window that a model takes "
+                f"{name!r} lists ring {max(ring_list)}, but the largest window that a model takes "
                 f"ends at ring {outermost}. List rings from 0 to {outermost}."
             )
-        cells = int(np.isin(ring_of_cell, members).sum())
-        places.append(_Place(name, channels, rings=tuple(members), cells=cells, place=name))
+        cell_count = int(np.isin(ring_of_cell, ring_list).sum())
+        places.append(_Place(name, channels, rings=tuple(ring_list), cells=cell_count, place=name))
     return places
 
 
 def _window_places(parts: Sequence[Part]) -> list[_Place]:
-    """Make a place of each of the models' inputs. Inputs that share a name are one place."""
+    """Make a unit of each of the models' inputs. Inputs that share a name are one unit."""
     places: dict[str, _Place] = {}
     for part in parts:
         channels = frozenset(part.channels)
         if part.name in places:
             channels |= places[part.name].channels
-        cells = prod(part.shape[-2:])
+        cell_count = prod(part.shape[-2:])
         places[part.name] = _Place(
-            part.name, channels, part=part.name, cells=cells, place=part.name
+            part.name, channels, part=part.name, cells=cell_count, place=part.name
         )
     return list(places.values())

@@ -64,16 +64,16 @@ def draw_donors(
     if drawn.n_alone <= _LARGEST_SHARE_ALONE * len(rows):
         return drawn
 
-    count = f"{len(rows):,} scored points are alone"
+    count_phrase = f"{len(rows):,} scored points are alone"
     cause = "with no donor at another location in their block or class"
     if within is None:
         remedy = "Score points from more locations."
     else:
         remedy = "Use larger blocks or broader classes."
     if drawn.n_alone == len(rows):
-        raise PatchimpError(f"All {count}, {cause}. {remedy}")
+        raise PatchimpError(f"All {count_phrase}, {cause}. {remedy}")
     warn(
-        f"{drawn.n_alone:,} of the {count}, {cause}. They keep their values, which shrinks "
+        f"{drawn.n_alone:,} of the {count_phrase}, {cause}. They keep their values, which shrinks "
         f"importances. {remedy}"
     )
     return drawn
@@ -87,7 +87,10 @@ def _draw(
     draws: int,
     seed: int,
 ) -> Donors:
-    """Draw for these rows of a store, given the label, stratum and location of all its rows."""
+    """Draw for these rows of a store, given the label, stratum and location of all its rows.
+
+    A negative stratum means none. Such rows, and any that find no donor, are their own donors.
+    """
     rows = rows[np.argsort(labels[rows], kind="stable")]  # so the store's order does not matter
     stratum, site = _number_strata_and_sites(store_strata[rows], store_locations[rows])
     is_alone = (store_strata[rows] < 0) | _is_surplus(stratum, site, seed)
@@ -118,24 +121,24 @@ def _step_along_cycles(
     np.maximum.at(step_size, stratum, np.bincount(site)[site])
     steps_in_cycle = stratum_size // step_size - 1
 
-    # The strata's cycles lie end to end in one array. These describe each of its slots.
-    slot_stratum = np.sort(stratum)
-    first_slot = (np.cumsum(stratum_size) - stratum_size)[slot_stratum]
-    place_in_cycle = np.arange(len(stratum)) - first_slot
+    # The strata's cycles lie end to end in one array. These describe each position in it.
+    stratum_at_position = np.sort(stratum)
+    start_of_stratum = (np.cumsum(stratum_size) - stratum_size)[stratum_at_position]
+    place_in_cycle = np.arange(len(stratum)) - start_of_stratum
 
     first_cycle = _shuffled_cycle(stratum, site, seed, 0)
     cycle, cycle_numbers = first_cycle.copy(), np.zeros_like(stratum_size)
     donor_numbers = np.empty((draws, len(stratum)), np.intp)
     for draw in range(draws):
-        due_numbers, steps_taken = np.divmod(draw, steps_in_cycle)
-        for number in np.unique(due_numbers[due_numbers != cycle_numbers]):
-            starts_afresh = (due_numbers == number) & (cycle_numbers != number)
-            fresh_cycle = _shuffled_cycle(stratum, site, seed, number, starts_afresh[stratum])
-            cycle[starts_afresh[slot_stratum]] = fresh_cycle
-        cycle_numbers = due_numbers
-        distance = ((steps_taken + 1) * step_size)[slot_stratum]
-        donor_place = (place_in_cycle + distance) % stratum_size[slot_stratum]
-        donor_numbers[draw, cycle] = cycle[first_slot + donor_place]
+        due_cycle_numbers, steps_taken = np.divmod(draw, steps_in_cycle)
+        for cycle_number in np.unique(due_cycle_numbers[due_cycle_numbers != cycle_numbers]):
+            starts_afresh = (due_cycle_numbers == cycle_number) & (cycle_numbers != cycle_number)
+            fresh_cycle = _shuffled_cycle(stratum, site, seed, cycle_number, starts_afresh[stratum])
+            cycle[starts_afresh[stratum_at_position]] = fresh_cycle
+        cycle_numbers = due_cycle_numbers
+        distance = ((steps_taken + 1) * step_size)[stratum_at_position]
+        donor_place = (place_in_cycle + distance) % stratum_size[stratum_at_position]
+        donor_numbers[draw, cycle] = cycle[start_of_stratum + donor_place]
     return first_cycle, donor_numbers
 
 

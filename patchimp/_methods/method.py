@@ -19,6 +19,7 @@ class Method:
     """The base of every method. It checks ``draws`` and ``seed``, where a method has them."""
 
     def __post_init__(self) -> None:
+        """Check ``draws`` and ``seed``, if the method has them."""
         settings = vars(self)
         # None is valid only where it is the default, and there the method chooses the number.
         chooses_draws = settings.get("draws") is None and getattr(type(self), "draws", None) is None
@@ -37,8 +38,8 @@ class Method:
 
     def settings(self) -> dict[str, object]:
         """Return the method's name and arguments as plain values. An array stands as its hash."""
-        arguments = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
-        return {"method": type(self).__name__.lower(), **arguments}
+        plain_arguments = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {"method": type(self).__name__.lower(), **plain_arguments}
 
     def describe(self, ranked_by: str | None) -> str:
         """Describe the method in one line, with the metric that ranks the features if given."""
@@ -76,7 +77,7 @@ class Method:
 def _plain(setting: object) -> object:
     """Return a setting as JSON can hold it: a function as its name, and an array as its hash."""
     if isinstance(setting, Mapping):
-        return {name: list(members) for name, members in setting.items()}
+        return {name: list(ring_numbers) for name, ring_numbers in setting.items()}
     if callable(setting):
         return getattr(setting, "__name__", None) or type(setting).__name__
     if pd.api.types.is_list_like(setting):

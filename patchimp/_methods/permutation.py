@@ -100,6 +100,7 @@ class Permutation(Swapping):
 
 class _GivenDonors(SkillLost[Permutation]):
     def donors(self, rows: np.ndarray) -> Donors:
+        """Look up the donors that the user gave for these rows of the store."""
         return given_donors(self.method.donors, rows, self.study.points, self.study.labels)
 
 
@@ -114,6 +115,7 @@ class _MeanFill(SkillLost[Permutation]):
         return Donors.none(rows)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Predict the pool's cases with one donor for all: the made-up row of training means."""
         donors = np.zeros((1, len(pool.rows)), np.intp)
         try:
             return self.runners[model].predict(pool.donated_by(self.mean_rows[model], donors))

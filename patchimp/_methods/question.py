@@ -23,9 +23,13 @@ Reduced: TypeAlias = dict[str, xr.Variable]  # their values for all models and f
 class Settings(Protocol):
     """What a question needs of the `Method` that asks it."""
 
-    def settings(self) -> dict[str, object]: ...
+    def settings(self) -> dict[str, object]:
+        """Return the method's name and arguments as plain values."""
+        ...
 
-    def describe(self, ranked_by: str | None) -> str: ...
+    def describe(self, ranked_by: str | None) -> str:
+        """Describe the method in one line, with the metric that ranks the features if given."""
+        ...
 
 
 MethodType = TypeVar("MethodType", bound=Settings)
@@ -86,6 +90,7 @@ class Question(Generic[MethodType]):
         self.by_output = ("label",) if self.targets.kind == "multiclass" else self.by_target
 
     def __getstate__(self) -> dict[str, object]:
+        """Leave the study, which holds the store, out of what is sent to workers."""
         return self.__dict__ | {"study": None}
 
     def screening(self) -> "Question | None":
@@ -103,21 +108,28 @@ class Question(Generic[MethodType]):
             return [self.runner_for(model) for model in range(len(self.models))]
 
     def runner_for(self, model: int) -> Runner:
-        """Try a model, and choose its route."""
+        """Try a model, and choose its route.
+
+        The more predictions a model is to make, the more set-up a shortcut may take.
+        ``wants_exact`` asks for its trees to be read in any case.
+        """
         if self.study.accelerate == "always":
-            predictions = np.inf
+            prediction_count = np.inf
         elif self.study.accelerate:
-            predictions = len(self.predicted_rows(model)) * self.predictions
+            prediction_count = len(self.predicted_rows(model)) * self.predictions
         else:
-            predictions = 0
-        return try_model(self.models[model], self.units, predictions, self.wants_exact)
+            prediction_count = 0
+        return try_model(self.models[model], self.units, prediction_count, self.wants_exact)
 
     def route_name(self, model: int) -> str:
         return self.runners[model].route_name
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype that holds the predictions of every model."""
+        """The dtype that holds the predictions of every model.
+
+        A runner's ``reference`` is its model's predictions for a few sample rows.
+        """
         return np.result_type(*(runner.reference for runner in self.runners))
 
     @property
@@ -171,7 +183,7 @@ class Question(Generic[MethodType]):
         return self.runners[model].predict(pool)
 
     def sample_of_work(self, model: int, pool: Pool) -> float:
-        """Do a little of a model's work, for `estimate` to time. Return how often it fits in all.
+        """Do some of a model's work, for `estimate` to time. Return the whole as a multiple of it.
 
         It is called only if tasks share out the cases, with the pool that each of them would get.
         """
@@ -203,9 +215,9 @@ class Question(Generic[MethodType]):
         """
 
     def finish(self, reduced: Reduced) -> Reduced:
-        """Return the result's variables.
+        """Return the result's variables, given those that the slabs were reduced to.
 
-        The reduced ones may be lazy, and with ``out`` they lack those by both feature and point.
+        Those may be lazy, and with ``out`` they lack the ones that are by both feature and point.
         """
         return reduced
 

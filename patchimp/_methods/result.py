@@ -86,11 +86,11 @@ def _donor_variables(study: Study, donors: Sequence[Donors]) -> dict[str, Any]:
     if not draws:
         return {}
     labels, xy = study.labels, coordinates(study.store)
-    place_in_result = np.zeros(len(labels), np.intp)
-    place_in_result[study.points] = np.arange(len(study.points))
+    position_in_result = np.zeros(len(labels), np.intp)
+    position_in_result[study.points] = np.arange(len(study.points))
     donor_labels = np.full((len(donors), draws, len(study.points)), -1, np.int64)
     for model, (rows, donor_rows) in enumerate(donors):
-        donor_labels[model][:, place_in_result[rows]] = labels[donor_rows]
+        donor_labels[model][:, position_in_result[rows]] = labels[donor_rows]
 
     variables: dict[str, Any] = {"donor": (("model", "draw", "point"), donor_labels)}
     if xy is not None:
@@ -147,10 +147,10 @@ def _point_columns(study: Study, taken_names: set[str]) -> dict[str, xr.Variable
     """
     safe_names = SafeNames(taken_names)
     columns = {}
-    for users_name, name_in_store in table_columns(study.store).items():
-        saved_name = safe_names.new(f"{users_name}_" if users_name in _RESERVED else users_name)
+    for column_name, name_in_store in table_columns(study.store).items():
+        saved_name = safe_names.new(f"{column_name}_" if column_name in _RESERVED else column_name)
         values = _savable_values(study.store.variables[name_in_store], study.points)
-        attrs = {} if saved_name == users_name else {OWN_NAME: users_name}
+        attrs = {} if saved_name == column_name else {OWN_NAME: column_name}
         columns[saved_name] = xr.Variable(("point",), values, attrs, fastpath=True)
     return columns
 

@@ -21,7 +21,8 @@ from patchimp._routes.trial import check_measurable
 def study_on_scale(study: Study, scale_name: ScaleName, keep_scores: bool = False) -> Study:
     """Return the study with models that seem to predict on this scale. Doing it twice is safe.
 
-    Scores have no other scale. They are refused, or with ``keep_scores`` left as they are.
+    A classifier's raw scores, which are no probabilities, have no other scale. They are refused, or
+    with ``keep_scores`` left as they are.
     """
     models = []
     for bound in study.models:

@@ -46,6 +46,7 @@ class SkillLost(Question[ScoringMethod]):
     def __init__(
         self, method: ScoringMethod, study: Study, units: Sequence[Unit] | None = None
     ) -> None:
+        """Choose the metrics and make each model's scorer. Warn of a target that does not vary."""
         super().__init__(method, study, units)
         self.metrics, self.ranked_by = _choose_metrics(study, method.metric)
         for bound, family_rows in zip(self.models, study.rows_of_families(), strict=True):
@@ -66,9 +67,11 @@ class SkillLost(Question[ScoringMethod]):
         return Scorer(targets.kind, self.metrics, observed, targets.weights[rows], scale)
 
     def sizes(self) -> dict[str, int]:
+        """Give the number of metrics, and of knots at which a custom transform is tabulated."""
         return {"metric": len(self.metrics), "knot": _KNOTS}
 
     def variables(self) -> Variables:
+        """Declare the skill and predictions and, for a custom transform, a table of its inverse."""
         variables: Variables = {
             "importance": (("metric", "model", "feature", "draw", *self.by_target), float),
             "baseline": (("metric", "model", *self.by_target), float),
@@ -85,6 +88,7 @@ class SkillLost(Question[ScoringMethod]):
         return slice(0, 1)
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Score a slab's cases, and return the skill that each feature loses in each draw."""
         scorer = self.scorers[slab.model]
         baselines = slab.read(self.baseline_cases())  # (1 or draw, row, output)
         swapped = slab.read(self.cases_of(slab.features))
@@ -93,8 +97,8 @@ class SkillLost(Question[ScoringMethod]):
 
         baseline_skill = scorer(baselines)  # (metric, 1 or draw, target)
         change = scorer(by_feature) - baseline_skill[:, None]  # (metric, feature, draw, target)
-        is_score = np.array([metric.greater_is_better for metric in self.metrics])
-        change[is_score] *= -1
+        greater_is_better = np.array([metric.greater_is_better for metric in self.metrics])
+        change[greater_is_better] *= -1
         reduced = {
             "importance": change + 0.0,  # or a 0 would print as -0
             "prediction": by_feature,
@@ -140,6 +144,7 @@ class SkillLost(Question[ScoringMethod]):
         return {"knot_output": knots, "knot_units": bound.scale.inverse(knots)}
 
     def finish(self, reduced: Reduced) -> Reduced:
+        """Add each model's transformed observations, if any transform is the user's function."""
         if not self.has_custom_scale:
             return reduced
         observed = self.targets.observed[self.study.points]
@@ -150,11 +155,12 @@ class SkillLost(Question[ScoringMethod]):
         return reduced | {"observed_transform": xr.Variable(dims, transformed)}
 
     def coordinates(self) -> dict[str, Any]:
-        is_score = np.array([metric.greater_is_better for metric in self.metrics], np.int8)
+        greater_is_better = np.array([metric.greater_is_better for metric in self.metrics], np.int8)
         names = text(metric.name for metric in self.metrics)
-        return {"metric": names, "greater_is_better": ("metric", is_score)}
+        return {"metric": names, "greater_is_better": ("metric", greater_is_better)}
 
     def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        """Warn of models with no skill, of doubtful logits, and of one row deciding a ranking."""
         points = self.study.points
         at_points = reduced["baseline_prediction"].values.reshape(len(self.models), len(points), -1)
         baselines = [  # (row, output) for each model
@@ -196,27 +202,30 @@ def _choose_metrics(study: Study, choice: MetricChoice) -> tuple[list[Metric], s
     """Return the metrics to compute, and the name of the one that ranks the features."""
     kind = study.targets.kind
     scales = [bound.scale for bound in study.models]
-    are_scores = any(scale.name == "scores" for scale in scales)
+    gives_raw_scores = any(scale.name == "scores" for scale in scales)
     metrics = list(metrics_for(kind, scales))
     names = [metric.name for metric in metrics]
     if callable(choice):
-        users_metric = _tried_metric(study, choice, are_scores)
+        users_metric = _tried_metric(study, choice, gives_raw_scores)
         return [*metrics, users_metric], users_metric.name
     if choice is None:
         return metrics, default_metric(kind, scales)
     if choice == "auto":
         return metrics, "rmse" if kind == "continuous" else names[0]
     if choice not in names:
-        what = "scores" if are_scores else f"a {kind} target"
+        what = "scores" if gives_raw_scores else f"a {kind} target"
         raise unknown(f"metric for {what}:", choice, names)
     return metrics, choice
 
 
-def _tried_metric(study: Study, function: Callable[..., Any], are_scores: bool) -> Metric:
-    """Make a metric of the user's function, by trying it on the first target that varies."""
+def _tried_metric(study: Study, function: Callable[..., Any], gives_raw_scores: bool) -> Metric:
+    """Make a metric of the user's function, by trying it on the first target that varies.
+
+    ``gives_raw_scores`` says that a model gives a classifier's scores, and no probabilities.
+    """
     targets = study.targets
     target = targets.varies(study.points).argmax()
     rows = study.points[np.isfinite(targets.observed[study.points, target])]
     observed, weights = targets.observed[rows, target], targets.weights[rows]
     classes = targets.classes[target]
-    return custom_metric(function, targets.kind, classes, observed, weights, are_scores)
+    return custom_metric(function, targets.kind, classes, observed, weights, gives_raw_scores)

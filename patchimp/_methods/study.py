@@ -41,8 +41,8 @@ class Study:
         """The family of each model, or nothing if none has one. A model with none is its own."""
         if all(model.family is None for model in self.declared):
             return []
-        pairs = zip(self.declared, self.models, strict=True)
-        return [str(declared.family or bound.name) for declared, bound in pairs]
+        declared_and_bound = zip(self.declared, self.models, strict=True)
+        return [str(declared.family or bound.name) for declared, bound in declared_and_bound]
 
     @property
     def ensemble_weights(self) -> list[float] | None:

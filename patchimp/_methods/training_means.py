@@ -4,7 +4,6 @@ Text and categories have no mean, and take their commonest training value.
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ import pandas as pd
 from patchimp._core.errors import PatchimpError
 from patchimp._core.rows import select_rows
 from patchimp._inputs.bound import BoundInputs
-from patchimp._inputs.parts import Part, channel_moments, read_parts
+from patchimp._inputs.parts import Part, StoredValues, channel_moments, read_parts
 from patchimp._inputs.pool import StoreArrays
 from patchimp._methods.study import Study
 
@@ -58,8 +57,8 @@ def _channel_means(study: Study, model: int, part: Part, is_needed: np.ndarray) 
             "Give it Inputs(...).fit(store, train), Inputs(fill=...) or Model(train=...)."
         )
     lacking_part = part.only(is_lacking)
-    centres = _training_centres(study, model, lacking_part)
-    means[is_lacking] = channel_moments(lacking_part.centre(), centres)["mean"]
+    centre_cells = _training_centres(study, model, lacking_part)
+    means[is_lacking] = channel_moments(lacking_part.centre(), centre_cells)["mean"]
     return means
 
 
@@ -78,7 +77,7 @@ def _commonest_value(study: Study, model: int, part: Part) -> object:
     return values[(codes == commonest_code).argmax()]
 
 
-def _training_centres(study: Study, model: int, part: Part) -> Any:
+def _training_centres(study: Study, model: int, part: Part) -> StoredValues:
     """Read an input's centre cells in a model's training rows, as a NumPy or pandas array."""
     is_training = select_rows(study.store, study.declared[model].train, "train")
     return read_parts(study.store, [part.centre()], np.flatnonzero(is_training))[0]
@@ -88,16 +87,16 @@ def holding(
     arrays: StoreArrays, inputs: BoundInputs, channels: Collection[str], mean_row: StoreArrays
 ) -> StoreArrays:
     """Return some rows of the store with these channels as they are in the row of means."""
-    held = dict(arrays)
+    with_means = dict(arrays)
     for part in inputs.parts:
         is_held = np.array([channel in channels for channel in part.channels])
         if not is_held.any():
             continue
-        array, means = held[part.source], mean_row[part.source]
+        array, means = with_means[part.source], mean_row[part.source]
         if part.positions is None:
-            held[part.source] = means.take(np.zeros(len(array), np.intp))
+            with_means[part.source] = means.take(np.zeros(len(array), np.intp))
         else:
             changed = array.astype(means.dtype)
             changed[:, part.positions[is_held]] = means[:, part.positions[is_held]]
-            held[part.source] = changed
-    return held
+            with_means[part.source] = changed
+    return with_means

@@ -26,27 +26,32 @@ def lined_up(
     chosen = np.flatnonzero(chosen_rows(store, name, model, call_rows))
     row_counts = _possible_row_counts(model.expected)
     if len(scored) in row_counts:
-        covered = scored
+        rows_with_outputs = scored
     elif len(chosen) in row_counts:
-        covered = chosen
+        rows_with_outputs = chosen
     else:
         raise PatchimpError(
             f"`expected` of model {name!r} holds {max(row_counts, default=1):,} outputs, but "
             f"{len(scored):,} rows are scored. Give an output for each, in the data's order."
         )
-    listed = row_positions(store, call_rows if model.rows is None else model.rows)
-    listed = listed[np.isin(listed, covered)]
-    if len(listed) > len(covered):  # some rows are listed twice, and are scored once
-        listed = covered
-    positions = np.argsort(listed)[np.searchsorted(covered, scored)]
-    return Expected(model.expected, len(covered), positions)
+    rows_in_order_given = row_positions(store, call_rows if model.rows is None else model.rows)
+    rows_in_order_given = rows_in_order_given[np.isin(rows_in_order_given, rows_with_outputs)]
+    if len(rows_in_order_given) > len(
+        rows_with_outputs
+    ):  # some rows are listed twice, and are scored once
+        rows_in_order_given = rows_with_outputs
+    positions = np.argsort(rows_in_order_given)[np.searchsorted(rows_with_outputs, scored)]
+    return Expected(model.expected, len(rows_with_outputs), positions)
 
 
 def _possible_row_counts(saved_output: Any) -> list[int]:
-    """Return how many rows a saved output may have: its own length, or that of its first head."""
+    """Return how many rows a saved output may have: its length, or that of its first array.
+
+    A list may hold a value for each row, or an array for each of a network's outputs.
+    """
     if isinstance(saved_output, Mapping):
         saved_output = list(saved_output.values())
     if not isinstance(saved_output, list | tuple):
         return list(np.shape(saved_output)[:1])
-    first_head_shape = np.shape(saved_output[0]) if saved_output else ()
-    return [len(saved_output), *first_head_shape[:1]]
+    first_array_shape = np.shape(saved_output[0]) if saved_output else ()
+    return [len(saved_output), *first_array_shape[:1]]

@@ -100,7 +100,10 @@ def _warn_of_split_classes(group: str, group_channels: set[str], features: Featu
 
 
 def _matching(patterns: Patterns, names: Collection[str], argument: str) -> list[str]:
-    """Return the names that match one or more patterns, each once. Every pattern must match."""
+    """Return the names that match one or more patterns, each once. Every pattern must match.
+
+    ``argument`` names where the patterns were given, for messages.
+    """
     if isinstance(patterns, str) or not isinstance(patterns, Iterable):
         patterns = [patterns]
     matches: list[str] = []

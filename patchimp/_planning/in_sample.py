@@ -37,8 +37,8 @@ def _warn_of_shared_locations(
     store: xr.Dataset, bound: BoundModel, is_training: np.ndarray
 ) -> None:
     """Warn of held-out rows that lie at the same place as a training row."""
-    location = locations(store)
-    is_at_training_place = np.isin(location[bound.rows], location[is_training])
+    location_of_row = locations(store)
+    is_at_training_place = np.isin(location_of_row[bound.rows], location_of_row[is_training])
     count = int((is_at_training_place & ~is_training[bound.rows]).sum())
     if count:
         warn(
@@ -67,12 +67,12 @@ def _count_in_kept_table(
 
     training_hashes = _row_hashes(training[shared_columns])
     scored_hashes = _row_hashes(scored[shared_columns])
-    matches = int(scored_hashes.isin(training_hashes).sum())
+    match_count = int(scored_hashes.isin(training_hashes).sum())
     are_the_same_rows = np.array_equal(np.sort(training_hashes), np.sort(scored_hashes))
     # Where training rows often equal each other, held-out rows equal them too, by chance.
     matches_by_chance = training_hashes.duplicated(keep=False).mean() * len(scored_hashes)
-    if matches == 0 or are_the_same_rows or matches > 2 * matches_by_chance:
-        return matches
+    if match_count == 0 or are_the_same_rows or match_count > 2 * matches_by_chance:
+        return match_count
     return UNKNOWN
 
 

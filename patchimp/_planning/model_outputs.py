@@ -25,10 +25,14 @@ def declared_outputs(
     inputs: BoundInputs,
     target_columns: Mapping[str, pd.Series],
 ) -> Outputs:
-    """Collect what one model says of its output, before the targets of the run are known."""
+    """Collect what one model says of its output, before the targets of the run are known.
+
+    The picker applies the model's ``output``, which chooses a part of what it returns.
+    """
     picker = None
     if model.output is not None:
-        picker = Picker(name, model.output, adapter.classes(), inputs.layout == "channels_last")
+        channels_last = inputs.layout == "channels_last"
+        picker = Picker(name, model.output, adapter.classes(), channels_last)
         # A lone column is read as the last class, so picking the first would turn the skill over.
         # Both columns together score the same as either, so both are kept.
         if target_columns and model.classes is None and picker.picks_one_of_two_classes():

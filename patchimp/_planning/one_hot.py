@@ -18,7 +18,7 @@ from patchimp._inputs.units import Features
 _SEPARATOR = re.compile(r"(?<=.)[_.:=\[ -](?=.)")  # between a layer's name and a class's
 
 
-class _Suspects(NamedTuple):
+class _BinaryChannels(NamedTuple):
     """Channels of one array, or the columns, that hold only 0 and 1 in the sample."""
 
     channels: list[str]
@@ -36,13 +36,15 @@ def joined_features(
     feature_of: dict[str, str] = {}
     for model_inputs in inputs:
         feature_of |= model_inputs.feature_of
-    lone_channels = [channel for channel, feature in feature_of.items() if channel == feature]
-    named_alike = {channel for group in _by_prefix(lone_channels).values() for channel in group}
+    ungrouped_channels = [channel for channel, feature in feature_of.items() if channel == feature]
+    named_alike = {
+        channel for group in _by_prefix(ungrouped_channels).values() for channel in group
+    }
     parts = [part for model_inputs in inputs for part in model_inputs.parts]
     parts = [part for part in parts if part.is_numeric and named_alike.intersection(part.channels)]
 
-    for suspects in _suspects(store, parts, named_alike, sample, rows):
-        for prefix, channels in _one_hot_sets(suspects).items():
+    for binary_channels in _binary_in_sample(store, parts, named_alike, sample, rows):
+        for prefix, channels in _one_hot_sets(binary_channels).items():
             feature = f"{prefix}_*" if prefix in feature_of.values() else prefix
             feature_of |= dict.fromkeys(channels, feature)
             warn(
@@ -58,15 +60,18 @@ def _is_binary(cells: Any) -> Any:
     return ((cells == 0) | (cells == 1) | np.isnan(cells)).all(axis=(0, *range(2, cells.ndim)))
 
 
-def _suspects(
+def _binary_in_sample(
     store: xr.Dataset,
     parts: Sequence[Part],
     candidates: Collection[str],
     sample: Pool,
     rows: np.ndarray,
-) -> list[_Suspects]:
-    """Find the candidate channels that are 0/1 in the sample, for each array and the columns."""
-    suspects = []
+) -> list[_BinaryChannels]:
+    """Find the candidate channels that are 0/1 in the sample, with their cells in ``rows``.
+
+    There is one entry for each array that has several, and one for all such columns.
+    """
+    by_array = []
     binary_columns = {}
     for array_name in dict.fromkeys(part.source for part in parts):
         parts_of_array = [part for part in parts if part.source == array_name]
@@ -84,10 +89,14 @@ def _suspects(
                 if channel in candidates and is_binary[position]:
                     positions[channel] = position
         if len(positions) > 1:
-            suspects.append(_Suspects(list(positions), stored[:, list(positions.values())][rows]))
+            by_array.append(
+                _BinaryChannels(list(positions), stored[:, list(positions.values())][rows])
+            )
     if binary_columns:
-        suspects.append(_Suspects(list(binary_columns), np.hstack(list(binary_columns.values()))))
-    return suspects
+        by_array.append(
+            _BinaryChannels(list(binary_columns), np.hstack(list(binary_columns.values())))
+        )
+    return by_array
 
 
 def _by_prefix(channels: Iterable[str]) -> dict[str, list[str]]:
@@ -103,14 +112,16 @@ def _by_prefix(channels: Iterable[str]) -> dict[str, list[str]]:
     return {prefix: sharing[prefix] for prefix in prefixes}
 
 
-def _one_hot_sets(suspects: _Suspects) -> Features:
-    """Read the suspects' cells, and return the channels of each one-hot set by their prefix."""
-    other_axes = (0, *range(2, suspects.cells.ndim))
-    ones = (suspects.cells == 1).astype(np.float32)
+def _one_hot_sets(binary_channels: _BinaryChannels) -> Features:
+    """Read some 0/1 channels' cells, and return the channels of each one-hot set by its prefix."""
+    other_axes = (0, *range(2, binary_channels.cells.ndim))
+    ones = (binary_channels.cells == 1).astype(np.float32)
     is_binary, counts_together = read_here(  # (channel,) and (channel, channel)
-        _is_binary(suspects.cells), np.tensordot(ones, ones, (other_axes, other_axes))
+        _is_binary(binary_channels.cells), np.tensordot(ones, ones, (other_axes, other_axes))
     )
-    position = {name: number for number, name in enumerate(suspects.channels) if is_binary[number]}
+    position = {
+        name: number for number, name in enumerate(binary_channels.channels) if is_binary[number]
+    }
 
     prefix_of_set: dict[tuple[str, ...], str] = {}
     for prefix, channels in _by_prefix(position).items():

@@ -87,21 +87,23 @@ def make_study(
     for model in declared.values():
         if model.inputs is not None:
             store = model.inputs.arranged(store)
-    columns = target_columns(store, options.target)
-    if needs_target and not columns:
+    columns_of_target = target_columns(store, options.target)
+    if needs_target and not columns_of_target:
         raise PatchimpError("There is no target. Pass target=..., a column's name or the values.")
 
-    is_scorable = has_target(columns if needs_target else {}, store.sizes["point"])
-    rows = [
+    is_scorable = has_target(columns_of_target if needs_target else {}, store.sizes["point"])
+    rows_by_model = [
         scored_rows(store, name, model, options.rows, is_scorable)
         for name, model in declared.items()
     ]
-    points = np.flatnonzero(np.bincount(np.concatenate(rows)))
+    points = np.flatnonzero(np.bincount(np.concatenate(rows_by_model)))
     is_bare_table = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
-    arrays, bound_models = _bind(store, declared, adapters, rows, columns, is_bare_table, options)
+    arrays, bound_models = _bind(
+        store, declared, adapters, rows_by_model, columns_of_target, is_bare_table, options
+    )
 
     weights = checked_weights(store, options.weights, points)
-    targets = find_targets(bound_models, columns, points, weights)
+    targets = find_targets(bound_models, columns_of_target, points, weights)
     bound_models = [reading_for(bound, targets) for bound in bound_models]
     for bound in bound_models:
         targets.check_scorable(bound.name, bound.rows, bound.scale)
@@ -111,7 +113,9 @@ def make_study(
     feature_of = joined_features(store, inputs, bound_models[0].sample, points)
     features, other_features = arrange_features(store, feature_of, options.groups, options.features)
     n_in_sample = [
-        count_in_sample(store, bound, declared[bound.name].train, columns) if is_scored else UNKNOWN
+        count_in_sample(store, bound, declared[bound.name].train, columns_of_target)
+        if is_scored
+        else UNKNOWN
         for bound in bound_models
     ]
     study = Study(
@@ -137,22 +141,22 @@ def _bind(
     store: xr.Dataset,
     declared: Mapping[str, Model],
     adapters: Mapping[str, Adapter],
-    rows: Sequence[np.ndarray],
-    columns: Mapping[str, pd.Series],
+    rows_by_model: Sequence[np.ndarray],
+    columns_of_target: Mapping[str, pd.Series],
     is_bare_table: bool,
     options: CallOptions,
 ) -> tuple[StoreArrays, list[BoundModel]]:
     """Tie each model to the store, and return the arrays that any of them reads with the models.
 
-    ``rows`` holds each model's scored rows, and ``columns`` the target's columns.
+    ``rows_by_model`` holds each model's scored rows.
     """
     inputs = [
-        bind_inputs(model, adapters[name], store, columns, is_bare_table)
+        bind_inputs(model, adapters[name], store, columns_of_target, is_bare_table)
         for name, model in declared.items()
     ]
     array_names = [part.source for model_inputs in inputs for part in model_inputs.parts]
     arrays = {name: stored_values(store, name) for name in array_names}
-    samples = read_samples(store, arrays, rows)
+    samples = read_samples(store, arrays, rows_by_model)
     lock = SerializableLock(uuid.uuid4().hex)  # one for all, as two models may wrap one function
 
     bound_models = []
@@ -162,12 +166,12 @@ def _bind(
             name=name,
             adapter=adapter,
             inputs=inputs[number],
-            outputs=declared_outputs(name, model, adapter, inputs[number], columns),
-            rows=rows[number],
+            outputs=declared_outputs(name, model, adapter, inputs[number], columns_of_target),
+            rows=rows_by_model[number],
             sample=samples[number],
             batch_size=options.batch_size,
             turns=nullcontext() if adapter.thread_safe else lock,
-            expected=lined_up(store, name, model, rows[number], options.rows),
+            expected=lined_up(store, name, model, rows_by_model[number], options.rows),
         )
         bound_models.append(bound)
     return arrays, bound_models

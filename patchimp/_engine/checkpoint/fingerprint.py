@@ -15,12 +15,12 @@ from patchimp._core.arrays import digest
 from patchimp._routes.rounding import agree, rounding
 from patchimp._routes.runner import Runner
 
-# Plain values. A part's key is its kind, and perhaps a name after a slash.
+# Plain values. An entry's key is its kind, and perhaps a name after a slash.
 Fingerprint: TypeAlias = dict[str, Any]
 
-# The words for each kind of part. Causes come before their effects, and a refusal names only the
-# earliest step in which anything differs.
-_STEPS_OF_THE_CALL = [
+# The words for each kind of entry. Causes come before their effects, and a refusal names only the
+# earliest stage in which anything differs.
+_STAGES_OF_THE_CALL = [
     {
         "setting": "the setting `{}`",
         "models": "the list of models",
@@ -42,7 +42,7 @@ _STEPS_OF_THE_CALL = [
     },
     {"digest": "{}"},
 ]
-_STEPS_OF_THE_DATA = [
+_STAGES_OF_THE_DATA = [
     {"values": "the store's values ({})", "layer": "the values of the layer {!r}"},
     {"predictions": "the predictions of model {!r}"},
     {"map_donors": "the donors", "map_draws": "the draws that meet `error`"},
@@ -50,16 +50,16 @@ _STEPS_OF_THE_DATA = [
 
 
 def models_fingerprint(runners: Sequence[Runner]) -> Fingerprint:
-    """Return the parts that describe the models, without calling them."""
+    """Return a fingerprint of the models, by kind of entry and name, without calling them."""
     fingerprint: Fingerprint = {"models": [runner.bound.name for runner in runners]}
     for runner in runners:
-        for kind, part in _describe_model(runner).items():
-            fingerprint[f"{kind}/{runner.bound.name}"] = part
+        for kind, entry in _describe_model(runner).items():
+            fingerprint[f"{kind}/{runner.bound.name}"] = entry
     return fingerprint
 
 
 def _describe_model(runner: Runner) -> Fingerprint:
-    """Return one model's parts of a fingerprint, by their kinds."""
+    """Return one model's entries of a fingerprint, by their kinds."""
     bound = runner.bound
     inputs, outputs = bound.inputs, bound.outputs
     channels = [(part.name, part.channels) for part in inputs.parts]
@@ -78,13 +78,13 @@ def _describe_model(runner: Runner) -> Fingerprint:
 
 
 def predictions_fingerprint(runner: Runner, predictions: np.ndarray) -> Fingerprint:
-    """Return the part that holds some of a model's predictions.
+    """Return a fingerprint's entry that holds some of a model's predictions.
 
     They need only agree to rounding, which differs with the machine and the size of a batch.
     """
     tolerance = rounding(runner.reference, runner.bound.rounding_share)
-    part = {"values": predictions.tolist(), "tolerance": tolerance}
-    return {f"predictions/{runner.bound.name}": part}
+    entry = {"values": predictions.tolist(), "tolerance": tolerance}
+    return {f"predictions/{runner.bound.name}": entry}
 
 
 def column_digest(column: Any) -> str | None:
@@ -93,18 +93,21 @@ def column_digest(column: Any) -> str | None:
 
 
 def changes_in_the_call(old: Fingerprint, new: Fingerprint) -> list[str]:
-    """Name what differs among the parts that are known before the data are read."""
-    return _changes(old, new, _STEPS_OF_THE_CALL)
+    """Name what differs among the entries that are known before the data are read."""
+    return _changes(old, new, _STAGES_OF_THE_CALL)
 
 
 def changes_in_data(old: Fingerprint, new: Fingerprint) -> list[str]:
     """Name what differs in the data's values, or else in what the models make of them."""
-    return _changes(old, new, _STEPS_OF_THE_DATA)
+    return _changes(old, new, _STAGES_OF_THE_DATA)
 
 
-def _changes(old: Fingerprint, new: Fingerprint, steps: Sequence[Mapping[str, str]]) -> list[str]:
-    """Name the parts that differ, in the earliest of these steps that has any."""
-    for words_of_kind in steps:
+def _changes(old: Fingerprint, new: Fingerprint, stages: Sequence[Mapping[str, str]]) -> list[str]:
+    """Name the entries that differ between fingerprints, in the earliest stage that has any.
+
+    Each stage maps a kind of entry to the words for it. A key is a kind, and perhaps "/name".
+    """
+    for words_of_kind in stages:
         changes = []
         for key in new | old:
             kind, _, name = key.partition("/")
@@ -115,9 +118,10 @@ def _changes(old: Fingerprint, new: Fingerprint, steps: Sequence[Mapping[str, st
     return []
 
 
-def _is_same(kind: str, old_part: Any, new_part: Any) -> bool:
-    if kind != "predictions" or old_part is None or new_part is None:
-        return old_part == new_part
-    old_values, new_values = np.array(old_part["values"]), np.array(new_part["values"])
-    tolerance = max(old_part["tolerance"], new_part["tolerance"])
+def _is_same(kind: str, old_entry: Any, new_entry: Any) -> bool:
+    """Compare a fingerprint's entries of one kind: predictions to rounding, and others exactly."""
+    if kind != "predictions" or old_entry is None or new_entry is None:
+        return old_entry == new_entry
+    old_values, new_values = np.array(old_entry["values"]), np.array(new_entry["values"])
+    tolerance = max(old_entry["tolerance"], new_entry["tolerance"])
     return old_values.shape == new_values.shape and agree(new_values, old_values, tolerance)

@@ -46,7 +46,7 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
 
 
 def _large_arrays(result: xr.Dataset) -> list[Hashable]:
-    """Name the variables that are to stay on disk."""
+    """Name the variables that are to stay on disk, which a result lists in an attribute."""
     if LARGE in result.attrs:
         return [name for name in json.loads(result.attrs[LARGE]) if name in result]
     # A copy that xarray made does not name them.

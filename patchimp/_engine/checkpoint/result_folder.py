@@ -27,6 +27,7 @@ class EarlierRun(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
+        """Whether the run finished. Only an unfinished one has a manifest, which holds its plan."""
         return not self.manifest
 
 
@@ -34,15 +35,15 @@ class ResultFolder:
     """The folder ``out``. Within ``held``: ``earlier``, ``start``, ``create_array``, ``finish``."""
 
     def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
-        """Check the place, before any work."""
+        """Check, before any work, that ``out`` is empty or a result's folder that may be used."""
         self.location, self.overwrite = Location(out), overwrite
         self._folder = Folder(self.location, "result")
         self._folder.check_ours(to_change=overwrite)
-        self._large: list[str] = []
+        self._large_array_names: list[str] = []
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other runs out, and afterwards remove what no later call could use."""
+        """Lock the folder against other runs. Afterwards remove its work files, if it finished."""
         with self._folder.held(RESUME):
             try:
                 yield
@@ -55,6 +56,8 @@ class ResultFolder:
         """Return what an earlier call left here.
 
         It is None with ``overwrite``, or if the manifest is damaged: the run then starts afresh.
+        The manifest is the file that holds an unfinished run's id, plan and fingerprint. The record
+        says what the folder holds.
         """
         record = self._folder.check_ours(to_change=self.overwrite)
         if self.overwrite or not record:
@@ -87,7 +90,8 @@ class ResultFolder:
     def start(self, manifest: Mapping[str, Any], resumes: bool = False) -> None:
         """Write the manifest, and remove what was here, unless this attempt ``resumes`` it.
 
-        Nothing is removed before this, so a call that is refused loses nothing.
+        Nothing is removed before this, so a call that is refused loses nothing. The manifest holds
+        the run's id, plan and fingerprint.
         """
         self._folder.check_ours()
         content = json.dumps({**manifest, "patchimp_format": FORMAT}).encode()
@@ -116,14 +120,14 @@ class ResultFolder:
         """
         import zarr
 
-        self._large.append(name)
-        descriptions = [self.location.child(f"{name}/{file}") for file in (".zarray", ".zattrs")]
-        if all(description.read_json() for description in descriptions):
+        self._large_array_names.append(name)
+        metadata_files = [self.location.child(f"{name}/{file}") for file in (".zarray", ".zattrs")]
+        if all(metadata_file.read_json() for metadata_file in metadata_files):
             return
         with explained_writes(self.location, RESUME):
             self._folder.claim([name])
-            for description in descriptions:  # a killed attempt may have written only one
-                description.remove()
+            for metadata_file in metadata_files:  # a killed attempt may have written only one
+                metadata_file.remove()
             zarr.create_array(
                 self.location.child(name).zarr_store,
                 shape=tuple(sizes.values()),
@@ -140,7 +144,7 @@ class ResultFolder:
         """Write all but the large arrays, and then the root that makes them one result."""
         files = self._zarr_files(small_part, fingerprint)
         root_files = ROOT_FILES["result"]
-        large_folders = tuple(f"{array}/" for array in self._large)
+        large_folders = tuple(f"{array}/" for array in self._large_array_names)
         other_files = [
             name for name in files if name not in root_files and not name.startswith(large_folders)
         ]
@@ -165,12 +169,15 @@ class ResultFolder:
 
         buffers: dict[str, Any] = {}  # zarr's, by file name
         store = zarr.storage.MemoryStore(buffers)
-        marks = {FINGERPRINT: json.dumps(fingerprint), LARGE: json.dumps(self._large)}
+        run_attributes = {
+            FINGERPRINT: json.dumps(fingerprint),
+            LARGE: json.dumps(self._large_array_names),
+        }
         encoding = {name: {"compressors": [_compressor()]} for name in small_part.variables}
-        small_part.assign_attrs(marks).to_zarr(
+        small_part.assign_attrs(run_attributes).to_zarr(
             store, encoding=encoding, zarr_format=2, consolidated=False, write_empty_chunks=True
         )
-        for array in self._large:  # so that the consolidated metadata lists them too
+        for array in self._large_array_names:  # so that the consolidated metadata lists them too
             for name in (f"{array}/.zarray", f"{array}/.zattrs"):
                 content = self.location.child(name).read()
                 buffers[name] = default_buffer_prototype().buffer.from_bytes(content)

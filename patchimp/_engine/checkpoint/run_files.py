@@ -29,6 +29,7 @@ class RunFiles:
 
     @property
     def checkpoints(self) -> Location:
+        """The folder of this run's checkpoints."""
         return self.location.child(f"{WORK}/{CHECKPOINTS_PREFIX}{self.run_id}")
 
     def check_visible(self) -> None:
@@ -60,7 +61,7 @@ class RunFiles:
         raise PatchimpError(f"{self.location} lost files during the run. Make the same call again.")
 
     def write_chunk(self, name: str, index: tuple[slice, ...], values: np.ndarray) -> None:
-        """Fill whole chunks of a large array."""
+        """Fill whole chunks of the named large array, unless another run has taken the folder."""
         import zarr
 
         manifest = self.location.child(MANIFEST).read_json() or {}
@@ -78,6 +79,7 @@ class RunFiles:
         return np.asarray(array[index])
 
     def _is_whole(self, name: str) -> bool:
+        """Tell whether the named checkpoint exists, and matches the checksum at its end."""
         try:
             content = memoryview(self.checkpoints.child(name).read())
         except FileNotFoundError:

@@ -18,17 +18,25 @@ class PackedCases:
     """Cases that are mostly 0, held without those. A slice of cases gives (case, row, output)."""
 
     def __init__(self, cases: np.ndarray) -> None:
+        """Keep just the non-zero values of (case, row, output) cases, with a mask of bits."""
         self._case_shape = cases.shape[1:]
         by_case = cases.reshape(len(cases), -1)
-        is_held = by_case != 0
-        self._values = by_case[is_held]
-        self._bits = np.packbits(is_held, axis=1)
-        self._starts = np.append(0, np.count_nonzero(is_held, axis=1).cumsum())  # in the values
+        is_nonzero = by_case != 0
+        self._nonzero_values = by_case[is_nonzero]
+        self._nonzero_bits = np.packbits(is_nonzero, axis=1)
+        self._first_value_of_case = np.append(
+            0, np.count_nonzero(is_nonzero, axis=1).cumsum()
+        )  # in the values
 
     def __getitem__(self, wanted: slice) -> np.ndarray:
-        is_held = np.unpackbits(self._bits[wanted], axis=1, count=prod(self._case_shape)).view(bool)
-        cases = np.zeros(is_held.shape, self._values.dtype)
-        cases[is_held] = self._values[self._starts[wanted.start] : self._starts[wanted.stop]]
+        """Unpack some cases as (case, row, output)."""
+        is_nonzero = np.unpackbits(
+            self._nonzero_bits[wanted], axis=1, count=prod(self._case_shape)
+        ).view(bool)
+        cases = np.zeros(is_nonzero.shape, self._nonzero_values.dtype)
+        cases[is_nonzero] = self._nonzero_values[
+            self._first_value_of_case[wanted.start] : self._first_value_of_case[wanted.stop]
+        ]
         return cases.reshape(-1, *self._case_shape)
 
 
@@ -52,7 +60,9 @@ class Answers(Protocol):
         """Return some of the cases of each of these answers, as (case, row, output)."""
         ...
 
-    def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]: ...
+    def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]:
+        """Return each answer's named sums over its rows, such as counts of predictions."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -60,13 +70,15 @@ class AnswersInMemory:
     answers: Mapping[AnswerKey, Answer]
 
     def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
-        parts = []
+        """Return the wanted cases of each of these answers, as (case, row, output)."""
+        cases_by_answer = []
         for key, cases in wanted.items():
             first = cases.start - key.cases.start
-            parts.append(self.answers[key].cases[first : first + len(cases)])
-        return parts
+            cases_by_answer.append(self.answers[key].cases[first : first + len(cases)])
+        return cases_by_answer
 
     def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]:
+        """Return each answer's named sums over its rows, such as counts of predictions."""
         return [self.answers[key].totals for key in keys]
 
 
@@ -84,6 +96,7 @@ class AnswerFiles:
         return {key for key in keys if _file_name(key) in whole}
 
     def write(self, key: AnswerKey, answer: Answer) -> None:
+        """Write an answer's cases, and then its totals: named sums over its rows, as an ``npz``."""
         assert isinstance(answer.cases, np.ndarray)
         totals_file = io.BytesIO()
         np.savez(totals_file, **answer.totals)
@@ -92,17 +105,22 @@ class AnswerFiles:
         self.files.write_checkpoint(_file_name(key), content)
 
     def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
+        """Read the wanted cases of each of these answers, as (case, row, output)."""
         ranges = [
             (_file_name(key), self._offset(key, cases.start), self._offset(key, cases.stop))
             for key, cases in wanted.items()
         ]
-        parts = []
+        cases_by_answer = []
         for key, content in zip(wanted, self.files.read_checkpoints(ranges), strict=True):
             flat = np.frombuffer(content, self.dtypes[key.model])
-            parts.append(flat.reshape(-1, len(key.rows), self.width))
-        return parts
+            cases_by_answer.append(flat.reshape(-1, len(key.rows), self.width))
+        return cases_by_answer
 
     def totals(self, keys: Sequence[AnswerKey]) -> list[Totals]:
+        """Read each answer's named sums over its rows, such as counts of predictions.
+
+        In its file they follow the cases, as a length in bytes and then an ``npz`` of that length.
+        """
         length_ranges = []
         for key in keys:
             end_of_cases = self._offset(key, key.cases.stop)
@@ -122,4 +140,5 @@ class AnswerFiles:
 
 
 def _file_name(key: AnswerKey) -> str:
+    """Name an answer's file by its model, its first row and its first case."""
     return f"{key.model}-{key.rows.start}-{key.cases.start}"

@@ -27,59 +27,78 @@ class PointAttempt(Attempt):
     def __init__(
         self, question: Question, cohorts: Sequence[Cohort], schema: Schema, workplace: Workplace
     ) -> None:
-        """Prepare an attempt. ``cohorts`` holds the cohort of each model."""
+        """Gather what an attempt's tasks share, and find the answers that earlier ones kept.
+
+        ``cohorts`` holds the cohort of each model. The workplace says where the tasks run, and has
+        ``files`` if the run writes to a folder. The supply gives tasks the store's rows.
+        """
         self._question = question
         self._workplace = workplace
         self._arrays = question.study.arrays
         self._spans = [Span.from_saved(saved) for saved in workplace.plan.spans]
-        self._rows = self._rows_in_wanted_order(cohorts)
+        self._rows_to_read = self._rows_in_wanted_order(cohorts)
 
         files, answer_files = workplace.files, None
         if files is not None:
             dtypes = [runner.reference.dtype for runner in question.runners]
             answer_files = AnswerFiles(files, dtypes, question.width)
         remote = workplace.scheduler.remote
-        supply = RowSupply(self._arrays, self._rows, remote, workplace.scratch, files is not None)
+        supply = RowSupply(
+            self._arrays,
+            self._rows_to_read,
+            remote,
+            workplace.scratch,
+            must_use_folder=files is not None,
+        )
         labels, points = question.study.labels, question.study.points
         self._work = PointWork(
             question, cohorts, labels, points, schema, supply, answer_files, workplace.writer
         )
         self.shipment = Shipment(self._work)
-        all_keys = [key for span in self._spans for key in self._keys(span)]
-        self._kept = set() if answer_files is None else answer_files.kept(all_keys)
+        all_keys = [key for span in self._spans for key in self._answer_keys(span)]
+        self._kept_answers = set() if answer_files is None else answer_files.kept(all_keys)
 
     def _rows_in_wanted_order(self, cohorts: Sequence[Cohort]) -> np.ndarray:
         """List each row of the store that any span reads, where it is first wanted."""
         workplace = self._workplace
-        are_at_hand = not workplace.scheduler.remote and not any(
+        are_in_local_memory = not workplace.scheduler.remote and not any(
             map(is_lazy, self._arrays.values())
         )
-        if are_at_hand and workplace.files is None:
+        if are_in_local_memory and workplace.files is None:
             return np.empty(0, np.intp)  # tasks take them straight from the arrays
         # Spans that share out the cases read the same rows.
         distinct_spans = dict.fromkeys(span._replace(cases=range(0)) for span in self._spans)
         rows_by_span = [cohorts[span.models[0]].span_rows(span).rows for span in distinct_spans]
         return pd.unique(np.concatenate(rows_by_span))
 
-    def _keys(self, span: Span) -> list[AnswerKey]:
+    def _answer_keys(self, span: Span) -> list[AnswerKey]:
         return [self._work.answer_key(model, span) for model in span.models]
 
     def data_fingerprint(self) -> Fingerprint:
-        """Make the one pass over the store, which both sums up its values and sorts its rows."""
+        """Make the one pass over the store, which both hashes its values and sorts its rows.
+
+        A row's weight in the checksum is an odd hash of its label, or 0 if the run does not read
+        it.
+        """
         labels = self._work.labels
         row_weights = np.zeros(len(labels), np.uint64)
-        row_weights[self._rows] = pd.util.hash_array(labels[self._rows].astype(np.int64)) | 1
+        row_weights[self._rows_to_read] = (
+            pd.util.hash_array(labels[self._rows_to_read].astype(np.int64)) | 1
+        )
         fingerprint: Fingerprint = {}
         for name, array in self._arrays.items():
             if array.ndim == 1:
-                fingerprint[f"values/{name}"] = column_digest(array[np.sort(self._rows)])
+                fingerprint[f"values/{name}"] = column_digest(array[np.sort(self._rows_to_read)])
             else:
                 checksum = sum(read.checksum for read in self._read_now(name, row_weights))
                 fingerprint[f"values/{name}"] = f"{checksum % 2**64:x}"
         return fingerprint
 
     def _read_now(self, name: str, row_weights: np.ndarray | None = None) -> list[SortedParcel]:
-        """Read one array's parcels. An array in this process's memory is read from here."""
+        """Read the named array's parcels, with checksums if rows have weights for those.
+
+        An array in this process's memory is read from here, and not on a cluster.
+        """
         scheduler = self._workplace.scheduler
         if not is_lazy(self._arrays[name]):
             scheduler = scheduler.here()
@@ -89,7 +108,11 @@ class PointAttempt(Attempt):
     def _add_reading(
         self, graph: TaskGraph, name: str, row_weights: np.ndarray | None = None, work: int = 0
     ) -> list[TaskRef]:
-        """Add a task that reads each parcel of an array, with a checksum if rows have weights."""
+        """Add a task that reads each parcel of an array, with a checksum if rows have weights.
+
+        A parcel is a stretch of rows by a box of the other dimensions. ``work`` is what each task
+        counts on the progress bar.
+        """
         array = self._arrays[name]
         parcels = Parcels(array)
         if is_lazy(array):
@@ -97,7 +120,7 @@ class PointAttempt(Attempt):
             delayed_parcels = delayed_parcels.reshape(len(delayed_parcels), -1)  # (stretch, box)
             graph.add_dask_graph(delayed_parcels[0, 0])
         tasks = []
-        for parcel in parcels.holding(self._rows):
+        for parcel in parcels.holding(self._rows_to_read):
             rows = parcels.rows_of(parcel)
             values: Any
             if is_lazy(array):
@@ -113,7 +136,11 @@ class PointAttempt(Attempt):
         return tasks
 
     def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
-        """Predict the baseline of every kept row again, or make one costly case again."""
+        """Predict each kept answer's first case again, and name the models that give another.
+
+        ``finished`` is the result, if an earlier attempt got that far. A runner's ``reference`` is
+        its predictions for a few sample rows, which helps to set the tolerance.
+        """
         question = self._question
         if not question.checks_kept_work:
             return []
@@ -137,11 +164,14 @@ class PointAttempt(Attempt):
         return list(dict.fromkeys(changes))
 
     def _spans_to_repeat(self, is_finished: bool) -> dict[AnswerKey, Span]:
-        """Choose, for each stretch of each model's rows, the first answer that was kept of it."""
+        """Choose the first kept answer for each range of each model's rows, and give its span."""
         to_repeat, covered = {}, set()
         for span in self._spans:
-            for key in self._keys(span):
-                if (is_finished or key in self._kept) and (key.model, key.rows) not in covered:
+            for key in self._answer_keys(span):
+                if (is_finished or key in self._kept_answers) and (
+                    key.model,
+                    key.rows,
+                ) not in covered:
                     covered.add((key.model, key.rows))
                     to_repeat[key] = span
         return to_repeat
@@ -161,58 +191,77 @@ class PointAttempt(Attempt):
         return at_points[np.searchsorted(work.points, rows)]
 
     def region_tasks(self) -> RegionTasks:
-        pending = [span for span in self._spans if not self._kept.issuperset(self._keys(span))]
-        done = sum(map(self._predictions_in, self._spans)) - sum(map(self._predictions_in, pending))
-        graph = self._graph_for_models(Progress("Predicting", "predictions", done), len(pending))
-        parcels = self._add_parcels(graph)
-        predicted = [
-            graph.add(PointWork.predict, span, parcels, work=self._predictions_in(span))
-            for span in pending
+        """Add tasks that predict each span not yet kept, and tasks that reduce each region."""
+        pending_spans = [
+            span
+            for span in self._spans
+            if not self._kept_answers.issuperset(self._answer_keys(span))
+        ]
+        predictions_done = sum(map(self._predictions_in, self._spans)) - sum(
+            map(self._predictions_in, pending_spans)
+        )
+        graph = self._graph_for_models(
+            Progress("Predicting", "predictions", predictions_done), len(pending_spans)
+        )
+        parcels_task = self._add_parcels(graph)
+        predicting_tasks = [
+            graph.add(PointWork.predict, span, parcels_task, work=self._predictions_in(span))
+            for span in pending_spans
         ]
         if graph.scheduler != self._workplace.scheduler:
             # The models keep to the caller's thread, but the scoring can use every core.
-            answers = graph.compute(predicted)
+            answers = graph.compute(predicting_tasks)
             graph = TaskGraph(self.shipment, self._workplace.scheduler)
-            predicted = [graph.add_value(answers_of_span) for answers_of_span in answers]
+            predicting_tasks = [graph.add_value(answers_of_span) for answers_of_span in answers]
 
         keys_by_model: list[list[AnswerKey]] = [[] for _ in self._question.models]
         tasks_by_model: list[list[TaskRef]] = [[] for _ in self._question.models]
         for span in self._spans:
-            for key in self._keys(span):
+            for key in self._answer_keys(span):
                 keys_by_model[key.model].append(key)
-        for span, task in zip(pending, predicted, strict=True):
+        for span, task in zip(pending_spans, predicting_tasks, strict=True):
             for model in span.models:
                 tasks_by_model[model].append(task)
 
-        regions, pieces = self._work.schema.regions(self._workplace.plan.chunks), []
+        regions, reducing_tasks = self._work.schema.regions(self._workplace.plan.chunks), []
         key_lists = [graph.add_value(keys) for keys in keys_by_model]
         for region in regions:
             model = region["model"].start
             answers_of_model = graph.collect(tasks_by_model[model])
-            pieces.append(graph.add(PointWork.reduce, region, key_lists[model], answers_of_model))
-        return RegionTasks(graph, regions, pieces)
+            reducing_tasks.append(
+                graph.add(PointWork.reduce, region, key_lists[model], answers_of_model)
+            )
+        return RegionTasks(graph, regions, reducing_tasks)
 
     def _graph_for_models(self, progress: Progress, task_count: int) -> TaskGraph:
-        """Start a graph whose tasks call the models."""
+        """Start a graph whose tasks call the models.
+
+        Models that take turns run one at a time. A task that runs alone may use every core.
+        """
         scheduler, takes_turns = self._workplace.scheduler, self._question.takes_turns
         if not self._workplace.is_lazy:
             scheduler = scheduler.for_models(takes_turns)
-        return TaskGraph(self.shipment, scheduler, progress, takes_turns or task_count == 1)
+        may_run_alone = takes_turns or task_count == 1
+        return TaskGraph(self.shipment, scheduler, progress, may_run_alone)
 
     def _add_parcels(self, graph: TaskGraph) -> TaskRef:
-        """See that the shuffled arrays get sorted. Return the task that lists those in memory."""
+        """Have the store's large arrays sorted into the donors' order, now or in this graph.
+
+        Returns the task that lists the parcels which the graph sorts.
+        """
         workplace, supply = self._workplace, self._work.supply
         tasks = []
         if workplace.files is None:  # or else `data_fingerprint` has sorted them
-            goes_ahead = supply.folder is not None and not workplace.is_lazy
+            sorts_to_folder_now = supply.folder is not None and not workplace.is_lazy
             for name in supply.shuffles:
-                if goes_ahead or not is_lazy(self._arrays[name]):
+                if sorts_to_folder_now or not is_lazy(self._arrays[name]):
                     self._read_now(name)
                 else:
                     tasks += self._add_reading(graph, name)
         return graph.collect(tasks)
 
     def _predictions_in(self, span: Span) -> int:
+        """Count the predictions that a span makes for all its models."""
         question = self._question
         predictions_for_a_row = question.predictions * len(span.cases) // question.cases
-        return sum(len(key.rows) for key in self._keys(span)) * predictions_for_a_row
+        return sum(len(key.rows) for key in self._answer_keys(span)) * predictions_for_a_row

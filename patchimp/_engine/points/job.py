@@ -41,7 +41,10 @@ class PointJob(Job):
     scheme = 4
 
     def __init__(self, question: Question) -> None:
-        """Draw the donors, and try the models."""
+        """Draw the donors of each cohort of models, try the models, and lay out the result.
+
+        A cohort's ``places`` are keyed by its models. ``cohort_of`` holds each model's cohort.
+        """
         self.question = question
         self._cohorts = cohorts_of(question)
         cohort_of_model = {model: cohort for cohort in self._cohorts for model in cohort.places}
@@ -49,6 +52,7 @@ class PointJob(Job):
         self.schema = _schema_of(question)
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
+        """Cut the predicting into spans, and the result into slabs of one model's features."""
         question = self.question
         predicting_workers = scheduler.for_models(question.takes_turns).workers()
         spans = []
@@ -58,20 +62,27 @@ class PointJob(Job):
         return Plan(chunks, [span.saved() for span in spans])
 
     def fingerprint(self) -> Fingerprint:
+        """Describe the models, rows, donors and settings, which must be the same to resume.
+
+        Where a case is cheap, as it is unless tasks share out the cases, a few rows are predicted
+        too.
+        """
         question = self.question
         labels, targets = question.study.labels, question.targets
         scored_rows = [bound.rows for bound in question.models]
         used_rows = scored_rows + [cohort.other_rows for cohort in self.cohort_of]
-        cycles = [rows for cohort in self._cohorts for rows in cohort.cycle]
+        rows_and_donors = [rows for cohort in self._cohorts for rows in cohort.cycle]
         fingerprint = models_fingerprint(question.runners) | {
             "rows": digest(np.sort(labels[rows]) for rows in used_rows),
             "order": digest([labels[question.study.points]]),
-            "donors": digest(labels[rows] for rows in cycles),
+            "donors": digest(labels[rows] for rows in rows_and_donors),
             "target": digest(targets.observed[rows] for rows in used_rows),
             "weights": digest(targets.weights[rows] for rows in scored_rows),
         }
         fingerprint |= {f"setting/{name}": value for name, value in question.settings().items()}
-        fingerprint |= {f"digest/{words}": value for words, value in question.digests().items()}
+        fingerprint |= {
+            f"digest/{description}": value for description, value in question.digests().items()
+        }
         if not question.cases_at_once:
             for model, runner in enumerate(question.runners):
                 fingerprint |= predictions_fingerprint(runner, self._sample_cases_summed(model))
@@ -98,6 +109,10 @@ class PointJob(Job):
         return PointAttempt(self.question, self.cohort_of, self.schema, workplace)
 
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
+        """Label the reduced variables, and warn of the tasks' ``notes`` unless they are lazy.
+
+        A model is said to take the direct route if its shortcut made under half of its predictions.
+        """
         question = self.question
         reduced = {name: xr.Variable(self.schema.dims(name), values[name]) for name in values}
         routes = [question.route_name(model) for model in range(len(question.models))]
@@ -106,8 +121,8 @@ class PointJob(Job):
             for note in notes:
                 if isinstance(note, ShortcutShare) and note.share < 0.5:
                     routes[note.model] = "direct"
-        pairs = zip(self.cohort_of, question.models, strict=True)
-        donors = [cohort.cycle.of(bound.rows) for cohort, bound in pairs]
+        cohorts_and_models = zip(self.cohort_of, question.models, strict=True)
+        donors = [cohort.cycle.of(bound.rows) for cohort, bound in cohorts_and_models]
         return labelled(question, reduced, donors, routes)
 
 

@@ -32,49 +32,63 @@ class Parcels:
     """How a NumPy or dask array is cut into parcels."""
 
     def __init__(self, array: Any) -> None:
+        """Cut an array into parcels, each a stretch of rows by a box of the other dimensions."""
         self.shape, self.dtype = array.shape, array.dtype
         self.chunks = _parcel_chunks(array)
-        self.row_edges, *other_edges = [np.cumsum([0, *sizes]) for sizes in self.chunks]
-        cuts_by_axis = [[slice(*ends) for ends in pairwise(edges)] for edges in other_edges]
+        self.row_bounds, *other_bounds = [np.cumsum([0, *sizes]) for sizes in self.chunks]
+        cuts_by_axis = [[slice(*ends) for ends in pairwise(bounds)] for bounds in other_bounds]
         self.boxes: list[tuple[slice, ...]] = list(product(*cuts_by_axis))
 
     def stretch_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of the stretch that each of these rows lies in."""
-        return np.searchsorted(self.row_edges, rows, side="right") - 1
+        return np.searchsorted(self.row_bounds, rows, side="right") - 1
 
     def rows_of(self, parcel: Parcel) -> slice:
-        return slice(self.row_edges[parcel.stretch], self.row_edges[parcel.stretch + 1])
+        """Return the stretch of the array's rows that a parcel holds."""
+        return slice(self.row_bounds[parcel.stretch], self.row_bounds[parcel.stretch + 1])
 
     def holding(self, rows: np.ndarray) -> list[Parcel]:
-        """List the parcels that hold any of these rows."""
+        """List the parcels that hold any of these rows: each box of their stretches of rows."""
         stretches = np.unique(self.stretch_of(rows)).tolist()
         return [Parcel(*numbers) for numbers in product(stretches, range(len(self.boxes)))]
 
 
 class Shuffle:
     def __init__(self, array: Any, rows: np.ndarray) -> None:
-        """Plan for these distinct rows of an array, in the order in which they are wanted."""
+        """Plan for these distinct rows of an array, in the order in which they are wanted.
+
+        Parcels that hold the same rows of the array make one stretch.
+        """
         self.parcels = Parcels(array)
         stretches = self.parcels.stretch_of(rows)
         by_stretch = np.argsort(stretches, kind="stable")
         sorted_stretches = stretches[by_stretch]
-        self._rows = rows[by_stretch]
-        # Where each stretch's rows start in `_rows`, and each row's place in its sorted parcel.
-        self._starts = np.searchsorted(sorted_stretches, np.arange(len(self.parcels.row_edges)))
+        self._rows_by_stretch = rows[by_stretch]
+        # Where each stretch's rows start among those, and each row's place in its sorted parcel.
+        self._start_of_stretch = np.searchsorted(
+            sorted_stretches, np.arange(len(self.parcels.row_bounds))
+        )
         self._place_in_parcel = np.full(array.shape[0], -1)
-        self._place_in_parcel[self._rows] = np.arange(len(rows)) - self._starts[sorted_stretches]
+        self._place_in_parcel[self._rows_by_stretch] = (
+            np.arange(len(rows)) - self._start_of_stretch[sorted_stretches]
+        )
 
     def sorted_bytes(self, parcel: Parcel, values: np.ndarray) -> memoryview:
         """Return the wanted rows among a parcel's values, in order, as bytes."""
-        wanted_rows = self._rows[self._starts[parcel.stretch] : self._starts[parcel.stretch + 1]]
-        first_row = self.parcels.row_edges[parcel.stretch]
+        wanted_rows = self._rows_by_stretch[
+            self._start_of_stretch[parcel.stretch] : self._start_of_stretch[parcel.stretch + 1]
+        ]
+        first_row = self.parcels.row_bounds[parcel.stretch]
         in_order = np.ascontiguousarray(values[wanted_rows - first_row], self.parcels.dtype)
         return in_order.reshape(-1).view(np.uint8).data
 
     def gather(
         self, rows: np.ndarray, read: Callable[[list[ByteRange]], Sequence[bytes | memoryview]]
     ) -> np.ndarray:
-        """Return these rows of the array, given a way to read parts of its sorted parcels."""
+        """Return these rows of the array, given a way to read parts of its sorted parcels.
+
+        Each parcel is a stretch of rows by a box of the other dimensions.
+        """
         stretches, places = self.parcels.stretch_of(rows), self._place_in_parcel[rows]
         # A run is some of the rows that lie one after another in a parcel, and take one read.
         stored_order = np.lexsort((places, stretches))
@@ -105,6 +119,11 @@ class Checksum(NamedTuple):
     row_weights: np.ndarray  # for each of the parcel's rows; 0 for those that the run does not use
 
     def of(self, values: np.ndarray) -> int:
+        """Return the sum of a parcel's float32 bits, each times a weight of its row and its cell.
+
+        The cells' weights are fixed random odd numbers, and ``box`` is the parcel's part of a whole
+        row.
+        """
         cell_weights = np.random.PCG64(0).random_raw(self.patch_shape)[self.box] | np.uint64(1)
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32).reshape(len(values), -1)
         row_sums = np.einsum("rc,c->r", bits, cell_weights.ravel())

@@ -24,18 +24,23 @@ _MOST_WORK_IN_A_SPAN = 8 << 30
 def cut_into_spans(
     question: Question, cohort: Cohort, workers: int, checkpoints: bool
 ) -> list[Span]:
-    """Cut a cohort's predicting into tasks: by rows, or by cases if the question asks for that."""
+    """Cut a cohort's predicting into tasks: by rows, or by cases if the question asks for that.
+
+    A cohort's ``places`` are keyed by its models, and a stretch is a range of its cycle.
+    """
     whole_cycle, cases = range(len(cohort.cycle.rows)), range(question.cases)
     spans = []
-    if step := question.cases_at_once:
+    if cases_at_once := question.cases_at_once:
         for model in cohort.places:
-            for first_case in cases[::step]:
-                spans.append(Span((model,), whole_cycle, cases[first_case : first_case + step]))
+            for first_case in cases[::cases_at_once]:
+                spans.append(
+                    Span((model,), whole_cycle, cases[first_case : first_case + cases_at_once])
+                )
         return spans
 
-    count = _span_count(question, cohort, workers, checkpoints)
-    edges = np.unique((np.linspace(0, 1, count + 1) * len(whole_cycle)).astype(int)).tolist()
-    for start, stop in pairwise(edges):
+    span_count = _span_count(question, cohort, workers, checkpoints)
+    bounds = np.unique((np.linspace(0, 1, span_count + 1) * len(whole_cycle)).astype(int)).tolist()
+    for start, stop in pairwise(bounds):
         stretch = range(start, stop)
         models = [model for model in cohort.places if len(cohort.places_in(model, stretch))]
         spans.append(Span(tuple(models), stretch, cases))
@@ -43,25 +48,31 @@ def cut_into_spans(
 
 
 def _span_count(question: Question, cohort: Cohort, workers: int, checkpoints: bool) -> int:
-    """Choose how many spans a cohort's cycle is cut into, for memory and then for time."""
-    size = len(cohort.cycle.rows)
-    held_bytes = size * _bytes_held_for_a_row(question, cohort)
+    """Choose how many spans a cohort's cycle is cut into, for memory and then for time.
+
+    Work is counted in bytes of input that pass through a model. ``cohort.places`` holds each
+    model's rows' positions in the cycle.
+    """
+    row_count = len(cohort.cycle.rows)
+    held_bytes = row_count * _bytes_held_for_a_row(question, cohort)
     if all(question.models[model].adapter.on_gpu for model in cohort.places):
-        count = ceil(held_bytes / PROCESS_BYTES)  # a GPU wants large batches, and has one task
+        span_count = ceil(held_bytes / PROCESS_BYTES)  # a GPU wants large batches, and has one task
     else:
         work = 0
         for model, places in cohort.places.items():
             work += len(places) * question.predictions * question.models[model].inputs.row_bytes
         cores = min(workers, max(1, work // _WORK_FOR_A_CORE))
-        for_balance = min(_SPANS_TO_BALANCE_A_CORE * cores, work / _WORK_WORTH_BALANCING)
-        for_time = max(for_balance, work / _MOST_WORK_IN_A_SPAN)
-        for_time = min(for_time, size / (_SPANS_TO_BALANCE_A_CORE * _FEWEST_ROWS))
-        for_memory = held_bytes / TASK_BYTES
-        count = cores * ceil(max(for_time, for_memory, 1) / cores)  # the same number for each core
-        count = min(count, max(ceil(for_memory), size // _FEWEST_ROWS))
+        spans_for_balance = min(_SPANS_TO_BALANCE_A_CORE * cores, work / _WORK_WORTH_BALANCING)
+        spans_for_time = max(spans_for_balance, work / _MOST_WORK_IN_A_SPAN)
+        spans_for_time = min(spans_for_time, row_count / (_SPANS_TO_BALANCE_A_CORE * _FEWEST_ROWS))
+        spans_for_memory = held_bytes / TASK_BYTES
+        span_count = cores * ceil(
+            max(spans_for_time, spans_for_memory, 1) / cores
+        )  # the same number for each core
+        span_count = min(span_count, max(ceil(spans_for_memory), row_count // _FEWEST_ROWS))
     if checkpoints:
-        count = max(count, min(_FEWEST_CHECKPOINTS, size // _FEWEST_ROWS))
-    return min(max(count, 1), size)
+        span_count = max(span_count, min(_FEWEST_CHECKPOINTS, row_count // _FEWEST_ROWS))
+    return min(max(span_count, 1), row_count)
 
 
 def _bytes_held_for_a_row(question: Question, cohort: Cohort) -> float:
@@ -79,9 +90,9 @@ def slab_features(question: Question, workers: int) -> int:
     feature_bytes = (
         question.cases_of_a_feature * len(question.study.points) * _output_bytes(question)
     )
-    for_each_core = max(ceil(feature_count / workers), _WORK_FOR_A_CORE // feature_bytes)
-    for_memory = max(BATCH_BYTES // feature_bytes, 1)
-    return min(for_each_core, for_memory, feature_count)
+    features_for_each_core = max(ceil(feature_count / workers), _WORK_FOR_A_CORE // feature_bytes)
+    features_that_fit = max(BATCH_BYTES // feature_bytes, 1)
+    return min(features_for_each_core, features_that_fit, feature_count)
 
 
 def _output_bytes(question: Question) -> int:

@@ -26,6 +26,7 @@ class Span(NamedTuple):
 
     @classmethod
     def from_saved(cls, saved: Sequence[Sequence[int]]) -> "Span":
+        """Remake a span from JSON: its models, and the ends of its ranges of cycle and cases."""
         models, stretch, cases = saved
         return cls(tuple(models), range(*stretch), range(*cases))
 
@@ -60,6 +61,10 @@ class Cohort:
         return self.cycle.rows[self.places[model]]
 
     def span_rows(self, span: Span) -> SpanRows:
+        """Return the rows of the store that a span reads: its own, their donors, and any others.
+
+        Its stretch is a range of the cycle, and a place is a position in the cycle.
+        """
         is_predicted = np.zeros(len(span.stretch), bool)
         for model in span.models:
             is_predicted[self.places_in(model, span.stretch) - span.stretch.start] = True
@@ -78,13 +83,15 @@ def cohorts_of(question: Question) -> list[Cohort]:
     cohorts = []
     for models in models_by_rows.values():
         cycle = question.donors(question.family_rows[models[0]])
-        places = {model: _places(cycle, question.predicted_rows(model)) for model in models}
-        cohorts.append(Cohort(cycle, places, question.other_rows(models[0])))
+        places_in_cycle = {
+            model: _places(cycle, question.predicted_rows(model)) for model in models
+        }
+        cohorts.append(Cohort(cycle, places_in_cycle, question.other_rows(models[0])))
     return cohorts
 
 
 def _places(cycle: Donors, rows: np.ndarray) -> np.ndarray:
-    """Return the sorted places of some of a cycle's rows."""
+    """Return the sorted positions in a cycle of some of its rows."""
     if len(rows) == len(cycle.rows):
         return np.arange(len(rows))
     return np.flatnonzero(np.isin(cycle.rows, rows))

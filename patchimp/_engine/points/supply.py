@@ -22,7 +22,7 @@ from patchimp._inputs.pool import StoreArrays, row_bytes
 HeldParcels: TypeAlias = Mapping[tuple[str, Parcel], bytes | None]
 
 
-class _KnownRow(NamedTuple):
+class _ProbeRow(NamedTuple):
     """A piece of a store on disk, by which a worker can tell that it sees the same store."""
 
     lazy: Any
@@ -41,7 +41,8 @@ class RowSupply:
         """Plan to supply these rows of the store, listed in the order in which they are wanted.
 
         Arrays that are lazy, or too large to copy to ``remote`` workers, are shuffled. Their
-        parcels go to a ``scratch`` folder if they are large, and otherwise stay in dask's memory.
+        parcels go to a ``scratch`` folder if they are large, and otherwise stay in dask's memory. A
+        probe row lets a worker check that it reads the same store.
         """
         is_large = len(rows) * row_bytes(arrays) > PROCESS_BYTES
         self.shuffles = {
@@ -53,20 +54,24 @@ class RowSupply:
         if self.folder is not None:
             self.folder.child("visible").write(b"yes", durable=False)
 
-        self._held = {name: array for name, array in arrays.items() if name not in self.shuffles}
-        self._place_in_held: np.ndarray | None = None
-        self._known_rows: list[_KnownRow] = []
+        self._arrays_in_memory = {
+            name: array for name, array in arrays.items() if name not in self.shuffles
+        }
+        self._position_in_memory: np.ndarray | None = None
+        self._probe_rows: list[_ProbeRow] = []
         if remote:  # send workers only the rows that they need
-            self._held = {name: array[rows] for name, array in self._held.items()}
-            self._place_in_held = np.zeros(rows.max() + 1, np.intp)
-            self._place_in_held[rows] = np.arange(len(rows))
+            self._arrays_in_memory = {
+                name: array[rows] for name, array in self._arrays_in_memory.items()
+            }
+            self._position_in_memory = np.zeros(rows.max() + 1, np.intp)
+            self._position_in_memory[rows] = np.arange(len(rows))
             for array in arrays.values():
                 if is_lazy(array) and not lives_on_cluster(array):
-                    self._known_rows.append(_known_row(array, int(rows.min())))
+                    self._probe_rows.append(_probe_row(array, int(rows.min())))
 
     def check_visible(self) -> None:
         """Refuse a worker that cannot see the store or the folder. It might read them as NaN."""
-        if not all(map(_reads_alike, self._known_rows)):
+        if not all(map(_reads_alike, self._probe_rows)):
             raise PatchimpError(
                 "It cannot see the store. Put the store on a file system or in object storage "
                 "that every worker can read, at the same path."
@@ -89,9 +94,12 @@ class RowSupply:
         return None
 
     def take(self, held_parcels: HeldParcels, rows: np.ndarray) -> StoreArrays:
-        """Return these rows of every array."""
-        places = rows if self._place_in_held is None else self._place_in_held[rows]
-        taken = {name: array[places] for name, array in self._held.items()}
+        """Return these rows of every array, from memory or from its sorted parcels.
+
+        ``held_parcels`` holds the bytes of those that are not in a folder.
+        """
+        places = rows if self._position_in_memory is None else self._position_in_memory[rows]
+        taken = {name: array[places] for name, array in self._arrays_in_memory.items()}
         for name, shuffle in self.shuffles.items():
             taken[name] = shuffle.gather(rows, partial(self._read, held_parcels, name))
         return taken
@@ -99,7 +107,10 @@ class RowSupply:
     def _read(
         self, held_parcels: HeldParcels, name: str, ranges: list[ByteRange]
     ) -> Sequence[bytes | memoryview]:
-        """Read some parts of one array's sorted parcels."""
+        """Read some ranges of bytes from one array's sorted parcels.
+
+        They come from the scratch folder if there is one, and else from ``held_parcels``.
+        """
         if self.folder is None:
             return [
                 memoryview(held_parcels[name, parcel] or b"")[start:end]
@@ -124,16 +135,16 @@ class RowSupply:
         return self.folder.child(f"{array_number}-{parcel.stretch}-{parcel.box}")
 
 
-def _known_row(array: Any, row: int) -> _KnownRow:
+def _probe_row(array: Any, row: int) -> _ProbeRow:
     """Read the first chunk of one row of a dask array, and keep the way to read it again."""
     first_chunk = [slice(sizes[0]) for sizes in array.chunks[1:]]
     (lazy,) = dask.optimize(array[(row, *first_chunk)])
     (values,) = read_here(lazy)
-    return _KnownRow(lazy, values)
+    return _ProbeRow(lazy, values)
 
 
-def _reads_alike(known: _KnownRow) -> bool:
-    """Return whether this process reads the same values as the client did."""
+def _reads_alike(probe: _ProbeRow) -> bool:
+    """Tell whether this process reads a piece of the store as the client did."""
     with suppress(OSError, PatchimpError):
-        return np.array_equal(known.lazy.compute(scheduler="sync"), known.values, equal_nan=True)
+        return np.array_equal(probe.lazy.compute(scheduler="sync"), probe.values, equal_nan=True)
     return False

@@ -55,18 +55,23 @@ class PointWork:
     writer: RegionWriter
 
     def check_here(self) -> None:
+        """Refuse a worker that cannot see the data, or whose models differ from the client's."""
         self.supply.check_visible()
         for runner in self.question.runners:
             runner.check_same_here()
 
     def answer_key(self, model: int, span: Span) -> AnswerKey:
+        """Identify a model's answer for a span, by its range of the model's rows and of cases."""
         rows = self.cohorts[model].among_own_rows(model, span.stretch)
         return AnswerKey(model, range(rows.start, rows.stop), span.cases)
 
     def read_parcel(
         self, tick: Tick, name: str, parcel: Parcel, values: np.ndarray, checksum: Checksum | None
     ) -> SortedParcel:
-        """Sort one parcel of an array, if the array is shuffled, and sum up its values if asked."""
+        """Sort one parcel of the named array into the donors' order, if that array needs it.
+
+        With a ``checksum``, also hash its values.
+        """
         is_shuffled = name in self.supply.shuffles
         content = self.supply.keep(name, parcel, values) if is_shuffled else None
         return SortedParcel(name, parcel, content, 0 if checksum is None else checksum.of(values))
@@ -74,7 +79,11 @@ class PointWork:
     def predict(
         self, tick: Tick, span: Span, parcels: Sequence[SortedParcel]
     ) -> dict[AnswerKey, Answer]:
-        """Predict a span for each of its models. Return the answers, unless they go to files."""
+        """Predict a span for each of its models. Return the answers, unless they go to files.
+
+        A pool's totals are named sums over its rows. The span with the baseline is checked against
+        any outputs that the user said to expect.
+        """
         keys = [self.answer_key(model, span) for model in span.models]
         if self.answer_files is not None:
             kept = self.answer_files.kept(keys)  # by an earlier attempt, or a worker that died
@@ -99,13 +108,19 @@ class PointWork:
         return answers
 
     def repeat_first_case(self, tick: Tick, model: int, span: Span) -> np.ndarray:
-        """Predict a span's first case again for one model, as (row, output)."""
+        """Predict a span's first case again for one model, as (row, output).
+
+        If tasks share out the cases, it is a costly one such as a refit. Otherwise it is the
+        baseline.
+        """
         if self.question.cases_at_once:
-            pool, _ = self._shared_pool(Span((model,), span.stretch, span.cases[:1]), {})
+            pool, _ = self._shared_pool(
+                Span((model,), span.stretch, span.cases[:1]), held_parcels={}
+            )
             return self.question.predict(model, pool.metered(lambda _: tick(0)))[0]
         cohort = self.cohorts[model]
         rows = cohort.cycle.rows[cohort.places_in(model, span.stretch)]
-        pool = Pool.alone(self.supply.take({}, rows), rows, self.labels[rows])
+        pool = Pool.alone(self.supply.take(held_parcels={}, rows=rows), rows, self.labels[rows])
         return self.question.models[model].predict_unswapped(pool)
 
     def _shared_pool(self, span: Span, held_parcels: HeldParcels) -> tuple[Pool, np.ndarray]:
@@ -143,18 +158,23 @@ class PointWork:
         if slab.is_first:
             if "baseline_prediction" not in values:
                 values["baseline_prediction"] = self._scored_baseline(slab)
-            asked = max(slab.total("asked"), 1)
-            slab.notes.append(ShortcutShare(slab.model, slab.total("by_shortcut") / asked))
+            predictions_asked = max(slab.total("asked"), 1)
+            slab.notes.append(
+                ShortcutShare(slab.model, slab.total("by_shortcut") / predictions_asked)
+            )
 
         names = self.schema.names_in(region)
         at_all_points = {name: self._at_all_points(name, region, values[name]) for name in names}
-        not_kept = self.writer.put(region, self.schema.shaped(region, at_all_points))
-        return RegionValues(not_kept, slab.notes)
+        small_variables = self.writer.put(region, self.schema.shaped(region, at_all_points))
+        return RegionValues(small_variables, slab.notes)
 
     def _slab(
         self, region: Region, keys: Sequence[AnswerKey], answers: Answers, tick: Tick
     ) -> Slab:
-        """Make the slab through which a question reads a model's answers, joined along the rows."""
+        """Make the slab through which a question reads a model's answers, joined along the rows.
+
+        It also gives their totals: named sums over the rows, such as counts of predictions.
+        """
         model, question = region["model"].start, self.question
         store_order = np.argsort(self.cohorts[model].rows_of(model))
         dtype = question.runners[model].reference.dtype
@@ -194,10 +214,10 @@ class PointWork:
         rows = self.question.models[region["model"].start].rows
         if "point" not in dims or len(rows) == len(self.points):
             return values
-        spread = np.full(self.schema.shape(name, region), np.nan, values.dtype)
+        at_all_points = np.full(self.schema.shape(name, region), np.nan, values.dtype)
         axis = dims.index("point")
-        scored_shape = (*spread.shape[:axis], len(rows), *spread.shape[axis + 1 :])
-        points_first = np.moveaxis(spread, axis, 0)
+        scored_shape = (*at_all_points.shape[:axis], len(rows), *at_all_points.shape[axis + 1 :])
+        points_first = np.moveaxis(at_all_points, axis, 0)
         places = np.searchsorted(self.points, rows)
         points_first[places] = np.moveaxis(values.reshape(scored_shape), axis, 0)
-        return spread
+        return at_all_points

@@ -17,35 +17,38 @@ _LEAST_VARIANCE = 1e-9
 
 
 def check_enough_points(stored: StoreScores, features: Sequence[list[int]]) -> None:
-    """Warn of too few points, or refuse: p channels explain p/n of anything at n points."""
+    """Warn of too few points, or refuse: p channels explain p/n of anything at n points.
+
+    Each of the ``features`` is a list of its channels' numbers.
+    """
     varying = [number for number, channel in enumerate(stored.channels) if channel.varies]
-    asked = sorted(set(varying) & set().union(*features))
-    if len(varying) < 2 or not asked:
+    measured_channels = sorted(set(varying) & set().union(*features))
+    if len(varying) < 2 or not measured_channels:
         return
     n_known = np.isfinite(stored.means).sum(axis=1)
-    rarest = min(asked, key=lambda number: n_known[number])
+    rarest = min(measured_channels, key=lambda number: n_known[number])
     is_known = np.isfinite(stored.means[rarest])
     n_channels, n_points, noun = len(varying), int(is_known.sum()), "points"
 
     # Rows at one location share their patches, but not their columns.
-    n_in_arrays = sum(stored.channels[number].index is not None for number in varying)
+    n_raster_channels = sum(stored.channels[number].index is not None for number in varying)
     n_locations = len(np.unique(stored.store_locations[stored.rows[is_known]]))
-    if n_in_arrays / n_locations > n_channels / n_points:
-        n_channels, n_points, noun = n_in_arrays, n_locations, "locations"
+    if n_raster_channels / n_locations > n_channels / n_points:
+        n_channels, n_points, noun = n_raster_channels, n_locations, "locations"
 
     where = "" if is_known.all() else f" where {stored.channels[rarest].name!r} is known"
     facts = f"{n_channels:,} channels (a class counts as one) and {n_points:,} {noun}{where}"
     remedy = "Give the model fewer channels, or add points to the data: they need no target."
-    ratio = n_channels / n_points
-    if ratio >= 1:
+    channels_per_point = n_channels / n_points
+    if channels_per_point >= 1:
         raise PatchimpError(
             f"Conditional cannot tell what a feature adds with {facts}, as the others then "
             f"explain any feature by chance. {remedy} Permutation has no such limit."
         )
-    if ratio > _MOST_CHANNELS_A_POINT:
+    if channels_per_point > _MOST_CHANNELS_A_POINT:
         warn(
-            f"With {facts}, chance explains about {ratio:.0%} of each feature, and "
-            f"conditional importances shrink by as much (p/n = {ratio:.2f}). {remedy}"
+            f"With {facts}, chance explains about {channels_per_point:.0%} of each feature, and "
+            f"conditional importances shrink by as much (p/n = {channels_per_point:.2f}). {remedy}"
         )
 
 
@@ -55,13 +58,17 @@ def name_near_copies(
     features: Sequence[list[int]],
     fits: Sequence[FeatureFit],
 ) -> None:
-    """Warn of features that a few others all but explain, unless they are asked for together."""
-    feature_of: dict[str, str] = {}
-    for part in stored.parts:
-        feature_of |= part.feature_of
-    names = [feature_of[channel.name] for channel in stored.channels]
+    """Warn of features that a few others all but explain, unless they are asked for together.
 
-    groups: list[set[str]] = []
+    Each of the ``features`` is a list of its channels' numbers, and has one of the ``fits``.
+    ``covariance`` is (channel, channel). A feature's partners are the channels that explain it.
+    """
+    feature_by_channel_name: dict[str, str] = {}
+    for part in stored.parts:
+        feature_by_channel_name |= part.feature_of
+    feature_of_channel = [feature_by_channel_name[channel.name] for channel in stored.channels]
+
+    near_copy_groups: list[set[str]] = []
     for members, fit in zip(features, fits, strict=True):
         if not fit.explained >= _NEAR_COPY:  # it is NaN for a constant
             continue
@@ -69,16 +76,24 @@ def name_near_copies(
         if not partners:
             partners = _curved_partners(stored, members, fit.curved_trends)
         if partners:
-            groups = _merged(groups, {names[number] for number in members + partners})
+            near_copy_groups = _merged(
+                near_copy_groups, {feature_of_channel[number] for number in members + partners}
+            )
 
-    asked = [{names[number] for number in members} for members in features]
-    unasked = [group for group in groups if not any(group <= feature for feature in asked)]
-    if not unasked:
+    measured_groups = [{feature_of_channel[number] for number in members} for members in features]
+    unmeasured_groups = [
+        group
+        for group in near_copy_groups
+        if not any(group <= feature for feature in measured_groups)
+    ]
+    if not unmeasured_groups:
         return
-    shown = [sorted(group, key=names.index) for group in unasked[:_GROUPS_SHOWN]]
+    shown = [
+        sorted(group, key=feature_of_channel.index) for group in unmeasured_groups[:_GROUPS_SHOWN]
+    ]
     listed = [listing(group) for group in shown]
-    if len(unasked) > len(shown):
-        listed.append(f"and {len(unasked) - len(shown)} more sets")
+    if len(unmeasured_groups) > len(shown):
+        listed.append(f"and {len(unmeasured_groups) - len(shown)} more sets")
     proposed = {f"{group[0]} and its like": group for group in shown}
     warn(
         f"Some features are near-copies, or follow from each other: {'; '.join(listed)}. Given the "
@@ -95,24 +110,38 @@ def _merged(groups: list[set[str]], new_group: set[str]) -> list[set[str]]:
 
 
 def _linear_partners(covariance: np.ndarray, members: list[int]) -> list[int]:
-    """Return the few channels that all but explain these, if any do: a copy, or parts of a sum."""
-    left = covariance.copy()  # the covariance given the partners so far
+    """Return the few channels that all but explain these, if any do: a copy, or parts of a sum.
+
+    ``members`` are the numbers of one feature's channels, and ``covariance`` is (channel, channel).
+    """
+    covariance_left = covariance.copy()  # the covariance given the partners so far
     partners: list[int] = []
     while len(partners) < _MOST_PARTNERS * len(members):
-        gains = np.square(left[members]).sum(axis=0) / np.maximum(left.diagonal(), _LEAST_VARIANCE)
-        gains[members] = 0
-        best = int(gains.argmax())
-        if not gains[best]:
+        variance_explained = np.square(covariance_left[members]).sum(axis=0) / np.maximum(
+            covariance_left.diagonal(), _LEAST_VARIANCE
+        )
+        variance_explained[members] = 0
+        best = int(variance_explained.argmax())
+        if not variance_explained[best]:
             break
         partners.append(best)
-        left -= np.outer(left[best], left[best]) / max(left[best, best], _LEAST_VARIANCE)
-        if left[members, members].sum() <= (1 - _NEAR_COPY) * covariance[members, members].sum():
+        covariance_left -= np.outer(covariance_left[best], covariance_left[best]) / max(
+            covariance_left[best, best], _LEAST_VARIANCE
+        )
+        if (
+            covariance_left[members, members].sum()
+            <= (1 - _NEAR_COPY) * covariance[members, members].sum()
+        ):
             return partners
     return []
 
 
 def _curved_partners(stored: StoreScores, members: list[int], trends: list[Trend]) -> list[int]:
-    """Return the channels that carry a feature's curved trends, if they are few."""
+    """Return the channels that explain much of a feature in a curved way, if they are few.
+
+    ``members`` are the numbers of its channels, and ``trends`` their non-linear regressions on
+    other channels. Each term of those is a spline or a product of normal scores.
+    """
     partners: set[int] = set()
     for trend in trends:
         for term, variance in trend.terms.variances(stored.patches).items():

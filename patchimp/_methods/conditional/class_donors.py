@@ -37,12 +37,16 @@ class ClassOdds:
     trends: list[Trend | None]  # for each class channel whose odds are curved
 
     def trend_values(self, patches_of: PatchesOf, n_rows: int) -> np.ndarray:
-        """Return the trends as (2, class channel, row): patch means, then centres less those."""
+        """Predict the non-linear part of each class channel's score, or 0 where it has none.
+
+        ``patches_of`` gives any channel's scores by its number. The result is (2, class channel,
+        row): the patches' means, and then their centres less those.
+        """
         values = np.zeros((2, len(self.trends), n_rows))
         for position, trend in enumerate(self.trends):
             if trend is not None:
                 cells = trend.predict(patches_of)
-                centre = centre_of(trend.terms.grid) if cells.shape[1] > 1 else 0
+                centre = centre_of(trend.terms.patch_shape) if cells.shape[1] > 1 else 0
                 mean = cells.mean(axis=1)
                 values[:, position] = mean, cells[:, centre] - mean
         return values
@@ -51,7 +55,8 @@ class ClassOdds:
         """Return the classes expected in the patch and at its centre, as a model may read either.
 
         ``means`` and ``centres`` are (channel, row), ``trends`` is from `trend_values`, and the
-        result is (row, expectation).
+        result is (row, expectation). ``means`` are patches' mean scores, and ``centres`` their
+        centre cells' deviations from those.
         """
         mean_slopes, deviation_slopes = self.slopes
         trend_means, trend_centres = trends
@@ -70,33 +75,46 @@ class Candidates:
     """
 
     def __init__(self, stored: StoreScores, scored: np.ndarray, odds: Sequence[ClassOdds]) -> None:
+        """Sample some points, and read their classes and the trends that predict them.
+
+        ``scored`` are rows of the store. Each of the ``odds`` predicts one feature's classes from
+        other channels, and its trends are the non-linear part of that prediction.
+        """
         # The classes of a column of text are many channels, but one array.
-        number_of = {}
+        channel_of_array = {}
         for number, channel in enumerate(stored.channels):
             if channel.is_class:
-                number_of[_array_key(channel)] = number
-        row_bytes = sum(4 * prod(stored.channels[number].grid) for number in number_of.values())
-        most = min(_MOST_CANDIDATES, TASK_BYTES // row_bytes)
-        self.chosen = np.sort(_eligible(stored, scored)[:most])
+                channel_of_array[_array_key(channel)] = number
+        row_bytes = sum(
+            4 * prod(stored.channels[number].patch_shape) for number in channel_of_array.values()
+        )
+        most_candidates = min(_MOST_CANDIDATES, TASK_BYTES // row_bytes)
+        self.chosen = np.sort(_eligible(stored, scored)[:most_candidates])
         rows = stored.rows[self.chosen]
         self.store_locations = stored.store_locations
         self.locations = stored.store_locations[rows]
 
-        predictors: set[int] = set()
+        channels_in_trends: set[int] = set()
         for feature_odds in odds:
             for trend in filter(None, feature_odds.trends):
-                predictors |= trend.terms.channels
+                channels_in_trends |= trend.terms.channels
 
-        cell_pieces: dict[tuple[str, int | None], list[StoredValues]] = {k: [] for k in number_of}
+        cell_pieces: dict[tuple[str, int | None], list[StoredValues]] = {
+            key: [] for key in channel_of_array
+        }
         trend_pieces: dict[ClassOdds, list[np.ndarray]] = {key: [] for key in odds}
-        for cells_of in stored.read_again(predictors.union(number_of.values()), rows):
-            for key, number in number_of.items():
-                cell_pieces[key].append(cells_of[number].copy())
+        for cells_by_channel in stored.read_again(
+            channels_in_trends.union(channel_of_array.values()), rows
+        ):
+            for key, number in channel_of_array.items():
+                cell_pieces[key].append(cells_by_channel[number].copy())
             patches = {}
-            for number in predictors:
+            for number in channels_in_trends:
                 channel = stored.channels[number]
-                patches[number] = Patches.of(channel.grid, channel.scores(cells_of[number]))
-            n_rows = len(next(iter(cells_of.values())))
+                patches[number] = Patches.of(
+                    channel.patch_shape, channel.scores(cells_by_channel[number])
+                )
+            n_rows = len(next(iter(cells_by_channel.values())))
             for feature_odds, pieces in trend_pieces.items():
                 pieces.append(feature_odds.trend_values(patches.__getitem__, n_rows))
         self.cells = {key: _joined(pieces) for key, pieces in cell_pieces.items()}
@@ -104,21 +122,23 @@ class Candidates:
 
 
 def _array_key(channel: Channel) -> tuple[str, int | None]:
-    """Name the array of cells that a channel reads."""
+    """Identify a channel's cells: its array's name, and its position there or None for a column."""
     return channel.source, channel.index
 
 
 def _eligible(stored: StoreScores, scored: np.ndarray) -> np.ndarray:
-    """Return, in random order, the rows whose labels occur among the scored points.
+    """Return, in random order, the sampled points whose classes occur among the ``scored`` rows.
 
-    A model may refuse a label that it has never met.
+    They are positions in ``stored.rows``. A model may refuse a class that it has never met.
     """
-    order = np.argsort(stored.lots)
-    class_columns = {c.source for c in stored.channels if c.is_class and c.index is None}
+    order = np.argsort(stored.random_keys)
+    class_columns = {
+        channel.source for channel in stored.channels if channel.is_class and channel.index is None
+    }
     for part in stored.parts:
         if not part.is_numeric and part.source in class_columns:
-            labels = pd.Series(stored_values(stored.store, part.source))
-            is_met = labels.isin(labels[scored]).to_numpy()
+            classes = pd.Series(stored_values(stored.store, part.source))
+            is_met = classes.isin(classes[scored]).to_numpy()
             order = order[is_met[stored.rows[order]]]
     return order
 
@@ -134,12 +154,16 @@ class ClassDonors:
     """Finds the candidates whose odds of one feature's classes are most like a point's."""
 
     def __init__(self, stored: StoreScores, candidates: Candidates, odds: ClassOdds) -> None:
+        """Build a search tree of the candidates, by the classes that ``odds`` expects of them.
+
+        ``expected`` is (candidate, expectation). It is searched along its principal axes.
+        """
         from scipy.spatial import KDTree
 
         self.candidates = candidates
         self.odds = odds
         channels = [stored.channels[number] for number in odds.numbers]
-        self._channel_of = {_array_key(channel): channel for channel in channels}
+        self._channel_by_array = {_array_key(channel): channel for channel in channels}
 
         chosen = candidates.chosen
         means = np.nan_to_num(stored.means[:, chosen])
@@ -148,16 +172,21 @@ class ClassDonors:
         # Of many classes, most directions vary only by chance, and would crowd out the real ones.
         variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(expected.T, bias=True)))
         self._axes = directions * np.sqrt(variances.clip(0) / max(variances.max(), _TIE_BREAK))
-        self._tree = KDTree(self._places(expected, stored.lots[chosen]))
+        self._tree = KDTree(self._tree_coordinates(expected, stored.random_keys[chosen]))
 
-    def _places(self, expected: np.ndarray, lots: np.ndarray) -> np.ndarray:
-        """Return coordinates in the tree. A random 64-bit lot parts rows that expect the same."""
-        return np.column_stack([expected @ self._axes, _TIE_BREAK * (lots / 2.0**64)])
+    def _tree_coordinates(self, expected: np.ndarray, random_keys: np.ndarray) -> np.ndarray:
+        """Turn (row, expectation) expected classes into (row, axis) coordinates in the search tree.
 
-    def nearest(self, scores: PoolScores, rows: np.ndarray, lots: np.ndarray) -> np.ndarray:
+        A last, tiny axis holds each row's random 64-bit key, which parts rows that expect the same.
+        """
+        return np.column_stack([expected @ self._axes, _TIE_BREAK * (random_keys / 2.0**64)])
+
+    def nearest(self, scores: PoolScores, rows: np.ndarray, random_keys: np.ndarray) -> np.ndarray:
         """Return the nearest candidates at other locations as (row, neighbour), or -1 for none.
 
-        ``rows`` are the positions in the store of the first rows of the ``scores``.
+        ``rows`` are the positions in the store of the first rows of the ``scores``. ``random_keys``
+        break ties, one for each row. Candidates are near if the other features predict the same
+        classes for them.
         """
         recipients = slice(len(rows))
         trends = self.odds.trend_values(
@@ -166,7 +195,7 @@ class ClassDonors:
         expected = self.odds.expected(
             scores.means[:, recipients], scores.centres[:, recipients], trends
         )
-        places = self._places(expected, lots)
+        coordinates = self._tree_coordinates(expected, random_keys)
         locations = self.candidates.store_locations[rows]
 
         # The search widens only for rows whose nearest candidates share their location.
@@ -179,20 +208,29 @@ class ClassDonors:
             most_rows = BATCH_BYTES // (_BYTES_FOR_A_NEIGHBOUR * n_searched)
             for stretch in even_slices(len(pending), most_rows):
                 batch = pending[stretch]
-                nearest[batch] = self._search(places[batch], locations[batch], n_searched)
+                nearest[batch] = self._search(coordinates[batch], locations[batch], n_searched)
             pending = pending[nearest[pending, -1] == _NO_DONOR]
         return nearest
 
-    def _search(self, places: np.ndarray, locations: np.ndarray, n_searched: int) -> np.ndarray:
-        """Return the first few of each row's nearest candidates that lie at another location."""
-        _, neighbours = self._tree.query(places, range(1, n_searched + 1))
+    def _search(
+        self, coordinates: np.ndarray, locations: np.ndarray, n_searched: int
+    ) -> np.ndarray:
+        """Return the first few of each row's nearest candidates that lie at another location.
+
+        ``coordinates`` are (row, axis) in the search tree. The result is (row, neighbour).
+        """
+        _, neighbours = self._tree.query(coordinates, range(1, n_searched + 1))
         is_here = self.candidates.locations[neighbours] == locations[:, None]
         first_elsewhere = np.argsort(is_here, axis=1, kind="stable")[:, :_NEIGHBOURS]
         return np.take_along_axis(np.where(is_here, _NO_DONOR, neighbours), first_elsewhere, axis=1)
 
     def give(self, arrays: Mapping[str, StoredValues], donors: np.ndarray) -> None:
-        """Write one candidate's classes into each row of the arrays, wherever both are known."""
-        for key, channel in self._channel_of.items():
+        """Write one candidate's classes into each row of the arrays, wherever both are known.
+
+        ``donors`` holds the number of each row's candidate, and ``arrays`` the stored values by
+        name.
+        """
+        for key, channel in self._channel_by_array.items():
             cells = channel.cells(arrays)
             donated = self.candidates.cells[key][donors]
             is_taken = ~(pd.isna(cells) | pd.isna(donated))

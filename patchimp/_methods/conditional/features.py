@@ -28,16 +28,20 @@ class FeatureFit(NamedTuple):
 def fit_features(
     stored: StoreScores, features: Sequence[list[int]]
 ) -> tuple[list[FeatureFit], np.ndarray]:
-    """Fit features, each a list of channels' numbers. Also return the channels' covariance."""
+    """Regress each feature, a list of channels' numbers, on all the other channels.
+
+    Also return the (channel, channel) covariance. A quantity is a channel that is no class.
+    """
     # A group with classes and quantities draws its classes first, and its quantities given those.
     quantities = [_quantities(stored, members) for members in features]
-    sets = list(dict.fromkeys(tuple(members) for members in [*features, *quantities]))
-    regressions, covariance = regress(stored, [list(members) for members in sets])
-    fitter = _Fitter(stored, dict(zip(sets, regressions, strict=True)))
+    channel_sets = list(dict.fromkeys(tuple(members) for members in [*features, *quantities]))
+    regressions, covariance = regress(stored, [list(members) for members in channel_sets])
+    fitter = _Fitter(stored, dict(zip(channel_sets, regressions, strict=True)))
     return [fitter.fit(members) for members in features], covariance
 
 
 def _quantities(stored: StoreScores, members: list[int]) -> list[int]:
+    """Return those of these channels' numbers that are of quantities, and not of classes."""
     return [number for number in members if not stored.channels[number].is_class]
 
 
@@ -45,24 +49,34 @@ class _Fitter:
     """Amends the linear regressions of sets of channels, wherever a tie is curved or uneven."""
 
     def __init__(self, stored: StoreScores, linear: dict[tuple[int, ...], Regression]) -> None:
+        """Prepare to refine the ``linear`` regressions, keyed by their channels' numbers."""
         self.stored = stored
-        self.linear = linear
-        self.finder = TieFinder(stored)
-        self.responses = ResponseRegression(stored)
+        self.linear_fits = linear
+        self.tie_finder = TieFinder(stored)
+        self.response_regression = ResponseRegression(stored)
         self.patches_of = lru_cache(_CHANNELS_KEPT)(stored.patches)
 
     def fit(self, members: list[int]) -> FeatureFit:
+        """Fit how one feature's channels, the ``members``, follow all the other channels.
+
+        Quantities get ties, and weights that turn scores into residuals. Classes get odds, which
+        predict them. A trend is the non-linear part of a channel's regression.
+        """
         quantities = _quantities(self.stored, members)
         ties, weights = self._fit_quantities(quantities)
         trends, regression = self._fit_means(members)
 
         odds = None
-        positions = [m for m, number in enumerate(members) if number not in quantities]
-        if positions:
-            classes = [members[position] for position in positions]
-            slopes = -regression.weights[:, positions]
-            slopes[:, :, classes] = 0
-            odds = ClassOdds(classes, slopes, [trends[position] for position in positions])
+        class_positions = [
+            position for position, number in enumerate(members) if number not in quantities
+        ]
+        if class_positions:
+            class_channels = [members[position] for position in class_positions]
+            slopes = -regression.weights[:, class_positions]
+            slopes[:, :, class_channels] = 0
+            odds = ClassOdds(
+                class_channels, slopes, [trends[position] for position in class_positions]
+            )
 
         variance = regression.variance.sum()
         explained = np.nan
@@ -71,31 +85,38 @@ class _Fitter:
         return FeatureFit(quantities, ties, weights, odds, explained, list(filter(None, trends)))
 
     def _fit_means(self, members: list[int]) -> tuple[list[Trend | None], Regression]:
-        """Return each member's curved trend, if any, and the regression of what is left."""
-        linear = self.linear[tuple(members)]
+        """Return the non-linear trend, if any, of each of these channels, and a fit of the rest.
+
+        The weights are (patch mean or deviation, member, channel), and turn scores into residuals.
+        """
+        linear = self.linear_fits[tuple(members)]
         weights, unexplained = linear.weights.copy(), linear.unexplained.copy()
-        trends = [self.finder.curved_trend(number, barred=members) for number in members]
+        trends = [self.tie_finder.curved_trend(number, barred=members) for number in members]
         for position, (number, trend) in enumerate(zip(members, trends, strict=True)):
             if trend is not None:
-                left = self.patches_of(number).cells - trend.predict(self.patches_of)
-                fit = self.responses.fit(number, left, barred=members)
+                detrended = self.patches_of(number).cells - trend.predict(self.patches_of)
+                fit = self.response_regression.fit(number, detrended, barred=members)
                 weights[:, position] = fit.weights
                 unexplained[:, position] = fit.unexplained
         return trends, Regression(weights, linear.variance, unexplained)
 
     def _fit_quantities(self, quantities: list[int]) -> tuple[list[Tie | None], np.ndarray]:
-        """Return the quantities' ties, and the (level, quantity, channel) weights of residuals.
+        """Return these channels' ties, and the weights that turn scores into their residuals.
 
-        A group's quantities are drawn one after another, so each may be tied to those before it.
+        The weights are (patch mean or deviation, quantity, channel). A group's quantities are drawn
+        one after another, so each may be tied to those before it. ``untied`` scores are given the
+        tie.
         """
-        weights = self.linear[tuple(quantities)].weights.copy()
+        weights = self.linear_fits[tuple(quantities)].weights.copy()
         ties: list[Tie | None] = []
         for position, number in enumerate(quantities):
             # Once a quantity moves along a curve, those that follow it in a line must do so too.
-            tie = self.finder.tie(number, quantities[position:], even_if_straight=any(ties))
+            tie = self.tie_finder.tie(number, quantities[position:], even_if_straight=any(ties))
             ties.append(tie)
             if tie is not None:
                 scores = self.patches_of(number).cells
                 untied = tie.untied(scores, tie.forecast(self.patches_of))
-                weights[:, position] = self.responses.fit(number, untied, quantities).weights
+                weights[:, position] = self.response_regression.fit(
+                    number, untied, quantities
+                ).weights
         return ties, weights

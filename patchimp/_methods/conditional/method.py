@@ -59,6 +59,7 @@ class _GivenTheOthers(SkillLost[Conditional]):
     """Swaps each feature with made-up rows, in which a `Sampler` has drawn it anew."""
 
     def __init__(self, method: Conditional, study: Study) -> None:
+        """Narrow each model's runner to its covers, and fit the samplers of new values."""
         super().__init__(method, study)
         # Each draw copies its rows, so they hold only the cells that the model reads.
         self.covers = [covering_parts(bound.inputs.parts) for bound in self.models]
@@ -76,12 +77,12 @@ class _GivenTheOthers(SkillLost[Conditional]):
         samplers = []
         for covers in self.covers:
             parts = list(covers.values())
-            cells = repr([(part.source, part.channels, part.shape) for part in parts])
-            if cells not in sampler_of_cells:
+            cells_key = repr([(part.source, part.channels, part.shape) for part in parts])
+            if cells_key not in sampler_of_cells:
                 stored = StoreScores(study.store, parts, study.points)
                 sampler = Sampler(stored, self.units, study.points, self.method.seed)
-                sampler_of_cells[cells] = sampler
-            samplers.append(sampler_of_cells[cells])
+                sampler_of_cells[cells_key] = sampler
+            samplers.append(sampler_of_cells[cells_key])
         return samplers
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
@@ -100,7 +101,10 @@ class _GivenTheOthers(SkillLost[Conditional]):
         return np.concatenate(cases_by_batch, axis=1)
 
     def _predict_batch(self, model: int, pool: Pool, draw_batches: list[slice]) -> np.ndarray:
-        """Return the (case, row, output) cases of a pool that holds just the model's covers."""
+        """Return the (case, row, output) cases of a pool that holds just the model's covers.
+
+        Units that share no channel are drawn anew together, into made-up rows that serve as donors.
+        """
         runner = self.cover_runners[model]
         sampler = self.samplers[model]
         scores = PoolScores(sampler.channels, pool.values)
@@ -121,6 +125,7 @@ class _GivenTheOthers(SkillLost[Conditional]):
         return np.concatenate([baseline[None], swapped.reshape(-1, n_rows, self.width)])
 
     def finish(self, reduced: Reduced) -> Reduced:
+        """Add ``explained``, each feature's R² on the others, marked as a column of the summary."""
         explained = np.stack([sampler.explained for sampler in self.samplers])
         column = xr.Variable(("model", "feature"), explained, {"in_summary": 1})
         return super().finish(reduced) | {"explained": column}
@@ -134,6 +139,7 @@ def _made_up_donors(donors: np.ndarray) -> np.ndarray:
     """Give each (draw, row) the row that was made up for it, as `Pool.donated_by` counts them.
 
     A row that is its own donor stays so. It lies before the made-up rows, at a negative position.
+    ``donors`` are the real (draw, row) ones, as positions in the pool.
     """
     n_rows = donors.shape[1]
     rows = np.arange(n_rows)

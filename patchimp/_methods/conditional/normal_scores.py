@@ -12,11 +12,13 @@ from patchimp._inputs.parts import Part
 
 # Unscaled values with rows on the first axis: a NumPy array, or a column's own pandas array.
 StoredValues: TypeAlias = Any
-Grid: TypeAlias = tuple[int, ...]  # the shape of a channel's patch; empty if it is a single cell
+PatchShape: TypeAlias = tuple[
+    int, ...
+]  # the shape of a channel's patch; empty if it is a single cell
 
 MOST_CLASSES = 50
 _LARGEST_SCORE = 5.5  # that of the largest of 26 million cells
-_STEPS = 2048  # of the table of quantiles, on each side of the median
+_QUANTILES_ON_A_SIDE = 2048  # of the table of quantiles, on each side of the median
 
 
 class Channel:
@@ -27,19 +29,24 @@ class Channel:
     """
 
     def __init__(self, part: Part, index: int, sample: StoredValues, label: object = None) -> None:
+        """Learn how channel ``index`` of a part maps to normal scores, from a sample of its cells.
+
+        With a ``label``, the channel is 1 where a cell holds that class and 0 elsewhere. The knots
+        are the distinct quantiles, between whose scores any value's score is interpolated.
+        """
         from scipy.special import ndtri
 
         self.name = part.channels[index]
         self.source = part.source
         self.index = None if part.is_column else index
         self.label = label
-        self.grid: Grid = part.shape if prod(part.shape) > 1 else ()
+        self.patch_shape: PatchShape = part.shape if prod(part.shape) > 1 else ()
 
         numbers = self._as_numbers(sample).ravel()
         n_known = max(int(np.count_nonzero(~np.isnan(numbers))), 1)
         order = numbers.argsort()[:n_known]
         ordered = numbers[order]
-        ranks = (_quantile_levels() * n_known).astype(int)
+        ranks = (_quantile_probabilities() * n_known).astype(int)
         self.quantiles = sample.ravel()[order[ranks]]  # in the channel's own dtype
 
         # Equal values share the score of their middle rank.
@@ -56,17 +63,18 @@ class Channel:
             return [cls(part, 0, values)]
         codes, labels = pd.factorize(np.asarray(values.ravel(), object))
         counts = np.bincount(codes[codes >= 0])
-        spellings = np.array([str(label) for label in labels])
-        commonest = np.lexsort((spellings, -counts))[:MOST_CLASSES]
+        labels_as_text = np.array([str(label) for label in labels])
+        commonest = np.lexsort((labels_as_text, -counts))[:MOST_CLASSES]
         return [cls(part, 0, values, label) for label in labels[commonest]]
 
     @property
     def varies(self) -> bool:
+        """Whether the channel takes more than one value. Its knots are its distinct quantiles."""
         return len(self.knots) > 1
 
     @property
     def is_class(self) -> bool:
-        """Whether it takes at most two values, and so has no residual."""
+        """Whether it has at most two distinct values (its knots), and so has no residual."""
         return len(self.knots) <= 2
 
     def cells(self, arrays: Mapping[str, StoredValues]) -> StoredValues:
@@ -75,7 +83,10 @@ class Channel:
         return array if self.index is None else array[:, self.index]
 
     def scores(self, cells: StoredValues) -> np.ndarray:
-        """Return the normal scores of some cells as (row, cell), with NaN where one is missing."""
+        """Return the normal scores of some cells as (row, cell), with NaN where one is missing.
+
+        They are interpolated between the knots, which are the channel's distinct quantiles.
+        """
         numbers = self._as_numbers(cells)
         if not self.varies:
             return numbers * 0
@@ -85,14 +96,18 @@ class Channel:
         return flat.reshape(numbers.shape)
 
     def values_at(self, scores: np.ndarray) -> StoredValues:
-        """Return the channel's quantiles at these scores, which are overwritten."""
-        scores *= _STEPS / _LARGEST_SCORE
-        scores += _STEPS + 0.5
-        steps = scores.clip(0, 2 * _STEPS, out=scores).astype(np.intp)
-        return self.quantiles.take(steps)
+        """Look up the channel's values at these normal scores, which are overwritten."""
+        scores *= _QUANTILES_ON_A_SIDE / _LARGEST_SCORE
+        scores += _QUANTILES_ON_A_SIDE + 0.5
+        table_positions = scores.clip(0, 2 * _QUANTILES_ON_A_SIDE, out=scores).astype(np.intp)
+        return self.quantiles.take(table_positions)
 
     def _as_numbers(self, cells: StoredValues) -> np.ndarray:
-        """Return a copy of some cells as (row, cell) floats, with NaN for what is not finite."""
+        """Return a copy of some cells as (row, cell) floats, with NaN for what is not finite.
+
+        If the channel stands for one class, its ``label``, they are 1 in that class and 0
+        elsewhere.
+        """
         is_numpy = isinstance(cells, np.ndarray)
         if self.label is not None:
             has_label = pd.Series(cells.ravel()) == self.label
@@ -108,11 +123,11 @@ class Channel:
 
 
 @cache
-def _quantile_levels() -> np.ndarray:
-    """Return levels that are evenly spaced in score, so that the tails keep their detail."""
+def _quantile_probabilities() -> np.ndarray:
+    """Return probabilities evenly spaced in score, so that the tails keep their detail."""
     from scipy.special import ndtr
 
-    return ndtr(np.linspace(-_LARGEST_SCORE, _LARGEST_SCORE, 2 * _STEPS + 1))
+    return ndtr(np.linspace(-_LARGEST_SCORE, _LARGEST_SCORE, 2 * _QUANTILES_ON_A_SIDE + 1))
 
 
 def patch_means(scores: np.ndarray) -> np.ndarray:
@@ -132,37 +147,38 @@ def zero_filled(scores: np.ndarray) -> np.ndarray:
     return np.where(is_missing, 0, scores) if is_missing.any() else scores
 
 
-def centre_of(grid: Grid) -> int:
+def centre_of(patch_shape: PatchShape) -> int:
     """Return the position of the point's own cell in a flattened patch."""
-    if not grid:
+    if not patch_shape:
         return 0
-    return int(np.ravel_multi_index([size // 2 for size in grid], grid))
+    return int(np.ravel_multi_index([size // 2 for size in patch_shape], patch_shape))
 
 
-def by_grid(channels: Sequence[Channel]) -> dict[Grid, list[int]]:
+def channels_by_shape(channels: Sequence[Channel]) -> dict[PatchShape, list[int]]:
     """Return the numbers of the channels whose patches have each shape."""
-    members: dict[Grid, list[int]] = {}
+    numbers_by_shape: dict[PatchShape, list[int]] = {}
     for number, channel in enumerate(channels):
-        members.setdefault(channel.grid, []).append(number)
-    return members
+        numbers_by_shape.setdefault(channel.patch_shape, []).append(number)
+    return numbers_by_shape
 
 
 class Patches(NamedTuple):
     """One channel's scores in some rows, with NaN where they are missing."""
 
-    grid: Grid
+    patch_shape: PatchShape
     cells: np.ndarray  # (..., row, cell): all the cells of each patch, or a sample of them
     centre: np.ndarray  # (..., row, 1)
     mean: np.ndarray  # (..., row, 1)
 
     @classmethod
-    def of(cls, grid: Grid, cells: np.ndarray) -> "Patches":
+    def of(cls, patch_shape: PatchShape, cells: np.ndarray) -> "Patches":
         """Describe whole patches, given as (..., row, cell) scores."""
-        centre = cells[..., centre_of(grid), None]
-        return cls(grid, cells, centre, patch_means(cells)[..., None])
+        centre = cells[..., centre_of(patch_shape), None]
+        return cls(patch_shape, cells, centre, patch_means(cells)[..., None])
 
     def of_rows(self, rows: slice | np.ndarray) -> "Patches":
-        return Patches(self.grid, self.cells[rows], self.centre[rows], self.mean[rows])
+        """Return these patches' scores in just some rows."""
+        return Patches(self.patch_shape, self.cells[rows], self.centre[rows], self.mean[rows])
 
 
 PatchesOf: TypeAlias = Callable[[int], Patches]  # gives the patches of a channel, by its number
@@ -176,39 +192,51 @@ class PoolScores:
     """
 
     def __init__(self, channels: Sequence[Channel], arrays: Mapping[str, StoredValues]) -> None:
+        """Turn the channels' stored values into normal scores, and split those within each patch.
+
+        ``means`` are the patches' means and ``centres`` their centre cells less those, both
+        (channel, row). ``_deviations`` pairs the numbers of the channels of each patch shape with
+        their (channel, row, cell) scores less the means.
+        """
         self.channels = channels
         self.cells = [channel.scores(channel.cells(arrays)) for channel in channels]
         shape = len(channels), len(self.cells[0])
         self.means = np.zeros(shape)
         self.centres = np.zeros(shape)
         self._deviations = []
-        self._patches: dict[int, Patches] = {}
-        for grid, members in by_grid(channels).items():
+        self._patches: dict[int, Patches] = {}  # by channel, made when first asked for
+        for patch_shape, members in channels_by_shape(channels).items():
             cells = np.stack([self.cells[number] for number in members])
             means = np.nan_to_num(patch_means(cells))
             self.means[members] = means
-            if grid:
+            if patch_shape:
                 cells -= means[..., None]
                 cells[np.isnan(cells)] = 0
-                self.centres[members] = cells[..., centre_of(grid)]
+                self.centres[members] = cells[..., centre_of(patch_shape)]
                 self._deviations.append((members, cells))
 
     def patches(self, number: int) -> Patches:
         """Return the patches of the channel with this number."""
         if number not in self._patches:
-            self._patches[number] = Patches.of(self.channels[number].grid, self.cells[number])
+            self._patches[number] = Patches.of(
+                self.channels[number].patch_shape, self.cells[number]
+            )
         return self._patches[number]
 
     def weighted_sums(self, weights: np.ndarray) -> list[np.ndarray]:
         """Return sums over the channels, each as (row, cell), or (row, 1) if it has no deviations.
 
-        The ``weights`` are (2, sum, channel): those of the means, and then of the deviations.
+        The ``weights`` are (2, sum, channel): those of the means, and then of the deviations. A
+        deviation is a cell's score less its patch's mean. ``members`` are the channels of one
+        shape.
         """
         mean_weights, deviation_weights = weights
         sums = list((mean_weights @ self.means)[..., None])
         for members, deviations in self._deviations:
-            on_grid = np.flatnonzero(deviation_weights[:, members].any(axis=1))
-            textures = np.tensordot(deviation_weights[on_grid][:, members], deviations, 1)
-            for position, texture in zip(on_grid, textures, strict=True):
-                sums[position] = np.add(texture, sums[position], out=texture)
+            sums_with_deviations = np.flatnonzero(deviation_weights[:, members].any(axis=1))
+            within_patches = np.tensordot(
+                deviation_weights[sums_with_deviations][:, members], deviations, 1
+            )
+            for position, within_patch in zip(sums_with_deviations, within_patches, strict=True):
+                sums[position] = np.add(within_patch, sums[position], out=within_patch)
         return sums

@@ -25,28 +25,40 @@ class Sampler:
     def __init__(
         self, stored: StoreScores, units: Sequence[Unit], scored: np.ndarray, seed: int
     ) -> None:
+        """Learn from the store how each unit follows the other channels.
+
+        ``scored`` are rows of the store. A unit that has classes gets odds, which predict them, and
+        by which its class donors are found. ``digest`` is a hash of the values that were learnt
+        from.
+        """
         self.channels = stored.channels
         self.digest = stored.digest
         self.seed = seed
 
-        features = [_channel_numbers(self.channels, unit) for unit in units]
-        cautions.check_enough_points(stored, features)
-        self.fits, covariance = fit_features(stored, features)
-        cautions.name_near_copies(stored, covariance, features, self.fits)
+        channels_of_units = [_channel_numbers(self.channels, unit) for unit in units]
+        cautions.check_enough_points(stored, channels_of_units)
+        self.fits, covariance = fit_features(stored, channels_of_units)
+        cautions.name_near_copies(stored, covariance, channels_of_units, self.fits)
         self.explained = np.array([fit.explained for fit in self.fits])
-        self.disjoint_units = _disjoint_units(features)
+        self.disjoint_units = _disjoint_units(channels_of_units)
 
-        odds_of = {unit: fit.odds for unit, fit in enumerate(self.fits) if fit.odds is not None}
+        odds_by_unit = {
+            unit: fit.odds for unit, fit in enumerate(self.fits) if fit.odds is not None
+        }
         self.class_donors: dict[int, ClassDonors] = {}
-        if odds_of:
-            candidates = Candidates(stored, scored, list(odds_of.values()))
-            for unit, odds in odds_of.items():
+        if odds_by_unit:
+            candidates = Candidates(stored, scored, list(odds_by_unit.values()))
+            for unit, odds in odds_by_unit.items():
                 self.class_donors[unit] = ClassDonors(stored, candidates, odds)
 
     def new_rows(
         self, pool: Pool, scores: PoolScores, units: list[int], draws: slice
     ) -> dict[str, StoredValues]:
-        """Return a row for each draw and point, in which each of these units is drawn anew."""
+        """Return a row for each draw and point, in which each of these units is drawn anew.
+
+        ``scores`` are the pool's normal scores. The result holds (draw * row, ...) arrays by name.
+        A quantity is a channel that is no class.
+        """
         donors = pool.donors[draws]
         recipients = np.tile(np.arange(len(pool.rows)), len(donors))
         arrays = {name: array[recipients] for name, array in pool.values.items()}
@@ -68,12 +80,15 @@ class Sampler:
     def _choose_class_donors(
         self, class_donors: ClassDonors, pool: Pool, scores: PoolScores, draws: slice
     ) -> np.ndarray:
-        """Return a candidate for each (draw, row). A row takes its nearest ones in turn."""
+        """Return the (draw, row) candidate point that gives its classes to each row.
+
+        A row takes its nearest candidates in turn, from a random start.
+        """
         salt = np.random.default_rng(self.seed).integers(2**63)
-        lots = pd.util.hash_array(pool.labels.astype(np.int64) ^ salt)
-        nearest = class_donors.nearest(scores, pool.rows, lots)
+        random_keys = pd.util.hash_array(pool.labels.astype(np.int64) ^ salt)
+        nearest = class_donors.nearest(scores, pool.rows, random_keys)
         n_rows, n_neighbours = nearest.shape
-        first_turns = (lots % np.uint64(2**31)).astype(int)
+        first_turns = (random_keys % np.uint64(2**31)).astype(int)
         turns = np.arange(len(pool.donors))[draws, None] + first_turns
         return nearest[np.arange(n_rows), turns % n_neighbours]
 
@@ -91,66 +106,93 @@ class _Drawing:
         donors: np.ndarray,
         arrays: Mapping[str, StoredValues],
     ) -> None:
+        """Prepare to draw one feature anew into the ``arrays`` of (draw * row) made-up rows.
+
+        ``scores`` are the pool's normal scores, and ``donors`` are (draw, row) positions in it.
+        """
         self.fit = fit
         self.scores = scores
         self.donors = donors
         self.arrays = arrays
         self.n_rows = donors.shape[1]
         self._read_by_ties = set().union(*(tie.channels for tie in fit.ties if tie is not None))
-        self._drawn: dict[int, Patches] = {}  # the new scores of those channels, once they have any
+        self._new_scores_by_channel: dict[
+            int, Patches
+        ] = {}  # the new scores of those channels, once they have any
         self._class_effects: list[np.ndarray] = []  # of the new classes, on each residual
 
     def draw_classes(self, class_donors: ClassDonors, chosen: np.ndarray) -> None:
-        """Write the classes of the (draw, row) candidates, and note how quantities must follow."""
+        """Write the classes of the (draw, row) candidates, and note how quantities must follow.
+
+        The feature's quantities are its channels that are no class. The change in the classes
+        shifts each one's residual, by a (draw, row, cell) class effect.
+        """
         if not self.fit.quantities:
             class_donors.give(self.arrays, chosen.ravel())
             return
-        numbers = class_donors.odds.numbers
-        channels = [self.scores.channels[number] for number in numbers]
-        weights = self.fit.weights[:, :, numbers]
+        class_channel_numbers = class_donors.odds.numbers
+        channels = [self.scores.channels[number] for number in class_channel_numbers]
+        weights = self.fit.weights[:, :, class_channel_numbers]
         sums_before = PoolScores(channels, self.arrays).weighted_sums(weights)
         class_donors.give(self.arrays, chosen.ravel())
         new_scores = PoolScores(channels, self.arrays)
         for before, after in zip(sums_before, new_scores.weighted_sums(weights), strict=True):
             self._class_effects.append((after - before).reshape(*chosen.shape, -1))
-        for number, cells in zip(numbers, new_scores.cells, strict=True):
+        for number, cells in zip(class_channel_numbers, new_scores.cells, strict=True):
             self._remember(number, cells.reshape(*chosen.shape, -1))
 
     def draw_quantity(self, position: int, linear_part: np.ndarray) -> None:
-        """Write new values of one quantity, given the weighted sum in its (row, cell) residuals."""
+        """Write new values of the feature's numeric channel at this position among its quantities.
+
+        ``linear_part`` is the (row, cell) weighted sum of all the channels' scores. It is the
+        channel's residual or, if the channel has a tie, what must be added to its score given that.
+        """
         number, tie = self.fit.quantities[position], self.fit.ties[position]
         own_scores = self.scores.cells[number]
         if tie is None:
             residuals = linear_part + 0 * own_scores  # so that they are missing where the cell is
-            new_scores = self._exchanged(position, own_scores, residuals)
+            new_scores = self._with_donors_residuals(position, own_scores, residuals)
         else:
-            new_scores = self._exchanged_given(tie, position, own_scores, linear_part)
+            new_scores = self._with_donors_residuals_given_tie(
+                tie, position, own_scores, linear_part
+            )
         self._remember(number, new_scores)
         _write(self.scores.channels[number], self.arrays, new_scores)
 
-    def _exchanged(self, position: int, scores: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-        """Return (draw, row, cell) scores in which each row has its donor's residual."""
+    def _with_donors_residuals(
+        self, position: int, scores: np.ndarray, residuals: np.ndarray
+    ) -> np.ndarray:
+        """Return (draw, row, cell) scores in which each row has its donor's residual.
+
+        ``scores`` and ``residuals`` are (pool row, cell), for the feature's numeric channel at this
+        ``position``. A class effect is what the feature's new classes add to that residual.
+        """
         exchanged = residuals[self.donors]
         exchanged += scores[: self.n_rows] - residuals[: self.n_rows]
         if self._class_effects:
             exchanged -= self._class_effects[position]
         return exchanged
 
-    def _exchanged_given(
+    def _with_donors_residuals_given_tie(
         self, tie: Tie, position: int, scores: np.ndarray, linear_part: np.ndarray
     ) -> np.ndarray:
-        """Exchange residuals of the scores given a tie, and return plain normal scores."""
+        """Return (draw, row, cell) normal scores in which each row has its donor's residual.
+
+        ``scores`` are the (pool row, cell) ones of the feature's numeric channel at this
+        ``position``. The tie's forecast of their mean and spread is taken out first, and put back
+        last. The ``untied`` scores plus ``linear_part`` are the residuals.
+        """
         forecast = tie.forecast(self.scores.patches)
         untied = tie.untied(scores, forecast)
-        exchanged = self._exchanged(position, untied, untied + linear_part)
-        if tie.channels.isdisjoint(self._drawn):
+        exchanged = self._with_donors_residuals(position, untied, untied + linear_part)
+        if tie.channels.isdisjoint(self._new_scores_by_channel):
             return tie.tied(exchanged, forecast.of_first(self.n_rows))
         return tie.tied(exchanged, tie.forecast(self._current_patches))
 
     def _current_patches(self, number: int) -> Patches:
-        """Return a channel's scores in the made-up rows, as those stand."""
-        if number in self._drawn:
-            return self._drawn[number]
+        """Return a channel's scores in the made-up rows: new once drawn, and else the row's."""
+        if number in self._new_scores_by_channel:
+            return self._new_scores_by_channel[number]
         return self.scores.patches(number).of_rows(slice(self.n_rows))
 
     def _remember(self, number: int, new_scores: np.ndarray) -> None:
@@ -158,7 +200,9 @@ class _Drawing:
         if number in self._read_by_ties:
             own_scores = self.scores.cells[number][: self.n_rows]
             cells = np.where(np.isnan(new_scores), own_scores, new_scores)
-            self._drawn[number] = Patches.of(self.scores.channels[number].grid, cells)
+            self._new_scores_by_channel[number] = Patches.of(
+                self.scores.channels[number].patch_shape, cells
+            )
 
 
 def _write(channel: Channel, arrays: Mapping[str, StoredValues], scores: np.ndarray) -> None:

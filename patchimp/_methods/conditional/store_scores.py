@@ -17,8 +17,8 @@ from patchimp._methods.conditional.normal_scores import (
     Channel,
     Patches,
     StoredValues,
-    by_grid,
     centre_of,
+    channels_by_shape,
     patch_means,
 )
 
@@ -40,25 +40,33 @@ class _ChannelSample(NamedTuple):
 class StoreScores:
     """The scores of all the store's points or, of very many, a sample with the scored ones first.
 
-    ``rows`` are the points' positions in the store, and ``lots`` a random integer for each.
+    ``rows`` are the points' positions in the store, and ``random_keys`` a random integer for each.
     ``means`` and ``centres`` (the point's own cell, less the mean) are (channel, row).
-    ``deviations`` pairs the numbers of each grid's channels with their (channel, row, sampled
+    ``deviations`` pairs the numbers of each shape's channels with their (channel, row, sampled
     cell) deviations from the mean. All are NaN where missing.
     """
 
     def __init__(self, store: xr.Dataset, parts: Sequence[Part], scored: np.ndarray) -> None:
+        """Read the normal scores of the parts' channels, at all points or a sample of very many.
+
+        ``scored`` rows enter the sample first. ``means`` are the patches' means and ``centres``
+        their centre cells less those, both (channel, row). Deviations are (row, sampled cell)
+        scores less the mean.
+        """
         self.store = store
         self.parts = parts
         self.store_locations = locations(store)
 
-        most_channels = sum(len(p.channels) if p.is_numeric else MOST_CLASSES for p in parts)
+        most_channels = sum(
+            len(part.channels) if part.is_numeric else MOST_CLASSES for part in parts
+        )
         most_rows = max(_MOST_MEANS // most_channels, _FEWEST_FOR_A_CHANNEL * most_channels)
         # Chance is tied to the labels, so that the store's order does not matter.
-        lots = pd.util.hash_array(store.variables["point"].values.astype(np.int64))
-        is_unscored = ~np.isin(np.arange(len(lots)), scored)
-        self.rows = np.sort(np.lexsort([lots, is_unscored])[:most_rows])
-        self.lots = lots[self.rows]
-        self._cells_per_patch = max(_MOST_CELLS // (len(self.rows) * most_channels), 1)
+        random_keys = pd.util.hash_array(store.variables["point"].values.astype(np.int64))
+        is_unscored = ~np.isin(np.arange(len(random_keys)), scored)
+        self.rows = np.sort(np.lexsort([random_keys, is_unscored])[:most_rows])
+        self.random_keys = random_keys[self.rows]
+        self._most_cells_per_patch = max(_MOST_CELLS // (len(self.rows) * most_channels), 1)
 
         samples: list[_ChannelSample] = []
         for part in parts:
@@ -68,26 +76,32 @@ class StoreScores:
         self.centres = np.stack([sample.centres for sample in samples])
         self.digest = digest(sample.digest.encode() for sample in samples)
         self.deviations: list[tuple[list[int], np.ndarray]] = []
-        self._deviations_of: dict[int, np.ndarray] = {}
-        for grid, members in by_grid(self.channels).items():
-            if grid:
+        self._deviations_by_channel: dict[int, np.ndarray] = {}
+        for patch_shape, members in channels_by_shape(self.channels).items():
+            if patch_shape:
                 stacked = np.stack([samples[number].deviations for number in members])
                 self.deviations.append((members, stacked))
-                self._deviations_of.update(zip(members, stacked, strict=True))
+                self._deviations_by_channel.update(zip(members, stacked, strict=True))
 
     def patches(
         self, number: int, rows: slice | np.ndarray = slice(None), most_cells: int = _MOST_CELLS
     ) -> Patches:
-        """Return a channel's scores in some of the rows, with up to ``most_cells`` of each."""
-        grid = self.channels[number].grid
+        """Return a channel's scores in some of the rows, with up to ``most_cells`` of each.
+
+        Scores are kept as each patch's mean, and the deviations of its centre and other cells from
+        that.
+        """
+        patch_shape = self.channels[number].patch_shape
         mean = self.means[number, rows, None]
-        if not grid:
-            return Patches(grid, mean, mean, mean)
-        deviations = self._deviations_of[number]
+        if not patch_shape:
+            return Patches(patch_shape, mean, mean, mean)
+        deviations = self._deviations_by_channel[number]
         n_sampled = deviations.shape[1]
         if n_sampled > most_cells:
             deviations = deviations[:, np.arange(most_cells) * n_sampled // most_cells]
-        return Patches(grid, mean + deviations[rows], mean + self.centres[number, rows, None], mean)
+        return Patches(
+            patch_shape, mean + deviations[rows], mean + self.centres[number, rows, None], mean
+        )
 
     def read_again(
         self, numbers: Iterable[int], rows: np.ndarray
@@ -114,13 +128,17 @@ class StoreScores:
             yield cells
 
     def _sample(self, part: Part) -> Iterator[_ChannelSample]:
-        """Yield what is kept of each of a part's channels."""
+        """Yield each of a part's channels, with its patch means and deviations from those."""
         channels, sampled_cells = self._fit_channels(part)
-        is_whole = prod(part.shape) <= self._cells_per_patch
-        exact = None if is_whole else self._means_and_centres(part, channels)
+        keeps_every_cell = prod(part.shape) <= self._most_cells_per_patch
+        from_whole_patches = None if keeps_every_cell else self._means_and_centres(part, channels)
         for position, (channel, cells) in enumerate(zip(channels, sampled_cells, strict=True)):
             scores = channel.scores(cells)
-            means, centres = _mean_and_centre(part, scores) if exact is None else exact[position]
+            means, centres = (
+                _mean_and_centre(part, scores)
+                if from_whole_patches is None
+                else from_whole_patches[position]
+            )
             hashed = str(digest([channel.knots, scores.astype(np.float16)]))
             yield _ChannelSample(channel, means, centres - means, scores - means[:, None], hashed)
 
@@ -153,11 +171,11 @@ class StoreScores:
             yield rows, cells.reshape(*cells.shape[:2], -1)
 
     def _thinned(self, rows: slice, cells: np.ndarray) -> np.ndarray:
-        """Keep some of (row, channel, cell), spread over each patch from a start of its own."""
-        n_cells, n_kept = cells.shape[2], self._cells_per_patch
+        """Keep some of (row, channel, cell) values, spread over each patch from a random start."""
+        n_cells, n_kept = cells.shape[2], self._most_cells_per_patch
         if n_cells <= n_kept:
             return cells
-        starts = (self.lots[rows] % np.uint64(n_cells)).astype(np.intp)
+        starts = (self.random_keys[rows] % np.uint64(n_cells)).astype(np.intp)
         kept = (starts[:, None] + np.arange(n_kept) * n_cells // n_kept) % n_cells
         return np.take_along_axis(cells, kept[:, None], axis=2)
 

@@ -11,18 +11,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchimp._methods.conditional.normal_scores import Grid, Patches, PatchesOf, patch_means
+from patchimp._methods.conditional.normal_scores import Patches, PatchesOf, PatchShape, patch_means
 from patchimp._methods.conditional.screening import ChosenTerms, Screen, quantile_knots
 from patchimp._methods.conditional.shapes import Shapes
 from patchimp._methods.conditional.store_scores import StoreScores
-from patchimp._methods.conditional.terms import PlacedTerm, Spline, Term, TermSum, at_both_levels
+from patchimp._methods.conditional.terms import (
+    PlacedTerm,
+    Spline,
+    Term,
+    TermSum,
+    on_means_and_cells,
+)
 
 _MOST_SCREENED = 1 << 21  # points times channels
 _ROW_LIMITS = (2048, 16_384)  # on the rows that this allows
 _MOST_FITTED_CELLS = 16_384  # though each patch gives at least two
 _LEAST_SPREAD = 0.1  # as a share of the average spread
 _ROUNDING = 1e-7  # a spread of scores that is only rounding
-_SMOOTH = 0.1  # a layer with less than this share of its variance within patches
+_SMOOTH_BELOW_SHARE = 0.1  # a layer with less than this share of its variance within patches
 _FITTED_MEAN = -1  # stands for the number of a channel, in a term that reads the fitted mean
 
 
@@ -31,12 +37,17 @@ class Trend:
     """A channel's mean score given the others: a sum of terms, bent by one more spline."""
 
     terms: TermSum
-    bend: TermSum
+    final_spline: TermSum
 
     def predict(self, patches_of: PatchesOf) -> np.ndarray:
-        """Return the (..., row, cell) means. An axis along which none varies has length 1."""
-        unbent = self.terms.predict(patches_of)
-        return self.bend.predict(_with_fitted_mean(patches_of, self.terms.grid, unbent))
+        """Predict a channel's mean score from the others: regression terms, and then a spline.
+
+        The result is (..., row, cell). An axis along which none varies has length 1.
+        """
+        sum_of_terms = self.terms.predict(patches_of)
+        return self.final_spline.predict(
+            _with_fitted_mean(patches_of, self.terms.patch_shape, sum_of_terms)
+        )
 
 
 class Forecast(NamedTuple):
@@ -47,6 +58,7 @@ class Forecast(NamedTuple):
     bins: np.ndarray  # the numbers of the bins that give the shape
 
     def of_first(self, n_rows: int) -> "Forecast":
+        """Return the predicted mean, spread and bin of residuals for just the first rows."""
         return Forecast(self.mean[:n_rows], self.spread[:n_rows], self.bins[:n_rows])
 
 
@@ -61,33 +73,47 @@ class Tie:
 
     @property
     def channels(self) -> set[int]:
-        """The numbers of the channels that it reads."""
+        """The numbers of the channels that predict its mean (the trend) or its spread."""
         return self.trend.terms.channels | self.spread.channels - {_FITTED_MEAN}
 
     def forecast(self, patches_of: PatchesOf) -> Forecast:
-        """Return what the other channels' patches say of this channel's cells."""
+        """Return what the other channels' patches say of this channel's cells.
+
+        That is their mean score, their spread, and the bin that gives their residuals'
+        distribution. ``patches_of`` gives a channel's scores by its number.
+        """
         mean = self.trend.predict(patches_of)
-        spread = self.spread.predict(_with_fitted_mean(patches_of, self.spread.grid, mean))
+        spread = self.spread.predict(_with_fitted_mean(patches_of, self.spread.patch_shape, mean))
         spread = np.maximum(spread, self.least_spread)
         return Forecast(mean, spread, self.shapes.bins(mean, spread))
 
     def untied(self, scores: np.ndarray, forecast: Forecast) -> np.ndarray:
-        """Turn a channel's plain normal scores into its scores given the others."""
+        """Turn a channel's plain normal scores into its scores given the others.
+
+        The forecast's mean and spread standardise them, and their rank in its bins gives the new
+        score.
+        """
         standardised = (scores - forecast.mean) / forecast.spread
         return self.shapes.to_scores(standardised, forecast.bins)
 
     def tied(self, untied: np.ndarray, forecast: Forecast) -> np.ndarray:
-        """Turn scores given the others back into plain normal scores."""
+        """Turn scores given the others back into plain normal scores.
+
+        Each becomes a standardised residual of its bin, and then gets the forecast's spread and
+        mean.
+        """
         scores = self.shapes.from_scores(untied, forecast.bins)
         scores *= forecast.spread
         scores += forecast.mean
         return scores
 
 
-def _with_fitted_mean(patches_of: PatchesOf, grid: Grid, mean: np.ndarray) -> PatchesOf:
-    """Let terms read a fitted mean on this grid as if it were one more channel."""
-    level = mean.mean(axis=-1, keepdims=True)
-    fitted = Patches(grid, cells=mean, centre=level, mean=level)
+def _with_fitted_mean(
+    patches_of: PatchesOf, patch_shape: PatchShape, mean: np.ndarray
+) -> PatchesOf:
+    """Extend a look-up of channels' scores, so that a fitted (..., row, cell) mean is one more."""
+    patch_mean = mean.mean(axis=-1, keepdims=True)
+    fitted = Patches(patch_shape, cells=mean, centre=patch_mean, mean=patch_mean)
     return lambda number: fitted if number == _FITTED_MEAN else patches_of(number)
 
 
@@ -95,23 +121,28 @@ class _Training(NamedTuple):
     """The cells that one channel's tie is fitted on."""
 
     patches_of: PatchesOf
-    grid: Grid
+    patch_shape: PatchShape
     scores: np.ndarray  # (row, cell)
-    texture_share: float  # of their variance, that lies within a typical patch
+    within_patch_share: float  # of their variance, that lies within a typical patch
 
     def fit(self, terms: list[Term], patches_of: PatchesOf, response: np.ndarray) -> TermSum:
-        """Fit a (row, cell) response by these terms, on cells and on patch means."""
-        placed = at_both_levels(terms, patches_of)
-        return TermSum.fit(placed, patches_of, self.grid, response, self.texture_share)
+        """Fit a (row, cell) response by these regression terms, on cells and on patch means."""
+        placed = on_means_and_cells(terms, patches_of)
+        return TermSum.fit(placed, patches_of, self.patch_shape, response, self.within_patch_share)
 
 
 class TieFinder:
     """Finds and fits the ties of a store's channels, on a bounded sample of its points."""
 
     def __init__(self, stored: StoreScores) -> None:
+        """Take a random sample of the store's points, and start empty caches of what is fitted.
+
+        The caches of regression terms and of trends (fitted means) are keyed by a channel's number
+        and the channels barred from predicting it. The screen chooses those terms, on centre cells.
+        """
         self.stored = stored
         n_rows = np.clip(_MOST_SCREENED // len(stored.channels), *_ROW_LIMITS)
-        self.rows = np.argsort(stored.lots)[:n_rows]
+        self.rows = np.argsort(stored.random_keys)[:n_rows]
         self.screen = Screen(stored.means[:, self.rows] + stored.centres[:, self.rows])
         locations = stored.store_locations[stored.rows[self.rows]]
         _, first_rows, location_numbers = np.unique(
@@ -130,7 +161,12 @@ class TieFinder:
         return self._trend(number, barred)
 
     def tie(self, number: int, barred: Collection[int], even_if_straight: bool) -> Tie | None:
-        """Return a channel's tie to those that are not barred, unless it is straight and even."""
+        """Return a channel's tie to those that are not barred, unless it is straight and even.
+
+        It predicts the channel's mean (the trend), its spread, and the distribution of its
+        standardised residuals (the shapes). ``even_if_straight`` returns a tie whenever any channel
+        predicts the mean.
+        """
         chosen = self._choose_terms(number, barred)
         is_wanted = even_if_straight and bool(chosen.mean_terms)
         if not (chosen.is_curved or chosen.is_uneven or is_wanted):
@@ -141,18 +177,19 @@ class TieFinder:
         mean = np.broadcast_to(trend.predict(training.patches_of), training.scores.shape)
         residuals = training.scores - mean
 
-        sizes = np.abs(residuals)
-        patches_of = _with_fitted_mean(training.patches_of, training.grid, mean)
-        terms = [Spline((_FITTED_MEAN,), quantile_knots(mean)), *chosen.spread_terms]
-        spread_sum = training.fit(terms, patches_of, sizes)
-        least_spread = max(_LEAST_SPREAD * float(np.nanmean(sizes)), _ROUNDING)
-        spread = np.maximum(spread_sum.predict(patches_of), least_spread)
+        absolute_residuals = np.abs(residuals)
+        patches_of = _with_fitted_mean(training.patches_of, training.patch_shape, mean)
+        spread_terms = [Spline((_FITTED_MEAN,), quantile_knots(mean)), *chosen.spread_terms]
+        spread_fit = training.fit(spread_terms, patches_of, absolute_residuals)
+        least_spread = max(_LEAST_SPREAD * float(np.nanmean(absolute_residuals)), _ROUNDING)
+        spread = np.maximum(spread_fit.predict(patches_of), least_spread)
 
-        by_patch = training.texture_share < _SMOOTH
+        by_patch = training.within_patch_share < _SMOOTH_BELOW_SHARE
         shapes = Shapes.fit(mean, spread, residuals / spread, by_patch)
-        return Tie(trend, spread_sum, least_spread, shapes)
+        return Tie(trend, spread_fit, least_spread, shapes)
 
     def _choose_terms(self, number: int, barred: Collection[int]) -> ChosenTerms:
+        """Choose, once, the regression terms that predict a channel from those not ``barred``."""
         key = number, frozenset(barred)
         if key not in self._chosen_terms:
             has_spread = not self.stored.channels[number].is_class
@@ -161,17 +198,20 @@ class TieFinder:
         return self._chosen_terms[key]
 
     def _trend(self, number: int, barred: Collection[int]) -> Trend:
+        """Fit a channel's mean on those not ``barred``: regression terms, and then a spline."""
         key = number, frozenset(barred)
         if key not in self._trends:
             training = self._training(number)
             terms = self._choose_terms(number, barred).mean_terms
             term_sum = training.fit(terms, training.patches_of, training.scores)
             # Ranking bends a channel's scale, so what adds up in its units need not in its scores.
-            unbent = term_sum.predict(training.patches_of)
-            spline = PlacedTerm(Spline((_FITTED_MEAN,), quantile_knots(unbent)), on_means=False)
-            patches_of = _with_fitted_mean(training.patches_of, training.grid, unbent)
-            bend = TermSum.fit([spline], patches_of, training.grid, training.scores)
-            self._trends[key] = Trend(term_sum, bend)
+            sum_of_terms = term_sum.predict(training.patches_of)
+            spline = PlacedTerm(
+                Spline((_FITTED_MEAN,), quantile_knots(sum_of_terms)), on_means=False
+            )
+            patches_of = _with_fitted_mean(training.patches_of, training.patch_shape, sum_of_terms)
+            final_spline = TermSum.fit([spline], patches_of, training.patch_shape, training.scores)
+            self._trends[key] = Trend(term_sum, final_spline)
         return self._trends[key]
 
     def _independent_rows(self, number: int) -> np.ndarray:
@@ -183,6 +223,7 @@ class TieFinder:
         return is_known
 
     def _training(self, number: int) -> _Training:
+        """Gather a channel's (row, cell) scores to fit its tie on, and a look-up of others'."""
         is_used = self._independent_rows(number)
         rows = slice(None) if is_used.all() else is_used
 
@@ -192,6 +233,8 @@ class TieFinder:
 
         patches = patches_of(number)
         # The median, as a layer that jumps in a few patches is still smooth in the rest.
-        texture = np.nanmedian(patch_means(np.square(patches.cells - patches.mean)))
-        total = texture + np.nanvar(patches.mean)
-        return _Training(patches_of, patches.grid, patches.cells, float(texture / total))
+        variance_within = np.nanmedian(patch_means(np.square(patches.cells - patches.mean)))
+        total_variance = variance_within + np.nanvar(patches.mean)
+        return _Training(
+            patches_of, patches.patch_shape, patches.cells, float(variance_within / total_variance)
+        )

@@ -22,28 +22,29 @@ class CurvesQuestion(Question[Settings]):
     result_kind = "effects"
 
     def __init__(self, method: Settings, study: Study, bins: int) -> None:
+        """Choose each feature's edges or classes, and group the models whose curves are pooled."""
         super().__init__(method, study)
         self.grids = ValueGrids(study, bins)
         self.points = study.points
         self.location_of_point = locations(study.store)[study.points]
-        self.class_counts = np.array([len(grid.labels) for grid in self.grids.of])
-        self.edge_counts = np.array([len(grid.edges) for grid in self.grids.of])
+        self.class_counts = np.array([len(grid.labels) for grid in self.grids.by_feature])
+        self.edge_counts = np.array([len(grid.edges) for grid in self.grids.by_feature])
         self._has_folds = any(
             len(bound.rows) < len(rows)
             for bound, rows in zip(self.models, self.family_rows, strict=True)
         )
         self._ensemble_weights = study.ensemble_weights or [1.0] * len(self.models)
         # Only curves of one family and in one space have a mean.
-        self._pooled_models: dict[tuple[str, str | None], list[int]] = {}
+        self._models_by_family_and_scale: dict[tuple[str, str | None], list[int]] = {}
         for model, family in enumerate(study.families or [""] * len(self.models)):
             key = family, self.models[model].scale.name
-            self._pooled_models.setdefault(key, []).append(model)
+            self._models_by_family_and_scale.setdefault(key, []).append(model)
 
     def donors(self, rows: np.ndarray) -> Donors:
         return Donors.none(rows)
 
     def form_of(self, feature: int) -> Form:
-        """Say what the terms of a feature's curve are."""
+        """Say whether a feature's curve is made of changes across bins, or values at edges."""
         raise NotImplementedError
 
     def counts_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
@@ -57,7 +58,12 @@ class CurvesQuestion(Question[Settings]):
     # Predicting.
 
     def predict_with(
-        self, model: int, pool: Pool, features: Sequence[int], made: StoreArrays, donors: np.ndarray
+        self,
+        model: int,
+        pool: Pool,
+        features: Sequence[int],
+        made_up_rows: StoreArrays,
+        donors: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Predict a pool's rows as each feature in turn is taken from some made-up rows.
 
@@ -65,7 +71,7 @@ class CurvesQuestion(Question[Settings]):
         (feature, draw, row, output) predictions.
         """
         swaps = [(feature,) for feature in features]
-        cases = self.runners[model].predict(pool.donated_by(made, donors), swaps)
+        cases = self.runners[model].predict(pool.donated_by(made_up_rows, donors), swaps)
         return cases[0], cases[1:].reshape(len(features), len(donors), *cases.shape[1:])
 
     def predict_classes(
@@ -74,9 +80,9 @@ class CurvesQuestion(Question[Settings]):
         """Yield each feature of classes, the baseline, and its (class, row, output) predictions."""
         for count in np.setdiff1d(self.class_counts, [0]):
             features = np.flatnonzero(self.class_counts == count).tolist()
-            made = self.grids.in_classes(pool.values, features)
+            made_up_rows = self.grids.in_classes(pool.values, features)
             donors = np.arange(count)[:, None].repeat(len(pool.rows), axis=1)
-            baseline, predictions = self.predict_with(model, pool, features, made, donors)
+            baseline, predictions = self.predict_with(model, pool, features, made_up_rows, donors)
             for feature, in_classes in zip(features, predictions, strict=True):
                 yield feature, baseline, in_classes
 
@@ -92,30 +98,43 @@ class CurvesQuestion(Question[Settings]):
         by_edge = "model", "feature", "edge", *self.by_output
         return {"effect": (by_edge, float), "effect_se": (by_edge, float)}
 
-    def reduce_to_curves(self, slab: Slab, terms: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """Return ``effect`` and ``effect_se``, from each feature's (term, row, output) terms."""
+    def reduce_to_curves(
+        self, slab: Slab, contributions: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Return the slab's (feature, edge, output) ``effect`` and ``effect_se``.
+
+        Each feature's ``contributions`` are its (1, row, output) changes in prediction across the
+        row's bin, or its (edge, row, output) predictions.
+        """
         rows = self.models[slab.model].rows
         points, weights = self.points_at(rows), self.targets.weights[rows]
-        effect, variance = np.full((2, len(terms), self.sizes()["edge"], self.width), np.nan)
+        effect, variance = np.full(
+            (2, len(contributions), self.sizes()["edge"], self.width), np.nan
+        )
         for number, feature in enumerate(range(slab.features.start, slab.features.stop)):
-            curve = self._curve(feature, points, weights, terms[number])
+            curve = self._curve(feature, points, weights, contributions[number])
             edges = slice(len(curve.edges))
             effect[number, edges] = curve.effect
             variance[number, edges] = curve.variance(self.location_of_point[points])
         return {"effect": effect, "effect_se": np.sqrt(variance)}
 
     def _curve(
-        self, feature: int, points: np.ndarray, weights: np.ndarray, terms: np.ndarray
+        self, feature: int, points: np.ndarray, weights: np.ndarray, contributions: np.ndarray
     ) -> Curve:
-        """Make a curve from the weights and terms of some points of the study."""
-        edges, values = self.grids.of[feature].edges, self.grids.values[feature, points]
+        """Make a feature's curve from some points of the study, with their weights.
+
+        ``contributions`` are their (1 or edge, point, output) predictions, or changes in
+        prediction.
+        """
+        edges, values = self.grids.by_feature[feature].edges, self.grids.values[feature, points]
         weights = weights * self.counts_in_curve(feature, points)
-        return Curve(edges, self.form_of(feature), values, weights, terms)
+        return Curve(edges, self.form_of(feature), values, weights, contributions)
 
     def finish(self, reduced: Reduced) -> Reduced:
+        """Add the edges' values and class names, the features' values, and folds' pooled curves."""
         shape = len(self.names), self.sizes()["edge"]
         edges, labels = np.full(shape, np.nan), np.full(shape, "", object)
-        for feature, grid in enumerate(self.grids.of):
+        for feature, grid in enumerate(self.grids.by_feature):
             edges[feature, : len(grid.edges)] = grid.edges
             labels[feature, : len(grid.labels)] = grid.labels
         finished = reduced | {
@@ -135,30 +154,36 @@ class CurvesQuestion(Question[Settings]):
     def _pooled(self, effect: np.ndarray) -> np.ndarray:
         """Turn the (model, feature, edge[, output]) curves of folds into those of their families.
 
-        A curve is linear in its bins' means, so each point can stand in with its model's mean term.
+        A curve is linear in its bins' means, so each point can contribute its model's mean for its
+        bin.
         """
         by_output = effect.reshape(*effect.shape[:3], self.width)
         pooled = np.full_like(by_output, np.nan)
-        for models in self._pooled_models.values():
-            points_of = [self.points_at(self.models[model].rows) for model in models]
-            points = np.concatenate(points_of)
-            votes = np.repeat(
-                [self._ensemble_weights[m] for m in models], list(map(len, points_of))
+        for models in self._models_by_family_and_scale.values():
+            points_by_model = [self.points_at(self.models[model].rows) for model in models]
+            points = np.concatenate(points_by_model)
+            ensemble_weights = np.repeat(
+                [self._ensemble_weights[model] for model in models], list(map(len, points_by_model))
             )
-            share_of_point = votes / np.bincount(points, votes)[points]
-            weights = self.targets.weights[self.points[points]] * share_of_point
+            share_of_its_model = ensemble_weights / np.bincount(points, ensemble_weights)[points]
+            weights = self.targets.weights[self.points[points]] * share_of_its_model
             for feature in np.flatnonzero(self.edge_counts).tolist():
-                terms = [
-                    self._mean_terms(feature, by_output[model, feature], of_model)
-                    for model, of_model in zip(models, points_of, strict=True)
+                contributions = [
+                    self._mean_contributions(feature, by_output[model, feature], points_of_model)
+                    for model, points_of_model in zip(models, points_by_model, strict=True)
                 ]
-                curve = self._curve(feature, points, weights, np.concatenate(terms, axis=1))
+                curve = self._curve(feature, points, weights, np.concatenate(contributions, axis=1))
                 pooled[models, feature, : len(curve.edges)] = curve.effect
         return pooled.reshape(effect.shape)
 
-    def _mean_terms(self, feature: int, effect: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Return (term, point, output) terms that would give one model's (edge, output) curve."""
-        edges = self.grids.of[feature].edges
+    def _mean_contributions(
+        self, feature: int, effect: np.ndarray, points: np.ndarray
+    ) -> np.ndarray:
+        """Return (1 or edge, point, output) values from which a model's curve would be made again.
+
+        They are its (edge, output) ``effect`` at every edge, or its change across each point's bin.
+        """
+        edges = self.grids.by_feature[feature].edges
         if self.form_of(feature) is Form.AT_EDGES:
             return effect[: len(edges), None].repeat(len(points), axis=1)
         below = bin_numbers(edges, self.grids.values[feature, points])

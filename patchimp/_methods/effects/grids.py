@@ -36,36 +36,41 @@ class ValueGrids:
     """Each feature's grid, made from the points of all models so that their curves line up."""
 
     def __init__(self, study: Study, bins: int) -> None:
+        """Find each feature's values at the points, and choose its edges or list its classes."""
         parts = [part for bound in study.models for part in bound.inputs.parts]
         # For each channel, its position in each array that holds it; None where it is a column.
-        self._positions: dict[str, dict[str, int | None]] = {}
+        self._position_by_channel_and_array: dict[str, dict[str, int | None]] = {}
         for part in parts:
             for number, channel in enumerate(part.channels):
                 position = None if part.positions is None else int(part.positions[number])
-                self._positions.setdefault(channel, {})[part.source] = position
+                self._position_by_channel_and_array.setdefault(channel, {})[part.source] = position
 
         # The values are (feature, point), at the points of the study.
         self.values, classes = centre_values(study.store, parts, study.features, study.points)
         self.values[np.isinf(self.values)] = np.nan
         _check_single_layers(study, classes)
         weights = study.targets.weights[study.points]
-        self.of: list[ValueGrid] = []
+        self.by_feature: list[ValueGrid] = []
         for (name, channels), values in zip(study.features.items(), self.values, strict=True):
             if name in classes:
-                self.of.append(self._grid_of_classes(study, name, values, classes[name]))
+                self.by_feature.append(self._grid_of_classes(study, name, values, classes[name]))
             else:
-                self.of.append(_grid_of_numbers(channels, values, weights, bins))
+                self.by_feature.append(_grid_of_numbers(channels, values, weights, bins))
 
     def _grid_of_classes(
         self, study: Study, name: str, class_numbers: np.ndarray, labels: list[str]
     ) -> ValueGrid:
+        """Describe a feature of classes, with the value that each channel holds in each class.
+
+        ``class_numbers`` are those of the study's points, and ``labels`` the classes' names.
+        """
         if len(labels) > MOST_EDGES:
             raise PatchimpError(
                 f"{name!r} has {len(labels):,} classes, and the limit is {MOST_EDGES:,}. If it is "
                 "a quantity or a date, convert it to numbers; or choose other `features`."
             )
         channels = study.features[name]
-        stored = study.arrays[next(iter(self._positions[channels[0]]))]
+        stored = study.arrays[next(iter(self._position_by_channel_and_array[channels[0]]))]
         in_classes: dict[str, StoredValues]
         if len(channels) > 1:  # one-hot flags, perhaps with a last class that has none
             in_classes = dict(zip(channels, np.eye(len(labels)), strict=False))
@@ -77,30 +82,39 @@ class ValueGrids:
         return ValueGrid(channels, np.arange(float(len(labels))), labels, in_classes)
 
     def shifted(
-        self, rows: StoreArrays, points: np.ndarray, features: Sequence[int], goals: np.ndarray
+        self,
+        rows: StoreArrays,
+        points: np.ndarray,
+        features: Sequence[int],
+        new_centres: np.ndarray,
     ) -> StoreArrays:
         """Return copies of some rows, one set after another, with their centres at new values.
 
-        ``points`` are the rows' positions among the study's, and ``goals`` is (copy, feature, row).
-        A goal of NaN changes nothing. A patch that has no centre to shift by is filled whole.
+        ``points`` are the rows' positions among the study's, and ``new_centres`` is (copy, feature,
+        row), where NaN changes nothing. A patch that has no centre to shift by is filled whole.
         """
-        copies = np.tile(np.arange(len(points)), len(goals))
+        copies = np.tile(np.arange(len(points)), len(new_centres))
         moved = {source: _editable(array, copies) for source, array in rows.items()}
         # For each array, which of these features is at each position.
         in_arrays: dict[str, dict[int, int]] = {}
         for number, feature in enumerate(features):
-            (channel,) = self.of[feature].channels
-            for source, position in self._positions[channel].items():
+            (channel,) = self.by_feature[feature].channels
+            for source, position in self._position_by_channel_and_array[channel].items():
                 if position is None:
-                    moved[source] = _in_dtype_of(moved[source], goals[:, number].ravel())
+                    moved[source] = _in_dtype_of(moved[source], new_centres[:, number].ravel())
                 else:
                     in_arrays.setdefault(source, {})[position] = number
 
         centres = self.values[:, points][list(features)]
-        for source, number_at in in_arrays.items():
-            cells = moved[source].reshape(len(goals), len(points), moved[source].shape[1], -1)
-            numbers = list(number_at.values())
-            _shift(cells, np.array(list(number_at)), centres[numbers].T, goals[:, numbers].mT)
+        for source, number_at_position in in_arrays.items():
+            cells = moved[source].reshape(len(new_centres), len(points), moved[source].shape[1], -1)
+            numbers = list(number_at_position.values())
+            _shift(
+                cells,
+                np.array(list(number_at_position)),
+                centres[numbers].T,
+                new_centres[:, numbers].mT,
+            )
         return moved
 
     def in_classes(self, rows: StoreArrays, features: Sequence[int]) -> StoreArrays:
@@ -108,19 +122,19 @@ class ValueGrids:
 
         Every cell of those features is of that class. All else is from the first of ``rows``.
         """
-        first_row = np.zeros(len(self.of[features[0]].labels), np.intp)
-        made = {source: _editable(array, first_row) for source, array in rows.items()}
+        first_row = np.zeros(len(self.by_feature[features[0]].labels), np.intp)
+        made_up_rows = {source: _editable(array, first_row) for source, array in rows.items()}
         for feature in features:
-            for channel, by_class in self.of[feature].in_classes.items():
-                for source, position in self._positions[channel].items():
+            for channel, by_class in self.by_feature[feature].in_classes.items():
+                for source, position in self._position_by_channel_and_array[channel].items():
                     if position is not None:
-                        classes_last = made[source][:, position].T
+                        classes_last = made_up_rows[source][:, position].T
                         classes_last[...] = by_class
-                    elif pd.api.types.is_numeric_dtype(made[source].dtype):
-                        made[source] = _in_dtype_of(made[source], by_class)
+                    elif pd.api.types.is_numeric_dtype(made_up_rows[source].dtype):
+                        made_up_rows[source] = _in_dtype_of(made_up_rows[source], by_class)
                     else:
-                        made[source] = by_class
-        return made
+                        made_up_rows[source] = by_class
+        return made_up_rows
 
 
 def _check_single_layers(study: Study, classes: Mapping[str, list[str]]) -> None:
@@ -147,26 +161,31 @@ def _grid_of_numbers(
         return ValueGrid(channels, distinct)
     # Each edge is a value that occurs, so whole numbers stay whole, and ties merge bins.
     weight_up_to = np.bincount(distinct_number, weights[is_known]).cumsum()
-    span = weight_up_to[-1] - weights[is_known].min()
-    lower_edges = distinct[np.searchsorted(weight_up_to, span * np.linspace(0, 1, bins + 1)[:-1])]
+    weight_to_divide = weight_up_to[-1] - weights[is_known].min()
+    lower_edges = distinct[
+        np.searchsorted(weight_up_to, weight_to_divide * np.linspace(0, 1, bins + 1)[:-1])
+    ]
     return ValueGrid(channels, np.union1d(lower_edges, distinct[-1]))
 
 
-def _shift(cells: np.ndarray, channels: np.ndarray, centres: np.ndarray, goals: np.ndarray) -> None:
-    """Move some channels of (copy, row, channel, cell) values in place.
+def _shift(
+    cells: np.ndarray, channels: np.ndarray, centres: np.ndarray, new_centres: np.ndarray
+) -> None:
+    """Shift whole patches of (copy, row, channel, cell) values in place, to have new centres.
 
-    ``centres`` are (row, channel) and ``goals`` are (copy, row, channel), for just those channels.
+    ``centres`` are (row, channel) and ``new_centres`` (copy, row, channel), for just these
+    channels.
     """
     index = as_index(channels)
-    # In two steps, so that the centre lands on its goal to the last bit.
+    # In two steps, so that the centre lands on its new value to the last bit.
     cells[:, :, index] -= np.nan_to_num(centres)[..., None].astype(cells.dtype)
-    cells[:, :, index] += np.nan_to_num(goals)[..., None].astype(cells.dtype)
-    copy, row, channel = np.nonzero(np.isnan(centres) & ~np.isnan(goals))
-    cells[copy, row, channels[channel]] = goals[copy, row, channel, None]
+    cells[:, :, index] += np.nan_to_num(new_centres)[..., None].astype(cells.dtype)
+    copy, row, channel = np.nonzero(np.isnan(centres) & ~np.isnan(new_centres))
+    cells[copy, row, channels[channel]] = new_centres[copy, row, channel, None]
 
 
 def _editable(stored: StoredValues, rows: np.ndarray) -> StoredValues:
-    """Return a copy of some rows. That of an array can hold any number."""
+    """Return a copy of some rows of a column, or of an array as floats that can be shifted."""
     taken = stored[rows]
     if taken.ndim == 1:
         return taken

@@ -19,6 +19,7 @@ class PartialDependence(CurvesQuestion):
     """The cases are the baseline, and each feature's prediction at each of its edges."""
 
     def __init__(self, method: Settings, study: Study, bins: int) -> None:
+        """Put the models in the target's units, and find where each feature's cases start."""
         super().__init__(method, study_on_scale(study, "target", keep_scores=True), bins)
         self._first_case = 1 + self.edge_counts.cumsum() - self.edge_counts  # of each feature
 
@@ -31,9 +32,11 @@ class PartialDependence(CurvesQuestion):
         return self.sizes()["edge"]
 
     def form_of(self, feature: int) -> Form:
+        """Say that every curve is made of a prediction for each point at each edge."""
         return Form.AT_EDGES
 
     def counts_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
+        """Mark all these points, as even one that lacks the feature's value is given each edge."""
         return np.ones(len(points), bool)
 
     def _cases_at_edges(self, feature: int) -> slice:
@@ -41,15 +44,18 @@ class PartialDependence(CurvesQuestion):
         return slice(first_case, first_case + self.edge_counts[feature])
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Return the (case, row, output) baseline, and predictions at each edge or class."""
         runner, points = self.runners[model], self.points_at(pool.rows)
         cases = np.empty((self.cases, len(points), self.width), runner.reference.dtype)
         if self.cases == 1:
             return runner.predict(pool, [])
         for features, edges in self._batches(pool):
-            edge_values = np.transpose([self.grids.of[f].edges[edges] for f in features])
-            goals = np.broadcast_to(edge_values[..., None], (*edge_values.shape, len(points)))
-            moved = self.grids.shifted(pool.values, points, features, goals)
-            donors = np.arange(len(goals) * len(points)).reshape(len(goals), -1)
+            edge_values = np.transpose(
+                [self.grids.by_feature[feature].edges[edges] for feature in features]
+            )
+            new_centres = np.broadcast_to(edge_values[..., None], (*edge_values.shape, len(points)))
+            moved = self.grids.shifted(pool.values, points, features, new_centres)
+            donors = np.arange(len(new_centres) * len(points)).reshape(len(new_centres), -1)
             cases[0], predictions = self.predict_with(model, pool, features, moved, donors)
             for feature, at_edges in zip(features, predictions, strict=True):
                 cases[self._cases_at_edges(feature)][edges] = at_edges
@@ -59,7 +65,7 @@ class PartialDependence(CurvesQuestion):
         return cases
 
     def _batches(self, pool: Pool) -> Iterator[tuple[list[int], slice]]:
-        """Yield some edges, with the features of numbers that have them all.
+        """Yield the numeric features that have all of some edges, with those edges' positions.
 
         Each edge takes a copy of the pool's rows, so only a few are made at a time.
         """
@@ -76,9 +82,11 @@ class PartialDependence(CurvesQuestion):
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
         features = range(slab.features.start, slab.features.stop)
-        terms = [slab.read(self._cases_at_edges(feature)) for feature in features]
-        shape = len(features), self.sizes()["edge"], *terms[0].shape[1:]
-        predictions = np.full(shape, np.nan, terms[0].dtype)
-        for number, at_edges in enumerate(terms):
+        predictions_by_feature = [slab.read(self._cases_at_edges(feature)) for feature in features]
+        shape = len(features), self.sizes()["edge"], *predictions_by_feature[0].shape[1:]
+        predictions = np.full(shape, np.nan, predictions_by_feature[0].dtype)
+        for number, at_edges in enumerate(predictions_by_feature):
             predictions[number, : len(at_edges)] = at_edges
-        return self.reduce_to_curves(slab, terms) | {"edge_prediction": predictions}
+        return self.reduce_to_curves(slab, predictions_by_feature) | {
+            "edge_prediction": predictions
+        }

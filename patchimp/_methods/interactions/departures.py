@@ -12,10 +12,14 @@ def without_rounding(departures: np.ndarray, runner: Runner) -> np.ndarray:
 
     An additive model then has no interaction at all, and so no ranking of noise.
     """
-    usual = runner.reference  # (row, output)
-    of_output = np.finfo(usual.dtype).eps * np.abs(usual).max(axis=0)
-    of_inputs = np.finfo(np.float32).eps * usual.std(axis=0)  # as patches are held
-    is_rounding = np.abs(departures) <= _ROUNDING_STEPS * (of_output + of_inputs)
+    sample_predictions = runner.reference  # (row, output)
+    rounding_of_output = np.finfo(sample_predictions.dtype).eps * np.abs(sample_predictions).max(
+        axis=0
+    )
+    rounding_of_inputs = np.finfo(np.float32).eps * sample_predictions.std(
+        axis=0
+    )  # as patches are held
+    is_rounding = np.abs(departures) <= _ROUNDING_STEPS * (rounding_of_output + rounding_of_inputs)
     return np.where(is_rounding, 0, departures)
 
 

@@ -67,8 +67,10 @@ def _check_can_be_paired(features: Features) -> None:
             f"An interaction needs two features, and there is only {listing(features)}. Name more "
             "in `features`, or make smaller `groups`."
         )
-    uses = Counter(channel for channels in features.values() for channel in channels)
-    shared = {channel for channel, count in uses.items() if count > 1}
+    feature_count_by_channel = Counter(
+        channel for channels in features.values() for channel in channels
+    )
+    shared = {channel for channel, count in feature_count_by_channel.items() if count > 1}
     if shared:
         groups = [name for name, channels in features.items() if shared.intersection(channels)]
         raise PatchimpError(

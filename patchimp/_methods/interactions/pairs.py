@@ -39,6 +39,11 @@ class PairQuestion(Question[PassSettings]):
         chosen: Sequence[int],
         screened: Screened | None = None,
     ) -> None:
+        """Ask about every pair of the ``chosen`` units.
+
+        ``screened`` is what the first pass, which finds the features that interact most, handed on.
+        It is None until that pass has run.
+        """
         super().__init__(method, study)
         self.chosen = chosen
         self.screened = screened
@@ -46,16 +51,21 @@ class PairQuestion(Question[PassSettings]):
         self.pairs = list(combinations(range(len(chosen)), 2))  # of positions in `chosen`
 
     def screening(self) -> Question | None:
+        """Return the first pass, which finds the features that interact most, unless it has run."""
         if self.screened is not None:
             return None
         return Screening(self.method, self.study, self.runners)
 
     def after_screening(self, result: xr.Dataset) -> Question:
-        totals = result["total_interaction"].rename(feature="screened").variable
+        """Return this question for the features that interacted most in the first pass's result."""
+        total_interactions = result["total_interaction"].rename(feature="screened").variable
         chosen = leading_features(result, len(self.chosen))
-        return PairQuestion(self.method, self.study, chosen, Screened(totals, self.runners))
+        return PairQuestion(
+            self.method, self.study, chosen, Screened(total_interactions, self.runners)
+        )
 
     def runner_for(self, model: int) -> Runner:
+        """Try a model, unless the first pass, which screened the features, has its runner."""
         return super().runner_for(model) if self.screened is None else self.screened.runners[model]
 
     @property
@@ -64,6 +74,7 @@ class PairQuestion(Question[PassSettings]):
 
     @property
     def predictions(self) -> int:
+        """A row's cases, and the swaps of each chosen feature alone."""
         return self.cases + len(self.chosen) * self.draws
 
     @property
@@ -71,6 +82,7 @@ class PairQuestion(Question[PassSettings]):
         return len(self.chosen) * self.draws
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Return the (case, row, output) baseline, and the departures of each pair of features."""
         chosen, runner = self.chosen, self.runners[model]
         single_swaps = [(unit,) for unit in chosen]
         pair_swaps = [(chosen[first], chosen[second]) for first, second in self.pairs]
@@ -96,6 +108,7 @@ class PairQuestion(Question[PassSettings]):
         }
 
     def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
+        """Return the slab's departures and interactions, by feature and partner feature."""
         rows = self.models[slab.model].rows
         features = range(len(self.chosen))[slab.features]
         shape = (len(features), len(self.chosen), self.draws, len(rows), self.width)
@@ -110,6 +123,7 @@ class PairQuestion(Question[PassSettings]):
         return {"interaction": interaction, "departure": departures}
 
     def finish(self, reduced: Reduced) -> Reduced:
+        """Add each feature's interaction with all others, from the pass that screened them."""
         assert self.screened is not None  # or the features would be only stand-ins
         return reduced | {"total_interaction": self.screened.totals}
 

@@ -42,8 +42,8 @@ class Screening(Question):
 
     def __init__(self, method: PassSettings, study: Study, runners: Sequence[Runner]) -> None:
         """Ask it of a sample of the study's points, with runners that have been tried already."""
-        share = int(_SHARE_OF_DONORS * method.draws * len(study.points))
-        donor_count = min(max(share, _FEWEST_DONORS), _MOST_DONORS)
+        wanted_donor_count = int(_SHARE_OF_DONORS * method.draws * len(study.points))
+        donor_count = min(max(wanted_donor_count, _FEWEST_DONORS), _MOST_DONORS)
         super().__init__(method, _sampled(study, donor_count, method.seed))
         self.draws = min(method.draws, math.ceil(donor_count / len(self.study.points)))
         self._tried_runners = runners
@@ -53,9 +53,14 @@ class Screening(Question):
 
     @property
     def predictions(self) -> int:
+        """The baseline and, in each draw, the donor as it is and each unit's swap both ways."""
         return 1 + self.draws * (2 * len(self.units) + 1)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Return the (case, row, output) baseline, and each feature's departure from acting alone.
+
+        It is swapped into the row and into the donor. Without interactions, the two changes cancel.
+        """
         runner = self.runners[model]
         into_rows, into_donors = runner.predict(pool), runner.predict(_from_the_donors(pool))
         shape = (len(self.units), *pool.donors.shape, self.width)  # (feature, draw, row, output)
@@ -80,8 +85,10 @@ def leading_features(screened: xr.Dataset, count: int) -> list[int]:
     Models and outputs may be in any units, so each counts by its predictions' variance.
     """
     variances = screened["baseline_prediction"].astype(float).var("point")
-    shares = screened["total_interaction"] ** 2 / variances.where(variances > 0, 1)
-    scores = shares.sum([dimension for dimension in shares.dims if dimension != "feature"])
+    shares_of_variance = screened["total_interaction"] ** 2 / variances.where(variances > 0, 1)
+    scores = shares_of_variance.sum(
+        [dimension for dimension in shares_of_variance.dims if dimension != "feature"]
+    )
     return sorted(np.argsort(-scores.values, kind="stable")[:count].tolist())
 
 
@@ -91,15 +98,15 @@ def _sampled(study: Study, point_count: int, seed: int) -> Study:
         return study
     by_label = study.points[np.argsort(study.labels[study.points])]  # whatever the store's order
     shuffled = generator(seed, Stream.SCREENED_POINTS).permutation(by_label)
-    in_turn = shuffled[np.argsort(study.targets.weights[shuffled] == 0, kind="stable")]
-    turn_of_row = np.zeros(len(study.labels), np.intp)
-    turn_of_row[in_turn] = np.arange(len(in_turn))
+    rows_in_order = shuffled[np.argsort(study.targets.weights[shuffled] == 0, kind="stable")]
+    rank_of_row = np.zeros(len(study.labels), np.intp)
+    rank_of_row[rows_in_order] = np.arange(len(rows_in_order))
 
     models = []
     for bound in study.models:
-        turns = np.sort(turn_of_row[bound.rows])
-        count = max(np.count_nonzero(turns < point_count), _FEWEST_ROWS)
-        models.append(replace(bound, rows=np.sort(in_turn[turns[:count]])))
+        ranks = np.sort(rank_of_row[bound.rows])
+        count = max(np.count_nonzero(ranks < point_count), _FEWEST_ROWS)
+        models.append(replace(bound, rows=np.sort(rows_in_order[ranks[:count]])))
     points = np.unique(np.concatenate([bound.rows for bound in models]))
     return replace(study, models=models, points=points)
 

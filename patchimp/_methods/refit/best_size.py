@@ -46,6 +46,11 @@ class SizeJudge:
         deciding_metric: Metric,
         seed: int,
     ) -> None:
+        """Gather the scored rows of a family's models, to judge how many features to keep.
+
+        ``metrics`` are all reported, and ``deciding_metric`` chooses. ``splits`` puts the rows in
+        groups that are resampled whole.
+        """
         self.models, self.metrics, self.deciding_metric = models, metrics, deciding_metric
         self._seed, self._kind = seed, study.targets.kind
         bound_models = [study.models[model] for model in models]
@@ -63,7 +68,11 @@ class SizeJudge:
         self._observed = InBothSpaces(observed[rows], transformed)
 
     def choose(self, size_predictions: np.ndarray) -> SizeChoice:
-        """Judge the (model, size, point[, output]) predictions of all the study's models."""
+        """Choose how many features to keep, and score that choice on rows that had no part in it.
+
+        A size is a number of kept features. ``size_predictions`` are (model, size, point[,
+        output]), for all the study's models.
+        """
         predicted = self._joined(size_predictions)
         skill = [self._skill(metric, predicted.for_metric(metric)) for metric in self.metrics]
         best_size = self._best_size(predicted, slice(None))
@@ -81,10 +90,11 @@ class SizeJudge:
         return SizeChoice(np.stack(skill), best_size, np.mean(unbiased_skills, axis=0))
 
     def _sizes_chosen_without_each_group(self, predicted: InBothSpaces) -> np.ndarray:
-        """Resample the groups, and return (repeat, group) sizes that the group had no part in.
+        """Resample groups of rows, and return the (repeat, group) size chosen without that group.
 
-        A repeat thus predicts every row once. Scoring only the few groups that one resample leaves
-        out would understate a skill such as R², as the target varies less among them.
+        A size is the position of a number of kept features. A repeat predicts every row once.
+        Scoring only the few groups that one resample leaves out would understate a skill such as
+        R², as the target varies less among them.
         """
         group_count = self._group_of_row.max() + 1
         random = generator(self._seed, Stream.SELECTION_RESAMPLES)
@@ -99,7 +109,10 @@ class SizeJudge:
         return np.transpose([sizes[:repeats] for sizes in sizes_of_group])
 
     def _best_size(self, predicted: InBothSpaces, rows: np.ndarray | slice) -> int:
-        """Return the number of the best size on some rows. Of equal ones it is the smallest."""
+        """Return the position of the best number of features on some rows; of equals, the fewest.
+
+        ``predicted`` is (number of features, row, output), with the most features first.
+        """
         metric = self.deciding_metric
         merits = merit(self._skill(metric, predicted.for_metric(metric), rows), metric)
         if np.isnan(merits).all():  # these rows give no reason to drop anything
@@ -116,11 +129,17 @@ class SizeJudge:
         return skill
 
     def _joined(self, size_predictions: np.ndarray) -> InBothSpaces:
-        """Join the predictions of the family's models as (size, row, output)."""
-        with_outputs = size_predictions.reshape(*size_predictions.shape[:3], -1)
+        """Join the family's (model, size, point[, output]) predictions as (size, row, output).
+
+        A size is a number of kept features. They come in the target's units and in the models'
+        space.
+        """
+        by_output = size_predictions.reshape(*size_predictions.shape[:3], -1)
         in_units, in_model_space = [], []
         for model, points, scale in zip(self.models, self._points, self._scales, strict=True):
-            outputs = scale.to_float(with_outputs[model][:, points], self._kind != "continuous")
+            outputs = scale.to_float(
+                by_output[model][:, points], of_classes=self._kind != "continuous"
+            )
             in_model_space.append(outputs)
             in_units.append(scale.to_units(outputs, exclusive=self._kind == "multiclass"))
         return InBothSpaces(

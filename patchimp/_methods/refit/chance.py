@@ -40,11 +40,11 @@ def members_of(holder: object) -> Iterator[Estimator]:
 
 def reseed(estimator: Estimator, seed: int) -> None:
     """Set every seed in an unfitted estimator, however its library spells it."""
-    earlier_of_class = Counter[type]()
+    count_by_class = Counter[type]()
     for member in list(members_of(estimator)):
         # The members of an ensemble may differ only in their seeds, and must go on differing.
-        member_seed = seed + MOST_DRAWS * earlier_of_class[type(member)]
-        earlier_of_class[type(member)] += 1
+        member_seed = seed + MOST_DRAWS * count_by_class[type(member)]
+        count_by_class[type(member)] += 1
 
         parameters = _parameters(member)
         changes: dict[str, object] = {}
@@ -84,20 +84,20 @@ def _parameters(member: Estimator) -> dict[str, Any]:
 
 def is_free_of_chance(member: Estimator) -> bool:
     """Tell whether an estimator is known to draw no random number, leaving aside those in it."""
-    kind, parameters = kind_of(member), _parameters(member)
+    sklearn_class, parameters = kind_of(member), _parameters(member)
     if not _is_known_code(member) or "param_grid" in parameters:  # a grid may set any solver
         return False
-    if kind in _WITH_A_SOLVER:
+    if sklearn_class in _WITH_A_SOLVER:
         return member.solver not in _RANDOM_SOLVERS
-    if kind in _COORDINATE_DESCENTS:
+    if sklearn_class in _COORDINATE_DESCENTS:
         return member.selection == "cyclic"
-    if kind in _GAUSSIAN_PROCESSES:
+    if sklearn_class in _GAUSSIAN_PROCESSES:
         return member.n_restarts_optimizer == 0
     if type(member).__name__ in ("XGBRegressor", "XGBClassifier"):
-        takes_everything = all(parameters[share] in (None, 1) for share in _XGBOOST_SHARES)
+        samples_nothing = all(parameters[fraction] in (None, 1) for fraction in _XGBOOST_SHARES)
         has_other_options = bool(getattr(member, "kwargs", None))
-        return takes_everything and member.booster in (None, "gbtree") and not has_other_options
-    return bool(kind) and not hasattr(member, "random_state")
+        return samples_nothing and member.booster in (None, "gbtree") and not has_other_options
+    return bool(sklearn_class) and not hasattr(member, "random_state")
 
 
 def may_share_threads(member: Estimator) -> bool:

@@ -65,7 +65,10 @@ class Elimination:
     seed: int
 
     def kept_features(self, pool: Pool) -> Iterator[np.ndarray]:
-        """Yield the sorted numbers of the features kept at each size, the largest first."""
+        """Drop the weakest features round by round, and yield the sorted numbers of those kept.
+
+        ``self.sizes`` says how many are kept after each round, starting with all of them.
+        """
         kept = np.arange(len(self.units))
         # A feature that the model does not receive must go before one that merely does harm.
         is_received = [bool(self.refitter.bound.inputs.cells(unit)) for unit in self.units]
@@ -78,28 +81,32 @@ class Elimination:
             yield kept
 
     def predict(self, pool: Pool, kept: np.ndarray) -> np.ndarray:
-        """Fit some features on all the training rows, and return the pool's (row, output)."""
+        """Fit the ``kept`` features on all training rows, and predict the pool as (row, output)."""
         with self._fitted(pool, self.training, kept) as fit:
             return fit.predict_scored_rows()
 
     def importances(self, pool: Pool, kept: np.ndarray, round_number: int) -> np.ndarray:
-        """Fit without a round's inner fold, and return each kept feature's importance there."""
+        """Return each kept feature's permutation importance, in one round of the elimination.
+
+        The model is fitted without that round's fold of the training rows, and scored on it.
+        ``kept`` holds the features' numbers.
+        """
         fold = self.inner_folds[round_number % len(self.inner_folds)]
         # Donors from the fold alone would hide a layer that varies only between the folds.
         random = generator(self.seed, Stream.SELECTION_DONORS, round_number)
         donor_rows = random.choice(self.training.rows, (_DONORS_IN_A_ROUND, len(fold)))
         rows_to_read, donors = pool_of(fold, donor_rows)
-        places = self.refitter.places_of(rows_to_read)
+        positions_in_pool = self.refitter.places_of(rows_to_read)
 
         with self._fitted(pool, self.training.without(fold), kept) as fit:
-            values = {name: array[places] for name, array in fit.values.items()}
+            values = {name: array[positions_in_pool] for name, array in fit.values.items()}
             fold_pool = Pool(values, donors, fold, self.labels[fold])
             cases = fit.predict_swaps(fold_pool, [self.units[feature] for feature in kept])
 
         [skill] = self._scorer(fold)(cases)  # (case, target)
         unswapped, *swapped = merit(skill, self.metric)
-        lost = unswapped - np.reshape(swapped, (len(kept), _DONORS_IN_A_ROUND)).mean(axis=1)
-        return np.nan_to_num(lost)
+        merit_lost = unswapped - np.reshape(swapped, (len(kept), _DONORS_IN_A_ROUND)).mean(axis=1)
+        return np.nan_to_num(merit_lost)
 
     def _fitted(
         self, pool: Pool, training: Training, kept: np.ndarray
@@ -111,6 +118,7 @@ class Elimination:
         return self.refitter.fitted(pool, training, held, self.seed, name)
 
     def _scorer(self, rows: np.ndarray) -> Scorer:
+        """Return the scorer of these rows of the store, without targets that are constant there."""
         targets, scale = self.targets, self.refitter.bound.scale
         observed = np.where(targets.varies(rows), targets.observed[rows], np.nan)
         return Scorer(targets.kind, [self.metric], observed, targets.weights[rows], scale)

@@ -32,7 +32,7 @@ _CATBOOST_LOG_OPTIONS = ("verbose", "verbose_eval", "silent", "logging_level")
 
 
 def takes_weights(fit: FitFunction) -> bool:
-    """Tell whether the user's function has that parameter. Refuse one that cannot be called."""
+    """Tell whether the user's function takes ``weights``. Refuse one that cannot be called."""
     try:
         signature = inspect.signature(fit)
         options = {"weights": None} if "weights" in signature.parameters else {}
@@ -77,7 +77,12 @@ class Clone:
     takes_weights = False
 
     def __init__(self, bound: BoundModel, estimator: Estimator) -> None:
-        """Refuse an estimator whose clone would be another model."""
+        """Keep an unfitted copy of an estimator. Refuse one whose clone would be another model.
+
+        Its members are the estimator and all those inside it. They tell whether a fit draws random
+        numbers (``holds_chance``), and whether fits can run on several threads
+        (``shares_threads``).
+        """
         if not isinstance(bound.adapter, EstimatorAdapter) or not hasattr(estimator, "fit"):
             raise _cannot_be_cloned(bound.name, estimator)
         if bound.outputs.picker:
@@ -170,8 +175,10 @@ def _unfitted_catboost(booster: Estimator) -> Estimator:
 
 def _keeps_contract(member: Estimator) -> bool:
     """Tell whether an estimator says that it follows scikit-learn's rules."""
-    marks = "__sklearn_tags__", "_get_tags", "_estimator_type"
-    return not hasattr(member, "fit") or any(hasattr(member, mark) for mark in marks)
+    sklearn_attributes = "__sklearn_tags__", "_get_tags", "_estimator_type"
+    return not hasattr(member, "fit") or any(
+        hasattr(member, attribute) for attribute in sklearn_attributes
+    )
 
 
 def _stays_fitted(member: Estimator) -> bool:
@@ -198,6 +205,7 @@ def _cannot_be_cloned(name: str, predictor: Predictor) -> PatchimpError:
 
 
 def _failure(fitter: str, name: str, error: Exception, remedy: str) -> PatchimpError:
+    """Make the error for a failed fit of model ``name``. ``fitter`` says what was fitting it."""
     return PatchimpError(
         f"{fitter} failed to fit model {name!r}, with {type(error).__name__}: {error}\n{remedy}"
     )

@@ -68,6 +68,7 @@ class Refit(Refitting):
         self._check_flag("only")
 
     def question(self, study: Study) -> Question:
+        """Return the question. By default it has one draw, or several if a fit has chance in it."""
         recipes = recipes_for(study, self.fit)
         holds_chance = any(recipe.holds_chance for recipe in recipes)
         method = replace(self, draws=self.draws or (_DRAWS_WITH_CHANCE if holds_chance else 1))
@@ -84,6 +85,7 @@ class _Refits(RefittingQuestion[Refit]):
     cases_at_once = 1
 
     def __init__(self, method: Refit, study: Study, recipes: Sequence[Recipe]) -> None:
+        """Make each model's refitter, and list the channels that a fit may hold."""
         super().__init__(method, study, recipes)
         if method.only:  # which also holds the features that are not measured
             study = replace(study, features=study.features | study.other_features)
@@ -94,6 +96,7 @@ class _Refits(RefittingQuestion[Refit]):
         ]
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Fit again for each of the pool's cases, and return (case, row, output) predictions."""
         predictions = []
         for case in range(self.cases)[pool.cases]:
             predictions.append(self._predict_case(model, pool, case))
@@ -105,10 +108,13 @@ class _Refits(RefittingQuestion[Refit]):
         raise NotImplementedError
 
     def _fit_and_predict(
-        self, model: int, pool: Pool, held: frozenset[str], draw: int, words: str = ""
+        self, model: int, pool: Pool, held: frozenset[str], draw: int, name_suffix: str = ""
     ) -> np.ndarray:
-        """Return the (row, output) predictions of one fit. ``words`` follow the model's name."""
-        name = f"{self.models[model].name} {words}".strip()
+        """Fit with some channels ``held`` and a draw's seed, and return (row, output) predictions.
+
+        ``name_suffix`` follows the model's name in any error.
+        """
+        name = f"{self.models[model].name} {name_suffix}".strip()
         seed = self.method.seed + draw
         with self.refitters[model].fitted(pool, self.trainings[model], held, seed, name) as fit:
             return fit.predict_scored_rows()
@@ -120,6 +126,7 @@ class _Refits(RefittingQuestion[Refit]):
         }
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Add the predictions and skill of the baseline's own fit in each draw."""
         reduced = super().reduce(slab)
         if slab.is_first:
             baselines = slab.read(self.baseline_cases())
@@ -133,15 +140,18 @@ class _WithoutEachFeature(_Refits):
 
     @property
     def cases(self) -> int:
+        """One fit in each draw, for the baseline and for each feature."""
         return (1 + len(self.names)) * self.draws
 
     def baseline_cases(self) -> slice:
         return slice(0, self.draws)
 
     def cases_of(self, features: slice) -> slice:
+        """Return where some features' cases are. They follow the baseline's, one for each draw."""
         return slice((1 + features.start) * self.draws, (1 + features.stop) * self.draws)
 
     def _predict_case(self, model: int, pool: Pool, case: int) -> np.ndarray:
+        """Fit with one feature held or, in the first cases, with none. Return (row, output)."""
         if case < self.draws:
             return self._fit_and_predict(model, pool, frozenset(), draw=case)
         feature, draw = divmod(case - self.draws, self.draws)
@@ -149,6 +159,7 @@ class _WithoutEachFeature(_Refits):
         return self._fit_and_predict(model, pool, unit.channels, draw, f"without {unit.name}")
 
     def first_case(self, result: xr.Dataset) -> xr.DataArray:
+        """Find case 0 in a finished result: the first draw's fit with nothing held."""
         return result["draw_baseline_prediction"].isel(draw=0)
 
 
@@ -161,13 +172,20 @@ class _EachFeatureAlone(_Refits):
 
     @property
     def cases(self) -> int:
+        """How many fits there are. Those of the baseline come last."""
         return self.baseline_cases().stop
 
     def baseline_cases(self) -> slice:
+        """Return where the fits with everything held are: after one full fit and the features'."""
         first = 1 + len(self.names) * self.draws
         return slice(first, first + self.draws)
 
     def _predict_case(self, model: int, pool: Pool, case: int) -> np.ndarray:
+        """Make one case's fit, and return its (row, output) predictions.
+
+        Case 0 holds nothing. Then come the fits that hold all but one feature, and last those that
+        hold everything.
+        """
         if case == 0:
             return self._fit_and_predict(model, pool, frozenset(), draw=0)
         feature, draw = divmod(case - 1, self.draws)
@@ -201,8 +219,12 @@ class _EachFeatureAlone(_Refits):
         mean = np.ma.filled(np.ma.average(known_outputs, axis=0, weights=training.weights), 0)
         if scale.name != "logits":
             return mean
-        shares = np.clip(mean, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE)
-        return np.log(shares) if self.targets.kind == "multiclass" else logit(shares)
+        class_probabilities = np.clip(mean, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE)
+        return (
+            np.log(class_probabilities)
+            if self.targets.kind == "multiclass"
+            else logit(class_probabilities)
+        )
 
     def variables(self) -> Variables:
         return super().variables() | {
@@ -211,6 +233,7 @@ class _EachFeatureAlone(_Refits):
         }
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Give importance as the skill gained, and add the fit with nothing held (case 0)."""
         reduced = super().reduce(slab)
         reduced["importance"] = 0.0 - reduced["importance"]  # a gain, in which no 0 prints as -0
         if slab.is_first:
@@ -227,7 +250,9 @@ class _EachFeatureAlone(_Refits):
         super().warn(reduced | full, notes)
 
     def coordinates(self) -> dict[str, Any]:
+        """Mark the result's importance as skill gained, and not skill lost."""
         return super().coordinates() | {"is_gain": np.int8(1)}
 
     def first_case(self, result: xr.Dataset) -> xr.DataArray:
+        """Find case 0 in a finished result: the fit with nothing held."""
         return result["full_prediction"]

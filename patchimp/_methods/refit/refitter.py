@@ -62,7 +62,12 @@ class Refitter:
     """Fits one model again. Its pools hold the model's scored rows, and then `other_rows`."""
 
     def __init__(self, study: Study, model: int, recipe: Recipe, rows_to_fit: np.ndarray) -> None:
-        """``rows_to_fit`` are all the rows of the store that any of its fits may learn from."""
+        """Prepare to fit one of a study's models again, by a recipe.
+
+        ``rows_to_fit`` are all the rows of the store that any of its fits may learn from. Held
+        channels take their values from the row of training means. A code is what stands for a class
+        in the target that a fit is given.
+        """
         declared = study.declared[model]
         self.bound = study.models[model]
         self.recipe = recipe
@@ -113,9 +118,11 @@ class Refitter:
             inputs = replace(inputs, as_matrix=True)
 
         outputs = replace(bound.outputs, model=name)
-        codes = None if outputs.picker else adapter.classes()
-        if codes is not None and set(codes) <= set(self._class_of_code):
-            outputs = replace(outputs, model_classes=[self._class_of_code[code] for code in codes])
+        fitted_class_codes = None if outputs.picker else adapter.classes()
+        if fitted_class_codes is not None and set(fitted_class_codes) <= set(self._class_of_code):
+            outputs = replace(
+                outputs, model_classes=[self._class_of_code[code] for code in fitted_class_codes]
+            )
 
         return replace(
             bound,

@@ -55,6 +55,7 @@ class RefittingQuestion(SkillLost[RefittingMethod]):
     refitters: Sequence[Refitter]  # for each model; a subclass makes them
 
     def __init__(self, method: RefittingMethod, study: Study, recipes: Sequence[Recipe]) -> None:
+        """Make each model's training set. ``verify`` says whether resuming checks kept fits."""
         super().__init__(method, study)
         self.checks_kept_work = method.verify
         self.trainings = [
@@ -64,15 +65,18 @@ class RefittingQuestion(SkillLost[RefittingMethod]):
 
     @property
     def takes_turns(self) -> bool:
+        """Whether any model's fits must run one at a time in a process."""
         return not all(refitter.recipe.shares_threads for refitter in self.refitters)
 
     def runner_for(self, model: int) -> Runner:
+        """Try a model, with no shortcut, as only its new fits will predict."""
         return try_model(self.models[model], self.units, predictions=0)
 
     def donors(self, rows: np.ndarray) -> Donors:
         return Donors.none(rows)
 
     def other_rows(self, model: int) -> np.ndarray:
+        """Return a model's training rows that it is not scored on, as its pools need them too."""
         return self.refitters[model].other_rows
 
     def describe_change(self, model: int) -> str:
@@ -83,12 +87,13 @@ class RefittingQuestion(SkillLost[RefittingMethod]):
         )
 
     def digests(self) -> dict[str, str | None]:
+        """Hash each model's training rows, with their target and weights."""
         digests = {}
         for bound, training in zip(self.models, self.trainings, strict=True):
             target_codes, _ = pd.factorize(training.target.ravel())  # as text has no digest
             labels = self.study.labels[training.rows]
-            words = f"the training rows of model {bound.name!r}"
-            digests[words] = digest([labels, target_codes, training.weights])
+            description = f"the training rows of model {bound.name!r}"
+            digests[description] = digest([labels, target_codes, training.weights])
         return digests
 
     def settings(self) -> dict[str, object]:

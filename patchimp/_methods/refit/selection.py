@@ -80,38 +80,43 @@ class Selection(Refitting):
 class _NestedElimination(RefittingQuestion[Selection]):
     """A model's cases are the fits at each size of its path, which are one task.
 
-    One more case, and so a task of its own, runs the *last path* of a family's first model, on all
+    One more case, and so a task of its own, runs the *final path* of a family's first model, on all
     the family's rows. Each path adds the last size of each feature to its pool's totals.
     """
 
     result_kind = "selection"
 
     def __init__(self, method: Selection, study: Study) -> None:
+        """Set up a path on each fold's training rows, and a final one on all a family's rows.
+
+        ``kept_counts`` are the numbers of features kept along a path, round by round. A family's
+        judge chooses among them.
+        """
         recipes = recipes_for(study, method.fit)
         super().__init__(method, study, recipes)
         self._check_study()
-        self.path_sizes = path_sizes(len(self.names), method.drop)
-        self.cases_at_once = len(self.path_sizes)
+        self.kept_counts = path_sizes(len(self.names), method.drop)
+        self.cases_at_once = len(self.kept_counts)
         self.deciding_metric = {metric.name: metric for metric in self.metrics}[self.ranked_by]
 
         families = _models_by_family(study)
-        last_trainings = {}  # by the first model of each family
+        final_trainings = {}  # by the first model of each family
         for models in families:
             first, rows = models[0], self._all_rows(models)
-            last_trainings[first] = training_set(study, first, recipes[first], rows)
+            final_trainings[first] = training_set(study, first, recipes[first], rows)
         self.refitters = [
-            Refitter(study, model, recipe, last_trainings.get(model, self.trainings[model]).rows)
+            Refitter(study, model, recipe, final_trainings.get(model, self.trainings[model]).rows)
             for model, recipe in enumerate(recipes)
         ]
 
         self.fold_paths: dict[int, Elimination] = {}  # by model
-        self.last_paths: dict[int, Elimination] = {}
+        self.final_paths: dict[int, Elimination] = {}
         self.judges: list[SizeJudge] = []  # for each family
         for models in families:
             splits = Splits(study, models)
             for model in models:
                 self.fold_paths[model] = self._path(model, self.trainings[model], splits)
-            self.last_paths[models[0]] = self._path(models[0], last_trainings[models[0]], splits)
+            self.final_paths[models[0]] = self._path(models[0], final_trainings[models[0]], splits)
             self.judges.append(
                 SizeJudge(study, models, splits, self.metrics, self.deciding_metric, method.seed)
             )
@@ -137,6 +142,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
         return np.unique(np.concatenate(training_rows + scored_rows))
 
     def _path(self, model: int, training: Training, splits: Splits) -> Elimination:
+        """Set up a backward elimination on a training set, which ``splits`` cuts into folds."""
         inner_folds = splits.inner_folds(training.rows)
         if not inner_folds:
             raise PatchimpError(
@@ -149,7 +155,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
             training=training,
             inner_folds=inner_folds,
             units=self.units,
-            sizes=self.path_sizes,
+            sizes=self.kept_counts,
             targets=self.targets,
             metric=self.deciding_metric,
             labels=self.study.labels,
@@ -158,12 +164,18 @@ class _NestedElimination(RefittingQuestion[Selection]):
 
     @property
     def cases(self) -> int:
-        return len(self.path_sizes) + 1
+        """One fit for each number of kept features, and one case for the path on all the rows."""
+        return len(self.kept_counts) + 1
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Run a fold's path, and predict (case, row, output) at each number of features.
+
+        The case after those stands for the final path, on all of a family's rows. ``last_size`` is,
+        for each feature, the smallest number of features among which it was kept.
+        """
         cases = range(self.cases)[pool.cases]
-        if cases.start == len(self.path_sizes):
-            return self._run_last_path(model, pool)[None]
+        if cases.start == len(self.kept_counts):
+            return self._run_final_path(model, pool)[None]
 
         path = self.fold_paths[model]
         last_size, predictions = np.zeros(len(self.names), int), []
@@ -174,10 +186,15 @@ class _NestedElimination(RefittingQuestion[Selection]):
         pool.totals.update({"fold_last_size": last_size})
         return np.stack(predictions)
 
-    def _run_last_path(self, model: int, pool: Pool) -> np.ndarray:
-        """Run a model's last path, if any. Return a fit's (row, output), to check it by later."""
+    def _run_final_path(self, model: int, pool: Pool) -> np.ndarray:
+        """Run the path on all of a family's rows, if this model is the one that has it.
+
+        It adds ``last_size`` to the pool's totals: for each feature, the smallest number of
+        features among which it was kept. Returns one fit's (row, output), by which to check a
+        resumed run.
+        """
         predicted = np.zeros((len(pool.rows), self.width))
-        if path := self.last_paths.get(model):
+        if path := self.final_paths.get(model):
             last_size = np.zeros(len(self.names), int)
             for kept in path.kept_features(pool):
                 last_size[kept] = len(kept)
@@ -187,27 +204,38 @@ class _NestedElimination(RefittingQuestion[Selection]):
         return predicted
 
     def sample_of_work(self, model: int, pool: Pool) -> float:
-        """Run one round at the mean size, as a fit takes about as long as it has features."""
-        path, rounds = self.fold_paths[model], len(self.path_sizes)
-        kept = np.arange(round(np.mean(self.path_sizes)))
+        """Run one round of a path, and return how many such rounds a model's work is worth.
+
+        It has the mean number of features, as a fit's time grows in step with that. One model of
+        each family also has a final path, on all the rows.
+        """
+        path, rounds = self.fold_paths[model], len(self.kept_counts)
+        kept = np.arange(round(np.mean(self.kept_counts)))
         path.importances(pool, kept, round_number=0)
         path.predict(pool, kept)
-        return rounds * (1.5 if model in self.last_paths else 1)  # a last path has half the fits
+        return rounds * (1.5 if model in self.final_paths else 1)  # a final path has half the fits
 
     def digests(self) -> dict[str, str | None]:
-        paths = [*self.fold_paths.values(), *self.last_paths.values()]
+        """Add a hash of the folds into which each path cuts its training rows."""
+        paths = [*self.fold_paths.values(), *self.final_paths.values()]
         folds = [path.labels[fold] for path in paths for fold in path.inner_folds]
         return super().digests() | {
             "the inner folds, which follow the points' places": digest(folds)
         }
 
     def sizes(self) -> dict[str, int]:
-        return {"metric": len(self.metrics), "size": len(self.path_sizes)}
+        """Give the number of metrics, and of sizes, which are the numbers of features kept."""
+        return {"metric": len(self.metrics), "size": len(self.kept_counts)}
 
     def coordinates(self) -> dict[str, Any]:
-        return super().coordinates() | {"size": self.path_sizes}
+        """Add ``size``: the number of features that are kept after each round."""
+        return super().coordinates() | {"size": self.kept_counts}
 
     def variables(self) -> Variables:
+        """Declare the variables. A size is a number of kept features.
+
+        A feature's last size is the smallest at which it is kept, on all the rows or in one fold.
+        """
         return {
             "last_size": (("model", "feature"), int),
             "fold_last_size": (("model", "feature"), int),
@@ -216,11 +244,15 @@ class _NestedElimination(RefittingQuestion[Selection]):
         }
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Return the smallest number of features at which each is kept, and each size's skill.
+
+        A size is a number of kept features. The pools' totals hold each feature's last one.
+        """
         reduced = {}
-        for name in ("last_size", "fold_last_size"):  # the total of no last path is one 0
+        for name in ("last_size", "fold_last_size"):  # the total of no final path is one 0
             reduced[name] = np.broadcast_to(slab.total(name), len(self.names))[slab.features]
         if slab.is_first:
-            reduced["size_prediction"] = slab.read(slice(0, len(self.path_sizes)))
+            reduced["size_prediction"] = slab.read(slice(0, len(self.kept_counts)))
             reduced["fold_skill"] = self.scorers[slab.model](reduced["size_prediction"])
         return reduced
 
@@ -228,7 +260,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
         """Say nothing, as a lack of skill with all the features is a reason to select some."""
 
     def finish(self, reduced: Reduced) -> Reduced:
-        """Add each family's choice. If families are named, each model holds that of its own."""
+        """Add each family's choice of features. If families are named, it is by model."""
         choice_of_model: dict[int, Reduced] = {}
         for judge in self.judges:
             choice_of_model |= dict.fromkeys(judge.models, self._choice(judge, reduced))
@@ -242,19 +274,23 @@ class _NestedElimination(RefittingQuestion[Selection]):
         return reduced | by_model
 
     def _choice(self, judge: SizeJudge, reduced: Reduced) -> Reduced:
-        """Return the variables of one family's choice, which are lazy if the reduced ones are."""
+        """Return the variables of one family's choice, which are lazy if the reduced ones are.
+
+        A size is a number of kept features, and a feature's last size is the smallest that keeps
+        it.
+        """
         predictions = reduced["size_prediction"].data
-        skill_shape = len(self.metrics), len(self.path_sizes), len(self.targets.names)
+        skill_shape = len(self.metrics), len(self.kept_counts), len(self.targets.names)
         if dask.is_dask_collection(predictions):
             from dask.array import from_delayed
 
             choice = dask.delayed(judge.choose)(predictions)
             skill = from_delayed(choice.skill, skill_shape, float)
-            size = from_delayed(dask.delayed(np.take)(self.path_sizes, choice.number), (), int)
+            size = from_delayed(dask.delayed(np.take)(self.kept_counts, choice.number), (), int)
             selected_skill = from_delayed(choice.selected_skill, skill_shape[::2], float)
         else:
             skill, size_number, selected_skill = judge.choose(predictions)
-            size = self.path_sizes[size_number]
+            size = self.kept_counts[size_number]
 
         one_target = {} if self.by_target else {"target": 0}
         last_size = reduced["last_size"].isel(model=judge.models[0])

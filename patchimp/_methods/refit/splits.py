@@ -20,6 +20,7 @@ class Splits:
     """The folds of one family of models, and the places of their rows."""
 
     def __init__(self, study: Study, models: Sequence[int]) -> None:
+        """Note each row's location and ground coordinates, and which of these models scores it."""
         self._targets = study.targets
         self._location_of_row = locations(study.store)
         self._xy = None if coordinates(study.store) is None else ground_xy(study.store)
@@ -34,14 +35,14 @@ class Splits:
         divide most of the rows. Otherwise each is some groups on the ground.
         """
         rows = np.unique(training_rows)
-        parts = self._fold_of_row[rows]
-        is_in_a_fold = parts >= 0
-        if is_in_a_fold.mean() >= 0.5 and np.ptp(parts[is_in_a_fold]) > 0:
-            scorable_rows, parts = rows[is_in_a_fold], parts[is_in_a_fold]
+        group_of_row = self._fold_of_row[rows]
+        is_in_a_fold = group_of_row >= 0
+        if is_in_a_fold.mean() >= 0.5 and np.ptp(group_of_row[is_in_a_fold]) > 0:
+            scorable_rows, group_of_row = rows[is_in_a_fold], group_of_row[is_in_a_fold]
         else:
-            scorable_rows, parts = rows, self._groups_on_the_ground(rows)
+            scorable_rows, group_of_row = rows, self._groups_on_the_ground(rows)
 
-        fold_numbers = _renumbered(parts) % _MOST_INNER_FOLDS
+        fold_numbers = _renumbered(group_of_row) % _MOST_INNER_FOLDS
         folds = []
         for number in np.unique(fold_numbers):
             fold = self._sparing_rare_classes(scorable_rows[fold_numbers == number], rows)

@@ -41,7 +41,10 @@ def declared_training_rows(study: Study, model: int) -> np.ndarray:
 
 
 def training_set(study: Study, model: int, recipe: Recipe, rows: np.ndarray) -> Training:
-    """Make a model's training set of those among some rows that have the target."""
+    """Make a model's training set of those among some rows that have the target.
+
+    ``observed`` becomes ``target``: transformed, or as the codes that the model gives its classes.
+    """
     bound, targets = study.models[model], study.targets
     class_of_code = classes_by_code(bound, targets)
     observed = targets.observed[rows]  # (row, target)

@@ -79,6 +79,11 @@ class Attribution(Question[ShapleySettings]):
     compact_variables = ("absolute_attribution", "sage")
 
     def __init__(self, method: ShapleySettings, study: Study) -> None:
+        """Make a unit of every feature, and choose the order of each draw's walks.
+
+        SAGE, each feature's share of the loss explained, is measured too where there is a target.
+        It needs probabilities, which a classifier's raw scores are not.
+        """
         # A value depends on all the features, so those that were not chosen walk too, unreported.
         all_features = study.features | study.other_features
         _check_no_overlap(all_features)
@@ -90,21 +95,24 @@ class Attribution(Question[ShapleySettings]):
 
         # Orders are drawn for the sorted names, so that choosing features does not change them.
         unit_numbers = {unit.name: number for number, unit in enumerate(units)}
-        by_name = np.array([unit_numbers[name] for name in sorted(unit_numbers)])
-        self.orders = by_name[feature_orders(len(units), self.draws, method.seed)]  # (draw, unit)
-        self.turns = len(orders_walked(self.orders))
+        units_in_name_order = np.array([unit_numbers[name] for name in sorted(unit_numbers)])
+        self.orders = units_in_name_order[
+            feature_orders(len(units), self.draws, method.seed)
+        ]  # (draw, unit)
+        self.orders_per_draw = len(orders_walked(self.orders))
 
         gives_scores = any(bound.scale.name == "scores" for bound in self.models)
         has_target = not np.isnan(self.targets.observed[study.points]).all()
         self.has_sage = method.estimator == "swaps" and has_target and not gives_scores
         self._check_metric(gives_scores)
-        predicted_count = sum(map(len, self.family_rows))
-        self._has_folds = predicted_count > sum(len(bound.rows) for bound in self.models)
+        predicted_row_count = sum(map(len, self.family_rows))
+        self._has_folds = predicted_row_count > sum(len(bound.rows) for bound in self.models)
         self.has_sparse_cases = self._has_folds
-        # The last model for which `_values_of_all_units` was asked, with its answer.
+        # The last model for which `_values_of_all_units` was asked, with those values.
         self._last_solved: tuple[int, np.ndarray] | None = None
 
     def _check_metric(self, gives_scores: bool) -> None:
+        """Refuse a SAGE metric that does not suit the target, or a model that gives raw scores."""
         asked, kind = self.method.metric, self.targets.kind
         if asked and gives_scores:
             raise PatchimpError(
@@ -116,6 +124,7 @@ class Attribution(Question[ShapleySettings]):
             raise PatchimpError(f"SAGE for a {kind} target is metric={suitable!r}, not {asked!r}.")
 
     def __getstate__(self) -> dict[str, object]:
+        """Send workers the backgrounds, which only the study can make, but no cached values."""
         return super().__getstate__() | {"_last_solved": None, "backgrounds": self.backgrounds}
 
     def settings(self) -> dict[str, object]:
@@ -137,11 +146,11 @@ class Attribution(Question[ShapleySettings]):
         donors_by_family: dict[str | None, np.ndarray] = {}
         backgrounds = []
         for bound, rows in zip(self.models, self.family_rows, strict=True):
-            family = digest([rows])
-            if family not in donors_by_family:
-                donors_by_family[family] = donor_places(self.donors(rows))
+            rows_digest = digest([rows])
+            if rows_digest not in donors_by_family:
+                donors_by_family[rows_digest] = donor_places(self.donors(rows))
             is_scored = np.isin(rows, bound.rows)
-            backgrounds.append(FamilyBackground(rows, donors_by_family[family], is_scored))
+            backgrounds.append(FamilyBackground(rows, donors_by_family[rows_digest], is_scored))
         return backgrounds
 
     # Predicting.
@@ -154,23 +163,27 @@ class Attribution(Question[ShapleySettings]):
 
     @property
     def cases(self) -> int:
+        """How many cases a row has. Tables of trees add each unit's value and background effect."""
         tree_cases = 2 * len(self.units) if any(self.trees) else 0
-        return self._cases_of_pairs + tree_cases
+        return self._first_tree_case + tree_cases
 
     @property
-    def _cases_of_pairs(self) -> int:
-        step_cases = self._step_cases_of_a_unit if self.has_sage else 0
+    def _first_tree_case(self) -> int:
+        """The number of cases before those from trees' tables: baseline, shares and SAGE's."""
+        step_cases = self._sage_cases_of_a_unit if self.has_sage else 0
         return 1 + len(self.units) * (self.draws + step_cases)
 
     @property
     def cases_of_a_feature(self) -> int:
+        """A feature's shares and, under folds, the predictions around its swaps that SAGE needs."""
         # Only under folds are the steps much larger than the result, and worth smaller slabs.
         counts_steps = self.has_sage and self._has_folds
-        return self.draws + (self._step_cases_of_a_unit if counts_steps else 0)
+        return self.draws + (self._sage_cases_of_a_unit if counts_steps else 0)
 
     @property
-    def _step_cases_of_a_unit(self) -> int:
-        return self.draws * self.turns * _PREDICTIONS_IN_A_STEP
+    def _sage_cases_of_a_unit(self) -> int:
+        """How many predictions SAGE keeps for a unit: before and after its swap in every walk."""
+        return self.draws * self.orders_per_draw * _PREDICTIONS_IN_A_STEP
 
     @cached_property
     def predictions(self) -> int:
@@ -182,6 +195,7 @@ class Attribution(Question[ShapleySettings]):
         return ceil(pair_count * self._predictions_for_a_pair() / row_count)
 
     def _predictions_for_a_pair(self) -> int:
+        """Count the predictions that one row and one donor take."""
         return predictions_for_a_pair(len(self.units))
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
@@ -189,11 +203,16 @@ class Attribution(Question[ShapleySettings]):
         return pair_shares(self.runners[model], pool, orders)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Return a pool's (case, row, output) cases.
+
+        The baseline comes first. Then come the sections that `_measure` gives, such as each unit's
+        shares, and last whatever comes from the tables of a sum of trees.
+        """
         row_shape = len(pool.rows), self.width
         cases = np.zeros((self.cases, *row_shape), self.runners[model].reference.dtype)
         trees = self.trees[model]
         if trees is not None:
-            cases[self._cases_of_pairs :] = trees.cases(pool)
+            cases[self._first_tree_case :] = trees.cases(pool)
             if not trees.exact.is_cut and not self.has_sage:  # so no pair needs predicting
                 cases[0] = trees.exact.predict(pool)
                 check_valid(self.models[model].outputs, cases[:1], pool.labels)
@@ -205,16 +224,20 @@ class Attribution(Question[ShapleySettings]):
                 cases[0, batch.places] = baseline
             first_case = 1
             for section in sections:
-                unit_count, _, *step_shape = section.shape[:-2]
-                shape = unit_count, self.draws, *step_shape
+                unit_count, _, *walk_shape = section.shape[:-2]
+                shape = unit_count, self.draws, *walk_shape
                 stop = first_case + int(np.prod(shape))
-                in_cases = cases[first_case:stop].reshape(*shape, *row_shape)
-                in_cases[:, batch.draws][..., batch.places, :] = section
+                section_in_cases = cases[first_case:stop].reshape(*shape, *row_shape)
+                section_in_cases[:, batch.draws][..., batch.places, :] = section
                 first_case = stop
         return cases
 
     def _measure(self, model: int, batch: DrawBatch) -> Measured:
-        """Predict one batch of pairs."""
+        """Predict a batch of pairs, and return their (unit, draw, row, output) shares.
+
+        For SAGE, a second section holds the predictions before and after each unit's swap in the
+        walks. A sum of trees gives the shares of only its remainder.
+        """
         runner, pool, orders = self.runners[model], batch.pool, self.orders[batch.draws]
         trees = self.trees[model]
         if not self.has_sage:
@@ -224,14 +247,14 @@ class Attribution(Question[ShapleySettings]):
                 by_draw = trees.exact.remainder_shares(pool)
             baseline = runner.predict(pool, [])[0] if batch.draws.start == 0 else None
             return Measured(baseline, [by_draw.swapaxes(0, 1)])
-        steps = steps_of(runner, pool, orders)
+        walk_steps = steps_of(runner, pool, orders)
         uncounted_pool = pool.metered(lambda _: pool.tick(0))  # the steps have counted these pairs
         if trees is None:
-            exact = runner.exact_shares(uncounted_pool)
+            exact_shares = runner.exact_shares(uncounted_pool)
         else:
-            exact = trees.exact.remainder_shares(uncounted_pool)
-        shares = steps.shares() if exact is None else exact.swapaxes(0, 1)
-        return Measured(steps.baseline(orders), [shares, steps.predictions])
+            exact_shares = trees.exact.remainder_shares(uncounted_pool)
+        shares = walk_steps.shares() if exact_shares is None else exact_shares.swapaxes(0, 1)
+        return Measured(walk_steps.baseline(orders), [shares, walk_steps.predictions])
 
     # Reducing.
 
@@ -253,6 +276,11 @@ class Attribution(Question[ShapleySettings]):
         return variables
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Turn a slab's shares into its points' Shapley values, with their errors and SAGE.
+
+        A value is the least-squares solution on the graph of rows and donors, plus any part that
+        came from the tables of a sum of trees.
+        """
         background = self.backgrounds[slab.model]
         graph, scored = background.graph(), background.scored
         (baseline,) = slab.read(slice(0, 1))
@@ -262,27 +290,27 @@ class Attribution(Question[ShapleySettings]):
 
         solved = np.empty((feature_count, *baseline.shape))
         values, standard_errors = np.empty((2, feature_count, *scored_shape))
-        sizes = np.empty((feature_count, self.draws, *scored_shape), shares.dtype)
+        absolute_values = np.empty((feature_count, self.draws, *scored_shape), shares.dtype)
         features_at_once = max(_FEWEST_FEATURES_IN_A_SOLVE, _VALUES_IN_CACHE // baseline.size)
         for features in even_slices(feature_count, features_at_once):
-            by_row = _by_draw_and_row(shares[features])
-            solved_by_row = graph.solve(by_row)
-            known_by_row = from_tables[features].swapaxes(0, 1)
-            estimates = graph.estimates(by_row, solved_by_row, scored, known_by_row)
-            solved[features] = (known_by_row + solved_by_row).swapaxes(0, 1)
+            shares_by_row = _by_draw_and_row(shares[features])
+            solved_by_row = graph.solve(shares_by_row)
+            from_tables_by_row = from_tables[features].swapaxes(0, 1)
+            estimates = graph.estimates(shares_by_row, solved_by_row, scored, from_tables_by_row)
+            solved[features] = (from_tables_by_row + solved_by_row).swapaxes(0, 1)
             values[features] = estimates.values.swapaxes(0, 1)
             standard_errors[features] = estimates.standard_errors.swapaxes(0, 1)
-            sizes[features] = np.moveaxis(estimates.sizes, 2, 0)
+            absolute_values[features] = np.moveaxis(estimates.sizes, 2, 0)
 
         reduced = {
             "attribution": values,
             "attribution_se": standard_errors,
-            "absolute_attribution": sizes,
+            "absolute_attribution": absolute_values,
             "mean_prediction": baseline.mean(axis=0, dtype=float),
             "baseline_prediction": baseline[scored],
         }
         if self.has_sage:
-            reduced["sage"] = self._sage_terms(slab, graph, solved, baseline[scored])
+            reduced["sage"] = self._sage_by_row(slab, graph, solved, baseline[scored])
         if any(self.trees):
             trees = self.trees[slab.model]
             reduced["exact"] = np.array(trees is not None and not trees.exact.is_cut)
@@ -293,12 +321,15 @@ class Attribution(Question[ShapleySettings]):
         """Return the (unit, row, output) part of some values that came from a model's tables."""
         if self.trees[slab.model] is None:
             return np.zeros((units.stop - units.start, len(self.family_rows[slab.model]), 1))
-        first_case = self._cases_of_pairs
+        first_case = self._first_tree_case
         return slab.read(slice(first_case + units.start, first_case + units.stop))
 
     def _read_background_effects(self, slab: Slab) -> np.ndarray:
-        """Return a slab's (feature, row, output) effects: 0 for a model with no tables."""
-        first_case = self._cases_of_pairs + len(self.units)
+        """Return what each row does, as part of the background, to the slab's features' values.
+
+        The result is (feature, row, output). It is 0 unless the model is a sum of trees.
+        """
+        first_case = self._first_tree_case + len(self.units)
         return slab.read(slice(first_case + slab.features.start, first_case + slab.features.stop))
 
     def _read_shares(self, slab: Slab, units: slice) -> np.ndarray:
@@ -306,12 +337,19 @@ class Attribution(Question[ShapleySettings]):
         cases = slab.read(self.cases_of(units))
         return cases.reshape(-1, self.draws, *cases.shape[1:])
 
-    def _read_steps(self, slab: Slab, units: slice) -> WalkSteps:
-        """Return some units' steps, in the space of the loss."""
-        first_case, count = 1 + len(self.units) * self.draws, self._step_cases_of_a_unit
-        cases = slab.read(slice(first_case + units.start * count, first_case + units.stop * count))
+    def _read_walk_steps(self, slab: Slab, units: slice) -> WalkSteps:
+        """Return the predictions before and after some units' swaps, in the space of the loss."""
+        first_case = 1 + len(self.units) * self.draws
+        cases_per_unit = self._sage_cases_of_a_unit
+        cases = slab.read(
+            slice(
+                first_case + units.start * cases_per_unit, first_case + units.stop * cases_per_unit
+            )
+        )
         cases = self._in_space_of_loss(slab.model, cases)
-        return WalkSteps(cases.reshape(-1, self.draws, self.turns, 2, 2, *cases.shape[1:]))
+        ways, sides = 2, 2  # away and back; before and after the swap
+        walk_shape = self.draws, self.orders_per_draw, ways, sides
+        return WalkSteps(cases.reshape(-1, *walk_shape, *cases.shape[1:]))
 
     def _gives_logits(self, model: int) -> bool:
         return self.models[model].scale.name == "logits"
@@ -334,13 +372,13 @@ class Attribution(Question[ShapleySettings]):
             return observed
         return bound.scale.forward(observed)
 
-    def _sage_terms(
+    def _sage_by_row(
         self, slab: Slab, graph: DonorGraph, solved: np.ndarray, baseline: np.ndarray
     ) -> np.ndarray:
-        """Return a slab's (feature, draw, scored row[, target]) terms of SAGE.
+        """Return a slab's (feature, draw, scored row[, target]) fall in the loss, which is SAGE.
 
-        ``solved`` holds the slab's (feature, row, output) values, and ``baseline`` the scored rows'
-        predictions.
+        ``solved`` holds the slab's (feature, row, output) Shapley values, and ``baseline`` the
+        scored rows' predictions.
         """
         if len(solved) < len(self.units) or self._gives_logits(slab.model):
             solved = self._values_of_all_units(slab, graph)
@@ -352,13 +390,13 @@ class Attribution(Question[ShapleySettings]):
             observed=self._observed_in_space_of_loss(slab.model),
             predicted=self._in_space_of_loss(slab.model, baseline),
         )
-        terms = sage.terms(slab.features, self._read_steps(slab, slab.features))
-        return terms.sum(axis=-1) if self.targets.kind == "multiclass" else terms
+        loss_falls = sage.loss_falls(slab.features, self._read_walk_steps(slab, slab.features))
+        return loss_falls.sum(axis=-1) if self.targets.kind == "multiclass" else loss_falls
 
     def _values_of_all_units(self, slab: Slab, graph: DonorGraph) -> np.ndarray:
-        """Return the (unit, row, output) values in the space of the loss.
+        """Return the (unit, row, output) Shapley values in the space of the loss.
 
-        All the slabs of a model need them, so the last answer is kept.
+        All the slabs of a model need them, so the last (model, values) are kept.
         """
         last_solved = self._last_solved  # read once, as another thread may replace it
         if last_solved is not None and last_solved[0] == slab.model:
@@ -367,7 +405,7 @@ class Attribution(Question[ShapleySettings]):
         unit_bytes = self.draws * values[0].nbytes
         for units in even_slices(len(self.units), TASK_BYTES // unit_bytes):
             if self._gives_logits(slab.model):
-                shares = self._read_steps(slab, units).shares()
+                shares = self._read_walk_steps(slab, units).shares()
                 values[units] = 0
             else:
                 shares = self._read_shares(slab, units)
@@ -377,9 +415,11 @@ class Attribution(Question[ShapleySettings]):
         return values
 
     def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        """Warn if a probability so near 0 or 1 was turned into a logit that it may outweigh all."""
         warn_of_certainty(self.models, list(reduced["baseline_prediction"].values))
 
     def finish(self, reduced: Reduced) -> Reduced:
+        """Add each feature's value at each point's centre cell, with the names of any classes."""
         study = self.study
         parts = [part for bound in self.models for part in bound.inputs.parts]
         values, classes = centre_values(study.store, parts, study.features, study.points)

@@ -65,16 +65,23 @@ class FamilyBackground:
         return slice(None) if self.is_scored.all() else np.flatnonzero(self.is_scored)
 
     def is_measured(self, places: slice | np.ndarray = slice(None)) -> np.ndarray:
-        """Mark the (draw, row) pairs that the model predicts, for the rows at these places."""
+        """Mark the (draw, row) pairs that the model predicts, for the rows at these positions.
+
+        They are those in which it scores the row or the donor, and all those of the first draw.
+        """
         is_measured = self.is_scored[places] | self.is_scored[self.donors[:, places]]
         is_measured[0] = True
         return is_measured
 
     def graph(self) -> DonorGraph:
+        """Return the graph that joins each row to its donors, in the pairs that are predicted."""
         return DonorGraph(self.donors, self.is_measured())
 
     def batches(self, pool: Pool) -> Iterator[DrawBatch]:
-        """Cut the measured pairs of a pool into batches, in each of which no pair is missing."""
+        """Cut the pairs that the model predicts for a pool into batches with no pair missing.
+
+        Its scored rows come with every draw. The family's other rows come one draw at a time.
+        """
         places = np.searchsorted(self.rows, pool.rows)
         is_scored = self.is_scored[places]
         every_draw = slice(0, len(pool.donors))
@@ -85,8 +92,8 @@ class FamilyBackground:
             scored = np.flatnonzero(is_scored)
             yield DrawBatch(pool.subset(scored), every_draw, scored, is_scored=True)
         for draw, is_measured in enumerate(self.is_measured(places)):
-            others = np.flatnonzero(is_measured & ~is_scored)
-            if others.size:
+            unscored = np.flatnonzero(is_measured & ~is_scored)
+            if unscored.size:
                 one_draw = slice(draw, draw + 1)
-                pairs = replace(pool, donors=pool.donors[one_draw]).subset(others)
-                yield DrawBatch(pairs, one_draw, others, is_scored=False)
+                pairs = replace(pool, donors=pool.donors[one_draw]).subset(unscored)
+                yield DrawBatch(pairs, one_draw, unscored, is_scored=False)

@@ -29,10 +29,12 @@ class DonorGraph:
     """
 
     def __init__(self, donors: np.ndarray, is_measured: np.ndarray | None = None) -> None:
-        """``donors`` are (draw, row) positions among the rows, and each draw is one whole cycle.
+        """Build the Laplacian of the graph that joins each row to its donors.
 
-        ``is_measured`` marks the (draw, row) pairs that have shares, if not all do. It must hold
-        the whole first cycle, and the shares of the other pairs must be 0.
+        ``donors`` are (draw, row) positions among the rows, and each draw is one whole cycle. A
+        row's taker is the row that it donates to. ``is_measured`` marks the (draw, row) pairs that
+        have shares, if not all do. It must hold the whole first cycle, and the shares of the other
+        pairs must be 0.
         """
         from scipy.sparse import csr_array
 
@@ -57,7 +59,11 @@ class DonorGraph:
         self._laplacian.eliminate_zeros()
 
     def solve(self, shares: np.ndarray) -> np.ndarray:
-        """Return the values, with mean zero, whose differences come nearest to the shares."""
+        """Return the values, with mean zero, whose differences come nearest to the shares.
+
+        ``shares`` are (draw, row, ...), and the values (row, ...). A row's taker is the row that it
+        donates to.
+        """
         net_shares = np.zeros(shares.shape[1:])
         for shares_of_draw, takers in zip(shares, self.takers, strict=True):
             net_shares += shares_of_draw
@@ -72,17 +78,21 @@ class DonorGraph:
         """
         residual -= residual.mean(axis=0)
         values, direction = np.zeros_like(residual), residual.copy()
-        norm = _column_products(residual, residual)
-        goal = norm * _TOLERANCE**2
-        while (norm > goal).any():
-            is_unfinished = norm > goal
-            pushed = self._laplacian @ direction
-            curvature = _column_products(direction, pushed)
-            step = np.divide(norm, curvature, np.zeros_like(norm), where=is_unfinished)
-            values += step * direction
-            residual -= np.multiply(pushed, step, out=pushed)
-            last_norm, norm = norm, _column_products(residual, residual)
-            direction *= np.divide(norm, last_norm, np.zeros_like(norm), where=is_unfinished)
+        squared_norm = _column_products(residual, residual)
+        goal = squared_norm * _TOLERANCE**2
+        while (squared_norm > goal).any():
+            is_unfinished = squared_norm > goal
+            laplacian_of_direction = self._laplacian @ direction
+            curvature = _column_products(direction, laplacian_of_direction)
+            step_length = np.divide(
+                squared_norm, curvature, np.zeros_like(squared_norm), where=is_unfinished
+            )
+            values += step_length * direction
+            residual -= np.multiply(laplacian_of_direction, step_length, out=laplacian_of_direction)
+            last_squared_norm, squared_norm = squared_norm, _column_products(residual, residual)
+            direction *= np.divide(
+                squared_norm, last_squared_norm, np.zeros_like(squared_norm), where=is_unfinished
+            )
             direction += residual
         return values
 
@@ -93,9 +103,13 @@ class DonorGraph:
         rows: slice | np.ndarray,
         known: np.ndarray | None = None,
     ) -> Estimates:
-        """Judge the `solve` of some shares, at rows that have all their pairs measured.
+        """Return Shapley values and their errors, at ``rows`` that have all their pairs measured.
 
-        ``known`` is any part of all the rows' values that needed no shares, and so has no error.
+        ``solved`` holds the (row, ...) values that `solve` gave for the (draw, row, ...)
+        ``shares``. ``known`` is any part of all the rows' values that needed no shares, and so has
+        no error. ``with_donors`` and ``with_takers`` are the residuals of a row's pairs with its
+        donor and with its taker, the row that it donates to. A size is an absolute value, by the
+        jackknife.
         """
         values = solved[rows]
         with_donors = shares[:, rows] - values + solved[self.donors[:, rows]]
@@ -114,34 +128,38 @@ class DonorGraph:
         # Leaving a draw out moves a value by this much of its two residuals, as the graph is
         # nearly a tree around each point. So no draw needs a solve of its own.
         leverage = (degree - 1) / (degree - 2) ** 2
-        squares = np.zeros_like(values)
+        squared_residuals = np.zeros_like(values)
         sizes = np.empty(with_donors.shape, shares.dtype)
         size_times_draws = self.draws * np.abs(values)
         for draw, (with_donor, with_taker) in enumerate(zip(with_donors, with_takers, strict=True)):
-            squares += with_donor**2 + with_taker**2
+            squared_residuals += with_donor**2 + with_taker**2
             without_draw = values - leverage * (with_donor - with_taker)
             sizes[draw] = size_times_draws - (self.draws - 1) * np.abs(without_draw)
-        return Estimates(values, np.sqrt(squares) / (degree - 2), sizes)
+        return Estimates(values, np.sqrt(squared_residuals) / (degree - 2), sizes)
 
     def _even_out(
         self, with_donors: np.ndarray, with_takers: np.ndarray, rows: slice | np.ndarray
     ) -> np.ndarray:
         """Make all of a row's partners count alike, and return how far that moves its value.
 
-        A partner with few pairs yields more to each, so least squares gives it less say. Those are
-        the points of other folds, and their say must be equal for the mean to have no bias. The
-        (draw, row, ...) residuals are changed in place, to those of a graph with every pair.
+        Its partners are its donors and its takers, the rows that it donates to. One with few pairs
+        yields more to each, so least squares gives it less say. Those are the points of other
+        folds, and their say must be equal for the mean to have no bias. ``with_donors`` and
+        ``with_takers`` are (draw, row, ...) residuals. They are changed in place, to those of a
+        graph with every pair.
         """
-        support = np.maximum(self._degrees - 2, _LEAST_SUPPORT)  # from a partner's other pairs
+        other_pair_counts = np.maximum(
+            self._degrees - 2, _LEAST_SUPPORT
+        )  # from a partner's other pairs
         # How much larger a pair's residual would be, had the partner's value not yielded to it.
-        stretch = (1 + 1 / support).reshape(-1, *[1] * (with_donors.ndim - 2))
-        with_donors *= stretch[self.donors[:, rows]]
-        with_takers *= stretch[self.takers[:, rows]]
+        inflation = (1 + 1 / other_pair_counts).reshape(-1, *[1] * (with_donors.ndim - 2))
+        with_donors *= inflation[self.donors[:, rows]]
+        with_takers *= inflation[self.takers[:, rows]]
         move = (with_donors - with_takers).mean(axis=0) / 2
         with_donors -= move
         with_takers += move
-        with_donors /= stretch[rows]
-        with_takers /= stretch[rows]
+        with_donors /= inflation[rows]
+        with_takers /= inflation[rows]
         return move
 
 

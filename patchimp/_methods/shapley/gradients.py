@@ -28,6 +28,7 @@ class ExpectedGradients(Attribution):
     """
 
     def __init__(self, method: ShapleySettings, study: Study) -> None:
+        """Refuse a rescaled output, and prepare to take each model's gradients."""
         super().__init__(method, study)
         for bound in self.models:
             if isinstance(bound.outputs, RescaledOutputs):
@@ -45,6 +46,7 @@ class ExpectedGradients(Attribution):
         ]
 
     def runner_for(self, model: int) -> Runner:
+        """Try a model, with no shortcut for swaps, as only its gradients are used."""
         return try_model(self.models[model], self.units, predictions=0)
 
     def route_name(self, model: int) -> str:
@@ -52,16 +54,24 @@ class ExpectedGradients(Attribution):
 
     @property
     def cases(self) -> int:
+        """How many cases a row has. The last are the sums of all units' shares in each draw."""
         return super().cases + self.draws
 
     def _predictions_for_a_pair(self) -> int:
+        """Count the places between a donor and a row at which the gradient is taken."""
         return PLACES
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
+        """Return (draw, unit, row, output) shares from gradients, which need no ``orders``."""
         feed = self.models[model].inputs.feed(pool)
         return self.differentiators[model].explain(feed, pool.tick).by_unit
 
     def _measure(self, model: int, batch: DrawBatch) -> Measured:
+        """Return a batch's (unit, draw, row, output) shares from gradients, and their sum.
+
+        Gradients are taken at ``places`` on the line from donor to row. The weighted shares of each
+        cell of the window are added to the pool's totals.
+        """
         runner, pool = self.runners[model], batch.pool
         feed = runner.bound.inputs.feed(pool)
         baseline = None
@@ -80,9 +90,11 @@ class ExpectedGradients(Attribution):
         return Measured(baseline, [shares.by_unit.swapaxes(0, 1), of_all_units[None]])
 
     def sizes(self) -> dict[str, int]:
+        """Give the window's height and width, or nothing if no model takes a patch."""
         return dict(zip(("row", "col"), self.window, strict=False))
 
     def coordinates(self) -> dict[str, np.ndarray]:
+        """Number the window's rows and columns from its centre."""
         return {name: np.arange(size) - size // 2 for name, size in self.sizes().items()}
 
     def variables(self) -> Variables:
@@ -94,6 +106,10 @@ class ExpectedGradients(Attribution):
         return variables
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Add the gap that the values leave in each prediction, and each cell's mean share.
+
+        A feature that is no patch has no cells, and gets NaN.
+        """
         reduced = super().reduce(slab)
         if slab.is_first:
             from_mean = reduced["baseline_prediction"] - reduced["mean_prediction"]
@@ -114,6 +130,7 @@ class ExpectedGradients(Attribution):
         return graph.estimates(summed_shares, graph.solve(summed_shares), background.scored).values
 
     def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        """Also warn if the values add up to something far from the predictions."""
         super().warn(reduced, notes)
         names = [bound.name for bound in self.models]
         gaps, predictions = reduced["attribution_gap"], reduced["baseline_prediction"]
@@ -121,9 +138,10 @@ class ExpectedGradients(Attribution):
 
 
 def warn_of_gaps(names: Sequence[str], gaps: np.ndarray, predictions: np.ndarray) -> None:
-    """Warn of the models whose gaps are wide, against the spread of their predictions.
+    """Warn of models whose values miss their predictions by much of those predictions' spread.
 
-    Both arrays are (model, row, ...), with NaN where a model has no such row.
+    ``gaps`` are the misses. Both arrays are (model, row, ...), with NaN where a model has no such
+    row.
     """
     variance = np.nanvar(predictions, axis=1)
     is_wide = (np.nanmean(gaps**2, axis=1) > _WIDE_GAP**2 * variance) & (variance > 0)

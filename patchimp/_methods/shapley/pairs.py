@@ -27,22 +27,26 @@ class WalkSteps:
     predictions: np.ndarray  # (unit, draw, turn, way, side, row, output)
 
     def of_way(self, way: int) -> np.ndarray:
-        """Return the (unit, draw, turn, side, row, output) predictions of one way."""
+        """Return one way's predictions, as (unit, draw, order, before or after, row, output)."""
         return self.predictions[:, :, :, way]
 
     def shares(self) -> np.ndarray:
-        """Return the (unit, draw, row, output) mean step towards the row, over turns and ways."""
-        step_away, step_back = (
+        """Return each unit's (unit, draw, row, output) share: the mean change made by its swap.
+
+        The change is taken towards the row's own prediction, and averaged over orders and both
+        ways.
+        """
+        change_away, change_back = (
             self.of_way(way)[:, :, :, AFTER] - self.of_way(way)[:, :, :, BEFORE]
             for way in (AWAY, BACK)
         )
-        return (step_back - step_away).mean(axis=2) / 2
+        return (change_back - change_away).mean(axis=2) / 2
 
     def baseline(self, orders: np.ndarray) -> np.ndarray:
         """Return the (row, output) start of the first walk, given the (draw, unit) orders."""
         first_order = orders_walked(orders)[0, 0]
-        first_step = self.of_way(AWAY)[first_order[0]]  # (draw, turn, side, row, output)
-        return first_step[0, 0, BEFORE]
+        around_first_swap = self.of_way(AWAY)[first_order[0]]  # (draw, order, side, row, output)
+        return around_first_swap[0, 0, BEFORE]
 
 
 def feature_orders(unit_count: int, draws: int, seed: int) -> np.ndarray:
@@ -52,7 +56,11 @@ def feature_orders(unit_count: int, draws: int, seed: int) -> np.ndarray:
 
 
 def orders_walked(orders: np.ndarray) -> np.ndarray:
-    """Return the (turn, draw, unit) orders that are walked for these (draw, unit) orders."""
+    """Return the (turn, draw, unit) orders that are walked for these (draw, unit) orders.
+
+    A turn is one order, walked both ways. A draw has just its own, unless the units are so few that
+    it can have them all.
+    """
     draws, unit_count = orders.shape
     if unit_count > _MOST_ENUMERATED:
         return orders[None]
@@ -62,7 +70,7 @@ def orders_walked(orders: np.ndarray) -> np.ndarray:
 
 
 def predictions_for_a_pair(unit_count: int) -> int:
-    """Count the predictions that `steps_of` takes for one row and one donor."""
+    """Count the predictions for one row and one donor: a walk both ways, or every coalition."""
     if unit_count > _MOST_ENUMERATED:
         return 2 * (unit_count + 1)
     return 2**unit_count - 1
@@ -77,7 +85,10 @@ def pair_shares(runner: Runner, pool: Pool, orders: np.ndarray) -> np.ndarray:
 
 
 def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> WalkSteps:
-    """Predict both sides of each unit's step, in each of the `orders_walked`."""
+    """Predict before and after each unit's swap, in the walks for these (draw, unit) orders.
+
+    A turn is one order that a draw walks, and a side is before or after the swap.
+    """
     # (unit, draw, turn): how many units go before this one.
     places = np.argsort(orders_walked(orders), axis=2).transpose(2, 1, 0)
     # This index, like the others below, broadcasts to (unit, draw, turn, way, side).
@@ -85,14 +96,15 @@ def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> WalkSteps:
     if orders.shape[1] <= _MOST_ENUMERATED:
         return WalkSteps(every_coalition(runner, pool)[_coalition_numbers(places), draws])
     ways = np.array([[AWAY], [BACK]])
-    steps_taken = places[..., None, None] + np.array([BEFORE, AFTER])
-    return WalkSteps(runner.walk(pool, orders)[draws, ways, steps_taken])
+    units_taken = places[..., None, None] + np.array([BEFORE, AFTER])
+    return WalkSteps(runner.walk(pool, orders)[draws, ways, units_taken])
 
 
 def _coalition_numbers(places: np.ndarray) -> np.ndarray:
-    """Return the (unit, draw, turn, way, side) numbers that `every_coalition` has for each step.
+    """Return the units that are the donor's before and after each unit's swap, as bit sets.
 
-    ``places`` are the (unit, draw, turn) positions of the units in the orders.
+    ``places`` are the (unit, draw, order) positions of the units in the orders. The result is
+    (unit, draw, order, way, before or after).
     """
     bits = 1 << np.arange(len(places))
     is_earlier = places[None] < places[:, None]  # (unit, other unit, draw, turn)

@@ -26,14 +26,16 @@ class Sage:
     observed: np.ndarray  # (scored row, output)
     predicted: np.ndarray  # (scored row, output)
 
-    def terms(self, features: slice, steps: WalkSteps) -> np.ndarray:
+    def loss_falls(self, features: slice, steps: WalkSteps) -> np.ndarray:
         """Return the (feature, draw, scored row, output) fall in the loss as a feature joins.
 
-        ``steps`` are those of just these features.
+        ``steps`` holds the predictions before and after these features' swaps, which are the two
+        sides. A turn is one order that a draw walks. ``self.values`` are the Shapley values of
+        every unit.
         """
         chosen_values, of_all_units = self.values[features], self.values.sum(axis=0)
         turns, draws, _ = self.orders.shape
-        terms = np.zeros((len(chosen_values), draws, *self.observed.shape), steps.predictions.dtype)
+        falls = np.zeros((len(chosen_values), draws, *self.observed.shape), steps.predictions.dtype)
         for turn, draw in np.ndindex(turns, draws):
             of_earlier_units = self._sums_before(self.orders[turn, draw], features)
             for batch in even_slices(len(chosen_values), _VALUES_IN_CACHE // of_all_units.size):
@@ -45,14 +47,14 @@ class Sage:
                 of_units_to_come = of_all_units - of_units_passed
 
                 # A row gains its units on the way back, and loses them on the way away.
-                gaining = self._loss(draw, kept=back, lent=away, lacking=of_units_to_come)
-                losing = self._loss(draw, kept=away, lent=back, lacking=of_units_passed)
-                losses = gaining - losing
-                terms[batch, draw] += (losses[:, BEFORE] - losses[:, AFTER]) / (2 * turns)
-        return terms
+                loss_when_gaining = self._loss(draw, kept=back, lent=away, lacking=of_units_to_come)
+                loss_when_losing = self._loss(draw, kept=away, lent=back, lacking=of_units_passed)
+                losses = loss_when_gaining - loss_when_losing
+                falls[batch, draw] += (losses[:, BEFORE] - losses[:, AFTER]) / (2 * turns)
+        return falls
 
     def _sums_before(self, order: np.ndarray, features: slice) -> np.ndarray:
-        """Return, for each of these features, the summed values of the units that precede it."""
+        """Sum, for each of these features, the (row, output) Shapley values of earlier units."""
         sums = np.empty_like(self.values[features])
         running_sum = np.zeros_like(self.values[0])
         for unit in order.tolist():
@@ -68,14 +70,19 @@ class Sage:
 
         The arrays are (..., row, output). ``kept`` has the coalition from the row and the rest from
         its donor, and ``lent`` is the reverse. ``lacking`` is the sum of a row's values outside the
-        coalition. That is what the row adds on average as a partner, and so it is removed.
+        coalition. That is what the row adds on average as a partner, and so it is removed. A row's
+        taker is the row that it donates to.
         """
-        scored, size = self.scored, self.graph.size
+        scored, row_count = self.scored, self.graph.size
         donors, takers = self.graph.donors[draw, scored], self.graph.takers[draw, scored]
         with_donor = kept[..., scored, :] - lacking.take(donors, axis=-2)
         with_taker = (lent - lacking).take(takers, axis=-2)
         with_itself = self.predicted - lacking[..., scored, :]
         # The row is one of the donors in the mean, and the other two are distinct among the rest.
-        mean = (with_donor + with_taker) * ((size - 1) / (2 * size)) + with_itself / size
-        noise = (with_donor - with_taker) ** 2 * ((size - 1) * (size - 3) / (2 * size) ** 2)
+        mean = (with_donor + with_taker) * (
+            (row_count - 1) / (2 * row_count)
+        ) + with_itself / row_count
+        noise = (with_donor - with_taker) ** 2 * (
+            (row_count - 1) * (row_count - 3) / (2 * row_count) ** 2
+        )
         return (self.observed - mean) ** 2 - noise

@@ -23,7 +23,10 @@ class TreesAtPoints(NamedTuple):
     background_effects: BackgroundEffects
 
     def cases(self, pool: Pool) -> np.ndarray:
-        """Return each unit's values and then each unit's effects, as (case, row, output)."""
+        """Return each unit's Shapley values, then its background effects, as (case, row, output).
+
+        A background effect is what the row does, as part of the background, to other rows' values.
+        """
         pool.count_predictions(asked=pool.donors.size, by_shortcut=pool.donors.size)
         return np.concatenate([self.exact.values(pool), self.background_effects(pool)])
 
@@ -31,7 +34,11 @@ class TreesAtPoints(NamedTuple):
 def trees_at_points(
     study: Study, runners: Sequence[Runner], family_rows: Sequence[np.ndarray]
 ) -> list[TreesAtPoints | None]:
-    """Prepare each model that is a sum of trees, by reading its family's rows of the store."""
+    """Prepare each model that is a sum of trees, by reading its family's rows of the store.
+
+    Any other model gets None. The probes are a few rows on which to measure what each point of the
+    background does to the values.
+    """
     by_model: list[TreesAtPoints | None] = []
     all_trees = exact_trees(runners, lambda model: _in_pools(study, family_rows[model]))
     for exact, rows in zip(all_trees, family_rows, strict=True):
