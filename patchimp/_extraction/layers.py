@@ -180,7 +180,7 @@ def open_layers(
 
     ``time`` is the column of dates, which keeps a cube's steps from becoming layers.
     """
-    opened = open_rasters(rasters, dated=time is not None)
+    opened = open_rasters(rasters, keeps_time_axis=time is not None)
     if time is not None and all(raster.steps is None for raster in opened):
         raise PatchimpError(
             f"time={time!r} was given, but no raster has a dimension of dates or years. Pass "

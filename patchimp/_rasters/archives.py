@@ -24,18 +24,21 @@ def is_archive(path: str) -> bool:
 
 
 def is_member(path: str) -> bool:
-    """Tell whether the path is GDAL's to a file in a zip or tar archive."""
+    """Tell whether a path is one by which GDAL reads a file inside a zip or tar archive."""
     return bool(_MEMBER_PATH.match(path))
 
 
 def is_packed(path: str) -> bool:
-    """Tell whether the path is GDAL's to something that must be unpacked to be read."""
+    """Tell whether a path is one by which GDAL reads inside a gzip file or an archive."""
     return path.startswith(_GZIP_PREFIX) or is_member(path)
 
 
 @contextmanager
 def open_bytes(path: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """Open a file on disk, unpacked if need be, for readers other than GDAL. Any other is empty."""
+    """Open a file on disk, unpacked if need be, for readers other than GDAL.
+
+    A path that is no file on disk, such as a URL, gives an empty file.
+    """
     with _explaining_errors(path), ExitStack() as open_archives:
         file: IO[bytes] | gzip.GzipFile
         if member := _MEMBER_PATH.match(path):

@@ -27,7 +27,11 @@ _SMALLEST_SAFE_CODE = 9999  # A smaller one, such as 0 or 255, can come out of a
 
 
 def band_codings(array: xr.DataArray, band_count: int, label: str) -> list[Coding]:
-    """Return what is still to be applied to each band's numbers."""
+    """Return each band's nodata codes, valid range and scaling that are yet to be applied.
+
+    An array that was computed from a raster inherits its codes, which may no longer hold. ``label``
+    names the array in messages.
+    """
     if array.dtype == bool:
         return [Coding()] * band_count
     codings = _stated_codings(array, band_count, label)
@@ -48,7 +52,10 @@ def band_codings(array: xr.DataArray, band_count: int, label: str) -> list[Codin
 
 
 def per_band(array: xr.DataArray, attribute: str, band_count: int) -> list[Any] | None:
-    """Return an attribute that rioxarray lists for all of a file's bands, for those still here."""
+    """Pick the array's bands from an attribute in which rioxarray lists all bands of its file.
+
+    Return None if the attribute is no such list.
+    """
     entries: Any = array.attrs.get(attribute)
     if np.ndim(entries) != 1:
         return None
@@ -61,9 +68,13 @@ def per_band(array: xr.DataArray, attribute: str, band_count: int) -> list[Any] 
 
 
 def _stated_codings(array: xr.DataArray, band_count: int, label: str) -> list[Coding]:
-    """Return each band's coding as the attributes give it, whether or not they still hold."""
+    """Return each band's nodata codes and scaling as the attributes state them.
+
+    They may no longer hold. ``label`` names the array in messages.
+    """
 
     def of_each_band(attribute: str, default: ArrayLike) -> list[Any]:
+        """Return an attribute's entry for each band: its own, a shared one or the default."""
         if entries := per_band(array, attribute, band_count):
             return entries
         distinct = np.unique(array.attrs.get(attribute, []))
@@ -88,6 +99,7 @@ def _stated_codings(array: xr.DataArray, band_count: int, label: str) -> list[Co
 
 
 def _scaling(scale: ArrayLike, offset: ArrayLike) -> Scaling:
+    """Make a `Scaling` of two attributes, each a number or an array of one number."""
     return Scaling(np.asarray(scale, float).item(), np.asarray(offset, float).item())
 
 
@@ -105,7 +117,7 @@ def _as_numbers(attribute: ArrayLike) -> list[float]:
 
 
 def _codes_missed_by_xarray(array: xr.DataArray) -> list[float]:
-    """Return the codes of another type than the cells, which xarray seeks exactly and in vain."""
+    """Return the nodata codes that xarray left unmasked, as their type is not the cells'."""
     codes = np.ravel(array.encoding.get("missing_value", []))
     file_dtype = array.encoding.get("dtype", "")
     if file_dtype not in ("f4", "f8") or codes.dtype.kind in "iu" or codes.dtype == file_dtype:
@@ -128,11 +140,15 @@ def _has_band_numbers(array: xr.DataArray) -> bool:
 
 
 def _came_from_gdal(array: xr.DataArray) -> bool:
+    """Tell whether the array bears the marks of rioxarray: numbered bands or GDAL's tag."""
     return _has_band_numbers(array) or "AREA_OR_POINT" in array.attrs
 
 
 def _is_untouched(code: float, array: xr.DataArray) -> bool:
-    """Tell whether a negative code is still there, with no other value negative as blends are."""
+    """Tell whether a computed array still holds a large negative nodata code, unblended.
+
+    That is so if it has negative cells, and all of them equal the code.
+    """
     if code > -_SMALLEST_SAFE_CODE or is_lazy(array.data):
         return False
     negative = array.values[array.values < 0]
@@ -148,14 +164,16 @@ def _valid_range(array: xr.DataArray) -> tuple[float, float]:
     scale, offset = _applied_scaling(array)
 
     def unpacked(least: float, most: float) -> Sequence[float]:
+        """Turn limits on the file's numbers into limits on xarray's scaled values."""
         slack = 0.5 if is_whole else 0  # as unpacking rounds
         return sorted([scale * (least - slack) + offset, scale * (most + slack) + offset])
 
     ranges: list[Sequence[float]] = [(-np.inf, np.inf)]
-    unwritten = _UNWRITTEN_CODES.get(file_dtype.str[1:])
+    # netCDF leaves this code, near one end of the type, in cells that were never written.
+    unwritten_code = _UNWRITTEN_CODES.get(file_dtype.str[1:])
     has_other_fill = {"_FillValue", "_Unsigned"} & {*array.attrs, *array.encoding}
-    if unwritten and not has_other_fill:
-        limit = unwritten - np.sign(unwritten) if is_whole else unwritten / 2
+    if unwritten_code and not has_other_fill:
+        limit = unwritten_code - np.sign(unwritten_code) if is_whole else unwritten_code / 2
         ranges.append(unpacked(limit, np.inf) if limit < 0 else unpacked(-np.inf, limit))
     for attribute in ("valid_range", "valid_min", "valid_max"):
         stated = np.ravel(array.attrs.get(attribute, []))

@@ -20,26 +20,31 @@ _DEFAULT_CHUNK_SIDE = 256  # cells, for an array that has no chunks
 
 @dataclass(frozen=True, eq=False)
 class ArraySource:
-    """An array whose last axes are y and x. If it is dated, its first axis is time."""
+    """An array whose last axes are y and x. A cube's first axis is time."""
 
     variable: xr.Variable
 
     def at_step(self, step: int) -> "ArraySource":
+        """Return the source of the bands at one position along the time axis."""
         return ArraySource(self.variable[step])
 
     def open(self) -> AbstractContextManager[ReadBands]:
+        """Give a function that reads the bands at some rows and columns. Nothing needs closing."""
         return nullcontext(self._read)
 
     def _read(self, rows: slice, cols: slice) -> list[StoredBand]:
+        """Return each band's (row, col) numbers in a rectangle, with no nodata code masked yet."""
         # This already runs in a task, which must not wait for other workers.
         numbers = self.variable[..., rows, cols].compute(scheduler="synchronous").values
         return [StoredBand(plane) for plane in numbers.reshape(-1, *numbers.shape[-2:])]
 
 
-def array_raster(array: xr.DataArray, label: str, dated: bool, beside: Variables) -> Raster:
+def array_raster(
+    array: xr.DataArray, label: str, keeps_time_axis: bool, beside: Variables
+) -> Raster:
     """Make a raster of a DataArray. Each combination of its dimensions besides y and x is a band.
 
-    If it is ``dated`` and has a dimension of time, that gives steps and no bands. ``beside`` has
+    With ``keeps_time_axis``, a dimension of time gives steps and no bands. ``beside`` has
     the other variables of its Dataset, if it has one.
     """
     if array.dtype.kind not in "biuf":
@@ -48,7 +53,7 @@ def array_raster(array: xr.DataArray, label: str, dated: bool, beside: Variables
         raise PatchimpError(f"{label} has no cells: its sizes are {dict(array.sizes)}.")
     array, grid = with_grid(array, label)
     steps, one_step = None, array
-    dim = time_dim(array) if dated else None
+    dim = time_dim(array) if keeps_time_axis else None
     if dim is not None:
         steps = read_steps(array, dim, beside, label)
         array = array.transpose(dim, ...)
@@ -61,7 +66,7 @@ def array_raster(array: xr.DataArray, label: str, dated: bool, beside: Variables
         codings=band_codings(array, len(band_labels), label),
         grid=grid,
         chunk_shape=_chunk_shape(array),
-        cell_bytes=float(len(band_labels) * (array.dtype.itemsize + 4)),
+        cell_bytes=float(len(band_labels) * (array.dtype.itemsize + 4)),  # as read, and as float32
         steps=steps,
         coordinates=_listed_coordinates(array),
     )
@@ -84,7 +89,7 @@ def _chunk_shape(array: xr.DataArray) -> tuple[int, int]:
 
 
 def _band_labels(array: xr.DataArray) -> list[str]:
-    """Return what tells each band from the others, or "" where only its position does."""
+    """Return a text for each band, from its description or its coordinates; "" if it has none."""
     band_dims = [dim for dim in array.dims[:-2] if array.sizes[dim] > 1]
     has_band_names = "band" in array.coords and array["band"].dtype.kind not in "iu"
     if band_dims in ([], ["band"]) and not has_band_names:

@@ -17,15 +17,24 @@ class CodeSearch:
     """
 
     def __init__(self, layers: Iterable[str]) -> None:
+        """Start a search for stray nodata codes in these layers.
+
+        ``numbers`` will hold each layer's usual nodata codes that are met, and the extremes of its
+        other numbers.
+        """
         self.numbers: dict[str, set[float]] = {layer: set() for layer in layers}
         # The least and greatest value met that is no code. Between them nothing can be stray.
-        self._plain_ranges = dict.fromkeys(self.numbers, (np.inf, -np.inf))
+        self._ranges_without_codes = dict.fromkeys(self.numbers, (np.inf, -np.inf))
 
     def note(self, layer: str, coding: Coding, numbers: np.ndarray, values: np.ndarray) -> bool:
-        """Take in the numbers and values of some cells, and tell whether they hold a new code."""
+        """Look at some cells of a layer, and tell whether they hold a usual nodata code anew.
+
+        ``numbers`` are the cells as read, and ``values`` are those after ``coding`` has scaled and
+        masked them. The codes, and the extremes of the rest, go into ``self.numbers``.
+        """
         if layer not in self.numbers:
             return False
-        least, most = self._plain_ranges[layer]
+        least, most = self._ranges_without_codes[layer]
         lowest, highest = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
         if np.isnan(lowest) or (least <= lowest and highest <= most):
             return False
@@ -42,12 +51,15 @@ class CodeSearch:
         new_codes = set(in_file[is_code].tolist()) - self.numbers[layer]
         self.numbers[layer].update(new_codes)
         if not is_code.all():
-            plain_values = coding.scaling.apply(distinct[~is_code]).astype(np.float32)
-            self._widen_range(layer, plain_values.min(), plain_values.max())
-            plain_in_file = in_file[~is_code]
-            self.numbers[layer].update([float(plain_in_file.min()), float(plain_in_file.max())])
+            non_code_values = coding.scaling.apply(distinct[~is_code]).astype(np.float32)
+            self._widen_range(layer, non_code_values.min(), non_code_values.max())
+            non_codes_in_file = in_file[~is_code]
+            self.numbers[layer].update(
+                [float(non_codes_in_file.min()), float(non_codes_in_file.max())]
+            )
         return bool(new_codes)
 
     def _widen_range(self, layer: str, lowest: float, highest: float) -> None:
-        least, most = self._plain_ranges[layer]
-        self._plain_ranges[layer] = min(least, lowest), max(most, highest)
+        """Extend the range of a layer's values that are no nodata code, to take these in."""
+        least, most = self._ranges_without_codes[layer]
+        self._ranges_without_codes[layer] = min(least, lowest), max(most, highest)

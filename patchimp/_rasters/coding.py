@@ -67,20 +67,25 @@ class Coding:
     """Whether the declared codes are those of a raster that the band was computed from."""
 
     def with_codes(self, codes: Iterable[float]) -> "Coding":
+        """Return the coding with more nodata codes, besides those that the file declares."""
         return replace(self, added_codes=(*self.added_codes, *map(float, codes)))
 
     def without_codes(self) -> "Coding":
+        """Return the coding with no nodata codes, not even those of a raster it came from."""
         return replace(self, declared_codes=(), added_codes=(), is_inherited=False)
 
     def decode(self, numbers: np.ndarray, out: np.ndarray) -> None:
-        """Write the values of some numbers into a float32 array of the same shape."""
+        """Write a band's stored numbers into float32 ``out``: scaled, and NaN where missing."""
         with np.errstate(over="ignore", invalid="ignore"):
             out[...] = self.scaling.apply(numbers)
             for is_missing in self._missing_masks(numbers):
                 out[is_missing] = np.nan
 
     def as_in_file(self, numbers: np.ndarray) -> np.ndarray:
-        """Return some numbers as their file holds them, for the search for stray codes."""
+        """Return some numbers as their file holds them, for the search for stray codes.
+
+        ``applied_scaling`` is what xarray has already done to them, and ``scaling`` is still to do.
+        """
         in_file = self.applied_scaling.undo(numbers)
         if self.scaling.offset == 0 and self.applied_scaling.offset == 0:
             return in_file
@@ -90,7 +95,7 @@ class Coding:
         return np.where(is_end, in_file - 2 * np.sign(in_file), in_file)
 
     def values_as_in_file(self, values: np.ndarray) -> np.ndarray:
-        """Do as `as_in_file` for values, which have only the seven digits of float32."""
+        """Undo all scaling of float32 values, giving the numbers that their file holds."""
         return self.as_in_file(self.scaling.undo(values))
 
     def _missing_masks(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
@@ -98,6 +103,7 @@ class Coding:
         # Most tiles have no missing cell, which their extremes show more cheaply than a mask.
         lowest = float(np.fmin.reduce(numbers, axis=None))
         highest = float(np.fmax.reduce(numbers, axis=None))
+        # Each nodata code stands for the numbers between two limits, as floats get rounded.
         code_ranges = self._float_ranges if numbers.dtype.kind == "f" else self._exact_ranges
         for least, most in code_ranges:
             if least <= lowest <= most:
@@ -112,12 +118,15 @@ class Coding:
 
     @cached_property
     def _exact_ranges(self) -> list[tuple[float, float]]:
-        """The least and greatest whole number that stands for each code."""
+        """Each nodata code, the file's or the user's, as a (least, greatest) of whole numbers."""
         return [(code, code) for code in self.declared_codes + self.added_codes]
 
     @cached_property
     def _float_ranges(self) -> list[tuple[float, float]]:
-        """The least and greatest float that stands for each code."""
+        """The (least, greatest) float that rounding may make of each nodata code.
+
+        The user's codes count also after the ``applied_scaling`` that xarray has done.
+        """
         ranges = [Scaling().scaled_code(code) for code in self.declared_codes + self.added_codes]
         if not self.applied_scaling.is_identity:
             ranges += [self.applied_scaling.scaled_code(code) for code in self.added_codes]

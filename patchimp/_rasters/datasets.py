@@ -53,17 +53,18 @@ def open_groups(path: str) -> Groups:
     return {group_path: _with_dates(group) for group_path, group in groups.items()}
 
 
-def group_rasters(groups: Groups, label: str, dated: bool) -> dict[str, Raster]:
+def group_rasters(groups: Groups, label: str, keeps_time_axis: bool) -> dict[str, Raster]:
     """Open the variables that are rasters, or are large enough to be meant as such, by name.
 
-    A lone variable that nobody has named is called "".
+    A lone variable that nobody has named is called "". ``label`` names the file in messages. With
+    ``keeps_time_axis``, a cube's times are steps of one layer, and not a layer each.
     """
     datasets, openers = [], {}
     for group_path in groups:
         lineage = _lineage(group_path, groups)
         dataset = _with_context(lineage)
         datasets.append(dataset)
-        beside = ChainMap(*(dict(group.variables) for group in lineage))
+        variables_in_reach = ChainMap(*(dict(group.variables) for group in lineage))
         # A dataset's CRS is its grid's. Earth Engine gives each variable its product's besides.
         grid_attrs = {
             key: dataset.attrs[key] for key in ("crs", "transform") if key in dataset.attrs
@@ -73,7 +74,9 @@ def group_rasters(groups: Groups, label: str, dated: bool) -> dict[str, Raster]:
                 path = (*PurePosixPath(group_path).parts[1:], str(name))
                 array_label = f"{'/'.join(path)!r} of {label}"
                 array = _with_coding(array, dataset).assign_attrs(grid_attrs)
-                openers[path] = partial(array_raster, array, array_label, dated, beside)
+                openers[path] = partial(
+                    array_raster, array, array_label, keeps_time_axis, variables_in_reach
+                )
     if not openers:
         largest = max(datasets, key=lambda dataset: len(dataset.dims))
         raise PatchimpError(why_unplaced(largest, label))
@@ -86,10 +89,12 @@ def group_rasters(groups: Groups, label: str, dated: bool) -> dict[str, Raster]:
 
 
 def _with_dates(group: xr.Dataset) -> xr.Dataset:
+    """Return a group with each axis in units such as "days since 1970" decoded as dates."""
     return group.assign_coords({dim: decode_dates(group[dim].variable) for dim in group.indexes})
 
 
 def _is_meant_as_raster(array: xr.DataArray) -> bool:
+    """Tell whether a variable has x and y axes, or two too long to count a cell's corners."""
     long_dim_count = sum(size > _MOST_VERTICES for size in array.shape)
     return long_dim_count >= 2 or spatial_dims(array) is not None
 
@@ -109,7 +114,10 @@ def _lineage(group_path: str, groups: Groups) -> list[xr.Dataset]:
 
 
 def _with_context(lineage: list[xr.Dataset]) -> xr.Dataset:
-    """Return the first group with the axes, CRS and attributes that it or its parents hold."""
+    """Return the first group with the axes, CRS and attributes that it or its parents hold.
+
+    ``lineage`` is a group of a file, then its parent, and so on up to the root.
+    """
     dataset = lineage[0]
     coords: dict[Hashable, xr.Variable] = {}
     attrs: dict[Hashable, object] = {}
@@ -143,7 +151,7 @@ def _is_grid_mapping(name: Hashable, dataset: xr.Dataset) -> bool:
 
 
 def _centred(axis: xr.Variable, group: xr.Dataset) -> xr.Variable:
-    """Move an axis to its cells' centres, if it has bounds and lies on them."""
+    """Move an axis to its cells' centres, if its coordinates are one of their CF bounds."""
     bounds = group.variables.get((axis.encoding | axis.attrs).get("bounds"))
     if bounds is None or bounds.shape != (axis.size, 2):
         return axis

@@ -30,9 +30,9 @@ Date: TypeAlias = Any  # of datetime, pandas or cftime, which share no base clas
 
 
 def moments(dates: pd.Series, label: str) -> np.ndarray:
-    """Return the moments of dates, ISO text or years, with NO_DATE for gaps.
+    """Turn dates, ISO text or years into moments: whole numbers that sort as the dates do.
 
-    A year is its 1 January. ``label`` says in a message whose dates they are.
+    A gap is NO_DATE, and a year is its 1 January. ``label`` says in a message whose dates they are.
     """
     positions, distinct_dates = pd.factorize(dates)
     distinct_moments = []
@@ -51,26 +51,33 @@ def moments(dates: pd.Series, label: str) -> np.ndarray:
 
 
 def moments_or_years(dates: pd.Series, label: str) -> np.ndarray:
-    """Do as `moments`, but keep a bare year as the whole year, which `is_whole_year` tells."""
-    as_days = moments(dates, label)
+    """Turn dates into moments, which are whole numbers that sort as the dates do.
+
+    A bare year becomes the moment of its month 0, just before January, so that `is_whole_year` can
+    tell it from its first day. ``label`` says in a message whose dates they are.
+    """
+    moments_of_days = moments(dates, label)
     positions, distinct_dates = pd.factorize(dates)
     numbers = [_as_number(date) for date in distinct_dates]
     # Among fractions of years, 2020.0 is the start of that year.
     if any(number is not None and number % 1 for number in numbers):
-        return as_days
+        return moments_of_days
     is_year = np.array([*map(_is_bare_year, distinct_dates), False])[positions]
-    return as_days - NEW_YEAR * is_year
+    return moments_of_days - NEW_YEAR * is_year
 
 
 def is_whole_year(moments: np.ndarray) -> np.ndarray:
+    """Tell which moments, or dates as whole numbers, stand for a bare year and no day in it."""
     return (moments % MOMENTS_PER_YEAR == 0) & (moments != NO_DATE)
 
 
 def is_midnight(moments: np.ndarray) -> np.ndarray:
+    """Tell which moments, or dates as whole numbers, lie at the very start of a day."""
     return moments % MOMENTS_PER_DAY == 0
 
 
 def day_of_month(moments: np.ndarray) -> np.ndarray:
+    """Return the day of each moment, which is a date packed into a whole number."""
     return moments // MOMENTS_PER_DAY % _ROOM_FOR["day"]
 
 
@@ -84,6 +91,7 @@ def _as_number(date: object) -> float | None:
 
 
 def _is_bare_year(date: object) -> bool:
+    """Tell whether a date names only a year: as a number, as text or as a pandas period."""
     if isinstance(date, pd.Period):
         return date.start_time.is_year_start and date.end_time.is_year_end
     number = _as_number(date)
@@ -145,6 +153,10 @@ def _refuse_unclear_decimals(dates: Iterable[object], label: str) -> None:
 
 
 def _moment(date: Date) -> int:
+    """Pack a date into a whole number that sorts as dates do, in any calendar.
+
+    Each part, from the month down, is a digit with ``room`` for all of its values.
+    """
     if date is pd.NaT:
         return NO_DATE
     if getattr(date, "tzinfo", None):

@@ -67,17 +67,24 @@ class FileSource:
 
     @contextmanager
     def open(self) -> Iterator[ReadBands]:
+        """Open the file, and give a function that reads its bands at some rows and columns."""
         with _explaining_errors(self.label), rasterio.open(self.gdal_name) as dataset:
             yield partial(self._read, dataset)
 
     def _read(self, dataset: DatasetReader, rows: slice, cols: slice) -> list[StoredBand]:
+        """Return each band's (row, col) numbers in a rectangle, and the cells that masks hide.
+
+        An alpha band is not returned, but hides cells of all the others.
+        """
         window = ((rows.start, rows.stop), (cols.start, cols.stop))
-        planes: dict[int, np.ndarray] = {}
+        numbers_by_band: dict[int, np.ndarray] = {}
         for dtype in {band.dtype for band in self.bands}:  # One call reads bands of one type.
             indexes = [band.gdal_index for band in self.bands if band.dtype == dtype]
-            planes.update(zip(indexes, dataset.read(indexes, window=window), strict=True))
+            numbers_by_band.update(zip(indexes, dataset.read(indexes, window=window), strict=True))
 
-        transparent = [planes[band.gdal_index] == 0 for band in self.bands if band.is_alpha]
+        transparent = [
+            numbers_by_band[band.gdal_index] == 0 for band in self.bands if band.is_alpha
+        ]
         stored_bands = []
         for band in self.bands:
             if band.is_alpha:
@@ -86,7 +93,7 @@ class FileSource:
             if band.has_mask:
                 masks.append(dataset.read_masks(band.gdal_index, window=window) == 0)
             is_hidden = np.logical_or.reduce(masks) if masks else None
-            stored_bands.append(StoredBand(planes[band.gdal_index], is_hidden))
+            stored_bands.append(StoredBand(numbers_by_band[band.gdal_index], is_hidden))
         return stored_bands
 
 
@@ -99,6 +106,7 @@ class OpenDatasetSource(FileSource):
 
     @contextmanager
     def open(self) -> Iterator[ReadBands]:
+        """Give a function that reads the user's open dataset, to one thread at a time."""
         with self.lock, _explaining_errors(self.label):
             yield partial(self._read, self.dataset)
 
@@ -146,11 +154,14 @@ def open_dataset_raster(dataset: DatasetReader) -> Raster:
             "file with rasterio.shutil.copy, and pass that."
         )
     raster = _file_raster(dataset.name, dataset)
-    source = OpenDatasetSource(dataset.name, dataset.name, _file_bands(dataset), dataset)
+    source = OpenDatasetSource(
+        gdal_name=dataset.name, label=dataset.name, bands=_file_bands(dataset), dataset=dataset
+    )
     return replace(raster, source=source)
 
 
 def _open_subdataset(gdal_name: str) -> Raster:
+    """Open one variable of a container such as HDF. `open_file` calls its only raster ""."""
     return open_file(gdal_name)[""]
 
 
@@ -180,32 +191,41 @@ def _file_raster(path: str, dataset: DatasetReader) -> Raster:
             descriptions.append((description or "").strip())
             codings.append(Coding(finite_codes([code]), Scaling(scale, offset)))
     crs = dataset.crs.to_wkt() if dataset.crs else None
+    # Reading a cell takes its stored number, and its value as float32.
+    cell_bytes = sum(np.dtype(band.dtype).itemsize + 4 for band in bands)
     return Raster(
         label=path,
-        source=FileSource(path, path, bands),
+        source=FileSource(gdal_name=path, label=path, bands=bands),
         layers=descriptions,
         codings=codings,
         grid=Grid(tuple(dataset.transform)[:6], dataset.height, dataset.width, crs),
         chunk_shape=dataset.block_shapes[0],
-        cell_bytes=float(sum(np.dtype(band.dtype).itemsize + 4 for band in bands)),
+        cell_bytes=float(cell_bytes),
     )
 
 
 def _file_bands(dataset: DatasetReader) -> tuple[FileBand, ...]:
+    """Say of each band whether it is alpha, and whether its mask must be read.
+
+    A mask need not be read if it hides nothing, or only repeats the nodata code or the alpha band.
+    """
     bands = []
     for gdal_index, dtype, mask_flags, colour in zip(
         dataset.indexes, dataset.dtypes, dataset.mask_flag_enums, dataset.colorinterp, strict=True
     ):
         is_mask_of_code = mask_flags == [MaskFlags.nodata]
-        is_mask_known = MaskFlags.all_valid in mask_flags or MaskFlags.alpha in mask_flags
-        has_mask = not is_mask_of_code and not is_mask_known
+        is_mask_empty_or_alpha = MaskFlags.all_valid in mask_flags or MaskFlags.alpha in mask_flags
+        has_mask = not is_mask_of_code and not is_mask_empty_or_alpha
         is_alpha = colour == ColorInterp.alpha and _is_true_alpha(dataset, gdal_index)
         bands.append(FileBand(gdal_index, dtype, has_mask, is_alpha))
     return tuple(bands)
 
 
 def _is_true_alpha(dataset: DatasetReader, gdal_index: int) -> bool:
-    """Tell whether a band tagged as alpha is a mask. GDAL so tags the last of any four of bytes."""
+    """Tell from a sample of its cells whether a band that is tagged as alpha is a mask.
+
+    GDAL gives that tag to the last of any four bands of bytes, which may be a covariate.
+    """
     description = dataset.descriptions[gdal_index - 1] or "alpha"
     if dataset.count == 1 or description.lower() != "alpha":
         return False
@@ -255,6 +275,7 @@ def _explaining_errors(path: str) -> Iterator[None]:
 
 
 def _remedy(path: str, gdal_message: str) -> str:
+    """Return advice for the user on a file that GDAL could not read."""
     if first_bytes(path).startswith(_HDF4_SIGNATURE):
         return (
             "It is HDF4, which this build of GDAL does not read. Convert it to GeoTIFF, for "

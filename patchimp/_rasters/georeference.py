@@ -48,14 +48,14 @@ def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
         raise PatchimpError(why_unplaced(array, label))
     y_axis, x_axis = _coordinate(array, dims.y), _coordinate(array, dims.x)
     crs = _crs(array, x_axis)
-    recorded = _recorded_transform(array)
+    recorded_transform = _recorded_transform(array)
     array = array.transpose(..., *dims)
     if y_axis.name not in array.coords or x_axis.name not in array.coords:
-        if recorded is None:
+        if recorded_transform is None:
             raise PatchimpError(
                 f"{label} has no coordinates along {dims.x!r} and {dims.y!r}. Assign them."
             )
-        return array, Grid(tuple(recorded), y_axis.size, x_axis.size, crs)
+        return array, Grid(tuple(recorded_transform), y_axis.size, x_axis.size, crs)
 
     # The coordinates are the truth: a recorded transform goes stale on slicing or flipping.
     eastings, northings = _in_crs_units(array, x_axis, crs), _in_crs_units(array, y_axis, crs)
@@ -63,8 +63,8 @@ def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
         eastings, column_order = _without_seam(eastings)
         if column_order is not None:
             array = array.isel({dims.x: column_order})
-    recorded_x_step = None if recorded is None else recorded.x_per_col
-    recorded_y_step = None if recorded is None else recorded.y_per_row
+    recorded_x_step = None if recorded_transform is None else recorded_transform.x_per_col
+    recorded_y_step = None if recorded_transform is None else recorded_transform.y_per_row
     left, x_step = _edge_and_step(eastings, x_axis, recorded_x_step, label)
     top, y_step = _edge_and_step(northings, y_axis, recorded_y_step, label)
     x_shift, y_shift = _corner_shift(array, np.array([left, top]), np.array([x_step, y_step]))
@@ -140,6 +140,7 @@ def _grid_mapping(array: xr.DataArray) -> dict[str, Any]:
 
 
 def _is_from_stackstac(array: xr.DataArray) -> bool:
+    """Tell whether the array has the scalar ``epsg`` that the library stackstac adds."""
     return "epsg" in array.coords and array["epsg"].ndim == 0
 
 
@@ -178,6 +179,7 @@ def _crs(array: xr.DataArray, x_axis: xr.DataArray) -> str | None:
 
 
 def _metres_per_unit(axis: xr.DataArray) -> float | None:
+    """Return the metres in the unit that an axis states, or None unless that is m or km."""
     return _METRES_PER_UNIT.get(str(axis.attrs.get("units")).strip().lower().removesuffix("s"))
 
 
@@ -194,17 +196,17 @@ def _in_crs_units(array: xr.DataArray, axis: xr.DataArray, crs: str | None) -> n
 
 def _without_seam(longitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """Return longitudes that do not jump, and the new order of the columns if they had to move."""
-    steps = abs(np.diff(longitudes))
-    if len(steps) < 2:
+    spacings = abs(np.diff(longitudes))
+    if len(spacings) < 2:
         return longitudes, None
-    smallest_jump = 1.5 * np.median(steps)
-    if steps.max() < smallest_jump:
+    smallest_jump = 1.5 * np.median(spacings)
+    if spacings.max() < smallest_jump:
         return longitudes, None
     unwrapped = np.unwrap(longitudes, period=360)
     if abs(np.diff(unwrapped)).max() < smallest_jump:
         return unwrapped, None
     # They were sorted, which left a gap within. The columns after the gap go first.
-    first_after_gap = steps.argmax() + 1
+    first_after_gap = spacings.argmax() + 1
     column_order = np.roll(np.arange(len(longitudes)), -first_after_gap)
     return np.unwrap(longitudes[column_order], period=360), column_order
 
@@ -212,7 +214,11 @@ def _without_seam(longitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None
 def _edge_and_step(
     centres: np.ndarray, axis: xr.DataArray, recorded_step: float | None, label: str
 ) -> tuple[float, float]:
-    """Return the outer edge of an axis's first cell, and the step from one cell to the next."""
+    """Return the outer edge of an axis's first cell, and the step from one cell to the next.
+
+    ``centres`` are the coordinates of ``axis`` in the CRS's unit. ``recorded_step`` is the cell
+    size in the array's transform, which serves if there is one cell only.
+    """
     step = (centres[-1] - centres[0]) / (len(centres) - 1) if len(centres) > 1 else recorded_step
     if step is None:
         raise PatchimpError(
@@ -255,17 +261,17 @@ def _corner_shift(array: xr.DataArray, edges: np.ndarray, steps: np.ndarray) -> 
     """
     transform = _transform_attribute(array)
     if transform is not None:
-        sizes = np.array([transform.x_per_col, transform.y_per_row])
+        transform_cell_sizes = np.array([transform.x_per_col, transform.y_per_row])
         origin = np.array([transform.x_origin, transform.y_origin])
     elif _is_from_stackstac(array):  # Its edges are multiples of the cell size by default.
-        sizes, origin = abs(steps) * [1, -1], np.zeros(2)
+        transform_cell_sizes, origin = abs(steps) * [1, -1], np.zeros(2)
     else:
         return np.zeros(2)
-    if not sizes.all():
+    if not transform_cell_sizes.all():
         return np.zeros(2)
 
-    cells_per_step = abs(steps / sizes)  # above 1 after `coarsen`
+    cells_per_step = abs(steps / transform_cell_sizes)  # above 1 after `coarsen`
     expected_cells = np.round(cells_per_step) if _is_from_stackstac(array) else 1
     is_same_lattice = np.allclose(cells_per_step, expected_cells, rtol=1e-6)
-    is_halfway = np.allclose((edges - origin) / sizes % 1, 0.5, atol=GRID_TOLERANCE)
-    return sizes / 2 if is_same_lattice and is_halfway else np.zeros(2)
+    is_halfway = np.allclose((edges - origin) / transform_cell_sizes % 1, 0.5, atol=GRID_TOLERANCE)
+    return transform_cell_sizes / 2 if is_same_lattice and is_halfway else np.zeros(2)

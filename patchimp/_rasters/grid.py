@@ -68,6 +68,7 @@ class Tile(NamedTuple):
         return self.joined(other) == self
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """Tell which of the cells at these rows and columns lie in the tile."""
         in_rows = (rows >= self.rows.start) & (rows < self.rows.stop)
         return in_rows & (cols >= self.cols.start) & (cols < self.cols.stop)
 
@@ -176,7 +177,10 @@ class Grid:
         return rows, cols
 
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
-        """Return each point's row and column. Upright, a cell owns its west and north edges."""
+        """Return each point's row and column, or NOWHERE if its coordinates are unusable.
+
+        On a north-up grid, a cell owns its west and north edges.
+        """
         rows, cols = self.to_cells(x, y)
         rows, cols = np.floor(rows + EDGE_TOLERANCE), np.floor(cols + EDGE_TOLERANCE)
         has_place = (abs(rows) < abs(NOWHERE)) & (abs(cols) < abs(NOWHERE))
@@ -184,10 +188,14 @@ class Grid:
         return rows.astype(int), cols.astype(int)
 
     def wrapped(self, cols: np.ndarray) -> np.ndarray:
-        """Bring columns that lie whole turns of the globe away into the grid's own turn."""
+        """Bring columns that lie whole turns of the globe away into the grid's own turn.
+
+        ``period`` is the number of columns once round the globe, or None.
+        """
         return cols % self.period if self.period else cols
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """Tell which cells lie on the grid, counting columns that go on round the globe."""
         return Tile.at(0, 0, self.height, self.width).holds(rows, self.wrapped(cols))
 
     def cells_of(self, other: "Grid", rows: ArrayLike, cols: ArrayLike) -> Pair:
@@ -196,10 +204,10 @@ class Grid:
         return self.to_cells(*reproject(x, y, other.crs, self.crs))
 
     def offset_of(self, other: "Grid") -> tuple[int, int] | None:
-        """Return our row and column of the other's first cell, or None unless its cells are ours.
+        """Return our row and column of the other grid's first cell, or None unless they align.
 
-        Both are upright. The CRSs are compared by what they do, so that twins such as EPSG:3044
-        and EPSG:25832 agree.
+        Both are north-up. The CRSs are compared by what they do, so that twins such as EPSG:3044
+        and EPSG:25832 agree. ``period`` is the number of columns once round the globe, or None.
         """
         if (other.affine, other.crs) == (self.affine, self.crs):
             return 0, 0
@@ -221,7 +229,7 @@ class Grid:
         return int(top), int(left)
 
     def has_same_cells(self, other: "Grid") -> bool:
-        """Tell whether another grid has just the cells of this upright one, in any order."""
+        """Tell whether another grid has just the cells of this north-up one, flipped or not."""
         if other.is_rotated or (other.height, other.width) != (self.height, self.width):
             return False
         return self.offset_of(other.upright()) == (0, 0)
@@ -261,6 +269,7 @@ def crs_name(crs: str | None) -> str:
 
 @lru_cache
 def _transformer(from_crs: str, to_crs: str) -> pyproj.Transformer | None:
+    """Return what converts x and y between two CRSs, or None if either is a local grid."""
     # A local grid has no place on the Earth, so there is nothing to transform.
     if pyproj.CRS(from_crs).is_engineering or pyproj.CRS(to_crs).is_engineering:
         return None

@@ -54,13 +54,13 @@ def find_mosaics(rasters: Sequence[Raster]) -> list[Mosaic]:
     bands, or by names of files that differ only in a place. Clay in one county and sand in the
     next would fit together too.
     """
-    namesakes: dict[tuple[str, ...], list[Raster]] = defaultdict(list)
+    rasters_by_stem_and_layers: dict[tuple[str, ...], list[Raster]] = defaultdict(list)
     for raster in rasters:
         if type(raster.source) is FileSource:
-            namesakes[_stem_without_place(raster), *raster.layers].append(raster)
+            rasters_by_stem_and_layers[_stem_without_place(raster), *raster.layers].append(raster)
 
     mosaics = []
-    for (stem, *_), tile_rasters in namesakes.items():
+    for (stem, *_), tile_rasters in rasters_by_stem_and_layers.items():
         if len(tile_rasters) < 2:
             continue
         try:
@@ -79,11 +79,14 @@ def join_tiles(tile_rasters: Sequence[Raster]) -> Raster:
 
 
 def _stem_without_place(raster: Raster) -> str:
-    """Return the part of a file's name that all tiles of its raster would share."""
+    """Return the part of a file's name that all tiles of its raster would share.
+
+    It is "" if no place is named but the bands name the layers, as any file names will do then.
+    """
     stem = file_name(raster.label).stem
-    for mark in (_PLACE_MARK, _TWO_NUMBERS):
-        if mark.search(stem):
-            return mark.sub("", stem).strip("-_ ")
+    for place_pattern in (_PLACE_MARK, _TWO_NUMBERS):  # such as N50E010, or 3_4
+        if place_pattern.search(stem):
+            return place_pattern.sub("", stem).strip("-_ ")
     bands_name_layers = (
         len(raster.layers) > 1 and all(raster.layers) and not repeated(raster.layers)
     )
@@ -134,18 +137,21 @@ def _layout(tile_rasters: Sequence[Raster]) -> tuple[Grid, list[Tile]]:
         shares_cols = (lefts < cols.stop) & (rights > cols.start)
         if (shares_rows & shares_cols).sum() > 1:
             raise NotTilesError(f"{raster.label} overlaps another of them")
-    whole = Tile(range(tops.min(), bottoms.max()), range(lefts.min(), rights.max()))
-    from_corner = [tile.moved(-whole.rows.start, -whole.cols.start) for tile in tiles]
-    return first.grid.part(whole), from_corner
+    spanning_tile = Tile(range(tops.min(), bottoms.max()), range(lefts.min(), rights.max()))
+    tiles_from_corner = [
+        tile.moved(-spanning_tile.rows.start, -spanning_tile.cols.start) for tile in tiles
+    ]
+    return first.grid.part(spanning_tile), tiles_from_corner
 
 
 def _file_source(raster: Raster) -> FileSource:
+    """Return the source of a raster that is known to be a file that GDAL reads."""
     assert isinstance(raster.source, FileSource)
     return raster.source
 
 
 def _bands_described(raster: Raster) -> list[object]:
-    """List all that must be the same in every tile. Only some tiles may need a mask."""
+    """List what must be the same in every tile: the bands' names, codes, scales and types."""
     kinds = [(band.dtype, band.is_alpha) for band in _file_source(raster).bands]
     return [raster.layers, raster.codings, kinds]
 
@@ -167,7 +173,10 @@ def _tile_on(grid: Grid, other: Grid) -> Tile | None:
 
 
 def _joined(tile_rasters: Sequence[Raster], grid: Grid, tiles: Sequence[Tile]) -> Raster:
-    """Make the raster on a grid whose tiles are read from these rasters' files."""
+    """Make the raster on a grid whose tiles are read from these rasters' files.
+
+    Cells in no tile are masked. ``covered_tiles`` lists the tiles if there are such gaps.
+    """
     first, sources = tile_rasters[0], [_file_source(raster) for raster in tile_rasters]
     has_gaps = sum(tile.size for tile in tiles) < grid.height * grid.width
     bands = []
@@ -210,7 +219,11 @@ def _vrt_text(
 
 
 def _vrt_source(kind: str, source: FileSource, band: str, tile: Tile) -> Element:
-    """Return the element of a VRT that puts a whole band of a file into a tile."""
+    """Return the element of a VRT that puts a whole band of a file into a tile.
+
+    ``kind`` is the element's tag, and ``band`` is GDAL's name for the band, such as "1" or
+    "mask,1".
+    """
     element = Element(kind)
     # A shared file would be read by several threads at once, which GDAL does not allow.
     SubElement(element, "SourceFilename", shared="0").text = _gdal_path(source.gdal_name)
@@ -227,6 +240,7 @@ def _vrt_mask_source(source: FileSource, band: FileBand, tile: Tile) -> Element:
         return _vrt_source("SimpleSource", source, f"mask,{band.gdal_index}", tile)
     # GDAL's own mask would also hide the nodata code, which the user may wish to keep.
     element = _vrt_source("ComplexSource", source, f"mask,{band.gdal_index}", tile)
+    # So every cell is scaled to 255, which means present.
     SubElement(element, "ScaleOffset").text = "255"
     SubElement(element, "ScaleRatio").text = "0"
     return element

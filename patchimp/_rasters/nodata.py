@@ -13,7 +13,11 @@ Nodata: TypeAlias = Literal["auto"] | _CodeOrCodes | Mapping[str, _CodeOrCodes]
 
 
 def given_codes(nodata: Nodata, rasters: Sequence[Raster]) -> Codes:
-    """Return the codes that ``nodata`` gives each layer. Those it leaves out are to be searched."""
+    """Return the codes that ``nodata`` gives each layer. Those it leaves out are to be searched.
+
+    An empty list keeps the file's own codes only, and None drops even those. A code is inherited if
+    the layer was computed from a raster that declared it.
+    """
     codings: dict[str, Coding] = {}
     for raster in rasters:
         codings.update(zip(raster.layers, raster.codings, strict=True))
@@ -34,6 +38,11 @@ def given_codes(nodata: Nodata, rasters: Sequence[Raster]) -> Codes:
 
 
 def _codes_by_layer(nodata: Mapping[str, _CodeOrCodes], codings: Mapping[str, Coding]) -> Codes:
+    """Check the user's mapping of layers to nodata codes, and return a list for each.
+
+    None means that no code is masked, not even the file's. A layer that only inherited its code
+    from a raster that it was computed from gets None if the user lists no code.
+    """
     codes: dict[str, list[float] | None] = {}
     for layer, layer_codes in nodata.items():
         if layer not in codings:

@@ -14,6 +14,7 @@ from patchimp._rasters.archives import first_bytes, is_archive, is_member, membe
 
 
 def _suffixes(words: str) -> frozenset[str]:
+    """Turn words parted by spaces, such as "tif img", into file suffixes with their dots."""
     return frozenset(f".{word}" for word in words.split())
 
 
@@ -44,7 +45,10 @@ class PathListing(NamedTuple):
 
 
 def find_paths(text: str) -> PathListing:
-    """List the paths that a file, folder, pattern, archive or URL stands for."""
+    """List the paths that a file, folder, pattern, archive or URL stands for.
+
+    It counts as a search if the user did not name each path, so that some may be no rasters.
+    """
     if "://" in text or text.startswith("/vsi") or _DRIVER_PREFIX.match(text):
         return _remote_paths(text)
     path = Path(text).expanduser().absolute()  # A worker's own folder may be another.
@@ -146,6 +150,7 @@ def _folders_holding(paths: Iterable[str], file_names: Iterable[str]) -> list[st
 
 
 def _file_that_gdal_opens(file: Path) -> Path:
+    """Return the file itself, or its companion if GDAL opens the format by that, as .sdat."""
     suffix = _OPENED_BY.get(file.suffix.lower())
     if suffix and file.with_suffix(suffix).exists():
         return file.with_suffix(suffix)
@@ -158,6 +163,7 @@ def _is_plain_folder(path: Path) -> bool:
 
 
 def _holds_rasters(folder: Path) -> bool:
+    """Tell whether any of the first files below a folder has a raster's suffix."""
     entries = itertools.islice(folder.rglob("[!.]*"), _MOST_ENTRIES)
     suffixes = _RASTER_SUFFIXES | {".adf"}
     return any(file_name(entry.name).suffix.lower() in suffixes for entry in entries)
@@ -179,6 +185,7 @@ def _warn_of_passed_over(folder: Path, entries: list[Path]) -> None:
 
 
 def _warn_of_unopened_archives(paths: Iterable[str]) -> None:
+    """Warn of the archives among paths that are remote or themselves within an archive."""
     names = [PurePosixPath(path).name for path in paths if is_archive(path)]
     if names:
         warn(f"{listing(names)} are remote or within an archive, and are not read. Unpack them.")

@@ -70,10 +70,15 @@ class Raster:
         return y[::-1] if grid.is_south_up else y, x[::-1] if grid.is_mirrored else x
 
     def at_step(self, step: int) -> "Raster":
+        """Return a cube's bands at one of its steps, as a raster with no time axis."""
         return replace(self, source=self.source.at_step(step), steps=None)
 
     def with_codes(self, codes: Codes) -> "Raster":
-        """Return the raster with these nodata codes for the layers that they name."""
+        """Return the raster with these nodata codes for the layers that they name.
+
+        They add to the file's own, which are dropped if None is given, or if the layer only
+        inherited them from a raster that it was computed from.
+        """
         codings = []
         for layer, coding in zip(self.layers, self.codings, strict=True):
             if layer in codes:
@@ -84,7 +89,10 @@ class Raster:
         return replace(self, codings=codings)
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        """Tell whether the raster has cells at these rows and columns, which may be fractional."""
+        """Tell whether the raster has cells at these rows and columns, which may be fractional.
+
+        ``covered_tiles`` is None unless the raster is a mosaic with gaps.
+        """
         if self.covered_tiles is None:
             return self.grid.holds(rows, cols)
         cols = self.grid.wrapped(cols)
@@ -95,13 +103,20 @@ class Raster:
 
     @contextmanager
     def open(self, search: CodeSearch | None = None) -> Iterator[ReadCells]:
-        """Give a function that reads values. A ``search`` is shown all the cells that it reads."""
+        """Give a function that reads (band, row, col) values at some rows and columns.
+
+        A ``search`` for stray nodata codes is shown all the cells that are read.
+        """
         with self.source.open() as read_bands:
             yield partial(self._read, read_bands, search)
 
     def _read(
         self, read_bands: ReadBands, search: CodeSearch | None, rows: slice, cols: slice
     ) -> np.ndarray:
+        """Return the (band, row, col) values of a rectangle, and show them to the ``search``.
+
+        If that meets a new nodata code among few cells, it is shown the cells around them too.
+        """
         cells, has_new_code = self._decode(read_bands(rows, cols), search)
         if has_new_code and min(cells.shape[1:]) < _CONTEXT_CELLS:
             # A true 999 would look far from the others if its neighbours were not among them.
@@ -112,7 +127,10 @@ class Raster:
     def _decode(
         self, bands: list[StoredBand], search: CodeSearch | None
     ) -> tuple[np.ndarray, bool]:
-        """Return the (band, row, col) values, and whether the search met a new code in them."""
+        """Scale and mask the bands' stored numbers, giving (band, row, col) values.
+
+        Also tell whether the ``search`` for stray nodata codes met a new one in them.
+        """
         cells = np.empty((len(bands), *bands[0].numbers.shape), np.float32)
         has_new_code = False
         for layer, coding, band, values in zip(
@@ -127,7 +145,7 @@ class Raster:
 
 
 def _widened(cells: slice, size: int) -> slice:
-    """Add context to both ends of some rows or columns, of which the grid has ``size``."""
+    """Widen a slice of rows or columns at both ends, within the ``size`` that the grid has."""
     return slice(max(cells.start - _CONTEXT_CELLS, 0), min(cells.stop + _CONTEXT_CELLS, size))
 
 
@@ -156,6 +174,7 @@ def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.nd
     """Return the (band, row, col) values of a tile, which may reach beyond the grid.
 
     Cells beyond the edges are NaN, unless the grid goes round the globe and so wraps.
+    ``grid.period`` is then the number of columns in one turn.
     """
     rows, cols = tile
     top, bottom = max(rows.start, 0), min(rows.stop, grid.height)

@@ -52,25 +52,25 @@ class _Container(NamedTuple):
     """The name of the file without its suffix, or of the array."""
 
 
-def open_rasters(rasters: Rasters, dated: bool = False) -> list[Raster]:
+def open_rasters(rasters: Rasters, keeps_time_axis: bool = False) -> list[Raster]:
     """Open every raster of a folder, glob, file, list, mapping or xarray object, and name it.
 
-    With ``dated``, the steps in time of a cube are one layer's, not a layer each.
+    With ``keeps_time_axis``, the steps in time of a cube are one layer's, not a layer each.
     """
     is_one = isinstance(rasters, str | os.PathLike | xr.DataArray | xr.Dataset | xr.DataTree)
     opened = []
     if is_one or not isinstance(rasters, Iterable):
-        opened = _open_unnamed([rasters], dated)
+        opened = _open_unnamed([rasters], keeps_time_axis)
     elif isinstance(rasters, Mapping):
         for name, source in rasters.items():
-            opened += _open_named(source, dated, str(name))
+            opened += _open_named(source, keeps_time_axis, str(name))
     elif isinstance(rasters, set | frozenset):
-        opened = _open_unnamed(sorted(rasters, key=str), dated)
+        opened = _open_unnamed(sorted(rasters, key=str), keeps_time_axis)
     else:
-        opened = _open_unnamed(rasters, dated)
+        opened = _open_unnamed(rasters, keeps_time_axis)
     if not opened:
         raise PatchimpError("`rasters` is empty. Give a folder, files or an xarray object.")
-    _refuse_repeated_layers(opened, dated)
+    _refuse_repeated_layers(opened, keeps_time_axis)
     return opened
 
 
@@ -79,7 +79,8 @@ def layers_of(rasters: Iterable[Raster]) -> dict[str, Raster]:
     return {layer: raster for raster in rasters for layer in raster.layers}
 
 
-def _refuse_repeated_layers(rasters: list[Raster], dated: bool) -> None:
+def _refuse_repeated_layers(rasters: list[Raster], keeps_time_axis: bool) -> None:
+    """Refuse layers that share a name. Cubes were opened as such if ``keeps_time_axis``."""
     repeated_layers = repeated(layer for raster in rasters for layer in raster.layers)
     if not repeated_layers:
         return
@@ -88,27 +89,35 @@ def _refuse_repeated_layers(rasters: list[Raster], dated: bool) -> None:
         f"Several layers are called {listing(repeated_layers)}: see {listing(labels)}. List each "
         "raster once, or name them with a mapping such as {'spring': 'a.tif', 'autumn': 'b.tif'}."
     )
-    if dated:
+    if keeps_time_axis:
         message += " Join the files of one dated layer with xarray.open_mfdataset."
     raise PatchimpError(message)
 
 
-def _open_unnamed(sources: Iterable[OneSource], dated: bool) -> list[Raster]:
-    """Open sources whose layers go by their own names."""
+def _open_unnamed(sources: Iterable[OneSource], keeps_time_axis: bool) -> list[Raster]:
+    """Open sources whose layers go by their own names, joining files that are tiles of one.
+
+    A container is the rasters of one file or object.
+    """
     containers = []
     for source in sources:
-        containers += _containers(source, dated)
+        containers += _containers(source, keeps_time_axis)
     rasters = []
     for container in _with_tiles_joined(containers):
-        rasters += _named(container, None)
+        rasters += _named(container, name=None)
     return rasters
 
 
-def _open_named(source: OneSource | Sequence[OneSource], dated: bool, name: str) -> list[Raster]:
-    """Open what the user has given a name to."""
+def _open_named(
+    source: OneSource | Sequence[OneSource], keeps_time_axis: bool, name: str
+) -> list[Raster]:
+    """Open the source, or the list of tiles, that the user has given a name to.
+
+    A container is the rasters of one file or object, by their variables' names or else "".
+    """
     if isinstance(source, list | tuple):
-        return _named(_Container({"": _open_tiles(source, name)}, None), name)
-    containers = _with_tiles_joined(_containers(source, dated, name))
+        return _named(_Container({"": _open_tiles(source, name)}, stem=None), name)
+    containers = _with_tiles_joined(_containers(source, keeps_time_axis, name))
     if len(containers) == 1:
         return _named(containers[0], name)
     rasters = []
@@ -121,7 +130,7 @@ def _open_tiles(sources: Sequence[OneSource], name: str) -> Raster:
     """Open the files that the user has listed under one name, as one raster."""
     tile_rasters: list[Raster] = []
     for source in sources:
-        for container in _containers(source, dated=False):
+        for container in _containers(source, keeps_time_axis=False):
             tile_rasters += container.rasters.values()
     if not tile_rasters:
         raise PatchimpError(f"The list of tiles under {name!r} is empty.")
@@ -135,7 +144,10 @@ def _open_tiles(sources: Sequence[OneSource], name: str) -> Raster:
 
 
 def _with_tiles_joined(containers: list[_Container]) -> list[_Container]:
-    """Replace the files that are tiles of one raster by their mosaic, in the first one's place."""
+    """Replace the files that are tiles of one raster by their mosaic, in the first one's place.
+
+    A container is the rasters of one file, by their variables' names. A plain file's is called "".
+    """
     plain_rasters = [container.rasters[""] for container in containers if "" in container.rasters]
     mosaic_of_tile = {}
     for mosaic in find_mosaics(plain_rasters):
@@ -152,19 +164,25 @@ def _with_tiles_joined(containers: list[_Container]) -> list[_Container]:
     return joined
 
 
-def _containers(source: OneSource, dated: bool, name: str | None = None) -> list[_Container]:
-    """Open each file or object that a source stands for. ``name`` serves only messages."""
+def _containers(
+    source: OneSource, keeps_time_axis: bool, name: str | None = None
+) -> list[_Container]:
+    """Open each file or object that a source stands for. ``name`` serves only messages.
+
+    Each gives a container: its rasters by their variables' names, or "" for an unnamed one, and the
+    stem of its own name.
+    """
     if isinstance(source, xr.DataArray):
         stem = _array_name(source)
-        raster = array_raster(source, f"the DataArray {name or stem!r}", dated, beside={})
+        raster = array_raster(source, f"the DataArray {name or stem!r}", keeps_time_axis, beside={})
         return [_Container({"": raster}, stem)]
     if isinstance(source, xr.Dataset | xr.DataTree):
         groups = {"/": source} if isinstance(source, xr.Dataset) else source.to_dict()
-        rasters = group_rasters(groups, f"the {type(source).__name__}", dated)
+        rasters = group_rasters(groups, f"the {type(source).__name__}", keeps_time_axis)
         file_stem = _stem(source.encoding.get("source", _NO_STEM))
         return [_Container(rasters, file_stem if "" in rasters else None)]
     if isinstance(source, str | os.PathLike):
-        return _containers_at(os.fspath(source), dated)
+        return _containers_at(os.fspath(source), keeps_time_axis)
     if not hasattr(source, "read_masks"):  # which rasterio's datasets of all kinds have
         raise PatchimpError(
             "A raster must be a path, a URL, a DataArray or a Dataset, not "
@@ -172,17 +190,20 @@ def _containers(source: OneSource, dated: bool, name: str | None = None) -> list
         )
     gdal_name = str(source.name)
     if can_be_reopened(source):
-        return _containers_at(gdal_name, dated)
+        return _containers_at(gdal_name, keeps_time_axis)
     stem = _NO_STEM if "/vsimem" in gdal_name else _stem(gdal_name)
     return [_Container({"": open_dataset_raster(source)}, stem)]
 
 
-def _containers_at(text: str, dated: bool) -> list[_Container]:
-    """Open each file of rasters that a path, a pattern or a URL stands for."""
+def _containers_at(text: str, keeps_time_axis: bool) -> list[_Container]:
+    """Open each file of rasters that a path, a pattern or a URL stands for.
+
+    Each gives a container: its rasters, and the stem of its name.
+    """
     paths, is_search = find_paths(text)
     containers = []
     for path in paths:
-        rasters = _open_path(path, is_search, dated)
+        rasters = _open_path(path, is_search, keeps_time_axis)
         if rasters:
             containers.append(_Container(rasters, _stem(path)))
     if not containers:
@@ -190,8 +211,11 @@ def _containers_at(text: str, dated: bool) -> list[_Container]:
     return containers
 
 
-def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
-    """Open a file's rasters with GDAL or xarray. What a search found may turn out to have none."""
+def _open_path(path: str, is_search: bool, keeps_time_axis: bool) -> Mapping[str, Raster]:
+    """Open a file's rasters with GDAL or xarray, by their variables' names.
+
+    ``is_search`` says that the file was found in a folder or by a pattern, so it may have none.
+    """
     if is_search and not may_be_raster(path):
         return {}
     suffix = file_name(path).suffix.lower()
@@ -199,11 +223,11 @@ def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
     if not is_search:
         is_hdf5 = is_hdf5 or first_bytes(path).startswith(_HDF5_SIGNATURE)
     if is_zarr(path) or suffix in NETCDF_SUFFIXES:
-        return _open_with_xarray(path, is_search, dated)
+        return _open_with_xarray(path, is_search, keeps_time_axis)
     if is_hdf5:
         with suppress(PatchimpError):  # GDAL knows some products' grids, and xarray the rest.
             return open_file(path)
-        return _open_with_xarray(path, is_search, dated)
+        return _open_with_xarray(path, is_search, keeps_time_axis)
     try:
         return open_file(path)
     except PatchimpError:
@@ -212,15 +236,19 @@ def _open_path(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
         raise
 
 
-def _open_with_xarray(path: str, is_search: bool, dated: bool) -> Mapping[str, Raster]:
-    """Open a file's variables. A search passes over the stores and results of patchimp."""
+def _open_with_xarray(path: str, is_search: bool, keeps_time_axis: bool) -> Mapping[str, Raster]:
+    """Open the rasters of a netCDF, HDF5 or zarr file, by their variables' names.
+
+    ``is_search`` says that it was found in a folder or by a pattern. A store or a result of
+    patchimp is then passed over.
+    """
     if is_search and is_zarr(path) and Location(path).child(RECORD).exists():
         return {}
     groups = open_groups(path)
     root = groups["/"]
     if is_search and ("point" in root.dims or "patchimp_format" in root.attrs):
         return {}
-    return group_rasters(groups, path, dated)
+    return group_rasters(groups, path, keeps_time_axis)
 
 
 def _named(container: _Container, name: str | None) -> list[Raster]:
@@ -237,7 +265,10 @@ def _named(container: _Container, name: str | None) -> list[Raster]:
 
 
 def _lone_layer_name(raster: Raster, variable: str, stem: str | None) -> str:
-    """Name the only layer of a file or object, by its stem wherever that means something."""
+    """Name the only layer of a file or object, if possible by the ``stem`` of its name.
+
+    ``variable`` is the raster's name within the file, or "".
+    """
     if variable and raster.steps is not None:  # as its steps would be called
         return variable
     [band_label] = raster.layers
@@ -247,7 +278,10 @@ def _lone_layer_name(raster: Raster, variable: str, stem: str | None) -> str:
 
 
 def _band_names(labels: Sequence[str], variable: str, stem: str, name: str | None) -> list[str]:
-    """Name the layers of one variable, from its bands' own labels."""
+    """Name the layers of one variable, from its bands' own labels.
+
+    ``variable`` is its name in its file, or "". ``stem`` is the file's, and ``name`` is the user's.
+    """
     prefix = [word for word in (name, variable) if word]
     if len(labels) == 1:
         return ["_".join(prefix)]

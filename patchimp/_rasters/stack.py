@@ -38,6 +38,8 @@ class PlacedRaster(NamedTuple):
         """Return the (point, band, row, col) windows about some cells.
 
         A dated cube needs the points' ``moments``, and gives NaN to those that no step holds.
+        Moments are dates as numbers. ``top`` and ``left`` place the raster on the stack's grid, and
+        cells beyond the grid ``frame``, if any, are NaN. ``search`` looks for stray codes.
         """
         raster = self.raster
         raster_rows, raster_cols = rows - self.top, cols - self.left
@@ -59,7 +61,11 @@ class PlacedRaster(NamedTuple):
         return windows
 
     def cut_tile(self, tile: Tile, search: CodeSearch | None = None) -> np.ndarray:
-        """Return the (band, row, col) values of a tile."""
+        """Return the (band, row, col) values of a tile.
+
+        ``top`` and ``left`` place the raster on the stack's grid, and cells beyond the grid
+        ``frame``, if any, are NaN. ``search`` looks for stray codes.
+        """
         cells = cut_tile(self.raster, tile.moved(-self.top, -self.left), search)
         if self.frame is not None:
             is_in_frame = self.frame.holds(np.array(tile.rows)[:, None], np.array(tile.cols))
@@ -89,6 +95,7 @@ class Stack:
 
     @property
     def placed_rasters(self) -> list[PlacedRaster]:
+        """Each raster with its place on the grid, and the grid itself if its edges bound them."""
         frame = self.grid if self.is_framed else None
         return [
             PlacedRaster(raster, top, left, frame)
@@ -97,7 +104,10 @@ class Stack:
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
-        """The western, southern, eastern and northern edge of all the layers together."""
+        """The western, southern, eastern and northern edge of all the layers together.
+
+        A stack ``is_framed`` if the user chose its grid, whose edges then bound every layer.
+        """
         if self.is_framed:
             return self.grid.bounds
         wests, souths, easts, norths = np.array([raster.grid.bounds for raster in self.rasters]).T
@@ -105,7 +115,10 @@ class Stack:
 
     @property
     def extent(self) -> Tile:
-        """The smallest tile of the grid that holds the cells of all the layers."""
+        """The smallest tile of the grid that holds the cells of all the layers.
+
+        A stack ``is_framed`` if the user chose its grid, whose edges then bound every layer.
+        """
         if self.is_framed:
             return Tile.at(0, 0, self.grid.height, self.grid.width)
         tiles = [
@@ -116,10 +129,14 @@ class Stack:
         return Tile(rows, cols[: self.grid.period])  # at most once round the globe
 
     def with_codes(self, codes: Codes) -> "Stack":
+        """Return the stack with these nodata codes for the layers that they name."""
         return replace(self, rasters=[raster.with_codes(codes) for raster in self.rasters])
 
     def coverage(self, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-        """Tell, for each raster, which of some points lie on it."""
+        """Tell, for each raster, which of some points lie on it.
+
+        A stack ``is_framed`` if the user chose its grid, whose edges then bound every layer.
+        """
         rows, cols = self.grid.locate(x, y)
         is_in_frame = self.grid.holds(rows, cols) if self.is_framed else True
         masks = []
@@ -163,7 +180,10 @@ def align(rasters: list[Raster], like: Rasters | None, categorical: Collection[s
 def on_grid(
     rasters: list[Raster], grid: Grid, categorical: Collection[str], is_framed: bool
 ) -> Stack:
-    """Stack rasters on a north-up grid, warped where their cells are not its own."""
+    """Stack rasters on a north-up grid, warped where their cells are not its own.
+
+    With ``is_framed``, cells beyond the grid's edges count as missing.
+    """
     aligned: list[AlignedRaster] = []
     offsets = []
     for raster in rasters:

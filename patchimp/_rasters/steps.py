@@ -38,12 +38,14 @@ class Steps(NamedTuple):
     """The first moment after each step. Without them, a step lasts until the next one begins."""
 
     def holding(self, point_moments: np.ndarray) -> np.ndarray:
-        """Return the position of the step that holds each moment, or NO_STEP.
+        """Return the position of the step that holds each point's date, or NO_STEP.
 
-        A whole year takes its own first step, unless the bounds of another hold its 1 January.
+        Moments are dates as numbers. A bare year takes its own first step, unless the bounds of
+        another hold its 1 January.
         """
         is_year = is_whole_year(point_moments)
-        steps = self._holding(point_moments + NEW_YEAR * is_year)
+        with_years_as_1_january = np.where(is_year, point_moments + NEW_YEAR, point_moments)
+        steps = self._latest_begun(with_years_as_1_january)
         first_in_year = self._first_in_year(point_moments[is_year])
         takes_first = first_in_year != NO_STEP
         if self.ends is not None:
@@ -52,14 +54,21 @@ class Steps(NamedTuple):
         return steps
 
     def _first_in_year(self, years: np.ndarray) -> np.ndarray:
-        """Return the position of the first step that begins in each whole year, or NO_STEP."""
+        """Return the position of the first step that begins in each year, or NO_STEP.
+
+        ``years`` and ``starts`` are moments, which are numbers that sort as dates do.
+        """
         by_start = np.argsort(self.starts)
         begun_count = np.searchsorted(self.starts[by_start], years)
         next_to_begin = np.append(by_start, NO_STEP)[begun_count]
         begins_in_year = self.starts[next_to_begin] < years + MOMENTS_PER_YEAR
         return np.where(begins_in_year, next_to_begin, NO_STEP)
 
-    def _holding(self, point_moments: np.ndarray) -> np.ndarray:
+    def _latest_begun(self, point_moments: np.ndarray) -> np.ndarray:
+        """Return the latest step to have begun by each date, or NO_STEP if it has ended too.
+
+        The dates, ``starts`` and ``ends`` are all moments, which are numbers that sort as dates do.
+        """
         by_start = np.argsort(self.starts)
         begun_count = np.searchsorted(self.starts[by_start], point_moments, side="right")
         latest_begun = np.append(NO_STEP, by_start)[begun_count]
@@ -103,13 +112,14 @@ def read_steps(array: xr.DataArray, dim: Hashable, beside: Variables, label: str
     """Return the steps along a time dimension, by their CF bounds if the axis names any.
 
     ``beside`` has the other variables of the array's Dataset, among which the bounds should be.
+    Dates are held as moments, which are numbers that sort as the dates do.
     """
     axis = array[dim].variable
     is_undecoded = decode_dates(axis).dtype.kind in "iuf" and "since" in str(axis.attrs)
     if dim not in array.coords or is_undecoded:
         raise PatchimpError(f"The steps along {dim!r} of {label} have no known dates. Assign them.")
-    stamps = _moments_of(axis, f"{dim!r} of {label}")
-    if (stamps == NO_DATE).any() or len(np.unique(stamps)) < len(stamps):
+    step_dates = _moments_of(axis, f"{dim!r} of {label}")
+    if (step_dates == NO_DATE).any() or len(np.unique(step_dates)) < len(step_dates):
         raise PatchimpError(
             f"Steps of {label} lack a date or share one, so it is unclear which a point should "
             f"take. Merge those of one date first, as in .groupby({dim!r}).mean()."
@@ -117,14 +127,14 @@ def read_steps(array: xr.DataArray, dim: Hashable, beside: Variables, label: str
 
     bounds_name = _metadata(axis).get("bounds")
     if bounds_name is None:
-        return Steps(stamps)
+        return Steps(step_dates)
     bounds = _bounds_among(beside, axis, label)
     if bounds is None:
-        bounds = _bounds_in_file(axis, stamps, label)
+        bounds = _bounds_in_file(axis, step_dates, label)
     if bounds is not None:
-        return _bounded_steps(stamps, bounds)
-    if _are_plainly_starts(stamps):
-        return Steps(stamps)
+        return _bounded_steps(step_dates, bounds)
+    if _are_plainly_starts(step_dates):
+        return Steps(step_dates)
     raise PatchimpError(
         f"The steps of {label} have their bounds in {bounds_name!r}, which is absent or does not "
         "fit them, and their dates may be the middles of periods. Pass a Dataset that holds those "
@@ -138,11 +148,15 @@ def _metadata(variable: xr.Variable) -> dict[str, str]:
 
 
 def _moments_of(dates: xr.Variable, label: str) -> np.ndarray:
+    """Turn a variable of dates into numbers that sort as they do. ``label`` is for messages."""
     return moments(pd.Series(decode_dates(dates).to_index()), label)
 
 
 def _bounds_among(variables: Variables, axis: xr.Variable, label: str) -> np.ndarray | None:
-    """Return the (step, 2) moments between which the steps lie, if the variables have them."""
+    """Return the (step, 2) start and end of a time axis's steps, if ``variables`` has them.
+
+    They are moments, which are numbers that sort as dates do. ``label`` is for messages.
+    """
     [dim], metadata = axis.dims, _metadata(axis)
     variable = variables.get(metadata.get("bounds"))
     if variable is None or variable.sizes.get(dim) != axis.size or variable.size != 2 * axis.size:
@@ -157,22 +171,25 @@ def _bounds_among(variables: Variables, axis: xr.Variable, label: str) -> np.nda
     except PatchimpError:
         return None
     # Resampling a Dataset averages its bounds too, and they then miss their own steps.
-    stamps, (starts, ends) = _moments_of(axis, label), bounds.T
-    fits = (starts != NO_DATE) & (starts <= stamps) & (stamps <= ends)
+    step_dates, (starts, ends) = _moments_of(axis, label), bounds.T
+    fits = (starts != NO_DATE) & (starts <= step_dates) & (step_dates <= ends)
     return bounds if fits.all() else None
 
 
-def _bounds_in_file(axis: xr.Variable, stamps: np.ndarray, label: str) -> np.ndarray | None:
-    """Look the (step, 2) bounds up in the file of a time axis, as no DataArray can hold them."""
+def _bounds_in_file(axis: xr.Variable, step_dates: np.ndarray, label: str) -> np.ndarray | None:
+    """Look the (step, 2) bounds up in the file of a time axis, as no DataArray can hold them.
+
+    They and ``step_dates`` are moments, which are numbers that sort as dates do.
+    """
     [dim], path = axis.dims, axis.encoding.get("source")
     if not isinstance(path, str) or not Path(path).is_file():
         return None
     try:
         with xr.open_dataset(path, decode_times=False, decode_timedelta=False) as dataset:
             file_axis = dataset.variables[dim]
-            file_stamps = _moments_of(file_axis, label)
+            file_step_dates = _moments_of(file_axis, label)
             file_bounds = _bounds_among(dataset.variables, file_axis, label)
-        positions = pd.Index(file_stamps).get_indexer(pd.Index(stamps))
+        positions = pd.Index(file_step_dates).get_indexer(pd.Index(step_dates))
     except (OSError, ValueError, KeyError, pd.errors.InvalidIndexError):
         return None
     if file_bounds is None or (positions < 0).any():
@@ -180,21 +197,24 @@ def _bounds_in_file(axis: xr.Variable, stamps: np.ndarray, label: str) -> np.nda
     return file_bounds[positions]
 
 
-def _bounded_steps(stamps: np.ndarray, bounds: np.ndarray) -> Steps:
-    """Return the steps between (step, 2) bounds, or from their stamps if the bounds cannot tell."""
+def _bounded_steps(step_dates: np.ndarray, bounds: np.ndarray) -> Steps:
+    """Return the steps between (step, 2) bounds, or from their dates if the bounds overlap.
+
+    All are moments, which are numbers that sort as dates do.
+    """
     starts, ends = bounds.T
     by_start = np.argsort(starts)
     gaps = starts[by_start][1:] - ends[by_start][:-1]
     if (starts == ends).any() or (gaps < 0).any():  # instants, or running means
-        return Steps(stamps)
+        return Steps(step_dates)
     if gaps.size and (gaps > 0).all():
         # No step ends where the next begins, so each names its last day, as 31 January does.
         ends = (ends // MOMENTS_PER_DAY + 1) * MOMENTS_PER_DAY
     return Steps(starts, ends)
 
 
-def _are_plainly_starts(stamps: np.ndarray) -> bool:
-    """Tell whether all the stamps are the first moments of months, or of a run of days."""
-    is_monthly = (day_of_month(stamps) == 1).all()
-    is_daily = (np.diff(np.sort(stamps)) == MOMENTS_PER_DAY).any()
-    return bool(is_midnight(stamps).all() and (is_monthly or is_daily))
+def _are_plainly_starts(step_dates: np.ndarray) -> bool:
+    """Tell whether steps' dates, as numbers, all begin months, or the days of a daily series."""
+    is_monthly = (day_of_month(step_dates) == 1).all()
+    is_daily = (np.diff(np.sort(step_dates)) == MOMENTS_PER_DAY).any()
+    return bool(is_midnight(step_dates).all() and (is_monthly or is_daily))

@@ -41,6 +41,7 @@ class WarpedRaster:
 
     @classmethod
     def of(cls, original: Raster, grid: Grid, categorical: Collection[str]) -> "WarpedRaster":
+        """Prepare to warp a raster onto a grid. ``categorical`` names the layers of classes."""
         is_categorical = np.array([layer in categorical for layer in original.layers])
         return cls(original, grid, is_categorical, *_cells_spanned(original.grid, grid))
 
@@ -62,18 +63,22 @@ class WarpedRaster:
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
+        """The rows and columns to read at once: fewer if each spans many of the original's."""
         side = int(_CHUNK_SIDE / max(self.rows_per_cell, self.cols_per_cell))
         return max(side, _SMALLEST_CHUNK_SIDE), max(side, _SMALLEST_CHUNK_SIDE)
 
     @property
     def cell_bytes(self) -> float:
+        """The memory that reading one warped cell takes, with all the original's under it."""
         # The original's cells are held as read, in a file in memory, and in GDAL's own buffer.
         return 3 * self.original.cell_bytes * (self.rows_per_cell * self.cols_per_cell)
 
     def at_step(self, step: int) -> "WarpedRaster":
+        """Return the warped raster of one of a cube's steps."""
         return replace(self, original=self.original.at_step(step))
 
     def with_codes(self, codes: Codes) -> "WarpedRaster":
+        """Return the raster with these nodata codes by layer, masked before warping."""
         return replace(self, original=self.original.with_codes(codes))
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
@@ -82,11 +87,15 @@ class WarpedRaster:
 
     @contextmanager
     def open(self, search: CodeSearch | None = None) -> Iterator[ReadCells]:
-        """Give a function that reads values. A ``search`` sees the cells before any blending."""
+        """Give a function that reads warped (band, row, col) values at some rows and columns.
+
+        A ``search`` for stray nodata codes sees the original's cells, before any blending.
+        """
         with self.original.open(search) as read_original:
             yield partial(self._read, read_original)
 
     def _read(self, read_original: ReadCells, rows: slice, cols: slice) -> np.ndarray:
+        """Read the original's cells under a rectangle, and warp them to (band, row, col)."""
         target = self.grid.part(Tile(range(rows.start, rows.stop), range(cols.start, cols.stop)))
         warped = np.full((len(self.layers), target.height, target.width), np.nan, np.float32)
         tile_under = self._tile_under(target)
@@ -104,7 +113,11 @@ class WarpedRaster:
         return warped
 
     def _tile_under(self, target: Grid) -> Tile:
-        """Return the original's cells that warping onto ``target`` needs, which may be none."""
+        """Return the original's cells that warping onto ``target`` needs, which may be none.
+
+        ``period`` is a grid's columns once round the globe, if any. ``rows_per_cell`` and
+        ``cols_per_cell`` are how many of the original's a warped cell spans.
+        """
         grid = self.original.grid
         rows, cols = grid.cells_of(target, *target.lattice())
         has_place = np.isfinite(rows) & np.isfinite(cols)
@@ -128,6 +141,7 @@ class WarpedRaster:
         has_crs = cells_grid.crs is not None and target.crs is not None
 
         def profile(grid: Grid) -> dict[str, object]:
+            """Describe a grid in the keywords that rasterio takes."""
             return {
                 "crs": grid.crs if has_crs else _ANY_CRS,
                 "transform": Affine(*grid.affine),
@@ -157,7 +171,7 @@ AlignedRaster: TypeAlias = Raster | WarpedRaster
 
 
 def _turns_of_the_globe(grid: Grid, target: Grid) -> list[Grid]:
-    """Return a grid at each turn of the globe where the target's cells will look for it."""
+    """Return the copies of a grid, moved by -360, 0 or 360 degrees, that the target overlaps."""
     if not grid.in_degrees:
         return [grid]
     longitudes, _ = reproject(*target.to_world(*target.lattice()), target.crs, grid.crs)

@@ -29,7 +29,11 @@ class _Read(NamedTuple):
 def cut_windows(
     raster: AlignedRaster, rows: np.ndarray, cols: np.ndarray, size: int, search: CodeSearch | None
 ) -> np.ndarray:
-    """Return north-up (point, band, row, col) windows about cells counted from the north-west."""
+    """Return north-up (point, band, row, col) windows about cells counted from the north-west.
+
+    ``search`` looks for stray nodata codes in what is read. ``grid.period`` is the number of
+    columns once round the globe, if the grid has one.
+    """
     grid, band_count = raster.grid, len(raster.layers)
     tops, lefts = rows - size // 2, cols - size // 2
     if grid.is_south_up:
@@ -57,7 +61,10 @@ def cut_windows(
 
 
 def cut_tile(raster: AlignedRaster, tile: Tile, search: CodeSearch | None) -> np.ndarray:
-    """Return the north-up (band, row, col) values of a tile counted from the north-west."""
+    """Return the north-up (band, row, col) values of a tile counted from the north-west.
+
+    ``search`` looks for stray nodata codes in what is read.
+    """
     grid, (rows, cols) = raster.grid, tile
     if grid.is_south_up:
         rows = range(grid.height - rows.stop, grid.height - rows.start)
@@ -85,9 +92,11 @@ def _north_up(cells: np.ndarray, grid: Grid) -> np.ndarray:
 def _plan_reads(
     raster: AlignedRaster, corners: np.ndarray, points: np.ndarray, size: int
 ) -> Iterator[_Read]:
-    """Halve some points until each group's windows span a small tile with no idle chunk.
+    """Yield the tiles to read for some points' windows, each with its points and its memory.
 
-    ``corners`` is (2, point): the top row and the left column of every point's window.
+    The points are halved until a group's tile is small, and has no chunk of the file that no window
+    needs. ``corners`` is (2, point): the top row and the left column of every point's window, and
+    ``points`` picks among them.
     """
     if not points.size:
         return

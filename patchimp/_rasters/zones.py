@@ -60,10 +60,11 @@ class RasterZones:
             yield ZoneCells(self._class_name(float(values[cells[0]])), np.asarray(cells))
 
     def in_order(self, names_met: set[Hashable]) -> list[Hashable]:
-        """Return the zones that a table lists, given those that have cells."""
+        """Sort the names of the zones that have cells, for a table."""
         return list(pd.Index(list(names_met)).sort_values())
 
     def _class_name(self, code: float) -> int:
+        """Return a raster's value as the whole number that names its zone, or refuse it."""
         if not code.is_integer() or abs(code) > _LARGEST_CODE:
             raise PatchimpError(
                 f"{self.raster.label} holds {code:.7g}, but the classes of zones are whole numbers "
@@ -110,14 +111,15 @@ class PolygonZones:
             yield ZoneCells(name, cells)
 
     def in_order(self, names_met: set[Hashable]) -> list[Hashable]:
-        """Return the zones that a table lists, given those that have cells."""
+        """List the zones that have cells in the order of their polygons, for a table."""
         return [name for name in dict.fromkeys(self.names) if name in names_met]
 
     def _cells_by_polygon(self, grid: Grid) -> Iterator[ZoneCells]:
+        """Yield each polygon's name, and the flat positions of the cells whose centres it holds."""
         import shapely
 
         x, y = _centres(grid, self.crs)
-        bounds = shapely.bounds(self.polygons)  # (polygon, edge)
+        bounds = shapely.bounds(self.polygons)  # (polygon, 4): west, south, east, north
         crs = self.crs or grid.crs
         if crs is not None and in_degrees(crs):
             middle = (bounds[:, 0].min() + bounds[:, 2].max()) / 2
@@ -150,34 +152,36 @@ class _Extents(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray, y: np.ndarray, axis: int | None) -> "_Extents":
+        """Return the rectangles about (row, col) coordinates, reduced along ``axis`` or in all."""
         least, most = np.fmin.reduce, np.fmax.reduce
         return cls(least(x, axis), least(y, axis), most(x, axis), most(y, axis))
 
     def meet(
         self, west: np.ndarray, south: np.ndarray, east: np.ndarray, north: np.ndarray
     ) -> np.ndarray:
+        """Tell which of these rectangles overlap the one, or those, with the given edges."""
         meet_in_x = (self.west <= east) & (self.east >= west)
         return meet_in_x & (self.south <= north) & (self.north >= south)
 
 
 def open_mask(source: ZoneSource) -> Zones:
     """Open the raster or the polygons of a ``mask`` argument, to ask what it `covers`."""
-    frame = _polygon_frame(source, "mask")
+    frame = _polygon_frame(source, argument="mask")
     if frame is None:
-        return _raster_zones(source, "mask")
-    return _polygon_zones(frame, list(range(len(frame))), "mask")
+        return _raster_zones(source, argument="mask")
+    return _polygon_zones(frame, names=list(range(len(frame))), argument="mask")
 
 
 def open_zones(source: ZoneSource) -> Zones:
     """Open the raster of classes or the named polygons of a ``by`` argument."""
-    frame = _polygon_frame(source, "by")
+    frame = _polygon_frame(source, argument="by")
     if frame is None:
-        return _raster_zones(source, "by")
-    return _polygon_zones(frame, _polygon_names(frame), "by")
+        return _raster_zones(source, argument="by")
+    return _polygon_zones(frame, _polygon_names(frame), argument="by")
 
 
 def _centres(grid: Grid, crs: str | None) -> Pair:
-    """Return the (row, col) x and y of a grid's centres in a CRS."""
+    """Return x and y of a grid's cell centres in a CRS, each shaped (row, col)."""
     # The nudge gives a centre on the border of two zones to exactly one of them.
     rows = np.arange(grid.height)[:, None] + 0.5 + EDGE_TOLERANCE
     cols = np.arange(grid.width) + 0.5 + 2 * EDGE_TOLERANCE
@@ -185,6 +189,7 @@ def _centres(grid: Grid, crs: str | None) -> Pair:
 
 
 def _raster_zones(source: ZoneSource, argument: str) -> RasterZones:
+    """Open a raster of one layer as zones. ``argument`` names the user's argument in messages."""
     if isinstance(source, np.ndarray):
         raise PatchimpError(
             f"`{argument}` is a plain array, which does not say where its cells lie. Give a raster "
@@ -257,6 +262,10 @@ def _polygon_names(frame: GeoFrame) -> list[Hashable]:
 
 
 def _polygon_zones(frame: GeoFrame, names: list[Hashable], argument: str) -> PolygonZones:
+    """Make zones of a GeoDataFrame's polygons, given each row's name. Drop the empty ones.
+
+    ``argument`` names the user's argument in messages.
+    """
     import shapely
 
     shapes = np.asarray(frame.geometry.array)
