@@ -18,7 +18,7 @@ import dask.array as da
 import numpy as np
 
 import patchimp as pi
-from benchmarks.timing import print_header, print_row, run_cases, timed
+from benchmarks.timing import import_everything, print_header, print_row, run_cases, timed
 
 # Runs a job, and reports its peak memory and the bytes that it read from the store.
 MEASURED = """
@@ -118,6 +118,7 @@ def workers(scale):
 
 def planning(scale):
     """From the call to a lazy result, for 174 channels of 15 x 15 cells in blocks of 100 points."""
+    import_everything()
     print_header("points", "time (s)", "tasks")
     for points in (round(100_000 * scale), round(1_000_000 * scale)):
         random = np.random.default_rng(0)

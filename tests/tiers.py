@@ -1,7 +1,5 @@
 """Which tests are slow, and how the tests are shared out among pytest-xdist's workers."""
 
-from pathlib import Path
-
 import pytest
 
 # A test that needs one of these is slow, and needs no mark.
@@ -22,7 +20,7 @@ def group_of(test):
             return fixture
     if uses_keras(test):
         return "keras"
-    return Path(test.nodeid.partition("::")[0]).with_suffix("").as_posix()
+    return f"{test.path.parent.name}/{test.path.stem}"
 
 
 def pytest_configure(config):
