@@ -53,7 +53,7 @@ class Area:
     ) -> "Area":
         """Take every ``step``-th row and column of the rasters that lies within the bounds."""
         step = whole_number("step", step)
-        tile = stack.extent if bounds is None else _within(stack, bounds)
+        tile = stack.extent if bounds is None else _tile_within(stack, bounds)
         rows, cols = tile.rows[::step], tile.cols[::step]
         if len(rows) * len(cols) > MOST_CELLS:
             raise PatchimpError(
@@ -61,14 +61,23 @@ class Area:
                 f"{MOST_CELLS:,}. Map it in parts with `bounds`, or pass a larger `step`."
             )
         y, x = _centres(stack, np.array(rows), np.array(cols))
-        area = cls(stack.grid, rows, cols, y, x, None, range(len(rows)), range(len(cols)))
+        area = cls(
+            stack.grid,
+            rows,
+            cols,
+            y,
+            x,
+            mask=None,
+            map_rows=range(len(rows)),
+            map_cols=range(len(cols)),
+        )
         if mask is None:
             return area
-        cell_mask = CellMask.of(open_mask(mask), area.own_grid)
+        cell_mask = CellMask.of(open_mask(mask), area.map_grid)
         if cell_mask is None:
             raise PatchimpError(
                 f"`mask` holds the centre of no cell of the map, which spans "
-                f"({_edges_text(area.own_grid.bounds)}) in {crs_name(area.grid.crs)}. Check the "
+                f"({_edges_text(area.map_grid.bounds)}) in {crs_name(area.grid.crs)}. Check the "
                 "mask's CRS. In a raster, the cells to map must be neither 0 nor missing."
             )
         return replace(area, mask=cell_mask)
@@ -87,19 +96,20 @@ class Area:
         return width, 0.0, float(west), 0.0, height, float(north)
 
     @property
-    def own_grid(self) -> Grid:
-        """The grid of that raster."""
+    def map_grid(self) -> Grid:
+        """The grid of the map itself, with one cell for each cell that is mapped."""
         return Grid(self.affine, len(self.rows), len(self.cols), self.grid.crs)
 
     def coordinates(self) -> dict[str, np.ndarray]:
         return {"y": self.y, "x": self.x}
 
     def on_grid(self, cells: np.ndarray) -> Pair:
-        """Return the grid's row and column of the cells with these numbers."""
+        """Return the grid's row and column of some cells, numbered row after row in the area."""
         down, across = np.divmod(cells, len(self.cols))
         return self.rows.start + self.rows.step * down, self.cols.start + self.cols.step * across
 
     def part(self, rows: slice, cols: slice) -> "Area":
+        """Return a rectangle of the area. ``map_rows`` and ``map_cols`` place it in the map."""
         return replace(
             self,
             rows=self.rows[rows],
@@ -126,6 +136,7 @@ class Area:
             yield self.part(rows, slice(int(across.min()), int(across.max()) + 1))
 
     def count_in_mask(self) -> int:
+        """Count the cells that are to be mapped."""
         if self.mask is None:
             return self.size
         return sum(len(down) for down, _ in self._positions_in_mask())
@@ -144,15 +155,15 @@ class Area:
             first_rank += len(down)
         return cells
 
-    def tile_shape(self, cells: int, in_strips: bool) -> tuple[int, int]:
+    def tile_shape(self, most_cells: int, in_strips: bool) -> tuple[int, int]:
         """Return the height and width of even tiles of at most so many cells.
 
         They are wide if the files are stored ``in_strips`` of whole rows.
         """
-        side = isqrt(cells)
-        width = max(side * 8 if in_strips else side, cells // len(self.rows))
-        width = even_step(len(self.cols), min(width, cells))
-        return even_step(len(self.rows), cells // width), width
+        side = isqrt(most_cells)
+        width = max(side * 8 if in_strips else side, most_cells // len(self.rows))
+        width = even_step(len(self.cols), min(width, most_cells))
+        return even_step(len(self.rows), most_cells // width), width
 
     def _positions_in_mask(self) -> Iterator[Pair]:
         """Yield how far down and across the area the cells in the mask lie, a tile at a time."""
@@ -163,9 +174,12 @@ class Area:
                 yield rows.start + down, cols.start + across
 
 
-def _within(stack: Stack, bounds: Sequence[float]) -> Tile:
-    """Return the tile of the stack's cells whose centres lie within the user's bounds."""
-    west, south, east, north = _checked(bounds)
+def _tile_within(stack: Stack, bounds: Sequence[float]) -> Tile:
+    """Return the tile of the stack's cells whose centres lie within the user's bounds.
+
+    ``grid.period`` is the number of columns once round the globe, if the grid has one.
+    """
+    west, south, east, north = _checked_bounds(bounds)
     grid, extent = stack.grid, stack.extent
     width, _, left, _, height, top = grid.affine
     col_count = len(extent.cols)
@@ -175,8 +189,8 @@ def _within(stack: Stack, bounds: Sequence[float]) -> Tile:
     elif grid.in_degrees:  # The bounds may count longitudes from another meridian.
         middle = left + width * (extent.cols.start + extent.cols.stop) / 2
         left -= 360 * round((middle - (west + east) / 2) / 360)
-    rows = _between(extent.rows, (north - top) / height, (south - top) / height)
-    cols = _between(available_cols, (west - left) / width, (east - left) / width)
+    rows = _cells_between(extent.rows, (north - top) / height, (south - top) / height)
+    cols = _cells_between(available_cols, (west - left) / width, (east - left) / width)
     if not rows or not cols:
         raise PatchimpError(
             f"No cell lies within bounds={bounds!r}. Give (west, south, east, north) in the "
@@ -186,13 +200,13 @@ def _within(stack: Stack, bounds: Sequence[float]) -> Tile:
     return Tile(rows, cols[:col_count])
 
 
-def _between(cells: range, first: float, last: float) -> range:
+def _cells_between(cells: range, first: float, last: float) -> range:
     """Return the rows or columns whose centres lie between two fractional positions."""
     start, stop = ceil(first - 0.5 - EDGE_TOLERANCE), floor(last + 0.5 + EDGE_TOLERANCE)
     return range(max(start, cells.start), min(stop, cells.stop))
 
 
-def _checked(bounds: Sequence[float]) -> _Bounds:
+def _checked_bounds(bounds: Sequence[float]) -> _Bounds:
     with suppress(TypeError, ValueError):
         edges = _Bounds(*map(float, bounds))
         if edges.west < edges.east and edges.south < edges.north and np.isfinite(edges).all():
@@ -218,14 +232,14 @@ def _centres(stack: Stack, rows: np.ndarray, cols: np.ndarray) -> Pair:
     for raster, top, left, _ in reversed(stack.placed_rasters):
         if isinstance(raster, Raster):
             raster_y, raster_x = raster.centres()
-            y = _as_given(y, raster_y, rows - top, transform.cell_height)
-            x = _as_given(x, raster_x, cols - left, transform.cell_width)
+            y = _snapped_to_raster(y, raster_y, rows - top, transform.cell_height)
+            x = _snapped_to_raster(x, raster_x, cols - left, transform.cell_width)
     return y, x
 
 
-def _as_given(
-    centres: np.ndarray, given: np.ndarray, positions: np.ndarray, cell_size: float
+def _snapped_to_raster(
+    centres: np.ndarray, raster_centres: np.ndarray, positions: np.ndarray, cell_size: float
 ) -> np.ndarray:
     """Replace centres by a raster's at these positions, where they differ only by rounding."""
-    nearest = given[positions.clip(0, len(given) - 1)]
+    nearest = raster_centres[positions.clip(0, len(raster_centres) - 1)]
     return np.where(abs(nearest - centres) <= GRID_TOLERANCE * cell_size, nearest, centres)

@@ -54,6 +54,10 @@ class SharedDonors:
         return self.donors.labels.tolist()
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return the (unit, row, output) Shapley values of a pool's rows, for the models' mean.
+
+        They are the mean shares against the donors, plus ``offsets``, the donors' own mean values.
+        """
         return models.mean(self.shares(models, pool)) + self.offsets
 
     def shares(self, models: MappedModels, pool: Pool) -> np.ndarray:
@@ -70,9 +74,11 @@ class FromTables:
 
     @property
     def donor_labels(self) -> list[object]:
+        """The labels of the donors, of which exact values need none."""
         return []
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return the exact (unit, row, output) Shapley values, averaged over the models."""
         return models.exact_values(pool)
 
 
@@ -96,7 +102,10 @@ class Background:
 
     @classmethod
     def of(cls, points: Pool, covers: Mapping[str, Part], tasks: ModelTasks) -> "Background":
-        """Predict the points, and find how unlike each other the candidates are."""
+        """Predict the background's points, and find the distances between possible donors.
+
+        The candidates for donors are a random sample of the points. ``tasks`` runs the models.
+        """
         models, question = tasks.models, tasks.models.question
         pools = in_batches(points, models.batch_rows(draws=1))
         outputs = np.hstack(tasks.on_pools("Background", MappedModels.outputs, pools))
@@ -112,16 +121,23 @@ class Background:
         shuffled = generator(question.method.seed, Stream.MAP_CANDIDATES).permutation(by_label)
         candidates = points.subset(shuffled[:_MOST_CANDIDATES])
         traits_of_units = traits(candidates.values, covers, question.units)
-        apart = distances(traits_of_units, _rough_importance(candidates, tasks))
-        return cls(points, outputs, mean_prediction, candidates, apart)
+        candidate_distances = distances(traits_of_units, _rough_importance(candidates, tasks))
+        return cls(points, outputs, mean_prediction, candidates, candidate_distances)
 
     def donors(self, draws: int, models: MappedModels) -> SharedDonors:
-        """Choose so many donors, with no offsets yet."""
+        """Choose so many candidates that span the background, as donors for every cell.
+
+        ``distances`` is (candidate, candidate). The donors' own mean values are not yet known.
+        """
         chosen = spanning(self.distances, draws, models.question.method.seed)
         return SharedDonors(rows_of(self.candidates, chosen), models.orders(len(chosen)))
 
     def solve(self, draws: int, tasks: ModelTasks) -> Solution:
-        """Choose so many donors, and find their offsets from the shares of all the points."""
+        """Choose so many donors, and find the Shapley values of them and of all the points.
+
+        The points' values average 0, so the donors' mean values, or ``offsets``, are minus the
+        points' mean shares against them. ``totals`` are each model's shares summed over the units.
+        """
         models = tasks.models
         donors = self.donors(draws, models)
         pools = in_batches(self.points, models.batch_rows(draws))
@@ -134,10 +150,11 @@ class Background:
     def checks(
         self, values: np.ndarray, draws: int, cells: Pool, models: MappedModels, estimates: int
     ) -> list[Check]:
-        """Pair some cells with points of the background at random, to check so many draws.
+        """Pair some cells with random background points, to measure the error of ``draws``.
 
-        The points' (unit, point, output) ``values`` must have a mean of 0. They then add no bias to
-        an estimate however wrong they are. The better they are, the less noise it has.
+        Each cell gets ``estimates`` donors, and each pair gives one noisy estimate of its Shapley
+        values. The points' (unit, point, output) ``values`` must have a mean of 0. They then add no
+        bias to an estimate however wrong they are. The better they are, the less noise it has.
         """
         random = generator(models.question.method.seed, Stream.MAP_CHECKS, draws, estimates)
         by_label = np.argsort(self.points.labels)
@@ -156,7 +173,7 @@ class Background:
         return checks
 
     def fingerprint(self, models: MappedModels) -> Fingerprint:
-        """Return the parts that stand for the points, and for what the models make of them."""
+        """Return digests of the points and their predictions, which a resumed run must match."""
         fingerprint: Fingerprint = {"background": digest([self.points.labels])}
         for runner, outputs in zip(models.runners, self.outputs, strict=True):
             fingerprint |= predictions_fingerprint(runner, outputs)
@@ -166,7 +183,10 @@ class Background:
         return fingerprint
 
     def warn_of_gaps(self, solution: Solution, models: MappedModels) -> None:
-        """Warn if shares that come from gradients do not add up to the points' predictions."""
+        """Warn if shares that come from gradients do not add up to the points' predictions.
+
+        ``solution.totals`` are the (model, point, output) shares summed over the units.
+        """
         gaps = self.outputs - solution.totals
         gaps -= gaps.mean(axis=1, keepdims=True)
         warn_of_gaps([bound.name for bound in models.question.models], gaps, self.outputs)
@@ -175,7 +195,11 @@ class Background:
 def _mean_shares(
     models: MappedModels, pool: Pool, donors: SharedDonors
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return some points' (unit, row, output) shares, and their (model, row, output) totals."""
+    """Return some points' shares against the donors, by unit and by model.
+
+    The first is the models' mean, as (unit, row, output). The second is the sum over the units, as
+    (model, row, output).
+    """
     shares = donors.shares(models, pool)
     return models.mean(shares), shares.sum(axis=1)
 

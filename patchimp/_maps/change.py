@@ -42,10 +42,14 @@ def is_date(before: object, time: object) -> bool:
 def of_changed_features(
     models: MappedModels, method: Shapley, changed_channels: Collection[str]
 ) -> MappedModels:
-    """Return the same models, with only the features that have a changed channel as units."""
+    """Return the same models, with only the features that have a changed channel as units.
+
+    ``other_features`` are those that are swapped but not reported.
+    """
     study = models.question.study
 
     def changed(features: Features) -> Features:
+        """Keep the features that have any changed channel."""
         return {
             name: channels
             for name, channels in features.items()
@@ -71,7 +75,7 @@ class FromThePast:
 
     @classmethod
     def of(cls, models: MappedModels, draws: int) -> "FromThePast":
-        """Walk so many orders, unless it costs no more to be exact."""
+        """Choose so many orders to walk, or to predict every coalition if that costs no more."""
         unit_count = len(models.question.units)
         are_few = unit_count <= _ALWAYS_ENUMERATED
         is_no_dearer = 2**unit_count <= models.predictions_for_a_row(draws)
@@ -89,6 +93,7 @@ class FromThePast:
         return models.predictions_for_a_row(self.draws)
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return the (unit, row, output) shares of the rows' change, for the models' mean."""
         by_model = [self._shares(models, model, pool) for model in range(len(models.runners))]
         return models.mean(np.array(by_model, float))
 
@@ -104,7 +109,10 @@ class FromThePast:
         return shares.mean(axis=0, dtype=float)
 
     def checks(self, cells: Pool, models: MappedModels, estimates: int) -> list[Check]:
-        """Give some cells other orders to walk, to check the error of these."""
+        """Pair some cells with their past in fresh random orders, to measure the map's error.
+
+        Each of the ``estimates`` orders gives one noisy estimate of a cell's values.
+        """
         random = generator(models.question.method.seed, Stream.MAP_CHECKS, self.draws, estimates)
         checks = []
         for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimates))):
@@ -125,10 +133,18 @@ class AmongAllUnits:
         return self.attributor.draws
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return (unit, row, output) shares of change, with 0 for the unchanged units.
+
+        ``self.changed`` is the same models with only the changed features as units.
+        """
         return self.widened(self.attributor.attribute(self.changed, pool), models)
 
     def widened(self, of_changed: np.ndarray, models: MappedModels) -> np.ndarray:
-        """Turn (changed unit, ...) values into (unit, ...). Unreported units may be left off."""
+        """Turn (changed unit, ...) values into (unit, ...), with 0 for the unchanged units.
+
+        ``self.changed`` is the same models with only the changed features as units. ``of_changed``
+        may lack the last units, which are not reported.
+        """
         units = models.question.units
         changed_units = self.changed.question.units[: len(of_changed)]
         values = np.zeros((len(units), *of_changed.shape[1:]))
@@ -164,6 +180,6 @@ def _shapley_values(by_coalition: np.ndarray) -> np.ndarray:
         # Each size of coalition weighs the same, and so does each coalition of one size.
         sizes = [coalition.bit_count() for coalition in without_unit.tolist()]
         weights = [1 / (unit_count * comb(unit_count - 1, size)) for size in sizes]
-        steps = predictions[without_unit] - predictions[without_unit | bit]
-        values[unit] = np.tensordot(weights, steps, axes=1)
+        contributions = predictions[without_unit] - predictions[without_unit | bit]
+        values[unit] = np.tensordot(weights, contributions, axes=1)
     return values

@@ -27,6 +27,10 @@ class ColumnOrigins(NamedTuple):
     def of(
         cls, store: xr.Dataset, covers: Mapping[str, Part], constants: Mapping[str, Any] | None
     ) -> "ColumnOrigins":
+        """Decide for each column of the models whether it is a constant, x or y, or a layer.
+
+        A column has its own name, and the key of its variable in the store.
+        """
         key_of_name = {part.channels[0]: key for key, part in covers.items() if part.is_column}
         stored_columns = {name: stored_values(store, key) for name, key in key_of_name.items()}
         constant_of_name = _checked_constants(constants, stored_columns)
@@ -55,7 +59,10 @@ class LayerColumn:
 
     @classmethod
     def of(cls, key: str, stored: StoredValues) -> "LayerColumn | None":
-        """Describe a whole column of the store, or return None if no raster could hold it."""
+        """Describe a whole column of the store, or return None if no raster could hold it.
+
+        A column of classes has their ``labels``, and the ``codes`` by which a raster gives them.
+        """
         if pd.api.types.is_numeric_dtype(stored.dtype):
             return cls(key, stored.dtype, None, None)
         labels = pd.Categorical(stored).categories
@@ -67,17 +74,25 @@ class LayerColumn:
 
     @property
     def is_text(self) -> bool:
+        """Whether the column holds classes as plain text, and not as pandas' categories."""
         return self.labels is not None and not isinstance(self.dtype, pd.CategoricalDtype)
 
     def as_numbers(self, values: StoredValues) -> np.ndarray:
-        """Return values of the column as a raster would hold them."""
+        """Return values of the column as a raster would hold them.
+
+        A column of classes has their ``labels``, and the ``codes`` by which a raster gives them.
+        """
         if self.labels is None or self.codes is None:
             return pd.Series(values).to_numpy(float, na_value=np.nan)
         positions = self.labels.get_indexer(pd.Index(values))
         return np.append(self.codes, np.nan)[positions]
 
     def from_numbers(self, numbers: np.ndarray) -> StoredValues:
-        """Return a raster's (cell,) values as the column. Categories lose a class they lack."""
+        """Return a raster's (cell,) values in the type of the store's column.
+
+        A column of classes has their ``labels``, and the ``codes`` by which a raster gives them. An
+        unknown code becomes text in a column of text, and is missing among categories.
+        """
         if self.labels is None or self.codes is None:
             return in_dtype(numbers, self.dtype)
         positions = pd.Index(self.codes).get_indexer(pd.Index(numbers))

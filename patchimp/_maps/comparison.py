@@ -20,23 +20,25 @@ class Comparison:
     stored: np.ndarray  # (point, channel)
     is_exact: bool
     """Whether the rasters are read just as they were for the store, and so should be equal."""
-    dated: list[str]
+    dated_layers: list[str]
     """The layers that cannot be compared, as the points have dates of their own."""
 
     def differing_layers(self, patches: PatchCutter) -> list[str]:
-        """Name the layers that have other values in the rasters, where both have any.
+        """Name the layers whose rasters differ from the store's (point, channel) centres.
 
-        Unless they should be equal, most points must differ by half a standard deviation.
+        If they should be equal, as ``is_exact`` says, a small difference at one point counts.
+        Otherwise most points must differ by half a standard deviation. Dated layers are passed
+        over.
         """
         cutter = replace(patches, window=1).cutter(self.rows, self.cols)
         centres = cutter(slice(None))[:, :, 0, 0]
         stored = pd.DataFrame(self.stored.astype(float))  # whose statistics pass over gaps
-        gaps = abs(stored - centres) - ROUNDING * abs(centres)
+        differences = abs(stored - centres) - ROUNDING * abs(centres)
         spreads = stored.std(ddof=0)
         if self.is_exact:
             # Warping rounds differently on a grid of another extent.
-            differs = (gaps > spreads / 100).any()
+            differs = (differences > spreads / 100).any()
         else:
-            differs = (gaps > spreads / 2).sum() > gaps.count() / 2
+            differs = (differences > spreads / 2).sum() > differences.count() / 2
         layers = np.array(list(patches.layer_of_channel.values()))[differs.to_numpy()]
-        return [layer for layer in dict.fromkeys(layers.tolist()) if layer not in self.dated]
+        return [layer for layer in dict.fromkeys(layers.tolist()) if layer not in self.dated_layers]

@@ -38,26 +38,27 @@ _SPARE_TRIES = 1.2
 class CellBatch(NamedTuple):
     """Some cells of a tile, by their numbers in it, with what the models read there."""
 
-    covered: int
+    tile_cell_count: int
     """How many of the tile's cells the batch accounts for, with those that it leaves out."""
     cells: np.ndarray
     values: StoreArrays
-    gaps: np.ndarray
+    gap_layers: np.ndarray
     """For each cell, the number of a layer that has a gap in its patches, or NO_GAP."""
-    lacking: np.ndarray
+    cells_left_out: np.ndarray
     """The cells that are left out for want of a required layer, though they have others."""
     lacking_layers: np.ndarray
     """For each of those, the number of a layer that it lacks."""
 
     @classmethod
-    def blank(cls, covered: int) -> "CellBatch":
+    def blank(cls, tile_cell_count: int) -> "CellBatch":
+        """Return a batch with no cell to map, which accounts for so many of its tile's cells."""
         nothing = np.empty(0, np.intp)
-        return cls(covered, nothing, {}, nothing, nothing, nothing)
+        return cls(tile_cell_count, nothing, {}, nothing, nothing, nothing)
 
     @property
     def is_whole(self) -> np.ndarray:
         """Whether the rasters give all of each cell's patches."""
-        return self.gaps == NO_GAP
+        return self.gap_layers == NO_GAP
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +83,8 @@ class Covariates:
     time: Date | None
     is_dated: bool
     is_required: np.ndarray
-    """Whether every training point has each channel of `from_rasters`, so a cell needs it too."""
-    comparisons: list[Comparison | None]  # for each of `from_rasters`
+    """Whether every training point has each channel of `patch_cutters`, so a cell needs it too."""
+    comparisons: list[Comparison | None]  # for each of `patch_cutters`
     past: "Covariates | None" = None
     """For a map of change: the same at the earlier time, which every cell then has as well."""
 
@@ -97,15 +98,16 @@ class Covariates:
         *,
         constants: Mapping[str, Any] | None,
         time: Date | None,
-        other_rasters: Rasters | None = None,
+        earlier_rasters: Rasters | None = None,
         compare: bool = True,
     ) -> "Covariates":
         """Find the parts of a store that the models read among the rasters.
 
-        Layers that ``rasters`` lacks come from ``other_rasters``. Without ``compare``,
-        `warn_of_differences` finds none.
+        In a map of change, layers that ``rasters`` lacks come from ``earlier_rasters``. A match is
+        the rasters of one array or, among ``tables``, of the columns that share a grid. With
+        ``compare``, the store's values at a few points are kept for `warn_of_differences`.
         """
-        matcher = Matcher(store, rasters, other_rasters, time)
+        matcher = Matcher(store, rasters, earlier_rasters, time)
         arrays = {key: matcher.array(part) for key, part in covers.items() if not part.is_column}
         origins = ColumnOrigins.of(store, covers, constants)
         tables, columns = matcher.columns(origins.layers)
@@ -132,7 +134,7 @@ class Covariates:
             store_crs=crs_wkt(store),
             constants=origins.constants,
             time=time,
-            is_dated=any(match.dated for match in matches),
+            is_dated=any(match.dated_layers for match in matches),
             is_required=_never_missing(store, raster_parts, training_rows),
             comparisons=comparisons,
         )
@@ -140,8 +142,8 @@ class Covariates:
         return covariates
 
     @property
-    def from_rasters(self) -> list[PatchCutter]:
-        """All that is read from rasters."""
+    def patch_cutters(self) -> list[PatchCutter]:
+        """The cutter of each array of patches, then of each grid's layers that are columns."""
         return [*self.arrays.values(), *self.tables]
 
     @property
@@ -151,14 +153,14 @@ class Covariates:
 
     @property
     def batch_cells(self) -> int:
-        """How many cells' patches make a batch, as far as their memory goes."""
-        cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.from_rasters)
+        """How many cells' patches fit in the memory of a batch."""
+        cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.patch_cutters)
         return max(BATCH_BYTES // cell_bytes, 1)
 
     def warn_of_differences(self) -> None:
         """Name the layers that disagree with the store at its points, as other units would."""
         differing = []
-        for patches, comparison in zip(self.from_rasters, self.comparisons, strict=True):
+        for patches, comparison in zip(self.patch_cutters, self.comparisons, strict=True):
             if comparison is not None:
                 differing += comparison.differing_layers(patches)
         if differing:
@@ -170,7 +172,7 @@ class Covariates:
 
     def channels_of(self, layers: Collection[str]) -> list[str]:
         """Name the channels that the models read from some layers."""
-        channels = [channel for patches in self.from_rasters for channel in patches.channels]
+        channels = [channel for patches in self.patch_cutters for channel in patches.channels]
         return list(compress(channels, [layer in layers for layer in self._channel_layers]))
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
@@ -185,19 +187,24 @@ class Covariates:
         """Return the values of up to ``count`` random cells that are mapped; or {} if none is."""
         candidates = area.random_cells(_MOST_TRIES_FOR_A_CELL * count, generator)
         batches: list[CellBatch] = []
-        tried = kept = 0
-        while kept < count and tried < len(candidates):
+        tried_count = kept_count = 0
+        while kept_count < count and tried_count < len(candidates):
             # Each round may pass over all the rasters, so it tries enough cells to be the last.
-            share_kept = (kept + 1) / (tried + 1)
-            trial_count = ceil(_SPARE_TRIES * (count - kept) / share_kept)
-            cells = np.sort(candidates[tried : tried + trial_count])
+            fraction_kept = (kept_count + 1) / (tried_count + 1)
+            trial_count = ceil(_SPARE_TRIES * (count - kept_count) / fraction_kept)
+            cells = np.sort(candidates[tried_count : tried_count + trial_count])
             for chosen in even_slices(len(cells), self.batch_cells):
                 batches += self._batches_of(area, cells[chosen], self.batch_cells)
-            tried, kept = tried + len(cells), sum(len(batch.cells) for batch in batches)
-        if not kept:
+            tried_count, kept_count = (
+                tried_count + len(cells),
+                sum(len(batch.cells) for batch in batches),
+            )
+        if not kept_count:
             return {}
         kept_cells = np.concatenate([batch.cells for batch in batches])
-        in_random_order = np.argsort(pd.Index(candidates[:tried]).get_indexer(pd.Index(kept_cells)))
+        in_random_order = np.argsort(
+            pd.Index(candidates[:tried_count]).get_indexer(pd.Index(kept_cells))
+        )
         return {
             key: _joined([batch.values[key] for batch in batches])[in_random_order[:count]]
             for key in batches[0].values
@@ -205,51 +212,66 @@ class Covariates:
 
     @cached_property
     def _channel_layers(self) -> list[str]:
-        """The layer of each channel of `from_rasters`."""
+        """The layer of each channel that the models read from rasters, in the cutters' order."""
         return [
-            layer for patches in self.from_rasters for layer in patches.layer_of_channel.values()
+            layer for patches in self.patch_cutters for layer in patches.layer_of_channel.values()
         ]
 
     @cached_property
     def _layer_numbers(self) -> np.ndarray:
-        """The number of the layer of each channel of `from_rasters`."""
+        """The position in `layers` of each channel's layer, in the cutters' order."""
         return pd.Index(self.layers).get_indexer(pd.Index(self._channel_layers))
 
     def _batches_of(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
+        """Yield some cells of an area in batches of at most ``size``, with their past if any."""
         batches = self._present_batches(area, cells, size)
         if self.past is None:
             return batches
         return map(self._with_past, batches, self.past._present_batches(area, cells, size))
 
     def _with_past(self, now: CellBatch, before: CellBatch) -> CellBatch:
-        """Join two batches of the same cells. A cell is left out if either leaves it out."""
+        """Join the present and the past batch of the same cells. Either may leave a cell out.
+
+        ``gap_layers`` numbers a layer with a gap in each kept cell's patches. ``lacking_layers``
+        numbers a required layer that each of the ``cells_left_out`` lacks.
+        """
         assert self.past is not None
         # This turns the past's numbers of layers into ours, and its last entry keeps NO_GAP.
-        numbers = np.array([*map(self.layers.index, self.past.layers), NO_GAP])
+        our_layer_numbers = np.array([*map(self.layers.index, self.past.layers), NO_GAP])
         had_values, has_values = np.isin(now.cells, before.cells), np.isin(before.cells, now.cells)
         values = {key: array[had_values] for key, array in now.values.items()}
         values |= {PAST + key: array[has_values] for key, array in before.values.items()}
-        gaps, past_gaps = now.gaps[had_values], numbers[before.gaps[has_values]]
+        gaps, past_gaps = (
+            now.gap_layers[had_values],
+            our_layer_numbers[before.gap_layers[has_values]],
+        )
         return CellBatch(
-            covered=now.covered,
+            tile_cell_count=now.tile_cell_count,
             cells=now.cells[had_values],
             values=values,
-            gaps=np.where(gaps == NO_GAP, past_gaps, gaps),
-            lacking=np.concatenate([before.lacking, now.lacking]),
-            lacking_layers=np.concatenate([numbers[before.lacking_layers], now.lacking_layers]),
+            gap_layers=np.where(gaps == NO_GAP, past_gaps, gaps),
+            cells_left_out=np.concatenate([before.cells_left_out, now.cells_left_out]),
+            lacking_layers=np.concatenate(
+                [our_layer_numbers[before.lacking_layers], now.lacking_layers]
+            ),
         )
 
     def _present_batches(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
-        cutters = [patches.cutter(*patches.locate(area, cells)) for patches in self.from_rasters]
+        """Yield some cells of an area in batches of at most ``size``, without their past."""
+        cutters = [patches.cutter(*patches.locate(area, cells)) for patches in self.patch_cutters]
         for chosen in even_slices(len(cells), size):
             yield self._batch(area, cells[chosen], [cutter(chosen) for cutter in cutters])
 
     def _batch(self, area: Area, cells: np.ndarray, cut: list[np.ndarray]) -> CellBatch:
-        """Make a batch of some cells, given their patches for each of `from_rasters`."""
+        """Make a batch of some cells, without those that are empty or lack a required channel.
+
+        ``cut`` has the (cell, channel, row, col) patches from each cutter. A channel is required if
+        every training point has it. The batch numbers the layer at fault in each cell.
+        """
         is_missing = [np.isnan(patches) for patches in cut]
         if not any(missing.any() for missing in is_missing):
             values, gaps = self._values(area, cells, cut), np.full(len(cells), NO_GAP)
-            return CellBatch.blank(len(cells))._replace(cells=cells, values=values, gaps=gaps)
+            return CellBatch.blank(len(cells))._replace(cells=cells, values=values, gap_layers=gaps)
 
         # Both are (cell, channel).
         has_gap = np.hstack([missing.any(axis=(2, 3)) for missing in is_missing])
@@ -261,11 +283,11 @@ class Covariates:
         if not is_kept.all():
             cut = [patches[is_kept] for patches in cut]
         return CellBatch(
-            covered=len(cells),
+            tile_cell_count=len(cells),
             cells=cells[is_kept],
             values=self._values(area, cells[is_kept], cut),
-            gaps=self._first_layer(has_gap[is_kept]),
-            lacking=cells[is_lacking],
+            gap_layers=self._first_layer(has_gap[is_kept]),
+            cells_left_out=cells[is_lacking],
             lacking_layers=lacking_layers[is_lacking],
         )
 
@@ -275,7 +297,11 @@ class Covariates:
         return np.where(is_marked.any(axis=1), first_layers, NO_GAP)
 
     def _values(self, area: Area, cells: np.ndarray, cut: list[np.ndarray]) -> StoreArrays:
-        """Return each array and column at some cells, in the type that it has in the store."""
+        """Return each array and column at some cells, in the type that it has in the store.
+
+        ``cut`` has the (cell, channel, row, col) patches of each array, then of each of ``tables``,
+        which cut the layers that are columns. ``axes`` has the columns that hold "x" or "y".
+        """
         cut_arrays, cut_tables = cut[: len(self.arrays)], cut[len(self.arrays) :]
         values = {}
         for (key, dtype), patches in zip(self.array_dtypes.items(), cut_arrays, strict=True):
@@ -292,10 +318,13 @@ class Covariates:
         return values | {key: row.repeat(len(cells)) for key, row in self.constants.items()}
 
     def _refuse_layers_apart(self) -> None:
-        """Refuse required layers that share no ground, as every cell would be blank."""
+        """Refuse required layers that share no ground, as every cell would be blank.
+
+        A channel is required if every training point has it.
+        """
         required = set(np.array(self._channel_layers)[self.is_required].tolist())
         layer_of_grid: dict[Grid, str] = {}
-        for patches in self.from_rasters:
+        for patches in self.patch_cutters:
             for raster in patches.layers.stack.rasters:
                 grid = raster.original.grid if isinstance(raster, WarpedRaster) else raster.grid
                 for layer in sorted(required.intersection(raster.layers)):

@@ -30,32 +30,45 @@ class FromCutTrees:
 
     @property
     def donor_labels(self) -> list[object]:
+        """The labels of the donors, of which the trees' tables need none."""
         return []
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
-        """Return the tables' values, with the remainder spread over them so that they add up."""
+        """Return (unit, row, output) values that are exact for the trees' upper parts.
+
+        The remainder, which the deeper splits add to a prediction, is spread over the units so that
+        the values add up.
+        """
         values = models.exact_values(pool)
         remainder = models.mean(models.outputs(pool)) - self.mean_prediction - values.sum(axis=0)
         # Deep splits favour the strong layers, but less than the top ones do.
         weights = np.sqrt(np.abs(values))
-        if not models.question.by_target:  # so that a unit's values still cancel over the classes
+        if not models.question.by_target:  # The outputs are classes, over which values must cancel.
             weights = weights.sum(axis=2, keepdims=True)
         totals = weights.sum(axis=0)
         return values + remainder * weights / np.where(totals > 0, totals, 1)
 
 
 def may_leave_out_remainders(call: MapCall) -> bool:
-    """Return whether only the remainders of trees need draws, and the user asked for none."""
+    """Return whether only the remainders of trees need draws, and the user asked for none.
+
+    That needs every model to have ``exact`` values, at least for its trees' upper parts.
+    """
     return all(call.models.exact) and call.method.draws is None
 
 
 def cut_within_error(
     call: MapCall, background: Background, cells: Pool, tasks: ModelTasks
 ) -> tuple[FromCutTrees, MapError] | None:
-    """Return the attributor and its error at some cells, or None if that error is too large."""
+    """Return an attributor that leaves out the trees' deep splits, and its error at ``cells``.
+
+    Return None if that error is too large a part of the method's goal.
+    """
     models, attributor = call.models, FromCutTrees(background.mean_prediction)
     pools = in_batches(background.points, models.batch_rows(draws=1))
-    of_points = np.hstack(tasks.on_pools("Background, by trees", MappedModels.exact_values, pools))
-    make_checks = partial(background.checks, of_points, attributor.draws, cells, models)
+    values_of_points = np.hstack(
+        tasks.on_pools("Background, by trees", MappedModels.exact_values, pools)
+    )
+    make_checks = partial(background.checks, values_of_points, attributor.draws, cells, models)
     error = measure_error(attributor, make_checks, call.witness, tasks)
     return (attributor, error) if error.relative <= _SHARE_OF_THE_GOAL * call.method.error else None

@@ -81,7 +81,11 @@ def within_error(
     measure: Callable[[Fit], MapError],
     draws_to_try: Sequence[int],
 ) -> tuple[Fit, MapError]:
-    """Return ``fit(draws)`` for the method's draws, or for enough to meet its error goal."""
+    """Prepare an attributor with ever more draws, until its error meets the method's goal.
+
+    ``fit`` prepares one for a number of draws, and ``measure`` finds its error. Draws that the user
+    gave are taken as they are. Return the last that was prepared, with its error.
+    """
     draws = method.draws or draws_to_try[0]
     while True:
         fitted = fit(draws)
@@ -95,7 +99,11 @@ def within_error(
 def draws_to_meet_goal(
     method: Shapley, error: MapError, draws: int, draws_to_try: Sequence[int]
 ) -> int:
-    """Return the draws that should meet the goal, or the most that are tried, given one error."""
+    """Return the draws that should meet the goal, or the most that are tried, given one error.
+
+    ``error`` was measured with ``draws``, and falls as their square root. The aim is a little under
+    the goal, as the measure has an error of its own.
+    """
     if error.relative <= _ENOUGH * method.error:
         return draws
     needed = draws * (error.relative / (_AIM * method.error)) ** 2
@@ -124,19 +132,21 @@ def measure_error(
     witness: Pool,
     tasks: ModelTasks,
 ) -> MapError:
-    """Check an attributor with ever more estimates, until their noise is less than its error.
+    """Measure an attributor's error at some cells, against noisy but unbiased estimates.
 
-    ``make_checks`` is given the number of estimates for each cell.
+    ``make_checks`` takes a number of estimates, and returns batches of cells with a random donor
+    for each. Estimates are added until their noise is less than the error. ``squares`` holds
+    (feature, output) sums over the cells: of that noise, the errors and the true values.
     """
     # Classes share one unit, so they are summed with the features. Each target has its own.
-    total = partial(np.sum, axis=0 if tasks.models.question.by_target else None)
+    sum_by_target = partial(np.sum, axis=0 if tasks.models.question.by_target else None)
     estimates = max(_FEWEST_FOR_A_DRAW * attributor.draws, _FEWEST_ESTIMATES)
     estimates = min(estimates, _MOST_ESTIMATES)
     most_estimates = min(_MOST_FOR_A_DRAW * attributor.draws, _MOST_ESTIMATES)
     while True:
         squares = _run_checks(attributor, make_checks(estimates), witness, tasks)
-        noise, values = total(squares.noise), total(squares.values)
-        errors = np.maximum(total(squares.errors), _SEEN_THROUGH_NOISE * noise)
+        noise, values = sum_by_target(squares.noise), sum_by_target(squares.values)
+        errors = np.maximum(sum_by_target(squares.errors), _SEEN_THROUGH_NOISE * noise)
         excess_noise = _largest_ratio(noise, np.maximum(errors, _ROUNDING**2 * values))
         if excess_noise <= 1 or estimates >= most_estimates:
             break
@@ -154,16 +164,26 @@ def _largest_ratio(dividends: np.ndarray, divisors: np.ndarray) -> float:
 def _run_checks(
     attributor: Attributor, checks: Sequence[Check], witness: Pool, tasks: ModelTasks
 ) -> _Squares:
-    """Do some checks, and add up what they find."""
-    calls = [(partial(_sum_up, attributor, witness, check), check.cells) for check in checks]
+    """Compare an attributor with independent estimates at each check's cells, in tasks.
+
+    Return the sums of squares of its errors, of the estimates' noise and of the true values.
+    """
+    calls = [
+        (partial(_squares_of_check, attributor, witness, check), check.cells) for check in checks
+    ]
     by_field = zip(*tasks.run("Measuring the error", calls), strict=True)
     return _Squares(*(np.sum(by_check, axis=0) for by_check in by_field))
 
 
-def _sum_up(
+def _squares_of_check(
     attributor: Attributor, witness: Pool, check: Check, models: MappedModels, cells: Pool
 ) -> _Squares:
-    """Do one check. ``cells`` are the check's own, with the tick of the task."""
+    """Compare the attributor's values at some cells with the mean of their noisy estimates.
+
+    Return (feature, output) sums of squares: of the errors, the noise and the true values. An
+    estimate is a cell's shares against a random donor, plus that donor's own values. ``cells`` are
+    the check's own, with the tick of the task. The `Sieve` leaves refused cells NaN.
+    """
     cell_count, pairs = len(cells.rows), check.pairs.metered(cells.tick)
     values = Explainer(models, witness).attribute(cells, attributor, np.ones(cell_count, bool))
     shape = len(check.orders), *values.shape  # (estimate, unit, cell, output)

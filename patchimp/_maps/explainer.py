@@ -72,7 +72,10 @@ class Explainer:
         return Explained(predicted.blanked(np.isnan(attribution[0, :, 0])), attribution)
 
     def attribute(self, pool: Pool, attributor: Attributor, is_wanted: np.ndarray) -> np.ndarray:
-        """Return (unit, row, output) attributions, with NaN at rows refused or not wanted."""
+        """Return (unit, row, output) attributions, with NaN at rows refused or not wanted.
+
+        The `Sieve` finds the rows that a model refuses, and attributes the others.
+        """
         question = self.models.question
         attribution = np.full((len(question.units), len(pool.rows), question.width), np.nan)
         sieve = Sieve(partial(attributor.attribute, self.models), self.witness)
@@ -84,6 +87,7 @@ class Explainer:
         return attribution
 
     def _predict(self, pool: Pool) -> MeanPrediction:
+        """Return the models' mean prediction of a pool's rows, with NaN where one refuses."""
         blanks = np.full(
             (len(self.models.runners), len(pool.rows), self.models.question.width), np.nan
         )

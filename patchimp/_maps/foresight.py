@@ -41,7 +41,10 @@ def first_draws(call: MapCall) -> int:
 
 
 def foreseen_draws(call: MapCall, scheduler: Scheduler) -> int:
-    """Return about as many draws as the map will take, from its error with a small background."""
+    """Return about as many draws as the map will take, from its error with a small background.
+
+    The background's solution is some donors, with the points' Shapley values against them.
+    """
     models, draws = call.models, first_draws(call)
     if call.method.draws or models.is_exact or call.covariates.past is not None:
         return draws
@@ -59,7 +62,11 @@ def foreseen_draws(call: MapCall, scheduler: Scheduler) -> int:
 
 
 def fit_in_prospect(call: MapCall, scheduler: Scheduler, with_pilot: bool) -> ForeseenFit | None:
-    """Return what stands for the map's fitted values, unless it will take swaps."""
+    """Foresee the formula that would be fitted to a network's gradients to give the values.
+
+    Return None if the map will take swaps. ``with_pilot`` allows a small trial of the fit. The
+    models have ``differentiators``, which give gradients, only if a formula may be fitted.
+    """
     if not call.models.differentiators:
         return None
     with model_tasks(call.models, scheduler) as tasks:
@@ -67,13 +74,17 @@ def fit_in_prospect(call: MapCall, scheduler: Scheduler, with_pilot: bool) -> Fo
 
 
 def _small_background(call: MapCall, tasks: ModelTasks) -> Background:
+    """Return a background of a few hundred of the call's points, which is quick to solve."""
     random = generator(call.method.seed, Stream.MAP_BACKGROUND)
     points = rows_of(call.points, random.permutation(len(call.points.rows))[:_PILOT_POINTS])
     return Background.of(points, call.covariates.covers, tasks)
 
 
 def rehearsal(call: MapCall, draws: int) -> Rehearsal:
-    """Return a stand-in for the map's attributor with so many draws, and cells to try it on."""
+    """Return something to time: a stand-in for the map's attributor, and cells to try it on.
+
+    With them goes the number of predictions that a cell takes with so many draws.
+    """
     models = call.models
     if call.covariates.past is not None:
         return _rehearsal_of_change(call, draws)
@@ -86,7 +97,10 @@ def rehearsal(call: MapCall, draws: int) -> Rehearsal:
 
 
 def _rehearsal_of_change(call: MapCall, draws: int) -> Rehearsal:
-    """Rehearse with the features that have changed in a sample of the map's cells."""
+    """Return an attributor of change to time, a sample of the map's cells, and a cell's cost.
+
+    Its units are the features that have changed in that sample. The cost is in predictions.
+    """
     random = generator(call.method.seed, Stream.MAP_CHECKED_CELLS)
     count = min(CHECKED_CELLS, call.covariates.batch_cells)
     cells = pool_of_cells(call.covariates.sample(call.area, count, random))

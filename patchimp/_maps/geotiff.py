@@ -71,10 +71,12 @@ class _GeoTiff:
 
     @property
     def dtype(self) -> np.dtype:
+        """The smallest type that numbers the file's classes and nodata, or else float32."""
         return np.min_scalar_type(len(self.classes)) if self.classes else np.dtype(np.float32)
 
     @property
     def nodata(self) -> float:
+        """The number of a blank cell: the type's largest in a file of classes, or else NaN."""
         return np.iinfo(self.dtype).max if self.classes else np.nan
 
     def cells(self, maps: xr.Dataset) -> np.ndarray:
@@ -119,7 +121,7 @@ def to_geotiff(
     ...     [path.name for path in pi.to_geotiff(maps, f"{folder}/maps")][:3]
     ['prediction.tif', 'attribution.tif', 'dominant.tif']
     """
-    geotiffs = _geotiffs_of(_checked(maps))
+    geotiffs = _geotiffs_of(_checked_whole_map(maps))
     if not overwrite:
         check_free(
             [path for file in geotiffs for path in _with_sidecars(on_disk(folder) / file.name)]
@@ -146,8 +148,11 @@ def check_free(paths: list[Path]) -> None:
 
 
 def write_geotiffs(maps: xr.Dataset, folder: str | os.PathLike[str], overwrite: bool) -> list[Path]:
-    """Write the files. Without ``overwrite``, one may be there only if it is just the same."""
-    folder, placed = on_disk(folder), PlacedMap.of(_checked(maps))
+    """Write a map's GeoTIFFs by way of hidden drafts, and return their paths.
+
+    Without ``overwrite``, a file may be there already only if it is just the same.
+    """
+    folder, placed = on_disk(folder), PlacedMap.of(_checked_whole_map(maps))
     geotiffs = _geotiffs_of(placed.maps)
     with explained_writes(Location(folder), _UNCHANGED), _folder_for_drafts(folder) as drafts:
         _write_drafts(placed, geotiffs, drafts)
@@ -163,7 +168,8 @@ def write_geotiffs(maps: xr.Dataset, folder: str | os.PathLike[str], overwrite: 
 # Which files a map makes.
 
 
-def _checked(maps: xr.Dataset) -> xr.Dataset:
+def _checked_whole_map(maps: xr.Dataset) -> xr.Dataset:
+    """Refuse anything but a whole result of `map_attribution`, and return it checked."""
     if not holds_maps(maps):
         raise PatchimpError(
             "to_geotiff takes a whole result of map_attribution. Write a part of one with "
@@ -184,23 +190,24 @@ def _cell_variables(maps: xr.Dataset) -> list[str]:
 def _geotiffs_of(maps: xr.Dataset) -> list[_GeoTiff]:
     """List the files of a checked map, those that every map has first."""
     file_names = SafeNames()
-    geotiffs = [_of_variable(maps, "prediction", file_names)]
+    geotiffs = [_geotiff_of_variable(maps, "prediction", file_names)]
     has_outputs = output_dimension(maps) in maps.dims
     outputs = list(by_output(maps)) if has_outputs else [None]
     for variable in ("attribution", "dominant"):
-        geotiffs += [_of_output(maps, variable, output, file_names) for output in outputs]
+        geotiffs += [_geotiff_of_output(maps, variable, output, file_names) for output in outputs]
     for variable in _cell_variables(maps):
         if variable not in LAYERS:
-            geotiffs.append(_of_variable(maps, variable, file_names))
+            geotiffs.append(_geotiff_of_variable(maps, variable, file_names))
     return geotiffs
 
 
-def _of_output(
+def _geotiff_of_output(
     maps: xr.Dataset, variable: str, output: str | None, file_names: SafeNames
 ) -> _GeoTiff:
     """Describe the file of ``attribution`` or ``dominant`` for one target or class, if any."""
 
     def values_of(tile: xr.Dataset) -> np.ndarray:
+        """Return a tile's (y, x) dominant features, or its (feature, y, x) attributions."""
         [of_output] = by_output(tile, output).values()
         if variable == "dominant":
             return dominant_cells(of_output)
@@ -213,11 +220,13 @@ def _of_output(
     return _GeoTiff(name, features, values_of)
 
 
-def _of_variable(maps: xr.Dataset, variable: str, file_names: SafeNames) -> _GeoTiff:
+def _geotiff_of_variable(maps: xr.Dataset, variable: str, file_names: SafeNames) -> _GeoTiff:
     """Describe the file of a variable, with a band for each label of its other dimensions."""
     name = file_names.new(variable) + ".tif"
     if variable == "applicable":
-        return _GeoTiff(name, [variable], applicable_cells, ["not applicable", "applicable"])
+        return _GeoTiff(
+            name, [variable], applicable_cells, classes=["not applicable", "applicable"]
+        )
     band_dimensions = [dim for dim in maps[variable].dims if dim not in ("y", "x")]
     labels_along = [map(str, maps[dimension].values) for dimension in band_dimensions]
     band_names = [" ".join(labels) or variable for labels in product(*labels_along)]
@@ -228,6 +237,7 @@ def _of_variable(maps: xr.Dataset, variable: str, file_names: SafeNames) -> _Geo
         classes = ["no", "yes"]
 
     def values_of(tile: xr.Dataset) -> np.ndarray:
+        """Return the variable's (..., y, x) values in a loaded tile of the map."""
         return tile.variables[variable].transpose(*band_dimensions, "y", "x").values
 
     return _GeoTiff(name, band_names, values_of, classes if len(band_names) == 1 else ())
@@ -252,7 +262,10 @@ def _folder_for_drafts(folder: Path) -> Iterator[Path]:
 
 
 def _write_drafts(placed: PlacedMap, geotiffs: list[_GeoTiff], drafts: Path) -> None:
-    """Write every file whole and check it, or raise an OSError."""
+    """Write each GeoTIFF of a map into ``drafts`` and check it, or raise an OSError.
+
+    ``placed`` is the map with the grid that it lies on.
+    """
     with rasterio.Env(**_GDAL_OPTIONS):
         checksums_by_name = _write_plain_files(placed, geotiffs, drafts)
         for geotiff in geotiffs:
@@ -266,7 +279,10 @@ def _write_drafts(placed: PlacedMap, geotiffs: list[_GeoTiff], drafts: Path) -> 
 
 @contextmanager
 def _gdal_failure_as_os_error(drafts: Path) -> Iterator[None]:
-    """GDAL's errors have no public class in common, and do not tell a full disk from the rest."""
+    """Turn a failure of GDAL to write in the folder ``drafts`` into an OSError.
+
+    GDAL's errors have no public class in common, and do not tell a full disk from the rest.
+    """
     try:
         yield
     except Exception as error:
@@ -280,7 +296,10 @@ def _gdal_failure_as_os_error(drafts: Path) -> Iterator[None]:
 def _write_plain_files(
     placed: PlacedMap, geotiffs: list[_GeoTiff], drafts: Path
 ) -> dict[str, _Checksums]:
-    """Write all the files in one pass over the map, so that a lazy map's models run once."""
+    """Write each GeoTIFF uncompressed, and return the checksums of its tiles by its name.
+
+    ``placed`` is the map with its grid. It is read in one pass, so a lazy map's models run once.
+    """
     checksums_by_name: dict[str, _Checksums] = {geotiff.name: {} for geotiff in geotiffs}
     with ExitStack() as open_files:
         with _gdal_failure_as_os_error(drafts):
@@ -381,6 +400,7 @@ def _window(tile: Tile) -> Window:
 
 
 def _with_sidecars(path: Path) -> list[Path]:
+    """List a GeoTIFF's path, and those of the files that GDAL would read with it."""
     return [path, *(Path(f"{path}{suffix}") for suffix in _SIDECARS)]
 
 

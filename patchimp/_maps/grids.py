@@ -33,8 +33,9 @@ def map_stack(
 ) -> Stack:
     """Return the grid and the extent of a map, as a stack.
 
-    ``needed`` are those of the ``given`` rasters that the models read, and ``points`` are the x and
-    y of the store's points in the record's CRS.
+    ``record`` says how the store was cut, and ``is_framed`` if the user chose its grid with
+    `like=`. ``needed`` are those of the ``given`` rasters that the models read, and ``points`` are
+    the x and y of the store's points in the record's CRS.
     """
     # The grid of `like=` may be that of a raster which the models do not read.
     candidates = given if record.is_framed else needed
@@ -43,16 +44,21 @@ def map_stack(
             if record.grid.has_same_cells(raster.grid):
                 return _stack_on(raster, needed, record)
     never_warped = set(record.file_names).difference(record.warped)
-    anchors = [raster for raster in candidates if never_warped.intersection(raster.layers)]
-    if not anchors and points is not None and _hold_most(needed, points, record.grid.crs):
+    unwarped_rasters = [raster for raster in candidates if never_warped.intersection(raster.layers)]
+    if not unwarped_rasters and points is not None and _hold_most(needed, points, record.grid.crs):
         # These are the store's own rasters, all of which the user had warped onto a template.
         return on_grid(needed, record.grid, record.classes, is_framed=True)
-    reference = min(anchors or needed, key=lambda raster: _misfit(record.grid, raster.grid))
+    reference = min(
+        unwarped_rasters or needed, key=lambda raster: _misfit(record.grid, raster.grid)
+    )
     return _stack_on(reference, needed, record)
 
 
 def patch_grid(learned: Grid, stack: Stack, window: int) -> Grid:
-    """Return a grid over the ground of a map's stack, with cells of the size of ``learned``."""
+    """Return a grid over the ground of a map's stack, with cells of the size of ``learned``.
+
+    That is the grid from which the store's patches were cut, whose cells the models know.
+    """
     ratios = _size_ratios(learned, stack.grid)
     if window == 1 or ratios == (1, 1):
         return stack.grid
@@ -89,7 +95,11 @@ def _may_reach(grid: Grid, other: Grid) -> bool:
 
 
 def _stack_on(reference: Raster, needed: list[Raster], record: Record) -> Stack:
-    """Stack the rasters on the north-up grid of one, which comes first."""
+    """Stack the rasters on the north-up grid of one, which comes first.
+
+    ``record`` says how the store was cut: its classes, and whether the grid's edges bound all
+    layers.
+    """
     rasters = list(dict.fromkeys([reference, *needed]))
     known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
     crs = known_crss[0] if known_crss else record.grid.crs
@@ -116,12 +126,15 @@ def _hold_most(rasters: list[Raster], points: Pair, crs: str | None) -> bool:
 
 
 def _misfit(learned: Grid, grid: Grid) -> float:
-    """Measure how far the size of a grid's cells is from the learned one. Equal sizes give 0."""
+    """Measure how far a grid's cell size is from that of ``learned``, the store's grid."""
     return float(np.abs(np.log(_size_ratios(learned, grid))).sum())
 
 
 def _size_ratios(learned: Grid, grid: Grid) -> _Ratios:
-    """Compare the learned cells with a grid's. Cells that count as equal give exactly 1."""
+    """Return how many times as wide and high the store's cells are as those of a grid.
+
+    ``learned`` is the store's grid. Cells that count as equal give exactly 1.
+    """
     in_one_unit = learned.crs == grid.crs or (learned.in_degrees and grid.in_degrees)
     if in_one_unit or not (_is_on_earth(learned) and _is_on_earth(grid)):
         ratios, tolerance = _size_in_units(learned) / _size_in_units(grid), GRID_TOLERANCE

@@ -59,7 +59,11 @@ class MapJob(Job):
         approach: Approach,
         assessor: Assessor | None,
     ) -> None:
-        """Make the job from what `prepare_map` found. ``checksums`` are those of the layers."""
+        """Make the job from what `prepare_map` found.
+
+        ``approach`` is the chosen attributor with its error, and ``assessor`` judges applicability.
+        ``checksums`` are those of the layers. The ``schema`` declares the result's variables.
+        """
         self.call = call
         self.checksums = checksums
         self.approach = approach
@@ -70,13 +74,19 @@ class MapJob(Job):
         )
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
+        """Choose the shape of the tiles, which depends on neither argument."""
         height, width = tile_shape(self.call, self.mapper.attributor.draws)
         return Plan({"y": height, "x": width})
 
     def attempt(self, workplace: Workplace) -> Attempt:
+        """Start one try at the map, with the scheduler and the files of ``workplace``."""
         return _MapAttempt(self, workplace)
 
     def fingerprint(self) -> Fingerprint:
+        """Describe the settings, models and cells, so that only the same map resumes.
+
+        ``approach`` is the chosen attributor, and the ``assessor`` judges applicability.
+        """
         area = self.call.area
         fingerprint = {f"setting/{name}": value for name, value in self.call.settings().items()}
         fingerprint |= models_fingerprint(self.call.models.runners)
@@ -90,6 +100,11 @@ class MapJob(Job):
         }
 
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
+        """Make the map's Dataset of its variables' ``values``, with its grid and its errors.
+
+        ``approach`` is the chosen attributor, with its error and the background's mean prediction.
+        A map's tasks leave no ``notes``.
+        """
         import rioxarray  # noqa: F401  (it registers the `rio` accessor)
         from rasterio import Affine
 
@@ -106,12 +121,19 @@ class MapJob(Job):
         return xr.Dataset(variables, grid.coords, self._attributes())
 
     def _by_output(self, values: np.ndarray, *dims: str) -> tuple[tuple[str, ...], np.ndarray]:
-        """Label (output, ...) values. A single output has no dimension."""
-        by_output = self.call.models.question.by_output
-        return (*by_output, *dims), values if by_output else values[0]
+        """Return the (dimensions, values) of an (output, *dims) variable, for xarray.
+
+        A single output has no dimension.
+        """
+        output_dims = self.call.models.question.by_output
+        return (*output_dims, *dims), values if output_dims else values[0]
 
     def _attributes(self) -> dict[str, object]:
-        """Return the attributes that say how the map was made."""
+        """Return the attributes that say how the map was made.
+
+        ``approach`` is the chosen attributor. It ``is_cut`` if deep splits of trees are left out,
+        and ``fitted_to`` says in words what a formula was fitted to, if one was.
+        """
         question, approach = self.call.models.question, self.approach
         has_draws = not (approach.is_exact or approach.is_cut or approach.fitted_to)
         draws = approach.attributor.draws if has_draws else 0
@@ -139,7 +161,7 @@ class MapJob(Job):
 
 def tile_shape(call: MapCall, draws: int) -> tuple[int, int]:
     """Choose the tiles' height and width, whatever the workers, as a run may resume with others."""
-    rasters = call.covariates.from_rasters[0].layers.stack.rasters
+    rasters = call.covariates.patch_cutters[0].layers.stack.rasters
     in_strips = False
     for raster in rasters:
         chunk_height, chunk_width = raster.chunk_shape
@@ -149,20 +171,28 @@ def tile_shape(call: MapCall, draws: int) -> tuple[int, int]:
 
 
 def _cells_in_a_tile(call: MapCall, draws: int) -> int:
+    """Choose the cells of a tile, within limits on a task's time, reading and results."""
     area, models = call.area, call.models
     input_bytes = sum(bound.inputs.row_bytes for bound in models.question.models)
-    work_in_a_cell = models.predictions_for_a_row(draws) * input_bytes
-    for_time = min(_WORK_IN_A_TILE // work_in_a_cell, area.size // _FEWEST_TILES)
-    cell_bytes = call.covariates.from_rasters[0].cell_bytes
-    for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
-    for_results = _TILE_BYTES * area.size // call.schema.large_bytes
+    input_bytes_predicted_per_cell = models.predictions_for_a_row(draws) * input_bytes
+    most_for_time = min(
+        _WORK_IN_A_TILE // input_bytes_predicted_per_cell, area.size // _FEWEST_TILES
+    )
+    cell_bytes = call.covariates.patch_cutters[0].cell_bytes
+    most_for_reading = ONE_READ_BYTES // (2 * cell_bytes * area.rows.step**2)
+    most_for_results = _TILE_BYTES * area.size // call.schema.large_bytes
     fewest = max(area.size // _MOST_TILES, _FEWEST_CELLS_IN_A_TILE)
-    cells = max(min(for_time, for_reading), fewest)
-    return max(min(cells, for_results), 1)
+    cells = max(min(most_for_time, most_for_reading), fewest)
+    return max(min(cells, most_for_results), 1)
 
 
 class _MapAttempt(Attempt):
     def __init__(self, job: MapJob, workplace: Workplace) -> None:
+        """Pack what the tiles' tasks share, and list the regions and those already written.
+
+        ``workplace`` has the scheduler, the tiles' shape, the writer of regions and any run's
+        files.
+        """
         self._job = job
         self._workplace = workplace
         call, files = job.call, workplace.files
@@ -172,10 +202,15 @@ class _MapAttempt(Attempt):
         self._checkpoints = set() if files is None else files.whole_checkpoints()
 
     def data_fingerprint(self) -> Fingerprint:
+        """Return each layer's checksum, so that a run does not resume on other rasters."""
         return {f"layer/{name}": checksum for name, checksum in self._job.checksums.items()}
 
     def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
-        """Predict every kept cell again, as a model may have changed only far from the points."""
+        """Predict every kept cell again, and name the models if their predictions have changed.
+
+        A model may have changed only far from the points. ``finished`` is the whole earlier map, if
+        there is one.
+        """
         kept = [region for region in self._regions if finished is not None or self._is_kept(region)]
         graph = self._graph(Progress("Checking", "cells"), len(kept))
         tasks = [
@@ -189,6 +224,7 @@ class _MapAttempt(Attempt):
         return [f"the predictions of {whose} {listing(names)}"]
 
     def region_tasks(self) -> RegionTasks:
+        """Make a task for each tile that an earlier attempt has not written."""
         pending = [region for region in self._regions if not self._is_kept(region)]
         cells_done = self._job.call.area.size - sum(map(self._size, pending))
         graph = self._graph(Progress("Predicting", "cells", cells_done), len(pending))
@@ -198,17 +234,25 @@ class _MapAttempt(Attempt):
         return RegionTasks(graph, pending, tasks)
 
     def _is_kept(self, region: Region) -> bool:
+        """Tell whether an earlier attempt has written this region's tile."""
         return checkpoint_name(region) in self._checkpoints
 
     def _size(self, region: Region) -> int:
+        """Count the cells of a region."""
         return self._job.call.area.part(region["y"], region["x"]).size
 
     def _graph(self, progress: Progress, task_count: int) -> TaskGraph:
+        """Start a graph for so many tiles' tasks.
+
+        Models take turns if they cannot predict on several threads at once. A lazy map is computed
+        later by the user, who chooses its scheduler.
+        """
         scheduler = self._workplace.scheduler
         takes_turns = self._job.call.models.question.takes_turns
         if not self._workplace.is_lazy:
             scheduler = scheduler.for_models(takes_turns)
-        return TaskGraph(self.shipment, scheduler, progress, takes_turns or task_count == 1)
+        may_run_alone = takes_turns or task_count == 1
+        return TaskGraph(self.shipment, scheduler, progress, may_run_alone)
 
 
 def warn_of_blanks(maps: xr.Dataset) -> None:

@@ -40,10 +40,14 @@ class CellMask:
 
     @property
     def checksum(self) -> int:
+        """A number that differs for a mask of other cells: of its bounding box and its bits."""
         return zlib.crc32(self.bits.data, zlib.crc32(repr(self.box).encode()))
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
-        """Tell, as (row, col), which cells of some rows and columns are in the mask."""
+        """Tell, as (row, col), which cells of some rows and columns are in the mask.
+
+        ``bits`` has one bit for each cell of the bounding ``box``, eight columns to a byte.
+        """
         down, across = rows - self.box.rows.start, cols - self.box.cols.start
         is_row_in_box = (down >= 0) & (down < len(self.box.rows))
         is_col_in_box = (across >= 0) & (across < len(self.box.cols))

@@ -41,25 +41,29 @@ class Match(NamedTuple):
     patches: PatchCutter
     stack: Stack
     """The grid and the extent that a map of them would have."""
-    dated: list[str]
+    dated_layers: list[str]
     """The layers that change with time."""
 
 
 class Matcher:
     """Finds the arrays and columns of one store among the rasters that a map is given.
 
-    The layers that ``rasters`` lacks are looked for in ``other_rasters``, if there are any.
+    The layers that ``rasters`` lacks are looked for in ``earlier_rasters``, if there are any.
     """
 
     def __init__(
         self,
         store: xr.Dataset,
         rasters: Rasters,
-        other_rasters: Rasters | None,
+        earlier_rasters: Rasters | None,
         time: Date | None,
     ) -> None:
+        """Keep what a map is given. ``time`` is its date, for the layers that are cubes.
+
+        In a map of change, the layers that ``rasters`` lacks come from ``earlier_rasters``.
+        """
         self._store, self._time = store, time
-        self._rasters, self._other_rasters = rasters, other_rasters
+        self._rasters, self._earlier_rasters = rasters, earlier_rasters
 
     @cached_property
     def _points(self) -> Pair | None:
@@ -68,28 +72,34 @@ class Matcher:
         return None if xy is None else (xy[:, 0], xy[:, 1])
 
     def array(self, part: Part) -> Match:
-        """Find the way to cut a part of an array from the rasters, as it was cut for the store."""
+        """Find the way to cut a part of an array from the rasters, as it was cut for the store.
+
+        The array's record says how that was. Without one it is guessed, and the guess is checked.
+        """
         if part.axis != 1 or len(part.shape) != 2 or part.shape[0] != part.shape[1]:
             raise PatchimpError(
                 f"A model takes {part.source!r}, which is not an array of square patches, so it "
                 "cannot be cut from rasters. Map a model of patches and columns."
             )
         record = Record.from_attrs(self._store[part.source].attrs)
-        given = self._open(part.source, dated=record is not None and record.time is not None)
+        given = self._open(
+            part.source, keeps_time_axis=record is not None and record.time is not None
+        )
         if record is not None:
-            return self._by_record(part, record, given)
-        match = self._by_record(part, self._guessed_record(part, given), given)
+            return self._match_by_record(part, record, given)
+        match = self._match_by_record(part, self._guessed_record(part, given), given)
         self._check_guess(part, match.patches)
         return match
 
     def columns(self, keys: Mapping[str, str]) -> tuple[list[Match], dict[str, LayerColumn]]:
         """Find the layers for some columns, given by their names and their keys in the store.
 
-        Return a match for each grid, the finest first, and each column by its name.
+        Return a match for each grid, the finest first, and each column by its name. A match cuts
+        the layers of one grid. Its record says how, as a store's would.
         """
         if not keys:
             return [], {}
-        raster_of_layer = layers_of(self._open(MAIN_ARRAY, dated=False))
+        raster_of_layer = layers_of(self._open(MAIN_ARRAY, keeps_time_axis=False))
         columns = {}
         for name, key in keys.items():
             column = LayerColumn.of(key, stored_values(self._store, key))
@@ -102,13 +112,19 @@ class Matcher:
         for grid in sorted(grids, key=rough_cell_area):
             names = [name for name in columns if raster_of_layer[name].grid == grid]
             needed = list(dict.fromkeys(raster_of_layer[name] for name in names))
-            record = _plain_record(needed[:1], {}, is_framed=False, searched=names)
+            record = _plain_record(needed[:1], classes={}, is_framed=False, searched=names)
             layers = reopen_layers(record, needed, record.grid, is_framed=False)
-            matches.append(Match(PatchCutter(layers, names, window=1), layers.stack, dated=[]))
+            matches.append(
+                Match(PatchCutter(layers, names, window=1), layers.stack, dated_layers=[])
+            )
         return matches, columns
 
     def array_comparison(self, part: Part, match: Match) -> Comparison | None:
-        """Read the centres of an array at points on the rasters, if there are any."""
+        """Read an array's centres at a few of the store's points, to compare with the rasters.
+
+        ``match`` cuts that array from them. Return None if no point lies on them. The values should
+        be exactly equal if the store's record shows the same grid and no less warping.
+        """
         stack = match.patches.layers.stack
         points = self._points_on(stack)
         if not points.positions.size:
@@ -120,12 +136,17 @@ class Matcher:
             and record.grid.offset_of(stack.grid) is not None
             and set(stack.warped_layers) <= set(record.warped)
         )
-        return Comparison(points.rows, points.cols, stored[:, :, 0, 0], is_exact, match.dated)
+        return Comparison(
+            points.rows, points.cols, stored[:, :, 0, 0], is_exact, match.dated_layers
+        )
 
     def column_comparison(
         self, columns: Mapping[str, LayerColumn], match: Match
     ) -> Comparison | None:
-        """Read the columns of a match at points on the rasters, if there are any."""
+        """Read some columns at a few of the store's points, to compare with the rasters.
+
+        ``match`` cuts the layers of their names. Return None if no point lies on them.
+        """
         points = self._points_on(match.stack)
         if not points.positions.size:
             return None
@@ -135,17 +156,21 @@ class Matcher:
             stored.append(columns[name].as_numbers(values))
         # A table's values may have been rounded or interpolated.
         return Comparison(
-            points.rows, points.cols, np.column_stack(stored), is_exact=False, dated=[]
+            points.rows, points.cols, np.column_stack(stored), is_exact=False, dated_layers=[]
         )
 
-    def _open(self, array: str, dated: bool) -> list[Raster]:
-        """Open the rasters that are meant for one array of the store."""
-        opened = open_rasters(self._meant_for(array, self._rasters), dated)
-        if self._other_rasters is None:
+    def _open(self, array: str, keeps_time_axis: bool) -> list[Raster]:
+        """Open the rasters that are meant for one array of the store.
+
+        In a map of change, the earlier rasters give the layers that the later ones lack. With
+        ``keeps_time_axis``, a cube's times are steps of one layer, and not a layer each.
+        """
+        opened = open_rasters(self._meant_for(array, self._rasters), keeps_time_axis)
+        if self._earlier_rasters is None:
             return opened
-        others = open_rasters(self._meant_for(array, self._other_rasters), dated)
-        _warn_of_unmatched(set(layers_of(opened)), set(layers_of(others)))
-        return opened + _without_layers(others, set(layers_of(opened)))
+        earlier = open_rasters(self._meant_for(array, self._earlier_rasters), keeps_time_axis)
+        _warn_of_unmatched(set(layers_of(opened)), set(layers_of(earlier)))
+        return opened + _without_layers(earlier, set(layers_of(opened)))
 
     def _meant_for(self, array: str, rasters: Rasters) -> Rasters:
         """Pick an array's rasters, if they are given by array to tell layers of one name apart."""
@@ -154,21 +179,23 @@ class Matcher:
             return rasters[array]
         return rasters
 
-    def _by_record(self, part: Part, record: Record, given: list[Raster]) -> Match:
+    def _match_by_record(self, part: Part, record: Record, given: list[Raster]) -> Match:
+        """Prepare to cut a part from the ``given`` rasters, as ``record`` says the store's was."""
         wanted = list(dict.fromkeys(part.feature_of.values()))
-        dated = [layer for layer in record.dated if layer in wanted]
-        if dated and self._time is None:
+        dated_layers = [layer for layer in record.dated if layer in wanted]
+        if dated_layers and self._time is None:
             raise PatchimpError(
-                f"{listing(dated)} changes with time, and a map shows one date. Choose it, as in "
-                "time='2020-06-01' or time=2020."
+                f"{listing(dated_layers)} changes with time, and a map shows one date. Choose it, "
+                "as in time='2020-06-01' or time=2020."
             )
         needed, window = _rasters_holding(wanted, given), part.shape[0]
         stack = map_stack(record, given, needed, self._points)
         grid = patch_grid(record.grid, stack, window)
         layers = reopen_layers(record, needed, grid, record.is_framed, self._time)
-        return Match(PatchCutter(layers, part.channels, window), stack, dated)
+        return Match(PatchCutter(layers, part.channels, window), stack, dated_layers)
 
     def _refuse_absent_columns(self, keys: Mapping[str, str]) -> None:
+        """Refuse any columns that no raster gives, given as their keys in the store by name."""
         if not keys:
             return
         name, key = next(iter(keys.items()))
@@ -196,12 +223,14 @@ class Matcher:
         layers = list(json.loads(attrs.get("sources", "{}")) or part.feature_of.values())
         # Any layer that was not warped may have given the grid, and with it the edges of all.
         never_warped = set(layers) - warped
-        anchors = [raster for raster in given if never_warped.intersection(raster.layers)]
-        grids = {raster.grid.upright() for raster in anchors}
+        unwarped_rasters = [raster for raster in given if never_warped.intersection(raster.layers)]
+        grids = {raster.grid.upright() for raster in unwarped_rasters}
         if not never_warped or (warped and len(grids) > 1):
             raise _unrecorded(part, "the grid that its layers were warped onto is not known")
-        # With no anchor any raster serves, as the absent layers are named later.
-        return _plain_record(anchors or given[:1], classes, bool(warped), searched=layers)
+        # With none of those, any raster serves, as the absent layers are named later.
+        return _plain_record(
+            unwarped_rasters or given[:1], classes, is_framed=bool(warped), searched=layers
+        )
 
     def _check_guess(self, part: Part, patches: PatchCutter) -> None:
         """Refuse rasters that do not give the very patches of the store at its points."""
@@ -259,12 +288,18 @@ def _rasters_holding(layers: list[str], rasters: list[Raster]) -> list[Raster]:
 def _plain_record(
     rasters: list[Raster], classes: Classes, is_framed: bool, searched: list[str]
 ) -> Record:
-    """Return a record of layers on these rasters' grid, with no codes but their files' own."""
-    stack = replace(align(rasters, None, classes), is_framed=is_framed)
-    return Layers(stack, classes, {layer: [] for layer in stack.layers}, None, searched).record()
+    """Describe how to cut layers on these rasters' grid, with only their files' nodata codes.
+
+    With ``is_framed`` the grid's edges bound all layers. ``searched`` is the layers in which to
+    look for stray codes.
+    """
+    stack = replace(align(rasters, like=None, categorical=classes), is_framed=is_framed)
+    no_added_codes: dict[str, list[float]] = {layer: [] for layer in stack.layers}
+    return Layers(stack, classes, no_added_codes, time=None, searched=searched).record()
 
 
 def _unrecorded(part: Part, why: str) -> PatchimpError:
+    """Return the error for patches that cannot be cut again. ``why`` ends its first sentence."""
     return PatchimpError(
         f"The store's {part.source!r} does not record how it was cut from rasters, and {why}. "
         "Make a new store from these rasters with `extract`, and check the model on it."

@@ -46,7 +46,11 @@ class MappedModels:
 
     @property
     def is_exact(self) -> bool:
-        """Whether every model's whole values are known, so no donor is needed."""
+        """Whether every model's whole values are known, so no donor is needed.
+
+        ``exact`` has what gives each model's values without walks, or None. It ``is_cut`` if it
+        leaves out the deep splits of trees.
+        """
         return all(exact is not None and not exact.is_cut for exact in self.exact)
 
     def check_here(self) -> None:
@@ -70,7 +74,11 @@ class MappedModels:
         return max(BATCH_BYTES // max(self.row_bytes, walk_bytes), 1)
 
     def outputs(self, pool: Pool) -> np.ndarray:
-        """Return each model's own predictions for a pool's rows, as (model, row, output)."""
+        """Return each model's own predictions for a pool's rows, as (model, row, output).
+
+        A model that has an ``exact`` form, as tables of trees or a linear map, predicts through
+        that.
+        """
         by_model = [
             bound.predict_unswapped(pool) if exact is None else exact.predict(pool)
             for bound, exact in zip(self.question.models, self.exact, strict=True)
@@ -78,25 +86,35 @@ class MappedModels:
         return np.array(by_model, float)
 
     def combine(self, outputs: np.ndarray) -> MeanPrediction:
-        """Put the models' (model, row, output) predictions together."""
+        """Average the models' (model, row, output) predictions, and find their spread.
+
+        The mean is taken both in the target's units, and on the scale of the outputs themselves.
+        """
         outputs = np.where(np.isinf(outputs), np.nan, outputs)  # or a model's `clip` would hide it
-        are_rivals = self.question.targets.kind == "multiclass"
+        are_exclusive_classes = self.question.targets.kind == "multiclass"
         in_units = np.empty_like(outputs)
         for model, bound in enumerate(self.question.models):
-            in_units[model] = bound.scale.to_units(outputs[model], are_rivals)
+            in_units[model] = bound.scale.to_units(outputs[model], are_exclusive_classes)
         in_units[:, ~np.isfinite(in_units).all(axis=(0, 2))] = np.nan
         mean = self.mean(in_units)
         return MeanPrediction(mean, self._sd(in_units - mean), self.mean(outputs))
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
-        """Return one model's (draw, unit, row, output) shares of a pool's pairs."""
+        """Return one model's (draw, unit, row, output) shares of a pool's pairs.
+
+        They come from the model's ``exact`` form, as trees or a linear map, or else from walks.
+        """
         exact = self.exact[model]
         if exact is not None:
             return exact.pair_shares(pool)
         return self.question.pair_shares(model, pool, orders)
 
     def exact_values(self, pool: Pool) -> np.ndarray:
-        """Return the (unit, row, output) mean of `exact` values, without what is cut off trees."""
+        """Return the models' mean (unit, row, output) Shapley values, found without walks.
+
+        ``exact`` gives them for each model that is trees or is linear. A tree's remainder is left
+        out.
+        """
         by_model = (exact.values(pool) for exact in self.exact if exact is not None)
         return next(by_model) if len(self.exact) == 1 else mean_of_models(by_model, self.weights)
 
@@ -119,6 +137,6 @@ class MappedModels:
     def _sd(self, deviations: np.ndarray) -> np.ndarray:
         """Return the sample standard deviation, from (model, ...) distances to the models' mean."""
         weights = np.array(self.weights or [1.0] * len(deviations))
-        shares = weights / weights.sum()
-        freedom = 1 - np.sum(shares**2)  # which is (n - 1) / n for equal weights
-        return np.sqrt(self.mean(deviations**2) / (freedom or 1))
+        fractions = weights / weights.sum()
+        bias_correction = 1 - np.sum(fractions**2)  # which is (n - 1) / n for equal weights
+        return np.sqrt(self.mean(deviations**2) / (bias_correction or 1))

@@ -53,9 +53,10 @@ class PatchCutter:
         return grid.locate(*reproject(x, y, area.grid.crs, grid.crs))
 
     def cutter(self, rows: np.ndarray, cols: np.ndarray) -> Callable[[slice], np.ndarray]:
-        """Return a function that gives the patches of a slice of these cells.
+        """Return a function that gives (cell, channel, row, col) patches for a slice of cells.
 
-        The tile about all the cells is read once, unless they are spread too widely for that.
+        The tile about all the cells is read once, unless they are spread too widely for that, or it
+        lies within the tile whose values are already ``in_memory``.
         """
         tile = self.tile_about(rows, cols)
         if self.in_memory is not None and self.in_memory.tile.contains(tile):
@@ -79,7 +80,7 @@ class PatchCutter:
         return Tile.at(top, left, int(np.ptp(rows)) + self.window, int(np.ptp(cols)) + self.window)
 
     def holding(self, tile: Tile, bands_by_raster: list[np.ndarray]) -> "PatchCutter":
-        """Return these patches with a tile in memory, given each raster's (band, row, col)."""
+        """Return a cutter that keeps a tile in memory, given each raster's (band, row, col)."""
         values = self._model_channels(self.layers.as_channels(tile, bands_by_raster))
         return replace(self, in_memory=TileValues(tile, values))
 

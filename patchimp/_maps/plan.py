@@ -68,7 +68,10 @@ class MapCall:
         return self.stand_ins(1)
 
     def stand_ins(self, count: int) -> Pool:
-        """Return so many background points to stand in for cells. Each is the next one's past."""
+        """Return so many background points to stand in for cells.
+
+        In a map of change, each is the next one's past.
+        """
         by_label = np.argsort(self.points.labels)  # so that the store's order does not matter
         points = rows_of(self.points, np.resize(by_label, count))
         if self.covariates.past is None:
@@ -79,7 +82,7 @@ class MapCall:
 
     @property
     def schema(self) -> Schema:
-        """The variables that have a value in each cell."""
+        """The dimensions and types of the map's variables that have a value in each cell."""
         question = self.models.question
         sizes = {"feature": len(question.names), "y": len(self.area.rows), "x": len(self.area.cols)}
         sizes |= dict.fromkeys(question.by_output, question.width)
@@ -96,6 +99,7 @@ class MapCall:
         )
         before = None
         if past is not None:
+            # At the same date, the past can only be other rasters.
             before = "rasters" if past.time is time else str(past.time)
         return self.models.question.settings() | {
             "draws": self.method.draws,
@@ -153,7 +157,7 @@ def plan_map(
         applicability, study, covers, training, groups or (), shapley.seed
     )
     find_covariates = partial(Covariates.of, dataset, covers, training.rows, constants=constants)
-    covariates = _covariates(find_covariates, rasters, time, before)
+    covariates = _covariates_now_and_before(find_covariates, rasters, time, before)
     area = Area.of(covariates.stack, bounds, step, mask)
 
     labels = study.labels[study.points]
@@ -164,6 +168,7 @@ def plan_map(
 
 
 def _checked_method(method: Method) -> Shapley:
+    """Refuse any method but `Shapley` with no metric, as only that can be mapped."""
     if not isinstance(method, Shapley):
         raise PatchimpError(
             f"A map shows Shapley values, so `method` must be Shapley(), not {method!r:.80}. To "
@@ -209,7 +214,10 @@ def _study(
 
 
 def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:
-    """Have the models read from the parts that cover them, so that no idle cell is ever cut."""
+    """Return the study with its models reading from covers, and the cover of each array.
+
+    So a map cuts no cell or channel that no model takes. ``sample`` is a model's trial rows.
+    """
     covers = covering_parts(part for bound in study.models for part in bound.inputs.parts)
     models = []
     for bound in study.models:
@@ -221,6 +229,7 @@ def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:
 
 
 def _check_fits(study: Study) -> None:
+    """Refuse a background whose inputs would take too much memory."""
     size = len(study.points) * max(bound.inputs.row_bytes for bound in study.models)
     if size > _MOST_BACKGROUND_BYTES:
         raise PatchimpError(
@@ -230,7 +239,7 @@ def _check_fits(study: Study) -> None:
         )
 
 
-def _covariates(
+def _covariates_now_and_before(
     find: Callable[..., Covariates],
     rasters: Rasters,
     time: Date | None,
@@ -250,7 +259,7 @@ def _covariates(
     else:
         past = find(before, time=time, compare=False)
         covariates = replace(
-            find(rasters, time=time, other_rasters=before, compare=False), past=past
+            find(rasters, time=time, earlier_rasters=before, compare=False), past=past
         )
     if time is not None and not covariates.is_dated:
         raise PatchimpError(
@@ -261,12 +270,17 @@ def _covariates(
 
 
 def _tried_models(study: Study, method: Shapley, points: Pool, is_change: bool) -> MappedModels:
-    """Try the models, and prepare any exact values against the background's ``points``."""
+    """Try the models, and prepare any exact values against the background's ``points``.
+
+    A model has those if it is made of trees or is linear.
+    """
     question = cast(Attribution, method.question(study))
     runners, cell_bytes = question.runners, row_bytes(points.values)
     if is_change:  # which has no background, and reads every cell twice
         none_exact = [None] * len(runners)
-        return MappedModels(question, runners, study.ensemble_weights, 2 * cell_bytes, none_exact)
+        return MappedModels(
+            question, runners, study.ensemble_weights, 2 * cell_bytes, exact=none_exact
+        )
     trees = exact_trees(runners, background_of=lambda model: [points])
     exact = [
         of_trees or exact_linear(runner, points)

@@ -41,7 +41,8 @@ _FEWER_DRAWS_TO_TRY = (2, 4, *DRAWS_TO_TRY)
 def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
     """Turn a checked call into a job.
 
-    With ``to_resume``, the layers get checksums even if nothing else calls for a scan.
+    With ``to_resume``, the layers get checksums even if nothing else calls for a scan. The approach
+    is the chosen attributor with its error. The assessor judges applicability.
     """
     call, checksums, changed_layers = _scanned(call, to_resume, scheduler.progress)
     call, approach = with_gradients(call), None
@@ -51,7 +52,7 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
     with model_tasks(call.models, scheduler) as tasks:
         approach = approach or _against_the_background(call, tasks)
         if call.applicability is not None:
-            assessor = call.applicability.learn(tasks, rows_of(call.points, slice(1)))
+            assessor = call.applicability.learn(tasks, witness=rows_of(call.points, slice(1)))
     return MapJob(call, checksums, approach, assessor)
 
 
@@ -73,15 +74,19 @@ def _scanned(
 
 
 def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
-    """Find how to share out each cell's distance from the background's mean prediction."""
+    """Find how to share out each cell's distance from the background's mean prediction.
+
+    The first of these that applies and meets the error is taken: exact values, trees without their
+    deep splits, a formula fitted to gradients, or walks to a few donors.
+    """
     models = call.models
     background = Background.of(call.points, call.covariates.covers, tasks)
     attributor: FromTables | FromCutTrees | FittedValues | SharedDonors
     if models.is_exact:
         attributor, error = FromTables(), MapError.none(models)
     elif may_leave_out_remainders(call):
-        cut = cut_within_error(call, background, cells_to_check(call, tasks), tasks)
-        attributor, error = cut or _donors_within_error(call, background, tasks)
+        from_cut_trees = cut_within_error(call, background, cells_to_check(call, tasks), tasks)
+        attributor, error = from_cut_trees or _donors_within_error(call, background, tasks)
     else:
         fitted = fit_within_error(call, background, tasks)
         attributor, error = fitted or _donors_within_error(call, background, tasks)
@@ -111,6 +116,7 @@ def _donors_within_error(
     models, cells = call.models, cells_to_check(call, tasks)
 
     def measure(solution: Solution) -> MapError:
+        """Measure the error of a choice of donors, given the points' values against them."""
         draws = solution.attributor.draws
         make_checks = partial(background.checks, solution.values, draws, cells, models)
         return measure_error(solution.attributor, make_checks, call.witness, tasks)
@@ -124,7 +130,10 @@ def _donors_within_error(
 
 
 def draws_against_background(models: MappedModels) -> Sequence[int]:
-    """Return the numbers of donors that are tried for these models."""
+    """Return the numbers of donors that are tried for these models.
+
+    Fewer are tried if all have ``exact`` tables, as only the trees' remainders are then sampled.
+    """
     return _FEWER_DRAWS_TO_TRY if all(models.exact) else DRAWS_TO_TRY
 
 
@@ -138,9 +147,9 @@ def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Sched
     changed_channels = call.covariates.channels_of(changed_layers)
     models = of_changed_features(call.models, call.method, changed_channels)
     with model_tasks(models, scheduler) as tasks:
-        of_changed, error = _orders_within_error(call, tasks)
-    warn_if_short(call.method, error, of_changed.draws)
-    attributor = AmongAllUnits(of_changed, models)
+        attributor_of_changed, error = _orders_within_error(call, tasks)
+    warn_if_short(call.method, error, attributor_of_changed.draws)
+    attributor = AmongAllUnits(attributor_of_changed, models)
     by_feature = attributor.widened(error.by_feature, call.models)[
         : len(call.models.question.names)
     ]
@@ -157,21 +166,22 @@ def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Sched
 def _orders_within_error(call: MapCall, tasks: ModelTasks) -> tuple[FromThePast, MapError]:
     """Choose enough orders of the changed features, which are the units of the tasks' models."""
     models = tasks.models
-    with_draws = partial(FromThePast.of, models)
-    first = with_draws(call.method.draws or _FEWER_DRAWS_TO_TRY[0])
-    if first.is_enumerated:
-        return first, MapError.none(models)
+    attributor_with_draws = partial(FromThePast.of, models)
+    with_fewest_draws = attributor_with_draws(call.method.draws or _FEWER_DRAWS_TO_TRY[0])
+    if with_fewest_draws.is_enumerated:
+        return with_fewest_draws, MapError.none(models)
     cells = cells_to_check(call, tasks)
     if all(tasks.on_pools("Trying the models", has_exact_shares, [cells])):
-        return first, MapError.none(models)
+        return with_fewest_draws, MapError.none(models)
 
     def measure(attributor: FromThePast) -> MapError:
+        """Measure the error of some orders. Predicting every coalition has none."""
         if attributor.is_enumerated:
             return MapError.none(models)
         make_checks = partial(attributor.checks, cells, models)
         return measure_error(attributor, make_checks, call.witness, tasks)
 
-    return within_error(call.method, with_draws, measure, _FEWER_DRAWS_TO_TRY)
+    return within_error(call.method, attributor_with_draws, measure, _FEWER_DRAWS_TO_TRY)
 
 
 def cells_to_check(call: MapCall, tasks: ModelTasks) -> Pool:

@@ -15,7 +15,7 @@ from patchimp._maps.scan import ArrayScan
 _SECONDS_TO_SPEND = 0.5  # on each of the two passes
 
 
-class _Trial(NamedTuple):
+class _TimedPiece(NamedTuple):
     """A piece of the work, and how much of it that is, in any unit."""
 
     run: Callable[[], object]
@@ -28,24 +28,29 @@ class ReadingCost(NamedTuple):
 
 
 def reading_cost(covariates: Covariates, area: Area, tile_shape: tuple[int, int]) -> ReadingCost:
-    """Count the scan, which reads every cell whatever the map's step, and then the tiles."""
+    """Estimate the bytes that a map reads, and the seconds that one core takes to read them.
+
+    There are two passes. The scan reads every cell, whatever the map's step. Each tile then cuts
+    its patches, unless the scan was small enough to keep them in memory.
+    """
     areas = list(area.tiles_in_mask())
-    of_the_past = [] if covariates.past is None else covariates.past.from_rasters
-    scans = [ArrayScan.of(patches, areas) for patches in [*covariates.from_rasters, *of_the_past]]
-    readings: list[_Trial] = []
+    of_the_past = [] if covariates.past is None else covariates.past.patch_cutters
+    scans = [ArrayScan.of(patches, areas) for patches in [*covariates.patch_cutters, *of_the_past]]
+    readings: list[_TimedPiece] = []
     for scan in scans:
         pieces = scan.pieces()
-        readings += map(_Trial, scan.tasks(pieces), [piece.input_bytes for piece in pieces])
+        readings += map(_TimedPiece, scan.tasks(pieces), [piece.input_bytes for piece in pieces])
     cuttings = []
     if not all(scan.is_small for scan in scans):
         for tile in _tiles(area, tile_shape):
             if next(tile.tiles_in_mask(), None) is not None:
-                cuttings.append(_Trial(partial(_cut, covariates, tile), tile.size))
+                cuttings.append(_TimedPiece(partial(_cut, covariates, tile), tile.size))
     input_bytes = sum(reading.size for reading in readings)
     return ReadingCost(input_bytes, _seconds_for(readings) + _seconds_for(cuttings))
 
 
 def _tiles(area: Area, tile_shape: tuple[int, int]) -> list[Area]:
+    """Cut an area into tiles of this height and width."""
     height, width = tile_shape
     return [
         area.part(slice(top, top + height), slice(left, left + width))
@@ -55,18 +60,19 @@ def _tiles(area: Area, tile_shape: tuple[int, int]) -> list[Area]:
 
 
 def _cut(covariates: Covariates, tile: Area) -> None:
+    """Cut all of a tile's patches and drop them, so that the cutting can be timed."""
     for _ in covariates.batches(tile, covariates.batch_cells):
         pass
 
 
-def _seconds_for(trials: list[_Trial]) -> float:
-    """Run random trials for as long as there is time, and scale their seconds up to all."""
+def _seconds_for(pieces_of_work: list[_TimedPiece]) -> float:
+    """Run random pieces for a short while, and scale their seconds up by size to all."""
     start, size_done, seconds = time.perf_counter(), 0, 0.0
     with one_thread():
-        for position in np.random.default_rng(0).permutation(len(trials)):
-            trials[position].run()
-            size_done += trials[position].size
+        for position in np.random.default_rng(0).permutation(len(pieces_of_work)):
+            pieces_of_work[position].run()
+            size_done += pieces_of_work[position].size
             seconds = time.perf_counter() - start
             if seconds > _SECONDS_TO_SPEND:
                 break
-    return seconds * sum(trial.size for trial in trials) / max(size_done, 1)
+    return seconds * sum(work.size for work in pieces_of_work) / max(size_done, 1)

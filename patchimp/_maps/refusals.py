@@ -44,13 +44,20 @@ class Sieve:
     witness: Pool  # one row, which the work is known to accept
 
     def fill(self, values: np.ndarray, pool: Pool) -> np.ndarray:
-        """Put the work's results into (..., row, output) values, except at refused rows."""
+        """Put the work's results into (..., row, output) values, except at refused rows.
+
+        The work is a function of a pool, which raises if a model refuses any of its rows.
+        """
         for accepted in self._accepted(pool):
             values[..., accepted.rows, :] = accepted.values
         return values
 
     def _accepted(self, pool: Pool) -> Iterator[Accepted]:
-        """Yield the work's results for all of a pool, or else for the parts that are accepted."""
+        """Yield the results of ``self.work`` for all of a pool, or else for the rows accepted.
+
+        If a model raises, the rows are halved until the refused ones stand alone. For each of
+        those, the rows with the same offending value are sought, until several searches find none.
+        """
         all_rows = np.arange(len(pool.rows))
         values = self._try(pool)
         if values is not None:
@@ -80,7 +87,7 @@ class Sieve:
         self._check_still_working(len(pool.donors))
 
     def _try(self, pool: Pool) -> np.ndarray | None:
-        """Return what the work gives for a pool, or None if a model refuses it."""
+        """Return ``self.work(pool)``, or None if a model refuses the pool by raising."""
         try:
             return self.work(pool)
         except (Stopped, MemoryError):
@@ -90,7 +97,7 @@ class Sieve:
             return None
 
     def _check_still_working(self, draws: int) -> None:
-        """Let the error through if a model has broken down, as when it has lost its server."""
+        """Run ``self.work`` on the witness, so that a model that has broken down raises."""
         its_own_donor = np.zeros((draws, 1), np.intp)
         self.work(replace(self.witness, donors=its_own_donor))
 
@@ -111,10 +118,15 @@ class Sieve:
         return alike
 
     def _culprit(self, pool: Pool, row: int) -> _ValuePlace | None:
-        """Find a value of a refused row that is enough to have the witness refused too."""
+        """Find the place of a value in a refused row that gets the witness refused too.
+
+        A place is an array or column, and a position in one row of it. Missing values are tried
+        first.
+        """
 
         def is_refused_with(places: Sequence[_ValuePlace]) -> bool:
-            return self._try(_grafted(self.witness, pool, row, places)) is None
+            """Tell whether the witness is refused once it has the row's values in these places."""
+            return self._try(_witness_with_values(self.witness, pool, row, places)) is None
 
         suspects = _places_with_missing_first(pool, row)
         if is_refused_with(suspects[:1]):
@@ -133,7 +145,10 @@ def _has_gap(pool: Pool) -> np.ndarray:
 
 
 def _places_with_missing_first(pool: Pool, row: int) -> list[_ValuePlace]:
-    """List the places of all of a row's values, starting with those that are missing."""
+    """List the places of all of a row's values, starting with those that are missing.
+
+    A place is the name of an array or column, and a flat position in one row of it.
+    """
     missing: list[_ValuePlace] = []
     present: list[_ValuePlace] = []
     for source, array in pool.values.items():
@@ -156,7 +171,9 @@ def _values_at(pool: Pool, place: _ValuePlace) -> pd.Series:
     return pd.Series(array[:, *index])
 
 
-def _grafted(witness: Pool, pool: Pool, row: int, places: Sequence[_ValuePlace]) -> Pool:
+def _witness_with_values(
+    witness: Pool, pool: Pool, row: int, places: Sequence[_ValuePlace]
+) -> Pool:
     """Return the witness with the values that one row of a pool has in some places."""
     values = dict(witness.values)
     for source in {place.source for place in places}:
@@ -164,7 +181,7 @@ def _grafted(witness: Pool, pool: Pool, row: int, places: Sequence[_ValuePlace])
         if of_row.ndim == 1:
             values[source] = of_row
             continue
-        is_grafted = np.zeros(of_row.size, bool)
-        is_grafted[[place.position for place in places if place.source == source]] = True
-        values[source] = np.where(is_grafted.reshape(of_row.shape), of_row, values[source])
+        is_taken = np.zeros(of_row.size, bool)
+        is_taken[[place.position for place in places if place.source == source]] = True
+        values[source] = np.where(is_taken.reshape(of_row.shape), of_row, values[source])
     return replace(witness, values=values)

@@ -73,43 +73,53 @@ class ArrayScan:
     read_layers: list[str]
     """Those that the models read. Others only share a file with them."""
     categorical: list[str]
-    reaches: list[Tile]
+    tiles_needed: list[Tile]
     """The tiles of the array's grid that hold all the patches."""
 
     @classmethod
     def of(
         cls, patches: PatchCutter, areas: list[Area], class_columns: Iterable[str] = ()
     ) -> "ArrayScan":
+        """Plan to read all that one array's patches take about the cells of some areas.
+
+        ``class_columns`` names the layers that are read as columns of classes.
+        """
         read_layers = list(dict.fromkeys(patches.layer_of_channel.values()))
         categorical = [*patches.layers.classes, *class_columns]
-        reaches = [_reach(patches, area) for area in areas]
-        return cls(patches.layers, read_layers, categorical, reaches)
+        tiles_needed = [_tile_needed(patches, area) for area in areas]
+        return cls(patches.layers, read_layers, categorical, tiles_needed)
 
     @property
     def searched(self) -> list[str]:
+        """The layers that the models read, and in which stray nodata codes are to be sought."""
         return [layer for layer in self.read_layers if layer in self.layers.searched]
 
     @property
-    def whole_reach(self) -> Tile:
-        return reduce(Tile.joined, self.reaches)
+    def bounding_tile(self) -> Tile:
+        """The smallest tile of the array's grid that holds all that is to be read."""
+        return reduce(Tile.joined, self.tiles_needed)
 
     @property
     def is_small(self) -> bool:
         """Whether each raster is read in one piece, whose values are then kept."""
-        return 4 * len(self.layers.channels) * self.whole_reach.size <= _IN_MEMORY_BYTES
+        return 4 * len(self.layers.channels) * self.bounding_tile.size <= _IN_MEMORY_BYTES
 
     def pieces(self) -> list[RasterTile]:
+        """List what each task reads: a tile of one raster. A small scan reads each in one."""
         placed_rasters = self.layers.stack.placed_rasters
         if self.is_small:
-            return [RasterTile(placed, self.whole_reach) for placed in placed_rasters]
+            return [RasterTile(placed, self.bounding_tile) for placed in placed_rasters]
         return [
             RasterTile(placed, tile)
             for placed in placed_rasters
-            for tile in _tiles(placed, self.reaches)
+            for tile in _tiles(placed, self.tiles_needed)
         ]
 
     def tasks(self, pieces: list[RasterTile]) -> list[Callable[[], _Reading]]:
-        """Return a function for each piece that reads it. It holds no other raster than its own."""
+        """Return a function for each tile of a raster, which reads it and sums it up.
+
+        Each holds no other raster than its own. A small scan's functions return the cells too.
+        """
         read = partial(
             _read, searched=self.searched, categorical=self.categorical, keep=self.is_small
         )
@@ -125,7 +135,8 @@ def scan(
 ) -> Scanned:
     """Read all the cells that a map needs, mask their stray codes and warn of new classes.
 
-    ``points`` has rows of the store, whose values the models have taken as true.
+    ``points`` has rows of the store, whose values the models have taken as true. The covariates'
+    ``tables`` cut the layers that the models take as columns.
     """
     scanner = _Scanner(list(area.tiles_in_mask()), needs_checksums, progress)
     arrays = {}
@@ -151,11 +162,16 @@ class _Scanner:
     """Reads the arrays of one map in turn, and adds up the checksums of their layers."""
 
     def __init__(self, areas: list[Area], needs_checksums: bool, progress: bool | None) -> None:
+        """Prepare to read the rasters under ``areas``, which together hold the cells to map.
+
+        With ``needs_checksums``, even layers that need no search for codes or classes are read.
+        """
         self._areas, self._needs_checksums, self._progress = areas, needs_checksums, progress
-        self._sums: Counter[str] = Counter()
+        self._checksum_by_layer: Counter[str] = Counter()
 
     def checksums(self) -> dict[str, str]:
-        return {layer: f"{total:x}" for layer, total in sorted(self._sums.items())}
+        """Return each layer's checksum, the sum of its tiles', as hexadecimal text."""
+        return {layer: f"{total:x}" for layer, total in sorted(self._checksum_by_layer.items())}
 
     def scanned(
         self,
@@ -163,59 +179,72 @@ class _Scanner:
         store_values: Mapping[str, np.ndarray],
         class_columns: Mapping[str, LayerColumn],
     ) -> PatchCutter:
-        """Scan one array, given each channel's values in the store and any columns of classes."""
+        """Read all that one array needs, and return its cutter with any stray codes masked.
+
+        ``store_values`` has each channel's values in the store, which are trusted.
+        ``class_columns`` has the layers that are columns of classes. A small array's cells stay in
+        the cutter's memory.
+        """
         layers, plan = patches.layers, ArrayScan.of(patches, self._areas, class_columns)
         if not (plan.is_small or plan.searched or plan.categorical or self._needs_checksums):
             return patches
         findings, bands_by_raster = self._run(plan)
         listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
         strays = findings.stray_codes(layers.stack, trusted={**listed_classes, **store_values})
-        warn_of_stray_codes(strays, "where the map reads it")
+        warn_of_stray_codes(strays, place="where the map reads it")
         _warn_of_new_classes(patches, class_columns, findings, strays)
         if strays:  # What has been read still holds them.
             return replace(patches, layers=layers.with_stray_codes(strays))
-        return patches.holding(plan.whole_reach, bands_by_raster) if plan.is_small else patches
+        return patches.holding(plan.bounding_tile, bands_by_raster) if plan.is_small else patches
 
     def _run(self, plan: ArrayScan) -> tuple[Findings, list[np.ndarray]]:
-        """Return what the tasks found, and the bands that they kept, in their order."""
+        """Read each tile in a task, and add up the layers' checksums.
+
+        Return the possible nodata codes and the classes that were met. If the scan is small, also
+        return each raster's (band, row, col) values.
+        """
         tasks, findings, kept_bands = plan.tasks(plan.pieces()), Findings(), {}
 
         def receive(task: int, reading: _Reading) -> None:
+            """Take in one tile's checksums, its codes and classes, and any cells that it kept."""
             for layer in reading.checksums.keys() & plan.read_layers:
-                self._sums[layer] += reading.checksums[layer]
+                self._checksum_by_layer[layer] += reading.checksums[layer]
             findings.add(reading.findings)
             if reading.bands is not None:
                 kept_bands[task] = reading.bands
             bar.update()
 
         with progress_bar(len(tasks), "tiles", self._progress, "Reading") as bar:
-            run_tasks(tasks, receive, "scan")
+            run_tasks(tasks, receive, name="scan")
         return findings, [kept_bands[task] for task in sorted(kept_bands)]
 
 
-def _reach(patches: PatchCutter, area: Area) -> Tile:
+def _tile_needed(patches: PatchCutter, area: Area) -> Tile:
     """Return the tile of the patches' grid that holds all that an area reads."""
     whole, first, last = slice(None), slice(0, 1), slice(-1, None)
     borders = [(first, whole), (last, whole), (whole, first), (whole, last)]
-    parts = [area.part(rows, cols) for rows, cols in borders]
+    sampled_parts = [area.part(rows, cols) for rows, cols in borders]
     # On another grid the extremes may lie inside, as about a pole.
     row_step = max(len(area.rows) // _SAMPLED_CELLS, 1)
     col_step = max(len(area.cols) // _SAMPLED_CELLS, 1)
-    parts.append(area.part(slice(None, None, row_step), slice(None, None, col_step)))
-    rows, cols = np.hstack([patches.locate(part, np.arange(part.size)) for part in parts])
+    sampled_parts.append(area.part(slice(None, None, row_step), slice(None, None, col_step)))
+    rows, cols = np.hstack([patches.locate(part, np.arange(part.size)) for part in sampled_parts])
     has_place = rows != NOWHERE
     if not has_place.any():
         return patches.tile_about(np.array([0]), np.array([0]))
     return patches.tile_about(rows[has_place], cols[has_place])
 
 
-def _tiles(placed: PlacedRaster, reaches: list[Tile]) -> list[Tile]:
-    """Cut the parts of some tiles that a raster covers into tiles as wide as memory allows."""
+def _tiles(placed: PlacedRaster, tiles_needed: list[Tile]) -> list[Tile]:
+    """Cut the parts of some tiles that a raster covers into tiles as wide as memory allows.
+
+    ``grid.period`` is the number of columns once round the globe, if the grid has one.
+    """
     raster, grid = placed.raster, placed.raster.grid
     most_cells = int(BATCH_BYTES / 2 // raster.cell_bytes)
     chunk_height, _ = raster.chunk_shape
     tiles = []
-    for rows, cols in reaches:
+    for rows, cols in tiles_needed:
         rows = range(max(rows.start, placed.top), min(rows.stop, placed.top + grid.height))
         if not grid.period:
             cols = range(max(cols.start, placed.left), min(cols.stop, placed.left + grid.width))
@@ -228,7 +257,11 @@ def _tiles(placed: PlacedRaster, reaches: list[Tile]) -> list[Tile]:
 
 
 def _read(piece: RasterTile, searched: list[str], categorical: list[str], keep: bool) -> _Reading:
-    """Read one tile of a raster, and sum up what is in it."""
+    """Read one tile of a raster, and return its layers' checksums and what was met in them.
+
+    That is the possible nodata codes of the ``searched`` layers, and the values of the
+    ``categorical`` ones. With ``keep``, the (band, row, col) values come back too.
+    """
     placed, tile = piece
     layers = placed.raster.layers
     search = CodeSearch(layer for layer in layers if layer in searched)
@@ -250,7 +283,11 @@ def _warn_of_new_classes(
     findings: Findings,
     strays: Mapping[str, list[float]],
 ) -> None:
-    """Name the classes under the map that the store lacks, in the layers that a model reads."""
+    """Name the classes under the map that the store lacks, in the layers that a model reads.
+
+    ``findings`` has the values that were met in each, and ``strays`` their stray nodata codes.
+    ``class_columns`` has the layers that are columns of classes.
+    """
     for layer in dict.fromkeys(patches.layer_of_channel.values()):
         column = class_columns.get(layer)
         known_codes = patches.layers.classes.get(layer) if column is None else column.codes

@@ -74,8 +74,8 @@ def spanning(distances: np.ndarray, count: int, seed: int) -> np.ndarray:
     chosen = shuffled[:count]
     mean_to_all, sum_to_chosen = distances.mean(axis=0), distances[chosen].sum(axis=0)
     for _ in range(_ROUNDS):
-        for slot in range(count):
-            sum_to_chosen -= distances[chosen[slot]]
-            chosen[slot] = np.argmin(count * mean_to_all - sum_to_chosen)
-            sum_to_chosen += distances[chosen[slot]]
+        for place in range(count):
+            sum_to_chosen -= distances[chosen[place]]
+            chosen[place] = np.argmin(count * mean_to_all - sum_to_chosen)
+            sum_to_chosen += distances[chosen[place]]
     return chosen

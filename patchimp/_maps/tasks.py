@@ -36,7 +36,11 @@ class ModelTasks:
     def run(
         self, label: str, calls: Sequence[tuple[Callable[..., Value], Pool]], *shared: object
     ) -> list[Value]:
-        """Do as `on_pools` does, with a function of its own for each pool."""
+        """Return ``function(models, pool, *shared)`` for each (function, pool), as tasks.
+
+        ``label`` names their progress bar. Models take turns if they cannot predict on several
+        threads at once.
+        """
         takes_turns = self.models.question.takes_turns
         scheduler = self.scheduler.for_models(takes_turns)
         may_run_alone = takes_turns or len(calls) == 1

@@ -58,23 +58,28 @@ class CellMapper:
         return self.explainer.models.batch_rows(self.attributor.draws)
 
     def values(self, batch: CellBatch, pool: Pool) -> dict[str, np.ndarray]:
-        """Return the variables at a batch of cells, with the cells in place of y and x.
+        """Return all the variables that a map may have at a batch of cells, as (..., cell).
 
-        Any that the map has not declared are dropped.
+        ``pool`` holds the same cells. ``batch.is_whole`` marks those with no gap in their patches,
+        and the ``assessor`` judges applicability.
         """
-        predicted, of_units = self.explainer.explain(pool, self.attributor)
-        start = self.mean_prediction if predicted.before is None else predicted.before.on_scale
-        gap = predicted.now.on_scale - start - of_units.sum(axis=0)
+        predicted, attribution_of_units = self.explainer.explain(pool, self.attributor)
+        starting_prediction = (
+            self.mean_prediction if predicted.before is None else predicted.before.on_scale
+        )
+        unexplained = (
+            predicted.now.on_scale - starting_prediction - attribution_of_units.sum(axis=0)
+        )
         feature_count = len(self.explainer.models.question.names)
-        attribution = np.moveaxis(of_units[:feature_count], 2, 0).astype(np.float32)
+        attribution = np.moveaxis(attribution_of_units[:feature_count], 2, 0).astype(np.float32)
         is_blank = predicted.is_blank
         values = _prediction_variables(predicted) | {
             "prediction_sd": predicted.now.sd.T,
             "attribution": attribution,
-            "attribution_gap": gap.T,
+            "attribution_gap": unexplained.T,
             "dominant": self._dominant(attribution),
             "unpredicted": is_blank & batch.is_whole,
-            "missing_layer": np.where(is_blank & ~batch.is_whole, batch.gaps, np.nan),
+            "missing_layer": np.where(is_blank & ~batch.is_whole, batch.gap_layers, np.nan),
         }
         if self.assessor is not None:
             values |= self.assessor.assess(present_of(batch.values), is_blank)
@@ -121,15 +126,20 @@ class TileWork:
     files: RunFiles | None
 
     def check_here(self) -> None:
+        """Refuse a worker that predicts other values than the client, or cannot see the files."""
         self.mapper.explainer.models.check_here()
         if self.files is not None:
             self.files.check_visible()
 
     def map_tile(self, tick: Tick, region: Region) -> RegionValues:
-        """Explain one tile's cells, and write them as one region."""
+        """Explain one tile's cells, and write them as one region.
+
+        Return the variables that the writer does not keep itself. An empty checkpoint marks the
+        tile as done.
+        """
         tile_values = {name: self._blank(name, region) for name in self.schema.variables}
         for batch, pool in self._batches(tick, region):
-            tile_values["missing_layer"][batch.lacking] = batch.lacking_layers
+            tile_values["missing_layer"][batch.cells_left_out] = batch.lacking_layers
             if not len(batch.cells):
                 continue
             batch_values = self.mapper.values(batch, pool)
@@ -153,13 +163,17 @@ class TileWork:
         return all(self._agree(repeated[name].T, kept[name].T) for name in names)
 
     def _kept(self, name: str, region: Region) -> np.ndarray:
-        """Read back a tile's (output, cell) predictions."""
+        """Read back the (output, cell) predictions that an earlier attempt wrote for a tile."""
         assert self.files is not None
         on_disk = self.files.read_chunk(name, self.schema.index(name, region))
         return on_disk.reshape(self.mapper.explainer.models.question.width, -1)
 
     def _agree(self, predicted: np.ndarray, kept: np.ndarray) -> bool:
-        """Return whether (cell, output) predictions have the same blanks, and else agree."""
+        """Return whether (cell, output) predictions have the same blanks, and else agree.
+
+        They may differ by rounding, at the scale of those ``kept`` and of the runners' trial
+        predictions.
+        """
         if not np.array_equal(np.isnan(predicted), np.isnan(kept)):
             return False
         has_value = np.isfinite(kept).all(axis=1)
@@ -175,7 +189,7 @@ class TileWork:
         for batch in self.covariates.batches(tile, self.mapper.batch_rows):
             pool = Pool.alone(batch.values, batch.cells, batch.cells)
             yield batch, pool.metered(lambda _: tick(0))
-            tick(batch.covered)
+            tick(batch.tile_cell_count)
 
     def _blank(self, name: str, region: Region) -> np.ndarray:
         """Return a variable's (..., cell) values for a tile in which no cell is mapped."""

@@ -40,7 +40,11 @@ class Assessor:
     fingerprint: Fingerprint
 
     def assess(self, values: StoreArrays, is_blank: np.ndarray) -> dict[str, np.ndarray]:
-        """Return each of `VARIABLES`, shaped (cell,), for cells that hold what the models read."""
+        """Return each of `VARIABLES`, shaped (cell,), for cells that hold what the models read.
+
+        ``values`` are their arrays and columns by name. ``self.points`` is the training points'
+        (point, axis) positions.
+        """
         variables: dict[str, np.ndarray] = {
             name: np.full(len(is_blank), False if dtype is bool else np.nan, dtype)
             for name, dtype in VARIABLES.items()
@@ -54,22 +58,33 @@ class Assessor:
         return variables
 
     def _assess_traits(self, traits: np.ndarray) -> dict[str, np.ndarray]:
-        """Return each of `VARIABLES`, shaped (cell,), from the cells' (cell, trait) traits."""
+        """Return each of `VARIABLES`, shaped (cell,), from the cells' (cell, trait) traits.
+
+        A layer is unmet if it has a class or a gap that no training point has. ``is_centre`` marks
+        the traits that are values at the cell itself. ``in_feature`` is (trait, feature) and
+        ``in_layer`` is (centre trait, layer), with 1 for a member.
+        """
         is_centre = self.describer.is_centre
         novelty = self.ranges.novelty(traits[:, is_centre])
         has_unmet_layer = novelty.is_unmet.any(axis=1)
 
-        squares = np.square(offsets_from_nearest(self.space.positions(traits), self.points))
-        dissimilarity = (np.sqrt(squares.sum(axis=1)) / self.mean_distance).astype(np.float32)
+        squared_offsets = np.square(offsets_from_nearest(self.space.positions(traits), self.points))
+        dissimilarity = (np.sqrt(squared_offsets.sum(axis=1)) / self.mean_distance).astype(
+            np.float32
+        )
 
-        blame = squares @ self.in_feature[self.space.trait_of_axis]  # (cell, feature)
+        blame_by_feature = (
+            squared_offsets @ self.in_feature[self.space.trait_of_axis]
+        )  # (cell, feature)
         # What makes a cell inapplicable at any distance outranks all that makes it distant.
         is_unmet_centre = novelty.is_unmet[has_unmet_layer] @ self.ranges.in_layer.T
-        blame[has_unmet_layer] = is_unmet_centre @ self.in_feature[is_centre] > 0
+        blame_by_feature[has_unmet_layer] = is_unmet_centre @ self.in_feature[is_centre] > 0
         return {
             "dissimilarity": dissimilarity,
             "applicable": (dissimilarity <= np.float32(self.threshold)) & ~has_unmet_layer,
-            "most_dissimilar": np.where(blame.any(axis=1), blame.argmax(axis=1), np.nan),
+            "most_dissimilar": np.where(
+                blame_by_feature.any(axis=1), blame_by_feature.argmax(axis=1), np.nan
+            ),
             "n_out_of_range": novelty.is_out_of_range.sum(axis=1),
         }
 

@@ -31,34 +31,48 @@ class Space:
     traits: np.ndarray  # the numbers of the traits that count
     means: np.ndarray  # of those traits
     factors: np.ndarray  # that scale and weight them
-    with_gaps: np.ndarray  # the positions, among those traits, of the ones that training can lack
-    gap_lengths: np.ndarray  # how far a gap in each of them lies along its further axis
+    traits_with_gaps: (
+        np.ndarray
+    )  # the positions, among those traits, of the ones that training can lack
+    gap_offsets: np.ndarray  # how far a gap in each of them lies along its further axis
 
     @classmethod
     def of(cls, training: np.ndarray, in_layer: np.ndarray, weights: np.ndarray) -> "Space":
-        """Give each layer a total variance of its squared weight among the training points.
+        """Find how to scale traits so that each layer's total variance is its squared weight.
 
-        ``training`` is (point, trait), ``in_layer`` (trait, layer) and ``weights`` (layer,).
+        ``training`` is (point, trait) and ``weights`` is (layer,). ``in_layer`` is (trait, layer),
+        with 1 where a trait is the layer's. Traits of no weight are dropped. One that training
+        points can lack gets a further axis, on which a gap lies one standard deviation out.
         """
         means, variances = np.array([_mean_and_variance(column) for column in training.T]).T
         layer_spreads = np.sqrt(variances @ in_layer)
         factors = in_layer @ (weights / np.where(layer_spreads > 0, layer_spreads, np.inf))
-        traits = np.flatnonzero(factors)
-        with_gaps = np.flatnonzero(np.isnan(training).any(axis=0)[traits])
-        spreads = (np.sqrt(variances) * factors)[traits]
-        return cls(traits, means[traits], factors[traits], with_gaps, spreads[with_gaps])
+        kept_traits = np.flatnonzero(factors)
+        traits_with_gaps = np.flatnonzero(np.isnan(training).any(axis=0)[kept_traits])
+        spreads = (np.sqrt(variances) * factors)[kept_traits]
+        return cls(
+            kept_traits,
+            means[kept_traits],
+            factors[kept_traits],
+            traits_with_gaps,
+            spreads[traits_with_gaps],
+        )
 
     @property
     def trait_of_axis(self) -> np.ndarray:
-        """The number of the trait that each axis measures."""
-        return np.concatenate([self.traits, self.traits[self.with_gaps]])
+        """The trait that each axis measures. The last axes mark where some traits are missing."""
+        return np.concatenate([self.traits, self.traits[self.traits_with_gaps]])
 
     def positions(self, traits: np.ndarray) -> np.ndarray:
-        """Return the (row, axis) positions of rows with these (row, trait) traits."""
+        """Return the (row, axis) positions of rows with these (row, trait) traits.
+
+        ``self.traits`` picks those that count, which are centred and scaled by ``factors``. A
+        missing one stands at the mean, and ``gap_offsets`` out along an axis of its own.
+        """
         scaled = (traits[:, self.traits] - self.means) * self.factors
         is_gap = np.isnan(scaled)
         scaled[is_gap] = 0
-        return np.hstack([scaled, is_gap[:, self.with_gaps] * self.gap_lengths])
+        return np.hstack([scaled, is_gap[:, self.traits_with_gaps] * self.gap_offsets])
 
 
 def _mean_and_variance(trait: np.ndarray) -> tuple[float, float]:
@@ -73,8 +87,8 @@ def _mean_and_variance(trait: np.ndarray) -> tuple[float, float]:
 def offsets_from_nearest(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Return each row's position less that of the point nearest to it. All are (row, axis)."""
     nearest = np.empty(len(rows), np.intp)
-    for batch, remoteness in _remoteness(rows, points):
-        nearest[batch] = remoteness.argmin(axis=1)
+    for batch, partial_squares in _partial_squared_distances(rows, points):
+        nearest[batch] = partial_squares.argmin(axis=1)
     # Subtracted afresh, as the product loses half the digits of a short distance.
     return rows - points[nearest]
 
@@ -86,7 +100,7 @@ def mean_distance(points: np.ndarray) -> float:
     """
     rows = points[:_MOST_POINTS_AVERAGED]
     total = 0.0
-    for batch, squares in _remoteness(rows, points):
+    for batch, squares in _partial_squared_distances(rows, points):
         squares += np.square(rows[batch]).sum(axis=1, keepdims=True)
         total += np.sqrt(np.maximum(squares, 0, out=squares), out=squares).sum()
     return total / (len(rows) * (len(points) - 1))
@@ -115,13 +129,15 @@ def upper_whisker(values: np.ndarray) -> float:
     return float(min(upper_quartile + 1.5 * (upper_quartile - lower_quartile), values.max()))
 
 
-def _remoteness(rows: np.ndarray, points: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+def _partial_squared_distances(
+    rows: np.ndarray, points: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield batches of rows, with their (row, point) squared distances less their own square.
 
     What is left out is the same for all of a row's points, and one matrix product gives the rest.
     """
     point_squares = np.einsum("pa,pa->p", points, points)
     for batch in even_slices(len(rows), BATCH_BYTES // (points.itemsize * len(points))):
-        remoteness = (-2 * rows[batch]) @ points.T
-        remoteness += point_squares
-        yield batch, remoteness
+        partial_squares = (-2 * rows[batch]) @ points.T
+        partial_squares += point_squares
+        yield batch, partial_squares

@@ -54,9 +54,10 @@ class ApplicabilityPlan:
         return dict(zip(self.layers, self.given_weights.tolist(), strict=True))
 
     def learn(self, tasks: ModelTasks, witness: Pool) -> Assessor:
-        """Read the training points, weight the layers, and find the threshold.
+        """Read the training points, weight the layers, and find the threshold of dissimilarity.
 
-        ``witness`` is one row that the models are known to accept.
+        ``witness`` is one row that the models are known to accept, and ``tasks`` runs the models.
+        ``in_layer`` is (trait, layer), with 1 where a trait is the layer's.
         """
         rows = self._sampled_rows()
         in_layer = self.describer.membership(list(self.layers.values()))
@@ -71,7 +72,11 @@ class ApplicabilityPlan:
         folds, folds_in_words = self.training.folds(self.study.store, rows)
         threshold = upper_whisker(held_out_distances(points, folds) / typical_distance)
         # Measured weights are left out. They follow from the models, but rounding may move them.
-        fold_labels = [self.study.labels[rows[side]] for fold in folds for side in fold]
+        fold_labels = [
+            self.study.labels[rows[side]]
+            for fold in folds
+            for side in (fold.held_out, fold.trained_on)
+        ]
         fingerprint = {
             "digest/the training points or their folds": digest(fold_labels),
             "values/at the training points": digest([traits, ranges.lowest, ranges.highest]),
@@ -94,14 +99,18 @@ class ApplicabilityPlan:
         """Return the training rows in random order, up to the most that can be compared with."""
         rows = self.training.rows
         by_label = rows[np.argsort(self.study.labels[rows])]  # so the store's order is no matter
-        fitting = PROCESS_BYTES // (np.dtype(float).itemsize * len(self.describer.traits))
+        rows_in_budget = PROCESS_BYTES // (np.dtype(float).itemsize * len(self.describer.traits))
         shuffled = generator(self.seed, Stream.TRAINING_SAMPLE).permutation(by_label)
-        return shuffled[: min(MOST_POINTS, fitting)]
+        return shuffled[: min(MOST_POINTS, rows_in_budget)]
 
     def _read_training(
         self, sampled_rows: np.ndarray, in_layer: np.ndarray
     ) -> tuple[np.ndarray, Ranges]:
-        """Return the sampled rows' (row, trait) traits, and the ranges of all the training rows."""
+        """Return the sampled rows' (row, trait) traits, and the ranges of all the training rows.
+
+        ``in_layer`` is (trait, layer), with 1 where a trait is the layer's. Ranges are kept only of
+        the centres, which are the traits that are values at the point itself.
+        """
         describer, training_rows = self.describer, self.training.rows
         place_in_sample = np.full(len(self.study.labels), -1)
         place_in_sample[sampled_rows] = np.arange(len(sampled_rows))
@@ -119,8 +128,8 @@ class ApplicabilityPlan:
 
     def _rows_to_swap(self, sampled_rows: np.ndarray) -> Pool:
         """Read the first of the sampled training rows, which are to measure the weights."""
-        fitting = max(PROCESS_BYTES // row_bytes(self.study.arrays), 2)
-        rows = sampled_rows[: min(SWAPPED_PAIRS, fitting)]
+        rows_in_budget = max(PROCESS_BYTES // row_bytes(self.study.arrays), 2)
+        rows = sampled_rows[: min(SWAPPED_PAIRS, rows_in_budget)]
         return Pool.alone(self._read(rows), rows, self.study.labels[rows])
 
     def _read(self, rows: np.ndarray) -> StoreArrays:
@@ -148,7 +157,7 @@ def plan_applicability(
             "found. Check their `train`, or pass applicability=False."
         )
     features = study.features | study.other_features
-    layers = _layers(features, covers, group_names)
+    layers = _channels_by_layer(features, covers, group_names)
     return ApplicabilityPlan(
         study=study,
         describer=Describer.of(study.store, covers, training.rows),
@@ -160,7 +169,7 @@ def plan_applicability(
     )
 
 
-def _layers(
+def _channels_by_layer(
     features: Features, covers: Mapping[str, Part], group_names: Collection[str]
 ) -> Features:
     """Return the channels of each layer that the models read. Groups are taken apart again."""

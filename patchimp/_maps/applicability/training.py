@@ -48,7 +48,8 @@ class TrainingSplits:
     def folds(self, store: xr.Dataset, rows: np.ndarray) -> tuple[list[Fold], str]:
         """Divide some training rows, which are in random order, and say in words how it was done.
 
-        The folds are the models' own if those hold out at least half of the rows.
+        The folds are the models' own if those hold out at least half of the rows. Otherwise they
+        are groups of the rows, compact on the ground if the rows have locations.
         """
         folds = []
         is_ever_held_out = np.zeros(len(rows), bool)
@@ -69,7 +70,11 @@ class TrainingSplits:
 
 
 def _split_of(store: xr.Dataset, model: Model, has_target: np.ndarray) -> _Split:
-    """Without `train`, take a model to have learnt from all the targets outside its `rows`."""
+    """Mark the points that a model was trained on, and those that it holds out.
+
+    Without `train`, it is taken to have learnt from all the points with a target outside its
+    `rows`.
+    """
     is_in_rows = select_rows(store, model.rows)
     if model.train is not None:
         is_trained_on = select_rows(store, model.train, "train")

@@ -43,14 +43,14 @@ class Describer:
 
     @cached_property
     def traits(self) -> list[Trait]:
-        """The meaning of each column that `describe` returns."""
+        """What each column of `describe` is about: a channel's centre or its window's mean."""
         traits = []
         for name, cover in self.covers.items():
             if name in self.classes:
-                count = len(self.classes[name])
+                traits_per_channel = len(self.classes[name])
             else:
-                count = prod(cover.shape[:-2] if len(cover.shape) > 1 else cover.shape)
-            channels = [channel for channel in cover.channels for _ in range(count)]
+                traits_per_channel = prod(cover.shape[:-2] if len(cover.shape) > 1 else cover.shape)
+            channels = [channel for channel in cover.channels for _ in range(traits_per_channel)]
             traits += [Trait(channel, is_centre=True) for channel in channels]
             if _has_window(cover.shape):
                 traits += [Trait(channel, is_centre=False) for channel in channels]

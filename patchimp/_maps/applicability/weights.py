@@ -38,7 +38,7 @@ def given_weights(given: object, layers: Features, features: Features) -> np.nda
             f"{{{next(iter(features))!r}: 1.0}}, not {given!r:.80}."
         )
     channels_of = layers | features
-    squares = np.zeros(len(layers))
+    squared_weights = np.zeros(len(layers))
     for name, weight in given.items():
         if name not in channels_of:
             raise unknown("feature in `applicability`", name, channels_of)
@@ -49,13 +49,13 @@ def given_weights(given: object, layers: Features, features: Features) -> np.nda
             )
         channels = set(channels_of[str(name)])
         is_member = np.array([not channels.isdisjoint(layer) for layer in layers.values()])
-        squares[is_member] += max(float(weight), 0) ** 2 / is_member.sum()
-    if not squares.any():
+        squared_weights[is_member] += max(float(weight), 0) ** 2 / is_member.sum()
+    if not squared_weights.any():
         raise PatchimpError(
             "No weight in `applicability` is above 0, so all cells would look alike. Give one "
             "that is, or pass applicability=True to have the weights measured."
         )
-    return np.sqrt(squares / squares.max())
+    return np.sqrt(squared_weights / squared_weights.max())
 
 
 def measured_weights(
@@ -74,15 +74,19 @@ def measured_weights(
     )
     sums, counts = np.sum(by_pool, axis=0)  # each is (layer, output)
     mean_squares = sums / np.where(counts > 0, counts, 1)
-    totals = mean_squares.sum(axis=0)
-    squares = (mean_squares / np.where(totals > 0, totals, 1)).sum(axis=1)
+    total_by_output = mean_squares.sum(axis=0)
+    squared_weights = (mean_squares / np.where(total_by_output > 0, total_by_output, 1)).sum(axis=1)
     # A model that refuses every swap of a layer certainly depends on it.
-    squares[~counts.any(axis=1)] = squares.max() or 1
-    if not squares.any():
+    squared_weights[~counts.any(axis=1)] = squared_weights.max() or 1
+    if not squared_weights.any():
         return np.ones(len(layers))
-    descending = np.sort(squares)[::-1]
-    least_kept = descending[np.searchsorted(descending.cumsum(), _SHARE_KEPT * squares.sum())]
-    return np.where(squares >= least_kept, np.sqrt(squares / squares.max()), 0)
+    descending = np.sort(squared_weights)[::-1]
+    least_kept = descending[
+        np.searchsorted(descending.cumsum(), _SHARE_KEPT * squared_weights.sum())
+    ]
+    return np.where(
+        squared_weights >= least_kept, np.sqrt(squared_weights / squared_weights.max()), 0
+    )
 
 
 class _Changes(NamedTuple):
@@ -95,9 +99,10 @@ class _Changes(NamedTuple):
 def _summed_changes(
     models: MappedModels, pool: Pool, witness: Pool, layers: Features, pairs_for_a_row: float
 ) -> _Changes:
-    """Swap each layer among the rows of a pool.
+    """Swap each layer among a pool's rows, and sum the squared changes by (layer, output).
 
     Each model gives a row several donors or, if ``pairs_for_a_row`` is under 1, takes some rows.
+    Rows that a model refuses are left out. The counts are of the swaps that were predicted.
     """
     bound_models, width = models.question.models, models.question.width
     outputs = np.full((len(bound_models), len(pool.rows), width), np.nan)
@@ -135,6 +140,7 @@ def _squared_changes(bound: BoundModel, pool: Pool, layers: Features) -> np.ndar
     squares = np.zeros((len(layers), *pool.donors.shape, bound.outputs.width))
 
     def try_swaps(layer_numbers: list[int]) -> bool:
+        """Fill in these layers' squared changes, and tell whether the model took the swaps."""
         try:
             baseline, swapped = direct.predict(feed, [(n,) for n in layer_numbers], pool.tick)
         except (Stopped, MemoryError):
@@ -144,8 +150,8 @@ def _squared_changes(bound: BoundModel, pool: Pool, layers: Features) -> np.ndar
         squares[layer_numbers] = np.square(swapped - baseline, dtype=float)
         return True
 
-    reaching = [number for number, cells in enumerate(layer_cells) if cells]
-    if not try_swaps(reaching):
-        refused = [number for number in reaching if not try_swaps([number])]
+    layers_read = [number for number, cells in enumerate(layer_cells) if cells]
+    if not try_swaps(layers_read):
+        refused = [number for number in layers_read if not try_swaps([number])]
         squares[refused] = np.nan
     return squares
