@@ -239,7 +239,7 @@ def as_wkt(crs: Crs) -> str:
     """Return a CRS as WKT, from whatever names one."""
     import pyproj
 
-    if isinstance(crs, float) and crs.is_integer():  # as R passes an EPSG code
+    if isinstance(crs, float) and float(crs).is_integer():  # as R passes an EPSG code
         crs = int(crs)
     try:
         return pyproj.CRS.from_user_input(crs).to_wkt()

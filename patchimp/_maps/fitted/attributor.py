@@ -14,7 +14,7 @@ from patchimp._maps.tasks import in_batches, rows_of
 
 # The reach is this many times the size that most labelled cells stay under. It does not go by the
 # largest, as the few cells that are that large say little of the formula's error there.
-_MOST_CELLS = 0.98
+_USUAL_QUANTILE = 0.98
 _MARGIN = 1.5
 _MARGIN_FOR_LEFT_OVER = 3  # which scatters more
 _SMALL_LEFT_OVER = 0.05  # of the reach; about a third of the predictions' spread
@@ -29,29 +29,39 @@ class Reach:
 
     @classmethod
     def of(cls, labelled: Clues, by_target: bool) -> "Reach":
+        """Set a limit on the size of clues, a margin above that of most of the labelled cells.
+
+        A formula is not trusted beyond it. With ``by_target`` each output has its own limit;
+        otherwise the outputs are classes, which share one.
+        """
         return cls(
-            _MARGIN * np.quantile(_sizes(labelled, by_target), _MOST_CELLS, axis=0), by_target
+            _MARGIN * np.quantile(_sizes(labelled, by_target), _USUAL_QUANTILE, axis=0), by_target
         )
 
     def holds(self, clues: Clues) -> np.ndarray:
-        """Return whether each row is within reach."""
-        return (_sizes(clues, self.by_target) <= self.limits).all(axis=1)
+        """Tell whether each row's clues are small enough for the formula to be trusted there."""
+        return np.asarray((_sizes(clues, self.by_target) <= self.limits).all(axis=1))
 
 
 def _sizes(clues: Clues, by_target: bool) -> np.ndarray:
-    """Return the (row, target) length of a row's first clues and its prediction, together."""
+    """Return the (row, target) Euclidean length of a row's basic clues and its prediction.
+
+    Those are the clues from the background's mean gradient and from the gradient halfway to the
+    mean patch. Without ``by_target`` the outputs are classes, which count as one target.
+    """
     squares = np.square(clues.by_unit[[LINEAR, HALFWAY]], dtype=float).sum(axis=(0, 1))
     squares += clues.from_mean**2
     return np.sqrt(squares if by_target else squares.sum(axis=1, keepdims=True))
 
 
 def most_left_over_of(formulas: Sequence[Formula], labelled: Clues, reach: Reach) -> np.ndarray:
-    """Return how much of each output the terms may leave unexplained.
+    """Return, by output, how much of a prediction the formula may leave unexplained.
 
     More shows a cause that the labels never met, such as a rare class, and not whose it is.
+    ``labelled`` is the clues of the labelled cells, and ``reach`` limits the size of clues.
     """
     left_over = np.abs([formula(labelled).left_over for formula in formulas])
-    usual = np.quantile(left_over, _MOST_CELLS, axis=1)
+    usual = np.quantile(left_over, _USUAL_QUANTILE, axis=1)
     return np.maximum(_MARGIN_FOR_LEFT_OVER * usual, _SMALL_LEFT_OVER * reach.limits)
 
 
@@ -63,17 +73,23 @@ class FittedValues:
     formulas: Sequence[Formula]  # by output
     reach: Reach
     most_left_over: np.ndarray  # (output,)
-    beyond_reach: SharedDonors
+    fallback_donors: SharedDonors
 
     @property
     def draws(self) -> int:
+        """What a cell costs, in walks: one for its gradients, and the stage's own."""
         return 1 + self.probe.stage.draws  # as the gradients cost about a walk at most
 
     @property
     def donor_labels(self) -> list[object]:
-        return self.beyond_reach.donor_labels
+        """The labels of the donors for the cells at which the formula is not trusted."""
+        return self.fallback_donors.donor_labels
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Return (unit, row, output) values by the formulas, or else by swaps.
+
+        The ``probe`` finds the clues. A row is far if it is too unlike the labelled cells.
+        """
         values, is_far = self.by_formulas(self.probe.clues(models, pool))
         if is_far.any():
             far_cells = rows_of(pool, is_far).metered(pool.tick)
@@ -81,7 +97,11 @@ class FittedValues:
         return values
 
     def by_formulas(self, clues: Clues) -> tuple[np.ndarray, np.ndarray]:
-        """Return (unit, row, output) values, and whether each row is too far out to keep them."""
+        """Return (unit, row, output) values, and whether each row is too far out to keep them.
+
+        It is if its clues are larger than ``reach`` allows, or if the formulas leave too much of
+        its prediction unexplained.
+        """
         by_output = [formula(clues) for formula in self.formulas]
         values = np.stack([valued.values for valued in by_output], axis=2)
         left_over = np.stack([valued.left_over for valued in by_output], axis=1)
@@ -89,7 +109,7 @@ class FittedValues:
         return values, ~(is_explained & self.reach.holds(clues))
 
     def by_swaps(self, models: MappedModels, pool: Pool) -> np.ndarray:
-        """Return the (unit, row, output) values of rows that are too far out."""
-        swaps = self.beyond_reach
+        """Return (unit, row, output) values from walks to a few donors, with no formula."""
+        swaps = self.fallback_donors
         batches = in_batches(pool, models.batch_rows(swaps.draws))
         return np.hstack([swaps.attribute(models, batch.metered(pool.tick)) for batch in batches])

@@ -26,6 +26,7 @@ class Clues(NamedTuple):
     from_mean: np.ndarray  # (row, output): the prediction less the background's mean
 
     def of_rows(self, rows: np.ndarray) -> "Clues":
+        """Return the (clue, unit, row, output) clues and the centred predictions of some rows."""
         return Clues(self.by_unit[:, :, rows], self.from_mean[rows])
 
 
@@ -50,35 +51,55 @@ class Probe:
     def of(
         cls, stage: Stage, centres: Sequence[Centre], background: Background, models: MappedModels
     ) -> "Probe":
+        """Prepare to find a stage's clues, choosing any donors for its gradients and its swaps.
+
+        ``centres`` has each model's mean patch and mean gradient over the background.
+        """
         gradient_donors = background.donors(GRADIENT_DONORS, models).donors
         swap_donors = background.donors(stage.draws, models) if stage.draws else None
         return cls(stage, centres, background.mean_prediction, gradient_donors, swap_donors)
 
     def clues(self, models: MappedModels, pool: Pool) -> Clues:
-        """Return the clues of a pool's rows, for the models' mean."""
+        """Return a pool's clues and its centred predictions, both for the models' mean."""
         from_mean = models.mean(models.outputs(pool)) - self.mean_prediction
         return Clues(self.by_unit(models, pool), from_mean)
 
     def by_unit(self, models: MappedModels, pool: Pool) -> np.ndarray:
-        """Return just the (clue, unit, row, output) part of `clues`."""
-        by_model = (self._of_gradients(models, model, pool) for model in range(len(self.centres)))
+        """Return a pool's (clue, unit, row, output) clues, for the models' mean.
+
+        If the stage has ``swap_donors``, the shares against them are the last clue.
+        """
+        by_model = (self._gradient_clues(models, model, pool) for model in range(len(self.centres)))
         clues = mean_of_models(by_model, models.weights)
         if self.swap_donors is None:
             return clues
         return np.concatenate([clues, self.swap_donors.attribute(models, pool)[None]])
 
-    def _of_gradients(self, models: MappedModels, model: int, pool: Pool) -> np.ndarray:
-        """Return the (clue, unit, row, output) clues that one model's gradients give."""
+    def _gradient_clues(self, models: MappedModels, model: int, pool: Pool) -> np.ndarray:
+        """Return the (clue, unit, row, output) clues that one model's gradients give.
+
+        ``centre`` is its mean patch and mean gradient over the background. The first clue uses that
+        gradient, and the second the gradient halfway from that patch to the cell. Later stages add
+        the gradient at the cell, and then the mean clue halfway to each of a few donors.
+        """
         differentiator, centre = models.differentiators[model], self.centres[model]
         donors = []
         if self.stage.has_donors:
             donors = _filled(_arguments(models, model, self.gradient_donors), centre.patch)
 
         def shares_at(place: float, cells: Arguments, start: Arguments) -> np.ndarray:
-            """Return the shares of the way from one row to the cells, by one gradient on it."""
-            steps = [of_cells - of_start for of_cells, of_start in zip(cells, start, strict=True)]
-            between = [of_start + place * step for of_start, step in zip(start, steps, strict=True)]
-            return differentiator.shares(steps, differentiator.gradients_at(between))
+            """Return each unit's distance from ``start`` times the gradient at one place.
+
+            ``place`` runs from 0 at that one row to 1 at the cells.
+            """
+            distances = [
+                of_cells - of_start for of_cells, of_start in zip(cells, start, strict=True)
+            ]
+            between = [
+                of_start + place * distance
+                for of_start, distance in zip(start, distances, strict=True)
+            ]
+            return differentiator.shares(distances, differentiator.gradients_at(between))
 
         arguments, batches = _arguments(models, model, pool), []
         for rows in differentiator.batches(len(pool.rows)):
@@ -100,12 +121,13 @@ class Probe:
 
 
 def _arguments(models: MappedModels, model: int, pool: Pool) -> Arguments:
+    """Return a pool as the float32 arguments of the model with this number."""
     feed = models.question.models[model].inputs.feed(pool)
     return [np.asarray(argument, np.float32) for argument in feed.arguments]
 
 
 def _filled(arguments: Arguments, means: Arguments) -> list[np.ndarray]:
-    """Put the mean into any gaps, which a network may take, but which have no gradient."""
+    """Put the mean into any gaps of a model's arguments, as a gap has no gradient."""
     filled = []
     for argument, mean in zip(arguments, means, strict=True):
         is_known = np.isfinite(argument)
@@ -114,27 +136,28 @@ def _filled(arguments: Arguments, means: Arguments) -> list[np.ndarray]:
 
 
 def _row_by_row(arguments: Arguments) -> list[Arguments]:
+    """Split a model's arguments into the arguments of each single row."""
     return [[argument[[row]] for argument in arguments] for row in range(len(arguments[0]))]
 
 
 def centres_of(background: Background, tasks: ModelTasks) -> list[Centre]:
-    """Return each model's mean patch and mean gradient."""
+    """Return each model's mean arguments and mean gradient over the background."""
     batch_rows = tasks.models.batch_rows(draws=1)
     points = in_batches(background.points, batch_rows)
     sample = rows_of(background.candidates, slice(_POINTS_FOR_THE_MEAN_GRADIENT))
     centres = []
     for model in range(len(tasks.models.runners)):
         sums = _added(tasks.on_pools("Mean patch", _sums_and_counts, points, model))
-        patch = [(total / np.maximum(count, 1)).astype(np.float32) for total, count in sums]
+        mean_patch = [(total / np.maximum(count, 1)).astype(np.float32) for total, count in sums]
         pools = in_batches(sample, batch_rows)
-        sums = _added(tasks.on_pools("Mean gradient", _sums_of_gradients, pools, model, patch))
+        sums = _added(tasks.on_pools("Mean gradient", _sums_of_gradients, pools, model, mean_patch))
         by_argument = [total / len(sample.rows) for total in sums]
-        centres.append(Centre(patch, list(zip(*by_argument, strict=True))))
+        centres.append(Centre(mean_patch, list(zip(*by_argument, strict=True))))
     return centres
 
 
 def _added(answers: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    """Add up answers that each have an array for each argument."""
+    """Add up several lists, which each have one array for each of a model's arguments."""
     return [np.sum(of_argument, axis=0) for of_argument in zip(*answers, strict=True)]
 
 

@@ -26,16 +26,22 @@ class ForeseenFit:
 
     @property
     def draws(self) -> int:
+        """What a cell costs, in walks: one for its gradients, and the stage's own."""
         return 1 + self.probe.stage.draws
 
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
+        """Find a pool's clues so that they can be timed, and return one in place of values."""
         return self.probe.clues(models, pool).by_unit[HALFWAY]
 
 
 def foreseen_fit(
     call: MapCall, background: Background, tasks: ModelTasks, with_pilot: bool
 ) -> ForeseenFit | None:
-    """Return the stage that meets the goal with few labels, if any; without a pilot, the first."""
+    """Foresee which stage a map's formula will take, with its costs; or None if none serves.
+
+    ``with_pilot`` fits each stage to a few labels to see. Otherwise the first is assumed. The probe
+    finds a stage's clues.
+    """
     costs = costs_of(call)
     if with_pilot:
         pilot_costs = replace(costs, most_labels=WALKS_IN_A_PILOT)
@@ -46,5 +52,5 @@ def foreseen_fit(
     else:
         probe = Probe.of(costs.stages[0], centres_of(background, tasks), background, call.models)
     stage = probe.stage
-    predictions = 1 + stage.gradients + stage.draws * costs.walk
+    predictions = 1 + stage.gradients + stage.draws * costs.predictions_per_walk
     return ForeseenFit(probe, costs.labels(stage), predictions)

@@ -30,23 +30,27 @@ class FormulaTerms:
 
     @classmethod
     def of(cls, points: Clues, output: int) -> "FormulaTerms":
-        """Standardise by the clues of the background's points."""
-        clue_spreads = _spread(points.by_unit[..., output])
-        uncentred = cls(output, _spread(points.from_mean[:, output]), clue_spreads)
+        """Find the scales and means of a formula's regressors, from the background's clues."""
+        clue_spreads = _root_mean_square(points.by_unit[..., output])
+        uncentred = cls(output, _root_mean_square(points.from_mean[:, output]), clue_spreads)
         return replace(uncentred, means=uncentred(points).mean(axis=2, keepdims=True))
 
     def __call__(self, clues: Clues) -> np.ndarray:
-        """Return the (term, unit, row) terms."""
+        """Return a formula's (term, unit, row) regressors, centred on the background's means.
+
+        They are the clues, and some products that let a weight vary with the prediction. ``linear``
+        is the clue from the mean gradient, and ``halfway`` that from halfway to the mean patch.
+        """
         by_unit = clues.by_unit[..., self.output]
         linear, halfway = by_unit[LINEAR], by_unit[HALFWAY]
-        prediction = _score(clues.from_mean[:, self.output], self.prediction_spread)
+        prediction = _bounded_score(clues.from_mean[:, self.output], self.prediction_spread)
         products = [
             linear * prediction,
             linear * prediction**2,
             halfway * prediction,
             halfway * prediction**2,
-            linear * _score(linear, self.clue_spreads[LINEAR]),
-            linear * _score(halfway, self.clue_spreads[HALFWAY]),
+            linear * _bounded_score(linear, self.clue_spreads[LINEAR]),
+            linear * _bounded_score(halfway, self.clue_spreads[HALFWAY]),
         ]
         return np.concatenate([by_unit, products]) - self.means
 
@@ -67,18 +71,27 @@ class Formula:
     noise: np.ndarray  # (unit,): the mean square by which the labels miss the weighted terms
 
     @classmethod
-    def fitted(cls, terms: FormulaTerms, of_labels: np.ndarray, labels: np.ndarray) -> "Formula":
-        """Fit (unit, label) labels by their (term, unit, label) terms."""
-        squares = np.mean(np.square(labels, dtype=float), axis=1)
-        is_idle = squares <= _IDLE**2 * squares.max()
-        noise = squares
+    def fitted(cls, terms: FormulaTerms, regressors: np.ndarray, labels: np.ndarray) -> "Formula":
+        """Fit (unit, label) labels by weighted least squares on (term, unit, label) regressors.
+
+        ``terms`` is kept, to make such regressors for other cells. A unit whose labels are only
+        rounding is idle, and gets no weight in the fit.
+        """
+        mean_squares = np.mean(np.square(labels, dtype=float), axis=1)
+        is_idle = mean_squares <= _IDLE**2 * mean_squares.max()
+        noise = mean_squares
         for _ in range(2):  # as the first fit tells the noise, by which the second is weighted
-            variances = np.where(is_idle, np.inf, np.maximum(noise, _LEAST_NOISE**2 * squares))
-            weights = _pooled_weights(of_labels, labels, variances)
-            noise = np.mean((labels - _weighted(weights, of_labels)) ** 2, axis=1)
+            variances = np.where(is_idle, np.inf, np.maximum(noise, _LEAST_NOISE**2 * mean_squares))
+            weights = _pooled_weights(regressors, labels, variances)
+            noise = np.mean((labels - _weighted(weights, regressors)) ** 2, axis=1)
         return cls(terms, weights, np.where(is_idle, 0, variances))
 
     def __call__(self, clues: Clues) -> Valued:
+        """Return (unit, row) values that add up, and what the regression alone left over.
+
+        ``terms`` makes the regressors from the clues, and ``noise`` is each unit's residual
+        variance.
+        """
         values = _weighted(self.weights, self.terms(clues))
         left_over = clues.from_mean[:, self.terms.output] - values.sum(axis=0)
         # The units that are least sure take the most of it.
@@ -96,6 +109,7 @@ class LabelledPairs:
     donors: np.ndarray  # (draw, cell) positions among the points
 
     def of_cells(self, chosen: np.ndarray) -> "LabelledPairs":
+        """Keep only the chosen cells, with their clues, their shares and their donors."""
         cells, shares = self.cells.of_rows(chosen), self.shares[:, :, chosen]
         return LabelledPairs(cells, self.points, shares, self.donors[:, chosen])
 
@@ -108,9 +122,10 @@ class LabelledPairs:
         return self.shares + point_values[:, self.donors].swapaxes(0, 1)
 
     def held_out(self, may_fit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each cell's values and `estimates`, by formulas fitted to other cells alone.
+        """Cross-validate the formulas, fitting only to the cells that the mask ``may_fit`` marks.
 
-        Only the cells that the mask ``may_fit`` marks are fitted to.
+        Return each cell's (unit, cell, output) values by formulas that never saw it, and noisy but
+        unbiased (draw, unit, cell, output) estimates of its true values.
         """
         values, estimates = np.empty(self.shares.shape[1:]), np.empty_like(self.shares)
         fold_of_cell = np.arange(len(may_fit)) % _FOLDS  # as the cells are in a random order
@@ -133,39 +148,46 @@ class LabelledPairs:
         """Fit twice: to the pairs' differences, and then to the cells alone.
 
         The first fit gives the donors' own values, which takes most of the noise out of the labels.
-        It would be biased for a map that is unlike the background, and the second is not.
+        It would be biased for a map that is unlike the background, and the second is not. Return
+        the formula, and those (unit, point) values. ``terms`` makes the regressors from clues.
         """
         terms = FormulaTerms.of(self.points, output)
-        of_cells = np.tile(terms(self.cells), len(self.donors))  # (term, unit, label)
+        cell_regressors = np.tile(terms(self.cells), len(self.donors))  # (term, unit, label)
         shares, donors = np.hstack(list(self.shares[..., output])), self.donors.ravel()
-        of_pairs = of_cells - terms(self.points).take(donors, axis=2)
-        point_values = Formula.fitted(terms, of_pairs, shares)(self.points).values
-        return Formula.fitted(terms, of_cells, shares + point_values[:, donors]), point_values
+        pair_regressors = cell_regressors - terms(self.points).take(donors, axis=2)
+        point_values = Formula.fitted(terms, pair_regressors, shares)(self.points).values
+        return Formula.fitted(
+            terms, cell_regressors, shares + point_values[:, donors]
+        ), point_values
 
 
 def _pooled_weights(terms: np.ndarray, labels: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Return (unit, term) weights: one set for all units, plus each unit's departure by ridge."""
+    """Return (unit, term) weights: one set for all units, plus each unit's offset by ridge.
+
+    ``terms`` is the (term, unit, label) regressors, and ``labels`` is (unit, label). Each unit
+    counts by the inverse of its (unit,) ``variances``.
+    """
     by_unit = np.asarray(terms, float).swapaxes(0, 1)  # (unit, term, label)
     precisions = 1 / variances[:, None, None]
     products = precisions * (by_unit @ by_unit.swapaxes(1, 2))  # (unit, term, term)
     moments = precisions * (by_unit @ labels[..., None])  # (unit, term, 1)
-    shared = np.linalg.lstsq(products.sum(axis=0), moments.sum(axis=0), rcond=_COLLINEAR)[0]
+    shared_weights = np.linalg.lstsq(products.sum(axis=0), moments.sum(axis=0), rcond=_COLLINEAR)[0]
     penalty = np.eye(len(terms)) / _DEPARTURE**2
-    departures = np.linalg.solve(products + penalty, moments - products @ shared)
-    return (shared + departures)[..., 0]
+    unit_offsets = np.linalg.solve(products + penalty, moments - products @ shared_weights)
+    return (shared_weights + unit_offsets)[..., 0]
 
 
 def _weighted(weights: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """Sum (term, unit, row) terms by (unit, term) weights."""
+    """Sum a formula's (term, unit, row) regressors by (unit, term) weights."""
     return np.einsum("ut,tur->ur", weights, terms)
 
 
-def _spread(values: np.ndarray) -> np.ndarray:
+def _root_mean_square(values: np.ndarray) -> np.ndarray:
     """Return the root mean square along the last axis, or 1 in place of 0."""
     spread = np.sqrt(np.mean(np.square(values, dtype=float), axis=-1, keepdims=True))
     return np.where(spread > 0, spread, 1)
 
 
-def _score(values: np.ndarray, spread: np.ndarray) -> np.ndarray:
+def _bounded_score(values: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Standardise some values, and bend the largest smoothly towards a limit."""
     return _LARGEST_SCORE * np.tanh(values / (_LARGEST_SCORE * spread))

@@ -35,6 +35,7 @@ class Labels:
 
     @property
     def draws(self) -> int:
+        """How many labels each cell has, each against its own random donor."""
         return len(self.donors)
 
     @property
@@ -43,14 +44,19 @@ class Labels:
         return np.isfinite(self.shares).all(axis=(0, 1, 3))
 
     def with_draws(self, draws: int, witness: Pool, tasks: ModelTasks) -> "Labels":
-        """Return the same cells with at least so many labels each."""
+        """Return the same cells with at least so many labels each.
+
+        Each new label is a walk to a random one of the background's ``points``, made in tasks.
+        """
         if draws <= self.draws:
             return self
         models, cell_count = tasks.models, len(self.cells.rows)
         new_draws = min(draws - self.draws, _MOST_DRAWS_IN_A_TASK)
         random = generator(models.question.method.seed, Stream.MAP_LABELS, self.draws)
-        by_label = np.argsort(self.points.labels)  # so that the store's order does not matter
-        donors = random.choice(by_label, (new_draws, cell_count))
+        points_in_order = np.argsort(
+            self.points.labels
+        )  # so that the store's order does not matter
+        donors = random.choice(points_in_order, (new_draws, cell_count))
         shares = np.empty((new_draws, *self.shares.shape[1:]), np.float32)
 
         # Each pair brings its own donor, so only one budget of pairs is made at a time.
@@ -58,12 +64,14 @@ class Labels:
         task_cells = max(min(task_cells, BATCH_BYTES // (new_draws * models.row_bytes)), 1)
         batches = even_slices(cell_count, task_cells)
         tasks_at_once = PROCESS_BYTES // BATCH_BYTES
-        for together in even_slices(len(batches), tasks_at_once):
+        for simultaneous in even_slices(len(batches), tasks_at_once):
             calls = []
-            for cells in batches[together]:
+            for cells in batches[simultaneous]:
                 walk = partial(_shares, random_orders(new_draws, models, random), witness)
                 calls.append((walk, self._pairs(cells, donors[:, cells])))
-            for cells, answer in zip(batches[together], tasks.run("Labels", calls), strict=True):
+            for cells, answer in zip(
+                batches[simultaneous], tasks.run("Labels", calls), strict=True
+            ):
                 shares[:, :, cells] = answer
 
         all_shares, all_donors = np.vstack([self.shares, shares]), np.vstack([self.donors, donors])

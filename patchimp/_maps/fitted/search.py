@@ -35,11 +35,16 @@ _FAR_DRAWS, _FAR_DRAWS_ERROR = 16, 0.1
 
 
 def costs_of(call: MapCall) -> Costs:
+    """Return the sizes that decide what fitting a formula would cost for this map."""
     return Costs.of(call.models, call.area.count_in_mask(), len(call.points.rows))
 
 
 def with_gradients(call: MapCall) -> MapCall:
-    """Return the call with models that give their gradients, if fitted values are worth trying."""
+    """Return the call with models that give their gradients, if fitted values are worth trying.
+
+    Those are Shapley values from a formula. It is left to us if the user chose no draws and no
+    other estimator, and allows shortcuts.
+    """
     method, models = call.method, call.models
     is_left_to_us = method.draws is None and method.estimator == "swaps"
     is_left_to_us &= bool(models.question.study.accelerate)
@@ -82,6 +87,11 @@ class _Search:
     def __init__(
         self, call: MapCall, background: Background, tasks: ModelTasks, costs: Costs
     ) -> None:
+        """Sample the map's cells that are to be labelled, or raise if too few can be mapped.
+
+        ``costs`` says how many are affordable. The centres are each model's mean patch and
+        gradient.
+        """
         self._background, self._tasks, self._costs = background, tasks, costs
         self._models, self._witness, self._goal = call.models, call.witness, call.method.error
         random = generator(call.method.seed, Stream.MAP_LABELLED_CELLS)
@@ -92,20 +102,27 @@ class _Search:
         self._centres = centres_of(background, tasks)
 
     def attempt(self, stage: Stage) -> tuple[FittedValues, Verdict]:
-        """Fit and judge one stage, with ever more labels until that is settled or too dear."""
+        """Fit a formula to one stage's clues, and return it with a verdict on its error.
+
+        Each sampled cell gets ever more labels, until the verdict is sure or they are too dear. The
+        probe finds the clues, and ``from_mean`` is a row's centred prediction.
+        """
         probe = Probe.of(stage, self._centres, self._background, self._models)
         cells = self._labels.cells
-        of_points, of_cells = self._clues(probe, self._background.points), self._clues(probe, cells)
-        if np.isnan(of_points.from_mean).any():
+        point_clues, cell_clues = (
+            self._clues(probe, self._background.points),
+            self._clues(probe, cells),
+        )
+        if np.isnan(point_clues.from_mean).any():
             raise _CannotFitError
-        has_clues = np.isfinite(of_cells.from_mean).all(axis=1)
+        has_clues = np.isfinite(cell_clues.from_mean).all(axis=1)
         draws, most_draws = FEWEST_DRAWS, self._costs.labels(stage) // len(cells.rows)
         while True:
             labels = self._labels = self._labels.with_draws(draws, self._witness, self._tasks)
             is_usable = labels.is_known & has_clues
             if is_usable.sum() < _FEWEST_USABLE_CELLS:
                 raise _CannotFitError
-            pairs = LabelledPairs(of_cells, of_points, labels.shares, labels.donors)
+            pairs = LabelledPairs(cell_clues, point_clues, labels.shares, labels.donors)
             pairs = pairs.of_cells(is_usable)
             attributor = self._fit(probe, pairs)
             verdict = self._judge(attributor, pairs, np.flatnonzero(is_usable))
@@ -114,6 +131,11 @@ class _Search:
             draws = min(2 * labels.draws, most_draws)
 
     def _fit(self, probe: Probe, pairs: LabelledPairs) -> FittedValues:
+        """Fit the formulas to the labelled cells, and set limits on where they are trusted.
+
+        ``reach`` limits the size of the clues, and ``most_left_over`` the unexplained prediction.
+        Cells beyond either will take swaps. ``probe`` finds the clues of other cells.
+        """
         reach = Reach.of(pairs.cells, bool(self._models.question.by_target))
         near_pairs = pairs.of_cells(reach.holds(pairs.cells))
         formulas, point_values = near_pairs.fit()
@@ -121,7 +143,11 @@ class _Search:
         return FittedValues(probe, formulas, reach, most_left_over, self._far_donors(point_values))
 
     def _far_donors(self, point_values: np.ndarray) -> SharedDonors:
-        """Choose the donors for cells beyond reach, whose offsets are their own rough values."""
+        """Choose the donors for the cells at which the formula is not trusted.
+
+        Their offsets are their own mean among the rough (unit, point, output) ``point_values``. A
+        smaller goal for the error takes more of them.
+        """
         wanted = _FAR_DRAWS * (_FAR_DRAWS_ERROR / self._goal) ** 2
         draws = ceil(np.clip(wanted, _FAR_DRAWS, DRAWS_TO_TRY[-1]))
         chosen = self._background.donors(draws, self._models)
@@ -129,9 +155,10 @@ class _Search:
         return replace(chosen, offsets=point_values[:, positions].mean(axis=1, keepdims=True))
 
     def _judge(self, attributor: FittedValues, pairs: LabelledPairs, rows: np.ndarray) -> Verdict:
-        """Judge held-out values, or swaps where the map would take those.
+        """Measure the error of cross-validated values, or of swaps where the map takes those.
 
-        ``rows`` are the positions of the pairs' cells in the sample.
+        That is at far cells, whose clues are beyond the formula's ``reach``. ``rows`` are the
+        positions of the labelled ``pairs``' cells in the sample.
         """
         values, estimates = pairs.held_out(may_fit=attributor.reach.holds(pairs.cells))
         _, is_far = attributor.by_formulas(pairs.cells)
@@ -143,6 +170,7 @@ class _Search:
         return Verdict.of(values[:, is_known], estimates[:, :, is_known], self._models.question)
 
     def _clues(self, probe: Probe, rows: Pool) -> Clues:
+        """Have ``probe`` find some rows' clues and centred predictions, in tasks."""
         pools = in_batches(rows, self._models.batch_rows(1 + probe.stage.draws))
         answers = self._tasks.on_pools(
             f"Fitting {probe.stage}", _clues, pools, probe, self._witness
@@ -154,7 +182,7 @@ class _Search:
 def _swaps(
     models: MappedModels, cells: Pool, attributor: FittedValues, witness: Pool
 ) -> np.ndarray:
-    """Return the (unit, row, output) values of far cells, or NaN for those refused."""
+    """Return the (unit, row, output) values of cells by swaps, or NaN for those refused."""
     blanks = np.full((len(models.question.units), len(cells.rows), models.question.width), np.nan)
     return Sieve(partial(attributor.by_swaps, models), witness).fill(blanks, cells)
 

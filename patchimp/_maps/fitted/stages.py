@@ -69,14 +69,15 @@ class Costs:
     cells: int
     points: int  # of the background
     outputs: int
-    walk: int  # the predictions for one cell and one donor
+    predictions_per_walk: int  # the predictions for one cell and one donor
     row_bytes: int
     most_labels: int = 16384
 
     @classmethod
     def of(cls, models: MappedModels, cells: int, points: int) -> "Costs":
-        walk = models.predictions_for_a_row(draws=1)
-        return cls(cells, points, models.question.width, walk, models.row_bytes)
+        """Gather what decides a map's cost, given its counts of cells and background points."""
+        predictions_per_walk = models.predictions_for_a_row(draws=1)
+        return cls(cells, points, models.question.width, predictions_per_walk, models.row_bytes)
 
     @property
     def stages(self) -> list[Stage]:
@@ -93,24 +94,38 @@ class Costs:
         return int(np.clip(wanted, FEWEST_SAMPLED_CELLS, _MOST_SAMPLED_CELLS))
 
     def labels(self, stage: Stage) -> int:
-        """Return the most labels that are worth making, to have a stage meet the goal."""
-        cost = self.of_a_cell(stage)
-        dearer_costs = [self.of_a_cell(other) for other in _STAGES if other > stage]
+        """Return the most labels that are worth making, to have a stage meet the goal.
+
+        They may cost a part of what is saved if the next stage is not needed, and a few are always
+        cheap. Costs are in swapped predictions.
+        """
+        cost = self.cost_of_a_cell(stage)
+        dearer_costs = [self.cost_of_a_cell(other) for other in _STAGES if other > stage]
         saving = self.cells * (min(dearer_costs, default=2 * cost) - cost)
-        cheap = min(_CHEAP_PREDICTIONS / self.walk, self.cells)
-        worth_making = max(_SHARE_FOR_LABELS * saving / self.walk, cheap)
+        cheap = min(_CHEAP_PREDICTIONS / self.predictions_per_walk, self.cells)
+        worth_making = max(_SHARE_FOR_LABELS * saving / self.predictions_per_walk, cheap)
         return int(np.clip(worth_making, FEWEST_LABELS, self.most_labels))
 
-    def of_a_cell(self, stage: Stage) -> int:
-        """Return what a stage costs for one cell, which is also predicted twice."""
-        return 2 * _COST_FORWARDS + self._of_gradients(stage) + stage.draws * self.walk
+    def cost_of_a_cell(self, stage: Stage) -> int:
+        """Return a stage's cost for one cell, in swapped predictions, with two plain ones."""
+        return (
+            2 * _COST_FORWARDS
+            + self._cost_of_gradients(stage)
+            + stage.draws * self.predictions_per_walk
+        )
 
-    def _of_gradients(self, stage: Stage) -> int:
+    def _cost_of_gradients(self, stage: Stage) -> int:
+        """Return what a stage's gradients cost for one cell, counted in swapped predictions."""
         return stage.gradients * (_COST_FORWARDS + _COST_BACKWARDS * self.outputs)
 
     def _is_worth_trying(self, stage: Stage) -> bool:
-        swaps_of_a_cell = DRAWS_TO_TRY[0] * self.walk
-        if self._of_gradients(stage) > _SHARE_FOR_GRADIENTS * swaps_of_a_cell:
+        """Tell whether a stage is cheap beside the fewest swaps that the map could take.
+
+        That must hold for one cell's gradients, and for the clues of the background's points and
+        the sampled cells, which the fit needs first.
+        """
+        swaps_of_a_cell = DRAWS_TO_TRY[0] * self.predictions_per_walk
+        if self._cost_of_gradients(stage) > _SHARE_FOR_GRADIENTS * swaps_of_a_cell:
             return False
-        set_up = (self.points + self.sampled_cells) * self.of_a_cell(stage)
+        set_up = (self.points + self.sampled_cells) * self.cost_of_a_cell(stage)
         return set_up <= _SHARE_FOR_SET_UP * (self.points + self.cells) * swaps_of_a_cell

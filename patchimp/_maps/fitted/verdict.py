@@ -22,13 +22,17 @@ _SHARP_FOR_THE_GOAL = 0.03  # or beside the squared goal
 class Verdict:
     """The squared relative error of each target, or of all classes together."""
 
-    squared: np.ndarray  # which noise may take below 0
-    doubt: np.ndarray  # its standard error
+    squared_error: np.ndarray  # which noise may take below 0
+    standard_error: np.ndarray  # of that
     by_feature: np.ndarray  # (feature, output), as in `MapError`
 
     @classmethod
     def of(cls, values: np.ndarray, estimates: np.ndarray, question: Attribution) -> "Verdict":
-        """Compare (unit, cell, output) values with (draw, unit, cell, output) estimates."""
+        """Compare (unit, cell, output) values with (draw, unit, cell, output) estimates.
+
+        The estimates are noisy but unbiased. Find the squared relative error and its standard
+        error, for each target or for all classes together.
+        """
         reported = slice(len(question.names))
         values, estimates = values[reported], estimates[:, reported]
         mean = estimates.mean(axis=0)
@@ -38,26 +42,36 @@ class Verdict:
 
         summed_axes = (0,) if question.by_target else (0, 2)  # as each target has its own units
         cell_errors, cell_values = errors.sum(summed_axes), true_values.sum(summed_axes)
-        size = np.maximum(cell_values.mean(axis=0), cell_errors.mean(axis=0))
-        size = np.where(size > 0, size, 1)
-        squared = cell_errors.mean(axis=0) / size
-        doubt = _standard_error(cell_errors - squared * cell_values, axis=0) / size
-        return cls(squared, doubt, by_feature)
+        true_mean_square = np.maximum(cell_values.mean(axis=0), cell_errors.mean(axis=0))
+        true_mean_square = np.where(true_mean_square > 0, true_mean_square, 1)
+        squared_error = cell_errors.mean(axis=0) / true_mean_square
+        standard_error = (
+            _standard_error(cell_errors - squared_error * cell_values, axis=0) / true_mean_square
+        )
+        return cls(squared_error, standard_error, by_feature)
 
     @property
     def error(self) -> MapError:
         """The error to state. None is stated that is too small to be seen through the noise."""
-        return MapError(self.by_feature, float(np.sqrt(np.maximum(self.squared, self.doubt).max())))
+        return MapError(
+            self.by_feature,
+            float(np.sqrt(np.maximum(self.squared_error, self.standard_error).max())),
+        )
 
     def meets(self, goal: float) -> bool:
-        return bool(np.all(np.maximum(self.squared, 0) + _CAUTION * self.doubt <= goal**2))
+        """Tell whether every target's relative error is under the goal by a safe margin."""
+        return bool(
+            np.all(np.maximum(self.squared_error, 0) + _CAUTION * self.standard_error <= goal**2)
+        )
 
     def is_settled(self, goal: float) -> bool:
         """Return whether more labels would hardly change the decision, or the stated error."""
-        if np.any(self.squared - self.doubt > _HOPELESS * goal**2):
+        if np.any(self.squared_error - self.standard_error > _HOPELESS * goal**2):
             return True
-        sharp = np.maximum(_SHARP_FOR_ITSELF * self.squared, _SHARP_FOR_THE_GOAL * goal**2)
-        return self.meets(goal) and bool(np.all(self.doubt <= sharp))
+        small_enough = np.maximum(
+            _SHARP_FOR_ITSELF * self.squared_error, _SHARP_FOR_THE_GOAL * goal**2
+        )
+        return self.meets(goal) and bool(np.all(self.standard_error <= small_enough))
 
 
 def _standard_error(by_cell: np.ndarray, axis: int) -> np.ndarray:
