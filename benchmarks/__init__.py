@@ -23,7 +23,7 @@
     shapley            Shapley values of table models, beside shap and sage-importance
     shapley_networks   Shapley values of networks, beside Captum and shap
     tables             permutation importance of table models, beside scikit-learn
-    trees              exact Shapley values of trees, beside Woodelf
+    trees              exact Shapley values of trees and linear models, beside Woodelf
 
 Three modules serve the others:
 

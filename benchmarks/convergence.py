@@ -1,4 +1,4 @@
-"""How long a sampling estimator takes to come within 15% of its own limit."""
+"""How long a sampling estimator takes to come within 15% and 5% of its own limit."""
 
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.timing import timed
 
-GOAL = 0.15
+GOALS = (0.15, 0.05)
 
 
 class Reached(NamedTuple):
@@ -31,7 +31,7 @@ def error_among(runs):
     return float(np.sqrt(noise / signal)) if signal > 0 else np.inf
 
 
-def time_to_goal(run, efforts, seeds=2, limit=None):
+def time_to_goal(run, efforts, goal, seeds=2, limit=None):
     """Call ``run(effort, seed)``, which returns the values, at each effort until one is enough.
 
     The time at the goal is read from the line through the last two efforts, on logarithmic
@@ -47,14 +47,14 @@ def time_to_goal(run, efforts, seeds=2, limit=None):
         else:
             error = np.sqrt(np.mean([relative_error(values, limit) ** 2 for values in runs]))
         tried.append((np.median(times), effort, error))
-        if error <= GOAL:
+        if error <= goal:
             break
     seconds, effort, error = tried[-1]
-    if error > GOAL:
-        seconds, effort = np.multiply([seconds, effort], (error / GOAL) ** 2)
+    if error > goal:
+        seconds, effort = np.multiply([seconds, effort], (error / goal) ** 2)
     elif len(tried) > 1 and error > 0:
         enough, too_little = np.log(tried[-1]), np.log(tried[-2])
         *_, errors_apart = too_little - enough
-        share_of_the_way_back = (np.log(GOAL) - np.log(error)) / errors_apart
+        share_of_the_way_back = (np.log(goal) - np.log(error)) / errors_apart
         seconds, effort, error = np.exp(enough + share_of_the_way_back * (too_little - enough))
     return Reached(float(seconds), float(effort), float(error), np.mean(runs, axis=0))

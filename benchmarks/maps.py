@@ -1,4 +1,4 @@
-"""A map's memory and growth, and its time to a relative error of 15% beside shap.
+"""A map's memory and growth, and its time to errors of 15% and 5% beside shap.
 
     python -m benchmarks.maps [memory] [overhead] [forest] [cnn] [--scale 0.5]
 
@@ -6,8 +6,8 @@
 in a new process, which then writes the GeoTIFFs and the table by zone. `overhead` is the CPU time
 of a linear model's map of 60 layers, which is nearly all reading and assembly.
 
-In the races patchimp's time is one whole call. The peer reads the rasters, cuts
-the patches and explains a sample of the cells on every core, and is scaled up to all of them
+In the races patchimp's time is one whole call, without applicability. The peer reads the rasters,
+cuts the patches and explains a sample of the cells on every core, and is scaled up to all of them
 without its set-up. Each tool's error is against its own limit. The difference between the two is
 in units of what those errors alone would make it, so it is about 1 if they have the same limit.
 TreeExplainer's mode by paths has another limit, and is timed because it needs no background.
@@ -29,7 +29,7 @@ from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
 from benchmarks.batch import command
-from benchmarks.convergence import time_to_goal
+from benchmarks.convergence import GOALS, relative_error, time_to_goal
 from benchmarks.shapley import by_trees, on_every_core, random_rows
 from benchmarks.timing import (
     CORES,
@@ -42,7 +42,7 @@ from benchmarks.timing import (
 )
 
 LAYERS, POINTS, PERIOD, CELL = 20, 2_000, 500, 10
-DRAWS = (2, 3, 4, 6, 8, 16)
+DRAWS = (2, 3, 4, 6, 8, 16, 32)
 PEER_CELLS = 96
 MEASURED = """
 import json, sys, time
@@ -140,40 +140,39 @@ def race(case, least, model, store, folder, estimator, peers):
     """``peers`` has each one's ``run(effort, seed, cells)`` and its efforts, by its name."""
     import_everything()
     effort_columns = "its effort", "its time (s)", "our draws", "our error", "our time (s)"
-    print_header("case", "peer", *effort_columns, "ratio", "target", "difference")
+    print_header("case", "goal", "peer", *effort_columns, "ratio", "target", "difference")
     with rasterio.open(folder / "rasters" / "layer_00.tif") as file:
         size = file.width * file.height
     cells = np.random.default_rng(0).permutation(size)[:PEER_CELLS]
 
-    def ours(draws, seed, **options):
+    def ours(draws, seed, step=1):
         method = pi.Shapley(draws=draws, estimator=estimator, seed=seed)
-        maps = pi.map_attribution(model, store, folder / "rasters", method, **options)
+        call = model, store, folder / "rasters", method
+        maps = pi.map_attribution(*call, step=step, applicability=False)
         return maps["attribution"].values.reshape(LAYERS, -1).T
 
     # Seeds may choose the same donors, so their scatter would flatter: the limit has many more.
-    limit = np.mean([ours(32, seed, step=8) for seed in (10, 11)], axis=0)
-    at_goal = time_to_goal(partial(ours, step=8), DRAWS, 3, limit)
-    draws = int(np.ceil(at_goal.effort - 1e-9))
-    error = np.linalg.norm(ours(draws, 0, step=8) - limit) / np.linalg.norm(limit)
-    seconds, values = timed(partial(ours, draws, 0))
-    for name, (run, efforts) in peers.items():
-        for _ in range(3):  # until each worker has imported and compiled
-            start = timed(partial(run, efforts[0], 0, cells[:CORES]))[0]
-        theirs = time_to_goal(partial(run, cells=cells), efforts, 4)
-        peer_seconds = max(theirs.seconds - start, 0) * size / (PEER_CELLS - CORES)
-        noise = np.hypot(theirs.error / 2, error) * np.linalg.norm(values[cells])
-        difference = np.linalg.norm(theirs.values - values[cells]) / noise
-        times = (
-            f"{theirs.effort:.0f}",
-            f"{peer_seconds:.3g}",
-            draws,
-            f"{error:.0%}",
-            f"{seconds:.3g}",
-        )
-        ratios = f"{peer_seconds / seconds:.1f}x", f"{least}x", f"{difference:.2f}"
-        print_row(f"{case}, {size:,} cells", name, *times, *ratios)
-        if difference > 1.5 and "by paths" not in name:
-            sys.exit("The values differ from the peer's by more than sampling explains.")
+    limit = np.mean([ours(128, seed, step=8) for seed in (10, 11)], axis=0)
+    for goal in GOALS:
+        at_goal = time_to_goal(partial(ours, step=8), DRAWS, goal, 3, limit)
+        draws = int(np.ceil(at_goal.effort - 1e-9))
+        error = relative_error(ours(draws, 0, step=8), limit)
+        seconds, values = timed(partial(ours, draws, 0))
+        our_columns = draws if error else "exact", f"{error:.0%}", f"{seconds:.3g}"
+        for name, (run, efforts) in peers.items():
+            for _ in range(3):  # until each worker has imported and compiled
+                start = timed(partial(run, efforts[0], 0, cells[:CORES]))[0]
+            theirs = time_to_goal(partial(run, cells=cells), efforts, goal, 4)
+            peer_seconds = max(theirs.seconds - start, 0) * size / (PEER_CELLS - CORES)
+            noise = np.hypot(theirs.error / 2, error) * np.linalg.norm(values[cells])
+            difference = np.linalg.norm(theirs.values - values[cells]) / noise if noise else np.nan
+            peer_columns = name, f"{theirs.effort:.0f}", f"{peer_seconds:.3g}"
+            ratios = f"{peer_seconds / seconds:.1f}x", f"{least}x", f"{difference:.2f}"
+            print_row(
+                f"{case}, {size:,} cells", f"{goal:.0%}", *peer_columns, *our_columns, *ratios
+            )
+            if difference > 1.5 and "by paths" not in name:
+                sys.exit("The values differ from the peer's by more than sampling explains.")
 
 
 @in_a_folder

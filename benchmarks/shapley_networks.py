@@ -1,4 +1,4 @@
-"""How soon do Shapley values of trained networks come within 15% of their limit?
+"""How soon do Shapley values of trained networks come within 15% and 5% of their limit?
 
     python -m benchmarks.shapley_networks [CASE ...] [--scale 0.5]
 
@@ -10,6 +10,7 @@ of what their sampling errors alone would make it, so it is about 1 if they have
 
 import sys
 from functools import partial
+from itertools import product
 
 import numpy as np
 import shap
@@ -20,7 +21,7 @@ from torch import nn
 
 import patchimp as pi
 from benchmarks import architectures as nets
-from benchmarks.convergence import time_to_goal
+from benchmarks.convergence import GOALS, time_to_goal
 from benchmarks.timing import CORES, import_everything, print_row, run_cases, timed
 from tests.small_cnn import trained
 
@@ -112,13 +113,14 @@ PEERS = {
 }
 
 
-def race(net, patches, estimator):
+def race(net, patches, estimator, goal):
     """Our time and the peer's, and how far apart the values are."""
     _, peer, batches, trial, efforts = PEERS[estimator]
     torch.set_num_threads(CORES)
     runs = [peer(net, torch.from_numpy(patches), batch) for batch in batches]
-    theirs = time_to_goal(min(runs, key=lambda run: timed(partial(run, trial, 0))[0]), efforts)
-    by_patchimp = time_to_goal(partial(ours, net, patches, estimator), DRAWS)
+    quickest = min(runs, key=lambda run: timed(partial(run, trial, 0))[0])
+    theirs = time_to_goal(quickest, efforts, goal)
+    by_patchimp = time_to_goal(partial(ours, net, patches, estimator), DRAWS, goal)
     values = by_patchimp.values[:PEER_POINTS]
     # Each is the mean of two runs, of which ours were at the goal or better.
     noise = np.sqrt((theirs.error**2 + by_patchimp.error**2) / 2) * np.linalg.norm(values)
@@ -131,16 +133,17 @@ def race(net, patches, estimator):
 
 
 def race_estimators(name, scale):
-    """Print a row for each estimator of a case, and fail if any differs from its peer."""
+    """Print a row for each estimator and goal of a case, and fail if any differs from its peer."""
     import_everything()
     net, patches = trained_case(name, scale)
     case = f"{name}: {patches.shape[1]} channels, {len(patches):,} points"
     differences = []
-    for estimator, least in CASES[name][-1].items():
-        by_patchimp, theirs, difference = race(net, patches, estimator)
+    for (estimator, least), goal in product(CASES[name][-1].items(), GOALS):
+        by_patchimp, theirs, difference = race(net, patches, estimator, goal)
         times = theirs.effort, theirs.seconds, by_patchimp.effort, by_patchimp.seconds
         ratios = f"{theirs.seconds / by_patchimp.seconds:.1f}x", f"{least}x", f"{difference:.2f}"
-        print_row(case, estimator, PEERS[estimator][0], *(f"{time:.3g}" for time in times), *ratios)
+        labels = case, estimator, f"{goal:.0%}", PEERS[estimator][0]
+        print_row(*labels, *(f"{time:.3g}" for time in times), *ratios)
         differences.append(difference)
     if max(differences) > 1.5:
         sys.exit("The values differ from a peer's by more than sampling explains.")
@@ -148,5 +151,5 @@ def race_estimators(name, scale):
 
 if __name__ == "__main__":
     efforts = "its effort", "its time (s)", "our draws", "our time (s)"
-    columns = "case", "estimator", "peer", *efforts, "ratio", "target", "difference"
+    columns = "case", "estimator", "goal", "peer", *efforts, "ratio", "target", "difference"
     run_cases(__doc__, {name: partial(race_estimators, name) for name in CASES}, columns)

@@ -1,12 +1,17 @@
-"""Time exact Shapley values of trees beside Woodelf, `pred_contribs` and an earlier patchimp.
+"""Time exact Shapley values beside Woodelf, `pred_contribs` and an earlier patchimp.
 
-    python -m benchmarks.trees [maps] [points] [deep] [--scale 0.1] [--earlier FOLDER] [--cpu]
+    python -m benchmarks.trees [maps] [points] [real] [one_hot] [--scale 0.1] [--cpu]
+    python -m benchmarks.trees deep linear --earlier FOLDER
 
-Each time is one whole call without imports or compiling, and includes reading the rasters. Peers
-get every core: boosters by their own threads, and Woodelf by the quicker of one process and one
-for each core. The difference is the largest from Woodelf's values, as a share of their root mean
-square; `pred_contribs` estimates another quantity. `deep` needs the source of the earlier release
-in FOLDER, and its error is against all the pairs of a few cells. Install `woodelf-explainer` first.
+Each time is the quickest of a few whole calls without imports or compiling, and includes reading
+the rasters. Peers get every core: boosters by their own threads, and Woodelf by the quicker of one
+process and one for each core. Races leave out applicability, and the last column is patchimp's time
+with it. The difference is the largest from the peer's values, as a share of their root mean square;
+`pred_contribs` estimates another quantity. Install `woodelf-explainer` first.
+
+Nothing was tuned to `real` and `one_hot`. The first maps a Danish field, if PATCHIMP_DATA has it.
+`deep` and `linear` need the source of the earlier release in FOLDER. The error of `deep` is against
+all the pairs of a few cells, by shap.
 """
 
 import json
@@ -19,6 +24,7 @@ from contextlib import redirect_stderr
 from functools import partial
 from io import StringIO
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -31,7 +37,11 @@ from benchmarks.timing import CORES, in_a_folder, print_row, run_cases
 
 LAYERS, TRAINING_POINTS, BACKGROUND_POINTS = 60, 2_000, 1_000
 MAP_CELLS, DEEP_MAP_CELLS, CHECKED_CELLS = 100_000, 100_000, 24
-TOLERANCE = 1e-4
+TOLERANCE, DEEP_ERROR = 1e-4, 0.03
+CLASS_LAYERS, CLASSES = 6, 8  # of `one_hot`
+MOST_REPEATS, SECONDS_FOR_REPEATS = 5, 5
+CORNER = {"bounds": (0, -20, 20, 0)}  # a few cells, with which to load the kernels
+VINDUM = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared/data"), "vindum")
 
 # Run by the earlier release, in a process of its own. The first call loads its kernels.
 EARLIER_MAP = """
@@ -39,19 +49,30 @@ import json, pickle, sys, time
 import numpy as np
 import patchimp as pi
 
-folder, clock = sys.argv[1], getattr(time, sys.argv[2])
+folder, clock, repeats = sys.argv[1], getattr(time, sys.argv[2]), int(sys.argv[3])
 model, table = pickle.loads(open(f"{folder}/call.pickle", "rb").read())
 call = model, pi.from_table(table), f"{folder}/rasters"
 pi.map_attribution(*call, bounds=(0, -20, 20, 0), progress=False)
-start = clock()
-maps = pi.map_attribution(*call, progress=False)
-print(json.dumps(clock() - start))
+times = []
+for _ in range(repeats):
+    start = clock()
+    maps = pi.map_attribution(*call, progress=False)
+    times.append(clock() - start)
+print(json.dumps(min(times)))
 np.save(f"{folder}/earlier.npy", maps["attribution"].values)
 """
 
 
-def write_rasters(folder, cells):
-    """Write about so many cells of correlated, smooth layers."""
+class Run(NamedTuple):
+    """One side of a race."""
+
+    seconds: float
+    values: np.ndarray  # (row, layer)
+    seconds_with_applicability: float | None = None
+
+
+def write_rasters(folder, cells, class_layers=0):
+    """Write about so many cells of correlated, smooth layers. The last may hold classes."""
     rng, side = np.random.default_rng(0), round(cells**0.5)
     noise = rng.standard_normal((12 + LAYERS, side, side), np.float32)
     fields = gaussian_filter(noise, 1.5, mode="wrap", axes=(1, 2))
@@ -61,28 +82,39 @@ def write_rasters(folder, cells):
     (folder / "rasters").mkdir()
     for number, layer in enumerate(layers):
         path = folder / "rasters" / f"layer_{number:02}.tif"
+        # Rounded, as Woodelf can send a value one float32 from a threshold the wrong way.
+        values = np.round(4096 * layer / layer.std()) / 4096
+        if number >= LAYERS - class_layers:
+            values = np.digitize(values, np.linspace(-1.5, 1.5, CLASSES - 1))
         with rasterio.open(path, "w", "GTiff", side, side, 1, dtype="float32", **grid) as file:
-            # Rounded, as Woodelf can send a value one float32 from a threshold the wrong way.
-            file.write((np.round(4096 * layer / layer.std()) / 4096).astype(np.float32), 1)
+            file.write(values.astype(np.float32), 1)
 
 
-def read_cells(folder):
-    """Read the rasters as a table with a row for each cell."""
+def read_cells(rasters):
+    """Read a folder as a table with a row for each cell that has every layer."""
     columns = {}
-    for path in sorted((folder / "rasters").iterdir()):
-        with rasterio.open(path) as file:
-            columns[path.stem] = file.read(1).ravel()
-    return pd.DataFrame(columns)
+    with rasterio.Env(GTIFF_SRS_SOURCE="GEOKEYS"):  # which patchimp, too, opens files sooner with
+        for path in sorted(rasters.glob("*.tif")):
+            with rasterio.open(path) as file:
+                cells = file.read(1).ravel()
+                if file.nodata is not None:
+                    cells = np.where(cells == file.nodata, np.nan, cells)
+                columns[path.stem] = cells.astype(np.float32, copy=False)
+    return pd.DataFrame(columns).dropna()
+
+
+def noisy_target(table):
+    """Return a target that is made of the first six layers."""
+    a, b, c, d, e, f = table.to_numpy().T[:6]
+    noise = np.random.default_rng(1).standard_normal(len(table))
+    return a + np.tanh(2 * b) + 0.5 * c * d + np.maximum(e, f) + 0.5 * noise
 
 
 def fitted(model, folder):
-    """Fit a model to a target made of six layers, and return the background's table."""
-    rng = np.random.default_rng(1)
-    table = read_cells(folder).sample(TRAINING_POINTS, replace=True, random_state=0)
+    """Fit a model to some of the cells, and return the background's table."""
+    table = read_cells(folder / "rasters").sample(TRAINING_POINTS, replace=True, random_state=0)
     table = table.reset_index(drop=True)
-    a, b, c, d, e, f = table.to_numpy().T[:6]
-    target = a + np.tanh(2 * b) + 0.5 * c * d + np.maximum(e, f)
-    model.fit(table, target + 0.5 * rng.standard_normal(len(table)))
+    model.fit(table, noisy_target(table))
     return table[:BACKGROUND_POINTS]
 
 
@@ -99,9 +131,13 @@ def boosters():
 
 
 def timed(call, clock):
-    start = clock()
-    values = call()
-    return clock() - start, values
+    """Return the quickest of a few calls, or the only one if it is long."""
+    times = []
+    while len(times) < MOST_REPEATS and sum(times) < SECONDS_FOR_REPEATS:
+        start = clock()
+        values = call()
+        times.append(clock() - start)
+    return Run(min(times), values)
 
 
 def by_woodelf(model, background, rows):
@@ -111,7 +147,7 @@ def by_woodelf(model, background, rows):
 
 
 def time_woodelf(model, background, read_rows, clock):
-    """Return Woodelf's seconds and (row, layer) values for the rows that ``read_rows()`` gives."""
+    """Run Woodelf on the rows that ``read_rows()`` gives."""
 
     def in_processes(count, read=read_rows):
         rows = read()
@@ -124,7 +160,7 @@ def time_woodelf(model, background, read_rows, clock):
     for count in counts:
         in_processes(count, read=background.head(2 * count).copy)  # which imports and starts them
     runs = [timed(partial(in_processes, count), clock) for count in counts]
-    return min(runs, key=lambda run: run[0])
+    return min(runs, key=lambda run: run.seconds)
 
 
 def by_paths(model, rows):
@@ -135,46 +171,98 @@ def by_paths(model, rows):
     return model.predict(rows, pred_contrib=True)
 
 
-def time_our_map(model, background, folder, clock):
-    """Return the seconds of a default map, without applicability, and its (cell, layer) values."""
+def time_our_map(model, store, rasters, clock, few_cells=CORNER):
+    """Run a default map, without and with applicability. Its values are those of mapped cells."""
 
     def call(**options):
-        store, rasters = pi.from_table(background), folder / "rasters"
-        maps = pi.map_attribution(
-            model, store, rasters, applicability=False, progress=False, **options
-        )
-        return maps["attribution"].values.reshape(LAYERS, -1).T
+        maps = pi.map_attribution(model, store, rasters, progress=False, **options)
+        return maps["attribution"].values
 
-    call(bounds=(0, -20, 20, 0))
-    return timed(call, clock)
+    call(**few_cells)
+    seconds, values, _ = timed(partial(call, applicability=False), clock)
+    by_cell = values.reshape(len(values), -1).T
+    return Run(seconds, by_cell[~np.isnan(by_cell[:, 0])], timed(call, clock).seconds)
+
+
+def time_earlier_map(model, background, folder, clock, earlier, repeats):
+    """Run the earlier release's default map."""
+    if earlier is None:
+        sys.exit("This case races an earlier release. Give its source with --earlier.")
+    (folder / "call.pickle").write_bytes(pickle.dumps((model, background)))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", EARLIER_MAP, folder, clock.__name__, str(repeats)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(earlier.resolve())},
+    )
+    return Run(json.loads(printed), np.load(folder / "earlier.npy").reshape(LAYERS, -1).T)
 
 
 def root_mean_square(values):
     return np.sqrt(np.mean(np.square(values)))
 
 
-def print_race(case, peer, peer_seconds, seconds, target, remark=""):
-    times = f"{peer_seconds:.3g}", f"{seconds:.3g}", f"{peer_seconds / seconds:.1f}x"
-    print_row(case, peer, *times, f"{target}x", remark)
+def print_race(case, peer, theirs, ours, target, remark=""):
+    times = f"{theirs.seconds:.3g}", f"{ours.seconds:.3g}", f"{theirs.seconds / ours.seconds:.1f}x"
+    with_applicability = ours.seconds_with_applicability
+    last_column = "" if with_applicability is None else f"{with_applicability:.3g}"
+    print_row(case, peer, *times, f"{target}x" if target else "", remark, last_column)
 
 
-def race_woodelf(case, theirs, ours, target):
-    """Print a race, given each side's seconds and values. Stop if the values differ."""
-    (peer_seconds, peer_values), (seconds, values) = theirs, ours
-    difference = np.abs(values - peer_values).max() / root_mean_square(peer_values)
-    print_race(case, "Woodelf", peer_seconds, seconds, target, f"{difference:.0e}")
+def race(case, peer, theirs, ours, target):
+    """Print a race of two runs, and stop if their values differ."""
+    difference = np.abs(ours.values - theirs.values).max() / root_mean_square(theirs.values)
+    print_race(case, peer, theirs, ours, target, f"{difference:.0e}")
     if not difference <= TOLERANCE:
-        sys.exit("The values differ from Woodelf's.")
+        sys.exit("The values differ from the peer's.")
 
 
 @in_a_folder
 def maps(folder, scale, clock, earlier):
     write_rasters(folder, MAP_CELLS * scale)
+    rasters = folder / "rasters"
     for name, model in boosters().items():
         background = fitted(model, folder)
-        ours = time_our_map(model, background, folder, clock)
-        theirs = time_woodelf(model, background, partial(read_cells, folder), clock)
-        race_woodelf(f"{name}, {len(ours[1]):,} cells", theirs, ours, 2.5)
+        ours = time_our_map(model, pi.from_table(background), rasters, clock)
+        theirs = time_woodelf(model, background, partial(read_cells, rasters), clock)
+        race(f"{name}, {len(ours.values):,} cells", "Woodelf", theirs, ours, 2.5)
+
+
+def real(scale, clock, earlier):
+    if not VINDUM.exists():
+        print_row("real rasters", "skipped: set PATCHIMP_DATA to the real data's folder")
+        return
+    rasters, samples = VINDUM / "cov", pd.read_csv(VINDUM / "Vindum_SOM.csv")
+    store = pi.extract(rasters, samples, window=1, x="UTMX", y="UTMY", progress=False)
+    (table,) = pi.Inputs([1], layout="table").arrays(store)
+    for name, model in boosters().items():
+        model.fit(table, samples["logSOM"])
+        ours = time_our_map(model, store, rasters, clock, few_cells={"step": 50})
+        theirs = time_woodelf(model, table, lambda: read_cells(rasters)[table.columns], clock)
+        race(f"Vindum: {name}, {len(ours.values):,} cells", "Woodelf", theirs, ours, None)
+
+
+@in_a_folder
+def one_hot(folder, scale, clock, earlier):
+    """Woodelf has a value for each class and patchimp one for the layer, so totals are compared."""
+    write_rasters(folder, MAP_CELLS * scale, CLASS_LAYERS)
+    rasters, side = folder / "rasters", round((MAP_CELLS * scale) ** 0.5)
+    class_layers = [path.stem for path in sorted(rasters.iterdir())[-CLASS_LAYERS:]]
+    x, y = np.random.default_rng(0).uniform(0, 10 * side, (2, BACKGROUND_POINTS))
+    samples = pd.DataFrame({"x": x, "y": -y})
+    store = pi.extract(rasters, samples, window=1, categorical=class_layers, progress=False)
+    (table,) = pi.Inputs([1], layout="table").arrays(store)
+    class_effects = table.iloc[:, -CLASS_LAYERS * CLASSES :: 3].sum(axis=1)
+
+    def read_rows():
+        cells = read_cells(rasters).astype(dict.fromkeys(class_layers, int))
+        return pd.get_dummies(cells, columns=class_layers, dtype=np.float32)[table.columns]
+
+    for name, model in boosters().items():
+        model.fit(table, noisy_target(table) + class_effects)
+        ours = time_our_map(model, store, rasters, clock)
+        theirs = time_woodelf(model, table, read_rows, clock)
+        totals = (run._replace(values=run.values.sum(axis=1)) for run in (theirs, ours))
+        race(f"one-hot: {name}, {len(ours.values):,} cells", "Woodelf", *totals, None)
 
 
 def at_points(model, table):
@@ -191,10 +279,9 @@ def points(folder, scale, clock, earlier):
         at_points(model, table[:50])
         ours = timed(partial(at_points, model, table), clock)
         theirs = time_woodelf(model, table, table.copy, clock)
-        race_woodelf(case, theirs, ours, 10)
+        race(case, "Woodelf", theirs, ours, 10)
         by_paths(model, table[:50])
-        peer_seconds, _ = timed(partial(by_paths, model, table), clock)
-        print_race(case, "pred_contribs", peer_seconds, ours[0], 2)
+        print_race(case, "pred_contribs", timed(partial(by_paths, model, table), clock), ours, 2)
 
 
 def by_all_pairs(model, background, rows):
@@ -210,34 +297,40 @@ def by_all_pairs(model, background, rows):
 def deep(folder, scale, clock, earlier):
     from sklearn.ensemble import RandomForestRegressor
 
-    if earlier is None:
-        sys.exit("`deep` races an earlier release. Give its source with --earlier.")
     write_rasters(folder, DEEP_MAP_CELLS * scale)
     model = RandomForestRegressor(100, max_features=1 / 3, random_state=0)
     background = fitted(model, folder)
-    seconds, values = time_our_map(model, background, folder, clock)
+    theirs = time_earlier_map(model, background, folder, clock, earlier, repeats=1)
+    ours = time_our_map(model, pi.from_table(background), folder / "rasters", clock)
 
-    (folder / "call.pickle").write_bytes(pickle.dumps((model, background)))
-    printed = subprocess.check_output(
-        [sys.executable, "-c", EARLIER_MAP, folder, clock.__name__],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(earlier.resolve())},
-    )
-    earlier_values = np.load(folder / "earlier.npy").reshape(LAYERS, -1).T
-
-    cells = read_cells(folder).sample(CHECKED_CELLS, random_state=1)
+    cells = read_cells(folder / "rasters").sample(CHECKED_CELLS, random_state=1)
     truth = by_all_pairs(model, background, cells)
-    ours, theirs = (
-        root_mean_square(estimates[cells.index] - truth) / root_mean_square(truth)
-        for estimates in (values, earlier_values)
+    our_error, their_error = (
+        root_mean_square(run.values[cells.index] - truth) / root_mean_square(truth)
+        for run in (ours, theirs)
     )
-    case, errors = f"full-depth forest, {len(values):,} cells", f"{ours:.1%} off; it, {theirs:.1%}"
-    print_race(case, "the earlier release", json.loads(printed), seconds, 5, errors)
+    case = f"full-depth forest, {len(ours.values):,} cells"
+    errors = f"{our_error:.1%} off; it, {their_error:.1%}"
+    print_race(case, "the earlier release", theirs, ours, 5, errors)
+    if our_error > DEEP_ERROR:
+        sys.exit(f"The map is over {DEEP_ERROR:.0%} off.")
+
+
+@in_a_folder
+def linear(folder, scale, clock, earlier):
+    from sklearn.linear_model import LinearRegression
+
+    write_rasters(folder, MAP_CELLS * scale)
+    model = LinearRegression()
+    background = fitted(model, folder)
+    theirs = time_earlier_map(model, background, folder, clock, earlier, MOST_REPEATS)
+    ours = time_our_map(model, pi.from_table(background), folder / "rasters", clock)
+    race(f"linear model, {len(ours.values):,} cells", "the earlier release", theirs, ours, 3)
 
 
 if __name__ == "__main__":
     options = {
-        "--earlier": {"type": Path, "help": "the source of the release to race in `deep`"},
+        "--earlier": {"type": Path, "help": "the source of the release to race"},
         "--cpu": {
             "dest": "clock",
             "action": "store_const",
@@ -246,6 +339,10 @@ if __name__ == "__main__":
             "help": "time by the CPU, on a busy machine",
         },
     }
-    columns = "case", "peer", "peer (s)", "patchimp (s)", "ratio", "target", "difference"
-    cases = [maps, points, deep]
-    run_cases(__doc__, cases, columns, options=options, by_default=["maps", "points"])
+    times = "peer (s)", "patchimp (s)", "ratio", "target"
+    columns = "case", "peer", *times, "difference", "with applicability (s)"
+    cases, by_default = (
+        [maps, points, real, one_hot, deep, linear],
+        ["maps", "points", "real", "one_hot"],
+    )
+    run_cases(__doc__, cases, columns, options=options, by_default=by_default)

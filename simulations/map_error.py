@@ -157,7 +157,7 @@ def check(fit, rasters, store, step, seeds, cell_count):
     gaps = np.array([first - second for first, second in combinations(dominant, 2)])
     differing = np.mean(gaps[~np.isnan(gaps)] != 0)
     columns = [
-        ", ".join(seeded.attrs["method"].split()[1].rstrip(",") for seeded in maps),
+        ", ".join(seeded.attrs["method"].split(", ")[1].removesuffix(" draws") for seeded in maps),
         f"{true_errors.min():.1%} to {true_errors.max():.1%}",
         f"{ratios.min():.2f} to {ratios.max():.2f}",
         f"{np.mean(~np.isnan(dominant)):.0%}",
