@@ -1,6 +1,7 @@
 """Read XGBoost's trees from its JSON model."""
 
 import json
+import re
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from patchimp._routes.links import Link, expit, identity, logit, softmax
 from patchimp._routes.preparation import Estimator, Table, as_numbers
 
 _WRAPPERS = ("XGBRegressor", "XGBClassifier", "XGBRFRegressor", "XGBRFClassifier")
+# Each tree's records of its training, which would double the time to parse the model.
+_UNUSED_LISTS = re.compile(rb'"(?:base_weights|loss_changes|parents|sum_hessian)":\[[^\]]*\],')
 
 
 class _Objective(NamedTuple):
@@ -41,7 +44,7 @@ def read_xgboost(model: Estimator) -> Forest | None:
     booster = _booster_of(model)
     if booster is None:
         return None
-    learner = json.loads(booster.save_raw("json"))["learner"]
+    learner = json.loads(_UNUSED_LISTS.sub(b"", booster.save_raw("json")))["learner"]
     objective = learner["objective"]["name"]
     if objective not in _OBJECTIVES or not _is_plain_sum(learner["gradient_booster"]):
         return None
