@@ -111,8 +111,7 @@ class ExactTrees:
         most_slots = min(_SLOTS_FOR_EFFECTS, self.terms.most_slots)
         tops = self.route.terms(_TABLE_BYTES_OF_A_MODEL, most_slots)
         tops = replace(tops, remainder=None)  # which is not used, and is as large as the forest
-        of_probes = tops.values_by_unit_weights(lanes, weights, lanes)
-        return BackgroundEffects(self, tops, lanes, weights, of_probes.mean(axis=1, keepdims=True))
+        return BackgroundEffects(self, tops, lanes, weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,13 +126,15 @@ class BackgroundEffects:
     tops: "Terms"  # the trees, cut short
     probes: np.ndarray  # (probe, lane)
     weights: np.ndarray  # (unit, probe, output)
-    mean_shares: np.ndarray  # (unit, 1, output): the probes' own weighted shares, on average
 
     def __call__(self, pool: Pool) -> np.ndarray:
         """Return the (unit, row, output) effects of a pool's rows, which average about 0."""
         lanes = _lanes_of_rows(self.trees.runner, self.trees.route, pool)
-        shares = self.tops.values_by_unit_weights(self.probes, self.weights, lanes)
-        effects = self.mean_shares - shares  # as shares change sign when a pair changes places
+        with_probes = np.vstack([lanes, self.probes])
+        shares = self.tops.values_by_unit_weights(self.probes, self.weights, with_probes)
+        of_rows, of_probes = np.split(shares, [len(lanes)], axis=1)
+        # Shares change sign when a pair changes places.
+        effects = of_probes.mean(axis=1, keepdims=True) - of_rows
         return self.trees.runner.for_every_unit(effects)
 
 

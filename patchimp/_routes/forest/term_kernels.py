@@ -40,16 +40,17 @@ class RowBatch(NamedTuple):
     value_of_mask: np.ndarray  # (slot, mask) of the present term, and of any carried down to it
 
     @classmethod
-    def of(cls, lanes: np.ndarray, terms: np.ndarray) -> "RowBatch":
+    def of(cls, lanes: np.ndarray, terms: np.ndarray, fewest_masks: int = 0) -> "RowBatch":
         """Make room to take the rows of (lane, row) values through these terms."""
         n_rows = lanes.shape[1]
+        n_masks = max(n_rows // _ROWS_FOR_A_MASK, fewest_masks)
         n_depths = int(terms["depth"].max(initial=0)) + 2  # the last holds the deepest leaves
         return cls(
             lanes=np.ascontiguousarray(lanes),
             masks=np.zeros((n_depths, 2, n_rows), np.uint32),
             goes_left=np.empty(n_rows, np.bool_),
             unit_of_slot=np.empty(n_depths, np.uint32),
-            value_of_mask=np.zeros((n_rows.bit_length(), n_rows // _ROWS_FOR_A_MASK)),
+            value_of_mask=np.zeros((n_masks.bit_length(), n_masks)),
         )
 
 
@@ -83,6 +84,39 @@ class Tables(NamedTuple):
     gains: np.ndarray  # (entry,) A in the formula of `terms`
     losses: np.ndarray  # (entry,) K in that formula
     failed_slots: np.ndarray  # (term,) a bit for each slot that some row of the background fails
+
+
+class WeightedDonors(NamedTuple):
+    """A few donors for all rows, whom each unit weighs in its own way.
+
+    A *pairing* is a donor's mask and a row's that have no bit in common, as otherwise no mixture of
+    the two reaches the term. The 3^d pairings of the first d slots come first.
+    """
+
+    weights: np.ndarray  # (unit, donor)
+    donor_masks: np.ndarray  # (pairing,)
+    row_masks: np.ndarray  # (pairing,)
+    shares: np.ndarray  # (slot, pairing) of a term's step
+    weight_of_mask: np.ndarray  # (mask,) room to sum one unit's weights
+
+    @classmethod
+    def of(cls, weights: np.ndarray, n_slots: int) -> "WeightedDonors":
+        """Prepare (unit, donor) weights for terms of up to so many slots."""
+        slots = np.arange(n_slots)[:, None]
+        digits = np.arange(3**n_slots) // 3**slots % 3  # (slot, pairing)
+        donor_fails, row_fails = digits == 1, digits == 2
+        donor_count, row_count = donor_fails.sum(axis=0), row_fails.sum(axis=0)
+        factorials = np.cumprod([1.0, *range(1, n_slots + 1)])
+        orders = factorials[donor_count] * factorials[row_count]
+        # The slots that the donor fails gain together, and those that the row fails lose as much.
+        signs = donor_fails / np.maximum(donor_count, 1) - row_fails / np.maximum(row_count, 1)
+        return cls(
+            weights=weights.copy(),
+            donor_masks=(donor_fails << slots).sum(axis=0, dtype=np.uint32),
+            row_masks=(row_fails << slots).sum(axis=0, dtype=np.uint32),
+            shares=signs * orders / factorials[donor_count + row_count],
+            weight_of_mask=np.empty(1 << n_slots),
+        )
 
 
 class _Formula(NamedTuple):
@@ -210,10 +244,18 @@ def add_values(
             value_of_mask, bit = batch.value_of_mask[slot], uint32(1 << slot)
             for mask in range(n_masks):
                 value_of_mask[mask] += _value(formula, uint32(mask), bit)
-        if 2 * n_masks <= most_masks and _can_be_carried(terms, number):
-            _carry_down(term, terms[number + 1].side, batch.value_of_mask)
-        else:
-            _add_by_mask(term, batch, values)
+        _carry_or_add(terms, number, batch, values)
+
+
+@kernel_step
+def _carry_or_add(terms: np.ndarray, number: int, batch: RowBatch, values: np.ndarray) -> None:
+    """Pass a term's ``value_of_mask`` on to the next term if it can be, or else to the rows."""
+    term = terms[number]
+    has_room = 2 << term.n_slots <= batch.value_of_mask.shape[1]
+    if has_room and _can_be_carried(terms, number):
+        _carry_down(term, terms[number + 1].side, batch.value_of_mask)
+    else:
+        _add_by_mask(term, batch, values)
 
 
 @kernel_step
@@ -275,43 +317,36 @@ def _carry_down(term: np.record, side: int, value_of_mask: np.ndarray) -> None:
 
 
 @kernel
-def add_values_by_unit_weights(
+def add_weighted_shares(
     trees: PackedTrees,
     terms: np.ndarray,
     steps: np.ndarray,
-    unit_weights: np.ndarray,
-    room: TermRoom,
+    is_tree_needed: np.ndarray,
+    donors: WeightedDonors,
     batch: RowBatch,
     values: np.ndarray,
 ) -> None:
-    """Add to the (output, unit, row) ``values`` as `add_values` does, but with no tables.
-
-    The background is the rows that follow these in the batch. ``unit_weights`` is (output, unit,
-    row of the background): each unit's value is taken against its own weighting of those rows.
-    """
-    n_rows = values.shape[2]
+    """Add to (unit, row) ``values`` as `add_values` does, but against the batch's last rows."""
+    first_donor = values.shape[1] - donors.weights.shape[1]
     for number in range(len(terms)):
         term = terms[number]
+        if not is_tree_needed[term.tree]:
+            continue
         _pass_split(trees, term, batch)
-        masks = batch.masks[term.depth + 1, _RIGHT]
-        row_masks, background_masks = masks[:n_rows], masks[n_rows:]
         batch.unit_of_slot[term.slot] = term.unit
-        all_slots = uint32((1 << term.n_slots) - 1)
-        for output in range(steps.shape[1]):
-            step = steps[number, output]
-            if step == 0:
-                continue
-            for slot in range(term.n_slots):
-                unit, bit = batch.unit_of_slot[slot], uint32(1 << slot)
-                weights, unit_values = unit_weights[output, unit], values[output, unit]
-                room.shares[: all_slots + 1] = 0
-                for row in range(len(background_masks)):
-                    room.shares[background_masks[row]] += weights[row]
-                _solve_term(term.n_slots, room)
-                for row in range(len(row_masks)):
-                    passed = uintp(all_slots ^ row_masks[row])
-                    passed_others = uintp(all_slots ^ (row_masks[row] | bit))
-                    unit_values[row] += step * (room.gains[passed] - room.losses[passed_others])
+        masks = batch.masks[term.depth + 1, _RIGHT, first_donor:]
+        step, n_pairings, weight_of_mask = steps[number], 3**term.n_slots, donors.weight_of_mask
+        for slot in range(term.n_slots):
+            weights = donors.weights[batch.unit_of_slot[slot]]
+            for mask in range(len(weight_of_mask)):
+                weight_of_mask[mask] = 0
+            for donor in range(len(masks)):
+                weight_of_mask[masks[donor]] += weights[donor]
+            value_of_mask, shares = batch.value_of_mask[slot], donors.shares[slot]
+            for pairing in range(n_pairings):
+                weight = weight_of_mask[donors.donor_masks[pairing]]
+                value_of_mask[donors.row_masks[pairing]] += step * weight * shares[pairing]
+        _carry_or_add(terms, number, batch, values)
 
 
 @kernel_step
@@ -376,7 +411,7 @@ def _sum_over_subsets(by_set: np.ndarray) -> None:
     """Replace the entry of each set of bits by the sum of the entries of all its subsets."""
     bit = 1
     while bit < len(by_set):
-        for run_start in range(0, len(by_set), 2 * bit):
-            for without_bit in range(run_start, run_start + bit):
-                by_set[uintp(without_bit + bit)] += by_set[uintp(without_bit)]
+        for number in range(len(by_set) // 2):  # of a set among those without the bit
+            without_bit = number + (number & -bit)
+            by_set[uintp(without_bit + bit)] += by_set[uintp(without_bit)]
         bit *= 2

@@ -23,7 +23,7 @@ import numpy as np
 
 from patchimp._core.arrays import even_slices
 from patchimp._routes.forest import term_kernels
-from patchimp._routes.forest.term_kernels import TERM, RowBatch, Tables, TermRoom
+from patchimp._routes.forest.term_kernels import TERM, RowBatch, Tables, TermRoom, WeightedDonors
 from patchimp._routes.forest.trees import PackedTrees
 
 _MOST_SLOTS = 24  # at which one term's tables would take 256 MB
@@ -65,18 +65,7 @@ class Terms:
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
             batch = RowBatch.of(lanes[rows].T, self.listed)
             for output in range(n_outputs):
-                values[:, rows, output] = self._values_of_output(output, tables, batch)
-        return values
-
-    def _values_of_output(self, output: int, tables: Tables, batch: RowBatch) -> np.ndarray:
-        """Return one output's (unit, row) values for a batch."""
-        steps = self.steps[:, output].copy()
-        is_tree_needed = np.zeros(len(self.trees.roots), bool)  # A booster's tree has one output.
-        is_tree_needed[self.listed["tree"][steps != 0]] = True
-        values = np.zeros((self.n_units, batch.lanes.shape[1]))
-        term_kernels.add_values(
-            self.trees, self.listed, steps, is_tree_needed, tables, batch, values
-        )
+                values[:, rows, output] = self._run(term_kernels.add_values, output, tables, batch)
         return values
 
     def values_by_unit_weights(
@@ -87,16 +76,30 @@ class Terms:
         ``lanes`` and ``background`` are (row, lane), and ``unit_weights`` is (unit, row of the
         background, output). This makes no tables, so it suits only short paths.
         """
-        n_outputs, room = self.steps.shape[1], TermRoom.of(self.listed)
-        weights = np.ascontiguousarray(np.moveaxis(unit_weights, -1, 0))
+        n_outputs, most_slots = self.steps.shape[1], int(self.listed["n_slots"].max(initial=0))
+        n_masks = 1 << most_slots
         values = np.empty((self.n_units, len(lanes), n_outputs))
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-            batch = RowBatch.of(np.vstack([lanes[rows], background]).T, self.listed)
-            by_output = np.zeros((n_outputs, self.n_units, rows.stop - rows.start))
-            term_kernels.add_values_by_unit_weights(
-                self.trees, self.listed, self.steps, weights, room, batch, by_output
-            )
-            values[:, rows] = np.moveaxis(by_output, 0, -1)
+            batch = RowBatch.of(np.vstack([lanes[rows], background]).T, self.listed, n_masks)
+            for output in range(n_outputs):
+                donors = WeightedDonors.of(unit_weights[..., output], most_slots)
+                of_batch = self._run(term_kernels.add_weighted_shares, output, donors, batch)
+                values[:, rows, output] = of_batch[:, : -len(background)]
+        return values
+
+    def _run(
+        self,
+        kernel: Callable[..., None],
+        output: int,
+        background: Tables | WeightedDonors,
+        batch: RowBatch,
+    ) -> np.ndarray:
+        """Return one output's (unit, row) values for a batch, by a kernel that adds them up."""
+        steps = self.steps[:, output].copy()
+        is_tree_needed = np.zeros(len(self.trees.roots), bool)  # A booster's tree has one output.
+        is_tree_needed[self.listed["tree"][steps != 0]] = True
+        values = np.zeros((self.n_units, batch.lanes.shape[1]))
+        kernel(self.trees, self.listed, steps, is_tree_needed, background, batch, values)
         return values
 
 
