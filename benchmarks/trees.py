@@ -228,6 +228,7 @@ def maps(folder, scale, clock, earlier):
 
 
 def real(scale, clock, earlier):
+    """Woodelf misroutes some of these cells, so each side's largest gap in adding up is given."""
     if not VINDUM.exists():
         print_row("real rasters", "skipped: set PATCHIMP_DATA to the real data's folder")
         return
@@ -238,7 +239,15 @@ def real(scale, clock, earlier):
         model.fit(table, samples["logSOM"])
         ours = time_our_map(model, store, rasters, clock, few_cells={"step": 50})
         theirs = time_woodelf(model, table, lambda: read_cells(rasters)[table.columns], clock)
-        race(f"Vindum: {name}, {len(ours.values):,} cells", "Woodelf", theirs, ours, None)
+        totals = model.predict(read_cells(rasters)[table.columns]) - model.predict(table).mean()
+        our_gap, their_gap = (
+            np.abs(run.values.sum(axis=1) - totals).max() / root_mean_square(ours.values)
+            for run in (ours, theirs)
+        )
+        case = f"Vindum: {name}, {len(ours.values):,} cells"
+        print_race(case, "Woodelf", theirs, ours, None, f"gap {our_gap:.0e}; its, {their_gap:.0e}")
+        if not our_gap <= TOLERANCE:
+            sys.exit("The values do not add up to the predictions.")
 
 
 @in_a_folder
