@@ -32,7 +32,7 @@ def exact_trees(
     routes = {}
     for model, runner in enumerate(runners):
         route = runner.shortcut
-        if not isinstance(route, ForestRoute) or not route.has_terms:
+        if not isinstance(route, ForestRoute) or not route.outputs_are_leaf_sums:
             continue
         if route.log_odds_per_sum is None or not _is_ever_certain(runner, background_of(model)):
             routes[model] = route

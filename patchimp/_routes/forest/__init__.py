@@ -12,7 +12,7 @@ from patchimp._models.adapters.composite import library_of
 from patchimp._routes.forest.catboost import read_catboost
 from patchimp._routes.forest.lightgbm import read_lightgbm
 from patchimp._routes.forest.quantile_forest import read_quantile_forest
-from patchimp._routes.forest.route import ForestRoute, has_terms
+from patchimp._routes.forest.route import ForestRoute, outputs_are_leaf_sums
 from patchimp._routes.forest.sklearn import read_sklearn
 from patchimp._routes.forest.trees import Forest
 from patchimp._routes.forest.xgboost import read_xgboost
@@ -39,6 +39,9 @@ def forest_route(
     """Return the route for a tree model that can be read, if the run would gain by it.
 
     Only a quantile forest may have ``predict_kwargs``, and only its ``quantiles``.
+
+    ``preparation`` is a pipeline's steps before the model. ``workload`` counts the run's
+    predictions, and may want exact Shapley values, which a plain sum of leaves gives.
     """
     read_forest = _READERS.get(library_of(model))
     if read_forest is None or find_spec("numba") is None:
@@ -48,7 +51,7 @@ def forest_route(
     forest = read_forest(model, **predict_kwargs)
     if forest is None:
         return None
-    gives_exact_values = workload.wants_exact and has_terms(forest, workload)
+    gives_exact_values = workload.wants_exact and outputs_are_leaf_sums(forest, workload)
     if not gives_exact_values and not _repays_the_kernel(forest, workload.predictions):
         return None
     whole_preparation = preparation.then(forest.transformer)

@@ -46,8 +46,8 @@ def read_catboost(model: Estimator) -> Forest | None:
     scale, bias = saved_model["scale_and_bias"]
     return Forest(
         trees=[_read_tree(saved_tree, missing_left) for saved_tree in saved_trees],
-        finish=lambda sums: inverse_link(scale * sums + bias),
-        precision=np.float32,
+        sums_to_raw_output=lambda sums: inverse_link(scale * sums + bias),
+        comparison_dtype=np.float32,
         has_link=inverse_link is not identity,
         log_odds_per_sum=scale if inverse_link is expit else None,
     )
@@ -62,7 +62,7 @@ def _as_json(model: Estimator) -> dict[str, Any]:
 
 
 def _read_tree(saved_tree: dict[str, Any], missing_left: np.ndarray) -> Tree:
-    """Write out a symmetric tree in full, level by level.
+    """Write out in full a symmetric tree, all of whose nodes at one depth share a split.
 
     ``missing_left`` says for each of the model's columns whether a missing value goes left.
     """
@@ -73,11 +73,11 @@ def _read_tree(saved_tree: dict[str, Any], missing_left: np.ndarray) -> Tree:
     nodes = np.arange(n_splits + len(leaves))
     left = np.where(nodes < n_splits, 2 * nodes + 1, NO_CHILD)
 
-    # The zeros fill the level of the leaves, which test nothing.
-    level_columns = [split["float_feature_index"] for split in splits] + [0]
-    level_thresholds = [split["border"] for split in splits] + [0]
-    level_widths = 2 ** np.arange(len(splits) + 1)
-    column = np.repeat(level_columns, level_widths)
-    threshold = np.repeat(np.array(level_thresholds, np.float32), level_widths)
+    # The zeros fill the depth of the leaves, which test nothing.
+    column_by_depth = [split["float_feature_index"] for split in splits] + [0]
+    threshold_by_depth = [split["border"] for split in splits] + [0]
+    nodes_by_depth = 2 ** np.arange(len(splits) + 1)
+    column = np.repeat(column_by_depth, nodes_by_depth)
+    threshold = np.repeat(np.array(threshold_by_depth, np.float32), nodes_by_depth)
     leaf_values = np.concatenate([np.zeros((n_splits, leaves.shape[1])), leaves])
     return Tree(left, left + 1, column, threshold, missing_left[column], leaf_values)

@@ -45,16 +45,16 @@ def read_lightgbm(model: Estimator) -> Forest | None:
     ]
     return Forest(
         trees=trees,
-        finish=lambda sums: inverse_link(sums / divisor),
-        precision=np.float64,
-        encode=partial(_encode, booster.pandas_categorical or []),
+        sums_to_raw_output=lambda sums: inverse_link(sums / divisor),
+        comparison_dtype=np.float64,
+        table_to_numbers=partial(_table_to_numbers, booster.pandas_categorical or []),
         has_link=inverse_link is not identity,
         log_odds_per_sum=None if steepness is None else steepness / divisor,
         is_slow_to_predict=True,
     )
 
 
-def _encode(training_categories: list[list[object]], table: Table) -> np.ndarray:
+def _table_to_numbers(training_categories: list[list[object]], table: Table) -> np.ndarray:
     """Return a table as the (row, column) numbers that LightGBM compares.
 
     ``training_categories`` has a list for each categorical column. A category becomes its position
@@ -130,11 +130,13 @@ def _read_tree(saved_tree: _Fields, output: int) -> Tree:
     missing_left[is_categorical] = False
 
     def children(field: str) -> np.ndarray:
+        """Return each split's child on one side, with the leaves numbered after the splits."""
         # LightGBM numbers its leaves -1, -2 and so on.
         numbers = _numbers(saved_tree, field, int)
         return np.where(numbers < 0, n_splits - 1 - numbers, numbers)
 
     def by_node(by_split: np.ndarray) -> np.ndarray:
+        """Extend an array by split to one by node, with a filler for each leaf."""
         return np.concatenate([by_split, np.full(len(leaves), NO_CHILD)])
 
     tree = Tree(

@@ -12,8 +12,8 @@ from patchimp._routes.preparation import Estimator
 
 def read_quantile_forest(model: Estimator, quantiles: ArrayLike | None = None) -> Forest | None:
     """Return the model's trees, each as an output of its own, or None if they cannot be read."""
-    levels = np.atleast_1d(model.default_quantiles if quantiles is None else quantiles)
-    if levels.dtype.kind not in "if":  # such as the word "mean"
+    probabilities = np.atleast_1d(model.default_quantiles if quantiles is None else quantiles)
+    if probabilities.dtype.kind not in "if":  # such as the word "mean"
         return None
     if model.max_samples_leaf != 1 or model.n_outputs_ != 1 or model.monotonic_cst is not None:
         return None
@@ -27,20 +27,20 @@ def read_quantile_forest(model: Estimator, quantiles: ArrayLike | None = None) -
         trees.append(read_tree(member, leaf_values, first_output=number))
     return Forest(
         trees=trees,
-        finish=partial(_quantiles, levels),
-        precision=np.float32,
+        sums_to_raw_output=partial(_quantiles, probabilities),
+        comparison_dtype=np.float32,
         takes_missing=False,
         has_output_per_tree=True,
     )
 
 
-def _quantiles(levels: np.ndarray, votes: np.ndarray) -> np.ndarray:
-    """Return the (row, level) quantiles of (row, tree) votes, interpolated linearly.
+def _quantiles(probabilities: np.ndarray, votes: np.ndarray) -> np.ndarray:
+    """Return the (row, probability) quantiles of (row, tree) votes, interpolated linearly.
 
     `numpy.quantile` gives the same, but its partitions take several times as long as a sort.
     """
     sorted_votes = np.sort(votes, axis=1)
-    ranks = levels * (votes.shape[1] - 1)
+    ranks = probabilities * (votes.shape[1] - 1)
     below = sorted_votes[:, np.floor(ranks).astype(int)]
     above = sorted_votes[:, np.ceil(ranks).astype(int)]
     return below + (ranks % 1) * (above - below)

@@ -36,8 +36,12 @@ class _SwapRound(NamedTuple):
     swap_of_lane: np.ndarray  # a position in `swaps`; its length for a lane that none replaces
 
 
-def has_terms(forest: Forest, workload: Workload) -> bool:
-    """Return whether the outputs that a workload reads are sums of a forest's leaves, scaled."""
+def outputs_are_leaf_sums(forest: Forest, workload: Workload) -> bool:
+    """Return whether the scored outputs are sums of a forest's leaves, but for scale and shift.
+
+    They are if nothing follows that is not linear, or if the ``workload`` scores the log odds of
+    a logistic model.
+    """
     if workload.reads_log_odds:
         return forest.log_odds_per_sum is not None
     return workload.has_linear_outputs and not forest.has_link
@@ -49,30 +53,39 @@ class ForestRoute:
     name = "forest"
 
     def __init__(self, forest: Forest, preparation: Preparation, workload: Workload) -> None:
+        """Pack a forest's trees for the kernels, and note how its sums of leaves become outputs.
+
+        ``preparation`` is a pipeline's steps before the trees. ``workload`` has the units to
+        swap, and the function that reads the model's raw output as (row, output).
+        """
         # The forest is not kept, so that its trees travel to workers only in their packed form.
         self.trees = pack(forest.trees)
-        self.encode = forest.encode
-        self.precision = forest.precision
+        self.table_to_numbers = forest.table_to_numbers
+        self.comparison_dtype = forest.comparison_dtype
         self.takes_missing = forest.takes_missing
-        self.finish = forest.finish
-        self.has_output_per_tree = forest.has_output_per_tree
+        self.sums_to_raw_output = forest.sums_to_raw_output
+        self.has_output_per_tree = forest.has_output_per_tree  # not added up, as for quantiles
         self.is_slow_to_predict = forest.is_slow_to_predict
         self.is_additive = not forest.has_link and workload.has_linear_outputs
         # Set only if the outputs are log odds, and so are sums of leaves in spite of the link.
         self.log_odds_per_sum = forest.log_odds_per_sum if workload.reads_log_odds else None
-        self.has_terms = has_terms(forest, workload)
+        self.outputs_are_leaf_sums = outputs_are_leaf_sums(forest, workload)
         self.preparation = preparation
         self.read_outputs = workload.read
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
 
         outputs_per_tree = self.trees.leaves.shape[1]
         self.n_sums = self.trees.n_sums
-        # One row of sums that `finish` and `read_outputs` accept, such as a class's full vote.
+        # One row of sums that can be turned into outputs, such as a class's full vote.
         self.valid_sums = np.zeros((1, self.n_sums))
         self.valid_sums[0, :outputs_per_tree] = self.trees.leaves[0] * len(self.trees.roots)
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
-        """Return the predictions for the feed's rows as they are, and for each swap and draw."""
+        """Return the predictions for the feed's rows as they are, and for each swap and draw.
+
+        A round is swaps that share no column, and so one pass through the trees. A prediction is
+        NaN where the row or its donor is doubtful: it has a value that the model may refuse.
+        """
         from patchimp._routes.forest.swap_kernel import MAX_DRAWS, MAX_ROWS, sum_leaves
 
         lanes = self.lanes(feed)
@@ -106,7 +119,11 @@ class ForestRoute:
         return self._predictions_from(sum_own_leaves(self.trees, lanes))
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
+        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`.
+
+        ``room`` is the kernel's scratch space. A walk is NaN where the row or its donor is
+        doubtful: it has a value that the model may refuse.
+        """
         from patchimp._routes.forest.shapley_kernels import PairBatch, add_steps, room_for_steps
 
         if self.has_output_per_tree:
@@ -152,6 +169,8 @@ class ForestRoute:
         """Return the (draw, unit, row, output) shares of some trees that add to the forest's sums.
 
         ``lanes`` is (row of the pool, lane), and ``donors`` has (draw, row) positions in it.
+        ``room`` is the kernel's scratch space for paths down a tree. It grows until it suffices,
+        or until it holds ``most_paths``.
         """
         from patchimp._routes.forest.shapley_kernels import PairBatch, add_shares, room_for_shares
 
@@ -171,20 +190,28 @@ class ForestRoute:
                 shares_of_sums[batch] = 0
                 room = room_for_shares(_GROWTH * len(room.paths), n_units)
             tick(len(pairs.rows) * 2 * (n_units + 1))  # as many as the walks that this replaces
-        by_row = self._in_outputs(shares_of_sums).reshape(n_rows, n_draws, n_units, -1)
+        by_row = self._to_output_changes(shares_of_sums).reshape(n_rows, n_draws, n_units, -1)
         return np.moveaxis(by_row, 0, 2)
 
     def terms(self, table_bytes: int, most_slots: int | None = None) -> "Terms":
-        """Return a forest that `has_terms` as those, cut until their tables fit in these bytes."""
+        """Write the trees as a sum of terms, one for each split, for exact Shapley values.
+
+        The outputs must be sums of leaves. Deep paths are cut until the terms' tables fit in
+        ``table_bytes``, and until no path tests more than ``most_slots`` units.
+        """
         from patchimp._routes.forest.terms import terms_of
 
         n_units, unit_of_lane = len(self.columns_by_unit), self._unit_of_lane()
         return terms_of(
-            self.trees, unit_of_lane, n_units, self._in_outputs, table_bytes, most_slots
+            self.trees, unit_of_lane, n_units, self._to_output_changes, table_bytes, most_slots
         )
 
-    def _in_outputs(self, changes: np.ndarray) -> np.ndarray:
-        """Turn (..., sum) changes in the sums into (..., output) changes, if it `has_terms`."""
+    def _to_output_changes(self, changes: np.ndarray) -> np.ndarray:
+        """Turn (..., sum) changes in the sums of leaves into (..., output) changes.
+
+        The outputs must be linear in the sums, as log odds are. A change is tried on
+        ``valid_sums``, one row of sums that the model could give.
+        """
         if self.log_odds_per_sum is not None:
             # Probabilities round too coarsely to show more than which way each sum moves them.
             one_sum_raised = _CERTAIN_LOG_ODDS / self.log_odds_per_sum * np.eye(self.n_sums)
@@ -226,12 +253,12 @@ class ForestRoute:
     def lanes(self, feed: Feed) -> np.ndarray:
         """Return the (row of the pool, lane) values that the splits read."""
         prepared = self.preparation(feed.arguments[0])
-        return as_lanes(self.encode(prepared), self.precision)
+        return as_lanes(self.table_to_numbers(prepared), self.comparison_dtype)
 
     def _predictions_from(self, sums: np.ndarray) -> np.ndarray:
         """Turn (..., sum) sums of leaves into (..., output) predictions."""
         flat_sums = sums.reshape(-1, self.n_sums)
-        predictions = self.read_outputs(self.finish(flat_sums), len(flat_sums))
+        predictions = self.read_outputs(self.sums_to_raw_output(flat_sums), len(flat_sums))
         return predictions.reshape(*sums.shape[:-1], -1)
 
     def _doubtful_rows(self, lanes: np.ndarray) -> np.ndarray:
@@ -241,6 +268,6 @@ class ForestRoute:
         return may_be_refused.any(axis=1)
 
     def _doubtful_pairs(self, lanes: np.ndarray, feed: Feed) -> np.ndarray:
-        """Return a (draw, row) mask of where a row or its donor has such a doubtful value."""
+        """Return a (draw, row) mask of where a row or its donor has a value that may be refused."""
         is_doubtful = self._doubtful_rows(lanes)
         return is_doubtful[: feed.size] | is_doubtful[feed.donors]

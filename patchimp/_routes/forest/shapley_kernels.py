@@ -52,7 +52,10 @@ class PairBatch(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, rows: np.ndarray, donors: np.ndarray) -> "PairBatch":
-        """Copy the positions to plain arrays, as Numba compiles anew for each other kind."""
+        """Pair rows with donors, by their positions in (row of the pool, lane) values.
+
+        The positions are copied to plain arrays, as Numba compiles anew for each other kind.
+        """
         return cls(values, np.array(rows, np.intp), np.array(donors, np.intp))
 
 
@@ -66,19 +69,27 @@ class PathRoom(NamedTuple):
 
 
 def room_for_shares(n_paths: int, n_units: int) -> PathRoom:
-    """Return room for `add_shares` to follow so many paths."""
+    """Return scratch space for `add_shares` to follow so many paths down a tree.
+
+    A path has two bits for each unit, packed in 64-bit words.
+    """
     n_words = (n_units + _UNITS_PER_WORD - 1) // _UNITS_PER_WORD
     return _room(np.empty(n_paths, _SHARE_PATH), n_words)
 
 
 def room_for_steps(n_steps: int) -> PathRoom:
-    """Return all the room that `add_steps` can need for walks of so many steps."""
+    """Return scratch space for all the paths down a tree that walks of so many steps can take."""
     # A pair has at most one path for each step, and the paths are written one past their end.
     return _room(np.empty(_PAIRS_AT_ONCE * n_steps + 1, _STEP_PATH), n_words=0)
 
 
 def _room(paths: np.ndarray, n_words: int) -> PathRoom:
-    """Return the room around an empty array of paths, with so many words of sides for each."""
+    """Return the kernels' scratch space around an empty array of paths down a tree.
+
+    ``moving`` will list the paths that may go further, and ``parted`` those at a split where row
+    and donor disagree. ``sides`` has ``n_words`` words of bits for each path, which say whether
+    it takes each unit from the row or the donor.
+    """
     moving, parted = np.empty((2, len(paths) + 1), np.uint32)
     return PathRoom(paths, moving, parted, sides=np.empty((len(paths), n_words), np.uint64))
 
@@ -93,7 +104,10 @@ def add_shares(
 ) -> bool:
     """Add each pair's Shapley values to the (pair, unit, output) ``shares``.
 
-    Return False if the room is too small, in which case the shares are incomplete.
+    A path is one way down a tree for a mixture of the row and its donor, and needs ``n_own`` units
+    from the row and ``n_donated`` from the donor. ``sides`` says which. It moves while the two
+    agree, and forks at a split where they have parted. ``room`` is scratch space for the paths.
+    Return False if that is too small, in which case the shares are incomplete.
     """
     splits, paths = trees.splits, room.paths
     for tree in range(len(trees.roots)):
@@ -130,6 +144,10 @@ def add_steps(
 
     ``step_of_lane`` is the step from which each lane has the donor's value. ``changes`` is
     (pair, step, output), with a spare step at the end, where the last leaves are taken off again.
+
+    A path is the way down a tree for the walk's steps from ``first_step`` up to ``end_step``. It
+    moves while row and donor agree, and may fork where they have parted. ``room`` is scratch
+    space for the paths.
     """
     splits, paths = trees.splits, room.paths
     n_steps = changes.shape[1] - 1
@@ -155,7 +173,10 @@ def add_steps(
 
 @kernel_step
 def _start_paths(root: int, pairs: PairBatch, first_pair: int, room: PathRoom) -> int:
-    """Start a path at a tree's root for each of the next few pairs, and return how many."""
+    """Start a path at a tree's root for each of the next few pairs, and return how many.
+
+    ``room`` is scratch space: it holds the paths, and lists those that are still moving down.
+    """
     n_pairs = min(_PAIRS_AT_ONCE, len(pairs.rows) - first_pair)
     for number in range(n_pairs):
         path = room.paths[number]
@@ -174,8 +195,9 @@ def _advance(
 ) -> tuple[int, int]:
     """Take the moving paths one level down where row and donor agree, and list the others.
 
-    A path at a leaf is dropped from the lists. Return the new lengths of ``room.moving`` and
-    ``room.parted``. ``values`` is (row of the pool, lane).
+    ``room.moving`` lists the paths that may go further down the tree, and ``room.parted`` those at
+    a split where row and donor disagree. A path at a leaf is dropped from both. Return the lists'
+    new lengths. ``values`` is (row of the pool, lane).
     """
     n_at_splits = 0
     for position in range(n_moving):
@@ -214,10 +236,15 @@ def _fork_by_unit(
     n_parted: int,
     n_paths: int,
 ) -> tuple[int, int]:
-    """Send each parted path after the row, and fork a new path off it that follows the donor.
+    """Fork each path at a split where row and donor disagree, so that one path follows each.
 
-    A path that took the split's unit from one side further up follows that side, and does not
-    fork. Return the new length of ``room.moving``, and the new number of paths.
+    ``room.parted`` lists those paths, and ``room.moving`` the ones that may go further.
+    ``room.sides`` has two bits for each path and unit, set once it has taken that unit from the
+    row or the donor; it then follows that side again, and does not fork. A path needs ``n_own``
+    units from the row and ``n_donated`` from the donor, and its Shapley ``weight`` is n_own!
+    n_donated! / (n_own + n_donated)!.
+
+    Return the new length of ``room.moving``, and the new number of paths.
     """
     for position in range(n_parted):
         number = room.parted[uintp(position)]
@@ -301,8 +328,10 @@ def _fork_by_step(
 ) -> tuple[int, int]:
     """Move on each parted path: after the row until the split's lane is swapped, then the donor.
 
-    A path with steps on both sides of that swap forks, and keeps the earlier steps. Return the new
-    length of ``room.moving``, and the new number of paths.
+    ``room.parted`` lists the paths at a split where row and donor disagree, and ``room.moving``
+    those that may go further. A path serves the walk's steps from ``first_step`` up to
+    ``end_step``. With steps on both sides of the swap it forks, and keeps the earlier ones. Return
+    the new length of ``room.moving``, and the new number of paths.
     """
     for position in range(n_parted):
         number = room.parted[uintp(position)]

@@ -66,8 +66,8 @@ def _read_averaged(model: Estimator, members: Sequence[Estimator]) -> Forest:
     classes_by_target = np.atleast_1d(getattr(model, "n_classes_", []))
     return Forest(
         trees=[read_tree(member, member.tree_.value) for member in members],
-        finish=partial(_mean_of_trees, len(members), classes_by_target),
-        precision=np.float32,
+        sums_to_raw_output=partial(_mean_of_trees, len(members), classes_by_target),
+        comparison_dtype=np.float32,
         takes_missing=get_tags(model).input_tags.allow_nan,
         has_link=False,
     )
@@ -118,8 +118,8 @@ def _read_boosting(model: Estimator) -> Forest | None:
     start = _starting_score(model)
     return Forest(
         trees=trees,
-        finish=lambda sums: inverse_link(sums + start),
-        precision=np.float32,
+        sums_to_raw_output=lambda sums: inverse_link(sums + start),
+        comparison_dtype=np.float32,
         takes_missing=False,
         has_link=inverse_link is not identity,
         log_odds_per_sum=_log_odds_per_score(model),
@@ -151,8 +151,8 @@ def _read_histogram_boosting(model: Estimator) -> Forest | None:
     start = model._baseline_prediction
     return Forest(
         trees=trees,
-        finish=lambda sums: inverse_link(sums + start),
-        precision=np.float64,
+        sums_to_raw_output=lambda sums: inverse_link(sums + start),
+        comparison_dtype=np.float64,
         transformer=model._preprocessor,
         has_link=inverse_link is not identity,
         log_odds_per_sum=_log_odds_per_score(model),
@@ -194,7 +194,7 @@ def _inverse_link(model: Estimator) -> Link | None:
 
 
 def _log_odds_per_score(model: Estimator) -> float | None:
-    """Return the log odds that a unit of a booster's score stands for, if it has two classes."""
+    """Return the log odds that a rise of 1 in a booster's score adds, if it has two classes."""
     if model.loss == "exponential":
         return 2.0
     return 1.0 if model.loss == "log_loss" and len(model.classes_) == 2 else None

@@ -47,6 +47,9 @@ def sum_leaves(
 
     ``own_values`` is (row, lane), and ``donor_values``, which is overwritten, is (draw, row, lane).
     ``swap_of_lane`` has the swap that replaces each lane, or ``n_swaps`` if none does.
+
+    The rest of the batch is the kernel's scratch space. A detour is the way down a tree from a
+    split at which a swap turns a row off its own path.
     """
     n_draws, n_rows, _ = donor_values.shape
     # The lanes of no swap make up one more, in which a row is its own donor and never turns off.
@@ -89,7 +92,11 @@ def _add_own_leaves(
     descending: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Add each row's leaves to its sums. ``nodes`` and ``descending`` are as in a `SwapBatch`."""
+    """Add the leaves that (row, lane) values reach to their (row, output) ``sums``.
+
+    The other two arrays are scratch space: ``nodes`` has the node that each row has reached, and
+    ``descending`` lists the rows that are not yet at a leaf.
+    """
     splits = trees.splits
     for tree in range(len(trees.roots)):
         root = trees.roots[tree]
@@ -115,7 +122,10 @@ def _add_own_leaves(
 
 @kernel
 def _add_trees(trees: PackedTrees, batch: SwapBatch) -> None:
-    """Add every tree's leaves to the batch's ``sums`` and ``changes``."""
+    """Add every tree's leaves to the rows' own sums, and to the changes that swaps make.
+
+    A detour is the way down a tree from a split at which a swap turns a row off its own path.
+    """
     for tree in range(len(trees.roots)):
         n_detours = _follow_own_paths(trees.splits, trees.roots[tree], batch)
         n_ended = _follow_detours(trees.splits, n_detours, batch)
@@ -136,7 +146,9 @@ def _draws_going_left(donated_values: np.ndarray, row: int, split: np.record) ->
 def _follow_own_paths(splits: np.ndarray, root: int, batch: SwapBatch) -> int:
     """Take each row to its leaf in one tree, and list a detour wherever draws first turn off.
 
-    Return the number of detours.
+    A detour is a row's way down the split's other side, with one swap made. Sets of draws are
+    bits, and ``departed`` has, for each (row, swap), those that have turned off already.
+    ``descending`` lists the rows that are not yet at a leaf. Return the number of detours.
     """
     n_rows = len(batch.own_values)
     all_draws = (1 << batch.donated_values.shape[2]) - 1
@@ -176,7 +188,8 @@ def _follow_own_paths(splits: np.ndarray, root: int, batch: SwapBatch) -> int:
 def _follow_detours(splits: np.ndarray, n_detours: int, batch: SwapBatch) -> int:
     """Take each detour to its leaf, and list it in ``ended``. Return the length of that list.
 
-    Where the draws of a detour disagree, those that go left become a detour of their own.
+    A detour is a row's way down a tree, off its own path, with one swap made. It has a bit for
+    each draw that came that way. Where those disagree, the ones that go left become a new detour.
     """
     detours = batch.detours
     n_ended = 0
@@ -216,7 +229,9 @@ def _add_leaves(
     """Add one tree's leaves to the sums, and what its detours alter to the changes.
 
     ``first_leaf`` is the node number of ``leaves[0]``, and ``first_output`` is where this tree's
-    outputs start among the forest's. This also clears ``departed`` for the next tree.
+    outputs start among the forest's. A detour is a row's way to another leaf under one swap, with
+    a bit for each draw that took it. This also clears ``departed``, the bits of the draws that
+    left each row's own path, for the next tree.
     """
     for tree_output in range(leaves.shape[1]):
         output = uintp(first_output + tree_output)

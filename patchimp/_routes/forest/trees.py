@@ -39,13 +39,13 @@ class Forest:
     """Trees whose leaves are summed, and what the model does before and after them."""
 
     trees: Sequence[Tree]
-    finish: Callable[[np.ndarray], object]  # turns (row, output) sums into what the model returns
-    precision: type[np.floating]  # to which the model rounds a value before comparing it
+    sums_to_raw_output: Callable[[np.ndarray], object]  # from (row, output) to what it returns
+    comparison_dtype: type[np.floating]  # to which the model rounds a value before comparing it
     takes_missing: bool = True
     transformer: Estimator = None  # one of scikit-learn's, which the model runs first
-    encode: Callable[[Table], np.ndarray] = as_numbers  # turns its table into numbers
-    has_link: bool = True  # whether `finish` may do more than scale and shift
-    # If `finish` is a logistic function of each sum, the log odds that a unit of the sum adds.
+    table_to_numbers: Callable[[Table], np.ndarray] = as_numbers  # codes any categories
+    has_link: bool = True  # whether `sums_to_raw_output` may do more than scale and shift
+    # If that is a logistic function of each sum, the log odds that a unit of the sum adds.
     log_odds_per_sum: float | None = None
     has_output_per_tree: bool = False  # if so, the trees are not added to one another
     # Whether `sum_own_leaves` is much quicker than the model, and differs only in the last bits.
@@ -94,15 +94,19 @@ def _chain(split: _TreeNode, left_codes: Sequence[int], first_free: int) -> list
     """Return the splits on thresholds that together send these codes left, and all others right.
 
     The first is to take the split's place, and the others the positions from ``first_free`` on.
+
+    They form a chain: each link sends one run of codes to a child, and higher codes onwards.
     """
-    # The edges are the codes at which a run of left codes starts, or has just ended.
-    edges = np.setxor1d(left_codes, np.add(left_codes, 1)) if left_codes else np.full(2, np.inf)
+    # These are the codes at which a run of left codes starts, or has just ended.
+    run_boundaries = (
+        np.setxor1d(left_codes, np.add(left_codes, 1)) if left_codes else np.full(2, np.inf)
+    )
     links = []
-    for step, threshold in enumerate(np.nextafter(edges, -np.inf)):
-        run_goes_left = step % 2 == 1  # of the run of codes just below this edge
+    for link_number, threshold in enumerate(np.nextafter(run_boundaries, -np.inf)):
+        run_goes_left = link_number % 2 == 1  # of the run of codes just below this boundary
         child = split.left if run_goes_left else split.right
-        is_last = step == len(edges) - 1
-        onwards = split.right if is_last else first_free + step
+        is_last = link_number == len(run_boundaries) - 1
+        onwards = split.right if is_last else first_free + link_number
         takes_missing = run_goes_left == split.missing_left
         links.append(_TreeNode(child, onwards, split.column, threshold, takes_missing))
     return links
@@ -124,7 +128,11 @@ class PackedTrees(NamedTuple):
 
 
 def pack(trees: Sequence[Tree]) -> PackedTrees:
-    """Number the nodes of all the trees together, and gather them in flat arrays."""
+    """Number the nodes of all the trees together, and gather them in flat arrays.
+
+    Splits are numbered first, and then leaves. A split is chained if it is a link in a chain of
+    thresholds that stands for one split on categories.
+    """
     n_splits = sum(int(np.count_nonzero(tree.left >= 0)) for tree in trees)
     splits = np.empty(n_splits, SPLIT)
     is_chained = np.zeros(n_splits, bool)
@@ -154,7 +162,7 @@ def pack(trees: Sequence[Tree]) -> PackedTrees:
 
 
 def _exactly_summable(leaves_by_tree: Sequence[np.ndarray]) -> np.ndarray:
-    """Join the trees' (leaf, output) values, on the finest grid on which their sums are exact.
+    """Join the trees' (leaf, output) values, rounded just enough for their sums to be exact.
 
     Rows that reach the same leaves then tie, whatever they were swapped from. Otherwise rounding
     would rank them by their unswapped prediction, and bias the AUC.
@@ -166,10 +174,10 @@ def _exactly_summable(leaves_by_tree: Sequence[np.ndarray]) -> np.ndarray:
     return np.ascontiguousarray(leaves_in_steps * grid_step)
 
 
-def as_lanes(table: np.ndarray, precision: type[np.floating]) -> np.ndarray:
+def as_lanes(table: np.ndarray, comparison_dtype: type[np.floating]) -> np.ndarray:
     """Return a (row, column) table as (row, lane), with each value rounded as the model does."""
     with np.errstate(over="ignore"):
-        rounded = table.astype(precision)
+        rounded = table.astype(comparison_dtype)
     lanes = np.empty((*rounded.shape, LANES_PER_COLUMN))
     lanes[..., 0] = rounded
     lanes[..., 1] = np.where(np.isnan(rounded), -np.inf, rounded)

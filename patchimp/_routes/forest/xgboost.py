@@ -66,9 +66,9 @@ def read_xgboost(model: Estimator) -> Forest | None:
     ]
     return Forest(
         trees=trees,
-        finish=lambda sums: inverse_link(sums + start).astype(np.float32),
-        precision=np.float32,
-        encode=partial(_encode, training_categories),
+        sums_to_raw_output=lambda sums: inverse_link(sums + start).astype(np.float32),
+        comparison_dtype=np.float32,
+        table_to_numbers=partial(_table_to_numbers, training_categories),
         has_link=inverse_link is not identity,
         log_odds_per_sum=1.0 if inverse_link is expit else None,
     )
@@ -124,7 +124,7 @@ def _categories(encoding: dict[str, list[int]]) -> list[int] | list[str]:
     return [joined_names[start:end] for start, end in pairwise(encoding["offsets"])]
 
 
-def _encode(training_categories: list[list[int] | list[str]], table: Table) -> np.ndarray:
+def _table_to_numbers(training_categories: list[list[int] | list[str]], table: Table) -> np.ndarray:
     """Return a table as the (row, column) numbers that XGBoost compares.
 
     ``training_categories`` has a list for every column, unless the model saved none.
