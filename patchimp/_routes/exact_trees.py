@@ -25,16 +25,17 @@ _SLOTS_FOR_EFFECTS = 5
 def exact_trees(
     runners: Sequence[Runner], background_of: Callable[[int], Iterable[Pool]]
 ) -> list["ExactTrees | None"]:
-    """Make the tables of each model that is a sum of trees, and give None for any other.
+    """Prepare the exact Shapley values of each model that is a sum of trees; None for any other.
 
-    ``background_of(model)`` gives a model's background in parts. It may be called twice.
+    ``background_of(model)`` gives a model's background in parts. It may be called twice. Each
+    model's tables sum up its background, for each term.
     """
     routes = {}
     for model, runner in enumerate(runners):
         route = runner.shortcut
         if not isinstance(route, ForestRoute) or not route.outputs_are_leaf_sums:
             continue
-        if route.log_odds_per_sum is None or not _is_ever_certain(runner, background_of(model)):
+        if route.log_odds_per_sum is None or not _has_clipped_logit(runner, background_of(model)):
             routes[model] = route
 
     by_model: list[ExactTrees | None] = [None] * len(runners)
@@ -46,7 +47,7 @@ def exact_trees(
     return by_model
 
 
-def _is_ever_certain(runner: Runner, background: Iterable[Pool]) -> bool:
+def _has_clipped_logit(runner: Runner, background: Iterable[Pool]) -> bool:
     """Return whether any point's logit is held at its bound, where it is no sum of leaves."""
     logits = (runner.bound.predict_unswapped(pool) for pool in background)
     return any(np.isclose(np.abs(of_pool), LARGEST_LOGIT).any() for of_pool in logits)
@@ -78,7 +79,7 @@ class ExactTrees:
         return self.runner.bound.predict_unswapped(pool)
 
     def values(self, pool: Pool) -> np.ndarray:
-        """Return the (unit, row, output) values of a pool's rows, but for any remainder."""
+        """Return the (unit, row, output) Shapley values of a pool's rows, but for any remainder."""
         lanes = _lanes_of_rows(self.runner, self.route, pool)
         return self.runner.for_every_unit(self.terms.values(self.tables, lanes))
 
@@ -95,6 +96,8 @@ class ExactTrees:
         """Return (draw, unit, row, output) stand-ins for the shares of a pool's pairs.
 
         They add up as shares do, and have the same mean over the background, with less noise.
+
+        Each is the row's exact Shapley value less its donor's, plus the remainder's share.
         """
         lanes = _lanes(self.runner, self.route, pool)
         values = self.terms.values(self.tables, lanes)  # (unit, row of the pool, output)
@@ -104,14 +107,22 @@ class ExactTrees:
         return self.runner.for_every_unit(shares)
 
     def background_effects(self, probes: Pool) -> "BackgroundEffects":
-        """Prepare to find what each point does, as part of the background, to rows like these."""
+        """Prepare to find how a background point moves the mean absolute Shapley value of rows.
+
+        The ``probes`` stand for those rows. The mean absolute value changes with each probe's
+        value by that value's sign, so the (unit, probe, output) signs, centred and divided by
+        the number of probes, are the probes' weights. The trees are cut short, as their first
+        splits hold the strong interactions.
+        """
         lanes = _lanes_of_rows(self.runner, self.route, probes)
         signs = np.sign(self.terms.values(self.tables, lanes))
         weights = (signs - signs.mean(axis=1, keepdims=True)) / len(lanes)
         most_slots = min(_SLOTS_FOR_EFFECTS, self.terms.most_slots)
-        tops = self.route.terms(_TABLE_BYTES_OF_A_MODEL, most_slots)
-        tops = replace(tops, remainder=None)  # which is not used, and is as large as the forest
-        return BackgroundEffects(self, tops, lanes, weights)
+        shallow_terms = self.route.terms(_TABLE_BYTES_OF_A_MODEL, most_slots)
+        shallow_terms = replace(
+            shallow_terms, remainder=None
+        )  # which is not used, and is as large as the forest
+        return BackgroundEffects(self, shallow_terms, lanes, weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,15 +134,22 @@ class BackgroundEffects:
     """
 
     trees: ExactTrees
-    tops: "Terms"  # the trees, cut short
+    shallow_terms: "Terms"  # the trees, cut short
     probes: np.ndarray  # (probe, lane)
     weights: np.ndarray  # (unit, probe, output)
 
     def __call__(self, pool: Pool) -> np.ndarray:
-        """Return the (unit, row, output) effects of a pool's rows, which average about 0."""
+        """Return how each of a pool's rows, as background, moves the mean absolute Shapley value.
+
+        The effects are (unit, row, output), and average about 0. The probes are (probe, lane)
+        rows that stand for those being explained, and ``weights`` the centred signs of their
+        values.
+        """
         lanes = _lanes_of_rows(self.trees.runner, self.trees.route, pool)
         with_probes = np.vstack([lanes, self.probes])
-        shares = self.tops.values_by_unit_weights(self.probes, self.weights, with_probes)
+        shares = self.shallow_terms.weighted_shares(
+            with_probes, donor_lanes=self.probes, donor_weights=self.weights
+        )
         of_rows, of_probes = np.split(shares, [len(lanes)], axis=1)
         # Shares change sign when a pair changes places.
         effects = of_probes.mean(axis=1, keepdims=True) - of_rows

@@ -123,7 +123,7 @@ def test_a_split_on_categories_is_one_term(model, table_bytes):
     model = clone(model).fit(table, target)
     terms = assert_exact(model, table, [(0, 1), (2, 3), (4,), (5,)], table_bytes)
     assert terms.trees.is_chained.sum() > 20
-    assert len(terms.listed) < len(terms.trees.leaves)
+    assert len(terms.records) < len(terms.trees.leaves)
 
 
 def test_a_layer_that_no_row_varies_in_gets_exactly_nothing():
@@ -151,8 +151,8 @@ def test_each_unit_may_weigh_the_background_in_its_own_way():
     route = route_for(model, table, groups).route
     weights = np.random.default_rng(0).normal(size=(4, 12, 2))
     rows, background = table[:7], table[7:19]
-    values = route.terms(ROOMY).values_by_unit_weights(
-        lanes_of(route, background), weights, lanes_of(route, rows)
+    values = route.terms(ROOMY).weighted_shares(
+        lanes_of(route, rows), donor_lanes=lanes_of(route, background), donor_weights=weights
     )
     shares = enumerated_shares(model.predict, rows, background, groups)
     np.testing.assert_allclose(values, np.einsum("urdo,udo->uro", shares, weights), atol=1e-8)

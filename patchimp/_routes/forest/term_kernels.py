@@ -41,7 +41,11 @@ class RowBatch(NamedTuple):
 
     @classmethod
     def of(cls, lanes: np.ndarray, terms: np.ndarray, fewest_masks: int = 0) -> "RowBatch":
-        """Make room to take the rows of (lane, row) values through these terms."""
+        """Make scratch space to take the rows of (lane, row) values through these terms.
+
+        ``masks`` is (depth, side, row), for the two nodes at each depth of the present path.
+        ``value_of_mask`` is (slot, mask), and holds the present term's Shapley values.
+        """
         n_rows = lanes.shape[1]
         n_masks = max(n_rows // _ROWS_FOR_A_MASK, fewest_masks)
         n_depths = int(terms["depth"].max(initial=0)) + 2  # the last holds the deepest leaves
@@ -65,7 +69,12 @@ class TermRoom(NamedTuple):
 
     @classmethod
     def of(cls, terms: np.ndarray) -> "TermRoom":
-        """Make room for any of these terms."""
+        """Make scratch space to work out the tables of any of these terms.
+
+        A set of slots is known by its bits, and ``set_sizes`` counts those. ``order_weights[d, s
+        + 1]`` is Shapley's weight for a set of s among d slots. ``shares``, ``gains`` and
+        ``losses`` are left empty, with an entry for each set.
+        """
         most_slots = int(terms["n_slots"].max(initial=0))
         set_sizes = np.zeros(1, np.uint8)
         order_weights = np.zeros((most_slots + 1, most_slots + 2))
@@ -101,20 +110,25 @@ class WeightedDonors(NamedTuple):
 
     @classmethod
     def of(cls, weights: np.ndarray, n_slots: int) -> "WeightedDonors":
-        """Prepare (unit, donor) weights for terms of up to so many slots."""
+        """Prepare (unit, donor) weights for terms of up to so many slots.
+
+        A pairing is a donor's mask and a row's with no bit in common, as otherwise no mixture of
+        the two reaches the term. Its digits in base 3 say who fails each slot: neither, the
+        donor or the row. ``shares`` is each slot's (slot, pairing) Shapley share of a term.
+        """
         slots = np.arange(n_slots)[:, None]
         digits = np.arange(3**n_slots) // 3**slots % 3  # (slot, pairing)
         donor_fails, row_fails = digits == 1, digits == 2
         donor_count, row_count = donor_fails.sum(axis=0), row_fails.sum(axis=0)
         factorials = np.cumprod([1.0, *range(1, n_slots + 1)])
-        orders = factorials[donor_count] * factorials[row_count]
+        order_counts = factorials[donor_count] * factorials[row_count]
         # The slots that the donor fails gain together, and those that the row fails lose as much.
         signs = donor_fails / np.maximum(donor_count, 1) - row_fails / np.maximum(row_count, 1)
         return cls(
             weights=weights.copy(),
             donor_masks=(donor_fails << slots).sum(axis=0, dtype=np.uint32),
             row_masks=(row_fails << slots).sum(axis=0, dtype=np.uint32),
-            shares=signs * orders / factorials[donor_count + row_count],
+            shares=signs * order_counts / factorials[donor_count + row_count],
             weight_of_mask=np.empty(1 << n_slots),
         )
 
@@ -177,7 +191,11 @@ def list_terms(
 def count_masks(
     trees: PackedTrees, terms: np.ndarray, starts: np.ndarray, batch: RowBatch, counts: np.ndarray
 ) -> None:
-    """Count each row in the (entry,) ``counts``, at its mask for each term."""
+    """Count each row in the (entry,) ``counts``, at its mask for each term.
+
+    A term has an entry for each mask, from its place in ``starts`` on. The mask that counts is
+    that at the right child of the term's split.
+    """
     for number in range(len(terms)):
         term = terms[number]
         _pass_split(trees, term, batch)
@@ -191,7 +209,12 @@ def count_masks(
 def fill_tables(
     terms: np.ndarray, counts: np.ndarray, n_rows: int, room: TermRoom, tables: Tables
 ) -> None:
-    """Fill the tables from the (entry,) counts of the masks in a background of so many rows."""
+    """Fill the tables from the (entry,) counts of the masks in a background of so many rows.
+
+    A term has an entry for each mask, from its place in ``starts`` on. A unit's share of a term
+    is an entry of ``gains`` less one of ``losses``. ``room`` is scratch space, whose ``shares``
+    are the fractions of the background that have each mask.
+    """
     for number in range(len(terms)):
         start, end = tables.starts[number], tables.starts[number + 1]
         n_masks = end - start
@@ -221,6 +244,9 @@ def add_values(
 
     Nearly all the time goes in giving each row the values of its mask. So a term is *carried* down
     to the next where it can be: its values are added to that one's, and the rows get both at once.
+
+    A term's step is what it adds for a row that reaches its split's right child. ``tables`` sums up
+    the background, and a formula is one term's part of it.
     """
     most_masks = batch.value_of_mask.shape[1]
     for number in range(len(terms)):
@@ -249,7 +275,11 @@ def add_values(
 
 @kernel_step
 def _carry_or_add(terms: np.ndarray, number: int, batch: RowBatch, values: np.ndarray) -> None:
-    """Pass a term's ``value_of_mask`` on to the next term if it can be, or else to the rows."""
+    """Pass a term's ``value_of_mask`` on to the next term if it can be, or else to the rows.
+
+    That is (slot, mask) Shapley values, and ``values`` is the rows' (unit, row) sums. The next
+    term may have one slot more, and so needs room for twice the masks.
+    """
     term = terms[number]
     has_room = 2 << term.n_slots <= batch.value_of_mask.shape[1]
     if has_room and _can_be_carried(terms, number):
@@ -260,7 +290,12 @@ def _carry_or_add(terms: np.ndarray, number: int, batch: RowBatch, values: np.nd
 
 @kernel_step
 def _value(formula: _Formula, mask: int, bit: int) -> float:
-    """Return the part of a term's step that goes to the unit with this bit, for a row's mask."""
+    """Return the part of a term's step that goes to the unit with this bit, for a row's mask.
+
+    The step is what the term adds for a row that reaches its split's right child. ``gains`` and
+    ``losses`` are the background's tables by mask, and ``failed_slots`` has a bit for each slot
+    that some row of the background fails.
+    """
     share = formula.gains[mask] - formula.losses[uintp(mask | bit)]
     # If the row passes as all the background does, the share must be 0 and not rounding.
     is_ever_failed = ((mask | formula.failed_slots) & bit) != 0
@@ -271,7 +306,10 @@ def _value(formula: _Formula, mask: int, bit: int) -> float:
 def _add_row_by_row(
     term: np.record, formula: _Formula, batch: RowBatch, values: np.ndarray
 ) -> None:
-    """Work out a term's values for each row, and add them to the (unit, row) ``values``."""
+    """Work out a term's Shapley values for each row, and add them to the (unit, row) ``values``.
+
+    ``formula`` is the term's part of the background's tables.
+    """
     masks = batch.masks[term.depth + 1, _RIGHT]
     for slot in range(term.n_slots):
         unit_values, bit = values[batch.unit_of_slot[slot]], uint32(1 << slot)
@@ -281,7 +319,11 @@ def _add_row_by_row(
 
 @kernel_step
 def _add_by_mask(term: np.record, batch: RowBatch, values: np.ndarray) -> None:
-    """Add the batch's ``value_of_mask`` to the (unit, row) ``values``, and clear it."""
+    """Give each row the Shapley values of its mask for a term, and clear them for the next.
+
+    They are taken from the batch's (slot, mask) ``value_of_mask``, and added to the (unit, row)
+    ``values``.
+    """
     masks = batch.masks[term.depth + 1, _RIGHT]
     for slot in range(term.n_slots):
         unit_values, value_of_mask = values[batch.unit_of_slot[slot]], batch.value_of_mask[slot]
@@ -305,7 +347,11 @@ def _can_be_carried(terms: np.ndarray, number: int) -> bool:
 
 @kernel_step
 def _carry_down(term: np.record, side: int, value_of_mask: np.ndarray) -> None:
-    """Turn a term's (slot, mask) values into the same values by the masks of a child's term."""
+    """Turn a term's (slot, mask) values into the same values by the masks of a child's term.
+
+    The child lies on this ``side``, and has one slot more, so its masks are those that pass that
+    slot and then those that fail it. On the left, the bit of the term's own slot is flipped.
+    """
     n_masks = 1 << term.n_slots
     flipped_bit = 0 if side == _RIGHT else 1 << term.slot
     for slot in range(term.n_slots):
@@ -326,7 +372,13 @@ def add_weighted_shares(
     batch: RowBatch,
     values: np.ndarray,
 ) -> None:
-    """Add to (unit, row) ``values`` as `add_values` does, but against the batch's last rows."""
+    """Add the rows' shares against a few weighted donors to one output's (unit, row) ``values``.
+
+    The donors are the batch's last rows, and their weights are (unit, donor). A term's step is
+    what it adds for a row that reaches its split's right child. A pairing is a donor's mask and
+    a row's with no bit in common, and ``donors.shares`` has each slot's share of the step for
+    it.
+    """
     first_donor = values.shape[1] - donors.weights.shape[1]
     for number in range(len(terms)):
         term = terms[number]
@@ -351,7 +403,14 @@ def add_weighted_shares(
 
 @kernel_step
 def _solve_term(n_slots: int, room: TermRoom) -> None:
-    """Work out the room's ``gains`` and ``losses`` from its ``shares``, which become g."""
+    """Work out one term's two tables, ``gains`` and ``losses``, in the scratch space ``room``.
+
+    Each array has an entry for each set of slots, known by its bits. ``shares`` starts as the
+    fraction of the background that fails just that set, and becomes the fraction that fails
+    nothing outside it. The tables sum this, times Shapley's weights for a set's size, over
+    subsets. For a row that passes a set, a unit's share of the term is the gain there, less the
+    loss at that set without the unit.
+    """
     n_sets = 1 << n_slots
     shares, gains, losses = room.shares[:n_sets], room.gains[:n_sets], room.losses[:n_sets]
     _sum_over_subsets(shares)
@@ -366,7 +425,11 @@ def _solve_term(n_slots: int, room: TermRoom) -> None:
 
 @kernel_step
 def _pass_split(trees: PackedTrees, term: np.record, batch: RowBatch) -> None:
-    """Write the rows' masks at both children of a term's split."""
+    """Write the rows' masks at both children of a term's split.
+
+    ``batch.masks`` is (depth, side, row). A row fails the split's slot on the side that it does
+    not take. A chained split is one on categories.
+    """
     goes_left = batch.goes_left
     if trees.is_chained[term.split]:
         _test_categories(trees, term.split, batch)

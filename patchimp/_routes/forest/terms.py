@@ -38,53 +38,63 @@ class Terms:
     trees: PackedTrees
     n_units: int
     most_slots: int  # that a path may have before it is cut
-    listed: np.ndarray  # (term,) of TERM, depth first
+    records: np.ndarray  # (term,) of TERM, depth first
     steps: np.ndarray  # (term, output)
     remainder: PackedTrees | None  # None if no path was cut
 
     def tables(self, background: Iterable[np.ndarray]) -> Tables:
-        """Return the tables that `values` needs, from the (row, lane) parts of a background."""
-        n_masks = 1 << self.listed["n_slots"].astype(np.intp)
+        """Return the tables that `values` needs, from the (row, lane) parts of a background.
+
+        ``records`` describes each term. A term has an entry for each mask, from its place in
+        ``starts`` on. The background's rows are counted by mask, and from the counts come the
+        gains and losses whose difference is a unit's share of the term.
+        """
+        n_masks = 1 << self.records["n_slots"].astype(np.intp)
         starts = np.concatenate([[0], np.cumsum(n_masks)])
         counts = np.zeros(starts[-1], np.uint32)
         n_rows = 0
         for lanes in background:
             n_rows += len(lanes)
             for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-                batch = RowBatch.of(lanes[rows].T, self.listed)
-                term_kernels.count_masks(self.trees, self.listed, starts, batch, counts)
+                batch = RowBatch.of(lanes[rows].T, self.records)
+                term_kernels.count_masks(self.trees, self.records, starts, batch, counts)
         gains, losses = np.empty((2, len(counts)))
-        tables = Tables(starts, gains, losses, np.empty(len(self.listed), np.uint32))
-        term_kernels.fill_tables(self.listed, counts, n_rows, TermRoom.of(self.listed), tables)
+        tables = Tables(starts, gains, losses, np.empty(len(self.records), np.uint32))
+        term_kernels.fill_tables(self.records, counts, n_rows, TermRoom.of(self.records), tables)
         return tables
 
     def values(self, tables: Tables, lanes: np.ndarray) -> np.ndarray:
-        """Return the terms' (unit, row, output) Shapley values for (row, lane) values."""
+        """Return the terms' (unit, row, output) Shapley values for (row, lane) values.
+
+        ``tables`` sums up the background. ``records`` describes each term, and ``steps`` has the
+        (term, output) amount that it adds for a row that reaches its split's right child.
+        """
         n_outputs = self.steps.shape[1]
         values = np.empty((self.n_units, len(lanes), n_outputs))
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-            batch = RowBatch.of(lanes[rows].T, self.listed)
+            batch = RowBatch.of(lanes[rows].T, self.records)
             for output in range(n_outputs):
                 values[:, rows, output] = self._run(term_kernels.add_values, output, tables, batch)
         return values
 
-    def values_by_unit_weights(
-        self, background: np.ndarray, unit_weights: np.ndarray, lanes: np.ndarray
+    def weighted_shares(
+        self, lanes: np.ndarray, donor_lanes: np.ndarray, donor_weights: np.ndarray
     ) -> np.ndarray:
-        """Return the (unit, row, output) weighted sums of some rows' shares against a few others.
+        """Return the (unit, row, output) weighted sums of some rows' shares against a few donors.
 
-        ``lanes`` and ``background`` are (row, lane), and ``unit_weights`` is (unit, row of the
-        background, output). This makes no tables, so it suits only short paths.
+        ``lanes`` is (row, lane), ``donor_lanes`` is (donor, lane) and ``donor_weights`` is
+        (unit, donor, output). The donors go through the trees as the last rows of each batch.
+        This makes no tables, so it suits only short paths.
         """
-        n_outputs, most_slots = self.steps.shape[1], int(self.listed["n_slots"].max(initial=0))
+        n_outputs, most_slots = self.steps.shape[1], int(self.records["n_slots"].max(initial=0))
         n_masks = 1 << most_slots
         values = np.empty((self.n_units, len(lanes), n_outputs))
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-            batch = RowBatch.of(np.vstack([lanes[rows], background]).T, self.listed, n_masks)
+            batch = RowBatch.of(np.vstack([lanes[rows], donor_lanes]).T, self.records, n_masks)
             for output in range(n_outputs):
-                donors = WeightedDonors.of(unit_weights[..., output], most_slots)
+                donors = WeightedDonors.of(donor_weights[..., output], most_slots)
                 of_batch = self._run(term_kernels.add_weighted_shares, output, donors, batch)
-                values[:, rows, output] = of_batch[:, : -len(background)]
+                values[:, rows, output] = of_batch[:, : -len(donor_lanes)]
         return values
 
     def _run(
@@ -94,12 +104,16 @@ class Terms:
         background: Tables | WeightedDonors,
         batch: RowBatch,
     ) -> np.ndarray:
-        """Return one output's (unit, row) values for a batch, by a kernel that adds them up."""
+        """Return one output's (unit, row) values for a batch, by a kernel that adds them up.
+
+        ``records`` describes each term, and its step is what it adds for a row that reaches its
+        split's right child.
+        """
         steps = self.steps[:, output].copy()
         is_tree_needed = np.zeros(len(self.trees.roots), bool)  # A booster's tree has one output.
-        is_tree_needed[self.listed["tree"][steps != 0]] = True
+        is_tree_needed[self.records["tree"][steps != 0]] = True
         values = np.zeros((self.n_units, batch.lanes.shape[1]))
-        kernel(self.trees, self.listed, steps, is_tree_needed, background, batch, values)
+        kernel(self.trees, self.records, steps, is_tree_needed, background, batch, values)
         return values
 
 
@@ -107,13 +121,15 @@ def terms_of(
     trees: PackedTrees,
     unit_of_lane: np.ndarray,
     n_units: int,
-    in_outputs: Callable[[np.ndarray], np.ndarray],
+    to_output_changes: Callable[[np.ndarray], np.ndarray],
     table_bytes: int,
     most_slots: int | None,
 ) -> Terms:
     """Write a forest as terms, with its paths cut at ``most_slots``, or sooner if tables need it.
 
-    ``in_outputs`` turns (term, sum) changes in the sums of leaves into (term, output) changes.
+    ``to_output_changes`` turns (term, sum) changes in the sums of leaves into (term, output)
+    changes. A subtree stands for its leftmost leaf, and a term's step is its split's right subtree
+    less its left. A path that is cut ends in the mean of the leaves below.
     """
     children = _children_past_chains(trees)
     all_terms = _list_terms(trees, children, unit_of_lane, n_units)
@@ -122,32 +138,35 @@ def terms_of(
         kept_slots = min(kept_slots, most_slots)
     is_kept = all_terms["n_slots"] <= kept_slots
     kept_terms = all_terms[is_kept]
-    kept_levels = _splits_by_depth(kept_terms)
+    kept_by_depth = _splits_by_depth(kept_terms)
 
     # What each node is worth if a path ends there, as (node, output of one tree).
     n_splits, outputs_per_tree = len(trees.splits), trees.leaves.shape[1]
     end_values = np.concatenate([np.zeros((n_splits, outputs_per_tree)), trees.leaves])
     remainder = None
     if not is_kept.all():
-        cut_levels = _splits_by_depth(all_terms[~is_kept])
-        _fill_in_means(end_values, children, cut_levels)
-        remainder = _remainder(trees, children, end_values, kept_levels, cut_levels)
+        cut_by_depth = _splits_by_depth(all_terms[~is_kept])
+        _fill_in_means(end_values, children, cut_by_depth)
+        remainder = _remainder(trees, children, end_values, kept_by_depth, cut_by_depth)
 
     leftmost_values = end_values.copy()
-    for splits in reversed(kept_levels):
+    for splits in reversed(kept_by_depth):
         leftmost_values[splits] = leftmost_values[children[splits, 0]]
     left, right = children[kept_terms["split"]].T
     steps_of_sums = np.zeros((len(kept_terms), trees.n_sums))
     sums_of_term = trees.first_outputs[kept_terms["tree"], None] + np.arange(outputs_per_tree)
     np.put_along_axis(
-        steps_of_sums, sums_of_term, leftmost_values[right] - leftmost_values[left], 1
+        steps_of_sums, sums_of_term, leftmost_values[right] - leftmost_values[left], axis=1
     )
-    steps = np.ascontiguousarray(in_outputs(steps_of_sums), float)
+    steps = np.ascontiguousarray(to_output_changes(steps_of_sums), float)
     return Terms(trees, n_units, kept_slots, kept_terms, steps, remainder)
 
 
 def _children_past_chains(trees: PackedTrees) -> np.ndarray:
-    """Return the (split, side) children, where a chain's first link stands for the whole chain."""
+    """Return the (split, side) children, with each split on categories as one split again.
+
+    Such a split is packed as a chain of thresholds, whose first link then stands for it all.
+    """
     links_children = trees.splits["children"]
     children = links_children.copy()
     # A chain's first link leads to the right child, and its second link to the left one.
@@ -161,7 +180,7 @@ def _children_past_chains(trees: PackedTrees) -> np.ndarray:
 def _list_terms(
     trees: PackedTrees, children: np.ndarray, unit_of_lane: np.ndarray, n_units: int
 ) -> np.ndarray:
-    """Return the term of every split, depth first."""
+    """Return a record of every split's term, depth first, from its (split, side) children."""
     unit_of_split = unit_of_lane[trees.splits["lane"]].astype(np.uint32)
     terms = np.empty(len(children), TERM)
     waiting = np.empty(len(children) + 1, TERM)  # far more than is ever touched
@@ -186,10 +205,12 @@ def _splits_by_depth(terms: np.ndarray) -> list[np.ndarray]:
     return np.split(by_depth["split"], np.cumsum(np.bincount(terms["depth"]))[:-1])
 
 
-def _fill_in_means(values: np.ndarray, children: np.ndarray, levels: list[np.ndarray]) -> None:
-    """Give each split of these levels the mean of the (node, output) values of its leaves."""
+def _fill_in_means(
+    values: np.ndarray, children: np.ndarray, splits_by_depth: list[np.ndarray]
+) -> None:
+    """Give each of these splits, in the (node, output) values, the mean of the leaves below it."""
     leaf_counts = np.ones((len(values), 1))
-    for splits in reversed(levels):
+    for splits in reversed(splits_by_depth):
         left, right = children[splits].T
         leaf_counts[splits] = leaf_counts[left] + leaf_counts[right]
         total = leaf_counts[left] * values[left] + leaf_counts[right] * values[right]
@@ -200,17 +221,22 @@ def _remainder(
     trees: PackedTrees,
     children: np.ndarray,
     end_values: np.ndarray,
-    kept_levels: list[np.ndarray],
-    cut_levels: list[np.ndarray],
+    kept_by_depth: list[np.ndarray],
+    cut_by_depth: list[np.ndarray],
 ) -> PackedTrees:
-    """Return the forest of each leaf's value less the (node, output) value where its path ends."""
+    """Return the forest of what cutting leaves out: each leaf less the value at its path's cut.
+
+    ``end_values`` has the (node, output) value of a path that ends at each node, and
+    ``children`` is (split, side). The two lists have the splits that are kept and cut at each
+    depth, from the roots down. A split on categories is a chain of links, all of which are kept.
+    """
     n_splits = len(trees.splits)
     cut_values = end_values.copy()
     is_needed = np.zeros(len(end_values), bool)  # whether a node is below a cut, or leads to one
-    for splits in cut_levels:
+    for splits in cut_by_depth:
         cut_values[children[splits]] = cut_values[splits, None]
         is_needed[splits] = is_needed[children[splits]] = True
-    for splits in reversed(kept_levels):
+    for splits in reversed(kept_by_depth):
         is_needed[splits] = is_needed[children[splits]].any(axis=1)
     further_links = trees.splits["children"][trees.is_chained, 1]
     is_needed[further_links] = True
