@@ -1,16 +1,16 @@
 """A map's memory and growth, and its time to errors of 15% and 5% beside shap.
 
-    python -m benchmarks.maps [memory] [overhead] [forest] [cnn] [--scale 0.5]
+    python -m benchmarks.maps [memory] [overhead] [cnn] [--scale 0.5]
 
 `memory` maps 20 layers of 4,000 x 4,000 cells with a linear model, and a sixteenth of them, each
 in a new process, which then writes the GeoTIFFs and the table by zone. `overhead` is the CPU time
 of a linear model's map of 60 layers, which is nearly all reading and assembly.
 
-In the races patchimp's time is one whole call, without applicability. The peer reads the rasters,
+In the race patchimp's time is one whole call, without applicability. The peer reads the rasters,
 cuts the patches and explains a sample of the cells on every core, and is scaled up to all of them
 without its set-up. Each tool's error is against its own limit. The difference between the two is
 in units of what those errors alone would make it, so it is about 1 if they have the same limit.
-TreeExplainer's mode by paths has another limit, and is timed because it needs no background.
+Maps of trees are raced in `benchmarks.trees`.
 """
 
 import json
@@ -24,13 +24,11 @@ import pandas as pd
 import rasterio
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import gaussian_filter
-from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 
 import patchimp as pi
 from benchmarks.batch import command
 from benchmarks.convergence import GOALS, relative_error, time_to_goal
-from benchmarks.shapley import by_trees, on_every_core, random_rows
 from benchmarks.timing import (
     CORES,
     import_everything,
@@ -158,40 +156,21 @@ def race(case, least, model, store, folder, estimator, peers):
         draws = int(np.ceil(at_goal.effort - 1e-9))
         error = relative_error(ours(draws, 0, step=8), limit)
         seconds, values = timed(partial(ours, draws, 0))
-        our_columns = draws if error else "exact", f"{error:.0%}", f"{seconds:.3g}"
+        our_columns = draws, f"{error:.0%}", f"{seconds:.3g}"
         for name, (run, efforts) in peers.items():
             for _ in range(3):  # until each worker has imported and compiled
                 start = timed(partial(run, efforts[0], 0, cells[:CORES]))[0]
             theirs = time_to_goal(partial(run, cells=cells), efforts, goal, 4)
             peer_seconds = max(theirs.seconds - start, 0) * size / (PEER_CELLS - CORES)
             noise = np.hypot(theirs.error / 2, error) * np.linalg.norm(values[cells])
-            difference = np.linalg.norm(theirs.values - values[cells]) / noise if noise else np.nan
+            difference = np.linalg.norm(theirs.values - values[cells]) / noise
             peer_columns = name, f"{theirs.effort:.0f}", f"{peer_seconds:.3g}"
             ratios = f"{peer_seconds / seconds:.1f}x", f"{least}x", f"{difference:.2f}"
             print_row(
                 f"{case}, {size:,} cells", f"{goal:.0%}", *peer_columns, *our_columns, *ratios
             )
-            if difference > 1.5 and "by paths" not in name:
+            if difference > 1.5:
                 sys.exit("The values differ from the peer's by more than sampling explains.")
-
-
-@in_a_folder
-def forest(folder, scale):
-    store = landscape(folder, round(200 * scale), 1)
-    table = store["patches"].values[:, :, 0, 0]
-    model = RandomForestRegressor(100, min_samples_leaf=5, max_features=1 / 3, random_state=0)
-    model.fit(table, store["carbon"])
-
-    def run(size, seed, cells):
-        background = random_rows(table, size, seed) if size else None
-        explain = partial(by_trees, model, background, seed)
-        return on_every_core(explain, cut(folder, 1, cells)[:, :, 0, 0])
-
-    peers = {
-        "TreeExplainer, interventional": (run, [8, 16, 32, 64, 128]),
-        "TreeExplainer, by paths": (lambda _, seed, cells: run(0, seed, cells), [1]),
-    }
-    race("random forest of 100 trees", 3, model, store, folder, "swaps", peers)
 
 
 @in_a_folder
@@ -219,4 +198,4 @@ def cnn(folder, scale):
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, [memory, overhead, forest, cnn])
+    run_cases(__doc__, [memory, overhead, cnn])
