@@ -37,29 +37,33 @@ class Clusters:
     """What a user's `clusters` says about the points of a result."""
 
     def __init__(self, result: xr.Dataset, clusters: Within) -> None:
+        """Read the user's `clusters` argument for the points of a result.
+
+        Only "auto" tries spatial clusters, so only then are the points' ground coordinates kept.
+        """
         if clusters is None:
             raise PatchimpError("`clusters` cannot be None. Leave it out, or pass 'locations'.")
         check_within(clusters, "clusters")
-        is_auto = _word(result, clusters) == "auto"
+        is_auto = _keyword_or_distance(result, clusters) == "auto"
         self._xy = ground_xy(result) if is_auto and coordinates(result) is not None else None
         self._location_of_point = locations(result)
         self._is_masked = np.isnan(result.variables["weight"].values)
-        self._declared = _declared(result, clusters, self._location_of_point)
+        self._declared_clustering = _declared_clustering(result, clusters, self._location_of_point)
         # By the points used and the count. The groups of a table often use the same points.
-        self._compact_so_far: dict[tuple[bytes, int], Clustering | None] = {}
+        self._compact_cache: dict[tuple[bytes, int], Clustering | None] = {}
 
     @property
     def are_single_points(self) -> bool:
-        """Whether each point is its own cluster, as even one that the result lacks then is."""
-        return self._declared.name == _SINGLE_POINTS
+        """Whether each point is its own cluster, so that a donor outside the result has one too."""
+        return self._declared_clustering.name == _SINGLE_POINTS
 
-    def finest(self, used: np.ndarray) -> Clustering:
-        """Return the declared clusters of the points in a mask.
+    def finest(self, is_used: np.ndarray) -> Clustering:
+        """Return the clusters that the user declared, for the points in the mask ``is_used``.
 
         The mask may go on past the result's points, to donors that are clusters of their own.
         """
-        numbers = self._declared.numbers
-        lacks_cluster = (numbers < 0) & used[: len(numbers)]
+        cluster_of_point = self._declared_clustering.numbers
+        lacks_cluster = (cluster_of_point < 0) & is_used[: len(cluster_of_point)]
         if (lacks_cluster & self._is_masked).any():
             raise PatchimpError(
                 "No valid interval is known, as `where` has masked the clusters of the donors. "
@@ -70,25 +74,35 @@ class Clusters:
                 f"{lacks_cluster.sum():,} points have no cluster, so each of their locations is "
                 "taken to be independent of all others. Label them if they are not."
             )
-        numbers = np.where(numbers < 0, numbers.max() + 1 + self._location_of_point, numbers)
-        of_other_donors = numbers.max() + 1 + np.arange(len(used) - len(numbers))
-        numbers = np.append(numbers, of_other_donors)
-        return Clustering(self._declared.name, _renumbered(numbers, used))
+        cluster_of_point = np.where(
+            cluster_of_point < 0,
+            cluster_of_point.max() + 1 + self._location_of_point,
+            cluster_of_point,
+        )
+        clusters_of_outside_donors = (
+            cluster_of_point.max() + 1 + np.arange(len(is_used) - len(cluster_of_point))
+        )
+        cluster_of_point = np.append(cluster_of_point, clusters_of_outside_donors)
+        return Clustering(self._declared_clustering.name, _renumbered(cluster_of_point, is_used))
 
-    def spatial(self, used: np.ndarray, allows: Callable[[np.ndarray], bool]) -> list[Clustering]:
+    def spatial(
+        self, is_used: np.ndarray, allows: Callable[[np.ndarray], bool]
+    ) -> list[Clustering]:
         """Return the spatial clusterings of ``"auto"`` for the points in a mask, finer first.
 
-        ``allows`` takes each point's cluster. While it refuses the finer count, that is doubled.
+        ``allows`` takes each point's cluster, and tells whether the estimate can be made without
+        any one of them. While it cannot, the finer count of clusters is doubled.
         """
         if self._xy is None:
             return []
 
         def first_allowed(count: int, most: float) -> list[Clustering]:
+            """Double the count, up to ``most``, until a clustering is allowed; list it, or none."""
             while count <= most:
-                key = used.tobytes(), count
-                if key not in self._compact_so_far:
-                    self._compact_so_far[key] = self._compact(used, count)
-                clustering = self._compact_so_far[key]
+                key = is_used.tobytes(), count
+                if key not in self._compact_cache:
+                    self._compact_cache[key] = self._compact_clustering(is_used, count)
+                clustering = self._compact_cache[key]
                 if clustering is None:
                     break
                 if allows(clustering.numbers):
@@ -98,27 +112,29 @@ class Clusters:
 
         return first_allowed(_FINE_COUNT, np.inf) + first_allowed(_COARSE_COUNT, _COARSE_COUNT)
 
-    def _compact(self, used: np.ndarray, count: int) -> Clustering | None:
+    def _compact_clustering(self, is_used: np.ndarray, count: int) -> Clustering | None:
         """Divide the points in a mask into compact clusters; None if there are too few places."""
         assert self._xy is not None
-        is_placed = used & np.isfinite(self._xy).all(axis=1)
+        is_placed = is_used & np.isfinite(self._xy).all(axis=1)
         as_complex = self._xy[is_placed] @ [1, 1j]  # which sort much faster than rows
         places, place_of_point = np.unique(as_complex, return_inverse=True)
         if count > len(places) / 2:
             return None
         place_xy = np.column_stack([places.real, places.imag])
-        numbers = count + self._location_of_point  # a point with no place stands apart
-        numbers[is_placed] = compact_groups(place_xy, count)[place_of_point]
-        return Clustering(f"{count} spatial clusters", _renumbered(numbers, used), count)
+        cluster_of_point = count + self._location_of_point  # a point with no place stands apart
+        cluster_of_point[is_placed] = compact_groups(place_xy, count)[place_of_point]
+        return Clustering(
+            f"{count} spatial clusters", _renumbered(cluster_of_point, is_used), count
+        )
 
 
-def in_words(used: Sequence[Sequence[Clustering]]) -> str:
+def in_words(clusterings_of_intervals: Sequence[Sequence[Clustering]]) -> str:
     """Name the clusterings of several intervals, each of which lists its finest first."""
-    if not used:
+    if not clusterings_of_intervals:
         return ""
-    finest_name = used[0][0].name
+    finest_name = clusterings_of_intervals[0][0].name
     counts: set[int] = set()
-    for _, *spatial in used:
+    for _, *spatial in clusterings_of_intervals:
         counts.update(clustering.spatial_count for clustering in spatial)
     if not counts:
         return finest_name
@@ -126,20 +142,30 @@ def in_words(used: Sequence[Sequence[Clustering]]) -> str:
     return f"the widest of {', '.join(finer)} and {coarsest} spatial clusters"
 
 
-def too_few(
+def few_clusters_warning(
     cluster_of_point: np.ndarray, weights: np.ndarray, is_present: np.ndarray | None
 ) -> str | None:
-    """Return a warning if few clusters, or a few large ones, hold the points or either class."""
+    """Return a warning if few clusters, or a few large ones, hold the points or either class.
+
+    The arrays are (point,). ``is_present`` marks the presences, or is None if classes do not
+    matter.
+    """
     weights_by_noun = {"points": weights}
     if is_present is not None:
         weights_by_noun["presences"] = np.where(is_present, weights, 0)
         weights_by_noun["absences"] = np.where(is_present, 0, weights)
     for noun, counted_weights in weights_by_noun.items():
         sizes = np.bincount(cluster_of_point, counted_weights)
-        effective = sizes.sum() ** 2 / np.square(sizes).sum()  # Kish's count of equal clusters
-        if effective < _ENOUGH_CLUSTERS - 0.5:
+        effective_count = (
+            sizes.sum() ** 2 / np.square(sizes).sum()
+        )  # Kish's count of equal clusters
+        if effective_count < _ENOUGH_CLUSTERS - 0.5:
             count = np.count_nonzero(sizes)
-            uneven = f", as good as {effective:.0f} of equal size" if effective < count - 1 else ""
+            uneven = (
+                f", as good as {effective_count:.0f} of equal size"
+                if effective_count < count - 1
+                else ""
+            )
             return (
                 f"The {noun} lie in only {count:,} clusters{uneven}. With fewer than "
                 f"{_ENOUGH_CLUSTERS} clusters the intervals are rough and tend to be too narrow."
@@ -147,23 +173,25 @@ def too_few(
     return None
 
 
-def _word(result: xr.Dataset, clusters: Within) -> str | None:
+def _keyword_or_distance(result: xr.Dataset, clusters: Within) -> str | None:
     """Return `clusters` if it is a keyword or a distance, and None if it is anything else."""
     is_word = isinstance(clusters, str) and clusters not in point_arrays(result)
     return str(clusters) if is_word else None
 
 
-def _declared(result: xr.Dataset, clusters: Within, location_of_point: np.ndarray) -> Clustering:
+def _declared_clustering(
+    result: xr.Dataset, clusters: Within, location_of_point: np.ndarray
+) -> Clustering:
     """Return the clusters that a user named. Those of ``"auto"`` begin as the locations."""
-    word = _word(result, clusters)
+    word = _keyword_or_distance(result, clusters)
     if word in ("auto", "locations"):
         name = _SINGLE_POINTS if coordinates(result) is None else "locations"
         return Clustering(name, location_of_point)
     if word is not None or isinstance(clusters, Real):
         return _blocks(result, clusters)
-    numbers, labels = pd.factorize(point_labels(result, clusters, "clusters"))
+    cluster_of_point, labels = pd.factorize(point_labels(result, clusters, "clusters"))
     noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
-    return Clustering(f"{len(labels):,} {noun}", numbers)
+    return Clustering(f"{len(labels):,} {noun}", cluster_of_point)
 
 
 def _blocks(result: xr.Dataset, size: Within) -> Clustering:
@@ -175,8 +203,8 @@ def _blocks(result: xr.Dataset, size: Within) -> Clustering:
     return Clustering(f"{numbers.max() + 1:,} blocks of {side}", numbers)
 
 
-def _renumbered(numbers: np.ndarray, used: np.ndarray) -> np.ndarray:
+def _renumbered(cluster_of_point: np.ndarray, is_used: np.ndarray) -> np.ndarray:
     """Number from 0, with no gaps, the clusters of the points in a mask. The others get -1."""
-    dense = np.full(len(used), -1)
-    dense[used] = pd.factorize(numbers[used])[0]
-    return dense
+    without_gaps = np.full(len(is_used), -1)
+    without_gaps[is_used] = pd.factorize(cluster_of_point[is_used])[0]
+    return without_gaps

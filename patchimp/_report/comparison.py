@@ -93,7 +93,7 @@ def compare(
         )
     facets_of_result = {name: facets_of(named[name], metric, target, by) for name in named}
     keys, joined_tables = [], []
-    for facets in _matched(facets_of_result):
+    for facets in _matched_facets(facets_of_result):
         tables_of_group = _tables_by_group(facets, combine)
         margins_of_group = {} if ci is None else _margins_by_group(facets, ci, clusters, combine)
         first = next(iter(facets.values()))
@@ -104,16 +104,17 @@ def compare(
     return stacked(keys, joined_tables)
 
 
-def _matched(facets_of_result: dict[str, list[Facet]]) -> list[dict[str, Facet]]:
+def _matched_facets(facets_of_result: dict[str, list[Facet]]) -> list[dict[str, Facet]]:
     """Return the sets of facets to put side by side, each by the name of its column.
 
     Families get columns of their own, unless all the results have the same families.
     """
 
-    def results_differ_in(level: str) -> bool:
+    def results_differ_in(key_name: str) -> bool:
+        """Tell whether the results have different targets, or different families."""
         labels_of_results = set()
         for facets in facets_of_result.values():
-            labels_of_results.add(frozenset(facet.key.get(level) for facet in facets))
+            labels_of_results.add(frozenset(facet.key.get(key_name) for facet in facets))
         return len(labels_of_results) > 1
 
     if results_differ_in("target"):
@@ -147,7 +148,11 @@ def _tables_by_group(
 def _margins_by_group(
     facets: dict[str, Facet], ci: float, clusters: Within, combine: str
 ) -> dict[Hashable, dict[str, _Margins]]:
-    """Return the margins of each later facet's differences, by group and then by name."""
+    """Return the margins of each later facet's differences, by group and then by name.
+
+    ``facets`` are by the name of their result, and each is compared with the first. A group is one
+    label of `by`, or None without it.
+    """
     first_name, *later_names = facets
     first = facets[first_name]
     margins: dict[Hashable, dict[str, _Margins]] = {}
@@ -155,8 +160,8 @@ def _margins_by_group(
         first_result, later_result = _with_shared_features(first.result, facets[name].result, name)
         if first.kind.has_points:
             later_result = _at_same_points(later_result, first_result, first.kind, name)
-        pair = [first_result, later_result]
-        deletions = first.kind.deletions(pair, first.masks, clusters, combine)
+        both_results = [first_result, later_result]
+        deletions = first.kind.deletions(both_results, first.masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
         for key, design, uncertainty in zip(
             first.keys, deletions.designs, uncertainty_of_set, strict=True
@@ -180,15 +185,22 @@ def _with_shared_features(
 
 
 def _at_same_points(later: xr.Dataset, first: xr.Dataset, kind: Kind, name: str) -> xr.Dataset:
-    """Put a result's points in the order of the first's, or refuse one that has other points."""
+    """Put a result's points in the order of the first's, or refuse one that has other points.
+
+    ``name`` is the later result's. Points are the same if their labels agree, and also their
+    coordinates or, without those, a variable such as the observed target.
+    """
     points, wanted = later.get_index("point"), first.get_index("point")
     if points.is_unique and len(points) == len(wanted) and wanted.isin(points).all():
         reordered = later if points.equals(wanted) else later.sel(point=wanted)
         # Labels alone would match the rows of unrelated tables.
-        marks, first_marks = coordinates(reordered), coordinates(first)
-        if marks is None or first_marks is None:
-            marks, first_marks = reordered[kind.point_marks].values, first[kind.point_marks].values
-        if np.array_equal(marks, first_marks, equal_nan=True):
+        identifiers, first_identifiers = coordinates(reordered), coordinates(first)
+        if identifiers is None or first_identifiers is None:
+            identifiers, first_identifiers = (
+                reordered[kind.identifying_variable].values,
+                first[kind.identifying_variable].values,
+            )
+        if np.array_equal(identifiers, first_identifiers, equal_nan=True):
             return reordered
     raise PatchimpError(
         f"An interval for a difference needs results on the same points, and those of {name!r} "
@@ -197,39 +209,48 @@ def _at_same_points(later: xr.Dataset, first: xr.Dataset, kind: Kind, name: str)
 
 
 def _side_by_side(
-    present: dict[str, pd.DataFrame], facets: dict[str, Facet], margins: dict[str, _Margins] | None
+    existing_tables: dict[str, pd.DataFrame],
+    facets: dict[str, Facet],
+    margins: dict[str, _Margins] | None,
 ) -> pd.DataFrame:
-    """Join the tables of one group. A facet that has none gets missing values.
+    """Join several results' ranked tables into one, with their ranks and differences.
 
-    ``margins`` is None without `ci`.
+    All arguments are by the name of a result. A result in ``facets`` that has no table gets missing
+    values. ``margins`` are those of the differences from the first, or None without `ci`.
     """
-    order = list(facets)
-    first, *later = order
-    empty = next(iter(present.values())).iloc[:0]
-    tables = {name: present.get(name, empty) for name in order}
-    importance = pd.concat({name: tables[name]["importance"] for name in order}, axis=1, sort=False)
+    result_names = list(facets)
+    first, *later = result_names
+    empty = next(iter(existing_tables.values())).iloc[:0]
+    tables = {name: existing_tables.get(name, empty) for name in result_names}
+    importance = pd.concat(
+        {name: tables[name]["importance"] for name in result_names}, axis=1, sort=False
+    )
     agreement = importance.corr(method="spearman")[first]
 
-    added: dict[str, Column | pd.Series] = {}
-    for name in order:
-        added[f"ranking_{name}"] = tables[name]["ranking"].astype("Int64")
+    added_columns: dict[str, Column | pd.Series] = {}
+    for name in result_names:
+        added_columns[f"ranking_{name}"] = tables[name]["ranking"].astype("Int64")
     for name in later:
-        added[f"rank_agreement_{name}"] = agreement[name]
+        added_columns[f"rank_agreement_{name}"] = agreement[name]
     if margins is not None:
         for name in later:
             differences = _differences(tables[name], tables[first], margins.get(name))
-            added |= {f"{column}_{name}": values for column, values in differences.items()}
-    for name, table in present.items():
+            added_columns |= {f"{column}_{name}": values for column, values in differences.items()}
+    for name, table in existing_tables.items():
         for column in facets[name].kind.compared_columns:
-            added[f"{column}_{name}"] = table[column]
+            added_columns[f"{column}_{name}"] = table[column]
         if "n_in_sample" in table:
-            added[f"n_in_sample_{name}"] = table["n_in_sample"].iloc[0]
-    taken = added.keys() & tables.keys()
-    if taken:
-        raise PatchimpError(f"The table needs the column {listing(taken)}. Rename that result.")
+            added_columns[f"n_in_sample_{name}"] = table["n_in_sample"].iloc[0]
+    clashing_names = added_columns.keys() & tables.keys()
+    if clashing_names:
+        raise PatchimpError(
+            f"The table needs the column {listing(clashing_names)}. Rename that result."
+        )
 
-    joined = importance.join(pd.DataFrame(added, importance.index))
-    joined.attrs = {"metric": {name: table.attrs["metric"] for name, table in present.items()}}
+    joined = importance.join(pd.DataFrame(added_columns, importance.index))
+    joined.attrs = {
+        "metric": {name: table.attrs["metric"] for name, table in existing_tables.items()}
+    }
     if margins is not None:
         described = dict.fromkeys(of_result.clusters for of_result in margins.values())
         joined.attrs |= {"clusters": "; ".join(filter(None, described)), "interval": SCOPE}

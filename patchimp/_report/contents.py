@@ -58,7 +58,8 @@ def by_feature(result: xr.Dataset, variable: str = "prediction") -> Iterator[np.
 def output_of(result: xr.Dataset, in_units: bool = False) -> str:
     """Name the output that a result or a map explains, such as "predicted log(clay)".
 
-    ``in_units`` names it after the model's transform has been undone.
+    ``in_units`` names it after the model's transform has been undone. The transform
+    "scores" marks suitability on any scale, which has no inverse.
     """
     if "targets" not in result.attrs:
         return "the prediction"

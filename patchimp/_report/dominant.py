@@ -16,13 +16,13 @@ def dominant_feature(
     >>> dominant_feature(cells, axis=1, error=np.array([0.1, 0.1])).tolist()
     [1.0, nan, nan, nan]
     """
-    sizes = np.abs(np.moveaxis(attribution, axis, -1), order="C")  # (..., feature)
-    leader, largest = sizes.argmax(axis=-1), sizes.max(axis=-1)
+    magnitudes = np.abs(np.moveaxis(attribution, axis, -1), order="C")  # (..., feature)
+    leader, largest = magnitudes.argmax(axis=-1), magnitudes.max(axis=-1)
     is_clear = largest > 0
     if error is not None and len(error) > 1:
-        np.put_along_axis(sizes, leader[..., None], -1, axis=-1)
-        runner_up = sizes.argmax(axis=-1)
-        lead = largest - sizes.max(axis=-1)
+        np.put_along_axis(magnitudes, leader[..., None], -1, axis=-1)
+        runner_up = magnitudes.argmax(axis=-1)
+        lead = largest - magnitudes.max(axis=-1)
         # Shares add up to a fixed total, so one feature's excess is often the other's shortfall.
         is_clear &= lead >= error[leader] + error[runner_up]
     return np.where(is_clear, leader, np.nan)

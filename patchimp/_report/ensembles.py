@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
     model: int  # its number in the result
     rows: np.ndarray  # the positions, among the result's points, of those that it scored
-    places: np.ndarray  # the positions of the same points among the ensemble's rows
+    ensemble_positions: np.ndarray  # the positions of the same points among the ensemble's rows
     ensemble_weight: float
 
 
@@ -33,7 +33,7 @@ class Ensemble:
     members: list[Member]  # each scored at least one of the rows
     rows: np.ndarray  # the positions, among the result's points, of those that any member scored
     weights: np.ndarray  # of each row
-    share: float  # its part in the mean over ensembles; the shares add up to 1
+    weight_in_mean: float  # over all the ensembles, whose weights add up to 1
 
     @property
     def has_overlap(self) -> bool:
@@ -41,16 +41,19 @@ class Ensemble:
         return sum(len(member.rows) for member in self.members) > len(self.rows)
 
     @property
-    def row_shares(self) -> np.ndarray:
+    def row_fractions(self) -> np.ndarray:
         """The rows' weights, scaled to add up to 1."""
         return self.weights / self.weights.sum()
 
-    def votes(self, member: Member) -> np.ndarray:
-        """Return a member's part in the mean at each of its own rows."""
-        return member.ensemble_weight / self._weight_of_members[member.places]
+    def member_fractions(self, member: Member) -> np.ndarray:
+        """Return a member's fraction of the ensemble's mean, at each row that it scored."""
+        return member.ensemble_weight / self._weight_of_members[member.ensemble_positions]
 
     def mean(self, values: np.ndarray, axis: int) -> np.ndarray:
-        """Average (model, ...) values at the rows. ``axis`` is that of one model's points."""
+        """Average the members' (model, ...) values at the ensemble's rows.
+
+        ``axis`` is that of the points in one model's values, and of the rows in the mean.
+        """
         at_rows = (values[member.model].take(member.rows, axis=axis) for member in self.members)
         return self.mean_of_members(at_rows, axis)
 
@@ -59,14 +62,16 @@ class Ensemble:
         if len(self.members) == 1:
             return next(iter(values))
         weights = [member.ensemble_weight for member in self.members]
-        return mean_of_models(values, weights, [member.places for member in self.members], axis)
+        return mean_of_models(
+            values, weights, [member.ensemble_positions for member in self.members], axis
+        )
 
     @cached_property
     def _weight_of_members(self) -> np.ndarray:
         """At each row, the total weight of the members that scored it."""
         total = np.zeros(len(self.rows))
         for member in self.members:
-            total[member.places] += member.ensemble_weight
+            total[member.ensemble_positions] += member.ensemble_weight
         return total
 
 
@@ -74,7 +79,10 @@ class ScoredPoints:
     """Which models of one family scored which of the points that count."""
 
     def __init__(self, result: xr.Dataset, counted: np.ndarray | bool = True) -> None:
-        """Points count if they have a weight above 0, and are in the mask ``counted``."""
+        """Find the (model, point) pairs that were scored, and which models are folds together.
+
+        Points count if they have a weight above 0, and are in the mask ``counted``.
+        """
         scored = scored_points(result)
         self.weights = result.variables["weight"].values.astype(float)
         self.scored = scored & counted & (self.weights > 0)  # (model, point)
@@ -82,7 +90,10 @@ class ScoredPoints:
         self._fold_sets = fold_sets(scored, names(result, "transform"))
 
     def ensembles(self, mask: np.ndarray | bool = True, combine: str = "mean") -> list[Ensemble]:
-        """Return those whose weighted mean is the importance at the points in a mask."""
+        """Return the ensembles whose weighted mean is the importance at the points in a mask.
+
+        With "pooled" all the models are one ensemble. With "mean" each set of folds is one.
+        """
         every_model = list(range(len(self.scored)))
         return self._counting_once([every_model] if combine == "pooled" else self._fold_sets, mask)
 
@@ -91,9 +102,9 @@ class ScoredPoints:
         return next(iter(self.ensembles(mask, "pooled")), None)
 
     def single_models(self, mask: np.ndarray | bool = True) -> dict[int, Ensemble]:
-        """Return each model that has points in a mask, alone and with their full weights.
+        """Make each model that scored points in a mask an ensemble, with their full weights.
 
-        The keys are the models' numbers. A model's share is its part of all the points' weight.
+        The keys are the models' numbers.
         """
         singles = {}
         for single in self._counting_once([[model] for model in range(len(self.scored))], mask):
@@ -104,7 +115,11 @@ class ScoredPoints:
     def _counting_once(
         self, model_sets: Sequence[Sequence[int]], mask: np.ndarray | bool
     ) -> list[Ensemble]:
-        """Make an ensemble of each set. Those that have a point in common split its weight."""
+        """Make an ensemble of each set of models' numbers, at the points in a mask.
+
+        Sets that have a point in common split its weight, so that it counts once. ``self.scored``
+        is (model, point), and ``covered`` is (set, point).
+        """
         scored = self.scored & mask
         covered = np.array([scored[list(models)].any(axis=0) for models in model_sets])
         times_covered = covered.sum(axis=0)
@@ -125,8 +140,13 @@ class ScoredPoints:
 
     def _member(self, model: int, is_scored: np.ndarray, ensemble_rows: np.ndarray) -> Member:
         """Place a model in an ensemble, given a mask of the points that it scored."""
-        places = np.flatnonzero(is_scored[ensemble_rows])
-        return Member(model, ensemble_rows[places], places, float(self._ensemble_weights[model]))
+        ensemble_positions = np.flatnonzero(is_scored[ensemble_rows])
+        return Member(
+            model,
+            ensemble_rows[ensemble_positions],
+            ensemble_positions,
+            float(self._ensemble_weights[model]),
+        )
 
 
 def fold_sets(scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
@@ -155,14 +175,14 @@ def fold_sets(scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
 def mean_of_models(
     values: Iterable[np.ndarray],
     weights: Sequence[float] | None,
-    places: Sequence[np.ndarray] | None = None,
+    point_positions: Sequence[np.ndarray] | None = None,
     axis: int = 0,
 ) -> np.ndarray:
     """Return the weighted mean of one array for each model, in the arrays' own dtype.
 
-    ``weights`` of None are equal. If the models have values at different points, ``places`` gives
-    the sorted positions of each model's, along ``axis`` of the mean. A point then gets the mean of
-    the models that have it.
+    ``weights`` of None are equal. If the models cover different points, ``point_positions``
+    gives the sorted positions of each model's, along ``axis`` of the mean. A point then gets the
+    mean of the models that have it.
 
     >>> mean_of_models([np.array([1.0, 2.0]), np.array([6.0])], [1, 3], [[0, 1], [1]]).tolist()
     [1.0, 5.0]
@@ -172,27 +192,27 @@ def mean_of_models(
         points_last = np.moveaxis(of_model, axis, -1)
         if model == 0:
             n_points = points_last.shape[-1]
-            if places is not None:
-                n_points = 1 + max(positions[-1] for positions in places)
+            if point_positions is not None:
+                n_points = 1 + max(positions[-1] for positions in point_positions)
             total = np.zeros_like(points_last, float, shape=(*points_last.shape[:-1], n_points))
             total_weight = np.zeros(n_points)
         weight = 1.0 if weights is None else weights[model]
         its_points: slice | np.ndarray = slice(None)
-        if places is not None and len(places[model]) < n_points:
-            its_points = places[model]
+        if point_positions is not None and len(point_positions[model]) < n_points:
+            its_points = point_positions[model]
         total[..., its_points] += np.multiply(points_last, weight, dtype=float)
         total_weight[its_points] += weight
     return np.moveaxis(total / total_weight, -1, axis).astype(of_model.dtype, order="C")
 
 
-def mean_by_share(values: np.ndarray, shares: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Average the numbers of several ensembles, which are along the first axis."""
-    if np.ptp(shares) == 0:
+def weighted_mean(values: np.ndarray, weights: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Return the weighted mean of (ensemble, ...) values over the ensembles."""
+    if np.ptp(weights) == 0:
         return values.mean(axis=0)
-    return np.average(values, axis=0, weights=shares)
+    return np.average(values, axis=0, weights=weights)
 
 
-def deviation(values: np.ndarray, axis: int) -> np.ndarray:
+def sample_sd(values: np.ndarray, axis: int) -> np.ndarray:
     """Return the standard deviation with n - 1; NaN, with no warning, for a single value."""
     if values.shape[axis] == 1:
         return np.full_like(values.squeeze(axis), np.nan)

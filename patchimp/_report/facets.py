@@ -27,22 +27,25 @@ def facets_of(
 def only_facet(
     result: xr.Dataset, metric: str | None, target: object, family: str | None, purpose: str
 ) -> Facet:
-    """Return the one target and family that something can show. ``purpose`` begins the error."""
+    """Return the one facet of a result that the arguments leave, or refuse several.
+
+    ``purpose`` names what needs it, such as "A map", and begins the error.
+    """
     facets = facets_of(result, metric, target)
     if family is not None:
-        families = [label for label in _labels(facets, "family") if label is not None]
+        families = [label for label in _labels(facets, key_name="family") if label is not None]
         if family not in families:
             raise unknown("family", family, families)
         facets = [facet for facet in facets if facet.key["family"] == family]
-    for level in ("target", "family"):
-        choices = _labels(facets, level)
+    for key_name in ("target", "family"):
+        choices = _labels(facets, key_name)
         if len(choices) > 1:
             raise PatchimpError(
-                f"{purpose} shows one {level}. Pass `{level}` as one of {listing(choices)}."
+                f"{purpose} shows one {key_name}. Pass `{key_name}` as one of {listing(choices)}."
             )
     return facets[0]
 
 
-def _labels(facets: list[Facet], level: str) -> list[Hashable]:
+def _labels(facets: list[Facet], key_name: str) -> list[Hashable]:
     """Return the facets' distinct targets or families, in order; None for one that has none."""
-    return list(dict.fromkeys(facet.key.get(level) for facet in facets))
+    return list(dict.fromkeys(facet.key.get(key_name) for facet in facets))

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._report.clusters import Clustering, Clusters, too_few
+from patchimp._report.clusters import Clustering, Clusters, few_clusters_warning
 from patchimp._report.ensembles import Ensemble
 
 OfFeature = TypeVar("OfFeature")  # what a kind reads from one result for one feature
@@ -29,14 +29,17 @@ class Design(ABC, Generic[OfFeature]):
     """
 
     def __init__(
-        self, ensembles: Sequence[Sequence[Ensemble]], clusters: Clusters, used: np.ndarray
+        self, ensembles: Sequence[Sequence[Ensemble]], clusters: Clusters, is_used: np.ndarray
     ) -> None:
-        """``ensembles`` are each result's; ``used`` marks the points that the estimate needs."""
+        """Choose the clusterings for an interval, and find whether one is possible at all.
+
+        ``ensembles`` are each result's. ``is_used`` marks the points that the estimate needs.
+        """
         self.ensembles = ensembles
-        self.clusterings: list[Clustering] = [clusters.finest(used)]  # finer ones first
+        self.clusterings: list[Clustering] = [clusters.finest(is_used)]  # finer ones first
         self.is_possible = all(ensembles) and self.allows(self.clusterings[0].numbers)
         if self.is_possible:
-            self.clusterings += clusters.spatial(used, self.allows)
+            self.clusterings += clusters.spatial(is_used, self.allows)
 
     @abstractmethod
     def spread(self, feature: Sequence[OfFeature]) -> list[Spread]:
@@ -57,19 +60,19 @@ class Design(ABC, Generic[OfFeature]):
         return True
 
     def presences(self) -> np.ndarray | None:
-        """Return a mask of the points of one class, if both classes need enough clusters."""
+        """Return a mask of the presences, if they and the absences each need enough clusters."""
         return None
 
     def doubt(self) -> str | None:
         """Return a warning if the measured points lie in few of the finest clusters."""
         cluster_of_point = self.clusterings[0].numbers
-        weights = np.zeros(len(cluster_of_point))
+        weight_in_estimate = np.zeros(len(cluster_of_point))
         for ensemble in self.ensembles[0]:
-            weights[ensemble.rows] += ensemble.share * ensemble.row_shares
-        rows = np.flatnonzero(weights)
+            weight_in_estimate[ensemble.rows] += ensemble.weight_in_mean * ensemble.row_fractions
+        rows = np.flatnonzero(weight_in_estimate)
         presences = self.presences()
         is_present = None if presences is None else presences[rows]
-        return too_few(cluster_of_point[rows], weights[rows], is_present)
+        return few_clusters_warning(cluster_of_point[rows], weight_in_estimate[rows], is_present)
 
 
 class Deletions(NamedTuple):
@@ -82,7 +85,7 @@ class Deletions(NamedTuple):
 def split_by_clustering(
     of_clusters: np.ndarray, clusterings: Sequence[Clustering]
 ) -> list[np.ndarray]:
-    """Split numbers for the clusters of one clustering after another into an array for each."""
+    """Split one value for each cluster, of several clusterings in turn, by clustering."""
     ends = np.cumsum([clustering.size for clustering in clusterings])
     return np.split(of_clusters, ends[:-1])
 
@@ -119,7 +122,7 @@ def sum_of_spreads(parts: Sequence[Spread]) -> Spread:
 
 
 def check_each_once(result: xr.Dataset) -> None:
-    """Refuse an interval for a resampled result."""
+    """Refuse an interval for a result that holds some point more than once."""
     if not result.get_index("point").is_unique:
         raise PatchimpError(
             "No valid interval is known for a result that repeats points. Select each once."

@@ -9,7 +9,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._folders.version import check_format
 
 # Every result has these along `model` alone, except `donor_distance` if it has no coordinates.
-_OF_MODELS = (
+_VARIABLES_OF_MODELS = (
     *("n_points", "n_alone", "n_in_sample", "route", "donor_distance"),
     *("transform", "clip_low", "clip_high"),
 )
@@ -21,16 +21,19 @@ class Layout:
 
     needed: tuple[str, ...]  # those that every report reads, the main one first
     # Selecting one label, as in `.sel(model="cnn")`, drops a dimension that these get back.
-    along: Mapping[str, tuple[str, ...]]
-    by_model_and_point: tuple[str, ...]  # `along["model"]` lists only those with no points
+    variables_by_dimension: Mapping[str, tuple[str, ...]]
+    by_model_and_point: tuple[str, ...]  # those listed under "model" above have no points
     without_points: tuple[str, ...] = ()  # any others that `where` must not spread over the points
 
     def check(self, result: xr.Dataset) -> None:
-        """Refuse a Dataset that is no result, or has lost too much to be reported."""
+        """Refuse a Dataset that is no result, or has lost too much to be reported.
+
+        ``self.needed`` names the variables that it must hold, the main one first.
+        """
         main = self.needed[0]
         if main not in result.data_vars and "ranked_by" not in result.attrs:
             raise not_a_result(result, main)
-        required = {*self.needed, *self.along, "n_points", "n_in_sample"}
+        required = {*self.needed, *self.variables_by_dimension, "n_points", "n_in_sample"}
         if "ranked_by" not in result.attrs or not required <= set(result.variables):
             raise PatchimpError(
                 "This result has lost attributes or variables, as happens in arithmetic or a mean. "
@@ -41,15 +44,18 @@ class Layout:
         check_format(result.attrs.get("patchimp_format"), "This result")
 
     def restored(self, result: xr.Dataset) -> xr.Dataset:
-        """Return the result with its usual dimensions, however it was narrowed."""
+        """Return the result with its usual dimensions, however it was narrowed.
+
+        A selection of one label drops a dimension, which is put back on the variables that need it.
+        """
         self._check_points(result)
         if "point" in result.variables["n_points"].dims:
             result = self._unbroadcast(result)
-        for dimension, variables in self.along.items():
+        for dimension, variables in self.variables_by_dimension.items():
             if dimension in result.dims:
                 continue
             if dimension == "model":
-                variables = (*variables, *_OF_MODELS, *self.by_model_and_point)
+                variables = (*variables, *_VARIABLES_OF_MODELS, *self.by_model_and_point)
             present = [name for name in variables if name in result.variables]
             result = result.assign(result[present].expand_dims(dimension))
         return result
@@ -59,7 +65,12 @@ class Layout:
         weight = result.variables.get("weight")
         has_plain_points = weight is None or weight.dims == ("point",)
         main_dimensions = set(result.variables[self.needed[0]].dims)
-        if not has_plain_points or not main_dimensions <= {*self.along, "target", "label", "point"}:
+        if not has_plain_points or not main_dimensions <= {
+            *self.variables_by_dimension,
+            "target",
+            "label",
+            "point",
+        }:
             raise PatchimpError(
                 "This result is down to one point, or was averaged over points, or masked by more "
                 "than its points. Choose several points with .isel(point=...), .where(...) on a "
@@ -67,16 +78,23 @@ class Layout:
             )
 
     def _unbroadcast(self, result: xr.Dataset) -> xr.Dataset:
-        """Undo what `where` does to variables that have no points. Masked points stay masked."""
+        """Drop the dimension ``point`` that xarray's `where` adds to variables that had none.
+
+        Their values are read at the first point that was kept. Masked points stay masked.
+        """
         is_kept = (result.variables["n_points"] > 0).isel(model=0, missing_dims="ignore").values
         if not is_kept.any():
             raise _empty()
         first_kept = is_kept.argmax()
-        broadcast = (*self.along["model"], *_OF_MODELS, *self.without_points)
+        names_without_points = (
+            *self.variables_by_dimension["model"],
+            *_VARIABLES_OF_MODELS,
+            *self.without_points,
+        )
         return result.assign(
             {
                 name: result.variables[name].isel(point=first_kept)
-                for name in broadcast
+                for name in names_without_points
                 if name in result
             }
         )

@@ -29,9 +29,12 @@ def check_interval(ci: object, clusters: Within) -> None:
 
 
 def uncertainties(facet: Facet, deletions: Deletions, ci: float) -> tuple[list[Uncertainty], str]:
-    """Return one for each of the facet's sets of points, and the clusters used, in words."""
+    """Run the jackknife for every feature, at each of the facet's sets of points.
+
+    Return an `Uncertainty` for each set, and the clusters that were used, in words.
+    """
     designs = deletions.designs
-    _explain_lacks(facet, designs)
+    _report_missing_intervals(facet, designs)
     spreads_of_sets: list[list[list[Spread]]] = [[] for _ in designs]  # by feature and clustering
     for feature in deletions.features:
         for design, spreads in zip(designs, spreads_of_sets, strict=True):
@@ -53,8 +56,11 @@ def baseline_margin(design: Design[Any], ci: float) -> float:
     return Uncertainty.from_spreads([spreads], ci).margins.item()
 
 
-def _explain_lacks(facet: Facet, designs: Sequence[Design[Any]]) -> None:
-    """Refuse if no interval is possible; else warn, once for all groups, of any lack or doubt."""
+def _report_missing_intervals(facet: Facet, designs: Sequence[Design[Any]]) -> None:
+    """Refuse if no interval is possible; else warn of groups with none, or with few clusters.
+
+    There is a design for each of the facet's groups of points.
+    """
     cause = (
         "without one of the clusters, too few points are left, or only one value or class of the "
         "target. Score more points. Use smaller `clusters` only if those are independent too."
@@ -65,17 +71,17 @@ def _explain_lacks(facet: Facet, designs: Sequence[Design[Any]]) -> None:
         # One rare species must not end the table of all the others.
         warn(f"No interval is possible for {facet.key['target']!r}: {cause}")
         return
-    impossible_groups, doubt_of_group = [], {}
+    impossible_groups, warning_of_group = [], {}
     for key, design in zip(facet.keys, designs, strict=True):
         if not design.is_possible:
             impossible_groups.append(key.get("group"))
             continue
-        doubt = design.doubt()
-        if doubt is not None:
-            doubt_of_group[key.get("group")] = doubt
+        warning = design.doubt()
+        if warning is not None:
+            warning_of_group[key.get("group")] = warning
     if impossible_groups:
         warn(f"No interval is possible in the groups {listing(impossible_groups)}: {cause}")
-    if doubt_of_group:
-        first_doubt = next(iter(doubt_of_group.values()))
-        where = f" This holds for the groups {listing(doubt_of_group)}." if facet.groups else ""
-        warn(first_doubt + where)
+    if warning_of_group:
+        first_warning = next(iter(warning_of_group.values()))
+        where = f" This holds for the groups {listing(warning_of_group)}." if facet.groups else ""
+        warn(first_warning + where)

@@ -17,21 +17,21 @@ _WORDS = {
     "tss": "true skill statistic",
     "boyce": "Boyce index",
 }
-_ON_MODELS_SCALE = "_transform"  # ends the name of a metric that is taken before any inverse
+_TRANSFORM_SUFFIX = "_transform"  # ends the name of a metric that is taken before any inverse
 _NAMED_TRANSFORMS = ("log", "log10", "log2", "log1p", "sqrt", "logit")
 
 
 def metric_in_words(results: Sequence[xr.Dataset]) -> str:
     """Name the one metric that some results share, such as "concordance of log(clay)"."""
     [metric] = names(results[0], "metric")
-    plain_metric = metric.removesuffix(_ON_MODELS_SCALE)
+    plain_metric = metric.removesuffix(_TRANSFORM_SUFFIX)
     if plain_metric == metric or plain_metric not in _WORDS:
         return _WORDS.get(metric, metric.replace("_", " "))
-    scales: set[tuple[str, str]] = set()
+    transformed_targets: set[tuple[str, str]] = set()
     for result in results:
         transforms = names(result, "transform") if "transform" in result.variables else ["custom"]
-        scales.update((transform, target_of(result)) for transform in transforms)
-    transform, target = min(scales)
-    if len(scales) == 1 and transform in _NAMED_TRANSFORMS:
+        transformed_targets.update((transform, target_of(result)) for transform in transforms)
+    transform, target = min(transformed_targets)
+    if len(transformed_targets) == 1 and transform in _NAMED_TRANSFORMS:
         return f"{_WORDS[plain_metric]} of {transform}({target})"
     return f"{_WORDS[plain_metric]} on the model's scale"

@@ -47,10 +47,10 @@ def unlike_colours(features: list[int]) -> list[str]:
     >>> unlike_colours([1, 2]) == feature_colours(3)[1:], unlike_colours([5, 1])
     (True, ['#D55E00', '#0072B2'])
     """
-    taken: list[int] = []
+    colours_taken: list[int] = []
     for feature in features:
-        free = [number for number in range(DISTINCT_COLOUR_COUNT) if number not in taken]
-        hues_taken = {_HUES[number] for number in taken}
+        free = [number for number in range(DISTINCT_COLOUR_COUNT) if number not in colours_taken]
+        hues_taken = {_HUES[number] for number in colours_taken}
         choices = [number for number in free if _HUES[number] not in hues_taken] or free
-        taken.append(feature if feature in choices else choices[0])
-    return [_FIRST_COLOURS[number] for number in taken]
+        colours_taken.append(feature if feature in choices else choices[0])
+    return [_FIRST_COLOURS[number] for number in colours_taken]

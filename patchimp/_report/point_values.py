@@ -20,7 +20,7 @@ class PointValues:
     """The values at the points that count. A point has the mean of the models that scored it."""
 
     def __init__(self, result: xr.Dataset) -> None:
-        """The result has been narrowed to one metric, one target and one family."""
+        """Find the scored points of a Shapley result of one metric, one target and one family."""
         self.result, self.features = result, names(result, "feature")
         # For each feature that has classes, their names.
         self.classes: dict[str, list[str]] = json.loads(
@@ -30,16 +30,16 @@ class PointValues:
         if pooled is None:
             raise none_scored()
         self._pooled = pooled
-        self.kept = np.zeros(result.sizes["point"], bool)  # a mask of the result's points
-        self.kept[pooled.rows] = True
+        self.is_kept = np.zeros(result.sizes["point"], bool)  # a mask of the result's points
+        self.is_kept[pooled.rows] = True
 
     @classmethod
     def of(
         cls, result: xr.Dataset, target: str | None, family: str | None, purpose: str
     ) -> "PointValues":
-        """Take them from a user's result, which must come down to one target and one family.
+        """Read the Shapley values of a user's result, narrowed to one target and one family.
 
-        ``purpose`` begins the errors.
+        ``purpose`` names what needs them, such as "A map", and begins the errors.
         """
         kind = kind_of(result)
         if not kind.has_points:
@@ -64,16 +64,20 @@ class PointValues:
         return self.features.index(str(feature))
 
     def mean(self, variable: str = "attribution", feature: Features = slice(None)) -> np.ndarray:
-        """Return the models' mean of a variable, as (point[, feature][, label])."""
+        """Return the models' mean of a variable at the scored points.
+
+        The mean is (point[, feature][, class]). ``feature`` picks features by number, and a single
+        number drops that axis.
+        """
         of_models = self.result.variables[variable].isel(feature=feature, missing_dims="ignore")
         if "point" not in of_models.dims:
-            of_models = of_models.set_dims({"point": len(self.kept), **of_models.sizes})
+            of_models = of_models.set_dims({"point": len(self.is_kept), **of_models.sizes})
         of_models = of_models.transpose("model", "point", "feature", ..., missing_dims="ignore")
         return np.nan_to_num(self._pooled.mean(of_models.values, axis=0)).astype(float)
 
     def feature_values(self, feature: Features = slice(None)) -> np.ndarray:
         """Return (point[, feature]) values; those of a feature in `classes` are class numbers."""
-        chosen = self.result.variables["feature_value"].isel(feature=feature, point=self.kept)
+        chosen = self.result.variables["feature_value"].isel(feature=feature, point=self.is_kept)
         return chosen.transpose("point", ...).values
 
 

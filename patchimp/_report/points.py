@@ -34,7 +34,7 @@ def rows_in_sample(result: xr.Dataset) -> int:
     return int(result.variables["n_in_sample"].values.clip(0).sum())
 
 
-def is_whole(result: xr.Dataset) -> bool:
+def holds_all_points(result: xr.Dataset) -> bool:
     """Return whether a result still holds each point that its models were scored on, once."""
     points_of_model = result.variables["n_points"].values
     if "point" not in result.dims:
@@ -72,7 +72,10 @@ def point_labels(result: xr.Dataset, labels: PointLabels, argument: str) -> pd.S
 
 
 def _matched_by_position(result: xr.Dataset, labels: pd.Series, argument: str) -> pd.Series:
-    """Return the labels of the result's points, from those of the store's or of its own."""
+    """Return the user's labels at the result's points. ``argument`` names them in errors.
+
+    They may be one for each of the store's points, or one for each of the result's.
+    """
     store_rows = result["store_row"].values
     n_in_store, n_in_result = int(result.attrs["store_points"]), len(store_rows)
     if len(labels) == n_in_store == n_in_result and (np.diff(store_rows) != 1).any():

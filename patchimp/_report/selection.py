@@ -48,7 +48,10 @@ def are_of_one_kind(results: Mapping[str, xr.Dataset]) -> bool:
 
 
 def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str | None:
-    """Return the metric asked for; else one by which all the results compare, if there is any."""
+    """Return the metric asked for; else one by which all the results compare, if there is any.
+
+    Under different transforms, a metric on the models' own scales does not compare.
+    """
     metrics_of = {name: names(result, "metric") for name, result in results.items()}
     first = next(iter(results.values()))
     if metric is not None:
@@ -79,7 +82,11 @@ def shared_metric(results: Mapping[str, xr.Dataset], metric: str | None) -> str 
 
 
 def _chosen_metric(result: xr.Dataset, metric: str | None) -> str:
-    """Return the name of the metric that a user's `metric` means for this result."""
+    """Return the name of the metric that a user's `metric` means for this result.
+
+    None means the one that the run was ranked by. "auto" means the RMSE for a quantity, and else
+    the first metric.
+    """
     metrics = names(result, "metric")
     if metric is None:
         return result.attrs["ranked_by"] if result.attrs["ranked_by"] in metrics else metrics[0]

@@ -30,7 +30,10 @@ def by_family(result: xr.Dataset) -> Iterator[tuple[dict[str, Hashable], xr.Data
 def groups_of_points(
     result: xr.Dataset, counted_points: CountedPoints, by: PointLabels
 ) -> dict[Hashable, np.ndarray]:
-    """Return a mask of the points for each label, in the labels' order or their categories'."""
+    """Return a mask of the points for each label of ``by``, in sorted or categorical order.
+
+    ``counted_points`` gives a result's mask of the points that count, such as those with a target.
+    """
     if "observed" not in result.variables or "baseline_prediction" not in result.variables:
         raise PatchimpError(
             "`by` needs the predictions at the result's points, which it does not hold. Keep all "

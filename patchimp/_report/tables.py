@@ -142,7 +142,7 @@ def rankings(
 
 
 def stacked(keys: Sequence[Key], tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Join tables into one, with a level of the index for each name in their keys."""
+    """Join tables into one. Each one's key, such as its target and group, goes in the index."""
     if not keys[0]:
         return tables[0]
     joined = pd.concat(tables, keys=[tuple(key.values()) for key in keys], names=list(keys[0]))
@@ -175,7 +175,10 @@ def _with_intervals(facet: Facet, measured: Importances, uncertainty: Uncertaint
 
 
 def _other_columns(facet: Facet, result: xr.Dataset) -> Columns:
-    """Return the counts, and the variables that a method marked ``in_summary``, by feature."""
+    """Return a table's extra columns: counts, and the variables marked ``in_summary``.
+
+    The counts are of a group's points, of each feature's swapped cells, and of training rows.
+    """
     columns: Columns = {}
     if not facet.kind.has_points:
         return columns

@@ -23,7 +23,7 @@ class Uncertainty(NamedTuple):
 
     @classmethod
     def from_spreads(cls, spreads: Sequence[Sequence[Spread]], ci: float) -> Uncertainty:
-        """Gather each estimate's spread under each clustering."""
+        """Gather the spreads, by estimate and then by clustering, for intervals at level ``ci``."""
         variance, freedom = np.moveaxis(np.array(spreads, float), -1, 0)
         return cls(variance, freedom, ci)
 
@@ -68,9 +68,11 @@ class Uncertainty(NamedTuple):
 
     @property
     def _is_tried(self) -> np.ndarray:
-        """Whether each (estimate, clustering) counts.
+        """Whether each (estimate, clustering) counts towards the interval.
 
-        The coarse spatial clusters are noisy, so they count only where the fine showed dependence.
+        The clusterings are the user's declared one, then fine and coarse spatial ones. The coarse
+        is noisy, so it counts only where the fine widened the interval, which shows spatial
+        dependence.
         """
         is_tried = np.ones(self.variance.shape, bool)
         if is_tried.shape[1] > _COARSE:

@@ -49,7 +49,7 @@ def kind_of(result: object) -> Kind:
 
 
 def _early_kind(result: xr.Dataset) -> str:
-    """Name the kind of a result that does not state it."""
+    """Name the kind of a result from an early release, which saved none, by its variables."""
     for variable, name in _EARLY_KIND_BY_VARIABLE.items():
         if variable in result.variables:
             return name

@@ -19,10 +19,13 @@ _MOST_BYTES_LOADED = 1 << 30
 class ExplanationKind(Kind):
     """Its numbers are in the units of the models' outputs, and are given for each class."""
 
-    point_marks = "feature_value"
+    identifying_variable = "feature_value"
 
     def in_shape(self, result: xr.Dataset, layout: Layout, largest: Sequence[str]) -> xr.Dataset:
-        """Check, load and restore a result. If it is very large, ``largest`` stay on disk."""
+        """Check a result against its layout, load it, and restore any dimension that it lost.
+
+        If it is very large, the variables named in ``largest`` stay on disk.
+        """
         layout.check(result)
         lazy = [str(name) for name, variable in result.data_vars.items() if variable.chunks]
         if sum(result[name].nbytes for name in lazy) > _MOST_BYTES_LOADED:
@@ -30,6 +33,7 @@ class ExplanationKind(Kind):
         return _with_scales_apart(layout.restored(loaded(result, lazy)))
 
     def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
+        """Return the result for one class; None if it has no classes, or ``name`` is a target."""
         if "label" not in result.coords or name in json.loads(result.attrs["targets"]):
             return None
         classes = names(result, "label")
@@ -38,16 +42,20 @@ class ExplanationKind(Kind):
         return self.checked(result.isel(label=classes.index(name), missing_dims="ignore"))
 
     def metric_across_transforms(self, metric: str) -> None:
-        return None
+        """Return None, as values on the scales of different transforms do not compare."""
 
-    def unit(self, result: xr.Dataset) -> Hashable:
+    def measurement_unit(self, result: xr.Dataset) -> Hashable:
+        """Return the target and the transform, which together fix the importances' units."""
         return target_of(result), names(result, "transform")[0]
 
 
-def label_of_size(size: str, joiner: str, results: Sequence[xr.Dataset]) -> str:
-    """Join words for a size to the output that it is of, if all the results have the same."""
+def label_with_output(measure: str, results: Sequence[xr.Dataset], preposition: str) -> str:
+    """Write an axis label such as "SD of the effect on predicted clay".
+
+    It is the ``measure`` alone if the results explain different outputs.
+    """
     outputs = {output_of(result) for result in results}
-    return f"{size} {joiner} {outputs.pop()}" if len(outputs) == 1 else size
+    return f"{measure} {preposition} {outputs.pop()}" if len(outputs) == 1 else measure
 
 
 def as_percentage(label: str, is_relative: bool) -> str:
@@ -62,7 +70,11 @@ def warn_if_all_zero(result: xr.Dataset, importances: np.ndarray) -> None:
 
 
 def _with_scales_apart(result: xr.Dataset) -> xr.Dataset:
-    """Split each family by scale: shares of a logarithm and of the target itself have no mean."""
+    """Split each family of models by the scale of their outputs, so that no mean mixes scales.
+
+    A scale is a transform. Where that does not fix the units, as for a custom one, and the outputs
+    differ widely in spread, each model becomes a family of its own.
+    """
     transforms = names(result, "transform")
     families = np.broadcast_to(result.coords.get("family", ""), len(transforms)).tolist()
     scales = ["no transform" if transform == "none" else transform for transform in transforms]

@@ -31,14 +31,14 @@ class Facet(NamedTuple):
 
     @property
     def masks(self) -> list[np.ndarray]:
-        """The sets of points to report on."""
+        """A (point,) mask for each group of `by`, or one of all the points without it."""
         if self.groups is None:
             return [np.ones(self.result.sizes.get("point", 0), bool)]
         return list(self.groups.values())
 
     @property
     def keys(self) -> list[Key]:
-        """What names each of the masks."""
+        """The target, family and group that name each of the facet's sets of points."""
         if self.groups is None:
             return [self.key]
         return [self.key | {"group": label} for label in self.groups]
@@ -62,8 +62,8 @@ class Kind(ABC):
     figures: tuple[str, ...] = ("bar",)  # those that `plot` can draw, the preferred one first
     point_map: str | None = None  # what `plot_map` shows at each point: "harm" or "attribution"
     compared_columns: tuple[str, ...] = ()  # of its table, which `compare` shows for each result
-    point_marks = "observed"  # a variable that tells the points of unrelated tables apart
-    ranks = "features"  # what the rows of its table are, for captions
+    identifying_variable = "observed"  # a variable that tells the points of unrelated tables apart
+    ranked_noun = "features"  # what the rows of its table are, for captions
     has_points = True  # or else it is a map, whose facets are means over areas
 
     # The layout.
@@ -73,7 +73,7 @@ class Kind(ABC):
         """Return the result with its usual dimensions and a ``metric``, or refuse it."""
 
     def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
-        """Return the part for one class, or None if `target` cannot name a class here."""
+        """Return the part of a result for the class ``name``; None if it is not by class."""
         return None
 
     def of_target(self, result: xr.Dataset, number: int) -> xr.Dataset:
@@ -81,7 +81,10 @@ class Kind(ABC):
         return result.isel(target=number, missing_dims="ignore")
 
     def facets(self, key: Key, result: xr.Dataset, by: PointLabels | None) -> list[Facet]:
-        """Return a facet for each family of a result of one target, which ``key`` names."""
+        """Return a facet for each family of a result of one target, which ``key`` names.
+
+        ``by`` divides each facet's points into groups.
+        """
         facets = []
         for family_key, of_family in by_family(result):
             groups = None if by is None else groups_of_points(of_family, self.counted_points, by)
@@ -89,7 +92,7 @@ class Kind(ABC):
         return facets
 
     def metric_across_transforms(self, metric: str) -> str | None:
-        """Return the metric to use instead for models with different transforms, if any."""
+        """Return the metric by which models with different transforms compare, if any does."""
         return metric
 
     # The points.
@@ -100,22 +103,30 @@ class Kind(ABC):
 
     def counted_points(self, result: xr.Dataset) -> np.ndarray:
         """Return a mask of the points that were not masked, and have the target if it is used."""
-        marks = result.variables[self._missing_if_uncounted(result)].transpose("point", ...).values
-        return ~np.isnan(marks).reshape(len(marks), -1).all(axis=1)
+        nan_if_uncounted = (
+            result.variables[self._missing_if_uncounted(result)].transpose("point", ...).values
+        )
+        return ~np.isnan(nan_if_uncounted).reshape(len(nan_if_uncounted), -1).all(axis=1)
 
     def scored_points(self, result: xr.Dataset) -> ScoredPoints:
         """Return which models scored which of the points that count."""
         return ScoredPoints(result, self.counted_points(result))
 
     def at_points(self, result: xr.Dataset, mask: np.ndarray | bool = True) -> xr.Dataset:
-        """Count only the points in a mask, and drop the models that scored none of them."""
+        """Count only the points in a mask, and drop the models that scored none of them.
+
+        The other points become NaN in the target or the weight, and each model's counts are redone.
+        ``n_alone`` counts the points that had no donor but themselves.
+        """
         if "baseline_prediction" not in result or "observed" not in result:
             return result
         scored = scored_points(result) & mask & self.counted_points(result)
         n_points = scored.sum(axis=1)
-        marker = self._missing_if_uncounted(result)
+        variable_to_mask = self._missing_if_uncounted(result)
         changed = {
-            marker: result.variables[marker].where(xr.Variable("point", scored.any(axis=0))),
+            variable_to_mask: result.variables[variable_to_mask].where(
+                xr.Variable("point", scored.any(axis=0))
+            ),
             "n_points": ("model", n_points),
             # A result does not say which rows were trained on, so for a part this is the most.
             "n_in_sample": ("model", np.minimum(result.variables["n_in_sample"].values, n_points)),
@@ -137,7 +148,7 @@ class Kind(ABC):
 
     @abstractmethod
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
-        """Return the numbers of each of the facet's sets of points."""
+        """Return the importances and the table's columns, for each set of the facet's points."""
 
     @abstractmethod
     def deletions(
@@ -159,7 +170,7 @@ class Kind(ABC):
     # The figures.
 
     def ranking_figure(self, result: xr.Dataset) -> str:
-        """Name the form that the figure "bar" takes: "bar", "places" or "rings"."""
+        """Name the form of the figure "bar": plain "bar", or `Context`'s "places" or "rings"."""
         return "bar"
 
     @abstractmethod
@@ -170,10 +181,10 @@ class Kind(ABC):
         """Return the error that the draws leave in the points' values, if it has such values."""
         return None
 
-    def unit(self, result: xr.Dataset) -> Hashable:
+    def measurement_unit(self, result: xr.Dataset) -> Hashable:
         """Return a value that is equal for results whose importances can share an axis."""
         return None
 
-    def whole(self, table: pd.DataFrame) -> float:
+    def percentage_base(self, table: pd.DataFrame) -> float:
         """Return what importances are percentages of, where their units differ."""
         return table["importance"].sum()

@@ -10,13 +10,13 @@ from patchimp._core.strata import Within
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.kind import Facet, Importances, Kind
 from patchimp._report.layout import Layout, loaded
-from patchimp._report.points import is_whole
+from patchimp._report.points import holds_all_points
 
 # These are by model only if the result has families, and then each model holds its family's.
-_OF_A_FAMILY = ("last_size", "selected", "selected_size", "selected_skill", "skill")
+_FAMILY_VARIABLES = ("last_size", "selected", "selected_size", "selected_skill", "skill")
 _LAYOUT = Layout(
-    needed=(*_OF_A_FAMILY, "fold_last_size", "fold_skill", "greater_is_better", "size"),
-    along={
+    needed=(*_FAMILY_VARIABLES, "fold_last_size", "fold_skill", "greater_is_better", "size"),
+    variables_by_dimension={
         "metric": ("selected_skill", "skill", "fold_skill"),
         "model": ("fold_last_size", "fold_skill"),
         "feature": ("last_size", "selected", "fold_last_size"),
@@ -33,28 +33,41 @@ class SelectionKind(Kind):
     figures = ("sizes", "bar")
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return a `Selection` result with its usual dimensions, or refuse a part of one.
+
+        ``size`` is the number of features kept. ``last_size`` gains points only if `where` masked
+        it.
+        """
         _LAYOUT.check(result)
         is_masked = "point" in result.variables["last_size"].dims
         if is_masked or "size" not in result.dims:
-            raise _only_as_run()
-        return loaded(_LAYOUT.restored(result), [*_OF_A_FAMILY, "fold_last_size", "fold_skill"])
+            raise _no_partial_ranking()
+        return loaded(
+            _LAYOUT.restored(result), [*_FAMILY_VARIABLES, "fold_last_size", "fold_skill"]
+        )
 
     def metric_across_transforms(self, metric: str) -> str:
+        """Return the metric in the target's units, in which all transforms compare."""
         return metric.removesuffix("_transform")
 
     def uses_target(self, result: xr.Dataset) -> bool:
         return True
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
-        if facet.groups is not None or not is_whole(facet.result):
-            raise _only_as_run()
+        """Return the rounds of elimination that each feature survived, and what was selected.
+
+        A size is a number of features kept, and a feature's last size is the smallest that held it.
+        Every model carries a copy of its family's variables, so the first model's is read.
+        """
+        if facet.groups is not None or not holds_all_points(facet.result):
+            raise _no_partial_ranking()
         of_family = {
             name: facet.result.variables[name].isel(model=0, missing_dims="ignore")
-            for name in _OF_A_FAMILY
+            for name in _FAMILY_VARIABLES
         }
         result = facet.result.assign(of_family)
         if not np.isin(result["last_size"], result["size"]).all():  # some sizes were cut away
-            raise _only_as_run()
+            raise _no_partial_ranking()
         fold_last_size = result.variables["fold_last_size"].transpose("model", "feature").values
         columns = {
             "importance": _rounds_survived(result, result["last_size"].values),
@@ -88,11 +101,15 @@ class SelectionKind(Kind):
 
 
 def _rounds_survived(result: xr.Dataset, last_sizes: np.ndarray) -> np.ndarray:
-    """Count the rounds before each of some last sizes, as floats like any other importance."""
+    """Count the rounds of elimination that features survived, as floats.
+
+    ``last_sizes`` has, for each, the smallest number of features among which it was kept.
+    """
     return (result["size"].values > last_sizes[..., None]).sum(axis=-1).astype(float)
 
 
-def _only_as_run() -> PatchimpError:
+def _no_partial_ranking() -> PatchimpError:
+    """Return the error for a selection that was narrowed to some of its points or sizes."""
     return PatchimpError(
         "A selection is made from all its points and sizes at once, so it has no ranking for a "
         "part of them. Pass the whole result without `by`, or run it on just those rows."

@@ -12,19 +12,19 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report.contents import names, output_of
 from patchimp._report.plots import canvas, captions
 from patchimp._report.plots.bars import ROWS_WITH_ONE_SCALE, draw_rows
-from patchimp._report.plots.canvas import LABEL, LINE, SMALL, Display
-from patchimp._report.plots.colours import add_colour_bar, bulk, value_colours
-from patchimp._report.plots.series import Leaders, Series, qualified
+from patchimp._report.plots.canvas import LABEL_STYLE, LINE_HEIGHT, SMALL_FONT, DisplayOptions
+from patchimp._report.plots.colours import add_colour_bar, central_range, value_colours
+from patchimp._report.plots.series import Series, TopFeatures, qualified
 from patchimp._report.point_values import PointValues
 
 _MOST_PANELS, _MOST_ROWS = 12, 1000
 _MOST_DOTS_IN_A_ROW, _MOST_DOTS = 4000, 150_000
 _WIDTH_ALONE, _WIDTH_AMONG_OTHERS = 4.6, 2.3  # of a panel
-_DOT_STEP = 0.026  # between the dots of a heap
+_DOT_SPACING = 0.026  # between the dots of a heap
 _WITHOUT_SCALE = "#009E73"  # for a group or a feature of classes, which has no low and high
 
 
-class _Room(NamedTuple):
+class _PanelSize(NamedTuple):
     """What a panel has for its dots."""
 
     width: float
@@ -41,59 +41,67 @@ class _Dots(NamedTuple):
     """From 0 for a low value of the feature to 1 for a high one, or NaN for none."""
 
     @property
-    def has_scale(self) -> np.ndarray:
-        """Whether each row has any value to colour by."""
+    def has_colour_scale(self) -> np.ndarray:
+        """Whether each feature's row has any value to colour its dots by."""
         return np.isfinite(self.shades).any(axis=1)
 
 
-def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: Display) -> Axes:
-    """Draw a panel for each series and class, and return the first."""
-    panels, leaders = _by_class(all_series), Leaders.of(all_series, top)
-    _check_size(len(panels), len(leaders.features), display)
-    ticks = [canvas.wrapped(display.name_of(feature), 36) for feature in leaders.features]
-    room = _room(len(panels), ticks, display)
+def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: DisplayOptions) -> Axes:
+    """Draw a panel of the ``top`` features for each series and class, and return the first."""
+    panels, top_features = _by_class(all_series), TopFeatures.of(all_series, top)
+    _check_size(len(panels), len(top_features.features), display)
+    tick_labels = [
+        canvas.wrapped(display.name_of(feature), letters=36) for feature in top_features.features
+    ]
+    panel_size = _panel_size(len(panels), tick_labels, display)
     outputs = [output_of(panel.result) for panel in panels]
     if display.ax is None:
-        figure_width = room.width * len(panels) + _margins(ticks)
-        shares_scale = len(set(outputs)) == 1 or len(all_series) == 1
+        figure_width = panel_size.width * len(panels) + _width_beside_panels(tick_labels)
+        shares_x_axis = len(set(outputs)) == 1 or len(all_series) == 1
         figure = canvas.new_figure(figure_width, 4)
-        axes = list(figure.subplots(1, len(panels), sharex=shares_scale, squeeze=False)[0])
+        axes = list(figure.subplots(1, len(panels), sharex=shares_x_axis, squeeze=False)[0])
     else:
         figure, axes = display.ax.figure.figure, [display.ax]
 
     all_points = [PointValues(panel.result) for panel in panels]
-    all_dots = [_dots(points, leaders.features, room) for points in all_points]
-    letters = int(room.width * 15) + 5
+    all_dots = [_dots(points, top_features.features, panel_size) for points in all_points]
+    letters_per_line = int(panel_size.width * 15) + 5
     for ax, panel, dots, output in zip(axes, panels, all_dots, outputs, strict=True):
         _draw_dots(canvas.styled(ax), dots)
-        draw_rows(ax, ticks, len(ticks) > ROWS_WITH_ONE_SCALE)
+        draw_rows(ax, tick_labels, len(tick_labels) > ROWS_WITH_ONE_SCALE)
         ax.tick_params(labelleft=ax is axes[0])
-        ax.locator_params(axis="x", nbins=int(room.width * 1.2) + 2)
-        ax.set_xlabel(canvas.wrapped(f"Attribution to {output}", letters), **LABEL)
-        ax.set_title(canvas.wrapped(panel.name, letters), **LABEL)
-    rows_height = room.row_height * len(ticks)
-    if any(dots.has_scale.any() for dots in all_dots):
+        ax.locator_params(axis="x", nbins=int(panel_size.width * 1.2) + 2)
+        ax.set_xlabel(canvas.wrapped(f"Attribution to {output}", letters_per_line), **LABEL_STYLE)
+        ax.set_title(canvas.wrapped(panel.name, letters_per_line), **LABEL_STYLE)
+    rows_height = panel_size.row_height * len(tick_labels)
+    if any(dots.has_colour_scale.any() for dots in all_dots):
         _add_low_to_high_bar(axes[-1], shrink=min(1, 2.6 / rows_height))
 
-    sentences = captions.description(all_series) + _key(all_series, leaders, all_dots)
-    if max(points.kept.sum() for points in all_points) > room.dots_in_a_row:
+    sentences = captions.description(all_series) + _caption_key(all_series, top_features, all_dots)
+    if max(points.is_kept.sum() for points in all_points) > panel_size.dots_in_a_row:
         sentences.append(
-            f"Each row shows {room.dots_in_a_row:,} points, evenly spaced in rank from the least "
-            "to the most."
+            f"Each row shows {panel_size.dots_in_a_row:,} points, evenly spaced in rank from "
+            "the least to the most."
         )
-    caption = display.caption_lines(sentences, room.width * len(panels))
+    caption = display.caption_lines(sentences, panel_size.width * len(panels))
     if len(axes) == 1:
         canvas.add_caption(axes[0], caption)
     else:
         canvas.add_figure_caption(figure, caption)
     if display.ax is None:
         title_lines = canvas.most_lines(ax.get_title() for ax in axes)
-        figure.set_figheight(max(1.3, rows_height) + LINE * (len(caption) + 2 * title_lines) + 0.75)
+        figure.set_figheight(
+            max(1.3, rows_height) + LINE_HEIGHT * (len(caption) + 2 * title_lines) + 0.75
+        )
     return axes[0]
 
 
-def swarm(values: np.ndarray, bin_width: float, step: float) -> np.ndarray:
-    """Return offsets within ±0.4 that heap up dots of like value, ``step`` apart if they fit."""
+def swarm(values: np.ndarray, bin_width: float, spacing: float) -> np.ndarray:
+    """Return sideways offsets, within ±0.4, that keep dots of like value from overlapping.
+
+    The (dot,) ``values`` in one bin of ``bin_width`` make a heap, whose dots are ``spacing`` apart
+    if they fit.
+    """
     bins = np.rint(values / (bin_width or 1))
     # The order within a heap is random, so that its shape says nothing of its colours.
     order = np.lexsort((np.random.default_rng(0).random(len(bins)), bins))
@@ -101,7 +109,7 @@ def swarm(values: np.ndarray, bin_width: float, step: float) -> np.ndarray:
     place_in_heap = np.empty(len(bins))
     place_in_heap[order] = np.arange(len(bins)) - first_of_heap
     steps_from_middle = np.ceil(place_in_heap / 2) * (-1) ** place_in_heap  # 0, -1, 1, -2, ...
-    return steps_from_middle * min(step, 0.4 / np.abs(steps_from_middle).max(initial=1))
+    return steps_from_middle * min(spacing, 0.4 / np.abs(steps_from_middle).max(initial=1))
 
 
 def _by_class(all_series: Sequence[Series]) -> list[Series]:
@@ -117,7 +125,8 @@ def _by_class(all_series: Sequence[Series]) -> list[Series]:
     return panels
 
 
-def _check_size(panel_count: int, row_count: int, display: Display) -> None:
+def _check_size(panel_count: int, row_count: int, display: DisplayOptions) -> None:
+    """Refuse a beeswarm with more panels, or more rows of features, than can be drawn."""
     holder, most_panels = ("a figure", _MOST_PANELS) if display.ax is None else ("`ax`", 1)
     if panel_count > most_panels:
         raise PatchimpError(
@@ -128,47 +137,60 @@ def _check_size(panel_count: int, row_count: int, display: Display) -> None:
         raise PatchimpError(f"A beeswarm holds at most {_MOST_ROWS:,} rows. Lower `top`.")
 
 
-def _margins(ticks: list[str]) -> float:
+def _width_beside_panels(tick_labels: list[str]) -> float:
     """Return the width that the features' names and the colour bar take."""
-    return 1.08 * canvas.widest_line(ticks) + 1
+    return 1.08 * canvas.widest_line(tick_labels) + 1
 
 
-def _room(panel_count: int, ticks: list[str], display: Display) -> _Room:
-    alone = min(_WIDTH_ALONE, canvas.PAGE_WIDTH - _margins(ticks))
-    width = display.width(alone if panel_count == 1 else _WIDTH_AMONG_OTHERS)
+def _panel_size(panel_count: int, tick_labels: list[str], display: DisplayOptions) -> _PanelSize:
+    """Return a panel's width and row height in inches, and the most dots in one of its rows."""
+    width_if_alone = min(_WIDTH_ALONE, canvas.PAGE_WIDTH - _width_beside_panels(tick_labels))
+    width = display.width(width_if_alone if panel_count == 1 else _WIDTH_AMONG_OTHERS)
     if display.ax is None:
-        row_height = max(np.clip(5.6 / len(ticks), 0.19, 0.4), 0.14 * canvas.most_lines(ticks))
+        row_height = max(
+            np.clip(5.6 / len(tick_labels), 0.19, 0.4), 0.14 * canvas.most_lines(tick_labels)
+        )
     else:
-        row_height = display.ax.bbox.height / display.ax.figure.dpi / len(ticks)
-    dots_in_a_row = np.clip(_MOST_DOTS // (len(ticks) * panel_count), 200, _MOST_DOTS_IN_A_ROW)
-    return _Room(width, float(row_height), int(dots_in_a_row))
+        row_height = display.ax.bbox.height / display.ax.figure.dpi / len(tick_labels)
+    dots_in_a_row = np.clip(
+        _MOST_DOTS // (len(tick_labels) * panel_count), 200, _MOST_DOTS_IN_A_ROW
+    )
+    return _PanelSize(width, float(row_height), int(dots_in_a_row))
 
 
-def _dots(points: PointValues, features: list[str], room: _Room) -> _Dots:
-    """Place the dots of those of the figure's features that this result has."""
+def _dots(points: PointValues, features: list[str], panel_size: _PanelSize) -> _Dots:
+    """Place and shade a dot for each point's Shapley value, in a row for each feature.
+
+    ``features`` are the figure's, of which this result may lack some. If there are too many points,
+    dots are taken at evenly spaced ranks. ``x``, ``y`` and ``shades`` are (row, dot), and a shade
+    runs from 0 for a low value of the feature to 1 for a high one.
+    """
     rows = [row for row, feature in enumerate(features) if feature in points.features]
     numbers = [points.number(features[row]) for row in rows]
     attribution = points.mean(feature=numbers)  # (point, feature)
     feature_values = points.feature_values(numbers)
-    dot_count = min(room.dots_in_a_row, len(attribution))
+    dot_count = min(panel_size.dots_in_a_row, len(attribution))
     ranks = np.linspace(0, len(attribution) - 1, dot_count).round().astype(int)
     ranks = np.random.default_rng(0).permutation(ranks)  # so that no colour is always on top
-    bin_width = np.ptp(attribution) * _DOT_STEP * 1.5 / room.width if attribution.size else 0
+    bin_width = (
+        np.ptp(attribution) * _DOT_SPACING * 1.5 / panel_size.width if attribution.size else 0
+    )
 
     x, y, shades = np.full((3, len(rows), dot_count), np.nan)
     for position, row in enumerate(rows):
         shown = np.argsort(attribution[:, position], kind="stable")[ranks]
         x[position] = attribution[shown, position]
-        y[position] = row + swarm(x[position], bin_width, _DOT_STEP / room.row_height)
+        y[position] = row + swarm(x[position], bin_width, _DOT_SPACING / panel_size.row_height)
         if features[row] not in points.classes:
-            low, high = bulk(feature_values[:, position])
+            low, high = central_range(feature_values[:, position])
             shades[position] = (feature_values[shown, position] - low) / (high - low)
     return _Dots(x, y, shades.clip(0, 1))
 
 
 def _draw_dots(ax: Axes, dots: _Dots) -> None:
+    """Draw a beeswarm's dots, coloured by their feature's value, or plainly if it has none."""
     colours = value_colours()(dots.shades)
-    colours[~dots.has_scale] = to_rgba(_WITHOUT_SCALE, alpha=0.7)
+    colours[~dots.has_colour_scale] = to_rgba(_WITHOUT_SCALE, alpha=0.7)
     ax.scatter(
         dots.x.ravel(),
         dots.y.ravel(),
@@ -181,25 +203,28 @@ def _draw_dots(ax: Axes, dots: _Dots) -> None:
 
 
 def _add_low_to_high_bar(ax: Axes, shrink: float) -> None:
+    """Add the colour bar of feature values, at the fraction ``shrink`` of the axes' height."""
     bar = add_colour_bar(ax, ScalarMappable(cmap=value_colours()), "Feature value", shrink=shrink)
     bar.set_ticks([0, 1], labels=["Low", "High"])
     bar.ax.tick_params(length=0)
-    bar.ax.yaxis.labelpad = -2 * SMALL
+    bar.ax.yaxis.labelpad = -2 * SMALL_FONT
     bar.ax.spines[:].set_visible(False)
 
 
-def _key(all_series: Sequence[Series], leaders: Leaders, all_dots: Sequence[_Dots]) -> list[str]:
-    """Say how the rows were chosen, and what the dots are."""
+def _caption_key(
+    all_series: Sequence[Series], top_features: TopFeatures, all_dots: Sequence[_Dots]
+) -> list[str]:
+    """Return the caption's sentences on how the rows were chosen, and what the dots are."""
     first = all_series[0]
     order = "SAGE" if first.kind.uses_target(first.result) else "mean absolute attribution"
-    sentences = [*leaders.sentences, f"Ranked by {order}."]
+    sentences = [*top_features.sentences, f"Ranked by {order}."]
     if any(captions.has_folds(series.result) for series in all_series):
         sentences.append("A dot is one point, as its own fold explains it.")
     elif any(series.model_count > 1 for series in all_series):
         sentences.append("A dot is the mean of the models at one point.")
-    has_scale = np.concatenate([dots.has_scale for dots in all_dots])
-    if has_scale.any() and not has_scale.all():
+    has_colour_scale = np.concatenate([dots.has_colour_scale for dots in all_dots])
+    if has_colour_scale.any() and not has_colour_scale.all():
         sentences.append("Green: a group or classes, which have no low and high.")
-    if any(np.isnan(dots.shades[dots.has_scale]).any() for dots in all_dots):
+    if any(np.isnan(dots.shades[dots.has_colour_scale]).any() for dots in all_dots):
         sentences.append("Grey: a missing value.")
     return sentences

@@ -19,20 +19,31 @@ from patchimp._core.errors import PatchimpError
 Style: TypeAlias = dict[str, Any]  # keyword arguments for matplotlib
 LegendEntries: TypeAlias = Mapping[str, Artist | tuple[Artist, ...]]  # each name's mark
 
-INK, FAINT, RULE, ALERT, NO_VALUE = "#222222", "#E4E4E4", "#999999", "#B23A00", "#A9A9A9"
-SMALL, NORMAL = 8, 9
-PLAIN: Style = {"parse_math": False, "usetex": False}  # `$` in a name is only text
-LABEL: Style = {"fontsize": NORMAL, **PLAIN}
-CAPTION: Style = {"fontsize": SMALL - 0.5, "linespacing": 1.35, "color": "#444444", **PLAIN}
-LINE = 0.15  # the height of a line of text
-LETTER = 0.065  # the width of a letter in a tick's label
+NEAR_BLACK, FAINT_GREY, MID_GREY, ALERT, NO_VALUE = (
+    "#222222",
+    "#E4E4E4",
+    "#999999",
+    "#B23A00",
+    "#A9A9A9",
+)
+SMALL_FONT, NORMAL_FONT = 8, 9
+LITERAL_TEXT: Style = {"parse_math": False, "usetex": False}  # `$` in a name is only text
+LABEL_STYLE: Style = {"fontsize": NORMAL_FONT, **LITERAL_TEXT}
+CAPTION_STYLE: Style = {
+    "fontsize": SMALL_FONT - 0.5,
+    "linespacing": 1.35,
+    "color": "#444444",
+    **LITERAL_TEXT,
+}
+LINE_HEIGHT = 0.15  # the height of a line of text
+LETTER_WIDTH = 0.065  # the width of a letter in a tick's label
 PAGE_WIDTH = 7.2  # of the text in a journal
 MOST_PANELS = 200
 _CAPTION_LETTERS_PER_INCH = 17.5
 
 
 @dataclass(frozen=True)
-class Display:
+class DisplayOptions:
     """What the user asked of any figure, apart from what it shows."""
 
     labels: Mapping[str, str]
@@ -41,8 +52,10 @@ class Display:
     has_caption: bool
 
     @classmethod
-    def of(cls, labels: Mapping[str, str] | None, ax: Axes | None, caption: bool) -> "Display":
-        """Check the arguments of these names."""
+    def of(
+        cls, labels: Mapping[str, str] | None, ax: Axes | None, caption: bool
+    ) -> "DisplayOptions":
+        """Check and gather the user's texts for features, their axes, and wish for a caption."""
         if labels is not None and not isinstance(labels, Mapping):
             raise PatchimpError(
                 "`labels` must map features' names to the text to show, such as "
@@ -63,7 +76,7 @@ class Display:
         return self.labels.get(feature, feature)
 
     def width(self, default: float) -> float:
-        """Return the width of the user's axes, or the default for new ones."""
+        """Return the width of the user's axes in inches, or the default for new ones."""
         return default if self.ax is None else self.ax.bbox.width / self.ax.figure.dpi
 
     def axes(self, figure_width: float, figure_height: float) -> Axes:
@@ -83,7 +96,7 @@ def new_figure(width: float, height: float) -> Figure:
 
 def styled(ax: Axes) -> Axes:
     """Give axes small ticks' labels, and put their grid under the marks."""
-    ax.tick_params(labelsize=SMALL)
+    ax.tick_params(labelsize=SMALL_FONT)
     ax.set_axisbelow(True)
     return ax
 
@@ -98,6 +111,7 @@ def column_count(panel_count: int, ideal: int) -> int:
         return panel_count
 
     def flaws(columns: int) -> tuple[bool, float]:
+        """Rate a number of columns, lowest best: by a lone last panel, then by blanks and shape."""
         blanks = -panel_count % columns
         has_orphan = panel_count % columns == 1
         return has_orphan, blanks / columns + 0.4 * abs(columns - ideal) + 0.1 * (columns > ideal)
@@ -106,6 +120,7 @@ def column_count(panel_count: int, ideal: int) -> int:
 
 
 def check_panel_count(panel_count: int) -> None:
+    """Refuse a figure with more panels than can be drawn."""
     if panel_count > MOST_PANELS:
         raise PatchimpError(
             f"A figure holds at most {MOST_PANELS} panels, not {panel_count:,}. Lower `top`."
@@ -116,9 +131,10 @@ def check_panel_count(panel_count: int) -> None:
 
 
 def wrapped(name: str, letters: int = 44) -> str:
-    """Put a name on at most three lines. A longer one keeps its end, where names often differ.
+    """Put a name on at most three lines of so many ``letters``.
 
-    A name that is broken into lines already keeps its breaks, and each part is wrapped on its own.
+    A longer one keeps its end, where names often differ. A name that is broken into lines already
+    keeps its breaks, and each part is wrapped on its own.
     """
     if "\n" in name:
         return "\n".join(wrapped(part, letters) for part in name.split("\n"))
@@ -136,7 +152,7 @@ def wrapped(name: str, letters: int = 44) -> str:
 def shortened(name: str, letters: int = 36) -> str:
     """Keep a name on one line. A longer one keeps both of its ends, in whole words if it can.
 
-    >>> shortened("Second principal component of the vegetation index", 40)
+    >>> shortened("Second principal component of the vegetation index", letters=40)
     'Second principal … vegetation index'
     """
     if len(name) <= letters:
@@ -153,7 +169,7 @@ def capitalised(text: str) -> str:
 
 
 def broken_into_lines(text: str, width: float) -> list[str]:
-    """Break small text into lines of this width."""
+    """Break a caption's text into lines of ``width`` inches."""
     return textwrap.wrap(text, max(30, int(width * _CAPTION_LETTERS_PER_INCH)))
 
 
@@ -163,8 +179,10 @@ def most_lines(texts: Iterable[str]) -> int:
 
 
 def widest_line(texts: Iterable[str]) -> float:
-    """Return about how wide the longest line of some small texts is."""
-    return LETTER * max((len(line) for text in texts for line in text.splitlines()), default=0)
+    """Estimate the inches that the longest line of some texts takes, in the small font."""
+    return LETTER_WIDTH * max(
+        (len(line) for text in texts for line in text.splitlines()), default=0
+    )
 
 
 # Captions and legends.
@@ -180,24 +198,24 @@ def add_caption(ax: Axes, lines: Sequence[str], has_x_label: bool = True) -> Non
             xycoords=("axes fraction", ax.xaxis.label if has_x_label else "axes fraction"),
             textcoords="offset points",
             va="top",
-            **CAPTION,
+            **CAPTION_STYLE,
         )
 
 
 def add_figure_caption(figure: Figure, lines: Sequence[str]) -> None:
     """Write under all the panels of a figure."""
     if lines:
-        figure.supxlabel("\n".join(lines), multialignment="left", **CAPTION)
+        figure.supxlabel("\n".join(lines), multialignment="left", **CAPTION_STYLE)
 
 
 def add_legend(owner: Axes | Figure, entries: LegendEntries, **options: Any) -> None:
-    """Add a legend whose names are shown as they were written."""
-    style: Style = {"frameon": False, "fontsize": SMALL, "borderaxespad": 0.1} | options
+    """Add a legend of marks by name, with the names shown as they were written."""
+    style: Style = {"frameon": False, "fontsize": SMALL_FONT, "borderaxespad": 0.1} | options
     # matplotlib gives a meaning to a leading underscore, so the names come afterwards.
     marks: list[Any] = list(entries.values())  # Its types do not allow for a tuple of marks.
     legend = owner.legend(marks, ["-"] * len(entries), **style)
     for text, name in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=name, **PLAIN)
+        text.set(text=name, **LITERAL_TEXT)
 
 
 def add_side_legend(ax: Axes, entries: LegendEntries, title: str | None = None) -> None:
@@ -206,7 +224,7 @@ def add_side_legend(ax: Axes, entries: LegendEntries, title: str | None = None) 
         ax,
         entries,
         title=title,
-        title_fontsize=NORMAL,
+        title_fontsize=NORMAL_FONT,
         loc="upper left",
         bbox_to_anchor=(1.02, 1),
         alignment="left",
@@ -218,7 +236,7 @@ def add_side_legend(ax: Axes, entries: LegendEntries, title: str | None = None) 
 
 
 def legend_shape(names: Iterable[str], width: float) -> tuple[int, int]:
-    """Return the rows and columns of a legend that is to fit this width."""
+    """Return the rows and columns of a legend that is to fit ``width`` inches."""
     letters = [len(name) + 8 for name in names]  # with the room for its mark
     if sum(letters) <= width * _CAPTION_LETTERS_PER_INCH:
         return min(len(letters), 1), max(len(letters), 1)
@@ -230,7 +248,11 @@ def legend_shape(names: Iterable[str], width: float) -> tuple[int, int]:
 def add_heading(
     ax: Axes, entries: LegendEntries, alert: str, width: float, lift: float = 0
 ) -> None:
-    """Put the legend ``lift`` above the axes, where it hides nothing, and an alert above that."""
+    """Put a legend ``lift`` inches above the axes, and a warning in red above that.
+
+    ``entries`` are marks by name, ``alert`` is the warning's text or "", and ``width`` is that of
+    the axes in inches.
+    """
     rows, columns = legend_shape(entries, width)
     if entries:
         add_legend(
@@ -245,4 +267,6 @@ def add_heading(
         )
     if alert:
         pad = 7 + 72 * lift + 13 * rows  # in points
-        ax.set_title(alert, color=ALERT, size=NORMAL, weight="bold", x=0, y=1, ha="left", pad=pad)
+        ax.set_title(
+            alert, color=ALERT, size=NORMAL_FONT, weight="bold", x=0, y=1, ha="left", pad=pad
+        )

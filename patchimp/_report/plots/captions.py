@@ -56,7 +56,7 @@ def source_of(result: xr.Dataset) -> str:
 
 
 def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
-    """Give the largest relative error of the points' values, for results that have one."""
+    """Give a sentence on the largest relative error of some results' Shapley values, if any."""
     errors = [kind_of(result).relative_error(result) for result in results]
     known = [error for error in errors if error is not None]
     if not known or all(map(_is_exact, results)):  # as the method's name then says
@@ -68,12 +68,15 @@ def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
 
 
 def description(all_series: Sequence[Series]) -> list[str]:
-    """Give the method, sample, donors and baseline of the series, saying once what they share."""
+    """Return a caption's sentences on the method, sample, donors and baseline of the series.
+
+    What the series share is said once. The result of a map holds only its means over an area.
+    """
     results = [series.result for series in all_series]
     if not all_series[0].kind.has_points:
         sources = dict.fromkeys(sentence for means in results for sentence in map_source(means))
         return [*sources, "Means over the mapped area, weighted by area on the ground."]
-    method = _stated(all_series, lambda series: capitalised(method_of(series.result)))
+    method = _once_or_by_series(all_series, lambda series: capitalised(method_of(series.result)))
     sample = sample_of(*results)
     families = {names(result, "family")[0] for result in results if "family" in result.coords}
     if len(families) > 1:
@@ -82,9 +85,9 @@ def description(all_series: Sequence[Series]) -> list[str]:
     sentences += _error_sentences(results)
     if "baseline" in all_series[0].table:
         if len(all_series) <= MOST_SERIES:
-            baselines = _stated(all_series, _baseline)
+            baselines = _once_or_by_series(all_series, _baseline_text)
         else:
-            baselines = _span([series.table["baseline"].iloc[0] for series in all_series])
+            baselines = _range_text([series.table["baseline"].iloc[0] for series in all_series])
         sentences.append(f"Baseline {metric_in_words(results)}: {baselines}.")
     return sentences
 
@@ -134,9 +137,9 @@ def method_of(result: xr.Dataset) -> str:
 def sample_of(*results: xr.Dataset) -> str:
     """Count the models and points of some results, such as "3 models, 60 to 72 points"."""
     n_models = [result.sizes["model"] for result in results]
-    words = f"{_span([_count_points(result) for result in results], '{:,}'.format)} points"
+    words = f"{_range_text([_count_points(result) for result in results], '{:,}'.format)} points"
     if max(n_models) > 1:
-        words = f"{_span(n_models, '{:,}'.format)} models, {words}"
+        words = f"{_range_text(n_models, '{:,}'.format)} models, {words}"
     if any(rows_in_sample(result) for result in results):
         words += " (in-sample)"
     return words
@@ -154,6 +157,7 @@ def in_sample_alert(all_series: Sequence[Series]) -> str:
 
 
 def _is_exact(result: xr.Dataset) -> bool:
+    """Tell whether all of a result's Shapley values were computed exactly, and not sampled."""
     return "exact" in result.data_vars and bool(result["exact"].all())
 
 
@@ -180,20 +184,27 @@ class _DonorOrigins(NamedTuple):
 
 
 def _donor_origins(series: Series) -> _DonorOrigins | None:
-    """Look at the donors that a series' result holds. Return None if it cannot tell."""
+    """Tell whether any of a series' donors is from another fold, or is not a counted point.
+
+    Return None if the result does not say.
+    """
     labels, points = donor_labels(series.result), series.result.get_index("point")
     if labels is None or "baseline_prediction" not in series.result or not points.is_unique:
         return None
     scored = scored_points(series.result)
     is_scored = np.asarray(scored.any(axis=0))
     is_counted = is_scored & series.kind.counted_points(series.result)
-    other_fold = uncounted = False
+    has_other_fold = has_uncounted = False
     for labels_of_model, in_fold in zip(labels, scored, strict=True):
         donors = points.get_indexer(pd.unique(labels_of_model[:, in_fold & is_counted].ravel()))
-        held = donors[donors >= 0]  # the others were dropped from the result, or never scored
-        other_fold |= bool((is_scored[held] & ~in_fold[held]).any())
-        uncounted |= len(held) < len(donors) or not is_counted[held].all()
-    return _DonorOrigins(other_fold, uncounted)
+        donors_in_result = donors[
+            donors >= 0
+        ]  # the others were dropped from the result, or never scored
+        has_other_fold |= bool((is_scored[donors_in_result] & ~in_fold[donors_in_result]).any())
+        has_uncounted |= (
+            len(donors_in_result) < len(donors) or not is_counted[donors_in_result].all()
+        )
+    return _DonorOrigins(has_other_fold, has_uncounted)
 
 
 def _donor_sentences(all_series: Sequence[Series]) -> list[str]:
@@ -219,7 +230,7 @@ def _donor_sentences(all_series: Sequence[Series]) -> list[str]:
     return sentences
 
 
-def _stated(all_series: Sequence[Series], fact_of: Callable[[Series], str]) -> str:
+def _once_or_by_series(all_series: Sequence[Series], fact_of: Callable[[Series], str]) -> str:
     """State a fact once if all the series share it, and else for each of them."""
     facts = [fact_of(series) for series in all_series]
     distinct = list(dict.fromkeys(facts))
@@ -235,7 +246,7 @@ def _stated(all_series: Sequence[Series], fact_of: Callable[[Series], str]) -> s
     )
 
 
-def _baseline(series: Series) -> str:
+def _baseline_text(series: Series) -> str:
     """Write a series' skill with nothing changed, and the range of its single models'."""
     skill = series.table["baseline"].iloc[0]
     if np.isnan(skill):
@@ -243,7 +254,7 @@ def _baseline(series: Series) -> str:
     overall = _rounded(skill)
     if series.is_pooled:
         return f"{overall} pooled"
-    of_models = _span(series.result["baseline"].values)
+    of_models = _range_text(series.result["baseline"].values)
     return overall if of_models in (overall, "nan") else f"{overall} ({of_models})"
 
 
@@ -252,7 +263,7 @@ def _rounded(number: float) -> str:
     return f"{number:,.0f}" if 100 <= np.abs(number) < 1e9 else f"{number:#.3g}"
 
 
-def _span(numbers: ArrayLike, write: Callable[..., str] = _rounded) -> str:
+def _range_text(numbers: ArrayLike, write: Callable[..., str] = _rounded) -> str:
     """Write the range of some numbers, such as "3 to 5", or one number if its ends read alike."""
     known = pd.Series(np.asarray(numbers)).dropna()
     low, high = write(known.min()), write(known.max())

@@ -17,7 +17,15 @@ from patchimp._report.palette import (
     feature_colours,
     unlike_colours,
 )
-from patchimp._report.plots.canvas import LABEL, NO_VALUE, RULE, SMALL, Style, shortened, wrapped
+from patchimp._report.plots.canvas import (
+    LABEL_STYLE,
+    MID_GREY,
+    NO_VALUE,
+    SMALL_FONT,
+    Style,
+    shortened,
+    wrapped,
+)
 
 IN_DOUBT, NOT_APPLICABLE = "#F1EBDA", "#B4B4B4"
 _OTHER_FEATURES = "#5C4A42"
@@ -52,72 +60,88 @@ def class_colours(codes: np.ndarray, names: Sequence[str]) -> ClassColours:
     """Colour the commonest classes, and make the others grey. A negative code is missing."""
     shown = commonest(codes, DISTINCT_COLOUR_COUNT)
     colour_of = dict(zip(shown, feature_colours(len(shown)), strict=True))
-    keys = [(shortened(names[code]), colour) for code, colour in colour_of.items()]
+    legend_items = [(shortened(names[code]), colour) for code, colour in colour_of.items()]
     other_codes = codes[~np.isin(codes, shown)]
     if other_codes.size:
-        keys.append(("others" if (other_codes >= 0).any() else "missing", NO_VALUE))
-    return ClassColours(_rgba_of(codes, colour_of, len(names), NO_VALUE), _entries(keys))
+        legend_items.append(("others" if (other_codes >= 0).any() else "missing", NO_VALUE))
+    return ClassColours(
+        _rgba_of_codes(codes, colour_of, len(names), NO_VALUE), _legend_entries(legend_items)
+    )
 
 
 def feature_map_colours(
-    numbers: np.ndarray,
+    feature_numbers: np.ndarray,
     features: Sequence[str],
     areas: np.ndarray,
     categories: Sequence[Category] = (),
 ) -> ClassColours:
-    """Colour places by a feature's number, and give each one's share of the area in the legend.
+    """Colour places by a feature's number, with each one's part of the area in the legend.
 
-    A place that is in a category, the last that holds it, has that colour instead.
+    ``feature_numbers`` and ``areas`` are (place,). A place that is in one of the ``categories``,
+    such as "in doubt", has the colour of the last that holds it instead.
     """
-    category_of_place = np.full(len(numbers), -1)
+    category_of_place = np.full(len(feature_numbers), -1)
     for position, category in enumerate(categories):
         category_of_place[category.is_member] = position
     has_feature = category_of_place < 0
-    codes = np.where(has_feature, numbers, -1).astype(int)
-    shares = np.bincount(codes[has_feature], areas[has_feature], len(features)) / areas.sum()
-    by_share = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)].tolist()
+    codes = np.where(has_feature, feature_numbers, -1).astype(int)
+    area_fractions = (
+        np.bincount(codes[has_feature], areas[has_feature], len(features)) / areas.sum()
+    )
+    largest_first = np.argsort(-area_fractions, kind="stable")[
+        : np.count_nonzero(area_fractions)
+    ].tolist()
 
-    shown = by_share[:_MOST_IN_A_LEGEND]
+    shown = largest_first[:_MOST_IN_A_LEGEND]
     colour_of = dict(zip(shown, unlike_colours(shown), strict=True))
-    rgba = _rgba_of(codes, colour_of, len(features), _OTHER_FEATURES)
+    rgba = _rgba_of_codes(codes, colour_of, len(features), _OTHER_FEATURES)
 
-    keys = [(_with_share(features[code], shares[code]), colour_of[code]) for code in colour_of]
-    others = [code for code in by_share if code not in colour_of]
+    legend_items = [
+        (_with_percentage(features[code], area_fractions[code]), colour_of[code])
+        for code in colour_of
+    ]
+    others = [code for code in largest_first if code not in colour_of]
     if others:
         name = f"{len(others)} others" if len(others) > 1 else features[others[0]]
-        keys.append((_with_share(name, shares[others].sum()), _OTHER_FEATURES))
+        legend_items.append((_with_percentage(name, area_fractions[others].sum()), _OTHER_FEATURES))
     for position, category in enumerate(categories):
         is_member = category_of_place == position
         if is_member.any():
             rgba[is_member] = to_rgba_array(category.colour)
-            share = areas[is_member].sum() / areas.sum()
-            keys.append((_with_share(category.name, share), category.colour))
-    return ClassColours(rgba, _entries(keys))
+            area_fraction = areas[is_member].sum() / areas.sum()
+            legend_items.append((_with_percentage(category.name, area_fraction), category.colour))
+    return ClassColours(rgba, _legend_entries(legend_items))
 
 
-def percentage(share: float) -> str:
-    """Write a share in whole percent, but never one that is there as 0%."""
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+def percentage(fraction: float) -> str:
+    """Write a fraction in whole percent, and one that would round to 0% as "<1%"."""
+    return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
 
 
-def _with_share(name: str, share: float) -> str:
-    return f"{shortened(name, 26)} ({percentage(share)})"
+def _with_percentage(name: str, fraction: float) -> str:
+    """Write a legend's entry, such as "clay (12%)"."""
+    return f"{shortened(name, letters=26)} ({percentage(fraction)})"
 
 
-def _rgba_of(
+def _rgba_of_codes(
     codes: np.ndarray, colour_of: Mapping[int, str], code_count: int, other_colour: str
 ) -> np.ndarray:
+    """Return the (..., 4) RGBA colour of each class code.
+
+    A code that ``colour_of`` lacks, or -1 for a missing one, gets ``other_colour``.
+    """
     # The table has one more row than there are codes, which -1 picks.
     table = to_rgba_array([colour_of.get(code, other_colour) for code in range(code_count + 1)])
     return table.astype(np.float32)[codes]
 
 
-def _entries(names_and_colours: Iterable[tuple[str, str]]) -> dict[str, Patch]:
+def _legend_entries(names_and_colours: Iterable[tuple[str, str]]) -> dict[str, Patch]:
+    """Return a coloured square for each name, padding any repeated name to keep it apart."""
     entries = {}
     for name, colour in names_and_colours:
         while name in entries:  # as two shortened names may be
             name += " "
-        entries[name] = Patch(facecolor=colour, edgecolor=RULE, linewidth=0.3)
+        entries[name] = Patch(facecolor=colour, edgecolor=MID_GREY, linewidth=0.3)
     return entries
 
 
@@ -147,13 +171,16 @@ def value_colours() -> Colormap:
     return colours.with_extremes(bad=NO_VALUE)
 
 
-def bulk(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
-    """Return the range for a colour scale, which a few extremes would otherwise take up."""
+def central_range(values: np.ndarray, tail: float = 0.05) -> tuple[float, float]:
+    """Return the range of the values without the fraction ``tail`` at each end.
+
+    It is for a colour scale, which a few extremes would otherwise take up, and is never empty.
+    """
     known = values[np.isfinite(values)]
     if not known.size:
         return 0, 1
-    for share in (tail, 0):
-        low, high = np.quantile(known, [share, 1 - share])
+    for trimmed in (tail, 0):
+        low, high = np.quantile(known, [trimmed, 1 - trimmed])
         if low < high:
             return low, high
     return known[0] - 1, known[0] + 1
@@ -164,14 +191,14 @@ def signed_limit(value_sets: Sequence[np.ndarray]) -> float:
 
     At most a twentieth of all values lie beyond it, and a tenth of those of any one set.
     """
-    sizes = np.abs(np.concatenate([values[np.isfinite(values)] for values in value_sets]))
-    if not sizes.any():
+    magnitudes = np.abs(np.concatenate([values[np.isfinite(values)] for values in value_sets]))
+    if not magnitudes.any():
         return 1.0
-    share_beyond = min(0.05, 0.1 / len(value_sets))
-    return float(np.quantile(sizes, 1 - share_beyond) or sizes.max())
+    fraction_beyond = min(0.05, 0.1 / len(value_sets))
+    return float(np.quantile(magnitudes, 1 - fraction_beyond) or magnitudes.max())
 
 
-def arrows_for(values: np.ndarray, low: float, high: float) -> str:
+def colour_bar_arrows(values: np.ndarray, low: float, high: float) -> str:
     """Name the ends of a colour bar that need an arrow, as matplotlib's ``extend`` does."""
     has_lower, has_higher = (values < low).any(), (values > high).any()
     if has_lower:
@@ -180,11 +207,11 @@ def arrows_for(values: np.ndarray, low: float, high: float) -> str:
 
 
 def add_colour_bar(ax: Axes, marks: ScalarMappable, label: str, **options: Any) -> Colorbar:
-    """Add a bar beside the axes, or in the axes that the option ``cax`` gives."""
+    """Add a colour bar for ``marks`` beside the axes, or in those of the option ``cax``."""
     if "cax" not in options:
         options = {"ax": ax, "aspect": 28, "pad": 0.03, "anchor": (0, 1)} | options
     bar = ax.figure.colorbar(marks, **options)
-    bar.set_label(wrapped(label, 45), **LABEL)
-    bar.ax.tick_params(labelsize=SMALL)
-    bar.ax.yaxis.get_offset_text().set(fontsize=SMALL, ha="left")
+    bar.set_label(wrapped(label, letters=45), **LABEL_STYLE)
+    bar.ax.tick_params(labelsize=SMALL_FONT)
+    bar.ax.yaxis.get_offset_text().set(fontsize=SMALL_FONT, ha="left")
     return bar

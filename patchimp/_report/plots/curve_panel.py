@@ -10,7 +10,15 @@ from matplotlib.axes import Axes
 
 from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LABEL, LINE, PLAIN, RULE, SMALL, Style
+from patchimp._report.plots.canvas import (
+    LABEL_STYLE,
+    LINE_HEIGHT,
+    LITERAL_TEXT,
+    MID_GREY,
+    NEAR_BLACK,
+    SMALL_FONT,
+    Style,
+)
 from patchimp._report.plots.colours import style
 
 CLASS_WIDTH = 0.125  # the least in which a class can be named
@@ -26,7 +34,7 @@ _LETTERS_ACROSS = 22  # of a panel's upright ticks
 class Effect:
     """What one series shows of a feature: a curve for each of its outputs."""
 
-    first_number: int
+    first_curve_number: int
     """The number of its first curve among the figure's, which picks colour and marker."""
     edges: np.ndarray
     classes: Sequence[str]
@@ -54,10 +62,10 @@ class CurvePanel:
 
     @property
     def extra_height(self) -> float:
-        """The room that names take when they are turned or wrapped."""
-        label_lines = canvas.most_lines([self._label]) - 1
-        turned_names = canvas.widest_line(self._ticks) if self._ticks_are_turned else 0
-        return LINE * label_lines + turned_names
+        """The inches that the x label adds when it is wrapped, and class names when turned."""
+        label_lines = canvas.most_lines([self._x_label]) - 1
+        turned_names = canvas.widest_line(self._class_tick_labels) if self._are_labels_turned else 0
+        return LINE_HEIGHT * label_lines + turned_names
 
     @property
     def cut_sides(self) -> list[int]:
@@ -70,7 +78,11 @@ class CurvePanel:
         return [side for side in (0, 1) if is_cut[side]]
 
     def visible_heights(self, with_bands: bool) -> np.ndarray:
-        """Return the heights that the curves, and perhaps their bands, reach within the panel."""
+        """Return every y that the curves, and perhaps their bands, reach within the panel.
+
+        An effect is one series' curves, with (edge, output) ``heights``. Where the x axis is cut
+        short, they are read at its limits. 0 is included if the curves are centred.
+        """
         reached = [np.zeros(1 if self.is_centred else 0)]
         for effect in self.effects:
             lines = [effect.heights, *effect.of_models]
@@ -83,77 +95,94 @@ class CurvePanel:
         return np.concatenate(reached)
 
     def draw(self, ax: Axes) -> dict[int, Artist]:
-        """Draw it all but the scale of effects, and return each curve's mark for a legend."""
+        """Draw one feature's curves, rugs and x axis, but leave the y limits to the caller.
+
+        Return each curve's mark for a legend, by the curve's number in the figure.
+        """
         marks = {}
         for row, effect in enumerate(self.effects):
             for output in range(effect.heights.shape[1]):
-                marks[effect.first_number + output] = self._draw_curve(ax, effect, output)
+                marks[effect.first_curve_number + output] = self._draw_curve(ax, effect, output)
             self._draw_rug(ax, effect, row)
         if self.is_centred:
-            ax.axhline(0, color=RULE, linewidth=0.6, zorder=1)
-        ax.grid(axis="y", color=canvas.FAINT, linewidth=0.5)
+            ax.axhline(0, color=MID_GREY, linewidth=0.6, zorder=1)
+        ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.5)
         ax.spines[["top", "right"]].set_visible(False)
-        ax.set_xlabel(self._label, **LABEL)
+        ax.set_xlabel(self._x_label, **LABEL_STYLE)
         if self.classes:
-            rotation = 90 if self._ticks_are_turned else 0
-            ax.set_xticks(range(len(self.classes)), self._ticks, rotation=rotation, **PLAIN)
+            rotation = 90 if self._are_labels_turned else 0
+            ax.set_xticks(
+                range(len(self.classes)), self._class_tick_labels, rotation=rotation, **LITERAL_TEXT
+            )
             ax.set_xlim(-0.6, len(self.classes) - 0.4)
         else:
-            self._draw_scale_of_values(ax)
+            self._draw_numeric_x_axis(ax)
         return marks
 
     @property
-    def _label(self) -> str:
-        return canvas.wrapped(self.name, 24)
+    def _x_label(self) -> str:
+        """The feature's name, wrapped to fit under the panel."""
+        return canvas.wrapped(self.name, letters=24)
 
     @property
-    def _ticks(self) -> list[str]:
-        return [canvas.shortened(name, 20) for name in self.classes]
+    def _class_tick_labels(self) -> list[str]:
+        """The names of the feature's classes, shortened for the x axis."""
+        return [canvas.shortened(name, letters=20) for name in self.classes]
 
     @property
-    def _ticks_are_turned(self) -> bool:
-        longest = max(map(len, self._ticks), default=0)
-        return len(self._ticks) * (longest + 1) > _LETTERS_ACROSS
+    def _are_labels_turned(self) -> bool:
+        """Whether the names of the classes are too long to stand side by side."""
+        longest = max(map(len, self._class_tick_labels), default=0)
+        return len(self._class_tick_labels) * (longest + 1) > _LETTERS_ACROSS
 
     def _x_of(self, effect: Effect) -> np.ndarray:
+        """Return the x of each of an effect's edges: its value, or its class's place along x."""
         if not effect.classes:
             return effect.edges
         place_of_class = {name: place for place, name in enumerate(self.classes)}
         return np.array([place_of_class[name] for name in effect.classes])
 
     def _colour(self, number: int) -> str:
+        """Return the colour of the curve with this number in the figure."""
         return feature_colours(self.curve_count)[number]
 
     def _draw_curve(self, ax: Axes, effect: Effect, output: int) -> Artist:
-        number, x, heights = (
-            effect.first_number + output,
-            self._x_of(effect),
-            effect.heights[:, output],
-        )
+        """Draw one output of one series' effect, and return its mark for a legend.
+
+        It is a line with a band, or dots with whiskers for classes. Any single models are thin
+        lines.
+        """
+        number = effect.first_curve_number + output
+        x, heights = self._x_of(effect), effect.heights[:, output]
         margins = None if effect.margins is None else effect.margins[:, output]
-        look: Style = style(number) | {"color": self._colour(number), "markersize": 3.5}
+        mark_style: Style = style(number) | {"color": self._colour(number), "markersize": 3.5}
         are_dots = bool(effect.classes) or len(x) == 1
         if effect.classes:  # Each curve has its own place beside the class's tick.
             x = x + 0.6 * ((number + 0.5) / self.curve_count - 0.5)
 
         mark: Artist
         if are_dots:
-            mark = ax.errorbar(x, heights, margins, linestyle="none", elinewidth=1, **look)[0]
+            mark = ax.errorbar(x, heights, margins, linestyle="none", elinewidth=1, **mark_style)[0]
         else:
             if margins is not None:
                 low, high = heights - margins, heights + margins
-                ax.fill_between(x, low, high, color=look["color"], alpha=0.2, linewidth=0)
-            look["markevery"] = [len(x) // 2] if self.curve_count > 1 else []
+                ax.fill_between(x, low, high, color=mark_style["color"], alpha=0.2, linewidth=0)
+            mark_style["markevery"] = [len(x) // 2] if self.curve_count > 1 else []
             line_style = _LINE_STYLES[number % len(_LINE_STYLES)]
-            [mark] = ax.plot(x, heights, linestyle=line_style, linewidth=1.5, **look)
-        thin: Style = {"linestyle": "none", "marker": "_"} if are_dots else {"linewidth": 0.5}
-        thin["color"] = INK if self.curve_count == 1 else look["color"]
+            [mark] = ax.plot(x, heights, linestyle=line_style, linewidth=1.5, **mark_style)
+        single_model_style: Style = (
+            {"linestyle": "none", "marker": "_"} if are_dots else {"linewidth": 0.5}
+        )
+        single_model_style["color"] = NEAR_BLACK if self.curve_count == 1 else mark_style["color"]
         for of_model in effect.of_models:
-            ax.plot(x, of_model[:, output], alpha=0.5, zorder=1.5, **thin)
+            ax.plot(x, of_model[:, output], alpha=0.5, zorder=1.5, **single_model_style)
         return mark
 
     def _draw_rug(self, ax: Axes, effect: Effect, row: int) -> None:
-        """Mark the points' values in a row of their own. A class's marks show its share."""
+        """Mark the points' values of the feature along the x axis, in the rug's row ``row``.
+
+        The marks of a class lie side by side, so that their width shows how common it is.
+        """
         values = np.sort(effect.feature_values)
         mark_count = min(len(values), _MOST_RUG_MARKS)
         x = values[np.linspace(0, len(values) - 1, mark_count, dtype=int)]
@@ -169,24 +198,36 @@ class CurvePanel:
             _RUG_HEIGHT * row,
             _RUG_HEIGHT * (row + 1),
             transform=ax.get_xaxis_transform(),
-            color=self._colour(effect.first_number) if is_one_of_several else INK,
+            color=self._colour(effect.first_curve_number) if is_one_of_several else NEAR_BLACK,
             alpha=0.45,
             linewidth=0.5,
         )
 
-    def _draw_scale_of_values(self, ax: Axes) -> None:
+    def _draw_numeric_x_axis(self, ax: Axes) -> None:
+        """Set the x ticks and limits, with an arrow at each side where the curves run on."""
         ax.locator_params(axis="x", nbins=3)
         ax.ticklabel_format(axis="x", scilimits=(-4, 6), useOffset=False)
-        ax.xaxis.get_offset_text().set_fontsize(SMALL)
+        ax.xaxis.get_offset_text().set_fontsize(SMALL_FONT)
         if self._x_limits is not None:
             ax.set_xlim(self._x_limits)
         for side in self.cut_sides:
             arrow = "<>"[side]
-            ax.plot(side, 0, arrow, color=INK, markersize=4, clip_on=False, transform=ax.transAxes)
+            ax.plot(
+                side,
+                0,
+                arrow,
+                color=NEAR_BLACK,
+                markersize=4,
+                clip_on=False,
+                transform=ax.transAxes,
+            )
 
     @cached_property
     def _x_limits(self) -> tuple[float, float] | None:
-        """Limits that keep a few wild values from squeezing the other bins into a corner."""
+        """The x limits, which cut off an outer bin if it is far wider than all the inner ones.
+
+        They are None for classes or few bins, which need no cutting.
+        """
         all_edges = [effect.edges for effect in self.effects]
         if self.classes or min(map(len, all_edges), default=0) < _FEWEST_EDGES_TO_CUT:
             return None
@@ -194,8 +235,19 @@ class CurvePanel:
             min(edges[0] for edges in all_edges),
             max(edges[-1] for edges in all_edges),
         )
-        low, high = min(edges[1] for edges in all_edges), max(edges[-2] for edges in all_edges)
-        span = high - low
-        left = low - span / 2 if low - lowest > _LONG_TAIL * span else lowest - span / 20
-        right = high + span / 2 if highest - high > _LONG_TAIL * span else highest + span / 20
+        inner_low, inner_high = (
+            min(edges[1] for edges in all_edges),
+            max(edges[-2] for edges in all_edges),
+        )
+        inner_range = inner_high - inner_low
+        left = (
+            inner_low - inner_range / 2
+            if inner_low - lowest > _LONG_TAIL * inner_range
+            else lowest - inner_range / 20
+        )
+        right = (
+            inner_high + inner_range / 2
+            if highest - inner_high > _LONG_TAIL * inner_range
+            else highest + inner_range / 20
+        )
         return left, right

@@ -18,9 +18,15 @@ from patchimp._report.kinds.effects.intervals import CurveDesign
 from patchimp._report.kinds.effects.table import each_feature, is_partial
 from patchimp._report.margins import SCOPE
 from patchimp._report.plots import canvas, captions
-from patchimp._report.plots.canvas import LABEL, LINE, PAGE_WIDTH, Display, LegendEntries
+from patchimp._report.plots.canvas import (
+    LABEL_STYLE,
+    LINE_HEIGHT,
+    PAGE_WIDTH,
+    DisplayOptions,
+    LegendEntries,
+)
 from patchimp._report.plots.curve_panel import CLASS_WIDTH, CurvePanel, Effect
-from patchimp._report.plots.series import Leaders, Series, differ_in_units, qualified
+from patchimp._report.plots.series import Series, TopFeatures, differ_in_units, qualified
 
 _MOST_CURVES = 12  # in a panel
 _PANEL_WIDTH, _PANEL_HEIGHT = 1.7, 1.6  # with its labels
@@ -35,19 +41,23 @@ def draw_curves(
     ci: float | None,
     clusters: Within,
     each_model: bool,
-    display: Display,
+    display: DisplayOptions,
 ) -> Axes:
-    """Draw panels that share their scale of effects, and return the first."""
+    """Draw panels that share their scale of effects, and return the first.
+
+    There is a panel for each of the ``top`` features. ``ci`` is the level of the bands, and
+    ``each_model`` adds a thin line for each model.
+    """
     curve_names = [
-        qualified(series.name, name) for series in all_series for name in _classes(series)
+        qualified(series.name, name) for series in all_series for name in _output_names(series)
     ]
-    leaders = Leaders.of(all_series, top)
-    _check_size(curve_names, len(leaders.features), display)
+    top_features = TopFeatures.of(all_series, top)
+    _check_size(curve_names, len(top_features.features), display)
     is_centred = _are_centred(all_series)
-    effects, clusterings = _effects(all_series, leaders.features, ci, clusters, each_model)
+    effects, clusterings = _effects(all_series, top_features.features, ci, clusters, each_model)
     panels = [
         CurvePanel(display.name_of(feature), effects[feature], len(curve_names), is_centred)
-        for feature in leaders.features
+        for feature in top_features.features
     ]
     axes = _new_axes(panels) if display.ax is None else [display.ax]
 
@@ -58,9 +68,9 @@ def draw_curves(
     entries = {
         curve_names[number]: marks[number] for number in sorted(marks) if curve_names[number]
     }
-    bands_are_cut = _set_shared_scale(axes, panels)
+    bands_are_cut = _set_shared_y_limits(axes, panels)
 
-    sentences = captions.description(all_series) + leaders.sentences
+    sentences = captions.description(all_series) + top_features.sentences
     if any(series.model_count > 1 for series in all_series):
         sentences.append("Curves: the models pooled.")
     if each_model:
@@ -79,14 +89,14 @@ def draw_curves(
         _label_figure(axes[0].figure.figure, label, sentences, entries, display)
     else:
         width = display.width(_PANEL_WIDTH)
-        display.ax.set_ylabel(canvas.wrapped(label), **LABEL)
+        display.ax.set_ylabel(canvas.wrapped(label), **LABEL_STYLE)
         canvas.add_caption(display.ax, display.caption_lines(sentences, width))
-        canvas.add_heading(display.ax, entries, "", width)
+        canvas.add_heading(display.ax, entries, alert="", width=width)
     return axes[0]
 
 
-def _classes(series: Series) -> list[str]:
-    """Name the curves that a series has in each panel, where it has one for each class."""
+def _output_names(series: Series) -> list[str]:
+    """Name the curves that a series has in each panel: its classes, or one with no name."""
     return names(series.result, "label") if series.result.sizes.get("label", 1) > 1 else [""]
 
 
@@ -101,7 +111,8 @@ def _are_centred(all_series: Sequence[Series]) -> bool:
     return not are_partial.pop()
 
 
-def _check_size(curve_names: list[str], panel_count: int, display: Display) -> None:
+def _check_size(curve_names: list[str], panel_count: int, display: DisplayOptions) -> None:
+    """Refuse more curves in a panel, or more panels, than the figure or the user's axes hold."""
     if len(curve_names) > _MOST_CURVES:
         raise PatchimpError(
             f"A panel holds at most {_MOST_CURVES} curves, not {listing(curve_names, 3)}. "
@@ -121,33 +132,40 @@ def _effects(
     clusters: Within,
     each_model: bool,
 ) -> tuple[Mapping[str, list[Effect]], list[Sequence[Clustering]]]:
-    """Return each feature's effects, and the clusterings that their bands came from."""
+    """Return each feature's curves in every series, and the clusterings behind their bands.
+
+    If the series differ in units, each one's curves are divided by the SD of its predictions.
+    """
     effects: dict[str, list[Effect]] = {feature: [] for feature in features}
     clusterings = []
-    first_number, is_scaled = 0, differ_in_units(all_series)
+    first_curve_number, is_scaled = 0, differ_in_units(all_series)
     for series in all_series:
         is_shown = np.isin(names(series.result, "feature"), features)
         result = series.result.isel(feature=is_shown)
         design = CurveDesign.pooled(series.result, clusters)
         single_models = list(ScoredPoints(result).single_models().values()) if each_model else []
-        unit = float(np.nanstd(result["baseline_prediction"].values) or 1) if is_scaled else 1.0
-        for feature, local in zip(names(result, "feature"), each_feature(result), strict=True):
+        divisor = float(np.nanstd(result["baseline_prediction"].values) or 1) if is_scaled else 1.0
+        for feature, local_effects in zip(
+            names(result, "feature"), each_feature(result), strict=True
+        ):
             for ensemble in design.ensembles[0]:
-                curve, margins = local.curve(ensemble), None
+                curve, margins = local_effects.curve(ensemble), None
                 if ci is not None:
                     margins, clusterings_of_band = design.band(curve, ci)
                     clusterings.append(clusterings_of_band)
                 effect = Effect(
-                    first_number=first_number,
+                    first_curve_number=first_curve_number,
                     edges=curve.edges,
-                    classes=local.labels,
-                    heights=curve.effect / unit,
-                    margins=None if margins is None else margins / unit,
-                    of_models=[local.curve(model).effect / unit for model in single_models],
+                    classes=local_effects.labels,
+                    heights=curve.effect / divisor,
+                    margins=None if margins is None else margins / divisor,
+                    of_models=[
+                        local_effects.curve(model).effect / divisor for model in single_models
+                    ],
                     feature_values=curve.values,
                 )
                 effects[feature].append(effect)
-        first_number += len(_classes(series))
+        first_curve_number += len(_output_names(series))
     return effects, clusterings
 
 
@@ -160,8 +178,8 @@ def _new_axes(panels: Sequence[CurvePanel]) -> list[Axes]:
     rows += [[number] for number in range(len(panels)) if is_wide[number]]
 
     most_classes = max(len(panel.classes) for panel in panels)
-    that_fits_a_page = max(PAGE_WIDTH - _MARGIN, column_count * _NARROWEST_PANEL)
-    grid_width = min(column_count * _PANEL_WIDTH, that_fits_a_page)
+    width_that_fits_a_page = max(PAGE_WIDTH - _MARGIN, column_count * _NARROWEST_PANEL)
+    grid_width = min(column_count * _PANEL_WIDTH, width_that_fits_a_page)
     width = max(grid_width, most_classes * CLASS_WIDTH, 4.2)
     room_for_names = sum(max(panels[number].extra_height for number in row) for row in rows)
     figure = canvas.new_figure(
@@ -177,18 +195,21 @@ def _new_axes(panels: Sequence[CurvePanel]) -> list[Axes]:
     return [axes[number] for number in range(len(panels))]
 
 
-def _set_shared_scale(axes: Sequence[Axes], panels: Sequence[CurvePanel]) -> bool:
-    """Fit the scale to the curves, so that no wide band flattens them. Tell whether any is cut."""
+def _set_shared_y_limits(axes: Sequence[Axes], panels: Sequence[CurvePanel]) -> bool:
+    """Fit the panels' y axis to the curves, so that no wide band flattens them.
+
+    Return whether any band is cut off.
+    """
     heights = np.concatenate([panel.visible_heights(with_bands=False) for panel in panels])
     with_bands = np.concatenate([panel.visible_heights(with_bands=True) for panel in panels])
     if not heights.size:
         return False
-    room = _ROOM_FOR_BANDS * np.ptp(heights)
-    low = max(with_bands.min(), heights.min() - room)
-    high = min(with_bands.max(), heights.max() + room)
-    span = (high - low) or 1
+    room_for_bands = _ROOM_FOR_BANDS * np.ptp(heights)
+    low = max(with_bands.min(), heights.min() - room_for_bands)
+    high = min(with_bands.max(), heights.max() + room_for_bands)
+    y_range = (high - low) or 1
     rug_rows = max(len(panel.effects) for panel in panels)
-    limits = [low - (0.06 + 0.03 * rug_rows) * span, high + 0.05 * span]
+    limits = [low - (0.06 + 0.03 * rug_rows) * y_range, high + 0.05 * y_range]
     if not axes[0].get_autoscaley_on():  # The user's axes share the scale of an earlier curve.
         limits += axes[0].get_ylim()
     axes[0].set_ylim(min(limits), max(limits))
@@ -196,6 +217,7 @@ def _set_shared_scale(axes: Sequence[Axes], panels: Sequence[CurvePanel]) -> boo
 
 
 def _effect_label(all_series: Sequence[Series], is_centred: bool) -> str:
+    """Write the y label: an effect if the curves are centred, and else a mean prediction."""
     if differ_in_units(all_series):
         return f"{'Effect' if is_centred else 'Mean'} (SDs of each prediction)"
     output = re.sub(r", summed over \d+ classes", " of each class", output_of(all_series[0].result))
@@ -203,15 +225,19 @@ def _effect_label(all_series: Sequence[Series], is_centred: bool) -> str:
 
 
 def _label_figure(
-    figure: Figure, label: str, sentences: list[str], entries: LegendEntries, display: Display
+    figure: Figure,
+    label: str,
+    sentences: list[str],
+    entries: LegendEntries,
+    display: DisplayOptions,
 ) -> None:
     """Add the label, caption and legend that all panels share, and the height that they need."""
     width, height = figure.get_figwidth() - _MARGIN, figure.get_figheight()
-    figure.supylabel(canvas.wrapped(label, math.ceil(13 * height) + 8), **LABEL)
+    figure.supylabel(canvas.wrapped(label, math.ceil(13 * height) + 8), **LABEL_STYLE)
     caption = display.caption_lines(sentences, width)
     canvas.add_figure_caption(figure, caption)
     legend_rows, legend_columns = canvas.legend_shape(entries, width)
     if entries:
         place = "outside upper center"
         canvas.add_legend(figure, entries, loc=place, ncols=legend_columns, borderaxespad=0.5)
-    figure.set_figheight(height + LINE * (len(caption) + legend_rows + 1))
+    figure.set_figheight(height + LINE_HEIGHT * (len(caption) + legend_rows + 1))

@@ -15,20 +15,20 @@ from patchimp._core.errors import PatchimpError, unknown
 from patchimp._report.plots import canvas, captions
 from patchimp._report.plots.beeswarm import swarm
 from patchimp._report.plots.canvas import (
-    INK,
-    LABEL,
-    LETTER,
-    LINE,
-    PLAIN,
-    Display,
+    LABEL_STYLE,
+    LETTER_WIDTH,
+    LINE_HEIGHT,
+    LITERAL_TEXT,
+    NEAR_BLACK,
+    DisplayOptions,
     LegendEntries,
     Style,
 )
 from patchimp._report.plots.colours import (
     add_colour_bar,
-    arrows_for,
-    bulk,
+    central_range,
     class_colours,
+    colour_bar_arrows,
     commonest,
     style,
     value_colours,
@@ -39,11 +39,11 @@ _WIDTH, _HEIGHT = 4.4, 3.0  # of the axes, in inches
 _MOST_CLASSES = 40
 
 
-class _Placing(NamedTuple):
+class _DotPlaces(NamedTuple):
     """Where the dots lie along x, once that axis has been drawn."""
 
     x: np.ndarray  # (point,); NaN for one that has no dot
-    room_for_ticks: float  # beyond the usual line
+    extra_label_height: float  # beyond the usual line
     sentences: list[str]  # for the caption
 
 
@@ -93,7 +93,7 @@ def plot_dependence(
     >>> pi.plot_dependence(result, "clay", colour="rain").get_ylabel()
     'Attribution to the prediction'
     """
-    display = Display.of(labels, ax, caption)
+    display = DisplayOptions.of(labels, ax, caption)
     points = PointValues.of(result, target, family, "A dependence figure")
     output, feature = captions.one_output(points.result), str(feature)
     attribution = points.mean(feature=points.number(feature))
@@ -103,28 +103,28 @@ def plot_dependence(
     width = display.width(_WIDTH)
     ax = display.axes(width + (0.8 if colour is None else 1.6), 4)
     if _are_classes(values):
-        weights = points.result["weight"].values[points.kept]
-        placing = _place_classes(ax, values, attribution, weights, width)
+        weights = points.result["weight"].values[points.is_kept]
+        dot_places = _place_classes(ax, values, attribution, weights, width)
     else:
-        placing = _place_numbers(ax, values.to_numpy(), attribution)
+        dot_places = _place_numbers(ax, values.to_numpy(), attribution)
     colour_name = display.name_of(str(colour))
-    entries = _draw_dots(ax, placing.x, attribution, colour_values, colour_name)
-    ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
-    ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
+    entries = _draw_dots(ax, dot_places.x, attribution, colour_values, colour_name)
+    ax.axhline(0, color=NEAR_BLACK, linewidth=0.8, zorder=1)
+    ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.set_xlabel(canvas.wrapped(display.name_of(feature), 70), **LABEL)
-    ax.set_ylabel(canvas.wrapped(f"Attribution to {output}"), **LABEL)
+    ax.set_xlabel(canvas.wrapped(display.name_of(feature), letters=70), **LABEL_STYLE)
+    ax.set_ylabel(canvas.wrapped(f"Attribution to {output}"), **LABEL_STYLE)
 
     sentences = [captions.source_of(points.result), *_error_sentences(points, feature, attribution)]
-    sentences += placing.sentences
+    sentences += dot_places.sentences
     if entries:
         sentences.append(f"Colours: {colour_name}.")
     lines = display.caption_lines(sentences, width)
     canvas.add_caption(ax, lines)
-    canvas.add_heading(ax, entries, "", width)
+    canvas.add_heading(ax, entries, alert="", width=width)
     if display.ax is None:
         legend_rows, _ = canvas.legend_shape(entries, width)
-        text_height = placing.room_for_ticks + LINE * (len(lines) + legend_rows)
+        text_height = dot_places.extra_label_height + LINE_HEIGHT * (len(lines) + legend_rows)
         ax.figure.figure.set_figheight(_HEIGHT + text_height + 0.7)
     return ax
 
@@ -139,7 +139,7 @@ def _values(points: PointValues, name: str) -> pd.Series:
         columns = point_arrays(points.result)
         if name not in columns:
             raise unknown("feature or column", name, [*points.features, *columns])
-        values = column(points.result, name)[points.kept].reset_index(drop=True)
+        values = column(points.result, name)[points.is_kept].reset_index(drop=True)
         are_numbers = values.dtype.kind in "iuf"
         return values.astype(float) if are_numbers else values.mask(values == "").astype("category")
     values = pd.Series(points.feature_values(points.number(name)))
@@ -157,7 +157,10 @@ def _values(points: PointValues, name: str) -> pd.Series:
 
 
 def _error_sentences(points: PointValues, feature: str, attribution: np.ndarray) -> list[str]:
-    """Say how noisy the dots are, unless they are exact."""
+    """Give a sentence on the standard error of one feature's Shapley values, unless it is nil.
+
+    ``attribution`` holds those values at each point.
+    """
     error = np.median(points.mean("attribution_se", points.number(feature)))
     if not error > 1e-4 * np.abs(attribution).max():
         return []
@@ -165,22 +168,29 @@ def _error_sentences(points: PointValues, feature: str, attribution: np.ndarray)
     return [f"The median standard error of a dot is{at_most} {error:.2g}."]
 
 
-def _place_numbers(ax: Axes, values: np.ndarray, attribution: np.ndarray) -> _Placing:
-    """Put the dots at their values, and draw the points that have none at the left edge."""
+def _place_numbers(ax: Axes, values: np.ndarray, attribution: np.ndarray) -> _DotPlaces:
+    """Return the dots' x, which are the feature's (point,) values, and any words for the caption.
+
+    The attributions of points that have no value are drawn here, as dashes at the left edge.
+    """
     ax.ticklabel_format(axis="x", useOffset=False, scilimits=(-4, 7))
     without_value = attribution[np.isnan(values)]
     if not without_value.size:
-        return _Placing(values, 0, [])
+        return _DotPlaces(x=values, extra_label_height=0, sentences=[])
     near_edge = np.full(len(without_value), 0.012)
     ax.plot(near_edge, without_value, "_", color="#777777", transform=ax.get_yaxis_transform())
     sentence = f"Dashes at the left edge: the {len(without_value):,} points with no value."
-    return _Placing(values, 0, [sentence])
+    return _DotPlaces(x=values, extra_label_height=0, sentences=[sentence])
 
 
 def _place_classes(
     ax: Axes, values: pd.Series, attribution: np.ndarray, weights: np.ndarray, width: float
-) -> _Placing:
-    """Heap the dots of each class about its tick, and draw the class's mean."""
+) -> _DotPlaces:
+    """Heap the dots of each class about its tick, and draw the class's mean.
+
+    ``values`` holds each point's class, and ``width`` is the axes' in inches. Return the dots' x,
+    the inches that the classes' names add, and sentences for the caption.
+    """
     class_names = [*map(str, values.cat.categories), "(missing)"]
     codes = values.cat.codes.to_numpy()
     codes = np.where(codes < 0, len(class_names) - 1, codes)
@@ -191,30 +201,37 @@ def _place_classes(
         is_member = codes == code
         x[is_member] = place + swarm(attribution[is_member], bin_width, dot_step)
         mean = np.average(attribution[is_member], weights=weights[is_member])
-        ax.plot([place - 0.3, place + 0.3], [mean, mean], color=INK, linewidth=1.2, zorder=4)
-    room_for_ticks = _name_classes(ax, [class_names[code] for code in shown], width)
+        ax.plot([place - 0.3, place + 0.3], [mean, mean], color=NEAR_BLACK, linewidth=1.2, zorder=4)
+    extra_label_height = _name_classes(ax, [class_names[code] for code in shown], width)
 
     sentences, class_count = ["Lines: the mean of each class."], len(np.unique(codes))
     if len(shown) < class_count:
         sentences.insert(0, f"The {len(shown)} commonest of {class_count:,} classes.")
-    return _Placing(x, room_for_ticks, sentences)
+    return _DotPlaces(x, extra_label_height, sentences)
 
 
 def _name_classes(ax: Axes, class_names: list[str], width: float) -> float:
-    """Name every class, upright if its words fit and else turned. Return the room they add."""
-    letters = int(0.9 * width / len(class_names) / LETTER)
-    ticks = [canvas.wrapped(name, max(letters, 2)) for name in class_names]
+    """Name each class on an x axis of ``width`` inches, and return the height that this adds.
+
+    The names are turned if their words do not fit side by side.
+    """
+    letters = int(0.9 * width / len(class_names) / LETTER_WIDTH)
+    tick_labels = [canvas.wrapped(name, max(letters, 2)) for name in class_names]
     has_long_word = any(len(word) >= letters for name in class_names for word in name.split())
-    ax.set_xlim(-0.6, len(ticks) - 0.4)
-    if not has_long_word and not any("…" in tick for tick in ticks):
-        ax.set_xticks(range(len(ticks)), ticks, **PLAIN)
-        return LINE * (canvas.most_lines(ticks) - 1)
-    ticks = [canvas.shortened(name, 28) for name in class_names]
+    ax.set_xlim(-0.6, len(tick_labels) - 0.4)
+    if not has_long_word and not any("…" in tick for tick in tick_labels):
+        ax.set_xticks(range(len(tick_labels)), tick_labels, **LITERAL_TEXT)
+        return LINE_HEIGHT * (canvas.most_lines(tick_labels) - 1)
+    tick_labels = [canvas.shortened(name, letters=28) for name in class_names]
     turned: Style = {"ha": "right", "va": "center", "rotation_mode": "anchor"}
     ax.set_xticks(
-        range(len(ticks)), ticks, rotation=45 if len(ticks) <= 20 else 90, **turned, **PLAIN
+        range(len(tick_labels)),
+        tick_labels,
+        rotation=45 if len(tick_labels) <= 20 else 90,
+        **turned,
+        **LITERAL_TEXT,
     )
-    return 0.8 * canvas.widest_line(ticks)
+    return 0.8 * canvas.widest_line(tick_labels)
 
 
 def _draw_dots(
@@ -223,21 +240,21 @@ def _draw_dots(
     """Draw the dots in a random order, with any colour bar, and return any legend's entries."""
     order = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(x)))
     size = np.clip(220 / np.sqrt(len(x)), 2, 18)
-    look: Style = {"s": size, "linewidths": 0, "zorder": 3, "rasterized": len(x) > 5000}
+    mark_style: Style = {"s": size, "linewidths": 0, "zorder": 3, "rasterized": len(x) > 5000}
     x, y = x[order], y[order]
     if colour_values is None:
         opacity = np.clip(40 / np.sqrt(len(x)), 0.15, 0.85)
-        ax.scatter(x, y, color=style(0)["color"], alpha=opacity, **look)
+        ax.scatter(x, y, color=style(0)["color"], alpha=opacity, **mark_style)
         return {}
     if _are_classes(colour_values):
         class_names = list(map(str, colour_values.cat.categories))
         colours = class_colours(colour_values.cat.codes.to_numpy()[order], class_names)
-        ax.scatter(x, y, c=colours.rgba, **look)
+        ax.scatter(x, y, c=colours.rgba, **mark_style)
         return colours.entries
     numbers = colour_values.to_numpy()[order]
-    low, high = bulk(numbers)
+    low, high = central_range(numbers)
     dots = ax.scatter(
-        x, y, c=numbers, cmap=value_colours(), vmin=low, vmax=high, plotnonfinite=True, **look
+        x, y, c=numbers, cmap=value_colours(), vmin=low, vmax=high, plotnonfinite=True, **mark_style
     )
-    add_colour_bar(ax, dots, colour_name, extend=arrows_for(numbers, low, high))
+    add_colour_bar(ax, dots, colour_name, extend=colour_bar_arrows(numbers, low, high))
     return {}

@@ -15,12 +15,12 @@ from patchimp._core.columns import coordinates
 from patchimp._core.errors import PatchimpError
 from patchimp._core.ground import crs_of, ground_xy, metres
 from patchimp._report.dominant import dominant_feature
-from patchimp._report.plots.canvas import RULE, Display
+from patchimp._report.plots.canvas import MID_GREY, DisplayOptions
 from patchimp._report.plots.colours import (
     IN_DOUBT,
     Category,
     add_colour_bar,
-    arrows_for,
+    colour_bar_arrows,
     feature_map_colours,
     signed_colours,
     signed_limit,
@@ -43,7 +43,11 @@ class _Places(NamedTuple):
     counts: np.ndarray  # of the places that were merged into each
 
     def merged_at(self, x: np.ndarray, y: np.ndarray) -> "_Places":
-        """Move each place to a new x and y, and merge those that meet."""
+        """Move each place to a new x and y, and merge those that meet.
+
+        A place is a point, a location or a hexagon, with the sums of its points' values and
+        weights.
+        """
         columns = np.column_stack([self.weighted_sums, self.weights, np.ones(len(x))])
         sums = pd.DataFrame(columns).groupby([x, y]).sum()
         merged_x, merged_y = (sums.index.get_level_values(level).to_numpy() for level in (0, 1))
@@ -51,7 +55,10 @@ class _Places(NamedTuple):
         return _Places(merged_x, merged_y, np.column_stack(weighted_sums), weights, counts)
 
     def in_hexagons(self, width: float, aspect: float) -> "_Places":
-        """Merge the places in each hexagon of this width, which is in the units of x."""
+        """Merge the places in each hexagon of this width, which is in the units of x.
+
+        ``aspect`` is how much longer a unit of y is on the ground than a unit of x.
+        """
         # The hexagons' centres are two rectangular grids, one in the other's gaps.
         period = width * np.array([1, np.sqrt(3) / aspect])
         in_periods = np.column_stack([self.x, self.y]) / period
@@ -64,6 +71,7 @@ class _Places(NamedTuple):
 
     @property
     def means(self) -> np.ndarray:
+        """The weighted mean of the points' values at each place, as (place, column)."""
         return self.weighted_sums / self.weights[:, None]
 
     def largest_last(self) -> "_Places":
@@ -79,13 +87,17 @@ class GroundMap:
     frame: MapFrame
     places: _Places
     hexagon_width: float | None  # in the units of x; None for dots
-    key: list[str]  # what the caption says was averaged
+    averaging_sentences: list[str]  # for the caption
 
     @classmethod
     def of(
         cls, result: xr.Dataset, values: np.ndarray, hexagons: str | float | None
     ) -> "GroundMap":
-        """Place (point, column) values. Points with none, or with no weight, are left out."""
+        """Average the points' (point, column) values at each location, or in hexagons.
+
+        ``hexagons`` is the user's: "auto", a width, or None for dots. Points with no value or no
+        weight are left out.
+        """
         xy, weights = coordinates(result), result.variables["weight"].values
         if xy is None or not np.isfinite(xy).all(axis=1).any():
             raise PatchimpError(
@@ -104,37 +116,51 @@ class GroundMap:
 
         metres_per_unit, on_ground = None, ground_xy(result)
         if crs is not None and on_ground is not None:
-            spread_on_map = x.var() + (y * frame.aspect).var()
-            spread_on_ground = np.nanvar(on_ground[is_shown], axis=0).sum()
-            metres_per_unit = np.sqrt(spread_on_ground / spread_on_map) if spread_on_map else 1.0
+            variance_on_map = x.var() + (y * frame.aspect).var()
+            variance_on_ground = np.nanvar(on_ground[is_shown], axis=0).sum()
+            metres_per_unit = (
+                np.sqrt(variance_on_ground / variance_on_map) if variance_on_map else 1.0
+            )
         width = _hexagon_width(hexagons, locations, frame, metres_per_unit)
         if width is None:
             has_repeats = len(locations.x) < len(x)
-            key = ["Rows at one location are averaged."] if has_repeats else []
-            return cls(frame, locations.largest_last(), None, key)
-        across = (
+            sentences = ["Rows at one location are averaged."] if has_repeats else []
+            return cls(
+                frame, locations.largest_last(), hexagon_width=None, averaging_sentences=sentences
+            )
+        width_text = (
             f"{width:.3g}"
             if metres_per_unit is None
             else distance_in_words(width * metres_per_unit)
         )
-        key = [
-            f"Colours: the mean in hexagons {across} across, drawn smaller where they hold under "
-            f"{_ENOUGH_IN_A_HEXAGON} locations."
+        sentences = [
+            f"Colours: the mean in hexagons {width_text} across, drawn smaller where they hold "
+            f"under {_ENOUGH_IN_A_HEXAGON} locations."
         ]
-        return cls(frame, locations.in_hexagons(width, frame.aspect).largest_last(), width, key)
+        return cls(
+            frame, locations.in_hexagons(width, frame.aspect).largest_last(), width, sentences
+        )
 
-    def draw(self, label: str, sentences: list[str], alert: str, display: Display) -> Axes:
-        """Draw the only column of values, on a scale about zero."""
-        ax = self.frame.axes(display, sentences + self.key, alert)
+    def draw(self, label: str, sentences: list[str], alert: str, display: DisplayOptions) -> Axes:
+        """Draw the mean value at each place, on a colour scale about zero.
+
+        ``label`` is the colour bar's, ``sentences`` the caption, and ``alert`` a warning or "".
+        """
+        ax = self.frame.axes(display, sentences + self.averaging_sentences, alert)
         marks, means = self._draw_marks(ax), self.places.means[:, 0]
         limit = signed_limit([means])
         marks.set(array=means, cmap=signed_colours(), clim=(-limit, limit))
-        add_colour_bar(ax, marks, label, extend=arrows_for(means, -limit, limit))
+        add_colour_bar(ax, marks, label, extend=colour_bar_arrows(means, -limit, limit))
         return ax
 
-    def draw_largest(self, features: Sequence[str], sentences: list[str], display: Display) -> Axes:
-        """Draw which of the columns, one for each feature, is largest at each place."""
-        ax = self.frame.axes(display, sentences + self.key)
+    def draw_largest(
+        self, features: Sequence[str], sentences: list[str], display: DisplayOptions
+    ) -> Axes:
+        """Colour each place by the feature whose mean absolute attribution is largest there.
+
+        The places' means are (place, feature). ``sentences`` begin the caption.
+        """
+        ax = self.frame.axes(display, sentences + self.averaging_sentences)
         dominant = dominant_feature(self.places.means, axis=1)
         without_leader = Category("none", IN_DOUBT, np.isnan(dominant))
         colours = feature_map_colours(dominant, features, np.ones(len(dominant)), [without_leader])
@@ -143,6 +169,7 @@ class GroundMap:
         return ax
 
     def _draw_marks(self, ax: Axes) -> Collection:
+        """Draw a dot or a hexagon at each place, and a scale bar. The caller colours the marks."""
         if self.hexagon_width is None:
             marks = self._draw_dots(ax)
         else:
@@ -152,6 +179,7 @@ class GroundMap:
         return marks
 
     def _draw_dots(self, ax: Axes) -> Collection:
+        """Draw a dot at each location, smaller the more there are. The caller colours them."""
         count = len(self.places.x)
         edge_width = 0.35 if count <= 1000 else 0.15
         return ax.scatter(
@@ -164,6 +192,7 @@ class GroundMap:
         )
 
     def _draw_hexagons(self, ax: Axes, width: float) -> Collection:
+        """Draw hexagons of this width in units of x, smaller where they hold few locations."""
         angles = np.arange(6) * np.pi / 3
         corners = np.column_stack([np.sin(angles), np.cos(angles) / self.frame.aspect])
         radii = (
@@ -171,7 +200,7 @@ class GroundMap:
         )
         centres = np.column_stack([self.places.x, self.places.y])
         outlines = centres[:, None] + radii[:, None, None] * corners  # (hexagon, corner, x and y)
-        marks = PolyCollection(list(outlines), edgecolors=RULE, linewidths=0.3)
+        marks = PolyCollection(list(outlines), edgecolors=MID_GREY, linewidths=0.3)
         ax.add_collection(marks)
         ax.autoscale_view()
         return marks
@@ -181,13 +210,13 @@ def _hexagon_width(
     asked: str | float | None, locations: _Places, frame: MapFrame, metres_per_unit: float | None
 ) -> float | None:
     """Return the width that the argument `hexagons` means, in the units of x; None for dots."""
-    span = max(frame.east - frame.west, (frame.north - frame.south) * frame.aspect)
+    longer_side = max(frame.east - frame.west, (frame.north - frame.south) * frame.aspect)
     if asked is None:
         return None
     if isinstance(asked, str) and asked == "auto":
         if len(locations.x) < _FEWEST_TO_AVERAGE:
             return None
-        return _fitting_width(locations, span, frame.aspect, metres_per_unit or 1)
+        return _fitting_width(locations, longer_side, frame.aspect, metres_per_unit or 1)
     number = metres(asked) if isinstance(asked, str) else asked
     if isinstance(number, bool) or not isinstance(number, Real) or not float(number) > 0:
         raise PatchimpError(
@@ -202,17 +231,23 @@ def _hexagon_width(
                 "Give a number in the units of x and y."
             )
         width /= metres_per_unit
-    if not span / 1000 < width <= span:
+    if not longer_side / 1000 < width <= longer_side:
         raise PatchimpError(
-            f"hexagons={asked!r} does not suit points that span {span:,.6g} (the unit of x "
+            f"hexagons={asked!r} does not suit points that span {longer_side:,.6g} (the unit of x "
             f"is {frame.unit or 'unknown'}). Give another width, or 'auto'."
         )
     return width
 
 
-def _fitting_width(locations: _Places, span: float, aspect: float, metres_per_unit: float) -> float:
-    """Return the smallest width, round in metres, at which most locations have enough company."""
-    least_metres = span * metres_per_unit / _MOST_HEXAGONS_ACROSS
+def _fitting_width(
+    locations: _Places, longer_side: float, aspect: float, metres_per_unit: float
+) -> float:
+    """Return the smallest hexagon width at which most locations are in well-filled hexagons.
+
+    It is round in metres, but is given in units of x, as is the map's ``longer_side``. ``aspect``
+    is how much longer a unit of y is than one of x.
+    """
+    least_metres = longer_side * metres_per_unit / _MOST_HEXAGONS_ACROSS
     round_metres = _ROUND_WIDTHS * 10 ** np.floor(np.log10(least_metres))
     widths = round_metres[round_metres >= least_metres] / metres_per_unit
     for width in widths:

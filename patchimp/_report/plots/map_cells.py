@@ -21,13 +21,13 @@ from patchimp._report.contents import names, output_of
 from patchimp._report.kinds.maps.areas import cell_areas
 from patchimp._report.kinds.maps.contents import applicable_cells, dominant_cells, shows_change
 from patchimp._report.kinds.maps.placed import PlacedMap
-from patchimp._report.plots.canvas import Display, capitalised
+from patchimp._report.plots.canvas import DisplayOptions, capitalised
 from patchimp._report.plots.colours import (
     IN_DOUBT,
     NOT_APPLICABLE,
     Category,
     ClassColours,
-    bulk,
+    central_range,
     feature_map_colours,
     signed_colours,
     signed_limit,
@@ -56,7 +56,7 @@ class ShadedLayer(NamedTuple):
     is_count: bool = False
 
 
-class Classes(NamedTuple):
+class ClassLayer(NamedTuple):
     """A layer that names a feature in each cell."""
 
     title: str
@@ -80,7 +80,10 @@ class MapCells:
 
     @classmethod
     def read(cls, maps: xr.Dataset, features: list[str]) -> "MapCells":
-        """Read the attributions of some features and all other layers, in one pass."""
+        """Read some features' attributions and all other layers of a map, in one pass.
+
+        Only every ``step``-th row and column is read, so that it fits in a figure and in memory.
+        """
         feature_numbers = [names(maps, "feature").index(name) for name in features]
         placed = PlacedMap.of(maps.isel(feature=np.array(feature_numbers, int)))
         variables = [name for name in ("attribution", "applicable", *_VARIABLES) if name in maps]
@@ -98,10 +101,12 @@ class MapCells:
 
     @cached_property
     def is_mapped(self) -> np.ndarray:
+        """Whether each (row, col) cell has a prediction."""
         return np.isfinite(self.maps["prediction"].values)
 
     @cached_property
     def is_not_applicable(self) -> np.ndarray:
+        """Whether each (row, col) cell is mapped, but outside the area of applicability."""
         if "applicable" not in self.maps:
             return np.zeros_like(self.is_mapped)
         return self.is_mapped & (applicable_cells(self.maps) == 0)
@@ -117,6 +122,7 @@ class MapCells:
 
     @property
     def attribution_label(self) -> str:
+        """The words for a colour bar, such as "Attribution to predicted clay"."""
         change = "the change in " if shows_change(self.maps) else ""
         return f"Attribution to {change}{output_of(self.maps)}"
 
@@ -131,10 +137,14 @@ class MapCells:
 
     # The layers.
 
-    def attribution_scales(self, numbers: list[int], display: Display) -> list[ShadedLayer]:
-        """Return the attributions of some features, on one scale."""
+    def attribution_layers(
+        self, feature_numbers: list[int], display: DisplayOptions
+    ) -> list[ShadedLayer]:
+        """Return a layer of attributions for each of these features, with one colour scale."""
         features, attribution = names(self.maps, "feature"), self.maps["attribution"].values
-        limit = signed_limit([self._in_colour(attribution[number]) for number in numbers])
+        limit = signed_limit(
+            [self._of_coloured_cells(attribution[number]) for number in feature_numbers]
+        )
         return [
             ShadedLayer(
                 display.name_of(features[number]),
@@ -143,11 +153,14 @@ class MapCells:
                 -limit,
                 limit,
             )
-            for number in numbers
+            for number in feature_numbers
         ]
 
-    def layer(self, name: str, display: Display) -> ShadedLayer | Classes:
-        """Return one of the layers that `layer_names` lists."""
+    def layer(self, name: str, display: DisplayOptions) -> ShadedLayer | ClassLayer:
+        """Return the map's layer of this name, ready to draw with its title and colours.
+
+        The last of the names is "n_out_of_range": how many covariates are beyond the points' range.
+        """
         if name == "dominant":
             return self._dominant(display)
         if name == "most_dissimilar":
@@ -160,23 +173,27 @@ class MapCells:
             return self._prediction(name)
         values = self.maps[name].values
         if name == "prediction_sd":
-            _, highest = bulk(self._in_colour(values), 0.01)
+            _, highest = central_range(self._of_coloured_cells(values), tail=0.01)
             return ShadedLayer("SD between the models", values, colormaps["YlGnBu"], 0, highest)
         most = max(int(np.nanmax(values)), 1)
         colours, title = colormaps["YlOrBr"].resampled(most + 1), "Layers beyond the points' range"
         return ShadedLayer(title, values, colours, -0.5, most + 0.5, is_greyed=False, is_count=True)
 
     @property
-    def _output(self) -> str:
+    def _output_name(self) -> str:
+        """The name of what the map predicts, in the target's units, such as "predicted clay"."""
         return output_of(self.maps, in_units=True).removeprefix("the ")
 
     def _prediction(self, name: str) -> ShadedLayer:
+        """Return the layer "prediction", or "prediction_before" of a map of change, to draw."""
         # Before and after share a scale, so that their maps can be set side by side.
         times = [
-            self._in_colour(self.maps[time].values) for time in _PREDICTIONS if time in self.maps
+            self._of_coloured_cells(self.maps[time].values)
+            for time in _PREDICTIONS
+            if time in self.maps
         ]
-        low, high = bulk(np.concatenate(times), 0.01)
-        title = capitalised(self._output)
+        low, high = central_range(np.concatenate(times), tail=0.01)
+        title = capitalised(self._output_name)
         if shows_change(self.maps):
             title += ", before" if name == "prediction_before" else ", after"
         # A target that was modelled in logarithms is skewed, and would be dark but for its peaks.
@@ -185,24 +202,29 @@ class MapCells:
         return ShadedLayer(title, values, colormaps["viridis"], low, high, is_logarithmic=is_skewed)
 
     def _change(self) -> ShadedLayer:
+        """Return the layer of the prediction less the earlier one, on a scale about zero."""
         change = (self.maps["prediction"] - self.maps["prediction_before"]).values
-        limit = signed_limit([self._in_colour(change)])
-        return ShadedLayer(f"Change in {self._output}", change, signed_colours(), -limit, limit)
+        limit = signed_limit([self._of_coloured_cells(change)])
+        return ShadedLayer(
+            f"Change in {self._output_name}", change, signed_colours(), -limit, limit
+        )
 
     def _dissimilarity(self) -> ShadedLayer:
+        """Return the layer of each cell's dissimilarity to the points, with its threshold."""
         values, threshold = self.maps["dissimilarity"].values, self.maps.attrs.get("threshold")
-        _, highest = bulk(values, 0.01)
+        _, highest = central_range(values, tail=0.01)
         # The threshold must show, and a few very strange cells must not hide what lies under it.
         highest = np.clip(highest, 1.2 * threshold, 3 * threshold) if threshold else highest
         title, colours = "Dissimilarity to the points", colormaps["BuPu"]
         return ShadedLayer(title, values, colours, 0, highest, is_greyed=False, threshold=threshold)
 
-    def _in_colour(self, values: np.ndarray) -> np.ndarray:
-        """Return the values that a scale is fitted to: those of the cells that are not grey."""
+    def _of_coloured_cells(self, values: np.ndarray) -> np.ndarray:
+        """Return (row, col) values at the mapped cells, less those greyed as not applicable."""
         is_in_colour = self.is_mapped & ~self.is_not_applicable
         return values[is_in_colour if is_in_colour.any() else self.is_mapped]
 
-    def _dominant(self, display: Display) -> Classes:
+    def _dominant(self, display: DisplayOptions) -> ClassLayer:
+        """Return the layer that colours each cell by the feature with the largest attribution."""
         dominant = dominant_cells(self.maps)[self.is_mapped]
         has_no_share = ~self.maps["attribution"].any("feature").values[self.is_mapped]
         categories = [
@@ -212,44 +234,48 @@ class MapCells:
         ]
         features = [display.name_of(name) for name in names(self.maps, "feature")]
         colours = feature_map_colours(dominant, features, self.areas, categories)
-        return Classes("Largest attribution", colours)
+        return ClassLayer("Largest attribution", colours)
 
-    def _most_dissimilar(self, display: Display) -> Classes:
+    def _most_dissimilar(self, display: DisplayOptions) -> ClassLayer:
+        """Return the layer that colours each cell by its feature that is least like the points."""
         numbers = self.maps["most_dissimilar"].values[self.is_mapped]
         features = map(display.name_of, json.loads(self.maps.attrs["applicability_features"]))
         like_a_point = Category("none", IN_DOUBT, np.isnan(numbers))
         colours = feature_map_colours(numbers, list(features), self.areas, [like_a_point])
-        return Classes("Most dissimilar feature", colours)
+        return ClassLayer("Most dissimilar feature", colours)
 
     # Drawing.
 
-    def draw_scale(self, ax: Axes, scale: ShadedLayer) -> AxesImage:
+    def draw_shaded(self, ax: Axes, layer: ShadedLayer) -> AxesImage:
         """Draw a layer of numbers, and return the image that its colour bar explains."""
-        colours = scale.colours.with_extremes(bad="none")
-        values = np.where(self.is_mapped, scale.values, np.nan)
-        if scale.is_logarithmic:  # or a 0 would be taken for a blank
-            values = values.clip(scale.low / 2)
+        colours = layer.colours.with_extremes(bad="none")
+        values = np.where(self.is_mapped, layer.values, np.nan)
+        if layer.is_logarithmic:  # or a 0 would be taken for a blank
+            values = values.clip(layer.low / 2)
         image = self._draw_image(ax, values)
-        norm = LogNorm() if scale.is_logarithmic else Normalize()
+        norm = LogNorm() if layer.is_logarithmic else Normalize()
         image.set(cmap=colours, norm=norm)
-        image.set_clim(scale.low, scale.high)
-        if scale.is_greyed and self.is_not_applicable.any():
+        image.set_clim(layer.low, layer.high)
+        if layer.is_greyed and self.is_not_applicable.any():
             grey = np.zeros((*values.shape, 4), np.uint8)
             grey[self.is_not_applicable] = np.multiply(to_rgba(NOT_APPLICABLE), 255).round()
             self._draw_image(ax, grey)
         self._draw_outline(ax)
         return image
 
-    def draw_classes(self, ax: Axes, classes: Classes) -> None:
+    def draw_classes(self, ax: Axes, classes: ClassLayer) -> None:
+        """Draw a layer that has a colour for each mapped cell, and outline the mapped area."""
         rgba = np.zeros((*self.is_mapped.shape, 4), np.uint8)
         rgba[self.is_mapped] = (classes.colours.rgba * 255).round()
         self._draw_image(ax, rgba)
         self._draw_outline(ax)
 
     def add_scale_bar(self, ax: Axes) -> None:
+        """Put a scale bar in the corner that has the fewest mapped cells."""
         self.frame.add_scale_bar(ax, *self.grid.to_world(*np.nonzero(self.is_mapped)))
 
     def _draw_image(self, ax: Axes, values: np.ndarray) -> AxesImage:
+        """Draw (row, col) numbers or (row, col, 4) colours at their place on the ground."""
         west, south, east, north = self.grid.bounds
         # Unresampled, a PDF or an SVG holds each cell once, and stays sharp at any zoom.
         image = ax.imshow(
@@ -268,13 +294,17 @@ class MapCells:
     @cached_property
     def _outline(self) -> tuple[np.ndarray, np.ndarray]:
         """The x and y of the edges between mapped cells and others, parted by NaN."""
-        rows_of_level, cols_of_level = np.nonzero(np.diff(self.is_mapped, axis=0))
-        rows_of_upright, cols_of_upright = np.nonzero(np.diff(self.is_mapped, axis=1))
-        edge_count = len(rows_of_level) + len(rows_of_upright)
+        rows_of_horizontal, cols_of_horizontal = np.nonzero(np.diff(self.is_mapped, axis=0))
+        rows_of_vertical, cols_of_vertical = np.nonzero(np.diff(self.is_mapped, axis=1))
+        edge_count = len(rows_of_horizontal) + len(rows_of_vertical)
         if edge_count > _LONGEST_OUTLINE * 2 * sum(self.is_mapped.shape):
             return np.zeros(0), np.zeros(0)
         # Each edge is a start, an end and a break, counted from its cell's north-west corner.
         along, at_far_side = np.array([0, 1, np.nan]), np.array([1, 1, np.nan])
-        rows = np.vstack([rows_of_level[:, None] + at_far_side, rows_of_upright[:, None] + along])
-        cols = np.vstack([cols_of_level[:, None] + along, cols_of_upright[:, None] + at_far_side])
+        rows = np.vstack(
+            [rows_of_horizontal[:, None] + at_far_side, rows_of_vertical[:, None] + along]
+        )
+        cols = np.vstack(
+            [cols_of_horizontal[:, None] + along, cols_of_vertical[:, None] + at_far_side]
+        )
         return self.grid.to_world(rows.ravel(), cols.ravel())

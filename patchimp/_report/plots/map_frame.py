@@ -11,7 +11,13 @@ from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 
 from patchimp._core.ground import crs_of
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LABEL, LINE, SMALL, Display
+from patchimp._report.plots.canvas import (
+    LABEL_STYLE,
+    LINE_HEIGHT,
+    NEAR_BLACK,
+    SMALL_FONT,
+    DisplayOptions,
+)
 
 _LONGER_SIDE = 4.4  # of a map that is alone in its figure
 _ROOM_FOR_KEY = 1.0  # a colour bar with its label
@@ -41,6 +47,7 @@ class MapFrame:
 
     @property
     def unit(self) -> str | None:
+        """The name of the unit of x and y, such as "metre", or None without a CRS."""
         return None if self.crs is None else self.crs.axis_info[0].unit_name
 
     @property
@@ -55,16 +62,21 @@ class MapFrame:
         """The shape of the map on the page."""
         return (self.north - self.south) * self.aspect / ((self.east - self.west) or 1)
 
-    def axes(self, display: Display, sentences: list[str], alert: str = "") -> Axes:
-        """Return the user's axes, or those of a new figure, labelled and with a caption."""
-        shape = float(np.clip(self.height_per_width, 0.5, 1.3))
-        width = display.width(_LONGER_SIDE / max(shape, 1))
+    def axes(self, display: DisplayOptions, sentences: list[str], alert: str = "") -> Axes:
+        """Return the user's axes, or those of a new figure, labelled as a map.
+
+        ``sentences`` are the caption, and ``alert`` is a warning to put above the map, or "".
+        """
+        height_per_width = float(np.clip(self.height_per_width, 0.5, 1.3))
+        width = display.width(_LONGER_SIDE / max(height_per_width, 1))
         caption = display.caption_lines(sentences, width)
-        ax = display.axes(width + 0.9 + _ROOM_FOR_KEY, width * shape + 0.8 + LINE * len(caption))
+        ax = display.axes(
+            width + 0.9 + _ROOM_FOR_KEY, width * height_per_width + 0.8 + LINE_HEIGHT * len(caption)
+        )
         self._format_ticks(ax, most=5)
         x_label, y_label = self._axis_labels()
-        ax.set_xlabel(x_label, **LABEL)
-        ax.set_ylabel(y_label, **LABEL)
+        ax.set_xlabel(x_label, **LABEL_STYLE)
+        ax.set_ylabel(y_label, **LABEL_STYLE)
         canvas.add_caption(ax, caption)
         canvas.add_heading(ax, {}, alert, width)
         return ax
@@ -76,11 +88,12 @@ class MapFrame:
             (low, high), ticks = axis.get_view_interval(), axis.get_majorticklocs()
             is_clear = np.abs(ticks - (low + high) / 2) < 0.45 * (high - low)
             axis.set_ticks(ticks[is_clear])
-        ax.tick_params(labelsize=SMALL - 1, length=2, pad=2, color=canvas.RULE)
+        ax.tick_params(labelsize=SMALL_FONT - 1, length=2, pad=2, color=canvas.MID_GREY)
         for label in ax.get_yticklabels():
             label.set(rotation=90, verticalalignment="center")
 
     def _format_ticks(self, ax: Axes, most: int) -> None:
+        """Write coordinates in full, at about ``most`` ticks along each axis."""
         ax.ticklabel_format(style="plain", useOffset=False)
         ax.locator_params(nbins=most)
         if self.is_geographic and self.east > 180:
@@ -91,15 +104,15 @@ class MapFrame:
 
         A map without a CRS gets none, and nor does one so large that no scale is true of it.
         """
-        scales = self._metres_per_unit()
+        scales = self._metres_per_unit()  # in the south, the middle and the north
         if not np.isfinite(scales).all() or scales.max() > _TOO_UNEVEN_SCALE * scales.min():
             return
         _, middle_scale, _ = scales
-        longest = _SCALE_BAR_SHARE * (self.east - self.west) * middle_scale
-        if not longest > 0:
+        most_metres = _SCALE_BAR_SHARE * (self.east - self.west) * middle_scale
+        if not most_metres > 0:
             return
-        lengths = np.array([1, 2, 5]) * 10.0 ** np.floor(np.log10(longest))
-        metres = lengths[lengths <= longest].max()
+        round_metres = np.array([1, 2, 5]) * 10.0 ** np.floor(np.log10(most_metres))
+        metres = round_metres[round_metres <= most_metres].max()
         label = distance_in_words(metres)
         if scales.max() > _EVEN_SCALE * scales.min():
             label += " at the centre"
@@ -111,15 +124,16 @@ class MapFrame:
             pad=0.25,
             borderpad=0.3,
             sep=2,
-            color=INK,
+            color=NEAR_BLACK,
             label_top=True,
-            fontproperties=FontProperties(size=SMALL - 1),
+            fontproperties=FontProperties(size=SMALL_FONT - 1),
         )
         bar.size_bar.get_children()[0].set_linewidth(1.5)
         bar.patch.set(linewidth=0)
         ax.add_artist(bar)
 
     def _axis_labels(self) -> tuple[str, str]:
+        """Return the labels of x and y, with their units if the CRS is known."""
         if self.is_geographic:
             return "Longitude (°)", "Latitude (°)"
         if self.unit is None:
@@ -144,6 +158,7 @@ class MapFrame:
         return np.asarray(metres) / step
 
     def _emptiest_corner(self, x: np.ndarray, y: np.ndarray) -> str:
+        """Name the corner of the map, such as "lower left", that has the fewest of these places."""
         across = (x - self.west) / ((self.east - self.west) or 1)
         up = (y - self.south) / ((self.north - self.south) or 1)
         is_near = {
@@ -168,7 +183,9 @@ def distance_in_words(metres: float) -> str:
     return f"{float(f'{number:.3g}'):,g} {unit}"
 
 
-def add_map_legend(ax: Axes, entries: canvas.LegendEntries, title: str, display: Display) -> None:
+def add_map_legend(
+    ax: Axes, entries: canvas.LegendEntries, title: str, display: DisplayOptions
+) -> None:
     """Put a legend beside axes from `MapFrame.axes`, and widen a new figure to hold it."""
     if display.ax is None:
         figure = ax.figure.figure

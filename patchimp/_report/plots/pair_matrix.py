@@ -11,7 +11,13 @@ from matplotlib.colors import ListedColormap
 from patchimp._report.contents import settings_of
 from patchimp._report.kinds.interactions.kind import pair_name
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import INK, LINE, PLAIN, SMALL, Display
+from patchimp._report.plots.canvas import (
+    LINE_HEIGHT,
+    LITERAL_TEXT,
+    NEAR_BLACK,
+    SMALL_FONT,
+    DisplayOptions,
+)
 from patchimp._report.plots.captions import axis_label, description, models_words
 from patchimp._report.plots.colours import add_colour_bar
 from patchimp._report.plots.series import Series
@@ -23,32 +29,35 @@ _LONGEST_LINE = 36  # of a name, in letters
 _MOST_DECIMALS = 3
 
 
-def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
-    """Draw the pairs among the ``top`` features, with those of the strongest pairs first."""
+def draw_pair_matrix(series: Series, top: int | None, display: DisplayOptions) -> Axes:
+    """Draw the interactions among the ``top`` features as the lower half of a matrix.
+
+    The features of the strongest pairs come first. Sizes are in inches.
+    """
     table = series.table
     all_features = pd.unique(table[["first", "second"]].to_numpy().ravel())
     features = all_features[: top and max(top, 2)]
-    one_way = table.pivot(index="first", columns="second", values="importance")
-    one_way = one_way.reindex(index=features, columns=features)
+    first_by_second = table.pivot(index="first", columns="second", values="importance")
+    first_by_second = first_by_second.reindex(index=features, columns=features)
     # The first feature has no partner before it, and the last has none after.
-    values = one_way.fillna(one_way.T).to_numpy(float)[1:, :-1]
+    values = first_by_second.fillna(first_by_second.T).to_numpy(float)[1:, :-1]
     values = np.where(np.tri(len(values), dtype=bool), values, np.nan)
 
-    square = np.clip(_USUAL_SIDE / len(values), _SMALLEST_SQUARE, _LARGEST_SQUARE)
-    side = display.width(square * len(values))
-    has_roomy_squares = side / len(values) >= _ROOMY_SQUARE
-    ticks = [_tick(display.name_of(feature), has_roomy_squares) for feature in features]
-    sentences = description([series]) + _key(series, len(features))
-    caption = display.caption_lines(sentences, max(side, 2.4))
-    margin = canvas.widest_line(ticks) + 0.3
-    height = max(side, 2.1) + 0.72 * margin + LINE * len(caption) + 0.2
-    ax = display.axes(max(side, 2.4) + margin + 1, height)
+    square_side = np.clip(_USUAL_SIDE / len(values), _SMALLEST_SQUARE, _LARGEST_SQUARE)
+    matrix_side = display.width(square_side * len(values))
+    has_roomy_squares = matrix_side / len(values) >= _ROOMY_SQUARE
+    tick_labels = [_tick_label(display.name_of(feature), has_roomy_squares) for feature in features]
+    sentences = description([series]) + _caption_key(series, len(features))
+    caption = display.caption_lines(sentences, max(matrix_side, 2.4))
+    room_for_names = canvas.widest_line(tick_labels) + 0.3
+    height = max(matrix_side, 2.1) + 0.72 * room_for_names + LINE_HEIGHT * len(caption) + 0.2
+    ax = display.axes(max(matrix_side, 2.4) + room_for_names + 1, height)
 
     strongest = np.nanmax(values, initial=0) or 1
-    edges = np.arange(len(values) + 1) - 0.5
+    square_bounds = np.arange(len(values) + 1) - 0.5
     squares = ax.pcolormesh(
-        edges,
-        edges,
+        square_bounds,
+        square_bounds,
         values,
         vmin=0,
         vmax=strongest,
@@ -56,10 +65,10 @@ def draw_pair_matrix(series: Series, top: int | None, display: Display) -> Axes:
         edgecolors="white",
         linewidth=0.8,
     )
-    add_colour_bar(ax, squares, axis_label([series]), shrink=min(1, 2.8 / side))
+    add_colour_bar(ax, squares, axis_label([series]), shrink=min(1, 2.8 / matrix_side))
     if has_roomy_squares:
         _write_numbers(ax, values, strongest)
-    _draw_frame(ax, ticks)
+    _draw_frame(ax, tick_labels)
     canvas.add_caption(ax, caption)
     return ax
 
@@ -76,7 +85,7 @@ def with_pair_labels(series: Sequence[Series], labels: Mapping[str, str]) -> dic
     return of_pairs | dict(labels)
 
 
-def _tick(name: str, has_two_lines: bool) -> str:
+def _tick_label(name: str, has_two_lines: bool) -> str:
     """Fit a feature's name beside its row of squares."""
     if has_two_lines:
         return canvas.wrapped(canvas.shortened(name, 2 * _LONGEST_LINE - 6), _LONGEST_LINE)
@@ -95,27 +104,29 @@ def _write_numbers(ax: Axes, values: np.ndarray, strongest: float) -> None:
         return
     for row, column in np.argwhere(~np.isnan(values)):
         value = values[row, column]
-        ink = "white" if value > 0.55 * strongest else INK
+        ink = "white" if value > 0.55 * strongest else NEAR_BLACK
         number = f"{value:.{decimals}f}"
-        ax.text(column, row, number, color=ink, size=SMALL - 1, ha="center", va="center")
+        ax.text(column, row, number, color=ink, size=SMALL_FONT - 1, ha="center", va="center")
 
 
-def _draw_frame(ax: Axes, ticks: list[str]) -> None:
+def _draw_frame(ax: Axes, tick_labels: list[str]) -> None:
     """Name the rows and the columns, from the names of all the features."""
-    places = range(len(ticks) - 1)
-    ax.set_xticks(places, ticks[:-1], rotation=45, ha="right", rotation_mode="anchor", **PLAIN)
-    ax.set_yticks(places, ticks[1:], **PLAIN)
+    places = range(len(tick_labels) - 1)
+    ax.set_xticks(
+        places, tick_labels[:-1], rotation=45, ha="right", rotation_mode="anchor", **LITERAL_TEXT
+    )
+    ax.set_yticks(places, tick_labels[1:], **LITERAL_TEXT)
     ax.tick_params(length=0)
     ax.set(aspect="equal", anchor="NE", ylim=(len(places) - 0.5, -0.5))
     ax.spines[:].set_visible(False)
 
 
-def _key(series: Series, shown: int) -> list[str]:
+def _caption_key(series: Series, shown_count: int) -> list[str]:
     """Say which features are shown, and how any models were put together."""
     sentences = []
-    screened = len(settings_of(series.result).get("channels", ()))
-    if shown < screened:
-        sentences.append(f"The pairs of {shown} of {screened:,} features.")
+    screened_count = len(settings_of(series.result).get("channels", ()))
+    if shown_count < screened_count:
+        sentences.append(f"The pairs of {shown_count} of {screened_count:,} features.")
     if series.result.sizes["model"] > 1:
         sentences.append(f"Colours: {models_words([series])}.")
     return sentences

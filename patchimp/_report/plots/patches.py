@@ -19,7 +19,7 @@ from patchimp._core.columns import channel_features, coordinates
 from patchimp._core.errors import PatchimpError, listing, unknown
 from patchimp._report.palette import feature_colours
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import MOST_PANELS, NORMAL, PLAIN, SMALL
+from patchimp._report.plots.canvas import LITERAL_TEXT, MOST_PANELS, NORMAL_FONT, SMALL_FONT
 
 _PANELS_BY_DEFAULT = 24
 _PANEL_WIDTH, _PANEL_HEIGHT = 1.8, 1.5  # with its colour bar and its title
@@ -76,12 +76,12 @@ def plot_patches(
     lines = []
     for sentence in _heading(of_point, len(shown), len(patches_by_feature)):
         lines += canvas.broken_into_lines(sentence, 0.85 * width)
-    figure.suptitle("\n".join(lines), fontsize=NORMAL)
+    figure.suptitle("\n".join(lines), fontsize=NORMAL_FONT)
     return figure
 
 
 def _one_point(store: xr.Dataset, point: int | None, array: str) -> xr.Dataset:
-    """Check the arguments, and narrow the store to the point with this label."""
+    """Narrow a store to the point with this label, or else the first. It must hold ``array``."""
     if not isinstance(store, xr.Dataset) or "point" not in store.dims:
         raise PatchimpError(
             f"Expected a store, not a {type(store).__name__}. Open a saved one with open_store."
@@ -116,6 +116,7 @@ def _chosen(all_features: list[str], features: Sequence[str] | None) -> list[str
 
 
 def _heading(of_point: xr.Dataset, shown_count: int, feature_count: int) -> list[str]:
+    """Return the title's sentences: which point this is, and how many features are shown."""
     xy = coordinates(of_point)
     place = "" if xy is None else f" at x = {xy[0, 0]:.10g}, y = {xy[0, 1]:.10g}"
     part = f" ({shown_count} of {feature_count:,} features)" if shown_count < feature_count else ""
@@ -137,10 +138,11 @@ def _draw_patch(ax: Axes, feature: str, patches: Mapping[str, np.ndarray]) -> No
     for colour, line_width in (("white", 3), ("#D00000", 1.3)):
         ax.add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor=colour, linewidth=line_width))
     ax.set(xticks=[], yticks=[])
-    ax.set_title(canvas.wrapped(feature, 22), fontsize=SMALL, **PLAIN)
+    ax.set_title(canvas.wrapped(feature, letters=22), fontsize=SMALL_FONT, **LITERAL_TEXT)
 
 
 def _draw_numbers(ax: Axes, values: np.ndarray) -> None:
+    """Draw one channel's (row, col) patch, with a colour bar if any cell has a value."""
     colours = colormaps["viridis"].with_extremes(bad=_MISSING)
     image = ax.imshow(values, colours, origin="upper", interpolation="nearest")
     if np.isfinite(values).any():
@@ -158,11 +160,12 @@ def _draw_classes(ax: Axes, indicators: np.ndarray, class_names: list[str]) -> N
     image = ax.imshow(values, colours, origin="upper", interpolation="nearest")
     image.set_clim(-0.5, colour_count - 0.5)
     if len(present):
-        ticks = [canvas.shortened(class_names[number], 16) for number in present]
-        _add_small_bar(ax, image).set_ticks(range(len(present)), labels=ticks, **PLAIN)
+        ticks = [canvas.shortened(class_names[number], letters=16) for number in present]
+        _add_small_bar(ax, image).set_ticks(range(len(present)), labels=ticks, **LITERAL_TEXT)
 
 
 def _add_small_bar(ax: Axes, image: AxesImage) -> Colorbar:
+    """Put a narrow colour bar to the right of a patch's image."""
     bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.04, 0, 0.06, 1)))
-    bar.ax.tick_params(labelsize=SMALL - 1.5, length=2, pad=1.5)
+    bar.ax.tick_params(labelsize=SMALL_FONT - 1.5, length=2, pad=1.5)
     return bar

@@ -15,7 +15,7 @@ from patchimp._report.facets import only_facet
 from patchimp._report.kinds import kind_of
 from patchimp._report.kinds.skill_lost.harm import check_custom_inverses, harm_at_points, harm_label
 from patchimp._report.plots import canvas, captions
-from patchimp._report.plots.canvas import LABEL, Display
+from patchimp._report.plots.canvas import LABEL_STYLE, DisplayOptions
 from patchimp._report.plots.ground_map import GroundMap
 from patchimp._report.plots.ranking import checked_top
 from patchimp._report.plots.raster_map import PANELS_BY_DEFAULT, draw_maps
@@ -88,7 +88,10 @@ def plot_map(
     >>> result = pi.permutation_importance(lambda t: 3 * t["clay"], store)
     >>> ax = pi.plot_map(result, "clay")
     """
-    display, panel_count = Display.of(labels, ax, caption), checked_top(top, PANELS_BY_DEFAULT)
+    display, panel_count = (
+        DisplayOptions.of(labels, ax, caption),
+        checked_top(top, PANELS_BY_DEFAULT),
+    )
     kind = kind_of(result)
     if not kind.has_points:
         if family is not None or hexagons not in (None, "auto"):
@@ -98,7 +101,7 @@ def plot_map(
         return draw_maps(result, feature, target, panel_count, display)
     result = kind.checked(result)
     if kind.point_map == "attribution":
-        points = PointValues.of(result, target, family, "A map")
+        points = PointValues.of(result, target, family, purpose="A map")
         return _draw_attribution(points, feature, hexagons, display)
     if kind.point_map == "harm":
         return _draw_harm(result, feature, target, family, hexagons, display)
@@ -109,11 +112,14 @@ def plot_map(
 
 
 def _draw_attribution(
-    points: PointValues, feature: str | None, hexagons: str | float | None, display: Display
+    points: PointValues, feature: str | None, hexagons: str | float | None, display: DisplayOptions
 ) -> Axes:
-    """Draw one feature's attribution at each point, or else which feature's is largest."""
+    """Draw one feature's attribution at each point, or else which feature's is largest.
+
+    ``hexagons`` is the width to average over, "auto", or None for single points.
+    """
     output, source = captions.one_output(points.result), captions.source_of(points.result)
-    scored = points.result.isel(point=points.kept)
+    scored = points.result.isel(point=points.is_kept)
     if hexagons == "auto" and scored.sizes["point"] <= _MOST_DOTS:
         hexagons = None  # Unlike a point's harm, its attribution is steady.
     if feature is None:
@@ -121,8 +127,8 @@ def _draw_attribution(
         ground = GroundMap.of(scored, np.abs(points.mean()), hexagons)
         return ground.draw_largest(list(map(display.name_of, points.features)), sentences, display)
     ground = GroundMap.of(scored, points.mean(feature=[points.number(feature)]), hexagons)
-    ax = ground.draw(f"Attribution to {output}", [source], "", display)
-    ax.set_title(canvas.wrapped(display.name_of(str(feature)), 60), **LABEL)
+    ax = ground.draw(f"Attribution to {output}", [source], alert="", display=display)
+    ax.set_title(canvas.wrapped(display.name_of(str(feature)), 60), **LABEL_STYLE)
     return ax
 
 
@@ -132,17 +138,20 @@ def _draw_harm(
     target: str | None,
     family: str | None,
     hexagons: str | float | None,
-    display: Display,
+    display: DisplayOptions,
 ) -> Axes:
-    """Draw how much worse each point's prediction gets without one feature."""
-    facet = only_facet(result, None, target, family, "A map")
+    """Draw how much worse each point's prediction gets without one feature.
+
+    ``hexagons`` is the width to average over, "auto", or None for single points.
+    """
+    facet = only_facet(result, metric=None, target=target, family=family, purpose="A map")
     scored = facet.kind.at_points(facet.result)
     if feature is None:
         raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
     features, feature = names(scored, "feature"), str(feature)
     if feature not in features:
         raise unknown("feature", feature, features)
-    if "knot" in result.dims:
+    if "knot" in result.dims:  # It holds a table of the user's own inverse transform.
         [at_rmse] = by_target(result, "rmse", target_of(scored)).values()
         check_custom_inverses(at_rmse)
     harm = harm_at_points(scored.isel(feature=[features.index(feature)]))
@@ -150,6 +159,6 @@ def _draw_harm(
     alert = captions.IN_SAMPLE if rows_in_sample(scored) else ""
     ax = ground.draw(harm_label(scored), [captions.source_of(scored)], alert, display)
     # The alert has the title's usual place.
-    name = canvas.wrapped(display.name_of(feature), 60)
-    ax.set_title(name, loc="right" if alert else "center", **LABEL)
+    name = canvas.wrapped(display.name_of(feature), letters=60)
+    ax.set_title(name, loc="right" if alert else "center", **LABEL_STYLE)
     return ax

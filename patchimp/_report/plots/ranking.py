@@ -17,7 +17,7 @@ from patchimp._report.kinds.kind import Kind
 from patchimp._report.margins import check_interval
 from patchimp._report.plots.bars import draw_bars
 from patchimp._report.plots.beeswarm import draw_beeswarm
-from patchimp._report.plots.canvas import Display
+from patchimp._report.plots.canvas import DisplayOptions
 from patchimp._report.plots.curves import draw_curves
 from patchimp._report.plots.heat_map import draw_heat_map
 from patchimp._report.plots.pair_matrix import draw_pair_matrix, with_pair_labels
@@ -36,7 +36,11 @@ _WHAT_A_FIGURE_NEEDS = {
     "matrix": "A matrix needs a result of Interactions.",
     "map": "A page of maps needs a result of map_attribution.",
 }
-_FIGURES_OF_ONE_IDEA = ("beeswarm", "matrix", "map")  # with no room for intervals or single models
+_FIGURES_WITHOUT_INTERVALS = (
+    "beeswarm",
+    "matrix",
+    "map",
+)  # with no room for intervals or single models
 _USUAL_LEVEL = 0.95
 _ROWS_BY_DEFAULT = 20
 _MOST_BEESWARMS_UNASKED = 4
@@ -123,14 +127,14 @@ def plot(
     """
     result_kind = _kind_of_first(result_or_mapping)
     figure = _checked_figure(kind, result_kind)
-    display = Display.of(labels, ax, caption)
+    display = DisplayOptions.of(labels, ax, caption)
     level = _USUAL_LEVEL if ci == "auto" else ci
     check_interval(level, clusters)
     has_usual_clusters = isinstance(clusters, str) and clusters == "auto"
     asks_for_interval = ci not in (None, "auto") or not has_usual_clusters
     if each_model and not result_kind.has_points:
         raise PatchimpError("A map holds only the mean of its models. Leave out `each_model`.")
-    if figure in _FIGURES_OF_ONE_IDEA and (asks_for_interval or each_model):
+    if figure in _FIGURES_WITHOUT_INTERVALS and (asks_for_interval or each_model):
         figure = _bars_instead(kind, "shows no interval and no single model")
 
     if figure == "map":
@@ -165,13 +169,17 @@ def plot(
 
 
 def _bars_instead(asked: str | None, limit: str) -> str:
-    """Fall back on bars, or refuse if the figure that has this limit was asked for by name."""
+    """Return "bar" in place of a figure that cannot show this, unless the user asked for it.
+
+    ``asked`` is the figure that they named, if any. ``limit`` says what it shows, for the error.
+    """
     if asked is not None:
         raise PatchimpError(f"A {asked} {limit}. Ask for less, or pass kind='bar'.")
     return "bar"
 
 
 def _kind_of_first(results: xr.Dataset | Mapping[str, xr.Dataset]) -> Kind:
+    """Return the kind of a result, or of the first of several. An empty mapping is refused."""
     if isinstance(results, xr.Dataset) or not isinstance(results, Mapping):
         return kind_of(results)
     if not results:
@@ -197,13 +205,13 @@ def checked_top(top: int | str | None, default: int) -> int | None:
     return default if top == "auto" else whole_number("top", top)
 
 
-def _with_any_interval(facets: NamedFacets, combine: str, level: float | None) -> list[Series]:
-    """Rank the facets, with intervals if they will be bars and the results allow any."""
-    if level is not None and facets.series_count <= MOST_SERIES:
+def _with_any_interval(facets: NamedFacets, combine: str, ci: float | None) -> list[Series]:
+    """Return the series to draw, with intervals at ``ci`` if they are few and allow any."""
+    if ci is not None and facets.series_count <= MOST_SERIES:
         # Nobody asked for them, so their lack is no error. Any other fault recurs below.
         with suppress(PatchimpError):
-            return facets.series(combine, level, "auto")
-    return facets.series(combine, None, "auto")
+            return facets.series(combine, ci, clusters="auto")
+    return facets.series(combine, ci=None, clusters="auto")
 
 
 def _draw_ranking(
@@ -211,9 +219,13 @@ def _draw_ranking(
     top: int | None,
     ci: float | None,
     each_model: bool,
-    display: Display,
+    display: DisplayOptions,
 ) -> Axes:
-    """Draw the figure "bar", in the form that all the series take."""
+    """Draw rankings as bars, or as a heat map if there are many.
+
+    Results of `Context` have forms of their own: "rings", and "places" for a bar for each part of
+    the patch in which a feature was swapped.
+    """
     if len(all_series) > MOST_SERIES:
         return draw_heat_map(all_series, top, ci, display)
     forms = {series.kind.ranking_figure(series.result) for series in all_series}

@@ -20,17 +20,17 @@ from patchimp._report.contents import names
 from patchimp._report.kinds.maps.contents import only_output, shows_change
 from patchimp._report.plots import canvas, captions
 from patchimp._report.plots.canvas import (
-    CAPTION,
-    LABEL,
-    LINE,
+    CAPTION_STYLE,
+    LABEL_STYLE,
+    LINE_HEIGHT,
+    LITERAL_TEXT,
+    MID_GREY,
     PAGE_WIDTH,
-    PLAIN,
-    RULE,
-    SMALL,
-    Display,
+    SMALL_FONT,
+    DisplayOptions,
 )
-from patchimp._report.plots.colours import add_colour_bar, arrows_for, percentage
-from patchimp._report.plots.map_cells import Classes, MapCells, ShadedLayer, layer_names
+from patchimp._report.plots.colours import add_colour_bar, colour_bar_arrows, percentage
+from patchimp._report.plots.map_cells import ClassLayer, MapCells, ShadedLayer, layer_names
 from patchimp._report.plots.map_frame import add_map_legend
 
 PANELS_BY_DEFAULT = 8
@@ -43,9 +43,12 @@ _LEGEND_LINE = 0.155
 
 
 def draw_maps(
-    maps: xr.Dataset, name: str | None, target: str | None, top: int | None, display: Display
+    maps: xr.Dataset, name: str | None, target: str | None, top: int | None, display: DisplayOptions
 ) -> Axes:
-    """Draw the feature or layer of this name, or else a page of maps. Return the first axes."""
+    """Draw the feature or layer of this name, or else a page of maps. Return the first axes.
+
+    A page has a small map for each of the ``top`` features.
+    """
     maps = only_output(maps, target)
     features = names(maps, "feature")
     if name is None and display.ax is None:
@@ -53,9 +56,9 @@ def draw_maps(
     name = "dominant" if name is None else str(name)
     if name in features:
         cells = MapCells.read(maps, [name])
-        [scale] = cells.attribution_scales([0], display)
-        ax = _draw_alone(cells, scale._replace(title=cells.attribution_label), display)
-        ax.set_title(canvas.wrapped(scale.title, 60), **LABEL)
+        [layer] = cells.attribution_layers([0], display)
+        ax = _draw_alone(cells, layer._replace(title=cells.attribution_label), display)
+        ax.set_title(canvas.wrapped(layer.title, letters=60), **LABEL_STYLE)
         return ax
     if name not in layer_names(maps):
         raise unknown("feature", name, [*features, *layer_names(maps)])
@@ -63,69 +66,70 @@ def draw_maps(
     return _draw_alone(cells, cells.layer(name, display), display)
 
 
-def _draw_alone(cells: MapCells, layer: ShadedLayer | Classes, display: Display) -> Axes:
+def _draw_alone(cells: MapCells, layer: ShadedLayer | ClassLayer, display: DisplayOptions) -> Axes:
+    """Draw one layer of a map on axes of its own, with its legend or colour bar."""
     ax = cells.frame.axes(display, _sentences(cells, [layer]))
-    if isinstance(layer, Classes):
+    if isinstance(layer, ClassLayer):
         cells.draw_classes(ax, layer)
         add_map_legend(ax, layer.colours.entries, layer.title, display)
     else:
-        image = cells.draw_scale(ax, layer)
-        bar = _add_bar(cells, [layer], image, ax.inset_axes((1.03, 0, 0.04, 1)))
-        bar.set_label(canvas.wrapped(layer.title), **LABEL)
+        image = cells.draw_shaded(ax, layer)
+        bar = _add_layer_colour_bar(cells, [layer], image, ax.inset_axes((1.03, 0, 0.04, 1)))
+        bar.set_label(canvas.wrapped(layer.title), **LABEL_STYLE)
     cells.add_scale_bar(ax)
     return ax
 
 
-def _add_bar(
-    cells: MapCells, scales: Sequence[ShadedLayer], image: AxesImage, bar_ax: Axes
+def _add_layer_colour_bar(
+    cells: MapCells, layers: Sequence[ShadedLayer], image: AxesImage, bar_ax: Axes
 ) -> Colorbar:
     """Draw the colour bar that some layers share, from the image of one of them."""
-    scale = scales[0]
-    is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & scale.is_greyed)
-    values = np.concatenate([layer.values[is_in_colour] for layer in scales])
-    arrows = arrows_for(values, scale.low, scale.high)
-    bar = add_colour_bar(bar_ax, image, "", cax=bar_ax, extend=arrows)
+    first_layer = layers[0]
+    is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & first_layer.is_greyed)
+    values = np.concatenate([layer.values[is_in_colour] for layer in layers])
+    arrows = colour_bar_arrows(values, first_layer.low, first_layer.high)
+    bar = add_colour_bar(bar_ax, image, label="", cax=bar_ax, extend=arrows)
     bar.ax.spines[:].set_linewidth(0.4)
     bar.ax.tick_params(width=0.4, length=2.5)
-    if scale.is_logarithmic:
-        has_many_decades = scale.high > 100 * scale.low
+    if first_layer.is_logarithmic:
+        has_many_decades = first_layer.high > 100 * first_layer.low
         bar.set_ticks(LogLocator(subs=[1] if has_many_decades else [1, 2, 5]))
         bar.formatter = StrMethodFormatter("{x:g}")
         bar.minorticks_off()
     else:
-        bar.set_ticks(MaxNLocator(5, steps=[1, 2, 5, 10], integer=scale.is_count))
-    if scale.threshold is not None:
-        bar_ax.axhline(scale.threshold, color="white", linewidth=3)
-        bar_ax.axhline(scale.threshold, color="black", linewidth=1.2)
+        bar.set_ticks(MaxNLocator(5, steps=[1, 2, 5, 10], integer=first_layer.is_count))
+    if first_layer.threshold is not None:
+        bar_ax.axhline(first_layer.threshold, color="white", linewidth=3)
+        bar_ax.axhline(first_layer.threshold, color="black", linewidth=1.2)
     return bar
 
 
-def _sentences(cells: MapCells, layers: Sequence[ShadedLayer | Classes]) -> list[str]:
-    """Say how the map was made, and what the colours of these layers leave unsaid."""
+def _sentences(cells: MapCells, layers: Sequence[ShadedLayer | ClassLayer]) -> list[str]:
+    """Return a caption's sentences on how the map was made, and on these layers' colours."""
     sentences = captions.map_source(cells.maps)
-    legends = [layer.colours.entries for layer in layers if isinstance(layer, Classes)]
+    legends = [layer.colours.entries for layer in layers if isinstance(layer, ClassLayer)]
     legend_names = [name for entries in legends for name in entries]
-    scales = [layer for layer in layers if isinstance(layer, ShadedLayer)]
+    shaded_layers = [layer for layer in layers if isinstance(layer, ShadedLayer)]
     if any(name.startswith("in doubt") for name in legend_names):
         sentences.append("In doubt: the largest attribution leads by less than its error.")
-    has_grey = any(scale.is_greyed for scale in scales) or any(
+    has_grey = any(shaded.is_greyed for shaded in shaded_layers) or any(
         name.startswith("not applicable") for name in legend_names
     )
     if has_grey and cells.is_not_applicable.any():
-        share = percentage(cells.share_of_area(cells.is_not_applicable))
+        area_text = percentage(cells.share_of_area(cells.is_not_applicable))
         sentences.append(
             f"Grey: not applicable, as the cell is too unlike the training points "
-            f"({share} of the area)."
+            f"({area_text} of the area)."
         )
     elif has_grey and "applicable" in cells.maps:
         sentences.append("Every cell shown is in the area of applicability.")
     if has_grey and "n_out_of_range" in cells.maps:
-        share_beyond = cells.share_of_area(cells.maps["n_out_of_range"].values > 0)
-        if share_beyond:
+        area_beyond = cells.share_of_area(cells.maps["n_out_of_range"].values > 0)
+        if area_beyond:
             sentences.append(
-                f"In {percentage(share_beyond)} of the area, a layer is beyond the points' range."
+                f"In {percentage(area_beyond)} of the area, a layer is beyond the points' range."
             )
-    for threshold in (scale.threshold for scale in scales if scale.threshold is not None):
+    for threshold in (shaded.threshold for shaded in shaded_layers if shaded.threshold is not None):
         sentences.append(
             f"The line on the scale of dissimilarity is its threshold, {threshold:.2g}."
         )
@@ -145,14 +149,16 @@ class _Page:
     figure: Figure
 
     def axes(self, left: float, top: float, width: float, height: float) -> Axes:
+        """Add axes at a place that is given in inches from the page's top left corner."""
         page_width, page_height = self.figure.get_size_inches()
         bottom = page_height - top - height
         place = left / page_width, bottom / page_height, width / page_width, height / page_height
         ax = self.figure.add_axes(place)
-        ax.spines[:].set(linewidth=0.4, color=RULE)
+        ax.spines[:].set(linewidth=0.4, color=MID_GREY)
         return ax
 
     def write(self, left: float, top: float, text: str, style: canvas.Style) -> None:
+        """Write text at a place that is given in inches from the page's top left corner."""
         page_width, page_height = self.figure.get_size_inches()
         self.figure.text(left / page_width, 1 - top / page_height, text, va="top", **style)
 
@@ -162,24 +168,29 @@ class _Overview:
     """The upper part of a page: two maps in each row, each with its key on the right."""
 
     cells: MapCells
-    layers: Sequence[ShadedLayer | Classes]
+    layers: Sequence[ShadedLayer | ClassLayer]
     page_width: float
 
     @property
-    def _legends(self) -> list[list[str]]:
-        return [list(layer.colours.entries) for layer in self.layers if isinstance(layer, Classes)]
+    def _legend_names(self) -> list[list[str]]:
+        """The names in the legend of each layer that is coloured by feature."""
+        return [
+            list(layer.colours.entries) for layer in self.layers if isinstance(layer, ClassLayer)
+        ]
 
     @property
-    def _map_size(self) -> tuple[float, float]:
-        legend_width = 0.3 + max(canvas.widest_line(legend) for legend in self._legends)
-        room = self.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS - _ROOM_FOR_BAR - legend_width
-        shape = self.cells.frame.height_per_width
-        width = min(room / 2, _TALLEST_OVERVIEW / shape)
-        return width, width * shape
+    def _map_width_and_height(self) -> tuple[float, float]:
+        """The inches of each map, such that two fit across the page with their keys."""
+        legend_width = 0.3 + max(canvas.widest_line(legend) for legend in self._legend_names)
+        free_width = self.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS - _ROOM_FOR_BAR - legend_width
+        height_per_width = self.cells.frame.height_per_width
+        width = min(free_width / 2, _TALLEST_OVERVIEW / height_per_width)
+        return width, width * height_per_width
 
     @property
     def _titles(self) -> list[str]:
-        letters = int(14 * (self._map_size[0] + _ROOM_FOR_BAR))
+        """Each map's title, lettered from "(a)" and wrapped to its width."""
+        letters = int(14 * (self._map_width_and_height[0] + _ROOM_FOR_BAR))
         return [
             canvas.wrapped(f"({letter}) {layer.title}", letters)
             for letter, layer in zip(ascii_lowercase, self.layers, strict=False)
@@ -187,33 +198,43 @@ class _Overview:
 
     @property
     def _title_height(self) -> float:
-        return LINE * canvas.most_lines(self._titles) + 0.07
+        """The inches that the tallest of the maps' titles takes."""
+        return LINE_HEIGHT * canvas.most_lines(self._titles) + 0.07
 
     @property
     def _row_height(self) -> float:
-        legend_height = _LEGEND_LINE * max(map(len, self._legends))
-        return self._title_height + max(self._map_size[1] + _ROOM_FOR_TICKS, legend_height, 1.2)
+        """The inches for one row of two maps, with their titles, ticks and legends."""
+        legend_height = _LEGEND_LINE * max(map(len, self._legend_names))
+        return self._title_height + max(
+            self._map_width_and_height[1] + _ROOM_FOR_TICKS, legend_height, 1.2
+        )
 
     @property
     def height(self) -> float:
+        """The inches that all the rows of maps take, at two layers to a row."""
         return self._row_height * len(self.layers) / 2
 
     def draw(self, page: _Page, top: float) -> Axes:
-        """Draw the maps, and return the first, which has the coordinates and the scale bar."""
-        width, height = self._map_size
+        """Draw the layers two to a row, from ``top`` inches down the page.
+
+        Return the first map's axes, which have the coordinates and the scale bar.
+        """
+        width, height = self._map_width_and_height
         axes = []
         for number, (layer, title) in enumerate(zip(self.layers, self._titles, strict=True)):
             row, column = divmod(number, 2)
             left = _MARGIN + _ROOM_FOR_TICKS + column * (max(width, 1.6) + _ROOM_FOR_BAR)
             map_top = top + row * self._row_height + self._title_height
             ax = page.axes(left, map_top, width, height)
-            if isinstance(layer, Classes):
+            if isinstance(layer, ClassLayer):
                 self.cells.draw_classes(ax, layer)
                 canvas.add_side_legend(ax, layer.colours.entries)
             else:
                 bar_ax = page.axes(left + width + _GAP, map_top, _BAR_WIDTH, max(height, 1))
-                _add_bar(self.cells, [layer], self.cells.draw_scale(ax, layer), bar_ax)
-            ax.set_title(title, loc="left", pad=4, **LABEL)
+                _add_layer_colour_bar(
+                    self.cells, [layer], self.cells.draw_shaded(ax, layer), bar_ax
+                )
+            ax.set_title(title, loc="left", pad=4, **LABEL_STYLE)
             axes.append(ax)
         first, *others = axes
         for ax in others:
@@ -228,92 +249,107 @@ class _Panels:
     """The lower part of a page: a small map for each feature, on one scale."""
 
     cells: MapCells
-    scales: Sequence[ShadedLayer]
+    layers: Sequence[ShadedLayer]
     heading: str
 
     @property
     def _column_count(self) -> int:
-        shape = min(self.cells.frame.height_per_width, 1.5)
-        square_page = math.sqrt(len(self.scales) * shape)
-        return canvas.column_count(len(self.scales), max(4, math.ceil(square_page)))
+        """The number of small maps in a row: about four, or enough to keep their grid square."""
+        height_per_width = min(self.cells.frame.height_per_width, 1.5)
+        columns_of_a_square = math.sqrt(len(self.layers) * height_per_width)
+        return canvas.column_count(len(self.layers), max(4, math.ceil(columns_of_a_square)))
 
     @property
     def page_width(self) -> float:
+        """The page's width in inches: a journal's, or more if the small maps need it."""
         return max(PAGE_WIDTH, self._column_count * _SMALLEST_PANEL + 1.1)
 
     @property
     def _column_width(self) -> float:
-        room = self.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS - _ROOM_FOR_BAR
+        """The inches across one small map and the gap beside it."""
+        free_width = self.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS - _ROOM_FOR_BAR
         widest_panel = _TALLEST_PANEL / self.cells.frame.height_per_width
-        return min(room / self._column_count, max(widest_panel + _GAP, 1.2))
+        return min(free_width / self._column_count, max(widest_panel + _GAP, 1.2))
 
     @property
-    def _panel_size(self) -> tuple[float, float]:
-        shape = self.cells.frame.height_per_width
-        width = min(self._column_width - _GAP, _TALLEST_PANEL / shape)
-        return width, width * shape
+    def _panel_width_and_height(self) -> tuple[float, float]:
+        """The inches of each small map, in its true shape."""
+        height_per_width = self.cells.frame.height_per_width
+        width = min(self._column_width - _GAP, _TALLEST_PANEL / height_per_width)
+        return width, width * height_per_width
 
     @property
     def _titles(self) -> list[str]:
-        return [canvas.wrapped(scale.title, int(self._column_width * 16)) for scale in self.scales]
+        """Each feature's name, wrapped to the width of its small map."""
+        return [canvas.wrapped(layer.title, int(self._column_width * 16)) for layer in self.layers]
 
     @property
     def _title_height(self) -> float:
+        """The inches that the tallest of the small maps' titles takes."""
         return 0.13 * canvas.most_lines(self._titles) + 0.1
 
     @property
     def height(self) -> float:
-        row_count = math.ceil(len(self.scales) / self._column_count)
-        rows_height = row_count * (self._title_height + self._panel_size[1])
-        return LINE + max(rows_height, self._title_height + 1)
+        """The inches that the heading and all the rows of small maps take."""
+        row_count = math.ceil(len(self.layers) / self._column_count)
+        rows_height = row_count * (self._title_height + self._panel_width_and_height[1])
+        return LINE_HEIGHT + max(rows_height, self._title_height + 1)
 
     def draw(self, page: _Page, top: float) -> None:
-        left, (width, height) = _MARGIN + _ROOM_FOR_TICKS, self._panel_size
-        page.write(left, top, self.heading, LABEL)
-        first_row_top = top + LINE + self._title_height
-        for number, (scale, title) in enumerate(zip(self.scales, self._titles, strict=True)):
+        """Draw each feature's small map and one colour bar, from ``top`` inches down the page."""
+        left, (width, height) = _MARGIN + _ROOM_FOR_TICKS, self._panel_width_and_height
+        page.write(left, top, self.heading, LABEL_STYLE)
+        first_row_top = top + LINE_HEIGHT + self._title_height
+        for number, (layer, title) in enumerate(zip(self.layers, self._titles, strict=True)):
             row, column = divmod(number, self._column_count)
             panel_top = first_row_top + row * (self._title_height + height)
             ax = page.axes(left + column * self._column_width, panel_top, width, height)
-            image = self.cells.draw_scale(ax, scale)
+            image = self.cells.draw_shaded(ax, layer)
             ax.set(xticks=[], yticks=[])
-            ax.set_title(title, fontsize=SMALL, pad=2.5, **PLAIN)
+            ax.set_title(title, fontsize=SMALL_FONT, pad=2.5, **LITERAL_TEXT)
 
-        bar_height = min(self.height - LINE - self._title_height, 3)
+        bar_height = min(self.height - LINE_HEIGHT - self._title_height, 3)
         bar_left = left + self._column_count * self._column_width
         bar_ax = page.axes(bar_left, first_row_top, _BAR_WIDTH, bar_height)
-        _add_bar(self.cells, self.scales, image, bar_ax)
+        _add_layer_colour_bar(self.cells, self.layers, image, bar_ax)
 
 
-def _draw_page(cells: MapCells, top: int | None, display: Display) -> Axes:
-    """Draw the prediction, the dominant feature and their reliability, over each leader's share."""
+def _draw_page(cells: MapCells, top: int | None, display: DisplayOptions) -> Axes:
+    """Draw a page: the prediction, the dominant feature and their reliability, then features.
+
+    Each of the ``top`` features by mean absolute attribution gets a small map. Return the first
+    axes.
+    """
     layers = [cells.layer(name, display) for name in _overview_layers(cells.maps)]
-    sizes = cells.mean_absolute_attribution()
-    candidates = np.argsort(-sizes, kind="stable")
+    importances = cells.mean_absolute_attribution()
+    candidates = np.argsort(-importances, kind="stable")
     if shows_change(cells.maps):  # A layer that did not change has no share of the change.
-        candidates = candidates[: max(np.count_nonzero(sizes), 1)]
+        candidates = candidates[: max(np.count_nonzero(importances), 1)]
     shown = candidates[:top].tolist()
     canvas.check_panel_count(len(shown))
 
     heading = f"({ascii_lowercase[len(layers)]}) {cells.attribution_label}"
-    panels = _Panels(cells, cells.attribution_scales(shown, display), heading)
+    panels = _Panels(cells, cells.attribution_layers(shown, display), heading)
     overview = _Overview(cells, layers, panels.page_width)
     sentences = _sentences(cells, layers) + _sentences_of_page(cells, len(shown), len(candidates))
     caption = display.caption_lines(sentences, panels.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS)
 
     panels_top = _MARGIN + overview.height + 0.05
     caption_top = panels_top + panels.height + _MARGIN
-    page_height = caption_top + LINE * len(caption) + _MARGIN
+    page_height = caption_top + LINE_HEIGHT * len(caption) + _MARGIN
     page = _Page(pyplot.figure(figsize=(panels.page_width, page_height), layout="none"))
     first = overview.draw(page, _MARGIN)
     panels.draw(page, panels_top)
     if caption:
-        page.write(_MARGIN + _ROOM_FOR_TICKS, caption_top, "\n".join(caption), CAPTION)
+        page.write(_MARGIN + _ROOM_FOR_TICKS, caption_top, "\n".join(caption), CAPTION_STYLE)
     return first
 
 
 def _overview_layers(maps: xr.Dataset) -> list[str]:
-    """Name the two or four layers at the head of a page. A legend needs the right-hand column."""
+    """Name the two or four layers at the top of a page, row by row.
+
+    Those that have a legend are in the right-hand column, which has room for one.
+    """
     first_row = ["change" if shows_change(maps) else "prediction", "dominant"]
     if "dissimilarity" not in maps:
         return first_row
@@ -325,6 +361,10 @@ def _overview_layers(maps: xr.Dataset) -> list[str]:
 
 
 def _sentences_of_page(cells: MapCells, shown_count: int, candidate_count: int) -> list[str]:
+    """Return the caption's sentences on which features have a small map, and on the CRS.
+
+    ``candidate_count`` is how many could have one: in a map of change, only those that changed.
+    """
     feature_count = cells.maps.sizes["feature"]
     shown = (
         "Features"

@@ -10,7 +10,14 @@ from matplotlib.axes import Axes
 
 from patchimp._report.contents import names
 from patchimp._report.plots import canvas, captions
-from patchimp._report.plots.canvas import INK, LABEL, LINE, RULE, Display, Style
+from patchimp._report.plots.canvas import (
+    LABEL_STYLE,
+    LINE_HEIGHT,
+    MID_GREY,
+    NEAR_BLACK,
+    DisplayOptions,
+    Style,
+)
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import Series, qualified
 
@@ -27,6 +34,7 @@ class _Costs(NamedTuple):
 
     @classmethod
     def of(cls, series: Series) -> "_Costs":
+        """Split a `Context` table into its rings, nearest first, and the row for all of them."""
         table = series.table.loc[names(series.result, "feature")]
         table = table.assign(**{end: series.result[end].values for end in ("ring_from", "ring_to")})
         table = table.sort_values(["ring_from", "ring_to"])
@@ -35,18 +43,22 @@ class _Costs(NamedTuple):
 
     @property
     def farthest_ring(self) -> int:
+        """The distance of the outermost swapped ring from the centre, in cells."""
         return int(self.series.result["ring_to"].max())
 
 
 def draw_rings(
-    all_series: Sequence[Series], ci: float | None, each_model: bool, display: Display
+    all_series: Sequence[Series], ci: float | None, each_model: bool, display: DisplayOptions
 ) -> Axes:
-    """Draw a line for each series, and a bar beside it for all the rings together."""
+    """Draw each series' skill lost against the distance of the swapped ring, as a line.
+
+    A bar beside it shows the loss when all the rings are swapped together.
+    """
     all_costs = [_Costs.of(series) for series in all_series]
     width = display.width(_WIDTH)
-    sentences = captions.description(all_series) + _key(all_costs, ci, each_model)
+    sentences = captions.description(all_series) + _caption_key(all_costs, ci, each_model)
     caption = display.caption_lines(sentences, width)
-    ax = display.axes(_WIDTH + 1, _HEIGHT + 0.7 + LINE * len(caption))
+    ax = display.axes(_WIDTH + 1, _HEIGHT + 0.7 + LINE_HEIGHT * len(caption))
     ax.use_sticky_edges = False  # or marks at zero would be cut in half
 
     # Along x, all is measured in rings.
@@ -72,13 +84,13 @@ def draw_rings(
     has_bars = any(len(costs.neighbourhood) for costs in all_costs)
     if has_bars:
         ticks[bars_middle] = "All but\nthe centre"
-        ax.axvline(rings_end, color=RULE, linewidth=0.6)
-    ax.axhline(0, color=INK, linewidth=0.8, zorder=1)
+        ax.axvline(rings_end, color=MID_GREY, linewidth=0.6)
+    ax.axhline(0, color=NEAR_BLACK, linewidth=0.8, zorder=1)
     ax.set_xticks(list(ticks), list(ticks.values()))
     ax.set_xlim(-0.5, rings_end + room_for_bars if has_bars else rings_end)
-    ax.set_xlabel("Distance of the swapped ring from the point (cells)", **LABEL)
-    ax.set_ylabel(canvas.wrapped(captions.axis_label(all_series), 40), **LABEL)
-    ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
+    ax.set_xlabel("Distance of the swapped ring from the point (cells)", **LABEL_STYLE)
+    ax.set_ylabel(canvas.wrapped(captions.axis_label(all_series), letters=40), **LABEL_STYLE)
+    ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     canvas.add_caption(ax, caption)
     canvas.add_heading(ax, entries, captions.in_sample_alert(all_series), width)
@@ -86,7 +98,11 @@ def draw_rings(
 
 
 def split_by_place(series: Series) -> list[Series]:
-    """Make a series for each place, from one whose rows cross features with places."""
+    """Make a series for each place, which is a part of the patch such as its centre.
+
+    Each row of the given table is one feature swapped in one place. The new ones have a row for
+    each feature, in the order of the importance summed over the places.
+    """
     rows = series.table.loc[names(series.result, "feature")]
     feature_of_row = np.array(names(series.result, "swapped"))
     place_of_row = np.array(names(series.result, "place"))
@@ -109,9 +125,14 @@ def split_by_place(series: Series) -> list[Series]:
     return of_places
 
 
-def _draw_line(ax: Axes, costs: _Costs, look: Style, shift: float, each_model: bool) -> Artist:
-    """Draw the rings' costs, ``shift`` to the right so that series' intervals stay apart."""
-    rings, colour = costs.rings, look["color"]
+def _draw_line(
+    ax: Axes, costs: _Costs, mark_style: Style, shift: float, each_model: bool
+) -> Artist:
+    """Draw one series' skill lost at each ring, and return the line for a legend.
+
+    It lies ``shift`` rings to the right, so that the intervals of several series stay apart.
+    """
+    rings, colour = costs.rings, mark_style["color"]
     nearest, farthest = rings["ring_from"].to_numpy() + shift, rings["ring_to"].to_numpy() + shift
     middles = (nearest + farthest) / 2
     ax.hlines(rings["importance"], nearest, farthest, color=colour, linewidth=3, alpha=0.35)
@@ -119,15 +140,17 @@ def _draw_line(ax: Axes, costs: _Costs, look: Style, shift: float, each_model: b
         of_models = costs.series.draws(rings.index).mean(axis=2)  # (model, ring)
         ax.plot(middles, of_models.T, color=colour, linewidth=0.5, alpha=0.35)
     _draw_intervals(ax, middles, rings, colour)
-    [line] = ax.plot(middles, rings["importance"], linewidth=1.5, markersize=4.5, zorder=3, **look)
+    [line] = ax.plot(
+        middles, rings["importance"], linewidth=1.5, markersize=4.5, zorder=3, **mark_style
+    )
     return line
 
 
 def _draw_bar(
-    ax: Axes, costs: _Costs, look: Style, middle: float, width: float, each_model: bool
+    ax: Axes, costs: _Costs, mark_style: Style, middle: float, width: float, each_model: bool
 ) -> None:
-    """Draw the cost of the whole neighbourhood, if it was swapped."""
-    row, colour = costs.neighbourhood, look["color"]
+    """Draw a bar at x = ``middle`` for the skill lost by swapping all the rings, if measured."""
+    row, colour = costs.neighbourhood, mark_style["color"]
     if row.empty:
         return
     ax.bar(middle, row["importance"], 0.92 * width, color=tint(colour))
@@ -139,13 +162,14 @@ def _draw_bar(
 
 
 def _draw_intervals(ax: Axes, x: np.ndarray, rows: pd.DataFrame, colour: str) -> None:
+    """Draw an upright line at each x for the interval of a table's row, if it has intervals."""
     if "ci_low" in rows and len(rows):
         margins = rows[["ci_low", "ci_high"]].sub(rows["importance"], axis=0).abs().T
         ax.errorbar(x, rows["importance"], margins, fmt="none", color=colour, lw=1, capsize=2)
 
 
-def _key(all_costs: Sequence[_Costs], ci: float | None, each_model: bool) -> list[str]:
-    """Say what the marks are."""
+def _caption_key(all_costs: Sequence[_Costs], ci: float | None, each_model: bool) -> list[str]:
+    """Return the caption's sentences on what the lines, bars and bands of the rings show."""
     all_series = [costs.series for costs in all_costs]
     rings = pd.concat([costs.rings for costs in all_costs])
     neighbourhoods = pd.concat([costs.neighbourhood for costs in all_costs])

@@ -35,6 +35,7 @@ class Series(NamedTuple):
 
     @property
     def is_pooled(self) -> bool:
+        """Whether several models' predictions were averaged before they were scored."""
         return self.table.attrs["combine"] == "pooled" and self.model_count > 1
 
     @property
@@ -42,9 +43,9 @@ class Series(NamedTuple):
         return "ci_low" in self.table
 
     @property
-    def whole(self) -> float:
+    def percentage_base(self) -> float:
         """The skill with nothing swapped, or what the importances add up to."""
-        return self.kind.whole(self.table)
+        return self.kind.percentage_base(self.table)
 
     def draws(self, features: pd.Index) -> np.ndarray:
         """Return each model's own importances of some features, as (model, feature, draw)."""
@@ -54,7 +55,7 @@ class Series(NamedTuple):
 
     def in_percent(self) -> "Series":
         """Return the series with its importances as percentages of its baseline."""
-        factor = 100 / self.whole
+        factor = 100 / self.percentage_base
         table = self.table.assign(**(self.table.filter(_COLUMNS_OF_IMPORTANCE) * factor))
         result = self.result.assign(importance=self.result["importance"] * factor)
         return self._replace(result=result, table=table, is_relative=True)
@@ -89,10 +90,12 @@ class NamedFacets(NamedTuple):
 
     @property
     def series_count(self) -> int:
+        """The number of rankings: one for each facet, or for each of its groups of points."""
         return sum(len(facet.keys) for _, facet in self.facets)
 
     @property
     def count_with_classes_apart(self) -> int:
+        """The number of rankings if each class has its own, as in a beeswarm."""
         return sum(len(facet.keys) * facet.result.sizes.get("label", 1) for _, facet in self.facets)
 
     def series(self, combine: str, ci: float | None, clusters: Within) -> list[Series]:
@@ -102,13 +105,15 @@ class NamedFacets(NamedTuple):
             for ranked in rankings(facet, combine, ci, clusters):
                 name = qualified(result_name, *self._words_for(ranked))
                 all_series.append(Series(name, ranked.result, ranked.table, facet.kind))
-        if differ_in_units(all_series) and not any(series.whole <= 0 for series in all_series):
+        if differ_in_units(all_series) and not any(
+            series.percentage_base <= 0 for series in all_series
+        ):
             return [series.in_percent() for series in all_series]
         return all_series
 
     def _words_for(self, ranked: RankedTable) -> list[str]:
         """Name a ranking by its target, its family and its group, as far as it has them."""
-        words = {level: str(label) for level, label in ranked.key.items()}
+        words = {key_name: str(label) for key_name, label in ranked.key.items()}
         if "target" in ranked.result.coords:
             words = {"target": target_of(ranked.result)} | words
         if "group" in words and "n_points" in ranked.table:
@@ -121,7 +126,7 @@ class NamedFacets(NamedTuple):
 
 def differ_in_units(all_series: Sequence[Series]) -> bool:
     """Tell whether the importances cannot share an axis, as errors of clay and of pH cannot."""
-    return len({series.kind.unit(series.result) for series in all_series}) > 1
+    return len({series.kind.measurement_unit(series.result) for series in all_series}) > 1
 
 
 def side_by_side(all_series: Sequence[Series], column: str) -> pd.DataFrame:
@@ -130,7 +135,7 @@ def side_by_side(all_series: Sequence[Series], column: str) -> pd.DataFrame:
     return pd.concat(columns, axis=1, sort=False, ignore_index=True)
 
 
-class Leaders(NamedTuple):
+class TopFeatures(NamedTuple):
     """The features that a figure has room for."""
 
     features: list[str]
@@ -138,19 +143,19 @@ class Leaders(NamedTuple):
     noun: str  # what they are, in the plural
 
     @classmethod
-    def of(cls, all_series: Sequence[Series], top: int | None) -> "Leaders":
-        """Choose those that rank highest in any series, and keep the order of the first."""
+    def of(cls, all_series: Sequence[Series], top: int | None) -> "TopFeatures":
+        """Choose the ``top`` features by their best rank in any series, in the first's order."""
         ranks = side_by_side(all_series, "ranking").astype(float)
         # The features that one series ignores share a rank, and must not crowd out another's best.
         best_ranks = ranks.rank(method="max").min(axis=1)
         chosen = best_ranks.sort_values(kind="stable").index[:top]
         return cls(
-            list(ranks.index[ranks.index.isin(chosen)]), len(ranks), all_series[0].kind.ranks
+            list(ranks.index[ranks.index.isin(chosen)]), len(ranks), all_series[0].kind.ranked_noun
         )
 
     @property
     def sentences(self) -> list[str]:
-        """What a caption says of those that were left out."""
+        """The caption's sentence on how many features are shown, if some were left out."""
         if len(self.features) == self.total:
             return []
         return [f"The top {len(self.features)} of {self.total:,} {self.noun}."]

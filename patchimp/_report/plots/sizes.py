@@ -12,7 +12,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._report.contents import target_of
 from patchimp._report.metric_words import metric_in_words
 from patchimp._report.plots import canvas
-from patchimp._report.plots.canvas import Display
+from patchimp._report.plots.canvas import DisplayOptions
 from patchimp._report.plots.captions import method_of, sample_of
 from patchimp._report.plots.colours import style, tint
 from patchimp._report.plots.series import MOST_SERIES, Series
@@ -22,9 +22,12 @@ _MOST_TICKS = 16
 
 
 def draw_sizes(
-    all_series: Sequence[Series], top: int | None, each_model: bool, display: Display
+    all_series: Sequence[Series], top: int | None, each_model: bool, display: DisplayOptions
 ) -> Axes:
-    """Draw a line for each series. The caption names up to ``top`` of its selected features."""
+    """Draw each selection's skill against the number of features kept, as a line.
+
+    The caption names up to ``top`` of its selected features. ``each_model`` adds the folds' lines.
+    """
     if len(all_series) > MOST_SERIES:
         raise PatchimpError(
             f"This figure holds at most {MOST_SERIES} lines, and would have {len(all_series)}. "
@@ -32,14 +35,16 @@ def draw_sizes(
         )
     width, ax = display.width(_WIDTH), display.axes(_WIDTH + 0.8, _HEIGHT)
     metric = metric_in_words([series.result for series in all_series])
-    is_score = bool(all_series[0].result["greater_is_better"])
+    greater_is_better = bool(all_series[0].result["greater_is_better"])
     # The errors of several targets are in different units.
-    in_percent = not is_score and len({target_of(series.result) for series in all_series}) > 1
+    in_percent = (
+        not greater_is_better and len({target_of(series.result) for series in all_series}) > 1
+    )
 
     legend = {}
     for number, series in enumerate(all_series):
-        unit = series.result["skill"].values[0] / 100 if in_percent else 1
-        line = _draw_line(ax, series, number, unit)
+        divisor = series.result["skill"].values[0] / 100 if in_percent else 1
+        line = _draw_line(ax, series, number, divisor)
         if series.name:
             legend[series.name] = line
     shows_folds = each_model and len(all_series) == 1 and all_series[0].model_count > 1
@@ -47,38 +52,43 @@ def draw_sizes(
         _draw_folds(ax, all_series[0])
 
     _scale_sizes(ax, np.unique(np.concatenate([series.result["size"] for series in all_series])))
-    ax.set_xlabel("Features kept", **canvas.LABEL)
+    ax.set_xlabel("Features kept", **canvas.LABEL_STYLE)
     measure = canvas.wrapped(f"Held-out {metric}")
     if in_percent:
         measure += "\n(% of that with all features)"
-    ax.set_ylabel(measure, **canvas.LABEL)
-    ax.grid(axis="y", color=canvas.FAINT, linewidth=0.6)
+    ax.set_ylabel(measure, **canvas.LABEL_STYLE)
+    ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
 
     choices = [_choice_in_words(series, metric, top, display) for series in all_series]
-    caption = display.caption_lines([_key(all_series, shows_folds), *choices], width)
+    caption = display.caption_lines([_caption_key(all_series, shows_folds), *choices], width)
     canvas.add_caption(ax, caption)
-    canvas.add_heading(ax, legend, "", width)
+    canvas.add_heading(ax, legend, alert="", width=width)
     if display.ax is None:
         text_lines = len(caption) + canvas.legend_shape(legend, width)[0]
-        ax.figure.figure.set_figheight(_HEIGHT + canvas.LINE * text_lines + 0.6)
+        ax.figure.figure.set_figheight(_HEIGHT + canvas.LINE_HEIGHT * text_lines + 0.6)
     return ax
 
 
-def _draw_line(ax: Axes, series: Series, number: int, unit: float) -> Line2D:
-    """Draw the skill at each size in multiples of a unit, and mark the selected size."""
-    result, look = series.result, style(number)
+def _draw_line(ax: Axes, series: Series, number: int, divisor: float) -> Line2D:
+    """Draw the skill, over ``divisor``, at each number of features, and star the selected one.
+
+    ``number`` is the series' place in the figure, which picks its colour.
+    """
+    result, mark_style = series.result, style(number)
     size = result["selected_size"].item()
-    [line] = ax.plot(result["size"], result["skill"] / unit, markersize=3.5, zorder=3, **look)
-    ax.axvline(size, color=look["color"], linestyle=":", linewidth=1)
-    skill_to_report = result["selected_skill"].item() / unit
+    [line] = ax.plot(
+        result["size"], result["skill"] / divisor, markersize=3.5, zorder=3, **mark_style
+    )
+    ax.axvline(size, color=mark_style["color"], linestyle=":", linewidth=1)
+    skill_to_report = result["selected_skill"].item() / divisor
     star: canvas.Style = {
         "marker": "*",
         "markersize": 11,
         "markerfacecolor": "white",
         "linestyle": "none",
     }
-    ax.plot(size, skill_to_report, color=look["color"], zorder=4, **star)
+    ax.plot(size, skill_to_report, color=mark_style["color"], zorder=4, **star)
     return line
 
 
@@ -93,7 +103,10 @@ def _draw_folds(ax: Axes, series: Series) -> None:
 
 
 def _scale_sizes(ax: Axes, sizes: np.ndarray) -> None:
-    """Space the sizes by their ratios, as each round drops a share, and label those with room."""
+    """Make a log axis of the ascending numbers of features kept, and label those with room.
+
+    Each round drops a fraction of the features, so the rounds are then evenly spaced.
+    """
     ax.set_xscale("log")
     least_ratio = (sizes[-1] / sizes[0]) ** (0.7 / _MOST_TICKS)
     ticks = [sizes[-1]]
@@ -104,7 +117,7 @@ def _scale_sizes(ax: Axes, sizes: np.ndarray) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
 
 
-def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
+def _caption_key(all_series: Sequence[Series], shows_folds: bool) -> str:
     """Give the method and the sample, and say what the marks mean."""
     methods = "; ".join(dict.fromkeys(method_of(series.result) for series in all_series))
     sentences = [
@@ -120,11 +133,11 @@ def _key(all_series: Sequence[Series], shows_folds: bool) -> str:
 
 
 def _deciding_metric(result: xr.Dataset) -> str:
-    """Name the metric that chose the size, which need not be the one that is drawn."""
+    """Name the metric that chose the number of features, which need not be the one drawn."""
     return metric_in_words([result.assign_coords(metric=result.attrs["ranked_by"])])
 
 
-def _choice_in_words(series: Series, metric: str, top: int | None, display: Display) -> str:
+def _choice_in_words(series: Series, metric: str, top: int | None, display: DisplayOptions) -> str:
     """Name the features that a series selected, and give their skill."""
     selected = [display.name_of(name) for name in series.table.index[series.table["selected"]]]
     subject = f"Selected for {series.name}:" if series.name else "Selected:"

@@ -10,7 +10,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError
 from patchimp._metrics.scale import Scale
 from patchimp._report.contents import names, settings_of
-from patchimp._report.points import is_whole, scored_points
+from patchimp._report.points import holds_all_points, scored_points
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,26 +18,34 @@ class SavedBackground:
     """The points that a model's values were measured from, as positions in the result."""
 
     points: np.ndarray  # sorted
-    # For each (draw, point of the result), where among `points` its donor is, and its taker.
+    # For each (draw, point of the result), where among `points` its donor and its recipient are.
     donors: np.ndarray
-    takers: np.ndarray
+    recipients: np.ndarray
 
     def added_as_partner(self, rows: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """Return what each point adds through interactions, in the draws where it met these rows.
+        """Return what each background point adds to an importance through feature interactions.
 
-        ``deviations`` are the rows' weighted (draw, row) terms, less each row's mean.
+        ``deviations`` are the weighted (draw, row) contributions of these ``rows`` to the
+        importance, less each row's mean. Each is credited to the row's donor in that draw, and to
+        the recipient that the row gave to. ``self.donors`` and ``self.recipients`` are (draw,
+        point).
         """
         amounts, size = deviations.ravel() / len(deviations), len(self.points)
         as_donor = np.bincount(self.donors.take(rows, axis=1).ravel(), amounts, size)
-        as_taker = np.bincount(self.takers.take(rows, axis=1).ravel(), amounts, size)
-        return as_donor + as_taker
+        as_recipient = np.bincount(self.recipients.take(rows, axis=1).ravel(), amounts, size)
+        return as_donor + as_recipient
 
 
 class SavedBackgrounds:
     """The backgrounds of one family's models. The folds of a family share one."""
 
     def __init__(self, result: xr.Dataset) -> None:
-        if not is_whole(result):
+        """Find each model's background in a Shapley result, from the donors that it saved.
+
+        It is the model's own points if they hold all their donors, and else all the family's
+        points.
+        """
+        if not holds_all_points(result):
             raise _lacks_points()
         self._is_scored = scored_points(result)  # (model, point)
         labels = result.variables["donor"].transpose("model", "draw", "point").values
@@ -75,15 +83,17 @@ def _closed_background(is_member: np.ndarray, donors: np.ndarray) -> SavedBackgr
     """Make a background of the points in a mask, or None if they have donors outside it.
 
     ``donors`` are (draw, point) positions in the result, and -1 for a point that it lacks.
+
+    In a draw each point gives to one other, so sorting the donors gives each point's recipient.
     """
     points = np.flatnonzero(is_member)
     donors = donors[:, points]
     if (donors < 0).any() or not is_member[donors].all():
         return None
-    donor_places, taker_places = np.zeros((2, len(donors), len(is_member)), np.intp)
+    donor_places, recipient_places = np.zeros((2, len(donors), len(is_member)), np.intp)
     donor_places[:, points] = np.searchsorted(points, donors)
-    taker_places[:, points] = donor_places[:, points].argsort(axis=1)
-    return SavedBackground(points, donor_places, taker_places)
+    recipient_places[:, points] = donor_places[:, points].argsort(axis=1)
+    return SavedBackground(points, donor_places, recipient_places)
 
 
 def _lacks_points() -> PatchimpError:
@@ -102,7 +112,11 @@ class LossSpace(NamedTuple):
 
 
 def loss_spaces(result: xr.Dataset, backgrounds: SavedBackgrounds) -> list[LossSpace]:
-    """Return that of each model, over its whole background."""
+    """Return each model's predictions over its background, on the scale of SAGE's loss.
+
+    They are centred, and come with their slope against the model's own outputs. That is 1, unless
+    the outputs are logits, whose loss is measured on probabilities.
+    """
     outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
     outputs = backgrounds.filled_in(outputs.reshape(*outputs.shape[:2], -1))
     # On the logit scale, each class has log odds of its own.

@@ -30,7 +30,11 @@ from patchimp._report.kinds.attribution.backgrounds import (
     SavedBackgrounds,
     loss_spaces,
 )
-from patchimp._report.kinds.attribution.table import FeatureTerms, each_feature, points_to_combine
+from patchimp._report.kinds.attribution.table import (
+    FeatureContributions,
+    each_feature,
+    points_to_combine,
+)
 from patchimp._report.kinds.kind import Kind
 
 
@@ -41,7 +45,10 @@ def deletions(
     clusters: Within,
     combine: str,
 ) -> Deletions:
-    """Return a design for each set of points, and each feature's terms."""
+    """Return the jackknife of one Shapley result's importances, or of its lead over another's.
+
+    It has a design for each mask of points, and reads the features one at a time.
+    """
     runs = [_SavedRun(kind, result, combine) for result in results]
     known_clusters = Clusters(results[0], clusters)
     designs = [_AttributionDesign(runs, mask, known_clusters, combine) for mask in masks]
@@ -52,6 +59,10 @@ class _SavedRun:
     """One result's terms, and how a move of the background changes them."""
 
     def __init__(self, kind: Kind, result: xr.Dataset, combine: str) -> None:
+        """Read a Shapley result's backgrounds and scored points, for its intervals.
+
+        If it is ranked by SAGE, also keep each model's predictions on the scale of the loss.
+        """
         self._kind, self._result = kind, result
         self.backgrounds = SavedBackgrounds(result)
         self.points = points_to_combine(kind, result, combine)
@@ -60,36 +71,45 @@ class _SavedRun:
             check_held_out(result)
             self._loss_spaces = loss_spaces(result, self.backgrounds)
 
-    def each_feature(self) -> Iterator[FeatureTerms]:
-        """Yield each feature's terms, with values for each model's whole background."""
+    def each_feature(self) -> Iterator[FeatureContributions]:
+        """Yield each feature's contributions to the importance, and its Shapley values.
+
+        The values are filled in at other folds' points, to cover each model's whole background.
+        Exact values also come with each background point's saved effect, except under SAGE.
+        """
         result, filled_in = self._result, self.backgrounds.filled_in
         has_effects = "background_effect" in result and self._loss_spaces is None
         all_effects = by_feature(result, "background_effect") if has_effects else repeat(None)
-        for terms, effects in zip(each_feature(self._kind, result), all_effects, strict=False):
+        for saved, effects in zip(each_feature(self._kind, result), all_effects, strict=False):
             if effects is not None:
-                effects = filled_in(effects.reshape(terms.values.shape))
-            yield FeatureTerms(terms.terms, filled_in(terms.values), effects)
+                effects = filled_in(effects.reshape(saved.shapley_values.shape))
+            yield FeatureContributions(
+                saved.contributions, filled_in(saved.shapley_values), effects
+            )
 
     def added_as_background(
-        self, member: Member, row_shares: np.ndarray, values: np.ndarray, signs: np.ndarray
+        self, member: Member, row_weights: np.ndarray, shapley_values: np.ndarray, signs: np.ndarray
     ) -> np.ndarray:
-        """Return what each point of a member's background adds to a weighted sum of its terms.
+        """Return what each point of one model's background adds to a feature's importance.
 
-        ``values`` are the member's at every (point, class). ``signs`` are those of the ensemble's
-        mean values, as (member's row, class).
+        ``row_weights`` are the weights of the member's rows in that importance. ``shapley_values``
+        are the member's at every (point, class). ``signs`` are those of the ensemble's mean values,
+        as (member's row, class).
 
-        A point lowers every value by its own, over the number of points: exactly so if the
-        features' effects add up. SAGE's term is then the value times (2 target - prediction - mean
-        prediction), in which the prediction stands in for the target.
+        A point lowers every Shapley value by its own, over the number of points: exactly so if the
+        features' effects add up. Under SAGE a row contributes its value times (2 target -
+        prediction - mean prediction), in which the prediction stands in for the target. ``centred``
+        holds those (point, class) predictions less their mean, and ``slope`` puts values on their
+        scale.
         """
         points = self.backgrounds.of_model[member.model].points
         if self._loss_spaces is None:
-            lowered = values[points] @ (row_shares @ signs)
+            lowered = shapley_values[points] @ (row_weights @ signs)
         else:
             centred, slope = self._loss_spaces[member.model]
-            values = values * slope
-            lowered = values[points] @ (row_shares @ centred[member.rows])
-            lowered += centred[points] @ (row_shares @ values[member.rows])
+            shapley_values = shapley_values * slope
+            lowered = shapley_values[points] @ (row_weights @ centred[member.rows])
+            lowered += centred[points] @ (row_weights @ shapley_values[member.rows])
         return -lowered / len(points)
 
 
@@ -104,103 +124,142 @@ class _ClusteredMean(NamedTuple):
     """How the points of a weighted mean fall into the clusters of one clustering."""
 
     cluster_of_point: np.ndarray
-    share_left: np.ndarray  # of the mean's weight, without each cluster
+    weight_left: np.ndarray  # of the mean's weight, without each cluster
 
 
-class _AttributionDesign(Design[FeatureTerms]):
+class _AttributionDesign(Design[FeatureContributions]):
     """The deletions behind the intervals of the features' mean size, or of their SAGE."""
 
     def __init__(
         self, runs: Sequence[_SavedRun], mask: np.ndarray, clusters: Clusters, combine: str
     ) -> None:
+        """Set up the intervals at the points in a mask, for one Shapley result or two.
+
+        Every point of a background needs a cluster, whether or not it is in the mask.
+        """
         self._runs = runs
-        self._clustered: dict[Ensemble | SavedBackground, list[_ClusteredMean]] = {}
-        used = np.zeros(len(mask), bool)
+        self._clustered_cache: dict[Ensemble | SavedBackground, list[_ClusteredMean]] = {}
+        is_used = np.zeros(len(mask), bool)
         for run in runs:
             for background in run.backgrounds.of_model:
-                used[background.points] = True
+                is_used[background.points] = True
         ensembles = [run.points.ensembles(mask, combine) for run in runs]
-        super().__init__(ensembles, clusters, used)
+        super().__init__(ensembles, clusters, is_used)
 
-    def spread(self, feature: Sequence[FeatureTerms]) -> list[Spread]:
+    def spread(self, feature: Sequence[FeatureContributions]) -> list[Spread]:
+        """Return the spread of one feature's importance under each clustering.
+
+        ``feature`` holds each result's part. The jackknife is linearised: an influence is what some
+        points add to the estimate, and deleting a cluster takes its points' influences away. The
+        noise of the draws has one part for each point, and one that all points share.
+        """
         influences: list[_Influence] = []
         # By the number of draws, as results that have as many may share them, and so their noise.
-        deviations: dict[int, np.ndarray] = {}
+        deviations_by_draw_count: dict[int, np.ndarray] = {}
         # The estimate is the first result's importance, less the second's if there is one.
-        for sign, run, ensembles, terms in zip(
+        for sign, run, ensembles, of_feature in zip(
             (1, -1), self._runs, self.ensembles, feature, strict=False
         ):
-            _, draws, point_count, _ = terms.terms.shape
-            of_draws = deviations.setdefault(draws, np.zeros((draws, point_count)))
+            _, draws, point_count, _ = of_feature.contributions.shape
+            draw_deviations = deviations_by_draw_count.setdefault(
+                draws, np.zeros((draws, point_count))
+            )
             for ensemble in ensembles:
-                influences += _influences(run, ensemble, terms, sign * ensemble.share, of_draws)
+                influences += _influences(
+                    run, ensemble, of_feature, sign * ensemble.weight_in_mean, draw_deviations
+                )
 
-        noises = [_noise_of_draws(of_draws) for of_draws in deviations.values()]
+        noises = [
+            _noise_of_draws(draw_deviations)
+            for draw_deviations in deviations_by_draw_count.values()
+        ]
         noise_of_points = sum(noise.of_points for noise in noises)
         shared_noises = [noise.shared for noise in noises]
         spreads = []
-        for moves in self._moves(influences):
-            variance, freedom = jackknife_spread(moves)
-            # The noise of a point's draws came in again with its donors, and with its takers.
+        for shifts in self._shifts_without_clusters(influences):
+            variance, freedom = jackknife_spread(shifts)
+            # The noise of a point's draws came in again with its donors, and with its recipients.
             variance = max(variance - 2 * noise_of_points, variance / 2)
             spreads.append(sum_of_spreads([Spread(variance, freedom), *shared_noises]))
         return spreads
 
-    def _moves(self, influences: Sequence[_Influence]) -> list[np.ndarray]:
-        """Return, for each clustering, how far the estimate moves without each cluster."""
-        moves = [np.zeros(clustering.size) for clustering in self.clusterings]
+    def _shifts_without_clusters(self, influences: Sequence[_Influence]) -> list[np.ndarray]:
+        """Return, for each clustering, how far the estimate shifts without each cluster.
+
+        An influence is what each point of one weighted mean adds to the estimate. A cluster's sum
+        of these is divided by the fraction of that mean's weight that is left without it.
+        """
+        shifts = [np.zeros(clustering.size) for clustering in self.clusterings]
         for mean_over, amounts in influences:
-            for of_clusters, clustered in zip(moves, self._in_clusters(mean_over), strict=True):
+            for of_clusters, clustered in zip(shifts, self._in_clusters(mean_over), strict=True):
                 sums = np.bincount(clustered.cluster_of_point, amounts, len(of_clusters))
-                of_clusters += sums / clustered.share_left
-        return moves
+                of_clusters += sums / clustered.weight_left
+        return shifts
 
     def _in_clusters(self, mean_over: Ensemble | SavedBackground) -> list[_ClusteredMean]:
-        """Place the points of a mean in each clustering. That is done once for all features."""
-        if mean_over not in self._clustered:
+        """For each clustering, give the clusters of an ensemble's or a background's points.
+
+        Each comes with the fraction of the points' weight that is left without each cluster. The
+        answer is cached, as all features need it.
+        """
+        if mean_over not in self._clustered_cache:
             if isinstance(mean_over, Ensemble):
-                points, shares = mean_over.rows, mean_over.row_shares
+                points, weights = mean_over.rows, mean_over.row_fractions
             else:
                 points = mean_over.points
-                shares = np.full(len(points), 1 / len(points))
-            self._clustered[mean_over] = []
+                weights = np.full(len(points), 1 / len(points))
+            self._clustered_cache[mean_over] = []
             for clustering in self.clusterings:
                 cluster_of_point = clustering.numbers[points]
-                share_left = 1 - np.bincount(cluster_of_point, shares, clustering.size)
-                self._clustered[mean_over].append(_ClusteredMean(cluster_of_point, share_left))
-        return self._clustered[mean_over]
+                weight_left = 1 - np.bincount(cluster_of_point, weights, clustering.size)
+                self._clustered_cache[mean_over].append(
+                    _ClusteredMean(cluster_of_point, weight_left)
+                )
+        return self._clustered_cache[mean_over]
 
 
 def _influences(
-    run: _SavedRun, ensemble: Ensemble, terms: FeatureTerms, factor: float, deviations: np.ndarray
+    run: _SavedRun,
+    ensemble: Ensemble,
+    of_feature: FeatureContributions,
+    factor: float,
+    deviations: np.ndarray,
 ) -> list[_Influence]:
-    """Return what the points add to an ensemble's importance times ``factor``.
+    """Return what each point adds to one feature's importance in an ensemble, times ``factor``.
 
-    The weighted terms, less each point's mean over the draws, are added to the (draw, point)
-    ``deviations``.
+    A point adds to it as a scored row, and as part of each background that Shapley values are
+    measured against. There is one influence for the rows, and one for each background.
+
+    The rows' weighted contributions, less their means over the draws, are also added to the (draw,
+    point) ``deviations``, in place.
     """
-    row_shares = ensemble.row_shares
-    by_draw = terms.of(ensemble)  # (draw, row)
+    row_weights = ensemble.row_fractions
+    by_draw = of_feature.at_rows(ensemble)  # (draw, row)
     row_means = by_draw.mean(axis=0)
     from_row_means = by_draw - row_means
-    signs = np.sign(ensemble.mean(terms.values, axis=0))
-    by_own_term = factor * row_shares * (row_means - row_means @ row_shares)
+    signs = np.sign(ensemble.mean(of_feature.shapley_values, axis=0))
+    as_scored_row = factor * row_weights * (row_means - row_means @ row_weights)
 
     by_background: defaultdict[SavedBackground, np.ndarray] = defaultdict(lambda: np.zeros(1))
     for member in ensemble.members:
-        member_shares = row_shares[member.places] * ensemble.votes(member)
-        member_deviations = member_shares * from_row_means.take(member.places, axis=1)
+        member_weights = row_weights[member.ensemble_positions] * ensemble.member_fractions(member)
+        member_deviations = member_weights * from_row_means.take(member.ensemble_positions, axis=1)
         deviations[:, member.rows] += factor * member_deviations
 
         background = run.backgrounds.of_model[member.model]
-        values, member_signs = terms.values[member.model], signs[member.places]
-        added = run.added_as_background(member, member_shares, values, member_signs)
+        values, member_signs = (
+            of_feature.shapley_values[member.model],
+            signs[member.ensemble_positions],
+        )
+        added = run.added_as_background(member, member_weights, values, member_signs)
         added = added + background.added_as_partner(member.rows, member_deviations)
-        if terms.effects is not None:  # exact values leave no trace of interactions in the draws
-            effects = terms.effects[member.model, background.points].sum(axis=1)
-            added = added + member_shares.sum() * (effects - effects.mean()) / len(effects)
+        if (
+            of_feature.background_effects is not None
+        ):  # exact values leave no trace of interactions in the draws
+            effects = of_feature.background_effects[member.model, background.points].sum(axis=1)
+            added = added + member_weights.sum() * (effects - effects.mean()) / len(effects)
         by_background[background] = by_background[background] + factor * added
-    return [_Influence(ensemble, by_own_term), *map(_Influence._make, by_background.items())]
+    return [_Influence(ensemble, as_scored_row), *map(_Influence._make, by_background.items())]
 
 
 class _DrawNoise(NamedTuple):
@@ -211,9 +270,15 @@ class _DrawNoise(NamedTuple):
 
 
 def _noise_of_draws(deviations: np.ndarray) -> _DrawNoise:
-    """Split the noise that is in some weighted (draw, point) deviations from the points' means."""
+    """Split the variance that draws add to an estimate into the points' own and a shared part.
+
+    ``deviations`` are the weighted (draw, point) contributions to it, less each point's mean. The
+    shared part comes from a draw's order of the features, which is the same at all points.
+    """
     draws = len(deviations)
     freedom = max(draws - 1, 1)
-    of_points = np.square(deviations).sum() / draws / freedom
-    in_all = np.square(deviations.sum(axis=1)).sum() / draws / freedom
-    return _DrawNoise(of_points, Spread(max(in_all - of_points, 0), freedom))
+    variance_of_points = np.square(deviations).sum() / draws / freedom
+    total_variance = np.square(deviations.sum(axis=1)).sum() / draws / freedom
+    return _DrawNoise(
+        variance_of_points, Spread(max(total_variance - variance_of_points, 0), freedom)
+    )

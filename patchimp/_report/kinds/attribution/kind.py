@@ -10,7 +10,7 @@ from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.attribution import intervals, table
-from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_of_size
+from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_with_output
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.layout import Layout
 
@@ -32,16 +32,24 @@ class AttributionKind(ExplanationKind):
     point_map = "attribution"
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return a Shapley result with its usual dimensions, and the metrics that can rank it.
+
+        These are "attribution" and, if it holds SAGE, the loss that SAGE shares out.
+        """
         has_sage = _has_sage(result)
-        terms = ("absolute_attribution", "sage") if has_sage else ("absolute_attribution",)
-        shares = ("attribution", "attribution_se", "background_effect", *terms)
-        along = {
+        by_draw = ("absolute_attribution", "sage") if has_sage else ("absolute_attribution",)
+        by_feature = ("attribution", "attribution_se", "background_effect", *by_draw)
+        variables_by_dimension = {
             "model": ("mean_prediction", "exact"),
-            "feature": (*shares, "feature_value"),
-            "draw": (*terms, "donor"),
+            "feature": (*by_feature, "feature_value"),
+            "draw": (*by_draw, "donor"),
         }
-        layout = Layout(_NEEDED, along, (*shares, "baseline_prediction", "donor"))
-        result = self.in_shape(result, layout, largest=along["draw"])
+        layout = Layout(
+            _NEEDED,
+            variables_by_dimension,
+            by_model_and_point=(*by_feature, "baseline_prediction", "donor"),
+        )
+        result = self.in_shape(result, layout, largest=variables_by_dimension["draw"])
 
         metrics = ["attribution"]
         # SAGE shares out the loss over all classes, so some of them alone have none.
@@ -51,9 +59,11 @@ class AttributionKind(ExplanationKind):
         return result.assign_coords(metric=metrics)
 
     def uses_target(self, result: xr.Dataset) -> bool:
+        """Return whether the metric is a loss that SAGE shares out, which needs the target."""
         return names(result, "metric")[0] in _SAGE_IN_WORDS
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        """Return the mean absolute Shapley values or SAGE, for each set of the facet's points."""
         return table.importances(facet, combine)
 
     def deletions(
@@ -63,19 +73,23 @@ class AttributionKind(ExplanationKind):
         clusters: Within,
         combine: str,
     ) -> Deletions:
+        """Return the jackknife of one result's importances, or of its lead over a second's."""
         return intervals.deletions(self, results, masks, clusters, combine)
 
     def relative_error(self, result: xr.Dataset) -> float | None:
+        """Return the Shapley values' standard error as a fraction of their size, if known."""
         if not table.has_relative_error(self, result):
             return None
-        _, of_all_features = table.relative_errors(result, self.scored_points(result), [True])
+        _, of_all_features = table.relative_errors(result, self.scored_points(result), masks=[True])
         return float(of_all_features[0])
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        """Name SAGE or the mean absolute attribution for an axis, in percent if relative."""
         [metric] = names(results[0], "metric")
         if metric in _SAGE_IN_WORDS:
             return as_percentage(f"{_SAGE_IN_WORDS[metric]} explained (SAGE)", is_relative)
-        return as_percentage(label_of_size("Mean absolute attribution", "to", results), is_relative)
+        label = label_with_output("Mean absolute attribution", results, preposition="to")
+        return as_percentage(label, is_relative)
 
 
 def _has_sage(result: xr.Dataset) -> bool:

@@ -1,4 +1,4 @@
-"""Rank Shapley values: by their mean size, or by SAGE. Both are means of a term for each point."""
+"""Rank Shapley values: by their mean size, or by SAGE. Both are means of one number per point."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,43 +8,57 @@ import xarray as xr
 
 from patchimp._core.errors import PatchimpError
 from patchimp._report.contents import by_feature
-from patchimp._report.ensembles import Ensemble, ScoredPoints, deviation
+from patchimp._report.ensembles import Ensemble, ScoredPoints, sample_sd
 from patchimp._report.kinds.explanation import warn_if_all_zero
 from patchimp._report.kinds.kind import Facet, Importances, Kind
 from patchimp._report.points import none_scored
 
 
-class FeatureTerms(NamedTuple):
+class FeatureContributions(NamedTuple):
     """What a result holds of one feature."""
 
-    terms: np.ndarray  # (model, draw, point, class): of the mean size, or of SAGE
-    values: np.ndarray  # (model, point, class) Shapley values
+    contributions: np.ndarray  # (model, draw, point, class): of the mean size, or of SAGE
+    shapley_values: np.ndarray  # (model, point, class)
     # (model, point, class) `background_effect`, where an interval for sums of trees needs it.
-    effects: np.ndarray | None = None
+    background_effects: np.ndarray | None = None
 
-    def of(self, ensemble: Ensemble) -> np.ndarray:
-        """Return the (draw, row) terms of an ensemble's mean attribution, summed over classes."""
+    def at_rows(self, ensemble: Ensemble) -> np.ndarray:
+        """Return each (draw, row) contribution to an ensemble's importance, summed over classes.
+
+        ``self.contributions`` is (model, draw, point, class). If several members scored a row, the
+        absolute value must be taken after their mean, so the contributions are made anew.
+        """
         if not ensemble.has_overlap:
-            return ensemble.mean(self.terms, axis=1).sum(axis=-1)
-        # The terms are a jackknife's. Undo it, average the models' values, and do it again.
-        draws = self.terms.shape[1]
-        values = self.values[:, None]
-        sizes_without_draw = (draws * np.abs(values) - self.terms) / max(draws - 1, 1)
-        mean_without_draw = ensemble.mean(np.sign(values) * sizes_without_draw, axis=1)
-        mean = ensemble.mean(self.values, axis=0)
+            return ensemble.mean(self.contributions, axis=1).sum(axis=-1)
+        # Each is a pseudo-value: draws * |value| - (draws - 1) * |value without the draw|.
+        # Solve for the last, average the models' values, and form the pseudo-values again.
+        draws = self.contributions.shape[1]
+        values = self.shapley_values[:, None]
+        absolute_without_draw = (draws * np.abs(values) - self.contributions) / max(draws - 1, 1)
+        mean_without_draw = ensemble.mean(np.sign(values) * absolute_without_draw, axis=1)
+        mean = ensemble.mean(self.shapley_values, axis=0)
         return (draws * np.abs(mean) - (draws - 1) * np.abs(mean_without_draw)).sum(axis=-1)
 
     def importance(self, ensemble: Ensemble) -> np.ndarray:
         """Return an ensemble's importance in each draw."""
-        return self.of(ensemble) @ ensemble.row_shares
+        return self.at_rows(ensemble) @ ensemble.row_fractions
 
 
-def each_feature(kind: Kind, result: xr.Dataset) -> Iterator[FeatureTerms]:
-    """Yield the terms of a result that has been narrowed to one metric and one target."""
-    all_terms = by_feature(result, "sage" if kind.uses_target(result) else "absolute_attribution")
-    for terms, values in zip(all_terms, by_feature(result, "attribution"), strict=True):
-        yield FeatureTerms(
-            terms.reshape(*terms.shape[:3], -1), values.reshape(*values.shape[:2], -1)
+def each_feature(kind: Kind, result: xr.Dataset) -> Iterator[FeatureContributions]:
+    """Yield each feature's Shapley values, and each point's contribution to its importance.
+
+    The result has been narrowed to one metric and one target. The importance is SAGE if the metric
+    uses the target, and else the mean absolute value.
+    """
+    all_contributions = by_feature(
+        result, "sage" if kind.uses_target(result) else "absolute_attribution"
+    )
+    for contributions, values in zip(
+        all_contributions, by_feature(result, "attribution"), strict=True
+    ):
+        yield FeatureContributions(
+            contributions.reshape(*contributions.shape[:3], -1),
+            values.reshape(*values.shape[:2], -1),
         )
 
 
@@ -61,14 +75,14 @@ def points_to_combine(kind: Kind, result: xr.Dataset, combine: str) -> ScoredPoi
 
 
 def has_relative_error(kind: Kind, result: xr.Dataset) -> bool:
-    """Return whether a result is ranked by its values, and still holds their standard errors."""
+    """Return whether a result is ranked by Shapley values, and holds their standard errors."""
     return not kind.uses_target(result) and "attribution_se" in result
 
 
 def relative_errors(
     result: xr.Dataset, points: ScoredPoints, masks: Sequence[np.ndarray | bool]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the values' root mean square standard error, over their root mean square.
+    """Return the Shapley values' root mean square standard error, over their root mean square.
 
     The first array is by (mask, feature). The second is by mask, for all features together.
     """
@@ -89,30 +103,34 @@ def relative_errors(
 
 
 def importances(facet: Facet, combine: str) -> list[Importances]:
-    """Return the numbers of each set of points, from one reading of the terms."""
+    """Return the mean absolute Shapley values or SAGE, for each of a facet's sets of points.
+
+    The result is read once for all the sets.
+    """
     kind, result, masks = facet.kind, facet.result, facet.masks
     points = points_to_combine(kind, result, combine)
-    singles_by_mask = [points.single_models(mask) for mask in masks]
+    single_models_by_mask = [points.single_models(mask) for mask in masks]
     ensembles_by_mask = [points.ensembles(mask, combine) for mask in masks]
-    if not any(singles_by_mask):
+    if not any(single_models_by_mask):
         raise none_scored()
 
-    models, features, draws = (result.sizes[name] for name in ("model", "feature", "draw"))
-    of_models = np.full((len(masks), models, features, draws), np.nan)
-    of_family = np.full((len(masks), features, draws), np.nan)
-    for feature, terms in enumerate(each_feature(kind, result)):
-        for part, ensembles in enumerate(ensembles_by_mask):
-            for model, single in singles_by_mask[part].items():
-                of_models[part, model, feature] = terms.importance(single)
+    n_models, n_features, n_draws = (result.sizes[name] for name in ("model", "feature", "draw"))
+    of_models = np.full((len(masks), n_models, n_features, n_draws), np.nan)
+    of_family = np.full((len(masks), n_features, n_draws), np.nan)
+    for feature, contributions in enumerate(each_feature(kind, result)):
+        for point_set, ensembles in enumerate(ensembles_by_mask):
+            for model, single_model in single_models_by_mask[point_set].items():
+                of_models[point_set, model, feature] = contributions.importance(single_model)
             if ensembles:
-                of_family[part, feature] = sum(
-                    ensemble.share * terms.importance(ensemble) for ensemble in ensembles
+                of_family[point_set, feature] = sum(
+                    ensemble.weight_in_mean * contributions.importance(ensemble)
+                    for ensemble in ensembles
                 )
     warn_if_all_zero(result, of_models)
 
     by_mask = [
-        _summarised(facet, mask, of_models[part], of_family[part])
-        for part, mask in enumerate(masks)
+        _summarised(facet, mask, of_models[point_set], of_family[point_set])
+        for point_set, mask in enumerate(masks)
     ]
     if has_relative_error(kind, result):
         errors_by_mask, _ = relative_errors(result, points, masks)
@@ -124,9 +142,10 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
 def _summarised(
     facet: Facet, mask: np.ndarray, of_models: np.ndarray, of_family: np.ndarray
 ) -> Importances:
-    """Make one mask's columns from its (model, feature, draw) and (feature, draw) importances.
+    """Make the table's columns for the points in a mask.
 
-    A model that has no weight in the mask has NaN.
+    ``of_models`` holds (model, feature, draw) importances, NaN for a model that has no weight in
+    the mask. ``of_family`` holds the (feature, draw) importances of all the models together.
     """
     result = facet.result.assign(importance=(("model", "feature", "draw"), of_models))
     has_points = ~np.isnan(of_models).all(axis=(1, 2))
@@ -135,7 +154,7 @@ def _summarised(
     # Models share their draws, so the error is that of their mean.
     columns = {
         "importance": of_family.mean(axis=1),
-        "se_draws": deviation(of_family, axis=1) / np.sqrt(result.sizes["draw"]),
-        "sd_models": deviation(of_models.mean(axis=2), axis=0),
+        "se_draws": sample_sd(of_family, axis=1) / np.sqrt(result.sizes["draw"]),
+        "sd_models": sample_sd(of_models.mean(axis=2), axis=0),
     }
     return Importances(facet.kind.at_points(result, mask), columns)

@@ -30,17 +30,23 @@ class CurveDesign(Design[LocalEffects]):
         clusters: Clusters,
         combine: str,
     ) -> None:
-        used = np.any([of_result.scored.any(axis=0) for of_result in scored], axis=0) & mask
+        """Set up the intervals at the points in a mask, given each result's scored points."""
+        is_used = np.any([of_result.scored.any(axis=0) for of_result in scored], axis=0) & mask
         ensembles = [of_result.ensembles(mask, combine) for of_result in scored]
-        super().__init__(ensembles, clusters, used)
+        super().__init__(ensembles, clusters, is_used)
 
     @classmethod
     def pooled(cls, result: xr.Dataset, clusters: Within) -> "CurveDesign":
         """Make the design for the curves of all a result's models as one, at all its points."""
-        return cls([ScoredPoints(result)], True, Clusters(result, clusters), "pooled")
+        return cls(
+            [ScoredPoints(result)], mask=True, clusters=Clusters(result, clusters), combine="pooled"
+        )
 
     def band(self, curve: Curve, ci: float) -> tuple[np.ndarray, Sequence[Clustering]]:
-        """Return a curve's (edge, output) margins, and the clusterings that came into them."""
+        """Return half the width of a curve's band, (edge, output), and the clusterings tried.
+
+        ``freedom`` holds degrees of freedom. It and ``variances`` are (edge * output, clustering).
+        """
         variances = np.empty((curve.effect.size, len(self.clusterings)))
         freedom = np.empty_like(variances)
         for number, clustering in enumerate(self.clusterings):
@@ -52,16 +58,24 @@ class CurveDesign(Design[LocalEffects]):
         return margins.reshape(curve.effect.shape), clusterings_tried
 
     def spread(self, feature: Sequence[LocalEffects]) -> list[Spread]:
-        curves = []  # each with the factor by which its spread enters the estimate
+        """Return the spread of one feature's importance, its curve's SD, under each clustering.
+
+        ``feature`` holds its local effects in each result.
+        """
+        curves = []  # each with the factor by which its SD enters the estimate
         # The estimate is the first result's importance, less the second's if there is one.
         for sign, effects, ensembles in zip((1, -1), feature, self.ensembles, strict=False):
-            curves += [(effects.curve(ensemble), sign * ensemble.share) for ensemble in ensembles]
+            curves += [
+                (effects.curve(ensemble), sign * ensemble.weight_in_mean) for ensemble in ensembles
+            ]
         spreads = []
         for clustering in self.clusterings:
-            moves = np.zeros(clustering.size)
+            shift_without_cluster = np.zeros(clustering.size)
             for curve, factor in curves:
-                moves += factor * curve.moves_of_spread(clustering.numbers, clustering.size)
-            spreads.append(jackknife_spread(moves))
+                shift_without_cluster += factor * curve.moves_of_spread(
+                    clustering.numbers, clustering.size
+                )
+            spreads.append(jackknife_spread(shift_without_cluster))
         return spreads
 
 

@@ -8,7 +8,7 @@ import xarray as xr
 from patchimp._core.strata import Within
 from patchimp._report.jackknife import Deletions
 from patchimp._report.kinds.effects import intervals, table
-from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_of_size
+from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_with_output
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.layout import Layout
 
@@ -22,13 +22,16 @@ _ACCUMULATED = Layout(
         "baseline_prediction",
         "weight",
     ),
-    along={"model": (), "feature": ("local_effect", "feature_value", *_GRIDS, "first_level")},
+    variables_by_dimension={
+        "model": (),
+        "feature": ("local_effect", "feature_value", *_GRIDS, "first_level"),
+    },
     by_model_and_point=("local_effect", "class_effect", "baseline_prediction"),
     without_points=(*_GRIDS, "first_level"),
 )
 _PARTIAL = Layout(
     needed=("edge_prediction", "feature_value", *_GRIDS, "baseline_prediction", "weight"),
-    along={
+    variables_by_dimension={
         "model": (),
         "feature": ("edge_prediction", "feature_value", *_GRIDS),
         "edge": ("edge_prediction", *_GRIDS),
@@ -43,11 +46,13 @@ class EffectsKind(ExplanationKind):
     figures = ("curves", "bar")
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return an `Effects` result with its usual dimensions, and "effect" as its metric."""
         layout = _PARTIAL if table.is_partial(result) else _ACCUMULATED
         result = self.in_shape(result, layout, largest=layout.needed[:1])
         return result.assign_coords(metric=["effect"])
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        """Return the SD of each feature's curve, for each of the facet's sets of points."""
         return table.importances(facet, combine)
 
     def deletions(
@@ -57,7 +62,10 @@ class EffectsKind(ExplanationKind):
         clusters: Within,
         combine: str,
     ) -> Deletions:
+        """Return the jackknife of one result's importances, or of its lead over a second's."""
         return intervals.deletions(results, masks, clusters, combine)
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
-        return as_percentage(label_of_size("SD of the effect", "on", results), is_relative)
+        """Write a label such as "SD of the effect on predicted clay", in percent if relative."""
+        label = label_with_output("SD of the effect", results, preposition="on")
+        return as_percentage(label, is_relative)

@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchimp._methods.effects.curve import Curve, Form, without_missing
 from patchimp._report.contents import by_feature, settings_of
-from patchimp._report.ensembles import Ensemble, ScoredPoints, deviation, mean_by_share
+from patchimp._report.ensembles import Ensemble, ScoredPoints, sample_sd, weighted_mean
 from patchimp._report.kinds.explanation import warn_if_all_zero
 from patchimp._report.kinds.kind import Columns, Facet, Importances
 from patchimp._report.points import none_scored
@@ -25,11 +25,16 @@ class LocalEffects:
     local: np.ndarray  # (model, term, point, output) terms of `Curve`
 
     def curve(self, ensemble: Ensemble) -> Curve:
-        """Return the curve of an ensemble's mean, over its points."""
-        weights, terms = np.zeros(len(self.values)), np.zeros_like(self.local[0])
+        """Return one feature's curve for an ensemble's mean prediction, over its points.
+
+        ``self.local`` holds each point's effects, as (model, 1 or edge, point, output), and
+        ``self.form`` says whether they are steps across a bin or values at every edge.
+        ``self.values`` is the feature's value at each point.
+        """
+        weights, point_effects = np.zeros(len(self.values)), np.zeros_like(self.local[0])
         weights[ensemble.rows] = ensemble.weights
-        terms[:, ensemble.rows] = ensemble.mean(self.local, axis=1)
-        return Curve(self.edges, self.form, self.values, weights, terms)
+        point_effects[:, ensemble.rows] = ensemble.mean(self.local, axis=1)
+        return Curve(self.edges, self.form, self.values, weights, point_effects)
 
 
 def is_partial(result: xr.Dataset) -> bool:
@@ -45,6 +50,11 @@ def each_feature(result: xr.Dataset) -> Iterator[LocalEffects]:
 
 
 def _each_accumulated_effect(result: xr.Dataset) -> Iterator[LocalEffects]:
+    """Yield each feature's local effects from a result of accumulated local effects.
+
+    A feature of numbers has each (model, point) change across the point's bin, and a
+    ``first_level`` of -1. One of classes has a change for each class, from that level on.
+    """
     for feature, steps in enumerate(by_feature(result, "local_effect")):
         edges, labels, values = _grid_of(result, feature)
         first_level = int(_of_feature(result, "first_level", feature))
@@ -58,6 +68,7 @@ def _each_accumulated_effect(result: xr.Dataset) -> Iterator[LocalEffects]:
 
 
 def _each_partial_dependence(result: xr.Dataset) -> Iterator[LocalEffects]:
+    """Yield each feature's predictions at every edge, from a result of partial dependence."""
     edges_first = result[["edge_prediction"]].transpose("edge", ...)
     for feature, by_point in enumerate(by_feature(edges_first, "edge_prediction")):
         edges, labels, values = _grid_of(result, feature)
@@ -75,55 +86,57 @@ def _grid_of(result: xr.Dataset, feature: int) -> tuple[np.ndarray, list[str], n
 
 
 def _of_feature(result: xr.Dataset, variable: str, feature: int) -> np.ndarray:
+    """Return a variable's values for the feature with this number."""
     return result.variables[variable].isel(feature=feature).values
 
 
-def _with_output_axis(terms: np.ndarray) -> np.ndarray:
-    """Give (model, term, point[, label]) terms their last axis, if they lack it."""
-    return terms if terms.ndim == 4 else terms[..., None]
+def _with_output_axis(effects: np.ndarray) -> np.ndarray:
+    """Give (model, 1 or edge, point[, class]) effects their last axis, if they lack it."""
+    return effects if effects.ndim == 4 else effects[..., None]
 
 
 def importances(facet: Facet, combine: str) -> list[Importances]:
-    """Return the numbers of each set of points, from one reading of the local effects."""
+    """Return the SD of each feature's curve, for each of the facet's sets of points."""
     result, masks, points = facet.result, facet.masks, ScoredPoints(facet.result)
-    singles_by_mask = [points.single_models(mask) for mask in masks]
+    single_models_by_mask = [points.single_models(mask) for mask in masks]
     ensembles_by_mask = [points.ensembles(mask, combine) for mask in masks]
-    if not any(singles_by_mask):
+    if not any(single_models_by_mask):
         raise none_scored()
 
-    models, features = result.sizes["model"], result.sizes["feature"]
-    of_models = np.full((len(masks), models, features), np.nan)
-    of_family = np.full((len(masks), features), np.nan)
+    n_models, n_features = result.sizes["model"], result.sizes["feature"]
+    of_models = np.full((len(masks), n_models, n_features), np.nan)
+    of_family = np.full((len(masks), n_features), np.nan)
     for feature, effects in enumerate(each_feature(result)):
-        for part, ensembles in enumerate(ensembles_by_mask):
-            singles = singles_by_mask[part]
-            for model, single in singles.items():
-                of_models[part, model, feature] = effects.curve(single).spread
-            if len(singles) == 1:
-                (only_model,) = singles
-                of_family[part, feature] = of_models[part, only_model, feature]
+        for point_set, ensembles in enumerate(ensembles_by_mask):
+            single_models = single_models_by_mask[point_set]
+            for model, single_model in single_models.items():
+                of_models[point_set, model, feature] = effects.curve(single_model).spread
+            if len(single_models) == 1:
+                (only_model,) = single_models
+                of_family[point_set, feature] = of_models[point_set, only_model, feature]
             elif ensembles:
-                spreads = np.array([effects.curve(ensemble).spread for ensemble in ensembles])
-                shares = [ensemble.share for ensemble in ensembles]
-                of_family[part, feature] = mean_by_share(spreads, shares)
+                curve_sds = np.array([effects.curve(ensemble).spread for ensemble in ensembles])
+                ensemble_weights = [ensemble.weight_in_mean for ensemble in ensembles]
+                of_family[point_set, feature] = weighted_mean(curve_sds, ensemble_weights)
     warn_if_all_zero(result, of_family)
     return [
-        _summarised(facet, mask, of_models[part], of_family[part])
-        for part, mask in enumerate(masks)
+        _summarised(facet, mask, of_models[point_set], of_family[point_set])
+        for point_set, mask in enumerate(masks)
     ]
 
 
 def _summarised(
     facet: Facet, mask: np.ndarray, of_models: np.ndarray, of_family: np.ndarray
 ) -> Importances:
-    """Make one mask's columns from its (model, feature) and (feature,) importances.
+    """Make the table's columns for the points in a mask.
 
-    A model that has no weight in the mask has NaN.
+    ``of_models`` holds (model, feature) importances, NaN for a model that has no weight in the
+    mask. ``of_family`` holds the (feature,) importances of all the models together.
     """
     in_one_draw = of_models[..., None]
     result = facet.result.assign(importance=(("model", "feature", "draw"), in_one_draw))
     has_points = ~np.isnan(of_models).all(axis=1)
     if has_points.any():
         of_models = of_models[has_points]
-    columns: Columns = {"importance": of_family, "sd_models": deviation(of_models, axis=0)}
+    columns: Columns = {"importance": of_family, "sd_models": sample_sd(of_models, axis=0)}
     return Importances(facet.kind.at_points(result, mask), columns)

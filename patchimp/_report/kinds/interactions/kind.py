@@ -9,14 +9,14 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.jackknife import Deletions
-from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_of_size
+from patchimp._report.kinds.explanation import ExplanationKind, as_percentage, label_with_output
 from patchimp._report.kinds.interactions import intervals, table
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.layout import Layout
 
 _LAYOUT = Layout(
     needed=("departure", "donor", "baseline_prediction", "weight"),
-    along={"model": (), "feature": ("departure",), "draw": ("departure", "donor")},
+    variables_by_dimension={"model": (), "feature": ("departure",), "draw": ("departure", "donor")},
     by_model_and_point=("departure", "donor", "baseline_prediction"),
 )
 
@@ -24,16 +24,18 @@ _LAYOUT = Layout(
 class InteractionsKind(ExplanationKind):
     name = "interactions"
     figures = ("matrix", "bar")
-    ranks = "pairs"
-    point_marks = "observed"
+    ranked_noun = "pairs"
+    identifying_variable = "observed"
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return the result with its usual dimensions, and each pair of features as one feature."""
         if {"departure", "feature", "partner"} <= set(result.variables):
             result = _by_pair(result)
         result = self.in_shape(result, _LAYOUT, largest=["departure"])
         return result.assign_coords(metric=["interaction"])
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        """Return the interaction of each pair of features, for each set of the facet's points."""
         return table.importances(facet, combine)
 
     def deletions(
@@ -43,10 +45,13 @@ class InteractionsKind(ExplanationKind):
         clusters: Within,
         combine: str,
     ) -> Deletions:
+        """Return the jackknife of one result's interactions, or of its lead over a second's."""
         return intervals.deletions(results, masks, clusters, combine)
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
-        return as_percentage(label_of_size("Interaction", "in", results), is_relative)
+        """Write a label such as "Interaction in predicted clay", in percent if relative."""
+        label = label_with_output("Interaction", results, preposition="in")
+        return as_percentage(label, is_relative)
 
 
 def pair_name(first: str, second: str) -> str:
@@ -55,7 +60,7 @@ def pair_name(first: str, second: str) -> str:
 
 
 def _by_pair(result: xr.Dataset) -> xr.Dataset:
-    """Return the result with each of its pairs once, along ``feature``.
+    """Return the result with each pair of a feature and a partner once, along ``feature``.
 
     The coordinates ``pair_first`` and ``pair_second`` hold a pair's features. They are in the
     order of the alphabet, so that every result gives a pair the same name.

@@ -3,15 +3,16 @@
 import numpy as np
 
 from patchimp._report.contents import by_feature, names
-from patchimp._report.ensembles import Ensemble, deviation
+from patchimp._report.ensembles import Ensemble, sample_sd
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.points import none_scored
 
 
-def squared_terms(ensemble: Ensemble, departures: np.ndarray) -> np.ndarray:
-    """Return the (draw, row) terms whose mean is an ensemble's squared interaction.
+def squared_half_departures(ensemble: Ensemble, departures: np.ndarray) -> np.ndarray:
+    """Return the (draw, row) values whose mean is an ensemble's squared interaction.
 
-    ``departures`` are one pair's, as (model, draw, point[, label]). Classes are summed.
+    ``departures`` are those of two features, as (model, draw, point[, class]). Classes are summed.
+    An interaction is half their root mean square, so the squares are divided by 4.
     """
     of_ensemble = ensemble.mean(departures, axis=1)
     squares = np.square(of_ensemble, dtype=float).reshape(*of_ensemble.shape[:2], -1)
@@ -19,11 +20,11 @@ def squared_terms(ensemble: Ensemble, departures: np.ndarray) -> np.ndarray:
 
 
 def importances(facet: Facet, combine: str) -> list[Importances]:
-    """Return the numbers of each set of points, from one reading of the departures."""
+    """Return the interaction of each pair of features, for each of the facet's sets of points."""
     result, points = facet.result, facet.kind.scored_points(facet.result)
-    singles = [points.single_models(mask) for mask in facet.masks]
+    single_models = [points.single_models(mask) for mask in facet.masks]
     ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
-    if not any(singles):
+    if not any(single_models):
         raise none_scored()
 
     shape = len(facet.masks), result.sizes["feature"]
@@ -32,10 +33,13 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
     for pair, departures in enumerate(by_feature(result, "departure")):
         for point_set, of_set in enumerate(ensembles):
             if of_set:
-                parts = [ensemble.share * _interaction(ensemble, departures) for ensemble in of_set]
+                parts = [
+                    ensemble.weight_in_mean * _interaction(ensemble, departures)
+                    for ensemble in of_set
+                ]
                 overall[point_set, pair] = sum(parts)
-            for model, single in singles[point_set].items():
-                by_model[point_set, pair, model] = _interaction(single, departures)
+            for model, single_model in single_models[point_set].items():
+                by_model[point_set, pair, model] = _interaction(single_model, departures)
 
     measured = []
     for point_set, mask in enumerate(facet.masks):
@@ -44,7 +48,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
             "importance": overall[point_set],
             "first": names(result, "pair_first"),
             "second": names(result, "pair_second"),
-            "sd_models": deviation(of_models[list(singles[point_set]) or [0]], axis=0),
+            "sd_models": sample_sd(of_models[list(single_models[point_set]) or [0]], axis=0),
         }
         # A root mean square is no mean over the draws, so they are taken as one.
         at_points = facet.kind.at_points(
@@ -57,5 +61,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
 
 
 def _interaction(ensemble: Ensemble, departures: np.ndarray) -> float:
-    """Return an ensemble's interaction, from one pair's departures."""
-    return np.sqrt(squared_terms(ensemble, departures).mean(axis=0) @ ensemble.row_shares)
+    """Return an ensemble's interaction, from two features' (model, draw, point) departures."""
+    return np.sqrt(
+        squared_half_departures(ensemble, departures).mean(axis=0) @ ensemble.row_fractions
+    )

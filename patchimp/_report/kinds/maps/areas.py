@@ -17,8 +17,10 @@ def cell_areas(grid: Grid, crs: pyproj.CRS | None) -> np.ndarray:
     """
     shape = grid.height, grid.width
     if crs is None or crs.ellipsoid is None:
-        unit = 1.0 if crs is None else crs.axis_info[0].unit_conversion_factor
-        return np.full(shape, grid.transform.cell_width * grid.transform.cell_height * unit**2)
+        metres_per_unit = 1.0 if crs is None else crs.axis_info[0].unit_conversion_factor
+        return np.full(
+            shape, grid.transform.cell_width * grid.transform.cell_height * metres_per_unit**2
+        )
     if crs.is_geographic and not crs.is_derived:
         return np.broadcast_to(_areas_between_parallels(grid, crs)[:, None], shape)
 
@@ -26,9 +28,9 @@ def cell_areas(grid: Grid, crs: pyproj.CRS | None) -> np.ndarray:
     if min(shape) > _SAMPLES_ALONG_A_SIDE:
         sample_rows = np.linspace(0, rows[-1], _SAMPLES_ALONG_A_SIDE)
         sample_cols = np.linspace(0, cols[-1], _SAMPLES_ALONG_A_SIDE)
-        samples = _areas_from_corners(grid, crs, sample_rows, sample_cols)
-        if samples.max() < _SMOOTH_RATIO * samples.min():
-            of_rows = RegularGridInterpolator([sample_rows], samples)(rows)
+        sampled_areas = _areas_from_corners(grid, crs, sample_rows, sample_cols)
+        if sampled_areas.max() < _SMOOTH_RATIO * sampled_areas.min():
+            of_rows = RegularGridInterpolator([sample_rows], sampled_areas)(rows)
             return RegularGridInterpolator([sample_cols], of_rows.T)(cols).T
     return _areas_from_corners(grid, crs, rows, cols)
 
@@ -36,15 +38,16 @@ def cell_areas(grid: Grid, crs: pyproj.CRS | None) -> np.ndarray:
 def _areas_between_parallels(grid: Grid, crs: pyproj.CRS) -> np.ndarray:
     """Return the exact area of a cell in each row of a grid of longitudes and latitudes."""
     radians_per_unit = crs.axis_info[0].unit_conversion_factor
-    _, edges = grid.to_world(np.arange(grid.height + 1), 0)
-    sines = np.sin(np.clip(edges * radians_per_unit, -np.pi / 2, np.pi / 2))
-    globe = crs.get_geod()
-    assert globe is not None
-    eccentricity = max(np.sqrt(globe.es), 1e-9)  # which gives the limit for a sphere
+    _, latitudes = grid.to_world(np.arange(grid.height + 1), 0)
+    sines = np.sin(np.clip(latitudes * radians_per_unit, -np.pi / 2, np.pi / 2))
+    ellipsoid = crs.get_geod()
+    assert ellipsoid is not None
+    eccentricity = max(np.sqrt(ellipsoid.es), 1e-9)  # `es` is its square, and 0 for a sphere
     # The area between the equator and each parallel, for one radian of longitude.
     first_term = sines / (1 - (eccentricity * sines) ** 2)
     second_term = np.arctanh(eccentricity * sines) / eccentricity
-    from_equator = globe.b**2 / 2 * (first_term + second_term)
+    polar_radius = ellipsoid.b
+    from_equator = polar_radius**2 / 2 * (first_term + second_term)
     return np.abs(np.diff(from_equator)) * grid.transform.cell_width * radians_per_unit
 
 
@@ -56,6 +59,7 @@ def _areas_from_corners(
     to_angles = pyproj.Transformer.from_crs(crs, base_crs, always_xy=True)
 
     def corner(down: int, right: int) -> np.ndarray:
+        """Return one corner of every cell, as (row, col, 3) metres from the Earth's centre."""
         angles = to_angles.transform(*grid.to_world(rows[:, None] + down, cols + right))
         return _in_space(*angles, base_crs)
 
@@ -70,9 +74,12 @@ def _in_space(longitude: np.ndarray, latitude: np.ndarray, crs: pyproj.CRS) -> n
     longitude, latitude = longitude * radians_per_unit, latitude * radians_per_unit
     globe = crs.get_geod()
     assert globe is not None
-    radius_of_curvature = globe.a / np.sqrt(1 - globe.es * np.sin(latitude) ** 2)
+    equatorial_radius, squared_eccentricity = globe.a, globe.es
+    radius_of_curvature = equatorial_radius / np.sqrt(
+        1 - squared_eccentricity * np.sin(latitude) ** 2
+    )
     from_axis = radius_of_curvature * np.cos(latitude)
-    above_equator = radius_of_curvature * (1 - globe.es) * np.sin(latitude)
+    above_equator = radius_of_curvature * (1 - squared_eccentricity) * np.sin(latitude)
     return np.stack(
         [from_axis * np.cos(longitude), from_axis * np.sin(longitude), above_equator], -1
     )

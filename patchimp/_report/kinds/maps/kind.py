@@ -9,7 +9,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._core.strata import Within
 from patchimp._report.contents import output_of
 from patchimp._report.jackknife import Deletions
-from patchimp._report.kinds.explanation import as_percentage, label_of_size
+from patchimp._report.kinds.explanation import as_percentage, label_with_output
 from patchimp._report.kinds.kind import Columns, Facet, Importances, Key, Kind
 from patchimp._report.kinds.maps.contents import by_output, checked_maps, shows_change
 
@@ -24,15 +24,21 @@ class MapKind(Kind):
     has_points = False
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return a map with its usual dimensions, and defaults for any attributes that it lost."""
         maps = checked_maps(result).assign_coords(metric=["attribution"])
-        lost_attributes = {"targets": '["prediction"]', "target_kind": "continuous"}
-        attrs = lost_attributes | {"model_space": "none"} | maps.attrs
+        default_attributes = {"targets": '["prediction"]', "target_kind": "continuous"}
+        attrs = default_attributes | {"model_space": "none"} | maps.attrs
         return maps.assign_attrs(attrs, ranked_by="attribution")
 
     def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
+        """Return the map of the class ``name``, or None if the map is not by class."""
         return by_output(result, name)[name] if "label" in result.coords else None
 
     def facets(self, key: Key, result: xr.Dataset, by: object) -> list[Facet]:
+        """Return a facet for each output of a map, which holds its means in the zones ``by``.
+
+        ``key`` names the target. A facet's groups give each zone's position among those means.
+        """
         # Imported here, so that a report of points loads neither GDAL nor PROJ.
         from patchimp._rasters.zones import open_zones
         from patchimp._report.kinds.maps.zonal import zonal_means
@@ -51,6 +57,7 @@ class MapKind(Kind):
         return facets
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        """Return each zone's table, whose columns are the means that the facet already holds."""
         importances = []
         for zone in range(facet.result.sizes["zone"]):
             means = facet.result.isel(zone=zone)
@@ -72,11 +79,13 @@ class MapKind(Kind):
         )
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        """Name the mean absolute attribution of some maps for an axis, in percent if relative."""
         is_change = all(shows_change(result) for result in results)
-        joiner = "to the change in" if is_change else "to"
-        label = label_of_size("Mean absolute attribution", joiner, results)
+        preposition = "to the change in" if is_change else "to"
+        label = label_with_output("Mean absolute attribution", results, preposition)
         return as_percentage(label, is_relative)
 
-    def unit(self, result: xr.Dataset) -> Hashable:
+    def measurement_unit(self, result: xr.Dataset) -> Hashable:
+        """Return what fixes the attributions' units: the output, or a classifier's transform."""
         is_continuous = result.attrs["target_kind"] == "continuous"
         return output_of(result) if is_continuous else result.attrs["model_space"]

@@ -42,24 +42,29 @@ class PlacedMap:
 
     @classmethod
     def of(cls, maps: xr.Dataset) -> "PlacedMap":
-        """Place a checked map, or refuse one whose cells lie on no regular grid."""
+        """Put a map's cells on a north-up grid, or refuse one whose cells are not regular."""
         maps = _in_order(_in_order(maps, "y", ascending=False), "x", ascending=True)
         # Along y, distances are counted southwards, so that both axes are treated alike.
         southings, eastings = -maps["y"].values.astype(float), maps["x"].values.astype(float)
-        mapped = _transform_when_mapped(maps) or _transform_from_spacing(southings, eastings)
-        down = _Axis.of(southings, -mapped.y_origin, abs(mapped.y_per_row), "y")
-        across = _Axis.of(eastings, mapped.x_origin, abs(mapped.x_per_col), "x")
+        transform = _transform_when_mapped(maps) or _transform_from_spacing(southings, eastings)
+        down = _Axis.of(southings, -transform.y_origin, abs(transform.y_per_row), "y")
+        across = _Axis.of(eastings, transform.x_origin, abs(transform.x_per_col), "x")
         # Rows and columns that were thinned alike are larger cells, as under `step`. Two of them
         # alone are no sign of that.
-        if max(len(down.places), len(across.places)) > 2:
-            stride = gcd(*down.places.tolist(), *across.places.tolist())
+        if max(len(down.cell_numbers), len(across.cell_numbers)) > 2:
+            stride = gcd(*down.cell_numbers.tolist(), *across.cell_numbers.tolist())
             down, across = down.coarser(stride), across.coarser(stride)
-        affine = (across.cell_size, 0.0, across.edge, 0.0, -down.cell_size, -down.edge)
-        grid = Grid(affine, int(down.places[-1]) + 1, int(across.places[-1]) + 1, crs_wkt(maps))
-        return cls(maps, grid, down.places, across.places)
+        affine = (across.cell_size, 0.0, across.start, 0.0, -down.cell_size, -down.start)
+        grid = Grid(
+            affine, int(down.cell_numbers[-1]) + 1, int(across.cell_numbers[-1]) + 1, crs_wkt(maps)
+        )
+        return cls(maps, grid, down.cell_numbers, across.cell_numbers)
 
     def tiles(self, variables: list[str]) -> Iterator[MapTile]:
-        """Read some variables tile by tile, each chunk of a lazy map once if memory allows."""
+        """Read some variables tile by tile, each chunk of a lazy map once if memory allows.
+
+        ``self.rows`` and ``self.cols`` are the grid's row and column at each of the map's y and x.
+        """
         maps = self._only(variables)
         value_bytes = (
             sum(maps[name].nbytes for name in variables) // self.rows.size // self.cols.size
@@ -68,14 +73,17 @@ class PlacedMap:
         chunks = maps.variables[variables[0]].chunksizes
         widest_chunk = max(chunks.get("x", [0]))
         width = min(max(isqrt(most_cells), widest_chunk), self.grid.width, most_cells)
-        for rows in _runs(self.rows, chunks.get("y", ()), most_cells // width):
-            for cols in _runs(self.cols, chunks.get("x", ()), width):
+        for rows in _stretches(self.rows, chunks.get("y", ()), most_cells // width):
+            for cols in _stretches(self.cols, chunks.get("x", ()), width):
                 yield _with_blanks(
                     _loaded(maps.isel(y=rows, x=cols)), self.rows[rows], self.cols[cols]
                 )
 
     def thinned(self, variables: list[str], step: int) -> tuple[Grid, xr.Dataset]:
-        """Read one cell in each square of ``step`` by ``step``, and give the squares' grid too."""
+        """Read one cell in each square of ``step`` by ``step``, and give the squares' grid too.
+
+        ``self.rows`` and ``self.cols`` are the grid's row and column at each of the map's y and x.
+        """
         rows, first_of_row = np.unique(self.rows // step, return_index=True)
         cols, first_of_col = np.unique(self.cols // step, return_index=True)
         maps = self._only(variables)
@@ -87,7 +95,7 @@ class PlacedMap:
         return Grid(tuple(coarse), len(tile.rows), len(tile.cols), self.grid.crs), cells
 
     def _only(self, variables: list[str]) -> xr.Dataset:
-        """Return some variables of the cells, with the error that the dominant feature needs."""
+        """Return these variables of the map, with each feature's attribution error if known."""
         maps = self.maps[variables]
         if "attribution_error" not in self.maps.variables:
             return maps
@@ -106,24 +114,28 @@ def _loaded(maps: xr.Dataset) -> xr.Dataset:
 class _Axis(NamedTuple):
     """Evenly spaced cells along x or y, of which a map has some."""
 
-    edge: float
+    start: float
     """Where the first cell begins."""
     cell_size: float
-    places: np.ndarray
+    cell_numbers: np.ndarray
     """The number of the cell, from 0, at each of the map's coordinates."""
 
     @classmethod
     def of(cls, centres: np.ndarray, origin: float, cell_size: float, name: str) -> "_Axis":
-        """Lay cells under ascending centres: those that were mapped, or else resampled ones."""
+        """Find evenly spaced cells that have these ascending ``centres`` along the axis ``name``.
+
+        ``origin`` and ``cell_size`` are those of the grid as it was mapped. If that size does not
+        fit, as after resampling, the mean spacing of the centres is tried.
+        """
         sizes = [cell_size]
         if len(centres) > 1:
             sizes.append(float(np.ptp(centres)) / (len(centres) - 1))
         for size in sizes:
             offsets = (centres - centres[0]) / size
-            places = np.round(offsets)
-            is_regular = np.abs(offsets - places).max() < GRID_TOLERANCE
-            if is_regular and np.diff(places).all() and places[-1] < _LONGEST_SIDE:
-                return cls(_edge_before(centres[0], origin, size), size, places.astype(int))
+            cell_numbers = np.round(offsets)
+            is_regular = np.abs(offsets - cell_numbers).max() < GRID_TOLERANCE
+            if is_regular and np.diff(cell_numbers).all() and cell_numbers[-1] < _LONGEST_SIDE:
+                return cls(_edge_before(centres[0], origin, size), size, cell_numbers.astype(int))
         raise PatchimpError(
             f"The `{name}` of this map lie on no regular grid, so its cells have no place in a "
             "raster. Select cells with .sel() or .where(), or resample it with rio.reproject."
@@ -131,12 +143,16 @@ class _Axis(NamedTuple):
 
     def coarser(self, stride: int) -> "_Axis":
         """Return cells of ``stride`` times the size, about the same centres."""
-        edge = self.edge - (stride - 1) * self.cell_size / 2
-        return _Axis(edge, self.cell_size * stride, self.places // stride)
+        start = self.start - (stride - 1) * self.cell_size / 2
+        return _Axis(start, self.cell_size * stride, self.cell_numbers // stride)
 
 
 def _edge_before(centre: float, origin: float, cell_size: float) -> float:
-    """Return where a cell begins: to the last bit, if it lies whole cells from the origin."""
+    """Return where the cell with this centre begins along an axis.
+
+    If that is a whole number of cells from the grid's ``origin``, it is counted from there, which
+    avoids rounding.
+    """
     cells = (centre - origin) / cell_size - 0.5
     if abs(cells - round(cells)) < GRID_TOLERANCE:
         return float(origin + round(cells) * cell_size)
@@ -144,6 +160,7 @@ def _edge_before(centre: float, origin: float, cell_size: float) -> float:
 
 
 def _in_order(maps: xr.Dataset, axis: str, ascending: bool) -> xr.Dataset:
+    """Return the map sorted along "x" or "y", or refuse coordinates that are not distinct."""
     index = maps.get_index(axis)
     if index.dtype.kind not in "iuf" or not index.is_unique or index.hasnans:
         raise PatchimpError(
@@ -155,7 +172,7 @@ def _in_order(maps: xr.Dataset, axis: str, ascending: bool) -> xr.Dataset:
 
 
 def _transform_when_mapped(maps: xr.Dataset) -> Transform | None:
-    """Return the transform that the map carries, which no selection brings up to date."""
+    """Return the geotransform that the map was saved with, if any. A selection leaves it stale."""
     reference = maps.variables.get("spatial_ref")
     if reference is None or "GeoTransform" not in reference.attrs:
         return None
@@ -164,19 +181,27 @@ def _transform_when_mapped(maps: xr.Dataset) -> Transform | None:
 
 
 def _transform_from_spacing(southings: np.ndarray, eastings: np.ndarray) -> Transform:
-    """Take the closest rows and columns for neighbours. A single one has the other axis's size."""
+    """Infer a geotransform from ascending cell centres, where ``southings`` are -y.
+
+    The smallest gap along an axis is its cell size. An axis of one cell takes the other's.
+    """
     row_gaps, col_gaps = np.diff(southings), np.diff(eastings)
     height = min(row_gaps, default=min(col_gaps, default=1.0))
     width = min(col_gaps, default=height)
     return Transform(width, 0.0, eastings[0] - width / 2, 0.0, -height, height / 2 - southings[0])
 
 
-def _runs(places: np.ndarray, chunk_sizes: tuple[int, ...], longest: int) -> Iterator[slice]:
-    """Cut an axis into runs that span at most so many places, and end with a chunk if they can."""
+def _stretches(
+    cell_numbers: np.ndarray, chunk_sizes: tuple[int, ...], longest: int
+) -> Iterator[slice]:
+    """Cut a map's axis into slices that span at most ``longest`` cells of the grid.
+
+    ``cell_numbers`` has the grid's cell at each coordinate. A slice ends with a chunk if it can.
+    """
     chunk_ends = np.cumsum(chunk_sizes)
     start = 0
-    while start < len(places):
-        stop = int(np.searchsorted(places, places[start] + longest))
+    while start < len(cell_numbers):
+        stop = int(np.searchsorted(cell_numbers, cell_numbers[start] + longest))
         ends_within = chunk_ends[(chunk_ends > start) & (chunk_ends <= stop)]
         if ends_within.size:
             stop = int(ends_within[-1])
@@ -185,7 +210,10 @@ def _runs(places: np.ndarray, chunk_sizes: tuple[int, ...], longest: int) -> Ite
 
 
 def _with_blanks(maps: xr.Dataset, rows: np.ndarray, cols: np.ndarray) -> MapTile:
-    """Spread loaded cells over the tile that their rows and columns on the grid span."""
+    """Spread a loaded map over the tile that spans it, with NaN in the cells that it lacks.
+
+    ``rows`` and ``cols`` are the grid's row and column at each of the map's y and x.
+    """
     tile = Tile(range(rows[0], rows[-1] + 1), range(cols[0], cols[-1] + 1))
     maps = maps.assign_coords(y=rows, x=cols)
     if tile.size > rows.size * cols.size:

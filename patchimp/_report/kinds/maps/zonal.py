@@ -54,39 +54,43 @@ def zonal_means(maps: xr.Dataset, zones: Zones | None) -> tuple[list[Hashable], 
 def _sums_of_tile(
     cells: xr.Dataset, areas: np.ndarray, is_mapped: np.ndarray, zones: Iterator[ZoneCells]
 ) -> Iterator[tuple[Hashable, _Sums]]:
-    """Yield each zone's sums, of which all but ``n_cells`` are weighted by the cells' areas."""
+    """Yield each zone's sums over a tile, by the name of the table's column.
+
+    All but ``n_cells`` are weighted by area. ``areas`` and ``is_mapped`` are (cell,), and each of
+    the ``zones`` is a name with the positions of its cells.
+    """
     feature_count = cells.sizes["feature"]
     attribution = cells.variables["attribution"].transpose("feature", "y", "x").values
     attribution = attribution.reshape(feature_count, -1)
     # A cell in doubt gets the number after the last feature's.
     dominant = np.nan_to_num(dominant_cells(cells).ravel(), nan=feature_count).astype(int)
-    plain_values = {
+    values_to_average = {
         f"mean_{name}": cells.variables[name].transpose("y", "x").values.ravel()
         for name in _PREDICTIONS
         if name in cells
     }
     if "applicable" in cells:
-        plain_values["applicable_share"] = np.nan_to_num(applicable_cells(cells)).ravel()
+        values_to_average["applicable_share"] = np.nan_to_num(applicable_cells(cells)).ravel()
 
-    for zone, members in zones:
-        members = members[is_mapped[members] & (areas[members] > 0)]
-        if not members.size:
+    for zone, zone_cells in zones:
+        zone_cells = zone_cells[is_mapped[zone_cells] & (areas[zone_cells] > 0)]
+        if not zone_cells.size:
             continue
-        weights, shares = areas[members], attribution[:, members]
-        area_dominated = np.bincount(dominant[members], weights, feature_count + 1)
+        weights, zone_attribution = areas[zone_cells], attribution[:, zone_cells]
+        area_dominated = np.bincount(dominant[zone_cells], weights, feature_count + 1)
         sums = {
-            "importance": np.abs(shares) @ weights,
-            "mean_attribution": shares @ weights,
+            "importance": np.abs(zone_attribution) @ weights,
+            "mean_attribution": zone_attribution @ weights,
             "dominant_share": area_dominated[:-1],
             "in_doubt_share": area_dominated[-1],
         }
-        for name, values in plain_values.items():
-            sums[name] = values[members] @ weights
-        yield zone, sums | {"area": weights.sum(), "n_cells": np.array(members.size)}
+        for name, values in values_to_average.items():
+            sums[name] = values[zone_cells] @ weights
+        yield zone, sums | {"area": weights.sum(), "n_cells": np.array(zone_cells.size)}
 
 
 def _means(sums_of_zones: list[_Sums]) -> xr.Dataset:
-    """Divide each zone's weighted sums by its area."""
+    """Divide each zone's area-weighted sums, which are by column of the table, by its area."""
     sums = xr.Dataset()
     for name, first in sums_of_zones[0].items():
         dimensions = ("zone", "feature") if np.ndim(first) else ("zone",)
@@ -96,6 +100,7 @@ def _means(sums_of_zones: list[_Sums]) -> xr.Dataset:
 
 
 def _nothing_mapped(placed: PlacedMap, zones: Zones | None) -> PatchimpError:
+    """Return the error for a map that has no value at all, or none in any zone."""
     if zones is None:
         return PatchimpError("No cell of this map has a value. Widen the selection.")
     bounds = ", ".join(f"{edge:.9g}" for edge in placed.grid.bounds)

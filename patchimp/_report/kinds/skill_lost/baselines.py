@@ -23,22 +23,29 @@ def baseline_spread(
     """Return the spread of one result's baseline, or of two results' difference, by clustering.
 
     Where each draw is a fit with a baseline of its own, the chance in fitting is added.
+
+    There is a scorer for each ensemble of each result.
     """
     without_cluster = np.zeros(sum(clustering.size for clustering in clusterings))
     # Results with equally many fits may share their seeds, so they are taken fit by fit.
-    of_fits_by_count: dict[int, np.ndarray] = {}
+    estimates_by_fit_count: dict[int, np.ndarray] = {}
     for number, scorers in enumerate(scorers_of_results):
         sign = -1 if number else 1
-        total_share = sum(scorer.ensemble.share for scorer in scorers)
+        total_weight = sum(scorer.ensemble.weight_in_mean for scorer in scorers)
         for scorer in scorers:
-            factor = sign * scorer.ensemble.share / total_share
+            factor = sign * scorer.ensemble.weight_in_mean / total_weight
             baselines = scorer.baseline()
             without_cluster += factor * _skill_without_clusters(scorer, baselines, clusterings)
             if len(baselines) > 1:
-                of_fits = of_fits_by_count.setdefault(len(baselines), np.zeros(len(baselines)))
-                of_fits += factor * scorer.skill(baselines)
+                estimate_of_each_fit = estimates_by_fit_count.setdefault(
+                    len(baselines), np.zeros(len(baselines))
+                )
+                estimate_of_each_fit += factor * scorer.skill(baselines)
 
-    from_fitting = [spread_of_mean(of_fits) for of_fits in of_fits_by_count.values()]
+    from_fitting = [
+        spread_of_mean(estimate_of_each_fit)
+        for estimate_of_each_fit in estimates_by_fit_count.values()
+    ]
     return [
         sum_of_spreads([jackknife_spread(estimates), *from_fitting])
         for estimates in split_by_clustering(without_cluster, clusterings)
@@ -48,7 +55,10 @@ def baseline_spread(
 def _skill_without_clusters(
     scorer: EnsembleScorer, baselines: np.ndarray, clusterings: Sequence[Clustering]
 ) -> np.ndarray:
-    """Return the mean skill of (fit, row[, label]) predictions, without each cluster in turn."""
+    """Return the mean skill of (fit, row[, label]) predictions, without each cluster in turn.
+
+    The clusters are those of one clustering after another.
+    """
     rows = scorer.ensemble.rows
     of_rows = [(clustering.size, clustering.numbers[None, rows]) for clustering in clusterings]
     sample = Jackknife(scorer.observed, scorer.ensemble.weights, of_rows)

@@ -12,10 +12,11 @@ from patchimp._report.kinds.skill_lost.saved_models import SavedModel, is_gain, 
 
 
 def harm_at_points(result: xr.Dataset) -> np.ndarray:
-    """Return the mean over draws and models at each point, or NaN where no model scored it.
+    """Return how much worse each point's prediction gets when one feature is changed.
 
-    The result has been narrowed to one feature and one target. If its importances are gains, so
-    are these values: the harm that the feature spares the baseline.
+    It is the mean over draws and models, or NaN where no model scored the point. The result has
+    been narrowed to one feature and one target. If its importances are gains over a baseline with
+    no features, the sign is turned, to give the error that the feature saves.
     """
     [changed_outputs] = by_feature(result)
     total, model_count = np.zeros((2, result.sizes["point"]))
@@ -29,7 +30,10 @@ def harm_at_points(result: xr.Dataset) -> np.ndarray:
 
 
 def harm_label(result: xr.Dataset) -> str:
-    """Say what `harm_at_points` measures for this result."""
+    """Name the change in a point's error that a map of this result shows, for its colour bar.
+
+    The transform "scores" marks suitability on any scale, in place of probabilities.
+    """
     of_error, of_probability, direction = "Rise", "Drop", "away from"
     if is_gain(result):
         of_error, of_probability, direction = "Drop", "Rise", "towards"
@@ -46,16 +50,23 @@ def harm_label(result: xr.Dataset) -> str:
 
 
 def check_custom_inverses(at_rmse: xr.Dataset) -> None:
-    """Refuse a custom inverse that its saved table, which takes outputs singly, does not give."""
+    """Refuse a result whose predictions cannot be put back in the target's units.
+
+    A user's inverse transform is saved as a table, which fails if it mixes several outputs.
+    ``at_rmse`` is the result narrowed to the RMSE, whose saved value the table must reproduce.
+    """
     rmse = next(metric for metric in built_in_metrics("continuous") if metric.name == "rmse")
     for model in saved_models(at_rmse):
         model.check_inverse(rmse)
 
 
 def _misses(model: SavedModel, outputs: np.ndarray) -> np.ndarray:
-    """Return how far (draw, point[, class]) outputs miss, as (draw, row) at the model's rows."""
+    """Return the errors of saved (draw, point[, class]) outputs, as (draw, row of the model).
+
+    An error is the absolute one for a quantity, and else 1 less the observed class's probability.
+    """
     observed = model.observed[model.rows]
     fit = Fit(Observations(observed, np.ones(len(observed))), model.convert(outputs[:, model.rows]))
-    if model.target_kind == "binary":
+    if model.target_kind == "binary":  # The sign is turned for presences, which are 1.
         return fit.errors * (1 - 2 * observed)
     return np.abs(fit.errors) if model.target_kind == "continuous" else 1 - fit.chance_of_truth

@@ -61,21 +61,30 @@ class _PairJackknife:
     """A set of pairs with its deletions, and the skill that each leaves with nothing changed."""
 
     def __init__(self, pair_set: PairSet, clusterings: Sequence[Clustering]) -> None:
+        """Set up the deletions from some (recipient, donor) pairs, and score their baselines.
+
+        A contribution is one ensemble that is measured on these pairs, with its scorer.
+        """
         self._contributions = pair_set.contributions
         self._n_clusters = sum(clustering.size for clustering in clusterings)
         self._sample = pair_set.jackknife([clustering.numbers for clustering in clusterings])
         scorers = [contribution.scorer for contribution in pair_set.contributions]
-        self._baselines = [
+        self._baseline_skills = [
             self._skill_left(scorer, scorer.baseline(pair_set.draws)) for scorer in scorers
         ]
 
     def estimates(self, feature: _FeaturePredictions) -> _DeletedEstimates:
-        """Measure one feature's change in skill after each deletion."""
-        estimates = np.zeros_like(self._baselines[0])
-        for (run, scorer, factor), baseline in zip(
-            self._contributions, self._baselines, strict=True
+        """Measure one feature's change in skill without each cluster, summed over the ensembles.
+
+        ``feature`` holds each result's predictions with that feature changed, and ``factor`` is an
+        ensemble's signed weight. The variance that this counts twice, by clustering, comes with it.
+        ``repeats`` is the number of clusters that each pair is in, less one.
+        """
+        estimates = np.zeros_like(self._baseline_skills[0])
+        for (result_number, scorer, factor), baseline in zip(
+            self._contributions, self._baseline_skills, strict=True
         ):
-            skill = self._skill_left(scorer, scorer.predicted(feature[run]))
+            skill = self._skill_left(scorer, scorer.predicted(feature[result_number]))
             estimates += factor * (skill - baseline)
         without_cluster, without_pair = np.split(estimates, [self._n_clusters])
         # A pair across two clusters leaves with either, so its own noise is counted twice.
@@ -94,7 +103,11 @@ class _PairDesign(Design[np.ndarray]):
     def __init__(
         self, runs: Sequence[SavedRun], mask: np.ndarray, points: pd.Index, clusters: Clusters
     ) -> None:
-        """``mask`` chooses the recipients. ``points`` has the labels of all points and donors."""
+        """Set up the intervals of the skill lost, for one result or the difference of two.
+
+        ``mask`` chooses the recipients. ``points`` has the labels of all points and donors. A pair
+        set is the (recipient, donor) pairs on which some of the ensembles are measured.
+        """
         self._runs = runs
         self._scorers = [run.scorers(mask) for run in runs]
         self._pair_sets = pair_sets(runs, self._scorers, points)
@@ -105,16 +118,23 @@ class _PairDesign(Design[np.ndarray]):
         super().__init__(ensembles, clusters, has_a_role)
 
     def allows(self, cluster_of_point: np.ndarray) -> bool:
+        """Return whether every set of pairs can still be scored without any one cluster."""
         return all(pair_set.survives(cluster_of_point) for pair_set in self._pair_sets)
 
     def presences(self) -> np.ndarray | None:
+        """Return a mask of the presences, if the metric needs enough clusters of both classes."""
         first_run = self._runs[0]
         if first_run.metric.name not in ("auc", "tss"):
             return None
         return first_run.models[0].observed == 1
 
     def spread(self, feature: _FeaturePredictions) -> list[Spread]:
-        """Return the spread from the sampling of points, plus any from chance in fitting."""
+        """Return the spread of one feature's skill lost, under each clustering.
+
+        It comes from the sampling of points, plus any chance in fitting. ``feature`` holds each
+        result's predictions with that feature changed. A pair across two clusters is deleted with
+        both, so the variance that is counted twice is taken off, but never more than half.
+        """
         parts = [jackknife.estimates(feature) for jackknife in self._jackknives]
         without_cluster = np.sum([part.without_cluster for part in parts], axis=0)
         counted_twice = np.sum([part.counted_twice for part in parts], axis=0)
@@ -129,6 +149,7 @@ class _PairDesign(Design[np.ndarray]):
         return spreads
 
     def baseline_spread(self) -> list[Spread]:
+        """Return the spread of the skill with nothing swapped, under each clustering."""
         return baseline_spread(self._scorers, self.clusterings)
 
     @cached_property
@@ -141,16 +162,24 @@ class _PairDesign(Design[np.ndarray]):
 
         All points share a fit, so no deletion of points shows its luck. Results with equally many
         fits may share their seeds, so they are taken fit by fit.
+
+        ``feature`` holds each result's changed predictions; ``factor`` is an ensemble's signed
+        weight.
         """
-        of_fits_by_count: dict[int, np.ndarray] = {}
+        estimates_by_fit_count: dict[int, np.ndarray] = {}
         for pair_set in self._pair_sets:
             n_fits = pair_set.draws
-            for run, scorer, factor in pair_set.contributions:
-                if self._runs[run].draws_are_fits and n_fits > 1:
-                    skill = scorer.skill(scorer.predicted(feature[run]))
-                    of_fits = of_fits_by_count.setdefault(n_fits, np.zeros(n_fits))
-                    of_fits += factor * (skill - scorer.skill(scorer.baseline()))
-        return [spread_of_mean(of_fits) for of_fits in of_fits_by_count.values()]
+            for result_number, scorer, factor in pair_set.contributions:
+                if self._runs[result_number].draws_are_fits and n_fits > 1:
+                    skill = scorer.skill(scorer.predicted(feature[result_number]))
+                    estimate_of_each_fit = estimates_by_fit_count.setdefault(
+                        n_fits, np.zeros(n_fits)
+                    )
+                    estimate_of_each_fit += factor * (skill - scorer.skill(scorer.baseline()))
+        return [
+            spread_of_mean(estimate_of_each_fit)
+            for estimate_of_each_fit in estimates_by_fit_count.values()
+        ]
 
 
 def _sum_of_squares(estimates: np.ndarray, counts: np.ndarray) -> float:

@@ -17,7 +17,7 @@ from patchimp._report.metric_words import metric_in_words
 
 _LAYOUT = Layout(
     needed=("importance", "baseline", "greater_is_better"),
-    along={
+    variables_by_dimension={
         "metric": ("importance", "baseline"),
         "model": ("importance", "baseline", "knot_output", "knot_units"),
         "feature": ("importance", "prediction"),
@@ -41,6 +41,7 @@ class SkillLostKind(Kind):
     point_map = "harm"
 
     def checked(self, result: xr.Dataset) -> xr.Dataset:
+        """Return the result with its usual dimensions and its scores loaded, or refuse it."""
         _LAYOUT.check(result)
         result = _LAYOUT.restored(result)
         is_lazy = bool(result.variables["importance"].chunks)
@@ -59,12 +60,14 @@ class SkillLostKind(Kind):
         return result.isel(model=has_target)
 
     def metric_across_transforms(self, metric: str) -> str:
+        """Return the metric in the target's units, in which all transforms compare."""
         return metric.removesuffix("_transform")
 
     def uses_target(self, result: xr.Dataset) -> bool:
         return True
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:
+        """Return the skill lost by each feature, for each of the facet's sets of points."""
         return table.importances(facet, combine)
 
     def deletions(
@@ -74,30 +77,42 @@ class SkillLostKind(Kind):
         clusters: Within,
         combine: str,
     ) -> Deletions:
+        """Return the jackknife of one result's skill lost, or of its lead over a second's."""
         return intervals.deletions(self, results, masks, clusters, combine)
 
     def ranking_figure(self, result: xr.Dataset) -> str:
+        """Name the form of the bar figure, which differs for results of `Context`.
+
+        It is "places" if each feature was swapped in each part of the patch, and "rings" if whole
+        rings were.
+        """
         crosses_features_with_places = "swapped" in result.coords and any(names(result, "swapped"))
         if crosses_features_with_places:
             return "places"
         return "rings" if "ring_from" in result.coords else "bar"
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
+        """Write a label such as "Drop in concordance", in percent if ``is_relative``.
+
+        An importance is a gain if it is measured over a baseline that has no features.
+        """
         metric = metric_in_words(results)
         are_gains = {is_gain(result) for result in results}
         if len(are_gains) > 1:
             in_percent = ", % of each baseline" if is_relative else ""
             return f"Skill lost without a feature, or gained with it alone ({metric}{in_percent})"
-        is_score = bool(results[0]["greater_is_better"])
-        change = "Rise" if is_score == are_gains.pop() else "Drop"
+        greater_is_better = bool(results[0]["greater_is_better"])
+        change = "Rise" if greater_is_better == are_gains.pop() else "Drop"
         if is_relative:
             return f"{change} in {metric} (% of each target's baseline)"
         return f"{change} in {metric}"
 
-    def unit(self, result: xr.Dataset) -> Hashable:
+    def measurement_unit(self, result: xr.Dataset) -> Hashable:
+        """Return the target's name if the metric is in its units, and None if it has no units."""
         [metric] = names(result, "metric")
         has_units = result.attrs["target_kind"] == "continuous" and metric in _METRICS_WITH_UNITS
         return target_of(result) if has_units else None
 
-    def whole(self, table: pd.DataFrame) -> float:
+    def percentage_base(self, table: pd.DataFrame) -> float:
+        """Return the skill with nothing swapped, of which importances may be percentages."""
         return table["baseline"].iloc[0]

@@ -20,7 +20,7 @@ from patchimp._report.jackknife import check_each_once, check_held_out
 from patchimp._report.kinds.kind import Kind
 from patchimp._report.kinds.skill_lost.saved_models import is_gain, metric_to_score
 from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
-from patchimp._report.points import donor_labels, is_whole
+from patchimp._report.points import donor_labels, holds_all_points
 
 _VACANT = -1  # in place of a donor's position
 
@@ -29,11 +29,16 @@ class SavedRun:
     """A result's models, and the labels of their donors."""
 
     def __init__(self, kind: Kind, result: xr.Dataset, combine: str) -> None:
+        """Read what an interval of the skill lost needs from a result: models, points and donors.
+
+        ``has_given_donors`` says that the user named the donors. ``is_gain`` says that importances
+        are skill gained over a baseline, and ``draws_are_fits`` that each draw is a new fit.
+        """
         self.metric = metric_to_score(result, "An interval")
         self.models = models_to_score(result, self.metric, combine)
         check_held_out(result)
         self._points, self._combine = kind.scored_points(result), combine
-        self.has_given_donors = is_whole(result) and bool(settings_of(result).get("donors"))
+        self.has_given_donors = holds_all_points(result) and bool(settings_of(result).get("donors"))
         self.is_gain = is_gain(result)
         self.draws_are_fits = "draw_baseline_prediction" in result.variables
         donors = donor_labels(result)
@@ -49,18 +54,22 @@ class SavedRun:
         return [scorer for scorer in scorers if scorer.can_be_scored]
 
     def roles(self, ensemble: Ensemble, points: pd.Index) -> np.ndarray:
-        """Return where each pair's recipient and donors are in ``points``, as (role, draw, row)."""
+        """Return where each pair's recipient and donors are in ``points``, as (role, draw, row).
+
+        The first role is the recipient. Members that gave a row different donors need a role each,
+        and a role that a row does not need repeats the recipient.
+        """
         draws = self.donors.shape[1]
         recipients = np.broadcast_to(ensemble.rows, (draws, len(ensemble.rows)))
         donor_roles: list[np.ndarray] = []
         for member in ensemble.members:
             labels = self.donors[member.model][:, member.rows]
             donors = points.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
-            role = _role_with_room(donor_roles, member.places, donors)
+            role = _role_with_room(donor_roles, member.ensemble_positions, donors)
             if role is None:
                 role = np.full(recipients.shape, _VACANT)
                 donor_roles.append(role)
-            role[:, member.places] = donors
+            role[:, member.ensemble_positions] = donors
         filled_roles = [np.where(role == _VACANT, recipients, role) for role in donor_roles]
         return np.stack([recipients, *filled_roles])
 
@@ -68,7 +77,11 @@ class SavedRun:
 def _role_with_room(
     roles: Sequence[np.ndarray], places: np.ndarray, donors: np.ndarray
 ) -> np.ndarray | None:
-    """Return the first (draw, row) role that has no other donors than these at some rows."""
+    """Return the first of the (draw, row) ``roles`` that can take these donors, if any can.
+
+    ``donors`` are (draw, some rows), for the rows at ``places``. A role can take them if it is
+    vacant there, or holds the same donors.
+    """
     for role in roles:
         holders = role[:, places]
         if ((holders == _VACANT) | (holders == donors)).all():
@@ -79,7 +92,7 @@ def _role_with_room(
 class Contribution(NamedTuple):
     """One ensemble's part in an estimate, which is ``factor`` times its change in skill."""
 
-    run: int  # the number of its result
+    result_number: int
     scorer: EnsembleScorer
     factor: float
 
@@ -96,7 +109,7 @@ class PairSet(NamedTuple):
 
     @property
     def _first_scorer(self) -> EnsembleScorer:
-        """The scorer of one contribution. They all have the same metric, targets and weights."""
+        """The scorer of the first ensemble on these pairs. All have the same metric and targets."""
         return self.contributions[0].scorer
 
     def is_sample_of(self, scorer: EnsembleScorer, roles: np.ndarray) -> bool:
@@ -108,7 +121,10 @@ class PairSet(NamedTuple):
         )
 
     def jackknife(self, clusterings: Sequence[np.ndarray]) -> Jackknife:
-        """Return the pairs with their deletions, given each clustering's cluster of each point."""
+        """Return the pairs with their deletions, given each clustering's cluster of each point.
+
+        ``self.roles`` holds the (role, draw, row) points of each pair's recipient and donors.
+        """
         observed = np.tile(self._first_scorer.observed, self.draws)
         weights = np.tile(self._first_scorer.ensemble.weights, self.draws)
         roles_by_pair = self.roles.reshape(len(self.roles), -1)
@@ -126,15 +142,21 @@ class PairSet(NamedTuple):
 def pair_sets(
     runs: Sequence[SavedRun], scorers: Sequence[Sequence[EnsembleScorer]], points: pd.Index
 ) -> list[PairSet]:
-    """Sort each run's ensembles by their pairs. A second run's count against the first's."""
+    """Group the ensembles of one or two results by the (recipient, donor) pairs that they use.
+
+    Each ensemble contributes to the estimate with a signed weight. That is negative for a second
+    result, and turned again if importances are gains. ``points`` labels all points and donors.
+    """
     sets: list[PairSet] = []
     for number, (run, scorers_of_run) in enumerate(zip(runs, scorers, strict=True)):
         sign = -1 if number else 1
         if run.is_gain:
             sign = -sign
-        total_share = sum(scorer.ensemble.share for scorer in scorers_of_run)
+        total_weight = sum(scorer.ensemble.weight_in_mean for scorer in scorers_of_run)
         for scorer in scorers_of_run:
-            contribution = Contribution(number, scorer, sign * scorer.ensemble.share / total_share)
+            contribution = Contribution(
+                number, scorer, sign * scorer.ensemble.weight_in_mean / total_weight
+            )
             roles = run.roles(scorer.ensemble, points)
             same_pairs = next((known for known in sets if known.is_sample_of(scorer, roles)), None)
             if same_pairs is None:

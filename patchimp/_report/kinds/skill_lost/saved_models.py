@@ -12,7 +12,7 @@ from patchimp._metrics.scale import Scale
 from patchimp._report.contents import ensemble_weights, names
 
 # A result of an early release may have the user's own metric under one of these built-in names.
-_LATER_METRICS = ("tss", "boyce", "average_precision", "r2_transform")
+_METRICS_ADDED_LATER = ("tss", "boyce", "average_precision", "r2_transform")
 _NEEDED = ("prediction", "baseline_prediction", "observed", "weight", "transform")
 _TOLERANCE = 1e-3  # relative; predictions may have been saved in single precision
 
@@ -21,6 +21,12 @@ class SavedModel:
     """One model of a result that has been narrowed to one metric and one target."""
 
     def __init__(self, result: xr.Dataset, number: int) -> None:
+        """Read the model with this number from a result of one metric and one target.
+
+        ``rows`` are the points that it scored and that have a target. A user's own inverse
+        transform is saved as a table, and ``knot_output`` holds the model outputs at which it was
+        taken.
+        """
         read = partial(_of_model, result, number)
         self.name = str(read("model"))
         self.target_kind = result.attrs["target_kind"]
@@ -38,7 +44,7 @@ class SavedModel:
         first_output = self.baseline.reshape(len(self.observed), -1)[:, 0]
         is_scored = ~np.isnan(first_output)
         self.rows = np.flatnonzero(is_scored & ~np.isnan(self.observed))
-        self.is_whole = np.count_nonzero(is_scored) == read("n_points")
+        self.holds_all_points = np.count_nonzero(is_scored) == read("n_points")
 
         self.transform = str(read("transform"))
         self._has_several_targets = len(json.loads(result.attrs["targets"])) > 1
@@ -59,13 +65,14 @@ class SavedModel:
     def can_invert(self, metric: Metric) -> bool:
         """Return whether the saved predictions can be put in the units that a metric needs.
 
-        The table of a custom inverse holds only if that takes the model's outputs one by one.
+        A user's own inverse is saved as a table, which is wrong if it mixes several targets. So the
+        table must give back the saved baseline skill or, for a part of the points, the target.
         """
         if self._tabulated_outputs is None or not self._has_several_targets:
             return True
         if metric.in_model_space or not self.rows.size:
             return True
-        if self.is_whole:
+        if self.holds_all_points:
             return self.gives_baseline(metric)
         transformed, observed = self.truth(in_model_space=True)[self.rows], self.observed[self.rows]
         lowest, highest = self._tabulated_outputs[[0, -1]]
@@ -74,7 +81,7 @@ class SavedModel:
         return np.allclose(turned_back, observed[in_table], _TOLERANCE, _TOLERANCE * observed.std())
 
     def check_inverse(self, metric: Metric) -> None:
-        """Refuse a metric for which the model fails `can_invert`."""
+        """Refuse a metric if the saved predictions cannot be put in the units that it needs."""
         if not self.can_invert(metric):
             raise PatchimpError(
                 f"The saved predictions of {self.name!r} cannot be turned back into the target's "
@@ -87,8 +94,11 @@ class SavedModel:
         return self.scale.forward(self.observed[:, None])[:, 0] if in_model_space else self.observed
 
     def convert(self, raw: np.ndarray, in_model_space: bool = False) -> np.ndarray:
-        """Turn saved (..., point[, label]) outputs into the target's units or probabilities."""
-        outputs = self.scale.to_float(raw, self.target_kind != "continuous")
+        """Turn saved (..., point[, label]) outputs into the target's units or probabilities.
+
+        With ``in_model_space`` they are only made floats, and the transform is not undone.
+        """
+        outputs = self.scale.to_float(raw, of_classes=self.target_kind != "continuous")
         if in_model_space:
             return outputs
         if self.target_kind == "multiclass":
@@ -118,12 +128,16 @@ def _saved_scale(result: xr.Dataset, number: int) -> Scale:
 
 
 def built_in_metric(result: xr.Dataset) -> Metric | None:
-    """Return the metric of a result that has been narrowed to one; None for the user's own."""
+    """Return the metric of a result that has been narrowed to one; None for the user's own.
+
+    In an early release's result, a user's metric may have a name that is now built in. So such a
+    metric must give back the saved baseline skill.
+    """
     [name] = names(result, "metric")
     built_in = {metric.name: metric for metric in built_in_metrics(result.attrs["target_kind"])}
     metric = built_in.get(name)
-    if metric is not None and name in _LATER_METRICS and has_predictions(result):
-        whole_models = (model for model in saved_models(result) if model.is_whole)
+    if metric is not None and name in _METRICS_ADDED_LATER and has_predictions(result):
+        whole_models = (model for model in saved_models(result) if model.holds_all_points)
         if not all(model.gives_baseline(metric) for model in whole_models):
             return None
     return metric

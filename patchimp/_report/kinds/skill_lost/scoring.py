@@ -19,14 +19,14 @@ class EnsembleScorer:
     """The target at an ensemble's rows, and the ensemble's predictions as a metric takes them."""
 
     def __init__(self, ensemble: Ensemble, models: Sequence[SavedModel], metric: Metric) -> None:
-        """``models`` are all those of the result, by their numbers."""
+        """Gather the target at an ensemble's rows. ``models`` are all the result's, by number."""
         self.ensemble, self.metric = ensemble, metric
         self._models = {member.model: models[member.model] for member in ensemble.members}
         # On the models' scale, each fold's rows keep that fold's own transform of the target.
         self.observed = np.empty(len(ensemble.rows))
         for member in ensemble.members:
             truth = models[member.model].truth(metric.in_model_space)
-            self.observed[member.places] = truth[member.rows]
+            self.observed[member.ensemble_positions] = truth[member.rows]
 
     @property
     def needs_variation(self) -> bool:
@@ -35,6 +35,7 @@ class EnsembleScorer:
 
     @property
     def can_be_scored(self) -> bool:
+        """Whether the metric is defined at these rows: some are not, for a constant target."""
         return not (self.needs_variation and np.ptp(self.observed) == 0)
 
     def baseline(self, draws: int = 1) -> np.ndarray:
@@ -52,7 +53,10 @@ class EnsembleScorer:
         return predicted.repeat(draws, axis=0) if len(predicted) == 1 else predicted
 
     def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
-        """Turn each model's saved (draw, point[, label]) into the (draw, row[, label]) mean."""
+        """Return the ensemble's mean (draw, row[, class]) predictions, in the metric's units.
+
+        ``raw`` has each model's saved (draw, point[, class]) outputs, by the model's number.
+        """
         of_members = (
             self._models[member.model].convert(
                 raw[member.model].take(member.rows, axis=1), self.metric.in_model_space
@@ -62,7 +66,7 @@ class EnsembleScorer:
         return self.ensemble.mean_of_members(of_members, axis=1)
 
     def skill(self, predicted: np.ndarray) -> np.ndarray:
-        """Return the metric of (draw, row[, label]) predictions, for each draw."""
+        """Return the metric of (draw, row[, class]) predictions, for each draw."""
         return self.metric.kernel(self.observed, predicted, self.ensemble.weights)
 
 
@@ -77,7 +81,10 @@ def models_to_score(result: xr.Dataset, metric: Metric, combine: str) -> list[Sa
 
 
 def _check_one_scale(models: Sequence[SavedModel], metric: Metric) -> None:
-    """Refuse to pool models whose mean prediction would have no meaning."""
+    """Refuse to pool models whose mean prediction would have no meaning.
+
+    The transform "scores" marks suitability on any scale, in place of probabilities.
+    """
     first, *others = models
     rows = np.unique(np.concatenate([model.rows for model in models]))
     observed = first.truth(metric.in_model_space)[rows]

@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchimp._core.errors import listing, warn
 from patchimp._report.contents import by_feature, names
-from patchimp._report.ensembles import Ensemble, deviation, mean_by_share
+from patchimp._report.ensembles import Ensemble, sample_sd, weighted_mean
 from patchimp._report.kinds.kind import Facet, Importances
 from patchimp._report.kinds.skill_lost.saved_models import (
     built_in_metric,
@@ -19,7 +19,7 @@ from patchimp._report.kinds.skill_lost.saved_models import (
     saved_models,
 )
 from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer, models_to_score
-from patchimp._report.points import is_whole, none_scored
+from patchimp._report.points import holds_all_points, none_scored
 
 # For each ensemble, the (feature, draw) skill lost and the skill with nothing changed.
 _LostAndBaseline = dict[Ensemble, tuple[np.ndarray, float]]
@@ -30,18 +30,19 @@ class Scores(NamedTuple):
 
     lost: np.ndarray  # (model or ensemble, feature, draw)
     baseline: np.ndarray  # the skill of each with nothing changed
-    shares: np.ndarray  # the part of the points that each stands for
+    point_fractions: np.ndarray  # the fraction of the points that each stands for
 
     @property
     def is_defined(self) -> np.ndarray:
+        """Whether each model or ensemble could be scored, so that its baseline skill is not NaN."""
         return ~np.isnan(self.baseline)
 
     def defined(self) -> "Scores":
-        """Return the scores of those that have any; or all, if none has."""
+        """Keep only the models or ensembles that could be scored, unless none could."""
         keep = self.is_defined
         if not keep.any():
             return self
-        return Scores(self.lost[keep], self.baseline[keep], self.shares[keep])
+        return Scores(self.lost[keep], self.baseline[keep], self.point_fractions[keep])
 
 
 class ScoresOfSet(NamedTuple):
@@ -52,7 +53,10 @@ class ScoresOfSet(NamedTuple):
 
 
 def importances(facet: Facet, combine: str) -> list[Importances]:
-    """Return the numbers of each set of points, from at most one reading of the predictions."""
+    """Return the skill lost by each feature, for each of the facet's sets of points.
+
+    The predictions are read at most once.
+    """
     scores = _scores_of_sets(facet, combine)
     _warn_if_undefined(facet, [of_set.of_ensembles for of_set in scores])
     by_set = []
@@ -71,7 +75,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
 def _scores_of_sets(facet: Facet, combine: str) -> list[ScoresOfSet]:
     """Score each of the facet's sets of points, using the run's own scores where they serve."""
     result = facet.result
-    if facet.groups is not None or not _holds_its_scores(result):
+    if facet.groups is not None or not _saved_scores_apply(result):
         return _scored_again(facet, combine)
     saved = _saved_scores(facet)
     if not _is_pooled(result, combine) and not _can_join_folds(facet):
@@ -79,7 +83,7 @@ def _scores_of_sets(facet: Facet, combine: str) -> list[ScoresOfSet]:
     check_has_predictions(result)
     ensembles = facet.kind.scored_points(result).ensembles(combine=combine)
     scored = _score(facet, ensembles, combine)
-    return [ScoresOfSet(of_models=saved, of_ensembles=_gathered(result, ensembles, scored))]
+    return [ScoresOfSet(of_models=saved, of_ensembles=_stacked_scores(result, ensembles, scored))]
 
 
 def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
@@ -87,24 +91,24 @@ def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
     result = facet.result
     check_has_predictions(result)
     points = facet.kind.scored_points(result)
-    singles_of_sets = [points.single_models(mask) for mask in facet.masks]
-    if not any(singles_of_sets) and not _was_never_scored(result):
+    single_models_of_sets = [points.single_models(mask) for mask in facet.masks]
+    if not any(single_models_of_sets) and not _was_never_scored(result):
         raise none_scored()
 
     ensembles_of_sets, to_score = [], []
-    for mask, singles in zip(facet.masks, singles_of_sets, strict=True):
+    for mask, single_models in zip(facet.masks, single_models_of_sets, strict=True):
         ensembles = points.ensembles(mask, combine)
-        if _are_single_models(ensembles, singles):
-            ensembles = list(singles.values())  # so that they are scored only once
+        if _are_single_models(ensembles, single_models):
+            ensembles = list(single_models.values())  # so that they are scored only once
         ensembles_of_sets.append(ensembles)
-        to_score += dict.fromkeys([*singles.values(), *ensembles])
+        to_score += dict.fromkeys([*single_models.values(), *ensembles])
     scored = _score(facet, to_score, combine)
 
     scores = []
-    for singles, ensembles in zip(singles_of_sets, ensembles_of_sets, strict=True):
-        by_model = [singles.get(model) for model in range(result.sizes["model"])]
-        of_models = _gathered(result, by_model, scored)
-        scores.append(ScoresOfSet(of_models, _gathered(result, ensembles, scored)))
+    for single_models, ensembles in zip(single_models_of_sets, ensembles_of_sets, strict=True):
+        by_model = [single_models.get(model) for model in range(result.sizes["model"])]
+        of_models = _stacked_scores(result, by_model, scored)
+        scores.append(ScoresOfSet(of_models, _stacked_scores(result, ensembles, scored)))
     return scores
 
 
@@ -119,7 +123,10 @@ def _was_never_scored(result: xr.Dataset) -> bool:
 
 
 def _are_single_models(ensembles: Sequence[Ensemble], singles: dict[int, Ensemble]) -> bool:
-    """Return whether each ensemble is one model with its points' full weights, as seeds are."""
+    """Return whether each ensemble is one model with its points' full weights, as seeds are.
+
+    ``singles`` has each model as an ensemble by itself, by the model's number.
+    """
     if len(ensembles) != len(singles):
         return False
     return all(
@@ -143,9 +150,9 @@ def _can_join_folds(facet: Facet) -> bool:
     return metric is not None and all(model.can_invert(metric) for model in saved_models(result))
 
 
-def _holds_its_scores(result: xr.Dataset) -> bool:
+def _saved_scores_apply(result: xr.Dataset) -> bool:
     """Return whether the saved scores are those of the points, targets and weights it holds."""
-    if not is_whole(result):
+    if not holds_all_points(result):
         return False
     metric = built_in_metric(result)
     if metric is None or not has_predictions(result):
@@ -158,17 +165,22 @@ def _holds_its_scores(result: xr.Dataset) -> bool:
 def _saved_scores(facet: Facet) -> Scores:
     """Return each model's scores as the run saved them."""
     result = facet.result
-    shares = result.variables["n_points"].values.astype(float)  # unless it has weights
-    if len(shares) > 1 and {"baseline_prediction", "observed", "weight"} <= set(result.variables):
+    point_fractions = result.variables["n_points"].values.astype(float)  # unless it has weights
+    if len(point_fractions) > 1 and {"baseline_prediction", "observed", "weight"} <= set(
+        result.variables
+    ):
         singles = facet.kind.scored_points(result).single_models()
-        shares = np.zeros(len(shares))
-        shares[list(singles)] = [single.share for single in singles.values()]
+        point_fractions = np.zeros(len(point_fractions))
+        point_fractions[list(singles)] = [single.weight_in_mean for single in singles.values()]
     lost = result.variables["importance"].transpose("model", "feature", "draw").values
-    return Scores(lost, result.variables["baseline"].values, shares)
+    return Scores(lost, result.variables["baseline"].values, point_fractions)
 
 
 def _score(facet: Facet, ensembles: Sequence[Ensemble], combine: str) -> _LostAndBaseline:
-    """Score the saved predictions of all the ensembles that can be scored."""
+    """Score the saved predictions of all the ensembles that can be scored.
+
+    Each maps to its (feature, draw) skill lost, and its skill with nothing changed.
+    """
     result = facet.result
     purpose = "Pooling" if _is_pooled(result, combine) else "A part of a result"
     metric = metric_to_score(result, "`by`" if facet.groups else purpose)
@@ -189,30 +201,33 @@ def _score(facet: Facet, ensembles: Sequence[Ensemble], combine: str) -> _LostAn
     }
 
 
-def _gathered(
+def _stacked_scores(
     result: xr.Dataset, ensembles: Sequence[Ensemble | None], scored: _LostAndBaseline
 ) -> Scores:
-    """Stack the scores of some ensembles. None stands for a model that has no points here."""
+    """Stack the scores of some ensembles. None stands for a model that has no points here.
+
+    ``scored`` maps an ensemble to its (feature, draw) skill lost and its baseline skill.
+    """
     ensembles = ensembles or [None]  # so that a table of no points has its missing values
     lost = np.full((len(ensembles), result.sizes["feature"], result.sizes["draw"]), np.nan)
-    baseline, shares = np.full(len(ensembles), np.nan), np.zeros(len(ensembles))
+    baseline, point_fractions = np.full(len(ensembles), np.nan), np.zeros(len(ensembles))
     for number, ensemble in enumerate(ensembles):
         if ensemble is not None and ensemble in scored:
             lost[number], baseline[number] = scored[ensemble]
-            shares[number] = ensemble.share
-    return Scores(lost, baseline, shares)
+            point_fractions[number] = ensemble.weight_in_mean
+    return Scores(lost, baseline, point_fractions)
 
 
 def _columns(scores: ScoresOfSet) -> dict[str, np.ndarray]:
-    """Return the table's columns, by feature."""
+    """Return the table's columns, from each model's and ensemble's (feature, draw) skill lost."""
     of_models = scores.of_models.defined().lost.mean(axis=2)
-    lost, baseline, shares = scores.of_ensembles.defined()
+    lost, baseline, point_fractions = scores.of_ensembles.defined()
     return {
-        "importance": mean_by_share(lost.mean(axis=2), shares),
-        "sd_draws": np.sqrt(mean_by_share(np.square(deviation(lost, axis=2)), shares)),
-        "sd_models": deviation(of_models, axis=0),
+        "importance": weighted_mean(lost.mean(axis=2), point_fractions),
+        "sd_draws": np.sqrt(weighted_mean(np.square(sample_sd(lost, axis=2)), point_fractions)),
+        "sd_models": sample_sd(of_models, axis=0),
         "n_models_positive": (of_models > 0).sum(axis=0),
-        "baseline": mean_by_share(baseline, shares),
+        "baseline": weighted_mean(baseline, point_fractions),
     }
 
 
