@@ -189,6 +189,7 @@ def _declared_clustering(
         return Clustering(name, location_of_point)
     if word is not None or isinstance(clusters, Real):
         return _blocks(result, clusters)
+    assert clusters is not None  # which `Clusters` has refused
     cluster_of_point, labels = pd.factorize(point_labels(result, clusters, "clusters"))
     noun = f"clusters by {clusters}" if isinstance(clusters, str) else "given clusters"
     return Clustering(f"{len(labels):,} {noun}", cluster_of_point)

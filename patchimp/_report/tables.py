@@ -199,6 +199,7 @@ def _other_columns(facet: Facet, result: xr.Dataset) -> Columns:
 def _ranked(features: list[str], columns: Columns) -> pd.DataFrame:
     """Sort the features by ``importance``. Equal ones share the best rank among them."""
     importance = columns["importance"]
+    ranks: np.ndarray | pd.arrays.IntegerArray
     ranks = np.searchsorted(np.sort(-importance), -importance) + 1
     if np.isnan(importance).any():
         ranks = pd.arrays.IntegerArray(ranks, np.isnan(importance))

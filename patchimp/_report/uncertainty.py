@@ -74,7 +74,7 @@ class Uncertainty(NamedTuple):
         is noisy, so it counts only where the fine widened the interval, which shows spatial
         dependence.
         """
-        is_tried = np.ones(self.variance.shape, bool)
+        is_tried: np.ndarray = np.ones(self.variance.shape, bool)
         if is_tried.shape[1] > _COARSE:
             widths = self._half_widths
             is_tried[:, _COARSE] = widths[:, _FINE] > _SIGN_OF_DEPENDENCE * widths[:, _DECLARED]

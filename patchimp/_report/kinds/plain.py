@@ -10,7 +10,7 @@ from patchimp._core.strata import Within
 from patchimp._report.contents import names
 from patchimp._report.ensembles import sample_sd, weighted_mean
 from patchimp._report.jackknife import Deletions
-from patchimp._report.kinds.kind import Facet, Importances, Kind
+from patchimp._report.kinds.kind import Columns, Facet, Importances, Kind
 from patchimp._report.layout import Layout, loaded
 from patchimp._report.points import holds_all_points
 
@@ -60,7 +60,7 @@ class PlainKind(Kind):
             saved = saved.set_dims({"draw": 1, **saved.sizes})
         draws = saved.transpose("model", "feature", "draw").values
         of_models = draws.mean(axis=2)
-        columns = {
+        columns: Columns = {
             "importance": weighted_mean(of_models, result.variables["n_points"].values),
             "sd_models": sample_sd(of_models, axis=0),
         }

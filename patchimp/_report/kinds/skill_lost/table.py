@@ -9,7 +9,7 @@ import xarray as xr
 from patchimp._core.errors import listing, warn
 from patchimp._report.contents import by_feature, names
 from patchimp._report.ensembles import Ensemble, sample_sd, weighted_mean
-from patchimp._report.kinds.kind import Facet, Importances
+from patchimp._report.kinds.kind import Columns, Facet, Importances
 from patchimp._report.kinds.skill_lost.saved_models import (
     built_in_metric,
     check_has_predictions,
@@ -66,7 +66,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
             baseline=("model", of_set.of_models.baseline),
         )
         by_set.append(Importances(facet.kind.at_points(result, mask), _columns(of_set)))
-    is_all_zero = not any(measured.columns["importance"].any() for measured in by_set)
+    is_all_zero = not any(np.any(measured.columns["importance"]) for measured in by_set)
     if is_all_zero and facet.result.sizes["feature"] > 1:
         warn(f"Every importance is 0, because {_why_all_zero(by_set[0].result)}")
     return by_set
@@ -95,7 +95,8 @@ def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
     if not any(single_models_of_sets) and not _was_never_scored(result):
         raise none_scored()
 
-    ensembles_of_sets, to_score = [], []
+    ensembles_of_sets = []
+    to_score: list[Ensemble] = []
     for mask, single_models in zip(facet.masks, single_models_of_sets, strict=True):
         ensembles = points.ensembles(mask, combine)
         if _are_single_models(ensembles, single_models):
@@ -218,7 +219,7 @@ def _stacked_scores(
     return Scores(lost, baseline, point_fractions)
 
 
-def _columns(scores: ScoresOfSet) -> dict[str, np.ndarray]:
+def _columns(scores: ScoresOfSet) -> Columns:
     """Return the table's columns, from each model's and ensemble's (feature, draw) skill lost."""
     of_models = scores.of_models.defined().lost.mean(axis=2)
     lost, baseline, point_fractions = scores.of_ensembles.defined()
