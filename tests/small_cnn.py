@@ -28,6 +28,7 @@ def trained(build, arrays, target, seed=0, epochs=60, batch=32, loss=nn.function
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     net, arrays, target = build(), list(map(torch.as_tensor, arrays)), torch.tensor(target)
+    target = target.float() if target.is_floating_point() else target
     optimiser = torch.optim.AdamW(net.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
     for _ in range(epochs):

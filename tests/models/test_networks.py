@@ -208,6 +208,7 @@ def test_an_onnx_model_with_a_branch_runs_direct(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="PyTorch 2.5's exported programs run direct")
 @pytest.mark.parametrize("as_onnx", [False, True])
 def test_a_batch_of_one_is_widened_only_where_rows_stay_apart(as_onnx):
     def saved(net):

@@ -288,6 +288,8 @@ def exported(net, example):
     [lambda net, _: jit().script(net), traced, frozen, exported, torch.export.export],
 )
 def test_saved_modules_take_the_shortcut_and_travel(save):
+    if save in (exported, torch.export.export) and torch.__version__ < "2.6":
+        pytest.skip("PyTorch 2.5's exported programs run direct")
     feed, swaps = feed_of(patches()), usual_swaps()
     net = ready(body(), *feed.arguments)
     route = shortcut(save(net, (torch.tensor(patches(4)),)), feed, swaps)
