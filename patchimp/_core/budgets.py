@@ -8,3 +8,5 @@ TASK_BYTES = 48 << 20
 
 # What a process holds for a whole run, or is sent at the start of one.
 PROCESS_BYTES = 256 << 20
+
+CELL_BYTES = 4  # of a float32, in which patches are held and counted

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from patchimp._core.errors import PatchimpError, joined
 
+LARGEST_CODE = 2**24 - 1  # of a class; above it, float32 gives neighbouring codes one value
 # 0 and 255 are usual too, but are as often true values.
 USUAL_CODES = (
     *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999, -999999),

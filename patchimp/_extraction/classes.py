@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from patchimp._core.errors import PatchimpError, listing, unknown
+from patchimp._core.nodata import LARGEST_CODE
 
 MOST_CLASSES = 256
-LARGEST_CODE = 2**24 - 1  # Above it, float32 gives neighbouring codes one value.
 _MOST_VALUES_KEPT = 2**16
 
 Categorical: TypeAlias = str | Iterable[str] | Mapping[str, Iterable[int]]

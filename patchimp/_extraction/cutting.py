@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from patchimp._core.budgets import TASK_BYTES
+from patchimp._core.budgets import CELL_BYTES, TASK_BYTES
 from patchimp._core.errors import PatchimpError, listing, warn
 from patchimp._core.nodata import is_usual_code
 from patchimp._core.progress import progress_bar
@@ -27,7 +27,6 @@ from patchimp._rasters.stack import PlacedRaster
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_CELL_BYTES = 4  # of float32
 _STRIP_HEIGHT = 1024  # Bundles follow strips of so many rows of cells, from west to east.
 
 
@@ -74,7 +73,7 @@ class CuttingPlan:
         rows, cols = layers.stack.grid.locate(*xy.T)
         points_along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))
         most_bands = max(len(raster.layers) for raster in layers.stack.rasters)
-        points_per_bundle = max(1, TASK_BYTES // (_CELL_BYTES * most_bands * window**2))
+        points_per_bundle = max(1, TASK_BYTES // (CELL_BYTES * most_bands * window**2))
         bundles = []
         for neighbours in np.array_split(
             points_along_strips, math.ceil(len(xy) / points_per_bundle)
@@ -139,7 +138,7 @@ def cut_into_files(
 def _check_fits(shape: tuple[int, ...]) -> None:
     """Refuse to hold float32 patches of this shape in memory if there is too little."""
     remedy = "Use extract(..., out='store.zarr') to write them to disk, or a smaller window."
-    check_fits(f"Patches shaped {shape}", _CELL_BYTES * math.prod(shape), copies=2, remedy=remedy)
+    check_fits(f"Patches shaped {shape}", CELL_BYTES * math.prod(shape), copies=2, remedy=remedy)
 
 
 def _rasters_holding(layers: Layers, names: set[str]) -> list[int]:

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from patchimp._core.budgets import CELL_BYTES
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.parts import Part, StoredValues, read_parts
 from patchimp._inputs.pool import Argument, Cells, Feed, Layout, Pool, UnitCells
 from patchimp._inputs.units import Unit, ring_numbers
 
-_CELL_BYTES = 4  # a float32
 _ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 
 
@@ -64,7 +64,7 @@ class BoundInputs:
     @property
     def row_bytes(self) -> int:
         """The size of one row of all the parts, before any table is made of them."""
-        return sum(_CELL_BYTES * len(part.channels) * prod(part.shape) for part in self.parts)
+        return sum(CELL_BYTES * len(part.channels) * prod(part.shape) for part in self.parts)
 
     @cached_property
     def with_rings(self) -> list[Part]:

@@ -5,6 +5,7 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._metrics.scale import Scale
 
+PROBABILITY_SLACK = 1e-6  # by which rounding may take one beyond 0 or 1
 NOT_PROBABILITIES = (
     "Say what they are with Model(transform=...): 'scores' for suitability on any other scale, "
     "such as 0 to 100 or a decision function, or 'logits' only if a sigmoid or softmax makes them "

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from patchimp._core.errors import PatchimpError
+from patchimp._metrics.class_outputs import PROBABILITY_SLACK
 from patchimp._metrics.scale import Scale
 from patchimp._models.adapters.base import RawOutput
 from patchimp._models.outputs import Outputs
@@ -15,7 +16,6 @@ ScaleName: TypeAlias = Literal["model", "target", "logit"]
 # A probability is kept this far from 0 and 1, whose logits are infinite. Float32 comes no nearer 1.
 LEAST_PROBABILITY = 1e-7
 LARGEST_LOGIT = float(np.log((1 - LEAST_PROBABILITY) / LEAST_PROBABILITY))
-_PROBABILITY_SLACK = 1e-6  # by which rounding may take one beyond 0 or 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class RescaledOutputs(Outputs):
 
     def _logits(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the logits of probabilities, kept finite; refuse values outside 0 to 1."""
-        is_outside = np.abs(probabilities - 0.5) > 0.5 + _PROBABILITY_SLACK
+        is_outside = np.abs(probabilities - 0.5) > 0.5 + PROBABILITY_SLACK
         if is_outside.any():
             raise PatchimpError(
                 f"scale='logit' needs probabilities, but model {self.model!r} predicts values "

@@ -15,6 +15,7 @@ import pandas as pd
 import pyproj
 
 from patchimp._core.errors import PatchimpError, listing, require
+from patchimp._core.nodata import LARGEST_CODE
 from patchimp._rasters.grid import EDGE_TOLERANCE, Grid, Pair, in_degrees, reproject
 from patchimp._rasters.paths import file_name
 from patchimp._rasters.raster import Raster
@@ -30,7 +31,6 @@ _VECTOR_SUFFIXES = {
     *(".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb", ".sqlite"),
     *(".parquet", ".geoparquet"),
 }
-_LARGEST_CODE = 2**24 - 1  # Above it, float32 gives neighbouring codes one value.
 
 
 class ZoneCells(NamedTuple):
@@ -65,10 +65,10 @@ class RasterZones:
 
     def _class_name(self, code: float) -> int:
         """Return a raster's value as the whole number that names its zone, or refuse it."""
-        if not code.is_integer() or abs(code) > _LARGEST_CODE:
+        if not code.is_integer() or abs(code) > LARGEST_CODE:
             raise PatchimpError(
                 f"{self.raster.label} holds {code:.7g}, but the classes of zones are whole numbers "
-                f"up to {_LARGEST_CODE:,}. Cut its values into classes, or renumber them."
+                f"up to {LARGEST_CODE:,}. Cut its values into classes, or renumber them."
             )
         return int(code)
 

@@ -11,6 +11,7 @@ from patchimp._inputs.pool import Feed, Swap, Tick
 from patchimp._models.adapters.composite import kind_of
 from patchimp._routes.links import Link, identity, softmax
 from patchimp._routes.preparation import Estimator, Preparation, as_numbers, swapped_columns
+from patchimp._routes.rounding import GRID_BITS
 from patchimp._routes.route import Predictions, Unsupported, Workload
 
 _PLAIN_REGRESSIONS = (
@@ -23,7 +24,6 @@ _PLAIN_REGRESSIONS = (
 )
 _FEWEST_PREDICTIONS = 30_000  # a smaller run cannot earn back checking the shortcut
 _HEADROOM_BITS = 8  # a row is declined if its terms exceed a typical row's by so many doublings
-_GRID_BITS = 51  # of a float64's 53, which leaves room to add and subtract sums exactly
 _MAGNIFICATION = 2.0**40
 
 
@@ -177,7 +177,7 @@ class LinearRoute:
         exact. They are all NaN for a row that lacks a value, or whose sum could pass that limit.
         """
         table = self.prepared(feed)
-        grid_step = self.grid_limit / 2**_GRID_BITS
+        grid_step = self.grid_limit / 2**GRID_BITS
         with np.errstate(invalid="ignore", over="ignore"):
             steps_per_value = self.coefficients / grid_step
             terms_in_steps = np.multiply(table.T[:, :, None], steps_per_value[:, None], order="C")

@@ -15,9 +15,8 @@ import numpy as np
 import pandas as pd
 
 from patchimp._inputs.pool import Argument, Swap, UnitCells
-from patchimp._models.adapters.composite import kind_of
+from patchimp._models.adapters.composite import Estimator, kind_of
 
-Estimator: TypeAlias = Any  # a fitted model or transformer of scikit-learn or a library like it
 Table: TypeAlias = Any  # what such a step takes or gives: an array, a DataFrame or a sparse matrix
 
 _MOST_ADDED_COLUMNS = 500  # by an encoder, whose sparse output the shortcuts make dense

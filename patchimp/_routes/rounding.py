@@ -2,6 +2,8 @@
 
 import numpy as np
 
+GRID_BITS = 51  # of a float64's 53, which leaves room to add and subtract sums exactly
+
 # Of the predictions' spread. Rounding stays under 1e-4 of it, and real faults are 0.02 or more.
 _USUAL_SHARE = 1e-3
 # TF32, which PyTorch uses for convolutions on a GPU by default, was seen to reach 2.6e-3.

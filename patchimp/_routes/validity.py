@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from patchimp._core.errors import PatchimpError, listing
-from patchimp._metrics.class_outputs import NOT_PROBABILITIES
+from patchimp._metrics.class_outputs import NOT_PROBABILITIES, PROBABILITY_SLACK
 from patchimp._models.outputs import Outputs
 
 _MISSING_CELLS = (
@@ -13,7 +13,6 @@ _MISSING_CELLS = (
     "with Inputs(fill=...), or leave those rows out with `rows`."
 )
 _OVERFLOW = "Check that `transform` is the space it predicts in; if it is, bound them with `clip`."
-_PROBABILITY_SLACK = 1e-6  # by which rounding may take one beyond 0 or 1
 
 
 def check_valid(
@@ -59,5 +58,5 @@ def _is_valid(outputs: Outputs, predictions: np.ndarray) -> np.ndarray:
     are_scores = outputs.scale.name == "scores"  # a classifier's suitability, on any scale
     are_probabilities = outputs.kind != "continuous" and not are_scores
     if are_probabilities:
-        is_valid &= np.abs(in_target_units - 0.5) <= 0.5 + _PROBABILITY_SLACK
+        is_valid &= np.abs(in_target_units - 0.5) <= 0.5 + PROBABILITY_SLACK
     return is_valid.all(axis=-1)

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from patchimp._inputs.parts import Part
+from patchimp._inputs.parts import Part, StoredValues
 
-# Unscaled values with rows on the first axis: a NumPy array, or a column's own pandas array.
-StoredValues: TypeAlias = Any
 PatchShape: TypeAlias = tuple[
     int, ...
 ]  # the shape of a channel's patch; empty if it is a single cell

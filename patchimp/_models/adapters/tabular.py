@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from patchimp._core.budgets import CELL_BYTES
 from patchimp._core.errors import PatchimpError, listing
 from patchimp._inputs.pool import Argument
 from patchimp._models.adapters.base import Adapter
 
 # What a model makes of a narrow table (hidden layers, spline bases) is far larger than the table.
 BATCH_ROWS = 32_768
-_CELL_BYTES = 4  # a float32, as which `BoundInputs.row_bytes` counts every cell
 
 
 def select_columns(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
@@ -39,7 +39,7 @@ def check_width(table: Argument, width: int) -> None:
 
 def table_batch_bytes(row_count: int, width: int) -> int:
     """Return the ``batch_bytes`` that hold a call to so many rows of ``width`` columns."""
-    return min(Adapter.batch_bytes, _CELL_BYTES * row_count * max(width, 1))
+    return min(Adapter.batch_bytes, CELL_BYTES * row_count * max(width, 1))
 
 
 def not_fitted(model: object) -> PatchimpError:

@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from patchimp._routes.preparation import Estimator, Table, as_numbers
+from patchimp._routes.rounding import GRID_BITS
 
 LANES_PER_COLUMN = 2
 NO_CHILD = -1
 # The children are the numbers of the left node and the right node.
 SPLIT = np.dtype([("threshold", "f8"), ("lane", "u4"), ("children", "u4", 2)])
-
-_GRID_BITS = 51  # of a float64's 53, which leaves room to add and subtract sums exactly
 
 
 class Tree(NamedTuple):
@@ -169,7 +168,7 @@ def _exactly_summable(leaves_by_tree: Sequence[np.ndarray]) -> np.ndarray:
     """
     largest_sum = sum(np.abs(leaves, dtype=float).max(axis=0) for leaves in leaves_by_tree)
     _, exponent = np.frexp(largest_sum)
-    grid_step = np.ldexp(1.0, exponent - _GRID_BITS)
+    grid_step = np.ldexp(1.0, exponent - GRID_BITS)
     leaves_in_steps = np.rint(np.concatenate(leaves_by_tree) / grid_step)
     return np.ascontiguousarray(leaves_in_steps * grid_step)
 

@@ -95,6 +95,10 @@ def test_ordinary_networks_take_the_shortcut(body):
     x[RARE_ROW, 0, 0, 4] = 6
     model, feed = model_of(REUSABLE[body]), feed_of(x, last=True)
     swaps = usual_swaps(masks=True) if body == "residual" else SWAPS
+    if body == "augmented" and not np.allclose(
+        model(*feed.arguments), model.predict_on_batch(*feed.arguments), atol=1e-4
+    ):
+        pytest.skip("this Keras records augmentation as training, so the trial declines it")
     calls = [len(layer._inbound_nodes) for layer in model._flatten_layers()]
     assert_agrees(shortcut(model, feed, swaps), model.predict_on_batch, feed, swaps)
     assert calls == [len(layer._inbound_nodes) for layer in model._flatten_layers()]
