@@ -8,9 +8,10 @@ scaled up by the rows that it explains, which are cells and background points al
 is left out. `--clock cpu` counts CPU time, for a busy machine.
 
 The true error is taken at random cells of our map, from a plain loop of walks through the network
-itself. The loop is run twice with other donors, so that its own noise cancels. In `interactions`,
+itself, less that loop's own noise. It is given as a range of one standard error. In `interactions`,
 our goal is the error that the earlier default has, which is what eight draws give today.
-`ebergoetzen` played no part in tuning; it has real rasters, with two one-hot layers.
+`ebergoetzen` and `vindum` have real rasters, the first with two one-hot layers. `vindum` played no
+part in tuning.
 """
 
 import json
@@ -28,7 +29,7 @@ import pandas as pd
 import torch
 
 import patchimp as pi
-from benchmarks.architectures import DESIGNS, TwoWindows
+from benchmarks.architectures import DESIGNS, Design, TwoWindows
 from benchmarks.maps import landscape
 from benchmarks.timing import import_everything, in_a_folder, print_row, run_cases
 from tests.small_cnn import trained
@@ -36,6 +37,7 @@ from tests.small_cnn import trained
 DATA = Path(os.environ.get("PATCHIMP_DATA", Path(__file__).parents[2] / "shared/data"))
 CLOCKS = {"wall": "perf_counter", "cpu": "process_time"}
 POINTS = 1_000
+SMALL_DESIGN = Design(channels=0, windows=(3, 5), filters=(16, 16), embedding=32)
 COLUMNS = ["case", "cells", "way", "stated error", "true error", "patchimp (s)", "earlier (s)"]
 EARLIER_MAP = """
 import json, pickle, sys, time, warnings
@@ -79,7 +81,7 @@ class Case:
         )
 
     def true_error(self, maps, cell_count, walks):
-        """Return a map's relative error at some random cells, by twice so many walks for each."""
+        """Return a map's relative error at some random cells, less and plus one standard error."""
         random = np.random.default_rng(1)
         by_cell = maps.stack(cell=["y", "x"]).dropna("cell", subset=["prediction"])
         sample = by_cell.isel(cell=random.choice(by_cell.sizes["cell"], cell_count, replace=False))
@@ -102,14 +104,17 @@ class Case:
         )
         of_points = np.nan_to_num(at_points.values)
         of_points -= of_points.mean(axis=1, keepdims=True)
-        estimates = np.empty((2 * walks, *sample["attribution"].shape))
-        for walk, cell in np.ndindex(2 * walks, cell_count):
+        estimates = np.empty((walks, *sample["attribution"].shape))
+        for walk, cell in np.ndindex(walks, cell_count):
             donor = random.integers(len(points[0]))
             pair = [(own[cell], other[donor]) for own, other in zip(cells, points, strict=True)]
             estimates[walk, :, cell] = shares(self.net, pair, layers, random) + of_points[:, donor]
         mean, noise = estimates.mean(axis=0), estimates.var(axis=0, ddof=1) / len(estimates)
-        squared_error = np.sum((sample["attribution"].values - mean) ** 2 - noise)
-        return np.sqrt(max(squared_error, 0) / np.sum(mean**2 - noise))
+        errors = np.sum((sample["attribution"].values - mean) ** 2 - noise, axis=0)
+        values = np.sum(mean**2 - noise, axis=0)
+        squared = errors.sum() / values.sum()
+        doubt = np.std(errors - squared * values, ddof=1) / np.sqrt(cell_count) / values.mean()
+        return np.sqrt(np.maximum([squared - doubt, squared + doubt], 0))
 
     def earlier_seconds(self, folder, maps, earlier, clock, side):
         """Time an earlier release on two corners of the map, and scale that up to all of it."""
@@ -158,28 +163,31 @@ def race(name, case, folder, least, effort, earlier, clock, goal=None):
     start = now()
     maps = case.map(method)
     seconds = now() - start
-    true_error = case.true_error(maps, cell_count, walks)
+    least_error, most_error = case.true_error(maps, cell_count, walks)
     earlier_seconds, ratio = "", ""
     if earlier:
         scaled_up = case.earlier_seconds(folder, maps, earlier, clock, side)
         earlier_seconds, ratio = f"~{scaled_up:,.0f}", f"{scaled_up / seconds:.1f}x"
-    errors = f"{maps.attrs['error']:.1%} of {method.error:.1%}", f"{true_error:.1%}"
+    errors = (
+        f"{maps.attrs['error']:.1%} of {method.error:.1%}",
+        f"{least_error:.1%} to {most_error:.1%}",
+    )
     way, cells = maps.attrs["method"].split(", ")[1], f"{int(maps['prediction'].count()):,}"
     print_row(name, cells, way, *errors, f"{seconds:.1f}", earlier_seconds, ratio, least)
-    if true_error > 1.25 * method.error:  # as the truth has noise of its own
+    if least_error > method.error:
         sys.exit("The map misses its goal.")
 
 
 @in_a_folder
 def mid(folder, scale, **settings):
     case = simulated(folder, round(250 * scale), DESIGNS["mid"], epochs=4)
-    race("mid", case, folder, "25x", (128, 4, 12), **settings)
+    race("mid", case, folder, "25x", (64, 16, 12), **settings)
 
 
 @in_a_folder
 def lean(folder, scale, **settings):
-    case = simulated(folder, round(200 * scale), DESIGNS["lean"], epochs=4)
-    race("lean", case, folder, "60x", (32, 3, 5), **settings)
+    case = simulated(folder, round(220 * scale), DESIGNS["lean"], epochs=4)
+    race("lean", case, folder, "60x", (16, 20, 5), **settings)
 
 
 @in_a_folder
@@ -190,7 +198,7 @@ def interactions(folder, scale, **settings):
 
     case = simulated(folder, round(140 * scale), DESIGNS["few"], 12, three_products)
     goal = case.map(pi.Shapley(draws=8), step=8).attrs["error"]
-    race("pure interactions", case, folder, "1x", (128, 16, 20), goal=goal, **settings)
+    race("pure interactions", case, folder, "1x", (128, 32, 20), goal=goal, **settings)
 
 
 @in_a_folder
@@ -209,8 +217,19 @@ def ebergoetzen(folder, scale, **settings):
         point=slice(POINTS)
     )
     points = pd.DataFrame({axis: inside[axis].values for axis in "xy"})
-    case = Case(rasters, points, np.log(inside["SNDMHT_A"].values), DESIGNS["few"], 4, **cut)
-    race("Ebergötzen", case, folder, "", (128, 16, 20), **settings)
+    case = Case(rasters, points, np.log(inside["SNDMHT_A"].values), SMALL_DESIGN, 4, **cut)
+    race("Ebergötzen", case, folder, "", (256, 32, 40), **settings)
+
+
+@in_a_folder
+def vindum(folder, scale, **settings):
+    source = DATA / "vindum"
+    if not source.is_dir():
+        return
+    warnings.simplefilter("ignore", pi.PatchimpWarning)
+    table = pd.read_csv(source / "Vindum_SOM.csv").rename(columns={"UTMX": "x", "UTMY": "y"})
+    case = Case(source / "cov", table[["x", "y"]], table["logSOM"].values, SMALL_DESIGN, epochs=15)
+    race("Vindum", case, folder, "", (256, 32, 40), **settings)
 
 
 if __name__ == "__main__":
@@ -219,4 +238,4 @@ if __name__ == "__main__":
         "--clock": {"choices": CLOCKS, "default": "wall"},
     }
     columns = [*COLUMNS, "ratio", "target"]
-    run_cases(__doc__, [mid, lean, interactions, ebergoetzen], columns, options=options)
+    run_cases(__doc__, [mid, lean, interactions, ebergoetzen, vindum], columns, options=options)

@@ -138,7 +138,7 @@ def test_an_estimate_foresees_which_way_is_taken(rasters, monkeypatch):
     monkeypatch.setattr("patchimp._api.estimate._SECONDS_TO_SPEND", 0.01)
     store, options = store_of(rasters), {"rasters": rasters, "applicability": False}
     fitted = pi.estimate(Formula(gentle), store, **options)
-    swapped = pi.estimate(Formula(pure_interactions), store, **options)
+    swapped = pi.estimate(Formula(pure_interactions), store, pi.Shapley(error=0.03), **options)
     assert "6 features, fitted to 1 gradient\n" in repr(fitted)
     assert swapped.fitted_to is None
     assert swapped.predictions > 50 * fitted.predictions
@@ -153,7 +153,7 @@ def test_pure_interactions_fall_back_step_by_step(rasters):
     net, store = Formula(pure_interactions), store_of(rasters)
     truth = truth_at(SOME_CELLS, net, pi.Inputs(), store, rasters)
     ways = []
-    for goal in (0.8, 0.45, 0.1):
+    for goal in (0.8, 0.45, 0.15, 0.07):
         maps = mapped(net, store, rasters, pi.Shapley(error=goal))
         assert_honest(maps, truth, goal=goal)
         assert_adds_up(maps)
@@ -161,8 +161,9 @@ def test_pure_interactions_fall_back_step_by_step(rasters):
         np.testing.assert_allclose(maps["attribution_error"], by_feature, atol=by_feature.max() / 2)
         ways.append(maps.attrs.get("fitted_to", "swaps"))
     assert ways[0] == "1 gradient"
-    assert ways[1].startswith("10 gradients")
-    assert ways[2] == "swaps"
+    assert ways[1] == "10 gradients"
+    assert ways[2].startswith("10 gradients and")
+    assert ways[3] == "swaps"
 
 
 @pytest.mark.slow

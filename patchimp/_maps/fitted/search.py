@@ -140,16 +140,17 @@ class _Search:
         near_pairs = pairs.of_cells(reach.holds(pairs.cells))
         formulas, point_values = near_pairs.fit()
         most_left_over = most_left_over_of(formulas, near_pairs.cells, reach)
-        return FittedValues(probe, formulas, reach, most_left_over, self._far_donors(point_values))
+        far_donors = self._far_donors(probe.stage, point_values)
+        return FittedValues(probe, formulas, reach, most_left_over, far_donors)
 
-    def _far_donors(self, point_values: np.ndarray) -> SharedDonors:
+    def _far_donors(self, stage: Stage, point_values: np.ndarray) -> SharedDonors:
         """Choose the donors for the cells at which the formula is not trusted.
 
         Their offsets are their own mean among the rough (unit, point, output) ``point_values``. A
-        smaller goal for the error takes more of them.
+        smaller goal for the error takes more of them, and so does a stage that has draws itself.
         """
         wanted = _FAR_DRAWS * (_FAR_DRAWS_ERROR / self._goal) ** 2
-        draws = ceil(np.clip(wanted, _FAR_DRAWS, DRAWS_TO_TRY[-1]))
+        draws = ceil(np.clip(wanted, _FAR_DRAWS + 3 * stage.draws, DRAWS_TO_TRY[-1]))
         chosen = self._background.donors(draws, self._models)
         positions = pd.Index(self._background.points.labels).get_indexer(chosen.donors.labels)
         return replace(chosen, offsets=point_values[:, positions].mean(axis=1, keepdims=True))

@@ -57,8 +57,7 @@ _STAGES = (
     Stage(1),
     Stage(2),
     Stage(_ALL_GRADIENTS),
-    Stage(_ALL_GRADIENTS, draws=4),
-    Stage(_ALL_GRADIENTS, draws=8),
+    *(Stage(_ALL_GRADIENTS, draws) for draws in (4, 8, 16, 32)),
 )
 
 
@@ -127,5 +126,8 @@ class Costs:
         swaps_of_a_cell = DRAWS_TO_TRY[0] * self.predictions_per_walk
         if self._cost_of_gradients(stage) > _SHARE_FOR_GRADIENTS * swaps_of_a_cell:
             return False
-        set_up = (self.points + self.sampled_cells) * self.cost_of_a_cell(stage)
+        set_up_rows = self.points + self.sampled_cells
+        if stage.draws:  # by which time swaps alone would need more draws than these
+            return set_up_rows <= self.cells / 2
+        set_up = set_up_rows * self.cost_of_a_cell(stage)
         return set_up <= _SHARE_FOR_SET_UP * (self.points + self.cells) * swaps_of_a_cell
