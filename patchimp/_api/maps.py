@@ -68,6 +68,7 @@ def map_attribution(
         by name, and the map lies on their grid.
     method
         A `Shapley`. The map takes enough draws to meet its ``error``, unless it gives ``draws``.
+        A network's values are fitted to its gradients instead, wherever that meets the ``error``.
     before
         The earlier rasters, to map each cell's change since then. ``rasters`` then needs only the
         layers that differ. For a store with dates it may be a date, earlier than ``time``.
