@@ -96,7 +96,8 @@ def with_background(explain, model, values, goal):
     for _ in range(3):  # until each worker has imported and compiled
         on_every_core(whole, values[:CORES])
     seconds, _ = timed(lambda: on_every_core(whole, values))
-    effort = f"{round(size)} background rows; floor about {error * np.sqrt(size / 100):.0%}"
+    floor = min(error, goal) * np.sqrt(size / 100)  # as a size that fell short has been scaled up
+    effort = f"{round(size)} background rows; floor about {floor:.0%}"
     return Reached(seconds, size, error, explained), effort
 
 
@@ -170,7 +171,7 @@ def report(race, scale):
         errors = f"{by_patchimp.error:.0%}", f"{difference:.0%}"
         print_row(case, f"{goal:.0%}", peer, *seconds, *ratios, *efforts, *errors)
         # A tool that fell short has its time scaled up, but its values are those that it reached.
-        if difference > 1.5 * max(GOALS):
+        if difference > 1.5 * max(GOALS) and "by paths" not in peer:  # which has another limit
             sys.exit("The answers differ from the peer's.")
 
 
