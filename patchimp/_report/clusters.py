@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from patchimp._core.columns import coordinates, point_arrays, table_columns
+from patchimp._core.columns import column, coordinates, point_arrays, table_columns
 from patchimp._core.compact_groups import compact_groups
 from patchimp._core.errors import PatchimpError, unknown, warn
 from patchimp._core.ground import ground_xy, metres
 from patchimp._core.strata import Within, check_within, locations, strata
+from patchimp._points.coordinate_names import coordinate_pairs
 from patchimp._report.points import point_labels
 
 _ENOUGH_CLUSTERS = 20
@@ -44,6 +45,7 @@ class Clusters:
         if clusters is None:
             raise PatchimpError("`clusters` cannot be None. Leave it out, or pass 'locations'.")
         check_within(clusters, "clusters")
+        result = _with_columns_as_coordinates(result)
         is_auto = _keyword_or_distance(result, clusters) == "auto"
         self._xy = ground_xy(result) if is_auto and coordinates(result) is not None else None
         self._location_of_point = locations(result)
@@ -171,6 +173,23 @@ def few_clusters_warning(
                 f"{_ENOUGH_CLUSTERS} clusters the intervals are rough and tend to be too narrow."
             )
     return None
+
+
+def _with_columns_as_coordinates(result: xr.Dataset) -> xr.Dataset:
+    """Place the points of a plain table by its columns, if one pair is named as coordinates are.
+
+    Rows at one farm would otherwise count as independent. A bare x and y may be anything.
+    """
+    if coordinates(result) is not None:
+        return result
+    pairs = coordinate_pairs(table_columns(result))
+    pairs = [(x_name, y_name) for x_name, y_name in pairs if x_name.casefold() != "x"]
+    if len(pairs) != 1:
+        return result
+    x, y = (column(result, name) for name in pairs[0])
+    if not (pd.api.types.is_numeric_dtype(x) and pd.api.types.is_numeric_dtype(y)):
+        return result
+    return result.assign_coords(x=("point", x.to_numpy(float)), y=("point", y.to_numpy(float)))
 
 
 def _keyword_or_distance(result: xr.Dataset, clusters: Within) -> str | None:

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from patchimp._core.errors import PatchimpError
+from patchimp._core.errors import PatchimpError, warn
 from patchimp._inputs.pool import Pool
 from patchimp._methods.question import Question, Reduced, Slab, Variables
-from patchimp._methods.refit.recipes import Recipe, recipes_for
+from patchimp._methods.refit.recipes import Clone, Recipe, recipes_for
 from patchimp._methods.refit.refitter import Refitter
 from patchimp._methods.refit.refitting import Refitting, RefittingQuestion
 from patchimp._methods.study import Study
 
 _DRAWS_WITH_CHANCE = 3
+# A clone is of another model if, on enough rows, its error is this many times the model's own.
+_ERROR_RATIO_OF_ANOTHER_MODEL = {"rmse_transform": 1.3, "rmse": 1.3, "brier": 1.3**2}
+_ROWS_TO_COMPARE_FITS = 30
+_ROUNDING_SHARE = 1e-4  # of the target's range; two perfect fits may differ by as much
 _SMALLEST_SHARE = 1e-12  # of a class, so that its logit is finite
 
 
@@ -135,6 +139,15 @@ class _Refits(RefittingQuestion[Refit]):
         return reduced
 
 
+class _WorseClone(NamedTuple):
+    """A note that a model's clone, with nothing held, has a far larger error than the model."""
+
+    model: int
+    metric: str
+    own_error: float
+    clone_error: float
+
+
 class _WithoutEachFeature(_Refits):
     """The baseline holds nothing, and a feature's fits hold that feature."""
 
@@ -157,6 +170,48 @@ class _WithoutEachFeature(_Refits):
         feature, draw = divmod(case - self.draws, self.draws)
         unit = self.units[feature]
         return self._fit_and_predict(model, pool, unit.channels, draw, f"without {unit.name}")
+
+    def predict(self, model: int, pool: Pool) -> np.ndarray:
+        """Fit the pool's cases. With the first, also score the user's own fit, for `warn`."""
+        is_clone = isinstance(self.refitters[model].recipe, Clone)
+        if is_clone and 0 in range(self.cases)[pool.cases]:
+            predictions = self.models[model].predict_unswapped(pool)[np.argsort(pool.rows)]
+            pool.totals["own_skill"] = self.scorers[model](predictions)  # (metric, target)
+        return super().predict(model, pool)
+
+    def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Also note a clone that, with nothing held, always does far worse than the user's fit."""
+        reduced = super().reduce(slab)
+        is_clone = isinstance(self.refitters[slab.model].recipe, Clone)
+        has_enough_rows = len(self.models[slab.model].rows) >= _ROWS_TO_COMPARE_FITS
+        if not (slab.is_first and is_clone and has_enough_rows):
+            return reduced
+        metric_names = [metric.name for metric in self.metrics]
+        for name, ratio in _ERROR_RATIO_OF_ANOTHER_MODEL.items():
+            if name in metric_names:
+                own_errors = slab.total("own_skill")[metric_names.index(name)]  # (target,)
+                clone_errors = reduced["draw_baseline"][metric_names.index(name)].min(axis=0)
+                rounding = _ROUNDING_SHARE * np.ptp(self.observed_range, axis=0)
+                is_worse = clone_errors > ratio * own_errors + rounding
+                if is_worse.any():
+                    target = is_worse.argmax()
+                    errors = own_errors[target], clone_errors[target]
+                    slab.notes.append(_WorseClone(slab.model, name, *errors))
+                break
+        return reduced
+
+    def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
+        """Warn first of clones that are of another model, which explains any lack of skill."""
+        for note in notes:
+            if isinstance(note, _WorseClone):
+                warn(
+                    f"A clone of model {self.models[note.model].name!r} does far worse than the "
+                    f"model itself ({note.metric} {note.clone_error:.3g}, against "
+                    f"{note.own_error:.3g}), so the refits are of another model. Check that "
+                    "`train` names the rows that it was fitted on. If you fitted it with options "
+                    "such as sample_weight, pass Refit(fit) with a function that does the same."
+                )
+        super().warn(reduced, notes)
 
     def first_case(self, result: xr.Dataset) -> xr.DataArray:
         """Find case 0 in a finished result: the first draw's fit with nothing held."""
