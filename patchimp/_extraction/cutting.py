@@ -22,7 +22,7 @@ from patchimp._extraction.findings import Findings, warn_of_stray_codes
 from patchimp._extraction.layers import Layers
 from patchimp._folders.location import Location
 from patchimp._rasters.code_search import CodeSearch
-from patchimp._rasters.stack import PlacedRaster
+from patchimp._rasters.stack import StackedRaster
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -202,19 +202,19 @@ def _cut_rasters(
     A piece is one raster's windows about one bundle. Each goes to ``sink``, which is a function or
     a folder. The findings are the possible nodata codes and the class values among the cells.
     """
-    placed_rasters = layers.stack.placed_rasters
+    stacked_rasters = layers.stack.stacked_rasters
     pieces = [
         RasterPiece(raster, bundle) for raster in positions for bundle in range(len(plan.bundles))
     ]
     tasks = []
     for piece in pieces:
-        placed = placed_rasters[piece.raster]
-        layers_to_search = [layer for layer in placed.raster.layers if layer not in layers.nodata]
+        stacked = stacked_rasters[piece.raster]
+        layers_to_search = [layer for layer in stacked.raster.layers if layer not in layers.nodata]
         file = piece.file_in(sink) if isinstance(sink, Location) else None
         bundle, categorical_layers = plan.bundles[piece.bundle], list(layers.classes)
         tasks.append(
             partial(
-                _cut_piece, placed, bundle, plan.window, layers_to_search, categorical_layers, file
+                _cut_piece, stacked, bundle, plan.window, layers_to_search, categorical_layers, file
             )
         )
     findings = Findings()
@@ -230,7 +230,7 @@ def _cut_rasters(
         if not isinstance(sink, Location):
             sink(piece, windows)
         if bar is not None:
-            layer_count = len(placed_rasters[piece.raster].raster.layers)
+            layer_count = len(stacked_rasters[piece.raster].raster.layers)
             bar.update(len(plan.bundles[piece.bundle].points) * layer_count)
 
     run_tasks(tasks, receive, name="cut")
@@ -238,7 +238,7 @@ def _cut_rasters(
 
 
 def _cut_piece(
-    placed: PlacedRaster,
+    stacked: StackedRaster,
     bundle: Bundle,
     window: int,
     layers_to_search: list[str],
@@ -251,8 +251,10 @@ def _cut_piece(
     met in ``layers_to_search``, and the values met in ``categorical_layers``.
     """
     search = CodeSearch(layers_to_search)
-    windows = placed.cut_windows(bundle.rows, bundle.cols, window, bundle.moments, search)
-    findings = Findings.of(search, placed.raster.layers, windows.swapaxes(0, 1), categorical_layers)
+    windows = stacked.cut_windows(bundle.rows, bundle.cols, window, bundle.moments, search)
+    findings = Findings.of(
+        search, stacked.raster.layers, windows.swapaxes(0, 1), categorical_layers
+    )
     if file is None:
         return windows, findings
     file.write(np.ascontiguousarray(windows).data, durable=False)

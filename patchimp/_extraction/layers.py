@@ -32,9 +32,9 @@ class Layers(NamedTuple):
     classes: Classes
     nodata: Codes
     """The codes that are settled. The layers that it lacks are searched as they are cut."""
-    time: str | None
+    date_column: str | None
     """The column of dates that chooses each point's step."""
-    searched: list[str]
+    auto_nodata_layers: list[str]
     """The layers whose codes the user left to that search. It sees only the cells that are read."""
 
     @property
@@ -65,13 +65,13 @@ class Layers(NamedTuple):
     def cut_patches(self, rows: np.ndarray, cols: np.ndarray, window: int) -> np.ndarray:
         """Return the (point, channel, row, col) patches about some cells of the grid."""
         patches = np.empty((len(rows), len(self.channels), window, window), np.float32)
-        for placed, channels in zip(self.stack.placed_rasters, self.raster_channels, strict=True):
-            channels.write(patches, slice(None), placed.cut_windows(rows, cols, window))
+        for stacked, channels in zip(self.stack.stacked_rasters, self.raster_channels, strict=True):
+            channels.write(patches, slice(None), stacked.cut_windows(rows, cols, window))
         return patches
 
     def cut_tile(self, tile: Tile) -> np.ndarray:
         """Return the (channel, row, col) values of a tile of the grid."""
-        bands_by_raster = (placed.cut_tile(tile) for placed in self.stack.placed_rasters)
+        bands_by_raster = (stacked.cut_tile(tile) for stacked in self.stack.stacked_rasters)
         return self.as_channels(tile, bands_by_raster)
 
     def as_channels(self, tile: Tile, bands_by_raster: Iterable[np.ndarray]) -> np.ndarray:
@@ -82,11 +82,7 @@ class Layers(NamedTuple):
         return one_patch[0]
 
     def record(self) -> "Record":
-        """Describe how these layers are cut, so that a map can cut them in the same way.
-
-        ``is_framed`` says that the user chose the grid's extent. ``searched`` is the layers in
-        which stray codes were looked for, and ``time`` is the column of dates that chose the steps.
-        """
+        """Describe how these layers are cut, so that a map can cut them in the same way."""
         stack = self.stack
         file_names, dated_layers = {}, []
         for raster in stack.rasters:
@@ -96,14 +92,14 @@ class Layers(NamedTuple):
                 dated_layers += raster.layers
         return Record(
             grid=stack.grid,
-            is_framed=stack.is_framed,
+            is_clipped_to_grid=stack.is_clipped_to_grid,
             file_names=file_names,
-            warped=stack.warped_layers,
+            warped_layers=stack.warped_layers,
             classes=self.classes,
             nodata={layer: self.nodata[layer] for layer in stack.layers},
-            searched=self.searched,
-            time=self.time,
-            dated=dated_layers,
+            auto_nodata_layers=self.auto_nodata_layers,
+            date_column=self.date_column,
+            dated_layers=dated_layers,
         )
 
 
@@ -114,56 +110,47 @@ class Record(NamedTuple):
     """
 
     grid: Grid
-    is_framed: bool
+    is_clipped_to_grid: bool
     file_names: Mapping[str, str]  # of every layer
-    warped: list[str]  # the layers that were resampled onto the grid
+    warped_layers: list[str]  # the layers that were resampled onto the grid
     classes: Classes
     nodata: Codes
-    searched: list[str]
-    time: str | None
-    dated: list[str]  # the layers that have steps in time
+    auto_nodata_layers: list[str]
+    date_column: str | None
+    dated_layers: list[str]  # the layers that have steps in time
 
     @classmethod
     def from_attrs(cls, attrs: Mapping[Hashable, Any]) -> "Record | None":
-        """Read the record in the attributes of an array, if `extract` has left one there.
-
-        It says how the patches were cut: "framed" on a grid of the user's choice, which layers were
-        "searched" for stray codes, which are "dated", and which column of "time" chose their steps.
-        """
+        """Read the record in the attributes of an array, if `extract` has left one there."""
         if "extraction" not in attrs:
             return None
         decisions = json.loads(attrs["extraction"])
         return cls(
             grid=Grid.from_json(attrs["grid"]),
-            is_framed=decisions["framed"],
+            is_clipped_to_grid=decisions["framed"],
             file_names=json.loads(attrs["sources"]),
-            warped=json.loads(attrs["warped"]),
+            warped_layers=json.loads(attrs["warped"]),
             classes=decisions["classes"],
             nodata=decisions["nodata"],
-            searched=decisions["searched"],
-            time=decisions["time"],
-            dated=decisions.get("dated", []),
+            auto_nodata_layers=decisions["searched"],
+            date_column=decisions["time"],
+            dated_layers=decisions.get("dated", []),
         )
 
     def to_attrs(self) -> dict[str, Any]:
-        """Return how the patches were cut as an array's attributes, for `from_attrs` to read.
-
-        ``searched`` is the layers in which stray codes were looked for. ``dated`` is those with
-        steps, which the column ``time`` chose. ``is_framed`` says that the user chose the grid's
-        extent.
-        """
+        """Return how the patches were cut as an array's attributes, for `from_attrs` to read."""
         decisions = {
             "classes": self.classes,
             "nodata": self.nodata,
-            "searched": self.searched,
-            "framed": self.is_framed,
-            "time": self.time,
-            "dated": self.dated,
+            "searched": self.auto_nodata_layers,
+            "framed": self.is_clipped_to_grid,
+            "time": self.date_column,
+            "dated": self.dated_layers,
         }
         return {
             "cell_size": [self.grid.transform.x_per_col, -self.grid.transform.y_per_row],
             "sources": json.dumps(self.file_names),
-            "warped": json.dumps(self.warped),
+            "warped": json.dumps(self.warped_layers),
             "grid": self.grid.to_json(),
             "extraction": json.dumps(decisions),
         }
@@ -194,27 +181,30 @@ def open_layers(
 
 
 def reopen_layers(
-    record: Record, rasters: list[Raster], grid: Grid, is_framed: bool, date: Date | None = None
+    record: Record,
+    rasters: list[Raster],
+    grid: Grid,
+    is_clipped_to_grid: bool,
+    date: Date | None = None,
 ) -> Layers:
     """Put rasters on a grid, to be read with the codes and classes of a store's ``record``.
 
-    ``is_framed`` says that the user chose the grid's extent. With a ``date``, cubes are fixed at
-    their step of that date. A code is inherited if a file kept it from the raster that it was made
-    from, so that it may be a true value there.
+    With a ``date``, cubes are fixed at their step of that date. A code is inherited if a file kept
+    it from the raster that it was made from, so that it may be a true value there.
     """
     codes = {}
     for raster in rasters:
         for layer, coding in zip(raster.layers, raster.codings, strict=True):
             # An inherited code is still refused, unless the user has said what it means.
-            is_unsettled = coding.is_inherited and layer in record.searched
+            is_unsettled = coding.is_inherited and layer in record.auto_nodata_layers
             if not is_unsettled:
                 codes[layer] = record.nodata.get(layer, [])
     rasters = [_with_codes(raster, codes) for raster in rasters]
     if date is not None:
         rasters = [_at_date(raster, date) for raster in rasters]
-    stack = on_grid(rasters, grid, record.classes, is_framed)
-    time = record.time if date is None else None
-    return Layers(stack, record.classes, codes, time, record.searched)
+    stack = on_grid(rasters, grid, record.classes, is_clipped_to_grid)
+    date_column = record.date_column if date is None else None
+    return Layers(stack, record.classes, codes, date_column, record.auto_nodata_layers)
 
 
 def _with_codes(raster: Raster, codes: Codes) -> Raster:

@@ -146,9 +146,11 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
 
     Warn of the points whose date is missing or lies in no step of a cube.
     """
-    if layers.time is None:
+    if layers.date_column is None:
         return None
-    all_moments = moments_or_years(column(store, layers.time), f"Column {layers.time!r}")
+    all_moments = moments_or_years(
+        column(store, layers.date_column), f"Column {layers.date_column!r}"
+    )
     steps_of_layer: dict[str, Steps] = {}
     for raster in layers.stack.rasters:
         if raster.steps is not None:
@@ -162,12 +164,12 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
         is_between[layer] = has_no_step & ~is_early[layer]
     if all(mask.all() for mask in is_early.values()):
         raise PatchimpError(
-            f"No point has a date in {layers.time!r} at or after the first step of "
+            f"No point has a date in {layers.date_column!r} at or after the first step of "
             f"{listing(steps_of_layer)}. Check the column."
         )
     if all((is_early[layer] | is_between[layer]).all() for layer in steps_of_layer):
         raise PatchimpError(
-            f"No point has a date in {layers.time!r} within the time bounds of a step of "
+            f"No point has a date in {layers.date_column!r} within the time bounds of a step of "
             f"{listing(steps_of_layer)}. Check the column. For each step to last until the next, "
             "give the cube dates without bounds."
         )
@@ -176,8 +178,8 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
     undated_count = point_count - len(known_moments)
     if undated_count:
         warn(
-            f"{undated_count:,} of {point_count:,} points have no date in {layers.time!r}. They "
-            f"are kept, with NaN in {listing(steps_of_layer)}."
+            f"{undated_count:,} of {point_count:,} points have no date in {layers.date_column!r}. "
+            f"They are kept, with NaN in {listing(steps_of_layer)}."
         )
     _warn_of_stepless(is_early, point_count, "before the first step")
     _warn_of_stepless(is_between, point_count, "outside the time bounds of every step")

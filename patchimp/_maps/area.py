@@ -175,16 +175,13 @@ class Area:
 
 
 def _tile_within(stack: Stack, bounds: Sequence[float]) -> Tile:
-    """Return the tile of the stack's cells whose centres lie within the user's bounds.
-
-    ``grid.period`` is the number of columns once round the globe, if the grid has one.
-    """
+    """Return the tile of the stack's cells whose centres lie within the user's bounds."""
     west, south, east, north = _checked_bounds(bounds)
     grid, extent = stack.grid, stack.extent
     width, _, left, _, height, top = grid.affine
     col_count = len(extent.cols)
     available_cols = extent.cols
-    if col_count == grid.period:  # A world map goes on past its seam.
+    if col_count == grid.cols_round_globe:  # A world map goes on past its seam.
         available_cols = range(-2 * col_count, 2 * col_count)
     elif grid.in_degrees:  # The bounds may count longitudes from another meridian.
         middle = left + width * (extent.cols.start + extent.cols.stop) / 2
@@ -229,7 +226,7 @@ def _centres(stack: Stack, rows: np.ndarray, cols: np.ndarray) -> Pair:
     transform = stack.grid.transform
     y, x = stack.grid.centres(rows, cols)
     # Where rasters differ among themselves, the first is written last.
-    for raster, top, left, _ in reversed(stack.placed_rasters):
+    for raster, top, left, _ in reversed(stack.stacked_rasters):
         if isinstance(raster, Raster):
             raster_y, raster_x = raster.centres()
             y = _snapped_to_raster(y, raster_y, rows - top, transform.cell_height)

@@ -33,21 +33,21 @@ def map_stack(
 ) -> Stack:
     """Return the grid and the extent of a map, as a stack.
 
-    ``record`` says how the store was cut, and ``is_framed`` if the user chose its grid with
-    `like=`. ``needed`` are those of the ``given`` rasters that the models read, and ``points`` are
+    ``record`` says how the store was cut, and ``is_clipped_to_grid`` if `like=` chose its
+    grid. ``needed`` are those of the ``given`` rasters that the models read, and ``points`` are
     the x and y of the store's points in the record's CRS.
     """
     # The grid of `like=` may be that of a raster which the models do not read.
-    candidates = given if record.is_framed else needed
-    if record.is_framed:
+    candidates = given if record.is_clipped_to_grid else needed
+    if record.is_clipped_to_grid:
         for raster in candidates:
             if record.grid.has_same_cells(raster.grid):
                 return _stack_on(raster, needed, record)
-    never_warped = set(record.file_names).difference(record.warped)
+    never_warped = set(record.file_names).difference(record.warped_layers)
     unwarped_rasters = [raster for raster in candidates if never_warped.intersection(raster.layers)]
     if not unwarped_rasters and points is not None and _hold_most(needed, points, record.grid.crs):
         # These are the store's own rasters, all of which the user had warped onto a template.
-        return on_grid(needed, record.grid, record.classes, is_framed=True)
+        return on_grid(needed, record.grid, record.classes, is_clipped_to_grid=True)
     reference = min(
         unwarped_rasters or needed, key=lambda raster: _misfit(record.grid, raster.grid)
     )
@@ -85,7 +85,7 @@ def lie_apart(first: Grid, second: Grid) -> bool:
 
 def _may_reach(grid: Grid, other: Grid) -> bool:
     """Tell whether the rectangle about the other grid, as this one sees it, overlaps this one."""
-    rows, cols = grid.cells_of(other, *other.lattice())
+    rows, cols = grid.cells_of(other, *other.sample_positions())
     has_place = np.isfinite(rows) & np.isfinite(cols)
     if not has_place.any():
         return False
@@ -104,13 +104,13 @@ def _stack_on(reference: Raster, needed: list[Raster], record: Record) -> Stack:
     known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
     crs = known_crss[0] if known_crss else record.grid.crs
     grid = replace(_north_up(reference.grid), crs=crs)
-    return on_grid(rasters, grid, record.classes, record.is_framed)
+    return on_grid(rasters, grid, record.classes, record.is_clipped_to_grid)
 
 
 def _north_up(grid: Grid) -> Grid:
     """Return the grid upright or, if it is rotated, the north-up grid that holds it."""
     if not grid.is_rotated:
-        return grid.upright()
+        return grid.north_up()
     west, south, east, north = map(float, grid.bounds)
     width, height = grid.transform.cell_width, grid.transform.cell_height
     affine = width, 0.0, west, 0.0, -height, north

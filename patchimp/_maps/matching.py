@@ -83,7 +83,7 @@ class Matcher:
             )
         record = Record.from_attrs(self._store[part.source].attrs)
         given = self._open(
-            part.source, keeps_time_axis=record is not None and record.time is not None
+            part.source, keeps_time_axis=record is not None and record.date_column is not None
         )
         if record is not None:
             return self._match_by_record(part, record, given)
@@ -112,8 +112,10 @@ class Matcher:
         for grid in sorted(grids, key=rough_cell_area):
             names = [name for name in columns if raster_of_layer[name].grid == grid]
             needed = list(dict.fromkeys(raster_of_layer[name] for name in names))
-            record = _plain_record(needed[:1], classes={}, is_framed=False, searched=names)
-            layers = reopen_layers(record, needed, record.grid, is_framed=False)
+            record = _plain_record(
+                needed[:1], classes={}, is_clipped_to_grid=False, auto_nodata_layers=names
+            )
+            layers = reopen_layers(record, needed, record.grid, is_clipped_to_grid=False)
             matches.append(
                 Match(PatchCutter(layers, names, window=1), layers.stack, dated_layers=[])
             )
@@ -134,7 +136,7 @@ class Matcher:
         is_exact = (
             record is not None
             and record.grid.offset_of(stack.grid) is not None
-            and set(stack.warped_layers) <= set(record.warped)
+            and set(stack.warped_layers) <= set(record.warped_layers)
         )
         return Comparison(
             points.rows, points.cols, stored[:, :, 0, 0], is_exact, match.dated_layers
@@ -182,7 +184,7 @@ class Matcher:
     def _match_by_record(self, part: Part, record: Record, given: list[Raster]) -> Match:
         """Prepare to cut a part from the ``given`` rasters, as ``record`` says the store's was."""
         wanted = list(dict.fromkeys(part.feature_of.values()))
-        dated_layers = [layer for layer in record.dated if layer in wanted]
+        dated_layers = [layer for layer in record.dated_layers if layer in wanted]
         if dated_layers and self._time is None:
             raise PatchimpError(
                 f"{listing(dated_layers)} changes with time, and a map shows one date. Choose it, "
@@ -191,7 +193,7 @@ class Matcher:
         needed, window = _rasters_holding(wanted, given), part.shape[0]
         stack = map_stack(record, given, needed, self._points)
         grid = patch_grid(record.grid, stack, window)
-        layers = reopen_layers(record, needed, grid, record.is_framed, self._time)
+        layers = reopen_layers(record, needed, grid, record.is_clipped_to_grid, self._time)
         return Match(PatchCutter(layers, part.channels, window), stack, dated_layers)
 
     def _refuse_absent_columns(self, keys: Mapping[str, str]) -> None:
@@ -224,12 +226,15 @@ class Matcher:
         # Any layer that was not warped may have given the grid, and with it the edges of all.
         never_warped = set(layers) - warped
         unwarped_rasters = [raster for raster in given if never_warped.intersection(raster.layers)]
-        grids = {raster.grid.upright() for raster in unwarped_rasters}
+        grids = {raster.grid.north_up() for raster in unwarped_rasters}
         if not never_warped or (warped and len(grids) > 1):
             raise _unrecorded(part, "the grid that its layers were warped onto is not known")
         # With none of those, any raster serves, as the absent layers are named later.
         return _plain_record(
-            unwarped_rasters or given[:1], classes, is_framed=bool(warped), searched=layers
+            unwarped_rasters or given[:1],
+            classes,
+            is_clipped_to_grid=bool(warped),
+            auto_nodata_layers=layers,
         )
 
     def _check_guess(self, part: Part, patches: PatchCutter) -> None:
@@ -286,16 +291,19 @@ def _rasters_holding(layers: list[str], rasters: list[Raster]) -> list[Raster]:
 
 
 def _plain_record(
-    rasters: list[Raster], classes: Classes, is_framed: bool, searched: list[str]
+    rasters: list[Raster], classes: Classes, is_clipped_to_grid: bool, auto_nodata_layers: list[str]
 ) -> Record:
     """Describe how to cut layers on these rasters' grid, with only their files' nodata codes.
 
-    With ``is_framed`` the grid's edges bound all layers. ``searched`` is the layers in which to
-    look for stray codes.
+    ``auto_nodata_layers`` is the layers in which to look for stray codes.
     """
-    stack = replace(align(rasters, like=None, categorical=classes), is_framed=is_framed)
+    stack = align(rasters, like=None, categorical=classes)
+    stack = replace(stack, is_clipped_to_grid=is_clipped_to_grid)
     no_added_codes: dict[str, list[float]] = {layer: [] for layer in stack.layers}
-    return Layers(stack, classes, no_added_codes, time=None, searched=searched).record()
+    layers = Layers(
+        stack, classes, no_added_codes, date_column=None, auto_nodata_layers=auto_nodata_layers
+    )
+    return layers.record()
 
 
 def _unrecorded(part: Part, why: str) -> PatchimpError:

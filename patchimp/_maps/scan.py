@@ -27,7 +27,7 @@ from patchimp._maps.covariates import Covariates
 from patchimp._maps.patches import PatchCutter
 from patchimp._rasters.code_search import CodeSearch
 from patchimp._rasters.grid import NOWHERE, Tile
-from patchimp._rasters.stack import PlacedRaster
+from patchimp._rasters.stack import StackedRaster
 from patchimp._rasters.warping import WarpedRaster
 
 _SAMPLED_CELLS = 64  # along each side of a map, to find how far it reaches on another grid
@@ -44,13 +44,13 @@ class Scanned(NamedTuple):
 class RasterTile(NamedTuple):
     """What one task reads."""
 
-    placed: PlacedRaster
+    stacked: StackedRaster
     tile: Tile
 
     @property
     def input_bytes(self) -> int:
         """The size of the raster's own cells there, as float32."""
-        raster = self.placed.raster
+        raster = self.stacked.raster
         cell_count = self.tile.size
         if isinstance(raster, WarpedRaster):
             cell_count = round(cell_count * raster.rows_per_cell * raster.cols_per_cell)
@@ -92,7 +92,7 @@ class ArrayScan:
     @property
     def searched(self) -> list[str]:
         """The layers that the models read, and in which stray nodata codes are to be sought."""
-        return [layer for layer in self.read_layers if layer in self.layers.searched]
+        return [layer for layer in self.read_layers if layer in self.layers.auto_nodata_layers]
 
     @property
     def bounding_tile(self) -> Tile:
@@ -106,13 +106,13 @@ class ArrayScan:
 
     def pieces(self) -> list[RasterTile]:
         """List what each task reads: a tile of one raster. A small scan reads each in one."""
-        placed_rasters = self.layers.stack.placed_rasters
+        stacked_rasters = self.layers.stack.stacked_rasters
         if self.is_small:
-            return [RasterTile(placed, self.bounding_tile) for placed in placed_rasters]
+            return [RasterTile(stacked, self.bounding_tile) for stacked in stacked_rasters]
         return [
-            RasterTile(placed, tile)
-            for placed in placed_rasters
-            for tile in _tiles(placed, self.tiles_needed)
+            RasterTile(stacked, tile)
+            for stacked in stacked_rasters
+            for tile in _tiles(stacked, self.tiles_needed)
         ]
 
     def tasks(self, pieces: list[RasterTile]) -> list[Callable[[], _Reading]]:
@@ -235,19 +235,16 @@ def _tile_needed(patches: PatchCutter, area: Area) -> Tile:
     return patches.tile_about(rows[has_place], cols[has_place])
 
 
-def _tiles(placed: PlacedRaster, tiles_needed: list[Tile]) -> list[Tile]:
-    """Cut the parts of some tiles that a raster covers into tiles as wide as memory allows.
-
-    ``grid.period`` is the number of columns once round the globe, if the grid has one.
-    """
-    raster, grid = placed.raster, placed.raster.grid
+def _tiles(stacked: StackedRaster, tiles_needed: list[Tile]) -> list[Tile]:
+    """Cut the parts of some tiles that a raster covers into tiles as wide as memory allows."""
+    raster, grid = stacked.raster, stacked.raster.grid
     most_cells = int(BATCH_BYTES / 2 // raster.cell_bytes)
     chunk_height, _ = raster.chunk_shape
     tiles = []
     for rows, cols in tiles_needed:
-        rows = range(max(rows.start, placed.top), min(rows.stop, placed.top + grid.height))
-        if not grid.period:
-            cols = range(max(cols.start, placed.left), min(cols.stop, placed.left + grid.width))
+        rows = range(max(rows.start, stacked.top), min(rows.stop, stacked.top + grid.height))
+        if not grid.cols_round_globe:
+            cols = range(max(cols.start, stacked.left), min(cols.stop, stacked.left + grid.width))
         width = max(min(len(cols), most_cells // chunk_height), 1)
         height = max(most_cells // width, 1)
         for top in range(0, len(rows), height):
@@ -262,12 +259,12 @@ def _read(piece: RasterTile, searched: list[str], categorical: list[str], keep: 
     That is the possible nodata codes of the ``searched`` layers, and the values of the
     ``categorical`` ones. With ``keep``, the (band, row, col) values come back too.
     """
-    placed, tile = piece
-    layers = placed.raster.layers
+    stacked, tile = piece
+    layers = stacked.raster.layers
     search = CodeSearch(layer for layer in layers if layer in searched)
-    bands = placed.cut_tile(tile, search)
+    bands = stacked.cut_tile(tile, search)
     # The checksums of tiles are added up, so each must depend on where its tile lies.
-    rows, cols = tile.moved(-placed.top, -placed.left)
+    rows, cols = tile.moved(-stacked.top, -stacked.left)
     place_checksum = zlib.crc32(f"{rows} {cols}".encode())
     checksums = {
         layer: zlib.crc32(np.ascontiguousarray(band).data, place_checksum)

@@ -115,7 +115,7 @@ class Grid:
         return self.crs is not None and in_degrees(self.crs)
 
     @cached_property
-    def period(self) -> int | None:
+    def cols_round_globe(self) -> int | None:
         """The number of columns once round the globe, if that is whole."""
         if not self.in_degrees or self.is_rotated:
             return None
@@ -132,7 +132,7 @@ class Grid:
         """Return the rows and the columns of the grid's four corners."""
         return np.array([0, 0, self.height, self.height]), np.array([0, self.width, 0, self.width])
 
-    def upright(self) -> "Grid":
+    def north_up(self) -> "Grid":
         """Return the grid of the same cells, numbered from the north-west corner."""
         west, _, _, north = self.bounds
         x_per_col, y_per_row = abs(self.transform.x_per_col), -abs(self.transform.y_per_row)
@@ -188,11 +188,8 @@ class Grid:
         return rows.astype(int), cols.astype(int)
 
     def wrapped(self, cols: np.ndarray) -> np.ndarray:
-        """Bring columns that lie whole turns of the globe away into the grid's own turn.
-
-        ``period`` is the number of columns once round the globe, or None.
-        """
-        return cols % self.period if self.period else cols
+        """Bring columns that lie whole turns of the globe away into the grid's own turn."""
+        return cols % self.cols_round_globe if self.cols_round_globe else cols
 
     def holds(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         """Tell which cells lie on the grid, counting columns that go on round the globe."""
@@ -207,7 +204,7 @@ class Grid:
         """Return our row and column of the other grid's first cell, or None unless they align.
 
         Both are north-up. The CRSs are compared by what they do, so that twins such as EPSG:3044
-        and EPSG:25832 agree. ``period`` is the number of columns once round the globe, or None.
+        and EPSG:25832 agree.
         """
         if (other.affine, other.crs) == (self.affine, self.crs):
             return 0, 0
@@ -218,8 +215,8 @@ class Grid:
             return None
         top, left = np.round(row_shifts[0]), np.round(col_shifts[0])
         row_errors, col_errors = row_shifts - top, col_shifts - left
-        if self.period:
-            col_errors -= self.period * np.round(col_errors / self.period)
+        if self.cols_round_globe:
+            col_errors -= self.cols_round_globe * np.round(col_errors / self.cols_round_globe)
         if np.abs([row_errors, col_errors]).max() > GRID_TOLERANCE:
             return None
         our_size = self.transform.x_per_col, self.transform.y_per_row
@@ -232,9 +229,9 @@ class Grid:
         """Tell whether another grid has just the cells of this north-up one, flipped or not."""
         if other.is_rotated or (other.height, other.width) != (self.height, self.width):
             return False
-        return self.offset_of(other.upright()) == (0, 0)
+        return self.offset_of(other.north_up()) == (0, 0)
 
-    def lattice(self) -> Pair:
+    def sample_positions(self) -> Pair:
         """Return the rows and columns of positions spread over the grid, its edges included."""
         rows, cols = np.meshgrid(np.linspace(0, self.height, 17), np.linspace(0, self.width, 17))
         return rows.ravel(), cols.ravel()

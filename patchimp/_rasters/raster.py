@@ -174,11 +174,10 @@ def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.nd
     """Return the (band, row, col) values of a tile, which may reach beyond the grid.
 
     Cells beyond the edges are NaN, unless the grid goes round the globe and so wraps.
-    ``grid.period`` is then the number of columns in one turn.
     """
     rows, cols = tile
     top, bottom = max(rows.start, 0), min(rows.stop, grid.height)
-    width = min(grid.width, grid.period or grid.width)
+    width = min(grid.width, grid.cols_round_globe or grid.width)
     if (top, bottom) == (rows.start, rows.stop) and cols.start >= 0 and cols.stop <= width:
         return read(slice(top, bottom), slice(cols.start, cols.stop))
 
@@ -188,8 +187,12 @@ def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.nd
     rows_on_grid = cells[:, top - rows.start : bottom - rows.start]
     # The columns at which the grid begins: once, or again at every turn of the globe.
     origins = range(1)
-    if grid.period:
-        origins = range(cols.start // grid.period * grid.period, cols.stop, grid.period)
+    if grid.cols_round_globe:
+        origins = range(
+            cols.start // grid.cols_round_globe * grid.cols_round_globe,
+            cols.stop,
+            grid.cols_round_globe,
+        )
     for origin in origins:
         left, right = max(cols.start, origin), min(cols.stop, origin + width)
         if left < right:

@@ -17,7 +17,7 @@ from patchimp._rasters.warping import AlignedRaster, WarpedRaster
 from patchimp._rasters.windows import cut_tile, cut_windows
 
 
-class PlacedRaster(NamedTuple):
+class StackedRaster(NamedTuple):
     """One raster of a stack. Stores and maps both cut it here, by the stack's rows and columns."""
 
     raster: AlignedRaster
@@ -81,7 +81,7 @@ class Stack:
     rasters: list[AlignedRaster]
     offsets: list[tuple[int, int]]
     """The grid's row and column of each raster's north-west cell."""
-    is_framed: bool
+    is_clipped_to_grid: bool
     """Whether the grid's own extent bounds every layer, as it does when the user chose it."""
 
     @property
@@ -94,54 +94,45 @@ class Stack:
         return [layer for raster in warped for layer in raster.layers]
 
     @property
-    def placed_rasters(self) -> list[PlacedRaster]:
+    def stacked_rasters(self) -> list[StackedRaster]:
         """Each raster with its place on the grid, and the grid itself if its edges bound them."""
-        frame = self.grid if self.is_framed else None
+        frame = self.grid if self.is_clipped_to_grid else None
         return [
-            PlacedRaster(raster, top, left, frame)
+            StackedRaster(raster, top, left, frame)
             for raster, (top, left) in zip(self.rasters, self.offsets, strict=True)
         ]
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
-        """The western, southern, eastern and northern edge of all the layers together.
-
-        A stack ``is_framed`` if the user chose its grid, whose edges then bound every layer.
-        """
-        if self.is_framed:
+        """The western, southern, eastern and northern edge of all the layers together."""
+        if self.is_clipped_to_grid:
             return self.grid.bounds
         wests, souths, easts, norths = np.array([raster.grid.bounds for raster in self.rasters]).T
         return wests.min(), souths.min(), easts.max(), norths.max()
 
     @property
     def extent(self) -> Tile:
-        """The smallest tile of the grid that holds the cells of all the layers.
-
-        A stack ``is_framed`` if the user chose its grid, whose edges then bound every layer.
-        """
-        if self.is_framed:
+        """The smallest tile of the grid that holds the cells of all the layers."""
+        if self.is_clipped_to_grid:
             return Tile.at(0, 0, self.grid.height, self.grid.width)
         tiles = [
             Tile.at(top, left, raster.grid.height, raster.grid.width)
-            for raster, top, left, _ in self.placed_rasters
+            for raster, top, left, _ in self.stacked_rasters
         ]
         rows, cols = reduce(Tile.joined, tiles)
-        return Tile(rows, cols[: self.grid.period])  # at most once round the globe
+        return Tile(rows, cols[: self.grid.cols_round_globe])  # at most once round the globe
 
     def with_codes(self, codes: Codes) -> "Stack":
         """Return the stack with these nodata codes for the layers that they name."""
         return replace(self, rasters=[raster.with_codes(codes) for raster in self.rasters])
 
     def coverage(self, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-        """Tell, for each raster, which of some points lie on it.
-
-        A stack ``is_framed`` if the user chose its grid, whose edges then bound every layer.
-        """
+        """Tell, for each raster, which of some points lie on it."""
         rows, cols = self.grid.locate(x, y)
-        is_in_frame = self.grid.holds(rows, cols) if self.is_framed else True
+        is_in_frame = self.grid.holds(rows, cols) if self.is_clipped_to_grid else True
         masks = []
         mask_of_extent: dict[Hashable, np.ndarray] = {}  # Most rasters have the same extent.
-        for raster, top, left, _ in self.placed_rasters:
+        for raster, top, left, _ in self.stacked_rasters:
             original = raster.original if isinstance(raster, WarpedRaster) else raster
             extent = original.grid, original.covered_tiles
             if extent not in mask_of_extent:
@@ -162,11 +153,11 @@ def align(rasters: list[Raster], like: Rasters | None, categorical: Collection[s
             f"{reference.label} is rotated, so its rows do not run from north to south. Name a "
             "north-up raster with `like=`, and the layers are warped onto its grid."
         )
-    grid = reference.grid.upright()
+    grid = reference.grid.north_up()
     if grid.crs is None:
         known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
         grid = replace(grid, crs=known_crss[0] if known_crss else None)
-    stack = on_grid(rasters, grid, categorical, is_framed=like is not None)
+    stack = on_grid(rasters, grid, categorical, is_clipped_to_grid=like is not None)
     if like is None and stack.warped_layers:
         layer, reference_layer = stack.warped_layers[0], reference.layers[0]
         raise PatchimpError(
@@ -178,23 +169,23 @@ def align(rasters: list[Raster], like: Rasters | None, categorical: Collection[s
 
 
 def on_grid(
-    rasters: list[Raster], grid: Grid, categorical: Collection[str], is_framed: bool
+    rasters: list[Raster], grid: Grid, categorical: Collection[str], is_clipped_to_grid: bool
 ) -> Stack:
     """Stack rasters on a north-up grid, warped where their cells are not its own.
 
-    With ``is_framed``, cells beyond the grid's edges count as missing.
+    With ``is_clipped_to_grid``, cells beyond the grid's edges count as missing.
     """
     aligned: list[AlignedRaster] = []
     offsets = []
     for raster in rasters:
-        offset = None if raster.grid.is_rotated else grid.offset_of(raster.grid.upright())
+        offset = None if raster.grid.is_rotated else grid.offset_of(raster.grid.north_up())
         if offset is None:
             aligned.append(WarpedRaster.of(raster, grid, categorical))
             offsets.append((0, 0))
         else:
             aligned.append(raster)
             offsets.append(offset)
-    return Stack(grid, aligned, offsets, is_framed)
+    return Stack(grid, aligned, offsets, is_clipped_to_grid)
 
 
 def _raster_meant_by(like: Rasters, rasters: list[Raster]) -> Raster:

@@ -115,23 +115,22 @@ class WarpedRaster:
     def _tile_under(self, target: Grid) -> Tile:
         """Return the original's cells that warping onto ``target`` needs, which may be none.
 
-        ``period`` is a grid's columns once round the globe, if any. ``rows_per_cell`` and
-        ``cols_per_cell`` are how many of the original's a warped cell spans.
+        ``rows_per_cell`` and ``cols_per_cell`` are how many of the original's a warped cell spans.
         """
         grid = self.original.grid
-        rows, cols = grid.cells_of(target, *target.lattice())
+        rows, cols = grid.cells_of(target, *target.sample_positions())
         has_place = np.isfinite(rows) & np.isfinite(cols)
         if not has_place.any():
             return Tile(range(0), range(0))
         rows, cols = rows[has_place], cols[has_place]
         margin = int(max(self.rows_per_cell, self.cols_per_cell)) + 3  # for the kernel
         needed_rows = _range_about(rows, margin, grid.height)
-        if grid.period is None or grid.width < grid.period:
+        if grid.cols_round_globe is None or grid.width < grid.cols_round_globe:
             return Tile(needed_rows, _range_about(cols, margin, grid.width))
 
-        cols = np.unwrap(cols, period=grid.period)
-        if np.ptp(cols) + 2 * margin >= grid.period:
-            return Tile(needed_rows, range(-margin, grid.period + margin))
+        cols = np.unwrap(cols, period=grid.cols_round_globe)
+        if np.ptp(cols) + 2 * margin >= grid.cols_round_globe:
+            return Tile(needed_rows, range(-margin, grid.cols_round_globe + margin))
         return Tile(needed_rows, range(int(cols.min()) - margin, int(cols.max()) + margin))
 
     def _warp(
@@ -174,7 +173,7 @@ def _turns_of_the_globe(grid: Grid, target: Grid) -> list[Grid]:
     """Return the copies of a grid, moved by -360, 0 or 360 degrees, that the target overlaps."""
     if not grid.in_degrees:
         return [grid]
-    longitudes, _ = reproject(*target.to_world(*target.lattice()), target.crs, grid.crs)
+    longitudes, _ = reproject(*target.to_world(*target.sample_positions()), target.crs, grid.crs)
     longitudes = longitudes[np.isfinite(longitudes)]
     west, _, east, _ = grid.bounds
     turned_grids = []

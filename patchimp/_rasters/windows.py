@@ -31,8 +31,7 @@ def cut_windows(
 ) -> np.ndarray:
     """Return north-up (point, band, row, col) windows about cells counted from the north-west.
 
-    ``search`` looks for stray nodata codes in what is read. ``grid.period`` is the number of
-    columns once round the globe, if the grid has one.
+    ``search`` looks for stray nodata codes in what is read.
     """
     grid, band_count = raster.grid, len(raster.layers)
     tops, lefts = rows - size // 2, cols - size // 2
@@ -40,8 +39,9 @@ def cut_windows(
         tops = grid.height - size - tops
     if grid.is_mirrored:
         lefts = grid.width - size - lefts
-    if grid.period:  # Each window moves to the turn of the globe in which its last column lies.
-        lefts = (lefts + size - 1) % grid.period - size + 1
+    if grid.cols_round_globe:
+        # Each window moves to the turn of the globe in which its last column lies.
+        lefts = (lefts + size - 1) % grid.cols_round_globe - size + 1
     touches_grid = (tops > -size) & (tops < grid.height) & (lefts > -size) & (lefts < grid.width)
 
     windows = np.empty((len(rows), band_count, size, size), np.float32)
