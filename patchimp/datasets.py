@@ -238,9 +238,9 @@ def _draw_points(
     """Draw points in distinct cells of the layers, and their targets as `landscape` describes."""
     from scipy.ndimage import uniform_filter
 
-    inner_cells = rng.choice(_INNER_SIDE**2, point_count, replace=False)
-    rows = _MARGIN + inner_cells // _INNER_SIDE
-    cols = _MARGIN + inner_cells % _INNER_SIDE
+    flat_inner_cells = rng.choice(_INNER_SIDE**2, point_count, replace=False)
+    rows = _MARGIN + flat_inner_cells // _INNER_SIDE
+    cols = _MARGIN + flat_inner_cells % _INNER_SIDE
     wetness_nearby = _standardised(uniform_filter(layers["wetness"], size=5))[rows, cols]
     ndvi = _standardised(layers["ndvi"])[rows, cols]
     geology_effect = np.array([_GEOLOGY_EFFECT[code] for code in layers["geology"][rows, cols]])
@@ -291,18 +291,18 @@ def _check_replaceable(paths: Landscape, layer_names: list[str], new_csv: bytes)
 
     Our rasters are tagged with this module's name, and with the checksum of their table of points.
     """
-    old_rasters = []
+    old_raster_bytes = []
     for name in layer_names:
         path = paths.rasters / f"{name}.tif"
         if path.exists():
             content = Location(path).read(0, _LARGEST_FILE_SIZE)
             if __name__.encode() not in content:
                 raise _not_of_landscape(path)
-            old_rasters.append(content)
+            old_raster_bytes.append(content)
     if paths.points.exists():
         old_csv = Location(paths.points).read(0, _LARGEST_FILE_SIZE)
         old_checksum = _checksum(old_csv).encode()
-        is_unedited = any(old_checksum in content for content in old_rasters)
+        is_unedited = any(old_checksum in content for content in old_raster_bytes)
         if old_csv != new_csv and not is_unedited:
             raise _not_of_landscape(paths.points)
 

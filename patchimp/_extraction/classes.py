@@ -60,12 +60,12 @@ def distinct_values(cells: np.ndarray) -> set[float]:
 def class_codes(layer: str, values: Collection[float]) -> list[int]:
     """Return a categorical layer's values as class codes, in order, or refuse them."""
     codes = np.array(sorted(values))
-    unfit = codes[(codes != np.round(codes)) | (abs(codes) > LARGEST_CODE)]
-    if unfit.size:
+    non_codes = codes[(codes != np.round(codes)) | (abs(codes) > LARGEST_CODE)]
+    if non_codes.size:
         raise PatchimpError(
-            f"Layer {layer!r} is listed as categorical, but holds {unfit[0]:.7g}, and class codes "
-            f"are whole numbers up to {LARGEST_CODE:,}. Leave it out of `categorical` if it is "
-            "continuous. If resampling blended its classes, resample the original by nearest "
+            f"Layer {layer!r} is listed as categorical, but holds {non_codes[0]:.7g}, and class "
+            f"codes are whole numbers up to {LARGEST_CODE:,}. Leave it out of `categorical` if it "
+            "is continuous. If resampling blended its classes, resample the original by nearest "
             "neighbour; if its codes are too large, renumber them."
         )
     return [int(code) for code in codes]
@@ -100,24 +100,24 @@ class RasterChannels(NamedTuple):
     band_classes: list[list[int] | None]
     """The classes of each band, or None for a continuous one."""
 
-    def write(self, patches: np.ndarray, rows: np.ndarray | slice, windows: np.ndarray) -> None:
+    def write(self, patches: np.ndarray, points: np.ndarray | slice, windows: np.ndarray) -> None:
         """Write (point, band, row, col) windows into some rows of (point, channel, row, col).
 
-        A band of classes becomes one 0/1 channel for each class. ``rows`` picks the points.
+        A band of classes becomes one 0/1 channel for each class. ``points`` has their positions.
         """
         if not any(self.band_classes):
-            patches[rows, self.channels] = windows
+            patches[points, self.channels] = windows
             return
         channel = self.channels.start
         for band, classes in enumerate(self.band_classes):
-            cells = windows[:, band]
+            cells = windows[:, band]  # (point, row, col)
             if classes is None:
-                patches[rows, channel] = cells
+                patches[points, channel] = cells
                 channel += 1
                 continue
             is_missing = np.isnan(cells)
             for code in classes:
-                patches[rows, channel] = np.where(is_missing, cells, cells == code)
+                patches[points, channel] = np.where(is_missing, cells, cells == code)
                 channel += 1
 
 

@@ -33,21 +33,21 @@ _STRIP_HEIGHT = 1024  # Bundles follow strips of so many rows of cells, from wes
 class Bundle(NamedTuple):
     """Neighbouring points, which one task cuts from one raster."""
 
-    points: np.ndarray  # their positions in the store, in order
-    rows: np.ndarray
-    cols: np.ndarray
+    store_rows: np.ndarray  # of its points, in order
+    grid_rows: np.ndarray
+    grid_cols: np.ndarray
     moments: np.ndarray | None
 
 
 class RasterPiece(NamedTuple):
     """The windows of one raster about one bundle, by their positions in the stack and the plan."""
 
-    raster: int
-    bundle: int
+    raster_number: int
+    bundle_number: int
 
     def file_in(self, scratch: Location) -> Location:
         """Return the scratch file of one raster's windows about one bundle, by their numbers."""
-        return scratch.child(f"{self.raster}-{self.bundle}")
+        return scratch.child(f"{self.raster_number}-{self.bundle_number}")
 
 
 # Where each piece's (point, band, row, col) windows go: to a function, or to a file in a folder.
@@ -70,22 +70,22 @@ class CuttingPlan:
         ``xy`` is (point, 2) in the rasters' CRS. ``moments`` is each point's date as a number, or
         None if no layer is dated.
         """
-        rows, cols = layers.stack.grid.locate(*xy.T)
-        points_along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))
+        rows, cols = layers.stack.grid.locate(*xy.T)  # of each point's cell
+        points_along_strips = np.lexsort((cols, rows // _STRIP_HEIGHT))  # rows of the store
         most_bands = max(len(raster.layers) for raster in layers.stack.rasters)
         points_per_bundle = max(1, TASK_BYTES // (CELL_BYTES * most_bands * window**2))
         bundles = []
         for neighbours in np.array_split(
             points_along_strips, math.ceil(len(xy) / points_per_bundle)
         ):
-            points = np.sort(neighbours)
-            bundle_moments = None if moments is None else moments[points]
-            bundles.append(Bundle(points, rows[points], cols[points], bundle_moments))
+            store_rows = np.sort(neighbours)
+            bundle_moments = None if moments is None else moments[store_rows]
+            bundles.append(Bundle(store_rows, rows[store_rows], cols[store_rows], bundle_moments))
         return cls(window, bundles)
 
     @property
     def point_count(self) -> int:
-        return sum(len(bundle.points) for bundle in self.bundles)
+        return sum(len(bundle.store_rows) for bundle in self.bundles)
 
     def patches_shape(self, layers: Layers) -> tuple[int, int, int, int]:
         """Return the shape (point, channel, row, col) of all the patches."""
@@ -115,7 +115,9 @@ def cut_into_memory(
 
         def write(piece: RasterPiece, windows: np.ndarray) -> None:
             """Put one raster's (point, band, row, col) windows about a bundle into the patches."""
-            raster_channels[piece.raster].write(patches, plan.bundles[piece.bundle].points, windows)
+            raster_channels[piece.raster_number].write(
+                patches, plan.bundles[piece.bundle_number].store_rows, windows
+            )
 
         while waiting_windows:
             write(*waiting_windows.popitem())
@@ -184,7 +186,7 @@ def _cut_and_settle_codes(
     findings = _cut_rasters(layers, positions, plan, sink, bar)
     listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
     strays = findings.stray_codes(layers.stack, trusted=listed_classes)
-    searched_layers = findings.numbers.keys()
+    searched_layers = findings.codes_and_extremes.keys()
     layers = layers.with_stray_codes({layer: strays.get(layer, []) for layer in searched_layers})
     # Only now is it known which codes are stray, and warping will have blended them.
     second_findings = _cut_rasters(
@@ -208,10 +210,10 @@ def _cut_rasters(
     ]
     tasks = []
     for piece in pieces:
-        stacked = stacked_rasters[piece.raster]
+        stacked = stacked_rasters[piece.raster_number]
         layers_to_search = [layer for layer in stacked.raster.layers if layer not in layers.nodata]
         file = piece.file_in(sink) if isinstance(sink, Location) else None
-        bundle, categorical_layers = plan.bundles[piece.bundle], list(layers.classes)
+        bundle, categorical_layers = plan.bundles[piece.bundle_number], list(layers.classes)
         tasks.append(
             partial(
                 _cut_piece, stacked, bundle, plan.window, layers_to_search, categorical_layers, file
@@ -230,8 +232,8 @@ def _cut_rasters(
         if not isinstance(sink, Location):
             sink(piece, windows)
         if bar is not None:
-            layer_count = len(stacked_rasters[piece.raster].raster.layers)
-            bar.update(len(plan.bundles[piece.bundle].points) * layer_count)
+            layer_count = len(stacked_rasters[piece.raster_number].raster.layers)
+            bar.update(len(plan.bundles[piece.bundle_number].store_rows) * layer_count)
 
     run_tasks(tasks, receive, name="cut")
     return findings
@@ -251,7 +253,9 @@ def _cut_piece(
     met in ``layers_to_search``, and the values met in ``categorical_layers``.
     """
     search = CodeSearch(layers_to_search)
-    windows = stacked.cut_windows(bundle.rows, bundle.cols, window, bundle.moments, search)
+    windows = stacked.cut_windows(
+        bundle.grid_rows, bundle.grid_cols, window, bundle.moments, search
+    )
     findings = Findings.of(
         search, stacked.raster.layers, windows.swapaxes(0, 1), categorical_layers
     )

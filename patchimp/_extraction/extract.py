@@ -238,8 +238,8 @@ def _write_store(
         # All but the patches is written first, which leaves an empty array to be filled.
         shape = plan.patches_shape(layers)
         chunks = chunk_shape(shape, np.dtype(np.float32).itemsize)
-        blank = dask.array.empty(shape, chunks=chunks, dtype=np.float32)
-        store = _with_named_patches(store, layers, blank, MAIN_ARRAY)
+        empty_patches = dask.array.empty(shape, chunks=chunks, dtype=np.float32)
+        store = _with_named_patches(store, layers, empty_patches, MAIN_ARRAY)
         write_dataset(store, draft.location, skip_lazy=True)
         array = draft.location.child(MAIN_ARRAY)
         tallies = fill_array(layers, plan, draft.scratch, array, chunks[0], progress)

@@ -25,7 +25,7 @@ class _Stretch(NamedTuple):
     """Consecutive points of the store, and where each was cut."""
 
     first_point: int
-    bundles: np.ndarray
+    bundle_of_point: np.ndarray
     positions_in_bundle: np.ndarray
 
 
@@ -57,7 +57,8 @@ def fill_array(
             """Add one task's counts of each channel to the total, and its windows to the bar."""
             nonlocal tallies
             tallies = channel_counts.total([tallies, task_tallies] if tallies else [task_tallies])
-            bar.update(len(stretches[task].bundles) * len(layers.stack.layers))
+            points_written = len(stretches[task].bundle_of_point)
+            bar.update(points_written * len(layers.stack.layers))
 
         run_tasks([partial(fill, stretch) for stretch in stretches], receive, name="write")
     return tallies
@@ -67,8 +68,8 @@ def _stretches(plan: CuttingPlan, length: int) -> list[_Stretch]:
     """Cut the store's points into runs of ``length``, with each one's place in its bundle."""
     bundle_of_point, positions_in_bundle = np.empty((2, plan.point_count), np.int32)
     for bundle_number, bundle in enumerate(plan.bundles):
-        bundle_of_point[bundle.points] = bundle_number
-        positions_in_bundle[bundle.points] = np.arange(len(bundle.points))
+        bundle_of_point[bundle.store_rows] = bundle_number
+        positions_in_bundle[bundle.store_rows] = np.arange(len(bundle.store_rows))
     return [
         _Stretch(
             first,
@@ -117,20 +118,20 @@ def _gather_patches(
     float32 windows for each raster and bundle. ``raster_channels`` says where each raster's bands
     go.
     """
-    patches = np.empty((len(stretch.bundles), *patch_shape), np.float32)
+    patches = np.empty((len(stretch.bundle_of_point), *patch_shape), np.float32)
     _, height, width = patch_shape
-    for bundle in np.unique(stretch.bundles).tolist():
+    for bundle in np.unique(stretch.bundle_of_point).tolist():
         # A bundle's points are in the store's order, so a stretch's lie together in its files.
-        rows = np.flatnonzero(stretch.bundles == bundle)
+        rows = np.flatnonzero(stretch.bundle_of_point == bundle)
         first_in_bundle = int(stretch.positions_in_bundle[rows[0]])
         byte_ranges = []
         for raster, channels in enumerate(raster_channels):
-            point_bytes = 4 * len(channels.band_classes) * height * width
+            point_bytes = np.float32().nbytes * len(channels.band_classes) * height * width
             file = RasterPiece(raster, bundle).file_in(scratch)
             byte_ranges.append(
                 (file, first_in_bundle * point_bytes, (first_in_bundle + len(rows)) * point_bytes)
             )
-        for channels, raw in zip(raster_channels, read_ranges(byte_ranges), strict=True):
-            windows = np.frombuffer(raw, np.float32).reshape(len(rows), -1, height, width)
+        for channels, window_bytes in zip(raster_channels, read_ranges(byte_ranges), strict=True):
+            windows = np.frombuffer(window_bytes, np.float32).reshape(len(rows), -1, height, width)
             channels.write(patches, rows, windows)
     return patches

@@ -24,7 +24,7 @@ _LARGEST_WHOLE_CODE = 2**32
 class Findings:
     """What some readings have shown of each layer. Those of many tasks are summed with `add`."""
 
-    numbers: dict[str, set[float]] = field(default_factory=lambda: defaultdict(set))
+    codes_and_extremes: dict[str, set[float]] = field(default_factory=lambda: defaultdict(set))
     """The usual nodata codes of each searched layer, and the extremes of its other numbers."""
     class_values: dict[str, set[float]] = field(default_factory=lambda: defaultdict(set))
     """The distinct values of each categorical layer."""
@@ -39,20 +39,16 @@ class Findings:
         usual nodata codes that were met and the extremes of the other numbers.
         """
         findings = cls()
-        findings.numbers.update(search.numbers)
+        findings.codes_and_extremes.update(search.codes_and_extremes)
         for layer, band in zip(layers, cells, strict=True):
             if layer in categorical:
                 findings.class_values[layer] = distinct_values(band)
         return findings
 
     def add(self, other: "Findings") -> None:
-        """Take in what another read has shown of each layer.
-
-        ``numbers`` are its usual nodata codes and the extremes of the rest, and ``class_values``
-        are the distinct values of a categorical layer.
-        """
-        for layer, numbers in other.numbers.items():
-            self.numbers[layer] |= numbers
+        """Take in what another read has shown of each layer."""
+        for layer, numbers in other.codes_and_extremes.items():
+            self.codes_and_extremes[layer] |= numbers
         for layer, values in other.class_values.items():
             self.class_values[layer] |= values
 
@@ -60,14 +56,14 @@ class Findings:
         """Return the stray codes of each searched layer that has any.
 
         ``trusted`` has values that are known to be true, such as a layer's listed classes.
-        ``self.numbers`` has each layer's usual nodata codes that were met, and the extremes of the
-        rest.
         """
         strays = {}
         for raster in stack.rasters:
             for layer, coding in zip(raster.layers, raster.codings, strict=True):
-                if self.numbers.get(layer):
-                    strays[layer] = _strays(self.numbers[layer], trusted.get(layer, []), coding)
+                if self.codes_and_extremes.get(layer):
+                    strays[layer] = _strays(
+                        self.codes_and_extremes[layer], trusted.get(layer, []), coding
+                    )
         return {layer: codes for layer, codes in strays.items() if codes}
 
 

@@ -44,13 +44,13 @@ class Layers(NamedTuple):
     @property
     def raster_channels(self) -> list[RasterChannels]:
         """Where each raster of the stack goes among the channels."""
-        places, start = [], 0
+        channels_by_raster, start = [], 0
         for raster in self.stack.rasters:
             stop = start + len(channel_names(raster.layers, self.classes))
             band_classes = [self.classes.get(layer) for layer in raster.layers]
-            places.append(RasterChannels(slice(start, stop), band_classes))
+            channels_by_raster.append(RasterChannels(slice(start, stop), band_classes))
             start = stop
-        return places
+        return channels_by_raster
 
     def with_stray_codes(self, strays: Mapping[str, list[float]]) -> "Layers":
         """Return the layers with these nodata codes, by layer, masked too.
@@ -63,7 +63,7 @@ class Layers(NamedTuple):
         return self._replace(stack=self.stack.with_codes(strays), nodata=nodata)
 
     def cut_patches(self, rows: np.ndarray, cols: np.ndarray, window: int) -> np.ndarray:
-        """Return the (point, channel, row, col) patches about some cells of the grid."""
+        """Return the (point, channel, row, col) patches about the grid's (point,) cells."""
         patches = np.empty((len(rows), len(self.channels), window, window), np.float32)
         for stacked, channels in zip(self.stack.stacked_rasters, self.raster_channels, strict=True):
             channels.write(patches, slice(None), stacked.cut_windows(rows, cols, window))
@@ -196,7 +196,7 @@ def reopen_layers(
     for raster in rasters:
         for layer, coding in zip(raster.layers, raster.codings, strict=True):
             # An inherited code is still refused, unless the user has said what it means.
-            is_unsettled = coding.is_inherited and layer in record.auto_nodata_layers
+            is_unsettled = coding.has_inherited_codes and layer in record.auto_nodata_layers
             if not is_unsettled:
                 codes[layer] = record.nodata.get(layer, [])
     rasters = [_with_codes(raster, codes) for raster in rasters]
@@ -219,7 +219,7 @@ def _at_date(raster: Raster, date: Date) -> Raster:
     if raster.steps is None:
         return raster
     date_moments = moments_or_years(pd.Series([date]), "The date")
-    [step] = raster.steps.holding(date_moments).tolist()
+    [step] = raster.steps.step_of_each(date_moments).tolist()
     if step != NO_STEP:
         return raster.at_step(step)
     if date_moments[0] < raster.steps.starts.min():

@@ -27,16 +27,17 @@ def in_rasters_crs(
 
     ``named_as_degrees`` says whether their columns had names such as "longitude".
     """
-    located = xy[np.isfinite(xy).all(axis=1)]
-    if not len(located):
+    located_xy = xy[np.isfinite(xy).all(axis=1)]
+    if not len(located_xy):
         raise PatchimpError("No point has both of its coordinates. Check `x` and `y`.")
-    cause = _why_misplaced(located, crs, stack, named_as_degrees)
+    cause = _why_misplaced(located_xy, crs, stack, named_as_degrees)
     if cause is None:
         return np.column_stack(reproject(xy[:, 0], xy[:, 1], crs, stack.grid.crs))
+    points_extent = _extent_text(*located_xy.min(axis=0), *located_xy.max(axis=0))
     stated_crs = "no CRS given" if crs is None else crs_name(crs)
     raise PatchimpError(
         f"The points do not lie on the rasters. {cause}\n"
-        f"  points:  {_extent_text(*located.min(axis=0), *located.max(axis=0))} ({stated_crs})\n"
+        f"  points:  {points_extent} ({stated_crs})\n"
         f"  rasters: {_extent_text(*stack.bounds)} ({crs_name(stack.grid.crs)})"
     )
 
@@ -113,8 +114,8 @@ def store_of_points_on(stack: Stack, table: Points) -> xr.Dataset:
     if is_kept.all():
         return store
 
-    dropped = np.flatnonzero(~is_kept)
-    is_located = np.isfinite(table.xy[dropped]).all(axis=1)
+    dropped_rows = np.flatnonzero(~is_kept)
+    is_located = np.isfinite(table.xy[dropped_rows]).all(axis=1)
     counts = {"are off the rasters": is_located.sum(), "have no coordinates": (~is_located).sum()}
     counts_text = " and ".join(f"{count:,} {reason}" for reason, count in counts.items() if count)
     warn(
@@ -122,13 +123,15 @@ def store_of_points_on(stack: Stack, table: Points) -> xr.Dataset:
         f"`dropped_point`; {is_kept.sum():,} are kept."
     )
     reasons = np.where(is_located, "off the rasters", "no coordinates").astype(object)
-    kept = store.isel(point=is_kept)
-    return kept.assign_coords(dropped_point=dropped, dropped_reason=("dropped_point", reasons))
+    kept_store = store.isel(point=is_kept)
+    return kept_store.assign_coords(
+        dropped_point=dropped_rows, dropped_reason=("dropped_point", reasons)
+    )
 
 
 def warn_of_points_off(stack: Stack, xy: np.ndarray) -> None:
     """Warn of how many of the (point, 2) coordinates lie beyond the edge of some layers."""
-    is_covered_by_raster = stack.coverage(*xy.T)
+    is_covered_by_raster = stack.coverage(*xy.T)  # a (point,) mask for each raster
     smaller_layers = []
     for raster, is_covered in zip(stack.rasters, is_covered_by_raster, strict=True):
         if not is_covered.all():
@@ -159,7 +162,7 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
     known_moments = all_moments[all_moments != NO_DATE]
     is_early, is_between = {}, {}  # for each layer, of each known moment
     for layer, steps in steps_of_layer.items():
-        has_no_step = steps.holding(known_moments) == NO_STEP
+        has_no_step = steps.step_of_each(known_moments) == NO_STEP
         is_early[layer] = has_no_step & (known_moments < steps.starts.min())
         is_between[layer] = has_no_step & ~is_early[layer]
     if all(mask.all() for mask in is_early.values()):

@@ -70,12 +70,12 @@ class Folder:
 
         This record is empty if patchimp has written no store, result or run here.
         """
-        group = self.location.child(RECORD).read_json()
-        if group and group.get("attributes"):
-            return cast(FolderRecord, {"kind": "store", **group["attributes"]})
+        record_group = self.location.child(RECORD).read_json()
+        if record_group and record_group.get("attributes"):
+            return cast(FolderRecord, {"kind": "store", **record_group["attributes"]})
         if inferred := self._inferred_record_of_result():
             return inferred
-        if group is None:
+        if record_group is None:
             return {}
         return {"kind": "store"}  # the file is there, but damaged
 
@@ -85,19 +85,19 @@ class Folder:
         It gives the folder's kind and whether it is finished. "files" is the fewest files that each
         array must have, and "sparse" is the arrays that may lack a chunk.
         """
-        consolidated = self._json(".zmetadata").get("metadata", {})
-        attributes = consolidated.get(".zattrs") or self._json(".zattrs")
+        consolidated_metadata = self._read_json(".zmetadata").get("metadata", {})
+        attributes = consolidated_metadata.get(".zattrs") or self._read_json(".zattrs")
         has_fingerprint = FINGERPRINT in attributes
-        has_manifest = "patchimp_format" in self._json(MANIFEST)
+        has_manifest = "patchimp_format" in self._read_json(MANIFEST)
         if has_manifest and not (has_fingerprint and self.location.child(".zgroup").exists()):
             return {"kind": "result", "finished": False}
         if not has_fingerprint:
             return {}
         if LARGE in attributes and not any(self.location.child(RECORD_GROUP).files()):
             return {}  # a copy that xarray made, which keeps the attributes
-        if not consolidated:
+        if not consolidated_metadata:
             return {"kind": "result", "finished": True}
-        fewest_files_by_array = Counter(_top_name(path) for path in consolidated)
+        fewest_files_by_array = Counter(_top_name(path) for path in consolidated_metadata)
         fewest_files_by_array.update(_NEVER_BLANK & fewest_files_by_array.keys())
         sparse_arrays = fewest_files_by_array.keys() - {"prediction"}
         return {
@@ -179,9 +179,9 @@ class Folder:
                 self.remove_work(prefix="rows-")
             lock.release()
             if existed_before:
-                work_folder.prune()
+                work_folder.remove_empty_folders()
             else:
-                self.location.prune()
+                self.location.remove_empty_folders()
 
     def scratch(self, purpose: Literal["rows", "new"] = "rows") -> Location:
         """Return an unused temporary place: for "rows" that tasks pass on, or a "new" store."""
@@ -203,13 +203,13 @@ class Folder:
         self._remove(ROOT_FILES[self.kind])  # first, so that other programs open no part of it
         self._remove(paths)
         for array in arrays:
-            self.location.child(array).prune()
+            self.location.child(array).remove_empty_folders()
 
     def abandon(self) -> None:
         """Remove the arrays, and then the record that marks the folder as patchimp's."""
         self.clear()
         self._remove([RECORD])
-        self.location.child(RECORD_GROUP).prune()
+        self.location.child(RECORD_GROUP).remove_empty_folders()
 
     def finish(self, **notes: object) -> None:
         """Record that the folder is whole, with the count of its files and any further notes."""
@@ -226,7 +226,7 @@ class Folder:
             if is_ours and name.startswith(prefix) and not name.startswith(keep):
                 paths.append(path)
         self._remove(paths)
-        work_folder.prune()
+        work_folder.remove_empty_folders()
 
     def _remove(self, paths: Iterable[str]) -> None:
         """Delete the files at these paths within the folder."""
@@ -272,7 +272,7 @@ class Folder:
             "is never replaced, whatever `overwrite` says. Choose another `out` or path."
         )
 
-    def _json(self, path: str) -> dict[str, Any]:
+    def _read_json(self, path: str) -> dict[str, Any]:
         """Read a JSON file of the folder. It comes back empty if it is absent or damaged."""
         return self.location.child(path).read_json() or {}
 

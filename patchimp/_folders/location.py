@@ -159,7 +159,7 @@ class Location:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
-    def prune(self) -> None:
+    def remove_empty_folders(self) -> None:
         """Delete this folder and those below it, as far as they hold no file."""
         if self.is_local and not Path(self.path).is_symlink():
             for folder, _, _ in os.walk(self.path, topdown=False):

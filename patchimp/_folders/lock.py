@@ -36,11 +36,11 @@ class Lock:
     def __init__(self, file: Location) -> None:
         """Prepare a lock that ``file`` will hold, without taking it yet.
 
-        ``owner`` describes this process. The heartbeat will rewrite the file to show that it lives.
+        The heartbeat will rewrite the file to show that it lives.
         """
         self.file = file
         process = psutil.Process()
-        self.owner: Owner = {
+        self.this_process: Owner = {
             "host": socket.gethostname(),
             "pid": process.pid,
             "id": uuid.uuid4().hex,
@@ -104,19 +104,19 @@ class Lock:
 
     def _content(self) -> bytes:
         """Return what the file is to hold: its owner and the present time, as JSON."""
-        return json.dumps({**self.owner, "beat": time.time()}).encode()
+        return json.dumps({**self.this_process, "beat": time.time()}).encode()
 
     def _is_mine(self) -> bool:
         """Tell whether the lock's file names this very lock as its holder."""
         holder = self.file.read_json() or {}
-        return holder.get("id") == self.owner["id"]
+        return holder.get("id") == self.this_process["id"]
 
     def _has_died(self, holder: Owner) -> bool:
         """Tell whether the holder has gone and left its lock behind.
 
         One on another host is dead if it stops rewriting the file, which is its heartbeat.
         """
-        if holder.get("host") == self.owner["host"]:
+        if holder.get("host") == self.this_process["host"]:
             return not _is_running(holder)
         for _ in range(_LOOKS_PER_BEAT * _BEATS_MISSED_WHEN_DEAD):
             time.sleep(BEAT_SECONDS / _LOOKS_PER_BEAT)

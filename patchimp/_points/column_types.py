@@ -61,18 +61,18 @@ class _TextColumn:
     def __init__(self, cells: pa.ChunkedArray) -> None:
         """Keep the entries of a column's text cells that are not missing, and examine them.
 
-        A mark is a full stop or a comma. ``possible_marks`` are those that could be decimal.
+        A mark is a full stop or a comma.
         """
-        self.is_known = ~np.asarray(pc.is_in(cells, pa.array(MISSING)))  # for each cell
-        self.entries = cells.filter(self.is_known).combine_chunks()
+        self.is_cell_known = ~np.asarray(pc.is_in(cells, pa.array(MISSING)))  # for each cell
+        self.known_entries = cells.filter(self.is_cell_known).combine_chunks()
         # One long text is searched far faster than many short ones.
-        as_one_list = pa.ListArray.from_arrays([0, len(self.entries)], self.entries)
+        as_one_list = pa.ListArray.from_arrays([0, len(self.known_entries)], self.known_entries)
         self._joined_entries = pc.binary_join(as_one_list, "\0")
         self.all_text: str = self._joined_entries[0].as_py()
         self.marks_seen = {mark for mark in _MARKS if mark in self.all_text}
-        self.possible_marks = self._possible_marks()
+        self.possible_decimal_marks = self._possible_decimal_marks()
 
-    def _possible_marks(self) -> list[str]:
+    def _possible_decimal_marks(self) -> list[str]:
         """List the decimal marks with which every entry is a number. Text has none."""
         candidates = _MARKS if self.marks_seen else (".",)
         marks = [mark for mark in candidates if self.all_match(_NUMBER_WITH_MARK[mark])]
@@ -92,15 +92,15 @@ class _TextColumn:
 
     def matching(self, pattern: str) -> pa.Array:
         """Return the entries that the regular expression matches in whole."""
-        return self.entries.filter(self._is_match(pattern))
+        return self.known_entries.filter(self._is_match(pattern))
 
     def not_matching(self, pattern: str) -> pa.Array:
         """Return the entries that the regular expression does not match in whole."""
-        return self.entries.filter(pc.invert(self._is_match(pattern)))
+        return self.known_entries.filter(pc.invert(self._is_match(pattern)))
 
     def _is_match(self, pattern: str) -> pa.BooleanArray:
         """Tell for each entry whether the regular expression matches the whole of it."""
-        return pc.match_substring_regex(self.entries, f"^({pattern})$")
+        return pc.match_substring_regex(self.known_entries, f"^({pattern})$")
 
 
 class _MarkVerdict(NamedTuple):
@@ -122,10 +122,12 @@ def typed_table(
     Blank rows, blank columns with no name and repeated headers are left out. ``delimiter`` is the
     one between the file's fields, and None for a sheet.
     """
-    trimmed = [pc.utf8_trim_whitespace(cells) for cells in cells_by_column]
-    is_filled = np.array([pc.not_equal(cells, "") for cells in trimmed])  # (column, row)
-    is_name = np.array([pc.equal(cells, name) for name, cells in zip(names, trimmed, strict=True)])
-    is_record = is_filled.any(axis=0) & ~is_name.all(axis=0)
+    trimmed_columns = [pc.utf8_trim_whitespace(cells) for cells in cells_by_column]
+    is_filled = np.array([pc.not_equal(cells, "") for cells in trimmed_columns])  # (column, row)
+    equals_column_name = np.array(
+        [pc.equal(cells, name) for name, cells in zip(names, trimmed_columns, strict=True)]
+    )
+    is_record = is_filled.any(axis=0) & ~equals_column_name.all(axis=0)  # (row,)
     if not is_record.any():
         raise no_rows_error(path)
     record_lines = line_numbers[is_record]
@@ -133,7 +135,7 @@ def typed_table(
     for position, name in enumerate(names):
         if name or is_filled[position].any():
             kept_names.append(name or f"column_{position + 1}")
-            columns.append(_text_column(trimmed[position].filter(is_record)))
+            columns.append(_text_column(trimmed_columns[position].filter(is_record)))
 
     proven_marks = _proven_marks(columns)
     typed_columns, doubts = [], {}
@@ -141,8 +143,8 @@ def typed_table(
         verdict = _judge_decimal_mark(column, proven_marks, delimiter)
         typed_columns.append(_typed_values(column, verdict.decimal_mark))
         if verdict.doubtful_entry is not None:
-            entry_number = column.entries.index(verdict.doubtful_entry).as_py()
-            line = record_lines[column.is_known][entry_number]
+            entry_number = column.known_entries.index(verdict.doubtful_entry).as_py()
+            line = record_lines[column.is_cell_known][entry_number]
             doubts[name] = _doubt_message(name, verdict.doubtful_entry.as_py(), line, path)
     # The columns are numbered at first, because their names may repeat.
     index = pd.Index(record_lines, name=LINE)
@@ -177,15 +179,15 @@ def _text_column(cells: pa.ChunkedArray) -> _TextColumn:
     for digit in other_digits:
         cells = pc.replace_substring(cells, digit, str(int(digit)))
     with_plain_digits = _TextColumn(cells)
-    return with_plain_digits if with_plain_digits.possible_marks else as_written
+    return with_plain_digits if with_plain_digits.possible_decimal_marks else as_written
 
 
 def _proven_marks(columns: list[_TextColumn]) -> set[str]:
     """Return the marks that some column shows to be decimal, as the only one that fits it."""
     return {
-        column.possible_marks[0]
+        column.possible_decimal_marks[0]
         for column in columns
-        if column.marks_seen and len(column.possible_marks) == 1
+        if column.marks_seen and len(column.possible_decimal_marks) == 1
     }
 
 
@@ -197,10 +199,10 @@ def _judge_decimal_mark(
     A mark is a full stop or a comma. ``delimiter`` parts the file's fields; a sheet has None.
     """
     if not column.marks_seen:
-        return _MarkVerdict(decimal_mark="." if column.possible_marks else None)
-    if not column.possible_marks:
+        return _MarkVerdict(decimal_mark="." if column.possible_decimal_marks else None)
+    if not column.possible_decimal_marks:
         return _judge_where_no_mark_fits(column)
-    if len(column.possible_marks) == 1:
+    if len(column.possible_decimal_marks) == 1:
         return _judge_where_one_mark_fits(column, proven_marks, delimiter)
     return _judge_where_both_marks_fit(column, proven_marks, delimiter)
 
@@ -224,7 +226,7 @@ def _judge_where_one_mark_fits(
 
     ``proven_marks`` are those that the file's columns show to be decimal.
     """
-    [mark] = column.possible_marks
+    [mark] = column.possible_decimal_marks
     other_mark = _OTHER_MARK[mark]
     # Beside 12.5, 1,234 may be a slip; only such as 1,234.5 shows that thousands are marked.
     with_thousands_and_another_mark = f".*[{other_mark}].*[.,].*"
@@ -270,24 +272,28 @@ def _typed_values(
     """Return a value for every cell: numbers if there is a decimal mark, else booleans or text."""
     if decimal_mark is not None:
         return _as_numbers(column, decimal_mark)
-    cells = np.full(len(column.is_known), np.nan, object)
+    cells = np.full(len(column.is_cell_known), np.nan, object)
     if not column.all_match("(?i:true|false)"):
-        cells[column.is_known] = column.entries.to_pandas()
+        cells[column.is_cell_known] = column.known_entries.to_pandas()
         return cells
-    cells[column.is_known] = column.entries.cast(pa.bool_())
-    return cells.astype(bool) if column.is_known.all() else pd.array(cells, dtype="boolean")
+    cells[column.is_cell_known] = column.known_entries.cast(pa.bool_())
+    return cells.astype(bool) if column.is_cell_known.all() else pd.array(cells, dtype="boolean")
 
 
 def _as_numbers(column: _TextColumn, decimal_mark: str) -> np.ndarray:
     """Return a number for every cell: integers if all are written so, else floats with NaN."""
-    entries = column.entries
+    entries = column.known_entries
     for character, replacement in _TO_PLAIN_NUMBER[decimal_mark].items():
         if character in column.all_text:
             entries = pc.replace_substring(entries, character, replacement)
-    numbers = np.full(len(column.is_known), np.nan)
-    numbers[column.is_known] = entries.cast(pa.float64())
+    numbers = np.full(len(column.is_cell_known), np.nan)
+    numbers[column.is_cell_known] = entries.cast(pa.float64())
     is_written_whole = not any(character in column.all_text for character in decimal_mark + "eE")
-    if is_written_whole and column.is_known.all() and abs(numbers).max() < _LARGEST_EXACT_WHOLE:
+    if (
+        is_written_whole
+        and column.is_cell_known.all()
+        and abs(numbers).max() < _LARGEST_EXACT_WHOLE
+    ):
         return numbers.astype(np.int64)
     return numbers
 

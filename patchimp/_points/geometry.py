@@ -49,7 +49,7 @@ def written_geometry(columns: Columns) -> GeometryArray | None:
     return _parse_geometry(name, columns[name], is_wkt=pattern == _WKT)
 
 
-def not_points(geometry: GeometryArray) -> np.ndarray:
+def rows_of_other_shapes(geometry: GeometryArray) -> np.ndarray:
     """Return the rows whose shape is neither a single point nor empty."""
     import shapely
 
@@ -63,7 +63,7 @@ def geometry_coordinates(geometry: GeometryArray) -> np.ndarray:
     """Return the points' (x, y), shaped (point, 2) with NaN where empty. Refuse other shapes."""
     import shapely
 
-    non_point_rows = not_points(geometry)
+    non_point_rows = rows_of_other_shapes(geometry)
     if non_point_rows.size:
         row = non_point_rows[0]
         raise PatchimpError(

@@ -15,8 +15,8 @@ from patchimp._points.coordinate_names import coordinate_pairs, find_coordinates
 from patchimp._points.geometry import (
     GeometryArray,
     geometry_coordinates,
-    not_points,
     pop_geometry,
+    rows_of_other_shapes,
     written_geometry,
 )
 from patchimp._points.targets import (
@@ -67,7 +67,7 @@ class Points(NamedTuple):
     xy: np.ndarray | None  # shaped (point, 2)
     xy_columns: tuple[str | None, str | None]  # the columns that x and y came from, if they did
     crs: str | None  # as WKT
-    labels: pd.Index | None  # the index of the user's DataFrame
+    table_index: pd.Index | None  # the index of the user's DataFrame
     targets_with_given_codes: list[str]  # those whose nodata codes the user gave
 
 
@@ -89,10 +89,10 @@ def read_points(
     """
     if (x is None) != (y is None):
         raise PatchimpError("Give both `x` and `y`, or neither.")
-    labels = table.index if has_index and isinstance(table, pd.DataFrame) else None
-    check_same_order(labels, target, "target")
-    check_same_order(labels, x, "x")
-    check_same_order(labels, y, "y")
+    table_index = table.index if has_index and isinstance(table, pd.DataFrame) else None
+    check_same_order(table_index, target, "target")
+    check_same_order(table_index, x, "x")
+    check_same_order(table_index, y, "y")
 
     frame, doubt_by_column = _as_frame(table)
     if isinstance(table, str | os.PathLike):
@@ -120,7 +120,7 @@ def read_points(
         xy = np.column_stack([x_values, y_values])
         if crs is None and geometry is not None:
             _check_crs_fits(geometry, xy, x_column)
-    elif geometry is not None and (needs_locations or not_points(geometry).size == 0):
+    elif geometry is not None and (needs_locations or rows_of_other_shapes(geometry).size == 0):
         xy = geometry_coordinates(geometry)
     if crs is None and geometry is not None and xy is not None:
         crs = geometry.crs
@@ -131,7 +131,7 @@ def read_points(
         xy=xy,
         xy_columns=(x_column, y_column),
         crs=None if crs is None else as_wkt(crs),
-        labels=labels,
+        table_index=table_index,
         targets_with_given_codes=list(codes_by_target),
     )
 

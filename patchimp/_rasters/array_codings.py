@@ -48,7 +48,7 @@ def band_codings(array: xr.DataArray, band_count: int, label: str) -> list[Codin
         )
     codes = set().union(*(coding.declared_codes for coding in codings))
     is_doubtful = not all(_is_untouched(code, array) for code in codes)
-    return [replace(coding, is_inherited=is_doubtful) for coding in codings]
+    return [replace(coding, has_inherited_codes=is_doubtful) for coding in codings]
 
 
 def per_band(array: xr.DataArray, attribute: str, band_count: int) -> list[Any] | None:

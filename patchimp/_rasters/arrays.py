@@ -40,12 +40,12 @@ class ArraySource:
 
 
 def array_raster(
-    array: xr.DataArray, label: str, keeps_time_axis: bool, beside: Variables
+    array: xr.DataArray, label: str, keeps_time_axis: bool, other_variables: Variables
 ) -> Raster:
     """Make a raster of a DataArray. Each combination of its dimensions besides y and x is a band.
 
-    With ``keeps_time_axis``, a dimension of time gives steps and no bands. ``beside`` has
-    the other variables of its Dataset, if it has one.
+    With ``keeps_time_axis``, a dimension of time gives steps and no bands. ``other_variables``
+    are those of its Dataset, if it has one.
     """
     if array.dtype.kind not in "biuf":
         raise PatchimpError(f"{label} holds {array.dtype}, but a raster must hold numbers.")
@@ -55,7 +55,7 @@ def array_raster(
     steps, one_step = None, array
     dim = time_dim(array) if keeps_time_axis else None
     if dim is not None:
-        steps = read_steps(array, dim, beside, label)
+        steps = read_steps(array, dim, other_variables, label)
         array = array.transpose(dim, ...)
         one_step = array[0]
     band_labels = _band_labels(one_step)
@@ -82,9 +82,11 @@ def _listed_coordinates(array: xr.DataArray) -> Pair | None:
 
 def _chunk_shape(array: xr.DataArray) -> tuple[int, int]:
     """Return the height and width of dask's chunks, or else of those in the array's file."""
-    sides = {dim: sizes[0] for dim, sizes in array.variable.chunksizes.items()}
-    sides = sides or array.encoding.get("preferred_chunks", {})
-    height, width = (int(np.max(sides.get(dim, _DEFAULT_CHUNK_SIDE))) for dim in array.dims[-2:])
+    chunk_size_by_dim = {dim: sizes[0] for dim, sizes in array.variable.chunksizes.items()}
+    chunk_size_by_dim = chunk_size_by_dim or array.encoding.get("preferred_chunks", {})
+    height, width = (
+        int(np.max(chunk_size_by_dim.get(dim, _DEFAULT_CHUNK_SIDE))) for dim in array.dims[-2:]
+    )
     return height, width
 
 

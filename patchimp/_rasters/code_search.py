@@ -17,22 +17,18 @@ class CodeSearch:
     """
 
     def __init__(self, layers: Iterable[str]) -> None:
-        """Start a search for stray nodata codes in these layers.
-
-        ``numbers`` will hold each layer's usual nodata codes that are met, and the extremes of its
-        other numbers.
-        """
-        self.numbers: dict[str, set[float]] = {layer: set() for layer in layers}
+        """Start a search for stray nodata codes in these layers."""
+        self.codes_and_extremes: dict[str, set[float]] = {layer: set() for layer in layers}
         # The least and greatest value met that is no code. Between them nothing can be stray.
-        self._ranges_without_codes = dict.fromkeys(self.numbers, (np.inf, -np.inf))
+        self._ranges_without_codes = dict.fromkeys(self.codes_and_extremes, (np.inf, -np.inf))
 
     def note(self, layer: str, coding: Coding, numbers: np.ndarray, values: np.ndarray) -> bool:
         """Look at some cells of a layer, and tell whether they hold a usual nodata code anew.
 
         ``numbers`` are the cells as read, and ``values`` are those after ``coding`` has scaled and
-        masked them. The codes, and the extremes of the rest, go into ``self.numbers``.
+        masked them. The codes are kept, with the extremes of the other numbers.
         """
-        if layer not in self.numbers:
+        if layer not in self.codes_and_extremes:
             return False
         least, most = self._ranges_without_codes[layer]
         lowest, highest = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
@@ -42,19 +38,19 @@ class CodeSearch:
         extremes_in_file = coding.values_as_in_file(np.array([lowest, highest]))
         if not is_usual_code(extremes_in_file).any():
             self._widen_range(layer, lowest, highest)
-            self.numbers[layer].update(extremes_in_file.tolist())
+            self.codes_and_extremes[layer].update(extremes_in_file.tolist())
             return False
 
         distinct = pd.unique(numbers[~np.isnan(values)].astype(float))
-        in_file = coding.as_in_file(distinct)
-        is_code = is_usual_code(in_file)
-        new_codes = set(in_file[is_code].tolist()) - self.numbers[layer]
-        self.numbers[layer].update(new_codes)
+        distinct_in_file = coding.as_in_file(distinct)
+        is_code = is_usual_code(distinct_in_file)
+        new_codes = set(distinct_in_file[is_code].tolist()) - self.codes_and_extremes[layer]
+        self.codes_and_extremes[layer].update(new_codes)
         if not is_code.all():
             non_code_values = coding.scaling.apply(distinct[~is_code]).astype(np.float32)
             self._widen_range(layer, non_code_values.min(), non_code_values.max())
-            non_codes_in_file = in_file[~is_code]
-            self.numbers[layer].update(
+            non_codes_in_file = distinct_in_file[~is_code]
+            self.codes_and_extremes[layer].update(
                 [float(non_codes_in_file.min()), float(non_codes_in_file.max())]
             )
         return bool(new_codes)

@@ -63,7 +63,7 @@ class Coding:
     """The file's scaling, if xarray has applied it already. The numbers are then floats."""
     added_codes: tuple[float, ...] = ()
     """Further nodata codes, which count both before and after `applied_scaling`."""
-    is_inherited: bool = False
+    has_inherited_codes: bool = False
     """Whether the declared codes are those of a raster that the band was computed from."""
 
     def with_codes(self, codes: Iterable[float]) -> "Coding":
@@ -72,7 +72,7 @@ class Coding:
 
     def without_codes(self) -> "Coding":
         """Return the coding with no nodata codes, not even those of a raster it came from."""
-        return replace(self, declared_codes=(), added_codes=(), is_inherited=False)
+        return replace(self, declared_codes=(), added_codes=(), has_inherited_codes=False)
 
     def decode(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Write a band's stored numbers into float32 ``out``: scaled, and NaN where missing."""
@@ -104,7 +104,9 @@ class Coding:
         lowest = float(np.fmin.reduce(numbers, axis=None))
         highest = float(np.fmax.reduce(numbers, axis=None))
         # Each nodata code stands for the numbers between two limits, as floats get rounded.
-        code_ranges = self._float_ranges if numbers.dtype.kind == "f" else self._exact_ranges
+        code_ranges = (
+            self._float_code_ranges if numbers.dtype.kind == "f" else self._whole_code_ranges
+        )
         for least, most in code_ranges:
             if least <= lowest <= most:
                 yield numbers <= most
@@ -117,12 +119,12 @@ class Coding:
             yield (numbers < least_valid) | (numbers > most_valid)
 
     @cached_property
-    def _exact_ranges(self) -> list[tuple[float, float]]:
+    def _whole_code_ranges(self) -> list[tuple[float, float]]:
         """Each nodata code, the file's or the user's, as a (least, greatest) of whole numbers."""
         return [(code, code) for code in self.declared_codes + self.added_codes]
 
     @cached_property
-    def _float_ranges(self) -> list[tuple[float, float]]:
+    def _float_code_ranges(self) -> list[tuple[float, float]]:
         """The (least, greatest) float that rounding may make of each nodata code.
 
         The user's codes count also after the ``applied_scaling`` that xarray has done.

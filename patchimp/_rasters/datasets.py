@@ -12,7 +12,7 @@ import xarray as xr
 from patchimp._core.errors import PatchimpError, require
 from patchimp._rasters.archives import is_packed, open_bytes
 from patchimp._rasters.arrays import array_raster
-from patchimp._rasters.georeference import is_axis_name, spatial_dims, why_unplaced
+from patchimp._rasters.georeference import is_axis_name, spatial_dims, why_no_grid
 from patchimp._rasters.paths import is_zarr
 from patchimp._rasters.raster import Raster, open_variables
 from patchimp._rasters.steps import decode_dates
@@ -79,7 +79,7 @@ def group_rasters(groups: Groups, label: str, keeps_time_axis: bool) -> dict[str
                 )
     if not openers:
         largest = max(datasets, key=lambda dataset: len(dataset.dims))
-        raise PatchimpError(why_unplaced(largest, label))
+        raise PatchimpError(why_no_grid(largest, label))
 
     rasters = open_variables(openers)
     first_name = next(iter(rasters))

@@ -82,14 +82,14 @@ class FileSource:
             indexes = [band.gdal_index for band in self.bands if band.dtype == dtype]
             numbers_by_band.update(zip(indexes, dataset.read(indexes, window=window), strict=True))
 
-        transparent = [
+        alpha_masks = [
             numbers_by_band[band.gdal_index] == 0 for band in self.bands if band.is_alpha
         ]
         stored_bands = []
         for band in self.bands:
             if band.is_alpha:
                 continue
-            masks = list(transparent)
+            masks = list(alpha_masks)  # each (row, col), true where hidden
             if band.has_mask:
                 masks.append(dataset.read_masks(band.gdal_index, window=window) == 0)
             is_hidden = np.logical_or.reduce(masks) if masks else None
@@ -256,8 +256,8 @@ def _refuse_words_among_numbers(path: str) -> None:
 
 def _words(text: bytes) -> set[bytes]:
     """Return what is left of a text, in lower case, once all parts of numbers are taken out."""
-    remains = set(text.lower().translate(None, _NUMERALS).split())
-    return {word for word in remains if word.strip(b"-")}
+    non_numerals = set(text.lower().translate(None, _NUMERALS).split())
+    return {word for word in non_numerals if word.strip(b"-")}
 
 
 @contextmanager

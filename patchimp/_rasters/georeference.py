@@ -45,7 +45,7 @@ def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
     """Return the array with y and x last and its columns in order, and the grid of its cells."""
     dims = spatial_dims(array)
     if dims is None or _is_curved(array, dims):
-        raise PatchimpError(why_unplaced(array, label))
+        raise PatchimpError(why_no_grid(array, label))
     y_axis, x_axis = _coordinate(array, dims.y), _coordinate(array, dims.x)
     crs = _crs(array, x_axis)
     recorded_transform = _recorded_transform(array)
@@ -72,7 +72,7 @@ def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
     return array, Grid(affine, y_axis.size, x_axis.size, crs)
 
 
-def why_unplaced(array: xr.DataArray | xr.Dataset, label: str) -> str:
+def why_no_grid(array: xr.DataArray | xr.Dataset, label: str) -> str:
     """Return the message that says why an array has no grid."""
     if _has_2d_longitudes(array):
         return (
@@ -146,24 +146,24 @@ def _is_from_stackstac(array: xr.DataArray) -> bool:
 
 def _stated_crss(array: xr.DataArray, x_axis: xr.DataArray) -> Iterator[pyproj.CRS]:
     """Yield each CRS that the array states in a readable way, the most trustworthy first."""
-    mapping = _grid_mapping(array)
+    grid_mapping = _grid_mapping(array)
     if _metres_per_unit(x_axis) == 1000:
         # CF has these in the axes' unit, yet many files give metres. Their size tells which.
         for key in ("false_easting", "false_northing"):
-            if 0 < abs(mapping.get(key, 0)) < _HALF_THE_EQUATOR:
-                mapping[key] = 1000 * mapping[key]
+            if 0 < abs(grid_mapping.get(key, 0)) < _HALF_THE_EQUATOR:
+                grid_mapping[key] = 1000 * grid_mapping[key]
     statements = [
-        *(mapping.get(key) for key in _CRS_TEXTS),
-        mapping if "grid_mapping_name" in mapping else None,
-        *(mapping.get(key) for key in _CRS_CODES),
+        *(grid_mapping.get(key) for key in _CRS_TEXTS),
+        grid_mapping if "grid_mapping_name" in grid_mapping else None,
+        *(grid_mapping.get(key) for key in _CRS_CODES),
         x_axis.attrs.get("crs"),
         array.attrs.get("crs"),
         array["epsg"].item() if _is_from_stackstac(array) else None,
     ]
     for statement in statements:
         with suppress(pyproj.exceptions.CRSError, KeyError):
-            if statement is mapping:
-                yield pyproj.CRS.from_cf(mapping)
+            if statement is grid_mapping:
+                yield pyproj.CRS.from_cf(grid_mapping)
             elif statement is not None:
                 yield pyproj.CRS(statement)
 

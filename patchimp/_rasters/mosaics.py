@@ -104,10 +104,12 @@ def _numbers_are_places(tile_rasters: Sequence[Raster], tiles: Sequence[Tile]) -
     endings = [_TWO_NUMBERS.search(stem) for stem in stems]
     if not any(endings):
         return True
-    numbers = np.array([ending.groups() for ending in endings if ending], float)
-    in_cells = np.array([(tile.rows.start, tile.cols.start) for tile in tiles])
-    in_tiles = np.column_stack([np.unique(starts, return_inverse=True)[1] for starts in in_cells.T])
-    for places in (in_cells, in_tiles, in_tiles + 1):
+    numbers = np.array([ending.groups() for ending in endings if ending], float)  # (tile, 2)
+    corner_cells = np.array([(tile.rows.start, tile.cols.start) for tile in tiles])  # (tile, 2)
+    tile_indices = np.column_stack(
+        [np.unique(starts, return_inverse=True)[1] for starts in corner_cells.T]
+    )
+    for places in (corner_cells, tile_indices, tile_indices + 1):
         if np.array_equal(numbers, places) or np.array_equal(numbers, np.fliplr(places)):
             return True
     return False
@@ -152,8 +154,8 @@ def _file_source(raster: Raster) -> FileSource:
 
 def _bands_described(raster: Raster) -> list[object]:
     """List what must be the same in every tile: the bands' names, codes, scales and types."""
-    kinds = [(band.dtype, band.is_alpha) for band in _file_source(raster).bands]
-    return [raster.layers, raster.codings, kinds]
+    dtypes_and_alphas = [(band.dtype, band.is_alpha) for band in _file_source(raster).bands]
+    return [raster.layers, raster.codings, dtypes_and_alphas]
 
 
 def _tile_on(grid: Grid, other: Grid) -> Tile | None:

@@ -24,7 +24,9 @@ def given_codes(nodata: Nodata, rasters: Sequence[Raster]) -> Codes:
     if isinstance(nodata, str) and nodata == "auto":
         return {}
     if nodata is None:
-        return {layer: None if coding.is_inherited else [] for layer, coding in codings.items()}
+        return {
+            layer: None if coding.has_inherited_codes else [] for layer, coding in codings.items()
+        }
     if isinstance(nodata, Mapping):
         return _codes_by_layer(nodata, codings)
 
@@ -33,7 +35,7 @@ def given_codes(nodata: Nodata, rasters: Sequence[Raster]) -> Codes:
     return {
         layer: codes
         for layer, coding in codings.items()
-        if not coding.is_inherited or set(coding.declared_codes) <= set(codes)
+        if not coding.has_inherited_codes or set(coding.declared_codes) <= set(codes)
     }
 
 
@@ -50,7 +52,7 @@ def _codes_by_layer(nodata: Mapping[str, _CodeOrCodes], codings: Mapping[str, Co
         codes[layer] = (
             None if layer_codes is None else list(finite_codes(listed_codes(layer_codes)))
         )
-        if codings[layer].is_inherited and not codes[layer]:
+        if codings[layer].has_inherited_codes and not codes[layer]:
             codes[layer] = None
     return codes
 
@@ -58,7 +60,7 @@ def _codes_by_layer(nodata: Mapping[str, _CodeOrCodes], codings: Mapping[str, Co
 def refuse_inherited_codes(raster: Raster) -> None:
     """Refuse a computed layer that carries its source's code, if the user has not settled that."""
     for layer, coding in zip(raster.layers, raster.codings, strict=True):
-        if coding.is_inherited and coding.declared_codes:
+        if coding.has_inherited_codes and coding.declared_codes:
             codes = coding.declared_codes
             spelt = ", ".join(f"{code:.10g}" for code in dict.fromkeys(codes))
             raise PatchimpError(

@@ -179,9 +179,9 @@ def _warn_of_passed_over(folder: Path, entries: list[Path]) -> None:
             f"{listing(subfolder.name for subfolder in subfolders)}. A pattern chooses: "
             f"{str(folder / '**' / '*.tif')!r} takes them, and one without ** does not."
         )
-    tables = [entry.name for entry in visible if entry.suffix.lower() == ".xyz"]
-    if tables:
-        warn(f"{listing(tables)} in {folder} may be points, and so are read only if named.")
+    xyz_names = [entry.name for entry in visible if entry.suffix.lower() == ".xyz"]
+    if xyz_names:
+        warn(f"{listing(xyz_names)} in {folder} may be points, and so are read only if named.")
 
 
 def _warn_of_unopened_archives(paths: Iterable[str]) -> None:

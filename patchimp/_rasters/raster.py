@@ -82,7 +82,7 @@ class Raster:
         codings = []
         for layer, coding in zip(self.layers, self.codings, strict=True):
             if layer in codes:
-                if codes[layer] is None or coding.is_inherited:
+                if codes[layer] is None or coding.has_inherited_codes:
                     coding = coding.without_codes()
                 coding = coding.with_codes(codes[layer] or [])
             codings.append(coding)
@@ -144,9 +144,11 @@ class Raster:
         return cells, has_new_code
 
 
-def _widened(cells: slice, size: int) -> slice:
+def _widened(rows_or_cols: slice, size: int) -> slice:
     """Widen a slice of rows or columns at both ends, within the ``size`` that the grid has."""
-    return slice(max(cells.start - _CONTEXT_CELLS, 0), min(cells.stop + _CONTEXT_CELLS, size))
+    return slice(
+        max(rows_or_cols.start - _CONTEXT_CELLS, 0), min(rows_or_cols.stop + _CONTEXT_CELLS, size)
+    )
 
 
 def open_variables(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> dict[str, Raster]:
@@ -186,16 +188,16 @@ def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.nd
         return cells
     rows_on_grid = cells[:, top - rows.start : bottom - rows.start]
     # The columns at which the grid begins: once, or again at every turn of the globe.
-    origins = range(1)
+    first_cols = range(1)
     if grid.cols_round_globe:
-        origins = range(
+        first_cols = range(
             cols.start // grid.cols_round_globe * grid.cols_round_globe,
             cols.stop,
             grid.cols_round_globe,
         )
-    for origin in origins:
-        left, right = max(cols.start, origin), min(cols.stop, origin + width)
+    for first_col in first_cols:
+        left, right = max(cols.start, first_col), min(cols.stop, first_col + width)
         if left < right:
-            piece = read(slice(top, bottom), slice(left - origin, right - origin))
+            piece = read(slice(top, bottom), slice(left - first_col, right - first_col))
             rows_on_grid[..., left - cols.start : right - cols.start] = piece
     return cells

@@ -174,7 +174,9 @@ def _containers(
     """
     if isinstance(source, xr.DataArray):
         stem = _array_name(source)
-        raster = array_raster(source, f"the DataArray {name or stem!r}", keeps_time_axis, beside={})
+        raster = array_raster(
+            source, f"the DataArray {name or stem!r}", keeps_time_axis, other_variables={}
+        )
         return [_Container({"": raster}, stem)]
     if isinstance(source, xr.Dataset | xr.DataTree):
         groups = {"/": source} if isinstance(source, xr.Dataset) else source.to_dict()

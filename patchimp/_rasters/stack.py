@@ -24,7 +24,7 @@ class StackedRaster(NamedTuple):
     top: int
     left: int
     """The stack's row and column of the raster's north-west cell."""
-    frame: Grid | None
+    clipping_grid: Grid | None
     """The stack's grid, if the cells beyond its edges count as missing."""
 
     def cut_windows(
@@ -38,8 +38,8 @@ class StackedRaster(NamedTuple):
         """Return the (point, band, row, col) windows about some cells.
 
         A dated cube needs the points' ``moments``, and gives NaN to those that no step holds.
-        Moments are dates as numbers. ``top`` and ``left`` place the raster on the stack's grid, and
-        cells beyond the grid ``frame``, if any, are NaN. ``search`` looks for stray codes.
+        ``rows`` and ``cols`` are (point,) on the stack's grid, where the raster begins at ``top``
+        and ``left``. ``search`` looks for stray codes.
         """
         raster = self.raster
         raster_rows, raster_cols = rows - self.top, cols - self.left
@@ -47,29 +47,35 @@ class StackedRaster(NamedTuple):
             windows = cut_windows(raster, raster_rows, raster_cols, size, search)
         else:
             windows = np.full((len(rows), len(raster.layers), size, size), np.nan, np.float32)
-            steps = raster.steps.holding(moments)
+            steps = raster.steps.step_of_each(moments)
             for step in np.unique(steps[steps != NO_STEP]).tolist():
-                points = steps == step
-                windows[points] = cut_windows(
-                    raster.at_step(step), raster_rows[points], raster_cols[points], size, search
+                is_in_step = steps == step
+                windows[is_in_step] = cut_windows(
+                    raster.at_step(step),
+                    raster_rows[is_in_step],
+                    raster_cols[is_in_step],
+                    size,
+                    search,
                 )
-        if self.frame is not None:
+        if self.clipping_grid is not None:
             from_centre = np.arange(size) - size // 2
-            cell_rows = rows.reshape(-1, 1, 1, 1) + from_centre[:, None]
-            cell_cols = cols.reshape(-1, 1, 1, 1) + from_centre
-            np.copyto(windows, np.nan, where=~self.frame.holds(cell_rows, cell_cols))
+            cell_rows = rows.reshape(-1, 1, 1, 1) + from_centre[:, None]  # (point, 1, row, 1)
+            cell_cols = cols.reshape(-1, 1, 1, 1) + from_centre  # (point, 1, 1, col)
+            np.copyto(windows, np.nan, where=~self.clipping_grid.holds(cell_rows, cell_cols))
         return windows
 
     def cut_tile(self, tile: Tile, search: CodeSearch | None = None) -> np.ndarray:
         """Return the (band, row, col) values of a tile.
 
-        ``top`` and ``left`` place the raster on the stack's grid, and cells beyond the grid
-        ``frame``, if any, are NaN. ``search`` looks for stray codes.
+        ``top`` and ``left`` place the raster on the stack's grid. ``search`` looks for stray
+        codes.
         """
         cells = cut_tile(self.raster, tile.moved(-self.top, -self.left), search)
-        if self.frame is not None:
-            is_in_frame = self.frame.holds(np.array(tile.rows)[:, None], np.array(tile.cols))
-            np.copyto(cells, np.nan, where=~is_in_frame)
+        if self.clipping_grid is not None:
+            is_unclipped = self.clipping_grid.holds(
+                np.array(tile.rows)[:, None], np.array(tile.cols)
+            )
+            np.copyto(cells, np.nan, where=~is_unclipped)
         return cells
 
 
@@ -79,7 +85,7 @@ class Stack:
 
     grid: Grid
     rasters: list[AlignedRaster]
-    offsets: list[tuple[int, int]]
+    top_lefts: list[tuple[int, int]]
     """The grid's row and column of each raster's north-west cell."""
     is_clipped_to_grid: bool
     """Whether the grid's own extent bounds every layer, as it does when the user chose it."""
@@ -96,10 +102,10 @@ class Stack:
     @property
     def stacked_rasters(self) -> list[StackedRaster]:
         """Each raster with its place on the grid, and the grid itself if its edges bound them."""
-        frame = self.grid if self.is_clipped_to_grid else None
+        clipping_grid = self.grid if self.is_clipped_to_grid else None
         return [
-            StackedRaster(raster, top, left, frame)
-            for raster, (top, left) in zip(self.rasters, self.offsets, strict=True)
+            StackedRaster(raster, top, left, clipping_grid)
+            for raster, (top, left) in zip(self.rasters, self.top_lefts, strict=True)
         ]
 
     @property
@@ -127,43 +133,43 @@ class Stack:
         return replace(self, rasters=[raster.with_codes(codes) for raster in self.rasters])
 
     def coverage(self, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-        """Tell, for each raster, which of some points lie on it."""
+        """Tell, for each raster, which of the (point,) coordinates lie on it."""
         rows, cols = self.grid.locate(x, y)
-        is_in_frame = self.grid.holds(rows, cols) if self.is_clipped_to_grid else True
+        is_unclipped = self.grid.holds(rows, cols) if self.is_clipped_to_grid else True
         masks = []
         mask_of_extent: dict[Hashable, np.ndarray] = {}  # Most rasters have the same extent.
         for raster, top, left, _ in self.stacked_rasters:
             original = raster.original if isinstance(raster, WarpedRaster) else raster
             extent = original.grid, original.covered_tiles
             if extent not in mask_of_extent:
-                mask_of_extent[extent] = is_in_frame & raster.holds(rows - top, cols - left)
+                mask_of_extent[extent] = is_unclipped & raster.holds(rows - top, cols - left)
             masks.append(mask_of_extent[extent])
         return masks
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Tell which of some points lie on any raster."""
+        """Tell which of the (point,) coordinates lie on any raster."""
         return reduce(np.logical_or, self.coverage(x, y))
 
 
 def align(rasters: list[Raster], like: Rasters | None, categorical: Collection[str]) -> Stack:
     """Stack rasters on the first one's grid, or warped where need be onto that of ``like``."""
-    reference = rasters[0] if like is None else _raster_meant_by(like, rasters)
-    if reference.grid.is_rotated:
+    grid_raster = rasters[0] if like is None else _raster_meant_by(like, rasters)
+    if grid_raster.grid.is_rotated:
         raise PatchimpError(
-            f"{reference.label} is rotated, so its rows do not run from north to south. Name a "
+            f"{grid_raster.label} is rotated, so its rows do not run from north to south. Name a "
             "north-up raster with `like=`, and the layers are warped onto its grid."
         )
-    grid = reference.grid.north_up()
+    grid = grid_raster.grid.north_up()
     if grid.crs is None:
         known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
         grid = replace(grid, crs=known_crss[0] if known_crss else None)
     stack = on_grid(rasters, grid, categorical, is_clipped_to_grid=like is not None)
     if like is None and stack.warped_layers:
-        layer, reference_layer = stack.warped_layers[0], reference.layers[0]
+        layer, grid_layer = stack.warped_layers[0], grid_raster.layers[0]
         raise PatchimpError(
             f"Layer {layer!r} ({layers_of(rasters)[layer].grid}) is not on the grid of "
-            f"{reference_layer!r} ({reference.grid}). Name the grid to warp onto, as in "
-            f"like={reference_layer!r}, or keep it on its own grid with add_patches."
+            f"{grid_layer!r} ({grid_raster.grid}). Name the grid to warp onto, as in "
+            f"like={grid_layer!r}, or keep it on its own grid with add_patches."
         )
     return stack
 
@@ -176,16 +182,17 @@ def on_grid(
     With ``is_clipped_to_grid``, cells beyond the grid's edges count as missing.
     """
     aligned: list[AlignedRaster] = []
-    offsets = []
+    top_lefts = []
     for raster in rasters:
+        # The offset is the grid's row and column of the raster's north-west cell.
         offset = None if raster.grid.is_rotated else grid.offset_of(raster.grid.north_up())
         if offset is None:
             aligned.append(WarpedRaster.of(raster, grid, categorical))
-            offsets.append((0, 0))
+            top_lefts.append((0, 0))
         else:
             aligned.append(raster)
-            offsets.append(offset)
-    return Stack(grid, aligned, offsets, is_clipped_to_grid)
+            top_lefts.append(offset)
+    return Stack(grid, aligned, top_lefts, is_clipped_to_grid)
 
 
 def _raster_meant_by(like: Rasters, rasters: list[Raster]) -> Raster:

@@ -37,7 +37,7 @@ class Steps(NamedTuple):
     ends: np.ndarray | None = None
     """The first moment after each step. Without them, a step lasts until the next one begins."""
 
-    def holding(self, point_moments: np.ndarray) -> np.ndarray:
+    def step_of_each(self, point_moments: np.ndarray) -> np.ndarray:
         """Return the position of the step that holds each point's date, or NO_STEP.
 
         Moments are dates as numbers. A bare year takes its own first step, unless the bounds of
@@ -58,9 +58,9 @@ class Steps(NamedTuple):
 
         ``years`` and ``starts`` are moments, which are numbers that sort as dates do.
         """
-        by_start = np.argsort(self.starts)
-        begun_count = np.searchsorted(self.starts[by_start], years)
-        next_to_begin = np.append(by_start, NO_STEP)[begun_count]
+        steps_by_start = np.argsort(self.starts)
+        begun_count = np.searchsorted(self.starts[steps_by_start], years)
+        next_to_begin = np.append(steps_by_start, NO_STEP)[begun_count]
         begins_in_year = self.starts[next_to_begin] < years + MOMENTS_PER_YEAR
         return np.where(begins_in_year, next_to_begin, NO_STEP)
 
@@ -69,9 +69,9 @@ class Steps(NamedTuple):
 
         The dates, ``starts`` and ``ends`` are all moments, which are numbers that sort as dates do.
         """
-        by_start = np.argsort(self.starts)
-        begun_count = np.searchsorted(self.starts[by_start], point_moments, side="right")
-        latest_begun = np.append(NO_STEP, by_start)[begun_count]
+        steps_by_start = np.argsort(self.starts)
+        begun_count = np.searchsorted(self.starts[steps_by_start], point_moments, side="right")
+        latest_begun = np.append(NO_STEP, steps_by_start)[begun_count]
         if self.ends is None:
             return latest_begun
         return np.where(point_moments < self.ends[latest_begun], latest_begun, NO_STEP)
@@ -108,10 +108,10 @@ def time_dim(array: xr.DataArray) -> Hashable | None:
     return None
 
 
-def read_steps(array: xr.DataArray, dim: Hashable, beside: Variables, label: str) -> Steps:
+def read_steps(array: xr.DataArray, dim: Hashable, other_variables: Variables, label: str) -> Steps:
     """Return the steps along a time dimension, by their CF bounds if the axis names any.
 
-    ``beside`` has the other variables of the array's Dataset, among which the bounds should be.
+    ``other_variables`` are those of the array's Dataset, among which the bounds should be.
     Dates are held as moments, which are numbers that sort as the dates do.
     """
     axis = array[dim].variable
@@ -128,7 +128,7 @@ def read_steps(array: xr.DataArray, dim: Hashable, beside: Variables, label: str
     bounds_name = _metadata(axis).get("bounds")
     if bounds_name is None:
         return Steps(step_dates)
-    bounds = _bounds_among(beside, axis, label)
+    bounds = _bounds_among(other_variables, axis, label)
     if bounds is None:
         bounds = _bounds_in_file(axis, step_dates, label)
     if bounds is not None:
@@ -162,18 +162,18 @@ def _bounds_among(variables: Variables, axis: xr.Variable, label: str) -> np.nda
     if variable is None or variable.sizes.get(dim) != axis.size or variable.size != 2 * axis.size:
         return None
     # CF lets bounds go without units and a calendar, and take those of their axis.
-    inherited = {key: metadata[key] for key in ("units", "calendar") if key in metadata}
-    edges = xr.Variable(
-        "edge", variable.transpose(dim, ...).values.ravel(), inherited | variable.attrs
+    axis_attrs = {key: metadata[key] for key in ("units", "calendar") if key in metadata}
+    flat_bounds = xr.Variable(
+        "edge", variable.transpose(dim, ...).values.ravel(), axis_attrs | variable.attrs
     )
     try:
-        bounds = np.sort(_moments_of(edges, label).reshape(-1, 2), axis=1)
+        bounds = np.sort(_moments_of(flat_bounds, label).reshape(-1, 2), axis=1)
     except PatchimpError:
         return None
     # Resampling a Dataset averages its bounds too, and they then miss their own steps.
     step_dates, (starts, ends) = _moments_of(axis, label), bounds.T
-    fits = (starts != NO_DATE) & (starts <= step_dates) & (step_dates <= ends)
-    return bounds if fits.all() else None
+    holds_its_date = (starts != NO_DATE) & (starts <= step_dates) & (step_dates <= ends)
+    return bounds if holds_its_date.all() else None
 
 
 def _bounds_in_file(axis: xr.Variable, step_dates: np.ndarray, label: str) -> np.ndarray | None:
@@ -203,11 +203,11 @@ def _bounded_steps(step_dates: np.ndarray, bounds: np.ndarray) -> Steps:
     All are moments, which are numbers that sort as dates do.
     """
     starts, ends = bounds.T
-    by_start = np.argsort(starts)
-    gaps = starts[by_start][1:] - ends[by_start][:-1]
-    if (starts == ends).any() or (gaps < 0).any():  # instants, or running means
+    steps_by_start = np.argsort(starts)
+    time_between_steps = starts[steps_by_start][1:] - ends[steps_by_start][:-1]
+    if (starts == ends).any() or (time_between_steps < 0).any():  # instants, or running means
         return Steps(step_dates)
-    if gaps.size and (gaps > 0).all():
+    if time_between_steps.size and (time_between_steps > 0).all():
         # No step ends where the next begins, so each names its last day, as 31 January does.
         ends = (ends // MOMENTS_PER_DAY + 1) * MOMENTS_PER_DAY
     return Steps(starts, ends)

@@ -103,13 +103,13 @@ class WarpedRaster:
             return warped
         cells = read_tile(read_original, self.original.grid, len(self.layers), tile_under)
         for cells_grid in _turns_of_the_globe(self.original.grid.part(tile_under), target):
-            for resampling, bands in (
+            for resampling, is_band_chosen in (
                 (Resampling.nearest, self.is_categorical),
                 (Resampling.bilinear, ~self.is_categorical),
             ):
-                if bands.any():
-                    piece = self._warp(cells[bands], cells_grid, target, resampling)
-                    warped[bands] = np.fmax(warped[bands], piece)
+                if is_band_chosen.any():
+                    piece = self._warp(cells[is_band_chosen], cells_grid, target, resampling)
+                    warped[is_band_chosen] = np.fmax(warped[is_band_chosen], piece)
         return warped
 
     def _tile_under(self, target: Grid) -> Tile:
@@ -202,5 +202,5 @@ def _cells_spanned(original: Grid, target: Grid) -> tuple[float, float]:
         if original.in_degrees and not original.is_rotated:
             cols_per_turn = 360 / abs(original.transform.x_per_col)
             col_steps -= cols_per_turn * np.round(col_steps / cols_per_turn)
-    spans = np.nan_to_num([np.hypot(*row_steps), np.hypot(*col_steps)], posinf=1)
-    return max(float(spans[0]), 1.0), max(float(spans[1]), 1.0)
+    cells_spanned = np.nan_to_num([np.hypot(*row_steps), np.hypot(*col_steps)], posinf=1)
+    return max(float(cells_spanned[0]), 1.0), max(float(cells_spanned[1]), 1.0)

@@ -31,7 +31,7 @@ def cut_windows(
 ) -> np.ndarray:
     """Return north-up (point, band, row, col) windows about cells counted from the north-west.
 
-    ``search`` looks for stray nodata codes in what is read.
+    ``rows`` and ``cols`` are (point,). ``search`` looks for stray nodata codes in what is read.
     """
     grid, band_count = raster.grid, len(raster.layers)
     tops, lefts = rows - size // 2, cols - size // 2
@@ -50,7 +50,7 @@ def cut_windows(
     for reads_of_one_opening in _per_opening(reads):
         with raster.open(search) as read_cells:
             for tile, points, _ in reads_of_one_opening:
-                cells = read_tile(read_cells, grid, band_count, tile)
+                cells = read_tile(read_cells, grid, band_count, tile)  # (band, row, col)
                 if cells.shape[1:] == (size, size):
                     windows[points] = cells
                 else:
@@ -96,25 +96,25 @@ def _plan_reads(
 
     The points are halved until a group's tile is small, and has no chunk of the file that no window
     needs. ``corners`` is (2, point): the top row and the left column of every point's window, and
-    ``points`` picks among them.
+    ``points`` has the positions of those to read.
     """
     if not points.size:
         return
-    starts = corners[:, points]
+    top_lefts = corners[:, points]  # (2, point)
     chunk_height, chunk_width = raster.chunk_shape
     bytes_per_chunk = chunk_height * chunk_width * raster.cell_bytes
     if points.size == 1:  # as most are where points are sparse, so this is kept short
-        top, left = starts[:, 0].tolist()
+        top, left = top_lefts[:, 0].tolist()
         chunks_down = (top % chunk_height + size - 1) // chunk_height + 1
         chunks_across = (left % chunk_width + size - 1) // chunk_width + 1
         chunk_bytes = chunks_down * chunks_across * bytes_per_chunk
         yield _Read(Tile.at(top, left, size, size), points, chunk_bytes)
         return
 
-    top, left = starts.min(axis=1).tolist()
-    height, width = (np.ptp(starts, axis=1) + size).tolist()
+    top, left = top_lefts.min(axis=1).tolist()
+    height, width = (np.ptp(top_lefts, axis=1) + size).tolist()
     chunk_sides = np.array([[chunk_height], [chunk_width]])
-    first_chunks, last_chunks = starts // chunk_sides, (starts + size - 1) // chunk_sides
+    first_chunks, last_chunks = top_lefts // chunk_sides, (top_lefts + size - 1) // chunk_sides
     is_one_window = height == width == size
     is_small = height * width * raster.cell_bytes <= READ_BYTES
     if is_one_window or (is_small and _touch_every_chunk(first_chunks, last_chunks)):
@@ -124,8 +124,8 @@ def _plan_reads(
         return
 
     # Part them along a chunk's edge if there is one, so that few chunks serve both halves.
-    places = first_chunks if np.ptp(first_chunks, axis=1).any() else starts
-    along_longer_side = places[np.ptp(places, axis=1).argmax()]
+    places = first_chunks if np.ptp(first_chunks, axis=1).any() else top_lefts  # (2, point)
+    along_longer_side = places[np.ptp(places, axis=1).argmax()]  # (point,)
     is_first_half = along_longer_side <= (along_longer_side.min() + along_longer_side.max()) // 2
     yield from _plan_reads(raster, corners, points[is_first_half], size)
     yield from _plan_reads(raster, corners, points[~is_first_half], size)
@@ -140,12 +140,12 @@ def _touch_every_chunk(first_chunks: np.ndarray, last_chunks: np.ndarray) -> boo
     tops, lefts = first_chunks - origin
     bottoms, rights = last_chunks - origin + 1
     # Each window adds one from its first chunk on, and takes it away after its last.
-    changes = np.zeros((bottoms.max() + 1, rights.max() + 1), int)
-    np.add.at(changes, (tops, lefts), 1)
-    np.add.at(changes, (tops, rights), -1)
-    np.add.at(changes, (bottoms, lefts), -1)
-    np.add.at(changes, (bottoms, rights), 1)
-    windows_per_chunk = changes.cumsum(axis=0).cumsum(axis=1)[:-1, :-1]
+    count_changes = np.zeros((bottoms.max() + 1, rights.max() + 1), int)  # (row, col) of chunks
+    np.add.at(count_changes, (tops, lefts), 1)
+    np.add.at(count_changes, (tops, rights), -1)
+    np.add.at(count_changes, (bottoms, lefts), -1)
+    np.add.at(count_changes, (bottoms, rights), 1)
+    windows_per_chunk = count_changes.cumsum(axis=0).cumsum(axis=1)[:-1, :-1]
     return bool(windows_per_chunk.all())
 
 

@@ -49,15 +49,15 @@ class RasterZones:
 
     def covers(self, grid: Grid) -> np.ndarray:
         """Tell, as (row, col), where the raster is neither missing nor 0, as a mask means it."""
-        values = self._values_at_centres(grid)
+        values = self._values_at_centres(grid)  # (cell,), row after row
         return (~np.isnan(values) & (values != 0)).reshape(grid.height, grid.width)
 
     def cells_by_zone(self, grid: Grid) -> Iterator[ZoneCells]:
         """Yield the cells of each class that occurs on the grid. Here 0 is a class like others."""
-        values = self._values_at_centres(grid)
+        values = self._values_at_centres(grid)  # (cell,), row after row
         cells_by_code = pd.Series(values).groupby(values).indices
-        for cells in cells_by_code.values():
-            yield ZoneCells(self._class_name(float(values[cells[0]])), np.asarray(cells))
+        for flat_cells in cells_by_code.values():
+            yield ZoneCells(self._class_name(float(values[flat_cells[0]])), np.asarray(flat_cells))
 
     def in_order(self, names_met: set[Hashable]) -> list[Hashable]:
         """Sort the names of the zones that have cells, for a table."""
@@ -97,18 +97,18 @@ class PolygonZones:
     def covers(self, grid: Grid) -> np.ndarray:
         """Tell, as (row, col), which cells lie in any polygon."""
         is_covered = np.zeros(grid.height * grid.width, bool)
-        for _, cells in self._cells_by_polygon(grid):
-            is_covered[cells] = True
+        for _, flat_cells in self._cells_by_polygon(grid):
+            is_covered[flat_cells] = True
         return is_covered.reshape(grid.height, grid.width)
 
     def cells_by_zone(self, grid: Grid) -> Iterator[ZoneCells]:
         """Yield the cells of each zone that has any on the grid."""
         pieces_by_name: dict[Hashable, list[np.ndarray]] = {}
-        for name, cells in self._cells_by_polygon(grid):
-            pieces_by_name.setdefault(name, []).append(cells)
+        for name, flat_cells in self._cells_by_polygon(grid):
+            pieces_by_name.setdefault(name, []).append(flat_cells)
         for name, pieces in pieces_by_name.items():
-            cells = pieces[0] if len(pieces) == 1 else np.unique(np.concatenate(pieces))
-            yield ZoneCells(name, cells)
+            flat_cells = pieces[0] if len(pieces) == 1 else np.unique(np.concatenate(pieces))
+            yield ZoneCells(name, flat_cells)
 
     def in_order(self, names_met: set[Hashable]) -> list[Hashable]:
         """List the zones that have cells in the order of their polygons, for a table."""
@@ -122,21 +122,24 @@ class PolygonZones:
         bounds = shapely.bounds(self.polygons)  # (polygon, 4): west, south, east, north
         crs = self.crs or grid.crs
         if crs is not None and in_degrees(crs):
-            middle = (bounds[:, 0].min() + bounds[:, 2].max()) / 2
+            middle_longitude = (bounds[:, 0].min() + bounds[:, 2].max()) / 2
             with np.errstate(invalid="ignore"):
-                x = x + 360 * np.round((middle - x) / 360)
+                x = x + 360 * np.round((middle_longitude - x) / 360)
         extent_of_grid = _Extents.of(x, y, axis=None)
         extent_of_rows, extent_of_cols = _Extents.of(x, y, axis=1), _Extents.of(x, y, axis=0)
         for position in np.flatnonzero(extent_of_grid.meet(*bounds.T)):
             rows = np.flatnonzero(extent_of_rows.meet(*bounds[position]))
             cols = np.flatnonzero(extent_of_cols.meet(*bounds[position]))
-            candidates = (rows[:, None] * grid.width + cols).ravel()
+            flat_candidates = (rows[:, None] * grid.width + cols).ravel()
             # GEOS indexes a polygon as it is asked, so threads must not share one.
             polygon = shapely.from_wkb(shapely.to_wkb(self.polygons[position]))
             shapely.prepare(polygon)
-            cells = candidates[shapely.contains_xy(polygon, x.flat[candidates], y.flat[candidates])]
-            if cells.size:
-                yield ZoneCells(self.names[position], cells)
+            is_inside = shapely.contains_xy(
+                polygon, x.flat[flat_candidates], y.flat[flat_candidates]
+            )
+            flat_cells = flat_candidates[is_inside]
+            if flat_cells.size:
+                yield ZoneCells(self.names[position], flat_cells)
 
 
 Zones: TypeAlias = RasterZones | PolygonZones
@@ -250,9 +253,9 @@ def _polygon_names(frame: GeoFrame) -> list[Hashable]:
     columns = [name for name in frame if frame[name].dtype.name != "geometry"]
     if index_is_chosen or not columns:
         return list(frame.index)
-    called_name = [name for name in columns if str(name).casefold() == "name"]
-    texts = [name for name in columns if not pd.api.types.is_numeric_dtype(frame[name])]
-    likely_columns = called_name or texts or columns
+    columns_called_name = [name for name in columns if str(name).casefold() == "name"]
+    text_columns = [name for name in columns if not pd.api.types.is_numeric_dtype(frame[name])]
+    likely_columns = columns_called_name or text_columns or columns
     if len(likely_columns) > 1:
         raise PatchimpError(
             f"Any of {listing(likely_columns)} could name the zones. Choose one, as in "
@@ -269,15 +272,15 @@ def _polygon_zones(frame: GeoFrame, names: list[Hashable], argument: str) -> Pol
     import shapely
 
     shapes = np.asarray(frame.geometry.array)
-    kept = np.flatnonzero(shapely.get_num_coordinates(shapes) > 0)
-    if not kept.size:
+    kept_rows = np.flatnonzero(shapely.get_num_coordinates(shapes) > 0)
+    if not kept_rows.size:
         raise PatchimpError(f"`{argument}` holds no polygon.")
-    without_area = kept[shapely.get_dimensions(shapes[kept]) < 2]
-    if without_area.size:
+    arealess_rows = kept_rows[shapely.get_dimensions(shapes[kept_rows]) < 2]
+    if arealess_rows.size:
         raise PatchimpError(
-            f"`{argument}` must hold polygons, but row {without_area[0]} (from 0) is a "
-            f"{shapes[without_area[0]].geom_type}. Give points and lines an area with .buffer()."
+            f"`{argument}` must hold polygons, but row {arealess_rows[0]} (from 0) is a "
+            f"{shapes[arealess_rows[0]].geom_type}. Give points and lines an area with .buffer()."
         )
-    kept_names = ["(no name)" if pd.isna([names[row]]).all() else names[row] for row in kept]
+    kept_names = ["(no name)" if pd.isna([names[row]]).all() else names[row] for row in kept_rows]
     crs = None if frame.crs is None else pyproj.CRS(frame.crs).to_wkt()
-    return PolygonZones(shapes[kept], kept_names, crs)
+    return PolygonZones(shapes[kept_rows], kept_names, crs)

@@ -81,8 +81,8 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
     lists them as ``codes``, and counts how often neighbouring cells differ.
     """
     point_count, channel_count, height, width = patches.shape
-    cells = patches.reshape(point_count, channel_count, -1)
-    centres = patches[:, :, height // 2, width // 2].astype(float)
+    cells = patches.reshape(point_count, channel_count, -1)  # (point, channel, cell)
+    centres = patches[:, :, height // 2, width // 2].astype(float)  # (point, channel)
     lows, highs, incomplete_windows = _ranges_and_gaps(cells)
     is_centre_missing = ~np.isfinite(centres)
     has_whole_centres = ((centres == np.round(centres)) | is_centre_missing).all(axis=0)
@@ -163,7 +163,7 @@ def _ranges_and_gaps(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
     incomplete_windows = np.zeros(len(lows), int)
     channels_with_gaps = np.flatnonzero(~np.isfinite(lows) | ~np.isfinite(highs))
     for channel in channels_with_gaps:
-        is_known = np.isfinite(cells[:, channel])
+        is_known = np.isfinite(cells[:, channel])  # (point, cell)
         incomplete_windows[channel] = (~is_known.all(axis=1)).sum()
         known_values = cells[:, channel][is_known]
         lows[channel] = known_values.min() if known_values.size else np.nan
@@ -190,10 +190,11 @@ def _digests(cells: np.ndarray, centres: np.ndarray, start: int) -> np.ndarray:
     depends on its position in the store, where these points begin at ``start``. So the hashes of
     chunks add up to that of the whole, however it was cut.
     """
-    sampled = np.stack([cells[..., 0], centres, cells[..., -1]], axis=1).astype(np.float32)
-    point_count, cells_per_point, channel_count = sampled.shape
+    sampled_cells = np.stack([cells[..., 0], centres, cells[..., -1]], axis=1).astype(np.float32)
+    point_count, cells_per_point, channel_count = sampled_cells.shape
     # Equal values must have equal bits: adding 0 turns -0 into 0, and NaN has many patterns.
-    normalised = np.where(np.isnan(sampled), 0, sampled + 0)
+    normalised = np.where(np.isnan(sampled_cells), 0, sampled_cells + 0)
+    # The bits are (sampled cell, channel).
     bits = normalised.view(np.uint32).astype(np.uint64).reshape(-1, channel_count)
     positions = np.arange(cells_per_point * start, cells_per_point * (start + point_count))
     weights = pd.util.hash_array(positions + 1)  # 0 would hash to 0

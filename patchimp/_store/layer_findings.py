@@ -47,10 +47,10 @@ def layer_lines(array: str, patches: xr.Variable, table: pd.DataFrame) -> list[s
         heading += " of {:.6g} x {:.6g}".format(*patches.attrs["cell_size"])
     layer_labels = []
     layers_by_finding = defaultdict(list)
-    for layer, figures in table.iterrows():
-        classes = f" ({figures['channels']} classes)" if figures["categorical"] else ""
+    for layer, layer_row in table.iterrows():
+        classes = f" ({layer_row['channels']} classes)" if layer_row["categorical"] else ""
         layer_labels.append(f"{layer}{classes}")
-        for finding, detail in _findings(figures).items():
+        for finding, detail in _findings(layer_row).items():
             layers_by_finding[finding].append(f"{layer} ({detail})" if detail else str(layer))
     return [
         heading,
@@ -131,8 +131,8 @@ def _gaps_text(table: pd.DataFrame) -> str:
     Layers with the same counts, as those with one mask have, share an entry.
     """
     layers_by_counts = defaultdict(list)
-    for layer, figures in table[table["incomplete_windows"] > 0].iterrows():
-        counts = figures["incomplete_windows"], figures["missing_centres"]
+    for layer, layer_row in table[table["incomplete_windows"] > 0].iterrows():
+        counts = layer_row["incomplete_windows"], layer_row["missing_centres"]
         layers_by_counts[counts].append(str(layer))
     entries = []
     for (window_count, centre_count), layers in sorted(layers_by_counts.items(), reverse=True):
@@ -141,20 +141,20 @@ def _gaps_text(table: pd.DataFrame) -> str:
     return "; ".join(entries) or "none"
 
 
-def _findings(figures: pd.Series) -> dict[str, str]:
+def _findings(layer_row: pd.Series) -> dict[str, str]:
     """Map what looks wrong in a layer's row of the table to a detail of it, which may be empty."""
     findings = {}
-    if figures["empty"]:
+    if layer_row["empty"]:
         findings["Missing everywhere"] = ""
-    if figures["constant"]:
-        value = "" if figures["categorical"] else f"{figures['min']:.6g}"
+    if layer_row["constant"]:
+        value = "" if layer_row["categorical"] else f"{layer_row['min']:.6g}"
         findings["Constant, so of no use to a model"] = value
-    if figures["looks_categorical"]:
+    if layer_row["looks_categorical"]:
         finding = "Few whole values, so perhaps categorical (if so, list in `categorical`)"
-        findings[finding] = str(figures["whole_values"])
-    if figures["duplicate_of"]:
-        findings["The same as another layer at every point"] = f"as {figures['duplicate_of']}"
-    extremes = sorted({figures["min"], figures["max"]})
+        findings[finding] = str(layer_row["whole_values"])
+    if layer_row["duplicate_of"]:
+        findings["The same as another layer at every point"] = f"as {layer_row['duplicate_of']}"
+    extremes = sorted({layer_row["min"], layer_row["max"]})
     if codes := [f"{extreme:.10g}" for extreme in extremes if stray_codes([extreme])]:
         findings["Holds a usual nodata code that its file does not declare"] = ", ".join(codes)
     return findings

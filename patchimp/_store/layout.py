@@ -81,8 +81,8 @@ def point_store(points: Points) -> xr.Dataset:
     if points.crs is not None:
         coords["spatial_ref"] = _spatial_ref(points.crs)
     store = xr.Dataset(_column_variables(columns), coords, _store_attributes(points))
-    if points.labels is not None:  # the index of the user's DataFrame
-        store.variables["point"].encoding[TABLE_INDEX] = points.labels
+    if points.table_index is not None:  # the index of the user's DataFrame
+        store.variables["point"].encoding[TABLE_INDEX] = points.table_index
     return store
 
 

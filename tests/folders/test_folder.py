@@ -185,7 +185,7 @@ def test_one_of_many_takes_over_from_a_dead_run(tmp_path):
         file.write(json.dumps(dead).encode(), durable=False)
         with ThreadPoolExecutor(6) as pool:
             (winner,) = filter(None, pool.map(contend, [Lock(file) for _ in range(6)]))
-        assert file.read_json()["id"] == winner.owner["id"]
+        assert file.read_json()["id"] == winner.this_process["id"]
         winner.release()
 
 
