@@ -40,7 +40,7 @@ from patchimp._report.kinds.maps.contents import (
     holds_maps,
     output_dimension,
 )
-from patchimp._report.kinds.maps.placed import PlacedMap
+from patchimp._report.kinds.maps.gridded import GriddedMap
 from patchimp._report.palette import feature_colours
 
 LAYERS = ("prediction", "attribution", "dominant")  # which every map has
@@ -152,10 +152,10 @@ def write_geotiffs(maps: xr.Dataset, folder: str | os.PathLike[str], overwrite: 
 
     Without ``overwrite``, a file may be there already only if it is just the same.
     """
-    folder, placed = on_disk(folder), PlacedMap.of(_checked_whole_map(maps))
-    geotiffs = _geotiffs_of(placed.maps)
+    folder, gridded = on_disk(folder), GriddedMap.of(_checked_whole_map(maps))
+    geotiffs = _geotiffs_of(gridded.maps)
     with explained_writes(Location(folder), _UNCHANGED), _folder_for_drafts(folder) as drafts:
-        _write_drafts(placed, geotiffs, drafts)
+        _write_drafts(gridded, geotiffs, drafts)
         new_names = [file.name for file in geotiffs]
         if not overwrite:
             new_names = [name for name in new_names if not _is_same(drafts / name, folder / name)]
@@ -261,20 +261,20 @@ def _folder_for_drafts(folder: Path) -> Iterator[Path]:
         lock.release()
 
 
-def _write_drafts(placed: PlacedMap, geotiffs: list[_GeoTiff], drafts: Path) -> None:
+def _write_drafts(gridded: GriddedMap, geotiffs: list[_GeoTiff], drafts: Path) -> None:
     """Write each GeoTIFF of a map into ``drafts`` and check it, or raise an OSError.
 
-    ``placed`` is the map with the grid that it lies on.
+    ``gridded`` is the map with the grid that it lies on.
     """
     with rasterio.Env(**_GDAL_OPTIONS):
-        checksums_by_name = _write_plain_files(placed, geotiffs, drafts)
+        checksums_by_name = _write_plain_files(gridded, geotiffs, drafts)
         for geotiff in geotiffs:
             path = drafts / geotiff.name
             with _gdal_failure_as_os_error(drafts):
                 _copy_optimised(geotiff, path)
                 if geotiff.classes:
                     _add_class_names(geotiff.classes, Path(f"{path}.aux.xml"))
-                _read_back(path, placed.grid, checksums_by_name[geotiff.name])
+                _read_back(path, gridded.grid, checksums_by_name[geotiff.name])
 
 
 @contextmanager
@@ -294,20 +294,20 @@ def _gdal_failure_as_os_error(drafts: Path) -> Iterator[None]:
 
 
 def _write_plain_files(
-    placed: PlacedMap, geotiffs: list[_GeoTiff], drafts: Path
+    gridded: GriddedMap, geotiffs: list[_GeoTiff], drafts: Path
 ) -> dict[str, _Checksums]:
     """Write each GeoTIFF uncompressed, and return the checksums of its tiles by its name.
 
-    ``placed`` is the map with its grid. It is read in one pass, so a lazy map's models run once.
+    ``gridded`` is the map with its grid. It is read in one pass, so a lazy map's models run once.
     """
     checksums_by_name: dict[str, _Checksums] = {geotiff.name: {} for geotiff in geotiffs}
     with ExitStack() as open_files:
         with _gdal_failure_as_os_error(drafts):
             files = [
-                open_files.enter_context(_open_plain(geotiff, placed.grid, drafts))
+                open_files.enter_context(_open_plain(geotiff, gridded.grid, drafts))
                 for geotiff in geotiffs
             ]
-        for tile, maps in placed.tiles(_cell_variables(placed.maps)):
+        for tile, maps in gridded.tiles(_cell_variables(gridded.maps)):
             for geotiff, file in zip(geotiffs, files, strict=True):
                 cells = geotiff.cells(maps)
                 checksums_by_name[geotiff.name][tile] = zlib.crc32(cells.data)

@@ -36,14 +36,16 @@ def wins_of_pairs(standings: np.ndarray, sample: Observations) -> np.ndarray:
     n_standings = 2 * (standings.max() // 2 + 1)
     weights = None if sample.is_unweighted else sample.weights  # whole numbers add up faster
     weight_at_standing = np.bincount(standings, weights, n_standings)
-    absences, presences = (
+    absence_weights, presence_weights = (
         weight_at_standing[0::2],
         weight_at_standing[1::2],
-    )  # at each distinct score
+    )  # by distinct score
     # An absence's opponents are the presences above it, and a presence's the absences below it.
     twice_opponent_weight = np.empty_like(weight_at_standing)
-    twice_opponent_weight[0::2] = 2 * (presences.sum() - np.cumsum(presences)) + presences
-    twice_opponent_weight[1::2] = 2 * np.cumsum(absences) - absences
+    twice_opponent_weight[0::2] = (
+        2 * (presence_weights.sum() - np.cumsum(presence_weights)) + presence_weights
+    )
+    twice_opponent_weight[1::2] = 2 * np.cumsum(absence_weights) - absence_weights
     return twice_opponent_weight.take(standings) * (sample.weights / 2)
 
 
@@ -60,19 +62,19 @@ class ContestsInClusters:
         ``members`` lists each cluster's pairs in turn. ``bounds`` has where each cluster begins in
         that list, and last its end. Each cluster gets its own range of keys, from its offset on.
         """
-        self._sample, self._members = sample, members.astype(np.intp)
+        self._sample, self._pair_of_member = sample, members.astype(np.intp)
         self._n_clusters, self._keys_per_cluster = len(bounds) - 1, 2 * len(sample.weights)
         n_keys = self._n_clusters * self._keys_per_cluster
         self._key_type = np.uint32 if n_keys < 2**32 else np.uint64
         cluster_offsets = self._keys_per_cluster * np.arange(self._n_clusters, dtype=self._key_type)
-        self._key_offsets = cluster_offsets.repeat(np.diff(bounds))
+        self._key_offsets = cluster_offsets.repeat(np.diff(bounds))  # (member,)
 
         # Sorting moves no member out of its cluster, so these counts hold for any scores.
         presences_before = _running_total(sample.is_presence[members].astype(np.intp))
         self._presence_bounds = presences_before[bounds]  # in a list of the presences alone
         self._absence_bounds = bounds - self._presence_bounds
-        self._presence_numbers = np.arange(self._presence_bounds[-1])
-        self._has_presences = np.diff(self._presence_bounds) > 0
+        self._presence_ranks = np.arange(self._presence_bounds[-1])  # 0, 1, 2, ...
+        self._has_presences = np.diff(self._presence_bounds) > 0  # (cluster,)
 
     def wins(self, standings: np.ndarray) -> np.ndarray:
         """Return the AUC's numerator among the members of each cluster, as (cluster,).
@@ -83,12 +85,12 @@ class ContestsInClusters:
         """
         keys, weights = self._sorted_members(standings.astype(self._key_type))
         is_presence = (keys.astype(np.uint8) & 1).view(bool)
-        presence_places = np.flatnonzero(is_presence)
+        presence_positions = np.flatnonzero(is_presence)
         absences = _ClassWeights(weights, ~is_presence)
         presences = _ClassWeights(weights, is_presence)
 
         # First let each presence beat every absence that is listed before it.
-        absences_before = presence_places - self._presence_numbers
+        absences_before = presence_positions - self._presence_ranks
         weight_beaten = presences.weighted(absences.weight_of_first(absences_before))
         wins = np.zeros(self._n_clusters)
         first_presences = self._presence_bounds[:-1][self._has_presences]
@@ -99,12 +101,12 @@ class ContestsInClusters:
         wins -= presences_in_cluster * absences.weight_of_first(self._absence_bounds[:-1])
 
         # It also counted ties in full. At a tie, an even key is followed by the next odd one.
-        tie_places = 1 + np.flatnonzero((keys[1:] ^ keys[:-1]) == 1)  # each tie's first presence
-        tie_keys = keys[tie_places]
-        n_tied_absences = tie_places - keys.searchsorted(tie_keys - 1)
-        n_tied_presences = keys.searchsorted(tie_keys, "right") - tie_places
-        presences_so_far = presence_places.searchsorted(tie_places)
-        absences_so_far = tie_places - presences_so_far
+        tie_positions = 1 + np.flatnonzero((keys[1:] ^ keys[:-1]) == 1)  # each tie's first presence
+        tie_keys = keys[tie_positions]
+        n_tied_absences = tie_positions - keys.searchsorted(tie_keys - 1)
+        n_tied_presences = keys.searchsorted(tie_keys, "right") - tie_positions
+        presences_so_far = presence_positions.searchsorted(tie_positions)
+        absences_so_far = tie_positions - presences_so_far
         tied_absences = absences.weight_between(absences_so_far - n_tied_absences, absences_so_far)
         tied_presences = presences.weight_between(
             presences_so_far, presences_so_far + n_tied_presences
@@ -135,7 +137,7 @@ class ContestsInClusters:
         A member is a pair in one cluster. Its key is the pair's integer plus the cluster's offset,
         which keeps the clusters apart.
         """
-        keys = integer_of_pair.take(self._members)
+        keys = integer_of_pair.take(self._pair_of_member)
         keys += self._key_offsets
         keys.sort()
         return keys

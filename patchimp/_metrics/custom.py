@@ -11,7 +11,7 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, warn
 from patchimp._metrics.custom_formula import (
     CustomFormula,
-    Response,
+    PredictionForm,
     UserMetric,
     bound_keywords,
     is_scorer,
@@ -27,8 +27,8 @@ _TIE = 1e-9  # two ratings that differ by a smaller share are equal
 class _Convention(NamedTuple):
     """One form in which a metric may want its arguments."""
 
-    response: Response
-    labels: np.ndarray | None  # what it calls each class number
+    prediction_form: PredictionForm
+    class_names: np.ndarray | None  # (class,): what it calls each; None for a quantity
 
 
 def custom_metric(
@@ -52,10 +52,10 @@ def custom_metric(
     conventions = _conventions(function, kind, classes)
 
     failures = []
-    for response, labels in conventions:
-        formula = CustomFormula(function, name, response, labels, are_scores=scores)
+    for prediction_form, class_names in conventions:
+        formula = CustomFormula(function, name, prediction_form, class_names, are_scores=scores)
         try:
-            ratings = _rate_trials(formula, trials)
+            ratings = _rate_trials(formula, trials)  # (trial, 2): of good and poor predictions
         except PatchimpError as error:
             failures.append(error)
             continue
@@ -70,7 +70,7 @@ def custom_metric(
             break  # it can use this input, so a poorer one must not be tried in its place
 
     if len(failures) == len(conventions):
-        # Labels are tried last, and their failure explains why scores give none.
+        # Hard class predictions are tried last, and their failure says why scores give none.
         raise failures[-1] if scores else failures[0]
     response_method = "" if kind == "continuous" else ", response_method='predict_proba'"
     raise PatchimpError(
@@ -106,11 +106,11 @@ def _conventions(
     conventions = []
     if not is_scorer(metric):  # a scorer asks its estimator for the response that it wants
         names_a_class = {"pos_label", "labels"} & set(bound_keywords(metric))
-        spellings = (user_labels, class_numbers) if names_a_class else (class_numbers, user_labels)
-        for labels in spellings:
+        namings = (user_labels, class_numbers) if names_a_class else (class_numbers, user_labels)
+        for class_names in namings:
             if kind == "binary":
-                conventions.append(_Convention("probability", labels))
-            conventions.append(_Convention("probabilities", labels))
+                conventions.append(_Convention("probability", class_names))
+            conventions.append(_Convention("probabilities", class_names))
     return [*conventions, _Convention("labels", user_labels), _Convention("labels", class_numbers)]
 
 
@@ -151,7 +151,7 @@ def _warn_if_denied_probabilities(formula: CustomFormula, trials: Fit) -> None:
     if scorer._response_method != "predict":
         return
     on_labels = replace(formula, metric=partial(score_function(scorer), **scorer._kwargs))
-    on_probabilities = replace(on_labels, response="probability")
+    on_probabilities = replace(on_labels, prediction_form="probability")
     try:
         ratings_of_probabilities = _rate_trials(on_probabilities, trials)
         ratings_of_labels = _rate_trials(on_labels, trials)
@@ -173,7 +173,7 @@ def _trial_predictions(kind: TargetKind, class_count: int, observed: np.ndarray)
     good, poor = _confident_trials(observed, class_count)
     if kind == "multiclass":
         return np.stack([good, poor])
-    graded = _graded_probabilities(observed)
+    graded = _graded_probabilities(observed)  # (point,), of the second class
     return np.stack([good[:, 1], poor[:, 1], graded, 1 - graded])
 
 
@@ -192,7 +192,7 @@ def _trials_of_a_quantity(observed: np.ndarray) -> np.ndarray:
 def _confident_trials(observed: np.ndarray, class_count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return (point, class) probabilities that are sure of the right class, and of wrong ones."""
     # Moving along the sorted rows changes classes but not their frequencies.
-    order = np.argsort(observed)
+    order = np.argsort(observed)  # `observed` is (point,) class numbers
     wrong_classes = np.empty_like(observed)
     wrong_classes[order] = np.roll(observed[order], len(observed) // 2)
 

@@ -16,7 +16,7 @@ UserMetric: TypeAlias = Any
 
 # What a metric gets as its predictions: a quantity's values, the probability of the positive
 # class, a probability for each class, or the likeliest class.
-Response: TypeAlias = Literal["values", "probability", "probabilities", "labels"]
+PredictionForm: TypeAlias = Literal["values", "probability", "probabilities", "labels"]
 
 _WEIGHT_PARAMETERS = ("sample_weight", "weights", "weight", "w")
 
@@ -42,18 +42,15 @@ class CustomFormula:
 
     metric: UserMetric
     name: str
-    response: Response
-    labels: np.ndarray | None  # what the metric calls each class number; None for a quantity
+    prediction_form: PredictionForm
+    class_names: np.ndarray | None  # what the metric calls each class; None for a quantity
     are_scores: bool  # the predictions are on any scale, and so give no labels
 
     def __call__(self, fit: Fit) -> np.ndarray:
-        """Return the user's metric for each case of the predictions, as (case,).
-
-        ``self.labels`` has what the metric calls each class number, and is None for a quantity.
-        """
-        observed = fit.sample.observed
-        if self.labels is not None:
-            observed = self.labels[observed.astype(int)]
+        """Return the user's metric for each case of the predictions, as (case,)."""
+        observed = fit.sample.observed  # (point,) values or class numbers
+        if self.class_names is not None:
+            observed = self.class_names[observed.astype(int)]
         options = self._weight_option(fit.sample.weights) | self._labels_option()
         try:
             # The metric gets copies, as it may write to its arguments.
@@ -86,11 +83,11 @@ class CustomFormula:
 
         It is passed only to a metric that takes every class's probability, and has `labels` unset.
         """
-        if self.labels is None or self.response != "probabilities":
+        if self.class_names is None or self.prediction_form != "probabilities":
             return {}
         parameter = _parameters(self.metric).get("labels")
         is_left_open = parameter is not None and parameter.default is None
-        return {"labels": np.sort(self.labels)} if is_left_open else {}
+        return {"labels": np.sort(self.class_names)} if is_left_open else {}
 
     def _rate(
         self, observed: np.ndarray, predicted: np.ndarray, options: dict[str, np.ndarray]
@@ -100,31 +97,33 @@ class CustomFormula:
         ``options`` are the metric's keywords. A scikit-learn scorer wants an estimator, so it gets
         one that returns its input, which is the predictions.
         """
-        if self.labels is not None and predicted.ndim == 1:
+        if self.class_names is not None and predicted.ndim == 1:
             predicted = np.column_stack([1 - predicted, predicted])
         if not is_scorer(self.metric):
-            return float(self.metric(observed, self._as_response(predicted), **options))
-        estimator = _echo_estimator_class()(self.labels, self.are_scores)
+            return float(self.metric(observed, self._in_wanted_form(predicted), **options))
+        estimator = _echo_estimator_class()(self.class_names, self.are_scores)
         signed_rating = self.metric(estimator, predicted, observed, **options)
         return float(self.metric._sign * signed_rating)  # a scorer negates an error
 
-    def _as_response(self, predicted: np.ndarray) -> np.ndarray:
-        """Put one case's predictions in the form that the metric takes, named by ``response``.
+    def _in_wanted_form(self, predicted: np.ndarray) -> np.ndarray:
+        """Put one case's predictions in the form that the metric takes.
 
         A quantity's stay as they are. (point, class) probabilities become the likeliest labels,
         columns in the order of the sorted labels, or the positive class's column.
         """
-        if self.labels is None:
+        if self.class_names is None:
             return predicted
-        if self.response == "labels":
-            return _likeliest_labels(self.labels, predicted, self.are_scores)
-        if self.response == "probabilities":
-            return predicted[:, np.argsort(self.labels)]
-        positive_label = bound_keywords(self.metric).get("pos_label", np.sort(self.labels)[-1])
-        return predicted[:, self.labels.tolist().index(positive_label)]
+        if self.prediction_form == "labels":
+            return _likeliest_labels(self.class_names, predicted, self.are_scores)
+        if self.prediction_form == "probabilities":
+            return predicted[:, np.argsort(self.class_names)]
+        positive_label = bound_keywords(self.metric).get("pos_label", np.sort(self.class_names)[-1])
+        return predicted[:, self.class_names.tolist().index(positive_label)]
 
 
-def _likeliest_labels(labels: np.ndarray, predicted: np.ndarray, are_scores: bool) -> np.ndarray:
+def _likeliest_labels(
+    class_names: np.ndarray, predicted: np.ndarray, are_scores: bool
+) -> np.ndarray:
     """Return the label of each point's likeliest class, from (point, class) probabilities.
 
     ``are_scores`` says that they are suitability on any scale instead, which is refused.
@@ -134,7 +133,7 @@ def _likeliest_labels(labels: np.ndarray, predicted: np.ndarray, are_scores: boo
             "This metric needs labels, but scores on any scale have no threshold that gives them. "
             "Use metric='tss', or a function that applies your own threshold to the scores."
         )
-    return labels[predicted.argmax(axis=1)]
+    return class_names[predicted.argmax(axis=1)]
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
@@ -155,29 +154,29 @@ def _echo_estimator_class() -> type:
     from sklearn.utils import Tags
 
     class EchoEstimator(BaseEstimator):
-        def __init__(self, labels: np.ndarray, are_scores: bool) -> None:
+        def __init__(self, class_names: np.ndarray, are_scores: bool) -> None:
             """Keep the classes' labels, and whether predictions are scores on any scale."""
-            self.labels = labels  # None for a quantity
+            self.class_names = class_names  # None for a quantity
             self.are_scores = are_scores
 
         def __sklearn_tags__(self) -> Tags:
             tags = super().__sklearn_tags__()
-            tags.estimator_type = "regressor" if self.labels is None else "classifier"
+            tags.estimator_type = "regressor" if self.class_names is None else "classifier"
             return tags
 
         @property
         def classes_(self) -> np.ndarray:
-            return np.sort(self.labels)
+            return np.sort(self.class_names)
 
         def predict(self, predicted: np.ndarray) -> np.ndarray:
             """Return the predictions that are passed as input: values, or the likeliest labels."""
-            if self.labels is None:
+            if self.class_names is None:
                 return predicted
-            return _likeliest_labels(self.labels, predicted, self.are_scores)
+            return _likeliest_labels(self.class_names, predicted, self.are_scores)
 
         def predict_proba(self, predicted: np.ndarray) -> np.ndarray:
             """Return the (point, class) input, with its classes in the order of `classes_`."""
-            return predicted[:, np.argsort(self.labels)]
+            return predicted[:, np.argsort(self.class_names)]
 
         def decision_function(self, predicted: np.ndarray) -> np.ndarray:
             """Return the log odds of the second of two classes, or each class's log probability."""

@@ -41,13 +41,13 @@ class Jackknife(Observations):
         super().__init__(observed, weights)
         memberships = [_membership(*clustering) for clustering in clusterings]
         # For each clustering, (pair,): the number of clusters that a pair is in, less one.
-        self.repeats = [membership.sum(axis=0) - 1.0 for membership in memberships]
+        self.extra_cluster_counts = [membership.sum(axis=0) - 1.0 for membership in memberships]
         self._membership = vstack(memberships, format="csr")  # (cluster, pair)
-        self._weight_left = self._sums_left(weights)
+        self._weight_after_deletion = self._sums_left(weights)
 
     def keeps_points(self) -> np.ndarray:
         """Tell, for each deletion, whether it leaves any pair."""
-        return self._weight_left > _ROUNDING * self.total_weight
+        return self._weight_after_deletion > _ROUNDING * self.total_weight
 
     def keeps_variation(self) -> np.ndarray:
         """Tell, for each deletion, whether it leaves two values or classes of the target."""
@@ -58,7 +58,7 @@ class Jackknife(Observations):
     def mean(self, pair_values: np.ndarray) -> np.ndarray:
         """Return the weighted mean of one number for each pair, after each deletion."""
         sums_left = self._sums_left(self._weighted(pair_values.ravel()))
-        return np.divide(sums_left, self._weight_left, out=sums_left)
+        return np.divide(sums_left, self._weight_after_deletion, out=sums_left)
 
     def area_under_curve(self, scores: np.ndarray) -> np.ndarray:
         """Return the AUC that each deletion leaves of one case's (pair,) scores.
@@ -67,14 +67,14 @@ class Jackknife(Observations):
         The AUC is the weight of the wins over that of all contests. The standings are integers that
         sort as the scores do, and ``self._membership`` is (cluster, pair).
         """
-        standings = standings_of(scores.ravel(), self)
-        wins = wins_of_pairs(standings, self)
+        standings = standings_of(scores.ravel(), self)  # (pair,)
+        wins = wins_of_pairs(standings, self)  # (pair,)
         # Each win is listed twice, under its presence and its absence, and goes with either.
-        wins_left = self._sums_left(wins) - wins.sum() / 2
+        wins_left = self._sums_left(wins) - wins.sum() / 2  # (deletion,)
         # So one between two members of a cluster has been taken off twice.
         n_clusters = self._membership.shape[0]
         wins_left[:n_clusters] += self._contests_in_clusters.wins(standings)
-        return wins_left / self._contests_left
+        return wins_left / self._contest_weight_left
 
     @cached_property
     def _contests_in_clusters(self) -> ContestsInClusters:
@@ -85,7 +85,7 @@ class Jackknife(Observations):
         return ContestsInClusters(self, self._membership.indices, self._membership.indptr)
 
     @cached_property
-    def _contests_left(self) -> np.ndarray:
+    def _contest_weight_left(self) -> np.ndarray:
         """The AUC's denominator after each deletion: the absences' weight times the presences'."""
         absence_weights, presence_weights = self.class_weights
         return self._sums_left(absence_weights) * self._sums_left(presence_weights)

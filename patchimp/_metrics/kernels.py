@@ -52,8 +52,8 @@ class Fit:
                 f"No valid interval is known for {measure.__name__!r}. Pass metric='auc' or "
                 "'tss', or leave out `ci`."
             )
-        absences, presences = self.sample.class_members
-        if not len(absences) or not len(presences):
+        absence_positions, presence_positions = self.sample.class_members
+        if not len(absence_positions) or not len(presence_positions):
             return np.full(len(self.predicted), np.nan)
         if self._ranking is None:
             self._ranking = Ranking(self.sample, self.predicted)
@@ -91,7 +91,7 @@ def ccc(fit: Fit) -> np.ndarray:
     """Return Lin's concordance correlation coefficient."""
     sample = fit.sample
     # A shift changes no covariance, and this one makes that of constant predictions exactly 0.
-    shifted = fit.predicted - fit.predicted[:, :1]
+    shifted = fit.predicted - fit.predicted[:, :1]  # (case, point)
     product_of_means = sample.mean(shifted) * sample.mean_deviation
     products = np.multiply(shifted, sample.deviations, out=shifted)
     covariance = sample.mean(products) - product_of_means
@@ -128,7 +128,7 @@ def average_precision(fit: Fit) -> np.ndarray:
 def log_loss(fit: Fit) -> np.ndarray:
     # A probability that has rounded to 0 or 1 is only known to within its own precision.
     epsilon = float(np.finfo(fit.predicted.dtype).eps)
-    chances = fit.chance_of_truth.astype(np.float64, copy=False)
+    chances = fit.chance_of_truth.astype(np.float64, copy=False)  # (case, point)
     chances.clip(epsilon, 1 - epsilon, out=chances)
     return -fit.sample.mean(np.log(chances, out=chances))
 
@@ -144,5 +144,5 @@ def brier(fit: Fit) -> np.ndarray:
 
 
 def accuracy(fit: Fit) -> np.ndarray:
-    is_right = fit.predicted.argmax(axis=-1) == fit.sample.observed
+    is_right = fit.predicted.argmax(axis=-1) == fit.sample.observed  # (case, point)
     return fit.sample.mean(is_right.astype(float))

@@ -70,9 +70,9 @@ class Ranking:
             sorted_classes = _sort_together(scores, sample.is_presence)
         else:
             sorted_classes = _sort_apart(scores, sample)
-        self.absences, self.presences, self._absences_below = sorted_classes
+        self.absences, self.presences, self._n_absences_below = sorted_classes
         # Both are weights at each threshold, shaped (case, presence).
-        self._true_negatives = self.absences.weight_of_lowest(self._absences_below)
+        self._true_negatives = self.absences.weight_of_lowest(self._n_absences_below)
         self._false_negatives = self.presences.weight_of_lowest(_count_lower(self.presences.scores))
 
     def auc(self) -> np.ndarray:
@@ -81,7 +81,7 @@ class Ranking:
         # The absences' weight under each presence, (case, presence), without ties and with them.
         weight_below = weight_not_above = self._true_negatives
         # Ties are costly to count, so look first at the next absence up from each presence.
-        flat_positions = self._absences_below + _row_starts(absences.scores)
+        flat_positions = self._n_absences_below + _row_starts(absences.scores)
         next_absence_scores = absences.scores.take(flat_positions, mode="clip")
         if (next_absence_scores == thresholds).any():
             weight_not_above = absences.weight_of_lowest(
@@ -101,7 +101,7 @@ class Ranking:
 
     def average_precision(self) -> np.ndarray:
         """Return the mean, over the presences, of the precision at that presence's score."""
-        true_positives = self.presences.total_weight - self._false_negatives
+        true_positives = self.presences.total_weight - self._false_negatives  # (case, presence)
         false_positives = self.absences.total_weight - self._true_negatives
         return self.presences.mean(true_positives / (true_positives + false_positives))
 
@@ -110,7 +110,7 @@ class Ranking:
 
         It is the rank correlation between an interval's place and its fraction of presences.
         """
-        fractions = self._fractions_of_presences()
+        fractions = self._fractions_of_presences()  # (case, interval)
         # A run of intervals with one fraction counts once, as in ecospat. Empty ones are skipped.
         interval_numbers = np.arange(fractions.shape[1])
         latest_filled = np.maximum.accumulate(
@@ -134,12 +134,12 @@ class Ranking:
         def score_at(fractions_of_range: np.ndarray) -> np.ndarray:
             return (lowest + (highest - lowest) * fractions_of_range).astype(presences.scores.dtype)
 
-        starts = score_at(_BOYCE_STARTS - _BOYCE_SLACK)
+        starts = score_at(_BOYCE_STARTS - _BOYCE_SLACK)  # (case, interval)
         stops = np.nextafter(score_at(_BOYCE_STARTS + _BOYCE_WIDTH + _BOYCE_SLACK), np.inf)
         limits = np.hstack([starts, stops])  # so that one search finds both
 
-        def weight_in_intervals(members: _ClassScores) -> np.ndarray:
-            weight_below_limits = members.weight_of_lowest(members.count_below(limits))
+        def weight_in_intervals(class_scores: _ClassScores) -> np.ndarray:
+            weight_below_limits = class_scores.weight_of_lowest(class_scores.count_below(limits))
             interval_count = len(_BOYCE_STARTS)
             return weight_below_limits[:, interval_count:] - weight_below_limits[:, :interval_count]
 
@@ -154,13 +154,13 @@ class Ranking:
 def _sort_apart(scores: np.ndarray, sample: Observations) -> _SortedClasses:
     """Sort the (case, point) scores of each class by themselves, with their weights."""
 
-    def sort_class(members: np.ndarray) -> _ClassScores:
-        member_scores = scores.take(members, axis=1)
+    def sort_class(point_positions: np.ndarray) -> _ClassScores:
+        member_scores = scores.take(point_positions, axis=1)
         if sample.is_unweighted:
             return _ClassScores(np.sort(member_scores), weights=None)
         order = np.argsort(member_scores)
         sorted_scores = np.take_along_axis(member_scores, order, axis=1)
-        return _ClassScores(sorted_scores, sample.weights[members][order])
+        return _ClassScores(sorted_scores, sample.weights[point_positions][order])
 
     absences, presences = map(sort_class, sample.class_members)
     return _SortedClasses(absences, presences, absences.count_below(presences.scores))
@@ -221,7 +221,7 @@ def tss_terms(sample: Observations, scores: np.ndarray) -> np.ndarray:
         fraction_at_rank = np.bincount(score_ranks, weights) / weights.sum()
         return np.cumsum(fraction_at_rank[::-1])[::-1]
 
-    false_alarm_rates = fraction_from_each_rank_up(absence_weights)
+    false_alarm_rates = fraction_from_each_rank_up(absence_weights)  # (distinct score,)
     hit_rates = fraction_from_each_rank_up(presence_weights)
     best_rank = (hit_rates - false_alarm_rates).argmax()
     hit_rate, false_alarm_rate = hit_rates[best_rank], false_alarm_rates[best_rank]
@@ -258,6 +258,6 @@ def _rank_trend(values: np.ndarray) -> np.ndarray:
 
     interval_ranks = np.take_along_axis(np.cumsum(is_known, axis=1), order, axis=1)
     # The ranks 1 to n have a sum of squared deviations of (n³ - n) / 12.
-    cubic = (known_count**3 - known_count)[:, 0]
-    denominator = np.sqrt(np.square(centred_ranks).sum(axis=1) * cubic / 12)
+    n_cubed_less_n = (known_count**3 - known_count)[:, 0]
+    denominator = np.sqrt(np.square(centred_ranks).sum(axis=1) * n_cubed_less_n / 12)
     return (centred_ranks * interval_ranks).sum(axis=1) / np.where(denominator > 0, denominator, 1)

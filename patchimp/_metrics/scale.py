@@ -114,13 +114,13 @@ def on_unlike_scales(outputs: np.ndarray, weights: ArrayLike) -> bool:
     all_have_a_value = np.isfinite(by_output).all(axis=(0, 2))
     if all_have_a_value.sum() < _FEWEST_POINTS_FOR_A_SPREAD:
         return False
-    spreads = by_output[:, all_have_a_value].std(axis=1, dtype=float).sum(axis=1)
-    return _are_unlike(spreads) and _are_unlike(spreads * np.asarray(weights))
+    sds = by_output[:, all_have_a_value].std(axis=1, dtype=float).sum(axis=1)  # (model,)
+    return _are_unlike(sds) and _are_unlike(sds * np.asarray(weights))
 
 
-def _are_unlike(spreads: np.ndarray) -> bool:
+def _are_unlike(sds: np.ndarray) -> bool:
     """Tell whether the largest of some models' SDs dwarfs the smallest, unless that one is 0."""
-    return bool(spreads.min() > 0 and spreads.max() > _UNLIKE_RATIO * spreads.min())
+    return bool(sds.min() > 0 and sds.max() > _UNLIKE_RATIO * sds.min())
 
 
 def _apply_by_row(function: Function, array: np.ndarray) -> np.ndarray:

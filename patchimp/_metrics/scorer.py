@@ -19,7 +19,7 @@ class _ObservedTarget(NamedTuple):
     """One target, at the points where it is known and has a weight."""
 
     number: int  # its position among the targets
-    points: slice | np.ndarray
+    point_positions: slice | np.ndarray
     in_units: Observations
     in_model_space: Observations
 
@@ -44,27 +44,29 @@ class Scorer:
         skill = np.full((len(self.metrics), len(cases), self.observed.shape[1]), np.nan)
         cases_per_batch = max(1, _VALUES_IN_CACHE // (point_count * output_count))
         for start in range(0, len(cases), cases_per_batch):
-            batch = slice(start, start + cases_per_batch)
-            in_model_space = self.scale.to_float(cases[batch], of_classes=self.kind != "continuous")
+            batch_slice = slice(start, start + cases_per_batch)
+            in_model_space = self.scale.to_float(
+                cases[batch_slice], of_classes=self.kind != "continuous"
+            )
             in_units = self.scale.to_units(in_model_space, exclusive=self.kind == "multiclass")
             for target in self._targets:
-                skill[:, batch, target.number] = self._score(target, in_model_space, in_units)
+                skill[:, batch_slice, target.number] = self._score(target, in_model_space, in_units)
         return skill.reshape(len(self.metrics), *case_shape, -1)
 
     @cached_property
     def _targets(self) -> list[_ObservedTarget]:
         """The observations of each target that some point has, in its units and transformed."""
-        observed = self.observed.astype(np.float64, copy=False)
+        observed = self.observed.astype(np.float64, copy=False)  # (point, target)
         transformed = self.scale.forward(observed) if self.kind == "continuous" else observed
         targets = []
         for number in range(observed.shape[1]):
-            is_scored = ~np.isnan(observed[:, number]) & (self.weights > 0)
+            is_scored = ~np.isnan(observed[:, number]) & (self.weights > 0)  # (point,)
             if not is_scored.any():
                 continue
             weights = self.weights[is_scored].astype(np.float64)
             target = _ObservedTarget(
                 number,
-                points=slice(None) if is_scored.all() else np.flatnonzero(is_scored),
+                point_positions=slice(None) if is_scored.all() else np.flatnonzero(is_scored),
                 in_units=Observations(observed[is_scored, number], weights),
                 in_model_space=Observations(transformed[is_scored, number], weights),
             )
@@ -81,7 +83,7 @@ class Scorer:
         target_outputs = slice(None) if self.kind == "multiclass" else target.number
 
         def of_target(predicted: np.ndarray) -> np.ndarray:
-            return np.ascontiguousarray(predicted[:, target.points, target_outputs])
+            return np.ascontiguousarray(predicted[:, target.point_positions, target_outputs])
 
         fit_in_units = Fit(target.in_units, of_target(in_units))
         if self.kind == "continuous" and in_units is not in_model_space:

@@ -161,7 +161,7 @@ def _margins_by_group(
         if first.kind.has_points:
             later_result = _at_same_points(later_result, first_result, first.kind, name)
         both_results = [first_result, later_result]
-        deletions = first.kind.deletions(both_results, first.masks, clusters, combine)
+        deletions = first.kind.deletions(both_results, first.point_masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(first, deletions, ci)
         for key, design, uncertainty in zip(
             first.keys, deletions.designs, uncertainty_of_set, strict=True
@@ -190,9 +190,13 @@ def _at_same_points(later: xr.Dataset, first: xr.Dataset, kind: Kind, name: str)
     ``name`` is the later result's. Points are the same if their labels agree, and also their
     coordinates or, without those, a variable such as the observed target.
     """
-    points, wanted = later.get_index("point"), first.get_index("point")
-    if points.is_unique and len(points) == len(wanted) and wanted.isin(points).all():
-        reordered = later if points.equals(wanted) else later.sel(point=wanted)
+    later_labels, first_labels = later.get_index("point"), first.get_index("point")
+    if (
+        later_labels.is_unique
+        and len(later_labels) == len(first_labels)
+        and first_labels.isin(later_labels).all()
+    ):
+        reordered = later if later_labels.equals(first_labels) else later.sel(point=first_labels)
         # Labels alone would match the rows of unrelated tables.
         identifiers, first_identifiers = coordinates(reordered), coordinates(first)
         if identifiers is None or first_identifiers is None:
@@ -219,22 +223,22 @@ def _side_by_side(
     values. ``margins`` are those of the differences from the first, or None without `ci`.
     """
     result_names = list(facets)
-    first, *later = result_names
-    empty = next(iter(existing_tables.values())).iloc[:0]
-    tables = {name: existing_tables.get(name, empty) for name in result_names}
+    first_name, *later_names = result_names
+    empty_table = next(iter(existing_tables.values())).iloc[:0]
+    tables = {name: existing_tables.get(name, empty_table) for name in result_names}
     importance = pd.concat(
         {name: tables[name]["importance"] for name in result_names}, axis=1, sort=False
     )
-    agreement = importance.corr(method="spearman")[first]
+    agreement = importance.corr(method="spearman")[first_name]
 
     added_columns: dict[str, Column | pd.Series] = {}
     for name in result_names:
         added_columns[f"ranking_{name}"] = tables[name]["ranking"].astype("Int64")
-    for name in later:
+    for name in later_names:
         added_columns[f"rank_agreement_{name}"] = agreement[name]
     if margins is not None:
-        for name in later:
-            differences = _differences(tables[name], tables[first], margins.get(name))
+        for name in later_names:
+            differences = _differences(tables[name], tables[first_name], margins.get(name))
             added_columns |= {f"{column}_{name}": values for column, values in differences.items()}
     for name, table in existing_tables.items():
         for column in facets[name].kind.compared_columns:

@@ -40,7 +40,7 @@ def ensemble_weights(result: xr.Dataset) -> np.ndarray:
 
 
 def by_feature(result: xr.Dataset, variable: str = "prediction") -> Iterator[np.ndarray]:
-    """Yield a variable's (model[, draw], point[, label]) values for each feature in turn.
+    """Yield a variable's (model[, draw], point[, class]) values for each feature in turn.
 
     Only a few features are read at a time, as the whole variable may not fit in memory.
     """

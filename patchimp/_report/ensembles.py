@@ -20,7 +20,7 @@ from patchimp._report.points import scored_points
 class Member(NamedTuple):
     """One model of an ensemble."""
 
-    model: int  # its number in the result
+    model_number: int  # in the result
     rows: np.ndarray  # the positions, among the result's points, of those that it scored
     ensemble_positions: np.ndarray  # the positions of the same points among the ensemble's rows
     ensemble_weight: float
@@ -54,7 +54,9 @@ class Ensemble:
 
         ``axis`` is that of the points in one model's values, and of the rows in the mean.
         """
-        at_rows = (values[member.model].take(member.rows, axis=axis) for member in self.members)
+        at_rows = (
+            values[member.model_number].take(member.rows, axis=axis) for member in self.members
+        )
         return self.mean_of_members(at_rows, axis)
 
     def mean_of_members(self, values: Iterable[np.ndarray], axis: int) -> np.ndarray:
@@ -78,58 +80,64 @@ class Ensemble:
 class ScoredPoints:
     """Which models of one family scored which of the points that count."""
 
-    def __init__(self, result: xr.Dataset, counted: np.ndarray | bool = True) -> None:
+    def __init__(self, result: xr.Dataset, is_counted: np.ndarray | bool = True) -> None:
         """Find the (model, point) pairs that were scored, and which models are folds together.
 
-        Points count if they have a weight above 0, and are in the mask ``counted``.
+        Points count if they have a weight above 0, and are in the mask ``is_counted``.
         """
-        scored = scored_points(result)
+        is_scored = scored_points(result)
         self.weights = result.variables["weight"].values.astype(float)
-        self.scored = scored & counted & (self.weights > 0)  # (model, point)
+        self.is_scored = is_scored & is_counted & (self.weights > 0)  # (model, point)
         self._ensemble_weights = ensemble_weights(result)
-        self._fold_sets = fold_sets(scored, names(result, "transform"))
+        self._model_numbers_by_fold_set = fold_sets(is_scored, names(result, "transform"))
 
-    def ensembles(self, mask: np.ndarray | bool = True, combine: str = "mean") -> list[Ensemble]:
+    def ensembles(
+        self, point_mask: np.ndarray | bool = True, combine: str = "mean"
+    ) -> list[Ensemble]:
         """Return the ensembles whose weighted mean is the importance at the points in a mask.
 
         With "pooled" all the models are one ensemble. With "mean" each set of folds is one.
         """
-        every_model = list(range(len(self.scored)))
-        return self._counting_once([every_model] if combine == "pooled" else self._fold_sets, mask)
+        every_model = list(range(len(self.is_scored)))
+        return self._ensembles_of_sets(
+            [every_model] if combine == "pooled" else self._model_numbers_by_fold_set, point_mask
+        )
 
-    def pooled(self, mask: np.ndarray | bool = True) -> Ensemble | None:
+    def pooled(self, point_mask: np.ndarray | bool = True) -> Ensemble | None:
         """Return all the models as one ensemble, or None if they scored no point in the mask."""
-        return next(iter(self.ensembles(mask, "pooled")), None)
+        return next(iter(self.ensembles(point_mask, "pooled")), None)
 
-    def single_models(self, mask: np.ndarray | bool = True) -> dict[int, Ensemble]:
+    def single_models(self, point_mask: np.ndarray | bool = True) -> dict[int, Ensemble]:
         """Make each model that scored points in a mask an ensemble, with their full weights.
 
         The keys are the models' numbers.
         """
         singles = {}
-        for single in self._counting_once([[model] for model in range(len(self.scored))], mask):
+        for single in self._ensembles_of_sets(
+            [[model] for model in range(len(self.is_scored))], point_mask
+        ):
             [member] = single.members
-            singles[member.model] = replace(single, weights=self.weights[single.rows])
+            singles[member.model_number] = replace(single, weights=self.weights[single.rows])
         return singles
 
-    def _counting_once(
-        self, model_sets: Sequence[Sequence[int]], mask: np.ndarray | bool
+    def _ensembles_of_sets(
+        self, model_sets: Sequence[Sequence[int]], point_mask: np.ndarray | bool
     ) -> list[Ensemble]:
         """Make an ensemble of each set of models' numbers, at the points in a mask.
 
-        Sets that have a point in common split its weight, so that it counts once. ``self.scored``
-        is (model, point), and ``covered`` is (set, point).
+        Sets that have a point in common split its weight, so that it counts once.
         """
-        scored = self.scored & mask
-        covered = np.array([scored[list(models)].any(axis=0) for models in model_sets])
-        times_covered = covered.sum(axis=0)
+        is_scored = self.is_scored & point_mask  # (model, point)
+        # (set, point)
+        is_covered_by_set = np.array([is_scored[list(models)].any(axis=0) for models in model_sets])
+        times_covered = is_covered_by_set.sum(axis=0)
         total_weight = self.weights[times_covered > 0].sum()
         ensembles = []
-        for models, is_covered in zip(model_sets, covered, strict=True):
+        for models, is_covered in zip(model_sets, is_covered_by_set, strict=True):
             rows = np.flatnonzero(is_covered)
             if not rows.size:
                 continue
-            members = [self._member(model, scored[model], rows) for model in models]
+            members = [self._member(model, is_scored[model], rows) for model in models]
             members = [member for member in members if member.rows.size]
             split_weights = self.weights[rows] / times_covered[rows]
             # Weights are relative, so an even split is no reason to round them.
@@ -149,7 +157,7 @@ class ScoredPoints:
         )
 
 
-def fold_sets(scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
+def fold_sets(is_scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
     """Sort models into sets that score no point twice, given which (model, point) were scored.
 
     Each model joins the first set that has its transform and none of its points. Below, two folds
@@ -159,16 +167,19 @@ def fold_sets(scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
     [[0, 2], [1, 3]]
     """
     model_sets: list[list[int]] = []
-    covered: list[np.ndarray] = []  # the points that each set has so far
-    for model, points in enumerate(scored):
-        for models, taken in zip(model_sets, covered, strict=True):
-            if transforms[models[0]] == transforms[model] and not (taken & points).any():
+    masks_of_sets: list[np.ndarray] = []  # (point,): those that each set has so far
+    for model, is_scored_by_model in enumerate(is_scored):
+        for models, is_taken in zip(model_sets, masks_of_sets, strict=True):
+            if (
+                transforms[models[0]] == transforms[model]
+                and not (is_taken & is_scored_by_model).any()
+            ):
                 models.append(model)
-                taken |= points
+                is_taken |= is_scored_by_model
                 break
         else:
             model_sets.append([model])
-            covered.append(points.copy())
+            masks_of_sets.append(is_scored_by_model.copy())
     return model_sets
 
 

@@ -25,7 +25,7 @@ class Design(ABC, Generic[OfFeature]):
     """The deletions behind the intervals at one set of points.
 
     The estimate is one result's importance, or the first result's less a second's. A subclass says
-    how it spreads under each clustering. It calls this constructor last, as that asks `allows`.
+    how it spreads under each clustering. It calls this constructor last, for `can_delete_any`.
     """
 
     def __init__(
@@ -37,9 +37,9 @@ class Design(ABC, Generic[OfFeature]):
         """
         self.ensembles = ensembles
         self.clusterings: list[Clustering] = [clusters.finest(is_used)]  # finer ones first
-        self.is_possible = all(ensembles) and self.allows(self.clusterings[0].numbers)
+        self.is_possible = all(ensembles) and self.can_delete_any(self.clusterings[0].numbers)
         if self.is_possible:
-            self.clusterings += clusters.spatial(is_used, self.allows)
+            self.clusterings += clusters.spatial(is_used, self.can_delete_any)
 
     @abstractmethod
     def spread(self, feature: Sequence[OfFeature]) -> list[Spread]:
@@ -52,26 +52,26 @@ class Design(ABC, Generic[OfFeature]):
         """
         return None
 
-    def allows(self, cluster_of_point: np.ndarray) -> bool:
+    def can_delete_any(self, cluster_of_point: np.ndarray) -> bool:
         """Return whether every ensemble can still be measured without any one cluster."""
         for of_result in self.ensembles:
             if any(np.ptp(cluster_of_point[ensemble.rows]) == 0 for ensemble in of_result):
                 return False
         return True
 
-    def presences(self) -> np.ndarray | None:
+    def presence_mask(self) -> np.ndarray | None:
         """Return a mask of the presences, if they and the absences each need enough clusters."""
         return None
 
-    def doubt(self) -> str | None:
+    def few_clusters_warning(self) -> str | None:
         """Return a warning if the measured points lie in few of the finest clusters."""
-        cluster_of_point = self.clusterings[0].numbers
+        cluster_of_point = self.clusterings[0].numbers  # (point,), in the finest
         weight_in_estimate = np.zeros(len(cluster_of_point))
         for ensemble in self.ensembles[0]:
             weight_in_estimate[ensemble.rows] += ensemble.weight_in_mean * ensemble.row_fractions
         rows = np.flatnonzero(weight_in_estimate)
-        presences = self.presences()
-        is_present = None if presences is None else presences[rows]
+        is_presence_at_point = self.presence_mask()
+        is_present = None if is_presence_at_point is None else is_presence_at_point[rows]
         return few_clusters_warning(cluster_of_point[rows], weight_in_estimate[rows], is_present)
 
 
@@ -90,16 +90,16 @@ def split_by_clustering(
     return np.split(of_clusters, ends[:-1])
 
 
-def jackknife_spread(without_cluster: np.ndarray) -> Spread:
+def jackknife_spread(estimates_without_cluster: np.ndarray) -> Spread:
     """Return the spread of an estimate, from its value without each cluster in turn.
 
     The degrees of freedom are Satterthwaite's: fewer than usual where a few clusters carry the
     variance.
     """
-    count, variance = len(without_cluster), without_cluster.var()
+    count, variance = len(estimates_without_cluster), estimates_without_cluster.var()
     if variance == 0:
         return Spread(0.0, count - 1)
-    squared_deviations = np.square(without_cluster - without_cluster.mean())
+    squared_deviations = np.square(estimates_without_cluster - estimates_without_cluster.mean())
     kurtosis = np.square(squared_deviations / variance).mean()
     freedom = 2 * count / (kurtosis - (count - 3) / (count - 1))
     return Spread((count - 1) * variance, min(count - 1, freedom))

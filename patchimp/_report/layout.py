@@ -56,8 +56,8 @@ class Layout:
                 continue
             if dimension == "model":
                 variables = (*variables, *_VARIABLES_OF_MODELS, *self.by_model_and_point)
-            present = [name for name in variables if name in result.variables]
-            result = result.assign(result[present].expand_dims(dimension))
+            present_names = [name for name in variables if name in result.variables]
+            result = result.assign(result[present_names].expand_dims(dimension))
         return result
 
     def _check_points(self, result: xr.Dataset) -> None:

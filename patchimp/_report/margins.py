@@ -36,9 +36,9 @@ def uncertainties(facet: Facet, deletions: Deletions, ci: float) -> tuple[list[U
     designs = deletions.designs
     _report_missing_intervals(facet, designs)
     spreads_of_sets: list[list[list[Spread]]] = [[] for _ in designs]  # by feature and clustering
-    for feature in deletions.features:
+    for feature_data in deletions.features:
         for design, spreads in zip(designs, spreads_of_sets, strict=True):
-            spreads.append(design.spread(feature) if design.is_possible else [_UNKNOWN])
+            spreads.append(design.spread(feature_data) if design.is_possible else [_UNKNOWN])
     uncertainty_of_set = [Uncertainty.from_spreads(spreads, ci) for spreads in spreads_of_sets]
     clusterings_used = [
         design.clusterings[: uncertainty.n_clusterings_tried]
@@ -76,7 +76,7 @@ def _report_missing_intervals(facet: Facet, designs: Sequence[Design[Any]]) -> N
         if not design.is_possible:
             impossible_groups.append(key.get("group"))
             continue
-        warning = design.doubt()
+        warning = design.few_clusters_warning()
         if warning is not None:
             warning_of_group[key.get("group")] = warning
     if impossible_groups:

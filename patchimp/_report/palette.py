@@ -23,6 +23,7 @@ def feature_colours(count: int) -> list[str]:
     """
     if count <= DISTINCT_COLOUR_COUNT:
         return list(_FIRST_COLOURS[:count])
+    # (colour, 3)
     candidates = np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), axis=-1).reshape(-1, 3)
     chroma = np.ptp(candidates, axis=1)
     candidates = candidates[(chroma >= _LEAST_CHROMA) & (chroma <= _MOST_CHROMA)]
@@ -38,7 +39,7 @@ def feature_colours(count: int) -> list[str]:
     return [colours[number % len(colours)] for number in range(count)]
 
 
-def unlike_colours(features: list[int]) -> list[str]:
+def unlike_colours(feature_numbers: list[int]) -> list[str]:
     """Return colours for up to ten features of a map, by number, given with the largest first.
 
     Each keeps its own colour, unless that is taken, or is of a larger feature's hue while another
@@ -47,10 +48,14 @@ def unlike_colours(features: list[int]) -> list[str]:
     >>> unlike_colours([1, 2]) == feature_colours(3)[1:], unlike_colours([5, 1])
     (True, ['#D55E00', '#0072B2'])
     """
-    colours_taken: list[int] = []
-    for feature in features:
-        free = [number for number in range(DISTINCT_COLOUR_COUNT) if number not in colours_taken]
-        hues_taken = {_HUES[number] for number in colours_taken}
-        choices = [number for number in free if _HUES[number] not in hues_taken] or free
-        colours_taken.append(feature if feature in choices else choices[0])
-    return [_FIRST_COLOURS[number] for number in colours_taken]
+    colour_numbers: list[int] = []
+    for feature in feature_numbers:
+        free_numbers = [
+            number for number in range(DISTINCT_COLOUR_COUNT) if number not in colour_numbers
+        ]
+        hues_taken = {_HUES[number] for number in colour_numbers}
+        choices = [
+            number for number in free_numbers if _HUES[number] not in hues_taken
+        ] or free_numbers
+        colour_numbers.append(feature if feature in choices else choices[0])
+    return [_FIRST_COLOURS[number] for number in colour_numbers]

@@ -23,13 +23,13 @@ class PointValues:
         """Find the scored points of a Shapley result of one metric, one target and one family."""
         self.result, self.features = result, names(result, "feature")
         # For each feature that has classes, their names.
-        self.classes: dict[str, list[str]] = json.loads(
+        self.classes_by_feature: dict[str, list[str]] = json.loads(
             result.variables["feature_value"].attrs.get("classes", "{}")
         )
         pooled = ScoredPoints(result, kind_of(result).counted_points(result)).pooled()
         if pooled is None:
             raise none_scored()
-        self._pooled = pooled
+        self._ensemble = pooled
         self.is_kept = np.zeros(result.sizes["point"], bool)  # a mask of the result's points
         self.is_kept[pooled.rows] = True
 
@@ -57,7 +57,7 @@ class PointValues:
             narrowed = narrowed.squeeze("label")
         return cls(kind.at_points(narrowed))
 
-    def number(self, feature: object) -> int:
+    def feature_number(self, feature: object) -> int:
         """Return a feature's position in the result, or refuse an unknown name."""
         if str(feature) not in self.features:
             raise unknown("feature", str(feature), self.features)
@@ -73,10 +73,10 @@ class PointValues:
         if "point" not in of_models.dims:
             of_models = of_models.set_dims({"point": len(self.is_kept), **of_models.sizes})
         of_models = of_models.transpose("model", "point", "feature", ..., missing_dims="ignore")
-        return np.nan_to_num(self._pooled.mean(of_models.values, axis=0)).astype(float)
+        return np.nan_to_num(self._ensemble.mean(of_models.values, axis=0)).astype(float)
 
     def feature_values(self, feature: Features = slice(None)) -> np.ndarray:
-        """Return (point[, feature]) values; those of a feature in `classes` are class numbers."""
+        """Return (point[, feature]) values; those of a feature with classes are class numbers."""
         chosen = self.result.variables["feature_value"].isel(feature=feature, point=self.is_kept)
         return chosen.transpose("point", ...).values
 
@@ -103,20 +103,22 @@ def to_explanation(
     """
     points = PointValues.of(result, target, family, "An explanation")
     shap = require("shap", "shap", "to_explanation")
-    data = points.feature_values()
-    shown = None  # unless there are classes to name
-    categorical = [name for name in points.features if name in points.classes]
+    data = points.feature_values()  # (point, feature)
+    display_data = None  # unless there are classes to name
+    categorical = [name for name in points.features if name in points.classes_by_feature]
     if categorical:
-        shown = data.astype(object)
+        display_data = data.astype(object)
         for name in categorical:
-            column = points.number(name)
+            column = points.feature_number(name)
             class_numbers = np.nan_to_num(data[:, column], nan=-1).astype(int)
-            shown[:, column] = np.array([*points.classes[name], "missing"])[class_numbers]
+            display_data[:, column] = np.array([*points.classes_by_feature[name], "missing"])[
+                class_numbers
+            ]
     return shap.Explanation(
         points.mean(),
         points.mean("mean_prediction"),
         data,
-        shown,
+        display_data,
         feature_names=points.features,
         output_names=names(points.result, "label") if "label" in points.result.dims else None,
     )

@@ -36,7 +36,7 @@ def rows_in_sample(result: xr.Dataset) -> int:
 
 def holds_all_points(result: xr.Dataset) -> bool:
     """Return whether a result still holds each point that its models were scored on, once."""
-    points_of_model = result.variables["n_points"].values
+    points_of_model = result.variables["n_points"].values  # (model,) counts
     if "point" not in result.dims:
         return True
     if not result.get_index("point").is_unique:
@@ -76,7 +76,7 @@ def _matched_by_position(result: xr.Dataset, labels: pd.Series, argument: str) -
 
     They may be one for each of the store's points, or one for each of the result's.
     """
-    store_rows = result["store_row"].values
+    store_rows = result["store_row"].values  # (point,) positions in the store
     n_in_store, n_in_result = int(result.attrs["store_points"]), len(store_rows)
     if len(labels) == n_in_store == n_in_result and (np.diff(store_rows) != 1).any():
         raise PatchimpError(

@@ -39,10 +39,12 @@ def groups_of_points(
             "`by` needs the predictions at the result's points, which it does not hold. Keep all "
             "of its variables, or run the method on each group's `rows`."
         )
-    is_used = np.asarray(scored_points(result).any(axis=0))
-    counted = counted_points(result)
-    if counted.any():  # one of several targets may be missing everywhere, and still has its groups
-        is_used &= counted
+    is_used = np.asarray(scored_points(result).any(axis=0))  # (point,)
+    is_counted = counted_points(result)
+    if (
+        is_counted.any()
+    ):  # one of several targets may be missing everywhere, and still has its groups
+        is_used &= is_counted
     group_of_point = np.full(len(is_used), -1)
     group_of_point[is_used], labels = pd.factorize(
         point_labels(result, by, "by")[is_used], sort=True

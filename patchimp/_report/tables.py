@@ -126,7 +126,7 @@ def rankings(
     measured = facet.kind.importances(facet, combine)
     attrs = {"metric": names(facet.result, "metric")[0], "combine": combine}
     if ci is not None:
-        deletions = facet.kind.deletions([facet.result], facet.masks, clusters, combine)
+        deletions = facet.kind.deletions([facet.result], facet.point_masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(facet, deletions, ci)
         attrs |= {"clusters": clusters_used, "interval": SCOPE}
         measured = [

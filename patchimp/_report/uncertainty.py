@@ -18,7 +18,7 @@ class Uncertainty(NamedTuple):
     """How well some estimates are known, such as the features' importances at one set of points."""
 
     variance: np.ndarray  # (estimate, clustering); NaN if unknown
-    freedom: np.ndarray  # (estimate, clustering)
+    degrees_of_freedom: np.ndarray  # (estimate, clustering)
     ci: float
 
     @classmethod
@@ -41,7 +41,7 @@ class Uncertainty(NamedTuple):
         """Return each feature's false discovery rate, if it and all surer ones are called real."""
         from scipy.stats import false_discovery_control
 
-        p_values = self._p_values(importance)
+        p_values = self._p_values(importance)  # (feature,)
         is_known = ~np.isnan(p_values)
         q_values = np.full(len(p_values), np.nan)
         if is_known.any():
@@ -54,7 +54,7 @@ class Uncertainty(NamedTuple):
 
         with np.errstate(divide="ignore", invalid="ignore"):
             t_values = importance[:, None] / np.sqrt(self.variance)
-        p_values = stdtr(self.freedom, -t_values)
+        p_values = stdtr(self.degrees_of_freedom, -t_values)  # (feature, clustering)
         is_ignored_by_the_models = (importance[:, None] == 0) & (self.variance == 0)
         p_values[is_ignored_by_the_models] = 1
         return np.where(self._is_tried, p_values, 0).max(axis=1)
@@ -64,7 +64,7 @@ class Uncertainty(NamedTuple):
         """Half of Student's interval, (estimate, clustering)."""
         from scipy.special import stdtrit
 
-        return stdtrit(self.freedom, (1 + float(self.ci)) / 2) * np.sqrt(self.variance)
+        return stdtrit(self.degrees_of_freedom, (1 + float(self.ci)) / 2) * np.sqrt(self.variance)
 
     @property
     def _is_tried(self) -> np.ndarray:

@@ -78,7 +78,7 @@ SELECTIONS = {
 
 @pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
 def test_a_selection_is_never_stretched_or_shifted(tmp_path, monkeypatch, select):
-    monkeypatch.setattr("patchimp._report.kinds.maps.placed.TASK_BYTES", 5000)  # many tiles
+    monkeypatch.setattr("patchimp._report.kinds.maps.gridded.TASK_BYTES", 5000)  # many tiles
     whole = make_map()
     part = select(whole[["prediction", "attribution", "dominant", "attribution_error"]])
     is_kept = whole["x"].isin(part["x"]) & whole["y"].isin(part["y"])

@@ -76,7 +76,7 @@ def test_a_table_by_class_is_weighted_by_area_on_the_ground(place, crs):
 
 
 def test_named_polygons_over_a_lazy_map_in_many_tiles(tmp_path, monkeypatch):
-    monkeypatch.setattr("patchimp._report.kinds.maps.placed.TASK_BYTES", 9000)
+    monkeypatch.setattr("patchimp._report.kinds.maps.gridded.TASK_BYTES", 9000)
     maps = make_map()
     maps.chunk(x=8, y=8).to_zarr(tmp_path / "maps.zarr", zarr_format=2)
     discs = [shapely.Point(x, 5_999_900).buffer(77) for x in (500_200, 500_100, 700_000)]

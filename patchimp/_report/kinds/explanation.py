@@ -21,16 +21,18 @@ class ExplanationKind(Kind):
 
     identifying_variable = "feature_value"
 
-    def in_shape(self, result: xr.Dataset, layout: Layout, largest: Sequence[str]) -> xr.Dataset:
+    def checked_and_loaded(
+        self, result: xr.Dataset, layout: Layout, largest: Sequence[str]
+    ) -> xr.Dataset:
         """Check a result against its layout, load it, and restore any dimension that it lost.
 
         If it is very large, the variables named in ``largest`` stay on disk.
         """
         layout.check(result)
-        lazy = [str(name) for name, variable in result.data_vars.items() if variable.chunks]
-        if sum(result[name].nbytes for name in lazy) > _MOST_BYTES_LOADED:
-            lazy = [name for name in lazy if name not in largest]
-        return _with_scales_apart(layout.restored(loaded(result, lazy)))
+        lazy_names = [str(name) for name, variable in result.data_vars.items() if variable.chunks]
+        if sum(result[name].nbytes for name in lazy_names) > _MOST_BYTES_LOADED:
+            lazy_names = [name for name in lazy_names if name not in largest]
+        return _with_scales_apart(layout.restored(loaded(result, lazy_names)))
 
     def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
         """Return the result for one class; None if it has no classes, or ``name`` is a target."""
@@ -90,5 +92,5 @@ def _with_scales_apart(result: xr.Dataset) -> xr.Dataset:
     split_families = list(zip(families, scales, strict=True))
     if len(set(split_families)) == len(set(families)):
         return result
-    labels = [f"{family}, {scale}" if family else scale for family, scale in split_families]
-    return result.assign_coords(family=("model", labels))
+    family_names = [f"{family}, {scale}" if family else scale for family, scale in split_families]
+    return result.assign_coords(family=("model", family_names))

@@ -30,7 +30,7 @@ class Facet(NamedTuple):
     groups: dict[Hashable, np.ndarray] | None  # under `by`, a mask of the points for each label
 
     @property
-    def masks(self) -> list[np.ndarray]:
+    def point_masks(self) -> list[np.ndarray]:
         """A (point,) mask for each group of `by`, or one of all the points without it."""
         if self.groups is None:
             return [np.ones(self.result.sizes.get("point", 0), bool)]
@@ -112,7 +112,7 @@ class Kind(ABC):
         """Return which models scored which of the points that count."""
         return ScoredPoints(result, self.counted_points(result))
 
-    def at_points(self, result: xr.Dataset, mask: np.ndarray | bool = True) -> xr.Dataset:
+    def at_points(self, result: xr.Dataset, point_mask: np.ndarray | bool = True) -> xr.Dataset:
         """Count only the points in a mask, and drop the models that scored none of them.
 
         The other points become NaN in the target or the weight, and each model's counts are redone.
@@ -120,22 +120,23 @@ class Kind(ABC):
         """
         if "baseline_prediction" not in result or "observed" not in result:
             return result
-        scored = scored_points(result) & mask & self.counted_points(result)
-        n_points = scored.sum(axis=1)
+        # (model, point)
+        is_scored = scored_points(result) & point_mask & self.counted_points(result)
+        n_points = is_scored.sum(axis=1)
         variable_to_mask = self._missing_if_uncounted(result)
-        changed = {
+        new_variables = {
             variable_to_mask: result.variables[variable_to_mask].where(
-                xr.Variable("point", scored.any(axis=0))
+                xr.Variable("point", is_scored.any(axis=0))
             ),
             "n_points": ("model", n_points),
             # A result does not say which rows were trained on, so for a part this is the most.
             "n_in_sample": ("model", np.minimum(result.variables["n_in_sample"].values, n_points)),
         }
-        donors = donor_labels(result)
+        donors = donor_labels(result)  # (model, draw, point)
         if donors is not None:
             is_own_donor = (donors == result.variables["point"].values).all(axis=1)
-            changed["n_alone"] = ("model", (is_own_donor & scored).sum(axis=1))
-        result = result.assign(changed)
+            new_variables["n_alone"] = ("model", (is_own_donor & is_scored).sum(axis=1))
+        result = result.assign(new_variables)
         if n_points.all() or not n_points.any():
             return result
         return result.isel(model=n_points > 0)

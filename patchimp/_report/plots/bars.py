@@ -38,13 +38,13 @@ _GREY_UNDER_NAMED_MODELS = "#D5D9DD"
 class _BarPositions:
     """Where the bars of one series lie, in rows from the top."""
 
-    centres: pd.Series  # by feature
+    y_by_feature: pd.Series
     thickness: float
 
     @property
     def y(self) -> np.ndarray:
         """The y of the middle of each bar, in rows from the top of the figure."""
-        return self.centres.to_numpy()
+        return self.y_by_feature.to_numpy()
 
 
 def draw_bars(
@@ -73,18 +73,18 @@ def draw_bars(
     width, is_tall = display.width(_WIDTH), len(features) > ROWS_WITH_ONE_SCALE
     ax = display.axes(_WIDTH + 0.5 + 1.08 * canvas.widest_line(tick_labels), 4)
 
-    entries: dict[str, Artist | tuple[Artist, ...]] = {}
+    legend_entries: dict[str, Artist | tuple[Artist, ...]] = {}
     thickness = _FILLED_FRACTION / len(all_series)
-    for number, series in enumerate(all_series):
-        offset = thickness * (number + 0.5) - _FILLED_FRACTION / 2
+    for series_number, series in enumerate(all_series):
+        offset = thickness * (series_number + 0.5) - _FILLED_FRACTION / 2
         centres = pd.Series(np.arange(len(features)) + offset, features)
         positions = _BarPositions(centres[centres.index.isin(series.table.index)], thickness)
         if each_model:
-            entries |= _draw_with_models(
-                ax, series, positions, number, is_only_series=len(all_series) == 1
+            legend_entries |= _draw_with_models(
+                ax, series, positions, series_number, is_only_series=len(all_series) == 1
             )
         else:
-            entries |= _draw_plain(ax, series, positions, number)
+            legend_entries |= _draw_plain(ax, series, positions, series_number)
     draw_rows(ax, tick_labels, is_tall)
     ax.set_xlabel(
         canvas.wrapped(captions.axis_label(all_series), int(15 * width) + 5), **LABEL_STYLE
@@ -96,9 +96,9 @@ def draw_bars(
     )
     alert = captions.in_sample_alert(all_series)
     canvas.add_caption(ax, caption)
-    canvas.add_heading(ax, entries, alert, width, lift=0.25 if is_tall else 0)
+    canvas.add_heading(ax, legend_entries, alert, width, lift=0.25 if is_tall else 0)
     if display.ax is None:
-        legend_rows, _ = canvas.legend_shape(entries, width)
+        legend_rows, _ = canvas.legend_shape(legend_entries, width)
         text_lines = len(caption) + legend_rows + 2 * bool(alert) + 2 * is_tall
         rows_height = len(features) * _row_height(all_series, tick_labels, each_model)
         ax.figure.figure.set_figheight(max(1, rows_height) + LINE_HEIGHT * text_lines + 0.75)
@@ -146,14 +146,14 @@ def _row_height(all_series: Sequence[Series], tick_labels: list[str], each_model
 
 
 def _draw_plain(
-    ax: Axes, series: Series, positions: _BarPositions, number: int
+    ax: Axes, series: Series, positions: _BarPositions, series_number: int
 ) -> dict[str, Artist]:
     """Draw one series' bars with their intervals, and return its entry for the legend.
 
-    ``number`` is its place among the series, which picks its colour.
+    ``series_number`` is its place among the series, which picks its colour.
     """
-    importance = series.table["importance"][positions.centres.index]
-    fill = tint(style(number)["color"], strength=0.7)
+    importance = series.table["importance"][positions.y_by_feature.index]
+    fill = tint(style(series_number)["color"], strength=0.7)
     bars = ax.barh(positions.y, importance, 0.94 * positions.thickness, color=fill)
     _draw_intervals(ax, series, positions, NEAR_BLACK)
     if "selected" in series.table:
@@ -165,7 +165,7 @@ def _draw_plain(
 def _draw_intervals(ax: Axes, series: Series, positions: _BarPositions, colour: str) -> None:
     """Draw a line for each feature's interval at the bars' positions, if the series has any."""
     if series.has_interval and len(positions.y):
-        table = series.table.loc[positions.centres.index]
+        table = series.table.loc[positions.y_by_feature.index]
         margins = table[["ci_low", "ci_high"]].sub(table["importance"], axis=0).abs().T
         ax.errorbar(
             table["importance"], positions.y, xerr=margins, fmt="none", color=colour, lw=0.9
@@ -173,32 +173,32 @@ def _draw_intervals(ax: Axes, series: Series, positions: _BarPositions, colour: 
 
 
 def _draw_with_models(
-    ax: Axes, series: Series, positions: _BarPositions, number: int, is_only_series: bool
+    ax: Axes, series: Series, positions: _BarPositions, series_number: int, is_only_series: bool
 ) -> dict[str, Artist | tuple[Artist, ...]]:
     """Draw one series as pale bars with a mark for each model, and intervals under them.
 
-    ``number`` is its place among the series, which picks its colour. Return the legend's entries:
-    one for each model if a lone series has few, and else one for the series.
+    ``series_number`` picks its colour. Return the legend's entries: one for each model if a lone
+    series has few, and else one for the series.
     """
-    series_style = style(number)
+    series_style = style(series_number)
     if series.has_interval:
         interval_positions = _BarPositions(
-            positions.centres + 0.37 * positions.thickness, positions.thickness
+            positions.y_by_feature + 0.37 * positions.thickness, positions.thickness
         )
         _draw_intervals(
             ax, series, interval_positions, NEAR_BLACK if is_only_series else series_style["color"]
         )
         positions = _BarPositions(
-            positions.centres - 0.14 * positions.thickness, 0.72 * positions.thickness
+            positions.y_by_feature - 0.14 * positions.thickness, 0.72 * positions.thickness
         )
     shows_model_names = is_only_series and 1 < series.model_count <= _MOST_NAMED_MODELS
     fill = _GREY_UNDER_NAMED_MODELS if shows_model_names else tint(series_style["color"])
-    importance = series.table["importance"][positions.centres.index]
+    importance = series.table["importance"][positions.y_by_feature.index]
     bars = ax.barh(positions.y, importance, 0.94 * positions.thickness, color=fill)
 
     marks = []
     for model, importance_by_draw in enumerate(
-        series.draws(positions.centres.index)
+        series.importances_by_draw(positions.y_by_feature.index)
     ):  # (feature, draw)
         place_in_bar = (model + 0.5) / series.model_count - 0.5
         dots = ax.errorbar(
@@ -226,13 +226,13 @@ def _has_whiskers(series: Series) -> bool:
     return series.result.sizes["draw"] > 1 and series.model_count <= _MOST_NAMED_MODELS
 
 
-def _whiskers(series: Series, draws: np.ndarray) -> np.ndarray:
+def _whiskers(series: Series, importance_by_draw: np.ndarray) -> np.ndarray:
     """Return the length of each whisker, from one model's (feature, draw) importances.
 
     It is the standard error if the table reports that, and else the SD over the draws.
     """
-    sd = sample_sd(draws, axis=1)
-    return sd / np.sqrt(draws.shape[1]) if "se_draws" in series.table else sd
+    sd = sample_sd(importance_by_draw, axis=1)
+    return sd / np.sqrt(importance_by_draw.shape[1]) if "se_draws" in series.table else sd
 
 
 def _caption_key(all_series: Sequence[Series], ci: float | None, each_model: bool) -> list[str]:

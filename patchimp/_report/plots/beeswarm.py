@@ -54,10 +54,10 @@ def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: Displa
         canvas.wrapped(display.name_of(feature), letters=36) for feature in top_features.features
     ]
     panel_size = _panel_size(len(panels), tick_labels, display)
-    outputs = [output_of(panel.result) for panel in panels]
+    output_names = [output_of(panel.result) for panel in panels]
     if display.ax is None:
         figure_width = panel_size.width * len(panels) + _width_beside_panels(tick_labels)
-        shares_x_axis = len(set(outputs)) == 1 or len(all_series) == 1
+        shares_x_axis = len(set(output_names)) == 1 or len(all_series) == 1
         figure = canvas.new_figure(figure_width, 4)
         axes = list(figure.subplots(1, len(panels), sharex=shares_x_axis, squeeze=False)[0])
     else:
@@ -66,12 +66,14 @@ def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: Displa
     all_points = [PointValues(panel.result) for panel in panels]
     all_dots = [_dots(points, top_features.features, panel_size) for points in all_points]
     letters_per_line = int(panel_size.width * 15) + 5
-    for ax, panel, dots, output in zip(axes, panels, all_dots, outputs, strict=True):
+    for ax, panel, dots, output_name in zip(axes, panels, all_dots, output_names, strict=True):
         _draw_dots(canvas.styled(ax), dots)
         draw_rows(ax, tick_labels, len(tick_labels) > ROWS_WITH_ONE_SCALE)
         ax.tick_params(labelleft=ax is axes[0])
         ax.locator_params(axis="x", nbins=int(panel_size.width * 1.2) + 2)
-        ax.set_xlabel(canvas.wrapped(f"Attribution to {output}", letters_per_line), **LABEL_STYLE)
+        ax.set_xlabel(
+            canvas.wrapped(f"Attribution to {output_name}", letters_per_line), **LABEL_STYLE
+        )
         ax.set_title(canvas.wrapped(panel.name, letters_per_line), **LABEL_STYLE)
     rows_height = panel_size.row_height * len(tick_labels)
     if any(dots.has_colour_scale.any() for dots in all_dots):
@@ -165,10 +167,10 @@ def _dots(points: PointValues, features: list[str], panel_size: _PanelSize) -> _
     dots are taken at evenly spaced ranks. ``x``, ``y`` and ``shades`` are (row, dot), and a shade
     runs from 0 for a low value of the feature to 1 for a high one.
     """
-    rows = [row for row, feature in enumerate(features) if feature in points.features]
-    numbers = [points.number(features[row]) for row in rows]
-    attribution = points.mean(feature=numbers)  # (point, feature)
-    feature_values = points.feature_values(numbers)
+    figure_rows = [row for row, feature in enumerate(features) if feature in points.features]
+    feature_numbers = [points.feature_number(features[row]) for row in figure_rows]
+    attribution = points.mean(feature=feature_numbers)  # (point, feature)
+    feature_values = points.feature_values(feature_numbers)
     dot_count = min(panel_size.dots_in_a_row, len(attribution))
     ranks = np.linspace(0, len(attribution) - 1, dot_count).round().astype(int)
     ranks = np.random.default_rng(0).permutation(ranks)  # so that no colour is always on top
@@ -176,20 +178,20 @@ def _dots(points: PointValues, features: list[str], panel_size: _PanelSize) -> _
         np.ptp(attribution) * _DOT_SPACING * 1.5 / panel_size.width if attribution.size else 0
     )
 
-    x, y, shades = np.full((3, len(rows), dot_count), np.nan)
-    for position, row in enumerate(rows):
-        shown = np.argsort(attribution[:, position], kind="stable")[ranks]
-        x[position] = attribution[shown, position]
+    x, y, shades = np.full((3, len(figure_rows), dot_count), np.nan)
+    for position, row in enumerate(figure_rows):
+        shown_points = np.argsort(attribution[:, position], kind="stable")[ranks]  # positions
+        x[position] = attribution[shown_points, position]
         y[position] = row + swarm(x[position], bin_width, _DOT_SPACING / panel_size.row_height)
-        if features[row] not in points.classes:
+        if features[row] not in points.classes_by_feature:
             low, high = central_range(feature_values[:, position])
-            shades[position] = (feature_values[shown, position] - low) / (high - low)
+            shades[position] = (feature_values[shown_points, position] - low) / (high - low)
     return _Dots(x, y, shades.clip(0, 1))
 
 
 def _draw_dots(ax: Axes, dots: _Dots) -> None:
     """Draw a beeswarm's dots, coloured by their feature's value, or plainly if it has none."""
-    colours = value_colours()(dots.shades)
+    colours = value_colours()(dots.shades)  # (row, dot, 4)
     colours[~dots.has_colour_scale] = to_rgba(_WITHOUT_SCALE, alpha=0.7)
     ax.scatter(
         dots.x.ravel(),

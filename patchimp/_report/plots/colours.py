@@ -58,10 +58,10 @@ def commonest(codes: np.ndarray, most: int) -> list[int]:
 
 def class_colours(codes: np.ndarray, names: Sequence[str]) -> ClassColours:
     """Colour the commonest classes, and make the others grey. A negative code is missing."""
-    shown = commonest(codes, DISTINCT_COLOUR_COUNT)
-    colour_of = dict(zip(shown, feature_colours(len(shown)), strict=True))
+    shown_codes = commonest(codes, DISTINCT_COLOUR_COUNT)
+    colour_of = dict(zip(shown_codes, feature_colours(len(shown_codes)), strict=True))
     legend_items = [(shortened(names[code]), colour) for code, colour in colour_of.items()]
-    other_codes = codes[~np.isin(codes, shown)]
+    other_codes = codes[~np.isin(codes, shown_codes)]
     if other_codes.size:
         legend_items.append(("others" if (other_codes >= 0).any() else "missing", NO_VALUE))
     return ClassColours(
@@ -88,22 +88,24 @@ def feature_map_colours(
     area_fractions = (
         np.bincount(codes[has_feature], areas[has_feature], len(features)) / areas.sum()
     )
-    largest_first = np.argsort(-area_fractions, kind="stable")[
+    codes_by_area = np.argsort(-area_fractions, kind="stable")[
         : np.count_nonzero(area_fractions)
     ].tolist()
 
-    shown = largest_first[:_MOST_IN_A_LEGEND]
-    colour_of = dict(zip(shown, unlike_colours(shown), strict=True))
-    rgba = _rgba_of_codes(codes, colour_of, len(features), _OTHER_FEATURES)
+    shown_codes = codes_by_area[:_MOST_IN_A_LEGEND]
+    colour_of = dict(zip(shown_codes, unlike_colours(shown_codes), strict=True))
+    rgba = _rgba_of_codes(codes, colour_of, len(features), _OTHER_FEATURES)  # (place, 4)
 
     legend_items = [
         (_with_percentage(features[code], area_fractions[code]), colour_of[code])
         for code in colour_of
     ]
-    others = [code for code in largest_first if code not in colour_of]
-    if others:
-        name = f"{len(others)} others" if len(others) > 1 else features[others[0]]
-        legend_items.append((_with_percentage(name, area_fractions[others].sum()), _OTHER_FEATURES))
+    other_codes = [code for code in codes_by_area if code not in colour_of]
+    if other_codes:
+        name = f"{len(other_codes)} others" if len(other_codes) > 1 else features[other_codes[0]]
+        legend_items.append(
+            (_with_percentage(name, area_fractions[other_codes].sum()), _OTHER_FEATURES)
+        )
     for position, category in enumerate(categories):
         is_member = category_of_place == position
         if is_member.any():

@@ -41,7 +41,7 @@ class Effect:
     """The name at each edge, if the feature has classes."""
     heights: np.ndarray  # (edge, output)
     margins: np.ndarray | None  # (edge, output)
-    of_models: Sequence[np.ndarray]  # the heights of each single model, if they are to be drawn
+    heights_by_model: Sequence[np.ndarray]  # of each single model, if they are to be drawn
     feature_values: np.ndarray  # (point,)
 
 
@@ -85,7 +85,7 @@ class CurvePanel:
         """
         reached = [np.zeros(1 if self.is_centred else 0)]
         for effect in self.effects:
-            lines = [effect.heights, *effect.of_models]
+            lines = [effect.heights, *effect.heights_by_model]
             if with_bands and effect.margins is not None:
                 lines += [effect.heights - effect.margins, effect.heights + effect.margins]
             for heights in np.hstack(lines).T:
@@ -153,7 +153,7 @@ class CurvePanel:
         lines.
         """
         number = effect.first_curve_number + output
-        x, heights = self._x_of(effect), effect.heights[:, output]
+        x, heights = self._x_of(effect), effect.heights[:, output]  # (edge,)
         margins = None if effect.margins is None else effect.margins[:, output]
         mark_style: Style = style(number) | {"color": self._colour(number), "markersize": 3.5}
         are_dots = bool(effect.classes) or len(x) == 1
@@ -174,8 +174,8 @@ class CurvePanel:
             {"linestyle": "none", "marker": "_"} if are_dots else {"linewidth": 0.5}
         )
         single_model_style["color"] = NEAR_BLACK if self.curve_count == 1 else mark_style["color"]
-        for of_model in effect.of_models:
-            ax.plot(x, of_model[:, output], alpha=0.5, zorder=1.5, **single_model_style)
+        for model_heights in effect.heights_by_model:
+            ax.plot(x, model_heights[:, output], alpha=0.5, zorder=1.5, **single_model_style)
         return mark
 
     def _draw_rug(self, ax: Axes, effect: Effect, row: int) -> None:
@@ -183,7 +183,7 @@ class CurvePanel:
 
         The marks of a class lie side by side, so that their width shows how common it is.
         """
-        values = np.sort(effect.feature_values)
+        values = np.sort(effect.feature_values)  # (point,)
         mark_count = min(len(values), _MOST_RUG_MARKS)
         x = values[np.linspace(0, len(values) - 1, mark_count, dtype=int)]
         if effect.classes:
@@ -228,7 +228,7 @@ class CurvePanel:
 
         They are None for classes or few bins, which need no cutting.
         """
-        all_edges = [effect.edges for effect in self.effects]
+        all_edges = [effect.edges for effect in self.effects]  # each (edge,), ascending
         if self.classes or min(map(len, all_edges), default=0) < _FEWEST_EDGES_TO_CUT:
             return None
         lowest, highest = (

@@ -65,7 +65,7 @@ def draw_curves(
     marks: dict[int, Artist] = {}
     for panel, ax in sorted(zip(panels, axes, strict=True), key=lambda pair: not pair[0].classes):
         marks |= panel.draw(canvas.styled(ax))
-    entries = {
+    legend_entries = {
         curve_names[number]: marks[number] for number in sorted(marks) if curve_names[number]
     }
     bands_are_cut = _set_shared_y_limits(axes, panels)
@@ -86,12 +86,12 @@ def draw_curves(
 
     label = _effect_label(all_series, is_centred)
     if display.ax is None:
-        _label_figure(axes[0].figure.figure, label, sentences, entries, display)
+        _label_figure(axes[0].figure.figure, label, sentences, legend_entries, display)
     else:
         width = display.width(_PANEL_WIDTH)
         display.ax.set_ylabel(canvas.wrapped(label), **LABEL_STYLE)
         canvas.add_caption(display.ax, display.caption_lines(sentences, width))
-        canvas.add_heading(display.ax, entries, alert="", width=width)
+        canvas.add_heading(display.ax, legend_entries, alert="", width=width)
     return axes[0]
 
 
@@ -156,10 +156,10 @@ def _effects(
                 effect = Effect(
                     first_curve_number=first_curve_number,
                     edges=curve.edges,
-                    classes=local_effects.labels,
+                    classes=local_effects.class_names,
                     heights=curve.effect / divisor,
                     margins=None if margins is None else margins / divisor,
-                    of_models=[
+                    heights_by_model=[
                         local_effects.curve(model).effect / divisor for model in single_models
                     ],
                     feature_values=curve.values,
@@ -172,9 +172,14 @@ def _effects(
 def _new_axes(panels: Sequence[CurvePanel]) -> list[Axes]:
     """Lay the panels out in a grid, and under it those whose classes need a whole row."""
     is_wide = [len(panel.classes) * CLASS_WIDTH > _NARROWEST_PANEL for panel in panels]
-    in_grid = [number for number in range(len(panels)) if not is_wide[number]]
-    column_count = canvas.column_count(max(len(in_grid), 1), 4 if len(in_grid) <= 24 else 8)
-    rows = [in_grid[start : start + column_count] for start in range(0, len(in_grid), column_count)]
+    narrow_panel_numbers = [number for number in range(len(panels)) if not is_wide[number]]
+    column_count = canvas.column_count(
+        max(len(narrow_panel_numbers), 1), 4 if len(narrow_panel_numbers) <= 24 else 8
+    )
+    rows = [
+        narrow_panel_numbers[start : start + column_count]
+        for start in range(0, len(narrow_panel_numbers), column_count)
+    ]
     rows += [[number] for number in range(len(panels)) if is_wide[number]]
 
     most_classes = max(len(panel.classes) for panel in panels)
@@ -187,8 +192,8 @@ def _new_axes(panels: Sequence[CurvePanel]) -> list[Axes]:
     )
     grid = figure.add_gridspec(len(rows), column_count)
     axes: dict[int, Axes] = {}
-    for row, numbers in enumerate(rows):
-        for column, number in enumerate(numbers):
+    for row, panel_numbers in enumerate(rows):
+        for column, number in enumerate(panel_numbers):
             place = grid[row, :] if is_wide[number] else grid[row, column]
             axes[number] = figure.add_subplot(place, sharey=next(iter(axes.values()), None))
             axes[number].tick_params(labelleft=column == 0)
@@ -201,6 +206,7 @@ def _set_shared_y_limits(axes: Sequence[Axes], panels: Sequence[CurvePanel]) -> 
     Return whether any band is cut off.
     """
     heights = np.concatenate([panel.visible_heights(with_bands=False) for panel in panels])
+    # Every y that is reached, flat.
     with_bands = np.concatenate([panel.visible_heights(with_bands=True) for panel in panels])
     if not heights.size:
         return False
@@ -228,7 +234,7 @@ def _label_figure(
     figure: Figure,
     label: str,
     sentences: list[str],
-    entries: LegendEntries,
+    legend_entries: LegendEntries,
     display: DisplayOptions,
 ) -> None:
     """Add the label, caption and legend that all panels share, and the height that they need."""
@@ -236,8 +242,10 @@ def _label_figure(
     figure.supylabel(canvas.wrapped(label, math.ceil(13 * height) + 8), **LABEL_STYLE)
     caption = display.caption_lines(sentences, width)
     canvas.add_figure_caption(figure, caption)
-    legend_rows, legend_columns = canvas.legend_shape(entries, width)
-    if entries:
+    legend_rows, legend_columns = canvas.legend_shape(legend_entries, width)
+    if legend_entries:
         place = "outside upper center"
-        canvas.add_legend(figure, entries, loc=place, ncols=legend_columns, borderaxespad=0.5)
+        canvas.add_legend(
+            figure, legend_entries, loc=place, ncols=legend_columns, borderaxespad=0.5
+        )
     figure.set_figheight(height + LINE_HEIGHT * (len(caption) + legend_rows + 1))

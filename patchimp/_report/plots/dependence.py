@@ -95,8 +95,8 @@ def plot_dependence(
     """
     display = DisplayOptions.of(labels, ax, caption)
     points = PointValues.of(result, target, family, "A dependence figure")
-    output, feature = captions.one_output(points.result), str(feature)
-    attribution = points.mean(feature=points.number(feature))
+    output_name, feature = captions.one_output(points.result), str(feature)
+    attribution = points.mean(feature=points.feature_number(feature))  # (point,)
     values = _values(points, feature)
     colour_values = None if colour is None else _values(points, str(colour))
 
@@ -108,22 +108,22 @@ def plot_dependence(
     else:
         dot_places = _place_numbers(ax, values.to_numpy(), attribution)
     colour_name = display.name_of(str(colour))
-    entries = _draw_dots(ax, dot_places.x, attribution, colour_values, colour_name)
+    legend_entries = _draw_dots(ax, dot_places.x, attribution, colour_values, colour_name)
     ax.axhline(0, color=NEAR_BLACK, linewidth=0.8, zorder=1)
     ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_xlabel(canvas.wrapped(display.name_of(feature), letters=70), **LABEL_STYLE)
-    ax.set_ylabel(canvas.wrapped(f"Attribution to {output}"), **LABEL_STYLE)
+    ax.set_ylabel(canvas.wrapped(f"Attribution to {output_name}"), **LABEL_STYLE)
 
     sentences = [captions.source_of(points.result), *_error_sentences(points, feature, attribution)]
     sentences += dot_places.sentences
-    if entries:
+    if legend_entries:
         sentences.append(f"Colours: {colour_name}.")
     lines = display.caption_lines(sentences, width)
     canvas.add_caption(ax, lines)
-    canvas.add_heading(ax, entries, alert="", width=width)
+    canvas.add_heading(ax, legend_entries, alert="", width=width)
     if display.ax is None:
-        legend_rows, _ = canvas.legend_shape(entries, width)
+        legend_rows, _ = canvas.legend_shape(legend_entries, width)
         text_height = dot_places.extra_label_height + LINE_HEIGHT * (len(lines) + legend_rows)
         ax.figure.figure.set_figheight(_HEIGHT + text_height + 0.7)
     return ax
@@ -142,15 +142,15 @@ def _values(points: PointValues, name: str) -> pd.Series:
         values = column(points.result, name)[points.is_kept].reset_index(drop=True)
         are_numbers = values.dtype.kind in "iuf"
         return values.astype(float) if are_numbers else values.mask(values == "").astype("category")
-    values = pd.Series(points.feature_values(points.number(name)))
+    values = pd.Series(points.feature_values(points.feature_number(name)))
     if values.isna().all():
         raise PatchimpError(
             f"{name!r} has no single value at these points, as happens for a group of features. "
             "Choose a feature that is in no group, or see the group with plot or plot_map."
         )
-    if name not in points.classes:
+    if name not in points.classes_by_feature:
         return values
-    classes = points.classes[name]
+    classes = points.classes_by_feature[name]
     return values.map(dict(enumerate(classes))).astype(
         pd.CategoricalDtype(list(dict.fromkeys(classes)))
     )
@@ -161,7 +161,7 @@ def _error_sentences(points: PointValues, feature: str, attribution: np.ndarray)
 
     ``attribution`` holds those values at each point.
     """
-    error = np.median(points.mean("attribution_se", points.number(feature)))
+    error = np.median(points.mean("attribution_se", points.feature_number(feature)))
     if not error > 1e-4 * np.abs(attribution).max():
         return []
     at_most = " at most" if points.result.sizes["model"] > 1 else ""
@@ -194,19 +194,19 @@ def _place_classes(
     class_names = [*map(str, values.cat.categories), "(missing)"]
     codes = values.cat.codes.to_numpy()
     codes = np.where(codes < 0, len(class_names) - 1, codes)
-    shown = commonest(codes, _MOST_CLASSES)
+    shown_codes = commonest(codes, _MOST_CLASSES)
     x = np.full(len(codes), np.nan)
-    bin_width, dot_step = np.ptp(attribution) / 70, 0.04 * len(shown) / width
-    for place, code in enumerate(shown):
+    bin_width, dot_step = np.ptp(attribution) / 70, 0.04 * len(shown_codes) / width
+    for place, code in enumerate(shown_codes):
         is_member = codes == code
         x[is_member] = place + swarm(attribution[is_member], bin_width, dot_step)
         mean = np.average(attribution[is_member], weights=weights[is_member])
         ax.plot([place - 0.3, place + 0.3], [mean, mean], color=NEAR_BLACK, linewidth=1.2, zorder=4)
-    extra_label_height = _name_classes(ax, [class_names[code] for code in shown], width)
+    extra_label_height = _name_classes(ax, [class_names[code] for code in shown_codes], width)
 
     sentences, class_count = ["Lines: the mean of each class."], len(np.unique(codes))
-    if len(shown) < class_count:
-        sentences.insert(0, f"The {len(shown)} commonest of {class_count:,} classes.")
+    if len(shown_codes) < class_count:
+        sentences.insert(0, f"The {len(shown_codes)} commonest of {class_count:,} classes.")
     return _DotPlaces(x, extra_label_height, sentences)
 
 

@@ -40,7 +40,7 @@ class _Places(NamedTuple):
     y: np.ndarray
     weighted_sums: np.ndarray  # (place, column)
     weights: np.ndarray
-    counts: np.ndarray  # of the places that were merged into each
+    merged_counts: np.ndarray  # of the places that were merged into each
 
     def merged_at(self, x: np.ndarray, y: np.ndarray) -> "_Places":
         """Move each place to a new x and y, and merge those that meet.
@@ -104,6 +104,7 @@ class GroundMap:
                 "A map needs coordinates, and the result has none. Name them with "
                 "from_table(table, x=..., y=...) or from_arrays(..., x=..., y=...), and run again."
             )
+        # (point,)
         is_shown = np.isfinite(xy).all(axis=1) & np.isfinite(values[:, 0]) & (weights > 0)
         if not is_shown.any():
             raise PatchimpError("No scored point has coordinates. Widen the selection.")
@@ -114,10 +115,10 @@ class GroundMap:
         points = _Places(x, y, values[is_shown] * weights[:, None], weights, np.ones(len(x)))
         locations = points.merged_at(x, y)
 
-        metres_per_unit, on_ground = None, ground_xy(result)
-        if crs is not None and on_ground is not None:
+        metres_per_unit, xy_in_metres = None, ground_xy(result)
+        if crs is not None and xy_in_metres is not None:
             variance_on_map = x.var() + (y * frame.aspect).var()
-            variance_on_ground = np.nanvar(on_ground[is_shown], axis=0).sum()
+            variance_on_ground = np.nanvar(xy_in_metres[is_shown], axis=0).sum()
             metres_per_unit = (
                 np.sqrt(variance_on_ground / variance_on_map) if variance_on_map else 1.0
             )
@@ -161,7 +162,7 @@ class GroundMap:
         The places' means are (place, feature). ``sentences`` begin the caption.
         """
         ax = self.frame.axes(display, sentences + self.averaging_sentences)
-        dominant = dominant_feature(self.places.means, axis=1)
+        dominant = dominant_feature(self.places.means, axis=1)  # (place,) feature numbers
         without_leader = Category("none", IN_DOUBT, np.isnan(dominant))
         colours = feature_map_colours(dominant, features, np.ones(len(dominant)), [without_leader])
         self._draw_marks(ax).set(facecolor=colours.rgba)
@@ -196,7 +197,9 @@ class GroundMap:
         angles = np.arange(6) * np.pi / 3
         corners = np.column_stack([np.sin(angles), np.cos(angles) / self.frame.aspect])
         radii = (
-            width / np.sqrt(3) * np.sqrt(np.minimum(self.places.counts / _ENOUGH_IN_A_HEXAGON, 1))
+            width
+            / np.sqrt(3)
+            * np.sqrt(np.minimum(self.places.merged_counts / _ENOUGH_IN_A_HEXAGON, 1))
         )
         centres = np.column_stack([self.places.x, self.places.y])
         outlines = centres[:, None] + radii[:, None, None] * corners  # (hexagon, corner, x and y)
@@ -251,7 +254,10 @@ def _fitting_width(
     round_metres = _ROUND_WIDTHS * 10 ** np.floor(np.log10(least_metres))
     widths = round_metres[round_metres >= least_metres] / metres_per_unit
     for width in widths:
-        counts = locations.in_hexagons(width, aspect).counts
-        if counts[counts >= _ENOUGH_IN_A_HEXAGON].sum() >= 0.75 * counts.sum():
+        locations_per_hexagon = locations.in_hexagons(width, aspect).merged_counts
+        if (
+            locations_per_hexagon[locations_per_hexagon >= _ENOUGH_IN_A_HEXAGON].sum()
+            >= 0.75 * locations_per_hexagon.sum()
+        ):
             return width
     return widths[-1]

@@ -41,7 +41,7 @@ def draw_heat_map(
         width + room_left + 1.2, height + room_above + LINE_HEIGHT * len(caption) + 0.4
     )
 
-    values = importance[features].to_numpy(float)
+    values = importance[features].to_numpy(float)  # (series, feature)
     limit = np.nanmax(np.abs(values), initial=0) or 1
     colours = signed_colours()
     image = ax.imshow(values, colours, vmin=-limit, vmax=limit, aspect="auto", interpolation="none")

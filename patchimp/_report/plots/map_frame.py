@@ -152,10 +152,11 @@ class MapFrame:
         to_angles = pyproj.Transformer.from_crs(self.crs, base_crs, always_xy=True)
         degrees_per_angle = np.degrees(base_crs.axis_info[0].unit_conversion_factor)
         x, y = np.full(3, (self.west + self.east) / 2), np.linspace(self.south, self.north, 3)
-        step = (self.east - self.west) / 100 or 1e-6
-        ends = np.array([*to_angles.transform(x, y), *to_angles.transform(x + step, y)])
+        x_offset = (self.east - self.west) / 100 or 1e-6
+        # (4, 3): the angles of both ends of three lines
+        ends = np.array([*to_angles.transform(x, y), *to_angles.transform(x + x_offset, y)])
         _, _, metres = globe.inv(*(ends * degrees_per_angle))
-        return np.asarray(metres) / step
+        return np.asarray(metres) / x_offset
 
     def _emptiest_corner(self, x: np.ndarray, y: np.ndarray) -> str:
         """Name the corner of the map, such as "lower left", that has the fewest of these places."""

@@ -40,6 +40,7 @@ def draw_pair_matrix(series: Series, top: int | None, display: DisplayOptions) -
     first_by_second = table.pivot(index="first", columns="second", values="importance")
     first_by_second = first_by_second.reindex(index=features, columns=features)
     # The first feature has no partner before it, and the last has none after.
+    # (feature, feature)
     values = first_by_second.fillna(first_by_second.T).to_numpy(float)[1:, :-1]
     values = np.where(np.tri(len(values), dtype=bool), values, np.nan)
 
@@ -104,9 +105,11 @@ def _write_numbers(ax: Axes, values: np.ndarray, strongest: float) -> None:
         return
     for row, column in np.argwhere(~np.isnan(values)):
         value = values[row, column]
-        ink = "white" if value > 0.55 * strongest else NEAR_BLACK
+        text_colour = "white" if value > 0.55 * strongest else NEAR_BLACK
         number = f"{value:.{decimals}f}"
-        ax.text(column, row, number, color=ink, size=SMALL_FONT - 1, ha="center", va="center")
+        ax.text(
+            column, row, number, color=text_colour, size=SMALL_FONT - 1, ha="center", va="center"
+        )
 
 
 def _draw_frame(ax: Axes, tick_labels: list[str]) -> None:

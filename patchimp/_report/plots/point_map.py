@@ -126,7 +126,7 @@ def _draw_attribution(
         sentences = [f"The feature with the largest absolute attribution to {output}.", source]
         ground = GroundMap.of(scored, np.abs(points.mean()), hexagons)
         return ground.draw_largest(list(map(display.name_of, points.features)), sentences, display)
-    ground = GroundMap.of(scored, points.mean(feature=[points.number(feature)]), hexagons)
+    ground = GroundMap.of(scored, points.mean(feature=[points.feature_number(feature)]), hexagons)
     ax = ground.draw(f"Attribution to {output}", [source], alert="", display=display)
     ax.set_title(canvas.wrapped(display.name_of(str(feature)), 60), **LABEL_STYLE)
     return ax

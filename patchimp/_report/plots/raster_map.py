@@ -1,4 +1,4 @@
-"""Draw the rasters of `map_attribution`: one layer alone, or a page of them."""
+"""Draw the rasters of `map_attribution`: one view alone, or a page of them."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from patchimp._report.plots.canvas import (
     DisplayOptions,
 )
 from patchimp._report.plots.colours import add_colour_bar, colour_bar_arrows, percentage
-from patchimp._report.plots.map_cells import ClassLayer, MapCells, ShadedLayer, layer_names
+from patchimp._report.plots.map_cells import ClassView, MapCells, ShadedView, view_names
 from patchimp._report.plots.map_frame import add_map_legend
 
 PANELS_BY_DEFAULT = 8
@@ -45,7 +45,7 @@ _LEGEND_LINE = 0.155
 def draw_maps(
     maps: xr.Dataset, name: str | None, target: str | None, top: int | None, display: DisplayOptions
 ) -> Axes:
-    """Draw the feature or layer of this name, or else a page of maps. Return the first axes.
+    """Draw the feature or view of this name, or else a page of maps. Return the first axes.
 
     A page has a small map for each of the ``top`` features.
     """
@@ -56,63 +56,63 @@ def draw_maps(
     name = "dominant" if name is None else str(name)
     if name in features:
         cells = MapCells.read(maps, [name])
-        [layer] = cells.attribution_layers([0], display)
-        ax = _draw_alone(cells, layer._replace(title=cells.attribution_label), display)
-        ax.set_title(canvas.wrapped(layer.title, letters=60), **LABEL_STYLE)
+        [view] = cells.attribution_views([0], display)
+        ax = _draw_alone(cells, view._replace(title=cells.attribution_label), display)
+        ax.set_title(canvas.wrapped(view.title, letters=60), **LABEL_STYLE)
         return ax
-    if name not in layer_names(maps):
-        raise unknown("feature", name, [*features, *layer_names(maps)])
+    if name not in view_names(maps):
+        raise unknown("feature", name, [*features, *view_names(maps)])
     cells = MapCells.read(maps, features if name == "dominant" else [])
-    return _draw_alone(cells, cells.layer(name, display), display)
+    return _draw_alone(cells, cells.view(name, display), display)
 
 
-def _draw_alone(cells: MapCells, layer: ShadedLayer | ClassLayer, display: DisplayOptions) -> Axes:
-    """Draw one layer of a map on axes of its own, with its legend or colour bar."""
-    ax = cells.frame.axes(display, _sentences(cells, [layer]))
-    if isinstance(layer, ClassLayer):
-        cells.draw_classes(ax, layer)
-        add_map_legend(ax, layer.colours.entries, layer.title, display)
+def _draw_alone(cells: MapCells, view: ShadedView | ClassView, display: DisplayOptions) -> Axes:
+    """Draw one view of a map on axes of its own, with its legend or colour bar."""
+    ax = cells.frame.axes(display, _caption_sentences(cells, [view]))
+    if isinstance(view, ClassView):
+        cells.draw_classes(ax, view)
+        add_map_legend(ax, view.colours.entries, view.title, display)
     else:
-        image = cells.draw_shaded(ax, layer)
-        bar = _add_layer_colour_bar(cells, [layer], image, ax.inset_axes((1.03, 0, 0.04, 1)))
-        bar.set_label(canvas.wrapped(layer.title), **LABEL_STYLE)
+        image = cells.draw_shaded(ax, view)
+        bar = _add_shared_colour_bar(cells, [view], image, ax.inset_axes((1.03, 0, 0.04, 1)))
+        bar.set_label(canvas.wrapped(view.title), **LABEL_STYLE)
     cells.add_scale_bar(ax)
     return ax
 
 
-def _add_layer_colour_bar(
-    cells: MapCells, layers: Sequence[ShadedLayer], image: AxesImage, bar_ax: Axes
+def _add_shared_colour_bar(
+    cells: MapCells, views: Sequence[ShadedView], image: AxesImage, bar_ax: Axes
 ) -> Colorbar:
-    """Draw the colour bar that some layers share, from the image of one of them."""
-    first_layer = layers[0]
-    is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & first_layer.is_greyed)
-    values = np.concatenate([layer.values[is_in_colour] for layer in layers])
-    arrows = colour_bar_arrows(values, first_layer.low, first_layer.high)
+    """Draw the colour bar that some views share, from the image of one of them."""
+    first_view = views[0]
+    is_in_colour = cells.is_mapped & ~(cells.is_not_applicable & first_view.is_greyed)  # (row, col)
+    values = np.concatenate([view.values[is_in_colour] for view in views])
+    arrows = colour_bar_arrows(values, first_view.low, first_view.high)
     bar = add_colour_bar(bar_ax, image, label="", cax=bar_ax, extend=arrows)
     bar.ax.spines[:].set_linewidth(0.4)
     bar.ax.tick_params(width=0.4, length=2.5)
-    if first_layer.is_logarithmic:
-        has_many_decades = first_layer.high > 100 * first_layer.low
+    if first_view.is_logarithmic:
+        has_many_decades = first_view.high > 100 * first_view.low
         bar.set_ticks(LogLocator(subs=[1] if has_many_decades else [1, 2, 5]))
         bar.formatter = StrMethodFormatter("{x:g}")
         bar.minorticks_off()
     else:
-        bar.set_ticks(MaxNLocator(5, steps=[1, 2, 5, 10], integer=first_layer.is_count))
-    if first_layer.threshold is not None:
-        bar_ax.axhline(first_layer.threshold, color="white", linewidth=3)
-        bar_ax.axhline(first_layer.threshold, color="black", linewidth=1.2)
+        bar.set_ticks(MaxNLocator(5, steps=[1, 2, 5, 10], integer=first_view.is_count))
+    if first_view.threshold is not None:
+        bar_ax.axhline(first_view.threshold, color="white", linewidth=3)
+        bar_ax.axhline(first_view.threshold, color="black", linewidth=1.2)
     return bar
 
 
-def _sentences(cells: MapCells, layers: Sequence[ShadedLayer | ClassLayer]) -> list[str]:
-    """Return a caption's sentences on how the map was made, and on these layers' colours."""
-    sentences = captions.map_source(cells.maps)
-    legends = [layer.colours.entries for layer in layers if isinstance(layer, ClassLayer)]
+def _caption_sentences(cells: MapCells, views: Sequence[ShadedView | ClassView]) -> list[str]:
+    """Return a caption's sentences on how the map was made, and on these views' colours."""
+    sentences = captions.map_source(cells.dataset)
+    legends = [view.colours.entries for view in views if isinstance(view, ClassView)]
     legend_names = [name for entries in legends for name in entries]
-    shaded_layers = [layer for layer in layers if isinstance(layer, ShadedLayer)]
+    shaded_views = [view for view in views if isinstance(view, ShadedView)]
     if any(name.startswith("in doubt") for name in legend_names):
         sentences.append("In doubt: the largest attribution leads by less than its error.")
-    has_grey = any(shaded.is_greyed for shaded in shaded_layers) or any(
+    has_grey = any(shaded.is_greyed for shaded in shaded_views) or any(
         name.startswith("not applicable") for name in legend_names
     )
     if has_grey and cells.is_not_applicable.any():
@@ -121,20 +121,20 @@ def _sentences(cells: MapCells, layers: Sequence[ShadedLayer | ClassLayer]) -> l
             f"Grey: not applicable, as the cell is too unlike the training points "
             f"({area_text} of the area)."
         )
-    elif has_grey and "applicable" in cells.maps:
+    elif has_grey and "applicable" in cells.dataset:
         sentences.append("Every cell shown is in the area of applicability.")
-    if has_grey and "n_out_of_range" in cells.maps:
-        area_beyond = cells.share_of_area(cells.maps["n_out_of_range"].values > 0)
+    if has_grey and "n_out_of_range" in cells.dataset:
+        area_beyond = cells.share_of_area(cells.dataset["n_out_of_range"].values > 0)
         if area_beyond:
             sentences.append(
                 f"In {percentage(area_beyond)} of the area, a layer is beyond the points' range."
             )
-    for threshold in (shaded.threshold for shaded in shaded_layers if shaded.threshold is not None):
+    for threshold in (shaded.threshold for shaded in shaded_views if shaded.threshold is not None):
         sentences.append(
             f"The line on the scale of dissimilarity is its threshold, {threshold:.2g}."
         )
-    if cells.step > 1:
-        sentences.append(f"One row and column in {cells.step} is shown.")
+    if cells.stride > 1:
+        sentences.append(f"One row and column in {cells.stride} is shown.")
     return sentences
 
 
@@ -168,15 +168,13 @@ class _Overview:
     """The upper part of a page: two maps in each row, each with its key on the right."""
 
     cells: MapCells
-    layers: Sequence[ShadedLayer | ClassLayer]
+    views: Sequence[ShadedView | ClassView]
     page_width: float
 
     @property
     def _legend_names(self) -> list[list[str]]:
-        """The names in the legend of each layer that is coloured by feature."""
-        return [
-            list(layer.colours.entries) for layer in self.layers if isinstance(layer, ClassLayer)
-        ]
+        """The names in the legend of each view that is coloured by feature."""
+        return [list(view.colours.entries) for view in self.views if isinstance(view, ClassView)]
 
     @property
     def _map_width_and_height(self) -> tuple[float, float]:
@@ -192,8 +190,8 @@ class _Overview:
         """Each map's title, lettered from "(a)" and wrapped to its width."""
         letters = int(14 * (self._map_width_and_height[0] + _ROOM_FOR_BAR))
         return [
-            canvas.wrapped(f"({letter}) {layer.title}", letters)
-            for letter, layer in zip(ascii_lowercase, self.layers, strict=False)
+            canvas.wrapped(f"({letter}) {view.title}", letters)
+            for letter, view in zip(ascii_lowercase, self.views, strict=False)
         ]
 
     @property
@@ -211,29 +209,27 @@ class _Overview:
 
     @property
     def height(self) -> float:
-        """The inches that all the rows of maps take, at two layers to a row."""
-        return self._row_height * len(self.layers) / 2
+        """The inches that all the rows of maps take, at two views to a row."""
+        return self._row_height * len(self.views) / 2
 
     def draw(self, page: _Page, top: float) -> Axes:
-        """Draw the layers two to a row, from ``top`` inches down the page.
+        """Draw the views two to a row, from ``top`` inches down the page.
 
         Return the first map's axes, which have the coordinates and the scale bar.
         """
         width, height = self._map_width_and_height
         axes = []
-        for number, (layer, title) in enumerate(zip(self.layers, self._titles, strict=True)):
+        for number, (view, title) in enumerate(zip(self.views, self._titles, strict=True)):
             row, column = divmod(number, 2)
             left = _MARGIN + _ROOM_FOR_TICKS + column * (max(width, 1.6) + _ROOM_FOR_BAR)
             map_top = top + row * self._row_height + self._title_height
             ax = page.axes(left, map_top, width, height)
-            if isinstance(layer, ClassLayer):
-                self.cells.draw_classes(ax, layer)
-                canvas.add_side_legend(ax, layer.colours.entries)
+            if isinstance(view, ClassView):
+                self.cells.draw_classes(ax, view)
+                canvas.add_side_legend(ax, view.colours.entries)
             else:
                 bar_ax = page.axes(left + width + _GAP, map_top, _BAR_WIDTH, max(height, 1))
-                _add_layer_colour_bar(
-                    self.cells, [layer], self.cells.draw_shaded(ax, layer), bar_ax
-                )
+                _add_shared_colour_bar(self.cells, [view], self.cells.draw_shaded(ax, view), bar_ax)
             ax.set_title(title, loc="left", pad=4, **LABEL_STYLE)
             axes.append(ax)
         first, *others = axes
@@ -249,15 +245,15 @@ class _Panels:
     """The lower part of a page: a small map for each feature, on one scale."""
 
     cells: MapCells
-    layers: Sequence[ShadedLayer]
+    views: Sequence[ShadedView]
     heading: str
 
     @property
     def _column_count(self) -> int:
         """The number of small maps in a row: about four, or enough to keep their grid square."""
         height_per_width = min(self.cells.frame.height_per_width, 1.5)
-        columns_of_a_square = math.sqrt(len(self.layers) * height_per_width)
-        return canvas.column_count(len(self.layers), max(4, math.ceil(columns_of_a_square)))
+        columns_of_a_square = math.sqrt(len(self.views) * height_per_width)
+        return canvas.column_count(len(self.views), max(4, math.ceil(columns_of_a_square)))
 
     @property
     def page_width(self) -> float:
@@ -281,7 +277,7 @@ class _Panels:
     @property
     def _titles(self) -> list[str]:
         """Each feature's name, wrapped to the width of its small map."""
-        return [canvas.wrapped(layer.title, int(self._column_width * 16)) for layer in self.layers]
+        return [canvas.wrapped(view.title, int(self._column_width * 16)) for view in self.views]
 
     @property
     def _title_height(self) -> float:
@@ -291,7 +287,7 @@ class _Panels:
     @property
     def height(self) -> float:
         """The inches that the heading and all the rows of small maps take."""
-        row_count = math.ceil(len(self.layers) / self._column_count)
+        row_count = math.ceil(len(self.views) / self._column_count)
         rows_height = row_count * (self._title_height + self._panel_width_and_height[1])
         return LINE_HEIGHT + max(rows_height, self._title_height + 1)
 
@@ -300,18 +296,18 @@ class _Panels:
         left, (width, height) = _MARGIN + _ROOM_FOR_TICKS, self._panel_width_and_height
         page.write(left, top, self.heading, LABEL_STYLE)
         first_row_top = top + LINE_HEIGHT + self._title_height
-        for number, (layer, title) in enumerate(zip(self.layers, self._titles, strict=True)):
+        for number, (view, title) in enumerate(zip(self.views, self._titles, strict=True)):
             row, column = divmod(number, self._column_count)
             panel_top = first_row_top + row * (self._title_height + height)
             ax = page.axes(left + column * self._column_width, panel_top, width, height)
-            image = self.cells.draw_shaded(ax, layer)
+            image = self.cells.draw_shaded(ax, view)
             ax.set(xticks=[], yticks=[])
             ax.set_title(title, fontsize=SMALL_FONT, pad=2.5, **LITERAL_TEXT)
 
         bar_height = min(self.height - LINE_HEIGHT - self._title_height, 3)
         bar_left = left + self._column_count * self._column_width
         bar_ax = page.axes(bar_left, first_row_top, _BAR_WIDTH, bar_height)
-        _add_layer_colour_bar(self.cells, self.layers, image, bar_ax)
+        _add_shared_colour_bar(self.cells, self.views, image, bar_ax)
 
 
 def _draw_page(cells: MapCells, top: int | None, display: DisplayOptions) -> Axes:
@@ -320,33 +316,35 @@ def _draw_page(cells: MapCells, top: int | None, display: DisplayOptions) -> Axe
     Each of the ``top`` features by mean absolute attribution gets a small map. Return the first
     axes.
     """
-    layers = [cells.layer(name, display) for name in _overview_layers(cells.maps)]
-    importances = cells.mean_absolute_attribution()
-    candidates = np.argsort(-importances, kind="stable")
-    if shows_change(cells.maps):  # A layer that did not change has no share of the change.
-        candidates = candidates[: max(np.count_nonzero(importances), 1)]
-    shown = candidates[:top].tolist()
-    canvas.check_panel_count(len(shown))
+    views = [cells.view(name, display) for name in _overview_names(cells.dataset)]
+    importances = cells.mean_absolute_attribution()  # (feature,)
+    ranked_features = np.argsort(-importances, kind="stable")  # numbers, the largest first
+    if shows_change(cells.dataset):  # A feature that did not change has no share of the change.
+        ranked_features = ranked_features[: max(np.count_nonzero(importances), 1)]
+    shown_features = ranked_features[:top].tolist()
+    canvas.check_panel_count(len(shown_features))
 
-    heading = f"({ascii_lowercase[len(layers)]}) {cells.attribution_label}"
-    panels = _Panels(cells, cells.attribution_layers(shown, display), heading)
-    overview = _Overview(cells, layers, panels.page_width)
-    sentences = _sentences(cells, layers) + _sentences_of_page(cells, len(shown), len(candidates))
+    heading = f"({ascii_lowercase[len(views)]}) {cells.attribution_label}"
+    panels = _Panels(cells, cells.attribution_views(shown_features, display), heading)
+    overview = _Overview(cells, views, panels.page_width)
+    sentences = _caption_sentences(cells, views) + _sentences_of_page(
+        cells, len(shown_features), len(ranked_features)
+    )
     caption = display.caption_lines(sentences, panels.page_width - 2 * _MARGIN - _ROOM_FOR_TICKS)
 
     panels_top = _MARGIN + overview.height + 0.05
     caption_top = panels_top + panels.height + _MARGIN
     page_height = caption_top + LINE_HEIGHT * len(caption) + _MARGIN
     page = _Page(pyplot.figure(figsize=(panels.page_width, page_height), layout="none"))
-    first = overview.draw(page, _MARGIN)
+    first_ax = overview.draw(page, _MARGIN)
     panels.draw(page, panels_top)
     if caption:
         page.write(_MARGIN + _ROOM_FOR_TICKS, caption_top, "\n".join(caption), CAPTION_STYLE)
-    return first
+    return first_ax
 
 
-def _overview_layers(maps: xr.Dataset) -> list[str]:
-    """Name the two or four layers at the top of a page, row by row.
+def _overview_names(maps: xr.Dataset) -> list[str]:
+    """Name the two or four views at the top of a page, row by row.
 
     Those that have a legend are in the right-hand column, which has room for one.
     """
@@ -365,7 +363,7 @@ def _sentences_of_page(cells: MapCells, shown_count: int, candidate_count: int) 
 
     ``candidate_count`` is how many could have one: in a map of change, only those that changed.
     """
-    feature_count = cells.maps.sizes["feature"]
+    feature_count = cells.dataset.sizes["feature"]
     shown = (
         "Features"
         if shown_count == feature_count

@@ -25,15 +25,15 @@ _WIDTH, _HEIGHT = 4.8, 2.9  # of the axes
 _NEIGHBOURHOOD = "all but centre"
 
 
-class _Costs(NamedTuple):
+class _RingLosses(NamedTuple):
     """The rows of one series' table, with ``ring_from`` and ``ring_to``."""
 
     series: Series
     rings: pd.DataFrame  # from the centre outwards
-    neighbourhood: pd.DataFrame  # one row for all the rings swapped at once, or none
+    all_rings_at_once: pd.DataFrame  # one row, or none
 
     @classmethod
-    def of(cls, series: Series) -> "_Costs":
+    def of(cls, series: Series) -> "_RingLosses":
         """Split a `Context` table into its rings, nearest first, and the row for all of them."""
         table = series.table.loc[names(series.result, "feature")]
         table = table.assign(**{end: series.result[end].values for end in ("ring_from", "ring_to")})
@@ -54,34 +54,34 @@ def draw_rings(
 
     A bar beside it shows the loss when all the rings are swapped together.
     """
-    all_costs = [_Costs.of(series) for series in all_series]
+    all_losses = [_RingLosses.of(series) for series in all_series]
     width = display.width(_WIDTH)
-    sentences = captions.description(all_series) + _caption_key(all_costs, ci, each_model)
+    sentences = captions.description(all_series) + _caption_key(all_losses, ci, each_model)
     caption = display.caption_lines(sentences, width)
     ax = display.axes(_WIDTH + 1, _HEIGHT + 0.7 + LINE_HEIGHT * len(caption))
     ax.use_sticky_edges = False  # or marks at zero would be cut in half
 
     # Along x, all is measured in rings.
-    farthest_ring = max(costs.farthest_ring for costs in all_costs)
+    farthest_ring = max(losses.farthest_ring for losses in all_losses)
     rings_end, room_for_bars = farthest_ring + 0.5, 1.2 * max(1, farthest_ring / 4)
     bars_middle = rings_end + room_for_bars / 2
     bar_width = room_for_bars / 1.5 / max(len(all_series), 1.5)
     line_spacing = min(0.06, 0.4 / len(all_series))
-    entries = {}
-    for number, costs in enumerate(all_costs):
+    legend_entries = {}
+    for number, losses in enumerate(all_losses):
         from_middle = number - (len(all_series) - 1) / 2
-        line = _draw_line(ax, costs, style(number), line_spacing * from_middle, each_model)
+        line = _draw_line(ax, losses, style(number), line_spacing * from_middle, each_model)
         _draw_bar(
-            ax, costs, style(number), bars_middle + bar_width * from_middle, bar_width, each_model
+            ax, losses, style(number), bars_middle + bar_width * from_middle, bar_width, each_model
         )
-        if costs.series.name:
-            entries[costs.series.name] = line
+        if losses.series.name:
+            legend_entries[losses.series.name] = line
 
     ticks = {
         float(ring): str(ring) for ring in range(0, farthest_ring + 1, 1 + farthest_ring // 12)
     }
     ticks[0] = "0\n(centre)"
-    has_bars = any(len(costs.neighbourhood) for costs in all_costs)
+    has_bars = any(len(losses.all_rings_at_once) for losses in all_losses)
     if has_bars:
         ticks[bars_middle] = "All but\nthe centre"
         ax.axvline(rings_end, color=MID_GREY, linewidth=0.6)
@@ -93,7 +93,7 @@ def draw_rings(
     ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
     canvas.add_caption(ax, caption)
-    canvas.add_heading(ax, entries, captions.in_sample_alert(all_series), width)
+    canvas.add_heading(ax, legend_entries, captions.in_sample_alert(all_series), width)
     return ax
 
 
@@ -126,19 +126,21 @@ def split_by_place(series: Series) -> list[Series]:
 
 
 def _draw_line(
-    ax: Axes, costs: _Costs, mark_style: Style, shift: float, each_model: bool
+    ax: Axes, losses: _RingLosses, mark_style: Style, shift: float, each_model: bool
 ) -> Artist:
     """Draw one series' skill lost at each ring, and return the line for a legend.
 
     It lies ``shift`` rings to the right, so that the intervals of several series stay apart.
     """
-    rings, colour = costs.rings, mark_style["color"]
+    rings, colour = losses.rings, mark_style["color"]
     nearest, farthest = rings["ring_from"].to_numpy() + shift, rings["ring_to"].to_numpy() + shift
     middles = (nearest + farthest) / 2
     ax.hlines(rings["importance"], nearest, farthest, color=colour, linewidth=3, alpha=0.35)
     if each_model and len(rings):
-        of_models = costs.series.draws(rings.index).mean(axis=2)  # (model, ring)
-        ax.plot(middles, of_models.T, color=colour, linewidth=0.5, alpha=0.35)
+        model_importances = losses.series.importances_by_draw(rings.index).mean(
+            axis=2
+        )  # (model, ring)
+        ax.plot(middles, model_importances.T, color=colour, linewidth=0.5, alpha=0.35)
     _draw_intervals(ax, middles, rings, colour)
     [line] = ax.plot(
         middles, rings["importance"], linewidth=1.5, markersize=4.5, zorder=3, **mark_style
@@ -147,17 +149,19 @@ def _draw_line(
 
 
 def _draw_bar(
-    ax: Axes, costs: _Costs, mark_style: Style, middle: float, width: float, each_model: bool
+    ax: Axes, losses: _RingLosses, mark_style: Style, middle: float, width: float, each_model: bool
 ) -> None:
     """Draw a bar at x = ``middle`` for the skill lost by swapping all the rings, if measured."""
-    row, colour = costs.neighbourhood, mark_style["color"]
+    row, colour = losses.all_rings_at_once, mark_style["color"]
     if row.empty:
         return
     ax.bar(middle, row["importance"], 0.92 * width, color=tint(colour))
     if each_model:
-        of_models = costs.series.draws(row.index).mean(axis=2).ravel()
-        across = middle + 0.7 * width * ((np.arange(len(of_models)) + 0.5) / len(of_models) - 0.5)
-        ax.plot(across, of_models, ".", color=colour, markersize=4.5, markeredgewidth=0)
+        model_importances = losses.series.importances_by_draw(row.index).mean(axis=2).ravel()
+        dot_x = middle + 0.7 * width * (
+            (np.arange(len(model_importances)) + 0.5) / len(model_importances) - 0.5
+        )
+        ax.plot(dot_x, model_importances, ".", color=colour, markersize=4.5, markeredgewidth=0)
     _draw_intervals(ax, np.array([middle]), row, colour)
 
 
@@ -168,11 +172,13 @@ def _draw_intervals(ax: Axes, x: np.ndarray, rows: pd.DataFrame, colour: str) ->
         ax.errorbar(x, rows["importance"], margins, fmt="none", color=colour, lw=1, capsize=2)
 
 
-def _caption_key(all_costs: Sequence[_Costs], ci: float | None, each_model: bool) -> list[str]:
+def _caption_key(
+    all_losses: Sequence[_RingLosses], ci: float | None, each_model: bool
+) -> list[str]:
     """Return the caption's sentences on what the lines, bars and bands of the rings show."""
-    all_series = [costs.series for costs in all_costs]
-    rings = pd.concat([costs.rings for costs in all_costs])
-    neighbourhoods = pd.concat([costs.neighbourhood for costs in all_costs])
+    all_series = [losses.series for losses in all_losses]
+    rings = pd.concat([losses.rings for losses in all_losses])
+    neighbourhoods = pd.concat([losses.all_rings_at_once for losses in all_losses])
     sentences = ["Each cost is that of a whole ring, and a farther ring has more cells."]
     if len(neighbourhoods):
         cells = " or ".join(f"{count:,}" for count in neighbourhoods["cells"].unique())

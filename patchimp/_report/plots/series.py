@@ -47,7 +47,7 @@ class Series(NamedTuple):
         """The skill with nothing swapped, or what the importances add up to."""
         return self.kind.percentage_base(self.table)
 
-    def draws(self, features: pd.Index) -> np.ndarray:
+    def importances_by_draw(self, features: pd.Index) -> np.ndarray:
         """Return each model's own importances of some features, as (model, feature, draw)."""
         columns = pd.Index(names(self.result, "feature")).get_indexer(features)
         importance = self.result.variables["importance"].transpose("model", "feature", "draw")
@@ -139,13 +139,13 @@ class TopFeatures(NamedTuple):
     """The features that a figure has room for."""
 
     features: list[str]
-    total: int  # how many there are, shown or not
+    total_count: int  # how many there are, shown or not
     noun: str  # what they are, in the plural
 
     @classmethod
     def of(cls, all_series: Sequence[Series], top: int | None) -> "TopFeatures":
         """Choose the ``top`` features by their best rank in any series, in the first's order."""
-        ranks = side_by_side(all_series, "ranking").astype(float)
+        ranks = side_by_side(all_series, "ranking").astype(float)  # (feature, series)
         # The features that one series ignores share a rank, and must not crowd out another's best.
         best_ranks = ranks.rank(method="max").min(axis=1)
         chosen = best_ranks.sort_values(kind="stable").index[:top]
@@ -156,9 +156,9 @@ class TopFeatures(NamedTuple):
     @property
     def sentences(self) -> list[str]:
         """The caption's sentence on how many features are shown, if some were left out."""
-        if len(self.features) == self.total:
+        if len(self.features) == self.total_count:
             return []
-        return [f"The top {len(self.features)} of {self.total:,} {self.noun}."]
+        return [f"The top {len(self.features)} of {self.total_count:,} {self.noun}."]
 
 
 def qualified(*parts: str) -> str:

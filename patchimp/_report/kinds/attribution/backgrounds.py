@@ -17,8 +17,8 @@ from patchimp._report.points import holds_all_points, scored_points
 class SavedBackground:
     """The points that a model's values were measured from, as positions in the result."""
 
-    points: np.ndarray  # sorted
-    # For each (draw, point of the result), where among `points` its donor and its recipient are.
+    rows: np.ndarray  # sorted
+    # For each (draw, point of the result), where among `rows` its donor and its recipient are.
     donors: np.ndarray
     recipients: np.ndarray
 
@@ -30,9 +30,11 @@ class SavedBackground:
         the recipient that the row gave to. ``self.donors`` and ``self.recipients`` are (draw,
         point).
         """
-        amounts, size = deviations.ravel() / len(deviations), len(self.points)
-        as_donor = np.bincount(self.donors.take(rows, axis=1).ravel(), amounts, size)
-        as_recipient = np.bincount(self.recipients.take(rows, axis=1).ravel(), amounts, size)
+        amounts, background_size = deviations.ravel() / len(deviations), len(self.rows)
+        as_donor = np.bincount(self.donors.take(rows, axis=1).ravel(), amounts, background_size)
+        as_recipient = np.bincount(
+            self.recipients.take(rows, axis=1).ravel(), amounts, background_size
+        )
         return as_donor + as_recipient
 
 
@@ -50,6 +52,7 @@ class SavedBackgrounds:
         self._is_scored = scored_points(result)  # (model, point)
         labels = result.variables["donor"].transpose("model", "draw", "point").values
         positions = result.get_index("point").get_indexer(pd.Index(labels.ravel()))
+        # (model, draw, point) positions, or -1
         donors = np.where(self._is_scored[:, None], positions.reshape(labels.shape), -1)
         is_of_family = np.asarray(self._is_scored.any(axis=0))
 
@@ -64,14 +67,14 @@ class SavedBackgrounds:
             if background is None:
                 raise _lacks_points()
             self.of_model.append(background)
-        self._are_shared = shared is not None
+        self._folds_share_a_background = shared is not None
 
-    def filled_in(self, by_model: np.ndarray) -> np.ndarray:
+    def extended_to_background(self, by_model: np.ndarray) -> np.ndarray:
         """Extend (model, point, class) values to each model's whole background.
 
         At the points of another fold, a model is taken to agree with those that scored them.
         """
-        if not self._are_shared:
+        if not self._folds_share_a_background:
             return by_model
         is_scored = self._is_scored[..., None]
         with np.errstate(invalid="ignore"):  # at the points of other families
@@ -90,10 +93,10 @@ def _closed_background(is_member: np.ndarray, donors: np.ndarray) -> SavedBackgr
     donors = donors[:, points]
     if (donors < 0).any() or not is_member[donors].all():
         return None
-    donor_places, recipient_places = np.zeros((2, len(donors), len(is_member)), np.intp)
-    donor_places[:, points] = np.searchsorted(points, donors)
-    recipient_places[:, points] = donor_places[:, points].argsort(axis=1)
-    return SavedBackground(points, donor_places, recipient_places)
+    donor_positions, recipient_positions = np.zeros((2, len(donors), len(is_member)), np.intp)
+    donor_positions[:, points] = np.searchsorted(points, donors)
+    recipient_positions[:, points] = donor_positions[:, points].argsort(axis=1)
+    return SavedBackground(points, donor_positions, recipient_positions)
 
 
 def _lacks_points() -> PatchimpError:
@@ -118,17 +121,18 @@ def loss_spaces(result: xr.Dataset, backgrounds: SavedBackgrounds) -> list[LossS
     the outputs are logits, whose loss is measured on probabilities.
     """
     outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
-    outputs = backgrounds.filled_in(outputs.reshape(*outputs.shape[:2], -1))
+    # (model, point, class)
+    outputs = backgrounds.extended_to_background(outputs.reshape(*outputs.shape[:2], -1))
     # On the logit scale, each class has log odds of its own.
     are_rival_classes = outputs.shape[2] > 1 and settings_of(result).get("scale") != "logit"
     spaces = []
     for of_model, transform in zip(outputs, names(result, "transform"), strict=True):
-        centred = of_model - np.nanmean(of_model, axis=0)
+        centred_outputs = of_model - np.nanmean(of_model, axis=0)
         if transform != "logits":
-            spaces.append(LossSpace(centred, 1.0))
+            spaces.append(LossSpace(centred_outputs, 1.0))
             continue
         probabilities = Scale("logits").to_units(of_model, are_rival_classes)
         probabilities = probabilities - np.nanmean(probabilities, axis=0)
-        slope = np.nansum(probabilities * centred) / (np.nansum(centred**2) or 1)
+        slope = np.nansum(probabilities * centred_outputs) / (np.nansum(centred_outputs**2) or 1)
         spaces.append(LossSpace(probabilities, slope))
     return spaces

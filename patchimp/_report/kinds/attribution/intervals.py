@@ -65,7 +65,7 @@ class _SavedRun:
         """
         self._kind, self._result = kind, result
         self.backgrounds = SavedBackgrounds(result)
-        self.points = points_to_combine(kind, result, combine)
+        self.scored_points = points_to_combine(kind, result, combine)
         self._loss_spaces = None
         if kind.uses_target(result):
             check_held_out(result)
@@ -77,15 +77,13 @@ class _SavedRun:
         The values are filled in at other folds' points, to cover each model's whole background.
         Exact values also come with each background point's saved effect, except under SAGE.
         """
-        result, filled_in = self._result, self.backgrounds.filled_in
+        result, extend = self._result, self.backgrounds.extended_to_background
         has_effects = "background_effect" in result and self._loss_spaces is None
         all_effects = by_feature(result, "background_effect") if has_effects else repeat(None)
         for saved, effects in zip(each_feature(self._kind, result), all_effects, strict=False):
             if effects is not None:
-                effects = filled_in(effects.reshape(saved.shapley_values.shape))
-            yield FeatureContributions(
-                saved.contributions, filled_in(saved.shapley_values), effects
-            )
+                effects = extend(effects.reshape(saved.shapley_values.shape))
+            yield FeatureContributions(saved.contributions, extend(saved.shapley_values), effects)
 
     def added_as_background(
         self, member: Member, row_weights: np.ndarray, shapley_values: np.ndarray, signs: np.ndarray
@@ -102,21 +100,21 @@ class _SavedRun:
         holds those (point, class) predictions less their mean, and ``slope`` puts values on their
         scale.
         """
-        points = self.backgrounds.of_model[member.model].points
+        background_rows = self.backgrounds.of_model[member.model_number].rows
         if self._loss_spaces is None:
-            lowered = shapley_values[points] @ (row_weights @ signs)
+            lowered = shapley_values[background_rows] @ (row_weights @ signs)
         else:
-            centred, slope = self._loss_spaces[member.model]
+            centred, slope = self._loss_spaces[member.model_number]
             shapley_values = shapley_values * slope
-            lowered = shapley_values[points] @ (row_weights @ centred[member.rows])
-            lowered += centred[points] @ (row_weights @ shapley_values[member.rows])
-        return -lowered / len(points)
+            lowered = shapley_values[background_rows] @ (row_weights @ centred[member.rows])
+            lowered += centred[background_rows] @ (row_weights @ shapley_values[member.rows])
+        return -lowered / len(background_rows)
 
 
 class _Influence(NamedTuple):
     """What some points add to the estimate through one weighted mean over them."""
 
-    mean_over: Ensemble | SavedBackground
+    point_set: Ensemble | SavedBackground
     amounts: np.ndarray  # for each of its points
 
 
@@ -142,8 +140,8 @@ class _AttributionDesign(Design[FeatureContributions]):
         is_used = np.zeros(len(mask), bool)
         for run in runs:
             for background in run.backgrounds.of_model:
-                is_used[background.points] = True
-        ensembles = [run.points.ensembles(mask, combine) for run in runs]
+                is_used[background.rows] = True
+        ensembles = [run.scored_points.ensembles(mask, combine) for run in runs]
         super().__init__(ensembles, clusters, is_used)
 
     def spread(self, feature: Sequence[FeatureContributions]) -> list[Spread]:
@@ -190,32 +188,32 @@ class _AttributionDesign(Design[FeatureContributions]):
         of these is divided by the fraction of that mean's weight that is left without it.
         """
         shifts = [np.zeros(clustering.size) for clustering in self.clusterings]
-        for mean_over, amounts in influences:
-            for of_clusters, clustered in zip(shifts, self._in_clusters(mean_over), strict=True):
+        for point_set, amounts in influences:
+            for of_clusters, clustered in zip(shifts, self._in_clusters(point_set), strict=True):
                 sums = np.bincount(clustered.cluster_of_point, amounts, len(of_clusters))
                 of_clusters += sums / clustered.weight_left
         return shifts
 
-    def _in_clusters(self, mean_over: Ensemble | SavedBackground) -> list[_ClusteredMean]:
+    def _in_clusters(self, point_set: Ensemble | SavedBackground) -> list[_ClusteredMean]:
         """For each clustering, give the clusters of an ensemble's or a background's points.
 
         Each comes with the fraction of the points' weight that is left without each cluster. The
         answer is cached, as all features need it.
         """
-        if mean_over not in self._clustered_cache:
-            if isinstance(mean_over, Ensemble):
-                points, weights = mean_over.rows, mean_over.row_fractions
+        if point_set not in self._clustered_cache:
+            if isinstance(point_set, Ensemble):
+                rows, weights = point_set.rows, point_set.row_fractions
             else:
-                points = mean_over.points
-                weights = np.full(len(points), 1 / len(points))
-            self._clustered_cache[mean_over] = []
+                rows = point_set.rows
+                weights = np.full(len(rows), 1 / len(rows))
+            self._clustered_cache[point_set] = []
             for clustering in self.clusterings:
-                cluster_of_point = clustering.numbers[points]
+                cluster_of_point = clustering.numbers[rows]
                 weight_left = 1 - np.bincount(cluster_of_point, weights, clustering.size)
-                self._clustered_cache[mean_over].append(
+                self._clustered_cache[point_set].append(
                     _ClusteredMean(cluster_of_point, weight_left)
                 )
-        return self._clustered_cache[mean_over]
+        return self._clustered_cache[point_set]
 
 
 def _influences(
@@ -237,7 +235,7 @@ def _influences(
     by_draw = of_feature.at_rows(ensemble)  # (draw, row)
     row_means = by_draw.mean(axis=0)
     from_row_means = by_draw - row_means
-    signs = np.sign(ensemble.mean(of_feature.shapley_values, axis=0))
+    signs = np.sign(ensemble.mean(of_feature.shapley_values, axis=0))  # (row, class)
     as_scored_row = factor * row_weights * (row_means - row_means @ row_weights)
 
     by_background: defaultdict[SavedBackground, np.ndarray] = defaultdict(lambda: np.zeros(1))
@@ -246,17 +244,19 @@ def _influences(
         member_deviations = member_weights * from_row_means.take(member.ensemble_positions, axis=1)
         deviations[:, member.rows] += factor * member_deviations
 
-        background = run.backgrounds.of_model[member.model]
+        background = run.backgrounds.of_model[member.model_number]
         values, member_signs = (
-            of_feature.shapley_values[member.model],
+            of_feature.shapley_values[member.model_number],
             signs[member.ensemble_positions],
         )
+        # (background point,)
         added = run.added_as_background(member, member_weights, values, member_signs)
         added = added + background.added_as_partner(member.rows, member_deviations)
-        if (
-            of_feature.background_effects is not None
-        ):  # exact values leave no trace of interactions in the draws
-            effects = of_feature.background_effects[member.model, background.points].sum(axis=1)
+        # Exact values leave no trace of interactions in the draws.
+        if of_feature.background_effects is not None:
+            effects = of_feature.background_effects[member.model_number, background.rows].sum(
+                axis=1
+            )
             added = added + member_weights.sum() * (effects - effects.mean()) / len(effects)
         by_background[background] = by_background[background] + factor * added
     return [_Influence(ensemble, as_scored_row), *map(_Influence._make, by_background.items())]

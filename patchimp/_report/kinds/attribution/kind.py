@@ -49,7 +49,7 @@ class AttributionKind(ExplanationKind):
             variables_by_dimension,
             by_model_and_point=(*by_feature, "baseline_prediction", "donor"),
         )
-        result = self.in_shape(result, layout, largest=variables_by_dimension["draw"])
+        result = self.checked_and_loaded(result, layout, largest=variables_by_dimension["draw"])
 
         metrics = ["attribution"]
         # SAGE shares out the loss over all classes, so some of them alone have none.

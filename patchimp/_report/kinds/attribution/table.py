@@ -65,7 +65,7 @@ def each_feature(kind: Kind, result: xr.Dataset) -> Iterator[FeatureContribution
 def points_to_combine(kind: Kind, result: xr.Dataset, combine: str) -> ScoredPoints:
     """Return which models scored which points, unless they cannot be combined in this way."""
     points = kind.scored_points(result)
-    has_overlap = points.scored.sum(axis=0).max() > 1
+    has_overlap = points.is_scored.sum(axis=0).max() > 1
     if kind.uses_target(result) and combine == "pooled" and has_overlap:
         raise PatchimpError(
             "The SAGE of an ensemble does not follow from that of its members. Leave out "
@@ -91,8 +91,10 @@ def relative_errors(
     def sums_of_squares(variable: str) -> np.ndarray:
         by_point = []
         for values in by_feature(result, variable):
-            squares = np.square(values, dtype=float).reshape(*points.scored.shape, -1).sum(axis=2)
-            by_point.append(squares.sum(axis=0, where=points.scored))
+            squares = (
+                np.square(values, dtype=float).reshape(*points.is_scored.shape, -1).sum(axis=2)
+            )
+            by_point.append(squares.sum(axis=0, where=points.is_scored))
         return np.nan_to_num(weights) @ np.transpose(by_point)
 
     def root_of_ratio(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -107,7 +109,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
 
     The result is read once for all the sets.
     """
-    kind, result, masks = facet.kind, facet.result, facet.masks
+    kind, result, masks = facet.kind, facet.result, facet.point_masks
     points = points_to_combine(kind, result, combine)
     single_models_by_mask = [points.single_models(mask) for mask in masks]
     ensembles_by_mask = [points.ensembles(mask, combine) for mask in masks]
@@ -115,22 +117,24 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
         raise none_scored()
 
     n_models, n_features, n_draws = (result.sizes[name] for name in ("model", "feature", "draw"))
-    of_models = np.full((len(masks), n_models, n_features, n_draws), np.nan)
-    of_family = np.full((len(masks), n_features, n_draws), np.nan)
+    model_importances = np.full((len(masks), n_models, n_features, n_draws), np.nan)
+    family_importances = np.full((len(masks), n_features, n_draws), np.nan)
     for feature, contributions in enumerate(each_feature(kind, result)):
-        for point_set, ensembles in enumerate(ensembles_by_mask):
-            for model, single_model in single_models_by_mask[point_set].items():
-                of_models[point_set, model, feature] = contributions.importance(single_model)
+        for mask_number, ensembles in enumerate(ensembles_by_mask):
+            for model, single_model in single_models_by_mask[mask_number].items():
+                model_importances[mask_number, model, feature] = contributions.importance(
+                    single_model
+                )
             if ensembles:
-                of_family[point_set, feature] = sum(
+                family_importances[mask_number, feature] = sum(
                     ensemble.weight_in_mean * contributions.importance(ensemble)
                     for ensemble in ensembles
                 )
-    warn_if_all_zero(result, of_models)
+    warn_if_all_zero(result, model_importances)
 
     by_mask = [
-        _summarised(facet, mask, of_models[point_set], of_family[point_set])
-        for point_set, mask in enumerate(masks)
+        _summarised(facet, mask, model_importances[mask_number], family_importances[mask_number])
+        for mask_number, mask in enumerate(masks)
     ]
     if has_relative_error(kind, result):
         errors_by_mask, _ = relative_errors(result, points, masks)

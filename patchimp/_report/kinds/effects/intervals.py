@@ -25,14 +25,16 @@ class CurveDesign(Design[LocalEffects]):
 
     def __init__(
         self,
-        scored: Sequence[ScoredPoints],
+        scored_points: Sequence[ScoredPoints],
         mask: np.ndarray | bool,
         clusters: Clusters,
         combine: str,
     ) -> None:
         """Set up the intervals at the points in a mask, given each result's scored points."""
-        is_used = np.any([of_result.scored.any(axis=0) for of_result in scored], axis=0) & mask
-        ensembles = [of_result.ensembles(mask, combine) for of_result in scored]
+        is_used = (
+            np.any([of_result.is_scored.any(axis=0) for of_result in scored_points], axis=0) & mask
+        )
+        ensembles = [of_result.ensembles(mask, combine) for of_result in scored_points]
         super().__init__(ensembles, clusters, is_used)
 
     @classmethod
@@ -62,7 +64,7 @@ class CurveDesign(Design[LocalEffects]):
 
         ``feature`` holds its local effects in each result.
         """
-        curves = []  # each with the factor by which its SD enters the estimate
+        curves = []  # each with the signed weight by which its SD enters the estimate
         # The estimate is the first result's importance, less the second's if there is one.
         for sign, effects, ensembles in zip((1, -1), feature, self.ensembles, strict=False):
             curves += [
@@ -71,8 +73,8 @@ class CurveDesign(Design[LocalEffects]):
         spreads = []
         for clustering in self.clusterings:
             shift_without_cluster = np.zeros(clustering.size)
-            for curve, factor in curves:
-                shift_without_cluster += factor * curve.moves_of_spread(
+            for curve, signed_weight in curves:
+                shift_without_cluster += signed_weight * curve.moves_of_spread(
                     clustering.numbers, clustering.size
                 )
             spreads.append(jackknife_spread(shift_without_cluster))
@@ -85,6 +87,6 @@ def deletions(
     """Return a design for each set of points, and each feature's local effects."""
     check_each_once(results[0])
     known_clusters = Clusters(results[0], clusters)
-    scored = [ScoredPoints(result) for result in results]
-    designs = [CurveDesign(scored, mask, known_clusters, combine) for mask in masks]
+    scored_points = [ScoredPoints(result) for result in results]
+    designs = [CurveDesign(scored_points, mask, known_clusters, combine) for mask in masks]
     return Deletions(designs, zip(*map(each_feature, results), strict=True))

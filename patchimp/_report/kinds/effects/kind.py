@@ -48,7 +48,7 @@ class EffectsKind(ExplanationKind):
     def checked(self, result: xr.Dataset) -> xr.Dataset:
         """Return an `Effects` result with its usual dimensions, and "effect" as its metric."""
         layout = _PARTIAL if table.is_partial(result) else _ACCUMULATED
-        result = self.in_shape(result, layout, largest=layout.needed[:1])
+        result = self.checked_and_loaded(result, layout, largest=layout.needed[:1])
         return result.assign_coords(metric=["effect"])
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:

@@ -19,22 +19,24 @@ class LocalEffects:
     """What each model does to one feature at each point."""
 
     edges: np.ndarray
-    labels: list[str]  # of its classes, if it has any
-    values: np.ndarray  # (point,): the feature's own
+    class_names: list[str]  # if it has classes
+    feature_values: np.ndarray  # (point,)
     form: Form
-    local: np.ndarray  # (model, term, point, output) terms of `Curve`
+    point_effects: np.ndarray  # (model, 1 or edge, point, output)
 
     def curve(self, ensemble: Ensemble) -> Curve:
         """Return one feature's curve for an ensemble's mean prediction, over its points.
 
-        ``self.local`` holds each point's effects, as (model, 1 or edge, point, output), and
+        ``self.point_effects`` are (model, 1 or edge, point, output), and
         ``self.form`` says whether they are steps across a bin or values at every edge.
-        ``self.values`` is the feature's value at each point.
         """
-        weights, point_effects = np.zeros(len(self.values)), np.zeros_like(self.local[0])
+        weights, point_effects = (
+            np.zeros(len(self.feature_values)),
+            np.zeros_like(self.point_effects[0]),
+        )
         weights[ensemble.rows] = ensemble.weights
-        point_effects[:, ensemble.rows] = ensemble.mean(self.local, axis=1)
-        return Curve(self.edges, self.form, self.values, weights, point_effects)
+        point_effects[:, ensemble.rows] = ensemble.mean(self.point_effects, axis=1)
+        return Curve(self.edges, self.form, self.feature_values, weights, point_effects)
 
 
 def is_partial(result: xr.Dataset) -> bool:
@@ -55,14 +57,17 @@ def _each_accumulated_effect(result: xr.Dataset) -> Iterator[LocalEffects]:
     A feature of numbers has each (model, point) change across the point's bin, and a
     ``first_level`` of -1. One of classes has a change for each class, from that level on.
     """
-    for feature, steps in enumerate(by_feature(result, "local_effect")):
-        edges, labels, values = _grid_of(result, feature)
+    for feature, changes_across_bins in enumerate(by_feature(result, "local_effect")):
+        edges, labels, values = _edges_and_values(result, feature)
         first_level = int(_of_feature(result, "first_level", feature))
         if first_level < 0:
-            yield LocalEffects(edges, [], values, Form.STEPS, _with_output_axis(steps[:, None]))
+            yield LocalEffects(
+                edges, [], values, Form.STEPS, _with_output_axis(changes_across_bins[:, None])
+            )
             continue
         levels = slice(first_level, first_level + len(edges))
         in_classes = result.variables["class_effect"].isel(level=levels)
+        # (model, class, point, output)
         changes = _with_output_axis(in_classes.transpose("model", "level", "point", ...).values)
         yield LocalEffects(edges, labels, values, Form.AT_EDGES, without_missing(changes, values))
 
@@ -71,13 +76,13 @@ def _each_partial_dependence(result: xr.Dataset) -> Iterator[LocalEffects]:
     """Yield each feature's predictions at every edge, from a result of partial dependence."""
     edges_first = result[["edge_prediction"]].transpose("edge", ...)
     for feature, by_point in enumerate(by_feature(edges_first, "edge_prediction")):
-        edges, labels, values = _grid_of(result, feature)
-        by_edge = by_point.swapaxes(1, 2)[:, : len(edges)]  # (model, edge, point[, label])
+        edges, labels, values = _edges_and_values(result, feature)
+        by_edge = by_point.swapaxes(1, 2)[:, : len(edges)]  # (model, edge, point[, class])
         class_labels = labels if any(labels) else []
         yield LocalEffects(edges, class_labels, values, Form.AT_EDGES, _with_output_axis(by_edge))
 
 
-def _grid_of(result: xr.Dataset, feature: int) -> tuple[np.ndarray, list[str], np.ndarray]:
+def _edges_and_values(result: xr.Dataset, feature: int) -> tuple[np.ndarray, list[str], np.ndarray]:
     """Return a feature's edges, their labels, and its values at the points."""
     edges = _of_feature(result, "edge_value", feature)
     edges = edges[~np.isnan(edges)]
@@ -97,31 +102,35 @@ def _with_output_axis(effects: np.ndarray) -> np.ndarray:
 
 def importances(facet: Facet, combine: str) -> list[Importances]:
     """Return the SD of each feature's curve, for each of the facet's sets of points."""
-    result, masks, points = facet.result, facet.masks, ScoredPoints(facet.result)
+    result, masks, points = facet.result, facet.point_masks, ScoredPoints(facet.result)
     single_models_by_mask = [points.single_models(mask) for mask in masks]
     ensembles_by_mask = [points.ensembles(mask, combine) for mask in masks]
     if not any(single_models_by_mask):
         raise none_scored()
 
     n_models, n_features = result.sizes["model"], result.sizes["feature"]
-    of_models = np.full((len(masks), n_models, n_features), np.nan)
-    of_family = np.full((len(masks), n_features), np.nan)
+    model_importances = np.full((len(masks), n_models, n_features), np.nan)
+    family_importances = np.full((len(masks), n_features), np.nan)
     for feature, effects in enumerate(each_feature(result)):
-        for point_set, ensembles in enumerate(ensembles_by_mask):
-            single_models = single_models_by_mask[point_set]
+        for mask_number, ensembles in enumerate(ensembles_by_mask):
+            single_models = single_models_by_mask[mask_number]
             for model, single_model in single_models.items():
-                of_models[point_set, model, feature] = effects.curve(single_model).spread
+                model_importances[mask_number, model, feature] = effects.curve(single_model).spread
             if len(single_models) == 1:
                 (only_model,) = single_models
-                of_family[point_set, feature] = of_models[point_set, only_model, feature]
+                family_importances[mask_number, feature] = model_importances[
+                    mask_number, only_model, feature
+                ]
             elif ensembles:
                 curve_sds = np.array([effects.curve(ensemble).spread for ensemble in ensembles])
                 ensemble_weights = [ensemble.weight_in_mean for ensemble in ensembles]
-                of_family[point_set, feature] = weighted_mean(curve_sds, ensemble_weights)
-    warn_if_all_zero(result, of_family)
+                family_importances[mask_number, feature] = weighted_mean(
+                    curve_sds, ensemble_weights
+                )
+    warn_if_all_zero(result, family_importances)
     return [
-        _summarised(facet, mask, of_models[point_set], of_family[point_set])
-        for point_set, mask in enumerate(masks)
+        _summarised(facet, mask, model_importances[mask_number], family_importances[mask_number])
+        for mask_number, mask in enumerate(masks)
     ]
 
 

@@ -18,11 +18,11 @@ from patchimp._report.kinds.interactions.table import squared_half_departures
 
 
 class _Part(NamedTuple):
-    """One ensemble's part in the estimate: ``factor`` times its interaction."""
+    """One ensemble's part in the estimate: ``signed_weight`` times its interaction."""
 
     result_number: int
     ensemble: Ensemble
-    factor: float
+    signed_weight: float
     roles: np.ndarray  # (recipient and donor, draw * row) positions among the result's points
 
     def jackknife(self, clusterings: Sequence[np.ndarray]) -> Jackknife:
@@ -37,7 +37,7 @@ class _Part(NamedTuple):
 
 
 class _SwapDesign(Design[np.ndarray]):
-    """It reads a pair's (model, draw, point[, label]) departures from each result.
+    """It reads a pair's (model, draw, point[, class]) departures from each result.
 
     A swap between two clusters leaves with either, so its own noise is counted twice. That errs on
     the wide side, and little, as a swap's size comes mostly from its two points.
@@ -67,7 +67,7 @@ class _SwapDesign(Design[np.ndarray]):
         clusterings = [clustering.numbers for clustering in self.clusterings]
         self._jackknives = [part.jackknife(clusterings) for part in self._ensemble_parts]
 
-    def allows(self, cluster_of_point: np.ndarray) -> bool:
+    def can_delete_any(self, cluster_of_point: np.ndarray) -> bool:
         """Return whether every ensemble keeps some of its swaps without any one cluster."""
         return all(
             part.jackknife([cluster_of_point]).keeps_points().all() for part in self._ensemble_parts
@@ -77,16 +77,16 @@ class _SwapDesign(Design[np.ndarray]):
         """Return the spread of the interaction of two features, under each clustering.
 
         ``feature`` holds their (model, draw, point[, class]) departures in each result. The
-        estimate is a sum over ensembles of a signed weight, ``factor``, times the ensemble's
-        interaction.
+        estimate is a sum over ensembles of a signed weight times the ensemble's interaction.
         """
+        # Of each clustering, among all clusters.
         ends = np.cumsum([clustering.size for clustering in self.clusterings])
         without_cluster = np.zeros(ends[-1])  # for the clusters of all clusterings in turn
         for part, jackknife in zip(self._ensemble_parts, self._jackknives, strict=True):
             mean_squares = jackknife.mean(
                 squared_half_departures(part.ensemble, feature[part.result_number])
             )
-            without_cluster += part.factor * np.sqrt(np.maximum(mean_squares[: ends[-1]], 0))
+            without_cluster += part.signed_weight * np.sqrt(np.maximum(mean_squares[: ends[-1]], 0))
         return [jackknife_spread(estimates) for estimates in np.split(without_cluster, ends[:-1])]
 
 
@@ -106,7 +106,7 @@ def _roles(result: xr.Dataset, ensemble: Ensemble) -> np.ndarray:
     donor_labels = result.variables["donor"].transpose("model", "draw", "point").values
     labels = np.empty((donor_labels.shape[1], len(ensemble.rows)), np.int64)
     for member in ensemble.members:  # who are of one family, and so agree on a point's donors
-        labels[:, member.ensemble_positions] = donor_labels[member.model][:, member.rows]
+        labels[:, member.ensemble_positions] = donor_labels[member.model_number][:, member.rows]
     donors = result.get_index("point").get_indexer(pd.Index(labels.ravel()))
     if (donors < 0).any():
         raise PatchimpError(

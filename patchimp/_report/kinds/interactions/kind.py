@@ -31,7 +31,7 @@ class InteractionsKind(ExplanationKind):
         """Return the result with its usual dimensions, and each pair of features as one feature."""
         if {"departure", "feature", "partner"} <= set(result.variables):
             result = _by_pair(result)
-        result = self.in_shape(result, _LAYOUT, largest=["departure"])
+        result = self.checked_and_loaded(result, _LAYOUT, largest=["departure"])
         return result.assign_coords(metric=["interaction"])
 
     def importances(self, facet: Facet, combine: str) -> list[Importances]:

@@ -22,33 +22,33 @@ def squared_half_departures(ensemble: Ensemble, departures: np.ndarray) -> np.nd
 def importances(facet: Facet, combine: str) -> list[Importances]:
     """Return the interaction of each pair of features, for each of the facet's sets of points."""
     result, points = facet.result, facet.kind.scored_points(facet.result)
-    single_models = [points.single_models(mask) for mask in facet.masks]
-    ensembles = [points.ensembles(mask, combine) for mask in facet.masks]
+    single_models = [points.single_models(mask) for mask in facet.point_masks]
+    ensembles = [points.ensembles(mask, combine) for mask in facet.point_masks]
     if not any(single_models):
         raise none_scored()
 
-    shape = len(facet.masks), result.sizes["feature"]
-    overall = np.full(shape, np.nan)  # (set of points, pair)
+    shape = len(facet.point_masks), result.sizes["feature"]
+    family_importances = np.full(shape, np.nan)  # (set of points, pair)
     by_model = np.full((*shape, result.sizes["model"]), np.nan)
     for pair, departures in enumerate(by_feature(result, "departure")):
-        for point_set, of_set in enumerate(ensembles):
-            if of_set:
+        for mask_number, ensembles_of_mask in enumerate(ensembles):
+            if ensembles_of_mask:
                 parts = [
                     ensemble.weight_in_mean * _interaction(ensemble, departures)
-                    for ensemble in of_set
+                    for ensemble in ensembles_of_mask
                 ]
-                overall[point_set, pair] = sum(parts)
-            for model, single_model in single_models[point_set].items():
-                by_model[point_set, pair, model] = _interaction(single_model, departures)
+                family_importances[mask_number, pair] = sum(parts)
+            for model, single_model in single_models[mask_number].items():
+                by_model[mask_number, pair, model] = _interaction(single_model, departures)
 
     measured = []
-    for point_set, mask in enumerate(facet.masks):
-        of_models = by_model[point_set].T
+    for mask_number, mask in enumerate(facet.point_masks):
+        of_models = by_model[mask_number].T  # (model, pair)
         columns = {
-            "importance": overall[point_set],
+            "importance": family_importances[mask_number],
             "first": names(result, "pair_first"),
             "second": names(result, "pair_second"),
-            "sd_models": sample_sd(of_models[list(single_models[point_set]) or [0]], axis=0),
+            "sd_models": sample_sd(of_models[list(single_models[mask_number]) or [0]], axis=0),
         }
         # A root mean square is no mean over the draws, so they are taken as one.
         at_points = facet.kind.at_points(

@@ -54,7 +54,10 @@ def _areas_between_parallels(grid: Grid, crs: pyproj.CRS) -> np.ndarray:
 def _areas_from_corners(
     grid: Grid, crs: pyproj.CRS, rows: np.ndarray, cols: np.ndarray
 ) -> np.ndarray:
-    """Return the (row, col) areas of some cells: half the cross product of their diagonals."""
+    """Return the (row, col) areas of the cells at these row numbers and column numbers.
+
+    An area is half the cross product of the cell's diagonals.
+    """
     base_crs = crs.source_crs or crs
     to_angles = pyproj.Transformer.from_crs(crs, base_crs, always_xy=True)
 

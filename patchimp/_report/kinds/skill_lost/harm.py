@@ -18,10 +18,11 @@ def harm_at_points(result: xr.Dataset) -> np.ndarray:
     been narrowed to one feature and one target. If its importances are gains over a baseline with
     no features, the sign is turned, to give the error that the feature saves.
     """
-    [changed_outputs] = by_feature(result)
+    [changed_outputs] = by_feature(result)  # (model, draw, point[, class])
     total, model_count = np.zeros((2, result.sizes["point"]))
     for model, outputs in zip(saved_models(result), changed_outputs, strict=True):
-        rise = _misses(model, outputs) - _misses(model, model.baselines)
+        # (draw, row)
+        rise = _point_errors(model, outputs) - _point_errors(model, model.baselines_by_draw)
         total[model.rows] += rise.mean(axis=0)
         model_count[model.rows] += 1
     if is_gain(result):
@@ -60,13 +61,15 @@ def check_custom_inverses(at_rmse: xr.Dataset) -> None:
         model.check_inverse(rmse)
 
 
-def _misses(model: SavedModel, outputs: np.ndarray) -> np.ndarray:
+def _point_errors(model: SavedModel, outputs: np.ndarray) -> np.ndarray:
     """Return the errors of saved (draw, point[, class]) outputs, as (draw, row of the model).
 
     An error is the absolute one for a quantity, and else 1 less the observed class's probability.
     """
     observed = model.observed[model.rows]
-    fit = Fit(Observations(observed, np.ones(len(observed))), model.convert(outputs[:, model.rows]))
+    fit = Fit(
+        Observations(observed, np.ones(len(observed))), model.for_scoring(outputs[:, model.rows])
+    )
     if model.target_kind == "binary":  # The sign is turned for presences, which are 1.
         return fit.errors * (1 - 2 * observed)
     return np.abs(fit.errors) if model.target_kind == "continuous" else 1 - fit.chance_of_truth

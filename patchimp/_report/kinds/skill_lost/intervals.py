@@ -30,7 +30,7 @@ from patchimp._report.kinds.skill_lost.baselines import baseline_spread
 from patchimp._report.kinds.skill_lost.pairs import PairSet, SavedRun, pair_sets, points_and_donors
 from patchimp._report.kinds.skill_lost.scoring import EnsembleScorer
 
-# For each result, its saved (model, draw, point[, label]) predictions with one feature changed.
+# For each result, its saved (model, draw, point[, class]) predictions with one feature changed.
 _FeaturePredictions: TypeAlias = Sequence[np.ndarray]
 
 
@@ -67,34 +67,37 @@ class _PairJackknife:
         """
         self._contributions = pair_set.contributions
         self._n_clusters = sum(clustering.size for clustering in clusterings)
-        self._sample = pair_set.jackknife([clustering.numbers for clustering in clusterings])
+        self._jackknife = pair_set.jackknife([clustering.numbers for clustering in clusterings])
         scorers = [contribution.scorer for contribution in pair_set.contributions]
         self._baseline_skills = [
-            self._skill_left(scorer, scorer.baseline(pair_set.draws)) for scorer in scorers
+            self._skill_left(scorer, scorer.baseline_predictions(pair_set.draws))
+            for scorer in scorers
         ]
 
     def estimates(self, feature: _FeaturePredictions) -> _DeletedEstimates:
         """Measure one feature's change in skill without each cluster, summed over the ensembles.
 
-        ``feature`` holds each result's predictions with that feature changed, and ``factor`` is an
-        ensemble's signed weight. The variance that this counts twice, by clustering, comes with it.
-        ``repeats`` is the number of clusters that each pair is in, less one.
+        ``feature`` holds each result's predictions with that feature changed. The variance that
+        this counts twice, by clustering, comes with it.
         """
-        estimates = np.zeros_like(self._baseline_skills[0])
-        for (result_number, scorer, factor), baseline in zip(
+        estimates = np.zeros_like(self._baseline_skills[0])  # (deletion,)
+        for (result_number, scorer, signed_weight), baseline in zip(
             self._contributions, self._baseline_skills, strict=True
         ):
-            skill = self._skill_left(scorer, scorer.predicted(feature[result_number]))
-            estimates += factor * (skill - baseline)
+            skill = self._skill_left(scorer, scorer.mean_predictions(feature[result_number]))
+            estimates += signed_weight * (skill - baseline)
         without_cluster, without_pair = np.split(estimates, [self._n_clusters])
         # A pair across two clusters leaves with either, so its own noise is counted twice.
-        counted_twice = [_sum_of_squares(without_pair, repeats) for repeats in self._sample.repeats]
+        counted_twice = [
+            _sum_of_squares(without_pair, extra_counts)
+            for extra_counts in self._jackknife.extra_cluster_counts
+        ]
         return _DeletedEstimates(without_cluster, np.array(counted_twice))
 
     def _skill_left(self, scorer: EnsembleScorer, predicted: np.ndarray) -> np.ndarray:
-        """Return the skill after each deletion, from (draw, row[, label]) predictions."""
+        """Return the skill after each deletion, from (draw, row[, class]) predictions."""
         by_pair = predicted.reshape(1, -1, *predicted.shape[2:])
-        return scorer.metric.formula(Fit(self._sample, by_pair))
+        return scorer.metric.formula(Fit(self._jackknife, by_pair))
 
 
 class _PairDesign(Design[np.ndarray]):
@@ -117,11 +120,11 @@ class _PairDesign(Design[np.ndarray]):
         ensembles = [[scorer.ensemble for scorer in of_run] for of_run in self._scorers]
         super().__init__(ensembles, clusters, has_a_role)
 
-    def allows(self, cluster_of_point: np.ndarray) -> bool:
+    def can_delete_any(self, cluster_of_point: np.ndarray) -> bool:
         """Return whether every set of pairs can still be scored without any one cluster."""
-        return all(pair_set.survives(cluster_of_point) for pair_set in self._pair_sets)
+        return all(pair_set.can_delete_any(cluster_of_point) for pair_set in self._pair_sets)
 
-    def presences(self) -> np.ndarray | None:
+    def presence_mask(self) -> np.ndarray | None:
         """Return a mask of the presences, if the metric needs enough clusters of both classes."""
         first_run = self._runs[0]
         if first_run.metric.name not in ("auc", "tss"):
@@ -136,8 +139,8 @@ class _PairDesign(Design[np.ndarray]):
         both, so the variance that is counted twice is taken off, but never more than half.
         """
         parts = [jackknife.estimates(feature) for jackknife in self._jackknives]
-        without_cluster = np.sum([part.without_cluster for part in parts], axis=0)
-        counted_twice = np.sum([part.counted_twice for part in parts], axis=0)
+        without_cluster = np.sum([part.without_cluster for part in parts], axis=0)  # (cluster,)
+        counted_twice = np.sum([part.counted_twice for part in parts], axis=0)  # (clustering,)
         from_fitting = self._spreads_from_fitting(feature)
 
         spreads = []
@@ -163,19 +166,20 @@ class _PairDesign(Design[np.ndarray]):
         All points share a fit, so no deletion of points shows its luck. Results with equally many
         fits may share their seeds, so they are taken fit by fit.
 
-        ``feature`` holds each result's changed predictions; ``factor`` is an ensemble's signed
-        weight.
+        ``feature`` holds each result's changed predictions.
         """
         estimates_by_fit_count: dict[int, np.ndarray] = {}
         for pair_set in self._pair_sets:
             n_fits = pair_set.draws
-            for result_number, scorer, factor in pair_set.contributions:
+            for result_number, scorer, signed_weight in pair_set.contributions:
                 if self._runs[result_number].draws_are_fits and n_fits > 1:
-                    skill = scorer.skill(scorer.predicted(feature[result_number]))
+                    skill = scorer.skill(scorer.mean_predictions(feature[result_number]))
                     estimate_of_each_fit = estimates_by_fit_count.setdefault(
                         n_fits, np.zeros(n_fits)
                     )
-                    estimate_of_each_fit += factor * (skill - scorer.skill(scorer.baseline()))
+                    estimate_of_each_fit += signed_weight * (
+                        skill - scorer.skill(scorer.baseline_predictions())
+                    )
         return [
             spread_of_mean(estimate_of_each_fit)
             for estimate_of_each_fit in estimates_by_fit_count.values()

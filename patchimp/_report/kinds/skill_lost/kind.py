@@ -50,11 +50,11 @@ class SkillLostKind(Kind):
     def of_target(self, result: xr.Dataset, number: int) -> xr.Dataset:
         """Return the part for one target, without the models none of whose rows has it."""
         result = super().of_target(result, number)
-        has_target = ~np.isnan(result.variables["baseline"].values)
+        has_target = ~np.isnan(result.variables["baseline"].values)  # (model,)
         if "observed" in result and "baseline_prediction" in result and not has_target.all():
             # A fold of one point or one class has no score of its own, but its points count.
-            scored = result["baseline_prediction"].notnull() & result["observed"].notnull()
-            has_target = scored.any([name for name in scored.dims if name != "model"]).values
+            is_scored = result["baseline_prediction"].notnull() & result["observed"].notnull()
+            has_target = is_scored.any([name for name in is_scored.dims if name != "model"]).values
         if has_target.all() or not has_target.any():
             return result
         return result.isel(model=has_target)

@@ -37,7 +37,7 @@ class SavedRun:
         self.metric = metric_to_score(result, "An interval")
         self.models = models_to_score(result, self.metric, combine)
         check_held_out(result)
-        self._points, self._combine = kind.scored_points(result), combine
+        self._scored_points, self._combine = kind.scored_points(result), combine
         self.has_given_donors = holds_all_points(result) and bool(settings_of(result).get("donors"))
         self.is_gain = is_gain(result)
         self.draws_are_fits = "draw_baseline_prediction" in result.variables
@@ -45,26 +45,26 @@ class SavedRun:
         if donors is None:  # as under a mean fill, so each point stands in as its own donor
             shape = [result.sizes[name] for name in ("model", "draw", "point")]
             donors = np.broadcast_to(result["point"].values, shape)
-        self.donors = donors  # (model, draw, point)
+        self.donor_labels = donors  # (model, draw, point)
 
     def scorers(self, mask: np.ndarray) -> list[EnsembleScorer]:
         """Return a scorer for each ensemble that can be scored at the points in a mask."""
-        ensembles = self._points.ensembles(mask, self._combine)
+        ensembles = self._scored_points.ensembles(mask, self._combine)
         scorers = [EnsembleScorer(ensemble, self.models, self.metric) for ensemble in ensembles]
         return [scorer for scorer in scorers if scorer.can_be_scored]
 
-    def roles(self, ensemble: Ensemble, points: pd.Index) -> np.ndarray:
-        """Return where each pair's recipient and donors are in ``points``, as (role, draw, row).
+    def roles(self, ensemble: Ensemble, point_labels: pd.Index) -> np.ndarray:
+        """Find each pair's recipient and donors in ``point_labels``, as (role, draw, row).
 
         The first role is the recipient. Members that gave a row different donors need a role each,
         and a role that a row does not need repeats the recipient.
         """
-        draws = self.donors.shape[1]
+        draws = self.donor_labels.shape[1]  # a count
         recipients = np.broadcast_to(ensemble.rows, (draws, len(ensemble.rows)))
         donor_roles: list[np.ndarray] = []
         for member in ensemble.members:
-            labels = self.donors[member.model][:, member.rows]
-            donors = points.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
+            labels = self.donor_labels[member.model_number][:, member.rows]
+            donors = point_labels.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
             role = _role_with_room(donor_roles, member.ensemble_positions, donors)
             if role is None:
                 role = np.full(recipients.shape, _VACANT)
@@ -75,26 +75,26 @@ class SavedRun:
 
 
 def _role_with_room(
-    roles: Sequence[np.ndarray], places: np.ndarray, donors: np.ndarray
+    roles: Sequence[np.ndarray], row_positions: np.ndarray, donors: np.ndarray
 ) -> np.ndarray | None:
     """Return the first of the (draw, row) ``roles`` that can take these donors, if any can.
 
-    ``donors`` are (draw, some rows), for the rows at ``places``. A role can take them if it is
-    vacant there, or holds the same donors.
+    ``donors`` are (draw, some rows), for the rows at ``row_positions``. A role can take them if it
+    is vacant there, or holds the same donors.
     """
     for role in roles:
-        holders = role[:, places]
+        holders = role[:, row_positions]
         if ((holders == _VACANT) | (holders == donors)).all():
             return role
     return None
 
 
 class Contribution(NamedTuple):
-    """One ensemble's part in an estimate, which is ``factor`` times its change in skill."""
+    """One ensemble's part in an estimate: ``signed_weight`` times its change in skill."""
 
     result_number: int
     scorer: EnsembleScorer
-    factor: float
+    signed_weight: float
 
 
 class PairSet(NamedTuple):
@@ -131,7 +131,7 @@ class PairSet(NamedTuple):
         of_roles = [(clusters.max() + 1, clusters[roles_by_pair]) for clusters in clusterings]
         return Jackknife(observed, weights, of_roles)
 
-    def survives(self, cluster_of_point: np.ndarray) -> bool:
+    def can_delete_any(self, cluster_of_point: np.ndarray) -> bool:
         """Return whether the pairs can be scored without any one cluster."""
         sample = self.jackknife([cluster_of_point])
         if self._first_scorer.needs_variation:
@@ -140,12 +140,12 @@ class PairSet(NamedTuple):
 
 
 def pair_sets(
-    runs: Sequence[SavedRun], scorers: Sequence[Sequence[EnsembleScorer]], points: pd.Index
+    runs: Sequence[SavedRun], scorers: Sequence[Sequence[EnsembleScorer]], point_labels: pd.Index
 ) -> list[PairSet]:
     """Group the ensembles of one or two results by the (recipient, donor) pairs that they use.
 
     Each ensemble contributes to the estimate with a signed weight. That is negative for a second
-    result, and turned again if importances are gains. ``points`` labels all points and donors.
+    result, and turned again if importances are gains. ``point_labels`` includes the donors'.
     """
     sets: list[PairSet] = []
     for number, (run, scorers_of_run) in enumerate(zip(runs, scorers, strict=True)):
@@ -157,7 +157,7 @@ def pair_sets(
             contribution = Contribution(
                 number, scorer, sign * scorer.ensemble.weight_in_mean / total_weight
             )
-            roles = run.roles(scorer.ensemble, points)
+            roles = run.roles(scorer.ensemble, point_labels)
             same_pairs = next((known for known in sets if known.is_sample_of(scorer, roles)), None)
             if same_pairs is None:
                 sets.append(PairSet(roles, [contribution]))
@@ -169,14 +169,14 @@ def pair_sets(
 def points_and_donors(result: xr.Dataset, runs: Sequence[SavedRun], clusters: Clusters) -> pd.Index:
     """Return the labels of the result's points, and then of any donors that it does not hold."""
     check_each_once(result)
-    points = result.indexes["point"]
+    point_labels = result.indexes["point"]
     donors = []
     for run in runs:
-        for labels, model in zip(run.donors, run.models, strict=True):
+        for labels, model in zip(run.donor_labels, run.models, strict=True):
             donors.append(pd.unique(labels[:, model.rows].ravel()))
-    outside = pd.Index(np.concatenate(donors).astype(np.int64)).difference(points)
-    if not outside.size:
-        return points
+    outside_labels = pd.Index(np.concatenate(donors).astype(np.int64)).difference(point_labels)
+    if not outside_labels.size:
+        return point_labels
     if any(run.has_given_donors for run in runs):
         raise PatchimpError(
             "No valid interval is known where `donors` names points that were not scored. Take "
@@ -188,4 +188,4 @@ def points_and_donors(result: xr.Dataset, runs: Sequence[SavedRun], clusters: Cl
             "result. Mask them instead, as in result.where(result['x'] < 500), or pass the whole "
             "result and that condition as `by`."
         )
-    return points.append(outside)
+    return point_labels.append(outside_labels)

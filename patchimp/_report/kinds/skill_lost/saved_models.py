@@ -23,9 +23,8 @@ class SavedModel:
     def __init__(self, result: xr.Dataset, number: int) -> None:
         """Read the model with this number from a result of one metric and one target.
 
-        ``rows`` are the points that it scored and that have a target. A user's own inverse
-        transform is saved as a table, and ``knot_output`` holds the model outputs at which it was
-        taken.
+        ``rows`` are the positions of the points that it scored and that have a target. A user's own
+        inverse transform is saved as a table, taken at the model outputs in ``knot_output``.
         """
         read = partial(_of_model, result, number)
         self.name = str(read("model"))
@@ -33,15 +32,16 @@ class SavedModel:
         self.ensemble_weight = float(ensemble_weights(result)[number])
         self.observed = result.variables["observed"].values.astype(float)  # (point,)
         self.weights = result.variables["weight"].values.astype(float)  # (point,)
-        self.baseline = read("baseline_prediction")  # (point[, label])
-        # What each draw is measured against, (draw or 1, point[, label]).
-        self.baselines = self.baseline[None]
+        self.baseline_prediction = read("baseline_prediction")  # (point[, class])
+        # What each draw is measured against, (draw or 1, point[, class]).
+        self.baselines_by_draw = self.baseline_prediction[None]
         if "draw_baseline_prediction" in result.variables:
-            self.baselines = read("draw_baseline_prediction")
-        self.baseline_is_constant = is_gain(result)  # as it was fitted on no feature
+            self.baselines_by_draw = read("draw_baseline_prediction")
+        # Where importances are skill gained, the baseline was fitted on no feature.
+        self.baseline_is_constant = is_gain(result)
         self._saved_skill = read("baseline").item()
 
-        first_output = self.baseline.reshape(len(self.observed), -1)[:, 0]
+        first_output = self.baseline_prediction.reshape(len(self.observed), -1)[:, 0]
         is_scored = ~np.isnan(first_output)
         self.rows = np.flatnonzero(is_scored & ~np.isnan(self.observed))
         self.holds_all_points = np.count_nonzero(is_scored) == read("n_points")
@@ -56,8 +56,8 @@ class SavedModel:
         if np.isnan(self._saved_skill) and len(np.unique(self.observed[self.rows])) < 2:
             return True  # the run does not score a target that has one value
         rows = self.rows[self.weights[self.rows] > 0]
-        observed = self.truth(metric.in_model_space)[rows]
-        predicted = self.convert(self.baselines[:, rows], metric.in_model_space)
+        observed = self.target_values(metric.in_model_space)[rows]
+        predicted = self.for_scoring(self.baselines_by_draw[:, rows], metric.in_model_space)
         with np.errstate(all="ignore"):
             skill = metric.kernel(observed, predicted, self.weights[rows]).mean()
         return bool(np.isclose(skill, self._saved_skill, _TOLERANCE, atol=1e-6, equal_nan=True))
@@ -74,11 +74,16 @@ class SavedModel:
             return True
         if self.holds_all_points:
             return self.gives_baseline(metric)
-        transformed, observed = self.truth(in_model_space=True)[self.rows], self.observed[self.rows]
+        transformed, observed = (
+            self.target_values(in_model_space=True)[self.rows],
+            self.observed[self.rows],
+        )
         lowest, highest = self._tabulated_outputs[[0, -1]]
-        in_table = (transformed >= lowest) & (transformed <= highest)
-        turned_back = self.scale.inverse(transformed[in_table, None])[:, 0]
-        return np.allclose(turned_back, observed[in_table], _TOLERANCE, _TOLERANCE * observed.std())
+        is_in_table = (transformed >= lowest) & (transformed <= highest)
+        turned_back = self.scale.inverse(transformed[is_in_table, None])[:, 0]
+        return np.allclose(
+            turned_back, observed[is_in_table], _TOLERANCE, _TOLERANCE * observed.std()
+        )
 
     def check_inverse(self, metric: Metric) -> None:
         """Refuse a metric if the saved predictions cannot be put in the units that it needs."""
@@ -89,12 +94,12 @@ class SavedModel:
                 "model, or use metric='rmse_transform'."
             )
 
-    def truth(self, in_model_space: bool = False) -> np.ndarray:
+    def target_values(self, in_model_space: bool = False) -> np.ndarray:
         """Return the target at every point of the result, transformed if ``in_model_space``."""
         return self.scale.forward(self.observed[:, None])[:, 0] if in_model_space else self.observed
 
-    def convert(self, raw: np.ndarray, in_model_space: bool = False) -> np.ndarray:
-        """Turn saved (..., point[, label]) outputs into the target's units or probabilities.
+    def for_scoring(self, raw: np.ndarray, in_model_space: bool = False) -> np.ndarray:
+        """Turn saved (..., point[, class]) outputs into the target's units or probabilities.
 
         With ``in_model_space`` they are only made floats, and the transform is not undone.
         """

@@ -21,11 +21,13 @@ class EnsembleScorer:
     def __init__(self, ensemble: Ensemble, models: Sequence[SavedModel], metric: Metric) -> None:
         """Gather the target at an ensemble's rows. ``models`` are all the result's, by number."""
         self.ensemble, self.metric = ensemble, metric
-        self._models = {member.model: models[member.model] for member in ensemble.members}
+        self._models = {
+            member.model_number: models[member.model_number] for member in ensemble.members
+        }
         # On the models' scale, each fold's rows keep that fold's own transform of the target.
-        self.observed = np.empty(len(ensemble.rows))
+        self.observed = np.empty(len(ensemble.rows))  # (row,)
         for member in ensemble.members:
-            truth = models[member.model].truth(metric.in_model_space)
+            truth = models[member.model_number].target_values(metric.in_model_space)
             self.observed[member.ensemble_positions] = truth[member.rows]
 
     @property
@@ -38,13 +40,13 @@ class EnsembleScorer:
         """Whether the metric is defined at these rows: some are not, for a constant target."""
         return not (self.needs_variation and np.ptp(self.observed) == 0)
 
-    def baseline(self, draws: int = 1) -> np.ndarray:
-        """Return the (draw, row[, label]) predictions with nothing changed.
+    def baseline_predictions(self, draws: int = 1) -> np.ndarray:
+        """Return the (draw, row[, class]) predictions with nothing changed.
 
         Unless each draw has a baseline of its own, the one baseline is repeated ``draws`` times.
         """
-        raw = {number: model.baselines for number, model in self._models.items()}
-        predicted = self.predicted(raw)
+        saved_outputs = {number: model.baselines_by_draw for number, model in self._models.items()}
+        predicted = self.mean_predictions(saved_outputs)
         are_constant = all(model.baseline_is_constant for model in self._models.values())
         if are_constant and self.metric.name in _METRICS_OF_ORDER:
             # A fold that holds out high values learns a low mean. Joined, the folds' constants
@@ -52,14 +54,15 @@ class EnsembleScorer:
             predicted = np.full_like(predicted, 0.5)
         return predicted.repeat(draws, axis=0) if len(predicted) == 1 else predicted
 
-    def predicted(self, raw: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
+    def mean_predictions(self, saved_outputs: np.ndarray | Mapping[int, np.ndarray]) -> np.ndarray:
         """Return the ensemble's mean (draw, row[, class]) predictions, in the metric's units.
 
-        ``raw`` has each model's saved (draw, point[, class]) outputs, by the model's number.
+        ``saved_outputs`` are each model's (draw, point[, class]), by the model's number.
         """
         of_members = (
-            self._models[member.model].convert(
-                raw[member.model].take(member.rows, axis=1), self.metric.in_model_space
+            self._models[member.model_number].for_scoring(
+                saved_outputs[member.model_number].take(member.rows, axis=1),
+                self.metric.in_model_space,
             )
             for member in self.ensemble.members
         )
@@ -87,20 +90,20 @@ def _check_one_scale(models: Sequence[SavedModel], metric: Metric) -> None:
     """
     first, *others = models
     rows = np.unique(np.concatenate([model.rows for model in models]))
-    observed = first.truth(metric.in_model_space)[rows]
+    observed = first.target_values(metric.in_model_space)[rows]
     for other in others:
         if (first.transform == "scores") != (other.transform == "scores"):
             raise PatchimpError(
                 f"Only one of {first.name!r} and {other.name!r} gives probabilities, so their "
                 "predictions cannot be averaged. Leave out `combine`."
             )
-        if not np.allclose(other.truth(metric.in_model_space)[rows], observed):
+        if not np.allclose(other.target_values(metric.in_model_space)[rows], observed):
             raise PatchimpError(
                 f"{first.name!r} and {other.name!r} predict on different scales, so they "
                 f"cannot be pooled in {metric.name!r}. Pass metric='rmse'."
             )
     if first.transform == "scores":
-        scores = np.array([model.convert(model.baseline) for model in models])
+        scores = np.array([model.for_scoring(model.baseline_prediction) for model in models])
         if on_unlike_scales(scores, [model.ensemble_weight for model in models]):
             raise PatchimpError(
                 f"The scores of {listing(model.name for model in models)} are on different scales, "

@@ -39,10 +39,10 @@ class Scores(NamedTuple):
 
     def defined(self) -> "Scores":
         """Keep only the models or ensembles that could be scored, unless none could."""
-        keep = self.is_defined
-        if not keep.any():
+        is_kept = self.is_defined
+        if not is_kept.any():
             return self
-        return Scores(self.lost[keep], self.baseline[keep], self.point_fractions[keep])
+        return Scores(self.lost[is_kept], self.baseline[is_kept], self.point_fractions[is_kept])
 
 
 class ScoresOfSet(NamedTuple):
@@ -60,7 +60,7 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
     scores = _scores_of_sets(facet, combine)
     _warn_if_undefined(facet, [of_set.of_ensembles for of_set in scores])
     by_set = []
-    for mask, of_set in zip(facet.masks, scores, strict=True):
+    for mask, of_set in zip(facet.point_masks, scores, strict=True):
         result = facet.result.assign(
             importance=(("model", "feature", "draw"), of_set.of_models.lost),
             baseline=("model", of_set.of_models.baseline),
@@ -82,8 +82,12 @@ def _scores_of_sets(facet: Facet, combine: str) -> list[ScoresOfSet]:
         return [ScoresOfSet(of_models=saved, of_ensembles=saved)]
     check_has_predictions(result)
     ensembles = facet.kind.scored_points(result).ensembles(combine=combine)
-    scored = _score(facet, ensembles, combine)
-    return [ScoresOfSet(of_models=saved, of_ensembles=_stacked_scores(result, ensembles, scored))]
+    scores_by_ensemble = _score(facet, ensembles, combine)
+    return [
+        ScoresOfSet(
+            of_models=saved, of_ensembles=_stacked_scores(result, ensembles, scores_by_ensemble)
+        )
+    ]
 
 
 def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
@@ -91,25 +95,27 @@ def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
     result = facet.result
     check_has_predictions(result)
     points = facet.kind.scored_points(result)
-    single_models_of_sets = [points.single_models(mask) for mask in facet.masks]
+    single_models_of_sets = [points.single_models(mask) for mask in facet.point_masks]
     if not any(single_models_of_sets) and not _was_never_scored(result):
         raise none_scored()
 
     ensembles_of_sets = []
     to_score: list[Ensemble] = []
-    for mask, single_models in zip(facet.masks, single_models_of_sets, strict=True):
+    for mask, single_models in zip(facet.point_masks, single_models_of_sets, strict=True):
         ensembles = points.ensembles(mask, combine)
         if _are_single_models(ensembles, single_models):
             ensembles = list(single_models.values())  # so that they are scored only once
         ensembles_of_sets.append(ensembles)
         to_score += dict.fromkeys([*single_models.values(), *ensembles])
-    scored = _score(facet, to_score, combine)
+    scores_by_ensemble = _score(facet, to_score, combine)
 
     scores = []
     for single_models, ensembles in zip(single_models_of_sets, ensembles_of_sets, strict=True):
         by_model = [single_models.get(model) for model in range(result.sizes["model"])]
-        of_models = _stacked_scores(result, by_model, scored)
-        scores.append(ScoresOfSet(of_models, _stacked_scores(result, ensembles, scored)))
+        of_models = _stacked_scores(result, by_model, scores_by_ensemble)
+        scores.append(
+            ScoresOfSet(of_models, _stacked_scores(result, ensembles, scores_by_ensemble))
+        )
     return scores
 
 
@@ -144,8 +150,8 @@ def _can_join_folds(facet: Facet) -> bool:
     result = facet.result
     if result.sizes["model"] == 1 or not has_predictions(result):
         return False
-    scored = facet.kind.scored_points(result).scored
-    if (scored == scored[0]).all():
+    is_scored = facet.kind.scored_points(result).is_scored  # (model, point)
+    if (is_scored == is_scored[0]).all():
         return False
     metric = built_in_metric(result)
     return metric is not None and all(model.can_invert(metric) for model in saved_models(result))
@@ -188,11 +194,13 @@ def _score(facet: Facet, ensembles: Sequence[Ensemble], combine: str) -> _LostAn
     models = models_to_score(result, metric, combine)
     scorers = [EnsembleScorer(ensemble, models, metric) for ensemble in ensembles]
     scorers = [scorer for scorer in scorers if scorer.can_be_scored]
-    baselines = [scorer.skill(scorer.baseline()) for scorer in scorers]  # by draw, or one for all
+    baselines = [
+        scorer.skill(scorer.baseline_predictions()) for scorer in scorers
+    ]  # by draw, or one for all
     lost = np.empty((len(scorers), result.sizes["feature"], result.sizes["draw"]))
-    for feature, raw in enumerate(by_feature(result)):
+    for feature, saved_outputs in enumerate(by_feature(result)):
         for number, scorer in enumerate(scorers):
-            skill_left = scorer.skill(scorer.predicted(raw))
+            skill_left = scorer.skill(scorer.mean_predictions(saved_outputs))
             lost[number, feature] = scorer.metric.lost(baselines[number], skill_left)
     if is_gain(result):
         lost = 0.0 - lost  # so that no 0 prints as -0
@@ -203,26 +211,26 @@ def _score(facet: Facet, ensembles: Sequence[Ensemble], combine: str) -> _LostAn
 
 
 def _stacked_scores(
-    result: xr.Dataset, ensembles: Sequence[Ensemble | None], scored: _LostAndBaseline
+    result: xr.Dataset, ensembles: Sequence[Ensemble | None], scores_by_ensemble: _LostAndBaseline
 ) -> Scores:
     """Stack the scores of some ensembles. None stands for a model that has no points here.
 
-    ``scored`` maps an ensemble to its (feature, draw) skill lost and its baseline skill.
+    ``scores_by_ensemble`` has each one's (feature, draw) skill lost and its baseline skill.
     """
     ensembles = ensembles or [None]  # so that a table of no points has its missing values
     lost = np.full((len(ensembles), result.sizes["feature"], result.sizes["draw"]), np.nan)
     baseline, point_fractions = np.full(len(ensembles), np.nan), np.zeros(len(ensembles))
     for number, ensemble in enumerate(ensembles):
-        if ensemble is not None and ensemble in scored:
-            lost[number], baseline[number] = scored[ensemble]
+        if ensemble is not None and ensemble in scores_by_ensemble:
+            lost[number], baseline[number] = scores_by_ensemble[ensemble]
             point_fractions[number] = ensemble.weight_in_mean
     return Scores(lost, baseline, point_fractions)
 
 
 def _columns(scores: ScoresOfSet) -> Columns:
     """Return the table's columns, from each model's and ensemble's (feature, draw) skill lost."""
-    of_models = scores.of_models.defined().lost.mean(axis=2)
-    lost, baseline, point_fractions = scores.of_ensembles.defined()
+    of_models = scores.of_models.defined().lost.mean(axis=2)  # (model, feature)
+    lost, baseline, point_fractions = scores.of_ensembles.defined()  # by ensemble
     return {
         "importance": weighted_mean(lost.mean(axis=2), point_fractions),
         "sd_draws": np.sqrt(weighted_mean(np.square(sample_sd(lost, axis=2)), point_fractions)),
@@ -270,10 +278,11 @@ def _why_all_zero(result: xr.Dataset) -> str:
 
 def _any_prediction_changed(result: xr.Dataset) -> bool:
     """Return whether any swap moved any prediction, at the points that have a target."""
+    # (model, point[, class])
     before = result.variables["baseline_prediction"].transpose("model", "point", ...).values
     has_target = ~np.isnan(result.variables["observed"].values)
     for after in by_feature(result):
-        has_changed = np.abs(after - before[:, None]) > 0  # (model, draw, point[, label])
+        has_changed = np.abs(after - before[:, None]) > 0  # (model, draw, point[, class])
         if has_changed[:, :, has_target].any():
             return True
     return False

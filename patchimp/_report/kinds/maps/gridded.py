@@ -30,7 +30,7 @@ class MapTile(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class PlacedMap:
+class GriddedMap:
     """A map that runs from the north-west, and the place of its cells on a grid."""
 
     maps: xr.Dataset
@@ -41,7 +41,7 @@ class PlacedMap:
     """The grid's column for each of the map's ``x``."""
 
     @classmethod
-    def of(cls, maps: xr.Dataset) -> "PlacedMap":
+    def of(cls, maps: xr.Dataset) -> "GriddedMap":
         """Put a map's cells on a north-up grid, or refuse one whose cells are not regular."""
         maps = _in_order(_in_order(maps, "y", ascending=False), "x", ascending=True)
         # Along y, distances are counted southwards, so that both axes are treated alike.
@@ -65,18 +65,18 @@ class PlacedMap:
 
         ``self.rows`` and ``self.cols`` are the grid's row and column at each of the map's y and x.
         """
-        maps = self._only(variables)
+        maps = self._with_variables(variables)
         value_bytes = (
             sum(maps[name].nbytes for name in variables) // self.rows.size // self.cols.size
         )
         most_cells = max(TASK_BYTES // (value_bytes + _WORKING_BYTES), 1)
-        chunks = maps.variables[variables[0]].chunksizes
-        widest_chunk = max(chunks.get("x", [0]))
+        chunk_sizes = maps.variables[variables[0]].chunksizes
+        widest_chunk = max(chunk_sizes.get("x", [0]))
         width = min(max(isqrt(most_cells), widest_chunk), self.grid.width, most_cells)
-        for rows in _stretches(self.rows, chunks.get("y", ()), most_cells // width):
-            for cols in _stretches(self.cols, chunks.get("x", ()), width):
+        for y_slice in _stretches(self.rows, chunk_sizes.get("y", ()), most_cells // width):
+            for x_slice in _stretches(self.cols, chunk_sizes.get("x", ()), width):
                 yield _with_blanks(
-                    _loaded(maps.isel(y=rows, x=cols)), self.rows[rows], self.cols[cols]
+                    _loaded(maps.isel(y=y_slice, x=x_slice)), self.rows[y_slice], self.cols[x_slice]
                 )
 
     def thinned(self, variables: list[str], step: int) -> tuple[Grid, xr.Dataset]:
@@ -86,7 +86,7 @@ class PlacedMap:
         """
         rows, first_of_row = np.unique(self.rows // step, return_index=True)
         cols, first_of_col = np.unique(self.cols // step, return_index=True)
-        maps = self._only(variables)
+        maps = self._with_variables(variables)
         if step > 1:
             maps = maps.isel(y=first_of_row, x=first_of_col)
         tile, cells = _with_blanks(_loaded(maps), rows, cols)
@@ -94,7 +94,7 @@ class PlacedMap:
         coarse = fine._replace(x_per_col=fine.x_per_col * step, y_per_row=fine.y_per_row * step)
         return Grid(tuple(coarse), len(tile.rows), len(tile.cols), self.grid.crs), cells
 
-    def _only(self, variables: list[str]) -> xr.Dataset:
+    def _with_variables(self, variables: list[str]) -> xr.Dataset:
         """Return these variables of the map, with each feature's attribution error if known."""
         maps = self.maps[variables]
         if "attribution_error" not in self.maps.variables:
@@ -153,9 +153,9 @@ def _edge_before(centre: float, origin: float, cell_size: float) -> float:
     If that is a whole number of cells from the grid's ``origin``, it is counted from there, which
     avoids rounding.
     """
-    cells = (centre - origin) / cell_size - 0.5
-    if abs(cells - round(cells)) < GRID_TOLERANCE:
-        return float(origin + round(cells) * cell_size)
+    cells_from_origin = (centre - origin) / cell_size - 0.5
+    if abs(cells_from_origin - round(cells_from_origin)) < GRID_TOLERANCE:
+        return float(origin + round(cells_from_origin) * cell_size)
     return float(centre - cell_size / 2)
 
 
@@ -217,6 +217,8 @@ def _with_blanks(maps: xr.Dataset, rows: np.ndarray, cols: np.ndarray) -> MapTil
     tile = Tile(range(rows[0], rows[-1] + 1), range(cols[0], cols[-1] + 1))
     maps = maps.assign_coords(y=rows, x=cols)
     if tile.size > rows.size * cols.size:
-        flags = {name: values.astype("f4") for name, values in maps.items() if values.dtype == bool}
-        maps = maps.assign(flags).reindex(y=np.array(tile.rows), x=np.array(tile.cols))
+        booleans_as_floats = {
+            name: values.astype("f4") for name, values in maps.items() if values.dtype == bool
+        }
+        maps = maps.assign(booleans_as_floats).reindex(y=np.array(tile.rows), x=np.array(tile.cols))
     return MapTile(tile, maps)
