@@ -29,7 +29,7 @@ class _Section(BaseModel):
                     raise unknown("key", key, cls.model_fields)
         return section
 
-    def given(self, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    def given_values(self, without: tuple[str, ...] = ()) -> dict[str, Any]:
         """Return the values that this section of the job file sets, but for the keys ``without``.
 
         Keys that it omits are left out, so that defaults stand only in the functions.

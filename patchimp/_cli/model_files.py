@@ -14,16 +14,16 @@ from patchimp._core.errors import PatchimpError, require, unknown
 from patchimp._models.adapters.base import Predictor
 
 
-def load_predictor(load: str, folder: Path, trust: bool) -> Predictor:
+def load_predictor(load: str, job_folder: Path, trust: bool) -> Predictor:
     """Load a model from its file, or by calling the function that ``script.py:name`` names.
 
-    ``folder`` is the job file's, and ``trust`` allows a kind of file that can run code.
+    ``trust`` allows a kind of file that can run code.
     """
     if ".py:" in load:
-        path, function_name = _script_and_function(load, folder)
-        with _explained_failure(path), _as_script_module(path, folder) as module:
+        path, function_name = _script_and_function(load, job_folder)
+        with _explained_failure(path), _as_script_module(path, job_folder) as module:
             return _function_of(module, function_name, path)()
-    path = _existing_file(load, folder)
+    path = _existing_file(load, job_folder)
     loader = _LOADERS.get(path.suffix.lower())
     if loader is None:
         raise PatchimpError(
@@ -34,22 +34,22 @@ def load_predictor(load: str, folder: Path, trust: bool) -> Predictor:
         return loader(path, trust)
 
 
-def load_function(load: str, folder: Path) -> Callable[..., object]:
+def load_function(load: str, job_folder: Path) -> Callable[..., object]:
     """Load the function that ``script.py:name`` names, from a job file in this folder."""
-    path, function_name = _script_and_function(load, folder)
-    with _explained_failure(path), _as_script_module(path, folder) as module:
+    path, function_name = _script_and_function(load, job_folder)
+    with _explained_failure(path), _as_script_module(path, job_folder) as module:
         return _function_of(module, function_name, path)
 
 
-def _script_and_function(load: str, folder: Path) -> tuple[Path, str]:
+def _script_and_function(load: str, job_folder: Path) -> tuple[Path, str]:
     """Split ``script.py:name`` into the script's path and the function's name."""
     script, _, function_name = load.rpartition(":")
-    return _existing_file(script, folder), function_name
+    return _existing_file(script, job_folder), function_name
 
 
-def _existing_file(name: str, folder: Path) -> Path:
-    """Return the path of a file named relative to the job file's ``folder``, if it exists."""
-    path = folder / Path(name).expanduser()
+def _existing_file(name: str, job_folder: Path) -> Path:
+    """Return the path of a file named relative to the job file's ``job_folder``, if it exists."""
+    path = job_folder / Path(name).expanduser()
     if not path.is_file():
         raise PatchimpError(f"There is no file {path}. Paths are relative to the job file.")
     return path
@@ -72,7 +72,7 @@ def _explained_failure(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _as_script_module(path: Path, folder: Path) -> Iterator[ModuleType]:
+def _as_script_module(path: Path, job_folder: Path) -> Iterator[ModuleType]:
     """Import a script, and stay in the job's folder, where its own paths are likely to start."""
     sys.path.insert(0, str(path.parent))
     earlier_modules = set(sys.modules)
@@ -82,15 +82,18 @@ def _as_script_module(path: Path, folder: Path) -> Iterator[ModuleType]:
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     sys.modules[module_name] = module
-    with chdir(folder):
+    with chdir(job_folder):
         spec.loader.exec_module(module)
         yield module
 
     # Workers cannot import the script or its neighbours, so their code travels with the model.
     cloudpickle.register_pickle_by_value(module)
     for imported_name in set(sys.modules) - earlier_modules:
-        neighbour = path.parent / imported_name.partition(".")[0]
-        if neighbour.with_suffix(".py").is_file() or (neighbour / "__init__.py").is_file():
+        path_beside_script = path.parent / imported_name.partition(".")[0]
+        if (
+            path_beside_script.with_suffix(".py").is_file()
+            or (path_beside_script / "__init__.py").is_file()
+        ):
             cloudpickle.register_pickle_by_value(sys.modules[imported_name])
 
 

@@ -21,90 +21,92 @@ _ROWS_SHOWN = 30
 
 
 def run_job(
-    path: Path, dry_run: bool, overwrite: bool, progress: bool | None, **cluster: Any
+    path: Path, dry_run: bool, overwrite: bool, progress: bool | None, **scheduler_options: Any
 ) -> None:
-    """Run a job file, or only estimate it. ``cluster`` says where to run it."""
-    job, folder = read_job(path, JobFile), path.absolute().parent
-    call, out = call_of(job, folder), resolved(job.out, folder)
+    """Run a job file, or only estimate it. ``scheduler_options`` say where to run it."""
+    job, job_folder = read_job(path, JobFile), path.absolute().parent
+    arguments, out = call_of(job, job_folder), resolved(job.out, job_folder)
     if dry_run:
-        show_estimate(call, **cluster)
+        show_estimate(arguments, **scheduler_options)
         return
-    with scheduler_of(**cluster):
+    with scheduler_of(**scheduler_options):
         overwrite = overwrite or job.overwrite
-        result = pi.importance(**call, out=out, overwrite=overwrite, progress=progress)
+        result = pi.importance(**arguments, out=out, overwrite=overwrite, progress=progress)
     show_result(result, top=_ROWS_SHOWN)
     click.echo(f"The result is in {out}")
 
 
-def show_estimate(call: dict[str, Any], workers: int | None, **cluster: Any) -> None:
-    """Print the size and time of a run with the arguments ``call``.
+def show_estimate(arguments: dict[str, Any], workers: int | None, **scheduler_options: Any) -> None:
+    """Print the size and time of a run with the arguments ``arguments``.
 
-    Local ``workers`` are counted, but not started. ``cluster`` may name a dask scheduler.
+    Local ``workers`` are counted, but not started. ``scheduler_options`` may name a dask scheduler.
     """
-    with scheduler_of(workers=None, **cluster):
-        estimated = pi.estimate(**call)
+    with scheduler_of(workers=None, **scheduler_options):
+        estimated = pi.estimate(**arguments)
     click.echo(replace(estimated, workers=workers or estimated.workers))
 
 
-def call_of(job: CommonKeys, folder: Path) -> dict[str, Any]:
+def call_of(job: CommonKeys, job_folder: Path) -> dict[str, Any]:
     """Turn a job file in this folder into the arguments that say what to measure."""
-    call = job.given(without=_KEYS_NOT_PASSED_ON)
-    method_sections = {name: call.pop(name) for name in METHODS if name in call}
+    arguments = job.given_values(without=_KEYS_NOT_PASSED_ON)
+    method_sections = {name: arguments.pop(name) for name in METHODS if name in arguments}
     if len(method_sections) > 1:
         first, second, *_ = method_sections
         raise pi.PatchimpError(f"A job has [{first}] or [{second}]. Put each in a job of its own.")
     for name, section in method_sections.items():
-        settings = {key: _setting(value, folder) for key, value in section.given().items()}
-        call["method"] = METHODS[name](**settings)
+        settings = {
+            key: _setting(value, job_folder) for key, value in section.given_values().items()
+        }
+        arguments["method"] = METHODS[name](**settings)
 
-    data_path = resolved(job.data, folder)
+    data_path = resolved(job.data, job_folder)
     if Path(data_path).is_file():
-        call["data"] = pi.from_table(data_path, target=job.target)
+        arguments["data"] = pi.from_table(data_path, target=job.target)
     else:
-        call["data"] = pi.open_store(data_path)
-    call["models"] = {
-        name: _model(section, folder, job.trust) for name, section in job.models.items()
+        arguments["data"] = pi.open_store(data_path)
+    arguments["models"] = {
+        name: _model(section, job_folder, job.trust) for name, section in job.models.items()
     }
-    return call
+    return arguments
 
 
-def _setting(value: object, folder: Path) -> object:
+def _setting(value: object, job_folder: Path) -> object:
     """Return a method's setting, loading a function from ``script.py:name`` or a ``.npy`` array."""
     if isinstance(value, str) and ".py:" in value:
-        return load_function(value, folder)
+        return load_function(value, job_folder)
     if isinstance(value, str) and value.endswith(".npy"):
-        return _load_array(value, folder)
+        return _load_array(value, job_folder)
     return value
 
 
-def _model(section: ModelSection, folder: Path, job_trust: bool) -> pi.Model:
+def _model(section: ModelSection, job_folder: Path, job_trust: bool) -> pi.Model:
     """Load the model of one section. Its keys override those of a `Model` that a script builds.
 
     ``job_trust`` allows files that can run code, unless the section says otherwise.
     """
-    options = section.given(without=("load", "trust"))
+    model_arguments = section.given_values(without=("load", "trust"))
     if isinstance(section.inputs, str):
-        options["inputs"] = pi.Inputs.load(resolved(section.inputs, folder))
+        model_arguments["inputs"] = pi.Inputs.load(resolved(section.inputs, job_folder))
     elif section.inputs is not None:
-        options["inputs"] = pi.Inputs(**section.inputs.given())
+        model_arguments["inputs"] = pi.Inputs(**section.inputs.given_values())
     if isinstance(section.expected, str):
-        options["expected"] = _load_array(section.expected, folder)
-    trust = section.given().get("trust", job_trust)
-    loaded = load_predictor(section.load, folder, trust)
+        model_arguments["expected"] = _load_array(section.expected, job_folder)
+    trust = section.given_values().get("trust", job_trust)
+    loaded = load_predictor(section.load, job_folder, trust)
     if isinstance(loaded, pi.Model):
-        return replace(loaded, **options)
-    return pi.Model(loaded, **options)
+        return replace(loaded, **model_arguments)
+    return pi.Model(loaded, **model_arguments)
 
 
-def resolved(path: str, folder: Path) -> str:
+def resolved(path: str, job_folder: Path) -> str:
     """Return a URL as it is, and a path as seen from the job file's folder."""
-    return path if "://" in path else str(folder / Path(path).expanduser())
+    return path if "://" in path else str(job_folder / Path(path).expanduser())
 
 
-def _load_array(path: str, folder: Path) -> np.ndarray:
-    """Read a .npy file whose path is relative to the job file's ``folder``."""
+def _load_array(path: str, job_folder: Path) -> np.ndarray:
+    """Read a .npy file whose path is relative to the job file's ``job_folder``."""
     try:
-        return np.load(resolved(path, folder), allow_pickle=False)
+        return np.load(resolved(path, job_folder), allow_pickle=False)
     except (OSError, ValueError) as error:
         raise pi.PatchimpError(
             f"Cannot read {path} ({error}). Save the numbers with numpy.save."

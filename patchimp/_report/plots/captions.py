@@ -58,13 +58,13 @@ def source_of(result: xr.Dataset) -> str:
 def _error_sentences(results: Sequence[xr.Dataset]) -> list[str]:
     """Give a sentence on the largest relative error of some results' Shapley values, if any."""
     errors = [kind_of(result).relative_error(result) for result in results]
-    known = [error for error in errors if error is not None]
-    if not known or all(map(_is_exact, results)):  # as the method's name then says
+    known_errors = [error for error in errors if error is not None]
+    if not known_errors or all(map(_is_exact, results)):  # as the method's name then says
         return []
-    if max(known) < 0.005:
+    if max(known_errors) < 0.005:
         return ["Relative error of the values: under 1%."]
-    bound = "up to " if len(known) > 1 else ""
-    return [f"Relative error of the values: {bound}{max(known):.0%}."]
+    bound = "up to " if len(known_errors) > 1 else ""
+    return [f"Relative error of the values: {bound}{max(known_errors):.0%}."]
 
 
 def description(all_series: Sequence[Series]) -> list[str]:
@@ -172,15 +172,15 @@ def has_folds(result: xr.Dataset) -> bool:
     """Return whether a result's models scored different points."""
     if "baseline_prediction" not in result:
         return False
-    scored = scored_points(result)
-    return bool((scored != scored[0]).any())
+    is_scored = scored_points(result)  # (model, point)
+    return bool((is_scored != is_scored[0]).any())
 
 
 class _DonorOrigins(NamedTuple):
     """Where the donors of a series' points came from."""
 
-    other_fold: bool  # any was scored by another model, and not by the recipient's
-    uncounted: bool  # any is not among the series' own points
+    has_other_fold: bool  # any was scored by another model, and not by the recipient's
+    has_uncounted: bool  # any is not among the series' own points
 
 
 def _donor_origins(series: Series) -> _DonorOrigins | None:
@@ -188,21 +188,27 @@ def _donor_origins(series: Series) -> _DonorOrigins | None:
 
     Return None if the result does not say.
     """
-    labels, points = donor_labels(series.result), series.result.get_index("point")
-    if labels is None or "baseline_prediction" not in series.result or not points.is_unique:
+    # The labels are (model, draw, point).
+    labels_of_donors, point_index = donor_labels(series.result), series.result.get_index("point")
+    if (
+        labels_of_donors is None
+        or "baseline_prediction" not in series.result
+        or not point_index.is_unique
+    ):
         return None
-    scored = scored_points(series.result)
-    is_scored = np.asarray(scored.any(axis=0))
+    is_scored_by_model = scored_points(series.result)  # (model, point)
+    is_scored = np.asarray(is_scored_by_model.any(axis=0))
     is_counted = is_scored & series.kind.counted_points(series.result)
     has_other_fold = has_uncounted = False
-    for labels_of_model, in_fold in zip(labels, scored, strict=True):
-        donors = points.get_indexer(pd.unique(labels_of_model[:, in_fold & is_counted].ravel()))
-        donors_in_result = donors[
-            donors >= 0
-        ]  # the others were dropped from the result, or never scored
-        has_other_fold |= bool((is_scored[donors_in_result] & ~in_fold[donors_in_result]).any())
+    for labels_of_model, is_in_fold in zip(labels_of_donors, is_scored_by_model, strict=True):
+        donor_positions = point_index.get_indexer(
+            pd.unique(labels_of_model[:, is_in_fold & is_counted].ravel())
+        )
+        # The others were dropped from the result, or never scored.
+        donors_in_result = donor_positions[donor_positions >= 0]
+        has_other_fold |= bool((is_scored[donors_in_result] & ~is_in_fold[donors_in_result]).any())
         has_uncounted |= (
-            len(donors_in_result) < len(donors) or not is_counted[donors_in_result].all()
+            len(donors_in_result) < len(donor_positions) or not is_counted[donors_in_result].all()
         )
     return _DonorOrigins(has_other_fold, has_uncounted)
 
@@ -215,9 +221,9 @@ def _donor_sentences(all_series: Sequence[Series]) -> list[str]:
         origins = _donor_origins(series)
         if origins is None:
             continue
-        has_other_donors |= origins.uncounted
+        has_other_donors |= origins.has_uncounted
         if has_folds(series.result):
-            crosses_folds.add(origins.other_fold)
+            crosses_folds.add(origins.has_other_fold)
     sentences = []
     if crosses_folds == {True}:
         sentences.append("Donors come from any fold.")

@@ -64,17 +64,19 @@ def plot_patches(
     feature_of_channel = channel_features(of_point, array)
     for channel, patch in zip(feature_of_channel, of_point[array].values[0], strict=True):
         patches_by_feature.setdefault(feature_of_channel[channel], {})[channel] = patch
-    shown = _chosen(list(patches_by_feature), features)
+    shown_features = _chosen(list(patches_by_feature), features)
 
-    column_count = canvas.column_count(len(shown), math.ceil(math.sqrt(len(shown))))
-    row_count = math.ceil(len(shown) / column_count)
+    column_count = canvas.column_count(
+        len(shown_features), math.ceil(math.sqrt(len(shown_features)))
+    )
+    row_count = math.ceil(len(shown_features) / column_count)
     width = max(_PANEL_WIDTH * column_count, 4.5)
     figure = canvas.new_figure(width, _PANEL_HEIGHT * row_count + 0.6)
-    for number, feature in enumerate(shown, 1):
+    for number, feature in enumerate(shown_features, 1):
         ax = figure.add_subplot(row_count, column_count, number)
         _draw_patch(ax, feature, patches_by_feature[feature])
     lines = []
-    for sentence in _heading(of_point, len(shown), len(patches_by_feature)):
+    for sentence in _heading(of_point, len(shown_features), len(patches_by_feature)):
         lines += canvas.broken_into_lines(sentence, 0.85 * width)
     figure.suptitle("\n".join(lines), fontsize=NORMAL_FONT)
     return figure
@@ -86,11 +88,11 @@ def _one_point(store: xr.Dataset, point: int | None, array: str) -> xr.Dataset:
         raise PatchimpError(
             f"Expected a store, not a {type(store).__name__}. Open a saved one with open_store."
         )
-    arrays = [
+    array_names = [
         name for name, values in store.items() if values.ndim == 4 and values.dims[0] == "point"
     ]
-    if array not in arrays:
-        raise unknown("array of patches", array, arrays)
+    if array not in array_names:
+        raise unknown("array of patches", array, array_names)
     if point is None:
         return store.isel(point=[0])
     labels = store["point"].values
@@ -152,16 +154,20 @@ def _draw_numbers(ax: Axes, values: np.ndarray) -> None:
 def _draw_classes(ax: Axes, indicators: np.ndarray, class_names: list[str]) -> None:
     """Give each class that occurs in (class, row, col) indicators a colour unlike the others'."""
     has_class = indicators.max(axis=0) > 0
-    present, numbers = np.unique(indicators.argmax(axis=0)[has_class], return_inverse=True)
+    present_classes, colour_numbers = np.unique(
+        indicators.argmax(axis=0)[has_class], return_inverse=True
+    )
     values = np.full(has_class.shape, np.nan)
-    values[has_class] = numbers
-    colour_count = max(len(present), 1)
+    values[has_class] = colour_numbers
+    colour_count = max(len(present_classes), 1)
     colours = ListedColormap(feature_colours(colour_count)).with_extremes(bad=_MISSING)
     image = ax.imshow(values, colours, origin="upper", interpolation="nearest")
     image.set_clim(-0.5, colour_count - 0.5)
-    if len(present):
-        ticks = [canvas.shortened(class_names[number], letters=16) for number in present]
-        _add_small_bar(ax, image).set_ticks(range(len(present)), labels=ticks, **LITERAL_TEXT)
+    if len(present_classes):
+        ticks = [canvas.shortened(class_names[number], letters=16) for number in present_classes]
+        _add_small_bar(ax, image).set_ticks(
+            range(len(present_classes)), labels=ticks, **LITERAL_TEXT
+        )
 
 
 def _add_small_bar(ax: Axes, image: AxesImage) -> Colorbar:

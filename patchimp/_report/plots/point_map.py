@@ -118,16 +118,28 @@ def _draw_attribution(
 
     ``hexagons`` is the width to average over, "auto", or None for single points.
     """
-    output, source = captions.one_output(points.result), captions.source_of(points.result)
-    scored = points.result.isel(point=points.is_kept)
-    if hexagons == "auto" and scored.sizes["point"] <= _MOST_DOTS:
+    output_name, source_sentence = (
+        captions.one_output(points.result),
+        captions.source_of(points.result),
+    )
+    scored_result = points.result.isel(point=points.is_kept)
+    if hexagons == "auto" and scored_result.sizes["point"] <= _MOST_DOTS:
         hexagons = None  # Unlike a point's harm, its attribution is steady.
     if feature is None:
-        sentences = [f"The feature with the largest absolute attribution to {output}.", source]
-        ground = GroundMap.of(scored, np.abs(points.mean()), hexagons)
-        return ground.draw_largest(list(map(display.name_of, points.features)), sentences, display)
-    ground = GroundMap.of(scored, points.mean(feature=[points.feature_number(feature)]), hexagons)
-    ax = ground.draw(f"Attribution to {output}", [source], alert="", display=display)
+        sentences = [
+            f"The feature with the largest absolute attribution to {output_name}.",
+            source_sentence,
+        ]
+        ground_map = GroundMap.of(scored_result, np.abs(points.mean()), hexagons)
+        return ground_map.draw_largest(
+            list(map(display.name_of, points.features)), sentences, display
+        )
+    ground_map = GroundMap.of(
+        scored_result, points.mean(feature=[points.feature_number(feature)]), hexagons
+    )
+    ax = ground_map.draw(
+        f"Attribution to {output_name}", [source_sentence], alert="", display=display
+    )
     ax.set_title(canvas.wrapped(display.name_of(str(feature)), 60), **LABEL_STYLE)
     return ax
 
@@ -145,19 +157,21 @@ def _draw_harm(
     ``hexagons`` is the width to average over, "auto", or None for single points.
     """
     facet = only_facet(result, metric=None, target=target, family=family, purpose="A map")
-    scored = facet.kind.at_points(facet.result)
+    scored_result = facet.kind.at_points(facet.result)
     if feature is None:
         raise PatchimpError("Name the `feature` to map. Only Shapley values have a dominant one.")
-    features, feature = names(scored, "feature"), str(feature)
+    features, feature = names(scored_result, "feature"), str(feature)
     if feature not in features:
         raise unknown("feature", feature, features)
     if "knot" in result.dims:  # It holds a table of the user's own inverse transform.
-        [at_rmse] = by_target(result, "rmse", target_of(scored)).values()
+        [at_rmse] = by_target(result, "rmse", target_of(scored_result)).values()
         check_custom_inverses(at_rmse)
-    harm = harm_at_points(scored.isel(feature=[features.index(feature)]))
-    ground = GroundMap.of(scored, harm[:, None], hexagons)
-    alert = captions.IN_SAMPLE if rows_in_sample(scored) else ""
-    ax = ground.draw(harm_label(scored), [captions.source_of(scored)], alert, display)
+    harm = harm_at_points(scored_result.isel(feature=[features.index(feature)]))  # (point,)
+    ground_map = GroundMap.of(scored_result, harm[:, None], hexagons)
+    alert = captions.IN_SAMPLE if rows_in_sample(scored_result) else ""
+    ax = ground_map.draw(
+        harm_label(scored_result), [captions.source_of(scored_result)], alert, display
+    )
     # The alert has the title's usual place.
     name = canvas.wrapped(display.name_of(feature), letters=60)
     ax.set_title(name, loc="right" if alert else "center", **LABEL_STYLE)
