@@ -85,7 +85,7 @@ class Shortcut:
     def of(cls, adapter, *workload):
         self, workload = cls(), Workload(*workload)
         with suppress(Unsupported):
-            self.route, self.swaps = find_shortcut(adapter, workload), workload.each_unit
+            self.route, self.swaps = find_shortcut(adapter, workload), workload.single_unit_swaps
             self.name = self.route and self.route.name
             return self.route and self
 

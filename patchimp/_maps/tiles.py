@@ -178,7 +178,7 @@ class TileWork:
             return False
         has_value = np.isfinite(kept).all(axis=1)
         runners = self.mapper.explainer.models.runners
-        in_units = [runner.bound.scale.to_units(runner.reference) for runner in runners]
+        in_units = [runner.bound.scale.to_units(runner.sample_predictions) for runner in runners]
         seen = np.concatenate([kept[has_value], *in_units])
         tolerance = rounding(seen, max(runner.bound.rounding_share for runner in runners))
         return agree(predicted[has_value], kept[has_value], tolerance)

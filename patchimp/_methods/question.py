@@ -130,7 +130,7 @@ class Question(Generic[MethodType]):
 
         A runner's ``reference`` is its model's predictions for a few sample rows.
         """
-        return np.result_type(*(runner.reference for runner in self.runners))
+        return np.result_type(*(runner.sample_predictions for runner in self.runners))
 
     @property
     def cases(self) -> int:

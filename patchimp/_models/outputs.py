@@ -25,7 +25,7 @@ class Outputs:
     arrays that a model returns together.
     """
 
-    model: str  # its name, for messages
+    model_name: str  # for messages
     scale: Scale
     picker: Picker | None
     model_classes: Sequence[Label] | None  # the labels of the model's columns, if not the run's
@@ -35,7 +35,7 @@ class Outputs:
     classes: Sequence[Sequence[Label]] = ((),)  # for each target
 
     @property
-    def logits(self) -> bool:
+    def returns_logits(self) -> bool:
         """Whether the model returns logits."""
         return self.scale.name == "logits"
 
@@ -45,7 +45,7 @@ class Outputs:
         return len(self.classes[0] if self.kind == "multiclass" else self.targets)
 
     @property
-    def function(self) -> Callable[[RawOutput], RawOutput] | None:
+    def user_function(self) -> Callable[[RawOutput], RawOutput] | None:
         """The user's own function of the raw output, which need not be linear."""
         if self.picker is not None and callable(self.picker.output):
             return self.picker.output
@@ -54,19 +54,19 @@ class Outputs:
     @property
     def has_linear_outputs(self) -> bool:
         """Whether the outputs are linear in what the model returns, but for a constant."""
-        return self.function is None
+        return self.user_function is None
 
     @property
     def are_log_odds_of_returned(self) -> bool:
         """Whether it turns probabilities that the model returns into logits, and does no more."""
         return False
 
-    def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
+    def __call__(self, raw: RawOutput, row_count: int) -> np.ndarray:
         """Read what the model returned for so many rows as a new (row, output) array.
 
         A head is one of several arrays that a model returns together.
         """
-        heads = self._head_matrices(self._picked(raw, rows), rows)
+        heads = self._head_matrices(self._picked(raw, row_count), row_count)
         if self.kind == "binary" and len(heads) == len(self.targets):
             return self._second_class_of_each(heads)
 
@@ -86,17 +86,17 @@ class Outputs:
             return self._second_class_of_each([column[:, None] for column in matrix.T])
         return matrix
 
-    def names_in(self, raw: RawOutput, rows: int) -> list[str]:
+    def names_in(self, raw: RawOutput, row_count: int) -> list[str]:
         """Name each value that a model returns for a row, where no target names them."""
-        picked = self._picked(raw, rows)
+        picked = self._picked(raw, row_count)
         if isinstance(picked, Mapping | pd.DataFrame):
             return [str(name) for name in picked]
-        width = sum(head.shape[1] for head in self._head_matrices(picked, rows))
+        width = sum(head.shape[1] for head in self._head_matrices(picked, row_count))
         return [f"output {number}" for number in range(width)] if width > 1 else ["prediction"]
 
-    def _picked(self, raw: RawOutput, rows: int) -> RawOutput:
+    def _picked(self, raw: RawOutput, row_count: int) -> RawOutput:
         """Return what ``Model(output=...)`` picks from the raw output for so many rows."""
-        return raw if self.picker is None else self.picker(raw, rows)
+        return raw if self.picker is None else self.picker(raw, row_count)
 
     def _head_matrices(self, raw: RawOutput, row_count: int) -> list[np.ndarray]:
         """Return each array that the model returned, and that is scored, as (row, column)."""
@@ -107,7 +107,7 @@ class Outputs:
         if isinstance(raw, pd.DataFrame) and set(self.targets) <= set(raw.columns):
             return [raw[target] for target in self.targets]
         if isinstance(raw, pd.DataFrame) and self._are_class_names(list(raw.columns)):
-            return [raw[self._column_labels(self.classes[0])]]
+            return [raw[self._column_classes(self.classes[0])]]
         if isinstance(raw, Mapping):
             return self._named_heads(raw, row_count)
         return list(raw) if is_list_of_heads(raw, row_count) else [raw]
@@ -116,7 +116,7 @@ class Outputs:
         """Tell whether columns are named for the classes. Numbers may be mere positions."""
         if len(self.targets) != 1 or not all(isinstance(name, str) for name in column_names):
             return False
-        return set(column_names) == set(self._column_labels(self.classes[0]))
+        return set(column_names) == set(self._column_classes(self.classes[0]))
 
     def _named_heads(self, heads: Mapping[object, RawOutput], row_count: int) -> list[RawOutput]:
         """Order a dict's arrays by the targets or classes that they are named for, in any case."""
@@ -129,8 +129,8 @@ class Outputs:
         if all_have_heads(self.targets):
             return [head_of[target.casefold()] for target in self.targets]
         if all_have_heads(self.classes[0]):
-            labels = self._column_labels(self.classes[0])
-            return [head_of[str(label).casefold()] for label in labels]
+            column_classes = self._column_classes(self.classes[0])
+            return [head_of[str(label).casefold()] for label in column_classes]
         user_listed_them = self.picker is not None and isinstance(self.picker.output, tuple)
         if user_listed_them:
             return list(heads.values())
@@ -167,8 +167,8 @@ class Outputs:
         # This copies, as some models write each batch's predictions into the same buffer.
         return matrix.astype(np.promote_types(matrix.dtype, np.float32))
 
-    def _column_labels(self, classes: Sequence[Label]) -> list[Label]:
-        """Return the labels of the model's columns, for a target that has these classes."""
+    def _column_classes(self, classes: Sequence[Label]) -> list[Label]:
+        """Return the class of each of the model's columns, for a target that has these classes."""
         return list(self.model_classes or classes)
 
     def _second_class_of_each(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
@@ -181,10 +181,10 @@ class Outputs:
         ``matrix`` has a column for each of the model's classes, or only for its last. A scale that
         is ``of_classes`` holds logits or scores, which are negated to give the other class's.
         """
-        labels = self._column_labels(classes)
+        column_classes = self._column_classes(classes)
         if matrix.shape[1] not in (1, 2):
-            raise self._wrong_width(matrix, labels)
-        last_is_second_class = labels[-1] == classes[1]
+            raise self._wrong_width(matrix, column_classes)
+        last_is_second_class = column_classes[-1] == classes[1]
         if matrix.shape[1] == 1:
             of_last = matrix[:, 0]
             if last_is_second_class:
@@ -195,28 +195,28 @@ class Outputs:
         if self.scale.name == "scores":
             return of_second - of_first
         self._check_class_columns(matrix)
-        return of_second - of_first if self.logits else of_second
+        return of_second - of_first if self.returns_logits else of_second
 
     def _in_class_order(self, matrix: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
         """Rearrange the model's columns as (row, class), in the order of the run's ``classes``."""
-        labels = self._column_labels(classes)
-        if matrix.shape[1] == 1 and len(labels) == 2 and not self.logits:
+        column_classes = self._column_classes(classes)
+        if matrix.shape[1] == 1 and len(column_classes) == 2 and not self.returns_logits:
             matrix = np.hstack([1 - matrix, matrix])
-        if matrix.shape[1] != len(labels):
-            raise self._wrong_width(matrix, labels)
+        if matrix.shape[1] != len(column_classes):
+            raise self._wrong_width(matrix, column_classes)
         self._check_class_columns(matrix)
-        if labels == list(classes):
+        if column_classes == list(classes):
             return matrix
         # A fold may have lacked a rare class, which its model then never predicts.
-        absent_class_value = _IMPOSSIBLE_LOGIT if self.logits else 0
+        absent_class_value = _IMPOSSIBLE_LOGIT if self.returns_logits else 0
         by_class = np.full((len(matrix), len(classes)), absent_class_value, matrix.dtype)
-        class_numbers = [list(classes).index(label) for label in labels]
+        class_numbers = [list(classes).index(label) for label in column_classes]
         by_class[:, class_numbers] = matrix
         return by_class
 
     def _check_class_columns(self, matrix: np.ndarray) -> None:
         """Refuse (row, class) probabilities that do not sum to 1, and logits that do."""
-        if self.logits:
+        if self.returns_logits:
             if are_probabilities(matrix):
                 raise self._error(
                     "has transform='logits', but returned probabilities that sum to 1. Drop "
@@ -234,14 +234,15 @@ class Outputs:
                 "makes them its probabilities, pass Model(transform='logits')"
             )
 
-    def _wrong_width(self, matrix: np.ndarray, labels: Sequence[Label]) -> PatchimpError:
+    def _wrong_width(self, matrix: np.ndarray, column_classes: Sequence[Label]) -> PatchimpError:
         """Return the error for a (row, column) matrix that has not one column for each class."""
         return self._error(
-            f"returned {matrix.shape[1]} values a row, but the target has the {len(labels)} "
-            f"classes {listing(labels)}. Return a probability for each, and name them with "
+            f"returned {matrix.shape[1]} values a row, but the target has the "
+            f"{len(column_classes)} classes {listing(column_classes)}. "
+            "Return a probability for each, and name them with "
             "Model(classes=...); or pick some with Model(output=...); or, if the target is a "
             "quantity, convert it to numbers"
         )
 
     def _error(self, problem: str) -> PatchimpError:
-        return PatchimpError(f"Model {self.model!r} {problem}.")
+        return PatchimpError(f"Model {self.model_name!r} {problem}.")

@@ -78,20 +78,20 @@ def as_row_matrix(array: np.ndarray, row_count: int) -> np.ndarray | None:
 class Picker:
     """Applies a model's ``output`` to what it returns."""
 
-    model: str  # its name, for messages
+    model_name: str  # for messages
     output: Output
-    labels: Sequence[Label] | None  # of the model's probability columns
+    class_names: Sequence[Label] | None  # of the model's probability columns
     channels_last: bool  # whether it takes its patches so, and probably returns its maps so
 
-    def __call__(self, raw: RawOutput, rows: int) -> RawOutput:
+    def __call__(self, raw: RawOutput, row_count: int) -> RawOutput:
         """Pick what the user's ``output`` names from what the model returned for so many rows.
 
         A list of choices gives a dict in its order. A head is one of several arrays that are
         returned together.
         """
-        if isinstance(raw, list | tuple) and not is_list_of_heads(raw, rows):
+        if isinstance(raw, list | tuple) and not is_list_of_heads(raw, row_count):
             raw = np.asarray(raw)
-        if self._has_two_classes and getattr(raw, "shape", None) == (rows, 1):
+        if self._has_two_classes and getattr(raw, "shape", None) == (row_count, 1):
             raw = np.hstack([1 - raw, raw])  # a shortcut gives only the second class
         if callable(self.output):
             return self._apply_user_function(self.output, raw)
@@ -102,7 +102,7 @@ class Picker:
         if self.output in ("centre", "center") and not output_names_a_head:
             return map_arrays(self._centre_cells, raw)
 
-        candidates = self._candidates(raw, rows)
+        candidates = self._candidates(raw, row_count)
         if isinstance(self.output, int | str):
             return candidates[self._resolve(self.output, list(candidates))]
         names = [self._resolve(choice, list(candidates)) for choice in self.output]
@@ -112,12 +112,12 @@ class Picker:
         """Tell whether ``output`` picks one class of a two-class model; refuse one it lacks."""
         if not self._has_two_classes or not isinstance(self.output, int | str):
             return False
-        self._resolve(self.output, [str(label) for label in self.labels or ()])
+        self._resolve(self.output, [str(label) for label in self.class_names or ()])
         return True
 
     @property
     def _has_two_classes(self) -> bool:
-        return self.labels is not None and len(self.labels) == 2
+        return self.class_names is not None and len(self.class_names) == 2
 
     def _apply_user_function(
         self, function: Callable[[RawOutput], RawOutput], raw: RawOutput
@@ -128,7 +128,7 @@ class Picker:
         except Exception as error:
             shapes = map_arrays(lambda head: getattr(head, "shape", type(head).__name__), raw)
             raise PatchimpError(
-                f"The `output` function of model {self.model!r} failed with "
+                f"The `output` function of model {self.model_name!r} failed with "
                 f"{type(error).__name__}: {error}\nIt gets all that the model returns for a "
                 f"batch, a network's tensors as NumPy arrays: here {shapes}."
             ) from error
@@ -153,12 +153,12 @@ class Picker:
         matrix = as_row_matrix(array, row_count)
         if matrix is None:
             raise PatchimpError(
-                f"Model {self.model!r} returned shape {array.shape} for {row_count} rows, so it is "
-                f"unclear what output={self.output!r} picks. Pass 'centre' for a map, or a "
-                "function such as `lambda y: y[:, 0, 1]`."
+                f"Model {self.model_name!r} returned shape {array.shape} for {row_count} rows, "
+                f"so it is unclear what output={self.output!r} picks. Pass 'centre' for a map, or "
+                "a function such as `lambda y: y[:, 0, 1]`."
             )
-        if self.labels and len(self.labels) == matrix.shape[1]:
-            names = [str(label) for label in self.labels]
+        if self.class_names and len(self.class_names) == matrix.shape[1]:
+            names = [str(label) for label in self.class_names]
         else:
             names = _numbered_names(matrix.shape[1])
         return dict(zip(names, matrix.T, strict=True))
@@ -171,10 +171,10 @@ class Picker:
         elif choice in names:
             return choice
         elif names != _numbered_names(len(names)):
-            raise unknown(f"output of model {self.model!r}:", choice, names)
+            raise unknown(f"output of model {self.model_name!r}:", choice, names)
         raise PatchimpError(
-            f"Model {self.model!r} has no output {listing([choice])}. It returns {len(names)}, so "
-            f"give a position from 0 to {len(names) - 1}."
+            f"Model {self.model_name!r} has no output {listing([choice])}. It returns "
+            f"{len(names)}, so give a position from 0 to {len(names) - 1}."
         )
 
     def _centre_cells(self, returned: RawOutput) -> np.ndarray:
@@ -182,7 +182,7 @@ class Picker:
         maps = as_array(returned)
         if maps.ndim not in (3, 4):
             raise PatchimpError(
-                f"output='centre' needs a map for each row, but model {self.model!r} returned "
+                f"output='centre' needs a map for each row, but model {self.model_name!r} returned "
                 f"shape {maps.shape}. Leave `output` out, or pick the cell with a function."
             )
         if maps.ndim == 4 and self._has_channels_last(maps.shape):

@@ -44,15 +44,19 @@ class RescaledOutputs(Outputs):
 
     @property
     def are_log_odds_of_returned(self) -> bool:
-        return self.scale_name == "logit" and self.model_scale == Scale() and self.function is None
+        return (
+            self.scale_name == "logit"
+            and self.model_scale == Scale()
+            and self.user_function is None
+        )
 
-    def __call__(self, raw: RawOutput, rows: int) -> np.ndarray:
+    def __call__(self, raw: RawOutput, row_count: int) -> np.ndarray:
         """Read what the model returned for so many rows as (row, output), on the new scale.
 
         That is the target's own units if ``scale_name`` is "target", and else logits.
         """
         read_on_model_scale = Outputs(**_arguments_like(self, self.model_scale))
-        predicted = read_on_model_scale(raw, rows)
+        predicted = read_on_model_scale(raw, row_count)
         in_units = self.model_scale.to_units(
             predicted.astype(float), exclusive=self.kind == "multiclass"
         )
@@ -67,7 +71,7 @@ class RescaledOutputs(Outputs):
         is_outside = np.abs(probabilities - 0.5) > 0.5 + PROBABILITY_SLACK
         if is_outside.any():
             raise PatchimpError(
-                f"scale='logit' needs probabilities, but model {self.model!r} predicts values "
+                f"scale='logit' needs probabilities, but model {self.model_name!r} predicts values "
                 f"such as {probabilities[is_outside][0]:.4g}. Use scale='model' or 'target'."
             )
         probabilities = probabilities.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
@@ -85,11 +89,11 @@ def on_scale(outputs: Outputs, scale_name: ScaleName) -> Outputs:
     model_scale = outputs.scale
     if model_scale.name == "scores":
         raise PatchimpError(
-            f"Model {outputs.model!r} has transform='scores', and scores have no other scale. "
+            f"Model {outputs.model_name!r} has transform='scores', and scores have no other scale. "
             "Leave out `scale`."
         )
     new_scale = Scale() if scale_name == "target" else _LogOdds("logits")
-    are_softmax_logits = outputs.logits and outputs.kind == "multiclass"
+    are_softmax_logits = outputs.returns_logits and outputs.kind == "multiclass"
     is_there_already = model_scale.transform == new_scale.transform and not are_softmax_logits
     if is_there_already and model_scale.clip is None:
         return outputs

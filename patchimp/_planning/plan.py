@@ -170,7 +170,7 @@ def _bind(
             rows=rows_by_model[number],
             sample=samples[number],
             batch_size=options.batch_size,
-            turns=nullcontext() if adapter.thread_safe else lock,
+            model_lock=nullcontext() if adapter.thread_safe else lock,
             expected=lined_up(store, name, model, rows_by_model[number], options.rows),
         )
         bound_models.append(bound)

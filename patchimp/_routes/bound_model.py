@@ -46,7 +46,7 @@ class BoundModel:
     rows: np.ndarray  # the positions in the store that it is scored on, sorted
     sample: Pool  # the first few of those rows, to try it on
     batch_size: int | None  # the user's cap on the rows in one call
-    turns: AbstractContextManager[object]  # a lock, unless threads may call it at once
+    model_lock: AbstractContextManager[object]  # a lock, unless threads may call it at once
     expected: Expected | None = None
     thread_settings: ThreadSettings = field(default_factory=_callers_thread_settings)
 
@@ -70,7 +70,7 @@ class BoundModel:
         row_count = len(arguments[0])
         if self.inputs.tabulates_late:  # its rings are swapped by now, so cells may be averaged
             arguments = [self.inputs.tabulated(arguments)]
-        with self.turns, self.thread_settings():  # its lock, and scikit-learn's settings
+        with self.model_lock, self.thread_settings():  # its lock, and scikit-learn's settings
             raw_output = self.adapter(*arguments)
             return self.outputs(raw_output, row_count)
 

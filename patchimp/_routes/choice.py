@@ -56,7 +56,7 @@ def _table_route(adapter: EstimatorAdapter, workload: Workload) -> TableRoute | 
         feed_columns = table.columns.get_indexer(pd.Index(fitted_names))
     else:
         feed_columns = np.arange(table.shape[1])
-    preparation = Preparation([adapter.aligned], feed_columns, workload.turns)
+    preparation = Preparation([adapter.aligned], feed_columns, workload.model_lock)
     return _estimator_route(adapter.predictor, preparation, workload, **adapter.predict_kwargs)
 
 
@@ -97,12 +97,14 @@ def _transformed_target_route(
     ``preparation`` is what the table has been through before it reaches the model.
     """
     # The user's reading of the outputs applies only once the transform is undone.
-    inner_workload = replace(workload, read=_as_columns, reads_log_odds=False, wants_exact=False)
+    inner_workload = replace(
+        workload, read_outputs=_as_columns, reads_log_odds=False, wants_exact=False
+    )
     inner_route = _estimator_route(model.regressor_, preparation, inner_workload)
     if inner_route is None:
         return None
-    finish = partial(_back_transformed, model.transformer_, workload.read)
-    return EnsembleRoute([inner_route], weights=None, finish=finish)
+    undo_transform = partial(_back_transformed, model.transformer_, workload.read_outputs)
+    return EnsembleRoute([inner_route], weights=None, undo_transform=undo_transform)
 
 
 def _voting_route(
@@ -112,10 +114,11 @@ def _voting_route(
 
     ``preparation`` is what the table has been through before it reaches the ensemble.
     """
-    if workload.predictions < _FEWEST_PREDICTIONS_FOR_VOTING or not workload.has_linear_outputs:
+    is_small_run = workload.prediction_count < _FEWEST_PREDICTIONS_FOR_VOTING
+    if is_small_run or not workload.has_linear_outputs:
         return None
     # A member too small to repay a shortcut of its own must not deny one to the others.
-    endless_workload = replace(workload, predictions=np.inf)
+    endless_workload = replace(workload, prediction_count=np.inf)
     member_routes = []
     for member in model.estimators_:
         route = _estimator_route(member, preparation, endless_workload)

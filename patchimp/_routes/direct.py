@@ -56,7 +56,7 @@ class Direct:
     fewest_calls: int = 8
     name: str = "direct"
 
-    def plain(self, arguments: Sequence[Argument]) -> np.ndarray:
+    def predict_unswapped(self, arguments: Sequence[Argument]) -> np.ndarray:
         """Return the (row, output) predictions for rows as they are."""
         no_donors = np.empty((0, len(arguments[0])), int)
         channel_axes = (1,) * len(arguments)  # any will do, as nothing is swapped
@@ -129,16 +129,17 @@ class Direct:
         batch_makers = _batch_makers_for(feed)
         # Each draw has two ways: from the row to its donor, and from the donor to the row.
         own_rows = np.broadcast_to(np.arange(feed.size), feed.donors.shape)
+        # The (draw * way, row) positions in the feed at which the walks start and end.
         starts = np.stack([own_rows, feed.donors], axis=1).reshape(-1, feed.size)
         ends = np.stack([feed.donors, own_rows], axis=1).reshape(-1, feed.size)
-        way_orders = orders.repeat(2, axis=0)
+        way_orders = orders.repeat(2, axis=0)  # (draw * way, unit)
         n_ways, n_steps = len(starts), orders.shape[1] + 1
 
         walks = None  # made once the first prediction shows the outputs' number and dtype
         for rows in even_slices(feed.size, self.batch_rows):
             n_rows = rows.stop - rows.start
             for ways in even_slices(n_ways, self.batch_rows // n_rows):
-                steps = self._steps(
+                steps = self._predictions_by_step(
                     batch_makers, starts[ways, rows], ends[ways, rows], way_orders[ways]
                 )
                 for step, predicted in enumerate(steps):
@@ -150,7 +151,7 @@ class Direct:
         assert walks is not None
         return walks.reshape(feed.draws, 2, *walks.shape[1:])
 
-    def _steps(
+    def _predictions_by_step(
         self,
         batch_makers: Sequence[_BatchMaker],
         starts: np.ndarray,

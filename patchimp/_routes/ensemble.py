@@ -18,7 +18,7 @@ class EnsembleRoute:
 
     members: Sequence["TableRoute"]
     weights: Sequence[float] | None  # of the members; None if they weigh the same
-    finish: Callable[[np.ndarray], np.ndarray] | None = None  # applied to the (row, output) mean
+    undo_transform: Callable[[np.ndarray], np.ndarray] | None = None  # of the (row, output) mean
 
     @property
     def name(self) -> str:
@@ -43,23 +43,23 @@ class EnsembleRoute:
         return lambda n_predictions: tick(n_predictions // len(self.members))
 
     def _combine(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
-        """Average the members' (..., output) predictions, and apply any ``finish`` to the mean.
+        """Average the members' (..., output) predictions, and undo any transform of the target.
 
-        ``finish`` undoes a target's transform. A prediction that a member declined stays NaN.
+        A prediction that a member declined stays NaN.
         """
         mean = np.average(by_member, axis=0, weights=self.weights)
-        if self.finish is None:
+        if self.undo_transform is None:
             return mean
         # A transformer may refuse NaN, so it does not see the declined predictions.
         is_predicted = ~np.isnan(mean).any(axis=-1)
         if is_predicted.any():
-            finished = self.finish(mean[is_predicted])
+            untransformed = self.undo_transform(mean[is_predicted])
         else:
             # A made-up row shows how many outputs there are.
-            finished = self.finish(np.ones((1, mean.shape[-1])))
-        n_outputs = finished.shape[1]
+            untransformed = self.undo_transform(np.ones((1, mean.shape[-1])))
+        n_outputs = untransformed.shape[1]
         predictions = np.full((*is_predicted.shape, n_outputs), np.nan)
-        predictions[is_predicted] = finished
+        predictions[is_predicted] = untransformed
         return predictions
 
 

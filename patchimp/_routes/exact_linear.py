@@ -14,7 +14,7 @@ def exact_linear(runner: Runner, background: Pool) -> "ExactLinear | None":
     route = runner.shortcut
     if not isinstance(route, LinearRoute) or not route.is_additive:
         return None
-    table = _prepared(runner, route, background)
+    table = _prepared_table(runner, route, background)  # (row, column)
     # A column that never varies must be its own mean to the last bit, to get a value of 0.
     column_means = table[0] + (table - table[0]).mean(axis=0, dtype=float)
     return ExactLinear(runner, route, column_means, route.slopes())
@@ -44,12 +44,12 @@ class ExactLinear:
 
     def pair_shares(self, pool: Pool) -> np.ndarray:
         """Return the (draw, unit, row, output) shares of a pool's pairs."""
-        values = self._values_with_donors(pool)
+        values = self._values_with_donors(pool)  # (unit, row of the pool, output)
         return values[:, : len(pool.rows)] - values[:, pool.donors].swapaxes(0, 1)
 
     def _values_with_donors(self, pool: Pool) -> np.ndarray:
         """Return the (unit, row of the pool, output) Shapley values of a pool's rows and donors."""
-        table = _prepared(self.runner, self.route, pool)
+        table = _prepared_table(self.runner, self.route, pool)
         centred = np.subtract(table.T, self.column_means[:, None], order="C")  # (column, row)
         values = np.zeros((len(self.route.columns_by_unit), len(table), self.slopes.shape[1]))
         for unit, columns in enumerate(self.route.columns_by_unit):
@@ -58,7 +58,7 @@ class ExactLinear:
         return self.runner.for_every_unit(values)
 
 
-def _prepared(runner: Runner, route: LinearRoute, pool: Pool) -> np.ndarray:
+def _prepared_table(runner: Runner, route: LinearRoute, pool: Pool) -> np.ndarray:
     """Return the (row of the pool, column) numbers that the model's coefficients multiply."""
     with runner.bound.thread_settings():
-        return route.prepared(runner.bound.inputs.feed(pool))
+        return route.prepared_table(runner.bound.inputs.feed(pool))

@@ -87,7 +87,9 @@ class ExactTrees:
         """Return the remainder's (draw, unit, row, output) shares of a pool's pairs."""
         if self.terms.remainder is None:
             draws, row_count = pool.donors.shape
-            return np.zeros((draws, len(self.runner.units), row_count, self.terms.steps.shape[1]))
+            return np.zeros(
+                (draws, len(self.runner.units), row_count, self.terms.term_values.shape[1])
+            )
         lanes = _lanes(self.runner, self.route, pool)
         shares = self.route.shares_in(self.terms.remainder, lanes, pool.donors, pool.tick)
         return self.runner.for_every_unit(shares)
@@ -119,9 +121,8 @@ class ExactTrees:
         weights = (signs - signs.mean(axis=1, keepdims=True)) / len(lanes)
         most_slots = min(_SLOTS_FOR_EFFECTS, self.terms.most_slots)
         shallow_terms = self.route.terms(_TABLE_BYTES_OF_A_MODEL, most_slots)
-        shallow_terms = replace(
-            shallow_terms, remainder=None
-        )  # which is not used, and is as large as the forest
+        # The remainder is not used, and is as large as the forest.
+        shallow_terms = replace(shallow_terms, remainder=None)
         return BackgroundEffects(self, shallow_terms, lanes, weights)
 
 
@@ -135,20 +136,20 @@ class BackgroundEffects:
 
     trees: ExactTrees
     shallow_terms: "Terms"  # the trees, cut short
-    probes: np.ndarray  # (probe, lane)
-    weights: np.ndarray  # (unit, probe, output)
+    probe_lanes: np.ndarray  # (probe, lane)
+    probe_weights: np.ndarray  # (unit, probe, output)
 
     def __call__(self, pool: Pool) -> np.ndarray:
         """Return how each of a pool's rows, as background, moves the mean absolute Shapley value.
 
         The effects are (unit, row, output), and average about 0. The probes are (probe, lane)
-        rows that stand for those being explained, and ``weights`` the centred signs of their
+        rows that stand for those being explained, and their weights the centred signs of their
         values.
         """
         lanes = _lanes_of_rows(self.trees.runner, self.trees.route, pool)
-        with_probes = np.vstack([lanes, self.probes])
+        with_probes = np.vstack([lanes, self.probe_lanes])
         shares = self.shallow_terms.weighted_shares(
-            with_probes, donor_lanes=self.probes, donor_weights=self.weights
+            with_probes, donor_lanes=self.probe_lanes, donor_weights=self.probe_weights
         )
         of_rows, of_probes = np.split(shares, [len(lanes)], axis=1)
         # Shares change sign when a pair changes places.

@@ -31,7 +31,7 @@ def linear_route(
     model: Estimator, preparation: Preparation, workload: Workload
 ) -> "LinearRoute | None":
     """Return the route for one of scikit-learn's linear models, if the run is large enough."""
-    if workload.predictions < _FEWEST_PREDICTIONS:
+    if workload.prediction_count < _FEWEST_PREDICTIONS:
         return None
     inverse_link = _inverse_link(model)
     if inverse_link is None:
@@ -84,21 +84,21 @@ class LinearRoute:
         """Take a linear model's coefficients, and choose the rounding of its products.
 
         Each product of a column and its coefficient is rounded to a fixed step, so that sums are
-        exact. ``grid_limit`` is the largest sum that this allows. ``preparation`` is a
+        exact. ``exact_sum_limit`` is the largest sum that this allows. ``preparation`` is a
         pipeline's steps before the model, and ``workload`` has the units and some sample rows.
         """
         self.preparation = preparation
         self.inverse_link = inverse_link
-        self.read_outputs = workload.read
+        self.read_outputs = workload.read_outputs
         self.is_additive = inverse_link is identity and workload.has_linear_outputs
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
         self.coefficients = np.atleast_2d(model.coef_).T.astype(float)  # (column, output)
         self.intercept = _intercept(model, self.coefficients)
 
-        sample = self.prepared(workload.sample)
+        sample = self.prepared_table(workload.sample)
         typical_magnitude = np.median(self._magnitudes(sample), axis=0)
         _, typical_exponent = np.frexp(typical_magnitude)
-        self.grid_limit = np.ldexp(1.0, typical_exponent + _HEADROOM_BITS)  # (output,)
+        self.exact_sum_limit = np.ldexp(1.0, typical_exponent + _HEADROOM_BITS)  # (output,)
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         """Return the predictions for the feed's rows as they are, and for each swap and draw.
@@ -106,7 +106,7 @@ class LinearRoute:
         A term is a column's value times its coefficient. A swap trades a row's terms for its
         donor's.
         """
-        terms = self._column_terms(feed)
+        terms = self._column_terms(feed)  # (column, row of the pool, output)
         own_sums = terms[:, : feed.size].sum(axis=0)
         baseline = self._predictions_from(own_sums)
         swapped = np.empty((len(swaps), feed.draws, *baseline.shape))
@@ -124,7 +124,7 @@ class LinearRoute:
 
         A unit's term is the sum of its columns' values times their coefficients.
         """
-        terms = self._unit_terms(feed)
+        terms = self._unit_terms(feed)  # (unit, row of the pool, output)
         n_units, _, n_outputs = terms.shape
         n_steps = n_units + 1
         row_sums = terms.sum(axis=0)  # (row of the pool, output)
@@ -162,7 +162,7 @@ class LinearRoute:
         predictions = self._predictions_from(sums).astype(float)
         return (predictions[1:] - predictions[0]) / _MAGNIFICATION
 
-    def prepared(self, feed: Feed) -> np.ndarray:
+    def prepared_table(self, feed: Feed) -> np.ndarray:
         """Return the (row of the pool, column) numbers that the coefficients multiply."""
         return as_numbers(self.preparation(feed.arguments[0]))
 
@@ -173,17 +173,18 @@ class LinearRoute:
     def _column_terms(self, feed: Feed) -> np.ndarray:
         """Return each value times its coefficient, as (column, row of the pool, output).
 
-        They are rounded to multiples of ``grid_step``, so that sums below ``grid_limit`` are
-        exact. They are all NaN for a row that lacks a value, or whose sum could pass that limit.
+        They are rounded to multiples of ``rounding_step``, so that sums below ``exact_sum_limit``
+        are exact. They are all NaN for a row that lacks a value, or whose sum could pass that
+        limit.
         """
-        table = self.prepared(feed)
-        grid_step = self.grid_limit / 2**GRID_BITS
+        table = self.prepared_table(feed)
+        rounding_step = self.exact_sum_limit / 2**GRID_BITS
         with np.errstate(invalid="ignore", over="ignore"):
-            steps_per_value = self.coefficients / grid_step
+            steps_per_value = self.coefficients / rounding_step
             terms_in_steps = np.multiply(table.T[:, :, None], steps_per_value[:, None], order="C")
-            fits_grid = (self._magnitudes(table) < self.grid_limit).all(axis=1)
-        terms_in_steps[:, ~fits_grid] = np.nan
-        return np.rint(terms_in_steps, out=terms_in_steps) * grid_step
+            is_within_limit = (self._magnitudes(table) < self.exact_sum_limit).all(axis=1)
+        terms_in_steps[:, ~is_within_limit] = np.nan
+        return np.rint(terms_in_steps, out=terms_in_steps) * rounding_step
 
     def _unit_terms(self, feed: Feed) -> np.ndarray:
         """Return each unit's sum of values times coefficients, (unit, row of the pool, output)."""

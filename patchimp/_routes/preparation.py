@@ -40,11 +40,11 @@ class Preparation:
     origins: np.ndarray  # for each prepared column, the position of its column in the feed
     # The adapter's lock. A ColumnTransformer resets the process's warning filters as it runs,
     # which two threads cannot safely do at once.
-    turns: AbstractContextManager[object]
+    model_lock: AbstractContextManager[object]
 
     def __call__(self, table: Argument) -> Table:
         """Take the feed's table through the steps before the model, such as its scalers."""
-        with self.turns:
+        with self.model_lock:
             for step in self.steps:
                 table = step(table)
         return table
@@ -59,7 +59,7 @@ class Preparation:
         if origins is None or len(origins) > len(self.origins) + _MOST_ADDED_COLUMNS:
             return None
         added_steps = [step.transform for step in transformers if not _is_placeholder(step)]
-        return Preparation([*self.steps, *added_steps], origins, self.turns)
+        return Preparation([*self.steps, *added_steps], origins, self.model_lock)
 
     def columns_of(self, unit: UnitCells) -> np.ndarray:
         """Return the positions of a unit's columns once a pipeline's steps have made them."""

@@ -20,17 +20,18 @@ class Workload:
 
     sample: Feed  # a few dozen real rows at most
     units: Sequence[UnitCells]  # none is empty
-    read: Callable[[Any, int], np.ndarray]  # (what the model returns, rows) -> (row, output)
+    # From what the model returns, and its number of rows, to (row, output).
+    read_outputs: Callable[[Any, int], np.ndarray]
     batch_size: int | None  # the user's cap on the rows in one call
-    predictions: float  # in the whole run; infinite where the user insists on a shortcut
-    has_linear_outputs: bool = True  # whether `read` is linear, but for a constant
+    prediction_count: float  # in the whole run; infinite where the user insists on a shortcut
+    has_linear_outputs: bool = True  # whether `read_outputs` is linear, but for a constant
     # To be held around any call of the model's own parts.
-    turns: AbstractContextManager[object] = field(default_factory=nullcontext)
-    reads_log_odds: bool = False  # whether `read` gives the logits of the model's probabilities
+    model_lock: AbstractContextManager[object] = field(default_factory=nullcontext)
+    reads_log_odds: bool = False  # whether the outputs are the logits of its probabilities
     wants_exact: bool = False  # if so, a sum of trees is read however small the run is
 
     @property
-    def each_unit(self) -> list[Swap]:
+    def single_unit_swaps(self) -> list[Swap]:
         """A swap of each unit alone."""
         return [(unit,) for unit in range(len(self.units))]
 

@@ -25,7 +25,7 @@ class Runner:
     bound: BoundModel
     units: Sequence[Unit]
     route_numbers: Mapping[int, int]  # the routes' number for each unit that reaches the model
-    reference: np.ndarray  # (row, output): what the model predicted for its sample
+    sample_predictions: np.ndarray  # (row, output): what the model predicted for its sample
     expected: np.ndarray | None  # (scored row, output): what the user says that it must predict
     direct: Direct
     shortcut: Route | None = None
@@ -45,9 +45,9 @@ class Runner:
 
     def check_same_here(self) -> None:
         """Refuse a worker on which the model predicts other values than it did for the client."""
-        predicted_here = self.direct.plain(self.bound.sample_arguments())
-        tolerance = rounding(self.reference, self.bound.rounding_share)
-        if not agree(predicted_here, self.reference, tolerance):
+        predicted_here = self.direct.predict_unswapped(self.bound.sample_arguments())
+        tolerance = rounding(self.sample_predictions, self.bound.rounding_share)
+        if not agree(predicted_here, self.sample_predictions, tolerance):
             raise PatchimpError(
                 f"Model {self.bound.name!r} predicts other values here than on the client. Install "
                 "the same versions of its libraries and its own code on both."
@@ -78,18 +78,18 @@ class Runner:
             swaps = [(unit,) for unit in range(len(self.units))]
         route_swaps = [self._route_swap(swap) for swap in swaps]
         # The positions of the swaps that change anything that the model is given.
-        reaching = [number for number, route_swap in enumerate(route_swaps) if route_swap]
+        reaching_positions = [number for number, route_swap in enumerate(route_swaps) if route_swap]
+        reaching_swaps = [route_swaps[number] for number in reaching_positions]
         feed = self.bound.inputs.feed(pool)
-        baseline, swapped = self._predict_feed(
-            feed, [route_swaps[number] for number in reaching], pool
-        )
+        baseline, swapped = self._predict_feed(feed, reaching_swaps, pool)
 
-        cases = np.empty((1 + len(swaps) * feed.draws, *baseline.shape), self.reference.dtype)
+        case_count = 1 + len(swaps) * feed.draws
+        cases = np.empty((case_count, *baseline.shape), self.sample_predictions.dtype)
         cases[0] = baseline
         by_swap = cases[1:].reshape(len(swaps), feed.draws, *baseline.shape)
-        if len(reaching) < len(swaps):
+        if len(reaching_positions) < len(swaps):
             by_swap[:] = baseline  # which is what a swap gives that does not reach the model
-        by_swap[reaching] = swapped
+        by_swap[reaching_positions] = swapped
         is_own_donor = feed.donors == np.arange(feed.size)
         if is_own_donor.any():
             np.copyto(by_swap, cases[0], where=is_own_donor[..., None])
@@ -106,7 +106,7 @@ class Runner:
         """
         route_number = np.full(len(self.units), -1)
         route_number[list(self.route_numbers)] = list(self.route_numbers.values())
-        reaches_model = route_number[orders] >= 0
+        reaches_model = route_number[orders] >= 0  # (draw, place in the order)
         route_orders = route_number[orders][reaches_model].reshape(len(orders), -1)
 
         walks = self._walk_feed(self.bound.inputs.feed(pool), route_orders, pool)
@@ -172,7 +172,7 @@ class Runner:
 
     def _fill_declined(self, offered: Predictions, feed: Feed, route_swaps: list[Swap]) -> None:
         """Predict directly, and write into a shortcut's predictions, whatever it left as NaN."""
-        baseline, swapped = offered
+        baseline, swapped = offered  # (row, output) and (swap, draw, row, output)
         is_declined = np.isnan(swapped).any(axis=(1, 3))  # (swap, row)
         is_declined |= np.isnan(baseline).any(axis=1)
         if not is_declined.any():
@@ -183,8 +183,10 @@ class Runner:
         by_model = self.direct.predict(feed.subset(rows), declined_swaps, no_tick)
 
         baseline[rows] = np.where(np.isnan(baseline[rows]), by_model.baseline, baseline[rows])
-        places = np.ix_(swap_numbers, np.arange(feed.draws), rows)
-        swapped[places] = keep_unchanged(by_model.swapped, by_model.baseline, baseline[rows])
+        declined_index = np.ix_(swap_numbers, np.arange(feed.draws), rows)
+        swapped[declined_index] = keep_unchanged(
+            by_model.swapped, by_model.baseline, baseline[rows]
+        )
 
     def _walk_feed(self, feed: Feed, route_orders: np.ndarray, pool: Pool) -> np.ndarray:
         """Walk by the shortcut if there is one, and count the work in the feed's pool.

@@ -34,7 +34,7 @@ def try_model(
     Pass 0 to call the model exactly as given, and infinity to insist on a shortcut. With
     ``wants_exact``, a sum of trees gets its shortcut for any number but 0.
     """
-    reference = check_measurable(bound)
+    sample_predictions = check_measurable(bound)
     swaps_rings = any(unit.rings is not None for unit in units)
     if swaps_rings and bound.inputs.layout == "table":
         # A ring is no column, so the table of windows' means is made only after each swap.
@@ -50,7 +50,9 @@ def try_model(
             route_units.append(cells)
     direct = replace(bound.direct, units=route_units)
 
-    runner = Runner(bound, units, route_numbers, reference, _expected_predictions(bound), direct)
+    runner = Runner(
+        bound, units, route_numbers, sample_predictions, _expected_predictions(bound), direct
+    )
     runner.check_expected(bound.sample)
     if not predictions or not route_units or bound.inputs.tabulates_late:
         return runner
@@ -61,12 +63,12 @@ def check_measurable(bound: BoundModel) -> np.ndarray:
     """Refuse a model that cannot be measured, and return its (row, output) for its sample."""
     arguments = bound.sample_arguments()
     with explained_failure(bound.name, arguments):
-        reference = bound.direct.plain(arguments)
-    check_valid(bound.outputs, reference[None], bound.sample.labels)
+        sample_predictions = bound.direct.predict_unswapped(arguments)
+    check_valid(bound.outputs, sample_predictions[None], bound.sample.labels)
     if bound.outputs.kind != "continuous":
-        check_reading(bound.name, bound.scale, reference)
-    _check_repeatable(bound, arguments, reference)
-    return reference
+        check_reading(bound.name, bound.scale, sample_predictions)
+    _check_repeatable(bound, arguments, sample_predictions)
+    return sample_predictions
 
 
 def raw_sample_output(bound: BoundModel) -> object:
@@ -99,20 +101,22 @@ def _describe(argument: Argument) -> str:
 
 
 def _check_repeatable(
-    bound: BoundModel, arguments: Sequence[Argument], reference: np.ndarray
+    bound: BoundModel, arguments: Sequence[Argument], sample_predictions: np.ndarray
 ) -> None:
     """Refuse a model whose prediction for a row is not fixed.
 
-    ``reference`` is what it predicted for all the rows of ``arguments`` at once.
+    ``sample_predictions`` is what it predicted for all the rows of ``arguments`` at once.
     """
-    tolerance = rounding(reference, bound.rounding_share)
+    tolerance = rounding(sample_predictions, bound.rounding_share)
 
-    def is_same_for(rows: np.ndarray) -> bool:
-        """Tell whether these rows, as a batch of their own, get the reference predictions."""
-        again = bound.direct.plain([argument.take(rows, axis=0) for argument in arguments])
-        return agree(again, reference[rows], tolerance)
+    def is_same_for(positions: np.ndarray) -> bool:
+        """Tell whether the rows at these positions, as a batch alone, get the same predictions."""
+        again = bound.direct.predict_unswapped(
+            [argument.take(positions, axis=0) for argument in arguments]
+        )
+        return agree(again, sample_predictions[positions], tolerance)
 
-    all_rows = np.arange(len(reference))
+    all_rows = np.arange(len(sample_predictions))
     if not is_same_for(all_rows):
         raise PatchimpError(
             f"Model {bound.name!r} is not deterministic: its predictions differ between calls on "
@@ -153,11 +157,11 @@ def _checked_shortcut(runner: Runner, predictions: float, wants_exact: bool) -> 
     workload = Workload(
         sample=bound.inputs.feed(bound.sample),
         units=runner.direct.units,
-        read=bound.outputs,
+        read_outputs=bound.outputs,
         batch_size=bound.batch_size,
-        predictions=predictions,
+        prediction_count=predictions,
         has_linear_outputs=bound.outputs.has_linear_outputs,
-        turns=bound.turns,
+        model_lock=bound.model_lock,
         reads_log_odds=bound.outputs.are_log_odds_of_returned,
         wants_exact=wants_exact,
     )
@@ -186,11 +190,11 @@ def _agrees_with_the_model(shortcut: Route, runner: Runner, workload: Workload) 
         direct = replace(direct, fewest_calls=1)
     spread_rows = np.linspace(0, workload.sample.size - 1, _ROWS_TO_CHECK_A_SHORTCUT)
     feed = workload.sample.subset(np.unique(spread_rows.astype(int)))
-    by_shortcut = shortcut.predict(feed, workload.each_unit, no_tick)
-    by_model = direct.predict(feed, workload.each_unit, no_tick)
+    by_shortcut = shortcut.predict(feed, workload.single_unit_swaps, no_tick)
+    by_model = direct.predict(feed, workload.single_unit_swaps, no_tick)
 
     swapped_rows = by_model.swapped.reshape(-1, runner.bound.outputs.width)
-    all_model_predictions = np.concatenate([runner.reference, swapped_rows])
+    all_model_predictions = np.concatenate([runner.sample_predictions, swapped_rows])
     tolerance = rounding(all_model_predictions, runner.bound.rounding_share)
     for offered, model_predictions in zip(by_shortcut, by_model, strict=True):
         if offered.shape != model_predictions.shape:

@@ -26,11 +26,11 @@ def check_valid(
     ``labels`` are the rows' `point` labels. If the cases are a baseline followed by the draws of
     some swaps, ``swapped_names`` holds the names of each swap's units, for the message.
     """
-    extremes = np.stack([cases.min(axis=(0, 1)), cases.max(axis=(0, 1))])
+    extremes = np.stack([cases.min(axis=(0, 1)), cases.max(axis=(0, 1))])  # (2, output)
     if _is_valid(outputs, extremes).all():
         return
 
-    is_wrong = ~_is_valid(outputs, cases)
+    is_wrong = ~_is_valid(outputs, cases)  # (case, row)
     case = int(is_wrong.any(axis=1).argmax())
     when = ""
     if case > 0 and swapped_names:
@@ -46,7 +46,7 @@ def check_valid(
         fault, remedy = "probabilities outside 0 to 1", NOT_PROBABILITIES
     points = listing(np.sort(labels[is_wrong[case]]))
     raise PatchimpError(
-        f"Model {outputs.model!r} gives {fault} at points {points}{when}, such as "
+        f"Model {outputs.model_name!r} gives {fault} at points {points}{when}, such as "
         f"{wrong_predictions[0].squeeze()}. {remedy}"
     )
 

@@ -123,7 +123,7 @@ def test_a_split_on_categories_is_one_term(model, table_bytes):
     model = clone(model).fit(table, target)
     terms = assert_exact(model, table, [(0, 1), (2, 3), (4,), (5,)], table_bytes)
     assert terms.trees.is_chained.sum() > 20
-    assert len(terms.records) < len(terms.trees.leaves)
+    assert len(terms.term_records) < len(terms.trees.leaves)
 
 
 def test_a_layer_that_no_row_varies_in_gets_exactly_nothing():

@@ -73,7 +73,7 @@ def _describe_model(runner: Runner) -> Fingerprint:
         "inputs": digest(to_hash),
         "scale": [bound.scale.name, str(bound.scale.clip)],
         "classes": str([outputs.classes, outputs.model_classes]),
-        "precision": str(runner.reference.dtype),
+        "precision": str(runner.sample_predictions.dtype),
     }
 
 
@@ -82,7 +82,7 @@ def predictions_fingerprint(runner: Runner, predictions: np.ndarray) -> Fingerpr
 
     They need only agree to rounding, which differs with the machine and the size of a batch.
     """
-    tolerance = rounding(runner.reference, runner.bound.rounding_share)
+    tolerance = rounding(runner.sample_predictions, runner.bound.rounding_share)
     entry = {"values": predictions.tolist(), "tolerance": tolerance}
     return {f"predictions/{runner.bound.name}": entry}
 

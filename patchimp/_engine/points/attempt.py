@@ -40,7 +40,7 @@ class PointAttempt(Attempt):
 
         files, answer_files = workplace.files, None
         if files is not None:
-            dtypes = [runner.reference.dtype for runner in question.runners]
+            dtypes = [runner.sample_predictions.dtype for runner in question.runners]
             answer_files = AnswerFiles(files, dtypes, question.width)
         remote = workplace.scheduler.remote
         supply = RowSupply(
@@ -157,7 +157,7 @@ class PointAttempt(Attempt):
             runner = question.runners[key.model]
             kept = self._kept_first_case(key, first_cases)
             is_known = ~np.isnan(kept).any(axis=1)
-            seen = np.concatenate([runner.reference, kept[is_known]])
+            seen = np.concatenate([runner.sample_predictions, kept[is_known]])
             tolerance = rounding(seen, runner.bound.rounding_share)
             if not agree(repeated[is_known], kept[is_known], tolerance):
                 changes.append(question.describe_change(key.model))

@@ -98,7 +98,7 @@ class PointWork:
             if 0 in span.cases:
                 runner.check_expected(pool)
             cases = self.question.predict(key.model, pool)
-            cases = np.ascontiguousarray(cases, runner.reference.dtype)
+            cases = np.ascontiguousarray(cases, runner.sample_predictions.dtype)
             if self.answer_files is not None:
                 self.answer_files.write(key, Answer(cases, pool.totals))
             elif self.question.has_sparse_cases:
@@ -177,7 +177,7 @@ class PointWork:
         """
         model, question = region["model"].start, self.question
         store_order = np.argsort(self.cohorts[model].rows_of(model))
-        dtype = question.runners[model].reference.dtype
+        dtype = question.runners[model].sample_predictions.dtype
 
         def read(case_numbers: slice) -> np.ndarray:
             tick(0)  # which raises if the run has been stopped

@@ -50,7 +50,7 @@ class AccumulatedEffects(CurvesQuestion):
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the (case, row, output) baseline, and changes across bins or to classes."""
         shape = self.cases, len(pool.rows), self.width
-        cases = np.zeros(shape, self.runners[model].reference.dtype)
+        cases = np.zeros(shape, self.runners[model].sample_predictions.dtype)
         if self.binned_features or not self.level_count:
             cases[0], at_bin_ends = self._predict_bin_ends(model, pool)
             changes_across_bins = cases[self.cases_of(slice(0, len(self.names)))]

@@ -46,7 +46,7 @@ class PartialDependence(CurvesQuestion):
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the (case, row, output) baseline, and predictions at each edge or class."""
         runner, points = self.runners[model], self.points_at(pool.rows)
-        cases = np.empty((self.cases, len(points), self.width), runner.reference.dtype)
+        cases = np.empty((self.cases, len(points), self.width), runner.sample_predictions.dtype)
         if self.cases == 1:
             return runner.predict(pool, [])
         for features, edges in self._batches(pool):

@@ -12,7 +12,7 @@ def without_rounding(departures: np.ndarray, runner: Runner) -> np.ndarray:
 
     An additive model then has no interaction at all, and so no ranking of noise.
     """
-    sample_predictions = runner.reference  # (row, output)
+    sample_predictions = runner.sample_predictions  # (row, output)
     rounding_of_output = np.finfo(sample_predictions.dtype).eps * np.abs(sample_predictions).max(
         axis=0
     )

@@ -117,7 +117,7 @@ class Refitter:
         if inputs.layout == "table" and not adapter.takes_frames:
             inputs = replace(inputs, as_matrix=True)
 
-        outputs = replace(bound.outputs, model=name)
+        outputs = replace(bound.outputs, model_name=name)
         fitted_class_codes = None if outputs.picker else adapter.classes()
         if fitted_class_codes is not None and set(fitted_class_codes) <= set(self._class_of_code):
             outputs = replace(
@@ -130,7 +130,7 @@ class Refitter:
             adapter=adapter,
             inputs=inputs,
             outputs=outputs,
-            turns=nullcontext(),  # no other thread has this predictor
+            model_lock=nullcontext(),  # no other thread has this predictor
             expected=None,
         )
 

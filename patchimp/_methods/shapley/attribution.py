@@ -209,7 +209,7 @@ class Attribution(Question[ShapleySettings]):
         shares, and last whatever comes from the tables of a sum of trees.
         """
         row_shape = len(pool.rows), self.width
-        cases = np.zeros((self.cases, *row_shape), self.runners[model].reference.dtype)
+        cases = np.zeros((self.cases, *row_shape), self.runners[model].sample_predictions.dtype)
         trees = self.trees[model]
         if trees is not None:
             cases[self._first_tree_case :] = trees.cases(pool)

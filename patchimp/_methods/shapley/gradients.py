@@ -76,7 +76,9 @@ class ExpectedGradients(Attribution):
         feed = runner.bound.inputs.feed(pool)
         baseline = None
         if batch.draws.start == 0:
-            baseline = runner.direct.plain([argument[: feed.size] for argument in feed.arguments])
+            baseline = runner.direct.predict_unswapped(
+                [argument[: feed.size] for argument in feed.arguments]
+            )
             check_valid(runner.bound.outputs, baseline[None], pool.labels)
 
         places = jittered_places(self.draws, self.method.seed)[batch.draws]

@@ -127,4 +127,4 @@ def every_coalition(runner: Runner, pool: Pool) -> np.ndarray:
     baseline_in_each_draw = cases[:1].repeat(len(pool.donors), axis=0)
     predictions = np.concatenate([baseline_in_each_draw, cases[1:]])
     by_coalition = predictions.reshape(coalition_count, -1, *cases.shape[1:])
-    return keep_idle_units_idle(by_coalition, runner.reference)
+    return keep_idle_units_idle(by_coalition, runner.sample_predictions)

@@ -17,7 +17,7 @@ from patchimp._core.errors import PatchimpError
 from patchimp._inputs.pool import Argument
 from patchimp._models.adapters.base import Predictor, RawOutput
 from patchimp._models.adapters.tensors import (
-    Declared,
+    DeclaredInput,
     NetworkAdapter,
     batch_bytes_for,
     holds_codes,
@@ -71,7 +71,7 @@ class KerasAdapter(NetworkAdapter):
     def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
         """Return the arguments in the dtypes that the model declares, or else in Keras's floats."""
         arrays = super().conformed(arguments)
-        if self.declared:
+        if self.declared_inputs:
             return arrays
         float_dtype = keras.config.floatx()
         return [
@@ -88,7 +88,7 @@ class KerasAdapter(NetworkAdapter):
         """Return the parts' tensors as the model's one argument: a tensor, a list or a dict."""
         if self.input_names:
             by_name = dict(zip(self.input_names, tensors, strict=True))
-            if not self.declared:
+            if not self.declared_inputs:
                 return by_name
             tensors = [by_name[name] for name in self.names_in_network_order]
         structure = _input_structure(self.predictor)
@@ -220,7 +220,7 @@ def _input_structure(model: keras.Layer) -> object:
     return getattr(model, "_inputs_struct", None)
 
 
-def _declared_inputs(model: keras.Layer) -> list[Declared]:
+def _declared_inputs(model: keras.Layer) -> list[DeclaredInput]:
     """Return the inputs of a functional or Sequential model. A subclassed one declares none."""
     structure = _input_structure(model)
     if isinstance(structure, Mapping):
@@ -232,7 +232,7 @@ def _declared_inputs(model: keras.Layer) -> list[Declared]:
         batch_size, *row_shape = tensor.shape
         if isinstance(model, keras.Sequential):
             batch_size = None  # with no Input it notes the size of its first batch, yet takes any
-        inputs.append(Declared(name, (batch_size, *row_shape), tensor.dtype))
+        inputs.append(DeclaredInput(name, (batch_size, *row_shape), tensor.dtype))
     return inputs
 
 

@@ -12,7 +12,12 @@ import numpy as np
 from patchimp._core.errors import PatchimpError, require
 from patchimp._inputs.pool import Argument, Layout
 from patchimp._models.adapters.base import Label, Predictor, RawOutput
-from patchimp._models.adapters.tensors import Declared, NetworkAdapter, batch_bytes_for, in_batches
+from patchimp._models.adapters.tensors import (
+    DeclaredInput,
+    NetworkAdapter,
+    batch_bytes_for,
+    in_batches,
+)
 
 onnx = require("onnx", "onnx", "An ONNX model")
 onnxruntime = require("onnxruntime", "onnx", "An ONNX model")
@@ -61,7 +66,7 @@ class OnnxAdapter(NetworkAdapter):
         self.output_names = list(
             self.predict_kwargs.pop("output_names", None) or _score_names(session)
         )
-        graph = self.model().graph
+        graph = self.model_copy().graph
         self.class_labels = _class_labels(graph)
         inputs = [_as_declared(session_input) for session_input in session.get_inputs()]
         self.declare(inputs, _layout_of(graph))
@@ -74,7 +79,7 @@ class OnnxAdapter(NetworkAdapter):
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise PatchimpError(f"ONNX Runtime cannot load this model: {error}") from error
 
-    def model(self) -> ModelProto:
+    def model_copy(self) -> ModelProto:
         """Return a new copy of the model, with its weights inside, which the caller may edit."""
         return onnx.load_from_string(self.model_bytes or b"")
 
@@ -84,14 +89,14 @@ class OnnxAdapter(NetworkAdapter):
 
     def _predict(self, *arrays: np.ndarray) -> RawOutput:
         """Run one batch, which has an array for each of the model's declared inputs."""
-        input_names = [declared.name for declared in self.declared]
+        input_names = [declared.name for declared in self.declared_inputs]
         arrays_by_name = dict(zip(input_names, arrays, strict=True))
         if self._bytes_are_unchecked:
             self._check_saved_model(arrays_by_name)
         session = self._user_session or self._private_session
-        return self.heads(self._run(session, arrays_by_name))
+        return self.as_raw_output(self._run(session, arrays_by_name))
 
-    def heads(self, outputs: Sequence[object]) -> RawOutput:
+    def as_raw_output(self, outputs: Sequence[object]) -> RawOutput:
         """Return the entries, one for each output name, as a dict by name, or alone if one."""
         return (
             outputs[0] if len(outputs) == 1 else dict(zip(self.output_names, outputs, strict=True))
@@ -176,11 +181,13 @@ def _serialised_model_of(session: InferenceSession) -> bytes | None:
         return None
 
 
-def _as_declared(session_input: NodeArg) -> Declared:
+def _as_declared(session_input: NodeArg) -> DeclaredInput:
     """Return the name, shape and NumPy dtype of a session's input. A free size is None."""
     onnx_dtype = session_input.type.removeprefix("tensor(").removesuffix(")")
     shape = tuple(size if isinstance(size, int) else None for size in session_input.shape)
-    return Declared(session_input.name, shape or None, _NUMPY_DTYPES.get(onnx_dtype, onnx_dtype))
+    return DeclaredInput(
+        session_input.name, shape or None, _NUMPY_DTYPES.get(onnx_dtype, onnx_dtype)
+    )
 
 
 def _score_names(session: InferenceSession) -> list[str]:

@@ -13,7 +13,7 @@ from patchimp._models.adapters.base import Adapter, RawOutput
 _CACHE_BYTES = 2 << 20  # a batch of this size stays in a core's cache
 
 
-class Declared(NamedTuple):
+class DeclaredInput(NamedTuple):
     """An input as a network declares it. A size of None is free, and so is a shape of None."""
 
     name: str
@@ -25,7 +25,7 @@ class NetworkAdapter(Adapter):
     """A network takes arrays alone, and may declare them."""
 
     framework: str  # "Torch", "Keras" or "Onnx"
-    declared: Sequence[Declared] = ()  # in the order of the parts of `Inputs`
+    declared_inputs: Sequence[DeclaredInput] = ()  # in the order of the parts of `Inputs`
     names_in_network_order: Sequence[str] = ()  # of the declared inputs
     takes_frames = False
     thread_safe = True
@@ -33,14 +33,14 @@ class NetworkAdapter(Adapter):
     @property
     def fixed_batch_size(self) -> int | None:
         """The batch size that it was saved with, if it takes no other."""
-        for declared in self.declared:
+        for declared in self.declared_inputs:
             if declared.shape and declared.shape[0]:
                 return declared.shape[0]
         return None
 
-    def declare(self, inputs: Sequence[Declared], usual_layout: Layout) -> None:
+    def declare(self, inputs: Sequence[DeclaredInput], usual_layout: Layout) -> None:
         """Note the network's inputs, and the layout that the first one shows, or else the usual."""
-        self.declared = inputs
+        self.declared_inputs = inputs
         self.names_in_network_order = [declared.name for declared in inputs]
         first_shape = inputs[0].shape if inputs else None
         self.layout = _layout_shown_by(first_shape or ()) or usual_layout
@@ -48,30 +48,32 @@ class NetworkAdapter(Adapter):
     def name_inputs(self, names: Sequence[str]) -> None:
         """Put the declared inputs in the order of the parts' ``names``; refuse other names."""
         super().name_inputs(names)
-        if not self.declared:
+        if not self.declared_inputs:
             return
-        by_name = {declared.name: declared for declared in self.declared}
+        by_name = {declared.name: declared for declared in self.declared_inputs}
         if by_name.keys() != set(names):
             raise PatchimpError(
                 f"The network's inputs are called {listing(by_name)}, but the parts of `Inputs` "
                 f"are called {listing(names)}. Give the parts the network's names."
             )
-        self.declared = [by_name[name] for name in names]
+        self.declared_inputs = [by_name[name] for name in names]
 
     def conformed(self, arguments: Sequence[Argument]) -> list[np.ndarray]:
         """Return the arguments in the dtypes that the network declares; refuse other shapes."""
         arrays = [np.asarray(argument) for argument in arguments]
-        if not self.declared:
+        if not self.declared_inputs:
             return arrays
-        if len(arrays) != len(self.declared):
-            wanted = ", ".join(f"{declared.name} {declared.shape}" for declared in self.declared)
+        if len(arrays) != len(self.declared_inputs):
+            wanted = ", ".join(
+                f"{declared.name} {declared.shape}" for declared in self.declared_inputs
+            )
             raise PatchimpError(
-                f"The network takes {len(self.declared)} inputs ({wanted}) but was given "
+                f"The network takes {len(self.declared_inputs)} inputs ({wanted}) but was given "
                 f"{len(arrays)}. List one part for each, in that order, in `Inputs`."
             )
         return [
             _in_declared_dtype(_in_declared_shape(array, declared), declared)
-            for array, declared in zip(arrays, self.declared, strict=True)
+            for array, declared in zip(arrays, self.declared_inputs, strict=True)
         ]
 
 
@@ -89,7 +91,7 @@ def _layout_shown_by(shape: tuple[int | None, ...]) -> Layout | None:
     return None
 
 
-def _in_declared_shape(array: np.ndarray, declared: Declared) -> np.ndarray:
+def _in_declared_shape(array: np.ndarray, declared: DeclaredInput) -> np.ndarray:
     """Return the array if its rows fit the input; a column loses its last axis if it must."""
     if declared.shape is None:
         return array
@@ -106,7 +108,7 @@ def _in_declared_shape(array: np.ndarray, declared: Declared) -> np.ndarray:
     return array
 
 
-def _in_declared_dtype(array: np.ndarray, declared: Declared) -> np.ndarray:
+def _in_declared_dtype(array: np.ndarray, declared: DeclaredInput) -> np.ndarray:
     """Cast the array for the input, unless that would change whole numbers or lose fractions."""
     if declared.dtype == "bfloat16":  # which NumPy lacks
         return array.astype(np.float32, copy=False)

@@ -23,7 +23,7 @@ from patchimp._inputs.pool import Argument
 from patchimp._models.adapters import torchscript
 from patchimp._models.adapters.base import Predictor, RawOutput
 from patchimp._models.adapters.tensors import (
-    Declared,
+    DeclaredInput,
     NetworkAdapter,
     batch_bytes_for,
     holds_codes,
@@ -57,7 +57,7 @@ class TorchAdapter(NetworkAdapter):
         users_spelling = {_as_exported(name): name for name in names}
         respelt = [
             declared._replace(name=users_spelling.get(declared.name, declared.name))
-            for declared in self.declared
+            for declared in self.declared_inputs
         ]
         self.declare(respelt, self.layout)
         super().name_inputs(names)
@@ -73,18 +73,18 @@ class TorchAdapter(NetworkAdapter):
     def _copy_to_device(self) -> None:
         """Make the copy of the user's module from which each thread's copy is then taken."""
         self._devices = self.device, _device_of(self.predictor)
-        with self.turn():
-            self._template = _private_copy(self.predictor, self.device)
+        with self.locked_devices():
+            self._module_to_copy = _private_copy(self.predictor, self.device)
         self._idle_copies: list[torch.nn.Module] = []
 
-    def turn(self) -> AbstractContextManager[object]:
-        """Return a context in which this thread may use the module's devices."""
+    def locked_devices(self) -> AbstractContextManager[object]:
+        """Return a context in which no other thread uses any GPU that the module is on."""
         return turn_on(*self._devices)
 
     def __call__(self, *arguments: Argument) -> RawOutput:
         """Predict one batch of NumPy arrays on this thread's copy of the module."""
         arrays = self.conformed(arguments)
-        with self.turn(), self.module() as module, torch.no_grad():
+        with self.locked_devices(), self.lent_module() as module, torch.no_grad():
 
             def predict(*batch: np.ndarray) -> RawOutput:
                 tensors = [self.tensor(array) for array in batch]
@@ -94,7 +94,7 @@ class TorchAdapter(NetworkAdapter):
 
     def apply(self, function: Callable[..., RawOutput], arguments: Sequence[object]) -> RawOutput:
         """Call a copy of the module, with named arguments in an exported graph's own order."""
-        if not self.input_names or not self.declared:
+        if not self.input_names or not self.declared_inputs:
             return super().apply(function, arguments)
         # Only an exported graph declares its inputs, and it takes the values of a dict one by one.
         by_name = dict(zip(self.input_names, arguments, strict=True))
@@ -105,18 +105,18 @@ class TorchAdapter(NetworkAdapter):
         """Return an array on the module's device and in its dtype, sharing memory where it can."""
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         # `conformed` has cast a declared input already, except to bfloat16, which NumPy lacks.
-        is_cast_already = bool(self.declared) and self.dtype != torch.bfloat16
+        is_cast_already = bool(self.declared_inputs) and self.dtype != torch.bfloat16
         keeps_dtype = is_cast_already or holds_codes(array)
         return tensor.to(self.device, None if keeps_dtype else self.dtype)
 
     @contextmanager
-    def module(self) -> Iterator[torch.nn.Module]:
+    def lent_module(self) -> Iterator[torch.nn.Module]:
         """Lend the module, ready to predict, to this thread alone.
 
-        Threads get copies of a private template, which are kept for reuse. If no template could
-        be made, they take turns with the user's own module.
+        Threads get copies of a private copy, and these are kept for reuse. If no private copy
+        could be made, they take turns with the user's own module.
         """
-        if self._template is None:
+        if self._module_to_copy is None:
             with _borrowed(self.predictor, self.device) as module:
                 yield module
             return
@@ -124,21 +124,26 @@ class TorchAdapter(NetworkAdapter):
             module = self._idle_copies.pop()
         except IndexError:
             # deepcopy takes what is in its memo for copied, so all the copies share their weights.
-            memo = {id(weight): weight for weight in self._template.parameters()}
-            module = copy.deepcopy(self._template, memo)
+            memo = {id(weight): weight for weight in self._module_to_copy.parameters()}
+            module = copy.deepcopy(self._module_to_copy, memo)
         yield module
         self._idle_copies.append(module)
 
     def weights_digest(self) -> str | None:
-        with self.turn():
+        """Return a hash of the module's parameters and buffers."""
+        with self.locked_devices():
             return digest(to_numpy(tensor) for tensor in _tensors(self.predictor))
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what is pickled: the user's module as bytes, and none of its copies."""
         stream = io.BytesIO()
-        with self.turn():
+        with self.locked_devices():
             _ModulePickler(stream).dump(self.predictor)
-        return vars(self) | {"predictor": stream.getvalue(), "_template": None, "_idle_copies": []}
+        return vars(self) | {
+            "predictor": stream.getvalue(),
+            "_module_to_copy": None,
+            "_idle_copies": [],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load the module from its pickled bytes, and copy it to its device again."""
@@ -156,7 +161,7 @@ def to_numpy(tensor: RawOutput) -> RawOutput:
     return tensor.to_dense().numpy(force=True)
 
 
-def _module_and_inputs(predictor: Predictor) -> tuple[torch.nn.Module, list[Declared]]:
+def _module_and_inputs(predictor: Predictor) -> tuple[torch.nn.Module, list[DeclaredInput]]:
     """Return the plain module inside a predictor, and its declared inputs if it was exported."""
     is_program = isinstance(predictor, torch.export.ExportedProgram)
     module = predictor.module() if is_program else predictor
@@ -187,7 +192,7 @@ def _without_guards(exported: torch.fx.GraphModule) -> torch.nn.Module:
     return torch.fx.GraphModule(exported, graph)
 
 
-def _exported_inputs(exported: torch.fx.GraphModule) -> list[Declared]:
+def _exported_inputs(exported: torch.fx.GraphModule) -> list[DeclaredInput]:
     """Return the tensors that an exported graph takes, named by their keys if it takes a dict."""
     nodes = exported.graph.find_nodes(op="placeholder")
     parameters = [_as_exported(name) for name in inspect.signature(exported.forward).parameters]
@@ -200,7 +205,7 @@ def _exported_inputs(exported: torch.fx.GraphModule) -> list[Declared]:
         example = node.meta["val"]
         if isinstance(example, torch.Tensor):
             shape = tuple(size if isinstance(size, int) else None for size in example.shape)
-            inputs.append(Declared(name, shape, str(example.dtype).removeprefix("torch.")))
+            inputs.append(DeclaredInput(name, shape, str(example.dtype).removeprefix("torch.")))
     return inputs
 
 

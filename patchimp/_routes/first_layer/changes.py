@@ -1,7 +1,7 @@
 """The two ways in which a swap enters the rest of a network: an update, or an exchange.
 
-Small batches share a call. A call then holds a *stack* of swaps, each in a *slot* of its own, and
-for each of them the same *round* of draws of the same rows: its rows are (slot, draw, row).
+Small batches share a call. A call then holds a *swap set*, each in a *slot* of its own, and
+for each of them the same *draw set* of the same rows: its rows are (slot, draw, row).
 """
 
 import math
@@ -19,10 +19,10 @@ class PooledValues(NamedTuple):
     """All that is computed once for a row, for some rows followed by their donors."""
 
     values: dict[str, Array]  # each (pooled row, ...)
-    rows: int  # how many, from the first, are predicted
-    round_size: int  # the draws in a round, times the rows
-    # Positions among the pooled rows. Each array is (round * draw * row,), for a few rounds.
-    donors: list[Array]
+    row_count: int  # how many, from the first, are predicted
+    slot_size: int  # the predictions of one swap in one call: its draws times the rows
+    # Positions among the pooled rows. Each array is (draw set * draw * row,), for a few draw sets.
+    donor_chunks: list[Array]
 
 
 class FirstLayer:
@@ -107,12 +107,12 @@ class Change:
 
 
 class Update:
-    """Adds to a first layer's result what some swaps change in it, `slots` swaps to a stack."""
+    """Adds to a first layer's result what some swaps change in it, `slots` swaps to a swap set."""
 
     def __init__(self, first_layer: FirstLayer, changes: Sequence[Change], slots: int) -> None:
         """Gather the channels and weights by which some swaps change a first layer's result.
 
-        Each change is one swap's, and has its input channels and a (channel, cell) mask. A stack
+        Each change is one swap's, and has its input channels and a (channel, cell) mask. A swap set
         is the ``slots`` swaps that share a call, and a tap is a cell of the kernel.
         """
         self.name = first_layer.result_name
@@ -135,35 +135,35 @@ class Update:
 
         # From (filter, swap, channel, tap) to (swap, tap, channel, filter).
         weights = np.ascontiguousarray(layer.weight_by_tap[:, channels].transpose(1, 3, 2, 0))
-        by_stack = weights.reshape(len(changes) // slots, slots, -1, layer.filters)
-        self._stack_weights = list(network.asarray(by_stack))  # each (slot, tap * channel, filter)
+        by_set = weights.reshape(len(changes) // slots, slots, -1, layer.filters)
+        self._weights_by_set = list(network.asarray(by_set))  # each (slot, tap * channel, filter)
 
     def apply(self, pooled: PooledValues, unswapped: Array) -> Iterator[Array]:
-        """Yield the layer's result for each stack and then each round.
+        """Yield the layer's result for each swap set and then each draw set.
 
         `unswapped` is that result for the (slot * draw * row) rows of a call, with no swap made.
 
-        A stack is the swaps that share a call, and a round the draws that do. The result is the
-        row's own plus the weights times (donor - own). A window is what the kernel reads of a
+        A swap set is the swaps that share a call, and a draw set the draws that do. The result is
+        the row's own plus the weights times (donor - own). A window is what the kernel reads of a
         swap's cells, at each position of the result and each tap, or cell, of the kernel.
         """
-        network, stacks = self._first_layer.network, len(self._stack_weights)
+        network, swap_sets = self._first_layer.network, len(self._weights_by_set)
         call_shape, filters = tuple(unswapped.shape), unswapped.shape[-1]
         # Every slot holds the same (draw * row * position, filter) sums, so the first serves.
         own_sums = unswapped.reshape(self._slots, -1, filters)[0]
         windows = self._windows(pooled.values[self._first_layer.input_name])
-        own_windows = windows[:, None, : pooled.rows]  # (swap, any draw, row, window)
-        for donors in pooled.donors:
-            rounds = len(donors) // pooled.round_size
-            draws = len(donors) // pooled.rows
+        own_windows = windows[:, None, : pooled.row_count]  # (swap, any draw, row, window)
+        for donors in pooled.donor_chunks:
+            draw_sets = len(donors) // pooled.slot_size
+            draws = len(donors) // pooled.row_count
             differences = network.take(windows, donors, axis=1)
-            differences = differences.reshape(len(windows), draws, pooled.rows, -1)
+            differences = differences.reshape(len(windows), draws, pooled.row_count, -1)
             differences -= own_windows
-            # (stack, slot, round, draw * row * position, tap * channel)
-            by_call = differences.reshape(stacks, self._slots, rounds, len(own_sums), -1)
-            for stack, weights in enumerate(self._stack_weights):
-                for round_number in range(rounds):
-                    sums = network.add_product(own_sums, by_call[stack, :, round_number], weights)
+            # (swap set, slot, draw set, draw * row * position, tap * channel)
+            by_call = differences.reshape(swap_sets, self._slots, draw_sets, len(own_sums), -1)
+            for swap_set, weights in enumerate(self._weights_by_set):
+                for draw_set in range(draw_sets):
+                    sums = network.add_product(own_sums, by_call[swap_set, :, draw_set], weights)
                     yield sums.reshape(call_shape)
 
     def _windows(self, layer_input: Array) -> Array:
@@ -183,37 +183,41 @@ class Update:
 
 
 class Exchange:
-    """Takes the swapped elements of a value in the head from the donor, `slots` to a stack."""
+    """Takes the swapped elements of a value in the head from the donor, `slots` to a swap set."""
 
     def __init__(self, network: Network, changes: Sequence[Change], slots: int) -> None:
         """Note which elements of one value each swap takes from the donor.
 
-        Each change is one swap's. A stack is the ``slots`` swaps that share a call.
+        Each change is one swap's. A swap set is the ``slots`` swaps that share a call.
         """
         self.name = changes[0].name
         self._network = network
         elements = [network.asarray(change.indices) for change in changes]
-        # For each stack and slot, the positions in a flattened row that its swap replaces.
-        self._stacks = [elements[start : start + slots] for start in range(0, len(changes), slots)]
+        # For each swap set and slot, the positions in a flattened row that its swap replaces.
+        self._elements_by_set = [
+            elements[start : start + slots] for start in range(0, len(changes), slots)
+        ]
 
     def apply(self, pooled: PooledValues, unswapped: Array) -> Iterator[Array]:
-        """Yield the value for each stack and then each round.
+        """Yield the value for each swap set and then each draw set.
 
         `unswapped` is that value for the (slot * draw * row) rows of a call, with no swap made.
 
-        A stack is the swaps that share a call, and a round the draws that do. Each swap's
+        A swap set is the swaps that share a call, and a draw set the draws that do. Each swap's
         elements are taken from the donors.
         """
-        network, value = self._network, pooled.values[self.name]
-        flat_rows = value.reshape(len(value), -1)  # (pooled row, element)
-        donors_by_round = []
-        for donors in pooled.donors:
-            donors_by_round.extend(donors.reshape(-1, pooled.round_size))
-        for stack in self._stacks:
+        network, pooled_value = self._network, pooled.values[self.name]
+        flat_rows = pooled_value.reshape(len(pooled_value), -1)  # (pooled row, element)
+        donors_by_draw_set = []
+        for donors in pooled.donor_chunks:
+            donors_by_draw_set.extend(donors.reshape(-1, pooled.slot_size))
+        for elements_by_slot in self._elements_by_set:
             # For each slot, the (pooled row, swapped element) values that a row would donate.
-            offered = [network.take(flat_rows, elements, axis=1) for elements in stack]
-            for donors in donors_by_round:
-                by_slot = network.copy(unswapped.reshape(len(stack), pooled.round_size, -1))
-                for slot, elements in enumerate(stack):
-                    by_slot[slot][:, elements] = network.take(offered[slot], donors, axis=0)
+            donatable = [network.take(flat_rows, elements, axis=1) for elements in elements_by_slot]
+            for donors in donors_by_draw_set:
+                by_slot = network.copy(
+                    unswapped.reshape(len(elements_by_slot), pooled.slot_size, -1)
+                )
+                for slot, elements in enumerate(elements_by_slot):
+                    by_slot[slot][:, elements] = network.take(donatable[slot], donors, axis=0)
                 yield by_slot.reshape(unswapped.shape)

@@ -47,7 +47,7 @@ def _merged(graph: Graph, step: Step, feeding_steps: list[Step]) -> Linear | Non
     channel_axis = len(shape) if layers[0].channels_last else 1
     if operation.affine and operation.affine.axis == channel_axis:
         return _scaled(layers[0], operation.affine)
-    if operation.adds and len(layers) == 2 and feeding_steps[0].inputs == feeding_steps[1].inputs:
+    if operation.is_sum and len(layers) == 2 and feeding_steps[0].inputs == feeding_steps[1].inputs:
         smaller, larger = sorted(layers, key=lambda layer: layer.weight.size)
         return _summed(smaller, larger)
     return None

@@ -83,11 +83,11 @@ class Native:
     """Any other operation, with what is known of it. Knowing nothing is always safe."""
 
     call: Any  # whatever its framework needs to run it
-    mixes: tuple[int, ...] | None = None  # the only axes along which it combines elements
-    moves: bool = False  # each element of the output is one of the inputs', or a constant
-    adds: bool = False  # it is the sum of its two inputs
+    mixed_axes: tuple[int, ...] | None = None  # the only axes along which it combines elements
+    only_moves: bool = False  # each element of the output is one of the inputs', or a constant
+    is_sum: bool = False  # it is the sum of its two inputs
     affine: Affine | None = None
-    linear: bool = False  # it keeps a straight path straight, as the three above do too
+    is_linear: bool = False  # it keeps a straight path straight, as the three above do too
 
 
 class Step(NamedTuple):
@@ -106,7 +106,7 @@ class Graph:
     inputs: Sequence[str]
     outputs: Sequence[str]
     shapes: Mapping[str, Shape]  # of one row, for the values whose first axis is the rows
-    floats: frozenset[str]  # the float32 values
+    float_names: frozenset[str]  # the float32 values
 
     def uses(self) -> Counter[str]:
         """Count how often each value is read, by an operation or as an output."""

@@ -68,7 +68,7 @@ def _read_network(adapter: NetworkAdapter, sample: Feed) -> Network:
 
 def _check_worth_compiling(network: Network, workload: Workload, pieces: int) -> None:
     """Raise `Unsupported` if compiling so many pieces would outlast predicting directly."""
-    direct_seconds = workload.predictions * network.graph.seconds_for_a_row()
+    direct_seconds = workload.prediction_count * network.graph.seconds_for_a_row()
     if pieces * network.seconds_per_piece > direct_seconds:
         raise Unsupported("the job is too small to earn back the set-up")
 
@@ -77,44 +77,48 @@ class _CallSize(NamedTuple):
     """How much one call of the rest of a network holds."""
 
     rows: int
-    draws: int  # in a round
+    draws_per_call: int
     most_predictions: int  # where several swaps share the call
 
 
 class _CallLayout(NamedTuple):
-    """How a group's swaps fill its calls: there is one call for each stack and each round."""
+    """How a group's swaps fill its calls: there is one call for each swap set and each draw set."""
 
-    stacks: int
-    rounds: int
-    slots: int  # the swaps in a stack
-    draws: int  # in a round
+    swap_sets: int
+    draw_sets: int
+    slots: int  # the swaps in a swap set
+    draws: int  # in a draw set
     rows: int
 
     @classmethod
     def of(cls, swap_count: int, pooled: PooledValues, most_predictions: int) -> "_CallLayout":
         """Lay out calls of at most so many predictions, each with as many swaps as fit.
 
-        A stack is the swaps that share a call, and a round the draws that do. ``round_size`` is
-        a round's draws times its rows.
+        A swap set is the swaps that share a call, and a draw set the draws that do. ``slot_size``
+        is a draw set's draws times its rows.
         """
-        slots = even_step(swap_count, most_predictions // pooled.round_size)
-        (donors,) = pooled.donors
+        slots = even_step(swap_count, most_predictions // pooled.slot_size)
+        (donors,) = pooled.donor_chunks
         return cls(
-            stacks=math.ceil(swap_count / slots),
-            rounds=len(donors) // pooled.round_size,
+            swap_sets=math.ceil(swap_count / slots),
+            draw_sets=len(donors) // pooled.slot_size,
             slots=slots,
-            draws=pooled.round_size // pooled.rows,
-            rows=pooled.rows,
+            draws=pooled.slot_size // pooled.row_count,
+            rows=pooled.row_count,
         )
 
     def by_swap(self, by_call: np.ndarray) -> np.ndarray:
-        """Turn (call, slot, draw of a round, row, output) into (swap, draw, row, output).
+        """Turn (call, slot, draw in the set, row, output) into (swap, draw, row, output).
 
-        There is a call for each stack of swaps and, within it, each round of draws.
+        There is a call for each swap set and, within it, each draw set.
         """
-        by_stack = by_call.reshape(self.stacks, self.rounds, self.slots, self.draws, self.rows, -1)
-        by_slot = by_stack.swapaxes(1, 2)  # (stack, slot, round, draw of a round, row, output)
-        return by_slot.reshape(self.stacks * self.slots, self.rounds * self.draws, self.rows, -1)
+        by_set = by_call.reshape(
+            self.swap_sets, self.draw_sets, self.slots, self.draws, self.rows, -1
+        )
+        by_slot = by_set.swapaxes(1, 2)  # (swap set, slot, draw set, draw in the set, row, output)
+        return by_slot.reshape(
+            self.swap_sets * self.slots, self.draw_sets * self.draws, self.rows, -1
+        )
 
 
 class FirstLayerRoute:
@@ -178,8 +182,10 @@ class FirstLayerRoute:
 
         The ``schedule`` has a group for each set of swaps that run the same rest.
         """
-        reused = [name for group in schedule.groups for name in group.rest.inputs]
-        most_predictions = min(cut.batch_rows(reused), self._workload.batch_size or sys.maxsize)
+        reused_names = [name for group in schedule.groups for name in group.rest.inputs]
+        most_predictions = min(
+            cut.batch_rows(reused_names), self._workload.batch_size or sys.maxsize
+        )
         rows = even_step(feed.size, most_predictions)
         # Never more than fits, as the allocator gives larger batches fresh pages in every call.
         draws = largest_divisor(feed.draws, most=most_predictions // rows)
@@ -197,18 +203,18 @@ class FirstLayerRoute:
     ) -> Predictions:
         """Predict some rows under every swap. They and their (draw, row) donors index `inputs`.
 
-        ``schedule.once`` computes what no swap changes, and each of its groups is the swaps that
-        run the same rest. A row is NaN unless it and its donors are ordinary: free of missing
+        ``schedule.once_per_row`` computes what no swap changes, and each of its groups is the swaps
+        that run the same rest. A row is NaN unless it and its donors are ordinary: free of missing
         and extreme values.
         """
         network = cut.network
-        pool, donors_in_pool = pool_of(rows, donors)
-        values = schedule.once(network.inputs_at(inputs, pool))
+        pool_rows, donors_in_pool = pool_of(rows, donors)
+        values = schedule.once_per_row(network.inputs_at(inputs, pool_rows))
         pooled = PooledValues(
             values,
-            rows=len(rows),
-            round_size=call_size.draws * len(rows),
-            donors=[network.asarray(donors_in_pool.ravel())],
+            row_count=len(rows),
+            slot_size=call_size.draws_per_call * len(rows),
+            donor_chunks=[network.asarray(donors_in_pool.ravel())],  # one, of all the draws
         )
         by_group = [
             self._predict_group(cut, group, pooled, call_size.most_predictions, tick)
@@ -218,9 +224,9 @@ class FirstLayerRoute:
         # A whole row is declined, so that its baseline and its swaps come by one route.
         is_ordinary = cut.ordinary_rows(values)
         has_ordinary_donors = is_ordinary[donors_in_pool].all(axis=0)
-        declined = ~(is_ordinary[: len(rows)] & has_ordinary_donors)
-        predictions.baseline[declined] = np.nan
-        predictions.swapped[:, :, declined] = np.nan
+        is_declined = ~(is_ordinary[: len(rows)] & has_ordinary_donors)
+        predictions.baseline[is_declined] = np.nan
+        predictions.swapped[:, :, is_declined] = np.nan
         return predictions
 
     def _predict_group(
@@ -235,26 +241,28 @@ class FirstLayerRoute:
 
         The group's swaps change the same values, and so run the same rest. Each swap is a list
         of changes, one for each value. ``pooled`` has what was computed once for the rows and
-        donors. A later call holds a stack of swaps, one to a slot, for one round of draws.
+        donors. A later call holds a swap set, one to a slot, for one draw set.
         """
-        network, swaps = cut.network, list(group.changes.values())
+        network, swaps = cut.network, list(group.changes_by_swap.values())
         layout = _CallLayout.of(len(swaps), pooled, most_predictions)
-        # The last stack is filled up with copies of the last swap.
-        spare_slots = layout.stacks * layout.slots - len(swaps)
-        stacked_swaps = swaps + [swaps[-1]] * spare_slots
+        # The last swap set is filled up with copies of the last swap.
+        spare_slots = layout.swap_sets * layout.slots - len(swaps)
+        padded_swaps = swaps + [swaps[-1]] * spare_slots
 
         unswapped = _unswapped_values(network, group, pooled, copies=layout.slots * layout.draws)
-        calls = [network.outputs_among(group.rest(unswapped))]
-        changed_by_call = _changed_values(cut, stacked_swaps, pooled, layout, unswapped)
+        outputs_by_call = [network.outputs_among(group.rest(unswapped))]
+        changed_by_call = _changed_values(cut, padded_swaps, pooled, layout, unswapped)
         for call, changed in enumerate(changed_by_call):
-            calls.append(network.outputs_among(group.rest(unswapped | changed)))
-            stack = call // layout.rounds
-            swaps_in_stack = min(layout.slots, len(swaps) - stack * layout.slots)
-            tick(pooled.round_size * swaps_in_stack)
+            outputs_by_call.append(network.outputs_among(group.rest(unswapped | changed)))
+            swap_set = call // layout.draw_sets
+            swaps_in_call = min(layout.slots, len(swaps) - swap_set * layout.slots)
+            tick(pooled.slot_size * swaps_in_call)
 
-        returned = network.join_calls(calls)  # only here is a GPU waited for
-        predictions = self._workload.read(returned, len(calls) * layout.slots * pooled.round_size)
-        by_call = predictions.reshape(len(calls), layout.slots, layout.draws, layout.rows, -1)
+        returned = network.join_calls(outputs_by_call)  # only here is a GPU waited for
+        call_count = len(outputs_by_call)
+        prediction_count = call_count * layout.slots * pooled.slot_size
+        predictions = self._workload.read_outputs(returned, prediction_count)
+        by_call = predictions.reshape(call_count, layout.slots, layout.draws, layout.rows, -1)
         first_call, later_calls = by_call[0], by_call[1:]
         baseline = first_call[0, 0].copy()  # of its first slot and draw
         swapped = layout.by_swap(keep_unchanged(later_calls, first_call, baseline))
@@ -271,7 +279,7 @@ def _unswapped_values(
     """
     unswapped = {}
     for name in group.rest.inputs:
-        of_rows = pooled.values[name][: pooled.rows]
+        of_rows = pooled.values[name][: pooled.row_count]
         unswapped[name] = network.xp.concatenate([of_rows] * copies)
     for name in group.changed_names:
         # Laid out in memory as the changed values will be, as the layout bears on rounding.
@@ -287,26 +295,27 @@ def _changed_values(
     layout: _CallLayout,
     unswapped: dict[str, Array],
 ) -> Iterator[dict[str, Array]]:
-    """Yield, for each stack and then each round, the values that replace some `unswapped` ones.
+    """Yield, for each swap set and then each draw set, what replaces some `unswapped` values.
 
     Each of the `swaps` lists one change for each of those values. What the first layers read of
     them is worked out for as many calls at once as fits.
 
-    A stack is the swaps that share a call, and a round the draws that do. A swapper makes the
+    A swap set is the swaps that share a call, and a draw set the draws that do. A swapper makes the
     changes to one value.
     """
     row_bytes = max(sum(change.row_bytes() for change in changes) for changes in swaps)
-    call_bytes = max(row_bytes * layout.slots * pooled.round_size, 1)
+    call_bytes = max(row_bytes * layout.slots * pooled.slot_size, 1)
     calls_at_once = max(_WINDOW_BATCHES * cut.network.batch_bytes() // call_bytes, 1)
 
-    # Either several stacks fit with all their rounds, or one stack takes a few rounds at a time.
-    swaps_at_once = layout.slots * max(calls_at_once // layout.rounds, 1)
-    (donors,) = pooled.donors
-    donors_by_round = donors.reshape(layout.rounds, pooled.round_size)
-    donor_parts = [
-        donors_by_round[rounds].reshape(-1) for rounds in even_slices(layout.rounds, calls_at_once)
+    # Either several swap sets fit with all their draws, or one takes a few draw sets at a time.
+    swaps_at_once = layout.slots * max(calls_at_once // layout.draw_sets, 1)
+    (donors,) = pooled.donor_chunks
+    donors_by_draw_set = donors.reshape(layout.draw_sets, pooled.slot_size)
+    donor_chunks = [
+        donors_by_draw_set[draw_sets].reshape(-1)
+        for draw_sets in even_slices(layout.draw_sets, calls_at_once)
     ]
-    pooled = pooled._replace(donors=donor_parts)
+    pooled = pooled._replace(donor_chunks=donor_chunks)
 
     for start in range(0, len(swaps), swaps_at_once):
         changes_by_value = zip(*swaps[start : start + swaps_at_once], strict=True)
@@ -328,5 +337,5 @@ def _in_order_of_swaps(groups: list[SwapGroup], by_group: list[Predictions]) -> 
         keep_unchanged(predictions.swapped, predictions.baseline, baseline)
         for predictions in by_group
     ]
-    swap_positions = [position for group in groups for position in group.changes]
+    swap_positions = [position for group in groups for position in group.changes_by_swap]
     return Predictions(baseline, np.concatenate(swapped)[np.argsort(swap_positions)])

@@ -24,7 +24,7 @@ class Head(NamedTuple):
     """The values that commute with every swap, and where their elements come from."""
 
     origins: dict[str, np.ndarray]  # for each of those values, the origin of each element of a row
-    covers: np.ndarray  # (unit, origin): whether the unit covers the origin
+    is_covered: np.ndarray  # (unit, origin): whether the unit covers the origin
 
 
 def find_head(network: Network, sample: Feed, units: Sequence[UnitCells]) -> Head:
@@ -95,20 +95,20 @@ def _follow(
 ) -> dict[str, np.ndarray]:
     """Return the origins of a step's outputs, from those of its inputs; none if it mixes them.
 
-    A step that ``moves`` only rearranges elements. ``mixes`` lists the axes along which it
+    A step that ``only_moves`` rearranges elements. ``mixed_axes`` lists the axes along which it
     combines them, where 0 is the rows, and is None if unknown. A line runs along those axes.
     """
     operation, graph = step.operation, network.graph
     if not isinstance(operation, Native) or not graph.all_have_row_axis(step.outputs):
         return {}
-    if operation.moves and graph.floats.issuperset(step.inputs + step.outputs):
+    if operation.only_moves and graph.float_names.issuperset(step.inputs + step.outputs):
         return _moved(network, step, input_origins) if origin_count <= _EXACT_IN_FLOAT32 else {}
-    mixes = operation.mixes
-    if mixes is None or 0 in mixes:
+    mixed_axes = operation.mixed_axes
+    if mixed_axes is None or 0 in mixed_axes:
         return {}
     try:
-        by_line = _origin_of_each_line(input_origins, mixes)
-        return {name: _spread(by_line, mixes, graph.shapes[name]) for name in step.outputs}
+        by_line = _origin_of_each_line(input_origins, mixed_axes)
+        return {name: _spread(by_line, mixed_axes, graph.shapes[name]) for name in step.outputs}
     except ValueError:  # origins mix, or the shapes are not those of such a step
         return {}
 

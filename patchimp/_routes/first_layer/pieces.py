@@ -68,34 +68,34 @@ class SwapGroup(NamedTuple):
     """The swaps that change the same values, and what must run again after them."""
 
     rest: Piece
-    changes: dict[int, list[Change]]  # one for each of those values, by the swap's position
+    changes_by_swap: dict[int, list[Change]]  # one for each of those values, by the swap's position
 
     @property
     def changed_names(self) -> list[str]:
         """The names of the values that each of its swaps changes."""
-        first_swap = next(iter(self.changes.values()))
+        first_swap = next(iter(self.changes_by_swap.values()))
         return [change.name for change in first_swap]
 
 
 class Schedule(NamedTuple):
     """How some swaps are predicted."""
 
-    once: Piece  # all that is computed just once for a row
+    once_per_row: Piece  # all that is computed just once for a row
     groups: list[SwapGroup]
 
 
 class CutNetwork:
     """A network that knows where a workload's swaps enter it, and compiles the pieces they need.
 
-    Swaps enter the rest by the `first_layers`, and by the `other_entries`: the head's values that
-    reach it in any other way, such as a skip, a gate or a norm.
+    Swaps enter the rest by the `first_layers`, and by the `bypassing_values`: the head's values
+    that reach it in any other way, such as a skip, a gate or a norm.
     """
 
     def __init__(self, network: Network, workload: Workload) -> None:
         """Find a network's head and first layers, and compile the pieces for the units' swaps.
 
-        The entries are the head's values that the rest reads: the first layers' inputs, and any
-        others. A swapper makes swaps' changes to one value. A term limit bounds the product of
+        The values that leave the head are the first layers' inputs, and any that bypass those
+        layers. A swapper makes swaps' changes to one value. A term limit bounds the product of
         an input and a weight; a row within it, with no missing value, is ordinary.
         """
         self.network = network
@@ -108,8 +108,11 @@ class CutNetwork:
         self._steps_after_head = [
             step for step in self._graph.steps if step.outputs[0] not in self._head.origins
         ]
-        self.other_entries = self._find_other_entries()
-        self._entries = [*(layer.input_name for layer in self.first_layers), *self.other_entries]
+        self.bypassing_values = self._find_bypassing_values()
+        self._leaving_head = [
+            *(layer.input_name for layer in self.first_layers),
+            *self.bypassing_values,
+        ]
 
         self._cutting_lock = threading.Lock()
         self._pieces: dict[tuple[tuple[str, ...], frozenset[str]], Piece] = {}
@@ -118,14 +121,16 @@ class CutNetwork:
         self._changes_of = remembered(self._find_changes)
         self.swapper_for = remembered(self._new_swapper)
 
-        self.unit_schedule = self.schedule(workload.each_unit)
+        self.unit_schedule = self.schedule(workload.single_unit_swaps)
         sample_inputs = network.load(workload.sample.arguments)
-        sample = self.unit_schedule.once(dict(zip(self._graph.inputs, sample_inputs, strict=True)))
+        sample = self.unit_schedule.once_per_row(
+            dict(zip(self._graph.inputs, sample_inputs, strict=True))
+        )
         self._term_limits = [_term_limit(layer, sample) for layer in self.first_layers]
         if self.ordinary_rows(sample).mean() < _FEWEST_ORDINARY:
             raise Unsupported("many rows have missing, extreme or unscaled values")
 
-    def _find_other_entries(self) -> list[str]:
+    def _find_bypassing_values(self) -> list[str]:
         """Return the head's values that are outputs, or are read by anything but a linear layer."""
         steps = [step for step in self._steps_after_head if not isinstance(step.operation, Linear)]
         read_after_head = dict.fromkeys([*self._graph.outputs, *inputs_of(steps)])
@@ -140,17 +145,19 @@ class CutNetwork:
         with self._cutting_lock:
             groups = self._grouped([self._changes_of(swap) for swap in swaps])
             reused = [name for group in groups for name in group.rest.inputs]
-            return Schedule(self._once(reused), groups)
+            return Schedule(self._once_per_row(reused), groups)
 
     def cut_at(self, changed: frozenset[str]) -> tuple[Piece, Piece]:
         """Return what runs once for a row, and what runs again whenever these values change."""
         with self._cutting_lock:
             rest = self._rest(changed)
-            return self._once(rest.inputs), rest
+            return self._once_per_row(rest.inputs), rest
 
     def covered_elements(self) -> dict[str, np.ndarray]:
         """Return a (unit, *row shape) mask of units' elements for each value leaving the head."""
-        return {name: self._head.covers[:, self._head.origins[name]] for name in self._entries}
+        return {
+            name: self._head.is_covered[:, self._head.origins[name]] for name in self._leaving_head
+        }
 
     def batch_rows(self, reused: Iterable[str]) -> int:
         """Return how many rows make a batch, for a rest that starts from the `reused` values.
@@ -177,13 +184,13 @@ class CutNetwork:
 
         For those rows the shortcut rounds no worse than the model itself.
 
-        The ``other_entries``, the head's values that bypass the first layers, must be finite. In
+        The head's values that bypass the first layers must be finite. In
         each first layer, no product of an input and a weight may pass that layer's limit.
         """
         network = self.network
         rows = len(next(iter(values.values())))
         is_ordinary = np.ones(rows, bool)
-        for name in self.other_entries:
+        for name in self.bypassing_values:
             is_finite = network.xp.isfinite(values[name]).reshape(rows, -1)
             is_ordinary &= network.to_numpy(is_finite.all(1))
         for layer, limit in zip(self.first_layers, self._term_limits, strict=True):
@@ -194,12 +201,12 @@ class CutNetwork:
         """Return what a swap changes in each value by which it enters the rest, sorted by name.
 
         A first layer's result is updated if few of its channels are swapped. Otherwise its
-        input's elements are exchanged for the donor's, as are those of the ``other_entries``:
+        input's elements are exchanged for the donor's, as are those of the ``bypassing_values``:
         the head's values that bypass the first layers.
         """
         origins = self._head.origins
-        is_swapped = np.logical_or.reduce(self._head.covers[list(swap)])  # for each origin
-        exchanged = set(self.other_entries)
+        is_swapped = np.logical_or.reduce(self._head.is_covered[list(swap)])  # for each origin
+        exchanged = set(self.bypassing_values)
         changes = []
         for layer in self.first_layers:
             swapped_elements = is_swapped[origins[layer.input_name]]
@@ -237,12 +244,12 @@ class CutNetwork:
             raise Unsupported("its features enter it in too many different places")
         return [SwapGroup(self._rest(changed), changes) for changed, changes in groups.items()]
 
-    def _once(self, reused: Sequence[str]) -> Piece:
+    def _once_per_row(self, reused: Sequence[str]) -> Piece:
         """Return the piece that runs once for a row, from the inputs to what the rest needs.
 
-        That is the ``reused`` values, and the ``_entries``: the values that leave the head.
+        That is the ``reused`` values, and those that leave the head.
         """
-        return self._piece(sorted({*reused, *self._entries}), known=self._graph.inputs)
+        return self._piece(sorted({*reused, *self._leaving_head}), known=self._graph.inputs)
 
     def _rest(self, changed: frozenset[str]) -> Piece:
         """Return the piece to the outputs from the `changed` values and any unaffected ones."""
@@ -301,7 +308,7 @@ def _term_limit(layer: FirstLayer, sample: dict[str, Array]) -> float:
 
     It is a multiple of the usual largest one in a row of the ``sample``, which is values by name.
     """
-    terms = layer.largest_terms(sample)
-    terms = terms[np.isfinite(terms) & (terms > 0)]
-    usual_term = np.median(terms) if terms.size else 1
-    return _LARGEST_TERM * min(usual_term, 1)
+    largest_products = layer.largest_terms(sample)
+    largest_products = largest_products[np.isfinite(largest_products) & (largest_products > 0)]
+    usual_product = np.median(largest_products) if largest_products.size else 1
+    return _LARGEST_TERM * min(usual_product, 1)

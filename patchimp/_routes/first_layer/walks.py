@@ -68,7 +68,7 @@ class _RunningSum:
         is what the kernel reads of the difference at each position of the result.
         """
         first_layer, network = self._first_layer, self._network
-        sums = batch.at_start(network, first_layer.result_name)
+        sums = batch.at_start(network, first_layer.result_name)  # (way * draw * row, ...)
         yield sums
         draws, step_count = batch.orders.shape
         outward, back = sums.reshape(_WAYS, draws, -1, first_layer.layer.filters)  # views
@@ -158,20 +158,21 @@ class Walker:
     def __init__(self, cut: CutNetwork, workload: Workload) -> None:
         """Prepare to follow each value that a walk's steps change, in a network cut into pieces.
 
-        These are the first layers' results, and the ``other_entries``: the head's values that
-        bypass those layers. ``_once`` runs once for a row, and ``_rest`` again at each step.
+        These are the first layers' results, and the ``bypassing_values``: the head's values that
+        bypass those layers. ``_once_per_row`` runs once for a row, and ``_rest`` again at each
+        step.
         """
         self._cut, self._network, self._workload = cut, cut.network, workload
-        covered = cut.covered_elements()
+        covered = cut.covered_elements()  # a (unit, *row shape) mask, by the value's name
         if any((by_unit.sum(axis=0) > 1).any() for by_unit in covered.values()):
             raise Unsupported("its features overlap")
         # What follows each value that a step changes, by that value's name.
         self._followers: dict[str, _RunningSum | _RunningExchange] = {}
-        for name in cut.other_entries:
+        for name in cut.bypassing_values:
             self._followers[name] = _RunningExchange(cut.network, name, covered[name])
         for layer in cut.first_layers:
             self._followers[layer.result_name] = _RunningSum(layer, covered[layer.input_name])
-        self._once, self._rest = cut.cut_at(frozenset(self._followers))
+        self._once_per_row, self._rest = cut.cut_at(frozenset(self._followers))
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
         """Return (draw, way, step, row, output), for a (draw, unit) order of swapping the units."""
@@ -209,16 +210,17 @@ class Walker:
     ) -> np.ndarray:
         """Return (draw, way, step, row, output) for rows, and (draw, row) donors, of `inputs`.
 
-        A pair is NaN throughout if the row or its donor has a missing or extreme value. ``_once``
-        computes what no step changes, and each follower yields one changed value step by step.
+        A pair is NaN throughout if the row or its donor has a missing or extreme value.
+        ``_once_per_row`` computes what no step changes, and each follower yields one changed value
+        step by step.
         """
         network = self._network
-        pool, donors_in_pool = pool_of(rows, donors)
+        pool_rows, donors_in_pool = pool_of(rows, donors)
         rows_in_pool = np.broadcast_to(np.arange(len(rows)), donors_in_pool.shape)
         starts = np.stack([rows_in_pool, donors_in_pool])  # (way, draw, row)
         # Filled up to one size, as some frameworks compile each size anew.
-        filled_pool = pool.take(np.arange(len(rows) + donors.size), mode="clip")
-        values = self._once(network.inputs_at(inputs, filled_pool))
+        filled_pool = pool_rows.take(np.arange(len(rows) + donors.size), mode="clip")
+        values = self._once_per_row(network.inputs_at(inputs, filled_pool))
         batch = _WalkBatch(values, network.asarray(starts), orders)
 
         unchanging = {
@@ -227,16 +229,18 @@ class Walker:
             if name not in self._followers
         }
         steps_by_value = [follower.steps(batch) for follower in self._followers.values()]
-        calls = []
+        outputs_by_step = []
         for values_at_step in zip(*steps_by_value, strict=True):
             changed = dict(zip(self._followers, values_at_step, strict=True))
             computed = self._rest(unchanging | changed)
             # A copy, as an output may be a view of a value that the next step edits.
-            calls.append([network.copy(computed[name]) for name in network.graph.outputs])
+            outputs_by_step.append([network.copy(computed[name]) for name in network.graph.outputs])
             tick(starts.size)
 
-        predictions = self._workload.read(network.join_calls(calls), len(calls) * starts.size)
-        predictions = predictions.reshape(len(calls), *starts.shape, -1)
+        predictions = self._workload.read_outputs(
+            network.join_calls(outputs_by_step), len(outputs_by_step) * starts.size
+        )
+        predictions = predictions.reshape(len(outputs_by_step), *starts.shape, -1)
         is_ordinary_pair = self._cut.ordinary_rows(values)[starts].all(axis=0)  # (draw, row)
         predictions[:, :, ~is_ordinary_pair] = np.nan
         return predictions.swapaxes(0, 2)  # from (step, way, draw, row, output)

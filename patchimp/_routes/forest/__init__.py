@@ -46,13 +46,13 @@ def forest_route(
     read_forest = _READERS.get(library_of(model))
     if read_forest is None or find_spec("numba") is None:
         return None
-    if workload.predictions < _FEWEST_PREDICTIONS and not workload.wants_exact:
+    if workload.prediction_count < _FEWEST_PREDICTIONS and not workload.wants_exact:
         return None
     forest = read_forest(model, **predict_kwargs)
     if forest is None:
         return None
     gives_exact_values = workload.wants_exact and outputs_are_leaf_sums(forest, workload)
-    if not gives_exact_values and not _repays_the_kernel(forest, workload.predictions):
+    if not gives_exact_values and not _repays_the_kernel(forest, workload.prediction_count):
         return None
     whole_preparation = preparation.then(forest.transformer)
     if whole_preparation is None:

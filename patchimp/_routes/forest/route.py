@@ -18,7 +18,7 @@ from patchimp._routes.route import Predictions, Unsupported, Workload
 if TYPE_CHECKING:
     from patchimp._routes.forest.terms import Terms
 
-_MOST_SWAPS = 65_534  # in one round, as the kernel numbers them in 16 bits
+_MOST_SWAPS = 65_534  # in one pass, as the kernel numbers them in 16 bits
 _PAIRS_IN_CACHE = 256  # of a row and its donor, whose values the processor's cache can hold
 # Room for the paths of a few pairs through one tree starts small, and grows as it is outrun.
 _FIRST_PATHS = 1 << 12
@@ -29,7 +29,7 @@ _MAGNIFICATION = 2.0**20
 _CERTAIN_LOG_ODDS = 100  # which outweigh any constant that a booster starts from
 
 
-class _SwapRound(NamedTuple):
+class _SwapPass(NamedTuple):
     """Swaps that share no column, so that one pass through the trees can make them all."""
 
     swaps: list[int]  # their positions among all the swaps
@@ -71,29 +71,29 @@ class ForestRoute:
         self.log_odds_per_sum = forest.log_odds_per_sum if workload.reads_log_odds else None
         self.outputs_are_leaf_sums = outputs_are_leaf_sums(forest, workload)
         self.preparation = preparation
-        self.read_outputs = workload.read
+        self.read_outputs = workload.read_outputs
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
 
         outputs_per_tree = self.trees.leaves.shape[1]
         self.n_sums = self.trees.n_sums
         # One row of sums that can be turned into outputs, such as a class's full vote.
-        self.valid_sums = np.zeros((1, self.n_sums))
-        self.valid_sums[0, :outputs_per_tree] = self.trees.leaves[0] * len(self.trees.roots)
+        self.example_sums = np.zeros((1, self.n_sums))
+        self.example_sums[0, :outputs_per_tree] = self.trees.leaves[0] * len(self.trees.roots)
 
     def predict(self, feed: Feed, swaps: Sequence[Swap], tick: Tick) -> Predictions:
         """Return the predictions for the feed's rows as they are, and for each swap and draw.
 
-        A round is swaps that share no column, and so one pass through the trees. A prediction is
+        Swaps that share no column are all made in one pass through the trees. A prediction is
         NaN where the row or its donor is doubtful: it has a value that the model may refuse.
         """
         from patchimp._routes.forest.swap_kernel import MAX_DRAWS, MAX_ROWS, sum_leaves
 
-        lanes = self.lanes(feed)
-        n_outputs = self._predictions_from(self.valid_sums).shape[1]
+        lanes = self.lanes(feed)  # (row of the pool, lane)
+        n_outputs = self._predictions_from(self.example_sums).shape[1]
         baseline = np.empty((feed.size, n_outputs))
         swapped = np.empty((len(swaps), feed.draws, feed.size, n_outputs))
-        for round_swaps, swap_of_lane in self._rounds(swaps):
-            n_swaps = len(round_swaps)
+        for pass_swaps, swap_of_lane in self._passes(swaps):
+            n_swaps = len(pass_swaps)
             floats_per_draw = len(swap_of_lane) + n_swaps * self.n_sums
             row_bytes = lanes.itemsize * floats_per_draw * min(feed.draws, MAX_DRAWS)
             batch_rows = min(MAX_ROWS, BATCH_BYTES // row_bytes)
@@ -104,7 +104,7 @@ class ForestRoute:
                         self.trees, lanes[rows], lanes[donors], swap_of_lane, n_swaps, self.n_sums
                     )
                     baseline[rows] = self._predictions_from(own_sums)
-                    swapped[round_swaps, draws, rows] = self._predictions_from(swapped_sums)
+                    swapped[pass_swaps, draws, rows] = self._predictions_from(swapped_sums)
                     tick(n_swaps * donors.size)
         baseline[self._doubtful_rows(lanes[: feed.size])] = np.nan
         swapped[:, self._doubtful_pairs(lanes, feed)] = np.nan
@@ -128,7 +128,7 @@ class ForestRoute:
 
         if self.has_output_per_tree:
             raise Unsupported("each tree's value at each step would take too much memory")
-        lanes = self.lanes(feed)
+        lanes = self.lanes(feed)  # (row of the pool, lane)
         n_steps = orders.shape[1] + 1
         room = room_for_steps(n_steps)
         unit_of_lane = self._unit_of_lane()
@@ -153,7 +153,7 @@ class ForestRoute:
         """Return the exact (draw, unit, row, output) Shapley values of rows against donors."""
         if not self.is_additive:
             raise Unsupported("its predictions are not sums of leaves")
-        lanes = self.lanes(feed)
+        lanes = self.lanes(feed)  # (row of the pool, lane)
         if self._doubtful_pairs(lanes, feed).any():
             raise Unsupported("the model may refuse some values")
         return self.shares_in(self.trees, lanes, feed.donors, tick, _MOST_PATHS)
@@ -210,17 +210,20 @@ class ForestRoute:
         """Turn (..., sum) changes in the sums of leaves into (..., output) changes.
 
         The outputs must be linear in the sums, as log odds are. A change is tried on
-        ``valid_sums``, one row of sums that the model could give.
+        ``example_sums``, one row of sums that the model could give.
         """
         if self.log_odds_per_sum is not None:
             # Probabilities round too coarsely to show more than which way each sum moves them.
             one_sum_raised = _CERTAIN_LOG_ODDS / self.log_odds_per_sum * np.eye(self.n_sums)
-            moves = self._predictions_from(one_sum_raised) - self._predictions_from(-one_sum_raised)
-            return changes @ (self.log_odds_per_sum * np.sign(moves, dtype=float))
-        unchanged = self._predictions_from(self.valid_sums)
+            when_raised = self._predictions_from(one_sum_raised)  # (sum, output)
+            when_lowered = self._predictions_from(-one_sum_raised)
+            return changes @ (
+                self.log_odds_per_sum * np.sign(when_raised - when_lowered, dtype=float)
+            )
+        unchanged = self._predictions_from(self.example_sums)
         if not changes.size:
             return np.empty((*changes.shape[:-1], unchanged.shape[1]))
-        changed = self._predictions_from(self.valid_sums + _MAGNIFICATION * changes)
+        changed = self._predictions_from(self.example_sums + _MAGNIFICATION * changes)
         return np.subtract(changed, unchanged, dtype=float) / _MAGNIFICATION
 
     def _unit_of_lane(self) -> np.ndarray:
@@ -230,9 +233,9 @@ class ForestRoute:
             unit_of_column[columns] = unit
         return unit_of_column.repeat(LANES_PER_COLUMN)
 
-    def _rounds(self, swaps: Sequence[Swap]) -> Iterator[_SwapRound]:
-        """Share out the swaps among rounds, so that no two in a round replace the same column."""
-        unclaimed = _MOST_SWAPS  # marks a column that no swap of the round replaces
+    def _passes(self, swaps: Sequence[Swap]) -> Iterator[_SwapPass]:
+        """Group the swaps into passes through the trees, in which no two replace one column."""
+        unclaimed = _MOST_SWAPS  # marks a column that no swap of the pass replaces
         columns_by_swap = [swapped_columns(self.columns_by_unit, swap) for swap in swaps]
         waiting = list(range(len(swaps)))
         while waiting:
@@ -247,7 +250,7 @@ class ForestRoute:
                 else:
                     put_off.append(position)
             swap_of_column[swap_of_column == unclaimed] = len(chosen)
-            yield _SwapRound(chosen, swap_of_column.repeat(LANES_PER_COLUMN))
+            yield _SwapPass(chosen, swap_of_column.repeat(LANES_PER_COLUMN))
             waiting = put_off
 
     def lanes(self, feed: Feed) -> np.ndarray:

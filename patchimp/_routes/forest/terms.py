@@ -38,43 +38,47 @@ class Terms:
     trees: PackedTrees
     n_units: int
     most_slots: int  # that a path may have before it is cut
-    records: np.ndarray  # (term,) of TERM, depth first
-    steps: np.ndarray  # (term, output)
+    term_records: np.ndarray  # (term,) of TERM, depth first
+    term_values: np.ndarray  # (term, output): each term's step
     remainder: PackedTrees | None  # None if no path was cut
 
     def tables(self, background: Iterable[np.ndarray]) -> Tables:
         """Return the tables that `values` needs, from the (row, lane) parts of a background.
 
-        ``records`` describes each term. A term has an entry for each mask, from its place in
+        ``term_records`` describes each term. A term has an entry for each mask, from its place in
         ``starts`` on. The background's rows are counted by mask, and from the counts come the
         gains and losses whose difference is a unit's share of the term.
         """
-        n_masks = 1 << self.records["n_slots"].astype(np.intp)
+        n_masks = 1 << self.term_records["n_slots"].astype(np.intp)
         starts = np.concatenate([[0], np.cumsum(n_masks)])
         counts = np.zeros(starts[-1], np.uint32)
         n_rows = 0
         for lanes in background:
             n_rows += len(lanes)
             for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-                batch = RowBatch.of(lanes[rows].T, self.records)
-                term_kernels.count_masks(self.trees, self.records, starts, batch, counts)
+                batch = RowBatch.of(lanes[rows].T, self.term_records)
+                term_kernels.count_masks(self.trees, self.term_records, starts, batch, counts)
         gains, losses = np.empty((2, len(counts)))
-        tables = Tables(starts, gains, losses, np.empty(len(self.records), np.uint32))
-        term_kernels.fill_tables(self.records, counts, n_rows, TermRoom.of(self.records), tables)
+        tables = Tables(starts, gains, losses, np.empty(len(self.term_records), np.uint32))
+        term_kernels.fill_tables(
+            self.term_records, counts, n_rows, TermRoom.of(self.term_records), tables
+        )
         return tables
 
     def values(self, tables: Tables, lanes: np.ndarray) -> np.ndarray:
         """Return the terms' (unit, row, output) Shapley values for (row, lane) values.
 
-        ``tables`` sums up the background. ``records`` describes each term, and ``steps`` has the
-        (term, output) amount that it adds for a row that reaches its split's right child.
+        ``tables`` sums up the background. ``term_records`` describes each term, and ``term_values``
+        has the (term, output) amount that it adds for a row that reaches its split's right child.
         """
-        n_outputs = self.steps.shape[1]
+        n_outputs = self.term_values.shape[1]
         values = np.empty((self.n_units, len(lanes), n_outputs))
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-            batch = RowBatch.of(lanes[rows].T, self.records)
+            batch = RowBatch.of(lanes[rows].T, self.term_records)
             for output in range(n_outputs):
-                values[:, rows, output] = self._run(term_kernels.add_values, output, tables, batch)
+                values[:, rows, output] = self._values_by_kernel(
+                    term_kernels.add_values, output, tables, batch
+                )
         return values
 
     def weighted_shares(
@@ -86,18 +90,21 @@ class Terms:
         (unit, donor, output). The donors go through the trees as the last rows of each batch.
         This makes no tables, so it suits only short paths.
         """
-        n_outputs, most_slots = self.steps.shape[1], int(self.records["n_slots"].max(initial=0))
+        n_outputs = self.term_values.shape[1]
+        most_slots = int(self.term_records["n_slots"].max(initial=0))
         n_masks = 1 << most_slots
         values = np.empty((self.n_units, len(lanes), n_outputs))
         for rows in even_slices(len(lanes), _ROWS_IN_CACHE):
-            batch = RowBatch.of(np.vstack([lanes[rows], donor_lanes]).T, self.records, n_masks)
+            batch = RowBatch.of(np.vstack([lanes[rows], donor_lanes]).T, self.term_records, n_masks)
             for output in range(n_outputs):
                 donors = WeightedDonors.of(donor_weights[..., output], most_slots)
-                of_batch = self._run(term_kernels.add_weighted_shares, output, donors, batch)
+                of_batch = self._values_by_kernel(
+                    term_kernels.add_weighted_shares, output, donors, batch
+                )
                 values[:, rows, output] = of_batch[:, : -len(donor_lanes)]
         return values
 
-    def _run(
+    def _values_by_kernel(
         self,
         kernel: Callable[..., None],
         output: int,
@@ -106,14 +113,14 @@ class Terms:
     ) -> np.ndarray:
         """Return one output's (unit, row) values for a batch, by a kernel that adds them up.
 
-        ``records`` describes each term, and its step is what it adds for a row that reaches its
-        split's right child.
+        ``term_records`` describes each term, and its step is what it adds for a row that reaches
+        its split's right child.
         """
-        steps = self.steps[:, output].copy()
+        steps = self.term_values[:, output].copy()
         is_tree_needed = np.zeros(len(self.trees.roots), bool)  # A booster's tree has one output.
-        is_tree_needed[self.records["tree"][steps != 0]] = True
+        is_tree_needed[self.term_records["tree"][steps != 0]] = True
         values = np.zeros((self.n_units, batch.lanes.shape[1]))
-        kernel(self.trees, self.records, steps, is_tree_needed, background, batch, values)
+        kernel(self.trees, self.term_records, steps, is_tree_needed, background, batch, values)
         return values
 
 
@@ -131,7 +138,7 @@ def terms_of(
     changes. A subtree stands for its leftmost leaf, and a term's step is its split's right subtree
     less its left. A path that is cut ends in the mean of the leaves below.
     """
-    children = _children_past_chains(trees)
+    children = _children_past_chains(trees)  # (split, side)
     all_terms = _list_terms(trees, children, unit_of_lane, n_units)
     kept_slots = _most_slots_within(all_terms, table_bytes)
     if most_slots is not None:
@@ -183,10 +190,10 @@ def _list_terms(
     """Return a record of every split's term, depth first, from its (split, side) children."""
     unit_of_split = unit_of_lane[trees.splits["lane"]].astype(np.uint32)
     terms = np.empty(len(children), TERM)
-    waiting = np.empty(len(children) + 1, TERM)  # far more than is ever touched
+    stack_room = np.empty(len(children) + 1, TERM)  # far more than is ever touched
     unit_of_slot = np.empty(n_units, np.uint32)
     n_terms = term_kernels.list_terms(
-        trees.roots, children, unit_of_split, waiting, unit_of_slot, terms
+        trees.roots, children, unit_of_split, stack_room, unit_of_slot, terms
     )
     return terms[:n_terms]
 
@@ -244,7 +251,9 @@ def _remainder(
     # A subtree with no cut leaves nothing out, so it becomes one new leaf of zeros.
     zero_leaf = len(end_values)
     leaves = np.pad(trees.leaves - cut_values[n_splits:], ((0, 1), (0, 0)))
-    pruned = trees.splits.copy()
-    pruned["children"] = np.where(is_needed[pruned["children"]], pruned["children"], zero_leaf)
+    pruned_splits = trees.splits.copy()
+    pruned_splits["children"] = np.where(
+        is_needed[pruned_splits["children"]], pruned_splits["children"], zero_leaf
+    )
     roots = np.where(is_needed[trees.roots], trees.roots, np.uint32(zero_leaf))
-    return trees._replace(splits=pruned, leaves=leaves, roots=roots)
+    return trees._replace(splits=pruned_splits, leaves=leaves, roots=roots)

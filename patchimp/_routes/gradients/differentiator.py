@@ -48,7 +48,7 @@ class Differentiator:
         ``output_weights`` has, for each array that the model returns, the (element, output)
         weights that make the scored outputs of it. ``seed`` draws the places between a donor and
         a row at which gradients are taken. ``sums`` adds up elements' shares by unit, and
-        ``_path`` finds the gradients.
+        ``_gradient_finder`` finds the gradients.
         """
         self._model, self._unit_count = runner.bound, len(runner.units)
         self._adapter = cast(NetworkAdapter, runner.bound.adapter)
@@ -58,11 +58,11 @@ class Differentiator:
         self._sample = inputs.feed(runner.bound.sample)
         self.sums = ShareSums(inputs, [inputs.cells(unit) for unit in runner.units], self._sample)
         # It cannot be pickled, so each process makes its own when it first needs it.
-        self._path: GradientPath | None = None
+        self._gradient_finder: GradientPath | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what is pickled, which leaves out the framework's gradient functions."""
-        return self.__dict__ | {"_path": None}
+        return self.__dict__ | {"_gradient_finder": None}
 
     @property
     def route_name(self) -> str:
@@ -83,7 +83,7 @@ class Differentiator:
         cell. ``places`` are the (draw, place) fractions of the way from donor to row at which
         gradients are taken; a feed that has only some of a run's draws must be given them.
         """
-        gradient_path = self._ready_path()
+        gradient_path = self._ready_finder()
         # All rows share a draw's places, so that it does not matter how they are cut into feeds.
         if places is None:
             places = jittered_places(feed.draws, self._seed)
@@ -117,19 +117,19 @@ class Differentiator:
 
     def batches(self, row_count: int) -> list[slice]:
         """Cut some rows into batches for `gradients_at`."""
-        return even_slices(row_count, self._batch_pairs(self._ready_path(), places=1))
+        return even_slices(row_count, self._batch_pairs(self._ready_finder(), places=1))
 
     def gradients_at(self, arguments: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
         """Return, for each output, its (row, ...) gradient at each argument of one batch."""
-        path, row_count = self._ready_path(), len(arguments[0])
+        path, row_count = self._ready_finder(), len(arguments[0])
         filled_rows = np.minimum(np.arange(path.padded_batch_size(row_count)), row_count - 1)
         if len(filled_rows) > row_count:
             arguments = [argument[filled_rows] for argument in arguments]
-        rows = self._adapter.conformed(arguments)
+        inputs = self._adapter.conformed(arguments)
         # The mean gradient on the line from a row to itself is the gradient at that row.
         one_place = np.zeros((1, 1), np.float32)
         by_output = []
-        for gradients in path(own=rows, donors=rows, places=one_place):
+        for gradients in path(own=inputs, donors=inputs, places=one_place):
             pairs = zip(gradients, arguments, strict=True)
             by_output.append(
                 [gradient.reshape(argument.shape)[:row_count] for gradient, argument in pairs]
@@ -137,32 +137,32 @@ class Differentiator:
         return by_output
 
     def shares(
-        self, steps: Sequence[np.ndarray], gradients: Sequence[Sequence[np.ndarray]]
+        self, differences: Sequence[np.ndarray], gradients: Sequence[Sequence[np.ndarray]]
     ) -> np.ndarray:
         """Return the (unit, row, output) sums of each argument's differences times its gradients.
 
-        ``steps`` has each argument's (row, ...) difference from a reference. ``gradients`` has,
+        ``differences`` has each argument's (row, ...) difference from a reference. ``gradients`` has,
         for each output, each argument's (row, ...) gradient, or one row that serves for all.
         """
         by_output = []
         for of_output in gradients:
             by_argument = []
             for difference, gradient, axis in zip(
-                steps, of_output, self._sample.channel_axes, strict=True
+                differences, of_output, self._sample.channel_axes, strict=True
             ):
                 shares = np.moveaxis(difference * gradient, axis, 1)
                 by_argument.append(shares.reshape(1, *shares.shape[:2], -1))
             by_output.append(self.sums.by_unit(by_argument)[0])
         return np.stack(by_output, axis=2)
 
-    def _ready_path(self) -> GradientPath:
+    def _ready_finder(self) -> GradientPath:
         """Return the finder of mean gradients, which each process makes when it first needs it."""
         with _BUILDING_LOCK:
-            if self._path is None:
-                self._path = self._new_path()
-            return self._path
+            if self._gradient_finder is None:
+                self._gradient_finder = self._new_finder()
+            return self._gradient_finder
 
-    def _new_path(self) -> GradientPath:
+    def _new_finder(self) -> GradientPath:
         """Make the finder of mean gradients for the model's framework, which alone is imported."""
         settings = self._sample, self._output_weights, self._reuse_first_layer
         if self._adapter.framework == "Torch":

@@ -212,8 +212,13 @@ def _is_linear(graph: Graph, step: Step) -> bool:
     moves or adds elements.
     """
     names, operation = step.inputs + step.outputs, step.operation
-    if not graph.floats.issuperset(names) or not graph.all_have_row_axis(names):
+    if not graph.float_names.issuperset(names) or not graph.all_have_row_axis(names):
         return False
     if not isinstance(operation, Native):
         return True
-    return operation.linear or operation.moves or operation.adds or operation.affine is not None
+    return (
+        operation.is_linear
+        or operation.only_moves
+        or operation.is_sum
+        or operation.affine is not None
+    )

@@ -29,7 +29,7 @@ class TorchPath(GradientPath):
         gradients are. ``places`` are the (place, draw) fractions of the way from donor to row.
         """
         # A borrowed module must stay on its device until the gradients are back.
-        with self.adapter.turn(), self.adapter.module(), torch.no_grad():
+        with self.adapter.locked_devices(), self.adapter.lent_module(), torch.no_grad():
             gradients = self.mean_gradients(
                 own=[self.tensor(array) for array in own],
                 donors=[self.tensor(array) for array in donors],
@@ -44,7 +44,7 @@ class TorchPath(GradientPath):
     def forward(self, *inputs: Tensor) -> Nest:
         """Call the whole module on tensors."""
         copies = [tensor.clone() for tensor in inputs]  # as the module may edit its inputs
-        with self.adapter.module() as module:
+        with self.adapter.lent_module() as module:
             return self.adapter.apply(module, copies)
 
     @staticmethod

@@ -81,7 +81,7 @@ def _differentiable_adapter(model: BoundModel) -> NetworkAdapter:
     whole_numbered = [part.name for part in model.inputs.parts if part.holds_codes]
     if not whole_numbered:
         whole_numbered = [
-            declared.name for declared in adapter.declared if "float" not in declared.dtype
+            declared.name for declared in adapter.declared_inputs if "float" not in declared.dtype
         ]
     if whole_numbered:
         raise Unsupported(f"its input {listing(whole_numbered)} takes whole numbers")
@@ -122,7 +122,8 @@ def _acts_without_gradient(
     for position, cells in unit.items():
         by_channel = np.moveaxis(swapped[position], sample.channel_axes[position], 1)  # a view
         by_channel[:, cells.channels] = by_channel[sample.donors[0]][:, cells.channels]
-    if agree(runner.direct.plain(swapped), runner.reference, rounding(runner.reference)):
+    baseline = runner.sample_predictions  # (row, output)
+    if agree(runner.direct.predict_unswapped(swapped), baseline, rounding(baseline)):
         return False
     # Each row's donor is its own swapped copy, so the path between them moves that unit alone.
     arguments = [np.concatenate(pair) for pair in zip(sample.arguments, swapped, strict=True)]

@@ -68,17 +68,18 @@ def read_graph(
         output_names = reader.add_steps_between(inputs, input_names, output)
     outputs = keras.tree.flatten(output_names)
     steps, _ = trace_back(reader.steps, outputs, input_names)
-    return Graph(steps, input_names, outputs, reader.shapes, frozenset(reader.floats)), output_names
+    graph = Graph(steps, input_names, outputs, reader.shapes, frozenset(reader.float_names))
+    return graph, output_names
 
 
 class _KerasReader:
     """Collects the steps of a graph, and the shapes of its values."""
 
     def __init__(self) -> None:
-        """Start an empty graph. ``shapes`` are of one row, and ``floats`` are float32 values."""
+        """Start an empty graph. ``shapes`` are of one row; ``float_names`` name float32 values."""
         self.steps: list[Step] = []
         self.shapes: dict[str, Shape] = {}
-        self.floats: set[str] = set()
+        self.float_names: set[str] = set()
         self._named_tensors: list[KerasTensor] = []  # kept alive, so that no id is used twice
 
     def new_name(self, tensor: KerasTensor) -> str:
@@ -90,7 +91,7 @@ class _KerasReader:
         if tensor.shape[:1] == (None,) and None not in tensor.shape[1:]:
             self.shapes[name] = tuple(tensor.shape[1:])
         if tensor.dtype == "float32":
-            self.floats.add(name)
+            self.float_names.add(name)
         return name
 
     def add_steps_between(
@@ -130,7 +131,7 @@ class _KerasReader:
         have_row_axis = self.shapes.keys() >= {*inputs, *outputs}
         described = None
         if have_row_axis and _is_built_in(operation) and not node.arguments.kwargs.get("training"):
-            described = _described(node, self.shapes[inputs[0]], inputs[0] in self.floats)
+            described = _described(node, self.shapes[inputs[0]], inputs[0] in self.float_names)
 
         if isinstance(described, Linear) and operation.activation is not keras.activations.linear:
             before_activation = self.new_name(node.outputs[0])
@@ -160,9 +161,9 @@ def _replay(node: LayerCall) -> StepFunction:
 def _described(node: LayerCall, row_shape: Shape, is_float32: bool) -> Linear | Native | None:
     """Describe a call of one of Keras's own operations; None if nothing is known of it.
 
-    `row_shape` and `is_float32` are about its first input. Of a ``Native`` operation, ``mixes``
-    lists the axes along which it combines elements, ``moves`` says that it only rearranges them,
-    and ``adds`` that it is the sum of two inputs.
+    `row_shape` and `is_float32` are about its first input. Of a ``Native`` operation,
+    ``mixed_axes`` lists the axes along which it combines elements, ``only_moves`` says that it only
+    rearranges them, and ``is_sum`` that it is the sum of two inputs.
     """
     operation, replay = node.operation, _replay(node)
     kind = type(operation).__name__
@@ -170,13 +171,13 @@ def _described(node: LayerCall, row_shape: Shape, is_float32: bool) -> Linear | 
     channels_last = getattr(operation, "data_format", "channels_last") == "channels_last"
     cell_axes = tuple(axes[1:-1] if channels_last else axes[2:])
     if kind in _ELEMENTWISE or (kind == "Activation" and _is_elementwise(operation.activation)):
-        return Native(replay, mixes=(), adds=kind == "Add", linear=kind in _SCALING)
+        return Native(replay, mixed_axes=(), is_sum=kind == "Add", is_linear=kind in _SCALING)
     if kind in _MOVING:
-        return Native(replay, moves=True)
+        return Native(replay, only_moves=True)
     if kind in _POOLING or _convolves_each_channel_alone(operation):
-        return Native(replay, mixes=cell_axes)
+        return Native(replay, mixed_axes=cell_axes)
     if kind in _REDUCING and operation.axis is not None:
-        return Native(replay, mixes=tuple(axes[axis] for axis in np.ravel(operation.axis)))
+        return Native(replay, mixed_axes=tuple(axes[axis] for axis in np.ravel(operation.axis)))
     if kind == "BatchNormalization":
         affine = batch_norm(
             axis=axes[operation.axis],
@@ -186,7 +187,7 @@ def _described(node: LayerCall, row_shape: Shape, is_float32: bool) -> Linear | 
             offset=_to_numpy(operation.beta),
             epsilon=operation.epsilon,
         )
-        return Native(replay, mixes=(), affine=affine)
+        return Native(replay, mixed_axes=(), affine=affine)
     if kind in _LINEAR_LAYERS and is_float32 and not operation.quantization_mode:
         return _linear(operation, [row_shape[axis - 1] for axis in cell_axes], channels_last)
     return None

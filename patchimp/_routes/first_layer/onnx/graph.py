@@ -131,33 +131,34 @@ def _described(
 ) -> Linear | Native | None:
     """Describe a call whose values all have rows; None if nothing is known of it.
 
-    `inputs` are those that vary, and `row_shape` and `is_float32` are about the first of them. Of
-    a ``Native`` operation, ``mixes`` lists the axes along which it combines elements, ``moves``
-    says that it only rearranges them, and ``adds`` that it is the sum of two inputs.
+    `inputs` are those that vary, and `row_shape` and `is_float32` are about the first of them. Of a
+    ``Native`` operation, ``mixed_axes`` lists the axes along which it combines elements,
+    ``only_moves`` says that it only rearranges them, and ``is_sum`` that it is the sum of two
+    inputs.
     """
     node, kind = call.node, call.node.op_type
     if kind in _ELEMENTWISE:
-        return Native(call, mixes=(), adds=kind == "Add")
+        return Native(call, mixed_axes=(), is_sum=kind == "Add")
     if kind in _MOVING:
-        return Native(call, moves=True)
+        return Native(call, only_moves=True)
     only_the_first_varies = inputs == (node.input[0],) and inputs[0] not in node.input[1:]
     if not only_the_first_varies:
         return None
     axes = range(len(row_shape) + 1)
     if kind in _POOLING and len(node.output) == 1:
-        return Native(call, mixes=tuple(axes[2:]))
+        return Native(call, mixed_axes=tuple(axes[2:]))
     if kind in _REDUCING:
         reduced_axes = call.option("axes", default=call.constant_at(1))
         if reduced_axes is None or len(reduced_axes) == 0:
             return None
-        return Native(call, mixes=tuple(axes[axis] for axis in reduced_axes))
+        return Native(call, mixed_axes=tuple(axes[axis] for axis in reduced_axes))
     if kind == "BatchNormalization" and not call.option("training_mode"):
         gain, offset, mean, variance = (call.constant_at(position) for position in (1, 2, 3, 4))
         epsilon = call.option("epsilon", default=1e-5)
         affine = batch_norm(
             axis=1, mean=mean, variance=variance, gain=gain, offset=offset, epsilon=epsilon
         )
-        return Native(call, mixes=(), affine=affine)
+        return Native(call, mixed_axes=(), affine=affine)
     if is_float32 and kind == "Conv":
         return _convolution(call, row_shape)
     if is_float32 and kind in ("Gemm", "MatMul"):
@@ -176,7 +177,7 @@ def _convolution(call: OnnxCall, row_shape: Shape) -> Linear | Native | None:
     groups = call.option("group", 1)
     if groups != 1:
         is_depthwise = groups == channels == filters
-        return Native(call, mixes=tuple(range(2, weight.ndim))) if is_depthwise else None
+        return Native(call, mixed_axes=tuple(range(2, weight.ndim))) if is_depthwise else None
     if bias is None:
         bias = np.zeros(filters, np.float32)
 

@@ -30,14 +30,14 @@ class OnnxNetwork(Network):
     def __init__(self, adapter: OnnxAdapter, sample: Feed) -> None:
         """Read an ONNX model into a graph, by running it on two batches of the sample's rows.
 
-        ``adapter.heads`` arranges the outputs' names as the model returns its arrays.
+        ``adapter.as_raw_output`` arranges the outputs' names as the model returns its arrays.
         """
         if adapter.model_bytes is None or not adapter.on_cpu or adapter.predict_kwargs:
             raise Unsupported("it runs in the user's own session")
-        model = adapter.model()
+        model = adapter.model_copy()
         self._opsets = list(model.opset_import)
         self._ir_version = max(model.ir_version, _LEAST_IR_VERSION)
-        input_names = [declared.name for declared in adapter.declared]
+        input_names = [declared.name for declared in adapter.declared_inputs]
         batches = [
             dict(zip(input_names, adapter.conformed(arguments), strict=True))
             for arguments in trial_batches(sample)
@@ -45,7 +45,9 @@ class OnnxNetwork(Network):
         if adapter.fixed_batch_size:
             free_batch_size(model, adapter.fixed_batch_size)
         graph, self._dtypes = read_graph(model, adapter.output_names, batches)
-        super().__init__(adapter, simplified(graph, adapter), adapter.heads(adapter.output_names))
+        super().__init__(
+            adapter, simplified(graph, adapter), adapter.as_raw_output(adapter.output_names)
+        )
 
     def compile(self, piece: Graph) -> Function:
         """Return a function that runs a piece as an ONNX model of its own."""

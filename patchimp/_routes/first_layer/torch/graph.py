@@ -67,7 +67,7 @@ class _TorchReader:
             {name: tensor_type.shape for name, tensor_type in large.types.items()},
             (small.rows, large.rows),
         )
-        self._floats = frozenset(
+        self._float_names = frozenset(
             name for name, tensor_type in small.types.items() if tensor_type.dtype == torch.float32
         )
         self._steps: list[Step] = []
@@ -89,7 +89,7 @@ class _TorchReader:
         output_names = map_arrays(lambda value: value.name, output)
         outputs = list(leaves(output_names))
         steps, _ = trace_back(self._steps, outputs, small.inputs)
-        return Graph(steps, small.inputs, outputs, self._shapes, self._floats), output_names
+        return Graph(steps, small.inputs, outputs, self._shapes, self._float_names), output_names
 
     def _add_constant(self, name: str) -> None:
         """Note a tensor that does not come from the inputs, as the two recordings saw it.
@@ -176,26 +176,26 @@ class _TorchReader:
     def _described(self, call: Call) -> Linear | Native | None:
         """Return a call with what is known of it; None if nothing is.
 
-        Of a ``Native`` operation, ``mixes`` lists the axes along which it combines elements,
-        ``moves`` says that it only rearranges them, and ``adds`` that it is the sum of two
+        Of a ``Native`` operation, ``mixed_axes`` lists the axes along which it combines elements,
+        ``only_moves`` says that it only rearranges them, and ``is_sum`` that it is the sum of two
         inputs. ``_shapes`` has one row's shape for each value whose first axis is the rows.
         """
         name, inputs = call.name, input_names(call)
         has_one_input = len(inputs) == 1 and _first_argument(call) == Value(inputs[0])
         if not self._shapes.keys() >= {*inputs, *call.outputs}:
             # Attention puts its rows second, which makes no odds to a dense layer.
-            if name == "linear" and has_one_input and inputs[0] in self._floats:
+            if name == "linear" and has_one_input and inputs[0] in self._float_names:
                 return _dense(call, self._types[inputs[0]].shape[1:])
             return None
         if name in operations.ELEMENTWISE:
             adds = name == "add" and call.arguments.get("alpha") == 1
-            return Native(Replay(call), mixes=(), adds=adds, linear=_is_linear(call))
+            return Native(Replay(call), mixed_axes=(), is_sum=adds, is_linear=_is_linear(call))
         if name in operations.RESHAPING and has_one_input and "dtype" not in call.arguments:
-            return Native(Reshape(self._shapes[call.outputs[0]]), moves=True)
+            return Native(Reshape(self._shapes[call.outputs[0]]), only_moves=True)
         if name in operations.MOVING:
-            return Native(Replay(call), moves=True)
+            return Native(Replay(call), only_moves=True)
         if has_one_input:
-            return _described_layer(call, self._shapes[inputs[0]], inputs[0] in self._floats)
+            return _described_layer(call, self._shapes[inputs[0]], inputs[0] in self._float_names)
         return None
 
 
@@ -237,17 +237,19 @@ def _ways_to_grow(constant: Tensor, rows: int) -> list[StepFunction]:
 def _described_layer(call: Call, row_shape: Shape, is_float32: bool) -> Linear | Native | None:
     """Describe a call on one value, whose rows have this shape; None if nothing is known of it.
 
-    Of a ``Native`` operation, ``mixes`` lists the axes along which it combines elements.
+    Of a ``Native`` operation, ``mixed_axes`` lists the axes along which it combines elements.
     """
     name, arguments = call.name, call.arguments
     axes = range(len(row_shape) + 1)
     if name in operations.REDUCING and arguments.get("dim") not in (None, []):
-        return Native(Replay(call), mixes=tuple(axes[dim] for dim in np.ravel(arguments["dim"])))
+        return Native(
+            Replay(call), mixed_axes=tuple(axes[dim] for dim in np.ravel(arguments["dim"]))
+        )
     if name in operations.POOLING:
         pooled_axes = next(int(letter) for letter in name if letter.isdigit())
-        return Native(Replay(call), mixes=tuple(axes[-pooled_axes:]))
+        return Native(Replay(call), mixed_axes=tuple(axes[-pooled_axes:]))
     if name == "instance_norm":
-        return Native(Replay(call), mixes=tuple(axes[2:]))
+        return Native(Replay(call), mixed_axes=tuple(axes[2:]))
     if name == "batch_norm":
         affine = batch_norm(
             axis=1,
@@ -257,7 +259,7 @@ def _described_layer(call: Call, row_shape: Shape, is_float32: bool) -> Linear |
             offset=to_numpy(arguments["bias"]),
             epsilon=arguments["eps"],
         )
-        return Native(Replay(call), mixes=(), affine=affine)
+        return Native(Replay(call), mixed_axes=(), affine=affine)
     if is_float32 and name in operations.CONVOLUTIONS:
         return _convolution(call, row_shape)
     if is_float32 and name in _DENSE_WEIGHTS:
@@ -296,7 +298,9 @@ def _convolution(call: Call, row_shape: Shape) -> Linear | Native | None:
     filters, _, *kernel = weight.shape
     if arguments["groups"] != 1:
         is_depthwise = arguments["groups"] == channels == filters
-        return Native(Replay(call), mixes=tuple(range(2, weight.ndim))) if is_depthwise else None
+        return (
+            Native(Replay(call), mixed_axes=tuple(range(2, weight.ndim))) if is_depthwise else None
+        )
 
     def for_each_axis(setting: int | list[int]) -> tuple[int, ...]:
         """Return a setting as one number for each axis of the kernel."""

@@ -47,7 +47,7 @@ class TorchNetwork(DifferentiableNetwork):
         self.on_gpu = adapter.on_gpu
         self._gpu_batch_bytes = _GPU_BATCH_BYTES
         self._device_layers: dict[Linear, DeviceLayer] = {}
-        with adapter.turn(), torch.no_grad():
+        with adapter.locked_devices(), torch.no_grad():
             try:
                 graph, output_names = _recorded_graph(adapter, sample)
             except Unsupported:
@@ -73,7 +73,7 @@ class TorchNetwork(DifferentiableNetwork):
 
     def differentiable(self, piece: Graph) -> Function:
         """Return a function of tensors that runs a piece, with gradients."""
-        with self.adapter.turn():
+        with self.adapter.locked_devices():
             functions = [
                 differentiable_function(piece, step, self._device_layer) for step in piece.steps
             ]
@@ -92,7 +92,7 @@ class TorchNetwork(DifferentiableNetwork):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Take this thread's turn on the device, with gradients off."""
-        with torch.no_grad(), self.adapter.turn():
+        with torch.no_grad(), self.adapter.locked_devices():
             yield
 
     def asarray(self, array: np.ndarray) -> Tensor:
@@ -124,7 +124,7 @@ def _recorded_graph(adapter: TorchAdapter, sample: Feed) -> tuple[Graph, Nest]:
 def _record(adapter: TorchAdapter, arguments: Sequence[Argument]) -> Recording:
     """Run the module on one batch of its arguments, and return the calls that it made."""
     inputs = _tensors(adapter, arguments)
-    with adapter.module() as module:
+    with adapter.lent_module() as module:
         if any(_script_reads_lists(part) for part in module.modules()):
             raise Unsupported("it reads data in TorchScript (tolist)")
         return record(lambda *tensors: adapter.apply(module, tensors), inputs)
@@ -143,7 +143,7 @@ def _graph_of_one_step(adapter: TorchAdapter, inputs: list[Tensor]) -> tuple[Gra
     def forward(*tensors: Tensor) -> Nest:
         """Call the whole module on copies of the tensors, which it may edit."""
         # TorchScript's optimiser would change a scripted module's rounding after its first calls.
-        with adapter.module() as module, torchscript.unoptimised():
+        with adapter.lent_module() as module, torchscript.unoptimised():
             return adapter.apply(module, [tensor.clone() for tensor in tensors])
 
     def run_step(rows: int, *tensors: Tensor) -> list[Tensor]:
@@ -158,6 +158,6 @@ def _graph_of_one_step(adapter: TorchAdapter, inputs: list[Tensor]) -> tuple[Gra
     names = tuple(shapes)
     input_names, output_names = names[: len(inputs)], names[len(inputs) :]
     step = Step(Native(run_step), input_names, output_names)
-    graph = Graph([step], input_names, output_names, shapes, floats=frozenset())
+    graph = Graph([step], input_names, output_names, shapes, float_names=frozenset())
     names_in_turn = iter(output_names)
     return graph, map_arrays(lambda tensor: next(names_in_turn), returned)

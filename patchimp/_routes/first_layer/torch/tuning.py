@@ -96,7 +96,7 @@ def forward_functions(
             functions.append(_plain_function(step, device_layer_of))
 
         if isinstance(step.operation, Linear) or (call and call.name in _ALLOCATING):
-            unshared.update(graph.floats.intersection(step.outputs) & graph.shapes.keys())
+            unshared.update(graph.float_names.intersection(step.outputs) & graph.shapes.keys())
         else:  # it may have returned a view
             unshared.difference_update(step.inputs)
     return functions
@@ -112,7 +112,7 @@ def _can_overwrite(graph: Graph, call: Call, spare: set[str]) -> bool:
     argument, result = call.arguments["self"], call.outputs[0]
     if not isinstance(argument, Value) or argument.name not in spare:
         return False
-    return result in graph.floats and graph.shapes[argument.name] == graph.shapes.get(result)
+    return result in graph.float_names and graph.shapes[argument.name] == graph.shapes.get(result)
 
 
 def differentiable_function(
@@ -132,7 +132,7 @@ def _is_mean_of_each_channel(graph: Graph, step: Step) -> bool:
     call = _recorded_call(step)
     if call is None or call.name not in ("mean", "adaptive_avg_pool2d"):
         return False
-    if not isinstance(step.operation, Native) or step.operation.mixes != (2, 3):
+    if not isinstance(step.operation, Native) or step.operation.mixed_axes != (2, 3):
         return False
     before, after = graph.shapes[step.inputs[0]], graph.shapes[step.outputs[0]]
     return len(before) == 3 and math.prod(after) == before[0]
