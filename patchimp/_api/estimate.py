@@ -256,7 +256,7 @@ def _estimate_map(call: MapCall) -> Estimate:
     if formula is not None:
         draws, trial = (
             formula.draws,
-            Rehearsal(formula, call.points, formula.predictions),
+            Rehearsal(formula, call.background_points, formula.predictions),
         )
         seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
         labelling_seconds = formula.walks * seconds_for_a_walk
@@ -267,7 +267,7 @@ def _estimate_map(call: MapCall) -> Estimate:
             draws, trial = needed_draws, rehearsal(call, needed_draws)
             seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
     reading = reading_cost(call.covariates, area, tile_shape(call, draws))
-    predicting_seconds = (cell_count + len(call.points.rows)) * seconds_for_a_cell
+    predicting_seconds = (cell_count + len(call.background_points.rows)) * seconds_for_a_cell
     predicting_seconds += labelling_seconds + _seconds_to_assess(call, cell_count)
     return Estimate(
         models=len(question.models),
@@ -310,8 +310,10 @@ def _seconds_to_assess(call: MapCall, cell_count: int) -> float:
     if call.applicability is None:
         return 0.0
     with model_tasks(call.models, Scheduler.current()) as tasks:
-        assessor = call.applicability.learn(tasks, witness=rows_of(call.points, slice(1)))
-    count = min(call.covariates.batch_cells, _MOST_ROWS_TO_TIME)
+        assessor = call.applicability.learn(
+            tasks, witness=rows_of(call.background_points, slice(1))
+        )
+    count = min(call.covariates.cells_per_batch, _MOST_ROWS_TO_TIME)
     is_blank = np.zeros(count, bool)
     seconds = _timed(assessor.assess, present_of(call.stand_ins(count).values), is_blank)
     return seconds * cell_count / count

@@ -13,9 +13,9 @@ def compact_groups(xy: np.ndarray, count: int) -> np.ndarray:
     from scipy.cluster.vq import vq
 
     xy = xy - xy.mean(axis=0)
-    centres = np.array(_centres_of_equal_groups(xy, count))
+    centres = np.array(_centres_of_equal_groups(xy, count))  # (group, 2)
     for _ in range(_K_MEANS_STEPS):
-        groups, _ = vq(xy, centres, check_finite=False)
+        groups, _ = vq(xy, centres, check_finite=False)  # (location,) group numbers
         group_sizes = np.bincount(groups, minlength=count)[:, None]
         xy_sums = np.column_stack([np.bincount(groups, along_axis, count) for along_axis in xy.T])
         np.divide(xy_sums, group_sizes, out=centres, where=group_sizes > 0)

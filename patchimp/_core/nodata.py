@@ -59,9 +59,9 @@ def stray_codes(numbers: ArrayLike) -> list[float]:
         return [float(code) for code in codes if code <= -999 or code > 9999]
 
     lowest, highest = measurements.min(), measurements.max()
-    gaps = np.maximum(lowest - codes, codes - highest)
-    is_apart = gaps > abs(codes) / 2
-    is_beyond_range = gaps > highest - lowest
+    distances_outside = np.maximum(lowest - codes, codes - highest)
+    is_apart = distances_outside > abs(codes) / 2
+    is_beyond_range = distances_outside > highest - lowest
     is_below_a_coast = (codes < 0) & (lowest > codes / 20)
     is_far = is_apart & (is_beyond_range | is_below_a_coast)
     return [float(code) for code in codes[is_far]]

@@ -72,10 +72,10 @@ class BoundInputs:
 
         Only one array has rings, because a cell has another size on another grid.
         """
-        rasters = [part.source for part in self.parts if len(part.shape) >= 2]
-        if not rasters:
+        raster_names = [part.source for part in self.parts if len(part.shape) >= 2]
+        if not raster_names:
             return []
-        ringed_raster = "patches" if "patches" in rasters else rasters[0]
+        ringed_raster = "patches" if "patches" in raster_names else raster_names[0]
         return [part for part in self.parts if part.source == ringed_raster]
 
     def read(self, store: xr.Dataset, rows: np.ndarray) -> tuple[Argument, ...]:
@@ -114,7 +114,7 @@ class BoundInputs:
             return cells_by_part
 
         table_columns = [
-            self._first_columns[part_number] + cells.channels
+            self._first_column_of_part[part_number] + cells.channels
             for part_number, cells in cells_by_part.items()
         ]
         return {0: Cells(np.concatenate(table_columns))}
@@ -217,7 +217,7 @@ class BoundInputs:
         return part_numbers_of
 
     @cached_property
-    def _first_columns(self) -> np.ndarray:
+    def _first_column_of_part(self) -> np.ndarray:
         """The position in the table of each part's first column."""
         return np.cumsum([0, *(len(part.channels) for part in self.parts)])
 

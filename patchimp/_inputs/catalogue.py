@@ -19,9 +19,11 @@ class Catalogue:
         """List the store's arrays and columns, and the channels of its patches."""
         self.store = store
         # The store's name for each array and column, by every name that the user may call it.
-        self.variables = point_arrays(store)
+        self.key_of_name = point_arrays(store)
         # The feature of each channel of the patches; empty if the data are a table.
-        self.patch_channels = channel_features(store, "patches") if "patches" in store else {}
+        self.feature_of_patch_channel = (
+            channel_features(store, "patches") if "patches" in store else {}
+        )
 
     def part(self, window_or_name: int | str, channels: Sequence[str] | None = None) -> Part:
         """Return a window of the patches, another array or a column, with these channels or all."""
@@ -31,7 +33,7 @@ class Catalogue:
 
     def _window(self, window: int, channels: Sequence[str] | None) -> Part:
         """Return the part that is the central ``window`` cells square of the patches."""
-        if not self.patch_channels:
+        if not self.feature_of_patch_channel:
             raise PatchimpError(
                 f"The inputs ask for a window of {window}, but the data have no patches. Name "
                 "columns instead, or make a store with extract or from_arrays."
@@ -46,9 +48,9 @@ class Catalogue:
 
     def _whole_variable(self, name: str, channels: Sequence[str] | None) -> Part:
         """Return the part that is a column, or an uncropped array, by the user's name for it."""
-        if name not in self.variables:
-            raise unknown("input", name, [valid for valid in self.variables if valid != "point"])
-        variable_name = str(self.variables[name])
+        if name not in self.key_of_name:
+            raise unknown("input", name, [valid for valid in self.key_of_name if valid != "point"])
+        variable_name = str(self.key_of_name[name])
         variable = self.store.variables[variable_name]
         if variable.ndim == 1:
             is_numeric = pd.api.types.is_numeric_dtype(variable.dtype) or variable.dtype.kind == "b"
@@ -68,7 +70,7 @@ class Catalogue:
         """Return a part of an array, with each channel cropped about its centre to ``shape``."""
         variable = self.store.variables[variable_name]
         if variable_name == "patches":
-            feature_of = self.patch_channels
+            feature_of = self.feature_of_patch_channel
         else:
             feature_of = channel_features(self.store, variable_name)
         if len(feature_of) != variable.shape[1]:

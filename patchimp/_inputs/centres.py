@@ -22,7 +22,7 @@ def centre_values(
     feature_values = np.full((len(features), len(rows)), np.nan)
     class_names: dict[str, list[str]] = {}
     for index, (feature, channels) in enumerate(features.items()):
-        centres = [centres_of[channel] for channel in channels]
+        centres = [centres_of[channel] for channel in channels]  # each is (row,)
         are_numbers = all(pd.api.types.is_float_dtype(centre.dtype) for centre in centres)
         if len(channels) == 1 and are_numbers:
             feature_values[index] = centres[0]

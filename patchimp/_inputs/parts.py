@@ -68,12 +68,12 @@ class Part:
         *time_cuts, row_cut, col_cut = self.crop
         return replace(self, crop=(*time_cuts, _middle(row_cut), _middle(col_cut)))
 
-    def only(self, keep: np.ndarray) -> "Part":
-        """Return the part with just the channels that the (channel,) mask ``keep`` marks."""
+    def only(self, is_kept: np.ndarray) -> "Part":
+        """Return the part with just the channels that the (channel,) mask ``is_kept`` marks."""
         if self.positions is None:
             return self
-        feature_of = dict(compress(self.feature_of.items(), keep))
-        return replace(self, feature_of=feature_of, positions=self.positions[keep])
+        feature_of = dict(compress(self.feature_of.items(), is_kept))
+        return replace(self, feature_of=feature_of, positions=self.positions[is_kept])
 
     def unscaled(self) -> "Part":
         return replace(self, mean=None, std=None, fill=None)

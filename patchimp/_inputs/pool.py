@@ -69,8 +69,8 @@ class Pool:
 
     def subset(self, positions: np.ndarray) -> "Pool":
         """Return the pool of some of the rows to predict, with just their donors."""
-        needed, donors = pool_of(positions, self.donors[:, positions])
-        values = {name: array[needed] for name, array in self.values.items()}
+        needed_positions, donors = pool_of(positions, self.donors[:, positions])
+        values = {name: array[needed_positions] for name, array in self.values.items()}
         rows, labels = self.rows[positions], self.labels[positions]
         return replace(self, values=values, donors=donors, rows=rows, labels=labels)
 
@@ -133,8 +133,8 @@ class Feed:
 
     def subset(self, rows: np.ndarray, draws: slice = slice(None)) -> "Feed":
         """Return the feed of these rows, with their donors in these draws."""
-        needed, donors = pool_of(rows, self.donors[draws, rows])
-        arguments = tuple(argument.take(needed, axis=0) for argument in self.arguments)
+        needed_positions, donors = pool_of(rows, self.donors[draws, rows])
+        arguments = tuple(argument.take(needed_positions, axis=0) for argument in self.arguments)
         return Feed(arguments, self.channel_axes, donors)
 
 

@@ -71,7 +71,7 @@ def _scalings_of_part(
     sorted_rows = np.sort(rows)
     for batch in even_slices(len(rows), _rows_per_read(store, part)):
         (selected,) = read_parts(store, [part_without_scale], sorted_rows[batch])
-        cells = part_without_scale.unscaled().scaled(selected)
+        cells = part_without_scale.unscaled().scaled(selected)  # (row, channel, ...)
         for index, tally in enumerate(tallies.values()):
             tally.add(cells[:, index])
     return scalings | {channel: tally.scaling() for channel, tally in tallies.items()}

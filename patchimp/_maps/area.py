@@ -103,9 +103,9 @@ class Area:
     def coordinates(self) -> dict[str, np.ndarray]:
         return {"y": self.y, "x": self.x}
 
-    def on_grid(self, cells: np.ndarray) -> Pair:
+    def rows_and_cols(self, flat_cells: np.ndarray) -> Pair:
         """Return the grid's row and column of some cells, numbered row after row in the area."""
-        down, across = np.divmod(cells, len(self.cols))
+        down, across = np.divmod(flat_cells, len(self.cols))
         return self.rows.start + self.rows.step * down, self.cols.start + self.cols.step * across
 
     def part(self, rows: slice, cols: slice) -> "Area":
@@ -120,7 +120,7 @@ class Area:
             map_cols=self.map_cols[cols],
         )
 
-    def cells_in_mask(self) -> np.ndarray:
+    def flat_cells_in_mask(self) -> np.ndarray:
         """Return the numbers of the cells that are to be mapped. The area should be a tile."""
         if self.mask is None:
             return np.arange(self.size)
@@ -141,19 +141,19 @@ class Area:
             return self.size
         return sum(len(down) for down, _ in self._positions_in_mask())
 
-    def random_cells(self, count: int, generator: np.random.Generator) -> np.ndarray:
+    def random_flat_cells(self, count: int, generator: np.random.Generator) -> np.ndarray:
         """Return the numbers of up to ``count`` cells in the mask, in a random order."""
         available = self.count_in_mask()
-        ranks = generator.choice(available, min(count, available), replace=False)
+        places_in_mask = generator.choice(available, min(count, available), replace=False)
         if self.mask is None:
-            return ranks
-        cells, first_rank = np.empty_like(ranks), 0
+            return places_in_mask
+        flat_cells, first_place = np.empty_like(places_in_mask), 0
         for down, across in self._positions_in_mask():
-            is_here = (ranks >= first_rank) & (ranks < first_rank + len(down))
-            chosen = ranks[is_here] - first_rank
-            cells[is_here] = down[chosen] * len(self.cols) + across[chosen]
-            first_rank += len(down)
-        return cells
+            is_here = (places_in_mask >= first_place) & (places_in_mask < first_place + len(down))
+            chosen = places_in_mask[is_here] - first_place
+            flat_cells[is_here] = down[chosen] * len(self.cols) + across[chosen]
+            first_place += len(down)
+        return flat_cells
 
     def tile_shape(self, most_cells: int, in_strips: bool) -> tuple[int, int]:
         """Return the height and width of even tiles of at most so many cells.
@@ -169,7 +169,7 @@ class Area:
         """Yield how far down and across the area the cells in the mask lie, a tile at a time."""
         for rows, cols in tiles_of(len(self.rows), len(self.cols)):
             tile = self.part(slice(rows.start, rows.stop), slice(cols.start, cols.stop))
-            down, across = np.divmod(tile.cells_in_mask(), len(cols))
+            down, across = np.divmod(tile.flat_cells_in_mask(), len(cols))
             if down.size:
                 yield rows.start + down, cols.start + across
 
@@ -197,10 +197,10 @@ def _tile_within(stack: Stack, bounds: Sequence[float]) -> Tile:
     return Tile(rows, cols[:col_count])
 
 
-def _cells_between(cells: range, first: float, last: float) -> range:
+def _cells_between(available: range, first: float, last: float) -> range:
     """Return the rows or columns whose centres lie between two fractional positions."""
     start, stop = ceil(first - 0.5 - EDGE_TOLERANCE), floor(last + 0.5 + EDGE_TOLERANCE)
-    return range(max(start, cells.start), min(stop, cells.stop))
+    return range(max(start, available.start), min(stop, available.stop))
 
 
 def _checked_bounds(bounds: Sequence[float]) -> _Bounds:

@@ -43,7 +43,7 @@ class SharedDonors:
 
     donors: Pool
     orders: np.ndarray  # (donor, unit)
-    offsets: np.ndarray | float = 0.0  # (unit, 1, output): the donors' own mean values
+    donors_mean_values: np.ndarray | float = 0.0  # (unit, 1, output)
 
     @property
     def draws(self) -> int:
@@ -56,9 +56,9 @@ class SharedDonors:
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
         """Return the (unit, row, output) Shapley values of a pool's rows, for the models' mean.
 
-        They are the mean shares against the donors, plus ``offsets``, the donors' own mean values.
+        They are the mean shares against the donors, plus the donors' own mean values.
         """
-        return models.mean(self.shares(models, pool)) + self.offsets
+        return models.mean(self.shares(models, pool)) + self.donors_mean_values
 
     def shares(self, models: MappedModels, pool: Pool) -> np.ndarray:
         """Return the (model, unit, row, output) mean shares of some rows against the donors."""
@@ -86,8 +86,8 @@ class Solution(NamedTuple):
     """A way to attribute cells, and what it makes of the background."""
 
     attributor: SharedDonors
-    values: np.ndarray  # (unit, point, output), with a mean of 0 over the points
-    totals: np.ndarray  # (model, point, output): the shares against the donors, summed over units
+    point_values: np.ndarray  # (unit, point, output), with a mean of 0 over the points
+    model_totals: np.ndarray  # (model, point, output): the shares, summed over the units
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,17 +108,18 @@ class Background:
         """
         models, question = tasks.models, tasks.models.question
         pools = in_batches(points, models.batch_rows(draws=1))
+        # (model, point, output)
         outputs = np.hstack(tasks.on_pools("Background", MappedModels.outputs, pools))
         for bound, of_model in zip(question.models, outputs, strict=True):
             check_valid(bound.outputs, of_model[None], points.labels)
         _check_one_scale(models, outputs)
         warn_of_certainty(question.models, list(outputs))
-        mean_prediction = models.combine(outputs).on_scale.mean(axis=0)
+        mean_prediction = models.combine(outputs).on_attribution_scale.mean(axis=0)
         if models.is_exact:  # so it needs no donors
             return cls(points, outputs, mean_prediction, rows_of(points, slice(0)), np.empty(0))
 
-        by_label = np.argsort(points.labels)  # so that the store's order does not matter
-        shuffled = generator(question.method.seed, Stream.MAP_CANDIDATES).permutation(by_label)
+        rows_by_label = np.argsort(points.labels)  # so that the store's order does not matter
+        shuffled = generator(question.method.seed, Stream.MAP_CANDIDATES).permutation(rows_by_label)
         candidates = points.subset(shuffled[:_MOST_CANDIDATES])
         traits_of_units = traits(candidates.values, covers, question.units)
         candidate_distances = distances(traits_of_units, _rough_importance(candidates, tasks))
@@ -129,47 +130,54 @@ class Background:
 
         ``distances`` is (candidate, candidate). The donors' own mean values are not yet known.
         """
-        chosen = spanning(self.distances, draws, models.question.method.seed)
+        chosen = spanning(self.distances, draws, models.question.method.seed)  # (draw,) positions
         return SharedDonors(rows_of(self.candidates, chosen), models.orders(len(chosen)))
 
     def solve(self, draws: int, tasks: ModelTasks) -> Solution:
         """Choose so many donors, and find the Shapley values of them and of all the points.
 
-        The points' values average 0, so the donors' mean values, or ``offsets``, are minus the
-        points' mean shares against them. ``totals`` are each model's shares summed over the units.
+        The points' values average 0, so the donors' mean values are minus the points' mean shares
+        against them. ``model_totals`` are each model's shares summed over the units.
         """
         models = tasks.models
         donors = self.donors(draws, models)
         pools = in_batches(self.points, models.batch_rows(draws))
         answers = tasks.on_pools(f"Background, {donors.draws} draws", _mean_shares, pools, donors)
-        shares = np.hstack([by_unit for by_unit, _ in answers])
-        totals = np.hstack([by_model for _, by_model in answers])
-        offsets = -shares.mean(axis=1, keepdims=True)
-        return Solution(replace(donors, offsets=offsets), shares + offsets, totals)
+        shares = np.hstack([by_unit for by_unit, _ in answers])  # (unit, point, output)
+        model_totals = np.hstack([by_model for _, by_model in answers])  # (model, point, output)
+        donors_mean_values = -shares.mean(axis=1, keepdims=True)  # (unit, 1, output)
+        attributor = replace(donors, donors_mean_values=donors_mean_values)
+        return Solution(attributor, shares + donors_mean_values, model_totals)
 
     def checks(
-        self, values: np.ndarray, draws: int, cells: Pool, models: MappedModels, estimates: int
+        self,
+        point_values: np.ndarray,
+        draws: int,
+        cells: Pool,
+        models: MappedModels,
+        estimate_count: int,
     ) -> list[Check]:
         """Pair some cells with random background points, to measure the error of ``draws``.
 
-        Each cell gets ``estimates`` donors, and each pair gives one noisy estimate of its Shapley
-        values. The points' (unit, point, output) ``values`` must have a mean of 0. They then add no
-        bias to an estimate however wrong they are. The better they are, the less noise it has.
+        Each cell gets ``estimate_count`` donors, and each pair gives one noisy estimate of its
+        Shapley values. The (unit, point, output) ``point_values`` must have a mean of 0. They then
+        add no bias however wrong they are. The better they are, the less noise an estimate has.
         """
-        random = generator(models.question.method.seed, Stream.MAP_CHECKS, draws, estimates)
-        by_label = np.argsort(self.points.labels)
+        random = generator(models.question.method.seed, Stream.MAP_CHECKS, draws, estimate_count)
+        rows_by_label = np.argsort(self.points.labels)
         checks = []
-        for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimates))):
+        for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimate_count))):
             # Each pair gets a draw of its own, unless the donors would then take too much memory.
-            pair_count = estimates * len(batch.rows)
-            draws_in_budget = max(BATCH_BYTES // models.row_bytes, estimates)
-            drawn = random.choice(by_label, min(pair_count, draws_in_budget))
-            donor_rows = np.resize(drawn, (len(batch.rows), estimates)).T
+            pair_count = estimate_count * len(batch.rows)
+            draws_in_budget = max(BATCH_BYTES // models.row_bytes, estimate_count)
+            drawn_rows = random.choice(rows_by_label, min(pair_count, draws_in_budget))
+            # (estimate, cell) positions among the points
+            donor_rows = np.resize(drawn_rows, (len(batch.rows), estimate_count)).T
             donors, donor_of_pair = np.unique(donor_rows, return_inverse=True)
             donor_of_pair = donor_of_pair.reshape(donor_rows.shape)
             pairs = batch.donated_by(rows_of(self.points, donors).values, donor_of_pair)
-            orders = random_orders(estimates, models, random)
-            checks.append(Check(batch, pairs, orders, values[:, donors]))
+            orders = random_orders(estimate_count, models, random)
+            checks.append(Check(batch, pairs, orders, point_values[:, donors]))
         return checks
 
     def fingerprint(self, models: MappedModels) -> Fingerprint:
@@ -177,17 +185,19 @@ class Background:
         fingerprint: Fingerprint = {"background": digest([self.points.labels])}
         for runner, outputs in zip(models.runners, self.outputs, strict=True):
             fingerprint |= predictions_fingerprint(runner, outputs)
-        for source, array in self.points.values.items():
+        for array_name, array in self.points.values.items():
             is_column = array.ndim == 1
-            fingerprint[f"values/{source}"] = column_digest(array) if is_column else digest([array])
+            fingerprint[f"values/{array_name}"] = (
+                column_digest(array) if is_column else digest([array])
+            )
         return fingerprint
 
     def warn_of_gaps(self, solution: Solution, models: MappedModels) -> None:
         """Warn if shares that come from gradients do not add up to the points' predictions.
 
-        ``solution.totals`` are the (model, point, output) shares summed over the units.
+        ``solution.model_totals`` are the (model, point, output) shares summed over the units.
         """
-        gaps = self.outputs - solution.totals
+        gaps = self.outputs - solution.model_totals  # (model, point, output)
         gaps -= gaps.mean(axis=1, keepdims=True)
         warn_of_gaps([bound.name for bound in models.question.models], gaps, self.outputs)
 
@@ -200,7 +210,7 @@ def _mean_shares(
     The first is the models' mean, as (unit, row, output). The second is the sum over the units, as
     (model, row, output).
     """
-    shares = donors.shares(models, pool)
+    shares = donors.shares(models, pool)  # (model, unit, row, output)
     return models.mean(shares), shares.sum(axis=1)
 
 

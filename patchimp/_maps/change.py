@@ -100,24 +100,26 @@ class FromThePast:
     def _shares(self, models: MappedModels, model: int, pool: Pool) -> np.ndarray:
         """Return one model's (unit, row, output) shares of the change."""
         runner, pairs = models.runners[model], paired_with_past(pool, draws=1)
-        by_trees = runner.exact_shares(pairs)
-        if by_trees is not None:
-            return by_trees[0]
+        exact_shares = runner.exact_shares(pairs)  # (draw, unit, row, output), or None
+        if exact_shares is not None:
+            return exact_shares[0]
         if self.is_enumerated:
             return _shapley_values(every_coalition(runner, pairs)[:, 0])
         shares = models.pair_shares(model, paired_with_past(pool, self.draws), self.orders)
         return shares.mean(axis=0, dtype=float)
 
-    def checks(self, cells: Pool, models: MappedModels, estimates: int) -> list[Check]:
+    def checks(self, cells: Pool, models: MappedModels, estimate_count: int) -> list[Check]:
         """Pair some cells with their past in fresh random orders, to measure the map's error.
 
-        Each of the ``estimates`` orders gives one noisy estimate of a cell's values.
+        Each of the ``estimate_count`` orders gives one noisy estimate of a cell's values.
         """
-        random = generator(models.question.method.seed, Stream.MAP_CHECKS, self.draws, estimates)
+        random = generator(
+            models.question.method.seed, Stream.MAP_CHECKS, self.draws, estimate_count
+        )
         checks = []
-        for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimates))):
-            orders = random_orders(estimates, models, random)
-            checks.append(Check(batch, paired_with_past(batch, estimates), orders))
+        for batch in in_batches(cells, min(CELLS_IN_A_CHECK, models.batch_rows(estimate_count))):
+            orders = random_orders(estimate_count, models, random)
+            checks.append(Check(batch, paired_with_past(batch, estimate_count), orders))
         return checks
 
 
@@ -126,7 +128,7 @@ class AmongAllUnits:
     """The `Attributor` that puts the changed units' values among zeros for all the others."""
 
     attributor: FromThePast
-    changed: MappedModels  # whose units are the changed ones
+    changed_models: MappedModels  # whose units are the changed ones
 
     @property
     def draws(self) -> int:
@@ -135,18 +137,18 @@ class AmongAllUnits:
     def attribute(self, models: MappedModels, pool: Pool) -> np.ndarray:
         """Return (unit, row, output) shares of change, with 0 for the unchanged units.
 
-        ``self.changed`` is the same models with only the changed features as units.
+        ``changed_models`` is the same models with only the changed features as units.
         """
-        return self.widened(self.attributor.attribute(self.changed, pool), models)
+        return self.widened(self.attributor.attribute(self.changed_models, pool), models)
 
     def widened(self, of_changed: np.ndarray, models: MappedModels) -> np.ndarray:
         """Turn (changed unit, ...) values into (unit, ...), with 0 for the unchanged units.
 
-        ``self.changed`` is the same models with only the changed features as units. ``of_changed``
-        may lack the last units, which are not reported.
+        ``changed_models`` is the same models with only the changed features as units.
+        ``of_changed`` may lack the last units, which are not reported.
         """
         units = models.question.units
-        changed_units = self.changed.question.units[: len(of_changed)]
+        changed_units = self.changed_models.question.units[: len(of_changed)]
         values = np.zeros((len(units), *of_changed.shape[1:]))
         values[[units.index(unit) for unit in changed_units]] = of_changed
         return values
@@ -160,7 +162,7 @@ def has_exact_shares(models: MappedModels, cells: Pool) -> bool:
 
 def paired_with_past(pool: Pool, draws: int) -> Pool:
     """Return a pool's cells as they are now, each with its own past as its donor in every draw."""
-    own_past = np.arange(len(pool.rows))[None].repeat(draws, axis=0)
+    own_past = np.arange(len(pool.rows))[None].repeat(draws, axis=0)  # (draw, row) positions
     present = replace(pool, values=present_of(pool.values))
     return present.donated_by(past_of(pool.values), own_past)
 

@@ -52,53 +52,48 @@ class LayerColumn:
 
     key: str  # of its variable in the store
     dtype: Dtype
-    labels: pd.Index | None
+    classes: pd.Index | None
     """Its classes, if it holds categories or text."""
-    codes: np.ndarray | None
+    raster_codes: np.ndarray | None
     """The float32 number by which a raster gives each of those classes."""
 
     @classmethod
     def of(cls, key: str, stored: StoredValues) -> "LayerColumn | None":
-        """Describe a whole column of the store, or return None if no raster could hold it.
-
-        A column of classes has their ``labels``, and the ``codes`` by which a raster gives them.
-        """
+        """Describe a whole column of the store, or return None if no raster could hold it."""
         if pd.api.types.is_numeric_dtype(stored.dtype):
             return cls(key, stored.dtype, None, None)
-        labels = pd.Categorical(stored).categories
+        classes = pd.Categorical(stored).categories
         try:
-            codes = np.array([float(label) for label in labels], np.float32)
+            raster_codes = np.array([float(label) for label in classes], np.float32)
         except (TypeError, ValueError):
             return None
-        return cls(key, stored.dtype, labels, codes) if pd.Index(codes).is_unique else None
+        if not pd.Index(raster_codes).is_unique:
+            return None
+        return cls(key, stored.dtype, classes, raster_codes)
 
     @property
     def is_text(self) -> bool:
         """Whether the column holds classes as plain text, and not as pandas' categories."""
-        return self.labels is not None and not isinstance(self.dtype, pd.CategoricalDtype)
+        return self.classes is not None and not isinstance(self.dtype, pd.CategoricalDtype)
 
     def as_numbers(self, values: StoredValues) -> np.ndarray:
-        """Return values of the column as a raster would hold them.
-
-        A column of classes has their ``labels``, and the ``codes`` by which a raster gives them.
-        """
-        if self.labels is None or self.codes is None:
+        """Return values of the column as a raster would hold them."""
+        if self.classes is None or self.raster_codes is None:
             return pd.Series(values).to_numpy(float, na_value=np.nan)
-        positions = self.labels.get_indexer(pd.Index(values))
-        return np.append(self.codes, np.nan)[positions]
+        positions = self.classes.get_indexer(pd.Index(values))
+        return np.append(self.raster_codes, np.nan)[positions]
 
     def from_numbers(self, numbers: np.ndarray) -> StoredValues:
         """Return a raster's (cell,) values in the type of the store's column.
 
-        A column of classes has their ``labels``, and the ``codes`` by which a raster gives them. An
-        unknown code becomes text in a column of text, and is missing among categories.
+        An unknown code becomes text in a column of text, and is missing among categories.
         """
-        if self.labels is None or self.codes is None:
+        if self.classes is None or self.raster_codes is None:
             return in_dtype(numbers, self.dtype)
-        positions = pd.Index(self.codes).get_indexer(pd.Index(numbers))
+        positions = pd.Index(self.raster_codes).get_indexer(pd.Index(numbers))
         if not self.is_text:
             return pd.Categorical.from_codes(positions, dtype=self.dtype)
-        texts = np.append(self.labels.to_numpy(object), np.nan)[positions]
+        texts = np.append(self.classes.to_numpy(object), np.nan)[positions]
         is_new_class = (positions < 0) & ~np.isnan(numbers)
         texts[is_new_class] = [f"{code:.9g}" for code in numbers[is_new_class]]
         return pd.Series(texts, dtype=self.dtype).values

@@ -17,28 +17,28 @@ class Comparison:
     rows: np.ndarray
     cols: np.ndarray
     """The points' cells on the grid of the patches."""
-    stored: np.ndarray  # (point, channel)
-    is_exact: bool
+    stored_centres: np.ndarray  # (point, channel)
+    should_be_equal: bool
     """Whether the rasters are read just as they were for the store, and so should be equal."""
     dated_layers: list[str]
     """The layers that cannot be compared, as the points have dates of their own."""
 
-    def differing_layers(self, patches: PatchCutter) -> list[str]:
+    def differing_layers(self, cutter: PatchCutter) -> list[str]:
         """Name the layers whose rasters differ from the store's (point, channel) centres.
 
-        If they should be equal, as ``is_exact`` says, a small difference at one point counts.
-        Otherwise most points must differ by half a standard deviation. Dated layers are passed
-        over.
+        If they should be equal, a small difference at one point counts. Otherwise most points must
+        differ by half a standard deviation. ``rows`` and ``cols`` are the points' cells.
         """
-        cutter = replace(patches, window=1).cutter(self.rows, self.cols)
-        centres = cutter(slice(None))[:, :, 0, 0]
-        stored = pd.DataFrame(self.stored.astype(float))  # whose statistics pass over gaps
-        differences = abs(stored - centres) - ROUNDING * abs(centres)
-        spreads = stored.std(ddof=0)
-        if self.is_exact:
+        read = replace(cutter, window=1).slice_reader(self.rows, self.cols)
+        centres = read(slice(None))[:, :, 0, 0]
+        # The statistics of a DataFrame pass over gaps.
+        stored_centres = pd.DataFrame(self.stored_centres.astype(float))
+        differences = abs(stored_centres - centres) - ROUNDING * abs(centres)
+        spreads = stored_centres.std(ddof=0)  # (channel,)
+        if self.should_be_equal:
             # Warping rounds differently on a grid of another extent.
             differs = (differences > spreads / 100).any()
         else:
             differs = (differences > spreads / 2).sum() > differences.count() / 2
-        layers = np.array(list(patches.layer_of_channel.values()))[differs.to_numpy()]
+        layers = np.array(list(cutter.layer_of_channel.values()))[differs.to_numpy()]
         return [layer for layer in dict.fromkeys(layers.tolist()) if layer not in self.dated_layers]

@@ -36,15 +36,18 @@ _SPARE_TRIES = 1.2
 
 
 class CellBatch(NamedTuple):
-    """Some cells of a tile, by their numbers in it, with what the models read there."""
+    """Some cells of a tile, with what the models read there.
+
+    A flat cell is a cell's number in its tile or area, counted row after row.
+    """
 
     tile_cell_count: int
     """How many of the tile's cells the batch accounts for, with those that it leaves out."""
-    cells: np.ndarray
+    flat_cells: np.ndarray
     values: StoreArrays
     gap_layers: np.ndarray
     """For each cell, the number of a layer that has a gap in its patches, or NO_GAP."""
-    cells_left_out: np.ndarray
+    flat_cells_left_out: np.ndarray
     """The cells that are left out for want of a required layer, though they have others."""
     lacking_layers: np.ndarray
     """For each of those, the number of a layer that it lacks."""
@@ -56,7 +59,7 @@ class CellBatch(NamedTuple):
         return cls(tile_cell_count, nothing, {}, nothing, nothing, nothing)
 
     @property
-    def is_whole(self) -> np.ndarray:
+    def has_no_gap(self) -> np.ndarray:
         """Whether the rasters give all of each cell's patches."""
         return self.gap_layers == NO_GAP
 
@@ -71,18 +74,18 @@ class Covariates:
     covers: Mapping[str, Part]
     stack: Stack
     """The grid and the extent of the map."""
-    arrays: Mapping[str, PatchCutter]
+    array_cutters: Mapping[str, PatchCutter]
     array_dtypes: Mapping[str, np.dtype]
-    tables: list[PatchCutter]
+    column_cutters: list[PatchCutter]
     """The single cells of the layers that are read as columns, for each of their grids."""
-    columns: Mapping[str, LayerColumn]  # by layer
-    axes: Mapping[str, str]
+    column_of_layer: Mapping[str, LayerColumn]
+    axis_of_column: Mapping[str, str]
     """The columns that hold a coordinate, each with "x" or "y"."""
     store_crs: str | None
     constants: Mapping[str, StoredValues]  # each as a column of one row
     time: Date | None
     is_dated: bool
-    is_required: np.ndarray
+    is_channel_required: np.ndarray
     """Whether every training point has each channel of `patch_cutters`, so a cell needs it too."""
     comparisons: list[Comparison | None]  # for each of `patch_cutters`
     past: "Covariates | None" = None
@@ -118,7 +121,7 @@ class Covariates:
             )
         raster_parts = [covers[key] for key in arrays]
         for table in tables:
-            raster_parts += [covers[columns[layer].key] for layer in table.patches.channels]
+            raster_parts += [covers[columns[layer].key] for layer in table.cutter.channels]
         comparisons: list[Comparison | None] = [None] * len(matches)
         if compare:
             comparisons = [matcher.array_comparison(covers[key], arrays[key]) for key in arrays]
@@ -126,16 +129,16 @@ class Covariates:
         covariates = cls(
             covers=covers,
             stack=matches[0].stack,
-            arrays={key: match.patches for key, match in arrays.items()},
+            array_cutters={key: match.cutter for key, match in arrays.items()},
             array_dtypes={key: store[key].dtype for key in arrays},
-            tables=[match.patches for match in tables],
-            columns=columns,
-            axes=origins.axes,
+            column_cutters=[match.cutter for match in tables],
+            column_of_layer=columns,
+            axis_of_column=origins.axes,
             store_crs=crs_wkt(store),
             constants=origins.constants,
             time=time,
             is_dated=any(match.dated_layers for match in matches),
-            is_required=_never_missing(store, raster_parts, training_rows),
+            is_channel_required=_never_missing(store, raster_parts, training_rows),
             comparisons=comparisons,
         )
         covariates._refuse_layers_apart()
@@ -144,7 +147,7 @@ class Covariates:
     @property
     def patch_cutters(self) -> list[PatchCutter]:
         """The cutter of each array of patches, then of each grid's layers that are columns."""
-        return [*self.arrays.values(), *self.tables]
+        return [*self.array_cutters.values(), *self.column_cutters]
 
     @property
     def layers(self) -> list[str]:
@@ -152,17 +155,17 @@ class Covariates:
         return list(dict.fromkeys(self._channel_layers))
 
     @property
-    def batch_cells(self) -> int:
+    def cells_per_batch(self) -> int:
         """How many cells' patches fit in the memory of a batch."""
-        cell_bytes = sum(patches.cell_bytes * patches.window**2 for patches in self.patch_cutters)
+        cell_bytes = sum(cutter.cell_bytes * cutter.window**2 for cutter in self.patch_cutters)
         return max(BATCH_BYTES // cell_bytes, 1)
 
     def warn_of_differences(self) -> None:
         """Name the layers that disagree with the store at its points, as other units would."""
         differing = []
-        for patches, comparison in zip(self.patch_cutters, self.comparisons, strict=True):
+        for cutter, comparison in zip(self.patch_cutters, self.comparisons, strict=True):
             if comparison is not None:
-                differing += comparison.differing_layers(patches)
+                differing += comparison.differing_layers(cutter)
         if differing:
             warn(
                 f"At the store's own points, the rasters give other values of {listing(differing)} "
@@ -172,38 +175,36 @@ class Covariates:
 
     def channels_of(self, layers: Collection[str]) -> list[str]:
         """Name the channels that the models read from some layers."""
-        channels = [channel for patches in self.patch_cutters for channel in patches.channels]
+        channels = [channel for cutter in self.patch_cutters for channel in cutter.channels]
         return list(compress(channels, [layer in layers for layer in self._channel_layers]))
 
     def batches(self, tile: Area, size: int) -> Iterator[CellBatch]:
         """Read a tile, and yield its cells in batches of at most ``size``."""
-        cells = tile.cells_in_mask()
-        if len(cells) < tile.size:
-            yield CellBatch.blank(tile.size - len(cells))
-        if len(cells):
-            yield from self._batches_of(tile, cells, size)
+        flat_cells = tile.flat_cells_in_mask()
+        if len(flat_cells) < tile.size:
+            yield CellBatch.blank(tile.size - len(flat_cells))
+        if len(flat_cells):
+            yield from self._batches_of(tile, flat_cells, size)
 
     def sample(self, area: Area, count: int, generator: np.random.Generator) -> StoreArrays:
         """Return the values of up to ``count`` random cells that are mapped; or {} if none is."""
-        candidates = area.random_cells(_MOST_TRIES_FOR_A_CELL * count, generator)
+        flat_candidates = area.random_flat_cells(_MOST_TRIES_FOR_A_CELL * count, generator)
         batches: list[CellBatch] = []
         tried_count = kept_count = 0
-        while kept_count < count and tried_count < len(candidates):
-            # Each round may pass over all the rasters, so it tries enough cells to be the last.
+        while kept_count < count and tried_count < len(flat_candidates):
+            # Each read may pass over all the rasters, so it tries enough cells to be the last.
             fraction_kept = (kept_count + 1) / (tried_count + 1)
             trial_count = ceil(_SPARE_TRIES * (count - kept_count) / fraction_kept)
-            cells = np.sort(candidates[tried_count : tried_count + trial_count])
-            for chosen in even_slices(len(cells), self.batch_cells):
-                batches += self._batches_of(area, cells[chosen], self.batch_cells)
-            tried_count, kept_count = (
-                tried_count + len(cells),
-                sum(len(batch.cells) for batch in batches),
-            )
+            flat_cells = np.sort(flat_candidates[tried_count : tried_count + trial_count])
+            for batch_slice in even_slices(len(flat_cells), self.cells_per_batch):
+                batches += self._batches_of(area, flat_cells[batch_slice], self.cells_per_batch)
+            tried_count += len(flat_cells)
+            kept_count = sum(len(batch.flat_cells) for batch in batches)
         if not kept_count:
             return {}
-        kept_cells = np.concatenate([batch.cells for batch in batches])
+        kept_flat_cells = np.concatenate([batch.flat_cells for batch in batches])
         in_random_order = np.argsort(
-            pd.Index(candidates[:tried_count]).get_indexer(pd.Index(kept_cells))
+            pd.Index(flat_candidates[:tried_count]).get_indexer(pd.Index(kept_flat_cells))
         )
         return {
             key: _joined([batch.values[key] for batch in batches])[in_random_order[:count]]
@@ -214,7 +215,7 @@ class Covariates:
     def _channel_layers(self) -> list[str]:
         """The layer of each channel that the models read from rasters, in the cutters' order."""
         return [
-            layer for patches in self.patch_cutters for layer in patches.layer_of_channel.values()
+            layer for cutter in self.patch_cutters for layer in cutter.layer_of_channel.values()
         ]
 
     @cached_property
@@ -222,72 +223,83 @@ class Covariates:
         """The position in `layers` of each channel's layer, in the cutters' order."""
         return pd.Index(self.layers).get_indexer(pd.Index(self._channel_layers))
 
-    def _batches_of(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
+    def _batches_of(self, area: Area, flat_cells: np.ndarray, size: int) -> Iterator[CellBatch]:
         """Yield some cells of an area in batches of at most ``size``, with their past if any."""
-        batches = self._present_batches(area, cells, size)
+        batches = self._present_batches(area, flat_cells, size)
         if self.past is None:
             return batches
-        return map(self._with_past, batches, self.past._present_batches(area, cells, size))
+        return map(self._with_past, batches, self.past._present_batches(area, flat_cells, size))
 
     def _with_past(self, now: CellBatch, before: CellBatch) -> CellBatch:
         """Join the present and the past batch of the same cells. Either may leave a cell out.
 
         ``gap_layers`` numbers a layer with a gap in each kept cell's patches. ``lacking_layers``
-        numbers a required layer that each of the ``cells_left_out`` lacks.
+        numbers a required layer that each of the ``flat_cells_left_out`` lacks.
         """
         assert self.past is not None
         # This turns the past's numbers of layers into ours, and its last entry keeps NO_GAP.
         our_layer_numbers = np.array([*map(self.layers.index, self.past.layers), NO_GAP])
-        had_values, has_values = np.isin(now.cells, before.cells), np.isin(before.cells, now.cells)
+        had_values = np.isin(now.flat_cells, before.flat_cells)  # a mask of the present cells
+        has_values = np.isin(before.flat_cells, now.flat_cells)  # a mask of the past cells
         values = {key: array[had_values] for key, array in now.values.items()}
         values |= {PAST + key: array[has_values] for key, array in before.values.items()}
-        gaps, past_gaps = (
-            now.gap_layers[had_values],
-            our_layer_numbers[before.gap_layers[has_values]],
-        )
+        gap_layers = now.gap_layers[had_values]
+        past_gap_layers = our_layer_numbers[before.gap_layers[has_values]]
         return CellBatch(
             tile_cell_count=now.tile_cell_count,
-            cells=now.cells[had_values],
+            flat_cells=now.flat_cells[had_values],
             values=values,
-            gap_layers=np.where(gaps == NO_GAP, past_gaps, gaps),
-            cells_left_out=np.concatenate([before.cells_left_out, now.cells_left_out]),
+            gap_layers=np.where(gap_layers == NO_GAP, past_gap_layers, gap_layers),
+            flat_cells_left_out=np.concatenate(
+                [before.flat_cells_left_out, now.flat_cells_left_out]
+            ),
             lacking_layers=np.concatenate(
                 [our_layer_numbers[before.lacking_layers], now.lacking_layers]
             ),
         )
 
-    def _present_batches(self, area: Area, cells: np.ndarray, size: int) -> Iterator[CellBatch]:
+    def _present_batches(
+        self, area: Area, flat_cells: np.ndarray, size: int
+    ) -> Iterator[CellBatch]:
         """Yield some cells of an area in batches of at most ``size``, without their past."""
-        cutters = [patches.cutter(*patches.locate(area, cells)) for patches in self.patch_cutters]
-        for chosen in even_slices(len(cells), size):
-            yield self._batch(area, cells[chosen], [cutter(chosen) for cutter in cutters])
+        readers = [
+            cutter.slice_reader(*cutter.locate(area, flat_cells)) for cutter in self.patch_cutters
+        ]
+        for batch_slice in even_slices(len(flat_cells), size):
+            patches_by_cutter = [read(batch_slice) for read in readers]
+            yield self._batch(area, flat_cells[batch_slice], patches_by_cutter)
 
-    def _batch(self, area: Area, cells: np.ndarray, cut: list[np.ndarray]) -> CellBatch:
+    def _batch(
+        self, area: Area, flat_cells: np.ndarray, patches_by_cutter: list[np.ndarray]
+    ) -> CellBatch:
         """Make a batch of some cells, without those that are empty or lack a required channel.
 
-        ``cut`` has the (cell, channel, row, col) patches from each cutter. A channel is required if
+        ``patches_by_cutter`` has the (cell, channel, row, col) patches. A channel is required if
         every training point has it. The batch numbers the layer at fault in each cell.
         """
-        is_missing = [np.isnan(patches) for patches in cut]
+        is_missing = [np.isnan(patches) for patches in patches_by_cutter]
         if not any(missing.any() for missing in is_missing):
-            values, gaps = self._values(area, cells, cut), np.full(len(cells), NO_GAP)
-            return CellBatch.blank(len(cells))._replace(cells=cells, values=values, gap_layers=gaps)
+            values = self._values(area, flat_cells, patches_by_cutter)
+            gap_layers = np.full(len(flat_cells), NO_GAP)
+            return CellBatch.blank(len(flat_cells))._replace(
+                flat_cells=flat_cells, values=values, gap_layers=gap_layers
+            )
 
         # Both are (cell, channel).
         has_gap = np.hstack([missing.any(axis=(2, 3)) for missing in is_missing])
         lacks_centre = np.hstack([_centres(missing) for missing in is_missing])
         is_empty = lacks_centre.all(axis=1)
-        lacking_layers = self._first_layer(lacks_centre & self.is_required)
+        lacking_layers = self._first_layer(lacks_centre & self.is_channel_required)
         is_lacking = (lacking_layers != NO_GAP) & ~is_empty
         is_kept = ~is_empty & ~is_lacking
         if not is_kept.all():
-            cut = [patches[is_kept] for patches in cut]
+            patches_by_cutter = [patches[is_kept] for patches in patches_by_cutter]
         return CellBatch(
-            tile_cell_count=len(cells),
-            cells=cells[is_kept],
-            values=self._values(area, cells[is_kept], cut),
+            tile_cell_count=len(flat_cells),
+            flat_cells=flat_cells[is_kept],
+            values=self._values(area, flat_cells[is_kept], patches_by_cutter),
             gap_layers=self._first_layer(has_gap[is_kept]),
-            cells_left_out=cells[is_lacking],
+            flat_cells_left_out=flat_cells[is_lacking],
             lacking_layers=lacking_layers[is_lacking],
         )
 
@@ -296,36 +308,39 @@ class Covariates:
         first_layers = self._layer_numbers[is_marked.argmax(axis=1)]
         return np.where(is_marked.any(axis=1), first_layers, NO_GAP)
 
-    def _values(self, area: Area, cells: np.ndarray, cut: list[np.ndarray]) -> StoreArrays:
+    def _values(
+        self, area: Area, flat_cells: np.ndarray, patches_by_cutter: list[np.ndarray]
+    ) -> StoreArrays:
         """Return each array and column at some cells, in the type that it has in the store.
 
-        ``cut`` has the (cell, channel, row, col) patches of each array, then of each of ``tables``,
-        which cut the layers that are columns. ``axes`` has the columns that hold "x" or "y".
+        ``patches_by_cutter`` has the (cell, channel, row, col) patches of each array, then of
+        the layers that are columns. ``axis_of_column`` says which columns hold "x" or "y".
         """
-        cut_arrays, cut_tables = cut[: len(self.arrays)], cut[len(self.arrays) :]
+        of_arrays = patches_by_cutter[: len(self.array_cutters)]
+        of_columns = patches_by_cutter[len(self.array_cutters) :]
         values = {}
-        for (key, dtype), patches in zip(self.array_dtypes.items(), cut_arrays, strict=True):
+        for (key, dtype), patches in zip(self.array_dtypes.items(), of_arrays, strict=True):
             values[key] = in_dtype(patches, dtype)
-        for table, patches in zip(self.tables, cut_tables, strict=True):
-            for layer, numbers in zip(table.channels, _centres(patches).T, strict=True):
-                column = self.columns[layer]
+        for cutter, patches in zip(self.column_cutters, of_columns, strict=True):
+            for layer, numbers in zip(cutter.channels, _centres(patches).T, strict=True):
+                column = self.column_of_layer[layer]
                 values[column.key] = column.from_numbers(numbers)
-        if self.axes:
-            rows, cols = area.on_grid(cells)
+        if self.axis_of_column:
+            rows, cols = area.rows_and_cols(flat_cells)
             x, y = area.grid.to_world(rows + 0.5, cols + 0.5)
             x, y = reproject(x, y, area.grid.crs, self.store_crs)
-            values |= {key: x if axis == "x" else y for key, axis in self.axes.items()}
-        return values | {key: row.repeat(len(cells)) for key, row in self.constants.items()}
+            values |= {key: x if axis == "x" else y for key, axis in self.axis_of_column.items()}
+        return values | {key: row.repeat(len(flat_cells)) for key, row in self.constants.items()}
 
     def _refuse_layers_apart(self) -> None:
         """Refuse required layers that share no ground, as every cell would be blank.
 
         A channel is required if every training point has it.
         """
-        required = set(np.array(self._channel_layers)[self.is_required].tolist())
+        required = set(np.array(self._channel_layers)[self.is_channel_required].tolist())
         layer_of_grid: dict[Grid, str] = {}
-        for patches in self.patch_cutters:
-            for raster in patches.layers.stack.rasters:
+        for cutter in self.patch_cutters:
+            for raster in cutter.layers.stack.rasters:
                 grid = raster.original.grid if isinstance(raster, WarpedRaster) else raster.grid
                 for layer in sorted(required.intersection(raster.layers)):
                     layer_of_grid.setdefault(grid, layer)

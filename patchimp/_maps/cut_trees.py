@@ -39,22 +39,22 @@ class FromCutTrees:
         The remainder, which the deeper splits add to a prediction, is spread over the units so that
         the values add up.
         """
-        values = models.exact_values(pool)
+        values = models.exact_values(pool)  # (unit, row, output)
         remainder = models.mean(models.outputs(pool)) - self.mean_prediction - values.sum(axis=0)
         # Deep splits favour the strong layers, but less than the top ones do.
         weights = np.sqrt(np.abs(values))
         if not models.question.by_target:  # The outputs are classes, over which values must cancel.
             weights = weights.sum(axis=2, keepdims=True)
-        totals = weights.sum(axis=0)
+        totals = weights.sum(axis=0)  # over the units
         return values + remainder * weights / np.where(totals > 0, totals, 1)
 
 
 def may_leave_out_remainders(call: MapCall) -> bool:
     """Return whether only the remainders of trees need draws, and the user asked for none.
 
-    That needs every model to have ``exact`` values, at least for its trees' upper parts.
+    That needs every model to have exact values, at least for its trees' upper parts.
     """
-    return all(call.models.exact) and call.method.draws is None
+    return all(call.models.exact_forms) and call.method.draws is None
 
 
 def cut_within_error(

@@ -66,10 +66,10 @@ class Check:
 class _Squares(NamedTuple):
     """Sums of squares over the cells of some checks. Each array is (feature, output)."""
 
-    cells: int  # that could be attributed
+    cell_count: int  # that could be attributed
     errors: np.ndarray  # which the noise may take below 0
     noise: np.ndarray  # the variance of the mean of a cell's estimates
-    values: np.ndarray  # of the true attributions
+    true_values: np.ndarray
 
 
 Fit = TypeVar("Fit")
@@ -140,20 +140,20 @@ def measure_error(
     """
     # Classes share one unit, so they are summed with the features. Each target has its own.
     sum_by_target = partial(np.sum, axis=0 if tasks.models.question.by_target else None)
-    estimates = max(_FEWEST_FOR_A_DRAW * attributor.draws, _FEWEST_ESTIMATES)
-    estimates = min(estimates, _MOST_ESTIMATES)
+    estimate_count = max(_FEWEST_FOR_A_DRAW * attributor.draws, _FEWEST_ESTIMATES)
+    estimate_count = min(estimate_count, _MOST_ESTIMATES)
     most_estimates = min(_MOST_FOR_A_DRAW * attributor.draws, _MOST_ESTIMATES)
     while True:
-        squares = _run_checks(attributor, make_checks(estimates), witness, tasks)
-        noise, values = sum_by_target(squares.noise), sum_by_target(squares.values)
+        squares = _run_checks(attributor, make_checks(estimate_count), witness, tasks)
+        noise, true_values = sum_by_target(squares.noise), sum_by_target(squares.true_values)
         errors = np.maximum(sum_by_target(squares.errors), _SEEN_THROUGH_NOISE * noise)
-        excess_noise = _largest_ratio(noise, np.maximum(errors, _ROUNDING**2 * values))
-        if excess_noise <= 1 or estimates >= most_estimates:
+        excess_noise = _largest_ratio(noise, np.maximum(errors, _ROUNDING**2 * true_values))
+        if excess_noise <= 1 or estimate_count >= most_estimates:
             break
-        estimates = min(estimates * (int(excess_noise) + 1), most_estimates)
+        estimate_count = min(estimate_count * (int(excess_noise) + 1), most_estimates)
     by_feature = np.maximum(squares.errors, _SEEN_THROUGH_NOISE * squares.noise)
-    relative = np.sqrt(_largest_ratio(errors, np.maximum(values, errors)))
-    return MapError(np.sqrt(by_feature / (squares.cells or 1)), float(relative))
+    relative = np.sqrt(_largest_ratio(errors, np.maximum(true_values, errors)))
+    return MapError(np.sqrt(by_feature / (squares.cell_count or 1)), float(relative))
 
 
 def _largest_ratio(dividends: np.ndarray, divisors: np.ndarray) -> float:
@@ -193,9 +193,9 @@ def _squares_of_check(
         donor_of_pair = pairs.donors - cell_count  # as the donors follow the cells in a pool
         estimates += check.donor_values[:, donor_of_pair].swapaxes(0, 1)
 
-    is_known = ~np.isnan(values[0, :, 0] + estimates[0, 0, :, 0])
+    is_known = ~np.isnan(values[0, :, 0] + estimates[0, 0, :, 0])  # (cell,)
     reported = slice(len(models.question.names))
-    mean = estimates.mean(axis=0)[reported, is_known]
+    mean = estimates.mean(axis=0)[reported, is_known]  # (feature, cell, output)
     noise = estimates.var(axis=0, ddof=1)[reported, is_known] / len(estimates)
     # The square of a noisy number is too large by the noise's variance.
     errors = (values[reported, is_known] - mean) ** 2 - noise

@@ -51,12 +51,12 @@ def foreseen_draws(call: MapCall, scheduler: Scheduler) -> int:
     with model_tasks(models, scheduler) as tasks:
         covers, cells = call.covariates.covers, cells_to_check(call, tasks)
         if may_leave_out_remainders(call):  # whose tables hold the whole background
-            whole_background = Background.of(call.points, covers, tasks)
+            whole_background = Background.of(call.background_points, covers, tasks)
             if cut_within_error(call, whole_background, cells, tasks):
                 return FromCutTrees.draws
         background = _small_background(call, tasks)
         solution = background.solve(draws, tasks)
-        make_checks = partial(background.checks, solution.values, draws, cells, models)
+        make_checks = partial(background.checks, solution.point_values, draws, cells, models)
         error = measure_error(solution.attributor, make_checks, call.witness, tasks)
     return draws_to_meet_goal(call.method, error, draws, draws_against_background(models))
 
@@ -76,7 +76,9 @@ def fit_in_prospect(call: MapCall, scheduler: Scheduler, with_pilot: bool) -> Fo
 def _small_background(call: MapCall, tasks: ModelTasks) -> Background:
     """Return a background of a few hundred of the call's points, which is quick to solve."""
     random = generator(call.method.seed, Stream.MAP_BACKGROUND)
-    points = rows_of(call.points, random.permutation(len(call.points.rows))[:_PILOT_POINTS])
+    points = rows_of(
+        call.background_points, random.permutation(len(call.background_points.rows))[:_PILOT_POINTS]
+    )
     return Background.of(points, call.covariates.covers, tasks)
 
 
@@ -93,7 +95,7 @@ def rehearsal(call: MapCall, draws: int) -> Rehearsal:
         attributor = FromTables()
     elif draws == FromCutTrees.draws:  # which are fewer than any donors
         attributor = FromCutTrees(mean_prediction=np.zeros(models.question.width))
-    return Rehearsal(attributor, call.points, models.predictions_for_a_row(draws))
+    return Rehearsal(attributor, call.background_points, models.predictions_for_a_row(draws))
 
 
 def _rehearsal_of_change(call: MapCall, draws: int) -> Rehearsal:
@@ -102,20 +104,22 @@ def _rehearsal_of_change(call: MapCall, draws: int) -> Rehearsal:
     Its units are the features that have changed in that sample. The cost is in predictions.
     """
     random = generator(call.method.seed, Stream.MAP_CHECKED_CELLS)
-    count = min(CHECKED_CELLS, call.covariates.batch_cells)
+    count = min(CHECKED_CELLS, call.covariates.cells_per_batch)
     cells = pool_of_cells(call.covariates.sample(call.area, count, random))
     if not len(cells.rows):
         cells = call.stand_ins(count)
-    changed = of_changed_features(call.models, call.method, _changed_channels(call, cells))
-    attributor = FromThePast.of(changed, draws)
-    return Rehearsal(AmongAllUnits(attributor, changed), cells, attributor.predictions(changed))
+    changed_models = of_changed_features(call.models, call.method, _changed_channels(call, cells))
+    attributor = FromThePast.of(changed_models, draws)
+    return Rehearsal(
+        AmongAllUnits(attributor, changed_models), cells, attributor.predictions(changed_models)
+    )
 
 
 def _changed_channels(call: MapCall, cells: Pool) -> list[str]:
     """Name the channels in which any of some cells differs from its past."""
     channels: list[str] = []
-    for source, past in past_of(cells.values).items():
-        present, cover = cells.values[source], call.covariates.covers[source]
+    for array_name, past in past_of(cells.values).items():
+        present, cover = cells.values[array_name], call.covariates.covers[array_name]
         if cover.is_column:
             differs = [not pd.Series(past).equals(pd.Series(present))]
         else:

@@ -29,37 +29,41 @@ class _Ratios(NamedTuple):
 
 
 def map_stack(
-    record: Record, given: list[Raster], needed: list[Raster], points: Pair | None
+    record: Record, given_rasters: list[Raster], needed: list[Raster], point_xy: Pair | None
 ) -> Stack:
     """Return the grid and the extent of a map, as a stack.
 
     ``record`` says how the store was cut, and ``is_clipped_to_grid`` if `like=` chose its
-    grid. ``needed`` are those of the ``given`` rasters that the models read, and ``points`` are
-    the x and y of the store's points in the record's CRS.
+    grid. ``needed`` are those of the ``given_rasters`` that the models read, and ``point_xy``
+    are the x and y of the store's points in the record's CRS.
     """
     # The grid of `like=` may be that of a raster which the models do not read.
-    candidates = given if record.is_clipped_to_grid else needed
+    candidates = given_rasters if record.is_clipped_to_grid else needed
     if record.is_clipped_to_grid:
         for raster in candidates:
             if record.grid.has_same_cells(raster.grid):
                 return _stack_on(raster, needed, record)
     never_warped = set(record.file_names).difference(record.warped_layers)
     unwarped_rasters = [raster for raster in candidates if never_warped.intersection(raster.layers)]
-    if not unwarped_rasters and points is not None and _hold_most(needed, points, record.grid.crs):
+    if (
+        not unwarped_rasters
+        and point_xy is not None
+        and _hold_most(needed, point_xy, record.grid.crs)
+    ):
         # These are the store's own rasters, all of which the user had warped onto a template.
         return on_grid(needed, record.grid, record.classes, is_clipped_to_grid=True)
-    reference = min(
+    grid_giver = min(
         unwarped_rasters or needed, key=lambda raster: _misfit(record.grid, raster.grid)
     )
-    return _stack_on(reference, needed, record)
+    return _stack_on(grid_giver, needed, record)
 
 
-def patch_grid(learned: Grid, stack: Stack, window: int) -> Grid:
-    """Return a grid over the ground of a map's stack, with cells of the size of ``learned``.
+def patch_grid(store_grid: Grid, stack: Stack, window: int) -> Grid:
+    """Return a grid over the ground of a map's stack, with cells of the size of ``store_grid``.
 
     That is the grid from which the store's patches were cut, whose cells the models know.
     """
-    ratios = _size_ratios(learned, stack.grid)
+    ratios = _size_ratios(store_grid, stack.grid)
     if window == 1 or ratios == (1, 1):
         return stack.grid
     grid = stack.grid.part(stack.extent)
@@ -94,16 +98,16 @@ def _may_reach(grid: Grid, other: Grid) -> bool:
     return bool(meets_rows and cols.min() < grid.width and cols.max() > 0)
 
 
-def _stack_on(reference: Raster, needed: list[Raster], record: Record) -> Stack:
+def _stack_on(grid_giver: Raster, needed: list[Raster], record: Record) -> Stack:
     """Stack the rasters on the north-up grid of one, which comes first.
 
     ``record`` says how the store was cut: its classes, and whether the grid's edges bound all
     layers.
     """
-    rasters = list(dict.fromkeys([reference, *needed]))
+    rasters = list(dict.fromkeys([grid_giver, *needed]))
     known_crss = [raster.grid.crs for raster in rasters if raster.grid.crs]
     crs = known_crss[0] if known_crss else record.grid.crs
-    grid = replace(_north_up(reference.grid), crs=crs)
+    grid = replace(_north_up(grid_giver.grid), crs=crs)
     return on_grid(rasters, grid, record.classes, record.is_clipped_to_grid)
 
 
@@ -117,29 +121,29 @@ def _north_up(grid: Grid) -> Grid:
     return Grid(affine, ceil((north - south) / height), ceil((east - west) / width), grid.crs)
 
 
-def _hold_most(rasters: list[Raster], points: Pair, crs: str | None) -> bool:
+def _hold_most(rasters: list[Raster], point_xy: Pair, crs: str | None) -> bool:
     """Tell whether most of the points, whose x and y are in ``crs``, lie on any of the rasters."""
-    is_held = np.zeros(len(points[0]), bool)
+    is_held = np.zeros(len(point_xy[0]), bool)
     for grid in {raster.grid for raster in rasters}:
-        is_held |= grid.holds(*grid.locate(*reproject(*points, crs, grid.crs)))
+        is_held |= grid.holds(*grid.locate(*reproject(*point_xy, crs, grid.crs)))
     return bool(is_held.mean() > 0.5)
 
 
-def _misfit(learned: Grid, grid: Grid) -> float:
-    """Measure how far a grid's cell size is from that of ``learned``, the store's grid."""
-    return float(np.abs(np.log(_size_ratios(learned, grid))).sum())
+def _misfit(store_grid: Grid, grid: Grid) -> float:
+    """Measure how far a grid's cell size is from that of the store's grid."""
+    return float(np.abs(np.log(_size_ratios(store_grid, grid))).sum())
 
 
-def _size_ratios(learned: Grid, grid: Grid) -> _Ratios:
+def _size_ratios(store_grid: Grid, grid: Grid) -> _Ratios:
     """Return how many times as wide and high the store's cells are as those of a grid.
 
-    ``learned`` is the store's grid. Cells that count as equal give exactly 1.
+    Cells that count as equal give exactly 1.
     """
-    in_one_unit = learned.crs == grid.crs or (learned.in_degrees and grid.in_degrees)
-    if in_one_unit or not (_is_on_earth(learned) and _is_on_earth(grid)):
-        ratios, tolerance = _size_in_units(learned) / _size_in_units(grid), GRID_TOLERANCE
+    in_one_unit = store_grid.crs == grid.crs or (store_grid.in_degrees and grid.in_degrees)
+    if in_one_unit or not (_is_on_earth(store_grid) and _is_on_earth(grid)):
+        ratios, tolerance = _size_in_units(store_grid) / _size_in_units(grid), GRID_TOLERANCE
     else:
-        ratios, tolerance = _size_in_metres(learned) / _size_in_metres(grid), _STRETCH_TOLERANCE
+        ratios, tolerance = _size_in_metres(store_grid) / _size_in_metres(grid), _STRETCH_TOLERANCE
     if not np.isfinite(ratios).all() or (abs(ratios - 1) <= tolerance).all():
         return _Ratios(1, 1)
     return _Ratios(*ratios.tolist())

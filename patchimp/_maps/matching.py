@@ -38,7 +38,7 @@ class _Points(NamedTuple):
 class Match(NamedTuple):
     """The rasters that give one array of the store, or those of its columns that share a grid."""
 
-    patches: PatchCutter
+    cutter: PatchCutter
     stack: Stack
     """The grid and the extent that a map of them would have."""
     dated_layers: list[str]
@@ -66,7 +66,7 @@ class Matcher:
         self._rasters, self._earlier_rasters = rasters, earlier_rasters
 
     @cached_property
-    def _points(self) -> Pair | None:
+    def _point_xy(self) -> Pair | None:
         """The x and y of the store's points, if it has them."""
         xy = coordinates(self._store)
         return None if xy is None else (xy[:, 0], xy[:, 1])
@@ -82,13 +82,15 @@ class Matcher:
                 "cannot be cut from rasters. Map a model of patches and columns."
             )
         record = Record.from_attrs(self._store[part.source].attrs)
-        given = self._open(
+        given_rasters = self._open(
             part.source, keeps_time_axis=record is not None and record.date_column is not None
         )
         if record is not None:
-            return self._match_by_record(part, record, given)
-        match = self._match_by_record(part, self._guessed_record(part, given), given)
-        self._check_guess(part, match.patches)
+            return self._match_by_record(part, record, given_rasters)
+        match = self._match_by_record(
+            part, self._guessed_record(part, given_rasters), given_rasters
+        )
+        self._check_guess(part, match.cutter)
         return match
 
     def columns(self, keys: Mapping[str, str]) -> tuple[list[Match], dict[str, LayerColumn]]:
@@ -127,19 +129,19 @@ class Matcher:
         ``match`` cuts that array from them. Return None if no point lies on them. The values should
         be exactly equal if the store's record shows the same grid and no less warping.
         """
-        stack = match.patches.layers.stack
+        stack = match.cutter.layers.stack
         points = self._points_on(stack)
         if not points.positions.size:
             return None
         [stored] = read_parts(self._store, [part.centre()], points.positions)
         record = Record.from_attrs(self._store[part.source].attrs)
-        is_exact = (
+        should_be_equal = (
             record is not None
             and record.grid.offset_of(stack.grid) is not None
             and set(stack.warped_layers) <= set(record.warped_layers)
         )
         return Comparison(
-            points.rows, points.cols, stored[:, :, 0, 0], is_exact, match.dated_layers
+            points.rows, points.cols, stored[:, :, 0, 0], should_be_equal, match.dated_layers
         )
 
     def column_comparison(
@@ -153,12 +155,16 @@ class Matcher:
         if not points.positions.size:
             return None
         stored = []
-        for name in match.patches.channels:
+        for name in match.cutter.channels:
             values = stored_values(self._store, columns[name].key)[points.positions]
             stored.append(columns[name].as_numbers(values))
         # A table's values may have been rounded or interpolated.
         return Comparison(
-            points.rows, points.cols, np.column_stack(stored), is_exact=False, dated_layers=[]
+            points.rows,
+            points.cols,
+            np.column_stack(stored),
+            should_be_equal=False,
+            dated_layers=[],
         )
 
     def _open(self, array: str, keeps_time_axis: bool) -> list[Raster]:
@@ -181,8 +187,8 @@ class Matcher:
             return rasters[array]
         return rasters
 
-    def _match_by_record(self, part: Part, record: Record, given: list[Raster]) -> Match:
-        """Prepare to cut a part from the ``given`` rasters, as ``record`` says the store's was."""
+    def _match_by_record(self, part: Part, record: Record, given_rasters: list[Raster]) -> Match:
+        """Prepare to cut a part from the rasters, as ``record`` says the store's was."""
         wanted = list(dict.fromkeys(part.feature_of.values()))
         dated_layers = [layer for layer in record.dated_layers if layer in wanted]
         if dated_layers and self._time is None:
@@ -190,8 +196,8 @@ class Matcher:
                 f"{listing(dated_layers)} changes with time, and a map shows one date. Choose it, "
                 "as in time='2020-06-01' or time=2020."
             )
-        needed, window = _rasters_holding(wanted, given), part.shape[0]
-        stack = map_stack(record, given, needed, self._points)
+        needed, window = _rasters_holding(wanted, given_rasters), part.shape[0]
+        stack = map_stack(record, given_rasters, needed, self._point_xy)
         grid = patch_grid(record.grid, stack, window)
         layers = reopen_layers(record, needed, grid, record.is_clipped_to_grid, self._time)
         return Match(PatchCutter(layers, part.channels, window), stack, dated_layers)
@@ -208,9 +214,12 @@ class Matcher:
             "numbers and class codes, add a raster of that name."
         )
 
-    def _guessed_record(self, part: Part, given: list[Raster]) -> Record:
-        """Guess how patches without a record were cut. Their channels' names tell the classes."""
-        if self._points is None:
+    def _guessed_record(self, part: Part, given_rasters: list[Raster]) -> Record:
+        """Guess how patches without a record were cut. Their channels' names tell the classes.
+
+        ``part.source`` is the name of their array in the store.
+        """
+        if self._point_xy is None:
             raise _unrecorded(part, "its points have no locations at which to compare them")
         classes: dict[str, list[int]] = {}
         for channel, layer in channel_features(self._store, part.source).items():
@@ -225,25 +234,27 @@ class Matcher:
         layers = list(json.loads(attrs.get("sources", "{}")) or part.feature_of.values())
         # Any layer that was not warped may have given the grid, and with it the edges of all.
         never_warped = set(layers) - warped
-        unwarped_rasters = [raster for raster in given if never_warped.intersection(raster.layers)]
+        unwarped_rasters = [
+            raster for raster in given_rasters if never_warped.intersection(raster.layers)
+        ]
         grids = {raster.grid.north_up() for raster in unwarped_rasters}
         if not never_warped or (warped and len(grids) > 1):
             raise _unrecorded(part, "the grid that its layers were warped onto is not known")
-        # With none of those, any raster serves, as the absent layers are named later.
+        # If there is none, any will do, as `_match_by_record` then refuses the absent layers.
         return _plain_record(
-            unwarped_rasters or given[:1],
+            unwarped_rasters or given_rasters[:1],
             classes,
             is_clipped_to_grid=bool(warped),
             auto_nodata_layers=layers,
         )
 
-    def _check_guess(self, part: Part, patches: PatchCutter) -> None:
+    def _check_guess(self, part: Part, cutter: PatchCutter) -> None:
         """Refuse rasters that do not give the very patches of the store at its points."""
-        points = self._points_on(patches.layers.stack)
+        points = self._points_on(cutter.layers.stack)
         if not points.positions.size:
             raise _unrecorded(part, "none of its points lies on these rasters")
         [stored] = read_parts(self._store, [part], points.positions)
-        cut = patches.cut(points.rows, points.cols)
+        cut = cutter.cut(points.rows, points.cols)
         is_same = np.isclose(cut, stored, rtol=ROUNDING, atol=0, equal_nan=True)
         differing = np.array(part.channels)[~is_same.all(axis=(0, 2, 3))]
         if differing.size:
@@ -251,7 +262,7 @@ class Matcher:
 
     def _points_on(self, stack: Stack) -> _Points:
         """Choose a few of the store's points that lie on the rasters."""
-        x, y = self._points or (np.empty(0), np.empty(0))
+        x, y = self._point_xy or (np.empty(0), np.empty(0))
         x, y = reproject(x, y, crs_wkt(self._store), stack.grid.crs)
         positions = np.flatnonzero(stack.holds(x, y))
         positions = positions[:: len(positions) // _POINTS_COMPARED + 1]

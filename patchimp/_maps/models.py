@@ -20,14 +20,14 @@ from patchimp._routes.runner import Runner
 class MeanPrediction(NamedTuple):
     """What the models predict together. Each array is (row, output), and NaN where any fails."""
 
-    in_units: np.ndarray  # of the target, or as a probability
+    in_target_units: np.ndarray  # or as a probability
     sd: np.ndarray  # between the models, in the same units; 0 for one model
-    on_scale: np.ndarray  # on the scale of the attributions
+    on_attribution_scale: np.ndarray
 
     @property
     def is_blank(self) -> np.ndarray:
         """Whether each row lacks a prediction."""
-        return np.isnan(self.in_units[:, 0])
+        return np.isnan(self.in_target_units[:, 0])
 
     def blanked(self, is_blank: np.ndarray) -> "MeanPrediction":
         """Return the same predictions, with NaN in some rows."""
@@ -41,17 +41,17 @@ class MappedModels:
     weights: Sequence[float] | None  # of each model in the mean; None if they are equal
     row_bytes: int  # of all that they read at one cell
     # What gives each model's values with no donors, if it is a sum of trees or is linear.
-    exact: Sequence[ExactTrees | ExactLinear | None]
+    exact_forms: Sequence[ExactTrees | ExactLinear | None]
     differentiators: Sequence[Differentiator] = ()  # of every model, if values may be fitted
 
     @property
     def is_exact(self) -> bool:
         """Whether every model's whole values are known, so no donor is needed.
 
-        ``exact`` has what gives each model's values without walks, or None. It ``is_cut`` if it
+        A model's exact form gives its values without walks, or is None. It ``is_cut`` if it
         leaves out the deep splits of trees.
         """
-        return all(exact is not None and not exact.is_cut for exact in self.exact)
+        return all(exact is not None and not exact.is_cut for exact in self.exact_forms)
 
     def check_here(self) -> None:
         """Refuse a worker on which a model predicts other values than it did for the client."""
@@ -76,12 +76,11 @@ class MappedModels:
     def outputs(self, pool: Pool) -> np.ndarray:
         """Return each model's own predictions for a pool's rows, as (model, row, output).
 
-        A model that has an ``exact`` form, as tables of trees or a linear map, predicts through
-        that.
+        A model that has an exact form, as tables of trees or a linear map, predicts through that.
         """
         by_model = [
             bound.predict_unswapped(pool) if exact is None else exact.predict(pool)
-            for bound, exact in zip(self.question.models, self.exact, strict=True)
+            for bound, exact in zip(self.question.models, self.exact_forms, strict=True)
         ]
         return np.array(by_model, float)
 
@@ -92,19 +91,19 @@ class MappedModels:
         """
         outputs = np.where(np.isinf(outputs), np.nan, outputs)  # or a model's `clip` would hide it
         are_exclusive_classes = self.question.targets.kind == "multiclass"
-        in_units = np.empty_like(outputs)
+        in_target_units = np.empty_like(outputs)
         for model, bound in enumerate(self.question.models):
-            in_units[model] = bound.scale.to_units(outputs[model], are_exclusive_classes)
-        in_units[:, ~np.isfinite(in_units).all(axis=(0, 2))] = np.nan
-        mean = self.mean(in_units)
-        return MeanPrediction(mean, self._sd(in_units - mean), self.mean(outputs))
+            in_target_units[model] = bound.scale.to_units(outputs[model], are_exclusive_classes)
+        in_target_units[:, ~np.isfinite(in_target_units).all(axis=(0, 2))] = np.nan
+        mean = self.mean(in_target_units)
+        return MeanPrediction(mean, self._sd(in_target_units - mean), self.mean(outputs))
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return one model's (draw, unit, row, output) shares of a pool's pairs.
 
-        They come from the model's ``exact`` form, as trees or a linear map, or else from walks.
+        They come from the model's exact form, as trees or a linear map, or else from walks.
         """
-        exact = self.exact[model]
+        exact = self.exact_forms[model]
         if exact is not None:
             return exact.pair_shares(pool)
         return self.question.pair_shares(model, pool, orders)
@@ -112,11 +111,12 @@ class MappedModels:
     def exact_values(self, pool: Pool) -> np.ndarray:
         """Return the models' mean (unit, row, output) Shapley values, found without walks.
 
-        ``exact`` gives them for each model that is trees or is linear. A tree's remainder is left
-        out.
+        A model has an exact form if it is trees or is linear. A tree's remainder is left out.
         """
-        by_model = (exact.values(pool) for exact in self.exact if exact is not None)
-        return next(by_model) if len(self.exact) == 1 else mean_of_models(by_model, self.weights)
+        by_model = (exact.values(pool) for exact in self.exact_forms if exact is not None)
+        if len(self.exact_forms) == 1:
+            return next(by_model)
+        return mean_of_models(by_model, self.weights)
 
     def shares_by_model(self, pool: Pool, orders: np.ndarray) -> np.ndarray:
         """Return the (model, unit, row, output) shares of a pool's rows, averaged over donors."""

@@ -43,16 +43,16 @@ class PatchCutter:
         """The memory that reading one cell takes."""
         return 4 * (len(self.channels) + len(self.layers.stack.layers))
 
-    def locate(self, area: Area, cells: np.ndarray) -> Pair:
+    def locate(self, area: Area, flat_cells: np.ndarray) -> Pair:
         """Return the rows and columns of this array's grid in which an area's cells are centred."""
-        rows, cols = area.on_grid(cells)
+        rows, cols = area.rows_and_cols(flat_cells)
         grid = self.layers.stack.grid
         if grid == area.grid:
             return rows, cols
         x, y = area.grid.to_world(rows + 0.5, cols + 0.5)
         return grid.locate(*reproject(x, y, area.grid.crs, grid.crs))
 
-    def cutter(self, rows: np.ndarray, cols: np.ndarray) -> Callable[[slice], np.ndarray]:
+    def slice_reader(self, rows: np.ndarray, cols: np.ndarray) -> Callable[[slice], np.ndarray]:
         """Return a function that gives (cell, channel, row, col) patches for a slice of cells.
 
         The tile about all the cells is read once, unless they are spread too widely for that, or it
@@ -64,11 +64,11 @@ class PatchCutter:
         elif tile.size * self.cell_bytes <= ONE_READ_BYTES:
             values = self._model_channels(self.layers.cut_tile(tile))
         else:
-            return lambda chosen: self.cut(rows[chosen], cols[chosen])
+            return lambda cell_slice: self.cut(rows[cell_slice], cols[cell_slice])
         patches = every_window(values, self.window)
         tops = rows - self.window // 2 - tile.rows.start
         lefts = cols - self.window // 2 - tile.cols.start
-        return lambda chosen: patches[tops[chosen], lefts[chosen]]
+        return lambda cell_slice: patches[tops[cell_slice], lefts[cell_slice]]
 
     def cut(self, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         """Read the patches about some cells, as `extract` does."""
@@ -79,7 +79,7 @@ class PatchCutter:
         top, left = int(rows.min()) - self.window // 2, int(cols.min()) - self.window // 2
         return Tile.at(top, left, int(np.ptp(rows)) + self.window, int(np.ptp(cols)) + self.window)
 
-    def holding(self, tile: Tile, bands_by_raster: list[np.ndarray]) -> "PatchCutter":
+    def with_tile_in_memory(self, tile: Tile, bands_by_raster: list[np.ndarray]) -> "PatchCutter":
         """Return a cutter that keeps a tile in memory, given each raster's (band, row, col)."""
         values = self._model_channels(self.layers.as_channels(tile, bands_by_raster))
         return replace(self, in_memory=TileValues(tile, values))

@@ -59,7 +59,7 @@ class MapCall:
     models: MappedModels
     covariates: Covariates
     area: Area
-    points: Pool  # of the background
+    background_points: Pool
     applicability: ApplicabilityPlan | None
 
     @property
@@ -72,12 +72,13 @@ class MapCall:
 
         In a map of change, each is the next one's past.
         """
-        by_label = np.argsort(self.points.labels)  # so that the store's order does not matter
-        points = rows_of(self.points, np.resize(by_label, count))
+        # In the order of their labels, so that the store's order does not matter.
+        rows_by_label = np.argsort(self.background_points.labels)
+        points = rows_of(self.background_points, np.resize(rows_by_label, count))
         if self.covariates.past is None:
             return points
         previous = rows_of(points, np.roll(np.arange(count), 1))
-        past = {PAST + source: array for source, array in previous.values.items()}
+        past = {PAST + array_name: array for array_name, array in previous.values.items()}
         return replace(points, values={**points.values, **past})
 
     @property
@@ -92,11 +93,8 @@ class MapCall:
 
     def settings(self) -> dict[str, object]:
         """Return what was asked for, as plain values."""
-        constants, time, past = (
-            self.covariates.constants,
-            self.covariates.time,
-            self.covariates.past,
-        )
+        constants = self.covariates.constants
+        time, past = self.covariates.time, self.covariates.past
         before = None
         if past is not None:
             # At the same date, the past can only be other rasters.
@@ -224,8 +222,8 @@ def _narrowed(study: Study) -> tuple[Study, dict[str, Part]]:
         values = {name: covers[name].select(array) for name, array in bound.sample.values.items()}
         sample = replace(bound.sample, values=values)
         models.append(replace(bound, inputs=narrowed(bound.inputs, covers), sample=sample))
-    main_array_first = sorted(covers, key=lambda source: source != MAIN_ARRAY)
-    return replace(study, models=models), {source: covers[source] for source in main_array_first}
+    main_array_first = sorted(covers, key=lambda array_name: array_name != MAIN_ARRAY)
+    return replace(study, models=models), {name: covers[name] for name in main_array_first}
 
 
 def _check_fits(study: Study) -> None:
@@ -279,11 +277,11 @@ def _tried_models(study: Study, method: Shapley, points: Pool, is_change: bool) 
     if is_change:  # which has no background, and reads every cell twice
         none_exact = [None] * len(runners)
         return MappedModels(
-            question, runners, study.ensemble_weights, 2 * cell_bytes, exact=none_exact
+            question, runners, study.ensemble_weights, 2 * cell_bytes, exact_forms=none_exact
         )
     trees = exact_trees(runners, background_of=lambda model: [points])
-    exact = [
+    exact_forms = [
         of_trees or exact_linear(runner, points)
         for runner, of_trees in zip(runners, trees, strict=True)
     ]
-    return MappedModels(question, runners, study.ensemble_weights, cell_bytes, exact)
+    return MappedModels(question, runners, study.ensemble_weights, cell_bytes, exact_forms)

@@ -52,7 +52,9 @@ def prepare_map(call: MapCall, scheduler: Scheduler, to_resume: bool) -> MapJob:
     with model_tasks(call.models, scheduler) as tasks:
         approach = approach or _against_the_background(call, tasks)
         if call.applicability is not None:
-            assessor = call.applicability.learn(tasks, witness=rows_of(call.points, slice(1)))
+            assessor = call.applicability.learn(
+                tasks, witness=rows_of(call.background_points, slice(1))
+            )
     return MapJob(call, checksums, approach, assessor)
 
 
@@ -60,7 +62,7 @@ def _scanned(
     call: MapCall, to_resume: bool, progress: bool | None
 ) -> tuple[MapCall, dict[str, str], list[str]]:
     """Scan the rasters. Return the call, each layer's checksum, and the layers that changed."""
-    area, points, past = call.area, call.points.values, call.covariates.past
+    area, points, past = call.area, call.background_points.values, call.covariates.past
     needs_checksums = to_resume or past is not None
     covariates, checksums = scan(call.covariates, area, points, needs_checksums, progress)
     if past is None:
@@ -80,7 +82,7 @@ def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
     deep splits, a formula fitted to gradients, or walks to a few donors.
     """
     models = call.models
-    background = Background.of(call.points, call.covariates.covers, tasks)
+    background = Background.of(call.background_points, call.covariates.covers, tasks)
     attributor: FromTables | FromCutTrees | FittedValues | SharedDonors
     if models.is_exact:
         attributor, error = FromTables(), MapError.none(models)
@@ -100,7 +102,7 @@ def _against_the_background(call: MapCall, tasks: ModelTasks) -> Approach:
         error=error,
         mean_prediction=background.mean_prediction,
         attributes={
-            "background_points": len(call.points.rows),
+            "background_points": len(call.background_points.rows),
             "donors": json.dumps(attributor.donor_labels),
         },
         fingerprint=fingerprint,
@@ -118,7 +120,7 @@ def _donors_within_error(
     def measure(solution: Solution) -> MapError:
         """Measure the error of a choice of donors, given the points' values against them."""
         draws = solution.attributor.draws
-        make_checks = partial(background.checks, solution.values, draws, cells, models)
+        make_checks = partial(background.checks, solution.point_values, draws, cells, models)
         return measure_error(solution.attributor, make_checks, call.witness, tasks)
 
     solve = partial(background.solve, tasks=tasks)
@@ -132,9 +134,9 @@ def _donors_within_error(
 def draws_against_background(models: MappedModels) -> Sequence[int]:
     """Return the numbers of donors that are tried for these models.
 
-    Fewer are tried if all have ``exact`` tables, as only the trees' remainders are then sampled.
+    Fewer are tried if all have exact tables, as only the trees' remainders are then sampled.
     """
-    return _FEWER_DRAWS_TO_TRY if all(models.exact) else DRAWS_TO_TRY
+    return _FEWER_DRAWS_TO_TRY if all(models.exact_forms) else DRAWS_TO_TRY
 
 
 def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Scheduler) -> Approach:
@@ -150,9 +152,8 @@ def _against_the_past(call: MapCall, changed_layers: list[str], scheduler: Sched
         attributor_of_changed, error = _orders_within_error(call, tasks)
     warn_if_short(call.method, error, attributor_of_changed.draws)
     attributor = AmongAllUnits(attributor_of_changed, models)
-    by_feature = attributor.widened(error.by_feature, call.models)[
-        : len(call.models.question.names)
-    ]
+    error_by_unit = attributor.widened(error.by_feature, call.models)  # (unit, output)
+    by_feature = error_by_unit[: len(call.models.question.names)]
     return Approach(
         attributor=attributor,
         is_exact=error.relative < _ROUNDING,
@@ -192,11 +193,13 @@ def cells_to_check(call: MapCall, tasks: ModelTasks) -> Pool:
     wanted = min(_SAMPLED_FOR_A_CHECKED_CELL * count, cells_in_budget)
     sample = pool_of_cells(call.covariates.sample(call.area, wanted, random))
     pools = in_batches(sample, call.models.batch_rows(draws=1))
-    verdicts = tasks.on_pools("Choosing cells to check", _can_be_checked, pools, call.witness)
-    accepted = np.flatnonzero(np.concatenate([[], *verdicts]))
-    if not len(accepted):  # as nearly all are blank or unchanged
+    can_check_by_pool = tasks.on_pools(
+        "Choosing cells to check", _can_be_checked, pools, call.witness
+    )
+    accepted_rows = np.flatnonzero(np.concatenate([[], *can_check_by_pool]))
+    if not len(accepted_rows):  # as nearly all are blank or unchanged
         return call.stand_ins(count)
-    return rows_of(sample, np.resize(accepted, count))
+    return rows_of(sample, np.resize(accepted_rows, count))
 
 
 def _can_be_checked(models: MappedModels, pool: Pool, witness: Pool) -> np.ndarray:
@@ -204,5 +207,7 @@ def _can_be_checked(models: MappedModels, pool: Pool, witness: Pool) -> np.ndarr
     predicted = Explainer(models, witness).predict(pool)
     if predicted.before is None:
         return ~predicted.is_blank
-    has_changed = (predicted.now.on_scale != predicted.before.on_scale).any(axis=1)
+    has_changed = (predicted.now.on_attribution_scale != predicted.before.on_attribution_scale).any(
+        axis=1
+    )
     return has_changed & ~predicted.is_blank

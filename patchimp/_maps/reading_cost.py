@@ -35,7 +35,7 @@ def reading_cost(covariates: Covariates, area: Area, tile_shape: tuple[int, int]
     """
     areas = list(area.tiles_in_mask())
     of_the_past = [] if covariates.past is None else covariates.past.patch_cutters
-    scans = [ArrayScan.of(patches, areas) for patches in [*covariates.patch_cutters, *of_the_past]]
+    scans = [ArrayScan.of(cutter, areas) for cutter in [*covariates.patch_cutters, *of_the_past]]
     readings: list[_TimedPiece] = []
     for scan in scans:
         pieces = scan.pieces()
@@ -61,7 +61,7 @@ def _tiles(area: Area, tile_shape: tuple[int, int]) -> list[Area]:
 
 def _cut(covariates: Covariates, tile: Area) -> None:
     """Cut all of a tile's patches and drop them, so that the cutting can be timed."""
-    for _ in covariates.batches(tile, covariates.batch_cells):
+    for _ in covariates.batches(tile, covariates.cells_per_batch):
         pass
 
 

@@ -32,7 +32,7 @@ class Accepted(NamedTuple):
 class _ValuePlace(NamedTuple):
     """Where one value of a row is."""
 
-    source: str  # the name of an array or a column
+    array_name: str  # the name of an array or a column
     position: int  # in an array's flattened (channel, row, col); 0 in a column
 
 
@@ -58,7 +58,7 @@ class Sieve:
         If a model raises, the rows are halved until the refused ones stand alone. For each of
         those, the rows with the same offending value are sought, until several searches find none.
         """
-        all_rows = np.arange(len(pool.rows))
+        all_rows = np.arange(len(pool.rows))  # positions in the pool
         values = self._try(pool)
         if values is not None:
             yield Accepted(all_rows, values)
@@ -67,7 +67,7 @@ class Sieve:
         is_refused = np.zeros(len(all_rows), bool)
         vain_searches = 0
         has_gap = _has_gap(pool)  # which is the likeliest cause
-        waiting = [all_rows[has_gap], all_rows[~has_gap]]
+        waiting = [all_rows[has_gap], all_rows[~has_gap]]  # sets of rows still to try
         while waiting:
             rows = waiting.pop()
             rows = rows[~is_refused[rows]]
@@ -101,17 +101,17 @@ class Sieve:
         its_own_donor = np.zeros((draws, 1), np.intp)
         self.work(replace(self.witness, donors=its_own_donor))
 
-    def _refused_alike(self, pool: Pool, row: int, is_open: np.ndarray) -> np.ndarray:
+    def _refused_alike(self, pool: Pool, row: int, may_be_accepted: np.ndarray) -> np.ndarray:
         """Return the other rows that have the value for which one row is refused.
 
-        ``is_open`` marks the rows that are not yet known to be refused.
+        ``may_be_accepted`` marks the rows that are not yet known to be refused.
         """
         no_rows = np.empty(0, np.intp)
         culprit = self._culprit(pool, row)
         if culprit is None:
             return no_rows
         codes, _ = pd.factorize(_values_at(pool, culprit))  # which gives missing values one code
-        alike = np.flatnonzero((codes == codes[row]) & is_open)
+        alike = np.flatnonzero((codes == codes[row]) & may_be_accepted)  # positions in the pool
         # The value may have been refused only for being out of place in the witness.
         if len(alike) and self._try(pool.subset(alike[-1:])) is not None:
             return no_rows
@@ -151,20 +151,20 @@ def _places_with_missing_first(pool: Pool, row: int) -> list[_ValuePlace]:
     """
     missing: list[_ValuePlace] = []
     present: list[_ValuePlace] = []
-    for source, array in pool.values.items():
+    for array_name, array in pool.values.items():
         is_missing = np.ravel(pd.isna(array[row : row + 1]))
         missing += [
-            _ValuePlace(source, position) for position in np.flatnonzero(is_missing).tolist()
+            _ValuePlace(array_name, position) for position in np.flatnonzero(is_missing).tolist()
         ]
         present += [
-            _ValuePlace(source, position) for position in np.flatnonzero(~is_missing).tolist()
+            _ValuePlace(array_name, position) for position in np.flatnonzero(~is_missing).tolist()
         ]
     return missing + present
 
 
 def _values_at(pool: Pool, place: _ValuePlace) -> pd.Series:
     """Return every row's value in one place."""
-    array = pool.values[place.source]
+    array = pool.values[place.array_name]
     if array.ndim == 1:
         return pd.Series(array)
     index = np.unravel_index(place.position, array.shape[1:])
@@ -176,12 +176,12 @@ def _witness_with_values(
 ) -> Pool:
     """Return the witness with the values that one row of a pool has in some places."""
     values = dict(witness.values)
-    for source in {place.source for place in places}:
-        of_row = pool.values[source][row : row + 1]
+    for array_name in {place.array_name for place in places}:
+        of_row = pool.values[array_name][row : row + 1]
         if of_row.ndim == 1:
-            values[source] = of_row
+            values[array_name] = of_row
             continue
         is_taken = np.zeros(of_row.size, bool)
-        is_taken[[place.position for place in places if place.source == source]] = True
-        values[source] = np.where(is_taken.reshape(of_row.shape), of_row, values[source])
+        is_taken[[place.position for place in places if place.array_name == array_name]] = True
+        values[array_name] = np.where(is_taken.reshape(of_row.shape), of_row, values[array_name])
     return replace(witness, values=values)

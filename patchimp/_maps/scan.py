@@ -78,19 +78,19 @@ class ArrayScan:
 
     @classmethod
     def of(
-        cls, patches: PatchCutter, areas: list[Area], class_columns: Iterable[str] = ()
+        cls, cutter: PatchCutter, areas: list[Area], class_columns: Iterable[str] = ()
     ) -> "ArrayScan":
         """Plan to read all that one array's patches take about the cells of some areas.
 
         ``class_columns`` names the layers that are read as columns of classes.
         """
-        read_layers = list(dict.fromkeys(patches.layer_of_channel.values()))
-        categorical = [*patches.layers.classes, *class_columns]
-        tiles_needed = [_tile_needed(patches, area) for area in areas]
-        return cls(patches.layers, read_layers, categorical, tiles_needed)
+        read_layers = list(dict.fromkeys(cutter.layer_of_channel.values()))
+        categorical = [*cutter.layers.classes, *class_columns]
+        tiles_needed = [_tile_needed(cutter, area) for area in areas]
+        return cls(cutter.layers, read_layers, categorical, tiles_needed)
 
     @property
-    def searched(self) -> list[str]:
+    def auto_nodata_layers(self) -> list[str]:
         """The layers that the models read, and in which stray nodata codes are to be sought."""
         return [layer for layer in self.read_layers if layer in self.layers.auto_nodata_layers]
 
@@ -121,7 +121,10 @@ class ArrayScan:
         Each holds no other raster than its own. A small scan's functions return the cells too.
         """
         read = partial(
-            _read, searched=self.searched, categorical=self.categorical, keep=self.is_small
+            _read,
+            auto_nodata_layers=self.auto_nodata_layers,
+            categorical=self.categorical,
+            keep=self.is_small,
         )
         return [partial(read, piece) for piece in pieces]
 
@@ -135,25 +138,24 @@ def scan(
 ) -> Scanned:
     """Read all the cells that a map needs, mask their stray codes and warn of new classes.
 
-    ``points`` has rows of the store, whose values the models have taken as true. The covariates'
-    ``tables`` cut the layers that the models take as columns.
+    ``points`` has rows of the store, whose values the models have taken as true.
     """
     scanner = _Scanner(list(area.tiles_in_mask()), needs_checksums, progress)
-    arrays = {}
-    for key, patches in covariates.arrays.items():
-        by_channel = dict(zip(patches.channels, points[key].swapaxes(0, 1), strict=True))
-        arrays[key] = scanner.scanned(patches, by_channel, class_columns={})
-    tables = []
-    for patches in covariates.tables:
+    array_cutters = {}
+    for key, cutter in covariates.array_cutters.items():
+        by_channel = dict(zip(cutter.channels, points[key].swapaxes(0, 1), strict=True))
+        array_cutters[key] = scanner.scanned(cutter, by_channel, class_columns={})
+    column_cutters = []
+    for cutter in covariates.column_cutters:
         by_layer, class_columns = {}, {}
-        for layer in patches.channels:
-            column = covariates.columns[layer]
-            if column.codes is None:
+        for layer in cutter.channels:
+            column = covariates.column_of_layer[layer]
+            if column.raster_codes is None:
                 by_layer[layer] = column.as_numbers(points[column.key])
             else:
-                by_layer[layer], class_columns[layer] = column.codes, column
-        tables.append(scanner.scanned(patches, by_layer, class_columns))
-    scanned = replace(covariates, arrays=arrays, tables=tables)
+                by_layer[layer], class_columns[layer] = column.raster_codes, column
+        column_cutters.append(scanner.scanned(cutter, by_layer, class_columns))
+    scanned = replace(covariates, array_cutters=array_cutters, column_cutters=column_cutters)
     scanned.warn_of_differences()  # only now, as a small map's rasters are then in memory
     return Scanned(scanned, scanner.checksums())
 
@@ -175,7 +177,7 @@ class _Scanner:
 
     def scanned(
         self,
-        patches: PatchCutter,
+        cutter: PatchCutter,
         store_values: Mapping[str, np.ndarray],
         class_columns: Mapping[str, LayerColumn],
     ) -> PatchCutter:
@@ -185,29 +187,34 @@ class _Scanner:
         ``class_columns`` has the layers that are columns of classes. A small array's cells stay in
         the cutter's memory.
         """
-        layers, plan = patches.layers, ArrayScan.of(patches, self._areas, class_columns)
-        if not (plan.is_small or plan.searched or plan.categorical or self._needs_checksums):
-            return patches
-        findings, bands_by_raster = self._run(plan)
+        layers, array_scan = cutter.layers, ArrayScan.of(cutter, self._areas, class_columns)
+        layers_to_search = array_scan.auto_nodata_layers or array_scan.categorical
+        if not (array_scan.is_small or layers_to_search or self._needs_checksums):
+            return cutter
+        findings, bands_by_raster = self._run(array_scan)
         listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
-        strays = findings.stray_codes(layers.stack, trusted={**listed_classes, **store_values})
-        warn_of_stray_codes(strays, place="where the map reads it")
-        _warn_of_new_classes(patches, class_columns, findings, strays)
-        if strays:  # What has been read still holds them.
-            return replace(patches, layers=layers.with_stray_codes(strays))
-        return patches.holding(plan.bounding_tile, bands_by_raster) if plan.is_small else patches
+        stray_codes_by_layer = findings.stray_codes(
+            layers.stack, trusted={**listed_classes, **store_values}
+        )
+        warn_of_stray_codes(stray_codes_by_layer, place="where the map reads it")
+        _warn_of_new_classes(cutter, class_columns, findings, stray_codes_by_layer)
+        if stray_codes_by_layer:  # What has been read still holds them.
+            return replace(cutter, layers=layers.with_stray_codes(stray_codes_by_layer))
+        if array_scan.is_small:
+            return cutter.with_tile_in_memory(array_scan.bounding_tile, bands_by_raster)
+        return cutter
 
-    def _run(self, plan: ArrayScan) -> tuple[Findings, list[np.ndarray]]:
+    def _run(self, array_scan: ArrayScan) -> tuple[Findings, list[np.ndarray]]:
         """Read each tile in a task, and add up the layers' checksums.
 
         Return the possible nodata codes and the classes that were met. If the scan is small, also
         return each raster's (band, row, col) values.
         """
-        tasks, findings, kept_bands = plan.tasks(plan.pieces()), Findings(), {}
+        tasks, findings, kept_bands = array_scan.tasks(array_scan.pieces()), Findings(), {}
 
         def receive(task: int, reading: _Reading) -> None:
             """Take in one tile's checksums, its codes and classes, and any cells that it kept."""
-            for layer in reading.checksums.keys() & plan.read_layers:
+            for layer in reading.checksums.keys() & array_scan.read_layers:
                 self._checksum_by_layer[layer] += reading.checksums[layer]
             findings.add(reading.findings)
             if reading.bands is not None:
@@ -219,7 +226,7 @@ class _Scanner:
         return findings, [kept_bands[task] for task in sorted(kept_bands)]
 
 
-def _tile_needed(patches: PatchCutter, area: Area) -> Tile:
+def _tile_needed(cutter: PatchCutter, area: Area) -> Tile:
     """Return the tile of the patches' grid that holds all that an area reads."""
     whole, first, last = slice(None), slice(0, 1), slice(-1, None)
     borders = [(first, whole), (last, whole), (whole, first), (whole, last)]
@@ -228,11 +235,11 @@ def _tile_needed(patches: PatchCutter, area: Area) -> Tile:
     row_step = max(len(area.rows) // _SAMPLED_CELLS, 1)
     col_step = max(len(area.cols) // _SAMPLED_CELLS, 1)
     sampled_parts.append(area.part(slice(None, None, row_step), slice(None, None, col_step)))
-    rows, cols = np.hstack([patches.locate(part, np.arange(part.size)) for part in sampled_parts])
+    rows, cols = np.hstack([cutter.locate(part, np.arange(part.size)) for part in sampled_parts])
     has_place = rows != NOWHERE
     if not has_place.any():
-        return patches.tile_about(np.array([0]), np.array([0]))
-    return patches.tile_about(rows[has_place], cols[has_place])
+        return cutter.tile_about(np.array([0]), np.array([0]))
+    return cutter.tile_about(rows[has_place], cols[has_place])
 
 
 def _tiles(stacked: StackedRaster, tiles_needed: list[Tile]) -> list[Tile]:
@@ -253,15 +260,17 @@ def _tiles(stacked: StackedRaster, tiles_needed: list[Tile]) -> list[Tile]:
     return tiles
 
 
-def _read(piece: RasterTile, searched: list[str], categorical: list[str], keep: bool) -> _Reading:
+def _read(
+    piece: RasterTile, auto_nodata_layers: list[str], categorical: list[str], keep: bool
+) -> _Reading:
     """Read one tile of a raster, and return its layers' checksums and what was met in them.
 
-    That is the possible nodata codes of the ``searched`` layers, and the values of the
+    That is the possible nodata codes of the ``auto_nodata_layers``, and the values of the
     ``categorical`` ones. With ``keep``, the (band, row, col) values come back too.
     """
     stacked, tile = piece
     layers = stacked.raster.layers
-    search = CodeSearch(layer for layer in layers if layer in searched)
+    search = CodeSearch(layer for layer in layers if layer in auto_nodata_layers)
     bands = stacked.cut_tile(tile, search)
     # The checksums of tiles are added up, so each must depend on where its tile lies.
     rows, cols = tile.moved(-stacked.top, -stacked.left)
@@ -275,22 +284,22 @@ def _read(piece: RasterTile, searched: list[str], categorical: list[str], keep: 
 
 
 def _warn_of_new_classes(
-    patches: PatchCutter,
+    cutter: PatchCutter,
     class_columns: Mapping[str, LayerColumn],
     findings: Findings,
-    strays: Mapping[str, list[float]],
+    stray_codes_by_layer: Mapping[str, list[float]],
 ) -> None:
     """Name the classes under the map that the store lacks, in the layers that a model reads.
 
-    ``findings`` has the values that were met in each, and ``strays`` their stray nodata codes.
-    ``class_columns`` has the layers that are columns of classes.
+    ``findings`` has the values that were met in each. ``class_columns`` has the layers that are
+    columns of classes.
     """
-    for layer in dict.fromkeys(patches.layer_of_channel.values()):
+    for layer in dict.fromkeys(cutter.layer_of_channel.values()):
         column = class_columns.get(layer)
-        known_codes = patches.layers.classes.get(layer) if column is None else column.codes
+        known_codes = cutter.layers.classes.get(layer) if column is None else column.raster_codes
         if known_codes is None:
             continue
-        expected = np.array([*known_codes, *strays.get(layer, ())], np.float32)
+        expected = np.array([*known_codes, *stray_codes_by_layer.get(layer, ())], np.float32)
         new_values = findings.class_values[layer].difference(expected.tolist())
         if not new_values:
             continue

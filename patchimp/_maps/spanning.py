@@ -16,7 +16,7 @@ from patchimp._inputs.parts import Part, StoredValues
 from patchimp._inputs.pool import StoreArrays
 from patchimp._inputs.units import Unit
 
-_ROUNDS = 4  # of exchanging each donor for a better one
+_PASSES = 4  # of exchanging each donor for a better one
 _MOST_CLASSES = 16  # of a column that are told apart
 
 
@@ -28,8 +28,8 @@ def traits(
     A patch's traits are its centre and its mean, and a column's its value or its classes.
     """
     of_channel: dict[str, list[StoredValues]] = defaultdict(list)  # each trait is (row,)
-    for source, part in covers.items():
-        stored = values[source]
+    for array_name, part in covers.items():
+        stored = values[array_name]
         if not part.is_column:
             middle = stored.shape[2] // 2
             centres, means = stored[:, :, middle, middle], np.nan_to_num(stored).mean(axis=(2, 3))
@@ -71,9 +71,9 @@ def spanning(distances: np.ndarray, count: int, seed: int) -> np.ndarray:
     shuffled = generator(seed, Stream.MAP_DONORS).permutation(row_count)
     if count >= row_count:
         return np.tile(shuffled, count // row_count)
-    chosen = shuffled[:count]
+    chosen = shuffled[:count]  # positions among the rows
     mean_to_all, sum_to_chosen = distances.mean(axis=0), distances[chosen].sum(axis=0)
-    for _ in range(_ROUNDS):
+    for _ in range(_PASSES):
         for place in range(count):
             sum_to_chosen -= distances[chosen[place]]
             chosen[place] = np.argmin(count * mean_to_all - sum_to_chosen)

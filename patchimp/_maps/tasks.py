@@ -79,7 +79,7 @@ def pool_of_cells(values: StoreArrays) -> Pool:
 
 def rows_of(pool: Pool, rows: np.ndarray | slice) -> Pool:
     """Return some rows of a pool that has no donors. A row may be taken more than once."""
-    values = {source: array[rows] for source, array in pool.values.items()}
+    values = {array_name: array[rows] for array_name, array in pool.values.items()}
     return Pool.alone(values, pool.rows[rows], pool.labels[rows])
 
 

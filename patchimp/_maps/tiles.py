@@ -60,15 +60,18 @@ class CellMapper:
     def values(self, batch: CellBatch, pool: Pool) -> dict[str, np.ndarray]:
         """Return all the variables that a map may have at a batch of cells, as (..., cell).
 
-        ``pool`` holds the same cells. ``batch.is_whole`` marks those with no gap in their patches,
-        and the ``assessor`` judges applicability.
+        ``pool`` holds the same cells, and the ``assessor`` judges applicability.
         """
         predicted, attribution_of_units = self.explainer.explain(pool, self.attributor)
         starting_prediction = (
-            self.mean_prediction if predicted.before is None else predicted.before.on_scale
+            self.mean_prediction
+            if predicted.before is None
+            else predicted.before.on_attribution_scale
         )
         unexplained = (
-            predicted.now.on_scale - starting_prediction - attribution_of_units.sum(axis=0)
+            predicted.now.on_attribution_scale
+            - starting_prediction
+            - attribution_of_units.sum(axis=0)
         )
         feature_count = len(self.explainer.models.question.names)
         attribution = np.moveaxis(attribution_of_units[:feature_count], 2, 0).astype(np.float32)
@@ -78,8 +81,8 @@ class CellMapper:
             "attribution": attribution,
             "attribution_gap": unexplained.T,
             "dominant": self._dominant(attribution),
-            "unpredicted": is_blank & batch.is_whole,
-            "missing_layer": np.where(is_blank & ~batch.is_whole, batch.gap_layers, np.nan),
+            "unpredicted": is_blank & batch.has_no_gap,
+            "missing_layer": np.where(is_blank & ~batch.has_no_gap, batch.gap_layers, np.nan),
         }
         if self.assessor is not None:
             values |= self.assessor.assess(present_of(batch.values), is_blank)
@@ -108,9 +111,9 @@ class CellMapper:
 
 def _prediction_variables(predicted: Predicted) -> dict[str, np.ndarray]:
     """Return the (output, cell) predictions under the names that a map gives them."""
-    variables = {"prediction": predicted.now.in_units.T}
+    variables = {"prediction": predicted.now.in_target_units.T}
     if predicted.before is not None:
-        variables["prediction_before"] = predicted.before.in_units.T
+        variables["prediction_before"] = predicted.before.in_target_units.T
     return variables
 
 
@@ -139,28 +142,30 @@ class TileWork:
         """
         tile_values = {name: self._blank(name, region) for name in self.schema.variables}
         for batch, pool in self._batches(tick, region):
-            tile_values["missing_layer"][batch.cells_left_out] = batch.lacking_layers
-            if not len(batch.cells):
+            tile_values["missing_layer"][batch.flat_cells_left_out] = batch.lacking_layers
+            if not len(batch.flat_cells):
                 continue
             batch_values = self.mapper.values(batch, pool)
             for name, of_tile in tile_values.items():
-                of_tile[..., batch.cells] = batch_values[name].reshape(*of_tile.shape[:-1], -1)
-        not_kept = self.writer.put(region, self.schema.shaped(region, tile_values))
+                of_tile[..., batch.flat_cells] = batch_values[name].reshape(*of_tile.shape[:-1], -1)
+        unwritten_values = self.writer.put(region, self.schema.shaped(region, tile_values))
         if self.files is not None:
             self.files.write_checkpoint(checkpoint_name(region), b"")
-        return RegionValues(not_kept)
+        return RegionValues(unwritten_values)
 
     def repeats_kept_tile(self, tick: Tick, region: Region) -> bool:
         """Return whether the models still predict what an earlier attempt wrote for a tile."""
         names = [name for name in ("prediction", "prediction_before") if name in self.schema.large]
-        kept = {name: self._kept(name, region) for name in names}
-        was_blank = np.isnan(kept["prediction"][0])
-        repeated = {name: np.full_like(values, np.nan) for name, values in kept.items()}
+        written = {name: self._kept(name, region) for name in names}
+        was_blank = np.isnan(written["prediction"][0])  # (cell,)
+        repeated = {name: np.full_like(values, np.nan) for name, values in written.items()}
         for batch, pool in self._batches(tick, region):
-            if len(batch.cells):
-                for name, values in self.mapper.predictions(pool, was_blank[batch.cells]).items():
-                    repeated[name][:, batch.cells] = values
-        return all(self._agree(repeated[name].T, kept[name].T) for name in names)
+            if len(batch.flat_cells):
+                for name, values in self.mapper.predictions(
+                    pool, was_blank[batch.flat_cells]
+                ).items():
+                    repeated[name][:, batch.flat_cells] = values
+        return all(self._agree(repeated[name].T, written[name].T) for name in names)
 
     def _kept(self, name: str, region: Region) -> np.ndarray:
         """Read back the (output, cell) predictions that an earlier attempt wrote for a tile."""
@@ -168,26 +173,27 @@ class TileWork:
         on_disk = self.files.read_chunk(name, self.schema.index(name, region))
         return on_disk.reshape(self.mapper.explainer.models.question.width, -1)
 
-    def _agree(self, predicted: np.ndarray, kept: np.ndarray) -> bool:
+    def _agree(self, predicted: np.ndarray, written: np.ndarray) -> bool:
         """Return whether (cell, output) predictions have the same blanks, and else agree.
 
-        They may differ by rounding, at the scale of those ``kept`` and of the runners' trial
-        predictions.
+        They may differ by rounding, at the scale of those ``written`` earlier and of the runners'
+        trial predictions.
         """
-        if not np.array_equal(np.isnan(predicted), np.isnan(kept)):
+        if not np.array_equal(np.isnan(predicted), np.isnan(written)):
             return False
-        has_value = np.isfinite(kept).all(axis=1)
+        has_value = np.isfinite(written).all(axis=1)
         runners = self.mapper.explainer.models.runners
-        in_units = [runner.bound.scale.to_units(runner.sample_predictions) for runner in runners]
-        seen = np.concatenate([kept[has_value], *in_units])
-        tolerance = rounding(seen, max(runner.bound.rounding_share for runner in runners))
-        return agree(predicted[has_value], kept[has_value], tolerance)
+        of_trials = [runner.bound.scale.to_units(runner.sample_predictions) for runner in runners]
+        typical_predictions = np.concatenate([written[has_value], *of_trials])
+        relative_rounding = max(runner.bound.rounding_share for runner in runners)
+        tolerance = rounding(typical_predictions, relative_rounding)
+        return agree(predicted[has_value], written[has_value], tolerance)
 
     def _batches(self, tick: Tick, region: Region) -> Iterator[tuple[CellBatch, Pool]]:
         """Read a tile, and yield each batch with the pool of its cells, which may be none."""
         tile = self.area.part(region["y"], region["x"])
         for batch in self.covariates.batches(tile, self.mapper.batch_rows):
-            pool = Pool.alone(batch.values, batch.cells, batch.cells)
+            pool = Pool.alone(batch.values, batch.flat_cells, batch.flat_cells)
             yield batch, pool.metered(lambda _: tick(0))
             tick(batch.tile_cell_count)
 

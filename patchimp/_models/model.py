@@ -217,10 +217,10 @@ def _table_of_named_columns(
     A name is a channel's centre cell, a column of the store, or a mean such as ``slope_mean5``.
     """
     catalogue = Catalogue(store)
-    channels = list(catalogue.patch_channels)
+    channels = list(catalogue.feature_of_patch_channel)
     columns = [
         name
-        for name, variable_name in catalogue.variables.items()
+        for name, variable_name in catalogue.key_of_name.items()
         if store.variables[variable_name].ndim == 1
     ]
     window_means = []

@@ -30,7 +30,7 @@ class Assessor:
     describer: Describer
     ranges: Ranges
     space: Space
-    points: np.ndarray  # (point, axis): the positions of the training points, or of a sample
+    training_positions: np.ndarray  # (point, axis), of the training points or of a sample
     mean_distance: float  # between those points
     threshold: float
     features: Sequence[str]  # those that `most_dissimilar` numbers
@@ -42,14 +42,13 @@ class Assessor:
     def assess(self, values: StoreArrays, is_blank: np.ndarray) -> dict[str, np.ndarray]:
         """Return each of `VARIABLES`, shaped (cell,), for cells that hold what the models read.
 
-        ``values`` are their arrays and columns by name. ``self.points`` is the training points'
-        (point, axis) positions.
+        ``values`` are their arrays and columns by name. ``is_blank`` is (cell,).
         """
         variables: dict[str, np.ndarray] = {
             name: np.full(len(is_blank), False if dtype is bool else np.nan, dtype)
             for name, dtype in VARIABLES.items()
         }
-        cell_bytes = self.points.itemsize * len(self.describer.traits)
+        cell_bytes = self.training_positions.itemsize * len(self.describer.traits)
         for batch in even_slices(len(is_blank), BATCH_BYTES // cell_bytes):
             traits = self.describer.describe({name: array[batch] for name, array in values.items()})
             is_mapped = ~is_blank[batch]
@@ -68,14 +67,13 @@ class Assessor:
         novelty = self.ranges.novelty(traits[:, is_centre])
         has_unmet_layer = novelty.is_unmet.any(axis=1)
 
-        squared_offsets = np.square(offsets_from_nearest(self.space.positions(traits), self.points))
-        dissimilarity = (np.sqrt(squared_offsets.sum(axis=1)) / self.mean_distance).astype(
-            np.float32
-        )
+        offsets = offsets_from_nearest(self.space.positions(traits), self.training_positions)
+        squared_offsets = np.square(offsets)  # (cell, axis)
+        distances = np.sqrt(squared_offsets.sum(axis=1))
+        dissimilarity = (distances / self.mean_distance).astype(np.float32)
 
-        blame_by_feature = (
-            squared_offsets @ self.in_feature[self.space.trait_of_axis]
-        )  # (cell, feature)
+        axis_in_feature = self.in_feature[self.space.trait_of_axis]
+        blame_by_feature = squared_offsets @ axis_in_feature  # (cell, feature)
         # What makes a cell inapplicable at any distance outranks all that makes it distant.
         is_unmet_centre = novelty.is_unmet[has_unmet_layer] @ self.ranges.in_layer.T
         blame_by_feature[has_unmet_layer] = is_unmet_centre @ self.in_feature[is_centre] > 0
@@ -92,7 +90,7 @@ class Assessor:
         """Return what a map records of how its applicability was found."""
         return {
             "threshold": self.threshold,
-            "training_points": len(self.points),
+            "training_points": len(self.training_positions),
             "applicability_features": json.dumps(list(self.features)),
             "applicability_weights": json.dumps(dict(self.weights)),
             "applicability_folds": self.folds_in_words,

@@ -28,12 +28,10 @@ class Space:
     squared distance from any value is then what that of a random training point is on average.
     """
 
-    traits: np.ndarray  # the numbers of the traits that count
+    kept_traits: np.ndarray  # the numbers of the traits that count
     means: np.ndarray  # of those traits
     factors: np.ndarray  # that scale and weight them
-    traits_with_gaps: (
-        np.ndarray
-    )  # the positions, among those traits, of the ones that training can lack
+    traits_with_gaps: np.ndarray  # the positions among those of the ones that training can lack
     gap_offsets: np.ndarray  # how far a gap in each of them lies along its further axis
 
     @classmethod
@@ -61,15 +59,15 @@ class Space:
     @property
     def trait_of_axis(self) -> np.ndarray:
         """The trait that each axis measures. The last axes mark where some traits are missing."""
-        return np.concatenate([self.traits, self.traits[self.traits_with_gaps]])
+        return np.concatenate([self.kept_traits, self.kept_traits[self.traits_with_gaps]])
 
     def positions(self, traits: np.ndarray) -> np.ndarray:
         """Return the (row, axis) positions of rows with these (row, trait) traits.
 
-        ``self.traits`` picks those that count, which are centred and scaled by ``factors``. A
+        ``kept_traits`` picks those that count, which are centred and scaled by ``factors``. A
         missing one stands at the mean, and ``gap_offsets`` out along an axis of its own.
         """
-        scaled = (traits[:, self.traits] - self.means) * self.factors
+        scaled = (traits[:, self.kept_traits] - self.means) * self.factors
         is_gap = np.isnan(scaled)
         scaled[is_gap] = 0
         return np.hstack([scaled, is_gap[:, self.traits_with_gaps] * self.gap_offsets])
@@ -109,6 +107,7 @@ def mean_distance(points: np.ndarray) -> float:
 def held_out_distances(points: np.ndarray, folds: Sequence[Fold]) -> np.ndarray:
     """Return each held-out point's distance from the nearest that its fold was trained on.
 
+    ``points`` is (point, axis), and a fold has two arrays of indices into it.
     A point that several folds hold out has the mean, and one that none holds out is left out.
     """
     sums, counts = np.zeros(len(points)), np.zeros(len(points))
@@ -134,7 +133,8 @@ def _partial_squared_distances(
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield batches of rows, with their (row, point) squared distances less their own square.
 
-    What is left out is the same for all of a row's points, and one matrix product gives the rest.
+    ``rows`` and ``points`` are (row, axis) and (point, axis). What is left out is the same for all
+    of a row's points, and one matrix product gives the rest.
     """
     point_squares = np.einsum("pa,pa->p", points, points)
     for batch in even_slices(len(rows), BATCH_BYTES // (points.itemsize * len(points))):

@@ -40,8 +40,8 @@ class ApplicabilityPlan:
 
     study: Study  # whose models read rows that hold just what the covers select
     describer: Describer
-    training: TrainingSplits
-    layers: Features
+    splits: TrainingSplits
+    channels_of_layer: Features
     features: Features  # those of the map, followed by those that it leaves out
     given_weights: np.ndarray | None  # (layer,)
     seed: int
@@ -51,7 +51,7 @@ class ApplicabilityPlan:
         """What was asked for, as plain values: True, or the weight that each layer was given."""
         if self.given_weights is None:
             return True
-        return dict(zip(self.layers, self.given_weights.tolist(), strict=True))
+        return dict(zip(self.channels_of_layer, self.given_weights.tolist(), strict=True))
 
     def learn(self, tasks: ModelTasks, witness: Pool) -> Assessor:
         """Read the training points, weight the layers, and find the threshold of dissimilarity.
@@ -59,18 +59,20 @@ class ApplicabilityPlan:
         ``witness`` is one row that the models are known to accept, and ``tasks`` runs the models.
         ``in_layer`` is (trait, layer), with 1 where a trait is the layer's.
         """
-        rows = self._sampled_rows()
-        in_layer = self.describer.membership(list(self.layers.values()))
+        rows = self._sampled_rows()  # positions in the store
+        in_layer = self.describer.membership(list(self.channels_of_layer.values()))
         traits, ranges = self._read_training(rows, in_layer)
-        weights = self.given_weights
+        weights = self.given_weights  # (layer,)
         if weights is None:
-            weights = measured_weights(self._rows_to_swap(rows), witness, self.layers, tasks)
+            weights = measured_weights(
+                self._rows_to_swap(rows), witness, self.channels_of_layer, tasks
+            )
 
         space = Space.of(traits, in_layer, weights)
-        points = space.positions(traits)
-        typical_distance = mean_distance(points) or 1.0  # which is 0 if all the points are alike
-        folds, folds_in_words = self.training.folds(self.study.store, rows)
-        threshold = upper_whisker(held_out_distances(points, folds) / typical_distance)
+        positions = space.positions(traits)  # (point, axis)
+        typical_distance = mean_distance(positions) or 1.0  # which is 0 if all the points are alike
+        folds, folds_in_words = self.splits.folds(self.study.store, rows)
+        threshold = upper_whisker(held_out_distances(positions, folds) / typical_distance)
         # Measured weights are left out. They follow from the models, but rounding may move them.
         fold_labels = [
             self.study.labels[rows[side]]
@@ -85,19 +87,19 @@ class ApplicabilityPlan:
             describer=self.describer,
             ranges=ranges,
             space=space,
-            points=points,
+            training_positions=positions,
             mean_distance=typical_distance,
             threshold=float(np.float32(threshold)),  # as exact as the map that it is compared with
             features=list(self.features),
             in_feature=self.describer.membership(list(self.features.values())),
-            weights=dict(zip(self.layers, weights.tolist(), strict=True)),
+            weights=dict(zip(self.channels_of_layer, weights.tolist(), strict=True)),
             folds_in_words=folds_in_words,
             fingerprint=fingerprint,
         )
 
     def _sampled_rows(self) -> np.ndarray:
         """Return the training rows in random order, up to the most that can be compared with."""
-        rows = self.training.rows
+        rows = self.splits.rows
         by_label = rows[np.argsort(self.study.labels[rows])]  # so the store's order is no matter
         rows_in_budget = PROCESS_BYTES // (np.dtype(float).itemsize * len(self.describer.traits))
         shuffled = generator(self.seed, Stream.TRAINING_SAMPLE).permutation(by_label)
@@ -111,7 +113,7 @@ class ApplicabilityPlan:
         ``in_layer`` is (trait, layer), with 1 where a trait is the layer's. Ranges are kept only of
         the centres, which are the traits that are values at the point itself.
         """
-        describer, training_rows = self.describer, self.training.rows
+        describer, training_rows = self.describer, self.splits.rows
         place_in_sample = np.full(len(self.study.labels), -1)
         place_in_sample[sampled_rows] = np.arange(len(sampled_rows))
         sampled_traits = np.empty((len(sampled_rows), len(describer.traits)), np.float32)
@@ -161,8 +163,8 @@ def plan_applicability(
     return ApplicabilityPlan(
         study=study,
         describer=Describer.of(study.store, covers, training.rows),
-        training=training,
-        layers=layers,
+        splits=training,
+        channels_of_layer=layers,
         features=features,
         given_weights=None if is_switch else given_weights(applicability, layers, features),
         seed=seed,

@@ -91,10 +91,10 @@ def _groups(store: xr.Dataset, rows: np.ndarray) -> tuple[np.ndarray, str]:
     xy = ground_xy(store)
     if xy is None:
         return group_of_row, "random"
-    is_placed = np.isfinite(xy[rows]).all(axis=1)
-    sites, site_of_row = np.unique(xy[rows[is_placed]], axis=0, return_inverse=True)
-    if len(sites) < 2:
+    has_location = np.isfinite(xy[rows]).all(axis=1)
+    locations, location_of_row = np.unique(xy[rows[has_location]], axis=0, return_inverse=True)
+    if len(locations) < 2:
         return group_of_row, "random"
-    group_of_site = compact_groups(sites, min(_GROUP_COUNT, len(sites)))
-    group_of_row[is_placed] = group_of_site[site_of_row.ravel()]
+    group_of_location = compact_groups(locations, min(_GROUP_COUNT, len(locations)))
+    group_of_row[has_location] = group_of_location[location_of_row.ravel()]
     return group_of_row, "compact"

@@ -38,7 +38,7 @@ def given_weights(given: object, layers: Features, features: Features) -> np.nda
             f"{{{next(iter(features))!r}: 1.0}}, not {given!r:.80}."
         )
     channels_of = layers | features
-    squared_weights = np.zeros(len(layers))
+    squared_weights = np.zeros(len(layers))  # (layer,)
     for name, weight in given.items():
         if name not in channels_of:
             raise unknown("feature in `applicability`", name, channels_of)
@@ -118,7 +118,7 @@ def _summed_changes(
     steps_to_donor = np.arange(1, draws + 1)[:, None]
     pairs = replace(accepted, donors=(np.arange(row_count) + steps_to_donor) % row_count)
     for number, bound in enumerate(bound_models):
-        dealt_rows = np.arange(number % stride, row_count, stride)
+        dealt_rows = np.arange(number % stride, row_count, stride)  # positions among the accepted
         squares = _squared_changes(bound, pairs.subset(dealt_rows), layers)
         is_known = np.isfinite(squares)
         model_weight = models.weights[number] if models.weights else 1

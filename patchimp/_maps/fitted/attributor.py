@@ -50,7 +50,7 @@ def _sizes(clues: Clues, by_target: bool) -> np.ndarray:
     mean patch. Without ``by_target`` the outputs are classes, which count as one target.
     """
     squares = np.square(clues.by_unit[[LINEAR, HALFWAY]], dtype=float).sum(axis=(0, 1))
-    squares += clues.from_mean**2
+    squares += clues.centred_prediction**2
     return np.sqrt(squares if by_target else squares.sum(axis=1, keepdims=True))
 
 

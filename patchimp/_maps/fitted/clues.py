@@ -23,18 +23,18 @@ class Clues(NamedTuple):
     """All that a formula is told of some rows."""
 
     by_unit: np.ndarray  # (clue, unit, row, output)
-    from_mean: np.ndarray  # (row, output): the prediction less the background's mean
+    centred_prediction: np.ndarray  # (row, output): the prediction less the background's mean
 
     def of_rows(self, rows: np.ndarray) -> "Clues":
         """Return the (clue, unit, row, output) clues and the centred predictions of some rows."""
-        return Clues(self.by_unit[:, :, rows], self.from_mean[rows])
+        return Clues(self.by_unit[:, :, rows], self.centred_prediction[rows])
 
 
 class Centre(NamedTuple):
     """The middle of the background, as one model sees it."""
 
-    patch: Arguments  # the mean of each argument, as one row
-    gradient: Sequence[Arguments]  # the mean for each output, likewise
+    mean_patch: Arguments  # the mean of each argument, as one row
+    mean_gradient: Sequence[Arguments]  # the mean for each output, likewise
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +61,8 @@ class Probe:
 
     def clues(self, models: MappedModels, pool: Pool) -> Clues:
         """Return a pool's clues and its centred predictions, both for the models' mean."""
-        from_mean = models.mean(models.outputs(pool)) - self.mean_prediction
-        return Clues(self.by_unit(models, pool), from_mean)
+        centred_prediction = models.mean(models.outputs(pool)) - self.mean_prediction
+        return Clues(self.by_unit(models, pool), centred_prediction)
 
     def by_unit(self, models: MappedModels, pool: Pool) -> np.ndarray:
         """Return a pool's (clue, unit, row, output) clues, for the models' mean.
@@ -85,7 +85,7 @@ class Probe:
         differentiator, centre = models.differentiators[model], self.centres[model]
         donors = []
         if self.stage.has_donors:
-            donors = _filled(_arguments(models, model, self.gradient_donors), centre.patch)
+            donors = _filled(_arguments(models, model, self.gradient_donors), centre.mean_patch)
 
         def shares_at(place: float, cells: Arguments, start: Arguments) -> np.ndarray:
             """Return each unit's distance from ``start`` times the gradient at one place.
@@ -103,14 +103,14 @@ class Probe:
 
         arguments, batches = _arguments(models, model, pool), []
         for rows in differentiator.batches(len(pool.rows)):
-            cells = _filled([argument[rows] for argument in arguments], centre.patch)
+            cells = _filled([argument[rows] for argument in arguments], centre.mean_patch)
             from_centre = [
-                of_cells - mean for of_cells, mean in zip(cells, centre.patch, strict=True)
+                of_cells - mean for of_cells, mean in zip(cells, centre.mean_patch, strict=True)
             ]
-            clues = [differentiator.shares(from_centre, centre.gradient)]
-            clues.append(shares_at(0.5, cells, centre.patch))
+            clues = [differentiator.shares(from_centre, centre.mean_gradient)]
+            clues.append(shares_at(0.5, cells, centre.mean_patch))
             if self.stage.gradients > 1:
-                clues.append(shares_at(1.0, cells, centre.patch))
+                clues.append(shares_at(1.0, cells, centre.mean_patch))
             if donors:
                 by_donor = [shares_at(0.5, cells, donor) for donor in _row_by_row(donors)]
                 clues.append(np.mean(by_donor, axis=0))

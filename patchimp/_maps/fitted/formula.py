@@ -32,7 +32,9 @@ class FormulaTerms:
     def of(cls, points: Clues, output: int) -> "FormulaTerms":
         """Find the scales and means of a formula's regressors, from the background's clues."""
         clue_spreads = _root_mean_square(points.by_unit[..., output])
-        uncentred = cls(output, _root_mean_square(points.from_mean[:, output]), clue_spreads)
+        uncentred = cls(
+            output, _root_mean_square(points.centred_prediction[:, output]), clue_spreads
+        )
         return replace(uncentred, means=uncentred(points).mean(axis=2, keepdims=True))
 
     def __call__(self, clues: Clues) -> np.ndarray:
@@ -41,9 +43,11 @@ class FormulaTerms:
         They are the clues, and some products that let a weight vary with the prediction. ``linear``
         is the clue from the mean gradient, and ``halfway`` that from halfway to the mean patch.
         """
-        by_unit = clues.by_unit[..., self.output]
+        by_unit = clues.by_unit[..., self.output]  # (clue, unit, row)
         linear, halfway = by_unit[LINEAR], by_unit[HALFWAY]
-        prediction = _bounded_score(clues.from_mean[:, self.output], self.prediction_spread)
+        prediction = _bounded_score(
+            clues.centred_prediction[:, self.output], self.prediction_spread
+        )
         products = [
             linear * prediction,
             linear * prediction**2,
@@ -79,7 +83,7 @@ class Formula:
         """
         mean_squares = np.mean(np.square(labels, dtype=float), axis=1)
         is_idle = mean_squares <= _IDLE**2 * mean_squares.max()
-        noise = mean_squares
+        noise = mean_squares  # (unit,), as are the variances
         for _ in range(2):  # as the first fit tells the noise, by which the second is weighted
             variances = np.where(is_idle, np.inf, np.maximum(noise, _LEAST_NOISE**2 * mean_squares))
             weights = _pooled_weights(regressors, labels, variances)
@@ -93,7 +97,7 @@ class Formula:
         variance.
         """
         values = _weighted(self.weights, self.terms(clues))
-        left_over = clues.from_mean[:, self.terms.output] - values.sum(axis=0)
+        left_over = clues.centred_prediction[:, self.terms.output] - values.sum(axis=0)
         # The units that are least sure take the most of it.
         values += np.outer(self.noise / (self.noise.sum() or 1), left_over)
         return Valued(values, left_over)

@@ -53,10 +53,8 @@ class Labels:
         models, cell_count = tasks.models, len(self.cells.rows)
         new_draws = min(draws - self.draws, _MOST_DRAWS_IN_A_TASK)
         random = generator(models.question.method.seed, Stream.MAP_LABELS, self.draws)
-        points_in_order = np.argsort(
-            self.points.labels
-        )  # so that the store's order does not matter
-        donors = random.choice(points_in_order, (new_draws, cell_count))
+        rows_by_label = np.argsort(self.points.labels)  # so that the store's order does not matter
+        donors = random.choice(rows_by_label, (new_draws, cell_count))
         shares = np.empty((new_draws, *self.shares.shape[1:]), np.float32)
 
         # Each pair brings its own donor, so only one budget of pairs is made at a time.
@@ -77,11 +75,11 @@ class Labels:
         all_shares, all_donors = np.vstack([self.shares, shares]), np.vstack([self.donors, donors])
         return replace(self, shares=all_shares, donors=all_donors).with_draws(draws, witness, tasks)
 
-    def _pairs(self, cells: slice, donors: np.ndarray) -> Pool:
+    def _pairs(self, cell_slice: slice, donors: np.ndarray) -> Pool:
         """Return the pool of some cells with their (draw, cell) donors among the points."""
         donor_of_pair = np.arange(donors.size).reshape(donors.shape)
         donor_values = rows_of(self.points, donors.ravel()).values
-        return rows_of(self.cells, cells).donated_by(donor_values, donor_of_pair)
+        return rows_of(self.cells, cell_slice).donated_by(donor_values, donor_of_pair)
 
 
 def _shares(orders: np.ndarray, witness: Pool, models: MappedModels, pairs: Pool) -> np.ndarray:

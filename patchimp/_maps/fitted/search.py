@@ -36,7 +36,7 @@ _FAR_DRAWS, _FAR_DRAWS_ERROR = 16, 0.1
 
 def costs_of(call: MapCall) -> Costs:
     """Return the sizes that decide what fitting a formula would cost for this map."""
-    return Costs.of(call.models, call.area.count_in_mask(), len(call.points.rows))
+    return Costs.of(call.models, call.area.count_in_mask(), len(call.background_points.rows))
 
 
 def with_gradients(call: MapCall) -> MapCall:
@@ -105,7 +105,7 @@ class _Search:
         """Fit a formula to one stage's clues, and return it with a verdict on its error.
 
         Each sampled cell gets ever more labels, until the verdict is sure or they are too dear. The
-        probe finds the clues, and ``from_mean`` is a row's centred prediction.
+        probe finds the clues, and ``centred_prediction`` is a row's centred prediction.
         """
         probe = Probe.of(stage, self._centres, self._background, self._models)
         cells = self._labels.cells
@@ -113,9 +113,9 @@ class _Search:
             self._clues(probe, self._background.points),
             self._clues(probe, cells),
         )
-        if np.isnan(point_clues.from_mean).any():
+        if np.isnan(point_clues.centred_prediction).any():
             raise _CannotFitError
-        has_clues = np.isfinite(cell_clues.from_mean).all(axis=1)
+        has_clues = np.isfinite(cell_clues.centred_prediction).all(axis=1)
         draws, most_draws = FEWEST_DRAWS, self._costs.labels(stage) // len(cells.rows)
         while True:
             labels = self._labels = self._labels.with_draws(draws, self._witness, self._tasks)
@@ -153,7 +153,9 @@ class _Search:
         draws = ceil(np.clip(wanted, _FAR_DRAWS + 3 * stage.draws, DRAWS_TO_TRY[-1]))
         chosen = self._background.donors(draws, self._models)
         positions = pd.Index(self._background.points.labels).get_indexer(chosen.donors.labels)
-        return replace(chosen, offsets=point_values[:, positions].mean(axis=1, keepdims=True))
+        return replace(
+            chosen, donors_mean_values=point_values[:, positions].mean(axis=1, keepdims=True)
+        )
 
     def _judge(self, attributor: FittedValues, pairs: LabelledPairs, rows: np.ndarray) -> Verdict:
         """Measure the error of cross-validated values, or of swaps where the map takes those.
@@ -176,8 +178,8 @@ class _Search:
         answers = self._tasks.on_pools(
             f"Fitting {probe.stage}", _clues, pools, probe, self._witness
         )
-        by_unit, from_mean = zip(*answers, strict=True)
-        return Clues(np.concatenate(by_unit, axis=2), np.concatenate(from_mean))
+        by_unit, centred_prediction = zip(*answers, strict=True)
+        return Clues(np.concatenate(by_unit, axis=2), np.concatenate(centred_prediction))
 
 
 def _swaps(
@@ -191,7 +193,7 @@ def _swaps(
 def _clues(models: MappedModels, pool: Pool, probe: Probe, witness: Pool) -> Clues:
     """Return a pool's clues. A row that a model refuses is NaN in its distance from the mean."""
     question = models.question
-    predicted = Explainer(models, witness).predict(pool).now.on_scale
+    predicted = Explainer(models, witness).predict(pool).now.on_attribution_scale
     shape = probe.stage.clues, len(question.units), len(pool.rows), question.width
     sieve = Sieve(partial(probe.by_unit, models), witness)
     by_unit = sieve.fill(np.full(shape, np.nan, np.float32), pool)

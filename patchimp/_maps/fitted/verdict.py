@@ -35,7 +35,7 @@ class Verdict:
         """
         reported = slice(len(question.names))
         values, estimates = values[reported], estimates[:, reported]
-        mean = estimates.mean(axis=0)
+        mean = estimates.mean(axis=0)  # (feature, cell, output), as are the next three
         noise = estimates.var(axis=0, ddof=1) / len(estimates)
         errors, true_values = (values - mean) ** 2 - noise, mean**2 - noise
         by_feature = np.sqrt(np.maximum(errors.mean(axis=1), _standard_error(errors, axis=1)))
