@@ -62,14 +62,14 @@ class Targets:
     def of(
         cls,
         columns: Mapping[str, pd.Series],
-        scored: np.ndarray,
+        scored_rows: np.ndarray,
         weights: np.ndarray,
         model_classes: Sequence[Sequence[Label] | None],
         scales: Sequence[Scale],
     ) -> "Targets":
         """Read the targets' columns, in the light of what each model says that it predicts.
 
-        ``scored`` holds the positions of the rows that any model is scored on. ``model_classes``
+        ``scored_rows`` holds the positions of those that any model is scored on. ``model_classes``
         has each model's labels, or None if it names none.
 
         ``weights`` has each point's weight, and ``scales`` the space in which each model predicts.
@@ -80,7 +80,7 @@ class Targets:
         classes = []
         for name, column in columns.items():
             if any_model_is_classifier or not _looks_like_a_quantity(column):
-                classes.append(_classes_of_target(name, column, scored, model_classes))
+                classes.append(_classes_of_target(name, column, scored_rows, model_classes))
             else:
                 classes.append([])
         are_constant = [column.nunique() < 2 for column in columns.values()]
@@ -96,16 +96,16 @@ class Targets:
         return cls(list(columns), kinds.pop(), classes, observed, weights)
 
     def varies(self, rows: np.ndarray) -> np.ndarray:
-        """Tell, for each target, whether it has several values in these rows, as skill needs."""
+        """Tell, for each target, whether it has several values at these positions in the store."""
         weighted_rows = rows[self.weights[rows] > 0]
-        observed = self.observed[weighted_rows]
+        observed = self.observed[weighted_rows]  # (row, target)
         # Unlike nanmin and nanmax, these give NaN quietly for a target that no row has.
         lowest = np.fmin.reduce(observed, axis=0, initial=np.nan)
         highest = np.fmax.reduce(observed, axis=0, initial=np.nan)
         return lowest < highest
 
     def check_scorable(self, model: str, rows: np.ndarray, scale: Scale) -> None:
-        """Refuse rows on which some metric has no value for the model of this name."""
+        """Refuse the rows at these positions if a metric has no value there for a named model."""
         is_transform_of_a_quantity = scale.name is not None and not scale.of_classes
         if is_transform_of_a_quantity and self.kind != "continuous":
             raise PatchimpError(
@@ -123,7 +123,7 @@ class Targets:
                 f"`weights` is 0 in every row that model {model!r} is scored on. Give some of "
                 "them a weight, or leave this model out."
             )
-        observed = self.observed[rows]
+        observed = self.observed[rows]  # (row, target)
         transformed = scale.forward(observed) if self.kind == "continuous" else observed
         is_unusable = ~np.isnan(observed) & ~np.isfinite(transformed)
         for number, name in enumerate(self.names):
@@ -136,12 +136,12 @@ class Targets:
                 )
 
     def check_varied(self, model: str, rows: np.ndarray) -> None:
-        """Refuse rows in which no target varies, as no skill can be measured there."""
+        """Refuse the rows at these positions if no target varies, as no skill can be measured."""
         if not self.varies(rows).any():
             raise PatchimpError(f"{self.why_unscored(model, rows)}. Score rows that differ.")
 
     def why_unscored(self, model: str, rows: np.ndarray) -> str:
-        """Return a sentence, less its full stop, that names the targets constant in these rows."""
+        """Return a sentence, less its full stop, naming the targets constant at these positions."""
         noun = "value" if self.kind == "continuous" else "class"
         constant_targets = np.compress(~self.varies(rows), self.names)
         return (
@@ -232,7 +232,7 @@ def _with_constant_targets_settled(
 
 
 def _classes_of_constant(
-    labels: list[Label], classes_of_varied: Sequence[list[Label]]
+    observed_classes: list[Label], classes_of_varied: Sequence[list[Label]]
 ) -> list[Label]:
     """Return the classes of a target that shows one label or none; empty if it is a quantity.
 
@@ -240,14 +240,14 @@ def _classes_of_constant(
     """
     others_have_classes = any(classes_of_varied)
     others_are_quantities = len(classes_of_varied) > 0 and not others_have_classes
-    if others_are_quantities and set(labels) <= {0, 1}:
+    if others_are_quantities and set(observed_classes) <= {0, 1}:
         return []
-    if not labels and not others_have_classes:
+    if not observed_classes and not others_have_classes:
         return []
     for candidate in [*classes_of_varied, [0, 1]]:
-        if len(candidate) == 2 and set(labels) <= set(candidate):
+        if len(candidate) == 2 and set(observed_classes) <= set(candidate):
             return candidate
-    return labels
+    return observed_classes
 
 
 def _as_numbers(column: pd.Series, classes: Sequence[Label]) -> np.ndarray:
@@ -255,7 +255,7 @@ def _as_numbers(column: pd.Series, classes: Sequence[Label]) -> np.ndarray:
     if not classes:
         return column.to_numpy(float, na_value=np.nan)
     number_of = {label: number for number, label in enumerate(classes)}
-    codes, labels = pd.factorize(column)
-    number_by_code = [number_of.get(label, np.nan) for label in labels]
+    codes, class_by_code = pd.factorize(column)
+    number_by_code = [number_of.get(label, np.nan) for label in class_by_code]
     number_by_code.append(np.nan)  # a missing label has the code -1
     return np.array(number_by_code)[codes]

@@ -51,7 +51,7 @@ def _table_route(adapter: EstimatorAdapter, workload: Workload) -> TableRoute | 
     table = workload.sample.arguments[0]
     if table.ndim != 2 or not _knows_predict_kwargs(adapter):
         return None
-    if adapter.names is not None and isinstance(table, pd.DataFrame):
+    if adapter.column_names is not None and isinstance(table, pd.DataFrame):
         fitted_names = adapter.columns_as_spelt_in(list(table.columns))
         feed_columns = table.columns.get_indexer(pd.Index(fitted_names))
     else:

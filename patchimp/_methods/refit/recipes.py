@@ -133,7 +133,7 @@ class Clone:
         # A ColumnTransformer may count columns that it drops, and that the data lack.
         transformers = first_step_of(self.adapter.predictor).transformers
         picks_by_function = any(callable(columns) for _, _, columns in transformers)
-        return table if picks_by_function else table.reindex(columns=self.adapter.names)
+        return table if picks_by_function else table.reindex(columns=self.adapter.column_names)
 
 
 Recipe: TypeAlias = UsersFit | Clone

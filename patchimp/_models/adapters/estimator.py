@@ -50,11 +50,11 @@ class EstimatorAdapter(Adapter):
         estimators = list(nested(predictor))
         self.thread_safe = all(_is_thread_safe(estimator) for estimator in estimators)
         self.uses_lightgbm = any(library_of(estimator) == "lightgbm" for estimator in estimators)
-        self.names = self.fitted_names()
-        self.width = self.fitted_width()
+        self.column_names = self.fitted_names()
+        self.column_count = self.fitted_width()
         self.dropped_columns = _dropped_columns(predictor)
-        if self.width:
-            self.batch_bytes = table_batch_bytes(_batch_rows(predictor), self.width)
+        if self.column_count:
+            self.batch_bytes = table_batch_bytes(_batch_rows(predictor), self.column_count)
 
     def check_usable(self) -> None:
         """Refuse a model that is unfitted, or that gives classes without probabilities."""
@@ -100,22 +100,19 @@ class EstimatorAdapter(Adapter):
         return method(*arguments, **self.predict_kwargs)
 
     def aligned(self, table: Argument) -> Argument:
-        """Return the table as the model saw it when fitted: a frame in its order, or an array.
-
-        ``names`` and ``width`` are the names and the number of its columns then, if it says.
-        """
-        if self.names is not None and isinstance(table, pd.DataFrame):
+        """Return the table as the model saw it when fitted: a frame in its order, or an array."""
+        if self.column_names is not None and isinstance(table, pd.DataFrame):
             return select_columns(table, self.columns(list(table.columns)) or ())
-        if self.width is None:
+        if self.column_count is None:
             return table
-        check_width(table, self.width)
-        if self.names is None:
+        check_width(table, self.column_count)
+        if self.column_names is None:
             return np.asarray(table)
-        return pd.DataFrame(table, columns=self.names, copy=False)
+        return pd.DataFrame(table, columns=self.column_names, copy=False)
 
     def columns(self, available: Sequence[str]) -> Sequence[str] | None:
         """Return the columns that it reads, spelt as the data's ``available`` ones, if named."""
-        if self.names is None:
+        if self.column_names is None:
             return None
         return [
             name for name in self.columns_as_spelt_in(available) if name not in self.dropped_columns
@@ -133,9 +130,13 @@ class EstimatorAdapter(Adapter):
         """Return the rows that a kernel or nearest-neighbour model keeps; None for others."""
         estimator = refitted(self.predictor)
         for attribute in _TRAINING_ROWS:
-            rows = getattr(estimator, attribute, None)
-            if isinstance(rows, np.ndarray):
-                return rows if self.names is None else pd.DataFrame(rows, columns=self.names)
+            table = getattr(estimator, attribute, None)
+            if isinstance(table, np.ndarray):
+                return (
+                    table
+                    if self.column_names is None
+                    else pd.DataFrame(table, columns=self.column_names)
+                )
         return None
 
     def weights_digest(self) -> str | None:
@@ -151,7 +152,7 @@ class EstimatorAdapter(Adapter):
 
         LightGBM stores "a b" as "a_b".
         """
-        names = self.names or []
+        names = self.column_names or []
         if not self.uses_lightgbm:
             return names
         data_name_of = {name.replace(" ", "_"): name for name in available}

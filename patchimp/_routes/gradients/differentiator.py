@@ -141,7 +141,7 @@ class Differentiator:
     ) -> np.ndarray:
         """Return the (unit, row, output) sums of each argument's differences times its gradients.
 
-        ``differences`` has each argument's (row, ...) difference from a reference. ``gradients`` has,
+        ``differences`` has each argument's (row, ...) values less a reference. ``gradients`` has,
         for each output, each argument's (row, ...) gradient, or one row that serves for all.
         """
         by_output = []

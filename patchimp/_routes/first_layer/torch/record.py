@@ -127,11 +127,11 @@ class _Traced(Tensor):
         return next(traced).recorder.run(operation, args, kwargs or {})
 
 
-class _Latest(NamedTuple):
+class _LatestName(NamedTuple):
     """The name that a tensor holding data was last given."""
 
     name: str
-    writes: int  # how often its memory had been written to by then
+    edit_count: int  # how often its memory had been written to by then
 
 
 class _Recorder:
@@ -142,7 +142,7 @@ class _Recorder:
 
         An objection is a reason why it could not stand for the module. A tensor holds data if it
         was computed from the inputs, and is otherwise a constant. An address identifies the
-        memory that a tensor shares with its views, and ``_writes`` counts the edits to that.
+        memory that a tensor shares with its views.
         """
         self.calls: list[Call] = []
         self.objections: list[str] = []
@@ -151,10 +151,10 @@ class _Recorder:
         self.is_listening = True  # not while it handles tensors itself, nor once it has finished
         self._thread = threading.current_thread()
         # Tensors are kept alive, so that no id or address is used twice.
-        self._traced: list[_Traced] = []
-        self._module_memory: dict[int, Tensor] = {}  # the untraced constants, by address
-        self._latest: dict[int, _Latest] = {}  # by the id of each tensor that holds data
-        self._writes: Counter[int] = Counter()  # by address
+        self._traced_tensors: list[_Traced] = []
+        self._module_tensor_by_address: dict[int, Tensor] = {}  # the untraced constants
+        self._latest_name_by_id: dict[int, _LatestName] = {}  # of each tensor that holds data
+        self._edits_by_address: Counter[int] = Counter()
         self._data_addresses: set[int] = set()
         self._constant_addresses: set[int] = set()
 
@@ -164,25 +164,25 @@ class _Recorder:
             return tensor
         traced = tensor.as_subclass(_Traced)
         traced.recorder = self
-        self._traced.append(traced)
+        self._traced_tensors.append(traced)
         return traced
 
     def finish(self) -> None:
         """Turn the traced tensors into ordinary ones, as the module or a hook may keep some."""
         self.is_listening = False
-        for traced in self._traced:
+        for traced in self._traced_tensors:
             with suppress(RuntimeError):  # TorchScript still holds it; it computes as any other
                 torch.utils.swap_tensors(traced, _untraced(traced))
-        self._traced.clear()
+        self._traced_tensors.clear()
 
     def name_dependent(self, tensor: _Traced) -> str:
         """Give a new name to an input, or to a tensor computed from one, and return the name.
 
-        ``_latest`` keeps the name with the count of edits to the tensor's memory, so that a
+        The name is kept with the count of edits to the tensor's memory, so that a
         later edit through a view is noticed.
         """
         name, address = self._new_name(tensor), _address(tensor)
-        self._latest[id(tensor)] = _Latest(name, self._writes[address])
+        self._latest_name_by_id[id(tensor)] = _LatestName(name, self._edits_by_address[address])
         if address not in self._constant_addresses:  # `expand_as` gives a view of a constant
             self._data_addresses.add(address)
         return name
@@ -196,30 +196,30 @@ class _Recorder:
     def depends_on_inputs(self, nest: Nest) -> bool:
         """Return whether any tensor in a nest comes from the inputs, or shares memory with one."""
         return any(
-            id(tensor) in self._latest or _address(tensor) in self._data_addresses
+            id(tensor) in self._latest_name_by_id or _address(tensor) in self._data_addresses
             for tensor in _tensors_in(nest)
         )
 
     def value_of(self, argument: object) -> object:
         """Return the Value that stands for a tensor, and any other argument as it is.
 
-        ``_latest`` has the last name of each tensor computed from the inputs, with the count of
+        A tensor computed from the inputs has its latest name kept, with the count of
         edits to its memory by then. An objection is a reason to give up the recording.
         """
         if not isinstance(argument, Tensor):
             return argument
-        latest = self._latest.get(id(argument))
+        latest = self._latest_name_by_id.get(id(argument))
         if latest is None:
             return self._constant(argument)
-        if latest.writes != self._writes[_address(argument)]:
+        if latest.edit_count != self._edits_by_address[_address(argument)]:
             self.objections.append("it edits a tensor in place through a view")
         return Value(latest.name)
 
     def _constant(self, tensor: Tensor) -> Value:
         """Keep a tensor that was not computed from the data, and return what stands for it.
 
-        An objection is a reason to give up the recording. ``_module_memory`` has, by address,
-        the tensors that the module held before this call.
+        An objection is a reason to give up the recording. The module's tensors are those
+        that it held before this call.
         """
         if self.depends_on_inputs(tensor):
             self.objections.append("it edits a tensor through a view, or reads one out of sight")
@@ -228,7 +228,7 @@ class _Recorder:
         name, address = self._new_name(tensor), _address(tensor)
         self._constant_addresses.add(address)
         if not isinstance(tensor, _Traced):
-            self._module_memory[address] = tensor
+            self._module_tensor_by_address[address] = tensor
         if isinstance(tensor, torch.nn.Parameter):
             # A borrowed module's parameters go back to their own device; their values must stay.
             self.constants[name] = tensor.data
@@ -253,7 +253,7 @@ class _Recorder:
             if self.depends_on_inputs([args, kwargs]):
                 return self._run_on_data(operation, args, kwargs)
             if schema_of(operation).is_mutable:  # a view of this constant may have been named
-                self._writes.update(_address(target) for target in _tensors_in(args[:1]))
+                self._edits_by_address.update(_address(target) for target in _tensors_in(args[:1]))
             return self.traced_results(_run_unseen(operation, args, kwargs), [args, kwargs])
         finally:
             self.is_listening = True
@@ -302,9 +302,9 @@ class _Recorder:
         an objection: a reason to give up the recording.
         """
         address = _address(target)
-        self._writes[address] += 1
+        self._edits_by_address[address] += 1
         self._data_addresses.add(address)
-        if address in self._module_memory:
+        if address in self._module_tensor_by_address:
             self.objections.append("it writes data into a tensor that it was not seen to make")
 
 

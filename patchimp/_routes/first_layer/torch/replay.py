@@ -41,15 +41,15 @@ class Replay:
             position for position, argument in enumerate(self._positional) if varies(argument)
         ]
 
-    def __call__(self, rows: int, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, row_count: int, *inputs: Tensor) -> Sequence[Tensor]:
         """Make the recorded call again, on the input tensors of a batch of so many rows."""
         arguments = self._positional.copy()
         for position in self._varying_positions:
-            arguments[position] = self._filled(arguments[position], rows, inputs)
+            arguments[position] = self._filled(arguments[position], row_count, inputs)
         results = self.call.operation(*arguments, **self._keywords)
         return [results] if isinstance(results, Tensor) else results
 
-    def _filled(self, argument: Any, rows: int, inputs: Sequence[Tensor]) -> Any:
+    def _filled(self, argument: Any, row_count: int, inputs: Sequence[Tensor]) -> Any:
         """Return an argument with this batch's tensors and sizes for its stand-ins.
 
         A ``Value`` stands for an input by name, and ``PerRow`` for a multiple of the batch's rows.
@@ -57,9 +57,9 @@ class Replay:
         if isinstance(argument, Value):
             return inputs[self._input_names.index(argument.name)]
         if isinstance(argument, PerRow):
-            return argument.times * rows
+            return argument.times * row_count
         if isinstance(argument, list):
-            return [self._filled(element, rows, inputs) for element in argument]
+            return [self._filled(element, row_count, inputs) for element in argument]
         return argument
 
 
@@ -69,8 +69,8 @@ class Reshape:
 
     row_shape: Shape
 
-    def __call__(self, rows: int, tensor: Tensor) -> Sequence[Tensor]:
-        return [tensor.reshape(rows, *self.row_shape)]
+    def __call__(self, row_count: int, tensor: Tensor) -> Sequence[Tensor]:
+        return [tensor.reshape(row_count, *self.row_shape)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +80,10 @@ class RepeatForRows:
     constant: Tensor
     axis: int  # along which the copies lie
 
-    def __call__(self, rows: int) -> Sequence[Tensor]:
+    def __call__(self, row_count: int) -> Sequence[Tensor]:
         """Return the constant repeated along its axis, once for each of so many rows."""
         copies = [1] * self.constant.ndim
-        copies[self.axis] = rows
+        copies[self.axis] = row_count
         return [self.constant.repeat(copies)]
 
 
@@ -95,11 +95,11 @@ class NumberRows:
     step: Tensor
     axis: int
 
-    def __call__(self, rows: int) -> Sequence[Tensor]:
+    def __call__(self, row_count: int) -> Sequence[Tensor]:
         """Return ``first + step * row`` along the axis, for each of so many rows."""
         shape = [1] * self.first.ndim
-        shape[self.axis] = rows
-        row_numbers = torch.arange(rows, device=self.first.device).reshape(shape)
+        shape[self.axis] = row_count
+        row_numbers = torch.arange(row_count, device=self.first.device).reshape(shape)
         return [self.first + self.step * row_numbers]
 
 
