@@ -216,7 +216,7 @@ def _estimate_points(job: PointJob) -> Estimate:
         predictions=sum(map(_predictions_in, passes)),
         input_bytes=len(study.points) * row_bytes(study.arrays),
         result_bytes=job.schema.large_bytes,
-        routes={question.models[n].name: question.route_name(n) for n in model_numbers},
+        routes={question.models[model].name: question.route_name(model) for model in model_numbers},
         core_seconds=sum(_core_seconds(job, model) for job in passes for model in model_numbers),
         workers=_busy_cores(Scheduler.current(), question.takes_turns),
     )
@@ -277,7 +277,9 @@ def _estimate_map(call: MapCall) -> Estimate:
         predictions=len(question.models) * cell_count * trial.predictions,
         input_bytes=reading.input_bytes,
         result_bytes=call.schema.large_bytes,
-        routes={bound.name: question.route_name(n) for n, bound in enumerate(question.models)},
+        routes={
+            bound.name: question.route_name(model) for model, bound in enumerate(question.models)
+        },
         core_seconds=reading.core_seconds + predicting_seconds,
         workers=_busy_cores(Scheduler.current(), question.takes_turns),
         unit="cells",

@@ -64,7 +64,7 @@ def _computed_values(schema: Schema, tasks: RegionTasks) -> tuple[Values, list[o
 
     Large variables that the tasks wrote in place are left out. Notes are small findings to warn of.
     """
-    outcomes: list[RegionValues] = tasks.graph.compute(tasks.pieces)
+    outcomes: list[RegionValues] = tasks.graph.compute(tasks.task_of_region)
     values = _joined(schema, tasks.regions, [outcome.values for outcome in outcomes])
     return values, [note for outcome in outcomes for note in outcome.notes]
 
@@ -75,7 +75,7 @@ def _lazy_values(schema: Schema, tasks: RegionTasks) -> Values:
 
     values_by_region = []
     for region, delayed_outcome in zip(
-        tasks.regions, tasks.graph.delayed(tasks.pieces), strict=True
+        tasks.regions, tasks.graph.delayed(tasks.task_of_region), strict=True
     ):
         chunks = {}
         for name in schema.names_in(region):

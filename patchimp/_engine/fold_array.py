@@ -21,14 +21,12 @@ class FoldArray(NDArrayOperatorsMixin):
     ) -> None:
         """Make room for a (model, feature, ...) array at only each model's own ``points``."""
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), prod(shape)
-        self._point_axis, self._points_by_model = (
-            point_axis - 1,
-            points,
-        )  # the axis is that of one model
+        self._point_axis_in_a_model = point_axis - 1
+        self._points_by_model = points
         self._values_by_model = []
         for points_of_model in points:
             shape_for_model = list(shape[1:])
-            shape_for_model[self._point_axis] = len(points_of_model)
+            shape_for_model[self._point_axis_in_a_model] = len(points_of_model)
             self._values_by_model.append(np.empty(shape_for_model, dtype))
 
     @property
@@ -40,7 +38,7 @@ class FoldArray(NDArrayOperatorsMixin):
         """Keep the part of a region's values, which are at all points, that is each model's own."""
         for model, at_all_points in zip(range(len(self))[models], values, strict=True):
             self._values_by_model[model][features] = at_all_points.take(
-                self._points_by_model[model], self._point_axis
+                self._points_by_model[model], self._point_axis_in_a_model
             )
 
     def _dense(self, models: slice = slice(None), features: slice = slice(None)) -> np.ndarray:
@@ -49,7 +47,7 @@ class FoldArray(NDArrayOperatorsMixin):
         shape = len(model_numbers), len(feature_numbers), *self.shape[2:]
         filled = np.full(shape, np.nan, self.dtype)
         for at_all_points, model in zip(filled, model_numbers, strict=True):
-            before_points = (slice(None),) * self._point_axis
+            before_points = (slice(None),) * self._point_axis_in_a_model
             at_all_points[*before_points, self._points_by_model[model]] = self._values_by_model[
                 model
             ][features]
@@ -82,7 +80,7 @@ class FoldArray(NDArrayOperatorsMixin):
         dense = self._dense()
         dense[key] = values
         self._values_by_model = list(dense)
-        self._points_by_model = [np.arange(self.shape[1 + self._point_axis])] * len(self)
+        self._points_by_model = [np.arange(self.shape[1 + self._point_axis_in_a_model])] * len(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._dense(), dtype)

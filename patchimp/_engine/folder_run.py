@@ -49,18 +49,21 @@ class FolderRun:
         """
         self._job = job
         self._folder = folder
-        self._earlier = folder.earlier()
+        self._earlier_run = folder.earlier_run()
         # As it would be read back, with lists for tuples.
         self._fingerprint = json.loads(json.dumps({"scheme": job.scheme} | job.fingerprint()))
-        if self._earlier is not None:
+        if self._earlier_run is not None:
             self._check_same_scheme()
-            self._refuse(changes_in_the_call(self._earlier.fingerprint, self._fingerprint))
+            self._refuse(changes_in_the_call(self._earlier_run.fingerprint, self._fingerprint))
 
-        if self._earlier is None or self._earlier.is_finished:
-            self._id, plan = uuid.uuid4().hex, job.plan(scheduler, checkpoints=True)
+        if self._earlier_run is None or self._earlier_run.is_finished:
+            self._run_id, plan = uuid.uuid4().hex, job.plan(scheduler, checkpoints=True)
         else:
-            self._id, plan = self._earlier.manifest["id"], Plan(*self._earlier.manifest["plan"])
-        files = folder.run_files(self._id)
+            self._run_id, plan = (
+                self._earlier_run.manifest["id"],
+                Plan(*self._earlier_run.manifest["plan"]),
+            )
+        files = folder.run_files(self._run_id)
         writer = ChunkWriter(job.schema, files)
         self.workplace = Workplace(scheduler, plan, writer, files, folder.scratch)
 
@@ -71,7 +74,7 @@ class FolderRun:
         arrays.
         """
         self._fingerprint |= attempt.data_fingerprint()
-        earlier = self._earlier
+        earlier = self._earlier_run
         if earlier is not None:
             self._refuse(changes_in_data(earlier.fingerprint, self._fingerprint))
             finished = self.result() if earlier.is_finished else None
@@ -80,7 +83,7 @@ class FolderRun:
                 return False
 
         schema, plan = self._job.schema, self.workplace.plan
-        manifest = {"id": self._id, "plan": plan, "fingerprint": self._fingerprint}
+        manifest = {"id": self._run_id, "plan": plan, "fingerprint": self._fingerprint}
         self._folder.start(manifest, resumes=earlier is not None)
         for name in schema.large:
             sizes = {dim: schema.sizes[dim] for dim in schema.dims(name)}
@@ -97,10 +100,10 @@ class FolderRun:
 
     def _check_same_scheme(self) -> None:
         """Refuse an earlier run whose fingerprint and files are in another release's format."""
-        assert self._earlier is not None
-        if self._earlier.fingerprint.get("scheme") == self._job.scheme:
+        assert self._earlier_run is not None
+        if self._earlier_run.fingerprint.get("scheme") == self._job.scheme:
             return
-        is_finished = self._earlier.is_finished
+        is_finished = self._earlier_run.is_finished
         what = "a result, which open_result opens," if is_finished else "an unfinished run"
         raise PatchimpError(
             f"{self._folder.location} holds {what} from another release of patchimp, so this call "

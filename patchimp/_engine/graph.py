@@ -59,9 +59,7 @@ class TaskGraph:
         self._token = uuid.uuid4().hex
         self._tasks: dict[Any, Any] = {shipment.token: DataNode(shipment.token, shipment)}
         self._work_by_task: dict[Hashable, int] = {}  # each task's share of the progress bar
-        self._list_key_by_members: dict[
-            tuple[Hashable, ...], str
-        ] = {}  # by the keys that each collects
+        self._list_key_by_members: dict[tuple[Hashable, ...], str] = {}
 
     def add(self, function: Callable[..., object], *arguments: object, work: int = 0) -> TaskRef:
         """Add the task ``function(what the shipment holds, tick, *arguments)``.

@@ -59,7 +59,7 @@ class RegionTasks(NamedTuple):
 
     graph: TaskGraph
     regions: Sequence[Region]
-    pieces: Sequence[TaskRef]
+    task_of_region: Sequence[TaskRef]
 
 
 class Attempt(ABC):

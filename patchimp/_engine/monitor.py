@@ -69,7 +69,7 @@ class Monitor:
         """
         self._bar = bar
         self._work_left = dict(work_by_task or {})
-        self._hint = hint
+        self._client_hint = hint
         self._lock = threading.Lock()
         self.stopped = threading.Event()
 
@@ -82,8 +82,8 @@ class Monitor:
             work_done = work_left if work is None else min(work, work_left)
             self._work_left[task_key] -= work_done
             self._bar.update(work_done)
-            if self._hint is not None:
-                self._hint.count(work_done)
+            if self._client_hint is not None:
+                self._client_hint.count(work_done)
 
     def tick(self, task_key: Hashable, work: int) -> None:
         """Count a running task's progress, or end the task if the run has stopped."""

@@ -86,7 +86,7 @@ def decisive_outliers(
 
     outliers = []
     for case, swapped in zip(cases, swapped_names, strict=True):
-        predictions = scorer.scale.to_units(case.astype(float))
+        predictions = scorer.scale.to_units(case.astype(float))  # (row, output)
         with np.errstate(all="ignore"):
             errors = np.nan_to_num(np.square(predictions - scorer.observed))
             errors *= scorer.weights[:, None]

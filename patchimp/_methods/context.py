@@ -88,8 +88,8 @@ def _ring_list(name: str, rings: Any) -> tuple[int, ...]:
 class _Place(Unit):
     """A unit that is a place in the patch: some rings, or one of the model's inputs."""
 
-    cells: int = 0  # in one channel
-    place: str = ""  # its name, without the feature's
+    cell_count: int = 0  # in one channel
+    place_name: str = ""  # without the feature's
     feature: str = ""  # the one feature that is swapped there, if not all
 
 
@@ -116,8 +116,8 @@ class _SwapsByPlace(SkillLost[Context]):
     def coordinates(self) -> dict[str, Any]:
         """Add each unit's count of cells, its place in the patch, and the feature swapped."""
         by_place: dict[str, Any] = {
-            "cells": [place.cells for place in self.places],
-            "place": text(place.place for place in self.places),
+            "cells": [place.cell_count for place in self.places],
+            "place": text(place.place_name for place in self.places),
             "swapped": text(place.feature for place in self.places),
         }
         if self.method.by == "ring":
@@ -174,7 +174,9 @@ def _ring_places(
                 f"ends at ring {outermost}. List rings from 0 to {outermost}."
             )
         cell_count = int(np.isin(ring_of_cell, ring_list).sum())
-        places.append(_Place(name, channels, rings=tuple(ring_list), cells=cell_count, place=name))
+        places.append(
+            _Place(name, channels, rings=tuple(ring_list), cell_count=cell_count, place_name=name)
+        )
     return places
 
 
@@ -187,6 +189,6 @@ def _window_places(parts: Sequence[Part]) -> list[_Place]:
             channels |= places[part.name].channels
         cell_count = prod(part.shape[-2:])
         places[part.name] = _Place(
-            part.name, channels, part=part.name, cells=cell_count, place=part.name
+            part.name, channels, part=part.name, cell_count=cell_count, place_name=part.name
         )
     return list(places.values())

@@ -159,11 +159,13 @@ def _is_surplus(stratum: np.ndarray, site: np.ndarray, seed: int) -> np.ndarray:
     """
     rows_at_site, rows_in_stratum = np.bincount(site)[site], np.bincount(stratum)[stratum]
     excess = rows_at_site - (rows_in_stratum - rows_at_site)
-    crowded = generator(seed, Stream.ROWS_LEFT_ALONE).permutation(np.flatnonzero(excess > 0))
-    crowded = crowded[np.argsort(site[crowded], kind="stable")]
-    rank_in_site = np.arange(len(crowded)) - np.searchsorted(site[crowded], site[crowded])
+    crowded_rows = generator(seed, Stream.ROWS_LEFT_ALONE).permutation(np.flatnonzero(excess > 0))
+    crowded_rows = crowded_rows[np.argsort(site[crowded_rows], kind="stable")]
+    rank_in_site = np.arange(len(crowded_rows)) - np.searchsorted(
+        site[crowded_rows], site[crowded_rows]
+    )
     is_surplus = np.zeros(len(site), bool)
-    is_surplus[crowded] = rank_in_site < excess[crowded]
+    is_surplus[crowded_rows] = rank_in_site < excess[crowded_rows]
     return is_surplus
 
 
@@ -217,7 +219,7 @@ def given_donors(
         raise PatchimpError(
             f"`donors` lacks the scored points {listing(labels[rows][columns < 0])}. Add them."
         )
-    chosen = np.asarray(donor_labels)[:, columns]
+    chosen = np.asarray(donor_labels)[:, columns]  # (draw, row) labels
     positions = pd.Index(labels).get_indexer(pd.Index(chosen.ravel())).reshape(chosen.shape)
     if (positions < 0).any():
         raise PatchimpError(

@@ -54,7 +54,7 @@ class SkillLost(Question[ScoringMethod]):
                 cause = self.targets.why_unscored(bound.name, family_rows)
                 warn(f"{cause} there, and the importances are NaN. The other targets are scored.")
         self.scorers = [self._scorer([model]) for model in range(len(self.models))]
-        observed = self.targets.observed
+        observed = self.targets.observed  # (row, target)
         self.observed_range = np.stack([np.fmin.reduce(observed), np.fmax.reduce(observed)])
         self.has_custom_scale = any(bound.scale.name == "custom" for bound in self.models)
 
@@ -91,7 +91,7 @@ class SkillLost(Question[ScoringMethod]):
         """Score a slab's cases, and return the skill that each feature loses in each draw."""
         scorer = self.scorers[slab.model]
         baselines = slab.read(self.baseline_cases())  # (1 or draw, row, output)
-        swapped = slab.read(self.cases_of(slab.features))
+        swapped = slab.read(self.cases_of(slab.features))  # (feature * draw, row, output)
         by_feature = swapped.reshape(-1, self.draws, *swapped.shape[1:])
         self._note_outliers(slab, baselines, swapped)
 
@@ -147,7 +147,7 @@ class SkillLost(Question[ScoringMethod]):
         """Add each model's transformed observations, if any transform is the user's function."""
         if not self.has_custom_scale:
             return reduced
-        observed = self.targets.observed[self.study.points]
+        observed = self.targets.observed[self.study.points]  # (row, target)
         transformed = np.stack([bound.scale.forward(observed) for bound in self.models])
         if not self.by_target:
             transformed = transformed[..., 0]

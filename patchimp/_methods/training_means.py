@@ -22,10 +22,10 @@ def training_means(study: Study, model: int) -> StoreArrays:
     What no feature covers is left as it is in a real row.
     """
     bound = study.models[model]
-    measured = {channel for channels in study.features.values() for channel in channels}
+    measured_channels = {channel for channels in study.features.values() for channel in channels}
     row = {name: array[:1].copy() for name, array in bound.sample.values.items()}
     for part in bound.inputs.parts:
-        is_measured = np.array([channel in measured for channel in part.channels])
+        is_measured = np.array([channel in measured_channels for channel in part.channels])
         if not is_measured.any():
             continue
         if not part.is_numeric:

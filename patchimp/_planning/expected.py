@@ -14,33 +14,32 @@ from patchimp._routes.expected import Expected
 
 
 def lined_up(
-    store: xr.Dataset, name: str, model: Model, scored: np.ndarray, call_rows: Rows | None
+    store: xr.Dataset, name: str, model: Model, scored_rows: np.ndarray, call_rows: Rows | None
 ) -> Expected | None:
-    """Find where each of a model's ``scored`` rows is in its `expected` outputs, if it has any.
+    """Find where each of a model's ``scored_rows`` is in its `expected` outputs, if it has any.
 
     The outputs may also cover the chosen rows that lack a target. They follow the order of the
     model's own `rows`, or else of the call's, which is the data's unless those are integers.
     """
     if model.expected is None:
         return None
-    chosen = np.flatnonzero(chosen_rows(store, name, model, call_rows))
+    rows_chosen = np.flatnonzero(chosen_rows(store, name, model, call_rows))
     row_counts = _possible_row_counts(model.expected)
-    if len(scored) in row_counts:
-        rows_with_outputs = scored
-    elif len(chosen) in row_counts:
-        rows_with_outputs = chosen
+    if len(scored_rows) in row_counts:
+        rows_with_outputs = scored_rows
+    elif len(rows_chosen) in row_counts:
+        rows_with_outputs = rows_chosen
     else:
         raise PatchimpError(
             f"`expected` of model {name!r} holds {max(row_counts, default=1):,} outputs, but "
-            f"{len(scored):,} rows are scored. Give an output for each, in the data's order."
+            f"{len(scored_rows):,} rows are scored. Give an output for each, in the data's order."
         )
     rows_in_order_given = row_positions(store, call_rows if model.rows is None else model.rows)
     rows_in_order_given = rows_in_order_given[np.isin(rows_in_order_given, rows_with_outputs)]
-    if len(rows_in_order_given) > len(
-        rows_with_outputs
-    ):  # some rows are listed twice, and are scored once
+    lists_a_row_twice = len(rows_in_order_given) > len(rows_with_outputs)
+    if lists_a_row_twice:  # which is scored once
         rows_in_order_given = rows_with_outputs
-    positions = np.argsort(rows_in_order_given)[np.searchsorted(rows_with_outputs, scored)]
+    positions = np.argsort(rows_in_order_given)[np.searchsorted(rows_with_outputs, scored_rows)]
     return Expected(model.expected, len(rows_with_outputs), positions)
 
 

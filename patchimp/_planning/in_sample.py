@@ -52,21 +52,23 @@ def _count_in_kept_table(
 ) -> int:
     """Count the scored rows that equal a row of the training table, for a model that keeps it."""
     inputs = bound.inputs
-    training = bound.adapter.training_table() if inputs.layout == "table" else None
-    if training is None:
+    training_table = bound.adapter.training_table() if inputs.layout == "table" else None
+    if training_table is None:
         return UNKNOWN
-    scored = pd.DataFrame(inputs.read(store, bound.rows)[0], columns=inputs.columns)
-    if not isinstance(training, pd.DataFrame):
-        if training.shape[1] != scored.shape[1]:
+    scored_table = pd.DataFrame(inputs.read(store, bound.rows)[0], columns=inputs.columns)
+    if not isinstance(training_table, pd.DataFrame):
+        if training_table.shape[1] != scored_table.shape[1]:
             return UNKNOWN
-        training = pd.DataFrame(training, columns=scored.columns)
-    scored = scored.assign(**{name: target.values[bound.rows] for name, target in targets.items()})
-    shared_columns = [name for name in training.columns if name in scored.columns]
+        training_table = pd.DataFrame(training_table, columns=scored_table.columns)
+    scored_table = scored_table.assign(
+        **{name: target.values[bound.rows] for name, target in targets.items()}
+    )
+    shared_columns = [name for name in training_table.columns if name in scored_table.columns]
     if set(shared_columns) <= set(targets):
         return UNKNOWN
 
-    training_hashes = _row_hashes(training[shared_columns])
-    scored_hashes = _row_hashes(scored[shared_columns])
+    training_hashes = _row_hashes(training_table[shared_columns])
+    scored_hashes = _row_hashes(scored_table[shared_columns])
     match_count = int(scored_hashes.isin(training_hashes).sum())
     are_the_same_rows = np.array_equal(np.sort(training_hashes), np.sort(scored_hashes))
     # Where training rows often equal each other, held-out rows equal them too, by chance.

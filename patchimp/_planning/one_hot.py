@@ -81,7 +81,7 @@ def _binary_in_sample(
             if _is_binary(column.scaled(in_sample, None)).all():
                 binary_columns[column.channels[0]] = column.scaled(stored[rows], np.float32)
             continue
-        is_binary = _is_binary(in_sample)
+        is_binary = _is_binary(in_sample)  # (channel,)
         positions = {}
         for part in parts_of_array:
             assert part.positions is not None  # which only a column lacks
@@ -104,12 +104,16 @@ def _by_prefix(channels: Iterable[str]) -> dict[str, list[str]]:
 
     The shortest prefixes come first.
     """
-    sharing = defaultdict(list)
+    channels_by_prefix = defaultdict(list)
     for channel in channels:
         for separator in _SEPARATOR.finditer(channel):
-            sharing[channel[: separator.start()]].append(channel)
-    prefixes = [prefix for prefix in sorted(sharing, key=len) if len(sharing[prefix]) > 1]
-    return {prefix: sharing[prefix] for prefix in prefixes}
+            channels_by_prefix[channel[: separator.start()]].append(channel)
+    prefixes = [
+        prefix
+        for prefix in sorted(channels_by_prefix, key=len)
+        if len(channels_by_prefix[prefix]) > 1
+    ]
+    return {prefix: channels_by_prefix[prefix] for prefix in prefixes}
 
 
 def _one_hot_sets(binary_channels: _BinaryChannels) -> Features:
@@ -119,13 +123,13 @@ def _one_hot_sets(binary_channels: _BinaryChannels) -> Features:
     is_binary, counts_together = read_here(  # (channel,) and (channel, channel)
         _is_binary(binary_channels.cells), np.tensordot(ones, ones, (other_axes, other_axes))
     )
-    position = {
+    position_of_channel = {
         name: number for number, name in enumerate(binary_channels.channels) if is_binary[number]
     }
 
     prefix_of_set: dict[tuple[str, ...], str] = {}
-    for prefix, channels in _by_prefix(position).items():
-        positions = [position[channel] for channel in channels]
+    for prefix, channels in _by_prefix(position_of_channel).items():
+        positions = [position_of_channel[channel] for channel in channels]
         is_ever_together = counts_together[np.ix_(positions, positions)] > 0
         is_one_hot = is_ever_together.diagonal().any() and not np.triu(is_ever_together, 1).any()
         is_in_a_set = any(channels[0] in members for members in prefix_of_set)

@@ -96,7 +96,7 @@ def make_study(
         scored_rows(store, name, model, options.rows, is_scorable)
         for name, model in declared.items()
     ]
-    points = np.flatnonzero(np.bincount(np.concatenate(rows_by_model)))
+    points = np.flatnonzero(np.bincount(np.concatenate(rows_by_model)))  # rows of the store
     is_bare_table = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
     arrays, bound_models = _bind(
         store, declared, adapters, rows_by_model, columns_of_target, is_bare_table, options

@@ -26,8 +26,8 @@ def read_samples(
     labels = store.variables["point"].values
     samples = []
     for rows in sample_rows:
-        places = np.searchsorted(rows_to_read, rows)
-        values = {name: array[places] for name, array in zip(arrays, loaded, strict=True)}
+        positions = np.searchsorted(rows_to_read, rows)
+        values = {name: array[positions] for name, array in zip(arrays, loaded, strict=True)}
         samples.append(Pool.among(values, rows, labels[rows]))
     return samples
 
@@ -55,7 +55,7 @@ def _empty_channels(store: xr.Dataset, part: Part, bound: BoundModel) -> list[st
         if pd.isna(in_sample).all() and pd.isna(stored[bound.rows]).all():
             return list(part.channels)
         return []
-    is_suspect = _is_all_missing(in_sample)
+    is_suspect = _is_all_missing(in_sample)  # (channel,)
     if not is_suspect.any():
         return []
     suspects = part.only(is_suspect)

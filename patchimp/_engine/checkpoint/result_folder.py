@@ -32,7 +32,7 @@ class EarlierRun(NamedTuple):
 
 
 class ResultFolder:
-    """The folder ``out``. Within ``held``: ``earlier``, ``start``, ``create_array``, ``finish``."""
+    """The folder ``out``. It is read and written only within `held`."""
 
     def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
         """Check, before any work, that ``out`` is empty or a result's folder that may be used."""
@@ -52,7 +52,7 @@ class ResultFolder:
                     if self._folder.record().get("finished"):
                         self._folder.remove_work("")
 
-    def earlier(self) -> EarlierRun | None:
+    def earlier_run(self) -> EarlierRun | None:
         """Return what an earlier call left here.
 
         It is None with ``overwrite``, or if the manifest is damaged: the run then starts afresh.

@@ -24,9 +24,8 @@ class PackedCases:
         is_nonzero = by_case != 0
         self._nonzero_values = by_case[is_nonzero]
         self._nonzero_bits = np.packbits(is_nonzero, axis=1)
-        self._first_value_of_case = np.append(
-            0, np.count_nonzero(is_nonzero, axis=1).cumsum()
-        )  # in the values
+        value_counts = np.count_nonzero(is_nonzero, axis=1)  # (case,)
+        self._first_value_of_case = np.append(0, value_counts.cumsum())
 
     def __getitem__(self, wanted: slice) -> np.ndarray:
         """Unpack some cases as (case, row, output)."""

@@ -51,10 +51,10 @@ class PointAttempt(Attempt):
             must_use_folder=files is not None,
         )
         labels, points = question.study.labels, question.study.points
-        self._work = PointWork(
+        self._shared_work = PointWork(
             question, cohorts, labels, points, schema, supply, answer_files, workplace.writer
         )
-        self.shipment = Shipment(self._work)
+        self.shipment = Shipment(self._shared_work)
         all_keys = [key for span in self._spans for key in self._answer_keys(span)]
         self._kept_answers = set() if answer_files is None else answer_files.kept(all_keys)
 
@@ -72,7 +72,7 @@ class PointAttempt(Attempt):
         return pd.unique(np.concatenate(rows_by_span))
 
     def _answer_keys(self, span: Span) -> list[AnswerKey]:
-        return [self._work.answer_key(model, span) for model in span.models]
+        return [self._shared_work.answer_key(model, span) for model in span.models]
 
     def data_fingerprint(self) -> Fingerprint:
         """Make the one pass over the store, which both hashes its values and sorts its rows.
@@ -80,7 +80,7 @@ class PointAttempt(Attempt):
         A row's weight in the checksum is an odd hash of its label, or 0 if the run does not read
         it.
         """
-        labels = self._work.labels
+        labels = self._shared_work.labels
         row_weights = np.zeros(len(labels), np.uint64)
         row_weights[self._rows_to_read] = (
             pd.util.hash_array(labels[self._rows_to_read].astype(np.int64)) | 1
@@ -155,24 +155,22 @@ class PointAttempt(Attempt):
         changes = []
         for key, repeated in zip(to_repeat, graph.compute(tasks), strict=True):
             runner = question.runners[key.model]
-            kept = self._kept_first_case(key, first_cases)
+            kept = self._kept_first_case(key, first_cases)  # (row, output)
             is_known = ~np.isnan(kept).any(axis=1)
-            seen = np.concatenate([runner.sample_predictions, kept[is_known]])
-            tolerance = rounding(seen, runner.bound.rounding_share)
+            predictions = np.concatenate([runner.sample_predictions, kept[is_known]])
+            tolerance = rounding(predictions, runner.bound.rounding_share)
             if not agree(repeated[is_known], kept[is_known], tolerance):
                 changes.append(question.describe_change(key.model))
         return list(dict.fromkeys(changes))
 
     def _spans_to_repeat(self, is_finished: bool) -> dict[AnswerKey, Span]:
         """Choose the first kept answer for each range of each model's rows, and give its span."""
-        to_repeat, covered = {}, set()
+        to_repeat, covered_ranges = {}, set()
         for span in self._spans:
             for key in self._answer_keys(span):
-                if (is_finished or key in self._kept_answers) and (
-                    key.model,
-                    key.rows,
-                ) not in covered:
-                    covered.add((key.model, key.rows))
+                is_kept = is_finished or key in self._kept_answers
+                if is_kept and (key.model, key.rows) not in covered_ranges:
+                    covered_ranges.add((key.model, key.rows))
                     to_repeat[key] = span
         return to_repeat
 
@@ -181,14 +179,14 @@ class PointAttempt(Attempt):
 
         It comes from a finished result's (model, point, ...) ``first_cases``, or from its file.
         """
-        work = self._work
+        work = self._shared_work
         if first_cases is None:
             assert work.answer_files is not None
             (cases,) = work.answer_files.read({key: key.cases[:1]})
             return cases[0]
         rows = work.cohorts[key.model].rows_of(key.model)[key.rows.start : key.rows.stop]
-        at_points = first_cases[key.model].reshape(len(work.points), -1)
-        return at_points[np.searchsorted(work.points, rows)]
+        at_points = first_cases[key.model].reshape(len(work.point_rows), -1)  # (point, output)
+        return at_points[np.searchsorted(work.point_rows, rows)]
 
     def region_tasks(self) -> RegionTasks:
         """Add tasks that predict each span not yet kept, and tasks that reduce each region."""
@@ -223,7 +221,7 @@ class PointAttempt(Attempt):
             for model in span.models:
                 tasks_by_model[model].append(task)
 
-        regions, reducing_tasks = self._work.schema.regions(self._workplace.plan.chunks), []
+        regions, reducing_tasks = self._shared_work.schema.regions(self._workplace.plan.chunks), []
         key_lists = [graph.add_value(keys) for keys in keys_by_model]
         for region in regions:
             model = region["model"].start
@@ -249,11 +247,11 @@ class PointAttempt(Attempt):
 
         Returns the task that lists the parcels which the graph sorts.
         """
-        workplace, supply = self._workplace, self._work.supply
+        workplace, supply = self._workplace, self._shared_work.supply
         tasks = []
         if workplace.files is None:  # or else `data_fingerprint` has sorted them
             sorts_to_folder_now = supply.folder is not None and not workplace.is_lazy
-            for name in supply.shuffles:
+            for name in supply.shuffle_by_array:
                 if sorts_to_folder_now or not is_lazy(self._arrays[name]):
                     self._read_now(name)
                 else:

@@ -41,14 +41,13 @@ class PointJob(Job):
     scheme = 4
 
     def __init__(self, question: Question) -> None:
-        """Draw the donors of each cohort of models, try the models, and lay out the result.
-
-        A cohort's ``places`` are keyed by its models. ``cohort_of`` holds each model's cohort.
-        """
+        """Draw the donors of each cohort of models, try the models, and lay out the result."""
         self.question = question
         self._cohorts = cohorts_of(question)
-        cohort_of_model = {model: cohort for cohort in self._cohorts for model in cohort.places}
-        self.cohort_of = [cohort_of_model[model] for model in range(len(question.models))]
+        cohort_of_model = {
+            model: cohort for cohort in self._cohorts for model in cohort.positions_by_model
+        }
+        self.cohort_by_model = [cohort_of_model[model] for model in range(len(question.models))]
         self.schema = _schema_of(question)
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
@@ -70,7 +69,7 @@ class PointJob(Job):
         question = self.question
         labels, targets = question.study.labels, question.targets
         scored_rows = [bound.rows for bound in question.models]
-        used_rows = scored_rows + [cohort.other_rows for cohort in self.cohort_of]
+        used_rows = scored_rows + [cohort.other_rows for cohort in self.cohort_by_model]
         rows_and_donors = [rows for cohort in self._cohorts for rows in cohort.cycle]
         fingerprint = models_fingerprint(question.runners) | {
             "rows": digest(np.sort(labels[rows]) for rows in used_rows),
@@ -103,10 +102,10 @@ class PointJob(Job):
 
     def donor_draws(self, model: int) -> int:
         """Return how many donors each of a model's rows has; 0 if the question needs none."""
-        return len(self.cohort_of[model].cycle.donors)
+        return len(self.cohort_by_model[model].cycle.donors)
 
     def attempt(self, workplace: Workplace) -> Attempt:
-        return PointAttempt(self.question, self.cohort_of, self.schema, workplace)
+        return PointAttempt(self.question, self.cohort_by_model, self.schema, workplace)
 
     def result(self, values: Values, notes: Sequence[object] | None) -> xr.Dataset:
         """Label the reduced variables, and warn of the tasks' ``notes`` unless they are lazy.
@@ -121,7 +120,7 @@ class PointJob(Job):
             for note in notes:
                 if isinstance(note, ShortcutShare) and note.share < 0.5:
                     routes[note.model] = "direct"
-        cohorts_and_models = zip(self.cohort_of, question.models, strict=True)
+        cohorts_and_models = zip(self.cohort_by_model, question.models, strict=True)
         donors = [cohort.cycle.of(bound.rows) for cohort, bound in cohorts_and_models]
         return labelled(question, reduced, donors, routes)
 
@@ -140,7 +139,9 @@ def _schema_of(question: Question) -> Schema:
         **dict.fromkeys(question.by_output, question.width),
     }
     large = [name for name, (dims, _) in variables.items() if {"feature", "point"} <= set(dims)]
-    points = [np.searchsorted(question.study.points, bound.rows) for bound in question.models]
-    is_mostly_missing = 2 * sum(map(len, points)) <= sizes["model"] * sizes["point"]
+    points_by_model = [
+        np.searchsorted(question.study.points, bound.rows) for bound in question.models
+    ]
+    is_mostly_missing = 2 * sum(map(len, points_by_model)) <= sizes["model"] * sizes["point"]
     compact = [name for name in large if name in question.compact_variables and is_mostly_missing]
-    return Schema(variables, sizes, large, dict.fromkeys(compact, points))
+    return Schema(variables, sizes, large, dict.fromkeys(compact, points_by_model))

@@ -68,8 +68,8 @@ class Shuffle:
         self._start_of_stretch = np.searchsorted(
             sorted_stretches, np.arange(len(self.parcels.row_bounds))
         )
-        self._place_in_parcel = np.full(array.shape[0], -1)
-        self._place_in_parcel[self._rows_by_stretch] = (
+        self._position_in_parcel = np.full(array.shape[0], -1)
+        self._position_in_parcel[self._rows_by_stretch] = (
             np.arange(len(rows)) - self._start_of_stretch[sorted_stretches]
         )
 
@@ -89,10 +89,10 @@ class Shuffle:
 
         Each parcel is a stretch of rows by a box of the other dimensions.
         """
-        stretches, places = self.parcels.stretch_of(rows), self._place_in_parcel[rows]
+        stretches, positions = self.parcels.stretch_of(rows), self._position_in_parcel[rows]
         # A run is some of the rows that lie one after another in a parcel, and take one read.
-        stored_order = np.lexsort((places, stretches))
-        ends_run = (np.diff(stretches[stored_order]) != 0) | (np.diff(places[stored_order]) != 1)
+        stored_order = np.lexsort((positions, stretches))
+        ends_run = (np.diff(stretches[stored_order]) != 0) | (np.diff(positions[stored_order]) != 1)
         runs = np.split(stored_order, np.flatnonzero(ends_run) + 1)
 
         dtype = self.parcels.dtype
@@ -103,7 +103,7 @@ class Shuffle:
             ranges = []
             for run in runs:
                 parcel = Parcel(int(stretches[run[0]]), box_number)
-                start = int(places[run[0]] * row_bytes)
+                start = int(positions[run[0]] * row_bytes)
                 ranges.append(ByteRange(parcel, start, start + len(run) * row_bytes))
             for run, content in zip(runs, read(ranges), strict=True):
                 index: tuple[Any, ...] = (run, *box)

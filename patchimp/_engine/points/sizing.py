@@ -26,12 +26,12 @@ def cut_into_spans(
 ) -> list[Span]:
     """Cut a cohort's predicting into tasks: by rows, or by cases if the question asks for that.
 
-    A cohort's ``places`` are keyed by its models, and a stretch is a range of its cycle.
+    A stretch is a range of its cycle.
     """
     whole_cycle, cases = range(len(cohort.cycle.rows)), range(question.cases)
     spans = []
     if cases_at_once := question.cases_at_once:
-        for model in cohort.places:
+        for model in cohort.positions_by_model:
             for first_case in cases[::cases_at_once]:
                 spans.append(
                     Span((model,), whole_cycle, cases[first_case : first_case + cases_at_once])
@@ -42,7 +42,9 @@ def cut_into_spans(
     bounds = np.unique((np.linspace(0, 1, span_count + 1) * len(whole_cycle)).astype(int)).tolist()
     for start, stop in pairwise(bounds):
         stretch = range(start, stop)
-        models = [model for model in cohort.places if len(cohort.places_in(model, stretch))]
+        models = [
+            model for model in cohort.positions_by_model if len(cohort.positions_in(model, stretch))
+        ]
         spans.append(Span(tuple(models), stretch, cases))
     return spans
 
@@ -50,25 +52,23 @@ def cut_into_spans(
 def _span_count(question: Question, cohort: Cohort, workers: int, checkpoints: bool) -> int:
     """Choose how many spans a cohort's cycle is cut into, for memory and then for time.
 
-    Work is counted in bytes of input that pass through a model. ``cohort.places`` holds each
-    model's rows' positions in the cycle.
+    Work is counted in bytes of input that pass through a model.
     """
     row_count = len(cohort.cycle.rows)
     held_bytes = row_count * _bytes_held_for_a_row(question, cohort)
-    if all(question.models[model].adapter.on_gpu for model in cohort.places):
+    if all(question.models[model].adapter.on_gpu for model in cohort.positions_by_model):
         span_count = ceil(held_bytes / PROCESS_BYTES)  # a GPU wants large batches, and has one task
     else:
         work = 0
-        for model, places in cohort.places.items():
-            work += len(places) * question.predictions * question.models[model].inputs.row_bytes
+        for model, positions in cohort.positions_by_model.items():
+            work += len(positions) * question.predictions * question.models[model].inputs.row_bytes
         cores = min(workers, max(1, work // _WORK_FOR_A_CORE))
         spans_for_balance = min(_SPANS_TO_BALANCE_A_CORE * cores, work / _WORK_WORTH_BALANCING)
         spans_for_time = max(spans_for_balance, work / _MOST_WORK_IN_A_SPAN)
         spans_for_time = min(spans_for_time, row_count / (_SPANS_TO_BALANCE_A_CORE * _FEWEST_ROWS))
         spans_for_memory = held_bytes / TASK_BYTES
-        span_count = cores * ceil(
-            max(spans_for_time, spans_for_memory, 1) / cores
-        )  # the same number for each core
+        spans_for_each_core = ceil(max(spans_for_time, spans_for_memory, 1) / cores)
+        span_count = cores * spans_for_each_core
         span_count = min(span_count, max(ceil(spans_for_memory), row_count // _FEWEST_ROWS))
     if checkpoints:
         span_count = max(span_count, min(_FEWEST_CHECKPOINTS, row_count // _FEWEST_ROWS))
@@ -78,7 +78,7 @@ def _span_count(question: Question, cohort: Cohort, workers: int, checkpoints: b
 def _bytes_held_for_a_row(question: Question, cohort: Cohort) -> float:
     """Return the larger of a row's inputs, with the donors that it brings along, and its cases."""
     stretch = range(min(_ROWS_TO_JUDGE_DONORS, len(cohort.cycle.rows)))
-    first_span = Span(tuple(cohort.places), stretch, range(question.cases))
+    first_span = Span(tuple(cohort.positions_by_model), stretch, range(question.cases))
     rows_read_for_each = len(cohort.span_rows(first_span).rows) / len(stretch)
     input_bytes = rows_read_for_each * row_bytes(question.study.arrays)
     return max(input_bytes, question.cases * _output_bytes(question))

@@ -36,7 +36,7 @@ class SpanRows(NamedTuple):
 
     rows: np.ndarray  # those to predict, then their other donors, then the question's other rows
     donors: np.ndarray  # (draw, row to predict) positions in `rows`
-    places: np.ndarray  # of the rows to predict, in the cycle
+    positions: np.ndarray  # of the rows to predict, in the cycle
 
 
 @dataclass(frozen=True)
@@ -44,33 +44,35 @@ class Cohort:
     """Models that have the same donors, such as the folds or the seeds of one family."""
 
     cycle: Donors  # of all the family's rows
-    places: dict[int, np.ndarray]  # for each model, the sorted places of its rows in the cycle
+    positions_by_model: dict[int, np.ndarray]  # of each model's rows in the cycle, sorted
     other_rows: np.ndarray
 
-    def places_in(self, model: int, stretch: range) -> np.ndarray:
-        """Return the places of a model's rows that lie in a stretch of the cycle."""
-        return self.places[model][self.among_own_rows(model, stretch)]
+    def positions_in(self, model: int, stretch: range) -> np.ndarray:
+        """Return the positions of a model's rows that lie in a stretch of the cycle."""
+        return self.positions_by_model[model][self.among_own_rows(model, stretch)]
 
     def among_own_rows(self, model: int, stretch: range) -> slice:
         """Return where a stretch of the cycle begins and ends among a model's own rows."""
-        start, stop = np.searchsorted(self.places[model], [stretch.start, stretch.stop]).tolist()
+        start, stop = np.searchsorted(
+            self.positions_by_model[model], [stretch.start, stretch.stop]
+        ).tolist()
         return slice(start, stop)
 
     def rows_of(self, model: int) -> np.ndarray:
         """Return the rows of the store that a model predicts, in the order of the cycle."""
-        return self.cycle.rows[self.places[model]]
+        return self.cycle.rows[self.positions_by_model[model]]
 
     def span_rows(self, span: Span) -> SpanRows:
         """Return the rows of the store that a span reads: its own, their donors, and any others.
 
-        Its stretch is a range of the cycle, and a place is a position in the cycle.
+        Its stretch is a range of the cycle.
         """
         is_predicted = np.zeros(len(span.stretch), bool)
         for model in span.models:
-            is_predicted[self.places_in(model, span.stretch) - span.stretch.start] = True
-        places = span.stretch.start + np.flatnonzero(is_predicted)
-        rows, donors = pool_of(self.cycle.rows[places], self.cycle.donors[:, places])
-        return SpanRows(np.concatenate([rows, self.other_rows]), donors, places)
+            is_predicted[self.positions_in(model, span.stretch) - span.stretch.start] = True
+        positions = span.stretch.start + np.flatnonzero(is_predicted)
+        rows, donors = pool_of(self.cycle.rows[positions], self.cycle.donors[:, positions])
+        return SpanRows(np.concatenate([rows, self.other_rows]), donors, positions)
 
 
 def cohorts_of(question: Question) -> list[Cohort]:
@@ -83,14 +85,14 @@ def cohorts_of(question: Question) -> list[Cohort]:
     cohorts = []
     for models in models_by_rows.values():
         cycle = question.donors(question.family_rows[models[0]])
-        places_in_cycle = {
-            model: _places(cycle, question.predicted_rows(model)) for model in models
+        positions_by_model = {
+            model: _positions_in_cycle(cycle, question.predicted_rows(model)) for model in models
         }
-        cohorts.append(Cohort(cycle, places_in_cycle, question.other_rows(models[0])))
+        cohorts.append(Cohort(cycle, positions_by_model, question.other_rows(models[0])))
     return cohorts
 
 
-def _places(cycle: Donors, rows: np.ndarray) -> np.ndarray:
+def _positions_in_cycle(cycle: Donors, rows: np.ndarray) -> np.ndarray:
     """Return the sorted positions in a cycle of some of its rows."""
     if len(rows) == len(cycle.rows):
         return np.arange(len(rows))

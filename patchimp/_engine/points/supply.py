@@ -45,17 +45,17 @@ class RowSupply:
         probe row lets a worker check that it reads the same store.
         """
         is_large = len(rows) * row_bytes(arrays) > PROCESS_BYTES
-        self.shuffles = {
+        self.shuffle_by_array = {
             name: Shuffle(array, rows)
             for name, array in arrays.items()
             if array.ndim > 1 and (is_lazy(array) or (remote and is_large))
         }
-        self.folder = scratch() if must_use_folder or (self.shuffles and is_large) else None
+        self.folder = scratch() if must_use_folder or (self.shuffle_by_array and is_large) else None
         if self.folder is not None:
             self.folder.child("visible").write(b"yes", durable=False)
 
         self._arrays_in_memory = {
-            name: array for name, array in arrays.items() if name not in self.shuffles
+            name: array for name, array in arrays.items() if name not in self.shuffle_by_array
         }
         self._position_in_memory: np.ndarray | None = None
         self._probe_rows: list[_ProbeRow] = []
@@ -82,9 +82,9 @@ class RowSupply:
                 "storage that every worker can write to, at the same path."
             )
 
-    def keep(self, name: str, parcel: Parcel, values: np.ndarray) -> bytes | None:
+    def sort_parcel(self, name: str, parcel: Parcel, values: np.ndarray) -> bytes | None:
         """Sort a parcel's rows, and write them to the folder or, if there is none, return them."""
-        content = self.shuffles[name].sorted_bytes(parcel, values)
+        content = self.shuffle_by_array[name].sorted_bytes(parcel, values)
         if self.folder is None:
             return bytes(content)
         if len(content):
@@ -98,9 +98,9 @@ class RowSupply:
 
         ``held_parcels`` holds the bytes of those that are not in a folder.
         """
-        places = rows if self._position_in_memory is None else self._position_in_memory[rows]
-        taken = {name: array[places] for name, array in self._arrays_in_memory.items()}
-        for name, shuffle in self.shuffles.items():
+        positions = rows if self._position_in_memory is None else self._position_in_memory[rows]
+        taken = {name: array[positions] for name, array in self._arrays_in_memory.items()}
+        for name, shuffle in self.shuffle_by_array.items():
             taken[name] = shuffle.gather(rows, partial(self._read, held_parcels, name))
         return taken
 
@@ -131,7 +131,7 @@ class RowSupply:
     def _file(self, name: str, parcel: Parcel) -> Location:
         """Return the file of a sorted parcel. Arrays go by number, as any name may occur."""
         assert self.folder is not None
-        array_number = list(self.shuffles).index(name)
+        array_number = list(self.shuffle_by_array).index(name)
         return self.folder.child(f"{array_number}-{parcel.stretch}-{parcel.box}")
 
 

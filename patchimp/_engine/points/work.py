@@ -48,7 +48,7 @@ class PointWork:
     question: Question
     cohorts: Sequence[Cohort]  # for each model
     labels: np.ndarray  # the `point` label of every row of the store
-    points: np.ndarray  # the rows that any model is scored on, sorted
+    point_rows: np.ndarray  # the rows that any model is scored on, sorted
     schema: Schema
     supply: RowSupply
     answer_files: AnswerFiles | None  # without them, answers pass through dask's memory
@@ -72,8 +72,8 @@ class PointWork:
 
         With a ``checksum``, also hash its values.
         """
-        is_shuffled = name in self.supply.shuffles
-        content = self.supply.keep(name, parcel, values) if is_shuffled else None
+        is_shuffled = name in self.supply.shuffle_by_array
+        content = self.supply.sort_parcel(name, parcel, values) if is_shuffled else None
         return SortedParcel(name, parcel, content, 0 if checksum is None else checksum.of(values))
 
     def predict(
@@ -89,11 +89,11 @@ class PointWork:
             kept = self.answer_files.kept(keys)  # by an earlier attempt, or a worker that died
             keys = [key for key in keys if key not in kept]
         held_parcels = {(read.array_name, read.parcel): read.content for read in parcels}
-        shared_pool, places = self._shared_pool(span, held_parcels)
+        shared_pool, positions = self._shared_pool(span, held_parcels)
 
         answers = {}
         for key in keys:
-            pool = self._pool_for(key.model, span, shared_pool, places).metered(tick)
+            pool = self._pool_for(key.model, span, shared_pool, positions).metered(tick)
             runner = self.question.runners[key.model]
             if 0 in span.cases:
                 runner.check_expected(pool)
@@ -119,24 +119,24 @@ class PointWork:
             )
             return self.question.predict(model, pool.metered(lambda _: tick(0)))[0]
         cohort = self.cohorts[model]
-        rows = cohort.cycle.rows[cohort.places_in(model, span.stretch)]
+        rows = cohort.cycle.rows[cohort.positions_in(model, span.stretch)]
         pool = Pool.alone(self.supply.take(held_parcels={}, rows=rows), rows, self.labels[rows])
         return self.question.models[model].predict_unswapped(pool)
 
     def _shared_pool(self, span: Span, held_parcels: HeldParcels) -> tuple[Pool, np.ndarray]:
-        """Read the pool of all a span's models. Return it with its rows' places in the cycle."""
-        rows, donors, places = self.cohorts[span.models[0]].span_rows(span)
+        """Read the pool of all a span's models. Return it with its rows' positions in the cycle."""
+        rows, donors, positions = self.cohorts[span.models[0]].span_rows(span)
         values = self.supply.take(held_parcels, rows)
-        predicted_rows = rows[: len(places)]
+        predicted_rows = rows[: len(positions)]
         cases = slice(span.cases.start, span.cases.stop)
-        return Pool(values, donors, predicted_rows, self.labels[predicted_rows], cases), places
+        return Pool(values, donors, predicted_rows, self.labels[predicted_rows], cases), positions
 
-    def _pool_for(self, model: int, span: Span, shared_pool: Pool, places: np.ndarray) -> Pool:
-        """Narrow a span's pool, whose rows have these places in the cycle, to one model's rows."""
-        places_of_model = self.cohorts[model].places_in(model, span.stretch)
-        if len(places_of_model) == len(places):
+    def _pool_for(self, model: int, span: Span, shared_pool: Pool, positions: np.ndarray) -> Pool:
+        """Narrow a span's pool, whose rows are at these positions in the cycle, to one model's."""
+        positions_of_model = self.cohorts[model].positions_in(model, span.stretch)
+        if len(positions_of_model) == len(positions):
             return shared_pool
-        return shared_pool.subset(np.searchsorted(places, places_of_model))
+        return shared_pool.subset(np.searchsorted(positions, positions_of_model))
 
     def reduce(
         self,
@@ -212,12 +212,12 @@ class PointWork:
         """Spread a variable from its model's scored rows to all points, with NaN at the others."""
         dims = self.schema.dims(name)
         rows = self.question.models[region["model"].start].rows
-        if "point" not in dims or len(rows) == len(self.points):
+        if "point" not in dims or len(rows) == len(self.point_rows):
             return values
         at_all_points = np.full(self.schema.shape(name, region), np.nan, values.dtype)
         axis = dims.index("point")
         scored_shape = (*at_all_points.shape[:axis], len(rows), *at_all_points.shape[axis + 1 :])
         points_first = np.moveaxis(at_all_points, axis, 0)
-        places = np.searchsorted(self.points, rows)
-        points_first[places] = np.moveaxis(values.reshape(scored_shape), axis, 0)
+        positions = np.searchsorted(self.point_rows, rows)
+        points_first[positions] = np.moveaxis(values.reshape(scored_shape), axis, 0)
         return at_all_points

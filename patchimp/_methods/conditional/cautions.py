@@ -16,27 +16,29 @@ _GROUPS_SHOWN = 5
 _LEAST_VARIANCE = 1e-9
 
 
-def check_enough_points(stored: StoreScores, features: Sequence[list[int]]) -> None:
+def check_enough_points(store_scores: StoreScores, features: Sequence[list[int]]) -> None:
     """Warn of too few points, or refuse: p channels explain p/n of anything at n points.
 
     Each of the ``features`` is a list of its channels' numbers.
     """
-    varying = [number for number, channel in enumerate(stored.channels) if channel.varies]
+    varying = [number for number, channel in enumerate(store_scores.channels) if channel.varies]
     measured_channels = sorted(set(varying) & set().union(*features))
     if len(varying) < 2 or not measured_channels:
         return
-    n_known = np.isfinite(stored.means).sum(axis=1)
+    n_known = np.isfinite(store_scores.means).sum(axis=1)  # (channel,)
     rarest = min(measured_channels, key=lambda number: n_known[number])
-    is_known = np.isfinite(stored.means[rarest])
+    is_known = np.isfinite(store_scores.means[rarest])  # (row,)
     n_channels, n_points, noun = len(varying), int(is_known.sum()), "points"
 
     # Rows at one location share their patches, but not their columns.
-    n_raster_channels = sum(stored.channels[number].index is not None for number in varying)
-    n_locations = len(np.unique(stored.store_locations[stored.rows[is_known]]))
+    n_raster_channels = sum(
+        store_scores.channels[number].position_in_array is not None for number in varying
+    )
+    n_locations = len(np.unique(store_scores.location_of_store_row[store_scores.rows[is_known]]))
     if n_raster_channels / n_locations > n_channels / n_points:
         n_channels, n_points, noun = n_raster_channels, n_locations, "locations"
 
-    where = "" if is_known.all() else f" where {stored.channels[rarest].name!r} is known"
+    where = "" if is_known.all() else f" where {store_scores.channels[rarest].name!r} is known"
     facts = f"{n_channels:,} channels (a class counts as one) and {n_points:,} {noun}{where}"
     remedy = "Give the model fewer channels, or add points to the data: they need no target."
     channels_per_point = n_channels / n_points
@@ -53,7 +55,7 @@ def check_enough_points(stored: StoreScores, features: Sequence[list[int]]) -> N
 
 
 def name_near_copies(
-    stored: StoreScores,
+    store_scores: StoreScores,
     covariance: np.ndarray,
     features: Sequence[list[int]],
     fits: Sequence[FeatureFit],
@@ -64,17 +66,19 @@ def name_near_copies(
     ``covariance`` is (channel, channel). A feature's partners are the channels that explain it.
     """
     feature_by_channel_name: dict[str, str] = {}
-    for part in stored.parts:
+    for part in store_scores.parts:
         feature_by_channel_name |= part.feature_of
-    feature_of_channel = [feature_by_channel_name[channel.name] for channel in stored.channels]
+    feature_of_channel = [
+        feature_by_channel_name[channel.name] for channel in store_scores.channels
+    ]
 
     near_copy_groups: list[set[str]] = []
     for members, fit in zip(features, fits, strict=True):
-        if not fit.explained >= _NEAR_COPY:  # it is NaN for a constant
+        if not fit.r_squared >= _NEAR_COPY:  # it is NaN for a constant
             continue
         partners = _linear_partners(covariance, members)
         if not partners:
-            partners = _curved_partners(stored, members, fit.curved_trends)
+            partners = _curved_partners(store_scores, members, fit.curved_trends)
         if partners:
             near_copy_groups = _merged(
                 near_copy_groups, {feature_of_channel[number] for number in members + partners}
@@ -136,7 +140,9 @@ def _linear_partners(covariance: np.ndarray, members: list[int]) -> list[int]:
     return []
 
 
-def _curved_partners(stored: StoreScores, members: list[int], trends: list[Trend]) -> list[int]:
+def _curved_partners(
+    store_scores: StoreScores, members: list[int], trends: list[Trend]
+) -> list[int]:
     """Return the channels that explain much of a feature in a curved way, if they are few.
 
     ``members`` are the numbers of its channels, and ``trends`` their non-linear regressions on
@@ -144,7 +150,7 @@ def _curved_partners(stored: StoreScores, members: list[int], trends: list[Trend
     """
     partners: set[int] = set()
     for trend in trends:
-        for term, variance in trend.terms.variances(stored.patches).items():
+        for term, variance in trend.terms.variances(store_scores.patches).items():
             if variance > 1 - _NEAR_COPY:
                 partners.update(term.channels)
     return sorted(partners) if len(partners) <= _MOST_PARTNERS * len(members) else []

@@ -32,7 +32,7 @@ _NO_DONOR = -1
 class ClassOdds:
     """Predicts the scores of one feature's class channels from the other features."""
 
-    numbers: list[int]  # of the class channels
+    class_channel_numbers: list[int]
     slopes: np.ndarray  # (level, class channel, channel), added to the trends
     trends: list[Trend | None]  # for each class channel whose odds are curved
 
@@ -45,7 +45,7 @@ class ClassOdds:
         values = np.zeros((2, len(self.trends), n_rows))
         for position, trend in enumerate(self.trends):
             if trend is not None:
-                cells = trend.predict(patches_of)
+                cells = trend.predict(patches_of)  # (row, cell)
                 centre = centre_of(trend.terms.patch_shape) if cells.shape[1] > 1 else 0
                 mean = cells.mean(axis=1)
                 values[:, position] = mean, cells[:, centre] - mean
@@ -60,7 +60,7 @@ class ClassOdds:
         """
         mean_slopes, deviation_slopes = self.slopes
         trend_means, trend_centres = trends
-        in_patch = mean_slopes @ means + trend_means
+        in_patch = mean_slopes @ means + trend_means  # (class channel, row)
         if not deviation_slopes.any():
             return in_patch.T
         at_centre = in_patch + deviation_slopes @ centres + trend_centres
@@ -70,29 +70,33 @@ class ClassOdds:
 class Candidates:
     """The points that can give their classes, for all features at once.
 
-    ``chosen`` are positions among the rows of the `StoreScores`. ``cells`` holds their values of
-    each class channel, by `_array_key`, and ``trend_values`` the trends of each feature's odds.
+    ``sample_positions`` are among the rows of the `StoreScores`. ``cells_by_array`` has their
+    values of each class channel, by `_array_key`, and ``trend_values`` the trends of each feature's
+    odds.
     """
 
-    def __init__(self, stored: StoreScores, scored: np.ndarray, odds: Sequence[ClassOdds]) -> None:
+    def __init__(
+        self, store_scores: StoreScores, scored_rows: np.ndarray, odds: Sequence[ClassOdds]
+    ) -> None:
         """Sample some points, and read their classes and the trends that predict them.
 
-        ``scored`` are rows of the store. Each of the ``odds`` predicts one feature's classes from
-        other channels, and its trends are the non-linear part of that prediction.
+        ``scored_rows`` are rows of the store. Each of the ``odds`` predicts one feature's classes
+        from other channels, and its trends are the non-linear part of that prediction.
         """
         # The classes of a column of text are many channels, but one array.
         channel_of_array = {}
-        for number, channel in enumerate(stored.channels):
+        for number, channel in enumerate(store_scores.channels):
             if channel.is_class:
                 channel_of_array[_array_key(channel)] = number
         row_bytes = sum(
-            4 * prod(stored.channels[number].patch_shape) for number in channel_of_array.values()
+            4 * prod(store_scores.channels[number].patch_shape)
+            for number in channel_of_array.values()
         )
         most_candidates = min(_MOST_CANDIDATES, TASK_BYTES // row_bytes)
-        self.chosen = np.sort(_eligible(stored, scored)[:most_candidates])
-        rows = stored.rows[self.chosen]
-        self.store_locations = stored.store_locations
-        self.locations = stored.store_locations[rows]
+        self.sample_positions = np.sort(_eligible(store_scores, scored_rows)[:most_candidates])
+        rows = store_scores.rows[self.sample_positions]
+        self.location_of_store_row = store_scores.location_of_store_row
+        self.location_numbers = store_scores.location_of_store_row[rows]
 
         channels_in_trends: set[int] = set()
         for feature_odds in odds:
@@ -103,43 +107,45 @@ class Candidates:
             key: [] for key in channel_of_array
         }
         trend_pieces: dict[ClassOdds, list[np.ndarray]] = {key: [] for key in odds}
-        for cells_by_channel in stored.read_again(
+        for cells_by_channel in store_scores.read_again(
             channels_in_trends.union(channel_of_array.values()), rows
         ):
             for key, number in channel_of_array.items():
                 cell_pieces[key].append(cells_by_channel[number].copy())
             patches = {}
             for number in channels_in_trends:
-                channel = stored.channels[number]
+                channel = store_scores.channels[number]
                 patches[number] = Patches.of(
                     channel.patch_shape, channel.scores(cells_by_channel[number])
                 )
             n_rows = len(next(iter(cells_by_channel.values())))
             for feature_odds, pieces in trend_pieces.items():
                 pieces.append(feature_odds.trend_values(patches.__getitem__, n_rows))
-        self.cells = {key: _joined(pieces) for key, pieces in cell_pieces.items()}
+        self.cells_by_array = {key: _joined(pieces) for key, pieces in cell_pieces.items()}
         self.trend_values = {key: np.dstack(pieces) for key, pieces in trend_pieces.items()}
 
 
 def _array_key(channel: Channel) -> tuple[str, int | None]:
     """Identify a channel's cells: its array's name, and its position there or None for a column."""
-    return channel.source, channel.index
+    return channel.array_name, channel.position_in_array
 
 
-def _eligible(stored: StoreScores, scored: np.ndarray) -> np.ndarray:
-    """Return, in random order, the sampled points whose classes occur among the ``scored`` rows.
+def _eligible(store_scores: StoreScores, scored_rows: np.ndarray) -> np.ndarray:
+    """Return, in random order, the sampled points whose classes occur among the ``scored_rows``.
 
-    They are positions in ``stored.rows``. A model may refuse a class that it has never met.
+    They are positions in ``store_scores.rows``. A model may refuse a class that it has never met.
     """
-    order = np.argsort(stored.random_keys)
+    order = np.argsort(store_scores.random_keys)
     class_columns = {
-        channel.source for channel in stored.channels if channel.is_class and channel.index is None
+        channel.array_name
+        for channel in store_scores.channels
+        if channel.is_class and channel.position_in_array is None
     }
-    for part in stored.parts:
+    for part in store_scores.parts:
         if not part.is_numeric and part.source in class_columns:
-            classes = pd.Series(stored_values(stored.store, part.source))
-            is_met = classes.isin(classes[scored]).to_numpy()
-            order = order[is_met[stored.rows[order]]]
+            classes = pd.Series(stored_values(store_scores.store, part.source))
+            is_met = classes.isin(classes[scored_rows]).to_numpy()
+            order = order[is_met[store_scores.rows[order]]]
     return order
 
 
@@ -153,7 +159,7 @@ def _joined(pieces: list[StoredValues]) -> StoredValues:
 class ClassDonors:
     """Finds the candidates whose odds of one feature's classes are most like a point's."""
 
-    def __init__(self, stored: StoreScores, candidates: Candidates, odds: ClassOdds) -> None:
+    def __init__(self, store_scores: StoreScores, candidates: Candidates, odds: ClassOdds) -> None:
         """Build a search tree of the candidates, by the classes that ``odds`` expects of them.
 
         ``expected`` is (candidate, expectation). It is searched along its principal axes.
@@ -162,24 +168,30 @@ class ClassDonors:
 
         self.candidates = candidates
         self.odds = odds
-        channels = [stored.channels[number] for number in odds.numbers]
+        channels = [store_scores.channels[number] for number in odds.class_channel_numbers]
         self._channel_by_array = {_array_key(channel): channel for channel in channels}
 
-        chosen = candidates.chosen
-        means = np.nan_to_num(stored.means[:, chosen])
-        centres = np.nan_to_num(stored.centres[:, chosen])
+        sample_positions = candidates.sample_positions
+        means = np.nan_to_num(store_scores.means[:, sample_positions])
+        centres = np.nan_to_num(store_scores.centres[:, sample_positions])
         expected = odds.expected(means, centres, candidates.trend_values[odds])
         # Of many classes, most directions vary only by chance, and would crowd out the real ones.
         variances, directions = np.linalg.eigh(np.atleast_2d(np.cov(expected.T, bias=True)))
-        self._axes = directions * np.sqrt(variances.clip(0) / max(variances.max(), _TIE_BREAK))
-        self._tree = KDTree(self._tree_coordinates(expected, stored.random_keys[chosen]))
+        self._scaled_principal_axes = directions * np.sqrt(
+            variances.clip(0) / max(variances.max(), _TIE_BREAK)
+        )
+        self._tree = KDTree(
+            self._tree_coordinates(expected, store_scores.random_keys[sample_positions])
+        )
 
     def _tree_coordinates(self, expected: np.ndarray, random_keys: np.ndarray) -> np.ndarray:
         """Turn (row, expectation) expected classes into (row, axis) coordinates in the search tree.
 
         A last, tiny axis holds each row's random 64-bit key, which parts rows that expect the same.
         """
-        return np.column_stack([expected @ self._axes, _TIE_BREAK * (random_keys / 2.0**64)])
+        return np.column_stack(
+            [expected @ self._scaled_principal_axes, _TIE_BREAK * (random_keys / 2.0**64)]
+        )
 
     def nearest(self, scores: PoolScores, rows: np.ndarray, random_keys: np.ndarray) -> np.ndarray:
         """Return the nearest candidates at other locations as (row, neighbour), or -1 for none.
@@ -196,20 +208,20 @@ class ClassDonors:
             scores.means[:, recipients], scores.centres[:, recipients], trends
         )
         coordinates = self._tree_coordinates(expected, random_keys)
-        locations = self.candidates.store_locations[rows]
+        locations = self.candidates.location_of_store_row[rows]
 
         # The search widens only for rows whose nearest candidates share their location.
         n_candidates = self._tree.n
         nearest = np.full((len(rows), min(_NEIGHBOURS, n_candidates)), _NO_DONOR)
-        pending = np.arange(len(rows))
+        pending_rows = np.arange(len(rows))
         n_searched = 0
-        while len(pending) and n_searched < n_candidates:
+        while len(pending_rows) and n_searched < n_candidates:
             n_searched = min(max(4 * n_searched, _NEIGHBOURS + 1), n_candidates)
             most_rows = BATCH_BYTES // (_BYTES_FOR_A_NEIGHBOUR * n_searched)
-            for stretch in even_slices(len(pending), most_rows):
-                batch = pending[stretch]
+            for stretch in even_slices(len(pending_rows), most_rows):
+                batch = pending_rows[stretch]
                 nearest[batch] = self._search(coordinates[batch], locations[batch], n_searched)
-            pending = pending[nearest[pending, -1] == _NO_DONOR]
+            pending_rows = pending_rows[nearest[pending_rows, -1] == _NO_DONOR]
         return nearest
 
     def _search(
@@ -219,8 +231,8 @@ class ClassDonors:
 
         ``coordinates`` are (row, axis) in the search tree. The result is (row, neighbour).
         """
-        _, neighbours = self._tree.query(coordinates, range(1, n_searched + 1))
-        is_here = self.candidates.locations[neighbours] == locations[:, None]
+        _, neighbours = self._tree.query(coordinates, range(1, n_searched + 1))  # (row, neighbour)
+        is_here = self.candidates.location_numbers[neighbours] == locations[:, None]
         first_elsewhere = np.argsort(is_here, axis=1, kind="stable")[:, :_NEIGHBOURS]
         return np.take_along_axis(np.where(is_here, _NO_DONOR, neighbours), first_elsewhere, axis=1)
 
@@ -232,7 +244,7 @@ class ClassDonors:
         """
         for key, channel in self._channel_by_array.items():
             cells = channel.cells(arrays)
-            donated = self.candidates.cells[key][donors]
+            donated = self.candidates.cells_by_array[key][donors]  # shaped as the cells
             is_taken = ~(pd.isna(cells) | pd.isna(donated))
             is_taken[donors == _NO_DONOR] = False
             cells[is_taken] = donated[is_taken]

@@ -21,40 +21,42 @@ class FeatureFit(NamedTuple):
     ties: list[Tie | None]  # for each quantity whose tie is not straight and even
     weights: np.ndarray  # (level, quantity, channel) for residuals, its own classes among them
     odds: ClassOdds | None  # of its classes, if it has any
-    explained: float  # its R² on the other features
+    r_squared: float  # its R² on the other features
     curved_trends: list[Trend]
 
 
 def fit_features(
-    stored: StoreScores, features: Sequence[list[int]]
+    store_scores: StoreScores, features: Sequence[list[int]]
 ) -> tuple[list[FeatureFit], np.ndarray]:
     """Regress each feature, a list of channels' numbers, on all the other channels.
 
     Also return the (channel, channel) covariance. A quantity is a channel that is no class.
     """
     # A group with classes and quantities draws its classes first, and its quantities given those.
-    quantities = [_quantities(stored, members) for members in features]
+    quantities = [_quantities(store_scores, members) for members in features]
     channel_sets = list(dict.fromkeys(tuple(members) for members in [*features, *quantities]))
-    regressions, covariance = regress(stored, [list(members) for members in channel_sets])
-    fitter = _Fitter(stored, dict(zip(channel_sets, regressions, strict=True)))
+    regressions, covariance = regress(store_scores, [list(members) for members in channel_sets])
+    fitter = _Fitter(store_scores, dict(zip(channel_sets, regressions, strict=True)))
     return [fitter.fit(members) for members in features], covariance
 
 
-def _quantities(stored: StoreScores, members: list[int]) -> list[int]:
+def _quantities(store_scores: StoreScores, members: list[int]) -> list[int]:
     """Return those of these channels' numbers that are of quantities, and not of classes."""
-    return [number for number in members if not stored.channels[number].is_class]
+    return [number for number in members if not store_scores.channels[number].is_class]
 
 
 class _Fitter:
     """Amends the linear regressions of sets of channels, wherever a tie is curved or uneven."""
 
-    def __init__(self, stored: StoreScores, linear: dict[tuple[int, ...], Regression]) -> None:
+    def __init__(
+        self, store_scores: StoreScores, linear: dict[tuple[int, ...], Regression]
+    ) -> None:
         """Prepare to refine the ``linear`` regressions, keyed by their channels' numbers."""
-        self.stored = stored
+        self.store_scores = store_scores
         self.linear_fits = linear
-        self.tie_finder = TieFinder(stored)
-        self.response_regression = ResponseRegression(stored)
-        self.patches_of = lru_cache(_CHANNELS_KEPT)(stored.patches)
+        self.tie_finder = TieFinder(store_scores)
+        self.response_regression = ResponseRegression(store_scores)
+        self.patches_of = lru_cache(_CHANNELS_KEPT)(store_scores.patches)
 
     def fit(self, members: list[int]) -> FeatureFit:
         """Fit how one feature's channels, the ``members``, follow all the other channels.
@@ -62,7 +64,7 @@ class _Fitter:
         Quantities get ties, and weights that turn scores into residuals. Classes get odds, which
         predict them. A trend is the non-linear part of a channel's regression.
         """
-        quantities = _quantities(self.stored, members)
+        quantities = _quantities(self.store_scores, members)
         ties, weights = self._fit_quantities(quantities)
         trends, regression = self._fit_means(members)
 

@@ -62,11 +62,11 @@ class _GivenTheOthers(SkillLost[Conditional]):
         """Narrow each model's runner to its covers, and fit the samplers of new values."""
         super().__init__(method, study)
         # Each draw copies its rows, so they hold only the cells that the model reads.
-        self.covers = [covering_parts(bound.inputs.parts) for bound in self.models]
+        self.covers_by_model = [covering_parts(bound.inputs.parts) for bound in self.models]
         # The runners come first, so that a faulty model is refused before the store is read.
         self.cover_runners = [
             runner.with_inputs(narrowed(runner.bound.inputs, covers))
-            for runner, covers in zip(self.runners, self.covers, strict=True)
+            for runner, covers in zip(self.runners, self.covers_by_model, strict=True)
         ]
         self.samplers = self._fit_samplers()
 
@@ -75,19 +75,19 @@ class _GivenTheOthers(SkillLost[Conditional]):
         study = self.study
         sampler_of_cells: dict[str, Sampler] = {}
         samplers = []
-        for covers in self.covers:
+        for covers in self.covers_by_model:
             parts = list(covers.values())
             cells_key = repr([(part.source, part.channels, part.shape) for part in parts])
             if cells_key not in sampler_of_cells:
-                stored = StoreScores(study.store, parts, study.points)
-                sampler = Sampler(stored, self.units, study.points, self.method.seed)
+                store_scores = StoreScores(study.store, parts, study.points)
+                sampler = Sampler(store_scores, self.units, study.points, self.method.seed)
                 sampler_of_cells[cells_key] = sampler
             samplers.append(sampler_of_cells[cells_key])
         return samplers
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the pool's (case, row, output) cases, a batch of rows at a time."""
-        covers = self.covers[model]
+        covers = self.covers_by_model[model]
         values = {name: cover.select(pool.values[name]) for name, cover in covers.items()}
         covered_pool = replace(pool, values=values)
 
@@ -126,7 +126,7 @@ class _GivenTheOthers(SkillLost[Conditional]):
 
     def finish(self, reduced: Reduced) -> Reduced:
         """Add ``explained``, each feature's R² on the others, marked as a column of the summary."""
-        explained = np.stack([sampler.explained for sampler in self.samplers])
+        explained = np.stack([sampler.r_squared for sampler in self.samplers])
         column = xr.Variable(("model", "feature"), explained, {"in_summary": 1})
         return super().finish(reduced) | {"explained": column}
 

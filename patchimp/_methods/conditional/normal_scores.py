@@ -23,21 +23,23 @@ class Channel:
     """One variable of the regressions: a channel, a column, or one class of a column of text.
 
     It is channel ``index`` of the ``part``, and learns its distribution from a ``sample`` of its
-    cells. With a ``label``, it is 1 where a cell holds that class, and 0 elsewhere.
+    cells. With a ``class_value``, it is 1 where a cell holds that class, and 0 elsewhere.
     """
 
-    def __init__(self, part: Part, index: int, sample: StoredValues, label: object = None) -> None:
+    def __init__(
+        self, part: Part, index: int, sample: StoredValues, class_value: object = None
+    ) -> None:
         """Learn how channel ``index`` of a part maps to normal scores, from a sample of its cells.
 
-        With a ``label``, the channel is 1 where a cell holds that class and 0 elsewhere. The knots
-        are the distinct quantiles, between whose scores any value's score is interpolated.
+        With a ``class_value``, the channel is 1 where a cell holds that class and 0 elsewhere. The
+        knots are the distinct quantiles, between whose scores any value's score is interpolated.
         """
         from scipy.special import ndtri
 
         self.name = part.channels[index]
-        self.source = part.source
-        self.index = None if part.is_column else index
-        self.label = label
+        self.array_name = part.source
+        self.position_in_array = None if part.is_column else index
+        self.class_value = class_value
         self.patch_shape: PatchShape = part.shape if prod(part.shape) > 1 else ()
 
         numbers = self._as_numbers(sample).ravel()
@@ -77,8 +79,8 @@ class Channel:
 
     def cells(self, arrays: Mapping[str, StoredValues]) -> StoredValues:
         """Return a view of this channel, in some rows of the arrays and columns of a model."""
-        array = arrays[self.source]
-        return array if self.index is None else array[:, self.index]
+        array = arrays[self.array_name]
+        return array if self.position_in_array is None else array[:, self.position_in_array]
 
     def scores(self, cells: StoredValues) -> np.ndarray:
         """Return the normal scores of some cells as (row, cell), with NaN where one is missing.
@@ -103,13 +105,13 @@ class Channel:
     def _as_numbers(self, cells: StoredValues) -> np.ndarray:
         """Return a copy of some cells as (row, cell) floats, with NaN for what is not finite.
 
-        If the channel stands for one class, its ``label``, they are 1 in that class and 0
+        If the channel stands for one class, its ``class_value``, they are 1 in that class and 0
         elsewhere.
         """
         is_numpy = isinstance(cells, np.ndarray)
-        if self.label is not None:
-            has_label = pd.Series(cells.ravel()) == self.label
-            numbers = has_label.to_numpy(float, na_value=0).reshape(cells.shape)
+        if self.class_value is not None:
+            is_in_class = pd.Series(cells.ravel()) == self.class_value
+            numbers = is_in_class.to_numpy(float, na_value=0).reshape(cells.shape)
         elif is_numpy and cells.dtype.kind in "biuf":
             numbers = cells.astype(float)
         else:

@@ -18,28 +18,28 @@ from patchimp._methods.conditional.ties import Tie
 class Sampler:
     """Draws features anew, for the models that read the same cells of a store.
 
-    ``explained`` is each unit's R² on the others. Each list in ``disjoint_units`` holds units that
+    ``r_squared`` is each unit's R² on the others. Each list in ``disjoint_units`` holds units that
     one call of `new_rows` can draw together.
     """
 
     def __init__(
-        self, stored: StoreScores, units: Sequence[Unit], scored: np.ndarray, seed: int
+        self, store_scores: StoreScores, units: Sequence[Unit], scored_rows: np.ndarray, seed: int
     ) -> None:
         """Learn from the store how each unit follows the other channels.
 
-        ``scored`` are rows of the store. A unit that has classes gets odds, which predict them, and
-        by which its class donors are found. ``digest`` is a hash of the values that were learnt
-        from.
+        ``scored_rows`` are rows of the store. A unit that has classes gets odds, which predict
+        them, and by which its class donors are found. ``digest`` is a hash of the values that were
+        learnt from.
         """
-        self.channels = stored.channels
-        self.digest = stored.digest
+        self.channels = store_scores.channels
+        self.digest = store_scores.digest
         self.seed = seed
 
         channels_of_units = [_channel_numbers(self.channels, unit) for unit in units]
-        cautions.check_enough_points(stored, channels_of_units)
-        self.fits, covariance = fit_features(stored, channels_of_units)
-        cautions.name_near_copies(stored, covariance, channels_of_units, self.fits)
-        self.explained = np.array([fit.explained for fit in self.fits])
+        cautions.check_enough_points(store_scores, channels_of_units)
+        self.fits, covariance = fit_features(store_scores, channels_of_units)
+        cautions.name_near_copies(store_scores, covariance, channels_of_units, self.fits)
+        self.r_squared = np.array([fit.r_squared for fit in self.fits])
         self.disjoint_units = _disjoint_units(channels_of_units)
 
         odds_by_unit = {
@@ -47,9 +47,9 @@ class Sampler:
         }
         self.class_donors: dict[int, ClassDonors] = {}
         if odds_by_unit:
-            candidates = Candidates(stored, scored, list(odds_by_unit.values()))
+            candidates = Candidates(store_scores, scored_rows, list(odds_by_unit.values()))
             for unit, odds in odds_by_unit.items():
-                self.class_donors[unit] = ClassDonors(stored, candidates, odds)
+                self.class_donors[unit] = ClassDonors(store_scores, candidates, odds)
 
     def new_rows(
         self, pool: Pool, scores: PoolScores, units: list[int], draws: slice
@@ -59,7 +59,7 @@ class Sampler:
         ``scores`` are the pool's normal scores. The result holds (draw * row, ...) arrays by name.
         A quantity is a channel that is no class.
         """
-        donors = pool.donors[draws]
+        donors = pool.donors[draws]  # (draw, row)
         recipients = np.tile(np.arange(len(pool.rows)), len(donors))
         arrays = {name: array[recipients] for name, array in pool.values.items()}
 
@@ -71,8 +71,8 @@ class Sampler:
             drawing = _Drawing(fit, scores, donors, arrays)
             if unit in self.class_donors:
                 class_donors = self.class_donors[unit]
-                chosen = self._choose_class_donors(class_donors, pool, scores, draws)
-                drawing.draw_classes(class_donors, chosen)
+                chosen_candidates = self._choose_class_donors(class_donors, pool, scores, draws)
+                drawing.draw_classes(class_donors, chosen_candidates)
             for position in range(len(fit.quantities)):
                 drawing.draw_quantity(position, next(linear_parts))
         return arrays
@@ -86,11 +86,11 @@ class Sampler:
         """
         salt = np.random.default_rng(self.seed).integers(2**63)
         random_keys = pd.util.hash_array(pool.labels.astype(np.int64) ^ salt)
-        nearest = class_donors.nearest(scores, pool.rows, random_keys)
+        nearest = class_donors.nearest(scores, pool.rows, random_keys)  # (row, neighbour)
         n_rows, n_neighbours = nearest.shape
-        first_turns = (random_keys % np.uint64(2**31)).astype(int)
-        turns = np.arange(len(pool.donors))[draws, None] + first_turns
-        return nearest[np.arange(n_rows), turns % n_neighbours]
+        first_choices = (random_keys % np.uint64(2**31)).astype(int)
+        choices = np.arange(len(pool.donors))[draws, None] + first_choices  # (draw, row)
+        return nearest[np.arange(n_rows), choices % n_neighbours]
 
 
 class _Drawing:
@@ -111,35 +111,35 @@ class _Drawing:
         ``scores`` are the pool's normal scores, and ``donors`` are (draw, row) positions in it.
         """
         self.fit = fit
-        self.scores = scores
+        self.pool_scores = scores
         self.donors = donors
-        self.arrays = arrays
+        self.made_up_arrays = arrays
         self.n_rows = donors.shape[1]
-        self._read_by_ties = set().union(*(tie.channels for tie in fit.ties if tie is not None))
-        self._new_scores_by_channel: dict[
-            int, Patches
-        ] = {}  # the new scores of those channels, once they have any
+        self._channels_read_by_ties = set().union(
+            *(tie.channels for tie in fit.ties if tie is not None)
+        )
+        self._new_scores_by_channel: dict[int, Patches] = {}  # of those, once they are drawn
         self._class_effects: list[np.ndarray] = []  # of the new classes, on each residual
 
-    def draw_classes(self, class_donors: ClassDonors, chosen: np.ndarray) -> None:
+    def draw_classes(self, class_donors: ClassDonors, chosen_candidates: np.ndarray) -> None:
         """Write the classes of the (draw, row) candidates, and note how quantities must follow.
 
         The feature's quantities are its channels that are no class. The change in the classes
         shifts each one's residual, by a (draw, row, cell) class effect.
         """
         if not self.fit.quantities:
-            class_donors.give(self.arrays, chosen.ravel())
+            class_donors.give(self.made_up_arrays, chosen_candidates.ravel())
             return
-        class_channel_numbers = class_donors.odds.numbers
-        channels = [self.scores.channels[number] for number in class_channel_numbers]
+        class_channel_numbers = class_donors.odds.class_channel_numbers
+        channels = [self.pool_scores.channels[number] for number in class_channel_numbers]
         weights = self.fit.weights[:, :, class_channel_numbers]
-        sums_before = PoolScores(channels, self.arrays).weighted_sums(weights)
-        class_donors.give(self.arrays, chosen.ravel())
-        new_scores = PoolScores(channels, self.arrays)
+        sums_before = PoolScores(channels, self.made_up_arrays).weighted_sums(weights)
+        class_donors.give(self.made_up_arrays, chosen_candidates.ravel())
+        new_scores = PoolScores(channels, self.made_up_arrays)
         for before, after in zip(sums_before, new_scores.weighted_sums(weights), strict=True):
-            self._class_effects.append((after - before).reshape(*chosen.shape, -1))
+            self._class_effects.append((after - before).reshape(*chosen_candidates.shape, -1))
         for number, cells in zip(class_channel_numbers, new_scores.cells, strict=True):
-            self._remember(number, cells.reshape(*chosen.shape, -1))
+            self._remember(number, cells.reshape(*chosen_candidates.shape, -1))
 
     def draw_quantity(self, position: int, linear_part: np.ndarray) -> None:
         """Write new values of the feature's numeric channel at this position among its quantities.
@@ -148,7 +148,7 @@ class _Drawing:
         channel's residual or, if the channel has a tie, what must be added to its score given that.
         """
         number, tie = self.fit.quantities[position], self.fit.ties[position]
-        own_scores = self.scores.cells[number]
+        own_scores = self.pool_scores.cells[number]  # (row, cell)
         if tie is None:
             residuals = linear_part + 0 * own_scores  # so that they are missing where the cell is
             new_scores = self._with_donors_residuals(position, own_scores, residuals)
@@ -157,7 +157,7 @@ class _Drawing:
                 tie, position, own_scores, linear_part
             )
         self._remember(number, new_scores)
-        _write(self.scores.channels[number], self.arrays, new_scores)
+        _write(self.pool_scores.channels[number], self.made_up_arrays, new_scores)
 
     def _with_donors_residuals(
         self, position: int, scores: np.ndarray, residuals: np.ndarray
@@ -182,7 +182,7 @@ class _Drawing:
         ``position``. The tie's forecast of their mean and spread is taken out first, and put back
         last. The ``untied`` scores plus ``linear_part`` are the residuals.
         """
-        forecast = tie.forecast(self.scores.patches)
+        forecast = tie.forecast(self.pool_scores.patches)
         untied = tie.untied(scores, forecast)
         exchanged = self._with_donors_residuals(position, untied, untied + linear_part)
         if tie.channels.isdisjoint(self._new_scores_by_channel):
@@ -193,15 +193,15 @@ class _Drawing:
         """Return a channel's scores in the made-up rows: new once drawn, and else the row's."""
         if number in self._new_scores_by_channel:
             return self._new_scores_by_channel[number]
-        return self.scores.patches(number).of_rows(slice(self.n_rows))
+        return self.pool_scores.patches(number).of_rows(slice(self.n_rows))
 
     def _remember(self, number: int, new_scores: np.ndarray) -> None:
         """Keep a channel's new (draw, row, cell) scores, if a later channel is tied to it."""
-        if number in self._read_by_ties:
-            own_scores = self.scores.cells[number][: self.n_rows]
+        if number in self._channels_read_by_ties:
+            own_scores = self.pool_scores.cells[number][: self.n_rows]  # (row, cell)
             cells = np.where(np.isnan(new_scores), own_scores, new_scores)
             self._new_scores_by_channel[number] = Patches.of(
-                self.scores.channels[number].patch_shape, cells
+                self.pool_scores.channels[number].patch_shape, cells
             )
 
 

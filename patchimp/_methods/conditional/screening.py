@@ -47,16 +47,15 @@ class ChosenTerms(NamedTuple):
 class _ForwardFit:
     """Least squares on a growing set of columns. Rows that are not used are held at 0."""
 
-    def __init__(self, response: np.ndarray, is_used: np.ndarray) -> None:
+    def __init__(self, response: np.ndarray, is_used_row: np.ndarray) -> None:
         """Fit just an intercept to a (row,) response, by least squares in the used rows."""
-        self.is_used = is_used.astype(float)
-        self.n_rows = int(is_used.sum())
-        self._basis_buffer = np.empty(
-            (_USUAL_COLUMNS, len(response))
-        )  # so that adding copies nothing
-        self._basis_buffer[0] = self.is_used / np.sqrt(self.n_rows)
+        self.is_used_row = is_used_row.astype(float)
+        self.n_rows = int(is_used_row.sum())
+        # It has room to spare, so that adding a column copies nothing.
+        self._basis_buffer = np.empty((_USUAL_COLUMNS, len(response)))
+        self._basis_buffer[0] = self.is_used_row / np.sqrt(self.n_rows)
         self.basis = self._basis_buffer[:1]  # orthonormal, as (column, row)
-        self.residual = np.where(is_used, response - response[is_used].mean(), 0)
+        self.residual = np.where(is_used_row, response - response[is_used_row].mean(), 0)
 
     @property
     def variance(self) -> float:
@@ -69,7 +68,7 @@ class _ForwardFit:
         Each of the regression's ``columns`` is (row,).
         """
         added = np.array(columns, float)
-        added *= self.is_used
+        added *= self.is_used_row
         added -= np.dot(added @ self.basis.T, self.basis)
         eigenvalues, eigenvectors = np.linalg.eigh(added @ added.T)
         is_new = eigenvalues > _ROUNDING * self.n_rows
@@ -118,7 +117,7 @@ class Screen:
 
     def __init__(self, centres: np.ndarray) -> None:
         """Prepare to rank regression terms, given the (channel, row) scores of centre cells."""
-        self.centres = centres
+        self.centre_scores = centres
         # Single precision is enough to rank terms, and takes half the time.
         self._scores = zero_filled(centres).astype(np.float32)
         self._squares = np.square(self._scores)
@@ -139,55 +138,55 @@ class Screen:
             self._spline_bases[number] = np.linalg.inv(np.linalg.cholesky(gram)) @ columns
 
     def select(
-        self, number: int, barred: Collection[int], is_used: np.ndarray, with_spread: bool
+        self, number: int, barred: Collection[int], is_used_row: np.ndarray, with_spread: bool
     ) -> ChosenTerms:
         """Choose the regression terms that predict one channel, from the channels not ``barred``.
 
         The terms of its mean are lines, splines and products. ``with_spread`` also chooses splines
-        that predict the size of its residuals. ``is_used`` marks the rows to fit.
+        that predict the size of its residuals. ``is_used_row`` marks the rows to fit.
         """
-        is_allowed = np.ones(len(self.centres), bool)
-        is_allowed[list(barred)] = False
-        if is_used.sum() < _FEWEST_ROWS or not is_allowed.any():
+        is_allowed_channel = np.ones(len(self.centre_scores), bool)
+        is_allowed_channel[list(barred)] = False
+        if is_used_row.sum() < _FEWEST_ROWS or not is_allowed_channel.any():
             return ChosenTerms([], [], is_curved=False, is_uneven=False)
 
-        mean_fit = _ForwardFit(self.centres[number], is_used)
-        lines = self._add_lines(mean_fit, is_allowed)
-        curves = self._add_curves(mean_fit, is_allowed, lines)
+        mean_fit = _ForwardFit(self.centre_scores[number], is_used_row)
+        lines = self._add_lines(mean_fit, is_allowed_channel)
+        curves = self._add_curves(mean_fit, is_allowed_channel, lines)
         channels_with_splines = {term.channels for term in curves if isinstance(term, Spline)}
         mean_terms = curves + [line for line in lines if line.channels not in channels_with_splines]
         if not with_spread or mean_fit.variance < _ROUNDING:
             return ChosenTerms(mean_terms, [], bool(curves), is_uneven=False)
 
-        spread_fit = _ForwardFit(np.abs(mean_fit.residual), is_used)
+        spread_fit = _ForwardFit(np.abs(mean_fit.residual), is_used_row)
         spread_follows_mean = False
         if mean_terms:
-            fitted = self.centres[number] - mean_fit.residual
-            spline = Spline((number,), quantile_knots(fitted[is_used]))
+            fitted = self.centre_scores[number] - mean_fit.residual
+            spline = Spline((number,), quantile_knots(fitted[is_used_row]))
             spread_follows_mean = spread_fit.add_if_significant(
                 spline.columns([fitted]), _CURVE_ALPHA
             )
-        spread_terms = self._add_spreads(spread_fit, is_allowed)
+        spread_terms = self._add_spreads(spread_fit, is_allowed_channel)
         return ChosenTerms(
             mean_terms, spread_terms, bool(curves), spread_follows_mean or bool(spread_terms)
         )
 
-    def _add_lines(self, fit: _ForwardFit, is_allowed: np.ndarray) -> list[Term]:
+    def _add_lines(self, fit: _ForwardFit, is_allowed_channel: np.ndarray) -> list[Term]:
         """Add the allowed channel that explains most to the fit, for as long as it is significant.
 
         Returns the straight-line terms that were added. A `Product` of one channel is a line.
         """
-        squares = self._squares @ fit.is_used.astype(np.float32)
-        unspanned = squares.copy()  # each channel's sum of squares outside the fit's basis
-        alpha = _LINE_ALPHA / is_allowed.sum()
+        squares = self._squares @ fit.is_used_row.astype(np.float32)
+        squares_left = squares.copy()  # each channel's sum of squares outside the fit's basis
+        alpha = _LINE_ALPHA / is_allowed_channel.sum()
         lines: list[Term] = []
         while len(lines) < _MOST_LINES:
-            unspanned -= np.square(self._scores @ fit.basis[-1].astype(np.float32))
+            squares_left -= np.square(self._scores @ fit.basis[-1].astype(np.float32))
             products_with_residual = self._scores @ fit.residual.astype(np.float32)
             squares_explained = np.square(products_with_residual) / np.maximum(
-                unspanned, 1e-4 * squares + _ROUNDING
+                squares_left, 1e-4 * squares + _ROUNDING
             )
-            chi_squares = squares_explained * is_allowed / max(fit.variance, _ROUNDING)
+            chi_squares = squares_explained * is_allowed_channel / max(fit.variance, _ROUNDING)
             promising = _most_promising(chi_squares, 1, alpha)
             if not promising:
                 break
@@ -198,45 +197,47 @@ class Screen:
         return lines
 
     def _add_curves(
-        self, fit: _ForwardFit, is_allowed: np.ndarray, lines: list[Term]
+        self, fit: _ForwardFit, is_allowed_channel: np.ndarray, lines: list[Term]
     ) -> list[Term]:
-        """Add significant splines and products, in rounds, until a round adds none.
+        """Add significant splines and products, a few at a time, until none is left.
 
-        ``is_allowed`` marks the channels that they may read, and ``lines`` are the terms in the
-        fit.
+        ``is_allowed_channel`` marks the channels that they may read, and ``lines`` are the terms in
+        the fit.
         """
         curves: list[Term] = []
         while len(curves) < _MOST_CURVES and fit.variance > _ROUNDING:
             n_before = len(curves)
-            promising = self._leading_splines(fit, is_allowed, with_line=False)
-            promising |= self._leading_products(fit, is_allowed, lines + curves)
+            promising = self._leading_splines(fit, is_allowed_channel, with_line=False)
+            promising |= self._leading_products(fit, is_allowed_channel, lines + curves)
             for term in sorted(promising, key=promising.__getitem__, reverse=True):
                 alpha_for = _product_alpha if isinstance(term, Product) else _spline_alpha
-                alpha = alpha_for(is_allowed)
+                alpha = alpha_for(is_allowed_channel)
                 if fit.add_if_significant(self._columns(term), alpha):
                     curves.append(term)
             if len(curves) == n_before:
                 break
         return curves
 
-    def _add_spreads(self, fit: _ForwardFit, is_allowed: np.ndarray) -> list[Term]:
+    def _add_spreads(self, fit: _ForwardFit, is_allowed_channel: np.ndarray) -> list[Term]:
         """Add the best spline to a fit of residuals' sizes, for as long as it is significant."""
         splines: list[Term] = []
         while len(splines) < _MOST_SPREADS and fit.variance > _ROUNDING:
-            best_spline = next(iter(self._leading_splines(fit, is_allowed, with_line=True)), None)
-            alpha = _spline_alpha(is_allowed)
+            best_spline = next(
+                iter(self._leading_splines(fit, is_allowed_channel, with_line=True)), None
+            )
+            alpha = _spline_alpha(is_allowed_channel)
             if best_spline is None or not fit.add_if_significant(self._columns(best_spline), alpha):
                 break
             splines.append(best_spline)
         return splines
 
     def _leading_splines(
-        self, fit: _ForwardFit, is_allowed: np.ndarray, with_line: bool
+        self, fit: _ForwardFit, is_allowed_channel: np.ndarray, with_line: bool
     ) -> dict[Term, float]:
         """Return the splines that seem to explain most, best first, with rough chi-squares.
 
-        ``is_allowed`` marks channels. Unless ``with_line``, a spline's straight part does not
-        count.
+        ``is_allowed_channel`` marks channels. Unless ``with_line``, a spline's straight part does
+        not count.
         """
         n_channels, _, n_rows = self._spline_bases.shape
         products_with_residual = self._spline_bases.reshape(-1, n_rows) @ fit.residual.astype(
@@ -246,15 +247,15 @@ class Screen:
             :, 0 if with_line else 1 :
         ]
         noise = fit.variance * fit.n_rows / n_rows
-        chi_squares = np.square(products_with_residual).sum(axis=1) / noise * is_allowed
+        chi_squares = np.square(products_with_residual).sum(axis=1) / noise * is_allowed_channel
         knots = _knots_for(fit.n_rows)
         promising = _most_promising(
-            chi_squares, products_with_residual.shape[1], _spline_alpha(is_allowed)
+            chi_squares, products_with_residual.shape[1], _spline_alpha(is_allowed_channel)
         )
         return {Spline((number,), knots): chi_squares[number] for number in promising}
 
     def _leading_products(
-        self, fit: _ForwardFit, is_allowed: np.ndarray, chosen: list[Term]
+        self, fit: _ForwardFit, is_allowed_channel: np.ndarray, chosen: list[Term]
     ) -> dict[Term, float]:
         """Return the products that seem to explain most, with rough chi-squares.
 
@@ -265,18 +266,20 @@ class Screen:
         promise_as_factor = self._standardised_magnitudes @ np.abs(residual)
         for term in chosen[: _FACTORS // 4]:
             promise_as_factor[term.channels[0]] = np.inf
-        allowed = np.flatnonzero(is_allowed)
+        allowed = np.flatnonzero(is_allowed_channel)
         factors = allowed[np.argsort(-promise_as_factor[allowed])[:_FACTORS]]
 
         weighted = self._scores[factors] * residual
         products_with_residual = self._scores @ weighted.T  # (channel, factor)
         noise = self._squares @ np.square(weighted).T
         chi_squares = (
-            np.square(products_with_residual) / np.maximum(noise, _ROUNDING) * is_allowed[:, None]
+            np.square(products_with_residual)
+            / np.maximum(noise, _ROUNDING)
+            * is_allowed_channel[:, None]
         )
         chi_squares[factors, np.arange(len(factors))] = 0  # a square is a spline's work
         products: dict[Term, float] = {}
-        for position in _most_promising(chi_squares.ravel(), 1, _product_alpha(is_allowed)):
+        for position in _most_promising(chi_squares.ravel(), 1, _product_alpha(is_allowed_channel)):
             number, factor = divmod(position, len(factors))
             pair = sorted([number, int(factors[factor])])
             products[Product(tuple(pair))] = chi_squares[number, factor]
@@ -284,7 +287,7 @@ class Screen:
 
     def _columns(self, term: Term) -> list[np.ndarray]:
         """Return the (row,) regression columns of a spline or product, on the centre cells."""
-        return term.columns([self.centres[number] for number in term.channels])
+        return term.columns([self.centre_scores[number] for number in term.channels])
 
 
 def _knots_for(n_rows: int) -> tuple[float, ...]:
@@ -294,14 +297,14 @@ def _knots_for(n_rows: int) -> tuple[float, ...]:
     return _MANY_KNOTS if n_rows >= _ROWS_FOR_MANY_KNOTS else _FEW_KNOTS
 
 
-def _spline_alpha(is_allowed: np.ndarray) -> float:
+def _spline_alpha(is_allowed_channel: np.ndarray) -> float:
     """Return the p-value that a spline must beat, as one of the allowed channels."""
-    return _CURVE_ALPHA / is_allowed.sum()
+    return _CURVE_ALPHA / is_allowed_channel.sum()
 
 
-def _product_alpha(is_allowed: np.ndarray) -> float:
+def _product_alpha(is_allowed_channel: np.ndarray) -> float:
     """Return the p-value that a product must beat, as one of all the allowed pairs."""
-    return _CURVE_ALPHA / max(comb(is_allowed.sum(), 2), 1)
+    return _CURVE_ALPHA / max(comb(is_allowed_channel.sum(), 2), 1)
 
 
 def _most_promising(chi_squares: np.ndarray, degrees_of_freedom: int, alpha: float) -> list[int]:

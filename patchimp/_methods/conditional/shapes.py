@@ -32,7 +32,7 @@ class Shapes:
     cuts: list[_Cut]
     by_patch: bool
     quantiles: np.ndarray  # (bin, rank) residuals that occur, evenly spaced in rank
-    scores: np.ndarray  # (bin, rank) of those residuals
+    quantile_scores: np.ndarray  # (bin, rank) of those residuals
 
     @classmethod
     def fit(
@@ -60,8 +60,8 @@ class Shapes:
 
         n_ranks = min(int(np.bincount(bins).max()), _MOST_RANKS)
         probabilities = (np.arange(n_ranks) + 0.5) / n_ranks
-        known = residuals[is_known].clip(-_FARTHEST, _FARTHEST)
-        quantiles = _quantiles_by_bin(known, bins, 2**n_cuts, probabilities)
+        known_residuals = residuals[is_known].clip(-_FARTHEST, _FARTHEST)
+        quantiles = _quantiles_by_bin(known_residuals, bins, 2**n_cuts, probabilities)
         # Equal quantiles share the score of their middle rank.
         n_below = (quantiles[:, None, :] < quantiles[:, :, None]).sum(axis=2)
         n_up_to = (quantiles[:, None, :] <= quantiles[:, :, None]).sum(axis=2)
@@ -109,8 +109,8 @@ class Shapes:
         lowest, highest = self.quantiles[:, 0].take(bins), self.quantiles[:, -1].take(bins)
         offsets = _BIN_OFFSET * np.arange(len(self.quantiles))
         all_quantiles = (self.quantiles + offsets[:, None]).ravel()
-        wanted = residuals.clip(lowest, highest) + offsets.take(bins)
-        return np.interp(wanted, all_quantiles, self.scores.ravel())
+        offset_residuals = residuals.clip(lowest, highest) + offsets.take(bins)
+        return np.interp(offset_residuals, all_quantiles, self.quantile_scores.ravel())
 
     def _residuals_at(self, scores: np.ndarray, bins: np.ndarray) -> np.ndarray:
         """Look up the residual at each normal score, among the (bin, rank) quantiles of its bin.

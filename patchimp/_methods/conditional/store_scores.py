@@ -46,16 +46,16 @@ class StoreScores:
     cell) deviations from the mean. All are NaN where missing.
     """
 
-    def __init__(self, store: xr.Dataset, parts: Sequence[Part], scored: np.ndarray) -> None:
+    def __init__(self, store: xr.Dataset, parts: Sequence[Part], scored_rows: np.ndarray) -> None:
         """Read the normal scores of the parts' channels, at all points or a sample of very many.
 
-        ``scored`` rows enter the sample first. ``means`` are the patches' means and ``centres``
+        ``scored_rows`` enter the sample first. ``means`` are the patches' means and ``centres``
         their centre cells less those, both (channel, row). Deviations are (row, sampled cell)
         scores less the mean.
         """
         self.store = store
         self.parts = parts
-        self.store_locations = locations(store)
+        self.location_of_store_row = locations(store)
 
         most_channels = sum(
             len(part.channels) if part.is_numeric else MOST_CLASSES for part in parts
@@ -63,7 +63,7 @@ class StoreScores:
         most_rows = max(_MOST_MEANS // most_channels, _FEWEST_FOR_A_CHANNEL * most_channels)
         # Chance is tied to the labels, so that the store's order does not matter.
         random_keys = pd.util.hash_array(store.variables["point"].values.astype(np.int64))
-        is_unscored = ~np.isin(np.arange(len(random_keys)), scored)
+        is_unscored = ~np.isin(np.arange(len(random_keys)), scored_rows)
         self.rows = np.sort(np.lexsort([random_keys, is_unscored])[:most_rows])
         self.random_keys = random_keys[self.rows]
         self._most_cells_per_patch = max(_MOST_CELLS // (len(self.rows) * most_channels), 1)
@@ -108,7 +108,7 @@ class StoreScores:
     ) -> Iterator[dict[int, StoredValues]]:
         """Yield the whole cells of these channels, by number, for stretches of the store's rows."""
         channels = {number: self.channels[number] for number in numbers}
-        wanted = {(channel.source, channel.name) for channel in channels.values()}
+        wanted = {(channel.array_name, channel.name) for channel in channels.values()}
         parts = []
         for part in self.parts:
             is_wanted = np.array([(part.source, name) in wanted for name in part.channels])
@@ -120,7 +120,7 @@ class StoreScores:
             arrays = dict(zip(part_of, read_parts(self.store, parts, rows[stretch]), strict=True))
             cells = {}
             for number, channel in channels.items():
-                part, array = part_of[channel.source], arrays[channel.source]
+                part, array = part_of[channel.array_name], arrays[channel.array_name]
                 if part.is_column:
                     cells[number] = array
                 else:
@@ -160,7 +160,7 @@ class StoreScores:
         summaries = np.empty((len(channels), 2, len(self.rows)))
         for rows, cells in self._read(part):
             for position, channel in enumerate(channels):
-                scores = channel.scores(cells[:, channel.index])
+                scores = channel.scores(cells[:, channel.position_in_array])
                 summaries[position, :, rows] = _mean_and_centre(part, scores)
         return summaries
 

@@ -9,9 +9,7 @@ import numpy as np
 from patchimp._methods.conditional.normal_scores import PatchesOf, PatchShape, zero_filled
 
 _RIDGE = 1e-3  # as the weight of so many patches: it settles only what the data leave open
-_LEAST_WITHIN_PATCH_SHARE = (
-    1e-6  # as a share of the variance, so that flat patches get a finite weight
-)
+_LEAST_WITHIN_PATCH_SHARE = 1e-6  # of the variance, so that flat patches get a finite weight
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,10 @@ Term: TypeAlias = Product | Spline
 
 
 @dataclass(frozen=True)
-class PlacedTerm:
+class TermOnScores:
     """A term that reads either the patch means of its channels, or their cells."""
 
-    term: Term
+    formula: Term
     on_means: bool
 
     def scores(self, patches_of: PatchesOf, patch_shape: PatchShape) -> list[np.ndarray]:
@@ -87,7 +85,7 @@ class PlacedTerm:
         centre.
         """
         scores = []
-        for number in self.term.channels:
+        for number in self.formula.channels:
             patches = patches_of(number)
             if self.on_means:
                 scores.append(patches.mean)
@@ -98,7 +96,7 @@ class PlacedTerm:
         return scores
 
 
-def on_means_and_cells(terms: Sequence[Term], patches_of: PatchesOf) -> list[PlacedTerm]:
+def on_means_and_cells(terms: Sequence[Term], patches_of: PatchesOf) -> list[TermOnScores]:
     """Apply each regression term to cells and, if it reads any patches, to their means as well.
 
     A smooth layer can then follow the mean of a rough one without taking on its texture.
@@ -107,9 +105,9 @@ def on_means_and_cells(terms: Sequence[Term], patches_of: PatchesOf) -> list[Pla
     on_means = []
     for term in terms:
         if any(patches_of(number).patch_shape for number in term.channels):
-            on_means.append(PlacedTerm(term, on_means=True))
+            on_means.append(TermOnScores(term, on_means=True))
     # Means come first, as adding up one value for each patch is cheaper than one for each cell.
-    return on_means + [PlacedTerm(term, on_means=False) for term in terms]
+    return on_means + [TermOnScores(term, on_means=False) for term in terms]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,13 +116,13 @@ class TermSum:
 
     patch_shape: PatchShape
     intercept: float
-    terms: list[PlacedTerm]
+    terms: list[TermOnScores]
     slopes: list[np.ndarray]  # of each term's columns
 
     @classmethod
     def fit(
         cls,
-        terms: list[PlacedTerm],
+        terms: list[TermOnScores],
         patches_of: PatchesOf,
         patch_shape: PatchShape,
         response: np.ndarray,
@@ -137,9 +135,9 @@ class TermSum:
         """
         columns: list[np.ndarray] = [np.ones(1)]
         first_column_of_term = []
-        for placed in terms:
+        for term in terms:
             first_column_of_term.append(len(columns))
-            columns += placed.term.columns(placed.scores(patches_of, patch_shape))
+            columns += term.formula.columns(term.scores(patches_of, patch_shape))
         columns.append(zero_filled(response))
         products = _cross_products(columns, ~np.isnan(response), within_patch_share)
         gram, with_response = products[:-1, :-1], products[:-1, -1]
@@ -150,7 +148,7 @@ class TermSum:
     @property
     def channels(self) -> set[int]:
         """The numbers of the channels that its regression terms read."""
-        return set().union(*(placed.term.channels for placed in self.terms))
+        return set().union(*(term.formula.channels for term in self.terms))
 
     def predict(self, patches_of: PatchesOf) -> np.ndarray:
         """Return (..., row, cell) predictions. An axis along which none varies has length 1.
@@ -158,17 +156,17 @@ class TermSum:
         They are the sum of the fitted regression terms, on the scores that ``patches_of`` gives.
         """
         total = np.full((1, 1), self.intercept)
-        for placed, slopes in zip(self.terms, self.slopes, strict=True):
-            total = total + placed.term.value(placed.scores(patches_of, self.patch_shape), slopes)
+        for term, slopes in zip(self.terms, self.slopes, strict=True):
+            total = total + term.formula.value(term.scores(patches_of, self.patch_shape), slopes)
         return total
 
     def variances(self, patches_of: PatchesOf) -> dict[Term, float]:
         """Return the variance of what each regression term adds, on cells and means together."""
-        added: dict[Term, np.ndarray] = {}
-        for placed, slopes in zip(self.terms, self.slopes, strict=True):
-            value = placed.term.value(placed.scores(patches_of, self.patch_shape), slopes)
-            added[placed.term] = added.get(placed.term, 0) + value
-        return {term: float(value.var()) for term, value in added.items()}
+        value_by_formula: dict[Term, np.ndarray] = {}
+        for term, slopes in zip(self.terms, self.slopes, strict=True):
+            value = term.formula.value(term.scores(patches_of, self.patch_shape), slopes)
+            value_by_formula[term.formula] = value_by_formula.get(term.formula, 0) + value
+        return {formula: float(value.var()) for formula, value in value_by_formula.items()}
 
 
 def _cross_products(

@@ -16,9 +16,9 @@ from patchimp._methods.conditional.screening import ChosenTerms, Screen, quantil
 from patchimp._methods.conditional.shapes import Shapes
 from patchimp._methods.conditional.store_scores import StoreScores
 from patchimp._methods.conditional.terms import (
-    PlacedTerm,
     Spline,
     Term,
+    TermOnScores,
     TermSum,
     on_means_and_cells,
 )
@@ -69,7 +69,7 @@ class Tie:
     trend: Trend
     spread: TermSum
     least_spread: float
-    shapes: Shapes
+    residual_shapes: Shapes
 
     @property
     def channels(self) -> set[int]:
@@ -85,7 +85,7 @@ class Tie:
         mean = self.trend.predict(patches_of)
         spread = self.spread.predict(_with_fitted_mean(patches_of, self.spread.patch_shape, mean))
         spread = np.maximum(spread, self.least_spread)
-        return Forecast(mean, spread, self.shapes.bins(mean, spread))
+        return Forecast(mean, spread, self.residual_shapes.bins(mean, spread))
 
     def untied(self, scores: np.ndarray, forecast: Forecast) -> np.ndarray:
         """Turn a channel's plain normal scores into its scores given the others.
@@ -94,7 +94,7 @@ class Tie:
         score.
         """
         standardised = (scores - forecast.mean) / forecast.spread
-        return self.shapes.to_scores(standardised, forecast.bins)
+        return self.residual_shapes.to_scores(standardised, forecast.bins)
 
     def tied(self, untied: np.ndarray, forecast: Forecast) -> np.ndarray:
         """Turn scores given the others back into plain normal scores.
@@ -102,7 +102,7 @@ class Tie:
         Each becomes a standardised residual of its bin, and then gets the forecast's spread and
         mean.
         """
-        scores = self.shapes.from_scores(untied, forecast.bins)
+        scores = self.residual_shapes.from_scores(untied, forecast.bins)
         scores *= forecast.spread
         scores += forecast.mean
         return scores
@@ -127,30 +127,37 @@ class _Training(NamedTuple):
 
     def fit(self, terms: list[Term], patches_of: PatchesOf, response: np.ndarray) -> TermSum:
         """Fit a (row, cell) response by these regression terms, on cells and on patch means."""
-        placed = on_means_and_cells(terms, patches_of)
-        return TermSum.fit(placed, patches_of, self.patch_shape, response, self.within_patch_share)
+        terms_on_scores = on_means_and_cells(terms, patches_of)
+        return TermSum.fit(
+            terms_on_scores, patches_of, self.patch_shape, response, self.within_patch_share
+        )
 
 
 class TieFinder:
     """Finds and fits the ties of a store's channels, on a bounded sample of its points."""
 
-    def __init__(self, stored: StoreScores) -> None:
+    def __init__(self, store_scores: StoreScores) -> None:
         """Take a random sample of the store's points, and start empty caches of what is fitted.
 
         The caches of regression terms and of trends (fitted means) are keyed by a channel's number
         and the channels barred from predicting it. The screen chooses those terms, on centre cells.
         """
-        self.stored = stored
-        n_rows = np.clip(_MOST_SCREENED // len(stored.channels), *_ROW_LIMITS)
-        self.rows = np.argsort(stored.random_keys)[:n_rows]
-        self.screen = Screen(stored.means[:, self.rows] + stored.centres[:, self.rows])
-        locations = stored.store_locations[stored.rows[self.rows]]
+        self.store_scores = store_scores
+        n_rows = np.clip(_MOST_SCREENED // len(store_scores.channels), *_ROW_LIMITS)
+        self.sample_positions = np.argsort(store_scores.random_keys)[:n_rows]
+        self.term_screen = Screen(
+            store_scores.means[:, self.sample_positions]
+            + store_scores.centres[:, self.sample_positions]
+        )
+        locations = store_scores.location_of_store_row[store_scores.rows[self.sample_positions]]
         _, first_rows, location_numbers = np.unique(
             locations, return_index=True, return_inverse=True
         )
-        self._first_at_location = first_rows[location_numbers]
-        most_cells = max(_MOST_FITTED_CELLS // len(self.rows), 2)
-        self._patches = cache(partial(stored.patches, rows=self.rows, most_cells=most_cells))
+        self._first_row_at_location = first_rows[location_numbers]
+        most_cells = max(_MOST_FITTED_CELLS // len(self.sample_positions), 2)
+        self._patches = cache(
+            partial(store_scores.patches, rows=self.sample_positions, most_cells=most_cells)
+        )
         self._chosen_terms: dict[tuple[int, frozenset[int]], ChosenTerms] = {}
         self._trends: dict[tuple[int, frozenset[int]], Trend] = {}
 
@@ -192,9 +199,9 @@ class TieFinder:
         """Choose, once, the regression terms that predict a channel from those not ``barred``."""
         key = number, frozenset(barred)
         if key not in self._chosen_terms:
-            has_spread = not self.stored.channels[number].is_class
+            has_spread = not self.store_scores.channels[number].is_class
             is_used = self._independent_rows(number)
-            self._chosen_terms[key] = self.screen.select(number, barred, is_used, has_spread)
+            self._chosen_terms[key] = self.term_screen.select(number, barred, is_used, has_spread)
         return self._chosen_terms[key]
 
     def _trend(self, number: int, barred: Collection[int]) -> Trend:
@@ -206,7 +213,7 @@ class TieFinder:
             term_sum = training.fit(terms, training.patches_of, training.scores)
             # Ranking bends a channel's scale, so what adds up in its units need not in its scores.
             sum_of_terms = term_sum.predict(training.patches_of)
-            spline = PlacedTerm(
+            spline = TermOnScores(
                 Spline((_FITTED_MEAN,), quantile_knots(sum_of_terms)), on_means=False
             )
             patches_of = _with_fitted_mean(training.patches_of, training.patch_shape, sum_of_terms)
@@ -216,10 +223,10 @@ class TieFinder:
 
     def _independent_rows(self, number: int) -> np.ndarray:
         """Mark the rows that hold a channel; one at each location, if they repeat each other."""
-        centres = self.screen.centres[number]
+        centres = self.term_screen.centre_scores[number]
         is_known = ~np.isnan(centres)
-        if np.array_equal(centres, centres[self._first_at_location], equal_nan=True):
-            return is_known & (self._first_at_location == np.arange(len(centres)))
+        if np.array_equal(centres, centres[self._first_row_at_location], equal_nan=True):
+            return is_known & (self._first_row_at_location == np.arange(len(centres)))
         return is_known
 
     def _training(self, number: int) -> _Training:

@@ -22,7 +22,9 @@ class AccumulatedEffects(CurvesQuestion):
         has_bins = (self.edge_counts > 1) & (self.class_counts == 0)
         self.binned_features: list[int] = np.flatnonzero(has_bins).tolist()
         self.level_count = int(self.class_counts.sum())
-        self.first_level = self.class_counts.cumsum() - self.class_counts  # of each feature
+        self.first_level_of_feature = (
+            self.class_counts.cumsum() - self.class_counts
+        )  # of each feature
 
     @property
     def cases(self) -> int:
@@ -38,13 +40,13 @@ class AccumulatedEffects(CurvesQuestion):
         """Say whether a feature's curve comes from each class's value, or changes across bins."""
         return Form.AT_EDGES if self.class_counts[feature] else Form.STEPS
 
-    def counts_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
+    def mask_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
         """Mark those of these points of the study at which the feature has a value."""
-        return ~np.isnan(self.grids.values[feature, points])
+        return ~np.isnan(self.grids.centre_values[feature, points])
 
     def _cases_of_levels(self, feature: int) -> slice:
         """Return where the cases of a feature's classes are, after the baseline and features."""
-        first_case = 1 + len(self.names) + self.first_level[feature]
+        first_case = 1 + len(self.names) + self.first_level_of_feature[feature]
         return slice(first_case, first_case + self.class_counts[feature])
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
@@ -65,14 +67,14 @@ class AccumulatedEffects(CurvesQuestion):
 
         Each numeric feature is moved to both edges of the row's bin, in made-up rows that donate.
         """
-        points, features = self.points_at(pool.rows), self.binned_features
-        ends = np.empty((2, len(features), len(points)))
+        points, features = self.point_positions(pool.rows), self.binned_features
+        ends = np.empty((2, len(features), len(points)))  # (lower or upper, feature, row)
         for number, feature in enumerate(features):
             ends[:, number] = self.grids.by_feature[feature].bin_ends(
-                self.grids.values[feature, points]
+                self.grids.centre_values[feature, points]
             )
         moved = self.grids.shifted(pool.values, points, features, ends)
-        donors = np.arange(2 * len(points)).reshape(2, -1)
+        donors = np.arange(2 * len(points)).reshape(2, -1)  # (lower or upper, row)
         return self.predict_with(model, pool, features, moved, donors)
 
     def sizes(self) -> dict[str, int]:
@@ -88,15 +90,15 @@ class AccumulatedEffects(CurvesQuestion):
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
         """Make each feature's curve from its rows' changes across their bins, or to each class."""
-        points = self.points_at(self.models[slab.model].rows)
-        changes_across_bins = slab.read(self.cases_of(slab.features))
+        points = self.point_positions(self.models[slab.model].rows)
+        changes_across_bins = slab.read(self.cases_of(slab.features))  # (feature, row, output)
         contributions = []
         for number, feature in enumerate(range(slab.features.start, slab.features.stop)):
             if self.class_counts[feature]:
                 changes_across_bins[number] = np.nan
                 contributions.append(slab.read(self._cases_of_levels(feature)))
             else:
-                changes_across_bins[number, ~self.counts_in_curve(feature, points)] = np.nan
+                changes_across_bins[number, ~self.mask_in_curve(feature, points)] = np.nan
                 contributions.append(changes_across_bins[number][None])
         reduced = self.reduce_to_curves(slab, contributions) | {"local_effect": changes_across_bins}
         if slab.is_first and self.level_count:
@@ -105,5 +107,5 @@ class AccumulatedEffects(CurvesQuestion):
 
     def finish(self, reduced: Reduced) -> Reduced:
         """Add each feature's first position along ``level``, or -1 if it has no classes."""
-        first_level = np.where(self.class_counts, self.first_level, -1)
+        first_level = np.where(self.class_counts, self.first_level_of_feature, -1)
         return super().finish(reduced) | {"first_level": xr.Variable("feature", first_level)}

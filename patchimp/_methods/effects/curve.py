@@ -48,7 +48,7 @@ class _Positions(NamedTuple):
         fraction = self.fraction[:, None]
         return at_edges[self.below] * (1 - fraction) + at_edges[self.above] * fraction
 
-    def share_out(self, amounts: np.ndarray, edge_count: int) -> np.ndarray:
+    def split_between_edges(self, amounts: np.ndarray, edge_count: int) -> np.ndarray:
         """Split (point, output) amounts between each point's two edges, and add them up there."""
         for_upper = amounts * self.fraction[:, None]
         at_lower = _sums_by_number(self.below, amounts - for_upper, edge_count)
@@ -73,11 +73,11 @@ class _BinMeans:
 
         A contribution is one point's prediction, or change in prediction, for an effect's curve.
         """
-        self._weights, self._bins = weights, bins
+        self._weights, self._bin_of_contribution = weights, bins
         self.weight_of_bin = np.bincount(bins, weights, bin_count)  # the weight in each bin
         self.means = _sums_by_number(bins, weights[:, None] * contributions, bin_count)
         self.means /= np.where(self.weight_of_bin, self.weight_of_bin, 1)[:, None]
-        self._residuals = weights[:, None] * (contributions - self.means[bins])
+        self._weighted_residuals = weights[:, None] * (contributions - self.means[bins])
 
     def moves(self, cluster_of_point: np.ndarray) -> _BinMoves:
         """Return how far leaving out a cluster of points shifts the mean of each of its bins.
@@ -86,16 +86,16 @@ class _BinMeans:
         edge.
         """
         bin_count = len(self.weight_of_bin)
-        cluster_of_contribution = np.resize(cluster_of_point, len(self._bins))
+        cluster_of_contribution = np.resize(cluster_of_point, len(self._bin_of_contribution))
         pairs, pair_of_contribution = np.unique(
-            cluster_of_contribution * bin_count + self._bins, return_inverse=True
+            cluster_of_contribution * bin_count + self._bin_of_contribution, return_inverse=True
         )
         clusters, bins = np.divmod(pairs, bin_count)
         weight_left = self.weight_of_bin[bins] - np.bincount(pair_of_contribution, self._weights)
         is_alone = weight_left < _NO_WEIGHT_LEFT * self.weight_of_bin[bins]
         weight_left[is_alone] = np.inf  # a lone cluster says nothing of its noise
         moves = (
-            _sums_by_number(pair_of_contribution, self._residuals, len(pairs))
+            _sums_by_number(pair_of_contribution, self._weighted_residuals, len(pairs))
             / weight_left[:, None]
         )
         return _BinMoves(clusters, bins, moves)
@@ -123,36 +123,42 @@ class Curve:
         self.effect = np.full((len(edges), contributions.shape[-1]), np.nan)  # (edge, output)
         self.spread = 0.0  # the standard deviation over the points, with outputs' variances added
         has_contributions = ~np.isnan(contributions[:1]).any(axis=(0, 2)) & (len(edges) > 0)
-        self._rows = np.flatnonzero((weights > 0) & has_contributions)
-        self._rows_with_value = self._rows[np.isfinite(values[self._rows])]
+        self._contributing_rows = np.flatnonzero((weights > 0) & has_contributions)
+        self._rows_with_value = self._contributing_rows[
+            np.isfinite(values[self._contributing_rows])
+        ]
         self.values = values[self._rows_with_value]
-        if not self._rows.size:
+        if not self._contributing_rows.size:
             return
 
         self._point_weights = _summing_to_one(weights[self._rows_with_value])
-        self._positions = _Positions.of(edges, self.values)
+        self._between_edges = _Positions.of(edges, self.values)
         if form is Form.STEPS:
-            bins = self._positions.below
+            bins = self._between_edges.below
         else:
-            bins = np.arange(len(edges)).repeat(len(self._rows))
+            bins = np.arange(len(edges)).repeat(len(self._contributing_rows))
         flat_contributions = (
-            contributions[:, self._rows].reshape(-1, contributions.shape[-1]).astype(float)
+            contributions[:, self._contributing_rows]
+            .reshape(-1, contributions.shape[-1])
+            .astype(float)
         )
-        contribution_weights = np.tile(_summing_to_one(weights[self._rows]), len(contributions))
+        contribution_weights = np.tile(
+            _summing_to_one(weights[self._contributing_rows]), len(contributions)
+        )
         self._bin_means = _BinMeans(flat_contributions, contribution_weights, bins, len(edges))
         self._means_to_effect = self._accumulation() if form is Form.STEPS else np.eye(len(edges))
 
-        effect = self._means_to_effect @ self._bin_means.means
-        at_points = self._positions.interpolate(effect)
-        self._centred_effect = (
-            at_points - self._point_weights @ at_points
-        )  # (point with a value, output)
+        effect = self._means_to_effect @ self._bin_means.means  # (edge, output)
+        at_points = self._between_edges.interpolate(effect)  # (point, output)
+        self._centred_effect = at_points - self._point_weights @ at_points  # (point, output)
         self.spread = float(
             np.sqrt(self._point_weights @ np.square(self._centred_effect).sum(axis=1))
         )
         edges_with_points = slice(None)
         if form is Form.STEPS:
-            edges_with_points = slice(self._positions.below.min(), self._positions.above.max() + 1)
+            edges_with_points = slice(
+                self._between_edges.below.min(), self._between_edges.above.max() + 1
+            )
         self.effect[edges_with_points] = effect[edges_with_points]
 
     def _accumulation(self) -> np.ndarray:
@@ -170,21 +176,21 @@ class Curve:
         uncentred = change_from_last_edge.cumsum(axis=0)
 
         # Apley's ALEPlot centres on the bins' middles, which is wrong if no point is inside one.
-        positions = self._positions
+        positions = self._between_edges
         if not np.isin(positions.fraction, (0, 1)).all():
             positions = positions._replace(fraction=np.full_like(positions.fraction, 0.5))
-        edge_weights = positions.share_out(self._point_weights[:, None], edge_count)[:, 0]
+        edge_weights = positions.split_between_edges(self._point_weights[:, None], edge_count)[:, 0]
         return uncentred - edge_weights @ uncentred
 
     @property
     def freedom(self) -> int:
         """The degrees of freedom: the number of points, less the means that were fitted."""
-        if not self._rows.size:
+        if not self._contributing_rows.size:
             return 1
         mean_count = (
             int(np.count_nonzero(self._bin_means.weight_of_bin)) if self._form is Form.STEPS else 1
         )
-        return max(len(self._rows) - mean_count, 1)
+        return max(len(self._contributing_rows) - mean_count, 1)
 
     def variance(self, cluster_of_point: np.ndarray) -> np.ndarray:
         """Return the (edge, output) variance of the effect, by a jackknife over these clusters.
@@ -193,7 +199,7 @@ class Curve:
         """
         from scipy.sparse import csr_array
 
-        cluster_of_row = cluster_of_point[self._rows]
+        cluster_of_row = cluster_of_point[self._contributing_rows]
         if not cluster_of_row.size or np.ptp(cluster_of_row) == 0:
             return np.full_like(self.effect, np.nan)
         clusters, bins, moves = self._bin_means.moves(cluster_of_row)
@@ -220,10 +226,12 @@ class Curve:
         if not self.spread:
             return np.zeros(cluster_count)
         # Half the slope of the squared spread: on the effect at each edge, then on each bin's mean.
-        weighted = self._point_weights[:, None] * self._centred_effect
-        slope_by_edge = self._positions.share_out(weighted, len(self.edges))
-        slope_by_bin_mean = self._means_to_effect.T @ slope_by_edge
-        clusters, bins, shifts_of_bin_means = self._bin_means.moves(cluster_of_point[self._rows])
+        weighted = self._point_weights[:, None] * self._centred_effect  # (point, output)
+        slope_by_edge = self._between_edges.split_between_edges(weighted, len(self.edges))
+        slope_by_bin_mean = self._means_to_effect.T @ slope_by_edge  # (bin, output)
+        clusters, bins, shifts_of_bin_means = self._bin_means.moves(
+            cluster_of_point[self._contributing_rows]
+        )
         through_curve = np.bincount(
             clusters, (shifts_of_bin_means * slope_by_bin_mean[bins]).sum(axis=1), cluster_count
         )

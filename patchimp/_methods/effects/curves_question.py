@@ -25,7 +25,7 @@ class CurvesQuestion(Question[Settings]):
         """Choose each feature's edges or classes, and group the models whose curves are pooled."""
         super().__init__(method, study)
         self.grids = ValueGrids(study, bins)
-        self.points = study.points
+        self.point_rows = study.points
         self.location_of_point = locations(study.store)[study.points]
         self.class_counts = np.array([len(grid.labels) for grid in self.grids.by_feature])
         self.edge_counts = np.array([len(grid.edges) for grid in self.grids.by_feature])
@@ -47,13 +47,13 @@ class CurvesQuestion(Question[Settings]):
         """Say whether a feature's curve is made of changes across bins, or values at edges."""
         raise NotImplementedError
 
-    def counts_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
+    def mask_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
         """Mark which of these points of the study enter a feature's curve."""
         raise NotImplementedError
 
-    def points_at(self, rows: np.ndarray) -> np.ndarray:
+    def point_positions(self, rows: np.ndarray) -> np.ndarray:
         """Return the positions among the study's points of some rows of the store."""
-        return np.searchsorted(self.points, rows)
+        return np.searchsorted(self.point_rows, rows)
 
     # Predicting.
 
@@ -107,7 +107,7 @@ class CurvesQuestion(Question[Settings]):
         row's bin, or its (edge, row, output) predictions.
         """
         rows = self.models[slab.model].rows
-        points, weights = self.points_at(rows), self.targets.weights[rows]
+        points, weights = self.point_positions(rows), self.targets.weights[rows]
         effect, variance = np.full(
             (2, len(contributions), self.sizes()["edge"], self.width), np.nan
         )
@@ -126,8 +126,11 @@ class CurvesQuestion(Question[Settings]):
         ``contributions`` are their (1 or edge, point, output) predictions, or changes in
         prediction.
         """
-        edges, values = self.grids.by_feature[feature].edges, self.grids.values[feature, points]
-        weights = weights * self.counts_in_curve(feature, points)
+        edges, values = (
+            self.grids.by_feature[feature].edges,
+            self.grids.centre_values[feature, points],
+        )
+        weights = weights * self.mask_in_curve(feature, points)
         return Curve(edges, self.form_of(feature), values, weights, contributions)
 
     def finish(self, reduced: Reduced) -> Reduced:
@@ -140,18 +143,18 @@ class CurvesQuestion(Question[Settings]):
         finished = reduced | {
             "edge_value": xr.Variable(("feature", "edge"), edges),
             "edge_label": xr.Variable(("feature", "edge"), labels),
-            "feature_value": xr.Variable(("feature", "point"), self.grids.values),
+            "feature_value": xr.Variable(("feature", "point"), self.grids.centre_values),
         }
         if self._has_folds:
             by_model = reduced["effect"].data
             if is_lazy(by_model):
-                pooled = by_model.rechunk(-1).map_blocks(self._pooled, meta=np.empty(0))
+                pooled = by_model.rechunk(-1).map_blocks(self._pool_folds, meta=np.empty(0))
             else:
-                pooled = self._pooled(by_model)
+                pooled = self._pool_folds(by_model)
             finished["pooled_effect"] = xr.Variable(reduced["effect"].dims, pooled)
         return finished
 
-    def _pooled(self, effect: np.ndarray) -> np.ndarray:
+    def _pool_folds(self, effect: np.ndarray) -> np.ndarray:
         """Turn the (model, feature, edge[, output]) curves of folds into those of their families.
 
         A curve is linear in its bins' means, so each point can contribute its model's mean for its
@@ -160,13 +163,13 @@ class CurvesQuestion(Question[Settings]):
         by_output = effect.reshape(*effect.shape[:3], self.width)
         pooled = np.full_like(by_output, np.nan)
         for models in self._models_by_family_and_scale.values():
-            points_by_model = [self.points_at(self.models[model].rows) for model in models]
+            points_by_model = [self.point_positions(self.models[model].rows) for model in models]
             points = np.concatenate(points_by_model)
             ensemble_weights = np.repeat(
                 [self._ensemble_weights[model] for model in models], list(map(len, points_by_model))
             )
             share_of_its_model = ensemble_weights / np.bincount(points, ensemble_weights)[points]
-            weights = self.targets.weights[self.points[points]] * share_of_its_model
+            weights = self.targets.weights[self.point_rows[points]] * share_of_its_model
             for feature in np.flatnonzero(self.edge_counts).tolist():
                 contributions = [
                     self._mean_contributions(feature, by_output[model, feature], points_of_model)
@@ -186,6 +189,6 @@ class CurvesQuestion(Question[Settings]):
         edges = self.grids.by_feature[feature].edges
         if self.form_of(feature) is Form.AT_EDGES:
             return effect[: len(edges), None].repeat(len(points), axis=1)
-        below = bin_numbers(edges, self.grids.values[feature, points])
+        below = bin_numbers(edges, self.grids.centre_values[feature, points])
         above = (below + 1).clip(max=len(edges) - 1)
         return (effect[above] - effect[below])[None]

@@ -46,12 +46,16 @@ class ValueGrids:
                 self._position_by_channel_and_array.setdefault(channel, {})[part.source] = position
 
         # The values are (feature, point), at the points of the study.
-        self.values, classes = centre_values(study.store, parts, study.features, study.points)
-        self.values[np.isinf(self.values)] = np.nan
+        self.centre_values, classes = centre_values(
+            study.store, parts, study.features, study.points
+        )
+        self.centre_values[np.isinf(self.centre_values)] = np.nan
         _check_single_layers(study, classes)
         weights = study.targets.weights[study.points]
         self.by_feature: list[ValueGrid] = []
-        for (name, channels), values in zip(study.features.items(), self.values, strict=True):
+        for (name, channels), values in zip(
+            study.features.items(), self.centre_values, strict=True
+        ):
             if name in classes:
                 self.by_feature.append(self._grid_of_classes(study, name, values, classes[name]))
             else:
@@ -93,21 +97,25 @@ class ValueGrids:
         ``points`` are the rows' positions among the study's, and ``new_centres`` is (copy, feature,
         row), where NaN changes nothing. A patch that has no centre to shift by is filled whole.
         """
-        copies = np.tile(np.arange(len(points)), len(new_centres))
-        moved = {source: _editable(array, copies) for source, array in rows.items()}
+        copied_rows = np.tile(np.arange(len(points)), len(new_centres))
+        made_up_rows = {source: _editable(array, copied_rows) for source, array in rows.items()}
         # For each array, which of these features is at each position.
-        in_arrays: dict[str, dict[int, int]] = {}
+        feature_by_array_and_position: dict[str, dict[int, int]] = {}
         for number, feature in enumerate(features):
             (channel,) = self.by_feature[feature].channels
             for source, position in self._position_by_channel_and_array[channel].items():
                 if position is None:
-                    moved[source] = _in_dtype_of(moved[source], new_centres[:, number].ravel())
+                    made_up_rows[source] = _in_dtype_of(
+                        made_up_rows[source], new_centres[:, number].ravel()
+                    )
                 else:
-                    in_arrays.setdefault(source, {})[position] = number
+                    feature_by_array_and_position.setdefault(source, {})[position] = number
 
-        centres = self.values[:, points][list(features)]
-        for source, number_at_position in in_arrays.items():
-            cells = moved[source].reshape(len(new_centres), len(points), moved[source].shape[1], -1)
+        centres = self.centre_values[:, points][list(features)]  # (feature, row)
+        for source, number_at_position in feature_by_array_and_position.items():
+            cells = made_up_rows[source].reshape(
+                len(new_centres), len(points), made_up_rows[source].shape[1], -1
+            )
             numbers = list(number_at_position.values())
             _shift(
                 cells,
@@ -115,7 +123,7 @@ class ValueGrids:
                 centres[numbers].T,
                 new_centres[:, numbers].mT,
             )
-        return moved
+        return made_up_rows
 
     def in_classes(self, rows: StoreArrays, features: Sequence[int]) -> StoreArrays:
         """Return a row for each class of some features that have equally many.

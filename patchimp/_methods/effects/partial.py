@@ -35,7 +35,7 @@ class PartialDependence(CurvesQuestion):
         """Say that every curve is made of a prediction for each point at each edge."""
         return Form.AT_EDGES
 
-    def counts_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
+    def mask_in_curve(self, feature: int, points: np.ndarray) -> np.ndarray:
         """Mark all these points, as even one that lacks the feature's value is given each edge."""
         return np.ones(len(points), bool)
 
@@ -45,12 +45,12 @@ class PartialDependence(CurvesQuestion):
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the (case, row, output) baseline, and predictions at each edge or class."""
-        runner, points = self.runners[model], self.points_at(pool.rows)
+        runner, points = self.runners[model], self.point_positions(pool.rows)
         cases = np.empty((self.cases, len(points), self.width), runner.sample_predictions.dtype)
         if self.cases == 1:
             return runner.predict(pool, [])
         for features, edges in self._batches(pool):
-            edge_values = np.transpose(
+            edge_values = np.transpose(  # (edge, feature)
                 [self.grids.by_feature[feature].edges[edges] for feature in features]
             )
             new_centres = np.broadcast_to(edge_values[..., None], (*edge_values.shape, len(points)))
@@ -69,7 +69,7 @@ class PartialDependence(CurvesQuestion):
 
         Each edge takes a copy of the pool's rows, so only a few are made at a time.
         """
-        counts = np.where(self.class_counts, 0, self.edge_counts)
+        counts = np.where(self.class_counts, 0, self.edge_counts)  # of each numeric feature
         edges_at_once = TASK_BYTES // (len(pool.rows) * row_bytes(pool.values))
         for start, stop in pairwise(np.union1d([0], counts).tolist()):
             features = np.flatnonzero(counts >= stop).tolist()

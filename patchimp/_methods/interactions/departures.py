@@ -16,9 +16,8 @@ def without_rounding(departures: np.ndarray, runner: Runner) -> np.ndarray:
     rounding_of_output = np.finfo(sample_predictions.dtype).eps * np.abs(sample_predictions).max(
         axis=0
     )
-    rounding_of_inputs = np.finfo(np.float32).eps * sample_predictions.std(
-        axis=0
-    )  # as patches are held
+    input_precision = np.finfo(np.float32).eps  # as patches are held
+    rounding_of_inputs = input_precision * sample_predictions.std(axis=0)
     is_rounding = np.abs(departures) <= _ROUNDING_STEPS * (rounding_of_output + rounding_of_inputs)
     return np.where(is_rounding, 0, departures)
 

@@ -19,7 +19,7 @@ from patchimp._routes.runner import Runner
 class Screened(NamedTuple):
     """What the first pass hands on to the second."""
 
-    totals: xr.Variable  # (model, screened[, output]): each feature's total interaction
+    total_interactions: xr.Variable  # (model, screened[, output])
     runners: Sequence[Runner]
 
 
@@ -45,28 +45,30 @@ class PairQuestion(Question[PassSettings]):
         It is None until that pass has run.
         """
         super().__init__(method, study)
-        self.chosen = chosen
-        self.screened = screened
+        self.chosen_units = chosen
+        self.first_pass = screened
         self.names = [self.units[unit].name for unit in chosen]
         self.pairs = list(combinations(range(len(chosen)), 2))  # of positions in `chosen`
 
     def screening(self) -> Question | None:
         """Return the first pass, which finds the features that interact most, unless it has run."""
-        if self.screened is not None:
+        if self.first_pass is not None:
             return None
         return Screening(self.method, self.study, self.runners)
 
     def after_screening(self, result: xr.Dataset) -> Question:
         """Return this question for the features that interacted most in the first pass's result."""
         total_interactions = result["total_interaction"].rename(feature="screened").variable
-        chosen = leading_features(result, len(self.chosen))
+        chosen = leading_features(result, len(self.chosen_units))
         return PairQuestion(
             self.method, self.study, chosen, Screened(total_interactions, self.runners)
         )
 
     def runner_for(self, model: int) -> Runner:
         """Try a model, unless the first pass, which screened the features, has its runner."""
-        return super().runner_for(model) if self.screened is None else self.screened.runners[model]
+        return (
+            super().runner_for(model) if self.first_pass is None else self.first_pass.runners[model]
+        )
 
     @property
     def cases(self) -> int:
@@ -75,15 +77,15 @@ class PairQuestion(Question[PassSettings]):
     @property
     def predictions(self) -> int:
         """A row's cases, and the swaps of each chosen feature alone."""
-        return self.cases + len(self.chosen) * self.draws
+        return self.cases + len(self.chosen_units) * self.draws
 
     @property
     def cases_of_a_feature(self) -> int:
-        return len(self.chosen) * self.draws
+        return len(self.chosen_units) * self.draws
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the (case, row, output) baseline, and the departures of each pair of features."""
-        chosen, runner = self.chosen, self.runners[model]
+        chosen, runner = self.chosen_units, self.runners[model]
         single_swaps = [(unit,) for unit in chosen]
         pair_swaps = [(chosen[first], chosen[second]) for first, second in self.pairs]
         predicted = runner.predict(pool, [*single_swaps, *pair_swaps])
@@ -98,7 +100,7 @@ class PairQuestion(Question[PassSettings]):
         return np.concatenate(cases)
 
     def sizes(self) -> dict[str, int]:
-        return {"partner": len(self.chosen)}
+        return {"partner": len(self.chosen_units)}
 
     def variables(self) -> Variables:
         of_pairs = ("model", "feature", "partner")
@@ -110,12 +112,12 @@ class PairQuestion(Question[PassSettings]):
     def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
         """Return the slab's departures and interactions, by feature and partner feature."""
         rows = self.models[slab.model].rows
-        features = range(len(self.chosen))[slab.features]
-        shape = (len(features), len(self.chosen), self.draws, len(rows), self.width)
+        features = range(len(self.chosen_units))[slab.features]
+        shape = (len(features), len(self.chosen_units), self.draws, len(rows), self.width)
         departures = np.full(shape, np.nan, self.dtype)  # which stays for a feature with itself
         for number, pair in enumerate(self.pairs):
             if pair[0] in features or pair[1] in features:
-                of_pair = slab.read(self.cases_of(slice(number, number + 1)))
+                of_pair = slab.read(self.cases_of(slice(number, number + 1)))  # (draw, row, output)
                 for feature, partner in (pair, pair[::-1]):
                     if feature in features:
                         departures[features.index(feature), partner] = of_pair
@@ -124,8 +126,8 @@ class PairQuestion(Question[PassSettings]):
 
     def finish(self, reduced: Reduced) -> Reduced:
         """Add each feature's interaction with all others, from the pass that screened them."""
-        assert self.screened is not None  # or the features would be only stand-ins
-        return reduced | {"total_interaction": self.screened.totals}
+        assert self.first_pass is not None  # or the features would be only stand-ins
+        return reduced | {"total_interaction": self.first_pass.total_interactions}
 
     def coordinates(self) -> dict[str, Any]:
         return {"partner": text(self.names), "screened": text(unit.name for unit in self.units)}

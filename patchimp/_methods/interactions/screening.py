@@ -73,7 +73,7 @@ class Screening(Question):
         return {"total_interaction": (("model", "feature", *self.by_output), float)}
 
     def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
-        cases = slab.read(self.cases_of(slab.features))
+        cases = slab.read(self.cases_of(slab.features))  # (feature * draw, row, output)
         departures = cases.reshape(-1, self.draws, *cases.shape[1:])
         weights = self.targets.weights[self.models[slab.model].rows]
         return {"total_interaction": strength(departures, weights)}

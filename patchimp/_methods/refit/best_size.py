@@ -30,7 +30,7 @@ class SizeChoice(NamedTuple):
     """The best size for a family, with the skills behind it."""
 
     skill: np.ndarray  # (metric, size, target), over all the folds
-    number: int  # of the best size
+    size_number: int  # the position of the best size
     selected_skill: np.ndarray  # (metric, target)
 
 
@@ -52,17 +52,19 @@ class SizeJudge:
         groups that are resampled whole.
         """
         self.models, self.metrics, self.deciding_metric = models, metrics, deciding_metric
-        self._seed, self._kind = seed, study.targets.kind
+        self._seed, self._target_kind = seed, study.targets.kind
         bound_models = [study.models[model] for model in models]
         self._scales = [bound.scale for bound in bound_models]
-        self._points = [np.searchsorted(study.points, bound.rows) for bound in bound_models]
+        self._points_by_model = [
+            np.searchsorted(study.points, bound.rows) for bound in bound_models
+        ]
         rows = np.concatenate([bound.rows for bound in bound_models])
         self._group_of_row = splits.groups_to_resample(rows)
         self._weights = study.targets.weights[rows]
 
         observed = np.where(study.targets.varies(rows), study.targets.observed, np.nan)
         transformed = observed[rows]
-        if self._kind == "continuous":  # each fold may have a transform of its own
+        if self._target_kind == "continuous":  # each fold may have a transform of its own
             by_model = [bound.scale.forward(observed[bound.rows]) for bound in bound_models]
             transformed = np.concatenate(by_model)
         self._observed = InBothSpaces(observed[rows], transformed)
@@ -114,7 +116,7 @@ class SizeJudge:
         ``predicted`` is (number of features, row, output), with the most features first.
         """
         metric = self.deciding_metric
-        merits = merit(self._skill(metric, predicted.for_metric(metric), rows), metric)
+        merits = merit(self._skill(metric, predicted.for_metric(metric), rows), metric)  # (size,)
         if np.isnan(merits).all():  # these rows give no reason to drop anything
             return 0
         return int(np.flatnonzero(merits == np.nanmax(merits))[-1])
@@ -124,7 +126,7 @@ class SizeJudge:
     ) -> np.ndarray:
         """Score rows of (..., row, output) predictions in the metric's space, as (..., target)."""
         observed = self._observed.for_metric(metric)[rows]
-        scorer = Scorer(self._kind, [metric], observed, self._weights[rows], Scale())
+        scorer = Scorer(self._target_kind, [metric], observed, self._weights[rows], Scale())
         [skill] = scorer(predicted[..., rows, :])
         return skill
 
@@ -136,12 +138,14 @@ class SizeJudge:
         """
         by_output = size_predictions.reshape(*size_predictions.shape[:3], -1)
         in_units, in_model_space = [], []
-        for model, points, scale in zip(self.models, self._points, self._scales, strict=True):
+        for model, points, scale in zip(
+            self.models, self._points_by_model, self._scales, strict=True
+        ):
             outputs = scale.to_float(
-                by_output[model][:, points], of_classes=self._kind != "continuous"
+                by_output[model][:, points], of_classes=self._target_kind != "continuous"
             )
             in_model_space.append(outputs)
-            in_units.append(scale.to_units(outputs, exclusive=self._kind == "multiclass"))
+            in_units.append(scale.to_units(outputs, exclusive=self._target_kind == "multiclass"))
         return InBothSpaces(
             np.concatenate(in_units, axis=1), np.concatenate(in_model_space, axis=1)
         )

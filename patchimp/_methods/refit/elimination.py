@@ -58,7 +58,7 @@ class Elimination:
     training: Training
     inner_folds: Sequence[np.ndarray]  # rows of the store, all of which are training rows
     units: Sequence[Unit]  # one for each feature
-    sizes: Sequence[int]
+    kept_counts: Sequence[int]
     targets: Targets
     metric: Metric
     labels: np.ndarray  # the `point` label of every row of the store
@@ -67,14 +67,14 @@ class Elimination:
     def kept_features(self, pool: Pool) -> Iterator[np.ndarray]:
         """Drop the weakest features round by round, and yield the sorted numbers of those kept.
 
-        ``self.sizes`` says how many are kept after each round, starting with all of them.
+        ``self.kept_counts`` says how many are kept after each round, starting with all of them.
         """
         kept = np.arange(len(self.units))
         # A feature that the model does not receive must go before one that merely does harm.
         is_received = [bool(self.refitter.bound.inputs.cells(unit)) for unit in self.units]
-        total_importance = np.where(is_received, 0.0, -np.inf)
+        total_importance = np.where(is_received, 0.0, -np.inf)  # (feature,)
         yield kept
-        for round_number, size in enumerate(self.sizes[1:]):
+        for round_number, size in enumerate(self.kept_counts[1:]):
             total_importance[kept] += self.importances(pool, kept, round_number)
             strongest_first = kept[np.argsort(-total_importance[kept], kind="stable")]
             kept = np.sort(strongest_first[:size])
@@ -91,12 +91,12 @@ class Elimination:
         The model is fitted without that round's fold of the training rows, and scored on it.
         ``kept`` holds the features' numbers.
         """
-        fold = self.inner_folds[round_number % len(self.inner_folds)]
+        fold = self.inner_folds[round_number % len(self.inner_folds)]  # rows of the store
         # Donors from the fold alone would hide a layer that varies only between the folds.
         random = generator(self.seed, Stream.SELECTION_DONORS, round_number)
         donor_rows = random.choice(self.training.rows, (_DONORS_IN_A_ROUND, len(fold)))
         rows_to_read, donors = pool_of(fold, donor_rows)
-        positions_in_pool = self.refitter.places_of(rows_to_read)
+        positions_in_pool = self.refitter.positions_in_pool(rows_to_read)
 
         with self._fitted(pool, self.training.without(fold), kept) as fit:
             values = {name: array[positions_in_pool] for name, array in fit.values.items()}

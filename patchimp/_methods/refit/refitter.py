@@ -81,7 +81,7 @@ class Refitter:
         if declared.inputs is not None:
             self._fit_inputs = replace(self.bound.inputs, as_matrix=False)
 
-    def places_of(self, rows: np.ndarray) -> np.ndarray:
+    def positions_in_pool(self, rows: np.ndarray) -> np.ndarray:
         """Return where some rows of the store are in a pool's values."""
         return pd.Index(self._pool_rows).get_indexer(pd.Index(rows))
 
@@ -96,8 +96,10 @@ class Refitter:
         with nullcontext() if self.recipe.shares_threads else shared_generators_seeded(seed):
             pool.tick(0)  # which raises if the run was stopped while this waited for its turn
             values = holding(pool.values, self.bound.inputs, held, self._mean_row)
-            places = self.places_of(training.rows)
-            training_values = {source: array[places] for source, array in values.items()}
+            training_positions = self.positions_in_pool(training.rows)
+            training_values = {
+                source: array[training_positions] for source, array in values.items()
+            }
             feed = self._fit_inputs.feed(replace(pool, values=training_values))
             arrays = self._fit_inputs.as_given(feed.arguments)
             with self.bound.thread_settings():

@@ -111,13 +111,13 @@ class _NestedElimination(RefittingQuestion[Selection]):
 
         self.fold_paths: dict[int, Elimination] = {}  # by model
         self.final_paths: dict[int, Elimination] = {}
-        self.judges: list[SizeJudge] = []  # for each family
+        self.size_judges: list[SizeJudge] = []  # for each family
         for models in families:
             splits = Splits(study, models)
             for model in models:
                 self.fold_paths[model] = self._path(model, self.trainings[model], splits)
             self.final_paths[models[0]] = self._path(models[0], final_trainings[models[0]], splits)
-            self.judges.append(
+            self.size_judges.append(
                 SizeJudge(study, models, splits, self.metrics, self.deciding_metric, method.seed)
             )
 
@@ -155,7 +155,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
             training=training,
             inner_folds=inner_folds,
             units=self.units,
-            sizes=self.kept_counts,
+            kept_counts=self.kept_counts,
             targets=self.targets,
             metric=self.deciding_metric,
             labels=self.study.labels,
@@ -262,7 +262,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
     def finish(self, reduced: Reduced) -> Reduced:
         """Add each family's choice of features. If families are named, it is by model."""
         choice_of_model: dict[int, Reduced] = {}
-        for judge in self.judges:
+        for judge in self.size_judges:
             choice_of_model |= dict.fromkeys(judge.models, self._choice(judge, reduced))
         choices = [choice_of_model[model] for model in range(len(self.models))]
         if not self.study.families:
@@ -286,7 +286,9 @@ class _NestedElimination(RefittingQuestion[Selection]):
 
             choice = dask.delayed(judge.choose)(predictions)
             skill = from_delayed(choice.skill, skill_shape, float)
-            size = from_delayed(dask.delayed(np.take)(self.kept_counts, choice.number), (), int)
+            size = from_delayed(
+                dask.delayed(np.take)(self.kept_counts, choice.size_number), (), int
+            )
             selected_skill = from_delayed(choice.selected_skill, skill_shape[::2], float)
         else:
             skill, size_number, selected_skill = judge.choose(predictions)

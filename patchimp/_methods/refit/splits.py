@@ -73,10 +73,12 @@ class Splits:
             location = pd.factorize(rows)[0]
         groups = location % _MOST_GROUPS  # which stands for any row that has no place
         if self._xy is not None:
-            is_placed = np.isfinite(self._xy[rows]).all(axis=1)
-            places, place_of_row = np.unique(self._xy[rows[is_placed]], axis=0, return_inverse=True)
+            has_coordinates = np.isfinite(self._xy[rows]).all(axis=1)
+            places, place_of_row = np.unique(
+                self._xy[rows[has_coordinates]], axis=0, return_inverse=True
+            )
             if len(places) > _MOST_GROUPS:
-                groups[is_placed] = compact_groups(places, _MOST_GROUPS)[place_of_row]
+                groups[has_coordinates] = compact_groups(places, _MOST_GROUPS)[place_of_row]
         return _renumbered(groups)
 
 

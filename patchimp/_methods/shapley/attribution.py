@@ -23,7 +23,7 @@ from patchimp._methods.scales import warn_of_certainty
 from patchimp._methods.shapley.background import (
     DrawBatch,
     FamilyBackground,
-    donor_places,
+    donor_positions,
     fresh_cycles,
 )
 from patchimp._methods.shapley.donor_graph import DonorGraph
@@ -96,9 +96,8 @@ class Attribution(Question[ShapleySettings]):
         # Orders are drawn for the sorted names, so that choosing features does not change them.
         unit_numbers = {unit.name: number for number, unit in enumerate(units)}
         units_in_name_order = np.array([unit_numbers[name] for name in sorted(unit_numbers)])
-        self.orders = units_in_name_order[
-            feature_orders(len(units), self.draws, method.seed)
-        ]  # (draw, unit)
+        name_orders = feature_orders(len(units), self.draws, method.seed)
+        self.orders = units_in_name_order[name_orders]  # (draw, unit)
         self.orders_per_draw = len(orders_walked(self.orders))
 
         gives_scores = any(bound.scale.name == "scores" for bound in self.models)
@@ -148,7 +147,7 @@ class Attribution(Question[ShapleySettings]):
         for bound, rows in zip(self.models, self.family_rows, strict=True):
             rows_digest = digest([rows])
             if rows_digest not in donors_by_family:
-                donors_by_family[rows_digest] = donor_places(self.donors(rows))
+                donors_by_family[rows_digest] = donor_positions(self.donors(rows))
             is_scored = np.isin(rows, bound.rows)
             backgrounds.append(FamilyBackground(rows, donors_by_family[rows_digest], is_scored))
         return backgrounds
@@ -221,14 +220,14 @@ class Attribution(Question[ShapleySettings]):
         for batch in self.backgrounds[model].batches(pool):
             baseline, sections = self._measure(model, batch)
             if batch.draws.start == 0:
-                cases[0, batch.places] = baseline
+                cases[0, batch.rows_in_pool] = baseline
             first_case = 1
             for section in sections:
                 unit_count, _, *walk_shape = section.shape[:-2]
                 shape = unit_count, self.draws, *walk_shape
                 stop = first_case + int(np.prod(shape))
                 section_in_cases = cases[first_case:stop].reshape(*shape, *row_shape)
-                section_in_cases[:, batch.draws][..., batch.places, :] = section
+                section_in_cases[:, batch.draws][..., batch.rows_in_pool, :] = section
                 first_case = stop
         return cases
 
@@ -282,25 +281,25 @@ class Attribution(Question[ShapleySettings]):
         came from the tables of a sum of trees.
         """
         background = self.backgrounds[slab.model]
-        graph, scored = background.graph(), background.scored
-        (baseline,) = slab.read(slice(0, 1))
-        shares = self._read_shares(slab, slab.features)
-        from_tables = self._read_tree_values(slab, slab.features)
+        graph, scored = background.graph(), background.scored_index
+        (baseline,) = slab.read(slice(0, 1))  # (row, output)
+        shares = self._read_shares(slab, slab.features)  # (unit, draw, row, output)
+        from_tables = self._read_tree_values(slab, slab.features)  # (unit, row, output)
         feature_count, scored_shape = len(shares), baseline[scored].shape
 
-        solved = np.empty((feature_count, *baseline.shape))
+        solved = np.empty((feature_count, *baseline.shape))  # (feature, row, output)
         values, standard_errors = np.empty((2, feature_count, *scored_shape))
         absolute_values = np.empty((feature_count, self.draws, *scored_shape), shares.dtype)
         features_at_once = max(_FEWEST_FEATURES_IN_A_SOLVE, _VALUES_IN_CACHE // baseline.size)
         for features in even_slices(feature_count, features_at_once):
             shares_by_row = _by_draw_and_row(shares[features])
-            solved_by_row = graph.solve(shares_by_row)
+            solved_by_row = graph.solve(shares_by_row)  # (row, unit, output)
             from_tables_by_row = from_tables[features].swapaxes(0, 1)
             estimates = graph.estimates(shares_by_row, solved_by_row, scored, from_tables_by_row)
             solved[features] = (from_tables_by_row + solved_by_row).swapaxes(0, 1)
             values[features] = estimates.values.swapaxes(0, 1)
             standard_errors[features] = estimates.standard_errors.swapaxes(0, 1)
-            absolute_values[features] = np.moveaxis(estimates.sizes, 2, 0)
+            absolute_values[features] = np.moveaxis(estimates.absolute_values, 2, 0)
 
         reduced = {
             "attribution": values,
@@ -384,9 +383,9 @@ class Attribution(Question[ShapleySettings]):
             solved = self._values_of_all_units(slab, graph)
         sage = Sage(
             graph,
-            self.backgrounds[slab.model].scored,
+            self.backgrounds[slab.model].scored_index,
             orders_walked(self.orders),
-            values=solved,
+            shapley_values=solved,
             observed=self._observed_in_space_of_loss(slab.model),
             predicted=self._in_space_of_loss(slab.model, baseline),
         )
@@ -401,7 +400,7 @@ class Attribution(Question[ShapleySettings]):
         last_solved = self._last_solved  # read once, as another thread may replace it
         if last_solved is not None and last_solved[0] == slab.model:
             return last_solved[1]
-        values = np.empty((len(self.units), graph.size, self.width))
+        values = np.empty((len(self.units), graph.row_count, self.width))
         unit_bytes = self.draws * values[0].nbytes
         for units in even_slices(len(self.units), TASK_BYTES // unit_bytes):
             if self._gives_logits(slab.model):

@@ -34,12 +34,12 @@ def fresh_cycles(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) ->
     return Donors(rows[cycles[0]], donors[:, cycles[0]])
 
 
-def donor_places(cycles: Donors) -> np.ndarray:
+def donor_positions(cycles: Donors) -> np.ndarray:
     """Return the (draw, row) position of each donor, with the rows in the store's order."""
     store_order = np.argsort(cycles.rows)
-    place_of_row = np.empty(cycles.rows.max() + 1, np.intp)
-    place_of_row[cycles.rows[store_order]] = np.arange(len(store_order))
-    return place_of_row[cycles.donors[:, store_order]]
+    position_of_row = np.empty(cycles.rows.max() + 1, np.intp)
+    position_of_row[cycles.rows[store_order]] = np.arange(len(store_order))
+    return position_of_row[cycles.donors[:, store_order]]
 
 
 class DrawBatch(NamedTuple):
@@ -47,7 +47,7 @@ class DrawBatch(NamedTuple):
 
     pool: Pool  # of just those pairs
     draws: slice
-    places: slice | np.ndarray  # of the rows, in the whole pool
+    rows_in_pool: slice | np.ndarray  # their positions in the whole pool
     is_scored: bool  # whether they are the model's scored rows, which come with every draw
 
 
@@ -60,16 +60,16 @@ class FamilyBackground:
     is_scored: np.ndarray  # (row,): whether this model scores it
 
     @property
-    def scored(self) -> slice | np.ndarray:
+    def scored_index(self) -> slice | np.ndarray:
         """An index that takes the model's scored rows from all the rows."""
         return slice(None) if self.is_scored.all() else np.flatnonzero(self.is_scored)
 
-    def is_measured(self, places: slice | np.ndarray = slice(None)) -> np.ndarray:
+    def is_measured(self, positions: slice | np.ndarray = slice(None)) -> np.ndarray:
         """Mark the (draw, row) pairs that the model predicts, for the rows at these positions.
 
         They are those in which it scores the row or the donor, and all those of the first draw.
         """
-        is_measured = self.is_scored[places] | self.is_scored[self.donors[:, places]]
+        is_measured = self.is_scored[positions] | self.is_scored[self.donors[:, positions]]
         is_measured[0] = True
         return is_measured
 
@@ -82,8 +82,8 @@ class FamilyBackground:
 
         Its scored rows come with every draw. The family's other rows come one draw at a time.
         """
-        places = np.searchsorted(self.rows, pool.rows)
-        is_scored = self.is_scored[places]
+        positions = np.searchsorted(self.rows, pool.rows)
+        is_scored = self.is_scored[positions]
         every_draw = slice(0, len(pool.donors))
         if is_scored.all():
             yield DrawBatch(pool, every_draw, slice(None), is_scored=True)
@@ -91,7 +91,7 @@ class FamilyBackground:
         if is_scored.any():
             scored = np.flatnonzero(is_scored)
             yield DrawBatch(pool.subset(scored), every_draw, scored, is_scored=True)
-        for draw, is_measured in enumerate(self.is_measured(places)):
+        for draw, is_measured in enumerate(self.is_measured(positions)):
             unscored = np.flatnonzero(is_measured & ~is_scored)
             if unscored.size:
                 one_draw = slice(draw, draw + 1)

@@ -19,7 +19,7 @@ class Estimates(NamedTuple):
     standard_errors: np.ndarray  # (row, ...)
     # (draw, row, ...) pseudo-values of a jackknife over the draws. Their mean is the value's size,
     # less most of what noise adds to that.
-    sizes: np.ndarray
+    absolute_values: np.ndarray
 
 
 class DonorGraph:
@@ -39,8 +39,8 @@ class DonorGraph:
         from scipy.sparse import csr_array
 
         self.donors = donors
-        self.draws, self.size = donors.shape
-        rows = np.arange(self.size)
+        self.draws, self.row_count = donors.shape
+        rows = np.arange(self.row_count)
         self.takers = np.empty_like(donors)
         np.put_along_axis(self.takers, donors, rows, axis=1)
 
@@ -53,8 +53,8 @@ class DonorGraph:
 
         columns = np.vstack([rows, self.donors, self.takers]).T
         entries = np.vstack([self._degrees, -1.0 * is_joined]).T
-        starts = np.arange(self.size + 1) * columns.shape[1]
-        shape = self.size, self.size
+        starts = np.arange(self.row_count + 1) * columns.shape[1]
+        shape = self.row_count, self.row_count
         self._laplacian = csr_array((entries.ravel(), columns.ravel(), starts), shape)
         self._laplacian.eliminate_zeros()
 
@@ -68,7 +68,7 @@ class DonorGraph:
         for shares_of_draw, takers in zip(shares, self.takers, strict=True):
             net_shares += shares_of_draw
             net_shares -= shares_of_draw[takers]
-        by_column = net_shares.reshape(self.size, -1)
+        by_column = net_shares.reshape(self.row_count, -1)
         return self._conjugate_gradients(by_column).reshape(net_shares.shape)
 
     def _conjugate_gradients(self, residual: np.ndarray) -> np.ndarray:
@@ -129,13 +129,13 @@ class DonorGraph:
         # nearly a tree around each point. So no draw needs a solve of its own.
         leverage = (degree - 1) / (degree - 2) ** 2
         squared_residuals = np.zeros_like(values)
-        sizes = np.empty(with_donors.shape, shares.dtype)
+        absolute_values = np.empty(with_donors.shape, shares.dtype)
         size_times_draws = self.draws * np.abs(values)
         for draw, (with_donor, with_taker) in enumerate(zip(with_donors, with_takers, strict=True)):
             squared_residuals += with_donor**2 + with_taker**2
             without_draw = values - leverage * (with_donor - with_taker)
-            sizes[draw] = size_times_draws - (self.draws - 1) * np.abs(without_draw)
-        return Estimates(values, np.sqrt(squared_residuals) / (degree - 2), sizes)
+            absolute_values[draw] = size_times_draws - (self.draws - 1) * np.abs(without_draw)
+        return Estimates(values, np.sqrt(squared_residuals) / (degree - 2), absolute_values)
 
     def _even_out(
         self, with_donors: np.ndarray, with_takers: np.ndarray, rows: slice | np.ndarray
@@ -148,9 +148,7 @@ class DonorGraph:
         ``with_takers`` are (draw, row, ...) residuals. They are changed in place, to those of a
         graph with every pair.
         """
-        other_pair_counts = np.maximum(
-            self._degrees - 2, _LEAST_SUPPORT
-        )  # from a partner's other pairs
+        other_pair_counts = np.maximum(self._degrees - 2, _LEAST_SUPPORT)  # (row,)
         # How much larger a pair's residual would be, had the partner's value not yielded to it.
         inflation = (1 + 1 / other_pair_counts).reshape(-1, *[1] * (with_donors.ndim - 2))
         with_donors *= inflation[self.donors[:, rows]]

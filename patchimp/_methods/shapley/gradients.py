@@ -128,8 +128,10 @@ class ExpectedGradients(Attribution):
         """Return the (scored row, output) sum of the values of all units, chosen or not."""
         background = self.backgrounds[slab.model]
         graph = background.graph()
-        summed_shares = slab.read(slice(self.cases - self.draws, None))
-        return graph.estimates(summed_shares, graph.solve(summed_shares), background.scored).values
+        summed_shares = slab.read(slice(self.cases - self.draws, None))  # (draw, row, output)
+        return graph.estimates(
+            summed_shares, graph.solve(summed_shares), background.scored_index
+        ).values
 
     def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
         """Also warn if the values add up to something far from the predictions."""

@@ -90,24 +90,24 @@ def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> WalkSteps:
     A turn is one order that a draw walks, and a side is before or after the swap.
     """
     # (unit, draw, turn): how many units go before this one.
-    places = np.argsort(orders_walked(orders), axis=2).transpose(2, 1, 0)
+    positions = np.argsort(orders_walked(orders), axis=2).transpose(2, 1, 0)
     # This index, like the others below, broadcasts to (unit, draw, turn, way, side).
     draws = np.arange(len(orders)).reshape(-1, 1, 1, 1)
     if orders.shape[1] <= _MOST_ENUMERATED:
-        return WalkSteps(every_coalition(runner, pool)[_coalition_numbers(places), draws])
+        return WalkSteps(every_coalition(runner, pool)[_coalition_numbers(positions), draws])
     ways = np.array([[AWAY], [BACK]])
-    units_taken = places[..., None, None] + np.array([BEFORE, AFTER])
+    units_taken = positions[..., None, None] + np.array([BEFORE, AFTER])
     return WalkSteps(runner.walk(pool, orders)[draws, ways, units_taken])
 
 
-def _coalition_numbers(places: np.ndarray) -> np.ndarray:
+def _coalition_numbers(positions: np.ndarray) -> np.ndarray:
     """Return the units that are the donor's before and after each unit's swap, as bit sets.
 
-    ``places`` are the (unit, draw, order) positions of the units in the orders. The result is
+    ``positions`` are (unit, draw, order), and say where each unit is in each order. The result is
     (unit, draw, order, way, before or after).
     """
-    bits = 1 << np.arange(len(places))
-    is_earlier = places[None] < places[:, None]  # (unit, other unit, draw, turn)
+    bits = 1 << np.arange(len(positions))
+    is_earlier = positions[None] < positions[:, None]  # (unit, other unit, draw, turn)
     taken_before = np.einsum("uodt,o->udt", is_earlier, bits)
     taken_after = taken_before + bits[:, None, None]
     away = np.stack([taken_before, taken_after], axis=-1)

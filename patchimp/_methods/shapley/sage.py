@@ -20,9 +20,9 @@ class Sage:
     """What SAGE needs of one model. All of it is in the space of the loss."""
 
     graph: DonorGraph
-    scored: slice | np.ndarray  # the index of the model's scored rows, among the graph's
+    scored_index: slice | np.ndarray  # the index of the model's scored rows, among the graph's
     orders: np.ndarray  # (turn, draw, unit), from `orders_walked`
-    values: np.ndarray  # (unit, row, output) Shapley values of every unit
+    shapley_values: np.ndarray  # (unit, row, output) of every unit
     observed: np.ndarray  # (scored row, output)
     predicted: np.ndarray  # (scored row, output)
 
@@ -30,10 +30,10 @@ class Sage:
         """Return the (feature, draw, scored row, output) fall in the loss as a feature joins.
 
         ``steps`` holds the predictions before and after these features' swaps, which are the two
-        sides. A turn is one order that a draw walks. ``self.values`` are the Shapley values of
-        every unit.
+        sides. A turn is one order that a draw walks. ``self.shapley_values`` are the Shapley values
+        of every unit.
         """
-        chosen_values, of_all_units = self.values[features], self.values.sum(axis=0)
+        chosen_values, of_all_units = self.shapley_values[features], self.shapley_values.sum(axis=0)
         turns, draws, _ = self.orders.shape
         falls = np.zeros((len(chosen_values), draws, *self.observed.shape), steps.predictions.dtype)
         for turn, draw in np.ndindex(turns, draws):
@@ -55,12 +55,12 @@ class Sage:
 
     def _sums_before(self, order: np.ndarray, features: slice) -> np.ndarray:
         """Sum, for each of these features, the (row, output) Shapley values of earlier units."""
-        sums = np.empty_like(self.values[features])
-        running_sum = np.zeros_like(self.values[0])
+        sums = np.empty_like(self.shapley_values[features])
+        running_sum = np.zeros_like(self.shapley_values[0])
         for unit in order.tolist():
             if features.start <= unit < features.stop:
                 sums[unit - features.start] = running_sum
-            running_sum += self.values[unit]
+            running_sum += self.shapley_values[unit]
         return sums
 
     def _loss(
@@ -73,7 +73,7 @@ class Sage:
         coalition. That is what the row adds on average as a partner, and so it is removed. A row's
         taker is the row that it donates to.
         """
-        scored, row_count = self.scored, self.graph.size
+        scored, row_count = self.scored_index, self.graph.row_count
         donors, takers = self.graph.donors[draw, scored], self.graph.takers[draw, scored]
         with_donor = kept[..., scored, :] - lacking.take(donors, axis=-2)
         with_taker = (lent - lacking).take(takers, axis=-2)

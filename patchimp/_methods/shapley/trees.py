@@ -46,8 +46,10 @@ def trees_at_points(
             by_model.append(None)
             continue
         by_label = rows[np.argsort(study.labels[rows])]  # so the store's order does not matter
-        places = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_PROBES)).round().astype(int)
-        probes = _read(study, np.sort(by_label[places]))
+        evenly_spaced = (
+            np.linspace(0, len(rows) - 1, min(len(rows), _MOST_PROBES)).round().astype(int)
+        )
+        probes = _read(study, np.sort(by_label[evenly_spaced]))
         by_model.append(TreesAtPoints(exact, exact.background_effects(probes)))
     return by_model
 
