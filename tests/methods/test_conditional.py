@@ -370,9 +370,9 @@ def test_a_large_lazy_store_is_fitted_a_few_rows_at_a_time(monkeypatch):
     def chunk(block_id):
         return layers(100, window=15, seed=block_id[0])[0].astype("float32")
 
-    chunks = (100,) * 80, 4, 15, 15
+    chunks = (100,) * 140, 4, 15, 15
     patches = dask.array.map_blocks(chunk, chunks=chunks, meta=np.empty((0,) * 4, "float32"))
-    store = store_of(patches, np.r_[centres(chunk([0]))[:, 0], np.full(7900, np.nan)])
+    store = store_of(patches, np.r_[centres(chunk([0]))[:, 0], np.full(13_900, np.nan)])
     call = lambda x: centres(x)[:, 0], store, pi.Conditional()
     explained = pi.importance(*call)["explained"]
     np.testing.assert_allclose(explained[0], [0.64, 0.78, 0.78, 0.64], atol=0.015)
