@@ -79,9 +79,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.14" # the newest for which every library has a wheel
-      - name: Install the newest release of every library, PyTorch included
+      - name: Install the newest release of every library
+        # The dev extra pins PyTorch, and its pyGAM and stackstac would hold back SciPy and pandas.
         run: |
           pip install uv==0.14.0
-          printf 'torch\ntorchvision\n' > "$RUNNER_TEMP/torch.txt"
-          uv pip install --system --editable ".[dev]" --overrides "$RUNNER_TEMP/torch.txt"
+          printf 'torch\ntorchvision\npandas\nscipy\n' > "$RUNNER_TEMP/unpinned.txt"
+          uv pip install --system --editable ".[dev]" --overrides "$RUNNER_TEMP/unpinned.txt"
       - run: pytest --numprocesses 2 --dist loadgroup

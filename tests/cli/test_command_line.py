@@ -196,7 +196,12 @@ def test_ctrl_c_leaves_a_run_that_resumes_on_local_workers(job):
     run = start("run", job, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     wait_until(lambda: saved_answers(job.parent / "out.zarr"))
     run.send_signal(signal.SIGINT)
-    assert run.communicate()[1].strip() == "Stopped. Run it again to resume."
+    printed = run.communicate()[1].strip()
+    # From Python 3.14, the progress bar's lock is reported as leaked by a quick exit.
+    ours = [line for line in printed.splitlines() if "warnings.warn(" not in line]
+    assert [line for line in ours if "leaked semaphore" not in line] == [
+        "Stopped. Run it again to resume."
+    ]
     assert run.returncode == 130
     assert "has not finished" in patchimp("show", job.parent / "out.zarr", fails=True)
     (job.parent / "hurry").touch()
