@@ -242,9 +242,9 @@ def _draw_points(
     rows = _MARGIN + flat_inner_cells // _INNER_SIDE
     cols = _MARGIN + flat_inner_cells % _INNER_SIDE
     wetness_nearby = _standardised(uniform_filter(layers["wetness"], size=5))[rows, cols]
-    ndvi = _standardised(layers["ndvi"])[rows, cols]
+    standardised_ndvi = _standardised(layers["ndvi"])[rows, cols]
     geology_effect = np.array([_GEOLOGY_EFFECT[code] for code in layers["geology"][rows, cols]])
-    signal = 0.45 * wetness_nearby + 0.25 * ndvi + geology_effect
+    signal = 0.45 * wetness_nearby + 0.25 * standardised_ndvi + geology_effect
     point_numbers = np.arange(point_count)
     return pd.DataFrame(
         {

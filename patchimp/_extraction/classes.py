@@ -82,7 +82,10 @@ def check_class_count(layer: str, count: int) -> None:
 
 
 def channel_names(layers: Sequence[str], classes: Classes) -> list[ChannelName]:
-    """Name the channels of some layers. Until its classes are known, a layer counts as one."""
+    """Name the channels of some layers. Until its classes are known, a layer counts as one.
+
+    Each entry holds a channel's name and its layer's.
+    """
     names = []
     for layer in layers:
         codes = classes.get(layer)

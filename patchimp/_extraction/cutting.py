@@ -185,14 +185,16 @@ def _cut_and_settle_codes(
     """
     findings = _cut_rasters(layers, positions, plan, sink, bar)
     listed_classes = {layer: codes for layer, codes in layers.classes.items() if codes}
-    strays = findings.stray_codes(layers.stack, trusted=listed_classes)
+    stray_codes_by_layer = findings.stray_codes(layers.stack, trusted=listed_classes)
     searched_layers = findings.codes_and_extremes.keys()
-    layers = layers.with_stray_codes({layer: strays.get(layer, []) for layer in searched_layers})
+    layers = layers.with_stray_codes(
+        {layer: stray_codes_by_layer.get(layer, []) for layer in searched_layers}
+    )
     # Only now is it known which codes are stray, and warping will have blended them.
     second_findings = _cut_rasters(
-        layers, _rasters_holding(layers, set(strays)), plan, sink, bar=None
+        layers, _rasters_holding(layers, set(stray_codes_by_layer)), plan, sink, bar=None
     )
-    warn_of_stray_codes(strays, place="about the points")
+    warn_of_stray_codes(stray_codes_by_layer, place="about the points")
     return layers, findings.class_values | second_findings.class_values
 
 
@@ -206,7 +208,9 @@ def _cut_rasters(
     """
     stacked_rasters = layers.stack.stacked_rasters
     pieces = [
-        RasterPiece(raster, bundle) for raster in positions for bundle in range(len(plan.bundles))
+        RasterPiece(raster_number, bundle_number)
+        for raster_number in positions
+        for bundle_number in range(len(plan.bundles))
     ]
     tasks = []
     for piece in pieces:

@@ -120,18 +120,26 @@ def _gather_patches(
     """
     patches = np.empty((len(stretch.bundle_of_point), *patch_shape), np.float32)
     _, height, width = patch_shape
-    for bundle in np.unique(stretch.bundle_of_point).tolist():
+    for bundle_number in np.unique(stretch.bundle_of_point).tolist():
         # A bundle's points are in the store's order, so a stretch's lie together in its files.
-        rows = np.flatnonzero(stretch.bundle_of_point == bundle)
-        first_in_bundle = int(stretch.positions_in_bundle[rows[0]])
+        rows_in_stretch = np.flatnonzero(stretch.bundle_of_point == bundle_number)
+        first_in_bundle = int(stretch.positions_in_bundle[rows_in_stretch[0]])
         byte_ranges = []
-        for raster, channels in enumerate(raster_channels):
-            point_bytes = np.float32().nbytes * len(channels.band_classes) * height * width
-            file = RasterPiece(raster, bundle).file_in(scratch)
+        for raster_number, channel_writer in enumerate(raster_channels):
+            point_bytes = np.float32().nbytes * len(channel_writer.band_classes) * height * width
+            file = RasterPiece(raster_number, bundle_number).file_in(scratch)
             byte_ranges.append(
-                (file, first_in_bundle * point_bytes, (first_in_bundle + len(rows)) * point_bytes)
+                (
+                    file,
+                    first_in_bundle * point_bytes,
+                    (first_in_bundle + len(rows_in_stretch)) * point_bytes,
+                )
             )
-        for channels, window_bytes in zip(raster_channels, read_ranges(byte_ranges), strict=True):
-            windows = np.frombuffer(window_bytes, np.float32).reshape(len(rows), -1, height, width)
-            channels.write(patches, rows, windows)
+        for channel_writer, window_bytes in zip(
+            raster_channels, read_ranges(byte_ranges), strict=True
+        ):
+            windows = np.frombuffer(window_bytes, np.float32).reshape(
+                len(rows_in_stretch), -1, height, width
+            )
+            channel_writer.write(patches, rows_in_stretch, windows)
     return patches

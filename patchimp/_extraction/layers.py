@@ -65,8 +65,10 @@ class Layers(NamedTuple):
     def cut_patches(self, rows: np.ndarray, cols: np.ndarray, window: int) -> np.ndarray:
         """Return the (point, channel, row, col) patches about the grid's (point,) cells."""
         patches = np.empty((len(rows), len(self.channels), window, window), np.float32)
-        for stacked, channels in zip(self.stack.stacked_rasters, self.raster_channels, strict=True):
-            channels.write(patches, slice(None), stacked.cut_windows(rows, cols, window))
+        for stacked, channel_writer in zip(
+            self.stack.stacked_rasters, self.raster_channels, strict=True
+        ):
+            channel_writer.write(patches, slice(None), stacked.cut_windows(rows, cols, window))
         return patches
 
     def cut_tile(self, tile: Tile) -> np.ndarray:
@@ -77,8 +79,8 @@ class Layers(NamedTuple):
     def as_channels(self, tile: Tile, bands_by_raster: Iterable[np.ndarray]) -> np.ndarray:
         """Turn each raster's (band, row, col) values in a tile into (channel, row, col)."""
         one_patch = np.empty((1, len(self.channels), len(tile.rows), len(tile.cols)), np.float32)
-        for bands, channels in zip(bands_by_raster, self.raster_channels, strict=True):
-            channels.write(one_patch, slice(None), bands[np.newaxis])
+        for bands, channel_writer in zip(bands_by_raster, self.raster_channels, strict=True):
+            channel_writer.write(one_patch, slice(None), bands[np.newaxis])
         return one_patch[0]
 
     def record(self) -> "Record":
@@ -192,19 +194,19 @@ def reopen_layers(
     With a ``date``, cubes are fixed at their step of that date. A code is inherited if a file kept
     it from the raster that it was made from, so that it may be a true value there.
     """
-    codes = {}
+    codes_by_layer = {}
     for raster in rasters:
         for layer, coding in zip(raster.layers, raster.codings, strict=True):
             # An inherited code is still refused, unless the user has said what it means.
             is_unsettled = coding.has_inherited_codes and layer in record.auto_nodata_layers
             if not is_unsettled:
-                codes[layer] = record.nodata.get(layer, [])
-    rasters = [_with_codes(raster, codes) for raster in rasters]
+                codes_by_layer[layer] = record.nodata.get(layer, [])
+    rasters = [_with_codes(raster, codes_by_layer) for raster in rasters]
     if date is not None:
         rasters = [_at_date(raster, date) for raster in rasters]
     stack = on_grid(rasters, grid, record.classes, is_clipped_to_grid)
     date_column = record.date_column if date is None else None
-    return Layers(stack, record.classes, codes, date_column, record.auto_nodata_layers)
+    return Layers(stack, record.classes, codes_by_layer, date_column, record.auto_nodata_layers)
 
 
 def _with_codes(raster: Raster, codes: Codes) -> Raster:

@@ -132,14 +132,14 @@ def store_of_points_on(stack: Stack, table: Points) -> xr.Dataset:
 def warn_of_points_off(stack: Stack, xy: np.ndarray) -> None:
     """Warn of how many of the (point, 2) coordinates lie beyond the edge of some layers."""
     is_covered_by_raster = stack.coverage(*xy.T)  # a (point,) mask for each raster
-    smaller_layers = []
+    partial_layers = []
     for raster, is_covered in zip(stack.rasters, is_covered_by_raster, strict=True):
         if not is_covered.all():
-            smaller_layers += raster.layers
-    if smaller_layers:
+            partial_layers += raster.layers
+    if partial_layers:
         off_count = len(xy) - reduce(np.logical_and, is_covered_by_raster).sum()
         warn(
-            f"{off_count:,} of {len(xy):,} points are off the layers {listing(smaller_layers)}. "
+            f"{off_count:,} of {len(xy):,} points are off the layers {listing(partial_layers)}. "
             "They are kept, with NaN for the cells that those layers lack."
         )
 
@@ -160,17 +160,17 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
             steps_of_layer.update(dict.fromkeys(raster.layers, raster.steps))
 
     known_moments = all_moments[all_moments != NO_DATE]
-    is_early, is_between = {}, {}  # for each layer, of each known moment
+    is_early, is_outside_bounds = {}, {}  # for each layer, of each known moment
     for layer, steps in steps_of_layer.items():
         has_no_step = steps.step_of_each(known_moments) == NO_STEP
         is_early[layer] = has_no_step & (known_moments < steps.starts.min())
-        is_between[layer] = has_no_step & ~is_early[layer]
+        is_outside_bounds[layer] = has_no_step & ~is_early[layer]
     if all(mask.all() for mask in is_early.values()):
         raise PatchimpError(
             f"No point has a date in {layers.date_column!r} at or after the first step of "
             f"{listing(steps_of_layer)}. Check the column."
         )
-    if all((is_early[layer] | is_between[layer]).all() for layer in steps_of_layer):
+    if all((is_early[layer] | is_outside_bounds[layer]).all() for layer in steps_of_layer):
         raise PatchimpError(
             f"No point has a date in {layers.date_column!r} within the time bounds of a step of "
             f"{listing(steps_of_layer)}. Check the column. For each step to last until the next, "
@@ -185,7 +185,7 @@ def point_moments(layers: Layers, store: xr.Dataset) -> np.ndarray | None:
             f"They are kept, with NaN in {listing(steps_of_layer)}."
         )
     _warn_of_stepless(is_early, point_count, "before the first step")
-    _warn_of_stepless(is_between, point_count, "outside the time bounds of every step")
+    _warn_of_stepless(is_outside_bounds, point_count, "outside the time bounds of every step")
     return all_moments
 
 

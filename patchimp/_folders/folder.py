@@ -126,7 +126,7 @@ class Folder:
         if not record["finished"]:
             raise PatchimpError(_UNFINISHED_MESSAGE[kind].format(self.location))
         paths = set(self.location.files())
-        files_lacking = Counter(record.get("files", {})) - _count_files(paths)
+        files_lacking = Counter(record.get("files", {})) - _count_files(paths)  # by array
         # An array that is a link to its folder is listed as one path, with no files in it.
         if incomplete_arrays := sorted(files_lacking.keys() - paths):
             raise damaged(self.location, f"it has lost files of {listing(incomplete_arrays)}")
@@ -198,11 +198,11 @@ class Folder:
     def clear(self) -> None:
         """Mark the folder as unfinished, and remove its arrays. A run's temporary files stay."""
         paths = [path for path in self._our_paths() if not path.startswith((f"{WORK}/", RECORD))]
-        arrays = {_top_name(path) for path in paths if "/" in path}
-        self._write_record(finished=False, files=dict.fromkeys(arrays, 0))
+        array_names = {_top_name(path) for path in paths if "/" in path}
+        self._write_record(finished=False, files=dict.fromkeys(array_names, 0))
         self._remove(ROOT_FILES[self.kind])  # first, so that other programs open no part of it
         self._remove(paths)
-        for array in arrays:
+        for array in array_names:
             self.location.child(array).remove_empty_folders()
 
     def abandon(self) -> None:

@@ -28,9 +28,9 @@ class OpenedFolder:
         self.location = folder.location
         self._root_files = ROOT_FILES[folder.kind]
         # The first of these that is there differs with each writing, so it shows a replacement.
-        candidates = (self.location.child(path) for path in (RECORD, "zarr.json", ".zattrs"))
+        files_to_watch = (self.location.child(path) for path in (RECORD, "zarr.json", ".zattrs"))
         with self._explained_errors():
-            self._watched_file = next((file for file in candidates if file.exists()), None)
+            self._watched_file = next((file for file in files_to_watch if file.exists()), None)
             self._content_when_opened = self._read_watched_file()
             self.record = folder.check_whole()
 

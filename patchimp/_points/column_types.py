@@ -138,20 +138,20 @@ def typed_table(
             columns.append(_text_column(trimmed_columns[position].filter(is_record)))
 
     proven_marks = _proven_marks(columns)
-    typed_columns, doubts = [], {}
+    typed_columns, doubt_by_column = [], {}
     for name, column in zip(kept_names, columns, strict=True):
         verdict = _judge_decimal_mark(column, proven_marks, delimiter)
         typed_columns.append(_typed_values(column, verdict.decimal_mark))
         if verdict.doubtful_entry is not None:
             entry_number = column.known_entries.index(verdict.doubtful_entry).as_py()
             line = record_lines[column.is_cell_known][entry_number]
-            doubts[name] = _doubt_message(name, verdict.doubtful_entry.as_py(), line, path)
+            doubt_by_column[name] = _doubt_message(name, verdict.doubtful_entry.as_py(), line, path)
     # The columns are numbered at first, because their names may repeat.
     index = pd.Index(record_lines, name=LINE)
     table = pd.DataFrame(dict(enumerate(typed_columns)), index, copy=False)
     _refuse_summary_rows(table, path)
     table.columns = pd.Index(kept_names)
-    return FileTable(table, doubts)
+    return FileTable(table, doubt_by_column)
 
 
 def no_rows_error(path: str) -> PatchimpError:

@@ -46,12 +46,16 @@ def find_coordinates(names: Collection[str]) -> tuple[str, str]:
 
 
 def coordinate_pairs(names: Collection[str]) -> list[tuple[str, str]]:
-    """List the (x, y) pairs of names that differ only in the axis, as UTMX and UTMY do."""
+    """List the (x, y) pairs of names that differ only in the axis, as UTMX and UTMY do.
+
+    Besides its word for the axis, a name may hold only usual qualifiers, such as a unit or a CRS.
+    So ``max`` and ``may`` are no pair.
+    """
     bare_names = {name: re.sub(r"[\W_]+", "", name).casefold() for name in names}
     pairs = []
     for x_word, y_word in _AXIS_WORDS:
-        x_candidates = _names_with_word(bare_names, x_word)
-        y_candidates = _names_with_word(bare_names, y_word)
+        x_candidates = _names_of_axis(bare_names, x_word)
+        y_candidates = _names_of_axis(bare_names, y_word)
         for (x_name, x_qualifiers), (y_name, y_qualifiers) in product(x_candidates, y_candidates):
             if x_qualifiers == y_qualifiers and (x_name, y_name) not in pairs:
                 pairs.append((x_name, y_name))
@@ -63,12 +67,12 @@ def is_longitude(name: str | None) -> bool:
     return name is not None and any(word in name.casefold() for word in _LONGITUDES)
 
 
-def _names_with_word(bare_names: dict[str, str], word: str) -> list[tuple[str, tuple[str, str]]]:
+def _names_of_axis(bare_names: dict[str, str], word: str) -> list[tuple[str, tuple[str, str]]]:
     """List the names that are the word with usual qualifiers, each with those before and after.
 
     ``bare_names`` maps each name to its letters and digits in lower case.
 
-    >>> _names_with_word({"UTM_X (m)": "utmxm", "max": "max"}, "x")
+    >>> _names_of_axis({"UTM_X (m)": "utmxm", "max": "max"}, "x")
     [('UTM_X (m)', ('utm', 'm'))]
     """
     candidates = []

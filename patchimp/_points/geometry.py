@@ -26,26 +26,26 @@ def pop_geometry(table: pd.DataFrame, columns: Columns) -> GeometryArray | None:
     names = [name for name, column in columns.items() if _holds_geometry(column)]
     if not names:
         return None
-    geometries = {name: columns.pop(name).array for name in names}
+    geometry_by_column = {name: columns.pop(name).array for name in names}
     active_name = str(getattr(table, "active_geometry_name", ""))
-    return geometries[active_name if active_name in geometries else names[0]]
+    return geometry_by_column[active_name if active_name in geometry_by_column else names[0]]
 
 
 def written_geometry(columns: Columns) -> GeometryArray | None:
     """Parse the geometry that one of the columns holds as WKT or GeoJSON, if one does."""
-    format_by_column = {}
+    pattern_by_column = {}
     for name, column in columns.items():
         first_entry = column.dropna()[:1].astype(str)
         for pattern in (_WKT, _GEOJSON):
             if first_entry.str.match(pattern).any():
-                format_by_column[name] = pattern
-    if not format_by_column:
+                pattern_by_column[name] = pattern
+    if not pattern_by_column:
         return None
-    if len(format_by_column) > 1:
+    if len(pattern_by_column) > 1:
         raise PatchimpError(
-            f"{listing(format_by_column)} each hold geometries. Keep only one of them."
+            f"{listing(pattern_by_column)} each hold geometries. Keep only one of them."
         )
-    [(name, pattern)] = format_by_column.items()
+    [(name, pattern)] = pattern_by_column.items()
     return _parse_geometry(name, columns[name], is_wkt=pattern == _WKT)
 
 

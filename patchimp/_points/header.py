@@ -74,12 +74,14 @@ def _first_after_titles(sample: list[_SampledRow]) -> int | None:
     ``sample`` is the rows at the top of the file that are not blank.
     """
     # Of counts that are equally common, the lowest row's wins, as titles are at the top.
-    filled_counts = Counter(row.filled_count for row in reversed(sample))
-    [(usual_filled_count, _)] = filled_counts.most_common(1)
+    rows_per_filled_count = Counter(row.filled_count for row in reversed(sample))
+    [(usual_filled_count, _)] = rows_per_filled_count.most_common(1)
     fewest_filled_in_data = min(usual_filled_count, max(2, usual_filled_count * 2 / 3))
     data_width = sample[-1].row.width()
-    rows_of_numbers = [position for position, row in enumerate(sample) if _has_several_numbers(row)]
-    data_start = rows_of_numbers[0] if rows_of_numbers else 0
+    positions_with_several_numbers = [
+        position for position, row in enumerate(sample) if _has_several_numbers(row)
+    ]
+    data_start = positions_with_several_numbers[0] if positions_with_several_numbers else 0
 
     for position, row in enumerate(sample[:-1]):
         is_sparse = row.filled_count < fewest_filled_in_data

@@ -79,17 +79,19 @@ def _read_archive(content: bytes, archive_format: str, path: str) -> FileTable:
     archive = fsspec.filesystem(archive_format, fo=io.BytesIO(content))
     # A geodatabase is a folder, whose files count as one.
     names = sorted({re.sub(r"(?<=\.gdb)/.*", "", name) for name in archive.find("")})
-    tables = [name for name in names if _suffix(name) in _TABLES and not _PACKAGING.fullmatch(name)]
-    vectors = [name for name in tables if _suffix(name) in _VECTORS - {".json"}]
-    not_metadata = [name for name in tables if not _METADATA.fullmatch(name)]
+    table_names = [
+        name for name in names if _suffix(name) in _TABLES and not _PACKAGING.fullmatch(name)
+    ]
+    vector_file_names = [name for name in table_names if _suffix(name) in _VECTORS - {".json"}]
+    not_metadata = [name for name in table_names if not _METADATA.fullmatch(name)]
     chosen = _choose_part(
-        likely_names=vectors or not_metadata or tables,
-        all_names=tables or names,
+        likely_names=vector_file_names or not_metadata or table_names,
+        all_names=table_names or names,
         kind="file",
         path=path,
         remedy="Unpack it, and pass the file that you mean.",
     )
-    if vectors and archive_format == "zip":  # GDAL needs a shapefile's companions too.
+    if vector_file_names and archive_format == "zip":  # GDAL needs a shapefile's companions too.
         return _read_vector(f"{path}!{chosen}", path)
     return _read_content(archive.cat_file(chosen), PurePosixPath(chosen), path)
 

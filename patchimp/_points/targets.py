@@ -59,11 +59,11 @@ def declared_codes(nodata: object, targets: list[str]) -> dict[str, list[float]]
 
 def stored_target(store: xr.Dataset, name: str, target: pd.Series) -> pd.Series:
     """Return a target's values as a run scores them, whether or not the store was made with it."""
-    by_position = target.reset_index(drop=True)
+    target_indexed_by_row = target.reset_index(drop=True)
     targets_with_given_codes = store.attrs.get(DECLARED, ())
     if name in targets_with_given_codes:  # Those codes were made missing with the store.
-        return checked_target(name, by_position, codes=[])
-    return checked_target(name, by_position, codes=None)
+        return checked_target(name, target_indexed_by_row, codes=[])
+    return checked_target(name, target_indexed_by_row, codes=None)
 
 
 def checked_target(name: str, target: pd.Series, codes: list[float] | None) -> pd.Series:
@@ -101,14 +101,14 @@ def stray_row(column: pd.Series) -> int | None:
     if column.dtype != object and not isinstance(column.dtype, pd.StringDtype):
         return None
     row_counts = column.value_counts()  # for each distinct entry
-    entries = pd.Index([str(entry).strip() for entry in row_counts.index], dtype=str)
-    is_number = entries.str.fullmatch(_NUMBER)
-    is_limit = entries.str.fullmatch(rf"[<>≤≥]=? *{_NUMBER}")
+    distinct_entries = pd.Index([str(entry).strip() for entry in row_counts.index], dtype=str)
+    is_number = distinct_entries.str.fullmatch(_NUMBER)
+    is_limit = distinct_entries.str.fullmatch(rf"[<>≤≥]=? *{_NUMBER}")
     is_mostly_measured = 2 * row_counts[is_number | is_limit].sum() >= row_counts.sum()
     if not is_number.any() or not is_mostly_measured:
         return None
     # Whole numbers written as text are codes, but no one numbers classes with decimals.
-    is_stray = entries.str.contains("[.,]") if is_number.all() else ~is_number
+    is_stray = distinct_entries.str.contains("[.,]") if is_number.all() else ~is_number
     stray_rows = np.flatnonzero(column.isin(row_counts.index[is_stray]))
     return int(stray_rows[0]) if stray_rows.size else None
 

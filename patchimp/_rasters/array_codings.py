@@ -46,8 +46,8 @@ def band_codings(array: xr.DataArray, band_count: int, label: str) -> list[Codin
             "may no longer fit. Open that raster with mask_and_scale=True; or, if these are the "
             "final values, pass it with .drop_attrs(deep=False)."
         )
-    codes = set().union(*(coding.declared_codes for coding in codings))
-    is_doubtful = not all(_is_untouched(code, array) for code in codes)
+    codes_of_all_bands = set().union(*(coding.declared_codes for coding in codings))
+    is_doubtful = not all(_is_untouched(code, array) for code in codes_of_all_bands)
     return [replace(coding, has_inherited_codes=is_doubtful) for coding in codings]
 
 

@@ -53,10 +53,10 @@ def array_raster(
         raise PatchimpError(f"{label} has no cells: its sizes are {dict(array.sizes)}.")
     array, grid = with_grid(array, label)
     steps, one_step = None, array
-    dim = time_dim(array) if keeps_time_axis else None
-    if dim is not None:
-        steps = read_steps(array, dim, other_variables, label)
-        array = array.transpose(dim, ...)
+    time_dimension = time_dim(array) if keeps_time_axis else None
+    if time_dimension is not None:
+        steps = read_steps(array, time_dimension, other_variables, label)
+        array = array.transpose(time_dimension, ...)
         one_step = array[0]
     band_labels = _band_labels(one_step)
     return Raster(

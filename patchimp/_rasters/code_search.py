@@ -30,7 +30,7 @@ class CodeSearch:
         """
         if layer not in self.codes_and_extremes:
             return False
-        least, most = self._ranges_without_codes[layer]
+        least, most = self._ranges_without_codes[layer]  # of the values met before
         lowest, highest = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
         if np.isnan(lowest) or (least <= lowest and highest <= most):
             return False

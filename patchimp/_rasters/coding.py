@@ -27,6 +27,7 @@ class Scaling(NamedTuple):
         return self.scale == 1 and self.offset == 0
 
     def apply(self, numbers: np.ndarray) -> np.ndarray:
+        """Turn cells' stored numbers into their values, in the same shape."""
         if self.is_identity:
             return numbers
         return numbers.astype(float) * self.scale + self.offset

@@ -59,7 +59,7 @@ def group_rasters(groups: Groups, label: str, keeps_time_axis: bool) -> dict[str
     A lone variable that nobody has named is called "". ``label`` names the file in messages. With
     ``keeps_time_axis``, a cube's times are steps of one layer, and not a layer each.
     """
-    datasets, openers = [], {}
+    datasets, opener_by_variable = [], {}
     for group_path in groups:
         lineage = _lineage(group_path, groups)
         dataset = _with_context(lineage)
@@ -71,17 +71,17 @@ def group_rasters(groups: Groups, label: str, keeps_time_axis: bool) -> dict[str
         }
         for name, array in dataset.data_vars.items():
             if _is_meant_as_raster(array):
-                path = (*PurePosixPath(group_path).parts[1:], str(name))
-                array_label = f"{'/'.join(path)!r} of {label}"
+                groups_and_name = (*PurePosixPath(group_path).parts[1:], str(name))
+                array_label = f"{'/'.join(groups_and_name)!r} of {label}"
                 array = _with_coding(array, dataset).assign_attrs(grid_attrs)
-                openers[path] = partial(
+                opener_by_variable[groups_and_name] = partial(
                     array_raster, array, array_label, keeps_time_axis, variables_in_reach
                 )
-    if not openers:
-        largest = max(datasets, key=lambda dataset: len(dataset.dims))
-        raise PatchimpError(why_no_grid(largest, label))
+    if not opener_by_variable:
+        with_most_dims = max(datasets, key=lambda dataset: len(dataset.dims))
+        raise PatchimpError(why_no_grid(with_most_dims, label))
 
-    rasters = open_variables(openers)
+    rasters = open_variables(opener_by_variable)
     first_name = next(iter(rasters))
     if len(rasters) == 1 and first_name in STAND_IN_NAMES:
         return {"": rasters[first_name]}

@@ -34,7 +34,7 @@ def moments(dates: pd.Series, label: str) -> np.ndarray:
 
     A gap is NO_DATE, and a year is its 1 January. ``label`` says in a message whose dates they are.
     """
-    positions, distinct_dates = pd.factorize(dates)
+    distinct_position_of_row, distinct_dates = pd.factorize(dates)
     distinct_moments = []
     for date in distinct_dates:
         try:
@@ -47,7 +47,7 @@ def moments(dates: pd.Series, label: str) -> np.ndarray:
             ) from error
     _refuse_unclear_decimals(distinct_dates, label)
     # A gap has the position -1.
-    return np.array([*distinct_moments, NO_DATE], np.int64)[positions]
+    return np.array([*distinct_moments, NO_DATE], np.int64)[distinct_position_of_row]
 
 
 def moments_or_years(dates: pd.Series, label: str) -> np.ndarray:
@@ -57,12 +57,12 @@ def moments_or_years(dates: pd.Series, label: str) -> np.ndarray:
     tell it from its first day. ``label`` says in a message whose dates they are.
     """
     moments_of_days = moments(dates, label)
-    positions, distinct_dates = pd.factorize(dates)
-    numbers = [_as_number(date) for date in distinct_dates]
+    distinct_position_of_row, distinct_dates = pd.factorize(dates)
+    numeric_dates = [_as_number(date) for date in distinct_dates]
     # Among fractions of years, 2020.0 is the start of that year.
-    if any(number is not None and number % 1 for number in numbers):
+    if any(number is not None and number % 1 for number in numeric_dates):
         return moments_of_days
-    is_year = np.array([*map(_is_bare_year, distinct_dates), False])[positions]
+    is_year = np.array([*map(_is_bare_year, distinct_dates), False])[distinct_position_of_row]
     return moments_of_days - NEW_YEAR * is_year
 
 

@@ -89,10 +89,10 @@ class FileSource:
         for band in self.bands:
             if band.is_alpha:
                 continue
-            masks = list(alpha_masks)  # each (row, col), true where hidden
+            hiding_masks = list(alpha_masks)  # each (row, col), true where hidden
             if band.has_mask:
-                masks.append(dataset.read_masks(band.gdal_index, window=window) == 0)
-            is_hidden = np.logical_or.reduce(masks) if masks else None
+                hiding_masks.append(dataset.read_masks(band.gdal_index, window=window) == 0)
+            is_hidden = np.logical_or.reduce(hiding_masks) if hiding_masks else None
             stored_bands.append(StoredBand(numbers_by_band[band.gdal_index], is_hidden))
         return stored_bands
 

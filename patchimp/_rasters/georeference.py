@@ -65,10 +65,12 @@ def with_grid(array: xr.DataArray, label: str) -> tuple[xr.DataArray, Grid]:
             array = array.isel({dims.x: column_order})
     recorded_x_step = None if recorded_transform is None else recorded_transform.x_per_col
     recorded_y_step = None if recorded_transform is None else recorded_transform.y_per_row
-    left, x_step = _edge_and_step(eastings, x_axis, recorded_x_step, label)
-    top, y_step = _edge_and_step(northings, y_axis, recorded_y_step, label)
-    x_shift, y_shift = _corner_shift(array, np.array([left, top]), np.array([x_step, y_step]))
-    affine = x_step, 0.0, left + float(x_shift), 0.0, y_step, top + float(y_shift)
+    first_x_edge, x_step = _edge_and_step(eastings, x_axis, recorded_x_step, label)
+    first_y_edge, y_step = _edge_and_step(northings, y_axis, recorded_y_step, label)
+    x_shift, y_shift = _corner_shift(
+        array, np.array([first_x_edge, first_y_edge]), np.array([x_step, y_step])
+    )
+    affine = x_step, 0.0, first_x_edge + float(x_shift), 0.0, y_step, first_y_edge + float(y_shift)
     return array, Grid(affine, y_axis.size, x_axis.size, crs)
 
 
@@ -246,10 +248,10 @@ def _transform_attribute(array: xr.DataArray) -> Transform | None:
 
 def _recorded_transform(array: xr.DataArray) -> Transform | None:
     """Return the transform in the array's grid mapping, or else in its attributes."""
-    words = str(_grid_mapping(array).get("GeoTransform", "")).split()
-    if not words:
+    number_texts = str(_grid_mapping(array).get("GeoTransform", "")).split()
+    if not number_texts:
         return _transform_attribute(array)
-    x_origin, x_per_col, x_per_row, y_origin, y_per_col, y_per_row = map(float, words[:6])
+    x_origin, x_per_col, x_per_row, y_origin, y_per_col, y_per_row = map(float, number_texts[:6])
     return Transform(x_per_col, x_per_row, x_origin, y_per_col, y_per_row, y_origin)
 
 

@@ -119,8 +119,8 @@ class Grid:
         """The number of columns once round the globe, if that is whole."""
         if not self.in_degrees or self.is_rotated:
             return None
-        columns = 360 / abs(self.transform.x_per_col)
-        return round(columns) if abs(columns - round(columns)) < 0.05 else None
+        col_count = 360 / abs(self.transform.x_per_col)
+        return round(col_count) if abs(col_count - round(col_count)) < 0.05 else None
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
@@ -129,7 +129,10 @@ class Grid:
         return x.min(), y.min(), x.max(), y.max()
 
     def corners(self) -> Pair:
-        """Return the rows and the columns of the grid's four corners."""
+        """Return the rows and the columns of the grid's four corners.
+
+        Each is (corner,). They are outer edges, so they run to the height and the width.
+        """
         return np.array([0, 0, self.height, self.height]), np.array([0, self.width, 0, self.width])
 
     def north_up(self) -> "Grid":
@@ -170,10 +173,10 @@ class Grid:
                 middle_x, _ = self.to_world(self.height / 2, self.width / 2)
                 nearest_copy = x + 360 * np.round((middle_x - x) / 360)
                 x = np.where(abs(x) <= _LARGEST_LONGITUDE, nearest_copy, np.nan)
-            east, north = x - x_origin, y - y_origin
+            x_from_origin, y_from_origin = x - x_origin, y - y_origin
             determinant = x_per_col * y_per_row - x_per_row * y_per_col
-            rows = (x_per_col * north - y_per_col * east) / determinant
-            cols = (y_per_row * east - x_per_row * north) / determinant
+            rows = (x_per_col * y_from_origin - y_per_col * x_from_origin) / determinant
+            cols = (y_per_row * x_from_origin - x_per_row * y_from_origin) / determinant
         return rows, cols
 
     def locate(self, x: np.ndarray, y: np.ndarray) -> Pair:
@@ -219,9 +222,9 @@ class Grid:
             col_errors -= self.cols_round_globe * np.round(col_errors / self.cols_round_globe)
         if np.abs([row_errors, col_errors]).max() > GRID_TOLERANCE:
             return None
-        our_size = self.transform.x_per_col, self.transform.y_per_row
-        other_size = other.transform.x_per_col, other.transform.y_per_row
-        if not np.allclose(other_size, our_size, rtol=GRID_TOLERANCE, atol=0):
+        our_cell_size = self.transform.x_per_col, self.transform.y_per_row
+        other_cell_size = other.transform.x_per_col, other.transform.y_per_row
+        if not np.allclose(other_cell_size, our_cell_size, rtol=GRID_TOLERANCE, atol=0):
             return None
         return int(top), int(left)
 

@@ -104,19 +104,26 @@ def _numbers_are_places(tile_rasters: Sequence[Raster], tiles: Sequence[Tile]) -
     endings = [_TWO_NUMBERS.search(stem) for stem in stems]
     if not any(endings):
         return True
-    numbers = np.array([ending.groups() for ending in endings if ending], float)  # (tile, 2)
+    numbers_in_names = np.array(
+        [ending.groups() for ending in endings if ending], float
+    )  # (tile, 2)
     corner_cells = np.array([(tile.rows.start, tile.cols.start) for tile in tiles])  # (tile, 2)
     tile_indices = np.column_stack(
         [np.unique(starts, return_inverse=True)[1] for starts in corner_cells.T]
     )
     for places in (corner_cells, tile_indices, tile_indices + 1):
-        if np.array_equal(numbers, places) or np.array_equal(numbers, np.fliplr(places)):
+        if np.array_equal(numbers_in_names, places) or np.array_equal(
+            numbers_in_names, np.fliplr(places)
+        ):
             return True
     return False
 
 
 def _layout(tile_rasters: Sequence[Raster]) -> tuple[Grid, list[Tile]]:
-    """Return the grid that spans some rasters, and the tile that each fills on it."""
+    """Return the grid that spans some rasters, and the tile that each fills on it.
+
+    The tiles are in the rasters' order, and count from that grid's corner.
+    """
     first = tile_rasters[0]
     tiles = []
     for raster in tile_rasters:

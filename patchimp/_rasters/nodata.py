@@ -18,24 +18,25 @@ def given_codes(nodata: Nodata, rasters: Sequence[Raster]) -> Codes:
     An empty list keeps the file's own codes only, and None drops even those. A code is inherited if
     the layer was computed from a raster that declared it.
     """
-    codings: dict[str, Coding] = {}
+    coding_by_layer: dict[str, Coding] = {}
     for raster in rasters:
-        codings.update(zip(raster.layers, raster.codings, strict=True))
+        coding_by_layer.update(zip(raster.layers, raster.codings, strict=True))
     if isinstance(nodata, str) and nodata == "auto":
         return {}
     if nodata is None:
         return {
-            layer: None if coding.has_inherited_codes else [] for layer, coding in codings.items()
+            layer: None if coding.has_inherited_codes else []
+            for layer, coding in coding_by_layer.items()
         }
     if isinstance(nodata, Mapping):
-        return _codes_by_layer(nodata, codings)
+        return _codes_by_layer(nodata, coding_by_layer)
 
-    codes = list(finite_codes(listed_codes(nodata)))
+    codes_for_all = list(finite_codes(listed_codes(nodata)))
     # A code meant for all layers does not say whether another, inherited one still holds.
     return {
-        layer: codes
-        for layer, coding in codings.items()
-        if not coding.has_inherited_codes or set(coding.declared_codes) <= set(codes)
+        layer: codes_for_all
+        for layer, coding in coding_by_layer.items()
+        if not coding.has_inherited_codes or set(coding.declared_codes) <= set(codes_for_all)
     }
 
 

@@ -115,15 +115,18 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _archive_contents(archive: Path, files_beside: Mapping[str, Path]) -> list[str]:
-    """List GDAL's paths into an archive, but for the files that lie unpacked beside it."""
-    sizes = member_sizes(archive)
-    zarr_folders = tuple(f"{folder}/" for folder in _folders_holding(sizes, _ZARR_MARKS))
+    """List GDAL's paths into an archive, but for the files that lie unpacked beside it.
+
+    ``files_beside`` maps the names of the files that were found with it to their paths.
+    """
+    size_by_member = member_sizes(archive)
+    zarr_folders = tuple(f"{folder}/" for folder in _folders_holding(size_by_member, _ZARR_MARKS))
     if zarr_folders:
         warn(
             f"{archive} holds zarr, which is read only as a folder. Unpack it if it is a covariate."
         )
-    members = _folders_holding(sizes, [_ESRI_HEADER])
-    members += [path for path in sizes if not path.endswith(".adf")]
+    members = _folders_holding(size_by_member, [_ESRI_HEADER])
+    members += [path for path in size_by_member if not path.endswith(".adf")]
 
     paths, differing_names = [], []
     for member in sorted(members):
@@ -132,7 +135,10 @@ def _archive_contents(archive: Path, files_beside: Mapping[str, Path]) -> list[s
         namesake = files_beside.get(file_name(member).name)
         if namesake is None:
             paths.append(member)
-        elif may_be_raster(member) and sizes.get(member) not in (None, namesake.stat().st_size):
+        elif may_be_raster(member) and size_by_member.get(member) not in (
+            None,
+            namesake.stat().st_size,
+        ):
             differing_names.append(namesake.name)
     if differing_names:
         warn(
@@ -144,7 +150,7 @@ def _archive_contents(archive: Path, files_beside: Mapping[str, Path]) -> list[s
 
 
 def _folders_holding(paths: Iterable[str], file_names: Iterable[str]) -> list[str]:
-    """List the folders of those paths that end in one of some names."""
+    """List the folder of each path whose last part is one of ``file_names``."""
     endings = tuple(f"/{name}" for name in file_names)
     return [path.rpartition("/")[0] for path in paths if path.endswith(endings)]
 

@@ -158,9 +158,13 @@ def open_variables(openers: Mapping[tuple[str, ...], Callable[[], Raster]]) -> d
     read is left out with a warning, if others can.
     """
     rasters, faults = {}, []
-    recurring_names = repeated(path[-1] for path in openers)
-    for path, opener in openers.items():
-        name = "_".join(path) if path[-1] in recurring_names else path[-1]
+    recurring_names = repeated(groups_and_name[-1] for groups_and_name in openers)
+    for groups_and_name, opener in openers.items():
+        name = (
+            "_".join(groups_and_name)
+            if groups_and_name[-1] in recurring_names
+            else groups_and_name[-1]
+        )
         try:
             rasters[name] = opener()
         except PatchimpError as error:
@@ -179,14 +183,18 @@ def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.nd
     """
     rows, cols = tile
     top, bottom = max(rows.start, 0), min(rows.stop, grid.height)
-    width = min(grid.width, grid.cols_round_globe or grid.width)
-    if (top, bottom) == (rows.start, rows.stop) and cols.start >= 0 and cols.stop <= width:
+    width_of_one_turn = min(grid.width, grid.cols_round_globe or grid.width)
+    if (
+        (top, bottom) == (rows.start, rows.stop)
+        and cols.start >= 0
+        and cols.stop <= width_of_one_turn
+    ):
         return read(slice(top, bottom), slice(cols.start, cols.stop))
 
     cells = np.full((band_count, len(rows), len(cols)), np.nan, np.float32)
     if top >= bottom:
         return cells
-    rows_on_grid = cells[:, top - rows.start : bottom - rows.start]
+    cells_in_grid_rows = cells[:, top - rows.start : bottom - rows.start]
     # The columns at which the grid begins: once, or again at every turn of the globe.
     first_cols = range(1)
     if grid.cols_round_globe:
@@ -196,8 +204,8 @@ def read_tile(read: ReadCells, grid: Grid, band_count: int, tile: Tile) -> np.nd
             grid.cols_round_globe,
         )
     for first_col in first_cols:
-        left, right = max(cols.start, first_col), min(cols.stop, first_col + width)
+        left, right = max(cols.start, first_col), min(cols.stop, first_col + width_of_one_turn)
         if left < right:
             piece = read(slice(top, bottom), slice(left - first_col, right - first_col))
-            rows_on_grid[..., left - cols.start : right - cols.start] = piece
+            cells_in_grid_rows[..., left - cols.start : right - cols.start] = piece
     return cells

@@ -133,18 +133,18 @@ class Stack:
         return replace(self, rasters=[raster.with_codes(codes) for raster in self.rasters])
 
     def coverage(self, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-        """Tell, for each raster, which of the (point,) coordinates lie on it."""
+        """Return a (point,) mask for each raster, true for the coordinates that lie on it."""
         rows, cols = self.grid.locate(x, y)
         is_unclipped = self.grid.holds(rows, cols) if self.is_clipped_to_grid else True
-        masks = []
+        mask_of_each_raster = []
         mask_of_extent: dict[Hashable, np.ndarray] = {}  # Most rasters have the same extent.
         for raster, top, left, _ in self.stacked_rasters:
             original = raster.original if isinstance(raster, WarpedRaster) else raster
             extent = original.grid, original.covered_tiles
             if extent not in mask_of_extent:
                 mask_of_extent[extent] = is_unclipped & raster.holds(rows - top, cols - left)
-            masks.append(mask_of_extent[extent])
-        return masks
+            mask_of_each_raster.append(mask_of_extent[extent])
+        return mask_of_each_raster
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Tell which of the (point,) coordinates lie on any raster."""

@@ -41,7 +41,7 @@ class Steps(NamedTuple):
         """Return the position of the step that holds each point's date, or NO_STEP.
 
         Moments are dates as numbers. A bare year takes its own first step, unless the bounds of
-        another hold its 1 January.
+        another hold its 1 January. Both the dates and the positions are (point,).
         """
         is_year = is_whole_year(point_moments)
         with_years_as_1_january = np.where(is_year, point_moments + NEW_YEAR, point_moments)
@@ -189,12 +189,12 @@ def _bounds_in_file(axis: xr.Variable, step_dates: np.ndarray, label: str) -> np
             file_axis = dataset.variables[dim]
             file_step_dates = _moments_of(file_axis, label)
             file_bounds = _bounds_among(dataset.variables, file_axis, label)
-        positions = pd.Index(file_step_dates).get_indexer(pd.Index(step_dates))
+        steps_in_file = pd.Index(file_step_dates).get_indexer(pd.Index(step_dates))
     except (OSError, ValueError, KeyError, pd.errors.InvalidIndexError):
         return None
-    if file_bounds is None or (positions < 0).any():
+    if file_bounds is None or (steps_in_file < 0).any():
         return None
-    return file_bounds[positions]
+    return file_bounds[steps_in_file]
 
 
 def _bounded_steps(step_dates: np.ndarray, bounds: np.ndarray) -> Steps:

@@ -101,15 +101,17 @@ class WarpedRaster:
         tile_under = self._tile_under(target)
         if not tile_under.size:
             return warped
-        cells = read_tile(read_original, self.original.grid, len(self.layers), tile_under)
+        original_cells = read_tile(read_original, self.original.grid, len(self.layers), tile_under)
         for cells_grid in _turns_of_the_globe(self.original.grid.part(tile_under), target):
             for resampling, is_band_chosen in (
                 (Resampling.nearest, self.is_categorical),
                 (Resampling.bilinear, ~self.is_categorical),
             ):
                 if is_band_chosen.any():
-                    piece = self._warp(cells[is_band_chosen], cells_grid, target, resampling)
-                    warped[is_band_chosen] = np.fmax(warped[is_band_chosen], piece)
+                    warped_from_turn = self._warp(
+                        original_cells[is_band_chosen], cells_grid, target, resampling
+                    )
+                    warped[is_band_chosen] = np.fmax(warped[is_band_chosen], warped_from_turn)
         return warped
 
     def _tile_under(self, target: Grid) -> Tile:

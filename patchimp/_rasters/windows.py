@@ -49,7 +49,7 @@ def cut_windows(
     reads = _plan_reads(raster, np.array([tops, lefts]), np.flatnonzero(touches_grid), size)
     for reads_of_one_opening in _per_opening(reads):
         with raster.open(search) as read_cells:
-            for tile, points, _ in reads_of_one_opening:
+            for tile, points, _ in reads_of_one_opening:  # `points` are positions in `rows`
                 cells = read_tile(read_cells, grid, band_count, tile)  # (band, row, col)
                 if cells.shape[1:] == (size, size):
                     windows[points] = cells

@@ -127,19 +127,19 @@ class PolygonZones:
                 x = x + 360 * np.round((middle_longitude - x) / 360)
         extent_of_grid = _Extents.of(x, y, axis=None)
         extent_of_rows, extent_of_cols = _Extents.of(x, y, axis=1), _Extents.of(x, y, axis=0)
-        for position in np.flatnonzero(extent_of_grid.meet(*bounds.T)):
-            rows = np.flatnonzero(extent_of_rows.meet(*bounds[position]))
-            cols = np.flatnonzero(extent_of_cols.meet(*bounds[position]))
+        for polygon_number in np.flatnonzero(extent_of_grid.meet(*bounds.T)):
+            rows = np.flatnonzero(extent_of_rows.meet(*bounds[polygon_number]))
+            cols = np.flatnonzero(extent_of_cols.meet(*bounds[polygon_number]))
             flat_candidates = (rows[:, None] * grid.width + cols).ravel()
             # GEOS indexes a polygon as it is asked, so threads must not share one.
-            polygon = shapely.from_wkb(shapely.to_wkb(self.polygons[position]))
+            polygon = shapely.from_wkb(shapely.to_wkb(self.polygons[polygon_number]))
             shapely.prepare(polygon)
             is_inside = shapely.contains_xy(
                 polygon, x.flat[flat_candidates], y.flat[flat_candidates]
             )
             flat_cells = flat_candidates[is_inside]
             if flat_cells.size:
-                yield ZoneCells(self.names[position], flat_cells)
+                yield ZoneCells(self.names[polygon_number], flat_cells)
 
 
 Zones: TypeAlias = RasterZones | PolygonZones
@@ -234,16 +234,16 @@ def _read_vector_file(path: str, argument: str) -> GeoFrame | None:
             return geopandas.read_parquet(path)
         layers = geopandas.list_layers(path).dropna()
         has_polygons = layers["geometry_type"].str.contains("Polygon")
-        names = list(layers["name"][has_polygons]) or list(layers["name"])
-        if len(names) == 1:
-            return geopandas.read_file(path, layer=names[0])
+        likely_names = list(layers["name"][has_polygons]) or list(layers["name"])
+        if len(likely_names) == 1:
+            return geopandas.read_file(path, layer=likely_names[0])
     except Exception as error:  # Each format's library has errors of its own.
         raise PatchimpError(
             f"{path} could not be read as polygons ({error}). Check that it is there and whole."
         ) from error
     raise PatchimpError(
         f"{path} must have one layer of polygons for `{argument}`, but it has "
-        f"{listing(names) or 'none'}. To choose, pass geopandas.read_file(path, layer=...)."
+        f"{listing(likely_names) or 'none'}. To choose, pass geopandas.read_file(path, layer=...)."
     )
 
 

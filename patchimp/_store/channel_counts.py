@@ -111,7 +111,10 @@ def count(patches: np.ndarray, start: int = 0) -> list[Tally]:
 
 
 def total(chunk_tallies: Iterable[list[Tally]]) -> list[Tally]:
-    """Add up the counts of missing cells and values of several chunks, channel by channel."""
+    """Add up the counts of missing cells and values of several chunks, channel by channel.
+
+    Each chunk gives a list with a tally for each channel, and so does the sum.
+    """
     by_channel = zip(*chunk_tallies, strict=True)
     return [reduce(operator.add, channel_tallies) for channel_tallies in by_channel]
 
@@ -123,16 +126,16 @@ def tallies_of(variable: xr.Variable) -> list[Tally]:
     sums up a channel's missing cells and values.
     """
     patches = variable.data
-    chunk_size = max(1, BATCH_BYTES * len(patches) // max(patches.nbytes, 1))
-    starts = range(0, len(patches), chunk_size)
+    points_per_chunk = max(1, BATCH_BYTES * len(patches) // max(patches.nbytes, 1))
+    starts = range(0, len(patches), points_per_chunk)
     if not is_lazy(patches):
-        return total(count(patches[start : start + chunk_size], start) for start in starts)
+        return total(count(patches[start : start + points_per_chunk], start) for start in starts)
     name_when_opened, saved_tallies = variable.encoding.get(_SAVED_TALLIES, (None, None))
     if patches.name == name_when_opened:  # Subsetting or arithmetic renames a dask array.
         return [Tally(**fields) for fields in saved_tallies]
     import dask
 
-    chunks = patches.rechunk((chunk_size, -1, -1, -1)).to_delayed().ravel()
+    chunks = patches.rechunk((points_per_chunk, -1, -1, -1)).to_delayed().ravel()
     tasks = [dask.delayed(count)(chunk, start) for chunk, start in zip(chunks, starts, strict=True)]
     return total(dask.compute(*tasks))
 

@@ -70,10 +70,10 @@ def _replace_store(folder: Folder, draft_folder: Folder, notes: Mapping[str, obj
     folder.clear()
     folder.claim(draft_folder.record()["files"])
     try:
-        _move_files(draft_folder.location, folder.location)
+        _move_files(origin=draft_folder.location, destination=folder.location)
     except BaseException:
         # A store with half its files in each place would be lost, so even a Ctrl-C has to wait.
-        _move_files(draft_folder.location, folder.location)
+        _move_files(origin=draft_folder.location, destination=folder.location)
         folder.finish(**notes)
         raise
     folder.finish(**notes)

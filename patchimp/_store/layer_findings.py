@@ -31,10 +31,10 @@ def layer_table(store: xr.Dataset, array: str) -> pd.DataFrame:
     rows = [
         {
             "array": array,
-            **_layer_figures(layer, tallies),
+            **_layer_figures(layer, tally_by_channel),
             "duplicate_of": original_by_duplicate.get(layer, ""),
         }
-        for layer, tallies in tallies_by_layer.items()
+        for layer, tally_by_channel in tallies_by_layer.items()
     ]
     return pd.DataFrame(rows, index=pd.Index(list(tallies_by_layer), name="layer"))
 

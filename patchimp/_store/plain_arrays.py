@@ -48,7 +48,7 @@ def encode(store: xr.Dataset) -> xr.Dataset:
     safe_names = SafeNames(taken=set(store.dims) - set(store.variables))
     dimensions_first = sorted(store.variables, key=lambda name: name not in store.dims)
     # Spaces would split xarray's list of coordinates.
-    keys = {name: safe_names.new(str(name).replace(" ", "_")) for name in dimensions_first}
+    key_by_name = {name: safe_names.new(str(name).replace(" ", "_")) for name in dimensions_first}
     encoded: dict[Hashable, xr.Variable] = {}
     for position, (name, variable) in enumerate(store.variables.items()):
         if variable.ndim == 1:
@@ -57,13 +57,13 @@ def encode(store: xr.Dataset) -> xr.Dataset:
             plain = _PlainColumn(variable.data, {}, {})
         recipe = {"name": str(name), "position": position, **plain.recipe}
         for role, extra_array in plain.extra_arrays.items():
-            extra_key = safe_names.new(f"{keys[name]}_{role}")
+            extra_key = safe_names.new(f"{key_by_name[name]}_{role}")
             extra_dims = (f"{extra_key}_index",) if "categories" in role else variable.dims
             encoded[extra_key] = xr.Variable(extra_dims, extra_array)
             recipe[role] = extra_key
         attrs = {**variable.attrs, RECIPE: json.dumps(recipe)}
-        encoded[keys[name]] = xr.Variable(variable.dims, plain.array, attrs)
-    coordinate_keys = [keys[name] for name in store.variables if name in store.coords]
+        encoded[key_by_name[name]] = xr.Variable(variable.dims, plain.array, attrs)
+    coordinate_keys = [key_by_name[name] for name in store.variables if name in store.coords]
     return xr.Dataset(encoded, attrs=store.attrs).set_coords(coordinate_keys)
 
 
@@ -72,23 +72,25 @@ def decode(saved: xr.Dataset) -> xr.Dataset:
 
     Each saved variable's recipe says how to restore it, and names its extra arrays, if any.
     """
-    recipes = {
+    recipe_by_key = {
         key: json.loads(variable.attrs.get(RECIPE, "{}"))
         for key, variable in saved.variables.items()
     }
     extra_keys = set()
-    for recipe in recipes.values():
+    for recipe in recipe_by_key.values():
         extra_keys |= _keys_of_extra_arrays(recipe)
-    last_position = len(recipes)  # for variables that another program wrote
-    keys_in_order = sorted(recipes, key=lambda key: recipes[key].get("position", last_position))
+    last_position = len(recipe_by_key)  # for variables that another program wrote
+    keys_in_order = sorted(
+        recipe_by_key, key=lambda key: recipe_by_key[key].get("position", last_position)
+    )
 
     data_variables: dict[Hashable, xr.Variable] = {}
     coordinates: dict[Hashable, xr.Variable] = {}
     for key in keys_in_order:
         if key in extra_keys:
             continue
-        name = recipes[key].get("name", key)
-        variable = _restored_variable(saved, key, recipes[key])
+        name = recipe_by_key[key].get("name", key)
+        variable = _restored_variable(saved, key, recipe_by_key[key])
         if key in saved.coords:
             coordinates[name] = variable
         else:
