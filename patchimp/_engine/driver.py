@@ -86,7 +86,10 @@ def _lazy_values(schema: Schema, tasks: RegionTasks) -> Values:
 
 
 def _joined(schema: Schema, regions: Sequence[Region], by_region: Sequence[Values]) -> Values:
-    """Join each variable's arrays from all the regions that give it."""
+    """Join each variable's arrays from all the regions that give it.
+
+    ``by_region`` has a dict for each region, of its arrays by their variable's name.
+    """
     joined = {}
     for name in schema.variables:
         arrays_by_corner = {}  # by the index of their first element

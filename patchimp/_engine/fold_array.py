@@ -19,7 +19,10 @@ class FoldArray(NDArrayOperatorsMixin):
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype, point_axis: int, points: Sequence[np.ndarray]
     ) -> None:
-        """Make room for a (model, feature, ...) array at only each model's own ``points``."""
+        """Make room for a (model, feature, ...) array at only each model's own ``points``.
+
+        ``points`` has an array for each model, of its positions along ``point_axis``.
+        """
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), prod(shape)
         self._point_axis_in_a_model = point_axis - 1
         self._points_by_model = points
@@ -62,7 +65,7 @@ class FoldArray(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         """Index it as NumPy would. Only the models and features that are asked for are filled."""
         key = list(key) if isinstance(key, tuple) else [key]
-        region = []
+        region = []  # a slice of the models, and then perhaps one of the features
         for axis, index in enumerate(key[:2]):
             if isinstance(index, slice):
                 region.append(index)

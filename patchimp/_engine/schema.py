@@ -56,7 +56,7 @@ class Schema:
         return FoldArray(shape, dtype, self.dims(name).index("point"), self.kept_points[name])
 
     def regions(self, chunks: Chunks) -> list[Region]:
-        """Cut the result into regions of this size. The last dimension varies fastest."""
+        """Cut the result into regions, given their size by dimension. The last varies fastest."""
         cuts_by_dim = []
         for dim, step in chunks.items():
             size = self.sizes[dim]

@@ -75,7 +75,7 @@ class FromThePast:
 
     @classmethod
     def of(cls, models: MappedModels, draws: int) -> "FromThePast":
-        """Choose so many orders to walk, or to predict every coalition if that costs no more."""
+        """Choose so many orders to walk, or to predict every coalition if that is cheap."""
         unit_count = len(models.question.units)
         are_few = unit_count <= _ALWAYS_ENUMERATED
         is_no_dearer = 2**unit_count <= models.predictions_for_a_row(draws)

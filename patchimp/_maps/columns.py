@@ -29,7 +29,8 @@ class ColumnOrigins(NamedTuple):
     ) -> "ColumnOrigins":
         """Decide for each column of the models whether it is a constant, x or y, or a layer.
 
-        A column has its own name, and the key of its variable in the store.
+        A column has its own name, and the key of its variable in the store. ``axes`` has "x" or
+        "y" by key, and ``layers`` has the key by the layer's name.
         """
         key_of_name = {part.channels[0]: key for key, part in covers.items() if part.is_column}
         stored_columns = {name: stored_values(store, key) for name, key in key_of_name.items()}
@@ -126,7 +127,10 @@ def _axis_of_column(store: xr.Dataset, key: str) -> str | None:
 def _checked_constants(
     constants: Mapping[str, Any] | None, columns: Mapping[str, StoredValues]
 ) -> dict[str, StoredValues]:
-    """Check ``constants`` against the models' columns, and return each as a column of one row."""
+    """Check ``constants`` against the models' columns, and return each as a column of one row.
+
+    ``columns`` has the store's values of those, by name.
+    """
     if constants is None:
         return {}
     if not isinstance(constants, Mapping):

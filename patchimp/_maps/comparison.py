@@ -33,7 +33,7 @@ class Comparison:
         centres = read(slice(None))[:, :, 0, 0]
         # The statistics of a DataFrame pass over gaps.
         stored_centres = pd.DataFrame(self.stored_centres.astype(float))
-        differences = abs(stored_centres - centres) - ROUNDING * abs(centres)
+        differences = abs(stored_centres - centres) - ROUNDING * abs(centres)  # beyond rounding
         spreads = stored_centres.std(ddof=0)  # (channel,)
         if self.should_be_equal:
             # Warping rounds differently on a grid of another extent.

@@ -113,7 +113,7 @@ class Covariates:
         matcher = Matcher(store, rasters, earlier_rasters, time)
         arrays = {key: matcher.array(part) for key, part in covers.items() if not part.is_column}
         origins = ColumnOrigins.of(store, covers, constants)
-        tables, columns = matcher.columns(origins.layers)
+        tables, columns = matcher.columns(origins.layers)  # a list of matches, and a dict by name
         matches = [*arrays.values(), *tables]
         if not matches:
             raise PatchimpError(
@@ -277,7 +277,7 @@ class Covariates:
         ``patches_by_cutter`` has the (cell, channel, row, col) patches. A channel is required if
         every training point has it. The batch numbers the layer at fault in each cell.
         """
-        is_missing = [np.isnan(patches) for patches in patches_by_cutter]
+        is_missing = [np.isnan(patches) for patches in patches_by_cutter]  # a mask for each cutter
         if not any(missing.any() for missing in is_missing):
             values = self._values(area, flat_cells, patches_by_cutter)
             gap_layers = np.full(len(flat_cells), NO_GAP)

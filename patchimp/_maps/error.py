@@ -145,6 +145,7 @@ def measure_error(
     most_estimates = min(_MOST_FOR_A_DRAW * attributor.draws, _MOST_ESTIMATES)
     while True:
         squares = _run_checks(attributor, make_checks(estimate_count), witness, tasks)
+        # Sums of squares, each by target, or one number for all classes.
         noise, true_values = sum_by_target(squares.noise), sum_by_target(squares.true_values)
         errors = np.maximum(sum_by_target(squares.errors), _SEEN_THROUGH_NOISE * noise)
         excess_noise = _largest_ratio(noise, np.maximum(errors, _ROUNDING**2 * true_values))
@@ -199,6 +200,6 @@ def _squares_of_check(
     noise = estimates.var(axis=0, ddof=1)[reported, is_known] / len(estimates)
     # The square of a noisy number is too large by the noise's variance.
     errors = (values[reported, is_known] - mean) ** 2 - noise
-    true_values = mean**2 - noise
+    true_values = mean**2 - noise  # squared, as the errors are
     known_count = int(is_known.sum())
     return _Squares(known_count, errors.sum(axis=1), noise.sum(axis=1), true_values.sum(axis=1))

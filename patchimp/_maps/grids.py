@@ -88,7 +88,7 @@ def lie_apart(first: Grid, second: Grid) -> bool:
 
 
 def _may_reach(grid: Grid, other: Grid) -> bool:
-    """Tell whether the rectangle about the other grid, as this one sees it, overlaps this one."""
+    """Tell whether the bounding box of ``other``, in the cells of ``grid``, overlaps ``grid``."""
     rows, cols = grid.cells_of(other, *other.sample_positions())
     has_place = np.isfinite(rows) & np.isfinite(cols)
     if not has_place.any():

@@ -171,7 +171,7 @@ def tile_shape(call: MapCall, draws: int) -> tuple[int, int]:
 
 
 def _cells_in_a_tile(call: MapCall, draws: int) -> int:
-    """Choose the cells of a tile, within limits on a task's time, reading and results."""
+    """Choose how many cells a tile has, within limits on a task's time, reading and results."""
     area, models = call.area, call.models
     input_bytes = sum(bound.inputs.row_bytes for bound in models.question.models)
     input_bytes_predicted_per_cell = models.predictions_for_a_row(draws) * input_bytes

@@ -261,7 +261,7 @@ class Matcher:
             raise _unrecorded(part, f"at its points these rasters give other {listing(differing)}")
 
     def _points_on(self, stack: Stack) -> _Points:
-        """Choose a few of the store's points that lie on the rasters."""
+        """Choose a few points on the rasters: their positions in the store, then rows and cols."""
         x, y = self._point_xy or (np.empty(0), np.empty(0))
         x, y = reproject(x, y, crs_wkt(self._store), stack.grid.crs)
         positions = np.flatnonzero(stack.holds(x, y))

@@ -144,7 +144,7 @@ def plan_map(
             "`rows` to choose. Leave out `rows`."
         )
     dataset, declared = as_store(store), named_models(models)
-    background = (
+    background = (  # a mask of the points
         _default_background(dataset, shapley.seed) if rows is None else select_rows(dataset, rows)
     )
     study = _study(declared, dataset, replace(options, rows=background), shapley)
@@ -160,7 +160,9 @@ def plan_map(
 
     labels = study.labels[study.points]
     background_values = read_parts(dataset, list(covers.values()), study.points)
-    points = Pool.alone(dict(zip(covers, background_values, strict=True)), labels, labels)
+    points = Pool.alone(
+        dict(zip(covers, background_values, strict=True)), rows=labels, labels=labels
+    )
     mapped_models = _tried_models(study, shapley, points, is_change=before is not None)
     return MapCall(shapley, mapped_models, covariates, area, points, applicability_plan)
 
@@ -279,6 +281,7 @@ def _tried_models(study: Study, method: Shapley, points: Pool, is_change: bool) 
         return MappedModels(
             question, runners, study.ensemble_weights, 2 * cell_bytes, exact_forms=none_exact
         )
+    # For each model, its tables, or None if it is not made of trees.
     trees = exact_trees(runners, background_of=lambda model: [points])
     exact_forms = [
         of_trees or exact_linear(runner, points)

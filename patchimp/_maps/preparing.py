@@ -62,12 +62,12 @@ def _scanned(
     call: MapCall, to_resume: bool, progress: bool | None
 ) -> tuple[MapCall, dict[str, str], list[str]]:
     """Scan the rasters. Return the call, each layer's checksum, and the layers that changed."""
-    area, points, past = call.area, call.background_points.values, call.covariates.past
+    area, point_values, past = call.area, call.background_points.values, call.covariates.past
     needs_checksums = to_resume or past is not None
-    covariates, checksums = scan(call.covariates, area, points, needs_checksums, progress)
+    covariates, checksums = scan(call.covariates, area, point_values, needs_checksums, progress)
     if past is None:
         return replace(call, covariates=covariates), checksums, []
-    past, past_checksums = scan(past, area, points, needs_checksums, progress)
+    past, past_checksums = scan(past, area, point_values, needs_checksums, progress)
     changed = [
         name for name in covariates.layers if checksums.get(name) != past_checksums.get(name)
     ]

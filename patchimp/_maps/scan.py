@@ -138,7 +138,7 @@ def scan(
 ) -> Scanned:
     """Read all the cells that a map needs, mask their stray codes and warn of new classes.
 
-    ``points`` has rows of the store, whose values the models have taken as true.
+    ``points`` has the store's arrays by key, at some points. Their values are taken as true.
     """
     scanner = _Scanner(list(area.tiles_in_mask()), needs_checksums, progress)
     array_cutters = {}
@@ -147,7 +147,7 @@ def scan(
         array_cutters[key] = scanner.scanned(cutter, by_channel, class_columns={})
     column_cutters = []
     for cutter in covariates.column_cutters:
-        by_layer, class_columns = {}, {}
+        by_layer, class_columns = {}, {}  # the first has trusted values, or the codes of classes
         for layer in cutter.channels:
             column = covariates.column_of_layer[layer]
             if column.raster_codes is None:

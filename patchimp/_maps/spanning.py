@@ -23,7 +23,7 @@ _MOST_CLASSES = 16  # of a column that are told apart
 def traits(
     values: StoreArrays, covers: Mapping[str, Part], units: Sequence[Unit]
 ) -> list[np.ndarray]:
-    """Describe some rows by (row, trait) ranks from 0 to 1, for each unit.
+    """Describe some rows by (row, trait) ranks from 0 to 1, in one array for each unit.
 
     A patch's traits are its centre and its mean, and a column's its value or its classes.
     """
@@ -45,7 +45,7 @@ def traits(
 
 
 def _ranks(columns: list[np.ndarray]) -> np.ndarray:
-    """Rank the rows of each column, as (row, column). Missing values come first."""
+    """Rank each column's rows from 0 to 1, as (row, column). Missing values come first."""
     table = pd.DataFrame(np.array(columns, float).T)
     return table.rank(pct=True, na_option="top").to_numpy()
 

@@ -73,12 +73,12 @@ def model_tasks(models: MappedModels, scheduler: Scheduler) -> Iterator[ModelTas
 
 def pool_of_cells(values: StoreArrays) -> Pool:
     """Make a pool of some cells' values, which are empty if there are no cells."""
-    numbers = np.arange(len(next(iter(values.values()), ())))
-    return Pool.alone(values, numbers, numbers)
+    cell_count = len(next(iter(values.values()), ()))
+    return Pool.alone(values, rows=np.arange(cell_count), labels=np.arange(cell_count))
 
 
 def rows_of(pool: Pool, rows: np.ndarray | slice) -> Pool:
-    """Return some rows of a pool that has no donors. A row may be taken more than once."""
+    """Return rows of a pool without donors, by a mask, a slice or positions that may repeat."""
     values = {array_name: array[rows] for array_name, array in pool.values.items()}
     return Pool.alone(values, pool.rows[rows], pool.labels[rows])
 

@@ -193,7 +193,7 @@ class TileWork:
         """Read a tile, and yield each batch with the pool of its cells, which may be none."""
         tile = self.area.part(region["y"], region["x"])
         for batch in self.covariates.batches(tile, self.mapper.batch_rows):
-            pool = Pool.alone(batch.values, batch.flat_cells, batch.flat_cells)
+            pool = Pool.alone(batch.values, rows=batch.flat_cells, labels=batch.flat_cells)
             yield batch, pool.metered(lambda _: tick(0))
             tick(batch.tile_cell_count)
 

@@ -66,7 +66,7 @@ def _describe_model(runner: Runner) -> Fingerprint:
     to_hash: list[Any] = [json.dumps([channels, inputs.layout, inputs.names]).encode()]
     for part in inputs.parts:
         to_hash += [part.mean, part.std, part.fill]
-    picked = None if outputs.picker is None else outputs.picker.output
+    picked = None if outputs.picker is None else outputs.picker.output  # the `output` setting
     return {
         "output": "a function" if callable(picked) else picked,
         "learnt": bound.adapter.weights_digest(),

@@ -142,8 +142,8 @@ class ResultFolder:
 
     def finish(self, small_part: xr.Dataset, fingerprint: Mapping[str, Any]) -> None:
         """Write all but the large arrays, and then the root that makes them one result."""
-        files = self._zarr_files(small_part, fingerprint)
-        root_files = ROOT_FILES["result"]
+        files = self._zarr_files(small_part, fingerprint)  # their bytes, by name
+        root_files = ROOT_FILES["result"]  # names
         large_folders = tuple(f"{array}/" for array in self._large_array_names)
         other_files = [
             name for name in files if name not in root_files and not name.startswith(large_folders)
@@ -163,7 +163,10 @@ class ResultFolder:
     def _zarr_files(
         self, small_part: xr.Dataset, fingerprint: Mapping[str, Any]
     ) -> dict[str, bytes]:
-        """Make, in memory, every file of the result but the chunks of its large arrays."""
+        """Make, in memory, every file of the result but the chunks of its large arrays.
+
+        Return their bytes by name. ``small_part`` is the result without those arrays.
+        """
         import zarr
         from zarr.core.buffer import default_buffer_prototype
 

@@ -69,7 +69,7 @@ class AnswersInMemory:
     answers: Mapping[AnswerKey, Answer]
 
     def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
-        """Return the wanted cases of each of these answers, as (case, row, output)."""
+        """Return the ``wanted`` range of cases of each answer, as (case, row, output)."""
         cases_by_answer = []
         for key, cases in wanted.items():
             first = cases.start - key.cases.start
@@ -104,7 +104,7 @@ class AnswerFiles:
         self.files.write_checkpoint(_file_name(key), content)
 
     def read(self, wanted: Mapping[AnswerKey, range]) -> list[np.ndarray]:
-        """Read the wanted cases of each of these answers, as (case, row, output)."""
+        """Read the ``wanted`` range of cases of each answer, as (case, row, output)."""
         ranges = [
             (_file_name(key), self._offset(key, cases.start), self._offset(key, cases.stop))
             for key, cases in wanted.items()

@@ -59,7 +59,10 @@ class PointAttempt(Attempt):
         self._kept_answers = set() if answer_files is None else answer_files.kept(all_keys)
 
     def _rows_in_wanted_order(self, cohorts: Sequence[Cohort]) -> np.ndarray:
-        """List each row of the store that any span reads, where it is first wanted."""
+        """List the store's rows that spans read, once each, in the order of their first use.
+
+        ``cohorts`` holds the cohort of each model.
+        """
         workplace = self._workplace
         are_in_local_memory = not workplace.scheduler.remote and not any(
             map(is_lazy, self._arrays.values())
@@ -138,8 +141,8 @@ class PointAttempt(Attempt):
     def changes_to_kept_work(self, finished: xr.Dataset | None) -> list[str]:
         """Predict each kept answer's first case again, and name the models that give another.
 
-        ``finished`` is the result, if an earlier attempt got that far. A runner's ``reference`` is
-        its predictions for a few sample rows, which helps to set the tolerance.
+        ``finished`` is the result, if an earlier attempt got that far. A runner's predictions for
+        a few sample rows help to set the tolerance.
         """
         question = self._question
         if not question.checks_kept_work:

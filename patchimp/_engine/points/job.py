@@ -51,7 +51,10 @@ class PointJob(Job):
         self.schema = _schema_of(question)
 
     def plan(self, scheduler: Scheduler, checkpoints: bool) -> Plan:
-        """Cut the predicting into spans, and the result into slabs of one model's features."""
+        """Cut the predicting into spans, and the result into slabs of one model's features.
+
+        ``checkpoints`` says whether the run keeps its answers on disk, which takes more spans.
+        """
         question = self.question
         predicting_workers = scheduler.for_models(question.takes_turns).workers()
         spans = []
@@ -70,6 +73,7 @@ class PointJob(Job):
         labels, targets = question.study.labels, question.targets
         scored_rows = [bound.rows for bound in question.models]
         used_rows = scored_rows + [cohort.other_rows for cohort in self.cohort_by_model]
+        # Each cycle gives two arrays: its rows, and their (draw, row) donors.
         rows_and_donors = [rows for cohort in self._cohorts for rows in cohort.cycle]
         fingerprint = models_fingerprint(question.runners) | {
             "rows": digest(np.sort(labels[rows]) for rows in used_rows),

@@ -26,7 +26,7 @@ def cut_into_spans(
 ) -> list[Span]:
     """Cut a cohort's predicting into tasks: by rows, or by cases if the question asks for that.
 
-    A stretch is a range of its cycle.
+    A stretch is a range of its cycle. ``checkpoints`` says whether answers are kept on disk.
     """
     whole_cycle, cases = range(len(cohort.cycle.rows)), range(question.cases)
     spans = []
@@ -52,7 +52,8 @@ def cut_into_spans(
 def _span_count(question: Question, cohort: Cohort, workers: int, checkpoints: bool) -> int:
     """Choose how many spans a cohort's cycle is cut into, for memory and then for time.
 
-    Work is counted in bytes of input that pass through a model.
+    Work is counted in bytes of input that pass through a model. ``checkpoints`` says whether
+    answers are kept on disk, which takes more spans.
     """
     row_count = len(cohort.cycle.rows)
     held_bytes = row_count * _bytes_held_for_a_row(question, cohort)

@@ -65,7 +65,8 @@ class Cohort:
     def span_rows(self, span: Span) -> SpanRows:
         """Return the rows of the store that a span reads: its own, their donors, and any others.
 
-        Its stretch is a range of the cycle.
+        Its stretch is a range of the cycle. With the rows go the (draw, row) positions of the
+        donors among them, and the positions of its own rows in the cycle.
         """
         is_predicted = np.zeros(len(span.stretch), bool)
         for model in span.models:
@@ -77,7 +78,7 @@ class Cohort:
 
 def cohorts_of(question: Question) -> list[Cohort]:
     """Draw the donors, once for each set of models that have the same family's rows."""
-    models_by_rows: dict[str | None, list[int]] = {}
+    models_by_rows: dict[str | None, list[int]] = {}  # their numbers, by a digest of the rows
     for model in range(len(question.models)):
         rows_digest = digest([question.family_rows[model], question.other_rows(model)])
         models_by_rows.setdefault(rows_digest, []).append(model)

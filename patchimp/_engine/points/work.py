@@ -70,7 +70,7 @@ class PointWork:
     ) -> SortedParcel:
         """Sort one parcel of the named array into the donors' order, if that array needs it.
 
-        With a ``checksum``, also hash its values.
+        With a ``checksum``, which holds the weights for one, also hash its values.
         """
         is_shuffled = name in self.supply.shuffle_by_array
         content = self.supply.sort_parcel(name, parcel, values) if is_shuffled else None
@@ -209,7 +209,10 @@ class PointWork:
         return baseline[np.searchsorted(predicted_rows, self.question.models[slab.model].rows)]
 
     def _at_all_points(self, name: str, region: Region, values: np.ndarray) -> np.ndarray:
-        """Spread a variable from its model's scored rows to all points, with NaN at the others."""
+        """Spread a variable from its model's scored rows to all points, with NaN at the others.
+
+        ``point_rows`` are the sorted rows of the store that any model is scored on.
+        """
         dims = self.schema.dims(name)
         rows = self.question.models[region["model"].start].rows
         if "point" not in dims or len(rows) == len(self.point_rows):

@@ -46,6 +46,7 @@ class Space:
         layer_spreads = np.sqrt(variances @ in_layer)
         factors = in_layer @ (weights / np.where(layer_spreads > 0, layer_spreads, np.inf))
         kept_traits = np.flatnonzero(factors)
+        # As positions among the kept traits.
         traits_with_gaps = np.flatnonzero(np.isnan(training).any(axis=0)[kept_traits])
         spreads = (np.sqrt(variances) * factors)[kept_traits]
         return cls(

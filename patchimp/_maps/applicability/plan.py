@@ -174,7 +174,10 @@ def plan_applicability(
 def _channels_by_layer(
     features: Features, covers: Mapping[str, Part], group_names: Collection[str]
 ) -> Features:
-    """Return the channels of each layer that the models read. Groups are taken apart again."""
+    """Return the channels of each layer that the models read. Groups are taken apart again.
+
+    ``features`` maps names to channels, as the result does.
+    """
     layer_of: dict[str, str] = {}
     for cover in covers.values():
         layer_of |= cover.feature_of

@@ -66,7 +66,7 @@ class Ranges:
         return ~_any_in_layer(~self.is_zero_or_one, self.in_layer)
 
     def novelty(self, centres: np.ndarray) -> Novelty:
-        """Mark the layers in which rows go beyond the training points, as (row, layer).
+        """Mark the layers in which rows go beyond the training points, in two (row, layer) masks.
 
         ``centres`` is (row, centre): the traits at the point itself. ``in_layer`` is (centre,
         layer), with 1 for a member. A layer is unmet if it has a class or a gap that no training

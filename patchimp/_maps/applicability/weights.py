@@ -31,6 +31,7 @@ def given_weights(given: object, layers: Features, features: Features) -> np.nda
     """Check the user's weights, and return one for each layer.
 
     A group's layers share its squared weight equally, and a layer that is not named has 0.
+    ``layers`` and ``features`` both map names to channels. The largest weight is made 1.
     """
     if not isinstance(given, Mapping | pd.Series):
         raise PatchimpError(
@@ -130,7 +131,8 @@ def _summed_changes(
 def _squared_changes(bound: BoundModel, pool: Pool, layers: Features) -> np.ndarray:
     """Return (layer, draw, row, output) squared changes; NaN for a layer that cannot be swapped.
 
-    The map itself may swap only whole groups, so a refusal here must not stop it.
+    The map itself may swap only whole groups, so a refusal here must not stop it. ``layers`` maps
+    names to channels.
     """
     layer_cells = [
         bound.inputs.cells(Unit(layer, frozenset(channels))) for layer, channels in layers.items()

@@ -60,7 +60,7 @@ def most_left_over_of(formulas: Sequence[Formula], labelled: Clues, reach: Reach
     More shows a cause that the labels never met, such as a rare class, and not whose it is.
     ``labelled`` is the clues of the labelled cells, and ``reach`` limits the size of clues.
     """
-    left_over = np.abs([formula(labelled).left_over for formula in formulas])
+    left_over = np.abs([formula(labelled).left_over for formula in formulas])  # (output, cell)
     usual = np.quantile(left_over, _USUAL_QUANTILE, axis=1)
     return np.maximum(_MARGIN_FOR_LEFT_OVER * usual, _SMALL_LEFT_OVER * reach.limits)
 
@@ -110,6 +110,6 @@ class FittedValues:
 
     def by_swaps(self, models: MappedModels, pool: Pool) -> np.ndarray:
         """Return (unit, row, output) values from walks to a few donors, with no formula."""
-        swaps = self.fallback_donors
-        batches = in_batches(pool, models.batch_rows(swaps.draws))
-        return np.hstack([swaps.attribute(models, batch.metered(pool.tick)) for batch in batches])
+        donors = self.fallback_donors
+        batches = in_batches(pool, models.batch_rows(donors.draws))
+        return np.hstack([donors.attribute(models, batch.metered(pool.tick)) for batch in batches])

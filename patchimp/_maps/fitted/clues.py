@@ -83,7 +83,7 @@ class Probe:
         the gradient at the cell, and then the mean clue halfway to each of a few donors.
         """
         differentiator, centre = models.differentiators[model], self.centres[model]
-        donors = []
+        donors = []  # as the model's arguments, each (donor, ...)
         if self.stage.has_donors:
             donors = _filled(_arguments(models, model, self.gradient_donors), centre.mean_patch)
 
@@ -101,7 +101,7 @@ class Probe:
             ]
             return differentiator.shares(distances, differentiator.gradients_at(between))
 
-        arguments, batches = _arguments(models, model, pool), []
+        arguments, clues_by_batch = _arguments(models, model, pool), []
         for rows in differentiator.batches(len(pool.rows)):
             cells = _filled([argument[rows] for argument in arguments], centre.mean_patch)
             from_centre = [
@@ -114,10 +114,10 @@ class Probe:
             if donors:
                 by_donor = [shares_at(0.5, cells, donor) for donor in _row_by_row(donors)]
                 clues.append(np.mean(by_donor, axis=0))
-            batches.append(clues)
+            clues_by_batch.append(clues)
             pool.tick(0)
         # Where a gradient is not finite, as for the root of 0, the other clues must serve.
-        return np.nan_to_num(np.concatenate(batches, axis=2), posinf=0, neginf=0)
+        return np.nan_to_num(np.concatenate(clues_by_batch, axis=2), posinf=0, neginf=0)
 
 
 def _arguments(models: MappedModels, model: int, pool: Pool) -> Arguments:
@@ -143,11 +143,11 @@ def _row_by_row(arguments: Arguments) -> list[Arguments]:
 def centres_of(background: Background, tasks: ModelTasks) -> list[Centre]:
     """Return each model's mean arguments and mean gradient over the background."""
     batch_rows = tasks.models.batch_rows(draws=1)
-    points = in_batches(background.points, batch_rows)
+    point_pools = in_batches(background.points, batch_rows)
     sample = rows_of(background.candidates, slice(_POINTS_FOR_THE_MEAN_GRADIENT))
     centres = []
     for model in range(len(tasks.models.runners)):
-        sums = _added(tasks.on_pools("Mean patch", _sums_and_counts, points, model))
+        sums = _added(tasks.on_pools("Mean patch", _sums_and_counts, point_pools, model))
         mean_patch = [(total / np.maximum(count, 1)).astype(np.float32) for total, count in sums]
         pools = in_batches(sample, batch_rows)
         sums = _added(tasks.on_pools("Mean gradient", _sums_of_gradients, pools, model, mean_patch))
@@ -176,10 +176,10 @@ def _sums_of_gradients(
 ) -> list[np.ndarray]:
     """Return, for each argument, the (output, 1, ...) sum of the rows' gradients."""
     differentiator = models.differentiators[model]
-    arguments, batches = _filled(_arguments(models, model, pool), mean_patch), []
+    arguments, sums_by_batch = _filled(_arguments(models, model, pool), mean_patch), []
     for rows in differentiator.batches(len(pool.rows)):
         by_output = differentiator.gradients_at([argument[rows] for argument in arguments])
         by_argument = [np.array(gradients) for gradients in zip(*by_output, strict=True)]
         finite = [np.nan_to_num(gradients, posinf=0, neginf=0) for gradients in by_argument]
-        batches.append([gradients.sum(axis=1, keepdims=True) for gradients in finite])
-    return _added(batches)
+        sums_by_batch.append([gradients.sum(axis=1, keepdims=True) for gradients in finite])
+    return _added(sums_by_batch)

@@ -113,7 +113,7 @@ class LabelledPairs:
     donors: np.ndarray  # (draw, cell) positions among the points
 
     def of_cells(self, chosen: np.ndarray) -> "LabelledPairs":
-        """Keep only the chosen cells, with their clues, their shares and their donors."""
+        """Keep only the cells that the mask ``chosen`` marks, with their shares and donors."""
         cells, shares = self.cells.of_rows(chosen), self.shares[:, :, chosen]
         return LabelledPairs(cells, self.points, shares, self.donors[:, chosen])
 

@@ -105,7 +105,7 @@ class _Search:
         """Fit a formula to one stage's clues, and return it with a verdict on its error.
 
         Each sampled cell gets ever more labels, until the verdict is sure or they are too dear. The
-        probe finds the clues, and ``centred_prediction`` is a row's centred prediction.
+        probe finds the clues, and ``centred_prediction`` is a prediction less the background's.
         """
         probe = Probe.of(stage, self._centres, self._background, self._models)
         cells = self._labels.cells
@@ -149,8 +149,8 @@ class _Search:
         Their offsets are their own mean among the rough (unit, point, output) ``point_values``. A
         smaller goal for the error takes more of them, and so does a stage that has draws itself.
         """
-        wanted = _FAR_DRAWS * (_FAR_DRAWS_ERROR / self._goal) ** 2
-        draws = ceil(np.clip(wanted, _FAR_DRAWS + 3 * stage.draws, DRAWS_TO_TRY[-1]))
+        wanted_draws = _FAR_DRAWS * (_FAR_DRAWS_ERROR / self._goal) ** 2
+        draws = ceil(np.clip(wanted_draws, _FAR_DRAWS + 3 * stage.draws, DRAWS_TO_TRY[-1]))
         chosen = self._background.donors(draws, self._models)
         positions = pd.Index(self._background.points.labels).get_indexer(chosen.donors.labels)
         return replace(

@@ -96,7 +96,7 @@ class Costs:
         """Return the most labels that are worth making, to have a stage meet the goal.
 
         They may cost a part of what is saved if the next stage is not needed, and a few are always
-        cheap. Costs are in swapped predictions.
+        cheap. Costs are in swapped predictions. Stages compare as (gradients, draws) tuples.
         """
         cost = self.cost_of_a_cell(stage)
         dearer_costs = [self.cost_of_a_cell(other) for other in _STAGES if other > stage]
