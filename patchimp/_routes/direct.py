@@ -85,21 +85,21 @@ class Direct:
         each slot, and the swaps are spread over at least ``fewest_calls`` calls.
         """
         n_rows = rows.stop - rows.start
-        cases: list[_SwapCase] = []
+        swap_cases: list[_SwapCase] = []  # one for each draw of each swap
         for swap in swaps:
-            cases += [_SwapCase(swap, donors) for donors in feed.donors[:, rows]]
-        most_slots = min(self.batch_rows // n_rows, len(cases) // self.fewest_calls)
-        n_slots = even_step(len(cases), most_slots)
+            swap_cases += [_SwapCase(swap, donors) for donors in feed.donors[:, rows]]
+        most_slots = min(self.batch_rows // n_rows, len(swap_cases) // self.fewest_calls)
+        n_slots = even_step(len(swap_cases), most_slots)
 
         # Rounding can depend on a row's place in the batch, so each slot has its own baseline.
         slot_baselines = self._predict_slots(batch_makers, rows, n_slots, cases=[])
         baseline = slot_baselines[0]
-        swapped = np.empty((len(cases), *baseline.shape), baseline.dtype)
-        for start in range(0, len(cases), n_slots):
-            batch_cases = cases[start : start + n_slots]
+        swapped = np.empty((len(swap_cases), *baseline.shape), baseline.dtype)
+        for start in range(0, len(swap_cases), n_slots):
+            batch_cases = swap_cases[start : start + n_slots]
             predicted = self._predict_slots(batch_makers, rows, n_slots, batch_cases)
             if n_slots > 1:
-                predicted = keep_unchanged(predicted, slot_baselines, baseline)
+                predicted = keep_unchanged(predicted, unswapped=slot_baselines, baseline=baseline)
             swapped[start : start + n_slots] = predicted[: len(batch_cases)]
             tick(len(batch_cases) * n_rows)
         return Predictions(baseline, swapped.reshape(len(swaps), feed.draws, *baseline.shape))
@@ -119,13 +119,15 @@ class Direct:
         drafts = [maker.repeat(rows, n_slots) for maker in batch_makers]
         for slot, case in enumerate(cases):
             for unit in case.swap:
-                for argument, cells in self.units[unit].items():
-                    batch_makers[argument].swap(drafts[argument], slot, cells, case.donors)
+                for argument_number, cells in self.units[unit].items():
+                    batch_makers[argument_number].swap(
+                        drafts[argument_number], slot, cells, case.donors
+                    )
         batch = [maker.finish(draft) for maker, draft in zip(batch_makers, drafts, strict=True)]
         return self.call(batch).reshape(n_slots, rows.stop - rows.start, -1)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`."""
+        """Return the (draw, way, step, row, output) predictions for (draw, unit) orders."""
         batch_makers = _batch_makers_for(feed)
         # Each draw has two ways: from the row to its donor, and from the donor to the row.
         own_rows = np.broadcast_to(np.arange(feed.size), feed.donors.shape)
@@ -169,14 +171,16 @@ class Direct:
         def predict_drafts() -> np.ndarray:
             """Predict the batches as they stand at this step of the walks."""
             # The model is given copies, as it may change its arguments.
-            pairs = zip(batch_makers, drafts, strict=True)
-            return self.call([maker.finish(copy(draft)) for maker, draft in pairs])
+            makers_and_drafts = zip(batch_makers, drafts, strict=True)
+            return self.call([maker.finish(copy(draft)) for maker, draft in makers_and_drafts])
 
         yield predict_drafts()
         for unit_by_slot in orders.T.tolist():
             for slot, unit in enumerate(unit_by_slot):
-                for argument, cells in self.units[unit].items():
-                    batch_makers[argument].swap(drafts[argument], slot, cells, ends[slot])
+                for argument_number, cells in self.units[unit].items():
+                    batch_makers[argument_number].swap(
+                        drafts[argument_number], slot, cells, ends[slot]
+                    )
             yield predict_drafts()
 
 
@@ -187,9 +191,9 @@ def _batch_makers_for(feed: Feed) -> list[_BatchMaker]:
         if isinstance(argument, np.ndarray):
             batch_makers.append(_ArrayBatchMaker(argument, channel_axis))
         elif _has_one_numeric_dtype(argument):
-            by_column = np.asfortranarray(argument.to_numpy())
+            column_major = np.asfortranarray(argument.to_numpy())
             batch_makers.append(
-                _ArrayBatchMaker(by_column, channel_axis=1, column_names=argument.columns)
+                _ArrayBatchMaker(column_major, channel_axis=1, column_names=argument.columns)
             )
         else:
             batch_makers.append(_MixedTableBatchMaker(argument))

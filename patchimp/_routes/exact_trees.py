@@ -27,30 +27,36 @@ def exact_trees(
 ) -> list["ExactTrees | None"]:
     """Prepare the exact Shapley values of each model that is a sum of trees; None for any other.
 
-    ``background_of(model)`` gives a model's background in parts. It may be called twice. Each
-    model's tables sum up its background, for each term.
+    ``background_of(model_number)`` gives a model's background in parts. It may be called twice.
+    Each model's tables sum up its background, for each term. The list is in the runners' order.
     """
-    routes = {}
-    for model, runner in enumerate(runners):
+    route_by_model = {}
+    for model_number, runner in enumerate(runners):
         route = runner.shortcut
         if not isinstance(route, ForestRoute) or not route.outputs_are_leaf_sums:
             continue
-        if route.log_odds_per_sum is None or not _has_clipped_logit(runner, background_of(model)):
-            routes[model] = route
+        if route.log_odds_per_sum is None or not _has_clipped_logit(
+            runner, background_of(model_number)
+        ):
+            route_by_model[model_number] = route
 
     by_model: list[ExactTrees | None] = [None] * len(runners)
-    for model, route in routes.items():
-        runner = runners[model]
-        terms = route.terms(min(_TABLE_BYTES_OF_A_MODEL, _TABLE_BYTES_OF_ALL_MODELS // len(routes)))
-        tables = terms.tables(_lanes_of_rows(runner, route, pool) for pool in background_of(model))
-        by_model[model] = ExactTrees(runner, route, terms, tables)
+    for model_number, route in route_by_model.items():
+        runner = runners[model_number]
+        terms = route.terms(
+            min(_TABLE_BYTES_OF_A_MODEL, _TABLE_BYTES_OF_ALL_MODELS // len(route_by_model))
+        )
+        tables = terms.tables(
+            _lanes_of_rows(runner, route, pool) for pool in background_of(model_number)
+        )
+        by_model[model_number] = ExactTrees(runner, route, terms, tables)
     return by_model
 
 
 def _has_clipped_logit(runner: Runner, background: Iterable[Pool]) -> bool:
     """Return whether any point's logit is held at its bound, where it is no sum of leaves."""
-    logits = (runner.bound.predict_unswapped(pool) for pool in background)
-    return any(np.isclose(np.abs(of_pool), LARGEST_LOGIT).any() for of_pool in logits)
+    logits_by_pool = (runner.bound.predict_unswapped(pool) for pool in background)
+    return any(np.isclose(np.abs(of_pool), LARGEST_LOGIT).any() for of_pool in logits_by_pool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,5 +171,5 @@ def _lanes(runner: Runner, route: ForestRoute, pool: Pool) -> np.ndarray:
 
 def _lanes_of_rows(runner: Runner, route: ForestRoute, pool: Pool) -> np.ndarray:
     """Return the (row, lane) values of a pool's rows, without their donors."""
-    values = {source: array[: len(pool.rows)] for source, array in pool.values.items()}
-    return _lanes(runner, route, Pool.alone(values, pool.rows, pool.labels))
+    array_by_source = {source: array[: len(pool.rows)] for source, array in pool.values.items()}
+    return _lanes(runner, route, Pool.alone(array_by_source, pool.rows, pool.labels))

@@ -120,7 +120,7 @@ class LinearRoute:
         return Predictions(baseline, swapped)
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`.
+        """Return the (draw, way, step, row, output) predictions for (draw, unit) orders.
 
         A unit's term is the sum of its columns' values times their coefficients.
         """

@@ -187,11 +187,11 @@ def _selected_columns(transformer: Estimator, selection: Any) -> np.ndarray:
     The user's ``selection`` is a name or a position, a list or slice of either, or a mask.
     """
     names = getattr(transformer, "feature_names_in_", None)
-    positions = pd.Series(np.arange(transformer.n_features_in_), index=names)
+    position_by_name = pd.Series(np.arange(transformer.n_features_in_), index=names)
     if isinstance(selection, slice):
         keys = [selection.start, selection.stop]
     else:
         keys = selection = np.atleast_1d(selection).tolist()
     is_by_name = any(isinstance(key, str) for key in keys)
-    selected = positions.loc[selection] if is_by_name else positions.iloc[selection]
+    selected = position_by_name.loc[selection] if is_by_name else position_by_name.iloc[selection]
     return selected.to_numpy()

@@ -102,12 +102,12 @@ class Runner:
         """Return the (draw, way, step, row, output) walks of `WalkingRoute.walk`.
 
         ``orders`` is (draw, unit), and lists every unit. The routes know only the units that
-        reach the model, by other numbers; the rest have a ``route_number`` of -1.
+        reach the model, by other numbers; the rest have the number -1.
         """
-        route_number = np.full(len(self.units), -1)
-        route_number[list(self.route_numbers)] = list(self.route_numbers.values())
-        reaches_model = route_number[orders] >= 0  # (draw, place in the order)
-        route_orders = route_number[orders][reaches_model].reshape(len(orders), -1)
+        route_number_by_unit = np.full(len(self.units), -1)
+        route_number_by_unit[list(self.route_numbers)] = list(self.route_numbers.values())
+        reaches_model = route_number_by_unit[orders] >= 0  # (draw, place in the order)
+        route_orders = route_number_by_unit[orders][reaches_model].reshape(len(orders), -1)
 
         walks = self._walk_feed(self.bound.inputs.feed(pool), route_orders, pool)
         row_count, output_count = walks.shape[-2:]
@@ -178,14 +178,16 @@ class Runner:
         if not is_declined.any():
             return
         swap_numbers = np.flatnonzero(is_declined.any(axis=1))
-        rows = np.flatnonzero(is_declined.any(axis=0))
+        declined_rows = np.flatnonzero(is_declined.any(axis=0))
         declined_swaps = [route_swaps[number] for number in swap_numbers]
-        by_model = self.direct.predict(feed.subset(rows), declined_swaps, no_tick)
+        by_model = self.direct.predict(feed.subset(declined_rows), declined_swaps, no_tick)
 
-        baseline[rows] = np.where(np.isnan(baseline[rows]), by_model.baseline, baseline[rows])
-        declined_index = np.ix_(swap_numbers, np.arange(feed.draws), rows)
+        baseline[declined_rows] = np.where(
+            np.isnan(baseline[declined_rows]), by_model.baseline, baseline[declined_rows]
+        )
+        declined_index = np.ix_(swap_numbers, np.arange(feed.draws), declined_rows)
         swapped[declined_index] = keep_unchanged(
-            by_model.swapped, by_model.baseline, baseline[rows]
+            by_model.swapped, unswapped=by_model.baseline, baseline=baseline[declined_rows]
         )
 
     def _walk_feed(self, feed: Feed, route_orders: np.ndarray, pool: Pool) -> np.ndarray:

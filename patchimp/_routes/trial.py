@@ -31,8 +31,8 @@ def try_model(
     """Check a model, and return the runner that predicts its swaps of these units.
 
     The runner has a shortcut if the model allows one and so many ``predictions`` repay its set-up.
-    Pass 0 to call the model exactly as given, and infinity to insist on a shortcut. With
-    ``wants_exact``, a sum of trees gets its shortcut for any number but 0.
+    That is a count: pass 0 to call the model exactly as given, and infinity to insist on a
+    shortcut. With ``wants_exact``, a sum of trees gets its shortcut for any number but 0.
     """
     sample_predictions = check_measurable(bound)
     swaps_rings = any(unit.rings is not None for unit in units)
@@ -148,7 +148,7 @@ def _expected_predictions(bound: BoundModel) -> np.ndarray | None:
     return expected.already_picked(bound.outputs)
 
 
-def _checked_shortcut(runner: Runner, predictions: float, wants_exact: bool) -> Route | None:
+def _checked_shortcut(runner: Runner, prediction_count: float, wants_exact: bool) -> Route | None:
     """Return a shortcut that is worth so many predictions and agrees with the model, if any.
 
     With ``wants_exact``, a sum of trees gets its shortcut however few the predictions are.
@@ -159,7 +159,7 @@ def _checked_shortcut(runner: Runner, predictions: float, wants_exact: bool) -> 
         units=runner.direct.units,
         read_outputs=bound.outputs,
         batch_size=bound.batch_size,
-        prediction_count=predictions,
+        prediction_count=prediction_count,
         has_linear_outputs=bound.outputs.has_linear_outputs,
         model_lock=bound.model_lock,
         reads_log_odds=bound.outputs.are_log_odds_of_returned,
@@ -193,9 +193,10 @@ def _agrees_with_the_model(shortcut: Route, runner: Runner, workload: Workload) 
     by_shortcut = shortcut.predict(feed, workload.single_unit_swaps, no_tick)
     by_model = direct.predict(feed, workload.single_unit_swaps, no_tick)
 
-    swapped_rows = by_model.swapped.reshape(-1, runner.bound.outputs.width)
-    all_model_predictions = np.concatenate([runner.sample_predictions, swapped_rows])
+    swapped_predictions = by_model.swapped.reshape(-1, runner.bound.outputs.width)
+    all_model_predictions = np.concatenate([runner.sample_predictions, swapped_predictions])
     tolerance = rounding(all_model_predictions, runner.bound.rounding_share)
+    # The baselines are compared first, and then the swapped predictions.
     for offered, model_predictions in zip(by_shortcut, by_model, strict=True):
         if offered.shape != model_predictions.shape:
             return False

@@ -31,22 +31,22 @@ def check_valid(
         return
 
     is_wrong = ~_is_valid(outputs, cases)  # (case, row)
-    case = int(is_wrong.any(axis=1).argmax())
-    when = ""
-    if case > 0 and swapped_names:
+    first_wrong_case = int(is_wrong.any(axis=1).argmax())
+    swap_phrase = ""
+    if first_wrong_case > 0 and swapped_names:
         draws = (len(cases) - 1) // len(swapped_names)
-        when = f" once {listing(swapped_names[(case - 1) // draws])} is swapped"
+        swap_phrase = f" once {listing(swapped_names[(first_wrong_case - 1) // draws])} is swapped"
 
-    wrong_predictions = cases[case, is_wrong[case]]
+    wrong_predictions = cases[first_wrong_case, is_wrong[first_wrong_case]]
     if not np.isfinite(wrong_predictions).all():
         fault, remedy = "non-finite predictions (NaN or infinity)", _MISSING_CELLS
     elif outputs.kind == "continuous":
         fault, remedy = "predictions that are non-finite in the target's units", _OVERFLOW
     else:
         fault, remedy = "probabilities outside 0 to 1", NOT_PROBABILITIES
-    points = listing(np.sort(labels[is_wrong[case]]))
+    points = listing(np.sort(labels[is_wrong[first_wrong_case]]))
     raise PatchimpError(
-        f"Model {outputs.model_name!r} gives {fault} at points {points}{when}, such as "
+        f"Model {outputs.model_name!r} gives {fault} at points {points}{swap_phrase}, such as "
         f"{wrong_predictions[0].squeeze()}. {remedy}"
     )
 

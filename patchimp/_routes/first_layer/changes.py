@@ -63,7 +63,10 @@ class FirstLayer:
         return self.network.take(padded, self._cells_read, axis)
 
     def largest_terms(self, values: dict[str, Array]) -> np.ndarray:
-        """Return, for each row, a bound on any one product of an input and a weight."""
+        """Return, for each row, a bound on any one product of an input and a weight.
+
+        ``values`` has the graph's (row, ...) arrays by name, among them this layer's input.
+        """
         xp = self.network.xp
         cells = self.by_channel(values[self.input_name])
         if self.cell_count == 1:
@@ -79,15 +82,15 @@ def _cells_read(layer: Linear, sizes: Shape) -> np.ndarray:
     Cells count from 1, and 0 is the padding. ``sizes`` are those of the input's axes of cells. A
     tap is a cell of the kernel.
     """
-    numbers = np.arange(1, math.prod(sizes) + 1).reshape(sizes)
+    cell_numbers = np.arange(1, math.prod(sizes) + 1).reshape(sizes)
     if not layer.kernel:
-        return numbers.ravel()
-    reach = [(taps - 1) * gap + 1 for taps, gap in zip(layer.kernel, layer.dilation, strict=True)]
-    padded = np.pad(numbers, layer.padding)
+        return cell_numbers.ravel()
+    reach = [(size - 1) * gap + 1 for size, gap in zip(layer.kernel, layer.dilation, strict=True)]
+    padded = np.pad(cell_numbers, layer.padding)
     windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(reach))
-    positions = [slice(None, None, step) for step in layer.stride]
-    taps = [slice(None, None, gap) for gap in layer.dilation]
-    return windows[(*positions, *taps)].flatten()
+    position_slices = [slice(None, None, step) for step in layer.stride]
+    tap_slices = [slice(None, None, gap) for gap in layer.dilation]
+    return windows[(*position_slices, *tap_slices)].flatten()
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,22 +150,24 @@ class Update:
         the row's own plus the weights times (donor - own). A window is what the kernel reads of a
         swap's cells, at each position of the result and each tap, or cell, of the kernel.
         """
-        network, swap_sets = self._first_layer.network, len(self._weights_by_set)
-        call_shape, filters = tuple(unswapped.shape), unswapped.shape[-1]
+        network, swap_set_count = self._first_layer.network, len(self._weights_by_set)
+        call_shape, filter_count = tuple(unswapped.shape), unswapped.shape[-1]
         # Every slot holds the same (draw * row * position, filter) sums, so the first serves.
-        own_sums = unswapped.reshape(self._slots, -1, filters)[0]
+        own_sums = unswapped.reshape(self._slots, -1, filter_count)[0]
         windows = self._windows(pooled.values[self._first_layer.input_name])
         own_windows = windows[:, None, : pooled.row_count]  # (swap, any draw, row, window)
         for donors in pooled.donor_chunks:
-            draw_sets = len(donors) // pooled.slot_size
-            draws = len(donors) // pooled.row_count
+            draw_set_count = len(donors) // pooled.slot_size
+            draw_count = len(donors) // pooled.row_count
             differences = network.take(windows, donors, axis=1)
-            differences = differences.reshape(len(windows), draws, pooled.row_count, -1)
+            differences = differences.reshape(len(windows), draw_count, pooled.row_count, -1)
             differences -= own_windows
             # (swap set, slot, draw set, draw * row * position, tap * channel)
-            by_call = differences.reshape(swap_sets, self._slots, draw_sets, len(own_sums), -1)
+            by_call = differences.reshape(
+                swap_set_count, self._slots, draw_set_count, len(own_sums), -1
+            )
             for swap_set, weights in enumerate(self._weights_by_set):
-                for draw_set in range(draw_sets):
+                for draw_set in range(draw_set_count):
                     sums = network.add_product(own_sums, by_call[swap_set, :, draw_set], weights)
                     yield sums.reshape(call_shape)
 
@@ -172,14 +177,14 @@ class Update:
         The axes are (swap, row, position * tap * channel), where a position is a cell of the
         layer's result and a tap is a cell of its kernel. Cells that are not swapped are 0.
         """
-        first_layer, rows = self._first_layer, len(layer_input)
+        first_layer, row_count = self._first_layer, len(layer_input)
         cells = first_layer.by_channel(layer_input)[:, self._channels]
         if self._is_swapped is not None:
             cells = cells * self._is_swapped
-        cells = cells.reshape(rows, -1, self._channels_per_swap, first_layer.cell_count)
+        cells = cells.reshape(row_count, -1, self._channels_per_swap, first_layer.cell_count)
         # From (row, swap, channel, cell) to (swap, row, cell, channel).
         cells = first_layer.network.xp.moveaxis(cells, (1, 2), (0, 3))
-        return first_layer.at_taps(cells, axis=2).reshape(len(cells), rows, -1)
+        return first_layer.at_taps(cells, axis=2).reshape(len(cells), row_count, -1)
 
 
 class Exchange:

@@ -13,21 +13,23 @@ from patchimp._routes.first_layer.graph import Affine, Graph, Linear, Native, St
 
 def folded(graph: Graph) -> Graph:
     """Return the graph with batch norms, and sums of parallel layers, merged into those layers."""
-    uses = graph.uses()
-    steps: dict[tuple[str, ...], Step] = {}  # by their outputs
+    use_counts = graph.uses()
+    step_by_outputs: dict[tuple[str, ...], Step] = {}
     for step in graph.steps:
         # A step can only be replaced if nothing else reads its result.
         feeding_steps = [
-            steps[(name,)] for name in step.inputs if (name,) in steps and uses[name] == 1
+            step_by_outputs[(name,)]
+            for name in step.inputs
+            if (name,) in step_by_outputs and use_counts[name] == 1
         ]
         merged_layer = _merged(graph, step, feeding_steps)
         if merged_layer is None:
-            steps[step.outputs] = step
+            step_by_outputs[step.outputs] = step
             continue
         for feeding_step in feeding_steps:
-            del steps[feeding_step.outputs]
-        steps[step.outputs] = Step(merged_layer, feeding_steps[0].inputs, step.outputs)
-    return replace(graph, steps=list(steps.values()))
+            del step_by_outputs[feeding_step.outputs]
+        step_by_outputs[step.outputs] = Step(merged_layer, feeding_steps[0].inputs, step.outputs)
+    return replace(graph, steps=list(step_by_outputs.values()))
 
 
 def _merged(graph: Graph, step: Step, feeding_steps: list[Step]) -> Linear | None:

@@ -125,13 +125,13 @@ class Graph:
 
     def seconds_for_a_row(self) -> float:
         """Estimate one core's time for a row, from its values' elements and its multiplications."""
-        elements = {name: math.prod(shape) for name, shape in self.shapes.items()}
-        products = 0
+        size_by_name = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        product_count = 0
         for step in self.steps:
             if isinstance(step.operation, Linear):
                 products_per_element = step.operation.weight[0].size
-                products += products_per_element * elements.get(step.outputs[0], 0)
-        return sum(elements.values()) / _ELEMENTS_A_SECOND + products / _PRODUCTS_A_SECOND
+                product_count += products_per_element * size_by_name.get(step.outputs[0], 0)
+        return sum(size_by_name.values()) / _ELEMENTS_A_SECOND + product_count / _PRODUCTS_A_SECOND
 
     def piece(
         self, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]
@@ -143,7 +143,7 @@ class Graph:
 def trace_back(
     steps: Sequence[Step], outputs: Iterable[str], known: Collection[str]
 ) -> tuple[list[Step], list[str]]:
-    """Return the steps that give the outputs from known values, and the values they start from."""
+    """Return the steps from known values to the outputs, and the names that they start from."""
     wanted = dict.fromkeys(outputs)  # a set that keeps its order
     needed_steps = []
     for step in reversed(steps):
@@ -177,16 +177,16 @@ def chain(graph: Graph, functions: Sequence[StepFunction]) -> Function:
 
     def run(*inputs: Array) -> list[Array]:
         """Run the steps in turn on the graph's inputs, and drop each value after its last use."""
-        rows = inputs[0].shape[0]
-        values = dict(zip(graph.inputs, inputs, strict=True))
+        row_count = inputs[0].shape[0]
+        value_by_name = dict(zip(graph.inputs, inputs, strict=True))
         for step, function, last_read_here in zip(
             graph.steps, functions, last_read_by_step, strict=True
         ):
-            results = function(rows, *[values[name] for name in step.inputs])
-            values.update(zip(step.outputs, results, strict=True))
+            results = function(row_count, *[value_by_name[name] for name in step.inputs])
+            value_by_name.update(zip(step.outputs, results, strict=True))
             for name in last_read_here:
-                del values[name]
-        return [values[name] for name in graph.outputs]
+                del value_by_name[name]
+        return [value_by_name[name] for name in graph.outputs]
 
     return run
 

@@ -67,7 +67,7 @@ class Network(ABC):
         return [self.to_numpy(output) for output in outputs]
 
     def outputs_among(self, values: dict[str, Array]) -> list[Array]:
-        """Pick the graph's outputs from values by name. None may be a view of a larger array."""
+        """Pick the graph's outputs from values by name. They must not be views of larger arrays."""
         return [values[name] for name in self.graph.outputs]
 
     def assemble(self, outputs: Sequence[Array]) -> Nest:
@@ -75,9 +75,9 @@ class Network(ABC):
         by_name = dict(zip(self.graph.outputs, outputs, strict=True))
         return map_arrays(by_name.get, self._output_names)
 
-    def join_calls(self, calls: Sequence[Sequence[Array]]) -> Nest:
+    def join_calls(self, outputs_by_call: Sequence[Sequence[Array]]) -> Nest:
         """Join the outputs of successive calls by rows, and arrange them as the model does."""
-        by_output = zip(*calls, strict=True)
+        by_output = zip(*outputs_by_call, strict=True)
         return self.assemble([self.to_numpy(self.xp.concatenate(parts)) for parts in by_output])
 
     def inputs_at(self, inputs: Sequence[Array], rows: np.ndarray) -> dict[str, Array]:
@@ -132,7 +132,7 @@ def simplified(graph: Graph, adapter: NetworkAdapter) -> Graph:
 
 
 def trial_batches(sample: Feed) -> list[list[np.ndarray]]:
-    """Return the arguments for a small and a large batch, which share no rows if they can.
+    """Return two lists of arguments: a small and a large batch, of different rows if possible.
 
     Whatever depends on the size of a batch, or on its data, then shows as a difference.
     """

@@ -186,10 +186,10 @@ class FirstLayerRoute:
         most_predictions = min(
             cut.batch_rows(reused_names), self._workload.batch_size or sys.maxsize
         )
-        rows = even_step(feed.size, most_predictions)
+        row_count = even_step(feed.size, most_predictions)
         # Never more than fits, as the allocator gives larger batches fresh pages in every call.
-        draws = largest_divisor(feed.draws, most=most_predictions // rows)
-        return _CallSize(rows, draws, most_predictions)
+        draw_count = largest_divisor(feed.draws, most=most_predictions // row_count)
+        return _CallSize(row_count, draw_count, most_predictions)
 
     def _predict_rows(
         self,
@@ -209,9 +209,9 @@ class FirstLayerRoute:
         """
         network = cut.network
         pool_rows, donors_in_pool = pool_of(rows, donors)
-        values = schedule.once_per_row(network.inputs_at(inputs, pool_rows))
+        value_by_name = schedule.once_per_row(network.inputs_at(inputs, pool_rows))
         pooled = PooledValues(
-            values,
+            value_by_name,
             row_count=len(rows),
             slot_size=call_size.draws_per_call * len(rows),
             donor_chunks=[network.asarray(donors_in_pool.ravel())],  # one, of all the draws
@@ -222,7 +222,7 @@ class FirstLayerRoute:
         ]
         predictions = _in_order_of_swaps(schedule.groups, by_group)
         # A whole row is declined, so that its baseline and its swaps come by one route.
-        is_ordinary = cut.ordinary_rows(values)
+        is_ordinary = cut.ordinary_rows(value_by_name)
         has_ordinary_donors = is_ordinary[donors_in_pool].all(axis=0)
         is_declined = ~(is_ordinary[: len(rows)] & has_ordinary_donors)
         predictions.baseline[is_declined] = np.nan
@@ -243,19 +243,19 @@ class FirstLayerRoute:
         of changes, one for each value. ``pooled`` has what was computed once for the rows and
         donors. A later call holds a swap set, one to a slot, for one draw set.
         """
-        network, swaps = cut.network, list(group.changes_by_swap.values())
-        layout = _CallLayout.of(len(swaps), pooled, most_predictions)
+        network, change_lists = cut.network, list(group.changes_by_swap.values())
+        layout = _CallLayout.of(len(change_lists), pooled, most_predictions)
         # The last swap set is filled up with copies of the last swap.
-        spare_slots = layout.swap_sets * layout.slots - len(swaps)
-        padded_swaps = swaps + [swaps[-1]] * spare_slots
+        spare_slots = layout.swap_sets * layout.slots - len(change_lists)
+        padded_change_lists = change_lists + [change_lists[-1]] * spare_slots
 
         unswapped = _unswapped_values(network, group, pooled, copies=layout.slots * layout.draws)
         outputs_by_call = [network.outputs_among(group.rest(unswapped))]
-        changed_by_call = _changed_values(cut, padded_swaps, pooled, layout, unswapped)
+        changed_by_call = _changed_values(cut, padded_change_lists, pooled, layout, unswapped)
         for call, changed in enumerate(changed_by_call):
             outputs_by_call.append(network.outputs_among(group.rest(unswapped | changed)))
             swap_set = call // layout.draw_sets
-            swaps_in_call = min(layout.slots, len(swaps) - swap_set * layout.slots)
+            swaps_in_call = min(layout.slots, len(change_lists) - swap_set * layout.slots)
             tick(pooled.slot_size * swaps_in_call)
 
         returned = network.join_calls(outputs_by_call)  # only here is a GPU waited for
@@ -265,8 +265,10 @@ class FirstLayerRoute:
         by_call = predictions.reshape(call_count, layout.slots, layout.draws, layout.rows, -1)
         first_call, later_calls = by_call[0], by_call[1:]
         baseline = first_call[0, 0].copy()  # of its first slot and draw
-        swapped = layout.by_swap(keep_unchanged(later_calls, first_call, baseline))
-        return Predictions(baseline, swapped[: len(swaps)])
+        swapped = layout.by_swap(
+            keep_unchanged(later_calls, unswapped=first_call, baseline=baseline)
+        )
+        return Predictions(baseline, swapped[: len(change_lists)])
 
 
 def _unswapped_values(
@@ -333,9 +335,9 @@ def _in_order_of_swaps(groups: list[SwapGroup], by_group: list[Predictions]) -> 
     swap that changed nothing is given the first group's baseline.
     """
     baseline = by_group[0].baseline
-    swapped = [
-        keep_unchanged(predictions.swapped, predictions.baseline, baseline)
+    swapped_by_group = [
+        keep_unchanged(predictions.swapped, unswapped=predictions.baseline, baseline=baseline)
         for predictions in by_group
     ]
     swap_positions = [position for group in groups for position in group.changes_by_swap]
-    return Predictions(baseline, np.concatenate(swapped)[np.argsort(swap_positions)])
+    return Predictions(baseline, np.concatenate(swapped_by_group)[np.argsort(swap_positions)])

@@ -34,15 +34,15 @@ def find_head(network: Network, sample: Feed, units: Sequence[UnitCells]) -> Hea
     """
     input_origins = _InputOrigins(sample, units)
     graph = network.graph
-    origins = {
+    origins_by_name = {
         name: of_argument.reshape(graph.shapes[name])
         for name, of_argument in zip(graph.inputs, input_origins.by_argument, strict=True)
     }
     for step in graph.steps:
-        if step.inputs and all(name in origins for name in step.inputs):
-            inputs = [origins[name] for name in step.inputs]
-            origins |= _follow(network, step, inputs, input_origins.count)
-    return Head(origins, np.array([input_origins.covered_by(unit) for unit in units]))
+        if step.inputs and all(name in origins_by_name for name in step.inputs):
+            step_origins = [origins_by_name[name] for name in step.inputs]
+            origins_by_name |= _follow(network, step, step_origins, input_origins.count)
+    return Head(origins_by_name, np.array([input_origins.covered_by(unit) for unit in units]))
 
 
 class _InputOrigins:
@@ -68,9 +68,9 @@ class _InputOrigins:
 
     def _separate(self, unit: UnitCells) -> None:
         """Split each origin that a unit touches: the unit's elements of it get a new number."""
-        covered = self.covered_by(unit)
-        new_origin_of = self.count + np.cumsum(covered) - 1
-        self.count += int(covered.sum())
+        is_covered = self.covered_by(unit)
+        new_origin_of = self.count + np.cumsum(is_covered) - 1
+        self.count += int(is_covered.sum())
         for position, cells in unit.items():
             origins = self._channels_first(position)
             index = _index_of(cells, origins)
@@ -93,7 +93,7 @@ def _index_of(cells: Cells, origins: np.ndarray) -> tuple[np.ndarray | EllipsisT
 def _follow(
     network: Network, step: Step, input_origins: list[np.ndarray], origin_count: int
 ) -> dict[str, np.ndarray]:
-    """Return the origins of a step's outputs, from those of its inputs; none if it mixes them.
+    """Return the origins of a step's outputs by name; the dict is empty if it mixes origins.
 
     A step that ``only_moves`` rearranges elements. ``mixed_axes`` lists the axes along which it
     combines them, where 0 is the rows, and is None if unknown. A line runs along those axes.
@@ -119,14 +119,14 @@ def _moved(network: Network, step: Step, input_origins: list[np.ndarray]) -> dic
     The batch has a second row, of zeros. Where that does not come out 0, the step put a constant.
     """
     batch = [np.array([origins, np.zeros_like(origins)], np.float32) for origins in input_origins]
-    moved = {}
+    origins_by_name = {}
     for name, output in zip(step.outputs, network.run_once(step, batch), strict=True):
         from_origins, from_zeros = output
         is_constant = from_zeros != 0
         if (is_constant & (from_origins != from_zeros)).any():  # it moved them between rows
             return {}
-        moved[name] = np.where(is_constant, _CONSTANT, from_origins).astype(np.intp)
-    return moved
+        origins_by_name[name] = np.where(is_constant, _CONSTANT, from_origins).astype(np.intp)
+    return origins_by_name
 
 
 def _origin_of_each_line(

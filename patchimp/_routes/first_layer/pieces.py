@@ -144,8 +144,8 @@ class CutNetwork:
         """
         with self._cutting_lock:
             groups = self._grouped([self._changes_of(swap) for swap in swaps])
-            reused = [name for group in groups for name in group.rest.inputs]
-            return Schedule(self._once_per_row(reused), groups)
+            reused_names = [name for group in groups for name in group.rest.inputs]
+            return Schedule(self._once_per_row(reused_names), groups)
 
     def cut_at(self, changed: frozenset[str]) -> tuple[Piece, Piece]:
         """Return what runs once for a row, and what runs again whenever these values change."""
@@ -167,15 +167,16 @@ class CutNetwork:
         """
         graph = self._graph
         names = [name for name in outputs_of(self._steps_after_head) if name in graph.shapes]
-        row_bytes = [graph.row_bytes(name) for name in (*names, *reused)]
+        row_bytes_by_value = [graph.row_bytes(name) for name in (*names, *reused)]
         batch_bytes = self.network.batch_bytes()
-        rows = max(batch_bytes // max(row_bytes), 1)
+        rows = max(batch_bytes // max(row_bytes_by_value), 1)
         if self.network.on_gpu:
             return rows
         most_for_one_value = min(int(_LONG_CALL_LARGEST * batch_bytes), BATCH_BYTES)
         most_for_all_values = _LONG_CALL_TOTAL * batch_bytes
         long_call_rows = min(
-            most_for_one_value // max(row_bytes), most_for_all_values // sum(row_bytes)
+            most_for_one_value // max(row_bytes_by_value),
+            most_for_all_values // sum(row_bytes_by_value),
         )
         return max(rows, long_call_rows)
 
@@ -188,10 +189,10 @@ class CutNetwork:
         each first layer, no product of an input and a weight may pass that layer's limit.
         """
         network = self.network
-        rows = len(next(iter(values.values())))
-        is_ordinary = np.ones(rows, bool)
+        row_count = len(next(iter(values.values())))
+        is_ordinary = np.ones(row_count, bool)
         for name in self.bypassing_values:
-            is_finite = network.xp.isfinite(values[name]).reshape(rows, -1)
+            is_finite = network.xp.isfinite(values[name]).reshape(row_count, -1)
             is_ordinary &= network.to_numpy(is_finite.all(1))
         for layer, limit in zip(self.first_layers, self._term_limits, strict=True):
             is_ordinary &= layer.largest_terms(values) <= limit
@@ -204,20 +205,22 @@ class CutNetwork:
         input's elements are exchanged for the donor's, as are those of the ``bypassing_values``:
         the head's values that bypass the first layers.
         """
-        origins = self._head.origins
+        origins_by_name = self._head.origins
         is_swapped = np.logical_or.reduce(self._head.is_covered[list(swap)])  # for each origin
-        exchanged = set(self.bypassing_values)
+        exchanged_names = set(self.bypassing_values)
         changes = []
         for layer in self.first_layers:
-            swapped_elements = is_swapped[origins[layer.input_name]]
-            (swapped_cells,) = layer.by_channel(swapped_elements[None])  # (channel, cell)
-            channels = np.flatnonzero(swapped_cells.any(axis=1))
+            is_element_swapped = is_swapped[origins_by_name[layer.input_name]]
+            (is_cell_swapped,) = layer.by_channel(is_element_swapped[None])  # (channel, cell)
+            channels = np.flatnonzero(is_cell_swapped.any(axis=1))
             if not _is_quicker_to_update(len(channels), layer.layer.channels):
-                exchanged.add(layer.input_name)
+                exchanged_names.add(layer.input_name)
             elif len(channels):
-                changes.append(Change(layer.result_name, channels, layer, swapped_cells[channels]))
-        for name in exchanged:
-            elements = np.flatnonzero(is_swapped[origins[name]])
+                changes.append(
+                    Change(layer.result_name, channels, layer, is_cell_swapped[channels])
+                )
+        for name in exchanged_names:
+            elements = np.flatnonzero(is_swapped[origins_by_name[name]])
             if len(elements):
                 changes.append(Change(name, elements))
         return sorted(changes, key=lambda change: change.name)
@@ -236,13 +239,16 @@ class CutNetwork:
         """Group swaps by the values that they change, with the smallest swaps first."""
         # Neighbours share their work, which goes by the largest of them.
         sizes = [sum(len(change.indices) for change in changes) for changes in changes_by_swap]
-        groups: dict[frozenset[str], dict[int, list[Change]]] = defaultdict(dict)
-        for swap in sorted(range(len(sizes)), key=lambda swap: sizes[swap]):
-            changed = frozenset(change.name for change in changes_by_swap[swap])
-            groups[changed][swap] = changes_by_swap[swap]
-        if len(groups) > self.network.most_pieces:
+        swaps_by_changed_names: dict[frozenset[str], dict[int, list[Change]]] = defaultdict(dict)
+        for position in sorted(range(len(sizes)), key=lambda position: sizes[position]):
+            changed = frozenset(change.name for change in changes_by_swap[position])
+            swaps_by_changed_names[changed][position] = changes_by_swap[position]
+        if len(swaps_by_changed_names) > self.network.most_pieces:
             raise Unsupported("its features enter it in too many different places")
-        return [SwapGroup(self._rest(changed), changes) for changed, changes in groups.items()]
+        return [
+            SwapGroup(self._rest(changed), changes)
+            for changed, changes in swaps_by_changed_names.items()
+        ]
 
     def _once_per_row(self, reused: Sequence[str]) -> Piece:
         """Return the piece that runs once for a row, from the inputs to what the rest needs.
@@ -253,12 +259,12 @@ class CutNetwork:
 
     def _rest(self, changed: frozenset[str]) -> Piece:
         """Return the piece to the outputs from the `changed` values and any unaffected ones."""
-        affected = set(changed)
+        affected_names = set(changed)
         for step in self._steps_after_head:
-            if affected.intersection(step.inputs):
-                affected.update(step.outputs)
-        unaffected = self._graph.shapes.keys() - affected
-        return self._piece(self._graph.outputs, known=unaffected | changed)
+            if affected_names.intersection(step.inputs):
+                affected_names.update(step.outputs)
+        unaffected_names = self._graph.shapes.keys() - affected_names
+        return self._piece(self._graph.outputs, known=unaffected_names | changed)
 
     def _piece(self, wanted: Sequence[str], known: Collection[str]) -> Piece:
         """Return the piece from the `known` values to the `wanted` ones, compiling it only once."""
@@ -298,9 +304,9 @@ def _with_first_layers(network: Network, head: Head) -> tuple[Graph, list[FirstL
     return replace(network.graph, steps=steps, shapes=shapes), first_layers
 
 
-def _is_quicker_to_update(swapped_channels: int, channels: int) -> bool:
+def _is_quicker_to_update(swapped_count: int, channel_count: int) -> bool:
     """Return whether updating a layer for some of its channels beats running it anew."""
-    return swapped_channels < channels and swapped_channels <= max(channels * _MOST_CHANNELS, 1)
+    return swapped_count < channel_count and swapped_count <= max(channel_count * _MOST_CHANNELS, 1)
 
 
 def _term_limit(layer: FirstLayer, sample: dict[str, Array]) -> float:

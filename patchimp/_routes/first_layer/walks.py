@@ -91,11 +91,13 @@ class _RunningSum:
         """Return the difference of the layer's inputs, as (draw, channel, row, cell)."""
         network, layer_input = self._network, batch.values[self._first_layer.input_name]
         own_rows, donors = batch.starts  # each (draw, row); the own rows are alike in all draws
-        draws, rows = donors.shape
-        difference = network.take(layer_input, donors.reshape(-1), axis=0).reshape(draws, rows, -1)
-        difference -= network.take(layer_input, own_rows[0], axis=0).reshape(rows, -1)
+        draw_count, row_count = donors.shape
+        difference = network.take(layer_input, donors.reshape(-1), axis=0).reshape(
+            draw_count, row_count, -1
+        )
+        difference -= network.take(layer_input, own_rows[0], axis=0).reshape(row_count, -1)
         cells = self._first_layer.by_channel(difference.reshape(-1, *layer_input.shape[1:]))
-        return cells.reshape(draws, rows, *cells.shape[1:]).swapaxes(1, 2)
+        return cells.reshape(draw_count, row_count, *cells.shape[1:]).swapaxes(1, 2)
 
     def _windows_and_weights(self, difference: Array, units: np.ndarray) -> tuple[Array, Array]:
         """Return the two factors of what each of some (step, draw) units adds to a layer's result.
@@ -106,10 +108,10 @@ class _RunningSum:
         and a tap is one of the kernel.
         """
         network, first_layer = self._network, self._first_layer
-        steps, draws = units.shape
+        step_count, draw_count = units.shape
         most_channels = self._channel_counts[units].max()
         channels = network.asarray(self._channels[units, :most_channels])  # (step, draw, channel)
-        draw_numbers = network.asarray(np.arange(draws)[:, None])
+        draw_numbers = network.asarray(np.arange(draw_count)[:, None])
         cells = difference[draw_numbers, channels]  # (step, draw, channel, row, cell)
         is_covered = self._covered_cells[units, :most_channels]  # (step, draw, channel, cell)
         if not is_covered.all():
@@ -119,8 +121,8 @@ class _RunningSum:
         windows = first_layer.at_taps(by_pair, axis=1)
 
         weights = self._weight[channels].swapaxes(2, 3)  # (step, draw, tap, channel, filter)
-        weights = weights.reshape(steps, draws, -1, first_layer.layer.filters)
-        return windows.reshape(steps, draws, -1, weights.shape[2]), weights
+        weights = weights.reshape(step_count, draw_count, -1, first_layer.layer.filters)
+        return windows.reshape(step_count, draw_count, -1, weights.shape[2]), weights
 
 
 class _RunningExchange:
@@ -188,17 +190,17 @@ class Walker:
         return np.concatenate(by_rows, axis=3)
 
     def _batch_shape(self, feed: Feed, inputs: list[Array]) -> tuple[int, int]:
-        """Return the rows and draws of a batch. Draws come first, as they share a row's head."""
+        """Return a batch's (rows, draws) counts. Draws fill it first, as they share a head."""
         row_bytes = sum(array[:1].nbytes for array in inputs)
         pairs_that_suit_the_rest = self._cut.batch_rows(self._rest.inputs) // _WAYS
         pairs_whose_inputs_fit = _MOST_INPUT_BYTES // row_bytes
-        pairs = max(min(pairs_that_suit_the_rest, pairs_whose_inputs_fit), 1)
+        pair_count = max(min(pairs_that_suit_the_rest, pairs_whose_inputs_fit), 1)
         if self._workload.batch_size:
-            pairs = min(pairs, self._workload.batch_size // _WAYS)
-        if pairs == 0:
+            pair_count = min(pair_count, self._workload.batch_size // _WAYS)
+        if pair_count == 0:
             raise Unsupported("a batch cannot hold both ways of a walk")
-        draws = largest_divisor(feed.draws, most=pairs)
-        return even_step(feed.size, pairs // draws), draws
+        draw_count = largest_divisor(feed.draws, most=pair_count)
+        return even_step(feed.size, pair_count // draw_count), draw_count
 
     def _walk_batch(
         self,

@@ -60,9 +60,9 @@ def forest_route(
     return ForestRoute(forest, whole_preparation, workload)
 
 
-def _repays_the_kernel(forest: Forest, predictions: float) -> bool:
+def _repays_the_kernel(forest: Forest, prediction_count: float) -> bool:
     """Return whether making so many predictions directly would outlast loading the kernel."""
     # A balanced tree is about as deep as the base-2 logarithm of its number of nodes.
     splits_per_prediction = sum(len(tree.left).bit_length() for tree in forest.trees)
-    splits_passed = predictions * splits_per_prediction
-    return predictions >= _FEWEST_PREDICTIONS and splits_passed >= _FEWEST_SPLITS_PASSED
+    splits_passed = prediction_count * splits_per_prediction
+    return prediction_count >= _FEWEST_PREDICTIONS and splits_passed >= _FEWEST_SPLITS_PASSED

@@ -37,12 +37,12 @@ def read_catboost(model: Estimator) -> Forest | None:
         return None
     saved_model = _as_json(model)
     saved_trees = saved_model.get("oblivious_trees", [])
-    columns = saved_model["features_info"]["float_features"]
+    saved_columns = saved_model["features_info"]["float_features"]
     n_nodes = sum(2 * len(saved_tree["leaf_weights"]) for saved_tree in saved_trees)
     # `n_features_in_` would not do here, as it is 0 for a model that was loaded from a file.
-    if len(columns) != len(model.feature_names_) or not 0 < n_nodes <= _MOST_NODES:
+    if len(saved_columns) != len(model.feature_names_) or not 0 < n_nodes <= _MOST_NODES:
         return None
-    missing_left = np.array([column["nan_value_treatment"] != "AsTrue" for column in columns])
+    missing_left = np.array([column["nan_value_treatment"] != "AsTrue" for column in saved_columns])
     scale, bias = saved_model["scale_and_bias"]
     return Forest(
         trees=[_read_tree(saved_tree, missing_left) for saved_tree in saved_trees],
@@ -67,16 +67,16 @@ def _read_tree(saved_tree: dict[str, Any], missing_left: np.ndarray) -> Tree:
     ``missing_left`` says for each of the model's columns whether a missing value goes left.
     """
     # The last split gives the highest bit of a leaf's number, so it is the root's.
-    splits = (saved_tree["splits"] or [])[::-1]
-    leaves = np.reshape(saved_tree["leaf_values"], (2 ** len(splits), -1))
+    split_by_depth = (saved_tree["splits"] or [])[::-1]
+    leaves = np.reshape(saved_tree["leaf_values"], (2 ** len(split_by_depth), -1))
     n_splits = len(leaves) - 1
     nodes = np.arange(n_splits + len(leaves))
     left = np.where(nodes < n_splits, 2 * nodes + 1, NO_CHILD)
 
     # The zeros fill the depth of the leaves, which test nothing.
-    column_by_depth = [split["float_feature_index"] for split in splits] + [0]
-    threshold_by_depth = [split["border"] for split in splits] + [0]
-    nodes_by_depth = 2 ** np.arange(len(splits) + 1)
+    column_by_depth = [split["float_feature_index"] for split in split_by_depth] + [0]
+    threshold_by_depth = [split["border"] for split in split_by_depth] + [0]
+    nodes_by_depth = 2 ** np.arange(len(split_by_depth) + 1)
     column = np.repeat(column_by_depth, nodes_by_depth)
     threshold = np.repeat(np.array(threshold_by_depth, np.float32), nodes_by_depth)
     leaf_values = np.concatenate([np.zeros((n_splits, leaves.shape[1])), leaves])

@@ -73,11 +73,11 @@ def _table_to_numbers(training_categories: list[list[object]], table: Table) -> 
 
 def _split_pairs(entries: list[str], separator: str) -> dict[str, str]:
     """Map what comes before the separator in each entry to what comes after it, if anything."""
-    pairs = {}
+    text_by_name = {}
     for entry in entries:
         name, _, text = entry.partition(separator)
-        pairs[name] = text
-    return pairs
+        text_by_name[name] = text
+    return text_by_name
 
 
 def _inverse_link(saved_objective: str) -> Link | None:
@@ -132,8 +132,8 @@ def _read_tree(saved_tree: _Fields, output: int) -> Tree:
     def children(field: str) -> np.ndarray:
         """Return each split's child on one side, with the leaves numbered after the splits."""
         # LightGBM numbers its leaves -1, -2 and so on.
-        numbers = _numbers(saved_tree, field, int)
-        return np.where(numbers < 0, n_splits - 1 - numbers, numbers)
+        saved_children = _numbers(saved_tree, field, int)
+        return np.where(saved_children < 0, n_splits - 1 - saved_children, saved_children)
 
     def by_node(by_split: np.ndarray) -> np.ndarray:
         """Extend an array by split to one by node, with a filler for each leaf."""
@@ -156,7 +156,7 @@ def _read_tree(saved_tree: _Fields, output: int) -> Tree:
 def _left_codes(
     saved_tree: _Fields, categorical_nodes: np.ndarray, threshold: np.ndarray
 ) -> dict[int, list[int]]:
-    """Return the category codes that go left at each of a tree's splits on categories.
+    """Return the category codes that go left at a tree's splits on categories, by node.
 
     In place of a threshold, such a split has the number of the bitset that holds its codes.
     """

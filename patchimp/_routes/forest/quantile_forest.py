@@ -17,13 +17,13 @@ def read_quantile_forest(model: Estimator, quantiles: ArrayLike | None = None) -
         return None
     if model.max_samples_leaf != 1 or model.n_outputs_ != 1 or model.monotonic_cst is not None:
         return None
-    (observed,) = np.asarray(model.forest_.y_train)
+    (training_targets,) = np.asarray(model.forest_.y_train)
     # Its axes are (tree, node, target, kept value), and it counts the training rows from 1.
     row_numbers = np.asarray(model.forest_.y_train_leaves)
-    kept_rows = row_numbers[..., 0, 0] - 1
+    kept_rows = row_numbers[..., 0, 0] - 1  # (tree, node)
     trees = []
     for number, member in enumerate(model.estimators_):
-        leaf_values = observed[kept_rows[number, : member.tree_.node_count]]
+        leaf_values = training_targets[kept_rows[number, : member.tree_.node_count]]
         trees.append(read_tree(member, leaf_values, first_output=number))
     return Forest(
         trees=trees,

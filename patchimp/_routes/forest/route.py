@@ -92,8 +92,8 @@ class ForestRoute:
         n_outputs = self._predictions_from(self.example_sums).shape[1]
         baseline = np.empty((feed.size, n_outputs))
         swapped = np.empty((len(swaps), feed.draws, feed.size, n_outputs))
-        for pass_swaps, swap_of_lane in self._passes(swaps):
-            n_swaps = len(pass_swaps)
+        for swap_positions, swap_of_lane in self._passes(swaps):
+            n_swaps = len(swap_positions)
             floats_per_draw = len(swap_of_lane) + n_swaps * self.n_sums
             row_bytes = lanes.itemsize * floats_per_draw * min(feed.draws, MAX_DRAWS)
             batch_rows = min(MAX_ROWS, BATCH_BYTES // row_bytes)
@@ -104,7 +104,7 @@ class ForestRoute:
                         self.trees, lanes[rows], lanes[donors], swap_of_lane, n_swaps, self.n_sums
                     )
                     baseline[rows] = self._predictions_from(own_sums)
-                    swapped[pass_swaps, draws, rows] = self._predictions_from(swapped_sums)
+                    swapped[swap_positions, draws, rows] = self._predictions_from(swapped_sums)
                     tick(n_swaps * donors.size)
         baseline[self._doubtful_rows(lanes[: feed.size])] = np.nan
         swapped[:, self._doubtful_pairs(lanes, feed)] = np.nan
@@ -119,7 +119,7 @@ class ForestRoute:
         return self._predictions_from(sum_own_leaves(self.trees, lanes))
 
     def walk(self, feed: Feed, orders: np.ndarray, tick: Tick) -> np.ndarray:
-        """Return the (draw, way, step, row, output) walks for (draw, unit) orders; see `Route`.
+        """Return the (draw, way, step, row, output) predictions for (draw, unit) orders.
 
         ``room`` is the kernel's scratch space. A walk is NaN where the row or its donor is
         doubtful: it has a value that the model may refuse.
@@ -180,7 +180,7 @@ class ForestRoute:
         # A row's pairs are adjacent, as they take much the same paths.
         row_of_pair = np.arange(n_rows).repeat(n_draws)
         donor_of_pair = donors.T.flatten()
-        shares_of_sums = np.zeros((donors.size, n_units, self.n_sums))
+        shares_of_sums = np.zeros((donors.size, n_units, self.n_sums))  # (pair, unit, sum)
         room = room_for_shares(_FIRST_PATHS, n_units)
         for batch in even_slices(donors.size, _PAIRS_IN_CACHE):
             pairs = PairBatch.of(lanes, row_of_pair[batch], donor_of_pair[batch])
@@ -227,7 +227,7 @@ class ForestRoute:
         return np.subtract(changed, unchanged, dtype=float) / _MAGNIFICATION
 
     def _unit_of_lane(self) -> np.ndarray:
-        """Return the number of the unit that each lane belongs to."""
+        """Return the (lane,) number of each lane's unit; it is 0 for a lane of no unit."""
         unit_of_column = np.zeros(len(self.preparation.origins), np.intp)
         for unit, columns in enumerate(self.columns_by_unit):
             unit_of_column[columns] = unit
@@ -237,21 +237,24 @@ class ForestRoute:
         """Group the swaps into passes through the trees, in which no two replace one column."""
         unclaimed = _MOST_SWAPS  # marks a column that no swap of the pass replaces
         columns_by_swap = [swapped_columns(self.columns_by_unit, swap) for swap in swaps]
-        waiting = list(range(len(swaps)))
-        while waiting:
-            chosen: list[int] = []
-            put_off = []
+        waiting_positions = list(range(len(swaps)))
+        while waiting_positions:
+            chosen_positions: list[int] = []
+            put_off_positions = []
             swap_of_column = np.full(len(self.preparation.origins), unclaimed, np.uint16)
-            for position in waiting:
+            for position in waiting_positions:
                 columns = columns_by_swap[position]
-                if len(chosen) < _MOST_SWAPS and (swap_of_column[columns] == unclaimed).all():
-                    swap_of_column[columns] = len(chosen)
-                    chosen.append(position)
+                if (
+                    len(chosen_positions) < _MOST_SWAPS
+                    and (swap_of_column[columns] == unclaimed).all()
+                ):
+                    swap_of_column[columns] = len(chosen_positions)
+                    chosen_positions.append(position)
                 else:
-                    put_off.append(position)
-            swap_of_column[swap_of_column == unclaimed] = len(chosen)
-            yield _SwapPass(chosen, swap_of_column.repeat(LANES_PER_COLUMN))
-            waiting = put_off
+                    put_off_positions.append(position)
+            swap_of_column[swap_of_column == unclaimed] = len(chosen_positions)
+            yield _SwapPass(chosen_positions, swap_of_column.repeat(LANES_PER_COLUMN))
+            waiting_positions = put_off_positions
 
     def lanes(self, feed: Feed) -> np.ndarray:
         """Return the (row of the pool, lane) values that the splits read."""

@@ -60,7 +60,10 @@ def _splits_on_categories(model: Estimator) -> bool:
 
 
 def _read_averaged(model: Estimator, members: Sequence[Estimator]) -> Forest:
-    """Return the forest of a model that predicts the mean of some decision trees."""
+    """Return the forest of a model that predicts the mean of some decision trees.
+
+    ``model`` gives only the classes, and whether missing values are taken. It may be a member.
+    """
     from sklearn.utils import get_tags
 
     classes_by_target = np.atleast_1d(getattr(model, "n_classes_", []))
@@ -115,10 +118,10 @@ def _read_boosting(model: Estimator) -> Forest | None:
         read_tree(member, model.learning_rate * member.tree_.value, output)
         for (_stage, output), member in np.ndenumerate(model.estimators_)
     ]
-    start = _starting_score(model)
+    starting_score = _starting_score(model)
     return Forest(
         trees=trees,
-        sums_to_raw_output=lambda sums: inverse_link(sums + start),
+        sums_to_raw_output=lambda sums: inverse_link(sums + starting_score),
         comparison_dtype=np.float32,
         takes_missing=False,
         has_link=inverse_link is not identity,
@@ -129,11 +132,11 @@ def _read_boosting(model: Estimator) -> Forest | None:
 def _starting_score(model: Estimator) -> np.ndarray:
     """Return the (1, output) constant to which classic gradient boosting adds its trees."""
     without_trees = copy(model).set_params(learning_rate=0.0)
-    score = getattr(without_trees, "decision_function", without_trees.predict)
+    score_of = getattr(without_trees, "decision_function", without_trees.predict)
     any_row = np.zeros((1, model.n_features_in_))
     if hasattr(model, "feature_names_in_"):
-        return score(pd.DataFrame(any_row, columns=model.feature_names_in_)).reshape(1, -1)
-    return score(any_row).reshape(1, -1)
+        return score_of(pd.DataFrame(any_row, columns=model.feature_names_in_)).reshape(1, -1)
+    return score_of(any_row).reshape(1, -1)
 
 
 def _read_histogram_boosting(model: Estimator) -> Forest | None:
@@ -148,10 +151,10 @@ def _read_histogram_boosting(model: Estimator) -> Forest | None:
     trees = []
     for stage in model._predictors:
         trees += [_read_histogram_tree(member, output) for output, member in enumerate(stage)]
-    start = model._baseline_prediction
+    starting_score = model._baseline_prediction
     return Forest(
         trees=trees,
-        sums_to_raw_output=lambda sums: inverse_link(sums + start),
+        sums_to_raw_output=lambda sums: inverse_link(sums + starting_score),
         comparison_dtype=np.float64,
         transformer=model._preprocessor,
         has_link=inverse_link is not identity,

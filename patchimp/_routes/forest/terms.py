@@ -161,9 +161,9 @@ def terms_of(
         leftmost_values[splits] = leftmost_values[children[splits, 0]]
     left, right = children[kept_terms["split"]].T
     steps_of_sums = np.zeros((len(kept_terms), trees.n_sums))
-    sums_of_term = trees.first_outputs[kept_terms["tree"], None] + np.arange(outputs_per_tree)
+    sum_positions = trees.first_outputs[kept_terms["tree"], None] + np.arange(outputs_per_tree)
     np.put_along_axis(
-        steps_of_sums, sums_of_term, leftmost_values[right] - leftmost_values[left], axis=1
+        steps_of_sums, sum_positions, leftmost_values[right] - leftmost_values[left], axis=1
     )
     steps = np.ascontiguousarray(to_output_changes(steps_of_sums), float)
     return Terms(trees, n_units, kept_slots, kept_terms, steps, remainder)
@@ -201,13 +201,13 @@ def _list_terms(
 def _most_slots_within(terms: np.ndarray, table_bytes: int) -> int:
     """Return the largest number of slots up to which the terms' tables fit in so many bytes."""
     slot_counts = np.arange(_MOST_SLOTS + 1)
-    terms_by_slots = np.bincount(terms["n_slots"], minlength=len(slot_counts))[slot_counts]
-    bytes_up_to = _ENTRY_BYTES * np.cumsum(terms_by_slots * 2**slot_counts)
+    term_count_by_slots = np.bincount(terms["n_slots"], minlength=len(slot_counts))[slot_counts]
+    bytes_up_to = _ENTRY_BYTES * np.cumsum(term_count_by_slots * 2**slot_counts)
     return int(slot_counts[bytes_up_to <= table_bytes].max())
 
 
 def _splits_by_depth(terms: np.ndarray) -> list[np.ndarray]:
-    """List the terms' splits at each depth, from the roots down."""
+    """List an array of the terms' split numbers for each depth, from the roots down."""
     by_depth = terms[np.argsort(terms["depth"], kind="stable")]
     return np.split(by_depth["split"], np.cumsum(np.bincount(terms["depth"]))[:-1])
 

@@ -75,18 +75,18 @@ def with_categories(tree: Tree, left_codes: Mapping[int, Sequence[int]]) -> Tree
     """
     if not left_codes:
         return tree
-    arrays = tree.left, tree.right, tree.column, tree.threshold, tree.missing_left
-    lists = [array.tolist() for array in arrays]
-    nodes = [_TreeNode(*entries) for entries in zip(*lists, strict=True)]
+    node_arrays = tree.left, tree.right, tree.column, tree.threshold, tree.missing_left
+    node_lists = [array.tolist() for array in node_arrays]
+    nodes = [_TreeNode(*entries) for entries in zip(*node_lists, strict=True)]
     chained_nodes = []
-    for position, codes in left_codes.items():
-        first_link, *further_links = _chain(nodes[position], codes, first_free=len(nodes))
-        nodes[position] = first_link
-        chained_nodes += [position, *range(len(nodes), len(nodes) + len(further_links) - 1)]
+    for node_number, codes in left_codes.items():
+        first_link, *further_links = _chain(nodes[node_number], codes, first_free=len(nodes))
+        nodes[node_number] = first_link
+        chained_nodes += [node_number, *range(len(nodes), len(nodes) + len(further_links) - 1)]
         nodes += further_links
     left, right, column, threshold, missing_left = map(np.array, zip(*nodes, strict=True))
-    unchanged = tree.leaf_values, tree.first_output
-    return Tree(left, right, column, threshold, missing_left, *unchanged, chained_nodes)
+    unchanged_fields = tree.leaf_values, tree.first_output
+    return Tree(left, right, column, threshold, missing_left, *unchanged_fields, chained_nodes)
 
 
 def _chain(split: _TreeNode, left_codes: Sequence[int], first_free: int) -> list[_TreeNode]:

@@ -59,14 +59,14 @@ def read_xgboost(model: Estimator) -> Forest | None:
     if objective == "reg:quantileerror" and _sorts_quantiles(booster, max(output_of_tree) + 1):
         inverse_link = partial(np.sort, axis=1)
     base_score = json.loads(learner["learner_model_param"]["base_score"])
-    start = link(np.asarray(base_score))
+    starting_score = link(np.asarray(base_score))
     trees = [
         _read_tree(saved_tree, output)
         for saved_tree, output in zip(saved_model["trees"], output_of_tree, strict=True)
     ]
     return Forest(
         trees=trees,
-        sums_to_raw_output=lambda sums: inverse_link(sums + start).astype(np.float32),
+        sums_to_raw_output=lambda sums: inverse_link(sums + starting_score).astype(np.float32),
         comparison_dtype=np.float32,
         table_to_numbers=partial(_table_to_numbers, training_categories),
         has_link=inverse_link is not identity,
@@ -145,8 +145,8 @@ def _table_to_numbers(training_categories: list[list[int] | list[str]], table: T
                 categories = column.cat.categories
             codes = column.cat.set_categories(categories).cat.codes
             # The route declines an infinity, which leaves an unseen category to XGBoost itself.
-            without_code = np.where(column.isna(), np.nan, np.inf)
-            table[name] = codes.where(codes >= 0, without_code)
+            uncoded_values = np.where(column.isna(), np.nan, np.inf)
+            table[name] = codes.where(codes >= 0, uncoded_values)
     return as_numbers(table)
 
 

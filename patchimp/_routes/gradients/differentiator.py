@@ -90,13 +90,13 @@ class Differentiator:
         unit_count, output_count = self._unit_count, self._model.outputs.width
         by_unit = np.empty((feed.draws, unit_count, feed.size, output_count), np.float32)
         by_cell = np.zeros((unit_count, *window, output_count))
-        batch_pairs = self._batch_pairs(gradient_path)
-        batch_draws = even_step(feed.draws, batch_pairs)
-        for rows in even_slices(feed.size, batch_pairs // batch_draws):
+        pairs_per_batch = self._batch_pairs(gradient_path)
+        draws_per_batch = even_step(feed.draws, pairs_per_batch)
+        for rows in even_slices(feed.size, pairs_per_batch // draws_per_batch):
             cell_totals = np.zeros(
                 (output_count, rows.stop - rows.start, unit_count, *window), np.float32
             )
-            for draws in even_slices(feed.draws, batch_draws):
+            for draws in even_slices(feed.draws, draws_per_batch):
                 by_output = self._element_shares(gradient_path, feed, rows, draws, places[draws])
                 for output, element_shares in enumerate(by_output):
                     by_unit[draws, :, rows, output] = self.sums.by_unit(element_shares)
@@ -116,11 +116,11 @@ class Differentiator:
         return GradientShares(by_unit, by_cell)
 
     def batches(self, row_count: int) -> list[slice]:
-        """Cut some rows into batches for `gradients_at`."""
+        """Return a slice of so many rows for each batch that `gradients_at` should be given."""
         return even_slices(row_count, self._batch_pairs(self._ready_finder(), places=1))
 
     def gradients_at(self, arguments: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
-        """Return, for each output, its (row, ...) gradient at each argument of one batch."""
+        """Return one batch's (row, ...) gradients, in lists by output and then by argument."""
         path, row_count = self._ready_finder(), len(arguments[0])
         filled_rows = np.minimum(np.arange(path.padded_batch_size(row_count)), row_count - 1)
         if len(filled_rows) > row_count:
@@ -130,9 +130,12 @@ class Differentiator:
         one_place = np.zeros((1, 1), np.float32)
         by_output = []
         for gradients in path(own=inputs, donors=inputs, places=one_place):
-            pairs = zip(gradients, arguments, strict=True)
+            gradients_and_arguments = zip(gradients, arguments, strict=True)
             by_output.append(
-                [gradient.reshape(argument.shape)[:row_count] for gradient, argument in pairs]
+                [
+                    gradient.reshape(argument.shape)[:row_count]
+                    for gradient, argument in gradients_and_arguments
+                ]
             )
         return by_output
 
@@ -164,14 +167,14 @@ class Differentiator:
 
     def _new_finder(self) -> GradientPath:
         """Make the finder of mean gradients for the model's framework, which alone is imported."""
-        settings = self._sample, self._output_weights, self._reuse_first_layer
+        finder_arguments = self._sample, self._output_weights, self._reuse_first_layer
         if self._adapter.framework == "Torch":
             from patchimp._routes.gradients.torch import TorchPath
 
-            return TorchPath(cast("TorchAdapter", self._adapter), *settings)
+            return TorchPath(cast("TorchAdapter", self._adapter), *finder_arguments)
         from patchimp._routes.gradients.keras import KerasPath
 
-        return KerasPath(cast("KerasAdapter", self._adapter), *settings)
+        return KerasPath(cast("KerasAdapter", self._adapter), *finder_arguments)
 
     def _batch_pairs(self, path: GradientPath, places: int = PLACES) -> int:
         """Return how many pairs of a row and a donor make a batch.
@@ -199,8 +202,8 @@ class Differentiator:
         donors = feed.donors[draws, filled_rows].ravel()
         own = [np.asarray(argument).take(filled_rows, axis=0) for argument in feed.arguments]
         donated = [np.asarray(argument).take(donors, axis=0) for argument in feed.arguments]
-        conformed = self._adapter.conformed
-        gradients_by_output = path(conformed(own), conformed(donated), places.T.astype(np.float32))
+        conform = self._adapter.conformed
+        gradients_by_output = path(conform(own), conform(donated), places.T.astype(np.float32))
         differences = [  # each (draw, row, ...)
             of_rows - of_donors.reshape(-1, *of_rows.shape)
             for of_rows, of_donors in zip(own, donated, strict=True)

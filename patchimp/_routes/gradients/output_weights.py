@@ -38,8 +38,8 @@ def find_output_weights(
     the first row, and must then explain all the other rows.
     """
     returned = map_arrays(lambda array: np.array(array, np.float64), returned)
-    rows = len(returned_arrays(returned)[0])
-    outputs = read(returned, rows)
+    row_count = len(returned_arrays(returned)[0])
+    predictions = read(returned, row_count)
 
     def slopes(position: int, elements: slice) -> np.ndarray:
         """Return the (element, output) slopes for some elements of one of the returned arrays."""
@@ -47,16 +47,16 @@ def find_output_weights(
         copies = map_arrays(lambda array: array[:1].repeat(count, axis=0), returned)
         nudged = returned_arrays(copies)[position].reshape(count, -1)
         nudged[:, elements] += _NUDGE * np.eye(count)
-        return (read(copies, count) - outputs[0]) / _NUDGE
+        return (read(copies, count) - predictions[0]) / _NUDGE
 
     weights_by_array = []
-    explained_change = np.zeros(outputs.shape)  # from the first row to each row
+    explained_change = np.zeros(predictions.shape)  # from the first row to each row
     for position, array in enumerate(returned_arrays(returned)):
-        flat_rows = array.reshape(rows, -1)
-        parts = even_slices(flat_rows.shape[1], _NUDGES_AT_ONCE)
-        weights = np.concatenate([slopes(position, elements) for elements in parts])
+        flat_rows = array.reshape(row_count, -1)
+        element_slices = even_slices(flat_rows.shape[1], _NUDGES_AT_ONCE)
+        weights = np.concatenate([slopes(position, elements) for elements in element_slices])
         explained_change += (flat_rows - flat_rows[0]) @ weights
         weights_by_array.append(weights.astype(np.float32))
-    if not agree(outputs[0] + explained_change, outputs, rounding(outputs)):
+    if not agree(predictions[0] + explained_change, predictions, rounding(predictions)):
         raise Unsupported("what is scored is a curved function of what it returns")
     return weights_by_array

@@ -160,9 +160,9 @@ class GradientPath(ABC):
 
         ``places`` are (place, draw) fractions of the way. The result is (place * draw * row, ...).
         """
-        reshape, (place_count, draws) = self.xp.reshape, places.shape
-        starts = reshape(of_donors, (draws, *of_rows.shape))
-        fractions = reshape(places, (place_count, draws, *[1] * len(of_rows.shape)))
+        reshape, (place_count, draw_count) = self.xp.reshape, places.shape
+        starts = reshape(of_donors, (draw_count, *of_rows.shape))
+        fractions = reshape(places, (place_count, draw_count, *[1] * len(of_rows.shape)))
         return reshape(starts + fractions * (of_rows - starts), (-1, *of_rows.shape[1:]))
 
     def _for_every_row(self, elements: np.ndarray, like: Array) -> Array:
@@ -178,30 +178,31 @@ def _cut_after_linear_steps(network: DifferentiableNetwork) -> _Halves:
     bytes in any one value, and a few times those in all, as gradients keep them all.
     """
     graph = network.graph
-    linear_values = set(graph.inputs)
+    linear_names = set(graph.inputs)
     linear_steps, other_steps = [], []
     for step in graph.steps:
-        reads_only_linear = bool(step.inputs) and linear_values.issuperset(step.inputs)
+        reads_only_linear = bool(step.inputs) and linear_names.issuperset(step.inputs)
         if reads_only_linear and _is_linear(graph, step):
             linear_steps.append(step)
-            linear_values.update(step.outputs)
+            linear_names.update(step.outputs)
         else:
             other_steps.append(step)
     if not linear_steps:
         raise Unsupported("it does not start with a linear layer")
     read_later = dict.fromkeys([*inputs_of(other_steps), *graph.outputs])
-    hidden = [name for name in read_later if name in linear_values]
+    hidden_names = [name for name in read_later if name in linear_names]
 
-    to_hidden = network.differentiable(graph.piece(linear_steps, graph.inputs, hidden))
-    from_hidden = network.differentiable(graph.piece(other_steps, hidden, graph.outputs))
-    row_bytes = [
+    to_hidden = network.differentiable(graph.piece(linear_steps, graph.inputs, hidden_names))
+    from_hidden = network.differentiable(graph.piece(other_steps, hidden_names, graph.outputs))
+    row_bytes_by_value = [
         graph.row_bytes(name) if name in graph.shapes else FLOAT_BYTES
-        for name in (*hidden, *outputs_of(other_steps))
+        for name in (*hidden_names, *outputs_of(other_steps))
     ]
     return _Halves(
         linear_part=to_hidden,
         nonlinear_part=lambda *values: network.assemble(from_hidden(*values)),
-        batch_rows=network.batch_bytes() // max(*row_bytes, sum(row_bytes) // _KEPT_BATCHES),
+        batch_rows=network.batch_bytes()
+        // max(*row_bytes_by_value, sum(row_bytes_by_value) // _KEPT_BATCHES),
     )
 
 

@@ -55,10 +55,12 @@ class ShareSums:
         for position, (height, width) in self._windows.items():
             membership = self._memberships[position]
             shares = element_shares[position].sum(axis=0)  # (row, channel, cell)
-            rows, channels, cells = shares.shape
-            if cells < height * width:  # a raster's rows stand in for its channels
-                membership, channels = membership[:, :1], 1
-            over_all_times = shares.reshape(rows, channels, -1, height * width).sum(axis=2)
+            row_count, channel_count, cell_count = shares.shape
+            if cell_count < height * width:  # a raster's rows stand in for its channels
+                membership, channel_count = membership[:, :1], 1
+            over_all_times = shares.reshape(row_count, channel_count, -1, height * width).sum(
+                axis=2
+            )
             top, left = total_height // 2 - height // 2, total_width // 2 - width // 2
-            window = totals[..., top : top + height, left : left + width]
-            window += (membership @ over_all_times).reshape(window.shape)
+            window_totals = totals[..., top : top + height, left : left + width]
+            window_totals += (membership @ over_all_times).reshape(window_totals.shape)

@@ -78,13 +78,13 @@ def _differentiable_adapter(model: BoundModel) -> NetworkAdapter:
         raise Unsupported("it is neither a PyTorch module nor a Keras model")
     if adapter.fixed_batch_size:
         raise Unsupported("its batch size is fixed")
-    whole_numbered = [part.name for part in model.inputs.parts if part.holds_codes]
-    if not whole_numbered:
-        whole_numbered = [
+    integer_input_names = [part.name for part in model.inputs.parts if part.holds_codes]
+    if not integer_input_names:
+        integer_input_names = [
             declared.name for declared in adapter.declared_inputs if "float" not in declared.dtype
         ]
-    if whole_numbered:
-        raise Unsupported(f"its input {listing(whole_numbered)} takes whole numbers")
+    if integer_input_names:
+        raise Unsupported(f"its input {listing(integer_input_names)} takes whole numbers")
     return adapter
 
 
@@ -95,7 +95,7 @@ def _trial_shares(differentiator: Differentiator, sample: Feed) -> np.ndarray:
 
 
 def _checked_shares(runner: Runner, differentiator: Differentiator, sample: Feed) -> np.ndarray:
-    """Return the trial's shares, unless the model lacks a gradient for any unit that it uses."""
+    """Return the trial's (draw, unit, row, output) shares; refuse a used unit with no gradient."""
     try:
         shares = _trial_shares(differentiator, sample)
     except PatchimpError:
@@ -118,15 +118,19 @@ def _acts_without_gradient(
     runner: Runner, differentiator: Differentiator, sample: Feed, unit: UnitCells
 ) -> bool:
     """Return whether a unit changes predictions with no gradient on the way, as codes do."""
-    swapped = [np.array(argument) for argument in sample.arguments]
+    swapped_arguments = [np.array(argument) for argument in sample.arguments]
     for position, cells in unit.items():
-        by_channel = np.moveaxis(swapped[position], sample.channel_axes[position], 1)  # a view
+        by_channel = np.moveaxis(
+            swapped_arguments[position], sample.channel_axes[position], 1
+        )  # a view
         by_channel[:, cells.channels] = by_channel[sample.donors[0]][:, cells.channels]
     baseline = runner.sample_predictions  # (row, output)
-    if agree(runner.direct.predict_unswapped(swapped), baseline, rounding(baseline)):
+    if agree(runner.direct.predict_unswapped(swapped_arguments), baseline, rounding(baseline)):
         return False
     # Each row's donor is its own swapped copy, so the path between them moves that unit alone.
-    arguments = [np.concatenate(pair) for pair in zip(sample.arguments, swapped, strict=True)]
+    arguments = [
+        np.concatenate(pair) for pair in zip(sample.arguments, swapped_arguments, strict=True)
+    ]
     donors = sample.size + np.arange(sample.size)[None]
     feed = Feed(tuple(arguments), sample.channel_axes, donors)
     return not differentiator.explain(feed, no_tick).by_unit.any()

@@ -66,9 +66,11 @@ def read_graph(
         if output is None:
             raise Unsupported("it cannot be called on symbolic tensors")
         output_names = reader.add_steps_between(inputs, input_names, output)
-    outputs = keras.tree.flatten(output_names)
-    steps, _ = trace_back(reader.steps, outputs, input_names)
-    graph = Graph(steps, input_names, outputs, reader.shapes, frozenset(reader.float_names))
+    flat_output_names = keras.tree.flatten(output_names)
+    steps, _ = trace_back(reader.steps, flat_output_names, input_names)
+    graph = Graph(
+        steps, input_names, flat_output_names, reader.shapes, frozenset(reader.float_names)
+    )
     return graph, output_names
 
 
@@ -97,7 +99,7 @@ class _KerasReader:
     def add_steps_between(
         self, inputs: Sequence[KerasTensor], input_names: Sequence[str], output: Nest
     ) -> Nest:
-        """Add the steps from some named tensors to a nest of others, and return those' names."""
+        """Add the steps from some named tensors to a nest of others, and return its names."""
         name_by_id = {id(tensor): name for tensor, name in zip(inputs, input_names, strict=True)}
         pending = list(keras.tree.flatten(output))
         while pending:
@@ -114,7 +116,7 @@ class _KerasReader:
                 name_by_id[id(tensor)] = name
         return keras.tree.map_structure(lambda tensor: name_by_id[id(tensor)], output)
 
-    def _add_call(self, node: LayerCall, inputs: list[str]) -> list[str]:
+    def _add_call(self, node: LayerCall, input_names: list[str]) -> list[str]:
         """Add the steps for one call on the values with these names, and return its outputs'.
 
         A nested model, or a layer of the user's, is opened to add the calls inside it. A linear
@@ -125,23 +127,27 @@ class _KerasReader:
             raise Unsupported("it does not compute in float32")
         inside = _inside_of(node)
         if inside is not None:
-            return keras.tree.flatten(self.add_steps_between(inside.inputs, inputs, inside.output))
+            return keras.tree.flatten(
+                self.add_steps_between(inside.inputs, input_names, inside.output)
+            )
 
-        outputs = [self.new_name(tensor) for tensor in node.outputs]
-        have_row_axis = self.shapes.keys() >= {*inputs, *outputs}
+        output_names = [self.new_name(tensor) for tensor in node.outputs]
+        have_row_axis = self.shapes.keys() >= {*input_names, *output_names}
         described = None
         if have_row_axis and _is_built_in(operation) and not node.arguments.kwargs.get("training"):
-            described = _described(node, self.shapes[inputs[0]], inputs[0] in self.float_names)
+            described = _described(
+                node, self.shapes[input_names[0]], input_names[0] in self.float_names
+            )
 
         if isinstance(described, Linear) and operation.activation is not keras.activations.linear:
             before_activation = self.new_name(node.outputs[0])
             activation = Native(lambda rows, tensor: [operation.activation(tensor)])
-            self.steps.append(Step(described, tuple(inputs), (before_activation,)))
-            self.steps.append(Step(activation, (before_activation,), tuple(outputs)))
+            self.steps.append(Step(described, tuple(input_names), (before_activation,)))
+            self.steps.append(Step(activation, (before_activation,), tuple(output_names)))
         else:
             known_operation = described or Native(_replay(node))
-            self.steps.append(Step(known_operation, tuple(inputs), tuple(outputs)))
-        return outputs
+            self.steps.append(Step(known_operation, tuple(input_names), tuple(output_names)))
+        return output_names
 
 
 def _replay(node: LayerCall) -> StepFunction:

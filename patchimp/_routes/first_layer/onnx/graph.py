@@ -80,50 +80,52 @@ def read_graph(
 
     `batches` are the model's inputs for a small and a large batch. The model is edited.
     """
-    inputs = list(batches[0])
-    from_data = _values_from_data(model.graph.node, inputs)
-    small, large = _every_value(model, batches)
+    input_names = list(batches[0])
+    from_data = _values_from_data(model.graph.node, input_names)
+    small_values, large_values = _every_value(model, batches)
 
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    for name, array in small.items():
-        if name not in from_data and np.array_equal(array, large[name]):
+    for name, array in small_values.items():
+        if name not in from_data and np.array_equal(array, large_values[name]):
             constants[name] = array
     shapes = row_shapes(
-        {name: array.shape for name, array in small.items()},
-        {name: array.shape for name, array in large.items()},
-        rows=(len(small[inputs[0]]), len(large[inputs[0]])),
+        {name: array.shape for name, array in small_values.items()},
+        {name: array.shape for name, array in large_values.items()},
+        rows=(len(small_values[input_names[0]]), len(large_values[input_names[0]])),
     )
-    dtypes = {name: array.dtype for name, array in small.items()}
+    dtypes = {name: array.dtype for name, array in small_values.items()}
     float32_names = frozenset(name for name, dtype in dtypes.items() if dtype == np.float32)
 
     all_steps = [_step(node, constants, shapes, float32_names) for node in model.graph.node]
-    steps, starting_values = trace_back(all_steps, outputs, inputs)
-    if constants.keys() & outputs or not set(starting_values) <= set(inputs):
+    steps, starting_names = trace_back(all_steps, outputs, input_names)
+    if constants.keys() & outputs or not set(starting_names) <= set(input_names):
         raise Unsupported("an output does not come from its inputs")
-    return Graph(steps, inputs, outputs, shapes, float32_names), dtypes
+    return Graph(steps, input_names, outputs, shapes, float32_names), dtypes
 
 
 def _step(
-    node: onnx.NodeProto, constants: Arrays, shapes: dict[str, Shape], floats: Collection[str]
+    node: onnx.NodeProto, constants: Arrays, shapes: dict[str, Shape], float_names: Collection[str]
 ) -> Step:
     """Return a node as a step, given the model's constants, row shapes and float32 values.
 
     ``Native`` wraps any operation that is not a linear layer; bare, it says that nothing is known.
     """
-    outputs = tuple(name for name in node.output if name)  # an optional one may have no name
-    if node.op_type in _RESHAPING and shapes.keys() >= {node.input[0], *outputs}:
+    output_names = tuple(name for name in node.output if name)  # an optional one may have no name
+    if node.op_type in _RESHAPING and shapes.keys() >= {node.input[0], *output_names}:
         # With its shape spelt out, it does not have to ask earlier values for theirs.
-        shape_name = f"{outputs[0]}:shape"
-        node = helper.make_node("Reshape", [node.input[0], shape_name], outputs)
-        constants = constants | {shape_name: np.array([-1, *shapes[outputs[0]]], np.int64)}
+        shape_name = f"{output_names[0]}:shape"
+        node = helper.make_node("Reshape", [node.input[0], shape_name], output_names)
+        constants = constants | {shape_name: np.array([-1, *shapes[output_names[0]]], np.int64)}
     call = OnnxCall(node, {name: constants[name] for name in node.input if name in constants})
-    inputs = tuple(
+    varying_names = tuple(
         dict.fromkeys(name for name in node.input if name and name not in call.constants)
     )
     described = None
-    if inputs and shapes.keys() >= {*inputs, *outputs}:
-        described = _described(call, inputs, shapes[inputs[0]], inputs[0] in floats)
-    return Step(described or Native(call), inputs, outputs)
+    if varying_names and shapes.keys() >= {*varying_names, *output_names}:
+        described = _described(
+            call, varying_names, shapes[varying_names[0]], varying_names[0] in float_names
+        )
+    return Step(described or Native(call), varying_names, output_names)
 
 
 def _described(
@@ -233,7 +235,7 @@ def free_batch_size(model: onnx.ModelProto, rows: int) -> None:
 
 
 def _values_from_data(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) -> set[str]:
-    """Return the values that depend on the data, and refuse a graph whose shapes might."""
+    """Name the values that depend on the data, and refuse a graph whose shapes might."""
     from_data = set(inputs)
     for node in nodes:
         if node.domain not in ("", "ai.onnx") or node.op_type not in _ALLOWED:
@@ -247,7 +249,7 @@ def _values_from_data(nodes: Sequence[onnx.NodeProto], inputs: Sequence[str]) ->
 
 
 def _every_value(model: onnx.ModelProto, batches: Sequence[Arrays]) -> list[Arrays]:
-    """Run a model on each batch with every value as an output, and return all with the inputs."""
+    """Run a model on each batch, and return for each a dict of every value, inputs included."""
     names = []
     for node in model.graph.node:
         names += [name for name in node.output if name]

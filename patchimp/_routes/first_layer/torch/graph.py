@@ -87,9 +87,11 @@ class _TorchReader:
         if not all(isinstance(leaf, Value) for leaf in leaves(output)):
             raise Unsupported("it returns something other than tensors of predictions")
         output_names = map_arrays(lambda value: value.name, output)
-        outputs = list(leaves(output_names))
-        steps, _ = trace_back(self._steps, outputs, small.inputs)
-        return Graph(steps, small.inputs, outputs, self._shapes, self._float_names), output_names
+        flat_output_names = list(leaves(output_names))
+        steps, _ = trace_back(self._steps, flat_output_names, small.inputs)
+        return Graph(
+            steps, small.inputs, flat_output_names, self._shapes, self._float_names
+        ), output_names
 
     def _add_constant(self, name: str) -> None:
         """Note a tensor that does not come from the inputs, as the two recordings saw it.
@@ -180,12 +182,12 @@ class _TorchReader:
         ``only_moves`` says that it only rearranges them, and ``is_sum`` that it is the sum of two
         inputs. ``_shapes`` has one row's shape for each value whose first axis is the rows.
         """
-        name, inputs = call.name, input_names(call)
-        has_one_input = len(inputs) == 1 and _first_argument(call) == Value(inputs[0])
-        if not self._shapes.keys() >= {*inputs, *call.outputs}:
+        name, read_names = call.name, input_names(call)
+        has_one_input = len(read_names) == 1 and _first_argument(call) == Value(read_names[0])
+        if not self._shapes.keys() >= {*read_names, *call.outputs}:
             # Attention puts its rows second, which makes no odds to a dense layer.
-            if name == "linear" and has_one_input and inputs[0] in self._float_names:
-                return _dense(call, self._types[inputs[0]].shape[1:])
+            if name == "linear" and has_one_input and read_names[0] in self._float_names:
+                return _dense(call, self._types[read_names[0]].shape[1:])
             return None
         if name in operations.ELEMENTWISE:
             adds = name == "add" and call.arguments.get("alpha") == 1
@@ -195,7 +197,9 @@ class _TorchReader:
         if name in operations.MOVING:
             return Native(Replay(call), only_moves=True)
         if has_one_input:
-            return _described_layer(call, self._shapes[inputs[0]], inputs[0] in self._float_names)
+            return _described_layer(
+                call, self._shapes[read_names[0]], read_names[0] in self._float_names
+            )
         return None
 
 
@@ -246,8 +250,8 @@ def _described_layer(call: Call, row_shape: Shape, is_float32: bool) -> Linear |
             Replay(call), mixed_axes=tuple(axes[dim] for dim in np.ravel(arguments["dim"]))
         )
     if name in operations.POOLING:
-        pooled_axes = next(int(letter) for letter in name if letter.isdigit())
-        return Native(Replay(call), mixed_axes=tuple(axes[-pooled_axes:]))
+        pooled_axis_count = next(int(letter) for letter in name if letter.isdigit())
+        return Native(Replay(call), mixed_axes=tuple(axes[-pooled_axis_count:]))
     if name == "instance_norm":
         return Native(Replay(call), mixed_axes=tuple(axes[2:]))
     if name == "batch_norm":
@@ -269,11 +273,13 @@ def _described_layer(call: Call, row_shape: Shape, is_float32: bool) -> Linear |
 
 def _is_linear(call: Call) -> bool:
     """Return whether an elementwise call is a difference, or scales by a constant."""
-    varying = [name for name, argument in call.arguments.items() if isinstance(argument, Value)]
+    varying_parameters = [
+        name for name, argument in call.arguments.items() if isinstance(argument, Value)
+    ]
     if call.name == "div":
-        return varying == ["self"] and not call.arguments.get("rounding_mode")
+        return varying_parameters == ["self"] and not call.arguments.get("rounding_mode")
     if call.name == "mul":
-        return len(varying) == 1
+        return len(varying_parameters) == 1
     return call.name in ("sub", "rsub", "neg")
 
 

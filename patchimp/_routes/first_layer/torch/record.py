@@ -264,12 +264,18 @@ class _Recorder:
         A view of one of the module's own tensors stays as it is.
         """
         tensors = _tensors_in(arguments)
-        of_module = {_address(tensor) for tensor in tensors if not isinstance(tensor, _Traced)}
+        module_addresses = {
+            _address(tensor) for tensor in tensors if not isinstance(tensor, _Traced)
+        }
 
         def traced_if_new(result: Any) -> Any:
             """Trace a dense tensor that the call made, but not a view of the module's own."""
             is_dense = type(result) is Tensor and result.layout == torch.strided
-            return self.traced(result) if is_dense and _address(result) not in of_module else result
+            return (
+                self.traced(result)
+                if is_dense and _address(result) not in module_addresses
+                else result
+            )
 
         return _map_results(traced_if_new, results)
 
@@ -280,8 +286,8 @@ class _Recorder:
         arguments = operations.arguments_by_name(operation, args, kwargs)
         recorded_arguments = map_arrays(self.value_of, arguments)
         results = _run_unseen(operation, args, kwargs)
-        parts = list(leaves(results))
-        if not parts or not all(isinstance(part, Tensor) for part in parts):
+        flat_results = list(leaves(results))
+        if not flat_results or not all(isinstance(part, Tensor) for part in flat_results):
             self.objections.append(f"it reads data in Python ({operation})")
             return results
         if schema_of(operation).is_mutable:
@@ -291,8 +297,8 @@ class _Recorder:
             self.objections.append(f"it uses {operation} in a way that cannot be replayed")
             return results
         results = _map_results(self.traced, results)
-        outputs = tuple(self.name_dependent(tensor) for tensor in leaves(results))
-        self.calls.append(Call(operation, recorded_arguments, outputs))
+        output_names = tuple(self.name_dependent(tensor) for tensor in leaves(results))
+        self.calls.append(Call(operation, recorded_arguments, output_names))
         return results
 
     def _note_write(self, target: Tensor) -> None:
@@ -334,8 +340,10 @@ class _Watcher(TorchFunctionMode):
         except Exception:
             recorder.objections.append(objection)
             raise
-        parts = [part for part in leaves(results) if part is not None]
-        was_recorded = bool(parts) and all(recorder.depends_on_inputs(part) for part in parts)
+        flat_results = [part for part in leaves(results) if part is not None]
+        was_recorded = bool(flat_results) and all(
+            recorder.depends_on_inputs(part) for part in flat_results
+        )
         # The recorder judges ATen's operations itself, some of which return nothing.
         is_aten = hasattr(function, "overloadpacket")
         if name in operations.CALLBACKS or not (was_recorded or is_aten):

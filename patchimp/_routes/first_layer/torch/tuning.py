@@ -123,8 +123,8 @@ def differentiable_function(
         return _plain_function(step, device_layer_of)
     # A mean's gradient is a new array that is not channels-last, and slows all before it.
     _, height, width = graph.shapes[step.inputs[0]]
-    cells, row_shape = height * width, graph.shapes[step.outputs[0]]
-    return lambda rows, tensor: [tensor.sum((2, 3)).reshape(rows, *row_shape) / cells]
+    cell_count, row_shape = height * width, graph.shapes[step.outputs[0]]
+    return lambda rows, tensor: [tensor.sum((2, 3)).reshape(rows, *row_shape) / cell_count]
 
 
 def _is_mean_of_each_channel(graph: Graph, step: Step) -> bool:
@@ -134,8 +134,8 @@ def _is_mean_of_each_channel(graph: Graph, step: Step) -> bool:
         return False
     if not isinstance(step.operation, Native) or step.operation.mixed_axes != (2, 3):
         return False
-    before, after = graph.shapes[step.inputs[0]], graph.shapes[step.outputs[0]]
-    return len(before) == 3 and math.prod(after) == before[0]
+    shape_before, shape_after = graph.shapes[step.inputs[0]], graph.shapes[step.outputs[0]]
+    return len(shape_before) == 3 and math.prod(shape_after) == shape_before[0]
 
 
 def _plain_function(step: Step, device_layer_of: Callable[[Linear], DeviceLayer]) -> StepFunction:
@@ -165,14 +165,14 @@ def flatten_channels_last(graph: Graph) -> Graph:
         if not isinstance(dense, Linear) or step.inputs[0] not in flattenings:
             continue
         flattening = flattenings[step.inputs[0]]
-        image, reordered_image = flattening.inputs[0], f"{step.inputs[0]}:cells"
+        image_name, reordered_name = flattening.inputs[0], f"{step.inputs[0]}:cells"
         transpose = to_channels_last(rank=4)
-        shapes[reordered_image] = transpose.shape_after(shapes[image])
+        shapes[reordered_name] = transpose.shape_after(shapes[image_name])
         rewritten[flattening.outputs] = [
-            Step(transpose, (image,), (reordered_image,)),
-            flattening._replace(inputs=(reordered_image,)),
+            Step(transpose, (image_name,), (reordered_name,)),
+            flattening._replace(inputs=(reordered_name,)),
         ]
-        by_channel = dense.weight.reshape(dense.filters, shapes[image][0], -1)
+        by_channel = dense.weight.reshape(dense.filters, shapes[image_name][0], -1)
         weight = by_channel.swapaxes(1, 2).reshape(dense.weight.shape)
         rewritten[step.outputs] = [step._replace(operation=replace(dense, weight=weight))]
 
@@ -193,9 +193,9 @@ def _flattenings_of_convolved(graph: Graph) -> dict[str, Step]:
         if is_convolution or convolved.intersection(step.inputs):
             convolved.update(step.outputs)
         if isinstance(operation, Native) and isinstance(operation.call, Reshape):
-            (image,), (reshaped,) = step.inputs, step.outputs
-            shape = graph.shapes[image]
+            (image_name,), (reshaped_name,) = step.inputs, step.outputs
+            shape = graph.shapes[image_name]
             flattens = len(shape) == 3 and operation.call.row_shape == (math.prod(shape),)
-            if flattens and image in convolved and uses[reshaped] == 1:
-                flattenings[reshaped] = step
+            if flattens and image_name in convolved and uses[reshaped_name] == 1:
+                flattenings[reshaped_name] = step
     return flattenings
