@@ -33,7 +33,7 @@ def blocks(data: Data, size: float | str, *, origin: tuple[float, float] = (0, 0
     """
     if not (isinstance(data, xr.Dataset) and "ranked_by" in data.attrs):  # a result serves as it is
         data = as_store(data)
-    numbers = block_numbers(data, size, "size", origin)
-    has_no_location = numbers < 0
-    numbers[has_no_location] = numbers.max() + 1 + np.arange(has_no_location.sum())
-    return numbers
+    block_of_point = block_numbers(data, size, "size", origin)
+    has_no_location = block_of_point < 0
+    block_of_point[has_no_location] = block_of_point.max() + 1 + np.arange(has_no_location.sum())
+    return block_of_point

@@ -207,17 +207,17 @@ def _estimate_points(job: PointJob) -> Estimate:
     question, study = job.question, job.question.study
     model_numbers = range(len(question.models))
     screening = question.screening()
-    passes = [job] if screening is None else [PointJob(screening), job]
+    jobs = [job] if screening is None else [PointJob(screening), job]
     return Estimate(
         models=len(question.models),
         points=len(study.points),
         features=len((screening or question).names),
         draws=question.draws,
-        predictions=sum(map(_predictions_in, passes)),
+        predictions=sum(map(_predictions_in, jobs)),
         input_bytes=len(study.points) * row_bytes(study.arrays),
         result_bytes=job.schema.large_bytes,
         routes={question.models[model].name: question.route_name(model) for model in model_numbers},
-        core_seconds=sum(_core_seconds(job, model) for job in passes for model in model_numbers),
+        core_seconds=sum(_core_seconds(job, model) for job in jobs for model in model_numbers),
         workers=_busy_cores(Scheduler.current(), question.takes_turns),
     )
 
@@ -251,8 +251,8 @@ def _estimate_map(call: MapCall) -> Estimate:
     trial = rehearsal(call, draws)
     seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
     seconds_for_a_walk, labelling_seconds, fitted_to = seconds_for_a_cell / draws, 0.0, None
-    with_pilot = WALKS_IN_A_PILOT * seconds_for_a_walk < _SECONDS_FOR_A_PILOT
-    formula = fit_in_prospect(call, Scheduler.current(), with_pilot)
+    has_time_for_pilot = WALKS_IN_A_PILOT * seconds_for_a_walk < _SECONDS_FOR_A_PILOT
+    formula = fit_in_prospect(call, Scheduler.current(), has_time_for_pilot)
     if formula is not None:
         draws, trial = (
             formula.draws,
@@ -260,7 +260,9 @@ def _estimate_map(call: MapCall) -> Estimate:
         )
         seconds_for_a_cell = _seconds_to_explain_a_cell(call, trial)
         labelling_seconds = formula.walks * seconds_for_a_walk
-        fitted_to = f"{formula.probe.stage}{'' if with_pilot else ', if that meets the error'}"
+        fitted_to = (
+            f"{formula.probe.stage}{'' if has_time_for_pilot else ', if that meets the error'}"
+        )
     elif CELLS_IN_A_PILOT * seconds_for_a_cell < _SECONDS_FOR_A_PILOT:
         needed_draws = foreseen_draws(call, Scheduler.current())
         if needed_draws != draws:
@@ -322,7 +324,7 @@ def _seconds_to_assess(call: MapCall, cell_count: int) -> float:
 
 
 def _core_seconds(job: PointJob, model: int) -> float:
-    """Estimate one model's predicting, from one task or from as many rows as there is time for."""
+    """Estimate the seconds that the model of this number predicts for, by timing a sample."""
     question, study = job.question, job.question.study
     rows = question.predicted_rows(model)
 
@@ -352,7 +354,7 @@ def _core_seconds(job: PointJob, model: int) -> float:
 def _time_ever_more_rows(
     seconds_for: Callable[[int], float], most_rows: int, seconds_to_spend: float
 ) -> tuple[int, float]:
-    """Time ever more rows, for as long as there is time. Return the last rows and seconds."""
+    """Time four times more rows each try, while time lasts. Return the last count and seconds."""
     row_count, seconds = 0, 0.0
     while row_count < most_rows and 4 * seconds < seconds_to_spend:
         row_count = min(max(4 * row_count, 16), most_rows)

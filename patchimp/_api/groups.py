@@ -58,14 +58,19 @@ def propose_groups(
     shuffled_rows = np.random.default_rng(0).permutation(np.flatnonzero(select_rows(store, rows)))
     (centres,) = inputs.read(store, np.sort(shuffled_rows[:_ENOUGH_ROWS]))
     table = pd.DataFrame(centres).select_dtypes("number")
-    names = [name for name in table.columns if inputs.feature_of[name] == name]
-    if len(names) < 2:
+    numeric_features = [name for name in table.columns if inputs.feature_of[name] == name]
+    if len(numeric_features) < 2:
         return {}
 
-    correlation = table[names].rank().corr().abs().fillna(0).clip(upper=1).to_numpy()
-    tree = linkage(squareform(1 - correlation, checks=False), method="complete")
+    absolute_correlations = (
+        table[numeric_features].rank().corr().abs().fillna(0).clip(upper=1).to_numpy()
+    )
+    tree = linkage(squareform(1 - absolute_correlations, checks=False), method="complete")
     group_numbers = fcluster(tree, 1 - threshold + 1e-12, criterion="distance")
-    groups = [list(members) for _, members in pd.Series(names).groupby(group_numbers, sort=False)]
+    groups = [
+        list(members)
+        for _, members in pd.Series(numeric_features).groupby(group_numbers, sort=False)
+    ]
     return {_group_name(members): members for members in groups if len(members) > 1}
 
 

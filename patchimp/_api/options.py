@@ -21,8 +21,8 @@ def checks_call_options(function: Callable[Parameters, Returned]) -> Callable[Pa
     @functools.wraps(function)
     def checked(*arguments: Parameters.args, **options: Parameters.kwargs) -> Returned:
         for name in options.keys() - signature.parameters.keys():
-            call = signature.bind_partial(*arguments).arguments | options
-            chosen_method = call.get("method", signature.parameters["method"].default)
+            arguments_by_name = signature.bind_partial(*arguments).arguments | options
+            chosen_method = arguments_by_name.get("method", signature.parameters["method"].default)
             _refuse_setting_of_a_method(name, options[name], chosen_method)
         return with_spelling_checked(*arguments, **options)
 
@@ -34,14 +34,18 @@ def _refuse_setting_of_a_method(name: str, value: object, chosen_method: object)
 
     The method shown is the call's own if that has the setting.
     """
-    owners = [
+    classes_with_setting = [
         method for method in METHODS.values() if name in {field.name for field in fields(method)}
     ]
-    if not owners:
+    if not classes_with_setting:
         return
-    owner = type(chosen_method) if type(chosen_method) in owners else owners[0]
+    class_to_show = (
+        type(chosen_method)
+        if type(chosen_method) in classes_with_setting
+        else classes_with_setting[0]
+    )
     shown_value = repr(value) if isinstance(value, int | float | str) else "..."
     raise PatchimpError(
         f"`{name}` is a setting of the method, and not of the call. Pass "
-        f"method=pi.{owner.__name__}({name}={shown_value})."
+        f"method=pi.{class_to_show.__name__}({name}={shown_value})."
     )

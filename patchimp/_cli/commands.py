@@ -79,7 +79,7 @@ def demo(folder: Path) -> None:
 
     result, figure = run_demo(folder)
     table = pi.summary(result)
-    click.echo(ranking_text(result, table, None))
+    click.echo(ranking_text(result, table, top=None))
     write_files(folder / "importance.csv", table, folder / "importance.png", lambda: figure)
     click.echo("The true drivers are wetness, ndvi and geology, in that order.")
 
@@ -225,5 +225,5 @@ def show(path: str, csv: str | None, plot: str | None, point: int | None, **opti
     """Describe a store, or rank the features of a result or a map."""
     from patchimp._cli.showing import show_path
 
-    given = {name: value for name, value in options.items() if value is not None}
-    show_path(path, csv, plot, point, **given)
+    given_options = {name: value for name, value in options.items() if value is not None}
+    show_path(path, csv, plot, point, **given_options)

@@ -15,7 +15,7 @@ _RIDGE_PENALTY = 30.0
 
 
 def run_demo(folder: Path) -> tuple[xr.Dataset, Figure]:
-    """Return the result that ranks the layers, and a figure of it, a beeswarm and a map."""
+    """Return the result that ranks the layers, and one figure: ranking, beeswarm and map."""
     rasters, points = pi.datasets.landscape(folder)
     store_path = folder / "store.zarr"
     store = pi.extract(

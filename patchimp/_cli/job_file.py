@@ -98,11 +98,14 @@ class MapFile(CommonKeys):
 def _method_section(method: type[Method]) -> type[_Section]:
     """Make the section of a method's settings. The method checks all but numbers and flags."""
     hints = get_type_hints(method)
-    keys: dict[str, Any] = {}  # pydantic's (type, default) of each
+    type_and_default_by_key: dict[str, Any] = {}
     for setting in fields(method):
         hint = hints[setting.name]
-        keys[setting.name] = (hint if hint in (int, int | None, bool) else Any, None)
-    return create_model("MethodSection", __base__=_Section, **keys)
+        type_and_default_by_key[setting.name] = (
+            hint if hint in (int, int | None, bool) else Any,
+            None,
+        )
+    return create_model("MethodSection", __base__=_Section, **type_and_default_by_key)
 
 
 _METHOD_SECTIONS: dict[str, Any] = {
@@ -113,9 +116,9 @@ _FileType = TypeVar("_FileType", bound=CommonKeys)
 
 def read_job(path: Path, file_type: type[_FileType]) -> _FileType:
     """Read and check a job file, which has the keys of its type and may have a method's section."""
-    with_methods = create_model(file_type.__name__, __base__=file_type, **_METHOD_SECTIONS)
+    type_with_methods = create_model(file_type.__name__, __base__=file_type, **_METHOD_SECTIONS)
     try:
-        return with_methods.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return type_with_methods.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise PatchimpError(
             f"{path} is not TOML in UTF-8: {error}. Put text in quotes, and a Windows path in "
@@ -126,7 +129,7 @@ def read_job(path: Path, file_type: type[_FileType]) -> _FileType:
 
 
 def _problems(error: ValidationError) -> list[str]:
-    """Describe each faulty key in one line. pydantic has one for each type that it might have."""
+    """Describe each faulty key in one line, by the first of pydantic's faults for that key."""
     message_by_key: dict[str, str] = {}
     for problem in error.errors():
         key_path = [entry for entry in map(str, problem["loc"]) if not _names_a_type(entry)]

@@ -27,9 +27,9 @@ def map_job(
     job, job_folder = read_job(path, MapFile), path.absolute().parent
     overwrite, out = overwrite or job.overwrite, resolved(job.out, job_folder)
     geotiff_folder, table_path = _checked_outputs(job, job_folder, overwrite)
-    zones = None if job.zones is None else resolved(job.zones, job_folder)
-    if zones is not None:
-        open_zones(zones)  # so that a bad file is refused before the work, and not after it
+    zones_path = None if job.zones is None else resolved(job.zones, job_folder)
+    if zones_path is not None:
+        open_zones(zones_path)  # so that a bad file is refused before the work, and not after it
     arguments = _map_arguments(job, job_folder)
     if dry_run:
         show_estimate(arguments, **scheduler_options)
@@ -39,11 +39,11 @@ def map_job(
         maps = pi.map_attribution(
             store=store, **arguments, out=out, overwrite=overwrite, progress=progress
         )
-    files = write_geotiffs(maps, geotiff_folder, overwrite)
-    if zones is not None:
-        write_csv(pi.summary(maps, by=zones), table_path)
-        files.append(table_path)
-    click.echo("\n  ".join(["The map is in", out, *map(str, files)]))
+    written_paths = write_geotiffs(maps, geotiff_folder, overwrite)
+    if zones_path is not None:
+        write_csv(pi.summary(maps, by=zones_path), table_path)
+        written_paths.append(table_path)
+    click.echo("\n  ".join(["The map is in", out, *map(str, written_paths)]))
 
 
 def _map_arguments(job: MapFile, job_folder: Path) -> dict[str, Any]:

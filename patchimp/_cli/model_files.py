@@ -99,10 +99,10 @@ def _as_script_module(path: Path, job_folder: Path) -> Iterator[ModuleType]:
 
 def _function_of(module: ModuleType, function_name: str, path: Path) -> Callable[..., object]:
     """Return a function of the script at ``path``, or list those that it has."""
-    functions = {name: member for name, member in vars(module).items() if callable(member)}
-    if function_name not in functions:
-        raise unknown(f"function in {path.name}:", function_name, functions)
-    return functions[function_name]
+    callables_by_name = {name: member for name, member in vars(module).items() if callable(member)}
+    if function_name not in callables_by_name:
+        raise unknown(f"function in {path.name}:", function_name, callables_by_name)
+    return callables_by_name[function_name]
 
 
 def _check_trusted(path: Path, trust: bool, why: str) -> None:

@@ -112,12 +112,12 @@ def _model_lines(result: xr.Dataset) -> list[str]:
     """
     lines = []
     for name in result["model"].values:
-        model = result[["n_points", "n_alone", "n_in_sample", "route"]].sel(model=name)
-        facts = [f"{int(model.n_points):,} points", f"{model.route.item()} route"]
-        if model.n_alone > 0:
-            facts.append(f"{int(model.n_alone):,} alone")
-        if model.n_in_sample > 0:
-            facts.append(f"{int(model.n_in_sample):,} IN-SAMPLE")
+        model_result = result[["n_points", "n_alone", "n_in_sample", "route"]].sel(model=name)
+        facts = [f"{int(model_result.n_points):,} points", f"{model_result.route.item()} route"]
+        if model_result.n_alone > 0:
+            facts.append(f"{int(model_result.n_alone):,} alone")
+        if model_result.n_in_sample > 0:
+            facts.append(f"{int(model_result.n_in_sample):,} IN-SAMPLE")
         lines.append(f"  {name}: {', '.join(facts)}")
     return lines
 

@@ -151,10 +151,10 @@ def channel_features(dataset: xr.Dataset, array: Hashable) -> dict[str, str]:
         return {f"{array}_{number}": str(array) for number in range(variable.shape[1])}
     dimension = str(variable.dims[1])
     channels = _channel_names(dataset, array, dimension)
-    features = dataset.variables.get(dimension.removesuffix("channel") + "feature")
-    if features is None or features.dims != (dimension,):
+    feature_variable = dataset.variables.get(dimension.removesuffix("channel") + "feature")
+    if feature_variable is None or feature_variable.dims != (dimension,):
         return {channel: channel for channel in channels}
-    return dict(zip(channels, map(str, features.values), strict=True))
+    return dict(zip(channels, map(str, feature_variable.values), strict=True))
 
 
 def _channel_names(dataset: xr.Dataset, array: Hashable, dimension: str) -> list[str]:

@@ -88,13 +88,15 @@ def ground_squares(
         return np.floor((_in_base_units(xy, crs) - origin) / side)
     longitude, latitude = _on_globe(xy, crs)
     origin_east, origin_north = origin
-    band = np.floor((latitude * _EARTH_RADIUS - origin_north) / side)
-    band_latitude = np.clip(((band + 0.5) * side + origin_north) / _EARTH_RADIUS, -_POLE, _POLE)
+    latitude_band = np.floor((latitude * _EARTH_RADIUS - origin_north) / side)
+    band_latitude = np.clip(
+        ((latitude_band + 0.5) * side + origin_north) / _EARTH_RADIUS, -_POLE, _POLE
+    )
     band_length = 2 * np.pi * _EARTH_RADIUS * np.cos(band_latitude)
     squares_in_band = np.maximum(1, np.rint(band_length / side))
     squares_eastwards = longitude / (2 * np.pi) * squares_in_band - origin_east / side
-    column = np.floor(squares_eastwards) % squares_in_band
-    return np.column_stack([column, band])
+    column_in_band = np.floor(squares_eastwards) % squares_in_band
+    return np.column_stack([column_in_band, latitude_band])
 
 
 def _centre(longitude: np.ndarray, latitude: np.ndarray) -> np.ndarray:

@@ -53,18 +53,18 @@ def stray_codes(numbers: ArrayLike) -> list[float]:
     finite = np.asarray(numbers, float).ravel()
     finite = finite[np.isfinite(finite)]
     is_code = is_usual_code(finite)
-    codes, measurements = np.unique(finite[is_code]), finite[~is_code]
+    usual_codes_present, measurements = np.unique(finite[is_code]), finite[~is_code]
     if not measurements.size:
         # With nothing to compare them with, the smaller codes may well be measurements.
-        return [float(code) for code in codes if code <= -999 or code > 9999]
+        return [float(code) for code in usual_codes_present if code <= -999 or code > 9999]
 
     lowest, highest = measurements.min(), measurements.max()
-    distances_outside = np.maximum(lowest - codes, codes - highest)
-    is_apart = distances_outside > abs(codes) / 2
+    distances_outside = np.maximum(lowest - usual_codes_present, usual_codes_present - highest)
+    is_apart = distances_outside > abs(usual_codes_present) / 2
     is_beyond_range = distances_outside > highest - lowest
-    is_below_a_coast = (codes < 0) & (lowest > codes / 20)
+    is_below_a_coast = (usual_codes_present < 0) & (lowest > usual_codes_present / 20)
     is_far = is_apart & (is_beyond_range | is_below_a_coast)
-    return [float(code) for code in codes[is_far]]
+    return [float(code) for code in usual_codes_present[is_far]]
 
 
 def codes_text(codes_by_layer: Mapping[str, Sequence[float]]) -> str:

@@ -43,7 +43,9 @@ class Scheduler:
         # With a cluster, dask's `get` function is a method of the `Client`.
         object_of_method = getattr(chosen_get, "__self__", None)
         client = object_of_method if hasattr(object_of_method, "submit") else None
-        return cls(chosen_get or dask.threaded.get, client, progress, chosen_get is not None)
+        return cls(
+            chosen_get or dask.threaded.get, client, progress, is_chosen=chosen_get is not None
+        )
 
     @property
     def remote(self) -> bool:
@@ -115,9 +117,9 @@ class Scheduler:
         callbacks = [(None, None, None, after_task, None), *Callback.active]
         options: dict[str, object] = {"callbacks": callbacks}
         # Threads of our own can be waited for, and take their settings with them when they end.
-        threads = ThreadPoolExecutor(self.workers())
+        thread_pool = ThreadPoolExecutor(self.workers())
         if self.get is dask.threaded.get and dask.config.get("pool", None) is None:
-            options["pool"] = threads
+            options["pool"] = thread_pool
         is_interrupted = False
         try:
             self.get(tasks, list(keys), **options)
@@ -127,11 +129,11 @@ class Scheduler:
         finally:
             stop()
             if is_interrupted:
-                waiter = threading.Thread(target=threads.shutdown, daemon=True)
+                waiter = threading.Thread(target=thread_pool.shutdown, daemon=True)
                 waiter.start()
                 waiter.join(_SECONDS_FOR_A_TASK_TO_STOP)
             else:
-                threads.shutdown()
+                thread_pool.shutdown()
 
 
 def _run_on_cluster(

@@ -79,12 +79,12 @@ def block_numbers(
             "Name them with from_table(table, x=..., y=...) or from_arrays(..., x=..., y=...)."
         )
     if is_on_ground:
-        blocks = _ground_blocks(dataset, xy, side, corner, request)
+        block_of_point = _ground_blocks(dataset, xy, side, corner, request)
     else:
-        blocks = _number_distinct_xy(np.floor((xy - corner) / side))
-    if blocks.max() < _BLOCKS_AT_A_CORNER:
-        _check_points_are_divided(dataset, blocks, side, is_on_ground, request)
-    return blocks
+        block_of_point = _number_distinct_xy(np.floor((xy - corner) / side))
+    if block_of_point.max() < _BLOCKS_AT_A_CORNER:
+        _check_points_are_divided(dataset, block_of_point, side, is_on_ground, request)
+    return block_of_point
 
 
 def locations(dataset: xr.Dataset) -> np.ndarray:
@@ -124,13 +124,13 @@ def _ground_blocks(
             "are measured in. Name it with from_table(..., crs=...) or from_arrays(..., crs=...), "
             "or give the size as a number in the units of x and y."
         )
-    blocks = _number_distinct_xy(ground_squares(xy, crs, side, corner))
-    if blocks.max() < 0:
+    block_of_point = _number_distinct_xy(ground_squares(xy, crs, side, corner))
+    if block_of_point.max() < 0:
         raise PatchimpError(
             f"No point lies on the globe in the CRS {crs.name!r}. Check `crs`, and that x is the "
             "longitude and y the latitude."
         )
-    return blocks
+    return block_of_point
 
 
 def _check_points_are_divided(

@@ -23,8 +23,8 @@ def one_thread() -> Iterator[None]:
     """
     libraries = _threaded_libraries(len(sys.modules))
     with ExitStack() as restore:
-        is_first_thread = _PROCESS_SETTINGS_LOCK.acquire(blocking=False)
-        if is_first_thread:
+        holds_process_settings = _PROCESS_SETTINGS_LOCK.acquire(blocking=False)
+        if holds_process_settings:
             restore.callback(_PROCESS_SETTINGS_LOCK.release)
             restore.enter_context(_warnings_kept_in_order())
             restore.enter_context(libraries.select(user_api="blas").limit(limits=1))

@@ -63,10 +63,10 @@ def _suggested_feature_dim(dims: tuple[Hashable, ...]) -> Hashable | None:
     >>> _suggested_feature_dim(("point", "row", "col")) is None
     True
     """
-    inner_dims = dims[1:]
-    meanings = [axis_of(dim) for dim in inner_dims]
+    dims_after_point = dims[1:]
+    meanings = [axis_of(dim) for dim in dims_after_point]
     if meanings in (["row", "col"], ["col", "row"]):
         return None
     if meanings[0] in ("time", "row", "col") and meanings.count("channel") == 1:
-        return inner_dims[meanings.index("channel")]
-    return inner_dims[0]
+        return dims_after_point[meanings.index("channel")]
+    return dims_after_point[0]

@@ -113,11 +113,11 @@ class BoundInputs:
         if self.layout != "table" or self.tabulates_late or not cells_by_part:
             return cells_by_part
 
-        table_columns = [
+        column_positions_by_part = [
             self._first_column_of_part[part_number] + cells.channels
             for part_number, cells in cells_by_part.items()
         ]
-        return {0: Cells(np.concatenate(table_columns))}
+        return {0: Cells(np.concatenate(column_positions_by_part))}
 
     def tabulated(self, prepared: Sequence[StoredValues]) -> Argument:
         """Make one table of the scaled parts, in which a channel of many cells gives its mean.
@@ -128,23 +128,25 @@ class BoundInputs:
         if is_one_window and not self.as_matrix:
             # pandas is many times quicker with one array than with a column for each channel.
             return pd.DataFrame(_cell_means(prepared[0]), columns=self.columns, copy=True)
-        columns: list[StoredValues] = []
+        column_arrays: list[StoredValues] = []
         for part_values in prepared:
             if isinstance(part_values, pd.DataFrame):  # a column that `_arguments` wrapped
-                columns.append(part_values.iloc[:, 0].values)
+                column_arrays.append(part_values.iloc[:, 0].values)
             elif part_values.ndim == 1:
-                columns.append(part_values)
+                column_arrays.append(part_values)
             else:
-                columns.extend(_cell_means(part_values).T)
-        dtypes = {column.dtype for column in columns}
-        if not self.as_matrix and dtypes in _ONE_FLOAT_TYPE:  # they too fit one array
-            return pd.DataFrame(np.array(columns).T, columns=self.columns, copy=False)
+                column_arrays.extend(_cell_means(part_values).T)
+        distinct_dtypes = {column.dtype for column in column_arrays}
+        if not self.as_matrix and distinct_dtypes in _ONE_FLOAT_TYPE:  # they too fit one array
+            return pd.DataFrame(np.array(column_arrays).T, columns=self.columns, copy=False)
         if not self.as_matrix:
-            return pd.DataFrame(dict(zip(self.columns, columns, strict=True)))
-        has_pandas_dtypes = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
+            return pd.DataFrame(dict(zip(self.columns, column_arrays, strict=True)))
+        has_pandas_dtypes = not all(isinstance(dtype, np.dtype) for dtype in distinct_dtypes)
         if has_pandas_dtypes:
-            columns = [pd.Series(column).to_numpy(float, na_value=np.nan) for column in columns]
-        return np.column_stack(columns)
+            column_arrays = [
+                pd.Series(column).to_numpy(float, na_value=np.nan) for column in column_arrays
+            ]
+        return np.column_stack(column_arrays)
 
     def _cells_in_part(self, unit: Unit, part: Part) -> Cells | None:
         """Return the cells of one part that a unit covers, or None if it covers none."""
@@ -218,7 +220,7 @@ class BoundInputs:
 
     @cached_property
     def _first_column_of_part(self) -> np.ndarray:
-        """The position in the table of each part's first column."""
+        """The position in the table of each part's first column, and last the table's width."""
         return np.cumsum([0, *(len(part.channels) for part in self.parts)])
 
 

@@ -84,14 +84,16 @@ class Catalogue:
             crop.append(slice(start, start + size))
 
         position_of = {channel: position for position, channel in enumerate(feature_of)}
-        chosen = _expand_categoricals(channels, feature_of) if channels else list(feature_of)
+        chosen_channels = (
+            _expand_categoricals(channels, feature_of) if channels else list(feature_of)
+        )
         feature_axis = stored_axis(variable)
         holds_codes = feature_axis is None and variable.dtype.kind in "iu"
         return Part(
             name=part_name,
             source=variable_name,
-            feature_of={channel: feature_of[channel] for channel in chosen},
-            positions=np.array([position_of[channel] for channel in chosen]),
+            feature_of={channel: feature_of[channel] for channel in chosen_channels},
+            positions=np.array([position_of[channel] for channel in chosen_channels]),
             crop=tuple(crop),
             is_numeric=not holds_codes,
             axis=feature_axis,

@@ -16,13 +16,13 @@ def centre_values(
     """Return each feature's unscaled value at each row, shaped (feature, row).
 
     A series gives its mean, and a group of layers, which has no one value, gives NaN. A feature of
-    classes gives class numbers, and the second result has the names of its classes.
+    classes gives class numbers, and the returned dict maps it to the names of its classes.
     """
-    centres_of = _channel_centres(store, parts, rows)
+    centres_by_channel = _channel_centres(store, parts, rows)
     feature_values = np.full((len(features), len(rows)), np.nan)
     class_names: dict[str, list[str]] = {}
     for index, (feature, channels) in enumerate(features.items()):
-        centres = [centres_of[channel] for channel in channels]  # each is (row,)
+        centres = [centres_by_channel[channel] for channel in channels]  # each is (row,)
         are_numbers = all(pd.api.types.is_float_dtype(centre.dtype) for centre in centres)
         if len(channels) == 1 and are_numbers:
             feature_values[index] = centres[0]

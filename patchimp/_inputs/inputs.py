@@ -145,7 +145,7 @@ class Inputs:
         parts = self._find_parts(dataset, targets)
         scalings = learn_scalings(dataset, parts, row_positions(dataset, rows))
 
-        fitted_channels = {}
+        fitted_channels = {}  # the channels' names, by array
         feature_dims = {}
         for part in parts:
             if part.is_column or part.axis is None:
@@ -284,8 +284,8 @@ class Inputs:
             channel_and_feature_names = {*whole_part.channels, *whole_part.feature_of.values()}
             known_names |= channel_and_feature_names
             asked_for = [name for name in self.channels or () if name in channel_and_feature_names]
-            chosen = self._fitted_channels.get(whole_part.source) or asked_for
-            parts.append(catalogue.part(request, chosen) if chosen else whole_part)
+            chosen_names = self._fitted_channels.get(whole_part.source) or asked_for
+            parts.append(catalogue.part(request, chosen_names) if chosen_names else whole_part)
 
         for name in self.channels or ():
             if name not in known_names:

@@ -62,7 +62,7 @@ class Part:
         return tuple(cut.stop - cut.start for cut in self.crop)
 
     def centre(self) -> "Part":
-        """Return the part cropped to the cell under the point, at all times. A series is kept."""
+        """Return the part cropped to the cell under the point. Every time step is kept."""
         if len(self.crop) < 2:
             return self
         *time_cuts, row_cut, col_cut = self.crop
@@ -163,8 +163,8 @@ def read_parts(
     # Each chunk is read once only if rows are taken in the store's order.
     sorted_rows, place_among_sorted = np.unique(rows, return_inverse=True)
     if not np.array_equal(sorted_rows, rows):
-        sorted_cells = read_parts(store, parts, sorted_rows)
-        return tuple(cells[place_among_sorted] for cells in sorted_cells)
+        sorted_cells_by_part = read_parts(store, parts, sorted_rows)
+        return tuple(cells[place_among_sorted] for cells in sorted_cells_by_part)
 
     selections = []
     for part in parts:

@@ -53,14 +53,18 @@ class Pool:
     def among(
         cls, values: StoreArrays, rows: np.ndarray, labels: np.ndarray, draws: int = 1
     ) -> "Pool":
-        """Make a pool for a trial, whose rows donate to each other."""
+        """Make a pool for a trial, whose rows donate to each other.
+
+        ``values`` begin with these rows. ``rows`` are their positions in the store, and ``labels``
+        their `point` labels.
+        """
         steps_to_donor = len(rows) // 2 + np.arange(draws)[:, None]
         donors = (np.arange(len(rows)) + steps_to_donor) % len(rows)
         return cls(values, donors, rows, labels)
 
     @classmethod
     def alone(cls, values: StoreArrays, rows: np.ndarray, labels: np.ndarray) -> "Pool":
-        """Make a pool that has no donors."""
+        """Make a pool with no donors, from rows' values, store positions and `point` labels."""
         return cls(values, np.empty((0, len(rows)), np.intp), rows, labels)
 
     def metered(self, tick: Tick) -> "Pool":
@@ -68,7 +72,7 @@ class Pool:
         return replace(self, tick=tick, totals=Counter())
 
     def subset(self, positions: np.ndarray) -> "Pool":
-        """Return the pool of some of the rows to predict, with just their donors."""
+        """Return the pool of the rows at these positions in this pool, with just their donors."""
         needed_positions, donors = pool_of(positions, self.donors[:, positions])
         values = {name: array[needed_positions] for name, array in self.values.items()}
         rows, labels = self.rows[positions], self.labels[positions]
@@ -94,7 +98,7 @@ class Pool:
 
 
 def row_bytes(arrays: StoreArrays) -> int:
-    """Return the size of one row of some arrays and columns of the store."""
+    """Return the bytes in one row of all these arrays and columns of the store together."""
     total = 0
     for array in arrays.values():
         value_bytes = getattr(array.dtype, "itemsize", 8)  # some of pandas' dtypes have no size
@@ -132,7 +136,7 @@ class Feed:
         return self.donors.shape[1]
 
     def subset(self, rows: np.ndarray, draws: slice = slice(None)) -> "Feed":
-        """Return the feed of these rows, with their donors in these draws."""
+        """Return the feed of the rows at these positions, with their donors in these draws."""
         needed_positions, donors = pool_of(rows, self.donors[draws, rows])
         arguments = tuple(argument.take(needed_positions, axis=0) for argument in self.arguments)
         return Feed(arguments, self.channel_axes, donors)

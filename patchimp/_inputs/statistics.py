@@ -84,9 +84,9 @@ def _by_channel(name: str, statistic: Statistic, parts: Sequence[Part]) -> dict[
 
     # An array is in the order of all the channels, or of those of the patches alone.
     patch_channels = next((part.channels for part in parts if part.source == "patches"), channels)
-    for candidates in (channels, patch_channels):
-        if len(statistic) == len(candidates):
-            return dict(zip(candidates, statistic, strict=True))
+    for channel_order in (channels, patch_channels):
+        if len(statistic) == len(channel_order):
+            return dict(zip(channel_order, statistic, strict=True))
     raise PatchimpError(
         f"`{name}` has {len(statistic)} values, but the inputs have {len(channels)} channels: "
         f"{listing(channels)}. Give one for each, or a mapping by name."
@@ -141,10 +141,10 @@ def _for_channels_of(
 
     A key is a channel's name, or ``<array>/<channel>``. A channel with no key gets ``default``.
     """
-    numbers = [
+    statistic_of_each_channel = [
         statistic_by_channel.get(f"{part.source}/{channel}", statistic_by_channel.get(channel))
         for channel in part.channels
     ]
-    if all(number is None for number in numbers):
+    if all(number is None for number in statistic_of_each_channel):
         return None
-    return np.array([default if number is None else number for number in numbers])
+    return np.array([default if number is None else number for number in statistic_of_each_channel])

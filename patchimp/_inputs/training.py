@@ -33,14 +33,16 @@ def learn_scalings(
 
     A name that a second array repeats is keyed ``<array>/<channel>`` there.
     """
-    widest_parts: dict[str, Part] = {}
+    widest_parts: dict[str, Part] = {}  # by the name of their array or column
     for part in parts:
         if part.is_numeric and part.shape >= widest_parts.get(part.source, part).shape:
             widest_parts[part.source] = part
-    all_centres = read_parts(store, [part.centre() for part in widest_parts.values()], rows)
+    centre_cells_by_part = read_parts(
+        store, [part.centre() for part in widest_parts.values()], rows
+    )
 
     scalings: dict[str, ChannelScaling] = {}
-    for part, centre_cells in zip(widest_parts.values(), all_centres, strict=True):
+    for part, centre_cells in zip(widest_parts.values(), centre_cells_by_part, strict=True):
         for channel, scaling in _scalings_of_part(store, part, rows, centre_cells).items():
             key = f"{part.source}/{channel}" if channel in scalings else channel
             scalings[key] = scaling

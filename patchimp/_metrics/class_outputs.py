@@ -20,7 +20,10 @@ _HUGE_LOGIT = 30  # odds of 1e13 to 1
 
 
 def check_reading(model_name: str, scale: Scale, outputs: np.ndarray) -> None:
-    """Refuse a classifier's first (row, output) values if ``clip`` would flatten many of them."""
+    """Refuse a classifier's first (row, output) values if many lie far outside 0 to 1.
+
+    Such values are no probabilities, and ``clip`` would flatten them. With a transform, all pass.
+    """
     is_far_outside = np.abs(outputs - 0.5) > 1
     has_no_transform = scale.name is None
     if has_no_transform and is_far_outside.mean() > _MOST_FAR_OUTSIDE:

@@ -36,10 +36,8 @@ def wins_of_pairs(standings: np.ndarray, sample: Observations) -> np.ndarray:
     n_standings = 2 * (standings.max() // 2 + 1)
     weights = None if sample.is_unweighted else sample.weights  # whole numbers add up faster
     weight_at_standing = np.bincount(standings, weights, n_standings)
-    absence_weights, presence_weights = (
-        weight_at_standing[0::2],
-        weight_at_standing[1::2],
-    )  # by distinct score
+    absence_weights = weight_at_standing[0::2]  # (distinct score,)
+    presence_weights = weight_at_standing[1::2]
     # An absence's opponents are the presences above it, and a presence's the absences below it.
     twice_opponent_weight = np.empty_like(weight_at_standing)
     twice_opponent_weight[0::2] = (
@@ -97,8 +95,8 @@ class ContestsInClusters:
         wins[self._has_presences] = np.add.reduceat(weight_beaten, first_presences)
 
         # That included the absences of earlier clusters.
-        presences_in_cluster = np.diff(presences.weight_of_first(self._presence_bounds))
-        wins -= presences_in_cluster * absences.weight_of_first(self._absence_bounds[:-1])
+        presence_weight_in_cluster = np.diff(presences.weight_of_first(self._presence_bounds))
+        wins -= presence_weight_in_cluster * absences.weight_of_first(self._absence_bounds[:-1])
 
         # It also counted ties in full. At a tie, an even key is followed by the next odd one.
         tie_positions = 1 + np.flatnonzero((keys[1:] ^ keys[:-1]) == 1)  # each tie's first presence
@@ -107,13 +105,17 @@ class ContestsInClusters:
         n_tied_presences = keys.searchsorted(tie_keys, "right") - tie_positions
         presences_so_far = presence_positions.searchsorted(tie_positions)
         absences_so_far = tie_positions - presences_so_far
-        tied_absences = absences.weight_between(absences_so_far - n_tied_absences, absences_so_far)
-        tied_presences = presences.weight_between(
+        tied_absence_weight = absences.weight_between(
+            absences_so_far - n_tied_absences, absences_so_far
+        )
+        tied_presence_weight = presences.weight_between(
             presences_so_far, presences_so_far + n_tied_presences
         )
         cluster_of_tie = (tie_keys // self._keys_per_cluster).astype(np.intp)
-        ties = np.bincount(cluster_of_tie, tied_absences * tied_presences, self._n_clusters)
-        return wins - ties / 2
+        tied_weight_by_cluster = np.bincount(
+            cluster_of_tie, tied_absence_weight * tied_presence_weight, self._n_clusters
+        )
+        return wins - tied_weight_by_cluster / 2
 
     def _sorted_members(self, standings: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the clusters' members as sorted keys, and their weights unless all are 1.

@@ -51,13 +51,13 @@ def custom_metric(
     trials = Fit(sample, _trial_predictions(kind, len(classes), observed))
     conventions = _conventions(function, kind, classes)
 
-    failures = []
+    errors = []
     for prediction_form, class_names in conventions:
         formula = CustomFormula(function, name, prediction_form, class_names, are_scores=scores)
         try:
             ratings = _rate_trials(formula, trials)  # (trial, 2): of good and poor predictions
         except PatchimpError as error:
-            failures.append(error)
+            errors.append(error)
             continue
         if is_scorer(function):
             if kind == "binary":
@@ -69,9 +69,9 @@ def custom_metric(
         if _ratings_vary(ratings):
             break  # it can use this input, so a poorer one must not be tried in its place
 
-    if len(failures) == len(conventions):
+    if len(errors) == len(conventions):
         # Hard class predictions are tried last, and their failure says why scores give none.
-        raise failures[-1] if scores else failures[0]
+        raise errors[-1] if scores else errors[0]
     response_method = "" if kind == "continuous" else ", response_method='predict_proba'"
     raise PatchimpError(
         f"The metric {name!r} does not rate good predictions consistently above or below poor "
@@ -204,7 +204,7 @@ def _confident_trials(observed: np.ndarray, class_count: int) -> tuple[np.ndarra
 
 
 def _graded_probabilities(observed: np.ndarray) -> np.ndarray:
-    """Return good probabilities of the second class that spread from 0 to 1 in both classes.
+    """Return good (point,) probabilities of class 1, which spread from 0 to 1 in both classes.
 
     A metric that bins the probabilities has no value unless the classes overlap in most bins.
     """

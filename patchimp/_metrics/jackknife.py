@@ -56,7 +56,7 @@ class Jackknife(Observations):
         return self.keeps_points() & varies
 
     def mean(self, pair_values: np.ndarray) -> np.ndarray:
-        """Return the weighted mean of one number for each pair, after each deletion."""
+        """Return the weighted mean of (pair,) values that each deletion leaves, as (deletion,)."""
         sums_left = self._sums_left(self._weighted(pair_values.ravel()))
         return np.divide(sums_left, self._weight_after_deletion, out=sums_left)
 

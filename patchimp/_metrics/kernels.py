@@ -39,7 +39,7 @@ class Fit:
 
     @property
     def mse(self) -> np.ndarray:
-        """The mean squared error."""
+        """The weighted mean squared error of each case, or after each deletion of a jackknife."""
         if self._mse is None:
             errors = self.errors
             self._mse = self.sample.mean(np.square(errors, out=errors))
@@ -84,6 +84,7 @@ def mae(fit: Fit) -> np.ndarray:
 
 
 def r2(fit: Fit) -> np.ndarray:
+    """Return each case's R²: 1 less its mean squared error over the observed variance."""
     return 1 - fit.mse / fit.sample.variance
 
 
@@ -126,6 +127,7 @@ def average_precision(fit: Fit) -> np.ndarray:
 
 
 def log_loss(fit: Fit) -> np.ndarray:
+    """Return each case's mean of minus the log probability that it gives the observed class."""
     # A probability that has rounded to 0 or 1 is only known to within its own precision.
     epsilon = float(np.finfo(fit.predicted.dtype).eps)
     chances = fit.chance_of_truth.astype(np.float64, copy=False)  # (case, point)

@@ -33,7 +33,7 @@ class Observations:
 
     @cached_property
     def mean_deviation(self) -> np.ndarray:
-        """The signed mean of observed less the overall mean: 0, until a jackknife deletes some."""
+        """The weighted mean of `deviations`: 0, or for a jackknife one for each deletion."""
         return self.mean(self.deviations)
 
     @cached_property

@@ -113,10 +113,10 @@ class Ranking:
         fractions = self._fractions_of_presences()  # (case, interval)
         # A run of intervals with one fraction counts once, as in ecospat. Empty ones are skipped.
         interval_numbers = np.arange(fractions.shape[1])
-        latest_filled = np.maximum.accumulate(
+        latest_nonempty_interval = np.maximum.accumulate(
             np.where(np.isnan(fractions), 0, interval_numbers), axis=1
         )
-        previous_fractions = np.take_along_axis(fractions, latest_filled[:, :-1], axis=1)
+        previous_fractions = np.take_along_axis(fractions, latest_nonempty_interval[:, :-1], axis=1)
         later_fractions = fractions[:, 1:]
         later_fractions[later_fractions == previous_fractions] = np.nan
         return _rank_trend(fractions)
@@ -182,12 +182,12 @@ def _sort_together(scores: np.ndarray, is_presence: np.ndarray) -> _SortedClasse
     # These are positions in the flattened scores, shaped (case, member).
     absence_positions = np.flatnonzero(is_absence).reshape(len(scores), -1)
     presence_positions = np.flatnonzero(~is_absence).reshape(len(scores), -1)
-    points_below = presence_positions - _row_starts(sorted_scores)
-    presences_below = np.arange(presence_positions.shape[1])
+    points_sorted_before = presence_positions - _row_starts(sorted_scores)
+    presences_sorted_before = np.arange(presence_positions.shape[1])
     return _SortedClasses(
         absences=_ClassScores(sorted_scores.take(absence_positions), weights=None),
         presences=_ClassScores(sorted_scores.take(presence_positions), weights=None),
-        absences_below=points_below - presences_below,
+        absences_below=points_sorted_before - presences_sorted_before,
     )
 
 

@@ -94,8 +94,8 @@ class Scale:
         ``exclusive`` says that the outputs are rival classes, so that logits take a softmax.
         """
         if exclusive and self.transform == "logits":
-            odds = np.exp(predicted - predicted.max(axis=-1, keepdims=True))
-            in_units = odds / odds.sum(axis=-1, keepdims=True)
+            relative_probabilities = np.exp(predicted - predicted.max(axis=-1, keepdims=True))
+            in_units = relative_probabilities / relative_probabilities.sum(axis=-1, keepdims=True)
         else:
             in_units = self.inverse(predicted)
         return in_units if self.clip is None else np.clip(in_units, *self.clip)

@@ -40,7 +40,7 @@ class Scorer:
         A target that no row has gets NaN.
         """
         *case_shape, point_count, output_count = predicted.shape
-        cases = predicted.reshape(-1, point_count, output_count)
+        cases = predicted.reshape(-1, point_count, output_count)  # (case, point, output)
         skill = np.full((len(self.metrics), len(cases), self.observed.shape[1]), np.nan)
         cases_per_batch = max(1, _VALUES_IN_CACHE // (point_count * output_count))
         for start in range(0, len(cases), cases_per_batch):
@@ -93,11 +93,11 @@ class Scorer:
 
         # With no transform or clip the two spaces are one, and their metrics are computed once.
         skill_so_far: dict[tuple[Formula, Fit], np.ndarray] = {}
-        skills = []
+        skill_by_metric = []
         with np.errstate(all="ignore"):
             for metric in self.metrics:
                 fit = fit_in_model_space if metric.in_model_space else fit_in_units
                 if (metric.formula, fit) not in skill_so_far:
                     skill_so_far[metric.formula, fit] = metric.formula(fit)
-                skills.append(skill_so_far[metric.formula, fit])
-        return skills
+                skill_by_metric.append(skill_so_far[metric.formula, fit])
+        return skill_by_metric

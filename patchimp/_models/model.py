@@ -196,9 +196,9 @@ def _default_inputs(
     if has_patches and adapter.layout != "table":
         return Inputs(layout=adapter.layout).bind(store, targets)
     if not is_bare_array:
-        named_columns = _table_of_named_columns(adapter, store, targets)
-        if named_columns is not None:
-            return named_columns
+        named_inputs = _table_of_named_columns(adapter, store, targets)
+        if named_inputs is not None:
+            return named_inputs
     return Inputs([1] if has_patches else None, layout="table").bind(store, targets)
 
 
@@ -212,30 +212,30 @@ class _ColumnOrigin(NamedTuple):
 def _table_of_named_columns(
     adapter: Adapter, store: xr.Dataset, targets: Collection[str]
 ) -> BoundInputs | None:
-    """Return a table of the columns that the model names; None if it names none.
+    """Return inputs that make a table of the columns that the model names; None if it has none.
 
     A name is a channel's centre cell, a column of the store, or a mean such as ``slope_mean5``.
     """
     catalogue = Catalogue(store)
     channels = list(catalogue.feature_of_patch_channel)
-    columns = [
+    store_columns = [
         name
         for name, variable_name in catalogue.key_of_name.items()
         if store.variables[variable_name].ndim == 1
     ]
-    window_means = []
+    window_mean_names = []
     if channels:
         stored_window = min(store.variables["patches"].shape[-2:])
         for window in range(2, stored_window + 1):
-            window_means += [f"{channel}_mean{window}" for channel in channels]
+            window_mean_names += [f"{channel}_mean{window}" for channel in channels]
 
-    model_columns = adapter.columns([*channels, *columns, *window_means])
+    model_columns = adapter.columns([*channels, *store_columns, *window_mean_names])
     if not model_columns:
         return None
-    origins = [_column_origin(name, channels, columns) for name in model_columns]
+    origins = [_column_origin(name, channels, store_columns) for name in model_columns]
     parts = []
-    for part, neighbours in groupby(origins, key=lambda origin: origin.part):
-        parts.append(catalogue.part(part, [origin.channel for origin in neighbours]))
+    for part, adjacent_origins in groupby(origins, key=lambda origin: origin.part):
+        parts.append(catalogue.part(part, [origin.channel for origin in adjacent_origins]))
     check_no_target(parts, targets)
     return BoundInputs(parts, "table")
 

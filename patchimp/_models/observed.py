@@ -28,12 +28,14 @@ def target_columns(store: xr.Dataset, target: object) -> dict[str, pd.Series]:
     check_same_order(table_index(store), target, "target")
     if isinstance(target, list) and not target:
         return {}
-    variable_of = table_columns(store)
-    if isinstance(target, str) and target in variable_of:
-        variable_of = {target: variable_of[target]}  # no other column need be read
-    columns = {name: as_series(store.variables[key]) for name, key in variable_of.items()}
-    names = resolve_targets(columns, store.sizes["point"], target)
-    return {name: _with_proper_dtype(stored_target(store, name, columns[name])) for name in names}
+    key_of_column = table_columns(store)
+    if isinstance(target, str) and target in key_of_column:
+        key_of_column = {target: key_of_column[target]}  # no other column need be read
+    columns = {name: as_series(store.variables[key]) for name, key in key_of_column.items()}
+    target_names = resolve_targets(columns, store.sizes["point"], target)
+    return {
+        name: _with_proper_dtype(stored_target(store, name, columns[name])) for name in target_names
+    }
 
 
 def _with_proper_dtype(column: pd.Series) -> pd.Series:
@@ -77,7 +79,7 @@ class Targets:
         any_model_is_classifier = any(scale.of_classes for scale in scales) or any(
             labels is not None and len(labels) > 0 for labels in model_classes
         )
-        classes = []
+        classes = []  # for each target, its labels; none for a quantity
         for name, column in columns.items():
             if any_model_is_classifier or not _looks_like_a_quantity(column):
                 classes.append(_classes_of_target(name, column, scored_rows, model_classes))
@@ -105,7 +107,7 @@ class Targets:
         return lowest < highest
 
     def check_scorable(self, model: str, rows: np.ndarray, scale: Scale) -> None:
-        """Refuse the rows at these positions if a metric has no value there for a named model."""
+        """Refuse the rows at these positions if the model of this name cannot be scored there."""
         is_transform_of_a_quantity = scale.name is not None and not scale.of_classes
         if is_transform_of_a_quantity and self.kind != "continuous":
             raise PatchimpError(
@@ -183,8 +185,8 @@ def _classes_of_target(
             declared.extend(labels)
 
     if all(labels is not None and len(labels) > 1 for labels in model_classes):
-        observed = column.iloc[scored_rows].dropna().unique().tolist()
-        undeclared = [label for label in observed if label not in declared]
+        observed_labels = column.iloc[scored_rows].dropna().unique().tolist()
+        undeclared = [label for label in observed_labels if label not in declared]
         if undeclared:
             raise PatchimpError(
                 f"Target {name!r} holds {listing(undeclared)}, but the model's classes are "
@@ -192,9 +194,9 @@ def _classes_of_target(
                 "with Model(classes=...), or leave out the rows of classes that it never saw."
             )
     else:
-        observed = column.dropna().unique().tolist()
+        observed_labels = column.dropna().unique().tolist()
 
-    classes = list(dict.fromkeys([*observed, *declared]))
+    classes = list(dict.fromkeys([*observed_labels, *declared]))
     if len(classes) > MOST_CLASSES:
         raise PatchimpError(
             f"Target {name!r} would have {len(classes):,} classes, such as {listing(classes, 3)}; "
@@ -216,12 +218,12 @@ def _with_constant_targets_settled(
 
     A species that was never found, say, shows only one of its two classes.
     """
-    targets = list(zip(classes, are_constant, strict=True))
+    classes_and_constancy = list(zip(classes, are_constant, strict=True))
     classes_of_varied = [
-        target_classes for target_classes, is_constant in targets if not is_constant
+        target_classes for target_classes, is_constant in classes_and_constancy if not is_constant
     ]
     settled = []
-    for target_classes, is_constant in targets:
+    for target_classes, is_constant in classes_and_constancy:
         is_in_doubt = is_constant and len(target_classes) < 2
         settled.append(
             _classes_of_constant(target_classes, classes_of_varied)

@@ -87,7 +87,7 @@ class Outputs:
         return matrix
 
     def names_in(self, raw: RawOutput, row_count: int) -> list[str]:
-        """Name each value that a model returns for a row, where no target names them."""
+        """Name the returned heads, or else number a row's values, where no target names them."""
         picked = self._picked(raw, row_count)
         if isinstance(picked, Mapping | pd.DataFrame):
             return [str(name) for name in picked]
@@ -186,16 +186,16 @@ class Outputs:
             raise self._wrong_width(matrix, column_classes)
         last_is_second_class = column_classes[-1] == classes[1]
         if matrix.shape[1] == 1:
-            of_last = matrix[:, 0]
+            for_last_class = matrix[:, 0]
             if last_is_second_class:
-                return of_last
-            return -of_last if self.scale.of_classes else 1 - of_last
+                return for_last_class
+            return -for_last_class if self.scale.of_classes else 1 - for_last_class
 
-        of_first, of_second = matrix.T if last_is_second_class else matrix.T[::-1]
+        for_first_class, for_second_class = matrix.T if last_is_second_class else matrix.T[::-1]
         if self.scale.name == "scores":
-            return of_second - of_first
+            return for_second_class - for_first_class
         self._check_class_columns(matrix)
-        return of_second - of_first if self.returns_logits else of_second
+        return for_second_class - for_first_class if self.returns_logits else for_second_class
 
     def _in_class_order(self, matrix: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
         """Rearrange the model's columns as (row, class), in the order of the run's ``classes``."""

@@ -28,7 +28,7 @@ def checked_output(output: object) -> Output:
         if not choices or len(set(choices)) < len(choices):
             raise _invalid_output(output)
         return choices
-    return _position_or_name(output, output)
+    return _position_or_name(choice=output, whole_output=output)
 
 
 def _position_or_name(choice: object, whole_output: object) -> int | str:
@@ -192,10 +192,10 @@ class Picker:
 
     def _has_channels_last(self, shape: tuple[int, ...]) -> bool:
         """Tell the layout of 4-D maps from which two axes are square, or else from the inputs'."""
-        _, first, middle, last = shape
-        if first == middle and middle != last:
+        _, first_size, middle_size, last_size = shape
+        if first_size == middle_size and middle_size != last_size:
             return True
-        if first != middle and middle == last:
+        if first_size != middle_size and middle_size == last_size:
             return False
         return self.channels_last
 

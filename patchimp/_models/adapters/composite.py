@@ -118,15 +118,18 @@ def _mean_of_trees(
     """Predict as a forest does, without scikit-learn's job loop, so that threads can share it."""
     matrix = forest._validate_X_predict(table)
     tree_count = len(forest.estimators_)
-    votes = (getattr(tree, method_name)(matrix, check_input=False) for tree in forest.estimators_)
+    predictions_by_tree = (
+        getattr(tree, method_name)(matrix, check_input=False) for tree in forest.estimators_
+    )
     if method_name == "predict" or forest.n_outputs_ == 1:
-        return np.divide(sum(votes), tree_count)
+        return np.divide(sum(predictions_by_tree), tree_count)
 
     # A classifier of several targets gives a list, with the probabilities of each.
-    sums_by_target = next(votes)
-    for tree_votes in votes:
+    sums_by_target = next(predictions_by_tree)
+    for tree_predictions in predictions_by_tree:
         sums_by_target = [
-            total + vote for total, vote in zip(sums_by_target, tree_votes, strict=True)
+            total + probabilities
+            for total, probabilities in zip(sums_by_target, tree_predictions, strict=True)
         ]
     return [total / tree_count for total in sums_by_target]
 

@@ -173,6 +173,7 @@ def _check_fitted(estimator: Estimator) -> None:
 def _batch_rows(estimator: Estimator) -> int:
     """Return the most rows for one call: few, if a kernel or a hidden layer makes each row wide."""
     last_step = last_step_of(estimator)
+    # A kernel has a column for each training row that the estimator keeps.
     kernel_widths = [np.shape(getattr(last_step, name, ()))[0] for name in _KERNEL_ROWS]
     layer_widths = [len(biases) for biases in getattr(last_step, "intercepts_", [])]
     widest = max(1, *kernel_widths, *layer_widths)
@@ -184,11 +185,13 @@ def _dropped_columns(estimator: Estimator) -> frozenset[str]:
     first_step = first_step_of(estimator)
     if not hasattr(first_step, "transformers_") or not hasattr(first_step, "feature_names_in_"):
         return frozenset()
-    name, transformer, columns = first_step.transformers_[-1]
+    name, transformer, column_selector = first_step.transformers_[-1]
     if (name, transformer) != ("remainder", "drop"):
         return frozenset()
-    are_positions_or_mask = np.asarray(columns).dtype.kind in "ib"
-    column_names = first_step.feature_names_in_[columns] if are_positions_or_mask else columns
+    are_positions_or_mask = np.asarray(column_selector).dtype.kind in "ib"
+    column_names = (
+        first_step.feature_names_in_[column_selector] if are_positions_or_mask else column_selector
+    )
     return frozenset(map(str, column_names))
 
 

@@ -60,7 +60,7 @@ class KerasAdapter(NetworkAdapter):
     def _compile(self) -> None:
         """Wrap the forward pass as a function of NumPy arrays, compiled if the model allows."""
         self.jit = _may_compile(self.predictor)
-        self._compiled = Compiled(self.forward, self.predictor.variables, self.jit)
+        self._compiled = Compiled(self.forward, self.predictor.variables, jit=self.jit)
 
     def __call__(self, *arguments: Argument) -> RawOutput:
         """Predict in batches of the size that the model fixes, or else of one that is compiled."""
@@ -237,7 +237,7 @@ def _declared_inputs(model: keras.Layer) -> list[DeclaredInput]:
 
 
 def _custom_objects(model: keras.Layer) -> dict[str, object]:
-    """Return the user's own layer classes and functions, which a worker may be unable to import."""
+    """Map registered names to the user's own layer classes and functions, for workers to load."""
     classes_and_functions: list[Callable[..., object]] = []
     for layer in _all_layers(model):
         classes_and_functions.append(type(layer))

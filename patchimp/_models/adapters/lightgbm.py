@@ -23,6 +23,7 @@ class LightGBMAdapter(EstimatorAdapter):
         return None if names == names_for_an_array else names
 
     def fitted_width(self) -> int | None:
+        """Return how many columns it was fitted on."""
         return self.booster.num_feature()
 
     def predict(self, *arguments: Argument) -> RawOutput:

@@ -191,10 +191,12 @@ def _as_declared(session_input: NodeArg) -> DeclaredInput:
 
 
 def _score_names(session: InferenceSession) -> list[str]:
-    """Name the outputs to score: not a classifier's labels, which come beside its probabilities."""
+    """Name the outputs that hold floats, so not a classifier's labels; all if none does."""
     outputs = session.get_outputs()
-    floats = [output for output in outputs if "float" in output.type or "double" in output.type]
-    return [output.name for output in floats or outputs]
+    float_outputs = [
+        output for output in outputs if "float" in output.type or "double" in output.type
+    ]
+    return [output.name for output in float_outputs or outputs]
 
 
 def _class_labels(graph: GraphProto) -> list[Label] | None:

@@ -12,4 +12,5 @@ class PyGAMAdapter(EstimatorAdapter):
             raise not_fitted(self.predictor)
 
     def fitted_width(self) -> int | None:
+        """Return how many columns it was fitted on."""
         return self.predictor.statistics_["m_features"]

@@ -186,7 +186,7 @@ class StatsmodelsAdapter(Adapter):
 
     def _find_offset_columns(self) -> dict[str, str]:
         """Return the columns that hold the "offset" and "exposure", which `predict` would omit."""
-        columns = {}
+        columns = {}  # a column's name, by "offset" or "exposure"
         for option in ("offset", "exposure"):
             setting = self.predict_kwargs.get(option)  # a column's name, or one number
             as_fitted = getattr(self.model, option, None)
@@ -250,7 +250,7 @@ def _formula_spec(model: StatsModel) -> formula.FormulaSpec | None:
 
 
 def _fitted_table(model: StatsModel) -> pd.DataFrame:
-    """Return the rows that the model was fitted on, with its response if that has a name."""
+    """Return the training rows: a formula's whole frame, or predictors and a named response."""
     if _has_formula(model):
         table = pd.DataFrame(model.data.frame).rename(columns=str).reset_index(drop=True)
         return table.drop(index=getattr(model.data, "missing_row_idx", []))
@@ -300,20 +300,20 @@ def _response_levels(response: pd.DataFrame, table: pd.DataFrame) -> list[Label]
     In such a name, ``y`` is the formula's term and ``False`` the level. Each class has the type
     that it has in the fitted ``table``. Other responses give None.
     """
-    terms, levels = set(), []
+    terms, level_texts = set(), []
     for name in response.columns:
         match = _LEVEL_COLUMN.fullmatch(str(name))
         if match is None:
             return None
         terms.add(match["term"])
-        levels.append(match["level"])
-    if len(levels) < 2 or len(terms) > 1:
+        level_texts.append(match["level"])
+    if len(level_texts) < 2 or len(terms) > 1:
         return None
 
-    target_columns = formula.columns_read(terms, table.columns)
-    labels = table[target_columns[0]].drop_duplicates().tolist() if target_columns else []
+    response_columns = formula.columns_read(terms, table.columns)
+    labels = table[response_columns[0]].drop_duplicates().tolist() if response_columns else []
     label_of = {str(label): label for label in labels}
-    return [label_of[level] if level in label_of else _as_literal(level) for level in levels]
+    return [label_of[level] if level in label_of else _as_literal(level) for level in level_texts]
 
 
 def _as_literal(text: str) -> Label:

@@ -97,8 +97,8 @@ def _in_declared_shape(array: np.ndarray, declared: DeclaredInput) -> np.ndarray
         return array
     if len(declared.shape) == 1 and array.shape[1:] == (1,):
         array = array[:, 0]
-    sizes = zip(declared.shape[1:], array.shape[1:], strict=False)
-    sizes_fit = all(wanted is None or wanted == size for wanted, size in sizes)
+    wanted_and_given_sizes = zip(declared.shape[1:], array.shape[1:], strict=False)
+    sizes_fit = all(wanted is None or wanted == size for wanted, size in wanted_and_given_sizes)
     if len(declared.shape) != array.ndim or not sizes_fit:
         raise PatchimpError(
             f"The network's input {declared.name!r} takes rows shaped {declared.shape[1:]} but "
@@ -167,7 +167,7 @@ def _concatenate_batches(batches: Sequence[np.ndarray], batch_size: int) -> np.n
 
 
 def batch_bytes_for(weight_bytes: int, least: int = _CACHE_BYTES) -> int:
-    """Return the size of a network's batches, in bytes, from that of its weights.
+    """Return a batch's bytes: half the network's weights, from ``least`` to `BATCH_BYTES`.
 
     Batches fit the cache, unless large weights, which each call reads anew, need more rows.
     """

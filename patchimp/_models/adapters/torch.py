@@ -48,8 +48,10 @@ class TorchAdapter(NetworkAdapter):
         """Take the plain module out of the predictor, and note its inputs and its float dtype."""
         self.predictor, declared = _module_and_inputs(predictor)
         self.declare(declared, usual_layout="channels_first")
-        floats = [tensor for tensor in _tensors(self.predictor) if tensor.is_floating_point()]
-        self.dtype = floats[0].dtype if floats else torch.float32
+        float_tensors = [
+            tensor for tensor in _tensors(self.predictor) if tensor.is_floating_point()
+        ]
+        self.dtype = float_tensors[0].dtype if float_tensors else torch.float32
 
     def name_inputs(self, names: Sequence[str]) -> None:
         """Note the names of the parts, by which the module is to get its arguments."""
@@ -72,7 +74,7 @@ class TorchAdapter(NetworkAdapter):
 
     def _copy_to_device(self) -> None:
         """Make the copy of the user's module from which each thread's copy is then taken."""
-        self._devices = self.device, _device_of(self.predictor)
+        self._devices = self.device, _device_of(self.predictor)  # the copies', and the original's
         with self.locked_devices():
             self._module_to_copy = _private_copy(self.predictor, self.device)
         self._idle_copies: list[torch.nn.Module] = []
@@ -195,8 +197,10 @@ def _without_guards(exported: torch.fx.GraphModule) -> torch.nn.Module:
 def _exported_inputs(exported: torch.fx.GraphModule) -> list[DeclaredInput]:
     """Return the tensors that an exported graph takes, named by their keys if it takes a dict."""
     nodes = exported.graph.find_nodes(op="placeholder")
-    parameters = [_as_exported(name) for name in inspect.signature(exported.forward).parameters]
-    names = [_key_of_input(node.name, parameters) for node in nodes]
+    parameter_names = [
+        _as_exported(name) for name in inspect.signature(exported.forward).parameters
+    ]
+    names = [_key_of_input(node.name, parameter_names) for node in nodes]
     if len(set(names)) < len(names):
         names = [node.name for node in nodes]
 
@@ -229,6 +233,7 @@ def _key_of_input(input_name: str, parameters: Sequence[str]) -> str:
 
 
 def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Return the parameters and then the buffers of a module and of all its submodules."""
     return itertools.chain(module.parameters(), module.buffers())
 
 

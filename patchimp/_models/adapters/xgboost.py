@@ -18,6 +18,7 @@ class XGBoostAdapter(EstimatorAdapter):
     """Calls a wrapper as any estimator, and gives a bare `Booster` its `DMatrix`."""
 
     def read_model(self, predictor: Predictor) -> None:
+        """Read it as any estimator, and note its objective and its number of classes."""
         self.is_booster = isinstance(predictor, xgboost.Booster)
         super().read_model(predictor)
         booster = self.predictor if self.is_booster else self.predictor.get_booster()
@@ -28,9 +29,11 @@ class XGBoostAdapter(EstimatorAdapter):
             self.thread_safe = False
 
     def fitted_names(self) -> list[str] | None:
+        """Return the names of the columns that it was fitted on, if they had any."""
         return self.predictor.feature_names if self.is_booster else super().fitted_names()
 
     def fitted_width(self) -> int | None:
+        """Return how many columns it was fitted on."""
         return self.predictor.num_features() if self.is_booster else super().fitted_width()
 
     def predict(self, *arguments: Argument) -> RawOutput:
