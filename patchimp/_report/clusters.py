@@ -112,7 +112,9 @@ class Clusters:
                 count *= 2
             return []
 
-        return first_allowed(_FINE_COUNT, np.inf) + first_allowed(_COARSE_COUNT, _COARSE_COUNT)
+        return first_allowed(_FINE_COUNT, most=np.inf) + first_allowed(
+            _COARSE_COUNT, most=_COARSE_COUNT
+        )
 
     def _compact_clustering(self, is_used: np.ndarray, count: int) -> Clustering | None:
         """Divide the points in a mask into compact clusters; None if there are too few places."""
@@ -135,12 +137,12 @@ def in_words(clusterings_of_intervals: Sequence[Sequence[Clustering]]) -> str:
     if not clusterings_of_intervals:
         return ""
     finest_name = clusterings_of_intervals[0][0].name
-    counts: set[int] = set()
+    cluster_counts: set[int] = set()
     for _, *spatial in clusterings_of_intervals:
-        counts.update(clustering.spatial_count for clustering in spatial)
-    if not counts:
+        cluster_counts.update(clustering.spatial_count for clustering in spatial)
+    if not cluster_counts:
         return finest_name
-    *finer, coarsest = [finest_name, *map(str, sorted(counts, reverse=True))]
+    *finer, coarsest = [finest_name, *map(str, sorted(cluster_counts, reverse=True))]
     return f"the widest of {', '.join(finer)} and {coarsest} spatial clusters"
 
 
@@ -157,12 +159,11 @@ def few_clusters_warning(
         weights_by_noun["presences"] = np.where(is_present, weights, 0)
         weights_by_noun["absences"] = np.where(is_present, 0, weights)
     for noun, counted_weights in weights_by_noun.items():
-        sizes = np.bincount(cluster_of_point, counted_weights)
-        effective_count = (
-            sizes.sum() ** 2 / np.square(sizes).sum()
-        )  # Kish's count of equal clusters
+        cluster_weights = np.bincount(cluster_of_point, counted_weights)
+        # Kish's count of equal clusters.
+        effective_count = cluster_weights.sum() ** 2 / np.square(cluster_weights).sum()
         if effective_count < _ENOUGH_CLUSTERS - 0.5:
-            count = np.count_nonzero(sizes)
+            count = np.count_nonzero(cluster_weights)
             uneven = (
                 f", as good as {effective_count:.0f} of equal size"
                 if effective_count < count - 1
@@ -218,9 +219,9 @@ def _blocks(result: xr.Dataset, size: Within) -> Clustering:
     """Return square blocks, whose size is a number or a distance such as "10 km"."""
     if isinstance(size, str) and metres(size) is None:
         raise unknown("column", size, ["auto", "locations", *table_columns(result)])
-    numbers = strata(result, size, "clusters")
+    block_of_point = strata(result, size, "clusters")
     side = size if isinstance(size, str) else f"side {size:g}"
-    return Clustering(f"{numbers.max() + 1:,} blocks of {side}", numbers)
+    return Clustering(f"{block_of_point.max() + 1:,} blocks of {side}", block_of_point)
 
 
 def _renumbered(cluster_of_point: np.ndarray, is_used: np.ndarray) -> np.ndarray:

@@ -93,14 +93,16 @@ def compare(
         )
     facets_of_result = {name: facets_of(named[name], metric, target, by) for name in named}
     keys, joined_tables = [], []
-    for facets in _matched_facets(facets_of_result):
-        tables_of_group = _tables_by_group(facets, combine)
-        margins_of_group = {} if ci is None else _margins_by_group(facets, ci, clusters, combine)
-        first = next(iter(facets.values()))
-        for group, tables in tables_of_group.items():
+    for facet_of_column in _matched_facets(facets_of_result):
+        tables_of_group = _tables_by_group(facet_of_column, combine)
+        margins_of_group = (
+            {} if ci is None else _margins_by_group(facet_of_column, ci, clusters, combine)
+        )
+        first = next(iter(facet_of_column.values()))
+        for group, table_of_column in tables_of_group.items():
             margins = None if ci is None else margins_of_group.get(group, {})
             keys.append(first.key if by is None else first.key | {"group": group})
-            joined_tables.append(_side_by_side(tables, facets, margins))
+            joined_tables.append(_side_by_side(table_of_column, facet_of_column, margins))
     return stacked(keys, joined_tables)
 
 
@@ -112,10 +114,10 @@ def _matched_facets(facets_of_result: dict[str, list[Facet]]) -> list[dict[str, 
 
     def results_differ_in(key_name: str) -> bool:
         """Tell whether the results have different targets, or different families."""
-        labels_of_results = set()
+        distinct_label_sets = set()
         for facets in facets_of_result.values():
-            labels_of_results.add(frozenset(facet.key.get(key_name) for facet in facets))
-        return len(labels_of_results) > 1
+            distinct_label_sets.add(frozenset(facet.key.get(key_name) for facet in facets))
+        return len(distinct_label_sets) > 1
 
     if results_differ_in("target"):
         raise PatchimpError(
@@ -137,7 +139,10 @@ def _matched_facets(facets_of_result: dict[str, list[Facet]]) -> list[dict[str, 
 def _tables_by_group(
     facets: dict[str, Facet], combine: str
 ) -> dict[Hashable, dict[str, pd.DataFrame]]:
-    """Return the ranked tables by group and then by name. Without `by`, the one group is None."""
+    """Return the ranked tables by group and then by their facet's name.
+
+    Without `by`, the one group is None.
+    """
     tables: dict[Hashable, dict[str, pd.DataFrame]] = {}
     for name, facet in facets.items():
         for ranked in rankings(facet, combine):

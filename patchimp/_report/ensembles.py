@@ -86,7 +86,7 @@ class ScoredPoints:
         Points count if they have a weight above 0, and are in the mask ``is_counted``.
         """
         is_scored = scored_points(result)
-        self.weights = result.variables["weight"].values.astype(float)
+        self.weights = result.variables["weight"].values.astype(float)  # (point,)
         self.is_scored = is_scored & is_counted & (self.weights > 0)  # (model, point)
         self._ensemble_weights = ensemble_weights(result)
         self._model_numbers_by_fold_set = fold_sets(is_scored, names(result, "transform"))
@@ -129,15 +129,17 @@ class ScoredPoints:
         """
         is_scored = self.is_scored & point_mask  # (model, point)
         # (set, point)
-        is_covered_by_set = np.array([is_scored[list(models)].any(axis=0) for models in model_sets])
+        is_covered_by_set = np.array(
+            [is_scored[list(model_numbers)].any(axis=0) for model_numbers in model_sets]
+        )
         times_covered = is_covered_by_set.sum(axis=0)
         total_weight = self.weights[times_covered > 0].sum()
         ensembles = []
-        for models, is_covered in zip(model_sets, is_covered_by_set, strict=True):
+        for model_numbers, is_covered in zip(model_sets, is_covered_by_set, strict=True):
             rows = np.flatnonzero(is_covered)
             if not rows.size:
                 continue
-            members = [self._member(model, is_scored[model], rows) for model in models]
+            members = [self._member(model, is_scored[model], rows) for model in model_numbers]
             members = [member for member in members if member.rows.size]
             split_weights = self.weights[rows] / times_covered[rows]
             # Weights are relative, so an even split is no reason to round them.
@@ -157,7 +159,7 @@ class ScoredPoints:
         )
 
 
-def fold_sets(is_scored: np.ndarray, transforms: Sequence[str]) -> list[list[int]]:
+def fold_sets(is_scored: np.ndarray, transform_of_model: Sequence[str]) -> list[list[int]]:
     """Sort models into sets that score no point twice, given which (model, point) were scored.
 
     Each model joins the first set that has its transform and none of its points. Below, two folds
@@ -171,7 +173,7 @@ def fold_sets(is_scored: np.ndarray, transforms: Sequence[str]) -> list[list[int
     for model, is_scored_by_model in enumerate(is_scored):
         for models, is_taken in zip(model_sets, masks_of_sets, strict=True):
             if (
-                transforms[models[0]] == transforms[model]
+                transform_of_model[models[0]] == transform_of_model[model]
                 and not (is_taken & is_scored_by_model).any()
             ):
                 models.append(model)

@@ -16,10 +16,10 @@ def facets_of(
 ) -> list[Facet]:
     """Check a result, and return a facet for each family of each of its targets."""
     kind = kind_of(result)
-    targets = by_target(result, metric, target)
+    result_of_target = by_target(result, metric, target)
     facets = []
-    for name, of_target in targets.items():
-        target_key: Key = {"target": name} if len(targets) > 1 else {}
+    for name, of_target in result_of_target.items():
+        target_key: Key = {"target": name} if len(result_of_target) > 1 else {}
         facets += kind.facets(target_key, of_target, by)
     return facets
 

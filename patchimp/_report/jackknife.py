@@ -33,7 +33,8 @@ class Design(ABC, Generic[OfFeature]):
     ) -> None:
         """Choose the clusterings for an interval, and find whether one is possible at all.
 
-        ``ensembles`` are each result's. ``is_used`` marks the points that the estimate needs.
+        ``ensembles`` has a list for each result. ``is_used`` marks the points that the estimate
+        needs, and may go on past the result's points, to donors that it does not hold.
         """
         self.ensembles = ensembles
         self.clusterings: list[Clustering] = [clusters.finest(is_used)]  # finer ones first

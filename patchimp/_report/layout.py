@@ -100,11 +100,11 @@ class Layout:
         )
 
 
-def loaded(result: xr.Dataset, variables: list[str]) -> xr.Dataset:
+def loaded(result: xr.Dataset, variable_names: list[str]) -> xr.Dataset:
     """Compute some variables in one pass, so that a lazy run's models run once."""
-    if not variables:
+    if not variable_names:
         return result
-    return result.assign(result[variables].reset_coords(drop=True).compute())
+    return result.assign(result[variable_names].reset_coords(drop=True).compute())
 
 
 def not_a_result(value: object, main_variable: str = "importance") -> PatchimpError:

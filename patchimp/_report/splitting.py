@@ -18,7 +18,7 @@ CountedPoints: TypeAlias = Callable[[xr.Dataset], np.ndarray]  # as `Kind.counte
 
 
 def by_family(result: xr.Dataset) -> Iterator[tuple[dict[str, Hashable], xr.Dataset]]:
-    """Yield each family's key and models. Models that name no family are all of one."""
+    """Yield each family's key, and the result for its models. Without families, the key is {}."""
     if "family" not in result.coords:
         yield {}, result
         return
@@ -41,9 +41,8 @@ def groups_of_points(
         )
     is_used = np.asarray(scored_points(result).any(axis=0))  # (point,)
     is_counted = counted_points(result)
-    if (
-        is_counted.any()
-    ):  # one of several targets may be missing everywhere, and still has its groups
+    # One of several targets may be missing everywhere, and still has its groups.
+    if is_counted.any():
         is_used &= is_counted
     group_of_point = np.full(len(is_used), -1)
     group_of_point[is_used], labels = pd.factorize(

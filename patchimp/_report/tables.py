@@ -123,18 +123,20 @@ def rankings(
     """Return one table for the facet, or one for each of its groups of points."""
     if not isinstance(combine, str) or combine not in _WAYS_TO_COMBINE:
         raise unknown("`combine`", combine, _WAYS_TO_COMBINE)
-    measured = facet.kind.importances(facet, combine)
+    importances_of_sets = facet.kind.importances(facet, combine)
     attrs = {"metric": names(facet.result, "metric")[0], "combine": combine}
     if ci is not None:
         deletions = facet.kind.deletions([facet.result], facet.point_masks, clusters, combine)
         uncertainty_of_set, clusters_used = uncertainties(facet, deletions, ci)
         attrs |= {"clusters": clusters_used, "interval": SCOPE}
-        measured = [
+        importances_of_sets = [
             _with_intervals(facet, importances, uncertainty)
-            for importances, uncertainty in zip(measured, uncertainty_of_set, strict=True)
+            for importances, uncertainty in zip(
+                importances_of_sets, uncertainty_of_set, strict=True
+            )
         ]
     ranked = []
-    for key, (result, columns) in zip(facet.keys, measured, strict=True):
+    for key, (result, columns) in zip(facet.keys, importances_of_sets, strict=True):
         table = _ranked(names(result, "feature"), columns | _other_columns(facet, result))
         table.attrs.update(attrs)
         ranked.append(RankedTable(key, result, table))

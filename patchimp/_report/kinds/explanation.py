@@ -77,20 +77,26 @@ def _with_scales_apart(result: xr.Dataset) -> xr.Dataset:
     A scale is a transform. Where that does not fix the units, as for a custom one, and the outputs
     differ widely in spread, each model becomes a family of its own.
     """
-    transforms = names(result, "transform")
-    families = np.broadcast_to(result.coords.get("family", ""), len(transforms)).tolist()
-    scales = ["no transform" if transform == "none" else transform for transform in transforms]
+    transform_of_model = names(result, "transform")
+    family_of_model = np.broadcast_to(
+        result.coords.get("family", ""), len(transform_of_model)
+    ).tolist()
+    scale_of_model = [
+        "no transform" if transform == "none" else transform for transform in transform_of_model
+    ]
     of_unknown_units = defaultdict(list)  # models, by their family and transform
-    for model, (family, transform) in enumerate(zip(families, transforms, strict=True)):
+    for model, (family, transform) in enumerate(
+        zip(family_of_model, transform_of_model, strict=True)
+    ):
         if transform in ANY_SCALE:
             of_unknown_units[family, transform].append(model)
     for models in of_unknown_units.values():
         outputs = result.variables["baseline_prediction"].transpose("model", "point", ...).values
         if on_unlike_scales(outputs[models], ensemble_weights(result)[models]):
             for model in models:
-                scales[model] = names(result, "model")[model]
-    split_families = list(zip(families, scales, strict=True))
-    if len(set(split_families)) == len(set(families)):
+                scale_of_model[model] = names(result, "model")[model]
+    split_families = list(zip(family_of_model, scale_of_model, strict=True))
+    if len(set(split_families)) == len(set(family_of_model)):
         return result
     family_names = [f"{family}, {scale}" if family else scale for family, scale in split_families]
     return result.assign_coords(family=("model", family_names))

@@ -155,13 +155,14 @@ class Kind(ABC):
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:
-        """Return the jackknife of one result's importances, or of its lead over a second's.
+        """Set up, but do not run, the jackknife of a result, or of its lead over a second.
 
-        A second result has the same points and features as the first.
+        A second result has the same points and features as the first. Each (point,) mask is one
+        group of `by`, and gets a design.
         """
 
     def can_be_negative(self, result: xr.Dataset) -> bool:

@@ -58,19 +58,19 @@ class PlainKind(Kind):
         if "draw" not in saved.dims:
             result = result.drop_dims("draw")
             saved = saved.set_dims({"draw": 1, **saved.sizes})
-        draws = saved.transpose("model", "feature", "draw").values
-        of_models = draws.mean(axis=2)
+        importance_by_draw = saved.transpose("model", "feature", "draw").values
+        of_models = importance_by_draw.mean(axis=2)
         columns: Columns = {
             "importance": weighted_mean(of_models, result.variables["n_points"].values),
             "sd_models": sample_sd(of_models, axis=0),
         }
-        result = result.assign(importance=(("model", "feature", "draw"), draws))
+        result = result.assign(importance=(("model", "feature", "draw"), importance_by_draw))
         return [Importances(result, columns)]
 
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:

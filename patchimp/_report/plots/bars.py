@@ -27,9 +27,8 @@ ROWS_WITH_ONE_SCALE = 40  # a taller figure repeats its scale at the top
 _MOST_BARS = 1000
 _MOST_NAMED_MODELS = 6
 _WIDTH = 4.4  # of the axes
-_MOST_HEIGHT_OF_ROWS = (
-    7.5  # Bars get thinner before their rows grow beyond this, which fits a page.
-)
+# Bars get thinner before their rows grow beyond this, which fits a page.
+_MOST_HEIGHT_OF_ROWS = 7.5
 _FILLED_FRACTION = 0.78  # the share of a feature's row that its bars take
 _GREY_UNDER_NAMED_MODELS = "#D5D9DD"
 
@@ -77,8 +76,10 @@ def draw_bars(
     thickness = _FILLED_FRACTION / len(all_series)
     for series_number, series in enumerate(all_series):
         offset = thickness * (series_number + 0.5) - _FILLED_FRACTION / 2
-        centres = pd.Series(np.arange(len(features)) + offset, features)
-        positions = _BarPositions(centres[centres.index.isin(series.table.index)], thickness)
+        y_by_feature = pd.Series(np.arange(len(features)) + offset, features)
+        positions = _BarPositions(
+            y_by_feature[y_by_feature.index.isin(series.table.index)], thickness
+        )
         if each_model:
             legend_entries |= _draw_with_models(
                 ax, series, positions, series_number, is_only_series=len(all_series) == 1
@@ -197,9 +198,8 @@ def _draw_with_models(
     bars = ax.barh(positions.y, importance, 0.94 * positions.thickness, color=fill)
 
     marks = []
-    for model, importance_by_draw in enumerate(
-        series.importances_by_draw(positions.y_by_feature.index)
-    ):  # (feature, draw)
+    of_models = series.importances_by_draw(positions.y_by_feature.index)  # (model, feature, draw)
+    for model, importance_by_draw in enumerate(of_models):
         place_in_bar = (model + 0.5) / series.model_count - 0.5
         dots = ax.errorbar(
             importance_by_draw.mean(axis=1),

@@ -48,25 +48,31 @@ class _Dots(NamedTuple):
 
 def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: DisplayOptions) -> Axes:
     """Draw a panel of the ``top`` features for each series and class, and return the first."""
-    panels, top_features = _by_class(all_series), TopFeatures.of(all_series, top)
-    _check_size(len(panels), len(top_features.features), display)
+    series_of_panels, top_features = _by_class(all_series), TopFeatures.of(all_series, top)
+    _check_size(len(series_of_panels), len(top_features.features), display)
     tick_labels = [
         canvas.wrapped(display.name_of(feature), letters=36) for feature in top_features.features
     ]
-    panel_size = _panel_size(len(panels), tick_labels, display)
-    output_names = [output_of(panel.result) for panel in panels]
+    panel_size = _panel_size(len(series_of_panels), tick_labels, display)
+    output_names = [output_of(panel.result) for panel in series_of_panels]
     if display.ax is None:
-        figure_width = panel_size.width * len(panels) + _width_beside_panels(tick_labels)
+        figure_width = panel_size.width * len(series_of_panels) + _width_beside_panels(tick_labels)
         shares_x_axis = len(set(output_names)) == 1 or len(all_series) == 1
         figure = canvas.new_figure(figure_width, 4)
-        axes = list(figure.subplots(1, len(panels), sharex=shares_x_axis, squeeze=False)[0])
+        axes = list(
+            figure.subplots(1, len(series_of_panels), sharex=shares_x_axis, squeeze=False)[0]
+        )
     else:
         figure, axes = display.ax.figure.figure, [display.ax]
 
-    all_points = [PointValues(panel.result) for panel in panels]
-    all_dots = [_dots(points, top_features.features, panel_size) for points in all_points]
+    points_of_panels = [PointValues(panel.result) for panel in series_of_panels]
+    dots_of_panels = [
+        _dots(points, top_features.features, panel_size) for points in points_of_panels
+    ]
     letters_per_line = int(panel_size.width * 15) + 5
-    for ax, panel, dots, output_name in zip(axes, panels, all_dots, output_names, strict=True):
+    for ax, panel, dots, output_name in zip(
+        axes, series_of_panels, dots_of_panels, output_names, strict=True
+    ):
         _draw_dots(canvas.styled(ax), dots)
         draw_rows(ax, tick_labels, len(tick_labels) > ROWS_WITH_ONE_SCALE)
         ax.tick_params(labelleft=ax is axes[0])
@@ -76,16 +82,18 @@ def draw_beeswarm(all_series: Sequence[Series], top: int | None, display: Displa
         )
         ax.set_title(canvas.wrapped(panel.name, letters_per_line), **LABEL_STYLE)
     rows_height = panel_size.row_height * len(tick_labels)
-    if any(dots.has_colour_scale.any() for dots in all_dots):
+    if any(dots.has_colour_scale.any() for dots in dots_of_panels):
         _add_low_to_high_bar(axes[-1], shrink=min(1, 2.6 / rows_height))
 
-    sentences = captions.description(all_series) + _caption_key(all_series, top_features, all_dots)
-    if max(points.is_kept.sum() for points in all_points) > panel_size.dots_in_a_row:
+    sentences = captions.description(all_series) + _caption_key(
+        all_series, top_features, dots_of_panels
+    )
+    if max(points.is_kept.sum() for points in points_of_panels) > panel_size.dots_in_a_row:
         sentences.append(
             f"Each row shows {panel_size.dots_in_a_row:,} points, evenly spaced in rank from "
             "the least to the most."
         )
-    caption = display.caption_lines(sentences, panel_size.width * len(panels))
+    caption = display.caption_lines(sentences, panel_size.width * len(series_of_panels))
     if len(axes) == 1:
         canvas.add_caption(axes[0], caption)
     else:

@@ -237,12 +237,12 @@ def add_side_legend(ax: Axes, entries: LegendEntries, title: str | None = None) 
 
 def legend_shape(names: Iterable[str], width: float) -> tuple[int, int]:
     """Return the rows and columns of a legend that is to fit ``width`` inches."""
-    letters = [len(name) + 8 for name in names]  # with the room for its mark
-    if sum(letters) <= width * _CAPTION_LETTERS_PER_INCH:
-        return min(len(letters), 1), max(len(letters), 1)
-    columns_that_fit = int(width * _CAPTION_LETTERS_PER_INCH / max(letters, default=1))
-    columns = max(1, min(len(letters), columns_that_fit))
-    return math.ceil(len(letters) / columns), columns
+    letters_of_entries = [len(name) + 8 for name in names]  # with the room for its mark
+    if sum(letters_of_entries) <= width * _CAPTION_LETTERS_PER_INCH:
+        return min(len(letters_of_entries), 1), max(len(letters_of_entries), 1)
+    columns_that_fit = int(width * _CAPTION_LETTERS_PER_INCH / max(letters_of_entries, default=1))
+    columns = max(1, min(len(letters_of_entries), columns_that_fit))
+    return math.ceil(len(letters_of_entries) / columns), columns
 
 
 def add_heading(

@@ -26,9 +26,9 @@ _MOST_FACTS = 3  # to list, where there are too many series to give each its own
 _LONGEST_NAME_REPEATED = 16  # in letters; the legend has the names in full
 
 
-def in_cells(cells: int) -> str:
+def in_cells(cell_count: int) -> str:
     """Write a count such as "1 cell" or "1,200 cells"."""
-    return "1 cell" if cells == 1 else f"{cells:,} cells"
+    return "1 cell" if cell_count == 1 else f"{cell_count:,} cells"
 
 
 def axis_label(all_series: Sequence[Series]) -> str:
@@ -78,17 +78,19 @@ def description(all_series: Sequence[Series]) -> list[str]:
         return [*sources, "Means over the mapped area, weighted by area on the ground."]
     method = _once_or_by_series(all_series, lambda series: capitalised(method_of(series.result)))
     sample = sample_of(*results)
-    families = {names(result, "family")[0] for result in results if "family" in result.coords}
-    if len(families) > 1:
+    family_names = {names(result, "family")[0] for result in results if "family" in result.coords}
+    if len(family_names) > 1:
         sample += " for each family"
     sentences = [f"{method}.", f"{sample}.", *_donor_sentences(all_series)]
     sentences += _error_sentences(results)
     if "baseline" in all_series[0].table:
         if len(all_series) <= MOST_SERIES:
-            baselines = _once_or_by_series(all_series, _baseline_text)
+            baselines_text = _once_or_by_series(all_series, _baseline_text)
         else:
-            baselines = _range_text([series.table["baseline"].iloc[0] for series in all_series])
-        sentences.append(f"Baseline {metric_in_words(results)}: {baselines}.")
+            baselines_text = _range_text(
+                [series.table["baseline"].iloc[0] for series in all_series]
+            )
+        sentences.append(f"Baseline {metric_in_words(results)}: {baselines_text}.")
     return sentences
 
 
@@ -128,9 +130,9 @@ def method_of(result: xr.Dataset) -> str:
         return method_words(result)
     if _is_exact(result):  # so that its draws played no part
         return re.sub(r"(, \d+ draws?)?$", ", exact", method_words(result), count=1)
-    draws = result.sizes["draw"]
+    draw_count = result.sizes["draw"]
     return re.sub(
-        r"\d+ draws?$", "1 draw" if draws == 1 else f"{draws} draws", method_words(result)
+        r"\d+ draws?$", "1 draw" if draw_count == 1 else f"{draw_count} draws", method_words(result)
     )
 
 

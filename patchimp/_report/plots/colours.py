@@ -50,7 +50,7 @@ class Category(NamedTuple):
 
 
 def commonest(codes: np.ndarray, most: int) -> list[int]:
-    """Return the codes that occur most, in their own order. Negative ones are missing."""
+    """Return up to ``most`` of the commonest codes, ascending. Negative ones are missing."""
     distinct, counts = np.unique(codes[codes >= 0], return_counts=True)
     by_count = distinct[np.argsort(-counts, kind="stable")]
     return sorted(by_count[:most].tolist())

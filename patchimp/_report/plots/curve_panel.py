@@ -85,10 +85,10 @@ class CurvePanel:
         """
         reached = [np.zeros(1 if self.is_centred else 0)]
         for effect in self.effects:
-            lines = [effect.heights, *effect.heights_by_model]
+            height_arrays = [effect.heights, *effect.heights_by_model]
             if with_bands and effect.margins is not None:
-                lines += [effect.heights - effect.margins, effect.heights + effect.margins]
-            for heights in np.hstack(lines).T:
+                height_arrays += [effect.heights - effect.margins, effect.heights + effect.margins]
+            for heights in np.hstack(height_arrays).T:
                 if self.cut_sides and self._x_limits is not None:
                     heights = np.interp(effect.edges.clip(*self._x_limits), effect.edges, heights)
                 reached.append(heights[np.isfinite(heights)])

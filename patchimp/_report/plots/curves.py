@@ -54,19 +54,25 @@ def draw_curves(
     top_features = TopFeatures.of(all_series, top)
     _check_size(curve_names, len(top_features.features), display)
     is_centred = _are_centred(all_series)
-    effects, clusterings = _effects(all_series, top_features.features, ci, clusters, each_model)
+    effects_by_feature, band_clusterings = _effects(
+        all_series, top_features.features, ci, clusters, each_model
+    )
     panels = [
-        CurvePanel(display.name_of(feature), effects[feature], len(curve_names), is_centred)
+        CurvePanel(
+            display.name_of(feature), effects_by_feature[feature], len(curve_names), is_centred
+        )
         for feature in top_features.features
     ]
     axes = _new_axes(panels) if display.ax is None else [display.ax]
 
     # A line says more in a legend than a dot does, so the panels of classes give theirs first.
-    marks: dict[int, Artist] = {}
+    mark_by_curve_number: dict[int, Artist] = {}
     for panel, ax in sorted(zip(panels, axes, strict=True), key=lambda pair: not pair[0].classes):
-        marks |= panel.draw(canvas.styled(ax))
+        mark_by_curve_number |= panel.draw(canvas.styled(ax))
     legend_entries = {
-        curve_names[number]: marks[number] for number in sorted(marks) if curve_names[number]
+        curve_names[number]: mark_by_curve_number[number]
+        for number in sorted(mark_by_curve_number)
+        if curve_names[number]
     }
     bands_are_cut = _set_shared_y_limits(axes, panels)
 
@@ -78,7 +84,7 @@ def draw_curves(
     if ci is not None:
         cut = ", cut off where it is very wide" if bands_are_cut else ""
         sentences.append(
-            f"Bands: {100 * ci:g}% interval for {SCOPE}, from {in_words(clusterings)}{cut}."
+            f"Bands: {100 * ci:g}% interval for {SCOPE}, from {in_words(band_clusterings)}{cut}."
         )
     sentences.append("Rugs: the points' values.")
     if any(panel.cut_sides for panel in panels):
@@ -137,7 +143,7 @@ def _effects(
     If the series differ in units, each one's curves are divided by the SD of its predictions.
     """
     effects: dict[str, list[Effect]] = {feature: [] for feature in features}
-    clusterings = []
+    band_clusterings = []
     first_curve_number, is_scaled = 0, differ_in_units(all_series)
     for series in all_series:
         is_shown = np.isin(names(series.result, "feature"), features)
@@ -152,7 +158,7 @@ def _effects(
                 curve, margins = local_effects.curve(ensemble), None
                 if ci is not None:
                     margins, clusterings_of_band = design.band(curve, ci)
-                    clusterings.append(clusterings_of_band)
+                    band_clusterings.append(clusterings_of_band)
                 effect = Effect(
                     first_curve_number=first_curve_number,
                     edges=curve.edges,
@@ -166,7 +172,7 @@ def _effects(
                 )
                 effects[feature].append(effect)
         first_curve_number += len(_output_names(series))
-    return effects, clusterings
+    return effects, band_clusterings
 
 
 def _new_axes(panels: Sequence[CurvePanel]) -> list[Axes]:
@@ -176,28 +182,32 @@ def _new_axes(panels: Sequence[CurvePanel]) -> list[Axes]:
     column_count = canvas.column_count(
         max(len(narrow_panel_numbers), 1), 4 if len(narrow_panel_numbers) <= 24 else 8
     )
-    rows = [
+    panel_numbers_by_row = [
         narrow_panel_numbers[start : start + column_count]
         for start in range(0, len(narrow_panel_numbers), column_count)
     ]
-    rows += [[number] for number in range(len(panels)) if is_wide[number]]
+    panel_numbers_by_row += [[number] for number in range(len(panels)) if is_wide[number]]
 
     most_classes = max(len(panel.classes) for panel in panels)
     width_that_fits_a_page = max(PAGE_WIDTH - _MARGIN, column_count * _NARROWEST_PANEL)
     grid_width = min(column_count * _PANEL_WIDTH, width_that_fits_a_page)
     width = max(grid_width, most_classes * CLASS_WIDTH, 4.2)
-    room_for_names = sum(max(panels[number].extra_height for number in row) for row in rows)
-    figure = canvas.new_figure(
-        width + _MARGIN, max(len(rows), 1.5) * _PANEL_HEIGHT + room_for_names
+    room_for_names = sum(
+        max(panels[number].extra_height for number in row) for row in panel_numbers_by_row
     )
-    grid = figure.add_gridspec(len(rows), column_count)
-    axes: dict[int, Axes] = {}
-    for row, panel_numbers in enumerate(rows):
+    figure = canvas.new_figure(
+        width + _MARGIN, max(len(panel_numbers_by_row), 1.5) * _PANEL_HEIGHT + room_for_names
+    )
+    grid = figure.add_gridspec(len(panel_numbers_by_row), column_count)
+    ax_by_panel_number: dict[int, Axes] = {}
+    for row, panel_numbers in enumerate(panel_numbers_by_row):
         for column, number in enumerate(panel_numbers):
             place = grid[row, :] if is_wide[number] else grid[row, column]
-            axes[number] = figure.add_subplot(place, sharey=next(iter(axes.values()), None))
-            axes[number].tick_params(labelleft=column == 0)
-    return [axes[number] for number in range(len(panels))]
+            ax_by_panel_number[number] = figure.add_subplot(
+                place, sharey=next(iter(ax_by_panel_number.values()), None)
+            )
+            ax_by_panel_number[number].tick_params(labelleft=column == 0)
+    return [ax_by_panel_number[number] for number in range(len(panels))]
 
 
 def _set_shared_y_limits(axes: Sequence[Axes], panels: Sequence[CurvePanel]) -> bool:

@@ -251,10 +251,17 @@ def _draw_dots(
         colours = class_colours(colour_values.cat.codes.to_numpy()[order], class_names)
         ax.scatter(x, y, c=colours.rgba, **mark_style)
         return colours.entries
-    numbers = colour_values.to_numpy()[order]
-    low, high = central_range(numbers)
+    values_to_colour = colour_values.to_numpy()[order]
+    low, high = central_range(values_to_colour)
     dots = ax.scatter(
-        x, y, c=numbers, cmap=value_colours(), vmin=low, vmax=high, plotnonfinite=True, **mark_style
+        x,
+        y,
+        c=values_to_colour,
+        cmap=value_colours(),
+        vmin=low,
+        vmax=high,
+        plotnonfinite=True,
+        **mark_style,
     )
-    add_colour_bar(ax, dots, colour_name, extend=colour_bar_arrows(numbers, low, high))
+    add_colour_bar(ax, dots, colour_name, extend=colour_bar_arrows(values_to_colour, low, high))
     return {}

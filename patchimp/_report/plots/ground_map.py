@@ -98,21 +98,23 @@ class GroundMap:
         ``hexagons`` is the user's: "auto", a width, or None for dots. Points with no value or no
         weight are left out.
         """
-        xy, weights = coordinates(result), result.variables["weight"].values
+        xy, point_weights = coordinates(result), result.variables["weight"].values
         if xy is None or not np.isfinite(xy).all(axis=1).any():
             raise PatchimpError(
                 "A map needs coordinates, and the result has none. Name them with "
                 "from_table(table, x=..., y=...) or from_arrays(..., x=..., y=...), and run again."
             )
         # (point,)
-        is_shown = np.isfinite(xy).all(axis=1) & np.isfinite(values[:, 0]) & (weights > 0)
+        is_shown = np.isfinite(xy).all(axis=1) & np.isfinite(values[:, 0]) & (point_weights > 0)
         if not is_shown.any():
             raise PatchimpError("No scored point has coordinates. Widen the selection.")
-        crs, (x, y), weights = crs_of(result), xy[is_shown].T, weights[is_shown]
+        crs, (x, y), point_weights = crs_of(result), xy[is_shown].T, point_weights[is_shown]
         if crs is not None and crs.is_geographic and np.ptp(x % 360) < np.ptp(x) - 180:
             x = x % 360  # They lie across the date line.
         frame = MapFrame.about(result, x, y)
-        points = _Places(x, y, values[is_shown] * weights[:, None], weights, np.ones(len(x)))
+        points = _Places(
+            x, y, values[is_shown] * point_weights[:, None], point_weights, np.ones(len(x))
+        )
         locations = points.merged_at(x, y)
 
         metres_per_unit, xy_in_metres = None, ground_xy(result)

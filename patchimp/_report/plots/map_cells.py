@@ -127,7 +127,7 @@ class MapCells:
         return f"Attribution to {change}{output_of(self.dataset)}"
 
     def mean_absolute_attribution(self) -> np.ndarray:
-        """Return each feature's mean over the mapped area."""
+        """Return the (feature,) means over the mapped area, for the features that were read."""
         return np.array(
             [
                 np.average(np.abs(attribution[self.is_mapped]), weights=self.mapped_cell_areas)
@@ -225,7 +225,10 @@ class MapCells:
         return ShadedView(title, values, colours, 0, highest, is_greyed=False, threshold=threshold)
 
     def _of_coloured_cells(self, values: np.ndarray) -> np.ndarray:
-        """Return (row, col) values at the mapped cells, less those greyed as not applicable."""
+        """Pick from (row, col) values a flat array of the mapped cells that are applicable.
+
+        If none is, it holds all the mapped cells.
+        """
         is_in_colour = self.is_mapped & ~self.is_not_applicable
         return values[is_in_colour if is_in_colour.any() else self.is_mapped]
 

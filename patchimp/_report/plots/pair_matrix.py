@@ -74,10 +74,10 @@ def draw_pair_matrix(series: Series, top: int | None, display: DisplayOptions) -
     return ax
 
 
-def with_pair_labels(series: Sequence[Series], labels: Mapping[str, str]) -> dict[str, str]:
+def with_pair_labels(all_series: Sequence[Series], labels: Mapping[str, str]) -> dict[str, str]:
     """Add to the features' labels one for each pair, which is made of those of its two."""
     of_pairs = {}
-    for table in (ranked.table for ranked in series):
+    for table in (ranked.table for ranked in all_series):
         for pair, first, second in table[["first", "second"]].itertuples():
             first_label, second_label = labels.get(first, first), labels.get(second, second)
             if len(pair_name(first_label, second_label)) > _LONGEST_LINE:

@@ -36,11 +36,7 @@ _WHAT_A_FIGURE_NEEDS = {
     "matrix": "A matrix needs a result of Interactions.",
     "map": "A page of maps needs a result of map_attribution.",
 }
-_FIGURES_WITHOUT_INTERVALS = (
-    "beeswarm",
-    "matrix",
-    "map",
-)  # with no room for intervals or single models
+_FIGURES_WITHOUT_INTERVALS = ("beeswarm", "matrix", "map")  # nor have they room for single models
 _USUAL_LEVEL = 0.95
 _ROWS_BY_DEFAULT = 20
 _MOST_BEESWARMS_UNASKED = 4

@@ -77,16 +77,16 @@ def draw_rings(
         if losses.series.name:
             legend_entries[losses.series.name] = line
 
-    ticks = {
+    tick_label_by_x = {
         float(ring): str(ring) for ring in range(0, farthest_ring + 1, 1 + farthest_ring // 12)
     }
-    ticks[0] = "0\n(centre)"
+    tick_label_by_x[0] = "0\n(centre)"
     has_bars = any(len(losses.all_rings_at_once) for losses in all_losses)
     if has_bars:
-        ticks[bars_middle] = "All but\nthe centre"
+        tick_label_by_x[bars_middle] = "All but\nthe centre"
         ax.axvline(rings_end, color=MID_GREY, linewidth=0.6)
     ax.axhline(0, color=NEAR_BLACK, linewidth=0.8, zorder=1)
-    ax.set_xticks(list(ticks), list(ticks.values()))
+    ax.set_xticks(list(tick_label_by_x), list(tick_label_by_x.values()))
     ax.set_xlim(-0.5, rings_end + room_for_bars if has_bars else rings_end)
     ax.set_xlabel("Distance of the swapped ring from the point (cells)", **LABEL_STYLE)
     ax.set_ylabel(canvas.wrapped(captions.axis_label(all_series), letters=40), **LABEL_STYLE)
@@ -114,10 +114,10 @@ def split_by_place(series: Series) -> list[Series]:
         features_here = feature_of_row[is_here]
         table = rows[is_here].set_axis(features_here).reindex(features)
         table = table.assign(ranking=range(len(features)))[features.isin(features_here)]
-        cells = captions.in_cells(rows["cells"][is_here].iloc[0])
+        cell_count_text = captions.in_cells(rows["cells"][is_here].iloc[0])
         of_places.append(
             series._replace(
-                name=qualified(series.name, f"{place} ({cells})"),
+                name=qualified(series.name, f"{place} ({cell_count_text})"),
                 result=series.result.isel(feature=is_here).assign_coords(feature=features_here),
                 table=table.drop(columns="cells"),
             )
@@ -137,9 +137,8 @@ def _draw_line(
     middles = (nearest + farthest) / 2
     ax.hlines(rings["importance"], nearest, farthest, color=colour, linewidth=3, alpha=0.35)
     if each_model and len(rings):
-        model_importances = losses.series.importances_by_draw(rings.index).mean(
-            axis=2
-        )  # (model, ring)
+        # (model, ring)
+        model_importances = losses.series.importances_by_draw(rings.index).mean(axis=2)
         ax.plot(middles, model_importances.T, color=colour, linewidth=0.5, alpha=0.35)
     _draw_intervals(ax, middles, rings, colour)
     [line] = ax.plot(

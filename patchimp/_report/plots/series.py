@@ -31,6 +31,7 @@ class Series(NamedTuple):
 
     @property
     def model_count(self) -> int:
+        """The number of models in the result, or 1 for a map, which holds their mean."""
         return self.result.sizes.get("model", 1)
 
     @property
@@ -49,12 +50,12 @@ class Series(NamedTuple):
 
     def importances_by_draw(self, features: pd.Index) -> np.ndarray:
         """Return each model's own importances of some features, as (model, feature, draw)."""
-        columns = pd.Index(names(self.result, "feature")).get_indexer(features)
+        feature_numbers = pd.Index(names(self.result, "feature")).get_indexer(features)
         importance = self.result.variables["importance"].transpose("model", "feature", "draw")
-        return importance.values[:, columns]
+        return importance.values[:, feature_numbers]
 
     def in_percent(self) -> "Series":
-        """Return the series with its importances as percentages of its baseline."""
+        """Return the series with its importances as percentages of its baseline, or their sum."""
         factor = 100 / self.percentage_base
         table = self.table.assign(**(self.table.filter(_COLUMNS_OF_IMPORTANCE) * factor))
         result = self.result.assign(importance=self.result["importance"] * factor)
@@ -113,15 +114,15 @@ class NamedFacets(NamedTuple):
 
     def _words_for(self, ranked: RankedTable) -> list[str]:
         """Name a ranking by its target, its family and its group, as far as it has them."""
-        words = {key_name: str(label) for key_name, label in ranked.key.items()}
+        word_by_key_name = {key_name: str(label) for key_name, label in ranked.key.items()}
         if "target" in ranked.result.coords:
-            words = {"target": target_of(ranked.result)} | words
-        if "group" in words and "n_points" in ranked.table:
+            word_by_key_name = {"target": target_of(ranked.result)} | word_by_key_name
+        if "group" in word_by_key_name and "n_points" in ranked.table:
             # A bare number would not say what it is a value of.
             if isinstance(self.by, str) and not isinstance(ranked.key["group"], str):
-                words["group"] = f"{self.by} {words['group']}"
-            words["group"] += f" (n = {ranked.table['n_points'].iloc[0]:,})"
-        return list(words.values())
+                word_by_key_name["group"] = f"{self.by} {word_by_key_name['group']}"
+            word_by_key_name["group"] += f" (n = {ranked.table['n_points'].iloc[0]:,})"
+        return list(word_by_key_name.values())
 
 
 def differ_in_units(all_series: Sequence[Series]) -> bool:

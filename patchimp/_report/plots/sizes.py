@@ -34,38 +34,42 @@ def draw_sizes(
             "Choose a `target`, or pass fewer results."
         )
     width, ax = display.width(_WIDTH), display.axes(_WIDTH + 0.8, _HEIGHT)
-    metric = metric_in_words([series.result for series in all_series])
+    metric_text = metric_in_words([series.result for series in all_series])
     greater_is_better = bool(all_series[0].result["greater_is_better"])
     # The errors of several targets are in different units.
     in_percent = (
         not greater_is_better and len({target_of(series.result) for series in all_series}) > 1
     )
 
-    legend = {}
+    legend_entries = {}
     for number, series in enumerate(all_series):
         divisor = series.result["skill"].values[0] / 100 if in_percent else 1
         line = _draw_line(ax, series, number, divisor)
         if series.name:
-            legend[series.name] = line
+            legend_entries[series.name] = line
     shows_folds = each_model and len(all_series) == 1 and all_series[0].model_count > 1
     if shows_folds:
         _draw_folds(ax, all_series[0])
 
     _scale_sizes(ax, np.unique(np.concatenate([series.result["size"] for series in all_series])))
     ax.set_xlabel("Features kept", **canvas.LABEL_STYLE)
-    measure = canvas.wrapped(f"Held-out {metric}")
+    measure = canvas.wrapped(f"Held-out {metric_text}")
     if in_percent:
         measure += "\n(% of that with all features)"
     ax.set_ylabel(measure, **canvas.LABEL_STYLE)
     ax.grid(axis="y", color=canvas.FAINT_GREY, linewidth=0.6)
     ax.spines[["top", "right"]].set_visible(False)
 
-    choices = [_choice_in_words(series, metric, top, display) for series in all_series]
-    caption = display.caption_lines([_caption_key(all_series, shows_folds), *choices], width)
+    selection_sentences = [
+        _choice_in_words(series, metric_text, top, display) for series in all_series
+    ]
+    caption = display.caption_lines(
+        [_caption_key(all_series, shows_folds), *selection_sentences], width
+    )
     canvas.add_caption(ax, caption)
-    canvas.add_heading(ax, legend, alert="", width=width)
+    canvas.add_heading(ax, legend_entries, alert="", width=width)
     if display.ax is None:
-        text_lines = len(caption) + canvas.legend_shape(legend, width)[0]
+        text_lines = len(caption) + canvas.legend_shape(legend_entries, width)[0]
         ax.figure.figure.set_figheight(_HEIGHT + canvas.LINE_HEIGHT * text_lines + 0.6)
     return ax
 

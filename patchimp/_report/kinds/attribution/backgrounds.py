@@ -57,7 +57,7 @@ class SavedBackgrounds:
         is_of_family = np.asarray(self._is_scored.any(axis=0))
 
         # Releases up to 0.2 gave each fold a background of its own.
-        self.of_model: list[SavedBackground] = []
+        self.of_model: list[SavedBackground] = []  # by the model's number
         shared = None
         for is_scored, donors_of_model in zip(self._is_scored, donors, strict=True):
             background = _closed_background(is_scored, donors_of_model)
@@ -93,6 +93,7 @@ def _closed_background(is_member: np.ndarray, donors: np.ndarray) -> SavedBackgr
     donors = donors[:, points]
     if (donors < 0).any() or not is_member[donors].all():
         return None
+    # Both are (draw, point of the result), and hold positions among the background's points.
     donor_positions, recipient_positions = np.zeros((2, len(donors), len(is_member)), np.intp)
     donor_positions[:, points] = np.searchsorted(points, donors)
     recipient_positions[:, points] = donor_positions[:, points].argsort(axis=1)

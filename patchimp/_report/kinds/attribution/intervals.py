@@ -41,17 +41,17 @@ from patchimp._report.kinds.kind import Kind
 def deletions(
     kind: Kind,
     results: Sequence[xr.Dataset],
-    masks: Sequence[np.ndarray],
+    masks_of_groups: Sequence[np.ndarray],
     clusters: Within,
     combine: str,
 ) -> Deletions:
-    """Return the jackknife of one Shapley result's importances, or of its lead over another's.
+    """Set up, but do not run, the jackknife of a Shapley result, or of its lead over a second.
 
     It has a design for each mask of points, and reads the features one at a time.
     """
     runs = [_SavedRun(kind, result, combine) for result in results]
     known_clusters = Clusters(results[0], clusters)
-    designs = [_AttributionDesign(runs, mask, known_clusters, combine) for mask in masks]
+    designs = [_AttributionDesign(runs, mask, known_clusters, combine) for mask in masks_of_groups]
     return Deletions(designs, zip(*(run.each_feature() for run in runs), strict=True))
 
 
@@ -141,7 +141,7 @@ class _AttributionDesign(Design[FeatureContributions]):
         for run in runs:
             for background in run.backgrounds.of_model:
                 is_used[background.rows] = True
-        ensembles = [run.scored_points.ensembles(mask, combine) for run in runs]
+        ensembles = [run.scored_points.ensembles(mask, combine) for run in runs]  # by result
         super().__init__(ensembles, clusters, is_used)
 
     def spread(self, feature: Sequence[FeatureContributions]) -> list[Spread]:
@@ -158,9 +158,9 @@ class _AttributionDesign(Design[FeatureContributions]):
         for sign, run, ensembles, of_feature in zip(
             (1, -1), self._runs, self.ensembles, feature, strict=False
         ):
-            _, draws, point_count, _ = of_feature.contributions.shape
+            _, draw_count, point_count, _ = of_feature.contributions.shape
             draw_deviations = deviations_by_draw_count.setdefault(
-                draws, np.zeros((draws, point_count))
+                draw_count, np.zeros((draw_count, point_count))
             )
             for ensemble in ensembles:
                 influences += _influences(
@@ -275,10 +275,10 @@ def _noise_of_draws(deviations: np.ndarray) -> _DrawNoise:
     ``deviations`` are the weighted (draw, point) contributions to it, less each point's mean. The
     shared part comes from a draw's order of the features, which is the same at all points.
     """
-    draws = len(deviations)
-    freedom = max(draws - 1, 1)
-    variance_of_points = np.square(deviations).sum() / draws / freedom
-    total_variance = np.square(deviations.sum(axis=1)).sum() / draws / freedom
+    draw_count = len(deviations)
+    freedom = max(draw_count - 1, 1)
+    variance_of_points = np.square(deviations).sum() / draw_count / freedom
+    total_variance = np.square(deviations.sum(axis=1)).sum() / draw_count / freedom
     return _DrawNoise(
         variance_of_points, Spread(max(total_variance - variance_of_points, 0), freedom)
     )

@@ -37,17 +37,24 @@ class AttributionKind(ExplanationKind):
         These are "attribution" and, if it holds SAGE, the loss that SAGE shares out.
         """
         has_sage = _has_sage(result)
-        by_draw = ("absolute_attribution", "sage") if has_sage else ("absolute_attribution",)
-        by_feature = ("attribution", "attribution_se", "background_effect", *by_draw)
+        variables_by_draw = (
+            ("absolute_attribution", "sage") if has_sage else ("absolute_attribution",)
+        )
+        variables_by_feature = (
+            "attribution",
+            "attribution_se",
+            "background_effect",
+            *variables_by_draw,
+        )
         variables_by_dimension = {
             "model": ("mean_prediction", "exact"),
-            "feature": (*by_feature, "feature_value"),
-            "draw": (*by_draw, "donor"),
+            "feature": (*variables_by_feature, "feature_value"),
+            "draw": (*variables_by_draw, "donor"),
         }
         layout = Layout(
             _NEEDED,
             variables_by_dimension,
-            by_model_and_point=(*by_feature, "baseline_prediction", "donor"),
+            by_model_and_point=(*variables_by_feature, "baseline_prediction", "donor"),
         )
         result = self.checked_and_loaded(result, layout, largest=variables_by_dimension["draw"])
 
@@ -69,12 +76,15 @@ class AttributionKind(ExplanationKind):
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:
-        """Return the jackknife of one result's importances, or of its lead over a second's."""
-        return intervals.deletions(self, results, masks, clusters, combine)
+        """Set up, but do not run, the jackknife of a result, or of its lead over a second.
+
+        It has a design for each (point,) mask, and a reader of each feature's saved values.
+        """
+        return intervals.deletions(self, results, masks_of_groups, clusters, combine)
 
     def relative_error(self, result: xr.Dataset) -> float | None:
         """Return the Shapley values' standard error as a fraction of their size, if known."""

@@ -32,12 +32,16 @@ class FeatureContributions(NamedTuple):
             return ensemble.mean(self.contributions, axis=1).sum(axis=-1)
         # Each is a pseudo-value: draws * |value| - (draws - 1) * |value without the draw|.
         # Solve for the last, average the models' values, and form the pseudo-values again.
-        draws = self.contributions.shape[1]
+        draw_count = self.contributions.shape[1]
         values = self.shapley_values[:, None]
-        absolute_without_draw = (draws * np.abs(values) - self.contributions) / max(draws - 1, 1)
+        absolute_without_draw = (draw_count * np.abs(values) - self.contributions) / max(
+            draw_count - 1, 1
+        )
         mean_without_draw = ensemble.mean(np.sign(values) * absolute_without_draw, axis=1)
         mean = ensemble.mean(self.shapley_values, axis=0)
-        return (draws * np.abs(mean) - (draws - 1) * np.abs(mean_without_draw)).sum(axis=-1)
+        return (draw_count * np.abs(mean) - (draw_count - 1) * np.abs(mean_without_draw)).sum(
+            axis=-1
+        )
 
     def importance(self, ensemble: Ensemble) -> np.ndarray:
         """Return an ensemble's importance in each draw."""
@@ -89,6 +93,7 @@ def relative_errors(
     weights = np.array([points.weights * mask for mask in masks])  # (mask, point)
 
     def sums_of_squares(variable: str) -> np.ndarray:
+        """Sum a variable's weighted squares over models, points and classes: (mask, feature)."""
         by_point = []
         for values in by_feature(result, variable):
             squares = (
@@ -98,6 +103,7 @@ def relative_errors(
         return np.nan_to_num(weights) @ np.transpose(by_point)
 
     def root_of_ratio(errors: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return the root of one sum of squares over another, or 0 where the second is 0."""
         return np.sqrt(errors / np.where(values > 0, values, np.inf))
 
     errors, values = sums_of_squares("attribution_se"), sums_of_squares("attribution")

@@ -82,11 +82,16 @@ class CurveDesign(Design[LocalEffects]):
 
 
 def deletions(
-    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+    results: Sequence[xr.Dataset],
+    masks_of_groups: Sequence[np.ndarray],
+    clusters: Within,
+    combine: str,
 ) -> Deletions:
     """Return a design for each set of points, and each feature's local effects."""
     check_each_once(results[0])
     known_clusters = Clusters(results[0], clusters)
     scored_points = [ScoredPoints(result) for result in results]
-    designs = [CurveDesign(scored_points, mask, known_clusters, combine) for mask in masks]
+    designs = [
+        CurveDesign(scored_points, mask, known_clusters, combine) for mask in masks_of_groups
+    ]
     return Deletions(designs, zip(*map(each_feature, results), strict=True))

@@ -58,12 +58,15 @@ class EffectsKind(ExplanationKind):
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:
-        """Return the jackknife of one result's importances, or of its lead over a second's."""
-        return intervals.deletions(results, masks, clusters, combine)
+        """Set up, but do not run, the jackknife of a result, or of its lead over a second.
+
+        It has a design for each (point,) mask, and a reader of each feature's saved values.
+        """
+        return intervals.deletions(results, masks_of_groups, clusters, combine)
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
         """Write a label such as "SD of the effect on predicted clay", in percent if relative."""

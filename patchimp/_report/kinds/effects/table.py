@@ -83,7 +83,7 @@ def _each_partial_dependence(result: xr.Dataset) -> Iterator[LocalEffects]:
 
 
 def _edges_and_values(result: xr.Dataset, feature: int) -> tuple[np.ndarray, list[str], np.ndarray]:
-    """Return a feature's edges, their labels, and its values at the points."""
+    """Return a feature's edges, the name of the class at each, if any, and its (point,) values."""
     edges = _of_feature(result, "edge_value", feature)
     edges = edges[~np.isnan(edges)]
     labels = _of_feature(result, "edge_label", feature)[: len(edges)]

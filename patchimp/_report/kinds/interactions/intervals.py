@@ -58,14 +58,19 @@ class _SwapDesign(Design[np.ndarray]):
         ):
             sign = -1 if result_number else 1
             for ensemble in ensembles_of_result:
-                roles = _roles(result, ensemble)
+                recipients_and_donors = _roles(result, ensemble)
                 self._ensemble_parts.append(
-                    _Part(result_number, ensemble, sign * ensemble.weight_in_mean, roles)
+                    _Part(
+                        result_number,
+                        ensemble,
+                        sign * ensemble.weight_in_mean,
+                        recipients_and_donors,
+                    )
                 )
-                is_used[roles] = True
+                is_used[recipients_and_donors] = True
         super().__init__(ensembles, clusters, is_used)
-        clusterings = [clustering.numbers for clustering in self.clusterings]
-        self._jackknives = [part.jackknife(clusterings) for part in self._ensemble_parts]
+        cluster_numbers = [clustering.numbers for clustering in self.clusterings]
+        self._jackknives = [part.jackknife(cluster_numbers) for part in self._ensemble_parts]
 
     def can_delete_any(self, cluster_of_point: np.ndarray) -> bool:
         """Return whether every ensemble keeps some of its swaps without any one cluster."""
@@ -79,7 +84,7 @@ class _SwapDesign(Design[np.ndarray]):
         ``feature`` holds their (model, draw, point[, class]) departures in each result. The
         estimate is a sum over ensembles of a signed weight times the ensemble's interaction.
         """
-        # Of each clustering, among all clusters.
+        # Where each clustering ends, in an array of the clusters of all of them in turn.
         ends = np.cumsum([clustering.size for clustering in self.clusterings])
         without_cluster = np.zeros(ends[-1])  # for the clusters of all clusterings in turn
         for part, jackknife in zip(self._ensemble_parts, self._jackknives, strict=True):
@@ -91,12 +96,15 @@ class _SwapDesign(Design[np.ndarray]):
 
 
 def deletions(
-    results: Sequence[xr.Dataset], masks: Sequence[np.ndarray], clusters: Within, combine: str
+    results: Sequence[xr.Dataset],
+    masks_of_groups: Sequence[np.ndarray],
+    clusters: Within,
+    combine: str,
 ) -> Deletions:
     """Return a design for each mask of points, and the departures of each pair of features."""
     check_each_once(results[0])
     known_clusters = Clusters(results[0], clusters)
-    designs = [_SwapDesign(results, mask, known_clusters, combine) for mask in masks]
+    designs = [_SwapDesign(results, mask, known_clusters, combine) for mask in masks_of_groups]
     departures = [by_feature(result, "departure") for result in results]
     return Deletions(designs, zip(*departures, strict=True))
 

@@ -41,12 +41,15 @@ class InteractionsKind(ExplanationKind):
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:
-        """Return the jackknife of one result's interactions, or of its lead over a second's."""
-        return intervals.deletions(results, masks, clusters, combine)
+        """Set up, but do not run, the jackknife of a result, or of its lead over a second.
+
+        It has a design for each (point,) mask, and a reader of each feature's saved values.
+        """
+        return intervals.deletions(results, masks_of_groups, clusters, combine)
 
     def axis_label(self, results: Sequence[xr.Dataset], is_relative: bool) -> str:
         """Write a label such as "Interaction in predicted clay", in percent if relative."""
@@ -80,8 +83,8 @@ def _by_pair(result: xr.Dataset) -> xr.Dataset:
     of_pairs = [by_two_features.data[places] for places in places_of_pair.values()]
     by_pair = xr.Variable(("feature", *by_two_features.dims[2:]), np.stack(of_pairs))
 
-    of_features = ["interaction", "total_interaction", "feature", "partner", "screened"]
-    result = result.drop_vars(["departure", *of_features], errors="ignore")
+    variables_of_features = ["interaction", "total_interaction", "feature", "partner", "screened"]
+    result = result.drop_vars(["departure", *variables_of_features], errors="ignore")
     firsts, seconds = zip(*places_of_pair, strict=True)
     return result.assign(departure=by_pair).assign_coords(
         feature=[pair_name(*pair) for pair in places_of_pair],

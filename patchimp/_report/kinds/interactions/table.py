@@ -22,23 +22,23 @@ def squared_half_departures(ensemble: Ensemble, departures: np.ndarray) -> np.nd
 def importances(facet: Facet, combine: str) -> list[Importances]:
     """Return the interaction of each pair of features, for each of the facet's sets of points."""
     result, points = facet.result, facet.kind.scored_points(facet.result)
-    single_models = [points.single_models(mask) for mask in facet.point_masks]
-    ensembles = [points.ensembles(mask, combine) for mask in facet.point_masks]
-    if not any(single_models):
+    single_models_by_mask = [points.single_models(mask) for mask in facet.point_masks]
+    ensembles_by_mask = [points.ensembles(mask, combine) for mask in facet.point_masks]
+    if not any(single_models_by_mask):
         raise none_scored()
 
     shape = len(facet.point_masks), result.sizes["feature"]
     family_importances = np.full(shape, np.nan)  # (set of points, pair)
     by_model = np.full((*shape, result.sizes["model"]), np.nan)
     for pair, departures in enumerate(by_feature(result, "departure")):
-        for mask_number, ensembles_of_mask in enumerate(ensembles):
+        for mask_number, ensembles_of_mask in enumerate(ensembles_by_mask):
             if ensembles_of_mask:
                 parts = [
                     ensemble.weight_in_mean * _interaction(ensemble, departures)
                     for ensemble in ensembles_of_mask
                 ]
                 family_importances[mask_number, pair] = sum(parts)
-            for model, single_model in single_models[mask_number].items():
+            for model, single_model in single_models_by_mask[mask_number].items():
                 by_model[mask_number, pair, model] = _interaction(single_model, departures)
 
     measured = []
@@ -48,7 +48,9 @@ def importances(facet: Facet, combine: str) -> list[Importances]:
             "importance": family_importances[mask_number],
             "first": names(result, "pair_first"),
             "second": names(result, "pair_second"),
-            "sd_models": sample_sd(of_models[list(single_models[mask_number]) or [0]], axis=0),
+            "sd_models": sample_sd(
+                of_models[list(single_models_by_mask[mask_number]) or [0]], axis=0
+            ),
         }
         # A root mean square is no mean over the draws, so they are taken as one.
         at_points = facet.kind.at_points(

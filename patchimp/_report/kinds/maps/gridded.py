@@ -84,15 +84,15 @@ class GriddedMap:
 
         ``self.rows`` and ``self.cols`` are the grid's row and column at each of the map's y and x.
         """
-        rows, first_of_row = np.unique(self.rows // step, return_index=True)
-        cols, first_of_col = np.unique(self.cols // step, return_index=True)
+        coarse_rows, first_of_row = np.unique(self.rows // step, return_index=True)
+        coarse_cols, first_of_col = np.unique(self.cols // step, return_index=True)
         maps = self._with_variables(variables)
         if step > 1:
             maps = maps.isel(y=first_of_row, x=first_of_col)
-        tile, cells = _with_blanks(_loaded(maps), rows, cols)
+        tile, thinned_maps = _with_blanks(_loaded(maps), coarse_rows, coarse_cols)
         fine = self.grid.transform
         coarse = fine._replace(x_per_col=fine.x_per_col * step, y_per_row=fine.y_per_row * step)
-        return Grid(tuple(coarse), len(tile.rows), len(tile.cols), self.grid.crs), cells
+        return Grid(tuple(coarse), len(tile.rows), len(tile.cols), self.grid.crs), thinned_maps
 
     def _with_variables(self, variables: list[str]) -> xr.Dataset:
         """Return these variables of the map, with each feature's attribution error if known."""

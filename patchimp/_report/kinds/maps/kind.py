@@ -49,8 +49,10 @@ class MapKind(Kind):
         facets = []
         for output, maps in by_output(result).items():
             zone_names, means = zonal_means(maps, zones)
-            labels = {name: maps[name].variable for name in _LABELS if name in maps.coords}
-            means = means.assign_coords(labels).assign_attrs(maps.attrs)
+            kept_coordinates = {
+                name: maps[name].variable for name in _LABELS if name in maps.coords
+            }
+            means = means.assign_coords(kept_coordinates).assign_attrs(maps.attrs)
             positions = {zone: np.array([number]) for number, zone in enumerate(zone_names)}
             output_key = key | {"target": output} if has_classes else key
             facets.append(Facet(output_key, self, means, None if zones is None else positions))
@@ -70,7 +72,7 @@ class MapKind(Kind):
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:

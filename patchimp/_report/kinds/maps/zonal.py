@@ -22,9 +22,9 @@ _Sums = dict[str, np.ndarray]
 
 
 def zonal_means(maps: xr.Dataset, zones: Zones | None) -> tuple[list[Hashable], xr.Dataset]:
-    """Return the zones that have mapped cells, and their means along ``zone`` and ``feature``.
+    """Name the zones that have mapped cells, and give their means by ``zone`` and ``feature``.
 
-    The map is of one output. Without zones, all of it is one.
+    The map is of one output. Without zones, all of it is one, whose name is None.
     """
     gridded, crs = GriddedMap.of(maps), crs_of(maps)
     sums_by_zone: dict[Hashable, _Sums] = {}

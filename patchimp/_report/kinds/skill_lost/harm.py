@@ -35,14 +35,14 @@ def harm_label(result: xr.Dataset) -> str:
 
     The transform "scores" marks suitability on any scale, in place of probabilities.
     """
-    of_error, of_probability, direction = "Rise", "Drop", "away from"
+    change_of_error, change_of_probability, direction = "Rise", "Drop", "away from"
     if is_gain(result):
-        of_error, of_probability, direction = "Drop", "Rise", "towards"
+        change_of_error, change_of_probability, direction = "Drop", "Rise", "towards"
     if result.attrs["target_kind"] == "continuous":
-        return f"{of_error} in absolute error of {target_of(result)}"
+        return f"{change_of_error} in absolute error of {target_of(result)}"
     transforms = set(names(result, "transform"))
     if "scores" not in transforms:
-        return f"{of_probability} in probability of the observed class"
+        return f"{change_of_probability} in probability of the observed class"
     if len(transforms) > 1:
         raise PatchimpError(
             "Scores and probabilities cannot share a map. Choose models with result.sel(model=...)."

@@ -37,15 +37,17 @@ _FeaturePredictions: TypeAlias = Sequence[np.ndarray]
 def deletions(
     kind: Kind,
     results: Sequence[xr.Dataset],
-    masks: Sequence[np.ndarray],
+    masks_of_groups: Sequence[np.ndarray],
     clusters: Within,
     combine: str,
 ) -> Deletions:
     """Return a design for each set of points, and each feature's saved predictions."""
     runs = [SavedRun(kind, result, combine) for result in results]
     known_clusters = Clusters(results[0], clusters)
-    points = points_and_donors(results[0], runs, known_clusters)
-    designs = [_PairDesign(runs, mask, points, known_clusters) for mask in masks]
+    point_and_donor_labels = points_and_donors(results[0], runs, known_clusters)
+    designs = [
+        _PairDesign(runs, mask, point_and_donor_labels, known_clusters) for mask in masks_of_groups
+    ]
     predictions = [by_feature(result) for result in results]
     return Deletions(designs, zip(*predictions, strict=True))
 
@@ -86,6 +88,7 @@ class _PairJackknife:
         ):
             skill = self._skill_left(scorer, scorer.mean_predictions(feature[result_number]))
             estimates += signed_weight * (skill - baseline)
+        # The deletions of each cluster come first, and then those of single pairs.
         without_cluster, without_pair = np.split(estimates, [self._n_clusters])
         # A pair across two clusters leaves with either, so its own noise is counted twice.
         counted_twice = [
@@ -104,17 +107,21 @@ class _PairDesign(Design[np.ndarray]):
     """The deletions of pairs behind the intervals at one set of recipients."""
 
     def __init__(
-        self, runs: Sequence[SavedRun], mask: np.ndarray, points: pd.Index, clusters: Clusters
+        self,
+        runs: Sequence[SavedRun],
+        mask: np.ndarray,
+        point_and_donor_labels: pd.Index,
+        clusters: Clusters,
     ) -> None:
         """Set up the intervals of the skill lost, for one result or the difference of two.
 
-        ``mask`` chooses the recipients. ``points`` has the labels of all points and donors. A pair
-        set is the (recipient, donor) pairs on which some of the ensembles are measured.
+        ``mask`` chooses the recipients among the result's points. A pair set is the (recipient,
+        donor) pairs on which some of the ensembles are measured.
         """
         self._runs = runs
-        self._scorers = [run.scorers(mask) for run in runs]
-        self._pair_sets = pair_sets(runs, self._scorers, points)
-        has_a_role = np.zeros(len(points), bool)
+        self._scorers = [run.scorers(mask) for run in runs]  # by result, then by ensemble
+        self._pair_sets = pair_sets(runs, self._scorers, point_and_donor_labels)
+        has_a_role = np.zeros(len(point_and_donor_labels), bool)
         for pair_set in self._pair_sets:
             has_a_role[pair_set.roles] = True
         ensembles = [[scorer.ensemble for scorer in of_run] for of_run in self._scorers]

@@ -73,12 +73,15 @@ class SkillLostKind(Kind):
     def deletions(
         self,
         results: Sequence[xr.Dataset],
-        masks: Sequence[np.ndarray],
+        masks_of_groups: Sequence[np.ndarray],
         clusters: Within,
         combine: str,
     ) -> Deletions:
-        """Return the jackknife of one result's skill lost, or of its lead over a second's."""
-        return intervals.deletions(self, results, masks, clusters, combine)
+        """Set up, but do not run, the jackknife of a result, or of its lead over a second.
+
+        It has a design for each (point,) mask, and a reader of each feature's saved values.
+        """
+        return intervals.deletions(self, results, masks_of_groups, clusters, combine)
 
     def ranking_figure(self, result: xr.Dataset) -> str:
         """Name the form of the bar figure, which differs for results of `Context`.

@@ -53,23 +53,26 @@ class SavedRun:
         scorers = [EnsembleScorer(ensemble, self.models, self.metric) for ensemble in ensembles]
         return [scorer for scorer in scorers if scorer.can_be_scored]
 
-    def roles(self, ensemble: Ensemble, point_labels: pd.Index) -> np.ndarray:
-        """Find each pair's recipient and donors in ``point_labels``, as (role, draw, row).
+    def roles(self, ensemble: Ensemble, point_and_donor_labels: pd.Index) -> np.ndarray:
+        """Return the positions of each pair's recipient and donors, as (role, draw, row).
 
-        The first role is the recipient. Members that gave a row different donors need a role each,
-        and a role that a row does not need repeats the recipient.
+        They are among the labels, which are the result's points and then all other donors. The
+        first role is the recipient. Members that gave a row different donors need a role each, and
+        a role that a row does not need repeats the recipient.
         """
-        draws = self.donor_labels.shape[1]  # a count
-        recipients = np.broadcast_to(ensemble.rows, (draws, len(ensemble.rows)))
+        draw_count = self.donor_labels.shape[1]
+        recipients = np.broadcast_to(ensemble.rows, (draw_count, len(ensemble.rows)))
         donor_roles: list[np.ndarray] = []
         for member in ensemble.members:
             labels = self.donor_labels[member.model_number][:, member.rows]
-            donors = point_labels.get_indexer(pd.Index(labels.ravel())).reshape(labels.shape)
-            role = _role_with_room(donor_roles, member.ensemble_positions, donors)
+            donor_positions = point_and_donor_labels.get_indexer(pd.Index(labels.ravel())).reshape(
+                labels.shape
+            )
+            role = _role_with_room(donor_roles, member.ensemble_positions, donor_positions)
             if role is None:
                 role = np.full(recipients.shape, _VACANT)
                 donor_roles.append(role)
-            role[:, member.ensemble_positions] = donors
+            role[:, member.ensemble_positions] = donor_positions
         filled_roles = [np.where(role == _VACANT, recipients, role) for role in donor_roles]
         return np.stack([recipients, *filled_roles])
 
@@ -105,6 +108,7 @@ class PairSet(NamedTuple):
 
     @property
     def draws(self) -> int:
+        """The number of draws."""
         return self.roles.shape[1]
 
     @property
@@ -140,15 +144,17 @@ class PairSet(NamedTuple):
 
 
 def pair_sets(
-    runs: Sequence[SavedRun], scorers: Sequence[Sequence[EnsembleScorer]], point_labels: pd.Index
+    runs: Sequence[SavedRun],
+    scorers_of_runs: Sequence[Sequence[EnsembleScorer]],
+    point_and_donor_labels: pd.Index,
 ) -> list[PairSet]:
     """Group the ensembles of one or two results by the (recipient, donor) pairs that they use.
 
     Each ensemble contributes to the estimate with a signed weight. That is negative for a second
-    result, and turned again if importances are gains. ``point_labels`` includes the donors'.
+    result, and turned again if importances are gains.
     """
     sets: list[PairSet] = []
-    for number, (run, scorers_of_run) in enumerate(zip(runs, scorers, strict=True)):
+    for number, (run, scorers_of_run) in enumerate(zip(runs, scorers_of_runs, strict=True)):
         sign = -1 if number else 1
         if run.is_gain:
             sign = -sign
@@ -157,7 +163,7 @@ def pair_sets(
             contribution = Contribution(
                 number, scorer, sign * scorer.ensemble.weight_in_mean / total_weight
             )
-            roles = run.roles(scorer.ensemble, point_labels)
+            roles = run.roles(scorer.ensemble, point_and_donor_labels)
             same_pairs = next((known for known in sets if known.is_sample_of(scorer, roles)), None)
             if same_pairs is None:
                 sets.append(PairSet(roles, [contribution]))
@@ -170,11 +176,13 @@ def points_and_donors(result: xr.Dataset, runs: Sequence[SavedRun], clusters: Cl
     """Return the labels of the result's points, and then of any donors that it does not hold."""
     check_each_once(result)
     point_labels = result.indexes["point"]
-    donors = []
+    donor_labels_by_model = []
     for run in runs:
         for labels, model in zip(run.donor_labels, run.models, strict=True):
-            donors.append(pd.unique(labels[:, model.rows].ravel()))
-    outside_labels = pd.Index(np.concatenate(donors).astype(np.int64)).difference(point_labels)
+            donor_labels_by_model.append(pd.unique(labels[:, model.rows].ravel()))
+    outside_labels = pd.Index(np.concatenate(donor_labels_by_model).astype(np.int64)).difference(
+        point_labels
+    )
     if not outside_labels.size:
         return point_labels
     if any(run.has_given_donors for run in runs):

@@ -82,7 +82,7 @@ class SavedModel:
         is_in_table = (transformed >= lowest) & (transformed <= highest)
         turned_back = self.scale.inverse(transformed[is_in_table, None])[:, 0]
         return np.allclose(
-            turned_back, observed[is_in_table], _TOLERANCE, _TOLERANCE * observed.std()
+            turned_back, observed[is_in_table], rtol=_TOLERANCE, atol=_TOLERANCE * observed.std()
         )
 
     def check_inverse(self, metric: Metric) -> None:

@@ -109,14 +109,14 @@ def _scored_again(facet: Facet, combine: str) -> list[ScoresOfSet]:
         to_score += dict.fromkeys([*single_models.values(), *ensembles])
     scores_by_ensemble = _score(facet, to_score, combine)
 
-    scores = []
+    scores_of_sets = []
     for single_models, ensembles in zip(single_models_of_sets, ensembles_of_sets, strict=True):
         by_model = [single_models.get(model) for model in range(result.sizes["model"])]
         of_models = _stacked_scores(result, by_model, scores_by_ensemble)
-        scores.append(
+        scores_of_sets.append(
             ScoresOfSet(of_models, _stacked_scores(result, ensembles, scores_by_ensemble))
         )
-    return scores
+    return scores_of_sets
 
 
 def _is_pooled(result: xr.Dataset, combine: str) -> bool:
@@ -194,9 +194,8 @@ def _score(facet: Facet, ensembles: Sequence[Ensemble], combine: str) -> _LostAn
     models = models_to_score(result, metric, combine)
     scorers = [EnsembleScorer(ensemble, models, metric) for ensemble in ensembles]
     scorers = [scorer for scorer in scorers if scorer.can_be_scored]
-    baselines = [
-        scorer.skill(scorer.baseline_predictions()) for scorer in scorers
-    ]  # by draw, or one for all
+    # For each scorer, its skill in each draw, or one for all draws.
+    baselines = [scorer.skill(scorer.baseline_predictions()) for scorer in scorers]
     lost = np.empty((len(scorers), result.sizes["feature"], result.sizes["draw"]))
     for feature, saved_outputs in enumerate(by_feature(result)):
         for number, scorer in enumerate(scorers):
@@ -241,7 +240,10 @@ def _columns(scores: ScoresOfSet) -> Columns:
 
 
 def _warn_if_undefined(facet: Facet, scores: Sequence[Scores]) -> None:
-    """Say where a metric that needs the target to vary, such as `auc`, had to do without."""
+    """Say where a metric that needs the target to vary, such as `auc`, had to do without.
+
+    ``scores`` are those of the ensembles, at each of the facet's sets of points.
+    """
     [metric] = names(facet.result, "metric")
     target = f"Target {facet.key['target']!r}" if "target" in facet.key else "The target"
     cause = f"{target} has only one value or class, so {metric!r} is undefined,"
