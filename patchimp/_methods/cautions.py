@@ -28,7 +28,8 @@ def warn_if_unskilled(
 ) -> None:
     """Warn of a model, or of its folds together, that predicts a target no better than a guess.
 
-    ``baseline`` is the (metric[, target]) skill with nothing swapped.
+    ``baseline`` is the (metric[, target]) skill with nothing swapped. ``model_names`` are one
+    model's, or its folds'.
     """
     subject = "Model" if len(model_names) == 1 else "The model with the folds"
     metric_names = [metric.name for metric in scorer.metrics]
@@ -46,7 +47,10 @@ def warn_if_unskilled(
 
 
 def _metric_that_shows_no_skill(scorer: Scorer, skill: Mapping[str, float]) -> str | None:
-    """Return the name of a metric by which the model has next to no skill, if there is one."""
+    """Return the name of a metric by which the model has next to no skill, if there is one.
+
+    ``skill`` holds one target's baseline scores, by the metric's name.
+    """
     if scorer.kind == "binary":
         return "auc" if skill["auc"] < 0.55 else None
     if scorer.kind == "continuous":
@@ -70,7 +74,8 @@ def decisive_outliers(
     """Find the wild predictions that make up most of their case's squared error.
 
     ``cases`` is (case, row, output), and ``swapped_names`` names what each case swaps. A prediction
-    is wild if it lies beyond the (2, output) ``observed_range`` by half of that range.
+    is wild if it lies beyond the (2, output) ``observed_range`` by half of that range. Each case
+    gives one outlier at most.
     """
     if cases.shape[1] < _FEWEST_ROWS_FOR_AN_OUTLIER:
         return []

@@ -69,8 +69,8 @@ class Context(Swapping):
         return _SwapsByPlace(self, study)
 
     def _title(self) -> str:
-        parts = f"feature and {self.by}" if self.per_feature else self.by
-        return f"context by {parts}{self._donors_phrase()}"
+        swapped_by = f"feature and {self.by}" if self.per_feature else self.by
+        return f"context by {swapped_by}{self._donors_phrase()}"
 
 
 def _ring_list(name: str, rings: Any) -> tuple[int, ...]:
@@ -123,7 +123,7 @@ class _SwapsByPlace(SkillLost[Context]):
         if self.method.by == "ring":
             by_place["ring_from"] = [min(place.rings or ()) for place in self.places]
             by_place["ring_to"] = [max(place.rings or ()) for place in self.places]
-        coords = {name: ("feature", labels) for name, labels in by_place.items()}
+        coords = {name: ("feature", of_each_place) for name, of_each_place in by_place.items()}
         return super().coordinates() | coords
 
 
@@ -181,7 +181,10 @@ def _ring_places(
 
 
 def _window_places(parts: Sequence[Part]) -> list[_Place]:
-    """Make a unit of each of the models' inputs. Inputs that share a name are one unit."""
+    """Make a unit of each of the models' inputs. Inputs that share a name are one unit.
+
+    Each of the ``parts`` is one input.
+    """
     places: dict[str, _Place] = {}
     for part in parts:
         channels = frozenset(part.channels)

@@ -111,9 +111,10 @@ def _draw(
 def _step_along_cycles(
     stratum: np.ndarray, site: np.ndarray, draws: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows' first cycle, and the (draw, row) number of each row's donor.
+    """Return the first cycle as a (row,) order, and the (draw, row) number of each row's donor.
 
-    ``stratum`` and ``site`` are each row's. A stratum that runs out of steps starts a fresh cycle.
+    Both hold positions in ``stratum`` and ``site``, which give each row's. A stratum that runs out
+    of steps starts a fresh cycle.
     """
     stratum_size = np.bincount(stratum)
     # A site's rows are adjacent, so a step of a whole number of the largest site never lands on it.
@@ -155,7 +156,8 @@ def _number_strata_and_sites(
 def _is_surplus(stratum: np.ndarray, site: np.ndarray, seed: int) -> np.ndarray:
     """Mark the rows that can find no donor, as their site holds over half of its stratum.
 
-    Which of such a site's rows are left over is chosen at random.
+    Which of such a site's rows are left over is chosen at random. ``stratum`` and ``site`` give
+    each row's.
     """
     rows_at_site, rows_in_stratum = np.bincount(site)[site], np.bincount(stratum)[stratum]
     excess = rows_at_site - (rows_in_stratum - rows_at_site)
@@ -178,7 +180,8 @@ def _shuffled_cycle(
 ) -> np.ndarray:
     """Order the rows by stratum, with the sites shuffled and the rows shuffled inside each site.
 
-    With the mask ``is_wanted``, only those rows are returned.
+    ``stratum`` and ``site`` give each row's, and the result holds positions in them. With the mask
+    ``is_wanted``, only those rows are returned.
     """
     random = generator(seed, Stream.DONOR_CYCLES, cycle_number)
     # Without the inner shuffle, profiles sorted by depth would donate the same depth.
@@ -219,11 +222,14 @@ def given_donors(
         raise PatchimpError(
             f"`donors` lacks the scored points {listing(labels[rows][columns < 0])}. Add them."
         )
-    chosen = np.asarray(donor_labels)[:, columns]  # (draw, row) labels
-    positions = pd.Index(labels).get_indexer(pd.Index(chosen.ravel())).reshape(chosen.shape)
-    if (positions < 0).any():
+    given_labels = np.asarray(donor_labels)[:, columns]  # (draw, row) labels
+    donor_rows = (
+        pd.Index(labels).get_indexer(pd.Index(given_labels.ravel())).reshape(given_labels.shape)
+    )
+    if (donor_rows < 0).any():
+        unknown_labels = np.unique(given_labels[donor_rows < 0])
         raise PatchimpError(
-            f"`donors` holds {listing(np.unique(chosen[positions < 0]))}, which are not `point` "
+            f"`donors` holds {listing(unknown_labels)}, which are not `point` "
             "labels of the data. Use labels, not positions."
         )
-    return Donors(rows, positions)
+    return Donors(rows, donor_rows)

@@ -75,6 +75,7 @@ class Question(Generic[MethodType]):
     def __init__(
         self, method: MethodType, study: Study, units: Sequence[Unit] | None = None
     ) -> None:
+        """Set up the question. Without ``units``, each feature of the study is one."""
         self.method = method
         self.study = study
         self.models = study.models
@@ -126,10 +127,7 @@ class Question(Generic[MethodType]):
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype that holds the predictions of every model.
-
-        A runner's ``reference`` is its model's predictions for a few sample rows.
-        """
+        """The dtype that holds the predictions of every model."""
         return np.result_type(*(runner.sample_predictions for runner in self.runners))
 
     @property
@@ -204,7 +202,8 @@ class Question(Generic[MethodType]):
     def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
         """Return each variable's values for one slab, with ``point`` over the model's scored rows.
 
-        Those with no ``feature`` dimension are taken from the model's first slab.
+        Those with no ``feature`` dimension are taken from the model's first slab. They lack the
+        ``model`` axis.
         """
         raise NotImplementedError
 

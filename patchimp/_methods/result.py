@@ -33,7 +33,7 @@ def labelled(
 ) -> xr.Dataset:
     """Join the question's variables with all that any result says of its models and points.
 
-    ``donors`` holds the donors of each model's scored rows, and ``routes`` each one's route.
+    ``donors`` holds the donors of each model's scored rows, and ``routes`` its route's name.
     """
     study, targets = question.study, question.targets
     observed = targets.observed[study.points]
@@ -81,7 +81,10 @@ def _model_variables(
 
 
 def _donor_variables(study: Study, donors: Sequence[Donors]) -> dict[str, Any]:
-    """Return each point's donor's label, and each model's median distance to its donors."""
+    """Return each point's donor's label, and each model's median distance to its donors.
+
+    ``donors`` has an entry for each model. The label is -1 where a model does not score a point.
+    """
     draws = len(donors[0].donors)
     if not draws:
         return {}
@@ -159,14 +162,14 @@ def _savable_values(column: xr.Variable, points: np.ndarray) -> np.ndarray:
     """Return a column's values at some points as numbers, dates or text, which netCDF can hold."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "bifM":
         return column.values[points]
-    values = as_series(column).iloc[points]
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        values = values.astype(object)
-    if values.dtype == object:
-        values = values.convert_dtypes()
-    if pd.api.types.is_numeric_dtype(values):
-        return values.to_numpy(float, na_value=np.nan)
-    return values.astype(object).where(values.notna(), "").astype(str).to_numpy(object)
+    at_points = as_series(column).iloc[points]
+    if isinstance(at_points.dtype, pd.CategoricalDtype):
+        at_points = at_points.astype(object)
+    if at_points.dtype == object:
+        at_points = at_points.convert_dtypes()
+    if pd.api.types.is_numeric_dtype(at_points):
+        return at_points.to_numpy(float, na_value=np.nan)
+    return at_points.astype(object).where(at_points.notna(), "").astype(str).to_numpy(object)
 
 
 def run_attributes(question: Question) -> dict[str, Any]:

@@ -35,7 +35,10 @@ def study_on_scale(study: Study, scale_name: ScaleName, keep_scores: bool = Fals
 
 
 def warn_of_certainty(models: Sequence[BoundModel], predictions: Sequence[np.ndarray]) -> None:
-    """Warn if any model's rescaled predictions are the logits that stand for 0 or 1."""
+    """Warn if any model's rescaled predictions are the logits that stand for 0 or 1.
+
+    ``predictions`` holds one array for each model.
+    """
     names = []
     for bound, predicted in zip(models, predictions, strict=True):
         outputs = bound.outputs

@@ -54,7 +54,7 @@ class SkillLost(Question[ScoringMethod]):
                 cause = self.targets.why_unscored(bound.name, family_rows)
                 warn(f"{cause} there, and the importances are NaN. The other targets are scored.")
         self.scorers = [self._scorer([model]) for model in range(len(self.models))]
-        observed = self.targets.observed  # (row, target)
+        observed = self.targets.observed  # (row of the store, target)
         self.observed_range = np.stack([np.fmin.reduce(observed), np.fmax.reduce(observed)])
         self.has_custom_scale = any(bound.scale.name == "custom" for bound in self.models)
 
@@ -131,7 +131,8 @@ class SkillLost(Question[ScoringMethod]):
     def _tabulate_inverse(self, slab: Slab) -> dict[str, np.ndarray]:
         """Tabulate a model's inverse transform over the range of all its predictions.
 
-        Reports need it, and a user's function cannot be saved as data.
+        Reports need it, and a user's function cannot be saved as data. Both arrays are (knot,
+        output).
         """
         bound = self.models[slab.model]
         case_bytes = len(bound.rows) * self.width * self.dtype.itemsize
@@ -188,6 +189,7 @@ class SkillLost(Question[ScoringMethod]):
         """Group the models whose skill is judged as one: the folds of a family, or a lone model.
 
         The target may hardly vary within a region, so a good model can lack skill in every fold.
+        Each group lists its models' numbers.
         """
         groups: dict[object, list[int]] = {}
         families = self.study.families or [""] * len(self.models)

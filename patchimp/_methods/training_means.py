@@ -23,29 +23,32 @@ def training_means(study: Study, model: int) -> StoreArrays:
     """
     bound = study.models[model]
     measured_channels = {channel for channels in study.features.values() for channel in channels}
-    row = {name: array[:1].copy() for name, array in bound.sample.values.items()}
+    mean_row = {name: array[:1].copy() for name, array in bound.sample.values.items()}
     for part in bound.inputs.parts:
         is_measured = np.array([channel in measured_channels for channel in part.channels])
         if not is_measured.any():
             continue
         if not part.is_numeric:
-            row[part.source][:] = _commonest_value(study, model, part)
+            mean_row[part.source][:] = _commonest_value(study, model, part)
             continue
         means = _channel_means(study, model, part, is_measured)
         if part.positions is None:
-            row[part.source] = means
+            mean_row[part.source] = means
         else:
-            patch = row[part.source].astype(np.promote_types(row[part.source].dtype, np.float32))
+            patch = mean_row[part.source].astype(
+                np.promote_types(mean_row[part.source].dtype, np.float32)
+            )
             cell_axes = [1] * len(part.shape)
             patch[0, part.positions[is_measured]] = means[is_measured].reshape(-1, *cell_axes)
-            row[part.source] = patch
-    return row
+            mean_row[part.source] = patch
+    return mean_row
 
 
 def _channel_means(study: Study, model: int, part: Part, is_needed: np.ndarray) -> np.ndarray:
-    """Return the training mean of each channel of a model's input that ``is_needed`` marks.
+    """Return the (channel,) training means of a model's input, of which only some are needed.
 
-    It is the input's own fill value if it has one, and otherwise measured on the training rows.
+    A mean is the input's own fill value if it has one. Otherwise it is measured on the training
+    rows where ``is_needed``, and is NaN elsewhere.
     """
     means = np.full(len(part.channels), np.nan) if part.fill is None else part.fill.copy()
     is_lacking = is_needed & np.isnan(means)
@@ -71,8 +74,8 @@ def _commonest_value(study: Study, model: int, part: Part) -> object:
             "Model(train=...), or leave it out with `features`."
         )
     values = _training_centres(study, model, part).ravel()
-    has_known_values = not pd.isna(values).all()
-    codes = pd.factorize(values, use_na_sentinel=has_known_values)[0]
+    has_any_value = not pd.isna(values).all()
+    codes = pd.factorize(values, use_na_sentinel=has_any_value)[0]
     commonest_code = np.bincount(codes[codes >= 0]).argmax()
     return values[(codes == commonest_code).argmax()]
 
@@ -86,7 +89,10 @@ def _training_centres(study: Study, model: int, part: Part) -> StoredValues:
 def holding(
     arrays: StoreArrays, inputs: BoundInputs, channels: Collection[str], mean_row: StoreArrays
 ) -> StoreArrays:
-    """Return some rows of the store with these channels as they are in the row of means."""
+    """Return some rows of the store with these channels as they are in the row of means.
+
+    That row has the commonest value of text or categories.
+    """
     with_means = dict(arrays)
     for part in inputs.parts:
         is_held = np.array([channel in channels for channel in part.channels])

@@ -20,9 +20,10 @@ def arrange_features(
     groups: Groups | None,
     chosen: Patterns | None,
 ) -> tuple[Features, Features]:
-    """Return the features to measure, and the others.
+    """Return the features to measure, and the others, each as channels by the feature's name.
 
-    ``feature_of`` gives the feature of each channel that a model receives.
+    ``feature_of`` gives the feature of each channel that a model receives. ``chosen`` is the call's
+    `features`, where None is all.
     """
     features = _channels_by_feature(feature_of)
     if groups is not None:

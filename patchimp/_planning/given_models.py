@@ -64,8 +64,8 @@ def layout_of(data: object, models: Sequence[Model], adapters: Sequence[Adapter]
     is_square_if_channels_last = shape[1] == shape[2]
     if is_square_if_channels_first and not is_square_if_channels_last:
         return "channels_first"
-    pairs = zip(models, adapters, strict=True)
-    layouts = {(model.inputs or adapter).layout for model, adapter in pairs}
+    models_with_adapters = zip(models, adapters, strict=True)
+    layouts = {(model.inputs or adapter).layout for model, adapter in models_with_adapters}
     if layouts == {"channels_last"}:
         return "channels_last"
     if is_square_if_channels_last and not is_square_if_channels_first:

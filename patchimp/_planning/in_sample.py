@@ -17,7 +17,11 @@ UNKNOWN = -1
 def count_in_sample(
     store: xr.Dataset, bound: BoundModel, train: Rows | None, targets: Mapping[str, pd.Series]
 ) -> int:
-    """Count the scored rows that a model was fitted on, and warn of any. It may be `UNKNOWN`."""
+    """Count the scored rows that a model was fitted on, and warn of any. It may be `UNKNOWN`.
+
+    Without ``train``, they are sought in any training table that the model keeps. ``targets`` holds
+    the target's columns by name, over all the store's rows.
+    """
     if train is None:
         count = _count_in_kept_table(store, bound, targets)
     else:
@@ -50,7 +54,10 @@ def _warn_of_shared_locations(
 def _count_in_kept_table(
     store: xr.Dataset, bound: BoundModel, targets: Mapping[str, pd.Series]
 ) -> int:
-    """Count the scored rows that equal a row of the training table, for a model that keeps it."""
+    """Count the scored rows that equal a row of the training table, for a model that keeps it.
+
+    It is `UNKNOWN` if there is no such table, or chance could explain the matches.
+    """
     inputs = bound.inputs
     training_table = bound.adapter.training_table() if inputs.layout == "table" else None
     if training_table is None:

@@ -70,13 +70,13 @@ def find_targets(
     model_classes = [bound.outputs.model_classes for bound in models]
     if not target_columns:
         first = models[0]
-        names = first.outputs.names_in(raw_sample_output(first), len(first.sample.rows))
+        target_names = first.outputs.names_in(raw_sample_output(first), len(first.sample.rows))
         if first.scale.of_classes:
-            numbered_classes = list(range(max(len(names), 2)))
+            numbered_classes = list(range(max(len(target_names), 2)))
             model_classes = [classes or numbered_classes for classes in model_classes]
         if any(model_classes):
-            names = ["prediction"]
-        target_columns = {name: pd.Series(np.full(len(weights), np.nan)) for name in names}
+            target_names = ["prediction"]
+        target_columns = {name: pd.Series(np.full(len(weights), np.nan)) for name in target_names}
     scales = [bound.scale for bound in models]
     return Targets.of(target_columns, points, weights, model_classes, scales)
 

@@ -69,7 +69,8 @@ def _binary_in_sample(
 ) -> list[_BinaryChannels]:
     """Find the candidate channels that are 0/1 in the sample, with their cells in ``rows``.
 
-    There is one entry for each array that has several, and one for all such columns.
+    ``candidates`` are channels' names. There is one entry for each array that has several 0/1
+    channels, and one for all the 0/1 columns together.
     """
     by_array = []
     binary_columns = {}
@@ -82,15 +83,17 @@ def _binary_in_sample(
                 binary_columns[column.channels[0]] = column.scaled(stored[rows], np.float32)
             continue
         is_binary = _is_binary(in_sample)  # (channel,)
-        positions = {}
+        position_of_channel = {}
         for part in parts_of_array:
             assert part.positions is not None  # which only a column lacks
             for channel, position in zip(part.channels, part.positions, strict=True):
                 if channel in candidates and is_binary[position]:
-                    positions[channel] = position
-        if len(positions) > 1:
+                    position_of_channel[channel] = position
+        if len(position_of_channel) > 1:
             by_array.append(
-                _BinaryChannels(list(positions), stored[:, list(positions.values())][rows])
+                _BinaryChannels(
+                    list(position_of_channel), stored[:, list(position_of_channel.values())][rows]
+                )
             )
     if binary_columns:
         by_array.append(
@@ -102,7 +105,7 @@ def _binary_in_sample(
 def _by_prefix(channels: Iterable[str]) -> dict[str, list[str]]:
     """List the channels that share each prefix, such as ``geology`` in ``geology_3``.
 
-    The shortest prefixes come first.
+    The shortest prefixes come first, and those of just one channel are left out.
     """
     channels_by_prefix = defaultdict(list)
     for channel in channels:

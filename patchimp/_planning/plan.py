@@ -77,14 +77,14 @@ def make_study(
 
     Unless ``is_scored``, the rows are only a background, and may well be training rows.
     """
-    declared = named_models(models)
+    model_by_name = named_models(models)
     data = as_pandas(data)
     adapters = {
         name: adapt(model.predictor, model.device, model.predict_kwargs or {})
-        for name, model in declared.items()
+        for name, model in model_by_name.items()
     }
-    store = as_store(data, layout_of(data, list(declared.values()), list(adapters.values())))
-    for model in declared.values():
+    store = as_store(data, layout_of(data, list(model_by_name.values()), list(adapters.values())))
+    for model in model_by_name.values():
         if model.inputs is not None:
             store = model.inputs.arranged(store)
     columns_of_target = target_columns(store, options.target)
@@ -94,12 +94,12 @@ def make_study(
     is_scorable = has_target(columns_of_target if needs_target else {}, store.sizes["point"])
     rows_by_model = [
         scored_rows(store, name, model, options.rows, is_scorable)
-        for name, model in declared.items()
+        for name, model in model_by_name.items()
     ]
     points = np.flatnonzero(np.bincount(np.concatenate(rows_by_model)))  # rows of the store
     is_bare_table = not isinstance(data, xr.Dataset | pd.DataFrame) and np.ndim(data) == 2
     arrays, bound_models = _bind(
-        store, declared, adapters, rows_by_model, columns_of_target, is_bare_table, options
+        store, model_by_name, adapters, rows_by_model, columns_of_target, is_bare_table, options
     )
 
     weights = checked_weights(store, options.weights, points)
@@ -113,7 +113,7 @@ def make_study(
     feature_of = joined_features(store, inputs, bound_models[0].sample, points)
     features, other_features = arrange_features(store, feature_of, options.groups, options.features)
     n_in_sample = [
-        count_in_sample(store, bound, declared[bound.name].train, columns_of_target)
+        count_in_sample(store, bound, model_by_name[bound.name].train, columns_of_target)
         if is_scored
         else UNKNOWN
         for bound in bound_models
@@ -124,7 +124,7 @@ def make_study(
         targets=targets,
         features=features,
         other_features=other_features,
-        declared=list(declared.values()),
+        declared=list(model_by_name.values()),
         models=bound_models,
         points=points,
         n_in_sample=n_in_sample,
@@ -148,7 +148,8 @@ def _bind(
 ) -> tuple[StoreArrays, list[BoundModel]]:
     """Tie each model to the store, and return the arrays that any of them reads with the models.
 
-    ``rows_by_model`` holds each model's scored rows.
+    ``rows_by_model`` holds each model's scored rows. ``is_bare_table`` says that the data was a 2-D
+    array, with no names.
     """
     inputs = [
         bind_inputs(model, adapters[name], store, columns_of_target, is_bare_table)

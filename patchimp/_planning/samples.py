@@ -19,7 +19,10 @@ _SAMPLE_ROWS = 32
 def read_samples(
     store: xr.Dataset, arrays: StoreArrays, scored_rows: Sequence[np.ndarray]
 ) -> list[Pool]:
-    """Read the first of each model's scored rows, in one pass. They lie in few chunks."""
+    """Read the first of each model's scored rows, in one pass. They lie in few chunks.
+
+    ``scored_rows`` and the result have one entry for each model.
+    """
     sample_rows = [rows[:_SAMPLE_ROWS] for rows in scored_rows]
     rows_to_read = np.unique(np.concatenate(sample_rows))
     loaded = read_here(*(array[rows_to_read] for array in arrays.values()))

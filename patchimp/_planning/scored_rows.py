@@ -11,7 +11,10 @@ from patchimp._models.model import Model
 
 
 def chosen_rows(store: xr.Dataset, name: str, model: Model, call_rows: Rows | None) -> np.ndarray:
-    """Mark the call's `rows` that are among the model's own or, if it has none, not in `train`."""
+    """Mark the call's `rows` that are among the model's own or, if it has none, not in `train`.
+
+    The result is a mask over the store's rows.
+    """
     is_asked_for = select_rows(store, call_rows)
     if model.rows is None and model.train is not None:
         is_chosen = is_asked_for & ~select_rows(store, model.train, "train")
@@ -35,7 +38,10 @@ def chosen_rows(store: xr.Dataset, name: str, model: Model, call_rows: Rows | No
 def scored_rows(
     store: xr.Dataset, name: str, model: Model, call_rows: Rows | None, has_target: np.ndarray
 ) -> np.ndarray:
-    """Return the positions of a model's chosen rows that have a target."""
+    """Return the positions of a model's chosen rows that have a target.
+
+    ``has_target`` is a mask over the store's rows.
+    """
     scored = np.flatnonzero(chosen_rows(store, name, model, call_rows) & has_target)
     if len(scored) < 2:
         raise PatchimpError(
@@ -48,12 +54,15 @@ def scored_rows(
 def checked_weights(
     store: xr.Dataset, weights: str | ArrayLike | None, scored: np.ndarray
 ) -> np.ndarray:
-    """Return a weight for every row of the store. Only those of the ``scored`` rows are checked."""
+    """Return a weight for every row of the store.
+
+    Only those at the ``scored`` positions are checked.
+    """
     if weights is None:
         return np.ones(store.sizes["point"])
     column = per_point(store, weights, "weights")
-    numbers = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
-    is_usable = np.isfinite(numbers[scored]) & (numbers[scored] >= 0)
+    weight_of_row = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+    is_usable = np.isfinite(weight_of_row[scored]) & (weight_of_row[scored] >= 0)
     unusable_rows = scored[~is_usable]
     if unusable_rows.size:
         raise PatchimpError(
@@ -61,4 +70,4 @@ def checked_weights(
             f"{listing(store['point'].values[unusable_rows])} have "
             f"{listing(column.iloc[unusable_rows])}."
         )
-    return numbers
+    return weight_of_row

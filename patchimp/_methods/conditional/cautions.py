@@ -21,18 +21,20 @@ def check_enough_points(store_scores: StoreScores, features: Sequence[list[int]]
 
     Each of the ``features`` is a list of its channels' numbers.
     """
-    varying = [number for number, channel in enumerate(store_scores.channels) if channel.varies]
-    measured_channels = sorted(set(varying) & set().union(*features))
-    if len(varying) < 2 or not measured_channels:
+    varying_channels = [
+        number for number, channel in enumerate(store_scores.channels) if channel.varies
+    ]
+    measured_channels = sorted(set(varying_channels) & set().union(*features))
+    if len(varying_channels) < 2 or not measured_channels:
         return
     n_known = np.isfinite(store_scores.means).sum(axis=1)  # (channel,)
     rarest = min(measured_channels, key=lambda number: n_known[number])
     is_known = np.isfinite(store_scores.means[rarest])  # (row,)
-    n_channels, n_points, noun = len(varying), int(is_known.sum()), "points"
+    n_channels, n_points, noun = len(varying_channels), int(is_known.sum()), "points"
 
     # Rows at one location share their patches, but not their columns.
     n_raster_channels = sum(
-        store_scores.channels[number].position_in_array is not None for number in varying
+        store_scores.channels[number].position_in_array is not None for number in varying_channels
     )
     n_locations = len(np.unique(store_scores.location_of_store_row[store_scores.rows[is_known]]))
     if n_raster_channels / n_locations > n_channels / n_points:
@@ -88,7 +90,7 @@ def name_near_copies(
     unmeasured_groups = [
         group
         for group in near_copy_groups
-        if not any(group <= feature for feature in measured_groups)
+        if not any(group <= measured for measured in measured_groups)
     ]
     if not unmeasured_groups:
         return

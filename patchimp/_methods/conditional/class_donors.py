@@ -56,7 +56,8 @@ class ClassOdds:
 
         ``means`` and ``centres`` are (channel, row), ``trends`` is from `trend_values`, and the
         result is (row, expectation). ``means`` are patches' mean scores, and ``centres`` their
-        centre cells' deviations from those.
+        centre cells' deviations from those. The expectations are each class channel's score in the
+        patch and then, if the centre has slopes of its own, at the centre.
         """
         mean_slopes, deviation_slopes = self.slopes
         trend_means, trend_centres = trends
@@ -81,16 +82,17 @@ class Candidates:
         """Sample some points, and read their classes and the trends that predict them.
 
         ``scored_rows`` are rows of the store. Each of the ``odds`` predicts one feature's classes
-        from other channels, and its trends are the non-linear part of that prediction.
+        from other channels, and its trends are the non-linear part of that prediction. They are
+        kept by odds, each as (patch mean or centre, class channel, candidate).
         """
         # The classes of a column of text are many channels, but one array.
-        channel_of_array = {}
+        channel_number_by_array_key = {}
         for number, channel in enumerate(store_scores.channels):
             if channel.is_class:
-                channel_of_array[_array_key(channel)] = number
+                channel_number_by_array_key[_array_key(channel)] = number
         row_bytes = sum(
             4 * prod(store_scores.channels[number].patch_shape)
-            for number in channel_of_array.values()
+            for number in channel_number_by_array_key.values()
         )
         most_candidates = min(_MOST_CANDIDATES, TASK_BYTES // row_bytes)
         self.sample_positions = np.sort(_eligible(store_scores, scored_rows)[:most_candidates])
@@ -104,13 +106,15 @@ class Candidates:
                 channels_in_trends |= trend.terms.channels
 
         cell_pieces: dict[tuple[str, int | None], list[StoredValues]] = {
-            key: [] for key in channel_of_array
+            key: [] for key in channel_number_by_array_key
         }
-        trend_pieces: dict[ClassOdds, list[np.ndarray]] = {key: [] for key in odds}
+        trend_pieces: dict[ClassOdds, list[np.ndarray]] = {
+            feature_odds: [] for feature_odds in odds
+        }
         for cells_by_channel in store_scores.read_again(
-            channels_in_trends.union(channel_of_array.values()), rows
+            channels_in_trends.union(channel_number_by_array_key.values()), rows
         ):
-            for key, number in channel_of_array.items():
+            for key, number in channel_number_by_array_key.items():
                 cell_pieces[key].append(cells_by_channel[number].copy())
             patches = {}
             for number in channels_in_trends:
@@ -122,7 +126,9 @@ class Candidates:
             for feature_odds, pieces in trend_pieces.items():
                 pieces.append(feature_odds.trend_values(patches.__getitem__, n_rows))
         self.cells_by_array = {key: _joined(pieces) for key, pieces in cell_pieces.items()}
-        self.trend_values = {key: np.dstack(pieces) for key, pieces in trend_pieces.items()}
+        self.trend_values = {
+            feature_odds: np.dstack(pieces) for feature_odds, pieces in trend_pieces.items()
+        }
 
 
 def _array_key(channel: Channel) -> tuple[str, int | None]:
@@ -229,7 +235,8 @@ class ClassDonors:
     ) -> np.ndarray:
         """Return the first few of each row's nearest candidates that lie at another location.
 
-        ``coordinates`` are (row, axis) in the search tree. The result is (row, neighbour).
+        ``coordinates`` are (row, axis) in the search tree. The result is (row, neighbour). It holds
+        candidates' numbers, or -1 where too few of the ``n_searched`` lie elsewhere.
         """
         _, neighbours = self._tree.query(coordinates, range(1, n_searched + 1))  # (row, neighbour)
         is_here = self.candidates.location_numbers[neighbours] == locations[:, None]

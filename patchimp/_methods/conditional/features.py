@@ -33,8 +33,10 @@ def fit_features(
     Also return the (channel, channel) covariance. A quantity is a channel that is no class.
     """
     # A group with classes and quantities draws its classes first, and its quantities given those.
-    quantities = [_quantities(store_scores, members) for members in features]
-    channel_sets = list(dict.fromkeys(tuple(members) for members in [*features, *quantities]))
+    quantities_by_feature = [_quantities(store_scores, members) for members in features]
+    channel_sets = list(
+        dict.fromkeys(tuple(members) for members in [*features, *quantities_by_feature])
+    )
     regressions, covariance = regress(store_scores, [list(members) for members in channel_sets])
     fitter = _Fitter(store_scores, dict(zip(channel_sets, regressions, strict=True)))
     return [fitter.fit(members) for members in features], covariance
@@ -107,7 +109,7 @@ class _Fitter:
 
         The weights are (patch mean or deviation, quantity, channel). A group's quantities are drawn
         one after another, so each may be tied to those before it. ``untied`` scores are given the
-        tie.
+        tie. A channel's tie is None if a straight line with an even spread will do.
         """
         weights = self.linear_fits[tuple(quantities)].weights.copy()
         ties: list[Tie | None] = []

@@ -87,7 +87,7 @@ class _GivenTheOthers(SkillLost[Conditional]):
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
         """Return the pool's (case, row, output) cases, a batch of rows at a time."""
-        covers = self.covers_by_model[model]
+        covers = self.covers_by_model[model]  # by the name of the store's array
         values = {name: cover.select(pool.values[name]) for name, cover in covers.items()}
         covered_pool = replace(pool, values=values)
 
@@ -112,7 +112,7 @@ class _GivenTheOthers(SkillLost[Conditional]):
         n_rows = len(pool.rows)
         swapped = np.empty((len(self.units), self.draws, n_rows, self.width), self.dtype)
         baseline = None
-        for units in sampler.disjoint_units:
+        for units in sampler.disjoint_units:  # lists of units' numbers
             for draws in draw_batches:
                 made_up_rows = sampler.new_rows(pool, scores, units, draws)
                 made_up_pool = pool.donated_by(made_up_rows, _made_up_donors(pool.donors[draws]))

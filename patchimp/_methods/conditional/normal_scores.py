@@ -42,10 +42,10 @@ class Channel:
         self.class_value = class_value
         self.patch_shape: PatchShape = part.shape if prod(part.shape) > 1 else ()
 
-        numbers = self._as_numbers(sample).ravel()
-        n_known = max(int(np.count_nonzero(~np.isnan(numbers))), 1)
-        order = numbers.argsort()[:n_known]
-        ordered = numbers[order]
+        sample_values = self._as_numbers(sample).ravel()
+        n_known = max(int(np.count_nonzero(~np.isnan(sample_values))), 1)
+        order = sample_values.argsort()[:n_known]
+        ordered = sample_values[order]
         ranks = (_quantile_probabilities() * n_known).astype(int)
         self.quantiles = sample.ravel()[order[ranks]]  # in the channel's own dtype
 
@@ -61,11 +61,11 @@ class Channel:
         holds_numbers = part.is_column and values.dtype.kind in "biufmM"
         if holds_numbers or pd.isna(values).all():
             return [cls(part, 0, values)]
-        codes, labels = pd.factorize(np.asarray(values.ravel(), object))
+        codes, classes = pd.factorize(np.asarray(values.ravel(), object))
         counts = np.bincount(codes[codes >= 0])
-        labels_as_text = np.array([str(label) for label in labels])
-        commonest = np.lexsort((labels_as_text, -counts))[:MOST_CLASSES]
-        return [cls(part, 0, values, label) for label in labels[commonest]]
+        classes_as_text = np.array([str(label) for label in classes])
+        commonest = np.lexsort((classes_as_text, -counts))[:MOST_CLASSES]
+        return [cls(part, 0, values, label) for label in classes[commonest]]
 
     @property
     def varies(self) -> bool:
@@ -78,7 +78,10 @@ class Channel:
         return len(self.knots) <= 2
 
     def cells(self, arrays: Mapping[str, StoredValues]) -> StoredValues:
-        """Return a view of this channel, in some rows of the arrays and columns of a model."""
+        """Return a view of this channel: a (row,) column, or (row, ...) patches.
+
+        ``arrays`` holds some rows of a model's arrays and columns, by name.
+        """
         array = arrays[self.array_name]
         return array if self.position_in_array is None else array[:, self.position_in_array]
 
@@ -87,16 +90,19 @@ class Channel:
 
         They are interpolated between the knots, which are the channel's distinct quantiles.
         """
-        numbers = self._as_numbers(cells)
+        cell_values = self._as_numbers(cells)
         if not self.varies:
-            return numbers * 0
-        flat = numbers.ravel()
+            return cell_values * 0
+        flat = cell_values.ravel()
         order = flat.argsort()  # a sort costs a third of a search for each cell
         flat[order] = np.interp(flat[order], self.knots, self.knot_scores)
-        return flat.reshape(numbers.shape)
+        return flat.reshape(cell_values.shape)
 
     def values_at(self, scores: np.ndarray) -> StoredValues:
-        """Look up the channel's values at these normal scores, which are overwritten."""
+        """Look up the channel's values at these normal scores, which are overwritten.
+
+        The values are quantiles in the channel's own dtype, shaped as the scores.
+        """
         scores *= _QUANTILES_ON_A_SIDE / _LARGEST_SCORE
         scores += _QUANTILES_ON_A_SIDE + 0.5
         table_positions = scores.clip(0, 2 * _QUANTILES_ON_A_SIDE, out=scores).astype(np.intp)

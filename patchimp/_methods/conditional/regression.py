@@ -121,7 +121,8 @@ class ResponseRegression:
         """Regress a (row, sampled cell) response on the channels that are not ``barred``.
 
         Its patches have the shape of channel ``number``'s. It is fitted at two levels: the patches'
-        means, and the cells' deviations from those.
+        means, and the cells' deviations from those. The fit's weights are (level, channel), and are
+        the slopes negated.
         """
         fit = ResponseFit(np.zeros((2, len(self.store_scores.channels))), np.zeros(2))
         patch_shape = self.store_scores.channels[number].patch_shape
@@ -130,16 +131,17 @@ class ResponseRegression:
         if patch_shape:
             by_level.append((DEVIATIONS, patch_shape, (response - means[:, None]).ravel()))
         for level, level_shape, values in by_level:
-            channels, moments = self._moments_of(level_shape)
-            barred_positions = np.flatnonzero(np.isin(channels, list(barred)))
+            channel_numbers, moments = self._moments_of(level_shape)
+            barred_positions = np.flatnonzero(np.isin(channel_numbers, list(barred)))
             slopes, fit.unexplained[level] = moments.regress(values, barred_positions)
-            fit.weights[level, channels] = -slopes
+            fit.weights[level, channel_numbers] = -slopes
         return fit
 
     def _moments_of(self, patch_shape: PatchShape | None) -> tuple[list[int], "_Moments"]:
         """Return the channels of one patch shape, with the moments of their cells' deviations.
 
-        For None, return all the channels with the moments of their patch means.
+        For None, return all the channels with the moments of their patch means. Channels are given
+        by their numbers.
         """
         if patch_shape in self._moments_by_shape:
             return self._moments_by_shape[patch_shape]
@@ -168,8 +170,8 @@ def _means_then_deviations(
     sampled cell) deviations from those.
     """
     yield MEANS, list(range(len(store_scores.channels))), store_scores.means
-    for channels, deviations in store_scores.deviations:
-        yield DEVIATIONS, channels, deviations
+    for channel_numbers, deviations in store_scores.deviations:
+        yield DEVIATIONS, channel_numbers, deviations
 
 
 class _Moments:
@@ -186,7 +188,10 @@ class _Moments:
         self._last_inverse = np.empty((0, 0))
 
     def by_gaps(self) -> list[tuple[np.ndarray, set[int]]]:
-        """Return each mask of missing observations, with the channels that have just those gaps."""
+        """Return each mask of missing observations, with the channels that have just those gaps.
+
+        The channels are positions among its own scores.
+        """
         channels_by_gaps: dict[bytes, set[int]] = {}
         for channel, is_gap in enumerate(self.is_missing):
             channels_by_gaps.setdefault(np.packbits(is_gap).tobytes(), set()).add(channel)

@@ -64,6 +64,7 @@ class Sampler:
         arrays = {name: array[recipients] for name, array in pool.values.items()}
 
         # One matrix product gives the linear part of every quantity's residual.
+        # The weights are (patch mean or deviation, quantity, channel).
         weights = np.concatenate([self.fits[unit].weights for unit in units], axis=1)
         linear_parts = iter(scores.weighted_sums(weights))
         for unit in units:
@@ -82,7 +83,8 @@ class Sampler:
     ) -> np.ndarray:
         """Return the (draw, row) candidate point that gives its classes to each row.
 
-        A row takes its nearest candidates in turn, from a random start.
+        A row takes its nearest candidates in turn, from a random start. Each is a candidate's
+        number, or -1 for none.
         """
         salt = np.random.default_rng(self.seed).integers(2**63)
         random_keys = pd.util.hash_array(pool.labels.astype(np.int64) ^ salt)
@@ -206,7 +208,10 @@ class _Drawing:
 
 
 def _write(channel: Channel, arrays: Mapping[str, StoredValues], scores: np.ndarray) -> None:
-    """Write a channel's values at these scores. Where a score is NaN, the cell stays as it is."""
+    """Write a channel's values at these scores. Where a score is NaN, the cell stays as it is.
+
+    ``arrays`` are the made-up rows by name, and ``scores`` are (draw, row, cell).
+    """
     cells = channel.cells(arrays)
     scores = scores.reshape(cells.shape)
     is_known = ~np.isnan(scores)
@@ -221,7 +226,10 @@ def _channel_numbers(channels: Sequence[Channel], unit: Unit) -> list[int]:
 
 
 def _disjoint_units(channels_of_units: Sequence[list[int]]) -> list[list[int]]:
-    """Sort the units into lists that share no channel, as a made-up row holds one value of each."""
+    """Sort the units into lists that share no channel, as a made-up row holds one value of each.
+
+    ``channels_of_units`` has each unit's channel numbers, and the result holds units' numbers.
+    """
     unit_lists: list[list[int]] = []
     channels_of_lists: list[set[int]] = []
     for unit, unit_channels in enumerate(channels_of_units):

@@ -104,8 +104,8 @@ class _ForwardFit:
         self.residual = self.residual - np.dot(directions @ self.residual, directions)
 
     def add_if_significant(self, columns: list[np.ndarray], alpha: float) -> bool:
-        """Add some columns if their p-value is under ``alpha``, and say whether it was."""
-        directions = self.new_directions(columns)
+        """Add (row,) columns if their joint p-value is under ``alpha``, and say whether it was."""
+        directions = self.new_directions(columns)  # one (direction, row) array
         is_significant = self.p_value(directions) < alpha
         if is_significant:
             self.add(directions)
@@ -187,10 +187,10 @@ class Screen:
                 squares_left, 1e-4 * squares + _ROUNDING
             )
             chi_squares = squares_explained * is_allowed_channel / max(fit.variance, _ROUNDING)
-            promising = _most_promising(chi_squares, 1, alpha)
-            if not promising:
+            promising_channels = _most_promising(chi_squares, 1, alpha)
+            if not promising_channels:
                 break
-            line = Product((promising[0],))
+            line = Product((promising_channels[0],))
             if not fit.add_if_significant(self._columns(line), alpha):
                 break
             lines.append(line)
@@ -207,9 +207,11 @@ class Screen:
         curves: list[Term] = []
         while len(curves) < _MOST_CURVES and fit.variance > _ROUNDING:
             n_before = len(curves)
-            promising = self._leading_splines(fit, is_allowed_channel, with_line=False)
-            promising |= self._leading_products(fit, is_allowed_channel, lines + curves)
-            for term in sorted(promising, key=promising.__getitem__, reverse=True):
+            chi_square_by_term = self._leading_splines(fit, is_allowed_channel, with_line=False)
+            chi_square_by_term |= self._leading_products(fit, is_allowed_channel, lines + curves)
+            for term in sorted(
+                chi_square_by_term, key=chi_square_by_term.__getitem__, reverse=True
+            ):
                 alpha_for = _product_alpha if isinstance(term, Product) else _spline_alpha
                 alpha = alpha_for(is_allowed_channel)
                 if fit.add_if_significant(self._columns(term), alpha):
@@ -249,10 +251,10 @@ class Screen:
         noise = fit.variance * fit.n_rows / n_rows
         chi_squares = np.square(products_with_residual).sum(axis=1) / noise * is_allowed_channel
         knots = _knots_for(fit.n_rows)
-        promising = _most_promising(
+        promising_channels = _most_promising(
             chi_squares, products_with_residual.shape[1], _spline_alpha(is_allowed_channel)
         )
-        return {Spline((number,), knots): chi_squares[number] for number in promising}
+        return {Spline((number,), knots): chi_squares[number] for number in promising_channels}
 
     def _leading_products(
         self, fit: _ForwardFit, is_allowed_channel: np.ndarray, chosen: list[Term]
@@ -267,9 +269,9 @@ class Screen:
         for term in chosen[: _FACTORS // 4]:
             promise_as_factor[term.channels[0]] = np.inf
         allowed = np.flatnonzero(is_allowed_channel)
-        factors = allowed[np.argsort(-promise_as_factor[allowed])[:_FACTORS]]
+        factor_channels = allowed[np.argsort(-promise_as_factor[allowed])[:_FACTORS]]
 
-        weighted = self._scores[factors] * residual
+        weighted = self._scores[factor_channels] * residual
         products_with_residual = self._scores @ weighted.T  # (channel, factor)
         noise = self._squares @ np.square(weighted).T
         chi_squares = (
@@ -277,11 +279,13 @@ class Screen:
             / np.maximum(noise, _ROUNDING)
             * is_allowed_channel[:, None]
         )
-        chi_squares[factors, np.arange(len(factors))] = 0  # a square is a spline's work
+        chi_squares[factor_channels, np.arange(len(factor_channels))] = (
+            0  # a square is a spline's work
+        )
         products: dict[Term, float] = {}
         for position in _most_promising(chi_squares.ravel(), 1, _product_alpha(is_allowed_channel)):
-            number, factor = divmod(position, len(factors))
-            pair = sorted([number, int(factors[factor])])
+            number, factor = divmod(position, len(factor_channels))
+            pair = sorted([number, int(factor_channels[factor])])
             products[Product(tuple(pair))] = chi_squares[number, factor]
         return products
 
@@ -308,7 +312,10 @@ def _product_alpha(is_allowed_channel: np.ndarray) -> float:
 
 
 def _most_promising(chi_squares: np.ndarray, degrees_of_freedom: int, alpha: float) -> list[int]:
-    """Return the positions of the largest rough chi-squares that may pass a test at ``alpha``."""
+    """Return the positions of the largest rough chi-squares that may pass a test at ``alpha``.
+
+    They are only a few, with the largest first.
+    """
     from scipy.special import chdtri
 
     promising = np.flatnonzero(chi_squares > _WORTH_TESTING * chdtri(degrees_of_freedom, alpha))

@@ -147,7 +147,10 @@ def _squares_within(values: np.ndarray, bins: np.ndarray) -> float:
 def _quantiles_by_bin(
     values: np.ndarray, bins: np.ndarray, n_bins: int, probabilities: np.ndarray
 ) -> np.ndarray:
-    """Return the (bin, probability) quantiles. An empty bin gets those of all the values."""
+    """Return the (bin, probability) quantiles. An empty bin gets those of all the values.
+
+    ``bins`` holds the bin number of each of the flat ``values``.
+    """
     by_value = values.argsort()
     ascending = values[by_value]
     ascending_in_bins = ascending[bins[by_value].astype(np.uint16).argsort(kind="stable")]

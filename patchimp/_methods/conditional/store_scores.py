@@ -107,25 +107,27 @@ class StoreScores:
         self, numbers: Iterable[int], rows: np.ndarray
     ) -> Iterator[dict[int, StoredValues]]:
         """Yield the whole cells of these channels, by number, for stretches of the store's rows."""
-        channels = {number: self.channels[number] for number in numbers}
-        wanted = {(channel.array_name, channel.name) for channel in channels.values()}
+        channel_by_number = {number: self.channels[number] for number in numbers}
+        wanted = {(channel.array_name, channel.name) for channel in channel_by_number.values()}
         parts = []
         for part in self.parts:
             is_wanted = np.array([(part.source, name) in wanted for name in part.channels])
             if is_wanted.any():
                 parts.append(part.only(is_wanted))
-        part_of = {part.source: part for part in parts}
+        part_of_array = {part.source: part for part in parts}
 
         for stretch in _stretches(len(rows), parts):
-            arrays = dict(zip(part_of, read_parts(self.store, parts, rows[stretch]), strict=True))
-            cells = {}
-            for number, channel in channels.items():
-                part, array = part_of[channel.array_name], arrays[channel.array_name]
+            arrays = dict(
+                zip(part_of_array, read_parts(self.store, parts, rows[stretch]), strict=True)
+            )
+            cells_by_channel = {}
+            for number, channel in channel_by_number.items():
+                part, array = part_of_array[channel.array_name], arrays[channel.array_name]
                 if part.is_column:
-                    cells[number] = array
+                    cells_by_channel[number] = array
                 else:
-                    cells[number] = array[:, part.channels.index(channel.name)]
-            yield cells
+                    cells_by_channel[number] = array[:, part.channels.index(channel.name)]
+            yield cells_by_channel
 
     def _sample(self, part: Part) -> Iterator[_ChannelSample]:
         """Yield each of a part's channels, with its patch means and deviations from those."""
@@ -143,17 +145,22 @@ class StoreScores:
             yield _ChannelSample(channel, means, centres - means, scores - means[:, None], hashed)
 
     def _fit_channels(self, part: Part) -> tuple[list[Channel], list[StoredValues]]:
-        """Return a part's channels, and the sample of cells that each one learned from."""
+        """Return a part's channels, and the sample of cells that each one learned from.
+
+        The samples are a list, with a (row,) column or (row, sampled cell) values for each channel.
+        """
         if part.is_column:
             (column,) = read_parts(self.store, [part], self.rows)
             channels = Channel.of_column(part, column)
             return channels, [column] * len(channels)
         sample = np.concatenate([self._thinned(rows, cells) for rows, cells in self._read(part)])
-        by_channel = list(sample.swapaxes(0, 1))
+        cells_by_channel = list(sample.swapaxes(0, 1))
         if part.holds_codes:
-            channels = Channel.of_column(part, by_channel[0])
-            return channels, by_channel * len(channels)
-        return [Channel(part, index, cells) for index, cells in enumerate(by_channel)], by_channel
+            channels = Channel.of_column(part, cells_by_channel[0])
+            return channels, cells_by_channel * len(channels)
+        return [
+            Channel(part, index, cells) for index, cells in enumerate(cells_by_channel)
+        ], cells_by_channel
 
     def _means_and_centres(self, part: Part, channels: Sequence[Channel]) -> np.ndarray:
         """Read whole patches, and return their mean and centre scores as (channel, 2, row)."""
@@ -165,7 +172,7 @@ class StoreScores:
         return summaries
 
     def _read(self, part: Part) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield stretches of the rows, each with the part's (row, channel, cell) values."""
+        """Yield slices of the sampled rows, each with the part's (row, channel, cell) values."""
         for rows in _stretches(len(self.rows), [part]):
             (cells,) = read_parts(self.store, [part], self.rows[rows])
             yield rows, cells.reshape(*cells.shape[:2], -1)

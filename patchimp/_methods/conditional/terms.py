@@ -82,7 +82,7 @@ class TermOnScores:
         """Return the scores that a regression term reads to predict patches of this shape.
 
         ``patches_of`` gives a channel's scores by its number. A channel of another shape gives its
-        centre.
+        centre. There is one (..., row, cell or 1) array for each of the term's channels.
         """
         scores = []
         for number in self.formula.channels:

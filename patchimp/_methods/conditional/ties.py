@@ -162,7 +162,10 @@ class TieFinder:
         self._trends: dict[tuple[int, frozenset[int]], Trend] = {}
 
     def curved_trend(self, number: int, barred: Collection[int]) -> Trend | None:
-        """Return a channel's mean given those that are not barred, unless it is straight."""
+        """Return a channel's mean given those that are not barred, unless it is straight.
+
+        ``number`` and ``barred`` are channels' numbers.
+        """
         if not self._choose_terms(number, barred).is_curved:
             return None
         return self._trend(number, barred)
@@ -222,7 +225,10 @@ class TieFinder:
         return self._trends[key]
 
     def _independent_rows(self, number: int) -> np.ndarray:
-        """Mark the rows that hold a channel; one at each location, if they repeat each other."""
+        """Mark the rows that hold a channel; one at each location, if they repeat each other.
+
+        The mask is over the finder's sample of rows, and ``number`` is the channel's.
+        """
         centres = self.term_screen.centre_scores[number]
         is_known = ~np.isnan(centres)
         if np.array_equal(centres, centres[self._first_row_at_location], equal_nan=True):

@@ -22,9 +22,7 @@ class AccumulatedEffects(CurvesQuestion):
         has_bins = (self.edge_counts > 1) & (self.class_counts == 0)
         self.binned_features: list[int] = np.flatnonzero(has_bins).tolist()
         self.level_count = int(self.class_counts.sum())
-        self.first_level_of_feature = (
-            self.class_counts.cumsum() - self.class_counts
-        )  # of each feature
+        self.first_level_of_feature = self.class_counts.cumsum() - self.class_counts
 
     @property
     def cases(self) -> int:
@@ -66,6 +64,7 @@ class AccumulatedEffects(CurvesQuestion):
         """Return the baseline, and the (feature, lower or upper, row, output) predictions.
 
         Each numeric feature is moved to both edges of the row's bin, in made-up rows that donate.
+        Only the features that have bins are on that first axis.
         """
         points, features = self.point_positions(pool.rows), self.binned_features
         ends = np.empty((2, len(features), len(points)))  # (lower or upper, feature, row)
@@ -92,15 +91,17 @@ class AccumulatedEffects(CurvesQuestion):
         """Make each feature's curve from its rows' changes across their bins, or to each class."""
         points = self.point_positions(self.models[slab.model].rows)
         changes_across_bins = slab.read(self.cases_of(slab.features))  # (feature, row, output)
-        contributions = []
+        contributions_by_feature = []
         for number, feature in enumerate(range(slab.features.start, slab.features.stop)):
             if self.class_counts[feature]:
                 changes_across_bins[number] = np.nan
-                contributions.append(slab.read(self._cases_of_levels(feature)))
+                contributions_by_feature.append(slab.read(self._cases_of_levels(feature)))
             else:
                 changes_across_bins[number, ~self.mask_in_curve(feature, points)] = np.nan
-                contributions.append(changes_across_bins[number][None])
-        reduced = self.reduce_to_curves(slab, contributions) | {"local_effect": changes_across_bins}
+                contributions_by_feature.append(changes_across_bins[number][None])
+        reduced = self.reduce_to_curves(slab, contributions_by_feature) | {
+            "local_effect": changes_across_bins
+        }
         if slab.is_first and self.level_count:
             reduced["class_effect"] = slab.read(slice(1 + len(self.names), None))
         return reduced

@@ -49,7 +49,10 @@ class _Positions(NamedTuple):
         return at_edges[self.below] * (1 - fraction) + at_edges[self.above] * fraction
 
     def split_between_edges(self, amounts: np.ndarray, edge_count: int) -> np.ndarray:
-        """Split (point, output) amounts between each point's two edges, and add them up there."""
+        """Split (point, output) amounts between each point's two edges, and add them up there.
+
+        The result is (edge, output).
+        """
         for_upper = amounts * self.fraction[:, None]
         at_lower = _sums_by_number(self.below, amounts - for_upper, edge_count)
         return at_lower + _sums_by_number(self.above, for_upper, edge_count)
@@ -72,6 +75,7 @@ class _BinMeans:
         """Average weighted (contribution, output) values in each of ``bin_count`` bins.
 
         A contribution is one point's prediction, or change in prediction, for an effect's curve.
+        ``weights`` and ``bins`` give each contribution's weight and bin number.
         """
         self._weights, self._bin_of_contribution = weights, bins
         self.weight_of_bin = np.bincount(bins, weights, bin_count)  # the weight in each bin
@@ -83,7 +87,7 @@ class _BinMeans:
         """Return how far leaving out a cluster of points shifts the mean of each of its bins.
 
         A contribution is one value in a bin. They run through the points once, or once for each
-        edge.
+        edge. The result has an entry for each cluster and bin that share a point.
         """
         bin_count = len(self.weight_of_bin)
         cluster_of_contribution = np.resize(cluster_of_point, len(self._bin_of_contribution))
@@ -221,7 +225,8 @@ class Curve:
     def moves_of_spread(self, cluster_of_point: np.ndarray, cluster_count: int) -> np.ndarray:
         """Return how far each cluster of points shifts `spread`, the effect's SD over the points.
 
-        A cluster acts through the bins' means, and by where on the curve its points lie.
+        A cluster acts through the bins' means, and by where on the curve its points lie. The result
+        is (cluster,).
         """
         if not self.spread:
             return np.zeros(cluster_count)
@@ -257,5 +262,5 @@ def _summing_to_one(weights: np.ndarray) -> np.ndarray:
 
 
 def _sums_by_number(numbers: np.ndarray, amounts: np.ndarray, bin_count: int) -> np.ndarray:
-    """Add up the rows of (row, output) amounts that have the same number, to (size, output)."""
+    """Add up the rows of (row, output) amounts that share a number, to (number, output)."""
     return np.column_stack([np.bincount(numbers, of_output, bin_count) for of_output in amounts.T])

@@ -78,10 +78,10 @@ class CurvesQuestion(Question[Settings]):
         self, model: int, pool: Pool
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield each feature of classes, the baseline, and its (class, row, output) predictions."""
-        for count in np.setdiff1d(self.class_counts, [0]):
-            features = np.flatnonzero(self.class_counts == count).tolist()
+        for class_count in np.setdiff1d(self.class_counts, [0]):
+            features = np.flatnonzero(self.class_counts == class_count).tolist()
             made_up_rows = self.grids.in_classes(pool.values, features)
-            donors = np.arange(count)[:, None].repeat(len(pool.rows), axis=1)
+            donors = np.arange(class_count)[:, None].repeat(len(pool.rows), axis=1)
             baseline, predictions = self.predict_with(model, pool, features, made_up_rows, donors)
             for feature, in_classes in zip(features, predictions, strict=True):
                 yield feature, baseline, in_classes
@@ -95,6 +95,7 @@ class CurvesQuestion(Question[Settings]):
         return {"edge": np.arange(self.sizes()["edge"])}
 
     def variables(self) -> Variables:
+        """Declare each curve's effect at its edges, and the standard error of that."""
         by_edge = "model", "feature", "edge", *self.by_output
         return {"effect": (by_edge, float), "effect_se": (by_edge, float)}
 
@@ -136,13 +137,13 @@ class CurvesQuestion(Question[Settings]):
     def finish(self, reduced: Reduced) -> Reduced:
         """Add the edges' values and class names, the features' values, and folds' pooled curves."""
         shape = len(self.names), self.sizes()["edge"]
-        edges, labels = np.full(shape, np.nan), np.full(shape, "", object)
+        edges, class_names = np.full(shape, np.nan), np.full(shape, "", object)
         for feature, grid in enumerate(self.grids.by_feature):
             edges[feature, : len(grid.edges)] = grid.edges
-            labels[feature, : len(grid.labels)] = grid.labels
+            class_names[feature, : len(grid.labels)] = grid.labels
         finished = reduced | {
             "edge_value": xr.Variable(("feature", "edge"), edges),
-            "edge_label": xr.Variable(("feature", "edge"), labels),
+            "edge_label": xr.Variable(("feature", "edge"), class_names),
             "feature_value": xr.Variable(("feature", "point"), self.grids.centre_values),
         }
         if self._has_folds:
@@ -158,7 +159,7 @@ class CurvesQuestion(Question[Settings]):
         """Turn the (model, feature, edge[, output]) curves of folds into those of their families.
 
         A curve is linear in its bins' means, so each point can contribute its model's mean for its
-        bin.
+        bin. The result has the same shape, and gives each model its family's curve.
         """
         by_output = effect.reshape(*effect.shape[:3], self.width)
         pooled = np.full_like(by_output, np.nan)

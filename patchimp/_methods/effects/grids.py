@@ -46,18 +46,20 @@ class ValueGrids:
                 self._position_by_channel_and_array.setdefault(channel, {})[part.source] = position
 
         # The values are (feature, point), at the points of the study.
-        self.centre_values, classes = centre_values(
+        self.centre_values, class_names_by_feature = centre_values(
             study.store, parts, study.features, study.points
         )
         self.centre_values[np.isinf(self.centre_values)] = np.nan
-        _check_single_layers(study, classes)
+        _check_single_layers(study, class_names_by_feature)
         weights = study.targets.weights[study.points]
         self.by_feature: list[ValueGrid] = []
         for (name, channels), values in zip(
             study.features.items(), self.centre_values, strict=True
         ):
-            if name in classes:
-                self.by_feature.append(self._grid_of_classes(study, name, values, classes[name]))
+            if name in class_names_by_feature:
+                self.by_feature.append(
+                    self._grid_of_classes(study, name, values, class_names_by_feature[name])
+                )
             else:
                 self.by_feature.append(_grid_of_numbers(channels, values, weights, bins))
 
@@ -96,6 +98,7 @@ class ValueGrids:
 
         ``points`` are the rows' positions among the study's, and ``new_centres`` is (copy, feature,
         row), where NaN changes nothing. A patch that has no centre to shift by is filled whole.
+        ``rows`` holds the stored values by array. So does the result, as (copy * row, ...).
         """
         copied_rows = np.tile(np.arange(len(points)), len(new_centres))
         made_up_rows = {source: _editable(array, copied_rows) for source, array in rows.items()}
@@ -116,12 +119,12 @@ class ValueGrids:
             cells = made_up_rows[source].reshape(
                 len(new_centres), len(points), made_up_rows[source].shape[1], -1
             )
-            numbers = list(number_at_position.values())
+            places_in_features = list(number_at_position.values())
             _shift(
                 cells,
                 np.array(list(number_at_position)),
-                centres[numbers].T,
-                new_centres[:, numbers].mT,
+                centres[places_in_features].T,
+                new_centres[:, places_in_features].mT,
             )
         return made_up_rows
 
@@ -160,7 +163,11 @@ def _check_single_layers(study: Study, classes: Mapping[str, list[str]]) -> None
 def _grid_of_numbers(
     channels: tuple[str, ...], values: np.ndarray, weights: np.ndarray, bins: int
 ) -> ValueGrid:
-    """Cut a layer's values into bins that hold equal shares of the points' weight."""
+    """Cut a layer's values into bins that hold equal shares of the points' weight.
+
+    ``values`` and ``weights`` are the points', and ``bins`` is the most bins. A layer of 0 and 1
+    becomes two classes.
+    """
     is_known = ~np.isnan(values) & (weights > 0)
     distinct, distinct_number = np.unique(values[is_known], return_inverse=True)
     if np.array_equal(distinct, [0, 1]):  # a mask, whose cells a shift would take to -1 or 2
@@ -182,7 +189,7 @@ def _shift(
     """Shift whole patches of (copy, row, channel, cell) values in place, to have new centres.
 
     ``centres`` are (row, channel) and ``new_centres`` (copy, row, channel), for just these
-    channels.
+    channels. ``channels`` are positions in ``cells``.
     """
     index = as_index(channels)
     # In two steps, so that the centre lands on its new value to the last bit.
@@ -201,7 +208,10 @@ def _editable(stored: StoredValues, rows: np.ndarray) -> StoredValues:
 
 
 def _in_dtype_of(column: StoredValues, numbers: np.ndarray) -> StoredValues:
-    """Return numbers in a column's dtype, by which a pipeline may select it."""
+    """Return numbers in a column's dtype, by which a pipeline may select it.
+
+    Where a number is NaN, a NumPy column keeps its own value.
+    """
     if isinstance(column, np.ndarray):
         return np.where(np.isnan(numbers), column, numbers).astype(column.dtype)
     return pd.array(numbers, column.dtype)

@@ -49,16 +49,16 @@ class PartialDependence(CurvesQuestion):
         cases = np.empty((self.cases, len(points), self.width), runner.sample_predictions.dtype)
         if self.cases == 1:
             return runner.predict(pool, [])
-        for features, edges in self._batches(pool):
+        for features, edge_slice in self._batches(pool):
             edge_values = np.transpose(  # (edge, feature)
-                [self.grids.by_feature[feature].edges[edges] for feature in features]
+                [self.grids.by_feature[feature].edges[edge_slice] for feature in features]
             )
             new_centres = np.broadcast_to(edge_values[..., None], (*edge_values.shape, len(points)))
             moved = self.grids.shifted(pool.values, points, features, new_centres)
             donors = np.arange(len(new_centres) * len(points)).reshape(len(new_centres), -1)
             cases[0], predictions = self.predict_with(model, pool, features, moved, donors)
             for feature, at_edges in zip(features, predictions, strict=True):
-                cases[self._cases_at_edges(feature)][edges] = at_edges
+                cases[self._cases_at_edges(feature)][edge_slice] = at_edges
         for feature, baseline, in_classes in self.predict_classes(model, pool):
             cases[0] = baseline
             cases[self._cases_at_edges(feature)] = in_classes
@@ -69,10 +69,10 @@ class PartialDependence(CurvesQuestion):
 
         Each edge takes a copy of the pool's rows, so only a few are made at a time.
         """
-        counts = np.where(self.class_counts, 0, self.edge_counts)  # of each numeric feature
+        edge_counts = np.where(self.class_counts, 0, self.edge_counts)  # of each numeric feature
         edges_at_once = TASK_BYTES // (len(pool.rows) * row_bytes(pool.values))
-        for start, stop in pairwise(np.union1d([0], counts).tolist()):
-            features = np.flatnonzero(counts >= stop).tolist()
+        for start, stop in pairwise(np.union1d([0], edge_counts).tolist()):
+            features = np.flatnonzero(edge_counts >= stop).tolist()
             for edges in even_slices(stop - start, edges_at_once):
                 yield features, slice(start + edges.start, start + edges.stop)
 
@@ -81,6 +81,7 @@ class PartialDependence(CurvesQuestion):
         return super().variables() | {"edge_prediction": (by_edge_and_point, self.dtype)}
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:
+        """Return the slab's curves, and its (feature, edge, row, output) predictions."""
         features = range(slab.features.start, slab.features.stop)
         predictions_by_feature = [slab.read(self._cases_at_edges(feature)) for feature in features]
         shape = len(features), self.sizes()["edge"], *predictions_by_feature[0].shape[1:]

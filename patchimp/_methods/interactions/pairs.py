@@ -42,7 +42,7 @@ class PairQuestion(Question[PassSettings]):
         """Ask about every pair of the ``chosen`` units.
 
         ``screened`` is what the first pass, which finds the features that interact most, handed on.
-        It is None until that pass has run.
+        It is None until that pass has run. ``chosen`` holds units' numbers.
         """
         super().__init__(method, study)
         self.chosen_units = chosen
@@ -103,24 +103,24 @@ class PairQuestion(Question[PassSettings]):
         return {"partner": len(self.chosen_units)}
 
     def variables(self) -> Variables:
-        of_pairs = ("model", "feature", "partner")
+        pair_dims = ("model", "feature", "partner")
         return {
-            "interaction": ((*of_pairs, *self.by_output), float),
-            "departure": ((*of_pairs, "draw", "point", *self.by_output), self.dtype),
+            "interaction": ((*pair_dims, *self.by_output), float),
+            "departure": ((*pair_dims, "draw", "point", *self.by_output), self.dtype),
         }
 
     def reduce(self, slab: Slab) -> Mapping[str, np.ndarray]:
         """Return the slab's departures and interactions, by feature and partner feature."""
         rows = self.models[slab.model].rows
-        features = range(len(self.chosen_units))[slab.features]
-        shape = (len(features), len(self.chosen_units), self.draws, len(rows), self.width)
+        slab_features = range(len(self.chosen_units))[slab.features]
+        shape = (len(slab_features), len(self.chosen_units), self.draws, len(rows), self.width)
         departures = np.full(shape, np.nan, self.dtype)  # which stays for a feature with itself
-        for number, pair in enumerate(self.pairs):
-            if pair[0] in features or pair[1] in features:
+        for number, pair in enumerate(self.pairs):  # two positions among the chosen features
+            if pair[0] in slab_features or pair[1] in slab_features:
                 of_pair = slab.read(self.cases_of(slice(number, number + 1)))  # (draw, row, output)
                 for feature, partner in (pair, pair[::-1]):
-                    if feature in features:
-                        departures[features.index(feature), partner] = of_pair
+                    if feature in slab_features:
+                        departures[slab_features.index(feature), partner] = of_pair
         interaction = strength(departures, self.targets.weights[rows])
         return {"interaction": interaction, "departure": departures}
 

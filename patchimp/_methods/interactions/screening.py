@@ -86,10 +86,10 @@ def leading_features(screened: xr.Dataset, count: int) -> list[int]:
     """
     variances = screened["baseline_prediction"].astype(float).var("point")
     shares_of_variance = screened["total_interaction"] ** 2 / variances.where(variances > 0, 1)
-    scores = shares_of_variance.sum(
+    share_by_feature = shares_of_variance.sum(
         [dimension for dimension in shares_of_variance.dims if dimension != "feature"]
     )
-    return sorted(np.argsort(-scores.values, kind="stable")[:count].tolist())
+    return sorted(np.argsort(-share_by_feature.values, kind="stable")[:count].tolist())
 
 
 def _sampled(study: Study, point_count: int, seed: int) -> Study:

@@ -67,17 +67,19 @@ class SizeJudge:
         if self._target_kind == "continuous":  # each fold may have a transform of its own
             by_model = [bound.scale.forward(observed[bound.rows]) for bound in bound_models]
             transformed = np.concatenate(by_model)
-        self._observed = InBothSpaces(observed[rows], transformed)
+        self._observed = InBothSpaces(in_units=observed[rows], in_model_space=transformed)
 
     def choose(self, size_predictions: np.ndarray) -> SizeChoice:
         """Choose how many features to keep, and score that choice on rows that had no part in it.
 
         A size is a number of kept features. ``size_predictions`` are (model, size, point[,
-        output]), for all the study's models.
+        output]), for all the study's models. The best size is returned as a position on that axis.
         """
         predicted = self._joined(size_predictions)
-        skill = [self._skill(metric, predicted.for_metric(metric)) for metric in self.metrics]
-        best_size = self._best_size(predicted, slice(None))
+        skill_by_metric = [
+            self._skill(metric, predicted.for_metric(metric)) for metric in self.metrics
+        ]
+        best_size_position = self._best_size(predicted, slice(None))
 
         every_row = np.arange(len(self._weights))
         unbiased_skills = []
@@ -89,7 +91,9 @@ class SizeJudge:
                     for metric in self.metrics
                 ]
             )
-        return SizeChoice(np.stack(skill), best_size, np.mean(unbiased_skills, axis=0))
+        return SizeChoice(
+            np.stack(skill_by_metric), best_size_position, np.mean(unbiased_skills, axis=0)
+        )
 
     def _sizes_chosen_without_each_group(self, predicted: InBothSpaces) -> np.ndarray:
         """Resample groups of rows, and return the (repeat, group) size chosen without that group.

@@ -25,7 +25,10 @@ _SHARED_GENERATORS = threading.RLock()
 
 
 def members_of(holder: object) -> Iterator[Estimator]:
-    """Yield an unfitted estimator, those inside it or in its grid, and its shuffling splitters."""
+    """Yield an unfitted estimator, those inside it or in its grid, and its shuffling splitters.
+
+    ``holder`` may also be a list or a mapping of such things.
+    """
     if isinstance(holder, Mapping):
         yield from members_of(list(holder.values()))
     elif isinstance(holder, list | tuple):

@@ -104,8 +104,10 @@ class Elimination:
             cases = fit.predict_swaps(fold_pool, [self.units[feature] for feature in kept])
 
         [skill] = self._scorer(fold)(cases)  # (case, target)
-        unswapped, *swapped = merit(skill, self.metric)
-        merit_lost = unswapped - np.reshape(swapped, (len(kept), _DONORS_IN_A_ROUND)).mean(axis=1)
+        baseline_merit, *swapped_merits = merit(skill, self.metric)
+        merit_lost = baseline_merit - np.reshape(
+            swapped_merits, (len(kept), _DONORS_IN_A_ROUND)
+        ).mean(axis=1)
         return np.nan_to_num(merit_lost)
 
     def _fitted(

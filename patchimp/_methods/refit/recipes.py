@@ -114,7 +114,10 @@ class Clone:
     def fit(
         self, name: str, arrays: Arrays, target: np.ndarray, weights: np.ndarray | None, seed: int
     ) -> Predictor:
-        """Return a newly fitted estimator. ``name`` says which fit it is, should it fail."""
+        """Return a newly fitted estimator. ``name`` says which fit it is, should it fail.
+
+        ``arrays`` are the model's arguments, of which it takes the first. It uses no ``weights``.
+        """
         estimator = _unfitted(self.unfitted)
         reseed(estimator, seed)
         try:
@@ -143,8 +146,8 @@ def recipes_for(study: Study, fit: FitFunction | None) -> list[Recipe]:
     """Return the way to fit each of a study's models again."""
     if fit is not None:
         return [UsersFit(fit) for _ in study.models]
-    pairs = zip(study.models, study.declared, strict=True)
-    return [Clone(bound, declared.predictor) for bound, declared in pairs]
+    bound_and_declared = zip(study.models, study.declared, strict=True)
+    return [Clone(bound, declared.predictor) for bound, declared in bound_and_declared]
 
 
 def _unfitted(estimator: Estimator) -> Estimator:

@@ -116,7 +116,7 @@ class _Refits(RefittingQuestion[Refit]):
     ) -> np.ndarray:
         """Fit with some channels ``held`` and a draw's seed, and return (row, output) predictions.
 
-        ``name_suffix`` follows the model's name in any error.
+        ``name_suffix`` follows the model's name in any error. ``held`` holds channels' names.
         """
         name = f"{self.models[model].name} {name_suffix}".strip()
         seed = self.method.seed + draw
@@ -187,16 +187,16 @@ class _WithoutEachFeature(_Refits):
         if not (slab.is_first and is_clone and has_enough_rows):
             return reduced
         metric_names = [metric.name for metric in self.metrics]
-        for name, ratio in _ERROR_RATIO_OF_ANOTHER_MODEL.items():
-            if name in metric_names:
-                own_errors = slab.total("own_skill")[metric_names.index(name)]  # (target,)
-                clone_errors = reduced["draw_baseline"][metric_names.index(name)].min(axis=0)
+        for metric_name, ratio in _ERROR_RATIO_OF_ANOTHER_MODEL.items():
+            if metric_name in metric_names:
+                own_errors = slab.total("own_skill")[metric_names.index(metric_name)]  # (target,)
+                clone_errors = reduced["draw_baseline"][metric_names.index(metric_name)].min(axis=0)
                 rounding = _ROUNDING_SHARE * np.ptp(self.observed_range, axis=0)
                 is_worse = clone_errors > ratio * own_errors + rounding
                 if is_worse.any():
                     target = is_worse.argmax()
-                    errors = own_errors[target], clone_errors[target]
-                    slab.notes.append(_WorseClone(slab.model, name, *errors))
+                    own_and_clone_error = own_errors[target], clone_errors[target]
+                    slab.notes.append(_WorseClone(slab.model, metric_name, *own_and_clone_error))
                 break
         return reduced
 
@@ -265,12 +265,12 @@ class _EachFeatureAlone(_Refits):
         from scipy.special import logit
 
         training, scale = self.trainings[model], self.models[model].scale
-        outputs = self.targets.observed[training.rows]  # (row, target)
+        observed_as_outputs = self.targets.observed[training.rows]  # (row, target)
         if self.targets.kind == "continuous":
-            outputs = scale.forward(outputs)
+            observed_as_outputs = scale.forward(observed_as_outputs)
         elif self.targets.kind == "multiclass":
-            outputs = (outputs == np.arange(self.width)).astype(float)
-        known_outputs = np.ma.masked_invalid(outputs)
+            observed_as_outputs = (observed_as_outputs == np.arange(self.width)).astype(float)
+        known_outputs = np.ma.masked_invalid(observed_as_outputs)
         mean = np.ma.filled(np.ma.average(known_outputs, axis=0, weights=training.weights), 0)
         if scale.name != "logits":
             return mean

@@ -92,6 +92,7 @@ class Refitter:
         """Fit the model with some channels held. ``name`` is what errors call the new fit.
 
         Use the fit only inside the block, as the user's function may train one object every time.
+        The pool holds both the scored and the training rows.
         """
         with nullcontext() if self.recipe.shares_threads else shared_generators_seeded(seed):
             pool.tick(0)  # which raises if the run was stopped while this waited for its turn

@@ -99,9 +99,9 @@ class _NestedElimination(RefittingQuestion[Selection]):
         self.cases_at_once = len(self.kept_counts)
         self.deciding_metric = {metric.name: metric for metric in self.metrics}[self.ranked_by]
 
-        families = _models_by_family(study)
+        models_of_families = _models_by_family(study)
         final_trainings = {}  # by the first model of each family
-        for models in families:
+        for models in models_of_families:
             first, rows = models[0], self._all_rows(models)
             final_trainings[first] = training_set(study, first, recipes[first], rows)
         self.refitters = [
@@ -112,7 +112,7 @@ class _NestedElimination(RefittingQuestion[Selection]):
         self.fold_paths: dict[int, Elimination] = {}  # by model
         self.final_paths: dict[int, Elimination] = {}
         self.size_judges: list[SizeJudge] = []  # for each family
-        for models in families:
+        for models in models_of_families:
             splits = Splits(study, models)
             for model in models:
                 self.fold_paths[model] = self._path(model, self.trainings[model], splits)
@@ -173,13 +173,15 @@ class _NestedElimination(RefittingQuestion[Selection]):
         The case after those stands for the final path, on all of a family's rows. ``last_size`` is,
         for each feature, the smallest number of features among which it was kept.
         """
-        cases = range(self.cases)[pool.cases]
-        if cases.start == len(self.kept_counts):
+        case_numbers = range(self.cases)[pool.cases]
+        if case_numbers.start == len(self.kept_counts):
             return self._run_final_path(model, pool)[None]
 
         path = self.fold_paths[model]
         last_size, predictions = np.zeros(len(self.names), int), []
-        for kept in islice(path.kept_features(pool), len(cases)):  # a check asks for just one
+        for kept in islice(
+            path.kept_features(pool), len(case_numbers)
+        ):  # a check asks for just one
             last_size[kept] = len(kept)
             predictions.append(path.predict(pool, kept))
             pool.tick(len(pool.rows))

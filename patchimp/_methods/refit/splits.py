@@ -32,7 +32,8 @@ class Splits:
         """Return sets of training rows on which a fit to the other training rows can be scored.
 
         They are the user's own folds, which may keep apart what no coordinate shows, if those
-        divide most of the rows. Otherwise each is some groups on the ground.
+        divide most of the rows. Otherwise each is some groups on the ground. Each set holds
+        positions in the store.
         """
         rows = np.unique(training_rows)
         group_of_row = self._fold_of_row[rows]
@@ -52,7 +53,10 @@ class Splits:
         return folds
 
     def _sparing_rare_classes(self, fold: np.ndarray, training_rows: np.ndarray) -> np.ndarray:
-        """Take from a fold any class that only it holds, as some models must be fitted on all."""
+        """Take from a fold any class that only it holds, as some models must be fitted on all.
+
+        ``fold``, ``training_rows`` and the result are positions in the store.
+        """
         if self._targets.kind != "multiclass":
             return fold
         class_of_row = self._targets.observed[:, 0]
@@ -61,9 +65,9 @@ class Splits:
 
     def groups_to_resample(self, scored_rows: np.ndarray) -> np.ndarray:
         """Number the group of each scored row, from 0. Rows with no place go by their folds."""
-        folds = _renumbered(self._fold_of_row[scored_rows])
-        if self._xy is None and folds.max() + 1 >= _FEWEST_FOLDS_TO_RESAMPLE:
-            return folds % _MOST_GROUPS
+        fold_of_row = _renumbered(self._fold_of_row[scored_rows])
+        if self._xy is None and fold_of_row.max() + 1 >= _FEWEST_FOLDS_TO_RESAMPLE:
+            return fold_of_row % _MOST_GROUPS
         return self._groups_on_the_ground(scored_rows)
 
     def _groups_on_the_ground(self, rows: np.ndarray) -> np.ndarray:
@@ -71,15 +75,15 @@ class Splits:
         location = pd.factorize(self._location_of_row[rows])[0]
         if location.max() == 0:  # as for one site that was sampled at many times
             location = pd.factorize(rows)[0]
-        groups = location % _MOST_GROUPS  # which stands for any row that has no place
+        group_of_row = location % _MOST_GROUPS  # which stands for any row that has no place
         if self._xy is not None:
             has_coordinates = np.isfinite(self._xy[rows]).all(axis=1)
             places, place_of_row = np.unique(
                 self._xy[rows[has_coordinates]], axis=0, return_inverse=True
             )
             if len(places) > _MOST_GROUPS:
-                groups[has_coordinates] = compact_groups(places, _MOST_GROUPS)[place_of_row]
-        return _renumbered(groups)
+                group_of_row[has_coordinates] = compact_groups(places, _MOST_GROUPS)[place_of_row]
+        return _renumbered(group_of_row)
 
 
 def _renumbered(numbers: np.ndarray) -> np.ndarray:

@@ -87,8 +87,8 @@ def classes_by_code(bound: BoundModel, targets: Targets) -> dict[Label, Label]:
     classes = list(bound.outputs.model_classes or all_classes)
     if len(classes) == 1:  # a single column is the last class
         classes = [label for label in all_classes if label not in classes] + classes
-    own_labels = bound.adapter.classes() or ()
-    codes = own_labels if len(own_labels) == len(classes) else range(len(classes))
+    estimators_classes = bound.adapter.classes() or ()
+    codes = estimators_classes if len(estimators_classes) == len(classes) else range(len(classes))
     return dict(zip(codes, classes, strict=True))
 
 

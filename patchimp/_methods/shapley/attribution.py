@@ -137,19 +137,22 @@ class Attribution(Question[ShapleySettings]):
         return fresh_cycles(rows, self.labels, self.draws, self.method.seed)
 
     def predicted_rows(self, model: int) -> np.ndarray:
+        """Return all the rows of a model's family, as its background needs them too."""
         return self.family_rows[model]
 
     @cached_property
     def backgrounds(self) -> list[FamilyBackground]:
         """The background of each model. Those of one family share their donors."""
-        donors_by_family: dict[str | None, np.ndarray] = {}
+        donors_by_rows_digest: dict[str | None, np.ndarray] = {}
         backgrounds = []
         for bound, rows in zip(self.models, self.family_rows, strict=True):
             rows_digest = digest([rows])
-            if rows_digest not in donors_by_family:
-                donors_by_family[rows_digest] = donor_positions(self.donors(rows))
+            if rows_digest not in donors_by_rows_digest:
+                donors_by_rows_digest[rows_digest] = donor_positions(self.donors(rows))
             is_scored = np.isin(rows, bound.rows)
-            backgrounds.append(FamilyBackground(rows, donors_by_family[rows_digest], is_scored))
+            backgrounds.append(
+                FamilyBackground(rows, donors_by_rows_digest[rows_digest], is_scored)
+            )
         return backgrounds
 
     # Predicting.
@@ -198,7 +201,10 @@ class Attribution(Question[ShapleySettings]):
         return predictions_for_a_pair(len(self.units))
 
     def pair_shares(self, model: int, pool: Pool, orders: np.ndarray) -> np.ndarray:
-        """Return the (draw, unit, row, output) shares of any rows and donors."""
+        """Return the (draw, unit, row, output) shares of any rows and donors.
+
+        ``orders`` is (draw, unit): the order in which each draw's walks take the units.
+        """
         return pair_shares(self.runners[model], pool, orders)
 
     def predict(self, model: int, pool: Pool) -> np.ndarray:
@@ -421,8 +427,10 @@ class Attribution(Question[ShapleySettings]):
         """Add each feature's value at each point's centre cell, with the names of any classes."""
         study = self.study
         parts = [part for bound in self.models for part in bound.inputs.parts]
-        values, classes = centre_values(study.store, parts, study.features, study.points)
-        attributes = {"classes": json.dumps(classes)}
+        values, class_names_by_feature = centre_values(
+            study.store, parts, study.features, study.points
+        )
+        attributes = {"classes": json.dumps(class_names_by_feature)}
         return reduced | {"feature_value": xr.Variable(("feature", "point"), values, attributes)}
 
 

@@ -35,7 +35,10 @@ def fresh_cycles(rows: np.ndarray, labels: np.ndarray, draws: int, seed: int) ->
 
 
 def donor_positions(cycles: Donors) -> np.ndarray:
-    """Return the (draw, row) position of each donor, with the rows in the store's order."""
+    """Return the (draw, row) position of each donor, with the rows in the store's order.
+
+    A position counts among those rows, and not in the store.
+    """
     store_order = np.argsort(cycles.rows)
     position_of_row = np.empty(cycles.rows.max() + 1, np.intp)
     position_of_row[cycles.rows[store_order]] = np.arange(len(store_order))

@@ -53,9 +53,9 @@ class DonorGraph:
 
         columns = np.vstack([rows, self.donors, self.takers]).T
         entries = np.vstack([self._degrees, -1.0 * is_joined]).T
-        starts = np.arange(self.row_count + 1) * columns.shape[1]
+        row_starts = np.arange(self.row_count + 1) * columns.shape[1]
         shape = self.row_count, self.row_count
-        self._laplacian = csr_array((entries.ravel(), columns.ravel(), starts), shape)
+        self._laplacian = csr_array((entries.ravel(), columns.ravel(), row_starts), shape)
         self._laplacian.eliminate_zeros()
 
     def solve(self, shares: np.ndarray) -> np.ndarray:
@@ -108,8 +108,8 @@ class DonorGraph:
         ``solved`` holds the (row, ...) values that `solve` gave for the (draw, row, ...)
         ``shares``. ``known`` is any part of all the rows' values that needed no shares, and so has
         no error. ``with_donors`` and ``with_takers`` are the residuals of a row's pairs with its
-        donor and with its taker, the row that it donates to. A size is an absolute value, by the
-        jackknife.
+        donor and with its taker, the row that it donates to. ``absolute_values`` are the
+        (draw, row, ...) pseudo-values of a jackknife over the draws.
         """
         values = solved[rows]
         with_donors = shares[:, rows] - values + solved[self.donors[:, rows]]
@@ -130,11 +130,11 @@ class DonorGraph:
         leverage = (degree - 1) / (degree - 2) ** 2
         squared_residuals = np.zeros_like(values)
         absolute_values = np.empty(with_donors.shape, shares.dtype)
-        size_times_draws = self.draws * np.abs(values)
+        absolute_times_draws = self.draws * np.abs(values)
         for draw, (with_donor, with_taker) in enumerate(zip(with_donors, with_takers, strict=True)):
             squared_residuals += with_donor**2 + with_taker**2
             without_draw = values - leverage * (with_donor - with_taker)
-            absolute_values[draw] = size_times_draws - (self.draws - 1) * np.abs(without_draw)
+            absolute_values[draw] = absolute_times_draws - (self.draws - 1) * np.abs(without_draw)
         return Estimates(values, np.sqrt(squared_residuals) / (degree - 2), absolute_values)
 
     def _even_out(

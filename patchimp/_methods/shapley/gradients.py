@@ -81,7 +81,7 @@ class ExpectedGradients(Attribution):
             )
             check_valid(runner.bound.outputs, baseline[None], pool.labels)
 
-        places = jittered_places(self.draws, self.method.seed)[batch.draws]
+        places = jittered_places(self.draws, self.method.seed)[batch.draws]  # by draw
         window = self.window if batch.is_scored else ()
         weights = self.targets.weights[pool.rows]
         shares = self.differentiators[model].explain(feed, pool.tick, window, weights, places)
@@ -149,10 +149,12 @@ def warn_of_gaps(names: Sequence[str], gaps: np.ndarray, predictions: np.ndarray
     """
     variance = np.nanvar(predictions, axis=1)
     is_wide = (np.nanmean(gaps**2, axis=1) > _WIDE_GAP**2 * variance) & (variance > 0)
-    models = [name for name, by_output in zip(names, is_wide, strict=True) if by_output.any()]
-    if models:
+    names_to_warn_of = [
+        name for name, by_output in zip(names, is_wide, strict=True) if by_output.any()
+    ]
+    if names_to_warn_of:
         warn(
-            f"The gradients of model {listing(models)} miss its predictions by more than "
+            f"The gradients of model {listing(names_to_warn_of)} miss its predictions by more than "
             f"{_WIDE_GAP:.0%} of their spread (see `attribution_gap`), perhaps because it "
             "jumps or bends sharply. Draw more, or use estimator='swaps'."
         )

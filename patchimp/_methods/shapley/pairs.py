@@ -77,7 +77,10 @@ def predictions_for_a_pair(unit_count: int) -> int:
 
 
 def pair_shares(runner: Runner, pool: Pool, orders: np.ndarray) -> np.ndarray:
-    """Return the (draw, unit, row, output) shares of any rows and donors, by the fastest route."""
+    """Return the (draw, unit, row, output) shares of any rows and donors, by the fastest route.
+
+    ``orders`` is (draw, unit): the order in which each draw's walks take the units.
+    """
     exact = runner.exact_shares(pool)
     if exact is not None:
         return exact
@@ -92,12 +95,12 @@ def steps_of(runner: Runner, pool: Pool, orders: np.ndarray) -> WalkSteps:
     # (unit, draw, turn): how many units go before this one.
     positions = np.argsort(orders_walked(orders), axis=2).transpose(2, 1, 0)
     # This index, like the others below, broadcasts to (unit, draw, turn, way, side).
-    draws = np.arange(len(orders)).reshape(-1, 1, 1, 1)
+    draw_numbers = np.arange(len(orders)).reshape(-1, 1, 1, 1)
     if orders.shape[1] <= _MOST_ENUMERATED:
-        return WalkSteps(every_coalition(runner, pool)[_coalition_numbers(positions), draws])
+        return WalkSteps(every_coalition(runner, pool)[_coalition_numbers(positions), draw_numbers])
     ways = np.array([[AWAY], [BACK]])
-    units_taken = positions[..., None, None] + np.array([BEFORE, AFTER])
-    return WalkSteps(runner.walk(pool, orders)[draws, ways, units_taken])
+    count_of_units_taken = positions[..., None, None] + np.array([BEFORE, AFTER])
+    return WalkSteps(runner.walk(pool, orders)[draw_numbers, ways, count_of_units_taken])
 
 
 def _coalition_numbers(positions: np.ndarray) -> np.ndarray:

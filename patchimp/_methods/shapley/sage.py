@@ -54,7 +54,11 @@ class Sage:
         return falls
 
     def _sums_before(self, order: np.ndarray, features: slice) -> np.ndarray:
-        """Sum, for each of these features, the (row, output) Shapley values of earlier units."""
+        """Sum, for each of these features, the (row, output) Shapley values of earlier units.
+
+        ``order`` lists all the units' numbers as one walk takes them. The result is (feature, row,
+        output).
+        """
         sums = np.empty_like(self.shapley_values[features])
         running_sum = np.zeros_like(self.shapley_values[0])
         for unit in order.tolist():

@@ -37,7 +37,7 @@ def trees_at_points(
     """Prepare each model that is a sum of trees, by reading its family's rows of the store.
 
     Any other model gets None. The probes are a few rows on which to measure what each point of the
-    background does to the values.
+    background does to the values. ``runners`` and ``family_rows`` have an entry for each model.
     """
     by_model: list[TreesAtPoints | None] = []
     all_trees = exact_trees(runners, lambda model: _in_pools(study, family_rows[model]))
