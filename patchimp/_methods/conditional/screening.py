@@ -279,9 +279,8 @@ class Screen:
             / np.maximum(noise, _ROUNDING)
             * is_allowed_channel[:, None]
         )
-        chi_squares[factor_channels, np.arange(len(factor_channels))] = (
-            0  # a square is a spline's work
-        )
+        # A square is a spline's work.
+        chi_squares[factor_channels, np.arange(len(factor_channels))] = 0
         products: dict[Term, float] = {}
         for position in _most_promising(chi_squares.ravel(), 1, _product_alpha(is_allowed_channel)):
             number, factor = divmod(position, len(factor_channels))

@@ -179,9 +179,8 @@ class _NestedElimination(RefittingQuestion[Selection]):
 
         path = self.fold_paths[model]
         last_size, predictions = np.zeros(len(self.names), int), []
-        for kept in islice(
-            path.kept_features(pool), len(case_numbers)
-        ):  # a check asks for just one
+        # A check asks for just one case.
+        for kept in islice(path.kept_features(pool), len(case_numbers)):
             last_size[kept] = len(kept)
             predictions.append(path.predict(pool, kept))
             pool.tick(len(pool.rows))
