@@ -179,12 +179,13 @@ def few_clusters_warning(
 def _with_columns_as_coordinates(result: xr.Dataset) -> xr.Dataset:
     """Place the points of a plain table by its columns, if one pair is named as coordinates are.
 
-    Rows at one farm would otherwise count as independent. A bare x and y may be anything.
+    Rows at one farm would otherwise count as independent. A bare x and y may be anything, and
+    east and north are often made from the aspect.
     """
     if coordinates(result) is not None:
         return result
     pairs = coordinate_pairs(table_columns(result))
-    pairs = [(x_name, y_name) for x_name, y_name in pairs if x_name.casefold() != "x"]
+    pairs = [(x_name, y_name) for x_name, y_name in pairs if x_name.casefold() not in ("x", "east")]
     if len(pairs) != 1:
         return result
     x, y = (column(result, name) for name in pairs[0])

@@ -31,5 +31,6 @@ def test_they_serve_as_if_they_had_been_named(x, y):
     assert np.ptp(interval(table)) > 1.5 * np.ptp(interval(farms("a", "b")))
 
 
-def test_a_bare_x_and_y_are_not_taken_for_coordinates():
-    np.testing.assert_array_equal(interval(farms("x", "y")), interval(farms("a", "b")))
+@pytest.mark.parametrize(("x", "y"), [("x", "y"), ("east", "north")])
+def test_names_that_may_be_covariates_are_not_taken_for_coordinates(x, y):
+    np.testing.assert_array_equal(interval(farms(x, y)), interval(farms("a", "b")))
