@@ -24,7 +24,9 @@ def read_here(*arrays: AnyArray) -> tuple[AnyArray, ...]:
     """Compute arrays in one pass, on local threads unless only a cluster has their values."""
     if not any(is_lazy(array) for array in arrays):
         return arrays
-    import dask
+    import dask.threaded
 
     needs_cluster = any(lives_on_cluster(array) for array in arrays)
-    return dask.compute(*arrays, scheduler=None if needs_cluster else "threads", traverse=False)
+    # Given the name "threads", dask would first import `distributed`, which is slow.
+    scheduler = None if needs_cluster else dask.threaded.get
+    return dask.compute(*arrays, scheduler=scheduler, traverse=False)

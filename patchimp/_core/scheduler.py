@@ -1,5 +1,6 @@
 """Run tasks on dask's current scheduler, taking each result as it comes."""
 
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -39,7 +40,9 @@ class Scheduler:
 
         ``progress`` says whether to show a bar; None shows one only in terminals and notebooks.
         """
-        chosen_get = dask.base.get_scheduler()
+        # Asking dask imports `distributed`, which is slow, and without which there is no client.
+        may_be_chosen = "distributed" in sys.modules or dask.config.get("scheduler", None)
+        chosen_get = dask.base.get_scheduler() if may_be_chosen else None
         # With a cluster, dask's `get` function is a method of the `Client`.
         object_of_method = getattr(chosen_get, "__self__", None)
         client = object_of_method if hasattr(object_of_method, "submit") else None

@@ -93,7 +93,7 @@ class CuttingPlan:
 
     def progress_bar(self, layers: Layers, progress: bool | None, description: str) -> "tqdm":
         """Return a bar that counts one window for each point and layer."""
-        window_count = self.point_count * len(layers.stack.layers)
+        window_count = self.point_count * len(layers.stack.layer_names)
         return progress_bar(window_count, "windows", progress, description)
 
 

@@ -126,7 +126,7 @@ def extract(
         }
     layers = open_layers(rasters, categorical, like, nodata, time)
     if ambiguous := [
-        name for name in table.targets_with_given_codes if name in layers.stack.layers
+        name for name in table.targets_with_given_codes if name in layers.stack.layer_names
     ]:
         raise PatchimpError(
             f"`nodata` names {listing(ambiguous)}, which is both a target and a layer. Rename the "
@@ -253,7 +253,7 @@ def _with_named_patches(
 
     Their channels are named, and their attributes record how they were cut.
     """
-    channels, features = zip(*channel_names(layers.stack.layers, layers.classes), strict=True)
+    channels, features = zip(*channel_names(layers.stack.layer_names, layers.classes), strict=True)
     if repeated_channels := repeated(channels):
         raise PatchimpError(
             f"{listing(repeated_channels)} would name both a layer and a class of a categorical "

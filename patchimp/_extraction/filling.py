@@ -58,7 +58,7 @@ def fill_array(
             nonlocal tallies
             tallies = channel_counts.total([tallies, task_tallies] if tallies else [task_tallies])
             points_written = len(stretches[task].bundle_of_point)
-            bar.update(points_written * len(layers.stack.layers))
+            bar.update(points_written * len(layers.stack.layer_names))
 
         run_tasks([partial(fill, stretch) for stretch in stretches], receive, name="write")
     return tallies

@@ -39,7 +39,7 @@ class Layers(NamedTuple):
 
     @property
     def channels(self) -> list[str]:
-        return [name.channel for name in channel_names(self.stack.layers, self.classes)]
+        return [name.channel for name in channel_names(self.stack.layer_names, self.classes)]
 
     @property
     def raster_channels(self) -> list[RasterChannels]:
@@ -98,7 +98,7 @@ class Layers(NamedTuple):
             file_names=file_names,
             warped_layers=stack.warped_layers,
             classes=self.classes,
-            nodata={layer: self.nodata[layer] for layer in stack.layers},
+            nodata={layer: self.nodata[layer] for layer in stack.layer_names},
             auto_nodata_layers=self.auto_nodata_layers,
             date_column=self.date_column,
             dated_layers=dated_layers,
@@ -178,7 +178,7 @@ def open_layers(
     classes = declared_classes(categorical, list(layers_of(opened)))
     codes_by_layer = given_codes(nodata, opened)
     stack = align([_with_codes(raster, codes_by_layer) for raster in opened], like, classes)
-    layers_to_search = [layer for layer in stack.layers if layer not in codes_by_layer]
+    layers_to_search = [layer for layer in stack.layer_names if layer not in codes_by_layer]
     return Layers(stack, classes, codes_by_layer, time, layers_to_search)
 
 

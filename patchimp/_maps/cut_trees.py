@@ -66,9 +66,9 @@ def cut_within_error(
     """
     models, attributor = call.models, FromCutTrees(background.mean_prediction)
     pools = in_batches(background.points, models.batch_rows(draws=1))
-    values_of_points = np.hstack(
-        tasks.on_pools("Background, by trees", MappedModels.exact_values, pools)
-    )
-    make_checks = partial(background.checks, values_of_points, attributor.draws, cells, models)
+    values_by_pool = tasks.on_pools("Background, by trees", MappedModels.exact_values, pools)
+    values_of_points = np.hstack(values_by_pool)  # (unit, point, output)
+    nominal_draws = attributor.draws  # it takes no donors, but this sets the size of the check
+    make_checks = partial(background.checks, values_of_points, nominal_draws, cells, models)
     error = measure_error(attributor, make_checks, call.witness, tasks)
     return (attributor, error) if error.relative <= _SHARE_OF_THE_GOAL * call.method.error else None

@@ -310,7 +310,7 @@ def _plain_record(
     """
     stack = align(rasters, like=None, categorical=classes)
     stack = replace(stack, is_clipped_to_grid=is_clipped_to_grid)
-    no_added_codes: dict[str, list[float]] = {layer: [] for layer in stack.layers}
+    no_added_codes: dict[str, list[float]] = {layer: [] for layer in stack.layer_names}
     layers = Layers(
         stack, classes, no_added_codes, date_column=None, auto_nodata_layers=auto_nodata_layers
     )

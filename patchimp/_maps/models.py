@@ -30,7 +30,7 @@ class MeanPrediction(NamedTuple):
         return np.isnan(self.in_target_units[:, 0])
 
     def blanked(self, is_blank: np.ndarray) -> "MeanPrediction":
-        """Return the same predictions, with NaN in some rows."""
+        """Return the same means and spread between the models, with NaN in the marked rows."""
         return MeanPrediction(*(np.where(is_blank[:, None], np.nan, values) for values in self))
 
 

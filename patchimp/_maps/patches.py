@@ -35,13 +35,13 @@ class PatchCutter:
 
     @cached_property
     def layer_of_channel(self) -> dict[str, str]:
-        layer_of = dict(channel_names(self.layers.stack.layers, self.layers.classes))
+        layer_of = dict(channel_names(self.layers.stack.layer_names, self.layers.classes))
         return {channel: layer_of[channel] for channel in self.channels}
 
     @property
     def cell_bytes(self) -> int:
         """The memory that reading one cell takes."""
-        return 4 * (len(self.channels) + len(self.layers.stack.layers))
+        return 4 * (len(self.channels) + len(self.layers.stack.layer_names))
 
     def locate(self, area: Area, flat_cells: np.ndarray) -> Pair:
         """Return the rows and columns of this array's grid in which an area's cells are centred."""

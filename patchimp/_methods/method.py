@@ -63,6 +63,7 @@ class Method:
         return all(function == vars(other)[name] for name, function in functions.items())
 
     def __hash__(self) -> int:
+        """Hash its one-line description, which equal methods share, and not all its settings."""
         return hash(str(self))
 
     def _title(self) -> str:

@@ -91,7 +91,7 @@ class Stack:
     """Whether the grid's own extent bounds every layer, as it does when the user chose it."""
 
     @property
-    def layers(self) -> list[str]:
+    def layer_names(self) -> list[str]:
         return [layer for raster in self.rasters for layer in raster.layers]
 
     @property

@@ -25,13 +25,13 @@ class Clustering(NamedTuple):
     """One way to divide the points into clusters."""
 
     name: str  # for captions
-    numbers: np.ndarray  # each point's cluster, from 0; -1 for those that take no part
+    cluster_of_point: np.ndarray  # from 0; -1 for the points that take no part
     spatial_count: int = 0  # how many compact clusters were asked for; 0 if these are declared
 
     @property
     def size(self) -> int:
         """The number of clusters."""
-        return int(self.numbers.max()) + 1
+        return int(self.cluster_of_point.max()) + 1
 
 
 class Clusters:
@@ -64,7 +64,7 @@ class Clusters:
 
         The mask may go on past the result's points, to donors that are clusters of their own.
         """
-        cluster_of_point = self._declared_clustering.numbers
+        cluster_of_point = self._declared_clustering.cluster_of_point
         lacks_cluster = (cluster_of_point < 0) & is_used[: len(cluster_of_point)]
         if (lacks_cluster & self._is_masked).any():
             raise PatchimpError(
@@ -107,7 +107,7 @@ class Clusters:
                 clustering = self._compact_cache[key]
                 if clustering is None:
                     break
-                if allows(clustering.numbers):
+                if allows(clustering.cluster_of_point):
                     return [clustering]
                 count *= 2
             return []

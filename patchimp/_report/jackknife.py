@@ -38,7 +38,9 @@ class Design(ABC, Generic[OfFeature]):
         """
         self.ensembles = ensembles
         self.clusterings: list[Clustering] = [clusters.finest(is_used)]  # finer ones first
-        self.is_possible = all(ensembles) and self.can_delete_any(self.clusterings[0].numbers)
+        self.is_possible = all(ensembles) and self.can_delete_any(
+            self.clusterings[0].cluster_of_point
+        )
         if self.is_possible:
             self.clusterings += clusters.spatial(is_used, self.can_delete_any)
 
@@ -66,7 +68,7 @@ class Design(ABC, Generic[OfFeature]):
 
     def few_clusters_warning(self) -> str | None:
         """Return a warning if the measured points lie in few of the finest clusters."""
-        cluster_of_point = self.clusterings[0].numbers  # (point,), in the finest
+        cluster_of_point = self.clusterings[0].cluster_of_point  # (point,), in the finest
         weight_in_estimate = np.zeros(len(cluster_of_point))
         for ensemble in self.ensembles[0]:
             weight_in_estimate[ensemble.rows] += ensemble.weight_in_mean * ensemble.row_fractions

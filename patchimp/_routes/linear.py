@@ -93,7 +93,7 @@ class LinearRoute:
         self.is_additive = inverse_link is identity and workload.has_linear_outputs
         self.columns_by_unit = [preparation.columns_of(unit) for unit in workload.units]
         self.coefficients = np.atleast_2d(model.coef_).T.astype(float)  # (column, output)
-        self.intercept = _intercept(model, self.coefficients)
+        self.intercept = _intercept(model, self.coefficients)  # a number, or (output,)
 
         sample = self.prepared_table(workload.sample)
         typical_magnitude = np.median(self._magnitudes(sample), axis=0)

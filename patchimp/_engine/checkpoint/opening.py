@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Hashable
 
+import dask.threaded
 import xarray as xr
 
 from patchimp._core.budgets import TASK_BYTES
@@ -64,7 +65,7 @@ def _loaded(result: xr.Dataset, where: Location, large: list[Hashable]) -> xr.Da
         hint = "Open it with open_store." if is_store else "Check the path."
         raise PatchimpError(f"{where} is not a patchimp result. {hint}")
     check_format(result.attrs.get("patchimp_format"), str(where))
-    small = result.drop_vars(large).compute(scheduler="threads")
+    small = result.drop_vars(large).compute(scheduler=dask.threaded.get)
     small.attrs = {
         name: value for name, value in result.attrs.items() if name not in (FINGERPRINT, LARGE)
     }

@@ -176,7 +176,8 @@ class _WithoutEachFeature(_Refits):
         is_clone = isinstance(self.refitters[model].recipe, Clone)
         if is_clone and 0 in range(self.cases)[pool.cases]:
             predictions = self.models[model].predict_unswapped(pool)[np.argsort(pool.rows)]
-            pool.totals.update(own_skill=self.scorers[model](predictions))  # (metric, target)
+            own_skill = self.scorers[model](predictions)  # (metric, target)
+            pool.totals.update({"own_skill": own_skill})
         return super().predict(model, pool)
 
     def reduce(self, slab: Slab) -> dict[str, np.ndarray]:

@@ -112,6 +112,11 @@ class DonorGraph:
         (draw, row, ...) pseudo-values of a jackknife over the draws.
         """
         values = solved[rows]
+        if known is not None and not shares.any():  # as for exact trees, which leave no error
+            values = values + known[rows]
+            in_every_draw = np.broadcast_to(np.abs(values), (self.draws, *values.shape))
+            return Estimates(values, np.zeros_like(values), in_every_draw)
+
         with_donors = shares[:, rows] - values + solved[self.donors[:, rows]]
         if self._is_complete:
             with_takers = np.empty_like(with_donors)

@@ -208,7 +208,7 @@ class _AttributionDesign(Design[FeatureContributions]):
                 weights = np.full(len(rows), 1 / len(rows))
             self._clustered_cache[point_set] = []
             for clustering in self.clusterings:
-                cluster_of_point = clustering.numbers[rows]
+                cluster_of_point = clustering.cluster_of_point[rows]
                 weight_left = 1 - np.bincount(cluster_of_point, weights, clustering.size)
                 self._clustered_cache[point_set].append(
                     _ClusteredMean(cluster_of_point, weight_left)

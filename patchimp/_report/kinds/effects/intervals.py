@@ -52,7 +52,7 @@ class CurveDesign(Design[LocalEffects]):
         variances = np.empty((curve.effect.size, len(self.clusterings)))
         freedom = np.empty_like(variances)
         for number, clustering in enumerate(self.clusterings):
-            variances[:, number] = curve.variance(clustering.numbers).ravel()
+            variances[:, number] = curve.variance(clustering.cluster_of_point).ravel()
             freedom[:, number] = max(min(clustering.size - 1, curve.freedom), 1)
         uncertainty = Uncertainty(np.nan_to_num(variances), freedom, ci)
         margins = np.where(np.isnan(variances[:, 0]), np.nan, uncertainty.margins)
@@ -75,7 +75,7 @@ class CurveDesign(Design[LocalEffects]):
             shift_without_cluster = np.zeros(clustering.size)
             for curve, signed_weight in curves:
                 shift_without_cluster += signed_weight * curve.moves_of_spread(
-                    clustering.numbers, clustering.size
+                    clustering.cluster_of_point, clustering.size
                 )
             spreads.append(jackknife_spread(shift_without_cluster))
         return spreads

@@ -69,7 +69,7 @@ class _SwapDesign(Design[np.ndarray]):
                 )
                 is_used[recipients_and_donors] = True
         super().__init__(ensembles, clusters, is_used)
-        cluster_numbers = [clustering.numbers for clustering in self.clusterings]
+        cluster_numbers = [clustering.cluster_of_point for clustering in self.clusterings]
         self._jackknives = [part.jackknife(cluster_numbers) for part in self._ensemble_parts]
 
     def can_delete_any(self, cluster_of_point: np.ndarray) -> bool:

@@ -63,7 +63,7 @@ def _skill_without_clusters(
     """
     rows = scorer.ensemble.rows
     clusterings_of_rows = [
-        (clustering.size, clustering.numbers[None, rows]) for clustering in clusterings
+        (clustering.size, clustering.cluster_of_point[None, rows]) for clustering in clusterings
     ]
     sample = Jackknife(scorer.observed, scorer.ensemble.weights, clusterings_of_rows)
     skills = [scorer.metric.formula(Fit(sample, baseline[None])) for baseline in baselines]

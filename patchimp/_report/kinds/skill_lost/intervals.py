@@ -69,7 +69,9 @@ class _PairJackknife:
         """
         self._contributions = pair_set.contributions
         self._n_clusters = sum(clustering.size for clustering in clusterings)
-        self._jackknife = pair_set.jackknife([clustering.numbers for clustering in clusterings])
+        self._jackknife = pair_set.jackknife(
+            [clustering.cluster_of_point for clustering in clusterings]
+        )
         scorers = [contribution.scorer for contribution in pair_set.contributions]
         self._baseline_skills = [
             self._skill_left(scorer, scorer.baseline_predictions(pair_set.draws))
