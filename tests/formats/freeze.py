@@ -71,6 +71,7 @@ def calls(store, table_inputs, patch_inputs):
     """Return the arguments of `importance` for each result, by its name."""
     import torch
     from sklearn.linear_model import LinearRegression, LogisticRegression
+    from sklearn.tree import DecisionTreeRegressor
 
     def fitted(estimator, target, train):
         estimator.fit(*table_inputs.arrays(store, train), np.asarray(target)[train])
@@ -81,6 +82,7 @@ def calls(store, table_inputs, patch_inputs):
     classifier = fitted(LogisticRegression(), store["soil"], in_west)
     both_targets = np.column_stack([store["carbon"], store["clay"]])
     two_outputs = fitted(LinearRegression(), both_targets, in_west)
+    tree = fitted(DecisionTreeRegressor(max_depth=3, random_state=0), store["carbon"], in_west)
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(4, 2, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(2, 1)
     network = pi.Model(torch.nn.Sequential(*layers), patch_inputs)
@@ -103,6 +105,11 @@ def calls(store, table_inputs, patch_inputs):
         "shapley_gradients": (network, pi.Shapley(draws=4, estimator="gradients"), {}),
         "effects": (folds[0], pi.Effects(bins=4), {}),
         "effects_folds": (folds, pi.Effects(bins=4), {}),
+        "partial_dependence": (folds, pi.Effects(bins=4, kind="partial"), {}),
+        "refit_only": (folds[0], pi.Refit(only=True), {}),
+        "selection": (folds, pi.Selection(), {}),
+        "interactions": (network, pi.Interactions(draws=2), {}),
+        "shapley_trees": (tree, pi.Shapley(), {}),
     }
 
 
@@ -129,6 +136,11 @@ def write(folder):
         models, method, options = by_name[of_result]
         out = folder / f"{name}.zarr"
         datasets[out.name] = pi.map_attribution(models, store, rasters, method, out=out, **options)
+    wetter = {"wetness": rasters["wetness"] + 1}
+    out = folder / "map_of_change.zarr"
+    datasets[out.name] = pi.map_attribution(
+        by_name["shapley"][0], store, wetter, before=rasters, out=out
+    )
     for name in ("shapley", "map"):
         datasets[f"{name}.zarr"].compute().to_netcdf(folder / f"{name}.nc")
         datasets[f"{name}.nc"] = pi.open_result(folder / f"{name}.nc")

@@ -55,7 +55,8 @@ def test_a_result_gives_its_table_and_a_figure(unpacked, release, name):
     path = unpacked / release / name
     result = pi.open_result(path.with_suffix(".zarr"))
     as_written, table = pd.read_csv(path), pi.summary(result).reset_index()
-    assert set(table["feature"]) == set(as_written["feature"])
+    names = as_written.columns[0]
+    assert set(table[names].astype(str)) == set(as_written[names].astype(str))
     # Release 0.2 averaged the folds' own tables, where each point now counts once.
     if not (release == "release_0.2" and "folds" in name):
         np.testing.assert_allclose(table["importance"], as_written["importance"], rtol=1e-6)
