@@ -30,7 +30,9 @@ class OpenedFolder:
         # The first of these that is there differs with each writing, so it shows a replacement.
         files_to_watch = (self.location.child(path) for path in (RECORD, "zarr.json", ".zattrs"))
         with self._explained_errors():
-            self._watched_file = next((file for file in files_to_watch if file.exists()), None)
+            self._record_or_root_file = next(
+                (file for file in files_to_watch if file.exists()), None
+            )
             self._content_when_opened = self._read_watched_file()
             self.record = folder.check_whole()
 
@@ -40,7 +42,7 @@ class OpenedFolder:
         Load them within `reading`, or through `lazily`. There are none if the folder is no zarr.
         """
         has_zarr_metadata = (
-            self._watched_file is not None or self.location.child(".zgroup").exists()
+            self._record_or_root_file is not None or self.location.child(".zgroup").exists()
         )
         if not has_zarr_metadata:
             return xr.Dataset()
@@ -80,10 +82,10 @@ class OpenedFolder:
 
     def _read_watched_file(self) -> bytes | None:
         """Return the content of the file that shows a replacement, or None if there is none."""
-        if self._watched_file is None:
+        if self._record_or_root_file is None:
             return None
         try:
-            return self._watched_file.read()
+            return self._record_or_root_file.read()
         except FileNotFoundError:
             return None
 

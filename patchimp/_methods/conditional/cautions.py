@@ -65,7 +65,7 @@ def name_near_copies(
     """Warn of features that a few others all but explain, unless they are asked for together.
 
     Each of the ``features`` is a list of its channels' numbers, and has one of the ``fits``.
-    ``covariance`` is (channel, channel). A feature's partners are the channels that explain it.
+    ``covariance`` is (channel, channel). A feature's partner_numbers are the channels that explain it.
     """
     feature_by_channel_name: dict[str, str] = {}
     for part in store_scores.parts:
@@ -78,12 +78,13 @@ def name_near_copies(
     for members, fit in zip(features, fits, strict=True):
         if not fit.r_squared >= _NEAR_COPY:  # it is NaN for a constant
             continue
-        partners = _linear_partners(covariance, members)
-        if not partners:
-            partners = _curved_partners(store_scores, members, fit.curved_trends)
-        if partners:
+        partner_numbers = _linear_partners(covariance, members)
+        if not partner_numbers:
+            partner_numbers = _curved_partners(store_scores, members, fit.curved_trends)
+        if partner_numbers:
             near_copy_groups = _merged(
-                near_copy_groups, {feature_of_channel[number] for number in members + partners}
+                near_copy_groups,
+                {feature_of_channel[number] for number in members + partner_numbers},
             )
 
     measured_groups = [{feature_of_channel[number] for number in members} for members in features]
@@ -121,8 +122,8 @@ def _linear_partners(covariance: np.ndarray, members: list[int]) -> list[int]:
     ``members`` are the numbers of one feature's channels, and ``covariance`` is (channel, channel).
     """
     covariance_left = covariance.copy()  # the covariance given the partners so far
-    partners: list[int] = []
-    while len(partners) < _MOST_PARTNERS * len(members):
+    partner_numbers: list[int] = []
+    while len(partner_numbers) < _MOST_PARTNERS * len(members):
         variance_explained = np.square(covariance_left[members]).sum(axis=0) / np.maximum(
             covariance_left.diagonal(), _LEAST_VARIANCE
         )
@@ -130,7 +131,7 @@ def _linear_partners(covariance: np.ndarray, members: list[int]) -> list[int]:
         best = int(variance_explained.argmax())
         if not variance_explained[best]:
             break
-        partners.append(best)
+        partner_numbers.append(best)
         covariance_left -= np.outer(covariance_left[best], covariance_left[best]) / max(
             covariance_left[best, best], _LEAST_VARIANCE
         )
@@ -138,7 +139,7 @@ def _linear_partners(covariance: np.ndarray, members: list[int]) -> list[int]:
             covariance_left[members, members].sum()
             <= (1 - _NEAR_COPY) * covariance[members, members].sum()
         ):
-            return partners
+            return partner_numbers
     return []
 
 
@@ -150,9 +151,9 @@ def _curved_partners(
     ``members`` are the numbers of its channels, and ``trends`` their non-linear regressions on
     other channels. Each term of those is a spline or a product of normal scores.
     """
-    partners: set[int] = set()
+    partner_numbers: set[int] = set()
     for trend in trends:
         for term, variance in trend.terms.variances(store_scores.patches).items():
             if variance > 1 - _NEAR_COPY:
-                partners.update(term.channels)
-    return sorted(partners) if len(partners) <= _MOST_PARTNERS * len(members) else []
+                partner_numbers.update(term.channels)
+    return sorted(partner_numbers) if len(partner_numbers) <= _MOST_PARTNERS * len(members) else []

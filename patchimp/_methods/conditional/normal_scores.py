@@ -136,14 +136,15 @@ def _quantile_probabilities() -> np.ndarray:
     return ndtr(np.linspace(-_LARGEST_SCORE, _LARGEST_SCORE, 2 * _QUANTILES_ON_A_SIDE + 1))
 
 
-def patch_means(scores: np.ndarray) -> np.ndarray:
+def patch_means(cell_values: np.ndarray) -> np.ndarray:
     """Return the mean of the known cells along the last axis, or NaN where there are none."""
-    means = scores.mean(axis=-1)
+    means = cell_values.mean(axis=-1)
     has_gaps = np.isnan(means)
     if has_gaps.any():
-        patches = scores[has_gaps]
+        patches_with_gaps = cell_values[has_gaps]
         with np.errstate(invalid="ignore"):
-            means[has_gaps] = np.nansum(patches, axis=-1) / np.isfinite(patches).sum(axis=-1)
+            known_counts = np.isfinite(patches_with_gaps).sum(axis=-1)
+            means[has_gaps] = np.nansum(patches_with_gaps, axis=-1) / known_counts
     return means
 
 

@@ -20,7 +20,7 @@ class AccumulatedEffects(CurvesQuestion):
         """List the numeric features that have bins, and number the classes of all the others."""
         super().__init__(method, study, bins)
         has_bins = (self.edge_counts > 1) & (self.class_counts == 0)
-        self.binned_features: list[int] = np.flatnonzero(has_bins).tolist()
+        self.binned_feature_numbers: list[int] = np.flatnonzero(has_bins).tolist()
         self.level_count = int(self.class_counts.sum())
         self.first_level_of_feature = self.class_counts.cumsum() - self.class_counts
 
@@ -32,7 +32,7 @@ class AccumulatedEffects(CurvesQuestion):
     @property
     def predictions(self) -> int:
         """The baseline, both edges of the row's bin for each numeric feature, and each level."""
-        return 1 + 2 * len(self.binned_features) + self.level_count
+        return 1 + 2 * len(self.binned_feature_numbers) + self.level_count
 
     def form_of(self, feature: int) -> Form:
         """Say whether a feature's curve comes from each class's value, or changes across bins."""
@@ -51,10 +51,10 @@ class AccumulatedEffects(CurvesQuestion):
         """Return the (case, row, output) baseline, and changes across bins or to classes."""
         shape = self.cases, len(pool.rows), self.width
         cases = np.zeros(shape, self.runners[model].sample_predictions.dtype)
-        if self.binned_features or not self.level_count:
+        if self.binned_feature_numbers or not self.level_count:
             cases[0], at_bin_ends = self._predict_bin_ends(model, pool)
             changes_across_bins = cases[self.cases_of(slice(0, len(self.names)))]
-            changes_across_bins[self.binned_features] = at_bin_ends[:, 1] - at_bin_ends[:, 0]
+            changes_across_bins[self.binned_feature_numbers] = at_bin_ends[:, 1] - at_bin_ends[:, 0]
         for feature, baseline, in_classes in self.predict_classes(model, pool):
             cases[0] = baseline
             cases[self._cases_of_levels(feature)] = in_classes - baseline
@@ -66,7 +66,7 @@ class AccumulatedEffects(CurvesQuestion):
         Each numeric feature is moved to both edges of the row's bin, in made-up rows that donate.
         Only the features that have bins are on that first axis.
         """
-        points, features = self.point_positions(pool.rows), self.binned_features
+        points, features = self.point_positions(pool.rows), self.binned_feature_numbers
         ends = np.empty((2, len(features), len(points)))  # (lower or upper, feature, row)
         for number, feature in enumerate(features):
             ends[:, number] = self.grids.by_feature[feature].bin_ends(
