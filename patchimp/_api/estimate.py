@@ -80,6 +80,7 @@ class Estimate:
             return f"{seconds:.2g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
         routes = ", ".join(f"{name} ({route})" for name, route in self.routes.items())
+        # For a fitted map, `fitted_to` is a text such as "2 gradients"; otherwise it is None.
         effort = f"fitted to {self.fitted_to}" if self.fitted_to else f"{self.draws} draw(s)"
         reading = ""
         if self.reading_seconds:

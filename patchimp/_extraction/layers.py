@@ -39,7 +39,8 @@ class Layers(NamedTuple):
 
     @property
     def channels(self) -> list[str]:
-        return [name.channel for name in channel_names(self.stack.layer_names, self.classes)]
+        channels_and_layers = channel_names(self.stack.layer_names, self.classes)
+        return [channel for channel, _ in channels_and_layers]
 
     @property
     def raster_channels(self) -> list[RasterChannels]:

@@ -165,7 +165,10 @@ class _ClassWeights:
         return counts if self._weight_before is None else self._weight_before.take(counts)
 
     def weight_between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """Return the weight of the members from each start up to its stop."""
+        """Return the weight of the members from each start up to its stop.
+
+        A member is one of the class's pairs in one cluster. They are sorted by cluster, then score.
+        """
         return self.weight_of_first(stops) - self.weight_of_first(starts)
 
 

@@ -68,7 +68,8 @@ def _replace_store(folder: Folder, draft_folder: Folder, notes: Mapping[str, obj
     ``notes`` are further entries for that record, such as the channels' counts.
     """
     folder.clear()
-    folder.claim(draft_folder.record()["files"])
+    file_count_of_array = draft_folder.record()["files"]
+    folder.claim(arrays=file_count_of_array)
     try:
         _move_files(origin=draft_folder.location, destination=folder.location)
     except BaseException:

@@ -53,10 +53,9 @@ class Verdict:
     @property
     def error(self) -> MapError:
         """The error to state. None is stated that is too small to be seen through the noise."""
-        return MapError(
-            self.by_feature,
-            float(np.sqrt(np.maximum(self.squared_error, self.standard_error).max())),
-        )
+        # Both are relative: one number for each target, or one for all classes together.
+        worst_squared_error = np.maximum(self.squared_error, self.standard_error).max()
+        return MapError(self.by_feature, float(np.sqrt(worst_squared_error)))
 
     def meets(self, goal: float) -> bool:
         """Tell whether every target's relative error is under the goal by a safe margin."""

@@ -65,7 +65,7 @@ def name_near_copies(
     """Warn of features that a few others all but explain, unless they are asked for together.
 
     Each of the ``features`` is a list of its channels' numbers, and has one of the ``fits``.
-    ``covariance`` is (channel, channel). A feature's partner_numbers are the channels that explain it.
+    ``covariance`` is (channel, channel). A feature's partners are the channels that explain it.
     """
     feature_by_channel_name: dict[str, str] = {}
     for part in store_scores.parts:
