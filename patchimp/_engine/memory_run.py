@@ -22,7 +22,9 @@ class ArrayWriter:
     def __init__(self, schema: Schema, names: Sequence[str]) -> None:
         """Make room in memory for the named variables of a result."""
         self.schema = schema
-        self.arrays = {name: schema.empty(name) for name in names}
+        self.arrays: dict[str, np.ndarray | FoldArray] = {
+            name: schema.empty(name) for name in names
+        }
 
     def __reduce__(self) -> tuple[object, ...]:
         return ArrayWriter, (self.schema, [])  # so tasks in other processes hand their regions back

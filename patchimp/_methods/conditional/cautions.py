@@ -153,7 +153,7 @@ def _curved_partners(
     """
     partner_numbers: set[int] = set()
     for trend in trends:
-        for term, variance in trend.terms.variances(store_scores.patches).items():
+        for term, variance in trend.regression.variances(store_scores.patches).items():
             if variance > 1 - _NEAR_COPY:
                 partner_numbers.update(term.channels)
     return sorted(partner_numbers) if len(partner_numbers) <= _MOST_PARTNERS * len(members) else []

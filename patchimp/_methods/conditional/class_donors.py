@@ -46,7 +46,7 @@ class ClassOdds:
         for position, trend in enumerate(self.trends):
             if trend is not None:
                 cells = trend.predict(patches_of)  # (row, cell)
-                centre = centre_of(trend.terms.patch_shape) if cells.shape[1] > 1 else 0
+                centre = centre_of(trend.regression.patch_shape) if cells.shape[1] > 1 else 0
                 mean = cells.mean(axis=1)
                 values[:, position] = mean, cells[:, centre] - mean
         return values
@@ -103,7 +103,7 @@ class Candidates:
         channels_in_trends: set[int] = set()
         for feature_odds in odds:
             for trend in filter(None, feature_odds.trends):
-                channels_in_trends |= trend.terms.channels
+                channels_in_trends |= trend.regression.channels
 
         cell_pieces: dict[tuple[str, int | None], list[StoredValues]] = {
             key: [] for key in channel_number_by_array_key

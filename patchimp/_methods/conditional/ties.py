@@ -36,7 +36,7 @@ _FITTED_MEAN = -1  # stands for the number of a channel, in a term that reads th
 class Trend:
     """A channel's mean score given the others: a sum of terms, bent by one more spline."""
 
-    terms: TermSum
+    regression: TermSum
     final_spline: TermSum
 
     def predict(self, patches_of: PatchesOf) -> np.ndarray:
@@ -44,9 +44,9 @@ class Trend:
 
         The result is (..., row, cell). An axis along which none varies has length 1.
         """
-        sum_of_terms = self.terms.predict(patches_of)
+        sum_of_terms = self.regression.predict(patches_of)
         return self.final_spline.predict(
-            _with_fitted_mean(patches_of, self.terms.patch_shape, sum_of_terms)
+            _with_fitted_mean(patches_of, self.regression.patch_shape, sum_of_terms)
         )
 
 
@@ -74,7 +74,7 @@ class Tie:
     @property
     def channels(self) -> set[int]:
         """The numbers of the channels that predict its mean (the trend) or its spread."""
-        return self.trend.terms.channels | self.spread.channels - {_FITTED_MEAN}
+        return self.trend.regression.channels | self.spread.channels - {_FITTED_MEAN}
 
     def forecast(self, patches_of: PatchesOf) -> Forecast:
         """Return what the other channels' patches say of this channel's cells.

@@ -73,7 +73,10 @@ class Kind(ABC):
         """Return the result with its usual dimensions and a ``metric``, or refuse it."""
 
     def of_class(self, result: xr.Dataset, name: str) -> xr.Dataset | None:
-        """Return the part of a result for the class ``name``; None if it is not by class."""
+        """Return the part of a result for one class, or None if it has no such part.
+
+        ``name`` is the user's `target` as text, which may name a class or a target.
+        """
         return None
 
     def of_target(self, result: xr.Dataset, number: int) -> xr.Dataset:
