@@ -128,7 +128,8 @@ class Coding:
     def _float_code_ranges(self) -> list[tuple[float, float]]:
         """The (least, greatest) float that rounding may make of each nodata code.
 
-        The user's codes count also after the ``applied_scaling`` that xarray has done.
+        Added codes, which the user gave, a search found or xarray left unmasked, count also after
+        the ``applied_scaling`` that xarray has done.
         """
         ranges = [Scaling().scaled_code(code) for code in self.declared_codes + self.added_codes]
         if not self.applied_scaling.is_identity:

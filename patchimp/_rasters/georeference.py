@@ -24,7 +24,7 @@ _METRES_PER_UNIT = {
 }
 # The attributes of a grid mapping that may hold its CRS.
 _CRS_TEXTS = ("crs_wkt", "spatial_ref", "esri_pe_string")
-_CRS_CODES = ("epsg_code", "proj4", "proj4_params", "proj4text", "proj4_string")
+_EPSG_OR_PROJ_ATTRIBUTES = ("epsg_code", "proj4", "proj4_params", "proj4text", "proj4_string")
 _HALF_THE_EQUATOR = 20_000  # km
 
 
@@ -135,7 +135,7 @@ def _grid_mapping(array: xr.DataArray) -> dict[str, Any]:
     name = str(array.encoding.get("grid_mapping", array.attrs.get("grid_mapping", "spatial_ref")))
     if name in array.coords:
         return dict(array[name].attrs)
-    crs_attributes = {"grid_mapping_name", *_CRS_TEXTS, *_CRS_CODES}
+    crs_attributes = {"grid_mapping_name", *_CRS_TEXTS, *_EPSG_OR_PROJ_ATTRIBUTES}
     scalars = [coordinate for coordinate in array.coords.values() if coordinate.ndim == 0]
     mappings = [scalar.attrs for scalar in scalars if crs_attributes & scalar.attrs.keys()]
     return dict(mappings[0]) if len(mappings) == 1 else {}
@@ -157,7 +157,7 @@ def _stated_crss(array: xr.DataArray, x_axis: xr.DataArray) -> Iterator[pyproj.C
     statements = [
         *(grid_mapping.get(key) for key in _CRS_TEXTS),
         grid_mapping if "grid_mapping_name" in grid_mapping else None,
-        *(grid_mapping.get(key) for key in _CRS_CODES),
+        *(grid_mapping.get(key) for key in _EPSG_OR_PROJ_ATTRIBUTES),
         x_axis.attrs.get("crs"),
         array.attrs.get("crs"),
         array["epsg"].item() if _is_from_stackstac(array) else None,

@@ -57,7 +57,10 @@ class Channel:
 
     @classmethod
     def of_column(cls, part: Part, values: StoredValues) -> list["Channel"]:
-        """Return one channel for numbers, and one for each commoner class of text or codes."""
+        """Return one channel for numbers, and one for each commoner class of text or codes.
+
+        The part is a column, or a raster of class codes, and ``values`` is a sample of it.
+        """
         holds_numbers = part.is_column and values.dtype.kind in "biufmM"
         if holds_numbers or pd.isna(values).all():
             return [cls(part, 0, values)]

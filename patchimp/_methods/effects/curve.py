@@ -84,7 +84,7 @@ class _BinMeans:
         self._weighted_residuals = weights[:, None] * (contributions - self.means[bins])
 
     def moves(self, cluster_of_point: np.ndarray) -> _BinMoves:
-        """Return how far leaving out a cluster of points shifts the mean of each of its bins.
+        """Return each bin's mean, less its mean without a cluster, for each cluster in it.
 
         A contribution is one value in a bin. They run through the points once, or once for each
         edge. The result has an entry for each cluster and bin that share a point.

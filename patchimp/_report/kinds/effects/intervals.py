@@ -72,12 +72,12 @@ class CurveDesign(Design[LocalEffects]):
             ]
         spreads = []
         for clustering in self.clusterings:
-            shift_without_cluster = np.zeros(clustering.size)
+            pull_of_cluster = np.zeros(clustering.size)  # the estimate, less that without it
             for curve, signed_weight in curves:
-                shift_without_cluster += signed_weight * curve.moves_of_spread(
+                pull_of_cluster += signed_weight * curve.moves_of_spread(
                     clustering.cluster_of_point, clustering.size
                 )
-            spreads.append(jackknife_spread(shift_without_cluster))
+            spreads.append(jackknife_spread(pull_of_cluster))
         return spreads
 
 
