@@ -5,6 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
+VECTOR_SUFFIXES = frozenset(
+    {".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb", ".sqlite"}
+)
+
 _UNSAFE_CHARACTER = re.compile(r'[^ -~]|[/\\:*?"<>|]|^\W|[ .]$')
 _WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)")
 _FILES_OF_OTHERS = frozenset({"zarr.json", "thumbs.db", "desktop.ini"})

@@ -1,9 +1,12 @@
 """The units that swaps are made of: channels, everywhere or in some rings or one input."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+
+from patchimp._core.errors import PatchimpError, listing
 
 Features: TypeAlias = dict[str, tuple[str, ...]]  # the channels of each feature
 
@@ -30,3 +33,15 @@ def ring_numbers(shape: tuple[int, ...]) -> np.ndarray:
     row_steps = np.abs(np.arange(height) - height // 2)
     col_steps = np.abs(np.arange(width) - width // 2)
     return np.maximum.outer(row_steps, col_steps)
+
+
+def check_no_overlap(features: Features, consequence: str) -> None:
+    """Refuse groups that have a channel in common. ``consequence`` is a clause that says why."""
+    uses = Counter(channel for channels in features.values() for channel in channels)
+    shared = {channel for channel, count in uses.items() if count > 1}
+    if shared:
+        groups = [name for name, channels in features.items() if shared.intersection(channels)]
+        raise PatchimpError(
+            f"The groups {listing(groups)} overlap in {listing(sorted(shared))}, {consequence}. "
+            "Put each feature in one group."
+        )

@@ -16,6 +16,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from patchimp._core.errors import PatchimpError, listing, require, warn
+from patchimp._core.names import VECTOR_SUFFIXES
 from patchimp._folders.location import Location
 from patchimp._points.column_types import FileTable
 from patchimp._points.header import SAMPLE_ROWS, TextRow
@@ -23,8 +24,7 @@ from patchimp._points.records import sheet_table, text_table
 
 _SPREADSHEETS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _PARQUET = {".parquet", ".pq", ".geoparquet"}
-_VECTORS = {".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb", ".sqlite"}
-_TABLES = _SPREADSHEETS | _PARQUET | _VECTORS | {".csv", ".tsv", ".tab", ".txt", ".dat"}
+_TABLES = _SPREADSHEETS | _PARQUET | VECTOR_SUFFIXES | {".csv", ".tsv", ".tab", ".txt", ".dat"}
 # Files that come with a table in an archive.
 _PACKAGING = re.compile(r"(.*/)?(\._|read_?me|licen[cs]e|citation)[^/]*", re.IGNORECASE)
 # It may describe another table, but in ecology it is often the table of samples itself.
@@ -41,7 +41,7 @@ def read_table(path: str) -> FileTable:
     if location.is_local and not location.exists():
         raise PatchimpError(f"There is no file of points at {location}.")
     try:
-        if name.suffix.lower() in _VECTORS:
+        if name.suffix.lower() in VECTOR_SUFFIXES:
             return _read_vector(location.url, path)
         return _read_content(location.read(), name, location.url)
     except PatchimpError:
@@ -62,7 +62,7 @@ def _read_content(content: bytes, name: PurePosixPath, path: str) -> FileTable:
         open_compressed = compr[compression]
         unpacked = open_compressed(io.BytesIO(content), mode="rb").read()
         return _read_content(unpacked, name.with_suffix(""), path)
-    if suffix in _VECTORS:
+    if suffix in VECTOR_SUFFIXES:
         return _read_vector(content, path)
     if suffix in _PARQUET:
         return _read_parquet(content)
@@ -82,7 +82,9 @@ def _read_archive(content: bytes, archive_format: str, path: str) -> FileTable:
     table_names = [
         name for name in names if _suffix(name) in _TABLES and not _PACKAGING.fullmatch(name)
     ]
-    vector_file_names = [name for name in table_names if _suffix(name) in _VECTORS - {".json"}]
+    vector_file_names = [
+        name for name in table_names if _suffix(name) in VECTOR_SUFFIXES - {".json"}
+    ]
     not_metadata = [name for name in table_names if not _METADATA.fullmatch(name)]
     chosen = _choose_part(
         likely_names=vector_file_names or not_metadata or table_names,

@@ -15,6 +15,7 @@ import pandas as pd
 import pyproj
 
 from patchimp._core.errors import PatchimpError, listing, require
+from patchimp._core.names import VECTOR_SUFFIXES
 from patchimp._core.nodata import LARGEST_CODE
 from patchimp._rasters.grid import EDGE_TOLERANCE, Grid, Pair, in_degrees, reproject
 from patchimp._rasters.paths import file_name
@@ -27,10 +28,7 @@ from patchimp._rasters.windows import cut_windows
 ZoneSource: TypeAlias = Any
 GeoFrame: TypeAlias = Any  # a GeoDataFrame
 
-_VECTOR_SUFFIXES = {
-    *(".gpkg", ".shp", ".geojson", ".json", ".fgb", ".kml", ".gml", ".gdb", ".sqlite"),
-    *(".parquet", ".geoparquet"),
-}
+_POLYGON_SUFFIXES = VECTOR_SUFFIXES | {".parquet", ".geoparquet"}
 
 
 class ZoneCells(NamedTuple):
@@ -226,7 +224,7 @@ def _polygon_frame(source: ZoneSource, argument: str) -> GeoFrame | None:
 def _read_vector_file(path: str, argument: str) -> GeoFrame | None:
     """Read the one layer of polygons in a file, or return None if its name is a raster's."""
     suffix = file_name(path).suffix.lower()
-    if suffix not in _VECTOR_SUFFIXES and not path.lower().endswith(".shp.zip"):
+    if suffix not in _POLYGON_SUFFIXES and not path.lower().endswith(".shp.zip"):
         return None
     geopandas = require("geopandas", "vector", f"Reading {path}")
     try:

@@ -1,10 +1,9 @@
 """The settings of `Interactions`, and the features that it can take."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from patchimp._core.errors import PatchimpError, listing, whole_number
-from patchimp._inputs.units import Features
+from patchimp._inputs.units import Features, check_no_overlap
 from patchimp._methods.interactions.pairs import PairQuestion
 from patchimp._methods.method import Method
 from patchimp._methods.question import Question
@@ -67,13 +66,4 @@ def _check_can_be_paired(features: Features) -> None:
             f"An interaction needs two features, and there is only {listing(features)}. Name more "
             "in `features`, or make smaller `groups`."
         )
-    feature_count_by_channel = Counter(
-        channel for channels in features.values() for channel in channels
-    )
-    shared = {channel for channel, count in feature_count_by_channel.items() if count > 1}
-    if shared:
-        groups = [name for name, channels in features.items() if shared.intersection(channels)]
-        raise PatchimpError(
-            f"The groups {listing(groups)} overlap in {listing(sorted(shared))}, so they would "
-            "seem to interact in any model. Put each feature in one group."
-        )
+    check_no_overlap(features, consequence="so they would seem to interact in any model")

@@ -185,21 +185,27 @@ class _WithoutEachFeature(_Refits):
         reduced = super().reduce(slab)
         is_clone = isinstance(self.refitters[slab.model].recipe, Clone)
         has_enough_rows = len(self.models[slab.model].rows) >= _ROWS_TO_COMPARE_FITS
-        if not (slab.is_first and is_clone and has_enough_rows):
-            return reduced
-        metric_names = [metric.name for metric in self.metrics]
-        for metric_name, ratio in _ERROR_RATIO_OF_ANOTHER_MODEL.items():
-            if metric_name in metric_names:
-                own_errors = slab.total("own_skill")[metric_names.index(metric_name)]  # (target,)
-                clone_errors = reduced["draw_baseline"][metric_names.index(metric_name)].min(axis=0)
-                rounding = _ROUNDING_SHARE * np.ptp(self.observed_range, axis=0)
-                is_worse = clone_errors > ratio * own_errors + rounding
-                if is_worse.any():
-                    target = is_worse.argmax()
-                    own_and_clone_error = own_errors[target], clone_errors[target]
-                    slab.notes.append(_WorseClone(slab.model, metric_name, *own_and_clone_error))
-                break
+        if slab.is_first and is_clone and has_enough_rows:
+            self._note_worse_clone(slab, reduced["draw_baseline"])
         return reduced
+
+    def _note_worse_clone(self, slab: Slab, clone_skill: np.ndarray) -> None:
+        """Note a clone whose (metric, draw, target) error is always far above the model's own."""
+        metric_names = [metric.name for metric in self.metrics]
+        error_names = [name for name in _ERROR_RATIO_OF_ANOTHER_MODEL if name in metric_names]
+        if not error_names:
+            return
+        name = error_names[0]
+        metric = metric_names.index(name)
+        own_errors = slab.total("own_skill")[metric]  # (target,)
+        clone_errors = clone_skill[metric].min(axis=0)
+        rounding = _ROUNDING_SHARE * np.ptp(self.observed_range, axis=0)
+        is_worse = clone_errors > _ERROR_RATIO_OF_ANOTHER_MODEL[name] * own_errors + rounding
+        if is_worse.any():
+            target = is_worse.argmax()
+            slab.notes.append(
+                _WorseClone(slab.model, name, own_errors[target], clone_errors[target])
+            )
 
     def warn(self, reduced: Reduced, notes: Sequence[object]) -> None:
         """Warn first of clones that are of another model, which explains any lack of skill."""

@@ -1,7 +1,6 @@
 """The question: tasks measure the shares of pairs, which reduce to the points' values and SAGE."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from math import ceil
@@ -12,11 +11,11 @@ import xarray as xr
 
 from patchimp._core.arrays import digest, even_slices
 from patchimp._core.budgets import TASK_BYTES
-from patchimp._core.errors import PatchimpError, listing
+from patchimp._core.errors import PatchimpError
 from patchimp._core.threads import one_thread
 from patchimp._inputs.centres import centre_values
 from patchimp._inputs.pool import Pool
-from patchimp._inputs.units import Features, Unit
+from patchimp._inputs.units import Unit, check_no_overlap
 from patchimp._methods.donors import Donors
 from patchimp._methods.question import Question, Reduced, Settings, Slab, Variables
 from patchimp._methods.scales import warn_of_certainty
@@ -86,7 +85,10 @@ class Attribution(Question[ShapleySettings]):
         """
         # A value depends on all the features, so those that were not chosen walk too, unreported.
         all_features = study.features | study.other_features
-        _check_no_overlap(all_features)
+        check_no_overlap(
+            all_features,
+            consequence="and a prediction can only be shared out among groups that do not",
+        )
         units = [Unit(name, frozenset(channels)) for name, channels in all_features.items()]
         super().__init__(method, study, units)
         self.names = list(study.features)
@@ -437,15 +439,3 @@ class Attribution(Question[ShapleySettings]):
 def _by_draw_and_row(shares: np.ndarray) -> np.ndarray:
     """Turn (unit, draw, row, output) shares into the (draw, row, unit, output) of a solve."""
     return np.ascontiguousarray(np.moveaxis(shares, 0, 2))
-
-
-def _check_no_overlap(features: Features) -> None:
-    """Refuse groups that have a channel in common."""
-    counts = Counter(channel for channels in features.values() for channel in channels)
-    shared = {channel for channel, count in counts.items() if count > 1}
-    if shared:
-        groups = [name for name, channels in features.items() if shared.intersection(channels)]
-        raise PatchimpError(
-            f"The groups {listing(groups)} overlap in {listing(sorted(shared))}, and a prediction "
-            "can only be shared out among groups that do not. Put each feature in one group."
-        )
